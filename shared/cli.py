@@ -1,0 +1,148 @@
+"""What makes a file a script: its parser, its `--config`, and errors without tracebacks.
+
+Nothing heavy is imported here, so that `--help` answers at once on a login node.
+"""
+
+import argparse
+import errno
+import functools
+import json
+import os
+import shlex
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from llm_foundry.shared.config import check_keys, convert, read_config
+from llm_foundry.shared.errors import FoundryError, UserError, suggest
+from llm_foundry.shared.logs import log_to_console, redact
+
+ROOT = Path(__file__).resolve().parents[1]
+
+Main = Callable[[list[str] | None], None]
+
+
+class _Help(argparse.RawDescriptionHelpFormatter):
+    def _get_help_string(self, action: argparse.Action) -> str:
+        silent = action.default in (None, False, [], argparse.SUPPRESS)
+        return (action.help or "") + ("" if silent else " (default: %(default)s)")
+
+
+class Parser(argparse.ArgumentParser):
+    """An argument parser whose flags can also be keys of a `--config` file.
+
+    `sections` names the tables of that file which the script reads itself, from `args.sections`.
+    """
+
+    def __init__(self, file: str, description: str | None, sections: Sequence[str] = ()) -> None:
+        name = Path(file).resolve().relative_to(ROOT).as_posix()
+        super().__init__(prog=name, description=description, formatter_class=_Help, allow_abbrev=False)
+        self.sections = sections
+        tables = "".join(f"[{section}], " for section in sections)
+        self.add_argument(
+            "--config", type=Path, metavar="FILE", help=f"TOML or YAML with {tables}flags as keys; flags win"
+        )
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See --help.")
+
+    def parse(self, argv: Sequence[str] | None) -> argparse.Namespace:
+        argv = [str(word) for word in (sys.argv[1:] if argv is None else argv)]
+        if "--help" in argv or "-h" in argv:
+            self.parse_args(["--help"])
+        required = [action for action in self._actions if action.required]
+        for action in required:
+            action.required = False  # the config file may hold it
+        args, unknown = self.parse_known_args(argv)
+        if unknown:
+            hint = suggest(unknown[0].split("=")[0], self._option_string_actions)
+            raise UserError(f"Unknown argument '{unknown[0]}'. {hint}")
+        values = read_config(args.config) if args.config else {}
+        sections = {name: values.pop(name) for name in self.sections if name in values}
+        if values:
+            self.set_defaults(**self._as_flags(values, str(args.config)))
+            args = self.parse_args(argv)
+        if missing := [action.option_strings[0] for action in required if getattr(args, action.dest) is None]:
+            self.error(f"Required: {', '.join(missing)}")
+        args.sections = sections
+        args.command = shlex.join([self.prog, *map(redact, argv)])
+        return args
+
+    def _as_flags(self, values: dict[str, Any], where: str) -> dict[str, Any]:
+        actions = {action.dest: action for action in self._actions if action.dest not in ("help", "config")}
+        values = {str(key).replace("-", "_"): value for key, value in values.items()}
+        check_keys(values, [*actions, *self.sections], where)
+        given = {key: value for key, value in values.items() if value is not None}
+        return {key: _flag_value(actions[key], value, f"{where}: {key}") for key, value in given.items()}
+
+
+def _flag_value(action: argparse.Action, value: Any, where: str) -> Any:
+    """Check a config file's value as argparse checks the same flag on the command line."""
+    if action.nargs == 0:
+        return convert(value, bool, where)
+
+    def one(item: Any) -> Any:
+        if isinstance(item, bool | list | dict):
+            raise UserError(f"{where} must be one number or text, not {item!r}.")
+        try:
+            parsed = action.type(str(item)) if callable(action.type) else str(item)
+        except (ValueError, argparse.ArgumentTypeError) as error:
+            raise UserError(f"{where}: {error}.") from None
+        if action.choices and parsed not in action.choices:
+            raise UserError(f"{where} cannot be {item!r}. {suggest(str(item), action.choices)}")
+        return parsed
+
+    if action.nargs in ("+", "*"):
+        return [one(item) for item in (value if isinstance(value, list) else [value])] or None
+    return one(value)
+
+
+def script(extra: str | None) -> Callable[[Main], Callable[..., None]]:
+    """Decorate a script's `main`: set up logging, and turn foreseen failures into one message.
+
+    `extra` is the one that installs the script's libraries.
+    """
+
+    def decorate(main: Main) -> Callable[..., None]:
+        @functools.wraps(main)
+        def guarded(argv: list[str] | None = None) -> None:
+            log_to_console()
+            try:
+                main(argv)
+            except FoundryError as error:
+                _exit(str(error), error.exit_code)
+            except ModuleNotFoundError as error:
+                if extra is None or (error.name or "llm_foundry").startswith("llm_foundry"):
+                    raise
+                _exit(f"The package '{error.name}' is missing. Install it with: {install_line(extra)}", 2)
+            except BrokenPipeError:  # the reader, such as `head`, has had enough
+                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+                raise SystemExit(141) from None
+            except OSError as error:
+                if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+                    _exit(f"{error}. Make room, then run the same command again to continue.", 1)
+                wrong_path = error.errno in (errno.ENOENT, errno.EACCES, errno.ENOTDIR, errno.EROFS)
+                _exit(str(error), 2 if wrong_path else 1)
+            except KeyboardInterrupt:
+                _exit("Interrupted. The same command continues the work.", 130)
+
+        return guarded
+
+    return decorate
+
+
+def _exit(message: str, code: int) -> NoReturn:
+    print(f"error: {redact(message)}", file=sys.stderr)
+    raise SystemExit(code)
+
+
+def install_line(extra: str) -> str:
+    """Return the command that installs an extra. An unrelated published package has our name."""
+    if (ROOT / "pyproject.toml").exists():
+        return shlex.join(["pip", "install", "-e", f"{ROOT}[{extra}]"])
+    from importlib.metadata import distribution
+
+    origin = json.loads(distribution("llm-foundry").read_text("direct_url.json") or "{}")
+    url = ("git+" if "vcs_info" in origin else "") + origin.get("url", "file:///path/to/your/checkout")
+    return shlex.join(["pip", "install", f"llm-foundry[{extra}] @ {url}"])

@@ -1,0 +1,166 @@
+"""Config files: reading them, overriding their keys, and checking them against dataclasses."""
+
+import codecs
+import dataclasses
+import gzip
+import json
+import math
+import re
+import tomllib
+import zlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+from llm_foundry.shared.errors import UserError, suggest
+
+MAX_CONFIG_BYTES = 16 << 20
+_TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
+
+T = TypeVar("T")
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """Read a TOML, YAML or JSON file, which may be gzipped."""
+    if not path.is_file():
+        raise UserError(f"{path}: no such file.")
+    name = path.name.lower()
+    try:
+        with gzip.open(path) if name.endswith(".gz") else path.open("rb") as file:
+            content = file.read(MAX_CONFIG_BYTES + 1)
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        raise UserError(f"{path} is cut short or damaged ({error}). Fetch it again.") from None
+    if len(content) > MAX_CONFIG_BYTES:
+        raise UserError(f"{path} is larger than {MAX_CONFIG_BYTES >> 20} MiB, the limit for a config file.")
+    return parse_config(content, Path(name.removesuffix(".gz")).suffix, str(path))
+
+
+def parse_config(content: bytes, suffix: str, origin: str) -> dict[str, Any]:
+    import yaml
+
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = content.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+        if suffix == ".toml":
+            values = tomllib.loads(text)
+        elif suffix in (".yaml", ".yml"):
+            # Stock YAML would read Norwegian's `no` as false, and 1e-3 as text.
+            values = yaml.load(text, _yaml_loader()) or {}
+        elif suffix == ".json":
+            values = json.loads(text)
+        else:
+            raise UserError(f"{origin}: the name of a config file ends in .toml, .yaml, .yml or .json.")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{origin}, line {line}: this is not UTF-8. Save the file as UTF-8.") from None
+    except (ValueError, yaml.YAMLError, RecursionError) as error:
+        raise UserError(
+            f"{origin} is not valid {suffix[1:].upper()}: {' '.join(str(error).split())}"
+        ) from None
+    if not isinstance(values, dict):
+        raise UserError(f"{origin} must hold keys with values, not a {type(values).__name__}.")
+    return values
+
+
+def _yaml_loader() -> Any:
+    """Return a YAML loader that types scalars as JSON does, and refuses a key that is given twice."""
+    import yaml
+
+    class Loader(yaml.SafeLoader):
+        def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+            seen = set()
+            for key, _ in node.value:
+                if str(key.value) in seen:
+                    raise ValueError(f"line {key.start_mark.line + 1} repeats the key '{key.value}'")
+                seen.add(str(key.value))
+            return super().construct_mapping(node, deep)
+
+    Loader.yaml_implicit_resolvers = {}
+    for tag, pattern in {
+        "null": r"~|null|",
+        "bool": r"true|false|True|False",
+        "merge": r"<<",
+        "int": r"-?(0|[1-9][0-9_]*)",
+        "float": r"-?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?",
+    }.items():
+        Loader.add_implicit_resolver(f"tag:yaml.org,2002:{tag}", re.compile(f"^({pattern})$"), None)
+    return Loader
+
+
+def apply_overrides(values: dict[str, Any], assignments: Iterable[str]) -> None:
+    """Apply `section.key=value` assignments. A value is TOML, or else plain text."""
+    for assignment in assignments:
+        name, equals, text = assignment.partition("=")
+        *sections, key = name.strip().split(".")
+        if not (equals and sections and key):
+            raise UserError(f"--set {assignment}: write it as section.key=value.")
+        table = values
+        for section in sections:
+            table = table.setdefault(section, {})
+            if not isinstance(table, dict):
+                raise UserError(f"--set {assignment}: '{section}' is not a section.")
+        try:
+            table[key] = tomllib.loads(f"value = {text}")["value"]
+        except tomllib.TOMLDecodeError:
+            table[key] = {"True": True, "False": False, "None": None, "null": None}.get(text, text)
+
+
+def check_keys(values: Mapping[str, Any], known: Iterable[str], where: str) -> None:
+    known = list(known)
+    for key in values:
+        if key not in known:
+            raise UserError(f"{where}: unknown key '{key}'. {suggest(str(key), known)}".strip())
+
+
+def build(kind: type[T], values: Any, where: str) -> T:
+    """Make a dataclass from a config's table, refusing unknown keys, missing keys and wrong types."""
+    if not isinstance(values, dict):
+        raise UserError(f"{where} must hold keys with values, not {values!r}.")
+    types = get_type_hints(kind)
+    fields = dataclasses.fields(kind)  # type: ignore[arg-type]
+    check_keys(values, (field.name for field in fields), where)
+    for field in fields:
+        if field.name not in values and field.default is field.default_factory is dataclasses.MISSING:
+            raise UserError(f"{where}: the key '{field.name}' is missing.")
+    return kind(**{key: convert(value, types[key], f"{where}: {key}") for key, value in values.items()})
+
+
+def convert(value: Any, kind: Any, where: str) -> Any:
+    """Return `value` as the annotated type `kind`, or say why it is not one."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin in (Union, UnionType):
+        (wanted,) = (argument for argument in arguments if argument is not NoneType)
+        return None if value is None else convert(value, wanted, where)
+    if origin is Literal:
+        if value not in arguments:
+            raise UserError(f"{where} cannot be {value!r}. {suggest(str(value), arguments)}")
+        return value
+    if origin in (list, tuple):
+        if not isinstance(value, list) or (origin is tuple and len(value) != len(arguments)):
+            size = f" of {len(arguments)}" if origin is tuple else ""
+            raise UserError(f"{where} must be a list{size}, not {value!r}.")
+        kinds = arguments if origin is tuple else arguments * len(value)
+        return origin(convert(item, item_kind, where) for item, item_kind in zip(value, kinds, strict=True))
+    is_number = type(value) in (int, float) and math.isfinite(value)
+    if kind in (int, float) and is_number and kind(value) == value:
+        return kind(value)
+    if (
+        kind is bool
+        and isinstance(value, str)
+        and value.lower() in ("yes", "on", "true", "no", "off", "false")
+    ):
+        return value.lower() in ("yes", "on", "true")
+    if kind in (bool, str) and type(value) is kind:
+        return value
+    raise UserError(f"{where} must be {_TYPE_NAMES[kind]}, not {value!r}.")
+
+
+def differences(old: Any, new: Any, name: str = "") -> list[str]:
+    """List the keys in which two nested settings differ, as `key: old -> new`."""
+    if isinstance(old, dict) and isinstance(new, dict):
+        keys = sorted(old.keys() | new.keys())
+        return [line for key in keys for line in differences(old.get(key), new.get(key), f"{name}.{key}")]
+    if json.dumps(old) == json.dumps(new):
+        return []
+    return [f"{name.lstrip('.')}: {json.dumps(old)[:80]} -> {json.dumps(new)[:80]}"]

@@ -1,0 +1,57 @@
+"""A stage whose output is one file. Its manifest lies hidden beside it, as `.NAME.manifest.json`."""
+
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.files import exclusive, file_identity, sync, write_json
+from llm_foundry.shared.flags import OutputOptions
+from llm_foundry.shared.logs import log
+from llm_foundry.shared.manifest import Manifest, describe_counts, parse_manifest
+from llm_foundry.shared.stage import Job, conflict
+
+
+def run_file_stage(job: Job, out: OutputOptions, work: Callable[[BinaryIO], dict[str, Any]]) -> None:
+    """Write the file with `work`, unless it is there already. A killed run starts again."""
+    path = out.output
+    manifest_path, partial = (path.with_name(f".{path.name}.{end}") for end in ("manifest.json", "partial"))
+    old = _manifest_of(path, manifest_path)
+    finished = old is not None and old["fingerprint"] == job.fingerprint
+    if old and not finished and not out.overwrite:
+        raise conflict(job, old, path, "results")
+    if out.dry_run:
+        job.print_plan(path, "nothing" if finished else "overwrite" if old else "run")
+    elif old and finished:
+        log.info(f"{path} is already finished: {describe_counts(old['counts'])}")
+    else:
+        started = time.monotonic()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with exclusive(partial, path):
+            try:
+                with partial.open("wb") as file:
+                    entries = work(file)
+                sync(partial)
+                # In this order, a file at `path` always has the manifest that describes it.
+                if _manifest_of(path, manifest_path):
+                    path.unlink()
+                manifest = job.manifest(out.command, time.monotonic() - started, entries)
+                write_json(manifest_path, manifest | {"file": file_identity(partial)})
+                partial.replace(path)
+            except BaseException:
+                partial.unlink(missing_ok=True)
+                raise
+        log.info(f"Finished {path}: {describe_counts(entries['counts'])}")
+
+
+def _manifest_of(path: Path, manifest_path: Path) -> Manifest | None:
+    """Return None if nothing is at `path`, and refuse a file that is not as this project wrote it."""
+    if not os.path.lexists(path):
+        return None
+    if path.is_file() and manifest_path.is_file():
+        manifest = parse_manifest(manifest_path.read_bytes(), str(manifest_path))
+        if manifest and manifest["file"] == file_identity(path):
+            return manifest
+    raise UserError(f"{path} is in the way, and this project did not write it. Move it, or change --output.")

@@ -1,0 +1,100 @@
+"""Durable writes, locks and content identities."""
+
+import errno
+import fcntl
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.logs import log
+
+HASHED_WHOLE_BYTES = 4 << 20
+_SAMPLES, _SAMPLE_BYTES = 8, 64 << 10
+
+
+def digest(value: Any) -> str:
+    """Hash JSON data, whatever the order of its keys."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def sampled_hash(file: BinaryIO, size: int) -> str:
+    """Hash a small file whole, and a large one at evenly spaced places from its head to its tail."""
+    state = hashlib.sha256()
+    if size <= HASHED_WHOLE_BYTES:
+        state.update(file.read())
+    else:
+        for sample in range(_SAMPLES):
+            file.seek((size - _SAMPLE_BYTES) * sample // (_SAMPLES - 1))
+            state.update(file.read(_SAMPLE_BYTES))
+    return state.hexdigest()[:32]
+
+
+def file_identity(path: Path) -> str:
+    """Return what tells a local file's content from another's, wherever it is moved."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        return f"{size}:{sampled_hash(file, size)}"
+
+
+def sync(path: Path) -> None:
+    """Force a file, or a folder's list of names, onto the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems cannot sync folders
+            raise
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def atomic_write(path: Path, scratch: Path | None = None) -> Iterator[BinaryIO]:
+    """Write a file that appears whole or not at all. `scratch` must be on the same file system."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = (scratch or path.parent) / f".{uuid.uuid4().hex}.partial"
+    try:
+        with partial.open("wb") as file:
+            yield file
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_json(path: Path, value: Any, scratch: Path | None = None) -> None:
+    with atomic_write(path, scratch) as file:
+        file.write(json.dumps(value, indent=2).encode() + b"\n")
+
+
+def read_json(path: Path) -> Any:
+    """Read a JSON file that this project wrote."""
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise UserError(f"{path} is damaged ({error}). Restore it from a copy.") from None
+
+
+@contextmanager
+def exclusive(lock: Path, guarded: Path) -> Iterator[None]:
+    """Keep other jobs from writing to `guarded`. The lock ends with the process, however that ends."""
+    with lock.open("a") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(f"Another job is writing to {guarded}. Wait for it, or stop it.") from None
+        except OSError:  # Lustre, when mounted without flock
+            log.warning(f"The file system of {guarded} has no locks: do not start a second job on it.")
+        yield
+
+
+def cache_folder() -> Path:
+    """Return where downloads are kept."""
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "llm-foundry"
+    return Path(os.environ.get("LLM_FOUNDRY_CACHE") or default)

@@ -1,0 +1,174 @@
+"""The flags that scripts share, each group with the options object that library code takes."""
+
+import argparse
+import codecs
+import dataclasses
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from llm_foundry.shared.errors import UserError
+
+T = TypeVar("T")
+
+
+def options(kind: type[T], args: argparse.Namespace) -> T:
+    """Fill a dataclass from the flags that are named like its fields."""
+    names = [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
+    return kind(**{name: getattr(args, name) for name in names if hasattr(args, name)})
+
+
+def at_least(minimum: int) -> Callable[[str], int]:
+    def whole_number(text: str) -> int:
+        if not text.replace("_", "").isdecimal() or int(text) < minimum:
+            raise argparse.ArgumentTypeError(f"'{text}' is not a whole number of {minimum} or more")
+        return int(text)
+
+    return whole_number
+
+
+def share(text: str) -> float:
+    if not 0 <= float(text) <= 1:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a share between 0 and 1")
+    return float(text)
+
+
+def encoding(text: str) -> str:
+    try:
+        "".encode(text)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a text encoding, such as cp1252") from None
+    return codecs.lookup(text).name
+
+
+def local_path(text: str) -> Path:
+    if "://" in text or not text:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a path on a mounted file system")
+    return Path(text).expanduser()
+
+
+@dataclass(frozen=True)
+class InputOptions:
+    """Which records to read, and how."""
+
+    input: list[str]
+    text_key: str = "text"
+    id_key: str = "id"
+    split_text: str = "file"
+    encoding: str = "utf-8"
+    subset: str | None = None
+    split: str | None = None
+    max_malformed: float = 0.05
+    skip_damaged: bool = False
+    download_only: bool = False
+
+    def settings(self) -> dict[str, Any]:
+        """Return the fields that change what a record is. The tolerances can change between restarts."""
+        return {name: getattr(self, name) for name in ("text_key", "id_key", "split_text", "encoding")}
+
+
+def add_input_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--input",
+        nargs="+",
+        required=True,
+        help="files, folders, globs, URLs or hf://datasets/OWNER/NAME; IN:0-50 is the first half of IN",
+    )
+    add = parser.add_argument_group("reading").add_argument
+    add("--text-key", default=InputOptions.text_key, metavar="KEY", help="the field that holds the text")
+    add("--id-key", default=InputOptions.id_key, metavar="KEY", help="the field that holds the id, if any")
+    add(
+        "--split-text",
+        choices=["file", "paragraph", "line"],
+        default=InputOptions.split_text,
+        help="what one document is in a plain text file",
+    )
+    add("--encoding", type=encoding, default=InputOptions.encoding, help="of files without a byte-order mark")
+    add("--subset", help="of a Hub data set")
+    add("--split", help="of a Hub data set or a saved one; train if not given")
+    add(
+        "--max-malformed",
+        type=share,
+        default=InputOptions.max_malformed,
+        metavar="SHARE",
+        help="fail if more of a file's records cannot be read",
+    )
+    add(
+        "--skip-damaged",
+        action="store_true",
+        help="count a cut or corrupt file and go on, instead of failing",
+    )
+    add("--download-only", action="store_true", help="fetch what this command needs offline, then stop")
+
+
+def add_token_input_flag(parser: argparse.ArgumentParser, what: str) -> None:
+    parser.add_argument("--input", nargs="+", required=True, help=f"{what}; IN:0-50 is the first half of IN")
+
+
+@dataclass(frozen=True)
+class OutputOptions:
+    """Where results go, and what may happen to those already there."""
+
+    output: Path
+    overwrite: bool = False
+    append: bool = False
+    dry_run: bool = False
+    keep_rejected: str = "all"
+    command: str = ""
+
+    def __post_init__(self) -> None:
+        if self.overwrite and self.append:
+            raise UserError("--overwrite and --append contradict each other. Give one of them.")
+
+
+def add_output_flags(
+    parser: argparse.ArgumentParser, what: str, *, rejects: bool = False, appends: bool = False
+) -> None:
+    parser.add_argument("--output", type=local_path, required=True, help=what)
+    add = parser.add_argument_group("writing").add_argument
+    add("--overwrite", action="store_true", help="replace results that other settings or inputs made")
+    add("--dry-run", action="store_true", help="check the command and print its settings; write nothing")
+    if appends:
+        add("--append", action="store_true", help="add the input files that a finished output lacks")
+    if rejects:
+        add(
+            "--keep-rejected",
+            choices=["all", "sample", "none"],
+            default=OutputOptions.keep_rejected,
+            help="which rejected records to save; all are counted",
+        )
+
+
+@dataclass(frozen=True)
+class TaskOptions:
+    """How work is shared out. It never changes a result."""
+
+    tasks: int | None = None
+    workers: int | None = None
+
+    def processes(self) -> int:
+        cpus = usable_cpus()
+        # Outside a job, the machine may be a login node that others share.
+        return self.workers or (cpus if "SLURM_JOB_ID" in os.environ else min(cpus, 16))
+
+
+def usable_cpus() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def add_task_flags(parser: argparse.ArgumentParser, *, one_task: bool = False) -> None:
+    note = "This stage is one task. It takes these flags so that all stages can be given the same."
+    add = parser.add_argument_group("running", note if one_task else None).add_argument
+    add("--tasks", type=at_least(1), metavar="N", help="shares of the work; results do not depend on it")
+    add("--workers", type=at_least(1), metavar="N", help="tasks at once; one per CPU if not given")
+    add("--executor", choices=["local"], default="local", help="where tasks run")
+
+
+def add_language_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--language", required=True, help="such as por_Latn, por or pt")
+
+
+def add_seed_flag(parser: argparse.ArgumentParser, what: str, default: int = 0) -> None:
+    parser.add_argument("--seed", type=at_least(0), default=default, metavar="N", help=f"fixes {what}")

@@ -1,0 +1,178 @@
+"""Rows as standard records. Whatever cannot become one is reported, never dropped."""
+
+import base64
+import datetime
+import json
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.flags import InputOptions
+from llm_foundry.shared.inputs.rows import Damage, Unparsed
+from llm_foundry.shared.inputs.units import Part, Unit, damaged, lines_before, read_rows
+from llm_foundry.shared.logs import log
+
+MAX_NESTING = 100
+_WARNINGS_PER_FILE = 5
+_HOPELESS_START = 1000  # with this many bad rows and no good one, the rest of the file is not read
+
+
+@dataclass(slots=True)
+class Record:
+    id: str
+    text: str
+    metadata: dict[str, Any]
+
+    def to_line(self) -> bytes:
+        fields = {"id": self.id, "text": self.text, "metadata": self.metadata}
+        return json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode() + b"\n"
+
+
+Reject = Callable[[Record, str], None]
+"""Takes a record that goes no further, and the reason."""
+
+
+class _Malformed(Exception):
+    pass
+
+
+def read_records(
+    unit: Unit,
+    options: InputOptions,
+    reject: Reject | None,
+    advance: Callable[[float], None] = lambda share: None,
+) -> Iterator[Record]:
+    """Stream a unit's records. Bad rows go to `reject`, with a warning, or silently nowhere."""
+    done, total = 0, max(unit.size, 1)
+
+    def advance_part(share: float) -> None:
+        advance((done + share * part.size) / total)
+
+    for part in unit.parts:
+        yield from _read_part(part, f"{part.source.name}/{unit.name}", options, reject, advance_part)
+        done += part.size
+
+
+def _read_part(
+    part: Part, id_prefix: str, options: InputOptions, reject: Reject | None, advance: Callable[[float], None]
+) -> Iterator[Record]:
+    source = part.source
+    read, bad, first_problem = 0, 0, ""
+    first_row = part.select[0] if part.select else 0
+    try:
+        for line, fields in read_rows(part, options, advance):
+            default_id = f"{id_prefix}/{first_row + read}"
+            read += 1
+            try:
+                record = _to_record(fields, default_id, options)
+            except _Malformed as problem:
+                bad += 1
+                line += lines_before(part)
+                place = f"{'row' if source.format in ('parquet', 'arrow') else 'line'} {line}: {problem}"
+                first_problem = first_problem or place
+                if reject:
+                    where = {"file": source.name, "line": line, "error": _escaped(str(problem))}
+                    reject(Record(default_id, _as_found(fields), where), "malformed")
+                    if bad <= _WARNINGS_PER_FILE and bad < read:
+                        log.warning(f"{source.location}, {place}. The record is rejected.")
+                if bad == read == _HOPELESS_START and options.max_malformed < 1:
+                    break
+            else:
+                if bad == read - 1 > 0 and reject:  # held back, so that a wrong flag gets one message only
+                    log.warning(
+                        f"{source.location}, {first_problem}. The first {bad} record(s) are rejected."
+                    )
+                yield record
+    except Damage as damage:
+        if not options.skip_damaged:
+            raise damaged(part, damage) from None
+        if reject:
+            log.warning(f"{source.location} is damaged after {read:,} records ({damage}). The rest is lost.")
+            where = {"file": source.name, "records_before": read, "error": str(damage)}
+            reject(Record(f"{id_prefix}/{first_row + read}", "", where), "damaged_file")
+    else:
+        if read == 0 and part.span is None and reject:
+            log.warning(f"{source.location} is empty.")
+    if bad == read > 0 and options.max_malformed < 1:
+        raise UserError(f"{source.location} has no readable record. In {first_problem}.")
+    if bad > max(options.max_malformed * read, 1 if options.max_malformed else 0):
+        raise UserError(
+            f"{source.location}: {bad:,} of {read:,} records are malformed, first in {first_problem}. "
+            f"Repair the file, or raise --max-malformed from {options.max_malformed}."
+        )
+
+
+def _to_record(fields: dict[str, Any] | Unparsed, default_id: str, options: InputOptions) -> Record:
+    if isinstance(fields, Unparsed):
+        _check_text(fields.text)
+        raise _Malformed(fields.problem)
+    if (text_key := _find_key(fields, options.text_key)) is None:
+        keys = ", ".join(list(fields)[:20])
+        raise _Malformed(f"there is no field '{options.text_key}' (set --text-key to one of: {keys})")
+    if not isinstance(text := fields[text_key], str):
+        found = "null" if text is None else type(text).__name__
+        raise _Malformed(f"the field '{text_key}' (--text-key) holds {found} instead of text")
+    id_key = _find_key(fields, options.id_key)
+    given_id = _json_value(fields[id_key]) if id_key else None
+    others = {key: value for key, value in fields.items() if key not in (text_key, id_key)}
+    metadata = dict(others.pop("metadata")) if isinstance(others.get("metadata"), dict) else {}
+    for key, value in others.items():
+        while metadata.get(key, value) != value:  # a column named like a metadata key: keep both
+            key += "_"
+        metadata[key] = value
+    record_id = default_id if given_id in (None, "") else str(given_id)
+    return Record(record_id, _check_text(text), _json_value(metadata))
+
+
+def _find_key(fields: dict[str, Any], wanted: str) -> str | None:
+    if wanted in fields:
+        return wanted
+    return next((key for key in fields if key.strip().casefold() == wanted.casefold()), None)
+
+
+def _check_text(text: str) -> str:
+    if not text.isascii():
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            if 0xDC80 <= (code := ord(text[error.start])) <= 0xDCFF:
+                raise _Malformed(
+                    f"byte 0x{code & 0xFF:02X} is not valid UTF-8 (for another encoding, use --encoding, "
+                    "such as cp1252)"
+                ) from None
+            raise _Malformed(f"U+{code:04X} is half of a surrogate pair") from None
+    return text
+
+
+def _json_value(value: Any, depth: int = 0) -> Any:
+    """Return a value that any JSON reader takes. Arrow has types that JSON lacks."""
+    if isinstance(value, str):
+        return _check_text(value)
+    if value is None or isinstance(value, int):
+        return value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if depth > MAX_NESTING:
+        raise _Malformed(f"it is nested more than {MAX_NESTING} levels deep")
+    if isinstance(value, dict):
+        return {_check_text(key): _json_value(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_json_value(item, depth + 1) for item in value]
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return value.isoformat() if isinstance(value, datetime.date | datetime.time) else str(value)
+
+
+def _as_found(fields: dict[str, Any] | Unparsed) -> str:
+    if isinstance(fields, Unparsed):
+        return _escaped(fields.text)
+    try:
+        return _escaped(json.dumps(fields, ensure_ascii=False, default=str))
+    except RecursionError:
+        return ""
+
+
+def _escaped(text: str) -> str:
+    return text.encode(errors="backslashreplace").decode()

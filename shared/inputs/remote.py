@@ -1,0 +1,76 @@
+"""Inputs on other hosts: Hub data sets, and the copies that `--download-only` makes for offline nodes."""
+
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from llm_foundry.shared.errors import UserError, first_line
+from llm_foundry.shared.files import atomic_write, cache_folder, digest, read_json, write_json
+from llm_foundry.shared.flags import InputOptions
+from llm_foundry.shared.inputs.sources import file_system, open_raw
+from llm_foundry.shared.logs import log
+from llm_foundry.shared.progress import progress
+
+_HUB_DATA_SET = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:@([\w.-]+))?/?")
+
+Copy = tuple[str, str, dict[str, Any] | None]
+"""A file's location, its name within the input, and the identity of its stage if it has one."""
+
+
+@contextmanager
+def explained(location: str) -> Iterator[None]:
+    """Name the input in whatever a remote file system raises: each has errors of its own."""
+    try:
+        yield
+    except (UserError, ModuleNotFoundError):
+        raise
+    except Exception as error:
+        raise UserError(
+            f"{location} cannot be read: {first_line(error)}. "
+            "On a node without a network, first run the same command elsewhere with --download-only."
+        ) from None
+
+
+def hub_files(location: str, options: InputOptions) -> list[tuple[str, str]] | None:
+    """Return the URL and name of each file in a Hub data set's split. None if `location` is anything else."""
+    if not (match := _HUB_DATA_SET.fullmatch(location)):
+        return None
+    from datasets import load_dataset_builder
+
+    splits = load_dataset_builder(match[1], options.subset, revision=match[2]).config.data_files
+    if (split := options.split or "train") not in splits:
+        raise UserError(f"{location} has no split '{split}'. Set --split to one of: {', '.join(splits)}.")
+    return [(url, url.split("/", 5)[5]) for url in splits[split]]
+
+
+def _folder(location: str, options: InputOptions) -> Path:
+    return cache_folder() / "inputs" / digest([location, options.subset, options.split])
+
+
+def download(files: list[Copy], location: str, options: InputOptions) -> None:
+    """Copy an input's files to the cache. Whole copies from an interrupted download are kept."""
+    folder = _folder(location, options)
+    (folder / "files.json").unlink(missing_ok=True)
+    copies = []
+    with explained(location), progress("download", len(files)) as report:
+        for number, (url, name, stage) in enumerate(files):
+            system, path = file_system(url)
+            copy = digest([url, system.ukey(path)])  # remote names never become local paths
+            if not (folder / copy).exists():
+                with open_raw(url) as source, atomic_write(folder / copy) as target:
+                    shutil.copyfileobj(source, target, 8 << 20)
+            copies.append((copy, name, stage))
+            report(number + 1)
+    write_json(folder / "files.json", copies)
+    log.info(f"Copied {location} to {folder}")
+
+
+def downloaded(location: str, options: InputOptions) -> list[Copy] | None:
+    folder = _folder(location, options)
+    if not (folder / "files.json").exists():
+        return None
+    log.info(f"Reading {location} from its copy in {folder}; --download-only renews that.")
+    return [(str(folder / copy), name, stage) for copy, name, stage in read_json(folder / "files.json")]

@@ -1,0 +1,237 @@
+"""Units of work. The input alone fixes them, so results do not depend on how they are shared out."""
+
+import functools
+import io
+import lzma
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from itertools import islice, pairwise
+from typing import Any, BinaryIO
+
+import pyarrow
+import pyarrow.parquet
+
+from llm_foundry.shared.errors import UserError, first_line
+from llm_foundry.shared.flags import InputOptions
+from llm_foundry.shared.inputs import rows
+from llm_foundry.shared.inputs.discovery import Input
+from llm_foundry.shared.inputs.sources import Source, Window, open_raw, unpacked
+
+UNIT_BYTES = 128 << 20
+TEXT_FILES_PER_UNIT = 1000  # one output file per small text file would swamp a cluster's file system
+
+
+@dataclass(frozen=True)
+class Part:
+    """A file, or a range of one."""
+
+    source: Source
+    span: tuple[int, int] | None = None
+    """Bytes of JSON lines (a line belongs to the range in which it starts), or row groups of Parquet."""
+    select: tuple[int, int] | None = None
+    """The rows within that, where the input has a portion."""
+
+    @property
+    def size(self) -> int:
+        if self.span is None:
+            return self.source.size
+        return (
+            min(UNIT_BYTES, self.source.size)
+            if self.source.format == "parquet"
+            else self.span[1] - self.span[0]
+        )
+
+
+@dataclass(frozen=True)
+class Unit:
+    number: int
+    parts: tuple[Part, ...]
+
+    @property
+    def name(self) -> str:
+        return f"{self.number:05d}"
+
+    @property
+    def size(self) -> int:
+        return sum(part.size for part in self.parts)
+
+    def identity(self) -> list[Any]:
+        return [self.number, [(part.source.identity(), part.span, part.select) for part in self.parts]]
+
+
+def plan_units(inputs: Sequence[Input], options: InputOptions, first_number: int = 0) -> list[Unit]:
+    groups: list[list[Part]] = []
+    for found in inputs:
+        parts = [part for source in found.sources for part in _cut(source, options)]
+        if not found.portion.whole:
+            parts = _select(parts, found, options)
+        room = 0
+        for part in parts:
+            is_text = part.source.format == "text"
+            if is_text and 0 < room >= part.size and len(groups[-1]) < TEXT_FILES_PER_UNIT:
+                groups[-1].append(part)
+                room -= part.size
+            else:
+                groups.append([part])
+                room = UNIT_BYTES - part.size if is_text else 0
+    return [Unit(number, tuple(parts)) for number, parts in enumerate(groups, first_number)]
+
+
+def _cut(source: Source, options: InputOptions) -> list[Part]:
+    if source.size <= UNIT_BYTES or source.compression:
+        return [Part(source)]
+    bounds: list[int] = []
+    # A file that cannot be cut is one unit. Reading it reports the damage, under the user's tolerances.
+    with suppress(rows.Damage), _damage_detected(), open_raw(source.location) as raw:
+        if source.format == "parquet":
+            table, filled = pyarrow.parquet.ParquetFile(raw).metadata, UNIT_BYTES
+            for group in range(table.num_row_groups):
+                if filled >= UNIT_BYTES:
+                    bounds, filled = [*bounds, group], 0
+                filled += table.row_group(group).total_byte_size
+            bounds.append(table.num_row_groups)
+        elif source.format in ("json", "jsonl"):
+            newline_is_a_byte = not rows.detect_encoding(raw.read(4), options.encoding).startswith(
+                ("utf-16", "utf-32")
+            )
+            if newline_is_a_byte and _json_layout(source, options.encoding) == "lines":
+                bounds = [*range(0, source.size, UNIT_BYTES), source.size]
+    return [Part(source, span) for span in pairwise(bounds)] or [Part(source)]
+
+
+def _select(parts: list[Part], found: Input, options: InputOptions) -> list[Part]:
+    counts = [_count_rows(part, options) for part in parts]
+    wanted = found.portion.of(sum(counts))
+    selected, before = [], 0
+    for part, count in zip(parts, counts, strict=True):
+        start, stop = max(wanted.start - before, 0), min(wanted.stop - before, count)
+        if start < stop:
+            selected.append(part if stop - start == count else replace(part, select=(start, stop)))
+        before += count
+    if not selected:
+        raise UserError(f"{found.spec} selects none of its {sum(counts):,} records.")
+    return selected
+
+
+def _count_rows(part: Part, options: InputOptions) -> int:
+    count = 0
+    try:
+        if part.source.format == "parquet" and not part.source.compression:
+            with _damage_detected(), open_raw(part.source.location) as raw:
+                table = pyarrow.parquet.ParquetFile(raw).metadata
+            return sum(
+                table.row_group(group).num_rows for group in range(*part.span or [table.num_row_groups])
+            )
+        for _ in read_rows(part, options):
+            count += 1
+    except rows.Damage as damage:
+        if not options.skip_damaged:
+            raise damaged(part, damage) from None
+    return count
+
+
+def damaged(part: Part, damage: rows.Damage) -> UserError:
+    return UserError(
+        f"{part.source.location} is cut short or damaged: {damage}. "
+        "Replace it, or pass --skip-damaged to keep what can be read and count the loss."
+    )
+
+
+@contextmanager
+def _damage_detected() -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, zlib.error, lzma.LZMAError, pyarrow.ArrowException, UnicodeError, OSError) as error:
+        # With a number it is the file system's failure, which a rerun may not meet: never skip those.
+        if isinstance(error, ConnectionError | TimeoutError | MemoryError) or getattr(error, "errno", None):
+            raise
+        raise rows.Damage(first_line(error)) from None
+
+
+def read_rows(
+    part: Part, options: InputOptions, advance: Callable[[float], None] = lambda share: None
+) -> Iterator[rows.Row]:
+    """Stream a part's rows. Raises `Damage` where the rest cannot be read."""
+    start = part.span[0] if part.span and part.source.format != "parquet" else 0
+    with _damage_detected(), open_raw(part.source.location) as raw:
+        try:
+            for count, row in enumerate(islice(_parse(part, raw, options), *part.select or [None])):
+                if count % 16 == 0 and not raw.closed:
+                    advance(min((raw.tell() - start) / max(part.size, 1), 1))
+                yield row
+        except rows.WrongShape as error:
+            raise UserError(f"{part.source.location}: {error}") from None
+
+
+def _parse(part: Part, raw: BinaryIO, options: InputOptions) -> Iterator[rows.Row]:
+    source = part.source
+    if source.format == "parquet":
+        if source.compression:
+            raise rows.WrongShape("a Parquet file is compressed inside. Unpack the outer layer first.")
+        table = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
+        groups = range(*part.span or [table.num_row_groups])
+        before = sum(table.metadata.row_group(group).num_rows for group in range(groups.start))
+        yield from rows.table_rows(table.iter_batches(256, groups, use_threads=False), before)
+    elif part.span:
+        start, stop = (_line_start(raw, offset) for offset in part.span)
+        raw.seek(start)
+        yield from rows.json_lines(rows.decoded(Window(raw, stop - start), options.encoding))
+    else:
+        with unpacked(raw, source.compression) as stream:
+            if source.format == "arrow":
+                yield from rows.table_rows(_arrow_batches(stream))
+            elif source.format == "csv":
+                yield from rows.csv_rows(rows.decoded(stream, options.encoding), options.text_key)
+            elif source.format == "text":
+                yield from rows.plain_text(
+                    rows.decoded(stream, options.encoding), options.split_text, options.text_key
+                )
+            else:
+                parse = (
+                    rows.json_lines if _json_layout(source, options.encoding) == "lines" else rows.json_values
+                )
+                yield from parse(rows.decoded(stream, options.encoding))
+
+
+def _json_layout(source: Source, encoding: str) -> str:
+    """Go by content: people save lines as .json and arrays as .jsonl."""
+    with open_raw(source.location) as raw, unpacked(raw, source.compression) as stream:
+        return rows.json_layout(rows.decoded(stream, encoding).read(4096), source.format == "jsonl")
+
+
+def _arrow_batches(stream: Any) -> Iterator[pyarrow.RecordBatch]:
+    buffered = io.BufferedReader(Window(stream))
+    if buffered.peek(6).startswith(b"ARROW1"):
+        file = pyarrow.ipc.open_file(stream)
+        yield from map(file.get_batch, range(file.num_record_batches))
+    else:
+        yield from pyarrow.ipc.open_stream(buffered)
+
+
+def _line_start(raw: BinaryIO, offset: int) -> int:
+    """Return where the first line at or after `offset` starts."""
+    if offset == 0:
+        return 0
+    position = raw.seek(offset - 1)
+    while (block := raw.read(1 << 16)) and b"\n" not in block:
+        position += len(block)
+    return position + block.find(b"\n") + 1
+
+
+def lines_before(part: Part) -> int:
+    """Return what to add to a part's line numbers. It reads the file, so call it only for a bad line."""
+    if part.span is None or part.source.format == "parquet" or (offset := part.span[0]) == 0:
+        return 0
+    starts = range(0, offset - 1, UNIT_BYTES)
+    # The newline that ends the previous part is at or after offset - 1.
+    return 1 + sum(_newlines(part.source, start, min(start + UNIT_BYTES, offset - 1)) for start in starts)
+
+
+@functools.cache
+def _newlines(source: Source, start: int, stop: int) -> int:
+    with open_raw(source.location) as raw:
+        raw.seek(start)
+        window = Window(raw, stop - start)
+        return sum(block.count(b"\n") for block in iter(lambda: window.read(1 << 20), b""))

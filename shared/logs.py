@@ -1,0 +1,60 @@
+"""One log format for the terminal and for files, with secrets removed."""
+
+import logging
+import os
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+log = logging.getLogger("llm_foundry")
+
+_SECRET_VARIABLE = re.compile(r"(TOKEN|SECRET|PASSWORD|_KEY)$")
+_URL_USER = re.compile(r"(?<=://)[^/\s]+@")
+_URL_QUERY = re.compile(r"(https?://[^\s?]+\?)[^\s'\"]+")
+
+
+def redact(text: str) -> str:
+    """Hide the credentials and queries of URLs, and the values of secret environment variables."""
+    for name, value in os.environ.items():
+        if len(value) >= 8 and _SECRET_VARIABLE.search(name):
+            text = text.replace(value, "***")
+    return _URL_QUERY.sub(r"\1***", _URL_USER.sub("***@", text))
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self) -> None:
+        super().__init__("%(asctime)s %(levelname)-7s %(message)s", "%Y-%m-%d %H:%M:%S")
+
+    def format(self, record: logging.LogRecord) -> str:
+        return redact(super().format(record))
+
+
+class _Console(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # Looked up on every call, because a progress bar replaces sys.stderr while it is drawn.
+        print(self.format(record), file=sys.stderr, flush=True)
+
+
+def log_to_console() -> None:
+    """Send the project's log to stderr. Calling it again changes nothing."""
+    if not any(isinstance(handler, _Console) for handler in log.handlers):
+        console = _Console(logging.INFO)
+        console.setFormatter(_Formatter())
+        log.addHandler(console)
+        log.setLevel(logging.DEBUG)
+        log.propagate = False
+
+
+@contextmanager
+def log_to_file(path: Path) -> Iterator[None]:
+    """Append the log to a file as well, debug lines included."""
+    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler.setFormatter(_Formatter())
+    log.addHandler(handler)
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
+        handler.close()

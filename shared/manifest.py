@@ -1,0 +1,91 @@
+"""`manifest.json`: the record of a finished stage, and the only sign that it is finished."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from llm_foundry.shared.errors import UserError
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+STATE = ".foundry"  # the folder in which a stage keeps its own books
+
+_LIBRARIES = ("llm-foundry", "datatrove", "ftfy", "spacy", "numpy", "tokenizers", "torch", "transformers")
+
+Manifest = dict[str, Any]
+
+
+def parse_manifest(content: bytes, origin: str) -> Manifest | None:
+    """Return the manifest, or None for some other program's file of the same name."""
+    try:
+        manifest = json.loads(content)
+    except ValueError:
+        return None
+    if not (isinstance(manifest, dict) and {"format_version", "fingerprint"} <= manifest.keys()):
+        return None
+    check_version(manifest, FORMAT_VERSION, origin)
+    return manifest
+
+
+def check_version(stored: Mapping[str, Any], known: int, origin: object) -> None:
+    if stored["format_version"] != known:
+        raise UserError(
+            f"{origin} has format version {stored['format_version']}, and this release reads version "
+            f"{known}. Update LLM Foundry."
+        )
+
+
+def find_manifest(folder: Path) -> Manifest | None:
+    path = folder / MANIFEST
+    return parse_manifest(path.read_bytes(), str(path)) if path.is_file() else None
+
+
+def unfinished(folder: object) -> UserError:
+    return UserError(
+        f"{folder} is unfinished: it has no valid {MANIFEST}. Run the command that makes it again."
+    )
+
+
+def check_sizes(manifest: Manifest, sizes: Mapping[str, int | None], folder: object) -> None:
+    """Refuse files that are not as the stage left them. `sizes` has None for a missing file."""
+    for name, size in sizes.items():
+        if size != (written := manifest["files"][name]):
+            state = "is missing" if size is None else f"has {size:,} bytes where {written:,} were written"
+            raise UserError(
+                f"{folder}/{name} {state}. Restore it, or run {manifest['script']} again with --overwrite."
+            )
+
+
+def sizes_on_disk(folder: Path, names: Iterable[str]) -> dict[str, int | None]:
+    return {name: (folder / name).stat().st_size if (folder / name).is_file() else None for name in names}
+
+
+def add_counts(many: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """Sum `counts` objects: their numbers, and their rejections by reason."""
+    totals: Counter[str] = Counter(read=0, written=0)
+    rejected: Counter[str] = Counter()
+    for counts in many:
+        totals.update({name: value for name, value in counts.items() if name != "rejected"})
+        rejected.update(counts.get("rejected", {}))
+    return {**totals, "rejected": dict(sorted(rejected.items()))}
+
+
+def describe_counts(counts: Mapping[str, Any]) -> str:
+    parts = [f"{name} {value:,}" for name, value in counts.items() if name != "rejected"]
+    if rejected := Counter(counts.get("rejected", {})):
+        reasons = ", ".join(f"{reason} {count:,}" for reason, count in rejected.most_common())
+        parts.append(f"rejected {rejected.total():,} ({reasons})")
+    return ", ".join(parts)
+
+
+def library_versions() -> dict[str, str]:
+    versions = {}
+    for name in _LIBRARIES:
+        try:
+            versions[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return versions

@@ -1,0 +1,177 @@
+"""Stages that read records: planning their units, accounting for every record, and `--append`."""
+
+import gzip
+import io
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, BinaryIO, Self
+
+from llm_foundry.shared.errors import FoundryError, UserError
+from llm_foundry.shared.files import digest
+from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
+from llm_foundry.shared.folder import Folder, Item
+from llm_foundry.shared.inputs.discovery import Input, discover
+from llm_foundry.shared.inputs.records import Record, read_records
+from llm_foundry.shared.inputs.units import Unit, plan_units
+from llm_foundry.shared.logs import log
+from llm_foundry.shared.manifest import Manifest, add_counts
+from llm_foundry.shared.stage import Job, last_finished, run_stage
+
+SAMPLE_PER_REASON = 20  # in each unit, under --keep-rejected sample
+
+
+class UnitOutput(ExitStack):
+    """One unit's records, kept and rejected, and their counts. Its files appear only if it ends well."""
+
+    def __init__(self, folder: Folder, name: str, keep_rejected: str) -> None:
+        super().__init__()
+        self.folder, self.name, self.keep_rejected = folder, name, keep_rejected
+        self.read = self.written = 0
+        self.rejected: Counter[str] = Counter()
+        self._files: dict[str, BinaryIO] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def records(
+        self, unit: Unit, options: InputOptions, advance: Callable[[float], None]
+    ) -> Iterator[Record]:
+        """Read a unit, counting each record and rejecting those that are malformed."""
+
+        def unreadable(record: Record, reason: str) -> None:
+            self.read += 1
+            self.reject(record, reason)
+
+        for record in read_records(unit, options, unreadable, advance):
+            self.read += 1
+            yield record
+
+    def write(self, record: Record) -> None:
+        self.written += 1
+        self._file("data").write(record.to_line())
+
+    def reject(self, record: Record, reason: str) -> None:
+        self.rejected[reason] += 1
+        sampled = self.keep_rejected == "sample" and self.rejected[reason] <= SAMPLE_PER_REASON
+        if sampled or self.keep_rejected == "all":
+            metadata = record.metadata | {"reason": reason}
+            if "reason" in record.metadata:
+                metadata["reason_"] = record.metadata["reason"]
+            self._file("rejected").write(replace(record, metadata=metadata).to_line())
+
+    def counts(self) -> dict[str, Any]:
+        if self.read != self.written + self.rejected.total():
+            raise FoundryError(
+                f"Unit {self.name} lost records. This is a fault in LLM Foundry: please report it."
+            )
+        return {"read": self.read, "written": self.written, "rejected": dict(self.rejected)}
+
+    def _file(self, kind: str) -> BinaryIO:
+        if kind not in self._files:
+            raw = self.enter_context(self.folder.create(f"{kind}/{self.name}.jsonl.gz"))
+            # No name and no time in the header, so that the same records give the same bytes.
+            packed = gzip.GzipFile(filename="", mode="wb", compresslevel=4, fileobj=raw, mtime=0)
+            self._files[kind] = self.enter_context(io.BufferedWriter(packed, 1 << 18))
+        return self._files[kind]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A job over records, and the units that it has to do."""
+
+    job: Job
+    reading: InputOptions
+    items: list[Item[Unit]]
+    sources: list[dict[str, Any]]
+    earlier: Manifest | None
+
+    @property
+    def units(self) -> list[Unit]:
+        return [item.unit for item in self.items]
+
+    def entries(self, counts: list[dict[str, Any]]) -> dict[str, Any]:
+        """Return the manifest's entries, given each unit's counts."""
+        total = add_counts([*counts, self.earlier["counts"]] if self.earlier else counts)
+        if total["read"] == 0:
+            raise UserError(f"The input is empty: {', '.join(self.reading.input)} holds no documents.")
+        if total["written"] == 0:
+            log.warning("Every document was rejected. Check the settings against the reasons below.")
+        units = len(self.units) + (self.earlier["units"] if self.earlier else 0)
+        return {"counts": total, "units": units, "sources": self.sources}
+
+
+def plan_records(script: str, settings: dict[str, Any], reading: InputOptions, out: OutputOptions) -> Plan:
+    settings = settings | reading.settings() | {"keep_rejected": out.keep_rejected}
+    inputs = discover(reading, out.output)
+    reads = [Path(source.location) for found in inputs for source in found.sources]
+    reads += [Path(spec) for spec in reading.input]
+    identities = [identity for found in inputs for identity in found.identities]
+    earlier = last_finished(out.output) if out.append else None
+    if earlier and (earlier["script"], digest(earlier["settings"])) != (script, digest(settings)):
+        earlier = None  # run_stage refuses it, and names the settings
+    if earlier:
+        inputs = _only_new(inputs, earlier)
+        known = set(map(digest, earlier["inputs"]))
+        added = [
+            identity for found in inputs for identity in found.identities if digest(identity) not in known
+        ]
+        identities = earlier["inputs"] + added
+    units = plan_units(inputs, reading, earlier["units"] if earlier else 0)
+    items = [Item(unit.name, digest([script, settings, unit.identity()]), unit.size, unit) for unit in units]
+    keys = frozenset(item.key for item in items)
+    sources = [source.identity() | found.portion.identity() for found in inputs for source in found.sources]
+    job = Job(script, settings, identities, reads, keys, earlier["fingerprint"] if earlier else None)
+    return Plan(job, reading, items, (earlier["sources"] if earlier else []) + sources, earlier)
+
+
+def _only_new(inputs: list[Input], earlier: Manifest) -> list[Input]:
+    """Leave out the files that are done. They are known by content, so renaming one does not repeat it."""
+    if not all(found.portion.whole for found in inputs) or any(
+        "portion" in old for old in earlier["sources"]
+    ):
+        raise UserError("--append takes whole files, since a portion such as :0-50 moves as an input grows.")
+    done = {(old["size"], old["hash"]) for old in earlier["sources"]}
+    given = {(source.size, source.hash) for found in inputs for source in found.sources}
+    gone = {old["name"] for old in earlier["sources"] if (old["size"], old["hash"]) not in given}
+    remaining = []
+    for found in inputs:
+        new = [source for source in found.sources if (source.size, source.hash) not in done]
+        if changed := [source.location for source in new if source.name in gone]:
+            raise UserError(
+                f"{changed[0]} differs from the file of that name that was processed. If it changed, start "
+                "again with --overwrite. If it is another file, give the earlier input as well."
+            )
+        if new:
+            remaining.append(replace(found, sources=new))
+    return remaining
+
+
+Process = Callable[[Iterator[Record], UnitOutput], dict[str, int] | None]
+"""Writes or rejects each record of a unit, and may return more counts. It must pickle."""
+
+
+@dataclass(frozen=True)
+class _ProcessUnit:
+    process: Process
+    reading: InputOptions
+    keep_rejected: str
+
+    def __call__(self, unit: Unit, folder: Folder, advance: Callable[[float], None]) -> dict[str, Any]:
+        with UnitOutput(folder, unit.name, self.keep_rejected) as output:
+            more = self.process(output.records(unit, self.reading, advance), output)
+        return output.counts() | (more or {})
+
+
+def map_records(plan: Plan, process: Process, out: OutputOptions, tasks: TaskOptions, **entries: Any) -> None:
+    """Run a stage that treats each unit alone. `entries` go into the manifest, and include its `kind`."""
+    from llm_foundry.shared.tasks import run_units  # the tokenizer extra has no datatrove
+
+    def work(folder: Folder) -> dict[str, Any]:
+        each = _ProcessUnit(process, plan.reading, out.keep_rejected)
+        return entries | plan.entries(run_units(Path(plan.job.script).stem, plan.items, each, folder, tasks))
+
+    if not plan.reading.download_only:
+        run_stage(plan.job, out, work)

@@ -1,0 +1,197 @@
+"""The life of a stage's output: do nothing if it is finished, continue if it was killed, refuse the rest.
+
+A job's fingerprint covers its script, settings and inputs, but no path, time or number of tasks. An
+unfinished folder is continued if all that is done in it is also part of the new job. So correcting a flag
+after an early error, or replacing the one damaged file that stopped a run, loses nothing.
+"""
+
+import json
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from llm_foundry.shared.config import differences
+from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.files import digest, exclusive, read_json, sync, write_json
+from llm_foundry.shared.flags import OutputOptions
+from llm_foundry.shared.folder import Folder
+from llm_foundry.shared.logs import log, log_to_file, redact
+from llm_foundry.shared.manifest import (
+    FORMAT_VERSION,
+    MANIFEST,
+    STATE,
+    Manifest,
+    check_sizes,
+    describe_counts,
+    find_manifest,
+    library_versions,
+    sizes_on_disk,
+)
+
+_JOB = f"{STATE}/job.json"
+_EARLIER = f"{STATE}/earlier.json"  # the manifest of a finished output, while a job adds to it
+
+
+@dataclass(frozen=True)
+class Job:
+    script: str
+    settings: dict[str, Any]
+    inputs: list[dict[str, Any]]
+    """Each input's identity: a stage's fingerprint, or a raw file's name, size and hash."""
+    reads: Sequence[Path] = ()
+    """The inputs' local paths, which the output must not touch."""
+    unit_keys: frozenset[str] = field(default_factory=frozenset)
+    """Keys of the units of work that depend on their own input alone."""
+    extends: str | None = None
+    """The fingerprint of the finished output that this job adds to."""
+
+    def identity(self) -> dict[str, Any]:
+        return {"script": self.script, "settings": self.settings, "inputs": self.inputs}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return digest(self.identity())
+
+    def print_plan(self, output: Path, action: str) -> None:
+        print(redact(json.dumps({**self.identity(), "output": str(output), "action": action}, indent=2)))
+
+    def manifest(self, command: str, seconds: float, entries: dict[str, Any]) -> Manifest:
+        head = {"format_version": FORMAT_VERSION, "command": command, "fingerprint": self.fingerprint}
+        return head | {
+            "seconds": round(seconds, 2),
+            **entries,
+            **self.identity(),
+            "versions": library_versions(),
+        }
+
+
+def last_finished(root: Path) -> Manifest | None:
+    """Return the manifest that a job could extend, also while one is extending it."""
+    return find_manifest(root) or (read_json(root / _EARLIER) if (root / _EARLIER).exists() else None)
+
+
+def run_stage(job: Job, out: OutputOptions, work: Callable[[Folder], dict[str, Any]]) -> None:
+    """Run `work` unless it is done. It returns the manifest's own entries, `counts` among them."""
+    root = out.output
+    _check_place(job, root)
+    action = _decide(job, out)
+    if out.dry_run:
+        job.print_plan(root, action)
+        return
+    if action != "nothing":
+        (root / STATE).mkdir(parents=True, exist_ok=True)
+        with exclusive(root / STATE / "lock", root):
+            action = _decide(job, out)  # another job may have run since the first look
+            if action != "nothing":
+                _run(job, out, work, overwrite=action == "overwrite")
+                return
+    Folder(root).clear_work()
+    log.info(f"{root} is already finished: {describe_counts(read_json(root / MANIFEST)['counts'])}")
+
+
+def _check_place(job: Job, root: Path) -> None:
+    if root.exists() and not root.is_dir():
+        raise UserError(f"--output {root} is a file. It must be a folder.")
+    manifest = find_manifest(root)
+    if (root / MANIFEST).exists() and manifest is None:
+        raise UserError(f"{root / MANIFEST} is damaged or not this project's. Move it, or change --output.")
+    ours = {*Folder(root).owned(), *(manifest["files"] if manifest else ())}
+    real_root = root.resolve()
+    for path in job.reads:
+        real = path.resolve()
+        if real == real_root or (real.is_relative_to(real_root) and str(real.relative_to(real_root)) in ours):
+            raise UserError(f"--output {root} would change the input {path}. Choose another folder.")
+
+
+def _decide(job: Job, out: OutputOptions) -> str:
+    """Return "nothing", "run" or "overwrite", or refuse."""
+    root = out.output
+    try:
+        if (manifest := find_manifest(root)) and manifest["fingerprint"] == job.fingerprint:
+            check_sizes(manifest, sizes_on_disk(root, manifest["files"]), root)
+            return "nothing"
+        if earlier := last_finished(root):
+            if earlier["fingerprint"] != job.extends:
+                raise conflict(
+                    job, earlier, root, "results" if manifest else "an unfinished addition to results"
+                )
+            check_sizes(earlier, sizes_on_disk(root, earlier["files"] if out.append else ()), root)
+        keys = job.unit_keys | {job.fingerprint}
+        if not manifest and any(marker["key"] not in keys for marker in Folder(root).markers()):
+            raise conflict(job, read_json(root / _JOB), root, "unfinished work")
+    except UserError:
+        if out.overwrite:
+            return "overwrite"
+        raise
+    return "run"
+
+
+def conflict(job: Job, stored: dict[str, Any], root: Path, what: str) -> UserError:
+    if stored["script"] != job.script:
+        changes = [f"it was made by {stored['script']}"]
+    else:
+        changes = differences(stored["settings"], job.settings)
+        if stored["inputs"] != job.inputs:
+            old, new = ({json.dumps(item): item for item in side} for side in (stored["inputs"], job.inputs))
+            names = sorted({(old | new)[key].get("name") or "a stage" for key in old.keys() ^ new.keys()})
+            changes.append(f"inputs differ: {', '.join(names[:5]) or 'their order'}")
+    return UserError(
+        f"{root} holds {what} of another job ({'; '.join(changes) or 'use --append to continue it'}). "
+        "Choose another --output, or replace it with --overwrite."
+    )
+
+
+def _run(job: Job, out: OutputOptions, work: Callable[[Folder], dict[str, Any]], overwrite: bool) -> None:
+    started = time.monotonic()
+    folder = _open(job, out.output, overwrite)
+    with log_to_file(folder.reserve("logs/stage.log")):
+        log.debug(out.command or job.script)
+        try:
+            entries = work(folder)
+        except BaseException as error:
+            log.debug(f"Stopped by {type(error).__name__}: {error}")
+            raise
+        _finish(folder, job.manifest(out.command, time.monotonic() - started, entries))
+        log.info(f"Finished {out.output}: {describe_counts(entries['counts'])}")
+
+
+def _open(job: Job, root: Path, overwrite: bool) -> Folder:
+    """Bring the folder to where only this job's finished work is in it. A kill at any line is safe."""
+    folder = Folder(root)
+    if manifest := find_manifest(root):
+        folder.clear_work()
+        folder.prepare()
+        folder.own([*manifest["files"], *manifest["logs"]])  # a copy of the folder may lack the ledger
+        (root / MANIFEST).replace(root / _EARLIER)
+    if overwrite:
+        folder.clear_work()
+        (root / _EARLIER).unlink(missing_ok=True)
+    folder.prepare()
+    keep = {name for marker in folder.markers() for name in marker["files"]}
+    if earlier := last_finished(root):
+        keep.update(earlier["files"])
+    if not overwrite:
+        keep.update(name for name in folder.owned() if name.startswith("logs/"))
+    folder.keep_only(keep)
+    write_json(root / _JOB, job.identity(), folder.work)
+    return folder
+
+
+def _finish(folder: Folder, manifest: Manifest) -> None:
+    root = folder.root
+    # Shorter names first, so that unit 100000 follows unit 99999.
+    names = sorted((name for name in folder.owned() if (root / name).exists()), key=lambda n: (len(n), n))
+    folder.keep_only(set(names))
+    for parent in {(root / name).parent for name in names}:
+        sync(parent)
+    if (earlier := last_finished(root)) and earlier["fingerprint"] != manifest["fingerprint"]:
+        manifest["extends"] = [*earlier.get("extends", []), earlier["fingerprint"]]
+    manifest["files"] = sizes_on_disk(root, (name for name in names if not name.startswith("logs/")))
+    manifest["logs"] = [name for name in names if name.startswith("logs/")]
+    write_json(root / MANIFEST, manifest, folder.work)
+    sync(root)
+    (root / _EARLIER).unlink(missing_ok=True)
+    folder.clear_work()

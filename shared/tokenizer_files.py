@@ -1,0 +1,46 @@
+"""Loading a tokenizer, and telling whether two give ids the same meaning."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from llm_foundry.shared.errors import UserError, first_line
+from llm_foundry.shared.files import digest
+from llm_foundry.shared.manifest import STATE, find_manifest, unfinished
+
+
+def check_pretrained(name: str, flag: str) -> None:
+    """Refuse an unfinished folder, and a misspelt path, which transformers would look up on the Hub."""
+    path = Path(name)
+    if path.is_dir():
+        if (path / STATE).exists() and find_manifest(path) is None:
+            raise unfinished(path)
+    elif path.exists():
+        raise UserError(f"{flag} {name} is a file. Give the folder that holds it.")
+    elif not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) or Path(path.parts[0]).exists():
+        raise UserError(f"{flag} {name}: no such folder.")
+
+
+def load_tokenizer(name: str) -> Any:
+    """Load a tokenizer from a folder or the Hub."""
+    check_pretrained(name, "--tokenizer")
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # tokenizers raises the bare class for a damaged file
+        kind = "holds no tokenizer" if Path(name).is_dir() else "is no folder, nor a tokenizer on the Hub"
+        raise UserError(f"--tokenizer {name} {kind}: {first_line(error)}.") from None
+    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise UserError(f"--tokenizer {name} has no tokenizer.json.")
+    return tokenizer
+
+
+def tokenizer_hash(tokenizer: Any) -> str:
+    """Hash the vocabulary alone: saving and loading rewrite the rest of a tokenizer's files."""
+    return digest(tokenizer.get_vocab())
+
+
+def vocabulary_size(tokenizer: Any) -> int:
+    """Return one more than the highest id. Added tokens count, and ids may have gaps."""
+    return int(max(tokenizer.get_vocab().values())) + 1

@@ -1,0 +1,1 @@
+"""Token stores and the indexes over them."""

@@ -1,0 +1,219 @@
+"""Token stores, splits and packed rows, opened as one thing: rows of pieces.
+
+A piece is a run of one document's tokens in one shard. Splitting and packing copy no tokens: they write
+pieces, and packing also says which pieces share a row. Anywhere else, each document is a row of its own.
+"""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.manifest import STATE, Manifest, check_sizes, find_manifest, sizes_on_disk, unfinished
+from llm_foundry.shared.portion import Portion, split_portion
+from llm_foundry.shared.tokens.shards import DOCUMENT_END, Shard, mapped, unmap_all
+
+PIECE = np.dtype([("shard", "<u4"), ("length", "<u4"), ("start", "<u8")])
+ROW_END = np.dtype("<u8")
+PIECES_FILE, ROWS_FILE = "data/pieces.bin", "data/rows.bin"
+NOT_TRAINED = -100
+BLOCK = 1 << 16  # pieces at a time, when streaming
+
+Pieces = NDArray[np.void]
+
+
+@dataclass(frozen=True)
+class Store:
+    folder: Path
+    fingerprint: str
+    shards: list[Shard]
+
+
+@dataclass(frozen=True)
+class TokenDataset:
+    folder: Path
+    manifest: Manifest = field(repr=False)
+    stores: list[Store] = field(repr=False)
+    portion: Portion
+
+    @property
+    def packed(self) -> bool:
+        return bool(self.manifest["kind"] == "packed")
+
+    @cached_property
+    def shards(self) -> list[Shard]:
+        return [shard for store in self.stores for shard in store.shards]
+
+    @cached_property
+    def _rows(self) -> range:
+        return self.portion.of(self.manifest["counts"]["rows" if self.packed else "documents"])
+
+    @cached_property
+    def _shard_starts(self) -> NDArray[np.int64]:
+        return np.cumsum([0, *(shard.documents for shard in self.shards)])
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def identity(self) -> dict[str, Any]:
+        return {"fingerprint": self.manifest["fingerprint"]} | self.portion.identity()
+
+    def documents(self) -> Iterator[Pieces]:
+        """Stream the documents of a store or a split, in blocks."""
+        for first in self._rows[::BLOCK]:
+            yield self._pieces(first, min(first + BLOCK, self._rows.stop))
+
+    def rows(self) -> Iterator[list[NDArray[Any]]]:
+        """Stream all rows. Mapped pages count as a process's memory, so the maps are dropped on the way."""
+        for index in range(len(self)):
+            if index % 64 == 0:
+                unmap_all()
+            yield self.row(index)
+
+    def row(self, index: int) -> list[NDArray[Any]]:
+        """Return the tokens of each piece in a row."""
+        first = self._rows[index]
+        stop = first + 1
+        if self.packed:
+            ends = mapped(self.folder / ROWS_FILE, ROW_END, self.manifest["fingerprint"])
+            first, stop = int(ends[first - 1]) if first else 0, int(ends[first])
+        return [
+            self.shards[shard].tokens(start, size)
+            for shard, size, start in self._pieces(first, stop).tolist()
+        ]
+
+    def _pieces(self, first: int, stop: int) -> Pieces:
+        if self.manifest["kind"] != "tokens":
+            return np.fromfile(self.folder / PIECES_FILE, PIECE, stop - first, offset=first * PIECE.itemsize)
+        pieces = np.empty(stop - first, PIECE)
+        done = first
+        while done < stop:
+            shard = int(np.searchsorted(self._shard_starts, done, side="right")) - 1
+            before, end = int(self._shard_starts[shard]), min(stop, int(self._shard_starts[shard + 1]))
+            bounds = self.shards[shard].bounds(done - before, end - before)
+            block = pieces[done - first : end - first]
+            block["shard"], block["start"], block["length"] = shard, bounds[:-1], np.diff(bounds)
+            done = end
+        return pieces
+
+
+def row_arrays(pieces: Sequence[NDArray[Any]]) -> dict[str, NDArray[np.int64]]:
+    """Return a row as transformers takes it. No label asks one piece to predict the next one's start."""
+    input_ids = np.concatenate(pieces, dtype=np.int64)
+    position_ids = np.concatenate([np.arange(len(piece)) for piece in pieces])
+    labels = np.where(position_ids == 0, NOT_TRAINED, input_ids)
+    return {"input_ids": input_ids, "labels": labels, "position_ids": position_ids}
+
+
+def open_datasets(specs: Sequence[str]) -> list[TokenDataset]:
+    """Open stores, splits or packed folders, which must come from one tokenizer."""
+    datasets = [open_dataset(spec) for spec in specs]
+    for other in datasets[1:]:
+        if other.manifest["tokenizer"]["hash"] != datasets[0].manifest["tokenizer"]["hash"]:
+            raise UserError(
+                f"{datasets[0].folder} and {other.folder} were encoded with different tokenizers."
+            )
+    return datasets
+
+
+def open_dataset(spec: str) -> TokenDataset:
+    name, portion = split_portion(spec)
+    folder = Path(name).expanduser()
+    manifest = _read_manifest(folder)
+    if manifest["kind"] == "split":
+        raise UserError(f"{folder} is a split. Give {folder / 'train'} or {folder / 'validation'}.")
+    if manifest["kind"] not in ("tokens", "documents", "packed"):
+        raise UserError(f"{folder} is the output of {manifest['script']}, not tokens. Run encode.py first.")
+    if manifest["kind"] == "tokens":
+        stores = [_store(folder, manifest, manifest["fingerprint"])]
+    else:
+        stores = [_referenced_store(folder, reference) for reference in manifest["stores"]]
+    dataset = TokenDataset(folder, manifest, stores, portion)
+    if not len(dataset):
+        raise UserError(f"{spec} holds no documents.")
+    return dataset
+
+
+def _read_manifest(folder: Path) -> Manifest:
+    if not folder.is_dir():
+        raise UserError(f"{folder}: no such folder. Give the output of encode.py, split.py or pack.py.")
+    if (
+        (folder.parent / STATE).exists()
+        and not (folder / STATE).exists()
+        and not find_manifest(folder.parent)
+    ):
+        raise unfinished(folder.parent)  # one half of a split
+    if (manifest := find_manifest(folder)) is None:
+        raise unfinished(folder) if (folder / STATE).exists() else UserError(f"{folder} is no token store.")
+    check_sizes(manifest, sizes_on_disk(folder, manifest["files"]), folder)
+    return manifest
+
+
+def _store(folder: Path, manifest: Manifest, fingerprint: str, shards: int | None = None) -> Store:
+    names = [name for name in manifest["files"] if name.endswith(".ds")][:shards]
+    documents = [manifest["files"][f"{name}.index"] // DOCUMENT_END.itemsize for name in names]
+    root, size = folder.resolve(), manifest["token_bytes"]
+    pairs = zip(names, documents, strict=True)
+    return Store(root, fingerprint, [Shard(root / name, size, count, fingerprint) for name, count in pairs])
+
+
+def _referenced_store(index: Path, reference: dict[str, Any]) -> Store:
+    folder = Path(os.path.normpath(index.resolve() / reference["path"]))
+    if not folder.is_dir():
+        raise UserError(
+            f"{index} is an index into the token store {reference['path']}, relative to it, and there is no "
+            f"{folder}. Move the two together."
+        )
+    manifest = _read_manifest(folder)
+    # --append only adds shards, so an index of the store as it was stays valid.
+    if reference["fingerprint"] not in (manifest["fingerprint"], *manifest.get("extends", ())):
+        raise UserError(f"{folder} has changed since {index} was made from it. Make {index} again.")
+    return _store(folder, manifest, reference["fingerprint"], reference["shards"])
+
+
+class Pool:
+    """The documents of several data sets in a row, with their shards numbered as one index needs them."""
+
+    def __init__(self, specs: Sequence[str]) -> None:
+        self.datasets = open_datasets(specs)
+        for number, dataset in enumerate(self.datasets):
+            if dataset.packed:
+                raise UserError(f"{dataset.folder} is already packed. Give the tokens that it was made from.")
+            if dataset.identity() in [other.identity() for other in self.datasets[:number]]:
+                raise UserError(f"{dataset.folder} is given twice, which would double its documents.")
+        self.stores = [store for dataset in self.datasets for store in dataset.stores]
+
+    def __len__(self) -> int:
+        return sum(map(len, self.datasets))
+
+    def identities(self) -> list[dict[str, Any]]:
+        return [dataset.identity() for dataset in self.datasets]
+
+    def folders(self) -> list[Path]:
+        return [*(dataset.folder for dataset in self.datasets), *(store.folder for store in self.stores)]
+
+    def documents(self) -> Iterator[Pieces]:
+        shards_before = 0
+        for dataset in self.datasets:
+            for block in dataset.documents():
+                block["shard"] += shards_before
+                yield block
+            shards_before += len(dataset.shards)
+
+    def index_entries(self, index: Path) -> dict[str, Any]:
+        """Return what the manifest of an index in the folder `index` says about its tokens."""
+        references = [
+            {
+                "path": os.path.relpath(store.folder, index.resolve()),
+                "fingerprint": store.fingerprint,
+                "shards": len(store.shards),
+            }
+            for store in self.stores
+        ]
+        return {"tokenizer": self.datasets[0].manifest["tokenizer"], "stores": references}
