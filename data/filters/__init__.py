@@ -1,0 +1,1 @@
+"""Scripts that decide which documents stay."""

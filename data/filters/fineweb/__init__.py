@@ -1,0 +1,1 @@
+"""FineWeb-2's quality filters, formatters and thresholds."""

@@ -1,0 +1,92 @@
+"""The quality stage: FineWeb-2's three filters and then its three formatters."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from datatrove.data import Document
+from datatrove.pipeline.filters import FineWebQualityFilter, GopherQualityFilter, GopherRepetitionFilter
+from datatrove.pipeline.filters.base_filter import BaseFilter, get_filter_result
+from datatrove.pipeline.formatters import FTFYFormatter, PIIFormatter, SymbolLinesFormatter
+
+from llm_foundry.data.filters.fineweb.thresholds import Thresholds, load_thresholds
+from llm_foundry.data.filters.words import check_word_splitter
+from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
+from llm_foundry.shared.inputs.records import Record
+from llm_foundry.shared.languages import language_code
+from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
+
+
+def filter_quality(
+    reading: InputOptions, out: OutputOptions, tasks: TaskOptions, language: str, thresholds_path: Path | None
+) -> None:
+    language = language_code(language)
+    check_word_splitter(language, reading.download_only)
+    thresholds = load_thresholds(language, thresholds_path)
+    settings = {"language": language, "thresholds": asdict(thresholds)}
+    plan = plan_records("data/filters/quality.py", settings, reading, out)
+    map_records(plan, Cleaner(language, thresholds), out, tasks, kind="records")
+
+
+def quality_filters(language: str, limits: Thresholds) -> list[BaseFilter]:
+    """Return the filters in FineWeb-2's order, with the checks off that it has off."""
+    repetition = GopherRepetitionFilter(
+        dup_line_frac=limits.dup_line_frac,
+        dup_para_frac=None,
+        dup_line_char_frac=None,
+        dup_para_char_frac=None,
+        top_n_grams=limits.top_n_grams,
+        dup_n_grams=limits.dup_n_grams,
+        language=language,
+    )
+    lines = FineWebQualityFilter(
+        line_punct_thr=limits.line_punct_thr,
+        short_line_thr=1,  # no share is above it
+        char_duplicates_ratio=0.1,
+        new_line_ratio=limits.new_line_ratio,
+        language=language,
+    )
+    words = GopherQualityFilter(
+        min_avg_word_length=limits.min_avg_word_length,
+        max_avg_word_length=limits.max_avg_word_length,
+        max_non_alpha_words_ratio=limits.max_non_alpha_words_ratio,
+        min_stop_words=2,
+        stop_words=limits.stopwords,
+        language=language,
+    )
+    return [repetition, lines, words]
+
+
+def rejection(text: str, filters: list[BaseFilter]) -> str | None:
+    """Return the reason of the first filter that rejects a text."""
+    document = Document(text, id="")
+    for block in filters:
+        try:
+            keep, reason = get_filter_result(block.filter(document))
+        except (
+            ZeroDivisionError
+        ):  # stock filters divide by the words, and some splitters find none in symbols
+            return "empty"
+        if not keep:
+            return str(reason)
+    return None
+
+
+@dataclass(frozen=True)
+class Cleaner:
+    language: str
+    thresholds: Thresholds
+
+    def __call__(self, records: Iterator[Record], output: UnitOutput) -> None:
+        filters = quality_filters(self.language, self.thresholds)
+        repair, table_rules = (
+            FTFYFormatter(),
+            SymbolLinesFormatter(symbols_to_remove=["|"], replace_char="\n"),
+        )
+        for record in records:
+            if reason := rejection(record.text, filters):
+                output.reject(record, reason)
+                continue
+            # PIIFormatter cycles through its placeholders. A new one keeps a text free of earlier documents.
+            record.text = table_rules.format(PIIFormatter().format(repair.format(record.text)))
+            output.write(record)

@@ -1,0 +1,45 @@
+"""Remove near-duplicates by MinHash, keeping the first document of each cluster.
+
+python data/filters/minhash.py --input clean --output unique --language pt
+"""
+
+import runpy
+from pathlib import Path
+
+if not __package__:
+    runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
+
+from llm_foundry.shared import flags
+from llm_foundry.shared.cli import Parser, script
+
+
+def build_parser() -> Parser:
+    parser = Parser(__file__, __doc__)
+    flags.add_input_flags(parser)
+    flags.add_output_flags(parser, "folder for the kept and the removed records", rejects=True)
+    flags.add_language_flag(parser)
+    count = flags.at_least(1)
+    parser.add_argument("--n-grams", type=count, default=5, metavar="N", help="words in a shingle")
+    parser.add_argument("--buckets", type=count, default=14, metavar="N", help="one match makes a duplicate")
+    parser.add_argument("--hashes-per-bucket", type=count, default=8, metavar="N", help="more is stricter")
+    flags.add_seed_flag(parser, "the hash functions", default=1)
+    flags.add_task_flags(parser)
+    return parser
+
+
+@script(extra="data")
+def main(argv: list[str] | None = None) -> None:
+    args = build_parser().parse(argv)
+    from llm_foundry.data.filters.duplicates.removal import remove_duplicates
+    from llm_foundry.data.filters.duplicates.signatures import MinhashSettings
+
+    remove_duplicates(
+        flags.options(flags.InputOptions, args),
+        flags.options(flags.OutputOptions, args),
+        flags.options(flags.TaskOptions, args),
+        flags.options(MinhashSettings, args),
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,48 @@
+"""Keep the documents that pass FineWeb-2's quality filters, and repair their text.
+
+python data/filters/quality.py --input raw/ --output clean --language en
+python data/filters/quality.py --input 'raw/*.parquet' --output clean --language pt --thresholds por_Latn.yml
+"""
+
+import runpy
+from pathlib import Path
+
+if not __package__:
+    runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
+
+from llm_foundry.shared import flags
+from llm_foundry.shared.cli import Parser, script
+
+
+def build_parser() -> Parser:
+    parser = Parser(__file__, __doc__)
+    flags.add_input_flags(parser)
+    flags.add_output_flags(parser, "folder for the kept and the rejected records", rejects=True, appends=True)
+    flags.add_language_flag(parser)
+    parser.add_argument(
+        "--thresholds",
+        type=flags.local_path,
+        metavar="PATH",
+        help="FineWeb-2's folder of YAML files, one of them, or a JSON bundle keyed by language; "
+        "without it, languages other than English are downloaded once",
+    )
+    flags.add_task_flags(parser)
+    return parser
+
+
+@script(extra="data")
+def main(argv: list[str] | None = None) -> None:
+    args = build_parser().parse(argv)
+    from llm_foundry.data.filters.fineweb.cleaning import filter_quality
+
+    filter_quality(
+        flags.options(flags.InputOptions, args),
+        flags.options(flags.OutputOptions, args),
+        flags.options(flags.TaskOptions, args),
+        args.language,
+        args.thresholds,
+    )
+
+
+if __name__ == "__main__":
+    main()

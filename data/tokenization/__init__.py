@@ -1,0 +1,1 @@
+"""Scripts that make and arrange token stores."""

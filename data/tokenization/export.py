@@ -1,0 +1,33 @@
+"""Write tokens as JSON lines of input_ids, labels and position_ids, for transformers and TRL.
+
+python data/tokenization/export.py --input packed --output rows.jsonl
+"""
+
+import runpy
+from pathlib import Path
+
+if not __package__:
+    runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
+
+from llm_foundry.shared import flags
+from llm_foundry.shared.cli import Parser, script
+
+
+def build_parser() -> Parser:
+    parser = Parser(__file__, __doc__)
+    flags.add_token_input_flag(parser, "token stores, halves of splits or packed folders")
+    flags.add_output_flags(parser, "a .jsonl or .jsonl.gz file")
+    flags.add_task_flags(parser, one_task=True)
+    return parser
+
+
+@script(extra="data")
+def main(argv: list[str] | None = None) -> None:
+    args = build_parser().parse(argv)
+    from llm_foundry.data.tokenization.stores.exporting import export
+
+    export(args.input, flags.options(flags.OutputOptions, args))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,42 @@
+"""Pack documents into rows for training. It writes an index, and copies no tokens.
+
+python data/tokenization/pack.py --input split/train --output packed --seq-len 2048
+"""
+
+import runpy
+from pathlib import Path
+
+if not __package__:
+    runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
+
+from llm_foundry.shared import flags
+from llm_foundry.shared.cli import Parser, script
+
+
+def build_parser() -> Parser:
+    parser = Parser(__file__, __doc__)
+    flags.add_token_input_flag(parser, "token stores, or halves of splits")
+    flags.add_output_flags(parser, "folder for the index")
+    parser.add_argument(
+        "--seq-len", type=flags.at_least(2), required=True, metavar="N", help="tokens in a row"
+    )
+    parser.add_argument(
+        "--strategy",
+        choices=["bfd", "concat"],
+        default="bfd",
+        help="best-fit decreasing cuts only documents longer than a row; concat fills every row",
+    )
+    flags.add_task_flags(parser, one_task=True)
+    return parser
+
+
+@script(extra="data")
+def main(argv: list[str] | None = None) -> None:
+    args = build_parser().parse(argv)
+    from llm_foundry.data.tokenization.stores.packing import pack
+
+    pack(args.input, flags.options(flags.OutputOptions, args), args.seq_len, args.strategy)
+
+
+if __name__ == "__main__":
+    main()

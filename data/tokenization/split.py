@@ -1,0 +1,47 @@
+"""Set documents aside for validation: writes OUTPUT/train and OUTPUT/validation, and copies no tokens.
+
+python data/tokenization/split.py --input tokens --output split --validation 0.01
+"""
+
+import argparse
+import runpy
+from pathlib import Path
+
+if not __package__:
+    runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
+
+from llm_foundry.shared import flags
+from llm_foundry.shared.cli import Parser, script
+
+
+def count_or_share(text: str) -> float:
+    value = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    if 0 < value < 1:
+        return value
+    if value >= 1 and text.isdecimal():
+        return int(text)
+    raise argparse.ArgumentTypeError(f"'{text}' is neither a number of documents nor a share between 0 and 1")
+
+
+def build_parser() -> Parser:
+    parser = Parser(__file__, __doc__)
+    flags.add_token_input_flag(parser, "token stores")
+    flags.add_output_flags(parser, "folder for train/ and validation/")
+    parser.add_argument(
+        "--validation", type=count_or_share, default=20_000, metavar="N|SHARE", help="documents to set aside"
+    )
+    flags.add_seed_flag(parser, "which documents are chosen")
+    flags.add_task_flags(parser, one_task=True)
+    return parser
+
+
+@script(extra="data")
+def main(argv: list[str] | None = None) -> None:
+    args = build_parser().parse(argv)
+    from llm_foundry.data.tokenization.stores.splitting import split
+
+    split(args.input, flags.options(flags.OutputOptions, args), args.validation, args.seed)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The stages that write token stores and their indexes."""

@@ -1,0 +1,139 @@
+"""The stage that turns records into a token store, one shard per unit."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.files import digest
+from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
+from llm_foundry.shared.inputs.records import Record
+from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
+from llm_foundry.shared.tokenizer_files import load_tokenizer, tokenizer_hash, vocabulary_size
+from llm_foundry.shared.tokens.shards import ShardWriter, token_bytes
+
+_BATCH_CHARS = 1 << 20
+_BATCH_RECORDS = 4096
+
+
+@dataclass(frozen=True)
+class EncodingOptions:
+    tokenizer: str
+    bos: bool | None = None
+    eos: bool = True
+    max_length: int | None = None
+    stride: int = 0
+
+
+def encode(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, options: EncodingOptions) -> None:
+    tokenizer = load_tokenizer(options.tokenizer)
+    described = {"hash": tokenizer_hash(tokenizer), "vocab_size": vocabulary_size(tokenizer)}
+    prefix, suffix = _markers(tokenizer, options)
+    encoder = Encoder(
+        _plain_backend(tokenizer),
+        described["hash"],
+        token_bytes(described["vocab_size"]),
+        prefix,
+        suffix,
+        _window(options, len(prefix + suffix)),
+        options.stride,
+    )
+    settings = {
+        "tokenizer": digest(encoder.backend),
+        "prefix": prefix,
+        "suffix": suffix,
+        "max_length": options.max_length,
+        "stride": options.stride,
+    }
+    plan = plan_records("data/tokenization/encode.py", settings, reading, out)
+    map_records(
+        plan, encoder, out, tasks, kind="tokens", tokenizer=described, token_bytes=encoder.token_bytes
+    )
+
+
+def _markers(tokenizer: Any, options: EncodingOptions) -> tuple[list[int], list[int]]:
+    """Return the ids before and after each document. BERT's family calls them CLS and SEP."""
+    bos = tokenizer.cls_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
+    eos = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
+    wants_bos = tokenizer.encode("a")[:1] == [bos] if options.bos is None else options.bos
+    for name, wanted, marker in (("bos", wants_bos, bos), ("eos", options.eos, eos)):
+        if wanted and marker is None:
+            raise UserError(f"--tokenizer {options.tokenizer} has no {name.upper()} token. Pass --no-{name}.")
+    return [bos] if wants_bos else [], [eos] if options.eos else []
+
+
+def _window(options: EncodingOptions, markers: int) -> int | None:
+    """Return how many tokens of text a window holds."""
+    if options.max_length is None:
+        if options.stride:
+            raise UserError("--stride is the overlap of windows, so it needs --max-length.")
+        return None
+    if options.max_length - markers <= options.stride:
+        raise UserError(f"--max-length must exceed --stride plus the {markers} special token(s) of a window.")
+    return options.max_length - markers
+
+
+def _plain_backend(tokenizer: Any) -> str:
+    """Serialise the tokenizer without the truncation, padding or dropout that it may have been saved with."""
+    backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    backend.no_truncation()
+    backend.no_padding()
+    if getattr(backend.model, "dropout", None):
+        backend.model.dropout = None
+    return str(backend.to_str())
+
+
+@functools.lru_cache(maxsize=1)
+def _load_backend(serialised: str) -> Any:
+    backend = Tokenizer.from_str(serialised)
+    backend.encode_special_tokens = True  # an EOS that is spelt out in a document stays text
+    return backend
+
+
+@dataclass(frozen=True)
+class Encoder:
+    backend: str = field(repr=False)
+    tokenizer_hash: str
+    token_bytes: int
+    prefix: list[int]
+    suffix: list[int]
+    window: int | None
+    stride: int
+
+    def __call__(self, records: Iterator[Record], output: UnitOutput) -> dict[str, int]:
+        backend = _load_backend(self.backend)
+        shard = ShardWriter(output.folder, output.name, self.token_bytes, self.tokenizer_hash)
+        with shard:
+            for batch in _batches(records):
+                encodings = backend.encode_batch_fast(
+                    [record.text for record in batch], add_special_tokens=False
+                )
+                documents = []
+                for record, encoding in zip(batch, encodings, strict=True):
+                    if ids := encoding.ids:
+                        documents += [self.prefix + window + self.suffix for window in self._windows(ids)]
+                        output.written += 1
+                    else:
+                        output.reject(record, "empty")
+                shard.write(documents)
+        return {"documents": shard.documents, "tokens": shard.tokens}
+
+    def _windows(self, ids: list[int]) -> list[list[int]]:
+        if self.window is None:
+            return [ids]
+        starts = range(0, max(len(ids) - self.stride, 1), self.window - self.stride)
+        return [ids[start : start + self.window] for start in starts]
+
+
+def _batches(records: Iterator[Record]) -> Iterator[list[Record]]:
+    batch: list[Record] = []
+    size = 0
+    for record in records:
+        batch.append(record)
+        if (size := size + len(record.text)) >= _BATCH_CHARS or len(batch) == _BATCH_RECORDS:
+            yield batch
+            batch, size = [], 0
+    yield batch
