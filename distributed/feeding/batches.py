@@ -1,0 +1,82 @@
+"""A global batch's rows as this rank's tensors, prepared while the model works on the step before."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+import torch
+
+from llm_foundry.distributed.parallel.world import World
+from llm_foundry.shared.tokens.dataset import NOT_TRAINED, TokenDataset, row_arrays
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """Three tensors of (rows, length). `targets` holds what each position must predict."""
+
+    input_ids: torch.Tensor
+    position_ids: torch.Tensor
+    targets: torch.Tensor
+
+    def to(self, device: torch.device) -> "MicroBatch":
+        return MicroBatch(*(tensor.to(device, non_blocking=True) for tensor in vars(self).values()))
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One rank's part of a global batch."""
+
+    micro_batches: list[MicroBatch]
+    tokens: int
+    """Without padding."""
+    targets: int
+
+
+@dataclass(frozen=True)
+class Collator:
+    datasets: Sequence[TokenDataset]
+    micro_rows: int
+    world: World
+
+    def __call__(self, rows: Sequence[tuple[int, int]]) -> Batch:
+        """Take this rank's share of (source, row) pairs.
+
+        All ranks get the same shapes, since each pass is a collective. Where the rows do not divide, a row
+        of padding fills in and counts for nothing.
+        """
+        length = max(dataset.seq_len or 0 for dataset in self.datasets)
+        per_rank = -(-len(rows) // self.world.size)
+        # Padding is a last document of its row: nothing before it can see it, whatever its ids are.
+        input_ids = np.zeros((per_rank, length), np.int64)
+        position_ids = np.tile(np.arange(length), (per_rank, 1))
+        targets = np.full((per_rank, length), NOT_TRAINED)
+        tokens = 0
+        for slot, (source, index) in enumerate(rows[self.world.rank :: self.world.size]):
+            row = row_arrays(self.datasets[source].row(index))
+            size = len(row["input_ids"])
+            input_ids[slot, :size] = row["input_ids"]
+            position_ids[slot] = np.concatenate([row["position_ids"], np.arange(length - size)])
+            targets[slot, : size - 1] = row["labels"][1:]
+            tokens += size
+        tensors = [torch.from_numpy(array) for array in (input_ids, position_ids, targets)]
+        if self.world.device.type == "cuda":
+            tensors = [tensor.pin_memory() for tensor in tensors]
+        parts = zip(*(tensor.split(self.micro_rows) for tensor in tensors), strict=True)
+        return Batch([MicroBatch(*part) for part in parts], tokens, int((targets != NOT_TRAINED).sum()))
+
+
+def prepared_ahead(make: Callable[[int], T], steps: Iterable[int], depth: int = 2) -> Iterator[T]:
+    """Yield `make(step)` for each step, computed in a thread up to `depth` steps ahead."""
+    with ThreadPoolExecutor(1, "batches") as pool:
+        waiting: deque[Future[T]] = deque()
+        for step in steps:
+            waiting.append(pool.submit(make, step))
+            if len(waiting) > depth:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()

@@ -1,0 +1,117 @@
+"""From `[model]` to a transformers config, and to a model without weights."""
+
+import copy
+import dataclasses
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
+
+from llm_foundry.shared.config import check_keys, read_config
+from llm_foundry.shared.errors import UserError, suggest
+from llm_foundry.shared.tokenizer_files import check_pretrained
+
+_OWN_KEYS = ("model_type", "name_or_path", "config_file")
+_ROPE_KEYS = ("rope_theta", "rope_scaling", "partial_rotary_factor")
+
+
+def model_config(section: dict[str, Any], vocab_size: int, tokenizer: Any | None) -> Any:
+    """Build the config from inline keys, on top of a `config_file` or the config of `name_or_path`."""
+    values = {key: value for key, value in section.items() if key not in _OWN_KEYS}
+    base = _base_values(section)
+    if not (model_type := section.get("model_type") or base.get("model_type")):
+        check_keys({key: 0 for key in values if suggest(key, _OWN_KEYS).startswith("Did")}, _OWN_KEYS, "[model]")
+        raise UserError('[model] needs model_type (such as "llama"), config_file or name_or_path.')
+    if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
+        raise UserError(
+            f"[model]: unknown model_type '{model_type}'. {suggest(str(model_type), CONFIG_MAPPING)}".strip()
+        )
+    kind = CONFIG_MAPPING[model_type]
+    _check_keys(kind, values, base, "[model]")
+    for key in ("model_type", "dtype", "torch_dtype"):
+        base.pop(key, None)
+    if "rope_theta" in values and isinstance(base.get("rope_parameters"), dict):
+        base["rope_parameters"]["rope_theta"] = float(values.pop("rope_theta"))
+    if "name_or_path" not in section:
+        text_values = (
+            values.setdefault("text_config", base.get("text_config", {}))
+            if "text_config" in kind.sub_configs
+            else values
+        )
+        for key, value in _from_tokenizer(tokenizer, vocab_size).items():
+            text_values.setdefault(key, max(value, base.get(key, 0)) if key == "vocab_size" else value)
+    try:
+        config = kind(**_merged(kind, base, values))
+    except Exception as error:  # each config class validates in its own way
+        raise UserError(f"[model] is not a valid {model_type} config: {' '.join(str(error).split())}") from None
+    if (size := config.get_text_config().vocab_size) < vocab_size:
+        raise UserError(f"[model]: vocab_size is {size:,}, but the tokenizer has {vocab_size:,} tokens.")
+    return config
+
+
+def _base_values(section: dict[str, Any]) -> dict[str, Any]:
+    if "config_file" in section:
+        return read_config(Path(str(section["config_file"])))
+    if not (name := section.get("name_or_path")):
+        return {}
+    check_pretrained(str(name), "model.name_or_path")
+    try:
+        return dict(AutoConfig.from_pretrained(name, trust_remote_code=False).to_dict())
+    except (OSError, ValueError) as error:
+        raise UserError(f"model.name_or_path {name} cannot be loaded: {str(error).splitlines()[0]}") from None
+
+
+def _merged(kind: Any, base: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
+    merged = base | {kind.attribute_map.get(key, key): value for key, value in values.items()}
+    for key in kind.sub_configs:
+        if isinstance(base.get(key), dict) and key in values:
+            merged[key] = base[key] | values[key]
+    return merged
+
+
+def _check_keys(kind: Any, values: dict[str, Any], base: dict[str, Any], where: str) -> None:
+    """transformers takes any key without a word, so a misspelt size would train another model."""
+    known = {field.name for field in dataclasses.fields(kind)} | {*kind.attribute_map, *base, *_OWN_KEYS}
+    known |= {"bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings"}
+    check_keys(values, sorted(known | set(_ROPE_KEYS if "rope_parameters" in known else ())), where)
+    for key, sub_kind in kind.sub_configs.items():
+        if isinstance(values.get(key), dict) and dataclasses.is_dataclass(sub_kind):
+            _check_keys(sub_kind, values[key], base.get(key) or {}, f"{where} {key}")
+
+
+def _from_tokenizer(tokenizer: Any | None, vocab_size: int) -> dict[str, Any]:
+    bos, eos, pad = (getattr(tokenizer, f"{role}_token_id", None) for role in ("bos", "eos", "pad"))
+    # The pad id's embedding is frozen at zero, which must not happen to a token that occurs in the text.
+    pad = None if pad in (bos, eos) else pad
+    return {"vocab_size": vocab_size, "bos_token_id": bos, "eos_token_id": eos, "pad_token_id": pad}
+
+
+def check_row_length(config: Any, seq_len: int) -> None:
+    if (positions := getattr(config.get_text_config(), "max_position_embeddings", None)) and 0 < positions < seq_len:
+        raise UserError(
+            f"The rows have {seq_len:,} tokens, but the model has positions for {positions:,}. "
+            "Raise model.max_position_embeddings, or make shorter rows."
+        )
+
+
+def empty_model(config: Any, device: str = "meta") -> Any:
+    """Build the model, by default on the meta device, where it takes no memory."""
+    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UserError(f"[model]: transformers has no causal language model of type {config.model_type}.")
+    try:
+        with torch.device(device):
+            return AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.float32)
+    except (ValueError, TypeError, AssertionError, KeyError, RuntimeError) as error:
+        raise UserError(f"[model] does not describe a model that can be built: {error}") from None
+
+
+def describe_config(config: Any) -> dict[str, Any]:
+    """Return the config as JSON data, without what differs between two loads of one model."""
+    values = json.loads(config.to_json_string(use_diff=False))
+    return {
+        key: value
+        for key, value in values.items()
+        if key not in ("_name_or_path", "transformers_version", "architectures", "dtype")
+    }

@@ -1,0 +1,101 @@
+"""The output layer and its cross-entropy as one operation, which never holds all logits.
+
+Logits of (tokens, vocabulary) and their gradients are a small model's largest tensors by far. Here one
+chunk of tokens at a time is projected, turned into its gradient in place, and multiplied back at once.
+Nothing is computed twice: the backward pass only scales what the forward pass left.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from llm_foundry.shared.tokens.dataset import NOT_TRAINED
+
+# Logits in one chunk. Each chunk also passes over the weight's gradient, so smaller ones are slower.
+CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 28}
+
+
+@dataclass(frozen=True)
+class LogitTransform:
+    """What a model does to its logits: `cap * tanh(scale * logits / cap)`, or without a cap only the scale."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+
+def fused_cross_entropy(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform
+) -> Tensor:
+    """Return the summed loss of hidden (tokens, width) against targets (tokens), in float32."""
+    device = hidden.device.type
+    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
+    with torch.autocast(device, enabled=False):
+        loss: Tensor = _Fused.apply(  # type: ignore[no-untyped-call]
+            hidden.to(dtype), weight, bias, targets, transform, torch.is_grad_enabled()
+        )
+    return loss
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        transform: LogitTransform,
+        training: bool,
+    ) -> Tensor:
+        tokens, vocabulary = len(hidden), len(weight)
+        size = max(1, min(tokens, CHUNK_LOGITS[hidden.device.type] // vocabulary))
+        matrix = weight.to(hidden.dtype)
+        trained = (targets != NOT_TRAINED).unsqueeze(1)
+        columns = targets.clamp(min=0).unsqueeze(1)
+        losses = hidden.new_empty((tokens, 1), dtype=torch.float32)
+        buffer = hidden.new_empty((size, vocabulary))
+        if training:
+            hidden_grad = torch.empty_like(hidden)
+            weight_grad = torch.zeros_like(weight, dtype=torch.float32)
+            bias_grad = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
+
+        for start in range(0, tokens, size):
+            chunk = slice(start, start + size)
+            inputs = hidden[chunk]
+            logits = torch.mm(inputs, matrix.T, out=buffer[: len(inputs)]).float()  # (chunk, vocabulary)
+            if bias is not None:
+                logits += bias
+            if transform.scale != 1:
+                logits *= transform.scale
+            if transform.cap:
+                squashed = torch.tanh(logits.div_(transform.cap))
+                torch.mul(squashed, transform.cap, out=logits)
+            log_probs = torch.log_softmax(logits, dim=1, out=logits)
+            torch.gather(log_probs, 1, columns[chunk], out=losses[chunk])
+            if not training:
+                continue
+
+            grad = log_probs.exp_().scatter_(1, columns[chunk], -1.0, reduce="add")  # softmax - one-hot
+            if transform.cap:
+                grad *= squashed.square_().neg_().add_(1)
+            # The rest of the chain rule is a factor per token: cheaper on (chunk, width) than on the logits.
+            factor = trained[chunk] * transform.scale
+            if bias_grad is not None:
+                bias_grad.addmv_(grad.T, factor.squeeze(1))
+            grad = grad.to(hidden.dtype)
+            torch.mm(grad, matrix, out=hidden_grad[chunk]).mul_(factor)
+            if grad.dtype == weight_grad.dtype:
+                weight_grad.addmm_(grad.T, inputs * factor)
+            else:  # summing many chunks in bfloat16 would lose the small ones
+                weight_grad += grad.T @ (inputs * factor).to(grad.dtype)
+
+        if training:
+            ctx.gradients = (hidden_grad, weight_grad, bias_grad)
+        return -torch.where(trained, losses, 0).sum()
+
+    @staticmethod
+    def backward(ctx: Any, loss_grad: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None  # with no other owner, autograd need not copy them
+        return *(grad if grad is None else grad.mul_(loss_grad) for grad in gradients), None, None, None

@@ -1,0 +1,139 @@
+"""A model's first weights, produced one tensor at a time so that no process needs room for them all."""
+
+import json
+from collections.abc import Callable, Iterator
+from itertools import chain
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.utils import cached_file
+
+from llm_foundry.distributed.modeling.architecture import empty_model
+from llm_foundry.shared.errors import UserError, first_line
+from llm_foundry.shared.logs import log
+from llm_foundry.shared.seeds import derive_seed
+
+Tensors = Iterator[tuple[str, torch.Tensor]]
+
+
+def stored_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
+    """Return what a checkpoint holds of a model. A tied weight appears once, under its first name."""
+    persistent = model.state_dict().keys()
+    named = chain(model.named_parameters(), model.named_buffers())
+    return {name: tensor for name, tensor in named if name in persistent}
+
+
+def initial_tensors(config: Any, seed: int, wanted: Callable[[str], bool] = lambda name: True) -> Tensors:
+    """Yield parameters and buffers as the model's own initialisation makes them, from (seed, name) alone.
+
+    In a model that is otherwise on the meta device, one module at a time gets real tensors. Then the
+    initialisation of that module runs, and that of each module around it, since some rescale their children.
+    """
+    model = empty_model(config)
+    names = {name for name, _ in chain(model.named_parameters(), model.named_buffers()) if wanted(name)}
+    for path, module in model.named_modules():
+        own = dict(chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False)))
+        keys = {key: name for key in own if (name := f"{path}.{key}".lstrip(".")) in names}
+        if not keys:
+            continue
+        for key, tensor in own.items():
+            real = torch.full(tensor.shape, torch.nan if tensor.is_floating_point() else 0, dtype=tensor.dtype)
+            setattr(module, key, nn.Parameter(real, False) if isinstance(tensor, nn.Parameter) else real)
+        _initialise(model, path, seed)
+        for key, name in keys.items():
+            if (value := getattr(module, key).detach()).isnan().any():
+                value = getattr(_constructed(config, seed, value.shape).get_submodule(path), key).detach()
+            yield name, value
+        for key, tensor in own.items():
+            setattr(module, key, tensor)
+
+
+def _initialise(model: Any, path: str, seed: int) -> None:
+    lineage, owner = [(model, model)], model
+    for step in filter(None, path.split(".")):
+        module = lineage[-1][1].get_submodule(step)
+        owner = module if isinstance(module, PreTrainedModel) else owner
+        lineage.append((owner, module))
+    with torch.no_grad(), torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive_seed(seed, "weights", path))
+        for owner, module in reversed(lineage):
+            owner._init_weights(module)
+
+
+def _constructed(config: Any, seed: int, shape: torch.Size) -> Any:
+    """Build the model with real parameters of one shape only, for those that only a constructor sets."""
+
+    def discard(_: nn.Module, __: str, weight: nn.Parameter) -> nn.Parameter | None:
+        return None if weight.is_meta or weight.shape == shape else nn.Parameter(weight.to("meta"))
+
+    with torch.random.fork_rng(devices=[]), nn.modules.module.register_module_parameter_registration_hook(discard):
+        torch.default_generator.manual_seed(derive_seed(seed, "constructors"))
+        return empty_model(config, "cpu")
+
+
+def weight_files(name_or_path: str) -> list[str]:
+    """Return a pretrained model's safetensors files, downloading those that are not here."""
+    try:
+        index = cached_file(
+            name_or_path,
+            "model.safetensors.index.json",
+            _raise_exceptions_for_missing_entries=False,
+            _raise_exceptions_for_connection_errors=False,
+        )
+        names = ["model.safetensors"]
+        if index:
+            with open(index, encoding="utf-8") as file:
+                names = sorted(set(json.load(file)["weight_map"].values()))
+        if None not in (files := [cached_file(name_or_path, name) for name in names]):
+            return files
+    except OSError as error:
+        raise UserError(f"model.name_or_path {name_or_path} has no safetensors weights: {first_line(error)}.") from None
+    raise UserError(f"model.name_or_path {name_or_path} has no safetensors weights.")
+
+
+def pretrained_tensors(config: Any, name_or_path: str) -> Tensors:
+    """Yield a pretrained model's stored tensors."""
+    model = empty_model(config)
+    places = {}
+    for path in weight_files(name_or_path):
+        with safe_open(path, "pt") as file:
+            for key in file.keys():  # noqa: SIM118 (it is no dict)
+                places[key] = places[f"{model.base_model_prefix}.{key}"] = (path, key)
+    if all(name in places for name in stored_tensors(model)):
+        for name in stored_tensors(model):
+            path, key = places[name]
+            with safe_open(path, "pt") as file:  # opened anew, so that what was read leaves memory
+                yield name, file.get_tensor(key)
+        return
+    log.warning(f"transformers must convert the weights of {name_or_path}, so each rank loads all of them once.")
+    whole, report = type(model).from_pretrained(name_or_path, config=model.config, output_loading_info=True)
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(f"model.name_or_path {name_or_path} lacks weights that [model] needs: {missing[0]}.")
+    yield from stored_tensors(whole).items()
+
+
+def allocate(model: Any, device: torch.device) -> None:
+    """Give a meta model memory without values. Tied weights stay tied."""
+    first_names: dict[int, str] = {}
+    ties = {
+        name: first_names.setdefault(id(weight), name)
+        for name, weight in model.named_parameters(remove_duplicate=False)
+    }
+    model.to_empty(device=device)
+    for name, first in ties.items():
+        owner, _, key = name.rpartition(".")
+        setattr(model.get_submodule(owner), key, model.get_parameter(first))
+
+
+@torch.no_grad()
+def fill(model: nn.Module, tensors: Tensors) -> None:
+    targets = dict(chain(model.named_parameters(), model.named_buffers()))
+    for name, value in tensors:
+        if value.shape != (target := targets[name]).shape:
+            raise UserError(
+                f"[model] gives {name} the shape {tuple(target.shape)}, but its weights have {tuple(value.shape)}."
+            )
+        target.copy_(value)

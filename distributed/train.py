@@ -1,0 +1,46 @@
+"""Pretrain a language model. The same command continues from the newest checkpoint.
+
+    python distributed/train.py --config distributed/configs/tiny.toml --tokenizer tok \\
+        --datasets packed/train --validation packed/validation --checkpoint checkpoints --output model
+"""
+
+import runpy
+from pathlib import Path
+
+if not __package__:
+    runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
+
+from llm_foundry.shared import flags
+from llm_foundry.shared.cli import Parser, script
+
+
+def build_parser() -> Parser:
+    parser = Parser(__file__, __doc__, sections=["model", "training", "parallel", "data"])
+    add = parser.add_argument
+    add("--set", nargs="+", action="extend", metavar="SECTION.KEY=VALUE", help="override keys of --config")
+    add("--tokenizer", help="the one that encoded the data; it is saved with the model")
+    add("--datasets", nargs="+", metavar="PACKED", help="outputs of pack.py, pooled")
+    add("--validation", nargs="+", metavar="PACKED", help="held-out outputs of pack.py")
+    add("--checkpoint", type=flags.local_path, required=True, metavar="DIR", help="folder for checkpoints")
+    add("--seed", type=flags.at_least(0), metavar="N", help="replaces training.seed")
+    add("--resume", action="store_true", help="continue from the newest checkpoint, as happens anyway")
+    add("--download-only", action="store_true", help="fetch what this command needs offline, then stop")
+    flags.add_output_flags(parser, "folder for metrics.jsonl and the finished model")
+    return parser
+
+
+@script(extra="distributed")
+def main(argv: list[str] | None = None) -> None:
+    args = build_parser().parse(argv)
+    from llm_foundry.distributed.training.config import resolve_config
+    from llm_foundry.distributed.training.stopping import StopRequest
+
+    config = resolve_config(args)
+    with StopRequest() as stop:  # before torch is imported, which can take a minute on a cluster
+        from llm_foundry.distributed.training.run import train
+
+        train(config, flags.options(flags.OutputOptions, args), stop)
+
+
+if __name__ == "__main__":
+    main()

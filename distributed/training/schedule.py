@@ -1,0 +1,28 @@
+"""The learning rate's shape. It is a function of the step alone, so a restart cannot shift it."""
+
+import math
+
+from llm_foundry.distributed.training.config import Training
+
+
+def rate_factor(step: int, total_steps: int, training: Training) -> tuple[float, str]:
+    """Return the share of the highest rate for a step, counted from 1, and the name of its phase.
+
+    As in transformers, the rate depends on the steps already done, so a warmup starts at 0.
+    """
+    done, kind = step - 1, training.lr_scheduler_type
+    if done < training.warmup_steps:
+        return done / training.warmup_steps, "warmup"
+    decay_start = training.warmup_steps
+    if kind == "warmup_stable_decay":
+        decay_start = max(decay_start, total_steps - round(training.decay_ratio * total_steps))
+    if kind.startswith("constant") or done < decay_start:
+        return 1.0, "stable"
+    progress = (done - decay_start) / (total_steps - decay_start)
+    if kind == "cosine":
+        left = (1 + math.cos(math.pi * progress)) / 2
+    elif kind == "warmup_stable_decay" and training.decay_type == "1-sqrt":
+        left = 1 - math.sqrt(progress)
+    else:
+        left = 1 - progress
+    return training.min_lr_rate + (1 - training.min_lr_rate) * left, "decay"
