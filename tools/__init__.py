@@ -1,0 +1,1 @@
+"""Day-to-day utilities, which may use any domain."""

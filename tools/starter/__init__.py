@@ -1,0 +1,1 @@
+"""What the quickstart needs besides the stages."""

@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# All checks: bash tools/test.sh [--full] [pytest's arguments]. --full adds the full-size forms of the tests.
+set -euo pipefail
+# shellcheck source=tools/shell/venv.sh
+source "$(dirname "${BASH_SOURCE[0]}")/shell/venv.sh"
+
+use_venv tests
+cd "$FOUNDRY_ROOT"
+
+# mypy and import-linter need the namespace as a real folder.
+domains=(data distributed shared tokenizer tools)
+rm -rf build/typing
+mkdir -p build/typing/llm_foundry
+cp -R "${domains[@]}" build/typing/llm_foundry/
+
+echo "== ruff"
+ruff check .
+ruff format --check .
+echo "== mypy"
+MYPYPATH=build/typing mypy -p llm_foundry
+echo "== import-linter"
+PYTHONPATH=build/typing lint-imports --no-cache
+echo "== shellcheck"
+find "${domains[@]}" .ci -type f \( -name '*.sh' -o -name '*.sbatch' -o -path .ci/run \) -exec shellcheck -x {} +
+echo "== pytest"
+exec python -m pytest --numprocesses auto --maxprocesses 8 --dist loadgroup "$@"
