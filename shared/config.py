@@ -55,9 +55,7 @@ def parse_config(content: bytes, suffix: str, origin: str) -> dict[str, Any]:
         line = content.count(b"\n", 0, error.start) + 1
         raise UserError(f"{origin}, line {line}: this is not UTF-8. Save the file as UTF-8.") from None
     except (ValueError, yaml.YAMLError, RecursionError) as error:
-        raise UserError(
-            f"{origin} is not valid {suffix[1:].upper()}: {' '.join(str(error).split())}"
-        ) from None
+        raise UserError(f"{origin} is not valid {suffix[1:].upper()}: {' '.join(str(error).split())}") from None
     if not isinstance(values, dict):
         raise UserError(f"{origin} must hold keys with values, not a {type(values).__name__}.")
     return values
@@ -145,11 +143,7 @@ def convert(value: Any, kind: Any, where: str) -> Any:
     is_number = type(value) in (int, float) and math.isfinite(value)
     if kind in (int, float) and is_number and kind(value) == value:
         return kind(value)
-    if (
-        kind is bool
-        and isinstance(value, str)
-        and value.lower() in ("yes", "on", "true", "no", "off", "false")
-    ):
+    if kind is bool and isinstance(value, str) and value.lower() in ("yes", "on", "true", "no", "off", "false"):
         return value.lower() in ("yes", "on", "true")
     if kind in (bool, str) and type(value) is kind:
         return value

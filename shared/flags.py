@@ -95,11 +95,7 @@ def add_input_flags(parser: argparse.ArgumentParser) -> None:
         metavar="SHARE",
         help="fail if more of a file's records cannot be read",
     )
-    add(
-        "--skip-damaged",
-        action="store_true",
-        help="count a cut or corrupt file and go on, instead of failing",
-    )
+    add("--skip-damaged", action="store_true", help="count a cut or corrupt file and go on, instead of failing")
     add("--download-only", action="store_true", help="fetch what this command needs offline, then stop")
 
 

@@ -73,8 +73,7 @@ class Folder:
         if not name.startswith(WORK):
             if os.path.lexists(path) and name not in self.owned():
                 raise UserError(
-                    f"{path} is in the way, and this project did not write it. "
-                    "Move it, or choose another --output."
+                    f"{path} is in the way, and this project did not write it. Move it, or choose another --output."
                 )
             self.own([name])
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -89,9 +88,7 @@ class Folder:
 
     def owned(self) -> set[str]:
         # A line that a crash left without its newline never got a file.
-        lines = (
-            line for path in self._ledgers.glob("*") for line in path.read_text("utf-8").split("\n")[:-1]
-        )
+        lines = (line for path in self._ledgers.glob("*") for line in path.read_text("utf-8").split("\n")[:-1])
         return {name for name in lines if name and name[0] != "/" and ".." not in PurePosixPath(name).parts}
 
     def keep_only(self, names: set[str]) -> None:

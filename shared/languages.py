@@ -15,10 +15,7 @@ def _spellings() -> dict[str, str]:
     table = (files("datatrove") / "assets" / "tokenizer_assignment.csv").read_text(encoding="utf-8")
     for row in csv.DictReader(table.splitlines()):
         # Several languages share one two-letter code: `zh` is Mandarin, `ar` Standard Arabic.
-        codes = [
-            row["code_3"],
-            *([row["code_1"]] if row["code_1"] and row["default_code_1"] == "TRUE" else []),
-        ]
+        codes = [row["code_3"], *([row["code_1"]] if row["code_1"] and row["default_code_1"] == "TRUE" else [])]
         names = [f"{code}_{row['script']}" for code in codes]
         if row["default_script"] == "TRUE":
             names += codes

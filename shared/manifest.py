@@ -44,9 +44,7 @@ def find_manifest(folder: Path) -> Manifest | None:
 
 
 def unfinished(folder: object) -> UserError:
-    return UserError(
-        f"{folder} is unfinished: it has no valid {MANIFEST}. Run the command that makes it again."
-    )
+    return UserError(f"{folder} is unfinished: it has no valid {MANIFEST}. Run the command that makes it again.")
 
 
 def check_sizes(manifest: Manifest, sizes: Mapping[str, int | None], folder: object) -> None:
@@ -54,9 +52,7 @@ def check_sizes(manifest: Manifest, sizes: Mapping[str, int | None], folder: obj
     for name, size in sizes.items():
         if size != (written := manifest["files"][name]):
             state = "is missing" if size is None else f"has {size:,} bytes where {written:,} were written"
-            raise UserError(
-                f"{folder}/{name} {state}. Restore it, or run {manifest['script']} again with --overwrite."
-            )
+            raise UserError(f"{folder}/{name} {state}. Restore it, or run {manifest['script']} again with --overwrite.")
 
 
 def sizes_on_disk(folder: Path, names: Iterable[str]) -> dict[str, int | None]:

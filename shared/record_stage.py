@@ -36,9 +36,7 @@ class UnitOutput(ExitStack):
     def __enter__(self) -> Self:
         return self
 
-    def records(
-        self, unit: Unit, options: InputOptions, advance: Callable[[float], None]
-    ) -> Iterator[Record]:
+    def records(self, unit: Unit, options: InputOptions, advance: Callable[[float], None]) -> Iterator[Record]:
         """Read a unit, counting each record and rejecting those that are malformed."""
 
         def unreadable(record: Record, reason: str) -> None:
@@ -64,9 +62,7 @@ class UnitOutput(ExitStack):
 
     def counts(self) -> dict[str, Any]:
         if self.read != self.written + self.rejected.total():
-            raise FoundryError(
-                f"Unit {self.name} lost records. This is a fault in LLM Foundry: please report it."
-            )
+            raise FoundryError(f"Unit {self.name} lost records. This is a fault in LLM Foundry: please report it.")
         return {"read": self.read, "written": self.written, "rejected": dict(self.rejected)}
 
     def _file(self, kind: str) -> BinaryIO:
@@ -115,9 +111,7 @@ def plan_records(script: str, settings: dict[str, Any], reading: InputOptions, o
     if earlier:
         inputs = _only_new(inputs, earlier)
         known = set(map(digest, earlier["inputs"]))
-        added = [
-            identity for found in inputs for identity in found.identities if digest(identity) not in known
-        ]
+        added = [identity for found in inputs for identity in found.identities if digest(identity) not in known]
         identities = earlier["inputs"] + added
     units = plan_units(inputs, reading, earlier["units"] if earlier else 0)
     items = [Item(unit.name, digest([script, settings, unit.identity()]), unit.size, unit) for unit in units]
@@ -129,9 +123,7 @@ def plan_records(script: str, settings: dict[str, Any], reading: InputOptions, o
 
 def _only_new(inputs: list[Input], earlier: Manifest) -> list[Input]:
     """Leave out the files that are done. They are known by content, so renaming one does not repeat it."""
-    if not all(found.portion.whole for found in inputs) or any(
-        "portion" in old for old in earlier["sources"]
-    ):
+    if not all(found.portion.whole for found in inputs) or any("portion" in old for old in earlier["sources"]):
         raise UserError("--append takes whole files, since a portion such as :0-50 moves as an input grows.")
     done = {(old["size"], old["hash"]) for old in earlier["sources"]}
     given = {(source.size, source.hash) for found in inputs for source in found.sources}

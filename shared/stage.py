@@ -60,12 +60,7 @@ class Job:
 
     def manifest(self, command: str, seconds: float, entries: dict[str, Any]) -> Manifest:
         head = {"format_version": FORMAT_VERSION, "command": command, "fingerprint": self.fingerprint}
-        return head | {
-            "seconds": round(seconds, 2),
-            **entries,
-            **self.identity(),
-            "versions": library_versions(),
-        }
+        return head | {"seconds": round(seconds, 2), **entries, **self.identity(), "versions": library_versions()}
 
 
 def last_finished(root: Path) -> Manifest | None:
@@ -115,12 +110,10 @@ def _decide(job: Job, out: OutputOptions) -> str:
             return "nothing"
         if earlier := last_finished(root):
             if earlier["fingerprint"] != job.extends:
-                raise conflict(
-                    job, earlier, root, "results" if manifest else "an unfinished addition to results"
-                )
+                raise conflict(job, earlier, root, "results" if manifest else "an unfinished addition to results")
             check_sizes(earlier, sizes_on_disk(root, earlier["files"] if out.append else ()), root)
         keys = job.unit_keys | {job.fingerprint}
-        if not manifest and any(marker["key"] not in keys for marker in Folder(root).markers()):
+        if not manifest and any(marker["files"] and marker["key"] not in keys for marker in Folder(root).markers()):
             raise conflict(job, read_json(root / _JOB), root, "unfinished work")
     except UserError:
         if out.overwrite:

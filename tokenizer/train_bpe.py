@@ -20,9 +20,7 @@ def build_parser() -> Parser:
     parser.add_argument(
         "--vocab-size", type=flags.at_least(1), default=32_000, metavar="N", help="special tokens included"
     )
-    parser.add_argument(
-        "--allow-smaller", action="store_true", help="accept fewer tokens where the text is too short"
-    )
+    parser.add_argument("--allow-smaller", action="store_true", help="accept fewer tokens where the text is too short")
     flags.add_task_flags(parser, one_task=True)
     return parser
 

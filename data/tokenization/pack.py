@@ -17,9 +17,7 @@ def build_parser() -> Parser:
     parser = Parser(__file__, __doc__)
     flags.add_token_input_flag(parser, "token stores, or halves of splits")
     flags.add_output_flags(parser, "folder for the index")
-    parser.add_argument(
-        "--seq-len", type=flags.at_least(2), required=True, metavar="N", help="tokens in a row"
-    )
+    parser.add_argument("--seq-len", type=flags.at_least(2), required=True, metavar="N", help="tokens in a row")
     parser.add_argument(
         "--strategy",
         choices=["bfd", "concat"],

@@ -85,7 +85,8 @@ def build_objective(config: RunConfig, plan: Plan, world: World) -> Objective:
     if training.gradient_checkpointing:
         if not model.supports_gradient_checkpointing:
             raise UserError(f"training.gradient_checkpointing: {model.config.model_type} does not support it.")
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)  # renamed
+        enable()
     has_bf16 = on_gpu and torch.cuda.is_bf16_supported(including_emulation=False)
     if on_gpu:
         torch.set_float32_matmul_precision("high" if training.tf32 else "highest")

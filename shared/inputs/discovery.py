@@ -49,9 +49,7 @@ def discover(options: InputOptions, output: Path | None = None) -> list[Input]:
         for source in found.sources:
             others = seen.setdefault(os.path.realpath(source.location), [])
             if any(other.start < found.portion.stop and found.portion.start < other.stop for other in others):
-                raise UserError(
-                    f"{source.location} is given twice in --input, which would double its records."
-                )
+                raise UserError(f"{source.location} is given twice in --input, which would double its records.")
             others.append(found.portion)
     return inputs
 
@@ -60,7 +58,9 @@ def _discover_one(spec: str, options: InputOptions, output: Path | None) -> Inpu
     location, portion = split_portion(spec)
     if "://" not in location:
         files = _Finder(os.path.expanduser(location), options.split, output).find()
-    elif (files := _downloaded(location, options)) is None:
+    elif not options.download_only and (copies := remote.downloaded(location, options)):
+        files = [_Found(path, name, os.path.getsize(path), stage) for path, name, stage in copies]
+    else:
         with remote.explained(location):
             files = _find_remote(location, options)
         if options.download_only:
@@ -75,11 +75,6 @@ def _discover_one(spec: str, options: InputOptions, output: Path | None) -> Inpu
         if not (file.stage and identity in identities[-1:]):
             identities.append(identity)
     return Input(spec, portion, sources, identities)
-
-
-def _downloaded(location: str, options: InputOptions) -> list[_Found] | None:
-    copies = None if options.download_only else remote.downloaded(location, options)
-    return copies and [_Found(path, name, os.path.getsize(path), stage) for path, name, stage in copies]
 
 
 def _find_remote(location: str, options: InputOptions) -> list[_Found]:
@@ -113,9 +108,7 @@ class _Finder:
             raise UserError(f"{self.location}: no such file or folder. {self._hint()}".strip())
         if self.passed_over:
             names = ", ".join(self.passed_over[:3])
-            log.warning(
-                f"{self.location}: passed over {len(self.passed_over)} file(s) that are not data: {names}"
-            )
+            log.warning(f"{self.location}: passed over {len(self.passed_over)} file(s) that are not data: {names}")
         if self.local:
             return files
         return [file._replace(path=self.system.unstrip_protocol(file.path)) for file in files]
@@ -151,9 +144,7 @@ class _Finder:
 
     def _in_folder(self, folder: str, base: str) -> Iterator[_Found]:
         if self.local:
-            if (real := os.path.realpath(folder)) in self.visited or (
-                real == self.output and folder != self.path
-            ):
+            if (real := os.path.realpath(folder)) in self.visited or (real == self.output and folder != self.path):
                 return
             self.visited.add(real)
             names = os.listdir(folder)
@@ -164,9 +155,7 @@ class _Finder:
         elif "dataset_dict.json" in names:
             splits = json.loads(self.system.cat_file(f"{folder}/dataset_dict.json"))["splits"]
             if (split := self.split or "train") not in splits:
-                raise UserError(
-                    f"{folder} has no split '{split}'. Set --split to one of: {', '.join(splits)}."
-                )
+                raise UserError(f"{folder} has no split '{split}'. Set --split to one of: {', '.join(splits)}.")
             yield from self._in_folder(f"{folder}/{split}", base)
         elif "state.json" in names and "dataset_info.json" in names:
             # Cache files of `datasets` lie beside these, and would repeat the rows.
@@ -174,9 +163,7 @@ class _Finder:
                 path = f"{folder}/{entry['filename']}"
                 yield _Found(path, _below(path, base), self._size(path))
         else:
-            for path in (
-                f"{folder}/{name}" for name in sorted(names) if not name.startswith((".", "__MACOSX"))
-            ):
+            for path in (f"{folder}/{name}" for name in sorted(names) if not name.startswith((".", "__MACOSX"))):
                 if self.system.isdir(path):
                     yield from self._in_folder(path, base)
                 elif self._is_data(path):
@@ -197,9 +184,7 @@ class _Finder:
             raise UserError(f"{root} is the output of {manifest['script']}, which holds no text records.")
         names = [name for name in manifest["files"] if f"{name}/".startswith(f"{below}/")]
         if not names:
-            raise UserError(
-                f"{root}/{below} holds no documents. Its {MANIFEST} says what was rejected, and why."
-            )
+            raise UserError(f"{root}/{below} holds no documents. Its {MANIFEST} says what was rejected, and why.")
         paths = {name: f"{root}/{name}" for name in names}
         sizes = {name: self._size(path) if self.system.isfile(path) else None for name, path in paths.items()}
         check_sizes(manifest, sizes, root)

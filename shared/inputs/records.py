@@ -39,10 +39,7 @@ class _Malformed(Exception):
 
 
 def read_records(
-    unit: Unit,
-    options: InputOptions,
-    reject: Reject | None,
-    advance: Callable[[float], None] = lambda share: None,
+    unit: Unit, options: InputOptions, reject: Reject | None, advance: Callable[[float], None] = lambda share: None
 ) -> Iterator[Record]:
     """Stream a unit's records. Bad rows go to `reject`, with a warning, or silently nowhere."""
     done, total = 0, max(unit.size, 1)
@@ -81,9 +78,7 @@ def _read_part(
                     break
             else:
                 if bad == read - 1 > 0 and reject:  # held back, so that a wrong flag gets one message only
-                    log.warning(
-                        f"{source.location}, {first_problem}. The first {bad} record(s) are rejected."
-                    )
+                    log.warning(f"{source.location}, {first_problem}. The first {bad} record(s) are rejected.")
                 yield record
     except Damage as damage:
         if not options.skip_damaged:
@@ -119,7 +114,7 @@ def _to_record(fields: dict[str, Any] | Unparsed, default_id: str, options: Inpu
     others = {key: value for key, value in fields.items() if key not in (text_key, id_key)}
     metadata = dict(others.pop("metadata")) if isinstance(others.get("metadata"), dict) else {}
     for key, value in others.items():
-        while metadata.get(key, value) != value:  # a column named like a metadata key: keep both
+        while key in metadata and metadata[key] != value:  # a column named like a metadata key: keep both
             key += "_"
         metadata[key] = value
     record_id = default_id if given_id in (None, "") else str(given_id)

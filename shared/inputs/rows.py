@@ -125,9 +125,7 @@ def json_values(text: TextIO) -> Iterator[Row]:
             more = text.read(max(_BLOCK_CHARS, pending))  # doubling keeps a long record linear
             buffer, position, at_end = buffer[position:] + more, 0, not more
         except (RecursionError, ValueError):
-            raise Damage(
-                f"line {line} is nested too deeply, or has a number of thousands of digits"
-            ) from None
+            raise Damage(f"line {line} is nested too deeply, or has a number of thousands of digits") from None
         else:
             yield line, _fields(value, buffer[position:end])
             line += buffer.count("\n", position, end)
@@ -195,10 +193,7 @@ def _find_header(head: list[str], text_key: str) -> tuple[int, str, list[str]]:
     """Return the line, separator and names of the first row that has the text's column."""
     widest: list[str] = []
     for number, line in enumerate(head, 1):
-        tries = [
-            (mark, [name.strip() for name in next(csv.reader([line], delimiter=mark), [])])
-            for mark in ",;\t|"
-        ]
+        tries = [(mark, [name.strip() for name in next(csv.reader([line], delimiter=mark), [])]) for mark in ",;\t|"]
         for separator, names in sorted(tries, key=lambda found: -len(found[1])):
             if text_key.casefold() in map(str.casefold, names):
                 if repeated := [name for name in names if name and names.count(name) > 1]:

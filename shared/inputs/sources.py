@@ -98,7 +98,8 @@ def unpacked(raw: BinaryIO, compression: str | None) -> Iterator[Any]:
     if compression == "stub":
         raise EOFError("the file is too short to be compressed data")
     if compression == "zstd":  # the zstandard package takes a cut stream for a whole one
-        yield pyarrow.CompressedInputStream(raw, "zstd")
+        with pyarrow.CompressedInputStream(Window(raw), "zstd") as stream:
+            yield stream
     elif compression:
         openers: dict[str, Any] = {"gzip": gzip.open, "bz2": bz2.open, "xz": lzma.open}
         with openers[compression](raw) as stream:

@@ -1,6 +1,7 @@
 """Units of work. The input alone fixes them, so results do not depend on how they are shared out."""
 
 import functools
+import gzip
 import io
 import lzma
 import zlib
@@ -37,11 +38,7 @@ class Part:
     def size(self) -> int:
         if self.span is None:
             return self.source.size
-        return (
-            min(UNIT_BYTES, self.source.size)
-            if self.source.format == "parquet"
-            else self.span[1] - self.span[0]
-        )
+        return min(UNIT_BYTES, self.source.size) if self.source.format == "parquet" else self.span[1] - self.span[0]
 
 
 @dataclass(frozen=True)
@@ -93,10 +90,8 @@ def _cut(source: Source, options: InputOptions) -> list[Part]:
                 filled += table.row_group(group).total_byte_size
             bounds.append(table.num_row_groups)
         elif source.format in ("json", "jsonl"):
-            newline_is_a_byte = not rows.detect_encoding(raw.read(4), options.encoding).startswith(
-                ("utf-16", "utf-32")
-            )
-            if newline_is_a_byte and _json_layout(source, options.encoding) == "lines":
+            newline_is_a_byte = not rows.detect_encoding(raw.read(4), options.encoding).startswith(("utf-16", "utf-32"))
+            if newline_is_a_byte and _json_layout(raw, source, options.encoding) == "lines":
                 bounds = [*range(0, source.size, UNIT_BYTES), source.size]
     return [Part(source, span) for span in pairwise(bounds)] or [Part(source)]
 
@@ -121,9 +116,7 @@ def _count_rows(part: Part, options: InputOptions) -> int:
         if part.source.format == "parquet" and not part.source.compression:
             with _damage_detected(), open_raw(part.source.location) as raw:
                 table = pyarrow.parquet.ParquetFile(raw).metadata
-            return sum(
-                table.row_group(group).num_rows for group in range(*part.span or [table.num_row_groups])
-            )
+            return sum(table.row_group(group).num_rows for group in range(*part.span or [table.num_row_groups]))
         for _ in read_rows(part, options):
             count += 1
     except rows.Damage as damage:
@@ -143,9 +136,11 @@ def damaged(part: Part, damage: rows.Damage) -> UserError:
 def _damage_detected() -> Iterator[None]:
     try:
         yield
-    except (EOFError, zlib.error, lzma.LZMAError, pyarrow.ArrowException, UnicodeError, OSError) as error:
-        # With a number it is the file system's failure, which a rerun may not meet: never skip those.
-        if isinstance(error, ConnectionError | TimeoutError | MemoryError) or getattr(error, "errno", None):
+    except (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, pyarrow.ArrowInvalid, UnicodeError) as error:
+        raise rows.Damage(first_line(error)) from None
+    except OSError as error:
+        # Codecs raise the bare class. Anything else is the disk or the network, and must never be skipped.
+        if type(error) is not OSError or error.errno:
             raise
         raise rows.Damage(first_line(error)) from None
 
@@ -158,7 +153,7 @@ def read_rows(
     with _damage_detected(), open_raw(part.source.location) as raw:
         try:
             for count, row in enumerate(islice(_parse(part, raw, options), *part.select or [None])):
-                if count % 16 == 0 and not raw.closed:
+                if count % 16 == 0:
                     advance(min((raw.tell() - start) / max(part.size, 1), 1))
                 yield row
         except rows.WrongShape as error:
@@ -178,27 +173,27 @@ def _parse(part: Part, raw: BinaryIO, options: InputOptions) -> Iterator[rows.Ro
         start, stop = (_line_start(raw, offset) for offset in part.span)
         raw.seek(start)
         yield from rows.json_lines(rows.decoded(Window(raw, stop - start), options.encoding))
+    elif source.format in ("json", "jsonl"):
+        parse = rows.json_lines if _json_layout(raw, source, options.encoding) == "lines" else rows.json_values
+        with unpacked(raw, source.compression) as stream:
+            yield from parse(rows.decoded(stream, options.encoding))
     else:
         with unpacked(raw, source.compression) as stream:
             if source.format == "arrow":
                 yield from rows.table_rows(_arrow_batches(stream))
             elif source.format == "csv":
                 yield from rows.csv_rows(rows.decoded(stream, options.encoding), options.text_key)
-            elif source.format == "text":
-                yield from rows.plain_text(
-                    rows.decoded(stream, options.encoding), options.split_text, options.text_key
-                )
             else:
-                parse = (
-                    rows.json_lines if _json_layout(source, options.encoding) == "lines" else rows.json_values
-                )
-                yield from parse(rows.decoded(stream, options.encoding))
+                yield from rows.plain_text(rows.decoded(stream, options.encoding), options.split_text, options.text_key)
 
 
-def _json_layout(source: Source, encoding: str) -> str:
-    """Go by content: people save lines as .json and arrays as .jsonl."""
-    with open_raw(source.location) as raw, unpacked(raw, source.compression) as stream:
-        return rows.json_layout(rows.decoded(stream, encoding).read(4096), source.format == "jsonl")
+def _json_layout(raw: BinaryIO, source: Source, encoding: str) -> str:
+    """Go by content: people save lines as .json and arrays as .jsonl. Leaves the file at its start."""
+    raw.seek(0)
+    with unpacked(raw, source.compression) as stream:
+        head = rows.decoded(stream, encoding).read(4096)
+    raw.seek(0)
+    return rows.json_layout(head, source.format == "jsonl")
 
 
 def _arrow_batches(stream: Any) -> Iterator[pyarrow.RecordBatch]:

@@ -46,6 +46,16 @@ class TokenDataset:
     def packed(self) -> bool:
         return bool(self.manifest["kind"] == "packed")
 
+    @property
+    def seq_len(self) -> int | None:
+        """The most tokens that a row can have, if it was packed or cut into windows."""
+        return self.manifest.get("seq_len")
+
+    @property
+    def tokens_per_row(self) -> float:
+        counts = self.manifest["counts"]
+        return float(counts["tokens"] / counts["rows" if self.packed else "documents"])
+
     @cached_property
     def shards(self) -> list[Shard]:
         return [shard for store in self.stores for shard in store.shards]
@@ -83,10 +93,7 @@ class TokenDataset:
         if self.packed:
             ends = mapped(self.folder / ROWS_FILE, ROW_END, self.manifest["fingerprint"])
             first, stop = int(ends[first - 1]) if first else 0, int(ends[first])
-        return [
-            self.shards[shard].tokens(start, size)
-            for shard, size, start in self._pieces(first, stop).tolist()
-        ]
+        return [self.shards[shard].tokens(start, size) for shard, size, start in self._pieces(first, stop).tolist()]
 
     def _pieces(self, first: int, stop: int) -> Pieces:
         if self.manifest["kind"] != "tokens":
@@ -116,9 +123,7 @@ def open_datasets(specs: Sequence[str]) -> list[TokenDataset]:
     datasets = [open_dataset(spec) for spec in specs]
     for other in datasets[1:]:
         if other.manifest["tokenizer"]["hash"] != datasets[0].manifest["tokenizer"]["hash"]:
-            raise UserError(
-                f"{datasets[0].folder} and {other.folder} were encoded with different tokenizers."
-            )
+            raise UserError(f"{datasets[0].folder} and {other.folder} were encoded with different tokenizers.")
     return datasets
 
 
@@ -143,11 +148,7 @@ def open_dataset(spec: str) -> TokenDataset:
 def _read_manifest(folder: Path) -> Manifest:
     if not folder.is_dir():
         raise UserError(f"{folder}: no such folder. Give the output of encode.py, split.py or pack.py.")
-    if (
-        (folder.parent / STATE).exists()
-        and not (folder / STATE).exists()
-        and not find_manifest(folder.parent)
-    ):
+    if (folder.parent / STATE).exists() and not (folder / STATE).exists() and not find_manifest(folder.parent):
         raise unfinished(folder.parent)  # one half of a split
     if (manifest := find_manifest(folder)) is None:
         raise unfinished(folder) if (folder / STATE).exists() else UserError(f"{folder} is no token store.")

@@ -69,9 +69,7 @@ class ShardWriter(ExitStack):
             self._ends = self.enter_context(self._folder.create(f"{self._name}.index"))
             self.callback(self._write_metadata)
         ends = np.cumsum([len(ids) for ids in documents], dtype=DOCUMENT_END)
-        self._ids.write(
-            np.fromiter(chain.from_iterable(documents), f"<u{self._token_bytes}", int(ends[-1])).data
-        )
+        self._ids.write(np.fromiter(chain.from_iterable(documents), f"<u{self._token_bytes}", int(ends[-1])).data)
         self._ends.write((ends + np.uint64(self.tokens)).data)
         self.documents += len(documents)
         self.tokens += int(ends[-1])

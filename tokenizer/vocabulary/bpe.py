@@ -40,11 +40,7 @@ PIECES = "|".join(
 
 
 def train_bpe(
-    reading: InputOptions,
-    out: OutputOptions,
-    tasks: TaskOptions,
-    vocab_size: int,
-    allow_smaller: bool = False,
+    reading: InputOptions, out: OutputOptions, tasks: TaskOptions, vocab_size: int, allow_smaller: bool = False
 ) -> None:
     if vocab_size < SMALLEST:
         raise UserError(f"--vocab-size must be {SMALLEST} or more, for the 256 bytes and the special tokens.")

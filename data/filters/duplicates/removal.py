@@ -8,12 +8,7 @@ from dataclasses import asdict, dataclass, replace
 from itertools import accumulate
 from typing import Any
 
-from llm_foundry.data.filters.duplicates.clusters import (
-    MatchRange,
-    key_ranges,
-    members_between,
-    write_clusters,
-)
+from llm_foundry.data.filters.duplicates.clusters import MatchRange, key_ranges, members_between, write_clusters
 from llm_foundry.data.filters.duplicates.signatures import Checksum, MinhashSettings, SignUnit
 from llm_foundry.data.filters.words import check_word_splitter
 from llm_foundry.shared.errors import UserError
@@ -26,9 +21,7 @@ from llm_foundry.shared.stage import run_stage
 from llm_foundry.shared.tasks import Advance, run_units
 
 
-def remove_duplicates(
-    reading: InputOptions, out: OutputOptions, tasks: TaskOptions, settings: MinhashSettings
-) -> None:
+def remove_duplicates(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, settings: MinhashSettings) -> None:
     settings = replace(settings, language=language_code(settings.language))
     check_word_splitter(settings.language, reading.download_only)
     plan = plan_records("data/filters/minhash.py", asdict(settings), reading, out)
@@ -38,9 +31,7 @@ def remove_duplicates(
         signed = run_units("signatures", plan.items, SignUnit(settings, reading), folder, tasks)
         *starts, documents = accumulate((result["read"]["documents"] for result in signed), initial=0)
 
-        runs = [
-            (name, start) for result, start in zip(signed, starts, strict=True) for name in result["runs"]
-        ]
+        runs = [(name, start) for result, start in zip(signed, starts, strict=True) for name in result["runs"]]
         ranges = [Item(keys.name, whole_job, 100, keys) for keys in key_ranges(settings.buckets, documents)]
         pairs = [result["pairs"] for result in run_units("buckets", ranges, MatchRange(runs), folder, tasks)]
         (found,) = run_units("clusters", [Item("all", whole_job, 100, pairs)], write_clusters, folder, tasks)

@@ -82,9 +82,7 @@ class SignUnit:
             table = np.frombuffer(bytes(entries), ENTRY).reshape(-1, self.settings.buckets).T
             runs.append(f"{WORK}/signatures/{unit.name}-{len(runs)}.npy")
             with folder.create(runs[-1]) as file:
-                np.save(
-                    file, np.ascontiguousarray(np.take_along_axis(table, table["high"].argsort(), axis=1))
-                )
+                np.save(file, np.ascontiguousarray(np.take_along_axis(table, table["high"].argsort(), axis=1)))
             entries.clear()
 
         for position, record in enumerate(checksum.over(read_records(unit, self.reading, None, advance))):

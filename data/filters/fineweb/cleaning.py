@@ -63,9 +63,7 @@ def rejection(text: str, filters: list[BaseFilter]) -> str | None:
     for block in filters:
         try:
             keep, reason = get_filter_result(block.filter(document))
-        except (
-            ZeroDivisionError
-        ):  # stock filters divide by the words, and some splitters find none in symbols
+        except ZeroDivisionError:  # stock filters divide by the words, and some splitters find none in symbols
             return "empty"
         if not keep:
             return str(reason)
@@ -79,10 +77,7 @@ class Cleaner:
 
     def __call__(self, records: Iterator[Record], output: UnitOutput) -> None:
         filters = quality_filters(self.language, self.thresholds)
-        repair, table_rules = (
-            FTFYFormatter(),
-            SymbolLinesFormatter(symbols_to_remove=["|"], replace_char="\n"),
-        )
+        repair, table_rules = (FTFYFormatter(), SymbolLinesFormatter(symbols_to_remove=["|"], replace_char="\n"))
         for record in records:
             if reason := rejection(record.text, filters):
                 output.reject(record, reason)

@@ -83,9 +83,7 @@ def load_thresholds(language: str, path: Path | None) -> Thresholds:
 
 def _checked(values: Any, where: str) -> Thresholds:
     if isinstance(values, dict) and isinstance(values.get("stopwords"), list):
-        values = values | {
-            "stopwords": [str(word) if type(word) is int else word for word in values["stopwords"]]
-        }
+        values = values | {"stopwords": [str(word) if type(word) is int else word for word in values["stopwords"]]}
     thresholds = build(Thresholds, values, where)
     if any(n < 1 for n, _ in thresholds.top_n_grams + thresholds.dup_n_grams):
         raise UserError(f"{where}: an n-gram has 1 word or more.")
@@ -99,9 +97,7 @@ def _download(language: str) -> Path:
     url = f"{PUBLISHED}/{language}.yml"
     advice = "Give --thresholds, or run the same command with --download-only where there is a network."
     if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on"):
-        raise UserError(
-            f"The thresholds for {language} are not in {path.parent}, and HF_HUB_OFFLINE is set. {advice}"
-        )
+        raise UserError(f"The thresholds for {language} are not in {path.parent}, and HF_HUB_OFFLINE is set. {advice}")
     log.info(f"Downloading {url}")
     try:
         with urllib.request.urlopen(url, timeout=30) as response:
@@ -111,9 +107,7 @@ def _download(language: str) -> Path:
     except (OSError, HTTPException) as error:
         if isinstance(error, urllib.error.HTTPError) and error.code == 404:
             raise UserError(f"FineWeb-2 has no thresholds for {language}. Give --thresholds.") from None
-        raise UserError(
-            f"The thresholds for {language} could not be downloaded ({error}). {advice}"
-        ) from None
+        raise UserError(f"The thresholds for {language} could not be downloaded ({error}). {advice}") from None
     _checked(parse_config(content, ".yml", url), url)  # a proxy's error page must not stay in the cache
     with atomic_write(path) as file:
         file.write(content)

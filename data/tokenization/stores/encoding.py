@@ -15,7 +15,7 @@ from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_record
 from llm_foundry.shared.tokenizer_files import load_tokenizer, tokenizer_hash, vocabulary_size
 from llm_foundry.shared.tokens.shards import ShardWriter, token_bytes
 
-_BATCH_CHARS = 1 << 20
+_BATCH_CHARS = 1 << 18
 _BATCH_RECORDS = 4096
 
 
@@ -30,7 +30,7 @@ class EncodingOptions:
 
 def encode(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, options: EncodingOptions) -> None:
     tokenizer = load_tokenizer(options.tokenizer)
-    described = {"hash": tokenizer_hash(tokenizer), "vocab_size": vocabulary_size(tokenizer)}
+    described: dict[str, Any] = {"hash": tokenizer_hash(tokenizer), "vocab_size": vocabulary_size(tokenizer)}
     prefix, suffix = _markers(tokenizer, options)
     encoder = Encoder(
         _plain_backend(tokenizer),
@@ -49,9 +49,7 @@ def encode(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, option
         "stride": options.stride,
     }
     plan = plan_records("data/tokenization/encode.py", settings, reading, out)
-    map_records(
-        plan, encoder, out, tasks, kind="tokens", tokenizer=described, token_bytes=encoder.token_bytes
-    )
+    map_records(plan, encoder, out, tasks, kind="tokens", tokenizer=described, token_bytes=encoder.token_bytes)
 
 
 def _markers(tokenizer: Any, options: EncodingOptions) -> tuple[list[int], list[int]]:
@@ -108,9 +106,7 @@ class Encoder:
         shard = ShardWriter(output.folder, output.name, self.token_bytes, self.tokenizer_hash)
         with shard:
             for batch in _batches(records):
-                encodings = backend.encode_batch_fast(
-                    [record.text for record in batch], add_special_tokens=False
-                )
+                encodings = backend.encode_batch_fast([record.text for record in batch], add_special_tokens=False)
                 documents = []
                 for record, encoding in zip(batch, encodings, strict=True):
                     if ids := encoding.ids:

@@ -36,6 +36,4 @@ def export(inputs: Sequence[str], out: OutputOptions) -> None:
                     report(written := written + 1)
         return {"counts": {"read": total, "written": written, "rejected": {}, "tokens": tokens}}
 
-    run_file_stage(
-        Job("data/tokenization/export.py", {}, [dataset.identity() for dataset in datasets]), out, work
-    )
+    run_file_stage(Job("data/tokenization/export.py", {}, [dataset.identity() for dataset in datasets]), out, work)

@@ -19,10 +19,7 @@ STRATEGIES = {"bfd": best_fit, "concat": concatenate}
 def pack(inputs: Sequence[str], out: OutputOptions, seq_len: int, strategy: str) -> None:
     pool = Pool(inputs)
     job = Job(
-        "data/tokenization/pack.py",
-        {"seq_len": seq_len, "strategy": strategy},
-        pool.identities(),
-        pool.folders(),
+        "data/tokenization/pack.py", {"seq_len": seq_len, "strategy": strategy}, pool.identities(), pool.folders()
     )
 
     def work(folder: Folder) -> dict[str, Any]:
@@ -32,11 +29,7 @@ def pack(inputs: Sequence[str], out: OutputOptions, seq_len: int, strategy: str)
             with progress("pack", len(pool)) as report:
                 for block in pool.documents():
                     lengths = block["length"].astype(np.int64)
-                    used = (
-                        (counts["tokens"] + np.cumsum(lengths) - lengths) % seq_len
-                        if strategy == "concat"
-                        else 0
-                    )
+                    used = (counts["tokens"] + np.cumsum(lengths) - lengths) % seq_len if strategy == "concat" else 0
                     counts["documents_split"] += int((used + lengths > seq_len).sum())
                     counts["tokens"] += int(lengths.sum())
                     counts["read"] += len(block)

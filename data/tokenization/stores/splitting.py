@@ -39,9 +39,7 @@ def split(inputs: Sequence[str], out: OutputOptions, validation: float, seed: in
             progress("split", total) as report,
         ):
             for block in pool.documents():
-                chosen = (
-                    permute(np.arange(done, done + len(block)), total, derive_seed(seed, "split")) < held_out
-                )
+                chosen = permute(np.arange(done, done + len(block)), total, derive_seed(seed, "split")) < held_out
                 for half, file, pieces in zip(
                     HALVES, (train_file, validation_file), (block[~chosen], block[chosen]), strict=True
                 ):
@@ -59,9 +57,7 @@ def split(inputs: Sequence[str], out: OutputOptions, validation: float, seed: in
                 "files": {PIECES_FILE: documents[half] * PIECE.itemsize},
             }
             write_json(
-                folder.reserve(f"{half}/{MANIFEST}"),
-                manifest | pool.index_entries(folder.root / half),
-                folder.work,
+                folder.reserve(f"{half}/{MANIFEST}"), manifest | pool.index_entries(folder.root / half), folder.work
             )
         return {"kind": "split", "counts": {"read": total, "written": total, "rejected": {}} | documents}
 

@@ -1,0 +1,45 @@
+import os
+
+import pytest
+
+import helpers
+from helpers import BPE, ENCODE, PACK, SPLIT, documents, run, write
+
+helpers.use_this_checkout()
+# One thread: tests run side by side, and a sum's rounding depends on the number of threads.
+os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="also run the full-size checks")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--full"):
+        config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
+        items[:] = [item for item in items if not item.get_closest_marker("full")]
+
+
+@pytest.fixture(scope="session")
+def full(request):
+    return request.config.getoption("--full")
+
+
+@pytest.fixture(autouse=True)
+def own_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("LLM_FOUNDRY_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
+@pytest.fixture(scope="session")
+def prepared(tmp_path_factory):
+    """A folder with raw text, a tokenizer, tokens and packed rows of 32. Tests must not change it."""
+    root = tmp_path_factory.mktemp("prepared")
+    for part in range(3):
+        rows = [row for length in range(1, 5) for row in documents(10, f"{part}-{length}", length)]
+        write(root / "raw" / f"{part}.jsonl", [row | {"text": row["text"][: 9 + n * 7]} for n, row in enumerate(rows)])
+    run(BPE, input=root / "raw", output=root / "tok", vocab_size=400)
+    run(ENCODE, input=root / "raw", output=root / "tokens", tokenizer=root / "tok")
+    run(SPLIT, input=root / "tokens", output=root / "split", validation=10)
+    for half in ("train", "validation"):
+        run(PACK, input=root / "split" / half, output=root / half, seq_len=32)
+    return root

@@ -1,0 +1,144 @@
+"""Made-up text, and ways to call scripts and read what they wrote."""
+
+import gzip
+import importlib
+import io
+import json
+import random
+import runpy
+import subprocess
+import sys
+import time
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+CORPUS = ROOT.parent / "shared" / "corpus"
+needs_corpus = pytest.mark.skipif(not CORPUS.is_dir(), reason=f"no test corpus in {CORPUS}")
+
+QUALITY, MINHASH, BPE = "data/filters/quality", "data/filters/minhash", "tokenizer/train_bpe"
+ENCODE, SPLIT, PACK, EXPORT = (f"data/tokenization/{name}" for name in ("encode", "split", "pack", "export"))
+TRAIN = "distributed/train"
+
+_SYLLABLES = [consonant + vowel for consonant in "bdfgklmnprstvz" for vowel in "aeiou"]
+WORDS = sorted({"".join(random.Random(number).choices(_SYLLABLES, k=2 + number % 3)) for number in range(3000)})
+
+
+def prose(seed, sentences=10):
+    """A text that passes the English filters and resembles no other."""
+    rng = random.Random(f"prose/{seed}")
+    shape = "The {} {} of {} {} and {} {} {} with the {} {}."
+    return "\n".join(shape.format(*rng.choices(WORDS, k=9)) for _ in range(sentences))
+
+
+def documents(count, name="doc", sentences=10):
+    return [{"id": f"{name}-{number}", "text": prose(f"{name}/{number}", sentences)} for number in range(count)]
+
+
+def jsonl(rows):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in rows).encode()
+
+
+def write(path, content):
+    """Write rows as JSON lines, or bytes as they are. A name that ends in .gz gets gzipped rows."""
+    if not isinstance(content, bytes):
+        content = gzip.compress(jsonl(content)) if path.suffix == ".gz" else jsonl(content)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(content)
+    return path
+
+
+def read_jsonl(path):
+    content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+    return [json.loads(line) for line in content.split(b"\n") if line]
+
+
+def records(stage, part="data"):
+    return [row for path in sorted((stage / part).glob("*.jsonl.gz")) for row in read_jsonl(path)]
+
+
+def ids(rows):
+    return [row["id"] for row in rows]
+
+
+def manifest(stage):
+    return json.loads((stage / "manifest.json").read_text())
+
+
+def snapshot(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def results(stage):
+    """A stage's files, fingerprint and counts: everything but logs and timings."""
+    files = {name: content for name, content in snapshot(stage).items() if not name.startswith(("logs", ".foundry"))}
+    return files | {"manifest.json": {key: manifest(stage)[key] for key in ("fingerprint", "counts", "files")}}
+
+
+def words_of(**flags):
+    words = []
+    for name, value in flags.items():
+        if value is not None and value is not False:
+            values = [] if value is True else value if isinstance(value, list) else [value]
+            words += [f"--{name.replace('_', '-')}", *map(str, values)]
+    return words
+
+
+def call(script, **flags):
+    """Run a script in this process. Returns its exit code and all that it printed."""
+    if script in (QUALITY, MINHASH, ENCODE):
+        flags.setdefault("workers", 1)
+    printed = io.StringIO()
+    with redirect_stderr(printed), redirect_stdout(printed):
+        try:
+            importlib.import_module(f"llm_foundry.{script.replace('/', '.')}").main(words_of(**flags))
+        except SystemExit as error:
+            return error.code, printed.getvalue()
+    return 0, printed.getvalue()
+
+
+def run(script, **flags):
+    code, printed = call(script, **flags)
+    assert code == 0, printed
+    return printed
+
+
+def refused(script, **flags):
+    """Return the one message of a command that must fail as a user's mistake."""
+    code, printed = call(script, **flags)
+    assert code == 2, printed
+    assert "Traceback" not in printed
+    (message,) = [line for line in printed.splitlines() if line.startswith("error: ")]
+    return message
+
+
+def command(script, **flags):
+    return [sys.executable, str(ROOT / f"{script}.py"), *words_of(**flags)]
+
+
+def start(script, **flags):
+    return subprocess.Popen(command(script, **flags), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def wait_for(condition, process, seconds=300):
+    """Wait until `condition()` holds. Returns False if the process ends first."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if process.poll() is not None:
+            return False
+        if time.monotonic() > deadline:
+            process.kill()
+            raise TimeoutError(process.communicate()[0])
+        time.sleep(0.002)
+    return True
+
+
+def use_this_checkout():
+    if "llm_foundry" not in sys.modules:
+        runpy.run_path(str(ROOT / "shared/checkout.py"))
+
+
+def main(file):
+    raise SystemExit(pytest.main([file, *sys.argv[1:]]))

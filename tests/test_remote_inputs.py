@@ -1,0 +1,143 @@
+"""URLs, Hub data sets and FineWeb-2's thresholds, against servers on loopback."""
+
+import hashlib
+import json
+import os
+import re
+import subprocess
+import threading
+from contextlib import contextmanager
+from dataclasses import asdict
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qs, unquote, urlsplit
+
+import fsspec
+import yaml
+
+from llm_foundry.data.filters.fineweb import thresholds
+
+from helpers import ENCODE, QUALITY, command, documents, ids, jsonl, main, manifest, records, refused, run, write
+
+
+@contextmanager
+def serving(answer):
+    """Serve `answer(path, form)`: bytes, JSON data, or None for a 404."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            form = parse_qs(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode())
+            body = answer(unquote(urlsplit(self.path).path), form)
+            status = 404 if body is None else 200
+            body = body if isinstance(body, bytes) else json.dumps(body).encode()
+            headers = {"ETag": hashlib.sha1(body).hexdigest(), "X-Repo-Commit": "c" * 40}
+            if status == 404:
+                headers["X-Error-Code"] = "EntryNotFound"
+            elif span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
+                status, body = 206, body[int(span[1]) : int(span[2] or len(body)) + 1]
+            self.send_response(status)
+            for name, value in (headers | {"Content-Length": len(body)}).items():
+                self.send_header(name, value)
+            self.end_headers()
+            self.wfile.write(b"" if self.command == "HEAD" else body)
+
+        do_HEAD = do_POST = do_GET
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"http://127.0.0.1:{server.server_port}"
+        server.shutdown()
+
+
+def test_an_fsspec_url_has_the_identity_of_its_local_copy(tmp_path):
+    local = write(tmp_path / "raw/a.jsonl.gz", documents(3))
+    fsspec.filesystem("memory").pipe("/bucket/a.jsonl.gz", local.read_bytes())
+    for name, source in (("local", local.parent), ("folder", "memory://bucket"), ("glob", "memory://bucket/*.gz")):
+        run(QUALITY, input=source, output=tmp_path / name, language="en")
+        assert manifest(tmp_path / name)["fingerprint"] == manifest(tmp_path / "local")["fingerprint"]
+        assert ids(records(tmp_path / name)) == ids(documents(3))
+
+
+README = b"""---
+configs:
+- config_name: pt
+  data_files: [{split: train, path: pt/train*}, {split: test, path: pt/test*}]
+- config_name: de
+  data_files: [{split: train, path: de/train*}]
+---
+"""
+FILES = {"README.md": README} | {
+    name: jsonl(documents(count, name))
+    for name, count in (("pt/train.jsonl", 5), ("pt/test.jsonl", 2), ("de/train.jsonl", 3))
+}
+
+
+def hub(path, form):
+    entries = [{"type": "file", "path": name, "size": len(body), "oid": "a" * 40} for name, body in FILES.items()]
+    entries += [{"type": "directory", "path": name, "oid": "b" * 40} for name in ("pt", "de")]
+    if match := re.fullmatch(r"/datasets/org/set/resolve/\w+/(.+)", path):
+        return FILES.get(match[1])
+    if re.fullmatch(r"/api/datasets/org/set(/revision/\w+)?", path):
+        return {"id": "org/set", "sha": "c" * 40, "siblings": [{"rfilename": name} for name in FILES]}
+    if "/paths-info/" in path:
+        return [entry for entry in entries if entry["path"] in form["paths"]]
+    if match := re.fullmatch(r"/api/datasets/org/set/tree/\w+/?(.*)", path):
+        return [entry for entry in entries if os.path.dirname(entry["path"]) == match[1]] or None
+    return None
+
+
+def test_a_hub_data_set_is_read_by_subset_and_split_and_offline_after_download_only(prepared, tmp_path):
+    def encode(endpoint, name, **flags):
+        words = command(
+            ENCODE,
+            input="hf://datasets/org/set",
+            subset="pt",
+            tokenizer=prepared / "tok",
+            output=tmp_path / name,
+            **flags,
+        )
+        environment = os.environ | {
+            "HF_ENDPOINT": endpoint,
+            "HF_HOME": str(tmp_path / "hf"),
+            "HF_TOKEN": "hf_dummy_secret",
+        }
+        environment |= {"HF_UPDATE_DOWNLOAD_COUNTS": "0"}
+        result = subprocess.run(words, capture_output=True, text=True, env=environment)
+        assert result.returncode == 0, result.stderr
+
+    with serving(hub) as endpoint:
+        encode(endpoint, "streamed", split="test")
+        encode(endpoint, "offline", download_only=True)
+    assert manifest(tmp_path / "streamed")["counts"]["read"] == 2
+    assert not (tmp_path / "offline").exists()
+    encode(endpoint, "offline")  # the server is gone
+    assert manifest(tmp_path / "offline")["counts"]["read"] == 5
+    assert not any(b"hf_dummy_secret" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
+
+
+def test_thresholds_are_downloaded_once_and_failures_name_the_way_out(tmp_path, monkeypatch):
+    published = yaml.safe_dump(json.loads(json.dumps(asdict(thresholds.ENGLISH)))).encode()
+    asked = []
+
+    def answer(path, _):
+        asked.append(path)
+        return {"/por_Latn.yml": published, "/spa_Latn.yml": b"<html>Sign in to the proxy</html>"}.get(path)
+
+    flags = {"input": write(tmp_path / "a.jsonl", documents(2)), "output": tmp_path / "out"}
+    with serving(answer) as url:
+        monkeypatch.setattr(thresholds, "PUBLISHED", url)
+        run(QUALITY, **flags, language="en", dry_run=True)
+        assert asked == []
+        run(QUALITY, **flags, language="pt", download_only=True)
+        assert not (tmp_path / "out").exists()
+        assert "FineWeb-2 has no thresholds for deu_Latn" in refused(QUALITY, **flags, language="de")
+        assert "must hold keys" in refused(QUALITY, **flags, language="es")
+    run(QUALITY, **flags, language="pt")
+    assert asked.count("/por_Latn.yml") == 1
+    assert "--download-only" in refused(QUALITY, **flags, language="es")
+
+
+if __name__ == "__main__":
+    main(__file__)

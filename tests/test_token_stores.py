@@ -1,0 +1,275 @@
+"""Encoding, splitting, packing and export."""
+
+import random
+import shutil
+from collections import Counter
+from itertools import chain
+
+import numpy as np
+import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers, processors
+from transformers import AutoTokenizer, DataCollatorWithFlattening, PreTrainedTokenizerFast
+
+from llm_foundry.data.tokenization.stores.layouts import assign_rows
+from llm_foundry.shared.seeds import permute
+from llm_foundry.shared.tokens import dataset
+from llm_foundry.shared.tokens.dataset import open_dataset
+from llm_foundry.tools.benchmarks.measure import write_store
+
+from helpers import (
+    BPE,
+    ENCODE,
+    EXPORT,
+    PACK,
+    SPLIT,
+    documents,
+    jsonl,
+    main,
+    manifest,
+    read_jsonl,
+    refused,
+    results,
+    run,
+    snapshot,
+    write,
+)
+
+
+def rows_of(folder):
+    return [[piece.tolist() for piece in row] for row in open_dataset(str(folder)).rows()]
+
+
+def documents_of(folder):
+    return [document for (document,) in rows_of(folder)]
+
+
+def word_tokenizer(folder, size, added=(), bos=False, **roles):
+    """A tokenizer in which the word wN has the id N."""
+    backend = Tokenizer(models.WordLevel({"</s>": 0, "<s>": 1} | {f"w{n}": n for n in range(2, size)}, "w2"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    backend.enable_truncation(2)  # as some published tokenizers are saved
+    if bos:
+        backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, **{"eos_token": "</s>", "bos_token": "<s>"} | roles)
+    tokenizer.add_tokens(list(added))
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def encode(tmp_path, texts, tokenizer, name="tokens", **flags):
+    source = write(tmp_path / "a.jsonl", [{"text": text} for text in texts])
+    run(ENCODE, input=source, output=tmp_path / name, tokenizer=tokenizer, **flags)
+    return tmp_path / name
+
+
+def numbered(lengths):
+    """Documents in which no token occurs twice."""
+    tokens = iter(range(sum(lengths)))
+    return [[next(tokens) for _ in range(length)] for length in lengths]
+
+
+def test_ids_equal_those_of_transformers_and_datatrove_reads_the_store(prepared):
+    from datatrove.utils.dataset import DatatroveFileDataset
+
+    tokenizer = AutoTokenizer.from_pretrained(prepared / "tok")
+    texts = [row["text"] for path in sorted((prepared / "raw").iterdir()) for row in read_jsonl(path)]
+    expected = [[*tokenizer.encode(text), tokenizer.eos_token_id] for text in texts]
+    assert documents_of(prepared / "tokens") == expected
+    assert manifest(prepared / "tokens")["counts"]["tokens"] == sum(map(len, expected))
+    first = DatatroveFileDataset(str(prepared / "tokens/data/00000.ds"), 63, return_positions=True)[0]
+    assert first["input_ids"].tolist() == list(chain(*expected))[:64]
+    assert first["positions"].tolist() == list(chain(*map(range, map(len, expected))))[:64]
+
+
+def test_special_tokens_typed_in_a_document_stay_text_and_empty_documents_are_counted(prepared, tmp_path):
+    store = encode(tmp_path, ["", "a <|endoftext|> <|im_start|> b"], prepared / "tok")
+    (document,) = documents_of(store)
+    assert min(document[:-1]) >= 7
+    assert AutoTokenizer.from_pretrained(prepared / "tok").decode(document[:-1]) == "a <|endoftext|> <|im_start|> b"
+    assert manifest(store)["counts"]["rejected"] == {"empty": 1}
+
+
+def test_bos_follows_the_tokenizer_unless_told_otherwise(tmp_path):
+    with_bos, without = word_tokenizer(tmp_path / "a", 9, bos=True), word_tokenizer(tmp_path / "b", 9)
+    assert documents_of(encode(tmp_path, ["w3 w4 w5"], with_bos, "1")) == [[1, 3, 4, 5, 0]]
+    assert documents_of(encode(tmp_path, ["w3 w4 w5"], without, "2")) == [[3, 4, 5, 0]]
+    assert documents_of(encode(tmp_path, ["w3"], without, "3", bos=True, no_eos=True)) == [[1, 3]]
+    no_eos = word_tokenizer(tmp_path / "c", 9, eos_token=None)
+    assert "--no-eos" in refused(ENCODE, input=tmp_path / "a.jsonl", output=tmp_path / "4", tokenizer=no_eos)
+
+
+@pytest.mark.parametrize(("max_length", "stride"), [(5, 0), (6, 2), (4, 1), (30, 5)])
+def test_windows_equal_those_of_the_tokenizers_library(tmp_path, max_length, stride):
+    folder = word_tokenizer(tmp_path / "tok", 40, bos=True)
+    texts = [" ".join(f"w{n}" for n in range(3, 3 + length)) for length in range(1, 14)]
+    windows = AutoTokenizer.from_pretrained(folder)(
+        texts, truncation=True, max_length=max_length - 1, stride=stride, return_overflowing_tokens=True
+    )
+    store = encode(tmp_path, texts, folder, max_length=max_length, stride=stride)
+    assert documents_of(store) == [[*window, 0] for window in windows["input_ids"]]
+
+
+@pytest.mark.parametrize(
+    ("size", "added", "text", "expected", "width"),
+    [
+        (70_001, [], "w70000 w65536", [70_000, 65_536, 0], 4),
+        (65_536, ["extra"], "w65535 extra", [65_535, 65_536, 0], 4),
+        (65_536, [], "w65535", [65_535, 0], 2),
+    ],
+)
+def test_ids_past_16_bits_are_exact(tmp_path, size, added, text, expected, width):
+    """Pitfall 19."""
+    store = encode(tmp_path, [text], word_tokenizer(tmp_path / "tok", size, added))
+    run(PACK, input=store, output=tmp_path / "packed", seq_len=8)
+    run(EXPORT, input=tmp_path / "packed", output=tmp_path / "rows.jsonl")
+    assert read_jsonl(tmp_path / "rows.jsonl")[0]["input_ids"] == expected
+    assert (store / "data/00000.ds").stat().st_size == width * len(expected)
+
+
+@pytest.mark.parametrize("strategy", ["bfd", "concat"])
+def test_offsets_past_32_bits_are_exact(tmp_path, strategy):
+    """Pitfall 19, in a sparse file of 8 GiB whose last document starts past token 2**32."""
+    store = write_store(tmp_path / "store", [[[0], [0], [5, 6, 7]]], 400)
+    start = 2**32 + 10
+    with (store / "data/00000.ds").open("r+b") as file:
+        file.seek(2 * start)
+        file.write(np.array([5, 6, 7], "<u2").tobytes())
+    np.array([2**31, start, start + 3], "<u8").tofile(store / "data/00000.ds.index")
+    stored = manifest(store)
+    stored["files"]["data/00000.ds"] = 2 * (start + 3)
+    write(store / "manifest.json", jsonl([stored]))
+    run(PACK, input=store, output=tmp_path / "packed", seq_len=2**20, strategy=strategy)
+    packed = open_dataset(str(tmp_path / "packed"))
+    assert packed.manifest["counts"]["tokens"] == start + 3
+    assert packed.row(len(packed) - 1)[-1].tolist() == [5, 6, 7]
+    (store / "data/00000.ds").unlink()
+
+
+@pytest.mark.parametrize("strategy", ["bfd", "concat"])
+@pytest.mark.parametrize("seed", range(6))
+def test_packing_conserves_every_token(tmp_path, monkeypatch, strategy, seed):
+    """Pitfall 20."""
+    monkeypatch.setattr(dataset, "BLOCK", 7)
+    rng = random.Random(seed)
+    length = rng.randint(2, 40)
+    lengths = [length - 1, length, length + 1, 3 * length, *(rng.randint(1, 2 * length) for _ in range(seed * 12))]
+    content = numbered(lengths)
+    stores = [
+        write_store(tmp_path / "a", [content[:1], content[1:3]], 2**17),
+        write_store(tmp_path / "b", [content[3:]], 2**17),
+    ]
+    run(PACK, input=stores, output=tmp_path / "packed", seq_len=length, strategy=strategy)
+    rows = rows_of(tmp_path / "packed")
+    pieces, sizes = list(chain(*rows)), [sum(map(len, row)) for row in rows]
+    assert sorted(chain(*pieces)) == list(range(sum(lengths)))
+    assert 0 < min(sizes) <= max(sizes) <= length
+    owner = {token: number for number, document in enumerate(content) for token in document}
+    assert all(owner[piece[0]] == owner[piece[-1]] for piece in pieces)
+    cut = [number for number, count in Counter(owner[piece[0]] for piece in pieces).items() if count > 1]
+    assert manifest(tmp_path / "packed")["counts"]["documents_split"] == len(cut)
+    if strategy == "bfd":
+        assert all(lengths[number] > length for number in cut)
+    else:
+        assert list(chain(*pieces)) == list(range(sum(lengths)))
+        assert set(sizes[:-1]) == {length}
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_best_fit_leaves_the_room_of_the_textbook_algorithm(seed):
+    rng = random.Random(seed)
+    capacity = rng.randint(2, 60)
+    lengths = [rng.randint(1, rng.randint(1, capacity)) for _ in range(rng.randint(1, 300))]
+    rooms = []
+    for length in sorted(lengths, reverse=True):
+        if fitting := [room for room in rooms if room >= length]:
+            rooms[rooms.index(min(fitting))] -= length
+        else:
+            rooms.append(capacity - length)
+    filled = np.bincount(assign_rows(np.array(lengths, np.uint32), capacity), weights=lengths)
+    assert sorted(capacity - filled) == sorted(rooms)
+
+
+def test_a_split_is_disjoint_complete_and_repeatable_and_leaves_its_inputs_alone(tmp_path, monkeypatch):
+    """Pitfall 24."""
+    content = numbered([1 + number % 5 for number in range(200)])
+    stores = [
+        write_store(tmp_path / "in/a", [content[:50], content[50:120]], 999),
+        write_store(tmp_path / "in/b", [content[120:]], 999),
+    ]
+    before = snapshot(tmp_path / "in")
+    run(SPLIT, input=stores, output=tmp_path / "one", validation=20)
+    monkeypatch.setattr(dataset, "BLOCK", 7)
+    run(SPLIT, input=stores, output=tmp_path / "share", validation=0.1)
+    run(SPLIT, input=stores, output=tmp_path / "other", validation=20, seed=1)
+    train, validation = (documents_of(tmp_path / "one" / half) for half in ("train", "validation"))
+    assert len(validation) == 20
+    assert sorted(train + validation) == content
+    assert validation[0] < content[100] < validation[-1]
+    assert results(tmp_path / "share") == results(tmp_path / "one")
+    assert documents_of(tmp_path / "other/validation") != validation
+    assert snapshot(tmp_path / "in") == before
+    assert "nothing to train on" in refused(SPLIT, input=stores, output=tmp_path / "all", validation=200)
+    assert "would change the input" in refused(SPLIT, input=stores, output=stores[0], validation=2, overwrite=True)
+
+
+def test_a_shuffle_is_a_permutation_and_its_values_never_change():
+    for size in [*range(1, 40), 1000, 4097]:
+        assert sorted(permute(np.arange(size), size, size).tolist()) == list(range(size))
+    firsts = Counter(int(permute(np.arange(1), 5, seed)[0]) for seed in range(1000))
+    assert min(firsts.values()) > 150
+    # Stored splits and checkpoints depend on these.
+    assert permute(np.arange(3), 10**12, 7).tolist() == [207594126067, 712442954052, 923590510295]
+
+
+def test_indexes_move_with_their_store_and_notice_when_it_changes(prepared, tmp_path):
+    root = shutil.copytree(prepared, tmp_path / "moved")
+    before = rows_of(prepared / "train")
+    assert rows_of(root / "train") == before
+    flags = {"output": root / "tokens", "tokenizer": root / "tok"}
+    run(ENCODE, input=write(tmp_path / "more.jsonl", documents(2)), **flags, append=True)
+    assert len(documents_of(root / "tokens")) == 122
+    assert rows_of(root / "train") == before
+    run(ENCODE, input=tmp_path / "more.jsonl", **flags, overwrite=True)
+    assert "has changed since" in refused(EXPORT, input=root / "train", output=tmp_path / "x.jsonl")
+    shutil.rmtree(root / "tokens")
+    assert "Move the two together" in refused(EXPORT, input=root / "train", output=tmp_path / "x.jsonl")
+
+
+def test_the_wrong_kind_of_input_is_explained(prepared, tmp_path):
+    def packing(source):
+        return refused(PACK, input=source, output=tmp_path / "out", seq_len=8)
+
+    assert "split/train" in packing(prepared / "split")
+    assert "already packed" in packing(prepared / "train")
+    assert "no token store" in packing(prepared / "raw")
+    assert "given twice" in packing([prepared / "tokens"] * 2)
+    assert "different tokenizers" in packing([prepared / "tokens", write_store(tmp_path / "other", [[[1]]], 9)])
+    assert "no text records" in refused(BPE, input=prepared / "tokens", output=tmp_path / "out")
+    for tokenizer, message in ((tmp_path / "absent", "no such folder"), (prepared / "raw", "holds no tokenizer")):
+        assert message in refused(ENCODE, input=prepared / "raw", output=tmp_path / "out", tokenizer=tokenizer)
+
+
+def test_exported_rows_equal_those_of_the_flattening_collator(prepared, tmp_path):
+    """Pitfall 21: no label spans two documents."""
+    run(EXPORT, input=prepared / "train", output=tmp_path / "rows.jsonl.gz")
+    collate = DataCollatorWithFlattening(return_tensors="np")
+    expected = [collate([{"input_ids": piece} for piece in row]) for row in rows_of(prepared / "train")]
+    assert read_jsonl(tmp_path / "rows.jsonl.gz") == [
+        {key: value[0].tolist() for key, value in row.items()} for row in expected
+    ]
+
+
+def test_export_replaces_only_its_own_file(prepared, tmp_path):
+    target = tmp_path / "rows.jsonl"
+    run(EXPORT, input=prepared / "train", output=target)
+    assert "already finished" in run(EXPORT, input=prepared / "train", output=target)
+    assert "--overwrite" in refused(EXPORT, input=f"{prepared}/tokens:0-50", output=target)
+    run(EXPORT, input=f"{prepared}/tokens:0-50", output=target, overwrite=True)
+    assert [row["input_ids"] for row in read_jsonl(target)] == documents_of(prepared / "tokens")[:60]
+    write(target, b"mine")
+    assert "did not write it" in refused(EXPORT, input=prepared / "train", output=target, overwrite=True)
+    assert target.read_bytes() == b"mine"
+
+
+if __name__ == "__main__":
+    main(__file__)
