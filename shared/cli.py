@@ -29,6 +29,14 @@ class _Help(argparse.RawDescriptionHelpFormatter):
         return (action.help or "") + ("" if silent else " (default: %(default)s)")
 
 
+class _Extend(argparse.Action):
+    """Makes `--input a --input b` mean both, where argparse would keep the last in silence."""
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        before = getattr(namespace, self.dest)
+        setattr(namespace, self.dest, values if before is self.default else [*before, *values])
+
+
 class Parser(argparse.ArgumentParser):
     """An argument parser whose flags can also be keys of a `--config` file.
 
@@ -43,6 +51,11 @@ class Parser(argparse.ArgumentParser):
         self.add_argument(
             "--config", type=Path, metavar="FILE", help=f"TOML or YAML with {tables}flags as keys; flags win"
         )
+
+    def add_argument(self, *names: Any, **settings: Any) -> argparse.Action:
+        if settings.get("nargs") == "+":
+            settings.setdefault("action", _Extend)
+        return super().add_argument(*names, **settings)
 
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See --help.")
@@ -70,7 +83,7 @@ class Parser(argparse.ArgumentParser):
         return args
 
     def _as_flags(self, values: dict[str, Any], where: str) -> dict[str, Any]:
-        actions = {action.dest: action for action in self._actions if action.dest not in ("help", "config")}
+        actions = {action.dest: action for action in reversed(self._actions) if action.dest not in ("help", "config")}
         values = {str(key).replace("-", "_"): value for key, value in values.items()}
         check_keys(values, [*actions, *self.sections], where)
         given = {key: value for key, value in values.items() if value is not None}

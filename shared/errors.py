@@ -16,10 +16,8 @@ class UserError(FoundryError):
     exit_code = 2
 
 
-class StoppedEarly(FoundryError):
-    """The work was saved and stopped on request. It is not 0, so that dependent jobs do not start."""
-
-    exit_code = 75  # EX_TEMPFAIL
+class StoppedEarly(Exception):
+    """The work was saved and stopped on request. It is no failure, but its output stays unfinished."""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -69,11 +69,11 @@ class InputOptions:
         return {name: getattr(self, name) for name in ("text_key", "id_key", "split_text", "encoding")}
 
 
-def add_input_flags(parser: argparse.ArgumentParser) -> None:
+def add_input_flags(parser: argparse.ArgumentParser, required: bool = True) -> None:
     parser.add_argument(
         "--input",
         nargs="+",
-        required=True,
+        required=required,
         help="files, folders, globs, URLs or hf://datasets/OWNER/NAME; IN:0-50 is the first half of IN",
     )
     add = parser.add_argument_group("reading").add_argument

@@ -10,7 +10,7 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, Generic, TypeVar
@@ -63,9 +63,11 @@ class Folder:
         shutil.rmtree(staged, ignore_errors=True)
         staged.mkdir()
         yield staged
-        for path in sorted(path for path in staged.rglob("*") if path.is_file()):
-            sync(path)
-            path.replace(self.reserve(path.relative_to(staged).as_posix()))
+        names = sorted(path.relative_to(staged).as_posix() for path in staged.rglob("*") if path.is_file())
+        targets = {name: self.reserve(name) for name in names}  # all are checked before any is moved
+        for name, target in targets.items():
+            sync(staged / name)
+            (staged / name).replace(target)
 
     def reserve(self, name: str) -> Path:
         """Enter a name in the ledger and return its path. Someone else's file there is an error."""
@@ -101,6 +103,15 @@ class Folder:
         for path in self._ledgers.iterdir():
             if path.name != "all":
                 path.unlink()
+
+    def abandon(self) -> None:
+        """Remove all that is ours, and the folders that this leaves empty."""
+        parents = {(self.root / name).parent for name in self.owned()}
+        self.keep_only(set())
+        shutil.rmtree(self.root / STATE, ignore_errors=True)
+        for folder in sorted(parents | {self.root}, reverse=True):
+            with suppress(OSError):
+                folder.rmdir()
 
     def clear_work(self) -> None:
         shutil.rmtree(self.work, ignore_errors=True)

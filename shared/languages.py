@@ -13,9 +13,9 @@ def _spellings() -> dict[str, str]:
     """Map each accepted lower-case spelling to its full code, from datatrove's table of languages."""
     spellings: dict[str, str] = {}
     table = (files("datatrove") / "assets" / "tokenizer_assignment.csv").read_text(encoding="utf-8")
-    for row in csv.DictReader(table.splitlines()):
-        # Several languages share one two-letter code: `zh` is Mandarin, `ar` Standard Arabic.
-        codes = [row["code_3"], *([row["code_1"]] if row["code_1"] and row["default_code_1"] == "TRUE" else [])]
+    # Several languages share one two-letter code, and one has the first claim: `zh` is Mandarin.
+    for row in sorted(csv.DictReader(table.splitlines()), key=lambda row: row["default_code_1"] != "TRUE"):
+        codes = list(filter(None, (row["code_3"], row["code_1"])))
         names = [f"{code}_{row['script']}" for code in codes]
         if row["default_script"] == "TRUE":
             names += codes

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from llm_foundry.shared.errors import FoundryError, StoppedEarly
+
 log = logging.getLogger("llm_foundry")
 
 _SECRET_VARIABLE = re.compile(r"(TOKEN|SECRET|PASSWORD|_KEY)$")
@@ -49,12 +51,17 @@ def log_to_console() -> None:
 
 @contextmanager
 def log_to_file(path: Path) -> Iterator[None]:
-    """Append the log to a file as well, debug lines included."""
+    """Append the log to a file as well, with debug lines and the error that ends the block."""
     handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(_Formatter())
     log.addHandler(handler)
     try:
         yield
+    except BaseException as error:
+        log.debug(
+            f"Stopped by {type(error).__name__}: {error}", exc_info=not isinstance(error, FoundryError | StoppedEarly)
+        )
+        raise
     finally:
         log.removeHandler(handler)
         handler.close()

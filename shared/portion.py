@@ -23,6 +23,9 @@ class Portion:
         """Return the selected positions. Adjacent portions neither overlap nor leave a gap."""
         return range(round(count * self.start / 100), round(count * self.stop / 100))
 
+    def overlaps(self, other: "Portion") -> bool:
+        return self.start < other.stop and other.start < self.stop
+
     def identity(self) -> dict[str, str]:
         return {} if self.whole else {"portion": f"{self.start}-{self.stop}"}
 

@@ -18,8 +18,11 @@ class Report(Protocol):
 
 
 @contextmanager
-def progress(label: str, total: float, done: float = 0) -> Iterator[Report]:
+def progress(label: str, total: float, done: float = 0, quiet: bool = False) -> Iterator[Report]:
     """Show progress towards `total`. What an earlier run had `done` is left out of the estimate."""
+    if quiet:
+        yield lambda done, note="": None
+        return
     if not sys.stderr.isatty():
         yield _periodic_lines(label, total, done, time.monotonic)
         return

@@ -3,7 +3,7 @@
 import gzip
 import io
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -99,11 +99,13 @@ class Plan:
         return {"counts": total, "units": units, "sources": self.sources}
 
 
-def plan_records(script: str, settings: dict[str, Any], reading: InputOptions, out: OutputOptions) -> Plan:
+def plan_records(
+    script: str, settings: dict[str, Any], reading: InputOptions, out: OutputOptions, also_reads: Sequence[str] = ()
+) -> Plan:
     settings = settings | reading.settings() | {"keep_rejected": out.keep_rejected}
     inputs = discover(reading, out.output)
     reads = [Path(source.location) for found in inputs for source in found.sources]
-    reads += [Path(spec) for spec in reading.input]
+    reads += [Path(spec) for spec in (*reading.input, *also_reads)]
     identities = [identity for found in inputs for identity in found.identities]
     earlier = last_finished(out.output) if out.append else None
     if earlier and (earlier["script"], digest(earlier["settings"])) != (script, digest(settings)):

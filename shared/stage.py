@@ -55,6 +55,10 @@ class Job:
     def fingerprint(self) -> str:
         return digest(self.identity())
 
+    def includes(self, key: str) -> bool:
+        """Tell whether a finished unit of work is part of this job."""
+        return key in self.unit_keys or key == self.fingerprint
+
     def print_plan(self, output: Path, action: str) -> None:
         print(redact(json.dumps({**self.identity(), "output": str(output), "action": action}, indent=2)))
 
@@ -80,7 +84,11 @@ def run_stage(job: Job, out: OutputOptions, work: Callable[[Folder], dict[str, A
         (root / STATE).mkdir(parents=True, exist_ok=True)
         with exclusive(root / STATE / "lock", root):
             action = _decide(job, out)  # another job may have run since the first look
-            if action != "nothing":
+            if action == "restore":
+                _open(job, root, overwrite=False)
+                (root / _EARLIER).replace(root / MANIFEST)
+                log.info(f"Dropped an unfinished addition to {root}.")
+            elif action != "nothing":
                 _run(job, out, work, overwrite=action == "overwrite")
                 return
     Folder(root).clear_work()
@@ -91,30 +99,34 @@ def _check_place(job: Job, root: Path) -> None:
     if root.exists() and not root.is_dir():
         raise UserError(f"--output {root} is a file. It must be a folder.")
     manifest = find_manifest(root)
-    if (root / MANIFEST).exists() and manifest is None:
-        raise UserError(f"{root / MANIFEST} is damaged or not this project's. Move it, or change --output.")
+    if (root / MANIFEST).exists() and (manifest is None or "settings" not in manifest):
+        what = "belongs to half of a split" if manifest else "is damaged or not this project's"
+        raise UserError(f"{root / MANIFEST} {what}. Move it, or change --output.")
     ours = {*Folder(root).owned(), *(manifest["files"] if manifest else ())}
+    taken = {"", "data", "rejected", *(name.split("/")[0] for name in ours)}
     real_root = root.resolve()
     for path in job.reads:
-        real = path.resolve()
-        if real == real_root or (real.is_relative_to(real_root) and str(real.relative_to(real_root)) in ours):
+        if (real := path.resolve()).is_relative_to(real_root) and "".join(
+            real.relative_to(real_root).parts[:1]
+        ) in taken:
             raise UserError(f"--output {root} would change the input {path}. Choose another folder.")
 
 
 def _decide(job: Job, out: OutputOptions) -> str:
-    """Return "nothing", "run" or "overwrite", or refuse."""
+    """Return "nothing", "restore", "run" or "overwrite", or refuse."""
     root = out.output
+    manifest, earlier = find_manifest(root), last_finished(root)
     try:
-        if (manifest := find_manifest(root)) and manifest["fingerprint"] == job.fingerprint:
-            check_sizes(manifest, sizes_on_disk(root, manifest["files"]), root)
-            return "nothing"
-        if earlier := last_finished(root):
-            if earlier["fingerprint"] != job.extends:
-                raise conflict(job, earlier, root, "results" if manifest else "an unfinished addition to results")
-            check_sizes(earlier, sizes_on_disk(root, earlier["files"] if out.append else ()), root)
-        keys = job.unit_keys | {job.fingerprint}
-        if not manifest and any(marker["files"] and marker["key"] not in keys for marker in Folder(root).markers()):
-            raise conflict(job, read_json(root / _JOB), root, "unfinished work")
+        if earlier is None:
+            if any(marker["files"] and not job.includes(marker["key"]) for marker in Folder(root).markers()):
+                raise conflict(job, read_json(root / _JOB), root, "unfinished work")
+        elif earlier["fingerprint"] == job.fingerprint and (manifest or out.append or not job.extends):
+            check_sizes(earlier, sizes_on_disk(root, earlier["files"]), root)
+            return "nothing" if manifest else "restore"
+        elif earlier["fingerprint"] != job.extends:
+            raise conflict(job, earlier, root, "results" if manifest else "an unfinished addition to results")
+        elif out.append:
+            check_sizes(earlier, sizes_on_disk(root, earlier["files"]), root)
     except UserError:
         if out.overwrite:
             return "overwrite"
@@ -132,7 +144,7 @@ def conflict(job: Job, stored: dict[str, Any], root: Path, what: str) -> UserErr
             names = sorted({(old | new)[key].get("name") or "a stage" for key in old.keys() ^ new.keys()})
             changes.append(f"inputs differ: {', '.join(names[:5]) or 'their order'}")
     return UserError(
-        f"{root} holds {what} of another job ({'; '.join(changes) or 'use --append to continue it'}). "
+        f"{root} holds {what} of another job ({'; '.join(changes)}). "
         "Choose another --output, or replace it with --overwrite."
     )
 
@@ -140,15 +152,17 @@ def conflict(job: Job, stored: dict[str, Any], root: Path, what: str) -> UserErr
 def _run(job: Job, out: OutputOptions, work: Callable[[Folder], dict[str, Any]], overwrite: bool) -> None:
     started = time.monotonic()
     folder = _open(job, out.output, overwrite)
-    with log_to_file(folder.reserve("logs/stage.log")):
-        log.debug(out.command or job.script)
-        try:
+    try:
+        with log_to_file(folder.reserve("logs/stage.log")):
+            log.debug(out.command or job.script)
             entries = work(folder)
-        except BaseException as error:
-            log.debug(f"Stopped by {type(error).__name__}: {error}")
-            raise
-        _finish(folder, job.manifest(out.command, time.monotonic() - started, entries))
-        log.info(f"Finished {out.output}: {describe_counts(entries['counts'])}")
+            _finish(folder, job.manifest(out.command, time.monotonic() - started, entries))
+            log.info(f"Finished {out.output}: {describe_counts(entries['counts'])}")
+    except UserError:
+        # A mistake before any work must not leave a user's own folder marked as an unfinished stage.
+        if not last_finished(out.output) and not any(marker["files"] for marker in folder.markers()):
+            folder.abandon()
+        raise
 
 
 def _open(job: Job, root: Path, overwrite: bool) -> Folder:
@@ -163,7 +177,7 @@ def _open(job: Job, root: Path, overwrite: bool) -> Folder:
         folder.clear_work()
         (root / _EARLIER).unlink(missing_ok=True)
     folder.prepare()
-    keep = {name for marker in folder.markers() for name in marker["files"]}
+    keep = {name for marker in folder.markers() if job.includes(marker["key"]) for name in marker["files"]}
     if earlier := last_finished(root):
         keep.update(earlier["files"])
     if not overwrite:

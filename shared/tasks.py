@@ -76,11 +76,7 @@ class _UnitStep(PipelineStep, Generic[T]):
             for item in self.items[rank::world_size]:
                 folder, name = Folder(self.root), f"{self.name}-{item.name}"
                 log.debug(f"{name}: started")
-                try:
-                    folder.mark_done(name, item.key, self.work(item.unit, folder, meter.start(item.size)))
-                except Exception as error:
-                    log.debug(f"{name}: failed: {error}", exc_info=not isinstance(error, FoundryError))
-                    raise
+                folder.mark_done(name, item.key, self.work(item.unit, folder, meter.start(item.size)))
                 log.debug(f"{name}: done")
         meter.write(meter.started)
 

@@ -1,10 +1,11 @@
 """Loading a tokenizer, and telling whether two give ids the same meaning."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.shared.errors import UserError, first_line
+from llm_foundry.shared.errors import UserError, first_line, suggest
 from llm_foundry.shared.files import digest
 from llm_foundry.shared.manifest import STATE, find_manifest, unfinished
 
@@ -19,6 +20,8 @@ def check_pretrained(name: str, flag: str) -> None:
         raise UserError(f"{flag} {name} is a file. Give the folder that holds it.")
     elif not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) or Path(path.parts[0]).exists():
         raise UserError(f"{flag} {name}: no such folder.")
+    elif "/" not in name and (hint := suggest(name, filter(os.path.isdir, os.listdir()))).startswith("Did"):
+        raise UserError(f"{flag} {name}: no such folder. {hint} For the Hub, write OWNER/NAME.")
 
 
 def load_tokenizer(name: str) -> Any:

@@ -4,10 +4,8 @@ bash tools/quickstart.sh
 bash tools/quickstart.sh my-texts/ --language pt
 """
 
-import importlib
 import runpy
-import shlex
-import sys
+from dataclasses import asdict, replace
 from pathlib import Path
 
 if not __package__:
@@ -17,7 +15,7 @@ from llm_foundry.shared import flags
 from llm_foundry.shared.cli import ROOT, Parser, script
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.files import digest, read_json
-from llm_foundry.shared.logs import redact
+from llm_foundry.tools.starter.scripts import run_script
 
 SEQ_LEN, BATCH_ROWS, MOST_STEPS, MOST_EPOCHS = 128, 16, 500, 4
 DOCUMENTATION_BYTES = 3_000_000
@@ -26,36 +24,37 @@ DOCUMENTATION_BYTES = 3_000_000
 def build_parser() -> Parser:
     parser = Parser(__file__, __doc__)
     add = parser.add_argument
-    add("input", nargs="*", help="files, folders or globs; without any, Python's own documentation")
-    add("--input", dest="more_input", nargs="+", default=[], help="the same, as the stages spell it")
+    add("inputs", metavar="INPUT", nargs="*", help="files, folders or globs; without any, Python's own documentation")
+    flags.add_input_flags(parser, required=False)
     add("--language", default="eng_Latn", help="of the input, such as por_Latn, por or pt")
     add("--thresholds", metavar="PATH", help="as for quality.py")
-    add("--text-key", default="text", metavar="KEY", help="the field that holds the text")
-    add("--split-text", choices=["file", "paragraph", "line"], default="file", help="as for quality.py")
-    add("--encoding", type=flags.encoding, default="utf-8", help="as for quality.py")
     add("--steps", type=flags.at_least(1), help=f"{MOST_STEPS} if not given, and fewer for little text")
     add("--output", type=flags.local_path, help="a folder under runs/ if not given")
+    add("--overwrite", action="store_true", help="replace stages that other settings or inputs made")
     return parser
-
-
-def step(name: str, *arguments: object) -> None:
-    """Show a script's command line and run it, in this process so that the libraries load only once."""
-    words = [str(argument) for argument in arguments]
-    print(f"\n$ python {name}.py {redact(shlex.join(words))}", file=sys.stderr, flush=True)
-    importlib.import_module(f"llm_foundry.{name.replace('/', '.')}").main(words)
 
 
 @script(extra="data,tokenizer,distributed")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
+    from llm_foundry.shared.inputs.discovery import discover
     from llm_foundry.shared.languages import language_code
     from llm_foundry.tools.starter.documentation import write_documentation
     from llm_foundry.tools.starter.summary import print_summary
 
-    inputs, language = args.input + args.more_input, language_code(args.language)
-    reading = ["--text-key", args.text_key, "--split-text", args.split_text, "--encoding", args.encoding]
-    reading += ["--thresholds", args.thresholds] if args.thresholds else []
-    run = args.output or Path("runs") / f"quickstart-{language}-{digest([inputs, reading, args.steps])[:6]}"
+    inputs, language = args.inputs + (args.input or []), language_code(args.language)
+    options = replace(flags.options(flags.InputOptions, args), input=inputs)
+    reading = ["--thresholds", args.thresholds] if args.thresholds else []
+    for name, default in asdict(flags.InputOptions(inputs)).items():
+        if (value := getattr(options, name)) != default:
+            reading += [f"--{name.replace('_', '-')}", *([] if value is True else [value])]
+    found = [each.identities for each in discover(options, args.output)]
+    name = digest([found, options.settings(), args.thresholds, args.steps])[:6]
+    run = args.output or Path("runs") / f"quickstart-{language}-{name}"
+
+    def step(name: str, *arguments: object) -> None:
+        run_script(name, *arguments, *(["--overwrite"] if args.overwrite else []))
+
     if not inputs:
         if language != "eng_Latn":
             raise UserError(f"The built-in text is English. Give an input in {language}.")
@@ -65,6 +64,8 @@ def main(argv: list[str] | None = None) -> None:
 
     clean, unique, tok, tokens, split = (run / name for name in ("clean", "unique", "tokenizer", "tokens", "split"))
     step("data/filters/quality", "--input", *inputs, "--output", clean, "--language", language, *reading)
+    if args.download_only:
+        return
     if (kept := read_json(clean / "manifest.json")["counts"]["written"]) < 2:
         raise UserError(
             f"{kept} document(s) passed the filters, and training needs two. Is the text in {language} "
@@ -79,13 +80,14 @@ def main(argv: list[str] | None = None) -> None:
     for half, folder in packed.items():
         step("data/tokenization/pack", "--input", split / half, "--output", folder, "--seq-len", SEQ_LEN)
 
-    rows = read_json(packed["train"] / "manifest.json")["counts"]["rows"]
+    data = read_json(packed["train"] / "manifest.json")
+    rows = data["counts"]["rows"]
     steps = args.steps or min(MOST_STEPS, max(50, MOST_EPOCHS * rows // BATCH_ROWS))
     step(
         "distributed/train",
         *("--config", ROOT / "distributed/configs/tiny.toml", "--tokenizer", tok),
         *("--datasets", packed["train"], "--validation", packed["validation"]),
-        *("--checkpoint", run / "checkpoints", "--output", run / "model"),
+        *("--checkpoint", run / "checkpoints" / digest([data["fingerprint"], steps])[:6], "--output", run / "model"),
         *("--set", f"training.max_steps={steps}", f"training.per_device_train_batch_size={BATCH_ROWS}"),
     )
     print_summary(run)

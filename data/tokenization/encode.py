@@ -4,6 +4,7 @@ python data/tokenization/encode.py --input unique --output tokens --tokenizer to
 """
 
 import argparse
+import re
 import runpy
 from pathlib import Path
 
@@ -12,6 +13,11 @@ if not __package__:
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
+
+
+def path_or_hub_name(text: str) -> str:
+    match = re.fullmatch(r"(\w[\w.-]*)/[\w.-]+(:[\d.]+-[\d.]+%?)?", text)
+    return f"hf://datasets/{text}" if match and not Path(match[1]).exists() else text
 
 
 def build_parser() -> Parser:
@@ -24,6 +30,15 @@ def build_parser() -> Parser:
     add("--eos", action=switch, default=True, help="end each document with EOS")
     add("--max-length", type=flags.at_least(1), metavar="N", help="cut documents into windows of N tokens")
     add("--stride", type=flags.at_least(0), default=0, metavar="N", help="tokens that two windows share")
+    add(
+        "--dataset-with-range",
+        dest="input",
+        nargs="+",
+        type=path_or_hub_name,
+        metavar="NAME:0-50",
+        help="--input, which also takes a Hub data set as OWNER/NAME",
+    )
+    add("--output-dir", dest="output", type=flags.local_path, metavar="OUTPUT", help="the same as --output")
     flags.add_task_flags(parser)
     return parser
 

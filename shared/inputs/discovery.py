@@ -10,9 +10,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 from llm_foundry.shared.errors import UserError, suggest
 from llm_foundry.shared.flags import InputOptions
+from llm_foundry.shared.folder import Folder
 from llm_foundry.shared.inputs import remote
 from llm_foundry.shared.inputs.sources import Source, file_system, format_by_name, inspect_source
 from llm_foundry.shared.logs import log
@@ -32,6 +34,7 @@ class Input:
     portion: Portion
     sources: list[Source]
     identities: list[dict[str, Any]]
+    has_splits: bool
 
 
 class _Found(NamedTuple):
@@ -39,16 +42,21 @@ class _Found(NamedTuple):
     name: str
     size: int
     stage: dict[str, Any] | None = None
+    of_split: bool = False
 
 
 def discover(options: InputOptions, output: Path | None = None) -> list[Input]:
     """Find every input's files. `output` is passed over where it lies inside an input folder."""
     inputs = [_discover_one(spec, options, output) for spec in options.input]
+    if options.subset and not any(map(remote.is_hub_data_set, (found.spec for found in inputs))):
+        raise UserError("--subset is for hf://datasets/OWNER/NAME. Otherwise, give the subset's folder as --input.")
+    if options.split and not any(found.has_splits for found in inputs):
+        raise UserError("--split is for Hub data sets and saved ones. Otherwise, give the split's files as --input.")
     seen: dict[str, list[Portion]] = {}
     for found in inputs:
         for source in found.sources:
             others = seen.setdefault(os.path.realpath(source.location), [])
-            if any(other.start < found.portion.stop and found.portion.start < other.stop for other in others):
+            if any(map(found.portion.overlaps, others)):
                 raise UserError(f"{source.location} is given twice in --input, which would double its records.")
             others.append(found.portion)
     return inputs
@@ -74,7 +82,8 @@ def _discover_one(spec: str, options: InputOptions, output: Path | None) -> Inpu
         identity = (file.stage or source.identity()) | portion.identity()
         if not (file.stage and identity in identities[-1:]):
             identities.append(identity)
-    return Input(spec, portion, sources, identities)
+    has_splits = remote.is_hub_data_set(location) or any(file.of_split for file in files)
+    return Input(location, portion, sources, identities, has_splits)
 
 
 def _find_remote(location: str, options: InputOptions) -> list[_Found]:
@@ -90,13 +99,20 @@ class _Finder:
         self.system, path = file_system(location)
         self.path = path.rstrip("/") or "/"
         self.output = output and os.path.realpath(output)
+        self.written = {MANIFEST, *(name.split("/")[0] for name in (Folder(output).owned() if output else ()))}
         self.passed_over: list[str] = []
         self.visited: set[str] = set()
 
     def find(self) -> list[_Found]:
+        if self.location.startswith(("http://", "https://")):  # one file, whose query may be a secret
+            return [_Found(self.location, posixpath.basename(urlsplit(self.location).path), self._size(self.location))]
         if self.system.exists(self.path):  # before globbing, so that brackets in a name are just brackets
             base = self.path if self.system.isdir(self.path) else posixpath.dirname(self.path)
             files = list(self._given(self.path, base))
+            if self.system.isdir(self.path) and not all(file.stage for file in files):
+                # Stages inside a folder of raw files were most likely made from those.
+                self.passed_over += [file.name for file in files if file.stage]
+                files = [file for file in files if not file.stage]
         elif magic := re.search(r"[*?\[]", self.path):
             base = posixpath.dirname(self.path[: magic.start()])
             matches = glob.glob(self.path, recursive=True) if self.local else self.system.glob(self.path)
@@ -108,7 +124,9 @@ class _Finder:
             raise UserError(f"{self.location}: no such file or folder. {self._hint()}".strip())
         if self.passed_over:
             names = ", ".join(self.passed_over[:3])
-            log.warning(f"{self.location}: passed over {len(self.passed_over)} file(s) that are not data: {names}")
+            log.warning(
+                f"{self.location}: passed over {len(self.passed_over)} file(s) that are not its raw data: {names}"
+            )
         if self.local:
             return files
         return [file._replace(path=self.system.unstrip_protocol(file.path)) for file in files]
@@ -125,7 +143,7 @@ class _Finder:
     def _given(self, path: str, base: str, matched: bool = False) -> Iterator[_Found]:
         """Yield the files of a path that the user named, which may lie anywhere inside a stage."""
         whole = os.path.abspath(path) if self.local else path
-        if matched and self.output and Path(os.path.realpath(path)).is_relative_to(self.output):
+        if matched and self._is_own_output(path):
             return
         parts = whole.split("/")
         for depth in range(max(1, len(parts) - 3), len(parts)):
@@ -144,19 +162,20 @@ class _Finder:
 
     def _in_folder(self, folder: str, base: str) -> Iterator[_Found]:
         if self.local:
-            if (real := os.path.realpath(folder)) in self.visited or (real == self.output and folder != self.path):
+            if (real := os.path.realpath(folder)) in self.visited:
                 return
             self.visited.add(real)
             names = os.listdir(folder)
         else:
             names = [posixpath.basename(name.rstrip("/")) for name in self.system.ls(folder, detail=False)]
-        if (MANIFEST in names or STATE in names) and (manifest := self._manifest(folder)):
+        is_output = self.local and real == self.output and folder != self.path
+        if not is_output and (MANIFEST in names or STATE in names) and (manifest := self._manifest(folder)):
             yield from self._in_stage(folder, manifest, "data", _below(folder, base))
         elif "dataset_dict.json" in names:
             splits = json.loads(self.system.cat_file(f"{folder}/dataset_dict.json"))["splits"]
             if (split := self.split or "train") not in splits:
                 raise UserError(f"{folder} has no split '{split}'. Set --split to one of: {', '.join(splits)}.")
-            yield from self._in_folder(f"{folder}/{split}", base)
+            yield from (file._replace(of_split=True) for file in self._in_folder(f"{folder}/{split}", base))
         elif "state.json" in names and "dataset_info.json" in names:
             # Cache files of `datasets` lie beside these, and would repeat the rows.
             for entry in json.loads(self.system.cat_file(f"{folder}/state.json"))["_data_files"]:
@@ -164,12 +183,22 @@ class _Finder:
                 yield _Found(path, _below(path, base), self._size(path))
         else:
             for path in (f"{folder}/{name}" for name in sorted(names) if not name.startswith((".", "__MACOSX"))):
+                if is_output and self._is_own_output(path):
+                    continue
                 if self.system.isdir(path):
                     yield from self._in_folder(path, base)
                 elif self._is_data(path):
                     yield _Found(path, _below(path, base), self._size(path))
                 else:
                     self.passed_over.append(_below(path, base))
+
+    def _is_own_output(self, path: str) -> bool:
+        """Tell whether an earlier run of this very stage wrote `path`."""
+        real = Path(os.path.realpath(path))
+        if not (self.output and real.is_relative_to(self.output)):
+            return False
+        below = real.relative_to(self.output).parts
+        return not below or below[0] in self.written
 
     def _manifest(self, folder: str) -> Manifest | None:
         """Return a finished stage's manifest, or None for a folder that is no stage."""
@@ -201,4 +230,5 @@ class _Finder:
 
 
 def _below(path: str, base: str) -> str:
-    return path.removeprefix(base).lstrip("/")
+    # Archives from old systems have names that are not UTF-8.
+    return os.fsencode(path.removeprefix(base).lstrip("/")).decode(errors="backslashreplace")

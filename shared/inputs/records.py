@@ -15,7 +15,7 @@ from llm_foundry.shared.inputs.units import Part, Unit, damaged, lines_before, r
 from llm_foundry.shared.logs import log
 
 MAX_NESTING = 100
-_WARNINGS_PER_FILE = 5
+_WARNINGS_PER_UNIT = 5
 _HOPELESS_START = 1000  # with this many bad rows and no good one, the rest of the file is not read
 
 
@@ -42,61 +42,85 @@ def read_records(
     unit: Unit, options: InputOptions, reject: Reject | None, advance: Callable[[float], None] = lambda share: None
 ) -> Iterator[Record]:
     """Stream a unit's records. Bad rows go to `reject`, with a warning, or silently nowhere."""
-    done, total = 0, max(unit.size, 1)
+    reader, done, total = _UnitReader(unit, options, reject), 0, max(unit.size, 1)
 
     def advance_part(share: float) -> None:
         advance((done + share * part.size) / total)
 
     for part in unit.parts:
-        yield from _read_part(part, f"{part.source.name}/{unit.name}", options, reject, advance_part)
+        yield from reader.records(part, advance_part)
         done += part.size
+    reader.judge()
 
 
-def _read_part(
-    part: Part, id_prefix: str, options: InputOptions, reject: Reject | None, advance: Callable[[float], None]
-) -> Iterator[Record]:
-    source = part.source
-    read, bad, first_problem = 0, 0, ""
-    first_row = part.select[0] if part.select else 0
-    try:
-        for line, fields in read_rows(part, options, advance):
-            default_id = f"{id_prefix}/{first_row + read}"
-            read += 1
-            try:
-                record = _to_record(fields, default_id, options)
-            except _Malformed as problem:
-                bad += 1
-                line += lines_before(part)
-                place = f"{'row' if source.format in ('parquet', 'arrow') else 'line'} {line}: {problem}"
-                first_problem = first_problem or place
-                if reject:
-                    where = {"file": source.name, "line": line, "error": _escaped(str(problem))}
-                    reject(Record(default_id, _as_found(fields), where), "malformed")
-                    if bad <= _WARNINGS_PER_FILE and bad < read:
-                        log.warning(f"{source.location}, {place}. The record is rejected.")
-                if bad == read == _HOPELESS_START and options.max_malformed < 1:
-                    break
-            else:
-                if bad == read - 1 > 0 and reject:  # held back, so that a wrong flag gets one message only
-                    log.warning(f"{source.location}, {first_problem}. The first {bad} record(s) are rejected.")
+@dataclass
+class _UnitReader:
+    unit: Unit
+    options: InputOptions
+    reject: Reject | None
+    read: int = 0
+    bad: int = 0
+    first_problem: str = ""
+
+    def records(self, part: Part, advance: Callable[[float], None]) -> Iterator[Record]:
+        source, options = part.source, self.options
+        row = first_row = part.select[0] if part.select else 0
+        try:
+            for line, fields in read_rows(part, options, advance):
+                default_id = f"{source.name}/{self.unit.name}/{row}"
+                row, self.read = row + 1, self.read + 1
+                try:
+                    record = _to_record(fields, default_id, options)
+                except _Malformed as problem:
+                    self._malformed(
+                        part, line + lines_before(part), Record(default_id, _as_found(fields), {}), str(problem)
+                    )
+                    continue
+                if self.bad == self.read - 1:  # the first good record
+                    if self.bad:  # held back until now, so that a wrong flag gets one message only
+                        self._warn(f"{self.first_problem}. The first {self.bad} record(s) are rejected.")
+                    if record.id == default_id and options.id_key != InputOptions.id_key:
+                        self._warn(
+                            f"{source.location} starts without a field '{options.id_key}' (--id-key), so ids are "
+                            "made up."
+                        )
                 yield record
-    except Damage as damage:
-        if not options.skip_damaged:
-            raise damaged(part, damage) from None
-        if reject:
-            log.warning(f"{source.location} is damaged after {read:,} records ({damage}). The rest is lost.")
-            where = {"file": source.name, "records_before": read, "error": str(damage)}
-            reject(Record(f"{id_prefix}/{first_row + read}", "", where), "damaged_file")
-    else:
-        if read == 0 and part.span is None and reject:
-            log.warning(f"{source.location} is empty.")
-    if bad == read > 0 and options.max_malformed < 1:
-        raise UserError(f"{source.location} has no readable record. In {first_problem}.")
-    if bad > max(options.max_malformed * read, 1 if options.max_malformed else 0):
-        raise UserError(
-            f"{source.location}: {bad:,} of {read:,} records are malformed, first in {first_problem}. "
-            f"Repair the file, or raise --max-malformed from {options.max_malformed}."
-        )
+        except Damage as damage:
+            if not options.skip_damaged:
+                raise damaged(part, damage) from None
+            self._warn(f"{source.location} is damaged after {row - first_row:,} records ({damage}). The rest is lost.")
+            if self.reject:
+                where = {"file": source.name, "records_before": row, "error": str(damage)}
+                self.reject(Record(f"{source.name}/{self.unit.name}/{row}", "", where), "damaged_file")
+        else:
+            if row == 0 and part.span is None:
+                self._warn(f"{source.location} is empty.")
+
+    def judge(self) -> None:
+        share = self.options.max_malformed
+        if self.bad == self.read > 0 and share < 1:
+            raise UserError(f"No record is readable in {self.first_problem}.")
+        if self.bad > max(share * self.read, 1 if share else 0):
+            raise UserError(
+                f"{self.bad:,} of {self.read:,} records are malformed, first in {self.first_problem}. "
+                f"Repair the input, or raise --max-malformed from {share}."
+            )
+
+    def _malformed(self, part: Part, line: int, record: Record, problem: str) -> None:
+        self.bad += 1
+        place = f"{part.source.location}, {'row' if part.source.format in ('parquet', 'arrow') else 'line'} {line}"
+        self.first_problem = self.first_problem or f"{place}: {problem}"
+        if self.reject:
+            record.metadata = {"file": part.source.name, "line": line, "error": _escaped(problem)}
+            self.reject(record, "malformed")
+        if self.bad <= _WARNINGS_PER_UNIT and self.bad < self.read:
+            self._warn(f"{place}: {problem}. The record is rejected.")
+        if self.bad == self.read == _HOPELESS_START:
+            self.judge()
+
+    def _warn(self, message: str) -> None:
+        if self.reject:
+            log.warning(message)
 
 
 def _to_record(fields: dict[str, Any] | Unparsed, default_id: str, options: InputOptions) -> Record:

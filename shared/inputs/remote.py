@@ -34,6 +34,10 @@ def explained(location: str) -> Iterator[None]:
         ) from None
 
 
+def is_hub_data_set(location: str) -> bool:
+    return _HUB_DATA_SET.fullmatch(location) is not None
+
+
 def hub_files(location: str, options: InputOptions) -> list[tuple[str, str]] | None:
     """Return the URL and name of each file in a Hub data set's split. None if `location` is anything else."""
     if not (match := _HUB_DATA_SET.fullmatch(location)):

@@ -6,6 +6,7 @@ import io
 import json
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any, TextIO
@@ -154,8 +155,9 @@ def csv_rows(text: TextIO, text_key: str) -> Iterator[Row]:
     head = list(islice(lines, _TITLE_LINES))
     if not "".join(head).strip():
         return
-    header_line, separator, names = _find_header(head, text_key)
     csv.field_size_limit(MAX_RECORD_CHARS)
+    header_line, separator, names = _find_header(head, text_key)
+    spaced = head[header_line - 1].count(f"{separator} ") == len(names) - 1 > 0
     taken: list[str] = []
 
     def remembered(source: Iterable[str]) -> Iterator[str]:
@@ -163,7 +165,9 @@ def csv_rows(text: TextIO, text_key: str) -> Iterator[Row]:
             taken.append(line)
             yield line
 
-    reader = csv.reader(remembered(chain(head[header_line:], lines)), delimiter=separator, strict=True)
+    reader = csv.reader(
+        remembered(chain(head[header_line:], lines)), delimiter=separator, strict=True, skipinitialspace=spaced
+    )
     while True:
         number = header_line + reader.line_num + 1
         taken.clear()
@@ -176,6 +180,10 @@ def csv_rows(text: TextIO, text_key: str) -> Iterator[Row]:
                 raise Damage(f"the quote in line {number} is not closed properly") from None
             yield number, Unparsed("".join(taken), f"a quote is misplaced ({error})")
             continue
+        if separator == "\t" and len(taken) > 1 and all(line.count("\t") == len(names) - 1 > 0 for line in taken):
+            raise Damage(f"the quote in line {number} joins rows that look whole; double it and quote its cell")
+        if [cell.lstrip("\ufeff").strip() for cell in cells] == names and len(names) > 1:
+            continue  # files that were joined with `cat`
         if any(cell.strip() for cell in cells[len(names) :]):
             yield number, Unparsed("".join(taken), f"it has {len(cells)} cells under {len(names)} headings")
         elif any(cell.strip() for cell in cells):
@@ -190,32 +198,55 @@ def csv_rows(text: TextIO, text_key: str) -> Iterator[Row]:
 
 
 def _find_header(head: list[str], text_key: str) -> tuple[int, str, list[str]]:
-    """Return the line, separator and names of the first row that has the text's column."""
-    widest: list[str] = []
-    for number, line in enumerate(head, 1):
-        tries = [(mark, [name.strip() for name in next(csv.reader([line], delimiter=mark), [])]) for mark in ",;\t|"]
-        for separator, names in sorted(tries, key=lambda found: -len(found[1])):
-            if text_key.casefold() in map(str.casefold, names):
-                if repeated := [name for name in names if name and names.count(name) > 1]:
-                    raise WrongShape(f"two columns are named '{repeated[0]}'. Rename one.")
-                return number, separator, names
-            widest = widest or (names if len(names) > 1 else [])
-    columns = ", ".join(name[:30] for name in (widest or [head[0].strip()])[:20])
-    raise WrongShape(f"no column is named '{text_key}'. Set --text-key to one of: {columns}.")
+    """Return the header's line, separator and names.
+
+    It names the text's column, and fills more cells than any title above it. So a data row in which some
+    cell happens to read `text` is never taken for it.
+    """
+    tables = {
+        mark: [
+            [name.strip() for name in next(csv.reader([line], delimiter=mark, skipinitialspace=True), [])]
+            for line in head
+        ]
+        for mark in ",;\t|"
+    }
+    found: list[tuple[int, str, list[str]]] = []
+    for separator, table in tables.items():
+        widest = 0
+        for number, names in enumerate(table, 1):
+            filled = sum(map(bool, names))
+            if filled > widest and text_key.casefold() in map(str.casefold, names):
+                found.append((number, separator, names))
+            widest = max(widest, filled)
+    if not found:
+        lines = (max(cuts, key=len) for cuts in zip(*tables.values(), strict=True))
+        names = next((names for names in lines if sum(map(bool, names)) > 1), [head[0].strip()])
+        columns = ", ".join(name[:30] for name in names[:20])
+        raise WrongShape(f"no column is named '{text_key}'. Set --text-key to one of: {columns}.")
+    number, separator, names = min(found, key=lambda header: (header[0], -len(header[2])))
+    if sum(map(bool, names)) == 1:  # perhaps a title, padded to the width of the table
+        below = (header for header in found if header[0] > number and header[1] == separator)
+        number, separator, names = next(
+            (each for each in below if len(each[2]) == len(names)), (number, separator, names)
+        )
+    if repeated := [name for name in names if name and names.count(name) > 1]:
+        raise WrongShape(f"two columns are named '{repeated[0]}'. Rename one.")
+    return number, separator, names
 
 
 def table_rows(batches: Iterable[pyarrow.RecordBatch], before: int = 0) -> Iterator[Row]:
     number = before
     for batch in batches:
         for start in range(0, batch.num_rows, 256):
-            for fields in _without_nanoseconds(batch.slice(start, 256)).to_pylist():
+            part = batch.slice(start, 256)
+            for values in zip(*map(_python_values, part.columns), strict=True):
                 number += 1
-                yield number, fields
+                yield number, dict(zip(part.schema.names, values, strict=True))
 
 
-def _without_nanoseconds(batch: pyarrow.RecordBatch) -> pyarrow.RecordBatch:
-    """Turn into text the timestamps that Python's datetime cannot hold."""
-    for index, field in enumerate(batch.schema):
-        if pyarrow.types.is_timestamp(field.type) and field.type.unit == "ns":
-            batch = batch.set_column(index, field.name, batch[index].cast(pyarrow.string()))
-    return batch
+def _python_values(column: pyarrow.Array) -> list[Any]:
+    """Times that Python's datetime cannot hold, too fine or too far, become text."""
+    if not (pyarrow.types.is_timestamp(column.type) and column.type.unit == "ns"):
+        with suppress(OverflowError):
+            return list(column.to_pylist())
+    return list(column.cast(pyarrow.string()).to_pylist())

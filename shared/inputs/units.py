@@ -106,7 +106,7 @@ def _select(parts: list[Part], found: Input, options: InputOptions) -> list[Part
             selected.append(part if stop - start == count else replace(part, select=(start, stop)))
         before += count
     if not selected:
-        raise UserError(f"{found.spec} selects none of its {sum(counts):,} records.")
+        raise UserError(f"The portion of {found.spec} has none of its {sum(counts):,} records.")
     return selected
 
 
@@ -180,7 +180,7 @@ def _parse(part: Part, raw: BinaryIO, options: InputOptions) -> Iterator[rows.Ro
     else:
         with unpacked(raw, source.compression) as stream:
             if source.format == "arrow":
-                yield from rows.table_rows(_arrow_batches(stream))
+                yield from rows.table_rows(_arrow_batches(stream, source.compression is not None))
             elif source.format == "csv":
                 yield from rows.csv_rows(rows.decoded(stream, options.encoding), options.text_key)
             else:
@@ -196,9 +196,11 @@ def _json_layout(raw: BinaryIO, source: Source, encoding: str) -> str:
     return rows.json_layout(head, source.format == "jsonl")
 
 
-def _arrow_batches(stream: Any) -> Iterator[pyarrow.RecordBatch]:
+def _arrow_batches(stream: Any, compressed: bool) -> Iterator[pyarrow.RecordBatch]:
     buffered = io.BufferedReader(Window(stream))
     if buffered.peek(6).startswith(b"ARROW1"):
+        if compressed:
+            raise rows.WrongShape("an Arrow file of this kind is read from its end. Unpack it first.")
         file = pyarrow.ipc.open_file(stream)
         yield from map(file.get_batch, range(file.num_record_batches))
     else:

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.files import digest
 from llm_foundry.shared.manifest import STATE, Manifest, check_sizes, find_manifest, sizes_on_disk, unfinished
 from llm_foundry.shared.portion import Portion, split_portion
 from llm_foundry.shared.tokens.shards import DOCUMENT_END, Shard, mapped, unmap_all
@@ -33,6 +34,11 @@ class Store:
     folder: Path
     fingerprint: str
     shards: list[Shard]
+
+    @property
+    def layout(self) -> str:
+        """A store that was appended to can share its fingerprint with one whose shards are cut elsewhere."""
+        return digest([shard.documents for shard in self.shards])
 
 
 @dataclass(frozen=True)
@@ -72,7 +78,8 @@ class TokenDataset:
         return len(self._rows)
 
     def identity(self) -> dict[str, Any]:
-        return {"fingerprint": self.manifest["fingerprint"]} | self.portion.identity()
+        layout = {"layout": self.stores[0].layout} if self.manifest["kind"] == "tokens" and self.stores else {}
+        return {"fingerprint": self.manifest["fingerprint"]} | layout | self.portion.identity()
 
     def documents(self) -> Iterator[Pieces]:
         """Stream the documents of a store or a split, in blocks."""
@@ -173,9 +180,19 @@ def _referenced_store(index: Path, reference: dict[str, Any]) -> Store:
         )
     manifest = _read_manifest(folder)
     # --append only adds shards, so an index of the store as it was stays valid.
-    if reference["fingerprint"] not in (manifest["fingerprint"], *manifest.get("extends", ())):
-        raise UserError(f"{folder} has changed since {index} was made from it. Make {index} again.")
-    return _store(folder, manifest, reference["fingerprint"], reference["shards"])
+    if reference["fingerprint"] in (manifest["fingerprint"], *manifest.get("extends", ())):
+        store = _store(folder, manifest, reference["fingerprint"], reference["shards"])
+        if store.layout == reference["layout"]:
+            return store
+    raise UserError(f"{folder} has changed since {index} was made from it. Make {index} again.")
+
+
+def _overlap(one: TokenDataset, other: TokenDataset) -> bool:
+    if one.manifest["fingerprint"] == other.manifest["fingerprint"]:
+        return one.portion.overlaps(other.portion)
+    if one.manifest.get("split") and one.manifest["split"] == other.manifest.get("split"):
+        return False  # the two halves of one split
+    return bool({store.folder for store in one.stores} & {store.folder for store in other.stores})
 
 
 class Pool:
@@ -186,8 +203,9 @@ class Pool:
         for number, dataset in enumerate(self.datasets):
             if dataset.packed:
                 raise UserError(f"{dataset.folder} is already packed. Give the tokens that it was made from.")
-            if dataset.identity() in [other.identity() for other in self.datasets[:number]]:
-                raise UserError(f"{dataset.folder} is given twice, which would double its documents.")
+            for other in self.datasets[:number]:
+                if _overlap(dataset, other):
+                    raise UserError(f"Documents of {other.folder} are given twice: {dataset.folder} has them too.")
         self.stores = [store for dataset in self.datasets for store in dataset.stores]
 
     def __len__(self) -> int:
@@ -214,7 +232,10 @@ class Pool:
                 "path": os.path.relpath(store.folder, index.resolve()),
                 "fingerprint": store.fingerprint,
                 "shards": len(store.shards),
+                "layout": store.layout,
             }
             for store in self.stores
         ]
-        return {"tokenizer": self.datasets[0].manifest["tokenizer"], "stores": references}
+        lengths = [dataset.seq_len or 0 for dataset in self.datasets]
+        seq_len = max(lengths) if all(lengths) else None
+        return {"tokenizer": self.datasets[0].manifest["tokenizer"], "stores": references, "seq_len": seq_len}

@@ -48,8 +48,9 @@ def encode(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, option
         "max_length": options.max_length,
         "stride": options.stride,
     }
-    plan = plan_records("data/tokenization/encode.py", settings, reading, out)
-    map_records(plan, encoder, out, tasks, kind="tokens", tokenizer=described, token_bytes=encoder.token_bytes)
+    plan = plan_records("data/tokenization/encode.py", settings, reading, out, [options.tokenizer])
+    entries = {"tokenizer": described, "token_bytes": encoder.token_bytes, "seq_len": options.max_length}
+    map_records(plan, encoder, out, tasks, kind="tokens", **entries)
 
 
 def _markers(tokenizer: Any, options: EncodingOptions) -> tuple[list[int], list[int]]:

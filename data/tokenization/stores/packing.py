@@ -45,6 +45,6 @@ def pack(inputs: Sequence[str], out: OutputOptions, seq_len: int, strategy: str)
         fill = counts["tokens"] / (counts["rows"] * seq_len)
         log.info(f"Rows of {seq_len:,} tokens are {fill:.2%} full.")
         entries = {"kind": "packed", "counts": counts | {"rejected": {}}, "seq_len": seq_len, "fill": fill}
-        return entries | pool.index_entries(folder.root)
+        return pool.index_entries(folder.root) | entries
 
     run_stage(job, out, work)

@@ -53,6 +53,7 @@ def split(inputs: Sequence[str], out: OutputOptions, validation: float, seed: in
                 "fingerprint": digest([job.fingerprint, half]),
                 "script": job.script,
                 "kind": "documents",
+                "split": job.fingerprint,
                 "counts": {"documents": documents[half], "tokens": tokens[half]},
                 "files": {PIECES_FILE: documents[half] * PIECE.itemsize},
             }
