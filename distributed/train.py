@@ -2,6 +2,8 @@
 
     python distributed/train.py --config distributed/configs/tiny.toml --tokenizer tok \\
         --datasets packed/train --validation packed/validation --checkpoint checkpoints --output model
+
+For several ranks, start it with torchrun or srun instead of python.
 """
 
 import runpy
@@ -15,7 +17,7 @@ from llm_foundry.shared.cli import Parser, script
 
 
 def build_parser() -> Parser:
-    parser = Parser(__file__, __doc__, sections=["model", "training", "parallel", "data"])
+    parser = Parser(__file__, __doc__, sections=["model", "training", "parallel", "data", "tracking"])
     add = parser.add_argument
     add("--set", nargs="+", action="extend", metavar="SECTION.KEY=VALUE", help="override keys of --config")
     add("--tokenizer", help="the one that encoded the data; it is saved with the model")
@@ -24,6 +26,12 @@ def build_parser() -> Parser:
     add("--checkpoint", type=flags.local_path, required=True, metavar="DIR", help="folder for checkpoints")
     add("--seed", type=flags.at_least(0), metavar="N", help="replaces training.seed")
     add("--resume", action="store_true", help="continue from the newest checkpoint, as happens anyway")
+    add("--branch-from", type=flags.local_path, metavar="CHECKPOINT", help="start a new run from another run's step")
+    add("--dummy-data", type=flags.at_least(2), metavar="SEQ_LEN", help="a sanity run on random rows of this length")
+    add("--is-phi3", action="store_true", help="a [model] without model_type is Phi-3 instead of RoBERTa")
+    add("--masking-prob", type=flags.share, metavar="SHARE", help="replaces training.masking_prob, which is 0.15")
+    add("--wandb-project", metavar="NAME", help="report to this project on Weights & Biases")
+    add("--wandb-entity", metavar="NAME", help="the user or team that owns it")
     add("--download-only", action="store_true", help="fetch what this command needs offline, then stop")
     flags.add_output_flags(parser, "folder for metrics.jsonl and the finished model")
     return parser
@@ -36,7 +44,9 @@ def main(argv: list[str] | None = None) -> None:
     from llm_foundry.distributed.training.stopping import StopRequest
 
     config = resolve_config(args)
-    with StopRequest() as stop:  # before torch is imported, which can take a minute on a cluster
+    with StopRequest(
+        config.training.max_minutes
+    ) as stop:  # before torch is imported, which can take a minute on a cluster
         from llm_foundry.distributed.training.run import train
 
         train(config, flags.options(flags.OutputOptions, args), stop)

@@ -84,6 +84,8 @@ FORMS = {
     "a.csv": table().encode(),
     "excel.csv": table(";", (" ID ", "Text", "tag"), "sep=;\r\n").encode("utf-8-sig"),
     "title.csv": (table(before="My texts, 2024,\r\n,,\r\n") + ",,\r\n\r\n").encode(),
+    "title-named-text.csv": table(before="Text,,\r\n").encode(),
+    "joined.csv": table().replace("\r\nb,", "\r\nid,text,tag\r\nb,").encode(),
     "unicode.tsv": table("\t").encode("utf-16"),
     "a.csv.gz": gzip.compress(table().encode()),
 }
@@ -257,7 +259,9 @@ def test_too_many_malformed_lines_fail_the_run(tmp_path):
         return write(tmp_path / "a.jsonl", jsonl([{"text": "a"}] * (100 - count)) + b"bad\n" * count)
 
     assert len(read(with_bad(5))) == 95
-    with pytest.raises(UserError, match=r"6 of 100 records are malformed, first in line 95.*--max-malformed"):
+    with pytest.raises(
+        UserError, match=r"6 of 100 records are malformed, first in .*a.jsonl, line 95.*--max-malformed"
+    ):
         read(with_bad(6))
     with pytest.raises(UserError, match="1 of 100"):
         read(with_bad(1), max_malformed=0)
@@ -269,6 +273,38 @@ def test_a_record_past_the_limit_is_refused(tmp_path, monkeypatch, name):
     start = b"[" if name == "a.json.gz" else b""
     with pytest.raises(UserError, match="longer than the limit"):
         read(write(tmp_path / name, gzip.compress(start + b'{"text": "' + b"a" * (1 << 23))))
+
+
+def test_tables_that_would_be_misread_are_read_right_or_refused(tmp_path):
+    assert read(write(tmp_path / "a.csv", b'id, text\n1, "a, b"\n')) == [("1", "a, b", {})]
+    with pytest.raises(UserError, match="one of: id, content, type"):
+        read(write(tmp_path / "a.csv", b"id,content,type\n1," + b"a" * 200_000 + b",text\n2,b,text\n"))
+    with pytest.raises(UserError, match="quote in line 2 joins rows"):
+        read(write(tmp_path / "a.tsv", b'id\ttext\n1\t"He began\n2\tand ended"\n'))
+
+
+def test_a_time_past_the_year_9999_stays(tmp_path):
+    columns = {"text": ["a"], "at": pyarrow.array([5 * 10**14], pyarrow.timestamp("ms"))}
+    pyarrow.parquet.write_table(pyarrow.table(columns), tmp_path / "a.parquet")
+    assert read(tmp_path / "a.parquet")[0][2]["at"].startswith("17814-")
+
+
+def test_a_legacy_name_or_one_legacy_text_among_many_does_not_stop_a_stage(tmp_path):
+    for number, row in enumerate(documents(30)):
+        write(tmp_path / f"in/cora\udce7\udce3o-{number}.txt", row["text"].encode())
+    write(tmp_path / "in/z.txt", b"caf\xe9")
+    run(QUALITY, input=tmp_path / "in", output=tmp_path / "out", language="en")
+    assert manifest(tmp_path / "out")["counts"] == {"read": 31, "written": 30, "rejected": {"malformed": 1}}
+
+
+def test_flags_that_would_have_no_effect_are_not_passed_over(tmp_path):
+    flags = {"input": write(tmp_path / "test.jsonl", documents(1)), "output": tmp_path / "out", "language": "en"}
+    assert "--split is for" in refused(QUALITY, **flags, split="train")
+    assert "--subset is for" in refused(QUALITY, **flags, subset="pt")
+    other = write(tmp_path / "b.jsonl", documents(2, "b"))
+    printed = run(QUALITY, **flags | {"input": [flags["input"], "--input", other]}, id_key="uid")
+    assert "without a field 'uid'" in printed
+    assert manifest(tmp_path / "out")["counts"]["read"] == 3
 
 
 def test_nothing_to_read_is_never_a_success(tmp_path):
@@ -286,8 +322,7 @@ def test_nothing_to_read_is_never_a_success(tmp_path):
     assert "unknown format" in message(write(tmp_path / "a.pdf", b"%PDF"))
     assert "no field 'content' (set --text-key to one of: id, text)" in message(good, text_key="content")
     assert "one of: id, body" in message(write(tmp_path / "a.csv", b"id;body\n1;a\n"))
-    assert not (tmp_path / "out/manifest.json").exists()
-    run(QUALITY, input=good, output=tmp_path / "out", language="en")  # those failures left nothing in the way
+    assert not (tmp_path / "out").exists()
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from llm_foundry.distributed.modeling.flops import flops_per_token, peak_flops
 from llm_foundry.distributed.modeling.fused_loss import LogitTransform, fused_cross_entropy
 from llm_foundry.distributed.modeling.objective import Objective
 from llm_foundry.distributed.modeling.weights import allocate, fill, initial_tensors
+from llm_foundry.distributed.parallel.world import World
 from llm_foundry.shared.errors import UserError
 
 from helpers import main
@@ -74,7 +75,7 @@ def two_documents():
 def test_packed_loss_and_gradients_equal_those_of_each_document_alone(name, two_documents):
     """Pitfall 21."""
     objective = build(MODELS[name])
-    verify(objective, CPU, 16)
+    verify(objective, World(CPU), 16)
     assert (objective.fused, objective.packed) == (True, name not in UNPACKED)
     model = objective.eval().model
     alone = sum(
@@ -126,14 +127,14 @@ def test_a_transform_that_the_fused_loss_does_not_know_is_noticed(two_documents)
         output.logits = 30 * torch.tanh(output.logits / 30)  # invisible at a new model's scale
 
     objective.model.register_forward_hook(cap)
-    verify(objective, CPU, 16)
+    verify(objective, World(CPU), 16)
     assert not objective.fused
     assert objective(packed(*two_documents)) == objective.plain_loss(packed(*two_documents))
 
 
 def test_a_model_that_sees_the_future_is_refused():
     with pytest.raises(UserError, match="sees later tokens"):
-        verify(build(SMALL | {"model_type": "bert", "intermediate_size": 48}), CPU, 16)
+        verify(build({"model_type": "xlnet", "d_model": 32, "n_layer": 1, "n_head": 4, "d_head": 8}), World(CPU), 16)
 
 
 @pytest.mark.parametrize("transform", [LogitTransform(), LogitTransform(0.5), LogitTransform(2.0, 3.0)])

@@ -1,6 +1,5 @@
-"""The whole path, and the benchmark that measures it."""
+"""The whole path."""
 
-import json
 import os
 import re
 import subprocess
@@ -8,7 +7,7 @@ import sys
 
 import pytest
 
-from helpers import CORPUS, QUALITY, ROOT, command, documents, main, needs_corpus, records, refused, run, write
+from helpers import CORPUS, QUALITY, ROOT, documents, main, needs_corpus, records, refused, run, write
 
 
 def quickstart(*words, cwd):
@@ -62,12 +61,6 @@ MACHADO = [
 def test_the_model_clearly_beats_a_unigram_model(tmp_path, words):
     model, unigram = losses(quickstart(*words, cwd=tmp_path))
     assert model < unigram - 1
-
-
-def test_the_trainer_benchmark_runs_and_ours_needs_less_memory():
-    words = command("tools/benchmarks/trainer", steps=1, turns=1)
-    report = json.loads(subprocess.run(words, capture_output=True, check=True).stdout)
-    assert report["memory_ratio"] <= 0.7
 
 
 if __name__ == "__main__":

@@ -1,15 +1,11 @@
 """URLs, Hub data sets and FineWeb-2's thresholds, against servers on loopback."""
 
-import hashlib
 import json
 import os
 import re
 import subprocess
-import threading
-from contextlib import contextmanager
 from dataclasses import asdict
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qs, unquote, urlsplit
+from urllib.parse import parse_qs
 
 import fsspec
 import yaml
@@ -17,38 +13,7 @@ import yaml
 from llm_foundry.data.filters.fineweb import thresholds
 
 from helpers import ENCODE, QUALITY, command, documents, ids, jsonl, main, manifest, records, refused, run, write
-
-
-@contextmanager
-def serving(answer):
-    """Serve `answer(path, form)`: bytes, JSON data, or None for a 404."""
-
-    class Handler(BaseHTTPRequestHandler):
-        def do_GET(self):
-            form = parse_qs(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode())
-            body = answer(unquote(urlsplit(self.path).path), form)
-            status = 404 if body is None else 200
-            body = body if isinstance(body, bytes) else json.dumps(body).encode()
-            headers = {"ETag": hashlib.sha1(body).hexdigest(), "X-Repo-Commit": "c" * 40}
-            if status == 404:
-                headers["X-Error-Code"] = "EntryNotFound"
-            elif span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):
-                status, body = 206, body[int(span[1]) : int(span[2] or len(body)) + 1]
-            self.send_response(status)
-            for name, value in (headers | {"Content-Length": len(body)}).items():
-                self.send_header(name, value)
-            self.end_headers()
-            self.wfile.write(b"" if self.command == "HEAD" else body)
-
-        do_HEAD = do_POST = do_GET
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        yield f"http://127.0.0.1:{server.server_port}"
-        server.shutdown()
+from loopback import serving
 
 
 def test_an_fsspec_url_has_the_identity_of_its_local_copy(tmp_path):
@@ -58,6 +23,14 @@ def test_an_fsspec_url_has_the_identity_of_its_local_copy(tmp_path):
         run(QUALITY, input=source, output=tmp_path / name, language="en")
         assert manifest(tmp_path / name)["fingerprint"] == manifest(tmp_path / "local")["fingerprint"]
         assert ids(records(tmp_path / name)) == ids(documents(3))
+
+
+def test_the_query_of_a_signed_url_reaches_no_file(tmp_path):
+    content = jsonl([{"text": row["text"]} for row in documents(2)])
+    with serving(lambda path, _: content if path == "/texts.jsonl" else None) as url:
+        run(QUALITY, input=f"{url}/texts.jsonl?signature=dummy/secret", output=tmp_path / "out", language="en")
+    assert ids(records(tmp_path / "out")) == ["texts.jsonl/00000/0", "texts.jsonl/00000/1"]
+    assert not any(b"dummy" in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
 
 
 README = b"""---
@@ -74,7 +47,7 @@ FILES = {"README.md": README} | {
 }
 
 
-def hub(path, form):
+def hub(path, sent):
     entries = [{"type": "file", "path": name, "size": len(body), "oid": "a" * 40} for name, body in FILES.items()]
     entries += [{"type": "directory", "path": name, "oid": "b" * 40} for name in ("pt", "de")]
     if match := re.fullmatch(r"/datasets/org/set/resolve/\w+/(.+)", path):
@@ -82,7 +55,7 @@ def hub(path, form):
     if re.fullmatch(r"/api/datasets/org/set(/revision/\w+)?", path):
         return {"id": "org/set", "sha": "c" * 40, "siblings": [{"rfilename": name} for name in FILES]}
     if "/paths-info/" in path:
-        return [entry for entry in entries if entry["path"] in form["paths"]]
+        return [entry for entry in entries if entry["path"] in parse_qs(sent.decode())["paths"]]
     if match := re.fullmatch(r"/api/datasets/org/set/tree/\w+/?(.*)", path):
         return [entry for entry in entries if os.path.dirname(entry["path"]) == match[1]] or None
     return None

@@ -11,6 +11,7 @@ from llm_foundry.shared.files import exclusive
 from llm_foundry.shared.folder import Folder
 
 from helpers import (
+    BPE,
     MINHASH,
     QUALITY,
     call,
@@ -212,6 +213,35 @@ def test_append_processes_only_new_files_and_survives_a_failure(raw, tmp_path, m
     assert "text_key" in quality(raw, out, refused, append=True, text_key="id")
     write(raw / "a.jsonl", documents(1, "edited"))
     assert "a.jsonl differs" in quality(raw, out, refused, append=True)
+
+
+def test_a_wrong_append_can_be_dropped_or_replaced(raw, tmp_path):
+    out = tmp_path / "out"
+    quality(raw, out)
+    before = results(out)
+    wrong = [write(tmp_path / "1.jsonl", documents(1, "wrong")), write(tmp_path / "2.jsonl", [{"body": "a"}])]
+    quality(wrong, out, refused, append=True)
+    assert "Dropped an unfinished addition" in quality(raw, out)
+    assert results(out) == before
+    quality(wrong, out, refused, append=True)
+    quality(write(tmp_path / "3.jsonl", documents(1, "right")), out, append=True)
+    assert ids(records(out))[9:] == ["right-0"]
+
+
+def test_stages_inside_a_raw_folder_neither_hide_nor_double_its_records(raw, tmp_path):
+    write(raw / "web/d.jsonl", documents(1, "d"))
+    quality(raw, raw / "web")
+    assert manifest(raw / "web")["counts"]["read"] == 13
+    quality(raw / "web", raw / "next")
+    assert "already finished" in quality(raw, raw / "web")
+
+
+def test_a_refused_run_leaves_a_users_folder_as_it_was(raw, tmp_path):
+    write(tmp_path / "mine/tokenizer.json", b"mine")
+    before = snapshot(tmp_path)
+    assert "in the way" in refused(BPE, input=raw, output=tmp_path / "mine", vocab_size=300)
+    quality(raw / "a.jsonl", raw, refused, text_key="body")
+    assert snapshot(tmp_path) == before
 
 
 def test_four_workers_over_two_folders_with_the_same_names_emit_every_id_once(tmp_path):

@@ -235,6 +235,37 @@ def test_indexes_move_with_their_store_and_notice_when_it_changes(prepared, tmp_
     assert "Move the two together" in refused(EXPORT, input=root / "train", output=tmp_path / "x.jsonl")
 
 
+def test_no_stage_overwrites_what_it_reads(prepared, tmp_path):
+    root = shutil.copytree(prepared, tmp_path / "copy")
+    before = snapshot(root)
+    assert "would change" in refused(PACK, input=root / "split/train", output=root / "split", seq_len=8, overwrite=True)
+    assert "half of a split" in refused(
+        PACK, input=root / "tokens", output=root / "split/train", seq_len=8, overwrite=True
+    )
+    assert "would change" in refused(
+        ENCODE, input=root / "raw", tokenizer=root / "tok", output=root / "tok", overwrite=True
+    )
+    assert snapshot(root) == before
+
+
+def test_an_index_notices_the_same_documents_in_other_shards(prepared, tmp_path):
+    first = write(tmp_path / "texts/a.txt", b"one")
+    write(tmp_path / "texts/b.txt", b"two")
+    flags = {"output": tmp_path / "tokens", "tokenizer": prepared / "tok"}
+    run(ENCODE, input=first.parent, **flags)
+    run(PACK, input=flags["output"], output=tmp_path / "packed", seq_len=8)
+    run(ENCODE, input=first, **flags, overwrite=True)
+    run(ENCODE, input=first.parent, **flags, append=True)
+    assert "has changed since" in refused(EXPORT, input=tmp_path / "packed", output=tmp_path / "x.jsonl")
+    run(PACK, input=flags["output"], output=tmp_path / "packed", seq_len=8, overwrite=True)
+    assert sum(map(len, rows_of(tmp_path / "packed"))) == 2
+
+
+def test_a_misspelt_tokenizer_folder_is_not_looked_up_on_the_hub(prepared, tmp_path, monkeypatch):
+    monkeypatch.chdir(prepared)
+    assert "Did you mean 'tok'?" in refused(ENCODE, input="raw", output=tmp_path / "out", tokenizer="tokk")
+
+
 def test_the_wrong_kind_of_input_is_explained(prepared, tmp_path):
     def packing(source):
         return refused(PACK, input=source, output=tmp_path / "out", seq_len=8)
@@ -243,6 +274,9 @@ def test_the_wrong_kind_of_input_is_explained(prepared, tmp_path):
     assert "already packed" in packing(prepared / "train")
     assert "no token store" in packing(prepared / "raw")
     assert "given twice" in packing([prepared / "tokens"] * 2)
+    assert "given twice" in packing([f"{prepared}/tokens:0-60", f"{prepared}/tokens:40-100"])
+    assert "given twice" in packing([prepared / "tokens", prepared / "split/train"])
+    run(PACK, input=[prepared / "split/train", prepared / "split/validation"], output=tmp_path / "both", seq_len=8)
     assert "different tokenizers" in packing([prepared / "tokens", write_store(tmp_path / "other", [[[1]]], 9)])
     assert "no text records" in refused(BPE, input=prepared / "tokens", output=tmp_path / "out")
     for tokenizer, message in ((tmp_path / "absent", "no such folder"), (prepared / "raw", "holds no tokenizer")):

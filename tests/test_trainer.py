@@ -161,7 +161,8 @@ def test_kills_and_signals_end_in_the_unbroken_run_bit_for_bit(prepared, tmp_pat
         process.send_signal(number)
         printed = process.communicate()[0]
         if number != signal.SIGKILL:
-            assert process.returncode == 75, printed
+            assert process.returncode == 0, printed
+            assert not (tmp_path / "model/manifest.json").exists()
             assert f"stopped at step {saved(tmp_path)[-1]}" in printed
             assert metrics(tmp_path, "step")[-1] == saved(tmp_path)[-1]
     assert "Continuing from" in run(TRAIN, **flags, resume=True)
@@ -250,6 +251,7 @@ def test_unpacked_data_is_refused(prepared, tmp_path):
 
 def test_the_core_runs_without_the_other_libraries(prepared, tmp_path):
     absent = ["datatrove", "datasets", "accelerate", "orjson", "spacy", "scipy", "pandas", "xxhash", "psutil", "loguru"]
+    absent += ["wandb", "trackio", "codecarbon"]
     write(tmp_path / "sitecustomize.py", f"import sys\nsys.modules.update(dict.fromkeys({absent}))\n".encode())
     words = command(TRAIN, **run_flags(prepared, tmp_path, max_steps=2))
     result = subprocess.run(words, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": str(tmp_path)})

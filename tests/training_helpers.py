@@ -1,6 +1,11 @@
 """A tiny run, and what it leaves behind."""
 
 import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
 
 from safetensors.torch import load_file
 
@@ -60,3 +65,31 @@ def weight_bytes(folder):
 
 def saved(folder):
     return sorted(int(path.name[5:]) for path in (folder / "checkpoints").glob("step-*"))
+
+
+def meeting_place():
+    """The environment with which ranks meet on loopback."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "GLOO_SOCKET_IFNAME": "lo"}
+
+
+def torchrun(ranks, *words):
+    place = meeting_place()
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks]
+    launcher += ["--master-addr", place["MASTER_ADDR"], "--master-port", place["MASTER_PORT"]]
+    words = [str(word) for word in (*launcher, *words)]
+    return subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=os.environ | place)
+
+
+def on_ranks(ranks, folder, jobs):
+    """Run jobs in order on real ranks. Returns for each job every rank's exit code, output and notes."""
+    plan = write(folder / f"jobs-on-{ranks}.json", json.dumps(jobs, default=str).encode())
+    process = torchrun(ranks, Path(__file__).with_name("ranks.py"), plan)
+    try:
+        printed = process.communicate(timeout=700)[0]
+    finally:
+        process.terminate()
+    assert process.returncode == 0, printed[-6000:]
+    by_rank = [json.loads(plan.with_suffix(f".{rank}").read_text()) for rank in range(ranks)]
+    return {name: [outcomes[name] for outcomes in by_rank] for name in jobs}

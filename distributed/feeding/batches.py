@@ -4,19 +4,19 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
 
+from llm_foundry.distributed.feeding.masking import Masking
 from llm_foundry.distributed.parallel.world import World
 from llm_foundry.shared.tokens.dataset import NOT_TRAINED, TokenDataset, row_arrays
 
 T = TypeVar("T")
 
 
-@dataclass(frozen=True)
-class MicroBatch:
+class MicroBatch(NamedTuple):
     """Three tensors of (rows, length). `targets` holds what each position must predict."""
 
     input_ids: torch.Tensor
@@ -24,7 +24,7 @@ class MicroBatch:
     targets: torch.Tensor
 
     def to(self, device: torch.device) -> "MicroBatch":
-        return MicroBatch(*(tensor.to(device, non_blocking=True) for tensor in vars(self).values()))
+        return MicroBatch(*(tensor.to(device, non_blocking=True) for tensor in self))
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,10 @@ class Collator:
     datasets: Sequence[TokenDataset]
     micro_rows: int
     world: World
+    masking: Masking | None = None
+    ignored_ids: Sequence[int] = ()
 
-    def __call__(self, rows: Sequence[tuple[int, int]]) -> Batch:
+    def __call__(self, rows: Sequence[tuple[int, int]], step: int = 0) -> Batch:
         """Take this rank's share of (source, row) pairs.
 
         All ranks get the same shapes, since each pass is a collective. Where the rows do not divide, a row
@@ -59,10 +61,13 @@ class Collator:
         for slot, (source, index) in enumerate(rows[self.world.rank :: self.world.size]):
             row = row_arrays(self.datasets[source].row(index))
             size = len(row["input_ids"])
-            input_ids[slot, :size] = row["input_ids"]
             position_ids[slot] = np.concatenate([row["position_ids"], np.arange(length - size)])
-            targets[slot, : size - 1] = row["labels"][1:]
+            if self.masking:
+                input_ids[slot, :size], targets[slot, :size] = self.masking(row["input_ids"], step, source, index)
+            else:
+                input_ids[slot, :size], targets[slot, : size - 1] = row["input_ids"], row["labels"][1:]
             tokens += size
+        targets[np.isin(targets, self.ignored_ids)] = NOT_TRAINED
         tensors = [torch.from_numpy(array) for array in (input_ids, position_ids, targets)]
         if self.world.device.type == "cuda":
             tensors = [tensor.pin_memory() for tensor in tensors]
@@ -70,13 +75,13 @@ class Collator:
         return Batch([MicroBatch(*part) for part in parts], tokens, int((targets != NOT_TRAINED).sum()))
 
 
-def prepared_ahead(make: Callable[[int], T], steps: Iterable[int], depth: int = 2) -> Iterator[T]:
-    """Yield `make(step)` for each step, computed in a thread up to `depth` steps ahead."""
-    with ThreadPoolExecutor(1, "batches") as pool:
+def prepared_ahead(make: Callable[[int], T], steps: Iterable[int], threads: int = 1) -> Iterator[T]:
+    """Yield `make(step)` for each step, in order, computed ahead in threads."""
+    with ThreadPoolExecutor(max(threads, 1), "batches") as pool:
         waiting: deque[Future[T]] = deque()
         for step in steps:
             waiting.append(pool.submit(make, step))
-            if len(waiting) > depth:
+            if len(waiting) > threads + 1:
                 yield waiting.popleft().result()
         while waiting:
             yield waiting.popleft().result()

@@ -16,7 +16,7 @@ def open_rows(specs: list[str]) -> list[TokenDataset]:
     datasets = open_datasets(specs)
     for number, dataset in enumerate(datasets):
         if dataset.seq_len is None:
-            raise UserError(f"{dataset.folder} is not packed. Run pack.py on it first.")
+            raise UserError(f"{dataset.folder} is not packed. Run pack.py on it, or encode it with --max-length.")
         if dataset.identity() in [other.identity() for other in datasets[:number]]:
             raise UserError(f"{dataset.folder} is given twice. To repeat it, give it epochs in [[data.sources]].")
     return datasets

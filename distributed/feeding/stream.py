@@ -6,7 +6,7 @@ those before it.
 """
 
 import heapq
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 
 import numpy as np
@@ -28,16 +28,38 @@ class Stream:
     """Rows are drawn from the sources in this proportion."""
     used: list[int]
     """Rows that each source gave before this stream."""
-
-    def rows_before(self, step: int) -> list[int]:
-        """Return how many rows each source has given when `step` begins."""
-        drawn = self._drawn((step - self.first_step) * self.batch_rows)
-        return [before + count for before, count in zip(self.used, drawn, strict=True)]
+    skipped: list[list[int]] = field(default_factory=list)
+    """Sorted, separate [start, stop) ranges of batches that no step takes. Batches count from 0."""
 
     def batch(self, step: int) -> list[tuple[int, int]]:
         """Return a step's global batch, as (source, row) pairs."""
-        ranges = zip(self.rows_before(step), self.rows_before(step + 1), strict=True)
-        return [(source, row) for source, (start, stop) in enumerate(ranges) for row in self._rows(source, start, stop)]
+        number = self._batch_number(step)
+        ranges = enumerate(zip(self._given(number), self._given(number + 1), strict=True))
+        return [(source, row) for source, (start, stop) in ranges for row in self._rows(source, start, stop)]
+
+    def rows_before(self, step: int) -> list[int]:
+        """Return how many rows each source has given, or passed over, when `step` begins."""
+        return self._given(self._batch_number(step))
+
+    def skipping(self, steps: range) -> "Stream":
+        """Return this stream without the batches that `steps` now take."""
+        merged: list[list[int]] = []
+        for start, stop in sorted([*self.skipped, [self._batch_number(steps[0]), self._batch_number(steps[-1]) + 1]]):
+            if merged and start <= merged[-1][1]:
+                merged[-1][1] = max(merged[-1][1], stop)
+            else:
+                merged.append([start, stop])
+        return replace(self, skipped=merged)
+
+    def _batch_number(self, step: int) -> int:
+        number = step - self.first_step
+        for start, stop in self.skipped:
+            number += stop - start if number >= start else 0
+        return number
+
+    def _given(self, batches: int) -> list[int]:
+        drawn = self._drawn(batches * self.batch_rows)
+        return [before + count for before, count in zip(self.used, drawn, strict=True)]
 
     def _drawn(self, total: int) -> list[int]:
         """Share out `total` rows. Source i's row k is due at time (k + 1/2) / rate i, and the earliest go."""

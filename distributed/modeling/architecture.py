@@ -7,10 +7,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_MASKED_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForMaskedLM,
+)
 
 from llm_foundry.shared.config import check_keys, read_config
-from llm_foundry.shared.errors import UserError, suggest
+from llm_foundry.shared.errors import UserError, first_line, suggest
 from llm_foundry.shared.tokenizer_files import check_pretrained
 
 _OWN_KEYS = ("model_type", "name_or_path", "config_file")
@@ -22,8 +29,7 @@ def model_config(section: dict[str, Any], vocab_size: int, tokenizer: Any | None
     values = {key: value for key, value in section.items() if key not in _OWN_KEYS}
     base = _base_values(section)
     if not (model_type := section.get("model_type") or base.get("model_type")):
-        check_keys({key: 0 for key in values if suggest(key, _OWN_KEYS).startswith("Did")}, _OWN_KEYS, "[model]")
-        raise UserError('[model] needs model_type (such as "llama"), config_file or name_or_path.')
+        raise UserError('[model] needs model_type, such as "llama": its config_file has none.')
     if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
         raise UserError(
             f"[model]: unknown model_type '{model_type}'. {suggest(str(model_type), CONFIG_MAPPING)}".strip()
@@ -54,13 +60,15 @@ def model_config(section: dict[str, Any], vocab_size: int, tokenizer: Any | None
 def _base_values(section: dict[str, Any]) -> dict[str, Any]:
     if "config_file" in section:
         return read_config(Path(str(section["config_file"])))
-    if not (name := section.get("name_or_path")):
-        return {}
-    check_pretrained(str(name), "model.name_or_path")
+    return dict(pretrained_config(str(name)).to_dict()) if (name := section.get("name_or_path")) else {}
+
+
+def pretrained_config(name: str) -> Any:
+    check_pretrained(name, "The model")
     try:
-        return dict(AutoConfig.from_pretrained(name, trust_remote_code=False).to_dict())
+        return AutoConfig.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
-        raise UserError(f"model.name_or_path {name} cannot be loaded: {str(error).splitlines()[0]}") from None
+        raise UserError(f"The model {name} cannot be loaded: {first_line(error)}.") from None
 
 
 def _merged(kind: Any, base: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
@@ -88,21 +96,31 @@ def _from_tokenizer(tokenizer: Any | None, vocab_size: int) -> dict[str, Any]:
     return {"vocab_size": vocab_size, "bos_token_id": bos, "eos_token_id": eos, "pad_token_id": pad}
 
 
+def is_masked(config: Any) -> bool:
+    """Tell an encoder, which learns to fill in masked tokens, from a model that predicts the next one."""
+    return type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+
+
 def check_row_length(config: Any, seq_len: int) -> None:
-    if (positions := getattr(config.get_text_config(), "max_position_embeddings", None)) and 0 < positions < seq_len:
+    positions, why = getattr(config.get_text_config(), "max_position_embeddings", None) or 0, ""
+    for name, module in empty_model(config).named_modules():
+        if name.endswith("position_embeddings") and (pad := getattr(module, "padding_idx", None)) is not None:
+            positions, why = positions - pad - 1, f" (they start after the pad id, {pad})"  # RoBERTa's family
+    if 0 < positions < seq_len:
         raise UserError(
-            f"The rows have {seq_len:,} tokens, but the model has positions for {positions:,}. "
+            f"The rows have {seq_len:,} tokens, but the model has positions for {positions:,}{why}. "
             "Raise model.max_position_embeddings, or make shorter rows."
         )
 
 
 def empty_model(config: Any, device: str = "meta") -> Any:
     """Build the model, by default on the meta device, where it takes no memory."""
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise UserError(f"[model]: transformers has no causal language model of type {config.model_type}.")
+    kind = AutoModelForMaskedLM if is_masked(config) else AutoModelForCausalLM
+    if not is_masked(config) and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        raise UserError(f"[model]: transformers has no language model of type {config.model_type}.")
     try:
         with torch.device(device):
-            return AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=torch.float32)
+            return kind.from_config(copy.deepcopy(config), dtype=torch.float32)
     except (ValueError, TypeError, AssertionError, KeyError, RuntimeError) as error:
         raise UserError(f"[model] does not describe a model that can be built: {error}") from None
 

@@ -1,62 +1,71 @@
 """Checks at start-up that the fast path computes what this model's own code would."""
 
-from dataclasses import replace
-
 import torch
 from torch import Tensor, nn
 
 from llm_foundry.distributed.feeding.batches import MicroBatch
 from llm_foundry.distributed.modeling.fused_loss import LogitTransform
 from llm_foundry.distributed.modeling.objective import Objective
+from llm_foundry.distributed.parallel.layout import evaluating
+from llm_foundry.distributed.parallel.world import World
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.logs import log
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention"}
 
 
-@torch.no_grad()
-def verify(objective: Objective, device: torch.device, seq_len: int) -> None:
+def verify(objective: Objective, world: World, seq_len: int) -> None:
     """Refuse a model that sees the future, and move one that needs it to a slower, exact path."""
     config = objective.model.config.get_text_config()
-    half = max(1, min(8, seq_len // 2))
-    ids = torch.randint(config.vocab_size, (2, 1, 2 * half), generator=torch.Generator().manual_seed(0)).to(device)
-    one = MicroBatch(ids[0], torch.arange(2 * half, device=device)[None], ids[1])
+    length = 2 * max(1, min(8, seq_len // 2))
+    ids = torch.randint(config.vocab_size, (2, 1, length), generator=torch.Generator().manual_seed(0))
+    probe = MicroBatch(ids[0], torch.arange(length)[None], ids[1]).to(world.device)
     tolerance = 2e-2 if objective.bf16 else 1e-4
-
-    def logits(batch: MicroBatch, packed: bool) -> Tensor:
-        objective.packed = packed
-        return objective(batch, objective.logits).float()  # type: ignore[no-any-return]
-
-    def differ(first: Tensor, second: Tensor) -> bool:
-        return bool((first - second).norm() > tolerance * first.norm())
-
-    objective.eval()
-    try:
-        alone = logits(one, packed=False)[:, :half]
-    except (RuntimeError, ValueError, IndexError, TypeError) as error:
-        if isinstance(error, torch.OutOfMemoryError):
-            raise
-        raise UserError(f"[model] describes a model that cannot run: {error}") from None
-    start, other = ids[0, :, :half], ids[1, :, :half]
-    if differ(alone, logits(replace(one, input_ids=torch.cat([start, other], 1)), packed=False)[:, :half]):
-        raise UserError(
-            f"[model]: this {config.model_type} model sees later tokens, so it cannot learn to predict them. "
-            "An encoder needs is_decoder = true."
-        )
-    # Packed behind another document, a document must give the logits that it gives alone.
-    behind = MicroBatch(torch.cat([other, start], 1), one.position_ids % half, one.targets)
-    if _has_state(objective) or differ(alone, logits(behind, packed=True)[:, half:]):
+    with evaluating(objective):
         objective.packed = False
-        log.warning(f"{config.model_type} does not keep packed documents apart, so each gets a slower pass of its own.")
-    # Some configs name a scale that their model applies before the output layer.
-    for transform in (objective.transform, LogitTransform()):
-        objective.transform = transform
-        if _fused_loss_agrees(objective, one, tolerance):
-            break
-    else:
-        objective.fused = False
-        log.warning(f"The fused loss is not that of {config.model_type}, so all logits are computed, in more memory.")
-    objective.train()
+        try:
+            logits = objective(probe, objective.logits).float()
+        except (RuntimeError, ValueError, IndexError, TypeError) as error:
+            if isinstance(error, torch.OutOfMemoryError | torch.distributed.DistError):
+                raise
+            raise UserError(f"[model] describes a model that cannot run: {error}") from None
+        objective.packed = objective.masked or _keeps_documents_apart(objective, world, probe, logits, tolerance)
+        if not objective.packed:
+            log.warning(
+                f"{config.model_type} does not keep packed documents apart, so each gets a slower pass of its own."
+            )
+        # Some configs name a scale that their model applies before the output layer.
+        for transform in (objective.transform, LogitTransform()):
+            objective.transform = transform
+            if not world.any(not _fused_loss_agrees(objective, probe, tolerance)):
+                break
+        else:
+            objective.fused = False
+            log.warning(
+                f"The fused loss is not that of {config.model_type}, so all logits are computed, in more memory."
+            )
+    if getattr(config, "router_aux_loss_coef", 0):
+        log.warning("The experts are trained without a balance loss: router_aux_loss_coef has no effect.")
+
+
+def _keeps_documents_apart(
+    objective: Objective, world: World, probe: MicroBatch, logits: Tensor, tolerance: float
+) -> bool:
+    """The probe's first half must give the same logits whatever follows it, and packed behind another document."""
+    half = probe.input_ids.shape[1] // 2
+    start, other = probe.input_ids[:, :half], probe.targets[:, :half]
+
+    def differs(batch: MicroBatch, where: slice) -> bool:
+        expected, found = logits[:, :half], objective(batch, objective.logits)[:, where]
+        return world.any(bool((found - expected).norm() > tolerance * expected.norm()))
+
+    if differs(probe._replace(input_ids=torch.cat([start, other], 1)), slice(half)):
+        raise UserError(
+            f"[model]: {objective.model.config.model_type} sees later tokens, so it cannot learn to predict them."
+        )
+    objective.packed = True
+    behind = MicroBatch(torch.cat([other, start], 1), probe.position_ids % half, probe.targets)
+    return not (_has_state(objective) or differs(behind, slice(half, None)))
 
 
 def _has_state(objective: Objective) -> bool:
@@ -69,7 +78,7 @@ def _has_state(objective: Objective) -> bool:
 
 def _fused_loss_agrees(objective: Objective, batch: MicroBatch, tolerance: float) -> bool:
     head = objective.model.get_output_embeddings()
-    if type(head) is not nn.Linear:
+    if not isinstance(head, nn.Linear):
         return False
     called = []
 

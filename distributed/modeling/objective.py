@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from llm_foundry.distributed.feeding.batches import MicroBatch
+from llm_foundry.distributed.modeling.architecture import is_masked
 from llm_foundry.distributed.modeling.fused_loss import LogitTransform, fused_cross_entropy
 from llm_foundry.shared.tokens.dataset import NOT_TRAINED
 
@@ -22,6 +23,7 @@ class Objective(nn.Module):
         super().__init__()
         self.model = model
         self.bf16 = bf16
+        self.masked = is_masked(model.config)
         self.fused = True
         self.packed = True
         """Whether restarting position_ids keeps documents apart. If not, each has a pass of its own."""
@@ -38,9 +40,15 @@ class Objective(nn.Module):
             return loss(batch) if self.packed else torch.stack([loss(one) for one in _documents(batch)]).sum()
 
     def logits(self, batch: MicroBatch) -> Tensor:
-        # transformers finds packed documents by their positions only if there is no cache and no mask.
-        positions = {"position_ids": batch.position_ids} if self.packed else {}
-        logits: Tensor = self.model(input_ids=batch.input_ids, use_cache=False, **positions).logits
+        inputs: dict[str, Any] = {"use_cache": False}
+        if self.masked:  # a row is one document, and its padding starts the positions again
+            inputs = {
+                "attention_mask": batch.position_ids
+                == torch.arange(batch.input_ids.shape[1], device=batch.input_ids.device)
+            }
+        elif self.packed:  # transformers finds documents by their positions only if there is no cache and no mask
+            inputs["position_ids"] = batch.position_ids
+        logits: Tensor = self.model(input_ids=batch.input_ids, **inputs).logits
         return logits
 
     def hidden(self, batch: MicroBatch) -> Tensor:
@@ -57,8 +65,10 @@ class Objective(nn.Module):
 
     def fused_loss(self, batch: MicroBatch) -> Tensor:
         head = self.model.get_output_embeddings()
-        hidden = self.hidden(batch).flatten(0, -2)
-        return fused_cross_entropy(hidden, head.weight, head.bias, batch.targets.flatten(), self.transform)
+        hidden, targets = self.hidden(batch).flatten(0, -2), batch.targets.flatten()
+        if self.masked:  # few positions have a target
+            hidden, targets = hidden[targets != NOT_TRAINED], targets[targets != NOT_TRAINED]
+        return fused_cross_entropy(hidden, head.weight, head.bias, targets, self.transform)
 
     def plain_loss(self, batch: MicroBatch) -> Tensor:
         logits = self.logits(batch).flatten(0, 1).float()
@@ -66,6 +76,6 @@ class Objective(nn.Module):
 
 
 def _documents(batch: MicroBatch) -> list[MicroBatch]:
-    flat = [tensor.reshape(1, -1) for tensor in (batch.input_ids, batch.position_ids, batch.targets)]
+    flat = [tensor.reshape(1, -1) for tensor in batch]
     starts = (flat[1][0] == 0).nonzero().flatten().tolist()
     return [MicroBatch(*(tensor[:, start:stop] for tensor in flat)) for start, stop in pairwise([*starts, None])]

@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from transformers.utils import cached_file
 
 from llm_foundry.distributed.modeling.architecture import empty_model
+from llm_foundry.distributed.parallel.layout import local, own_part
 from llm_foundry.shared.errors import UserError, first_line
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.seeds import derive_seed
@@ -35,7 +36,7 @@ def initial_tensors(config: Any, seed: int, wanted: Callable[[str], bool] = lamb
     model = empty_model(config)
     names = {name for name, _ in chain(model.named_parameters(), model.named_buffers()) if wanted(name)}
     for path, module in model.named_modules():
-        own = dict(chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False)))
+        own: dict[str, Any] = dict(chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False)))
         keys = {key: name for key in own if (name := f"{path}.{key}".lstrip(".")) in names}
         if not keys:
             continue
@@ -66,7 +67,7 @@ def _initialise(model: Any, path: str, seed: int) -> None:
 def _constructed(config: Any, seed: int, shape: torch.Size) -> Any:
     """Build the model with real parameters of one shape only, for those that only a constructor sets."""
 
-    def discard(_: nn.Module, __: str, weight: nn.Parameter) -> nn.Parameter | None:
+    def discard(_: nn.Module, __: str, weight: nn.Parameter) -> Any:
         return None if weight.is_meta or weight.shape == shape else nn.Parameter(weight.to("meta"))
 
     with torch.random.fork_rng(devices=[]), nn.modules.module.register_module_parameter_registration_hook(discard):
@@ -102,6 +103,7 @@ def pretrained_tensors(config: Any, name_or_path: str) -> Tensors:
         with safe_open(path, "pt") as file:
             for key in file.keys():  # noqa: SIM118 (it is no dict)
                 places[key] = places[f"{model.base_model_prefix}.{key}"] = (path, key)
+                places[key.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")] = (path, key)
     if all(name in places for name in stored_tensors(model)):
         for name in stored_tensors(model):
             path, key = places[name]
@@ -136,4 +138,4 @@ def fill(model: nn.Module, tensors: Tensors) -> None:
             raise UserError(
                 f"[model] gives {name} the shape {tuple(target.shape)}, but its weights have {tuple(value.shape)}."
             )
-        target.copy_(value)
+        local(target).copy_(own_part(value, target))

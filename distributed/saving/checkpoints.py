@@ -6,9 +6,7 @@ step-00000100/               also the model's config, the tokenizer and the metr
 """
 
 import re
-import shutil
 import warnings
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,16 +15,16 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
 
+from llm_foundry.distributed.feeding.stream import Stream
 from llm_foundry.shared.errors import UserError, first_line
-from llm_foundry.shared.files import read_json, sync, write_json
-from llm_foundry.shared.logs import log
+from llm_foundry.shared.files import read_json
 from llm_foundry.shared.manifest import check_version, sizes_on_disk
 
 FORMAT_VERSION = 1
-RECORD = "trainer.json"
+RECORD, LOCK = "trainer.json", ".lock"
 _NAME = re.compile(r"step-(\d+)")
 
-warnings.filterwarnings("ignore", "torch.distributed is disabled")  # said of every one-process save
+warnings.filterwarnings("ignore", "torch.distributed is disabled")  # said of every use by one process
 
 
 @dataclass(frozen=True)
@@ -52,15 +50,19 @@ class Checkpoint:
     def step(self) -> int:
         return int(self.record["progress"]["step"])
 
+    @property
+    def streams(self) -> list[Stream]:
+        return [Stream(**stream) for stream in self.record["streams"]]
+
     def load(self, tensors: dict[str, torch.Tensor]) -> None:
-        """Fill the tensors in place. One that the checkpoint lacks is an error."""
+        """Fill the tensors in place; each rank reads its own shards. One that the checkpoint lacks is an error."""
         try:
             dcp.load(tensors, checkpoint_id=self.folder / "state", no_dist=True)
         except CheckpointException as failure:
-            raise UserError(f"{self.folder} does not fit this run: {first_line(_cause(failure))}.") from None
+            raise UserError(f"{self.folder} does not fit this run: {first_line(cause(failure))}.") from None
 
 
-def _cause(failure: CheckpointException) -> BaseException:
+def cause(failure: CheckpointException) -> BaseException:
     return next(iter(failure.failures.values()))[0]
 
 
@@ -79,34 +81,19 @@ def newest(root: Path) -> Checkpoint | None:
     return Checkpoint.open(steps[-1]) if steps else None
 
 
-class Saver:
-    def __init__(self, root: Path, keep: int | None, add_files: Callable[[Path], None]) -> None:
-        self.root, self._keep, self._add_files = root, keep, add_files
-        self._partial = root / ".partial"
+def folder_of(root: Path, step: int) -> Path:
+    return root / f"step-{step:08d}"
 
-    def save(self, tensors: dict[str, torch.Tensor], record: dict[str, Any]) -> None:
-        step = record["progress"]["step"]
-        folder = self.root / f"step-{step:08d}"
-        if folder.exists():
-            raise UserError(f"{folder} is in the way, and is not a complete checkpoint. Move it.")
-        shutil.rmtree(self._partial, ignore_errors=True)
-        self._partial.mkdir(parents=True)
-        self._add_files(self._partial)
-        try:
-            dcp.save(tensors, checkpoint_id=self._partial / "state", no_dist=True)
-        except CheckpointException as failure:
-            raise _cause(failure) from None
-        files = [path for path in self._partial.rglob("*") if path.is_file()]
-        for path in files:
-            sync(path)
-        sizes = sizes_on_disk(self._partial, sorted(path.relative_to(self._partial).as_posix() for path in files))
-        write_json(self._partial / RECORD, {"format_version": FORMAT_VERSION, **record, "files": sizes})
-        self._partial.rename(folder)
-        sync(self.root)
-        log.info(f"Saved {folder}")
-        self._rotate()
 
-    def _rotate(self) -> None:
-        for folder in saved_steps(self.root)[: -self._keep] if self._keep else ():
-            # Renamed first: a half-deleted folder must not look like a checkpoint.
-            shutil.rmtree(folder.rename(self._partial))
+def find_checkpoint(path: Path, step: int | None = None) -> Checkpoint:
+    """Open a checkpoint, or from a folder of them that of `step`, or else the newest."""
+    steps = saved_steps(path)
+    if not steps:
+        checkpoint = Checkpoint.open(path)
+        if step not in (None, checkpoint.step):
+            raise UserError(f"{path} is the checkpoint of step {checkpoint.step}, not {step}.")
+        return checkpoint
+    if step is not None and folder_of(path, step) not in steps:
+        kept = ", ".join(folder.name.removeprefix("step-").lstrip("0") for folder in steps[-20:])
+        raise UserError(f"{path} has no checkpoint of step {step}. It has: {kept}.")
+    return Checkpoint.open(steps[-1] if step is None else folder_of(path, step))

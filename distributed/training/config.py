@@ -1,7 +1,7 @@
 """A run's settings: the config file's sections and the flags, checked before anything heavy loads."""
 
 import argparse
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
@@ -20,16 +20,25 @@ class Training:
 
     per_device_train_batch_size: int = 8
     """Rows in one forward pass."""
+    per_device_eval_batch_size: int | None = None
     gradient_accumulation_steps: int | None = None
     global_batch_tokens: int | None = None
     """Tokens in one step, padding included. The accumulation is derived from it."""
     max_steps: int | None = None
     num_train_epochs: float | None = None
     """Used where max_steps is not given."""
+    max_minutes: float | None = None
+    """Save and stop before this much time has passed since the script started."""
     seed: int = 0
+    ignore_token_ids: list[int] = field(default_factory=list)
+    """Never targets."""
+    masking_prob: float = 0.15
+    """The share of tokens that a masked language model predicts."""
 
-    optim: Literal["adamw", "adamw_torch", "adamw_torch_fused"] = "adamw"
+    optim: Literal["adamw", "adamw_torch", "adamw_torch_fused", "muon"] = "adamw"
     learning_rate: float = 3e-4
+    muon_learning_rate: float = 0.02
+    """For the hidden matrices under Muon. All else stays with AdamW and learning_rate."""
     weight_decay: float = 0.1
     """Not applied to embeddings, biases and norms."""
     adam_beta1: float = 0.9
@@ -37,6 +46,8 @@ class Training:
     adam_epsilon: float = 1e-8
     max_grad_norm: float = 1.0
     """0 turns clipping off."""
+    max_skipped_steps: int = 5
+    """This many steps in a row whose gradient is not finite end the run."""
 
     lr_scheduler_type: Literal["cosine", "linear", "constant", "constant_with_warmup", "warmup_stable_decay"] = "cosine"
     warmup_steps: int = 0
@@ -44,6 +55,8 @@ class Training:
     """The last learning rate, as a share of the highest."""
     decay_ratio: float = 0.1
     """The share of all steps in which warmup_stable_decay decays."""
+    decay_steps: int | None = None
+    """The same as a number of steps, which wins."""
     decay_type: Literal["linear", "1-sqrt"] = "linear"
 
     logging_steps: int = 10
@@ -53,16 +66,35 @@ class Training:
     """Validate on a fixed random sample of this many rows of each set."""
     save_steps: int = 500
     save_total_limit: int | None = None
-    """Keep only this many of the newest checkpoints."""
+    """Keep only this many of the newest checkpoints, and the milestones."""
+    milestone_steps: int | None = None
+    """A checkpoint at each multiple is kept for good, and from_pretrained loads it."""
 
     use_cpu: bool = False
     bf16: bool | None = None
     """Without it, on wherever a GPU supports it. Weights and optimizer state stay in float32."""
     tf32: bool = True
     gradient_checkpointing: bool = False
+    torch_compile: bool = False
+    torch_compile_backend: str = "inductor"
+    dataloader_num_workers: int = 1
+    """Threads that prepare batches ahead."""
+    ddp_timeout: int = 300
+    """Seconds that a rank waits for the gradients of the others."""
+
+    def is_milestone(self, step: int) -> bool:
+        return self.milestone_steps is not None and step % self.milestone_steps == 0
 
     def __post_init__(self) -> None:
-        may_be_zero = ("seed", "weight_decay", "adam_beta1", "max_grad_norm", "warmup_steps", "min_lr_rate")
+        may_be_zero: tuple[str, ...] = (
+            "seed",
+            "weight_decay",
+            "adam_beta1",
+            "max_grad_norm",
+            "warmup_steps",
+            "min_lr_rate",
+        )
+        may_be_zero += ("dataloader_num_workers",)
         for key, value in asdict(self).items():
             if type(value) in (int, float):
                 least = "0 or more" if key in may_be_zero else "above 0"
@@ -71,7 +103,7 @@ class Training:
                 )
         for key in ("adam_beta1", "adam_beta2"):
             _require(getattr(self, key) < 1, f"training.{key} must be below 1.")
-        for key in ("min_lr_rate", "decay_ratio"):
+        for key in ("min_lr_rate", "decay_ratio", "masking_prob"):
             _require(getattr(self, key) <= 1, f"training.{key} is a share, so at most 1.")
         _require(
             not (self.global_batch_tokens and self.gradient_accumulation_steps),
@@ -85,11 +117,21 @@ class Parallel:
 
     strategy: Literal["ddp", "fsdp"] = "ddp"
     replicate: int = 1
+    """With fsdp, the number of replicas that each shard the model: above 1, that is HSDP."""
+    reshard_after_forward: bool = True
+    """With fsdp: free a layer's weights until the backward pass (ZeRO-3), or keep them (ZeRO-2)."""
+    cpu_offload: bool = False
+    """With fsdp: keep weights, gradients and optimizer state in host memory."""
+    prefetch_layers: int = 2
+    """With fsdp: layers whose weights are gathered ahead."""
     expert: int = 1
 
     def __post_init__(self) -> None:
         _require(self.expert == 1, "parallel.expert must be 1: expert parallelism is not available.")
         _require(self.replicate >= 1, "parallel.replicate must be 1 or more.")
+        _require(self.prefetch_layers >= 0, "parallel.prefetch_layers must be 0 or more.")
+        if self.replicate > 1 or self.cpu_offload:
+            _require(self.strategy == "fsdp", 'parallel.replicate and parallel.cpu_offload need strategy = "fsdp".')
 
 
 @dataclass(frozen=True)
@@ -111,39 +153,94 @@ class Source:
 
 
 @dataclass(frozen=True)
+class Tracking:
+    """`[tracking]`. Keys and tokens come from the environment."""
+
+    report_to: list[Literal["wandb", "trackio"]] = field(default_factory=list)
+    project: str = "llm-foundry"
+    entity: str | None = None
+    run_name: str | None = None
+    offline: bool = False
+    """Contact no host."""
+    log_model: bool = False
+    """Give the trackers the milestones and the finished model, as artifacts."""
+    hub_model_id: str | None = None
+    """Upload them to this private repository."""
+    carbon_country: str | None = None
+    """Turns CodeCarbon on. A three-letter code, such as DEU."""
+    carbon_region: str | None = None
+
+    def __post_init__(self) -> None:
+        code = self.carbon_country or "DEU"
+        _require(len(code) == 3 and code.isupper(), "tracking.carbon_country has three capital letters, such as DEU.")
+
+
+@dataclass(frozen=True)
 class RunConfig:
     model: dict[str, Any]
     training: Training
     parallel: Parallel
+    tracking: Tracking
     sources: list[Source]
     validation: list[str]
     tokenizer: str | None
     checkpoint: Path
+    branch_from: Path | None = None
+    dummy_seq_len: int | None = None
     download_only: bool = False
+
+
+SECTIONS = ("model", "training", "parallel", "data", "tracking")
 
 
 def resolve_config(args: argparse.Namespace) -> RunConfig:
     sections, where = args.sections, str(args.config or "--set")
     apply_overrides(sections, args.set or [])
-    check_keys(sections, ["model", "training", "parallel", "data"], "--set")
-    model, data = sections.get("model"), sections.get("data", {})
-    _require(isinstance(model, dict) and bool(model), "The run has no [model]. Give --config a file that has one.")
-    _require(isinstance(data, dict), f"{where}: [data] must be a section.")
+    check_keys(sections, SECTIONS, "--set")
+    model, training, parallel, data, tracking = tables = [sections.get(name, {}) for name in SECTIONS]
+    for name, table in zip(SECTIONS, tables, strict=True):
+        _require(isinstance(table, dict), f"{where}: [{name}] must be a section.")
+    _require(bool(model), "The run has no [model]. Give --config a file that has one.")
+    if not model.keys() & {"model_type", "name_or_path", "config_file"}:
+        model["model_type"] = "phi3" if args.is_phi3 else "roberta"
+    _require(
+        not args.is_phi3 or model.get("model_type", "phi3") == "phi3",
+        f"--is-phi3 contradicts the model_type in {where}.",
+    )
+
+    training |= _given(seed=args.seed, masking_prob=args.masking_prob)
+    if training.get("max_steps") == -1:  # TrainingArguments' word for "go by the epochs"
+        del training["max_steps"]
+    report_to = tracking.get("report_to", [])
+    tracking["report_to"] = [report_to] if isinstance(report_to, str) else report_to
+    if args.wandb_project and isinstance(tracking["report_to"], list):
+        tracking["report_to"].append("wandb")
+    tracking |= _given(project=args.wandb_project, entity=args.wandb_entity)
+    return RunConfig(
+        model=model,
+        training=build(Training, training, f"{where} [training]"),
+        parallel=build(Parallel, parallel, f"{where} [parallel]"),
+        tracking=build(Tracking, tracking, f"{where} [tracking]"),
+        sources=_sources(args, data, where),
+        validation=[] if args.dummy_data else args.validation or [],
+        tokenizer=args.tokenizer,
+        checkpoint=args.checkpoint,
+        branch_from=args.branch_from,
+        dummy_seq_len=args.dummy_data,
+        download_only=args.download_only,
+    )
+
+
+def _given(**flags: Any) -> dict[str, Any]:
+    return {key: value for key, value in flags.items() if value is not None}
+
+
+def _sources(args: argparse.Namespace, data: dict[str, Any], where: str) -> list[Source]:
     check_keys(data, ["sources"], f"{where} [data]")
     listed = data.get("sources", [])
     _require(isinstance(listed, list), f"{where}: write each source as [[data.sources]], in double brackets.")
     sources = [build(Source, source, f"{where} [[data.sources]]") for source in listed]
-    if args.datasets:
-        sources = [Source(path) for path in args.datasets]
+    if args.dummy_data or args.datasets:
+        return [Source(path) for path in (["dummy data"] if args.dummy_data else args.datasets)]
     _require(bool(sources), "There is nothing to train on. Give --datasets, or [[data.sources]] in --config.")
-    training = build(Training, sections.get("training", {}), f"{where} [training]")
-    return RunConfig(
-        model=model,
-        training=training if args.seed is None else replace(training, seed=args.seed),
-        parallel=build(Parallel, sections.get("parallel", {}), f"{where} [parallel]"),
-        sources=sources,
-        validation=args.validation or [],
-        tokenizer=args.tokenizer,
-        checkpoint=args.checkpoint,
-        download_only=args.download_only,
-    )
+    return sources

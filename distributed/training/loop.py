@@ -1,4 +1,4 @@
-"""The training loop. Everything that it uses is handed to it."""
+"""The training loop, for any number of ranks. Everything that it uses is handed to it."""
 
 import math
 from collections.abc import Callable
@@ -8,14 +8,13 @@ from typing import Any
 import torch
 
 from llm_foundry.distributed.feeding.batches import Batch, prepared_ahead
-from llm_foundry.distributed.modeling.objective import Objective
-from llm_foundry.distributed.parallel.world import World
+from llm_foundry.distributed.parallel.layout import Layout
+from llm_foundry.distributed.saving.saver import Saver
+from llm_foundry.distributed.tracking.metrics import Speed
 from llm_foundry.distributed.training.config import Training
-from llm_foundry.distributed.training.metrics import Metrics
 from llm_foundry.distributed.training.optimizer import Optimizer
 from llm_foundry.distributed.training.schedule import rate_factor
 from llm_foundry.distributed.training.stopping import StopRequest
-from llm_foundry.distributed.training.validation import Validator
 from llm_foundry.shared.errors import FoundryError, StoppedEarly
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.progress import progress
@@ -26,64 +25,80 @@ from llm_foundry.shared.seeds import derive_seed
 class Progress:
     step: int = 0
     tokens: int = 0
+    skipped_steps: int = 0
+    """Steps whose gradient was not finite."""
+    skipped_in_a_row: int = 0
 
 
 @dataclass(frozen=True)
 class Trainer:
     training: Training
     total_steps: int
-    world: World
-    objective: Objective
+    layout: Layout
+    loss_of: torch.nn.Module
     optimizer: Optimizer
     batch_of: Callable[[int], Batch]
-    validator: Validator | None
-    metrics: Metrics
-    save: Callable[[Progress], None]
+    validate: Callable[[], dict[str, float]] | None
+    record: Callable[[dict[str, Any]], None]
+    snapshot: Callable[[Progress], tuple[dict[str, torch.Tensor], dict[str, Any]]]
+    saver: Saver
+    speed: Speed
     stop: StopRequest
 
     def run(self, done: Progress) -> None:
-        training, steps = self.training, range(done.step + 1, self.total_steps + 1)
-        with progress("training", self.total_steps, done.step) as report:
-            self.metrics.start_step()
-            for step, batch in zip(steps, prepared_ahead(self.batch_of, steps), strict=True):
+        """Train to the last step. Each decision here is the same on all ranks, or they would wait for ever."""
+        training, world, steps = self.training, self.layout.world, range(done.step + 1, self.total_steps + 1)
+        batches = prepared_ahead(self.batch_of, steps, training.dataloader_num_workers)
+        with progress("training", self.total_steps, done.step, quiet=not world.is_main) as report:
+            for step, batch in zip(steps, batches, strict=True):
                 values = self.step(step, batch, done)
-                self.metrics.end_step()
+                seconds = self.speed.end_step()
                 last = step == self.total_steps
-                validates = last or step % (training.eval_steps or training.save_steps) == 0
-                if validates and self.validator:
-                    values |= self.validator(self.objective)
+                if self.validate and (last or step % (training.eval_steps or training.save_steps) == 0):
+                    values |= self.validate()
                     log.info(f"step {step}: validation loss {values['eval_loss']:.4f}")
-                if last or step % training.logging_steps == 0 or "eval_loss" in values:
-                    self.metrics.write(values)
+                if last or step % training.logging_steps == 0 or "eval_loss" in values or done.skipped_in_a_row:
+                    self.record(values | self.speed.since_last_asked(done.tokens))
                 report(step, f"step {step}, loss {values['loss']:.3f}")
-                reason = None if last else self.stop.reason
-                if last or reason or step % training.save_steps == 0:
-                    self.save(done)
-                if reason:
-                    raise StoppedEarly(f"{reason}: saved and stopped at step {step}. The same command continues.")
-                self.metrics.start_step()
+                self.check_health(done)
+
+                reason = self.stop.reason(2 * (seconds + self.saver.longest_seconds))
+                stops = world.any(reason is not None) and not last
+                # While gradients are not finite the weights are suspect, and must not push out a good checkpoint.
+                healthy = done.skipped_in_a_row == 0
+                if last or stops or training.is_milestone(step) or (healthy and step % training.save_steps == 0):
+                    self.saver.save(*self.snapshot(done), rotate=healthy)
+                if stops:
+                    reason = next(filter(None, world.gather(reason)))
+                    raise StoppedEarly(f"Saved and stopped at step {step} for {reason}. The same command continues.")
+                self.speed.start_step()
 
     def step(self, step: int, batch: Batch, done: Progress) -> dict[str, Any]:
         """Take one optimizer step. The loss is a mean over the targets of the whole global batch."""
-        tokens, targets = self.world.sum(batch.tokens, batch.targets)
-        torch.manual_seed(derive_seed(self.training.seed, "dropout", step, self.world.rank))
-        loss = torch.zeros((), device=self.world.device)
-        for micro_batch in batch.micro_batches:
-            share = self.objective(micro_batch.to(self.world.device)) / max(targets, 1)
-            share.backward()
+        world = self.layout.world
+        tokens, targets = world.sum(batch.tokens, batch.targets)
+        torch.manual_seed(derive_seed(self.training.seed, "dropout", step, world.rank))
+        loss = torch.zeros((), device=world.device)
+        for number, micro_batch in enumerate(batch.micro_batches, 1):
+            with self.layout.accumulating(self.loss_of, last=number == len(batch.micro_batches)):
+                share = self.loss_of(micro_batch.to(world.device)) / max(targets, 1)
+                (share * world.size).backward()  # DDP and FSDP average over the ranks
             loss += share.detach()
         factor, phase = rate_factor(step, self.total_steps, self.training)
-        norm = self.optimizer.step(factor)
-        if not math.isfinite(norm):
-            raise FoundryError(
-                f"The gradient of step {step} is not finite. The checkpoints are intact; try a lower learning rate."
-            )
+        norm = self.optimizer.step(step, factor)
+
         done.step, done.tokens = step, done.tokens + int(tokens)
-        return {
-            "step": step,
-            "loss": self.world.sum(float(loss))[0],
-            "learning_rate": self.training.learning_rate * factor,
-            "phase": phase,
-            "grad_norm": norm,
-            "tokens": done.tokens,
-        }
+        done.skipped_in_a_row = 0 if math.isfinite(norm) else done.skipped_in_a_row + 1
+        done.skipped_steps += not math.isfinite(norm)
+        values = {"step": step, "loss": world.sum(float(loss))[0], **self.optimizer.rates(factor), "phase": phase}
+        return values | {"grad_norm": norm, "tokens": done.tokens, "skipped_steps": done.skipped_steps}
+
+    def check_health(self, done: Progress) -> None:
+        self.saver.check()
+        if done.skipped_in_a_row >= self.training.max_skipped_steps:
+            raise FoundryError(
+                f"The gradient was not finite in {done.skipped_in_a_row} steps in a row, up to step {done.step}. "
+                "The checkpoints are intact. Lower the learning rate, or skip those batches with rewind.py."
+            )
+        if done.skipped_in_a_row:
+            log.warning(f"step {done.step}: the gradient is not finite, so the step is skipped")

@@ -1,11 +1,15 @@
-"""The optimizer, with its state named by parameter so that a checkpoint can be checked and resharded."""
+"""AdamW, or Muon with AdamW. State is named by parameter, so that a checkpoint can be checked and resharded."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
+from llm_foundry.distributed.parallel.layout import Layout, blocks_of, local
 from llm_foundry.distributed.training.config import Training
+from llm_foundry.distributed.training.muon import Muon
 
 
 def undecayed(model: Any) -> set[str]:
@@ -14,29 +18,31 @@ def undecayed(model: Any) -> set[str]:
     return {
         name
         for name, weight in model.named_parameters()
-        if weight.ndim < 2
-        or id(weight) in embeddings
-        or name.endswith("bias")
-        or "norm" in name.split(".")[-2:][0].lower()
+        if weight.ndim < 2 or id(weight) in embeddings or name.endswith("bias") or "norm" in name.lower()
     }
 
 
+def hidden_matrices(model: Any) -> set[str]:
+    """Return the names of the matrices inside the model's layers, which leaves out the output layer."""
+    inside = {id(weight) for block in blocks_of(model) for weight in block.parameters()}
+    return {name for name, weight in model.named_parameters() if id(weight) in inside} - undecayed(model)
+
+
 class Optimizer:
-    def __init__(self, model: Any, training: Training) -> None:
+    def __init__(self, model: Any, training: Training, layout: Layout) -> None:
         self._training = training
-        self._weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        exempt = undecayed(model)
-        groups = [
-            {
-                "params": [weight for name, weight in self._weights.items() if (name in exempt) == (decay is None)],
-                "weight_decay": decay or 0,
-            }
-            for decay in (training.weight_decay, None)
-        ]
+        weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self._all = list(weights.values())
+        for_muon, exempt = hidden_matrices(model) if training.optim == "muon" else set(), undecayed(model)
+        self._muon = Muon({name: weights[name] for name in weights if name in for_muon}, training.weight_decay, layout)
+        self._for_adamw = {name: weight for name, weight in weights.items() if name not in for_muon}
+        groups: list[dict[str, Any]] = [{"params": []}, {"params": [], "weight_decay": 0}]
+        for name, weight in self._for_adamw.items():
+            groups[name in exempt]["params"].append(weight)
         betas = (training.adam_beta1, training.adam_beta2)
-        self._adamw = torch.optim.AdamW(groups, betas=betas, eps=training.adam_epsilon, fused=True)
+        self._adamw = torch.optim.AdamW(groups, 0, betas, training.adam_epsilon, training.weight_decay, fused=True)
         # torch makes state at the first step. A checkpoint fills only what exists, so it is made here.
-        for weight in self._weights.values():
+        for weight in self._for_adamw.values():
             self._adamw.state[weight] = {
                 "step": torch.zeros((), device=weight.device),
                 "exp_avg": torch.zeros_like(weight),
@@ -45,21 +51,30 @@ class Optimizer:
 
     def state(self) -> dict[str, Tensor]:
         """Return the live state tensors. Rates and other settings always come from the config."""
-        return {
-            f"{name}.{key}": value
-            for name, weight in self._weights.items()
-            for key, value in self._adamw.state[weight].items()
-        }
+        state = {f"{name}.momentum": value for name, value in self._muon.momentum.items()}
+        for name, weight in self._for_adamw.items():
+            state |= {f"{name}.{key}": value for key, value in self._adamw.state[weight].items()}
+        return state
 
-    def step(self, rate_factor: float) -> float:
-        """Clip, update and clear the gradients. Returns their norm; if it is not finite, nothing is updated."""
-        weights = [weight for weight in self._weights.values() if weight.grad is not None]
-        norm = nn.utils.get_total_norm([weight.grad for weight in weights])
-        if norm.isfinite():
+    def rates(self, factor: float) -> dict[str, float]:
+        muon = {"muon_learning_rate": self._training.muon_learning_rate * factor} if self._muon.momentum else {}
+        return {"learning_rate": self._training.learning_rate * factor} | muon
+
+    def step(self, step: int, rate_factor: float) -> float:
+        """Clip, update and clear the gradients, and return their norm.
+
+        All ranks get the same norm. So if it is not finite, all of them leave the weights as they are.
+        """
+        grads = [weight.grad for weight in self._all if weight.grad is not None]
+        total = nn.utils.get_total_norm(grads)
+        norm = float(total.full_tensor() if isinstance(total, DTensor) else total)
+        if math.isfinite(norm):
             if 0 < self._training.max_grad_norm < norm:
-                nn.utils.clip_grads_with_norm_(weights, self._training.max_grad_norm, norm)
+                torch._foreach_mul_([local(grad) for grad in grads], self._training.max_grad_norm / (norm + 1e-6))
             for group in self._adamw.param_groups:
                 group["lr"] = self._training.learning_rate * rate_factor
             self._adamw.step()
-        self._adamw.zero_grad()
-        return float(norm)
+            self._muon.step(step, self._training.muon_learning_rate * rate_factor)
+        for weight in self._all:
+            weight.grad = None
+        return norm

@@ -1,63 +1,88 @@
 """What a run will do, worked out from its config, its data and its checkpoint before any weight exists."""
 
+import os
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from llm_foundry.distributed.feeding.dummy import DummyRows
+from llm_foundry.distributed.feeding.masking import Masking
 from llm_foundry.distributed.feeding.mixture import Mixture, open_rows
 from llm_foundry.distributed.feeding.stream import Stream
-from llm_foundry.distributed.modeling.architecture import check_row_length, describe_config, model_config
+from llm_foundry.distributed.modeling.architecture import check_row_length, describe_config, is_masked, model_config
 from llm_foundry.distributed.modeling.weights import weight_files
-from llm_foundry.distributed.training.checkpoints import Checkpoint, newest
+from llm_foundry.distributed.saving.checkpoints import Checkpoint, find_checkpoint, newest
 from llm_foundry.distributed.training.config import RunConfig, Training
 from llm_foundry.shared.config import differences
 from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.files import file_identity
-from llm_foundry.shared.tokenizer_files import load_tokenizer, tokenizer_hash
+from llm_foundry.shared.files import digest, file_identity
+from llm_foundry.shared.tokenizer_files import load_tokenizer, tokenizer_hash, vocabulary_size
 from llm_foundry.shared.tokens.dataset import TokenDataset
+
+_NOT_PART_OF_THE_RESULT = ("max_minutes", "ddp_timeout", "dataloader_num_workers")
 
 
 @dataclass(frozen=True)
 class Plan:
+    run: str
+    """Names the run for its whole life: the hash of the settings that it began with."""
+    settings: dict[str, Any]
+    """What a user chose that bears on the result, without paths. It is the same for any number of ranks."""
     model_config: Any
     tokenizer: Any | None
     mixture: Mixture
+    masking: Masking | None
     validation: list[TokenDataset]
-    settings: dict[str, Any]
-    """Everything that a user chose, without paths. It is the same for any number of ranks."""
     start: Checkpoint | None
     total_steps: int
     streams: list[Stream]
     """The order of the data over the run's whole life. The last one applies from now on."""
+    paths: dict[str, str]
+    """Where each source of those streams lies, seen from the checkpoints' folder."""
+
+    @property
+    def progress(self) -> dict[str, int]:
+        return dict(self.start.record["progress"]) if self.start else {}
+
+    def record(self, ranks: int) -> dict[str, Any]:
+        """Return what each checkpoint says about the run."""
+        streams = [asdict(stream) for stream in self.streams]
+        return {"run": self.run, "ranks": ranks, "settings": self.settings, "streams": streams, "paths": self.paths}
 
     def data_table(self) -> list[str]:
         """Say what each source will have given by the last step."""
-        rows = self.streams[-1].rows_before(self.total_steps + 1)
-        tokens = [count * dataset.tokens_per_row for count, dataset in zip(rows, self.mixture.datasets, strict=True)]
+        rows, mixture = self.streams[-1].rows_before(self.total_steps + 1), self.mixture
+        tokens = [count * dataset.tokens_per_row for count, dataset in zip(rows, mixture.datasets, strict=True)]
         return [
-            f"{source.path}: {own:,.0f} tokens ({own / sum(tokens):.1%}), {count / size:.2f} epochs"
-            for source, own, count, size in zip(self.mixture.sources, tokens, rows, self.mixture.sizes, strict=True)
+            f"{source.path}: {own:,.0f} tokens ({own / max(sum(tokens), 1):.1%}), {count / size:.2f} epochs"
+            for source, own, count, size in zip(mixture.sources, tokens, rows, mixture.sizes, strict=True)
         ]
 
 
 def make_plan(config: RunConfig, ranks: int) -> Plan:
-    mixture = Mixture(config.sources, open_rows([source.path for source in config.sources]))
+    name = config.tokenizer or config.model.get("name_or_path")
+    tokenizer = load_tokenizer(name) if name else None
+    mixture = Mixture(config.sources, _training_data(config, tokenizer))
     validation = open_rows(config.validation) if config.validation else []
     encoded_with = mixture.datasets[0].manifest["tokenizer"]
-    tokenizer = _tokenizer(config, [*mixture.datasets, *validation])
     architecture = model_config(config.model, encoded_with["vocab_size"], tokenizer)
-    check_row_length(architecture, max(dataset.seq_len or 0 for dataset in [*mixture.datasets, *validation]))
+    masking = check_data(architecture, tokenizer, [*mixture.datasets, *validation], config.training)
+    own = newest(config.checkpoint)
+    start = own or (find_checkpoint(config.branch_from) if config.branch_from else None)
+    sources = list(zip(mixture.names, config.sources, strict=True))
     settings = {
         "model": describe_config(architecture),
         "initial_weights": _initial_weights(config),
+        "branched_from": _origin(config, own, start),
         "tokenizer": encoded_with["hash"],
-        "training": asdict(config.training),
-        "data": [
-            [name, source.weight, source.epochs] for name, source in zip(mixture.names, config.sources, strict=True)
-        ],
+        "training": {
+            key: value for key, value in asdict(config.training).items() if key not in _NOT_PART_OF_THE_RESULT
+        },
+        "data": [[name, source.weight, source.epochs] for name, source in sources],
+        "skipped": [span for stream in start.streams for span in stream.skipped] if start else [],
         "validation": [dataset.identity() for dataset in validation],
     }
-    if start := newest(config.checkpoint):
+    if start:
         _check_same_model(start, settings)
     batch_rows = _batch_rows(config.training, mixture.seq_len, ranks, start)
     total_steps = mixture.total_steps(config.training, batch_rows)
@@ -66,18 +91,63 @@ def make_plan(config: RunConfig, ranks: int) -> Plan:
             f"{start.folder} is past the run's last step, {total_steps}. "
             "Raise training.max_steps, or choose another --checkpoint."
         )
-    streams = _streams(mixture, config.training.seed, batch_rows, total_steps, start)
-    return Plan(architecture, tokenizer, mixture, validation, settings, start, total_steps, streams)
+    root = config.checkpoint.resolve()
+    places = (
+        {name: start.folder.resolve().parent / path for name, path in start.record["paths"].items()} if start else {}
+    )
+    places |= {name: Path(source.path).expanduser().resolve() for name, source in sources}
+    return Plan(
+        run=own.record["run"] if own else digest([settings, batch_rows]),
+        settings=settings,
+        model_config=architecture,
+        tokenizer=tokenizer,
+        mixture=mixture,
+        masking=masking,
+        validation=validation,
+        start=start,
+        total_steps=total_steps,
+        streams=_streams(mixture, config.training.seed, batch_rows, total_steps, start),
+        paths={name: os.path.relpath(place, root) for name, place in places.items()},
+    )
 
 
-def _tokenizer(config: RunConfig, datasets: list[TokenDataset]) -> Any | None:
-    name = config.tokenizer or config.model.get("name_or_path")
-    tokenizer = load_tokenizer(name) if name else None
-    expected = tokenizer_hash(tokenizer) if name else datasets[0].manifest["tokenizer"]["hash"]
+def _training_data(config: RunConfig, tokenizer: Any | None) -> list[TokenDataset]:
+    if not config.dummy_seq_len:
+        return open_rows([source.path for source in config.sources])
+    if tokenizer is None:
+        return [DummyRows(config.dummy_seq_len, {"hash": None, "vocab_size": config.model.get("vocab_size", 32_000)})]
+    return [
+        DummyRows(config.dummy_seq_len, {"hash": tokenizer_hash(tokenizer), "vocab_size": vocabulary_size(tokenizer)})
+    ]
+
+
+def check_data(
+    architecture: Any, tokenizer: Any | None, datasets: list[TokenDataset], training: Training
+) -> Masking | None:
+    """Refuse data that does not suit the model. Returns how to mask its rows, if it is an encoder."""
+    expected = datasets[0].manifest["tokenizer"]["hash"] if tokenizer is None else tokenizer_hash(tokenizer)
     for dataset in datasets:
         if dataset.manifest["tokenizer"]["hash"] != expected:
-            raise UserError(f"{dataset.folder} was encoded with another tokenizer than {name or datasets[0].folder}.")
-    return tokenizer
+            other = datasets[0].folder if tokenizer is None else tokenizer.name_or_path
+            raise UserError(f"{dataset.folder} was encoded with another tokenizer than {other}.")
+        if dataset.packed and is_masked(architecture):
+            raise UserError(
+                f"{dataset.folder} is packed, but {architecture.model_type} is a masked language model, which takes "
+                "the windows of encode.py --max-length. For another kind of model, set model.model_type."
+            )
+    check_row_length(architecture, max(dataset.seq_len or 0 for dataset in datasets))
+    return Masking.of(tokenizer, training.masking_prob, training.seed) if is_masked(architecture) else None
+
+
+def _origin(config: RunConfig, own: Checkpoint | None, start: Checkpoint | None) -> Any:
+    """Return the run and step that this run branched from. Once it has checkpoints, the origin may be gone."""
+    if own is None:
+        return [start.record["run"], start.step] if start else None
+    if config.branch_from and own.record["settings"]["branched_from"] is None:
+        raise UserError(
+            f"{config.checkpoint} holds a run that is no branch. Give the branch a --checkpoint of its own."
+        )
+    return own.record["settings"]["branched_from"]
 
 
 def _initial_weights(config: RunConfig) -> list[str] | None:
@@ -129,8 +199,8 @@ def _streams(mixture: Mixture, seed: int, batch_rows: int, total_steps: int, sta
     new = Stream(1, batch_rows, seed, mixture.names, mixture.sizes, rates, [0] * len(rates))
     if start is None:
         return [new]
-    streams = [Stream(**stream) for stream in start.record["streams"]]
-    if replace(streams[-1], first_step=1, used=new.used) == new:
+    streams = start.streams
+    if replace(streams[-1], first_step=1, used=new.used, skipped=[]) == new:
         return streams
     # Each source goes on where it was, so that a new mixture repeats no row early.
     used: dict[str, int] = {}

@@ -15,7 +15,9 @@ def rate_factor(step: int, total_steps: int, training: Training) -> tuple[float,
         return done / training.warmup_steps, "warmup"
     decay_start = training.warmup_steps
     if kind == "warmup_stable_decay":
-        decay_start = max(decay_start, total_steps - round(training.decay_ratio * total_steps))
+        decay_start = max(
+            decay_start, total_steps - (training.decay_steps or round(training.decay_ratio * total_steps))
+        )
     if kind.startswith("constant") or done < decay_start:
         return 1.0, "stable"
     progress = (done - decay_start) / (total_steps - decay_start)

@@ -1,15 +1,17 @@
-"""Requests to save and stop."""
+"""Reasons to save and stop before the last step."""
 
 import signal
+import time
 from types import FrameType
 from typing import Any, Self
 
 
 class StopRequest:
-    """Notes SIGUSR1 and SIGTERM, so that the loop can finish its step and save."""
+    """Notes SIGUSR1 and SIGTERM, so that the loop can finish its step, and keeps the time."""
 
-    def __init__(self) -> None:
-        self.reason: str | None = None
+    def __init__(self, max_minutes: float | None = None) -> None:
+        self._deadline = time.monotonic() + 60 * max_minutes if max_minutes else None
+        self._signal: str | None = None
         self._previous: dict[int, Any] = {}
 
     def __enter__(self) -> Self:
@@ -21,4 +23,9 @@ class StopRequest:
             signal.signal(number, handler)
 
     def _note(self, number: int, _: FrameType | None) -> None:
-        self.reason = signal.Signals(number).name
+        self._signal = signal.Signals(number).name
+
+    def reason(self, seconds_needed: float) -> str | None:
+        """Say why to stop now, if going on would need `seconds_needed` before the next chance."""
+        out_of_time = self._deadline is not None and time.monotonic() + seconds_needed >= self._deadline
+        return self._signal or ("the time limit" if out_of_time else None)

@@ -1,32 +1,35 @@
 """Loss on held-out rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from llm_foundry.distributed.feeding.batches import Collator, prepared_ahead
+from llm_foundry.distributed.feeding.batches import Batch, Collator, prepared_ahead
 from llm_foundry.distributed.modeling.objective import Objective
-from llm_foundry.distributed.parallel.world import World
+from llm_foundry.distributed.parallel.layout import evaluating
+from llm_foundry.shared.progress import progress
 from llm_foundry.shared.seeds import derive_seed, permute
-from llm_foundry.shared.tokens.dataset import TokenDataset
+from llm_foundry.shared.tokens.dataset import NOT_TRAINED, TokenDataset
 
 
 @dataclass(frozen=True)
 class Validator:
     datasets: Sequence[TokenDataset]
+    collator: Collator
+    """The one for training, so that the same tokens are left out and masked."""
     micro_rows: int
     max_rows: int | None
-    world: World
 
     def __call__(self, objective: Objective) -> dict[str, float]:
         """Return `eval_loss` over all sets, and with several, `eval_loss/NAME` for each."""
         totals = [self.total(objective, dataset) for dataset in self.datasets]
-        values = {"eval_loss": sum(loss for loss, _ in totals) / max(sum(count for _, count in totals), 1)}
+        values = {"eval_loss": sum(loss for loss, _, _ in totals) / max(sum(count for _, count, _ in totals), 1)}
         if len(totals) > 1:
-            for name, (loss, count) in zip(short_names(self.datasets), totals, strict=True):
+            for name, (loss, count, _) in zip(short_names(self.datasets), totals, strict=True):
                 values[f"eval_loss/{name}"] = loss / max(count, 1)
         return values
 
@@ -36,21 +39,25 @@ class Validator:
         # Packed rows are ordered by length, so the first ones would be no fair sample.
         return sorted(permute(np.arange(self.max_rows), len(dataset), derive_seed("validation")).tolist())
 
-    @torch.no_grad()
-    def total(self, objective: Objective, dataset: TokenDataset) -> tuple[float, float]:
-        """Return the summed loss, and the number of targets."""
-        collate, rows = Collator([dataset], self.micro_rows, self.world), self.rows(dataset)
-        stride = self.micro_rows * self.world.size
-        loss, targets = torch.zeros((), dtype=torch.float64, device=self.world.device), 0
-        objective.eval()
-        for batch in prepared_ahead(
-            lambda start: collate([(0, row) for row in rows[start : start + stride]]), range(0, len(rows), stride)
-        ):
-            loss += objective(batch.micro_batches[0].to(self.world.device))
-            targets += batch.targets
-        objective.train()
-        loss_sum, count = self.world.sum(float(loss), targets)
-        return loss_sum, count
+    def total(self, objective: Objective, dataset: TokenDataset, sizes: NDArray[np.int64] | None = None) -> list[float]:
+        """Return the summed loss, the number of targets, and their bytes if `sizes` has those of each id."""
+        collate, rows = replace(self.collator, datasets=[dataset], micro_rows=self.micro_rows), self.rows(dataset)
+        world = collate.world
+        starts = range(0, len(rows), self.micro_rows * world.size)
+
+        def batch_at(start: int) -> Batch:
+            return collate([(0, row) for row in rows[start : start + starts.step]])
+
+        loss, targets, size = torch.zeros((), dtype=torch.float64, device=world.device), 0, 0
+        with evaluating(objective), progress("validation", len(starts), quiet=not world.is_main) as report:
+            for number, batch in enumerate(prepared_ahead(batch_at, starts), 1):
+                (micro_batch,) = batch.micro_batches
+                loss += objective(micro_batch.to(world.device))
+                targets += batch.targets
+                if sizes is not None:
+                    size += sizes[micro_batch.targets[micro_batch.targets != NOT_TRAINED].numpy()].sum()
+                report(number)
+        return world.sum(float(loss), targets, size)
 
 
 def short_names(datasets: Sequence[TokenDataset]) -> list[str]:

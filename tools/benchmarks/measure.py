@@ -2,19 +2,22 @@
 
 import os
 import platform
+import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from llm_foundry.shared.errors import FoundryError
 from llm_foundry.shared.files import digest
 from llm_foundry.shared.flags import OutputOptions, usable_cpus
 from llm_foundry.shared.folder import Folder
 from llm_foundry.shared.stage import Job, run_stage
-from llm_foundry.shared.tokens.shards import ShardWriter, token_bytes
+from llm_foundry.shared.tokens.shards import DOCUMENT_END, ShardWriter, token_bytes
 
 # A child's peak starts at its parent's size, so a small process in between starts the measured one.
 _LAUNCHER = """
@@ -38,20 +41,57 @@ def peak_mebibytes(arguments: Sequence[object]) -> float:
 
 def write_store(root: Path, shards: Iterable[Sequence[Sequence[int]]], vocab_size: int) -> Path:
     """Write a token store of given ids, which belong to no real tokenizer."""
-    described = {"hash": digest(vocab_size), "vocab_size": vocab_size}
     shards = list(shards)
 
-    def work(folder: Folder) -> dict[str, Any]:
+    def write(folder: Folder) -> dict[str, int]:
         counts = {"documents": 0, "tokens": 0}
         for number, documents in enumerate(shards):
             shard = ShardWriter(folder, f"{number:05d}", token_bytes(vocab_size), digest(vocab_size))
             with shard:
                 shard.write(documents)
             counts = {name: count + getattr(shard, name) for name, count in counts.items()}
-        return {"kind": "tokens", "tokenizer": described, "token_bytes": token_bytes(vocab_size), "counts": counts}
+        return counts
 
-    run_stage(Job("made-up tokens", {"ids": digest(shards)}, []), OutputOptions(root), work)
+    return _store(root, digest(shards), vocab_size, write)
+
+
+def write_sparse_store(root: Path, shards: int, documents: int, length: int, vocab_size: int) -> Path:
+    """Write a store whose tokens are all 0 and take no room on disk. Each shard has `documents` of `length`."""
+
+    def write(folder: Folder) -> dict[str, int]:
+        for number in range(shards):
+            with folder.create(f"data/{number:05d}.ds") as file:
+                file.truncate(documents * length * token_bytes(vocab_size))
+            with folder.create(f"data/{number:05d}.ds.index") as file:
+                file.write((np.arange(1, documents + 1) * length).astype(DOCUMENT_END).data)
+        return {"documents": shards * documents, "tokens": shards * documents * length}
+
+    return _store(root, digest([shards, documents, length]), vocab_size, write)
+
+
+def _store(root: Path, identity: str, vocab_size: int, write: Callable[[Folder], dict[str, int]]) -> Path:
+    tokenizer = {"hash": digest(vocab_size), "vocab_size": vocab_size}
+    entries: dict[str, Any] = {"kind": "tokens", "tokenizer": tokenizer, "token_bytes": token_bytes(vocab_size)}
+    job = Job("made-up tokens", {"ids": identity}, [])
+    run_stage(job, OutputOptions(root), lambda folder: entries | {"counts": write(folder)})
     return root
+
+
+def torchrun(ranks: int) -> list[object]:
+    """Return the arguments with which Python starts a script on ranks that meet on loopback."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    return [
+        "-m",
+        "torch.distributed.run",
+        "--nproc-per-node",
+        ranks,
+        "--master-addr",
+        "127.0.0.1",
+        "--master-port",
+        port,
+    ]
 
 
 def machine() -> str:

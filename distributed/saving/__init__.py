@@ -1,0 +1,1 @@
+"""Checkpoints, and what is done with them outside a run."""

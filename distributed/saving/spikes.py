@@ -1,0 +1,72 @@
+"""After a loss spike: seeing what a step trained on, and going back to before it."""
+
+import json
+import os
+from dataclasses import asdict, replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+from llm_foundry.distributed.saving.checkpoints import LOCK, RECORD, Checkpoint, find_checkpoint, saved_steps
+from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.files import digest, exclusive, write_json
+from llm_foundry.shared.logs import log
+from llm_foundry.shared.tokens.dataset import TokenDataset, open_dataset
+
+
+def print_batch(root: Path, step: int, moved: list[str]) -> None:
+    """Print a JSON line for each document of a step. `moved` names data that is no longer where it was."""
+    from llm_foundry.distributed.saving.export import tokenizer_of
+
+    checkpoint = find_checkpoint(root)
+    stream = next(stream for stream in reversed(checkpoint.streams) if stream.first_step <= step)
+    given = {digest(dataset.identity()): dataset for dataset in map(open_dataset, moved)}
+    datasets = [given.get(name) or _open_source(checkpoint, name) for name in stream.names]
+    tokenizer = tokenizer_of(checkpoint)
+    for source, row in stream.batch(step):
+        for piece in datasets[source].row(row):
+            ids = piece.tolist()
+            content = {"input_ids": ids} if tokenizer is None else {"text": tokenizer.decode(ids)}
+            place = {"step": step, "source": str(datasets[source].folder), "row": row}
+            print(json.dumps(place | content, ensure_ascii=False))
+
+
+def _open_source(checkpoint: Checkpoint, name: str) -> TokenDataset:
+    spec = os.path.normpath(checkpoint.folder.resolve().parent / checkpoint.record["paths"][name])
+    try:
+        if digest((dataset := open_dataset(spec)).identity()) == name:
+            return dataset
+    except UserError as error:
+        raise UserError(f"{error} If the data has moved, name it in --datasets.") from None
+    raise UserError(f"{spec} has changed since the run read it. Name the original in --datasets.")
+
+
+def rewind(root: Path, to_step: int | None, skip: range | None) -> None:
+    """Make the checkpoint of `to_step` the newest, and leave out the batches that the steps in `skip` had."""
+    if not saved_steps(root):
+        raise UserError(f"{root} holds no checkpoints. Give the folder that train.py had as --checkpoint.")
+    with exclusive(root / LOCK, root):
+        target = find_checkpoint(root, to_step)
+        if skip and skip.start <= target.step:
+            raise UserError(f"Step {skip.start} is already trained into {target.folder}. Choose an earlier --to-step.")
+        *earlier, stream = target.streams
+        latest = find_checkpoint(root).streams
+        stream = replace(stream, skipped=latest[len(earlier)].skipped)  # skips made since then stay
+        if skip:
+            if len(latest) > len(earlier) + 1 and latest[len(earlier) + 1].first_step < skip.stop:
+                raise UserError(
+                    f"The run changed its data at step {latest[len(earlier) + 1].first_step}. "
+                    "Go back to a checkpoint after that change, so that the same batches come again."
+                )
+            stream = stream.skipping(skip)
+            log.info(f"The batches of steps {skip[0]} to {skip[-1]} are left out. Later batches move up.")
+        streams: list[dict[str, Any]] = [asdict(each) for each in (*earlier, stream)]
+        write_json(target.folder / RECORD, target.record | {"streams": streams})
+        steps = saved_steps(root)
+        if later := steps[steps.index(target.folder) + 1 :]:
+            aside = next(path for number in count(1) if not (path := root / f"abandoned-{number}").exists())
+            aside.mkdir()
+            for folder in later:  # the newest last, so that a rerun after a kill starts from the same state
+                folder.rename(aside / folder.name)
+            log.info(f"Moved {len(later)} later checkpoint(s) to {aside}")
+        log.info(f"The training command now continues from step {target.step}.")

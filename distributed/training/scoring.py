@@ -1,0 +1,68 @@
+"""Loss, perplexity and bits per byte of a finished model or a checkpoint."""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from transformers import AutoConfig
+from transformers.utils import logging as transformers_logging
+
+from llm_foundry.distributed.feeding.batches import Collator
+from llm_foundry.distributed.feeding.mixture import open_rows
+from llm_foundry.distributed.modeling.architecture import pretrained_config
+from llm_foundry.distributed.modeling.checks import verify
+from llm_foundry.distributed.parallel.layout import Layout
+from llm_foundry.distributed.parallel.world import joined_world
+from llm_foundry.distributed.saving.checkpoints import RECORD, find_checkpoint, saved_steps
+from llm_foundry.distributed.training.assembly import build_objective
+from llm_foundry.distributed.training.config import Parallel, Training
+from llm_foundry.distributed.training.plan import check_data
+from llm_foundry.distributed.training.validation import Validator, short_names
+from llm_foundry.shared.tokenizer_files import load_tokenizer, vocabulary_size
+
+
+def print_scores(
+    model: str, step: int | None, specs: list[str], tokenizer_name: str | None, training: Training
+) -> None:
+    """Print a JSON line for each data set."""
+    transformers_logging.disable_progress_bar()
+    from_checkpoint = step is not None or (Path(model) / RECORD).exists() or saved_steps(Path(model))
+    checkpoint = find_checkpoint(Path(model), step) if from_checkpoint else None
+    architecture = AutoConfig.from_pretrained(checkpoint.folder) if checkpoint else pretrained_config(model)
+    tokenizer = load_tokenizer(tokenizer_name or str(checkpoint.folder if checkpoint else model))
+    datasets = open_rows(specs)
+    masking = check_data(architecture, tokenizer, datasets, training)
+    with joined_world(training.use_cpu, training.ddp_timeout) as world:
+        objective = build_objective(architecture, training, Layout(Parallel(), world), checkpoint or model)
+        verify(objective, world, max(dataset.seq_len or 0 for dataset in datasets))
+        rows = training.per_device_train_batch_size
+        validator = Validator(datasets, Collator(datasets, rows, world, masking), rows, training.eval_max_rows)
+        sizes = bytes_per_token(tokenizer)
+        for name, dataset in zip(short_names(datasets), datasets, strict=True):
+            loss, targets, size = validator.total(objective, dataset, sizes)
+            mean = loss / max(targets, 1)
+            scores = {"loss": mean, "perplexity": math.exp(mean), "bits_per_byte": loss / math.log(2) / max(size, 1)}
+            if world.is_main:
+                print(json.dumps({"source": name, **scores, "tokens": int(targets), "bytes": int(size)}), flush=True)
+
+
+def bytes_per_token(tokenizer: Any) -> NDArray[np.int64]:
+    """Return how many bytes of text each id stands for. Decoding would miscount parts of a character."""
+    byte_level = '"ByteLevel"' in json.dumps(json.loads(tokenizer.backend_tokenizer.to_str())["decoder"])
+    added, anchor = tokenizer.added_tokens_decoder, tokenizer.tokenize("a")[:1]
+    anchor_size = len(tokenizer.convert_tokens_to_string(anchor).encode())
+    sizes = np.zeros(vocabulary_size(tokenizer), np.int64)
+    for token, number in tokenizer.get_vocab().items():
+        if number in added:
+            sizes[number] = 0 if added[number].special else len(token.encode())
+        elif byte_level:
+            sizes[number] = len(token)  # one character for each byte
+        elif re.fullmatch(r"<0x[0-9A-F]{2}>", token):
+            sizes[number] = 1
+        else:  # behind another token, since decoders drop a first token's space
+            sizes[number] = len(tokenizer.convert_tokens_to_string([*anchor, token]).encode()) - anchor_size
+    return sizes

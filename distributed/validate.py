@@ -1,0 +1,40 @@
+"""Print a model's loss, perplexity and bits per byte on each data set, as JSON lines.
+
+python distributed/validate.py --model model --datasets packed/validation
+python distributed/validate.py --model checkpoints --step 2000 --datasets packed/news packed/books
+"""
+
+import runpy
+from pathlib import Path
+
+if not __package__:
+    runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
+
+from llm_foundry.shared import flags
+from llm_foundry.shared.cli import Parser, script
+
+
+def build_parser() -> Parser:
+    parser = Parser(__file__, __doc__)
+    add, count = parser.add_argument, flags.at_least(1)
+    add("--model", required=True, help="a model's folder or Hub name, a checkpoint, or a folder of checkpoints")
+    add("--step", type=count, metavar="N", help="which of the checkpoints; the newest if not given")
+    add("--datasets", nargs="+", required=True, metavar="PACKED", help="outputs of pack.py")
+    add("--tokenizer", help="if the model has none")
+    add("--batch-size", type=count, default=8, metavar="N", help="rows in one pass")
+    add("--max-rows", type=count, metavar="N", help="score a fixed random sample of each data set")
+    return parser
+
+
+@script(extra="distributed")
+def main(argv: list[str] | None = None) -> None:
+    args = build_parser().parse(argv)
+    from llm_foundry.distributed.training.config import Training
+    from llm_foundry.distributed.training.scoring import print_scores
+
+    settings = Training(per_device_train_batch_size=args.batch_size, eval_max_rows=args.max_rows)
+    print_scores(args.model, args.step, args.datasets, args.tokenizer, settings)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,147 @@
+"""Runs under torchrun: several commands in one set of processes, since starting those takes most of the time.
+
+Each job may name a hook below, which watches or disturbs the real code from the side.
+"""
+
+import ctypes
+import gc
+import json
+import os
+import signal
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+
+import helpers
+
+helpers.use_this_checkout()
+RANK = int(os.environ["RANK"])
+
+
+def around_step(before):
+    from llm_foundry.distributed.training.loop import Trainer
+
+    step = Trainer.step
+
+    def watched(trainer, number, batch, done):
+        before(trainer, number, batch)
+        return step(trainer, number, batch, done)
+
+    return patch.object(Trainer, "step", watched)
+
+
+def rows(notes):
+    def note(trainer, number, batch):
+        notes.setdefault("rows", []).extend(row for micro in batch.micro_batches for row in micro.input_ids.tolist())
+        notes.setdefault("targets", []).append(batch.targets)
+
+    return [around_step(note)]
+
+
+def signal_one_rank(notes):
+    def send(trainer, number, batch):
+        if number == notes["at"] and dist.get_world_size() - 1 == RANK:
+            os.kill(os.getpid(), signal.SIGUSR1)
+
+    return [around_step(send)]
+
+
+def poison_one_rank(notes):
+    from llm_foundry.distributed.modeling.objective import Objective
+
+    loss = Objective.fused_loss
+
+    def poisoned(objective, batch):
+        return loss(objective, batch) * (torch.nan if RANK == 1 and notes.get("step") in notes["at"] else 1)
+
+    return [
+        around_step(lambda _, number, __: notes.update(step=number)),
+        patch.object(Objective, "fused_loss", poisoned),
+    ]
+
+
+def muon_work(notes):
+    from llm_foundry.distributed.training import muon
+
+    orthogonalise = muon.orthogonalise
+
+    def noted(update):
+        notes.setdefault("shapes", []).append(list(update.shape))
+        return orthogonalise(update)
+
+    return [patch.object(muon, "orthogonalise", noted)]
+
+
+def memory(notes):
+    """Note the bytes of training state, and how far resident memory rises while the model is built."""
+    from llm_foundry.distributed.parallel.layout import Layout, local
+    from llm_foundry.distributed.training import assembly
+    from llm_foundry.distributed.training.optimizer import Optimizer
+
+    build, shard, step = assembly.build_objective, Layout.shard, Optimizer.step
+
+    def status(key):
+        return 1024 * int(Path("/proc/self/status").read_text().split(f"{key}:")[1].split()[0])
+
+    def measured_build(*arguments):
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)  # or the model would fit, unseen, into what the last job freed
+        Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+        before = status("VmRSS")
+        objective = build(*arguments)
+        notes.update(rise=status("VmHWM") - before, model=4 * objective.model.num_parameters())
+        return objective
+
+    def checked_shard(layout, objective):
+        notes["meta"] = all(weight.is_meta for weight in objective.parameters())
+        shard(layout, objective)
+
+    def measured_step(optimizer, *arguments):
+        tensors = [*optimizer._all, *(weight.grad for weight in optimizer._all), *optimizer.state().values()]
+        notes["state"] = sum(
+            local(tensor).untyped_storage().nbytes()
+            for tensor in {local(t).untyped_storage().data_ptr(): t for t in tensors}.values()
+        )
+        return step(optimizer, *arguments)
+
+    return [
+        patch.object(assembly, "build_objective", measured_build),
+        patch.object(Layout, "shard", checked_shard),
+        patch.object(Optimizer, "step", measured_step),
+    ]
+
+
+def fake_meter(notes):
+    from llm_foundry.distributed.tracking import energy
+
+    class Meter:
+        reading = (2.0, 0.5)
+
+        def __init__(self, tracking, gpus):
+            notes["gpus"] = gpus
+
+        def stop(self):
+            pass
+
+    return [patch.object(energy, "Meter", Meter), patch.object(energy, "gpu_uuid", lambda device: f"GPU-{RANK + 4}")]
+
+
+if __name__ == "__main__":
+    plan = Path(sys.argv[1])
+    dist.init_process_group("gloo")
+    outcomes = {}
+    for name, job in json.loads(plan.read_text()).items():
+        notes = job.get("notes", {})
+        with ExitStack() as stack:
+            for hook in job.get("hooks", []):
+                for change in globals()[hook](notes):
+                    stack.enter_context(change)
+            code, printed = helpers.call(job.get("script", helpers.TRAIN), **job["flags"])
+        outcomes[name] = notes | {"code": code, "printed": printed}
+        dist.barrier()
+    plan.with_suffix(f".{RANK}").write_text(json.dumps(outcomes))
+    dist.destroy_process_group()

@@ -1,0 +1,34 @@
+"""Each benchmark in a small form. Speeds are theirs to report, and are never asserted here."""
+
+import json
+import subprocess
+
+from helpers import command, documents, main, write
+
+
+def report(name, **flags):
+    result = subprocess.run(command(f"tools/benchmarks/{name}", **flags), capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def test_the_trainer_needs_less_memory_than_that_of_transformers():
+    assert report("trainer", steps=1, turns=1)["memory_ratio"] <= 0.7
+
+
+def test_resuming_deep_into_a_large_index_needs_little_memory():
+    found = report("checkpoints", ranks=1, shards=10, layers=1)
+    assert found["resuming"]["tokens"] == 10**9
+    assert found["resuming"]["peak_mebibytes"] < 2048
+    assert found["saving"]["checkpoint_mebibytes"] > 3 * 4 * 4  # weights and two moments
+
+
+def test_the_muon_sweep_picks_the_best_rates(tmp_path):
+    source = write(tmp_path / "a.jsonl", documents(50))
+    found = report("muon", input=source, steps=6, adamw_rates=[1e-9, 1e-2], muon_rates=[1e-9, 0.1])
+    assert found["adamw_loss_by_rate"]["0.01"] < found["adamw_loss_by_rate"]["1e-09"]
+    assert found["muon_loss_by_steps"]["4"] == min(found["muon_loss_by_rate_at_4_steps"].values())
+
+
+if __name__ == "__main__":
+    main(__file__)

@@ -1,0 +1,105 @@
+"""Ranks as launchers start them, and as they die."""
+
+import os
+import random
+import shutil
+import subprocess
+import time
+from contextlib import suppress
+
+import psutil
+import pytest
+
+from helpers import CORPUS, TRAIN, command, main, run, wait_for
+from training_helpers import LLAMA, history, meeting_place, metrics, run_flags, saved, torchrun, weight_bytes
+
+FSDP = {"parallel": {"strategy": "fsdp"}}
+
+
+def test_a_sharded_run_that_is_killed_again_and_again_ends_bit_for_bit(prepared, tmp_path, full):
+    """Pitfalls 33 and 36. Every other kill waits for a save to be under way."""
+    kills = 20 if full else 2
+    settings = {"model": LLAMA | {"attention_dropout": 0.1}, "sections": FSDP, "optim": "muon"}
+    settings |= {"save_steps": 3, "save_total_limit": 1, "max_steps": 12 * kills + 12}
+
+    def launch(folder):
+        return torchrun(2, *command(TRAIN, **run_flags(prepared, folder, **settings))[1:])
+
+    rng, partial, during_saves = random.Random(0), tmp_path / "checkpoints/.partial/state", 0
+    for kill in range(kills):
+        before, process = saved(tmp_path)[-1:], launch(tmp_path)
+        assert wait_for(lambda before=before: saved(tmp_path)[-1:] > before, process), process.communicate()[0]
+        ranks = psutil.Process(process.pid).children()
+        if kill % 2:
+            time.sleep(rng.uniform(0, 0.15))
+        else:
+            assert wait_for(lambda: partial.exists() and not (partial.parent / "trainer.json").exists(), process)
+        for victim in (*ranks, process):
+            with suppress(psutil.NoSuchProcess):
+                victim.kill()
+        process.communicate()
+        during_saves += partial.exists()
+        assert saved(tmp_path)
+    print(f"{during_saves} of {kills} kills left a half-written checkpoint")
+    assert during_saves or not full
+    for folder in (tmp_path, tmp_path / "unbroken"):
+        printed = (process := launch(folder)).communicate()[0]
+        assert process.returncode == 0, printed
+    assert history(tmp_path) == history(tmp_path / "unbroken")
+    assert weight_bytes(tmp_path) == weight_bytes(tmp_path / "unbroken")
+
+
+def test_with_no_launcher_watching_a_dead_rank_ends_the_other(prepared, tmp_path):
+    """The ranks get the variables that srun sets."""
+    words = command(TRAIN, **run_flags(prepared, tmp_path, max_steps=100_000, save_steps=5, save_total_limit=1))
+    shared = os.environ | meeting_place() | {"SLURM_STEP_NUM_TASKS": "2"}
+    first, second = (
+        subprocess.Popen(
+            words, stderr=subprocess.PIPE, text=True, env=shared | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank}
+        )
+        for rank in "01"
+    )
+    try:
+        assert wait_for(lambda: saved(tmp_path), first)
+        second.kill()
+        printed = first.communicate(timeout=60)[1]  # far below ddp_timeout
+    finally:
+        for process in (first, second):
+            process.kill()
+    assert first.returncode == 1
+    assert "on 2 x cpu" in printed
+    assert "lost another rank" in printed
+    assert "Traceback" not in printed
+
+
+def test_a_batch_script_without_srun_is_one_process(prepared, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_NTASKS", "4")
+    monkeypatch.setenv("SLURM_PROCID", "0")
+    assert "on 1 x cpu" in run(TRAIN, **run_flags(prepared, tmp_path, max_steps=1))
+
+
+CLUSTER = CORPUS.parent / "slurm/cluster.sh"
+
+
+@pytest.mark.full
+@pytest.mark.skipif(
+    not (CLUSTER.exists() and shutil.which("srun") and os.geteuid() == 0), reason="needs root and Slurm"
+)
+def test_srun_on_two_nodes_gives_the_run_of_one_process(prepared, tmp_path):
+    words = command(TRAIN, **run_flags(prepared, tmp_path, sections=FSDP, per_device_train_batch_size=2))
+    result = subprocess.run(["bash", CLUSTER, "run", "srun", "--nodes=2", *words], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert "1 replica(s) of 2 shard(s)" in result.stderr
+    run(TRAIN, **run_flags(prepared, tmp_path / "one"))
+    assert metrics(tmp_path) == pytest.approx(metrics(tmp_path / "one"), abs=1e-4)
+
+
+@pytest.mark.full
+def test_inductor_gives_the_run_of_eager_mode(prepared, tmp_path):
+    for name in ("eager", "compiled"):
+        run(TRAIN, **run_flags(prepared, tmp_path / name, torch_compile=name == "compiled"))
+    assert metrics(tmp_path / "compiled") == pytest.approx(metrics(tmp_path / "eager"), abs=1e-4)
+
+
+if __name__ == "__main__":
+    main(__file__)

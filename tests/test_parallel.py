@@ -1,0 +1,266 @@
+"""Real ranks on gloo, against one process."""
+
+import json
+import random
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from llm_foundry.shared.tokens.dataset import open_dataset
+
+from helpers import ENCODE, TRAIN, WORDS, main, manifest, prose, run, write
+from training_helpers import LLAMA, metrics, on_ranks, run_flags, saved, weight_bytes, weights
+
+pytestmark = pytest.mark.xdist_group("parallel")  # one worker, so that the ranks start only once
+
+# Sizes that four ranks cannot divide evenly.
+TIED = LLAMA | {
+    "hidden_size": 30,
+    "intermediate_size": 43,
+    "num_attention_heads": 3,
+    "num_key_value_heads": 1,
+    "tie_word_embeddings": True,
+}
+ROBERTA = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "hidden_dropout_prob": 0.0,
+    "attention_probs_dropout_prob": 0.0,
+}
+LARGE = LLAMA | {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 8}
+OPTIMIZERS = ("adamw", "muon")
+FSDP = {"strategy": "fsdp"}
+LAYOUTS = {
+    "ddp-2": (2, {}),
+    "fsdp-2": (2, FSDP | {"reshard_after_forward": False}),
+    "fsdp-4": (4, FSDP),
+    "hsdp-2x2": (4, FSDP | {"replicate": 2}),
+}
+OPTIONS = {
+    "checkpointing": (FSDP, {"gradient_checkpointing": True}),
+    "offload": (FSDP | {"cpu_offload": True, "prefetch_layers": 0}, {}),
+    "compile": (FSDP, {"torch_compile": True, "torch_compile_backend": "aot_eager"}),
+    "bf16": (FSDP, {"bf16": True}),
+    "ddp-bf16": ({}, {"bf16": True}),
+}
+
+
+class Runs:
+    """All runs of this file, in folders named after them."""
+
+    def __init__(self, prepared, root):
+        self.prepared, self.root = prepared, root
+        rng = random.Random(0)
+        # Unpacked rows of 2 to 32 tokens: the ranks' numbers of targets differ manyfold. No two are equal.
+        texts = [{"text": WORDS[n] + prose(n)[: rng.choice([0, 0, 0, 55])]} for n in range(96)]
+        run(
+            ENCODE,
+            input=write(root / "a.jsonl", texts),
+            output=root / "windows",
+            tokenizer=prepared / "tok",
+            max_length=32,
+        )
+
+    def flags(self, name, ranks, parallel=None, model=TIED, tracking=None, **training):
+        batch = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 8 // ranks}
+        sections = {"parallel": parallel or {}, "tracking": tracking or {}}
+        flags = run_flags(self.prepared, self.root / name, model, sections, **batch | {"eval_steps": 10} | training)
+        # A folder's runs differ in their settings, and all configs are written before any of them starts.
+        flags["config"] = flags["config"].rename(
+            flags["config"].with_name(f"{len(list((self.root / name).iterdir()))}.json")
+        )
+        windows = self.root / "windows"
+        return flags | {"datasets": windows, "validation": f"{windows}:0-11"}
+
+    def job(self, name, ranks, parallel=None, hooks=(), at=None, **settings):
+        return {"flags": self.flags(name, ranks, parallel, **settings), "hooks": hooks, "notes": {"at": at}}
+
+    def __truediv__(self, name):
+        return self.root / name
+
+
+@pytest.fixture(scope="module")
+def runs(prepared, tmp_path_factory):
+    runs = Runs(prepared, tmp_path_factory.mktemp("parallel"))
+    whole = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1}
+    for optim in OPTIMIZERS:
+        run(TRAIN, **runs.flags(f"one-{optim}", 1, optim=optim, **whole))
+    run(TRAIN, **runs.flags("one-roberta", 1, model=ROBERTA, max_steps=5, **whole))
+    run(
+        TRAIN,
+        **runs.flags(
+            "one-large", 1, model=LARGE, max_steps=1, per_device_train_batch_size=1, gradient_accumulation_steps=1
+        )
+        | {"validation": None},
+    )
+
+    jobs = {2: {}, 4: {}}
+    for layout, (ranks, parallel) in LAYOUTS.items():
+        for optim in OPTIMIZERS:
+            jobs[ranks][f"{layout}-{optim}"] = runs.job(
+                f"{layout}-{optim}", ranks, parallel, ["rows", "muon_work"], optim=optim, dataloader_num_workers=2
+            )
+    for name, (parallel, training) in OPTIONS.items():
+        jobs[2][name] = runs.job(name, 2, parallel, optim="muon", **training)
+    jobs[2]["roberta"] = runs.job("roberta", 2, FSDP, model=ROBERTA, max_steps=5)
+    jobs[2]["skip"] = runs.job("skip", 2, FSDP, ["poison_one_rank"], [3, 4], max_steps=6)
+    jobs[2]["diverge"] = runs.job(
+        "diverge", 2, {}, ["poison_one_rank"], [*range(5, 20)], save_steps=2, save_total_limit=1
+    )
+    jobs[2]["finished"] = jobs[2]["ddp-2-adamw"]
+    jobs[2]["validate"] = {
+        "script": "distributed/validate",
+        "flags": {"model": runs / "fsdp-4-muon/checkpoints", "datasets": f"{runs / 'windows'}:0-11"},
+    }
+
+    # One run moves from 4 ranks to 2 to 1, with the batch settings that it began with.
+    moving = {"optim": "muon", "gradient_accumulation_steps": 2, "milestone_steps": 4}
+    jobs[4]["moved-4"] = runs.job("moved", 4, FSDP | {"replicate": 2}, ["signal_one_rank"], 7, **moving)
+    jobs[2]["moved-2"] = runs.job("moved", 2, FSDP, ["signal_one_rank"], 13, **moving)
+    dropout = {"model": TIED | {"attention_dropout": 0.1}, "max_steps": 6, "tracking": {"carbon_country": "DEU"}}
+    jobs[4]["ddp-4"] = runs.job("ddp-4", 4, {}, ["fake_meter"], **dropout)
+    jobs[4]["stopped"] = runs.job("ddp-4-resumed", 4, {}, ["signal_one_rank", "fake_meter"], 3, **dropout)
+    jobs[4]["resumed"] = runs.job("ddp-4-resumed", 4, {}, ["fake_meter"], **dropout)
+    large = {"hooks": ["memory"], "gradient_accumulation_steps": 1, "eval_max_rows": 1}
+    jobs[4]["built"] = runs.job("large", 4, FSDP, model=LARGE, max_steps=1, **large)
+    jobs[4]["loaded"] = runs.job("large", 4, FSDP, model=LARGE, max_steps=2, **large)
+    jobs[4]["pretrained"] = runs.job(
+        "large-pretrained", 4, FSDP, model={"name_or_path": str(runs / "one-large/model")}, max_steps=1, **large
+    )
+
+    runs.outcomes = on_ranks(4, runs.root, jobs[4]) | on_ranks(2, runs.root, jobs[2])
+    runs.last_move = run(TRAIN, **runs.flags("moved", 1, **moving))
+    failed = {name: outcome for name, outcome in runs.outcomes.items() if any(rank["code"] for rank in outcome)}
+    assert failed.keys() == {"diverge"}, failed
+    return runs
+
+
+def assert_same_run(folder, reference, tolerance=1e-4):
+    print(f"{folder.name}: {max(abs(a - b) for a, b in zip(metrics(folder), metrics(reference), strict=True)):.1e}")
+    for key in ("loss", "grad_norm", "eval_loss", "tokens", "learning_rate"):
+        assert metrics(folder, key) == pytest.approx(metrics(reference, key), abs=tolerance, rel=0), key
+    expected = weights(reference)
+    assert weights(folder).keys() == expected.keys()
+    for name, value in weights(folder).items():
+        torch.testing.assert_close(value, expected[name], atol=10 * tolerance, rtol=0)
+
+
+@pytest.mark.parametrize("optim", OPTIMIZERS)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_layout_gives_the_run_of_one_process(runs, layout, optim):
+    """Pitfalls 26, 29 and 30."""
+    assert_same_run(runs / f"{layout}-{optim}", runs / f"one-{optim}")
+    assert "lm_head.weight" not in weights(runs / f"{layout}-{optim}")
+    counts = list(zip(*(rank["targets"] for rank in runs.outcomes[f"{layout}-{optim}"]), strict=True))
+    assert max(max(step) / min(step) for step in counts) > 2.5
+
+
+@pytest.mark.parametrize("name", ["checkpointing", "offload", "compile"])
+def test_options_do_not_change_the_run(runs, name):
+    assert_same_run(runs / name, runs / "one-muon")
+
+
+@pytest.mark.parametrize("name", ["bf16", "ddp-bf16"])
+def test_mixed_precision_stays_near_and_keeps_float32_weights(runs, name):
+    assert metrics(runs / "one-muon") != metrics(runs / name) == pytest.approx(metrics(runs / "one-muon"), abs=0.03)
+    assert {value.dtype for value in weights(runs / name).values()} == {torch.float32}
+
+
+def test_masks_do_not_depend_on_the_ranks(runs):
+    assert metrics(runs / "roberta") == pytest.approx(metrics(runs / "one-roberta"), abs=1e-4)
+
+
+def test_the_ranks_of_a_2x2_mesh_cover_an_epoch_once(runs):
+    """Pitfall 27, with two loader workers on each rank."""
+    dataset = open_dataset(str(runs / "windows"))
+    expected = sorted([*row[0].tolist(), *[0] * (32 - len(row[0]))] for row in dataset.rows())
+    steps = -(-len(dataset) // 8)
+    ranks = runs.outcomes["hsdp-2x2-adamw"]
+    in_order = [ranks[slot % 4]["rows"][slot // 4] for slot in range(8 * steps)]
+    assert sorted(in_order[: len(dataset)]) == expected
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_muon_shares_whole_matrices_among_the_ranks(runs, layout):
+    done = [rank["shapes"] for rank in runs.outcomes[f"{layout}-muon"]]
+    assert sum(map(len, done)) == 20 * 14  # each matrix once a step
+    assert max(map(len, done)) <= 20 * -(-16 // len(done))
+    assert {tuple(shape) for shapes in done for shape in shapes} == {(30, 30), (10, 30), (43, 30), (30, 43)}
+
+
+def test_a_run_moves_from_four_ranks_to_two_to_one(runs):
+    """Pitfalls 33 to 35. A signal to a single rank stops all of them at one step."""
+    assert "stopped at step 7 for SIGUSR1" in runs.outcomes["moved-4"][0]["printed"]
+    assert "stopped at step 13" in runs.outcomes["moved-2"][0]["printed"]
+    assert "step-00000013" in runs.last_move
+    assert_same_run(runs / "moved", runs / "one-muon")
+    for step in (4, 8, 16):
+        _, report = AutoModelForCausalLM.from_pretrained(
+            runs / f"moved/checkpoints/step-{step:08d}", output_loading_info=True
+        )
+        assert not any(report.values())
+
+
+def test_four_ddp_ranks_resume_bit_for_bit_with_dropout(runs):
+    assert metrics(runs / "ddp-4-resumed") == metrics(runs / "ddp-4")
+    assert weight_bytes(runs / "ddp-4-resumed") == weight_bytes(runs / "ddp-4")
+
+
+def test_a_node_is_metered_once_for_its_own_gpus_and_restarts_add_up(runs):
+    """Pitfall 60. The fake meter reads 2 kWh."""
+    assert [rank.get("gpus") for rank in runs.outcomes["ddp-4"]] == [
+        ["GPU-4", "GPU-5", "GPU-6", "GPU-7"],
+        None,
+        None,
+        None,
+    ]
+    assert metrics(runs / "ddp-4-resumed", "energy_kwh") == [2, 2, 2, 4, 4, 4]
+    assert manifest(runs / "ddp-4-resumed/model")["emissions_kg"] == 1
+
+
+@pytest.mark.parametrize("name", ["built", "loaded", "pretrained"])
+def test_no_rank_holds_the_whole_model(runs, name):
+    """Pitfall 28. One process holds four times the model: weights, gradients and two moments."""
+    for rank in runs.outcomes[name]:
+        print(
+            f"{name}: state {rank['state'] / (4 * rank['model']):.1%}, rise {rank['rise'] / rank['model']:.0%} of "
+            "the model"
+        )
+        assert rank["meta"]
+        assert rank["state"] <= 0.3 * 4 * rank["model"]
+        assert 0.2 < rank["rise"] / rank["model"] < 0.7
+
+
+def test_sharded_loading_gives_the_pretrained_weights(runs):
+    assert weight_bytes(runs / "large-pretrained") == weight_bytes(runs / "one-large")  # a warmup starts at 0
+
+
+def test_a_gradient_that_is_not_finite_on_one_rank_is_skipped_on_all(runs):
+    assert metrics(runs / "skip", "skipped_steps") == [0, 0, 1, 2, 2, 2]
+    assert metrics(runs / "skip", "grad_norm")[2:4] == [None, None]
+    assert all(value.isfinite().all() for value in weights(runs / "skip").values())
+    assert manifest(runs / "skip/model")["counts"]["skipped_steps"] == 2
+
+
+def test_repeated_ones_stop_the_run_with_its_last_good_checkpoint(runs):
+    for rank in runs.outcomes["diverge"]:
+        assert rank["code"] == 1
+        assert "not finite in 5 steps in a row, up to step 9" in rank["printed"]
+    assert saved(runs / "diverge") == [4]
+
+
+def test_all_ranks_leave_a_finished_run_alone(runs):
+    assert "already finished" in runs.outcomes["finished"][0]["printed"]
+    assert runs.outcomes["finished"][1]["printed"] == ""
+
+
+def test_validate_on_two_ranks_reads_a_checkpoint_of_four(runs):
+    (line,) = runs.outcomes["validate"][0]["printed"].splitlines()
+    assert json.loads(line)["loss"] == pytest.approx(metrics(runs / "one-muon", "eval_loss")[-1], abs=1e-4)
+
+
+if __name__ == "__main__":
+    main(__file__)
