@@ -3,6 +3,7 @@
 import os
 import random
 import shutil
+import signal
 import subprocess
 import time
 from contextlib import suppress
@@ -70,6 +71,15 @@ def test_with_no_launcher_watching_a_dead_rank_ends_the_other(prepared, tmp_path
     assert "on 2 x cpu" in printed
     assert "lost another rank" in printed
     assert "Traceback" not in printed
+
+
+def test_sigusr1_to_torchrun_itself_saves_and_stops_its_ranks(prepared, tmp_path):
+    process = torchrun(2, *command(TRAIN, **run_flags(prepared, tmp_path, max_steps=5000, save_steps=5000))[1:])
+    path = tmp_path / "model/metrics.jsonl"
+    assert wait_for(lambda: path.exists() and path.stat().st_size, process)
+    process.send_signal(signal.SIGUSR1)
+    printed = process.communicate(timeout=200)[0]  # ends when the ranks, which share the pipe, are gone
+    assert f"stopped at step {saved(tmp_path)[0]} " in printed
 
 
 def test_a_batch_script_without_srun_is_one_process(prepared, tmp_path, monkeypatch):

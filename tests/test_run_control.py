@@ -20,6 +20,7 @@ from llm_foundry.distributed.training.muon import orthogonalise
 from llm_foundry.distributed.training.optimizer import hidden_matrices
 from llm_foundry.distributed.training.stopping import StopRequest
 from llm_foundry.shared.config import read_config
+from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.tokens.dataset import open_dataset
 
 from helpers import ENCODE, PACK, ROOT, TRAIN, call, main, read_jsonl, refused, run, snapshot, write
@@ -78,7 +79,9 @@ def test_optimizer_state_is_restored_exactly_and_its_absence_is_an_error(prepare
     newest(tmp_path / "checkpoints").load(loaded)
     assert {name.rsplit(".")[-1] for name in live} == {"momentum", "exp_avg", "exp_avg_sq", "step"}
     assert all(value.any() and torch.equal(value, live[name]) for name, value in loaded.items())
-    assert "Missing key" in refused(TRAIN, **run_flags(prepared, tmp_path, optim="adamw"))
+    assert "training.optim" in refused(TRAIN, **run_flags(prepared, tmp_path, optim="adamw"))
+    with pytest.raises(UserError, match="Missing key"):
+        newest(tmp_path / "checkpoints").load({"optimizer.lm_head.weight.momentum": torch.zeros(400, 32)})
 
 
 def test_muon_takes_the_hidden_matrices_and_adamw_all_the_rest(prepared, tmp_path, watch):
@@ -227,6 +230,34 @@ def test_after_a_spike_a_step_is_shown_and_its_batches_stay_skipped(prepared, tm
     assert [watch.rows[step] for step in range(6, 14)] == [first[step] for step in (6, 8, 9, 10, 11, 15, 16, 17)]
 
 
+def test_a_skip_outlasts_another_batch_size_and_a_plain_rewind_trains_again(prepared, tmp_path, watch):
+    flags = run_flags(prepared, tmp_path, max_steps=8, save_steps=2)
+    run(TRAIN, **flags)
+    first, watch.rows = watch.rows, {}
+    run(REWIND, checkpoint=flags["checkpoint"], to_step=6)
+    run(TRAIN, **flags)
+    assert watch.rows == {step: first[step] for step in (7, 8)}
+    run(REWIND, checkpoint=flags["checkpoint"], to_step=2, skip="5")
+    run(TRAIN, **flags, set="training.gradient_accumulation_steps=2")
+    assert watch.rows[3] + watch.rows[4] == first[3] + first[4] + first[6] + first[7]
+
+
+def test_a_step_is_saved_before_its_validation_which_a_restart_makes_up_for(prepared, tmp_path, monkeypatch, watch):
+    from llm_foundry.distributed.training.validation import Validator
+
+    run(TRAIN, **run_flags(prepared, tmp_path / "unbroken", save_steps=5))
+    flags = run_flags(prepared, tmp_path, save_steps=5)
+    with monkeypatch.context() as patch:
+        patch.setattr(Validator, "__call__", lambda *_: {"eval_loss": math.nan})
+        code, printed = call(TRAIN, **flags)
+    assert (code, saved(tmp_path)) == (1, [5])
+    assert "validation loss of step 5 is not finite" in printed
+    watch.stop_at = (10,)
+    assert "step 10: validation" not in run(TRAIN, **flags)
+    run(TRAIN, **flags)
+    assert history(tmp_path) == history(tmp_path / "unbroken")
+
+
 @pytest.fixture
 def sources(prepared, tmp_path):
     """Two sources whose rows differ in fill: 32 tokens and 8."""
@@ -270,6 +301,13 @@ def test_epochs_set_the_length_of_a_run_or_their_part_of_it(prepared, tmp_path, 
     assert "3.00 epochs" in run(TRAIN, **mixed(prepared, tmp_path, rest, max_steps=1000), dry_run=True)
     assert "the epochs alone" in refused(TRAIN, **mixed(prepared, tmp_path, rest))
     assert "needs a weight" in refused(TRAIN, **mixed(prepared, tmp_path, [{"path": sources[0]}, both[1]]))
+
+
+def test_epochs_in_a_branch_fit_into_the_steps_that_are_left(prepared, tmp_path, sources):
+    run(TRAIN, **run_flags(prepared, tmp_path / "trunk"))
+    listed = [{"path": sources[0], "weight": 1}, {"path": sources[1], "epochs": 1}]
+    flags = mixed(prepared, tmp_path, listed, max_steps=60) | {"branch_from": tmp_path / "trunk/checkpoints"}
+    assert run(TRAIN, **flags, dry_run=True).splitlines()[1].endswith("1.00 epochs")
 
 
 def test_a_new_mixture_takes_each_source_up_where_it_was(prepared, tmp_path, sources):
@@ -330,6 +368,24 @@ def test_a_pretrained_model_continues_with_a_longer_context(prepared, tmp_path):
     config = AutoModelForCausalLM.from_pretrained(tmp_path / "model").config
     assert (config.max_position_embeddings, config.rope_parameters["rope_theta"]) == (128, 50_000)
     assert metrics(tmp_path)[0] < metrics(tmp_path / "base")[0] - 0.5
+
+
+def test_a_longer_context_keeps_the_rope_settings_that_are_not_given(tmp_path):
+    model_config(LLAMA | {"rope_theta": 1e6}, 100, None).save_pretrained(tmp_path / "llama")
+    scaled = {"name_or_path": str(tmp_path / "llama"), "rope_scaling": {"type": "linear", "factor": 4.0}}
+    assert model_config(scaled, 100, None).rope_parameters == {"rope_type": "linear", "factor": 4, "rope_theta": 1e6}
+    assert model_config(scaled | {"rope_theta": 5e6}, 100, None).rope_parameters["rope_theta"] == 5e6
+    model_config({"model_type": "gemma3_text"}, 100, None).save_pretrained(tmp_path / "gemma")
+    gemma = {"name_or_path": str(tmp_path / "gemma")}
+    with pytest.raises(UserError, match="per kind of layer"):
+        model_config(gemma | {"rope_theta": 5e6}, 100, None)
+    rope = model_config(gemma | {"rope_parameters": {"full_attention": {"rope_theta": 5e6}}}, 100, None).rope_parameters
+    assert [rope[kind]["rope_theta"] for kind in ("full_attention", "sliding_attention")] == [5e6, 1e4]
+
+
+def test_dummy_data_never_continues_a_real_run(prepared, tmp_path):
+    run(TRAIN, **run_flags(prepared, tmp_path, max_steps=2))
+    assert "would spoil" in refused(TRAIN, **run_flags(prepared, tmp_path), dummy_data=32)
 
 
 def test_a_sanity_run_needs_no_data_and_no_tokenizer(prepared, tmp_path):

@@ -164,7 +164,7 @@ def test_kills_and_signals_end_in_the_unbroken_run_bit_for_bit(prepared, tmp_pat
             assert process.returncode == 0, printed
             assert not (tmp_path / "model/manifest.json").exists()
             assert f"stopped at step {saved(tmp_path)[-1]}" in printed
-            assert metrics(tmp_path, "step")[-1] == saved(tmp_path)[-1]
+            assert saved(tmp_path)[-1] > goal
     assert "Continuing from" in run(TRAIN, **flags, resume=True)
     assert history(tmp_path) == history(tmp_path / "unbroken")
     assert weight_bytes(tmp_path) == weight_bytes(tmp_path / "unbroken")

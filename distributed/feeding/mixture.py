@@ -39,34 +39,37 @@ class Mixture:
     def seq_len(self) -> int:
         return max(dataset.seq_len or 0 for dataset in self.datasets)
 
-    def total_steps(self, training: Training, batch_rows: int) -> int:
+    def steps_left(self, training: Training, batch_rows: int, done: int, used: list[int]) -> int:
+        """Return the steps after `done`, in which each source has given `used` rows."""
         if training.max_steps:
-            return training.max_steps
+            return training.max_steps - done
         if all(source.epochs for source in self.sources):
-            return math.ceil(sum(self._fixed_rows()) / batch_rows)
+            return math.ceil(sum(self._fixed_rows(used)) / batch_rows)
         if training.num_train_epochs:
-            return math.ceil(training.num_train_epochs * sum(self.sizes) / batch_rows)
+            return math.ceil((training.num_train_epochs * sum(self.sizes) - sum(used)) / batch_rows)
         raise UserError("The run has no length. Give training.max_steps or training.num_train_epochs.")
 
-    def rates(self, total_rows: int) -> list[int]:
-        """Return whole numbers in proportion to the rows that each source gives in a run of `total_rows`."""
+    def rates(self, total_rows: int, used: list[int]) -> list[int]:
+        """Return whole numbers in proportion to what each source gives of the `total_rows` that are left."""
         if not any(source.weight or source.epochs for source in self.sources):
             return self.sizes  # pooled: one epoch of the whole is one epoch of each
         if bare := [source.path for source in self.sources if not (source.weight or source.epochs)]:
             raise UserError(f"data.sources: {bare[0]} needs a weight or epochs, as the others have.")
-        fixed = self._fixed_rows()
+        fixed = self._fixed_rows(used)
         # Weights are shares of tokens, and the sources' rows are not equally full.
         shares = [(s.weight or 0) / d.tokens_per_row for s, d in zip(self.sources, self.datasets, strict=True)]
         if not any(fixed) or not any(shares):
-            rows = shares if any(shares) else fixed
+            rows = shares if any(shares) else fixed if any(fixed) else [float(size) for size in self.sizes]
         elif (left := total_rows - sum(fixed)) > 0:
             rows = [own + left * share / sum(shares) for own, share in zip(fixed, shares, strict=True)]
         else:
             raise UserError(
-                f"data.sources: the epochs alone take {sum(fixed):,.0f} rows, and the run has {total_rows:,}. "
+                f"data.sources: the epochs alone take {sum(fixed):,.0f} rows, and the run has {total_rows:,} left. "
                 "Lower them, or raise training.max_steps."
             )
         return [max(1, round(_RATE_RESOLUTION * count / sum(rows))) for count in rows]
 
-    def _fixed_rows(self) -> list[float]:
-        return [(source.epochs or 0) * size for source, size in zip(self.sources, self.sizes, strict=True)]
+    def _fixed_rows(self, used: list[int]) -> list[float]:
+        """Return the rows that each source with epochs still has to give."""
+        wanted = ((source.epochs or 0) * size for source, size in zip(self.sources, self.sizes, strict=True))
+        return [max(rows - before, 0) for rows, before in zip(wanted, used, strict=True)]

@@ -6,12 +6,16 @@ those before it.
 """
 
 import heapq
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from fractions import Fraction
 
 import numpy as np
+from numpy.typing import NDArray
 
 from llm_foundry.shared.seeds import derive_seed, permute
+
+Skips = dict[str, list[list[int]]]
+"""By source, sorted [start, stop) ranges of its sequence that no step takes. They outlast any change of batch."""
 
 
 @dataclass(frozen=True)
@@ -28,38 +32,38 @@ class Stream:
     """Rows are drawn from the sources in this proportion."""
     used: list[int]
     """Rows that each source gave before this stream."""
-    skipped: list[list[int]] = field(default_factory=list)
-    """Sorted, separate [start, stop) ranges of batches that no step takes. Batches count from 0."""
+    skipped: Skips = field(default_factory=dict)
 
     def batch(self, step: int) -> list[tuple[int, int]]:
         """Return a step's global batch, as (source, row) pairs."""
-        number = self._batch_number(step)
-        ranges = enumerate(zip(self._given(number), self._given(number + 1), strict=True))
-        return [(source, row) for source, (start, stop) in ranges for row in self._rows(source, start, stop)]
+        return [(source, row) for source, places in enumerate(self._places(step)) for row in self._rows(source, places)]
 
     def rows_before(self, step: int) -> list[int]:
-        """Return how many rows each source has given, or passed over, when `step` begins."""
-        return self._given(self._batch_number(step))
-
-    def skipping(self, steps: range) -> "Stream":
-        """Return this stream without the batches that `steps` now take."""
-        merged: list[list[int]] = []
-        for start, stop in sorted([*self.skipped, [self._batch_number(steps[0]), self._batch_number(steps[-1]) + 1]]):
-            if merged and start <= merged[-1][1]:
-                merged[-1][1] = max(merged[-1][1], stop)
-            else:
-                merged.append([start, stop])
-        return replace(self, skipped=merged)
-
-    def _batch_number(self, step: int) -> int:
-        number = step - self.first_step
-        for start, stop in self.skipped:
-            number += stop - start if number >= start else 0
-        return number
-
-    def _given(self, batches: int) -> list[int]:
-        drawn = self._drawn(batches * self.batch_rows)
+        """Return how many rows each source has given when `step` begins."""
+        drawn = self._drawn((step - self.first_step) * self.batch_rows)
         return [before + count for before, count in zip(self.used, drawn, strict=True)]
+
+    def skips_with(self, step: int, skips: Skips) -> Skips:
+        """Return `skips` together with the rows that `step` takes."""
+        joined = dict(skips)
+        for name, places in zip(self.names, self._places(step), strict=True):
+            if len(places):
+                merged: list[list[int]] = []
+                for start, stop in sorted([*joined.get(name, []), [int(places[0]), int(places[-1]) + 1]]):
+                    if merged and start <= merged[-1][1]:
+                        merged[-1][1] = max(merged[-1][1], stop)
+                    else:
+                        merged.append([start, stop])
+                joined[name] = merged
+        return joined
+
+    def _places(self, step: int) -> list[NDArray[np.int64]]:
+        """Return, for each source, where a step's rows lie in its endless sequence."""
+        places = list(map(np.arange, self.rows_before(step), self.rows_before(step + 1)))
+        for name, own in zip(self.names, places, strict=True):
+            for start, stop in self.skipped.get(name, []):
+                own[own >= start] += stop - start
+        return places
 
     def _drawn(self, total: int) -> list[int]:
         """Share out `total` rows. Source i's row k is due at time (k + 1/2) / rate i, and the earliest go."""
@@ -76,10 +80,16 @@ class Stream:
             heapq.heapreplace(due, (Fraction(2 * counts[source] + 1, self.rates[source]), source))
         return counts
 
-    def _rows(self, source: int, start: int, stop: int) -> list[int]:
+    def _rows(self, source: int, places: NDArray[np.int64]) -> list[int]:
         size = self.sizes[source]
+        epochs, positions = np.divmod(places, size)
         rows: list[int] = []
-        for epoch in range(start // size, -(-stop // size)):
-            positions = np.arange(max(start - epoch * size, 0), min(stop - epoch * size, size))
-            rows += permute(positions, size, derive_seed(self.seed, self.names[source], epoch)).tolist()
+        for epoch in np.unique(epochs).tolist():
+            rows += permute(
+                positions[epochs == epoch], size, derive_seed(self.seed, self.names[source], epoch)
+            ).tolist()
         return rows
+
+
+def stream_at(streams: list[Stream], step: int) -> Stream:
+    return next(stream for stream in reversed(streams) if stream.first_step <= step)

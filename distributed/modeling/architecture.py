@@ -38,8 +38,7 @@ def model_config(section: dict[str, Any], vocab_size: int, tokenizer: Any | None
     _check_keys(kind, values, base, "[model]")
     for key in ("model_type", "dtype", "torch_dtype"):
         base.pop(key, None)
-    if "rope_theta" in values and isinstance(base.get("rope_parameters"), dict):
-        base["rope_parameters"]["rope_theta"] = float(values.pop("rope_theta"))
+    _merge_rope(base, values)
     if "name_or_path" not in section:
         text_values = (
             values.setdefault("text_config", base.get("text_config", {}))
@@ -69,6 +68,23 @@ def pretrained_config(name: str) -> Any:
         return AutoConfig.from_pretrained(name, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise UserError(f"The model {name} cannot be loaded: {first_line(error)}.") from None
+
+
+def _merge_rope(base: dict[str, Any], values: dict[str, Any]) -> None:
+    """Change only the RoPE settings that are given. transformers would reset the rest, theta included."""
+    if not isinstance(rope := base.get("rope_parameters"), dict):
+        return
+    flat = {key: values.pop(key) for key in _ROPE_KEYS if key in values}
+    given = (flat.pop("rope_scaling", None) or {}) | (values.pop("rope_parameters", None) or {}) | flat
+    if layer_types := [key for key, value in rope.items() if isinstance(value, dict)]:
+        if given.keys() - set(layer_types):
+            raise UserError(
+                "[model]: this model has RoPE settings per kind of layer, such as "
+                f"rope_parameters.{layer_types[0]}.rope_theta."
+            )
+        base["rope_parameters"] = {key: value and value | given.get(key, {}) for key, value in rope.items()}
+    else:
+        base["rope_parameters"] = rope | {"rope_type" if key == "type" else key: value for key, value in given.items()}
 
 
 def _merged(kind: Any, base: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:

@@ -20,7 +20,7 @@ def verify(objective: Objective, world: World, seq_len: int) -> None:
     length = 2 * max(1, min(8, seq_len // 2))
     ids = torch.randint(config.vocab_size, (2, 1, length), generator=torch.Generator().manual_seed(0))
     probe = MicroBatch(ids[0], torch.arange(length)[None], ids[1]).to(world.device)
-    tolerance = 2e-2 if objective.bf16 else 1e-4
+    tolerance = 2e-2 if objective.bf16 or world.device.type == "cuda" else 1e-4  # a GPU may round to TF32
     with evaluating(objective):
         objective.packed = False
         try:
@@ -55,17 +55,23 @@ def _keeps_documents_apart(
     half = probe.input_ids.shape[1] // 2
     start, other = probe.input_ids[:, :half], probe.targets[:, :half]
 
-    def differs(batch: MicroBatch, where: slice) -> bool:
-        expected, found = logits[:, :half], objective(batch, objective.logits)[:, where]
-        return world.any(bool((found - expected).norm() > tolerance * expected.norm()))
+    def differ(expected: Tensor, found: Tensor, limit: float) -> bool:
+        return world.any(bool((found - expected).norm() > limit * expected.norm()))
 
-    if differs(probe._replace(input_ids=torch.cat([start, other], 1)), slice(half)):
-        raise UserError(
-            f"[model]: {objective.model.config.model_type} sees later tokens, so it cannot learn to predict them."
-        )
+    followed = objective(probe._replace(input_ids=torch.cat([start, other], 1)), objective.logits)
+    if differ(logits[:, :half], followed[:, :half], tolerance):
+        model_type = objective.model.config.model_type
+        raise UserError(f"[model]: {model_type} sees later tokens, so it cannot learn to predict them.")
+    if _has_state(objective):
+        return False
     objective.packed = True
-    behind = MicroBatch(torch.cat([other, start], 1), probe.position_ids % half, probe.targets)
-    return not (_has_state(objective) or differs(behind, slice(half, None)))
+    behind = [
+        objective(MicroBatch(torch.cat([first, start], 1), probe.position_ids % half, probe.targets), objective.logits)
+        for first in (other, probe.targets[:, half:])
+    ]
+    # The packed passes share their kernels. The unpacked one may not, and shows only whether positions restart.
+    leaks = differ(behind[0][:, half:], behind[1][:, half:], tolerance)
+    return not (leaks or differ(logits[:, :half], behind[0][:, half:], 10 * tolerance))
 
 
 def _has_state(objective: Objective) -> bool:

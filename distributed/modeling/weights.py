@@ -105,6 +105,11 @@ def pretrained_tensors(config: Any, name_or_path: str) -> Tensors:
                 places[key] = places[f"{model.base_model_prefix}.{key}"] = (path, key)
                 places[key.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")] = (path, key)
     if all(name in places for name in stored_tensors(model)):
+        used = {places[name] for name in model.state_dict() if name in places}
+        if unused := sorted(
+            {key for path, key in places.values() if (path, key) not in used and key.endswith("weight")}
+        ):
+            log.warning(f"[model] has no place for {len(unused)} weight(s) of {name_or_path}, such as {unused[0]}.")
         for name in stored_tensors(model):
             path, key = places[name]
             with safe_open(path, "pt") as file:  # opened anew, so that what was read leaves memory

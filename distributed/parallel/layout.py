@@ -6,11 +6,13 @@ its own rows in all of them.
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from datetime import timedelta
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.distributed_c10d import _set_pg_timeout
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
@@ -20,6 +22,7 @@ from llm_foundry.distributed.modeling.objective import Objective
 from llm_foundry.distributed.parallel.world import World
 from llm_foundry.distributed.training.config import Parallel
 from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.logs import log
 
 
 def blocks_of(model: Any) -> list[nn.Module]:
@@ -44,7 +47,7 @@ def own_part(whole: Tensor, like: Tensor) -> Tensor:
 
 
 class Layout:
-    def __init__(self, parallel: Parallel, world: World) -> None:
+    def __init__(self, parallel: Parallel, world: World, timeout_seconds: int = 300) -> None:
         self.world, self._parallel = world, parallel
         self.sharded = parallel.strategy == "fsdp" and world.size > 1
         self.replicas = parallel.replicate if self.sharded else world.size
@@ -55,7 +58,11 @@ class Layout:
         if world.size > 1:
             grid = (self.replicas, self.shards)
             self.mesh = init_device_mesh(world.device.type, grid, mesh_dim_names=("replicate", "shard"))
+            for group in self.mesh.get_all_groups():  # a mesh ignores the default group's timeout
+                _set_pg_timeout(timedelta(seconds=timeout_seconds), group)
         self.offloaded = self.sharded and parallel.cpu_offload
+        if parallel.cpu_offload and not self.sharded:
+            log.warning("parallel.cpu_offload needs two ranks or more, and has no effect on one.")
 
     def __str__(self) -> str:
         kind = f" as {self.replicas} replica(s) of {self.shards} shard(s)" if self.mesh else ""

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -19,7 +19,7 @@ from llm_foundry.shared.logs import log
 
 T = TypeVar("T")
 
-_PATIENCE = timedelta(hours=2)  # for waits on a slow file system; a dead rank is noticed at once regardless
+_PATIENCE = timedelta(hours=2)
 _LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|Timed out waiting")
 
 
@@ -30,12 +30,18 @@ class World:
     size: int = 1
     host_group: Any = None
     """Gloo, so that its collectives never wait for a GPU."""
+    patient_group: Any = None
     saving_group: Any = None
     """For the thread that writes checkpoints, whose collectives must not mix with the loop's."""
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
+
+    @property
+    def patiently(self) -> "World":
+        """The same world, for where a rank may rightly be long at its files."""
+        return replace(self, host_group=self.patient_group)
 
     def sum(self, *values: float) -> list[float]:
         """Add up each value over the ranks."""
@@ -81,7 +87,8 @@ def joined_world(use_cpu: bool, timeout_seconds: int) -> Iterator[World]:
     level = log.level
     log.setLevel(level if rank == 0 else logging.ERROR)
     try:
-        yield World(device, rank, size, *(dist.new_group(backend="gloo", timeout=_PATIENCE) for _ in range(2)))
+        timeouts = (timedelta(seconds=timeout_seconds), _PATIENCE, _PATIENCE)
+        yield World(device, rank, size, *(dist.new_group(backend="gloo", timeout=timeout) for timeout in timeouts))
     except RuntimeError as error:
         if _LOST_PEER.search(str(error)):
             raise FoundryError(

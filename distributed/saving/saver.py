@@ -33,7 +33,7 @@ class Saver:
         world: World,
         metrics: Path | None,
         describers: list[Any],
-        on_milestone: Callable[[str, Path], None],
+        on_milestone: Callable[[Path], None],
     ) -> None:
         """`describers` are the config and the tokenizer: whatever has `save_pretrained`. Only rank 0 has `metrics`."""
         self._root, self._keep, self._world, self._metrics = root, keep, world, metrics
@@ -52,10 +52,12 @@ class Saver:
             shutil.rmtree(self._partial, ignore_errors=True)
             self._partial.mkdir()
             shutil.copyfile(self._metrics, self._partial / METRICS)
-        if world.any(world.is_main and folder.exists()):  # also holds the others until the folder is ready
+        if world.patiently.any(world.is_main and folder.exists()):  # also holds the others until the folder is ready
             raise UserError(f"{folder} is in the way, and is not a complete checkpoint. Move it.")
+        # Copying ahead would open a CUDA context on GPU 0 from every rank's thread. The state is on the host by then.
+        writer = dcp.FileSystemWriter(self._partial / "state", per_thread_copy_ahead=0)
         writing: Any = dcp.async_save(
-            tensors, checkpoint_id=self._partial / "state", process_group=world.saving_group, no_dist=world.size == 1
+            tensors, storage_writer=writer, process_group=world.saving_group, no_dist=world.size == 1
         )
         blocked = time.monotonic() - started
 
@@ -71,7 +73,7 @@ class Saver:
                 )
                 self._rotate(self._keep if rotate else None)
                 if record["milestone"]:
-                    self._on_milestone(f"step-{record['progress']['step']}", folder)
+                    self._on_milestone(folder)
             self.longest_seconds = max(self.longest_seconds, time.monotonic() - started)
 
         self._pending = self._thread.submit(finish)

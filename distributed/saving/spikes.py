@@ -5,8 +5,8 @@ import os
 from dataclasses import asdict, replace
 from itertools import count
 from pathlib import Path
-from typing import Any
 
+from llm_foundry.distributed.feeding.stream import stream_at
 from llm_foundry.distributed.saving.checkpoints import LOCK, RECORD, Checkpoint, find_checkpoint, saved_steps
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.files import digest, exclusive, write_json
@@ -19,7 +19,7 @@ def print_batch(root: Path, step: int, moved: list[str]) -> None:
     from llm_foundry.distributed.saving.export import tokenizer_of
 
     checkpoint = find_checkpoint(root)
-    stream = next(stream for stream in reversed(checkpoint.streams) if stream.first_step <= step)
+    stream = stream_at(checkpoint.streams, step)
     given = {digest(dataset.identity()): dataset for dataset in map(open_dataset, moved)}
     datasets = [given.get(name) or _open_source(checkpoint, name) for name in stream.names]
     tokenizer = tokenizer_of(checkpoint)
@@ -49,19 +49,17 @@ def rewind(root: Path, to_step: int | None, skip: range | None) -> None:
         target = find_checkpoint(root, to_step)
         if skip and skip.start <= target.step:
             raise UserError(f"Step {skip.start} is already trained into {target.folder}. Choose an earlier --to-step.")
-        *earlier, stream = target.streams
-        latest = find_checkpoint(root).streams
-        stream = replace(stream, skipped=latest[len(earlier)].skipped)  # skips made since then stay
+        latest = find_checkpoint(root)
+        skips = latest.streams[-1].skipped  # those made since the target stay
+        for step in skip or ():
+            skips = stream_at(latest.streams, step).skips_with(step, skips)
         if skip:
-            if len(latest) > len(earlier) + 1 and latest[len(earlier) + 1].first_step < skip.stop:
-                raise UserError(
-                    f"The run changed its data at step {latest[len(earlier) + 1].first_step}. "
-                    "Go back to a checkpoint after that change, so that the same batches come again."
-                )
-            stream = stream.skipping(skip)
-            log.info(f"The batches of steps {skip[0]} to {skip[-1]} are left out. Later batches move up.")
-        streams: list[dict[str, Any]] = [asdict(each) for each in (*earlier, stream)]
-        write_json(target.folder / RECORD, target.record | {"streams": streams})
+            log.info(f"The rows of steps {skip[0]} to {skip[-1]} are left out. Later rows move up.")
+        *earlier, stream = target.streams
+        streams = [asdict(each) for each in (*earlier, replace(stream, skipped=skips))]
+        write_json(
+            target.folder / RECORD, target.record | {"streams": streams, "rewinds": latest.record["rewinds"] + 1}
+        )
         steps = saved_steps(root)
         if later := steps[steps.index(target.folder) + 1 :]:
             aside = next(path for number in count(1) if not (path := root / f"abandoned-{number}").exists())

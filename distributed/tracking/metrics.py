@@ -42,7 +42,7 @@ class Speed:
     def __init__(self, device: torch.device, tokens: int, tokens_per_second_at_peak: float | None) -> None:
         self._device, self._peak = device, tokens_per_second_at_peak
         self._tokens, self._seconds, self._steps = tokens, 0.0, 0
-        self.start_step()
+        self._started = 0.0
 
     def start_step(self) -> None:
         self._started = time.perf_counter()

@@ -6,24 +6,35 @@ run with that, and a server is sent only the steps that it lacks.
 
 import os
 import shutil
+import uuid
 from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from llm_foundry.distributed.training.config import Tracking
 from llm_foundry.shared.cli import install_line
 from llm_foundry.shared.errors import first_line
+from llm_foundry.shared.files import read_json, write_json
 from llm_foundry.shared.logs import log
 
 
 @dataclass(frozen=True)
 class RunInfo:
-    id: str
     settings: dict[str, Any]
     tracking: Tracking
     folder: Path
     """For the trackers' own files."""
+
+    @cached_property
+    def id(self) -> str:
+        """Random, since two runs can share their settings. A server cannot forget steps, so a rewind gets a new one."""
+        path = self.folder / f"id-{self.settings['rewinds']}.json"
+        if not path.exists():
+            write_json(path, uuid.uuid4().hex)
+        return str(read_json(path))
 
     @property
     def name(self) -> str:
@@ -56,7 +67,7 @@ class Wandb(Tracker):
             name=run.name,
             id=run.id,
             dir=run.folder,
-            mode="offline" if offline else "online",
+            mode="offline" if offline else None,
             resume=None if offline else "allow",
             # The console and the command line can hold secrets.
             settings=wandb.Settings(console="off", x_disable_meta=True, disable_git=True, quiet=True),
@@ -143,6 +154,7 @@ class Trackers:
         kinds: list[type[Any]] = [{"wandb": Wandb, "trackio": Trackio}[name] for name in run.tracking.report_to]
         kinds += [Hub] if run.tracking.hub_model_id and not run.tracking.offline else []
         self._trackers: list[Tracker] = []
+        self._uploads = ThreadPoolExecutor(1, "uploads")  # a slow one must hold up neither steps nor saves
         self._warned: set[tuple[str, str]] = set()
         for kind in dict.fromkeys(kinds):
             try:
@@ -166,9 +178,13 @@ class Trackers:
             "metrics.jsonl",
         )  # never a user's own files
         files = sorted({path.name for pattern in wanted for path in folder.glob(pattern)})
-        self._each(f"take the model {name}", lambda tracker: tracker.log_model(name, folder, files))
+        self._uploads.submit(self._each, f"take the model {name}", lambda each: each.log_model(name, folder, files))
+
+    def log_milestone(self, folder: Path) -> None:
+        self.log_model(f"step-{int(folder.name.removeprefix('step-'))}", folder)
 
     def close(self) -> None:
+        self._uploads.shutdown()
         self._each("finish", lambda tracker: tracker.close())
 
     def _each(self, what: str, call: Callable[[Tracker], None]) -> None:

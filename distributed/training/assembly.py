@@ -24,7 +24,7 @@ from llm_foundry.distributed.training.optimizer import Optimizer
 from llm_foundry.distributed.training.plan import Plan
 from llm_foundry.distributed.training.stopping import StopRequest
 from llm_foundry.distributed.training.validation import Validator
-from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.errors import UserError, suggest
 from llm_foundry.shared.logs import log
 
 
@@ -33,6 +33,10 @@ def build_objective(
 ) -> Objective:
     """Build, shard and fill a model: from a checkpoint, from a pretrained model's name, or else from the seed."""
     device = layout.world.device
+    if training.torch_compile and training.torch_compile_backend not in (backends := torch.compiler.list_backends(())):
+        raise UserError(
+            f"training.torch_compile_backend is unknown. {suggest(training.torch_compile_backend, backends)}"
+        )
     model = empty_model(architecture)
     if training.gradient_checkpointing:
         if not model.supports_gradient_checkpointing:
@@ -74,6 +78,7 @@ def build_trainer(
     optimizer = Optimizer(model, training, layout)
     if plan.start:
         plan.start.load(optimizer_state(optimizer))
+    world.patiently.any(False)  # ranks finish loading at different times
     verify(objective, world, seq_len)
     for block in blocks_of(model) if training.torch_compile else ():
         block.compile(backend=training.torch_compile_backend)

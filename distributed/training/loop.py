@@ -1,6 +1,7 @@
 """The training loop, for any number of ranks. Everything that it uses is handed to it."""
 
 import math
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,8 @@ class Progress:
     skipped_steps: int = 0
     """Steps whose gradient was not finite."""
     skipped_in_a_row: int = 0
+    unlogged: dict[str, Any] | None = None
+    """The step's metrics, until they are written."""
 
 
 @dataclass(frozen=True)
@@ -49,25 +52,25 @@ class Trainer:
         """Train to the last step. Each decision here is the same on all ranks, or they would wait for ever."""
         training, world, steps = self.training, self.layout.world, range(done.step + 1, self.total_steps + 1)
         batches = prepared_ahead(self.batch_of, steps, training.dataloader_num_workers)
+        validation_seconds = self.validate_and_log(done)
         with progress("training", self.total_steps, done.step, quiet=not world.is_main) as report:
+            self.speed.start_step()
             for step, batch in zip(steps, batches, strict=True):
                 values = self.step(step, batch, done)
                 seconds = self.speed.end_step()
-                last = step == self.total_steps
-                if self.validate and (last or step % (training.eval_steps or training.save_steps) == 0):
-                    values |= self.validate()
-                    log.info(f"step {step}: validation loss {values['eval_loss']:.4f}")
-                if last or step % training.logging_steps == 0 or "eval_loss" in values or done.skipped_in_a_row:
-                    self.record(values | self.speed.since_last_asked(done.tokens))
+                last, healthy = step == self.total_steps, done.skipped_in_a_row == 0
+                if last or step % training.logging_steps == 0 or self.validates(step) or not healthy:
+                    done.unlogged = values | self.speed.since_last_asked(done.tokens)
                 report(step, f"step {step}, loss {values['loss']:.3f}")
                 self.check_health(done)
 
-                reason = self.stop.reason(2 * (seconds + self.saver.longest_seconds))
+                reason = self.stop.reason(2 * (seconds + self.saver.longest_seconds) + validation_seconds)
                 stops = world.any(reason is not None) and not last
                 # While gradients are not finite the weights are suspect, and must not push out a good checkpoint.
-                healthy = done.skipped_in_a_row == 0
                 if last or stops or training.is_milestone(step) or (healthy and step % training.save_steps == 0):
                     self.saver.save(*self.snapshot(done), rotate=healthy)
+                if not (stops and self.validates(step)):
+                    validation_seconds = max(validation_seconds, self.validate_and_log(done))
                 if stops:
                     reason = next(filter(None, world.gather(reason)))
                     raise StoppedEarly(f"Saved and stopped at step {step} for {reason}. The same command continues.")
@@ -92,6 +95,22 @@ class Trainer:
         done.skipped_steps += not math.isfinite(norm)
         values = {"step": step, "loss": world.sum(float(loss))[0], **self.optimizer.rates(factor), "phase": phase}
         return values | {"grad_norm": norm, "tokens": done.tokens, "skipped_steps": done.skipped_steps}
+
+    def validates(self, step: int) -> bool:
+        every = self.training.eval_steps or self.training.save_steps
+        return self.validate is not None and (step == self.total_steps or step % every == 0)
+
+    def validate_and_log(self, done: Progress) -> float:
+        """Finish a step's line, and return the seconds that took. A save comes first, so a restart repeats this."""
+        started, values, done.unlogged = time.monotonic(), done.unlogged, None
+        if values:
+            if self.validate and self.validates(done.step):
+                values = values | self.validate()
+                log.info(f"step {done.step}: validation loss {values['eval_loss']:.4f}")
+            self.record(values)
+            if not math.isfinite(values.get("eval_loss", 0)):
+                raise FoundryError(f"The validation loss of step {done.step} is not finite. Go back with rewind.py.")
+        return time.monotonic() - started
 
     def check_health(self, done: Progress) -> None:
         self.saver.check()

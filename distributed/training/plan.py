@@ -11,11 +11,12 @@ from llm_foundry.distributed.feeding.mixture import Mixture, open_rows
 from llm_foundry.distributed.feeding.stream import Stream
 from llm_foundry.distributed.modeling.architecture import check_row_length, describe_config, is_masked, model_config
 from llm_foundry.distributed.modeling.weights import weight_files
-from llm_foundry.distributed.saving.checkpoints import Checkpoint, find_checkpoint, newest
+from llm_foundry.distributed.saving.checkpoints import RECORD, Checkpoint, find_checkpoint, newest
 from llm_foundry.distributed.training.config import RunConfig, Training
 from llm_foundry.shared.config import differences
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.files import digest, file_identity
+from llm_foundry.shared.logs import log
 from llm_foundry.shared.tokenizer_files import load_tokenizer, tokenizer_hash, vocabulary_size
 from llm_foundry.shared.tokens.dataset import TokenDataset
 
@@ -41,13 +42,14 @@ class Plan:
     """Where each source of those streams lies, seen from the checkpoints' folder."""
 
     @property
-    def progress(self) -> dict[str, int]:
+    def progress(self) -> dict[str, Any]:
         return dict(self.start.record["progress"]) if self.start else {}
 
     def record(self, ranks: int) -> dict[str, Any]:
         """Return what each checkpoint says about the run."""
-        streams = [asdict(stream) for stream in self.streams]
-        return {"run": self.run, "ranks": ranks, "settings": self.settings, "streams": streams, "paths": self.paths}
+        order = {"total_steps": self.total_steps, "streams": [asdict(stream) for stream in self.streams]}
+        run = {"run": self.run, "rewinds": self.settings["rewinds"], "ranks": ranks, "settings": self.settings}
+        return run | order | {"paths": self.paths}
 
     def data_table(self) -> list[str]:
         """Say what each source will have given by the last step."""
@@ -79,18 +81,14 @@ def make_plan(config: RunConfig, ranks: int) -> Plan:
             key: value for key, value in asdict(config.training).items() if key not in _NOT_PART_OF_THE_RESULT
         },
         "data": [[name, source.weight, source.epochs] for name, source in sources],
-        "skipped": [span for stream in start.streams for span in stream.skipped] if start else [],
+        "dummy_data": bool(config.dummy_seq_len),
+        "rewinds": own.record["rewinds"] if own else 0,
         "validation": [dataset.identity() for dataset in validation],
     }
     if start:
         _check_same_model(start, settings)
-    batch_rows = _batch_rows(config.training, mixture.seq_len, ranks, start)
-    total_steps = mixture.total_steps(config.training, batch_rows)
-    if start and start.step > total_steps:
-        raise UserError(
-            f"{start.folder} is past the run's last step, {total_steps}. "
-            "Raise training.max_steps, or choose another --checkpoint."
-        )
+    batch_rows = _batch_rows(config.training, mixture.seq_len, ranks, start, is_branching=own is None)
+    total_steps, streams = _data_order(mixture, config.training, settings, batch_rows, start)
     root = config.checkpoint.resolve()
     places = (
         {name: start.folder.resolve().parent / path for name, path in start.record["paths"].items()} if start else {}
@@ -106,7 +104,7 @@ def make_plan(config: RunConfig, ranks: int) -> Plan:
         validation=validation,
         start=start,
         total_steps=total_steps,
-        streams=_streams(mixture, config.training.seed, batch_rows, total_steps, start),
+        streams=streams,
         paths={name: os.path.relpath(place, root) for name, place in places.items()},
     )
 
@@ -143,11 +141,16 @@ def _origin(config: RunConfig, own: Checkpoint | None, start: Checkpoint | None)
     """Return the run and step that this run branched from. Once it has checkpoints, the origin may be gone."""
     if own is None:
         return [start.record["run"], start.step] if start else None
-    if config.branch_from and own.record["settings"]["branched_from"] is None:
+    origin = own.record["settings"]["branched_from"]
+    if config.branch_from and origin is None:
         raise UserError(
             f"{config.checkpoint} holds a run that is no branch. Give the branch a --checkpoint of its own."
         )
-    return own.record["settings"]["branched_from"]
+    if config.branch_from and (config.branch_from / RECORD).exists():
+        named = Checkpoint.open(config.branch_from)
+        if [named.record["run"], named.step] != origin:
+            raise UserError(f"{config.checkpoint} holds a branch of another checkpoint. Choose a new --checkpoint.")
+    return origin
 
 
 def _initial_weights(config: RunConfig) -> list[str] | None:
@@ -160,7 +163,13 @@ def _check_same_model(start: Checkpoint, settings: dict[str, Any]) -> None:
     # A newer transformers adds and drops config keys. That alone must not strand a checkpoint.
     shared = stored["model"].keys() & settings["model"].keys()
     old, new = ({key: side["model"][key] for key in shared} for side in (stored, settings))
-    if stored["tokenizer"] != settings["tokenizer"]:
+    if stored["dummy_data"] != settings["dummy_data"]:
+        problem = (
+            "a run on dummy data" if stored["dummy_data"] else "a run on real data, which --dummy-data would spoil"
+        )
+    elif (stored["training"]["optim"] == "muon") != (settings["training"]["optim"] == "muon"):
+        problem = f"a run with another training.optim, and holds state for {stored['training']['optim']} only"
+    elif stored["tokenizer"] != settings["tokenizer"]:
         problem = "another tokenizer"
     elif changes := differences(old, new):
         problem = f"another model ({'; '.join(changes[:5])})"
@@ -173,7 +182,7 @@ def _check_same_model(start: Checkpoint, settings: dict[str, Any]) -> None:
     )
 
 
-def _batch_rows(training: Training, seq_len: int, ranks: int, start: Checkpoint | None) -> int:
+def _batch_rows(training: Training, seq_len: int, ranks: int, start: Checkpoint | None, is_branching: bool) -> int:
     """Return the rows in a global batch. A run keeps them when it moves to another number of ranks."""
     rows_per_pass = training.per_device_train_batch_size * ranks
     kept = start.record["streams"][-1]["batch_rows"] if start else None
@@ -189,21 +198,43 @@ def _batch_rows(training: Training, seq_len: int, ranks: int, start: Checkpoint 
     if start and kept:
         before = start.record["settings"]["training"]
         per_rank = before["per_device_train_batch_size"] * (before["gradient_accumulation_steps"] or 1)
-        if start.record["ranks"] != ranks or per_rank * ranks == rows:
+        unchanged = per_rank * ranks == rows
+        if unchanged or (start.record["ranks"] != ranks and not is_branching):
+            if not unchanged and rows != kept:
+                log.warning(
+                    f"On other ranks, the global batch stays at {kept} rows. "
+                    "To change it, set training.global_batch_tokens."
+                )
             return int(kept)
     return rows
 
 
-def _streams(mixture: Mixture, seed: int, batch_rows: int, total_steps: int, start: Checkpoint | None) -> list[Stream]:
-    rates = mixture.rates(total_steps * batch_rows)
-    new = Stream(1, batch_rows, seed, mixture.names, mixture.sizes, rates, [0] * len(rates))
-    if start is None:
-        return [new]
-    streams = start.streams
-    if replace(streams[-1], first_step=1, used=new.used, skipped=[]) == new:
-        return streams
-    # Each source goes on where it was, so that a new mixture repeats no row early.
-    used: dict[str, int] = {}
-    for stream, end in zip(streams, [*(later.first_step for later in streams[1:]), start.step + 1], strict=True):
-        used.update(zip(stream.names, stream.rows_before(end), strict=True))
-    return [*streams, replace(new, first_step=start.step + 1, used=[used.get(name, 0) for name in new.names])]
+def _data_order(
+    mixture: Mixture, training: Training, settings: dict[str, Any], batch_rows: int, start: Checkpoint | None
+) -> tuple[int, list[Stream]]:
+    """Return the last step and the streams. Each source goes on where it was, so no row repeats early."""
+    done, streams = (start.step, start.streams) if start else (0, [])
+    if start and streams[-1].batch_rows == batch_rows:
+        old, new = (
+            [side["data"], *(side["training"][key] for key in ("seed", "max_steps", "num_train_epochs"))]
+            for side in (start.record["settings"], settings)
+        )
+        if old == new:
+            return start.record["total_steps"], streams
+    given: dict[str, int] = {}
+    for stream, end in zip(streams, [*(later.first_step for later in streams[1:]), done + 1], strict=False):
+        given.update(zip(stream.names, stream.rows_before(end), strict=True))
+    used = [given.get(name, 0) for name in mixture.names]
+    left = mixture.steps_left(training, batch_rows, done, used)
+    if start and left < 0:
+        raise UserError(
+            f"{start.folder} is past the run's last step, {done + left}. "
+            "Raise training.max_steps, or choose another --checkpoint."
+        )
+    rates = mixture.rates(left * batch_rows, used)
+    stream = Stream(done + 1, batch_rows, training.seed, mixture.names, mixture.sizes, rates, used)
+    if not streams:
+        return left, [stream]
+    stream = replace(stream, skipped=streams[-1].skipped)
+    same = replace(streams[-1], first_step=done + 1, used=used) == stream
+    return done + left, streams if same else [*streams, stream]

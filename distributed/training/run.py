@@ -11,20 +11,20 @@ from llm_foundry.distributed.modeling.architecture import pretrained_config
 from llm_foundry.distributed.modeling.weights import weight_files
 from llm_foundry.distributed.parallel.layout import Layout
 from llm_foundry.distributed.parallel.world import joined_world
-from llm_foundry.distributed.saving.checkpoints import LOCK, newest
+from llm_foundry.distributed.saving.checkpoints import LOCK, newest, saved_steps
 from llm_foundry.distributed.saving.export import export_into
 from llm_foundry.distributed.saving.saver import Saver
 from llm_foundry.distributed.tracking.energy import Energy
 from llm_foundry.distributed.tracking.metrics import METRICS, append_metrics, read_metrics, restore_metrics
 from llm_foundry.distributed.tracking.trackers import RunInfo, Trackers
 from llm_foundry.distributed.training.assembly import build_trainer
-from llm_foundry.distributed.training.config import RunConfig, Tracking
+from llm_foundry.distributed.training.config import RunConfig
 from llm_foundry.distributed.training.loop import Progress
 from llm_foundry.distributed.training.plan import Plan, make_plan
 from llm_foundry.distributed.training.stopping import StopRequest
 from llm_foundry.shared.config import differences
 from llm_foundry.shared.errors import FoundryError, StoppedEarly
-from llm_foundry.shared.files import exclusive
+from llm_foundry.shared.files import digest, exclusive
 from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.folder import Folder
 from llm_foundry.shared.logs import log
@@ -38,16 +38,16 @@ def train(config: RunConfig, out: OutputOptions, stop: StopRequest) -> None:
         _download(config)
         return
     with joined_world(config.training.use_cpu, config.training.ddp_timeout) as world:
-        layout, plan = Layout(config.parallel, world), make_plan(config, world.size)
-        if len(set(world.gather((plan.run, plan.progress.get("step"))))) > 1:
+        layout, plan = Layout(config.parallel, world, config.training.ddp_timeout), make_plan(config, world.size)
+        if len(set(world.patiently.gather((plan.run, plan.progress.get("step"))))) > 1:
             raise FoundryError(f"The ranks see different checkpoints. {config.checkpoint} must be shared by all nodes.")
         for line in plan.data_table():
             log.info(line)
         try:
             if world.is_main:
                 _lead(config, plan, layout, out, stop)
-            elif world.any(False):
-                _train(config, plan, layout, stop, None, _trackers(config, plan, Tracking(), None))
+            elif world.patiently.any(False):
+                _train(config, plan, layout, stop, None, None)
         except StoppedEarly as stopped:
             log.info(stopped)
 
@@ -74,13 +74,15 @@ def _lead(config: RunConfig, plan: Plan, layout: Layout, out: OutputOptions, sto
         nonlocal started
         config.checkpoint.mkdir(parents=True, exist_ok=True)
         with exclusive(config.checkpoint / LOCK, config.checkpoint), ExitStack() as stack:
-            if (latest := newest(config.checkpoint)) and latest != plan.start:
+            if (latest := newest(config.checkpoint)) and digest(latest.record) != digest(
+                plan.start and plan.start.record
+            ):
                 raise FoundryError(f"Another job wrote to {config.checkpoint} while this one started. Run it again.")
             metrics = folder.reserve(METRICS)
             restore_metrics(metrics, plan.start.folder if plan.start else None)
-            trackers = _trackers(config, plan, config.tracking, metrics)
+            trackers = _start_trackers(config, plan, metrics)
             stack.callback(trackers.close)
-            started = layout.world.any(True)
+            started = layout.world.patiently.any(True)
             energy = _train(config, plan, layout, stop, metrics, trackers)
             last = newest(config.checkpoint) or plan.start
             assert last is not None  # the last step is always saved
@@ -92,16 +94,20 @@ def _lead(config: RunConfig, plan: Plan, layout: Layout, out: OutputOptions, sto
         run_stage(job, out, work)
     finally:
         if not started:
-            layout.world.any(False)
+            layout.world.patiently.any(False)
 
 
-def _trackers(config: RunConfig, plan: Plan, tracking: Tracking, metrics: Path | None) -> Trackers:
-    run = RunInfo(plan.run, plan.settings, tracking, config.checkpoint / "tracking")
-    return Trackers(run, read_metrics(metrics) if metrics else ())
+def _start_trackers(config: RunConfig, plan: Plan, metrics: Path) -> Trackers:
+    run = RunInfo(plan.settings, config.tracking, config.checkpoint / "tracking")
+    trackers = Trackers(run, read_metrics(metrics))
+    for folder in saved_steps(config.checkpoint):  # a kill may have cut an upload, and a local run starts anew
+        if any(folder.glob("*.safetensors")):
+            trackers.log_milestone(folder)
+    return trackers
 
 
 def _train(
-    config: RunConfig, plan: Plan, layout: Layout, stop: StopRequest, metrics: Path | None, trackers: Trackers
+    config: RunConfig, plan: Plan, layout: Layout, stop: StopRequest, metrics: Path | None, trackers: Trackers | None
 ) -> dict[str, float]:
     """Train on this rank until the last checkpoint is on disk. Returns the run's energy."""
     _log_start(plan)
@@ -109,13 +115,12 @@ def _train(
 
     def record(values: dict[str, Any]) -> None:
         values |= energy.totals()
-        if metrics:
+        if metrics and trackers:
             trackers.log(append_metrics(metrics, values))
 
     describers = [plan.model_config, *([] if plan.tokenizer is None else [plan.tokenizer])]
-    saver = Saver(
-        config.checkpoint, config.training.save_total_limit, layout.world, metrics, describers, trackers.log_model
-    )
+    on_milestone = trackers.log_milestone if trackers else lambda folder: None
+    saver = Saver(config.checkpoint, config.training.save_total_limit, layout.world, metrics, describers, on_milestone)
     stopped = None
     try:
         build_trainer(config, plan, layout, saver, record, stop).run(Progress(**plan.progress))
@@ -126,8 +131,10 @@ def _train(
             saver.wait()
         raise
     saver.wait()
+    layout.world.patiently.any(
+        False
+    )  # a launcher ends all ranks with the first, so none leaves before rank 0 has published
     totals = energy.totals(final=True)
-    layout.world.any(False)  # a launcher ends all ranks with the first, so none leaves before rank 0 has published
     if stopped:
         raise stopped
     return totals

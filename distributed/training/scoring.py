@@ -38,6 +38,7 @@ def print_scores(
     masking = check_data(architecture, tokenizer, datasets, training)
     with joined_world(training.use_cpu, training.ddp_timeout) as world:
         objective = build_objective(architecture, training, Layout(Parallel(), world), checkpoint or model)
+        world.patiently.any(False)
         verify(objective, world, max(dataset.seq_len or 0 for dataset in datasets))
         rows = training.per_device_train_batch_size
         validator = Validator(datasets, Collator(datasets, rows, world, masking), rows, training.eval_max_rows)
