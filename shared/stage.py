@@ -150,7 +150,7 @@ def conflict(job: Job, stored: dict[str, Any], root: Path, what: str) -> UserErr
 
 
 def _run(job: Job, out: OutputOptions, work: Callable[[Folder], dict[str, Any]], overwrite: bool) -> None:
-    started = time.monotonic()
+    started, is_new = time.monotonic(), not (out.output / _JOB).exists()
     folder = _open(job, out.output, overwrite)
     try:
         with log_to_file(folder.reserve("logs/stage.log")):
@@ -160,7 +160,7 @@ def _run(job: Job, out: OutputOptions, work: Callable[[Folder], dict[str, Any]],
             log.info(f"Finished {out.output}: {describe_counts(entries['counts'])}")
     except UserError:
         # A mistake before any work must not leave a user's own folder marked as an unfinished stage.
-        if not last_finished(out.output) and not any(marker["files"] for marker in folder.markers()):
+        if is_new and not last_finished(out.output) and not any(marker["files"] for marker in folder.markers()):
             folder.abandon()
         raise
 

@@ -21,7 +21,7 @@ def test_a_sharded_run_that_is_killed_again_and_again_ends_bit_for_bit(prepared,
     """Pitfalls 33 and 36. Every other kill waits for a save to be under way."""
     kills = 20 if full else 2
     settings = {"model": LLAMA | {"attention_dropout": 0.1}, "sections": FSDP, "optim": "muon"}
-    settings |= {"save_steps": 3, "save_total_limit": 1, "max_steps": 12 * kills + 12}
+    settings |= {"save_steps": 3, "save_total_limit": 1, "max_steps": 15 * kills + 30}
 
     def launch(folder):
         return torchrun(2, *command(TRAIN, **run_flags(prepared, folder, **settings))[1:])

@@ -217,7 +217,7 @@ def test_a_node_is_metered_once_for_its_own_gpus_and_restarts_add_up(runs):
         None,
         None,
     ]
-    assert metrics(runs / "ddp-4-resumed", "energy_kwh") == [2, 2, 2, 4, 4, 4]
+    assert metrics(runs / "ddp-4-resumed", "energy_kwh") == [2, 2, 4, 4, 4, 4]  # the restart logs step 3 again
     assert manifest(runs / "ddp-4-resumed/model")["emissions_kg"] == 1
 
 

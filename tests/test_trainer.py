@@ -150,7 +150,7 @@ def test_kills_and_signals_end_in_the_unbroken_run_bit_for_bit(prepared, tmp_pat
         "model": LLAMA | {"attention_dropout": 0.1},
         "save_steps": 3,
         "save_total_limit": 2,
-        "max_steps": 300 if full else 90,
+        "max_steps": 600 if full else 240,
     }
     run(TRAIN, **run_flags(prepared, tmp_path / "unbroken", **settings))
     flags, rng = run_flags(prepared, tmp_path, **settings), random.Random(0)
@@ -243,6 +243,14 @@ def test_training_can_start_from_a_pretrained_model(prepared, reference, tmp_pat
 def test_a_wrong_setting_is_named(prepared, tmp_path, assignment, message):
     assert message in refused(TRAIN, **run_flags(prepared, tmp_path), set=assignment)
     assert not saved(tmp_path)
+
+
+def test_a_mistake_on_a_restart_keeps_the_log_and_the_metrics(prepared, tmp_path):
+    run(TRAIN, **run_flags(prepared, tmp_path, max_minutes=1e-6))
+    flags = run_flags(prepared, tmp_path, torch_compile=True, torch_compile_backend="inducter")
+    assert "Did you mean 'inductor'?" in refused(TRAIN, **flags)
+    assert "step-00000001 in" in (tmp_path / "model/logs/stage.log").read_text()
+    assert (tmp_path / "model/metrics.jsonl").exists()
 
 
 def test_unpacked_data_is_refused(prepared, tmp_path):
