@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 import xxhash
@@ -17,7 +17,7 @@ from llm_foundry.shared.inputs.units import Unit
 from llm_foundry.shared.tasks import Advance
 
 ENTRY = np.dtype([("high", "<u8"), ("low", "<u8"), ("document", "<i8")])
-RUN_DOCUMENTS = 1 << 16
+RUN_DOCUMENTS = 1 << 15
 _SHINGLES_AT_ONCE = 4096  # each takes 8 bytes for every hash function
 
 
@@ -79,10 +79,9 @@ class SignUnit:
         entries = bytearray()
 
         def write_run() -> None:
-            table = np.frombuffer(bytes(entries), ENTRY).reshape(-1, self.settings.buckets).T
             runs.append(f"{WORK}/signatures/{unit.name}-{len(runs)}.npy")
             with folder.create(runs[-1]) as file:
-                np.save(file, np.ascontiguousarray(np.take_along_axis(table, table["high"].argsort(), axis=1)))
+                _write_sorted(file, entries, self.settings.buckets)
             entries.clear()
 
         for position, record in enumerate(checksum.over(read_records(unit, self.reading, None, advance))):
@@ -94,3 +93,11 @@ class SignUnit:
         if entries:
             write_run()
         return {"read": checksum.result(), "runs": runs}
+
+
+def _write_sorted(file: BinaryIO, entries: bytearray, buckets: int) -> None:
+    """Write a .npy file one bucket at a time, which spares a second copy of the run."""
+    table = np.frombuffer(entries, ENTRY).reshape(-1, buckets).T
+    np.lib.format.write_array_header_1_0(file, {"descr": ENTRY.descr, "fortran_order": False, "shape": table.shape})
+    for bucket in table:
+        file.write(bucket[bucket["high"].argsort()].tobytes())
