@@ -12,12 +12,13 @@ from pathlib import Path
 if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
+from llm_foundry.distributed.training.config import SECTIONS, resolve_config
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
 
 
 def build_parser() -> Parser:
-    parser = Parser(__file__, __doc__, sections=["model", "training", "parallel", "data", "tracking"])
+    parser = Parser(__file__, __doc__, sections=SECTIONS)
     add = parser.add_argument
     add("--set", nargs="+", action="extend", metavar="SECTION.KEY=VALUE", help="override keys of --config")
     add("--tokenizer", help="the one that encoded the data; it is saved with the model")
@@ -40,7 +41,6 @@ def build_parser() -> Parser:
 @script(extra="distributed")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
-    from llm_foundry.distributed.training.config import resolve_config
     from llm_foundry.distributed.training.stopping import StopRequest
 
     config = resolve_config(args)

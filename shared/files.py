@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import gzip
 import hashlib
 import json
 import os
@@ -66,6 +67,11 @@ def atomic_write(path: Path, scratch: Path | None = None) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def gzipped(file: BinaryIO) -> gzip.GzipFile:
+    """Compress into `file` with no name and no time in the header, so that equal content gives equal bytes."""
+    return gzip.GzipFile(filename="", mode="wb", compresslevel=4, fileobj=file, mtime=0)
 
 
 def write_json(path: Path, value: Any, scratch: Path | None = None) -> None:

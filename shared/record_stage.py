@@ -1,6 +1,5 @@
 """Stages that read records: planning their units, accounting for every record, and `--append`."""
 
-import gzip
 import io
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 from llm_foundry.shared.errors import FoundryError, UserError
-from llm_foundry.shared.files import digest
+from llm_foundry.shared.files import digest, gzipped
 from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.folder import Folder, Item
 from llm_foundry.shared.inputs.discovery import Input, discover
@@ -68,9 +67,7 @@ class UnitOutput(ExitStack):
     def _file(self, kind: str) -> BinaryIO:
         if kind not in self._files:
             raw = self.enter_context(self.folder.create(f"{kind}/{self.name}.jsonl.gz"))
-            # No name and no time in the header, so that the same records give the same bytes.
-            packed = gzip.GzipFile(filename="", mode="wb", compresslevel=4, fileobj=raw, mtime=0)
-            self._files[kind] = self.enter_context(io.BufferedWriter(packed, 1 << 18))
+            self._files[kind] = self.enter_context(io.BufferedWriter(gzipped(raw), 1 << 18))
         return self._files[kind]
 
 

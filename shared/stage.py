@@ -115,7 +115,8 @@ def _check_place(job: Job, root: Path) -> None:
 def _decide(job: Job, out: OutputOptions) -> str:
     """Return "nothing", "restore", "run" or "overwrite", or refuse."""
     root = out.output
-    manifest, earlier = find_manifest(root), last_finished(root)
+    manifest = find_manifest(root)
+    earlier = manifest or last_finished(root)
     try:
         if earlier is None:
             if any(marker["files"] and not job.includes(marker["key"]) for marker in Folder(root).markers()):

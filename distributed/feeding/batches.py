@@ -11,7 +11,7 @@ import torch
 
 from llm_foundry.distributed.feeding.masking import Masking
 from llm_foundry.distributed.parallel.world import World
-from llm_foundry.shared.tokens.dataset import NOT_TRAINED, TokenDataset, row_arrays
+from llm_foundry.shared.tokens.dataset import NOT_TRAINED, TokenDataset, longest_row, row_arrays
 
 T = TypeVar("T")
 
@@ -51,7 +51,7 @@ class Collator:
         All ranks get the same shapes, since each pass is a collective. Where the rows do not divide, a row
         of padding fills in and counts for nothing.
         """
-        length = max(dataset.seq_len or 0 for dataset in self.datasets)
+        length = longest_row(self.datasets)
         per_rank = -(-len(rows) // self.world.size)
         # Padding is a last document of its row: nothing before it can see it, whatever its ids are.
         input_ids = np.zeros((per_rank, length), np.int64)

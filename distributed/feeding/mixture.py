@@ -5,8 +5,7 @@ from dataclasses import dataclass
 
 from llm_foundry.distributed.training.config import Source, Training
 from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.files import digest
-from llm_foundry.shared.tokens.dataset import TokenDataset, open_datasets
+from llm_foundry.shared.tokens.dataset import TokenDataset, longest_row, open_datasets
 
 _RATE_RESOLUTION = 1 << 40
 
@@ -29,7 +28,7 @@ class Mixture:
 
     @property
     def names(self) -> list[str]:
-        return [digest(dataset.identity()) for dataset in self.datasets]
+        return [dataset.key for dataset in self.datasets]
 
     @property
     def sizes(self) -> list[int]:
@@ -37,7 +36,7 @@ class Mixture:
 
     @property
     def seq_len(self) -> int:
-        return max(dataset.seq_len or 0 for dataset in self.datasets)
+        return longest_row(self.datasets)
 
     def steps_left(self, training: Training, batch_rows: int, done: int, used: list[int]) -> int:
         """Return the steps after `done`, in which each source has given `used` rows."""

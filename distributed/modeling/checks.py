@@ -21,6 +21,7 @@ def verify(objective: Objective, world: World, seq_len: int) -> None:
     ids = torch.randint(config.vocab_size, (2, 1, length), generator=torch.Generator().manual_seed(0))
     probe = MicroBatch(ids[0], torch.arange(length)[None], ids[1]).to(world.device)
     tolerance = 2e-2 if objective.bf16 or world.device.type == "cuda" else 1e-4  # a GPU may round to TF32
+    world.wait_for_all()  # ranks finish loading at different times, and the first pass is a collective
     with evaluating(objective):
         objective.packed = False
         try:

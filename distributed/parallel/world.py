@@ -53,6 +53,9 @@ class World:
     def any(self, holds: bool) -> bool:
         return self.sum(holds)[0] > 0
 
+    def wait_for_all(self) -> None:
+        self.patiently.any(False)
+
     def gather(self, value: T) -> list[T]:
         """Return every rank's value, in order of rank."""
         values = [value] * self.size

@@ -9,7 +9,7 @@ from pathlib import Path
 from llm_foundry.distributed.feeding.stream import stream_at
 from llm_foundry.distributed.saving.checkpoints import LOCK, RECORD, Checkpoint, find_checkpoint, saved_steps
 from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.files import digest, exclusive, write_json
+from llm_foundry.shared.files import exclusive, write_json
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.tokens.dataset import TokenDataset, open_dataset
 
@@ -20,7 +20,7 @@ def print_batch(root: Path, step: int, moved: list[str]) -> None:
 
     checkpoint = find_checkpoint(root)
     stream = stream_at(checkpoint.streams, step)
-    given = {digest(dataset.identity()): dataset for dataset in map(open_dataset, moved)}
+    given = {dataset.key: dataset for dataset in map(open_dataset, moved)}
     datasets = [given.get(name) or _open_source(checkpoint, name) for name in stream.names]
     tokenizer = tokenizer_of(checkpoint)
     for source, row in stream.batch(step):
@@ -34,7 +34,7 @@ def print_batch(root: Path, step: int, moved: list[str]) -> None:
 def _open_source(checkpoint: Checkpoint, name: str) -> TokenDataset:
     spec = os.path.normpath(checkpoint.folder.resolve().parent / checkpoint.record["paths"][name])
     try:
-        if digest((dataset := open_dataset(spec)).identity()) == name:
+        if (dataset := open_dataset(spec)).key == name:
             return dataset
     except UserError as error:
         raise UserError(f"{error} If the data has moved, name it in --datasets.") from None

@@ -78,7 +78,6 @@ def build_trainer(
     optimizer = Optimizer(model, training, layout)
     if plan.start:
         plan.start.load(optimizer_state(optimizer))
-    world.patiently.any(False)  # ranks finish loading at different times
     verify(objective, world, seq_len)
     for block in blocks_of(model) if training.torch_compile else ():
         block.compile(backend=training.torch_compile_backend)

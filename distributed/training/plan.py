@@ -18,7 +18,7 @@ from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.files import digest, file_identity
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.tokenizer_files import load_tokenizer, tokenizer_hash, vocabulary_size
-from llm_foundry.shared.tokens.dataset import TokenDataset
+from llm_foundry.shared.tokens.dataset import TokenDataset, longest_row
 
 _NOT_PART_OF_THE_RESULT = ("max_minutes", "ddp_timeout", "dataloader_num_workers")
 
@@ -133,7 +133,7 @@ def check_data(
                 f"{dataset.folder} is packed, but {architecture.model_type} is a masked language model, which takes "
                 "the windows of encode.py --max-length. For another kind of model, set model.model_type."
             )
-    check_row_length(architecture, max(dataset.seq_len or 0 for dataset in datasets))
+    check_row_length(architecture, longest_row(datasets))
     return Masking.of(tokenizer, training.masking_prob, training.seed) if is_masked(architecture) else None
 
 

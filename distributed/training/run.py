@@ -131,9 +131,7 @@ def _train(
             saver.wait()
         raise
     saver.wait()
-    layout.world.patiently.any(
-        False
-    )  # a launcher ends all ranks with the first, so none leaves before rank 0 has published
+    layout.world.wait_for_all()  # a launcher ends all ranks with the first, and rank 0 may still be publishing
     totals = energy.totals(final=True)
     if stopped:
         raise stopped

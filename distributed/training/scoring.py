@@ -23,6 +23,7 @@ from llm_foundry.distributed.training.config import Parallel, Training
 from llm_foundry.distributed.training.plan import check_data
 from llm_foundry.distributed.training.validation import Validator, short_names
 from llm_foundry.shared.tokenizer_files import load_tokenizer, vocabulary_size
+from llm_foundry.shared.tokens.dataset import longest_row
 
 
 def print_scores(
@@ -38,8 +39,7 @@ def print_scores(
     masking = check_data(architecture, tokenizer, datasets, training)
     with joined_world(training.use_cpu, training.ddp_timeout) as world:
         objective = build_objective(architecture, training, Layout(Parallel(), world), checkpoint or model)
-        world.patiently.any(False)
-        verify(objective, world, max(dataset.seq_len or 0 for dataset in datasets))
+        verify(objective, world, longest_row(datasets))
         rows = training.per_device_train_batch_size
         validator = Validator(datasets, Collator(datasets, rows, world, masking), rows, training.eval_max_rows)
         sizes = bytes_per_token(tokenizer)

@@ -81,6 +81,11 @@ class TokenDataset:
         layout = {"layout": self.stores[0].layout} if self.manifest["kind"] == "tokens" and self.stores else {}
         return {"fingerprint": self.manifest["fingerprint"]} | layout | self.portion.identity()
 
+    @property
+    def key(self) -> str:
+        """What a run knows this data by, wherever it lies."""
+        return digest(self.identity())
+
     def documents(self) -> Iterator[Pieces]:
         """Stream the documents of a store or a split, in blocks."""
         for first in self._rows[::BLOCK]:
@@ -115,6 +120,11 @@ class TokenDataset:
             block["shard"], block["start"], block["length"] = shard, bounds[:-1], np.diff(bounds)
             done = end
         return pieces
+
+
+def longest_row(datasets: Sequence[TokenDataset]) -> int:
+    """Return the length that rows are padded to, for data sets that are packed or cut into windows."""
+    return max(dataset.seq_len or 0 for dataset in datasets)
 
 
 def row_arrays(pieces: Sequence[NDArray[Any]]) -> dict[str, NDArray[np.int64]]:

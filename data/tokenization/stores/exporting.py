@@ -1,6 +1,5 @@
 """The stage that writes rows as JSON lines."""
 
-import gzip
 from collections.abc import Sequence
 from contextlib import nullcontext
 from typing import Any, BinaryIO
@@ -9,6 +8,7 @@ import orjson
 
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.file_stage import run_file_stage
+from llm_foundry.shared.files import gzipped
 from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.progress import progress
 from llm_foundry.shared.stage import Job
@@ -26,7 +26,7 @@ def export(inputs: Sequence[str], out: OutputOptions) -> None:
 
     def work(raw: BinaryIO) -> dict[str, Any]:
         written = tokens = 0
-        packed = gzip.GzipFile("", "wb", 4, raw, mtime=0) if name.endswith(".gz") else nullcontext(raw)
+        packed = gzipped(raw) if name.endswith(".gz") else nullcontext(raw)
         with packed as file, progress("export", total) as report:
             for dataset in datasets:
                 for pieces in dataset.rows():
