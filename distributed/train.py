@@ -27,6 +27,7 @@ def build_parser() -> Parser:
     add("--checkpoint", type=flags.local_path, required=True, metavar="DIR", help="folder for checkpoints")
     add("--seed", type=flags.at_least(0), metavar="N", help="replaces training.seed")
     add("--resume", action="store_true", help="continue from the newest checkpoint, as happens anyway")
+    add("--separate-runs", action="store_true", help="other data or settings start anew, in a subfolder of DIR")
     add("--branch-from", type=flags.local_path, metavar="CHECKPOINT", help="start a new run from another run's step")
     add("--dummy-data", type=flags.at_least(2), metavar="SEQ_LEN", help="a sanity run on random rows of this length")
     add("--is-phi3", action="store_true", help="a [model] without model_type is Phi-3 instead of RoBERTa")
@@ -38,15 +39,17 @@ def build_parser() -> Parser:
     return parser
 
 
+check_early = resolve_config  # tools/submit.py and tools/run.py call it before a job waits in the queue
+
+
 @script(extra="distributed")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
     from llm_foundry.distributed.training.stopping import StopRequest
 
     config = resolve_config(args)
-    with StopRequest(
-        config.training.max_minutes
-    ) as stop:  # before torch is imported, which can take a minute on a cluster
+    # Before torch is imported, which can take a minute on a cluster.
+    with StopRequest(config.training.max_minutes) as stop:
         from llm_foundry.distributed.training.run import train
 
         train(config, flags.options(flags.OutputOptions, args), stop)

@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 
 from llm_foundry.shared.config import check_keys, convert, read_config
 from llm_foundry.shared.errors import FoundryError, UserError, suggest
-from llm_foundry.shared.logs import log_to_console, redact
+from llm_foundry.shared.logs import log, log_to_console, redact
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -57,6 +57,12 @@ class Parser(argparse.ArgumentParser):
             settings.setdefault("action", _Extend)
         return super().add_argument(*names, **settings)
 
+    def action(self, flag: str) -> argparse.Action | None:
+        return self._option_string_actions.get(flag)
+
+    def flag_names(self) -> list[str]:
+        return [flag.removeprefix("--") for flag in self._option_string_actions if flag.startswith("--")]
+
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See --help.")
 
@@ -64,7 +70,7 @@ class Parser(argparse.ArgumentParser):
         argv = [str(word) for word in (sys.argv[1:] if argv is None else argv)]
         if "--help" in argv or "-h" in argv:
             self.parse_args(["--help"])
-        required = [action for action in self._actions if action.required]
+        required = [action for action in self._actions if action.required and action.option_strings]
         for action in required:
             action.required = False  # the config file may hold it
         args, unknown = self.parse_known_args(argv)
@@ -79,6 +85,7 @@ class Parser(argparse.ArgumentParser):
         if missing := [action.option_strings[0] for action in required if getattr(args, action.dest) is None]:
             self.error(f"Required: {', '.join(missing)}")
         args.sections = sections
+        args.script, args.words = self.prog, argv
         args.command = shlex.join([self.prog, *map(redact, argv)])
         return args
 
@@ -147,6 +154,7 @@ def script(extra: str | None) -> Callable[[Main], Callable[..., None]]:
 
 def _exit(message: str, code: int) -> NoReturn:
     print(f"error: {redact(message)}", file=sys.stderr)
+    log.debug(f"error: {message}")  # for the log file of a recipe's step
     raise SystemExit(code)
 
 

@@ -16,6 +16,13 @@ class UserError(FoundryError):
     exit_code = 2
 
 
+def error_with_code(message: str, exit_code: int) -> FoundryError:
+    """Return an error that ends this process as another one ended."""
+    error = UserError(message) if exit_code == UserError.exit_code else FoundryError(message)
+    error.exit_code = exit_code
+    return error
+
+
 class StoppedEarly(Exception):
     """The work was saved and stopped on request. It is no failure, but its output stays unfinished."""
 

@@ -100,7 +100,21 @@ def exclusive(lock: Path, guarded: Path) -> Iterator[None]:
         yield
 
 
+def is_locked(lock: Path) -> bool:
+    try:
+        with lock.open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
+
+
 def cache_folder() -> Path:
     """Return where downloads are kept."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "llm-foundry"
     return Path(os.environ.get("LLM_FOUNDRY_CACHE") or default)
+
+
+def is_offline() -> bool:
+    """Tell whether downloads are forbidden, as they are in jobs on a cluster without the internet."""
+    return os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on")

@@ -4,19 +4,20 @@ import argparse
 import codecs
 import dataclasses
 import os
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.quantities import clock, duration, mebibytes, memory_text
 
 T = TypeVar("T")
 
 
 def options(kind: type[T], args: argparse.Namespace) -> T:
     """Fill a dataclass from the flags that are named like its fields."""
-    names = [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
+    names = [each.name for each in dataclasses.fields(kind)]  # type: ignore[arg-type]
     return kind(**{name: getattr(args, name) for name in names if hasattr(args, name)})
 
 
@@ -138,28 +139,92 @@ def add_output_flags(
 
 
 @dataclass(frozen=True)
+class Request:
+    """What a user asked of a cluster. GPUs, CPUs and memory are per node; time is in seconds, and memory in MiB."""
+
+    partition: str | None = None
+    time: int | None = None
+    nodes: int | None = None
+    gpus: int | None = None
+    cpus: int | None = None
+    memory: int | None = None
+
+    def words(self) -> list[str]:
+        """Return the flags that ask for the same."""
+        texts = {"time": self.time and clock(self.time), "memory": self.memory and memory_text(self.memory)}
+        given = {name: value for name, value in (dataclasses.asdict(self) | texts).items() if value is not None}
+        return [word for name, value in given.items() for word in (f"--{name}", str(value))]
+
+
+def add_cluster_flag(parser: Any) -> None:
+    parser.add_argument("--cluster", metavar="NAME", help="a profile in shared/clusters/; detected if not given")
+
+
+def add_request_flags(parser: Any, *, nodes: bool = False, gpus: bool = False) -> None:
+    add = parser.add_argument
+    add("--partition", metavar="NAME", help="without it, the profile's first that fits")
+    add("--time", type=duration, help="a job's limit, such as 8h, 90m or 2-00:00:00")
+    if nodes:
+        add("--nodes", type=at_least(1), metavar="N")
+    if gpus:
+        add("--gpus", type=at_least(0), metavar="N", help="on each of a job's nodes")
+    add("--cpus", type=at_least(1), metavar="N", help="on each of a job's nodes")
+    add("--memory", type=mebibytes, metavar="SIZE", help="on each of a job's nodes, such as 16G")
+
+
+def add_wait_flag(parser: Any, default: bool) -> None:
+    parser.add_argument("--wait", action=argparse.BooleanOptionalAction, default=default, help="for Slurm's jobs")
+
+
+@dataclass(frozen=True)
 class TaskOptions:
     """How work is shared out. It never changes a result."""
 
     tasks: int | None = None
     workers: int | None = None
+    executor: str = "local"
+    cluster: str | None = None
+    partition: str | None = None
+    time: int | None = None
+    gpus: int | None = None
+    cpus: int | None = None
+    memory: int | None = None
+    wait: bool = True
+    jobs_folder: str | None = None
+    flavor: str = "cpu-basic"
+    script: str = ""
+    words: Sequence[str] = field(default=(), repr=False)
+    """The command's own, secrets included, for the job that carries it on."""
+
+    def request(self) -> Request:
+        return Request(self.partition, self.time, None, self.gpus, self.cpus, self.memory)
 
     def processes(self) -> int:
         cpus = usable_cpus()
         # Outside a job, the machine may be a login node that others share.
-        return self.workers or (cpus if "SLURM_JOB_ID" in os.environ else min(cpus, 16))
+        return self.workers or (cpus if os.environ.keys() & {"SLURM_JOB_ID", "_CONDOR_JOB_AD"} else min(cpus, 16))
 
 
 def usable_cpus() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # A site need not bind jobs to their CPUs. HTCondor tells a job its share through OpenMP's variable.
+    share = "OMP_NUM_THREADS" if "_CONDOR_JOB_AD" in os.environ else "SLURM_CPUS_ON_NODE"
+    return min(cpus, int(os.environ.get(share) or cpus))
 
 
 def add_task_flags(parser: argparse.ArgumentParser, *, one_task: bool = False) -> None:
-    note = "This stage is one task. It takes these flags so that all stages can be given the same."
-    add = parser.add_argument_group("running", note if one_task else None).add_argument
+    note = "This stage is one task. On Slurm it is one job, and the other executors run it here."
+    parser.set_defaults(one_task=one_task)
+    group = parser.add_argument_group("running", note if one_task else None)
+    add = group.add_argument
     add("--tasks", type=at_least(1), metavar="N", help="shares of the work; results do not depend on it")
-    add("--workers", type=at_least(1), metavar="N", help="tasks at once; one per CPU if not given")
-    add("--executor", choices=["local"], default="local", help="where tasks run")
+    add("--workers", type=at_least(1), metavar="N", help="tasks at once; locally, one per CPU if not given")
+    add("--executor", choices=["local", "slurm", "ray", "jobs"], default="local", help="where tasks run")
+    add_cluster_flag(group)
+    add_request_flags(group)
+    add_wait_flag(group, default=True)
+    add("--jobs-folder", metavar="URL", help="storage that Hugging Face Jobs reach, such as hf://buckets/YOU/NAME")
+    add("--flavor", default=TaskOptions.flavor, help="the hardware of Hugging Face Jobs")
 
 
 def add_language_flag(parser: argparse.ArgumentParser) -> None:

@@ -130,6 +130,9 @@ class Folder:
             return dict(marker["result"])
         return None
 
+    def forget(self, name: str) -> None:
+        (self.work / "done" / f"{name}.json").unlink(missing_ok=True)
+
     def markers(self) -> list[dict[str, Any]]:
         return [marker for path in (self.work / "done").glob("*.json") if (marker := self._read_marker(path))]
 

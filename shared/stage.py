@@ -13,8 +13,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from llm_foundry.shared.attempt import ATTEMPT, begin_attempt, note_failure, refuse_while_jobs_work
 from llm_foundry.shared.config import differences
-from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.errors import StoppedEarly, UserError
 from llm_foundry.shared.files import digest, exclusive, read_json, sync, write_json
 from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.folder import Folder
@@ -31,8 +32,17 @@ from llm_foundry.shared.manifest import (
     sizes_on_disk,
 )
 
+LOCK = f"{STATE}/lock"
 _JOB = f"{STATE}/job.json"
 _EARLIER = f"{STATE}/earlier.json"  # the manifest of a finished output, while a job adds to it
+
+
+class HandedOver(StoppedEarly):
+    """Other jobs have taken the work. `follow` is to be called once the folder is unlocked."""
+
+    def __init__(self, follow: Callable[[], None]) -> None:
+        super().__init__("Other jobs have taken the work.")
+        self.follow = follow
 
 
 @dataclass(frozen=True)
@@ -81,18 +91,32 @@ def run_stage(job: Job, out: OutputOptions, work: Callable[[Folder], dict[str, A
         job.print_plan(root, action)
         return
     if action != "nothing":
-        (root / STATE).mkdir(parents=True, exist_ok=True)
-        with exclusive(root / STATE / "lock", root):
-            action = _decide(job, out)  # another job may have run since the first look
-            if action == "restore":
-                _open(job, root, overwrite=False)
-                (root / _EARLIER).replace(root / MANIFEST)
-                log.info(f"Dropped an unfinished addition to {root}.")
-            elif action != "nothing":
-                _run(job, out, work, overwrite=action == "overwrite")
+        try:
+            if _run_alone(job, out, work):
                 return
+        except HandedOver as handover:
+            handover.follow()
+            if manifest := find_manifest(root):
+                log.info(f"Finished {root}: {describe_counts(manifest['counts'])}")
+            return
     Folder(root).clear_work()
     log.info(f"{root} is already finished: {describe_counts(read_json(root / MANIFEST)['counts'])}")
+
+
+def _run_alone(job: Job, out: OutputOptions, work: Callable[[Folder], dict[str, Any]]) -> bool:
+    """Lock the folder, and tell whether there was still work to do in it."""
+    root = out.output
+    (root / STATE).mkdir(parents=True, exist_ok=True)
+    with exclusive(root / LOCK, root):
+        refuse_while_jobs_work(root)
+        action = _decide(job, out)  # another job may have run since the first look
+        if action == "restore":
+            _open(job, root, overwrite=False)
+            (root / _EARLIER).replace(root / MANIFEST)
+            log.info(f"Dropped an unfinished addition to {root}.")
+        elif action != "nothing":
+            _run(job, out, work, overwrite=action == "overwrite")
+    return action in ("run", "overwrite")
 
 
 def _check_place(job: Job, root: Path) -> None:
@@ -153,15 +177,20 @@ def conflict(job: Job, stored: dict[str, Any], root: Path, what: str) -> UserErr
 def _run(job: Job, out: OutputOptions, work: Callable[[Folder], dict[str, Any]], overwrite: bool) -> None:
     started, is_new = time.monotonic(), not (out.output / _JOB).exists()
     folder = _open(job, out.output, overwrite)
+    begin_attempt(out.output, out.command)
     try:
         with log_to_file(folder.reserve("logs/stage.log")):
             log.debug(out.command or job.script)
             entries = work(folder)
             _finish(folder, job.manifest(out.command, time.monotonic() - started, entries))
             log.info(f"Finished {out.output}: {describe_counts(entries['counts'])}")
-    except UserError:
+    except StoppedEarly:
+        raise
+    except Exception as error:
+        note_failure(out.output, error)
         # A mistake before any work must not leave a user's own folder marked as an unfinished stage.
-        if is_new and not last_finished(out.output) and not any(marker["files"] for marker in folder.markers()):
+        untouched = is_new and not last_finished(out.output) and not any(done["files"] for done in folder.markers())
+        if untouched and isinstance(error, UserError):
             folder.abandon()
         raise
 
@@ -201,5 +230,6 @@ def _finish(folder: Folder, manifest: Manifest) -> None:
     manifest["logs"] = [name for name in names if name.startswith("logs/")]
     write_json(root / MANIFEST, manifest, folder.work)
     sync(root)
-    (root / _EARLIER).unlink(missing_ok=True)
+    for name in (_EARLIER, ATTEMPT):
+        (root / name).unlink(missing_ok=True)
     folder.clear_work()

@@ -10,6 +10,11 @@ from llm_foundry.shared.files import digest
 from llm_foundry.shared.manifest import STATE, find_manifest, unfinished
 
 
+def is_hub_name(name: str) -> bool:
+    """Tell a name on the Hub from a path, which need not exist yet."""
+    return re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) is not None and not Path(name.split("/")[0]).exists()
+
+
 def check_pretrained(name: str, flag: str) -> None:
     """Refuse an unfinished folder, and a misspelt path, which transformers would look up on the Hub."""
     path = Path(name)
@@ -18,7 +23,7 @@ def check_pretrained(name: str, flag: str) -> None:
             raise unfinished(path)
     elif path.exists():
         raise UserError(f"{flag} {name} is a file. Give the folder that holds it.")
-    elif not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) or Path(path.parts[0]).exists():
+    elif not is_hub_name(name):
         raise UserError(f"{flag} {name}: no such folder.")
     elif "/" not in name and (hint := suggest(name, filter(os.path.isdir, os.listdir()))).startswith("Did"):
         raise UserError(f"{flag} {name}: no such folder. {hint} For the Hub, write OWNER/NAME.")

@@ -1,13 +1,21 @@
 import os
+from unittest.mock import patch
 
 import pytest
 
 import helpers
 from helpers import BPE, ENCODE, PACK, SPLIT, documents, run, write
+from slurm_cluster import running_cluster, why_no_cluster
 
 helpers.use_this_checkout()
 # One thread: tests run side by side, and a sum's rounding depends on the number of threads.
 os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
+# No test may use this user's own settings, or a Slurm or a cloud account that it did not set up.
+for name in list(os.environ):
+    if name.startswith(("SLURM_", "SBATCH_", "LLM_FOUNDRY_", "AWS_", "RAY_")):
+        del os.environ[name]
+os.environ |= {"LLM_FOUNDRY_PERSONAL": os.devnull, "LLM_FOUNDRY_THREADS": "1", "SLURM_CONF": os.devnull}
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
 
 def pytest_addoption(parser):
@@ -26,8 +34,18 @@ def full(request):
 
 
 @pytest.fixture(autouse=True)
-def own_cache(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("LLM_FOUNDRY_CACHE", str(tmp_path_factory.mktemp("cache")))
+def own_environment(tmp_path_factory):
+    with patch.dict(os.environ, LLM_FOUNDRY_CACHE=str(tmp_path_factory.mktemp("cache"))):
+        yield
+
+
+@pytest.fixture(scope="session")
+def cluster(tmp_path_factory):
+    """A running three-node Slurm."""
+    if reason := why_no_cluster():
+        pytest.skip(reason)
+    with running_cluster(tmp_path_factory.mktemp("cluster")) as started:
+        yield started
 
 
 @pytest.fixture(scope="session")

@@ -50,6 +50,13 @@ def write(path, content):
     return path
 
 
+def cut_short(path):
+    """Replace a gzip file by one whose fault only reading it shows. Returns a function that repairs it."""
+    whole = path.read_bytes()
+    path.write_bytes(gzip.compress(jsonl(documents(40, "lost")))[:-200])
+    return lambda: path.write_bytes(whole)
+
+
 def read_jsonl(path):
     content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
     return [json.loads(line) for line in content.split(b"\n") if line]
@@ -86,28 +93,30 @@ def words_of(**flags):
     return words
 
 
-def call(script, **flags):
+def call(script, *words, **flags):
     """Run a script in this process. Returns its exit code and all that it printed."""
     if script in (QUALITY, MINHASH, ENCODE):
         flags.setdefault("workers", 1)
     printed = io.StringIO()
     with redirect_stderr(printed), redirect_stdout(printed):
         try:
-            importlib.import_module(f"llm_foundry.{script.replace('/', '.')}").main(words_of(**flags))
+            importlib.import_module(f"llm_foundry.{script.replace('/', '.')}").main(
+                [*map(str, words), *words_of(**flags)]
+            )
         except SystemExit as error:
             return error.code, printed.getvalue()
     return 0, printed.getvalue()
 
 
-def run(script, **flags):
-    code, printed = call(script, **flags)
+def run(script, *words, **flags):
+    code, printed = call(script, *words, **flags)
     assert code == 0, printed
     return printed
 
 
-def refused(script, **flags):
+def refused(script, *words, **flags):
     """Return the one message of a command that must fail as a user's mistake."""
-    code, printed = call(script, **flags)
+    code, printed = call(script, *words, **flags)
     assert code == 2, printed
     assert "Traceback" not in printed
     (message,) = [line for line in printed.splitlines() if line.startswith("error: ")]

@@ -1,7 +1,8 @@
-"""A web server on loopback."""
+"""Servers on loopback."""
 
 import hashlib
 import json
+import logging
 import re
 import threading
 from contextlib import contextmanager
@@ -39,3 +40,25 @@ def serving(answer):
         threading.Thread(target=server.serve_forever, daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
+
+
+@contextmanager
+def s3_server():
+    """Yield the variables that lead to an S3 server with the bucket `bucket`, and a file system on it."""
+    import s3fs
+    from moto.server import ThreadedMotoServer
+
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    endpoint = f"http://127.0.0.1:{server.get_host_and_port()[1]}"
+    files = s3fs.S3FileSystem(
+        key="dummy_key_id", secret="dummy_secret", endpoint_url=endpoint, use_listings_cache=False
+    )
+    files.mkdir("bucket")
+    variables = {"AWS_ACCESS_KEY_ID": files.key, "AWS_SECRET_ACCESS_KEY": files.secret, "AWS_ENDPOINT_URL": endpoint}
+    try:
+        yield variables, files
+    finally:
+        files.rm("bucket", recursive=True)  # servers in one process share their state
+        server.stop()

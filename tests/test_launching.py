@@ -2,7 +2,6 @@
 
 import os
 import random
-import shutil
 import signal
 import subprocess
 import time
@@ -11,7 +10,7 @@ from contextlib import suppress
 import psutil
 import pytest
 
-from helpers import CORPUS, TRAIN, command, main, run, wait_for
+from helpers import TRAIN, command, main, run, wait_for
 from training_helpers import LLAMA, history, meeting_place, metrics, run_flags, saved, torchrun, weight_bytes
 
 FSDP = {"parallel": {"strategy": "fsdp"}}
@@ -88,16 +87,10 @@ def test_a_batch_script_without_srun_is_one_process(prepared, tmp_path, monkeypa
     assert "on 1 x cpu" in run(TRAIN, **run_flags(prepared, tmp_path, max_steps=1))
 
 
-CLUSTER = CORPUS.parent / "slurm/cluster.sh"
-
-
 @pytest.mark.full
-@pytest.mark.skipif(
-    not (CLUSTER.exists() and shutil.which("srun") and os.geteuid() == 0), reason="needs root and Slurm"
-)
-def test_srun_on_two_nodes_gives_the_run_of_one_process(prepared, tmp_path):
+def test_srun_on_two_nodes_gives_the_run_of_one_process(cluster, prepared, tmp_path):
     words = command(TRAIN, **run_flags(prepared, tmp_path, sections=FSDP, per_device_train_batch_size=2))
-    result = subprocess.run(["bash", CLUSTER, "run", "srun", "--nodes=2", *words], capture_output=True, text=True)
+    result = cluster.run("srun", "--nodes=2", *words)
     assert result.returncode == 0, result.stderr
     assert "1 replica(s) of 2 shard(s)" in result.stderr
     run(TRAIN, **run_flags(prepared, tmp_path / "one"))

@@ -34,9 +34,7 @@ def test_a_small_input_goes_all_the_way_and_a_second_run_repeats_nothing(tmp_pat
 
 
 def test_the_built_in_text_is_prose_that_mostly_passes_the_filters(tmp_path):
-    from llm_foundry.tools.starter.documentation import write_documentation
-
-    write_documentation(tmp_path / "raw", 200_000)
+    run("tools/example_text", output=tmp_path / "raw", characters=200_000)
     run(QUALITY, input=tmp_path / "raw", output=tmp_path / "clean", language="en")
     assert sum(len(row["text"]) for row in records(tmp_path / "clean")) > 100_000
 

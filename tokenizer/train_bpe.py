@@ -11,6 +11,7 @@ if not __package__:
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.launching.single_job import sent_to_slurm
 
 
 def build_parser() -> Parser:
@@ -28,6 +29,8 @@ def build_parser() -> Parser:
 @script(extra="tokenizer")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
+    if sent_to_slurm(args):
+        return
     from llm_foundry.tokenizer.vocabulary.bpe import train_bpe
 
     train_bpe(

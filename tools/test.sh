@@ -21,6 +21,7 @@ MYPYPATH=build/typing mypy -p llm_foundry
 echo "== import-linter"
 PYTHONPATH=build/typing lint-imports --no-cache
 echo "== shellcheck"
-find "${domains[@]}" .ci -type f \( -name '*.sh' -o -name '*.sbatch' -o -path .ci/run \) -exec shellcheck -x {} +
+find "${domains[@]}" docs tests .ci .modules.sh -type f \
+    \( -name '*.sh' -o -name '*.sbatch' -o -name foundry-job -o -path .ci/run \) -exec shellcheck -x {} +
 echo "== pytest"
 exec python -m pytest --numprocesses auto --maxprocesses 8 --dist loadgroup "$@"

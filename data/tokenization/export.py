@@ -11,6 +11,7 @@ if not __package__:
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.launching.single_job import sent_to_slurm
 
 
 def build_parser() -> Parser:
@@ -24,6 +25,8 @@ def build_parser() -> Parser:
 @script(extra="data")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
+    if sent_to_slurm(args):
+        return
     from llm_foundry.data.tokenization.stores.exporting import export
 
     export(args.input, flags.options(flags.OutputOptions, args))

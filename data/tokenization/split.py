@@ -12,6 +12,7 @@ if not __package__:
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.launching.single_job import sent_to_slurm
 
 
 def count_or_share(text: str) -> float:
@@ -38,6 +39,8 @@ def build_parser() -> Parser:
 @script(extra="data")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
+    if sent_to_slurm(args):
+        return
     from llm_foundry.data.tokenization.stores.splitting import split
 
     split(args.input, flags.options(flags.OutputOptions, args), args.validation, args.seed)

@@ -3,8 +3,7 @@
 import logging
 import os
 import re
-import shutil
-import subprocess
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -16,6 +15,7 @@ import torch.distributed as dist
 
 from llm_foundry.shared.errors import FoundryError, UserError, first_line
 from llm_foundry.shared.logs import log
+from llm_foundry.shared.ranks import NVIDIA_DEVICE, job_folder, launched_as, meeting_place, was_given_gpus
 
 T = TypeVar("T")
 
@@ -64,26 +64,19 @@ class World:
         return values
 
 
-def launched_as() -> tuple[int, int, int]:
-    """Return the rank, the number of ranks and the rank on this node, as torchrun or srun gave them."""
-    # Not SLURM_NTASKS: a batch script has that too, when it starts a single process without srun.
-    for names in (("RANK", "WORLD_SIZE", "LOCAL_RANK"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")):
-        if names[1] in os.environ:
-            rank, size, local_rank = (int(os.environ.get(name, 0)) for name in names)
-            return rank, size, local_rank
-    return 0, 1, 0
-
-
 @contextmanager
 def joined_world(use_cpu: bool, timeout_seconds: int) -> Iterator[World]:
     rank, size, local_rank = launched_as()
     device = _device(use_cpu, local_rank)
+    if folder := job_folder():  # ranks that compile into one cache corrupt it on a shared file system
+        os.environ.setdefault("TRITON_CACHE_DIR", str(folder / f"triton-{rank}"))
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(folder / f"inductor-{rank}"))
     if size == 1:
         yield World(device)
         return
     ours = not dist.is_initialized()
     if ours:
-        _find_first_node()
+        meeting_place()
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, timeout=timedelta(seconds=timeout_seconds), rank=rank, world_size=size)
@@ -106,7 +99,10 @@ def joined_world(use_cpu: bool, timeout_seconds: int) -> Iterator[World]:
 
 
 def _device(use_cpu: bool, local_rank: int) -> torch.device:
-    if use_cpu or not torch.cuda.is_available():
+    if use_cpu:
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        _fall_back_to_cpu(local_rank)
         return torch.device("cpu")
     visible = torch.cuda.device_count()
     bound_by_slurm = visible == 1 and "LOCAL_RANK" not in os.environ  # each task sees its own GPU alone
@@ -116,12 +112,14 @@ def _device(use_cpu: bool, local_rank: int) -> torch.device:
     return device
 
 
-def _find_first_node() -> None:
-    """Say where the ranks meet, which torchrun does itself and srun does not."""
-    if "MASTER_ADDR" not in os.environ:
-        if not (nodes := os.environ.get("SLURM_STEP_NODELIST")) or not shutil.which("scontrol"):
-            raise UserError("The ranks do not know where to meet. Set MASTER_ADDR to the name of the first node.")
-        names = subprocess.run(["scontrol", "show", "hostnames", nodes], capture_output=True, text=True, check=True)
-        os.environ["MASTER_ADDR"] = names.stdout.split()[0]
-    # Below the ephemeral ports, and different for jobs that share a node.
-    os.environ.setdefault("MASTER_PORT", str(20_000 + int(os.environ.get("SLURM_JOB_ID", 0)) % 10_000))
+def _fall_back_to_cpu(local_rank: int) -> None:
+    """A job must not spend its GPU hours on the CPU, unless there is no GPU to be had."""
+    has_driver, host = NVIDIA_DEVICE.exists(), socket.gethostname()
+    build = f"built for CUDA {torch.version.cuda}" if torch.version.cuda else "a CPU build"
+    if was_given_gpus() and (torch.version.cuda or has_driver):
+        raise FoundryError(
+            f"This job has GPUs on {host}, but torch ({build}) cannot use them. "
+            "tools/doctor.py says why. To train on the CPU, set training.use_cpu."
+        )
+    if (was_given_gpus() or has_driver) and local_rank == 0:
+        log.warning(f"*** NO USABLE GPU on {host}: torch is {build}. RUNNING ON THE CPU, WITH GLOO. ***")

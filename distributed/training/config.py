@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from llm_foundry.shared.config import apply_overrides, build, check_keys
 from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.files import is_offline
 
 
 def _require(holds: bool, message: str) -> None:
@@ -188,6 +189,7 @@ class RunConfig:
     branch_from: Path | None = None
     dummy_seq_len: int | None = None
     download_only: bool = False
+    separate_runs: bool = False
 
 
 SECTIONS = ("model", "training", "parallel", "data", "tracking")
@@ -215,6 +217,8 @@ def resolve_config(args: argparse.Namespace) -> RunConfig:
     tracking["report_to"] = [report_to] if isinstance(report_to, str) else report_to
     if args.wandb_project and isinstance(tracking["report_to"], list):
         tracking["report_to"].append("wandb")
+    if is_offline():
+        tracking["offline"] = True
     tracking |= _given(project=args.wandb_project, entity=args.wandb_entity)
     return RunConfig(
         model=model,
@@ -228,6 +232,7 @@ def resolve_config(args: argparse.Namespace) -> RunConfig:
         branch_from=args.branch_from,
         dummy_seq_len=args.dummy_data,
         download_only=args.download_only,
+        separate_runs=args.separate_runs,
     )
 
 

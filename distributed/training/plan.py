@@ -21,6 +21,11 @@ from llm_foundry.shared.tokenizer_files import load_tokenizer, tokenizer_hash, v
 from llm_foundry.shared.tokens.dataset import TokenDataset, longest_row
 
 _NOT_PART_OF_THE_RESULT = ("max_minutes", "ddp_timeout", "dataloader_num_workers")
+_LEAVE_THE_WEIGHTS_ALONE = (
+    *("logging_steps", "eval_steps", "eval_max_rows", "per_device_eval_batch_size", "max_skipped_steps"),
+    *("save_steps", "save_total_limit", "milestone_steps"),
+    *("use_cpu", "gradient_checkpointing", "torch_compile", "torch_compile_backend"),
+)
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,23 @@ class Plan:
             f"{source.path}: {own:,.0f} tokens ({own / max(sum(tokens), 1):.1%}), {count / size:.2f} epochs"
             for source, own, count, size in zip(mixture.sources, tokens, rows, mixture.sizes, strict=True)
         ]
+
+
+def own_checkpoints(config: RunConfig) -> RunConfig:
+    """Move the checkpoints to a subfolder that is named after all that decides the trained weights."""
+    name = config.tokenizer or config.model.get("name_or_path")
+    tokenizer = load_tokenizer(name) if name and config.dummy_seq_len else None
+    data = [dataset.identity() for dataset in _training_data(config, tokenizer)]
+    shares = [[source.weight, source.epochs] for source in config.sources]
+    # Defaults are left out, so that a release with a new setting keeps the name.
+    training = {key: value for key, value in asdict(config.training).items() if value != getattr(Training(), key)}
+    ignored = [*_NOT_PART_OF_THE_RESULT, *_LEAVE_THE_WEIGHTS_ALONE]
+    ignored += ["per_device_train_batch_size"] if config.training.global_batch_tokens else []
+    training = {key: value for key, value in training.items() if key not in ignored}
+    model = {key: value for key, value in config.model.items() if key not in ("name_or_path", "config_file")}
+    files = [_initial_weights(config), (path := config.model.get("config_file")) and file_identity(Path(path))]
+    origin = config.branch_from and config.branch_from.name
+    return replace(config, checkpoint=config.checkpoint / digest([model, files, training, data, shares, origin])[:12])
 
 
 def make_plan(config: RunConfig, ranks: int) -> Plan:

@@ -20,7 +20,7 @@ from llm_foundry.distributed.tracking.trackers import RunInfo, Trackers
 from llm_foundry.distributed.training.assembly import build_trainer
 from llm_foundry.distributed.training.config import RunConfig
 from llm_foundry.distributed.training.loop import Progress
-from llm_foundry.distributed.training.plan import Plan, make_plan
+from llm_foundry.distributed.training.plan import Plan, make_plan, own_checkpoints
 from llm_foundry.distributed.training.stopping import StopRequest
 from llm_foundry.shared.config import differences
 from llm_foundry.shared.errors import FoundryError, StoppedEarly
@@ -29,7 +29,7 @@ from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.folder import Folder
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.stage import Job, last_finished, run_stage
-from llm_foundry.shared.tokenizer_files import load_tokenizer
+from llm_foundry.shared.tokenizer_files import is_hub_name, load_tokenizer
 
 
 def train(config: RunConfig, out: OutputOptions, stop: StopRequest) -> None:
@@ -37,7 +37,8 @@ def train(config: RunConfig, out: OutputOptions, stop: StopRequest) -> None:
     if config.download_only:
         _download(config)
         return
-    with joined_world(config.training.use_cpu, config.training.ddp_timeout) as world:
+    with joined_world(config.training.use_cpu or out.dry_run, config.training.ddp_timeout) as world:
+        config = own_checkpoints(config) if config.separate_runs else config
         layout, plan = Layout(config.parallel, world, config.training.ddp_timeout), make_plan(config, world.size)
         if len(set(world.patiently.gather((plan.run, plan.progress.get("step"))))) > 1:
             raise FoundryError(f"The ranks see different checkpoints. {config.checkpoint} must be shared by all nodes.")
@@ -50,13 +51,14 @@ def train(config: RunConfig, out: OutputOptions, stop: StopRequest) -> None:
                 _train(config, plan, layout, stop, None, None)
         except StoppedEarly as stopped:
             log.info(stopped)
+            stop.confirm()
 
 
 def _download(config: RunConfig) -> None:
-    if name := config.model.get("name_or_path"):
+    if (name := config.model.get("name_or_path")) and is_hub_name(name):
         pretrained_config(name)
         weight_files(name)
-    if name := config.tokenizer or name:
+    if (name := config.tokenizer or name) and is_hub_name(name):
         load_tokenizer(name)
 
 

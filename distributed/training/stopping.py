@@ -6,12 +6,21 @@ import time
 from types import FrameType
 from typing import Any, Self
 
+from llm_foundry.shared.ranks import job_folder, launched_as
+
 
 class StopRequest:
-    """Notes SIGUSR1 and SIGTERM, so that the loop can finish its step, and keeps the time."""
+    """Notes SIGUSR1 and SIGTERM, so that the loop can finish its step, and keeps the time.
+
+    Under shared/shell/job.sh, it also follows that script's deadline and its file `stop`.
+    """
 
     def __init__(self, max_minutes: float | None = None) -> None:
-        self._deadline = time.monotonic() + 60 * max_minutes if max_minutes else None
+        seconds = [60 * max_minutes] if max_minutes else []
+        if stop_at := os.environ.get("LLM_FOUNDRY_STOP_AT"):
+            seconds.append(int(stop_at) - time.time())
+        self._deadline = time.monotonic() + min(seconds) if seconds else None
+        self._job_folder = job_folder() if launched_as()[0] == 0 else None  # one rank is enough to stop all
         self._signal: str | None = None
         # torchrun dies of SIGUSR1 without passing it on, and its ranks would train on unseen.
         self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
@@ -32,5 +41,12 @@ class StopRequest:
         """Say why to stop now, if going on would need `seconds_needed` before the next chance."""
         if self._launcher not in (None, os.getppid()):
             return "the end of torchrun"
+        if self._job_folder and (self._job_folder / "stop").exists():
+            return "a signal to the job"
         out_of_time = self._deadline is not None and time.monotonic() + seconds_needed >= self._deadline
         return self._signal or ("the time limit" if out_of_time else None)
+
+    def confirm(self) -> None:
+        """Tell the job that the work is saved and unfinished, so that it may be requeued."""
+        if self._job_folder:
+            (self._job_folder / "stopped").touch()

@@ -47,6 +47,8 @@ class _Found(NamedTuple):
 
 def discover(options: InputOptions, output: Path | None = None) -> list[Input]:
     """Find every input's files. `output` is passed over where it lies inside an input folder."""
+    if options.download_only:  # local inputs need nothing, and may be outputs that are not made yet
+        return [_discover_one(spec, options, output) for spec in options.input if "://" in spec]
     inputs = [_discover_one(spec, options, output) for spec in options.input]
     if options.subset and not any(map(remote.is_hub_data_set, (found.spec for found in inputs))):
         raise UserError("--subset is for hf://datasets/OWNER/NAME. Otherwise, give the subset's folder as --input.")

@@ -33,27 +33,30 @@ def build_parser() -> Parser:
 
 
 def prepare(inputs: list[str], root: Path) -> None:
-    from llm_foundry.tools.starter.scripts import run_script
+    from llm_foundry.tools.chaining.scripts import Script
 
-    run_script(
-        "tokenizer/train_bpe", "--input", *inputs, "--output", root / "tok", "--vocab-size", 4096, "--allow-smaller"
+    Script("tokenizer/train_bpe.py").run(
+        "--input", *inputs, "--output", root / "tok", "--vocab-size", 4096, "--allow-smaller"
     )
-    run_script("data/tokenization/encode", "--input", *inputs, "--output", root / "tokens", "--tokenizer", root / "tok")
-    run_script("data/tokenization/split", "--input", root / "tokens", "--output", root / "split", "--validation", 0.02)
+    Script("data/tokenization/encode.py").run(
+        "--input", *inputs, "--output", root / "tokens", "--tokenizer", root / "tok"
+    )
+    Script("data/tokenization/split.py").run(
+        "--input", root / "tokens", "--output", root / "split", "--validation", 0.02
+    )
     for half in ("train", "validation"):
-        run_script(
-            "data/tokenization/pack", "--input", root / "split" / half, "--output", root / half, "--seq-len", 128
+        Script("data/tokenization/pack.py").run(
+            "--input", root / "split" / half, "--output", root / half, "--seq-len", 128
         )
 
 
 def final_loss(root: Path, steps: int, **training: object) -> float:
     from llm_foundry.distributed.tracking.metrics import METRICS, read_metrics
-    from llm_foundry.tools.starter.scripts import run_script
+    from llm_foundry.tools.chaining.scripts import Script
 
     settings = training | {"max_steps": steps, "save_steps": steps}
     with tempfile.TemporaryDirectory() as run:
-        run_script(
-            "distributed/train",
+        Script("distributed/train.py").run(
             *("--config", ROOT / "distributed/configs/tiny.toml", "--checkpoint", f"{run}/checkpoints"),
             *("--datasets", root / "train", "--validation", root / "validation", "--output", f"{run}/model"),
             *("--set", *(f"training.{key}={value}" for key, value in settings.items())),

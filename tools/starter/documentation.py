@@ -1,14 +1,21 @@
 """English text that is on every machine: the documentation inside Python and the installed libraries."""
 
 import importlib.util
-import json
 import os
 import re
 import sysconfig
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from llm_foundry.shared.files import atomic_write
+from llm_foundry.shared.files import digest
+from llm_foundry.shared.flags import OutputOptions
+from llm_foundry.shared.folder import Folder
+from llm_foundry.shared.inputs.records import Record
+from llm_foundry.shared.manifest import find_manifest
+from llm_foundry.shared.record_stage import UnitOutput
+from llm_foundry.shared.stage import Job, run_stage
 
 LIBRARIES = ("numpy", "scipy", "networkx", "sympy", "pandas", "torch")
 FILES = 8  # several, so that the stages have something to share among workers
@@ -16,19 +23,39 @@ _DOCSTRING = re.compile(r'^[ \t]*r?"""(.*?)"""', re.MULTILINE | re.DOTALL)
 _MARKUP = re.compile(r":\w+:(?=`)|[`*]")
 
 
-def write_documentation(folder: Path, max_bytes: int) -> None:
-    """Write one record for each module that has prose, up to `max_bytes` of text."""
-    lines, size = [], 0
+def write_documentation(out: OutputOptions, characters: int) -> None:
+    """Write one record for each module that has prose, until there are `characters` of text."""
+    job = Job("tools/example_text.py", {"characters": characters}, [])
+    records: list[Record] = []
+    earlier = find_manifest(out.output)
+    # Libraries get updated, and a run that has begun must keep its input.
+    if earlier and (earlier["script"], earlier["settings"]) == (job.script, job.settings):
+        job = replace(job, inputs=earlier["inputs"])
+    else:
+        records = _records(characters)
+        job = replace(job, inputs=[{"name": "documentation", "hash": digest([record.text for record in records])}])
+
+    def work(folder: Folder) -> dict[str, Any]:
+        found = records or _records(characters)
+        for number in range(FILES):
+            with UnitOutput(folder, f"{number:05d}", "none") as output:
+                for record in found[number::FILES]:
+                    output.write(record)
+        return {"kind": "records", "counts": {"read": len(found), "written": len(found), "rejected": {}}}
+
+    run_stage(job, out, work)
+
+
+def _records(characters: int) -> list[Record]:
+    records, size = [], 0
     for name, path in _modules():
         docstrings = _DOCSTRING.findall(path.read_text(encoding="utf-8", errors="replace"))
         paragraphs = dict.fromkeys(paragraph for docstring in docstrings for paragraph in _prose(docstring))
         if text := "\n".join(paragraphs):
-            lines.append(json.dumps({"id": name, "text": text}) + "\n")
-            if (size := size + len(text)) >= max_bytes:
+            records.append(Record(name, text, {}))
+            if (size := size + len(text)) >= characters:
                 break
-    for number in range(FILES):
-        with atomic_write(folder / f"{number}.jsonl") as file:
-            file.write("".join(lines[number::FILES]).encode())
+    return records
 
 
 def _modules() -> Iterator[tuple[str, Path]]:

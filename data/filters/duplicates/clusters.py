@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llm_foundry.data.filters.duplicates.signatures import ENTRY
+from llm_foundry.shared.executors.batch import Advance
 from llm_foundry.shared.folder import WORK, Folder
-from llm_foundry.shared.tasks import Advance
 
 MEMBER = np.dtype([("document", "<i8"), ("first", "<i8"), ("size", "<i8")])
 MEMBERS_FILE = f"{WORK}/members.npy"

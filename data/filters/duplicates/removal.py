@@ -8,17 +8,24 @@ from dataclasses import asdict, dataclass, replace
 from itertools import accumulate
 from typing import Any
 
-from llm_foundry.data.filters.duplicates.clusters import MatchRange, key_ranges, members_between, write_clusters
+from llm_foundry.data.filters.duplicates.clusters import (
+    MEMBERS_FILE,
+    MatchRange,
+    key_ranges,
+    members_between,
+    write_clusters,
+)
 from llm_foundry.data.filters.duplicates.signatures import Checksum, MinhashSettings, SignUnit
 from llm_foundry.data.filters.words import check_word_splitter
 from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.executors.batch import Advance
 from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.folder import Folder, Item
 from llm_foundry.shared.inputs.units import Unit
 from llm_foundry.shared.languages import language_code
 from llm_foundry.shared.record_stage import UnitOutput, plan_records
 from llm_foundry.shared.stage import run_stage
-from llm_foundry.shared.tasks import Advance, run_units
+from llm_foundry.shared.tasks import run_units
 
 
 def remove_duplicates(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, settings: MinhashSettings) -> None:
@@ -33,14 +40,17 @@ def remove_duplicates(reading: InputOptions, out: OutputOptions, tasks: TaskOpti
 
         runs = [(name, start) for result, start in zip(signed, starts, strict=True) for name in result["runs"]]
         ranges = [Item(keys.name, whole_job, 100, keys) for keys in key_ranges(settings.buckets, documents)]
-        pairs = [result["pairs"] for result in run_units("buckets", ranges, MatchRange(runs), folder, tasks)]
-        (found,) = run_units("clusters", [Item("all", whole_job, 100, pairs)], write_clusters, folder, tasks)
+        matched = run_units("buckets", ranges, MatchRange(runs), folder, tasks, [name for name, _ in runs])
+        pairs = [result["pairs"] for result in matched]
+        (found,) = run_units("clusters", [Item("all", whole_job, 100, pairs)], write_clusters, folder, tasks, pairs)
 
         removals = [
             Item(unit.name, whole_job, unit.size, _SignedUnit(unit, start, result["read"]))
             for unit, start, result in zip(plan.units, starts, signed, strict=True)
         ]
-        counts = run_units("removal", removals, _RemoveFromUnit(reading, out.keep_rejected), folder, tasks)
+        counts = run_units(
+            "removal", removals, _RemoveFromUnit(reading, out.keep_rejected), folder, tasks, [MEMBERS_FILE]
+        )
         return {"kind": "records", "clusters": found["clusters"]} | plan.entries(counts)
 
     if not reading.download_only:

@@ -10,11 +10,11 @@ from datatrove.pipeline.dedup.minhash import MinhashConfig, MinhashDedupSignatur
 from datatrove.utils.hashing import HashConfig
 from numpy.typing import NDArray
 
+from llm_foundry.shared.executors.batch import Advance
 from llm_foundry.shared.flags import InputOptions
 from llm_foundry.shared.folder import WORK, Folder
 from llm_foundry.shared.inputs.records import Record, read_records
 from llm_foundry.shared.inputs.units import Unit
-from llm_foundry.shared.tasks import Advance
 
 ENTRY = np.dtype([("high", "<u8"), ("low", "<u8"), ("document", "<i8")])
 RUN_DOCUMENTS = 1 << 15

@@ -1,6 +1,5 @@
 """A language's filter thresholds, under the names that FineWeb-2 publishes them with."""
 
-import os
 import re
 import urllib.error
 import urllib.request
@@ -11,7 +10,7 @@ from typing import Any
 
 from llm_foundry.shared.config import MAX_CONFIG_BYTES, build, parse_config, read_config
 from llm_foundry.shared.errors import UserError, suggest
-from llm_foundry.shared.files import atomic_write, cache_folder
+from llm_foundry.shared.files import atomic_write, cache_folder, is_offline
 from llm_foundry.shared.logs import log
 
 # One commit, because FineWeb-2 has revised its thresholds and a corpus must not depend on the day.
@@ -96,7 +95,7 @@ def _download(language: str) -> Path:
         return path
     url = f"{PUBLISHED}/{language}.yml"
     advice = "Give --thresholds, or run the same command with --download-only where there is a network."
-    if os.environ.get("HF_HUB_OFFLINE", "").lower() in ("1", "true", "yes", "on"):
+    if is_offline():
         raise UserError(f"The thresholds for {language} are not in {path.parent}, and HF_HUB_OFFLINE is set. {advice}")
     log.info(f"Downloading {url}")
     try:

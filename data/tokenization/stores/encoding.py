@@ -10,9 +10,10 @@ from tokenizers import Tokenizer
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.files import digest
 from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
+from llm_foundry.shared.inputs.discovery import discover
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
-from llm_foundry.shared.tokenizer_files import load_tokenizer, tokenizer_hash, vocabulary_size
+from llm_foundry.shared.tokenizer_files import is_hub_name, load_tokenizer, tokenizer_hash, vocabulary_size
 from llm_foundry.shared.tokens.shards import ShardWriter, token_bytes
 
 _BATCH_CHARS = 1 << 18
@@ -29,6 +30,11 @@ class EncodingOptions:
 
 
 def encode(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, options: EncodingOptions) -> None:
+    if reading.download_only:
+        discover(reading)
+        if is_hub_name(options.tokenizer):
+            load_tokenizer(options.tokenizer)
+        return
     tokenizer = load_tokenizer(options.tokenizer)
     described: dict[str, Any] = {"hash": tokenizer_hash(tokenizer), "vocab_size": vocabulary_size(tokenizer)}
     prefix, suffix = _markers(tokenizer, options)

@@ -1,0 +1,12 @@
+#!/usr/bin/env bash
+# Encoding on one node. For many, add --executor slurm to the script's arguments.
+#   sbatch data/slurm/encode.sbatch --input unique --output tokens --tokenizer tok
+#SBATCH --job-name=encode
+#SBATCH --nodes=1
+#SBATCH --cpus-per-task=32
+#SBATCH --mem=64G
+#SBATCH --time=8:00:00
+#SBATCH --output=slurm-%x-%j.out
+
+PATH=$PWD/shared/shell/bin:$PATH # outside the repository's root, first: source .modules.sh
+exec bash foundry-job task data/tokenization/encode.py "$@"

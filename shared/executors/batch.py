@@ -1,0 +1,110 @@
+"""The units of one phase, and what a task does with its share of them wherever it runs.
+
+datatrove marks whole tasks as done, which goes wrong when the number of tasks changes. Here each unit has
+its own marker, and tasks only share the units out.
+"""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Generic, TypeVar
+
+from datatrove.utils.logging import logger as datatrove_log
+
+from llm_foundry.shared.attempt import FAILURES, Failure, Phase, Task
+from llm_foundry.shared.files import write_json
+from llm_foundry.shared.folder import WORK, Folder, Item
+from llm_foundry.shared.logs import log, log_to_file
+
+T = TypeVar("T")
+
+Advance = Callable[[float], None]
+"""Told the share of a unit that is done, from 0 to 1."""
+
+Work = Callable[[T, Folder, Advance], dict[str, Any]]
+"""Does one unit, writes its files through the folder, and returns a JSON result. It must pickle."""
+
+METERS = f"{WORK}/progress"
+
+
+def task_log(number: int) -> str:
+    return f"logs/task_{number:05d}.log"
+
+
+@dataclass(frozen=True)
+class Batch(Generic[T]):
+    phase: str
+    items: Sequence[Item[T]]
+    work: Work[T]
+    root: Path
+    reads: Sequence[str] = ()
+    """The files in the stage's folder that the work needs."""
+
+    def marker(self, item: Item[T]) -> str:
+        return f"{self.phase}-{item.name}"
+
+    def announce(self, tasks: int, log_of: Callable[[int], str] = task_log) -> None:
+        """Record which task has which units."""
+        shares = [Task(n, [self.marker(item) for item in self.items[n::tasks]], log_of(n)) for n in range(tasks)]
+        (self.root / METERS).mkdir(exist_ok=True)
+        for stale in (self.root / METERS).iterdir():
+            stale.unlink()
+        Phase(self.phase, shares).write(self.root)
+
+    def __call__(self, data: Any, rank: int, world_size: int) -> None:
+        """Do one task's share. This makes a batch a step of a datatrove pipeline."""
+        self.do(rank, self.items[rank::world_size])
+
+    def do(self, rank: int, items: Sequence[Item[T]]) -> None:
+        meter = _Meter(self.root / METERS / str(rank))
+        try:
+            with log_to_file(Folder(self.root).reserve(task_log(rank))):
+                for item in items:
+                    folder, name = Folder(self.root), self.marker(item)
+                    if folder.result(name, item.key) is None:  # a scheduler may start a task twice
+                        log.debug(f"{name}: started")
+                        folder.mark_done(name, item.key, self.work(item.unit, folder, meter.start(item.size)))
+                        log.debug(f"{name}: done")
+        except Exception as error:
+            with suppress(OSError):
+                write_json(self.root / FAILURES / f"{rank}.json", asdict(Failure.of(error)))
+            raise
+        meter.write(meter.started)
+
+
+@contextmanager
+def quiet_datatrove() -> Iterator[None]:
+    """datatrove would print a traceback, with the values of variables, for a user's mistake."""
+    datatrove_log.disable("datatrove")
+    try:
+        yield
+    finally:
+        datatrove_log.enable("datatrove")
+
+
+class _Meter:
+    """A task's progress, kept in a file so that any process can read it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.started = 0
+        self._next_write = 0.0
+
+    def start(self, size: int) -> Advance:
+        before = self.started
+        self.started += size
+
+        def advance(share: float) -> None:
+            if time.monotonic() >= self._next_write:
+                self.write(before + int(size * share))
+
+        return advance
+
+    def write(self, done: int) -> None:
+        self._next_write = time.monotonic() + 1
+        # Written in place at a fixed width: a reader never finds the file emptied.
+        with open(os.open(self.path, os.O_WRONLY | os.O_CREAT, 0o666), "w") as file:
+            file.write(f"{done:020d}")

@@ -1,0 +1,1 @@
+"""Cluster profiles, resource requests, job files and Slurm commands."""

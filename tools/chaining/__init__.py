@@ -1,0 +1,1 @@
+"""Recipes: reading them, running them here or on Slurm, and saying how far they are."""

@@ -1,0 +1,89 @@
+"""Run a recipe, here or as a chain of Slurm jobs. Running it again redoes only what failed or changed.
+
+python tools/run.py tools/recipes/quickstart.toml --output runs/first
+python tools/run.py tools/recipes/quickstart.toml --output runs/pt --set input=raw/ language=pt --executor slurm
+"""
+
+import argparse
+import os
+import runpy
+from pathlib import Path
+
+if not __package__:
+    runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
+
+from llm_foundry.shared import flags
+from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.errors import FoundryError
+from llm_foundry.shared.launching import slurm
+from llm_foundry.shared.launching.single_job import slurm_site
+from llm_foundry.shared.launching.site import Site
+from llm_foundry.shared.logs import log
+from llm_foundry.tools.chaining import running
+from llm_foundry.tools.chaining.recipe import Step, parse_assignments, read_recipe, with_needs
+from llm_foundry.tools.chaining.run_folder import claimed
+from llm_foundry.tools.chaining.standing import describe, standings
+
+
+def build_parser() -> Parser:
+    parser = Parser(__file__, __doc__)
+    add = parser.add_argument
+    add("recipe", type=flags.local_path, metavar="RECIPE", help="a TOML or YAML file")
+    add("--output", type=flags.local_path, required=True, help="the folder in which each step gets its own")
+    add("--set", nargs="+", metavar="NAME=VALUE", help="the recipe's variables; a repeated name makes a list")
+    add("--until", nargs="+", metavar="STEP", help="run only these steps, and those that they need")
+    add("--executor", choices=["local", "slurm"], default="local", help="here, or a job for each step")
+    flags.add_cluster_flag(parser)
+    flags.add_wait_flag(parser, default=False)
+    add("--overwrite", action="store_true", help="replace the outputs of steps that changed, as happens anyway")
+    add("--dry-run", action="store_true", help="print what would run, and on Slurm the job files")
+    add("--download-only", action="store_true", help="fetch what the steps need offline, then stop")
+    return parser
+
+
+def steps_of(args: argparse.Namespace) -> list[Step]:
+    steps = read_recipe(args.recipe, args.output.absolute(), parse_assignments(args.set or []))
+    return with_needs(steps, args.until) if args.until else steps
+
+
+check_early = steps_of
+
+
+@script(extra="data,distributed")
+def main(argv: list[str] | None = None) -> None:
+    args = build_parser().parse(argv)
+    on_slurm, root = args.executor == "slurm", args.output.absolute()
+    site = slurm_site(args.cluster) if on_slurm else Site.load(args.cluster)
+    os.environ.update(site.table("export"))  # the caches in which jobs will look
+    steps = steps_of(args)
+    if args.download_only:
+        running.download(steps)
+    elif args.dry_run:
+        pending = running.pending_steps(steps)
+        for step in steps:
+            print(f"# {step.name}: {step.script.show(step.words) if step in pending else 'finished and unchanged'}")
+        if on_slurm:
+            running.print_chain(site, running.record_of(root, args.command, steps, pending, on_slurm), pending)
+    else:
+        with claimed(root):
+            # Here each step can judge itself when its turn has come. On Slurm, that would cost a wait in the queue.
+            pending = running.pending_steps(steps) if on_slurm else steps
+            run = running.record_of(root, args.command, steps, pending, on_slurm)
+            if on_slurm:
+                running.submit_chain(site, run, pending)
+            else:
+                run.write()
+                for step in steps:
+                    running.run_here(run, step)
+        if on_slurm and pending and not args.wait:
+            log.info(f"To watch: foundry status {args.output}")
+            return
+        while slurm.queued(run.all_job_names()):  # an array step's jobs get their name when it starts
+            slurm.wait_for(run.all_job_names())
+        print(f"\n{describe(found := standings(root))}")
+        if any(standing.state != "finished" for standing in found):
+            raise FoundryError(f"{args.output} is not finished.")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,122 @@
+# shellcheck shell=bash
+# The body of every environment builder. Source it, then call `build_venv CLUSTER [OPTION...]`.
+# What differs between clusters is in their profiles: torch, kernels, reinstall, compile_jobs, cuda_architecture.
+# shellcheck source=shared/shell/stack.sh
+source "$(dirname -- "${BASH_SOURCE[0]}")/../../shared/shell/stack.sh"
+# shellcheck source=tools/shell/venv.sh
+source "$FOUNDRY_ROOT/tools/shell/venv.sh"
+
+BUILD_USAGE="options: --extras LIST (data,distributed,tracking), --no-kernels, --overwrite, --dry-run"
+
+step() {
+    echo "+ $*" >&2
+    [[ -n $dry_run ]] || "$@"
+}
+
+check_compiler() {
+    local build=$1 release
+    [[ ! -d ${CUDA_HOME-}/bin || -z ${CUDA_HOME-} ]] || foundry_put_first PATH "$CUDA_HOME/bin"
+    release=$(nvcc --version 2>/dev/null | sed -n 's/.*release \([0-9]*\)\..*/\1/p') || true
+    [[ -n $release ]] || fail "There is no nvcc to compile kernels with. Load CUDA, or pass --no-kernels."
+    [[ $build == cu$release? ]] || fail "nvcc is CUDA $release, and torch would be $build. Set LLM_FOUNDRY_TORCH."
+}
+
+# A package that fails is added to `failed`, since the rest of the environment is of use without it.
+install_kernel() {
+    local package=$1 options=()
+    # These import torch while they build.
+    [[ ! $package =~ ^(flash-attn([=\<\>]|$)|causal-conv1d) ]] || options=(--no-build-isolation)
+    step python -m pip install --constraint "$constraints" "${options[@]}" "$package" || failed+=("$package")
+}
+
+module_of() {
+    case $1 in
+    flash-attn-4*) echo flash_attn.cute ;;
+    flash-attn*) echo flash_attn ;;
+    flash-linear-attention*) echo fla ;;
+    causal-conv1d*) echo causal_conv1d ;;
+    torchao*) echo torchao ;;
+    esac
+}
+
+install_kernels() {
+    local package module
+    export MAX_JOBS=${FOUNDRY[compile_jobs]}
+    if [[ -n ${FOUNDRY[cuda_architecture]} ]]; then
+        export LLM_FOUNDRY_CUDA_ARCHITECTURE=${FOUNDRY[cuda_architecture]}
+        export PYTORCH_NVCC=$FOUNDRY_ROOT/tools/shell/nvcc_for_one_architecture.sh
+    fi
+    for package in "$@"; do install_kernel "$package"; done
+    for package in "$@"; do
+        module=$(module_of "$package")
+        [[ -z $module || " ${failed[*]} " == *" $package "* ]] || step python -c "import $module" || failed+=("$package")
+    done
+}
+
+make_fresh_venv() {
+    local venv=$1 python
+    if [[ -n $(ls -A "$venv" 2>/dev/null) && ! -f $venv/pyvenv.cfg ]]; then
+        fail "$venv is in the way, and is no Python environment."
+    fi
+    python=$(find_python) || exit
+    step "$python" -m venv --clear "$venv"
+    [[ -n $dry_run ]] || foundry_activate "$venv"
+}
+
+build_venv() {
+    local cluster=$1 extras=data,distributed,tracking dry_run='' overwrite='' with_kernels=yes
+    local venv finished build constraints kernels=() reinstall failed=()
+    shift
+    while (($#)); do
+        case $1 in
+        --extras) extras=${2:?--extras needs a list} && shift ;;
+        --no-kernels) with_kernels= ;;
+        --overwrite) overwrite=yes ;;
+        --dry-run) dry_run=yes ;;
+        -h | --help) echo "$BUILD_USAGE" && return ;;
+        *) fail "Unknown option '$1'. The $BUILD_USAGE" ;;
+        esac
+        shift
+    done
+
+    foundry_read_settings "$cluster" || exit
+    [[ ${FOUNDRY[offline]} == no || -z ${SLURM_JOB_ID-} ]] || fail "Compute nodes are offline. Run this on a login node."
+    foundry_load_modules || exit
+    foundry_deactivate # the new environment must come from the modules' Python
+    foundry_report
+    venv=$(foundry_venv_path) finished=$venv/$FOUNDRY_STAMP build=$(foundry_of_stack torch)
+    [[ -z ${FOUNDRY[venv_archive]} ]] || venv=${FOUNDRY[scratch]}/venv finished=${FOUNDRY[venv_archive]}
+    [[ ! -e $finished || -n $overwrite ]] || fail "$finished exists, and jobs may be using it. Pass --overwrite."
+    build=${LLM_FOUNDRY_TORCH:-$build} constraints=$venv/constraints.txt
+    [[ -z $with_kernels || $build == cpu ]] || IFS=' ' read -ra kernels <<<"${FOUNDRY[kernels]}"
+    [[ -n $dry_run ]] || ((${#kernels[@]} == 0)) || check_compiler "$build"
+
+    make_fresh_venv "$venv"
+    step python -m pip install --quiet --upgrade pip setuptools wheel packaging ninja
+    IFS=' ' read -ra reinstall <<<"${FOUNDRY[reinstall]}"
+    ((${#reinstall[@]} == 0)) || step python -m pip install --quiet --ignore-installed "${reinstall[@]}"
+    step export LLM_FOUNDRY_TORCH="$build"
+    step install_torch
+    # Otherwise a later package could swap torch for a build that the driver cannot run.
+    [[ -n $dry_run ]] || python -c 'import importlib.metadata as m; print("torch==" + m.version("torch"))' >"$constraints"
+    (cd "$FOUNDRY_ROOT" && step python -m pip install --quiet --constraint "$constraints" --editable ".[$extras]")
+    install_kernels "${kernels[@]}"
+    step python -m pip list
+    step python "$FOUNDRY_ROOT/tools/doctor.py" --cluster "$cluster" --extras "$extras"
+
+    [[ -n $dry_run ]] || echo "${FOUNDRY[build]}" >"$venv/$FOUNDRY_STAMP"
+    if [[ -n ${FOUNDRY[venv_archive]} ]]; then
+        step tar -czf "$finished.partial" -C "$venv" .
+        step mv "$finished.partial" "$finished"
+    fi
+    if ((${#failed[@]})); then
+        echo "error: $venv is ready, but without: ${failed[*]}. The reasons are above." >&2
+        return 1
+    fi
+    [[ -n $dry_run ]] || echo "Built $venv" >&2
+}
+
+if [[ ${BASH_SOURCE[0]} == "$0" ]]; then
+    set -eo pipefail
+    build_venv "${@:-generic}"
+fi

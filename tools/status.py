@@ -1,0 +1,32 @@
+"""Show how far a run is: its stages, tasks and jobs, the end of a failed log, and the command that continues.
+
+python tools/status.py runs/first
+"""
+
+import runpy
+from pathlib import Path
+
+if not __package__:
+    runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
+
+from llm_foundry.shared import flags
+from llm_foundry.shared.cli import Parser, script
+from llm_foundry.tools.chaining.standing import describe, standings
+
+
+def build_parser() -> Parser:
+    parser = Parser(__file__, __doc__)
+    add = parser.add_argument
+    add("folders", nargs="*", type=flags.local_path, metavar="FOLDER", help="of a recipe, a stage, or several stages")
+    add("--lines", type=flags.at_least(1), default=15, metavar="N", help="of a failed log")
+    return parser
+
+
+@script(extra=None)
+def main(argv: list[str] | None = None) -> None:
+    args = build_parser().parse(argv)
+    print("\n\n".join(describe(standings(folder), args.lines) for folder in args.folders or [Path()]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,95 @@
+"""Submit any script as a job, with its template's resources unless you name others.
+
+python tools/submit.py --cluster marvin --nodes 2 --gpus 4 --time 1d distributed/train.py --config run.toml
+python tools/submit.py --cluster bender --dry-run data/filters/quality.py --input raw --output clean --language pt
+
+The words after the script are its own. With a --, only the words after that are.
+"""
+
+import os
+import runpy
+import sys
+from pathlib import Path
+
+if not __package__:
+    runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
+
+from llm_foundry.shared import flags
+from llm_foundry.shared.cli import ROOT, Parser, script
+from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.launching.condor import submit_to_condor
+from llm_foundry.shared.launching.job_files import Command, Template, sbatch_file
+from llm_foundry.shared.launching.resources import allocate
+from llm_foundry.shared.launching.single_job import job_options, submit_and_follow, unique_name
+from llm_foundry.shared.launching.site import Site
+from llm_foundry.tools.chaining.scripts import Script
+
+
+def build_parser() -> Parser:
+    parser = Parser(__file__, __doc__)
+    add = parser.add_argument
+    add("target", metavar="SCRIPT", help="such as distributed/train.py, or a Python file of your own")
+    flags.add_cluster_flag(parser)
+    flags.add_request_flags(parser, nodes=True, gpus=True)
+    add("--account", help="replaces the setting of that name")
+    add("--ranks", action="store_true", help="start a file of your own once for each GPU")
+    add("--after", type=flags.at_least(1), action="append", metavar="JOB", help="start when that job has ended well")
+    add("--no-check", action="store_true", help="submit without a dry run of the script, which checks its inputs")
+    flags.add_wait_flag(parser, default=False)
+    add("--dry-run", action="store_true", help="print the job file, and submit nothing")
+    return parser
+
+
+def split_words(parser: Parser, words: list[str]) -> tuple[list[str], list[str]]:
+    """Return this script's words and the submitted one's."""
+    if "--" in words:
+        return words[: words.index("--")], words[words.index("--") + 1 :]
+    place = 0
+    while place < len(words) and words[place].startswith("-"):
+        action = parser.action(words[place])
+        place += 2 if action and action.nargs != 0 else 1
+    return words[: place + 1], words[place + 1 :]
+
+
+@script(extra=None)
+def main(argv: list[str] | None = None) -> None:
+    parser = build_parser()
+    own, words = split_words(parser, sys.argv[1:] if argv is None else argv)
+    args = parser.parse(own)
+    site, request = Site.load(args.cluster), flags.options(flags.Request, args)
+    site.settings["account"] = args.account or site["account"]
+    os.environ.update(site.table("export"))
+    path = Path(args.target).resolve()
+    is_foreign = path.is_file() and not (path.is_relative_to(ROOT) and b"\n@script(" in path.read_bytes())
+    target = None if is_foreign else Script.find(args.target)
+    template = Template.of(target.name) if target else Template(mode="ranks" if args.ranks else "task")
+    command = Command(target.name if target else str(path), words, template.mode)
+    if target:
+        target.check(words)
+        # A data stage has these too, but they do nothing without its --executor.
+        ours = {
+            "--dry-run",
+            *([] if "--executor" in words else ["--cluster", "--partition", "--time", "--cpus", "--memory"]),
+        }
+        if misplaced := ours.intersection(word.split("=")[0] for word in words):
+            raise UserError(f"{misplaced.pop()} would go to {target.name}. Put it before the script's name.")
+        if template.mode == "task" and (request.nodes or 1) > 1 and target.name != "tools/run.py":
+            raise UserError(f"{target.name} uses one node. A data stage spreads over many with its --executor slurm.")
+    allocation = allocate(site, request, template.usual)
+    if target and not (args.no_check or args.after or args.dry_run):
+        target.rehearse(words)
+
+    name = unique_name(Path(command.script).stem)
+    if site["scheduler"] == "htcondor":
+        if args.after or args.wait:
+            raise UserError("--after and --wait need Slurm.")
+        submit_to_condor(site, allocation, command, name, args.dry_run)
+        return
+    options = job_options(site, template, request, name)
+    if args.after:
+        options |= {"dependency": ":".join(["afterok", *map(str, args.after)]), "kill-on-invalid-dep": "yes"}
+    print(sbatch_file(site, options, command) if args.dry_run else submit_and_follow(site, options, command, args.wait))
+
+
+if __name__ == "__main__":
+    main()
