@@ -73,9 +73,15 @@ def refuse_while_jobs_work(root: Path) -> None:
         )
 
 
+def repeatable(command: str) -> str:
+    """Return a command that runs this one again, as a job of the same size if this is one."""
+    request = os.environ.get("LLM_FOUNDRY_SUBMITTED_WITH")
+    return f"tools/submit.py {request} {command}" if request and command else command
+
+
 def begin_attempt(root: Path, command: str) -> None:
     if not ((last := Attempt.read(root)) and last.is_continued_here):
-        Attempt(command, os.getcwd(), os.environ.get("SLURM_JOB_ID")).write(root)
+        Attempt(repeatable(command), os.getcwd(), os.environ.get("SLURM_JOB_ID")).write(root)
 
 
 def note_failure(root: Path, error: BaseException) -> None:

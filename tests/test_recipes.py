@@ -201,6 +201,20 @@ def test_a_chain_stops_at_a_failed_array_task_and_the_same_command_finishes_it(c
             assert results(output / stage) == results(words[2] / stage)
 
 
+def test_a_step_after_two_arrays_waits_for_both_and_all_jobs_keep_the_account(cluster, prepared, tmp_path):
+    flags = {"tokenizer": str(prepared / "tok")}
+    steps = {name: {"script": "encode", "flags": flags | {"input": str(texts(tmp_path / name, 1))}, "array": 1} for name in "ab"}
+    steps["rows"] = {"script": "pack", "flags": {"input": ["${a}", "${b}"], "seq_len": 16}}
+    write(tmp_path / "tokenize.py", b"raise SystemExit('a file in the working folder hid a module')")
+    words = [write(tmp_path / "r.json", json.dumps({"steps": steps}).encode()), "--output", "run", "--executor", "slurm"]
+    variables = {"SBATCH_ACCOUNT": "ours", "SBATCH_PARTITION": "sgpu_short"}
+    result = cluster.foundry(RUN, *words, "--cluster", "marvin", "--wait", cwd=tmp_path, env=variables)
+    assert result.returncode == 0, result.stdout + result.stderr
+    first = int(re.search(r"a: job (\d+)", result.stderr)[1])
+    jobs = [line.split(maxsplit=1) for line in cluster.ask("squeue", "-h", "--states=all", "-o%A %a %P").splitlines()]
+    assert [rest for job, rest in jobs if int(job) >= first] == ["ours intelsr_short"] * 7
+
+
 def test_offline_nodes_run_a_recipe_after_download_only(cluster, short, prepared, tmp_path, monkeypatch, full):
     """The cluster reaches no network, and not the server either."""
     served = {"/texts.jsonl": jsonl(documents(40))}

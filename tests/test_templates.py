@@ -13,7 +13,7 @@ import pytest
 from llm_foundry.shared.dispatcher import find_scripts
 from llm_foundry.shared.launching.job_files import Template
 
-from helpers import ENCODE, ROOT, TRAIN, call, documents, main, manifest, results, run, wait_for, words_of, write
+from helpers import ENCODE, ROOT, TRAIN, call, cut_short, documents, main, manifest, results, run, wait_for, words_of, write
 from training_helpers import history, metrics, run_flags, saved, weight_bytes
 
 AWKWARD = """it's "a" $HOME `x` ü %j"""
@@ -163,7 +163,7 @@ def test_a_job_that_meets_its_time_limit_twice_ends_with_the_unbroken_losses(clu
     after = cluster.sbatch(f"--dependency=afterok:{job}", "--wrap", f"test -f {tmp_path}/model/manifest.json")
     code, log = cluster.finish(job)
     assert code == 0, log
-    assert log.count("for the time limit") == int(cluster.job(job)["Restarts"]) >= 2
+    assert log.count("Saved and stopped") == int(cluster.job(job)["Restarts"]) >= 2
     assert cluster.job(after)["JobState"] == "COMPLETED"
     run(TRAIN, **run_flags(prepared, tmp_path / "unbroken", max_steps=190))
     assert history(tmp_path) == history(tmp_path / "unbroken")
@@ -213,6 +213,38 @@ def test_a_signal_to_a_locally_run_template_saves_once_and_a_restart_resumes(pre
     assert again.returncode == 0, again.stderr
     assert f"step-{step:08d}" in again.stderr
     assert len(metrics(tmp_path)) == step + 2
+
+
+def test_a_job_stops_by_its_own_clock_also_inside_a_recipe_with_its_own_environment(prepared, tmp_path):
+    flags = {name: str(value) for name, value in run_flags(prepared, tmp_path).items()}
+    steps = {"model": {"script": "train", "flags": flags, "venv": sys.prefix}}
+    words = [ROOT / "tools/slurm/run.sbatch", write(tmp_path / "r.json", json.dumps({"steps": steps}).encode())]
+    environment = os.environ | {"VIRTUAL_ENV": sys.prefix, "LLM_FOUNDRY_JOB_SECONDS": "1"}
+    result = subprocess.run(["bash", *words, "--output", tmp_path], cwd=ROOT, env=environment, capture_output=True)
+    assert (result.returncode, saved(tmp_path)) == (75, [1]), result.stderr
+    assert "for the time limit" in (tmp_path / "logs/model.log").read_text()
+
+
+def test_a_users_own_script_gets_torchruns_variables_and_may_end_without_a_newline(cluster, tmp_path):
+    code = "import os\nopen(os.environ['RANK'] + '-of-' + os.environ['WORLD_SIZE'], 'w')\nprint('done', end='')"
+    words = ["--gpus", 2, "--ranks", "--wait", write(tmp_path / "own.py", code.encode())]
+    result = cluster.foundry("tools/submit", *words, cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert sorted(path.name for path in tmp_path.glob("*-of-*")) == ["0-of-2", "1-of-2"]
+
+
+def test_status_continues_a_failed_job_as_a_job(cluster, prepared, tmp_path):
+    for part in "ab":
+        write(tmp_path / f"raw/{part}.jsonl.gz", documents(3, part))
+    repair = cut_short(tmp_path / "raw/b.jsonl.gz")
+    flags = words_of(input="raw", tokenizer=prepared / "tok", output="out", workers=1)
+    assert cluster.finish(cluster.sbatch("--time=7", ROOT / "data/slurm/encode.sbatch", *flags, cwd=tmp_path))[0] == 2
+    again = cluster.foundry("tools/status", tmp_path / "out").stdout.splitlines()[-1]
+    assert "foundry submit --partition main --nodes 1 --cpus 32 --gpus 0 --time 7:00 --memory 65536M data/" in again
+    repair()
+    cluster.ask("bash", "-c", again)
+    cluster.drain()
+    assert manifest(tmp_path / "out")["counts"]["read"] == 6
 
 
 def test_one_failing_rank_ends_the_job_promptly_and_nothing_follows(cluster, prepared, tmp_path):

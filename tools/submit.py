@@ -19,10 +19,13 @@ from llm_foundry.shared.cli import ROOT, Parser, script
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.launching.condor import submit_to_condor
 from llm_foundry.shared.launching.job_files import Command, Template, sbatch_file
-from llm_foundry.shared.launching.resources import allocate
+from llm_foundry.shared.launching.resources import Allocation, allocate
 from llm_foundry.shared.launching.single_job import job_options, submit_and_follow, unique_name
 from llm_foundry.shared.launching.site import Site
 from llm_foundry.tools.chaining.scripts import Script
+
+
+ONE_RANK = Allocation(gpus=1, cpus=8, memory=32 << 10)
 
 
 def build_parser() -> Parser:
@@ -32,7 +35,7 @@ def build_parser() -> Parser:
     flags.add_cluster_flag(parser)
     flags.add_request_flags(parser, nodes=True, gpus=True)
     add("--account", help="replaces the setting of that name")
-    add("--ranks", action="store_true", help="start a file of your own once for each GPU")
+    add("--ranks", action="store_true", help="start a file of your own once for each GPU, with torchrun's variables")
     add("--after", type=flags.at_least(1), action="append", metavar="JOB", help="start when that job has ended well")
     add("--no-check", action="store_true", help="submit without a dry run of the script, which checks its inputs")
     flags.add_wait_flag(parser, default=False)
@@ -62,7 +65,7 @@ def main(argv: list[str] | None = None) -> None:
     path = Path(args.target).resolve()
     is_foreign = path.is_file() and not (path.is_relative_to(ROOT) and b"\n@script(" in path.read_bytes())
     target = None if is_foreign else Script.find(args.target)
-    template = Template.of(target.name) if target else Template(mode="ranks" if args.ranks else "task")
+    template = Template.of(target.name) if target else Template("ranks", ONE_RANK) if args.ranks else Template()
     command = Command(target.name if target else str(path), words, template.mode)
     if target:
         target.check(words)

@@ -4,6 +4,7 @@ That job finds the phase done, and starts the next one or writes the manifest. N
 between, on a login node or in an allocation. A job that hands the work on also hands on the jobs that wait for it.
 """
 
+import os
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,9 @@ from llm_foundry.shared.manifest import find_manifest
 from llm_foundry.shared.stage import HandedOver
 
 
+_FOLLOWS = "LLM_FOUNDRY_FOLLOWS"
+
+
 def run(batch: Batch[Any], options: TaskOptions) -> None:
     root, attempt = batch.root, Attempt.read(batch.root)
     assert attempt is not None  # the stage has begun
@@ -36,7 +40,9 @@ def run(batch: Batch[Any], options: TaskOptions) -> None:
     site = array_site(options.cluster)
     if not slurm.is_installed():
         raise UserError("sbatch is not on PATH. Run --executor slurm on a Slurm cluster's login node.")
-    name = attempt.job_name or unique_name(Path(options.script).stem)
+    # The jobs of one command keep one name, also from one cycle of a crawl to the next.
+    inherited = os.environ.get(_FOLLOWS) == os.environ.get("SLURM_JOB_NAME", "")
+    name = os.environ[_FOLLOWS] if inherited else unique_name(Path(options.script).stem)
     of_tasks = resource_options(site, allocate(site, options.request(), TASK)) | {"job-name": name}
     of_follower = resource_options(site, allocate(site, follower_request(options.request()), FOLLOWER))
     size = int(site["max_array_size"] or 0) or slurm.max_array_size()
@@ -66,9 +72,10 @@ def run(batch: Batch[Any], options: TaskOptions) -> None:
 
     def follow() -> None:
         lines = of_follower | log_options(root / FOLLOWER_LOG) | {"job-name": name, "no-requeue": None}
-        words = [*options.words, *([] if attempt.is_continued_here else ["--no-wait"])]
+        words = [*options.words, *([] if inherited else ["--no-wait"])]
         # afterany, so that it also runs to say which task failed.
-        follower = submit(site, lines, Command(options.script, words), f"--dependency=afterany:{':'.join(arrays)}")
+        command = Command(options.script, words, variables={_FOLLOWS: name})
+        follower = submit(site, lines, command, f"--dependency=afterany:{':'.join(arrays)}")
         if options.wait:
             _wait(root, name)
         else:
@@ -80,8 +87,8 @@ def run(batch: Batch[Any], options: TaskOptions) -> None:
 
 def _wait(root: Path, name: str) -> None:
     slurm.wait_for([name])
-    if find_manifest(root) is None:
-        if (attempt := Attempt.read(root)) and attempt.failure:
+    if attempt := Attempt.read(root):  # a finished stage has none
+        if attempt.failure:
             raise attempt.failure.error()
         raise FoundryError(f"The jobs have ended, and {root} is not finished. See {root / FOLLOWER_LOG}.")
 
@@ -119,9 +126,10 @@ class _ArrayExecutor(PickledAsStock, SlurmPipelineExecutor):
         )
 
     def submit(self) -> str:
-        def launch(job_file: str, _: Any, *flags: str) -> str:
+        def launch(_job_file: str, _id_reader: Any, *flags: str) -> str:
             # With datatrove's --export, Slurm would start a login shell for every task to get its environment.
-            return slurm.submit(job_file, {}, *(flag for flag in flags if not flag.startswith("--export")))
+            kept = [flag for flag in flags if not flag.startswith("--export")]
+            return submit(self.launcher.site, *self._job(), *kept)
 
         with quiet_datatrove(), patch("datatrove.executor.slurm.launch_slurm_job", launch):
             self.launch_job()
@@ -130,10 +138,14 @@ class _ArrayExecutor(PickledAsStock, SlurmPipelineExecutor):
     def get_incomplete_ranks(self, *_: Any) -> list[int]:
         return self.launcher.ranks
 
+    def _job(self) -> tuple[Options, Command]:
+        # -P keeps files in the working folder from hiding modules.
+        words = ["-m", "datatrove.tools.launch_pickled_pipeline", self.logging_dir.resolve_paths("executor.pik")]
+        array = f"0-{len(self.launcher.ranks) - 1}" + (f"%{self.workers}" if self.workers > 0 else "")
+        return self.launcher.options | {"array": array, "requeue": None}, Command("-P", words)
+
     def get_launch_file_contents(self, sbatch_args: dict[str, Any], run_script: str) -> str:
-        words = ["datatrove.tools.launch_pickled_pipeline", self.logging_dir.resolve_paths("executor.pik")]
-        options = self.launcher.options | {"array": sbatch_args["array"], "requeue": None}
-        return sbatch_file(self.launcher.site, options, Command("-m", words))
+        return sbatch_file(self.launcher.site, *self._job())
 
     def launch_merge_stats(self) -> None:
         """The manifest has the counts."""

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+from llm_foundry.shared.cli import ROOT
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.launching.job_files import UNFINISHED, Command
 from llm_foundry.shared.launching.resources import Allocation
@@ -20,6 +21,8 @@ def submit_to_condor(site: Site, allocation: Allocation, command: Command, name:
         return
     if not shutil.which("condor_submit"):
         raise UserError("condor_submit is not on PATH. Run this on the cluster's login node.")
+    if hidden := [path for path in (Path.cwd(), ROOT) if path.resolve().is_relative_to(Path.home().resolve())]:
+        raise UserError(f"Jobs cannot see {hidden[0]}, which is in your home. Work below {site['workspace']}.")
     folder = Path.home() / "llm-foundry-jobs"  # HTCondor takes jobs from home, which its containers cannot see
     folder.mkdir(exist_ok=True)
     (folder / f"{name}.sub").write_text(description)

@@ -64,6 +64,7 @@ class Command:
         if leaked := [name for name, value in self.variables.items() if redact(value) != value]:
             raise UserError(f"A job file must not hold a secret. Export {leaked[0]} before you submit instead.")
         variables = {"LLM_FOUNDRY_CLUSTER": site["cluster"]} if site["known"] == "yes" else {}
+        variables |= {"LLM_FOUNDRY_ACCOUNT": site["account"]} if site["account"] else {}
         lines = [f"export {name}={shlex.quote(value)}" for name, value in (variables | self.variables).items()]
         hidden = {word: f'"${name}"' for name, word in self.secrets().items()}
         words = " ".join(hidden.get(word) or shlex.quote(word) for word in (self.mode, self.script, *self.words))
@@ -109,7 +110,9 @@ def sbatch_file(site: Site, options: Options, command: Command) -> str:
 
 
 def submit(site: Site, options: Options, command: Command, *flags: str) -> str:
-    return slurm.submit(sbatch_file(site, options, command), command.secrets(), *flags)
+    # SBATCH_PARTITION and SBATCH_ACCOUNT stay set for the jobs that this one submits, and only a flag wins over them.
+    firm = [f"--{name}={options[name]}" for name in ("partition", "account") if name in options]
+    return slurm.submit(sbatch_file(site, options, command), command.secrets(), *firm, *flags)
 
 
 def log_options(path: Path) -> Options:
@@ -130,5 +133,9 @@ def log_end(path: Path, lines: int = 15) -> list[str]:
 
 def exit_status(log: Path) -> int | None:
     """Return the status with which a job ended its log. None if it was killed, or has not ended."""
-    last = "".join(log_end(log, 1))
-    return int(last.removeprefix(EXIT_LINE)) if re.fullmatch(rf"{EXIT_LINE}\d+", last) else None
+    for line in reversed(log_end(log, 200)):  # a site may add a report of its own
+        if re.fullmatch(rf"{EXIT_LINE}\d+", line):
+            return int(line.removeprefix(EXIT_LINE))
+        if line.startswith("cluster: "):  # a later start of a requeued job
+            break
+    return None

@@ -52,6 +52,9 @@ def allocate(site: Site, asked: Request, usual: Allocation) -> Allocation:
     if usual.gpus and gpus:
         usual = replace(usual, cpus=usual.cpus * gpus // usual.gpus, memory=usual.memory * gpus // usual.gpus)
     firm = {name: value for name in _WORDING if (value := getattr(asked, name)) is not None} | {"gpus": gpus}
+    if firm.get("cpus", gpus) < gpus:
+        raise UserError(f"{gpus} GPUs need at least as many CPUs.")
+    usual = replace(usual, cpus=max(usual.cpus, gpus))
     listed = site["gpu_partitions" if gpus else "cpu_partitions"].split()
     candidates = [asked.partition] if asked.partition else listed or [os.environ.get("SBATCH_PARTITION", "")]
     refusal = ""

@@ -6,19 +6,22 @@ import shutil
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from llm_foundry.shared.errors import FoundryError, UserError, first_line
+from llm_foundry.shared.files import cache_folder
 from llm_foundry.shared.logs import log
 
 _MOST_SECONDS_BETWEEN_LOOKS = 30
+_SECONDS_UNTIL_STALE = 600
 _ENDED = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "NODE_FAIL")
 # These would win over a job file's own lines.
-_OVERRIDING = re.compile(r"SBATCH_(PARTITION|ACCOUNT|TIMELIMIT|GRES|GPUS.*|MEM_.*|JOB_NAME|OUTPUT|ARRAY_INX|EXPORT)")
+_OVERRIDING = re.compile(r"SBATCH_(TIMELIMIT|GRES|GPUS.*|MEM_.*|JOB_NAME|OUTPUT|ARRAY_INX|EXPORT)")
 # These describe the job that is submitting, and would pass for the new job's.
-_OF_THIS_JOB = re.compile(r"SLURM_(?!CONF|JWT|CLUSTERS).*|SRUN_CPUS_PER_TASK|CUDA_VISIBLE_DEVICES|LLM_FOUNDRY_STOP_AT")
+_OF_THIS_JOB = re.compile(r"SLURM_(?!CONF|JWT|CLUSTERS).*|SRUN_CPUS_PER_TASK|CUDA_VISIBLE_DEVICES|LLM_FOUNDRY_(STOP_AT|SUBMITTED_WITH)")
 
 
 class SlurmError(FoundryError):
@@ -148,10 +151,32 @@ def pass_on_dependents(successor: str) -> None:
     """Make the jobs that wait for this one wait for `successor` instead."""
     if not (own := os.environ.get("SLURM_JOB_ID")):
         return
-    for line in _ask("squeue", "--noheader", "--all", "--me", "--states=PENDING", "--format=%F|%E").splitlines():
-        job, dependency = re.sub(r"\(\w+\)", "", line).split("|")
-        if (changed := re.sub(rf"(?<=:){own}\b", successor, dependency)) != dependency:
-            _ask("scontrol", "update", f"JobId={job}", f"Dependency={changed}")
+    with _in_turn():  # two jobs that edit one dependent's list at once would each undo the other's change
+        for line in _ask("squeue", "--noheader", "--all", "--me", "--states=PENDING", "--format=%F|%E").splitlines():
+            job, dependency = re.sub(r"\(\w+\)", "", line).split("|")
+            if (changed := re.sub(rf"(?<=:){own}\b", successor, dependency)) != dependency:
+                _ask("scontrol", "update", f"JobId={job}", f"Dependency={changed}")
+
+
+@contextmanager
+def _in_turn() -> Iterator[None]:
+    """Hold a lock among this user's jobs. It is a folder, since a cluster's file system may lack flock."""
+    lock = cache_folder() / "dependents.lock"
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    while True:
+        try:
+            lock.mkdir()
+            break
+        except FileExistsError:
+            with suppress(FileNotFoundError):
+                if time.time() - lock.stat().st_mtime > _SECONDS_UNTIL_STALE:  # its holder was killed
+                    lock.rmdir()
+            time.sleep(0.2)
+    try:
+        yield
+    finally:
+        with suppress(FileNotFoundError):
+            lock.rmdir()
 
 
 def log_pattern(path: Path) -> str:

@@ -9,6 +9,9 @@
 set -uo pipefail
 
 readonly UNFINISHED=75
+# A recipe's step runs inside the recipe's job, whose folder, deadline and requeueing then serve both.
+nested=${LLM_FOUNDRY_NESTED-}
+unset LLM_FOUNDRY_NESTED
 stop_requested='' cancelled='' job_folder='' child=''
 
 request_stop() {
@@ -23,11 +26,16 @@ cancel() {
     [[ -z $child || -n ${SLURM_JOB_ID-} ]] || kill -TERM "$child" 2>/dev/null
 }
 
+remove_job_folder() {
+    [[ -z $job_folder || -n $nested ]] || rm -rf -- "$job_folder"
+    job_folder=
+}
+
 # tools/status.py reads this line.
 finish() {
     local status=$?
-    [[ -z $job_folder ]] || rm -rf -- "$job_folder"
-    echo "== exit $status" >&2
+    remove_job_folder
+    printf '\n== exit %s\n' "$status" >&2
 }
 
 trap request_stop USR1
@@ -48,15 +56,24 @@ seconds_in() {
 
 set_deadline() {
     local left=${LLM_FOUNDRY_JOB_SECONDS-} margin=$((FOUNDRY[save_minutes] * 60)) clock
-    if [[ -n ${SLURM_JOB_ID-} && -z ${SLURM_ARRAY_TASK_ID-} ]]; then # a thousand tasks must not all ask Slurm
-        clock=$(squeue --noheader --jobs "$SLURM_JOB_ID" --format %L) && left=$(seconds_in "$clock")
+    # A stage's thousand array tasks must not all ask Slurm.
+    if [[ -n ${SLURM_JOB_ID-} && ($mode == ranks || -z ${SLURM_ARRAY_TASK_ID-}) ]]; then
+        clock=$(squeue --noheader --jobs "$own_job" --format '%L %l') && left=$(seconds_in "${clock% *}")
+        # With these, tools/status.py can say how to submit the same job again.
+        local again=(--partition "$SLURM_JOB_PARTITION" --nodes "$SLURM_JOB_NUM_NODES" --cpus "${SLURM_CPUS_ON_NODE-1}")
+        again+=(--gpus "${SLURM_GPUS_ON_NODE:-0}" ${left:+--time "${clock#* }"})
+        ((${SLURM_MEM_PER_NODE:-0} == 0)) || again+=(--memory "${SLURM_MEM_PER_NODE}M")
+        export LLM_FOUNDRY_SUBMITTED_WITH=${again[*]}
     fi
-    unset LLM_FOUNDRY_JOB_SECONDS # a recipe's step must keep the recipe's deadline
     [[ -z $left ]] || export LLM_FOUNDRY_STOP_AT=$(($(date +%s) + left - (margin < left / 4 ? margin : left / 4)))
 }
 
 prepare_environment() {
     local jobs=${LLM_FOUNDRY_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/llm-foundry}/jobs
+    if [[ -n $nested ]]; then
+        job_folder=$LLM_FOUNDRY_JOB_FOLDER
+        return
+    fi
     if [[ ${FOUNDRY[workspace]} == /* && ! -d ${FOUNDRY[workspace]} ]]; then
         foundry_error "The workspace ${FOUNDRY[workspace]} is not there. Has it expired?" || return
     fi
@@ -74,7 +91,7 @@ requeue() {
         echo "The work is saved, and not finished. The same command continues it." >&2
     elif ((done_before >= FOUNDRY[max_requeues])); then
         foundry_warn "The job was requeued $done_before times (max_requeues). The same command continues the work."
-    elif rm -rf -- "$job_folder" && echo "Requeueing job $SLURM_JOB_ID." >&2 && scontrol requeue "$SLURM_JOB_ID"; then
+    elif remove_job_folder && echo "Requeueing job $own_job." >&2 && scontrol requeue "$own_job"; then
         sleep 60 & # until Slurm ends this run
         wait
     else
@@ -88,11 +105,13 @@ if (($# < 2)) || [[ $1 != task && $1 != ranks ]]; then
 fi
 mode=$1 script=$2
 shift 2
+# One task of an array has the whole array's id.
+own_job=${SLURM_ARRAY_TASK_ID:+${SLURM_ARRAY_JOB_ID-}_$SLURM_ARRAY_TASK_ID} own_job=${own_job:-${SLURM_JOB_ID-}}
 [[ $script == /* || ! -f $FOUNDRY_ROOT/$script ]] || script=$FOUNDRY_ROOT/$script
 
 foundry_load >&2 || exit
 prepare_environment || exit
-foundry_launcher "$mode" || exit
+foundry_launcher "$mode" "$script" || exit
 [[ -z $cancelled ]] || exit 143
 
 # In the background, because a trap waits for a command in the foreground.
@@ -103,5 +122,5 @@ wait "$child"
 status=$?
 
 if [[ -n $cancelled ]]; then exit 143; fi
-if [[ -e $job_folder/stopped ]] && ((status == 0 || status == UNFINISHED)); then requeue; fi
+if [[ -z $nested && -e $job_folder/stopped ]] && ((status == 0 || status == UNFINISHED)); then requeue; fi
 exit "$status"

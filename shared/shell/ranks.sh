@@ -71,7 +71,7 @@ _foundry_add_container() {
     fi
 }
 
-# Fill FOUNDRY_LAUNCHER with the words that come before a script, for the mode `task` or `ranks`.
+# foundry_launcher task|ranks SCRIPT: fill FOUNDRY_LAUNCHER with the words that come before the script.
 foundry_launcher() {
     local mode=$1 gpus python=python
     gpus=$(_foundry_count_gpus)
@@ -101,6 +101,9 @@ foundry_launcher() {
         python=$(command -v python || command -v python3) || foundry_error "There is no Python on PATH." || return
         "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' ||
             foundry_error "$python does not run here, or is older than 3.11. See docs/clusters.md." || return
+    fi
+    if [[ -n ${SLURM_JOB_ID-} && $mode == ranks ]] && ! grep -qs '^@script(' "$2"; then
+        FOUNDRY_LAUNCHER+=(bash "$FOUNDRY_ROOT/shared/shell/as-rank.sh")
     fi
     FOUNDRY_LAUNCHER+=("$python")
     if [[ -z ${SLURM_JOB_ID-} && $mode == ranks ]] && ((gpus > 1)); then

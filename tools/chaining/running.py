@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+from llm_foundry.shared.attempt import repeatable
 from llm_foundry.shared.cli import ROOT
 from llm_foundry.shared.errors import UserError, error_with_code
 from llm_foundry.shared.launching import slurm
@@ -26,7 +27,7 @@ from llm_foundry.shared.launching.single_job import job_options, unique_name
 from llm_foundry.shared.launching.site import SHELL, Site
 from llm_foundry.shared.logs import log, log_to_file
 from llm_foundry.shared.manifest import STATE, find_manifest
-from llm_foundry.shared.ranks import count_gpus
+from llm_foundry.shared.ranks import count_gpus, job_folder
 from llm_foundry.tools.chaining.recipe import Step
 from llm_foundry.tools.chaining.run_folder import RunFolder, StepRecord
 
@@ -43,7 +44,7 @@ def record_of(root: Path, command: str, steps: list[Step], pending: Iterable[Ste
         )
         for step in steps
     ]
-    return RunFolder(root, command, os.getcwd(), records)
+    return RunFolder(root, repeatable(command), os.getcwd(), records)
 
 
 def pending_steps(steps: list[Step]) -> list[Step]:
@@ -87,17 +88,26 @@ def run_here(run: RunFolder, step: Step) -> None:
 
 
 def _run(step: Step, mode: str) -> None:
-    several_ranks = mode == "ranks" and (count_gpus() > 1 or int(os.environ.get("SLURM_JOB_NUM_NODES", 1)) > 1)
-    if not (step.variables or several_ranks):
+    gpus, nodes = (count_gpus(), int(os.environ.get("SLURM_JOB_NUM_NODES", 1))) if mode == "ranks" else (0, 1)
+    environment = os.environ | slurm.own_venv() | step.variables
+    if nodes > 1 or "LLM_FOUNDRY_VENV" in step.variables:
+        starter = ["bash", str(SHELL / "job.sh"), mode]
+        environment |= {"LLM_FOUNDRY_NESTED": "yes"} if job_folder() else {}
+    elif gpus > 1:
+        starter = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+        starter += ["--nproc-per-node", str(gpus), "--"]
+    elif step.variables:
+        starter = [sys.executable]
+    else:
         step.script.run(*step.words)
         return
     log.info(f"$ {step.script.show(step.words)}")
-    if several_ranks or "LLM_FOUNDRY_VENV" in step.variables:
-        starter = ["bash", str(SHELL / "job.sh"), mode]
-    else:
-        starter = [sys.executable]
-    environment = os.environ | slurm.own_venv() | step.variables
-    if status := subprocess.call([*starter, str(ROOT / step.script.name), *step.words], env=environment):
+    words = [*starter, str(ROOT / step.script.name), *step.words]
+    with subprocess.Popen(words, env=environment, stderr=subprocess.PIPE, text=True, errors="replace") as process:
+        for line in process.stderr or ():
+            print(line, end="", file=sys.stderr, flush=True)
+            log.debug(line.rstrip())  # for the step's log file
+    if status := process.returncode:
         raise SystemExit(status if status > 0 else 128 - status)
 
 
@@ -108,7 +118,8 @@ def _job(site: Site, step: Step, name: str) -> tuple[Options, Command]:
         if not step.array or site.in_containers:
             return job_options(site, template, replace(step.request, **_whole_step(step)), name), command
         allocate(array_site(site["cluster"]), step.request, TASK)  # refused now, and not when its turn has come
-        words = [*step.words, "--executor", "slurm", "--no-wait", "--tasks", str(step.array), *step.request.words()]
+        words = [*step.words, "--executor", "slurm", "--no-wait", "--tasks", str(step.array)]
+        words += replace(step.request, gpus=step.request.gpus or None).words()
         lines = job_options(site, Template(usual=FOLLOWER), follower_request(step.request), name)
         return lines | {"no-requeue": None}, replace(command, words=words)
     except UserError as error:

@@ -18,7 +18,10 @@ while (($#)); do
     --dry-run) dry_run=yes ;;
     -h | --help) exec sed -n '2,4s/^# //p' "${BASH_SOURCE[0]}" ;;
     -*) foundry_error "Unknown option '$1'. See --help." ;;
-    *) [[ -z $name ]] || foundry_error "Give one name, not '$name' and '$1'." && name=$1 ;;
+    *)
+        [[ -z $name ]] || foundry_error "Give one name, not '$name' and '$1'."
+        name=$1
+        ;;
     esac
     shift
 done
