@@ -45,7 +45,7 @@ check_early = resolve_config  # tools/submit.py and tools/run.py call it before 
 @script(extra="distributed")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
-    from llm_foundry.distributed.training.stopping import StopRequest
+    from llm_foundry.shared.stopping import StopRequest
 
     config = resolve_config(args)
     # Before torch is imported, which can take a minute on a cluster.

@@ -6,6 +6,7 @@ import gzip
 import hashlib
 import json
 import os
+import resource
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -107,6 +108,13 @@ def is_locked(lock: Path) -> bool:
     except OSError as error:
         return isinstance(error, BlockingIOError)
     return False
+
+
+def allow_open_files(count: int) -> None:
+    """Raise the process's limit if `count` files would come near it. It often starts at 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 < soft < count + 256:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (count + 1024 if hard < 0 else min(count + 1024, hard), hard))
 
 
 def cache_folder() -> Path:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.files import cache_folder, digest
 from llm_foundry.shared.quantities import clock, duration, mebibytes, memory_text
 
 T = TypeVar("T")
@@ -50,6 +51,10 @@ def local_path(text: str) -> Path:
     return Path(text).expanduser()
 
 
+def path_or_url(text: str) -> Path | str:
+    return text if "://" in text else local_path(text)
+
+
 @dataclass(frozen=True)
 class InputOptions:
     """Which records to read, and how."""
@@ -64,13 +69,17 @@ class InputOptions:
     max_malformed: float = 0.05
     skip_damaged: bool = False
     download_only: bool = False
+    expects: str = "text"
+    """text; conversations; either of those; any, which adds rows with a `prompt`; rows, which are left as they are;
+    or archives, of WARC records."""
 
     def settings(self) -> dict[str, Any]:
         """Return the fields that change what a record is. The tolerances can change between restarts."""
         return {name: getattr(self, name) for name in ("text_key", "id_key", "split_text", "encoding")}
 
 
-def add_input_flags(parser: argparse.ArgumentParser, required: bool = True) -> None:
+def add_input_flags(parser: argparse.ArgumentParser, required: bool = True, expects: str = "text") -> None:
+    parser.set_defaults(expects=expects)
     parser.add_argument(
         "--input",
         nargs="+",
@@ -96,6 +105,10 @@ def add_input_flags(parser: argparse.ArgumentParser, required: bool = True) -> N
         metavar="SHARE",
         help="fail if more of a file's records cannot be read",
     )
+    add_file_flags(add)
+
+
+def add_file_flags(add: Callable[..., Any]) -> None:
     add("--skip-damaged", action="store_true", help="count a cut or corrupt file and go on, instead of failing")
     add("--download-only", action="store_true", help="fetch what this command needs offline, then stop")
 
@@ -114,16 +127,30 @@ class OutputOptions:
     dry_run: bool = False
     keep_rejected: str = "all"
     command: str = ""
+    remote: str | None = None
+    """The URL that was given as the output. `output` is then the local folder in which the stage works."""
 
     def __post_init__(self) -> None:
+        if "://" in str(self.output):
+            object.__setattr__(self, "remote", str(self.output))
+            object.__setattr__(self, "output", cache_folder() / "outputs" / digest(str(self.output).rstrip("/")))
+        if self.remote and self.append:
+            raise UserError("--append needs a local --output.")
         if self.overwrite and self.append:
             raise UserError("--overwrite and --append contradict each other. Give one of them.")
 
 
 def add_output_flags(
-    parser: argparse.ArgumentParser, what: str, *, rejects: bool = False, appends: bool = False
+    parser: argparse.ArgumentParser,
+    what: str,
+    *,
+    rejects: bool = False,
+    appends: bool = False,
+    urls: bool = False,
+    sample: bool = False,
 ) -> None:
-    parser.add_argument("--output", type=local_path, required=True, help=what)
+    kind: Callable[[str], object] = path_or_url if urls else local_path
+    parser.add_argument("--output", type=kind, required=True, help=what + ", or its fsspec URL" * urls)
     add = parser.add_argument_group("writing").add_argument
     add("--overwrite", action="store_true", help="replace results that other settings or inputs made")
     add("--dry-run", action="store_true", help="check the command and print its settings; write nothing")
@@ -133,7 +160,7 @@ def add_output_flags(
         add(
             "--keep-rejected",
             choices=["all", "sample", "none"],
-            default=OutputOptions.keep_rejected,
+            default="sample" if sample else OutputOptions.keep_rejected,
             help="which rejected records to save; all are counted",
         )
 
@@ -212,7 +239,7 @@ def usable_cpus() -> int:
     return min(cpus, int(os.environ.get(share) or cpus))
 
 
-def add_task_flags(parser: argparse.ArgumentParser, *, one_task: bool = False) -> None:
+def add_task_flags(parser: argparse.ArgumentParser, *, one_task: bool = False, gpus: bool = False) -> None:
     note = "This stage is one task. On Slurm it is one job, and the other executors run it here."
     parser.set_defaults(one_task=one_task)
     group = parser.add_argument_group("running", note if one_task else None)
@@ -221,7 +248,7 @@ def add_task_flags(parser: argparse.ArgumentParser, *, one_task: bool = False) -
     add("--workers", type=at_least(1), metavar="N", help="tasks at once; locally, one per CPU if not given")
     add("--executor", choices=["local", "slurm", "ray", "jobs"], default="local", help="where tasks run")
     add_cluster_flag(group)
-    add_request_flags(group)
+    add_request_flags(group, gpus=gpus)
     add_wait_flag(group, default=True)
     add("--jobs-folder", metavar="URL", help="storage that Hugging Face Jobs reach, such as hf://buckets/YOU/NAME")
     add("--flavor", default=TaskOptions.flavor, help="the hardware of Hugging Face Jobs")
@@ -229,6 +256,36 @@ def add_task_flags(parser: argparse.ArgumentParser, *, one_task: bool = False) -
 
 def add_language_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--language", required=True, help="such as por_Latn, por or pt")
+
+
+def add_languages_flag(parser: argparse.ArgumentParser, required: bool = True) -> None:
+    what = "such as por_Latn, por or pt; several get a folder each"
+    parser.add_argument("--language", nargs="+", required=required, help=what + "; all if not given" * (not required))
+
+
+def add_identifier_flags(parser: argparse.ArgumentParser, usual: str, usual_score: str) -> None:
+    add = parser.add_argument
+    add("--lid-model", metavar="MODEL", help=f"a fastText file, or fasttext-176 or glotlid to download; {usual}")
+    add("--language-score", type=share, metavar="SCORE", help=f"the least to keep; {usual_score}")
+
+
+def add_against_flag(parser: argparse.ArgumentParser) -> None:
+    what = "earlier outputs with signatures; a duplicate of anything that they read is removed too"
+    parser.add_argument("--against", nargs="+", type=local_path, metavar="OUTPUT", help=what)
+
+
+def add_thresholds_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--thresholds",
+        type=local_path,
+        metavar="PATH",
+        help="FineWeb-2's folder of YAML files, one of them, a JSON bundle keyed by language, or calibrate.py's "
+        "output; without it, languages other than English are downloaded once",
+    )
+
+
+def add_token_count_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--tokenizer", help="a folder or a name on the Hub, with which to count tokens")
 
 
 def add_seed_flag(parser: argparse.ArgumentParser, what: str, default: int = 0) -> None:

@@ -13,7 +13,17 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 STATE = ".foundry"  # the folder in which a stage keeps its own books
 
-_LIBRARIES = ("llm-foundry", "datatrove", "ftfy", "spacy", "numpy", "tokenizers", "torch", "transformers")
+_LIBRARIES = (
+    "llm-foundry",
+    "datatrove",
+    "ftfy",
+    "spacy",
+    "numpy",
+    "tokenizers",
+    "torch",
+    "trafilatura",
+    "transformers",
+)
 
 Manifest = dict[str, Any]
 
@@ -60,17 +70,20 @@ def sizes_on_disk(folder: Path, names: Iterable[str]) -> dict[str, int | None]:
 
 
 def add_counts(many: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
-    """Sum `counts` objects: their numbers, and their rejections by reason."""
+    """Sum `counts` objects: their numbers, and their tables of numbers such as the rejections by reason."""
     totals: Counter[str] = Counter(read=0, written=0)
-    rejected: Counter[str] = Counter()
+    tables: dict[str, Counter[str]] = {"rejected": Counter()}
     for counts in many:
-        totals.update({name: value for name, value in counts.items() if name != "rejected"})
-        rejected.update(counts.get("rejected", {}))
-    return {**totals, "rejected": dict(sorted(rejected.items()))}
+        for name, value in counts.items():
+            if isinstance(value, Mapping):
+                tables.setdefault(name, Counter()).update(value)
+            else:
+                totals[name] += value
+    return {**totals, **{name: dict(sorted(table.items())) for name, table in sorted(tables.items())}}
 
 
 def describe_counts(counts: Mapping[str, Any]) -> str:
-    parts = [f"{name} {value:,}" for name, value in counts.items() if name != "rejected"]
+    parts = [f"{name} {value:,}" for name, value in counts.items() if not isinstance(value, Mapping)]
     if rejected := Counter(counts.get("rejected", {})):
         reasons = ", ".join(f"{reason} {count:,}" for reason, count in rejected.most_common())
         parts.append(f"rejected {rejected.total():,} ({reasons})")

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import socket
 from pathlib import Path
 
 from llm_foundry.shared.errors import UserError
@@ -50,3 +51,17 @@ def _given_gpus() -> int | None:
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return 0 if visible in ("", "-1", "NoDevFiles") else len(visible.split(","))
     return int(os.environ.get("SLURM_GPUS_ON_NODE", 0)) if "SLURM_JOB_ID" in os.environ else None
+
+
+def gpu_complaint(built_for_cuda: str | None) -> str | None:
+    """For a torch that finds no GPU: say why the job must fail, unless there is no GPU to be had."""
+    if was_given_gpus() and (built_for_cuda or NVIDIA_DEVICE.exists()):
+        return (
+            f"This job has GPUs on {socket.gethostname()}, but torch ({describe_build(built_for_cuda)}) cannot use "
+            "them. tools/doctor.py says why."
+        )
+    return None
+
+
+def describe_build(built_for_cuda: str | None) -> str:
+    return f"built for CUDA {built_for_cuda}" if built_for_cuda else "a CPU build"

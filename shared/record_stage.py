@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 from llm_foundry.shared.errors import FoundryError, UserError
-from llm_foundry.shared.files import digest, gzipped
+from llm_foundry.shared.files import allow_open_files, digest, gzipped
 from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.folder import Folder, Item
 from llm_foundry.shared.inputs.discovery import Input, discover
@@ -17,8 +17,10 @@ from llm_foundry.shared.inputs.records import Record, read_records
 from llm_foundry.shared.inputs.units import Unit, plan_units
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.manifest import Manifest, add_counts
+from llm_foundry.shared.progress import progress
 from llm_foundry.shared.stage import Job, last_finished, run_stage
 
+MOST_SUBSETS = 2500  # in one unit, where each is an open file
 SAMPLE_PER_REASON = 20  # in each unit, under --keep-rejected sample
 
 
@@ -30,6 +32,9 @@ class UnitOutput(ExitStack):
         self.folder, self.name, self.keep_rejected = folder, name, keep_rejected
         self.read = self.written = 0
         self.rejected: Counter[str] = Counter()
+        self.subsets: Counter[str] = Counter()
+        self.totals: Counter[str] = Counter()
+        """The stage's own counts."""
         self._files: dict[str, BinaryIO] = {}
 
     def __enter__(self) -> Self:
@@ -46,9 +51,16 @@ class UnitOutput(ExitStack):
             self.read += 1
             yield record
 
-    def write(self, record: Record) -> None:
+    def write(self, record: Record, subset: str | None = None) -> None:
         self.written += 1
-        self._file("data").write(record.to_line())
+        if subset is not None:
+            if subset not in self.subsets and len(self.subsets) == MOST_SUBSETS:
+                raise UserError(f"There are more than {MOST_SUBSETS:,} subsets, such as '{subset}'.")
+            self.subsets[subset] += 1
+        self._store(record, "data" if subset is None else f"data/{subset}")
+
+    def _store(self, record: Record, place: str) -> None:
+        self._file(place).write(record.to_line())
 
     def reject(self, record: Record, reason: str) -> None:
         self.rejected[reason] += 1
@@ -62,12 +74,14 @@ class UnitOutput(ExitStack):
     def counts(self) -> dict[str, Any]:
         if self.read != self.written + self.rejected.total():
             raise FoundryError(f"Unit {self.name} lost records. This is a fault in LLM Foundry: please report it.")
-        return {"read": self.read, "written": self.written, "rejected": dict(self.rejected)}
+        counts = {"read": self.read, "written": self.written, "rejected": dict(self.rejected), **self.totals}
+        return counts | ({"subsets": dict(self.subsets)} if self.subsets else {})
 
     def _file(self, kind: str) -> BinaryIO:
         if kind not in self._files:
+            allow_open_files(len(self._files))
             raw = self.enter_context(self.folder.create(f"{kind}/{self.name}.jsonl.gz"))
-            self._files[kind] = self.enter_context(io.BufferedWriter(gzipped(raw), 1 << 18))
+            self._files[kind] = self.enter_context(io.BufferedWriter(gzipped(raw), 1 << 16))
         return self._files[kind]
 
 
@@ -85,6 +99,26 @@ class Plan:
     def units(self) -> list[Unit]:
         return [item.unit for item in self.items]
 
+    def records(
+        self, folder: Folder, keep_rejected: str, counts: list[dict[str, Any]], label: str
+    ) -> Iterator[tuple[Record, UnitOutput]]:
+        """Read all units here, and add each one's counts to `counts`. What is not rejected counts as written."""
+        done = 0
+        with progress(label, sum(unit.size for unit in self.units)) as report:
+
+            def advance(share: float) -> None:
+                report(done + share * unit.size)
+
+            for unit in self.units:
+                with UnitOutput(folder, unit.name, keep_rejected) as output:
+                    yield from ((record, output) for record in output.records(unit, self.reading, advance))
+                output.written = output.read - output.rejected.total()
+                counts.append(output.counts())
+                done += unit.size
+
+    def texts(self, folder: Folder, keep_rejected: str, counts: list[dict[str, Any]], label: str) -> Iterator[str]:
+        return (record.plain_text() for record, _ in self.records(folder, keep_rejected, counts, label))
+
     def entries(self, counts: list[dict[str, Any]]) -> dict[str, Any]:
         """Return the manifest's entries, given each unit's counts."""
         total = add_counts([*counts, self.earlier["counts"]] if self.earlier else counts)
@@ -97,10 +131,16 @@ class Plan:
 
 
 def plan_records(
-    script: str, settings: dict[str, Any], reading: InputOptions, out: OutputOptions, also_reads: Sequence[str] = ()
+    script: str,
+    settings: dict[str, Any],
+    reading: InputOptions,
+    out: OutputOptions,
+    also_reads: Sequence[str] = (),
+    inputs: list[Input] | None = None,
 ) -> Plan:
+    """`inputs` stands in for those of `reading`, where the caller has found them itself."""
     settings = settings | reading.settings() | {"keep_rejected": out.keep_rejected}
-    inputs = discover(reading, out.output)
+    inputs = discover(reading, out.output) if inputs is None else inputs
     reads = [Path(source.location) for found in inputs for source in found.sources]
     reads += [Path(spec) for spec in (*reading.input, *also_reads)]
     identities = [identity for found in inputs for identity in found.identities]
@@ -140,7 +180,7 @@ def _only_new(inputs: list[Input], earlier: Manifest) -> list[Input]:
     return remaining
 
 
-Process = Callable[[Iterator[Record], UnitOutput], dict[str, int] | None]
+Process = Callable[[Iterator[Record], UnitOutput], dict[str, Any] | None]
 """Writes or rejects each record of a unit, and may return more counts. It must pickle."""
 
 
@@ -149,20 +189,35 @@ class _ProcessUnit:
     process: Process
     reading: InputOptions
     keep_rejected: str
+    writer: type[UnitOutput]
 
     def __call__(self, unit: Unit, folder: Folder, advance: Callable[[float], None]) -> dict[str, Any]:
-        with UnitOutput(folder, unit.name, self.keep_rejected) as output:
+        with self.writer(folder, unit.name, self.keep_rejected) as output:
             more = self.process(output.records(unit, self.reading, advance), output)
         return output.counts() | (more or {})
 
 
-def map_records(plan: Plan, process: Process, out: OutputOptions, tasks: TaskOptions, **entries: Any) -> None:
-    """Run a stage that treats each unit alone. `entries` go into the manifest, and include its `kind`."""
+def map_records(
+    plan: Plan,
+    process: Process,
+    out: OutputOptions,
+    tasks: TaskOptions,
+    writer: type[UnitOutput] = UnitOutput,
+    finish: Callable[[Folder, dict[str, Any]], None] | None = None,
+    **entries: Any,
+) -> None:
+    """Run a stage that treats each unit alone. `entries` go into the manifest, and include its `kind`.
+
+    `finish` may write more files from the counts of all units.
+    """
     from llm_foundry.shared.tasks import run_units  # the tokenizer extra has no datatrove
 
     def work(folder: Folder) -> dict[str, Any]:
-        each = _ProcessUnit(process, plan.reading, out.keep_rejected)
-        return entries | plan.entries(run_units(Path(plan.job.script).stem, plan.items, each, folder, tasks))
+        each = _ProcessUnit(process, plan.reading, out.keep_rejected, writer)
+        found = plan.entries(run_units(Path(plan.job.script).stem, plan.items, each, folder, tasks))
+        if finish:
+            finish(folder, found["counts"])
+        return entries | found
 
     if not plan.reading.download_only:
         run_stage(plan.job, out, work)

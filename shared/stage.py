@@ -69,7 +69,7 @@ class Job:
         """Tell whether a finished unit of work is part of this job."""
         return key in self.unit_keys or key == self.fingerprint
 
-    def print_plan(self, output: Path, action: str) -> None:
+    def print_plan(self, output: Path | str, action: str) -> None:
         print(redact(json.dumps({**self.identity(), "output": str(output), "action": action}, indent=2)))
 
     def manifest(self, command: str, seconds: float, entries: dict[str, Any]) -> Manifest:
@@ -84,6 +84,34 @@ def last_finished(root: Path) -> Manifest | None:
 
 def run_stage(job: Job, out: OutputOptions, work: Callable[[Folder], dict[str, Any]]) -> None:
     """Run `work` unless it is done. It returns the manifest's own entries, `counts` among them."""
+    if not out.remote:
+        _run_locally(job, out, work)
+        return
+    from llm_foundry.shared.publishing import RemoteFolder  # fsspec is no part of the trainer's core
+
+    target = RemoteFolder(out.remote)
+    published, sizes = target.finished()
+    try:
+        if published and published["fingerprint"] != job.fingerprint:
+            raise conflict(job, published, out.remote, "results")
+        if published:
+            check_sizes(published, {name: sizes.get(name) for name in published["files"]}, out.remote)
+    except UserError:
+        if not out.overwrite:
+            raise
+        published = None
+    if out.dry_run:
+        job.print_plan(out.remote, "nothing" if published else "run")
+    elif published:
+        log.info(f"{out.remote} is already finished: {describe_counts(published['counts'])}")
+    else:
+        target.check_writable()
+        _run_locally(job, out, work)
+        if manifest := find_manifest(out.output):
+            target.publish(out.output, manifest)
+
+
+def _run_locally(job: Job, out: OutputOptions, work: Callable[[Folder], dict[str, Any]]) -> None:
     root = out.output
     _check_place(job, root)
     action = _decide(job, out)
@@ -159,7 +187,7 @@ def _decide(job: Job, out: OutputOptions) -> str:
     return "run"
 
 
-def conflict(job: Job, stored: dict[str, Any], root: Path, what: str) -> UserError:
+def conflict(job: Job, stored: dict[str, Any], root: Path | str, what: str) -> UserError:
     if stored["script"] != job.script:
         changes = [f"it was made by {stored['script']}"]
     else:

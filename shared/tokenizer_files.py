@@ -1,9 +1,12 @@
 """Loading a tokenizer, and telling whether two give ids the same meaning."""
 
+import functools
 import os
 import re
 from pathlib import Path
 from typing import Any
+
+from tokenizers import Tokenizer
 
 from llm_foundry.shared.errors import UserError, first_line, suggest
 from llm_foundry.shared.files import digest
@@ -52,3 +55,20 @@ def tokenizer_hash(tokenizer: Any) -> str:
 def vocabulary_size(tokenizer: Any) -> int:
     """Return one more than the highest id. Added tokens count, and ids may have gaps."""
     return int(max(tokenizer.get_vocab().values())) + 1
+
+
+def plain_backend(tokenizer: Any) -> str:
+    """Serialise the tokenizer without the truncation, padding or dropout that it may have been saved with."""
+    backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    backend.no_truncation()
+    backend.no_padding()
+    if getattr(backend.model, "dropout", None):
+        backend.model.dropout = None
+    return str(backend.to_str())
+
+
+@functools.lru_cache(maxsize=1)
+def load_backend(serialised: str) -> Any:
+    backend = Tokenizer.from_str(serialised)
+    backend.encode_special_tokens = True  # an EOS that is spelt out in a document stays text
+    return backend

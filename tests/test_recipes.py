@@ -203,10 +203,19 @@ def test_a_chain_stops_at_a_failed_array_task_and_the_same_command_finishes_it(c
 
 def test_a_step_after_two_arrays_waits_for_both_and_all_jobs_keep_the_account(cluster, prepared, tmp_path):
     flags = {"tokenizer": str(prepared / "tok")}
-    steps = {name: {"script": "encode", "flags": flags | {"input": str(texts(tmp_path / name, 1))}, "array": 1} for name in "ab"}
+    steps = {
+        name: {"script": "encode", "flags": flags | {"input": str(texts(tmp_path / name, 1))}, "array": 1}
+        for name in "ab"
+    }
     steps["rows"] = {"script": "pack", "flags": {"input": ["${a}", "${b}"], "seq_len": 16}}
     write(tmp_path / "tokenize.py", b"raise SystemExit('a file in the working folder hid a module')")
-    words = [write(tmp_path / "r.json", json.dumps({"steps": steps}).encode()), "--output", "run", "--executor", "slurm"]
+    words = [
+        write(tmp_path / "r.json", json.dumps({"steps": steps}).encode()),
+        "--output",
+        "run",
+        "--executor",
+        "slurm",
+    ]
     variables = {"SBATCH_ACCOUNT": "ours", "SBATCH_PARTITION": "sgpu_short"}
     result = cluster.foundry(RUN, *words, "--cluster", "marvin", "--wait", cwd=tmp_path, env=variables)
     assert result.returncode == 0, result.stdout + result.stderr

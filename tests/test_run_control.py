@@ -18,9 +18,9 @@ from llm_foundry.distributed.training import assembly
 from llm_foundry.distributed.training.loop import Trainer
 from llm_foundry.distributed.training.muon import orthogonalise
 from llm_foundry.distributed.training.optimizer import hidden_matrices
-from llm_foundry.distributed.training.stopping import StopRequest
 from llm_foundry.shared.config import read_config
 from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.stopping import StopRequest
 from llm_foundry.shared.tokens.dataset import open_dataset
 
 from helpers import ENCODE, PACK, ROOT, TRAIN, call, main, read_jsonl, refused, run, snapshot, write

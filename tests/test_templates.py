@@ -13,7 +13,21 @@ import pytest
 from llm_foundry.shared.dispatcher import find_scripts
 from llm_foundry.shared.launching.job_files import Template
 
-from helpers import ENCODE, ROOT, TRAIN, call, cut_short, documents, main, manifest, results, run, wait_for, words_of, write
+from helpers import (
+    ENCODE,
+    ROOT,
+    TRAIN,
+    call,
+    cut_short,
+    documents,
+    main,
+    manifest,
+    results,
+    run,
+    wait_for,
+    words_of,
+    write,
+)
 from training_helpers import history, metrics, run_flags, saved, weight_bytes
 
 AWKWARD = """it's "a" $HOME `x` ü %j"""
@@ -138,7 +152,7 @@ def test_a_job_that_cannot_use_its_gpus_fails(fault, prepared, tmp_path, monkeyp
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     monkeypatch.setattr("torch.version.cuda", "12.6" if "CUDA" in fault else None)
     if "driver" in fault:
-        monkeypatch.setattr("llm_foundry.distributed.parallel.world.NVIDIA_DEVICE", tmp_path)
+        monkeypatch.setattr("llm_foundry.shared.ranks.NVIDIA_DEVICE", tmp_path)
     code, printed = call(TRAIN, **run_flags(prepared, tmp_path, use_cpu=None))
     assert code == 1
     assert "cannot use them" in printed

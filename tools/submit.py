@@ -24,7 +24,6 @@ from llm_foundry.shared.launching.single_job import job_options, submit_and_foll
 from llm_foundry.shared.launching.site import Site
 from llm_foundry.tools.chaining.scripts import Script
 
-
 ONE_RANK = Allocation(gpus=1, cpus=8, memory=32 << 10)
 
 

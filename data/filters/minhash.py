@@ -16,8 +16,16 @@ from llm_foundry.shared.cli import Parser, script
 def build_parser() -> Parser:
     parser = Parser(__file__, __doc__)
     flags.add_input_flags(parser)
-    flags.add_output_flags(parser, "folder for the kept and the removed records", rejects=True)
+    flags.add_output_flags(parser, "folder for the kept and the removed records", rejects=True, appends=True, urls=True)
     flags.add_language_flag(parser)
+    flags.add_against_flag(parser)
+    parser.add_argument(
+        "--reuse",
+        nargs="+",
+        type=flags.local_path,
+        metavar="OUTPUT",
+        help="earlier outputs, whose signatures spare computing those of the same files",
+    )
     count = flags.at_least(1)
     parser.add_argument("--n-grams", type=count, default=5, metavar="N", help="words in a shingle")
     parser.add_argument("--buckets", type=count, default=14, metavar="N", help="one match makes a duplicate")
@@ -38,6 +46,8 @@ def main(argv: list[str] | None = None) -> None:
         flags.options(flags.OutputOptions, args),
         flags.options(flags.TaskOptions, args),
         flags.options(MinhashSettings, args),
+        args.against or [],
+        args.reuse or [],
     )
 
 

@@ -17,15 +17,12 @@ from llm_foundry.shared.cli import Parser, script
 def build_parser() -> Parser:
     parser = Parser(__file__, __doc__)
     flags.add_input_flags(parser)
-    flags.add_output_flags(parser, "folder for the kept and the rejected records", rejects=True, appends=True)
-    flags.add_language_flag(parser)
-    parser.add_argument(
-        "--thresholds",
-        type=flags.local_path,
-        metavar="PATH",
-        help="FineWeb-2's folder of YAML files, one of them, or a JSON bundle keyed by language; "
-        "without it, languages other than English are downloaded once",
+    flags.add_output_flags(
+        parser, "folder for the kept and the rejected records", rejects=True, appends=True, urls=True
     )
+    flags.add_language_flag(parser)
+    flags.add_thresholds_flag(parser)
+    flags.add_token_count_flag(parser)
     flags.add_task_flags(parser)
     return parser
 
@@ -41,6 +38,7 @@ def main(argv: list[str] | None = None) -> None:
         flags.options(flags.TaskOptions, args),
         args.language,
         args.thresholds,
+        args.tokenizer,
     )
 
 

@@ -15,7 +15,15 @@ import torch.distributed as dist
 
 from llm_foundry.shared.errors import FoundryError, UserError, first_line
 from llm_foundry.shared.logs import log
-from llm_foundry.shared.ranks import NVIDIA_DEVICE, job_folder, launched_as, meeting_place, was_given_gpus
+from llm_foundry.shared.ranks import (
+    NVIDIA_DEVICE,
+    describe_build,
+    gpu_complaint,
+    job_folder,
+    launched_as,
+    meeting_place,
+    was_given_gpus,
+)
 
 T = TypeVar("T")
 
@@ -114,12 +122,8 @@ def _device(use_cpu: bool, local_rank: int) -> torch.device:
 
 def _fall_back_to_cpu(local_rank: int) -> None:
     """A job must not spend its GPU hours on the CPU, unless there is no GPU to be had."""
-    has_driver, host = NVIDIA_DEVICE.exists(), socket.gethostname()
-    build = f"built for CUDA {torch.version.cuda}" if torch.version.cuda else "a CPU build"
-    if was_given_gpus() and (torch.version.cuda or has_driver):
-        raise FoundryError(
-            f"This job has GPUs on {host}, but torch ({build}) cannot use them. "
-            "tools/doctor.py says why. To train on the CPU, set training.use_cpu."
-        )
-    if (was_given_gpus() or has_driver) and local_rank == 0:
+    if complaint := gpu_complaint(torch.version.cuda):
+        raise FoundryError(f"{complaint} To train on the CPU, set training.use_cpu.")
+    if (was_given_gpus() or NVIDIA_DEVICE.exists()) and local_rank == 0:
+        host, build = socket.gethostname(), describe_build(torch.version.cuda)
         log.warning(f"*** NO USABLE GPU on {host}: torch is {build}. RUNNING ON THE CPU, WITH GLOO. ***")

@@ -22,10 +22,10 @@ from llm_foundry.distributed.training.config import RunConfig, Training
 from llm_foundry.distributed.training.loop import Progress, Trainer
 from llm_foundry.distributed.training.optimizer import Optimizer
 from llm_foundry.distributed.training.plan import Plan
-from llm_foundry.distributed.training.stopping import StopRequest
 from llm_foundry.distributed.training.validation import Validator
 from llm_foundry.shared.errors import UserError, suggest
 from llm_foundry.shared.logs import log
+from llm_foundry.shared.stopping import StopRequest
 
 
 def build_objective(

@@ -15,11 +15,11 @@ from llm_foundry.distributed.tracking.metrics import Speed
 from llm_foundry.distributed.training.config import Training
 from llm_foundry.distributed.training.optimizer import Optimizer
 from llm_foundry.distributed.training.schedule import rate_factor
-from llm_foundry.distributed.training.stopping import StopRequest
 from llm_foundry.shared.errors import FoundryError, StoppedEarly
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.progress import progress
 from llm_foundry.shared.seeds import derive_seed
+from llm_foundry.shared.stopping import StopRequest
 
 
 @dataclass

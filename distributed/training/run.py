@@ -21,7 +21,6 @@ from llm_foundry.distributed.training.assembly import build_trainer
 from llm_foundry.distributed.training.config import RunConfig
 from llm_foundry.distributed.training.loop import Progress
 from llm_foundry.distributed.training.plan import Plan, make_plan, own_checkpoints
-from llm_foundry.distributed.training.stopping import StopRequest
 from llm_foundry.shared.config import differences
 from llm_foundry.shared.errors import FoundryError, StoppedEarly
 from llm_foundry.shared.files import digest, exclusive
@@ -29,6 +28,7 @@ from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.folder import Folder
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.stage import Job, last_finished, run_stage
+from llm_foundry.shared.stopping import StopRequest
 from llm_foundry.shared.tokenizer_files import is_hub_name, load_tokenizer
 
 

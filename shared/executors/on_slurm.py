@@ -25,9 +25,7 @@ from llm_foundry.shared.launching.resources import allocate
 from llm_foundry.shared.launching.single_job import unique_name
 from llm_foundry.shared.launching.site import Site
 from llm_foundry.shared.logs import log
-from llm_foundry.shared.manifest import find_manifest
 from llm_foundry.shared.stage import HandedOver
-
 
 _FOLLOWS = "LLM_FOUNDRY_FOLLOWS"
 

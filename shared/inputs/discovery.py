@@ -7,7 +7,7 @@ import posixpath
 import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
@@ -35,6 +35,10 @@ class Input:
     sources: list[Source]
     identities: list[dict[str, Any]]
     has_splits: bool
+
+    @classmethod
+    def of(cls, spec: str, sources: list[Source]) -> "Input":
+        return cls(spec, Portion(), sources, [source.identity() for source in sources], has_splits=False)
 
 
 class _Found(NamedTuple):
@@ -67,7 +71,7 @@ def discover(options: InputOptions, output: Path | None = None) -> list[Input]:
 def _discover_one(spec: str, options: InputOptions, output: Path | None) -> Input:
     location, portion = split_portion(spec)
     if "://" not in location:
-        files = _Finder(os.path.expanduser(location), options.split, output).find()
+        files = _Finder(os.path.expanduser(location), options, output).find()
     elif not options.download_only and (copies := remote.downloaded(location, options)):
         files = [_Found(path, name, os.path.getsize(path), stage) for path, name, stage in copies]
     else:
@@ -75,10 +79,17 @@ def _discover_one(spec: str, options: InputOptions, output: Path | None) -> Inpu
             files = _find_remote(location, options)
         if options.download_only:
             remote.download([(file.path, file.name, file.stage) for file in files], location, options)
+    archives = options.expects == "archives"
     if not files:
-        raise UserError(f"{location} holds no documents: it has no JSON, Parquet, Arrow, CSV or text file.")
+        kinds = "WARC or WET" if archives else "JSON, Parquet, Arrow, CSV or text"
+        raise UserError(f"{location} holds no documents: it has no {kinds} file.")
     with ThreadPoolExecutor(8) as pool:  # on Lustre and on object stores, the time goes into waiting
         sources = list(pool.map(lambda file: inspect_source(file.path, file.name, file.size), files))
+    if wrong := [source.location for source in sources if (source.format == "warc") != archives]:
+        problem = "is no .warc or .wet file" if archives else "is a web archive. Get its text with data/cc/extract.py"
+        raise UserError(f"{wrong[0]} {problem}.")
+    if archives and not portion.whole:
+        raise UserError(f"{spec}: archives are read whole. Give fewer files instead.")
     identities: list[dict[str, Any]] = []
     for file, source in zip(files, sources, strict=True):
         identity = (file.stage or source.identity()) | portion.identity()
@@ -90,13 +101,17 @@ def _discover_one(spec: str, options: InputOptions, output: Path | None) -> Inpu
 
 def _find_remote(location: str, options: InputOptions) -> list[_Found]:
     if (urls := remote.hub_files(location, options)) is None:
-        return _Finder(location, options.split, None).find()
-    return [file._replace(name=name) for url, name in urls for file in _Finder(url, None, None).find()]
+        return _Finder(location, options, None).find()
+    return [
+        file._replace(name=name)
+        for url, name in urls
+        for file in _Finder(url, replace(options, split=None), None).find()
+    ]
 
 
 class _Finder:
-    def __init__(self, location: str, split: str | None, output: Path | None) -> None:
-        self.location, self.split = location, split
+    def __init__(self, location: str, options: InputOptions, output: Path | None) -> None:
+        self.location, self.split, self.archives = location, options.split, options.expects == "archives"
         self.local = "://" not in location
         self.system, path = file_system(location)
         self.path = path.rstrip("/") or "/"
@@ -211,8 +226,9 @@ class _Finder:
         return manifest
 
     def _in_stage(self, root: str, manifest: Manifest, below: str, prefix: str) -> Iterator[_Found]:
-        if manifest["kind"] != "records" and not below.startswith("rejected"):
-            raise UserError(f"{root} is the output of {manifest['script']}, which holds no text records.")
+        kind, what = ("archives", "web archives") if self.archives else ("records", "text records")
+        if manifest["kind"] != kind and not below.startswith("rejected"):
+            raise UserError(f"{root} is the output of {manifest['script']}, which holds no {what}.")
         names = [name for name in manifest["files"] if f"{name}/".startswith(f"{below}/")]
         if not names:
             raise UserError(f"{root}/{below} holds no documents. Its {MANIFEST} says what was rejected, and why.")
@@ -226,9 +242,11 @@ class _Finder:
     def _size(self, path: str) -> int:
         return os.path.getsize(path) if self.local else int(self.system.size(path))
 
-    @staticmethod
-    def _is_data(path: str) -> bool:
-        return format_by_name(path) is not None and not _NOT_DATA.fullmatch(posixpath.basename(path))
+    def _is_data(self, path: str) -> bool:
+        kind = format_by_name(path)
+        return (
+            kind is not None and (kind == "warc") == self.archives and not _NOT_DATA.fullmatch(posixpath.basename(path))
+        )
 
 
 def _below(path: str, base: str) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.flags import InputOptions
+from llm_foundry.shared.inputs.conversations import NoConversation, is_conversation, with_messages
 from llm_foundry.shared.inputs.rows import Damage, Unparsed
 from llm_foundry.shared.inputs.units import Part, Unit, damaged, lines_before, read_rows
 from llm_foundry.shared.logs import log
@@ -24,18 +25,56 @@ class Record:
     id: str
     text: str
     metadata: dict[str, Any]
+    fields: dict[str, Any] | None = None
+    """Of a record that is no plain text, such as a conversation. They stand at the top level, in place of `text`."""
+
+    def plain_text(self) -> str:
+        """Return the text, or what a conversation's turns say."""
+        return self.text if self.fields is None else "\n".join(turn["content"] for turn in self.fields["messages"])
+
+    def number(self, key: str) -> float | None:
+        return as_number(field_of(self.to_row(), key))
+
+    def annotate(self, values: dict[str, Any]) -> None:
+        """Add to the metadata. A value that was there under such a name stays, with a `_` after it."""
+        for holder in (self.metadata, self.fields or {}):
+            _merged(self.metadata, {f"{key}_": holder.pop(key) for key in values if key in holder})
+        self.metadata |= values
+
+    def to_row(self) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            **({"text": self.text} if self.fields is None else self.fields),
+            "metadata": self.metadata,
+        }
 
     def to_line(self) -> bytes:
-        fields = {"id": self.id, "text": self.text, "metadata": self.metadata}
-        return json.dumps(fields, ensure_ascii=False, separators=(",", ":")).encode() + b"\n"
+        return json.dumps(self.to_row(), ensure_ascii=False, separators=(",", ":")).encode() + b"\n"
+
+
+def field_of(row: dict[str, Any], key: str) -> Any:
+    """Return a row's value for a name, which is its own field's or else one in its metadata."""
+    for holder in (row, row.get("metadata")):
+        if isinstance(holder, dict) and (found := _find_key(holder, key)) and holder[found] is not None:
+            return holder[found]
+    return None
+
+
+def as_number(value: Any) -> float | None:
+    """A table holds its numbers as text, perhaps with a decimal comma."""
+    try:
+        number = float(value.replace(",", ".") if isinstance(value, str) else value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return number if math.isfinite(number) else None
 
 
 Reject = Callable[[Record, str], None]
 """Takes a record that goes no further, and the reason."""
 
 
-class _Malformed(Exception):
-    pass
+class Malformed(Exception):
+    """A row cannot become a record, for the reason given."""
 
 
 def read_records(
@@ -70,8 +109,8 @@ class _UnitReader:
                 default_id = f"{source.name}/{self.unit.name}/{row}"
                 row, self.read = row + 1, self.read + 1
                 try:
-                    record = _to_record(fields, default_id, options)
-                except _Malformed as problem:
+                    record = to_record(fields, default_id, options)
+                except Malformed as problem:
                     self._malformed(
                         part, line + lines_before(part), Record(default_id, _as_found(fields), {}), str(problem)
                     )
@@ -123,26 +162,53 @@ class _UnitReader:
             log.warning(message)
 
 
-def _to_record(fields: dict[str, Any] | Unparsed, default_id: str, options: InputOptions) -> Record:
+def to_record(fields: dict[str, Any] | Unparsed, default_id: str, options: InputOptions) -> Record:
+    """Make a row the kind of record that the stage expects. Raises `Malformed`."""
     if isinstance(fields, Unparsed):
         _check_text(fields.text)
-        raise _Malformed(fields.problem)
-    if (text_key := _find_key(fields, options.text_key)) is None:
-        keys = ", ".join(list(fields)[:20])
-        raise _Malformed(f"there is no field '{options.text_key}' (set --text-key to one of: {keys})")
-    if not isinstance(text := fields[text_key], str):
-        found = "null" if text is None else type(text).__name__
-        raise _Malformed(f"the field '{text_key}' (--text-key) holds {found} instead of text")
+        raise Malformed(fields.problem)
     id_key = _find_key(fields, options.id_key)
     given_id = _json_value(fields[id_key]) if id_key else None
-    others = {key: value for key, value in fields.items() if key not in (text_key, id_key)}
+    record_id = default_id if given_id in (None, "") else str(given_id)
+    if options.expects == "rows":
+        return Record(record_id, "", {}, _json_value(fields))
+    others = {key: value for key, value in fields.items() if key != id_key}
     metadata = dict(others.pop("metadata")) if isinstance(others.get("metadata"), dict) else {}
-    for key, value in others.items():
+    # A --text-key that was given wins over a conversation in the same row.
+    may_talk = options.expects == "conversations" or (
+        options.expects in ("either", "any") and options.text_key == "text"
+    )
+    if may_talk and is_conversation(others):
+        try:
+            return _with_own_fields(record_id, with_messages(others), metadata)
+        except NoConversation as problem:
+            raise Malformed(str(problem)) from None
+    keys = ", ".join(list(fields)[:20])
+    if options.expects == "conversations":
+        raise Malformed(f"it has neither messages, conversations, nor instruction and output, but: {keys}")
+    if (text_key := _find_key(fields, options.text_key)) is None:
+        if may_talk and options.expects == "any" and others.keys() & {"prompt", "chosen"}:
+            return _with_own_fields(record_id, others, metadata)
+        raise Malformed(f"there is no field '{options.text_key}' (set --text-key to one of: {keys})")
+    if not isinstance(text := fields[text_key], str):
+        found = "null" if text is None else type(text).__name__
+        raise Malformed(f"the field '{text_key}' (--text-key) holds {found} instead of text")
+    others.pop(text_key, None)
+    return Record(record_id, _check_text(text), _json_value(_merged(metadata, others)))
+
+
+def _with_own_fields(record_id: str, fields: dict[str, Any], metadata: dict[str, Any]) -> Record:
+    clashes = {key: fields[key] for key in ("id", "metadata") if fields.get(key) is not None}
+    own = {key: value for key, value in fields.items() if key not in ("id", "metadata")}
+    return Record(record_id, "", _json_value(_merged(metadata, clashes)), _json_value(own))
+
+
+def _merged(metadata: dict[str, Any], columns: dict[str, Any]) -> dict[str, Any]:
+    for key, value in columns.items():
         while key in metadata and metadata[key] != value:  # a column named like a metadata key: keep both
             key += "_"
         metadata[key] = value
-    record_id = default_id if given_id in (None, "") else str(given_id)
-    return Record(record_id, _check_text(text), _json_value(metadata))
+    return metadata
 
 
 def _find_key(fields: dict[str, Any], wanted: str) -> str | None:
@@ -157,11 +223,11 @@ def _check_text(text: str) -> str:
             text.encode()
         except UnicodeEncodeError as error:
             if 0xDC80 <= (code := ord(text[error.start])) <= 0xDCFF:
-                raise _Malformed(
+                raise Malformed(
                     f"byte 0x{code & 0xFF:02X} is not valid UTF-8 (for another encoding, use --encoding, "
                     "such as cp1252)"
                 ) from None
-            raise _Malformed(f"U+{code:04X} is half of a surrogate pair") from None
+            raise Malformed(f"U+{code:04X} is half of a surrogate pair") from None
     return text
 
 
@@ -174,7 +240,7 @@ def _json_value(value: Any, depth: int = 0) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if depth > MAX_NESTING:
-        raise _Malformed(f"it is nested more than {MAX_NESTING} levels deep")
+        raise Malformed(f"it is nested more than {MAX_NESTING} levels deep")
     if isinstance(value, dict):
         return {_check_text(key): _json_value(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):

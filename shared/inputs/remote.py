@@ -21,17 +21,15 @@ Copy = tuple[str, str, dict[str, Any] | None]
 
 
 @contextmanager
-def explained(location: str) -> Iterator[None]:
+def explained(location: str, verb: str = "read") -> Iterator[None]:
     """Name the input in whatever a remote file system raises: each has errors of its own."""
     try:
         yield
     except (UserError, ModuleNotFoundError):
         raise
     except Exception as error:
-        raise UserError(
-            f"{location} cannot be read: {first_line(error)}. "
-            "On a node without a network, first run the same command elsewhere with --download-only."
-        ) from None
+        advice = " On a node without a network, first run the same command elsewhere with --download-only."
+        raise UserError(f"{location} cannot be {verb}: {first_line(error)}.{advice * (verb == 'read')}") from None
 
 
 def is_hub_data_set(location: str) -> bool:

@@ -239,9 +239,21 @@ def table_rows(batches: Iterable[pyarrow.RecordBatch], before: int = 0) -> Itera
     for batch in batches:
         for start in range(0, batch.num_rows, 256):
             part = batch.slice(start, 256)
+            as_json = [field.name for field in part.schema if isinstance(field.type, pyarrow.JsonType)]
             for values in zip(*map(_python_values, part.columns), strict=True):
                 number += 1
-                yield number, dict(zip(part.schema.names, values, strict=True))
+                row = dict(zip(part.schema.names, values, strict=True))
+                for name in as_json:  # null there is a field that the row lacks
+                    if (text := row.pop(name)) is not None:
+                        row[name] = _json_or_text(text)
+                yield number, row
+
+
+def _json_or_text(text: str) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return text
 
 
 def _python_values(column: pyarrow.Array) -> list[Any]:

@@ -29,6 +29,8 @@ FORMATS = {
     "text": "text",
     "md": "text",
     "rst": "text",
+    "warc": "warc",
+    "wet": "warc",
 }
 _COMPRESSED_ENDINGS = ("gz", "gzip", "zst", "zstd", "bz2", "xz")
 _MAGIC = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh91AY": "bz2", b"\xfd7zXZ\x00": "xz"}

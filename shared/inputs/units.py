@@ -81,7 +81,7 @@ def _cut(source: Source, options: InputOptions) -> list[Part]:
         return [Part(source)]
     bounds: list[int] = []
     # A file that cannot be cut is one unit. Reading it reports the damage, under the user's tolerances.
-    with suppress(rows.Damage), _damage_detected(), open_raw(source.location) as raw:
+    with suppress(rows.Damage), damage_detected(), open_raw(source.location) as raw:
         if source.format == "parquet":
             table, filled = pyarrow.parquet.ParquetFile(raw).metadata, UNIT_BYTES
             for group in range(table.num_row_groups):
@@ -114,7 +114,7 @@ def _count_rows(part: Part, options: InputOptions) -> int:
     count = 0
     try:
         if part.source.format == "parquet" and not part.source.compression:
-            with _damage_detected(), open_raw(part.source.location) as raw:
+            with damage_detected(), open_raw(part.source.location) as raw:
                 table = pyarrow.parquet.ParquetFile(raw).metadata
             return sum(table.row_group(group).num_rows for group in range(*part.span or [table.num_row_groups]))
         for _ in read_rows(part, options):
@@ -133,7 +133,7 @@ def damaged(part: Part, damage: rows.Damage) -> UserError:
 
 
 @contextmanager
-def _damage_detected() -> Iterator[None]:
+def damage_detected() -> Iterator[None]:
     try:
         yield
     except (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, pyarrow.ArrowInvalid, UnicodeError) as error:
@@ -150,7 +150,7 @@ def read_rows(
 ) -> Iterator[rows.Row]:
     """Stream a part's rows. Raises `Damage` where the rest cannot be read."""
     start = part.span[0] if part.span and part.source.format != "parquet" else 0
-    with _damage_detected(), open_raw(part.source.location) as raw:
+    with damage_detected(), open_raw(part.source.location) as raw:
         try:
             for count, row in enumerate(islice(_parse(part, raw, options), *part.select or [None])):
                 if count % 16 == 0:

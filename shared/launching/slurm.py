@@ -21,7 +21,9 @@ _ENDED = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "NODE_
 # These would win over a job file's own lines.
 _OVERRIDING = re.compile(r"SBATCH_(TIMELIMIT|GRES|GPUS.*|MEM_.*|JOB_NAME|OUTPUT|ARRAY_INX|EXPORT)")
 # These describe the job that is submitting, and would pass for the new job's.
-_OF_THIS_JOB = re.compile(r"SLURM_(?!CONF|JWT|CLUSTERS).*|SRUN_CPUS_PER_TASK|CUDA_VISIBLE_DEVICES|LLM_FOUNDRY_(STOP_AT|SUBMITTED_WITH)")
+_OF_THIS_JOB = re.compile(
+    r"SLURM_(?!CONF|JWT|CLUSTERS).*|SRUN_CPUS_PER_TASK|CUDA_VISIBLE_DEVICES|LLM_FOUNDRY_(STOP_AT|SUBMITTED_WITH)"
+)
 
 
 class SlurmError(FoundryError):

@@ -11,8 +11,7 @@ from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.folder import Folder
 from llm_foundry.shared.logs import log
-from llm_foundry.shared.progress import progress
-from llm_foundry.shared.record_stage import Plan, UnitOutput, plan_records
+from llm_foundry.shared.record_stage import Plan, plan_records
 from llm_foundry.shared.stage import run_stage
 
 ROLES = {
@@ -67,21 +66,9 @@ def train_bpe(
 
 def _texts(plan: Plan, folder: Folder, keep_rejected: str, counts: list[dict[str, Any]]) -> Iterator[str]:
     """Yield every document, and add each unit's counts to `counts`."""
-    done = 0
-    with progress("counting words", sum(unit.size for unit in plan.units)) as report:
-
-        def advance(share: float) -> None:
-            report(done + share * unit.size)
-
-        for unit in plan.units:
-            used = 0
-            with UnitOutput(folder, unit.name, keep_rejected) as output:
-                for record in output.records(unit, plan.reading, advance):
-                    output.written += 1
-                    used += len(record.text.encode())
-                    yield record.text
-            counts.append(output.counts() | {"bytes": used})
-            done += unit.size
+    for record, output in plan.records(folder, keep_rejected, counts, "counting words"):
+        output.totals["bytes"] += len(record.text.encode())
+        yield record.text
 
 
 def _train(texts: Iterator[str], vocab_size: int) -> Any:

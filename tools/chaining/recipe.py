@@ -156,7 +156,7 @@ def _read_step(name: str, table: Any, names: _Names, run: Path) -> Step:
         names.steps,
         "after",
     )
-    output = Path(args.output).absolute() if getattr(args, "output", None) else None
+    output = Path(args.output).absolute() if isinstance(getattr(args, "output", None), Path) else None
     # An output that is spelt out, as in ${output}/clean or in a config file, is needed all the same.
     spelt = "\0".join([*words, repr(args.sections), ""])
     needs = {

@@ -46,8 +46,8 @@ def key_ranges(buckets: int, documents: int) -> list[KeyRange]:
 class MatchRange:
     """Writes the pairs of documents that share a key."""
 
-    runs: list[tuple[str, int]]
-    """Each signature file, with the number of documents before its unit."""
+    runs: list[tuple[str | Path, int]]
+    """Each signature file, in this stage's folder or another's, with the number of documents before its unit."""
 
     def __call__(self, keys: KeyRange, folder: Folder, advance: Advance) -> dict[str, Any]:
         blocks = [np.empty(0, ENTRY)]

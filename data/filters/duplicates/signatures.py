@@ -1,24 +1,31 @@
-"""MinHash signatures, computed by datatrove and stored as sorted runs of one 128-bit key per bucket."""
+"""MinHash signatures, kept in a stage's output as sorted runs of one 128-bit key per bucket."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+import shutil
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
 import xxhash
-from datatrove.pipeline.dedup.minhash import MinhashConfig, MinhashDedupSignature
+from datatrove.pipeline.dedup.minhash import MinhashConfig
 from datatrove.utils.hashing import HashConfig
 from numpy.typing import NDArray
 
+from llm_foundry.data.filters.duplicates.blocks import MinhashDedupSignature
+from llm_foundry.shared.config import differences
+from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.executors.batch import Advance
+from llm_foundry.shared.files import digest
 from llm_foundry.shared.flags import InputOptions
-from llm_foundry.shared.folder import WORK, Folder
+from llm_foundry.shared.folder import Folder
 from llm_foundry.shared.inputs.records import Record, read_records
 from llm_foundry.shared.inputs.units import Unit
+from llm_foundry.shared.manifest import Manifest, check_sizes, check_version, find_manifest, sizes_on_disk, unfinished
 
+FORMAT_VERSION = 1
 ENTRY = np.dtype([("high", "<u8"), ("low", "<u8"), ("document", "<i8")])
 RUN_DOCUMENTS = 1 << 15
-_SHINGLES_AT_ONCE = 4096  # each takes 8 bytes for every hash function
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,10 @@ class MinhashSettings:
     buckets: int = 14
     hashes_per_bucket: int = 8
     seed: int = 1
+
+    def hashing(self) -> dict[str, int]:
+        """Return what two sets of signatures must share to be compared. Each key includes its language."""
+        return {name: value for name, value in asdict(self).items() if name != "language"}
 
 
 class Signer:
@@ -40,13 +51,16 @@ class Signer:
             hash_config=HashConfig(precision=64, hash_fc="xxhash"),
         )
         self._block = MinhashDedupSignature("memory://unused", config, settings.language)
+        self._seed = xxhash.xxh64_intdigest(settings.language.encode())
 
     def signature(self, text: str) -> NDArray[np.uint64] | None:
         """Return (buckets, hashes) minima, or None for a text with fewer words than one shingle."""
         shingles = self._block.get_shingles(text)
-        starts = range(0, len(shingles), _SHINGLES_AT_ONCE)
-        minima = [self._block.get_signature(shingles[start : start + _SHINGLES_AT_ONCE]) for start in starts]
-        return np.array(minima, "<u8").min(axis=0) if minima else None
+        return self._block.minima(shingles) if len(shingles) else None
+
+    def keys(self, text: str) -> list[bytes]:
+        signature = self.signature(text)
+        return [] if signature is None else [xxhash.xxh3_128_digest(row.tobytes(), self._seed) for row in signature]
 
 
 class Checksum:
@@ -54,45 +68,51 @@ class Checksum:
 
     def __init__(self) -> None:
         self._state = xxhash.xxh3_128()
-        self._documents = 0
+        self.documents = 0
+
+    def add(self, record: Record) -> None:
+        self._state.update(f"{record.text}\0".encode())  # not the id, which may be made from a name
+        self.documents += 1
 
     def over(self, records: Iterable[Record]) -> Iterator[Record]:
         for record in records:
-            self._state.update(f"{record.id}\0{record.text}\0".encode())
-            self._documents += 1
+            self.add(record)
             yield record
 
     def result(self) -> dict[str, Any]:
-        return {"documents": self._documents, "checksum": self._state.hexdigest()}
+        return {"documents": self.documents, "checksum": self._state.hexdigest()}
 
 
-@dataclass(frozen=True)
-class SignUnit:
+class RunWriter:
     """Writes a unit's signatures as files of (buckets, documents) entries, each bucket sorted by key."""
 
-    settings: MinhashSettings
-    reading: InputOptions
+    def __init__(self, folder: Folder, unit: str, buckets: int) -> None:
+        self._folder, self._unit, self._buckets = folder, unit, buckets
+        self._checksum, self._entries = Checksum(), bytearray()
+        self._runs: list[str] = []
 
-    def __call__(self, unit: Unit, folder: Folder, advance: Advance) -> dict[str, Any]:
-        signer, checksum = Signer(self.settings), Checksum()
-        runs: list[str] = []
-        entries = bytearray()
+    def add(self, record: Record, signer: Signer) -> None:
+        position = self._checksum.documents.to_bytes(8, "little")
+        self._checksum.add(record)
+        for key in signer.keys(record.text):
+            self._entries += key + position
+        if len(self._entries) == RUN_DOCUMENTS * self._buckets * ENTRY.itemsize:
+            self._write_run()
 
-        def write_run() -> None:
-            runs.append(f"{WORK}/signatures/{unit.name}-{len(runs)}.npy")
-            with folder.create(runs[-1]) as file:
-                _write_sorted(file, entries, self.settings.buckets)
-            entries.clear()
+    def finish(self) -> dict[str, Any]:
+        if self._entries:
+            self._write_run()
+        return {"read": self._checksum.result(), "runs": self._runs}
 
-        for position, record in enumerate(checksum.over(read_records(unit, self.reading, None, advance))):
-            if (signature := signer.signature(record.text)) is not None:
-                for bucket in signature:
-                    entries += xxhash.xxh3_128_digest(bucket.tobytes()) + position.to_bytes(8, "little")
-                if len(entries) == RUN_DOCUMENTS * self.settings.buckets * ENTRY.itemsize:
-                    write_run()
-        if entries:
-            write_run()
-        return {"read": checksum.result(), "runs": runs}
+    def _write_run(self) -> None:
+        self._runs.append(run_name(self._unit, len(self._runs)))
+        with self._folder.create(self._runs[-1]) as file:
+            _write_sorted(file, self._entries, self._buckets)
+        self._entries.clear()
+
+
+def run_name(unit: str, number: int) -> str:
+    return f"signatures/{unit}-{number}.npy"
 
 
 def _write_sorted(file: BinaryIO, entries: bytearray, buckets: int) -> None:
@@ -100,4 +120,60 @@ def _write_sorted(file: BinaryIO, entries: bytearray, buckets: int) -> None:
     table = np.frombuffer(entries, ENTRY).reshape(-1, buckets).T
     np.lib.format.write_array_header_1_0(file, {"descr": ENTRY.descr, "fortran_order": False, "shape": table.shape})
     for bucket in table:
-        file.write(bucket[bucket["high"].argsort()].tobytes())
+        file.write(bucket[bucket["high"].argsort(kind="stable")].tobytes())
+
+
+@dataclass(frozen=True)
+class Stored:
+    """The signatures of one unit of an earlier output."""
+
+    content: str | None
+    read: dict[str, Any]
+    runs: list[Path]
+
+
+def stored_signatures(root: Path, settings: MinhashSettings, manifest: Manifest | None = None) -> list[Stored]:
+    if not (manifest := manifest or find_manifest(root)):
+        raise unfinished(root) if root.is_dir() else UserError(f"{root}: no such folder.")
+    if not (listed := manifest.get("signatures")):
+        raise UserError(f"{root} holds no signatures. minhash.py and fineweb2.py keep them.")
+    check_version(listed, FORMAT_VERSION, f"{root}/signatures")
+    if changes := differences(listed["settings"], settings.hashing()):
+        raise UserError(f"The signatures in {root} were made with other settings ({'; '.join(changes)}).")
+    check_sizes(manifest, sizes_on_disk(root, (name for unit in listed["units"] for name in unit["runs"])), root)
+    return [
+        Stored(unit.get("content"), unit["read"], [root.absolute() / name for name in unit["runs"]])
+        for unit in listed["units"]
+    ]
+
+
+def listing(settings: MinhashSettings, earlier: Manifest | None, signed: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    """Return the manifest's entry for a stage's signatures."""
+    units = [*(earlier["signatures"]["units"] if earlier else []), *signed]
+    return {"format_version": FORMAT_VERSION, "settings": settings.hashing(), "units": units}
+
+
+@dataclass(frozen=True)
+class SignUnit:
+    settings: MinhashSettings
+    reading: InputOptions
+    known: Mapping[str, Stored] = field(default_factory=dict)
+    """Signatures that need no computing, by `content`."""
+
+    def content(self, unit: Unit) -> str:
+        """Name a unit by what it holds, whatever its file's name and its place among the inputs."""
+        parts = [[part.source.size, part.source.hash, part.span, part.select] for part in unit.parts]
+        return digest([parts, self.settings.language, self.reading.settings()])
+
+    def __call__(self, unit: Unit, folder: Folder, advance: Advance) -> dict[str, Any]:
+        content = self.content(unit)
+        if stored := self.known.get(content):
+            runs = [run_name(unit.name, number) for number in range(len(stored.runs))]
+            for name, path in zip(runs, stored.runs, strict=True):
+                with path.open("rb") as source, folder.create(name) as copy:
+                    shutil.copyfileobj(source, copy)
+            return {"content": content, "read": stored.read, "runs": runs}
+        signer, writer = Signer(self.settings), RunWriter(folder, unit.name, self.settings.buckets)
+        for record in read_records(unit, self.reading, None, advance):
+            writer.add(record, signer)
+        return {"content": content} | writer.finish()

@@ -12,6 +12,7 @@ from llm_foundry.shared.config import MAX_CONFIG_BYTES, build, parse_config, rea
 from llm_foundry.shared.errors import UserError, suggest
 from llm_foundry.shared.files import atomic_write, cache_folder, is_offline
 from llm_foundry.shared.logs import log
+from llm_foundry.shared.manifest import STATE, find_manifest, unfinished
 
 # One commit, because FineWeb-2 has revised its thresholds and a corpus must not depend on the day.
 REVISION = "d0defb2"
@@ -56,13 +57,17 @@ ENGLISH = Thresholds(
 )
 
 
-def load_thresholds(language: str, path: Path | None) -> Thresholds:
+def load_thresholds(language: str, path: Path | None, download_only: bool = False) -> Thresholds:
+    if path and download_only:  # nothing to fetch, and an earlier step may not have made the file yet
+        return ENGLISH
     if path is None:
         if language == "eng_Latn":
             return ENGLISH
         path = _download(language)
     known: dict[str, Any]
     if path.is_dir():
+        if (path / STATE).exists() and find_manifest(path) is None:
+            raise unfinished(path)
         folder = path / "configs" if (path / "configs").is_dir() else path  # a clone of FineWeb-2 works too
         known = {file.stem: file for file in folder.iterdir() if file.suffix.lower() in (".yml", ".yaml")}
     elif any(map(_LANGUAGE.fullmatch, map(str, values := read_config(path)))):

@@ -1,11 +1,8 @@
 """The stage that turns records into a token store, one shard per unit."""
 
-import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
-
-from tokenizers import Tokenizer
 
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.files import digest
@@ -13,7 +10,14 @@ from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.inputs.discovery import discover
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
-from llm_foundry.shared.tokenizer_files import is_hub_name, load_tokenizer, tokenizer_hash, vocabulary_size
+from llm_foundry.shared.tokenizer_files import (
+    is_hub_name,
+    load_backend,
+    load_tokenizer,
+    plain_backend,
+    tokenizer_hash,
+    vocabulary_size,
+)
 from llm_foundry.shared.tokens.shards import ShardWriter, token_bytes
 
 _BATCH_CHARS = 1 << 18
@@ -39,7 +43,7 @@ def encode(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, option
     described: dict[str, Any] = {"hash": tokenizer_hash(tokenizer), "vocab_size": vocabulary_size(tokenizer)}
     prefix, suffix = _markers(tokenizer, options)
     encoder = Encoder(
-        _plain_backend(tokenizer),
+        plain_backend(tokenizer),
         described["hash"],
         token_bytes(described["vocab_size"]),
         prefix,
@@ -55,7 +59,11 @@ def encode(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, option
         "stride": options.stride,
     }
     plan = plan_records("data/tokenization/encode.py", settings, reading, out, [options.tokenizer])
-    entries = {"tokenizer": described, "token_bytes": encoder.token_bytes, "seq_len": options.max_length}
+    entries: dict[str, Any] = {
+        "tokenizer": described,
+        "token_bytes": encoder.token_bytes,
+        "seq_len": options.max_length,
+    }
     map_records(plan, encoder, out, tasks, kind="tokens", **entries)
 
 
@@ -81,23 +89,6 @@ def _window(options: EncodingOptions, markers: int) -> int | None:
     return options.max_length - markers
 
 
-def _plain_backend(tokenizer: Any) -> str:
-    """Serialise the tokenizer without the truncation, padding or dropout that it may have been saved with."""
-    backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
-    backend.no_truncation()
-    backend.no_padding()
-    if getattr(backend.model, "dropout", None):
-        backend.model.dropout = None
-    return str(backend.to_str())
-
-
-@functools.lru_cache(maxsize=1)
-def _load_backend(serialised: str) -> Any:
-    backend = Tokenizer.from_str(serialised)
-    backend.encode_special_tokens = True  # an EOS that is spelt out in a document stays text
-    return backend
-
-
 @dataclass(frozen=True)
 class Encoder:
     backend: str = field(repr=False)
@@ -109,7 +100,7 @@ class Encoder:
     stride: int
 
     def __call__(self, records: Iterator[Record], output: UnitOutput) -> dict[str, int]:
-        backend = _load_backend(self.backend)
+        backend = load_backend(self.backend)
         shard = ShardWriter(output.folder, output.name, self.token_bytes, self.tokenizer_hash)
         with shard:
             for batch in _batches(records):

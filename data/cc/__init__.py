@@ -1,0 +1,1 @@
+"""From Common Crawl to a corpus."""

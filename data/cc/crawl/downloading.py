@@ -1,0 +1,186 @@
+"""The download stage: whole archives, or one language's records as the columnar index locates them."""
+
+import gzip
+import shutil
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow
+import pyarrow.compute
+import pyarrow.parquet
+
+from llm_foundry.data.cc.crawl.listing import CrawlOptions
+from llm_foundry.shared.errors import FoundryError, UserError, first_line
+from llm_foundry.shared.executors.batch import Advance
+from llm_foundry.shared.files import digest, sync
+from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
+from llm_foundry.shared.folder import WORK, Folder, Item
+from llm_foundry.shared.inputs.discovery import Input
+from llm_foundry.shared.inputs.units import Unit
+from llm_foundry.shared.languages import related_codes
+from llm_foundry.shared.logs import log
+from llm_foundry.shared.manifest import add_counts
+from llm_foundry.shared.record_stage import plan_records
+from llm_foundry.shared.stage import Job, run_stage
+from llm_foundry.shared.tasks import run_units
+from llm_foundry.shared.web import Download, RemoteFile, fetch_range
+
+SCRIPT = "data/cc/download.py"
+RECORDS_PER_FILE = 20_000  # about half a gigabyte
+_MOST_RECORD_BYTES = 64 << 20
+_PLACE = ["warc_filename", "warc_record_offset", "warc_record_length"]
+_TRIES = 3  # for bytes that arrive whole and are damaged
+
+
+def download_archives(crawl: CrawlOptions, out: OutputOptions, tasks: TaskOptions) -> None:
+    inputs = [Input.of(crawl.crawl, crawl.archives())]
+    plan = plan_records(SCRIPT, {"kind": crawl.kind}, InputOptions([crawl.crawl]), out, inputs=inputs)
+
+    def work(folder: Folder) -> dict[str, Any]:
+        return {"kind": "archives"} | plan.entries(run_units("download", plan.items, _fetch_archive, folder, tasks))
+
+    run_stage(plan.job, out, work)
+
+
+def _fetch_archive(unit: Unit, folder: Folder, advance: Advance) -> dict[str, Any]:
+    source = unit.parts[0].source
+    partial = folder.work / f"{source.hash}.download"  # it outlives a killed run
+    for _ in range(_TRIES):
+        with partial.open("ab") as file, Download(source.location, file.tell()) as stream:
+            while block := stream.read(1 << 20):
+                file.write(block)
+                advance(stream.tell() / (stream.size or source.size))
+        if problem := _damage_in(partial):
+            log.warning(f"{source.location} arrived damaged ({problem}).")
+            partial.unlink()
+            continue
+        sync(partial)
+        size = partial.stat().st_size
+        shutil.move(partial, folder.reserve(f"data/{unit.name}-{Path(source.name).name}"))
+        return {"read": 1, "written": 1, "bytes": size}
+    raise FoundryError(f"{source.location} was damaged {_TRIES} times in a row. Go past it with --start.")
+
+
+def _damage_in(path: Path) -> str | None:
+    """Each record is a gzip member, whose checksum this tests."""
+    try:
+        with gzip.open(path) as file:
+            if file.read(5) != b"WARC/":
+                return "it is no WARC file"
+            while file.read(1 << 20):
+                pass
+    except (EOFError, gzip.BadGzipFile, zlib.error) as error:
+        return first_line(error)
+    return None
+
+
+@dataclass(frozen=True)
+class Selection:
+    language: list[str]
+    any_rank: bool = False
+    connections: int = 8
+
+
+def download_language(crawl: CrawlOptions, selection: Selection, out: OutputOptions, tasks: TaskOptions) -> None:
+    if crawl.kind != "warc" or out.append:
+        raise UserError("--language fetches WARC records, into a new --output for each --start.")
+    codes = sorted({code for language in selection.language for code in related_codes(language)})
+    tables = crawl.paths("cc-index-table", containing="/subset=warc/")
+    settings = {"codes": codes, "any_rank": selection.any_rank}
+    scans = [Item(f"{n:05d}", digest([settings, n, path]), 1, (n, path)) for n, path in enumerate(tables)]
+    job = Job(SCRIPT, settings, [{"name": path} for path in tables], unit_keys=frozenset(item.key for item in scans))
+
+    def work(folder: Folder) -> dict[str, Any]:
+        found = run_units("index", scans, _ScanIndex(crawl, codes, selection.any_rank), folder, tasks)
+        lists = [(name, size) for result in found for name, size in result["lists"]]
+        if not lists:
+            raise UserError(
+                f"The index has no page in {', '.join(codes)}. It knows about 160 languages, from CC-MAIN-2018-39 on. "
+                "For another, run fineweb2.py on the whole crawl."
+            )
+        items = [Item(f"{n:05d}", job.fingerprint, size, (n, name)) for n, (name, size) in enumerate(lists)]
+        each = _FetchRecords(crawl, selection.connections)
+        counts = add_counts(run_units("records", items, each, folder, tasks, [name for name, _ in lists]))
+        return {"kind": "archives", "counts": counts, "pages_in_index": sum(result["pages"] for result in found)}
+
+    run_stage(job, out, work)
+
+
+@dataclass(frozen=True)
+class _ScanIndex:
+    """Reads four columns of one index file, and writes the places of the wanted records as short lists."""
+
+    crawl: CrawlOptions
+    codes: list[str]
+    any_rank: bool
+
+    def __call__(self, table: tuple[int, str], folder: Folder, advance: Advance) -> dict[str, Any]:
+        number, url = table[0], self.crawl.url(table[1])
+        pattern = f"{'(^|,)' if self.any_rank else '^'}({'|'.join(self.codes)})(,|$)"
+        lists: list[tuple[str, int]] = []
+        waiting: list[Any] = []
+
+        def write(rows: Any) -> None:
+            lists.append((f"{WORK}/places/{number}-{len(lists)}.parquet", len(rows)))
+            with folder.create(lists[-1][0]) as file:
+                pyarrow.parquet.write_table(rows, file)
+
+        try:
+            index = pyarrow.parquet.ParquetFile(RemoteFile(url), pre_buffer=False)
+            has_languages = "content_languages" in index.schema_arrow.names
+            for group in range(index.num_row_groups if has_languages else 0):
+                languages = index.read_row_group(group, ["content_languages"], use_threads=False).column(0)
+                wanted = pyarrow.compute.match_substring_regex(languages, pattern).fill_null(False)
+                if pyarrow.compute.any(wanted).as_py():  # the other columns are far larger
+                    places = index.read_row_group(group, _PLACE, use_threads=False).filter(wanted)
+                    waiting = [pyarrow.concat_tables([*waiting, places])]
+                    while len(waiting[0]) >= RECORDS_PER_FILE:
+                        write(waiting[0][:RECORDS_PER_FILE])
+                        waiting = [waiting[0][RECORDS_PER_FILE:]]
+                advance(group / index.num_row_groups)
+        except pyarrow.ArrowInvalid as error:
+            raise FoundryError(f"{url} is no table of the index: {first_line(error)}.") from None
+        if waiting and len(waiting[0]):
+            write(waiting[0])
+        return {"lists": lists, "pages": index.metadata.num_rows}
+
+
+@dataclass(frozen=True)
+class _FetchRecords:
+    crawl: CrawlOptions
+    connections: int
+
+    def __call__(self, places: tuple[int, str], folder: Folder, advance: Advance) -> dict[str, Any]:
+        table = pyarrow.parquet.read_table(folder.root / places[1])
+        rows = list(zip(*(table.column(name).to_pylist() for name in _PLACE), strict=True))
+        written = size = 0
+        name = f"data/{places[0]:05d}-{self.crawl.crawl}.warc.gz"
+        with folder.create(name) as file, ThreadPoolExecutor(self.connections) as pool:
+            for start in range(0, len(rows), window := 32 * self.connections):
+                for record in filter(None, pool.map(self._fetch, rows[start : start + window])):
+                    written, size = written + 1, size + file.write(record)
+                advance(start / len(rows))
+            if len(rows) - written > max(1, len(rows) // 100):
+                raise FoundryError(f"{len(rows) - written:,} of {len(rows):,} records are not where the index says.")
+        rejected = {"damaged": len(rows) - written} if written < len(rows) else {}
+        return {"read": len(rows), "written": written, "rejected": rejected, "bytes": size}
+
+    def _fetch(self, place: tuple[str, int, int]) -> bytes | None:
+        path, start, length = place
+        for _ in range(_TRIES if 0 < length <= _MOST_RECORD_BYTES else 0):
+            if _is_one_record(record := fetch_range(self.crawl.url(path), start, start + length)):
+                return record
+        log.warning(f"{path} has no whole record at byte {start:,}.")
+        return None
+
+
+def _is_one_record(member: bytes) -> bool:
+    unpacker = zlib.decompressobj(wbits=31)
+    try:
+        head = unpacker.decompress(member, _MOST_RECORD_BYTES)
+    except zlib.error:
+        return False
+    return head.startswith(b"WARC/") and unpacker.eof and not unpacker.unused_data

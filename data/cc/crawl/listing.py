@@ -1,0 +1,62 @@
+"""Which files a crawl has."""
+
+import gzip
+import re
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.files import cache_folder, digest
+from llm_foundry.shared.inputs.sources import Source
+from llm_foundry.shared.web import download_once
+
+_USUAL_BYTES = 1 << 30  # an archive's share of the progress; asking for 100,000 true sizes would take an hour
+_MOST_LIST_BYTES = 256 << 20
+_PATH = re.compile(r"(?!.*\.\.)\w[\w./=-]*", re.ASCII)
+
+
+@dataclass(frozen=True)
+class CrawlOptions:
+    crawl: str
+    server: str
+    kind: str = "warc"
+    start: int = 0
+    files: int | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "crawl", self.crawl.strip().upper())
+        if not re.fullmatch(r"CC-MAIN-\d{4}(-\d+)?", self.crawl):
+            raise UserError(f"--crawl {self.crawl} is not the name of a crawl, such as CC-MAIN-2025-30.")
+        if not self.server.startswith(("http://", "https://")):
+            raise UserError(f"--server {self.server} is not an HTTP address.")
+
+    def url(self, path: str) -> str:
+        if not _PATH.fullmatch(path):
+            raise UserError(f"{self.server} names a file '{path[:200]}', which is no path of a crawl.")
+        return f"{self.server.rstrip('/')}/{path}"
+
+    def paths(self, listing: str, containing: str = "") -> list[str]:
+        """Return the chosen range of a list such as `warc`. The list is downloaded once."""
+        url = self.url(f"crawl-data/{self.crawl}/{listing}.paths.gz")
+        copy = download_once(url, cache_folder() / "crawls" / f"{digest(url)}.gz", _read_list)
+        listed = [path for path in _read_list(copy) if containing in path]
+        if not (chosen := listed[self.start :][: self.files]):
+            raise UserError(f"{url} lists {len(listed):,} files, so --start {self.start} leaves none.")
+        return chosen
+
+    def archives(self) -> list[Source]:
+        """A crawl's files never change, so a path identifies one, on any server."""
+        return [
+            Source(self.url(path), path, _USUAL_BYTES, digest(path), "warc", "gzip") for path in self.paths(self.kind)
+        ]
+
+
+def _read_list(path: Path) -> list[str]:
+    try:
+        with gzip.open(path, "rt", encoding="ascii") as file:
+            if len(text := file.read(_MOST_LIST_BYTES)) == _MOST_LIST_BYTES:
+                raise EOFError("it is too long")
+    except (EOFError, gzip.BadGzipFile, zlib.error, UnicodeError) as error:
+        raise UserError(f"What the server sent is no list of a crawl's files ({error}).") from None
+    return text.split()

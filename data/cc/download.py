@@ -1,0 +1,45 @@
+"""Download archives of a Common Crawl, or only the pages in some languages. It resumes, and verifies what it gets.
+
+python data/cc/download.py --crawl CC-MAIN-2025-30 --files 10 --output warc
+python data/cc/download.py --crawl CC-MAIN-2025-30 --language bn --output warc-bengali
+"""
+
+import runpy
+from pathlib import Path
+
+if not __package__:
+    runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
+
+from llm_foundry.data.cc.pages.flags import add_crawl_flags
+from llm_foundry.shared import flags
+from llm_foundry.shared.cli import Parser, script
+
+
+def build_parser() -> Parser:
+    parser = Parser(__file__, __doc__)
+    add_crawl_flags(parser, required=True)
+    flags.add_output_flags(parser, "folder for the archives", appends=True, urls=True)
+    add = parser.add_argument_group("by language", "--files and --start then count the index's 300 files.").add_argument
+    add("--language", nargs="+", help="fetch only the records that the crawl's index lists under these")
+    add("--any-rank", action="store_true", help="also pages on which the language is the second or third")
+    add("--connections", type=flags.at_least(1), default=8, metavar="N", help="at once, in each task")
+    flags.add_task_flags(parser)
+    parser.set_defaults(workers=4)  # more mostly earns 503s
+    return parser
+
+
+@script(extra="data")
+def main(argv: list[str] | None = None) -> None:
+    args = build_parser().parse(argv)
+    from llm_foundry.data.cc.crawl.downloading import Selection, download_archives, download_language
+    from llm_foundry.data.cc.crawl.listing import CrawlOptions
+
+    crawl, out = flags.options(CrawlOptions, args), flags.options(flags.OutputOptions, args)
+    if args.language:
+        download_language(crawl, flags.options(Selection, args), out, flags.options(flags.TaskOptions, args))
+    else:
+        download_archives(crawl, out, flags.options(flags.TaskOptions, args))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,49 @@
+"""From web archives to a clean corpus, by FineWeb-2's whole pipeline, for one or several languages in one pass.
+
+python data/cc/fineweb2.py --input warc/ --output corpus --language pt
+python data/cc/fineweb2.py --crawl CC-MAIN-2025-30 --output corpus --language hi bn --executor slurm
+"""
+
+import argparse
+import runpy
+from pathlib import Path
+
+if not __package__:
+    runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
+
+from llm_foundry.data.cc.pages.flags import add_archive_flags, archives_of
+from llm_foundry.shared import flags
+from llm_foundry.shared.cli import Parser, script
+
+
+def build_parser() -> Parser:
+    parser = Parser(__file__, __doc__)
+    add_archive_flags(parser)
+    flags.add_output_flags(parser, "folder for the corpus", rejects=True, appends=True, urls=True, sample=True)
+    flags.add_languages_flag(parser)
+    flags.add_thresholds_flag(parser)
+    flags.add_identifier_flags(parser, "both in turn if not given", "the thresholds' if not given")
+    parser.add_argument("--minhash", action=argparse.BooleanOptionalAction, default=True, help="remove near-duplicates")
+    flags.add_against_flag(parser)
+    flags.add_token_count_flag(parser)
+    flags.add_task_flags(parser)
+    return parser
+
+
+@script(extra="data")
+def main(argv: list[str] | None = None) -> None:
+    args = build_parser().parse(argv)
+    from llm_foundry.data.cc.pages.corpus import CorpusOptions, build_corpus
+    from llm_foundry.data.cc.pages.texts import PageOptions
+
+    build_corpus(
+        archives_of(args),
+        flags.options(flags.OutputOptions, args),
+        flags.options(flags.TaskOptions, args),
+        flags.options(PageOptions, args),
+        flags.options(CorpusOptions, args),
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""From WARC records to texts, and the stages that do so."""

@@ -1,0 +1,152 @@
+"""datatrove blocks for web pages whose results depend on the page alone: not on the network, the order or the load."""
+
+import functools
+import logging
+import signal
+import tarfile
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+from datatrove.data import Document
+from datatrove.pipeline.base import PipelineStep
+from datatrove.pipeline.filters import url_filter
+from datatrove.utils._import_utils import ASSETS_PATH
+from tldextract import TLDExtract
+
+from llm_foundry.shared.files import atomic_write, cache_folder, digest, file_identity
+
+
+class _HashedSet:
+    """Five million domains as sorted hashes in a mapped file. As a set, they take each task seconds and 500 MB."""
+
+    def __init__(self, path: Path, more: Iterable[str]) -> None:
+        self._hashes, self._more = np.load(path, mmap_mode="r"), set(more)
+
+    def __contains__(self, name: str) -> bool:
+        wanted = np.uint64(xxhash.xxh3_64_intdigest(name.encode(errors="replace")))
+        place = int(self._hashes.searchsorted(wanted))
+        return name in self._more or (place < len(self._hashes) and self._hashes[place] == wanted)
+
+
+@functools.cache
+def hashed_blocklists(cache: Path) -> dict[str, Path]:
+    """Return the files of datatrove's two lists, which are made on first use."""
+    (archive,) = Path(ASSETS_PATH).glob("url_filterblacklists*.tar.gz")
+    paths = {name: cache / f"blocklist-{digest(file_identity(archive))}/{name}.npy" for name in ("urls", "domains")}
+    if not all(path.exists() for path in paths.values()):
+        with tarfile.open(archive) as lists:
+            for name, path in paths.items():
+                lines = (line.strip() for line in lists.extractfile(name) or () if not line.startswith(b"#"))
+                with atomic_write(path) as file:
+                    np.save(file, np.sort(np.fromiter(map(xxhash.xxh3_64_intdigest, lines), np.uint64)))
+    return paths
+
+
+class URLFilter(url_filter.URLFilter):
+    """The stock filter, with the list of public suffixes that tldextract ships instead of one from the network."""
+
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        self.tldextractor = _split_host
+
+    def download_data(self) -> None:
+        if self._downloaded or not self.use_integrated_lists:
+            return
+        lists = hashed_blocklists(cache_folder())
+        self.block_listed_domains: Any = _HashedSet(lists["domains"], self.block_listed_domains)
+        self.block_listed_url: Any = _HashedSet(lists["urls"], self.block_listed_url)
+        for name in ("banned_words", "banned_subwords", "soft_banned_words"):
+            setattr(self, name, url_filter.get_list(ASSETS_PATH, f"{name}.txt", getattr(self, name)))
+        for number, word in enumerate(self.banned_subwords):
+            self.banned_subwords_automaton.add_word(word, number)
+        self.banned_subwords_automaton.make_automaton()
+        self._downloaded: bool = True
+
+
+class _Host:
+    def __init__(self, parts: Any) -> None:
+        self.registered_domain, self.fqdn = parts.top_domain_under_public_suffix, parts.fqdn
+
+
+_OFFLINE_SUFFIXES = TLDExtract(cache_dir=None, suffix_list_urls=())
+
+
+def _split_host(url: str) -> _Host:
+    return _Host(_OFFLINE_SUFFIXES(url))
+
+
+class Abandoned(BaseException):
+    """A page used up its CPU time. It is no Exception, because extractors catch those and return some other text."""
+
+
+@contextmanager
+def _cpu_limit(seconds: float) -> Iterator[None]:
+    """CPU time does not run faster on a busy node, as the clock does."""
+    if not seconds or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+
+    def give_up(*_: object) -> None:
+        raise Abandoned
+
+    before = signal.signal(signal.SIGVTALRM, give_up)
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, before)
+
+
+def _trafilatura(html: str) -> str | None:
+    from trafilatura import extract
+
+    logging.getLogger("trafilatura").setLevel(logging.CRITICAL)  # it logs an error for each page that is no page
+    # With deduplicate, it would drop the paragraphs that it remembers from earlier pages.
+    text: str | None = extract(html, favor_precision=True, include_comments=False, deduplicate=False)
+    return text
+
+
+def _resiliparse(html: str) -> str:
+    from resiliparse.extract.html2text import extract_plain_text
+
+    text = extract_plain_text(html, main_content=True, list_bullets=False, alt_texts=False, comments=False)
+    return "\n".join(filter(None, map(str.strip, text.split("\n"))))  # one line for each block, as Trafilatura has it
+
+
+EXTRACTORS = {"trafilatura": _trafilatura, "resiliparse": _resiliparse}
+
+
+class Extractor(PipelineStep):
+    """Replaces each document's HTML by its main text, in this process."""
+
+    type, name = "Extractor", "Main text"
+
+    def __init__(self, method: str = "trafilatura", cpu_seconds: float = 30) -> None:
+        super().__init__()
+        self.method, self.cpu_seconds = method, cpu_seconds
+        self._is_loaded = False
+
+    def extract(self, html: str) -> str:
+        """Raises `Abandoned`."""
+        if not self._is_loaded:  # importing is not the first page's time
+            EXTRACTORS[self.method]("<html><body><p>a</p></body></html>")
+            self._is_loaded = True
+        with _cpu_limit(self.cpu_seconds):
+            return EXTRACTORS[self.method](html) or ""
+
+    def run(self, data: Iterable[Document], rank: int = 0, world_size: int = 1) -> Iterator[Document]:
+        for document in data:
+            try:
+                document.text = self.extract(document.text)
+            except Abandoned:
+                self.stat_update("abandoned")
+                continue
+            self.stat_update("forwarded" if document.text else "dropped")
+            if document.text:
+                yield document

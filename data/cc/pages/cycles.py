@@ -1,0 +1,84 @@
+"""Running a stage over local archives, or over a crawl in cycles that each add to its finished output.
+
+A crawl's archives are streamed and never stored. Between two cycles the output is complete, and can be used.
+"""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from llm_foundry.data.cc.crawl.listing import CrawlOptions
+from llm_foundry.shared.errors import UserError, error_with_code
+from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
+from llm_foundry.shared.folder import Folder
+from llm_foundry.shared.inputs.discovery import Input
+from llm_foundry.shared.launching.job_files import UNFINISHED
+from llm_foundry.shared.logs import log
+from llm_foundry.shared.manifest import find_manifest
+from llm_foundry.shared.record_stage import Plan, plan_records
+from llm_foundry.shared.stage import last_finished, run_stage
+from llm_foundry.shared.stopping import StopRequest
+
+
+@dataclass(frozen=True)
+class Archives:
+    """Where a stage's archives come from."""
+
+    reading: InputOptions
+    crawl: CrawlOptions | None = None
+    cycle: int = 1000
+
+    def __post_init__(self) -> None:
+        if bool(self.crawl) == bool(self.reading.input):
+            raise UserError("Give either --input or --crawl.")
+
+
+def run_over_archives(
+    script: str,
+    settings: dict[str, Any],
+    archives: Archives,
+    out: OutputOptions,
+    tasks: TaskOptions,
+    work: Callable[[Plan, Folder], dict[str, Any]],
+) -> None:
+    def run(plan: Plan, options: OutputOptions) -> None:
+        run_stage(plan.job, options, lambda folder: work(plan, folder))
+
+    if (crawl := archives.crawl) is None:
+        plan = plan_records(script, settings, archives.reading, out)
+        if not archives.reading.download_only:
+            run(plan, out)
+        return
+    if archives.reading.download_only:
+        log.warning("A crawl is read over the network. For offline nodes, fetch it with download.py.")
+        return
+    reading, sources = replace(archives.reading, input=[crawl.crawl]), crawl.archives()
+
+    def plan_for(count: int, options: OutputOptions) -> Plan:
+        return plan_records(script, settings, reading, options, inputs=[Input.of(crawl.crawl, sources[:count])])
+
+    if out.remote:  # nothing can be added to it later
+        run(plan_for(len(sources), out), out)
+        return
+    names, stop, longest = {source.name for source in sources}, StopRequest(), 0.0
+    while True:
+        earlier = last_finished(out.output) or {"sources": [], "settings": None}
+        done = {source["name"] for source in earlier.get("sources", [])}
+        # This command's own earlier cycles are continued. Adding to anything else takes --append.
+        is_own = (
+            bool(done) and done <= names and earlier["settings"] == plan_for(1, replace(out, append=False)).job.settings
+        )
+        options = replace(out, append=True, overwrite=False) if is_own else out
+        left = [place for place, source in enumerate(sources) if not (options.append and source.name in done)]
+        started = time.monotonic()
+        run(plan_for(left[: archives.cycle][-1] + 1 if left else len(sources), options), options)
+        if len(left) <= archives.cycle or out.dry_run or not find_manifest(out.output):  # or Slurm's jobs go on with it
+            return
+        longest = max(longest, time.monotonic() - started)
+        if tasks.executor == "local" and (reason := stop.reason(1.2 * longest)):
+            stop.confirm()
+            message = (
+                f"Stopped for {reason}, with {len(left) - archives.cycle:,} archives left. The same command continues."
+            )
+            raise error_with_code(message, UNFINISHED)

@@ -1,0 +1,46 @@
+"""The flags that the scripts for web archives share."""
+
+import argparse
+from typing import TYPE_CHECKING, Any
+
+from llm_foundry.shared import flags
+from llm_foundry.shared.errors import UserError
+
+if TYPE_CHECKING:
+    from llm_foundry.data.cc.pages.cycles import Archives
+
+
+def add_crawl_flags(parser: Any, required: bool) -> None:
+    add = parser.add_argument
+    add("--crawl", required=required, metavar="NAME", help="of Common Crawl, such as CC-MAIN-2025-30")
+    add("--kind", choices=["warc", "wet"], default="warc", help="whole pages, or Common Crawl's own plain text")
+    add("--files", type=flags.at_least(1), metavar="N", help="only this many of the crawl's files")
+    add("--start", type=flags.at_least(0), default=0, metavar="N", help="pass over this many of them")
+    add("--server", default="https://data.commoncrawl.org", metavar="URL", help="or a mirror")
+
+
+def add_archive_flags(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(expects="archives")
+    parser.add_argument("--input", nargs="+", metavar="WARC", help="WARC or WET files, folders, globs or URLs")
+    flags.add_file_flags(parser.add_argument)
+    streaming = parser.add_argument_group("instead of --input, streaming from a crawl")
+    add_crawl_flags(streaming, required=False)
+    streaming.add_argument("--cycle", type=flags.at_least(1), default=1000, metavar="N", help="archives in one cycle")
+    add = parser.add_argument_group("pages").add_argument
+    add("--extractor", choices=["trafilatura", "resiliparse"], default="trafilatura", help="the second is faster")
+    add("--early-language-check", action="store_true", help="faster: extract only pages that seem to be wanted")
+    add("--url-filter", action=argparse.BooleanOptionalAction, default=True, help="FineWeb's lists of adult sites")
+    add("--blocklist", type=flags.local_path, metavar="FILE", help="more domains to reject, one a line")
+    add("--max-page-size", type=flags.at_least(1), default=8, metavar="MIB", help="larger pages are rejected")
+    add("--page-seconds", type=flags.at_least(0), default=30, metavar="N", help="of CPU time for one page; 0 is any")
+
+
+def archives_of(args: argparse.Namespace) -> "Archives":
+    from llm_foundry.data.cc.crawl.listing import CrawlOptions
+    from llm_foundry.data.cc.pages.cycles import Archives
+
+    if not args.crawl and (args.files or args.start):
+        raise UserError("--files and --start are for --crawl.")
+    args.input = args.input or []
+    crawl = flags.options(CrawlOptions, args) if args.crawl else None
+    return Archives(flags.options(flags.InputOptions, args), crawl, args.cycle)

@@ -1,0 +1,142 @@
+"""From an archive to labelled texts: what extract.py and fineweb2.py share. The cheap refusals come first."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from llm_foundry.data.cc.pages.blocks import EXTRACTORS, Abandoned, Extractor, URLFilter, hashed_blocklists
+from llm_foundry.data.cc.pages.reading import Page, as_warc_record, read_pages
+from llm_foundry.data.filters.identifying.blocks import LanguageFilter
+from llm_foundry.data.filters.identifying.sorting import refusal
+from llm_foundry.shared.errors import UserError, first_line
+from llm_foundry.shared.executors.batch import Advance
+from llm_foundry.shared.files import cache_folder, digest, gzipped
+from llm_foundry.shared.inputs.records import Record
+from llm_foundry.shared.inputs.rows import Damage, decoded
+from llm_foundry.shared.inputs.units import Unit, damaged
+from llm_foundry.shared.logs import log
+from llm_foundry.shared.record_stage import UnitOutput
+
+_EARLY_SCORE = 0.05
+
+
+@dataclass(frozen=True)
+class PageOptions:
+    extractor: str = "trafilatura"
+    early_language_check: bool = False
+    url_filter: bool = True
+    blocklist: Path | None = None
+    max_page_size: int = 8
+    """In MiB."""
+    page_seconds: float = 30
+
+
+def read_blocklist(path: Path | None) -> list[str]:
+    """Read one domain a line. People paste addresses too."""
+    if path is None:
+        return []
+    domains = []
+    with path.open("rb") as file:
+        for number, line in enumerate(decoded(file, "utf-8"), 1):
+            if entry := line.split("#")[0].strip(' \t\n,;"').lower():
+                if not (match := re.fullmatch(r"(?:https?://)?(?:www\.)?([\w-]+(?:\.[\w-]+)+)/?", entry)):
+                    raise UserError(f"{path}, line {number}: {entry[:80]!r} is not a domain, such as example.com.")
+                domains += [match[1], f"www.{match[1]}"]
+    return sorted(set(domains))
+
+
+@dataclass(frozen=True)
+class TextFinder:
+    options: PageOptions
+    blocked: list[str]
+    language: LanguageFilter
+    skip_damaged: bool
+
+    @classmethod
+    def of(cls, options: PageOptions, language: LanguageFilter, skip_damaged: bool) -> "TextFinder":
+        if options.early_language_check and not isinstance(language.least_scores, Mapping):
+            raise UserError("--early-language-check needs --language.")
+        return cls(replace(options, blocklist=None), read_blocklist(options.blocklist), language, skip_damaged)
+
+    def settings(self) -> dict[str, Any]:
+        models: list[Any] = [self.language.first, self.language.scorer]
+        identities = [model.identity() for model in models if model]
+        own = {"blocklist": self.blocked and digest(self.blocked), "least_scores": self.language.least_scores}
+        return asdict(self.options) | own | {"lid_models": identities}
+
+    def prepare(self) -> None:
+        """Do once what every task would otherwise do at the same time."""
+        if self.options.url_filter:
+            hashed_blocklists(cache_folder())
+
+    def texts(self, unit: Unit, output: UnitOutput, advance: Advance) -> Iterator[Record]:
+        """Count each page as read, and reject it or yield its text."""
+        (part,) = unit.parts
+        abandoned: BinaryIO | None = None
+        try:
+            for page in read_pages(part.source, self.options.max_page_size << 20, advance):
+                output.read += 1
+                try:
+                    reason = page.refusal or self._extract(page)
+                except Abandoned:
+                    abandoned = abandoned or self._open_abandoned(output)
+                    abandoned.write(as_warc_record(page.record))
+                    reason = "abandoned"
+                if reason:
+                    output.reject(replace(page.record, text="") if page.is_html else page.record, reason)
+                else:
+                    yield page.record
+        except Damage as damage:
+            if not self.skip_damaged:
+                raise damaged(part, damage) from None
+            log.warning(f"{part.source.location} is damaged after {output.read:,} pages ({damage}). The rest is lost.")
+            where = {"file": part.source.name, "records_before": output.read, "error": str(damage)}
+            output.read += 1
+            output.reject(Record(f"{part.source.name}/{output.read}", "", where), "damaged_file")
+
+    @staticmethod
+    def _open_abandoned(output: UnitOutput) -> BinaryIO:
+        log.warning(f"Pages that used up --page-seconds are in abandoned/{output.name}.warc.gz, which is an input.")
+        file = output.enter_context(output.folder.create(f"abandoned/{output.name}.warc.gz"))
+        stream: Any = output.enter_context(gzipped(file))
+        return stream  # type: ignore[no-any-return]
+
+    def _extract(self, page: Page) -> str | None:
+        """Replace a page's HTML by its text, and label that. Returns the reason if it goes no further."""
+        record = page.record
+        if self._urls and record.metadata["url"] and (reason := refusal(self._urls, record)):
+            return f"url_{reason}"
+        if page.is_html:
+            if self.options.early_language_check and not self._may_be_wanted(record.text):
+                return "early_other_language"
+            try:
+                record.text, page.is_html = self._extractor.extract(record.text), False
+            except (ImportError, MemoryError):
+                raise
+            except Exception as error:  # as in datatrove: one strange page must not end a crawl
+                record.metadata["error"] = first_line(error)[:200]
+                return "extractor_error"
+        return refusal(self.language, record) if record.text.strip() else "no_text"
+
+    def _may_be_wanted(self, html: str) -> bool:
+        wanted: Any = self.language.least_scores
+        with suppress(ValueError):
+            # A page in which the quick extractor finds no main text gets the benefit of the doubt.
+            if len(text := EXTRACTORS["resiliparse"](html) or "") >= 200:
+                scores = self.language.scorer.scores(text[:5000])
+                return any(scores.get(language, 0) >= _EARLY_SCORE for language in wanted)
+        return True
+
+    @cached_property
+    def _urls(self) -> URLFilter | None:
+        if not (self.options.url_filter or self.blocked):
+            return None
+        return URLFilter(extra_domains=self.blocked, use_integrated_lists=self.options.url_filter)
+
+    @cached_property
+    def _extractor(self) -> Extractor:
+        return Extractor(self.options.extractor, self.options.page_seconds)

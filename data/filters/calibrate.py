@@ -1,0 +1,47 @@
+"""Derive filter thresholds and stop words from clean text, for a language or domain that has none.
+
+python data/filters/calibrate.py --input wikipedia/ --output thresholds --language bn
+python data/filters/quality.py --input raw/ --output clean --language bn --thresholds thresholds
+"""
+
+import runpy
+from pathlib import Path
+
+if not __package__:
+    runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
+
+from llm_foundry.shared import flags
+from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.launching.single_job import sent_to_slurm
+
+
+def build_parser() -> Parser:
+    parser = Parser(__file__, __doc__)
+    flags.add_input_flags(parser)
+    flags.add_output_flags(parser, "folder for LANGUAGE.yml", rejects=True)
+    flags.add_language_flag(parser)
+    add = parser.add_argument
+    add("--keep", type=flags.share, default=0.97, metavar="SHARE", help="of the reference, that must pass")
+    add("--sample", type=flags.at_least(1), default=10_000, metavar="N", help="documents to measure")
+    add("--lid-model", metavar="MODEL", help="also derive language_score, for this identifier")
+    flags.add_seed_flag(parser, "the sample")
+    flags.add_task_flags(parser, one_task=True)
+    return parser
+
+
+@script(extra="data")
+def main(argv: list[str] | None = None) -> None:
+    args = build_parser().parse(argv)
+    if sent_to_slurm(args):
+        return
+    from llm_foundry.data.filters.fineweb.calibration import CalibrationOptions, calibrate
+
+    calibrate(
+        flags.options(flags.InputOptions, args),
+        flags.options(flags.OutputOptions, args),
+        flags.options(CalibrationOptions, args),
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Cleaning conversations for fine-tuning."""

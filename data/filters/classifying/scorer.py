@@ -1,0 +1,112 @@
+"""A transformers model with one regression output, and its inputs."""
+
+import multiprocessing
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from transformers import AutoModelForSequenceClassification
+from transformers.utils import logging as transformers_logging
+
+from llm_foundry.shared.errors import FoundryError, UserError, first_line
+from llm_foundry.shared.inputs.records import Record
+from llm_foundry.shared.ranks import gpu_complaint
+from llm_foundry.shared.tokenizer_files import check_pretrained, load_tokenizer
+
+LOWEST, HIGHEST = 1, 5
+_CHARACTERS_PER_TOKEN = 64  # far more than any text has, so cutting there first changes no token that is kept
+
+Ids = NDArray[np.int32]
+
+
+def own_device() -> torch.device:
+    """Return this worker's GPU. A pool numbers its processes in turn, so each gets another."""
+    if not torch.cuda.is_available():
+        if complaint := gpu_complaint(torch.version.cuda):
+            raise FoundryError(complaint)
+        return torch.device("cpu")
+    number = multiprocessing.current_process().name.rpartition("-")[2]
+    return torch.device("cuda", int(number) % torch.cuda.device_count() if number.isdecimal() else 0)
+
+
+def whole_score(output: float) -> int:
+    """Return the score from 1 to 5 that an output stands for."""
+    return min(max(round(output) + LOWEST, LOWEST), HIGHEST)
+
+
+@dataclass(frozen=True)
+class Scorer:
+    model: Any
+    tokenizer: Any
+    max_length: int
+
+    @classmethod
+    def load(cls, name: str, max_length: int | None, new_head: bool) -> "Scorer":
+        check_pretrained(name, "--model")
+        transformers_logging.disable_progress_bar()
+        transformers_logging.set_verbosity_error()
+        tokenizer = load_tokenizer(name)
+        head = {"num_labels": 1, "problem_type": "regression", "ignore_mismatched_sizes": True} if new_head else {}
+        try:
+            model, loaded = AutoModelForSequenceClassification.from_pretrained(
+                name, dtype=torch.float32, output_loading_info=True, trust_remote_code=False, **head
+            )
+        except (OSError, ValueError) as error:
+            raise UserError(f"--model {name} cannot be loaded: {first_line(error)}.") from None
+        if not new_head and (loaded["missing_keys"] or model.config.num_labels != 1):
+            raise UserError(f"--model {name} has no trained head with one output. train_classifier.py makes one.")
+        if model.config.pad_token_id is None:  # a decoder reads its score at the last token that is no padding
+            tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+            model.config.pad_token_id = tokenizer.pad_token_id
+        longest = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", None) or 1 << 20)
+        if max_length and max_length > longest:
+            raise UserError(f"--max-length is {max_length}, and --model {name} takes {longest} tokens at most.")
+        # Never in training mode, which is how dropout stays off.
+        return cls(model.to(own_device()).eval(), tokenizer, max_length or longest)
+
+    def encode(self, records: Sequence[Record]) -> list[Ids]:
+        """A conversation goes through the tokenizer's chat template, if it has one."""
+        encoded = []
+        for record in records:
+            templated = record.fields is not None and bool(self.tokenizer.chat_template)
+            text = record.text if record.fields is None else self._written_out(record.fields["messages"], templated)
+            ids = self.tokenizer(
+                text[: self.max_length * _CHARACTERS_PER_TOKEN],
+                truncation=True,
+                max_length=self.max_length,
+                add_special_tokens=not templated,
+            )["input_ids"]
+            encoded.append(np.array(ids or [self.model.config.pad_token_id], np.int32))
+        return encoded
+
+    def _written_out(self, messages: list[dict[str, Any]], templated: bool) -> str:
+        if templated:
+            return str(self.tokenizer.apply_chat_template(messages, tokenize=False))
+        return "\n\n".join(f"{message['role']}: {message['content']}" for message in messages)
+
+    def outputs(self, rows: Sequence[Ids], bf16: bool) -> torch.Tensor:
+        ids = torch.full((len(rows), max(map(len, rows))), self.model.config.pad_token_id)
+        mask = torch.zeros_like(ids)
+        for number, row in enumerate(rows):  # padded on the right, so that positions do not depend on the batch
+            ids[number, : len(row)], mask[number, : len(row)] = torch.from_numpy(row), 1
+        with torch.autocast(self.model.device.type, torch.bfloat16, enabled=bf16):
+            logits = self.model(input_ids=ids.to(self.model.device), attention_mask=mask.to(self.model.device)).logits
+        return logits[:, 0].float()  # type: ignore[no-any-return]
+
+    @torch.inference_mode()
+    def predict(self, rows: Sequence[Ids], batch_size: int, bf16: bool = False) -> NDArray[np.float32]:
+        outputs = np.empty(len(rows), np.float32)
+        for batch in by_length(rows, batch_size):
+            outputs[batch] = self.outputs([rows[number] for number in batch], bf16).cpu().numpy()
+        if not np.isfinite(outputs).all():
+            raise FoundryError("The classifier's output is not finite. In training, lower --learning-rate.")
+        return outputs
+
+
+def by_length(rows: Sequence[Ids], batch_size: int) -> Iterator[list[int]]:
+    """Yield batches of row numbers with little padding. The longest come first, so that memory fails at once."""
+    order = sorted(range(len(rows)), key=lambda number: -len(rows[number]))
+    return (order[start : start + batch_size] for start in range(0, len(order), batch_size))

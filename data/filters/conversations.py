@@ -1,0 +1,50 @@
+"""Tidy conversations for fine-tuning, drop the bad ones, and plot their lengths.
+
+python data/filters/conversations.py --input chats.jsonl --output clean --drop all --tokenizer tok --max-tokens 4096
+"""
+
+import runpy
+from pathlib import Path
+
+if not __package__:
+    runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
+
+from llm_foundry.shared import flags
+from llm_foundry.shared.cli import Parser, script
+
+
+def build_parser() -> Parser:
+    parser = Parser(__file__, __doc__)
+    flags.add_input_flags(parser, expects="conversations")
+    flags.add_output_flags(
+        parser, "folder for the kept and the rejected records", rejects=True, appends=True, urls=True
+    )
+    add, count = parser.add_argument, flags.at_least(1)
+    faults = ["all", "unfinished", "bad-fence", "translated-code", "escapes", "markers", "loops"]
+    add("--drop", nargs="+", choices=faults, help="conversations with these faults")
+    add("--language", nargs="+", help="whose words translated-code looks for; all that it knows if not given")
+    add("--remove-system", action="store_true", help="take system turns out")
+    flags.add_token_count_flag(parser)
+    add("--min-tokens", type=count, metavar="N", help="in all turns together, without a chat template")
+    add("--max-tokens", type=count, metavar="N")
+    add("--min-score", type=float, metavar="SCORE", help="drop those with a lower one, or none")
+    add("--score-key", default="score", metavar="KEY", help="the field that holds it")
+    flags.add_task_flags(parser)
+    return parser
+
+
+@script(extra="data")
+def main(argv: list[str] | None = None) -> None:
+    args = build_parser().parse(argv)
+    from llm_foundry.data.filters.chat.cleaning import ChatOptions, clean_conversations
+
+    clean_conversations(
+        flags.options(flags.InputOptions, args),
+        flags.options(flags.OutputOptions, args),
+        flags.options(flags.TaskOptions, args),
+        flags.options(ChatOptions, args),
+    )
+
+
+if __name__ == "__main__":
+    main()

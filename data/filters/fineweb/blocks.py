@@ -1,0 +1,107 @@
+"""datatrove blocks that decide as their stock namesakes do, only faster. They take the same arguments."""
+
+import re
+from copy import copy
+from typing import Any
+
+from datatrove.data import Document
+from datatrove.pipeline import filters, formatters
+
+from llm_foundry.data.filters.wording.counts import word_counts
+from llm_foundry.data.filters.wording.splitters import splitter_for
+
+Verdict = bool | tuple[bool, str]
+
+_PART_OF_AN_IP_ADDRESS = re.compile(r"\.[0-9]{1,3}\.[0-9]{1,3}\.[0-9]")
+
+
+class _WithFastSplitter:
+    language: Any
+
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        if isinstance(self.language, str):
+            self.language = splitter_for(self.language)
+
+
+class FineWebQualityFilter(_WithFastSplitter, filters.FineWebQualityFilter):
+    pass
+
+
+class GopherRepetitionFilter(_WithFastSplitter, filters.GopherRepetitionFilter):
+    """Clears most n-gram rules by an upper bound, and leaves the others to the stock code."""
+
+    def filter(self, doc: Document) -> Verdict:
+        counts, size, rest = word_counts(doc.text, self.language), len(doc.text) or 1, copy(self)
+        rest.top_n_grams = [(n, most) for n, most in self.top_n_grams if counts.most_in_top_n_gram(n) / size > most]
+        rest.dup_n_grams = [
+            (n, most) for n, most in self.dup_n_grams if counts.most_in_repeated_n_grams(n) / size > most
+        ]
+        verdict: Verdict = filters.GopherRepetitionFilter.filter(rest, doc)
+        return verdict
+
+
+class GopherQualityFilter(_WithFastSplitter, filters.GopherQualityFilter):
+    def filter(self, doc: Document) -> Verdict:
+        text, counts = doc.text, word_counts(doc.text, self.language)
+        lengths, words, lines = counts.lengths_without_punctuation(), len(counts.words), text.splitlines()
+
+        def mean_length() -> float:
+            return int(lengths.sum()) / len(lengths) if len(lengths) else float("nan")
+
+        def share_of_lines(holds: Any) -> float:
+            return sum(map(holds, lines)) / len(lines)
+
+        rules = (  # each with its limit, which turns it off if it is 0 or None
+            ("short_doc", self.min_doc_words, lambda least: len(lengths) < least),
+            ("long_doc", self.max_doc_words, lambda most: len(lengths) > most),
+            ("below_avg_threshold", self.min_avg_word_length, lambda least: mean_length() < least),
+            ("above_avg_threshold", self.max_avg_word_length, lambda most: mean_length() > most),
+            ("too_many_hashes", self.max_symbol_word_ratio, lambda most: text.count("#") / words > most),
+            ("too_many_ellipsis", self.max_symbol_word_ratio, lambda most: _ellipses(text) / words > most),
+            ("too_many_bullets", self.max_bullet_lines_ratio, lambda most: share_of_lines(_is_bullet) > most),
+            ("too_many_end_ellipsis", self.max_ellipsis_lines_ratio, lambda most: share_of_lines(_trails_off) > most),
+            (
+                "below_alpha_threshold",
+                self.max_non_alpha_words_ratio,
+                lambda least: counts.with_a_letter() / words < least,
+            ),
+            (
+                "enough_stop_words",
+                self.min_stop_words,
+                lambda least: len(self.stop_words.intersection(counts.words)) < least,
+            ),
+        )
+        for name, limit, is_broken in rules:
+            if limit and is_broken(limit):  # type: ignore[no-untyped-call]
+                return False, f"gopher_{name}"
+        return True
+
+
+def _ellipses(text: str) -> int:
+    return text.count("...") + text.count("…")
+
+
+def _is_bullet(line: str) -> bool:
+    return line.lstrip().startswith(("•", "-"))
+
+
+def _trails_off(line: str) -> bool:
+    return line.rstrip().endswith(("...", "…"))
+
+
+class FTFYFormatter(formatters.FTFYFormatter):
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        self.config: Any = self.config._replace(explain=False)
+
+
+class PIIFormatter(formatters.PIIFormatter):
+    """Unlike the stock block, it starts its placeholders anew in each text, which so depends on no earlier one."""
+
+    def format(self, text: str) -> str:
+        if self.remove_emails and "@" in text:
+            text = copy(self.emails_replacer).replace(text)
+        if self.remove_ips and _PART_OF_AN_IP_ADDRESS.search(text):
+            text = copy(self.ip_replacer).replace(text)
+        return text

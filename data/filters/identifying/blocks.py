@@ -1,0 +1,100 @@
+"""Language filters, as datatrove blocks. A document passes by its label and its score, never by a score alone."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+from datatrove.data import Document
+from datatrove.pipeline.filters.base_filter import BaseFilter
+
+from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.languages import known_code, script_share
+
+USUAL_SCORE = 0.65
+ENGLISH = "eng_Latn"
+
+
+class Scorer(Protocol):
+    def scores(self, text: str) -> dict[str, float]:
+        """Return languages with their scores, the likeliest first."""
+
+
+class LanguageFilter(BaseFilter):
+    """Labels each document, and keeps those whose language is in `least_scores` and reaches its score there.
+
+    With `least_scores` as one number, any language passes that reaches it. `first` is FineWeb-2's first step: a model
+    that takes what it finds to be English out, before `scorer` sees the rest.
+    """
+
+    name = "Language"
+
+    def __init__(
+        self, scorer: Scorer, least_scores: Mapping[str, float] | float, first: Scorer | None = None, **settings: Any
+    ) -> None:
+        super().__init__(**settings)
+        self.scorer, self.least_scores, self.first = scorer, least_scores, first
+
+    def filter(self, doc: Document) -> bool | tuple[bool, str]:
+        scores = self.first.scores(doc.text) if self.first else {}
+        if not (is_english := scores.get(ENGLISH, 0) > USUAL_SCORE):
+            scores = self.scorer.scores(doc.text)
+        (language, score), *others = scores.items()
+        doc.metadata |= {"language": language, "language_score": score}
+        doc.metadata.pop("language_alternatives", None)
+        if others:  # a list, since keys that vary would give a table thousands of columns
+            doc.metadata["language_alternatives"] = [{"language": name, "score": value} for name, value in others]
+        least = self.least_scores.get(language) if isinstance(self.least_scores, Mapping) else self.least_scores
+        if least is None:
+            return False, "other_language"
+        is_doubtful_english = self.first and language == ENGLISH and not is_english
+        return (False, "low_language_score") if score < least or is_doubtful_english else True
+
+
+@dataclass(frozen=True)
+class ScriptShare:
+    """Scores each language by the share of a text's letters that are of its script."""
+
+    languages: tuple[str, ...]
+
+    def __post_init__(self) -> None:
+        if len({language.split("_")[1] for language in self.languages}) < len(self.languages):
+            raise UserError("--method script cannot tell apart two languages with one script.")
+
+    def scores(self, text: str) -> dict[str, float]:
+        shares = {language: script_share(text, language.split("_")[1]) for language in self.languages}
+        best = max(shares, key=shares.__getitem__)
+        return {best: shares[best]}
+
+
+class Langdetect:
+    def check_knows(self, languages: list[str]) -> None:
+        if unknown := set(languages) - set(map(_langdetect_code, _detectors().get_lang_list())):
+            raise UserError(f"langdetect does not know {unknown.pop()}. Use --method fasttext.")
+
+    def scores(self, text: str) -> dict[str, float]:
+        from langdetect import LangDetectException
+
+        detector = _detectors().create()
+        detector.append(text)
+        try:
+            scores = {_langdetect_code(guess.lang): guess.prob for guess in reversed(detector.get_probabilities())}
+        except LangDetectException:  # the text has no letters
+            scores = {}
+        return dict(sorted(scores.items(), key=lambda pair: -pair[1])) or {"und_Zyyy": 0.0}
+
+
+def _langdetect_code(name: str) -> str:
+    return known_code({"no": "nob", "tl": "fil"}.get(name, name)) or name
+
+
+@functools.cache
+def _detectors() -> Any:
+    """Return a repeatable factory. langdetect samples at random, and loads its profiles in the disk's order."""
+    from langdetect.detector_factory import PROFILES_DIRECTORY, DetectorFactory
+
+    factory = DetectorFactory()
+    factory.load_json_profile([path.read_text("utf-8") for path in sorted(Path(PROFILES_DIRECTORY).iterdir())])
+    factory.set_seed(0)
+    return factory

@@ -1,0 +1,101 @@
+"""fastText's language identifiers, with their labels as FineWeb-2's codes."""
+
+import functools
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from llm_foundry.shared.errors import UserError, first_line, suggest
+from llm_foundry.shared.files import cache_folder, file_identity
+from llm_foundry.shared.languages import in_its_script, known_code, scripts_of
+
+FASTTEXT_176, GLOTLID = "fasttext-176", "glotlid"
+FASTTEXT_176_URL = "https://dl.fbaipublicfiles.com/fasttext/supervised-models/lid.176.bin"
+LEAST_ALTERNATIVE = 0.01
+_MAGIC = struct.pack("<i", 793712314)
+# fastText-176 has Wikipedia's codes, some of which mean another language in ISO 639 or several.
+_WIKIPEDIA = {"als": "gsw", "bh": "bho", "ku": "kmr", "no": "nob", "sh": "hbs", "tl": "fil"}
+
+
+@dataclass(frozen=True)
+class Identifier:
+    path: Path
+
+    @classmethod
+    def of(cls, name: str) -> "Identifier":
+        """Take a file, or the name of a published model, which is downloaded once."""
+        if name.lower() == FASTTEXT_176:
+            from llm_foundry.shared.web import download_once
+
+            return cls(download_once(FASTTEXT_176_URL, cache_folder() / "models/lid.176.bin", _check_file))
+        if name.lower() == GLOTLID:
+            from huggingface_hub import hf_hub_download
+
+            try:
+                return cls(Path(hf_hub_download("cis-lmu/glotlid", "model_v3.bin")))
+            except Exception as error:  # the Hub's client has many kinds
+                raise UserError(
+                    f"GlotLID could not be downloaded ({first_line(error)}). Give --lid-model a file, or run the same "
+                    "command with --download-only where there is a network."
+                ) from None
+        _check_file(path := Path(name).expanduser().absolute())
+        return cls(path)
+
+    def identity(self) -> str:
+        return file_identity(self.path)
+
+    def check_knows(self, languages: list[str]) -> None:
+        """Refuse a language that the model could never answer with, since nothing would be kept."""
+        labels = [label for _, label in _load(self.path).predict("a\n", -1, -1.0, "strict")]
+        known = {code for label in labels for code in _candidates(label)}
+        if unknown := [language for language in languages if language not in known]:
+            hint = suggest(unknown[0], known) if len(known) > 30 else ""
+            raise UserError(f"The model {self.path.name} does not know {unknown[0]}. {hint}".strip())
+
+    def scores(self, text: str) -> dict[str, float]:
+        """Return the likeliest language first, then any others with a score of 0.01 or more."""
+        model, line = _load(self.path), text.replace("\n", " ") + "\n"
+        found = model.predict(line, -1, LEAST_ALTERNATIVE, "strict") or model.predict(line, 1, 0.0, "strict")
+        scores: dict[str, float] = {}
+        for score, label in found:
+            scores.setdefault(in_its_script(_candidates(label), text), score)
+        return scores or {"und_Zyyy": 0.0}
+
+
+@functools.cache
+def _candidates(label: str) -> tuple[str, ...]:
+    """Return the codes that a label may stand for, the usual one first."""
+    if "_" in (name := label.removeprefix("__label__")):  # GlotLID's are FineWeb-2's
+        return (name,)
+    code = known_code(_WIKIPEDIA.get(name, name))
+    return scripts_of(code) if code else scripts_of(f"{_WIKIPEDIA.get(name, name)}_Latn")
+
+
+def _check_file(path: Path) -> None:
+    if not path.is_file():
+        raise UserError(f"--lid-model {path}: no such file. Give a file, {FASTTEXT_176} or {GLOTLID}.")
+    with path.open("rb") as file:
+        if file.read(4) != _MAGIC:
+            raise UserError(f"--lid-model {path} is not a fastText model.")
+    _check_whole(path)
+
+
+def _check_whole(path: Path) -> None:
+    """fastText reads a cut file for ever, or takes it for whole. The last thing in a whole one is a matrix."""
+    with path.open("rb") as file:
+        header = file.read(76)
+        if len(header) == 76:
+            (width,), (labels,) = struct.unpack_from("<i", header, 8), struct.unpack_from("<i", header, 72)
+            if 0 < (size := 17 + 4 * width * labels) < path.stat().st_size:
+                file.seek(-size, 2)
+                if struct.unpack("<?qq", file.read(17))[1:] == (labels, width):
+                    return
+    raise UserError(f"--lid-model {path} is cut short, or is no language identifier with a plain output layer.")
+
+
+@functools.lru_cache(maxsize=2)
+def _load(path: Path) -> Any:
+    import fasttext
+
+    return fasttext.load_model(str(path)).f  # the binding, which all of fastText's packages share

@@ -1,0 +1,47 @@
+"""Keep the texts or conversations that are in some languages, or those that are not.
+
+python data/filters/language.py --input raw/ --output portuguese --language pt --lid-model fasttext-176
+python data/filters/language.py --input raw/ --output bengali --language bn --method script
+"""
+
+import runpy
+from pathlib import Path
+
+if not __package__:
+    runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
+
+from llm_foundry.shared import flags
+from llm_foundry.shared.cli import Parser, script
+
+
+def build_parser() -> Parser:
+    parser = Parser(__file__, __doc__)
+    flags.add_input_flags(parser, expects="either")
+    flags.add_output_flags(
+        parser, "folder for the kept and the rejected records", rejects=True, appends=True, urls=True
+    )
+    flags.add_languages_flag(parser)
+    add = parser.add_argument
+    add("--method", choices=["fasttext", "langdetect", "script"], default="fasttext", help="script counts letters")
+    flags.add_identifier_flags(parser, "the second if not given", "0.65 if not given, and 0.85 for script")
+    add("--thresholds", type=flags.local_path, metavar="PATH", help="take each language's least score from these")
+    add("--invert", action="store_true", help="keep what would be rejected, and reject the rest")
+    flags.add_task_flags(parser)
+    return parser
+
+
+@script(extra="data")
+def main(argv: list[str] | None = None) -> None:
+    args = build_parser().parse(argv)
+    from llm_foundry.data.filters.identifying.sorting import LanguageOptions, filter_language
+
+    filter_language(
+        flags.options(flags.InputOptions, args),
+        flags.options(flags.OutputOptions, args),
+        flags.options(flags.TaskOptions, args),
+        flags.options(LanguageOptions, args),
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""Train a classifier on texts or conversations that have a score from 1 to 5.
+
+python data/filters/train_classifier.py --input scored/ --output classifier --model FacebookAI/xlm-roberta-base
+"""
+
+import runpy
+from pathlib import Path
+
+if not __package__:
+    runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
+
+from llm_foundry.shared import flags
+from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.launching.single_job import sent_to_slurm
+from llm_foundry.shared.stopping import StopRequest
+
+
+def build_parser() -> Parser:
+    parser = Parser(__file__, __doc__)
+    flags.add_input_flags(parser, expects="either")
+    flags.add_output_flags(parser, "folder for the model and its tokenizer", rejects=True)
+    add, count = parser.add_argument, flags.at_least(1)
+    add("--model", required=True, help="an encoder or a decoder: a folder, or a name on the Hub")
+    add("--score-key", default="score", metavar="KEY", help="the field that holds the score")
+    add("--freeze-backbone", action="store_true", help="train the head alone; otherwise, try a rate near 2e-5")
+    add("--max-length", type=flags.at_least(4), default=512, metavar="N", help="tokens that are read of each record")
+    add("--batch-size", type=count, default=256, metavar="N", help="records in one step")
+    add("--micro-batch-size", type=count, default=32, metavar="N", help="records in one pass; it only saves memory")
+    add("--learning-rate", type=flags.share, default=3e-4, metavar="RATE", help="which falls linearly to 0")
+    add("--epochs", type=count, default=20, metavar="N", help="passes over the data")
+    add("--held-out", type=count, default=20_000, metavar="N", help="records to evaluate on; a fifth of all at most")
+    add("--eval-steps", type=count, default=1000, metavar="N", help="steps between evaluations, and saves")
+    add("--bf16", action="store_true", help="compute in bfloat16")
+    flags.add_seed_flag(parser, "the head, the held-out records and the order")
+    flags.add_task_flags(parser, one_task=True, gpus=True)
+    return parser
+
+
+@script(extra="data,distributed")
+def main(argv: list[str] | None = None) -> None:
+    args = build_parser().parse(argv)
+    if sent_to_slurm(args):
+        return
+    with StopRequest() as stop:
+        from llm_foundry.data.filters.classifying.learning import LearningOptions, train_classifier
+
+        train_classifier(
+            flags.options(flags.InputOptions, args),
+            flags.options(flags.OutputOptions, args),
+            flags.options(LearningOptions, args),
+            stop,
+        )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Splitting text into words once and quickly, with the results of datatrove."""

@@ -1,0 +1,1 @@
+"""Any input as standard records, and subsets of them."""

@@ -1,0 +1,39 @@
+"""Turn any input into standard records, as JSON lines or Parquet, and through a parser of your own if you like.
+
+python data/formatting/convert.py --input texts.csv --text-key body --output records
+python data/formatting/convert.py --input scored --output good --parser min_score --parser-config '{"minimum": 3}'
+"""
+
+import runpy
+from pathlib import Path
+
+if not __package__:
+    runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
+
+from llm_foundry.data.formatting.reshaping.flags import add_reshaping_flags
+from llm_foundry.shared import flags
+from llm_foundry.shared.cli import Parser, script
+
+
+def build_parser() -> Parser:
+    parser = Parser(__file__, __doc__)
+    add_reshaping_flags(parser)
+    return parser
+
+
+@script(extra="data")
+def main(argv: list[str] | None = None) -> None:
+    args = build_parser().parse(argv)
+    from llm_foundry.data.formatting.reshaping.routing import ReshapeOptions, reshape
+
+    reshape(
+        args.script,
+        flags.options(flags.InputOptions, args),
+        flags.options(flags.OutputOptions, args),
+        flags.options(flags.TaskOptions, args),
+        flags.options(ReshapeOptions, args),
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""The parsers that ship. Each is a file such as a user would write."""

@@ -1,0 +1,1 @@
+"""The stage behind convert.py and stratify.py."""

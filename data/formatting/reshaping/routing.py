@@ -1,0 +1,100 @@
+"""Rows in, standard records out, perhaps through a user's parser and into subsets."""
+
+import re
+from collections.abc import Iterator
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from typing import Any
+
+from llm_foundry.data.formatting.reshaping.tables import ParquetOutput
+from llm_foundry.data.formatting.reshaping.user_parser import UserParser
+from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.files import digest
+from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
+from llm_foundry.shared.inputs.records import Malformed, Record, field_of, to_record
+from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
+
+_UNROUTED = "default"
+_LONGEST_NAME = 120
+
+
+@dataclass(frozen=True)
+class ReshapeOptions:
+    parser: str | None = None
+    parser_config: str | None = None
+    format: str = "jsonl"
+    by: str | None = None
+
+
+def reshape(
+    script: str, reading: InputOptions, out: OutputOptions, tasks: TaskOptions, options: ReshapeOptions
+) -> None:
+    if options.parser_config and not options.parser:
+        raise UserError("--parser-config needs --parser.")
+    parser = UserParser.of(options.parser, options.parser_config) if options.parser else None
+    settings = {"format": options.format, "by": options.by, "parser": parser and [parser.identity, parser.config]}
+    # A parser sees rows as they are, since it may be what makes them records.
+    plan = plan_records(script, settings, replace(reading, expects="rows") if parser else reading, out)
+    writer = ParquetOutput if options.format == "parquet" else UnitOutput
+    map_records(plan, _Router(parser, options.by, reading), out, tasks, writer, kind="records")
+
+
+def folder_name(value: Any) -> str:
+    """Return a value as a name that is safe on any file system, and that no other value gets."""
+    text = str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
+    name = re.sub(r"^[.-]|[^\w.+=-]", lambda char: "".join(f"%{byte:02X}" for byte in char[0].encode()), text)
+    return name if len(name.encode()) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME // 4]}~{digest(text)}"
+
+
+@dataclass(frozen=True)
+class _Router:
+    parser: UserParser | None
+    by: str | None
+    reading: InputOptions
+
+    def __call__(self, records: Iterator[Record], output: UnitOutput) -> None:
+        for found in records:
+            subset, record = self._parsed(found) if self.parser else (None, found)
+            if record is None:
+                output.reject(self._as_record(found), "dropped_by_parser")
+                continue
+            if self.by and (subset := self._value(record, found)) in (None, ""):
+                output.reject(record, "no_value")
+                continue
+            if subset is None and self.parser and self.parser.subsets is not None:
+                subset = _UNROUTED
+            output.write(record, None if subset in (None, "") else folder_name(subset))
+        if self.by and output.rejected["no_value"] == output.read > 1:
+            raise UserError(f"No record of a whole file has a value for '{self.by}' (--by).")
+
+    def _value(self, record: Record, found: Record) -> Any:
+        value = field_of(record.to_row(), self.by or "")
+        value = field_of(found.to_row(), self.by or "") if value is None else value  # the parser may have dropped it
+        if isinstance(value, dict | list):
+            raise UserError(
+                f"The '{self.by}' (--by) of record {record.id} is a {type(value).__name__}, and no single value."
+            )
+        return value
+
+    def _row(self, found: Record) -> dict[str, Any]:
+        row = deepcopy(found.fields or {})
+        return (
+            row
+            if any(key.casefold() == self.reading.id_key.casefold() for key in row)
+            else row | {self.reading.id_key: found.id}
+        )
+
+    def _parsed(self, found: Record) -> tuple[Any, Record | None]:
+        assert self.parser
+        subset, row = self.parser(self._row(found), found.id)
+        try:
+            return subset, None if row is None else to_record(row, found.id, self.reading)
+        except Malformed as problem:
+            raise UserError(f"{self.parser.path} returned no record for {found.id}: {problem}.") from None
+
+    def _as_record(self, found: Record) -> Record:
+        """Return a dropped row as a record, even if only the parser could have made it one."""
+        try:
+            return to_record(self._row(found), found.id, self.reading)
+        except Malformed:
+            return Record(found.id, "", {"row": found.fields})

@@ -1,0 +1,39 @@
+"""Sort records into one subset for each value of a field.
+
+python data/formatting/stratify.py --input scored --output by-score --by int_score
+"""
+
+import runpy
+from pathlib import Path
+
+if not __package__:
+    runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
+
+from llm_foundry.data.formatting.reshaping.flags import add_reshaping_flags
+from llm_foundry.shared import flags
+from llm_foundry.shared.cli import Parser, script
+
+
+def build_parser() -> Parser:
+    parser = Parser(__file__, __doc__)
+    parser.add_argument("--by", required=True, metavar="KEY", help="a field of the record or of its metadata")
+    add_reshaping_flags(parser)
+    return parser
+
+
+@script(extra="data")
+def main(argv: list[str] | None = None) -> None:
+    args = build_parser().parse(argv)
+    from llm_foundry.data.formatting.reshaping.routing import ReshapeOptions, reshape
+
+    reshape(
+        args.script,
+        flags.options(flags.InputOptions, args),
+        flags.options(flags.OutputOptions, args),
+        flags.options(flags.TaskOptions, args),
+        flags.options(ReshapeOptions, args),
+    )
+
+
+if __name__ == "__main__":
+    main()

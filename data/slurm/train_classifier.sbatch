@@ -1,0 +1,16 @@
+#!/usr/bin/env bash
+# Train a classifier on one GPU. It requeues itself until it is finished.
+#   sbatch data/slurm/train_classifier.sbatch --input scored --output classifier --model MODEL
+#SBATCH --job-name=train_classifier
+#SBATCH --nodes=1
+#SBATCH --gres=gpu:1
+#SBATCH --cpus-per-task=8
+#SBATCH --mem=32G
+#SBATCH --time=8:00:00
+#SBATCH --signal=B:USR1@90
+#SBATCH --requeue
+#SBATCH --open-mode=append
+#SBATCH --output=slurm-%x-%j.out
+
+PATH=$PWD/shared/shell/bin:$PATH # outside the repository's root, first: source .modules.sh
+exec bash foundry-job task data/filters/train_classifier.py "$@"

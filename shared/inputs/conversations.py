@@ -1,0 +1,55 @@
+"""Conversations in the shapes that data sets use, brought to one: `messages` of `role` and `content`."""
+
+from typing import Any
+
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant", "observation": "tool"}
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+
+
+class NoConversation(Exception):
+    """The row looks like a conversation, and is none for the reason given."""
+
+
+def is_conversation(fields: dict[str, Any]) -> bool:
+    listed = any(fields.get(key) is not None for key in ("messages", "conversations"))
+    return listed or all(isinstance(fields.get(key), str) for key in ("instruction", "output"))
+
+
+def with_messages(fields: dict[str, Any]) -> dict[str, Any]:
+    """Return a row's fields with `messages` first, in place of ShareGPT's or Alpaca's."""
+    rest = dict(fields)
+    if rest.get("messages") is not None:
+        return {"messages": _checked(rest.pop("messages"))} | rest
+    rest.pop("messages", None)
+    if (turns := rest.pop("conversations", None)) is None:
+        question = "\n\n".join(filter(None, (rest.pop("instruction"), str(rest.pop("input", None) or ""))))
+        turns = [{"role": "user", "content": question}, {"role": "assistant", "content": rest.pop("output")}]
+    messages = _checked(turns)
+    if isinstance(rest.get("system"), str) and messages[0]["role"] != "system" and (system := rest.pop("system")):
+        messages.insert(0, {"role": "system", "content": system})
+    return {"messages": messages} | rest
+
+
+def _checked(turns: Any) -> list[dict[str, Any]]:
+    if not isinstance(turns, list) or not turns:
+        raise NoConversation("its messages are not a list of turns")
+    return [_message(turn, number) for number, turn in enumerate(turns, 1)]
+
+
+def _message(turn: Any, number: int) -> dict[str, Any]:
+    if not isinstance(turn, dict):
+        raise NoConversation(f"message {number} has no role and content")
+    message = {key: value for key, value in turn.items() if value is not None}  # Parquet fills absent keys with null
+    role = str(message.pop("role", None) or message.pop("from", "")).strip().lower()
+    content = message.pop("content") if "content" in message else message.pop("value", None)
+    if (role := _SHAREGPT_ROLES.get(role, role)) not in _ROLES:
+        raise NoConversation(f"message {number} has the role '{role}', which is none of {', '.join(_ROLES)}")
+    if isinstance(content, list) and all(
+        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
+    ):
+        content = "".join(part["text"] for part in content)
+    if content is None and message.get("tool_calls"):
+        content = ""
+    if not isinstance(content, str):
+        raise NoConversation(f"the content of message {number} is not text")
+    return {"role": role, "content": content} | message

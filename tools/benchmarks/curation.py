@@ -1,0 +1,202 @@
+"""Curation against stock datatrove, in CPU seconds, with a check that the results are the same.
+
+python tools/benchmarks/curation.py filters --input por_*.jsonl.gz --language pt --thresholds configs.json.gz
+python tools/benchmarks/curation.py crawl --input warc/ --language pt --thresholds configs/ --lid-model lid.176.ftz
+python tools/benchmarks/curation.py minhash --documents 20000
+"""
+
+import argparse
+import gzip
+import json
+import multiprocessing
+import os
+import random
+import runpy
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+if not __package__:
+    runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
+
+from llm_foundry.shared import flags
+from llm_foundry.shared.cli import ROOT, Parser, script
+from llm_foundry.shared.errors import FoundryError, UserError
+from llm_foundry.tools.chaining.scripts import Script
+
+FASTER_SETTINGS = (
+    ["--early-language-check"],
+    ["--extractor", "resiliparse"],
+)
+
+
+def build_parser() -> Parser:
+    parser = Parser(__file__, __doc__)
+    add = parser.add_argument
+    add("measure", choices=["filters", "crawl", "minhash"])
+    add("--input", nargs="+", type=Path, help="gzipped JSON lines for filters; one folder of WARC files for crawl")
+    add("--language", default="eng_Latn", help="such as por_Latn, por or pt")
+    flags.add_thresholds_flag(parser)
+    add("--lid-model", type=Path, metavar="FILE", help="fastText-176, for crawl")
+    add("--label", help="that model's name for the language; --language as you typed it if not given")
+    add("--documents", type=flags.at_least(10), default=20_000, metavar="N", help="for minhash, and ten times as many")
+    return parser
+
+
+def alone(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function in a new process, whose caches are cold."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def rows_in(*paths: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for path in paths for line in gzip.decompress(path.read_bytes()).split(b"\n") if line]
+
+
+def texts_in(folder: Path) -> dict[str, str]:
+    from llm_foundry.tools.benchmarks.stock import without_placeholders
+
+    return {row["id"]: without_placeholders(row["text"]) for row in rows_in(*sorted(folder.glob("data/*.gz")))}
+
+
+def setting(args: argparse.Namespace) -> tuple[str, Any]:
+    from llm_foundry.data.filters.fineweb.thresholds import load_thresholds
+    from llm_foundry.shared.languages import language_code
+
+    return language_code(args.language), load_thresholds(language_code(args.language), args.thresholds)
+
+
+def stage_flags(args: argparse.Namespace, output: Path) -> list[object]:
+    thresholds = ["--thresholds", args.thresholds] if args.thresholds else []
+    return ["--input", *args.input, "--output", output, "--language", args.language, "--workers", 1, *thresholds]
+
+
+def time_blocks(args: argparse.Namespace, ours: bool) -> tuple[float, float, Any]:
+    """Return the seconds of the filters and of the signatures, and what both gave."""
+    from datatrove.pipeline import dedup, filters
+    from datatrove.utils.text import split_into_words
+
+    from llm_foundry.data.filters.duplicates import blocks as fast_dedup
+    from llm_foundry.data.filters.fineweb import blocks
+    from llm_foundry.data.filters.fineweb.cleaning import quality_filters, rejection
+
+    (language, thresholds), texts = setting(args), [row["text"] for row in rows_in(*args.input)]
+    chosen = quality_filters(language, thresholds, blocks if ours else filters)
+    signer = (fast_dedup if ours else dedup).MinhashDedupSignature("memory://unused", language=language)
+    split_into_words("warm up", chosen[0].language)
+    started = time.process_time()
+    reasons = [rejection(text, chosen) for text in texts]
+    filtered = time.process_time()
+    signatures = [len(shingles) and signer.get_signature(shingles) for shingles in map(signer.get_shingles, texts)]
+    return filtered - started, time.process_time() - filtered, (reasons, signatures)
+
+
+def time_command(args: argparse.Namespace, folder: Path, ours: bool) -> float:
+    """Return the seconds from file to file, once the libraries and the word splitter are loaded."""
+    from datatrove.pipeline.readers import JsonlReader
+    from datatrove.pipeline.writers import JsonlWriter
+    from datatrove.utils.text import split_into_words
+
+    from llm_foundry.data.filters.wording.splitters import splitter_for
+    from llm_foundry.tools.benchmarks import stock
+
+    language, thresholds = setting(args)
+    steps = stock.cleaning(language, thresholds)
+    split_into_words("warm up", splitter_for(language) if ours else language)
+    started = time.process_time()
+    if ours:
+        Script("data/filters/quality.py").run(*stage_flags(args, folder))
+    else:
+        readers = [JsonlReader(str(path.parent), glob_pattern=path.name) for path in args.input]
+        stock.run(folder, *readers, *steps, JsonlWriter(str(folder / "data")))
+    return time.process_time() - started
+
+
+def measure_filters(args: argparse.Namespace, root: Path) -> dict[str, Any]:
+    (*stock, expected), (*ours, found) = (alone(time_blocks, args, side) for side in (False, True))
+    command = [alone(time_command, args, root / str(side), side) for side in (False, True)]
+    if found != expected or texts_in(root / "False") != texts_in(root / "True"):
+        raise FoundryError("The results differ from stock datatrove's.")
+    return {
+        "megabytes": sum(len(row["text"].encode()) for row in rows_in(*args.input)) / 1e6,
+        "stock_seconds": {"filters": stock[0], "signatures": stock[1], "command": command[0]},
+        "our_seconds": {"filters": ours[0], "signatures": ours[1], "command": command[1]},
+        "filters_and_signatures_ratio": sum(stock) / sum(ours),
+        "command_ratio": command[0] / command[1],
+    }
+
+
+def time_crawl(args: argparse.Namespace, folder: Path, more: list[str] | None) -> float:
+    """Return all CPU seconds of this process and its children, imports included. `more` is None for the peer."""
+    if more is None:
+        from llm_foundry.tools.benchmarks import stock
+
+        language, thresholds = setting(args)
+        stock.corpus(args.input[0], folder, language, args.label or args.language, thresholds, args.lid_model)
+    else:
+        Script("data/cc/fineweb2.py").run(*stage_flags(args, folder), "--lid-model", args.lid_model, *more)
+    return sum(os.times()[:4])
+
+
+def measure_crawl(args: argparse.Namespace, root: Path) -> dict[str, Any]:
+    from datatrove.pipeline.filters import URLFilter
+
+    from llm_foundry.data.cc.pages.blocks import hashed_blocklists
+    from llm_foundry.shared.files import cache_folder
+
+    URLFilter().download_data()  # each side unpacks its lists once on a machine
+    hashed_blocklists(cache_folder())
+    stock_seconds, expected = alone(time_crawl, args, root / "stock", None), texts_in(root / "stock")
+    results: dict[str, Any] = {"stock": {"seconds": stock_seconds, "documents": len(expected)}}
+    for number, more in enumerate([[], *FASTER_SETTINGS]):
+        seconds, found = alone(time_crawl, args, root / str(number), more), texts_in(root / str(number))
+        both = found.keys() & expected.keys()
+        words = [(set(found[name].split()), set(expected[name].split())) for name in both]
+        results[" ".join(more) or "default"] = {
+            "seconds": seconds,
+            "ratio": stock_seconds / seconds,
+            "documents": len(found),
+            "also_in_stock": len(both),
+            "same_text": sum(found[name] == expected[name] for name in both),
+            "mean_word_overlap": sum(len(a & b) / len(a | b) for a, b in words) / max(len(both), 1),
+        }
+    return results
+
+
+def measure_minhash(args: argparse.Namespace, root: Path) -> dict[str, Any]:
+    """Short made-up documents, a third of them copies, so that matching and clustering weigh as much as they can."""
+    from llm_foundry.tools.benchmarks.measure import peak_mebibytes
+
+    rng = random.Random(0)
+    words = ["".join(rng.choices("abcdefghijklmnop", k=6)) for _ in range(5000)]
+    results = {}
+    for count in (args.documents, 10 * args.documents):
+        (folder := root / str(count)).mkdir()
+        for part in range(10):
+            with (folder / f"{part}.jsonl").open("w") as file:
+                for _ in range(count // 10):
+                    seed = rng.randrange(count // 6) if rng.random() < 0.5 else rng.random()
+                    file.write(json.dumps({"text": " ".join(random.Random(seed).choices(words, k=30))}) + "\n")
+        output = root / f"unique-{count}"
+        words_of_command = ["--input", folder, "--output", output, "--language", "en", "--workers", 1]
+        peak = peak_mebibytes([ROOT / "data/filters/minhash.py", *words_of_command])
+        manifest = json.loads((output / "manifest.json").read_text())
+        results[str(count)] = {"seconds": manifest["seconds"], "peak_mebibytes": peak, "counts": manifest["counts"]}
+    return results
+
+
+@script(extra="tests")
+def main(argv: list[str] | None = None) -> None:
+    args = build_parser().parse(argv)
+    if (args.measure != "minhash" and not args.input) or (args.measure == "crawl" and not args.lid_model):
+        raise UserError("filters needs --input, and crawl also --lid-model.")
+    measure = {"filters": measure_filters, "crawl": measure_crawl, "minhash": measure_minhash}[args.measure]
+    with tempfile.TemporaryDirectory() as root:
+        print(json.dumps(measure(args, Path(root)), indent=2))
+
+
+if __name__ == "__main__":
+    main()
