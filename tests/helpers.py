@@ -95,7 +95,7 @@ def words_of(**flags):
 
 def call(script, *words, **flags):
     """Run a script in this process. Returns its exit code and all that it printed."""
-    if script in (QUALITY, MINHASH, ENCODE):
+    if script.startswith("data/"):
         flags.setdefault("workers", 1)
     printed = io.StringIO()
     with redirect_stderr(printed), redirect_stdout(printed):

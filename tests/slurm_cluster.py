@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from helpers import ROOT
+from helpers import ROOT, write
 
 NODES = ("node1", "node2", "node3")
 MAX_ARRAY_SIZE = 3
@@ -100,6 +100,25 @@ class Cluster:
     def sbatch(self, *words, **options):
         return self.ask("sbatch", "--parsable", f"--output={self.logs}/%j.log", *words, **options)
 
+    @contextmanager
+    def serving(self, files, folder):
+        """Serve files by their paths, inside the cluster's network."""
+        for path, content in files.items():
+            write(folder / "served" / path, content)
+        job = self.sbatch(
+            "--partition=booster",
+            "--job-name=server",
+            "--wrap",
+            "python -m http.server -b 127.0.0.1 8123",
+            cwd=folder / "served",
+        )
+        self.until(lambda: ":8123" in self.ask("ss", "-ltn"))
+        try:
+            yield "http://127.0.0.1:8123"
+        finally:
+            self.ask("scancel", job)
+            self.until(lambda: not self.ask("squeue", "--noheader"))
+
     def job(self, job):
         """What Slurm knows of a job."""
         fields = self.ask("scontrol", "--oneliner", "show", "job", job).split()
@@ -116,7 +135,7 @@ class Cluster:
             time.sleep(0.3)
 
     def drain(self):
-        self.until(lambda: not self.ask("squeue", "--noheader"))
+        self.until(lambda: set(self.ask("squeue", "--noheader", "--format=%j").split()) <= {"server"})
 
     def finish(self, job):
         """Wait for the queue to empty, and return a job's exit code and log."""

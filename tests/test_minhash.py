@@ -11,7 +11,7 @@ from datatrove.pipeline.dedup import minhash as stock
 from llm_foundry.data.filters.duplicates import clusters, removal, signatures
 from llm_foundry.shared.folder import Folder
 
-from helpers import MINHASH, WORDS, call, ids, jsonl, main, manifest, prose, records, refused, run, write
+from helpers import MINHASH, WORDS, call, ids, jsonl, main, manifest, prose, records, refused, results, run, write
 
 
 @pytest.fixture
@@ -122,7 +122,7 @@ def stopped_after_signing(tmp_path, monkeypatch, planted):
 
 
 def test_cut_signatures_are_computed_again(stopped_after_signing, tmp_path, planted):
-    cut = tmp_path / "out/.foundry/work/signatures/00001-0.npy"
+    cut = tmp_path / "out/signatures/00001-0.npy"
     cut.write_bytes(cut.read_bytes()[:-24])
     assert "signatures: continuing with 1 of 3" in run(MINHASH, **stopped_after_signing)
     assert ids(records(tmp_path / "out")) == firsts(planted)
@@ -144,6 +144,43 @@ def test_an_input_that_changes_between_signing_and_removal_is_refused(tmp_path, 
     monkeypatch.setattr(removal, "key_ranges", reorder_then)
     assert "changed since its signatures" in refused(MINHASH, input=source, output=tmp_path / "out", language="en")
     assert records(tmp_path / "out") == []
+
+
+def test_later_inputs_are_deduplicated_against_stored_signatures_without_the_earlier_text(
+    tmp_path, planted, monkeypatch
+):
+    old, new = write(tmp_path / "old.jsonl", planted[:50]), write(tmp_path / "new.jsonl", planted[50:])
+    run(MINHASH, input=[old, new], output=tmp_path / "at once", language="en")
+    for name in ("first", "growing"):
+        run(MINHASH, input=old, output=tmp_path / name, language="en")
+    expected = records(tmp_path / "at once")
+    with monkeypatch.context() as patch:
+        signed, keys = [], signatures.Signer.keys
+        patch.setattr(signatures.Signer, "keys", lambda self, text: signed.append(text) or keys(self, text))
+        run(MINHASH, input=[old, new], output=tmp_path / "again", language="en", reuse=tmp_path / "first")
+        assert (len(signed), results(tmp_path / "again")) == (52, results(tmp_path / "at once"))
+    old.unlink()
+    run(MINHASH, input=new, output=tmp_path / "second", language="en", against=tmp_path / "first")
+    run(MINHASH, input=new, output=tmp_path / "growing", language="en", append=True)
+    later = records(tmp_path / "second")
+    assert later == expected[-len(later) :]
+    assert ids(records(tmp_path / "first") + later) == ids(records(tmp_path / "growing")) == ids(expected)
+    flags = {"input": new, "output": tmp_path / "no", "language": "en", "against": tmp_path / "first"}
+    assert "other settings (n_grams: 5 -> 4)" in refused(MINHASH, **flags, n_grams=4)
+
+
+@pytest.mark.parametrize("changed", [2, 5, 9, 15])
+def test_near_duplicates_are_found_at_the_rate_that_the_settings_predict(tmp_path, changed, full):
+    rng, pairs, rows = random.Random(changed), 2000 if full else 300, []
+    for _ in range(pairs):
+        words = rng.sample(WORDS, 54 + changed)
+        rows += [{"text": " ".join(words[:54])}, {"text": " ".join(words[changed:])}]
+    run(MINHASH, input=write(tmp_path / "a.jsonl", rows), output=tmp_path / "out", language="en")
+    similarity = (50 - changed) / (50 + changed)
+    predicted = 1 - (1 - similarity**8) ** 14
+    found = manifest(tmp_path / "out")["counts"]["rejected"].get("duplicate", 0) / pairs
+    print(f"similarity {similarity:.2f}: predicted {predicted:.3f}, found {found:.3f}")
+    assert found == pytest.approx(predicted, abs=3.5 * (predicted * (1 - predicted) / pairs) ** 0.5 + 1 / pairs)
 
 
 if __name__ == "__main__":

@@ -104,7 +104,13 @@ def test_formatters_repair_and_mask_without_regard_to_other_documents(tmp_path):
 @needs_corpus
 @pytest.mark.parametrize(
     ("name", "language"),
-    [("por_bosque", "por_Latn"), ("hin_pud", "hin_Deva"), ("cmn_pud", "cmn_Hani"), ("tha_pud", "tha_Thai")],
+    [
+        *[("por_bosque", "por_Latn"), ("hin_pud", "hin_Deva"), ("cmn_pud", "cmn_Hani"), ("tha_pud", "tha_Thai")],
+        *(
+            pytest.param(*pair, marks=pytest.mark.full)
+            for pair in [("por_machado", "por_Latn"), ("deu_pud", "deu_Latn"), ("ben_udhr", "ben_Beng")]
+        ),
+    ],
 )
 def test_decisions_and_texts_equal_stock_datatrove(tmp_path, name, language, full):
     source = write(tmp_path / "a.jsonl.gz", read_jsonl(CORPUS / f"text/{name}.jsonl.gz")[: None if full else 120])

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import nullcontext
 
 import pytest
 
@@ -28,7 +29,8 @@ from helpers import (
     words_of,
     write,
 )
-from training_helpers import history, metrics, run_flags, saved, weight_bytes
+from training_helpers import history, metrics, run_flags, saved, tiny_backbone, weight_bytes
+from web_helpers import CRAWL, LID_MODEL, crawl_files, page
 
 AWKWARD = """it's "a" $HOME `x` ü %j"""
 TRAIN_TEMPLATE = ROOT / "distributed/slurm/train.sbatch"
@@ -50,7 +52,7 @@ def stage(**flags):
 
     def job(prepared, trained, folder):
         places = {"prepared": prepared, "trained": trained, "folder": folder}
-        given = {name: str(value).format(**places) for name, value in flags.items()}
+        given = {name: value is True or str(value).format(**places) for name, value in flags.items()}
         return words_of(**given, output=folder / "out"), lambda log: manifest(folder / "out")["counts"]
 
     return job
@@ -78,7 +80,31 @@ def recipe(prepared, trained, folder):
     return [path, "--output", folder], lambda log: manifest(folder / "rows")["counts"]
 
 
+def scoring(prepared, trained, folder):
+    flags = {"input": write(folder / "scored.jsonl", SCORED), "max_length": 8, "output": folder / "out"}
+    flags |= {"model": tiny_backbone("bert", prepared, folder), "epochs": 1}
+    return words_of(**flags), lambda log: manifest(folder / "out")["best"]
+
+
+def annotating(prepared, trained, folder):
+    run("data/filters/train_classifier", *scoring(prepared, trained, folder)[0])
+    words = words_of(input=folder / "raw.jsonl", model=folder / "out", output=folder / "scores")
+    return words, lambda log: manifest(folder / "scores")["counts"]["scores"]
+
+
+SCORED = [row | {"score": 1 + number % 5} for number, row in enumerate(documents(60))]
+PAGES = {"input": "{folder}/a.warc.gz", "lid_model": LID_MODEL, "language": "en", "no_url_filter": True}
 TINY_JOBS = {
+    "data/slurm/download.sbatch": stage(crawl=CRAWL, server="http://127.0.0.1:8123"),
+    "data/slurm/extract.sbatch": stage(**PAGES),
+    "data/slurm/fineweb2.sbatch": stage(**PAGES, workers=1),
+    "data/slurm/language.sbatch": stage(input="{folder}/raw.jsonl", language="en", method="script"),
+    "data/slurm/calibrate.sbatch": stage(input="{folder}/scored.jsonl", language="en"),
+    "data/slurm/conversations.sbatch": stage(input="{folder}/chat.jsonl"),
+    "data/slurm/train_classifier.sbatch": scoring,
+    "data/slurm/run_classifier.sbatch": annotating,
+    "data/slurm/convert.sbatch": stage(input="{folder}/raw.jsonl"),
+    "data/slurm/stratify.sbatch": stage(input="{folder}/scored.jsonl", by="score"),
     "data/slurm/quality.sbatch": stage(input="{folder}/raw.jsonl", language="en"),
     "data/slurm/minhash.sbatch": stage(input="{folder}/raw.jsonl", language="en", workers=1),
     "data/slurm/encode.sbatch": stage(input="{folder}/raw.jsonl", tokenizer="{prepared}/tok"),
@@ -121,9 +147,17 @@ def without_pyxis(folder):
 def test_a_template_runs_unedited_with_awkward_arguments(template, cluster, prepared, trained, tmp_path):
     folder = tmp_path / AWKWARD
     write(folder / "raw.jsonl", documents(3))
+    write(folder / "scored.jsonl", SCORED)
+    write(folder / "chat.jsonl", [{"instruction": "Hello?", "output": "Hello."}])
+    write(folder / "a.warc.gz", page("en", 0))
     words, is_done = TINY_JOBS[template](prepared, trained, folder)
     in_container = "enroot" in template
-    log = cluster.succeed(template, *words, env=without_pyxis(tmp_path) if in_container else None)
+    with (
+        cluster.serving(crawl_files([[("eng", page("en", 0))] * 2]), tmp_path)
+        if "download" in template
+        else nullcontext()
+    ):
+        log = cluster.succeed(template, *words, env=without_pyxis(tmp_path) if in_container else None)
     assert is_done(log), log
     if in_container:
         assert "pyxis: --container-image=/enroot/torch.sqsh" in log

@@ -93,3 +93,19 @@ def on_ranks(ranks, folder, jobs):
     assert process.returncode == 0, printed[-6000:]
     by_rank = [json.loads(plan.with_suffix(f".{rank}").read_text()) for rank in range(ranks)]
     return {name: [outcomes[name] for outcomes in by_rank] for name in jobs}
+
+
+def tiny_backbone(kind, prepared, folder):
+    """Save an untrained model without a head, with the prepared tokenizer."""
+    import torch
+    from transformers import AutoConfig, AutoModel, AutoTokenizer
+
+    torch.manual_seed(0)
+    sizes = {key: value for key, value in LLAMA.items() if key != "model_type"}
+    tokenizer = AutoTokenizer.from_pretrained(prepared / "tok")
+    config = AutoConfig.for_model(
+        kind, **sizes, vocab_size=400, pad_token_id=tokenizer.pad_token_id if kind == "bert" else None
+    )
+    for part in (AutoModel.from_config(config), tokenizer):
+        part.save_pretrained(folder / "backbone")
+    return folder / "backbone"

@@ -106,6 +106,9 @@ def _cpu_limit(seconds: float) -> Iterator[None]:
 def _trafilatura(html: str) -> str | None:
     from trafilatura import extract
 
+    from llm_foundry.data.cc.pages.xpaths import remember_verdicts
+
+    remember_verdicts()
     logging.getLogger("trafilatura").setLevel(logging.CRITICAL)  # it logs an error for each page that is no page
     # With deduplicate, it would drop the paragraphs that it remembers from earlier pages.
     text: str | None = extract(html, favor_precision=True, include_comments=False, deduplicate=False)

@@ -10,6 +10,7 @@ from typing import Any
 
 from llm_foundry.data.cc.crawl.listing import CrawlOptions
 from llm_foundry.shared.errors import UserError, error_with_code
+from llm_foundry.shared.files import digest
 from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.folder import Folder
 from llm_foundry.shared.inputs.discovery import Input
@@ -62,13 +63,12 @@ def run_over_archives(
         run(plan_for(len(sources), out), out)
         return
     names, stop, longest = {source.name for source in sources}, StopRequest(), 0.0
+    own_settings = digest(plan_for(1, replace(out, append=False)).job.settings)
     while True:
         earlier = last_finished(out.output) or {"sources": [], "settings": None}
         done = {source["name"] for source in earlier.get("sources", [])}
         # This command's own earlier cycles are continued. Adding to anything else takes --append.
-        is_own = (
-            bool(done) and done <= names and earlier["settings"] == plan_for(1, replace(out, append=False)).job.settings
-        )
+        is_own = bool(done) and done <= names and digest(earlier["settings"]) == own_settings
         options = replace(out, append=True, overwrite=False) if is_own else out
         left = [place for place, source in enumerate(sources) if not (options.append and source.name in done)]
         started = time.monotonic()

@@ -34,8 +34,11 @@ class ParquetOutput(UnitOutput):
             self._spools[place] = file, {}
             self.push(lambda failure, *_: None if failure else self._write_table(place))
         spool, is_string = self._spools[place]
-        for name, value in record.to_row().items():
-            is_string[name] = is_string.get(name, name in ("id", "text")) and isinstance(value, str)
+        row, is_first = record.to_row(), not is_string
+        for name in {**is_string, **row}:  # a column that some row lacks is JSON too, where null says so
+            is_string[name] = is_string.get(name, is_first and name in ("id", "text")) and isinstance(
+                row.get(name), str
+            )
         spool.write(record.to_line())
 
     def _write_table(self, place: str) -> None:

@@ -1,0 +1,187 @@
+"""The fast splitters, filters and signatures, against the stock ones on text that is made to trip them."""
+
+import gzip
+import json
+import pickle
+import random
+from dataclasses import replace
+
+import pytest
+from datatrove.data import Document
+from datatrove.pipeline import dedup, filters, formatters
+from datatrove.utils.text import simplify_text
+from datatrove.utils.word_tokenizers import load_word_tokenizer
+
+from llm_foundry.data.filters.duplicates.blocks import MinhashDedupSignature
+from llm_foundry.data.filters.fineweb import blocks
+from llm_foundry.data.filters.fineweb.cleaning import quality_filters, rejection
+from llm_foundry.data.filters.fineweb.thresholds import ENGLISH, load_thresholds
+from llm_foundry.data.filters.wording import chunks
+from llm_foundry.data.filters.wording.splitters import check_word_splitter, splitter_for
+from llm_foundry.shared.errors import UserError
+from llm_foundry.tools.benchmarks import stock
+
+from helpers import CORPUS, WORDS, main, needs_corpus, prose, read_jsonl
+
+BUNDLE = CORPUS / "fineweb2_configs.json.gz"
+MARKS = [*".,;:!?()[]\"'’“”«»-–—/\\|#$%&*+<=>@_°…•।。", "...", "--", "'s", "\u0301", "\u200b", "\x00", "\x1c", "😀"]
+ODD = [
+    "e.g",
+    "U.S",
+    "3,5",
+    "10km",
+    "R$",
+    "ΟΔΟΣ",
+    "İ",
+    "ﬁ",
+    "≠",
+    "a@b.org",
+    "http://a.b/c?d",
+    "8.8.8.8",
+    "中文",
+    "नहीं",
+    "٣",
+]
+SPACES = [" "] * 12 + ["  ", "\n", "\n\n", "\t", "\xa0", " \n ", "\u2028", "\r\n"]
+
+
+def tricky(rng, specials=(), length=40):
+    """Special cases, their halves and marks, glued together and set apart in every way."""
+
+    def piece():
+        kind = rng.random()
+        if specials and kind < 0.45:
+            special = rng.choice(specials)
+            cut = rng.randrange(len(special) + 1)
+            return rng.choice([special, special, special[:cut], special[cut:], f"{special[:cut]} {special[cut:]}"])
+        return rng.choice(MARKS if kind < 0.7 else ODD if kind < 0.8 else WORDS[:30])
+
+    return "".join(piece() + (rng.choice(SPACES) if rng.random() < 0.6 else "") for _ in range(rng.randrange(length)))
+
+
+def spacy_languages():
+    """One language for each of spaCy's sets of rules."""
+    from llm_foundry.shared.languages import _table
+
+    rows = [
+        row
+        for row in _table()
+        if row["type"] == "SpaCyTokenizer" and row["tok_code"] not in ("ja", "ko", "th", "vi", "zh")
+    ]
+    return sorted({row["tok_code"]: f"{row['code_3']}_{row['script']}" for row in rows}.values())
+
+
+QUICK = ["por_Latn", "eng_Latn", "spa_Latn", "cmn_Hani", "hin_Deva"]
+
+
+@pytest.mark.parametrize(
+    "language",
+    [*QUICK, *(pytest.param(code, marks=pytest.mark.full) for code in spacy_languages() if code not in QUICK)],
+)
+def test_words_equal_the_stock_splitters(language, monkeypatch):
+    ours, theirs, rng = splitter_for(language), load_word_tokenizer(language), random.Random(language)
+    specials = sorted(ours._rules.specials) if isinstance(ours, chunks.ChunkSplitter) else []
+    favoured = [special for special in specials if " " in special][:50] * 4 + rng.sample(
+        specials, min(len(specials), 600)
+    )
+    for number in range(1500 if language in QUICK[:3] else 300):
+        monkeypatch.setattr(chunks, "CACHED_CHUNKS", 0 if number == 200 and language in QUICK else 10**6)
+        text = tricky(rng, favoured, 12 if number % 2 else 40)
+        assert ours.word_tokenize(text) == theirs.word_tokenize(text), repr(text)
+        assert ours.simplified_words(text) == theirs.word_tokenize(simplify_text(text)), repr(text)
+
+
+def repetitive(rng):
+    """Text near the limits of the rules, with words that differ only in where they are split."""
+    vocabulary = [
+        *rng.sample(WORDS, rng.choice([8, 40, 400])),
+        "the",
+        "of",
+        "ab",
+        "a",
+        "bc",
+        "c",
+        "abc",
+        *rng.sample(MARKS, 4),
+    ]
+    lines = []
+    for _ in range(rng.randrange(1, 25)):
+        fresh = " ".join(rng.choices(vocabulary, k=rng.randrange(1, 20))) + rng.choice([".", ".", "", "…", " #"])
+        lines.append(rng.choice(lines)[rng.randrange(3) :] if lines and rng.random() < 0.1 else fresh)
+    return rng.choice(["\n", "\n", "\n\n", "\n- "]).join(lines) + tricky(rng, length=5)
+
+
+def test_decisions_reasons_texts_and_signatures_equal_stock_on_random_text(full):
+    rng, seen = random.Random(0), set()
+    signers = [kind("memory://unused") for kind in (MinhashDedupSignature, dedup.MinhashDedupSignature)]
+    for number in range(6000 if full else 700):
+        text = repetitive(rng) if number % 5 else tricky(rng, length=200)
+        scale = rng.uniform(0.2, 3)
+        limits = replace(
+            ENGLISH,
+            top_n_grams=[(n, limit * scale) for n, limit in ENGLISH.top_n_grams],
+            dup_n_grams=[(n, limit * scale) for n, limit in ENGLISH.dup_n_grams],
+            min_avg_word_length=rng.choice([3, 3, 5]),
+            max_avg_word_length=rng.choice([10, 10, 5]),
+        )
+        for ours, theirs in zip(
+            *(quality_filters("eng_Latn", limits, kinds) for kinds in (blocks, filters)), strict=True
+        ):
+            assert (reason := rejection(text, [ours])) == rejection(text, [theirs]), repr(text)
+            seen.add(reason)
+        assert blocks.PIIFormatter().format(text) == formatters.PIIFormatter().format(text)
+        assert blocks.FTFYFormatter().format(text) == formatters.FTFYFormatter().format(text)
+        ours, theirs = (signer.get_shingles(text) for signer in signers)
+        assert ours.tolist() == theirs.tolist()
+        assert not len(ours) or signers[0].get_signature(ours) == signers[1].get_signature(theirs)
+    assert len(seen) >= 20, seen
+
+
+FILES = {"por_machado": "por_Latn", "por_bosque": "por_Latn", "eng_ewt": "eng_Latn", "deu_pud": "deu_Latn"}
+FILES |= {"hin_pud": "hin_Deva", "cmn_pud": "cmn_Hani", "tha_pud": "tha_Thai", "ben_udhr": "ben_Beng"}
+
+
+@needs_corpus
+@pytest.mark.parametrize(("name", "language"), FILES.items())
+def test_signatures_and_reasons_equal_stock_on_real_text(name, language, full):
+    signers = [
+        kind("memory://unused", language=language) for kind in (MinhashDedupSignature, dedup.MinhashDedupSignature)
+    ]
+    both = [quality_filters(language, load_thresholds(language, BUNDLE), kinds) for kinds in (blocks, filters)]
+    for text in [row["text"] for row in read_jsonl(CORPUS / f"text/{name}.jsonl.gz")][: None if full else 15]:
+        shingles = [signer.get_shingles(text) for signer in signers]
+        ours, theirs = (len(own) and signer.get_signature(own) for signer, own in zip(signers, shingles, strict=True))
+        assert ours == theirs
+        assert rejection(text, both[0]) == rejection(text, both[1])
+
+
+def test_our_blocks_run_in_a_stock_pipeline_and_pickle_without_their_caches(tmp_path):
+    steps = [*quality_filters("eng_Latn", ENGLISH), blocks.FTFYFormatter(), blocks.PIIFormatter()]
+    for name, signer in (("ours", MinhashDedupSignature), ("theirs", dedup.MinhashDedupSignature)):
+        texts = [Document(text, str(number)) for number, text in enumerate([prose(0), "Too short.", prose(1)])]
+        stock.run(tmp_path, texts, *steps, signer(str(tmp_path / name)))
+    ours, theirs = ((tmp_path / name / "bucket_000/00000.minhash.sig").read_bytes() for name in ("ours", "theirs"))
+    assert (ours, len(ours)) == (theirs, 2 * 68)
+    assert len(pickle.dumps(steps)) < 20_000
+
+
+@needs_corpus
+def test_each_published_language_has_a_splitter_or_names_what_to_install(full):
+    tried, missing = set(), 0
+    for language in json.loads(gzip.decompress(BUNDLE.read_bytes())):
+        try:
+            check_word_splitter(language, download=False)
+        except UserError as error:
+            assert "pip install" in str(error), language
+            missing += 1
+            continue
+        stock_splitter = load_word_tokenizer(language)
+        if full and (kind := (type(stock_splitter), stock_splitter.language)) not in tried:
+            tried.add(kind)
+            assert splitter_for(language).word_tokenize("abc def") == ["abc", "def"], language
+    print(f"{missing} languages need another package")
+    assert missing < 200
+
+
+if __name__ == "__main__":
+    main(__file__)
