@@ -127,8 +127,8 @@ def test_decisions_reasons_texts_and_signatures_equal_stock_on_random_text(full)
         for ours, theirs in zip(
             *(quality_filters("eng_Latn", limits, kinds) for kinds in (blocks, filters)), strict=True
         ):
-            assert (reason := rejection(text, [ours])) == rejection(text, [theirs]), repr(text)
-            seen.add(reason)
+            seen.add(reason := rejection(text, [ours]))
+            assert reason == rejection(text, [theirs]), repr(text)
         assert blocks.PIIFormatter().format(text) == formatters.PIIFormatter().format(text)
         assert blocks.FTFYFormatter().format(text) == formatters.FTFYFormatter().format(text)
         ours, theirs = (signer.get_shingles(text) for signer in signers)
