@@ -32,7 +32,8 @@ def _spellings() -> dict[str, str]:
             names += codes
         for name in names:
             spellings.setdefault(name.lower(), f"{row['code_3']}_{row['script']}")
-    return spellings
+    # Language models and FineWeb-2 have no nor_Latn, and the table has no tl.
+    return spellings | {"no": "nob_Latn", "no_latn": "nob_Latn", "tl": "fil_Latn", "tl_latn": "fil_Latn"}
 
 
 def known_code(name: str) -> str | None:

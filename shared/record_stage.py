@@ -14,6 +14,7 @@ from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.folder import Folder, Item
 from llm_foundry.shared.inputs.discovery import Input, discover
 from llm_foundry.shared.inputs.records import Record, read_records
+from llm_foundry.shared.inputs.sources import canonical
 from llm_foundry.shared.inputs.units import Unit, plan_units
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.manifest import Manifest, add_counts
@@ -141,8 +142,11 @@ def plan_records(
     """`inputs` stands in for those of `reading`, where the caller has found them itself."""
     settings = settings | reading.settings() | {"keep_rejected": out.keep_rejected}
     inputs = discover(reading, out.output) if inputs is None else inputs
-    reads = [Path(source.location) for found in inputs for source in found.sources]
-    reads += [Path(spec) for spec in (*reading.input, *also_reads)]
+    locations = [found.spec for found in inputs] + [source.location for found in inputs for source in found.sources]
+    locations += also_reads
+    if out.remote:
+        _refuse_inputs_under(out.remote, locations)
+    reads = [Path(canonical(place) if place.startswith(("file://", "local://")) else place) for place in locations]
     identities = [identity for found in inputs for identity in found.identities]
     earlier = last_finished(out.output) if out.append else None
     if earlier and (earlier["script"], digest(earlier["settings"])) != (script, digest(settings)):
@@ -158,6 +162,14 @@ def plan_records(
     sources = [source.identity() | found.portion.identity() for found in inputs for source in found.sources]
     job = Job(script, settings, identities, reads, keys, earlier["fingerprint"] if earlier else None)
     return Plan(job, reading, items, (earlier["sources"] if earlier else []) + sources, earlier)
+
+
+def _refuse_inputs_under(url: str, locations: Sequence[str]) -> None:
+    output = canonical(url).rstrip("/")
+    for location in locations:
+        is_place = "://" in location or Path(location).exists()  # and not the name of a crawl or a model
+        if is_place and f"{canonical(location)}/".startswith(f"{output}/"):
+            raise UserError(f"--output {url} would change the input {location}. Choose another folder.")
 
 
 def _only_new(inputs: list[Input], earlier: Manifest) -> list[Input]:

@@ -329,5 +329,35 @@ def test_stratifying_keeps_any_value_inside_the_output_and_the_parser_still_filt
     assert (first, len(set(first))) == (second, 7)
 
 
+def test_a_parsers_arrays_sets_and_number_keys_keep_their_values(tmp_path):
+    parser = b"""import numpy
+def parse(row, config):
+    more = {"count": numpy.int64(3), "flag": numpy.bool_(True), "vector": numpy.arange(2000, dtype="float32")}
+    return {"text": row["text"], 7: {1: {10, 9}}, "tags": {"b", "a"}, **more}
+"""
+    source = write(tmp_path / "a.jsonl", documents(1))
+    run(CONVERT, input=source, output=tmp_path / "out", parser=write(tmp_path / "mine.py", parser))
+    expected = {"7": {"1": [9, 10]}, "tags": ["a", "b"], "count": 3, "flag": True, "vector": list(range(2000))}
+    assert records(tmp_path / "out")[0]["metadata"] == expected
+
+
+def test_a_text_beside_messages_that_are_no_list_is_a_text(tmp_path):
+    rows = [{"id": "a", "text": "one", "messages": 12}, {"id": "b", "text": "two", "conversations": "none"}]
+    run(CONVERT, input=write(tmp_path / "a.jsonl", rows), output=tmp_path / "out")
+    found = [(row["text"], row["metadata"]) for row in records(tmp_path / "out")]
+    assert found == [("one", {"messages": 12}), ("two", {"conversations": "none"})]
+    assert "not a list of turns" in refused(CHATS, input=tmp_path / "a.jsonl", output=tmp_path / "no")
+
+
+def test_stratifying_fails_only_if_no_file_has_the_field(tmp_path):
+    write(tmp_path / "in/a.jsonl", documents(2))
+    write(tmp_path / "in/b.jsonl", [{"text": "one", "kind": "x"}])
+    flags = {"input": tmp_path / "in", "output": tmp_path / "out"}
+    assert "has a value for 'knd'" in refused(STRATIFY, **flags, by="knd")
+    run(STRATIFY, **flags, by="kind")
+    counts = manifest(tmp_path / "out")["counts"]
+    assert (counts["subsets"], counts["rejected"]) == ({"x": 1}, {"no_value": 2})
+
+
 if __name__ == "__main__":
     main(__file__)

@@ -136,7 +136,13 @@ def test_wrong_flags_get_one_message():
 
 @pytest.mark.parametrize(
     ("spellings", "code"),
-    [("pt por por_Latn POR_latn pt-BR pt_Latn", "por_Latn"), ("zh cmn", "cmn_Hani"), ("sr-Latn", "srp_Latn")],
+    [
+        ("pt por por_Latn POR_latn pt-BR pt_Latn", "por_Latn"),
+        ("zh cmn", "cmn_Hani"),
+        ("sr-Latn", "srp_Latn"),
+        ("no nb no-NO", "nob_Latn"),
+        ("tl fil", "fil_Latn"),
+    ],
 )
 def test_language_spellings(spellings, code):
     assert {language_code(spelling) for spelling in spellings.split()} == {code}

@@ -215,5 +215,29 @@ def test_an_upload_that_broke_off_reads_as_unfinished_and_is_completed(tmp_path,
     assert len(records(tmp_path / "far")) == 2
 
 
+def test_an_archive_that_stays_damaged_can_be_skipped_in_the_same_output(tmp_path):
+    with unreliable(FILES, lambda path: "garbled" if "part-1" in path else None) as (server, sent):
+        flags = {"crawl": CRAWL, "server": server, "output": tmp_path / "out", "files": 3}
+        code, printed = call(DOWNLOAD, **flags)
+        assert (code, "--skip-damaged" in printed) == (1, True)
+        run(DOWNLOAD, **flags, skip_damaged=True)
+    assert [path.read_bytes() for path in sorted(tmp_path.glob("out/data/*"))] == [FILES[WARCS[0]], FILES[WARCS[2]]]
+    assert manifest(tmp_path / "out")["counts"]["rejected"] == {"damaged_file": 1}
+    assert sum(size for path, size in sent if "part-0" in path) == len(FILES[WARCS[0]])
+
+
+def test_overwrite_replaces_a_crawls_output_only_if_it_lost_a_file(tmp_path):
+    with unreliable(FILES, often()) as (server, _):
+        flags = {"crawl": CRAWL, "server": server, "output": tmp_path / "out", "files": 2, "cycle": 1}
+        flags |= {"lid_model": LID_MODEL, "language": "pt", "no_url_filter": True}
+        run(EXTRACT, **flags)
+        whole = records(tmp_path / "out")
+        assert "already finished" in run(EXTRACT, **flags, overwrite=True)
+        (tmp_path / "out/data/00000.jsonl.gz").unlink()
+        assert "--overwrite" in refused(EXTRACT, **flags)
+        run(EXTRACT, **flags, overwrite=True)
+    assert records(tmp_path / "out") == whole
+
+
 if __name__ == "__main__":
     main(__file__)

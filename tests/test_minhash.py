@@ -183,5 +183,12 @@ def test_near_duplicates_are_found_at_the_rate_that_the_settings_predict(tmp_pat
     assert found == pytest.approx(predicted, abs=3.5 * (predicted * (1 - predicted) / pairs) ** 0.5 + 1 / pairs)
 
 
+def test_signatures_of_another_language_are_refused(tmp_path, planted):
+    source = write(tmp_path / "a.jsonl", planted[:2])
+    run(MINHASH, input=source, output=tmp_path / "first", language="en")
+    message = refused(MINHASH, input=source, output=tmp_path / "no", language="pt", against=tmp_path / "first")
+    assert "are for eng_Latn, and cannot match a document in por_Latn" in message
+
+
 if __name__ == "__main__":
     main(__file__)

@@ -336,5 +336,30 @@ print(json.dumps({page.id: Trafilatura(deduplicate=False).extract(page.text) or 
     assert {record.id: blocks.Extractor().extract(record.text) for record in pages} == expected
 
 
+def test_resiliparse_never_gets_a_deeply_nested_page_but_gets_a_sloppy_one(tmp_path, monkeypatch):
+    deep = warc_record("deep", "</section><DIV class=a>" * 3000 + html(natural("pt", 0)))
+    sloppy = warc_record("sloppy", html(natural("pt", 1)) + "<p><br><li><img><div></div>" * 3000)
+    seen, extract = [], blocks.EXTRACTORS["resiliparse"]
+    monkeypatch.setitem(blocks.EXTRACTORS, "resiliparse", lambda text: seen.append(text) or extract(text))
+    texts, rejected = extracted(tmp_path / "quick", deep, sloppy, extractor="resiliparse")
+    assert (list(texts), rejected) == (["sloppy"], {"abandoned": 1})
+    assert "early_other_language" not in extracted(tmp_path / "early", deep, early_language_check=True)[1]
+    assert not any("<DIV" in text for text in seen)
+    assert list(extracted(tmp_path / "patient", deep, extractor="resiliparse", page_seconds=0)[0]) == ["deep"]
+
+
+@pytest.mark.parametrize("kept_bytes", [5, 200])
+def test_the_whole_pages_before_a_cut_are_kept(tmp_path, kept_bytes):
+    texts, rejected = extracted(tmp_path, page("pt", 0), page("pt", 1), page("pt", 2)[:kept_bytes], skip_damaged=True)
+    assert (list(texts), rejected) == (["pt-0", "pt-1"], {"damaged_file": 1})
+
+
+def test_the_language_filter_keeps_the_labels_that_were_there(tmp_path):
+    rows = [{"text": "ক" * 20, "language": "Bangla", "language_score": 5, "language_alternatives": ["as"]}]
+    run(LANGUAGE, input=write(tmp_path / "a.jsonl", rows), output=tmp_path / "out", language="bn", method="script")
+    theirs = {"language_": "Bangla", "language_score_": 5, "language_alternatives_": ["as"]}
+    assert records(tmp_path / "out")[0]["metadata"] == theirs | {"language": "ben_Beng", "language_score": 1}
+
+
 if __name__ == "__main__":
     main(__file__)

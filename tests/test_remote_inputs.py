@@ -5,14 +5,30 @@ import os
 import re
 import subprocess
 from dataclasses import asdict
+from functools import partial
 from urllib.parse import parse_qs
 
 import fsspec
+import pytest
 import yaml
 
 from llm_foundry.data.filters.fineweb import thresholds
 
-from helpers import ENCODE, QUALITY, command, documents, ids, jsonl, main, manifest, records, refused, run, write
+from helpers import (
+    ENCODE,
+    QUALITY,
+    command,
+    documents,
+    ids,
+    jsonl,
+    main,
+    manifest,
+    records,
+    refused,
+    run,
+    snapshot,
+    write,
+)
 from loopback import serving
 
 
@@ -110,6 +126,46 @@ def test_thresholds_are_downloaded_once_and_failures_name_the_way_out(tmp_path, 
     run(QUALITY, **flags, language="pt")
     assert asked.count("/por_Latn.yml") == 1
     assert "--download-only" in refused(QUALITY, **flags, language="es")
+
+
+def test_no_spelling_of_an_output_lets_it_replace_its_input(tmp_path):
+    convert, stage = "data/formatting/convert", tmp_path / "stage"
+    for output in (stage, "memory://own/stage"):
+        run(convert, input=write(tmp_path / "a.jsonl", documents(2)), output=output)
+    (tmp_path / "link").symlink_to(stage)
+    before = snapshot(stage)
+    for source, output in (
+        (f"file://{stage}", f"file://{stage}"),
+        (stage / "data", f"file://{tmp_path}/link/"),
+        (f"file://{stage}", stage),
+        ("memory:///own/stage/data/*.gz", "memory://own/stage/"),
+    ):
+        assert "would change the input" in refused(convert, input=source, output=output, overwrite=True)
+    assert snapshot(stage) == before
+    run(convert, input=f"file://{stage}", output=f"file://{stage}2")
+    assert records(tmp_path / "stage2") == records(stage)
+
+
+@pytest.mark.parametrize("offered", [["pytorch_model.bin"], ["model.safetensors", "pytorch_model.bin"]])
+def test_a_hub_models_weights_are_fetched_in_one_format(tmp_path, monkeypatch, offered):
+    from huggingface_hub import snapshot_download
+
+    from llm_foundry.data.filters.classifying import annotating
+
+    names = ["config.json", "training_args.bin", *offered]
+
+    def model_hub(path, _):
+        if "/resolve/" in path:
+            return path.encode()
+        if "/tree/" in path:
+            return [{"type": "file", "path": name, "size": 1, "oid": "a" * 40} for name in names]
+        return {"id": "org/model", "sha": "c" * 40, "siblings": [{"rfilename": name} for name in names]}
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    with serving(model_hub) as url:
+        on_loopback = partial(snapshot_download, endpoint=url, cache_dir=tmp_path, token=False)
+        monkeypatch.setattr(annotating, "snapshot_download", on_loopback)
+        assert sorted(os.listdir(annotating.model_folder("org/model"))) == ["config.json", offered[0]]
 
 
 if __name__ == "__main__":

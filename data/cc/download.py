@@ -13,11 +13,13 @@ if not __package__:
 from llm_foundry.data.cc.pages.flags import add_crawl_flags
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.errors import UserError
 
 
 def build_parser() -> Parser:
     parser = Parser(__file__, __doc__)
     add_crawl_flags(parser, required=True)
+    parser.add_argument("--skip-damaged", action="store_true", help="count an archive that stays damaged, and go on")
     flags.add_output_flags(parser, "folder for the archives", appends=True, urls=True)
     add = parser.add_argument_group("by language", "--files and --start then count the index's 300 files.").add_argument
     add("--language", nargs="+", help="fetch only the records that the crawl's index lists under these")
@@ -35,10 +37,12 @@ def main(argv: list[str] | None = None) -> None:
     from llm_foundry.data.cc.crawl.listing import CrawlOptions
 
     crawl, out = flags.options(CrawlOptions, args), flags.options(flags.OutputOptions, args)
+    if args.language and args.skip_damaged:
+        raise UserError("--skip-damaged is for whole archives. --language counts damaged records without it.")
     if args.language:
         download_language(crawl, flags.options(Selection, args), out, flags.options(flags.TaskOptions, args))
     else:
-        download_archives(crawl, out, flags.options(flags.TaskOptions, args))
+        download_archives(crawl, out, flags.options(flags.TaskOptions, args), args.skip_damaged)
 
 
 if __name__ == "__main__":

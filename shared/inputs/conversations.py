@@ -10,9 +10,12 @@ class NoConversation(Exception):
     """The row looks like a conversation, and is none for the reason given."""
 
 
-def is_conversation(fields: dict[str, Any]) -> bool:
-    listed = any(fields.get(key) is not None for key in ("messages", "conversations"))
-    return listed or all(isinstance(fields.get(key), str) for key in ("instruction", "output"))
+def is_conversation(fields: dict[str, Any], has_text: bool) -> bool:
+    """Beside a text, `messages` that are no list are just a column, such as a forum's count of them."""
+    for key in ("messages", "conversations"):
+        if fields.get(key) is not None:
+            return isinstance(fields[key], list) or not has_text
+    return all(isinstance(fields.get(key), str) for key in ("instruction", "output"))
 
 
 def with_messages(fields: dict[str, Any]) -> dict[str, Any]:

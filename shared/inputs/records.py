@@ -178,7 +178,9 @@ def to_record(fields: dict[str, Any] | Unparsed, default_id: str, options: Input
     may_talk = options.expects == "conversations" or (
         options.expects in ("either", "any") and options.text_key == "text"
     )
-    if may_talk and is_conversation(others):
+    text_key = _find_key(fields, options.text_key)
+    has_text = options.expects != "conversations" and text_key is not None and isinstance(fields[text_key], str)
+    if may_talk and is_conversation(others, has_text):
         try:
             return _with_own_fields(record_id, with_messages(others), metadata)
         except NoConversation as problem:
@@ -186,7 +188,7 @@ def to_record(fields: dict[str, Any] | Unparsed, default_id: str, options: Input
     keys = ", ".join(list(fields)[:20])
     if options.expects == "conversations":
         raise Malformed(f"it has neither messages, conversations, nor instruction and output, but: {keys}")
-    if (text_key := _find_key(fields, options.text_key)) is None:
+    if text_key is None:
         if may_talk and options.expects == "any" and others.keys() & {"prompt", "chosen"}:
             return _with_own_fields(record_id, others, metadata)
         raise Malformed(f"there is no field '{options.text_key}' (set --text-key to one of: {keys})")
@@ -194,7 +196,7 @@ def to_record(fields: dict[str, Any] | Unparsed, default_id: str, options: Input
         found = "null" if text is None else type(text).__name__
         raise Malformed(f"the field '{text_key}' (--text-key) holds {found} instead of text")
     others.pop(text_key, None)
-    return Record(record_id, _check_text(text), _json_value(_merged(metadata, others)))
+    return Record(record_id, _check_text(text), _merged(_json_value(metadata), _json_value(others)))
 
 
 def _with_own_fields(record_id: str, fields: dict[str, Any], metadata: dict[str, Any]) -> Record:
@@ -232,7 +234,7 @@ def _check_text(text: str) -> str:
 
 
 def _json_value(value: Any, depth: int = 0) -> Any:
-    """Return a value that any JSON reader takes. Arrow has types that JSON lacks."""
+    """Return a value that any JSON reader takes. Arrow and users' parsers have types that JSON lacks."""
     if isinstance(value, str):
         return _check_text(value)
     if value is None or isinstance(value, int):
@@ -242,9 +244,14 @@ def _json_value(value: Any, depth: int = 0) -> Any:
     if depth > MAX_NESTING:
         raise Malformed(f"it is nested more than {MAX_NESTING} levels deep")
     if isinstance(value, dict):
-        return {_check_text(key): _json_value(item, depth + 1) for key, item in value.items()}
+        return {_check_text(str(key)): _json_value(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_json_value(item, depth + 1) for item in value]
+    if isinstance(value, set | frozenset):  # whose own order changes from run to run
+        items = [_json_value(item, depth + 1) for item in value]
+        return sorted(items, key=None if all(isinstance(item, int | float) for item in items) else str)
+    if hasattr(value, "tolist"):  # arrays, tensors and their scalars
+        return _json_value(value.tolist(), depth + 1)
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
     return value.isoformat() if isinstance(value, datetime.date | datetime.time) else str(value)

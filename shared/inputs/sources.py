@@ -4,6 +4,8 @@ import bz2
 import gzip
 import io
 import lzma
+import os
+import posixpath
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -60,6 +62,18 @@ def file_system(location: str) -> tuple[Any, str]:
     except (ValueError, ImportError) as error:
         raise UserError(f"{location} cannot be opened: {error}.") from None
     return system, path
+
+
+def canonical(location: str) -> str:
+    """Return one spelling for all that name the same place. For a place on this machine, it is the real path."""
+    location = location.rsplit("::", 1)[-1] if "://" in location else location  # the end of a chain holds the bytes
+    if location.startswith(("http://", "https://")):
+        return location
+    system, path = file_system(location)
+    protocol = system.protocol if isinstance(system.protocol, str) else system.protocol[0]
+    if protocol == "file":
+        return os.path.realpath(os.path.expanduser(path))
+    return f"{protocol}://{system.storage_options.get('host', '')}{posixpath.normpath('/' + path.lstrip('/'))}"
 
 
 def open_raw(location: str) -> BinaryIO:

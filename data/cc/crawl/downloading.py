@@ -5,6 +5,7 @@ import shutil
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -35,33 +36,38 @@ _PLACE = ["warc_filename", "warc_record_offset", "warc_record_length"]
 _TRIES = 3  # for bytes that arrive whole and are damaged
 
 
-def download_archives(crawl: CrawlOptions, out: OutputOptions, tasks: TaskOptions) -> None:
+def download_archives(crawl: CrawlOptions, out: OutputOptions, tasks: TaskOptions, skip_damaged: bool) -> None:
     inputs = [Input.of(crawl.crawl, crawl.archives())]
     plan = plan_records(SCRIPT, {"kind": crawl.kind}, InputOptions([crawl.crawl]), out, inputs=inputs)
 
     def work(folder: Folder) -> dict[str, Any]:
-        return {"kind": "archives"} | plan.entries(run_units("download", plan.items, _fetch_archive, folder, tasks))
+        each = partial(_fetch_archive, skip_damaged=skip_damaged)
+        return {"kind": "archives"} | plan.entries(run_units("download", plan.items, each, folder, tasks))
 
     run_stage(plan.job, out, work)
 
 
-def _fetch_archive(unit: Unit, folder: Folder, advance: Advance) -> dict[str, Any]:
+def _fetch_archive(unit: Unit, folder: Folder, advance: Advance, skip_damaged: bool) -> dict[str, Any]:
     source = unit.parts[0].source
-    partial = folder.work / f"{source.hash}.download"  # it outlives a killed run
+    arriving = folder.work / f"{source.hash}.download"  # it outlives a killed run
     for _ in range(_TRIES):
-        with partial.open("ab") as file, Download(source.location, file.tell()) as stream:
+        with arriving.open("ab") as file, Download(source.location, file.tell()) as stream:
             while block := stream.read(1 << 20):
                 file.write(block)
                 advance(stream.tell() / (stream.size or source.size))
-        if problem := _damage_in(partial):
+        if problem := _damage_in(arriving):
             log.warning(f"{source.location} arrived damaged ({problem}).")
-            partial.unlink()
+            arriving.unlink()
             continue
-        sync(partial)
-        size = partial.stat().st_size
-        shutil.move(partial, folder.reserve(f"data/{unit.name}-{Path(source.name).name}"))
+        sync(arriving)
+        size = arriving.stat().st_size
+        shutil.move(arriving, folder.reserve(f"data/{unit.name}-{Path(source.name).name}"))
         return {"read": 1, "written": 1, "bytes": size}
-    raise FoundryError(f"{source.location} was damaged {_TRIES} times in a row. Go past it with --start.")
+    failure = f"{source.location} was damaged {_TRIES} times in a row."
+    if not skip_damaged:
+        raise FoundryError(f"{failure} Add --skip-damaged to count it as rejected and go on.")
+    log.warning(f"{failure} It is left out.")
+    return {"read": 1, "written": 0, "rejected": {"damaged_file": 1}}
 
 
 def _damage_in(path: Path) -> str | None:

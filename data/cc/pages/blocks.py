@@ -2,9 +2,11 @@
 
 import functools
 import logging
+import re
 import signal
 import tarfile
 import threading
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +21,12 @@ from datatrove.utils._import_utils import ASSETS_PATH
 from tldextract import TLDExtract
 
 from llm_foundry.shared.files import atomic_write, cache_folder, digest, file_identity
+
+_DEEPEST_NESTING = 2000
+# Only elements that stay open until their end tag. Pages leave out thousands of </p>, </li> or </font> at no cost.
+_CONTAINER_TAG = re.compile(
+    r"<(/?)(div|section|article|aside|main|nav|header|footer|blockquote|center|figure|ul|ol|dl|table)[\s/>]",
+)
 
 
 class _HashedSet:
@@ -81,7 +89,7 @@ def _split_host(url: str) -> _Host:
 
 
 class Abandoned(BaseException):
-    """A page used up its CPU time. It is no Exception, because extractors catch those and return some other text."""
+    """A page takes too much CPU time. It is no Exception, because extractors catch those and return other text."""
 
 
 @contextmanager
@@ -115,6 +123,18 @@ def _trafilatura(html: str) -> str | None:
     return text
 
 
+def is_nested_too_deeply(html: str) -> bool:
+    """Resiliparse's time grows with the square of the nesting, and no signal can interrupt it."""
+    unclosed, depth = Counter[str](), 0
+    for slash, name in _CONTAINER_TAG.findall(html.lower()):
+        if not slash or unclosed[name]:
+            step = -1 if slash else 1
+            unclosed[name] += step
+            if (depth := depth + step) > _DEEPEST_NESTING:
+                return True
+    return False
+
+
 def _resiliparse(html: str) -> str:
     from resiliparse.extract.html2text import extract_plain_text
 
@@ -140,6 +160,8 @@ class Extractor(PipelineStep):
         if not self._is_loaded:  # importing is not the first page's time
             EXTRACTORS[self.method]("<html><body><p>a</p></body></html>")
             self._is_loaded = True
+        if self.method == "resiliparse" and self.cpu_seconds and is_nested_too_deeply(html):
+            raise Abandoned
         with _cpu_limit(self.cpu_seconds):
             return EXTRACTORS[self.method](html) or ""
 

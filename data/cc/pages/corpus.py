@@ -56,7 +56,7 @@ def build_corpus(
         name: Cleaner(name, load_thresholds(name, options.thresholds, downloading), counter) for name in languages
     }
     finder = TextFinder.of(pages, _labeller(cleaners, options), archives.reading.skip_damaged)
-    earlier = Earlier.of([] if downloading else options.against or [], _MINHASH)
+    earlier = Earlier.of([] if downloading else options.against or [], _MINHASH, languages)
     settings: dict[str, Any] = {"thresholds": {name: asdict(cleaner.thresholds) for name, cleaner in cleaners.items()}}
     settings |= {"minhash": options.minhash, **earlier.settings(), **finder.settings(), **counter.settings()}
 
@@ -67,7 +67,8 @@ def build_corpus(
             counts = run_units("corpus", plan.items, _ExtractAndClean(finder, cleaning), folder, tasks)
             return {"kind": "records"} | plan.entries(counts)
         found = run_units("extract", plan.items, _ExtractAndSign(finder, out.keep_rejected), folder, tasks)
-        removals, entries = find_clusters(plan, [unit["signed"] for unit in found], _MINHASH, earlier, folder, tasks)
+        signed = [unit["signed"] for unit in found]
+        removals, entries = find_clusters(plan, signed, _MINHASH, languages, earlier, folder, tasks)
         reads = [MEMBERS_FILE, *(_texts_file(unit.name) for unit in plan.units)]
         cleaned = run_units("clean", removals, cleaning, folder, tasks, reads)
         # The second reading counts no page again, and the first has written none.

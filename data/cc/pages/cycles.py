@@ -16,7 +16,7 @@ from llm_foundry.shared.folder import Folder
 from llm_foundry.shared.inputs.discovery import Input
 from llm_foundry.shared.launching.job_files import UNFINISHED
 from llm_foundry.shared.logs import log
-from llm_foundry.shared.manifest import find_manifest
+from llm_foundry.shared.manifest import find_manifest, sizes_on_disk
 from llm_foundry.shared.record_stage import Plan, plan_records
 from llm_foundry.shared.stage import last_finished, run_stage
 from llm_foundry.shared.stopping import StopRequest
@@ -69,6 +69,8 @@ def run_over_archives(
         done = {source["name"] for source in earlier.get("sources", [])}
         # This command's own earlier cycles are continued. Adding to anything else takes --append.
         is_own = bool(done) and done <= names and digest(earlier["settings"]) == own_settings
+        if is_own and out.overwrite:  # which is also the way to replace lost files
+            is_own = sizes_on_disk(out.output, earlier["files"]) == earlier["files"]
         options = replace(out, append=True, overwrite=False) if is_own else out
         left = [place for place, source in enumerate(sources) if not (options.append and source.name in done)]
         started = time.monotonic()

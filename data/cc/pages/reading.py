@@ -46,16 +46,29 @@ class _Guard:
     def __init__(self, stream: Any) -> None:
         self._stream, self._position = stream, 0
         self._limit = _MOST_HEADER_BYTES
+        self._cut: EOFError | None = None
 
     def allow(self, size: int) -> None:
         self._limit = self._position + size + _MOST_HEADER_BYTES
 
-    def read(self, size: int = -1) -> bytes:
+    def read(self, size: int) -> bytes:
         with damage_detected():
-            data: bytes = self._stream.read(size)
+            data = self._read_up_to_cut(size)
         if (position := self._position + len(data)) > self._limit:
             raise Damage(f"a record's header is longer than {_MOST_HEADER_BYTES >> 20} MiB")
         self._position = position
+        return data
+
+    def _read_up_to_cut(self, size: int) -> bytes:
+        """Hand over what precedes a cut before its error. A wrong checksum, which faults those bytes, fails at once."""
+        data, read = b"", getattr(self._stream, "read1", self._stream.read)
+        try:
+            while not self._cut and len(data) < size and (piece := read(size - len(data))):
+                data += piece
+        except EOFError as cut:
+            self._cut = cut
+        if self._cut and not data:
+            raise self._cut
         return data
 
     def tell(self) -> int:

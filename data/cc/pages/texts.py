@@ -8,7 +8,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from llm_foundry.data.cc.pages.blocks import EXTRACTORS, Abandoned, Extractor, URLFilter, hashed_blocklists
+from llm_foundry.data.cc.pages.blocks import (
+    EXTRACTORS,
+    Abandoned,
+    Extractor,
+    URLFilter,
+    hashed_blocklists,
+    is_nested_too_deeply,
+)
 from llm_foundry.data.cc.pages.reading import Page, as_warc_record, read_pages
 from llm_foundry.data.filters.identifying.blocks import LanguageFilter
 from llm_foundry.data.filters.identifying.sorting import refusal
@@ -123,6 +130,8 @@ class TextFinder:
         return refusal(self.language, record) if record.text.strip() else "no_text"
 
     def _may_be_wanted(self, html: str) -> bool:
+        if is_nested_too_deeply(html):
+            return True
         wanted: Any = self.language.least_scores
         with suppress(ValueError):
             # A page in which the quick extractor finds no main text gets the benefit of the doubt.

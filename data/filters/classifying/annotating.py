@@ -27,10 +27,13 @@ _MODEL_FILES = ["*.safetensors", "*.json", "*.txt", "*.model", "*.jinja"]
 def model_folder(name: str) -> Path:
     """Return a local model's folder, or download a Hub model's."""
     check_pretrained(name, "--model")
+    if not is_hub_name(name):
+        return Path(name).absolute()
     try:
-        return (
-            Path(snapshot_download(name, allow_patterns=_MODEL_FILES)) if is_hub_name(name) else Path(name).absolute()
-        )
+        folder = Path(snapshot_download(name, allow_patterns=_MODEL_FILES))
+        if not any(folder.glob("*.safetensors")):  # where there are both, these are the same weights again
+            folder = Path(snapshot_download(name, allow_patterns=[*_MODEL_FILES, "pytorch_model*.bin"]))
+        return folder
     except Exception as error:  # the Hub's client has many kinds
         raise UserError(f"--model {name} is no folder, nor a model on the Hub: {first_line(error)}.") from None
 

@@ -52,7 +52,7 @@ def remove_duplicates(
     check_word_splitter(settings.language, reading.download_only)
     if reading.download_only:
         against = reuse = ()
-    earlier = Earlier.of(against, settings)
+    earlier = Earlier.of(against, settings, [settings.language])
     known = {unit.content: unit for root in reuse for unit in stored_signatures(root, settings)}
     others = [str(root) for root in (*against, *reuse)]
     plan = plan_records("data/filters/minhash.py", asdict(settings) | earlier.settings(), reading, out, others)
@@ -63,7 +63,7 @@ def remove_duplicates(
         if reuse:
             log.info(f"Reusing the signatures of {len(useful):,} of {len(plan.units):,} units")
         signed = run_units("signatures", plan.items, replace(sign, known=useful), folder, tasks)
-        removals, entries = find_clusters(plan, signed, settings, earlier, folder, tasks)
+        removals, entries = find_clusters(plan, signed, settings, [settings.language], earlier, folder, tasks)
         each = _RemoveFromUnit(reading, out.keep_rejected)
         counts = run_units("removal", removals, each, folder, tasks, [MEMBERS_FILE])
         return {"kind": "records"} | plan.entries(counts) | entries
@@ -80,9 +80,16 @@ class Earlier:
     units: list[Stored]
 
     @classmethod
-    def of(cls, roots: Sequence[Path], settings: MinhashSettings) -> "Earlier":
+    def of(cls, roots: Sequence[Path], settings: MinhashSettings, languages: Sequence[str]) -> "Earlier":
         units = [unit for root in roots for unit in stored_signatures(root, settings)]
-        return cls([(find_manifest(root) or {})["fingerprint"] for root in roots], units)
+        manifests = [find_manifest(root) or {} for root in roots]
+        for root, manifest in zip(roots, manifests, strict=True):
+            if (theirs := manifest["signatures"].get("languages")) and set(theirs).isdisjoint(languages):
+                raise UserError(
+                    f"The signatures in {root} (--against) are for {', '.join(theirs)}, "
+                    f"and cannot match a document in {', '.join(languages)}."
+                )
+        return cls([manifest["fingerprint"] for manifest in manifests], units)
 
     def settings(self) -> dict[str, Any]:
         return {"against": self.fingerprints} if self.fingerprints else {}
@@ -120,6 +127,7 @@ def find_clusters(
     plan: Plan,
     signed: Sequence[dict[str, Any]],
     settings: MinhashSettings,
+    languages: Sequence[str],
     others: Earlier,
     folder: Folder,
     tasks: TaskOptions,
@@ -141,7 +149,7 @@ def find_clusters(
         Item(unit.name, whole_job, unit.size, SignedUnit(unit, start, result["read"]))
         for unit, start, result in zip(plan.units, starts[len(before) :], signed, strict=True)
     ]
-    return removals, {"clusters": found["clusters"], "signatures": listing(settings, plan.earlier, signed)}
+    return removals, {"clusters": found["clusters"], "signatures": listing(settings, languages, plan.earlier, signed)}
 
 
 @dataclass(frozen=True)

@@ -147,10 +147,12 @@ def stored_signatures(root: Path, settings: MinhashSettings, manifest: Manifest 
     ]
 
 
-def listing(settings: MinhashSettings, earlier: Manifest | None, signed: Sequence[dict[str, Any]]) -> dict[str, Any]:
+def listing(
+    settings: MinhashSettings, languages: Sequence[str], earlier: Manifest | None, signed: Sequence[dict[str, Any]]
+) -> dict[str, Any]:
     """Return the manifest's entry for a stage's signatures."""
     units = [*(earlier["signatures"]["units"] if earlier else []), *signed]
-    return {"format_version": FORMAT_VERSION, "settings": settings.hashing(), "units": units}
+    return {"format_version": FORMAT_VERSION, "settings": settings.hashing(), "languages": languages, "units": units}
 
 
 @dataclass(frozen=True)

@@ -86,7 +86,7 @@ class Langdetect:
 
 
 def _langdetect_code(name: str) -> str:
-    return known_code({"no": "nob", "tl": "fil"}.get(name, name)) or name
+    return known_code(name) or name
 
 
 @functools.cache

@@ -15,7 +15,7 @@ FASTTEXT_176_URL = "https://dl.fbaipublicfiles.com/fasttext/supervised-models/li
 LEAST_ALTERNATIVE = 0.01
 _MAGIC = struct.pack("<i", 793712314)
 # fastText-176 has Wikipedia's codes, some of which mean another language in ISO 639 or several.
-_WIKIPEDIA = {"als": "gsw", "bh": "bho", "ku": "kmr", "no": "nob", "sh": "hbs", "tl": "fil"}
+_WIKIPEDIA = {"als": "gsw", "bh": "bho", "ku": "kmr", "sh": "hbs"}
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The language stage."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +71,13 @@ class _Sorter:
 
     def __call__(self, records: Iterator[Record], output: UnitOutput) -> None:
         for record in records:
-            reason = refusal(self.block, record)
+            labelled = replace(record, metadata={})
+            reason = refusal(self.block, labelled)
+            # Alternatives that were there step aside with their label, even if there are no new ones.
+            alternatives = labelled.metadata.get("language_alternatives")
+            record.annotate(labelled.metadata | {"language_alternatives": alternatives})
+            if not alternatives:
+                del record.metadata["language_alternatives"]
             if bool(reason) != self.invert:
                 output.reject(record, reason or "named_language")
             else:

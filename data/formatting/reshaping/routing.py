@@ -11,6 +11,7 @@ from llm_foundry.data.formatting.reshaping.user_parser import UserParser
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.files import digest
 from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
+from llm_foundry.shared.folder import Folder
 from llm_foundry.shared.inputs.records import Malformed, Record, field_of, to_record
 from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
 
@@ -36,7 +37,14 @@ def reshape(
     # A parser sees rows as they are, since it may be what makes them records.
     plan = plan_records(script, settings, replace(reading, expects="rows") if parser else reading, out)
     writer = ParquetOutput if options.format == "parquet" else UnitOutput
-    map_records(plan, _Router(parser, options.by, reading), out, tasks, writer, kind="records")
+
+    def check_field(folder: Folder, counts: dict[str, Any]) -> None:
+        if counts["rejected"].get("no_value") == counts["read"] > 1:
+            folder.clear_work()  # so that the corrected command needs no --overwrite
+            folder.prepare()
+            raise UserError(f"No record has a value for '{options.by}' (--by).")
+
+    map_records(plan, _Router(parser, options.by, reading), out, tasks, writer, check_field, kind="records")
 
 
 def folder_name(value: Any) -> str:
@@ -64,8 +72,6 @@ class _Router:
             if subset is None and self.parser and self.parser.subsets is not None:
                 subset = _UNROUTED
             output.write(record, None if subset in (None, "") else folder_name(subset))
-        if self.by and output.rejected["no_value"] == output.read > 1:
-            raise UserError(f"No record of a whole file has a value for '{self.by}' (--by).")
 
     def _value(self, record: Record, found: Record) -> Any:
         value = field_of(record.to_row(), self.by or "")

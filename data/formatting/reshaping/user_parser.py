@@ -51,7 +51,7 @@ class UserParser:
             raise UserError(f"{self.path} returned {type(parsed).__name__}. Return a dict, (subset, dict) or None.")
         if subset is not None and self.subsets is not None and str(subset) not in self.subsets:
             raise UserError(f"{self.path} sent record {record_id} to '{subset}', which subsets() does not declare.")
-        return subset, parsed
+        return subset, parsed and {str(key): value for key, value in parsed.items()}
 
     @contextmanager
     def _explained(self, what: str) -> Iterator[None]:
