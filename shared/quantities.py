@@ -36,3 +36,10 @@ def mebibytes(text: str) -> int:
 
 def memory_text(amount: int) -> str:
     return f"{amount}M" if amount % 1024 else f"{amount // 1024}G"
+
+
+def token_budget(text: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmbt]?)", text.strip().lower().replace("_", ""))
+    if not match or not (count := round(float(match[1]) * 1000 ** " kmbt".index(match[2] or " "))):
+        raise argparse.ArgumentTypeError(f"'{text}' is not a number of tokens, such as 500m or 5.3b")
+    return int(count)

@@ -21,6 +21,7 @@ needs_corpus = pytest.mark.skipif(not CORPUS.is_dir(), reason=f"no test corpus i
 QUALITY, MINHASH, BPE = "data/filters/quality", "data/filters/minhash", "tokenizer/train_bpe"
 ENCODE, SPLIT, PACK, EXPORT = (f"data/tokenization/{name}" for name in ("encode", "split", "pack", "export"))
 TRAIN = "distributed/train"
+PIECES, DECONTAMINATE = "tokenizer/train_sentencepiece", "data/tokenization/decontaminate"
 
 _SYLLABLES = [consonant + vowel for consonant in "bdfgklmnprstvz" for vowel in "aeiou"]
 WORDS = sorted({"".join(random.Random(number).choices(_SYLLABLES, k=2 + number % 3)) for number in range(3000)})
@@ -60,6 +61,12 @@ def cut_short(path):
 def read_jsonl(path):
     content = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
     return [json.loads(line) for line in content.split(b"\n") if line]
+
+
+def corpus_texts(*names):
+    """The texts of these files of the corpus, or of all."""
+    paths = [CORPUS / f"text/{name}.jsonl.gz" for name in names] or sorted(CORPUS.glob("text/*.gz"))
+    return [row["text"] for path in paths for row in read_jsonl(path)]
 
 
 def records(stage, part="data"):

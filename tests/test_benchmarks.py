@@ -23,6 +23,13 @@ def test_resuming_deep_into_a_large_index_needs_little_memory():
     assert found["saving"]["checkpoint_mebibytes"] > 3 * 4 * 4  # weights and two moments
 
 
+def test_the_tokenization_benchmark_packs_as_fully_as_trl(prepared, tmp_path):
+    source, items = (write(tmp_path / f"{name}.jsonl.gz", documents(60, name, 3)) for name in ("text", "items"))
+    found = report("tokenization", input=source, tokenizer=prepared / "tok", against=items, copies=2, lengths=10_000)
+    assert found["packing"]["fill"]["ours"] >= found["packing"]["fill"]["trl"] - 1e-9
+    assert found["packing_at_scale"]["fill"] > 0.995
+
+
 def test_the_muon_sweep_picks_the_best_rates(tmp_path):
     source = write(tmp_path / "a.jsonl", documents(50))
     found = report("muon", input=source, steps=6, adamw_rates=[1e-9, 1e-2], muon_rates=[1e-9, 0.1])

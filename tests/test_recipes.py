@@ -52,7 +52,7 @@ def short(prepared, tmp_path):
 
 def tiny_quickstart(folder, source):
     config = write(folder / "tiny.json", json.dumps({"model": LLAMA, "training": TRAINING}).encode())
-    variables = [f"input={source}", f"config={config}", "steps=3", "vocab_size=300", "seq_len=32", "tasks=2"]
+    variables = [f"input={source}", f"config={config}", "steps=3", "vocab_size=320", "seq_len=32", "tasks=2"]
     return [QUICKSTART, "--output", folder / "run", "--set", *variables], folder / "run"
 
 

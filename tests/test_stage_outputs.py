@@ -239,7 +239,7 @@ def test_stages_inside_a_raw_folder_neither_hide_nor_double_its_records(raw, tmp
 def test_a_refused_run_leaves_a_users_folder_as_it_was(raw, tmp_path):
     write(tmp_path / "mine/tokenizer.json", b"mine")
     before = snapshot(tmp_path)
-    assert "in the way" in refused(BPE, input=raw, output=tmp_path / "mine", vocab_size=300)
+    assert "in the way" in refused(BPE, input=raw, output=tmp_path / "mine", vocab_size=320)
     quality(raw / "a.jsonl", raw, refused, text_key="body")
     assert snapshot(tmp_path) == before
 

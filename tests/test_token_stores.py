@@ -18,6 +18,7 @@ from llm_foundry.tools.benchmarks.measure import write_store
 
 from helpers import (
     BPE,
+    CORPUS,
     ENCODE,
     EXPORT,
     PACK,
@@ -26,6 +27,7 @@ from helpers import (
     jsonl,
     main,
     manifest,
+    needs_corpus,
     read_jsonl,
     refused,
     results,
@@ -187,6 +189,30 @@ def test_best_fit_leaves_the_room_of_the_textbook_algorithm(seed):
             rooms.append(capacity - length)
     filled = np.bincount(assign_rows(np.array(lengths, np.uint32), capacity), weights=lengths)
     assert sorted(capacity - filled) == sorted(rooms)
+
+
+@pytest.mark.full
+@needs_corpus
+def test_real_text_fills_its_rows_and_only_longer_documents_are_split(tmp_path):
+    run(ENCODE, input=CORPUS / "text", output=tmp_path / "tokens", tokenizer="openai-community/gpt2")
+    run(PACK, input=tmp_path / "tokens", output=tmp_path / "packed", seq_len=2048)
+    whole, pieces = (
+        [piece.tobytes() for row in open_dataset(str(tmp_path / name)).rows() for piece in row]
+        for name in ("tokens", "packed")
+    )
+    cut = [document[start : start + 4096] for document in whole for start in range(0, len(document), 4096)]
+    assert sorted(pieces) == sorted(cut)
+    found = manifest(tmp_path / "packed")
+    print(f"Fill: {found['fill']:.4%}")
+    assert found["fill"] == sum(map(len, whole)) / (found["counts"]["rows"] * 4096) >= 0.995
+    assert found["counts"]["documents_split"] == sum(len(document) > 4096 for document in whole)
+
+
+def test_a_token_budget_takes_the_first_whole_documents(prepared, tmp_path):
+    run(PACK, input=prepared / "tokens", output=tmp_path, seq_len=32, max_tokens="0.5k")
+    totals = np.cumsum([len(row[0]) for row in open_dataset(str(prepared / "tokens")).rows()])
+    counts = manifest(tmp_path)["counts"]
+    assert (counts["tokens"], counts["rejected"]) == (totals[totals <= 500][-1], {"over_budget": (totals > 500).sum()})
 
 
 def test_a_split_is_disjoint_complete_and_repeatable_and_leaves_its_inputs_alone(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Train a byte-level BPE tokenizer, which decodes any text back exactly.
 
 python tokenizer/train_bpe.py --input unique --output tok --vocab-size 32000
+python tokenizer/train_bpe.py --input hindi english --weights 3 1 --output tok --chat-template hybrid
 """
 
 import runpy
@@ -12,17 +13,12 @@ if not __package__:
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
 from llm_foundry.shared.launching.single_job import sent_to_slurm
+from llm_foundry.tokenizer.vocabulary.options import TokenizerOptions, add_tokenizer_flags
 
 
 def build_parser() -> Parser:
     parser = Parser(__file__, __doc__)
-    flags.add_input_flags(parser)
-    flags.add_output_flags(parser, "folder that AutoTokenizer will load", rejects=True)
-    parser.add_argument(
-        "--vocab-size", type=flags.at_least(1), default=32_000, metavar="N", help="special tokens included"
-    )
-    parser.add_argument("--allow-smaller", action="store_true", help="accept fewer tokens where the text is too short")
-    flags.add_task_flags(parser, one_task=True)
+    add_tokenizer_flags(parser, sample_size="4G")
     return parser
 
 
@@ -32,14 +28,19 @@ def main(argv: list[str] | None = None) -> None:
     if sent_to_slurm(args):
         return
     from llm_foundry.tokenizer.vocabulary.bpe import train_bpe
+    from llm_foundry.tokenizer.vocabulary.training import push_to_hub, train_tokenizer
 
-    train_bpe(
+    train_tokenizer(
+        args.script,
+        train_bpe,
+        {},
         flags.options(flags.InputOptions, args),
         flags.options(flags.OutputOptions, args),
         flags.options(flags.TaskOptions, args),
-        args.vocab_size,
-        args.allow_smaller,
+        flags.options(TokenizerOptions, args),
     )
+    if args.push_to_hub and not (args.dry_run or args.download_only):
+        push_to_hub(args.output, args.push_to_hub)
 
 
 if __name__ == "__main__":

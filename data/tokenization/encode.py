@@ -1,6 +1,7 @@
-"""Encode text into a memory-mapped token store.
+"""Encode texts and conversations into a memory-mapped token store.
 
 python data/tokenization/encode.py --input unique --output tokens --tokenizer tok
+python data/tokenization/encode.py --input chats.jsonl --output tokens --tokenizer tok --max-length 4096 --show 3
 """
 
 import argparse
@@ -22,14 +23,26 @@ def path_or_hub_name(text: str) -> str:
 
 def build_parser() -> Parser:
     parser = Parser(__file__, __doc__)
-    flags.add_input_flags(parser)
+    flags.add_input_flags(parser, expects="either")
     flags.add_output_flags(parser, "folder for the token store", rejects=True, appends=True)
     add, switch = parser.add_argument, argparse.BooleanOptionalAction
     add("--tokenizer", required=True, help="a folder, or a name on the Hub")
     add("--bos", action=switch, help="start each document with BOS; if not given, as the tokenizer does")
     add("--eos", action=switch, default=True, help="end each document with EOS")
-    add("--max-length", type=flags.at_least(1), metavar="N", help="cut documents into windows of N tokens")
+    add("--max-length", type=flags.at_least(1), metavar="N", help="tokens in a document; see --overlong")
     add("--stride", type=flags.at_least(0), default=0, metavar="N", help="tokens that two windows share")
+    add(
+        "--overlong",
+        choices=["drop", "truncate"],
+        help="without it, texts become windows and conversations are dropped",
+    )
+    add(
+        "--chat-template",
+        type=flags.local_path,
+        metavar="FILE|FOLDER",
+        help="a Jinja file, or a tokenizer that has one",
+    )
+    add("--show", type=flags.at_least(1), metavar="N", help="print the first N rows, with the trained tokens marked")
     add(
         "--dataset-with-range",
         dest="input",
@@ -47,6 +60,8 @@ def build_parser() -> Parser:
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
     from llm_foundry.data.tokenization.stores.encoding import EncodingOptions, encode
+    from llm_foundry.data.tokenization.stores.showing import show_rows
+    from llm_foundry.shared.manifest import find_manifest
 
     encode(
         flags.options(flags.InputOptions, args),
@@ -54,6 +69,8 @@ def main(argv: list[str] | None = None) -> None:
         flags.options(flags.TaskOptions, args),
         flags.options(EncodingOptions, args),
     )
+    if args.show and not args.dry_run and find_manifest(args.output):
+        show_rows(args.output, args.tokenizer, args.show)
 
 
 if __name__ == "__main__":

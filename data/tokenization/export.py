@@ -1,4 +1,4 @@
-"""Write tokens as JSON lines of input_ids, labels and position_ids, for transformers and TRL.
+"""Write tokens as JSON lines or Parquet, with input_ids, labels and position_ids, for transformers and TRL.
 
 python data/tokenization/export.py --input packed --output rows.jsonl
 """
@@ -17,7 +17,7 @@ from llm_foundry.shared.launching.single_job import sent_to_slurm
 def build_parser() -> Parser:
     parser = Parser(__file__, __doc__)
     flags.add_token_input_flag(parser, "token stores, halves of splits or packed folders")
-    flags.add_output_flags(parser, "a .jsonl or .jsonl.gz file")
+    flags.add_output_flags(parser, "a .jsonl, .jsonl.gz or .parquet file")
     flags.add_task_flags(parser, one_task=True)
     return parser
 

@@ -1,4 +1,4 @@
-"""Pack documents into rows for training. It writes an index, and copies no tokens.
+"""Pack documents into rows for training. It writes an index, and copies no tokens unless you ask.
 
 python data/tokenization/pack.py --input split/train --output packed --seq-len 2048
 """
@@ -12,6 +12,7 @@ if not __package__:
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
 from llm_foundry.shared.launching.single_job import sent_to_slurm
+from llm_foundry.shared.quantities import token_budget
 
 
 def build_parser() -> Parser:
@@ -25,6 +26,11 @@ def build_parser() -> Parser:
         default="bfd",
         help="best-fit decreasing cuts only documents longer than a row; concat fills every row",
     )
+    add = parser.add_argument
+    add("--overlong", choices=["drop", "split"], help="for conversations longer than a row; drop if not given")
+    add("--max-tokens", type=token_budget, metavar="N", help="take only the first documents, up to such as 5.3b")
+    add("--materialize", action="store_true", help="write a shuffled copy of the rows, which needs no other folder")
+    flags.add_seed_flag(parser, "the order of that copy")
     flags.add_task_flags(parser, one_task=True)
     return parser
 
@@ -34,9 +40,9 @@ def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
     if sent_to_slurm(args):
         return
-    from llm_foundry.data.tokenization.stores.packing import pack
+    from llm_foundry.data.tokenization.stores.packing import PackOptions, pack
 
-    pack(args.input, flags.options(flags.OutputOptions, args), args.seq_len, args.strategy)
+    pack(args.input, flags.options(flags.OutputOptions, args), flags.options(PackOptions, args))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import torch
 
 from llm_foundry.distributed.feeding.masking import Masking
 from llm_foundry.distributed.parallel.world import World
-from llm_foundry.shared.tokens.dataset import NOT_TRAINED, TokenDataset, longest_row, row_arrays
+from llm_foundry.shared.tokens.dataset import NOT_TRAINED, TokenDataset, longest_row
 
 T = TypeVar("T")
 
@@ -59,7 +59,7 @@ class Collator:
         targets = np.full((per_rank, length), NOT_TRAINED)
         tokens = 0
         for slot, (source, index) in enumerate(rows[self.world.rank :: self.world.size]):
-            row = row_arrays(self.datasets[source].row(index))
+            row = self.datasets[source].arrays(index)
             size = len(row["input_ids"])
             position_ids[slot] = np.concatenate([row["position_ids"], np.arange(length - size)])
             if self.masking:

@@ -91,21 +91,39 @@ class TokenDataset:
         for first in self._rows[::BLOCK]:
             yield self._pieces(first, min(first + BLOCK, self._rows.stop))
 
-    def rows(self) -> Iterator[list[NDArray[Any]]]:
-        """Stream all rows. Mapped pages count as a process's memory, so the maps are dropped on the way."""
+    def indexes(self) -> Iterator[int]:
+        """Count through all rows. Mapped pages count as a process's memory, so the maps are dropped on the way."""
         for index in range(len(self)):
             if index % 64 == 0:
                 unmap_all()
-            yield self.row(index)
+            yield index
+
+    def rows(self) -> Iterator[list[NDArray[Any]]]:
+        return map(self.row, self.indexes())
 
     def row(self, index: int) -> list[NDArray[Any]]:
         """Return the tokens of each piece in a row."""
+        return [shard.tokens(start, size) for shard, start, size in self._places(index)]
+
+    def arrays(self, index: int) -> dict[str, NDArray[np.int64]]:
+        """Return a row as transformers takes it, with the store's loss mask."""
+        row = row_arrays(self.row(index))
+        if self._has_masks:
+            trained = np.concatenate([shard.mask(start, size) for shard, start, size in self._places(index)])
+            row["labels"][~trained] = NOT_TRAINED
+        return row
+
+    @cached_property
+    def _has_masks(self) -> bool:
+        return any(shard.has_mask for shard in self.shards)
+
+    def _places(self, index: int) -> list[tuple[Shard, int, int]]:
         first = self._rows[index]
         stop = first + 1
         if self.packed:
             ends = mapped(self.folder / ROWS_FILE, ROW_END, self.manifest["fingerprint"])
             first, stop = int(ends[first - 1]) if first else 0, int(ends[first])
-        return [self.shards[shard].tokens(start, size) for shard, size, start in self._pieces(first, stop).tolist()]
+        return [(self.shards[shard], start, size) for shard, size, start in self._pieces(first, stop).tolist()]
 
     def _pieces(self, first: int, stop: int) -> Pieces:
         if self.manifest["kind"] != "tokens":
@@ -152,7 +170,7 @@ def open_dataset(spec: str) -> TokenDataset:
         raise UserError(f"{folder} is a split. Give {folder / 'train'} or {folder / 'validation'}.")
     if manifest["kind"] not in ("tokens", "documents", "packed"):
         raise UserError(f"{folder} is the output of {manifest['script']}, not tokens. Run encode.py first.")
-    if manifest["kind"] == "tokens":
+    if not manifest.get("stores"):  # a store, or packed rows with their own copy of the tokens
         stores = [_store(folder, manifest, manifest["fingerprint"])]
     else:
         stores = [_referenced_store(folder, reference) for reference in manifest["stores"]]
@@ -178,7 +196,11 @@ def _store(folder: Path, manifest: Manifest, fingerprint: str, shards: int | Non
     documents = [manifest["files"][f"{name}.index"] // DOCUMENT_END.itemsize for name in names]
     root, size = folder.resolve(), manifest["token_bytes"]
     pairs = zip(names, documents, strict=True)
-    return Store(root, fingerprint, [Shard(root / name, size, count, fingerprint) for name, count in pairs])
+    return Store(
+        root,
+        fingerprint,
+        [Shard(root / name, size, count, fingerprint, f"{name}.loss" in manifest["files"]) for name, count in pairs],
+    )
 
 
 def _referenced_store(index: Path, reference: dict[str, Any]) -> Store:
@@ -217,6 +239,12 @@ class Pool:
                 if _overlap(dataset, other):
                     raise UserError(f"Documents of {other.folder} are given twice: {dataset.folder} has them too.")
         self.stores = [store for dataset in self.datasets for store in dataset.stores]
+        self.shards = [shard for store in self.stores for shard in store.shards]
+
+    def is_all_trained(self, piece: Any) -> bool:
+        """Tell a text from a conversation."""
+        shard = self.shards[piece["shard"]]
+        return not shard.has_mask or bool(shard.mask(int(piece["start"]), int(piece["length"])).all())
 
     def __len__(self) -> int:
         return sum(map(len, self.datasets))

@@ -1,4 +1,6 @@
-"""A token store's files, in datatrove's format: ids in `.ds`, and each document's end in `.ds.index`."""
+"""A token store's files, in datatrove's format: ids in `.ds`, each document's end in `.ds.index`, and
+for conversations a byte for each token in `.ds.loss`, which is 1 where it is trained on.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -6,7 +8,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -40,6 +42,12 @@ class Shard:
     token_bytes: int
     documents: int
     fingerprint: str
+    has_mask: bool = False
+
+    def mask(self, start: int, length: int) -> NDArray[np.bool_]:
+        if not self.has_mask:
+            return np.ones(length, bool)
+        return mapped(Path(f"{self.path}.loss"), bool, self.fingerprint)[start : start + length]
 
     def tokens(self, start: int, length: int) -> NDArray[Any]:
         return mapped(self.path, f"<u{self.token_bytes}", self.fingerprint)[start : start + length]
@@ -60,8 +68,10 @@ class ShardWriter(ExitStack):
         self._folder, self._name, self._token_bytes = folder, f"data/{name}.ds", token_bytes
         self._tokenizer_hash = tokenizer_hash
         self.documents = self.tokens = 0
+        self._loss: BinaryIO | None = None
 
-    def write(self, documents: Sequence[Sequence[int]]) -> None:
+    def write(self, documents: Sequence[Any], masks: Sequence[NDArray[np.bool_] | None] | None = None) -> None:
+        """Add lists or arrays of ids. A document without a mask is trained on throughout."""
         if not documents:
             return
         if not self.documents:
@@ -69,10 +79,23 @@ class ShardWriter(ExitStack):
             self._ends = self.enter_context(self._folder.create(f"{self._name}.index"))
             self.callback(self._write_metadata)
         ends = np.cumsum([len(ids) for ids in documents], dtype=DOCUMENT_END)
-        self._ids.write(np.fromiter(chain.from_iterable(documents), f"<u{self._token_bytes}", int(ends[-1])).data)
+        if isinstance(documents[0], np.ndarray):
+            self._ids.write(np.concatenate(documents).data)
+        else:
+            self._ids.write(np.fromiter(chain.from_iterable(documents), f"<u{self._token_bytes}", int(ends[-1])).data)
+        self._write_masks(documents, masks or [None] * len(documents))
         self._ends.write((ends + np.uint64(self.tokens)).data)
         self.documents += len(documents)
         self.tokens += int(ends[-1])
+
+    def _write_masks(self, documents: Sequence[Any], masks: Sequence[NDArray[np.bool_] | None]) -> None:
+        if self._loss is None and any(mask is not None for mask in masks):
+            self._loss = self.enter_context(self._folder.create(f"{self._name}.loss"))
+            for start in range(0, self.tokens, 1 << 24):  # for the plain texts that came before
+                self._loss.write(b"\1" * min(1 << 24, self.tokens - start))
+        for ids, mask in zip(documents, masks, strict=True) if self._loss else ():
+            assert self._loss
+            self._loss.write(b"\1" * len(ids) if mask is None else mask.tobytes())
 
     def _write_metadata(self) -> None:
         # datatrove's tools read the token size and count from here.

@@ -55,12 +55,12 @@ def saving(folder: Path, ranks: int, layers: int) -> dict[str, float]:
 
 
 def resuming(folder: Path, ranks: int, shards: int) -> dict[str, float]:
-    from llm_foundry.data.tokenization.stores.packing import pack
+    from llm_foundry.data.tokenization.stores.packing import PackOptions, pack
     from llm_foundry.distributed.saving.checkpoints import RECORD, folder_of
     from llm_foundry.tools.benchmarks.measure import write_sparse_store
 
     store = write_sparse_store(folder / "tokens", shards, SHARD_DOCUMENTS, DOCUMENT_TOKENS, 100)
-    pack([str(store)], flags.OutputOptions(folder / "packed"), SEQ_LEN, "concat")
+    pack([str(store)], flags.OutputOptions(folder / "packed"), PackOptions(SEQ_LEN, "concat"))
     counts = read_json(folder / "packed/manifest.json")["counts"]
     model = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
     model["max_position_embeddings"] = SEQ_LEN

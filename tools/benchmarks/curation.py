@@ -6,7 +6,6 @@ python tools/benchmarks/curation.py minhash --documents 20000
 """
 
 import argparse
-import gzip
 import json
 import multiprocessing
 import os
@@ -25,6 +24,7 @@ if not __package__:
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import ROOT, Parser, script
 from llm_foundry.shared.errors import FoundryError, UserError
+from llm_foundry.tools.benchmarks.measure import rows_in
 from llm_foundry.tools.chaining.scripts import Script
 
 FASTER_SETTINGS = (
@@ -50,10 +50,6 @@ def alone(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call a function in a new process, whose caches are cold."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
-
-
-def rows_in(*paths: Path) -> list[dict[str, Any]]:
-    return [json.loads(line) for path in paths for line in gzip.decompress(path.read_bytes()).split(b"\n") if line]
 
 
 def texts_in(folder: Path) -> dict[str, str]:

@@ -1,5 +1,7 @@
 """What benchmarks share: made-up token stores, and the time and memory of a child process."""
 
+import gzip
+import json
 import os
 import platform
 import socket
@@ -11,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from llm_foundry.shared.errors import FoundryError
 from llm_foundry.shared.files import digest
@@ -39,6 +42,10 @@ def peak_mebibytes(arguments: Sequence[object]) -> float:
     return int(result.stdout) / (2**20 if sys.platform == "darwin" else 2**10)
 
 
+def rows_in(*paths: Path) -> list[dict[str, Any]]:
+    return [json.loads(line) for path in paths for line in gzip.decompress(path.read_bytes()).split(b"\n") if line]
+
+
 def write_store(root: Path, shards: Iterable[Sequence[Sequence[int]]], vocab_size: int) -> Path:
     """Write a token store of given ids, which belong to no real tokenizer."""
     shards = list(shards)
@@ -57,16 +64,30 @@ def write_store(root: Path, shards: Iterable[Sequence[Sequence[int]]], vocab_siz
 
 def write_sparse_store(root: Path, shards: int, documents: int, length: int, vocab_size: int) -> Path:
     """Write a store whose tokens are all 0 and take no room on disk. Each shard has `documents` of `length`."""
+    lengths = (np.full(documents, length) for _ in range(shards))
+    return _sparse_store(root, digest([shards, documents, length]), vocab_size, lengths)
 
+
+def write_lengths(root: Path, documents: int) -> Path:
+    """Write a sparse store with log-normal lengths, as on the web: a median of 400 tokens and a long tail."""
+    rng, per_shard = np.random.default_rng(0), 1_000_000
+    sizes = (min(per_shard, documents - done) for done in range(0, documents, per_shard))
+    lengths = (rng.lognormal(6, 1, size).astype(np.int64) + 1 for size in sizes)
+    return _sparse_store(root, digest(documents), 32_000, lengths)
+
+
+def _sparse_store(root: Path, identity: str, vocab_size: int, shards: Iterable[NDArray[np.int64]]) -> Path:
     def write(folder: Folder) -> dict[str, int]:
-        for number in range(shards):
+        counts = {"documents": 0, "tokens": 0}
+        for number, lengths in enumerate(shards):
             with folder.create(f"data/{number:05d}.ds") as file:
-                file.truncate(documents * length * token_bytes(vocab_size))
+                file.truncate((tokens := int(lengths.sum())) * token_bytes(vocab_size))
             with folder.create(f"data/{number:05d}.ds.index") as file:
-                file.write((np.arange(1, documents + 1) * length).astype(DOCUMENT_END).data)
-        return {"documents": shards * documents, "tokens": shards * documents * length}
+                file.write(lengths.cumsum().astype(DOCUMENT_END).data)
+            counts = {"documents": counts["documents"] + len(lengths), "tokens": counts["tokens"] + tokens}
+        return counts
 
-    return _store(root, digest([shards, documents, length]), vocab_size, write)
+    return _store(root, identity, vocab_size, write)
 
 
 def _store(root: Path, identity: str, vocab_size: int, write: Callable[[Folder], dict[str, int]]) -> Path:

@@ -44,7 +44,7 @@ def prepare(folder: Path, steps: int) -> None:
     import numpy as np
 
     from llm_foundry.data.tokenization.stores.exporting import export
-    from llm_foundry.data.tokenization.stores.packing import pack
+    from llm_foundry.data.tokenization.stores.packing import PackOptions, pack
     from llm_foundry.tools.benchmarks.measure import write_store
 
     random = np.random.default_rng(0)
@@ -52,7 +52,7 @@ def prepare(folder: Path, steps: int) -> None:
     documents = [(random.zipf(1.2, length) % 32_000).tolist() for length in lengths]
     store = write_store(folder / "tokens", [documents], 32_000)
     # Full rows, so that the peer needs no padding either.
-    pack([str(store)], flags.OutputOptions(folder / "packed"), SEQ_LEN, "concat")
+    pack([str(store)], flags.OutputOptions(folder / "packed"), PackOptions(SEQ_LEN, "concat"))
     export([str(folder / "packed")], flags.OutputOptions(folder / "rows.jsonl"))
     training = {"per_device_train_batch_size": ROWS, "max_steps": steps, "logging_steps": 1, "use_cpu": True}
     (folder / "config.json").write_text(json.dumps({"model": MODEL, "training": training}))

@@ -2,13 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from llm_foundry.data.tokenization.stores.chats import ChatEncoder, Unusable
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.files import digest
 from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.inputs.discovery import discover
 from llm_foundry.shared.inputs.records import Record
+from llm_foundry.shared.inputs.rows import decoded
+from llm_foundry.shared.logs import log
 from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
 from llm_foundry.shared.tokenizer_files import (
     is_hub_name,
@@ -31,6 +35,8 @@ class EncodingOptions:
     eos: bool = True
     max_length: int | None = None
     stride: int = 0
+    overlong: str | None = None
+    chat_template: Path | None = None
 
 
 def encode(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, options: EncodingOptions) -> None:
@@ -42,14 +48,16 @@ def encode(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, option
     tokenizer = load_tokenizer(options.tokenizer)
     described: dict[str, Any] = {"hash": tokenizer_hash(tokenizer), "vocab_size": vocabulary_size(tokenizer)}
     prefix, suffix = _markers(tokenizer, options)
+    backend = plain_backend(tokenizer)
     encoder = Encoder(
-        plain_backend(tokenizer),
+        backend,
         described["hash"],
         token_bytes(described["vocab_size"]),
         prefix,
         suffix,
         _window(options, len(prefix + suffix)),
-        options.stride,
+        options,
+        ChatEncoder.of(tokenizer, backend, _read_template(options.chat_template)),
     )
     settings = {
         "tokenizer": digest(encoder.backend),
@@ -57,6 +65,8 @@ def encode(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, option
         "suffix": suffix,
         "max_length": options.max_length,
         "stride": options.stride,
+        "overlong": options.overlong,
+        "chat_template": digest(encoder.chats.template),
     }
     plan = plan_records("data/tokenization/encode.py", settings, reading, out, [options.tokenizer])
     entries: dict[str, Any] = {
@@ -65,6 +75,13 @@ def encode(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, option
         "seq_len": options.max_length,
     }
     map_records(plan, encoder, out, tasks, kind="tokens", **entries)
+
+
+def _read_template(path: Path | None) -> str | None:
+    if path is None:
+        return None
+    with (path / "chat_template.jinja" if path.is_dir() else path).open("rb") as file:
+        return decoded(file, "utf-8").read(1 << 20)
 
 
 def _markers(tokenizer: Any, options: EncodingOptions) -> tuple[list[int], list[int]]:
@@ -81,8 +98,8 @@ def _markers(tokenizer: Any, options: EncodingOptions) -> tuple[list[int], list[
 def _window(options: EncodingOptions, markers: int) -> int | None:
     """Return how many tokens of text a window holds."""
     if options.max_length is None:
-        if options.stride:
-            raise UserError("--stride is the overlap of windows, so it needs --max-length.")
+        if options.stride or options.overlong:
+            raise UserError("--stride and --overlong say what to do with long documents, so each needs --max-length.")
         return None
     if options.max_length - markers <= options.stride:
         raise UserError(f"--max-length must exceed --stride plus the {markers} special token(s) of a window.")
@@ -97,7 +114,8 @@ class Encoder:
     prefix: list[int]
     suffix: list[int]
     window: int | None
-    stride: int
+    options: EncodingOptions
+    chats: ChatEncoder
 
     def __call__(self, records: Iterator[Record], output: UnitOutput) -> dict[str, int]:
         backend = load_backend(self.backend)
@@ -105,21 +123,46 @@ class Encoder:
         with shard:
             for batch in _batches(records):
                 encodings = backend.encode_batch_fast([record.text for record in batch], add_special_tokens=False)
-                documents = []
+                documents: list[tuple[list[int], Any]] = []
                 for record, encoding in zip(batch, encodings, strict=True):
-                    if ids := encoding.ids:
-                        documents += [self.prefix + window + self.suffix for window in self._windows(ids)]
+                    try:
+                        documents += (
+                            self._text(encoding.ids, output)
+                            if record.fields is None
+                            else [self._chat(record.fields, output)]
+                        )
                         output.written += 1
-                    else:
-                        output.reject(record, "empty")
-                shard.write(documents)
+                    except Unusable as problem:
+                        reason, *details = problem.args
+                        if details and not output.rejected[reason]:
+                            log.warning(f"Record {record.id} is rejected as {reason}: {details[0]}.")
+                        output.reject(record, reason)
+                shard.write([ids for ids, _ in documents], [mask for _, mask in documents])
         return {"documents": shard.documents, "tokens": shard.tokens}
 
-    def _windows(self, ids: list[int]) -> list[list[int]]:
-        if self.window is None:
-            return [ids]
-        starts = range(0, max(len(ids) - self.stride, 1), self.window - self.stride)
-        return [ids[start : start + self.window] for start in starts]
+    def _text(self, ids: list[int], output: UnitOutput) -> list[tuple[list[int], None]]:
+        if not ids:
+            raise Unusable("empty")
+        windows, stride = [ids], self.options.stride
+        if self.window and len(ids) > self.window:
+            if self.options.overlong == "drop":
+                raise Unusable("too_long")
+            starts = range(0, 1 if self.options.overlong else len(ids) - stride, self.window - stride)
+            windows = [ids[start : start + self.window] for start in starts]
+            output.totals.update(["truncated"] if self.options.overlong else [])
+        return [(self.prefix + window + self.suffix, None) for window in windows]
+
+    def _chat(self, fields: dict[str, Any], output: UnitOutput) -> tuple[list[int], Any]:
+        ids, trained = self.chats.probed.encode(fields)
+        if (most := self.options.max_length) and len(ids) > most:
+            if self.options.overlong != "truncate":
+                raise Unusable("too_long")
+            if not trained[1:most].any():
+                raise Unusable("no_answer", "--max-length cuts all of its answers off")
+            ids, trained = ids[:most], trained[:most]
+            output.totals["truncated"] += 1
+        output.totals.update(conversations=1, answer_tokens=int(trained.sum()))
+        return ids, trained
 
 
 def _batches(records: Iterator[Record]) -> Iterator[list[Record]]:
@@ -127,7 +170,7 @@ def _batches(records: Iterator[Record]) -> Iterator[list[Record]]:
     size = 0
     for record in records:
         batch.append(record)
-        if (size := size + len(record.text)) >= _BATCH_CHARS or len(batch) == _BATCH_RECORDS:
+        if (size := size + len(record.plain_text())) >= _BATCH_CHARS or len(batch) == _BATCH_RECORDS:
             yield batch
             batch, size = [], 0
     yield batch

@@ -50,6 +50,8 @@ def best_fit(blocks: Iterable[Pieces], seq_len: int) -> Iterator[Rows]:
         short.append(pieces[~full])
     pieces = np.concatenate(short)
     short.clear()
+    if not len(pieces):
+        return
     rows = assign_rows(pieces["length"], seq_len)
     yield pieces[np.argsort(rows, kind="stable")], np.cumsum(np.bincount(rows))
 

@@ -1,50 +1,136 @@
-"""The stage that writes an index of packed rows."""
+"""The stage that writes an index of packed rows, or a shuffled copy of them."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from llm_foundry.data.tokenization.stores.layouts import best_fit, concatenate
+from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.flags import OutputOptions
-from llm_foundry.shared.folder import Folder
+from llm_foundry.shared.folder import WORK, Folder
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.progress import progress
+from llm_foundry.shared.seeds import derive_seed, permute
 from llm_foundry.shared.stage import Job, run_stage
-from llm_foundry.shared.tokens.dataset import PIECES_FILE, ROW_END, ROWS_FILE, Pieces, Pool
+from llm_foundry.shared.tokens.dataset import BLOCK, PIECE, PIECES_FILE, ROW_END, ROWS_FILE, Pieces, Pool
+from llm_foundry.shared.tokens.shards import ShardWriter, unmap_all
 
 STRATEGIES = {"bfd": best_fit, "concat": concatenate}
+SHARD_TOKENS = 300_000_000
+_TOKENS_AT_ONCE = 1 << 22
 
 
-def pack(inputs: Sequence[str], out: OutputOptions, seq_len: int, strategy: str) -> None:
-    pool = Pool(inputs)
-    job = Job(
-        "data/tokenization/pack.py", {"seq_len": seq_len, "strategy": strategy}, pool.identities(), pool.folders()
-    )
+@dataclass(frozen=True)
+class PackOptions:
+    seq_len: int
+    strategy: str = "bfd"
+    overlong: str | None = None
+    """For conversations: drop, or split."""
+    max_tokens: int | None = None
+    materialize: bool = False
+    seed: int = 0
+
+
+def pack(inputs: Sequence[str], out: OutputOptions, options: PackOptions) -> None:
+    pool, seq_len = Pool(inputs), options.seq_len
+    has_chats = any(shard.has_mask for shard in pool.shards)
+    if has_chats and options.strategy == "concat" and options.overlong != "split":
+        raise UserError(
+            "--strategy concat would cut answers off their prompts. Use bfd, or accept it with --overlong split."
+        )
+    settings: dict[str, Any] = {"seq_len": seq_len, "strategy": options.strategy}
+    settings |= {"overlong": options.overlong or "drop"} if has_chats else {}
+    settings |= {"max_tokens": options.max_tokens} if options.max_tokens else {}
+    settings |= {"materialize": True, "seed": options.seed} if options.materialize else {}
+    job = Job("data/tokenization/pack.py", settings, pool.identities(), pool.folders())
 
     def work(folder: Folder) -> dict[str, Any]:
-        counts = {"read": 0, "written": len(pool), "documents_split": 0, "pieces": 0, "rows": 0, "tokens": 0}
-
-        def counted_documents() -> Iterator[Pieces]:
-            with progress("pack", len(pool)) as report:
-                for block in pool.documents():
-                    lengths = block["length"].astype(np.int64)
-                    used = (counts["tokens"] + np.cumsum(lengths) - lengths) % seq_len if strategy == "concat" else 0
-                    counts["documents_split"] += int((used + lengths > seq_len).sum())
-                    counts["tokens"] += int(lengths.sum())
-                    counts["read"] += len(block)
-                    yield block
-                    report(counts["read"])
-
-        with folder.create(PIECES_FILE) as pieces_file, folder.create(ROWS_FILE) as rows_file:
-            for pieces, ends in STRATEGIES[strategy](counted_documents(), seq_len):
+        counts = dict.fromkeys(["read", "written", "documents_split", "pieces", "rows", "tokens"], 0)
+        rejected: Counter[str] = Counter()
+        documents = _chosen(pool, options, settings.get("overlong") == "drop", counts, rejected)
+        place = f"{WORK}/" if options.materialize else ""
+        with folder.create(place + PIECES_FILE) as pieces_file, folder.create(place + ROWS_FILE) as rows_file:
+            for pieces, ends in STRATEGIES[options.strategy](documents, seq_len):
                 pieces_file.write(pieces.view(np.uint8).data)
                 rows_file.write((ends + counts["pieces"]).astype(ROW_END).data)
                 counts["pieces"] += len(pieces)
                 counts["rows"] += len(ends)
+        if not counts["rows"]:
+            raise UserError("No document is left. Raise --seq-len or --max-tokens.")
+        if rejected["too_long"]:
+            log.warning(f"{rejected['too_long']:,} conversations are longer than a row, and are left out.")
         fill = counts["tokens"] / (counts["rows"] * seq_len)
         log.info(f"Rows of {seq_len:,} tokens are {fill:.2%} full.")
-        entries = {"kind": "packed", "counts": counts | {"rejected": {}}, "seq_len": seq_len, "fill": fill}
-        return pool.index_entries(folder.root) | entries
+        entries = {"kind": "packed", "counts": counts | {"rejected": dict(+rejected)}, "seq_len": seq_len, "fill": fill}
+        copied = _materialize(pool, folder, options.seed) if options.materialize else {}
+        return pool.index_entries(folder.root) | entries | copied
 
     run_stage(job, out, work)
+
+
+def _chosen(
+    pool: Pool, options: PackOptions, drops: bool, counts: dict[str, int], rejected: Counter[str]
+) -> Iterator[Pieces]:
+    """Yield the documents to pack, and count them and the others."""
+    room = options.max_tokens or np.inf
+    with progress("pack", len(pool)) as report:
+        for block in pool.documents():
+            counts["read"] += len(block)
+            if drops:
+                overlong = np.flatnonzero(block["length"] > options.seq_len)
+                chats = [number for number in overlong if not pool.is_all_trained(block[number])]
+                block, rejected["too_long"] = np.delete(block, chats), rejected["too_long"] + len(chats)
+            totals = np.cumsum(block["length"], dtype=np.int64)
+            within = int(np.count_nonzero(totals <= room))
+            rejected["over_budget"] += len(block) - within
+            room -= totals[-1] if len(block) else 0
+            lengths = (block := block[:within])["length"].astype(np.int64)
+            used = (
+                (counts["tokens"] + totals[:within] - lengths) % options.seq_len if options.strategy == "concat" else 0
+            )
+            counts["documents_split"] += int((used + lengths > options.seq_len).sum())
+            counts["tokens"] += int(lengths.sum())
+            counts["written"] += within
+            yield block
+            report(counts["read"])
+
+
+def _shuffled_rows(folder: Folder, seed: int) -> Iterator[list[tuple[int, int, int]]]:
+    pieces, ends = (
+        np.memmap(folder.work / name, kind, "r") for name, kind in ((PIECES_FILE, PIECE), (ROWS_FILE, ROW_END))
+    )
+    with progress("copying", len(ends)) as report:
+        for first in range(0, len(ends), BLOCK):
+            for row in permute(np.arange(first, min(first + BLOCK, len(ends))), len(ends), derive_seed(seed, "pack")):
+                yield pieces[int(ends[row - 1]) if row else 0 : int(ends[row])].tolist()
+            report(first)
+
+
+def _materialize(pool: Pool, folder: Folder, seed: int) -> dict[str, Any]:
+    """Copy the rows' tokens into shards of this folder, in which each piece is a document."""
+    described = pool.datasets[0].manifest
+    width, rows = pool.shards[0].token_bytes, _shuffled_rows(folder, seed)
+    masked, count, number = any(shard.has_mask for shard in pool.shards), 0, 0
+    at_once = max(1, _TOKENS_AT_ONCE // int(np.memmap(folder.work / PIECES_FILE, PIECE, "r")["length"].max()) // 8)
+    with folder.create(PIECES_FILE) as pieces_file, folder.create(ROWS_FILE) as rows_file:
+        while batch := list(islice(rows, at_once)):
+            writer = ShardWriter(folder, f"{number:05d}", width, described["tokenizer"]["hash"])
+            with writer:
+                while batch:
+                    places = [(pool.shards[shard], start, size) for row in batch for shard, size, start in row]
+                    copies = np.empty(len(places), PIECE)
+                    copies["shard"], copies["length"] = number, (sizes := np.array([size for *_, size in places]))
+                    copies["start"] = writer.tokens + sizes.cumsum() - sizes
+                    masks = [shard.mask(start, size) for shard, start, size in places] if masked else None
+                    writer.write([shard.tokens(start, size) for shard, start, size in places], masks)
+                    pieces_file.write(copies.tobytes())
+                    rows_file.write((count + np.cumsum(list(map(len, batch)))).astype(ROW_END).data)
+                    count += len(places)
+                    unmap_all()
+                    batch = list(islice(rows, at_once)) if writer.tokens < SHARD_TOKENS else []
+            number += 1
+    return {"stores": [], "token_bytes": width}

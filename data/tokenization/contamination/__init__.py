@@ -1,0 +1,1 @@
+"""Finding benchmarks' items in training data."""

@@ -1,0 +1,82 @@
+"""A benchmark's items and their texts, from files, a Hub data set or a task of lm-evaluation-harness."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from llm_foundry.shared.cli import install_line
+from llm_foundry.shared.errors import UserError, first_line, suggest
+from llm_foundry.shared.flags import InputOptions
+from llm_foundry.shared.inputs.discovery import discover
+from llm_foundry.shared.inputs.records import read_records
+from llm_foundry.shared.inputs.remote import is_hub_data_set
+from llm_foundry.shared.inputs.units import plan_units
+from llm_foundry.shared.logs import redact
+
+_ABOUT_THE_ITEM = re.compile(
+    r"(.*_)?(ids?|idx|url|source|licen[cs]e|subject|category|title|role|metadata)", re.IGNORECASE
+)
+
+
+@dataclass(frozen=True)
+class BenchmarkOptions:
+    against: list[str]
+    against_keys: list[str] | None = None
+    against_subset: str | None = None
+    against_split: str = "test"
+    include_path: Path | None = None
+
+
+def texts_of(value: Any, alone: bool = True) -> Iterator[tuple[str, bool]]:
+    """Yield each text in a row, and whether it stands alone or is one of a list of options."""
+    if isinstance(value, str):
+        yield value, alone
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            if not _ABOUT_THE_ITEM.fullmatch(str(key)):
+                is_option = re.fullmatch(r"(option|choice|ending|sol|mc_answer)_?\w|[A-Ea-e]", str(key))
+                yield from texts_of(item, key == "content" or (alone and not is_option))
+    elif isinstance(value, list):
+        for item in value:
+            yield from texts_of(item, alone=False)
+
+
+def items_of(spec: str, options: BenchmarkOptions, download_only: bool) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    """Yield each item's benchmark, id and fields."""
+    keys = {key.casefold() for key in options.against_keys or ()}
+    is_task = re.fullmatch(r"[\w-]+", spec) and not Path(spec).exists()
+    for name, item, row in _of_tasks(spec, options) if is_task else _of_files(spec, options, download_only):
+        yield name, item, {key: value for key, value in row.items() if not keys or key.casefold() in keys}
+
+
+def _of_files(spec: str, options: BenchmarkOptions, download_only: bool) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    reading = InputOptions([spec], split_text="line", max_malformed=0, expects="rows", download_only=download_only)
+    if is_hub_data_set(spec):
+        reading = replace(reading, subset=options.against_subset, split=options.against_split)
+    reading = replace(reading, text_key=(options.against_keys or ["text"])[0])
+    name = redact(spec if is_hub_data_set(spec) else Path(spec.split("?")[0]).name)
+    try:
+        for unit in plan_units(discover(reading), reading):
+            yield from ((name, record.id, record.fields or {}) for record in read_records(unit, reading, None))
+    except UserError as error:  # a table's header is found by the name of a column
+        raise UserError(str(error).replace("--text-key", "--against-keys")) from None
+
+
+def _of_tasks(name: str, options: BenchmarkOptions) -> Iterator[tuple[str, str, dict[str, Any]]]:
+    try:
+        from lm_eval.tasks import TaskManager
+    except ModuleNotFoundError:
+        raise UserError(f"--against {name} is no file. For lm-eval's tasks, run: {install_line('evals')}") from None
+    manager = TaskManager(include_path=options.include_path and str(options.include_path))
+    if name not in manager.all_tasks:
+        raise UserError(
+            f"--against {name} is no file, nor a task of lm-eval. {suggest(name, manager.all_tasks)}".strip()
+        )
+    try:
+        tasks = manager.load([name])["tasks"]
+    except Exception as error:  # a task loads its data with code of its own
+        raise UserError(f"The task {name} cannot be loaded: {first_line(error)}.") from None
+    for task_name, task in sorted(tasks.items()):
+        yield from ((task_name, str(number), dict(row)) for number, row in enumerate(task.eval_docs))

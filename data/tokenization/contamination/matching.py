@@ -1,0 +1,147 @@
+"""Finding runs of a benchmark's words in a text.
+
+Both are reduced to their letters and digits, so that case, Unicode form, spacing and punctuation cannot matter, and a
+text needs no word splitter. Each run is indexed by a hash of its first 20 bytes. Arrays look that up at every byte of a
+text, and only the few hits are compared in full.
+"""
+
+import unicodedata
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+import regex
+import xxhash
+from numpy.typing import NDArray
+
+ANCHOR_BYTES = 20
+COMMON_FROM = 5  # a run that so many items share is their instructions or a stock phrase
+_LONGEST_WORD_BYTES = 40
+_BLOCK_BYTES = 1 << 22
+# Where a script has no spaces, so many characters stand for a word.
+_WORD = regex.compile(
+    r"[\p{Han}\p{Hiragana}\p{Katakana}]{1,2}|[\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]{1,5}"
+    r"|[^ \p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]+"
+)
+
+
+class _Reduction(dict[int, str]):
+    def __init__(self, separator: str) -> None:
+        self._separator = separator
+
+    def __missing__(self, code: int) -> str:
+        char = chr(code)
+        kind = unicodedata.category(char)
+        if 0x300 <= code <= 0x36F or kind == "Cf" or 0xFE00 <= code <= 0xFE0F or char in "'’":
+            self[code] = ""  # accents go, but the vowel signs of other scripts are letters
+        elif kind == "Nd":
+            self[code] = str(unicodedata.digit(char))
+        else:
+            self[code] = char.casefold().replace("ı", "i") if kind[0] in "LMN" else self._separator
+        return self[code]
+
+
+_JOINED, _SPACED = _Reduction(""), _Reduction(" ")
+_ASCII_LOWER = bytes(range(256)).lower()
+_ASCII_OTHERS = bytes(code for code in range(128) if not chr(code).isalnum())
+
+
+def reduced(text: str) -> bytes:
+    if text.isascii():
+        return text.encode().translate(_ASCII_LOWER, _ASCII_OTHERS)
+    return unicodedata.normalize("NFKD", text).translate(_JOINED).encode()
+
+
+def _anchors(data: bytes) -> NDArray[np.uint64]:
+    """Return a hash of the 20 bytes at each place."""
+    count = max(len(data) - ANCHOR_BYTES + 1, 0)
+    first, second, third = (np.ndarray(count, "<u8", data, offset if count else 0, (1,)) for offset in (0, 8, 12))
+    hashes: NDArray[np.uint64] = first * np.uint64(0x9E3779B97F4A7C15)
+    hashes += second * np.uint64(0xBF58476D1CE4E5B9)
+    hashes += third * np.uint64(0x94D049BB133111EB)
+    return hashes
+
+
+@dataclass(frozen=True)
+class Passage:
+    item: int
+    text: str
+    may_be_short: bool
+    """False for an answer option, which by itself says nothing of its question."""
+
+
+def _runs(words: list[str], passage: Passage, window: int, min_words: int) -> Iterator[tuple[int, int]]:
+    size = min(window, len(words))
+    if size == window or (passage.may_be_short and size >= min_words):
+        for first in range(len(words) - size + 1):
+            run = words[first : first + size]
+            # Counting, tables of numbers and repeated words occur everywhere.
+            if len({word for word in run if not word.isdecimal()}) >= max(size // 3, min(size - 1, 4)):
+                yield first, first + size
+
+
+class Index:
+    def __init__(self, passages: Iterable[Passage], window: int, min_words: int, substitution: bool) -> None:
+        text, bounds, found = bytearray(), [0], []
+        for passage in passages:
+            words = _WORD.findall(unicodedata.normalize("NFKD", passage.text).translate(_SPACED))
+            before = len(bounds) - 1
+            for word in words:
+                text += word.encode()
+                bounds.append(len(text))
+            for first, stop in _runs(words, passage, window, min_words):
+                if len(run := text[bounds[before + first] : bounds[before + stop]]) >= ANCHOR_BYTES:
+                    found.append((xxhash.xxh3_64_intdigest(run) >> 1, passage.item, before + first, before + stop))
+        self._text, self._bounds, self._substitution = bytes(text), np.array(bounds), substitution
+        runs = np.array(found, np.int64).reshape(-1, 4)
+        runs = runs[np.unique(runs[:, :2], axis=0, return_index=True)[1]]
+        _, firsts, sharing = np.unique(runs[:, 0], return_index=True, return_counts=True)
+        self._runs = runs[firsts[sharing < COMMON_FROM], 1:]
+        self.items = np.unique(runs[np.repeat(sharing < COMMON_FROM, sharing), 1])
+        """Those that can be found."""
+
+        # With a word replaced, one of a run's two ends is still whole.
+        places = [
+            self._bounds[self._runs[:, 1]],
+            *([self._bounds[self._runs[:, 2]] - ANCHOR_BYTES] if substitution else []),
+        ]
+        anchors = _anchors(self._text)[np.concatenate(places)]
+        self._order = anchors.argsort(kind="stable")
+        self._anchors = anchors[self._order]
+        self._shift = np.uint64(64 - (bits := max(16, len(anchors).bit_length() + 5)))
+        self._maybe = np.zeros(1 << bits, bool)
+        self._maybe[self._anchors >> self._shift] = True
+
+    def find(self, text: str) -> tuple[int, str] | None:
+        """Return the first item that has a run in the text, and that run's words."""
+        data = reduced(text)
+        for start in range(0, len(data), _BLOCK_BYTES):
+            hashes = _anchors(data[start : start + _BLOCK_BYTES + ANCHOR_BYTES - 1])
+            places = np.flatnonzero(self._maybe.take((hashes >> self._shift).view(np.int64)))
+            firsts, stops = (self._anchors.searchsorted(hashes[places], side) for side in ("left", "right"))
+            for hit in np.flatnonzero(stops > firsts):
+                for entry in self._order[firsts[hit] : stops[hit]]:
+                    item, first, stop = self._runs[entry % len(self._runs)].tolist()
+                    cuts = self._bounds[first : stop + 1].tolist()
+                    if self._is_at(data, start + int(places[hit]), cuts):
+                        return item, " ".join(self._text[a:b].decode() for a, b in pairwise(cuts))
+        return None
+
+    def _is_at(self, data: bytes, place: int, cuts: list[int]) -> bool:
+        run = self._text[cuts[0] : cuts[-1]]
+        if data.startswith(run, place):
+            return True
+        if not self._substitution or len(cuts) - 1 < 8:  # a shorter run with a word replaced is another sentence
+            return False
+        reach = len(run) + _LONGEST_WORD_BYTES
+        near = data[max(place - reach, 0) : place + reach]
+        for start, end in pairwise(cuts):
+            before, after = self._text[cuts[0] : start], self._text[end : cuts[-1]]
+            at = near.find(before)
+            while at >= 0:
+                gap = at + len(before)
+                if near.find(after, gap, gap + _LONGEST_WORD_BYTES + len(after)) >= 0:
+                    return True
+                at = near.find(before, at + 1)
+        return False

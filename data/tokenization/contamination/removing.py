@@ -1,0 +1,71 @@
+"""The stage that removes records in which a benchmark's item occurs."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from llm_foundry.data.tokenization.contamination.benchmarks import BenchmarkOptions, items_of, texts_of
+from llm_foundry.data.tokenization.contamination.matching import Index, Passage
+from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
+from llm_foundry.shared.inputs.records import Record
+from llm_foundry.shared.logs import log
+from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
+
+
+@dataclass(frozen=True)
+class MatchOptions:
+    window: int = 13
+    min_words: int = 6
+    allow_substitution: bool = False
+
+
+def decontaminate(
+    reading: InputOptions, out: OutputOptions, tasks: TaskOptions, benchmarks: BenchmarkOptions, options: MatchOptions
+) -> None:
+    items: list[tuple[str, str]] = []
+    passages: list[Passage] = []
+    spans, content = {}, hashlib.sha256()
+    for spec in dict.fromkeys(benchmarks.against):
+        first = len(items)
+        for name, item, row in items_of(spec, benchmarks, reading.download_only):
+            own = [Passage(len(items), text, alone) for text, alone in texts_of(row)]
+            content.update(repr((name, item, own)).encode(errors="backslashreplace"))
+            passages += own
+            items.append((name, item))
+        spans[spec] = range(first, len(items))
+    index = Index(passages, options.window, options.min_words, options.allow_substitution)
+    for spec, span in spans.items() if not reading.download_only else ():
+        findable = int(((index.items >= span.start) & (index.items < span.stop)).sum())
+        if not findable:
+            raise UserError(
+                f"--against {spec} has {len(span):,} item(s), and none with a text to look for. "
+                "Check --against-keys and --min-words."
+            )
+        say = log.info if findable == len(span) else log.warning
+        say(f"{spec}: {findable:,} of {len(span):,} items are long and distinct enough to look for")
+    settings = asdict(options) | {"benchmarks": content.hexdigest()[:32]}
+    plan = plan_records("data/tokenization/decontaminate.py", settings, reading, out, benchmarks.against)
+    indexed = {"items": len(items), "findable": len(index.items)}
+    map_records(plan, _Remover(index, items), out, tasks, kind="records", index=indexed)
+
+
+@dataclass(frozen=True)
+class _Remover:
+    index: Index
+    items: list[tuple[str, str]]
+
+    def __call__(self, records: Iterator[Record], output: UnitOutput) -> dict[str, Any]:
+        by_benchmark: Counter[str] = Counter()
+        for record in records:
+            text = record.text if record.fields is None else "\n".join(text for text, _ in texts_of(record.fields))
+            if found := self.index.find(text):
+                benchmark, item = self.items[found[0]]
+                record.annotate({"benchmark": benchmark, "benchmark_item": item, "benchmark_words": found[1]})
+                by_benchmark[benchmark] += 1
+                output.reject(record, "contaminated")
+            else:
+                output.write(record)
+        return {"benchmarks": dict(by_benchmark)}

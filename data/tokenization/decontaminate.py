@@ -1,0 +1,57 @@
+"""Remove the texts and conversations that hold an item of a benchmark.
+
+python data/tokenization/decontaminate.py --input unique --output clean --against gsm8k my-test.jsonl
+"""
+
+import runpy
+from pathlib import Path
+
+if not __package__:
+    runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
+
+from llm_foundry.shared import flags
+from llm_foundry.shared.cli import Parser, script
+
+
+def build_parser() -> Parser:
+    parser = Parser(__file__, __doc__)
+    flags.add_input_flags(parser, expects="any")
+    flags.add_output_flags(parser, "folder for the kept and the removed records", rejects=True, appends=True, urls=True)
+    add = parser.add_argument
+    add(
+        "--against",
+        nargs="+",
+        required=True,
+        metavar="BENCHMARK",
+        help="files, hf://datasets/OWNER/NAME, lm-eval tasks",
+    )
+    add(
+        "--against-keys", nargs="+", metavar="KEY", help="an item's fields to look for; all that hold text if not given"
+    )
+    add("--against-subset", metavar="NAME", help="of Hub data sets")
+    add("--against-split", default="test", metavar="NAME", help="of Hub data sets")
+    add("--include-path", type=flags.local_path, metavar="FOLDER", help="more task definitions for lm-eval")
+    add("--window", type=int, choices=range(8, 33), default=13, metavar="8-32", help="words in a row that must match")
+    add("--min-words", type=flags.at_least(2), default=6, metavar="N", help="a shorter item is not looked for")
+    add("--allow-substitution", action="store_true", help="also match a run with one word replaced")
+    flags.add_task_flags(parser)
+    return parser
+
+
+@script(extra="data")
+def main(argv: list[str] | None = None) -> None:
+    args = build_parser().parse(argv)
+    from llm_foundry.data.tokenization.contamination.benchmarks import BenchmarkOptions
+    from llm_foundry.data.tokenization.contamination.removing import MatchOptions, decontaminate
+
+    decontaminate(
+        flags.options(flags.InputOptions, args),
+        flags.options(flags.OutputOptions, args),
+        flags.options(flags.TaskOptions, args),
+        flags.options(BenchmarkOptions, args),
+        flags.options(MatchOptions, args),
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,176 @@
+"""A conversation's ids, and which of them are the assistant's.
+
+The ids are those of transformers' apply_chat_template. Where a template has generation blocks, they mark the
+assistant's text. For any other, a turn starts where the template's own prompt for it ends. Either way it ends with the
+special token that the template puts after an answer.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+
+from llm_foundry.shared.errors import UserError, first_line
+from llm_foundry.shared.tokenizer_files import load_backend
+
+# A lone surrogate, which no record can hold. It stands inside a marker that a message merely spells out.
+_SHIELD = "\udfff"
+_PROBE = [
+    {"role": role, "content": content}
+    for role, content in (
+        ("user", "First question"),
+        ("assistant", "First answer"),
+        ("user", "More"),
+        ("assistant", "Last answer"),
+    )
+]
+
+Spans = list[tuple[int, int]]
+
+
+class Unusable(Exception):
+    """A conversation cannot be encoded. The arguments are the reason to count, and what happened."""
+
+
+@dataclass(frozen=True)
+class ChatEncoder:
+    backend: str = field(repr=False)
+    template: str = field(repr=False)
+    named_tokens: dict[str, str]
+    """Such as bos_token, for the template."""
+    markers: list[str] = field(repr=False)
+    terminator: str = ""
+    refusal: str | None = None
+    """Why this template can encode no conversation. It matters only once there is one."""
+
+    @classmethod
+    def of(cls, tokenizer: Any, backend: str, template: str | None) -> "ChatEncoder":
+        own = tokenizer.chat_template
+        template = template or (own.get("default") if isinstance(own, dict) else own) or ""
+        markers = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
+        named = {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
+        return cls(backend, template, named, sorted(markers, key=lambda marker: (-len(marker), marker)))
+
+    @cached_property
+    def probed(self) -> "ChatEncoder":
+        """Return this encoder with the template's terminator, or with its refusal."""
+        if not self.template:
+            return replace(self, refusal="The tokenizer has no chat template")
+        try:
+            text, _ = self._render(_PROBE[:2], {})
+            after = text.partition(_PROBE[1]["content"])[2]
+            if not (marker := self._marker.search(after)) or after[: marker.start()].strip():
+                raise Unusable("", "it ends an answer with no special token, so a model would not learn to stop")
+            tried = replace(self, terminator=marker[0])
+            tried._spans(_PROBE[:2], {})
+        except Unusable as problem:
+            return replace(self, refusal=f"The chat template cannot be trained on: {problem.args[1]}")
+        return tried
+
+    @cached_property
+    def _marker(self) -> re.Pattern[str]:
+        return re.compile("|".join(map(re.escape, self.markers)) or "(?!)")
+
+    @cached_property
+    def _with_markers(self) -> Any:
+        return Tokenizer.from_str(self.backend)
+
+    def encode(self, fields: dict[str, Any]) -> tuple[list[int], NDArray[np.bool_]]:
+        """Raises `Unusable`."""
+        if self.refusal:
+            raise UserError(f"{self.refusal}. Give --chat-template.")
+        extra = fields.get("chat_template_kwargs")
+        context = (extra if isinstance(extra, dict) else {}) | {"tools": fields.get("tools") or None}
+        text, spans = self._spans(self._shielded(fields["messages"]), self._shielded(context))
+        ids, offsets = self._tokens(text)
+        starts, ends = np.array(offsets, int).reshape(-1, 2).T
+        trained = np.zeros(len(ids), bool)
+        for start, end in spans:
+            # A tokenizer that trims offsets gives a run of spaces no width.
+            trained |= (starts < end) & ((ends > start) | ((starts == ends) & (starts > start)))
+        if not trained[1:].any():
+            raise Unusable("no_answer", "it has no assistant turn")
+        return ids, trained
+
+    def _shielded(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._marker.sub(lambda marker: f"{marker[0][0]}{_SHIELD}{marker[0][1:]}", value)
+        if isinstance(value, dict):
+            return {self._shielded(key): self._shielded(item) for key, item in value.items()}
+        return [self._shielded(item) for item in value] if isinstance(value, list) else value
+
+    def _render(self, messages: list[Any], context: dict[str, Any], prompt: bool = False) -> tuple[str, Spans]:
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        settings = {"chat_template": self.template, "add_generation_prompt": prompt}
+        settings["return_assistant_tokens_mask"] = bool(re.search(r"\{%-?\s*generation\s*-?%\}", self.template))
+        try:
+            (text,), spans = render_jinja_template([messages], **self.named_tokens | context | settings)
+        except Exception as error:  # a template is a program, and may raise anything
+            raise Unusable("template_error", first_line(error)) from None
+        return text, spans[0] if spans else []
+
+    def _spans(self, messages: list[Any], context: dict[str, Any]) -> tuple[str, Spans]:
+        text, marked = self._render(messages, context)
+        if any(message.get("tool_calls") and not _has_calls(text, message) for message in messages):
+            raise Unusable("template_error", "the template leaves tool calls out")
+        if marked:
+            return text, [(start, self._through_terminator(text, start, end)) for start, end in marked]
+        return text, list(self._found_spans(text, messages, context))
+
+    def _through_terminator(self, text: str, start: int, end: int) -> int:
+        """Generation blocks often stop short of the terminator, or take the newline after it."""
+        if (inside := text[start:end].rstrip()).endswith(self.terminator):
+            return start + len(inside)
+        following = re.compile(rf"\s*{re.escape(self.terminator)}").match(text, end)
+        if not following and not any(map(inside.endswith, self.markers)):
+            raise Unusable("unclear_turns", "an answer has no terminator")
+        return following.end() if following else end
+
+    def _found_spans(self, text: str, messages: list[Any], context: dict[str, Any]) -> Iterator[tuple[int, int]]:
+        for number, message in enumerate(messages):
+            if message["role"] != "assistant":
+                continue
+            prompt, _ = self._render(messages[:number], context, prompt=True)
+            if not text.startswith(prompt):
+                raise Unusable("unclear_turns", "the prompt for an answer is not how the whole conversation begins")
+            content = message["content"].strip()
+            place = text.find(content, len(prompt))
+            end = text.find(self.terminator, place + len(content)) + len(self.terminator)
+            if place < 0 or not place < end <= len(self._render(messages[: number + 1], context)[0]):
+                raise Unusable("unclear_turns", "an answer or its terminator is missing from the whole conversation")
+            if self.terminator in text[len(prompt) : place] or "".join(text[len(prompt) : place].split()).endswith(
+                ("assistant", "assistant:")
+            ):
+                raise Unusable("unclear_turns", "the template gives no prompt that ends where an answer starts")
+            yield len(prompt), end
+
+    def _tokens(self, text: str) -> tuple[list[int], Spans]:
+        """The template has written any BOS, so the tokenizer adds none."""
+        if _SHIELD not in text:
+            encoding = self._with_markers.encode(text, add_special_tokens=False)
+            return encoding.ids, encoding.offsets
+        ids: list[int] = []
+        offsets: Spans = []
+        start = 0
+        for marker in [*self._marker.finditer(text), None]:
+            between = text[start : marker.start() if marker else None]
+            places = [start + place for place, char in enumerate(between + " ") if char != _SHIELD]
+            encoding = load_backend(self.backend).encode(between.replace(_SHIELD, ""), add_special_tokens=False)
+            ids += encoding.ids
+            offsets += [(places[first], places[last]) for first, last in encoding.offsets]
+            if marker:
+                ids.append(self._with_markers.token_to_id(marker[0]))
+                offsets.append(marker.span())
+                start = marker.end()
+        return ids, offsets
+
+
+def _has_calls(text: str, message: dict[str, Any]) -> bool:
+    calls = [call.get("function") or call for call in message["tool_calls"] if isinstance(call, dict)]
+    return all(str(call.get("name", "")) in text for call in calls if isinstance(call, dict))

@@ -1,0 +1,41 @@
+"""Compare tokenizers on texts: a table and a plot of tokens per word, bytes per token and split words.
+
+python tokenizer/compare.py --tokenizers tok openai-community/gpt2 --input hindi thai --language hi th --output out
+"""
+
+import runpy
+from pathlib import Path
+
+if not __package__:
+    runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
+
+from llm_foundry.shared import flags
+from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.quantities import mebibytes
+
+
+def build_parser() -> Parser:
+    parser = Parser(__file__, __doc__)
+    flags.add_input_flags(parser, expects="either")
+    flags.add_output_flags(parser, "folder for table.md and comparison.png")
+    add = parser.add_argument
+    add("--tokenizers", nargs="+", required=True, metavar="TOK", help="folders, or names on the Hub")
+    add("--language", nargs="+", help="of each input; needed for scripts without spaces, and needs the data extra")
+    add("--sample-size", type=mebibytes, default="4M", metavar="SIZE", help="read from the start of each input")
+    return parser
+
+
+@script(extra="data")
+def main(argv: list[str] | None = None) -> None:
+    args = build_parser().parse(argv)
+    from llm_foundry.tokenizer.vocabulary.comparison import ComparisonOptions, compare
+
+    compare(
+        flags.options(flags.InputOptions, args),
+        flags.options(flags.OutputOptions, args),
+        flags.options(ComparisonOptions, args),
+    )
+
+
+if __name__ == "__main__":
+    main()

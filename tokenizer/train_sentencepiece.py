@@ -1,0 +1,52 @@
+"""Train a SentencePiece tokenizer, and save it for transformers too, with the same ids.
+
+python tokenizer/train_sentencepiece.py --input unique --output tok --vocab-size 32000 --model-type unigram
+"""
+
+import runpy
+from dataclasses import asdict
+from pathlib import Path
+
+if not __package__:
+    runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
+
+from llm_foundry.shared import flags
+from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.launching.single_job import sent_to_slurm
+from llm_foundry.tokenizer.vocabulary.options import TokenizerOptions, add_tokenizer_flags
+
+
+def build_parser() -> Parser:
+    parser = Parser(__file__, __doc__)
+    add_tokenizer_flags(parser, sample_size="500M")
+    add = parser.add_argument
+    add("--model-type", choices=["bpe", "unigram"], default="bpe", help="SentencePiece's")
+    add("--nfkc", action="store_true", help="normalise, so that decoding no longer gives every text back")
+    add("--character-coverage", type=flags.share, default=0.9999, metavar="SHARE", help="rarer characters become bytes")
+    return parser
+
+
+@script(extra="tokenizer")
+def main(argv: list[str] | None = None) -> None:
+    args = build_parser().parse(argv)
+    if sent_to_slurm(args):
+        return
+    from llm_foundry.tokenizer.vocabulary.sentence_pieces import PieceOptions, PieceTrainer
+    from llm_foundry.tokenizer.vocabulary.training import push_to_hub, train_tokenizer
+
+    kind = flags.options(PieceOptions, args)
+    train_tokenizer(
+        args.script,
+        PieceTrainer(kind),
+        asdict(kind),
+        flags.options(flags.InputOptions, args),
+        flags.options(flags.OutputOptions, args),
+        flags.options(flags.TaskOptions, args),
+        flags.options(TokenizerOptions, args),
+    )
+    if args.push_to_hub and not (args.dry_run or args.download_only):
+        push_to_hub(args.output, args.push_to_hub)
+
+
+if __name__ == "__main__":
+    main()

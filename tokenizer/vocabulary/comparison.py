@@ -1,0 +1,159 @@
+"""How well tokenizers fit texts."""
+
+import re
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import regex
+
+from llm_foundry.shared.errors import UserError, first_line
+from llm_foundry.shared.files import digest
+from llm_foundry.shared.flags import InputOptions, OutputOptions
+from llm_foundry.shared.folder import Folder
+from llm_foundry.shared.inputs.discovery import discover
+from llm_foundry.shared.inputs.records import read_records
+from llm_foundry.shared.manifest import find_manifest
+from llm_foundry.shared.plots import figure
+from llm_foundry.shared.record_stage import plan_records
+from llm_foundry.shared.stage import run_stage
+from llm_foundry.shared.tokenizer_files import is_hub_name, load_backend, load_tokenizer, plain_backend
+
+TABLE = "table.md"
+_WORD = regex.compile(r"[\p{L}\p{N}][\p{L}\p{M}\p{N}\u200c\u200d]*")
+_UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]")
+_COLUMNS = {
+    "tokens_per_word": "Tokens per word",
+    "bytes_per_token": "Bytes per token",
+    "split_words": "Share of words split",
+    "characters_per_token": "Characters per token",
+    "unknown_tokens": "Unknown tokens",
+}
+
+Spans = list[tuple[int, int]]
+
+
+@dataclass(frozen=True)
+class ComparisonOptions:
+    tokenizers: list[str]
+    language: list[str] | None = None
+    sample_size: int = 4
+    """In MiB."""
+
+
+def compare(reading: InputOptions, out: OutputOptions, options: ComparisonOptions) -> None:
+    if options.language and len(options.language) != len(reading.input):
+        raise UserError(f"--language takes one code for each of the {len(reading.input)} inputs.")
+    names = [name for name in dict.fromkeys(options.tokenizers) if is_hub_name(name) or not reading.download_only]
+    loaded = {name: load_tokenizer(name) for name in names}
+    tokenizers = {name: (plain_backend(tokenizer), tokenizer.unk_token_id) for name, tokenizer in loaded.items()}
+    labels = options.language or [Path(spec).name.split(".")[0] or spec for spec in reading.input]
+    labels = labels if len(set(labels)) == len(labels) else reading.input
+    finders = [_word_finder(language) for language in options.language or [None] * len(labels)]  # type: ignore[list-item]
+    settings = {"tokenizers": [[name, digest(tokenizer)] for name, tokenizer in tokenizers.items()]}
+    inputs = discover(reading, out.output)
+    plan = plan_records(
+        "tokenizer/compare.py",
+        settings | {"labels": labels, "sample_size": options.sample_size},
+        reading,
+        out,
+        inputs=inputs,
+    )
+
+    def work(folder: Folder) -> dict[str, Any]:
+        rows, read = [], 0
+        for found, label, finder in zip(inputs, labels, finders, strict=True):
+            units = [unit for unit in plan.units if any(unit.parts[0].source is source for source in found.sources)]
+            texts, room = [], options.sample_size << 20
+            for record in (record for unit in units for record in read_records(unit, reading, lambda *_: None)):
+                texts.append(record.plain_text()[:room])
+                if (room := room - len(texts[-1].encode())) <= 0:
+                    break
+            words, read = [finder(text) for text in texts], read + len(texts)
+            if not any(words):
+                raise UserError(f"{found.spec} holds no words.")
+            if finder is _spaced_words and len(_UNSPACED.findall(head := "".join(texts[:50]))) > len(head) / 3:
+                raise UserError(f"{found.spec} is written without spaces. Give --language, so that words can be found.")
+            rows += [
+                {"text": label, "tokenizer": name} | _measure(*tokenizer, texts, words)
+                for name, tokenizer in tokenizers.items()
+            ]
+        with folder.create(TABLE) as file:
+            file.write(_table(rows).encode())
+        _plot(folder, rows, labels, list(tokenizers))
+        return {"kind": "comparison", "results": rows, "counts": {"read": read, "written": read, "rejected": {}}}
+
+    if not reading.download_only:
+        run_stage(plan.job, out, work)
+        if not out.dry_run and find_manifest(out.output):
+            print((out.output / TABLE).read_text("utf-8"), end="")
+
+
+def _spaced_words(text: str) -> Spans:
+    return [word.span() for word in _WORD.finditer(text)]
+
+
+def _word_finder(language: str | None) -> Callable[[str], Spans]:
+    """Only a script without spaces needs datatrove's splitter. Elsewhere, one rule keeps languages comparable."""
+    if language is None:
+        return _spaced_words
+    from datatrove.utils.word_tokenizers import load_word_tokenizer
+
+    from llm_foundry.shared.languages import language_code
+
+    if not (code := language_code(language)).endswith(("Hani", "Jpan", "Thai", "Laoo", "Khmr", "Mymr", "Tibt")):
+        return _spaced_words
+    try:
+        splitter = load_word_tokenizer(code)
+    except ImportError as error:
+        raise UserError(f"The words of {code} cannot be split: {first_line(error)}.") from None
+
+    def spans(text: str) -> Spans:
+        found, end = [], 0
+        for word in splitter.word_tokenize(text):
+            if (start := text.find(word, end)) >= 0 and _WORD.search(word):
+                found.append((start, end := start + len(word)))
+        return found
+
+    return spans
+
+
+def _measure(backend: str, unknown: int | None, texts: list[str], words: list[Spans]) -> dict[str, float]:
+    totals: Counter[str] = Counter()
+    for text, spans in zip(texts, words, strict=True):
+        encoding = load_backend(backend).encode(text, add_special_tokens=False)
+        (starts, ends), (firsts, lasts) = (np.array(pairs, int).reshape(-1, 2).T for pairs in (encoding.offsets, spans))
+        tokens_in_word = np.searchsorted(starts, lasts) - np.searchsorted(ends, firsts, side="right")
+        totals.update(tokens=len(starts), words=len(spans), split=int((tokens_in_word > 1).sum()))
+        totals.update(bytes=len(text.encode()), characters=len(text), unknown=encoding.ids.count(unknown))
+    tokens, count = max(totals["tokens"], 1), totals["words"]
+    values = (tokens / count, totals["bytes"] / tokens, totals["split"] / count, totals["characters"] / tokens)
+    return dict(zip(_COLUMNS, (*values, totals["unknown"]), strict=True))
+
+
+def _table(rows: list[dict[str, Any]]) -> str:
+    def cell(value: Any) -> str:
+        return (
+            f"{value:.3f}"
+            if isinstance(value, float)
+            else re.sub(r"([|<*`\[\\])", r"\\\1", " ".join(str(value).split()))
+        )
+
+    lines = [["Text", "Tokenizer", *_COLUMNS.values()], ["---"] * 7, *(list(map(cell, row.values())) for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "".join(f"| {' | '.join(map(str.ljust, line, widths))} |\n" for line in lines)
+
+
+def _plot(folder: Folder, rows: list[dict[str, Any]], labels: list[str], names: list[str]) -> None:
+    with figure(folder, "comparison.png", (12, 2 + 0.3 * len(rows)), panels=3) as panels:
+        height, places = 0.8 / len(names), np.arange(len(labels))
+        for axes, (column, title) in zip(panels, _COLUMNS.items(), strict=False):
+            for number, name in enumerate(names):
+                values = [row[column] for row in rows if row["tokenizer"] == name]
+                axes.barh(places + number * height, values, height, label=name[-40:])
+            axes.set(title=title, yticks=places + 0.4 - height / 2, yticklabels=labels)
+        panels[0].invert_yaxis()
+        panels[0].figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)

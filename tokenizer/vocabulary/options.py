@@ -1,0 +1,76 @@
+"""What both trainers are told, and the tokens and templates that every tokenizer of ours has."""
+
+import argparse
+from dataclasses import dataclass
+from pathlib import Path
+
+from llm_foundry.shared import flags
+from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.quantities import mebibytes
+
+ROLES = {
+    "eos_token": "<|endoftext|>",
+    "bos_token": "<|startoftext|>",
+    "pad_token": "<|pad|>",
+    "unk_token": "<|unk|>",
+    "mask_token": "<|mask|>",
+}
+CHAT_MARKERS = ["<|im_start|>", "<|im_end|>"]
+SPECIAL = [*ROLES.values(), *CHAT_MARKERS]
+_TAGS = ("think", "answer", "context", "tools", "tool_call", "tool_response")
+_MARKERS = ("fim_prefix", "fim_middle", "fim_suffix", "image_start", "image", "image_end")
+STANDARD_ADDED = [
+    *(f"<{end}{tag}>" for tag in _TAGS for end in ("", "/")),
+    *(f"<|{marker}|>" for marker in _MARKERS),
+    *(" " * count for count in range(2, 25)),
+]
+
+_TEMPLATES = Path(__file__).resolve().parents[1] / "templates"
+_THINKING = {"chatml": "as_given", "reasoning": "always", "non-reasoning": "never", "hybrid": "optional"}
+TEMPLATE_NAMES = [*_THINKING, "bare"]
+
+
+def chat_template(name: str) -> str:
+    if name == "bare":
+        return (_TEMPLATES / "bare.jinja").read_text("utf-8")
+    return f"{{%- set thinking = '{_THINKING[name]}' -%}}\n" + (_TEMPLATES / "chatml.jinja").read_text("utf-8")
+
+
+@dataclass(frozen=True)
+class TokenizerOptions:
+    vocab_size: int = 32_000
+    allow_smaller: bool = False
+    chat_template: str = "chatml"
+    standard_tokens: bool = True
+    added_tokens: list[str] | None = None
+    sample_size: int = 1024
+    """In MiB."""
+    weights: list[float] | None = None
+    seed: int = 0
+
+    def added(self) -> list[str]:
+        """Return the tokens that are never split, and that decoding keeps."""
+        own = self.added_tokens or []
+        if wrong := [
+            token
+            for token in own
+            if len(token) < 2 or token in SPECIAL or len(token.split()) != 1 or not token.isascii()
+        ]:
+            raise UserError(f"--added-tokens takes new words of two or more ASCII characters, not {wrong[0]!r}.")
+        return list(dict.fromkeys([*(STANDARD_ADDED if self.standard_tokens else []), *own]))
+
+
+def add_tokenizer_flags(parser: argparse.ArgumentParser, sample_size: str) -> None:
+    flags.add_input_flags(parser, expects="either")
+    flags.add_output_flags(parser, "folder that AutoTokenizer will load", rejects=True)
+    add = parser.add_argument
+    add("--vocab-size", type=flags.at_least(1), default=32_000, metavar="N", help="special and added tokens included")
+    add("--allow-smaller", action="store_true", help="accept fewer tokens where the text is too short")
+    add("--chat-template", choices=TEMPLATE_NAMES, default="chatml", help="to save with the tokenizer")
+    add("--standard-tokens", action=argparse.BooleanOptionalAction, default=True, help="tags, markers, runs of spaces")
+    add("--added-tokens", nargs="+", metavar="TOKEN", help="more that are never split")
+    add("--sample-size", type=mebibytes, default=sample_size, metavar="SIZE", help="the most text to train on")
+    add("--weights", nargs="+", type=float, metavar="W", help="each input's share of that text; by size if not given")
+    flags.add_seed_flag(parser, "the sample")
+    add("--push-to-hub", metavar="OWNER/NAME", help="upload the result to this repository, which is private if new")
+    flags.add_task_flags(parser, one_task=True)

@@ -1,0 +1,149 @@
+"""Packing against TRL, and encoding and decontamination against datatrove.
+
+python tools/benchmarks/tokenization.py --input text/*.jsonl.gz --tokenizer tok --against gsm8k.jsonl.gz
+"""
+
+import argparse
+import json
+import runpy
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+if not __package__:
+    runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
+
+from llm_foundry.shared import flags
+from llm_foundry.shared.cli import ROOT, Parser, script
+from llm_foundry.tools.chaining.scripts import Script
+
+SEQ_LEN = 2048
+
+
+def build_parser() -> Parser:
+    parser = Parser(__file__, __doc__)
+    add, count = parser.add_argument, flags.at_least(1)
+    add("--input", nargs="+", type=Path, required=True, help="gzipped JSON lines")
+    add("--tokenizer", required=True, help="a folder, or a name on the Hub")
+    add("--against", type=Path, required=True, help="a benchmark as gzipped JSON lines")
+    add("--copies", type=count, default=20, metavar="N", help="of the encoded documents, to pack")
+    add("--lengths", type=count, default=100_000_000, metavar="N", help="made-up documents, to pack at scale")
+    return parser
+
+
+def cpu_seconds(*sides: Callable[[int], object], turns: int = 3) -> list[float]:
+    """Return each side's best time. They take turns, and each is told the turn's number."""
+    best = [float("inf")] * len(sides)
+    for turn in range(turns):
+        for number, side in enumerate(sides):
+            started = time.process_time()
+            side(turn)
+            best[number] = min(best[number], time.process_time() - started)
+    return best
+
+
+def readers(args: argparse.Namespace) -> list[Any]:
+    from datatrove.pipeline.readers import JsonlReader
+
+    return [JsonlReader(str(path.parent), glob_pattern=path.name) for path in args.input]
+
+
+def encoding(args: argparse.Namespace, root: Path) -> dict[str, float]:
+    from datatrove.pipeline.tokens import DocumentTokenizer
+
+    from llm_foundry.shared.tokenizer_files import load_tokenizer
+    from llm_foundry.tools.benchmarks import stock
+
+    (tokenizer := load_tokenizer(args.tokenizer)).save_pretrained(root / "tok")
+
+    def theirs(turn: int) -> None:
+        file = str(root / "tok/tokenizer.json")
+        step = DocumentTokenizer(str(root / f"stock{turn}"), file, tokenizer.eos_token, shuffle_documents=False)
+        stock.run(root, *readers(args), step)
+
+    def ours(turn: int) -> None:
+        words = ["--input", *args.input, "--tokenizer", root / "tok", "--workers", 1]
+        Script("data/tokenization/encode.py").run(*words, "--output", root / f"tokens{turn}")
+
+    peer, own = cpu_seconds(theirs, ours)
+    return {"datatrove_seconds": peer, "our_seconds": own, "ratio": peer / own}
+
+
+def packing(args: argparse.Namespace, root: Path) -> dict[str, Any]:
+    import datasets
+    import pyarrow
+    from trl import pack_dataset
+
+    from llm_foundry.shared.tokens.dataset import open_dataset
+    from llm_foundry.tools.benchmarks.measure import write_store
+
+    store = open_dataset(str(root / "tokens0"))
+    documents = [row[0].tolist() for row in store.rows()]
+    write_store(root / "many", [documents] * args.copies, store.manifest["tokenizer"]["vocab_size"])
+    table = datasets.Dataset(
+        pyarrow.table({"input_ids": pyarrow.array(documents * args.copies, pyarrow.list_(pyarrow.int32()))})
+    )
+    datasets.disable_progress_bars()
+    tokens, rows = args.copies * sum(map(len, documents)), []
+
+    def theirs(turn: int) -> None:
+        rows.append(len(pack_dataset(table, SEQ_LEN, "bfd_split")))
+
+    def ours(name: str, *more: str) -> Callable[[int], None]:
+        words = ["--input", root / "many", "--seq-len", SEQ_LEN, *more]
+        return lambda turn: Script("data/tokenization/pack.py").run(*words, "--output", root / f"{name}{turn}")
+
+    peer, index, copy = cpu_seconds(theirs, ours("index"), ours("copy", "--materialize"))
+    fills = {"trl": tokens / rows[0] / SEQ_LEN, "ours": open_dataset(str(root / "index0")).manifest["fill"]}
+    seconds = {"trl": peer, "index": index, "materialized": copy}
+    return {"documents": len(table), "seconds": seconds, "ratio": peer / index, "fill": fills}
+
+
+def packing_at_scale(args: argparse.Namespace, root: Path) -> dict[str, Any]:
+    from llm_foundry.tools.benchmarks.measure import peak_mebibytes, write_lengths
+
+    write_lengths(root / "lengths", args.lengths)
+    words = ["--input", root / "lengths", "--output", root / "large", "--seq-len", SEQ_LEN]
+    peak = peak_mebibytes([ROOT / "data/tokenization/pack.py", *words])
+    manifest = json.loads((root / "large/manifest.json").read_text())
+    return {"documents": args.lengths, "seconds": manifest["seconds"], "peak_mebibytes": peak, "fill": manifest["fill"]}
+
+
+def decontamination(args: argparse.Namespace, root: Path) -> dict[str, float]:
+    import numpy as np
+    from datatrove.pipeline.decont import NGramsDecontConfig, NGramsDecontFilter
+    from datatrove.pipeline.writers import JsonlWriter
+    from datatrove.utils.text import ngrams, simplify_text
+
+    from llm_foundry.tools.benchmarks import stock
+    from llm_foundry.tools.benchmarks.measure import rows_in
+
+    (root / "hashes").mkdir()
+    step = NGramsDecontFilter(str(root / "hashes"), NGramsDecontConfig(n_grams=13))
+    texts = [text for row in rows_in(args.against) for text in row.values() if isinstance(text, str)]
+    runs = (run for text in texts for run in ngrams(step.tokenizer.word_tokenize(simplify_text(text)), 13))
+    np.array([step.hash_func(" ".join(run)) for run in runs], "<u8").tofile(root / "hashes/benchmark.index.hashes")
+
+    def ours(turn: int) -> None:
+        words = ["--input", *args.input, "--against", args.against, "--workers", 1]
+        Script("data/tokenization/decontaminate.py").run(*words, "--output", root / "clean")
+
+    peer, own = cpu_seconds(
+        lambda _: stock.run(root, *readers(args), step, JsonlWriter(str(root / "kept"))), ours, turns=1
+    )
+    megabytes = sum(len(row["text"].encode()) for row in rows_in(*args.input)) / 1e6
+    return {"datatrove_mb_per_second": megabytes / peer, "our_mb_per_second": megabytes / own, "ratio": peer / own}
+
+
+@script(extra="tests")
+def main(argv: list[str] | None = None) -> None:
+    args = build_parser().parse(argv)
+    with tempfile.TemporaryDirectory() as root:
+        measures = (encoding, packing, decontamination, packing_at_scale)
+        print(json.dumps({measure.__name__: measure(args, Path(root)) for measure in measures}, indent=2))
+
+
+if __name__ == "__main__":
+    main()
