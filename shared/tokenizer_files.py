@@ -12,6 +12,18 @@ from llm_foundry.shared.errors import UserError, first_line, suggest
 from llm_foundry.shared.files import digest
 from llm_foundry.shared.manifest import STATE, find_manifest, unfinished
 
+# Our BPE merges never cross these pieces. Lengths are capped, because merging is quadratic in a piece's length.
+_MARK = r"\p{M}\x{200C}\x{200D}"  # marks and joiners stay with their letters, as in Hindi and Persian
+PIECES = "|".join(
+    [
+        rf" ?[\p{{L}}{_MARK}]{{1,256}}[{_MARK}]{{0,32}}",
+        r"\p{N}",
+        rf" ?[^\s\p{{N}}\p{{L}}{_MARK}]{{1,256}}",
+        r"\s{1,256}(?!\S)",  # leaves the last space to the word that follows
+        r"\s",
+    ]
+)
+
 
 def is_hub_name(name: str) -> bool:
     """Tell a name on the Hub from a path, which need not exist yet."""

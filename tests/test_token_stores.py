@@ -23,6 +23,7 @@ from helpers import (
     EXPORT,
     PACK,
     SPLIT,
+    corpus_texts,
     documents,
     jsonl,
     main,
@@ -81,6 +82,33 @@ def test_ids_equal_those_of_transformers_and_datatrove_reads_the_store(prepared)
     first = DatatroveFileDataset(str(prepared / "tokens/data/00000.ds"), 63, return_positions=True)[0]
     assert first["input_ids"].tolist() == list(chain(*expected))[:64]
     assert first["positions"].tolist() == list(chain(*map(range, map(len, expected))))[:64]
+
+
+@pytest.mark.parametrize("pattern", ["ours", "gpt2", "llama3", "phrase"])
+def test_encoding_each_word_once_changes_no_id(prepared, pattern, full, monkeypatch):
+    from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
+
+    from llm_foundry.data.tokenization.stores import chunks
+
+    rng = random.Random(0)
+    parts = [*"  \n\n\t\r\x1c\x85\xa0\u180e\u200b\u3000\u0301.!'s1中a", "the", "<think>", "<|pad|>", " " * 300]
+    texts = ["".join(rng.choices(parts, k=rng.randrange(30))) for _ in range(2000)]
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = Tokenizer.from_file(str(prepared / "tok/tokenizer.json")).pre_tokenizer
+    if pattern == "llama3":
+        tokenizer.pre_tokenizer[0] = pre_tokenizers.Split(Regex(r" ?\p{L}+| ?[^\s\p{L}]+[\r\n]*|\s+"), "isolated")
+    elif pattern == "gpt2":
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    tokenizer.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=3000, initial_alphabet=alphabet))
+    tokenizer.add_tokens(["<think>", "  ", "   ", *(["a the"] if pattern == "phrase" else [])])
+    tokenizer.add_special_tokens(["<|pad|>"])
+    texts += corpus_texts() if full and CORPUS.is_dir() and pattern in ("ours", "gpt2") else []
+    monkeypatch.setattr(chunks, "_CACHED_CHUNKS", 1000)
+    encoder, tokenizer.encode_special_tokens = chunks.TextEncoder(tokenizer.to_str()), True
+    assert encoder.by_chunk == (pattern in ("ours", "gpt2"))
+    for part in (texts[:50], texts[50:1000], texts[1000:]):
+        assert encoder.encode(part) == [encoding.ids for encoding in tokenizer.encode_batch(part)]
 
 
 def test_special_tokens_typed_in_a_document_stay_text_and_empty_documents_are_counted(prepared, tmp_path):
@@ -152,6 +180,7 @@ def test_offsets_past_32_bits_are_exact(tmp_path, strategy):
 def test_packing_conserves_every_token(tmp_path, monkeypatch, strategy, seed):
     """Pitfall 20."""
     monkeypatch.setattr(dataset, "BLOCK", 7)
+    monkeypatch.setattr("llm_foundry.data.tokenization.stores.layouts.BLOCK", 7)
     rng = random.Random(seed)
     length = rng.randint(2, 40)
     lengths = [length - 1, length, length + 1, 3 * length, *(rng.randint(1, 2 * length) for _ in range(seed * 12))]

@@ -7,19 +7,8 @@ from typing import Any
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from llm_foundry.shared.folder import Folder
+from llm_foundry.shared.tokenizer_files import PIECES
 from llm_foundry.tokenizer.vocabulary.options import SPECIAL, TokenizerOptions
-
-# Merges never cross these pieces. Lengths are capped, because merging is quadratic in a piece's length.
-_MARK = r"\p{M}\x{200C}\x{200D}"  # marks and joiners stay with their letters, as in Hindi and Persian
-PIECES = "|".join(
-    [
-        rf" ?[\p{{L}}{_MARK}]{{1,256}}[{_MARK}]{{0,32}}",
-        r"\p{N}",
-        rf" ?[^\s\p{{N}}\p{{L}}{_MARK}]{{1,256}}",
-        r"\s{1,256}(?!\S)",  # leaves the last space to the word that follows
-        r"\s",
-    ]
-)
 
 
 def train_bpe(texts: Iterator[str], options: TokenizerOptions, folder: Folder) -> Any:

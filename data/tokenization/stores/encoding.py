@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from llm_foundry.data.tokenization.stores.chats import ChatEncoder, Unusable
+from llm_foundry.data.tokenization.stores.chunks import text_encoder
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.files import digest
 from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
@@ -16,7 +17,6 @@ from llm_foundry.shared.logs import log
 from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
 from llm_foundry.shared.tokenizer_files import (
     is_hub_name,
-    load_backend,
     load_tokenizer,
     plain_backend,
     tokenizer_hash,
@@ -118,18 +118,16 @@ class Encoder:
     chats: ChatEncoder
 
     def __call__(self, records: Iterator[Record], output: UnitOutput) -> dict[str, int]:
-        backend = load_backend(self.backend)
+        texts = text_encoder(self.backend)
         shard = ShardWriter(output.folder, output.name, self.token_bytes, self.tokenizer_hash)
         with shard:
             for batch in _batches(records):
-                encodings = backend.encode_batch_fast([record.text for record in batch], add_special_tokens=False)
+                encoded = texts.encode([record.text for record in batch])
                 documents: list[tuple[list[int], Any]] = []
-                for record, encoding in zip(batch, encodings, strict=True):
+                for record, ids in zip(batch, encoded, strict=True):
                     try:
                         documents += (
-                            self._text(encoding.ids, output)
-                            if record.fields is None
-                            else [self._chat(record.fields, output)]
+                            self._text(ids, output) if record.fields is None else [self._chat(record.fields, output)]
                         )
                         output.written += 1
                     except Unusable as problem:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from llm_foundry.shared.tokens.dataset import PIECE, Pieces
+from llm_foundry.shared.tokens.dataset import BLOCK, PIECE, Pieces
 
 Rows = tuple[Pieces, NDArray[np.int64]]
 """Pieces in row order, and for each row that ends among them, how many of them lie before its end."""
@@ -42,18 +42,19 @@ def concatenate(blocks: Iterable[Pieces], seq_len: int) -> Iterator[Rows]:
 
 def best_fit(blocks: Iterable[Pieces], seq_len: int) -> Iterator[Rows]:
     """Give long documents full rows, then pack what is left of all documents by best-fit decreasing."""
-    short = [np.empty(0, PIECE)]
+    short = bytearray()  # it grows in place, where joining arrays would double the memory
     for documents in blocks:
         pieces = cut(documents, seq_len, seq_len)
         full = pieces["length"] == seq_len
         yield pieces[full], np.arange(1, full.sum() + 1)
-        short.append(pieces[~full])
-    pieces = np.concatenate(short)
-    short.clear()
-    if not len(pieces):
+        short += pieces[~full].tobytes()
+    if not len(pieces := np.frombuffer(short, PIECE)):
         return
     rows = assign_rows(pieces["length"], seq_len)
-    yield pieces[np.argsort(rows, kind="stable")], np.cumsum(np.bincount(rows))
+    order, ends = np.argsort(rows, kind="stable"), np.cumsum(np.bincount(rows))
+    for start in range(0, len(order), BLOCK):
+        first, stop = ends.searchsorted([start, start + BLOCK], side="right")
+        yield pieces[order[start : start + BLOCK]], ends[first:stop] - start
 
 
 def assign_rows(lengths: NDArray[np.uint32], seq_len: int) -> NDArray[np.int64]:
@@ -62,8 +63,8 @@ def assign_rows(lengths: NDArray[np.uint32], seq_len: int) -> NDArray[np.int64]:
     Items of one length are placed together. A row that takes one is then tighter still, so it goes on taking
     them until it is full, and all rows with the same room can be filled in one array operation.
     """
-    order = np.argsort(lengths, kind="stable")
     sizes, counts = np.unique(lengths, return_counts=True)
+    order = np.argsort(lengths, kind="stable")
     rows = np.empty(len(lengths), np.int64)
     shelf, opened, stop = _RowsByRoom(), 0, len(lengths)
     for size, count in zip(sizes[::-1].tolist(), counts[::-1].tolist(), strict=True):
