@@ -19,7 +19,8 @@ PIECES = "|".join(
         rf" ?[\p{{L}}{_MARK}]{{1,256}}[{_MARK}]{{0,32}}",
         r"\p{N}",
         rf" ?[^\s\p{{N}}\p{{L}}{_MARK}]{{1,256}}",
-        r"\s{1,256}(?!\S)",  # leaves the last space to the word that follows
+        r"[\r\n]{1,256}",  # whole, so that a prompt's last newlines get the same tokens before an answer
+        r"[^\S\r\n]{1,256}(?!\S)",  # leaves the last space to the word that follows
         r"\s",
     ]
 )

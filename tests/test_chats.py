@@ -6,6 +6,7 @@ from itertools import groupby
 import datasets
 import numpy as np
 import pytest
+from tokenizers.pre_tokenizers import Metaspace
 from transformers import AutoTokenizer
 
 from llm_foundry.shared.tokens.dataset import NOT_TRAINED, open_dataset
@@ -90,9 +91,13 @@ def real_chats(full):
 def test_our_templates_train_on_the_answers_and_their_terminators_alone(script, name, full, encode, tmp_path):
     """Pitfall 23."""
     conversations = chats(20) + (real_chats(full) if CORPUS.is_dir() else [])
-    source = write(tmp_path / "text.jsonl", conversations)
+    source = write(tmp_path / "text.jsonl", [*conversations, *[{"text": "a\n\n"}] * 100])
     run(script, input=source, output=tmp_path / "tok", vocab_size=3000, allow_smaller=True, chat_template=name)
     encode(conversations, tokenizer=tmp_path / "tok")
+    own, first = AutoTokenizer.from_pretrained(tmp_path / "tok"), conversations[0]["messages"]
+    prompt = own.apply_chat_template(first[:1], add_generation_prompt=True, enable_thinking=False)["input_ids"]
+    if name != "reasoning":  # whose prompt opens a thought, and this answer has none
+        assert rows_of(tmp_path / "tokens")[0]["input_ids"][: len(prompt)].tolist() == prompt
     end = "<|endoftext|>" if name == "bare" else "<|im_end|>"
     assert_masks_are_the_answers(
         AutoTokenizer.from_pretrained(tmp_path / "tok"), conversations, tmp_path / "tokens", end
@@ -173,6 +178,33 @@ def test_sharegpt_and_alpaca_give_the_same_row_and_it_can_be_shown(encode, tmp_p
     sharegpt = {"conversations": [{"from": "human", "value": "Hi"}, {"from": "gpt", "value": "Olá"}]}
     printed = encode([chat("Hi", "Olá"), sharegpt, {"instruction": "Hi", "input": "", "output": "Olá"}], show=3)
     assert printed.count("<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n⟦Olá<|im_end|>⟧") == 3
+
+
+@pytest.mark.parametrize("template", [None, UNMARKED])
+def test_history_is_kept_and_an_answer_without_weight_is_not_trained(encode, tokenizer, tmp_path, template):
+    weighted = chat("Capital?", "Berlin", "No.", "Paris")
+    weighted["messages"][1]["weight"] = 0
+    encode([weighted, {"instruction": "No.", "output": "Paris", "history": [["Capital?", "Berlin"]]}], template)
+    one, other = rows_of(tmp_path / "tokens")
+    assert one["input_ids"].tolist() == other["input_ids"].tolist()
+    assert trained_texts(tokenizer, one) == ["Paris<|im_end|>"]
+
+
+def test_a_tool_call_that_the_template_drops_is_rejected(encode, tmp_path):
+    calling = chat("Please search", "")
+    calling["messages"][1]["tool_calls"] = [{"name": "search", "arguments": {}}]
+    encode([calling, chat("Hi", "Yes")], UNMARKED)
+    assert manifest(tmp_path / "tokens")["counts"]["rejected"] == {"template_error": 1}
+
+
+def test_a_typed_marker_adds_no_spaces_where_a_tokenizer_starts_texts_with_one(encode, prepared, tmp_path):
+    run(PIECES, input=prepared / "raw", output=tmp_path / "tok", vocab_size=400)
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "tok")
+    tokenizer.backend_tokenizer.pre_tokenizer = Metaspace(prepend_scheme="first", split=False)
+    tokenizer.save_pretrained(tmp_path / "spaced")
+    encode([typed := chat("Hi <|pad|>", "Yes")], tokenizer=tmp_path / "spaced", chat_template=prepared / "tok")
+    (row,) = rows_of(tmp_path / "tokens")
+    assert tokenizer.decode(row["input_ids"]) == tokenizer.apply_chat_template(typed["messages"], tokenize=False)
 
 
 def test_rows_with_nothing_to_train_on_and_long_ones_are_counted(encode, tmp_path):

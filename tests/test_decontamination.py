@@ -43,6 +43,7 @@ ALTERATIONS = [
 def removed(tmp_path):
     def of(rows, items, **flags):
         against = write(tmp_path / "items.jsonl", items) if isinstance(items, list) else items
+        against = list(against) if isinstance(against, tuple) else against
         rows = [{"id": str(n), "text": row} if isinstance(row, str) else row for n, row in enumerate(rows)]
         source, output = write(tmp_path / "a.jsonl", rows), tmp_path / "out"
         run(DECONTAMINATE, input=source, output=output, against=against, overwrite=True, **flags)
@@ -84,6 +85,24 @@ def test_short_common_and_counted_phrases_remove_nothing(removed):
     assert not removed([shared, "It is true", counting, option], [*items, {"question": counting}])
 
 
+def test_a_stock_stem_removes_nothing_and_a_short_real_question_does(removed):
+    stem = "Which of the following is true"
+    items = [{"q": f"{prose(n, 1)} {stem} of {WORDS[n]}?"} for n in range(6)] + [{"q": stem}, {"q": SHORT}]
+    assert list(removed([f"{stem} of printers?", SHORT], items)) == ["1"]
+
+
+def test_other_benchmarks_and_repeated_passages_hide_no_item(removed, tmp_path):
+    variants = [{"q": f"{LONG} {prose(n, 1)}", "passage": prose("read", 4)} for n in range(6)]
+    files = (write(tmp_path / "variants.jsonl", variants), write(tmp_path / "original.jsonl", [{"q": LONG}]))
+    found = removed([LONG, prose("read", 4)], files)
+    assert [why["benchmark"] for why in found.values()] == ["original.jsonl", "variants.jsonl"]
+
+
+def test_a_named_field_is_always_looked_for(removed):
+    items = [{"source": LONG, "target": SHORT}]
+    assert list(removed([LONG], items, against_keys=["source", "target"])) == ["0"]
+
+
 def test_conversations_are_searched_and_a_replaced_word_is_found_on_request(removed):
     turns = [{"role": "user", "content": "Olá"}, {"role": "assistant", "content": LONG}]
     rows = [{"id": "chat", "messages": turns}, LONG.replace("parece", "fica")]
@@ -104,7 +123,7 @@ def test_a_benchmark_with_nothing_to_look_for_is_an_error(tmp_path):
     flags = {"input": write(tmp_path / "a.jsonl", documents(1)), "output": tmp_path / "out"}
     good, bad = write(tmp_path / "good.jsonl", [{"q": LONG}]), write(tmp_path / "bad.jsonl", [{"q": "Yes"}])
     assert "bad.jsonl has 1 item(s), and none" in refused(DECONTAMINATE, **flags, against=[good, bad])
-    assert "--against-keys" in refused(DECONTAMINATE, **flags, against=good, against_keys="question")
+    assert "--against-keys" in refused(DECONTAMINATE, **flags, against=good, against_keys=["q", "answre"])
 
 
 def test_a_task_of_lm_eval_names_its_items(removed, tmp_path):

@@ -26,7 +26,11 @@ def with_messages(fields: dict[str, Any]) -> dict[str, Any]:
     rest.pop("messages", None)
     if (turns := rest.pop("conversations", None)) is None:
         question = "\n\n".join(filter(None, (rest.pop("instruction"), str(rest.pop("input", None) or ""))))
-        turns = [{"role": "user", "content": question}, {"role": "assistant", "content": rest.pop("output")}]
+        history = rest.pop("history", None) or []
+        if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+            raise NoConversation("its history is not a list of questions with their answers")
+        pairs = [*history, (question, rest.pop("output"))]
+        turns = [{"role": role, "content": pair[n]} for pair in pairs for n, role in enumerate(("user", "assistant"))]
     messages = _checked(turns)
     if isinstance(rest.get("system"), str) and messages[0]["role"] != "system" and (system := rest.pop("system")):
         messages.insert(0, {"role": "system", "content": system})

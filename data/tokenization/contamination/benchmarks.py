@@ -29,13 +29,16 @@ class BenchmarkOptions:
     include_path: Path | None = None
 
 
-def texts_of(value: Any, alone: bool = True) -> Iterator[tuple[str, bool]]:
-    """Yield each text in a row, and whether it stands alone or is one of a list of options."""
+def texts_of(value: Any, alone: bool = True, named: bool = False) -> Iterator[tuple[str, bool]]:
+    """Yield each text in a row, and whether it stands alone or is one of a list of options.
+
+    With `named`, the user chose the row's fields, and none is skipped.
+    """
     if isinstance(value, str):
         yield value, alone
     elif isinstance(value, dict):
         for key, item in value.items():
-            if not _ABOUT_THE_ITEM.fullmatch(str(key)):
+            if named or not _ABOUT_THE_ITEM.fullmatch(str(key)):
                 is_option = re.fullmatch(r"(option|choice|ending|sol|mc_answer)_?\w|[A-Ea-e]", str(key))
                 yield from texts_of(item, key == "content" or (alone and not is_option))
     elif isinstance(value, list):

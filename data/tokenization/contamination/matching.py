@@ -6,7 +6,8 @@ text, and only the few hits are compared in full.
 """
 
 import unicodedata
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -16,7 +17,8 @@ import xxhash
 from numpy.typing import NDArray
 
 ANCHOR_BYTES = 20
-COMMON_FROM = 5  # a run that so many items share is their instructions or a stock phrase
+COMMON_FROM = 5  # a run that so many items of a benchmark share is their instructions or a stock phrase
+_STOCK_WORD_SHARE = 0.002
 _LONGEST_WORD_BYTES = 40
 _BLOCK_BYTES = 1 << 22
 # Where a script has no spaces, so many characters stand for a word.
@@ -65,15 +67,27 @@ def _anchors(data: bytes) -> NDArray[np.uint64]:
 
 @dataclass(frozen=True)
 class Passage:
+    benchmark: int
     item: int
     text: str
     may_be_short: bool
     """False for an answer option, which by itself says nothing of its question."""
 
 
-def _runs(words: list[str], passage: Passage, window: int, min_words: int) -> Iterator[tuple[int, int]]:
+def _words(passage: Passage) -> list[str]:
+    return list(_WORD.findall(unicodedata.normalize("NFKD", passage.text).translate(_SPACED)))
+
+
+def _stock_words(passages: Sequence[Passage]) -> set[tuple[int, str]]:
+    """Return the frequent words of each benchmark. A short item of these alone is a stem: "Which of these is true?"."""
+    sizes = Counter(passage.benchmark for passage in passages if passage.may_be_short)
+    counts = Counter((passage.benchmark, word) for passage in passages for word in set(_words(passage)))
+    return {key for key, count in counts.items() if count >= max(COMMON_FROM, sizes[key[0]] * _STOCK_WORD_SHARE)}
+
+
+def _runs(words: list[str], may_be_short: bool, window: int, min_words: int) -> Iterator[tuple[int, int]]:
     size = min(window, len(words))
-    if size == window or (passage.may_be_short and size >= min_words):
+    if size == window or (may_be_short and size >= min_words):
         for first in range(len(words) - size + 1):
             run = words[first : first + size]
             # Counting, tables of numbers and repeated words occur everywhere.
@@ -82,23 +96,33 @@ def _runs(words: list[str], passage: Passage, window: int, min_words: int) -> It
 
 
 class Index:
-    def __init__(self, passages: Iterable[Passage], window: int, min_words: int, substitution: bool) -> None:
+    def __init__(self, passages: Sequence[Passage], window: int, min_words: int, substitution: bool) -> None:
         text, bounds, found = bytearray(), [0], []
+        stock, repeats = _stock_words(passages), []
+        first_with: dict[tuple[int, str], int] = {}
         for passage in passages:
-            words = _WORD.findall(unicodedata.normalize("NFKD", passage.text).translate(_SPACED))
+            # A reading passage that many questions repeat is one text, and no stock phrase.
+            if len(words := _words(passage)) >= 2 * window:
+                owner = first_with.setdefault((passage.benchmark, passage.text), passage.item)
+                if owner != passage.item:
+                    repeats.append((passage.item, owner))
+                    continue
+            may_be_short = passage.may_be_short and any((passage.benchmark, word) not in stock for word in words)
             before = len(bounds) - 1
             for word in words:
                 text += word.encode()
                 bounds.append(len(text))
-            for first, stop in _runs(words, passage, window, min_words):
+            for first, stop in _runs(words, may_be_short, window, min_words):
                 if len(run := text[bounds[before + first] : bounds[before + stop]]) >= ANCHOR_BYTES:
-                    found.append((xxhash.xxh3_64_intdigest(run) >> 1, passage.item, before + first, before + stop))
+                    key = xxhash.xxh3_64_intdigest(run, seed=passage.benchmark) >> 1
+                    found.append((key, passage.item, before + first, before + stop))
         self._text, self._bounds, self._substitution = bytes(text), np.array(bounds), substitution
         runs = np.array(found, np.int64).reshape(-1, 4)
         runs = runs[np.unique(runs[:, :2], axis=0, return_index=True)[1]]
         _, firsts, sharing = np.unique(runs[:, 0], return_index=True, return_counts=True)
         self._runs = runs[firsts[sharing < COMMON_FROM], 1:]
-        self.items = np.unique(runs[np.repeat(sharing < COMMON_FROM, sharing), 1])
+        indexed = set(runs[np.repeat(sharing < COMMON_FROM, sharing), 1].tolist())
+        self.items = np.array([*indexed | {item for item, owner in repeats if owner in indexed}], int)
         """Those that can be found."""
 
         # With a word replaced, one of a run's two ends is still whole.

@@ -28,14 +28,21 @@ def decontaminate(
     items: list[tuple[str, str]] = []
     passages: list[Passage] = []
     spans, content = {}, hashlib.sha256()
+    numbers: dict[tuple[str, str], int] = {}
+    missing = set(map(str.casefold, benchmarks.against_keys or ()))
     for spec in dict.fromkeys(benchmarks.against):
         first = len(items)
         for name, item, row in items_of(spec, benchmarks, reading.download_only):
-            own = [Passage(len(items), text, alone) for text, alone in texts_of(row)]
+            number = numbers.setdefault((spec, name), len(numbers))
+            texts = texts_of(row, named=bool(benchmarks.against_keys))
+            own = [Passage(number, len(items), text, alone) for text, alone in texts]
+            missing -= set(map(str.casefold, row))
             content.update(repr((name, item, own)).encode(errors="backslashreplace"))
             passages += own
             items.append((name, item))
         spans[spec] = range(first, len(items))
+    if missing and items:
+        raise UserError(f"--against-keys {min(missing)}: no item has that field.")
     index = Index(passages, options.window, options.min_words, options.allow_substitution)
     for spec, span in spans.items() if not reading.download_only else ():
         findable = int(((index.items >= span.start) & (index.items < span.stop)).sum())

@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,11 @@ class Unusable(Exception):
     """A conversation cannot be encoded. The arguments are the reason to count, and what happened."""
 
 
+def own_template(tokenizer: Any) -> str:
+    own = tokenizer.chat_template
+    return (own.get("default") if isinstance(own, dict) else own) or ""
+
+
 @dataclass(frozen=True)
 class ChatEncoder:
     backend: str = field(repr=False)
@@ -50,8 +56,7 @@ class ChatEncoder:
 
     @classmethod
     def of(cls, tokenizer: Any, backend: str, template: str | None) -> "ChatEncoder":
-        own = tokenizer.chat_template
-        template = template or (own.get("default") if isinstance(own, dict) else own) or ""
+        template = template or own_template(tokenizer)
         markers = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         named = {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
         return cls(backend, template, named, sorted(markers, key=lambda marker: (-len(marker), marker)))
@@ -80,6 +85,13 @@ class ChatEncoder:
     def _with_markers(self) -> Any:
         return Tokenizer.from_str(self.backend)
 
+    @cached_property
+    def _after_marker(self) -> Any:
+        """Some tokenizers put a space before the start of a text, and this is not its start."""
+        backend = Tokenizer.from_str(self.backend.replace('"prepend_scheme":"first"', '"prepend_scheme":"never"'))
+        backend.encode_special_tokens = True
+        return backend
+
     def encode(self, fields: dict[str, Any]) -> tuple[list[int], NDArray[np.bool_]]:
         """Raises `Unusable`."""
         if self.refusal:
@@ -94,7 +106,7 @@ class ChatEncoder:
             # A tokenizer that trims offsets gives a run of spaces no width.
             trained |= (starts < end) & ((ends > start) | ((starts == ends) & (starts > start)))
         if not trained[1:].any():
-            raise Unusable("no_answer", "it has no assistant turn")
+            raise Unusable("no_answer", "it has no assistant turn to train on")
         return ids, trained
 
     def _shielded(self, value: Any) -> Any:
@@ -117,11 +129,25 @@ class ChatEncoder:
 
     def _spans(self, messages: list[Any], context: dict[str, Any]) -> tuple[str, Spans]:
         text, marked = self._render(messages, context)
-        if any(message.get("tool_calls") and not _has_calls(text, message) for message in messages):
+        if any(self._drops_calls(text, messages, number, context) for number in range(len(messages))):
             raise Unusable("template_error", "the template leaves tool calls out")
-        if marked:
-            return text, [(start, self._through_terminator(text, start, end)) for start, end in marked]
-        return text, list(self._found_spans(text, messages, context))
+        spans = [(start, self._through_terminator(text, start, end)) for start, end in marked]
+        spans = spans or list(self._found_spans(text, messages, context))
+        wanted = [message.get("weight") != 0 for message in messages if message["role"] == "assistant"]
+        if all(wanted):
+            return text, spans
+        if len(wanted) != len(spans):
+            raise Unusable("unclear_turns", "an answer has weight 0, and the template does not mark each answer once")
+        return text, list(compress(spans, wanted))
+
+    def _drops_calls(self, text: str, messages: list[Any], number: int, context: dict[str, Any]) -> bool:
+        if not messages[number].get("tool_calls"):
+            return False
+        without = {key: value for key, value in messages[number].items() if key != "tool_calls"}
+        try:
+            return self._render([*messages[:number], without, *messages[number + 1 :]], context)[0] == text
+        except Unusable:  # the template insists on them
+            return False
 
     def _through_terminator(self, text: str, start: int, end: int) -> int:
         """Generation blocks often stop short of the terminator, or take the newline after it."""
@@ -161,7 +187,8 @@ class ChatEncoder:
         for marker in [*self._marker.finditer(text), None]:
             between = text[start : marker.start() if marker else None]
             places = [start + place for place, char in enumerate(between + " ") if char != _SHIELD]
-            encoding = load_backend(self.backend).encode(between.replace(_SHIELD, ""), add_special_tokens=False)
+            backend = self._after_marker if start else load_backend(self.backend)
+            encoding = backend.encode(between.replace(_SHIELD, ""), add_special_tokens=False)
             ids += encoding.ids
             offsets += [(places[first], places[last]) for first, last in encoding.offsets]
             if marker:
@@ -169,8 +196,3 @@ class ChatEncoder:
                 offsets.append(marker.span())
                 start = marker.end()
         return ids, offsets
-
-
-def _has_calls(text: str, message: dict[str, Any]) -> bool:
-    calls = [call.get("function") or call for call in message["tool_calls"] if isinstance(call, dict)]
-    return all(str(call.get("name", "")) in text for call in calls if isinstance(call, dict))

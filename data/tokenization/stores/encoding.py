@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.data.tokenization.stores.chats import ChatEncoder, Unusable
+from llm_foundry.data.tokenization.stores.chats import ChatEncoder, Unusable, own_template
 from llm_foundry.data.tokenization.stores.chunks import text_encoder
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.files import digest
@@ -80,7 +80,11 @@ def encode(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, option
 def _read_template(path: Path | None) -> str | None:
     if path is None:
         return None
-    with (path / "chat_template.jinja" if path.is_dir() else path).open("rb") as file:
+    if path.is_dir():
+        if not (template := own_template(load_tokenizer(str(path)))):
+            raise UserError(f"--chat-template {path} is a tokenizer without a chat template.")
+        return template
+    with path.open("rb") as file:
         return decoded(file, "utf-8").read(1 << 20)
 
 
