@@ -24,7 +24,6 @@ if not __package__:
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import ROOT, Parser, script
 from llm_foundry.shared.errors import FoundryError, UserError
-from llm_foundry.tools.benchmarks.measure import rows_in
 from llm_foundry.tools.chaining.scripts import Script
 
 FASTER_SETTINGS = (
@@ -50,6 +49,12 @@ def alone(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call a function in a new process, whose caches are cold."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def rows_in(*paths: Path) -> list[dict[str, Any]]:
+    from llm_foundry.tools.benchmarks import measure  # here, since it loads numpy
+
+    return measure.rows_in(*paths)
 
 
 def texts_in(folder: Path) -> dict[str, str]:
