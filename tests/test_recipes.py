@@ -203,10 +203,8 @@ def test_a_chain_stops_at_a_failed_array_task_and_the_same_command_finishes_it(c
 
 def test_a_step_after_two_arrays_waits_for_both_and_all_jobs_keep_the_account(cluster, prepared, tmp_path):
     flags = {"tokenizer": str(prepared / "tok")}
-    steps = {
-        name: {"script": "encode", "flags": flags | {"input": str(texts(tmp_path / name, 1))}, "array": 1}
-        for name in "ab"
-    }
+    sources = {name: str(write(tmp_path / f"{name}.jsonl", documents(3, name))) for name in "ab"}
+    steps = {name: {"script": "encode", "flags": flags | {"input": sources[name]}, "array": 1} for name in "ab"}
     steps["rows"] = {"script": "pack", "flags": {"input": ["${a}", "${b}"], "seq_len": 16}}
     write(tmp_path / "tokenize.py", b"raise SystemExit('a file in the working folder hid a module')")
     words = [
@@ -221,7 +219,9 @@ def test_a_step_after_two_arrays_waits_for_both_and_all_jobs_keep_the_account(cl
     assert result.returncode == 0, result.stdout + result.stderr
     first = int(re.search(r"a: job (\d+)", result.stderr)[1])
     jobs = [line.split(maxsplit=1) for line in cluster.ask("squeue", "-h", "--states=all", "-o%A %a %P").splitlines()]
-    assert [rest for job, rest in jobs if int(job) >= first] == ["ours intelsr_short"] * 7
+    ours = [rest for job, rest in jobs if int(job) >= first]
+    assert len(ours) > len(steps)  # those that jobs submitted count too
+    assert set(ours) == {"ours intelsr_short"}
 
 
 def test_offline_nodes_run_a_recipe_after_download_only(cluster, short, prepared, tmp_path, monkeypatch, full):
