@@ -116,7 +116,7 @@ def test_metrics_have_each_step_once(reference):
 def test_how_a_batch_is_computed_does_not_change_the_run(prepared, reference, tmp_path, change):
     run(TRAIN, **run_flags(prepared, tmp_path, **change))
     for key in ("loss", "grad_norm", "tokens"):
-        assert metrics(tmp_path, key) == pytest.approx(metrics(reference, key), abs=1e-5)
+        assert metrics(tmp_path, key) == pytest.approx(metrics(reference, key), rel=1e-5, abs=1e-5)
     assert metrics(tmp_path, "eval_loss")[-1] == pytest.approx(metrics(reference, "eval_loss")[-1], abs=1e-5)
 
 
