@@ -8,7 +8,7 @@ from pathlib import Path
 from llm_foundry.shared.cli import ROOT, script
 from llm_foundry.shared.errors import UserError, suggest
 
-DOMAINS = ("data", "tokenizer", "distributed", "alignment", "tools")
+DOMAINS = ("data", "tokenizer", "distributed", "alignment", "synthetic", "evals", "merge", "tools")
 
 
 def find_scripts() -> dict[tuple[str, ...], Path]:

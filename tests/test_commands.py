@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from llm_foundry.shared import progress
-from llm_foundry.shared.dispatcher import find_scripts
+from llm_foundry.shared.dispatcher import DOMAINS, find_scripts
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.languages import language_code
 from llm_foundry.shared.logs import log_to_console
@@ -76,11 +76,7 @@ def test_no_file_beside_a_script_hides_a_module():
 
 def test_scripts_do_not_import_scripts():
     modules = {".".join(("llm_foundry", *path.relative_to(ROOT).with_suffix("").parts)) for path in SCRIPTS}
-    for path in (
-        path
-        for domain in ("alignment", "data", "distributed", "shared", "tokenizer")
-        for path in (ROOT / domain).rglob("*.py")
-    ):
+    for path in (path for domain in {*DOMAINS, "shared"} - {"tools"} for path in (ROOT / domain).rglob("*.py")):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom):
                 assert not modules & {node.module, *(f"{node.module}.{name.name}" for name in node.names)}, path

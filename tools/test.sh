@@ -8,7 +8,7 @@ use_venv tests
 cd "$FOUNDRY_ROOT"
 
 # mypy and import-linter need the namespace as a real folder.
-domains=(alignment data distributed shared tokenizer tools)
+domains=(alignment data distributed evals merge shared synthetic tokenizer tools)
 rm -rf build/typing
 mkdir -p build/typing/llm_foundry
 cp -R "${domains[@]}" build/typing/llm_foundry/

@@ -1,0 +1,1 @@
+"""Evaluation through lm-evaluation-harness, and reports on its scores."""

@@ -1,0 +1,1 @@
+"""Merging models, and giving a model another tokenizer."""

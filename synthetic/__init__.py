@@ -1,0 +1,1 @@
+"""Synthetic data: text, dialogues and agent traces from a large model."""
