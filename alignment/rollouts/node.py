@@ -21,6 +21,7 @@ from llm_foundry.alignment.rollouts.engines import require_vllm
 from llm_foundry.shared.errors import FoundryError, UserError
 from llm_foundry.shared.files import read_json, write_json
 from llm_foundry.shared.logs import log
+from llm_foundry.shared.ports import free_port
 from llm_foundry.shared.ranks import job_folder, launched_as
 
 STARTING_SECONDS = 1800  # loading and compiling a large model
@@ -102,9 +103,7 @@ def _serve(gpus: int) -> None:
             return
         time.sleep(_POLL_SECONDS)
     host = socket.gethostbyname(socket.gethostname())
-    with socket.socket() as probe:
-        probe.bind((host, 0))
-        port = probe.getsockname()[1]
+    port = free_port(host)
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve"]
     command += server_words(read_json(_file("request")), gpus, host, port)
     variables = {name: value for name, value in os.environ.items() if not _OF_A_RANK.fullmatch(name)}

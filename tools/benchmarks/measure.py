@@ -4,7 +4,6 @@ import gzip
 import json
 import os
 import platform
-import socket
 import subprocess
 import sys
 import tempfile
@@ -19,6 +18,7 @@ from llm_foundry.shared.errors import FoundryError
 from llm_foundry.shared.files import digest
 from llm_foundry.shared.flags import OutputOptions, usable_cpus
 from llm_foundry.shared.folder import Folder
+from llm_foundry.shared.ports import free_port
 from llm_foundry.shared.stage import Job, run_stage
 from llm_foundry.shared.tokens.shards import DOCUMENT_END, ShardWriter, token_bytes
 
@@ -100,19 +100,8 @@ def _store(root: Path, identity: str, vocab_size: int, write: Callable[[Folder],
 
 def torchrun(ranks: int) -> list[object]:
     """Return the arguments with which Python starts a script on ranks that meet on loopback."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    return [
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node",
-        ranks,
-        "--master-addr",
-        "127.0.0.1",
-        "--master-port",
-        port,
-    ]
+    meeting = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+    return ["-m", "torch.distributed.run", "--nproc-per-node", ranks, *meeting]
 
 
 def machine() -> str:

@@ -3,29 +3,27 @@
 from collections.abc import Callable
 from dataclasses import replace
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 from llm_foundry.alignment.gym.grading.completions import graded, gym_row
 from llm_foundry.alignment.gym.grading.report import Tally, print_report, write_report
 from llm_foundry.alignment.gym.grading.sampling import Sampler, SamplingOptions
 from llm_foundry.alignment.gym.scoring import FORMAT_VERSION
-from llm_foundry.shared.errors import UserError, first_line
-from llm_foundry.shared.files import file_identity
+from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.flags import InputOptions, OutputOptions
 from llm_foundry.shared.folder import Folder
 from llm_foundry.shared.inputs.discovery import discover
 from llm_foundry.shared.inputs.records import Record, read_records
 from llm_foundry.shared.inputs.units import Unit
 from llm_foundry.shared.logs import log
+from llm_foundry.shared.model_files import model_folder, model_identity
 from llm_foundry.shared.progress import progress
 from llm_foundry.shared.record_stage import Plan, UnitOutput, plan_records
 from llm_foundry.shared.seeds import derive_seed
 from llm_foundry.shared.stage import run_stage
-from llm_foundry.shared.tokenizer_files import check_pretrained, is_hub_name
+from llm_foundry.shared.tokenizer_files import is_hub_name
 
 ROWS_PER_WINDOW = 256  # generated together, and saved, so that a killed job loses little
-_MODEL_FILES = ["*.safetensors", "*.json", "*.txt", "*.model", "*.jinja"]
 
 
 def assess(reading: InputOptions, out: OutputOptions, options: SamplingOptions) -> None:
@@ -34,30 +32,16 @@ def assess(reading: InputOptions, out: OutputOptions, options: SamplingOptions) 
     if reading.download_only:
         discover(reading)
         if is_hub_name(options.model):
-            _model_folder(options.model)
+            model_folder(options.model)
         return
-    model = _model_folder(options.model)
-    files = sorted(path for pattern in (*_MODEL_FILES, "pytorch_model*.bin") for path in model.glob(pattern))
-    identity = {path.name: file_identity(path) for path in files if path.name != "manifest.json"}
-    settings = vars(options) | {"model": identity, "row_version": FORMAT_VERSION}
+    model = model_folder(options.model)
+    settings = vars(options) | {"model": model_identity(model), "row_version": FORMAT_VERSION}
     if not options.temperature:  # then the batches change nothing but rounding, so a job that ran out of memory goes on
         del settings["batch_size"]
     plan = plan_records("alignment/gym/assess.py", settings, reading, out, [str(model)])
     run_stage(plan.job, out, lambda folder: _work(plan, folder, replace(options, model=str(model)), out.keep_rejected))
     if not out.dry_run:
         print_report(out.output)
-
-
-def _model_folder(name: str) -> Path:
-    check_pretrained(name, "--model")
-    if not is_hub_name(name):
-        return Path(name)
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, allow_patterns=_MODEL_FILES))
-    except Exception as error:  # the Hub's client has many kinds
-        raise UserError(f"--model {name} is no folder, nor a model on the Hub: {first_line(error)}.") from None
 
 
 def _work(plan: Plan, folder: Folder, options: SamplingOptions, keep_rejected: str) -> dict[str, Any]:

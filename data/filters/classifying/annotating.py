@@ -5,42 +5,20 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import snapshot_download
 
 from llm_foundry.data.filters.classifying.scorer import LOWEST, Scorer, whole_score
-from llm_foundry.shared.errors import UserError, first_line
-from llm_foundry.shared.files import file_identity
+from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions, usable_cpus
 from llm_foundry.shared.inputs.discovery import discover
 from llm_foundry.shared.inputs.records import Record
+from llm_foundry.shared.model_files import model_folder, model_identity
 from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
-from llm_foundry.shared.tokenizer_files import check_pretrained, is_hub_name
+from llm_foundry.shared.tokenizer_files import is_hub_name
 
 _BATCHES_SORTED_AT_ONCE = 64
-_MODEL_FILES = ["*.safetensors", "*.json", "*.txt", "*.model", "*.jinja"]
-
-
-def model_folder(name: str) -> Path:
-    """Return a local model's folder, or download a Hub model's."""
-    check_pretrained(name, "--model")
-    if not is_hub_name(name):
-        return Path(name).absolute()
-    try:
-        folder = Path(snapshot_download(name, allow_patterns=_MODEL_FILES))
-        if not any(folder.glob("*.safetensors")):  # where there are both, these are the same weights again
-            folder = Path(snapshot_download(name, allow_patterns=[*_MODEL_FILES, "pytorch_model*.bin"]))
-        return folder
-    except Exception as error:  # the Hub's client has many kinds
-        raise UserError(f"--model {name} is no folder, nor a model on the Hub: {first_line(error)}.") from None
-
-
-def model_identity(folder: Path) -> dict[str, str]:
-    files = [path for pattern in (*_MODEL_FILES, "*.bin") for path in folder.glob(pattern)]
-    return {path.name: file_identity(path) for path in sorted(files) if path.name != "manifest.json"}
 
 
 def download_for(model: str, reading: InputOptions) -> None:

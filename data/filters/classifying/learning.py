@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from llm_foundry.data.filters.classifying.annotating import download_for, model_folder, model_identity
+from llm_foundry.data.filters.classifying.annotating import download_for
 from llm_foundry.data.filters.classifying.scorer import HIGHEST, LOWEST, Ids, Scorer, by_length, whole_score
 from llm_foundry.shared.errors import StoppedEarly, UserError
 from llm_foundry.shared.files import atomic_write
 from llm_foundry.shared.flags import InputOptions, OutputOptions
 from llm_foundry.shared.folder import Folder
 from llm_foundry.shared.logs import log
+from llm_foundry.shared.model_files import model_folder, model_identity
 from llm_foundry.shared.progress import progress
 from llm_foundry.shared.record_stage import Plan, plan_records
 from llm_foundry.shared.seeds import derive_seed

@@ -16,6 +16,7 @@ from llm_foundry.shared.cli import ROOT
 from llm_foundry.shared.errors import FoundryError, UserError
 from llm_foundry.shared.files import write_json
 from llm_foundry.shared.logs import log
+from llm_foundry.shared.ports import free_port
 from llm_foundry.shared.ranks import launched_as
 from llm_foundry.shared.requirements import installed_version
 from llm_foundry.shared.world import World, joined_world
@@ -112,7 +113,7 @@ def _over_ranks(folder: Path, world: World, parts: list[str], seconds: float) ->
     findings = []
     for part, task, members in (each for each in tasks if each[0] in parts):
         (logs := folder / f"{task}-nccl").mkdir(exist_ok=True)
-        port = world.patiently.gather(_free_port())[0]
+        port = world.patiently.gather(free_port(""))[0]
         if world.rank in members:
             place = {"RANK": members.index(world.rank), "WORLD_SIZE": len(members), "MASTER_PORT": port}
             # A rank that Slurm bound to its GPU sees that one alone.
@@ -122,12 +123,6 @@ def _over_ranks(folder: Path, world: World, parts: list[str], seconds: float) ->
             findings += _in_child(part, task, folder, seconds, variables)
     world.wait_for_all()
     return findings
-
-
-def _free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("", 0))
-        return int(probe.getsockname()[1])
 
 
 def _in_child(part: str, task: str, folder: Path, seconds: float, variables: dict[str, str]) -> list[Finding]:

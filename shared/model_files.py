@@ -1,0 +1,34 @@
+"""Finding a model's files, and telling whether two folders hold the same model."""
+
+from pathlib import Path
+
+from llm_foundry.shared.errors import UserError, first_line
+from llm_foundry.shared.files import file_identity
+from llm_foundry.shared.manifest import MANIFEST
+from llm_foundry.shared.tokenizer_files import check_pretrained, is_hub_name
+
+_MODEL_FILES = ["*.safetensors", "*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja"]
+
+
+def model_folder(name: str, flag: str = "--model", revision: str | None = None, with_code: bool = False) -> Path:
+    """Return a local model's folder, or download a Hub model's."""
+    check_pretrained(name, flag)
+    if not is_hub_name(name):
+        return Path(name).absolute()
+    from huggingface_hub import snapshot_download
+
+    def download(*more: str) -> Path:
+        patterns = [*_MODEL_FILES, *more, *["*.py"] * with_code]
+        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+
+    try:
+        folder = download()
+        # Where there are both, the second kind holds the same weights again.
+        return folder if any(folder.glob("*.safetensors")) else download("pytorch_model*.bin")
+    except Exception as error:  # the Hub's client has many kinds
+        raise UserError(f"{flag} {name} is no folder, nor a model on the Hub: {first_line(error)}.") from None
+
+
+def model_identity(folder: Path) -> dict[str, str]:
+    files = [path for pattern in (*_MODEL_FILES, "*.bin") for path in folder.glob(pattern)]
+    return {path.name: file_identity(path) for path in sorted(files) if path.name != MANIFEST}
