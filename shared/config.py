@@ -23,25 +23,41 @@ T = TypeVar("T")
 
 def read_config(path: Path) -> dict[str, Any]:
     """Read a TOML, YAML or JSON file, which may be gzipped."""
+    return parse_config(_content(path), Path(path.name.lower().removesuffix(".gz")).suffix, str(path))
+
+
+def read_text(path: Path) -> str:
+    """Read a short text that a user wrote, such as a prompt."""
+    return _decoded(_content(path), str(path))
+
+
+def _content(path: Path) -> bytes:
     if not path.is_file():
         raise UserError(f"{path}: no such file.")
-    name = path.name.lower()
     try:
-        with gzip.open(path) if name.endswith(".gz") else path.open("rb") as file:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
             content = file.read(MAX_CONFIG_BYTES + 1)
     except (EOFError, gzip.BadGzipFile, zlib.error) as error:
         raise UserError(f"{path} is cut short or damaged ({error}). Fetch it again.") from None
     if len(content) > MAX_CONFIG_BYTES:
         raise UserError(f"{path} is larger than {MAX_CONFIG_BYTES >> 20} MiB, the limit for a config file.")
-    return parse_config(content, Path(name.removesuffix(".gz")).suffix, str(path))
+    return content
+
+
+def _decoded(content: bytes, origin: str) -> str:
+    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return content.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{origin}, line {line}: this is not UTF-8. Save the file as UTF-8.") from None
 
 
 def parse_config(content: bytes, suffix: str, origin: str) -> dict[str, Any]:
     import yaml
 
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = _decoded(content, origin)
     try:
-        text = content.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
         if suffix == ".toml":
             values = tomllib.loads(text)
         elif suffix in (".yaml", ".yml"):
@@ -51,9 +67,6 @@ def parse_config(content: bytes, suffix: str, origin: str) -> dict[str, Any]:
             values = json.loads(text)
         else:
             raise UserError(f"{origin}: the name of a config file ends in .toml, .yaml, .yml or .json.")
-    except UnicodeDecodeError as error:
-        line = content.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{origin}, line {line}: this is not UTF-8. Save the file as UTF-8.") from None
     except (ValueError, yaml.YAMLError, RecursionError) as error:
         raise UserError(f"{origin} is not valid {suffix[1:].upper()}: {' '.join(str(error).split())}") from None
     if not isinstance(values, dict):

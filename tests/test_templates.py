@@ -11,6 +11,7 @@ from contextlib import nullcontext
 
 import pytest
 from alignment_helpers import TRAINERS, tiny_job
+from fake_openai import as_vllm
 
 from llm_foundry.shared.dispatcher import find_scripts
 from llm_foundry.shared.launching.job_files import Template
@@ -87,6 +88,17 @@ def checking(prepared, trained, folder):
     return words_of(parts="scaling", output=folder), lambda log: "several ranks" in (folder / "report.md").read_text()
 
 
+def generating(**flags):
+    """A job whose server is a fake vLLM."""
+
+    def job(prepared, trained, folder):
+        os.environ.update(as_vllm(folder.parent / "site"))
+        served = {"model": "{trained}/model", "backend": "vllm", "max_new_tokens": 8, "max_model_len": 4096}
+        return stage(input="{folder}/raw.jsonl", **served, **flags)(prepared, trained, folder)
+
+    return job
+
+
 def recipe(prepared, trained, folder):
     steps = {"rows": {"script": "pack", "flags": {"input": str(prepared / "tokens"), "seq_len": 8}}}
     path = write(folder / "recipe.json", json.dumps({"steps": steps}).encode())
@@ -134,6 +146,9 @@ TINY_JOBS = {
     "distributed/slurm/train.sbatch": training,
     "distributed/slurm/validate.sbatch": validating,
     "distributed/slurm/export.sbatch": stage(checkpoint="{trained}/checkpoints"),
+    "synthetic/slurm/generate.sbatch": generating(),
+    "synthetic/slurm/generate_array.sbatch": generating(tasks=1, cpus=1, memory="1G", time="10m", wait=True),
+    "synthetic/slurm/constitutional.sbatch": generating(constitution=ROOT / "synthetic/configs/constitution.md"),
     "tools/slurm/doctor.sbatch": examining,
     "tools/slurm/gpu_check.sbatch": checking,
     "tools/slurm/run.sbatch": recipe,

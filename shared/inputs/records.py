@@ -168,10 +168,10 @@ def to_record(fields: dict[str, Any] | Unparsed, default_id: str, options: Input
         _check_text(fields.text)
         raise Malformed(fields.problem)
     id_key = _find_key(fields, options.id_key)
-    given_id = _json_value(fields[id_key]) if id_key else None
+    given_id = json_value(fields[id_key]) if id_key else None
     record_id = default_id if given_id in (None, "") else str(given_id)
     if options.expects == "rows":
-        return Record(record_id, "", {}, _json_value(fields))
+        return Record(record_id, "", {}, json_value(fields))
     others = {key: value for key, value in fields.items() if key != id_key}
     metadata = dict(others.pop("metadata")) if isinstance(others.get("metadata"), dict) else {}
     # A --text-key that was given wins over a conversation in the same row.
@@ -196,13 +196,13 @@ def to_record(fields: dict[str, Any] | Unparsed, default_id: str, options: Input
         found = "null" if text is None else type(text).__name__
         raise Malformed(f"the field '{text_key}' (--text-key) holds {found} instead of text")
     others.pop(text_key, None)
-    return Record(record_id, _check_text(text), _merged(_json_value(metadata), _json_value(others)))
+    return Record(record_id, _check_text(text), _merged(json_value(metadata), json_value(others)))
 
 
 def _with_own_fields(record_id: str, fields: dict[str, Any], metadata: dict[str, Any]) -> Record:
     clashes = {key: fields[key] for key in ("id", "metadata") if fields.get(key) is not None}
     own = {key: value for key, value in fields.items() if key not in ("id", "metadata")}
-    return Record(record_id, "", _json_value(_merged(metadata, clashes)), _json_value(own))
+    return Record(record_id, "", json_value(_merged(metadata, clashes)), json_value(own))
 
 
 def _merged(metadata: dict[str, Any], columns: dict[str, Any]) -> dict[str, Any]:
@@ -233,7 +233,7 @@ def _check_text(text: str) -> str:
     return text
 
 
-def _json_value(value: Any, depth: int = 0) -> Any:
+def json_value(value: Any, depth: int = 0) -> Any:
     """Return a value that any JSON reader takes. Arrow and users' parsers have types that JSON lacks."""
     if isinstance(value, str):
         return _check_text(value)
@@ -244,14 +244,14 @@ def _json_value(value: Any, depth: int = 0) -> Any:
     if depth > MAX_NESTING:
         raise Malformed(f"it is nested more than {MAX_NESTING} levels deep")
     if isinstance(value, dict):
-        return {_check_text(str(key)): _json_value(item, depth + 1) for key, item in value.items()}
+        return {_check_text(str(key)): json_value(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_json_value(item, depth + 1) for item in value]
+        return [json_value(item, depth + 1) for item in value]
     if isinstance(value, set | frozenset):  # whose own order changes from run to run
-        items = [_json_value(item, depth + 1) for item in value]
+        items = [json_value(item, depth + 1) for item in value]
         return sorted(items, key=None if all(isinstance(item, int | float) for item in items) else str)
     if hasattr(value, "tolist"):  # arrays, tensors and their scalars
-        return _json_value(value.tolist(), depth + 1)
+        return json_value(value.tolist(), depth + 1)
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
     return value.isoformat() if isinstance(value, datetime.date | datetime.time) else str(value)

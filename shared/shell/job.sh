@@ -56,8 +56,8 @@ seconds_in() {
 
 set_deadline() {
     local left=${LLM_FOUNDRY_JOB_SECONDS-} margin=$((FOUNDRY[save_minutes] * 60)) clock
-    # A stage's thousand array tasks must not all ask Slurm.
-    if [[ -n ${SLURM_JOB_ID-} && ($mode == ranks || -z ${SLURM_ARRAY_TASK_ID-}) ]]; then
+    # A stage's thousand array tasks must not all ask Slurm. Those with GPUs are few, and may save and requeue.
+    if [[ -n ${SLURM_JOB_ID-} && ($mode == ranks || -z ${SLURM_ARRAY_TASK_ID-} || -n ${SLURM_GPUS_ON_NODE-}) ]]; then
         clock=$(squeue --noheader --jobs "$own_job" --format '%L %l') && left=$(seconds_in "${clock% *}")
         # With these, tools/status.py can say how to submit the same job again.
         local again=(--partition "$SLURM_JOB_PARTITION" --nodes "$SLURM_JOB_NUM_NODES" --cpus "${SLURM_CPUS_ON_NODE-1}")

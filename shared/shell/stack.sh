@@ -118,11 +118,16 @@ _foundry_choose_venv() {
     done
 }
 
-# vLLM pins its own torch, so it has an environment beside the usual one. Switch to that, if a builder finished it.
-foundry_prefer_vllm() {
+# vLLM pins its own torch, so it has an environment beside the usual one. Print that, if a builder finished it.
+foundry_vllm_venv() {
     local venv
     venv=$(foundry_venv_path)-vllm
-    [[ $(cat "$venv/$FOUNDRY_STAMP" 2>/dev/null) == "${FOUNDRY[build]}" ]] || return 0
+    [[ $(cat "$venv/$FOUNDRY_STAMP" 2>/dev/null) == "${FOUNDRY[build]}" ]] && echo "$venv"
+}
+
+foundry_prefer_vllm() {
+    local venv
+    venv=$(foundry_vllm_venv) || return 0
     FOUNDRY[venv_problem]=
     foundry_activate "$venv"
     echo "python:  $venv/bin/python (for vLLM)"
@@ -150,6 +155,8 @@ foundry_load() {
     foundry_caches
     ((${#FOUNDRY_CACHES[@]} == 0)) || export "${FOUNDRY_CACHES[@]}"
     _foundry_choose_venv
+    local for_vllm # from which the scripts in synthetic/ start their server
+    if for_vllm=$(foundry_vllm_venv); then export LLM_FOUNDRY_VLLM_PYTHON=${LLM_FOUNDRY_VLLM_PYTHON:-$for_vllm/bin/python}; fi
     foundry_put_first PATH "$FOUNDRY_ROOT/shared/shell/bin" # where a template that was copied elsewhere finds us
     foundry_report
     [[ -z ${FOUNDRY[venv_problem]} ]] || foundry_warn "${FOUNDRY[venv_problem]}."

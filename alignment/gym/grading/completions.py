@@ -56,6 +56,9 @@ class _Scorer:
             if (completion := _text_of(field_of(record.fields or {}, self.key))) is None:
                 output.reject(record, "no_completion")
             else:
+                reasoning = field_of(record.fields or {}, "reasoning")  # which synthetic/generate.py keeps apart
+                if reasoning and isinstance(reasoning, str) and "</think>" not in completion:
+                    completion = f"<think>\n{reasoning}\n</think>\n\n{completion}"
                 output.write(graded(record, completion, tally))
         return dict(tally.counts)
 

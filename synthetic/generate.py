@@ -1,0 +1,53 @@
+"""Have a model answer a prompt for each record: rephrase, translate, score, or write dialogues.
+
+    python synthetic/generate.py --input texts --output summaries --model HuggingFaceTB/SmolLM2-135M-Instruct \\
+        --prompt 'Summarise this: {text}' --max-new-tokens 256 --limit 10
+    python synthetic/generate.py --config synthetic/configs/rephrase.toml --input texts --output rephrased \\
+        --model Qwen/Qwen3-32B --endpoint http://node7:8000/v1
+"""
+
+import runpy
+from pathlib import Path
+
+if not __package__:
+    runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
+
+from llm_foundry.shared import flags
+from llm_foundry.shared.cli import Parser, script
+from llm_foundry.synthetic.running.flags import add_run_flags
+from llm_foundry.synthetic.workflows.flags import add_prompt_flags
+
+
+def build_parser() -> Parser:
+    parser = Parser(__file__, __doc__)
+    add_run_flags(parser, "folder for the replies")
+    add_prompt_flags(parser)
+    add = parser.add_argument
+    add("--system", metavar="TEMPLATE", help="a system prompt, which is filled like --prompt")
+    add(
+        "--long-inputs",
+        choices=["chunks", "first", "reject"],
+        default="chunks",
+        help="of a text that is too long, use all chunks, the first, or nothing",
+    )
+    add("--schema", metavar="JSON", help="a JSON schema that replies must meet, or its file")
+    add(
+        "--write-as",
+        choices=["text", "conversation", "labels", "row"],
+        default="text",
+        help="the reply is the record's text; the assistant's turn; metadata for the input's text; or the whole row",
+    )
+    return parser
+
+
+@script(extra="synth")
+def main(argv: list[str] | None = None) -> None:
+    args = build_parser().parse(argv)
+    from llm_foundry.synthetic.running.stage import Run
+    from llm_foundry.synthetic.workflows.prompting import PromptOptions, generate
+
+    generate(flags.options(PromptOptions, args), Run.of(args))
+
+
+if __name__ == "__main__":
+    main()

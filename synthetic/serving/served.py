@@ -1,0 +1,80 @@
+"""The model that a run talks to: its files if it is served here, its context length, and the way to it."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.files import read_json
+from llm_foundry.shared.model_files import model_folder, model_identity
+from llm_foundry.shared.tokenizer_files import check_pretrained, is_hub_name, load_tokenizer, plain_backend
+from llm_foundry.synthetic.serving.commands import LONGEST_USUAL_CONTEXT, plan_launch
+from llm_foundry.synthetic.serving.options import KEY_VARIABLE, Sampling, ServerOptions
+from llm_foundry.synthetic.serving.process import OwnServer
+from llm_foundry.synthetic.serving.transport import Endpoint, Transport
+
+
+def is_served_here(options: ServerOptions) -> bool:
+    return not options.endpoint
+
+
+def identity(options: ServerOptions) -> dict[str, Any]:
+    """Return the model's part of a fingerprint: a folder's content, or else a name."""
+    if is_served_here(options):
+        check_pretrained(options.model, "--model")
+    is_folder = is_served_here(options) and not is_hub_name(options.model)
+    model = model_identity(Path(options.model)) if is_folder else options.model
+    tokenizer = options.tokenizer
+    if tokenizer and Path(tokenizer).is_dir():
+        return {"model": model, "tokenizer": model_identity(Path(tokenizer))} | options.settings()
+    return {"model": model, "tokenizer": tokenizer} | options.settings()
+
+
+def download(options: ServerOptions) -> None:
+    if is_served_here(options) and is_hub_name(options.model):
+        model_folder(options.model, revision=options.revision, with_code=options.trust_remote_code)
+    if options.tokenizer and is_hub_name(options.tokenizer):
+        load_tokenizer(options.tokenizer)
+
+
+@dataclass(frozen=True)
+class Served:
+    options: ServerOptions
+    folder: Path | None
+    context: int | None
+    """The most tokens of a prompt and its reply, where that is known."""
+    tokenizer: str | None
+    """Serialised."""
+
+    @classmethod
+    def of(cls, options: ServerOptions, sampling: Sampling) -> "Served":
+        folder, context = None, options.max_model_len
+        tokenizer = plain_backend(load_tokenizer(options.tokenizer)) if options.tokenizer else None
+        if is_served_here(options):
+            folder = model_folder(options.model, revision=options.revision, with_code=options.trust_remote_code)
+            context = context or _usual_context(folder)
+            if not tokenizer and (folder / "tokenizer.json").exists():
+                tokenizer = (folder / "tokenizer.json").read_text("utf-8")
+        if context and sampling.max_new_tokens >= context:
+            raise UserError(
+                f"--max-new-tokens {sampling.max_new_tokens:,} leaves no room for a prompt in a context of "
+                f"{context:,} tokens. Lower it, or raise --max-model-len if the model allows that."
+            )
+        return cls(options, folder, context, tokenizer)
+
+    def transport(self, log_path: Path) -> Transport:
+        options = self.options
+        if self.folder:
+            return OwnServer(plan_launch(options, self.folder, self.context), log_path, options.request_timeout)
+        assert options.endpoint
+        return Endpoint(options.endpoint, options.model, os.environ.get(KEY_VARIABLE))
+
+
+def _usual_context(folder: Path) -> int | None:
+    if not (folder / "config.json").exists():
+        raise UserError(f"--model {folder} holds no config.json. For a model on a running server, give --endpoint.")
+    config = read_json(folder / "config.json")
+    config = config.get("text_config") or config
+    own = config.get("max_position_embeddings") or config.get("n_positions")
+    return min(int(own), LONGEST_USUAL_CONTEXT) if own else None

@@ -1,0 +1,1 @@
+"""What is asked about a record, and what becomes of the replies."""

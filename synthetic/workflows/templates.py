@@ -1,0 +1,103 @@
+"""Prompts with `{column}` in them. Any other brace is text, and what is filled in is never looked at again."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from llm_foundry.shared.errors import UserError, suggest
+from llm_foundry.shared.flags import InputOptions
+from llm_foundry.shared.inputs.records import Record, field_of
+
+TEXT = "text"
+_NAME = r"[^\W\d](?:[^\s!-,/:-@\[-^`{-~]| (?=\S))*+"  # words, with no ASCII punctuation but _ . and -
+_PLACE = re.compile(rf"\{{(\{{{_NAME}\}})\}}|\{{({_NAME})\}}")
+
+
+def names_in(template: str) -> list[str]:
+    return [name for _, name in _PLACE.findall(template) if name]
+
+
+def fill(template: str, values: Mapping[str, str]) -> str:
+    """`{{name}}` gives `{name}`."""
+    return _PLACE.sub(lambda found: found[1] or values[found[2]], template)
+
+
+@dataclass(frozen=True)
+class Columns:
+    """Where the values of a prompt come from, and which columns go on to the output."""
+
+    names: list[str]
+    constants: dict[str, str]
+    text_key: str
+    id_key: str
+    keep: list[str] | None
+
+    @classmethod
+    def of(cls, templates: list[str], constants: list[str], reading: InputOptions, keep: list[str] | None) -> "Columns":
+        names = list(dict.fromkeys(name for template in templates for name in names_in(template)))
+        given = {}
+        for pair in constants:
+            name, is_pair, value = pair.partition("=")
+            given[name] = value
+            if not is_pair or name not in names or name == TEXT:
+                raise UserError(f"--fill takes NAME=VALUE for a {{NAME}} in the prompt. {suggest(name, names)}".strip())
+        if reading.text_key != TEXT:  # the column that is named in the prompt is then the one that is cut into chunks
+            names = [TEXT if name == reading.text_key else name for name in names]
+        return cls(names, given, reading.text_key, reading.id_key, keep)
+
+    def reading(self, given: InputOptions) -> InputOptions:
+        """A table's header is found by its text column, and a prompt may use only others."""
+        columns = [name.split(".")[0] for name in self.names if name not in (*self.constants, "id")]
+        return given if TEXT in self.names or not columns else replace(given, text_key=columns[0])
+
+    def values(self, record: Record) -> dict[str, str]:
+        values = {name: self._value(record, name) or "" for name in self.names}
+        return {self.text_key: values.get(TEXT, "")} | values
+
+    def problem(self, record: Record) -> str | None:
+        for name in self.names:
+            value = self._value(record, name)
+            if value is None and name == TEXT:
+                return f"it has no '{self.text_key}'. Set --text-key to one of: {_listed(record)}"
+            if value is None:
+                return (
+                    f"it has no value for {{{name}}}, but: {_listed(record)}. Give one for all with --fill "
+                    f"{name}=VALUE, or write {{{{{name}}}}} to keep the braces"
+                )
+            if name == TEXT and not value.strip():
+                return f"its '{self.text_key}' is empty"
+        return None
+
+    def kept(self, record: Record) -> Record:
+        """Return a record that holds the other columns as its metadata."""
+        fields = record.fields or {}
+        own = fields.get("metadata")
+        kept = Record(record.id, "", dict(own) if isinstance(own, dict) else {})
+        taken = {self.id_key.casefold(), *[self.text_key.casefold()] * (TEXT in self.names)}
+        others = {key: value for key, value in fields.items() if key.strip().casefold() not in taken}
+        kept.annotate({key: value for key, value in others.items() if value is not own or key != "metadata"})
+        if self.keep is not None:
+            kept.metadata = {name: field_of(fields, name) for name in self.keep}
+        return kept
+
+    def _value(self, record: Record, name: str) -> str | None:
+        if name in self.constants:
+            return self.constants[name]
+        fields = record.fields or {}
+        value: Any = field_of(fields, self.text_key if name == TEXT else name)
+        if value is None and name == TEXT == self.text_key:
+            value = fields.get("prompt")
+        elif value is None and name == "id":
+            value = record.id
+        elif value is None and "." in name:
+            value = fields
+            for part in name.split("."):
+                value = field_of(value, part) if isinstance(value, dict) else None
+        return value if isinstance(value, str | None) else json.dumps(value, ensure_ascii=False)
+
+
+def _listed(record: Record) -> str:
+    fields = record.fields or {}
+    return ", ".join([*fields, *(fields["metadata"] if isinstance(fields.get("metadata"), dict) else ())][:20])

@@ -1,0 +1,133 @@
+"""An OpenAI-style server on loopback, whose replies and faults a test chooses. It also stands in for `vllm serve`."""
+
+import asyncio
+import inspect
+import json
+import os
+import sys
+import threading
+from collections import Counter
+from pathlib import Path
+
+from aiohttp import web
+
+MODEL = "org/teacher"
+
+
+def last_turn(body):
+    return body["messages"][-1]["content"]
+
+
+def echo(body):
+    return f"Re: {last_turn(body)}"
+
+
+def completion(text, finish="stop", **more):
+    choice = {"index": 0, "message": {"role": "assistant", "content": text, **more}, "finish_reason": finish}
+    return {"choices": [choice], "usage": {"prompt_tokens": 7, "completion_tokens": len((text or "").split())}}
+
+
+def error(status, message="It went wrong.", **headers):
+    return web.json_response({"error": {"message": message}}, status=status, headers=headers)
+
+
+class FakeServer:
+    """`answer(body)` may be async. It returns the reply's text, a `completion` or an `error`."""
+
+    def __init__(self, answer=echo, model=MODEL, key=None, port=0):
+        self.answer, self.model, self.key, self.port = answer, model, key, port
+        self.requests, self.answered = [], Counter()
+        self.in_flight = self.most_in_flight = 0
+        self.loop = asyncio.new_event_loop()
+
+    @property
+    def flags(self):
+        return {"model": self.model, "endpoint": f"http://127.0.0.1:{self.port}/v1"}
+
+    def __enter__(self):
+        threading.Thread(target=self.loop.run_forever, daemon=True).start()
+        self.start()
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        self.loop.call_soon_threadsafe(self.loop.stop)
+
+    def start(self):
+        asyncio.run_coroutine_threadsafe(self._start(), self.loop).result()
+
+    def stop(self):
+        asyncio.run_coroutine_threadsafe(self.runner.cleanup(), self.loop).result()
+
+    async def _start(self):
+        app = web.Application(client_max_size=1 << 26)
+        app.add_routes([web.post("/v1/chat/completions", self._chat), web.get("/v1/models", self._models)])
+        self.runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.001, access_log=None)
+        await self.runner.setup()
+        await web.TCPSite(self.runner, "127.0.0.1", self.port, backlog=2048).start()
+        self.port = self.runner.addresses[0][1]
+
+    async def _models(self, request):
+        refusal = self._refusal(request)
+        return web.json_response({"data": [{"id": self.model}]}) if refusal is None else refusal
+
+    def _refusal(self, request):
+        given = request.headers.get("Authorization")
+        return error(401, f"Incorrect API key: {given}") if self.key and given != f"Bearer {self.key}" else None
+
+    async def _chat(self, request):
+        self.requests.append(body := await request.json())
+        if (refusal := self._refusal(request)) is not None:
+            return refusal
+        if body["model"] != self.model:
+            return error(404, f"The model `{body['model']}` does not exist.")
+        self.in_flight += 1
+        self.most_in_flight = max(self.most_in_flight, self.in_flight)
+        try:
+            reply = self.answer(body)
+            reply = await reply if inspect.isawaitable(reply) else reply
+        finally:
+            self.in_flight -= 1
+        if isinstance(reply, web.Response):
+            return reply
+        self.answered[body["seed"]] += 1
+        return web.json_response(completion(reply) if isinstance(reply, str) else reply)
+
+
+def as_vllm(folder):
+    """Return the variables under which the scripts start this file as vLLM. It notes its starts in `starts.jsonl`.
+
+    Files in the folder steer it: `delay` holds the seconds per reply, and with `oom` it fails to start. The prompt
+    "die" kills it once, and "freeze" stops it once.
+    """
+    (folder / "vllm/entrypoints/cli").mkdir(parents=True)
+    (folder / "vllm/entrypoints/cli/main.py").write_text("import fake_openai\nfake_openai.serve()")
+    python = folder / "python"
+    python.write_text(f'#!/bin/sh\nPYTHONPATH="{folder}:{Path(__file__).parent}" exec "{sys.executable}" "$@"\n')
+    python.chmod(0o755)
+    return {"LLM_FOUNDRY_VLLM_PYTHON": str(python), "FAKE_VLLM_FOLDER": str(folder)}
+
+
+def serve():
+    import signal
+    import subprocess
+
+    folder, words = Path(os.environ["FAKE_VLLM_FOLDER"]), sys.argv[1:]
+    worker = subprocess.Popen(["sleep", "600"])
+    with (folder / "starts.jsonl").open("a") as file:
+        file.write(json.dumps({"words": words, "processes": [os.getpid(), worker.pid]}) + "\n")
+    if (folder / "oom").exists():
+        print("(EngineCore) torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB")
+        sys.exit("RuntimeError: Engine core initialization failed. See root cause above.")
+
+    async def answer(body):
+        for prompt, number in (("die", signal.SIGKILL), ("freeze", signal.SIGSTOP)):
+            if last_turn(body) == prompt and not (folder / prompt).exists():
+                (folder / prompt).touch()
+                os.kill(os.getpid(), number)
+        await asyncio.sleep(float((folder / "delay").read_text()) if (folder / "delay").exists() else 0)
+        return echo(body)
+
+    name, port = (words[words.index(flag) + 1] for flag in ("--served-model-name", "--port"))
+    with FakeServer(answer, name, os.environ["VLLM_API_KEY"], int(port)):
+        threading.Event().wait()
