@@ -30,6 +30,11 @@ def test_the_tokenization_benchmark_packs_as_fully_as_trl(prepared, tmp_path):
     assert found["packing_at_scale"]["fill"] > 0.995
 
 
+def test_generation_sends_each_row_once_and_again_for_each_failure():
+    found = report("synthetic", rows=48, latency=0.01)
+    assert (found["ours"]["requests"], found["ours_at_ten_times"]["requests"]) == (49, 499)
+
+
 def test_the_muon_sweep_picks_the_best_rates(tmp_path):
     source = write(tmp_path / "a.jsonl", documents(50))
     found = report("muon", input=source, steps=6, adamw_rates=[1e-9, 1e-2], muon_rates=[1e-9, 0.1])

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from llm_foundry.distributed.feeding.documents import Documents
-from llm_foundry.tools.benchmarks.gpu import agreement, parts, samples, speed
+from llm_foundry.tools.benchmarks.gpu import agreement, generation, parts, samples, speed
 from llm_foundry.tools.benchmarks.gpu.findings import Finding, add_ratios, as_markdown
 
 from helpers import call, main, refused, run
@@ -26,6 +26,7 @@ def test_the_report_lists_what_ran_and_what_was_skipped(tmp_path, full):
     assert 0 < found["dense, fp8: rowwise"]["figures"]["error"] < 0.15
     assert "| experts, grouped product: grouped_mm | passed |" in (tmp_path / "report.md").read_text()
     if full:
+        assert found[generation.GREEDY]["status"] == "passed"
         assert found["fp8"]["figures"]["ratio_to_trainer"] > 0
         assert {found[name]["status"] for name in [*samples.SHALLOW, "experts, compiled"]} == {"passed"}
     assert "earlier check" in refused(CHECK, output=tmp_path)

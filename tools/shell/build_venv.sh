@@ -6,7 +6,7 @@ source "$(dirname -- "${BASH_SOURCE[0]}")/../../shared/shell/stack.sh"
 # shellcheck source=tools/shell/venv.sh
 source "$FOUNDRY_ROOT/tools/shell/venv.sh"
 
-BUILD_USAGE="options: --extras LIST (data,distributed,tracking), --vllm, --no-kernels, --overwrite, --dry-run"
+BUILD_USAGE="options: --extras LIST (data,distributed,synth,tracking), --vllm, --no-kernels, --overwrite, --dry-run"
 # Exact, since beside other packages an open range resolves to a release that is years old. It must be one that TRL knows.
 VLLM_PACKAGE=${LLM_FOUNDRY_VLLM:-vllm==0.34.0}
 VLLM_TORCH_VERSION=2.14.0 VLLM_CUDA=13
@@ -106,7 +106,7 @@ build_venv() {
         esac
         shift
     done
-    extras=${extras:-data,distributed,tracking}
+    extras=${extras:-data,distributed,synth,tracking}
 
     foundry_read_settings "$cluster" || exit
     [[ ${FOUNDRY[offline]} == no || -z ${SLURM_JOB_ID-} ]] || fail "Compute nodes are offline. Run this on a login node."

@@ -20,7 +20,7 @@ from llm_foundry.shared.ports import free_port
 from llm_foundry.shared.ranks import launched_as
 from llm_foundry.shared.requirements import installed_version
 from llm_foundry.shared.world import World, joined_world
-from llm_foundry.tools.benchmarks.gpu import rollouts
+from llm_foundry.tools.benchmarks.gpu import generation, rollouts
 from llm_foundry.tools.benchmarks.gpu.findings import Finding, add_ratios, as_markdown, read_findings
 from llm_foundry.tools.benchmarks.measure import machine
 
@@ -28,6 +28,7 @@ from llm_foundry.tools.benchmarks.measure import machine
 TASKS = {"kernels": (["kernels"], 3), "speed": (["bf16", "fp8", "Trainer"], 4), "models": (["models"], 3)}
 RANK_TIMEOUT = 300
 ROLLOUTS = "vLLM's log-probabilities against the trainer's, after an update"
+_WITH_VLLM = {"rollouts": (ROLLOUTS, rollouts.why_skipped), "generation": (generation.GREEDY, generation.why_skipped)}
 LIBRARIES = ("torch", "transformers", "triton", "flash-attn", "flash-attn-3", "flash-attn-4", "liger-kernel", "torchao")
 MORE_LIBRARIES = ("flash-linear-attention", "causal-conv1d", "vllm")
 _LAUNCHERS_OWN = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "SLURM_STEP_NUM_TASKS", "TORCHELASTIC_USE_AGENT_STORE")
@@ -46,6 +47,7 @@ def task_findings(task: str, world: World, folder: Path) -> Iterator[Finding]:
         "fp8": speed.in_fp8,
         "Trainer": speed.with_trainer,
         "rollouts": lambda _: _rollouts_agree(folder / "rollouts"),
+        "generation": lambda _: generation.check_generation(folder / "generation"),
     }
     return tasks[task](world)
 
@@ -72,10 +74,11 @@ def check(output: Path, parts: list[str], minutes: float) -> None:
         findings, seconds = [], minutes * 60
         if world.is_main:
             findings += _on_one_card(folder, [part for part in TASKS if part in parts], seconds)
-            if "rollouts" in parts and (reason := rollouts.why_skipped()):
-                findings.append(Finding("rollouts", ROLLOUTS, "skipped", note=reason))
-            elif "rollouts" in parts:
-                findings += _in_child("rollouts", "rollouts", folder, seconds, {})
+            for part, (name, why_skipped) in _WITH_VLLM.items():
+                if part in parts and (reason := why_skipped()):
+                    findings.append(Finding(part, name, "skipped", note=reason))
+                elif part in parts:
+                    findings += _in_child(part, part, folder, seconds, {})
         findings += _over_ranks(folder, world, [part for part in ("scaling", "layouts") if part in parts], seconds)
     if not world.is_main:
         return

@@ -46,7 +46,7 @@ def why_skipped() -> str | None:
 
 def check_rollouts(folder: Path) -> float:
     """Return the largest gap between vLLM's and the trainer's log-probability of a token, after an update."""
-    _save_model(folder / "model")
+    save_random_model(folder / "model")
     prompts, reward, output = folder / "prompts.jsonl", folder / "vowels.py", folder / "trained"
     prompts.write_text("".join(json.dumps({"prompt": f"Say {number}."}) + "\n" for number in range(16)))
     reward.write_text(
@@ -66,7 +66,7 @@ def check_rollouts(folder: Path) -> float:
     return float(max(line[_GAP] for line in later))
 
 
-def _save_model(folder: Path) -> None:
+def save_random_model(folder: Path) -> None:
     import torch
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
