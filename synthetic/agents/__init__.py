@@ -1,0 +1,1 @@
+"""Traces of an agent that solves tasks by writing code."""

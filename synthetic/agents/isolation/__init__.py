@@ -1,0 +1,1 @@
+"""Where a task runs: its process, its interpreter and their limits."""

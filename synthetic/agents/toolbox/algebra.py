@@ -1,0 +1,8 @@
+"""Exact mathematics."""
+
+
+def symbolic(expression: str) -> str:
+    import sympy
+
+    result = sympy.sympify(expression, rational=True)
+    return str(result.doit() if isinstance(result, sympy.Basic) else result)
