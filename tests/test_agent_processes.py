@@ -10,14 +10,13 @@ from contextlib import closing
 from pathlib import Path
 from unittest.mock import patch
 
-import psutil
 import pytest
 
 from llm_foundry.shared.errors import FoundryError
 from llm_foundry.synthetic.agents.isolation.limits import CONTAINERS, Limits
 from llm_foundry.synthetic.agents.isolation.processes import TaskFailed, TaskProcesses
 
-from helpers import main, snapshot, write
+from helpers import is_alive, main, snapshot, write
 from loopback import serving
 
 pytestmark = pytest.mark.xdist_group("agent_processes")
@@ -58,13 +57,6 @@ def steps(processes, *codes):
     return asyncio.run(task(processes, *codes))
 
 
-def is_alive(pid):
-    try:
-        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
-
-
 PROGRAMS = [
     "for n in (1, 2):\n    if n == 2: break\nelse:\n    print('never')\nwhile False: pass\nelse: print('else')",
     "def f():\n    for n in range(3):\n        print('made', n)\n        yield n\nprint(next(f()))",
@@ -93,8 +85,10 @@ def test_code_prints_what_python_prints(guarded):
         ("import contextlib\nwith contextlib.suppress(BaseException):\n    final_answer(4)\n1 / 0", 4),
         ("import numpy\nfinal_answer(answer={'a': (numpy.float32(0.5), numpy.arange(2))})", {"a": [0.5, [0, 1]]}),
         ("from sympy import *\nfinal_answer([Integer(4), Rational(1, 3), Float(1.5), pi])", [4, "1/3", 1.5, "pi"]),
+        ("import sys\nsys.set_int_max_str_digits(0)\nfinal_answer(10**5000)", "1" + "0" * 5000),
         ("from decimal import Decimal\nfinal_answer([Decimal('1.234'), 1e999, '\\ud800'])", [1.234, "inf", "\\ud800"]),
     ],
+    ids=lambda value: str(value)[:20],
 )
 def test_the_first_answer_counts_and_no_handler_swallows_it(guarded, code, answer):
     assert steps(guarded, code)[0]["answer"] == answer
@@ -112,6 +106,7 @@ def test_errors_keep_the_output_and_the_state_and_name_no_path_of_this_machine(g
     assert "SystemExit" in leaving["error"]
     assert asking["error"]
     assert last == {"output": "2", "error": None}
+    assert steps(guarded, "import numpy\nnumpy.mean([])")[0]["output"].startswith("numpy/")
 
 
 def test_long_output_keeps_its_two_ends(guarded):
@@ -168,6 +163,7 @@ def test_memory_is_limited_and_a_crash_ends_one_task_only(guarded):
         "out_of_memory",
     ]
     assert steps(guarded, "import os\nos.abort()") == ["crashed"]
+    assert steps(guarded, "import os\nos.kill(os.getpid(), 9)") == ["failed"]
     assert "too large" in steps(guarded, "open('a', 'wb').truncate(1 << 30)")[0]["error"]
 
 

@@ -116,8 +116,10 @@ def as_if_public(monkeypatch):
 
 @pytest.mark.parametrize("host", ["127.0.0.1", "localhost", "127.1", "2130706433", "a@127.0.0.1", "[::ffff:127.0.0.1]"])
 def test_a_private_host_is_refused_before_any_request(host):
-    with site({"/": PAGE}) as (port, asked), pytest.raises(PermissionError, match="not a public address"):
-        TOOLS.visit_page(f"http://{host}:{port}/")
+    with site({"/": PAGE}) as (port, asked):
+        for scheme in ("http", "https"):
+            with pytest.raises(PermissionError, match="not a public address"):
+                TOOLS.visit_page(f"{scheme}://{host}:{port}/")
     assert not asked
 
 
@@ -247,6 +249,7 @@ def test_numbers_are_read_as_babel_writes_them(locale, mark):
     ("reply", "tags", "found"),
     [
         ("So.\n<code>\nf()\n", CODE, ("So.", "f()")),
+        ("<code>\n  f()\n  g()\n", CODE, ("", "f()\ng()")),
         ("So.<code>f()</code>It gave 7.<code>g()</code>", CODE, ("So.", "f()")),
         ("So.\n```python\nf()\n```\nIt gave 7.", CODE, ("So.", "f()")),
         ("I use <code> tags.\n<code>\nf()", CODE, ("I use <code> tags.", "f()")),

@@ -99,6 +99,14 @@ def generating(**flags):
     return job
 
 
+def recording(prepared, trained, folder):
+    """The fake vLLM's reply repeats the prompt."""
+    tasks = write(folder / "tasks.jsonl", [{"prompt": "<code>final_answer(6 * 7)</code>", "ground_truth": 42}])
+    words, _ = generating(tools="none")(prepared, trained, folder)
+    words[words.index("--input") + 1] = tasks
+    return words, lambda log: manifest(folder / "out")["counts"]["written"] == 1
+
+
 def recipe(prepared, trained, folder):
     steps = {"rows": {"script": "pack", "flags": {"input": str(prepared / "tokens"), "seq_len": 8}}}
     path = write(folder / "recipe.json", json.dumps({"steps": steps}).encode())
@@ -149,6 +157,7 @@ TINY_JOBS = {
     "synthetic/slurm/generate.sbatch": generating(),
     "synthetic/slurm/generate_array.sbatch": generating(tasks=1, cpus=1, memory="1G", time="10m", wait=True),
     "synthetic/slurm/constitutional.sbatch": generating(constitution=ROOT / "synthetic/configs/constitution.md"),
+    "synthetic/slurm/record.sbatch": recording,
     "tools/slurm/doctor.sbatch": examining,
     "tools/slurm/gpu_check.sbatch": checking,
     "tools/slurm/run.sbatch": recipe,

@@ -61,7 +61,9 @@ def run_workflow(workflow: Workflow, settings: dict[str, Any], run: Run, **entri
         return
     root = run.out.output
     settings = settings | served.identity(run.server) | asdict(run.sampling) | {"limit": run.limit}
-    plan = plan_records(run.script, settings, run.reading, run.out, [run.server.model] * (not run.server.endpoint))
+    plan = plan_records(
+        run.script, settings, run.reading, run.out, [run.server.model] * served.is_served_here(run.server)
+    )
     job = _with_retries(plan.job, run)
 
     def work(folder: Folder) -> dict[str, Any]:

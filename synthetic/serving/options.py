@@ -72,7 +72,7 @@ def _endpoint(text: str) -> str:
     return text.rstrip("/").removesuffix("/chat/completions")
 
 
-def _json_object(text: str) -> dict[str, Any]:
+def json_object(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -107,7 +107,7 @@ def add_model_flags(parser: argparse.ArgumentParser, backends: tuple[str, ...] =
     add("--repetition-penalty", type=_positive, default=Sampling.repetition_penalty, metavar="X", help="1 is off")
     add("--max-new-tokens", type=count, default=Sampling.max_new_tokens, metavar="N", help="reasoning included")
     add("--thinking", action=argparse.BooleanOptionalAction, help="the chat template decides if not given")
-    add("--extra-body", type=_json_object, metavar="JSON", help="more fields for each request; null removes one")
+    add("--extra-body", type=json_object, metavar="JSON", help="more fields for each request; null removes one")
     add("--seed", type=flags.at_least(0), default=Sampling.seed, metavar="N", help="fixes each request's own seed")
 
     add, usual = parser.add_argument_group("requests").add_argument, ServerOptions
@@ -125,7 +125,7 @@ def add_model_flags(parser: argparse.ArgumentParser, backends: tuple[str, ...] =
     add("--max-model-len", type=count, metavar="N", help="prompt and reply; the model's, up to 32,768, if not given")
     add("--quantization", metavar="METHOD", help="such as fp8; a quantised model needs none")
     add("--kv-cache-dtype", metavar="TYPE", help="such as fp8")
-    add("--speculative-config", type=_json_object, metavar="JSON", help="vLLM's settings for speculative decoding")
+    add("--speculative-config", type=json_object, metavar="JSON", help="vLLM's settings for speculative decoding")
     add("--reasoning-parser", metavar="NAME", help="vLLM's, such as qwen3; a thinking model needs it under a schema")
     add("--gpu-memory-utilization", type=flags.share, metavar="SHARE", help="of each GPU's memory")
     add("--trust-remote-code", action="store_true", help="run the Python files that come with the model")

@@ -16,7 +16,7 @@ from llm_foundry.synthetic.serving.transport import Endpoint, Transport
 
 
 def is_served_here(options: ServerOptions) -> bool:
-    return not options.endpoint
+    return not options.endpoint and options.backend != "litellm"
 
 
 def identity(options: ServerOptions) -> dict[str, Any]:
@@ -67,6 +67,10 @@ class Served:
         options = self.options
         if self.folder:
             return OwnServer(plan_launch(options, self.folder, self.context), log_path, options.request_timeout)
+        if options.backend == "litellm":
+            from llm_foundry.synthetic.serving.providers import Provider
+
+            return Provider(options.model, options.endpoint)
         assert options.endpoint
         return Endpoint(options.endpoint, options.model, os.environ.get(KEY_VARIABLE))
 

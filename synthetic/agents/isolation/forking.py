@@ -1,6 +1,6 @@
 """The process from which tasks are forked, and the keeper that ends each of them.
 
-To import smolagents and SymPy takes a second and 100 MB, so it is done once, here, in a process that never saw the
+To import smolagents and SymPy takes about a second, so it is done once, here, in a process that never saw the
 user's environment. For each task this process forks a keeper, and the keeper forks the worker. The keeper runs none of
 the agent's code, so it is always free to act. It waits for its lifeline to the parent to close, which the kernel does
 even for a parent that was killed. Then it kills all that descends from it, and removes the task's folder.
@@ -13,7 +13,6 @@ import importlib
 import json
 import os
 import resource
-import select
 import signal
 import socket
 import sys
@@ -22,6 +21,7 @@ import time
 import traceback
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import psutil
 
@@ -72,8 +72,7 @@ def _keep(channel: socket.socket, lifeline: socket.socket, limits: Limits) -> No
     with tempfile.TemporaryDirectory(prefix="foundry-task-", ignore_cleanup_errors=True) as folder:
         worker = _fork(partial(_become_worker, channel, os.path.realpath(folder), limits), closing=lifeline)
         channel.close()
-        while not _has_ended(worker) and not select.select([lifeline], [], [], 0.5)[0]:
-            pass
+        lifeline.recv(1)
         if limits.container:
             os.kill(worker, signal.SIGINT)
             deadline = time.monotonic() + _CLEANUP_SECONDS
@@ -91,11 +90,13 @@ def _become_worker(channel: socket.socket, folder: str, limits: Limits) -> None:
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     channel.set_inheritable(False)
     if limits.container:
-        signal.signal(signal.SIGINT, signal.SIG_IGN)  # but while it waits for a step's code: see containers.py
+        signal.signal(signal.SIGINT, signal.SIG_IGN)  # `Container.run` lets it through during a step
     else:
         os.environ.update(HOME=folder, TMPDIR=folder)
         tempfile.tempdir = folder
         os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+        with contextlib.suppress(OSError):  # if the job's memory runs out, a task is killed and not the server
+            Path("/proc/self/oom_score_adj").write_text("1000")
         _limit(resource.RLIMIT_DATA, limits.task_memory << 20)
         _limit(resource.RLIMIT_FSIZE, MOST_FILE_BYTES)
         _limit(resource.RLIMIT_CORE, 0)

@@ -24,6 +24,7 @@ from typing import Any, NoReturn
 from llm_foundry.synthetic.agents.toolbox import make_tools
 
 MOST_ANSWER_CHARACTERS = 100_000
+_MOST_NESTING = 20
 
 
 class _Answered(BaseException):
@@ -42,6 +43,7 @@ class Interpreter:
         self._main = sys.modules["__main__"] = types.ModuleType("__main__")  # pickle looks for the code's classes there
         vars(self._main).update(make_tools(tools, Path(self._folder), region, edition))
         vars(self._main).update(final_answer=self._final_answer, __answered__=_Answered)
+        self._libraries = sorted((f"{path}/" for path in sys.path if "python" in path), key=len, reverse=True)
         sys.path.insert(0, self._folder)
         random.seed(seed)  # a task that is continued must see what it saw before, or its replies are paid for again
 
@@ -114,6 +116,8 @@ class Interpreter:
 
     def _presentable(self, text: str) -> str:
         text = _encodable(text).replace(self._folder, ".").rstrip()  # the folder's name is new in each run
+        for library in self._libraries:  # warnings name them
+            text = text.replace(library, "")
         half = self._most // 2
         return text if len(text) <= self._most else f"{text[:half]}\n[…]\n{text[-half:]}"
 
@@ -126,17 +130,17 @@ def _let_answers_through(tree: ast.Module) -> None:
     ast.fix_missing_locations(tree)
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: Any, depth: int = 0) -> Any:
     """Return an answer as JSON data. A number stays one, since 1.234 as text is another number in some languages."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if value is None or isinstance(value, bool):
         return value
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, dict):
-        return {_encodable(str(key)): _plain(item) for key, item in value.items()}
-    if isinstance(value, numbers.Integral):
+    if isinstance(value, list | tuple) and depth < _MOST_NESTING:
+        return [_plain(item, depth + 1) for item in value]
+    if isinstance(value, dict) and depth < _MOST_NESTING:
+        return {_encodable(str(key)): _plain(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, numbers.Integral) and abs(int(value)) < 2**63:  # readers of JSON round a larger one
         return int(value)
     if isinstance(value, numbers.Number) and not isinstance(value, numbers.Rational | complex):
         number = float(value)  # type: ignore[arg-type]

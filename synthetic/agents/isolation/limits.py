@@ -1,12 +1,12 @@
 """What a task's code may do and use. Nothing heavy is imported here."""
 
 import argparse
-import json
 from dataclasses import dataclass, field
 from typing import Any
 
 from llm_foundry.shared.flags import at_least
 from llm_foundry.shared.quantities import mebibytes
+from llm_foundry.synthetic.serving.options import json_object
 
 CONTAINERS = {"docker": "DOCKER_", "e2b": "E2B_", "modal": "MODAL_", "blaxel": "BL_"}
 """smolagents' container executors, and how the variables of each one's client begin."""
@@ -30,10 +30,6 @@ class Limits:
     def __post_init__(self) -> None:
         object.__setattr__(self, "tools", sorted(set(self.tools) - {"none"}))
 
-    def settings(self) -> dict[str, Any]:
-        """Return what goes into the manifest. A container's arguments may hold a key."""
-        return {name: value for name, value in vars(self).items() if name != "container_args"}
-
 
 def add_limit_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the agent's code", "This is no security sandbox, unless you give --container.")
@@ -46,19 +42,10 @@ def add_limit_flags(parser: argparse.ArgumentParser) -> None:
     what = "keep the code from other programs, the network and files outside its folder"
     flag("--guard", action=argparse.BooleanOptionalAction, default=usual.guard, help=what)
     flag("--container", choices=list(CONTAINERS), help="run the code in this executor of smolagents")
-    flag("--container-args", type=_json_object, default={}, metavar="JSON", help="that executor's keyword arguments")
+    flag("--container-args", type=json_object, default={}, metavar="JSON", help="that executor's keyword arguments")
 
 
 def _memory(text: str) -> int:
     if (amount := mebibytes(text)) < 256:
         raise argparse.ArgumentTypeError(f"'{text}' is less than 256M, and Python and its libraries need half of that")
     return amount
-
-
-def _json_object(text: str) -> dict[str, Any]:
-    try:
-        if isinstance(value := json.loads(text), dict):
-            return value
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError('give a JSON object, such as {"image_name": "mine"}')

@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import json
 import os
-import resource
 import signal
 import socket
 import subprocess
@@ -16,13 +15,17 @@ from typing import Any
 
 from llm_foundry.shared.cli import ROOT
 from llm_foundry.shared.errors import FoundryError
+from llm_foundry.shared.files import allow_open_files
 from llm_foundry.synthetic.agents.isolation.limits import CONTAINERS, OUT_OF_MEMORY, Limits
 from llm_foundry.synthetic.agents.toolbox import PACKAGES
+from llm_foundry.synthetic.serving.client import FAILED
 
-_PASSED_ON = ("PATH", "PYTHONPATH", "PYTHONHOME", "LD_LIBRARY_PATH", "SSL_CERT_DIR", "SSL_CERT_FILE", "TMPDIR", "TZ")
+_PASSED_ON = ["PATH", "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "LD_LIBRARY_PATH", "TMPDIR", "TZ"]
+_PASSED_ON += ["SSL_CERT_DIR", "SSL_CERT_FILE"]
 _FIXED = {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 _START_SECONDS = 900  # a container's image may have to be built
 _LONGEST_LINE = 1 << 28
+_OPEN_FILES = 1 << 16  # each task takes two here, beside its request and its journal
 _SERVE = """
 import runpy, sys
 runpy.run_path(sys.argv[1])
@@ -65,9 +68,10 @@ class TaskProcess:
             if code == OUT_OF_MEMORY:
                 raise TaskFailed("out_of_memory", f"it needed more than {self._limits.task_memory} MiB") from None
             how = signal.strsignal(-code) if code and code < 0 else f"exit code {code}"
-            raise TaskFailed("crashed", f"its process ended: {how}") from None
+            # A kill from outside need not be this task's fault, so it can be retried.
+            raise TaskFailed(FAILED if code == -signal.SIGKILL else "crashed", f"its process ended: {how}") from None
         if "failed" in report:
-            raise TaskFailed("crashed", report["failed"])
+            raise TaskFailed(FAILED if self._limits.container else "crashed", report["failed"])
         return report
 
     async def end(self) -> int | None:
@@ -113,9 +117,7 @@ class TaskProcesses:
         self._forker = None
 
     def _start_forker(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        with contextlib.suppress(ValueError):  # each task takes two descriptors here, and the usual limit is 1,024
-            resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, hard), hard))
+        allow_open_files(_OPEN_FILES)
         ours, theirs = socket.socketpair()
         with theirs:
             forker = subprocess.Popen(

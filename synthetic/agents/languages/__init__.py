@@ -78,7 +78,7 @@ def _signature(tool: Any) -> str:
 
 
 def _read(path: Path) -> dict[str, str]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in read_config(path).items():
         flat |= {f"{key}.{name}": text for name, text in value.items()} if isinstance(value, dict) else {key: value}
     return {key: convert(text, str, f"{path}: {key}") for key, text in flat.items()}

@@ -18,7 +18,7 @@ MOST_BYTES = 8 << 20
 _MOST_REDIRECTS = 10
 _TIMEOUT_SECONDS = 20
 _HEADERS = {"User-Agent": "Mozilla/5.0 (compatible; llm-foundry)"}
-_CONNECTIONS = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
+_CONNECTIONS: dict[str, Any] = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 
 
@@ -83,7 +83,7 @@ def fetch(url: str) -> tuple[bytes, http.client.HTTPMessage]:
             raise ValueError(f"{url} is not an http:// or https:// URL")
         kind = _CONNECTIONS[parts.scheme]
         connection = kind(parts.hostname, parts.port or kind.default_port, timeout=_TIMEOUT_SECONDS)
-        connection._create_connection = _connect  # type: ignore[attr-defined]
+        connection._create_connection = _connect
         try:
             target = (parts.path or "/") + (f"?{parts.query}" if parts.query else "")
             connection.request("GET", quote(target, safe="%/?&=+:;,@!$'()*"), headers=_HEADERS)

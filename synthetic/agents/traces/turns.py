@@ -1,6 +1,7 @@
 """A model's reply as a turn of the trace."""
 
 import argparse
+import textwrap
 from typing import NamedTuple
 
 RESPONSE_OPEN, RESPONSE_CLOSE = "<tool_response>", "</tool_response>"
@@ -40,7 +41,7 @@ def action_in(reply: str, tags: Tags) -> tuple[str, str | None]:
         if found and opening == tags.open != tags.close:  # a thought may speak of the tag before it uses it
             more, again, last = rest.partition(closing)[0].rpartition(f"\n{opening}")
             thought, rest = (thought + found + more, last) if again else (thought, rest)
-        if found and (code := rest.partition(closing)[0].strip()):
+        if found and (code := textwrap.dedent(rest.partition(closing)[0]).strip()):
             return thought.strip(), code
     return reply.strip(), None
 

@@ -1,0 +1,60 @@
+"""Record traces of an agent that solves tasks with Python, graded and ready for alignment/sft.py.
+
+python synthetic/agents/record.py --input tasks.jsonl --output traces --language pt --model Qwen/Qwen3-32B
+python synthetic/agents/record.py --input tasks.jsonl --output traces --backend litellm --model PROVIDER/NAME
+
+A task has a `prompt`, and may have an `id` and a `ground_truth`. The model's code runs on this machine, as you.
+"""
+
+import runpy
+from contextlib import closing
+from dataclasses import asdict
+from pathlib import Path
+
+if not __package__:
+    runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
+
+from llm_foundry.shared import flags
+from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.files import digest
+from llm_foundry.synthetic.agents.isolation.limits import Limits, add_limit_flags
+from llm_foundry.synthetic.agents.traces.turns import code_tags
+from llm_foundry.synthetic.running.flags import add_run_flags
+from llm_foundry.synthetic.serving.options import BACKENDS
+
+
+def build_parser() -> Parser:
+    parser = Parser(__file__, __doc__)
+    add_run_flags(parser, "folder for the traces", (*BACKENDS, "litellm"))
+    parser.set_defaults(text_key="prompt")
+    parser.set_defaults(repetition_penalty=1.0)  # code must repeat its names, and an answer the digits that it saw
+    add, count = parser.add_argument_group("the agent").add_argument, flags.at_least(1)
+    add("--language", default="en", help="of the prompts, the web tools and numbers: en or pt")
+    add("--language-file", type=flags.local_path, metavar="FILE", help="another language, or prompts of your own")
+    add("--truth-key", metavar="KEY", help="a field that every task must have; ground_truth is used where present")
+    add("--max-steps", type=count, default=10, metavar="N", help="a task without an answer by then is rejected")
+    add("--plan", action="store_true", help="ask for a plan before the first step")
+    add("--code-tags", type=code_tags, default="<code> </code>", metavar="TAGS", help="two tags, or markdown")
+    add("--raw", action="store_true", help="also write every task's steps, status, answer and timing to raw/")
+    add("--agents", type=count, metavar="N", help="tasks at once; up to 1,024, or 8 with --container")
+    add_limit_flags(parser)
+    return parser
+
+
+@script(extra="agents")
+def main(argv: list[str] | None = None) -> None:
+    args = build_parser().parse(argv)
+    from llm_foundry.synthetic.agents.languages import Language
+    from llm_foundry.synthetic.agents.traces.workflow import AgentOptions, Recorder
+    from llm_foundry.synthetic.running.stage import Run, run_workflow
+
+    options, limits = flags.options(AgentOptions, args), flags.options(Limits, args)
+    language = Language.load(args.language, args.language_file)
+    recorder = Recorder(options, limits, language, args.agents)
+    settings = asdict(options) | asdict(limits) | {"language": language.code, "texts": digest(language.texts)}
+    with closing(recorder.processes):
+        run_workflow(recorder, settings, Run.of(args))
+
+
+if __name__ == "__main__":
+    main()

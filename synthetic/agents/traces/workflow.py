@@ -1,0 +1,187 @@
+"""One task, from its prompt to a graded trace.
+
+The conversation is kept here, and each request sends all of it. So a training trace is exactly what the model saw, with
+its last reply at the end. smolagents' own memory would repeat each block of code and add labels in English.
+"""
+
+import hashlib
+import time
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from llm_foundry.shared.inputs.records import Record, field_of
+from llm_foundry.shared.logs import log
+from llm_foundry.synthetic.agents.isolation.limits import Limits
+from llm_foundry.synthetic.agents.isolation.processes import TaskFailed, TaskProcess, TaskProcesses
+from llm_foundry.synthetic.agents.languages import Language, Prompts
+from llm_foundry.synthetic.agents.traces import turns
+from llm_foundry.synthetic.agents.traces.grading import is_correct
+from llm_foundry.synthetic.running.workflow import Model, Outcome, Workflow
+from llm_foundry.synthetic.serving.client import RequestFailed
+from llm_foundry.synthetic.serving.protocol import Messages, Reply
+from llm_foundry.synthetic.workflows.templates import TEXT, Columns
+
+FORMAT_VERSION = 1
+USUAL_TRUTH_KEY = "ground_truth"
+_MOST_AGENTS, _MOST_CONTAINERS = 1024, 8
+_TOKENS_AROUND_A_TURN = 8
+
+
+@dataclass(frozen=True)
+class AgentOptions:
+    text_key: str
+    id_key: str
+    truth_key: str | None
+    max_steps: int
+    plan: bool
+    code_tags: turns.Tags
+    thinking: bool | None
+    raw: bool
+
+
+class Recorder(Workflow):
+    def __init__(self, options: AgentOptions, limits: Limits, language: Language, agents: int | None) -> None:
+        self.options, self.limits, self.language, self._agents = options, limits, language, agents
+        tags = {"open_tag": options.code_tags.open, "close_tag": options.code_tags.close}
+        budget = {"max_steps": options.max_steps, "step_timeout": limits.step_timeout}
+        self.prompts = Prompts(language, limits.tools, **tags, **budget)
+        self.processes = TaskProcesses(limits)
+        self._columns = Columns([TEXT], {}, options.text_key, options.id_key, keep=None)
+        self._has_warned = False
+
+    def records_at_once(self, concurrency: int) -> int:
+        most = _MOST_CONTAINERS if self.limits.container else _MOST_AGENTS
+        return self._agents or min(super().records_at_once(concurrency), most)
+
+    def problem(self, record: Record) -> str | None:
+        row, options = record.fields or {}, self.options
+        if not isinstance(prompt := field_of(row, options.text_key), str) or not prompt.strip():
+            return f"it has no text in '{options.text_key}' (set --text-key to one of: {', '.join(list(row)[:20])})"
+        if self._truth(row) is None:
+            if options.truth_key:
+                return f"it has nothing in '{options.truth_key}' (--truth-key)"
+            if not self._has_warned:
+                self._has_warned = True
+                log.warning(f"Tasks without '{USUAL_TRUTH_KEY}' (--truth-key), such as {record.id}, are not graded.")
+        return None
+
+    async def __call__(self, record: Record, model: Model) -> list[Outcome]:
+        row, started = record.fields or {}, time.monotonic()
+        task, truth = field_of(row, self.options.text_key), self._truth(row)
+        has_id = field_of(row | {"metadata": None}, self.options.id_key) not in (None, "")
+        trace_id = record.id if has_id else hashlib.sha256(task.encode()).hexdigest()
+        episode = _Episode(self, model, task, trace_id)
+        answer = correct = reason = error = None
+        try:
+            answer = await episode.solve()
+        except TaskFailed as failure:
+            reason, error = failure.args
+        except RequestFailed as failure:
+            reason, error = failure.reason, str(failure)
+        else:
+            if _is_blank(answer):
+                reason = "empty_answer"
+            elif truth is not None and not (correct := is_correct(answer, truth, self.language.texts["decimal_mark"])):
+                reason = "wrong_answer"
+
+        trace = self._columns.kept(record)
+        trace.fields = {"trace_id": trace_id, "messages": episode.messages}
+        made = {"format_version": FORMAT_VERSION, "language": self.language.code} | model.provenance(*episode.replies)
+        trace.annotate(made | {"steps": len(episode.steps), "correct": correct} | ({"error": error} if error else {}))
+        if not self.options.raw:
+            return [Outcome(trace, reason)]
+        raw = {"steps": episode.steps, "status": reason or "success", "answer": answer, "ground_truth": truth}
+        raw |= {"seconds": round(time.monotonic() - started, 3), "error": error}
+        whole = Record(record.id, "", dict(trace.metadata), trace.fields | raw)
+        return [Outcome(trace, reason, {"raw": whole})]
+
+    def _truth(self, row: dict[str, Any]) -> Any:
+        return None if _is_blank(truth := field_of(row, self.options.truth_key or USUAL_TRUTH_KEY)) else truth
+
+
+class _Episode:
+    def __init__(self, recorder: Recorder, model: Model, task: str, trace_id: str) -> None:
+        self._recorder, self._model, self._task, self._trace_id = recorder, model, task, trace_id
+        self._options, self._prompts = recorder.options, recorder.prompts
+        self._may_stop = not self._options.thinking  # reasoning that names a tag would end the reply
+        self._tokens = 0
+        self.messages: Messages = []
+        self.replies: list[Reply] = []
+        self.steps: list[dict[str, Any]] = []
+
+    async def solve(self) -> Any:
+        """Return the final answer. Raises `TaskFailed` or `RequestFailed`."""
+        task, tags = self._prompts.fill("task", self._task), self._options.code_tags
+        self._say("system", self._prompts.fill("system"))
+        self._say("user", f"{task}\n\n{self._prompts.fill('plan')}" if self._options.plan else task)
+        if self._options.plan:
+            await self._plan()
+        async with AsyncExitStack() as stack:
+            process: TaskProcess | None = None
+            for number in range(1, self._options.max_steps + 1):
+                reply = await self._ask(f"step/{number}", tags.stop_strings())
+                thought, code = turns.action_in(reply.text, tags)
+                action = turns.block(code, tags) if code else ""
+                self._take_turn(reply, f"{thought}\n{action}".strip())
+                self.steps.append({"thought": thought, "code": code, "completion_tokens": reply.completion_tokens})
+                if not code:
+                    self._say("user", turns.tool_response(self._prompts.fill("no_code")))
+                    continue
+                # Only now, so that a task which waits in the server's queue for its first reply takes no memory.
+                process = process or await stack.enter_async_context(self._recorder.processes.task(self._setup()))
+                if "answer" in (report := await self._run(process, action)):
+                    return report["answer"]
+                self._say("user", turns.tool_response(self._observation(report)))
+        raise TaskFailed("step_limit", f"it gave no answer in {self._options.max_steps} steps")
+
+    async def _plan(self) -> None:
+        reply = await self._ask("plan", [turns.RESPONSE_OPEN])
+        # Code in the plan would never run, and a trace must hold none that did not.
+        self._take_turn(reply, turns.action_in(reply.text, self._options.code_tags)[0])
+        self._say("user", self._prompts.fill("proceed"))
+
+    async def _ask(self, key: str, stop: list[str]) -> Reply:
+        if self._model.room and self._tokens > self._model.room:
+            raise TaskFailed("too_long", "the conversation leaves no room for --max-new-tokens")
+        reply = await self._model.ask(list(self.messages), key, stop=stop if self._may_stop else None)
+        self.replies.append(reply)
+        if reply.reasoning and self._may_stop:  # the model thinks without being told to
+            self._may_stop = False
+            if reply.flaw == "empty":
+                return await self._ask(key, stop)
+        return reply
+
+    def _take_turn(self, reply: Reply, text: str) -> None:
+        self._say("assistant", turns.with_reasoning(reply.reasoning, reply.text if reply.flaw else text))
+        if flaw := reply.flaw or (None if text else "empty"):
+            raise TaskFailed(flaw, f"reply {len(self.replies)} is not a whole one")
+        if turns.has_stray_think_tag(reply.reasoning, text):
+            raise TaskFailed("unbalanced_thinking", f"reply {len(self.replies)} has a think tag out of place")
+
+    async def _run(self, process: TaskProcess, action: str) -> dict[str, Any]:
+        started = time.monotonic()
+        try:
+            report = await process.step(action)
+        finally:
+            self.steps[-1]["seconds"] = round(time.monotonic() - started, 3)
+        self.steps[-1] |= {"output": report["output"], "error": report["error"]}
+        return report
+
+    def _observation(self, report: dict[str, Any]) -> str:
+        parts = [report["output"], report["error"] and self._prompts.fill("error", report["error"])]
+        return "\n".join(filter(None, parts)) or self._prompts.fill("no_output")
+
+    def _setup(self) -> dict[str, Any]:
+        texts = self._recorder.language.texts
+        interpreter = {"region": texts["search_region"], "edition": texts["wikipedia_edition"], "seed": self._trace_id}
+        setup = {"task": self._task, "code_tags": self._options.code_tags, "max_steps": self._options.max_steps}
+        return setup | {"interpreter": interpreter}
+
+    def _say(self, role: str, content: str) -> None:
+        self.messages.append({"role": role, "content": content})
+        self._tokens += self._model.ruler.count(content) + _TOKENS_AROUND_A_TURN
+
+
+def _is_blank(value: Any) -> bool:
+    return value is None or (isinstance(value, str) and not value.strip())

@@ -1,0 +1,76 @@
+"""Measure what a task's own process costs, against a new Python process with smolagents for each task.
+
+    python tools/benchmarks/agents.py
+
+Both run one step from a scripted reply, one task after the other, with SymPy imported.
+"""
+
+import asyncio
+import json
+import runpy
+import time
+from contextlib import AsyncExitStack, closing
+from pathlib import Path
+from typing import Any
+
+if not __package__:
+    runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
+
+from llm_foundry.shared import flags
+from llm_foundry.shared.cli import Parser, script
+
+REPLY = "<code>print(1)</code>"
+SETUP: dict[str, Any] = {"task": "Count.", "code_tags": ["<code>", "</code>"], "max_steps": 2}
+SETUP["interpreter"] = {"region": "", "edition": "", "seed": ""}
+PEER = f"""
+import smolagents, sympy
+class Scripted(smolagents.Model):
+    def generate(self, messages, **settings):
+        return smolagents.ChatMessage("assistant", {REPLY!r})
+smolagents.CodeAgent([], Scripted(), max_steps=1, verbosity_level=-1).run("Count.")
+"""
+
+
+def build_parser() -> Parser:
+    parser = Parser(__file__, __doc__)
+    parser.add_argument("--count", type=flags.at_least(1), default=500, help="of our tasks; the peer has a fiftieth")
+    return parser
+
+
+async def ours(count: int) -> dict[str, float]:
+    """All tasks stay alive, as while they wait for the model. Shared pages are divided among those that share them."""
+    import psutil
+
+    from llm_foundry.synthetic.agents.isolation.limits import Limits
+    from llm_foundry.synthetic.agents.isolation.processes import TaskProcesses
+
+    started = time.perf_counter()
+    with closing(TaskProcesses(Limits())) as processes:
+        async with AsyncExitStack() as stack:
+            for _ in range(count):
+                process = await stack.enter_async_context(processes.task(SETUP))
+                await process.step(REPLY)
+            before = time.perf_counter()
+            memory = sum(child.memory_full_info().pss for child in psutil.Process().children(recursive=True))
+            started += time.perf_counter() - before
+    return {"seconds": (time.perf_counter() - started) / count, "mebibytes": memory / count / 2**20}
+
+
+def peer(count: int) -> dict[str, float]:
+    from llm_foundry.tools.benchmarks.measure import peak_mebibytes
+
+    started = time.perf_counter()
+    memory = max(peak_mebibytes(["-c", PEER]) for _ in range(count))
+    return {"seconds": (time.perf_counter() - started) / count, "mebibytes": memory}
+
+
+@script(extra="tests")
+def main(argv: list[str] | None = None) -> None:
+    args = build_parser().parse(argv)
+    found: dict[str, Any] = {"ours": asyncio.run(ours(args.count)), "peer": peer(max(args.count // 50, 1))}
+    found["ratios"] = {name: value / found["ours"][name] for name, value in found["peer"].items()}
+    print(json.dumps(found, indent=2))
+
+
+if __name__ == "__main__":
+    main()
