@@ -75,7 +75,7 @@ def recorded(tmp_path_factory):
 
     flags = {"input": write(folder / "tasks.jsonl", rows), "output": folder / "out", "language": "pt", "raw": True}
     with FakeServer(answer) as server:
-        run(RECORD, **flags, **server.flags, max_steps=3, step_timeout=4, tools="files")
+        run(RECORD, **flags, **server.flags, max_steps=3, step_timeout=3, tools="files")
     return folder / "out", server.requests
 
 
@@ -144,8 +144,8 @@ def test_raw_traces_cover_every_task(recorded):
     assert [bool(step["error"]) for step in raw["mean"]["steps"]] == [False, True, False]
     assert (raw["ungraded"]["answer"], raw["wrong_answer"]["answer"]) == (5, 2)
     for name in ("timeout", "timeout "):
-        assert raw[name]["error"] == "it ran for more than 4 s"
-        assert 4 <= raw[name]["steps"][0]["seconds"] <= raw[name]["seconds"]
+        assert raw[name]["error"] == "it ran for more than 3 s"
+        assert 3 <= raw[name]["steps"][0]["seconds"] <= raw[name]["seconds"] < 60
 
 
 def test_sft_trains_on_the_traces_with_no_loss_on_observations(recorded, base_model, tmp_path, monkeypatch):
@@ -256,7 +256,7 @@ def test_litellm_carries_the_requests_and_contacts_no_other_host(tmp_path):
     write(tmp_path / "site/sitecustomize.py", WATCH)
     faults = [error(429, **{"Retry-After": "0"}), error(500)]
     reply = completion(code("import os\nfinal_answer('OPENAI_API_KEY' in os.environ)"), reasoning_content="Look.")
-    tasks = write(tmp_path / "a.jsonl", [{"prompt": "a", "ground_truth": False}])
+    tasks = write(tmp_path / "a.jsonl", [{"prompt": "a", "Ground Truth": False}])
     variables = {"PYTHONPATH": str(tmp_path / "site"), "OPENAI_API_KEY": "dummy_key"}
     with FakeServer(lambda body: faults.pop() if faults else reply, "llama-3-teacher", "dummy_key") as server:
         flags = server.flags | {"model": "openai/llama-3-teacher", "backend": "litellm", "tools": "none"}

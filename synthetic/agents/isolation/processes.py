@@ -24,6 +24,7 @@ _PASSED_ON = ["PATH", "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "LD_LIBRARY_
 _PASSED_ON += ["SSL_CERT_DIR", "SSL_CERT_FILE"]
 _FIXED = {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 _START_SECONDS = 900  # a container's image may have to be built
+_STARTS_AT_ONCE = 16  # hundreds would fill the forker's socket, which blocks the event loop
 _LONGEST_LINE = 1 << 28
 _OPEN_FILES = 1 << 16  # each task takes two here, beside its request and its journal
 _SERVE = """
@@ -91,7 +92,7 @@ class TaskProcesses:
     """Starts a process for each task. The process that forks them starts with the first."""
 
     def __init__(self, limits: Limits) -> None:
-        self._limits = limits
+        self._limits, self._starting = limits, asyncio.Semaphore(_STARTS_AT_ONCE)
         self._forker: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         for package in ["smolagents", "psutil", *(package for group in limits.tools for package in PACKAGES[group])]:
             if not find_spec(package):
@@ -99,22 +100,25 @@ class TaskProcesses:
 
     @contextlib.asynccontextmanager
     async def task(self, setup: dict[str, Any]) -> AsyncIterator[TaskProcess]:
-        self._forker = self._forker or self._start_forker()
-        (channel, far_channel), (lifeline, far_lifeline) = socket.socketpair(), socket.socketpair()
-        with far_channel, far_lifeline, contextlib.suppress(ConnectionError):  # which `start` then reports
-            socket.send_fds(self._forker[1], [b"."], [far_channel.fileno(), far_lifeline.fileno()])
-        process = TaskProcess(await _stream(channel), await _stream(lifeline), self._limits)
-        try:
-            await process.start(setup)
+        async with contextlib.AsyncExitStack() as stack:
+            async with self._starting:
+                process = await self._fork()
+                stack.push_async_callback(process.end)
+                await process.start(setup)
             yield process
-        finally:
-            await process.end()
 
     def close(self) -> None:
         if self._forker:
             self._forker[1].close()
             self._forker[0].wait()
         self._forker = None
+
+    async def _fork(self) -> TaskProcess:
+        self._forker = self._forker or self._start_forker()
+        (channel, far_channel), (lifeline, far_lifeline) = socket.socketpair(), socket.socketpair()
+        with far_channel, far_lifeline, contextlib.suppress(ConnectionError):  # which `start` then reports
+            socket.send_fds(self._forker[1], [b"."], [far_channel.fileno(), far_lifeline.fileno()])
+        return TaskProcess(await _stream(channel), await _stream(lifeline), self._limits)
 
     def _start_forker(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
         allow_open_files(_OPEN_FILES)

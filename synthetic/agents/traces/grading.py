@@ -8,6 +8,8 @@ from typing import Any
 
 _ROUNDING = Fraction(1, 10**12)  # what sums of floats lose, relative to their size
 _LONGEST_NUMBER = 4000
+# Full-width forms. NFKC would also turn 2² into 22.
+_PLAIN = {code + 0xFEE0: code for code in range(0x21, 0x7F)} | {ord("−"): ord("-")}
 _AMOUNT = re.compile(r"(?P<sign>[-+]?) ?(?P<currency>r\$|us\$|[$€£₹৳])? ?(?P<number>.+?) ?(?P<unit>[%$€£])?")
 
 
@@ -38,7 +40,7 @@ def _structure(value: Any) -> Any:
 
 
 def _folded(value: Any) -> str:
-    text = " ".join(unicodedata.normalize("NFC", str(value)).casefold().replace("−", "-").split())
+    text = " ".join(unicodedata.normalize("NFC", str(value)).translate(_PLAIN).casefold().split())
     return text.rstrip(" .,;:!?…。।") or text
 
 

@@ -23,7 +23,7 @@ from llm_foundry.synthetic.serving.protocol import Messages, Reply
 from llm_foundry.synthetic.workflows.templates import TEXT, Columns
 
 FORMAT_VERSION = 1
-USUAL_TRUTH_KEY = "ground_truth"
+_TRUTH_KEYS = ["ground_truth", "ground truth", "ground-truth", "groundtruth"]
 _MOST_AGENTS, _MOST_CONTAINERS = 1024, 8
 _TOKENS_AROUND_A_TURN = 8
 
@@ -63,7 +63,7 @@ class Recorder(Workflow):
                 return f"it has nothing in '{options.truth_key}' (--truth-key)"
             if not self._has_warned:
                 self._has_warned = True
-                log.warning(f"Tasks without '{USUAL_TRUTH_KEY}' (--truth-key), such as {record.id}, are not graded.")
+                log.warning(f"Tasks without 'ground_truth' (--truth-key), such as {record.id}, are not graded.")
         return None
 
     async def __call__(self, record: Record, model: Model) -> list[Outcome]:
@@ -97,7 +97,8 @@ class Recorder(Workflow):
         return [Outcome(trace, reason, {"raw": whole})]
 
     def _truth(self, row: dict[str, Any]) -> Any:
-        return None if _is_blank(truth := field_of(row, self.options.truth_key or USUAL_TRUTH_KEY)) else truth
+        keys = [self.options.truth_key] if self.options.truth_key else _TRUTH_KEYS
+        return next((truth for key in keys if not _is_blank(truth := field_of(row, key))), None)
 
 
 class _Episode:
