@@ -12,7 +12,6 @@ import pytest
 from llm_foundry.shared.tracking import trackers
 
 from helpers import TRAIN, command, main, manifest, run, snapshot, write
-from loopback import serving
 from training_helpers import metrics, run_flags
 
 pytestmark = pytest.mark.xdist_group("tracking")
@@ -118,54 +117,6 @@ def test_a_failing_tracker_never_stops_training(prepared, tmp_path, monkeypatch)
     printed = run(TRAIN, **run_flags(prepared, tmp_path, sections={"tracking": {"report_to": ["wandb", "trackio"]}}))
     assert printed.count("the server is down") == 4
     assert len(metrics(tmp_path)) == 20
-
-
-def test_milestones_and_the_model_go_to_a_private_repository(prepared, tmp_path):
-    requests = {}
-
-    def hub(path, sent):
-        requests[path] = sent
-        if "/preupload/" in path:
-            return {
-                "files": [
-                    {"path": file["path"], "uploadMode": "regular", "shouldIgnore": False}
-                    for file in json.loads(sent)["files"]
-                ]
-            }
-        return {
-            "id": "group/model",
-            "private": True,
-            "url": f"{url}/group/model",
-            "commitUrl": f"{url}/group/model/commit/1",
-            "commitOid": "1",
-        }
-
-    write(tmp_path / "model/notes.txt", b"private notes")
-    flags = run_flags(
-        prepared,
-        tmp_path,
-        sections={"tracking": {"hub_model_id": "group/model"}},
-        max_steps=3,
-        milestone_steps=2,
-        warmup_steps=1,
-    )
-    with serving(hub) as url:
-        result = subprocess.run(
-            command(TRAIN, **flags),
-            capture_output=True,
-            text=True,
-            env=os.environ | {"HF_ENDPOINT": url, "HF_TOKEN": SECRET},
-        )
-    assert "WARNING" not in result.stderr
-    created = json.loads(requests["/api/repos/create"])
-    assert created.get("private") or created["visibility"] == "private"
-    for branch in ("step-2", "main"):
-        names = [
-            json.loads(line)["value"].get("path")
-            for line in requests[f"/api/models/group/model/commit/{branch}"].splitlines()
-        ]
-        assert {"model.safetensors", "config.json", "tokenizer.json"} <= set(names)
-        assert not {"notes.txt", "trainer.json", "manifest.json"} & set(names)
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ def main(argv: list[str] | None = None) -> None:
     if sent_to_slurm(args):
         return
     from llm_foundry.tokenizer.vocabulary.bpe import train_bpe
-    from llm_foundry.tokenizer.vocabulary.training import push_to_hub, train_tokenizer
+    from llm_foundry.tokenizer.vocabulary.training import train_tokenizer
 
     train_tokenizer(
         args.script,
@@ -38,9 +38,8 @@ def main(argv: list[str] | None = None) -> None:
         flags.options(flags.OutputOptions, args),
         flags.options(flags.TaskOptions, args),
         flags.options(TokenizerOptions, args),
+        args.push_to_hub,
     )
-    if args.push_to_hub and not (args.dry_run or args.download_only):
-        push_to_hub(args.output, args.push_to_hub)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 """The `[tracking]` section of a trainer's config."""
 
+import argparse
 from dataclasses import dataclass, field
 from typing import Literal
 
 from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.hub import repository
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,11 @@ class Tracking:
     carbon_region: str | None = None
 
     def __post_init__(self) -> None:
+        try:
+            if self.hub_model_id:
+                repository(self.hub_model_id)
+        except argparse.ArgumentTypeError:
+            raise UserError(f"tracking.hub_model_id is OWNER/NAME, not '{self.hub_model_id}'.") from None
         code = self.carbon_country or "DEU"
         if len(code) != 3 or not code.isupper():
             raise UserError("tracking.carbon_country has three capital letters, such as DEU.")

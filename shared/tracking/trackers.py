@@ -17,6 +17,7 @@ from typing import Any
 from llm_foundry.shared.cli import install_line
 from llm_foundry.shared.errors import first_line
 from llm_foundry.shared.files import read_json, write_json
+from llm_foundry.shared.hub import model_files, repository
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.tracking.settings import Tracking
 
@@ -134,17 +135,13 @@ class Hub(Tracker):
     """Uploads models to a private repository, each milestone to a branch of its own."""
 
     def __init__(self, run: RunInfo) -> None:
-        from huggingface_hub import HfApi
-
-        self._api = HfApi()
-        self._repository = self._api.create_repo(str(run.tracking.hub_model_id), private=True, exist_ok=True).repo_id
-        if not self._api.repo_info(self._repository).private:
-            raise PermissionError(f"{self._repository} exists and is public")
+        self._repository = repository(str(run.tracking.hub_model_id))
+        with self._repository.explained():
+            if not self._repository.branches():  # now, so that a wrong token shows at the start
+                self._repository.create()
 
     def log_model(self, name: str, folder: Path, files: list[str]) -> None:
-        if name != "main":
-            self._api.create_branch(self._repository, branch=name, exist_ok=True)
-        self._api.upload_folder(repo_id=self._repository, folder_path=folder, revision=name, allow_patterns=files)
+        self._repository.upload_privately({file: folder / file for file in files}, name)
 
 
 class Trackers:
@@ -170,14 +167,7 @@ class Trackers:
         self._each("take metrics", lambda tracker: tracker.log(line["step"], numbers))
 
     def log_model(self, name: str, folder: Path) -> None:
-        wanted = (
-            "*.safetensors*",
-            "*config.json",
-            "tokenizer*",
-            "*.jinja",
-            "metrics.jsonl",
-        )  # never a user's own files
-        files = sorted({path.name for pattern in wanted for path in folder.glob(pattern)})
+        files = list(model_files(folder))
         self._uploads.submit(self._each, f"take the model {name}", lambda each: each.log_model(name, folder, files))
 
     def log_milestone(self, folder: Path) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from llm_foundry.shared import flags
 from llm_foundry.shared.chats.templates import TEMPLATE_NAMES
 from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.hub import repository
 from llm_foundry.shared.quantities import mebibytes
 
 ROLES = {
@@ -62,5 +63,5 @@ def add_tokenizer_flags(parser: argparse.ArgumentParser, sample_size: str) -> No
     add("--sample-size", type=mebibytes, default=sample_size, metavar="SIZE", help="the most text to train on")
     add("--weights", nargs="+", type=float, metavar="W", help="each input's share of that text; by size if not given")
     flags.add_seed_flag(parser, "the sample")
-    add("--push-to-hub", metavar="OWNER/NAME", help="upload the result to this repository, which is private if new")
+    add("--push-to-hub", type=repository, metavar="OWNER/NAME", help="upload the result to this private repository")
     flags.add_task_flags(parser, one_task=True)

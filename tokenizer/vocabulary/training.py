@@ -7,13 +7,13 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from llm_foundry.shared.chats.templates import chat_template
-from llm_foundry.shared.errors import UserError, first_line
+from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.folder import Folder
+from llm_foundry.shared.hub import Repository
 from llm_foundry.shared.inputs.discovery import Input, discover
 from llm_foundry.shared.inputs.records import read_records
 from llm_foundry.shared.logs import log
@@ -35,6 +35,7 @@ def train_tokenizer(
     out: OutputOptions,
     tasks: TaskOptions,
     options: TokenizerOptions,
+    push_to: Repository | None,
 ) -> None:
     if options.vocab_size < (smallest := 256 + len(SPECIAL) + len(options.added())):
         raise UserError(f"--vocab-size must be {smallest} or more, for the 256 bytes and the special and added tokens.")
@@ -60,8 +61,14 @@ def train_tokenizer(
         entries["counts"]["bytes_used"] = sum(used)
         return {"kind": "tokenizer", "vocab_size": size, "bytes_used": used} | entries
 
-    if not reading.download_only:
-        run_stage(plan.job, out, work)
+    if reading.download_only:
+        return
+    run_stage(plan.job, out, work)
+    if push_to and not out.dry_run and (manifest := find_manifest(out.output)):
+        # Only the tokenizer's own files: the manifest and the logs name the user's paths.
+        names = [name for name in manifest["files"] if not name.startswith("rejected/")]
+        push_to.upload_privately({name: out.output / name for name in names})
+        log.info(f"Uploaded {out.output} to {push_to}")
 
 
 class _Sample:
@@ -132,18 +139,3 @@ def _save(tokenizer: Any, options: TokenizerOptions, folder: Folder) -> None:
     )
     with folder.staging() as staged:
         wrapped.save_pretrained(staged)
-
-
-def push_to_hub(folder: Path, repository: str) -> None:
-    """Upload a finished tokenizer's own files. Its manifest and logs name the user's paths."""
-    from huggingface_hub import HfApi
-
-    names = [name for name in (find_manifest(folder) or {})["files"] if not name.startswith("rejected/")]
-    try:
-        (api := HfApi()).create_repo(repository, private=True, exist_ok=True)
-        api.upload_folder(repo_id=repository, folder_path=folder, allow_patterns=names)
-    except Exception as error:  # the Hub's client has many kinds
-        raise UserError(
-            f"{folder} is finished, but could not be uploaded to {repository}: {first_line(error)}."
-        ) from None
-    log.info(f"Uploaded {folder} to {repository}")

@@ -1,0 +1,1 @@
+"""Downloads from the Hub, and the choice of what to upload."""

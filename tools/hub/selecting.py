@@ -1,0 +1,118 @@
+"""Which of a user's files go to the Hub. What is doubtful is left out by name, or stops the upload."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from huggingface_hub import get_token
+from huggingface_hub.utils import filter_repo_objects
+
+from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.hub import Content, Files, kind_of, size_of
+from llm_foundry.shared.logs import secret_variables
+from llm_foundry.shared.manifest import MANIFEST, STATE, Manifest, check_sizes, find_manifest, sizes_on_disk, unfinished
+
+SEARCHED_BYTES = 16 << 20
+_SHORTEST_SECRET = 16  # a shorter value, such as EOS_TOKEN's, may well be in a tokenizer
+_SECRET_NAME = re.compile(
+    r".*\.(env|pem|key|p12)|\.env\..*|\.netrc|id_(rsa|ecdsa|ed25519)|token|stored_tokens|credentials(\.\w+)?|personal\.conf"
+)
+_SECRET_TEXT = re.compile(rb"hf_[A-Za-z0-9]{34}\b|-----BEGIN [A-Z ]*PRIVATE KEY-----")
+_CLUTTER = re.compile(r"\..*|__pycache__|wandb|logs|slurm-.*\.out")
+_CARD = re.compile(r"(readme|licen[cs]e|notice)(\.\w+)?", re.IGNORECASE)
+_READ_BY_MANIFEST = ("tokens", "split", "documents", "packed")
+
+
+def chosen(names: Sequence[str], include: Sequence[str] | None, exclude: Sequence[str] | None) -> list[str]:
+    """Apply the Hub's own patterns, in which `*` also matches slashes."""
+    return list(filter_repo_objects(names, allow_patterns=list(include or "*"), ignore_patterns=list(exclude or ())))
+
+
+@dataclass
+class Selection:
+    include: Sequence[str] | None = None
+    exclude: Sequence[str] | None = None
+    files: dict[str, Content] = field(default_factory=dict)
+    left_out: list[str] = field(default_factory=list)
+
+    def add(self, path: Path) -> None:
+        """Take a folder's content, or a file under its own name."""
+        if not path.exists():
+            raise UserError(f"{path}: no such file or folder.")
+        real = path.resolve()
+        if STATE in real.parts:
+            raise UserError(f"{path} lies in a stage's {STATE}, which is never uploaded.")
+        for parent in real.parents:
+            if manifest := find_manifest(parent):
+                own = [name for name in manifest["files"] if (parent / name).is_relative_to(real)]
+                check_sizes(manifest, sizes_on_disk(parent, own), parent)
+            elif (parent / STATE).is_dir():
+                raise unfinished(parent)
+        found = dict(self._in_folder(path, "", real)) if path.is_dir() else {path.name: path}
+        for name in chosen(list(found), self.include, self.exclude):
+            if name in self.files:
+                raise UserError(f"Two inputs would both become {name}. Upload each with its own --path-in-repo.")
+            self.files[name] = found[name]
+
+    def _in_folder(self, folder: Path, prefix: str, top: Path) -> Iterator[tuple[str, Content]]:
+        if manifest := find_manifest(folder):
+            yield from self._in_stage(folder, manifest, prefix, top)
+            return
+        if (folder / STATE).exists():
+            raise unfinished(folder)
+        if (folder / "trainer.json").exists() and (folder / "state").is_dir():
+            raise UserError(f"{folder} is a checkpoint, with optimizer state. Use --checkpoints, or --exclude it.")
+        for path in sorted(folder.iterdir()):
+            name = prefix + path.name
+            if _CLUTTER.fullmatch(path.name) or (path.is_symlink() and path.is_dir()):
+                self.left_out.append(name)
+            elif path.is_file():
+                yield name, path
+            elif len(chosen([name, f"{name}/"], None, self.exclude)) < 2:  # excluded, so it may well be unfinished
+                continue
+            elif path.is_dir():
+                yield from self._in_folder(path, f"{name}/", top)
+            else:
+                raise UserError(f"{path} is a broken link, or no regular file. Restore it, or --exclude it.")
+
+    def _in_stage(self, root: Path, manifest: Manifest, prefix: str, top: Path) -> Iterator[tuple[str, Content]]:
+        check_sizes(manifest, sizes_on_disk(root, manifest["files"]), root)
+        names = [name for name in manifest["files"] if not name.startswith(("rejected/", "milestones/"))]
+        names += [path.name for path in root.iterdir() if _CARD.fullmatch(path.name) and path.is_file()]
+        names += [MANIFEST] * (manifest["kind"] in _READ_BY_MANIFEST)
+        taken = {STATE, *(name.split("/")[0] for name in names)}
+        self.left_out += [prefix + name for name in sorted(os.listdir(root)) if name not in taken]
+        for name in names:
+            path = root / name
+            yield prefix + name, _portable_manifest(path.parent, top) if path.name == MANIFEST else path
+
+
+def _portable_manifest(folder: Path, top: Path) -> bytes:
+    """Tokens cannot be read without their manifest. Its command, which names the user's paths, is dropped."""
+    manifest = find_manifest(folder) or {}
+    for store in manifest.get("stores", ()):
+        if not (folder / store["path"]).resolve().is_relative_to(top):
+            raise UserError(
+                f"{folder} is only an index into {store['path']}. Upload a folder that holds both, or the output of "
+                "pack.py --materialize."
+            )
+    return json.dumps(manifest | {"command": ""}, indent=2).encode()
+
+
+def refuse_secrets(files: Files) -> None:
+    """Look for the user's own secrets, and outside data, where web text may quote one, for anything shaped like one."""
+    own = {f"the value of {name}": value for name, value in secret_variables().items()}
+    own["your Hub token"] = get_token() or ""
+    for name, content in files.items():
+        found = ["a secret, by its name"] if _SECRET_NAME.fullmatch(name.rpartition("/")[2].lower()) else []
+        if size_of(content) <= SEARCHED_BYTES:
+            text = content if isinstance(content, bytes) else content.read_bytes()
+            found += [
+                what for what, value in own.items() if len(value) >= _SHORTEST_SECRET and os.fsencode(value) in text
+            ]
+            found += ["a token or a private key"] if not kind_of(name) and _SECRET_TEXT.search(text) else []
+        if found:
+            raise UserError(f"{name} holds {found[0]}. Remove that, or --exclude the file.")

@@ -1,0 +1,48 @@
+"""Upload a folder, files or a run's checkpoints to the Hub: privately, and only what is not there yet.
+
+python tools/upload.py --input model --repo group/model --dry-run
+python tools/upload.py --input checkpoints --checkpoints --repo group/model
+python tools/upload.py --input README.md LICENSE --repo group/model --all-branches
+python tools/upload.py --input shards --repo hf://datasets/group/corpus
+"""
+
+import runpy
+from pathlib import Path
+
+if not __package__:
+    runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
+
+from llm_foundry.shared import flags
+from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.hub import repository
+
+
+def build_parser() -> Parser:
+    parser = Parser(__file__, __doc__)
+    add = parser.add_argument
+    add("--input", nargs="+", type=flags.local_path, required=True, help="files, or folders whose content goes up")
+    add("--repo", type=repository, required=True, help="OWNER/NAME or hf://datasets/OWNER/NAME; created if need be")
+    add("--branch", help="created if need be; main if not given")
+    add("--all-branches", action="store_true", help="to each branch that the repository has")
+    add("--checkpoints", action="store_true", help="each step of the input as a model, to the branch step-N")
+    add("--steps", nargs="+", type=flags.at_least(1), metavar="N", help="only these checkpoints")
+    add("--path-in-repo", default="", metavar="FOLDER", help="to put the files into")
+    add("--include", nargs="+", metavar="PATTERN", help="only files that match, such as '*.json'")
+    add("--exclude", nargs="+", metavar="PATTERN", help="no files that match")
+    add("--public", action="store_true", help="create a public repository, or write to one")
+    add("--overwrite", action="store_true", help="remove earlier weights or data that lie beside the new ones")
+    add("--append", action="store_true", help="keep those")
+    add("--dry-run", action="store_true", help="compare with the Hub and list what would change")
+    return parser
+
+
+@script(extra="tokenizer")
+def main(argv: list[str] | None = None) -> None:
+    args = build_parser().parse(argv)
+    from llm_foundry.tools.hub.uploading import UploadOptions, upload
+
+    upload(flags.options(UploadOptions, args))
+
+
+if __name__ == "__main__":
+    main()
