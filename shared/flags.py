@@ -69,6 +69,8 @@ class InputOptions:
     max_malformed: float = 0.05
     skip_damaged: bool = False
     download_only: bool = False
+    pdf: bool = False
+    """Read PDF files, and no others. Otherwise they are passed over, since one beside a corpus is rarely part of it."""
     expects: str = "text"
     """text; conversations; either of those; any, which adds rows with a `prompt`; rows, which are left as they are;
     or archives, of WARC records."""
@@ -148,9 +150,10 @@ def add_output_flags(
     appends: bool = False,
     urls: bool = False,
     sample: bool = False,
+    required: bool = True,
 ) -> None:
     kind: Callable[[str], object] = path_or_url if urls else local_path
-    parser.add_argument("--output", type=kind, required=True, help=what + ", or its fsspec URL" * urls)
+    parser.add_argument("--output", type=kind, required=required, help=what + ", or its fsspec URL" * urls)
     add = parser.add_argument_group("writing").add_argument
     add("--overwrite", action="store_true", help="replace results that other settings or inputs made")
     add("--dry-run", action="store_true", help="check the command and print its settings; write nothing")
@@ -286,6 +289,16 @@ def add_thresholds_flag(parser: argparse.ArgumentParser) -> None:
 
 def add_token_count_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokenizer", help="a folder or a name on the Hub, with which to count tokens")
+
+
+def temperature(text: str) -> float:
+    if not 0 <= float(text) <= 100:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a temperature between 0 and 100")
+    return float(text)
+
+
+def add_temperature_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--temperature", type=temperature, default=0.0, metavar="T", help="0, the default, is greedy")
 
 
 def add_seed_flag(parser: argparse.ArgumentParser, what: str, default: int = 0) -> None:

@@ -195,13 +195,15 @@ def _only_new(inputs: list[Input], earlier: Manifest) -> list[Input]:
 Process = Callable[[Iterator[Record], UnitOutput], dict[str, Any] | None]
 """Writes or rejects each record of a unit, and may return more counts. It must pickle."""
 
+Writer = Callable[[Folder, str, str], UnitOutput]
+
 
 @dataclass(frozen=True)
 class _ProcessUnit:
     process: Process
     reading: InputOptions
     keep_rejected: str
-    writer: type[UnitOutput]
+    writer: Writer
 
     def __call__(self, unit: Unit, folder: Folder, advance: Callable[[float], None]) -> dict[str, Any]:
         with self.writer(folder, unit.name, self.keep_rejected) as output:
@@ -214,7 +216,7 @@ def map_records(
     process: Process,
     out: OutputOptions,
     tasks: TaskOptions,
-    writer: type[UnitOutput] = UnitOutput,
+    writer: Writer = UnitOutput,
     finish: Callable[[Folder, dict[str, Any]], None] | None = None,
     **entries: Any,
 ) -> None:

@@ -319,7 +319,7 @@ def test_nothing_to_read_is_never_a_success(tmp_path):
     assert "No file matches" in message(tmp_path / "in/*.parquet")
     assert "holds no documents" in message(tmp_path / "nothing")
     assert "The input is empty" in message(write(tmp_path / "empty.jsonl", b"\n"))
-    assert "unknown format" in message(write(tmp_path / "a.pdf", b"%PDF"))
+    assert "unknown format" in message(write(tmp_path / "a.docx", b"PK"))
     assert "no field 'content' (set --text-key to one of: id, text)" in message(good, text_key="content")
     assert "one of: id, body" in message(write(tmp_path / "a.csv", b"id;body\n1;a\n"))
     assert not (tmp_path / "out").exists()

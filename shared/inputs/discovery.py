@@ -81,12 +81,15 @@ def _discover_one(spec: str, options: InputOptions, output: Path | None) -> Inpu
             remote.download([(file.path, file.name, file.stage) for file in files], location, options)
     archives = options.expects == "archives"
     if not files:
-        kinds = "WARC or WET" if archives else "JSON, Parquet, Arrow, CSV or text"
+        kinds = "WARC or WET" if archives else "PDF" if options.pdf else "JSON, Parquet, Arrow, CSV or text"
         raise UserError(f"{location} holds no documents: it has no {kinds} file.")
     with ThreadPoolExecutor(8) as pool:  # on Lustre and on object stores, the time goes into waiting
         sources = list(pool.map(lambda file: inspect_source(file.path, file.name, file.size), files))
     if wrong := [source.location for source in sources if (source.format == "warc") != archives]:
         problem = "is no .warc or .wet file" if archives else "is a web archive. Get its text with data/cc/extract.py"
+        raise UserError(f"{wrong[0]} {problem}.")
+    if wrong := [source.location for source in sources if (source.format == "pdf") != options.pdf]:
+        problem = "is no .pdf file" if options.pdf else "is a PDF. Get its text with data/formatting/convert.py --pdf"
         raise UserError(f"{wrong[0]} {problem}.")
     if archives and not portion.whole:
         raise UserError(f"{spec}: archives are read whole. Give fewer files instead.")
@@ -112,7 +115,7 @@ def _find_remote(location: str, options: InputOptions) -> list[_Found]:
 class _Finder:
     def __init__(self, location: str, options: InputOptions, output: Path | None) -> None:
         self.location, self.split, self.archives = location, options.split, options.expects == "archives"
-        self.local = "://" not in location
+        self.local, self.pdfs = "://" not in location, options.pdf
         self.system, path = file_system(location)
         self.path = path.rstrip("/") or "/"
         self.output = output and os.path.realpath(output)
@@ -244,9 +247,8 @@ class _Finder:
 
     def _is_data(self, path: str) -> bool:
         kind = format_by_name(path)
-        return (
-            kind is not None and (kind == "warc") == self.archives and not _NOT_DATA.fullmatch(posixpath.basename(path))
-        )
+        wanted = kind is not None and (kind == "warc", kind == "pdf") == (self.archives, self.pdfs)
+        return wanted and not _NOT_DATA.fullmatch(posixpath.basename(path))
 
 
 def _below(path: str, base: str) -> str:

@@ -148,6 +148,7 @@ class _UnitReader:
     def _malformed(self, part: Part, line: int, record: Record, problem: str) -> None:
         self.bad += 1
         place = f"{part.source.location}, {'row' if part.source.format in ('parquet', 'arrow') else 'line'} {line}"
+        place = part.source.location if part.source.format == "pdf" else place
         self.first_problem = self.first_problem or f"{place}: {problem}"
         if self.reject:
             record.metadata = {"file": part.source.name, "line": line, "error": _escaped(problem)}

@@ -31,6 +31,7 @@ FORMATS = {
     "text": "text",
     "md": "text",
     "rst": "text",
+    "pdf": "pdf",
     "warc": "warc",
     "wet": "warc",
 }

@@ -18,6 +18,7 @@ from llm_foundry.shared.errors import UserError, first_line
 from llm_foundry.shared.flags import InputOptions
 from llm_foundry.shared.inputs import rows
 from llm_foundry.shared.inputs.discovery import Input
+from llm_foundry.shared.inputs.pdfs import pdf_rows
 from llm_foundry.shared.inputs.sources import Source, Window, open_raw, unpacked
 
 UNIT_BYTES = 128 << 20
@@ -66,7 +67,7 @@ def plan_units(inputs: Sequence[Input], options: InputOptions, first_number: int
             parts = _select(parts, found, options)
         room = 0
         for part in parts:
-            is_text = part.source.format == "text"
+            is_text = part.source.format in ("text", "pdf")
             if is_text and 0 < room >= part.size and len(groups[-1]) < TEXT_FILES_PER_UNIT:
                 groups[-1].append(part)
                 room -= part.size
@@ -169,6 +170,9 @@ def _parse(part: Part, raw: BinaryIO, options: InputOptions) -> Iterator[rows.Ro
         groups = range(*part.span or [table.num_row_groups])
         before = sum(table.metadata.row_group(group).num_rows for group in range(groups.start))
         yield from rows.table_rows(table.iter_batches(256, groups, use_threads=False), before)
+    elif source.format == "pdf":
+        with unpacked(raw, source.compression) as stream:  # PDFium jumps about in a file
+            yield from pdf_rows(io.BytesIO(stream.read()) if source.compression else raw, source.name, options.text_key)
     elif part.span:
         start, stop = (_line_start(raw, offset) for offset in part.span)
         raw.seek(start)

@@ -3,6 +3,7 @@
 import argparse
 
 from llm_foundry.shared import flags
+from llm_foundry.shared.quantities import mebibytes
 
 
 def add_reshaping_flags(parser: argparse.ArgumentParser) -> None:
@@ -10,6 +11,8 @@ def add_reshaping_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_output_flags(parser, "folder for the records", rejects=True, appends=True, urls=True)
     add = parser.add_argument
     add("--format", choices=["jsonl", "parquet"], default="jsonl", help="of the records")
-    add("--parser", metavar="FILE.py", help="a file with parse(row, config); or add_uuid or min_score")
+    add("--shard-size", type=mebibytes, metavar="SIZE", help="join and cut the records into files of such as 2G")
+    add("--pdf", action="store_true", help="read the input's PDF files, each as one record, and no others")
+    add("--parser", metavar="FILE.py", help="a file with parse(row, config); or add_uuid, min_score or reasoning")
     add("--parser-config", metavar="JSON|FILE", help="its settings")
     flags.add_task_flags(parser)

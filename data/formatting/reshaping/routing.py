@@ -4,8 +4,10 @@ import re
 from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+from llm_foundry.data.formatting.reshaping.resharding import BlockOutput, write_shards
 from llm_foundry.data.formatting.reshaping.tables import ParquetOutput
 from llm_foundry.data.formatting.reshaping.user_parser import UserParser
 from llm_foundry.shared.errors import UserError
@@ -13,7 +15,7 @@ from llm_foundry.shared.files import digest
 from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.folder import Folder
 from llm_foundry.shared.inputs.records import Malformed, Record, field_of, to_record
-from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
+from llm_foundry.shared.record_stage import UnitOutput, Writer, map_records, plan_records
 
 _UNROUTED = "default"
 _LONGEST_NAME = 120
@@ -25,6 +27,8 @@ class ReshapeOptions:
     parser_config: str | None = None
     format: str = "jsonl"
     by: str | None = None
+    shard_size: int | None = None
+    """In MiB."""
 
 
 def reshape(
@@ -33,18 +37,31 @@ def reshape(
     if options.parser_config and not options.parser:
         raise UserError("--parser-config needs --parser.")
     parser = UserParser.of(options.parser, options.parser_config) if options.parser else None
-    settings = {"format": options.format, "by": options.by, "parser": parser and [parser.identity, parser.config]}
+    settings: dict[str, Any] = {
+        "format": options.format,
+        "by": options.by,
+        "parser": parser and [parser.identity, parser.config],
+    }
+    if shard_bytes := (options.shard_size or 0) << 20:
+        if out.append:
+            raise UserError("--shard-size cuts the whole output anew, so it does not go with --append.")
+        settings["shard_bytes"] = shard_bytes
     # A parser sees rows as they are, since it may be what makes them records.
     plan = plan_records(script, settings, replace(reading, expects="rows") if parser else reading, out)
-    writer = ParquetOutput if options.format == "parquet" else UnitOutput
+    parquet = options.format == "parquet"
+    writer: Writer = ParquetOutput if parquet else UnitOutput
+    if shard_bytes:
+        writer = partial(BlockOutput, shard_bytes=shard_bytes)
 
-    def check_field(folder: Folder, counts: dict[str, Any]) -> None:
+    def finish(folder: Folder, counts: dict[str, Any]) -> None:
         if counts["rejected"].get("no_value") == counts["read"] > 1:
             folder.clear_work()  # so that the corrected command needs no --overwrite
             folder.prepare()
             raise UserError(f"No record has a value for '{options.by}' (--by).")
+        if shard_bytes:
+            write_shards(plan, folder, tasks, shard_bytes, parquet)
 
-    map_records(plan, _Router(parser, options.by, reading), out, tasks, writer, check_field, kind="records")
+    map_records(plan, _Router(parser, options.by, reading), out, tasks, writer, finish, kind="records")
 
 
 def folder_name(value: Any) -> str:

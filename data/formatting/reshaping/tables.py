@@ -6,7 +6,7 @@ that is first filled late, or holds another type in a later row.
 
 import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
 import pyarrow
@@ -19,47 +19,55 @@ from llm_foundry.shared.record_stage import UnitOutput
 
 _GROUP_BYTES = 16 << 20
 
+Columns = dict[str, bool]
+"""Whether each is a string, and not JSON."""
+
 
 class ParquetOutput(UnitOutput):
     """Keeps each file's rows on disk until the unit ends, when all its columns are known."""
 
     def __init__(self, folder: Folder, name: str, keep_rejected: str) -> None:
         super().__init__(folder, name, keep_rejected)
-        self._spools: dict[str, tuple[IO[bytes], dict[str, bool]]] = {}
+        self._spools: dict[str, IO[bytes]] = {}
+        self._columns: dict[str, Columns] = {}
 
     def _store(self, record: Record, place: str) -> None:
         if place not in self._spools:
             allow_open_files(len(self._spools))
-            file = self.enter_context(tempfile.TemporaryFile(dir=self.folder.work))  # noqa: SIM115
-            self._spools[place] = file, {}
+            self._spools[place] = self.enter_context(tempfile.TemporaryFile(dir=self.folder.work))  # noqa: SIM115
             self.push(lambda failure, *_: None if failure else self._write_table(place))
-        spool, is_string = self._spools[place]
-        row, is_first = record.to_row(), not is_string
-        for name in {**is_string, **row}:  # a column that some row lacks is JSON too, where null says so
-            is_string[name] = is_string.get(name, is_first and name in ("id", "text")) and isinstance(
-                row.get(name), str
-            )
-        spool.write(record.to_line())
+        self._columns[place] = joined_columns(self._columns.get(place), record.to_row())
+        self._spools[place].write(record.to_line())
 
     def _write_table(self, place: str) -> None:
-        spool, is_string = self._spools[place]
-        schema = pyarrow.schema(
-            (name, pyarrow.string() if plain else pyarrow.json_()) for name, plain in is_string.items()
-        )
-        name = f"{place}/{self.name}.parquet"
-        with (
-            self.folder.create(name) as file,
-            pyarrow.parquet.ParquetWriter(file, schema, compression="zstd") as writer,
-        ):
-            for rows in _groups(spool):
-                columns = [[_cell(row, name, plain) for row in rows] for name, plain in is_string.items()]
-                writer.write_table(pyarrow.table(columns, schema=schema))
+        self._spools[place].seek(0)
+        with self.folder.create(f"{place}/{self.name}.parquet") as file:
+            write_table(file, self._columns[place], self._spools[place])
 
 
-def _groups(spool: IO[bytes]) -> Iterator[list[dict[str, Any]]]:
-    spool.seek(0)
-    while lines := spool.readlines(_GROUP_BYTES):
-        yield list(map(json.loads, lines))
+def joined_columns(earlier: Columns | None, row: dict[str, Any]) -> Columns:
+    """A column that some row lacks is JSON too, where null says so."""
+    before = {name: name in ("id", "text") for name in row} if earlier is None else earlier
+    return {name: before.get(name, False) and isinstance(row.get(name), str) for name in {**before, **row}}
+
+
+def write_table(file: IO[bytes], columns: Columns, lines: Iterable[bytes]) -> None:
+    schema = pyarrow.schema((name, pyarrow.string() if plain else pyarrow.json_()) for name, plain in columns.items())
+    with pyarrow.parquet.ParquetWriter(file, schema, compression="zstd") as writer:
+        for rows in _groups(lines):
+            cells = [[_cell(row, name, plain) for row in rows] for name, plain in columns.items()]
+            writer.write_table(pyarrow.table(cells, schema=schema))
+
+
+def _groups(lines: Iterable[bytes]) -> Iterator[list[dict[str, Any]]]:
+    rows, size = [], 0
+    for line in lines:
+        rows.append(json.loads(line))
+        if (size := size + len(line)) >= _GROUP_BYTES:
+            yield rows
+            rows, size = [], 0
+    if rows:
+        yield rows
 
 
 def _cell(row: dict[str, Any], name: str, plain: bool) -> str | None:

@@ -1,0 +1,169 @@
+"""convert.py as a tool: shards of a size, PDF files, and reasoning."""
+
+import gzip
+import random
+
+import pyarrow.parquet
+import pytest
+
+from llm_foundry.data.formatting.reshaping import resharding
+
+from helpers import (
+    CORPUS,
+    call,
+    ids,
+    main,
+    manifest,
+    needs_corpus,
+    read_jsonl,
+    records,
+    refused,
+    results,
+    run,
+    words_of,
+    write,
+)
+
+CONVERT = "data/formatting/convert"
+MIB = 1 << 20
+
+
+def noise(count, name):
+    """Rows that compress to about 10 kB each."""
+    rng = random.Random(name)
+    return [{"id": f"{name}-{n}", "text": rng.randbytes(9000).hex(), "metadata": {}} for n in range(count)]
+
+
+@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+def test_small_files_are_joined_and_large_ones_cut_in_order_with_one_schema(tmp_path, kind):
+    import datasets
+
+    parts = [noise(3, "a"), noise(230, "b"), noise(2, "c")]
+    parts[2][1] = {"id": "chat", "messages": [{"role": "user", "content": "Oi\u2028\r"}], "metadata": {"late": 1}}
+    for number, rows in enumerate(parts):
+        write(tmp_path / f"in/{number}.jsonl", rows)
+    run(CONVERT, input=tmp_path / "in", output=tmp_path / "out", shard_size="1M", format=kind)
+    shards, expected = sorted((tmp_path / "out/data").iterdir()), [row for rows in parts for row in rows]
+    assert len(shards) == 3
+    assert all(0.8 * MIB < path.stat().st_size <= MIB for path in shards[:-1])
+    assert not (tmp_path / "out/.foundry/work").exists()
+    if kind == "jsonl":
+        assert records(tmp_path / "out") == expected
+        table = datasets.Dataset.from_json(list(map(str, shards[:2])), cache_dir=str(tmp_path / "cache"))
+        assert list(table["id"]) == ids(expected)[: len(table)] != []
+        return
+    assert len({pyarrow.parquet.read_schema(path).to_string() for path in shards}) == 1
+    table = datasets.Dataset.from_parquet(list(map(str, shards)), cache_dir=str(tmp_path / "cache"))
+    assert list(table["id"]) == ids(expected)
+    run(CONVERT, input=tmp_path / "out", output=tmp_path / "back")
+    assert records(tmp_path / "back") == expected
+
+
+def test_resharding_continues_after_a_full_disk_and_keeps_subsets_apart(tmp_path, monkeypatch):
+    for name in "ab":
+        write(tmp_path / f"in/{name}.jsonl", [row | {"side": n % 2} for n, row in enumerate(noise(6, name))])
+    flags, script = {"input": tmp_path / "in", "by": "side", "shard_size": "1M"}, "data/formatting/stratify"
+    run(script, **flags, output=tmp_path / "whole")
+    assert list(manifest(tmp_path / "whole")["files"]) == ["data/0/00000.jsonl.gz", "data/1/00000.jsonl.gz"]
+    assert ids(records(tmp_path / "whole", "data/1")) == [f"{name}-{n}" for name in "ab" for n in (1, 3, 5)]
+    read = resharding._Shard.read
+
+    def failing(shard, *rest):
+        if shard.name.startswith("data/1"):
+            raise OSError(28, "No space left on device")
+        return read(shard, *rest)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(resharding._Shard, "read", failing)
+        assert call(script, **flags, output=tmp_path / "out")[0] == 1
+    assert "shards: continuing with 1 of 2" in run(script, **flags, output=tmp_path / "out", tasks=2)
+    assert results(tmp_path / "out") == results(tmp_path / "whole")
+    assert "--append" in refused(script, **flags, output=tmp_path / "out", append=True)
+
+
+@pytest.mark.full
+@needs_corpus
+@pytest.mark.parametrize("kind", ["jsonl", "parquet"])
+def test_real_text_is_resharded_on_slurm(cluster, tmp_path, kind):
+    flags = {"input": CORPUS / "text", "output": tmp_path / "out", "shard_size": "2M", "format": kind, "tasks": 2}
+    result = cluster.foundry(CONVERT, *words_of(**flags, executor="slurm"))
+    assert result.returncode == 0, result.stderr
+    print(sizes := [size / (2 * MIB) for size in manifest(tmp_path / "out")["files"].values()])
+    assert all(0.75 < size < 1.2 for size in sizes[:-1])
+    run(CONVERT, input=tmp_path / "out", output=tmp_path / "back")
+    source = [row for path in sorted((CORPUS / "text").iterdir()) for row in read_jsonl(path)]
+    assert [(row["id"], row["text"]) for row in records(tmp_path / "back")] == [(r["id"], r["text"]) for r in source]
+
+
+def pdf(path, *pages, title=None):
+    """Write pages of lines with matplotlib, which shares no code with PDFium. A page without lines is a picture."""
+    import matplotlib
+    from matplotlib.backends.backend_pdf import PdfPages
+    from matplotlib.figure import Figure
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with matplotlib.rc_context({"pdf.fonttype": 42}), PdfPages(path, metadata={"Title": title}) as document:
+        for lines in pages:
+            page = Figure((4, 2))
+            for number, line in enumerate(lines):
+                page.text(0.05, 0.8 - 0.1 * number, line)
+            if not lines:
+                page.figimage([[0, 1], [1, 0]])
+            document.savefig(page)
+    return path
+
+
+def test_a_folder_of_pdfs_becomes_records_and_a_scan_is_counted(tmp_path):
+    first = pdf(tmp_path / "in/ação.PDF", ["O coração da infor-", "mação, Привет."], [], ["Fim"], title="Título")
+    write(tmp_path / "in/more/b.pdf.gz", gzip.compress(first.read_bytes()))
+    pdf(tmp_path / "in/scan.pdf", [])
+    write(tmp_path / "in/notes.txt", b"Not a PDF.")
+    printed = run(CONVERT, input=tmp_path / "in", output=tmp_path / "out", pdf=True)
+    assert "scan.pdf: it holds no text; a scan needs OCR" in printed
+    one, two = records(tmp_path / "out")
+    assert one["text"] == two["text"] == "O coração da informação, Привет.\n\nFim"
+    assert one["metadata"] == {"file": "ação.PDF", "title": "Título", "pages": 3, "pages_without_text": 1}
+    assert manifest(tmp_path / "out")["counts"] == {"read": 3, "written": 2, "rejected": {"malformed": 1}}
+
+    assert "passed over 3 file(s)" in run(CONVERT, input=tmp_path / "in", output=tmp_path / "plain")
+    assert "convert.py --pdf" in refused(CONVERT, input=first, output=tmp_path / "other")
+    for content in (first.read_bytes()[:-40], b"<html>%%EOF"):
+        write(tmp_path / "in/cut.pdf", content)
+        error = refused(CONVERT, input=tmp_path / "in", output=tmp_path / "other", pdf=True)
+        assert "cut.pdf is cut short or damaged" in error
+    run(CONVERT, input=tmp_path / "in", output=tmp_path / "other", pdf=True, skip_damaged=True)
+    assert manifest(tmp_path / "other")["counts"]["rejected"] == {"damaged_file": 1, "malformed": 1}
+
+
+def test_a_locked_pdf_is_named(tmp_path):
+    key = b"<%s>" % (b"ab" * 32)
+    lock = b"/Encrypt << /Filter /Standard /V 1 /R 2 /P -1 /O %s /U %s >> /Root" % (key, key)
+    path = write(tmp_path / "a.pdf", pdf(tmp_path / "a.pdf", ["Text"]).read_bytes().replace(b"/Root", lock))
+    assert "a.pdf: it is locked with a password" in refused(CONVERT, input=path, output=tmp_path / "out", pdf=True)
+
+
+def test_reasoning_is_exported_under_its_conversations_id(tmp_path):
+    def chat(name, *answers):
+        turns = [answer if isinstance(answer, dict) else {"content": answer} for answer in answers]
+        question = {"role": "user", "content": "<think>Not the assistant's.</think>"}
+        return {"id": name, "messages": [each for turn in turns for each in (question, {"role": "assistant"} | turn)]}
+
+    rows = [
+        chat("tags", "<think>\nPrimeiro.\n</think>\n\nSim.", "Não.", " <think>Depois.</think>") | {"source": "x"},
+        chat("field", {"content": "4", "reasoning_content": "2 + 2"}),
+        chat("prefilled", "Hmm.</think>Yes."),
+        {"id": "sharegpt", "conversations": [{"from": "gpt", "value": "<think>Also.</think>"}]},
+        chat("none", "<think>\n\n</think>Empty.", "<think>Cut off", "Write <think>this</think> to think."),
+    ]
+    run(CONVERT, input=write(tmp_path / "a.jsonl", rows), output=tmp_path / "out", parser="reasoning")
+    found = records(tmp_path / "out")
+    expected = {"tags": "Primeiro.\n\nDepois.", "field": "2 + 2", "prefilled": "Hmm.", "sharegpt": "Also."}
+    assert {row["id"]: row["text"] for row in found} == expected
+    assert found[0]["metadata"] == {"source": "x", "turns": [1, 5]}
+    assert ids(records(tmp_path / "out", "rejected")) == ["none"]
+    plain = write(tmp_path / "b.jsonl", [{"text": "Hello."}])
+    assert "no messages" in refused(CONVERT, input=plain, output=tmp_path / "other", parser="reasoning")
+
+
+if __name__ == "__main__":
+    main(__file__)
