@@ -39,6 +39,7 @@ FSDP = {"parallel": {"strategy": "fsdp"}}
 TEMPLATES = sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob("[!.b]*/*/*.sbatch"))
 NOT_SUBMITTED = {"tools/env.py", "tools/example_text.py", "tools/quickstart.py", "tools/status.py", "tools/submit.py"}
 NOT_SUBMITTED |= {"distributed/plan.py", "distributed/rewind.py", "distributed/show_batch.py"}
+NOT_SUBMITTED |= {"tools/download.py", "tools/upload.py", "tools/summarize_run.py"}
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +78,11 @@ def exporting(prepared, trained, folder):
 
 def validating(prepared, trained, folder):
     return words_of(model=trained / "model", datasets=prepared / "validation"), lambda log: '"perplexity"' in log
+
+
+def trying(prepared, trained, folder):
+    words = words_of(model=trained / "model", prompt=AWKWARD, max_new_tokens=2, output=folder / "a.json")
+    return words, lambda log: json.loads((folder / "a.json").read_text())["replies"][0]["prompt"] == AWKWARD
 
 
 def examining(prepared, trained, folder):
@@ -137,6 +143,9 @@ TINY_JOBS = {
     "tools/slurm/doctor.sbatch": examining,
     "tools/slurm/gpu_check.sbatch": checking,
     "tools/slurm/run.sbatch": recipe,
+    "tools/slurm/count_tokens.sbatch": stage(input="{folder}/raw.jsonl", tokenizer="{prepared}/tok", workers=1),
+    "tools/slurm/subset.sbatch": stage(input="{prepared}/train", tokens=100),
+    "tools/slurm/try_model.sbatch": trying,
     "docs/enroot/encode.sbatch": stage(input="{folder}/raw.jsonl", tokenizer="{prepared}/tok"),
     "docs/enroot/train.sbatch": training,
     **{f"alignment/slurm/{script.split('/')[1]}.sbatch": tiny_job(script) for script in TRAINERS},

@@ -13,12 +13,6 @@ from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
 
 
-def temperature(text: str) -> float:
-    if not 0 <= float(text) <= 100:
-        raise ValueError(f"'{text}' is not between 0 and 100")
-    return float(text)
-
-
 def build_parser() -> Parser:
     parser = Parser(__file__, __doc__)
     add, count = parser.add_argument, flags.at_least(1)
@@ -27,7 +21,7 @@ def build_parser() -> Parser:
     parser.set_defaults(text_key="prompt")  # by which a table's header is found
     flags.add_output_flags(parser, "folder for the scored completions and the report", rejects=True)
     add("--max-new-tokens", type=count, default=512, metavar="N", help="in a completion")
-    add("--temperature", type=temperature, default=0.0, metavar="T", help="0, the default, is greedy")
+    flags.add_temperature_flag(parser)
     add("--samples", type=count, default=1, metavar="N", help="completions of each row")
     flags.add_seed_flag(parser, "the sampling")
     add("--batch-size", type=count, default=16, metavar="N", help="prompts in one pass of transformers")

@@ -91,6 +91,14 @@ class TokenDataset:
         for first in self._rows[::BLOCK]:
             yield self._pieces(first, min(first + BLOCK, self._rows.stop))
 
+    def packed_rows(self) -> Iterator[tuple[Pieces, NDArray[np.int64]]]:
+        """Stream packed rows in blocks: their pieces, and how many each row has."""
+        for first in self._rows[::BLOCK]:
+            ends = mapped(self.folder / ROWS_FILE, ROW_END, self.manifest["fingerprint"])
+            start = int(ends[first - 1]) if first else 0
+            own = ends[first : min(first + BLOCK, self._rows.stop)].astype(np.int64)
+            yield self._pieces(start, int(own[-1])), np.diff(own, prepend=start)
+
     def indexes(self) -> Iterator[int]:
         """Count through all rows. Mapped pages count as a process's memory, so the maps are dropped on the way."""
         for index in range(len(self)):
@@ -222,18 +230,22 @@ def _referenced_store(index: Path, reference: dict[str, Any]) -> Store:
 def _overlap(one: TokenDataset, other: TokenDataset) -> bool:
     if one.manifest["fingerprint"] == other.manifest["fingerprint"]:
         return one.portion.overlaps(other.portion)
+    if one.packed:
+        return False  # which documents its rows hold is not recorded
     if one.manifest.get("split") and one.manifest["split"] == other.manifest.get("split"):
         return False  # the two halves of one split
     return bool({store.folder for store in one.stores} & {store.folder for store in other.stores})
 
 
 class Pool:
-    """The documents of several data sets in a row, with their shards numbered as one index needs them."""
+    """The documents or packed rows of several data sets in a row, with shards numbered as one index needs them."""
 
-    def __init__(self, specs: Sequence[str]) -> None:
+    def __init__(self, specs: Sequence[str], packed: bool = False) -> None:
         self.datasets = open_datasets(specs)
         for number, dataset in enumerate(self.datasets):
-            if dataset.packed:
+            if packed and not dataset.packed:
+                raise UserError(f"{dataset.folder} is not packed. Run pack.py first, which also has --max-tokens.")
+            if dataset.packed and not packed:
                 raise UserError(f"{dataset.folder} is already packed. Give the tokens that it was made from.")
             for other in self.datasets[:number]:
                 if _overlap(dataset, other):
@@ -261,6 +273,14 @@ class Pool:
             for block in dataset.documents():
                 block["shard"] += shards_before
                 yield block
+            shards_before += len(dataset.shards)
+
+    def rows(self) -> Iterator[tuple[Pieces, NDArray[np.int64]]]:
+        shards_before = 0
+        for dataset in self.datasets:
+            for block, sizes in dataset.packed_rows():
+                block["shard"] += shards_before
+                yield block, sizes
             shards_before += len(dataset.shards)
 
     def index_entries(self, index: Path) -> dict[str, Any]:

@@ -27,9 +27,9 @@ class SamplingOptions:
 class Sampler:
     """The weights load when the first completion is wanted."""
 
-    def __init__(self, options: SamplingOptions) -> None:
+    def __init__(self, options: SamplingOptions, chat: bool = True) -> None:
         self.options, self.tokenizer = options, load_tokenizer(options.model)
-        if not self.tokenizer.chat_template:
+        if chat and not self.tokenizer.chat_template:
             raise UserError(f"--model {options.model} has no chat template. alignment/sft.py gives a base model one.")
         try:
             config = AutoConfig.from_pretrained(options.model, trust_remote_code=False)
@@ -43,10 +43,10 @@ class Sampler:
         stops = [*(stops if isinstance(stops, list) else [stops]), self.tokenizer.eos_token_id]
         self.stops: list[int] = sorted({stop for stop in stops if stop is not None})
 
-    def encode(self, prompt: str) -> list[int]:
+    def encode(self, prompt: str | list[dict[str, Any]]) -> list[int]:
         """The template writes any BOS, so the tokenizer must add none."""
-        turn = [{"role": "user", "content": prompt}]
-        text = self.tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
+        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        text = self.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
         return list(self.tokenizer(text, add_special_tokens=False)["input_ids"])
 
     def fits(self, ids: list[int]) -> bool:
@@ -63,7 +63,7 @@ class Sampler:
         return self.tokenizer.decode(ids[:end], skip_special_tokens=False), end is not None
 
     @cached_property
-    def _model(self) -> Any:
+    def model(self) -> Any:
         on_gpu = torch.cuda.is_available()
         try:
             model = AutoModelForCausalLM.from_pretrained(
@@ -78,7 +78,7 @@ class Sampler:
         return model.eval()
 
     def _with_transformers(self, prompts: list[list[int]], seed: int) -> list[list[int]]:
-        options, model, pad = self.options, self._model, self.stops[0] if self.stops else 0
+        options, model, pad = self.options, self.model, self.stops[0] if self.stops else 0
         sampling = {"do_sample": True, "temperature": options.temperature, "top_k": 0} if options.temperature else {}
         settings = GenerationConfig(
             max_new_tokens=options.max_new_tokens,

@@ -114,7 +114,7 @@ class Encoder:
         texts = text_encoder(self.backend)
         shard = ShardWriter(output.folder, output.name, self.token_bytes, self.tokenizer_hash)
         with shard:
-            for batch in _batches(records):
+            for batch in batches(records):
                 encoded = texts.encode([record.text for record in batch])
                 documents: list[tuple[list[int], Any]] = []
                 for record, ids in zip(batch, encoded, strict=True):
@@ -156,7 +156,7 @@ class Encoder:
         return ids, trained
 
 
-def _batches(records: Iterator[Record]) -> Iterator[list[Record]]:
+def batches(records: Iterator[Record]) -> Iterator[list[Record]]:
     batch: list[Record] = []
     size = 0
     for record in records:

@@ -1,0 +1,1 @@
+"""Counting tokens, and subsets of packed rows."""

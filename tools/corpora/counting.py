@@ -1,0 +1,69 @@
+"""The stage that counts tokens as encode.py would make them, and keeps only the sums."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from llm_foundry.data.tokenization.stores.chunks import text_encoder
+from llm_foundry.data.tokenization.stores.encoding import batches
+from llm_foundry.shared.chats.encoder import ChatEncoder, Unusable
+from llm_foundry.shared.chats.templates import read_template
+from llm_foundry.shared.files import digest
+from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
+from llm_foundry.shared.inputs.discovery import discover
+from llm_foundry.shared.inputs.records import Record
+from llm_foundry.shared.logs import redact
+from llm_foundry.shared.manifest import find_manifest
+from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
+from llm_foundry.shared.tables import aligned
+from llm_foundry.shared.tokenizer_files import is_hub_name, load_tokenizer, plain_backend, tokenizer_hash
+
+_SUMS = ("documents", "bytes", "tokens")
+
+
+def count_tokens(
+    reading: InputOptions, out: OutputOptions, tasks: TaskOptions, name: str, template: Path | None
+) -> None:
+    inputs = discover(reading, out.output)
+    if reading.download_only:
+        if is_hub_name(name):
+            load_tokenizer(name)
+        return
+    tokenizer = load_tokenizer(name)
+    backend = plain_backend(tokenizer)
+    chats = ChatEncoder.of(tokenizer, backend, read_template(template) if template else None)
+    settings = {"tokenizer": digest(backend), "chat_template": digest(chats.template)}
+    settings["inputs"] = digest([found.identities for found in inputs])  # which files are summed together
+    plan = plan_records("tools/count_tokens.py", settings, reading, out, [name], inputs)
+    owners = {id(source): str(number) for number, found in enumerate(inputs) for source in found.sources}
+    counter = _Counter(backend, chats, {unit.name: owners[id(unit.parts[0].source)] for unit in plan.units})
+    map_records(plan, counter, out, tasks, kind="counts", tokenizer={"hash": tokenizer_hash(tokenizer)})
+    if not out.dry_run and (manifest := find_manifest(out.output)):
+        counts = manifest["counts"]
+        rows = [
+            [redact(spec), *(counts[f"{what}_by_input"].get(str(number), 0) for what in _SUMS)]
+            for number, spec in enumerate(reading.input)
+        ]
+        print(aligned([["input", *_SUMS], *rows, ["total", *(counts[what] for what in _SUMS)]]))
+
+
+@dataclass(frozen=True)
+class _Counter:
+    backend: str = field(repr=False)
+    chats: ChatEncoder
+    input_of: dict[str, str]
+
+    def __call__(self, records: Iterator[Record], output: UnitOutput) -> dict[str, Any]:
+        texts, size, tokens = text_encoder(self.backend), 0, 0
+        for batch in batches(records):
+            for record, ids in zip(batch, texts.encode([record.text for record in batch]), strict=True):
+                try:
+                    tokens += len(ids if record.fields is None else self.chats.probed.encode(record.fields)[0])
+                except Unusable as problem:
+                    output.reject(record, problem.args[0])
+                    continue
+                size += len(record.plain_text().encode())
+                output.written += 1
+        sums = dict(zip(_SUMS, (output.written, size, tokens), strict=True))
+        return sums | {f"{what}_by_input": {self.input_of[output.name]: count} for what, count in sums.items()}

@@ -1,0 +1,56 @@
+"""Count the tokens of texts or conversations. Without --tokenizer, add up those of the stages below folders.
+
+python tools/count_tokens.py --input web books.jsonl --tokenizer tok
+python tools/count_tokens.py --input runs/first
+"""
+
+import runpy
+import tempfile
+from pathlib import Path
+
+if not __package__:
+    runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
+
+from llm_foundry.shared import flags
+from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.errors import UserError
+
+
+def build_parser() -> Parser:
+    parser = Parser(__file__, __doc__)
+    flags.add_input_flags(parser, expects="either")
+    flags.add_token_count_flag(parser)
+    parser.add_argument("--chat-template", type=flags.local_path, metavar="PATH", help="in place of the tokenizer's")
+    flags.add_output_flags(parser, "folder for the counts, with which a long count resumes", required=False)
+    parser.set_defaults(keep_rejected="sample")
+    flags.add_task_flags(parser)
+    return parser
+
+
+@script(extra="data")
+def main(argv: list[str] | None = None) -> None:
+    args = build_parser().parse(argv)
+    if not args.tokenizer:
+        if args.output or args.chat_template:
+            raise UserError("--output and --chat-template are for counting, which needs --tokenizer.")
+        from llm_foundry.tools.corpora.totals import roll_up
+
+        print(roll_up(args.input))
+        return
+    if not args.output and args.executor != "local":
+        raise UserError(f"--executor {args.executor} needs --output, where its tasks leave their counts.")
+    from llm_foundry.tools.corpora.counting import count_tokens
+
+    with tempfile.TemporaryDirectory() as scratch:
+        args.output = args.output or Path(scratch)
+        count_tokens(
+            flags.options(flags.InputOptions, args),
+            flags.options(flags.OutputOptions, args),
+            flags.options(flags.TaskOptions, args),
+            args.tokenizer,
+            args.chat_template,
+        )
+
+
+if __name__ == "__main__":
+    main()

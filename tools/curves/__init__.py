@@ -1,0 +1,1 @@
+"""A training run's figures and plots."""

@@ -1,0 +1,97 @@
+"""What a run's `metrics.jsonl` and manifest say, also while it trains."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.inputs.rows import decoded
+from llm_foundry.shared.manifest import find_manifest
+from llm_foundry.shared.tracking.metrics import METRICS
+
+Series = dict[int, float]
+"""Values by step."""
+
+
+@dataclass(frozen=True)
+class History:
+    name: str
+    path: Path
+    series: dict[str, Series]
+    manifest: dict[str, Any]
+    """Empty while the run is unfinished."""
+
+    @classmethod
+    def read(cls, given: Path) -> "History":
+        if not (path := given / METRICS if given.is_dir() else given).is_file():
+            raise UserError(f"There is no {path}. Give a trainer's --output, a checkpoint, or their {METRICS}.")
+        series: dict[str, Series] = {}
+        with path.open("rb") as file:
+            for number, text in enumerate(decoded(file, "utf-8"), 1):
+                try:
+                    line = json.loads(text) if text.strip() else {"step": 0}
+                    step = int(line["step"])
+                except (ValueError, TypeError, KeyError, OverflowError, RecursionError):
+                    if not text.endswith("\n") and series:  # it is being written
+                        break
+                    raise UserError(f"{path}, line {number}, is not a JSON object with a step.") from None
+                for key, value in line.items():
+                    if isinstance(value, int | float) and math.isfinite(value):
+                        series.setdefault(key, {})[step] = value
+                    elif key == "loss":
+                        series.setdefault("no_loss", {})[step] = 1
+        if "loss" not in series:
+            raise UserError(f"{path} has no step with a loss yet.")
+        ordered = {key: dict(sorted(values.items())) for key, values in series.items()}
+        manifest = find_manifest(path.parent) if path.name == METRICS else None
+        return cls(str(given), path, ordered, manifest or {})
+
+    def last(self, key: str) -> float | None:
+        return next(reversed(self.series.get(key, {}).values()), None)
+
+    def intervals(self) -> dict[int, tuple[float, float]]:
+        """Return the tokens and the seconds since the line before, for each line that has a speed."""
+        found, before = {}, 0.0
+        for step, tokens in self.series.get("tokens", {}).items():
+            if rate := self.series.get("tokens_per_second", {}).get(step):
+                found[step] = (tokens - before, (tokens - before) / rate)
+            before = tokens
+        return found
+
+    def summary(self, nodes: int | None) -> dict[str, float]:
+        intervals, validation = self.intervals(), self.series.get("eval_loss", {})
+        tokens, seconds = (sum(interval[part] for interval in intervals.values()) for part in (0, 1))
+        best = min(validation, key=validation.__getitem__, default=None)
+        mfu = {step: value for step, value in self.series.get("mfu", {}).items() if step in intervals}
+        # The trainers add up all nodes and restarts themselves, so the node count only divides.
+        energy, emissions = (self.manifest.get(key, self.last(key)) for key in ("energy_kwh", "emissions_kg"))
+        figures = {
+            "steps": self.last("step"),
+            "tokens": self.last("tokens"),
+            "skipped_steps": self.last("skipped_steps"),
+            "steps_without_a_finite_loss": len(self.series.get("no_loss", ())) or None,
+            "first_loss": next(iter(self.series["loss"].values())),
+            "last_loss": self.last("loss"),
+            "last_eval_loss": self.last("eval_loss"),
+            "best_eval_loss": None if best is None else validation[best],
+            "best_eval_step": best,
+            "last_reward": self.last("reward"),
+            "largest_grad_norm": max(self.series.get("grad_norm", {}).values(), default=None),
+            "hours": seconds / 3600 if seconds else None,
+            "node_hours": nodes * seconds / 3600 if nodes and seconds else None,
+            "tokens_per_second": _ratio(tokens, seconds),
+            "tokens_per_second_per_node": _ratio(tokens, seconds * (nodes or 0)),
+            "mfu": _ratio(sum(mfu[step] * intervals[step][1] for step in mfu), sum(intervals[step][1] for step in mfu)),
+            "gpu_memory_gib": max(self.series.get("gpu_memory_gib", {}).values(), default=None),
+            "energy_kwh": energy,
+            "energy_kwh_per_node": _ratio(energy, nodes),
+            "energy_kwh_per_billion_tokens": _ratio(energy, (self.last("tokens") or 0) / 1e9),
+            "emissions_kg": emissions,
+        }
+        return {name: value for name, value in figures.items() if value is not None}
+
+
+def _ratio(amount: float | None, per: float | None) -> float | None:
+    return amount / per if amount is not None and per else None

@@ -1,0 +1,113 @@
+"""Runs side by side: a table, and as a stage also `summary.json` and plots."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.files import digest
+from llm_foundry.shared.flags import OutputOptions
+from llm_foundry.shared.folder import Folder
+from llm_foundry.shared.plots import figure
+from llm_foundry.shared.stage import Job, run_stage
+from llm_foundry.shared.tables import aligned
+from llm_foundry.tools.curves.history import History
+
+FORMAT_VERSION = 1
+_MOST_POINTS = 400  # in a line; beyond that it shows means, over a band from the least to the greatest value
+_PLOTS = {
+    "loss": "loss",
+    "reward": "reward",
+    "learning_rate": "learning rate",
+    "grad_norm": "gradient norm",
+    "tokens_per_second": "tokens per second",
+    "mfu": "MFU",
+    "gpu_memory_gib": "GPU memory (GiB)",
+    "energy_kwh": "energy so far (kWh)",
+    "emissions_kg": "emissions so far (kg CO₂e)",
+}
+
+
+def summarize(inputs: Sequence[Path], nodes: Sequence[int] | None, out: OutputOptions | None) -> None:
+    if nodes and len(nodes) not in (1, len(inputs)):
+        raise UserError(f"--nodes takes one number, or one for each of the {len(inputs)} runs.")
+    runs = list(map(History.read, inputs))
+    summaries = [run.summary(nodes[number % len(nodes)] if nodes else None) for number, run in enumerate(runs)]
+
+    def work(folder: Folder) -> dict[str, Any]:
+        entries = [{"run": run.name, **summary} for run, summary in zip(runs, summaries, strict=True)]
+        with folder.create("summary.json") as file:
+            file.write(json.dumps({"format_version": FORMAT_VERSION, "runs": entries}, indent=2).encode() + b"\n")
+        for key in _PLOTS:
+            if any(key in run.series for run in runs):
+                _plot(folder, key, runs)
+        return {"kind": "summary", "counts": {"runs": len(runs)}}
+
+    if out:
+        identities = [
+            {"name": f"run {number + 1}", "hash": digest([run.series, summaries[number]])}
+            for number, run in enumerate(runs)
+        ]
+        run_stage(Job("tools/summarize_run.py", {"nodes": nodes}, identities, [run.path for run in runs]), out, work)
+    if not (out and out.dry_run):
+        names = dict.fromkeys(name for summary in sorted(summaries, key=len, reverse=True) for name in summary)
+        rows = [[name.replace("_", " "), *(summary.get(name) for summary in summaries)] for name in names]
+        print(aligned([["", *(run.name for run in runs)], *rows]))
+
+
+def _plot(folder: Folder, key: str, runs: Sequence[History]) -> None:
+    by_tokens = all("tokens" in run.series for run in runs)
+    with figure(folder, f"{key}.png") as axes:
+        lines, labels = [], []
+        for number, run in enumerate(runs):
+            for name, style, note in ((key, "-", ""), (f"eval_{key}", "o--", ", validation")):
+                if name not in run.series:
+                    continue
+                places, values = (np.array(list(part), float) for part in (run.series[name], run.series[name].values()))
+                if by_tokens:
+                    tokens = {0: 0.0} | run.series["tokens"]
+                    places = np.interp(places, list(tokens), list(tokens.values()))
+                lines.append(_draw(axes, places, values, style + "." * (len(places) == 1 and not note), f"C{number}"))
+                labels.append(("…" + run.name[-40:] if run.name[41:] else run.name) + note)
+        axes.set(xlabel="tokens" if by_tokens else "step", ylabel=_PLOTS[key])
+        axes.xaxis.set_major_formatter(lambda value, _: _short(value))
+        if key == "grad_norm" and all(min(run.series.get(key, {0: 1}).values()) > 0 for run in runs):
+            axes.set_yscale("log")  # or one spike would flatten the rest
+            axes.yaxis.set_major_formatter("{x:g}")
+            axes.yaxis.set_minor_formatter("{x:g}" if np.divide(*axes.get_ylim()[::-1]) < 10 else "")
+        elif key not in ("loss", "reward"):
+            axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
+        elif key == "loss" and (top := _highest_settled_loss(runs)) > (
+            low := min(min(line.get_ydata()) for line in lines)
+        ):
+            axes.set_ylim(low - 0.1 * (top - low), top + 0.05 * (top - low))
+        if key == "tokens_per_second":
+            axes.yaxis.set_major_formatter(lambda value, _: _short(value))
+        axes.grid(alpha=0.25)
+        axes.legend(lines, labels, frameon=False)
+
+
+def _highest_settled_loss(runs: Sequence[History]) -> float:
+    """Leave out the first hundredth of each run, whose losses would flatten the rest."""
+    own = [list(run.series[key].values()) for run in runs for key in ("loss", "eval_loss") if key in run.series]
+    return max(max(values[len(values) // 100 :]) for values in own)
+
+
+def _draw(axes: Any, places: Any, values: Any, style: str, colour: str) -> Any:
+    if len(places) > _MOST_POINTS:
+        starts = np.linspace(0, len(places), _MOST_POINTS, endpoint=False).astype(int)
+        sizes = np.diff(starts, append=len(places))
+        low, high = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
+        places, values = (np.add.reduceat(part, starts) / sizes for part in (places, values))
+        axes.fill_between(places, low, high, color=colour, alpha=0.25, linewidth=0.5)
+    return axes.plot(places, values, style, color=colour, linewidth=1.2, markersize=4)[0]
+
+
+def _short(value: float) -> str:
+    size, letter = next(
+        (pair for pair in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")) if value >= pair[0]), (1, "")
+    )
+    return f"{value / size:g}{letter}"

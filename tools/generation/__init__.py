@@ -1,0 +1,1 @@
+"""A model's replies to sample prompts, and its speed."""

@@ -1,0 +1,58 @@
+"""The prompts to try: typed, from files, or our samples."""
+
+import tomllib
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.flags import InputOptions
+from llm_foundry.shared.inputs.conversations import NoConversation, is_conversation, with_messages
+from llm_foundry.shared.inputs.discovery import discover
+from llm_foundry.shared.inputs.records import Record, field_of, read_records
+from llm_foundry.shared.inputs.units import plan_units
+from llm_foundry.shared.logs import log
+
+Prompt = str | list[dict[str, Any]]
+"""A text, or the turns of a conversation up to the one to be answered."""
+
+
+def sample_prompts(language: str, mode: str) -> list[Prompt]:
+    samples = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
+    if language not in samples:
+        raise UserError(f"There are sample prompts only for {', '.join(samples)}. Give --prompt or --input.")
+    return list(samples[language][mode])
+
+
+def read_prompts(reading: InputOptions, most: int) -> list[Prompt]:
+    def records() -> Iterator[Record]:
+        for unit in plan_units(discover(reading), reading):
+            yield from read_records(unit, reading, lambda record, reason: None)  # which warns of each
+
+    if len(found := list(islice(records(), most + 1))) > most:
+        log.info(f"Taking the first {most:,} prompts. --max-prompts changes that.")
+    if not found:
+        raise UserError(f"The input is empty: {', '.join(reading.input)} holds no prompts.")
+    return [_prompt(record, reading.text_key) for record in found[:most]]
+
+
+def _prompt(record: Record, key: str) -> Prompt:
+    row = record.fields or {}
+    given = field_of(row, key)
+    if given is None and key == "prompt":
+        given = field_of(row, "text")
+    if isinstance(given, str) and given.strip():
+        return given
+    row = {"messages": given} if isinstance(given, list) else row
+    if not is_conversation(row, has_text=False):
+        raise UserError(f"Record {record.id} has no prompt in '{key}'. Set --text-key to one of: {', '.join(row)}.")
+    try:
+        messages: list[dict[str, Any]] = with_messages(row)["messages"]
+    except NoConversation as problem:
+        raise UserError(f"Record {record.id} is no conversation: {problem}.") from None
+    while messages and messages[-1]["role"] == "assistant":
+        messages.pop()
+    if not messages:
+        raise UserError(f"Record {record.id} has nothing to answer.")
+    return messages

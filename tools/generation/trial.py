@@ -1,0 +1,131 @@
+"""The stage that tries a model on a few prompts, and writes one JSON file."""
+
+import json
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+
+from llm_foundry.alignment.gym.grading.sampling import Sampler, SamplingOptions
+from llm_foundry.data.filters.classifying.annotating import download_for, model_folder, model_identity
+from llm_foundry.shared.errors import UserError, first_line
+from llm_foundry.shared.file_stage import run_file_stage
+from llm_foundry.shared.files import digest, read_json
+from llm_foundry.shared.flags import InputOptions, OutputOptions
+from llm_foundry.shared.languages import language_code, script_share
+from llm_foundry.shared.logs import log
+from llm_foundry.shared.stage import Job
+from llm_foundry.shared.tables import aligned
+from llm_foundry.tools.generation.prompts import Prompt, read_prompts, sample_prompts
+from llm_foundry.tools.generation.timing import time_batch
+
+FORMAT_VERSION = 1
+LEAST_SCRIPT_SHARE = 0.85
+_SHOWN_REPLIES, _SHOWN_CHARS = 8, 500
+_SPEED = ("batch_size", "first_token_seconds", "later_token_seconds", "tokens_per_second")
+
+
+@dataclass(frozen=True)
+class TrialOptions:
+    prompt: list[str] | None = None
+    mode: str | None = None
+    system: str | None = None
+    language: str | None = None
+    max_prompts: int = 64
+    time_batches: list[int] | None = None
+
+
+def try_model(reading: InputOptions, out: OutputOptions, sampling: SamplingOptions, options: TrialOptions) -> None:
+    if reading.download_only:
+        download_for(sampling.model, replace(reading, input=reading.input or []))
+        return
+    language = options.language and language_code(options.language)
+    folder = model_folder(sampling.model)
+    sampler = Sampler(replace(sampling, model=str(folder)), chat=options.mode == "chat")
+    mode = options.mode or ("chat" if sampler.tokenizer.chat_template else "completion")
+    if options.mode is None:
+        log.info(f"Using --mode {mode}, since the tokenizer has {'a' if mode == 'chat' else 'no'} chat template.")
+    prompts: list[Prompt] = [*(options.prompt or ())]
+    prompts += read_prompts(reading, options.max_prompts) if reading.input else []
+    prompts = prompts or sample_prompts(language or "eng_Latn", mode)
+    encoded = [_encode(sampler, prompt, mode, options.system) for prompt in prompts]
+    if not sampler.fits(longest := max(encoded, key=len)):
+        raise UserError(
+            f"Prompt {encoded.index(longest) + 1} has {len(longest):,} tokens. With --max-new-tokens "
+            f"{sampling.max_new_tokens:,} that exceeds the model's context of {sampler.context:,}."
+        )
+    settings = {name: value for name, value in asdict(sampling).items() if name not in ("model", "samples", "engine")}
+    settings |= {"mode": mode, "system": options.system, "language": language, "time_batches": options.time_batches}
+    settings["device"] = torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
+    used = {"the model": model_identity(folder), "the prompts": prompts}
+    inputs = [{"name": name, "hash": digest(identity)} for name, identity in used.items()]
+
+    def work(file: BinaryIO) -> dict[str, Any]:
+        replies: list[dict[str, Any]] = [
+            {"prompt": prompt, "reply": text, "finished": finished}
+            for prompt, (text, finished) in zip(prompts, sampler.complete(encoded, sampling.seed), strict=True)
+        ]
+        summary = {"replies": len(replies), "cut_off": sum(not each["finished"] for each in replies)}
+        summary["empty"] = sum(not each["reply"].strip() for each in replies)
+        if language:
+            added = sorted(sampler.tokenizer.get_added_vocab(), key=len, reverse=True)
+            for each in replies:
+                each |= drift(each["reply"], language.split("_")[1], added)
+            summary["drifted"] = sum(each["drifted"] for each in replies)
+        pad = sampler.stops[0] if sampler.stops else 0
+        speed = [
+            time_batch(sampler.model, encoded, n, sampling.max_new_tokens, pad) for n in options.time_batches or ()
+        ]
+        report = {"format_version": FORMAT_VERSION, "settings": settings, "summary": summary}
+        file.write(json.dumps(report | {"speed": speed, "replies": replies}, indent=2, ensure_ascii=False).encode())
+        return {"kind": "replies", "counts": summary}
+
+    run_file_stage(Job("tools/try_model.py", settings, inputs), out, work)
+    if not out.dry_run:
+        _show(out.output)
+
+
+def _encode(sampler: Sampler, prompt: Prompt, mode: str, system: str | None) -> list[int]:
+    tokenizer = sampler.tokenizer
+    if mode == "completion":
+        if system or not isinstance(prompt, str):
+            raise UserError("--system and conversations need --mode chat.")
+        # As encode.py does: BOS if the tokenizer adds one, and never its EOS, after which a new document would start.
+        start = [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
+        if not (ids := start + list(tokenizer.encode(prompt, add_special_tokens=False))):
+            raise UserError("A prompt is empty.")
+        return ids
+    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    if system and turns[0]["role"] != "system":
+        turns = [{"role": "system", "content": system}, *turns]
+    try:
+        return sampler.encode(turns)
+    except Exception as error:  # a template is a program, and may raise anything
+        raise UserError(f"The model's chat template refuses a prompt: {first_line(error)}.") from None
+
+
+def drift(reply: str, script: str, markers: list[str]) -> dict[str, Any]:
+    """Judge a reply's letters. Those of markers such as <think> are no part of its language."""
+    for marker in markers:
+        if marker.startswith("<"):
+            reply = reply.replace(marker, " ")
+    share = script_share(reply, script) if any(map(str.isalpha, reply)) else None
+    return {"script_share": share, "drifted": share is not None and share < LEAST_SCRIPT_SHARE}
+
+
+def _show(path: Path) -> None:
+    report = read_json(path)
+    for each in report["replies"][:_SHOWN_REPLIES]:
+        prompt = each["prompt"] if isinstance(each["prompt"], str) else each["prompt"][-1]["content"]
+        print(f"> {_printable(prompt)}\n{_printable(each['reply'])}\n")
+    print(", ".join(f"{name.replace('_', ' ')} {count:,}" for name, count in report["summary"].items()))
+    if speed := report["speed"]:
+        rows = [[*map(each.get, _SPEED), "out of memory" * ("out_of_memory" in each)] for each in speed]
+        print("\n" + aligned([[*(name.replace("_", " ") for name in _SPEED), ""], *rows]))
+
+
+def _printable(text: str) -> str:
+    """A young model can write control characters, which a terminal would obey."""
+    shown = "".join(" " if char < " " or "\x7f" <= char <= "\x9f" else char for char in text[:_SHOWN_CHARS])
+    return shown + "…" * (len(text) > _SHOWN_CHARS)

@@ -1,0 +1,41 @@
+"""Choose packed rows up to a budget of tokens. It writes an index that the trainer takes, and copies no tokens.
+
+python tools/subset.py --input packed --output packed-5b --tokens 5.3b
+"""
+
+import runpy
+from pathlib import Path
+
+if not __package__:
+    runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
+
+from llm_foundry.shared import flags
+from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.launching.single_job import sent_to_slurm
+from llm_foundry.shared.quantities import token_budget
+
+
+def build_parser() -> Parser:
+    parser = Parser(__file__, __doc__)
+    add = parser.add_argument
+    flags.add_token_input_flag(parser, "packed rows of one length")
+    flags.add_output_flags(parser, "folder for the index")
+    add("--tokens", type=token_budget, required=True, metavar="N", help="at most, without padding, such as 5.3b")
+    add("--method", choices=["spread", "first", "shuffled"], default="spread", help="evenly, in order, or at random")
+    flags.add_seed_flag(parser, "the rows of --method shuffled")
+    flags.add_task_flags(parser, one_task=True)
+    return parser
+
+
+@script(extra="data")
+def main(argv: list[str] | None = None) -> None:
+    args = build_parser().parse(argv)
+    if sent_to_slurm(args):
+        return
+    from llm_foundry.tools.corpora.subsets import subset
+
+    subset(args.input, flags.options(flags.OutputOptions, args), args.tokens, args.method, args.seed)
+
+
+if __name__ == "__main__":
+    main()

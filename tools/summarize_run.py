@@ -1,0 +1,35 @@
+"""Summarise training runs: loss, speed, hours, energy and emissions. With --output, also plot them.
+
+python tools/summarize_run.py --input model --nodes 4
+python tools/summarize_run.py --input adamw muon --output curves
+"""
+
+import runpy
+from pathlib import Path
+
+if not __package__:
+    runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
+
+from llm_foundry.shared import flags
+from llm_foundry.shared.cli import Parser, script
+
+
+def build_parser() -> Parser:
+    parser = Parser(__file__, __doc__)
+    add = parser.add_argument
+    add("--input", nargs="+", type=flags.local_path, required=True, help="trainers' outputs, finished or not")
+    add("--nodes", nargs="+", type=flags.at_least(1), metavar="N", help="of all runs or of each, for figures per node")
+    flags.add_output_flags(parser, "folder for summary.json and the plots", required=False)
+    return parser
+
+
+@script(extra="tokenizer")
+def main(argv: list[str] | None = None) -> None:
+    args = build_parser().parse(argv)
+    from llm_foundry.tools.curves.summary import summarize
+
+    summarize(args.input, args.nodes, flags.options(flags.OutputOptions, args) if args.output else None)
+
+
+if __name__ == "__main__":
+    main()

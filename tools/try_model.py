@@ -1,0 +1,53 @@
+"""Have a model answer or continue a few prompts, and measure its speed and its drift out of a language's script.
+
+python tools/try_model.py --model assistant --language pt --output replies.json
+python tools/try_model.py --model base --mode completion --input prompts.txt --split-text line --output base.json
+python tools/try_model.py --model assistant --language hi --time-batches 1 8 32 --output speed.json
+"""
+
+import runpy
+from pathlib import Path
+
+if not __package__:
+    runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
+
+from llm_foundry.shared import flags
+from llm_foundry.shared.cli import Parser, script
+
+
+def build_parser() -> Parser:
+    parser = Parser(__file__, __doc__)
+    add, count = parser.add_argument, flags.at_least(1)
+    add("--model", required=True, help="a folder or a name on the Hub")
+    add("--prompt", nargs="+", metavar="TEXT", help="without these or --input, samples in --language")
+    flags.add_input_flags(parser, required=False, expects="rows")
+    parser.set_defaults(text_key="prompt")
+    flags.add_output_flags(parser, "JSON file for the replies and the figures")
+    add("--mode", choices=["chat", "completion"], help="if not given, chat where the tokenizer has a template")
+    add("--system", metavar="TEXT", help="a system turn for each chat that has none")
+    add("--language", help="such as hin_Deva or hi; counts the replies that leave its script")
+    add("--max-prompts", type=count, default=64, metavar="N", help="to take from --input")
+    add("--max-new-tokens", type=count, default=128, metavar="N", help="in a reply")
+    flags.add_temperature_flag(parser)
+    flags.add_seed_flag(parser, "the sampling")
+    add("--batch-size", type=count, default=16, metavar="N", help="prompts that are answered at once")
+    add("--time-batches", nargs="+", type=count, metavar="N", help="batch sizes at which to measure the speed")
+    return parser
+
+
+@script(extra="tools")
+def main(argv: list[str] | None = None) -> None:
+    args = build_parser().parse(argv)
+    from llm_foundry.alignment.gym.grading.sampling import SamplingOptions
+    from llm_foundry.tools.generation.trial import TrialOptions, try_model
+
+    try_model(
+        flags.options(flags.InputOptions, args),
+        flags.options(flags.OutputOptions, args),
+        flags.options(SamplingOptions, args),
+        flags.options(TrialOptions, args),
+    )
+
+
+if __name__ == "__main__":
+    main()
