@@ -32,7 +32,7 @@ Files = Mapping[str, Content]
 """By their names in the repository."""
 
 
-def model_files(folder: Path) -> dict[str, Path]:
+def exported_files(folder: Path) -> dict[str, Path]:
     """Return an exported model's files: neither the trainer's state nor a user's own."""
     return {path.name: path for path in sorted(path for pattern in _MODEL_FILES for path in folder.glob(pattern))}
 

@@ -274,7 +274,7 @@ def test_vllm_gets_the_same_ids_and_its_replies_are_scored(model, tmp_path, monk
 
 
 def test_assess_refuses_before_it_loads_weights(model, prepared, tmp_path, monkeypatch):
-    monkeypatch.setattr(Sampler, "_model", None)
+    monkeypatch.setattr(Sampler, "model", None)
     rows = generated(tmp_path / "rows", task="addition")
     flags = {"model": model, "input": tmp_path / "rows", "output": tmp_path / "out"}
     bad = write(tmp_path / "bad.jsonl", [*rows, rows[0] | {"verifier": "{}"}])

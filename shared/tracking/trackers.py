@@ -17,7 +17,7 @@ from typing import Any
 from llm_foundry.shared.cli import install_line
 from llm_foundry.shared.errors import first_line
 from llm_foundry.shared.files import read_json, write_json
-from llm_foundry.shared.hub import model_files, repository
+from llm_foundry.shared.hub import exported_files, repository
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.tracking.settings import Tracking
 
@@ -167,7 +167,7 @@ class Trackers:
         self._each("take metrics", lambda tracker: tracker.log(line["step"], numbers))
 
     def log_model(self, name: str, folder: Path) -> None:
-        files = list(model_files(folder))
+        files = list(exported_files(folder))
         self._uploads.submit(self._each, f"take the model {name}", lambda each: each.log_model(name, folder, files))
 
     def log_milestone(self, folder: Path) -> None:

@@ -10,7 +10,7 @@ from pathlib import Path, PurePosixPath
 
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.files import cache_folder
-from llm_foundry.shared.hub import Changes, Files, Repository, kind_of, model_files, size_of
+from llm_foundry.shared.hub import Changes, Files, Repository, exported_files, kind_of, size_of
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.manifest import STATE
 from llm_foundry.tools.hub.selecting import Selection, chosen, refuse_secrets
@@ -50,7 +50,7 @@ def upload(options: UploadOptions) -> None:
             print(f"step-{step}: export {folder}, and upload what the branch lacks")
             continue
         with _as_model(folder) as model:
-            own = model_files(model)
+            own = exported_files(model)
             named = _placed({name: own[name] for name in chosen(list(own), options.include, options.exclude)}, options)
             sender.send(sender.compare(named, f"step-{step}"))
     if files:
