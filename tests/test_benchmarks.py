@@ -3,6 +3,8 @@
 import json
 import subprocess
 
+import pytest
+
 from helpers import command, documents, main, write
 
 
@@ -35,6 +37,7 @@ def test_generation_sends_each_row_once_and_again_for_each_failure():
     assert (found["ours"]["requests"], found["ours_at_ten_times"]["requests"]) == (49, 499)
 
 
+@pytest.mark.full
 def test_the_muon_sweep_picks_the_best_rates(tmp_path):
     source = write(tmp_path / "a.jsonl", documents(50))
     found = report("muon", input=source, steps=6, adamw_rates=[1e-9, 1e-2], muon_rates=[1e-9, 0.1])

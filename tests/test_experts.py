@@ -97,13 +97,13 @@ def starved_model(prepared, folder):
 
 # By name: the run of one process that it must equal, its [parallel], and further [training] keys.
 SMALL_FORM = {
-    "degree-2-adamw": ("qwen-adamw", FSDP | {"expert": 2}, {}),
     "degree-4-muon": ("qwen-muon", FSDP | {"expert": 4}, {"gradient_checkpointing": True}),
     "starved-4-adamw": ("starved-adamw", FSDP | {"expert": 4, "reshard_after_forward": False}, {}),
     "hybrid-hsdp": ("hybrid-muon", FSDP | {"expert": 2, "replicate": 2}, {}),
     "cut-experts": ("granite-muon", FSDP, {}),
 }
 FULL_FORM = {
+    "degree-2-adamw": ("qwen-adamw", FSDP | {"expert": 2}, {}),
     "degree-4-adamw": ("qwen-adamw", FSDP | {"expert": 4}, {}),
     "degree-2-muon": ("qwen-muon", FSDP | {"expert": 2}, {}),
     "starved-2-muon": ("starved-muon", FSDP | {"expert": 2}, {}),

@@ -46,6 +46,11 @@ OPTIONS = {
     "bf16": (FSDP, {"bf16": True}),
     "ddp-bf16": ({}, {"bf16": True}),
 }
+FULL_ONLY = {"ddp-2-muon", "fsdp-2-adamw", "fsdp-4-adamw", "hsdp-2x2-muon", "offload", "ddp-bf16"}
+
+
+def cases(*names):
+    return [pytest.param(name, marks=[pytest.mark.full] * (name in FULL_ONLY)) for name in names]
 
 
 class Runs:
@@ -83,7 +88,7 @@ class Runs:
 
 
 @pytest.fixture(scope="module")
-def runs(prepared, tmp_path_factory):
+def runs(prepared, tmp_path_factory, full):
     runs = Runs(prepared, tmp_path_factory.mktemp("parallel"))
     whole = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 1}
     for optim in OPTIMIZERS:
@@ -134,6 +139,7 @@ def runs(prepared, tmp_path_factory):
         "large-pretrained", 4, FSDP, model={"name_or_path": str(runs / "one-large/model")}, max_steps=1, **large
     )
 
+    jobs = {n: {name: job for name, job in some.items() if full or name not in FULL_ONLY} for n, some in jobs.items()}
     runs.outcomes = on_ranks(4, runs.root, jobs[4]) | on_ranks(2, runs.root, jobs[2])
     runs.last_move = run(TRAIN, **runs.flags("moved", 1, **moving))
     failed = {name: outcome for name, outcome in runs.outcomes.items() if any(rank["code"] for rank in outcome)}
@@ -141,22 +147,21 @@ def runs(prepared, tmp_path_factory):
     return runs
 
 
-@pytest.mark.parametrize("optim", OPTIMIZERS)
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_every_layout_gives_the_run_of_one_process(runs, layout, optim):
+@pytest.mark.parametrize("name", cases(*(f"{layout}-{optim}" for layout in LAYOUTS for optim in OPTIMIZERS)))
+def test_every_layout_gives_the_run_of_one_process(runs, name):
     """Pitfalls 26, 29 and 30."""
-    assert_same_run(runs / f"{layout}-{optim}", runs / f"one-{optim}")
-    assert "lm_head.weight" not in weights(runs / f"{layout}-{optim}")
-    counts = list(zip(*(rank["targets"] for rank in runs.outcomes[f"{layout}-{optim}"]), strict=True))
+    assert_same_run(runs / name, runs / f"one-{name.rpartition('-')[2]}")
+    assert "lm_head.weight" not in weights(runs / name)
+    counts = list(zip(*(rank["targets"] for rank in runs.outcomes[name]), strict=True))
     assert max(max(step) / min(step) for step in counts) > 2.5
 
 
-@pytest.mark.parametrize("name", ["checkpointing", "offload", "compile"])
+@pytest.mark.parametrize("name", cases("checkpointing", "offload", "compile"))
 def test_options_do_not_change_the_run(runs, name):
     assert_same_run(runs / name, runs / "one-muon")
 
 
-@pytest.mark.parametrize("name", ["bf16", "ddp-bf16"])
+@pytest.mark.parametrize("name", cases("bf16", "ddp-bf16"))
 def test_mixed_precision_stays_near_and_keeps_float32_weights(runs, name):
     assert metrics(runs / "one-muon") != metrics(runs / name) == pytest.approx(metrics(runs / "one-muon"), abs=0.03)
     assert {value.dtype for value in weights(runs / name).values()} == {torch.float32}
@@ -183,9 +188,9 @@ def test_the_ranks_of_a_2x2_mesh_cover_an_epoch_once(runs):
     assert sorted(in_order[: len(dataset)]) == expected
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_muon_shares_whole_matrices_among_the_ranks(runs, layout):
-    done = [rank["shapes"] for rank in runs.outcomes[f"{layout}-muon"]]
+@pytest.mark.parametrize("name", cases(*(f"{layout}-muon" for layout in LAYOUTS)))
+def test_muon_shares_whole_matrices_among_the_ranks(runs, name):
+    done = [rank["shapes"] for rank in runs.outcomes[name]]
     assert sum(map(len, done)) == 20 * 14  # each matrix once a step
     assert max(map(len, done)) <= 20 * -(-16 // len(done))
     assert {tuple(shape) for shapes in done for shape in shapes} == {(30, 30), (10, 30), (43, 30), (30, 43)}

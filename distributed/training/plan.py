@@ -11,6 +11,7 @@ from llm_foundry.distributed.feeding.mixture import Mixture, open_rows
 from llm_foundry.distributed.feeding.stream import Stream
 from llm_foundry.distributed.modeling.architecture import check_row_length, describe_config, is_masked, model_config
 from llm_foundry.distributed.modeling.weights import weight_files
+from llm_foundry.distributed.operations.fp8 import MULTIPLE
 from llm_foundry.distributed.saving.checkpoints import RECORD, Checkpoint, find_checkpoint, newest
 from llm_foundry.distributed.training.config import RunConfig, Training
 from llm_foundry.shared.config import differences
@@ -158,8 +159,10 @@ def check_data(
                 f"{dataset.folder} is packed, but {architecture.model_type} is a masked language model, which takes "
                 "the windows of encode.py --max-length. For another kind of model, set model.model_type."
             )
-        if training.fp8 and (length := longest_row([dataset])) % 16:
-            raise UserError(f"training.fp8 needs rows of a multiple of 16 tokens, and {dataset.folder} has {length:,}.")
+        if training.fp8 and (length := longest_row([dataset])) % MULTIPLE:
+            raise UserError(
+                f"training.fp8 needs rows of a multiple of {MULTIPLE} tokens, and {dataset.folder} has {length:,}."
+            )
     check_row_length(architecture, longest_row(datasets))
     return Masking.of(tokenizer, training.masking_prob, training.seed) if is_masked(architecture) else None
 

@@ -79,7 +79,7 @@ def run_workflow(workflow: Workflow, settings: dict[str, Any], run: Run, **entri
         log.info(stopped)
     if not run.out.dry_run and (manifest := find_manifest(root)):
         if failed := manifest["counts"]["rejected"].get(FAILED):
-            log.warning(f"{failed:,} failed for a fault of the server. To ask again for those alone: --retry-failed")
+            log.warning(f"{failed:,} were rejected as failed. To try those alone again, add --retry-failed.")
         else:
             shutil.rmtree(root / BLOCKS, ignore_errors=True)
 

@@ -13,6 +13,10 @@ def add_reshaping_flags(parser: argparse.ArgumentParser) -> None:
     add("--format", choices=["jsonl", "parquet"], default="jsonl", help="of the records")
     add("--shard-size", type=mebibytes, metavar="SIZE", help="join and cut the records into files of such as 2G")
     add("--pdf", action="store_true", help="read the input's PDF files, each as one record, and no others")
-    add("--parser", metavar="FILE.py", help="a file with parse(row, config); or add_uuid, min_score or reasoning")
+    add(
+        "--parser",
+        metavar="FILE.py",
+        help="a file with parse(row, config); or add_uuid, min_score, reasoning or solved",
+    )
     add("--parser-config", metavar="JSON|FILE", help="its settings")
     flags.add_task_flags(parser)
