@@ -1,4 +1,4 @@
-"""Does generate.py get from its own server what it asks for? The model is small and random, so nothing is downloaded."""
+"""Does generate.py get from its own server what it asks for? Its model is random, so nothing is downloaded."""
 
 import json
 from collections.abc import Iterator
