@@ -1,12 +1,5 @@
-"""Checkpoints: one folder per step, complete from the moment that it has its name.
+"""Checkpoints, as the trainer finds and loads them. shared/checkpoints.py describes their folders."""
 
-step-00000100/state/         weights and optimizer state, in torch's distributed checkpoint format
-step-00000100/trainer.json   the format version, the run's progress and its settings
-step-00000100/               also the model's config, the tokenizer and the metrics so far
-"""
-
-import re
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,15 +9,10 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
 
 from llm_foundry.distributed.feeding.stream import Stream
+from llm_foundry.shared.checkpoints import cause, read_record, saved_steps
 from llm_foundry.shared.errors import UserError, first_line
-from llm_foundry.shared.files import read_json
-from llm_foundry.shared.manifest import check_version, sizes_on_disk
 
-FORMAT_VERSION = 1
-RECORD, LOCK = "trainer.json", ".lock"
-_NAME = re.compile(r"step-(\d+)")
-
-warnings.filterwarnings("ignore", "torch.distributed is disabled")  # said of every use by one process
+LOCK = ".lock"
 
 
 @dataclass(frozen=True)
@@ -34,17 +22,7 @@ class Checkpoint:
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
-        if not (folder / RECORD).is_file():
-            raise UserError(f"{folder} is not a checkpoint: it has no {RECORD}.")
-        record = read_json(folder / RECORD)
-        check_version(record, FORMAT_VERSION, folder)
-        for name, size in sizes_on_disk(folder, record["files"]).items():
-            if size != record["files"][name]:
-                raise UserError(
-                    f"{folder / name} is missing or cut short. Restore it, or move {folder} away to use an older "
-                    "checkpoint."
-                )
-        return cls(folder, record)
+        return cls(folder, read_record(folder))
 
     @property
     def step(self) -> int:
@@ -60,20 +38,6 @@ class Checkpoint:
             dcp.load(tensors, checkpoint_id=self.folder / "state", no_dist=True)
         except CheckpointException as failure:
             raise UserError(f"{self.folder} does not fit this run: {first_line(cause(failure))}.") from None
-
-
-def cause(failure: CheckpointException) -> BaseException:
-    return next(iter(failure.failures.values()))[0]
-
-
-def saved_steps(root: Path) -> list[Path]:
-    """Return the complete checkpoints, oldest first."""
-    found = {
-        int(match[1]): path
-        for path in root.glob("step-*")
-        if (match := _NAME.fullmatch(path.name)) and (path / RECORD).is_file()
-    }
-    return [found[step] for step in sorted(found)]
 
 
 def newest(root: Path) -> Checkpoint | None:

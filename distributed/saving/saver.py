@@ -15,8 +15,9 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
 
-from llm_foundry.distributed.saving.checkpoints import FORMAT_VERSION, RECORD, Checkpoint, cause, folder_of, saved_steps
+from llm_foundry.distributed.saving.checkpoints import Checkpoint, folder_of
 from llm_foundry.distributed.saving.export import export_weights
+from llm_foundry.shared.checkpoints import FORMAT_VERSION, RECORD, cause, saved_steps
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.files import read_json, sync, write_json
 from llm_foundry.shared.logs import log

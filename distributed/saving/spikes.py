@@ -7,7 +7,8 @@ from itertools import count
 from pathlib import Path
 
 from llm_foundry.distributed.feeding.stream import stream_at
-from llm_foundry.distributed.saving.checkpoints import LOCK, RECORD, Checkpoint, find_checkpoint, saved_steps
+from llm_foundry.distributed.saving.checkpoints import LOCK, Checkpoint, find_checkpoint
+from llm_foundry.shared.checkpoints import RECORD, saved_steps
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.files import exclusive, write_json
 from llm_foundry.shared.logs import log

@@ -11,8 +11,9 @@ from llm_foundry.distributed.feeding.mixture import Mixture, open_rows
 from llm_foundry.distributed.feeding.stream import Stream
 from llm_foundry.distributed.modeling.architecture import check_row_length, describe_config, is_masked, model_config
 from llm_foundry.distributed.modeling.weights import weight_files
-from llm_foundry.distributed.saving.checkpoints import RECORD, Checkpoint, find_checkpoint, newest
+from llm_foundry.distributed.saving.checkpoints import Checkpoint, find_checkpoint, newest
 from llm_foundry.distributed.training.config import RunConfig, Training
+from llm_foundry.shared.checkpoints import RECORD
 from llm_foundry.shared.config import differences
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.files import digest, file_identity

@@ -11,13 +11,14 @@ from llm_foundry.distributed.modeling.architecture import pretrained_config
 from llm_foundry.distributed.modeling.weights import weight_files
 from llm_foundry.distributed.operations.attention import from_hub
 from llm_foundry.distributed.parallel.layout import Layout
-from llm_foundry.distributed.saving.checkpoints import LOCK, newest, saved_steps
+from llm_foundry.distributed.saving.checkpoints import LOCK, newest
 from llm_foundry.distributed.saving.export import export_into
 from llm_foundry.distributed.saving.saver import Saver
 from llm_foundry.distributed.training.assembly import build_trainer
 from llm_foundry.distributed.training.config import RunConfig
 from llm_foundry.distributed.training.loop import Progress
 from llm_foundry.distributed.training.plan import Plan, make_plan, own_checkpoints
+from llm_foundry.shared.checkpoints import saved_steps
 from llm_foundry.shared.config import differences
 from llm_foundry.shared.errors import FoundryError, StoppedEarly
 from llm_foundry.shared.files import digest, exclusive

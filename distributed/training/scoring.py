@@ -16,11 +16,12 @@ from llm_foundry.distributed.feeding.mixture import open_rows
 from llm_foundry.distributed.modeling.architecture import pretrained_config
 from llm_foundry.distributed.modeling.checks import verify
 from llm_foundry.distributed.parallel.layout import Layout
-from llm_foundry.distributed.saving.checkpoints import RECORD, find_checkpoint, saved_steps
+from llm_foundry.distributed.saving.checkpoints import find_checkpoint
 from llm_foundry.distributed.training.assembly import build_objective
 from llm_foundry.distributed.training.config import Parallel, Training
 from llm_foundry.distributed.training.plan import check_data
 from llm_foundry.distributed.training.validation import Validator, short_names
+from llm_foundry.shared.checkpoints import RECORD, saved_steps
 from llm_foundry.shared.tokenizer_files import load_tokenizer, vocabulary_size
 from llm_foundry.shared.tokens.dataset import longest_row
 from llm_foundry.shared.world import joined_world

@@ -56,7 +56,8 @@ def saving(folder: Path, ranks: int, layers: int) -> dict[str, float]:
 
 def resuming(folder: Path, ranks: int, shards: int) -> dict[str, float]:
     from llm_foundry.data.tokenization.stores.packing import PackOptions, pack
-    from llm_foundry.distributed.saving.checkpoints import RECORD, folder_of
+    from llm_foundry.distributed.saving.checkpoints import folder_of
+    from llm_foundry.shared.checkpoints import RECORD
     from llm_foundry.tools.benchmarks.measure import write_sparse_store
 
     store = write_sparse_store(folder / "tokens", shards, SHARD_DOCUMENTS, DOCUMENT_TOKENS, 100)

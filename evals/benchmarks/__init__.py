@@ -1,0 +1,1 @@
+"""From a name on the command line to something that the harness can run."""

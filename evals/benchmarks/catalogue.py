@@ -1,0 +1,138 @@
+"""What a word after --benchmarks stands for: a suite, a file of the user's, a definition, or a task of the harness."""
+
+import re
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from llm_foundry.evals.benchmarks.definitions import Definition, Definitions, harness_names
+from llm_foundry.evals.results.identity import files_below, files_hash
+from llm_foundry.shared.cli import ROOT
+from llm_foundry.shared.config import build, check_keys, read_config
+from llm_foundry.shared.errors import UserError, suggest
+from llm_foundry.shared.files import digest
+from llm_foundry.shared.manifest import find_manifest
+
+SUITES, TASKS = ROOT / "evals/configs/suites", ROOT / "evals/configs/tasks"
+_DATA_ENDING = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|txt)(\.(gz|zst|bz2|xz))?$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Listing:
+    """What a suite says of a benchmark."""
+
+    shots: int | None = None
+    metric: str | None = None
+    """The one that reports show."""
+    chance: float | None = None
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    name: str
+    identity: str
+    listing: Listing = Listing()
+    data: Path | None = None
+    """A user's file of questions or of text."""
+    definition: Path | None = None
+    """The YAML file of a single task."""
+    folders: tuple[Path, ...] = ()
+    """Where a group or a tag has its members, besides the harness's own folder."""
+    needs_harness_tasks: bool = True
+
+
+class Catalogue:
+    def __init__(self, include: list[Path], encoding: str) -> None:
+        for folder in include:
+            if not folder.is_dir():
+                raise UserError(f"--include-path {folder}: no such folder.")
+        self.include, self.encoding = include, encoding
+        self.definitions = Definitions([TASKS, *include])
+
+    @cached_property
+    def suites(self) -> dict[str, Path]:
+        return {path.stem: path for path in sorted(SUITES.glob("*.toml"))}
+
+    @cached_property
+    def data_files(self) -> dict[str, Path]:
+        found = (path for folder in self.include for path in sorted(folder.iterdir()))
+        return {_DATA_ENDING.sub("", path.name): path for path in found if _DATA_ENDING.search(path.name)}
+
+    @cached_property
+    def _usual(self) -> dict[str, Listing]:
+        return {name: listing for path in self.suites.values() for name, listing in read_suite(path).items()}
+
+    def find(self, word: str) -> list[Benchmark]:
+        if word.lower().endswith(".toml") or (word in self.suites and word not in self.definitions.names()):
+            path = self.suites.get(word, Path(word))
+            return [
+                replace(self._one(_beside(path, name)), listing=listing) for name, listing in read_suite(path).items()
+            ]
+        found = self._one(word)
+        is_users = found.data or (found.definition and not found.definition.is_relative_to(TASKS))
+        return [found if is_users else replace(found, listing=self._usual.get(word, Listing()))]
+
+    def knows(self, benchmark: Benchmark) -> bool:
+        return bool(benchmark.data or benchmark.definition or benchmark.folders or benchmark.name in harness_names())
+
+    def check(self, benchmark: Benchmark) -> None:
+        """Refuse what cannot run, before any model is loaded."""
+        if benchmark.data:
+            from llm_foundry.evals.benchmarks.own_files import read_items
+
+            read_items(benchmark.data, self.encoding)
+        elif not self.knows(benchmark):
+            known = [*self.suites, *self.data_files, *self.definitions.names(), *harness_names()]
+            hint = next(iter(self.definitions.unreadable), suggest(benchmark.name, known))
+            raise UserError(f"'{benchmark.name}' is no suite, task or file. {hint}".strip())
+
+    def _one(self, word: str) -> Benchmark:
+        path = Path(word).expanduser()
+        if word.endswith(".yaml"):
+            if not (name := (found := Definition.read(path)).name):
+                raise UserError(f"{path} has neither a 'task' nor a 'group'.")
+            beside = Definitions([TASKS, *self.include, path.parent])
+            beside.by_name[name] = found
+            return _defined(name, beside, (TASKS, *self.include, path.parent))
+        if word in self.definitions.names():
+            return _defined(word, self.definitions, (TASKS, *self.include))
+        if word in self.data_files or is_data_path(word) or (path.is_dir() and word not in harness_names()):
+            path = self.data_files.get(word, path)
+            if not path.exists():
+                raise UserError(f"--benchmarks {word}: no such file or folder.")
+            content = manifest["fingerprint"] if (manifest := find_manifest(path)) else files_hash(files_below(path))
+            return Benchmark(_DATA_ENDING.sub("", path.absolute().name), digest([content, self.encoding]), data=path)
+        return Benchmark(word, word)
+
+
+def is_data_path(word: str) -> bool:
+    return not word.endswith((".yaml", ".toml")) and ("/" in word or _DATA_ENDING.search(word) is not None)
+
+
+def _beside(suite: Path, name: str) -> str:
+    """A suite's relative paths start at its own folder."""
+    return str(suite.parent.absolute() / name) if is_data_path(name) or name.endswith(".yaml") else name
+
+
+def _defined(name: str, definitions: Definitions, folders: tuple[Path, ...]) -> Benchmark:
+    found, identity = definitions.by_name.get(name), definitions.identity(name)
+    if found and definitions.is_task(name):
+        return Benchmark(name, identity, definition=found.path)
+    members = found.config.get("task", []) if found else []
+    is_closed = all(isinstance(member, str) and definitions.is_task(member) for member in members)
+    return Benchmark(name, identity, folders=folders, needs_harness_tasks=not is_closed)
+
+
+def read_suite(path: Path) -> dict[str, Listing]:
+    suite: dict[str, Any] = read_config(path)
+    check_keys(suite, ("shots", "benchmarks"), str(path))
+    if not isinstance(tables := suite.get("benchmarks"), dict) or not tables:
+        raise UserError(f"{path} lists nothing. Under [benchmarks], write each as NAME = {{}}.")
+    listings = {}
+    for name, table in tables.items():
+        values = {"shots": suite.get("shots")} | table if isinstance(table, dict) else table
+        listings[name] = listing = build(Listing, values, f"{path}: {name}")
+        if not 0 <= (listing.chance or 0) < 1 or (listing.shots or 0) < 0:
+            raise UserError(f"{path}: {name} needs a chance from 0 to below 1, and shots of 0 or more.")
+    return listings

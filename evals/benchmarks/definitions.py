@@ -1,0 +1,134 @@
+"""Task definitions in the harness's YAML, read without the harness.
+
+Importing it and indexing its thousands of files takes half a minute, which a run with nothing to do should not pay.
+"""
+
+import functools
+import glob
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from llm_foundry.evals.results.identity import content_hash, files_below, files_hash
+from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.files import digest
+
+_NAMED = re.compile(rb"""^["']?(task|group|tag)["']?:(.*(?:\n *- .*)*)""", re.MULTILINE)
+
+
+class _Loader(yaml.SafeLoader):
+    """Leaves functions as their names."""
+
+
+_Loader.add_constructor("!function", lambda _, node: {"!function": node.value})
+
+
+@dataclass(frozen=True)
+class Definition:
+    path: Path
+    config: dict[str, Any]
+    """With its includes filled in."""
+    folders: frozenset[Path]
+    """Of the file and its includes, where its functions lie."""
+
+    @classmethod
+    def read(cls, path: Path, within: tuple[Path, ...] = ()) -> "Definition":
+        try:
+            own = yaml.load(path.read_bytes(), _Loader)
+        except (yaml.YAMLError, OSError) as error:
+            raise UserError(f"{path} is no task definition: {' '.join(str(error).split())}") from None
+        if not isinstance(own, dict) or path.resolve() in within:
+            raise UserError(f"{path} is no task definition: it holds no keys, or includes itself.")
+        includes = own.pop("include", [])
+        names = includes if isinstance(includes, list) else [includes]
+        bases = [cls.read(path.parent / str(name), (*within, path.resolve())) for name in names]
+        config = {key: value for table in (*(base.config for base in bases), own) for key, value in table.items()}
+        return cls(path, config, frozenset({path.parent}).union(*(base.folders for base in bases)))
+
+    @property
+    def name(self) -> str | None:
+        name = self.config.get("group", self.config.get("task"))
+        return name if isinstance(name, str) else None
+
+    @property
+    def tags(self) -> list[str]:
+        return list(_texts(self.config.get("tag")))
+
+
+class Definitions:
+    """Those in some folders. As in the harness, a later folder's replace an earlier one's."""
+
+    def __init__(self, folders: list[Path]) -> None:
+        self.by_name: dict[str, Definition] = {}
+        self.unreadable: list[str] = []
+        for folder in folders:
+            for path in sorted(folder.rglob("*.yaml"), key=Path.as_posix, reverse=True):
+                try:
+                    if name := (found := Definition.read(path)).name:
+                        self.by_name[name] = found
+                except UserError as error:  # it may be another program's file
+                    self.unreadable.append(str(error))
+
+    def names(self) -> set[str]:
+        return {name for own, found in self.by_name.items() for name in (own, *found.tags)}
+
+    def is_task(self, name: str) -> bool:
+        return name in self.by_name and "group" not in self.by_name[name].config
+
+    def identity(self, name: str, within: tuple[str, ...] = ()) -> str:
+        """Hash what a task's scores depend on: its keys, its functions, its local data, and a group's members."""
+        if name in within or name not in self.names():
+            return name
+        if name not in self.by_name:
+            tagged = sorted(own for own, found in self.by_name.items() if name in found.tags)
+            return digest([self.identity(own, (*within, name)) for own in tagged])
+        found = self.by_name[name]
+        members = _texts(found.config.get("task")) if "group" in found.config else ()
+        text = repr(sorted(found.config.items(), key=str))
+        pattern = "*" if "'custom_dataset'" in text else "*.py"  # such a function may read any file beside it
+        beside = [path for folder in found.folders for path in folder.glob(pattern) if path.is_file()]
+        code = files_hash(beside) if "'!function'" in text else None
+        data = [content_hash(path) for path in _local_data(found.config)]
+        return digest([text, code, data, [self.identity(member, (*within, name)) for member in members]])
+
+
+def _texts(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _texts(item)
+
+
+def _local_data(config: dict[str, Any]) -> Iterator[Path]:
+    """As in the harness, relative paths start at the working folder."""
+    arguments = config.get("dataset_kwargs") or {}
+    places = [config.get("dataset_path"), arguments.get("data_files"), arguments.get("data_dir")]
+    for place in _texts(places):
+        for match in [place] if os.path.exists(place) else sorted(glob.glob(place, recursive=True)):
+            yield from sorted(files_below(Path(match)))
+    for member in config["task"] if isinstance(config.get("task"), list) else ():
+        yield from _local_data(member) if isinstance(member, dict) else ()
+
+
+@functools.cache
+def harness_names() -> dict[str, Path | None]:
+    """Return the file of each of the harness's tasks, and None for each group and tag."""
+    if (spec := find_spec("lm_eval")) is None or spec.origin is None:
+        raise ModuleNotFoundError(name="lm_eval")
+    names: dict[str, Path | None] = {}
+    files = (os.path.join(root, name) for root, _, own in os.walk(Path(spec.origin).parent / "tasks") for name in own)
+    for file in sorted(name for name in files if not name.endswith((".py", ".pyc", ".md", ".json", ".jsonl"))):
+        with open(file, "rb") as opened:
+            keys = {key: re.findall(rb"\w[\w.+:-]*", value) for key, value in _NAMED.findall(opened.read())}
+        for name in (*keys.get(b"tag", ()), *keys.get(b"group", ())):
+            names.setdefault(name.decode(), None)
+        if keys.get(b"task") and b"group" not in keys and file.endswith(".yaml"):
+            names.setdefault(keys[b"task"][0].decode(), Path(file))
+    return names

@@ -1,0 +1,65 @@
+"""A benchmark as the harness's own objects, with its data."""
+
+import functools
+import os
+import shutil
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import datasets
+from lm_eval.tasks import TaskManager
+
+from llm_foundry.evals.benchmarks.catalogue import Benchmark
+from llm_foundry.evals.benchmarks.definitions import harness_names
+from llm_foundry.evals.benchmarks.own_files import task_config
+from llm_foundry.shared.errors import UserError, first_line
+from llm_foundry.shared.files import cache_folder, digest, is_offline
+
+
+@functools.cache
+def _whole_manager(folders: tuple[Path, ...]) -> Any:
+    return TaskManager(include_path=list(folders))
+
+
+def load(benchmark: Benchmark, encoding: str, keep_copies: bool = False) -> dict[str, Any]:
+    """Return its `tasks` and `groups`."""
+    spec: Any = benchmark.name
+    if benchmark.data:
+        spec = task_config(benchmark.name, benchmark.data, encoding)
+    elif not benchmark.folders and (path := benchmark.definition or harness_names()[benchmark.name]):
+        spec = str(path)
+    if spec != benchmark.name:  # one task needs no index of all the others
+        manager = TaskManager(include_defaults=False)
+    elif benchmark.needs_harness_tasks:
+        manager = _whole_manager(benchmark.folders)
+    else:
+        manager = TaskManager(include_path=list(benchmark.folders), include_defaults=False)
+    datasets.disable_progress_bars()
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # it would call a host even for a local file
+    with patch.object(datasets, "load_dataset", functools.partial(_load_dataset, datasets.load_dataset, keep_copies)):
+        return dict(manager.load([spec]))
+
+
+def _load_dataset(original: Callable[..., Any], keep: bool, path: str, *more: Any, **arguments: Any) -> Any:
+    """Read our copy of a Hub data set. Offline, `datasets` cannot find its own of one that was asked for by files."""
+    if "/" not in path or os.path.exists(path):
+        return original(path, *more, **arguments)
+    copy = cache_folder() / "benchmarks" / digest([path, repr(more), repr(sorted(arguments.items()))])
+    if copy.is_dir():
+        return datasets.load_from_disk(str(copy), keep_in_memory=True)
+    try:
+        loaded = original(path, *more, **arguments)
+    except Exception as error:  # the library has many kinds, and so has the network
+        hint = " Run this command with --download-only where there is a network." if is_offline() else ""
+        raise UserError(f"The data set {path} cannot be loaded: {first_line(error)}.{hint}") from None
+    if keep:
+        partial = copy.with_name(f".{uuid.uuid4().hex}")
+        try:
+            loaded.save_to_disk(str(partial))
+            partial.rename(copy)
+        finally:
+            shutil.rmtree(partial, ignore_errors=True)
+    return loaded

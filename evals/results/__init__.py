@@ -1,0 +1,1 @@
+"""Stored scores, and the statistics of their items."""

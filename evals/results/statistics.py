@@ -1,0 +1,96 @@
+"""A score as a function of its items, so that items can be resampled.
+
+Each kind of score here is a function of the sums of a few numbers per item. One resample is then one row of a matrix
+product, and two models are paired by giving them the same rows. A score's kind is not taken on trust: it is the one
+that reproduces the harness's own value.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+RESAMPLES = 2000
+Array = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Statistic:
+    terms: Array
+    """(items, k)"""
+    of_sums: Callable[[Array], Array]
+    """(..., k) to (...)"""
+
+    def value(self) -> float:
+        return float(self.of_sums(self.terms.sum(0)))
+
+    def resampled(self, seed: int) -> Array:
+        """The same seed and number of items give the same draws."""
+        generator, count = np.random.default_rng(seed), len(self.terms)
+        draws = (np.bincount(generator.integers(count, size=count), minlength=count) for _ in range(RESAMPLES))
+        with np.errstate(all="ignore"):
+            return self.of_sums(np.stack([times @ self.terms for times in draws]))
+
+
+def _macro_f1(sums: Array) -> Array:
+    hits, named = np.split(sums, 2, axis=-1)
+    return np.asarray((2 * hits / np.maximum(named, 1)).sum(-1) / (named > 0).sum(-1))
+
+
+def _correlation(sums: Array) -> Array:
+    count, x, y, xx, yy, xy = np.moveaxis(sums, -1, 0)
+    spread = np.sqrt(np.maximum((count * xx - x * x) * (count * yy - y * y), 0))
+    return np.asarray(np.where(spread > 1e-9, (count * xy - x * y) / np.maximum(spread, 1e-9), 0))
+
+
+def _kinds(metric: str, values: Array, tasks: Sequence[str]) -> Iterator[Statistic]:
+    ones = np.ones(len(values))
+    if values.ndim == 1:
+        terms = np.stack([values, ones], 1)
+        if "perplexity" in metric:
+            yield Statistic(terms, lambda sums: np.exp(-sums[..., 0] / sums[..., 1]))
+        # A group's mean is over its items or over its tasks. Where the two agree, either serves.
+        yield Statistic(terms, lambda sums: sums[..., 0] / sums[..., 1])
+        _, task, sizes = np.unique(tasks, return_inverse=True, return_counts=True)
+        yield Statistic(terms / sizes[task, None], lambda sums: sums[..., 0] / sums[..., 1])
+    elif values.shape[1:] == (2,):
+        first, second = values.T
+        if "bits_per_byte" in metric:
+            yield Statistic(values, lambda sums: -sums[..., 0] / sums[..., 1] / math.log(2))
+        elif "perplexity" in metric:
+            yield Statistic(values, lambda sums: np.exp(-sums[..., 0] / sums[..., 1]))
+        elif "f1" in metric:
+            gold, guess = (column[:, None] == np.unique(values) for column in (first, second))
+            terms = np.hstack([gold & guess, gold.astype(float) + guess])
+            yield Statistic(terms, _macro_f1)
+            yield Statistic(terms[:, [gold.shape[1] - 1, -1]], lambda sums: 2 * sums[..., 0] / sums[..., 1])
+        elif "pearson" in metric:
+            yield Statistic(np.stack([ones, first, second, first**2, second**2, first * second], 1), _correlation)
+
+
+def statistics_of(items: list[dict[str, Any]], metric: str, value: float | None) -> dict[int, Statistic]:
+    """Return the kinds that give `value` on these items, by their number. There are none for BLEU, for example."""
+    with suppress(KeyError, TypeError, ValueError), np.errstate(all="ignore"):
+        values = np.array([item["values"][metric] for item in items], float)
+        kinds = _kinds(metric, values, [item["task"] for item in items])
+        if value is not None and len(items) > 1:
+            return {n: kind for n, kind in enumerate(kinds) if math.isclose(kind.value(), value, abs_tol=1e-9)}
+    return {}
+
+
+def standard_error(items: list[dict[str, Any]], metric: str, value: float | None) -> float | None:
+    for statistic in statistics_of(items, metric, value).values():
+        with np.errstate(all="ignore"):
+            return finite(statistic.resampled(0).std(ddof=1))
+    return None
+
+
+def finite(value: Any) -> float | None:
+    try:
+        return float(value) if math.isfinite(float(value)) else None
+    except (TypeError, ValueError):
+        return None

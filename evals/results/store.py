@@ -1,0 +1,141 @@
+"""An evaluation's output folder, which grows, and which many jobs may write to at once.
+
+results/KEY.json       one benchmark's scores. KEY is the hash of the weights, the benchmark and the settings.
+results/KEY.jsonl.gz   its items
+entries/NAME.json      which result a model's name and step now stand for, on one benchmark
+failures/NAME.json     why there is none
+scores.jsonl           the entries as one flat table
+
+Every file appears by a rename, and no file is edited. So nothing needs a lock, which Lustre often lacks.
+"""
+
+import gzip
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from llm_foundry.shared.files import atomic_write, digest, gzipped, read_json, write_json
+from llm_foundry.shared.manifest import check_version
+
+FORMAT_VERSION = 1
+SCRIPT, SCORES = "evals/run.py", "scores.jsonl"
+
+
+@dataclass(frozen=True)
+class Entry:
+    model: str
+    step: int | None
+    tokens: int | None
+    run: str | None
+    weights: str
+    benchmark: str
+    key: str
+    metric: str | None = None
+    chance: float | None = None
+    error: str | None = None
+
+    @property
+    def file_name(self) -> str:
+        return f"{digest([self.model, self.step, self.benchmark])}.json"
+
+    @property
+    def order(self) -> tuple[str, int, str]:
+        return self.model, self.step or 0, self.benchmark
+
+
+class Store:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._results: dict[str, dict[str, Any]] = {}
+
+    def has(self, key: str) -> bool:
+        return all((self.root / "results" / f"{key}{ending}").is_file() for ending in (".json", ".jsonl.gz"))
+
+    def result(self, key: str) -> dict[str, Any]:
+        if key not in self._results:
+            self._results[key] = _read(self.root / "results" / f"{key}.json")
+        return self._results[key]
+
+    def items(self, key: str) -> list[dict[str, Any]]:
+        with gzip.open(self.root / "results" / f"{key}.jsonl.gz") as file:
+            return [json.loads(line) for line in file]
+
+    def save(self, key: str, result: dict[str, Any], items: Iterable[dict[str, Any]]) -> None:
+        with atomic_write(self.root / "results" / f"{key}.jsonl.gz") as file, gzipped(file) as packed:
+            packed.writelines(map(_line, items))
+        write_json(self.root / "results" / f"{key}.json", {"format_version": FORMAT_VERSION} | result)
+
+    def entries(self, kind: str = "entries") -> list[Entry]:
+        found = []
+        for path in (self.root / kind).glob("*.json"):
+            try:
+                found.append(Entry(**_read(path)))
+            except FileNotFoundError:  # another job has just removed it
+                continue
+        usable = (entry for entry in found if entry.error or self.has(entry.key))
+        return sorted(usable, key=lambda entry: entry.order)
+
+    def failures(self) -> list[Entry]:
+        return self.entries("failures")
+
+    def failure(self, entry: Entry) -> str | None:
+        try:
+            return str(_read(self.root / "failures" / entry.file_name)["error"])
+        except FileNotFoundError:
+            return None
+
+    def enter(self, entry: Entry) -> None:
+        kind = "failures" if entry.error else "entries"
+        write_json(self.root / kind / entry.file_name, {"format_version": FORMAT_VERSION} | asdict(entry))
+        if not entry.error:
+            self.remove(entry, "failures")
+
+    def remove(self, entry: Entry, kind: str) -> None:
+        (self.root / kind / entry.file_name).unlink(missing_ok=True)
+
+    def rows(self) -> Iterator[dict[str, Any]]:
+        for entry in self.entries():
+            result = self.result(entry.key)
+            for name, task in result["tasks"].items():
+                counts = result["counts"] if name in result["shown"] else {}
+                for metric, score in task["metrics"].items():
+                    yield {
+                        "model": entry.model,
+                        "step": entry.step,
+                        "task": name,
+                        "metric": metric,
+                        "value": score["value"],
+                        "stderr": score["stderr"],
+                        "tokens": entry.tokens,
+                        "items": task["items"],
+                        "shots": task["shots"],
+                        **counts,
+                        "benchmark": entry.benchmark,
+                        "result": entry.key,
+                        "format_version": FORMAT_VERSION,
+                    }
+
+    def is_published(self) -> bool:
+        return (self.root / SCORES).is_file() and (self.root / SCORES).read_bytes() == self._table()
+
+    def publish(self) -> None:
+        """Bring scores.jsonl up to date. Whichever job writes last looks again, and so repairs a stale write."""
+        while not self.is_published():
+            with atomic_write(self.root / SCORES) as file:
+                file.write(self._table())
+
+    def _table(self) -> bytes:
+        return b"".join(map(_line, self.rows()))
+
+
+def _read(path: Path) -> dict[str, Any]:
+    stored: dict[str, Any] = read_json(path)
+    check_version(stored, FORMAT_VERSION, path)
+    return {key: value for key, value in stored.items() if key != "format_version"}
+
+
+def _line(row: dict[str, Any]) -> bytes:
+    text = json.dumps(row, ensure_ascii=False, default=lambda it: it.tolist() if hasattr(it, "tolist") else str(it))
+    return text.encode(errors="backslashreplace") + b"\n"

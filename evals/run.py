@@ -1,0 +1,83 @@
+"""Score models on benchmarks with lm-evaluation-harness. Only what --output lacks is computed.
+
+python evals/run.py --model checkpoints --benchmarks portuguese --output scores
+python evals/run.py --model model OWNER/NAME@REVISION --benchmarks arc_easy quiz.csv held_out.jsonl --output scores
+"""
+
+import argparse
+import runpy
+from pathlib import Path
+
+if not __package__:
+    runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
+
+from llm_foundry.evals.scoring.settings import RunOptions, Settings, assignment, batch_size, shard
+from llm_foundry.shared import flags
+from llm_foundry.shared.cli import Parser, script
+
+PREFERS_VLLM = True  # shared/shell/job.sh reads this line
+
+
+def build_parser() -> Parser:
+    parser = Parser(__file__, __doc__)
+    add, count = parser.add_argument, flags.at_least(1)
+    add(
+        "--model",
+        nargs="+",
+        required=True,
+        help="model folders, checkpoints, a run's folder of them, or OWNER/NAME[@REVISION] on the Hub, where the "
+        "revision may be a pattern such as 'step-*'; LABEL=MODEL names one",
+    )
+    add(
+        "--benchmarks",
+        nargs="+",
+        required=True,
+        metavar="NAME",
+        help="suites (portuguese, hindi, bengali, german, english, or a TOML file), the harness's tasks and groups, "
+        "or your own files of questions or of text",
+    )
+    add("--include-path", nargs="+", type=flags.local_path, metavar="DIR", help="more task definitions and data files")
+    add("--encoding", type=flags.encoding, default="utf-8", help="of your files without a byte-order mark")
+    add("--output", type=flags.local_path, required=True, help="folder of scores, which later commands add to")
+    add("--overwrite", action="store_true", help="changes nothing: a score whose model or settings changed is replaced")
+    add("--dry-run", action="store_true", help="check the command and list what is missing; score nothing")
+    add("--download-only", action="store_true", help="fetch the models and data sets for an offline node, then stop")
+
+    add = parser.add_argument_group("settings", "A change to any of these scores again.").add_argument
+    add("--backend", choices=["transformers", "vllm"], default=Settings.backend, help="what runs the model")
+    add("--dtype", choices=["auto", "float32", "bfloat16", "float16"], default=Settings.dtype, help="of the weights")
+    add("--num-fewshot", type=flags.at_least(0), metavar="N", help="examples in a prompt; else the suite's or task's")
+    add("--limit", type=count, metavar="N", help="score only each task's first items")
+    add("--apply-chat-template", action="store_true", help="put prompts in the model's chat template")
+    add("--system-prompt", metavar="TEXT", help="goes before every prompt")
+    add("--add-bos", action=argparse.BooleanOptionalAction, help="before plain prompts; else as the tokenizer does")
+    add("--max-length", type=count, metavar="TOKENS", help="of a prompt and its answer; else the model's context")
+    add("--max-new-tokens", type=count, metavar="N", help="of a generated answer; else the task's")
+    add("--think-end-token", metavar="TEXT", help="what ends reasoning; </think> if the applied template has that")
+    add("--gen-kwargs", nargs="+", type=assignment, metavar="KEY=VALUE", help="such as do_sample=true temperature=0.7")
+    add("--model-args", nargs="+", type=assignment, metavar="KEY=VALUE", help="for the harness's back end")
+    flags.add_seed_flag(parser, "the examples in prompts, and sampling", Settings.seed)
+
+    add = parser.add_argument_group("running").add_argument
+    add("--batch-size", type=batch_size, default=RunOptions.batch_size, metavar="N|auto", help="auto is 1 on a CPU")
+    add("--gpus-per-model", type=count, default=RunOptions.gpus_per_model, metavar="N", help="for a large model")
+    add("--workers", type=count, metavar="N", help="models at once; as many as the GPUs take if not given")
+    add("--shard", type=shard, metavar="I/N|array", help="take every Nth model, from number I (0 is the first)")
+    add("--worker", help=argparse.SUPPRESS)  # one model, as JSON: how a sweep starts its own processes
+    return parser
+
+
+def check_early(args: argparse.Namespace) -> None:
+    Settings.of(args)
+
+
+@script(extra="evals")
+def main(argv: list[str] | None = None) -> None:
+    args = build_parser().parse(argv)
+    from llm_foundry.evals.scoring.sweep import run_sweep
+
+    run_sweep(Settings.of(args), flags.options(RunOptions, args))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Models, and the sweep that scores them."""

@@ -1,0 +1,163 @@
+"""The harness's two back ends, made to count what they would cut or cut short in silence."""
+
+import math
+from collections import Counter
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from lm_eval.models.utils import normalize_gen_kwargs
+from transformers import AutoConfig
+
+from llm_foundry.evals.scoring.models import check_predicts_next_token
+from llm_foundry.evals.scoring.settings import RunOptions, Settings
+from llm_foundry.shared.chats.templates import own_template
+from llm_foundry.shared.errors import FoundryError, UserError
+from llm_foundry.shared.files import digest
+from llm_foundry.shared.logs import log
+from llm_foundry.shared.ranks import gpu_complaint
+from llm_foundry.shared.tokenizer_files import load_tokenizer, tokenizer_hash
+
+_THINK_END = "</think>"
+
+
+class _Counting:
+    """Goes before a back end among a class's bases."""
+
+    counts: Counter[str]
+    beyond_context: int
+    """A context and its continuation may have this many more tokens than `max_length`."""
+
+    def _loglikelihood_tokens(self: Any, requests: list[Any], *more: Any, **named: Any) -> Any:
+        limit = self.max_length + self.beyond_context
+        if (longest := max(len(answer) for _, _, answer in requests)) >= limit:
+            raise UserError(f"An answer of {longest:,} tokens does not fit the context of {self.max_length:,}.")
+        self.counts.update(requests=len(requests), prompts_cut=sum(len(a) + len(b) > limit for _, a, b in requests))
+        results = super()._loglikelihood_tokens(requests, *more, **named)  # type: ignore[misc]
+        if any(math.isnan(likelihood) for likelihood, _ in results):  # argmax would take the first choice
+            raise FoundryError("The model gives NaN. Its weights are broken, or they overflow in this --dtype.")
+        return results
+
+    def generate_until(self: Any, requests: list[Any], *more: Any, **named: Any) -> list[str]:
+        cut = 0
+        for prompt, arguments in (request.args for request in requests):
+            budget = normalize_gen_kwargs(arguments, self.max_gen_toks)["max_gen_toks"]
+            cut += len(self.tok_encode(prompt)) + budget > self.max_length
+        if cut == len(requests):
+            raise UserError(
+                f"With {budget:,} tokens kept for the answer, no prompt fits the context of {self.max_length:,}. "
+                "Lower --max-new-tokens or --num-fewshot."
+            )
+        replies: list[str] = super().generate_until(requests, *more, **named)  # type: ignore[misc]
+        self.counts.update(requests=len(requests), prompts_cut=cut, empty=sum(not text.strip() for text in replies))
+        return replies
+
+
+def _transformers_class() -> Any:
+    from lm_eval.models.huggingface import HFLM
+
+    class Transformers(_Counting, HFLM):
+        beyond_context = 1
+
+        def _create_model(self, *arguments: Any, **named: Any) -> None:
+            auto: Any = self.AUTO_MODEL_CLASS  # type: ignore[has-type]
+
+            def from_pretrained(*arguments: Any, **named: Any) -> Any:
+                model, report = auto.from_pretrained(*arguments, **named, output_loading_info=True)
+                if missing := sorted(report["missing_keys"]):
+                    raise UserError(f"It lacks {len(missing)} weight(s), such as {missing[0]}, which would be random.")
+                return model
+
+            self.AUTO_MODEL_CLASS = SimpleNamespace(from_pretrained=from_pretrained)
+            super()._create_model(*arguments, **named)
+            self.AUTO_MODEL_CLASS = auto
+
+        def _model_generate(self, context: Any, max_length: int, stop: list[str], **named: Any) -> Any:
+            # The harness applies stop strings to what follows the reasoning, but would stop generating inside it.
+            output = super()._model_generate(context, max_length, [] if self.think_end_token else stop, **named)
+            ends = self.model.generation_config.eos_token_id
+            ends = {self.eot_token_id, *(ends if isinstance(ends, list) else [ends])}
+            for reply in output[:, context.shape[1] if self.backend == "causal" else 1 :].tolist():
+                text = self.tok_decode(reply, skip_special_tokens=False)
+                if end := self.think_end_token:
+                    text = "".join(text.split(end if isinstance(end, str) else self.tokenizer.decode(end))[1:][-1:])
+                stopped = any(mark in (text.lstrip() if end else text) for mark in stop if mark)
+                self.counts.update(truncated=int(not stopped and ends.isdisjoint(reply)))
+            return output
+
+    return Transformers
+
+
+def _vllm_class() -> Any:
+    try:
+        import vllm  # noqa: F401
+    except ModuleNotFoundError:
+        raise UserError("--backend vllm needs the environment that alignment/slurm/create_venv.sh builds.") from None
+    from lm_eval.models.vllm_causallms import VLLM
+
+    class Vllm(_Counting, VLLM):
+        beyond_context = -1
+
+        def apply_chat_template(self, chat_history: list[Any], add_generation_prompt: bool = True) -> Any:
+            """The harness would pass enable_thinking=None, which some templates take for false."""
+            asked = {} if self.enable_thinking is None else {"enable_thinking": self.enable_thinking}
+            asked |= {
+                "add_generation_prompt": add_generation_prompt,
+                "continue_final_message": not add_generation_prompt,
+            }
+            return self.tokenizer.apply_chat_template(chat_history, tokenize=False, **self.chat_template_args | asked)
+
+        def _model_generate(self, requests: list[Any], generate: bool = False, sampling_params: Any = None) -> Any:
+            outputs = super()._model_generate(requests, generate, sampling_params)
+            if generate:
+                self.counts.update(truncated=sum(each.outputs[0].finish_reason == "length" for each in outputs))
+            return outputs
+
+    return Vllm
+
+
+def open_model(folder: Path, settings: Settings, options: RunOptions) -> tuple[Any, dict[str, Any]]:
+    """Return the harness's model, and what the settings came to for it."""
+    has_gpu = torch.cuda.device_count() > 0  # it opens no CUDA context, which vLLM's own processes would inherit
+    if not has_gpu and (complaint := gpu_complaint(torch.version.cuda)):
+        raise FoundryError(complaint)
+    trusted = bool(settings.model_args.get("trust_remote_code"))
+    check_predicts_next_token(AutoConfig.from_pretrained(folder, trust_remote_code=trusted))
+    tokenizer = load_tokenizer(settings.model_args.get("tokenizer", str(folder)), "The model")
+    template = own_template(tokenizer) if settings.apply_chat_template else None
+    if template == "":
+        raise UserError("It has no chat template. Score it without --apply-chat-template.")
+    think_end: str | int | None = settings.think_end_token or (_THINK_END if _THINK_END in (template or "") else None)
+    arguments = {
+        "pretrained": str(folder),
+        "dtype": settings.dtype,
+        "max_length": settings.max_length,
+        # As in training, a template writes any BOS itself.
+        "add_bos_token": False if template else settings.add_bos,
+        "think_end_token": think_end,
+        "batch_size": options.batch_size,
+    }
+    if settings.backend == "vllm":
+        arguments |= {"tensor_parallel_size": options.gpus_per_model, "seed": settings.seed}
+        model = _vllm_class()(**arguments | settings.model_args)
+        dtype = model.model.llm_engine.model_config.dtype
+    else:
+        special = {token.content: id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
+        arguments["think_end_token"] = special.get(think_end, think_end)  # decoding drops a special token's text
+        arguments |= {"device": "cuda" if has_gpu else "cpu", "parallelize": options.gpus_per_model > 1}
+        if not has_gpu and options.batch_size == "auto":  # the search ends where memory does, and that kills a CPU job
+            arguments["batch_size"] = 1
+        model = _transformers_class()(**arguments | settings.model_args)
+        dtype = model.model.dtype
+    adds_bos = model.tok_encode("a")[0] == model.tokenizer.bos_token_id
+    if settings.add_bos and not adds_bos:
+        log.warning("--add-bos has no effect, since the tokenizer has no BOS to add.")
+    used = {"dtype": str(dtype).removeprefix("torch."), "max_length": model.max_length, "add_bos": adds_bos}
+    used |= {
+        "batch_size": arguments["batch_size"],
+        "think_end_token": think_end,
+        "tokenizer": tokenizer_hash(tokenizer),
+    }
+    used["chat_template"] = template and digest(template)[:8]
+    return model, used

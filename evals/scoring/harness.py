@@ -1,0 +1,162 @@
+"""One model on one benchmark: a call of the harness, and its answer as a result with items."""
+
+import io
+import logging
+import os
+import random
+import sys
+import time
+from collections import Counter
+from contextlib import redirect_stderr, redirect_stdout
+from typing import Any, TextIO
+
+import numpy as np
+import torch
+from lm_eval.evaluator import evaluate
+from transformers.utils import logging as transformers_logging
+
+from llm_foundry.evals.benchmarks.catalogue import Benchmark
+from llm_foundry.evals.benchmarks.loading import load
+from llm_foundry.evals.results.statistics import finite, standard_error
+from llm_foundry.evals.scoring.settings import Settings
+from llm_foundry.shared import progress
+from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.files import digest
+from llm_foundry.shared.logs import log
+from llm_foundry.shared.manifest import library_versions
+
+Item = dict[str, Any]
+_BOOTSTRAP = 1000  # only for errors without a formula; the harness's 100,000 take longer than the model
+
+os.environ.setdefault("DISABLE_MULTIPROC", "1")  # or the harness forks a process for each of the node's cores
+transformers_logging.disable_progress_bar()
+logging.getLogger("lm_eval.models").setLevel(logging.ERROR)  # a line for each cut prompt; they are counted instead
+logging.getLogger("lm_eval.api.task").addFilter(lambda record: "Custom kwargs" not in record.getMessage())
+
+
+class _HarnessOutput(io.TextIOBase):
+    """Turns progress bars, of which the harness may draw one for each batch, into a plain line now and then."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream, self._last, self._in_bar = stream, time.monotonic(), False
+
+    def write(self, text: str) -> int:
+        if self._stream.isatty() or not (text.startswith("\r") or (self._in_bar and not text.strip())):
+            self._in_bar = False
+            return self._stream.write(text)
+        self._in_bar = True
+        if text.strip() and time.monotonic() - self._last >= progress.SECONDS_BETWEEN_LINES:
+            self._last = time.monotonic()
+            print(text.strip(), file=self._stream, flush=True)
+        return len(text)
+
+
+def score(model: Any, benchmark: Benchmark, settings: Settings, encoding: str) -> tuple[dict[str, Any], list[Item]]:
+    """Do what the harness's simple_evaluate does, less its survey of the machine, which takes seconds each time."""
+    started = time.monotonic()
+    random.seed(0)
+    np.random.seed(settings.seed)
+    torch.manual_seed(settings.seed)
+    loaded = load(benchmark, encoding)
+    for task in loaded["tasks"].values():
+        _configure(task, settings)
+    kinds = {task.OUTPUT_TYPE for task in loaded["tasks"].values()}
+    if "loglikelihood_rolling" in kinds and model.tok_encode("a")[0] == model.prefix_token_id:
+        log.warning(
+            f"{benchmark.name}: the harness starts a text with BOS, and so does this tokenizer. Use --no-add-bos."
+        )
+    model.counts = Counter(dict.fromkeys(("truncated", "empty") if "generate_until" in kinds else (), 0))
+    with redirect_stderr(output := _HarnessOutput(sys.stderr)), redirect_stdout(output):
+        answer = evaluate(
+            model,
+            loaded,
+            limit=settings.limit,
+            bootstrap_iters=_BOOTSTRAP,
+            system_instruction=settings.system_prompt,
+            apply_chat_template=settings.apply_chat_template,
+            fewshot_as_multiturn=True,
+        )
+    items = {name: _items(name, task, answer["samples"][name]) for name, task in loaded["tasks"].items()}
+    tasks = {}
+    for name, scores in answer["results"].items():
+        members = (
+            sorted(task.task_name for task in group.get_all_tasks())
+            if (group := loaded["groups"].get(name))
+            else [name]
+        )
+        if (summary := _summary(scores, members, answer, [item for member in members for item in items[member]]))[
+            "metrics"
+        ]:
+            tasks[name] = summary
+    result = {"tasks": tasks, "shown": _shown(tasks), "counts": dict(sorted(model.counts.items()))}
+    result["generation"] = {
+        name: task.config.generation_kwargs
+        for name, task in loaded["tasks"].items()
+        if task.OUTPUT_TYPE == "generate_until"
+    }
+    result |= {"seconds": round(time.monotonic() - started, 2), "versions": library_versions()}
+    return result, [item for name in sorted(items) for item in items[name]]
+
+
+def _configure(task: Any, settings: Settings) -> None:
+    if task.OUTPUT_TYPE == "generate_until":
+        budget = {"max_gen_toks": settings.max_new_tokens} if settings.max_new_tokens else {}
+        task.set_config("generation_kwargs", settings.gen_kwargs | budget, update=True)
+    own = task.get_config("num_fewshot")
+    shots = own or 0 if own == 0 or settings.num_fewshot is None else settings.num_fewshot  # a task's own 0 is final
+    if shots and hasattr(task, "sampler"):
+        is_shared = task.fewshot_cfg.split == task.config.test_split
+        if shots > (available := len(task.sampler.df) - is_shared):
+            raise UserError(f"{task.task_name} has only {available} example(s) for {shots} shots. Lower --num-fewshot.")
+    task.set_config("num_fewshot", shots)
+    task.set_fewshot_seed(seed=settings.seed)
+
+
+def _metric_name(metric: str, filter_name: str) -> str:
+    return metric if filter_name == "none" else f"{metric},{filter_name}"
+
+
+def _items(name: str, task: Any, samples: list[dict[str, Any]]) -> list[Item]:
+    """The harness has a sample for each item and each filter of the replies."""
+    items: dict[int, Item] = {}
+    for sample in samples:
+        own = {"task": name, "id": sample["doc_id"], "hash": digest([sample["doc_hash"], sample["target_hash"]])[:16]}
+        own |= {"target": str(sample["target"])[:200], "replies": sample["resps"], "values": {}}
+        if task.OUTPUT_TYPE == "multiple_choice":
+            own["choices"] = len(task.doc_to_choice(sample["doc"]))
+        values = {_metric_name(metric, sample["filter"]): sample[metric] for metric in sample["metrics"]}
+        items.setdefault(sample["doc_id"], own)["values"] |= values
+    return [items[number] for number in sorted(items)]
+
+
+def _summary(scores: dict[str, Any], members: list[str], answer: dict[str, Any], items: list[Item]) -> dict[str, Any]:
+    metrics = {}
+    directions = {key: value for member in members for key, value in answer["higher_is_better"][member].items()}
+    for key, given in scores.items():
+        metric, comma, filter_name = key.partition(",")
+        if comma and not metric.endswith("_stderr"):
+            name, value = _metric_name(metric, filter_name), finite(given)
+            error = finite(scores.get(f"{metric}_stderr,{filter_name}"))
+            error = standard_error(items, name, value) if error is None else error
+            metrics[name] = {"value": value, "stderr": error, "higher_is_better": directions.get(metric) is not False}
+    guesses = [1 / item["choices"] for item in items if "choices" in item]
+    return {
+        "metrics": metrics,
+        "members": members,
+        "items": len(items),
+        "data": digest([item["hash"] for item in items])[:8],
+        "shots": max(answer["n-shot"][member] or 0 for member in members),
+        "version": ", ".join(sorted({str(answer["versions"][member]) for member in members})),
+        "guessing": sum(guesses) / len(items) if len(guesses) == len(items) else None,
+    }
+
+
+def _shown(tasks: dict[str, Any]) -> list[str]:
+    """Return the tasks and groups that no group with a score of its own contains."""
+    shown: list[str] = []
+    covered: set[str] = set()
+    for name in sorted(tasks, key=lambda name: (-len(tasks[name]["members"]), tasks[name]["members"] == [name], name)):
+        if not covered.issuperset(tasks[name]["members"]):
+            shown.append(name)
+            covered.update(tasks[name]["members"])
+    return shown

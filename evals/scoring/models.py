@@ -1,0 +1,217 @@
+"""What a word after --model stands for, found without loading any weights."""
+
+import json
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from llm_foundry.evals.results.identity import files_hash
+from llm_foundry.shared.checkpoints import RECORD, read_record, read_weights, saved_steps
+from llm_foundry.shared.errors import UserError, first_line
+from llm_foundry.shared.files import digest, file_identity, is_offline, read_json
+from llm_foundry.shared.manifest import MANIFEST, find_manifest
+from llm_foundry.shared.tokenizer_files import check_pretrained, is_hub_name
+
+_DESCRIPTIONS = ("*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py")
+_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+_MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    """A run's checkpoints share one."""
+    source: str
+    """A folder, or a repository on the Hub."""
+    weights: str
+    """Changes with the weights, the config or the tokenizer, and with nothing else."""
+    step: int | None = None
+    tokens: int | None = None
+    run: str | None = None
+    """What the checkpoints of one run have in common."""
+    is_newest: bool = False
+    """Of its run's folder."""
+    commit: str | None = None
+    problem: str | None = None
+    """Why it cannot be scored."""
+
+    def __str__(self) -> str:
+        return self.name if self.run is None else f"{self.name} at step {self.step:,}"
+
+
+def split_label(word: str) -> tuple[str | None, str]:
+    label, equals, rest = word.partition("=")
+    is_label = equals and label and "/" not in label and not os.path.exists(word)
+    return (label, rest) if is_label else (None, word)
+
+
+def is_on_hub(word: str) -> bool:
+    return is_hub_name(split_label(word)[1].partition("@")[0])
+
+
+def find_models(word: str) -> list[Model]:
+    label, place = split_label(word)
+    path = Path(place).expanduser()
+    if is_on_hub(word) and not path.exists():
+        check_pretrained(place.partition("@")[0], "--model")
+        models = _on_hub(*place.partition("@")[::2])
+    elif (path / RECORD).is_file():
+        models = [_checkpoint(path, os.path.normpath(path / ".."))]
+    elif steps := saved_steps(path):
+        models = [_checkpoint(folder, os.path.normpath(path)) for folder in steps]
+        models[-1] = replace(models[-1], is_newest=True)
+    else:
+        models = [_finished(path)]
+    if label and len({model.name for model in models}) > 1:
+        raise UserError(f"--model {word}: one label cannot name several revisions that are no steps of a run.")
+    return [replace(model, name=label or model.name) for model in models]
+
+
+def _files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+    found = (path for pattern in patterns for path in folder.glob(pattern))
+    return [path for path in found if path.name not in (MANIFEST, RECORD)]
+
+
+def _checkpoint(folder: Path, name: str) -> Model:
+    stored = read_json(folder / RECORD)
+    progress = stored.get("progress", {})
+    model = Model(name, str(folder), "", progress.get("step"), progress.get("tokens"), stored.get("run"))
+    try:
+        record = read_record(folder)
+    except UserError as error:  # the run's other checkpoints are still of use
+        return replace(model, problem=str(error))
+    # A checkpoint is written once, and a step of training changes all of it. So samples tell it from any other.
+    state = [file_identity(folder / name) for name in sorted(record["files"]) if name.endswith(".distcp")]
+    return replace(model, weights=digest([state, model.run, model.step, files_hash(_files(folder, _DESCRIPTIONS))]))
+
+
+def _finished(folder: Path) -> Model:
+    check_pretrained(str(folder), "--model")
+    if not (weights := _files(folder, _WEIGHTS)) or not (folder / "config.json").is_file():
+        runs = sorted({path.parents[1] for path in folder.glob(f"*/step-*/{RECORD}")})
+        hint = f" Did you mean {runs[0]}?" if runs else ""
+        raise UserError(f"--model {folder} holds neither a config.json with weights nor pretraining checkpoints.{hint}")
+    manifest = find_manifest(folder) or {}
+    counts = manifest.get("counts", {}) if manifest.get("script", "").startswith("distributed/") else {}
+    identity = files_hash([*weights, *_files(folder, _DESCRIPTIONS)])
+    step = counts.get("steps", manifest.get("step"))
+    return Model(os.path.normpath(folder), str(folder), identity, step, counts.get("tokens"))
+
+
+def _on_hub(repository: str, revision: str) -> list[Model]:
+    try:
+        revisions = _matching(repository, revision) if re.search(r"[*?\[]", revision) else [revision]
+        models = [_revision(repository, name) for name in revisions]
+    except Exception as error:  # the Hub's client has many kinds, and so has the network
+        hint = "Run this command with --download-only first" if is_offline() else first_line(error)
+        name = f"{repository}@{revision}".rstrip("@")
+        raise UserError(f"--model {name} is no folder, and was not found on the Hub. {hint}.") from None
+    if not models:
+        raise UserError(f"--model {repository} has no branch or tag that matches '{revision}'.")
+    return sorted(models, key=lambda model: (model.step or 0, model.name))
+
+
+def _matching(repository: str, pattern: str) -> list[str]:
+    from huggingface_hub import constants, list_repo_refs
+
+    if is_offline():
+        known = Path(constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}", "refs")
+        names = [path.relative_to(known).as_posix() for path in known.rglob("*") if path.is_file()]
+    else:
+        references = list_repo_refs(repository)
+        names = [each.name for each in (*references.branches, *references.tags)]
+    return [name for name in names if fnmatchcase(name, pattern)]
+
+
+def _revision(repository: str, revision: str) -> Model:
+    from huggingface_hub import hf_hub_download
+
+    commit = Path(hf_hub_download(repository, "config.json", revision=revision or None)).parent.name
+    model = Model(f"{repository}@{revision}".rstrip("@"), repository, digest([repository, commit]), commit=commit)
+    if not (step := re.search(r"step[-_]?(\d+)", revision, re.IGNORECASE)):
+        return model
+    # Stages of one repository may each count their steps from the start.
+    stage = revision[: step.start()].rstrip("-_/")
+    name = f"{repository}@{stage}".rstrip("@")
+    return replace(model, name=name, step=int(step[1]), tokens=_tokens(repository, revision, commit), run=name)
+
+
+def _tokens(repository: str, revision: str, commit: str) -> int | None:
+    """Take the training tokens from a name such as step100-tokens4B, or from the files of an uploaded checkpoint."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
+
+    if named := re.search(r"tokens[-_]?(\d+(?:\.\d+)?)([kmbt]?)", revision.lower()):
+        return round(float(named[1]) * _MULTIPLES[named[2]])
+    for name, table in ((MANIFEST, "counts"), (RECORD, "progress")):
+        with suppress(EntryNotFoundError, KeyError, TypeError, ValueError):
+            return int(
+                json.loads(Path(hf_hub_download(repository, name, revision=commit)).read_bytes())[table]["tokens"]
+            )
+    return None
+
+
+def download(model: Model) -> Path:
+    """Fetch one form of a Hub model's weights, and nothing that a score does not need."""
+    from huggingface_hub import hf_hub_download, snapshot_download
+
+    if is_offline():
+        folder = Path(hf_hub_download(model.source, "config.json", revision=model.commit)).parent
+    else:
+        for form in _WEIGHTS:
+            wanted = {"allow_patterns": [*_DESCRIPTIONS, form], "ignore_patterns": ["*/*"]}
+            folder = Path(snapshot_download(model.source, revision=model.commit, **wanted))
+            if _files(folder, (form,)):
+                break
+    if not _files(folder, _WEIGHTS):
+        raise UserError(f"{model} has no weights" + (" here. Use --download-only first." if is_offline() else "."))
+    return folder
+
+
+@contextmanager
+def as_folder(model: Model, scratch: Path) -> Iterator[Path]:
+    """Yield a folder that from_pretrained loads. A checkpoint is exported for as long as that takes."""
+    folder = download(model) if model.commit else Path(model.source)
+    if not folder.is_dir():
+        raise UserError(f"{folder} is gone. A run keeps only save_total_limit checkpoints, and its milestones.")
+    if not model.commit and not (folder / RECORD).is_file() and _finished(folder).weights != model.weights:
+        raise UserError(f"{folder} changed after this command started. Run it again.")
+    if _files(folder, _WEIGHTS):
+        yield folder
+        return
+    scratch.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="export-", dir=scratch) as exported:
+        _export(folder, Path(exported))
+        yield Path(exported)
+
+
+def _export(checkpoint: Path, target: Path) -> None:
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    config = AutoConfig.from_pretrained(checkpoint)
+    check_predicts_next_token(config)
+    with torch.device("meta"):
+        model: Any = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+    model.load_state_dict(read_weights(checkpoint), strict=False, assign=True)
+    model.tie_weights()
+    if missing := [name for name, tensor in model.state_dict().items() if tensor.is_meta]:
+        raise UserError(f"{checkpoint} lacks the weight {missing[0]}.")
+    for path in _files(checkpoint, _DESCRIPTIONS):
+        (target / path.name).write_bytes(path.read_bytes())
+    model.save_pretrained(target)
+
+
+def check_predicts_next_token(config: Any) -> None:
+    """transformers would load an encoder all the same, and it would see the answers that it is asked for."""
+    from transformers import MODEL_FOR_MASKED_LM_MAPPING
+
+    is_decoder = getattr(config, "is_decoder", False) or getattr(config, "is_encoder_decoder", False)
+    if type(config) in MODEL_FOR_MASKED_LM_MAPPING and not is_decoder:
+        raise UserError("It is a masked model, which the harness cannot score. distributed/validate.py gives its loss.")

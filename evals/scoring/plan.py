@@ -1,0 +1,127 @@
+"""What a command asks for, and how much of that its output has. Nothing heavy is imported."""
+
+import os
+from collections.abc import Callable, Iterable
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
+from importlib import metadata
+from pathlib import Path
+from typing import Any, TypeVar
+
+from llm_foundry.evals.benchmarks.catalogue import Benchmark, Catalogue
+from llm_foundry.evals.results.identity import files_below, files_hash
+from llm_foundry.evals.results.store import FORMAT_VERSION, Entry, Store
+from llm_foundry.evals.scoring.models import Model, find_models
+from llm_foundry.evals.scoring.settings import RunOptions, Settings
+from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.files import digest
+from llm_foundry.shared.logs import log
+
+T = TypeVar("T")
+
+
+@dataclass
+class Plan:
+    settings: Settings
+    options: RunOptions
+    store: Store
+    catalogue: Catalogue
+    models: list[Model] = field(default_factory=list)
+    benchmarks: list[Benchmark] = field(default_factory=list)
+    mistakes: list[str] = field(default_factory=list)
+    """They are reported at once and again at the end. The rest of the command still runs."""
+
+    @classmethod
+    def of(cls, settings: Settings, options: RunOptions, models: list[Model] | None = None) -> "Plan":
+        plan = cls(settings, options, Store(options.output), Catalogue(options.include_path or [], options.encoding))
+        found = models or [model for own in plan.each(find_models, options.model) for model in own]
+        benchmarks = [benchmark for own in plan.each(plan.catalogue.find, options.benchmarks) for benchmark in own]
+        plan.models = _distinct(found, lambda model: (model.name, model.step), lambda model: model.weights)
+        plan.benchmarks = _distinct(benchmarks, lambda each: each.name, lambda each: each.identity)
+        runs: dict[str, str] = {}
+        for model in plan.models:
+            if runs.setdefault(model.name, model.run or model.weights) != (model.run or model.weights):
+                raise UserError(f"'{model.name}' names different models. Give each a label of its own.")
+        return plan
+
+    def each(self, function: Callable[[Any], T], values: Iterable[Any]) -> list[T]:
+        results = []
+        for value in values:
+            try:
+                results.append(function(value))
+            except UserError as error:
+                self.mistakes.append(str(error))
+                log.warning(f"Left out: {error}")
+        return results
+
+    def check(self) -> None:
+        """Leave out the damaged checkpoints, and the benchmarks that are still to be scored and cannot be."""
+
+        def checked(benchmark: Benchmark) -> Benchmark:
+            if not all(self.store.has(self.entry(model, benchmark).key) for model in self.models if not model.problem):
+                self.catalogue.check(benchmark)
+            return benchmark
+
+        self.benchmarks = self.each(checked, self.benchmarks)
+        self.mistakes += [model.problem for model in self.models if model.problem]
+
+    @cached_property
+    def _environment(self) -> dict[str, Any]:
+        try:
+            harness = metadata.version("lm_eval")
+        except metadata.PackageNotFoundError:
+            raise ModuleNotFoundError(name="lm_eval") from None
+        # An adapter or a tokenizer among the model's arguments is part of the model.
+        places = (value for value in self.settings.model_args.values() if isinstance(value, str) and value)
+        files = [files_hash(files_below(Path(place))) for place in places if os.path.exists(place)]
+        return {"harness": harness, "model_files": files}
+
+    def settings_for(self, benchmark: Benchmark) -> Settings:
+        shots = self.settings.num_fewshot
+        return replace(self.settings, num_fewshot=benchmark.listing.shots if shots is None else shots)
+
+    def description(self, benchmark: Benchmark) -> dict[str, Any]:
+        """Return all that a score depends on, besides the model."""
+        own = {"benchmark": benchmark.name, "definition": benchmark.identity}
+        return own | self._environment | {"settings": asdict(self.settings_for(benchmark))}
+
+    def entry(self, model: Model, benchmark: Benchmark) -> Entry:
+        key = digest([FORMAT_VERSION, model.weights, self.description(benchmark)])
+        about = (model.name, model.step, model.tokens, model.run, model.weights)
+        return Entry(*about, benchmark.name, key, benchmark.listing.metric, benchmark.listing.chance)
+
+    def missing(self, model: Model) -> list[Benchmark]:
+        wanted = [] if model.problem else self.benchmarks
+        return [benchmark for benchmark in wanted if not self.store.has(self.entry(model, benchmark).key)]
+
+    def untried(self, model: Model) -> list[Benchmark]:
+        return [benchmark for benchmark in self.missing(model) if not self.store.failure(self.entry(model, benchmark))]
+
+    def unentered(self) -> list[Entry]:
+        """Return the entries to write for results that exist, such as those of a model that was moved."""
+        present = set(self.store.entries())
+        wanted = (self.entry(model, benchmark) for model in self.models for benchmark in self.benchmarks)
+        return [entry for entry in wanted if entry not in present and self.store.has(entry.key)]
+
+    def outdated(self, entries: list[Entry]) -> list[Entry]:
+        """Return those whose name now stands for other weights. A checkpoint that its run has removed is not one."""
+        by_name = {model.name: model for model in self.models}
+        by_step = {(model.name, model.step): model for model in self.models if not model.problem}
+
+        def is_outdated(entry: Entry) -> bool:
+            if (named := by_name.get(entry.model)) is None:
+                return False
+            if named.is_newest and (entry.step or 0) > (named.step or 0):  # the run was rewound
+                return True
+            same = by_step.get((entry.model, entry.step))
+            return named.run != entry.run or (same.weights != entry.weights if same else entry.run is None)
+
+        return list(filter(is_outdated, entries))
+
+
+def _distinct(values: list[T], name: Callable[[T], Any], content: Callable[[T], str]) -> list[T]:
+    found: dict[Any, T] = {}
+    for value in values:
+        if content(found.setdefault(name(value), value)) != content(value):
+            raise UserError(f"Two different models or benchmarks are both called {name(value)!r}. Rename one.")
+    return list(found.values())

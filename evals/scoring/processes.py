@@ -1,0 +1,79 @@
+"""One process for each model, and one at a time on each GPU. A crash then costs one score."""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, replace
+from queue import SimpleQueue
+
+from llm_foundry.evals.results.store import SCRIPT
+from llm_foundry.evals.scoring.models import Model
+from llm_foundry.evals.scoring.plan import Plan
+from llm_foundry.evals.scoring.worker import UNENDED
+from llm_foundry.shared.cli import ROOT
+from llm_foundry.shared.errors import StoppedEarly, UserError
+from llm_foundry.shared.flags import usable_cpus
+from llm_foundry.shared.launching.job_files import UNFINISHED
+from llm_foundry.shared.logs import log
+from llm_foundry.shared.ranks import count_gpus
+from llm_foundry.shared.stopping import StopRequest
+
+
+def places(workers: int | None, gpus_per_model: int) -> list[dict[str, str]]:
+    """Return the environment variables of each process that may run at once."""
+    count = count_gpus()
+    if gpus_per_model > max(count, 1):
+        raise UserError(f"--gpus-per-model is {gpus_per_model}, and there are {count} GPU(s).")
+    # The job's own ids, whatever their form: other GPUs of the node may be someone else's.
+    ids = (os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))).split(",")
+    groups = [ids[start : start + gpus_per_model] for start in range(0, count - gpus_per_model + 1, gpus_per_model)]
+    workers = workers or len(groups) or 1
+    threads = max(1, min(usable_cpus() // workers, int(os.environ.get("OMP_NUM_THREADS") or usable_cpus())))
+    return [
+        {"OMP_NUM_THREADS": str(threads)}
+        | ({"CUDA_VISIBLE_DEVICES": ",".join(groups[number % len(groups)])} if groups else {})
+        for number in range(workers)
+    ]
+
+
+def score_in_processes(plan: Plan, models: list[Model], variables: list[dict[str, str]], stop: StopRequest) -> None:
+    free: SimpleQueue[dict[str, str]] = SimpleQueue()
+    for place in variables:
+        free.put(place)
+
+    def work(model: Model) -> None:
+        place = free.get()
+        try:
+            if model not in models[: len(variables)] and stop.reason(0):
+                raise StoppedEarly
+            _score(plan, model, place)
+        finally:
+            free.put(place)
+
+    pool = ThreadPoolExecutor(len(variables))
+    try:
+        list(pool.map(work, models))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _score(plan: Plan, model: Model, variables: dict[str, str]) -> None:
+    words = [sys.executable, str(ROOT / SCRIPT), *plan.options.words, "--worker", json.dumps(asdict(model))]
+    while untried := plan.untried(model):
+        log.info(f"Starting {model}" + (f" on GPU {gpus}" if (gpus := variables.get("CUDA_VISIBLE_DEVICES")) else ""))
+        status = subprocess.run(words, env=os.environ | variables, check=False).returncode
+        if status == UNFINISHED:
+            raise StoppedEarly
+        if status in (130, -2):
+            raise KeyboardInterrupt
+        has_begun = plan.untried(model) != untried
+        for entry in (plan.entry(model, benchmark) for benchmark in untried):
+            if not has_begun or plan.store.failure(entry) == UNENDED:
+                how = (
+                    f"was killed by signal {-status}, perhaps for lack of memory"
+                    if status < 0
+                    else f"ended with {status}"
+                )
+                plan.store.enter(replace(entry, error=f"Its process {how}."))

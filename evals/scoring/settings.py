@@ -1,0 +1,107 @@
+"""What a sweep is asked for: the settings that move a score, and the options that do not."""
+
+import argparse
+import json
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from llm_foundry.shared import flags
+from llm_foundry.shared.errors import UserError
+
+# Arguments of the harness that something else gives.
+_TAKEN = {
+    **dict.fromkeys(("pretrained", "revision"), "--model"),
+    **dict.fromkeys(("max_length", "max_model_len"), "--max-length"),
+    **dict.fromkeys(("tensor_parallel_size", "parallelize"), "--gpus-per-model"),
+    **dict.fromkeys(("max_gen_toks", "max_new_tokens", "max_tokens"), "--max-new-tokens"),
+    "dtype": "--dtype",
+    "batch_size": "--batch-size",
+    "add_bos_token": "--add-bos",
+    "think_end_token": "--think-end-token",
+    "token": "the variable HF_TOKEN",
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    backend: str = "transformers"
+    dtype: str = "auto"
+    num_fewshot: int | None = None
+    limit: int | None = None
+    apply_chat_template: bool = False
+    system_prompt: str | None = None
+    add_bos: bool | None = None
+    max_length: int | None = None
+    max_new_tokens: int | None = None
+    think_end_token: str | None = None
+    gen_kwargs: dict[str, Any] = field(default_factory=dict)
+    model_args: dict[str, Any] = field(default_factory=dict)
+    seed: int = 1234  # the harness's
+
+    @classmethod
+    def of(cls, args: argparse.Namespace) -> "Settings":
+        tables = {"gen_kwargs": dict(args.gen_kwargs or ()), "model_args": dict(args.model_args or ())}
+        settings = replace(flags.options(cls, args), gen_kwargs=tables["gen_kwargs"], model_args=tables["model_args"])
+        for name, table in tables.items():
+            for key in table.keys() & _TAKEN.keys():
+                raise UserError(f"--{name.replace('_', '-')} cannot set {key}. Use {_TAKEN[key]}.")
+        if settings.add_bos and settings.apply_chat_template:
+            raise UserError("--add-bos is for plain prompts. As in training, a chat template writes its own BOS.")
+        if settings.max_length and (settings.max_new_tokens or 0) >= settings.max_length:
+            raise UserError("--max-new-tokens leaves no room for a prompt within --max-length.")
+        return settings
+
+
+@dataclass(frozen=True)
+class RunOptions:
+    model: list[str]
+    benchmarks: list[str]
+    output: Path
+    include_path: list[Path] | None = None
+    encoding: str = "utf-8"
+    dry_run: bool = False
+    download_only: bool = False
+    batch_size: int | str = "auto"
+    gpus_per_model: int = 1
+    workers: int | None = None
+    shard: str | None = None
+    worker: str | None = None
+    command: str = ""
+    words: Sequence[str] = field(default=(), repr=False)
+
+    def share(self) -> slice:
+        """Return which of the models are this process's."""
+        if self.shard != "array":
+            first, count = map(int, (self.shard or "0/1").split("/"))
+            return slice(first, None, count)
+        if "SLURM_ARRAY_TASK_ID" not in os.environ:
+            raise UserError("--shard array is for a Slurm job array. Elsewhere, give I/N.")
+        own, low, high, count = (int(os.environ[f"SLURM_ARRAY_TASK_{key}"]) for key in ("ID", "MIN", "MAX", "COUNT"))
+        if high - low + 1 != count:
+            raise UserError("--shard array needs tasks that are numbered without gaps, as in --array=0-7.")
+        return slice(own - low, None, count)
+
+
+def assignment(text: str) -> tuple[str, Any]:
+    """Read KEY=VALUE. A value is JSON, or else plain text."""
+    key, equals, value = text.partition("=")
+    if not equals or not key.isidentifier() or re.search(r",\w+=", value):
+        raise argparse.ArgumentTypeError("write each as KEY=VALUE, with spaces between them")
+    try:
+        return key, json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
+    except ValueError:
+        return key, value
+
+
+def batch_size(text: str) -> int | str:
+    return text if text == "auto" else flags.at_least(1)(text)
+
+
+def shard(text: str) -> str:
+    if text != "array" and not ((match := re.fullmatch(r"(\d+)/(\d+)", text)) and int(match[1]) < int(match[2])):
+        raise argparse.ArgumentTypeError(f"'{text}' is neither 'array' nor I/N with I below N")
+    return text

@@ -1,0 +1,65 @@
+"""Scoring one model in this process."""
+
+import gc
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+
+from llm_foundry.evals.benchmarks.catalogue import Benchmark
+from llm_foundry.evals.scoring.models import Model, as_folder
+from llm_foundry.evals.scoring.plan import Plan
+from llm_foundry.shared.errors import FoundryError, StoppedEarly, first_line
+from llm_foundry.shared.logs import log, redact
+from llm_foundry.shared.stopping import StopRequest
+
+UNENDED = "It did not end: its job is still at work, or was killed."
+
+
+def score_model(plan: Plan, model: Model, stop: StopRequest) -> None:
+    """Score what is untried, and record each failure. Raises `StoppedEarly` near a job's time limit."""
+    from llm_foundry.evals.scoring.backends import open_model
+    from llm_foundry.evals.scoring.harness import score
+
+    store, longest = plan.store, 0.0
+    with ExitStack() as stack:
+        stack.callback(gc.collect)
+        try:
+            folder = stack.enter_context(as_folder(model, store.root / "scratch"))
+            loaded, used = open_model(folder, plan.settings, plan.options)
+        except Exception as error:  # one model must not cost the others
+            _record(plan, model, plan.untried(model), error)
+            return
+        for benchmark in plan.untried(model):
+            if longest and stop.reason(longest):
+                raise StoppedEarly
+            entry, started = plan.entry(model, benchmark), time.monotonic()
+            store.enter(replace(entry, error=UNENDED))
+            log.info(f"Scoring {model} on {benchmark.name}")
+            try:
+                result, items = score(loaded, benchmark, plan.settings_for(benchmark), plan.options.encoding)
+            except Exception as error:  # a task is a program, and may raise anything
+                _record(plan, model, [benchmark], error)
+                if plan.options.worker and not isinstance(error, FoundryError):
+                    return  # after an error on a GPU, only a new process can be trusted
+                continue
+            store.save(
+                entry.key, plan.description(benchmark) | {"weights": model.weights, "used": used} | result, items
+            )
+            store.enter(entry)
+            store.publish()
+            for name in result["shown"]:
+                scores = (f"{key} {each['value']}" for key, each in result["tasks"][name]["metrics"].items())
+                log.info(f"{model}, {name}: {', '.join(scores)}")
+            if lost := [f"{key} {count:,}" for key, count in result["counts"].items() if count and key != "requests"]:
+                log.warning(
+                    f"{model}, {benchmark.name}: of {result['counts']['requests']:,} requests, {', '.join(lost)}"
+                )
+            longest = max(longest, time.monotonic() - started)
+
+
+def _record(plan: Plan, model: Model, benchmarks: list[Benchmark], error: Exception) -> None:
+    message = str(error) if isinstance(error, FoundryError) else f"{type(error).__name__}: {first_line(error)}."
+    log.warning(f"{model} failed on {', '.join(benchmark.name for benchmark in benchmarks)}: {message}")
+    log.debug("Its traceback:", exc_info=error)
+    for benchmark in benchmarks:
+        plan.store.enter(replace(plan.entry(model, benchmark), error=redact(message)))
