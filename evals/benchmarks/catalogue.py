@@ -136,3 +136,17 @@ def read_suite(path: Path) -> dict[str, Listing]:
         if not 0 <= (listing.chance or 0) < 1 or (listing.shots or 0) < 0:
             raise UserError(f"{path}: {name} needs a chance from 0 to below 1, and shots of 0 or more.")
     return listings
+
+
+def suite_listings(word: str) -> dict[str, Listing]:
+    """Return a suite's listings by the names that its scores have, without a look at its data."""
+    path = Path(word) if word.lower().endswith(".toml") else SUITES / f"{word}.toml"
+    if not path.is_file():
+        raise UserError(f"--suite {word}: no such suite. {suggest(word, (own.stem for own in SUITES.glob('*.toml')))}")
+
+    def name(listed: str) -> str:
+        if listed.endswith(".yaml"):
+            return str(Definition.read(Path(_beside(path, listed))).name)
+        return _DATA_ENDING.sub("", Path(listed).name)
+
+    return {name(listed): listing for listed, listing in read_suite(path).items()}

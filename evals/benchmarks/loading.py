@@ -17,6 +17,7 @@ from llm_foundry.evals.benchmarks.definitions import harness_names
 from llm_foundry.evals.benchmarks.own_files import task_config
 from llm_foundry.shared.errors import UserError, first_line
 from llm_foundry.shared.files import cache_folder, digest, is_offline
+from llm_foundry.shared.logs import log
 
 
 @functools.cache
@@ -45,16 +46,17 @@ def load(benchmark: Benchmark, encoding: str, keep_copies: bool = False) -> dict
 
 def _load_dataset(original: Callable[..., Any], keep: bool, path: str, *more: Any, **arguments: Any) -> Any:
     """Read our copy of a Hub data set. Offline, `datasets` cannot find its own of one that was asked for by files."""
-    if "/" not in path or os.path.exists(path):
+    if os.path.exists(path) or ("/" not in path and "://" not in repr(arguments.get("data_files"))):
         return original(path, *more, **arguments)
     copy = cache_folder() / "benchmarks" / digest([path, repr(more), repr(sorted(arguments.items()))])
     if copy.is_dir():
         return datasets.load_from_disk(str(copy), keep_in_memory=True)
     try:
-        loaded = original(path, *more, **arguments)
+        loaded = _from_hub(original, path, *more, **arguments)
     except Exception as error:  # the library has many kinds, and so has the network
         hint = " Run this command with --download-only where there is a network." if is_offline() else ""
-        raise UserError(f"The data set {path} cannot be loaded: {first_line(error)}.{hint}") from None
+        what = path if "/" in path else arguments["data_files"]
+        raise UserError(f"The data set {what} cannot be loaded: {first_line(error)}.{hint}") from None
     if keep:
         partial = copy.with_name(f".{uuid.uuid4().hex}")
         try:
@@ -63,3 +65,13 @@ def _load_dataset(original: Callable[..., Any], keep: bool, path: str, *more: An
         finally:
             shutil.rmtree(partial, ignore_errors=True)
     return loaded
+
+
+def _from_hub(original: Callable[..., Any], path: str, name: str | None = None, **arguments: Any) -> Any:
+    try:
+        return original(path, name, **arguments)
+    except RuntimeError as error:
+        if "scripts are no longer supported" not in str(error):
+            raise
+    log.warning(f"{path} needs a loading script, which `datasets` does not run. Reading the Hub's conversion of it.")
+    return original(path, **arguments | {"revision": "refs/convert/parquet", "data_dir": name or "default"})

@@ -7,7 +7,6 @@ that reproduces the harness's own value.
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,7 +25,8 @@ class Statistic:
     """(..., k) to (...)"""
 
     def value(self) -> float:
-        return float(self.of_sums(self.terms.sum(0)))
+        with np.errstate(all="ignore"):
+            return float(self.of_sums(self.terms.sum(0)))
 
     def resampled(self, seed: int) -> Array:
         """The same seed and number of items give the same draws."""
@@ -72,21 +72,26 @@ def _kinds(metric: str, values: Array, tasks: Sequence[str]) -> Iterator[Statist
             yield Statistic(np.stack([ones, first, second, first**2, second**2, first * second], 1), _correlation)
 
 
-def statistics_of(items: list[dict[str, Any]], metric: str, value: float | None) -> dict[int, Statistic]:
-    """Return the kinds that give `value` on these items, by their number. There are none for BLEU, for example."""
-    with suppress(KeyError, TypeError, ValueError), np.errstate(all="ignore"):
+def candidates(items: list[dict[str, Any]], metric: str) -> list[Statistic]:
+    """Return each way in which a metric of this name may combine its items. There is none for BLEU, for example."""
+    try:
         values = np.array([item["values"][metric] for item in items], float)
-        kinds = _kinds(metric, values, [item["task"] for item in items])
-        if value is not None and len(items) > 1:
-            return {n: kind for n, kind in enumerate(kinds) if math.isclose(kind.value(), value, abs_tol=1e-9)}
-    return {}
+    except (KeyError, TypeError, ValueError):
+        return []
+    return list(_kinds(metric, values, [item["task"] for item in items])) if len(items) > 1 else []
+
+
+def fitting(items: list[dict[str, Any]], metric: str, value: float | None) -> set[int]:
+    """Return the numbers of the candidates that give `value`."""
+    found = enumerate(candidates(items, metric))
+    return {n for n, kind in found if value is not None and math.isclose(kind.value(), value, abs_tol=1e-9)}
 
 
 def standard_error(items: list[dict[str, Any]], metric: str, value: float | None) -> float | None:
-    for statistic in statistics_of(items, metric, value).values():
-        with np.errstate(all="ignore"):
-            return finite(statistic.resampled(0).std(ddof=1))
-    return None
+    if not (kinds := fitting(items, metric, value)):
+        return None
+    with np.errstate(all="ignore"):
+        return finite(candidates(items, metric)[min(kinds)].resampled(0).std(ddof=1))
 
 
 def finite(value: Any) -> float | None:

@@ -1,6 +1,7 @@
 """The harness's two back ends, made to count what they would cut or cut short in silence."""
 
 import math
+import os
 from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
@@ -90,6 +91,8 @@ def _transformers_class() -> Any:
 
 
 def _vllm_class() -> Any:
+    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # a fork cannot use CUDA once this process has
     try:
         import vllm  # noqa: F401
     except ModuleNotFoundError:

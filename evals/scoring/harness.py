@@ -77,6 +77,8 @@ def score(model: Any, benchmark: Benchmark, settings: Settings, encoding: str) -
             fewshot_as_multiturn=True,
         )
     items = {name: _items(name, task, answer["samples"][name]) for name, task in loaded["tasks"].items()}
+    if bad := sum(item.get("bad_label", 0) for own in items.values() for item in own):
+        model.counts.update(bad_labels=bad)
     tasks = {}
     for name, scores in answer["results"].items():
         members = (
@@ -123,7 +125,10 @@ def _items(name: str, task: Any, samples: list[dict[str, Any]]) -> list[Item]:
         own = {"task": name, "id": sample["doc_id"], "hash": digest([sample["doc_hash"], sample["target_hash"]])[:16]}
         own |= {"target": str(sample["target"])[:200], "replies": sample["resps"], "values": {}}
         if task.OUTPUT_TYPE == "multiple_choice":
-            own["choices"] = len(task.doc_to_choice(sample["doc"]))
+            choices, gold = task.doc_to_choice(sample["doc"]), sample["target"]
+            own["choices"] = len(choices)
+            if not (task.multiple_input or task.config.process_results or isinstance(gold, list)):
+                own["bad_label"] = gold not in (*choices, *range(len(choices)))  # the harness counts it as a miss
         values = {_metric_name(metric, sample["filter"]): sample[metric] for metric in sample["metrics"]}
         items.setdefault(sample["doc_id"], own)["values"] |= values
     return [items[number] for number in sorted(items)]

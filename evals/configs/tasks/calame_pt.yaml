@@ -1,10 +1,11 @@
 # A text's last word, scored as in LAMBADA. CALAME-PT by Lopes et al.
 task: calame_pt
-dataset_path: NOVA-vision-language/calame-pt
-dataset_name: all
+dataset_path: json
+dataset_kwargs:
+  data_files: {test: "hf://datasets/NOVA-vision-language/calame-pt/calamept_all.jsonl"}
 output_type: loglikelihood
-test_split: train
-fewshot_split: train
+test_split: test
+fewshot_split: test
 process_docs: !function prompts.last_word
 doc_to_text: prompt
 doc_to_target: word

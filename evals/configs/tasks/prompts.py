@@ -43,8 +43,9 @@ def exam(row: Row) -> Row | None:
 
 
 @_each_row
-def last_word(row: Row) -> Row:
-    return {"prompt": row["sentence"].strip(), "word": f" {row['last_word'].strip()}"}
+def last_word(row: Row) -> Row | None:
+    word = row["last_word"].strip()  # one row has none
+    return {"prompt": row["sentence"].strip(), "word": f" {word}"} if word else None
 
 
 def _yes_or_no(text: str, question: str, label: int) -> Row:

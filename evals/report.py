@@ -1,0 +1,41 @@
+"""Write a Markdown report on scores: a ranking, curves over training, and whether a difference is real.
+
+python evals/report.py --input scores --output report
+python evals/report.py --input scores --output report --compare checkpoints:2000 checkpoints:4000
+"""
+
+import runpy
+from pathlib import Path
+
+if not __package__:
+    runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
+
+from llm_foundry.shared import flags
+from llm_foundry.shared.cli import Parser, script
+
+
+def build_parser() -> Parser:
+    parser = Parser(__file__, __doc__)
+    add = parser.add_argument
+    add("--input", nargs="+", type=flags.local_path, required=True, metavar="SCORES", help="outputs of run.py")
+    add(
+        "--compare",
+        nargs="+",
+        metavar="MODEL[:STEP]",
+        help="a baseline, then the models to compare with it item by item; the best two if not given",
+    )
+    add("--suite", help="report only this suite's benchmarks, with its metrics and chances: a name or a TOML file")
+    flags.add_output_flags(parser, "folder for report.md and its plots; an earlier report there is replaced")
+    return parser
+
+
+@script(extra="evals")
+def main(argv: list[str] | None = None) -> None:
+    args = build_parser().parse(argv)
+    from llm_foundry.evals.reporting.report import write_report
+
+    write_report(args.input, args.compare, args.suite, flags.options(flags.OutputOptions, args))
+
+
+if __name__ == "__main__":
+    main()

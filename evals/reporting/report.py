@@ -1,0 +1,84 @@
+"""A report as a stage: report.md, its pictures, and its figures as report.json."""
+
+import json
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from llm_foundry.evals.benchmarks.catalogue import suite_listings
+from llm_foundry.evals.reporting.board import Board, Subject, read_board
+from llm_foundry.evals.reporting.comparison import Comparison, compare, mismatches
+from llm_foundry.evals.reporting.markdown import render
+from llm_foundry.evals.reporting.plots import draw_all
+from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.files import digest
+from llm_foundry.shared.flags import OutputOptions
+from llm_foundry.shared.folder import Folder
+from llm_foundry.shared.logs import log
+from llm_foundry.shared.manifest import find_manifest
+from llm_foundry.shared.stage import Job, run_stage
+
+FORMAT_VERSION = 1
+SCRIPT = "evals/report.py"
+
+
+def write_report(inputs: list[Path], compared: list[str] | None, suite: str | None, out: OutputOptions) -> None:
+    if out.output.resolve() in (path.resolve() for path in inputs):
+        raise UserError(f"--output must not be the folder of scores itself. Take {out.output / 'report'}.")
+    board = read_board(inputs, suite_listings(suite) if suite else None)
+    pairs = _pairs(board, compared)
+    scores = [[str(each), each.tokens, [cell.key for cell in each.cells.values()]] for each in board.subjects]
+    shown = [scores, list(map(asdict, board.tasks)), [asdict(entry) for _, entry in board.failures]]
+    job = Job(SCRIPT, {"compare": [list(map(str, pair)) for pair in pairs]}, [{"fingerprint": digest(shown)}], inputs)
+
+    def work(folder: Folder) -> dict[str, Any]:
+        comparisons = [compare(board, *pair) for pair in pairs]
+        page = render(board, comparisons, draw_all(folder, board, comparisons))
+        for name, content in (("report.md", page), ("report.json", json.dumps(_figures(board, comparisons), indent=2))):
+            with folder.create(name) as file:
+                file.write(content.encode(errors="backslashreplace"))
+        if unlike := sorted({each.setting for each in mismatches(board.tasks, board.subjects)}):
+            log.warning(f"Some scores were made under different settings: {', '.join(unlike)}.")
+        return {"kind": "report", "counts": {"models": len(board.subjects), "tasks": len(board.tasks)}}
+
+    # Scores grow, and a report costs seconds.
+    is_report = (find_manifest(out.output) or {}).get("script") == SCRIPT
+    run_stage(job, replace(out, overwrite=out.overwrite or is_report), work)
+
+
+def _pairs(board: Board, compared: list[str] | None) -> list[tuple[Subject, Subject]]:
+    if compared is None:
+        best = [subject for _, subject in board.ranking()[:2]]
+        return [(best[1], best[0])] if len(best) == 2 else []
+    baseline, *others = map(board.find, compared)
+    if not others:  # every other model, and of a run its last checkpoint
+        others = [series[-1] for series in board.series.values() if series[-1] is not baseline]
+    return [(baseline, other) for other in others]
+
+
+def _figures(board: Board, comparisons: list[Comparison]) -> dict[str, Any]:
+    def model(rank: int | None, subject: Subject) -> dict[str, Any]:
+        mean, error = subject.mean(board.ranked_tasks) or (None, None)
+        scores = {
+            name: {"value": cell.value, "stderr": cell.stderr, "at_chance": cell.is_at_chance()}
+            for name, cell in subject.cells.items()
+        }
+        about = {"model": subject.label, "step": subject.step, "tokens": subject.tokens}
+        return about | {"rank": rank, "mean": mean, "stderr": error, "scores": scores}
+
+    return {
+        "format_version": FORMAT_VERSION,
+        "tasks": list(map(asdict, board.tasks)),
+        "models": [model(*ranked) for ranked in board.ranking()],
+        "different_settings": [
+            {"setting": each.setting, "values": list(each.values), "tasks": each.tasks}
+            for each in mismatches(board.tasks, board.subjects)
+        ],
+        "comparisons": [
+            {"baseline": str(comparison.baseline), "model": str(comparison.other)}
+            | {"task": each.task and each.task.name, "items": each.items, "difference": each.value}
+            | {"interval": each.interval, "verdict": each.verdict}
+            for comparison in comparisons
+            for each in comparison.differences
+        ],
+    }
