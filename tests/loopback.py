@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlsplit
 
 
 @contextmanager
-def serving(answer):
+def serving(answer, commit=lambda path: "c" * 40):
     """Serve `answer(path, body)`: bytes, JSON data, or None for a 404."""
 
     class Handler(BaseHTTPRequestHandler):
@@ -20,7 +20,7 @@ def serving(answer):
             body = answer(unquote(urlsplit(self.path).path), sent)
             status = 404 if body is None else 200
             body = body if isinstance(body, bytes) else json.dumps(body).encode()
-            headers = {"ETag": hashlib.sha1(body).hexdigest(), "X-Repo-Commit": "c" * 40}
+            headers = {"ETag": hashlib.sha1(body).hexdigest(), "X-Repo-Commit": commit(self.path)}
             if status == 404:
                 headers["X-Error-Code"] = "EntryNotFound"
             elif span := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers.get("Range", "")):

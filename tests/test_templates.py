@@ -40,6 +40,7 @@ FSDP = {"parallel": {"strategy": "fsdp"}}
 TEMPLATES = sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob("[!.b]*/*/*.sbatch"))
 NOT_SUBMITTED = {"tools/env.py", "tools/example_text.py", "tools/quickstart.py", "tools/status.py", "tools/submit.py"}
 NOT_SUBMITTED |= {"distributed/plan.py", "distributed/rewind.py", "distributed/show_batch.py"}
+NOT_SUBMITTED |= {"evals/report.py"}
 
 
 @pytest.fixture(scope="module")
@@ -149,6 +150,8 @@ TINY_JOBS = {
     "synthetic/slurm/generate.sbatch": generating(),
     "synthetic/slurm/generate_array.sbatch": generating(tasks=1, cpus=1, memory="1G", time="10m", wait=True),
     "synthetic/slurm/constitutional.sbatch": generating(constitution=ROOT / "synthetic/configs/constitution.md"),
+    "evals/slurm/run.sbatch": stage(model="{trained}/model", benchmarks="{folder}/raw.jsonl"),
+    "evals/slurm/run_array.sbatch": stage(model="{trained}/checkpoints", benchmarks="{folder}/raw.jsonl"),
     "tools/slurm/doctor.sbatch": examining,
     "tools/slurm/gpu_check.sbatch": checking,
     "tools/slurm/run.sbatch": recipe,

@@ -79,7 +79,7 @@ def read_items(path: Path, encoding: str) -> tuple[str, list[Item]]:
     """Return the harness's output type, and the items."""
     if not (rows := list(_rows(path, encoding))):
         raise UserError(f"{path} holds no questions and no text.")
-    if "text" in rows[0].fields and not rows[0].fields.keys() & _QUESTION:
+    if "text" in rows[0].fields and not rows[0].fields.keys() & {*_QUESTION, *_CHOICES}:
         if bad := next((row for row in rows if not isinstance(row.fields.get("text"), str)), None):
             raise UserError(f"{bad.place} has no text.")
         if not (texts := [{"text": row.fields["text"]} for row in rows if row.fields["text"].strip()]):
@@ -142,7 +142,9 @@ def _choices(row: _Row) -> list[str]:
             for mark in marks:
                 if mark not in named:
                     break
-                listed.append(row.fields[named[mark]])
+                listed.append(row.fields[named.pop(mark)])
+        if listed and any(mark.isdigit() or mark <= "f" for mark in named):
+            raise UserError(f"{row.place}: the choices' columns skip a letter or a number.")
         while listed and (listed[-1] is None or not str(listed[-1]).strip()):  # this row has fewer than others
             listed.pop()
     if isinstance(listed, str):  # a list in a table's cell

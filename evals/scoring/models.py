@@ -16,6 +16,7 @@ from llm_foundry.shared.checkpoints import RECORD, read_record, read_weights, sa
 from llm_foundry.shared.errors import UserError, first_line
 from llm_foundry.shared.files import digest, file_identity, is_offline, read_json
 from llm_foundry.shared.manifest import MANIFEST, find_manifest
+from llm_foundry.shared.model_files import model_folder
 from llm_foundry.shared.tokenizer_files import check_pretrained, is_hub_name
 
 _DESCRIPTIONS = ("*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py")
@@ -158,17 +159,7 @@ def _tokens(repository: str, revision: str, commit: str) -> int | None:
 
 
 def download(model: Model) -> Path:
-    """Fetch one form of a Hub model's weights, and nothing that a score does not need."""
-    from huggingface_hub import hf_hub_download, snapshot_download
-
-    if is_offline():
-        folder = Path(hf_hub_download(model.source, "config.json", revision=model.commit)).parent
-    else:
-        for form in _WEIGHTS:
-            wanted = {"allow_patterns": [*_DESCRIPTIONS, form], "ignore_patterns": ["*/*"]}
-            folder = Path(snapshot_download(model.source, revision=model.commit, **wanted))
-            if _files(folder, (form,)):
-                break
+    folder = model_folder(model.source, revision=model.commit, with_code=True)
     if not _files(folder, _WEIGHTS):
         raise UserError(f"{model} has no weights" + (" here. Use --download-only first." if is_offline() else "."))
     return folder

@@ -1,5 +1,6 @@
 """A whole command: find what is missing, score it, and account for what failed."""
 
+import gc
 import json
 import os
 import socket
@@ -107,8 +108,10 @@ def _sweep(plan: Plan, stop: StopRequest) -> None:
 
 def _score_here(plan: Plan, models: list[Model], stop: StopRequest) -> None:
     for model in models:
-        if model is not models[0] and stop.reason(0):
-            raise StoppedEarly
+        if model is not models[0]:
+            if stop.reason(0):
+                raise StoppedEarly
+            gc.collect()  # the last model's weights
         if plan.untried(model):
             score_model(plan, model, stop)
 

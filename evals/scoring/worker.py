@@ -1,6 +1,5 @@
 """Scoring one model in this process."""
 
-import gc
 import time
 from contextlib import ExitStack
 from dataclasses import replace
@@ -22,7 +21,6 @@ def score_model(plan: Plan, model: Model, stop: StopRequest) -> None:
 
     store, longest = plan.store, 0.0
     with ExitStack() as stack:
-        stack.callback(gc.collect)
         try:
             folder = stack.enter_context(as_folder(model, store.root / "scratch"))
             loaded, used = open_model(folder, plan.settings, plan.options)

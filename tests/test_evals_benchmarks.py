@@ -1,0 +1,191 @@
+"""The suites on rows in their published schemas, and users' own files."""
+
+import json
+
+import pytest
+from evals_helpers import CHOICE, RUN, SAYINGS, definition, published, quiz, result_of, scores
+
+from llm_foundry.evals.benchmarks import own_files
+from llm_foundry.evals.benchmarks.catalogue import SUITES, TASKS, Catalogue, read_suite
+from llm_foundry.evals.benchmarks.definitions import Definitions, harness_names
+from llm_foundry.evals.benchmarks.loading import load
+from llm_foundry.evals.benchmarks.own_files import read_items
+from llm_foundry.shared.errors import UserError
+
+from helpers import call, main, refused, run, write
+
+pytestmark = pytest.mark.xdist_group("evals")
+LANGUAGES = {"portuguese": "pt", "hindi": "hi", "bengali": "bn"}
+# What the first fixture row's right answer reads as, where that is not its second text or the letter B.
+RIGHT = {
+    **dict.fromkeys(("faquad_nli", "hatebr", "hate_speech_pt"), "Sim"),
+    **dict.fromkeys(("assin_entailment", "assin_paraphrase", "assin2_rte"), f"certo? Sim, {SAYINGS['pt'][1]}"),
+    **dict.fromkeys(("iitp_movie_reviews_hi", "iitp_product_reviews_hi"), "सकारात्मक"),
+    **dict.fromkeys(("calame_pt", "lambada_openai_mt_stablelm_pt"), " leite"),
+    "tweetsentbr": "Positivo",
+    "indicxnli_hi": "हाँ",
+    "boolqa_bn": "no",
+    "assin2_sts": "1.5",
+}
+
+
+@pytest.mark.parametrize("suite", LANGUAGES)
+def test_every_benchmark_of_a_suite_runs_on_its_published_schema(suite, base_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.load_dataset", published(LANGUAGES[suite]))
+    run(RUN, model=base_model, benchmarks=suite, output=tmp_path, limit=2, max_length=4096)
+    found = {key[2:]: row for key, row in scores(tmp_path).items()}
+    for benchmark in Catalogue([], "utf-8").find(suite):
+        row = found[benchmark.name, benchmark.listing.metric]
+        assert (row["value"] is not None, row["shots"], row["items"], row.get("bad_labels")) == (True, 5, 2, None)
+        (task,) = load(benchmark, "utf-8")["tasks"].values()
+        right = task.doc_to_target(first := task.eval_docs[0])
+        if task.OUTPUT_TYPE == "multiple_choice":
+            choices = task.doc_to_choice(first)
+            right = choices[right] if isinstance(right, int) else right
+            assert benchmark.listing.chance in (None, pytest.approx(1 / len(choices), abs=1e-3)), benchmark.name
+        assert right.endswith(RIGHT.get(benchmark.name, ("B", SAYINGS[LANGUAGES[suite]][1]))), benchmark.name
+
+
+def test_suites_name_only_tasks_that_exist_and_ours_hide_none_of_the_harness():
+    ours = Definitions([TASKS]).names()
+    listed = {name for path in SUITES.glob("*.toml") for name in read_suite(path)}
+    assert ours <= listed <= ours | harness_names().keys()
+    assert not ours & harness_names().keys()
+
+
+@pytest.mark.full
+def test_the_quick_list_of_names_agrees_with_the_harness_own_index():
+    from lm_eval.tasks import TaskManager
+
+    index = TaskManager().task_index
+    assert not index.keys() - harness_names().keys()
+    files = {name: path for name, path in harness_names().items() if path and name in index}
+    assert not {name for name, path in files.items() if index[name].yaml_path != path}
+
+
+def test_download_only_keeps_data_for_offline_nodes_also_behind_a_loading_script(base_model, tmp_path, monkeypatch):
+    asked = []
+
+    def hub(path, name=None, **arguments):
+        if "hate" in str(name).lower():
+            raise RuntimeError("Dataset scripts are no longer supported, but found portuguese_benchmark.py")
+        asked.append(arguments)
+        return published("pt")(path, name, **arguments)
+
+    def offline(*_, **__):
+        raise ConnectionError("Offline mode is enabled")
+
+    flags = {"model": base_model, "benchmarks": ["hatebr", "calame_pt"], "output": tmp_path, "num_fewshot": 0}
+    monkeypatch.setattr("datasets.load_dataset", hub)
+    run(RUN, **flags, download_only=True)
+    assert asked[0] == {"revision": "refs/convert/parquet", "data_dir": "HateBR_offensive_binary"}
+    monkeypatch.setattr("datasets.load_dataset", offline)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    run(RUN, **flags)
+    assert {key[2]: row["items"] for key, row in scores(tmp_path).items()} == {"hatebr": 8, "calame_pt": 7}
+    assert "with --download-only" in call(RUN, **flags | {"benchmarks": "enem"})[1]
+
+
+def test_a_users_suite_with_a_group_a_tag_and_a_file(base_model, tmp_path):
+    own, out = tmp_path / "own", tmp_path / "out"
+    for name, rows in {"a": quiz(3), "b": quiz(6, 1), "c": [*quiz(2), quiz(3)[2] | {"answer": 4}]}.items():
+        definition(own, name, rows, **CHOICE, tag="tagged" if name == "c" else [])
+    group = {"group": "both", "task": ["a", "b"], "aggregate_metric_list": [{"metric": "acc", "weight_by_size": True}]}
+    write(own / "both.yaml", json.dumps(group).encode())
+    write(own / "more/mine.jsonl", quiz(4))
+    suite = write(own / "s.toml", b'shots = 1\n[benchmarks]\nboth = {}\ntagged = {}\n"more/mine.jsonl" = {shots = 3}\n')
+    flags = {"model": base_model, "benchmarks": suite, "include_path": own, "output": out}
+    run(RUN, **flags)
+    found = {key[2]: row for key, row in scores(out).items() if key[3] == "acc"}
+    assert {name: row["shots"] for name, row in found.items()} == {"a": 1, "b": 1, "both": 1, "c": 1, "mine": 3}
+    assert found["both"]["value"] == pytest.approx((found["a"]["value"] + 2 * found["b"]["value"]) / 3)
+    assert (result_of(out, "both")[0]["shown"], found["c"]["bad_labels"]) == (["both"], 1)
+    definition(own, "b", quiz(6, 2), **CHOICE, tag=[])
+    assert json.loads(run(RUN, **flags, dry_run=True))["missing"] == {str(base_model): ["both"]}
+    write(suite, b"[benchmarks]\nboth = {chanse = 0.5}\n")
+    assert "Did you mean 'chance'?" in refused(RUN, **flags)
+
+
+def test_an_item_is_not_among_its_own_examples_and_its_text_is_no_template(tmp_path):
+    rows = [{"question": f"{{{{ 6 * 7 }}}} [{n}]", "choices": ["007", "{% no %}"], "answer": "B"} for n in range(3)]
+    (benchmark,) = Catalogue([], "utf-8").find(str(write(tmp_path / "odd.jsonl", rows)))
+    (task,) = load(benchmark, "utf-8")["tasks"].values()
+    for row in task.eval_docs:
+        prompt = task.fewshot_context(doc=row, num_fewshot=2)
+        assert (prompt.count(row["question"]), prompt.count("] {% no %}\n\n"), prompt.count("6 * 7")) == (1, 2, 3)
+
+
+CLEAN = [
+    {"question": "Onde fica Belém?", "choices": ["Pará", "Acre", "Piauí"], "answer": 0},
+    {"question": "Dois, e dois", "choices": ["três", "NA"], "answer": 1},
+]
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", 'question,A,B,C,answer\nOnde fica Belém?,Pará,Acre,Piauí,A\n"Dois, e dois",três,NA,,B\n'),
+        (
+            "a.CSV",
+            "\ufeffProva;;;;\r\nQuestion;Option A;Option B;Option C;Correct answer\r\n;;;;\r\n"
+            "Onde fica Belém?;Pará;Acre;Piauí;a)\r\nDois, e dois; três ;NA;;b\r\n",
+        ),
+        (
+            "a.tsv",
+            "prompt\tchoice1\tchoice2\tchoice3\tlabel\n"
+            "Onde fica Belém?\tPará\tAcre\tPiauí\t1\nDois, e dois\ttrês\tNA\t\t2\n",
+        ),
+        (
+            "a.csv",
+            "question|choices|answer\nOnde fica Belém?|['Pará', 'Acre', 'Piauí']|pará\n"
+            "Dois, e dois|['três', 'NA']|NA\n",
+        ),
+        ("a.jsonl", "\n".join(map(json.dumps, CLEAN))),
+        (
+            "a.json",
+            json.dumps(
+                [row | {"choices": {"text": row["choices"]}, "answer": "AB"[row["answer"]]} for row in CLEAN], indent=1
+            ),
+        ),
+    ],
+)
+def test_a_file_as_people_save_it_gives_the_same_items(name, content, tmp_path):
+    assert read_items(write(tmp_path / name, content.encode()), "utf-8") == ("multiple_choice", CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", b"question,A,B,answer\nq,x,y,A\nr,x,y,C\n", "line 3: the answer 'C' names none of its 2 choices"),
+        ("a.csv", b"question,A,B,C,answer\nq,x,y,z,1\nr,x,y,z,2\n", "numbers from 0 or numbers from 1"),
+        ("a.csv", b"question,A,B,answer\nq,2,1,2\nr,2,1,1\n", "numbers from 1 or the choices' own text"),
+        ("a.csv", b"question,A,B,C,answer\nq,x,,z,A\n", "line 2 has an empty choice"),
+        ("a.csv", b"question,A,B,D,answer\nq,x,y,z,A\n", "skip a letter or a number"),
+        ("a.csv", b"question,A,B,answer\nq,x,y,\n", "line 2 has no answer"),
+        ("a.csv", b"question,first,second,answer\nq,x,y,A\n", "no choices under a known name"),
+        ("a.csv", b"frage,A,B,antwort\nq,x,y,A\n", "no known header"),
+        ("a.csv", b"question,A,B,answer\ncaf\xe9,x,y,A\n", "use --encoding"),
+        ("a.jsonl", b'{"question": "q", "choices": "x or y", "answer": 0}\n', "must be a list"),
+        ("a.jsonl", b'{"text": "q", "choices": ["x", "y"], "answer": 0}\n', "has no question"),
+        ("a.jsonl", b'{"text": "a"}\n{"text": \n{"text": "b"}\n', "line 2: invalid JSON"),
+        ("a.jsonl", b'{"text": "a"}\n{"body": "b"}\n', "line 2 has no text"),
+        ("a.txt", b"\n", "holds no questions and no text"),
+        ("a.txt", b"long " * 300, "above the limit"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_line_and_cause(name, content, message, tmp_path, monkeypatch):
+    monkeypatch.setattr(own_files, "MAX_BYTES", 1000)
+    with pytest.raises(UserError, match=message):
+        read_items(write(tmp_path / name, content), "utf-8")
+
+
+def test_a_folder_of_text_and_a_stages_output_are_documents(tmp_path):
+    for name in "ab":
+        write(tmp_path / f"raw/{name}.txt", f"Texto {name}.\r\nFim.\r\n".encode())
+    run("data/formatting/convert", input=tmp_path / "raw", output=tmp_path / "stage")
+    expected = ("loglikelihood_rolling", [{"text": f"Texto {name}.\nFim."} for name in "ab"])
+    assert read_items(tmp_path / "raw", "utf-8") == read_items(tmp_path / "stage", "utf-8") == expected
+
+
+if __name__ == "__main__":
+    main(__file__)

@@ -1,0 +1,155 @@
+"""evals/report.py, on made-up results whose figures are known."""
+
+import json
+import math
+import re
+
+import numpy as np
+import pytest
+from evals_helpers import REPORT
+from scipy import stats
+from sklearn.metrics import f1_score
+
+from llm_foundry.evals.reporting.board import read_board
+from llm_foundry.evals.reporting.comparison import compare
+from llm_foundry.evals.results import statistics
+from llm_foundry.evals.results.store import Entry, Store
+from llm_foundry.shared.files import digest
+
+from helpers import main, refused, run, write
+
+
+def add(root, model, task, values, step=None, metric="acc", value=None, choices=4, **counts):
+    """Store a result as run.py does."""
+    items = [{"task": task, "id": n, "hash": str(n), "values": {metric: own}} for n, own in enumerate(values)]
+    score = {"value": float(np.mean(values)) if value is None else value, "higher_is_better": metric == "acc"}
+    score["stderr"] = float(stats.sem(values)) if value is None else None
+    summary = {"metrics": {metric: score}, "members": [task], "items": len(items), "data": str(len(items))}
+    summary |= {"shots": 0, "version": "1", "guessing": 1 / choices}
+    result = {"tasks": {task: summary}, "shown": [task], "generation": {}, "definition": task, "harness": "0"}
+    result["counts"] = {"requests": len(items), "prompts_cut": 0} | counts
+    result["settings"] = dict.fromkeys(("backend", "limit", "system_prompt", "seed", "model_args"))
+    result["used"] = dict.fromkeys(("dtype", "batch_size", "max_length", "add_bos", "chat_template"))
+    (store := Store(root)).save(key := digest([model, step, task]), result, items)
+    store.enter(Entry(model, step, step and 1000 * step, step and model, f"{model}{step}", task, key))
+
+
+def hits(count, of=100):
+    return [1.0] * count + [0.0] * (of - count)
+
+
+def report(folder, **flags):
+    run(REPORT, input=folder / "scores", output=folder / "report", **flags)
+    return json.loads((folder / "report/report.json").read_text()), (folder / "report/report.md").read_text()
+
+
+def test_means_ranks_coverage_and_chance_and_a_report_follows_its_scores(tmp_path):
+    root = tmp_path / "scores"
+    for step, (four, two) in {10: (25, 50), 20: (70, 55)}.items():
+        add(root, "/runs/a/checkpoints", "four", hits(four), step, truncated=step - 10)
+        add(root, "/runs/a/checkpoints", "two", hits(two), step, choices=2)
+    add(root, "/runs/b", "four", hits(100))
+    figures, page = report(tmp_path)
+    assert [(each["model"], each["step"], each["rank"], each["mean"]) for each in figures["models"]] == [
+        ("a/checkpoints", 20, 1, pytest.approx((60 + 10) / 2)),
+        ("a/checkpoints", 10, 2, 0),
+        ("b", None, None, 100),  # it lacks the harder task
+    ]
+    error = 100 * math.hypot(stats.sem(hits(70)) / 0.75, stats.sem(hits(55)) / 0.5) / 2
+    assert f"| 1 | a/checkpoints | 20 | 20,000 | 35.0 ± {error:.1f} | 2 of 2 |" in page
+    assert "| a/checkpoints:20 | two |\n" in page.split("## Still at chance")[1]
+    assert "| a/checkpoints:20 | four | 100 | 0 | 10 |" in page
+    verdicts = {each["task"]: each["verdict"] for each in figures["comparisons"]}
+    assert verdicts == {"four": "better", "two": "not clear", None: "better"}  # five items are too few
+    pictures = re.findall(r"!\[.*\]\((.*)\)", page)
+    assert sorted(pictures) == sorted(path.name for path in tmp_path.glob("report/*.png")) != []
+    assert "already finished" in run(REPORT, input=root, output=tmp_path / "report")
+
+    suite = write(tmp_path / "s.toml", b"[benchmarks]\nfour = {chance = 0.4}\n")
+    figures, _ = report(tmp_path, suite=suite, compare=["b", "a/checkpoints:10"])
+    assert [each["mean"] for each in figures["models"]] == pytest.approx([100, 50, -25])
+    assert [(each["difference"], each["verdict"]) for each in figures["comparisons"]] == [(-0.75, "worse")]
+    assert "Did you mean 'a/checkpoints:10'?" in refused(
+        REPORT, input=root, output=tmp_path / "r", compare="a/checkpoints:11"
+    )
+    assert "holds no scores" in refused(REPORT, input=tmp_path / "report", output=tmp_path / "r")
+
+
+def difference(root):
+    board = read_board([root], None)
+    return compare(board, board.find("a"), board.find("b")).differences[0]
+
+
+def test_a_paired_interval_is_scipys_and_sees_what_separate_errors_hide(tmp_path):
+    rng = np.random.default_rng(0)
+    first = (rng.random(2000) < 0.5).astype(float)
+    second = np.where(rng.random(2000) < 0.05, rng.random(2000) < 0.85, first).astype(float)
+    add(tmp_path, "a", "t", first.tolist())
+    add(tmp_path, "b", "t", second.tolist())
+    found = difference(tmp_path)
+    assert found.interval == pytest.approx(tuple(stats.ttest_rel(second, first).confidence_interval()), abs=1e-3)
+    assert found.verdict == "better"
+    assert stats.ttest_ind(second, first).pvalue > 0.1
+
+    add(tmp_path, "b", "t", second[:500].tolist())
+    found = difference(tmp_path)
+    assert (found.items, found.note) == (500, "only the items in common")
+    assert found.value == pytest.approx((second - first)[:500].mean())
+
+
+def test_intervals_cover_the_true_difference_about_95_times_in_100(monkeypatch, full):
+    monkeypatch.setattr(statistics, "RESAMPLES", 2000 if full else 300)
+    rng, covered, trials = np.random.default_rng(1), 0, 400 if full else 100
+    for seed in range(trials):
+        ease = rng.random(200)
+        sides = [[{"task": "t", "values": {"acc": hit}} for hit in rng.random(200) < ease * own] for own in (0.8, 1.0)]
+        before, after = (statistics.candidates(items, "acc")[0].resampled(seed) for items in sides)
+        low, high = np.percentile(after - before, [2.5, 97.5])
+        covered += low <= 0.1 <= high
+    print("covered", covered, "of", trials)
+    assert 0.9 <= covered / trials <= 0.99
+
+
+def test_each_kind_of_score_is_reproduced_from_its_items_or_has_no_interval():
+    from lm_eval.api import metrics
+
+    rng = np.random.default_rng(2)
+    classes, reals = rng.integers(3, size=(50, 2)), rng.random((50, 2))
+    texts = np.stack([-rng.random(50) * 90, rng.integers(20, 60, 50)], 1)
+    for metric, values, reference in [
+        ("perplexity", -reals[:, 0], metrics.perplexity(-reals[:, 0])),
+        ("bits_per_byte", texts, metrics.bits_per_byte(texts)),
+        ("byte_perplexity", texts, metrics.weighted_perplexity(texts)),
+        ("f1", classes, f1_score(*classes.T, average="macro")),
+        ("f1", classes % 2, f1_score(*(classes % 2).T)),
+        ("pearsonr", reals, stats.pearsonr(*reals.T)[0]),
+        ("acc", reals[:, 0], (reals[:10, 0].mean() + reals[10:, 0].mean()) / 2),  # a group that weights its tasks alike
+    ]:
+        items = [{"task": "ab"[n >= 10], "values": {metric: own}} for n, own in enumerate(values.tolist())]
+        assert len(statistics.fitting(items, metric, reference)) == 1, metric
+        assert statistics.standard_error(items, metric, reference) > 0
+        assert statistics.standard_error(items, metric, reference + 0.01) is None
+    assert statistics.candidates([{"task": "t", "values": {"bleu": ["a", "b"]}}] * 2, "bleu") == []
+
+
+def test_bits_per_byte_alone_ranks_the_lower_first_and_names_stay_text(tmp_path):
+    odd = "<img src=x> | *a* $\\frac$ [b](http://c) _d_\n# e"
+    for name, nats in {odd: 1.0, "plain": 2.0}.items():
+        values = [[-nats * size - size % 3, size] for size in range(10, 30)]
+        value = -sum(own[0] for own in values) / sum(own[1] for own in values) / math.log(2)
+        add(tmp_path / "scores", name, "t|`x`", values, metric="bits_per_byte", value=value)
+    Store(tmp_path / "scores").enter(Entry("plain", None, None, None, "plainNone", "other", "k", error="<b>No</b> | memory"))
+    figures, page = report(tmp_path)
+    assert [(each["model"], each["mean"]) for each in figures["models"]] == [(odd, None), ("plain", None)]
+    assert figures["comparisons"][0]["verdict"] == "better"
+
+    from markdown_it import MarkdownIt
+
+    html = MarkdownIt().enable("table").render(page)
+    assert "<td>&lt;img src=x&gt; | *a* $\\frac$ [b](http://c) _d_ # e</td>" in html
+    assert "<td>&lt;b&gt;No&lt;/b&gt; | memory</td>" in html
+    assert not re.search("<(a|em|code|b)[ >]|<img src=x", html)
+
+
+if __name__ == "__main__":
+    main(__file__)
