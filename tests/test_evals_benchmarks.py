@@ -115,6 +115,28 @@ def test_an_item_is_not_among_its_own_examples_and_its_text_is_no_template(tmp_p
         assert (prompt.count(row["question"]), prompt.count("] {% no %}\n\n"), prompt.count("6 * 7")) == (1, 2, 3)
 
 
+def test_a_users_file_comes_before_a_suite_or_a_task_of_its_name_and_keeps_its_passage(tmp_path):
+    for name in ("portuguese", "enem", "piqa"):
+        path = write(tmp_path / f"{name}.csv", b"Context,Question,Answer\nIt rains.,Is it wet?,yes\n")
+        assert [each.data for each in Catalogue([tmp_path], "utf-8").find(name)] == [path]
+    assert read_items(path, "utf-8") == ("generate_until", [{"question": "It rains.\nIs it wet?", "answer": "yes"}])
+
+
+@pytest.mark.full
+def test_a_group_of_the_harness_is_one_task_of_a_report(base_model, tmp_path, monkeypatch):
+    import datasets
+
+    rows = datasets.Dataset.from_list(quiz(5))
+    monkeypatch.setattr("datasets.load_dataset", lambda *_, **__: datasets.DatasetDict(dev=rows, test=rows))
+    run(RUN, model=base_model, benchmarks="mmlu", output=tmp_path / "out", limit=2, num_fewshot=0)
+    run("evals/report", input=tmp_path / "out", output=tmp_path / "report")
+    result, items = result_of(tmp_path / "out", "mmlu")
+    assert result["tasks"]["mmlu"]["metrics"]["acc"]["value"] == pytest.approx(
+        sum(item["values"]["acc"] for item in items) / (2 * 57)
+    )
+    assert [task["name"] for task in json.loads((tmp_path / "report/report.json").read_text())["tasks"]] == ["mmlu"]
+
+
 CLEAN = [
     {"question": "Onde fica Belém?", "choices": ["Pará", "Acre", "Piauí"], "answer": 0},
     {"question": "Dois, e dois", "choices": ["três", "NA"], "answer": 1},
@@ -163,6 +185,7 @@ def test_a_file_as_people_save_it_gives_the_same_items(name, content, tmp_path):
         ("a.csv", b"question,A,B,D,answer\nq,x,y,z,A\n", "skip a letter or a number"),
         ("a.csv", b"question,A,B,answer\nq,x,y,\n", "line 2 has no answer"),
         ("a.csv", b"question,first,second,answer\nq,x,y,A\n", "no choices under a known name"),
+        ("a.jsonl", b'{"question": "q", "opcoes": ["x", "y"], "answer": 0}\n', "no choices under a known name"),
         ("a.csv", b"frage,A,B,antwort\nq,x,y,A\n", "no known header"),
         ("a.csv", b"question,A,B,answer\ncaf\xe9,x,y,A\n", "use --encoding"),
         ("a.jsonl", b'{"question": "q", "choices": "x or y", "answer": 0}\n', "must be a list"),

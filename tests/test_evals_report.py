@@ -138,7 +138,9 @@ def test_bits_per_byte_alone_ranks_the_lower_first_and_names_stay_text(tmp_path)
         values = [[-nats * size - size % 3, size] for size in range(10, 30)]
         value = -sum(own[0] for own in values) / sum(own[1] for own in values) / math.log(2)
         add(tmp_path / "scores", name, "t|`x`", values, metric="bits_per_byte", value=value)
-    Store(tmp_path / "scores").enter(Entry("plain", None, None, None, "plainNone", "other", "k", error="<b>No</b> | memory"))
+    Store(tmp_path / "scores").enter(
+        Entry("plain", None, None, None, "plainNone", "other", "k", error="<b>No</b> | memory")
+    )
     figures, page = report(tmp_path)
     assert [(each["model"], each["mean"]) for each in figures["models"]] == [(odd, None), ("plain", None)]
     assert figures["comparisons"][0]["verdict"] == "better"

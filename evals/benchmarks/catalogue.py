@@ -12,6 +12,7 @@ from llm_foundry.shared.cli import ROOT
 from llm_foundry.shared.config import build, check_keys, read_config
 from llm_foundry.shared.errors import UserError, suggest
 from llm_foundry.shared.files import digest
+from llm_foundry.shared.logs import log
 from llm_foundry.shared.manifest import find_manifest
 
 SUITES, TASKS = ROOT / "evals/configs/suites", ROOT / "evals/configs/tasks"
@@ -64,7 +65,7 @@ class Catalogue:
         return {name: listing for path in self.suites.values() for name, listing in read_suite(path).items()}
 
     def find(self, word: str) -> list[Benchmark]:
-        if word.lower().endswith(".toml") or (word in self.suites and word not in self.definitions.names()):
+        if word.lower().endswith(".toml") or (word in self.suites and word not in {*self.definitions.names(), *self.data_files}):
             path = self.suites.get(word, Path(word))
             return [
                 replace(self._one(_beside(path, name)), listing=listing) for name, listing in read_suite(path).items()
@@ -81,7 +82,8 @@ class Catalogue:
         if benchmark.data:
             from llm_foundry.evals.benchmarks.own_files import read_items
 
-            read_items(benchmark.data, self.encoding)
+            kind, items = read_items(benchmark.data, self.encoding)
+            log.info(f"{benchmark.data}: {len(items):,} item(s), scored as {kind}")
         elif not self.knows(benchmark):
             known = [*self.suites, *self.data_files, *self.definitions.names(), *harness_names()]
             hint = next(iter(self.definitions.unreadable), suggest(benchmark.name, known))
@@ -95,7 +97,9 @@ class Catalogue:
             beside = Definitions([TASKS, *self.include, path.parent])
             beside.by_name[name] = found
             return _defined(name, beside, (TASKS, *self.include, path.parent))
-        if word in self.definitions.names():
+        own = self.definitions.by_name.get(word)
+        is_hidden = word in self.data_files and own and own.path.is_relative_to(TASKS)  # a user's file comes first
+        if word in self.definitions.names() and not is_hidden:
             return _defined(word, self.definitions, (TASKS, *self.include))
         if word in self.data_files or is_data_path(word) or (path.is_dir() and word not in harness_names()):
             path = self.data_files.get(word, path)

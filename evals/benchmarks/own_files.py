@@ -24,7 +24,8 @@ from llm_foundry.shared.inputs.rows import Damage
 from llm_foundry.shared.inputs.units import Part, lines_before, plan_units, read_rows
 
 MAX_BYTES = 256 << 20  # the harness holds a task in memory
-_QUESTION, _CHOICES = ("question", "prompt", "query"), ("choices", "options")
+_QUESTION, _CHOICES = ("question", "prompt", "query"), ("choices", "options", "alternatives")
+_PASSAGE = ("passage", "context")
 _ANSWER = ("answer", "answerkey", "answer_key", "correct_answer", "correct", "label", "gold", "target")
 _CHOICE_COLUMN = re.compile(r"(?:(?:choice|option|answer)_?)([a-z]|\d+)|([a-z])")
 _COLUMNS = "It needs the columns question, A, B, … (or a list, choices) and answer; or question and answer; or text."
@@ -85,11 +86,12 @@ def read_items(path: Path, encoding: str) -> tuple[str, list[Item]]:
         if not (texts := [{"text": row.fields["text"]} for row in rows if row.fields["text"].strip()]):
             raise UserError(f"{path} holds only empty text.")
         return "loglikelihood_rolling", texts
-    items: list[Item] = [{"question": row.text(_QUESTION), "answer": row.text(_ANSWER)} for row in rows]
+    items: list[Item] = [{"question": _question(row), "answer": row.text(_ANSWER)} for row in rows]
     choices = [_choices(row) for row in rows]
     if not any(choices):
-        if all(re.fullmatch("[A-Ea-e]", item["answer"]) for item in items):
-            raise UserError(f"{path} has letters as answers, and no choices under a known name. {_COLUMNS}")
+        has_lists = any(isinstance(value, list) for value in rows[0].fields.values())
+        if has_lists or all(re.fullmatch("[A-Ea-e]", item["answer"]) for item in items):
+            raise UserError(f"{path} looks like multiple choice, with no choices under a known name. {_COLUMNS}")
         return "generate_until", items
     for row, own in zip(rows, choices, strict=True):
         if len(own) < 2 or not all(own):
@@ -132,6 +134,10 @@ def _with_header(part: Part, options: InputOptions) -> InputOptions:
         else:
             return named
     raise UserError(f"{part.source.location} has no known header. {_COLUMNS}")
+
+
+def _question(row: _Row) -> str:
+    return "\n".join(row.text(names) for names in (_PASSAGE, _QUESTION) if names is _QUESTION or row.get(names))
 
 
 def _choices(row: _Row) -> list[str]:

@@ -189,7 +189,7 @@ def _task(name: str, summary: dict[str, Any], listing: Listing) -> Task:
 
 def _labels(entries: list[tuple[Store, Entry]]) -> dict[tuple[Path, str], str]:
     """Drop the folders that all paths share. A name whose outputs disagree is told apart by its output."""
-    seen = defaultdict(set)
+    seen: dict[tuple[str, int | None, str | None], set[str]] = defaultdict(set)
     for _, entry in entries:
         seen[entry.model, None, None].add(entry.run or entry.weights)
         seen[entry.model, entry.step, entry.benchmark].add("" if entry.error else entry.key)

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from llm_foundry.evals.reporting.board import Board, Cell, Subject, Task
 from llm_foundry.evals.reporting.comparison import FEWEST_DIFFERING, Comparison, mismatches, settings_of
@@ -20,8 +20,9 @@ def text(value: object) -> str:
     return " ".join(plain.split())
 
 
-def _table(head: list[str], rows: Iterable[list[object]]) -> str:
-    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in (head, ["---"] * len(head), *rows))
+def _table(head: list[str], rows: Iterable[Sequence[object]]) -> str:
+    lines: list[Sequence[object]] = [head, ["---"] * len(head), *rows]
+    return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
 
 def _names(values: Iterable[object], most: int = 6) -> str:
@@ -52,6 +53,7 @@ def render(board: Board, comparisons: list[Comparison], plots: dict[str, str]) -
         parts += [*_comparison(board, comparison), pictures.get(f"comparison-{number}.png", "")]
     if comparisons:
         parts.append(
+            f"A task's difference is in its own units, and the mean's in normalised points. "
             f"Intervals are from {RESAMPLES:,} paired resamples of the items. A verdict needs an interval without 0, "
             f"and {FEWEST_DIFFERING} items on which the models differ. The intervals leave out the luck of a training "
             "seed, and that of picking the best of many checkpoints. Of 20 tasks without a real difference, about one "
@@ -88,7 +90,7 @@ def _warnings(board: Board) -> Iterator[str]:
     if rows := [[text(subject), _names(names, 100)] for subject, names in guessed.items() if names]:
         yield "## Still at chance"
         yield "These scores are not clearly above a guesser's, so they add only noise to a ranking."
-        yield _table(["Model", "Tasks"], map(list, rows))
+        yield _table(["Model", "Tasks"], rows)
     if lossy := _lossy(board):
         yield "## Cut prompts and answers"
         yield _table(["Model", "Task", *_COUNTS.values()], lossy)
@@ -135,7 +137,7 @@ def _comparison(board: Board, comparison: Comparison) -> Iterator[str]:
         task = each.task
         interval = " to ".join(_number(task, end, "+") for end in each.interval or ())
         settings = unlike[task.name] if task else sorted({name for names in unlike.values() for name in names})
-        notes = "; ".join(filter(None, [each.note, settings and f"**different settings**: {', '.join(settings)}"]))
+        notes = "; ".join(filter(None, [each.note, f"**different settings**: {', '.join(settings)}" * bool(settings)]))
         name = text(task.name) if task else "**Mean**"
         rows.append([name, _count(each.items), _number(task, each.value, "+"), interval, each.verdict, notes])
     yield f"## {text(other)} against {text(baseline)}"
@@ -160,7 +162,7 @@ def _scores(board: Board) -> Iterator[str]:
             metric = text(task.metric) + ("" if task.higher_is_better else " ↓")
             chance = "" if task.chance is None else _number(task, task.chance)
             rows.append([text(task.name), metric, chance, *(shown(each.cells.get(task.name)) for each in subjects)])
-        yield _table(["Task", "Metric", "Chance", *map(text, subjects)], map(list, rows))
+        yield _table(["Task", "Metric", "Chance", *map(text, subjects)], rows)
 
 
 def _settings(board: Board) -> Iterator[str]:

@@ -76,7 +76,8 @@ def _transformers_class() -> Any:
 
         def _model_generate(self, context: Any, max_length: int, stop: list[str], **named: Any) -> Any:
             # The harness applies stop strings to what follows the reasoning, but would stop generating inside it.
-            output = super()._model_generate(context, max_length, [] if self.think_end_token else stop, **named)
+            early = [mark for mark in stop if not self.think_end_token or mark == self.tokenizer.eos_token]
+            output = super()._model_generate(context, max_length, early, **named)
             ends = self.model.generation_config.eos_token_id
             ends = {self.eot_token_id, *(ends if isinstance(ends, list) else [ends])}
             for reply in output[:, context.shape[1] if self.backend == "causal" else 1 :].tolist():

@@ -90,7 +90,7 @@ def score(model: Any, benchmark: Benchmark, settings: Settings, encoding: str) -
             "metrics"
         ]:
             tasks[name] = summary
-    result = {"tasks": tasks, "shown": _shown(tasks), "counts": dict(sorted(model.counts.items()))}
+    result: dict[str, Any] = {"tasks": tasks, "shown": _shown(tasks), "counts": dict(sorted(model.counts.items()))}
     result["generation"] = {
         name: task.config.generation_kwargs
         for name, task in loaded["tasks"].items()

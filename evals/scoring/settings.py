@@ -22,7 +22,7 @@ _TAKEN = {
     "batch_size": "--batch-size",
     "add_bos_token": "--add-bos",
     "think_end_token": "--think-end-token",
-    "token": "the variable HF_TOKEN",
+    **dict.fromkeys(("token", "hf_token"), "the variable HF_TOKEN"),
 }
 
 

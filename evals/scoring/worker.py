@@ -1,5 +1,7 @@
 """Scoring one model in this process."""
 
+import signal
+import sys
 import time
 from contextlib import ExitStack
 from dataclasses import replace
@@ -21,6 +23,8 @@ def score_model(plan: Plan, model: Model, stop: StopRequest) -> None:
 
     store, longest = plan.store, 0.0
     with ExitStack() as stack:
+        # Dying at once would leave a checkpoint's export behind, which is as large as the model.
+        stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, lambda *_: sys.exit(143)))
         try:
             folder = stack.enter_context(as_folder(model, store.root / "scratch"))
             loaded, used = open_model(folder, plan.settings, plan.options)
@@ -46,7 +50,7 @@ def score_model(plan: Plan, model: Model, stop: StopRequest) -> None:
             store.enter(entry)
             store.publish()
             for name in result["shown"]:
-                scores = (f"{key} {each['value']}" for key, each in result["tasks"][name]["metrics"].items())
+                scores = (f"{key} {each['value']:.4g}" for key, each in result["tasks"][name]["metrics"].items() if each["value"] is not None)
                 log.info(f"{model}, {name}: {', '.join(scores)}")
             if lost := [f"{key} {count:,}" for key, count in result["counts"].items() if count and key != "requests"]:
                 log.warning(
