@@ -4,7 +4,7 @@ import json
 import random
 from pathlib import Path
 
-from helpers import WORDS, documents, read_jsonl, write
+from helpers import WORDS, documents, read_jsonl, run, write
 
 RUN, REPORT = "evals/run", "evals/report"
 
@@ -34,6 +34,11 @@ def definition(folder, name, rows, **keys):
 
 CHOICE = {"output_type": "multiple_choice", "doc_to_text": "question", "doc_to_target": "answer"}
 CHOICE["doc_to_choice"] = "choices"
+
+
+def planned(**flags):
+    printed = run(RUN, **flags, dry_run=True)
+    return json.loads(printed[printed.index("{") :])
 
 
 def scores(output):

@@ -11,7 +11,18 @@ from dataclasses import replace
 
 import pytest
 import torch
-from evals_helpers import CHOICE, REPORT, RUN, definition, fake_vllm_in, own_benchmarks, quiz, result_of, scores
+from evals_helpers import (
+    CHOICE,
+    REPORT,
+    RUN,
+    definition,
+    fake_vllm_in,
+    own_benchmarks,
+    planned,
+    quiz,
+    result_of,
+    scores,
+)
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -145,7 +156,7 @@ def test_scores_equal_those_of_the_harness_and_a_second_run_computes_nothing(nam
 
 
 def test_an_output_grows_and_a_run_with_nothing_to_do_imports_nothing_heavy(flags, trained, tmp_path, computed):
-    assert json.loads(run(RUN, **flags, dry_run=True))["missing"] == {str(flags["model"]): ["quiz"]}
+    assert planned(**flags)["missing"] == {str(flags["model"]): ["quiz"]}
     assert not flags["output"].exists()
     run(RUN, **flags)
     flags |= {"benchmarks": ["quiz", "prose"]}
@@ -159,7 +170,7 @@ def test_an_output_grows_and_a_run_with_nothing_to_do_imports_nothing_heavy(flag
         (str(trained / "checkpoints"), 10),
     }
     assert manifest(flags["output"])["counts"] == {"results": 6}
-    assert json.loads(run(RUN, **flags, dry_run=True))["action"] == "nothing"
+    assert planned(**flags)["action"] == "nothing"
     again = subprocess.run(
         [sys.executable, "-X", "importtime", *command(RUN, **flags)[1:]], capture_output=True, text=True
     )

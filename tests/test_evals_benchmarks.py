@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from evals_helpers import CHOICE, RUN, SAYINGS, definition, published, quiz, result_of, scores
+from evals_helpers import CHOICE, RUN, SAYINGS, definition, planned, published, quiz, result_of, scores
 
 from llm_foundry.evals.benchmarks import own_files
 from llm_foundry.evals.benchmarks.catalogue import SUITES, TASKS, Catalogue, read_suite
@@ -101,7 +101,7 @@ def test_a_users_suite_with_a_group_a_tag_and_a_file(base_model, tmp_path):
     assert found["both"]["value"] == pytest.approx((found["a"]["value"] + 2 * found["b"]["value"]) / 3)
     assert (result_of(out, "both")[0]["shown"], found["c"]["bad_labels"]) == (["both"], 1)
     definition(own, "b", quiz(6, 2), **CHOICE, tag=[])
-    assert json.loads(run(RUN, **flags, dry_run=True))["missing"] == {str(base_model): ["both"]}
+    assert planned(**flags)["missing"] == {str(base_model): ["both"]}
     write(suite, b"[benchmarks]\nboth = {chanse = 0.5}\n")
     assert "Did you mean 'chance'?" in refused(RUN, **flags)
 

@@ -19,7 +19,7 @@ from llm_foundry.evals.results.identity import content_hash, files_below, files_
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.files import digest
 
-_NAMED = re.compile(rb"""^["']?(task|group|tag)["']?:(.*(?:\n *- .*)*)""", re.MULTILINE)
+_NAMED = re.compile(rb"""^["']?(task|group|tag|class)["']?:(.*(?:\n *- .*)*)""", re.MULTILINE)
 
 
 class _Loader(yaml.SafeLoader):
@@ -126,9 +126,9 @@ def harness_names() -> dict[str, Path | None]:
     files = (os.path.join(root, name) for root, _, own in os.walk(Path(spec.origin).parent / "tasks") for name in own)
     for file in sorted(name for name in files if not name.endswith((".py", ".pyc", ".md", ".json", ".jsonl"))):
         with open(file, "rb") as opened:
-            keys = {key: re.findall(rb"\w[\w.+:-]*", value) for key, value in _NAMED.findall(opened.read())}
+            keys = {key: re.findall(rb"\w[\w.+:()-]*", value) for key, value in _NAMED.findall(opened.read())}
         for name in (*keys.get(b"tag", ()), *keys.get(b"group", ())):
             names.setdefault(name.decode(), None)
-        if keys.get(b"task") and b"group" not in keys and file.endswith(".yaml"):
+        if keys.get(b"task") and (b"class" in keys or b"group" not in keys) and file.endswith(".yaml"):
             names.setdefault(keys[b"task"][0].decode(), Path(file))
     return names

@@ -2,7 +2,7 @@
 # Benchmarks as a job array, whose tasks share the models out and write to one output.
 #   sbatch --array=0-7 evals/slurm/run_array.sbatch --model checkpoints --benchmarks portuguese --output scores
 #SBATCH --job-name=evals
-#SBATCH --array=0-3
+#SBATCH --array=0-1
 #SBATCH --nodes=1
 #SBATCH --gres=gpu:1
 #SBATCH --cpus-per-task=8
