@@ -253,7 +253,7 @@ def test_checkpoints_have_their_steps_and_tokens_and_follow_their_run(flags, tra
     assert {step: row["tokens"] for step, row in steps().items()} == {step: tokens[step] for step in (10, 20, 30)}
     final = scores(out)[str(flags["model"][1]), 30, "prose", "bits_per_byte"]
     assert steps()[10]["value"] > steps()[30]["value"] == final["value"]
-    assert (final["tokens"], snapshot(checkpoints), (out / "scratch").exists()) == (tokens[30], before, False)
+    assert (final["tokens"], snapshot(checkpoints), any(out.glob("export-*"))) == (tokens[30], before, False)
 
     shutil.rmtree(checkpoints / "step-00000010")  # as save_total_limit does
     shutil.rmtree(checkpoints / "step-00000030")  # as a rewind does

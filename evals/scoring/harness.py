@@ -81,14 +81,10 @@ def score(model: Any, benchmark: Benchmark, settings: Settings, encoding: str) -
         model.counts.update(bad_labels=bad)
     tasks = {}
     for name, scores in answer["results"].items():
-        members = (
-            sorted(task.task_name for task in group.get_all_tasks())
-            if (group := loaded["groups"].get(name))
-            else [name]
-        )
-        if (summary := _summary(scores, members, answer, [item for member in members for item in items[member]]))[
-            "metrics"
-        ]:
+        group = loaded["groups"].get(name)
+        members = [name] if group is None else sorted(task.task_name for task in group.get_all_tasks())
+        summary = _summary(scores, members, answer, [item for member in members for item in items[member]])
+        if summary["metrics"]:
             tasks[name] = summary
     result: dict[str, Any] = {"tasks": tasks, "shown": _shown(tasks), "counts": dict(sorted(model.counts.items()))}
     result["generation"] = {
@@ -105,7 +101,7 @@ def _configure(task: Any, settings: Settings) -> None:
         budget = {"max_gen_toks": settings.max_new_tokens} if settings.max_new_tokens else {}
         task.set_config("generation_kwargs", settings.gen_kwargs | budget, update=True)
     own = task.get_config("num_fewshot")
-    shots = own or 0 if own == 0 or settings.num_fewshot is None else settings.num_fewshot  # a task's own 0 is final
+    shots = (own or 0) if own == 0 or settings.num_fewshot is None else settings.num_fewshot  # a task's 0 is final
     if shots and hasattr(task, "sampler"):
         is_shared = task.fewshot_cfg.split == task.config.test_split
         if shots > (available := len(task.sampler.df) - is_shared):

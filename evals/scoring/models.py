@@ -176,7 +176,6 @@ def as_folder(model: Model, scratch: Path) -> Iterator[Path]:
     if _files(folder, _WEIGHTS):
         yield folder
         return
-    scratch.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="export-", dir=scratch) as exported:
         _export(folder, Path(exported))
         yield Path(exported)

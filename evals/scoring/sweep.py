@@ -6,7 +6,6 @@ import os
 import socket
 import time
 from collections import defaultdict
-from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -98,8 +97,6 @@ def _sweep(plan: Plan, stop: StopRequest) -> None:
                 score_in_processes(plan, list(missing), variables, stop)
             else:
                 _score_here(plan, list(missing), stop)
-        with suppress(OSError):
-            (store.root / "scratch").rmdir()
         for entry in plan.unentered():  # the same weights under a second name
             store.enter(entry)
         store.publish()

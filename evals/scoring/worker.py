@@ -5,6 +5,7 @@ import sys
 import time
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import Any
 
 from llm_foundry.evals.benchmarks.catalogue import Benchmark
 from llm_foundry.evals.scoring.models import Model, as_folder
@@ -26,7 +27,7 @@ def score_model(plan: Plan, model: Model, stop: StopRequest) -> None:
         # Dying at once would leave a checkpoint's export behind, which is as large as the model.
         stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, lambda *_: sys.exit(143)))
         try:
-            folder = stack.enter_context(as_folder(model, store.root / "scratch"))
+            folder = stack.enter_context(as_folder(model, store.root))
             loaded, used = open_model(folder, plan.settings, plan.options)
         except Exception as error:  # one model must not cost the others
             _record(plan, model, plan.untried(model), error)
@@ -44,23 +45,22 @@ def score_model(plan: Plan, model: Model, stop: StopRequest) -> None:
                 if plan.options.worker and not isinstance(error, FoundryError):
                     return  # after an error on a GPU, only a new process can be trusted
                 continue
-            store.save(
-                entry.key, plan.description(benchmark) | {"weights": model.weights, "used": used} | result, items
-            )
+            about = plan.description(benchmark) | {"weights": model.weights, "used": used}
+            store.save(entry.key, about | result, items)
             store.enter(entry)
             store.publish()
-            for name in result["shown"]:
-                scores = (
-                    f"{key} {each['value']:.4g}"
-                    for key, each in result["tasks"][name]["metrics"].items()
-                    if each["value"] is not None
-                )
-                log.info(f"{model}, {name}: {', '.join(scores)}")
-            if lost := [f"{key} {count:,}" for key, count in result["counts"].items() if count and key != "requests"]:
-                log.warning(
-                    f"{model}, {benchmark.name}: of {result['counts']['requests']:,} requests, {', '.join(lost)}"
-                )
+            _announce(model, benchmark, result)
             longest = max(longest, time.monotonic() - started)
+
+
+def _announce(model: Model, benchmark: Benchmark, result: dict[str, Any]) -> None:
+    for name in result["shown"]:
+        values = {key: each["value"] for key, each in result["tasks"][name]["metrics"].items()}
+        scores = (f"{key} {value:.4g}" for key, value in values.items() if value is not None)
+        log.info(f"{model}, {name}: {', '.join(scores)}")
+    counts = result["counts"]
+    if lost := [f"{key} {count:,}" for key, count in counts.items() if count and key != "requests"]:
+        log.warning(f"{model}, {benchmark.name}: of {counts['requests']:,} requests, {', '.join(lost)}")
 
 
 def _record(plan: Plan, model: Model, benchmarks: list[Benchmark], error: Exception) -> None:
