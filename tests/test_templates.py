@@ -41,6 +41,7 @@ TEMPLATES = sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob("[!.b
 NOT_SUBMITTED = {"tools/env.py", "tools/example_text.py", "tools/quickstart.py", "tools/status.py", "tools/submit.py"}
 NOT_SUBMITTED |= {"distributed/plan.py", "distributed/rewind.py", "distributed/show_batch.py"}
 NOT_SUBMITTED |= {"evals/report.py"}
+NOT_SUBMITTED |= {"tools/download.py", "tools/upload.py", "tools/summarize_run.py"}
 
 
 @pytest.fixture(scope="module")
@@ -81,6 +82,11 @@ def validating(prepared, trained, folder):
     return words_of(model=trained / "model", datasets=prepared / "validation"), lambda log: '"perplexity"' in log
 
 
+def trying(prepared, trained, folder):
+    words = words_of(model=trained / "model", prompt=AWKWARD, max_new_tokens=2, output=folder / "a.json")
+    return words, lambda log: json.loads((folder / "a.json").read_text())["replies"][0]["prompt"] == AWKWARD
+
+
 def examining(prepared, trained, folder):
     return words_of(folders=folder), lambda log: f"{folder} has" in log
 
@@ -98,6 +104,14 @@ def generating(**flags):
         return stage(input="{folder}/raw.jsonl", **served, **flags)(prepared, trained, folder)
 
     return job
+
+
+def recording(prepared, trained, folder):
+    """The fake vLLM's reply repeats the prompt."""
+    tasks = write(folder / "tasks.jsonl", [{"prompt": "<code>final_answer(6 * 7)</code>", "ground_truth": 42}])
+    words, _ = generating(tools="none")(prepared, trained, folder)
+    words[words.index("--input") + 1] = tasks
+    return words, lambda log: manifest(folder / "out")["counts"]["written"] == 1
 
 
 def recipe(prepared, trained, folder):
@@ -152,9 +166,13 @@ TINY_JOBS = {
     "synthetic/slurm/constitutional.sbatch": generating(constitution=ROOT / "synthetic/configs/constitution.md"),
     "evals/slurm/run.sbatch": stage(model="{trained}/model", benchmarks="{folder}/raw.jsonl"),
     "evals/slurm/run_array.sbatch": stage(model="{trained}/checkpoints", benchmarks="{folder}/raw.jsonl"),
+    "synthetic/slurm/record.sbatch": recording,
     "tools/slurm/doctor.sbatch": examining,
     "tools/slurm/gpu_check.sbatch": checking,
     "tools/slurm/run.sbatch": recipe,
+    "tools/slurm/count_tokens.sbatch": stage(input="{folder}/raw.jsonl", tokenizer="{prepared}/tok", workers=1),
+    "tools/slurm/subset.sbatch": stage(input="{prepared}/train", tokens=100),
+    "tools/slurm/try_model.sbatch": trying,
     "docs/enroot/encode.sbatch": stage(input="{folder}/raw.jsonl", tokenizer="{prepared}/tok"),
     "docs/enroot/train.sbatch": training,
     **{f"alignment/slurm/{script.split('/')[1]}.sbatch": tiny_job(script) for script in TRAINERS},
