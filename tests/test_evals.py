@@ -36,7 +36,21 @@ from llm_foundry.shared.tokenizer_files import plain_backend
 from llm_foundry.tools.chaining.recipe import read_recipe
 from llm_foundry.tools.chaining.running import pending_steps
 
-from helpers import ROOT, TRAIN, call, command, documents, main, manifest, refused, run, snapshot, words_of, write
+from helpers import (
+    ROOT,
+    TRAIN,
+    call,
+    command,
+    documents,
+    main,
+    manifest,
+    read_jsonl,
+    refused,
+    run,
+    snapshot,
+    words_of,
+    write,
+)
 from loopback import serving
 from training_helpers import KNOWN, LLAMA, metrics, run_flags, tiny_backbone
 
@@ -278,6 +292,16 @@ def test_a_checkpoint_scores_as_its_exported_model_does(family, flags, prepared,
     run(RUN, **flags | {"model": [tmp_path / "run/checkpoints", tmp_path / "run/model"], "benchmarks": "prose"})
     one, other = (row["value"] for row in scores(flags["output"]).values() if row["metric"] == "bits_per_byte")
     assert one == other
+
+
+def test_a_folder_of_milestones_is_a_run(flags, model):
+    for step in (5, 20):
+        shutil.copytree(model, model.parent / f"tuned/milestones/step-{step:08d}")
+    shutil.copy(model / "metrics.jsonl", model.parent / "tuned")
+    run(RUN, **flags | {"model": f"tuned={model.parent}/tuned/milestones"})
+    logged = {line["step"]: line["tokens"] for line in read_jsonl(model / "metrics.jsonl") if "tokens" in line}
+    found = {(*key[:2], row["tokens"]) for key, row in scores(flags["output"]).items()}
+    assert found == {("tuned", step, logged[step]) for step in (5, 20)}
 
 
 def test_a_failing_model_or_task_loses_no_other_score(flags, model, trained, prepared, tmp_path, computed):
@@ -531,7 +555,10 @@ def test_hub_revisions_become_a_run_and_are_scored_offline_after_download_only(f
     monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", True)
     run(RUN, **flags)
     found = {(*key[:2], row["tokens"]) for key, row in scores(flags["output"]).items()}
-    assert found == {("org/model", 10, manifest(model)["counts"]["tokens"]), ("org/model", 20, 1_500_000_000)}
+    assert found == {
+        ("org/model", 10, read_jsonl(model / "metrics.jsonl")[9]["tokens"]),
+        ("org/model", 20, 1_500_000_000),
+    }
     assert "--download-only" in refused(RUN, **flags | {"model": "org/model@other"})
 
 

@@ -1,6 +1,5 @@
 """What a word after --model stands for, found without loading any weights."""
 
-import json
 import os
 import re
 import tempfile
@@ -18,6 +17,7 @@ from llm_foundry.shared.files import digest, file_identity, is_offline, read_jso
 from llm_foundry.shared.manifest import MANIFEST, find_manifest
 from llm_foundry.shared.model_files import model_folder
 from llm_foundry.shared.tokenizer_files import check_pretrained, is_hub_name
+from llm_foundry.shared.tracking.metrics import METRICS, read_metrics
 
 _DESCRIPTIONS = ("*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py")
 _WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
@@ -68,7 +68,7 @@ def find_models(word: str) -> list[Model]:
         models = [_checkpoint(folder, os.path.normpath(path)) for folder in steps]
         models[-1] = replace(models[-1], is_newest=True)
     else:
-        models = [_finished(path)]
+        models = _milestones(path) or [_finished(path)]
     if label and len({model.name for model in models}) > 1:
         raise UserError(f"--model {word}: one label cannot name several revisions that are no steps of a run.")
     return [replace(model, name=label or model.name) for model in models]
@@ -90,6 +90,25 @@ def _checkpoint(folder: Path, name: str) -> Model:
     # A checkpoint is written once, and a step of training changes all of it. So samples tell it from any other.
     state = [file_identity(folder / name) for name in sorted(record["files"]) if name.endswith(".distcp")]
     return replace(model, weights=digest([state, model.run, model.step, files_hash(_files(folder, _DESCRIPTIONS))]))
+
+
+def _milestones(folder: Path) -> list[Model]:
+    """Take a folder of whole models that are named by their steps, as post-training keeps them."""
+    steps = {int(path.name[5:]): path for path in folder.glob("step-*") if path.name[5:].isdecimal()}
+    if (folder / "config.json").exists() or not steps:
+        return []
+    tokens, name = _logged_tokens(folder.absolute().parent / METRICS), os.path.normpath(folder)
+    return [
+        replace(
+            _finished(path),
+            name=name,
+            step=step,
+            tokens=tokens.get(step),
+            run="milestones",
+            is_newest=step == max(steps),
+        )
+        for step, path in sorted(steps.items())
+    ]
 
 
 def _finished(folder: Path) -> Model:
@@ -140,22 +159,31 @@ def _revision(repository: str, revision: str) -> Model:
     # Stages of one repository may each count their steps from the start.
     stage = revision[: step.start()].rstrip("-_/")
     name = f"{repository}@{stage}".rstrip("@")
-    return replace(model, name=name, step=int(step[1]), tokens=_tokens(repository, revision, commit), run=name)
+    return replace(
+        model, name=name, step=int(step[1]), tokens=_tokens_on_hub(repository, revision, commit, int(step[1])), run=name
+    )
 
 
-def _tokens(repository: str, revision: str, commit: str) -> int | None:
-    """Take the training tokens from a name such as step100-tokens4B, or from the files of an uploaded checkpoint."""
+def _tokens_on_hub(repository: str, revision: str, commit: str, step: int) -> int | None:
+    """Take the training tokens from a name such as step100-tokens4B, or from an uploaded checkpoint's metrics."""
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
 
     if named := re.search(r"tokens[-_]?(\d+(?:\.\d+)?)([kmbt]?)", revision.lower()):
         return round(float(named[1]) * _MULTIPLES[named[2]])
-    for name, table in ((MANIFEST, "counts"), (RECORD, "progress")):
-        with suppress(EntryNotFoundError, KeyError, TypeError, ValueError):
-            return int(
-                json.loads(Path(hf_hub_download(repository, name, revision=commit)).read_bytes())[table]["tokens"]
-            )
-    return None
+    try:
+        return _logged_tokens(Path(hf_hub_download(repository, METRICS, revision=commit))).get(step)
+    except EntryNotFoundError:
+        return None
+
+
+def _logged_tokens(metrics: Path) -> dict[int, int]:
+    found = {}
+    with suppress(FileNotFoundError, TypeError, ValueError):  # its last line may be half written
+        for line in read_metrics(metrics):
+            if "step" in line and "tokens" in line:
+                found[line["step"]] = int(line["tokens"])
+    return found
 
 
 def download(model: Model) -> Path:
