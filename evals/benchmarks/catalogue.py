@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from llm_foundry.evals.benchmarks.definitions import Definition, Definitions, harness_names
-from llm_foundry.evals.results.identity import files_below, files_hash
 from llm_foundry.shared.cli import ROOT
 from llm_foundry.shared.config import build, check_keys, read_config
 from llm_foundry.shared.errors import UserError, suggest
 from llm_foundry.shared.files import digest
+from llm_foundry.shared.hashes import files_below, files_hash
 from llm_foundry.shared.manifest import find_manifest
 
 SUITES, TASKS = ROOT / "evals/configs/suites", ROOT / "evals/configs/tasks"

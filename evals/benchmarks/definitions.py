@@ -15,9 +15,9 @@ from typing import Any
 
 import yaml
 
-from llm_foundry.evals.results.identity import content_hash, files_below, files_hash
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.files import digest
+from llm_foundry.shared.hashes import content_hash, files_below, files_hash
 
 _NAMED = re.compile(rb"""^["']?(task|group|tag)["']?:(.*(?:\n *- .*)*)""", re.MULTILINE)
 

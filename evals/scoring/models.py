@@ -11,10 +11,10 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.evals.results.identity import files_hash
 from llm_foundry.shared.checkpoints import RECORD, read_record, read_weights, saved_steps
 from llm_foundry.shared.errors import UserError, first_line
 from llm_foundry.shared.files import digest, file_identity, is_offline, read_json
+from llm_foundry.shared.hashes import files_hash
 from llm_foundry.shared.manifest import MANIFEST, find_manifest
 from llm_foundry.shared.tokenizer_files import check_pretrained, is_hub_name
 

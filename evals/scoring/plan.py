@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from llm_foundry.evals.benchmarks.catalogue import Benchmark, Catalogue
-from llm_foundry.evals.results.identity import files_below, files_hash
 from llm_foundry.evals.results.store import FORMAT_VERSION, Entry, Store
 from llm_foundry.evals.scoring.models import Model, find_models
 from llm_foundry.evals.scoring.settings import RunOptions, Settings
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.files import digest
+from llm_foundry.shared.hashes import files_below, files_hash
 from llm_foundry.shared.logs import log
 
 T = TypeVar("T")
