@@ -28,9 +28,17 @@ class Question:
     json: bool = False
 
 
+def usual_row_length(config: Any) -> int:
+    return min(getattr(config, "max_position_embeddings", None) or 4096, 4096) // 64 * 64 or 2
+
+
+def training_compute(layers: int, width: int, seq_len: int, tokens: int) -> int:
+    return (72 * layers * width**2 + 12 * layers * width * seq_len) * tokens
+
+
 def suggested_rate_and_batch(layers: int, width: int, seq_len: int, tokens: int) -> tuple[float, int]:
     """DeepSeek LLM's fit (Bi et al., 2024), for dense models trained from scratch with AdamW."""
-    compute = (72 * layers * width**2 + 12 * layers * width * seq_len) * tokens
+    compute = training_compute(layers, width, seq_len, tokens)
     return 0.3118 * compute**-0.125, 2 ** round(math.log2(0.292 * compute**0.3271))
 
 
@@ -41,7 +49,7 @@ def make_report(
     size = vocabulary_size(tokenizer) if tokenizer else 1 if section.keys() & {"vocab_size", "name_or_path"} else 32_000
     model = empty_model(model_config(section, size, tokenizer or SimpleNamespace(pad_token_id=1)))  # RoBERTa needs one
     config = model.config.get_text_config()
-    seq_len = asked.seq_len or min(getattr(config, "max_position_embeddings", None) or 4096, 4096) // 64 * 64 or 2
+    seq_len = asked.seq_len or usual_row_length(config)
     check_row_length(model.config, seq_len)
     if not (flops := flops_per_token(model, seq_len)):
         raise UserError(f"plan.py cannot count the work of {config.model_type}. Measure it with train.py --dummy-data.")

@@ -1,0 +1,52 @@
+"""Merge models with mergekit, or average a run's last checkpoints.
+
+python merge/combine.py --method linear --models base instruct --weights 0.1 0.9 --output merged
+python merge/combine.py --method ties --base-model base --models maths chat --density 0.5 --output merged
+python merge/combine.py --checkpoint checkpoints --last 5 --output averaged
+python merge/combine.py --config merge/configs/base-and-instruct.yaml --output merged
+"""
+
+import runpy
+from pathlib import Path
+
+if not __package__:
+    runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
+
+from llm_foundry.merge.merging.request import DTYPES, KEYS, METHODS, read_request
+from llm_foundry.shared import flags
+from llm_foundry.shared.cli import Parser, script
+
+
+def build_parser() -> Parser:
+    parser = Parser(__file__, __doc__, sections=KEYS)
+    if config := parser.action("--config"):
+        config.help = "a mergekit YAML, which may also have flags as keys; flags win"
+    add = parser.add_argument
+    add("--method", choices=METHODS, help="linear if not given; dare is dare_ties")
+    add("--models", nargs="+", metavar="MODEL", help="folders, checkpoints, or OWNER/NAME[@REVISION] on the Hub")
+    add("--checkpoint", type=flags.local_path, metavar="DIR", help="instead of --models: a run's checkpoints")
+    add("--last", type=flags.at_least(2), metavar="N", help="how many of those, oldest first")
+    add("--weights", nargs="+", type=float, metavar="W", help="one for each model; 1/N each if not given")
+    add("--base-model", "--base", metavar="MODEL", help="where the models started, for task arithmetic, TIES and DARE")
+    add("--density", type=flags.share, metavar="SHARE", help="of the changes that TIES and DARE keep; 0.5 if not given")
+    add("--dtype", choices=DTYPES, help="of the result; the inputs' if not given")
+    add("--tokenizer-source", metavar="MODEL", help="one of the models, base or union; lets vocabularies differ")
+    flags.add_seed_flag(parser, "what DARE drops")
+    add("--download-only", action="store_true", help="fetch what this command needs offline, then stop")
+    flags.add_output_flags(parser, "folder for the merged model")
+    return parser
+
+
+check_early = read_request  # tools/submit.py and tools/run.py call it before a job waits in the queue
+
+
+@script(extra="merge")
+def main(argv: list[str] | None = None) -> None:
+    request = read_request(args := build_parser().parse(argv))
+    from llm_foundry.merge.merging.combining import combine
+
+    combine(request, flags.options(flags.OutputOptions, args))
+
+
+if __name__ == "__main__":
+    main()

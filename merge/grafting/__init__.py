@@ -1,0 +1,1 @@
+"""Putting a new tokenizer on a trained model."""

@@ -1,0 +1,1 @@
+"""Merging models through mergekit."""

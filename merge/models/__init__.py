@@ -1,0 +1,1 @@
+"""Reading and writing model folders, one tensor at a time."""

@@ -1,0 +1,100 @@
+"""A stage whose output is a model, checked against its own config while it is written."""
+
+import copy
+import shutil
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from llm_foundry.merge.models.layout import Layout
+from llm_foundry.merge.models.source import GENERATION, Model
+from llm_foundry.merge.models.weights import write_weights
+from llm_foundry.shared.errors import FoundryError, UserError
+from llm_foundry.shared.files import digest, write_json
+from llm_foundry.shared.folder import Folder
+from llm_foundry.shared.logs import log
+from llm_foundry.shared.progress import progress
+from llm_foundry.shared.stage import Job
+from llm_foundry.shared.tokenizer_files import load_tokenizer, plain_backend
+
+Stream = Iterable[tuple[str, torch.Tensor]]
+_PROBE = "The nation's 12345 ações,\n\n    हिन्दी বাংলা Größe 中文!"
+
+
+@dataclass(frozen=True)
+class Description:
+    """All of a model but its weights."""
+
+    config: Any
+    tokenizer: Any | None
+    generation: dict[str, Any]
+    origin: Model
+    """Its settings for images and sound are copied."""
+
+    @classmethod
+    def of(cls, model: Model) -> "Description":
+        return cls(model.config, model.tokenizer, model.generation, model)
+
+
+def model_job(script: str, settings: dict[str, Any], models: Sequence[Model], tokenizer: Any | None = None) -> Job:
+    inputs = [{"name": f"model {number}", "hash": model.identity()} for number, model in enumerate(models, 1)]
+    reads = [model.folder for model in models]
+    if tokenizer is not None:
+        parts = [plain_backend(tokenizer), tokenizer.special_tokens_map, tokenizer.chat_template]
+        inputs.append({"name": "the tokenizer", "hash": digest(parts)})
+        reads.append(Path(tokenizer.name_or_path))
+    return Job(script, settings, inputs, reads)
+
+
+def save_model(folder: Folder, description: Description, tensors: Stream, **counts: int) -> dict[str, Any]:
+    """Write the model as a stage's files, and return the manifest's entries."""
+    config, layout = copy.deepcopy(description.config), Layout(description.config)
+    config.architectures = [type(layout.model).__name__]
+    with folder.staging() as staged:
+        config.save_pretrained(staged)  # AutoTokenizer reads it too
+        if description.tokenizer is not None:
+            _save_tokenizer(description.tokenizer, staged, config.model_type)
+        if description.generation:
+            write_json(staged / GENERATION, description.generation)
+        for path in description.origin.folder.glob("*processor_config.json"):
+            shutil.copyfile(path, staged / path.name)
+        config.dtype = config.get_text_config().dtype = write_weights(staged, _checked(tensors, layout)).dtype
+        config.save_pretrained(staged)
+    return {"kind": "model", "counts": {"parameters": layout.model.num_parameters(), "rows": layout.rows, **counts}}
+
+
+def edited(model: Model, folder: Folder, edit: Callable[[str, torch.Tensor], torch.Tensor]) -> Stream:
+    weights = model.weights(folder.work / "converted")
+    return ((name, edit(name, weights.read(name))) for name in model.layout.shapes)
+
+
+def _checked(tensors: Stream, layout: Layout) -> Iterator[tuple[str, torch.Tensor]]:
+    waiting = dict(layout.shapes)
+    with progress("tensors", len(waiting)) as report:
+        for done, (name, tensor) in enumerate(tensors, 1):
+            if (shape := waiting.pop(name, None)) != tuple(tensor.shape):
+                raise FoundryError(f"{name} came out as {tuple(tensor.shape)}, where the config needs {shape}.")
+            if not tensor.isfinite().all():
+                raise UserError(
+                    f"{name} came out with NaN or infinite values. An input has them, the weights add up to 0, "
+                    f"or {tensor.dtype} is too narrow."
+                )
+            yield name, tensor
+            report(done)
+    if waiting:
+        raise FoundryError(f"The result lacks {min(waiting)}.")
+
+
+def _save_tokenizer(tokenizer: Any, staged: Path, model_type: str) -> None:
+    """For some model types, AutoTokenizer takes only the vocabulary from the files, and adds the family's rules."""
+    tokenizer.save_pretrained(staged)
+    loaded = load_tokenizer(str(staged))
+    ids, loaded_ids = tokenizer.encode(_PROBE), loaded.encode(_PROBE)
+    problem = f"transformers loads this tokenizer as a {type(loaded).__name__} beside a {model_type} model"
+    if loaded.get_vocab() != tokenizer.get_vocab() or tokenizer.decode(loaded_ids) != tokenizer.decode(ids):
+        raise UserError(f"{problem}, which changes what its ids mean. Take a tokenizer of that kind.")
+    if loaded_ids != ids:
+        log.warning(f"{problem}, which splits some text differently. Encode your data with the new model's folder.")

@@ -1,0 +1,55 @@
+"""Put a new tokenizer on a trained model. Tokens that both have keep their embeddings.
+
+    python merge/transplant.py --model OWNER/NAME --tokenizer tok --output transplanted
+    python merge/transplant.py --model OWNER/NAME --donor portuguese-model --output transplanted
+
+With --tokenizer, a new token gets the mean of its old pieces. With --donor, it gets the mix of shared tokens that
+orthogonal matching pursuit finds in the donor's embeddings.
+"""
+
+import argparse
+import runpy
+from pathlib import Path
+
+if not __package__:
+    runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
+
+from llm_foundry.shared import flags
+from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.errors import UserError
+
+
+def build_parser() -> Parser:
+    parser = Parser(__file__, __doc__)
+    add, count = parser.add_argument, flags.at_least(1)
+    add("--model", required=True, help="a folder, a checkpoint, or OWNER/NAME[@REVISION] on the Hub")
+    add("--tokenizer", help="the new one: a folder or a name on the Hub")
+    add("--donor", metavar="MODEL", help="instead of --tokenizer: a model that was trained with the new one")
+    add("--k", type=count, default=64, metavar="N", help="with --donor: shared tokens in the mix for a new one")
+    add("--pad-to-multiple-of", type=count, default=1, metavar="N", help="the embedding's rows")
+    add(
+        "--chat-template",
+        choices=["tokenizer", "model"],
+        default="tokenizer",
+        help="whose to keep; the model's brings its markers into the new vocabulary",
+    )
+    add("--download-only", action="store_true", help="fetch what this command needs offline, then stop")
+    flags.add_output_flags(parser, "folder for the model and its new tokenizer")
+    return parser
+
+
+def check_early(args: argparse.Namespace) -> None:
+    if bool(args.tokenizer) == bool(args.donor):
+        raise UserError("Give either --tokenizer or --donor. A donor brings its own tokenizer.")
+
+
+@script(extra="merge")
+def main(argv: list[str] | None = None) -> None:
+    check_early(args := build_parser().parse(argv))
+    from llm_foundry.merge.grafting.transplanting import TransplantOptions, transplant
+
+    transplant(flags.options(TransplantOptions, args), flags.options(flags.OutputOptions, args))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,45 @@
+"""Count a model's parameters, compare it with its tokenizer, and suggest a learning rate. It reads no weights.
+
+python tools/inspect_model.py --model OWNER/NAME
+python tools/inspect_model.py --config distributed/configs/qwen3-moe-30b.toml --tokens 150b --seq-len 4096
+"""
+
+import runpy
+from pathlib import Path
+
+if not __package__:
+    runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
+
+from llm_foundry.distributed.training.config import SECTIONS, read_sections
+from llm_foundry.shared import flags
+from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.quantities import token_budget
+
+
+def build_parser() -> Parser:
+    parser = Parser(__file__, __doc__, sections=SECTIONS)
+    add = parser.add_argument
+    add("--model", help="instead of --config: a folder, a checkpoint, a config.json, or a name on the Hub")
+    add("--set", nargs="+", action="extend", metavar="model.KEY=VALUE", help="override keys of the model")
+    add("--tokenizer", help="to compare with the embedding; else the model's own")
+    add("--tokens", type=token_budget, metavar="N", help="to train on, such as 20b; gives a learning rate and batch")
+    add("--seq-len", type=flags.at_least(2), metavar="N", help="tokens in a row; else the model's most, up to 4,096")
+    add("--json", action="store_true", help="print the figures as JSON")
+    return parser
+
+
+@script(extra="distributed")
+def main(argv: list[str] | None = None) -> None:
+    args = (parser := build_parser()).parse(argv)
+    if args.model:
+        args.sections["model"] = {"config_file" if Path(args.model).is_file() else "name_or_path": args.model}
+    elif not (args.config or args.set):
+        parser.error("Give --model, or a run's --config")
+    model, _, _ = read_sections(args)
+    from llm_foundry.tools.surgery.inspecting import Question, print_report
+
+    print_report(model, flags.options(Question, args))
+
+
+if __name__ == "__main__":
+    main()

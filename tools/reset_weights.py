@@ -1,0 +1,40 @@
+"""Reinitialise a model's weights, by default all but its attention. --dry-run lists the tensors.
+
+    python tools/reset_weights.py --model model --output reset --dry-run
+    python tools/reset_weights.py --model model --reset 'layers.1?.mlp' lm_head --output reset
+
+A pattern matches whole parts of a weight's name, and may have wildcards. `attention` stands for those layers in any model.
+"""
+
+import runpy
+from pathlib import Path
+
+if not __package__:
+    runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
+
+from llm_foundry.shared import flags
+from llm_foundry.shared.cli import Parser, script
+
+
+def build_parser() -> Parser:
+    parser = Parser(__file__, __doc__)
+    add = parser.add_argument
+    add("--model", required=True, help="a folder, a checkpoint, or OWNER/NAME[@REVISION] on the Hub")
+    add("--reset", nargs="+", metavar="PATTERN", help="only these weights; all if not given")
+    add("--keep", nargs="+", metavar="PATTERN", help="but not these; attention, if neither flag is given")
+    flags.add_seed_flag(parser, "the new values")
+    add("--download-only", action="store_true", help="fetch what this command needs offline, then stop")
+    flags.add_output_flags(parser, "folder for the new model")
+    return parser
+
+
+@script(extra="distributed")
+def main(argv: list[str] | None = None) -> None:
+    args = build_parser().parse(argv)
+    from llm_foundry.tools.surgery.resetting import ResetOptions, reset_weights
+
+    reset_weights(flags.options(ResetOptions, args), flags.options(flags.OutputOptions, args))
+
+
+if __name__ == "__main__":
+    main()

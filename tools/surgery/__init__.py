@@ -1,0 +1,1 @@
+"""Inspecting, resizing and resetting a model."""

@@ -1,0 +1,101 @@
+"""What a config says of a model: its parameters, how it fits its tokenizer, and a learning rate for it."""
+
+import json
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from llm_foundry.distributed.estimating.report import suggested_rate_and_batch, training_compute, usual_row_length
+from llm_foundry.distributed.modeling.architecture import empty_model, model_config
+from llm_foundry.distributed.modeling.families import is_known
+from llm_foundry.distributed.modeling.flops import active_parameters
+from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.tokenizer_files import load_tokenizer, vocabulary_size
+from llm_foundry.tools.surgery.resetting import attention_weights
+from llm_foundry.tools.surgery.resizing import tokens_without_row
+
+_USUAL_VOCABULARY, _MOST_SHOWN = 32_000, 20
+
+
+@dataclass(frozen=True)
+class Question:
+    tokenizer: str | None = None
+    tokens: int | None = None
+    seq_len: int | None = None
+    json: bool = False
+
+
+def inspect_model(section: dict[str, Any], asked: Question) -> dict[str, Any]:
+    """`section` is a run's [model]."""
+    origin = section.get("name_or_path")
+    has_own = origin and (not Path(origin).is_dir() or any(Path(origin).glob("tokenizer*")))
+    tokenizer = load_tokenizer(name) if (name := asked.tokenizer or (has_own and origin)) else None
+    sized = section.keys() & {"vocab_size", "name_or_path", "config_file"}
+    size = 1 if sized else vocabulary_size(tokenizer) if tokenizer else _USUAL_VOCABULARY
+    model = empty_model(model_config(section, size, SimpleNamespace(pad_token_id=1)))  # RoBERTa needs a pad id
+    config = model.config.get_text_config()
+    report = {
+        "model_type": model.config.model_type,
+        "parameters": model.num_parameters(),
+        "active_parameters": _active(model),
+        "parts": _parts(model),
+        "rows": config.vocab_size,
+        "tied": model.get_input_embeddings().weight is getattr(model.get_output_embeddings(), "weight", None),
+    }
+    if tokenizer is not None:
+        missing = tokens_without_row(tokenizer, config.vocab_size)
+        spare = config.vocab_size - (len(tokenizer) - len(missing))
+        report["tokenizer"] = {"tokens": len(tokenizer), "spare_rows": spare, "tokens_without_row": missing}
+    if asked.tokens:
+        sizes = config.num_hidden_layers, config.hidden_size, asked.seq_len or usual_row_length(config), asked.tokens
+        rate, batch = suggested_rate_and_batch(*sizes)
+        report["training"] = {"tokens": asked.tokens, "seq_len": sizes[2], "compute": training_compute(*sizes)}
+        report["training"] |= {"learning_rate": rate, "global_batch_tokens": batch}
+    return report
+
+
+def _active(model: Any) -> int:
+    stacks = [weight for name, weight in model.named_parameters() if ".experts." in name]
+    if is_known(model) or not stacks:
+        return active_parameters(model)
+    chosen = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
+    if not isinstance(chosen, int) or len({len(weight) for weight in stacks}) > 1 or max(w.ndim for w in stacks) < 3:
+        raise UserError(f"How many experts a token uses in {model.config.model_type} cannot be told from its config.")
+    return int(model.num_parameters() - sum(weight[chosen:].numel() for weight in stacks))
+
+
+def _parts(model: Any) -> dict[str, int]:
+    attention, parts = attention_weights(model), Counter[str]()
+    ends = {getattr(model.get_output_embeddings(), "weight", None): "head"}
+    ends[model.get_input_embeddings().weight] = "embedding"
+    for name, weight in model.named_parameters():
+        inner = "attention" if name in attention else "experts" if ".experts." in name else "the rest"
+        parts[ends.get(weight, inner)] += weight.numel()
+    return dict(parts)
+
+
+def print_report(section: dict[str, Any], asked: Question) -> None:
+    report = inspect_model(section, asked)
+    if asked.json:
+        print(json.dumps(report, indent=2))
+        return
+    print(f"Model:      {report['model_type']}")
+    print(f"Parameters: {report['parameters']:,}, of which {report['active_parameters']:,} are active")
+    for part, count in report["parts"].items():
+        print(f"  {part:<10}{count:>16,}{count / report['parameters']:>8.1%}")
+    print(f"Embedding:  {report['rows']:,} rows, {'tied to' if report['tied'] else 'apart from'} the head")
+    if fit := report.get("tokenizer"):
+        missing = fit["tokens_without_row"]
+        print(
+            f"Tokenizer:  {fit['tokens']:,} tokens, {len(missing):,} without a row; {fit['spare_rows']:,} rows are spare"
+        )
+        if missing:
+            print(" ", *map(repr, missing[:_MOST_SHOWN]), *["… (--json lists all)"] * (len(missing) > _MOST_SHOWN))
+    if run := report.get("training"):
+        print(f"Compute:    {run['compute']:.2e} FLOPs for {run['tokens']:,} tokens in rows of {run['seq_len']:,}")
+        print(
+            f"Suggested:  a learning rate of {run['learning_rate']:.2e} and a global batch of "
+            f"{run['global_batch_tokens']:,} tokens, for a dense model from scratch with AdamW"
+        )

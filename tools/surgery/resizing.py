@@ -1,0 +1,88 @@
+"""More or fewer rows in a model's embedding and head. Old tokens keep their ids and their rows."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from transformers import AddedToken
+
+from llm_foundry.merge.models.layout import with_rows
+from llm_foundry.merge.models.saving import Description, edited, model_job, save_model
+from llm_foundry.merge.models.source import Model, download, on_hub
+from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.flags import OutputOptions
+from llm_foundry.shared.folder import Folder
+from llm_foundry.shared.logs import log
+from llm_foundry.shared.stage import run_stage
+from llm_foundry.shared.tokenizer_files import load_tokenizer, vocabulary_size
+
+
+@dataclass(frozen=True)
+class ResizeOptions:
+    model: str
+    tokenizer: str | None = None
+    add_tokens: list[str] | None = None
+    add_special_tokens: list[str] | None = None
+    size: int | None = None
+    pad_to_multiple_of: int = 1
+    download_only: bool = False
+
+
+def tokens_without_row(tokenizer: Any, rows: int) -> list[str]:
+    ids = tokenizer.get_vocab()
+    return sorted((token for token, number in ids.items() if number >= rows), key=ids.__getitem__)
+
+
+def resize(options: ResizeOptions, out: OutputOptions) -> None:
+    if options.download_only:
+        download([options.model])
+        if options.tokenizer and on_hub(options.tokenizer):
+            load_tokenizer(options.tokenizer)
+        return
+    model = Model.open(options.model)
+    tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else model.own_tokenizer()
+    own = tokenizer if model.tokenizer is None else model.tokenizer
+    known = {token: number for token, number in own.get_vocab().items() if number < model.layout.rows}
+    if moved := known.items() - tokenizer.get_vocab().items():
+        token, number = min(moved, key=lambda item: item[1])
+        raise UserError(
+            f"--tokenizer {options.tokenizer} does not have {token!r} at id {number}, as the model's own has. "
+            "For another vocabulary, use merge/transplant.py."
+        )
+    tokenizer.chat_template = tokenizer.chat_template or own.chat_template
+    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in options.add_tokens or ()])
+    tokenizer.add_tokens([AddedToken(token, special=True) for token in options.add_special_tokens or ()], True)
+    ids, needed = tokenizer.get_vocab(), vocabulary_size(tokenizer)
+    if options.size and options.size < needed:
+        raise UserError(f"--size {options.size:,} is too small: the tokenizer needs {needed:,} rows.")
+    rows = (
+        -(-(options.size or max(needed, model.layout.rows)) // options.pad_to_multiple_of) * options.pad_to_multiple_of
+    )
+    new = sorted(ids.keys() - known.keys(), key=ids.__getitem__)
+    log.info(f"{model.layout.rows:,} rows become {rows:,}, for {len(ids):,} tokens, of which {len(new):,} are new")
+
+    def edit(name: str, tensor: torch.Tensor) -> torch.Tensor:
+        if name not in model.layout.by_token:
+            return tensor
+        # At the mean, a new token is neither likely nor out of reach. A spare row that it takes over may be either.
+        mean = tensor[sorted(known.values())].float().mean(0).to(tensor.dtype)
+        resized = torch.cat([tensor[:rows], mean.expand(max(rows - len(tensor), 0), *mean.shape)])
+        resized[[ids[token] for token in new]] = mean
+        return resized
+
+    def work(folder: Folder) -> dict[str, Any]:
+        description = replace(Description.of(model), config=with_rows(model.config, rows), tokenizer=tokenizer)
+        return save_model(folder, _with_new_roles(description, known), edited(model, folder, edit), new_tokens=len(new))
+
+    run_stage(model_job("tools/resize_embeddings.py", {"rows": rows, "new_tokens": new}, [model], tokenizer), out, work)
+
+
+def _with_new_roles(description: Description, known: dict[str, int]) -> Description:
+    """A new token may be the tokenizer's pad or EOS."""
+    tokenizer: Any = description.tokenizer
+    changes = {}
+    if tokenizer.eos_token is not None and tokenizer.eos_token not in known:
+        changes["eos_token_id"] = list(dict.fromkeys([tokenizer.eos_token_id, *description.origin.stop_ids]))
+    if tokenizer.pad_token is not None and tokenizer.pad_token not in known:
+        changes["pad_token_id"] = tokenizer.pad_token_id
+    return replace(description, generation=description.generation and description.generation | changes)
