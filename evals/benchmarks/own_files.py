@@ -24,7 +24,8 @@ from llm_foundry.shared.inputs.rows import Damage
 from llm_foundry.shared.inputs.units import Part, lines_before, plan_units, read_rows
 
 MAX_BYTES = 256 << 20  # the harness holds a task in memory
-_QUESTION, _CHOICES = ("question", "prompt", "query"), ("choices", "options")
+_QUESTION, _CHOICES = ("question", "prompt", "query"), ("choices", "options", "alternatives")
+_PASSAGE = ("passage", "context")
 _ANSWER = ("answer", "answerkey", "answer_key", "correct_answer", "correct", "label", "gold", "target")
 _CHOICE_COLUMN = re.compile(r"(?:(?:choice|option|answer)_?)([a-z]|\d+)|([a-z])")
 _COLUMNS = "It needs the columns question, A, B, … (or a list, choices) and answer; or question and answer; or text."
@@ -79,17 +80,18 @@ def read_items(path: Path, encoding: str) -> tuple[str, list[Item]]:
     """Return the harness's output type, and the items."""
     if not (rows := list(_rows(path, encoding))):
         raise UserError(f"{path} holds no questions and no text.")
-    if "text" in rows[0].fields and not rows[0].fields.keys() & _QUESTION:
+    if "text" in rows[0].fields and not rows[0].fields.keys() & {*_QUESTION, *_CHOICES}:
         if bad := next((row for row in rows if not isinstance(row.fields.get("text"), str)), None):
             raise UserError(f"{bad.place} has no text.")
         if not (texts := [{"text": row.fields["text"]} for row in rows if row.fields["text"].strip()]):
             raise UserError(f"{path} holds only empty text.")
         return "loglikelihood_rolling", texts
-    items: list[Item] = [{"question": row.text(_QUESTION), "answer": row.text(_ANSWER)} for row in rows]
+    items: list[Item] = [{"question": _question(row), "answer": row.text(_ANSWER)} for row in rows]
     choices = [_choices(row) for row in rows]
     if not any(choices):
-        if all(re.fullmatch("[A-Ea-e]", item["answer"]) for item in items):
-            raise UserError(f"{path} has letters as answers, and no choices under a known name. {_COLUMNS}")
+        has_lists = any(isinstance(value, list) for value in rows[0].fields.values())
+        if has_lists or all(re.fullmatch("[A-Ea-e]", item["answer"]) for item in items):
+            raise UserError(f"{path} looks like multiple choice, with no choices under a known name. {_COLUMNS}")
         return "generate_until", items
     for row, own in zip(rows, choices, strict=True):
         if len(own) < 2 or not all(own):
@@ -134,6 +136,10 @@ def _with_header(part: Part, options: InputOptions) -> InputOptions:
     raise UserError(f"{part.source.location} has no known header. {_COLUMNS}")
 
 
+def _question(row: _Row) -> str:
+    return "\n".join(row.text(names) for names in (_PASSAGE, _QUESTION) if names is _QUESTION or row.get(names))
+
+
 def _choices(row: _Row) -> list[str]:
     if (listed := row.get(_CHOICES)) is None:
         named = {found[1] or found[2]: key for key in row.fields if (found := _CHOICE_COLUMN.fullmatch(key))}
@@ -142,7 +148,9 @@ def _choices(row: _Row) -> list[str]:
             for mark in marks:
                 if mark not in named:
                     break
-                listed.append(row.fields[named[mark]])
+                listed.append(row.fields[named.pop(mark)])
+        if listed and any(mark.isdigit() or mark <= "f" for mark in named):
+            raise UserError(f"{row.place}: the choices' columns skip a letter or a number.")
         while listed and (listed[-1] is None or not str(listed[-1]).strip()):  # this row has fewer than others
             listed.pop()
     if isinstance(listed, str):  # a list in a table's cell
