@@ -31,15 +31,15 @@ def changed(before, after):
 def test_resizing_keeps_old_logits_ties_and_the_heads_bias(prepared, tmp_path, kind):
     model, out = saved_model(tmp_path / "model", prepared / "tok", kind), tmp_path / "out"
     before = snapshot(model)
-    run(RESIZE, model=model, add_tokens="olá", add_special_tokens="<|new|>", pad_to_multiple_of=64, output=out)
+    run(RESIZE, model=model, add_tokens="<b>", add_special_tokens="<|new|>", pad_to_multiple_of=64, output=out)
     old, new = logits(model), logits(out)
     torch.testing.assert_close(new[..., :400], old, atol=1e-6, rtol=0)
     torch.testing.assert_close(new[..., 400:], old.mean(-1, keepdim=True).expand(-1, -1, 48), atol=1e-5, rtol=0)
     resized, tokenizer = loaded(out), AutoTokenizer.from_pretrained(out)
     is_tied = resized.get_input_embeddings().weight is resized.get_output_embeddings().weight
     assert (is_tied, resized.config.vocab_size) == (kind in ("llama", "roberta"), 448)
-    assert tokenizer.encode("olá<|new|>") == [400, 401]
-    assert tokenizer.decode([400, 401], skip_special_tokens=True) == "olá"
+    assert tokenizer.encode("<b><|new|>") == [400, 401]
+    assert tokenizer.decode([400, 401], skip_special_tokens=True) == "<b>"
     assert snapshot(model) == before
 
 
@@ -63,6 +63,7 @@ def test_spare_rows_are_reused_or_dropped_and_used_ones_never(prepared, tmp_path
     old, new = (loaded(folder).lm_head.weight for folder in (model, out))
     torch.testing.assert_close(new, torch.cat([old[:400], old[:400].mean(0, keepdim=True), old[401:402]]))
     assert settings(out, "generation_config")["eos_token_id"] == [400, 0]
+    assert "would decode" in refused(RESIZE, model=model, add_tokens="olá", output=tmp_path / "x")
     assert "needs 400 rows" in refused(RESIZE, model=model, size=399, output=tmp_path / "x")
     permuted(AutoTokenizer.from_pretrained(model))[0].save_pretrained(tmp_path / "other")
     assert "merge/transplant.py" in refused(RESIZE, model=model, tokenizer=tmp_path / "other", output=tmp_path / "x")

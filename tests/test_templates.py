@@ -40,6 +40,7 @@ FSDP = {"parallel": {"strategy": "fsdp"}}
 TEMPLATES = sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob("[!.b]*/*/*.sbatch"))
 NOT_SUBMITTED = {"tools/env.py", "tools/example_text.py", "tools/quickstart.py", "tools/status.py", "tools/submit.py"}
 NOT_SUBMITTED |= {"distributed/plan.py", "distributed/rewind.py", "distributed/show_batch.py"}
+NOT_SUBMITTED |= {"tools/inspect_model.py"}
 NOT_SUBMITTED |= {"evals/report.py"}
 
 
@@ -75,6 +76,11 @@ def in_the_gym(**flags):
 
 def exporting(prepared, trained, folder):
     return words_of(input=prepared / "train", output=folder / "a.jsonl"), lambda log: (folder / "a.jsonl").read_text()
+
+
+def averaging(prepared, trained, folder):
+    models = [trained / "model", trained / "checkpoints/step-00000002"]
+    return words_of(models=models, output=folder / "out"), lambda log: manifest(folder / "out")["counts"]
 
 
 def validating(prepared, trained, folder):
@@ -145,6 +151,10 @@ TINY_JOBS = {
     "tokenizer/slurm/compare.sbatch": stage(input="{folder}/raw.jsonl", tokenizers="{prepared}/tok"),
     "data/slurm/decontaminate.sbatch": stage(input="{folder}/scored.jsonl", against="{folder}/raw.jsonl"),
     "distributed/slurm/train.sbatch": training,
+    "merge/slurm/combine.sbatch": averaging,
+    "merge/slurm/transplant.sbatch": stage(model="{trained}/model", tokenizer="{prepared}/tok"),
+    "tools/slurm/reset_weights.sbatch": stage(model="{trained}/model"),
+    "tools/slurm/resize_embeddings.sbatch": stage(model="{trained}/model", pad_to_multiple_of=64),
     "distributed/slurm/validate.sbatch": validating,
     "distributed/slurm/export.sbatch": stage(checkpoint="{trained}/checkpoints"),
     "synthetic/slurm/generate.sbatch": generating(),

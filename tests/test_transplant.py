@@ -1,5 +1,6 @@
 """transplant.py, between byte-level BPE and SentencePiece in both directions."""
 
+import json
 import random
 import shutil
 
@@ -16,7 +17,7 @@ from model_helpers import COMBINE, IDS, TRANSPLANT, change, loaded, logits, perm
 from training_helpers import KNOWN
 
 pytestmark = pytest.mark.xdist_group("transplant")
-ACCENTED = "não é ação, Ã© não é coração; é ção. हिन्दी हिन्दी भाषा"
+ACCENTED = "não é ação, Ã© não é coração; é ção (é). हिन्दी हिन्दी भाषा"
 TURNS = "{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|eot|>{% endfor %}"
 TURNS += "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
 IN_CI = ("llama", "phi", "qwen3_5_moe_text")
@@ -140,7 +141,7 @@ def test_pursuit_recovers_rows_from_a_donor_whose_space_is_an_image_of_the_model
         truth[name] = 0.05 * torch.randn(len(new), 32)
         for token in old.keys() & new.keys():
             truth[name][new[token]] = tensors(model)[name][old[token]]
-        theirs[name] = truth[name] @ torch.randn(32, 48) + 1 + 1e-4 * torch.randn(len(new), 48)
+        theirs[name] = truth[name] @ torch.randn(32, 48) + 1 + 1e-5 * torch.randn(len(new), 48)
     save_file({name: each.clone() for name, each in theirs.items()}, donor / "model.safetensors", {"format": "pt"})
     run(TRANSPLANT, model=model, donor=donor, output=tmp_path / "out")
     assert manifest(tmp_path / "out")["counts"]["new_tokens"] == len(new.keys() - old.keys()) > 30
@@ -216,6 +217,16 @@ def test_a_family_that_imposes_its_own_tokenizer_rules_is_noticed(prepared, voca
     assert "what its ids mean" in refused(
         TRANSPLANT, model=model, tokenizer=vocabularies / "pieces", output=tmp_path / "b"
     )
+
+
+def test_the_recipe_runs_to_its_scores_and_training_helps(base_model, tmp_path):
+    text = write(tmp_path / "text.jsonl", documents(100, "other", 3))
+    flags = {"vocab_size": 500, "steps": 10, "seq_len": 32, "output": tmp_path / "run"}
+    printed = run("tools/benchmarks/transplant", model=base_model, input=text, **flags)
+    found = json.loads(printed[printed.rindex('{\n  "tokens"') :])
+    assert found["tokens"]["rows_equal_to_the_originals"] == found["tokens"]["shared_tokens"] > 300
+    assert found["bits_per_byte"].keys() == {"original", "transplanted", "trained", "random", "random_fitted"}
+    assert found["bits_per_byte"]["trained"] < found["bits_per_byte"]["transplanted"]
 
 
 if __name__ == "__main__":

@@ -52,6 +52,13 @@ def resize(options: ResizeOptions, out: OutputOptions) -> None:
     tokenizer.chat_template = tokenizer.chat_template or own.chat_template
     tokenizer.add_tokens([AddedToken(token, normalized=False) for token in options.add_tokens or ()])
     tokenizer.add_tokens([AddedToken(token, special=True) for token in options.add_special_tokens or ()], True)
+    for token in (*(options.add_tokens or ()), *(options.add_special_tokens or ())):
+        # Byte-level decoders take the letters of an added token for bytes, so "á" comes back as half a character.
+        if (decoded := tokenizer.decode(tokenizer.convert_tokens_to_ids(token))).strip() != token.strip():
+            raise UserError(
+                f"This tokenizer would decode the added token {token!r} as {decoded!r}. "
+                "For words of a new language, train a tokenizer and use merge/transplant.py."
+            )
     ids, needed = tokenizer.get_vocab(), vocabulary_size(tokenizer)
     if options.size and options.size < needed:
         raise UserError(f"--size {options.size:,} is too small: the tokenizer needs {needed:,} rows.")
