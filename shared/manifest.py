@@ -25,6 +25,7 @@ _LIBRARIES = (
     "transformers",
     "trl",
     "peft",
+    "mergekit",
     "vllm",
 )
 

@@ -219,6 +219,15 @@ def test_a_union_keeps_added_tokens_and_the_chat_models_template_and_stops(prepa
     torch.testing.assert_close(rows, torch.cat([(a[:400] + b[:400]) / 2, b[400:], a[400:]]))
 
 
+@pytest.mark.parametrize("method", ["linear", "slerp"])
+def test_the_heavier_model_gives_its_config_and_a_difference_is_named(tokenizer, tmp_path, method):
+    models = [saved_model(tmp_path / str(n), tokenizer, max_position_embeddings=n) for n in (64, 128)]
+    for shares, expected in (([9, 1], 64), ([1, 9], 128)):
+        printed = run(COMBINE, method=method, models=models, weights=shares, output=tmp_path / "out", overwrite=True)
+        assert f"max_position_embeddings: {expected} -> " in printed
+        assert settings(tmp_path / "out")["max_position_embeddings"] == expected
+
+
 def test_the_result_stops_where_either_parent_does_and_keeps_spare_rows(tokenizer, tmp_path):
     models = [saved_model(tmp_path / str(seed), tokenizer, seed=seed, vocab_size=448) for seed in range(2)]
     change(models[1], "generation_config", eos_token_id=[6, 0])

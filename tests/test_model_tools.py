@@ -47,7 +47,7 @@ def test_missing_tokens_are_listed_and_get_rows(prepared, tmp_path):
     tokenizer = AutoTokenizer.from_pretrained(prepared / "tok")
     tokenizer.add_tokens(["<b>", "<a>"])
     model = saved_model(tmp_path / "model", tokenizer, vocab_size=400)
-    assert "2 without a row; 0 rows are spare\n  '<b>' '<a>'" in run(INSPECT, model=model)
+    assert "2 without a row; 0 spare rows\n  '<b>' '<a>'" in run(INSPECT, model=model)
     run(RESIZE, model=model, output=tmp_path / "out")
     fit = printed_json(INSPECT, model=tmp_path / "out", json=True)["tokenizer"]
     assert fit == {"tokens": 402, "spare_rows": 0, "tokens_without_row": []}

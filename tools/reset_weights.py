@@ -3,7 +3,7 @@
     python tools/reset_weights.py --model model --output reset --dry-run
     python tools/reset_weights.py --model model --reset 'layers.1?.mlp' lm_head --output reset
 
-A pattern matches whole parts of a weight's name, and may have wildcards. `attention` stands for those layers in any model.
+A pattern matches whole parts of a weight's name, and may have wildcards. `attention` means those layers.
 """
 
 import runpy

@@ -1,6 +1,6 @@
 """Give every token a row in a model's embedding and head, add tokens, or pad the rows to a multiple.
 
-python tools/resize_embeddings.py --model model --add-special-tokens '<|tool|>' --pad-to-multiple-of 128 --output resized
+python tools/resize_embeddings.py --model model --add-special-tokens '<|tool|>' --pad-to-multiple-of 128 --output out
 """
 
 import runpy

@@ -32,7 +32,9 @@ def matching_pursuit(
 
     donor_centre, centre = donors.mean(0), own.mean(0)
     wanted, donors, own = wanted - donor_centre, donors - donor_centre, own - centre
-    k = min(k, donors.shape[1], len(donors) - 1)  # more rows than these cannot be independent
+    # Past the rank, as in a very narrow donor, the pursuit would divide by rounding errors.
+    rank = int(torch.linalg.matrix_rank((donors.T @ donors).nan_to_num(), rtol=1e-5, hermitian=True))
+    k = max(min(k, rank), 1)
     sums: list[torch.Tensor] = []
     with progress("matching pursuit", len(wanted)) as report:
         for batch in wanted.split(_BATCH):

@@ -1,6 +1,7 @@
 """The tokenizer, config and generation config of a model with a new vocabulary."""
 
 import re
+from itertools import groupby
 from typing import Any
 
 from tokenizers import processors
@@ -57,14 +58,13 @@ def keep_framing(old: Any, new: Any, new_ids: dict[int, int]) -> None:
         log.warning(f"The model expects {old.convert_ids_to_tokens(lost[0])} in each text, and now has no such token.")
         return
     names = {number: new.convert_ids_to_tokens(new_ids[number]) for number in frame if number is not None}
-    single = list(dict.fromkeys("$A" if number is None else names[number] for number in frame))
+    single = ["$A" if number is None else names[number] for number, _ in groupby(frame)]
     framing = processors.TemplateProcessing(
         single=single,
         pair=[*single, *(word.replace("$A", "$B") for word in single)],
         special_tokens=[(name, new_ids[number]) for number, name in names.items()],
     )
-    backend = new.backend_tokenizer
-    backend.post_processor = framing
+    new.backend_tokenizer.post_processor = framing
     log.info(f"The tokenizer now frames a text as the model's own did: {' '.join(single).replace('$A', '…')}")
 
 

@@ -119,7 +119,7 @@ class _Graft:
 
 
 def _position_shift(model: Model, config: Any) -> tuple[str | None, int]:
-    """RoBERTa's family counts positions from the pad id on. Make room in `config`, and say how far which table moves."""
+    """RoBERTa counts positions from the pad id on. Make room in `config`, and return the table and its shift."""
     for name, module in model.layout.model.named_modules():
         if name.endswith("position_embeddings") and (pad := getattr(module, "padding_idx", None)) is not None:
             if config.pad_token_id is None:

@@ -28,6 +28,8 @@ def choose_lead(document: Table, models: dict[str, Model]) -> Model:
     if source != "union":
         return models[source if source != "base" else base or entries[0]["model"]]
     weights = {entry["model"]: entry["parameters"].get("weight") for entry in entries}
+    if document["merge_method"] == "slerp" and isinstance(t := document["parameters"].get("t"), int | float):
+        weights, base = {key: 1 - t if key == base else t for key in models}, None  # its base is a model like the other
 
     def rank(key: str) -> tuple[bool, bool, bool, float]:
         tokenizer, weight = models[key].tokenizer, weights.get(key)
@@ -51,10 +53,8 @@ def check_shapes(lead: Model, other: Model, aligned: bool) -> None:
             if not (only_rows and aligned):
                 hint = " --tokenizer-source aligns the rows by token." * only_rows
                 raise UserError(f"{refusal}: {name} is {shape} in one and {different} in the other.{hint}")
-    configs = (
-        {key: each for key, each in model.config.to_dict().items() if key not in _HARMLESS} for model in (lead, other)
-    )
-    if changes := differences(*configs):
+    harmless = dict.fromkeys(_HARMLESS)
+    if changes := differences(lead.config.to_dict() | harmless, other.config.to_dict() | harmless):
         log.warning(f"The result has the config of {lead.name}, and {other.name} differs: {'; '.join(changes[:5])}")
 
 

@@ -81,7 +81,8 @@ class Merge:
         # mergekit tells models apart by path, and a model may be merged with itself.
         self._paths = {key: f"{model.folder}{'/.' * number}" for number, (key, model) in enumerate(models.items())}
         # As tables, since in a plain name it takes + and @ for an adapter and a revision.
-        given = renamed(document, lambda key, _: {"model": {"path": self._paths[key]}}) | {"dtype": "float32"}
+        given = renamed(document, lambda key, _: {"model": {"path": self._paths[key]}})
+        given["dtype"] = "float32"
         given["tokenizer"] = tokenizer and given["tokenizer"] | {"source": {"model": {"path": str(tokenizer)}}}
         modules = {"default": ModuleDefinition(architecture=architecture)}
         try:

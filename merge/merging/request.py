@@ -99,8 +99,8 @@ def _entries(values: Any, keys: tuple[str, ...], where: str) -> list[Table]:
     """Return a list of tables, each with `parameters` and with the first of `keys`. A bare name is a model."""
     if not isinstance(values, list) or not values:
         raise UserError(f"{where} must be a list with at least one entry.")
-    tables = [{"model": value} if isinstance(value, str) else value for value in values]
-    tables = [_table(table, (*keys, "parameters"), where) for table in tables]
+    given = [{"model": value} if isinstance(value, str) else value for value in values]
+    tables = [_table(table, (*keys, "parameters"), where) for table in given]
     for table in tables:
         if keys[0] not in table:
             raise UserError(f"{where}: an entry lacks the key '{keys[0]}'.")

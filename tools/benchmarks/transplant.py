@@ -89,7 +89,9 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
         models["recipient"] = args.recipient
         for name, flag in (("recipient_mean", "tokenizer"), ("recipient_pursuit", "donor")):
             models[name] = root / name
-            run("merge/transplant", model=args.recipient, output=root / name, overwrite=True, **{flag: root / "trained"})
+            run(
+                "merge/transplant", model=args.recipient, output=root / name, overwrite=True, **{flag: root / "trained"}
+            )
     labelled = [f"{name}={model}" for name, model in models.items()]
     run("evals/run", model=labelled, benchmarks=held_out, output=root / "other-scores", dtype="float32")
     lines = [line for name in ("scores", "other-scores") for line in (root / name / "scores.jsonl").open()]

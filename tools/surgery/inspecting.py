@@ -88,9 +88,7 @@ def print_report(section: dict[str, Any], asked: Question) -> None:
     print(f"Embedding:  {report['rows']:,} rows, {'tied to' if report['tied'] else 'apart from'} the head")
     if fit := report.get("tokenizer"):
         missing = fit["tokens_without_row"]
-        print(
-            f"Tokenizer:  {fit['tokens']:,} tokens, {len(missing):,} without a row; {fit['spare_rows']:,} rows are spare"
-        )
+        print(f"Tokenizer:  {fit['tokens']:,} tokens, {len(missing):,} without a row; {fit['spare_rows']:,} spare rows")
         if missing:
             print(" ", *map(repr, missing[:_MOST_SHOWN]), *["… (--json lists all)"] * (len(missing) > _MOST_SHOWN))
     if run := report.get("training"):
