@@ -282,7 +282,7 @@ def test_damaged_weights_give_no_model(trio, tmp_path, damage, message):
         ("parameters: {densty: 0.5}", "Did you mean 'density'"),
         ("parameters: {weight: heavy}", "'heavy'"),
         ("parameters: {weight: [{filter: attn.c_proj, value: 1}]}", "is in no tensor's name"),
-        ("merge_method: ties\nbase_model: BASE\nparameters: {density: 50}", "not 50"),
+        ("merge_method: ties\nbase_model: BASE\nparameters: {density: '50'}", "not 50"),
         ("dtype: bf16", "Did you mean 'bfloat16'"),
         ("tokenizer_source: BASE", "none of the merged models"),
         ("tokenizer: {tokens: {<new>: {force: true}}}", "needs a source"),

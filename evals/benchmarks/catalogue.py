@@ -65,9 +65,7 @@ class Catalogue:
         return {name: listing for path in self.suites.values() for name, listing in read_suite(path).items()}
 
     def find(self, word: str) -> list[Benchmark]:
-        if word.lower().endswith(".toml") or (
-            word in self.suites and word not in {*self.definitions.names(), *self.data_files}
-        ):
+        if word.lower().endswith(".toml") or (word in self.suites and word not in {*self.definitions.names(), *self.data_files}):
             path = self.suites.get(word, Path(word))
             return [
                 replace(self._one(_beside(path, name)), listing=listing) for name, listing in read_suite(path).items()

@@ -50,11 +50,7 @@ def score_model(plan: Plan, model: Model, stop: StopRequest) -> None:
             store.enter(entry)
             store.publish()
             for name in result["shown"]:
-                scores = (
-                    f"{key} {each['value']:.4g}"
-                    for key, each in result["tasks"][name]["metrics"].items()
-                    if each["value"] is not None
-                )
+                scores = (f"{key} {each['value']:.4g}" for key, each in result["tasks"][name]["metrics"].items() if each["value"] is not None)
                 log.info(f"{model}, {name}: {', '.join(scores)}")
             if lost := [f"{key} {count:,}" for key, count in result["counts"].items() if count and key != "requests"]:
                 log.warning(

@@ -3,6 +3,7 @@
 import argparse
 import copy
 import math
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +19,7 @@ KEYS = (
     *("dtype", "out_dtype", "tokenizer_source", "tokenizer", "chat_template"),
 )
 _SPARSE, _USUAL_DENSITY = ("ties", "dare_ties", "dare_linear"), 0.5
+_NUMBER = re.compile(r"-?\d*\.?\d+")
 
 Table = dict[str, Any]
 
@@ -95,6 +97,13 @@ def _table(value: Any, keys: tuple[str, ...] | None, where: str) -> Table:
     return {key: item for key, item in value.items() if item is not None}
 
 
+def _parameters(owner: Table, where: str) -> Table:
+    """mergekit takes a quoted number for a number, so our checks must too."""
+    table = _table(owner.get("parameters", {}), None, f"{where}: parameters")
+    quoted = (key for key, value in table.items() if isinstance(value, str) and _NUMBER.fullmatch(value))
+    return table | {key: float(table[key]) for key in quoted}
+
+
 def _entries(values: Any, keys: tuple[str, ...], where: str) -> list[Table]:
     """Return a list of tables, each with `parameters` and with the first of `keys`. A bare name is a model."""
     if not isinstance(values, list) or not values:
@@ -104,14 +113,14 @@ def _entries(values: Any, keys: tuple[str, ...], where: str) -> list[Table]:
     for table in tables:
         if keys[0] not in table:
             raise UserError(f"{where}: an entry lacks the key '{keys[0]}'.")
-        table["parameters"] = _table(table.get("parameters", {}), None, f"{where}: parameters")
+        table["parameters"] = _parameters(table, where)
     return tables
 
 
 def _check_form(document: Table, where: str) -> None:
     if ("models" in document) == ("slices" in document):
         raise UserError("Give --models, --checkpoint, or a --config with either models or slices.")
-    document["parameters"] = _table(document.get("parameters", {}), None, f"{where}: parameters")
+    document["parameters"] = _parameters(document, where)
     if "models" in document:
         document["models"] = _entries(document["models"], ("model",), f"{where}: models")
     else:
