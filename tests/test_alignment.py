@@ -9,21 +9,6 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from alignment_helpers import (
-    DPO,
-    GRPO,
-    REWARD,
-    SFT,
-    TRAINERS,
-    assert_same_run,
-    chats,
-    flags_of,
-    lines,
-    pairs,
-    question,
-    signalled,
-    turns,
-)
 from peft import PeftModel
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import (
@@ -40,6 +25,21 @@ from llm_foundry.alignment.rollouts.rewards import FunctionReward, GymReward, Mo
 from llm_foundry.alignment.training.base_model import BaseModel
 from llm_foundry.alignment.training.loop import Harnessed
 
+from alignment_helpers import (
+    DPO,
+    GRPO,
+    REWARD,
+    SFT,
+    TRAINERS,
+    assert_same_run,
+    chats,
+    flags_of,
+    lines,
+    pairs,
+    question,
+    signalled,
+    turns,
+)
 from helpers import ROOT, call, main, manifest, records, refused, run, snapshot, words_of, write
 from training_helpers import LLAMA, weights
 

@@ -11,18 +11,6 @@ from dataclasses import replace
 
 import pytest
 import torch
-from evals_helpers import (
-    CHOICE,
-    REPORT,
-    RUN,
-    definition,
-    fake_vllm_in,
-    own_benchmarks,
-    planned,
-    quiz,
-    result_of,
-    scores,
-)
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -36,6 +24,18 @@ from llm_foundry.shared.tokenizer_files import plain_backend
 from llm_foundry.tools.chaining.recipe import read_recipe
 from llm_foundry.tools.chaining.running import pending_steps
 
+from evals_helpers import (
+    CHOICE,
+    REPORT,
+    RUN,
+    definition,
+    fake_vllm_in,
+    own_benchmarks,
+    planned,
+    quiz,
+    result_of,
+    scores,
+)
 from helpers import (
     ROOT,
     TRAIN,

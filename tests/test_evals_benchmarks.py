@@ -3,7 +3,6 @@
 import json
 
 import pytest
-from evals_helpers import CHOICE, RUN, SAYINGS, definition, planned, published, quiz, result_of, scores
 
 from llm_foundry.evals.benchmarks import own_files
 from llm_foundry.evals.benchmarks.catalogue import SUITES, TASKS, Catalogue, read_suite
@@ -12,6 +11,7 @@ from llm_foundry.evals.benchmarks.loading import load
 from llm_foundry.evals.benchmarks.own_files import read_items
 from llm_foundry.shared.errors import UserError
 
+from evals_helpers import CHOICE, RUN, SAYINGS, definition, planned, published, quiz, result_of, scores
 from helpers import call, main, refused, run, write
 
 pytestmark = pytest.mark.xdist_group("evals")

@@ -6,7 +6,6 @@ import re
 
 import numpy as np
 import pytest
-from evals_helpers import REPORT
 from scipy import stats
 from sklearn.metrics import f1_score
 
@@ -16,6 +15,7 @@ from llm_foundry.evals.results import statistics
 from llm_foundry.evals.results.store import Entry, Store
 from llm_foundry.shared.files import digest
 
+from evals_helpers import REPORT
 from helpers import main, refused, run, write
 
 

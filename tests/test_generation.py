@@ -5,13 +5,13 @@ import random
 import sys
 
 import pytest
-from alignment_helpers import DPO, SFT, flags_of
-from fake_openai import MODEL, FakeServer, completion, echo, error, last_turn
 
 from llm_foundry.synthetic.running.lengths import Ruler
 from llm_foundry.synthetic.serving import commands
 from llm_foundry.synthetic.workflows.templates import fill, names_in
 
+from alignment_helpers import DPO, SFT, flags_of
+from fake_openai import MODEL, FakeServer, completion, echo, error, last_turn
 from helpers import ROOT, documents, ids, main, manifest, prose, records, refused, results, run, write
 from training_helpers import tiny_backbone
 

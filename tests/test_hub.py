@@ -5,10 +5,10 @@ import random
 import shutil
 
 import pytest
-from alignment_helpers import SFT, flags_of
 
 from llm_foundry.shared.tokens.dataset import open_dataset
 
+from alignment_helpers import SFT, flags_of
 from fake_hub import TOKEN, fake_hub, git_hash
 from helpers import BPE, PACK, TRAIN, call, cut_short, documents, jsonl, main, records, refused, run, snapshot, write
 from training_helpers import run_flags

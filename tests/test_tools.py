@@ -10,13 +10,13 @@ from itertools import count
 import numpy as np
 import pytest
 import torch
-from alignment_helpers import chats, turns
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from llm_foundry.shared.tokens.dataset import open_dataset
 from llm_foundry.tools.generation import timing
 from llm_foundry.tools.generation.trial import drift
 
+from alignment_helpers import chats, turns
 from helpers import (
     CORPUS,
     ENCODE,
