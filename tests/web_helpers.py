@@ -26,6 +26,12 @@ _PHRASES = {
         "uma ponte de madeira|o jardim da praça|uma biblioteca antiga|a estação do norte|um pão com manteiga",
         "com o irmão|durante o inverno|antes do almoço|depois da reunião|na margem do rio|e voltou para casa",
     ),
+    "de": (
+        "Die Lehrerin|Mein Nachbar|Eine junge Ärztin|Der alte Fischer|Unsere Bürgermeisterin|Das kleine Mädchen",
+        "fand|beschrieb|malte|kaufte|vergaß|besuchte|fotografierte",
+        "eine Brücke aus Holz|den stillen Garten|eine alte Bücherei|den Bahnhof im Norden|das gelbe Haus",
+        "mit dem Bruder|während des Winters|vor dem Frühstück|nach der Sitzung|am Ufer des Flusses|und ging dann heim",
+    ),
     "es": (
         "La maestra|Mi vecino|Una joven doctora|El viejo pescador|Nuestra alcaldesa|El niño|Aquel ingeniero",
         "encontró|describió|pintó|compró|no olvidó|visitó|fotografió",

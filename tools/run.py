@@ -31,6 +31,7 @@ def build_parser() -> Parser:
     add("recipe", type=flags.local_path, metavar="RECIPE", help="a TOML or YAML file")
     add("--output", type=flags.local_path, required=True, help="the folder in which each step gets its own")
     add("--set", nargs="+", metavar="NAME=VALUE", help="the recipe's variables; a repeated name makes a list")
+    add("--preset", metavar="NAME", help="take the variables of the recipe's [presets.NAME]; --set wins")
     add("--until", nargs="+", metavar="STEP", help="run only these steps, and those that they need")
     add("--executor", choices=["local", "slurm"], default="local", help="here, or a job for each step")
     flags.add_cluster_flag(parser)
@@ -42,7 +43,7 @@ def build_parser() -> Parser:
 
 
 def steps_of(args: argparse.Namespace) -> list[Step]:
-    steps = read_recipe(args.recipe, args.output.absolute(), parse_assignments(args.set or []))
+    steps = read_recipe(args.recipe, args.output.absolute(), parse_assignments(args.set or []), args.preset)
     return with_needs(steps, args.until) if args.until else steps
 
 

@@ -16,6 +16,7 @@ from llm_foundry.tools.chaining.scripts import Script
 _NAME = re.compile(r"[A-Za-z][\w-]*(/[\w-]+)?", re.ASCII)
 _REFERENCE = re.compile(r"\$(\$?)\{([^{}]*)\}")
 _BUILT_IN = ("output", "root", "here")
+_TABLES = ("variables", "presets", "steps")
 _STEP_KEYS = ("script", "flags", "resources", "array", "venv", "env", "after", "only_if_used")
 LOGS = "logs"
 
@@ -35,14 +36,22 @@ class Step:
     only_if_used: bool = False
 
 
-def read_recipe(path: Path, output: Path, given: Mapping[str, Any]) -> list[Step]:
-    """Return the steps in order, checked as far as their scripts can without inputs. `given` replaces variables."""
+def read_recipe(path: Path, output: Path, given: Mapping[str, Any], preset: str | None = None) -> list[Step]:
+    """Return the steps in order, checked as far as their scripts can without inputs.
+
+    The values of `preset` replace the recipe's variables, and `given` replaces both.
+    """
     recipe = read_config(path)
-    check_keys(recipe, ("variables", "steps"), str(path))
-    variables, tables = (_table(recipe, key, str(path)) for key in ("variables", "steps"))
+    check_keys(recipe, _TABLES, str(path))
+    variables, presets, tables = (_table(recipe, key, str(path)) for key in _TABLES)
     if not tables:
         raise UserError(f"{path} has no steps. Write each as [steps.NAME].")
     check_keys(given, variables, f"--set for {path}")
+    if preset is not None:
+        if preset not in presets:
+            raise UserError(f"{path} has no [presets.{preset}]. {suggest(preset, presets)}".strip())
+        check_keys(chosen := _table(presets, preset, str(path)), variables, f"{path} [presets.{preset}]")
+        variables = variables | chosen
     names = _Names(variables, given, {"output": output, "root": ROOT, "here": path.absolute().parent})
     steps: list[Step] = []
     for name, table in tables.items():

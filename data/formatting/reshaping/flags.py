@@ -16,7 +16,7 @@ def add_reshaping_flags(parser: argparse.ArgumentParser) -> None:
     add(
         "--parser",
         metavar="FILE.py",
-        help="with parse(row, config); or add_uuid, min_score, reasoning or solved",
+        help="with parse(row, config); or add_uuid, min_score, mistakes, reasoning, solutions or solved",
     )
     add("--parser-config", metavar="JSON|FILE", help="its settings")
     flags.add_task_flags(parser)
