@@ -13,7 +13,7 @@ import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -134,11 +134,10 @@ class Journal:
         return Reply(**self._read(self._replies[request])["reply"]) if request in self._replies else None
 
     def add_reply(self, request: str, reply: Reply) -> None:
-        self._append({"request": request, "reply": vars(reply)})
+        self._append({"request": request, "reply": reply})
 
     def add_outcomes(self, position: int, outcomes: list[Outcome], totals: Counter[str]) -> None:
-        entry = {"position": position, "outcomes": list(map(asdict, outcomes)), "totals": totals}
-        self._outcomes[position] = self._append(entry)
+        self._outcomes[position] = self._append({"position": position, "outcomes": outcomes, "totals": totals})
 
     def seal(self, keep_rejected: str, retry: int) -> None:
         with BlockOutput(Folder(self.root), keep_rejected) as output:
@@ -159,10 +158,15 @@ class Journal:
 
     def _append(self, entry: dict[str, Any]) -> int:
         offset = self._file.seek(0, io.SEEK_END)
-        self._file.write(json.dumps(entry, ensure_ascii=False).encode() + b"\n")
+        self._file.write(json.dumps(entry, ensure_ascii=False, default=_fields_of).encode() + b"\n")
         self._file.flush()
         return offset
 
     def _read(self, offset: int) -> Any:
         self._file.seek(offset)
         return json.loads(self._file.readline())
+
+
+def _fields_of(value: Any) -> dict[str, Any]:
+    """`asdict` would copy every nested value."""
+    return {each.name: getattr(value, each.name) for each in fields(value)}

@@ -9,7 +9,7 @@ import asyncio
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -43,6 +43,7 @@ from llm_foundry.synthetic.serving.served import Served
 SPEEDS = f"{BLOCKS}/speeds"  # a file for each run of a task
 FINISHING_SECONDS = 60  # for the requests in flight at a stop; Slurm's signal comes 90 seconds before the end
 _SECONDS_BETWEEN_NOTES = 10
+_RECORDS_READ_AT_ONCE = 32
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,13 @@ class _Runner(InferenceRunner):
     def _init_server(self, rank: int) -> Any:
         return nullcontext(self.transport)
 
+    async def _async_data_gen(self, documents: Iterator[Document]) -> AsyncIterator[Document]:
+        """The stock one goes to its thread for each record, which caps the rate once the event loop is busy."""
+        batches = iter(lambda: list(islice(documents, _RECORDS_READ_AT_ONCE)), [])
+        async for batch in super()._async_data_gen(batches):
+            for document in batch:
+                yield document
+
     async def run_until(self, stop: StopRequest, advance: Callable[[float], None]) -> None:
         async with self.transport:
             running = asyncio.create_task(self.run_async(self._documents()))
@@ -139,7 +147,7 @@ class _Runner(InferenceRunner):
             write_json(path, {"seconds": time.monotonic() - started, **self.client.counts})
 
     def _documents(self) -> Iterator[Document]:
-        """This runs in the runner's reading thread."""
+        """This runs in a thread."""
         generation = self.generation
         for item, blocks in self.share.blocks:
             records, passed = usable_records(item.unit, generation.reading, generation.workflow), 0
