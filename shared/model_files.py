@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from llm_foundry.shared.errors import UserError, first_line
-from llm_foundry.shared.files import file_identity
+from llm_foundry.shared.hashes import content_hash
 from llm_foundry.shared.manifest import MANIFEST
 from llm_foundry.shared.tokenizer_files import check_pretrained, is_hub_name
 
@@ -31,4 +31,4 @@ def model_folder(name: str, flag: str = "--model", revision: str | None = None, 
 
 def model_identity(folder: Path) -> dict[str, str]:
     files = [path for pattern in (*_MODEL_FILES, "*.bin") for path in folder.glob(pattern)]
-    return {path.name: file_identity(path) for path in sorted(files) if path.name != MANIFEST}
+    return {path.name: content_hash(path) for path in sorted(files) if path.name != MANIFEST}

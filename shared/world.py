@@ -127,3 +127,12 @@ def _fall_back_to_cpu(local_rank: int) -> None:
     if (was_given_gpus() or NVIDIA_DEVICE.exists()) and local_rank == 0:
         host, build = socket.gethostname(), describe_build(torch.version.cuda)
         log.warning(f"*** NO USABLE GPU on {host}: torch is {build}. RUNNING ON THE CPU, WITH GLOO. ***")
+
+
+def reshard(model: torch.nn.Module) -> None:
+    """After a forward pass without a backward one, FSDP leaves whole copies in the place of this rank's shards."""
+    from torch.distributed.fsdp import FSDPModule
+
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()

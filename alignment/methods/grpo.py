@@ -15,11 +15,11 @@ from llm_foundry.alignment.rollouts.rewards import GYM, is_model, open_reward
 from llm_foundry.alignment.training.config import RunConfig
 from llm_foundry.alignment.training.loop import Harnessed
 from llm_foundry.alignment.training.method import Method
-from llm_foundry.alignment.training.sharding import references_sharded_by_layer, reshard
+from llm_foundry.alignment.training.sharding import references_sharded_by_layer
 from llm_foundry.shared.errors import UserError, suggest
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.seeds import derive_seed
-from llm_foundry.shared.world import World
+from llm_foundry.shared.world import World, reshard
 
 SCALINGS = ("group", "batch", "none")
 

@@ -18,7 +18,8 @@ from transformers.utils import logging as transformers_logging
 from llm_foundry.shared.chats.encoder import ChatEncoder
 from llm_foundry.shared.chats.templates import TEMPLATE_NAMES, chat_template, own_template, read_template
 from llm_foundry.shared.errors import UserError, first_line, suggest
-from llm_foundry.shared.files import digest, file_identity
+from llm_foundry.shared.files import digest
+from llm_foundry.shared.hashes import content_hash
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.tokenizer_files import is_hub_name, load_tokenizer, plain_backend, vocabulary_size
 
@@ -94,7 +95,7 @@ class BaseModel:
     def identity(self) -> dict[str, Any]:
         files = [path for pattern in (*_WEIGHTS, "config.json") for path in sorted(Path(self.name).glob(pattern))]
         return {
-            "weights": digest([file_identity(path) for path in files]) if files else self.name,
+            "weights": digest([content_hash(path) for path in files]) if files else self.name,
             "tokenizer": digest(self.chats.backend),
             "chat_template": digest(self.chats.template),
         }

@@ -6,7 +6,6 @@ follows the policy. These hold only what changes: under LoRA, the adapters.
 
 import re
 import shutil
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,11 +15,11 @@ from typing import Any
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
-from llm_foundry.alignment.training.sharding import reshard
+from llm_foundry.shared.checkpoints import cause
 from llm_foundry.shared.errors import FoundryError, first_line
 from llm_foundry.shared.files import read_json, sync, write_json
 from llm_foundry.shared.manifest import check_version
-from llm_foundry.shared.world import World
+from llm_foundry.shared.world import World, reshard
 
 FORMAT_VERSION = 1
 _RECORD, _TENSORS = "checkpoint.json", "tensors"
@@ -54,11 +53,10 @@ class Checkpoint:
     @contextmanager
     def _reading(self) -> Iterator[None]:
         try:
-            with _quietly():
-                yield
+            yield
         except dcp.CheckpointException as error:
-            cause = first_line(next(iter(error.failures.values()))[0])
-            raise FoundryError(f"{self.folder} cannot be read ({cause}). Restore it, or remove it.") from None
+            why = first_line(cause(error))
+            raise FoundryError(f"{self.folder} cannot be read ({why}). Restore it, or remove it.") from None
 
 
 @dataclass(frozen=True)
@@ -92,10 +90,9 @@ class Checkpoints:
         world.wait_for_all()
         state = _weights(models) | {"optimizer": get_optimizer_state_dict(models["model"], optimizer)}
         try:
-            with _quietly():
-                dcp.save(state, checkpoint_id=partial / _TENSORS, process_group=world.saving_group)
+            dcp.save(state, checkpoint_id=partial / _TENSORS, process_group=world.saving_group)
         except dcp.CheckpointException as error:  # no Exception, and it hides a full disk
-            raise next(iter(error.failures.values()))[0] from None
+            raise cause(error) from None
         yield partial
         world.wait_for_all()
         if world.is_main:
@@ -122,10 +119,3 @@ def _weights(models: dict[str, Any]) -> dict[str, Any]:
         }
         for role, model in models.items()
     }
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "torch.distributed is disabled")
-        yield

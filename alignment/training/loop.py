@@ -15,11 +15,11 @@ from accelerate.utils import FullyShardedDataParallelPlugin
 from transformers import PrinterCallback, Trainer
 
 from llm_foundry.alignment.training.checkpoints import Checkpoint, Checkpoints
-from llm_foundry.alignment.training.sharding import reshard, shard
+from llm_foundry.alignment.training.sharding import shard
 from llm_foundry.shared.errors import FoundryError, StoppedEarly
 from llm_foundry.shared.stopping import StopRequest
 from llm_foundry.shared.tracking.metrics import append_metrics
-from llm_foundry.shared.world import World
+from llm_foundry.shared.world import World, reshard
 
 _SCHEDULER = "scheduler.pt"
 _COUNTERS = ("_total_train_tokens", "entropy_coef", "_last_world_entropy")  # TRL keeps these outside Trainer's state

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
 
 def shard(model: Any, args: Any) -> None:
@@ -26,13 +26,6 @@ def shard(model: Any, args: Any) -> None:
     for layer in reversed(layers):  # inner ones first
         fully_shard(layer, reshard_after_forward=args.fsdp_config["reshard_after_forward"], **settings)
     fully_shard(model, **settings)
-
-
-def reshard(model: torch.nn.Module) -> None:
-    """After a forward pass without a backward one, FSDP leaves copies in the place of the weights."""
-    for module in model.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
 
 
 @contextmanager

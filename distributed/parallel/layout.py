@@ -28,7 +28,7 @@ from llm_foundry.distributed.parallel.shards import is_expert_stack, local
 from llm_foundry.distributed.training.config import Parallel
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.logs import log
-from llm_foundry.shared.world import World
+from llm_foundry.shared.world import World, reshard
 
 
 class Layout:
@@ -171,11 +171,9 @@ def _spread(experts: nn.Module, mesh: DeviceMesh) -> nn.Module:
 
 @contextmanager
 def evaluating(objective: Objective) -> Iterator[None]:
-    """Run without dropout or gradients. No backward pass follows, so FSDP must be told to let go of weights."""
+    """Run without dropout or gradients."""
     objective.eval()
     with torch.no_grad():
         yield
-    for module in objective.modules():
-        if isinstance(module, FSDPModule):
-            module.reshard()
+    reshard(objective)
     objective.train()
