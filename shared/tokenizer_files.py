@@ -3,6 +3,7 @@
 import functools
 import os
 import re
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from tokenizers import Tokenizer
 
 from llm_foundry.shared.errors import UserError, first_line, suggest
 from llm_foundry.shared.files import digest
+from llm_foundry.shared.logs import log
 from llm_foundry.shared.manifest import STATE, find_manifest, unfinished
 
 # Our BPE merges never cross these pieces. Lengths are capped, because merging is quadratic in a piece's length.
@@ -24,6 +26,8 @@ PIECES = "|".join(
         r"\s",
     ]
 )
+
+_PROBE = "The nation's 12345 ações,\n\n    हिन्दी বাংলা Größe 中文!"
 
 
 def is_hub_name(name: str) -> bool:
@@ -58,6 +62,20 @@ def load_tokenizer(name: str, flag: str = "--tokenizer") -> Any:
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise UserError(f"{flag} {name} has no tokenizer.json.")
     return tokenizer
+
+
+def check_beside(tokenizer: Any, config: Any, advice: str) -> None:
+    """Beside some kinds of model, transformers takes only a tokenizer's vocabulary, and adds that family's rules."""
+    with tempfile.TemporaryDirectory() as folder:
+        for part in (config, tokenizer):
+            part.save_pretrained(folder)
+        loaded = load_tokenizer(folder)
+    ids, loaded_ids = tokenizer.encode(_PROBE), loaded.encode(_PROBE)
+    problem = f"transformers loads this tokenizer as a {type(loaded).__name__} beside a {config.model_type} model"
+    if loaded.get_vocab() != tokenizer.get_vocab() or tokenizer.decode(loaded_ids) != tokenizer.decode(ids):
+        raise UserError(f"{problem}, which changes what its ids mean. Take a tokenizer of that kind.")
+    if loaded_ids != ids:
+        log.warning(f"{problem}, which splits some text differently. {advice}")
 
 
 def tokenizer_hash(tokenizer: Any) -> str:

@@ -20,6 +20,7 @@ from helpers import (
     BPE,
     ENCODE,
     PACK,
+    PIECES,
     TRAIN,
     command,
     documents,
@@ -32,7 +33,7 @@ from helpers import (
     wait_for,
     write,
 )
-from training_helpers import LLAMA, history, metrics, run_flags, saved, weight_bytes, weights
+from training_helpers import KNOWN, LLAMA, history, metrics, run_flags, saved, weight_bytes, weights
 
 
 def summed_loss(model, documents):
@@ -265,6 +266,12 @@ def test_the_core_runs_without_the_other_libraries(prepared, tmp_path):
     result = subprocess.run(words, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": str(tmp_path)})
     assert result.returncode == 0, result.stderr
     assert metrics(tmp_path, "step") == [1, 2]
+
+
+def test_a_family_that_would_load_the_tokenizer_otherwise_is_refused_before_training(prepared, tmp_path):
+    run(PIECES, input=prepared / "raw", output=tmp_path / "pieces", vocab_size=400)
+    flags = run_flags(prepared, tmp_path, KNOWN["qwen2"]) | {"datasets": None, "validation": None, "dummy_data": 8}
+    assert "as a Qwen2Tokenizer beside a qwen2" in refused(TRAIN, **flags | {"tokenizer": tmp_path / "pieces"})
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from llm_foundry.shared.config import differences
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.files import digest, file_identity
 from llm_foundry.shared.logs import log
-from llm_foundry.shared.tokenizer_files import load_tokenizer, tokenizer_hash, vocabulary_size
+from llm_foundry.shared.tokenizer_files import check_beside, load_tokenizer, tokenizer_hash, vocabulary_size
 from llm_foundry.shared.tokens.dataset import TokenDataset, longest_row
 
 _NOT_PART_OF_THE_RESULT = ("max_minutes", "ddp_timeout", "dataloader_num_workers", "profile_step")
@@ -93,6 +93,8 @@ def make_plan(config: RunConfig, ranks: int) -> Plan:
     validation = open_rows(config.validation) if config.validation else []
     encoded_with = mixture.datasets[0].manifest["tokenizer"]
     architecture = model_config(config.model, encoded_with["vocab_size"], tokenizer)
+    if config.tokenizer:
+        check_beside(tokenizer, architecture, "The model would be used with other tokens than it is trained on.")
     masking = check_data(architecture, tokenizer, [*mixture.datasets, *validation], config.training)
     own = newest(config.checkpoint)
     start = own or (find_checkpoint(config.branch_from) if config.branch_from else None)

@@ -15,13 +15,11 @@ from llm_foundry.merge.models.weights import write_weights
 from llm_foundry.shared.errors import FoundryError, UserError
 from llm_foundry.shared.files import digest, write_json
 from llm_foundry.shared.folder import Folder
-from llm_foundry.shared.logs import log
 from llm_foundry.shared.progress import progress
 from llm_foundry.shared.stage import Job
-from llm_foundry.shared.tokenizer_files import load_tokenizer, plain_backend
+from llm_foundry.shared.tokenizer_files import check_beside, plain_backend
 
 Stream = Iterable[tuple[str, torch.Tensor]]
-_PROBE = "The nation's 12345 ações,\n\n    हिन्दी বাংলা Größe 中文!"
 
 
 @dataclass(frozen=True)
@@ -54,9 +52,9 @@ def save_model(folder: Folder, description: Description, tensors: Stream, **coun
     config, layout = copy.deepcopy(description.config), Layout(description.config)
     config.architectures = [type(layout.model).__name__]
     with folder.staging() as staged:
-        config.save_pretrained(staged)  # AutoTokenizer reads it too
         if description.tokenizer is not None:
-            _save_tokenizer(description.tokenizer, staged, config.model_type)
+            check_beside(description.tokenizer, config, "Encode your data with the new model's folder.")
+            description.tokenizer.save_pretrained(staged)
         if description.generation:
             write_json(staged / GENERATION, description.generation)
         for path in description.origin.folder.glob("*processor_config.json"):
@@ -86,15 +84,3 @@ def _checked(tensors: Stream, layout: Layout) -> Iterator[tuple[str, torch.Tenso
             report(done)
     if waiting:
         raise FoundryError(f"The result lacks {min(waiting)}.")
-
-
-def _save_tokenizer(tokenizer: Any, staged: Path, model_type: str) -> None:
-    """For some model types, AutoTokenizer takes only the vocabulary from the files, and adds the family's rules."""
-    tokenizer.save_pretrained(staged)
-    loaded = load_tokenizer(str(staged))
-    ids, loaded_ids = tokenizer.encode(_PROBE), loaded.encode(_PROBE)
-    problem = f"transformers loads this tokenizer as a {type(loaded).__name__} beside a {model_type} model"
-    if loaded.get_vocab() != tokenizer.get_vocab() or tokenizer.decode(loaded_ids) != tokenizer.decode(ids):
-        raise UserError(f"{problem}, which changes what its ids mean. Take a tokenizer of that kind.")
-    if loaded_ids != ids:
-        log.warning(f"{problem}, which splits some text differently. Encode your data with the new model's folder.")
