@@ -11,11 +11,15 @@ from llm_foundry.shared.files import HASHED_WHOLE_BYTES, atomic_write, cache_fol
 _CLOCK_GRAIN_SECONDS = 2  # within it, a second change to a file may leave its times as they are
 
 
-def content_hash(path: Path) -> str:
-    """A large file's hash is remembered until the file is written to, so that a second run need not read it."""
+def hash_memo(path: Path) -> Path:
+    """A large file's hash is remembered here until the file is written to, so that a second run need not read it."""
     status = path.stat()
     stamp = [str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-    memo = cache_folder() / "hashes" / digest(stamp)
+    return cache_folder() / "hashes" / digest(stamp)
+
+
+def content_hash(path: Path) -> str:
+    status, memo = path.stat(), hash_memo(path)
     settled = status.st_size > HASHED_WHOLE_BYTES and time.time() - status.st_ctime > _CLOCK_GRAIN_SECONDS
     if settled and memo.is_file():
         return memo.read_text()

@@ -2,11 +2,14 @@
 
 from pathlib import Path
 
+from llm_foundry.shared.checkpoints import RECORD
 from llm_foundry.shared.errors import UserError, first_line
-from llm_foundry.shared.files import file_identity
+from llm_foundry.shared.files import digest, file_identity
+from llm_foundry.shared.hashes import files_hash
 from llm_foundry.shared.manifest import MANIFEST
 from llm_foundry.shared.tokenizer_files import check_pretrained, is_hub_name
 
+WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 _MODEL_FILES = ["*.safetensors", "*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja"]
 
 
@@ -32,3 +35,18 @@ def model_folder(name: str, flag: str = "--model", revision: str | None = None, 
 def model_identity(folder: Path) -> dict[str, str]:
     files = [path for pattern in (*_MODEL_FILES, "*.bin") for path in folder.glob(pattern)]
     return {path.name: file_identity(path) for path in sorted(files) if path.name != MANIFEST}
+
+
+def sampled_identity(folder: Path) -> str | None:
+    """For training, which changes all weights. None if the folder holds no model."""
+    files = [path for pattern in (*WEIGHTS, "config.json") for path in sorted(folder.glob(pattern))]
+    return digest([file_identity(path) for path in files]) if files else None
+
+
+def whole_identity(folder: Path) -> str:
+    """For merges and edits, which may change one tensor. It takes a checkpoint too."""
+    patterns = (*WEIGHTS, "*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt")
+    files = {path for pattern in patterns for path in folder.glob(pattern) if path.name not in (MANIFEST, RECORD)}
+    # A step of training changes all of a checkpoint's state, so samples tell it from any other.
+    state = [file_identity(path) for path in sorted(folder.glob("state/*.distcp"))]
+    return digest([files_hash(files), state])

@@ -18,13 +18,13 @@ from transformers.utils import logging as transformers_logging
 from llm_foundry.shared.chats.encoder import ChatEncoder
 from llm_foundry.shared.chats.templates import TEMPLATE_NAMES, chat_template, own_template, read_template
 from llm_foundry.shared.errors import UserError, first_line, suggest
-from llm_foundry.shared.files import digest, file_identity
+from llm_foundry.shared.files import digest
 from llm_foundry.shared.logs import log
+from llm_foundry.shared.model_files import WEIGHTS, sampled_identity
 from llm_foundry.shared.tokenizer_files import is_hub_name, load_tokenizer, plain_backend, vocabulary_size
 
 PAD = "<|pad|>"
 _MARKER = re.compile(r"<\|\w+\|>")
-_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 
 
 @dataclass(frozen=True)
@@ -92,9 +92,8 @@ class BaseModel:
         return bool(self.added_ids) or len(self.stop_ids) > len(self.own_stop_ids)
 
     def identity(self) -> dict[str, Any]:
-        files = [path for pattern in (*_WEIGHTS, "config.json") for path in sorted(Path(self.name).glob(pattern))]
         return {
-            "weights": digest([file_identity(path) for path in files]) if files else self.name,
+            "weights": sampled_identity(Path(self.name)) or self.name,
             "tokenizer": digest(self.chats.backend),
             "chat_template": digest(self.chats.template),
         }
@@ -147,7 +146,7 @@ def download(name: str) -> None:
         from huggingface_hub import snapshot_download
 
         load_tokenizer(name, "The model")
-        for weights in _WEIGHTS:
+        for weights in WEIGHTS:
             folder = snapshot_download(name, allow_patterns=[weights, "*config.json", "*.index.json"])
             if any(Path(folder).glob(weights)):
                 break
@@ -158,7 +157,7 @@ def _read_config(name: str, flag: str, options: dict[str, Any], scores: bool) ->
         config = AutoConfig.from_pretrained(name, **{key: options[key] for key in options.keys() - {"dtype"}})
     except (OSError, ValueError) as error:
         raise UserError(f"{flag} {name} holds no model: {first_line(error)}.") from None
-    if Path(name).is_dir() and not any(any(Path(name).glob(pattern)) for pattern in _WEIGHTS):
+    if Path(name).is_dir() and not any(any(Path(name).glob(pattern)) for pattern in WEIGHTS):
         raise UserError(f"{flag} {name} holds no weights.")
     (architecture, *_) = config.architectures or [""]
     if not scores and architecture.endswith(("Classification", "MaskedLM")):

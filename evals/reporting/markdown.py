@@ -20,7 +20,7 @@ def text(value: object) -> str:
     return " ".join(plain.split())
 
 
-def _table(head: list[str], rows: Iterable[Sequence[object]]) -> str:
+def table(head: list[str], rows: Iterable[Sequence[object]]) -> str:
     lines: list[Sequence[object]] = [head, ["---"] * len(head), *rows]
     return "\n".join(f"| {' | '.join(map(str, line))} |" for line in lines)
 
@@ -41,7 +41,7 @@ def _number(task: Task | None, value: float, sign: str = "") -> str:
     return f"{value:{sign}.4f}" if abs(value) < 100 else f"{value:{sign}.4g}"
 
 
-def _with_error(task: Task | None, value: float, error: float | None) -> str:
+def with_error(task: Task | None, value: float, error: float | None) -> str:
     return _number(task, value) + ("" if error is None else f" ± {_number(task, error)}")
 
 
@@ -67,9 +67,9 @@ def _ranking(board: Board) -> Iterator[str]:
     for rank, subject in board.ranking():
         mean = subject.mean(tasks)
         cells = [rank or "", text(subject.label), _count(subject.step), _count(subject.tokens)]
-        rows.append([*cells, _with_error(None, *mean) if mean else "", f"{len(subject.cells)} of {len(board.tasks)}"])
+        rows.append([*cells, with_error(None, *mean) if mean else "", f"{len(subject.cells)} of {len(board.tasks)}"])
     yield "## Ranking"
-    yield _table(["Rank", "Model", "Step", "Training tokens", "Mean", "Tasks scored"], rows)
+    yield table(["Rank", "Model", "Step", "Training tokens", "Mean", "Tasks scored"], rows)
     if tasks[0].chance is None:
         yield "No task has a chance level, so there is no mean. Models are ranked by their places on each task."
     else:
@@ -90,16 +90,16 @@ def _warnings(board: Board) -> Iterator[str]:
     if rows := [[text(subject), _names(names, 100)] for subject, names in guessed.items() if names]:
         yield "## Still at chance"
         yield "These scores are not clearly above a guesser's, so they add only noise to a ranking."
-        yield _table(["Model", "Tasks"], rows)
+        yield table(["Model", "Tasks"], rows)
     if lossy := _lossy(board):
         yield "## Cut prompts and answers"
-        yield _table(["Model", "Task", *_COUNTS.values()], lossy)
+        yield table(["Model", "Task", *_COUNTS.values()], lossy)
     failed = defaultdict(list)
     for label, entry in board.failures:
         failed[entry.error, label if entry.run is None else f"{label}:{entry.step}"].append(entry.benchmark)
     if failed:
         yield "## Not scored"
-        yield _table(
+        yield table(
             ["Model", "Benchmarks", "Why"], ([text(who), _names(on), text(why)] for (why, who), on in failed.items())
         )
 
@@ -123,7 +123,7 @@ def _mismatches(tasks: list[Task], subjects: list[Subject]) -> Iterator[str]:
         values = "; ".join(f"{text(value)} for {_names(holders, 3)}" for value, holders in found.values.items())
         rows.append([text(found.setting), values, _names(found.tasks)])
     if rows:
-        yield _table(["Setting", "Values", "Tasks"], rows)
+        yield table(["Setting", "Values", "Tasks"], rows)
 
 
 def _comparison(board: Board, comparison: Comparison) -> Iterator[str]:
@@ -142,7 +142,7 @@ def _comparison(board: Board, comparison: Comparison) -> Iterator[str]:
         rows.append([name, _count(each.items), _number(task, each.value, "+"), interval, each.verdict, notes])
     yield f"## {text(other)} against {text(baseline)}"
     head = ["Task", "Items", "Difference", "95% interval", "Verdict", "Notes"]
-    yield _table(head, rows) if rows else "They have no task in common."
+    yield table(head, rows) if rows else "They have no task in common."
 
 
 def _scores(board: Board) -> Iterator[str]:
@@ -151,7 +151,7 @@ def _scores(board: Board) -> Iterator[str]:
             return ""
         values = [each.cells[cell.task.name].value for each in board.subjects if cell.task.name in each.cells]
         is_best = len(set(values)) > 1 and cell.value == (max if cell.task.higher_is_better else min)(values)
-        score = _with_error(cell.task, cell.value, cell.stderr)
+        score = with_error(cell.task, cell.value, cell.stderr)
         return (f"**{score}**" if is_best else score) + " †" * cell.is_at_chance()
 
     yield "## Scores"
@@ -162,7 +162,7 @@ def _scores(board: Board) -> Iterator[str]:
             metric = text(task.metric) + ("" if task.higher_is_better else " ↓")
             chance = "" if task.chance is None else _number(task, task.chance)
             rows.append([text(task.name), metric, chance, *(shown(each.cells.get(task.name)) for each in subjects)])
-        yield _table(["Task", "Metric", "Chance", *map(text, subjects)], rows)
+        yield table(["Task", "Metric", "Chance", *map(text, subjects)], rows)
 
 
 def _settings(board: Board) -> Iterator[str]:
@@ -172,4 +172,4 @@ def _settings(board: Board) -> Iterator[str]:
         values = ({"none" if own[name] is None else str(own[name]) for own in used} for name in _USUAL)
         rows.append([text(label), *(_names(sorted(own)) for own in values)])
     yield "## Settings"
-    yield _table(["Model", *_USUAL], rows)
+    yield table(["Model", *_USUAL], rows)

@@ -15,16 +15,13 @@ from llm_foundry.merge.models.layout import Layout, Tensors
 from llm_foundry.merge.models.weights import Weights, write_weights
 from llm_foundry.shared.checkpoints import RECORD, read_record, read_weights, saved_steps
 from llm_foundry.shared.errors import UserError, first_line
-from llm_foundry.shared.files import digest, file_identity, read_json
-from llm_foundry.shared.hashes import files_hash
+from llm_foundry.shared.files import read_json
 from llm_foundry.shared.logs import log
-from llm_foundry.shared.manifest import MANIFEST
-from llm_foundry.shared.model_files import model_folder
+from llm_foundry.shared.model_files import model_folder, whole_identity
 from llm_foundry.shared.tokenizer_files import is_hub_name, load_tokenizer
 
 GENERATION = "generation_config.json"
 _PICKLES = "pytorch_model*.bin"
-_FILES = ("model*.safetensors", _PICKLES, "*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt")
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json", "vocab.txt")
 
 
@@ -104,10 +101,7 @@ class Model:
         return [each for each in dict.fromkeys(ids) if each is not None]
 
     def identity(self) -> str:
-        files = {path for pattern in _FILES for path in self.folder.glob(pattern) if path.name != MANIFEST}
-        # A step of training changes all of a checkpoint's state, so samples tell it from any other.
-        state = [file_identity(path) for path in sorted(self.folder.glob("state/*.distcp"))]
-        return digest([files_hash(files - {self.folder / RECORD}), state])
+        return whole_identity(self.folder)
 
     def weights(self, scratch: Path) -> Weights:
         """Return files with the layout's names. A model in any other form is first rewritten into `scratch`."""

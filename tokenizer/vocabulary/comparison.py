@@ -25,7 +25,7 @@ from llm_foundry.shared.tokenizer_files import is_hub_name, load_backend, load_t
 TABLE = "table.md"
 _WORD = regex.compile(r"[\p{L}\p{N}][\p{L}\p{M}\p{N}\u200c\u200d]*")
 _UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]")
-_COLUMNS = {
+COLUMNS = {
     "tokens_per_word": "Tokens per word",
     "bytes_per_token": "Bytes per token",
     "split_words": "Share of words split",
@@ -131,7 +131,7 @@ def _measure(backend: str, unknown: int | None, texts: list[str], words: list[Sp
         totals.update(bytes=len(text.encode()), characters=len(text), unknown=encoding.ids.count(unknown))
     tokens, count = max(totals["tokens"], 1), totals["words"]
     values = (tokens / count, totals["bytes"] / tokens, totals["split"] / count, totals["characters"] / tokens)
-    return dict(zip(_COLUMNS, (*values, totals["unknown"]), strict=True))
+    return dict(zip(COLUMNS, (*values, totals["unknown"]), strict=True))
 
 
 def _table(rows: list[dict[str, Any]]) -> str:
@@ -142,7 +142,7 @@ def _table(rows: list[dict[str, Any]]) -> str:
             else re.sub(r"([|<*`\[\\])", r"\\\1", " ".join(str(value).split()))
         )
 
-    lines = [["Text", "Tokenizer", *_COLUMNS.values()], ["---"] * 7, *(list(map(cell, row.values())) for row in rows)]
+    lines = [["Text", "Tokenizer", *COLUMNS.values()], ["---"] * 7, *(list(map(cell, row.values())) for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "".join(f"| {' | '.join(map(str.ljust, line, widths))} |\n" for line in lines)
 
@@ -150,7 +150,7 @@ def _table(rows: list[dict[str, Any]]) -> str:
 def _plot(folder: Folder, rows: list[dict[str, Any]], labels: list[str], names: list[str]) -> None:
     with figure(folder, "comparison.png", (12, 2 + 0.3 * len(rows)), panels=3) as panels:
         height, places = 0.8 / len(names), np.arange(len(labels))
-        for axes, (column, title) in zip(panels, _COLUMNS.items(), strict=False):
+        for axes, (column, title) in zip(panels, COLUMNS.items(), strict=False):
             for number, name in enumerate(names):
                 values = [row[column] for row in rows if row["tokenizer"] == name]
                 axes.barh(places + number * height, values, height, label=name[-40:])

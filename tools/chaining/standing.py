@@ -40,7 +40,7 @@ def standings(folder: Path) -> list[Standing]:
         return _of_recipe(run)
     if not (stages := list(_stages(folder, depth=3))):
         raise UserError(f"{folder} holds no run of a recipe, and no stage's output.")
-    return [_of_stage(str(stage), stage) for stage in stages]
+    return [of_stage(str(stage), stage) for stage in stages]
 
 
 def _stages(folder: Path, depth: int) -> Iterator[Path]:
@@ -58,7 +58,7 @@ def _continuation(working_folder: str, command: str) -> str:
     return f"cd {shlex.quote(working_folder)} && {shlex.join(['foundry', *name, *words[1:]])}"
 
 
-def _of_stage(name: str, root: Path) -> Standing:
+def of_stage(name: str, root: Path) -> Standing:
     if manifest := find_manifest(root):
         return Standing(name, "finished", [describe_counts(manifest["counts"])])
     attempt = Attempt.read(root) or Attempt("", "")
@@ -113,7 +113,7 @@ def _of_recipe(run: RunFolder) -> list[Standing]:
 def _of_step(run: RunFolder, step: StepRecord, jobs: list[slurm.QueuedJob], blocked: list[str]) -> Standing:
     log, output = run.log(step.name), run.output(step)
     # What a step's folder holds may be from an earlier run, until this run's log says otherwise.
-    stage = _of_stage(step.name, output) if output and ((output / STATE).is_dir() or find_manifest(output)) else None
+    stage = of_stage(step.name, output) if output and ((output / STATE).is_dir() or find_manifest(output)) else None
     status = 0 if step.skipped else exit_status(log)
     notes = [f"job {job}" for job in jobs]
     if blocked:

@@ -18,7 +18,7 @@ from llm_foundry.tools.curves.history import History
 
 FORMAT_VERSION = 1
 _MOST_POINTS = 400  # in a line; beyond that it shows means, over a band from the least to the greatest value
-_PLOTS = {
+PLOTS = {
     "loss": "loss",
     "reward": "reward",
     "learning_rate": "learning rate",
@@ -41,7 +41,7 @@ def summarize(inputs: Sequence[Path], nodes: Sequence[int] | None, out: OutputOp
         entries = [{"run": run.name, **summary} for run, summary in zip(runs, summaries, strict=True)]
         with folder.create("summary.json") as file:
             file.write(json.dumps({"format_version": FORMAT_VERSION, "runs": entries}, indent=2).encode() + b"\n")
-        for key in _PLOTS:
+        for key in PLOTS:
             if any(key in run.series for run in runs):
                 _plot(folder, key, runs)
         return {"kind": "summary", "counts": {"runs": len(runs)}}
@@ -72,41 +72,48 @@ def _plot(folder: Folder, key: str, runs: Sequence[History]) -> None:
                     places = np.interp(places, list(tokens), list(tokens.values()))
                 lines.append(_draw(axes, places, values, style + "." * (len(places) == 1 and not note), f"C{number}"))
                 labels.append(("…" + run.name[-40:] if run.name[41:] else run.name) + note)
-        axes.set(xlabel="tokens" if by_tokens else "step", ylabel=_PLOTS[key])
-        axes.xaxis.set_major_formatter(lambda value, _: _short(value))
+        axes.set(xlabel="tokens" if by_tokens else "step", ylabel=PLOTS[key])
+        axes.xaxis.set_major_formatter(lambda value, _: short(value))
         if key == "grad_norm" and all(min(run.series.get(key, {0: 1}).values()) > 0 for run in runs):
             axes.set_yscale("log")  # or one spike would flatten the rest
             axes.yaxis.set_major_formatter("{x:g}")
             axes.yaxis.set_minor_formatter("{x:g}" if np.divide(*axes.get_ylim()[::-1]) < 10 else "")
         elif key not in ("loss", "reward"):
             axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
-        elif key == "loss" and (top := _highest_settled_loss(runs)) > (
+        elif key == "loss" and (top := highest_settled_loss(runs)) > (
             low := min(min(line.get_ydata()) for line in lines)
         ):
             axes.set_ylim(low - 0.1 * (top - low), top + 0.05 * (top - low))
         if key == "tokens_per_second":
-            axes.yaxis.set_major_formatter(lambda value, _: _short(value))
+            axes.yaxis.set_major_formatter(lambda value, _: short(value))
         axes.grid(alpha=0.25)
         axes.legend(lines, labels, frameon=False)
 
 
-def _highest_settled_loss(runs: Sequence[History]) -> float:
+def highest_settled_loss(runs: Sequence[History]) -> float:
     """Leave out the first hundredth of each run, whose losses would flatten the rest."""
     own = [list(run.series[key].values()) for run in runs for key in ("loss", "eval_loss") if key in run.series]
     return max(max(values[len(values) // 100 :]) for values in own)
 
 
+def thinned(places: Any, values: Any) -> tuple[Any, Any, tuple[Any, Any] | None]:
+    """Return a line's points, and for a long one the band of least and greatest values that they stand for."""
+    if len(places) <= _MOST_POINTS:
+        return places, values, None
+    starts = np.linspace(0, len(places), _MOST_POINTS, endpoint=False).astype(int)
+    sizes = np.diff(starts, append=len(places))
+    band = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
+    return np.add.reduceat(places, starts) / sizes, np.add.reduceat(values, starts) / sizes, band
+
+
 def _draw(axes: Any, places: Any, values: Any, style: str, colour: str) -> Any:
-    if len(places) > _MOST_POINTS:
-        starts = np.linspace(0, len(places), _MOST_POINTS, endpoint=False).astype(int)
-        sizes = np.diff(starts, append=len(places))
-        low, high = np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)
-        places, values = (np.add.reduceat(part, starts) / sizes for part in (places, values))
-        axes.fill_between(places, low, high, color=colour, alpha=0.25, linewidth=0.5)
+    places, values, band = thinned(places, values)
+    if band:
+        axes.fill_between(places, *band, color=colour, alpha=0.25, linewidth=0.5)
     return axes.plot(places, values, style, color=colour, linewidth=1.2, markersize=4)[0]
 
 
-def _short(value: float) -> str:
+def short(value: float) -> str:
     size, letter = next(
         (pair for pair in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")) if value >= pair[0]), (1, "")
     )

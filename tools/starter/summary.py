@@ -67,3 +67,4 @@ def print_summary(run: Path) -> None:
     # A young model can write control characters, which a terminal would obey.
     text = "".join(char if char.isprintable() else " " for char in f"[{start}]{rest}")
     print(f"\nSample, with its prompt in brackets\n  {text}\n\nThe model is in {run / 'model'}")
+    print(f"The report is {run / 'report/report.html'}")

@@ -1,0 +1,1 @@
+"""A run folder as one page, and as cards for the Hub."""

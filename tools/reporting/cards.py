@@ -1,0 +1,174 @@
+"""Cards for the Hub. They state what the manifests record, so they name no licence, author or intended use."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import yaml
+
+from llm_foundry.evals.reporting.markdown import table, text
+from llm_foundry.tools.reporting.documents import Sieve, is_sieve
+from llm_foundry.tools.reporting.figures import energy, listed, mass, number, size
+from llm_foundry.tools.reporting.models import METHODS, Model
+from llm_foundry.tools.reporting.run import Run
+from llm_foundry.tools.reporting.stages import Stage
+
+_PIPELINES = {"ForCausalLM": "text-generation", "ForMaskedLM": "fill-mask", "Classification": "text-classification"}
+_SIZES = ("1K", "10K", "100K", "1M", "10M", "100M", "1B", "10B", "100B", "1T")
+_ORIGINS = {
+    "synthetic/": "is model-written",
+    "alignment/gym/generate.py": "holds gym tasks, which a program made from model-written templates",
+    "alignment/gym/assess.py": "holds model-written replies",
+    "data/filters/run_classifier.py": "is model-labelled: a classifier gave its scores",
+    "data/cc/extract.py": "is text from web archives",
+    "data/cc/fineweb2.py": "is text from web archives",
+}
+_UNSTATED = "The run records no licence, author or intended use, so this card states none."
+
+
+def model_card(run: Run, model: Model) -> str:
+    stage, chain, lineage = model.stage, model.stage.chain(), model.lineage
+    header = {
+        "library_name": "transformers",
+        "pipeline_tag": next((tag for end, tag in _PIPELINES.items() if model.architecture.endswith(end)), None),
+        "language": sorted({code.split("_")[0] for code in _languages(chain)}),
+        "base_model": list(_hub_bases(lineage)),
+        "tags": ["llm-foundry"],
+    }
+    shape = [("Parameters", number(model.parameters))] if model.parameters else []
+    parts = [f"# {text(stage.name)}", f"A model made with LLM Foundry, by {text(', then '.join(model.methods))}."]
+    if borrowed := [each.name for each in lineage if "a model" in each.outside]:
+        parts.append(f"{text(listed(borrowed))} started from a model that the run's folder does not hold.")
+    parts += [_UNSTATED, *_section("Model", _table(["", "Value"], shape + (model.shape or [])))]
+    trainings = [each for each in run.trainings if each.stage in lineage]
+    rows = [
+        [each.stage.name, METHODS.get(each.stage.script, ""), "; ".join(map(": ".join, each.facts))]
+        for each in trainings
+    ]
+    parts += _section("Training", _table(["Stage", "Method", "Figures"], rows))
+    parts += _section("Data", *_data(chain))
+    rows = [
+        [panel.task, panel.metric, score.text + " (at chance)" * score.at_chance, number(score.items)]
+        for panel in run.panels
+        for score in panel.scores
+        if score.model is stage
+    ]
+    scores = _table(["Task", "Metric", "Score ± standard error", "Items"], rows)
+    parts += _section("Evaluation", scores or "The run's folder holds no scores for these weights.")
+    rows = [
+        [each.stage.name, energy(each.summary["energy_kwh"]), mass(each.summary.get("emissions_kg", 0))]
+        for each in trainings
+        if "energy_kwh" in each.summary
+    ]
+    estimates = _table(["Stage", "Energy", "Emissions (CO₂e)"], rows)
+    note = "These are CodeCarbon's estimates. Other stages were not measured." if rows else "It was not measured."
+    return _card(header, [*parts, *_section("Energy", estimates, note), *_commands(chain)])
+
+
+def dataset_card(stage: Stage) -> str:
+    chain, counts = stage.chain(), stage.counts
+    count, languages = counts.get("written", 0), _languages(chain)
+    files = {name: written for name, written in stage.manifest["files"].items() if name.startswith("data/")}
+    header = {
+        "pretty_name": stage.name,
+        "language": sorted({code.split("_")[0] for code in languages}),
+        "size_categories": [_size_category(count)],
+        "tags": ["llm-foundry", *["synthetic"] * any(each.script.startswith("synthetic/") for each in chain)],
+        "configs": _configs(files) if stage.kind == "records" else None,
+    }
+    facts = [("Documents", number(count))]
+    facts += [(key.capitalize(), number(counts[key])) for key in ("tokens", "rows") if key in counts]
+    facts += [("Languages", ", ".join(languages))] if languages else []
+    facts += [("Files", number(len(files))), ("Size on disk", size(sum(files.values())))]
+    subsets = [[name, number(count)] for name, count in counts.get("subsets", {}).items()]
+    reasons = [
+        [each.name, reason.name, reason.meaning, number(reason.count)]
+        for each in filter(is_sieve, chain)
+        for reason in Sieve.of(each).reasons
+    ]
+    parts = [f"# {text(stage.name)}", "A data set made with LLM Foundry.", _UNSTATED]
+    parts += _section("Contents", _table(["", "Value"], facts), _table(["Subset", "Documents"], subsets))
+    parts += _section("Sources and curation", *_data(chain))
+    parts += _section("What was rejected", _table(["Stage", "Reason", "Meaning", "Documents"], reasons))
+    return _card(header, [*parts, *_commands(chain)])
+
+
+def _card(header: dict[str, Any], parts: list[str]) -> str:
+    known = {key: value for key, value in header.items() if value}
+    # One line to a value, or a name that holds a line of dashes would end the header.
+    flat = {key: " ".join(value.split()) if isinstance(value, str) else value for key, value in known.items()}
+    return f"---\n{yaml.safe_dump(flat, sort_keys=False, allow_unicode=True)}---\n\n" + "\n\n".join(parts) + "\n"
+
+
+def _section(title: str, *parts: str) -> list[str]:
+    return [f"## {title}", *filter(None, parts)] if any(parts) else []
+
+
+def _table(head: list[str], rows: Iterable[Iterable[object]]) -> str:
+    return table(head, cells) if (cells := [list(map(text, row)) for row in rows]) else ""
+
+
+def _data(chain: list[Stage]) -> list[str]:
+    sieves = map(Sieve.of, filter(is_sieve, chain))
+    rows = [
+        [each.stage.name, each.stage.script, *map(number, (each.read, each.written, each.rejected))] for each in sieves
+    ]
+    origins = [f"- {text(stage.name)} {origin}" for stage in chain for origin in _origins(stage)]
+    return [_table(["Stage", "Script", "Read", "Written", "Rejected"], rows), "\n".join(origins)]
+
+
+def _origins(stage: Stage) -> Iterator[str]:
+    writer = f", by {text(stage.shortened(model))}" if isinstance(model := stage.manifest.get("model"), str) else ""
+    yield from (f"{origin}{writer}." for script, origin in _ORIGINS.items() if stage.script.startswith(script))
+    if stage.settings.get("lid_model") or stage.settings.get("lid_models"):
+        yield "has model-labelled languages, from a fastText classifier."
+    if stage.outside:
+        yield f"read, from outside the run's stages: {text(listed(stage.outside))}."
+
+
+def _commands(chain: list[Stage]) -> list[str]:
+    lines = "\n".join(" ".join(stage.command()) for stage in chain if stage.flags)
+    fence = "`" * max(3, 1 + max(map(len, re.findall("`+", lines)), default=0))
+    notes = ["`$RUN` is the run's folder."] * ("$RUN" in lines)
+    for stage in chain:
+        if stage.guessed:
+            names = text(listed([parent.name for parent in stage.guessed]))
+            notes.append(f"{text(stage.name)} is linked to {names} by a path in its command, and not by content.")
+    versions = ", ".join(f"{name} {version}" for name, version in chain[-1].manifest.get("versions", {}).items())
+    installed = versions and f"Installed at the last command: {text(versions)}."
+    return _section("Commands", lines and f"{fence}sh\n{lines}\n{fence}", " ".join(notes), installed)
+
+
+def _languages(chain: list[Stage]) -> list[str]:
+    """Return those that its data was filtered for or generated in. A later filter narrows an earlier one."""
+    known: dict[Stage, set[str]] = {}
+    for stage in chain:
+        settings = stage.settings if stage.kind == "records" and not stage.settings.get("invert") else {}
+        named = [settings.get("language")]
+        for holder in (settings.get("least_scores"), settings and stage.counts.get("subsets")):
+            named += list(holder) if isinstance(holder, dict) else []
+        own = {code for code in named if isinstance(code, str) and re.fullmatch("[a-z]{3}_[A-Z][a-z]{3}", code)}
+        sources = [each for each in stage.parents if each.kind in ("records", "tokens", "split", "packed", stage.kind)]
+        inherited = {code for each in sources for code in known.get(each, ())}
+        parts = {item.get("part") for item in stage.manifest.get("inputs", ()) if isinstance(item, dict)}
+        narrowed = {code for code in inherited if f"data/{code}" in parts}
+        known[stage] = own or narrowed or (set() if stage.settings.get("invert") else inherited)
+    return sorted(known[chain[-1]])
+
+
+def _hub_bases(lineage: list[Stage]) -> Iterator[str]:
+    """Post-training records a model from the Hub by its name, and any other by a hash."""
+    for stage in lineage:
+        base = stage.settings.get("model")
+        if isinstance(base, dict) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name := str(base.get("weights"))):
+            yield name
+
+
+def _size_category(count: int) -> str:
+    place = len(str(int(count))) - 4
+    return "n<1K" if place < 0 else "n>1T" if place + 1 >= len(_SIZES) else f"{_SIZES[place]}<n<{_SIZES[place + 1]}"
+
+
+def _configs(files: Iterable[str]) -> list[dict[str, str]]:
+    folders = dict.fromkeys(name.rpartition("/")[0] for name in files)
+    return [{"config_name": folder[5:] or "default", "data_files": f"{folder}/*"} for folder in folders]

@@ -1,0 +1,68 @@
+"""Line charts as geometry. Places are percentages of the plot, so that it stretches while its text keeps its size."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from llm_foundry.tools.curves.history import Series
+from llm_foundry.tools.curves.summary import short, thinned
+
+_MOST_DOTS = 30
+Ticks = list[tuple[float, str]]
+
+
+@dataclass(frozen=True)
+class Line:
+    label: str
+    last: float
+    points: str
+    band: str
+    dots: list[tuple[float, float]]
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    lines: list[Line]
+    across: Ticks
+    up: Ticks
+
+
+def chart(title: str, series: dict[str, Series], from_zero: bool = False, top: float | None = None) -> Chart:
+    """Draw values by step. Those above `top` leave the plot."""
+    every = [value for values in series.values() for value in values.values()]
+    low, high = min(0, min(every)) if from_zero else min(every), max(every) if top is None else top
+    if high - low <= 1e-6 * abs(high) + 1e-12:
+        low, high = low - (abs(low) or 1) * 0.1 * (not from_zero), high + (abs(high) or 1) * 0.1
+    gap = _gap(high - low)
+    marks = [gap * count for count in range(math.floor(low / gap), math.ceil(high / gap) + 1)]
+    last = max(1, *(max(values) for values in series.values()))
+
+    def place(steps: Any, values: Any) -> Iterable[tuple[float, float]]:
+        heights = 100 * (marks[-1] - np.asarray(values)) / (marks[-1] - marks[0])
+        return zip(np.round(100 * steps / last, 2).tolist(), np.round(heights.clip(-1000), 2).tolist(), strict=True)
+
+    lines = []
+    for label, values in series.items():
+        steps, means, band = thinned(np.array(list(values), float), np.array(list(values.values()), float))
+        outline = [*place(steps, band[0]), *place(steps[::-1], band[1][::-1])] if band else []
+        points = list(place(steps, means))
+        has_dots = len(points) == 1 or (bool(lines) and len(points) <= _MOST_DOTS)
+        dots = [point for point in points if has_dots and point[1] >= 0]
+        lines.append(Line(label, values[max(values)], _path(points), _path(outline), dots))
+    across = [(round(100 * step / last, 2), short(step)) for step in range(0, last + 1, max(1, int(_gap(last))))]
+    up = [(round(100 - 100 * count / (len(marks) - 1), 2), short(mark)) for count, mark in enumerate(marks)]
+    return Chart(title, lines, across, up)
+
+
+def _gap(span: float) -> float:
+    """Return a round distance that cuts a span into at most five parts."""
+    power = 10.0 ** math.floor(math.log10(span / 5))
+    return next(power * times for times in (1, 2, 5, 10) if span / (power * times) <= 5.001)
+
+
+def _path(points: Iterable[tuple[float, float]]) -> str:
+    return " ".join(f"{x:g},{y:g}" for x, y in points)

@@ -1,0 +1,132 @@
+"""The funnel: how many documents each stage kept, why it rejected the others, and a few of those."""
+
+import gzip
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from llm_foundry.tools.reporting.stages import Stage, spread
+
+MOST_FILES, BYTES_PER_FILE, EXCERPT_CHARACTERS, MOST_REASONS = 8, 2 << 20, 500, 40
+GRADERS = ("alignment/gym/score.py", "alignment/gym/assess.py")
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_MEANINGS = {
+    r"duplicate": "nearly the same as an earlier document",
+    r"duplicated_(\d+)_n_grams": r"too much of it is runs of \1 words that repeat",
+    r"top_(\d+)_gram": r"one run of \1 words fills too much of it",
+    r"dup_line_frac|char_dup_ratio": "too many lines repeat",
+    r"gopher_short_doc": "too few words",
+    r"gopher_long_doc": "too many words",
+    r"gopher_below_alpha_threshold": "too many words without a letter",
+    r"gopher_below_avg_threshold": "its words are too short",
+    r"gopher_above_avg_threshold": "its words are too long",
+    r"gopher_enough_stop_words": "too few of the language's commonest words",
+    r"gopher_too_many_(end_)?ellipsis": "too many ellipses",
+    r"gopher_too_many_(hashes|bullets)": r"too many \1",
+    r"line_punct_ratio": "too few lines end a sentence",
+    r"list_ratio": "too many line breaks for its words",
+    r"other_language": "not in the wanted language",
+    r"contaminated": "shares text with a benchmark",
+    r"low_score": "the classifier scored it too low",
+    r"malformed": "could not be read as a record",
+    r"cut_off": "the reply reached its token limit",
+}
+
+
+@dataclass(frozen=True)
+class Excerpt:
+    id: str
+    source: str
+    text: str
+
+
+@dataclass
+class Reason:
+    name: str
+    count: int
+    excerpts: list[Excerpt] = field(default_factory=list)
+
+    @property
+    def meaning(self) -> str:
+        matches = ((re.fullmatch(pattern, self.name), meaning) for pattern, meaning in _MEANINGS.items())
+        return next((match.expand(meaning) for match, meaning in matches if match), "")
+
+
+@dataclass(frozen=True)
+class Sieve:
+    stage: Stage
+    read: int
+    written: int
+    reasons: list[Reason]
+
+    @property
+    def rejected(self) -> int:
+        return sum(reason.count for reason in self.reasons)
+
+    @classmethod
+    def of(cls, stage: Stage, excerpts: int = 0) -> "Sieve":
+        counted = sorted(stage.counts.get("rejected", {}).items(), key=lambda pair: -pair[1])
+        reasons = {name: Reason(name, count) for name, count in counted[:MOST_REASONS] if count}
+        if excerpts and reasons:
+            with stage.reading("its rejected documents"):
+                _add_excerpts(stage, reasons, excerpts)
+        rest = (
+            [Reason(f"{len(left):,} more reasons", sum(dict(left).values()))]
+            if (left := counted[MOST_REASONS:])
+            else []
+        )
+        return cls(stage, stage.counts["read"], stage.counts["written"], [*reasons.values(), *rest])
+
+
+def is_sieve(stage: Stage) -> bool:
+    if not {"read", "written"} <= stage.counts.keys() or stage.script in GRADERS:
+        return False
+    return stage.kind in ("records", "tokens") or any(stage.counts.get("rejected", {}).values())
+
+
+def funnels(stages: list[Stage], excerpts: int) -> list[list[Sieve]]:
+    """Group the stages that documents pass through, by where those came from. The longest group is first."""
+    groups: list[list[Stage]] = []
+    for stage in filter(is_sieve, stages):
+        sources = {parent for parent in stage.parents if parent.kind in ("records", "tokens")}
+        joined = [group for group in groups if sources.intersection(group)]
+        groups = [group for group in groups if group not in joined]
+        groups.append([*(each for group in joined for each in group), stage])
+    return [[Sieve.of(stage, excerpts) for stage in group] for group in sorted(groups, key=len, reverse=True)]
+
+
+def first_rows(stage: Stage, part: str) -> Iterator[dict[str, Any]]:
+    """Yield the first rows of a few of a stage's files."""
+    names = [name for name in stage.manifest["files"] if name.startswith(f"{part}/") and name.endswith(".jsonl.gz")]
+    for name in spread([name for name in names if ".." not in Path(name).parts], MOST_FILES):
+        if (stage.folder / name).is_file():
+            with gzip.open(stage.folder / name) as file:
+                lines = file.read(BYTES_PER_FILE).split(b"\n")[:-1]
+            yield from map(json.loads, lines)
+
+
+def text_of(row: dict[str, Any]) -> str:
+    if isinstance(row.get("text"), str):
+        return str(row["text"])
+    if isinstance(turns := row.get("messages"), list) and all(isinstance(turn, dict) for turn in turns):
+        return "\n".join(f"{turn.get('role')}: {turn.get('content')}" for turn in turns)
+    return json.dumps({key: row[key] for key in row if key not in ("id", "metadata")}, ensure_ascii=False)
+
+
+def clipped(text: object, most: int) -> str:
+    shown = _CONTROLS.sub("\ufffd", re.sub(r"\n\s*\n", "\n", str(text)[:most].replace("\r\n", "\n"))).strip()
+    return shown + " …" * (len(str(text)) > most)
+
+
+def _add_excerpts(stage: Stage, reasons: dict[str, Reason], most: int) -> None:
+    wanted = sum(min(most, reason.count) for reason in reasons.values())
+    for row in first_rows(stage, "rejected"):
+        metadata = row.get("metadata", {})
+        if (reason := reasons.get(metadata.get("reason"))) and len(reason.excerpts) < most:
+            name, source = (clipped(each or "", 200) for each in (row.get("id"), metadata.get("url")))
+            reason.excerpts.append(Excerpt(name, source, clipped(text_of(row), EXCERPT_CHARACTERS)))
+            if not (wanted := wanted - 1):
+                return

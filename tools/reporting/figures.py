@@ -1,0 +1,46 @@
+"""Numbers as people read them."""
+
+from typing import Any
+
+from llm_foundry.tools.curves.summary import short
+
+Facts = list[tuple[str, str]]
+"""Labels and values."""
+
+
+def number(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    return f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def rounded(value: float) -> str:
+    return number(value) if value < 10_000 else short(float(f"{value:.3g}"))
+
+
+def percent(part: float, whole: float = 1) -> str:
+    """Some is never shown as none, nor most as all."""
+    share = 100 * part / whole if whole else 0
+    return "<0.1%" if 0 < share < 0.1 else ">99.9%" if 99.9 < share < 100 else f"{share:.1f}%".replace(".0%", "%")
+
+
+def duration(seconds: float) -> str:
+    size, unit = (3600, "h") if seconds >= 5400 else (60, "min") if seconds >= 90 else (1, "s")
+    return f"{seconds / size:,.{int(seconds / size < 10)}f} {unit}"
+
+
+def size(count: float) -> str:
+    power = min((len(f"{count:.0f}") - 1) // 3, 4)
+    return f"{number(float(f'{count / 1000**power:.3g}'))} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"
+
+
+def listed(names: list[str], most: int = 5) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
+
+
+def energy(kwh: float) -> str:
+    return f"{1000 * kwh:.3g} Wh" if kwh < 0.9995 else f"{number(float(f'{kwh:.3g}'))} kWh"
+
+
+def mass(kg: float) -> str:
+    return f"{1000 * kg:.3g} g" if kg < 0.9995 else f"{number(float(f'{kg:.3g}'))} kg"

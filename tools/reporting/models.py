@@ -1,0 +1,119 @@
+"""A model's shape, and the figures and curves of its training."""
+
+import json
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from llm_foundry.shared.files import read_json
+from llm_foundry.shared.tracking.metrics import METRICS
+from llm_foundry.tools.curves.history import History
+from llm_foundry.tools.curves.summary import PLOTS, highest_settled_loss
+from llm_foundry.tools.reporting.charts import Chart, chart
+from llm_foundry.tools.reporting.figures import Facts, duration, number, percent, rounded
+from llm_foundry.tools.reporting.stages import Stage
+
+METHODS = {
+    "distributed/train.py": "pretraining",
+    "distributed/export.py": "a checkpoint of pretraining",
+    "alignment/sft.py": "supervised fine-tuning",
+    "alignment/dpo.py": "preference training (DPO)",
+    "alignment/grpo.py": "reinforcement learning (GRPO)",
+    "alignment/reward.py": "training as a reward model",
+    "merge/combine.py": "a merge",
+    "merge/transplant.py": "a change of tokenizer",
+    "tools/resize_embeddings.py": "resized embeddings",
+    "tools/reset_weights.py": "a reset of some weights",
+}
+_LARGEST_HEADER = 100 << 20  # safetensors' own limit
+_SHAPE = {
+    "model_type": "Architecture",
+    "num_hidden_layers": "Layers",
+    "hidden_size": "Hidden size",
+    "vocab_size": "Vocabulary",
+    "dtype": "Stored as",
+}
+_CURVES = {"reward": "reward", "loss": "loss", "rewards/accuracies": "share of pairs ranked correctly"}
+_CURVES |= {key: PLOTS[key] for key in ("tokens_per_second", "learning_rate", "grad_norm", "mfu")}
+
+
+@dataclass(frozen=True)
+class Training:
+    stage: Stage
+    summary: dict[str, float]
+    charts: list[Chart]
+
+    @property
+    def facts(self) -> Facts:
+        shown = (
+            ("steps", "Steps", number),
+            ("tokens", "Tokens", rounded),
+            ("last_reward", "Last reward", number),
+            ("last_loss", "Last loss", number),
+            ("last_eval_loss", "Validation loss", number),
+            ("tokens_per_second", "Tokens per second", lambda speed: rounded(round(speed))),
+            ("hours", "Time in steps", lambda hours: duration(3600 * hours)),
+            ("mfu", "MFU", percent),
+            ("skipped_steps", "Skipped steps", lambda count: count and number(count)),
+            ("steps_without_a_finite_loss", "Steps without a finite loss", number),
+        )
+        return [
+            (label, text) for key, label, show in shown if key in self.summary and (text := show(self.summary[key]))
+        ]
+
+
+def trainings(stages: list[Stage]) -> list[Training]:
+    found = []
+    for stage in stages:
+        if (path := stage.folder / METRICS).is_file() and (stage.manifest or path.stat().st_size):
+            with stage.reading("its metrics"):
+                history = History.read(path)
+                found.append(Training(stage, history.summary(nodes=None), _charts(history)))
+    return found
+
+
+def _charts(history: History) -> list[Chart]:
+    charts = []
+    for key, title in _CURVES.items():
+        if key in history.series:
+            names = {"training": key, "validation": f"eval_{key}"}
+            series = {label: history.series[name] for label, name in names.items() if name in history.series}
+            top = highest_settled_loss([history]) if key == "loss" else None
+            charts.append(chart(title[0].upper() + title[1:], series, key not in ("loss", "reward"), top))
+    return charts
+
+
+@dataclass
+class Model:
+    stage: Stage
+    parameters: int | None = None
+    architecture: str = ""
+    shape: Facts | None = None
+
+    @classmethod
+    def of(cls, stage: Stage) -> "Model":
+        model = cls(stage)
+        with stage.reading("its model"):
+            config = read_json(stage.folder / "config.json")
+            model.architecture = "".join((config.get("architectures") or [])[:1])
+            model.shape = [(label, number(config[key])) for key, label in _SHAPE.items() if config.get(key)]
+            model.parameters = sum(map(_parameters, stage.folder.glob("model*.safetensors"))) or None
+        return model
+
+    @property
+    def lineage(self) -> list[Stage]:
+        """The models that its weights come from, and itself. One that only wrote its data is not among them."""
+        found = {self.stage}
+        for stage in reversed(chain := self.stage.chain()):
+            found.update(parent for parent in stage.parents if stage in found and parent.kind == "model")
+        return [stage for stage in chain if stage in found]
+
+    @property
+    def methods(self) -> list[str]:
+        return list(dict.fromkeys(METHODS.get(stage.script, stage.script) for stage in self.lineage))
+
+
+def _parameters(path: Path) -> int:
+    with path.open("rb") as file:
+        header = json.loads(file.read(min(int.from_bytes(file.read(8), "little"), _LARGEST_HEADER)))
+    return sum(math.prod(tensor["shape"]) for name, tensor in header.items() if name != "__metadata__")

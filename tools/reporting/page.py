@@ -1,0 +1,52 @@
+"""The page. Jinja escapes every value, and the policy in its head would stop whatever got past that."""
+
+import base64
+import hashlib
+from pathlib import Path
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from llm_foundry.tools.reporting.figures import Facts, duration, energy, listed, mass, number, percent, rounded
+from llm_foundry.tools.reporting.models import METHODS
+from llm_foundry.tools.reporting.run import Run
+
+TEMPLATES = Path(__file__).with_name("templates")
+
+
+def page(run: Run) -> str:
+    jinja = Environment(
+        loader=FileSystemLoader(TEMPLATES),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    jinja.filters |= {each.__name__: each for each in (number, rounded, percent, duration, listed, energy, mass)}
+    style = (TEMPLATES / "page.css").read_text("utf-8")
+    style_hash = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
+    return jinja.get_template("page.jinja").render(
+        run=run,
+        style=style,
+        style_hash=style_hash,
+        headline=_headline(run),
+        chain=run.model.stage.chain() if run.model else [],
+        methods=METHODS,
+        anchors={stage: f"stage-{place}" for place, stage in enumerate(run.stages, 1)},
+    )
+
+
+def _headline(run: Run) -> Facts:
+    facts = []
+    if run.dataset and "written" in run.dataset.counts:
+        facts.append((f"documents in {run.dataset.name}", rounded(run.dataset.counts["written"])))
+    if run.model and run.model.parameters:
+        facts.append(("parameters", rounded(run.model.parameters)))
+    own = [each for each in run.trainings if not run.model or each.stage in run.model.lineage]
+    if run.model and (tokens := sum(each.summary.get("tokens", 0) for each in own)):
+        facts.append(("tokens trained on", rounded(round(tokens))))
+    if scored := [each for each in own if "last_eval_loss" in each.summary]:
+        facts.append((f"validation loss of {scored[0].stage.name}", f"{scored[0].summary['last_eval_loss']:.2f}"))
+    if used := sum(each.summary.get("energy_kwh", 0) for each in run.trainings):
+        facts.append(("measured in training", energy(used)))
+    finished = sum(stage.state == "finished" for stage in run.stages)
+    return [*facts, ("stages finished", f"{finished} of {len(run.stages)}")]

@@ -1,0 +1,89 @@
+"""Benchmark scores and the gym's pass rates, each with the stage whose model it is of."""
+
+from dataclasses import dataclass, field
+
+from llm_foundry.evals.reporting.board import Board, Cell, Task, read_board
+from llm_foundry.evals.reporting.comparison import mismatches
+from llm_foundry.evals.reporting.markdown import with_error
+from llm_foundry.evals.results.store import Store
+from llm_foundry.shared.files import read_json
+from llm_foundry.tools.reporting.charts import Chart, chart
+from llm_foundry.tools.reporting.documents import GRADERS
+from llm_foundry.tools.reporting.figures import listed, percent
+from llm_foundry.tools.reporting.lineage import Lineage
+from llm_foundry.tools.reporting.stages import Stage
+
+
+@dataclass(frozen=True)
+class Score:
+    label: str
+    model: Stage | None
+    value: float
+    error: float
+    text: str
+    items: int
+    at_chance: bool = False
+
+
+@dataclass
+class Panel:
+    """One task, with each model's score. Of a run's checkpoints, that is the last one's, and a chart has all."""
+
+    task: str
+    metric: str
+    scores: list[Score]
+    chance: float | None = None
+    higher_is_better: bool = True
+    charts: list[Chart] = field(default_factory=list)
+
+    def share(self, value: float) -> float:
+        """Return a value's place on its bar, in percent."""
+        whole = 1 if self.chance is not None else 1.05 * max(each.value + each.error for each in self.scores)
+        return round(100 * min(max(value / whole, 0), 1), 2) if whole > 0 else 0
+
+
+def panels(lineage: Lineage) -> list[Panel]:
+    """Each folder of scores has panels of its own, since two may have measured a task differently."""
+    found: list[Panel] = []
+    for stage in lineage.stages:
+        with stage.reading("its scores"):
+            if stage.script in GRADERS:
+                found.append(_of_gym(stage))
+            elif stage.kind == "scores" or (not stage.manifest and Store(stage.folder).entries()):
+                board = read_board([stage.folder], None)
+                found += filter(lambda panel: panel.scores, (_of_task(task, board, lineage) for task in board.tasks))
+                if unlike := sorted({each.setting for each in mismatches(board.tasks, board.subjects)}):
+                    stage.note(f"Some scores were made under different settings: {listed(unlike)}.")
+                if failed := [f"{label} on {entry.benchmark}" for label, entry in board.failures]:
+                    stage.note(f"Scoring failed for {listed(failed)}.")
+    return found
+
+
+def _of_task(task: Task, board: Board, lineage: Lineage) -> Panel:
+    panel = Panel(task.name, task.metric.removesuffix(",none"), [], task.chance, task.higher_is_better)
+    for label, subjects in board.series.items():
+        if scored := [subject for subject in subjects if task.name in subject.cells]:
+            last = scored[-1]
+            model = lineage.model_of(last.cells[task.name].result["weights"], last.name)
+            name = model.name if model and not last.is_one_of_many else str(last)
+            panel.scores.append(_score(name, model, last.cells[task.name]))
+        if len(scored) > 1:
+            scale = 1 if task.chance is None else 100
+            values = {subject.step or 0: scale * subject.cells[task.name].value for subject in scored}
+            panel.charts.append(chart(label, {label: values}))
+    places = {stage: place for place, stage in enumerate(lineage.stages)}
+    panel.scores.sort(key=lambda score: places[score.model] if score.model else -1)
+    return panel
+
+
+def _score(label: str, model: Stage | None, cell: Cell) -> Score:
+    text = with_error(cell.task, cell.value, cell.stderr) + "%" * (cell.task.chance is not None)
+    return Score(label, model, cell.value, cell.stderr or 0, text, int(cell.summary["items"]), cell.is_at_chance())
+
+
+def _of_gym(stage: Stage) -> Panel:
+    report = read_json(stage.folder / "report.json")
+    model = next((parent for parent in stage.parents if parent.kind == "model"), None)
+    rate = float(report["pass_rate"])
+    score = Score(model.name if model else "replies", model, rate, 0, percent(rate), int(report["count"]))
+    return Panel(f"{stage.name} (gym)", "pass rate", [score], chance=0)

@@ -1,0 +1,203 @@
+"""The stages below a folder, in whatever state they are."""
+
+import os
+import shlex
+import zlib
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+from llm_foundry.evals.results.store import SCORES
+from llm_foundry.shared.cli import ROOT
+from llm_foundry.shared.errors import FoundryError, UserError, first_line
+from llm_foundry.shared.manifest import MANIFEST, STATE, Manifest, find_manifest, sizes_on_disk
+from llm_foundry.tools.chaining.run_folder import RunFolder
+from llm_foundry.tools.chaining.standing import of_stage
+
+SCRIPT = "tools/report.py"
+DEPTH, MOST_CHECKED = 5, 100
+_OWN_FOLDERS = ("data", "rejected", "logs", "signatures", "milestones", "results", "entries", "failures")
+_SHAPES = {"kind": str, "script": str, "fingerprint": str, "counts": dict, "files": dict}
+_OPTIONAL_SHAPES = {"command": str, "settings": dict, "inputs": list, "versions": dict, "seconds": int | float}
+_DAMAGE = (FoundryError, OSError, ValueError, LookupError, TypeError, AttributeError, EOFError, RecursionError)
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class Stage:
+    name: str
+    folder: Path
+    manifest: Manifest = field(default_factory=dict)
+    """Empty unless it finished."""
+    state: str = "finished"
+    """Or damaged, or one of the states that `foundry status` knows."""
+    notes: list[str] = field(default_factory=list)
+    parents: list["Stage"] = field(default_factory=list)
+    guessed: list["Stage"] = field(default_factory=list)
+    """Those parents that only a path in its command names."""
+    outside: list[str] = field(default_factory=list)
+    """What it read that is no stage of this folder."""
+
+    @property
+    def kind(self) -> str:
+        return str(self.manifest.get("kind", ""))
+
+    @property
+    def script(self) -> str:
+        return str(self.manifest.get("script", ""))
+
+    @property
+    def counts(self) -> dict[str, Any]:
+        return dict(self.manifest.get("counts", {}))
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return dict(self.manifest.get("settings", {}))
+
+    @cached_property
+    def flags(self) -> list[list[str]]:
+        """The recorded command: each flag with its values. The script stands first, as if it were a flag."""
+        groups: list[list[str]] = []
+        with suppress(ValueError):
+            for word in shlex.split(self.manifest.get("command", "")):
+                if word.startswith("--"):
+                    groups.append(word.split("=", 1))
+                elif groups:
+                    groups[-1].append(word)
+                else:
+                    groups.append([self.script])
+        return groups
+
+    def values(self, *flags: str) -> list[str]:
+        return [value for flag, *values in self.flags if flag in flags for value in values]
+
+    def shortened(self, word: str) -> str:
+        """Quote a word of the command. The run's folder, wherever it was then, becomes $RUN."""
+        output = os.path.normpath("".join(self.values("--output")[-1:]))
+        run = output.removesuffix(f"/{self.name}")
+        if os.path.isabs(run) and run != output and f"{word}/".startswith(f"{run}/"):
+            return "$RUN" + (shlex.quote(rest) if (rest := word.removeprefix(run)) else "")
+        return shlex.quote(word.removeprefix(f"{ROOT}/"))
+
+    def command(self) -> list[str]:
+        """Return the command in parts, between which a line may break."""
+        parts = [" ".join(map(self.shortened, group)) for group in self.flags]
+        return [f"python {parts[0]}", *parts[1:]] if parts else []
+
+    def chain(self) -> list["Stage"]:
+        """Return all that it was made from, each after its own inputs, and then itself."""
+        return in_order([self])
+
+    def note(self, text: str) -> None:
+        text = text.replace(f"{self.folder}/", "")
+        self.notes += [text] * (text not in self.notes)
+
+    @contextmanager
+    def reading(self, what: str) -> Iterator[None]:
+        """A file that cannot be read costs its own part of the report, and leaves a note."""
+        try:
+            yield
+        except (*_DAMAGE, zlib.error) as error:
+            self.note(f"Cannot read {what}: {first_line(error).rstrip('.')}.")
+
+
+def in_order(stages: Sequence[Stage]) -> list[Stage]:
+    ordered: list[Stage] = []
+    seen: set[Stage] = set()
+
+    def visit(stage: Stage) -> None:
+        if stage not in seen:
+            seen.add(stage)
+            for parent in stage.parents:
+                visit(parent)
+            ordered.append(stage)
+
+    for stage in stages:
+        visit(stage)
+    return ordered
+
+
+def spread(items: Sequence[T], most: int) -> Sequence[T]:
+    return items[:: len(items) // most + 1] if len(items) > most else items
+
+
+def find_stages(root: Path, output: Path) -> list[Stage]:
+    """Reports are left out, the one in `output` among them. Steps that a recipe has yet to start are not."""
+    if not root.is_dir():
+        raise UserError(f"--input {root}: no such folder.")
+    stages = [
+        _stage(folder.relative_to(root).as_posix() if folder != root else root.resolve().name, folder)
+        for folder in _stage_folders(root, DEPTH, set())
+    ]
+    with suppress(*_DAMAGE):
+        if run := RunFolder.read(root):
+            planned = [(step.name, folder) for step in run.steps if (folder := run.output(step))]
+            stages += [Stage(name, folder, state="waiting") for name, folder in planned if not folder.exists()]
+    stages = [
+        stage
+        for stage in stages
+        if stage.script != SCRIPT and stage.kind != "documents" and stage.folder.resolve() != output.resolve()
+    ]
+    if not stages:
+        raise UserError(f"--input {root} holds no stage's output, down to {DEPTH} folders below it.")
+    return stages
+
+
+def _stage_folders(folder: Path, depth: int, seen: set[Path]) -> Iterator[Path]:
+    if (real := folder.resolve()) in seen or not os.access(folder, os.R_OK | os.X_OK):
+        return
+    seen.add(real)
+    if is_stage := any((folder / name).exists() for name in (STATE, SCORES)) or _has_manifest(folder):
+        yield folder
+    if depth:
+        with os.scandir(folder) as entries:
+            names = sorted(entry.name for entry in entries if _is_folder(entry))
+        for name in sorted(names, key=lambda name: (folder / name).is_symlink()):  # a real name before a link to it
+            if not name.startswith(".") and not (is_stage and name in _OWN_FOLDERS):
+                yield from _stage_folders(folder / name, depth - 1, seen)
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
+    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # only a link costs a system call
+
+
+def _has_manifest(folder: Path) -> bool:
+    try:
+        return find_manifest(folder) is not None
+    except _DAMAGE:
+        return True
+
+
+def _stage(name: str, folder: Path) -> Stage:
+    stage = Stage(name, folder, state="damaged")
+    if not (folder / MANIFEST).exists():
+        stage.state = "stopped"
+        with stage.reading("its state"):
+            standing = of_stage(name, folder)
+            stage.state, stage.notes = standing.state, standing.notes
+        return stage
+    with stage.reading("its manifest"):
+        stage.manifest = _checked(find_manifest(folder))
+        written = dict(spread(list(stage.manifest["files"].items()), MOST_CHECKED))
+        if changed := [file for file, size in sizes_on_disk(folder, written).items() if size != written[file]]:
+            stage.note(f"Files are missing or changed, such as {changed[0]}. The figures are those that it recorded.")
+        else:
+            stage.state = "finished"
+    return stage
+
+
+def _checked(manifest: Manifest | None) -> Manifest:
+    if manifest is None:
+        raise ValueError("it is cut short, or another program's")
+    shapes = _SHAPES | {key: shape for key, shape in _OPTIONAL_SHAPES.items() if key in manifest}
+    if wrong := [key for key, shape in shapes.items() if not isinstance(manifest.get(key), shape)]:  # type: ignore[arg-type]
+        raise ValueError(f"'{wrong[0]}' is missing or malformed")
+    for key, count in manifest["counts"].items():
+        is_table = key in ("rejected", "subsets") or (isinstance(count, dict) and key not in ("read", "written"))
+        if not all(isinstance(each, int | float) and each >= 0 for each in (count.values() if is_table else [count])):
+            raise ValueError(f"the count '{key}' is malformed")
+    return manifest

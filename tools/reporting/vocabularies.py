@@ -1,0 +1,75 @@
+"""Tokenizers: their figures on a little of their own text, and the tables of `tokenizer/compare.py`."""
+
+from dataclasses import dataclass, field
+from itertools import pairwise
+from typing import Any
+
+from llm_foundry.tokenizer.vocabulary.comparison import COLUMNS
+from llm_foundry.tools.reporting.documents import clipped, first_rows, text_of
+from llm_foundry.tools.reporting.figures import Facts, number, size
+from llm_foundry.tools.reporting.lineage import load_backend
+from llm_foundry.tools.reporting.stages import Stage
+
+MEASURED_CHARACTERS, CHARACTERS_PER_DOCUMENT, SHOWN_CHARACTERS = 200_000, 5000, 280
+
+
+@dataclass
+class Vocabulary:
+    stage: Stage
+    facts: Facts = field(default_factory=list)
+    measured: str = ""
+    """How much text the figures per token are from."""
+    pieces: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Comparison:
+    stage: Stage
+    head: list[str]
+    rows: list[list[str]]
+
+
+def vocabularies(stages: list[Stage], with_text: bool) -> list[Vocabulary]:
+    found = [Vocabulary(stage) for stage in stages if stage.kind == "tokenizer"]
+    for each in found:
+        with each.stage.reading("its figures"):
+            _measure(each, with_text)
+    return found
+
+
+def _measure(vocabulary: Vocabulary, with_text: bool) -> None:
+    stage, facts = vocabulary.stage, vocabulary.facts
+    facts.append(("Vocabulary", number(stage.manifest["vocab_size"])))
+    facts.append(("Trained on", size(stage.counts["bytes_used"])))
+    backend = load_backend(stage.folder)
+    facts.append(("Kind", type(backend.model).__name__))
+    texts, room = [], MEASURED_CHARACTERS
+    for row in (row for parent in stage.parents for row in first_rows(parent, "data")):
+        texts.append(text_of(row)[:CHARACTERS_PER_DOCUMENT])
+        if (room := room - len(texts[-1])) <= 0:
+            break
+    if tokens := sum(len(backend.encode(text, add_special_tokens=False).ids) for text in texts):
+        count = sum(len(text.encode()) for text in texts)
+        facts.append((COLUMNS["bytes_per_token"], f"{count / tokens:.2f}"))
+        facts.append((COLUMNS["characters_per_token"], f"{sum(map(len, texts)) / tokens:.2f}"))
+        vocabulary.measured = size(count)
+        vocabulary.pieces = _pieces(backend, " ".join(clipped(texts[0], SHOWN_CHARACTERS).split())) * with_text
+
+
+def _pieces(backend: Any, text: str) -> list[str]:
+    """Cut a text where its tokens end. Tokens that share a character make one piece."""
+    ends = sorted({0, len(text), *(end for _, end in backend.encode(text, add_special_tokens=False).offsets)})
+    return [text[start:end] for start, end in pairwise(ends)]
+
+
+def comparisons(stages: list[Stage]) -> list[Comparison]:
+    found = []
+    for stage in stages:
+        if stage.kind == "comparison":
+            with stage.reading("its results"):
+                rows = [
+                    [row["text"], stage.shortened(row["tokenizer"]), *(number(row[key]) for key in COLUMNS)]
+                    for row in stage.manifest["results"]
+                ]
+                found.append(Comparison(stage, ["Text", "Tokenizer", *COLUMNS.values()], rows))
+    return found

@@ -1,0 +1,44 @@
+"""The report as a stage."""
+
+from dataclasses import replace
+from typing import Any
+
+from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.files import digest
+from llm_foundry.shared.flags import OutputOptions
+from llm_foundry.shared.folder import Folder
+from llm_foundry.shared.logs import log
+from llm_foundry.shared.stage import Job, last_finished, run_stage
+from llm_foundry.tools.reporting.cards import dataset_card, model_card
+from llm_foundry.tools.reporting.page import page
+from llm_foundry.tools.reporting.run import ReportOptions, Run
+from llm_foundry.tools.reporting.stages import SCRIPT
+
+PAGE, MODEL_CARD, DATASET_CARD = "report.html", "model-card.md", "dataset-card.md"
+
+
+def write_report(options: ReportOptions, out: OutputOptions) -> None:
+    if out.output.resolve() == options.input.resolve():
+        raise UserError(f"--output must not be the run's folder itself. Take {out.output / 'report'}.")
+    run = Run.read(options, out.output)
+    files = {PAGE: page(run)}
+    files |= {MODEL_CARD: model_card(run, run.model)} if run.model else {}
+    files |= {DATASET_CARD: dataset_card(run.dataset)} if run.dataset else {}
+
+    def work(folder: Folder) -> dict[str, Any]:
+        for name, content in files.items():
+            with folder.create(name) as file:
+                file.write(content.encode(errors="backslashreplace"))
+        for stage in run.stages:
+            if stage.state != "finished" or stage.notes:
+                log.warning(" ".join([f"{stage.name} is {stage.state}.", *stage.notes]))
+        log.info(f"{MODEL_CARD} is of {run.model.stage.name}" if run.model else "No model is finished, so no card")
+        log.info(f"{DATASET_CARD} is of {run.dataset.name}" if run.dataset else "No data set is finished, so no card")
+        return {"kind": "report", "counts": {"stages": len(run.stages)}}
+
+    # Unfinished stages have no fingerprint, so the report is known by what it says. It replaces an earlier one.
+    job = Job(SCRIPT, {"excerpts": options.excerpts}, [{"name": "the run", "hash": digest(files)}], [options.input])
+    is_report = (last_finished(out.output) or {}).get("script") == SCRIPT
+    run_stage(job, replace(out, overwrite=out.overwrite or is_report), work)
+    if not out.dry_run:
+        log.info(f"The report is {out.output / PAGE}")
