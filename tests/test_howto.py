@@ -31,7 +31,7 @@ INSTALLING, ASSIGNMENTS = BEFORE
 VARIABLES = dict(line.split("=") for line in ASSIGNMENTS.splitlines())
 FORMS = {"laptop": [blocks[0] for blocks in STEPS], "sbatch": [blocks[-1] for blocks in STEPS]}
 NEW_LANGUAGE = ROOT / "tools/recipes/new-language.toml"
-READ = ("input", "against", "tokenizer", "datasets", "validation", "model", "models", "benchmarks", "config")
+READ = ("input", "against", "tokenizer", "datasets", "dataset", "validation", "model", "models", "benchmarks", "config")
 NEEDED = {
     "continued-pretraining": {"model": "model", "input": "text", "benchmarks": "german"},
     "new-language": {"language": "de"},
@@ -111,7 +111,7 @@ def test_the_recipe_has_the_steps_of_the_page(form, number):
         apart = {"words", "command", "overwrite", "separate_runs"}
         return {name: value for name, value in vars(args).items() if name not in apart} | {"config": config}
 
-    on_page = [args for _, args in parsed(form) if getattr(args, "output", "") not in ("", Path("/run/report"))]
+    on_page = [args for _, args in parsed(form) if hasattr(args, "output")]
     assert {step.output: settings(step.script.parser().parse(step.words)) for step in steps} == {
         args.output: settings(args) for args in on_page
     }
@@ -193,6 +193,8 @@ def assert_walked(folder):
     assert sum(reply.isdigit() for reply in replies) > 0.9 * len(replies) > 0
     models = [(folder / name / "model.safetensors").read_bytes() for name in ("sft", "dpo", "grpo", "assistant")]
     assert len(set(models)) == len(models)
+    card = (folder / "report/model-card.md").read_text()
+    assert all(script in card for script in ("fineweb2.py", "train.py", "sft.py", "dpo.py", "grpo.py", "combine.py"))
 
 
 @pytest.mark.full
@@ -207,7 +209,6 @@ def test_the_laptop_commands_lead_from_a_crawl_to_an_upload(crawl, tmp_path):
         environment |= {"HF_HOME": str(tmp_path / "hub"), "HF_HUB_DISABLE_XET": "1"}
         subprocess.run(["bash", "-euxc", "\n".join(lines)], env=os.environ | environment, check=True)
     assert_walked(folder)
-    assert "<html" in (folder / "report/report.html").read_text()
     uploaded = hub.repos["model", "group/tiny"].files()
     assert uploaded["model.safetensors"] == (folder / "assistant/model.safetensors").read_bytes()
     assert uploaded["README.md"] == (folder / "report/model-card.md").read_bytes()
