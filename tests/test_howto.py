@@ -162,7 +162,10 @@ def test_gym_rows_become_conversations_and_only_mistakes_become_pairs(tmp_path):
 def german_page(seed):
     """Made-up place names keep the pages apart, and give the tokenizer enough to learn."""
     rng = random.Random(f"places/{seed}")
-    lines = [f"{line[:-1]} in {rng.choice(WORDS).title()}." for line in natural("de", seed, 20).split("\n")]
+    ending = " in {} bei {}."
+    lines = [
+        line[:-1] + ending.format(*map(str.title, rng.sample(WORDS, 2))) for line in natural("de", seed, 20).split("\n")
+    ]
     return warc_record(f"de-{seed}", html("\n".join(lines)))
 
 
