@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Install Slurm and Lmod from Debian, and condor_submit from conda-forge, for the tests. It needs root.
+# Install Slurm and Lmod from Debian, and condor_submit from conda-forge, for the tests, and Chromium if it can.
+# It needs root.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
@@ -14,6 +15,11 @@ if ! PATH=$PATH:/usr/sbin command -v slurmctld >/dev/null || [[ ! -d /usr/share/
     export DEBIAN_FRONTEND=noninteractive
     apt-get -qq update
     apt-get -qq install --no-install-recommends iproute2 lmod munge slurm-client slurmctld slurmd >/dev/null
+fi
+if ! command -v chromium >/dev/null; then
+    export DEBIAN_FRONTEND=noninteractive
+    (apt-get -qq update && apt-get -qq install --no-install-recommends chromium >/dev/null) ||
+        echo "Chromium could not be installed, so the report's tests in a browser will be skipped." >&2
 fi
 if [[ ! -x build/htcondor/bin/condor_submit ]] && command -v micromamba >/dev/null; then
     micromamba create --quiet --yes --prefix "$PWD/build/htcondor" --channel conda-forge htcondor

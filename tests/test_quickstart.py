@@ -30,7 +30,8 @@ def test_a_small_input_goes_all_the_way_and_a_second_run_repeats_nothing(tmp_pat
     assert model < unigram - 0.3
     again = quickstart(source, "--steps", "60", cwd=tmp_path)
     assert again.stdout == first.stdout
-    assert again.stderr.count("already finished") == 8
+    assert again.stderr.count("already finished") == 9
+    assert "8 of 8" in (tmp_path / re.search("The report is (.*)", first.stdout)[1]).read_text()
 
 
 def test_the_built_in_text_is_prose_that_mostly_passes_the_filters(tmp_path):

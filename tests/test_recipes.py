@@ -197,7 +197,7 @@ def test_a_chain_stops_at_a_failed_array_task_and_the_same_command_finishes_it(c
     for stage in (path.parent.relative_to(output) for path in output.rglob("manifest.json")):
         if stage == Path("model"):
             assert snapshot(output / stage)["model.safetensors"] == snapshot(words[2] / stage)["model.safetensors"]
-        else:
+        elif stage != Path("report"):  # it shows times
             assert results(output / stage) == results(words[2] / stage)
 
 

@@ -9,9 +9,10 @@ import yaml
 from llm_foundry.evals.reporting.markdown import table, text
 from llm_foundry.tools.reporting.documents import Sieve, is_sieve
 from llm_foundry.tools.reporting.figures import energy, listed, mass, number, size
+from llm_foundry.tools.reporting.lineage import A_MODEL
 from llm_foundry.tools.reporting.models import METHODS, Model
 from llm_foundry.tools.reporting.run import Run
-from llm_foundry.tools.reporting.stages import Stage
+from llm_foundry.tools.reporting.stages import Stage, in_order
 
 _PIPELINES = {"ForCausalLM": "text-generation", "ForMaskedLM": "fill-mask", "Classification": "text-classification"}
 _SIZES = ("1K", "10K", "100K", "1M", "10M", "100M", "1B", "10B", "100B", "1T")
@@ -37,8 +38,12 @@ def model_card(run: Run, model: Model) -> str:
     }
     shape = [("Parameters", number(model.parameters))] if model.parameters else []
     parts = [f"# {text(stage.name)}", f"A model made with LLM Foundry, by {text(', then '.join(model.methods))}."]
-    if borrowed := [each.name for each in lineage if "a model" in each.outside]:
+    if borrowed := [each.name for each in lineage if A_MODEL in each.outside]:
         parts.append(f"{text(listed(borrowed))} started from a model that the run's folder does not hold.")
+    for each in lineage:
+        if each.partly:
+            origins = text(listed([parent.name for parent in each.partly]))
+            parts.append(f"{text(each.name)} took a checkpoint of {origins}, whose figures below are of its whole run.")
     parts += [_UNSTATED, *_section("Model", _table(["", "Value"], shape + (model.shape or [])))]
     trainings = [each for each in run.trainings if each.stage in lineage]
     rows = [
@@ -46,9 +51,9 @@ def model_card(run: Run, model: Model) -> str:
         for each in trainings
     ]
     parts += _section("Training", _table(["Stage", "Method", "Figures"], rows))
-    parts += _section("Data", *_data(chain))
+    parts += _section("Data", *_data(in_order(lineage, lambda each: each.sources)))
     rows = [
-        [panel.task, panel.metric, score.text + " (at chance)" * score.at_chance, number(score.items)]
+        [panel.task, panel.metric, ", ".join([score.text, *score.remarks]), number(score.items)]
         for panel in run.panels
         for score in panel.scores
         if score.model is stage
@@ -66,7 +71,7 @@ def model_card(run: Run, model: Model) -> str:
 
 
 def dataset_card(stage: Stage) -> str:
-    chain, counts = stage.chain(), stage.counts
+    chain, counts = stage.data_chain(), stage.counts
     count, languages = counts.get("written", 0), _languages(chain)
     files = {name: written for name, written in stage.manifest["files"].items() if name.startswith("data/")}
     header = {
@@ -90,7 +95,7 @@ def dataset_card(stage: Stage) -> str:
     parts += _section("Contents", _table(["", "Value"], facts), _table(["Subset", "Documents"], subsets))
     parts += _section("Sources and curation", *_data(chain))
     parts += _section("What was rejected", _table(["Stage", "Reason", "Meaning", "Documents"], reasons))
-    return _card(header, [*parts, *_commands(chain)])
+    return _card(header, [*parts, *_commands(stage.chain())])
 
 
 def _card(header: dict[str, Any], parts: list[str]) -> str:
@@ -118,12 +123,12 @@ def _data(chain: list[Stage]) -> list[str]:
 
 
 def _origins(stage: Stage) -> Iterator[str]:
-    writer = f", by {text(stage.shortened(model))}" if isinstance(model := stage.manifest.get("model"), str) else ""
+    writer = "".join(f" (the model is {text(stage.shortened(name))})" for name in stage.values("--model")[-1:])
     yield from (f"{origin}{writer}." for script, origin in _ORIGINS.items() if stage.script.startswith(script))
     if stage.settings.get("lid_model") or stage.settings.get("lid_models"):
         yield "has model-labelled languages, from a fastText classifier."
     if stage.outside:
-        yield f"read, from outside the run's stages: {text(listed(stage.outside))}."
+        yield f"read from outside the run's stages: {text(listed(stage.outside))}."
 
 
 def _commands(chain: list[Stage]) -> list[str]:
@@ -148,9 +153,9 @@ def _languages(chain: list[Stage]) -> list[str]:
         for holder in (settings.get("least_scores"), settings and stage.counts.get("subsets")):
             named += list(holder) if isinstance(holder, dict) else []
         own = {code for code in named if isinstance(code, str) and re.fullmatch("[a-z]{3}_[A-Z][a-z]{3}", code)}
-        sources = [each for each in stage.parents if each.kind in ("records", "tokens", "split", "packed", stage.kind)]
+        sources = stage.sources + [each for each in stage.parents if each.kind == stage.kind == "model"]
         inherited = {code for each in sources for code in known.get(each, ())}
-        parts = {item.get("part") for item in stage.manifest.get("inputs", ()) if isinstance(item, dict)}
+        parts = [item.get("part") for item in stage.manifest.get("inputs", ()) if isinstance(item, dict)]
         narrowed = {code for code in inherited if f"data/{code}" in parts}
         known[stage] = own or narrowed or (set() if stage.settings.get("invert") else inherited)
     return sorted(known[chain[-1]])

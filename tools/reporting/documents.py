@@ -29,6 +29,11 @@ _MEANINGS = {
     r"line_punct_ratio": "too few lines end a sentence",
     r"list_ratio": "too many line breaks for its words",
     r"other_language": "not in the wanted language",
+    r"early_other_language": "not in the wanted language, by a check before extraction",
+    r"low_language_score": "its language is too uncertain",
+    r"not_html": "not a web page",
+    r"no_text": "no main text was found",
+    r"dropped_by_parser": "the parser returned nothing for it",
     r"contaminated": "shares text with a benchmark",
     r"low_score": "the classifier scored it too low",
     r"malformed": "could not be read as a record",
@@ -73,11 +78,8 @@ class Sieve:
         if excerpts and reasons:
             with stage.reading("its rejected documents"):
                 _add_excerpts(stage, reasons, excerpts)
-        rest = (
-            [Reason(f"{len(left):,} more reasons", sum(dict(left).values()))]
-            if (left := counted[MOST_REASONS:])
-            else []
-        )
+        left = dict(counted[MOST_REASONS:])
+        rest = [Reason(f"{len(left):,} rarer ones", sum(left.values()))] if left else []
         return cls(stage, stage.counts["read"], stage.counts["written"], [*reasons.values(), *rest])
 
 
@@ -88,13 +90,13 @@ def is_sieve(stage: Stage) -> bool:
 
 
 def funnels(stages: list[Stage], excerpts: int) -> list[list[Sieve]]:
-    """Group the stages that documents pass through, by where those came from. The longest group is first."""
+    """Group the stages by where their documents came from. Longer ways come first, each in one piece."""
+    ways = [list(filter(is_sieve, stage.data_chain())) for stage in filter(is_sieve, stages)]
     groups: list[list[Stage]] = []
-    for stage in filter(is_sieve, stages):
-        sources = {parent for parent in stage.parents if parent.kind in ("records", "tokens")}
-        joined = [group for group in groups if sources.intersection(group)]
+    for way in sorted(ways, key=len, reverse=True):
+        joined = [group for group in groups if set(way).intersection(group)]
         groups = [group for group in groups if group not in joined]
-        groups.append([*(each for group in joined for each in group), stage])
+        groups.append(list(dict.fromkeys(stage for part in (*joined, way) for stage in part)))
     return [[Sieve.of(stage, excerpts) for stage in group] for group in sorted(groups, key=len, reverse=True)]
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from llm_foundry.evals.results.store import Store
+from llm_foundry.evals.results.store import SCORES, Store
 from llm_foundry.evals.scoring.models import find_models
 from llm_foundry.shared.files import digest, file_identity
 from llm_foundry.shared.hashes import hash_memo
@@ -20,16 +20,23 @@ from llm_foundry.shared.manifest import find_manifest
 from llm_foundry.shared.model_files import WEIGHTS, sampled_identity, whole_identity
 from llm_foundry.tools.reporting.stages import Stage, in_order
 
-MOST_HASHED_BYTES = 1 << 30  # of one model. Merges and scores know a model by a hash of all its weights.
-_A_MODEL = "a model"
+MOST_HASHED_BYTES = 2 << 30  # in all. Merges and scores know a model by a hash of all its weights.
+A_MODEL, _A_STAGE = "a model", "an output that is elsewhere or was replaced since"
 
 
 class Lineage:
     def __init__(self, stages: list[Stage]) -> None:
         finished = [stage for stage in stages if stage.manifest]
-        self._hashes_whole = any(stage.script.startswith(("merge/", "tools/re")) for stage in finished) or any(
-            (stage.folder / "entries").is_dir() for stage in stages
+        self._hashes_whole = any(
+            (stage.kind == "model" and not _trains(stage)) or (stage.folder / SCORES).exists() for stage in stages
         )
+        self._room = MOST_HASHED_BYTES
+        self._records = {
+            os.path.normpath(path): stage
+            for stage in finished
+            if stage.kind == "records"
+            for path in stage.values("--output")
+        }
         self._by_identity: dict[str, Stage] = {}
         self._by_path: dict[str, Stage] = {}
         for stage in finished:
@@ -43,10 +50,12 @@ class Lineage:
         self.stages = in_order(sorted(finished, key=lambda stage: len(stage.chain())))
         self.stages += [stage for stage in stages if not stage.manifest]
 
-    def model_of(self, weights: str, path: str) -> Stage | None:
-        """Return the stage whose finished model has these scored weights."""
-        stage = self._by_identity.get(weights) or self._by_path.get(os.path.normpath(path))
-        return stage if stage and (weights in self._by_identity or _is_output(stage, path)) else None
+    def model_of(self, weights: str, path: str) -> tuple[Stage | None, bool]:
+        """Return the stage whose finished model was scored, and whether only its path says so."""
+        if weights in self._by_identity:
+            return self._by_identity[weights], False
+        stage = self._by_path.get(os.path.normpath(path))
+        return (stage, True) if stage and _is_output(stage, path) else (None, False)
 
     def _identities(self, stage: Stage) -> Iterator[str]:
         yield from (stage.manifest["fingerprint"], *stage.manifest.get("extends", ()))
@@ -66,14 +75,14 @@ class Lineage:
             self._know_by_path(stage, "--checkpoint")
         for output in stage.values("--output"):
             self._by_path[os.path.normpath(f"{output}/milestones")] = stage
-        files = [path for pattern in WEIGHTS for path in stage.folder.glob(pattern)]
-        if not files:  # they were deleted to make room
+        if not (files := _weights(stage)):  # they were deleted to make room
             self._know_by_path(stage, "--output")
             return
         yield from (digest(sorted(map(file_identity, files))), str(sampled_identity(stage.folder)))
-        if sum(path.stat().st_size for path in files if not hash_memo(path).is_file()) > MOST_HASHED_BYTES:
+        if (cost := sum(path.stat().st_size for path in files if not hash_memo(path).is_file())) > self._room:
             self._know_by_path(stage, "--output")
         elif self._hashes_whole:
+            self._room -= cost
             yield from (whole_identity(stage.folder), find_models(str(stage.folder.absolute()))[0].weights)
 
     def _know_by_path(self, stage: Stage, flag: str) -> None:
@@ -86,20 +95,29 @@ class Lineage:
                 unmatched.append(otherwise)
             elif parent is not stage and parent not in stage.parents:
                 stage.parents.append(parent)
+                stage.partly += [parent] * (identity == parent.manifest.get("run"))
+        for parent, path in self._named_by(stage):
+            if parent is not stage and parent not in stage.parents:
+                stage.parents.append(parent)
+                stage.guessed.append(parent)
+                if parent.kind == "model" and not _is_output(parent, path):
+                    stage.partly.append(parent)
+                if parent.kind in ("model", "classifier") and A_MODEL in unmatched:
+                    unmatched.remove(A_MODEL)
+        stage.outside = list(dict.fromkeys(filter(None, unmatched)))
+
+    def _named_by(self, stage: Stage) -> Iterator[tuple[Stage, str]]:
+        """Yield the stages that its command names and whose content cannot be compared, with their paths."""
+        for word in stage.values("--against"):  # benchmarks are recorded by a hash of all their text
+            if benchmark := self._records.get(os.path.normpath(word)):
+                yield benchmark, word
         words = [value for flag, *values in stage.flags if flag not in ("--output", "--checkpoint") for value in values]
         for word in words:
             path = Path(os.path.normpath(word if word in self._by_path else word.rpartition("=")[2]))
             parent = next(filter(None, (self._by_path.get(str(each)) for each in (path, *path.parents))), None)
-            if parent is None or parent is stage or parent in stage.parents:
-                continue
             # Training samples its base, which is always cheap to compare. So other weights are another model.
-            if _is_output(parent, str(path)) and _trains(stage) and any(parent.folder.glob(WEIGHTS[0])):
-                continue
-            stage.parents.append(parent)
-            stage.guessed.append(parent)
-            if parent.kind != "thresholds" and _A_MODEL in unmatched:
-                unmatched.remove(_A_MODEL)
-        stage.outside = list(dict.fromkeys(filter(None, unmatched)))
+            if parent and not (_trains(stage) and _is_output(parent, str(path)) and _weights(parent)):
+                yield parent, str(path)
 
 
 def _is_output(stage: Stage, path: str) -> bool:
@@ -108,6 +126,10 @@ def _is_output(stage: Stage, path: str) -> bool:
 
 def _trains(stage: Stage) -> bool:
     return stage.kind == "model" and stage.script.startswith(("alignment/", "distributed/"))
+
+
+def _weights(stage: Stage) -> list[Path]:
+    return [path for pattern in WEIGHTS for path in stage.folder.glob(pattern)]
 
 
 def load_backend(folder: Path) -> Any:
@@ -132,25 +154,25 @@ def _needs(stage: Stage) -> Iterator[tuple[str, str]]:
         return
     if isinstance(model := settings.get("model"), dict):
         if isinstance(model.get("weights"), str):
-            yield model["weights"], _A_MODEL
-            yield settings.get("reference", model["weights"]), _A_MODEL
+            bases = dict.fromkeys([model["weights"], settings.get("reference", model["weights"])])
+            yield from ((weights, A_MODEL) for weights in bases)
         elif files := [model[name] for name in model if any(fnmatch(name, pattern) for pattern in WEIGHTS)]:
-            yield digest(sorted(files)), _A_MODEL
+            yield digest(sorted(files)), A_MODEL
     elif isinstance(model, str):
         yield model, f"the model {model}"
     if initial := settings.get("initial_weights"):
-        yield digest(sorted(initial)), _A_MODEL
+        yield digest(sorted(initial)), A_MODEL
     if origin := settings.get("branched_from"):
-        yield origin[0], _A_MODEL
+        yield origin[0], A_MODEL
     held_out = data.get("validation") if isinstance(data := settings.get("data"), dict) else settings.get("validation")
     for item in [*stage.manifest.get("inputs", ()), *(held_out if isinstance(held_out, list) else ())]:
         if "fingerprint" in item:
-            yield item["fingerprint"], _A_MODEL if stage.script == "distributed/export.py" else "a stage's output"
+            yield item["fingerprint"], A_MODEL if stage.script == "distributed/export.py" else _A_STAGE
         elif "size" in item or "hash" not in item:
             yield "", str(item.get("name", ""))
-        elif item["name"] == "the tokenizer":
+        elif item["name"].startswith("model "):
+            yield item["hash"], A_MODEL
+        elif stage.script == "merge/transplant.py":  # it saved the tokenizer that it read
             yield vocabulary_hash(stage.folder), "a tokenizer"
-        elif stage.kind == "model":
-            yield item["hash"], _A_MODEL
     if stage.kind in ("tokens", "counts"):
         yield stage.manifest["tokenizer"]["hash"], "a tokenizer"

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -45,7 +46,7 @@ class Training:
 
     @property
     def facts(self) -> Facts:
-        shown = (
+        shown: tuple[tuple[str, str, Callable[[float], str]], ...] = (
             ("steps", "Steps", number),
             ("tokens", "Tokens", rounded),
             ("last_reward", "Last reward", number),
@@ -54,12 +55,11 @@ class Training:
             ("tokens_per_second", "Tokens per second", lambda speed: rounded(round(speed))),
             ("hours", "Time in steps", lambda hours: duration(3600 * hours)),
             ("mfu", "MFU", percent),
-            ("skipped_steps", "Skipped steps", lambda count: count and number(count)),
+            ("skipped_steps", "Skipped steps", lambda count: number(count) if count else ""),
             ("steps_without_a_finite_loss", "Steps without a finite loss", number),
         )
-        return [
-            (label, text) for key, label, show in shown if key in self.summary and (text := show(self.summary[key]))
-        ]
+        known = ((label, show(self.summary[key])) for key, label, show in shown if key in self.summary)
+        return [(label, text) for label, text in known if text]
 
 
 def trainings(stages: list[Stage]) -> list[Training]:
@@ -73,9 +73,11 @@ def trainings(stages: list[Stage]) -> list[Training]:
 
 
 def _charts(history: History) -> list[Chart]:
-    charts = []
-    for key, title in _CURVES.items():
+    """What the trainer optimises is first, and its speed second."""
+    charts, aim = [], "reward" if "reward" in history.series else "loss"
+    for key in dict.fromkeys([aim, "tokens_per_second", *_CURVES]):
         if key in history.series:
+            title = _CURVES[key]
             names = {"training": key, "validation": f"eval_{key}"}
             series = {label: history.series[name] for label, name in names.items() if name in history.series}
             top = highest_settled_loss([history]) if key == "loss" else None

@@ -38,14 +38,15 @@ def page(run: Run) -> str:
 def _headline(run: Run) -> Facts:
     facts = []
     if run.dataset and "written" in run.dataset.counts:
-        facts.append((f"documents in {run.dataset.name}", rounded(run.dataset.counts["written"])))
+        facts.append((f"documents in {run.dataset.name}/", rounded(run.dataset.counts["written"])))
     if run.model and run.model.parameters:
         facts.append(("parameters", rounded(run.model.parameters)))
     own = [each for each in run.trainings if not run.model or each.stage in run.model.lineage]
-    if run.model and (tokens := sum(each.summary.get("tokens", 0) for each in own)):
-        facts.append(("tokens trained on", rounded(round(tokens))))
-    if scored := [each for each in own if "last_eval_loss" in each.summary]:
-        facts.append((f"validation loss of {scored[0].stage.name}", f"{scored[0].summary['last_eval_loss']:.2f}"))
+    for first in own[:1]:  # a sum would count twice what a branch shares with its origin
+        if tokens := first.summary.get("tokens"):
+            facts.append((f"training tokens of {first.stage.name}/", rounded(round(tokens))))
+        if (loss := first.summary.get("last_eval_loss")) is not None:
+            facts.append((f"validation loss of {first.stage.name}/", f"{loss:.2f}"))
     if used := sum(each.summary.get("energy_kwh", 0) for each in run.trainings):
         facts.append(("measured in training", energy(used)))
     finished = sum(stage.state == "finished" for stage in run.stages)

@@ -59,21 +59,16 @@ def _model(stages: list[Stage], options: ReportOptions) -> Stage | None:
 
 
 def _dataset(stages: list[Stage], model: Stage | None, options: ReportOptions) -> Stage | None:
-    """Prefer text to tokens, what the model learned from to other data, and then the end of the longest chain."""
+    """Prefer text to tokens, and what the first model of the chain read to other data. Then take the last stage."""
     datasets = [stage for stage in stages if stage.kind in ("records", "tokens", "packed")]
     if options.dataset:
         return _named("--dataset", options.dataset, options.input, datasets)
-    used = model.chain() if model else []
+    trained = [stage for stage in (model.chain() if model else ()) if stage.kind == "model" and stage.sources]
+    used = trained[0].data_chain() if trained else []
 
     def merit(stage: Stage) -> tuple[bool, bool, bool, int, int]:
-        steps = sum(each.kind == stage.kind for each in stage.chain())
-        return (
-            stage.script not in GRADERS,
-            stage.kind == "records",
-            stage in used,
-            steps,
-            stage.counts.get("written", 0),
-        )
+        steps, written = len(stage.data_chain()), stage.counts.get("written", 0)
+        return stage.script not in GRADERS, stage.kind == "records", stage in used, steps, written
 
     return max(datasets, key=merit, default=None)
 

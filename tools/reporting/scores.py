@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from llm_foundry.evals.reporting.board import Board, Cell, Task, read_board
+from llm_foundry.evals.reporting.board import Board, Cell, Subject, Task, read_board
 from llm_foundry.evals.reporting.comparison import mismatches
 from llm_foundry.evals.reporting.markdown import with_error
 from llm_foundry.evals.results.store import Store
@@ -22,7 +22,7 @@ class Score:
     error: float
     text: str
     items: int
-    at_chance: bool = False
+    remarks: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -64,9 +64,7 @@ def _of_task(task: Task, board: Board, lineage: Lineage) -> Panel:
     for label, subjects in board.series.items():
         if scored := [subject for subject in subjects if task.name in subject.cells]:
             last = scored[-1]
-            model = lineage.model_of(last.cells[task.name].result["weights"], last.name)
-            name = model.name if model and not last.is_one_of_many else str(last)
-            panel.scores.append(_score(name, model, last.cells[task.name]))
+            panel.scores.append(_score(last, last.cells[task.name], lineage))
         if len(scored) > 1:
             scale = 1 if task.chance is None else 100
             values = {subject.step or 0: scale * subject.cells[task.name].value for subject in scored}
@@ -76,14 +74,19 @@ def _of_task(task: Task, board: Board, lineage: Lineage) -> Panel:
     return panel
 
 
-def _score(label: str, model: Stage | None, cell: Cell) -> Score:
+def _score(subject: Subject, cell: Cell, lineage: Lineage) -> Score:
+    model, by_path = lineage.model_of(cell.result["weights"], subject.name)
+    label = model.name if model and not subject.is_one_of_many else str(subject)
+    remarks = ["at chance"] * cell.is_at_chance() + ["matched by path only"] * by_path
     text = with_error(cell.task, cell.value, cell.stderr) + "%" * (cell.task.chance is not None)
-    return Score(label, model, cell.value, cell.stderr or 0, text, int(cell.summary["items"]), cell.is_at_chance())
+    return Score(label, model, cell.value, cell.stderr or 0, text, int(cell.summary["items"]), remarks)
 
 
 def _of_gym(stage: Stage) -> Panel:
     report = read_json(stage.folder / "report.json")
-    model = next((parent for parent in stage.parents if parent.kind == "model"), None)
+    model = next((parent for parent in stage.parents if parent.kind == "model" and parent not in stage.partly), None)
     rate = float(report["pass_rate"])
-    score = Score(model.name if model else "replies", model, rate, 0, percent(rate), int(report["count"]))
-    return Panel(f"{stage.name} (gym)", "pass rate", [score], chance=0)
+    remarks = ["matched by path only"] * (model in stage.guessed)
+    score = Score(model.name if model else stage.name, model, rate, 0, percent(rate), int(report["count"]), remarks)
+    tasks = listed([source.name for source in stage.sources]) or "gym tasks"
+    return Panel(stage.name, f"pass rate on {tasks}", [score], chance=0)

@@ -1,9 +1,10 @@
 """The stages below a folder, in whatever state they are."""
 
 import os
+import re
 import shlex
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -20,9 +21,11 @@ from llm_foundry.tools.chaining.standing import of_stage
 SCRIPT = "tools/report.py"
 DEPTH, MOST_CHECKED = 5, 100
 _OWN_FOLDERS = ("data", "rejected", "logs", "signatures", "milestones", "results", "entries", "failures")
-_SHAPES = {"kind": str, "script": str, "fingerprint": str, "counts": dict, "files": dict}
+_HOLD_DOCUMENTS = ("archives", "records", "tokens", "split", "packed")
+_SHAPES: dict[str, Any] = {"kind": str, "script": str, "fingerprint": str, "counts": dict, "files": dict}
 _OPTIONAL_SHAPES = {"command": str, "settings": dict, "inputs": list, "versions": dict, "seconds": int | float}
-_DAMAGE = (FoundryError, OSError, ValueError, LookupError, TypeError, AttributeError, EOFError, RecursionError)
+_MISSHAPEN = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
+_DAMAGE = (FoundryError, OSError, EOFError, zlib.error, *_MISSHAPEN)
 
 T = TypeVar("T")
 
@@ -39,6 +42,8 @@ class Stage:
     parents: list["Stage"] = field(default_factory=list)
     guessed: list["Stage"] = field(default_factory=list)
     """Those parents that only a path in its command names."""
+    partly: list["Stage"] = field(default_factory=list)
+    """Those of which it took a checkpoint, and not the finished model."""
     outside: list[str] = field(default_factory=list)
     """What it read that is no stage of this folder."""
 
@@ -79,6 +84,8 @@ class Stage:
         """Quote a word of the command. The run's folder, wherever it was then, becomes $RUN."""
         output = os.path.normpath("".join(self.values("--output")[-1:]))
         run = output.removesuffix(f"/{self.name}")
+        if (named := re.fullmatch(r"([\w.-]+=)(/.*)", word)) is not None:  # as in --set data.path=…
+            return shlex.quote(named[1]) + self.shortened(named[2])
         if os.path.isabs(run) and run != output and f"{word}/".startswith(f"{run}/"):
             return "$RUN" + (shlex.quote(rest) if (rest := word.removeprefix(run)) else "")
         return shlex.quote(word.removeprefix(f"{ROOT}/"))
@@ -92,6 +99,15 @@ class Stage:
         """Return all that it was made from, each after its own inputs, and then itself."""
         return in_order([self])
 
+    @property
+    def sources(self) -> list["Stage"]:
+        """The parents whose documents it read."""
+        return [parent for parent in self.parents if parent.kind in _HOLD_DOCUMENTS and parent not in self.guessed]
+
+    def data_chain(self) -> list["Stage"]:
+        """Return the stages that its documents went through, and then itself."""
+        return in_order([self], lambda stage: stage.sources)
+
     def note(self, text: str) -> None:
         text = text.replace(f"{self.folder}/", "")
         self.notes += [text] * (text not in self.notes)
@@ -101,18 +117,18 @@ class Stage:
         """A file that cannot be read costs its own part of the report, and leaves a note."""
         try:
             yield
-        except (*_DAMAGE, zlib.error) as error:
+        except _DAMAGE as error:
             self.note(f"Cannot read {what}: {first_line(error).rstrip('.')}.")
 
 
-def in_order(stages: Sequence[Stage]) -> list[Stage]:
+def in_order(stages: Sequence[Stage], before: Callable[[Stage], list[Stage]] = lambda it: it.parents) -> list[Stage]:
     ordered: list[Stage] = []
     seen: set[Stage] = set()
 
     def visit(stage: Stage) -> None:
         if stage not in seen:
             seen.add(stage)
-            for parent in stage.parents:
+            for parent in before(stage):
                 visit(parent)
             ordered.append(stage)
 
@@ -194,10 +210,11 @@ def _checked(manifest: Manifest | None) -> Manifest:
     if manifest is None:
         raise ValueError("it is cut short, or another program's")
     shapes = _SHAPES | {key: shape for key, shape in _OPTIONAL_SHAPES.items() if key in manifest}
-    if wrong := [key for key, shape in shapes.items() if not isinstance(manifest.get(key), shape)]:  # type: ignore[arg-type]
+    if wrong := [key for key, shape in shapes.items() if not isinstance(manifest.get(key), shape)]:
         raise ValueError(f"'{wrong[0]}' is missing or malformed")
-    for key, count in manifest["counts"].items():
-        is_table = key in ("rejected", "subsets") or (isinstance(count, dict) and key not in ("read", "written"))
-        if not all(isinstance(each, int | float) and each >= 0 for each in (count.values() if is_table else [count])):
-            raise ValueError(f"the count '{key}' is malformed")
+    counts = manifest["counts"]
+    tables = (manifest["files"], counts.get("rejected", {}), counts.get("subsets", {}))
+    numbers = [counts.get("read", 0), counts.get("written", 0), *(each for table in tables for each in table.values())]
+    if not all(isinstance(each, int) and each >= 0 for each in numbers):
+        raise ValueError("a count is no whole number")
     return manifest

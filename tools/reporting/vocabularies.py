@@ -53,7 +53,12 @@ def _measure(vocabulary: Vocabulary, with_text: bool) -> None:
         facts.append((COLUMNS["bytes_per_token"], f"{count / tokens:.2f}"))
         facts.append((COLUMNS["characters_per_token"], f"{sum(map(len, texts)) / tokens:.2f}"))
         vocabulary.measured = size(count)
-        vocabulary.pieces = _pieces(backend, " ".join(clipped(texts[0], SHOWN_CHARACTERS).split())) * with_text
+        vocabulary.pieces = _pieces(backend, _opening(texts[0])) if with_text else []
+
+
+def _opening(text: str) -> str:
+    opening = " ".join(clipped(text, len(text)).split())[:SHOWN_CHARACTERS]
+    return (opening.rpartition(" ")[0] or opening) if len(opening) == SHOWN_CHARACTERS else opening
 
 
 def _pieces(backend: Any, text: str) -> list[str]:
