@@ -1,6 +1,6 @@
 """Submit any script as a job, with its template's resources unless you name others.
 
-python tools/submit.py --cluster marvin --nodes 2 --gpus 4 --time 1d distributed/train.py --config run.toml
+python tools/submit.py --cluster marvin --gpus 4 --time 1d alignment/sft.py --model base --input chats --output tuned
 python tools/submit.py --cluster bender --dry-run data/filters/quality.py --input raw --output clean --language pt
 
 The words after the script are its own. With a --, only the words after that are.
