@@ -14,10 +14,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from llm_foundry.evals.results import identity
 from llm_foundry.evals.results.store import Store
 from llm_foundry.evals.scoring import backends, harness
 from llm_foundry.evals.scoring.processes import places
+from llm_foundry.shared import hashes
 from llm_foundry.shared.chats.encoder import ChatEncoder
 from llm_foundry.shared.chats.templates import chat_template
 from llm_foundry.shared.tokenizer_files import plain_backend
@@ -239,17 +239,17 @@ def test_new_weights_at_the_same_path_take_the_old_ones_other_scores_away(flags,
 def test_one_changed_byte_of_a_large_file_is_seen_though_its_time_is_kept(tmp_path, monkeypatch):
     """Pitfall 53. A sampled hash misses it."""
     path = write(tmp_path / "model.safetensors", bytes(9 << 20))
-    monkeypatch.setattr(identity, "_CLOCK_GRAIN_SECONDS", -1)
-    first, status = identity.content_hash(path), path.stat()
+    monkeypatch.setattr(hashes, "_CLOCK_GRAIN_SECONDS", -1)
+    first, status = hashes.content_hash(path), path.stat()
     with monkeypatch.context() as patch:
         patch.setattr("hashlib.file_digest", None)
-        assert identity.content_hash(path) == first
+        assert hashes.content_hash(path) == first
     time.sleep(0.02)
     with path.open("r+b") as file:
         file.seek(300_000)
         file.write(b"\1")
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert identity.content_hash(path) != first
+    assert hashes.content_hash(path) != first
 
 
 def test_checkpoints_have_their_steps_and_tokens_and_follow_their_run(flags, trained, prepared, tmp_path):
