@@ -229,6 +229,19 @@ def test_a_change_to_the_model_the_prompt_the_data_or_a_setting_scores_again(fla
     assert not rescored()
 
 
+def test_an_edit_to_a_function_that_process_docs_calls_reaches_the_prompts(flags, inputs):
+    """Pitfall 53. `datasets` would serve the rows that it mapped before."""
+    path = definition(flags["include_path"], "mine", quiz(1), **CHOICE, process_docs="F")
+    path.write_text(path.read_text().replace('"F"', "!function mapping.process "))
+    source = "def ask(row):\n    return {'question': %r}\ndef process(rows):\n    return rows.map(ask)\n"
+    lengths = []
+    for question in ("of", "of " * 30):
+        write(path.with_name("mapping.py"), (source % question).encode())
+        run(RUN, **flags | {"benchmarks": "mine"})
+        lengths.append(len(inputs[-1]))
+    assert lengths[0] < 30 < lengths[1]
+
+
 def test_new_weights_at_the_same_path_take_the_old_ones_other_scores_away(flags, model):
     run(RUN, **flags | {"benchmarks": ["quiz", "prose"]})
     edit_weights(model, lambda tensors: tensors["model.norm.weight"].mul_(2))

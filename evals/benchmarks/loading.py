@@ -39,6 +39,7 @@ def load(benchmark: Benchmark, encoding: str, keep_copies: bool = False) -> dict
     else:
         manager = TaskManager(include_path=list(benchmark.folders), include_defaults=False)
     datasets.disable_progress_bars()
+    datasets.disable_caching()  # its key for a mapped data set misses a change to a function that the map calls
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # it would call a host even for a local file
     with patch.object(datasets, "load_dataset", functools.partial(_load_dataset, datasets.load_dataset, keep_copies)):
         return dict(manager.load([spec]))
