@@ -32,11 +32,14 @@ RIGHT = {
 @pytest.mark.parametrize("suite", LANGUAGES)
 def test_every_benchmark_of_a_suite_runs_on_its_published_schema(suite, base_model, tmp_path, monkeypatch):
     monkeypatch.setattr("datasets.load_dataset", published(LANGUAGES[suite]))
-    run(RUN, model=base_model, benchmarks=suite, output=tmp_path, limit=2, max_length=4096)
+    printed = run(RUN, model=base_model, benchmarks=suite, output=tmp_path, limit=2, max_length=4096)
     found = {key[2:]: row for key, row in scores(tmp_path).items()}
     for benchmark in Catalogue([], "utf-8").find(suite):
         row = found[benchmark.name, benchmark.listing.metric]
-        assert (row["value"] is not None, row["shots"], row["items"], row.get("bad_labels")) == (True, 5, 2, None)
+        shots = 0 if benchmark.name.startswith("global_piqa") else 5
+        assert (row["value"] is not None, row["shots"], row["items"], row.get("bad_labels")) == (True, shots, 2, None)
+        # Of LAMBADA's real items, it is one in a thousand.
+        assert (f"{benchmark.name}: the harness shows" in printed) == benchmark.name.startswith("lambada")
         (task,) = load(benchmark, "utf-8")["tasks"].values()
         right = task.doc_to_target(first := task.eval_docs[0])
         if task.OUTPUT_TYPE == "multiple_choice":
@@ -44,6 +47,16 @@ def test_every_benchmark_of_a_suite_runs_on_its_published_schema(suite, base_mod
             right = choices[right] if isinstance(right, int) else right
             assert benchmark.listing.chance in (None, pytest.approx(1 / len(choices), abs=1e-3)), benchmark.name
         assert right.endswith(RIGHT.get(benchmark.name, ("B", SAYINGS[LANGUAGES[suite]][1]))), benchmark.name
+
+
+def test_a_task_that_shows_items_their_own_answer_gets_a_warning(base_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("datasets.load_dataset", published("hi"))
+    (benchmark,) = Catalogue([], "utf-8").find(name := "global_piqa_nonparallel_cloze_hin_deva")
+    (task,) = load(benchmark, "utf-8")["tasks"].values()
+    assert task.fewshot_context(doc=(row := task.eval_docs[0]), num_fewshot=8).count(row["prompt"]) == 2
+    assert "about 25% of the items" in run(
+        RUN, model=base_model, benchmarks=name, output=tmp_path, num_fewshot=2, limit=1
+    )
 
 
 def test_suites_name_only_tasks_that_exist_and_ours_hide_none_of_the_harness():

@@ -106,8 +106,19 @@ def _configure(task: Any, settings: Settings) -> None:
         is_shared = task.fewshot_cfg.split == task.config.test_split
         if shots > (available := len(task.sampler.df) - is_shared):
             raise UserError(f"{task.task_name} has only {available} example(s) for {shots} shots. Lower --num-fewshot.")
+        if not is_shared and _takes_examples_from_its_items(task) and shots / available >= 0.01:
+            log.warning(
+                f"{task.task_name}: the harness shows about {shots / available:.0%} of the items their own answer as an "
+                "example. Use 0 shots, or define the task with the same fewshot_split and test_split."
+            )
     task.set_config("num_fewshot", shots)
     task.set_fewshot_seed(seed=settings.seed)
+
+
+def _takes_examples_from_its_items(task: Any) -> bool:
+    config, examples = task.config, task.fewshot_cfg
+    fallback = None if examples.samples else config.training_split or config.validation_split or config.test_split
+    return bool((examples.split or fallback) == (config.test_split or config.validation_split))
 
 
 def _metric_name(metric: str, filter_name: str) -> str:
