@@ -199,6 +199,12 @@ def test_a_file_as_people_save_it_gives_the_same_items(name, content, tmp_path):
         ("a.csv", b"question,A,B,answer\nq,x,y,\n", "line 2 has no answer"),
         ("a.csv", b"question,first,second,answer\nq,x,y,A\n", "no choices under a known name"),
         ("a.jsonl", b'{"question": "q", "opcoes": ["x", "y"], "answer": 0}\n', "no choices under a known name"),
+        ("a.csv", b"question,opa,opb,answer\nq,x,y,1\n", "no choices under a known name"),
+        ("a.csv", b"question,distractor1,distractor2,correct_answer\nq,x,y,z\n", "no choices under a known name"),
+        ("a.csv", b'question,opcoes,answer\nq,"[1, 2]",0\n', "no choices under a known name"),
+        ("a.jsonl", b'{"question": "q", "opcoes": {"A": "x", "B": "y"}, "answer": "x"}', "no choices under a known"),
+        ("a.csv", b"text,A,B,label\nq,x,y,A\n", "has no question"),
+        ("a.csv", b"question,A,B,answer,label\nq,x,y,,B\n", "line 2 has no answer"),
         ("a.csv", b"frage,A,B,antwort\nq,x,y,A\n", "no known header"),
         ("a.csv", b"question,A,B,answer\ncaf\xe9,x,y,A\n", "use --encoding"),
         ("a.jsonl", b'{"question": "q", "choices": "x or y", "answer": 0}\n', "must be a list"),
@@ -213,6 +219,14 @@ def test_a_bad_file_is_refused_with_its_line_and_cause(name, content, message, t
     monkeypatch.setattr(own_files, "MAX_BYTES", 1000)
     with pytest.raises(UserError, match=message):
         read_items(write(tmp_path / name, content), "utf-8")
+
+
+def test_choices_follow_their_labels_and_a_guess_at_the_first_number_is_told(tmp_path, base_model):
+    row = {"question": "q", "choices": {"text": ["y", "x"], "label": ["B", "A"]}, "answerKey": "A"}
+    (item,) = read_items(write(tmp_path / "a.jsonl", [row]), "utf-8")[1]
+    assert item["choices"][item["answer"]] == "x"
+    path = write(tmp_path / "b.jsonl", [{"question": "q", "choices": ["x", "y"], "answer": 1}])
+    assert "counted from 0" in call(RUN, model=base_model, benchmarks=path, output=tmp_path / "out", dry_run=True)[1]
 
 
 def test_a_folder_of_text_and_a_stages_output_are_documents(tmp_path):

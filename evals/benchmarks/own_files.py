@@ -10,7 +10,7 @@ A benchmark with rows left out would be another benchmark, so any bad row is an 
 import ast
 import re
 import string
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -22,12 +22,13 @@ from llm_foundry.shared.inputs.discovery import discover
 from llm_foundry.shared.inputs.records import Malformed, to_record
 from llm_foundry.shared.inputs.rows import Damage
 from llm_foundry.shared.inputs.units import Part, lines_before, plan_units, read_rows
+from llm_foundry.shared.logs import log
 
 MAX_BYTES = 256 << 20  # the harness holds a task in memory
 _QUESTION, _CHOICES = ("question", "prompt", "query"), ("choices", "options", "alternatives")
 _PASSAGE = ("passage", "context")
 _ANSWER = ("answer", "answerkey", "answer_key", "correct_answer", "correct", "label", "gold", "target")
-_CHOICE_COLUMN = re.compile(r"(?:(?:choice|option|answer)_?)([a-z]|\d+)|([a-z])")
+_CHOICE_COLUMN = re.compile(r"(?:(?:choice|option|alternative|answer)_?)([a-z]|\d+)|([a-z])")
 _COLUMNS = "It needs the columns question, A, B, … (or a list, choices) and answer; or question and answer; or text."
 
 Item = dict[str, Any]
@@ -39,7 +40,9 @@ class _Row:
     fields: dict[str, Any]
 
     def get(self, names: tuple[str, ...]) -> Any:
-        return next((self.fields[name] for name in names if self.fields.get(name) not in (None, "")), None)
+        """An empty answer is not filled from another column, such as a `label` that names the topic."""
+        value = next((self.fields[name] for name in names if name in self.fields), None)
+        return None if value == "" else value
 
     def text(self, names: tuple[str, ...]) -> str:
         if isinstance(value := self.get(names), list | dict | None) or not str(value).strip():
@@ -80,7 +83,9 @@ def read_items(path: Path, encoding: str) -> tuple[str, list[Item]]:
     """Return the harness's output type, and the items."""
     if not (rows := list(_rows(path, encoding))):
         raise UserError(f"{path} holds no questions and no text.")
-    if "text" in rows[0].fields and not rows[0].fields.keys() & {*_QUESTION, *_CHOICES}:
+    columns = rows[0].fields.keys()
+    asks = columns & {*_QUESTION, *_CHOICES, "answer"} or (columns & {*_ANSWER} and _has_series(columns))
+    if "text" in columns and not asks:
         if bad := next((row for row in rows if not isinstance(row.fields.get("text"), str)), None):
             raise UserError(f"{bad.place} has no text.")
         if not (texts := [{"text": row.fields["text"]} for row in rows if row.fields["text"].strip()]):
@@ -89,8 +94,7 @@ def read_items(path: Path, encoding: str) -> tuple[str, list[Item]]:
     items: list[Item] = [{"question": _question(row), "answer": row.text(_ANSWER)} for row in rows]
     choices = [_choices(row) for row in rows]
     if not any(choices):
-        has_lists = any(isinstance(value, list) for value in rows[0].fields.values())
-        if has_lists or all(re.fullmatch("[A-Ea-e]", item["answer"]) for item in items):
+        if _may_hold_choices(rows[0]) or all(re.fullmatch(r"\(?[A-Ea-e][).]?", item["answer"]) for item in items):
             raise UserError(f"{path} looks like multiple choice, with no choices under a known name. {_COLUMNS}")
         return "generate_until", items
     for row, own in zip(rows, choices, strict=True):
@@ -100,6 +104,20 @@ def read_items(path: Path, encoding: str) -> tuple[str, list[Item]]:
     return "multiple_choice", [
         item | {"choices": own, "answer": answer} for item, own, answer in zip(items, choices, answers, strict=True)
     ]
+
+
+def _has_series(names: Iterable[str]) -> bool:
+    """Such as opa and opb, or distractor1 and distractor2."""
+    own = {name.strip("().") for name in names}
+    return any(name[:-1] + {"a": "b", "1": "2"}[name[-1]] in own for name in own if name.endswith(("a", "1")))
+
+
+def _may_hold_choices(row: _Row) -> bool:
+    others = [value for name, value in row.fields.items() if name not in (*_QUESTION, *_PASSAGE, *_ANSWER)]
+    return _has_series(row.fields) or any(
+        _has_series(map(str.lower, value)) if isinstance(value, dict) else re.fullmatch(r"(?s)\[.+\]", str(value))
+        for value in others
+    )
 
 
 def _rows(path: Path, encoding: str) -> Iterator[_Row]:
@@ -157,6 +175,9 @@ def _choices(row: _Row) -> list[str]:
         with suppress(ValueError, SyntaxError, RecursionError, MemoryError):
             listed = ast.literal_eval(listed.strip())
     if isinstance(listed, dict):
+        texts, labels = listed.get("text"), listed.get("label")
+        if isinstance(texts, list) and isinstance(labels, list) and len(texts) == len(set(map(str, labels))):
+            listed = {f"{label!s:>3}": text for label, text in zip(labels, texts, strict=False)}  # they may be shuffled
         listed = listed.get("text") or [listed[key] for key in sorted(listed)]
     if not isinstance(listed, list) or any(isinstance(choice, list | dict) for choice in listed):
         raise UserError(f'{row.place}: the choices must be a list such as ["yes", "no"], or a column each.')
@@ -197,6 +218,7 @@ def _answers(rows: list[_Row], choices: list[list[str]]) -> list[int]:
             fitting[name].append(places[name])
     is_index = all(type(row.get(_ANSWER)) is int and row.get(_CHOICES) for row in rows)
     if is_index and list(fitting) == ["numbers from 0", "numbers from 1"]:  # as in any list of the field's data sets
+        log.warning(f"{rows[0].place} and on: the answers are counted from 0. If they count from 1, write letters.")
         return fitting["numbers from 0"]
     first, *others = fitting.values()
     if any(other != first for other in others):
