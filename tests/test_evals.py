@@ -562,15 +562,17 @@ def test_hub_revisions_become_a_run_and_are_scored_offline_after_download_only(f
         monkeypatch.setattr(hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
         monkeypatch.setattr(hub, "list_repo_refs", hub.HfApi(url).list_repo_refs)
         monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
-        run(RUN, **flags | {"model": [flags["model"], tmp_path / "not made yet"]}, download_only=True)
+        run(RUN, **flags | {"model": [flags["model"], "org/model", tmp_path / "not made yet"]}, download_only=True)
     assert not flags["output"].exists()
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", True)
     run(RUN, **flags)
+    run(RUN, **flags | {"model": "org/model"})
     found = {(*key[:2], row["tokens"]) for key, row in scores(flags["output"]).items()}
     assert found == {
-        ("org/model", 10, read_jsonl(model / "metrics.jsonl")[9]["tokens"]),
-        ("org/model", 20, 1_500_000_000),
+        ("org/model", None, None),
+        ("org/model@steps", 10, read_jsonl(model / "metrics.jsonl")[9]["tokens"]),
+        ("org/model@steps", 20, 1_500_000_000),
     }
     assert "--download-only" in refused(RUN, **flags | {"model": "org/model@other"})
 

@@ -156,9 +156,8 @@ def _revision(repository: str, revision: str) -> Model:
     model = Model(f"{repository}@{revision}".rstrip("@"), repository, digest([repository, commit]), commit=commit)
     if not (step := re.search(r"step[-_]?(\d+)", revision, re.IGNORECASE)):
         return model
-    # Stages of one repository may each count their steps from the start.
-    stage = revision[: step.start()].rstrip("-_/")
-    name = f"{repository}@{stage}".rstrip("@")
+    # Stages of one repository may each count their steps from the start. Its bare name is that of its main branch.
+    name = f"{repository}@{revision[: step.start()]}steps"
     return replace(
         model, name=name, step=int(step[1]), tokens=_tokens_on_hub(repository, revision, commit, int(step[1])), run=name
     )
