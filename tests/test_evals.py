@@ -316,6 +316,12 @@ def test_a_folder_of_milestones_is_a_run(flags, model):
     found = {(*key[:2], row["tokens"]) for key, row in scores(flags["output"]).items()}
     assert found == {("tuned", step, logged[step]) for step in (5, 20)}
 
+    shutil.rmtree(model.parent / "tuned")  # and another run takes its place
+    edit_weights(model, lambda tensors: tensors["model.norm.weight"].mul_(2))
+    shutil.copytree(model, model.parent / "tuned/milestones/step-20")
+    run(RUN, **flags | {"model": f"tuned={model.parent}/tuned/milestones"})
+    assert {key[1] for key in scores(flags["output"])} == {20}
+
 
 def test_a_failing_model_or_task_loses_no_other_score(flags, model, trained, prepared, tmp_path, computed):
     broken = {

@@ -98,16 +98,11 @@ def _milestones(folder: Path) -> list[Model]:
     if (folder / "config.json").exists() or not steps:
         return []
     tokens, name = _logged_tokens(folder.absolute().parent / METRICS), os.path.normpath(folder)
+    models = {step: _finished(path) for step, path in sorted(steps.items())}
+    run = models[min(steps)].weights  # a run removes none, so its first tells it from another run
     return [
-        replace(
-            _finished(path),
-            name=name,
-            step=step,
-            tokens=tokens.get(step),
-            run="milestones",
-            is_newest=step == max(steps),
-        )
-        for step, path in sorted(steps.items())
+        replace(model, name=name, step=step, tokens=tokens.get(step), run=run, is_newest=step == max(steps))
+        for step, model in models.items()
     ]
 
 
