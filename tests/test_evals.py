@@ -249,6 +249,14 @@ def test_new_weights_at_the_same_path_take_the_old_ones_other_scores_away(flags,
     assert {key[2] for key in scores(flags["output"])} == {"quiz"}
 
 
+def test_a_score_that_fails_does_not_leave_that_of_other_settings_in_its_place(flags, computed):
+    run(RUN, **flags)
+    code, printed = call(RUN, **flags, num_fewshot=8)
+    assert (code, scores(flags["output"]), "1 earlier score(s) leave the table" in printed) == (1, {}, True)
+    run(RUN, **flags)
+    assert (len(computed), len(scores(flags["output"]))) == (2, 2)
+
+
 def test_one_changed_byte_of_a_large_file_is_seen_though_its_time_is_kept(tmp_path, monkeypatch):
     """Pitfall 53. A sampled hash misses it."""
     path = write(tmp_path / "model.safetensors", bytes(9 << 20))

@@ -104,7 +104,8 @@ class Plan:
         return [entry for entry in wanted if entry not in present and self.store.has(entry.key)]
 
     def outdated(self, entries: list[Entry]) -> list[Entry]:
-        """Return those whose name now stands for other weights. A checkpoint that its run has removed is not one."""
+        """Return those whose names now stand for another result. A checkpoint that its run has removed is not one."""
+        benchmarks = {benchmark.name: benchmark for benchmark in self.benchmarks}
         by_name = {model.name: model for model in self.models}
         by_step = {(model.name, model.step): model for model in self.models if not model.problem}
 
@@ -114,6 +115,8 @@ class Plan:
             if named.is_newest and (entry.step or 0) > (named.step or 0):  # the run was rewound
                 return True
             same = by_step.get((entry.model, entry.step))
+            if same and (asked := benchmarks.get(entry.benchmark)) and self.entry(same, asked).key != entry.key:
+                return True  # or it would pass for the new score if that fails
             return named.run != entry.run or (same.weights != entry.weights if same else entry.run is None)
 
         return list(filter(is_outdated, entries))

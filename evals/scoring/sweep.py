@@ -78,6 +78,11 @@ def _sweep(plan: Plan, stop: StopRequest) -> None:
         return
     variables = places(options.workers, options.gpus_per_model) if missing else []
     log_file = _log_file(store.root)
+    if gone := outdated["entries"]:
+        log.info(
+            f"{len(gone):,} earlier score(s) leave the table, such as {gone[0].model} on {gone[0].benchmark}: "
+            "the weights, data or settings have changed. To keep both, use another label or output."
+        )
     for kind, entries in outdated.items():
         for entry in entries:
             store.remove(entry, kind)
