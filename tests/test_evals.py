@@ -599,6 +599,9 @@ def test_mistakes_get_one_message(flags, model, trained, tmp_path):
         RUN, **flags | {"model": [f"a={model}", f"a={trained}/checkpoints/step-00000010"]}
     )
     assert "Use the variable HF_TOKEN" in refused(RUN, **flags, model_args="token=hf_dummy")
+    assert "Use the variable HF_TOKEN" in refused(RUN, **flags, model_args="use_auth_token=hf_dummy")
+    for wrong in (b"task: t\ndataset_kwargs: text", b"group: g\ntask: 5"):
+        assert "no task definition" in refused(RUN, **flags | {"benchmarks": write(tmp_path / "wrong.yaml", wrong)})
     assert "with spaces between" in refused(RUN, **flags, gen_kwargs="top_k=2,top_p=0.5")
     assert "Slurm job array" in refused(RUN, **flags, shard="array")
     assert "only 7 example(s) for 8 shots" in call(RUN, **flags, num_fewshot=8)[1]

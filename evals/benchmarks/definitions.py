@@ -49,6 +49,8 @@ class Definition:
         names = includes if isinstance(includes, list) else [includes]
         bases = [cls.read(path.parent / str(name), (*within, path.resolve())) for name in names]
         config = {key: value for table in (*(base.config for base in bases), own) for key, value in table.items()}
+        if not isinstance(config.get("dataset_kwargs") or {}, dict) or isinstance(config.get("task"), int | float):
+            raise UserError(f"{path} is no task definition: dataset_kwargs must hold keys, and task a name or a list.")
         return cls(path, config, frozenset({path.parent}).union(*(base.folders for base in bases)))
 
     @property

@@ -22,7 +22,7 @@ _TAKEN = {
     "batch_size": "--batch-size",
     "add_bos_token": "--add-bos",
     "think_end_token": "--think-end-token",
-    **dict.fromkeys(("token", "hf_token"), "the variable HF_TOKEN"),
+    **dict.fromkeys(("token", "hf_token", "use_auth_token"), "the variable HF_TOKEN"),
 }
 
 
