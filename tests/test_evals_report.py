@@ -3,17 +3,21 @@
 import json
 import math
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from scipy import stats
 from sklearn.metrics import f1_score
 
+from llm_foundry.evals.reporting import plots
 from llm_foundry.evals.reporting.board import read_board
 from llm_foundry.evals.reporting.comparison import compare
 from llm_foundry.evals.results import statistics
 from llm_foundry.evals.results.store import Entry, Store
 from llm_foundry.shared.files import digest
+from llm_foundry.shared.logs import log_to_console
 
 from evals_helpers import REPORT
 from helpers import main, refused, run, write
@@ -73,6 +77,17 @@ def test_means_ranks_coverage_and_chance_and_a_report_follows_its_scores(tmp_pat
         REPORT, input=root, output=tmp_path / "r", compare="a/checkpoints:11"
     )
     assert "holds no scores" in refused(REPORT, input=tmp_path / "report", output=tmp_path / "r")
+
+
+def test_a_curve_from_step_0_is_over_tokens_and_a_chance_that_was_edited_midway_is_told(tmp_path, capsys):
+    for step in (0, 10):
+        add(tmp_path, "run", "t", hits(50), step)
+    (store := Store(tmp_path)).enter(replace(store.entries()[1], chance=0.4))
+    log_to_console()
+    board, axes = read_board([tmp_path], None), Figure().add_subplot()
+    assert "Choose with --suite" in capsys.readouterr().err
+    plots._curves(axes, board, lambda subject: subject.mean(board.tasks), None)
+    assert list(axes.lines[0].get_xdata()) == [0, 10_000]
 
 
 def difference(root):

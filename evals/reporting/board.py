@@ -12,6 +12,7 @@ from typing import Any
 from llm_foundry.evals.benchmarks.catalogue import Listing
 from llm_foundry.evals.results.store import Entry, Store
 from llm_foundry.shared.errors import UserError, suggest
+from llm_foundry.shared.logs import log
 
 Z = 1.96
 _PREFERRED = ("bits_per_byte", "acc_norm", "acc", "exact_match", "f1")
@@ -149,15 +150,19 @@ def read_board(inputs: list[Path], suite: dict[str, Listing] | None) -> Board:
     labels = _labels(entries + failures)
     tasks: dict[str, Task] = {}
     subjects: dict[tuple[str, int], Subject] = {}
+    listings: dict[str, set[Listing]] = defaultdict(set)
     for store, entry in entries:
         label, result = labels[store.root, entry.model], store.result(entry.key)
         listing = suite[entry.benchmark] if suite else Listing(None, entry.metric, entry.chance)
+        listings[entry.benchmark].add(listing)
         subject = subjects.setdefault((label, entry.step or 0), Subject(entry.model, label, entry.step, entry.tokens))
         for name in result["shown"]:
             metrics = result["tasks"][name]["metrics"]
             task = tasks.setdefault(name, _task(name, result["tasks"][name], listing))
             if metrics.get(task.metric, {}).get("value") is not None:
                 subject.cells[name] = Cell(task, store, entry.key)
+    if unsettled := sorted(name for name, own in listings.items() if len(own) > 1):
+        log.warning(f"The scores of {', '.join(unsettled)} name different metrics or chances. Choose with --suite.")
     if not any(subject.cells for subject in subjects.values()):
         raise UserError("No score is left to report." + " None is of a benchmark in --suite." * bool(suite))
     board = Board(

@@ -66,7 +66,7 @@ def _legend(canvas: Any, panels: list[Any]) -> None:
 
 
 def _curves(axes: Any, board: Board, score: Score, chance: float | None) -> None:
-    by_tokens = all(subject.tokens for subject in board.subjects if subject.is_one_of_many)
+    by_tokens = all(subject.tokens is not None for subject in board.subjects if subject.is_one_of_many)
     for number, (label, series) in enumerate(board.series.items()):
         style = {"color": f"C{number}", "gid": label}
         points = [
