@@ -177,7 +177,9 @@ def test_checkpoints_get_a_branch_each_and_a_card_goes_to_all(hub, trained, tmp_
     weights = [repo.files(f"step-{step}")["model.safetensors"] for step in (1, 2, 3)]
     assert len(set(weights)) == 3
     assert weights[1:] == [trained[1].files(branch)["model.safetensors"] for branch in ("step-2", "main")]
-    for branch in ("step-1", "step-2"):
+    for step, branch in enumerate(("step-1", "step-2"), 1):
+        last = json.loads(repo.files(branch)["metrics.jsonl"].splitlines()[-1])
+        assert (last["step"], last["tokens"] > 0) == (step, True)
         assert {"config.json", "tokenizer.json"} <= repo.files(branch).keys()
         assert not [name for name in repo.files(branch) if name.startswith(("state", "trainer", "pytorch"))]
     hub.requests.clear()

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from llm_foundry.shared.files import cache_folder
 from llm_foundry.shared.hub import Changes, Files, Repository, exported_files, kind_of, size_of
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.manifest import STATE
+from llm_foundry.shared.tracking.metrics import METRICS
 from llm_foundry.tools.hub.selecting import Selection, chosen, refuse_secrets
 
 
@@ -171,4 +173,5 @@ def _as_model(folder: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="export-", dir=cache_folder()) as exported:
         if (tokenizer := export_weights(checkpoint, Path(exported))) is not None:
             tokenizer.save_pretrained(exported)
+        shutil.copy(folder / METRICS, exported)  # evaluation takes the step's training tokens from it
         yield Path(exported)
