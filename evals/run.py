@@ -39,7 +39,7 @@ def build_parser() -> Parser:
     add("--include-path", nargs="+", type=flags.local_path, metavar="DIR", help="more task definitions and data files")
     add("--encoding", type=flags.encoding, default="utf-8", help="of your files without a byte-order mark")
     add("--output", type=flags.local_path, required=True, help="folder of scores, which later commands add to")
-    add("--overwrite", action="store_true", help="changes nothing: a score whose model or settings changed is replaced")
+    add("--overwrite", action="store_true", help="not needed: what changed is scored again, and the rest never")
     add("--dry-run", action="store_true", help="check the command and list what is missing; score nothing")
     add("--download-only", action="store_true", help="fetch the models and data sets for an offline node, then stop")
 
