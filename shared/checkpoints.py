@@ -7,6 +7,7 @@ step-00000100/               also the model's config, the tokenizer and the metr
 Only reading weights imports torch.
 """
 
+import json
 import re
 import warnings
 from pathlib import Path
@@ -15,6 +16,7 @@ from typing import Any
 from llm_foundry.shared.errors import UserError, first_line
 from llm_foundry.shared.files import read_json
 from llm_foundry.shared.manifest import check_version, sizes_on_disk
+from llm_foundry.shared.tracking.metrics import METRICS
 
 FORMAT_VERSION = 1
 RECORD = "trainer.json"
@@ -46,6 +48,15 @@ def read_record(folder: Path) -> dict[str, Any]:
                 "checkpoint."
             )
     return record
+
+
+def metrics_to_upload(folder: Path) -> dict[str, bytes]:
+    """A checkpoint is saved before its step is logged. Its branch needs that step's tokens for evaluation's curves."""
+    if not (folder / RECORD).is_file():
+        return {}
+    progress = read_json(folder / RECORD)["progress"]
+    own = json.dumps({"step": progress["step"], "tokens": progress["tokens"]})
+    return {METRICS: (folder / METRICS).read_bytes() + f"{own}\n".encode()}
 
 
 def read_weights(folder: Path) -> dict[str, Any]:

@@ -182,6 +182,7 @@ def test_checkpoints_get_a_branch_each_and_a_card_goes_to_all(hub, trained, tmp_
         assert (last["step"], last["tokens"] > 0) == (step, True)
         assert {"config.json", "tokenizer.json"} <= repo.files(branch).keys()
         assert not [name for name in repo.files(branch) if name.startswith(("state", "trainer", "pytorch"))]
+    assert repo.files("step-2")["metrics.jsonl"] == trained[1].files("step-2")["metrics.jsonl"]
     hub.requests.clear()
     run(UPLOAD, **flags, steps=[1, 2])
     assert not hub.writes()

@@ -14,6 +14,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from llm_foundry.shared.checkpoints import metrics_to_upload
 from llm_foundry.shared.cli import install_line
 from llm_foundry.shared.errors import first_line
 from llm_foundry.shared.files import read_json, write_json
@@ -141,7 +142,7 @@ class Hub(Tracker):
                 self._repository.create()
 
     def log_model(self, name: str, folder: Path, files: list[str]) -> None:
-        self._repository.upload_privately({file: folder / file for file in files}, name)
+        self._repository.upload_privately({file: folder / file for file in files} | metrics_to_upload(folder), name)
 
 
 class Trackers:

@@ -2,19 +2,18 @@
 
 import json
 import re
-import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from llm_foundry.shared.checkpoints import metrics_to_upload
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.files import cache_folder
 from llm_foundry.shared.hub import Changes, Files, Repository, exported_files, kind_of, size_of
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.manifest import STATE
-from llm_foundry.shared.tracking.metrics import METRICS
 from llm_foundry.tools.hub.selecting import Selection, chosen, refuse_secrets
 
 
@@ -52,7 +51,7 @@ def upload(options: UploadOptions) -> None:
             print(f"step-{step}: export {folder}, and upload what the branch lacks")
             continue
         with _as_model(folder) as model:
-            own = exported_files(model)
+            own = exported_files(model) | metrics_to_upload(folder)
             named = _placed({name: own[name] for name in chosen(list(own), options.include, options.exclude)}, options)
             sender.send(sender.compare(named, f"step-{step}"))
     if files:
@@ -173,5 +172,4 @@ def _as_model(folder: Path) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="export-", dir=cache_folder()) as exported:
         if (tokenizer := export_weights(checkpoint, Path(exported))) is not None:
             tokenizer.save_pretrained(exported)
-        shutil.copy(folder / METRICS, exported)  # evaluation takes the step's training tokens from it
         yield Path(exported)
