@@ -108,8 +108,8 @@ def _configure(task: Any, settings: Settings) -> None:
             raise UserError(f"{task.task_name} has only {available} example(s) for {shots} shots. Lower --num-fewshot.")
         if not is_shared and _takes_examples_from_its_items(task) and shots / available >= 0.01:
             log.warning(
-                f"{task.task_name}: the harness shows about {shots / available:.0%} of the items their own answer as an "
-                "example. Use 0 shots, or define the task with the same fewshot_split and test_split."
+                f"{task.task_name}: the harness shows about {shots / available:.0%} of the items their own answer as "
+                "an example. Use 0 shots, or define the task with the same fewshot_split and test_split."
             )
     task.set_config("num_fewshot", shots)
     task.set_fewshot_seed(seed=settings.seed)
