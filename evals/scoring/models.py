@@ -98,16 +98,11 @@ def _milestones(folder: Path) -> list[Model]:
     if (folder / "config.json").exists() or not steps:
         return []
     tokens, name = _logged_tokens(folder.absolute().parent / METRICS), os.path.normpath(folder)
+    models = {step: _finished(path) for step, path in sorted(steps.items())}
+    run = models[min(steps)].weights  # a run removes none, so its first tells it from another run
     return [
-        replace(
-            _finished(path),
-            name=name,
-            step=step,
-            tokens=tokens.get(step),
-            run="milestones",
-            is_newest=step == max(steps),
-        )
-        for step, path in sorted(steps.items())
+        replace(model, name=name, step=step, tokens=tokens.get(step), run=run, is_newest=step == max(steps))
+        for step, model in models.items()
     ]
 
 
@@ -156,9 +151,8 @@ def _revision(repository: str, revision: str) -> Model:
     model = Model(f"{repository}@{revision}".rstrip("@"), repository, digest([repository, commit]), commit=commit)
     if not (step := re.search(r"step[-_]?(\d+)", revision, re.IGNORECASE)):
         return model
-    # Stages of one repository may each count their steps from the start.
-    stage = revision[: step.start()].rstrip("-_/")
-    name = f"{repository}@{stage}".rstrip("@")
+    # Stages of one repository may each count their steps from the start. Its bare name is that of its main branch.
+    name = f"{repository}@{revision[: step.start()]}steps"
     return replace(
         model, name=name, step=int(step[1]), tokens=_tokens_on_hub(repository, revision, commit, int(step[1])), run=name
     )
