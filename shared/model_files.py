@@ -5,7 +5,7 @@ from pathlib import Path
 from llm_foundry.shared.checkpoints import RECORD
 from llm_foundry.shared.errors import UserError, first_line
 from llm_foundry.shared.files import digest, file_identity
-from llm_foundry.shared.hashes import files_hash
+from llm_foundry.shared.hashes import content_hash, files_hash
 from llm_foundry.shared.manifest import MANIFEST
 from llm_foundry.shared.tokenizer_files import check_pretrained, is_hub_name
 
@@ -34,17 +34,17 @@ def model_folder(name: str, flag: str = "--model", revision: str | None = None, 
 
 def model_identity(folder: Path) -> dict[str, str]:
     files = [path for pattern in (*_MODEL_FILES, "*.bin") for path in folder.glob(pattern)]
-    return {path.name: file_identity(path) for path in sorted(files) if path.name != MANIFEST}
+    return {path.name: content_hash(path) for path in sorted(files) if path.name != MANIFEST}
 
 
-def sampled_identity(folder: Path) -> str | None:
-    """For training, which changes all weights. None if the folder holds no model."""
+def weights_identity(folder: Path) -> str | None:
+    """For post-training, which records the tokenizer apart. None if the folder holds no model."""
     files = [path for pattern in (*WEIGHTS, "config.json") for path in sorted(folder.glob(pattern))]
-    return digest([file_identity(path) for path in files]) if files else None
+    return digest([content_hash(path) for path in files]) if files else None
 
 
 def whole_identity(folder: Path) -> str:
-    """For merges and edits, which may change one tensor. It takes a checkpoint too."""
+    """For merges and edits, which copy the other files as well. It takes a checkpoint too."""
     patterns = (*WEIGHTS, "*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt")
     files = {path for pattern in patterns for path in folder.glob(pattern) if path.name not in (MANIFEST, RECORD)}
     # A step of training changes all of a checkpoint's state, so samples tell it from any other.

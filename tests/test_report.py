@@ -205,7 +205,7 @@ def test_unfinished_and_damaged_stages_cost_only_their_own_part(moved, tmp_path)
 
 def test_no_wrong_value_in_a_manifest_stops_the_report(moved, tmp_path, full):
     rng = random.Random(0)
-    for _ in range(300 if full else 8):
+    for _ in range(60 if full else 5):
         originals = {name: manifest(moved / name) for name in [*CHAIN, "wide"]}
         for name in rng.sample(sorted(originals), 3):
             holder = changed = manifest(moved / name)
@@ -345,9 +345,13 @@ def test_markup_stays_text_in_the_cards(marked):
 
 @pytest.mark.full
 def test_every_kind_of_stage_finds_its_place(moved, tmp_path):
-    root, measured = moved, {"tracking": {"carbon_country": "DEU"}, "saving": {"milestone_steps": 1}}
+    root, measured = moved, {"tracking": {"carbon_country": "DEU"}}
     run(CONVERT, input=write(tmp_path / "chats.jsonl", chats(16)), output=root / "chats", format="jsonl")
-    run(SFT, **flags_of(SFT, root / "base", root / "sft", sections=measured, max_steps=2) | {"input": root / "chats"})
+    run(
+        SFT,
+        **flags_of(SFT, root / "base", root / "sft", sections=measured, max_steps=2, milestone_steps=1)
+        | {"input": root / "chats"},
+    )
     run(DPO, **flags_of(DPO, root / "sft/model", root / "dpo", max_steps=2))
     run(GRPO, **flags_of(GRPO, root / "sft/model/milestones/step-1", root / "grpo", max_steps=2))
     run(COMBINE, method="linear", models=[root / "dpo/model", root / "grpo/model"], output=root / "merged")

@@ -12,24 +12,23 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from llm_foundry.evals.results.store import SCORES, Store
+from llm_foundry.evals.results.store import Store
 from llm_foundry.evals.scoring.models import find_models
 from llm_foundry.shared.files import digest, file_identity
-from llm_foundry.shared.hashes import hash_memo
+from llm_foundry.shared.hashes import content_hash, hash_memo
 from llm_foundry.shared.manifest import find_manifest
-from llm_foundry.shared.model_files import WEIGHTS, sampled_identity, whole_identity
+from llm_foundry.shared.model_files import WEIGHTS, weights_identity, whole_identity
 from llm_foundry.tools.reporting.stages import Stage, in_order
 
-MOST_HASHED_BYTES = 2 << 30  # in all. Merges and scores know a model by a hash of all its weights.
+MOST_HASHED_BYTES = (
+    2 << 30
+)  # in all. Only pretraining knows a model by samples of its weights; other scripts hash them whole.
 A_MODEL, _A_STAGE = "a model", "an output that is elsewhere or was replaced since"
 
 
 class Lineage:
     def __init__(self, stages: list[Stage]) -> None:
         finished = [stage for stage in stages if stage.manifest]
-        self._hashes_whole = any(
-            (stage.kind == "model" and not _trains(stage)) or (stage.folder / SCORES).exists() for stage in stages
-        )
         self._room = MOST_HASHED_BYTES
         self._records = {
             os.path.normpath(path): stage
@@ -78,12 +77,13 @@ class Lineage:
         if not (files := _weights(stage)):  # they were deleted to make room
             self._know_by_path(stage, "--output")
             return
-        yield from (digest(sorted(map(file_identity, files))), str(sampled_identity(stage.folder)))
+        yield digest(sorted(map(file_identity, files)))
         if (cost := sum(path.stat().st_size for path in files if not hash_memo(path).is_file())) > self._room:
             self._know_by_path(stage, "--output")
-        elif self._hashes_whole:
-            self._room -= cost
-            yield from (whole_identity(stage.folder), find_models(str(stage.folder.absolute()))[0].weights)
+            return
+        self._room -= cost
+        yield from (digest(sorted(map(content_hash, files))), str(weights_identity(stage.folder)))
+        yield from (whole_identity(stage.folder), find_models(str(stage.folder.absolute()))[0].weights)
 
     def _know_by_path(self, stage: Stage, flag: str) -> None:
         self._by_path |= {os.path.normpath(path): stage for path in stage.values(flag)}
@@ -115,17 +115,15 @@ class Lineage:
         for word in words:
             path = Path(os.path.normpath(word if word in self._by_path else word.rpartition("=")[2]))
             parent = next(filter(None, (self._by_path.get(str(each)) for each in (path, *path.parents))), None)
-            # Training samples its base, which is always cheap to compare. So other weights are another model.
-            if parent and not (_trains(stage) and _is_output(parent, str(path)) and _weights(parent)):
+            # Pretraining samples its base, which is always cheap to compare. So other weights are another model.
+            if parent and not (
+                stage.script == "distributed/train.py" and _is_output(parent, str(path)) and _weights(parent)
+            ):
                 yield parent, str(path)
 
 
 def _is_output(stage: Stage, path: str) -> bool:
     return os.path.normpath(path) in map(os.path.normpath, stage.values("--output"))
-
-
-def _trains(stage: Stage) -> bool:
-    return stage.kind == "model" and stage.script.startswith(("alignment/", "distributed/"))
 
 
 def _weights(stage: Stage) -> list[Path]:
