@@ -135,6 +135,7 @@ def test_a_moved_run_has_its_chain_its_figures_and_no_path(made, moved, tmp_path
     ]
     assert commands == [shlex.split(manifest(made / name)["command"]) for name in [*CHAIN, "wide"]]
     assert str(made) not in "".join(path.read_text() for path in (tmp_path / "out").glob("*-card.md")) + found["page"]
+    assert f"| base | pretraining | 4 | {last['tokens']} | {last['loss']:.4g} |" in card
     assert "| Documents | 25 |" in found["dataset-card"][1]
 
 

@@ -46,11 +46,13 @@ def model_card(run: Run, model: Model) -> str:
             parts.append(f"{text(each.name)} took a checkpoint of {origins}, whose figures below are of its whole run.")
     parts += [_UNSTATED, *_section("Model", _table(["", "Value"], shape + (model.shape or [])))]
     trainings = [each for each in run.trainings if each.stage in lineage]
+    facts = {each.stage: dict(each.facts) for each in trainings}
+    labels = list(dict.fromkeys(label for own in facts.values() for label in own))
     rows = [
-        [each.stage.name, METHODS.get(each.stage.script, ""), "; ".join(map(": ".join, each.facts))]
-        for each in trainings
+        [each.name, METHODS.get(each.script, ""), *(own.get(label, "") for label in labels)]
+        for each, own in facts.items()
     ]
-    parts += _section("Training", _table(["Stage", "Method", "Figures"], rows))
+    parts += _section("Training", _table(["Stage", "Method", *labels], rows))
     parts += _section("Data", *_data(in_order(lineage, lambda each: each.sources)))
     rows = [
         [panel.task, panel.metric, ", ".join([score.text, *score.remarks]), number(score.items)]

@@ -10,7 +10,7 @@ import numpy as np
 from llm_foundry.tools.curves.history import Series
 from llm_foundry.tools.curves.summary import short, thinned
 
-_MOST_DOTS = 30
+_MOST_DOTS = 12
 Ticks = list[tuple[float, str]]
 
 
@@ -50,8 +50,7 @@ def chart(title: str, series: dict[str, Series], from_zero: bool = False, top: f
         steps, means, band = thinned(np.array(list(values), float), np.array(list(values.values()), float))
         outline = [*place(steps, band[0]), *place(steps[::-1], band[1][::-1])] if band else []
         points = list(place(steps, means))
-        has_dots = len(points) == 1 or (bool(lines) and len(points) <= _MOST_DOTS)
-        dots = [point for point in points if has_dots and point[1] >= 0]
+        dots = [point for point in points if len(points) <= _MOST_DOTS and point[1] >= 0]
         lines.append(Line(label, values[max(values)], _path(points), _path(outline), dots))
     across = [(round(100 * step / last, 2), short(step)) for step in range(0, last + 1, max(1, int(_gap(last))))]
     up = [(round(100 - 100 * count / (len(marks) - 1), 2), short(mark)) for count, mark in enumerate(marks)]

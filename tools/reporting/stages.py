@@ -80,14 +80,19 @@ class Stage:
     def values(self, *flags: str) -> list[str]:
         return [value for flag, *values in self.flags if flag in flags for value in values]
 
-    def shortened(self, word: str) -> str:
-        """Quote a word of the command. The run's folder, wherever it was then, becomes $RUN."""
+    @cached_property
+    def _run(self) -> str | None:
+        """Where the run's folder was, if the command gives that as an absolute path."""
         output = os.path.normpath("".join(self.values("--output")[-1:]))
         run = output.removesuffix(f"/{self.name}")
+        return run if os.path.isabs(run) and run != output else None
+
+    def shortened(self, word: str) -> str:
+        """Quote a word of the command, with $RUN for the run's folder."""
         if (named := re.fullmatch(r"([\w.-]+=)(/.*)", word)) is not None:  # as in --set data.path=…
             return shlex.quote(named[1]) + self.shortened(named[2])
-        if os.path.isabs(run) and run != output and f"{word}/".startswith(f"{run}/"):
-            return "$RUN" + (shlex.quote(rest) if (rest := word.removeprefix(run)) else "")
+        if self._run and f"{word}/".startswith(f"{self._run}/"):
+            return "$RUN" + (shlex.quote(rest) if (rest := word.removeprefix(self._run)) else "")
         return shlex.quote(word.removeprefix(f"{ROOT}/"))
 
     def command(self) -> list[str]:
