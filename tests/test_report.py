@@ -29,6 +29,7 @@ from helpers import (
     PACK,
     SPLIT,
     TRAIN,
+    call,
     documents,
     main,
     manifest,
@@ -159,6 +160,20 @@ def test_a_report_follows_its_run_and_replaces_only_itself(moved):
         shutil.rmtree(moved / name)
     assert report(moved, moved / "report").keys() == {"page", "dataset-card"}
     assert "made by tokenizer/train_bpe.py" in refused(REPORT, input=moved, output=moved / "tok")
+
+
+def test_a_recipe_shows_the_steps_that_it_did_not_reach_and_can_end_in_its_report(tmp_path):
+    source, root = write(tmp_path / "raw.jsonl", documents(3)), tmp_path / "run"
+    steps = {"first": {"script": CONVERT, "flags": {"input": str(source), "workers": 1}}}
+    steps["second"] = {"script": CONVERT, "flags": {"input": ["${first}", str(tmp_path / "late.jsonl")], "workers": 1}}
+    steps["report"] = {"script": REPORT, "flags": {"input": "${output}"}, "after": "second"}
+    recipe = write(tmp_path / "recipe.json", json.dumps({"steps": steps}).encode())
+    assert "late.jsonl" in call("tools/run", recipe, output=root)[1]
+    assert "second waiting" in report(root, tmp_path / "early")["page"]
+    write(tmp_path / "late.jsonl", documents(2, "late"))
+    run("tools/run", recipe, output=root)
+    assert "2 of 2" in (root / "report/report.html").read_text()
+    assert "tools/report.py" not in run("tools/run", recipe, output=root)
 
 
 def test_a_stage_that_was_replaced_is_not_taken_for_an_input(made, moved, tmp_path):

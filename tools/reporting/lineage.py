@@ -153,7 +153,7 @@ def _needs(stage: Stage) -> Iterator[tuple[str, str]]:
     if isinstance(model := settings.get("model"), dict):
         if isinstance(model.get("weights"), str):
             bases = dict.fromkeys([model["weights"], settings.get("reference", model["weights"])])
-            yield from ((weights, A_MODEL) for weights in bases)
+            yield from ((str(weights), A_MODEL) for weights in bases)
         elif files := [model[name] for name in model if any(fnmatch(name, pattern) for pattern in WEIGHTS)]:
             yield digest(sorted(files)), A_MODEL
     elif isinstance(model, str):
