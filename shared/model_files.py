@@ -1,5 +1,6 @@
 """Finding a model's files, and telling whether two folders hold the same model."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from llm_foundry.shared.checkpoints import RECORD
@@ -37,16 +38,16 @@ def model_identity(folder: Path) -> dict[str, str]:
     return {path.name: content_hash(path) for path in sorted(files) if path.name != MANIFEST}
 
 
-def sampled_identity(folder: Path) -> str | None:
-    """For training, which changes all weights. None if the folder holds no model."""
+def weights_identity(folder: Path) -> str | None:
+    """For post-training, which records the tokenizer apart. None if the folder holds no model."""
     files = [path for pattern in (*WEIGHTS, "config.json") for path in sorted(folder.glob(pattern))]
     return digest([content_hash(path) for path in files]) if files else None
 
 
-def whole_identity(folder: Path) -> str:
-    """For merges and edits, which may change one tensor. It takes a checkpoint too."""
+def whole_identity(folder: Path, shards: Iterable[Path] = ()) -> str:
+    """For merges and edits, which copy the other files as well. It takes a checkpoint too."""
     patterns = (*WEIGHTS, "*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt")
     files = {path for pattern in patterns for path in folder.glob(pattern) if path.name not in (MANIFEST, RECORD)}
     # A step of training changes all of a checkpoint's state, so samples tell it from any other.
     state = [file_identity(path) for path in sorted(folder.glob("state/*.distcp"))]
-    return digest([files_hash(files), state])
+    return digest([files_hash({*files, *shards}), state])

@@ -20,7 +20,7 @@ from llm_foundry.shared.chats.templates import TEMPLATE_NAMES, chat_template, ow
 from llm_foundry.shared.errors import UserError, first_line, suggest
 from llm_foundry.shared.files import digest
 from llm_foundry.shared.logs import log
-from llm_foundry.shared.model_files import WEIGHTS, sampled_identity
+from llm_foundry.shared.model_files import WEIGHTS, weights_identity
 from llm_foundry.shared.tokenizer_files import is_hub_name, load_tokenizer, plain_backend, vocabulary_size
 
 PAD = "<|pad|>"
@@ -93,7 +93,7 @@ class BaseModel:
 
     def identity(self) -> dict[str, Any]:
         return {
-            "weights": sampled_identity(Path(self.name)) or self.name,
+            "weights": weights_identity(Path(self.name)) or self.name,
             "tokenizer": digest(self.chats.backend),
             "chat_template": digest(self.chats.template),
         }
