@@ -51,6 +51,9 @@ def test_the_examples_in_help_pass_the_scripts_own_checks(script, monkeypatch):
     own = [words[at + 1 :] for words in examples for at, word in enumerate(words) if word in names]
     assert own
     for words in own:
+        if script.stem == "submit":
+            words, submitted = found.module.split_words(found.parser(), words)
+            Script.find(words[-1]).check(submitted)
         found.check(words)
 
 
