@@ -18,6 +18,7 @@ KINDS = KNOWN | {
     "biased": LLAMA | {"mlp_bias": True, "attention_bias": True},
     "phi": _SMALL | {"model_type": "phi", "intermediate_size": 48},  # its head has a bias
     "gpt2": _SMALL | {"model_type": "gpt2", "max_position_embeddings": 64},
+    "bert": _SMALL | {"model_type": "bert", "intermediate_size": 48, "max_position_embeddings": 64},
     "roberta": _SMALL | {"model_type": "roberta", "intermediate_size": 48, "max_position_embeddings": 64},
 }
 IDS = torch.tensor([[7, 60, 99, 120, 33, 250, 8]])
@@ -39,7 +40,7 @@ def saved_model(folder, tokenizer, kind="llama", seed=0, dtype=torch.float32, **
 
 
 def _auto(config):
-    return AutoModelForMaskedLM if config.model_type == "roberta" else AutoModelForCausalLM
+    return AutoModelForMaskedLM if config.model_type in ("bert", "roberta") else AutoModelForCausalLM
 
 
 def loaded(folder):

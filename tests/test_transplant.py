@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers import AutoTokenizer, BertTokenizer, PreTrainedTokenizerFast
 
 from llm_foundry.merge.models.spelling import Spelling
 
@@ -93,6 +93,34 @@ def test_roberta_keeps_its_positions_under_another_pad_id(prepared, tmp_path):
     torch.testing.assert_close(logits(tmp_path / "out", torch.tensor(order)[IDS])[..., order], logits(model))
     run(TRANSPLANT, model=tmp_path / "out", tokenizer=prepared / "tok", output=tmp_path / "back")
     torch.testing.assert_close(logits(tmp_path / "back"), logits(model))
+
+
+def wordpiece(*first):
+    letters = [prefix + letter for prefix in ("", "##") for letter in "acno,!"]
+    return BertTokenizer(vocab={token: number for number, token in enumerate([*first, *letters])})
+
+
+def test_bert_keeps_its_punctuation_the_inside_of_words_and_its_frame(prepared, tmp_path):
+    old = wordpiece("[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "##ao")
+    wordpiece("[UNK]", "[MASK]", "[SEP]", "[CLS]", "[PAD]", "nao", "##cao").save_pretrained(tmp_path / "words")
+    model = saved_model(tmp_path / "model", old, "bert")
+    same = {",": [","], "!": ["!"]}  # the vocabulary has ##, too, but encoding never gives it
+    ours = {"<|startoftext|>": ["[CLS]"], "<|endoftext|>": ["[SEP]"], "<|mask|>": ["[MASK]"], "a": ["##a"]}
+    for name, expected in {
+        tmp_path / "words": same | {"[CLS]": ["[CLS]"], "nao": ["n", "##ao"], "##cao": ["##c", "##ao"]},
+        prepared / "tok": same | ours,
+    }.items():
+        out = tmp_path / "out" / name.name
+        assert "WARNING" not in run(TRANSPLANT, model=model, tokenizer=name, output=out)
+        new, before, after = tokenizer_of(out), loaded(model).cls.predictions, loaded(out).cls.predictions
+        for token, pieces in expected.items():
+            number, numbers = new.get_vocab()[token], old.convert_tokens_to_ids(pieces)
+            torch.testing.assert_close(after.decoder.weight[number], before.decoder.weight[numbers].mean(0))
+            torch.testing.assert_close(after.decoder.bias[number], before.decoder.bias[numbers].mean(0))
+        for texts in ([","], [",", "!"]):
+            inputs = [each(*texts, return_tensors="pt", return_token_type_ids=True) for each in (old, new)]
+            states = [loaded(folder).bert(**each)[0] for folder, each in zip((model, out), inputs, strict=True)]
+            torch.testing.assert_close(*states)
 
 
 @pytest.mark.parametrize("forwards", [True, False])

@@ -7,6 +7,9 @@ from llm_foundry.merge.models.spelling import Spelling
 from llm_foundry.shared.chats.encoder import ChatEncoder
 from llm_foundry.shared.tokenizer_files import plain_backend
 
+_ROLES = [(role, role) for role in ("bos", "cls", "sep", "mask", "unk", "pad")]
+_ROLES += [("bos", "cls"), ("cls", "bos"), ("eos", "sep"), ("sep", "eos")]  # BERT's names for the ends of a text
+
 
 def match_text(old: Spelling, new: Spelling, rows: int) -> dict[int, int]:
     """Map new ids to old ones: markers by their name, and other tokens by their bytes."""
@@ -33,8 +36,8 @@ def match_roles(model: Model, new: Any, matches: dict[int, int]) -> dict[int, in
     stops = sorted([old.eos_token_id, *model.stop_ids], key=lambda number: number == old_turn)
     turn = [old_turn] if old_turn in stops else []  # a base model has a template, but has not learnt it
     wishes = [(new.eos_token_id, (turn if new_turn == new.eos_token_id else []) + stops), (new_turn, turn)]
-    for role in ("bos", "cls", "sep", "mask", "unk", "pad"):
-        wishes.append((getattr(new, f"{role}_token_id"), [getattr(old, f"{role}_token_id")]))
+    for new_role, old_role in _ROLES:
+        wishes.append((getattr(new, f"{new_role}_token_id"), [getattr(old, f"{old_role}_token_id")]))
     found: dict[int, int] = {}
     taken = set(matches.values())
     for number, candidates in wishes:

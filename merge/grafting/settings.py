@@ -1,7 +1,7 @@
 """The tokenizer, config and generation config of a model with a new vocabulary."""
 
 import re
-from itertools import groupby
+from itertools import compress
 from typing import Any
 
 from tokenizers import processors
@@ -14,6 +14,7 @@ from llm_foundry.merge.models.source import Model
 from llm_foundry.shared.chats.templates import own_template
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.logs import log
+from llm_foundry.shared.tokenizer_files import load_backend, plain_backend
 
 _HOLDS_IDS = re.compile(r"_token_(id|ids|index)$|suppress_tokens$")
 _HOLDS_SEQUENCES = ("bad_words_ids", "force_words_ids", "sequence_bias", "forced_decoder_ids")
@@ -48,24 +49,28 @@ def keep_framing(old: Any, new: Any, new_ids: dict[int, int]) -> None:
     """A model that has always seen a BOS first needs one, also from a tokenizer that adds nothing by itself."""
     if new.num_special_tokens_to_add() or not old.num_special_tokens_to_add():
         return
-    encoded = old("a", return_special_tokens_mask=True)
+    backend = load_backend(plain_backend(old))
     new_ids = ({} if new.bos_token_id is None else {old.bos_token_id: new.bos_token_id}) | new_ids
-    frame = [
-        number if is_added else None
-        for number, is_added in zip(encoded["input_ids"], encoded["special_tokens_mask"], strict=True)
-    ]
-    if lost := [number for number in frame if number is not None and number not in new_ids]:
+    probes = backend.encode("a"), backend.encode("a", "a")
+    frame = [number for each in probes for number in compress(each.ids, each.special_tokens_mask)]
+    if lost := [number for number in frame if number not in new_ids]:
         log.warning(f"The model expects {old.convert_ids_to_tokens(lost[0])} in each text, and now has no such token.")
         return
-    names = {number: new.convert_ids_to_tokens(new_ids[number]) for number in frame if number is not None}
-    single = ["$A" if number is None else names[number] for number, _ in groupby(frame)]
-    framing = processors.TemplateProcessing(
-        single=single,
-        pair=[*single, *(word.replace("$A", "$B") for word in single)],
-        special_tokens=[(name, new_ids[number]) for number, name in names.items()],
-    )
-    new.backend_tokenizer.post_processor = framing
-    log.info(f"The tokenizer now frames a text as the model's own did: {' '.join(single).replace('$A', '…')}")
+    names = {number: new.convert_ids_to_tokens(new_ids[number]) for number in frame}
+    single, pair = (_template(probe, names) for probe in probes)
+    special = [(name, new_ids[number]) for number, name in names.items()]
+    new.backend_tokenizer.post_processor = processors.TemplateProcessing(single, pair, special)
+    log.info(f"The tokenizer now frames a text as the model's own did: {new.decode(new.encode('text'))}")
+
+
+def _template(probe: Any, names: dict[int, str]) -> list[str]:
+    """Describe an encoding in TemplateProcessing's terms, such as `[CLS]:0 $A:0 [SEP]:0 $B:1 [SEP]:1`."""
+    words: list[str] = []
+    for number, text, segment in zip(probe.ids, probe.sequence_ids, probe.type_ids, strict=True):
+        word = f"{names[number] if text is None else ('$A', '$B')[text]}:{segment}"
+        if text is None or word not in words:
+            words.append(word)
+    return words
 
 
 def describe(model: Model, tokenizer: Any, rows: int, new_ids: dict[int, int]) -> Description:

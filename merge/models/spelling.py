@@ -26,8 +26,11 @@ class Spelling:
         self.special = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
         self.special |= set(tokenizer.all_special_ids)
         # Of tokens with the same bytes, the one that encoding prefers comes last.
-        ranked = sorted(self.ids, key=lambda token: (token in self.added, not _FALLBACK.fullmatch(token), token))
+        ranked = sorted(self.ids, key=lambda token: (token in self.added, not self._is_second_choice(token), token))
         self.bytes = {self.ids[token]: self._bytes(token) for token in ranked if self.ids[token] not in self.special}
+
+    def _is_second_choice(self, token: str) -> bool:
+        return bool(_FALLBACK.fullmatch(token) or (self._inside_word and token.startswith(self._inside_word)))
 
     def _bytes(self, token: str) -> bytes:
         if self.kind == SENTENCEPIECE:
@@ -37,7 +40,11 @@ class Spelling:
             return token.encode()
         if self.kind == WORDPIECE:
             inside = token.removeprefix(self._inside_word)
-            return (inside if inside and inside != token else f" {token}").encode()
+            if inside and inside != token:
+                return inside.encode()
+            # Punctuation and Chinese characters are words of their own, with no space before them.
+            stands_alone = len(token) == 1 and 1 in self._backend.encode(f"a{token}").word_ids
+            return (token if stands_alone else f" {token}").encode()
         return bytes(_BYTES[letter] for letter in token) if set(token) <= _BYTES.keys() else token.encode()
 
     def split(self, content: bytes) -> list[int]:
@@ -46,6 +53,8 @@ class Spelling:
             ids = self._pieces("".join(_LETTERS[byte] for byte in content))
         elif self.kind == WORDPIECE:
             ids = self._backend.encode(content.decode(errors="ignore"), add_special_tokens=False).ids
+            if ids and not content[:1].isspace() and self.bytes.get(ids[0], b"").startswith(b" "):
+                ids[0] = self.ids.get(self._inside_word + self._backend.id_to_token(ids[0]), ids[0])
         else:
             ids = []
             for stray, text in re.findall(
