@@ -286,6 +286,7 @@ def test_damaged_weights_give_no_model(trio, tmp_path, damage, message):
         ("dtype: bf16", "Did you mean 'bfloat16'"),
         ("tokenizer_source: BASE", "none of the merged models"),
         ("tokenizer: {tokens: {<new>: {force: true}}}", "needs a source"),
+        ("tokenizer: {tokens: {<new>: {source: 3}}}", "tokenizer: a model"),
         ("chat_template: chatmll", "no template"),
         ("models: [{model: BASE, weight: 1}]", "unknown key 'weight'"),
         ("merge_method: passthrough\nslices: [{sources: [{model: BASE, layer_range: [1, 2]}]}]", "mergekit-yaml"),
@@ -307,6 +308,25 @@ def test_a_yaml_can_give_a_new_token_the_row_of_another(trio, tmp_path):
     assert len(rows) == 448
     torch.testing.assert_close(rows[400], loaded(trio[0]).lm_head.weight[9])
     assert "### Instruction" in AutoTokenizer.from_pretrained(tmp_path / "out").chat_template
+
+
+def test_base_as_the_source_means_a_model_of_that_name(tokenizer, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    saved_model(tmp_path / "chat", permuted(tokenizer)[0])
+    saved_model(tmp_path / "base", tokenizer)
+    run(COMBINE, models=["chat", "base/"], tokenizer_source="base", output="out")
+    assert AutoTokenizer.from_pretrained(tmp_path / "out").get_vocab() == tokenizer.get_vocab()
+
+
+def test_new_weights_are_noticed_in_shards_of_any_name(trio, tmp_path):
+    other = shutil.copytree(trio[1], tmp_path / "other")
+    shard = (other / "model.safetensors").rename(other / "pytorch_model-1.safetensors")
+    write(other / weights.INDEX, json.dumps({"weight_map": dict.fromkeys(tensors(other), shard.name)}).encode())
+    run(COMBINE, models=[trio[0], other], output=tmp_path / "out")
+    shutil.copyfile(trio[2] / "model.safetensors", shard)
+    assert "inputs differ" in refused(COMBINE, models=[trio[0], other], output=tmp_path / "out")
+    write(other / weights.INDEX, b"{}")
+    assert "lists no shards" in refused(COMBINE, models=[trio[0], other], output=tmp_path / "out")
 
 
 if __name__ == "__main__":

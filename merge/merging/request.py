@@ -3,6 +3,7 @@
 import argparse
 import copy
 import math
+import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -129,10 +130,11 @@ def _check_form(document: Table, where: str) -> None:
         each["sources"] = _entries(each["sources"], ("model", "layer_range"), f"{where}: sources")
         for source in each["sources"]:
             convert(source.get("layer_range"), tuple[int, int], f"{where}: layer_range")
-    renamed(
-        {key: document[key] for key in document.keys() - {"tokenizer"}},
-        lambda name, _: convert(name, str, f"{where}: a model"),
-    )
+    _check_names({key: document[key] for key in document.keys() - {"tokenizer"}}, where)
+
+
+def _check_names(document: Table, where: str) -> None:
+    renamed(document, lambda name, _: convert(name, str, f"{where}: a model"))
 
 
 def _settle_dtype(document: Table, flag: str | None, where: str) -> None:
@@ -150,9 +152,13 @@ def _settle_tokenizer(document: Table, flag: str | None, where: str) -> None:
     where = f"{where}: tokenizer"
     table = _table(document.get("tokenizer", {}), ("source", "tokens", "pad_to_multiple_of"), where)
     table["source"] = convert(source or table.get("source", "union"), str, f"{where}: source")
+    names = [os.path.normpath(entry["model"]) for entry in groups(document)[0]]
+    if table["source"] == "base" and "base_model" not in document and "base" in names:
+        table["source"] = "./base"  # the folder, where mergekit's word would mean the first model
     tokens = _table(table.get("tokens", {}), None, f"{where}: tokens")
     table["tokens"] = {str(key): _table(value, ("source", "force"), f"{where}: {key}") for key, value in tokens.items()}
     document["tokenizer"] = table
+    _check_names(document, where)
 
 
 def _apply_weights(document: Table, weights: list[float]) -> None:

@@ -105,6 +105,7 @@ class Model:
 
     def identity(self) -> str:
         files = {path for pattern in _FILES for path in self.folder.glob(pattern) if path.name != MANIFEST}
+        files |= {entry.file for entry in self._stored.entries.values()}  # an index may give its shards any name
         # A step of training changes all of a checkpoint's state, so samples tell it from any other.
         state = [file_identity(path) for path in sorted(self.folder.glob("state/*.distcp"))]
         return digest([files_hash(files - {self.folder / RECORD}), state])

@@ -51,8 +51,12 @@ class Weights:
 def _files(folder: Path) -> list[Path]:
     if (folder / WHOLE).exists():
         return [folder / WHOLE]
-    names = read_json(folder / INDEX)["weight_map"].values() if (folder / INDEX).exists() else ()
-    return [folder / name for name in sorted(set(names))]
+    if not (folder / INDEX).exists():
+        return []
+    try:
+        return [folder / name for name in sorted(set(read_json(folder / INDEX)["weight_map"].values()))]
+    except (KeyError, TypeError, AttributeError):
+        raise UserError(f"{folder / INDEX} lists no shards. Fetch it again.") from None
 
 
 def write_weights(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> Weights:
