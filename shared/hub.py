@@ -7,6 +7,7 @@ writes nothing into its input.
 import argparse
 import hashlib
 import io
+import posixpath
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -26,6 +27,11 @@ _KINDS = {
     "weights": re.compile(r"(.*\.safetensors|pytorch_model.*\.bin)(\.index\.json)?|adapter_config\.json"),
     "data": re.compile(r"(?!metrics\.jsonl$).*\.(jsonl|json(?=\.)|parquet|arrow|csv|tsv|ds)(\.\w+)?"),
 }
+_SETTINGS = (
+    *("chat_template.jinja", "chat_template.json", "generation_config.json"),
+    *("added_tokens.json", "special_tokens_map.json"),
+)
+"""transformers loads these too, if they lie beside a model."""
 
 Content = Path | bytes
 Files = Mapping[str, Content]
@@ -53,7 +59,7 @@ class Changes:
     branch: str
     to_send: Files
     leftovers: list[str]
-    """Earlier weights or data in the same folders, which a loader would mix with the new ones, or prefer."""
+    """Earlier weights, settings or data in the same folders, which a loader would mix with the new ones, or prefer."""
 
 
 @dataclass(frozen=True)
@@ -119,10 +125,16 @@ class Repository:
         with ThreadPoolExecutor(8) as pool:
             same = list(pool.map(lambda name: _is_same(files[name], there.get(name)), files))
         groups = {_group(name) for name in files if kind_of(name)}
+        settings = {
+            posixpath.join(folder, name)
+            for folder, kind in groups
+            if kind == "weights" and posixpath.join(folder, "tokenizer_config.json") in files  # a whole model
+            for name in _SETTINGS
+        }
         return Changes(
             branch,
             {name: files[name] for name, is_same in zip(files, same, strict=True) if not is_same},
-            sorted(name for name in there if name not in files and _group(name) in groups),
+            sorted(name for name in there if name not in files and (_group(name) in groups or name in settings)),
         )
 
     def create_branch(self, branch: str) -> None:

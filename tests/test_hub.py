@@ -9,8 +9,10 @@ import pytest
 from llm_foundry.shared.tokens.dataset import open_dataset
 
 from alignment_helpers import SFT, flags_of
+from evals_helpers import REPORT, RUN, quiz
 from fake_hub import TOKEN, fake_hub, git_hash
 from helpers import BPE, PACK, TRAIN, call, cut_short, documents, jsonl, main, records, refused, run, snapshot, write
+from model_helpers import COMBINE, RESIZE, TRANSPLANT
 from training_helpers import run_flags
 
 pytestmark = pytest.mark.xdist_group("hub")
@@ -163,6 +165,28 @@ def test_leftovers_that_would_be_loaded_need_a_decision(hub, tmp_path):
     assert "such as data/00001.jsonl.gz" in refused(UPLOAD, **flags)
     run(UPLOAD, **flags, append=True)
     assert data.files().keys() == {"data/00000.parquet", "data/00001.jsonl.gz"}
+
+
+def test_an_earlier_models_template_and_settings_are_leftovers_of_a_whole_model(hub, tmp_path):
+    old = dict.fromkeys(["chat_template.jinja", "generation_config.json", "added_tokens.json"], b"old")
+    repo, new = hub.add(MODEL, old), dict.fromkeys(["model.safetensors", "tokenizer_config.json"], b"new")
+    run(UPLOAD, input=folder_of(tmp_path / "in", new) / "tokenizer_config.json", repo=MODEL, overwrite=True)
+    assert "holds 3 file(s)" in refused(UPLOAD, input=tmp_path / "in", repo=MODEL)
+    run(UPLOAD, input=tmp_path / "in", repo=MODEL, overwrite=True)
+    assert repo.files() == new
+
+
+def test_an_evaluation_goes_up_with_what_a_report_needs(hub, trained, tmp_path):
+    scores = tmp_path / "scores"
+    run(RUN, model=f"ours={trained[0] / 'model'}", benchmarks=write(tmp_path / "quiz.jsonl", quiz(2)), output=scores)
+    write(scores / "results/of-earlier-weights.json", b"{}")
+    run(UPLOAD, input=scores, repo=DATA)
+    sent = hub.repos["dataset", "group/data"].files()
+    assert sorted(name.split("/")[0] for name in sent) == ["entries", "results", "results", "scores.jsonl"]
+    assert not [name for name, content in sent.items() if str(tmp_path.parent).encode() in content]
+    run(REPORT, input=folder_of(tmp_path / "back", sent), output=tmp_path / "report")
+    (scores / "manifest.json").unlink()
+    assert "is unfinished" in refused(UPLOAD, input=scores, repo=DATA)
 
 
 def test_checkpoints_get_a_branch_each_and_a_card_goes_to_all(hub, trained, tmp_path):

@@ -77,6 +77,12 @@ class Store:
         usable = (entry for entry in found if entry.error or self.has(entry.key))
         return sorted(usable, key=lambda entry: entry.order)
 
+    def current_files(self) -> list[str]:
+        """Name what a report reads, without the results that no entry stands for any more."""
+        entries = self.entries()
+        results = {f"results/{entry.key}{ending}" for entry in entries for ending in (".json", ".jsonl.gz")}
+        return [SCORES, *(f"entries/{entry.file_name}" for entry in entries), *sorted(results)]
+
     def failures(self) -> list[Entry]:
         return self.entries("failures")
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from huggingface_hub import get_token
 from huggingface_hub.utils import filter_repo_objects
 
+from llm_foundry.evals.results.store import Store
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.hub import Content, Files, kind_of, size_of
 from llm_foundry.shared.logs import secret_variables
@@ -24,6 +25,7 @@ _SECRET_TEXT = re.compile(rb"hf_[A-Za-z0-9]{34}\b|-----BEGIN [A-Z ]*PRIVATE KEY-
 _CLUTTER = re.compile(r"\..*|__pycache__|wandb|logs|slurm-.*\.out")
 _CARD = re.compile(r"(readme|licen[cs]e|notice)(\.\w+)?", re.IGNORECASE)
 _READ_BY_MANIFEST = ("tokens", "split", "documents", "packed")
+_OF_AN_EVALUATION = ("entries", "results", "logs")  # its folder grows, so it has no .foundry/ and no list of files
 
 
 def chosen(names: Sequence[str], include: Sequence[str] | None, exclude: Sequence[str] | None) -> list[str]:
@@ -61,7 +63,7 @@ class Selection:
         if manifest := find_manifest(folder):
             yield from self._in_stage(folder, manifest, prefix, top)
             return
-        if (folder / STATE).exists():
+        if (folder / STATE).exists() or all((folder / name).is_dir() for name in _OF_AN_EVALUATION):
             raise unfinished(folder)
         if (folder / "trainer.json").exists() and (folder / "state").is_dir():
             raise UserError(f"{folder} is a checkpoint, with optimizer state. Use --checkpoints, or --exclude it.")
@@ -81,6 +83,7 @@ class Selection:
     def _in_stage(self, root: Path, manifest: Manifest, prefix: str, top: Path) -> Iterator[tuple[str, Content]]:
         check_sizes(manifest, sizes_on_disk(root, manifest["files"]), root)
         names = [name for name in manifest["files"] if not name.startswith(("rejected/", "milestones/"))]
+        names += Store(root).current_files() if manifest["kind"] == "scores" else []
         names += [path.name for path in root.iterdir() if _CARD.fullmatch(path.name) and path.is_file()]
         names += [MANIFEST] * (manifest["kind"] in _READ_BY_MANIFEST)
         taken = {STATE, *(name.split("/")[0] for name in names)}
