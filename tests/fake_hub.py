@@ -24,7 +24,7 @@ _WEB = r"/(?:(dataset|space)s/)?([^/]+/[^/]+?)"
 
 
 class Refusal(Exception):
-    """A status, and the error code by which the client chooses its exception."""
+    """A status, the error code by which the client chooses its exception, and any further headers."""
 
 
 def is_large(name):
@@ -90,6 +90,8 @@ class Hub:
             assert path == f"/lfs/{sha256(body)}"
             self.large[sha256(body)] = body
             return {}, {}
+        if path.endswith("/additional_chat_templates"):  # transformers asks for this folder, which no test has
+            raise Refusal(404, "EntryNotFound")
         if path == "/api/validate-yaml":
             return {}, {}
         if path == "/api/repos/create":
@@ -154,7 +156,7 @@ class Hub:
     def _file(self, repo, place, body):
         revision, name = place.split("/", 1)
         if (content := repo.trees[repo.sha(revision)].get(name)) is None:
-            raise Refusal(404, "EntryNotFound")
+            raise Refusal(404, "EntryNotFound", {"X-Repo-Commit": repo.sha(revision)})  # the client caches the absence
         tag = sha256(content) if is_large(name) else git_hash(content)
         return content, {"ETag": f'"{tag}"', "X-Repo-Commit": repo.sha(revision)}
 
@@ -213,7 +215,8 @@ def fake_hub(cache):
                     self.command, self.path, self.headers.get("Authorization") == f"Bearer {TOKEN}", body
                 )
             except Refusal as refusal:
-                status, found, headers = refusal.args[0], {"error": "refused"}, {"X-Error-Code": refusal.args[1]}
+                status, code, *more = refusal.args
+                found, headers = {"error": "refused"}, {"X-Error-Code": code} | dict(*more)
             except Exception as fault:
                 faults.append(fault)
                 status, found, headers = 400, {"error": repr(fault)}, {}
@@ -236,7 +239,11 @@ def fake_hub(cache):
         settings |= {"HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}"}
         settings |= {"HF_HUB_DISABLE_XET": True, "HF_HUB_OFFLINE": False}
         try:
-            with patch.multiple(constants, **settings), patch.dict(os.environ, HF_TOKEN=TOKEN):
+            with (
+                patch.multiple(constants, **settings),
+                patch.dict(os.environ, HF_TOKEN=TOKEN),
+                patch("transformers.utils.hub._hf_api", None, create=True),  # it keeps the first endpoint that it saw
+            ):
                 yield hub
         finally:
             server.shutdown()

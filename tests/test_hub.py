@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from unittest.mock import patch
 
 import pytest
 
@@ -336,6 +337,27 @@ def test_without_an_output_the_cache_serves_offline_nodes(hub):
     with open(hf_hub_download(MODEL, "config.json", local_files_only=True)) as file:
         assert file.read() == "{}"
     assert try_to_load_from_cache(MODEL, "model.safetensors") is None
+
+
+@pytest.mark.parametrize(
+    ("script", "flags"),
+    [
+        (COMBINE, {"models": [MODEL, f"{MODEL}@step-2"], "tokenizer_source": MODEL}),
+        (TRANSPLANT, {"model": MODEL, "tokenizer": "group/tok"}),
+        (TRANSPLANT, {"model": MODEL, "donor": f"{MODEL}@step-2"}),
+        (RESIZE, {"model": MODEL, "tokenizer": "group/tok", "size": 448}),
+        ("tools/try_model", {"model": f"{MODEL}@step-2", "prompt": "The", "max_new_tokens": 1}),
+    ],
+)
+def test_download_only_fetches_all_that_an_offline_run_needs(hub, trained, prepared, tmp_path, script, flags):
+    hub.repos["model", MODEL] = trained[1]
+    hub.add("group/tok", {path.name: path.read_bytes() for path in (prepared / "tok").glob("tokenizer*")})
+    run(script, **flags, output=tmp_path / "out", download_only=True)
+    assert not (tmp_path / "out").exists()
+    hub.requests.clear()
+    with patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
+        assert "Finished" in run(script, **flags, output=tmp_path / "out")
+    assert not hub.requests
 
 
 if __name__ == "__main__":

@@ -18,7 +18,7 @@ from llm_foundry.shared.cli import Parser, script
 def build_parser() -> Parser:
     parser = Parser(__file__, __doc__)
     add, count = parser.add_argument, flags.at_least(1)
-    add("--model", required=True, help="a folder or a name on the Hub")
+    add("--model", required=True, help="a folder, or OWNER/NAME[@REVISION] on the Hub")
     add("--prompt", nargs="+", metavar="TEXT", help="without these or --input, samples in --language")
     flags.add_input_flags(parser, required=False, expects="rows")
     parser.set_defaults(text_key="prompt")
