@@ -14,10 +14,10 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from llm_foundry.evals.results import identity
 from llm_foundry.evals.results.store import Store
 from llm_foundry.evals.scoring import backends, harness
 from llm_foundry.evals.scoring.processes import places
+from llm_foundry.shared import hashes
 from llm_foundry.shared.chats.encoder import ChatEncoder
 from llm_foundry.shared.chats.templates import chat_template
 from llm_foundry.shared.tokenizer_files import plain_backend
@@ -229,6 +229,19 @@ def test_a_change_to_the_model_the_prompt_the_data_or_a_setting_scores_again(fla
     assert not rescored()
 
 
+def test_an_edit_to_a_function_that_process_docs_calls_reaches_the_prompts(flags, inputs):
+    """Pitfall 53. `datasets` would serve the rows that it mapped before."""
+    path = definition(flags["include_path"], "mine", quiz(1), **CHOICE, process_docs="F")
+    path.write_text(path.read_text().replace('"F"', "!function mapping.process "))
+    source = "def ask(row):\n    return {'question': %r}\ndef process(rows):\n    return rows.map(ask)\n"
+    lengths = []
+    for question in ("of", "of " * 30):
+        write(path.with_name("mapping.py"), (source % question).encode())
+        run(RUN, **flags | {"benchmarks": "mine"})
+        lengths.append(len(inputs[-1]))
+    assert lengths[0] < 30 < lengths[1]
+
+
 def test_new_weights_at_the_same_path_take_the_old_ones_other_scores_away(flags, model):
     run(RUN, **flags | {"benchmarks": ["quiz", "prose"]})
     edit_weights(model, lambda tensors: tensors["model.norm.weight"].mul_(2))
@@ -236,20 +249,28 @@ def test_new_weights_at_the_same_path_take_the_old_ones_other_scores_away(flags,
     assert {key[2] for key in scores(flags["output"])} == {"quiz"}
 
 
+def test_a_score_that_fails_does_not_leave_that_of_other_settings_in_its_place(flags, computed):
+    run(RUN, **flags)
+    code, printed = call(RUN, **flags, num_fewshot=8)
+    assert (code, scores(flags["output"]), "1 earlier score(s) leave the table" in printed) == (1, {}, True)
+    run(RUN, **flags)
+    assert (len(computed), len(scores(flags["output"]))) == (2, 2)
+
+
 def test_one_changed_byte_of_a_large_file_is_seen_though_its_time_is_kept(tmp_path, monkeypatch):
     """Pitfall 53. A sampled hash misses it."""
     path = write(tmp_path / "model.safetensors", bytes(9 << 20))
-    monkeypatch.setattr(identity, "_CLOCK_GRAIN_SECONDS", -1)
-    first, status = identity.content_hash(path), path.stat()
+    monkeypatch.setattr(hashes, "_CLOCK_GRAIN_SECONDS", -1)
+    first, status = hashes.content_hash(path), path.stat()
     with monkeypatch.context() as patch:
         patch.setattr("hashlib.file_digest", None)
-        assert identity.content_hash(path) == first
+        assert hashes.content_hash(path) == first
     time.sleep(0.02)
     with path.open("r+b") as file:
         file.seek(300_000)
         file.write(b"\1")
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert identity.content_hash(path) != first
+    assert hashes.content_hash(path) != first
 
 
 def test_checkpoints_have_their_steps_and_tokens_and_follow_their_run(flags, trained, prepared, tmp_path):
@@ -302,6 +323,12 @@ def test_a_folder_of_milestones_is_a_run(flags, model):
     logged = {line["step"]: line["tokens"] for line in read_jsonl(model / "metrics.jsonl") if "tokens" in line}
     found = {(*key[:2], row["tokens"]) for key, row in scores(flags["output"]).items()}
     assert found == {("tuned", step, logged[step]) for step in (5, 20)}
+
+    shutil.rmtree(model.parent / "tuned")  # and another run takes its place
+    edit_weights(model, lambda tensors: tensors["model.norm.weight"].mul_(2))
+    shutil.copytree(model, model.parent / "tuned/milestones/step-20")
+    run(RUN, **flags | {"model": f"tuned={model.parent}/tuned/milestones"})
+    assert {key[1] for key in scores(flags["output"])} == {20}
 
 
 def test_a_failing_model_or_task_loses_no_other_score(flags, model, trained, prepared, tmp_path, computed):
@@ -549,15 +576,17 @@ def test_hub_revisions_become_a_run_and_are_scored_offline_after_download_only(f
         monkeypatch.setattr(hub.constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
         monkeypatch.setattr(hub, "list_repo_refs", hub.HfApi(url).list_repo_refs)
         monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
-        run(RUN, **flags | {"model": [flags["model"], tmp_path / "not made yet"]}, download_only=True)
+        run(RUN, **flags | {"model": [flags["model"], "org/model", tmp_path / "not made yet"]}, download_only=True)
     assert not flags["output"].exists()
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", True)
     run(RUN, **flags)
+    run(RUN, **flags | {"model": "org/model"})
     found = {(*key[:2], row["tokens"]) for key, row in scores(flags["output"]).items()}
     assert found == {
-        ("org/model", 10, read_jsonl(model / "metrics.jsonl")[9]["tokens"]),
-        ("org/model", 20, 1_500_000_000),
+        ("org/model", None, None),
+        ("org/model@steps", 10, read_jsonl(model / "metrics.jsonl")[9]["tokens"]),
+        ("org/model@steps", 20, 1_500_000_000),
     }
     assert "--download-only" in refused(RUN, **flags | {"model": "org/model@other"})
 
@@ -570,6 +599,9 @@ def test_mistakes_get_one_message(flags, model, trained, tmp_path):
         RUN, **flags | {"model": [f"a={model}", f"a={trained}/checkpoints/step-00000010"]}
     )
     assert "Use the variable HF_TOKEN" in refused(RUN, **flags, model_args="token=hf_dummy")
+    assert "Use the variable HF_TOKEN" in refused(RUN, **flags, model_args="use_auth_token=hf_dummy")
+    for wrong in (b"task: t\ndataset_kwargs: text", b"group: g\ntask: 5"):
+        assert "no task definition" in refused(RUN, **flags | {"benchmarks": write(tmp_path / "wrong.yaml", wrong)})
     assert "with spaces between" in refused(RUN, **flags, gen_kwargs="top_k=2,top_p=0.5")
     assert "Slurm job array" in refused(RUN, **flags, shard="array")
     assert "only 7 example(s) for 8 shots" in call(RUN, **flags, num_fewshot=8)[1]
