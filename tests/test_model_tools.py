@@ -63,6 +63,7 @@ def test_spare_rows_are_reused_or_dropped_and_used_ones_never(prepared, tmp_path
     old, new = (loaded(folder).lm_head.weight for folder in (model, out))
     torch.testing.assert_close(new, torch.cat([old[:400], old[:400].mean(0, keepdim=True), old[401:402]]))
     assert settings(out, "generation_config")["eos_token_id"] == [400, 0]
+    assert settings(out)["eos_token_id"] == 400
     assert "would decode" in refused(RESIZE, model=model, add_tokens="olá", output=tmp_path / "x")
     assert "needs 400 rows" in refused(RESIZE, model=model, size=399, output=tmp_path / "x")
     permuted(AutoTokenizer.from_pretrained(model))[0].save_pretrained(tmp_path / "other")

@@ -90,6 +90,8 @@ def _with_new_roles(description: Description, known: dict[str, int]) -> Descript
     changes = {}
     if tokenizer.eos_token is not None and tokenizer.eos_token not in known:
         changes["eos_token_id"] = list(dict.fromkeys([tokenizer.eos_token_id, *description.origin.stop_ids]))
+        # The pretrainer's export takes its stop token from the config.
+        description.config.get_text_config().eos_token_id = tokenizer.eos_token_id
     if tokenizer.pad_token is not None and tokenizer.pad_token not in known:
         changes["pad_token_id"] = tokenizer.pad_token_id
     return replace(description, generation=description.generation and description.generation | changes)
