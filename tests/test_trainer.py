@@ -217,10 +217,13 @@ def test_a_damaged_checkpoint_is_named(prepared, reference, tmp_path):
 
 
 def test_training_can_start_from_a_pretrained_model(prepared, reference, tmp_path):
-    flags = run_flags(prepared, tmp_path, {"name_or_path": str(reference / "model")}, max_steps=1) | {"tokenizer": None}
+    base = shutil.copytree(reference / "model", tmp_path / "base")
+    (base / "generation_config.json").write_text(settings := '{"eos_token_id": [1, 6], "temperature": 0.6}')
+    flags = run_flags(prepared, tmp_path, {"name_or_path": str(base)}, max_steps=1) | {"tokenizer": None}
     run(TRAIN, **flags)  # the first step of a warmup has a rate of 0
     assert weight_bytes(tmp_path) == weight_bytes(reference)
     assert (tmp_path / "model/tokenizer.json").exists()
+    assert json.loads((tmp_path / "model/generation_config.json").read_text()) == json.loads(settings)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ from llm_foundry.distributed.modeling.architecture import empty_model
 from llm_foundry.distributed.modeling.weights import allocate, stored_tensors
 from llm_foundry.distributed.parallel.shards import unwrapped
 from llm_foundry.distributed.saving.checkpoints import Checkpoint, find_checkpoint
+from llm_foundry.distributed.saving.generation import GenerationSettings
 from llm_foundry.shared.files import digest
 from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.folder import Folder
@@ -33,7 +34,10 @@ def export_weights(checkpoint: Checkpoint, target: Path) -> Any | None:
     checkpoint.load(weights_of(model))
     if (tokenizer := tokenizer_of(checkpoint)) is not None and model.can_generate():
         model.generation_config.pad_token_id = tokenizer.pad_token_id
+    inherited = GenerationSettings.of(checkpoint.folder)
     model.save_pretrained(target, max_shard_size="5GB")
+    if inherited:
+        inherited.save_pretrained(target)
     return tokenizer
 
 

@@ -36,7 +36,7 @@ class Saver:
         describers: list[Any],
         on_milestone: Callable[[Path], None],
     ) -> None:
-        """`describers` are the config and the tokenizer: whatever has `save_pretrained`. Only rank 0 has `metrics`."""
+        """`describers` are whatever has `save_pretrained`, such as the tokenizer. Only rank 0 has `metrics`."""
         self._root, self._keep, self._world, self._metrics = root, keep, world, metrics
         self._describers, self._on_milestone = describers, on_milestone
         self._partial = root / ".partial"

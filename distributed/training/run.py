@@ -13,6 +13,7 @@ from llm_foundry.distributed.operations.attention import from_hub
 from llm_foundry.distributed.parallel.layout import Layout
 from llm_foundry.distributed.saving.checkpoints import LOCK, newest
 from llm_foundry.distributed.saving.export import export_into
+from llm_foundry.distributed.saving.generation import GenerationSettings
 from llm_foundry.distributed.saving.saver import Saver
 from llm_foundry.distributed.training.assembly import build_trainer
 from llm_foundry.distributed.training.config import RunConfig
@@ -60,6 +61,7 @@ def _download(config: RunConfig) -> None:
     if (name := config.model.get("name_or_path")) and is_hub_name(name):
         pretrained_config(name)
         weight_files(name)
+        GenerationSettings.of(name)
     if (name := config.tokenizer or name) and is_hub_name(name):
         load_tokenizer(name)
     if "/" in config.training.attn_implementation:
@@ -124,7 +126,9 @@ def _train(
         if metrics and trackers:
             trackers.log(append_metrics(metrics, values))
 
-    describers = [plan.model_config, *([] if plan.tokenizer is None else [plan.tokenizer])]
+    origin = config.model.get("name_or_path")
+    parts = (plan.model_config, plan.tokenizer, GenerationSettings.of(origin) if origin and metrics else None)
+    describers = [part for part in parts if part is not None]
     on_milestone = trackers.log_milestone if trackers else lambda folder: None
     saver = Saver(config.checkpoint, config.training.save_total_limit, layout.world, metrics, describers, on_milestone)
     stopped = None
