@@ -15,7 +15,9 @@ import psutil
 import pytest
 from fake_openai import FakeServer, as_vllm, completion, echo, error, last_turn
 
+from llm_foundry.shared.errors import FoundryError
 from llm_foundry.shared.ports import free_port
+from llm_foundry.synthetic.running import stage
 from llm_foundry.synthetic.serving import client, commands, process
 
 from helpers import (
@@ -271,6 +273,25 @@ def test_a_stop_request_waits_for_the_replies_in_flight(tmp_path):
     found = manifest(tmp_path / "out")
     assert found["serving"]["completion_tokens"] == found["counts"]["completion_tokens"] == 360
     assert found["tokens_per_second"] == pytest.approx(360 / found["serving"]["seconds"], rel=0.02)
+
+
+def test_a_requeued_task_of_an_array_repeats_no_finished_block(tmp_path, monkeypatch):
+    def started_twice(phase, items, work, folder, tasks):
+        with pytest.raises(FoundryError, match="Stopped for SIGUSR1"):
+            work(items[0].unit, folder, lambda share: None)
+        work(items[0].unit, folder, lambda share: None)
+
+    async def answer(body):
+        if len(server.requests) == 20:
+            os.kill(os.getpid(), signal.SIGUSR1)
+        await asyncio.sleep(0.05)
+        return echo(body)
+
+    monkeypatch.setattr(stage, "run_units", started_twice)
+    with FakeServer(answer) as server:
+        run(GENERATE, **job(tmp_path, rows(80)), executor="slurm", concurrency=4, **server.flags)
+    assert_one_result_each(tmp_path / "out", rows(80))
+    assert len(server.requests) == 80
 
 
 # A server of our own

@@ -144,6 +144,9 @@ class _Runner(InferenceRunner):
         for item, blocks in self.share.blocks:
             records, passed = usable_records(item.unit, generation.reading, generation.workflow), 0
             for block in blocks:
+                if block.is_done(self.root, generation.retry):  # a requeued task gets its whole share again
+                    self.records_done += len(block.positions)
+                    continue
                 self.journals.add(journal := Journal(self.root, block))
                 missing = {position for position in block.positions if not journal.has(position)}
                 self.records_done += len(block.positions) - len(missing)
