@@ -168,6 +168,18 @@ def test_a_wrong_model_key_or_setting_stops_at_once_with_the_servers_words(wrong
     assert not [path for path in (tmp_path / "out").rglob("*") if path.is_file() and b"sk-" in path.read_bytes()]
 
 
+def test_many_requests_that_meet_a_wrong_key_at_once_give_one_message(tmp_path, monkeypatch):
+    async def answer(body):
+        await until(lambda: server.most_in_flight == 50)
+        await asyncio.sleep(0.3 - time.monotonic() % 0.3)
+        return error(401, "Incorrect API key: sk-not-the-right-key")
+
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-not-the-right-key")
+    with FakeServer(answer) as server:
+        printed = start(GENERATE, **job(tmp_path, rows(300)), concurrency=50, **server.flags).communicate()[0]
+    assert printed.endswith("Incorrect API key: ***\n") and printed.count("\n") == 1
+
+
 def test_a_url_without_a_server_or_without_v1_is_an_error(tmp_path):
     flags = job(tmp_path, rows(3)) | {"model": "m"}
     code, printed = call(GENERATE, **flags, endpoint=f"http://127.0.0.1:{free_port()}/v1")

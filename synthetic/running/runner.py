@@ -10,7 +10,7 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -18,7 +18,6 @@ from typing import Any
 
 from datatrove.data import Document
 from datatrove.pipeline.inference.run_inference import InferenceConfig, InferenceRunner
-from datatrove.pipeline.inference.types import InferenceError
 
 from llm_foundry.shared.errors import FoundryError, StoppedEarly, error_with_code
 from llm_foundry.shared.executors.batch import quiet_datatrove
@@ -68,10 +67,7 @@ class Generation:
 
     def do(self, share: Share, folder: Folder, advance: Callable[[float], None]) -> None:
         with StopRequest() as stop, quiet_datatrove():
-            try:
-                asyncio.run(_Runner(self, share, folder.root).run_until(stop, advance))
-            except InferenceError as error:  # in which datatrove wraps whatever a record's work raises
-                raise error.__cause__ or error from None
+            asyncio.run(_Runner(self, share, folder.root).run_until(stop, advance))
 
     def as_array_task(self, share: Share, folder: Folder, advance: Callable[[float], None]) -> dict[str, Any]:
         try:
@@ -96,6 +92,7 @@ class _Runner(InferenceRunner):
         self.journals: set[Journal] = set()
         self.paid_units: set[str] = set()
         self.records_done, self.stopping = 0, False
+        self.first_error: Exception | None = None
         config = InferenceConfig("custom", served.options.model, max_concurrent_documents=at_once)
         super().__init__(self._do_record, config, output_writer=nullcontext())
 
@@ -108,13 +105,15 @@ class _Runner(InferenceRunner):
             noting = asyncio.create_task(self._note_speed())
             reason = None
             try:
-                while not (running.done() or (reason := stop.reason(0))):
+                while not (running.done() or self.first_error or (reason := stop.reason(0))):
                     advance(self.records_done / self.share.records)
                     await asyncio.wait([running], timeout=0.25)
                 if reason:
                     log.info(f"Stopping for {reason}, once the requests in flight are answered.")
                     self.stopping = True
                     await asyncio.wait([running], timeout=FINISHING_SECONDS if self.client.counts["requests"] else 0)
+                if self.first_error:
+                    raise self.first_error
                 if running.done():
                     running.result()
             finally:
@@ -131,12 +130,12 @@ class _Runner(InferenceRunner):
         """Keep this run's figures on disk, where a kill loses only the last seconds of them."""
         await self.transport.ready()
         path, started = self.root / SPEEDS / f"{uuid.uuid4().hex}.json", time.monotonic()
-        try:
-            while True:
+        while True:
+            try:
                 await asyncio.sleep(_SECONDS_BETWEEN_NOTES)
-                write_json(path, {"seconds": time.monotonic() - started, **self.client.counts})
-        finally:
-            write_json(path, {"seconds": time.monotonic() - started, **self.client.counts})
+            finally:
+                with suppress(OSError):  # the journal reports a full disk
+                    write_json(path, {"seconds": time.monotonic() - started, **self.client.counts})
 
     def _documents(self) -> Iterator[Document]:
         """This runs in the runner's reading thread."""
@@ -164,7 +163,13 @@ class _Runner(InferenceRunner):
                 passed = block.positions.stop
 
     async def _do_record(self, document: Document, _generate: object) -> None:
-        item, journal, position, record = document.metadata.pop("work")
+        """datatrove would raise one error and leave the others for asyncio to print, with any key that they quote."""
+        try:
+            await self._run_workflow(*document.metadata.pop("work"))
+        except Exception as error:
+            self.first_error, self.stopping = self.first_error or error, True
+
+    async def _run_workflow(self, item: Item[Unit], journal: Journal, position: int, record: Record) -> None:
         # A record may have many requests. It begins only when those of earlier records are all at the server.
         async with self.admission, self.slots:
             if self.stopping:
