@@ -208,6 +208,30 @@ def test_an_outage_rejects_nothing_and_a_long_one_stops_the_run(tmp_path):
     assert_one_result_each(tmp_path / "out", rows(60))
 
 
+def test_a_spent_budget_that_is_told_with_http_400_rejects_nothing(tmp_path):
+    async def answer(body):
+        if last_turn(body) == "row 3":
+            return error(400, "This prompt is flagged.")
+        if len(server.requests) > budget:
+            return error(400, "Your credit balance is too low.")
+        await asyncio.sleep(random.random() / 10)
+        return echo(body)
+
+    budget = 20
+    with FakeServer(answer) as server:
+        flags = job(tmp_path, rows(60)) | server.flags | {"concurrency": 8}
+        code, printed = call(GENERATE, **flags, patience=0.3)
+        assert code == 1 and re.search("error: .*credit balance", printed)
+        budget = 1e9
+        run(GENERATE, **flags)
+    assert ids(records(tmp_path / "out", "rejected")) == ["row-3"]
+
+
+def test_a_model_that_takes_no_system_prompt_stops_the_run(tmp_path):
+    with FakeServer(lambda body: error(400, "No system role") if body["messages"][1:] else "OK") as server:
+        assert "No system role" in refused(GENERATE, **job(tmp_path, rows(9)), system="Be kind.", **server.flags)
+
+
 def test_a_full_server_that_says_429_fails_no_request(tmp_path):
     async def answer(body):
         if server.in_flight > 3:

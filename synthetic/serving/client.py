@@ -29,7 +29,8 @@ from llm_foundry.synthetic.serving.transport import Transport
 
 FAILED = "failed"
 """The one reason for a rejection that asking again can mend."""
-TRIAL = [{"role": "user", "content": "Reply with the word OK."}]
+# In JSON mode, some servers refuse a prompt without that word.
+TRIAL = [{"role": "user", "content": "Reply with the word OK, as JSON if you must."}]
 
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.25, 10.0
 FIRST_CONTACT_SECONDS = 10.0  # a server that was never reached is more likely a typing error than an outage
@@ -52,6 +53,7 @@ class Client:
         self.dialect = transport.dialect
         self.counts: Counter[str] = Counter()
         self._last_reply: float | None = None
+        self._last_accepted = 0.0  # when the newest request that has a reply was sent
         self._outages = 0
         self._trying = asyncio.Lock()
         self._replied = asyncio.Condition()
@@ -68,9 +70,10 @@ class Client:
             except ServerFault as fault:
                 failures += 1
                 if fault.status in _BAD_REQUEST:
-                    if self._last_reply is None:
-                        await self._wait_for_health(request)
                     reason = "too_long" if fault.status == 413 or _TOO_LONG.search(str(fault)) else "refused"
+                    # Some providers also tell of a spent budget or an expired key with this status.
+                    if (reason == "refused" or self._last_reply is None) and await self._wait_for_health(request):
+                        continue
                     self._warn(f"A request is rejected as {reason}. {fault}")
                     raise RequestFailed(reason, str(fault)) from None
                 if failures > self.options.retries:
@@ -101,17 +104,20 @@ class Client:
                         await self._replied.wait()
 
     async def _wait_for_health(self, request: Request) -> bool:
-        """Wait until the server has given a reply, from now on. Tell whether it seemed down meanwhile."""
+        """Wait for a reply to a request that is sent from now on. Tell whether the server seemed down meanwhile."""
         started, outages = time.monotonic(), self._outages
+        # Some chat templates refuse any system prompt.
+        system = [turn | {"content": "Be brief."} for turn in request.messages[:1] if turn["role"] == "system"]
         async with self._trying:
             attempt = 0
-            while (self._last_reply or 0) < started:
+            while self._last_accepted < started:
                 try:
-                    await self._when_there_is_room(replace(request, messages=TRIAL))
+                    await self._when_there_is_room(replace(request, messages=system + TRIAL))
                 except ServerFault as fault:
                     if fault.status in _BAD_REQUEST and self._last_reply is None:
                         raise UserError(f"{self.transport.name} refuses even a trivial request. {fault}") from None
                     self._give_up_if_silent(started, fault)
+                    self._warn(f"Waiting for the server. {fault}")
                     await asyncio.sleep(_pause(attempt))
                     attempt += 1
             self._outages += attempt > 0
@@ -129,7 +135,7 @@ class Client:
 
     async def _send(self, request: Request) -> Reply:
         await self.transport.ready()
-        dialect, ticket = self.dialect, next(self._line.tickets)
+        dialect, ticket, sent = self.dialect, next(self._line.tickets), time.monotonic()
         self.counts["requests"] += 1
         try:
             response = await self._in_time(request, ticket)
@@ -139,7 +145,7 @@ class Client:
             self._stop_if_misaddressed(fault)
             raise
         reply = parse_reply(response, request, dialect, self.context)
-        self._last_reply = time.monotonic()
+        self._last_reply, self._last_accepted = time.monotonic(), max(self._last_accepted, sent)
         self._line.served(ticket)
         self.counts.update(replies=1, prompt_tokens=reply.prompt_tokens, completion_tokens=reply.completion_tokens)
         async with self._replied:
