@@ -208,6 +208,19 @@ def test_an_outage_rejects_nothing_and_a_long_one_stops_the_run(tmp_path):
     assert_one_result_each(tmp_path / "out", rows(60))
 
 
+def test_a_frozen_server_or_a_long_retry_after_holds_the_run_no_longer_than_its_patience(tmp_path):
+    async def answer(body):
+        if len(server.requests) == 1:
+            return error(503, **{"Retry-After": "20"})
+        await asyncio.sleep(60 * (len(server.requests) > 2))
+        return echo(body)
+
+    with FakeServer(answer) as server:
+        flags = job(tmp_path, rows(2)) | server.flags | {"concurrency": 1, "retries": 20}
+        code, printed = call(GENERATE, **flags, request_timeout=0.3, patience=0.2)
+    assert code == 1 and re.search(r"no reply for \d seconds", printed) and len(server.requests) < 8
+
+
 def test_a_spent_budget_that_is_told_with_http_400_rejects_nothing(tmp_path):
     async def answer(body):
         if last_turn(body) == "row 3":

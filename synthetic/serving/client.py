@@ -62,7 +62,7 @@ class Client:
 
     async def ask(self, request: Request, slots: asyncio.Semaphore) -> Reply:
         """Raises `RequestFailed`, or `FoundryError` if the run cannot go on."""
-        failures = 0
+        failures, started, patience = 0, time.monotonic(), self.options.patience
         while True:
             try:
                 async with slots:
@@ -81,8 +81,10 @@ class Client:
                         self._warn(f"A request failed {failures} time(s), and is rejected. {fault}")
                         raise RequestFailed(FAILED, str(fault)) from None
                     failures = 0
+                elif time.monotonic() - max(started, self._last_reply or 0) > patience:
+                    await self._wait_for_health(request)  # or a frozen server would get each retry's --request-timeout
                 self._warn(f"A request is sent again. {fault}")
-                await asyncio.sleep(fault.retry_after or _pause(failures - 1))
+                await asyncio.sleep(min(fault.retry_after or _pause(failures - 1), patience))
 
     async def _when_there_is_room(self, request: Request) -> Reply:
         """Outlast a server that is busy or away. The caller's slot stays taken, which eases the load."""
