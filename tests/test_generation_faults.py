@@ -305,6 +305,34 @@ def test_failures_are_retried_alone_and_give_the_files_of_a_run_without_any(tmp_
     assert manifest(tmp_path / "out")["counts"]["rejected"] == {"cut_off": 6, "too_long": 6}
 
 
+def test_a_retry_that_was_killed_as_it_joined_the_blocks_is_finished_without_the_flag(tmp_path, monkeypatch):
+    def killed(root):
+        raise KeyboardInterrupt
+
+    with FakeServer(lambda body: error(500) if last_turn(body) == "row 2" else echo(body)) as server:
+        flags = job(tmp_path, rows(9)) | server.flags | {"retries": 0}
+        run(GENERATE, **flags)
+        server.answer = echo
+        with monkeypatch.context() as patch:
+            patch.setattr(stage, "_speed", killed)
+            assert call(GENERATE, **flags, retry_failed=True)[0] == 130
+    run(GENERATE, **flags)
+    assert_one_result_each(tmp_path / "out", rows(9))
+    assert manifest(tmp_path / "out")["settings"]["retry"] == 1
+
+
+def test_the_limit_holds_when_an_earlier_file_has_changed(tmp_path):
+    files = {"input": tmp_path / "in", "output": tmp_path / "out", "limit": 10}
+    write(tmp_path / "in/b.jsonl", rows(20, "b"))
+    with FakeServer(lambda body: error(500) if last_turn(body) == "row 0" else echo(body)) as server:
+        write(tmp_path / "in/a.jsonl", rows(3))
+        run(GENERATE, **files, retries=0, **server.flags)
+        server.answer = echo
+        write(tmp_path / "in/a.jsonl", rows(7))
+        run(GENERATE, **files, overwrite=True, **server.flags)
+    assert_one_result_each(tmp_path / "out", rows(7) + rows(3, "b"))
+
+
 def test_a_stop_request_waits_for_the_replies_in_flight(tmp_path):
     async def answer(body):
         if len(server.requests) == 10:

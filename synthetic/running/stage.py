@@ -17,7 +17,7 @@ from llm_foundry.shared.folder import Folder, Item
 from llm_foundry.shared.inputs.discovery import discover
 from llm_foundry.shared.inputs.units import Unit
 from llm_foundry.shared.logs import log
-from llm_foundry.shared.manifest import find_manifest
+from llm_foundry.shared.manifest import find_manifest, sizes_on_disk
 from llm_foundry.shared.progress import progress
 from llm_foundry.shared.record_stage import Plan, plan_records
 from llm_foundry.shared.stage import Job, last_finished, run_stage
@@ -90,10 +90,13 @@ def _with_retries(job: Job, run: Run) -> Job:
     retry = earlier.get("settings", {}).get("retry", 0) if earlier else 0
     if earlier is None or earlier["fingerprint"] != _as_retry(job, retry).fingerprint:
         return job
-    if not (run.retry_failed and FAILED in earlier["counts"]["rejected"]):
+    # A retry that has begun to replace the files cannot be taken back.
+    root, files = run.out.output, earlier["files"]
+    is_half_joined = not find_manifest(root) and sizes_on_disk(root, files) != files
+    if not ((run.retry_failed or is_half_joined) and FAILED in earlier["counts"]["rejected"]):
         return _as_retry(job, retry)
-    if not (run.out.output / BLOCKS).is_dir():
-        raise UserError(f"--retry-failed needs {run.out.output / BLOCKS}. Was the folder copied without it?")
+    if not (root / BLOCKS).is_dir():
+        raise UserError(f"--retry-failed needs {root / BLOCKS}. Was the folder copied without it?")
     return replace(_as_retry(job, retry + 1), extends=earlier["fingerprint"])
 
 

@@ -1,6 +1,7 @@
 """A first reading of the input, so that its faults cost no GPU time, and its records can be shared out evenly."""
 
 import math
+import shutil
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -52,12 +53,15 @@ def survey(plan: Plan, workflow: Workflow, folder: Folder, keep_rejected: str, l
             if left == 0:
                 break
             sealed = Sealed(folder.root / unit_folder(item) / "unusable.block")
+            if (header := sealed.header()) and header.get("most") != left:  # an earlier file has changed
+                shutil.rmtree(sealed.path.parent)
             if sealed.header() is None:
                 with BlockOutput(folder, keep_rejected) as output:
                     usable = _count(item.unit, plan.reading, workflow, output, left, report, done)
                     share = max(item.size / max(whole, 1), usable / limit if limit else 0)
                     size = math.ceil(usable / math.ceil(max(share * _WANTED_BLOCKS, 1)))
-                    output.seal(sealed, usable=usable, block_size=min(max(size, _SMALLEST_BLOCK), _LARGEST_BLOCK))
+                    size = min(max(size, _SMALLEST_BLOCK), _LARGEST_BLOCK)
+                    output.seal(sealed, usable=usable, most=left, block_size=size)
             header = sealed.header() or {}
             usable, size = header["usable"], header["block_size"]
             blocks = [Block(unit_folder(item), range(usable)[at : at + size]) for at in range(0, usable, size)]
