@@ -170,6 +170,15 @@ def test_sft_trains_on_the_traces_with_no_loss_on_observations(recorded, base_mo
     assert read_jsonl(tmp_path / "model/metrics.jsonl")[0]["loss"] > 0
 
 
+def test_code_that_assigns_to_final_answer_runs_as_it_is_written(tmp_path):
+    steps = [code("final_answer = 5\nprint('final_answer is 5')\nfinal_answer(5)"), code("final_answer(final_answer)")]
+    flags = {"input": write(tmp_path / "tasks.jsonl", [{"prompt": "5?"}]), "output": tmp_path / "out", "tools": "none"}
+    with FakeServer(lambda body: steps[step_of(body)]) as server:
+        run(RECORD, **flags, **server.flags, max_steps=2)
+    (trace,) = records(tmp_path / "out", "rejected")
+    assert "\nfinal_answer is 5\n" in contents(trace)[3] and "'int' object is not callable" in contents(trace)[5]
+
+
 def test_a_plan_markdown_thinking_and_a_table_without_ids(tmp_path):
     replies = [
         "<think>A</think>1. Add.\n```python\nf()\n```",

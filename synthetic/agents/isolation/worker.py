@@ -14,6 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import smolagents.agents
 from smolagents import ActionStep, ChatMessage, CodeAgent, LogLevel, MessageRole, Model
 from smolagents.agents import EMPTY_PROMPT_TEMPLATES
 from smolagents.local_python_executor import CodeOutput, PythonExecutor
@@ -64,6 +65,8 @@ class _Executor(PythonExecutor):
 
 
 def work(channel: socket.socket, limits: Limits) -> None:
+    # It would rename a variable `final_answer` for one step only, and inside strings too.
+    smolagents.agents.fix_final_answer_code = lambda code: code
     parent = _Parent(channel)
     setup = parent.receive()
     arguments = setup["interpreter"] | {"tools": limits.tools, "most_characters": limits.max_observation}
