@@ -126,14 +126,17 @@ def _generate(workflow: Workflow, units: list[Surveyed], run: Run, folder: Folde
     for share in _shares(pending, run.tasks.tasks or 1):
         key = digest([retry, [(block.folder, block.positions.start) for _, some in share.blocks for block in some]])
         items.append(Item(key, key, share.records, share))
-    tasks = _with_room_for_a_server(run.tasks, run.server) if model.folder else run.tasks
+    tasks = _with_room(run.tasks, run.server, workflow.runs_code)
     run_units("generate", items, generation.as_array_task, folder, replace(tasks, tasks=len(items)))
 
 
-def _with_room_for_a_server(tasks: TaskOptions, server: ServerOptions) -> TaskOptions:
-    gpus = server.tensor_parallel * server.pipeline_parallel * (server.data_parallel or 1)
-    gpus = gpus if tasks.gpus is None else tasks.gpus
-    cpus, memory = tasks.cpus or CPUS_PER_GPU * max(gpus, 1), tasks.memory or MEBIBYTES_PER_GPU * max(gpus, 1)
+def _with_room(tasks: TaskOptions, server: ServerOptions, runs_code: bool) -> TaskOptions:
+    """Agents' code gets as much as one GPU does."""
+    gpus, parts = tasks.gpus, int(runs_code)
+    if served.is_served_here(server):
+        gpus = server.tensor_parallel * server.pipeline_parallel * (server.data_parallel or 1) if gpus is None else gpus
+        parts += max(gpus, 1)
+    cpus, memory = tasks.cpus or CPUS_PER_GPU * parts or None, tasks.memory or MEBIBYTES_PER_GPU * parts or None
     return replace(tasks, gpus=gpus, cpus=cpus, memory=memory)
 
 

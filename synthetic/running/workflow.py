@@ -55,6 +55,9 @@ class Model:
 class Workflow(ABC):
     """It must pickle. Its records are rows as they were read: all their columns are in `fields`."""
 
+    runs_code = False
+    """If so, a task of an array needs CPUs and memory beside its server's."""
+
     def records_at_once(self, concurrency: int) -> int:
         """More than the requests, so that those which wait for a retry leave no place at the server empty."""
         return 2 * concurrency

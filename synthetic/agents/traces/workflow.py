@@ -41,6 +41,8 @@ class AgentOptions:
 
 
 class Recorder(Workflow):
+    runs_code = True
+
     def __init__(self, options: AgentOptions, limits: Limits, language: Language, agents: int | None) -> None:
         self.options, self.limits, self.language, self._agents = options, limits, language, agents
         tags = {"open_tag": options.code_tags.open, "close_tag": options.code_tags.close}
