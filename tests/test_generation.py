@@ -157,6 +157,12 @@ def test_a_mistake_is_found_before_any_request(flags, message, tmp_path):
     assert not server.requests and not (tmp_path / "out").exists()
 
 
+def test_a_prompt_that_is_a_list_of_turns_is_not_sent_as_json(tmp_path):
+    given = write(tmp_path / "in.jsonl", [{"prompt": [{"role": "user", "content": "Oi"}]}])
+    with FakeServer() as server:
+        assert "it has no 'text'" in refused(GENERATE, input=given, output=tmp_path / "out", **server.flags)
+
+
 def test_bad_rows_are_counted_and_the_limit_spans_files(tmp_path):
     write(tmp_path / "in/a.jsonl", b'{"id": "blank", "text": " "}\n{oops\n{"id": "a", "text": "A"}\n')
     for name in "bc":

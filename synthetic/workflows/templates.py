@@ -88,7 +88,7 @@ class Columns:
         fields = record.fields or {}
         value: Any = field_of(fields, self.text_key if name == TEXT else name)
         if value is None and name == TEXT == self.text_key:
-            value = fields.get("prompt")
+            value = fields["prompt"] if isinstance(fields.get("prompt"), str) else None  # TRL's is a list of turns
         elif value is None and name == "id":
             value = record.id
         elif value is None and "." in name:
