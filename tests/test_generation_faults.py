@@ -7,6 +7,7 @@ import random
 import re
 import shutil
 import signal
+import sys
 import time
 from collections import Counter
 from pathlib import Path
@@ -474,6 +475,23 @@ def test_an_array_shares_one_file_among_servers_and_gives_the_local_result(vllm,
     cluster.succeed("synthetic/slurm/generate_array.sbatch", *words)
     assert results(tmp_path / "out") == results(tmp_path / "local")
     assert len({each["words"][-1] for each in read_jsonl(vllm / "starts.jsonl")}) == 2
+
+
+@pytest.mark.full
+def test_an_array_of_agents_is_requeued_and_repeats_no_task(vllm, cluster, tmp_path):
+    write(vllm / "delay", b"0.4")
+    given = [{"prompt": f"<code>final_answer({number})</code>", "ground_truth": number} for number in range(80)]
+    flags = own(vllm, given) | {"concurrency": 2, "tools": "none", "cpus": 1, "memory": "1G", "time": "10m"}
+    cluster.ask(sys.executable, "synthetic/agents/record.py", *words_of(**flags, executor="slurm"), "--no-wait")
+    cluster.until(lambda: len(list((tmp_path / "out").rglob("*.block"))) > 3)
+    task = cluster.ask("squeue", "--noheader", "--states=running", "--format=%i")
+    cluster.ask("scancel", "--batch", "--signal=USR1", task)
+    cluster.until(lambda: cluster.job(task)["Restarts"] == "1" and cluster.job(task)["JobState"] == "PENDING")
+    cluster.ask("scontrol", "update", f"JobId={task}", "StartTime=now")
+    cluster.until(lambda: (tmp_path / "out/manifest.json").exists())
+    found = manifest(tmp_path / "out")
+    assert len(read_jsonl(vllm / "starts.jsonl")) == 2
+    assert found["counts"]["written"] == found["serving"]["requests"] == 80
 
 
 @pytest.mark.full
