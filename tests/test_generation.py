@@ -74,7 +74,8 @@ def test_a_server_without_top_k_is_used_without_it_and_the_records_say_so(tmp_pa
     }
 
 
-def test_only_whole_answers_are_kept_and_reasoning_stands_apart(tmp_path):
+@pytest.mark.parametrize("config", [None, CONFIGS / "questions.toml"])  # which asks for no thinking
+def test_only_whole_answers_are_kept_and_reasoning_stands_apart(config, tmp_path):
     replies = {
         "field": completion("Yes.", reasoning="Hm."),
         "older field": completion("Yes.", reasoning_content="Hm."),
@@ -90,7 +91,7 @@ def test_only_whole_answers_are_kept_and_reasoning_stands_apart(tmp_path):
         "tool": completion("Calling.", "tool_calls"),
     }
     rows = [{"id": name, "text": name} for name in replies]
-    generated(tmp_path, rows, lambda body: replies[last_turn(body)])
+    generated(tmp_path, rows, lambda body: replies[last_turn(body)], config=config, prompt="{text}")
     kept = [(row["text"], row["metadata"]["reasoning"]) for row in records(tmp_path / "out")]
     assert kept == [("Yes.", "Hm.")] * 4 + [("It ends with </think> here.", ""), ("Yes \ufffd", "")]
     assert list(reasons(tmp_path).values()) == [

@@ -124,7 +124,7 @@ def split_reasoning(text: str, request: Request) -> tuple[str, str]:
     reasoning, closed, answer = text.lstrip().removeprefix(_OPEN).partition(_CLOSE)
     if text.lstrip().startswith(_OPEN):
         return reasoning, answer
-    # Some templates write the opening tag themselves. But the reply may only be quoting the user's text.
+    # Some templates write the opening tag themselves, even under --no-thinking. But a reply may only quote the user.
     quotes = any(_CLOSE in str(turn["content"]) for turn in request.messages if turn["role"] == "user")
-    opened_by_template = request.sampling.thinking or (request.sampling.thinking is None and not quotes)
+    opened_by_template = request.sampling.thinking or not quotes
     return (reasoning, answer) if closed and opened_by_template and _OPEN not in reasoning else ("", text)
