@@ -115,7 +115,8 @@ def serve():
     folder, words = Path(os.environ["FAKE_VLLM_FOLDER"]), sys.argv[1:]
     worker = subprocess.Popen(["sleep", "600"])
     with (folder / "starts.jsonl").open("a") as file:
-        file.write(json.dumps({"words": words, "processes": [os.getpid(), worker.pid]}) + "\n")
+        variables = {name: value for name, value in os.environ.items() if name.startswith("VLLM_")}
+        file.write(json.dumps({"words": words, "variables": variables, "processes": [os.getpid(), worker.pid]}) + "\n")
     if (folder / "oom").exists():
         print("(EngineCore) torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB")
         sys.exit("RuntimeError: Engine core initialization failed. See root cause above.")

@@ -427,6 +427,7 @@ def test_vllm_gets_all_gpus_and_is_started_again_when_it_dies_or_freezes(vllm, t
     assert_one_result_each(tmp_path / "out", given)
     first, *later = (" ".join(each["words"]) for each in read_jsonl(vllm / "starts.jsonl"))
     assert len(later) == 2
+    assert read_jsonl(vllm / "starts.jsonl")[0]["variables"]["VLLM_ENGINE_READY_TIMEOUT_S"] == "3600"
     assert first.startswith(f"serve {tmp_path / 'model'} ")
     assert "--tensor-parallel-size 2 --pipeline-parallel-size 2 --data-parallel-size 2 --max-model-len 32768" in first
     assert "--trust-remote-code --max-num-seqs 64 --port" in first
@@ -510,6 +511,8 @@ def test_the_command_line_and_the_request_are_in_vllms_source(vllm, tmp_path, mo
     declared |= {"--" + name.replace("_", "-") for name in of_frontend}
     used = {word for word in read_jsonl(vllm / "starts.jsonl")[0]["words"] if word.startswith("--")}
     assert len(used) == 14 and used <= declared
+    known = set(re.findall(r'"(VLLM_\w+)": lambda', (package / "envs.py").read_text()))
+    assert read_jsonl(vllm / "starts.jsonl")[0]["variables"].keys() - {"VLLM_SOURCE"} <= known
     protocol = (package / "entrypoints/openai/chat_completion/protocol.py").read_text()
 
     def fields_of(name):

@@ -121,6 +121,8 @@ class OwnServer:
         log.debug(shlex.join(words))
         # vLLM compiles kernels with programs from its own environment.
         path = os.pathsep.join([str(Path(words[0]).parent), os.environ.get("PATH", os.defpath)])
+        # With several replicas, vLLM's own limit for loading the model is ten minutes.
+        patient = {"VLLM_ENGINE_READY_TIMEOUT_S": str(STARTING_SECONDS)}
         with self.log_path.open("ab") as output:
             self._log_start = output.tell()
             return subprocess.Popen(
@@ -128,7 +130,7 @@ class OwnServer:
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
-                env=os.environ | _QUIET | {"VLLM_API_KEY": self._key, "PATH": path},
+                env=patient | os.environ | _QUIET | {"VLLM_API_KEY": self._key, "PATH": path},
                 start_new_session=True,
             )
 
