@@ -11,8 +11,8 @@ import time
 
 import psutil
 import pytest
-from fake_openai import FakeServer, completion, error
 
+from fake_openai import FakeServer, completion, error
 from helpers import call, command, is_alive, main, manifest, read_jsonl, records, refused, run, start, wait_for, write
 
 RECORD = "synthetic/agents/record"
@@ -149,9 +149,10 @@ def test_raw_traces_cover_every_task(recorded):
 
 
 def test_sft_trains_on_the_traces_with_no_loss_on_observations(recorded, base_model, tmp_path, monkeypatch):
-    from alignment_helpers import SFT, flags_of
     from transformers import AutoTokenizer
     from trl import SFTTrainer
+
+    from alignment_helpers import SFT, flags_of
 
     batches, compute_loss = [], SFTTrainer.compute_loss
 

@@ -3,10 +3,10 @@
 import json
 
 import pytest
-from alignment_helpers import chats, pairs
 
 from llm_foundry.tools.benchmarks import post_training
 
+from alignment_helpers import chats, pairs
 from helpers import CORPUS, documents, main, needs_corpus, run, write
 
 

@@ -5,10 +5,10 @@ import random
 import shutil
 
 import pytest
-from alignment_helpers import DPO, GRPO, REWARD, SFT, TRAINERS, chats, flags_of, pairs, turns
 from datasets import Dataset
 from transformers import AutoTokenizer
 
+from alignment_helpers import DPO, GRPO, REWARD, SFT, TRAINERS, chats, flags_of, pairs, turns
 from helpers import BPE, ENCODE, EXPORT, PACK, ROOT, WORDS, main, read_jsonl, records, refused, run, write
 
 

@@ -6,15 +6,15 @@ import subprocess
 import sys
 from contextlib import suppress
 
-import fake_vllm
 import psutil
 import pytest
-from alignment_helpers import DPO, GRPO, REWARD, SFT, TRAINERS, assert_same_run, flags_of, lines, signalled
 
 from llm_foundry.alignment.rollouts import engines, node
 from llm_foundry.shared.errors import UserError
 from llm_foundry.tools.benchmarks.gpu import rollouts
 
+import fake_vllm
+from alignment_helpers import DPO, GRPO, REWARD, SFT, TRAINERS, assert_same_run, flags_of, lines, signalled
 from helpers import ROOT, command, main, manifest, refused, run, start, wait_for, words_of, write
 from training_helpers import on_ranks, torchrun
 
@@ -216,7 +216,7 @@ def test_the_builder_puts_vllm_beside_the_usual_environment_and_grpo_jobs_find_i
 
     planned = shell("alignment/slurm/create_venv.sh", "--dry-run").stderr
     assert f"venv --clear {tmp_path}/env-vllm" in planned
-    assert re.search(r"pip install --quiet vllm==[\d.]+ --editable \.\[trl,tracking\]\n.*pip check", planned)
+    assert re.search(r"pip install --quiet vllm==[\d.]+ --editable \.\[trl,evals,tracking\]\n.*pip check", planned)
     write(tmp_path / "nvidia-smi", b"#!/bin/sh\necho 'Driver Version: 550.54  CUDA Version: 12.4'\n").chmod(0o755)
     assert "this driver stops at 12" in shell("alignment/slurm/create_venv.sh", "--dry-run").stderr
     for name in ("env", "env-vllm"):

@@ -14,13 +14,13 @@ from pathlib import Path
 
 import psutil
 import pytest
-from fake_openai import FakeServer, as_vllm, completion, echo, error, last_turn
 
 from llm_foundry.shared.errors import FoundryError
 from llm_foundry.shared.ports import free_port
 from llm_foundry.synthetic.running import stage
 from llm_foundry.synthetic.serving import client, commands, process
 
+from fake_openai import FakeServer, as_vllm, completion, echo, error, last_turn
 from helpers import (
     call,
     ids,

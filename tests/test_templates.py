@@ -10,12 +10,12 @@ import time
 from contextlib import nullcontext
 
 import pytest
-from alignment_helpers import TRAINERS, tiny_job
-from fake_openai import as_vllm
 
 from llm_foundry.shared.dispatcher import find_scripts
 from llm_foundry.shared.launching.job_files import Template
 
+from alignment_helpers import TRAINERS, tiny_job
+from fake_openai import as_vllm
 from helpers import (
     ENCODE,
     ROOT,
@@ -40,6 +40,9 @@ FSDP = {"parallel": {"strategy": "fsdp"}}
 TEMPLATES = sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob("[!.b]*/*/*.sbatch"))
 NOT_SUBMITTED = {"tools/env.py", "tools/example_text.py", "tools/quickstart.py", "tools/status.py", "tools/submit.py"}
 NOT_SUBMITTED |= {"distributed/plan.py", "distributed/rewind.py", "distributed/show_batch.py"}
+NOT_SUBMITTED |= {"tools/inspect_model.py"}
+NOT_SUBMITTED |= {"evals/report.py"}
+NOT_SUBMITTED |= {"tools/download.py", "tools/upload.py", "tools/summarize_run.py"}
 
 
 @pytest.fixture(scope="module")
@@ -76,8 +79,18 @@ def exporting(prepared, trained, folder):
     return words_of(input=prepared / "train", output=folder / "a.jsonl"), lambda log: (folder / "a.jsonl").read_text()
 
 
+def averaging(prepared, trained, folder):
+    models = [trained / "model", trained / "checkpoints/step-00000002"]
+    return words_of(models=models, output=folder / "out"), lambda log: manifest(folder / "out")["counts"]
+
+
 def validating(prepared, trained, folder):
     return words_of(model=trained / "model", datasets=prepared / "validation"), lambda log: '"perplexity"' in log
+
+
+def trying(prepared, trained, folder):
+    words = words_of(model=trained / "model", prompt=AWKWARD, max_new_tokens=2, output=folder / "a.json")
+    return words, lambda log: json.loads((folder / "a.json").read_text())["replies"][0]["prompt"] == AWKWARD
 
 
 def examining(prepared, trained, folder):
@@ -152,15 +165,24 @@ TINY_JOBS = {
     "tokenizer/slurm/compare.sbatch": stage(input="{folder}/raw.jsonl", tokenizers="{prepared}/tok"),
     "data/slurm/decontaminate.sbatch": stage(input="{folder}/scored.jsonl", against="{folder}/raw.jsonl"),
     "distributed/slurm/train.sbatch": training,
+    "merge/slurm/combine.sbatch": averaging,
+    "merge/slurm/transplant.sbatch": stage(model="{trained}/model", tokenizer="{prepared}/tok"),
+    "tools/slurm/reset_weights.sbatch": stage(model="{trained}/model"),
+    "tools/slurm/resize_embeddings.sbatch": stage(model="{trained}/model", pad_to_multiple_of=64),
     "distributed/slurm/validate.sbatch": validating,
     "distributed/slurm/export.sbatch": stage(checkpoint="{trained}/checkpoints"),
     "synthetic/slurm/generate.sbatch": generating(),
     "synthetic/slurm/generate_array.sbatch": generating(tasks=1, cpus=1, memory="1G", time="10m", wait=True),
     "synthetic/slurm/constitutional.sbatch": generating(constitution=ROOT / "synthetic/configs/constitution.md"),
+    "evals/slurm/run.sbatch": stage(model="{trained}/model", benchmarks="{folder}/raw.jsonl"),
+    "evals/slurm/run_array.sbatch": stage(model="{trained}/checkpoints", benchmarks="{folder}/raw.jsonl"),
     "synthetic/slurm/record.sbatch": recording,
     "tools/slurm/doctor.sbatch": examining,
     "tools/slurm/gpu_check.sbatch": checking,
     "tools/slurm/run.sbatch": recipe,
+    "tools/slurm/count_tokens.sbatch": stage(input="{folder}/raw.jsonl", tokenizer="{prepared}/tok", workers=1),
+    "tools/slurm/subset.sbatch": stage(input="{prepared}/train", tokens=100),
+    "tools/slurm/try_model.sbatch": trying,
     "docs/enroot/encode.sbatch": stage(input="{folder}/raw.jsonl", tokenizer="{prepared}/tok"),
     "docs/enroot/train.sbatch": training,
     **{f"alignment/slurm/{script.split('/')[1]}.sbatch": tiny_job(script) for script in TRAINERS},

@@ -95,7 +95,7 @@ def main(argv: list[str] | None = None) -> None:
     small, large, peer = (
         measure(*run, server) for run in ((ours, args.rows), (ours, 10 * args.rows), (stock, args.rows))
     )
-    report = {"machine": machine(), "ours": small, "ours_at_ten_times": large, "datatrove": peer}
+    report: dict[str, Any] = {"machine": machine(), "ours": small, "ours_at_ten_times": large, "datatrove": peer}
     report |= {"speed_ratio": round(small["capacity_used"] / peer["capacity_used"], 2)}
     print(json.dumps(report | {"memory_growth": round(large["peak_mebibytes"] / small["peak_mebibytes"], 2)}, indent=2))
 

@@ -97,7 +97,7 @@ build_venv() {
     while (($#)); do
         case $1 in
         --extras) extras=${2:?--extras needs a list} && shift ;;
-        --vllm) variant=-vllm with_kernels='' extras=${extras:-trl,tracking} ;;
+        --vllm) variant=-vllm with_kernels='' extras=${extras:-trl,evals,tracking} ;;
         --no-kernels) with_kernels= ;;
         --overwrite) overwrite=yes ;;
         --dry-run) dry_run=yes ;;
