@@ -125,7 +125,7 @@ def serve():
         for prompt, number in (("die", signal.SIGKILL), ("freeze", signal.SIGSTOP)):
             if last_turn(body) == prompt and not (folder / prompt).exists():
                 (folder / prompt).touch()
-                os.kill(os.getpid(), number)
+                signal.raise_signal(number)  # in this thread, which could otherwise still answer
         await asyncio.sleep(float((folder / "delay").read_text()) if (folder / "delay").exists() else 0)
         return echo(body)
 
