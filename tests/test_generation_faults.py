@@ -487,9 +487,7 @@ def test_an_array_of_agents_is_requeued_and_repeats_no_task(vllm, cluster, tmp_p
     cluster.until(lambda: len(list((tmp_path / "out").rglob("*.block"))) > 3)
     task = cluster.ask("squeue", "--noheader", "--states=running", "--format=%i")
     cluster.ask("scancel", "--batch", "--signal=USR1", task)
-    cluster.until(lambda: cluster.job(task)["Restarts"] == "1" and cluster.job(task)["JobState"] == "PENDING")
-    cluster.ask("scontrol", "update", f"JobId={task}", "StartTime=now")
-    cluster.until(lambda: (tmp_path / "out/manifest.json").exists())
+    cluster.drain()
     found = manifest(tmp_path / "out")
     assert len(read_jsonl(vllm / "starts.jsonl")) == 2
     assert found["counts"]["written"] == found["serving"]["requests"] == 80
