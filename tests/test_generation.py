@@ -74,7 +74,8 @@ def test_a_server_without_top_k_is_used_without_it_and_the_records_say_so(tmp_pa
     }
 
 
-def test_only_whole_answers_are_kept_and_reasoning_stands_apart(tmp_path):
+@pytest.mark.parametrize("config", [None, CONFIGS / "questions.toml"])  # which asks for no thinking
+def test_only_whole_answers_are_kept_and_reasoning_stands_apart(config, tmp_path):
     replies = {
         "field": completion("Yes.", reasoning="Hm."),
         "older field": completion("Yes.", reasoning_content="Hm."),
@@ -90,7 +91,7 @@ def test_only_whole_answers_are_kept_and_reasoning_stands_apart(tmp_path):
         "tool": completion("Calling.", "tool_calls"),
     }
     rows = [{"id": name, "text": name} for name in replies]
-    generated(tmp_path, rows, lambda body: replies[last_turn(body)])
+    generated(tmp_path, rows, lambda body: replies[last_turn(body)], config=config, prompt="{text}")
     kept = [(row["text"], row["metadata"]["reasoning"]) for row in records(tmp_path / "out")]
     assert kept == [("Yes.", "Hm.")] * 4 + [("It ends with </think> here.", ""), ("Yes \ufffd", "")]
     assert list(reasons(tmp_path).values()) == [
@@ -155,6 +156,12 @@ def test_a_mistake_is_found_before_any_request(flags, message, tmp_path):
         given = write(tmp_path / "in.jsonl", documents(3))
         assert message in refused(GENERATE, input=given, output=tmp_path / "out", **flags, **server.flags)
     assert not server.requests and not (tmp_path / "out").exists()
+
+
+def test_a_prompt_that_is_a_list_of_turns_is_not_sent_as_json(tmp_path):
+    given = write(tmp_path / "in.jsonl", [{"prompt": [{"role": "user", "content": "Oi"}]}])
+    with FakeServer() as server:
+        assert "it has no 'text'" in refused(GENERATE, input=given, output=tmp_path / "out", **server.flags)
 
 
 def test_bad_rows_are_counted_and_the_limit_spans_files(tmp_path):
