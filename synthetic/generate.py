@@ -23,13 +23,8 @@ def build_parser() -> Parser:
     add_run_flags(parser, "folder for the replies")
     add_prompt_flags(parser)
     add = parser.add_argument
-    add("--system", metavar="TEMPLATE", help="a system prompt, which is filled like --prompt")
-    add(
-        "--long-inputs",
-        choices=["chunks", "first", "reject"],
-        default="chunks",
-        help="of a text that is too long, use all chunks, the first, or nothing",
-    )
+    add("--system-prompt", metavar="TEMPLATE", help="a system prompt, which is filled like --prompt")
+    add("--overlong", choices=["split", "truncate", "drop"], default="split", help="a text beyond --max-input-tokens")
     add("--schema", metavar="JSON", help="a JSON schema that replies must meet, or its file")
     add(
         "--write-as",

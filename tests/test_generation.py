@@ -110,7 +110,9 @@ def test_only_whole_answers_are_kept_and_reasoning_stands_apart(config, tmp_path
 def test_prompts_take_any_column_and_braces_stay_text(tmp_path):
     row = {"ID": 7, "body": "f{x} {title} {{a}} {0}", "Title": "{body}", "model": "T", "metadata": {"site": {"n": 3}}}
     prompt = r'{title}|{body}|{site.n}|{id}|{style} {"a": {"b": 1}} \boxed{} {{title}}'
-    (body,) = generated(tmp_path, [row], prompt=prompt, system="On {title}", fill="style={id}=x", text_key="body")
+    (body,) = generated(
+        tmp_path, [row], prompt=prompt, system_prompt="On {title}", fill="style={id}=x", text_key="body"
+    )
     assert body["messages"] == [
         {"role": "system", "content": "On {body}"},
         {"role": "user", "content": r'{body}|f{x} {title} {{a}} {0}|3|7|{id}=x {"a": {"b": 1}} \boxed{} {title}'},
@@ -193,13 +195,13 @@ def test_long_inputs_are_cut_at_paragraphs_to_fit_the_context(prepared, tmp_path
     rows = [{"id": "long", "text": "".join(paragraphs)}, {"id": "short", "text": "Hi"}]
     most = max(map(Ruler((prepared / "tok/tokenizer.json").read_text()).count, paragraphs)) + 5
     flags = {"tokenizer": prepared / "tok", "max_new_tokens": 100, "max_model_len": 100 + 128 + most}
-    for mode in ("chunks", "first", "reject"):
-        generated(tmp_path / mode, rows, long_inputs=mode, **flags)
-    found = records(tmp_path / "chunks/out")
+    for mode in ("split", "truncate", "drop"):
+        generated(tmp_path / mode, rows, overlong=mode, **flags)
+    found = records(tmp_path / "split/out")
     assert [row["metadata"]["input"] for row in found] == [*paragraphs, "Hi"]
     assert ids(found) == [*(f"long/{number}/0" for number in range(6)), "short"]
-    assert ids(records(tmp_path / "first/out")) == ["long", "short"]
-    assert reasons(tmp_path / "reject") == {"long": "too_long"}
+    assert ids(records(tmp_path / "truncate/out")) == ["long", "short"]
+    assert reasons(tmp_path / "drop") == {"long": "too_long"}
 
 
 def test_replies_are_checked_against_the_schema_here(tmp_path):

@@ -243,7 +243,7 @@ def test_a_spent_budget_that_is_told_with_http_400_rejects_nothing(tmp_path):
 
 def test_a_model_that_takes_no_system_prompt_stops_the_run(tmp_path):
     with FakeServer(lambda body: error(400, "No system role") if body["messages"][1:] else "OK") as server:
-        assert "No system role" in refused(GENERATE, **job(tmp_path, rows(9)), system="Be kind.", **server.flags)
+        assert "No system role" in refused(GENERATE, **job(tmp_path, rows(9)), system_prompt="Be kind.", **server.flags)
 
 
 def test_a_full_server_that_says_429_fails_no_request(tmp_path):
@@ -508,7 +508,7 @@ def test_the_command_line_and_the_request_are_in_vllms_source(vllm, tmp_path, mo
     of_frontend = re.findall(r"^    (\w+): ", (package / "entrypoints/common/cli_args.py").read_text(), re.M)
     declared |= {"--" + name.replace("_", "-") for name in of_frontend}
     used = {word for word in read_jsonl(vllm / "starts.jsonl")[0]["words"] if word.startswith("--")}
-    assert len(used) == 14 and used <= declared
+    assert len(used) == 15 and used <= declared
     known = set(re.findall(r'"(VLLM_\w+)": lambda', (package / "envs.py").read_text()))
     assert read_jsonl(vllm / "starts.jsonl")[0]["variables"].keys() - {"VLLM_SOURCE"} <= known
     protocol = (package / "entrypoints/openai/chat_completion/protocol.py").read_text()

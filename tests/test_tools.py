@@ -259,7 +259,7 @@ def test_conversations_are_answered_at_their_last_question_and_wrong_prompts_ref
     assert "exceeds the model's context" in refused(TRY, **flags, prompt="z " * 300)
     assert "only for" in refused(TRY, **flags, language="th")
     assert "one of: body" in refused(TRY, **flags, input=write(tmp_path / "b.jsonl", [{"body": "a"}]))
-    run(TRY, **flags, input=source, max_prompts=2)
+    run(TRY, **flags, input=source, limit=2)
     assert [each["prompt"] for each in json.loads(flags["output"].read_text())["replies"]] == [
         turns("a", "b", "c"),
         "e",

@@ -75,6 +75,7 @@ def _vllm(options: ServerOptions, folder: Path, context: int | None, python: str
     valued = {
         "host": HOST,
         "served-model-name": options.model,
+        "generation-config": "vllm",  # or the model's own min_p and penalties would apply, and no record would say so
         "tensor-parallel-size": options.tensor_parallel,
         "pipeline-parallel-size": options.pipeline_parallel,
         "data-parallel-size": replicas,

@@ -23,12 +23,12 @@ _SMALLEST_CHUNK = 32
 @dataclass(frozen=True)
 class PromptOptions:
     prompt: str = "{text}"
-    system: str | None = None
+    system_prompt: str | None = None
     fill: list[str] | None = None
     keep_columns: list[str] | None = None
     samples: int = 1
     max_input_tokens: int = 8192
-    long_inputs: str = "chunks"
+    overlong: str = "split"
     schema: str | None = None
     write_as: str = "text"
 
@@ -43,7 +43,7 @@ def generate(options: PromptOptions, run: Run) -> None:
     schema = Schema(options.schema) if options.schema else None
     if options.write_as in ("labels", "row") and not (schema and schema.content.get("type") == "object"):
         raise UserError(f'--write-as {options.write_as} needs a --schema whose "type" is "object".')
-    templates = [options.system or "", options.prompt]
+    templates = [options.system_prompt or "", options.prompt]
     columns = Columns.of(templates, options.fill or [], run.reading, options.keep_columns)
     if not columns.names:
         raise UserError("--prompt uses nothing of the records. Write {text}, or another column's name in braces.")
@@ -83,7 +83,8 @@ class Prompting(Workflow):
         """Return the prompt's values for each chunk of the text."""
         options, text = self.options, values.get(TEXT, "")
         around = "".join(turn["content"] for turn in self._messages(self._with_text(values, "")))
-        uses = sum(name in (TEXT, self.columns.text_key) for name in names_in(f"{options.system}\n{options.prompt}"))
+        names = names_in(f"{options.system_prompt}\n{options.prompt}")
+        uses = sum(name in (TEXT, self.columns.text_key) for name in names)
 
         def most(tokens_around: int) -> int:
             room = model.room and (model.room - tokens_around - _TEMPLATE_TOKENS) // max(uses, 1)
@@ -92,9 +93,9 @@ class Prompting(Workflow):
         def cut() -> list[str]:
             if (tokens := most(model.ruler.count(around))) < min(_SMALLEST_CHUNK, options.max_input_tokens):
                 return [text]  # no chunk would be of use, so the server decides
-            whole = options.long_inputs == "reject" or _is_gym_row(record)
+            whole = options.overlong == "drop" or _is_gym_row(record)
             chunks = (chunk for chunk in model.ruler.chunks(text, tokens) if chunk.strip())
-            taken = list(islice(chunks, 2 if whole else 1 if options.long_inputs == "first" else None))
+            taken = list(islice(chunks, 2 if whole else 1 if options.overlong == "truncate" else None))
             if whole and len(taken) > 1:
                 raise RequestFailed("too_long", f"its text has more than {tokens:,} tokens")
             return taken
@@ -107,7 +108,7 @@ class Prompting(Workflow):
         return values | {TEXT: text, self.columns.text_key: text} if TEXT in values else values
 
     def _messages(self, values: dict[str, str]) -> Messages:
-        turns = {"system": self.options.system, "user": self.options.prompt}
+        turns = {"system": self.options.system_prompt, "user": self.options.prompt}
         return [{"role": role, "content": fill(template, values)} for role, template in turns.items() if template]
 
     async def _answer(

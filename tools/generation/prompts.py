@@ -31,7 +31,7 @@ def read_prompts(reading: InputOptions, most: int) -> list[Prompt]:
             yield from read_records(unit, reading, lambda record, reason: None)  # which warns of each
 
     if len(found := list(islice(records(), most + 1))) > most:
-        log.info(f"Taking the first {most:,} prompts. --max-prompts changes that.")
+        log.info(f"Taking the first {most:,} prompts. --limit changes that.")
     if not found:
         raise UserError(f"The input is empty: {', '.join(reading.input)} holds no prompts.")
     return [_prompt(record, reading.text_key) for record in found[:most]]

@@ -32,9 +32,9 @@ _SPEED = ("batch_size", "first_token_seconds", "later_token_seconds", "tokens_pe
 class TrialOptions:
     prompt: list[str] | None = None
     mode: str | None = None
-    system: str | None = None
+    system_prompt: str | None = None
     language: str | None = None
-    max_prompts: int = 64
+    limit: int = 64
     time_batches: list[int] | None = None
 
 
@@ -50,16 +50,21 @@ def try_model(reading: InputOptions, out: OutputOptions, sampling: SamplingOptio
     if options.mode is None:
         log.info(f"Using --mode {mode}, since the tokenizer has {'a' if mode == 'chat' else 'no'} chat template.")
     prompts: list[Prompt] = [*(options.prompt or ())]
-    prompts += read_prompts(reading, options.max_prompts) if reading.input else []
+    prompts += read_prompts(reading, options.limit) if reading.input else []
     prompts = prompts or sample_prompts(language or "eng_Latn", mode)
-    encoded = [_encode(sampler, prompt, mode, options.system) for prompt in prompts]
+    encoded = [_encode(sampler, prompt, mode, options.system_prompt) for prompt in prompts]
     if not sampler.fits(longest := max(encoded, key=len)):
         raise UserError(
             f"Prompt {encoded.index(longest) + 1} has {len(longest):,} tokens. With --max-new-tokens "
             f"{sampling.max_new_tokens:,} that exceeds the model's context of {sampler.context:,}."
         )
     settings = {name: value for name, value in asdict(sampling).items() if name not in ("model", "samples", "engine")}
-    settings |= {"mode": mode, "system": options.system, "language": language, "time_batches": options.time_batches}
+    settings |= {
+        "mode": mode,
+        "system": options.system_prompt,
+        "language": language,
+        "time_batches": options.time_batches,
+    }
     settings["device"] = torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
     used = {"the model": model_identity(folder), "the prompts": prompts}
     inputs = [{"name": name, "hash": digest(identity)} for name, identity in used.items()]
@@ -93,7 +98,7 @@ def _encode(sampler: Sampler, prompt: Prompt, mode: str, system: str | None) -> 
     tokenizer = sampler.tokenizer
     if mode == "completion":
         if system or not isinstance(prompt, str):
-            raise UserError("--system and conversations need --mode chat.")
+            raise UserError("--system-prompt and conversations need --mode chat.")
         # As encode.py does: BOS if the tokenizer adds one, and never its EOS, after which a new document would start.
         start = [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
         if not (ids := start + list(tokenizer.encode(prompt, add_special_tokens=False))):
