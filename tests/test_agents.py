@@ -171,6 +171,15 @@ def test_sft_trains_on_the_traces_with_no_loss_on_observations(recorded, base_mo
     assert read_jsonl(tmp_path / "model/metrics.jsonl")[0]["loss"] > 0
 
 
+def test_code_that_assigns_to_final_answer_runs_as_it_is_written(tmp_path):
+    steps = [code("final_answer = 5\nprint('final_answer is 5')\nfinal_answer(5)"), code("final_answer(final_answer)")]
+    flags = {"input": write(tmp_path / "tasks.jsonl", [{"prompt": "5?"}]), "output": tmp_path / "out", "tools": "none"}
+    with FakeServer(lambda body: steps[step_of(body)]) as server:
+        run(RECORD, **flags, **server.flags, max_steps=2)
+    (trace,) = records(tmp_path / "out", "rejected")
+    assert "\nfinal_answer is 5\n" in contents(trace)[3] and "'int' object is not callable" in contents(trace)[5]
+
+
 def test_a_plan_markdown_thinking_and_a_table_without_ids(tmp_path):
     replies = [
         "<think>A</think>1. Add.\n```python\nf()\n```",
@@ -304,13 +313,22 @@ def test_mistakes_are_refused_before_any_request(tmp_path):
     assert not server.requests
 
 
-def test_the_workflow_can_be_sent_to_a_job_array(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("endpoint", "gpus", "cpus"), [("http://127.0.0.1:1/v1", None, 8), (None, 1, 16)])
+def test_a_job_array_gets_the_workflow_and_room_for_its_agents(endpoint, gpus, cpus, tmp_path, monkeypatch):
+    from llm_foundry.shared.errors import StoppedEarly
     from llm_foundry.synthetic.running import stage
 
+    def submit(phase, items, work, folder, tasks):
+        sent.extend([pickle.loads(pickle.dumps(work)).__self__.workflow, tasks])
+        raise StoppedEarly("Submitted.")
+
     sent = []
-    monkeypatch.setattr(stage, "run_workflow", lambda workflow, *_: sent.append(pickle.loads(pickle.dumps(workflow))))
-    run(RECORD, input="a", output=tmp_path, model="m", language="pt")
-    assert sent[0].prompts.fill("proceed") == "Agora execute o plano."
+    monkeypatch.setattr(stage, "run_units", submit)
+    flags = {"input": write(tmp_path / "tasks.jsonl", [{"prompt": "?"}]), "output": tmp_path / "out", "language": "pt"}
+    run(RECORD, **flags, model=write(tmp_path / "model/config.json", b"{}").parent, endpoint=endpoint, executor="slurm")
+    workflow, tasks = sent
+    assert workflow.prompts.fill("proceed") == "Agora execute o plano."
+    assert (tasks.gpus, tasks.cpus, tasks.memory) == (gpus, cpus, 6 * cpus << 10)
 
 
 def test_a_forked_task_needs_less_memory_than_a_new_process():

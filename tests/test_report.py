@@ -173,7 +173,7 @@ def test_a_recipe_shows_the_steps_that_it_did_not_reach_and_can_end_in_its_repor
     write(tmp_path / "late.jsonl", documents(2, "late"))
     run("tools/run", recipe, output=root)
     assert "2 of 2" in (root / "report/report.html").read_text()
-    assert "tools/report.py" not in run("tools/run", recipe, output=root)
+    assert "report is already finished" in run("tools/run", recipe, output=root)
 
 
 def test_a_stage_that_was_replaced_is_not_taken_for_an_input(made, moved, tmp_path):

@@ -101,7 +101,8 @@ class Model:
         return [each for each in dict.fromkeys(ids) if each is not None]
 
     def identity(self) -> str:
-        return whole_identity(self.folder)
+        shards = (entry.file for entry in self._stored.entries.values())  # an index may give them any name
+        return whole_identity(self.folder, shards)
 
     def weights(self, scratch: Path) -> Weights:
         """Return files with the layout's names. A model in any other form is first rewritten into `scratch`."""

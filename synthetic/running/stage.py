@@ -17,7 +17,7 @@ from llm_foundry.shared.folder import Folder, Item
 from llm_foundry.shared.inputs.discovery import discover
 from llm_foundry.shared.inputs.units import Unit
 from llm_foundry.shared.logs import log
-from llm_foundry.shared.manifest import find_manifest
+from llm_foundry.shared.manifest import find_manifest, sizes_on_disk
 from llm_foundry.shared.progress import progress
 from llm_foundry.shared.record_stage import Plan, plan_records
 from llm_foundry.shared.stage import Job, last_finished, run_stage
@@ -90,10 +90,13 @@ def _with_retries(job: Job, run: Run) -> Job:
     retry = earlier.get("settings", {}).get("retry", 0) if earlier else 0
     if earlier is None or earlier["fingerprint"] != _as_retry(job, retry).fingerprint:
         return job
-    if not (run.retry_failed and FAILED in earlier["counts"]["rejected"]):
+    # A retry that has begun to replace the files cannot be taken back.
+    root, files = run.out.output, earlier["files"]
+    is_half_joined = not find_manifest(root) and sizes_on_disk(root, files) != files
+    if not ((run.retry_failed or is_half_joined) and FAILED in earlier["counts"]["rejected"]):
         return _as_retry(job, retry)
-    if not (run.out.output / BLOCKS).is_dir():
-        raise UserError(f"--retry-failed needs {run.out.output / BLOCKS}. Was the folder copied without it?")
+    if not (root / BLOCKS).is_dir():
+        raise UserError(f"--retry-failed needs {root / BLOCKS}. Was the folder copied without it?")
     return replace(_as_retry(job, retry + 1), extends=earlier["fingerprint"])
 
 
@@ -123,14 +126,17 @@ def _generate(workflow: Workflow, units: list[Surveyed], run: Run, folder: Folde
     for share in _shares(pending, run.tasks.tasks or 1):
         key = digest([retry, [(block.folder, block.positions.start) for _, some in share.blocks for block in some]])
         items.append(Item(key, key, share.records, share))
-    tasks = _with_room_for_a_server(run.tasks, run.server) if model.folder else run.tasks
+    tasks = _with_room(run.tasks, run.server, workflow.runs_code)
     run_units("generate", items, generation.as_array_task, folder, replace(tasks, tasks=len(items)))
 
 
-def _with_room_for_a_server(tasks: TaskOptions, server: ServerOptions) -> TaskOptions:
-    gpus = server.tensor_parallel * server.pipeline_parallel * (server.data_parallel or 1)
-    gpus = gpus if tasks.gpus is None else tasks.gpus
-    cpus, memory = tasks.cpus or CPUS_PER_GPU * max(gpus, 1), tasks.memory or MEBIBYTES_PER_GPU * max(gpus, 1)
+def _with_room(tasks: TaskOptions, server: ServerOptions, runs_code: bool) -> TaskOptions:
+    """Agents' code gets as much as one GPU does."""
+    gpus, parts = tasks.gpus, int(runs_code)
+    if served.is_served_here(server):
+        gpus = server.tensor_parallel * server.pipeline_parallel * (server.data_parallel or 1) if gpus is None else gpus
+        parts += max(gpus, 1)
+    cpus, memory = tasks.cpus or CPUS_PER_GPU * parts or None, tasks.memory or MEBIBYTES_PER_GPU * parts or None
     return replace(tasks, gpus=gpus, cpus=cpus, memory=memory)
 
 
