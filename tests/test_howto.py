@@ -10,12 +10,13 @@ import sys
 import tomllib
 from functools import cache
 from pathlib import Path
-from string import Template as Variables
+from string import Template
 
 import pytest
 
-from llm_foundry.shared.launching.job_files import Template
+from llm_foundry.shared.launching.site import Site
 from llm_foundry.shared.portion import split_portion
+from llm_foundry.tools.chaining import running
 from llm_foundry.tools.chaining.recipe import parse_assignments, read_recipe
 from llm_foundry.tools.chaining.scripts import Script
 
@@ -43,7 +44,7 @@ PAGES = 160
 def commands(blocks, **variables):
     lines = "".join(blocks).replace("\\\n", "").splitlines()
     values = VARIABLES | variables
-    return [[Variables(word).substitute(values) for word in shlex.split(line, comments=True)] for line in lines]
+    return [[Template(word).substitute(values) for word in shlex.split(line, comments=True)] for line in lines]
 
 
 def script_call(words):
@@ -118,21 +119,17 @@ def test_the_recipe_has_the_steps_of_the_page(form, number):
 
 
 @pytest.mark.parametrize("recipe", sorted(ROOT.glob("tools/recipes/*.toml")), ids=lambda path: path.stem)
-def test_every_recipe_parses_chains_and_fits_a_cluster(recipe, tmp_path, monkeypatch):
-    from llm_foundry.shared.launching.site import Site
-    from llm_foundry.tools.chaining import running
-
+def test_every_recipe_parses_chains_and_fits_a_cluster(recipe, tmp_path, monkeypatch, capsys):
     steps = read_recipe(recipe, tmp_path, NEEDED.get(recipe.stem, {}))
     assert_chained([(step.script, step.script.parser().parse(step.words)) for step in steps], tmp_path)
     monkeypatch.setenv("LLM_FOUNDRY_ACCOUNT", "ours")
     running.print_chain(Site.load("marvin"), running.record_of(tmp_path, "", steps, steps, True), steps)
+    assert capsys.readouterr().out.count("#SBATCH --partition=") == len(steps)
 
 
 def test_slurm_accepts_every_sbatch_line(cluster):
     lines = [words for words in commands(FORMS["sbatch"]) if words[0] == "sbatch"]
     assert len(lines) > len(STEPS)
-    for words in lines:
-        assert Template.of(script_call(words)[0].name).options
     cluster.ask("bash", "-ec", "\n".join(shlex.join(["sbatch", "--test-only", *words[1:]]) for words in lines))
 
 
