@@ -37,7 +37,7 @@ def build_parser() -> Parser:
         "or your own files of questions or of text",
     )
     add("--include-path", nargs="+", type=flags.local_path, metavar="DIR", help="more task definitions and data files")
-    add("--encoding", type=flags.encoding, default="utf-8", help="of your files without a byte-order mark")
+    add("--encoding", type=flags.encoding, default=flags.AUTO, help="of your files without a byte-order mark")
     add("--output", type=flags.local_path, required=True, help="folder of scores, which later commands add to")
     add("--overwrite", action="store_true", help="changes nothing: a score whose model or settings changed is replaced")
     add("--dry-run", action="store_true", help="check the command and list what is missing; score nothing")

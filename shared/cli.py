@@ -10,12 +10,13 @@ import json
 import os
 import shlex
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
 from llm_foundry.shared.config import check_keys, convert, read_config
-from llm_foundry.shared.errors import FoundryError, UserError, suggest
+from llm_foundry.shared.errors import FoundryError, UserError, lack_of_space, suggest
 from llm_foundry.shared.logs import log, log_to_console, redact
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -129,7 +130,8 @@ def script(extra: str | None) -> Callable[[Main], Callable[..., None]]:
         def guarded(argv: list[str] | None = None) -> None:
             log_to_console()
             try:
-                main(argv)
+                with _resources_named():
+                    main(argv)
             except FoundryError as error:
                 _exit(str(error), error.exit_code)
             except ModuleNotFoundError as error:
@@ -140,8 +142,6 @@ def script(extra: str | None) -> Callable[[Main], Callable[..., None]]:
                 os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
                 raise SystemExit(141) from None
             except OSError as error:
-                if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-                    _exit(f"{error}. Make room, then run the same command again to continue.", 1)
                 wrong_path = error.errno in (errno.ENOENT, errno.EACCES, errno.ENOTDIR, errno.EROFS)
                 _exit(str(error), 2 if wrong_path else 1)
             except KeyboardInterrupt:
@@ -150,6 +150,19 @@ def script(extra: str | None) -> Callable[[Main], Callable[..., None]]:
         return guarded
 
     return decorate
+
+
+@contextmanager
+def _resources_named() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise FoundryError("Out of memory. Give the job more, or fewer --workers, and run it again.") from None
+    except Exception as error:
+        if reason := lack_of_space(error):
+            place = f": {error.filename}" if isinstance(error, OSError) and error.filename else ""
+            raise FoundryError(f"{reason}{place}. Make room, then run the same command again to continue.") from None
+        raise
 
 
 def _exit(message: str, code: int) -> NoReturn:

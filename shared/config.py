@@ -1,21 +1,32 @@
 """Config files: reading them, overriding their keys, and checking them against dataclasses."""
 
-import codecs
 import dataclasses
+import functools
 import gzip
+import io
 import json
 import math
 import re
 import tomllib
 import zlib
 from collections.abc import Iterable, Mapping
+from itertools import chain
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
+from llm_foundry.shared.charsets import guess_encoding, marked_encoding
 from llm_foundry.shared.errors import UserError, suggest
+from llm_foundry.shared.logs import log
 
 MAX_CONFIG_BYTES = 16 << 20
+MAX_NESTING = 100
+MAX_YAML_VALUES = 1 << 20
+_TOO_DEEP = f"it is nested more than {MAX_NESTING} levels deep"
+# tomllib's memory grows with the square of a key's parts.
+_LONG_TOML_KEY = re.compile(
+    rf"""^[ \t\[]*+(?:(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+\.[ \t]*+){{{MAX_NESTING}}}""", re.M
+)
 _TYPE_NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 
 T = TypeVar("T")
@@ -45,9 +56,11 @@ def _content(path: Path) -> bytes:
 
 
 def _decoded(content: bytes, origin: str) -> str:
-    wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    encoding = marked_encoding(content) or guess_encoding(io.BytesIO(content))
+    if encoding == "cp1252":
+        log.warning(f"{origin} is not UTF-8, and is read as Windows-1252. If that is wrong, save it as UTF-8.")
     try:
-        return content.decode("utf-16" if wide else "utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
+        return content.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise UserError(f"{origin}, line {line}: this is not UTF-8. Save the file as UTF-8.") from None
@@ -59,19 +72,56 @@ def parse_config(content: bytes, suffix: str, origin: str) -> dict[str, Any]:
     text = _decoded(content, origin)
     try:
         if suffix == ".toml":
+            if _LONG_TOML_KEY.search(text):
+                raise RecursionError
             values = tomllib.loads(text)
         elif suffix in (".yaml", ".yml"):
             # Stock YAML would read Norwegian's `no` as false, and 1e-3 as text.
-            values = yaml.load(text, _yaml_loader()) or {}
+            values = load_yaml(text, _yaml_loader()) or {}
         elif suffix == ".json":
             values = json.loads(text)
         else:
             raise UserError(f"{origin}: the name of a config file ends in .toml, .yaml, .yml or .json.")
-    except (ValueError, yaml.YAMLError, RecursionError) as error:
+        _check_nesting(values)
+    except RecursionError:
+        raise UserError(f"{origin}: {_TOO_DEEP}.") from None
+    except (ValueError, yaml.YAMLError) as error:
         raise UserError(f"{origin} is not valid {suffix[1:].upper()}: {' '.join(str(error).split())}") from None
     if not isinstance(values, dict):
         raise UserError(f"{origin} must hold keys with values, not a {type(values).__name__}.")
     return values
+
+
+def _check_nesting(value: Any, depth: int = 0) -> None:
+    if isinstance(value, dict | list):
+        if depth > MAX_NESTING:
+            raise RecursionError
+        for item in value.values() if isinstance(value, dict) else value:
+            _check_nesting(item, depth + 1)
+
+
+def load_yaml(text: str, loader_class: Any) -> Any:
+    """Load a document, unless its aliases would make it huge or endless. Raises `yaml.YAMLError`."""
+    import yaml
+
+    @functools.cache
+    def size(node: Any) -> tuple[int, int]:
+        """Count values and characters."""
+        if isinstance(node, yaml.ScalarNode):
+            return 1, len(node.value)
+        parts = [*map(size, chain.from_iterable(node.value) if isinstance(node, yaml.MappingNode) else node.value)]
+        return 1 + sum(values for values, _ in parts), sum(characters for _, characters in parts)
+
+    loader = loader_class(text)
+    try:
+        if (root := loader.get_single_node()) is None:
+            return None
+        if size(root)[0] > MAX_YAML_VALUES or size(root)[1] > MAX_CONFIG_BYTES:
+            limit = f"{MAX_YAML_VALUES:,} values or {MAX_CONFIG_BYTES >> 20} MiB"
+            raise yaml.YAMLError(f"with its aliases written out, it is above the limit of {limit}")
+        return loader.construct_document(root)
+    except RecursionError:
+        raise yaml.YAMLError(_TOO_DEEP) from None
 
 
 def _yaml_loader() -> Any:

@@ -1,7 +1,13 @@
 """The failures that are reported as one message, without a traceback."""
 
 import difflib
+import errno
+import os
+import re
 from collections.abc import Iterable
+
+# How numpy and torch report a failed write, without its cause.
+_SHORT_WRITE = re.compile(r"\d+ requested and \d+ written|inline_container.*(unexpected pos|file write failed)")
 
 
 class FoundryError(Exception):
@@ -25,6 +31,21 @@ def error_with_code(message: str, exit_code: int) -> FoundryError:
 
 class StoppedEarly(Exception):
     """The work was saved and stopped on request. It is no failure, but its output stays unfinished."""
+
+
+def lack_of_space(error: BaseException | None) -> str | None:
+    """Return the system's words if a full disk or quota is behind an error.
+
+    Libraries in Rust quote its number in errors of their own.
+    """
+    while error is not None:
+        for code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            if getattr(error, "errno", None) == code or re.search(rf"(Errno|os error) {code}\b", str(error)):
+                return os.strerror(code)
+        if isinstance(error, OSError | RuntimeError) and _SHORT_WRITE.search(str(error)):
+            return f"{os.strerror(errno.ENOSPC)}, it seems, since a write fell short"
+        error = error.__cause__ or error.__context__
+    return None
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.files import exclusive, file_identity, sync, write_json
+from llm_foundry.shared.files import file_identity, read_json, sync, write_json
 from llm_foundry.shared.flags import OutputOptions
+from llm_foundry.shared.locks import exclusive
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.manifest import Manifest, describe_counts, parse_manifest
 from llm_foundry.shared.stage import Job, conflict
@@ -17,33 +18,49 @@ from llm_foundry.shared.stage import Job, conflict
 def run_file_stage(job: Job, out: OutputOptions, work: Callable[[BinaryIO], dict[str, Any]]) -> None:
     """Write the file with `work`, unless it is there already. A killed run starts again."""
     path = out.output
-    manifest_path, partial = (path.with_name(f".{path.name}.{end}") for end in ("manifest.json", "partial"))
-    old = _manifest_of(path, manifest_path)
-    finished = old is not None and old["fingerprint"] == job.fingerprint
-    if old and not finished and not out.overwrite:
-        raise conflict(job, old, path, "results")
+    manifest_path, partial, lock = (
+        path.with_name(f".{path.name}.{end}") for end in ("manifest.json", "partial", "lock")
+    )
     if out.dry_run:
-        job.print_plan(path, "nothing" if finished else "overwrite" if old else "run")
-    elif old and finished:
-        log.info(f"{path} is already finished: {describe_counts(old['counts'])}")
-    else:
-        started = time.monotonic()
+        job.print_plan(path, _decide(job, out, manifest_path))
+        return
+    if _decide(job, out, manifest_path) != "nothing":
         path.parent.mkdir(parents=True, exist_ok=True)
-        with exclusive(partial, path):
+        with exclusive(lock, path):
             try:
-                with partial.open("wb") as file:
-                    entries = work(file)
-                sync(partial)
-                # In this order, a file at `path` always has the manifest that describes it.
-                if _manifest_of(path, manifest_path):
-                    path.unlink()
-                manifest = job.manifest(out.command, time.monotonic() - started, entries)
-                write_json(manifest_path, manifest | {"file": file_identity(partial)})
-                partial.replace(path)
-            except BaseException:
+                if _decide(job, out, manifest_path) != "nothing":  # another job may have run since the first look
+                    _write(job, out, work, partial, manifest_path)
+                    return
+            finally:
                 partial.unlink(missing_ok=True)
-                raise
-        log.info(f"Finished {path}: {describe_counts(entries['counts'])}")
+                lock.unlink()
+    log.info(f"{path} is already finished: {describe_counts(read_json(manifest_path)['counts'])}")
+
+
+def _decide(job: Job, out: OutputOptions, manifest_path: Path) -> str:
+    if (old := _manifest_of(out.output, manifest_path)) is None:
+        return "run"
+    if old["fingerprint"] == job.fingerprint:
+        return "nothing"
+    if not out.overwrite:
+        raise conflict(job, old, out.output, "results")
+    return "overwrite"
+
+
+def _write(
+    job: Job, out: OutputOptions, work: Callable[[BinaryIO], dict[str, Any]], partial: Path, manifest_path: Path
+) -> None:
+    path, started = out.output, time.monotonic()
+    with partial.open("wb") as file:
+        entries = work(file)
+    sync(partial)
+    # In this order, a file at `path` always has the manifest that describes it.
+    if _manifest_of(path, manifest_path):
+        path.unlink()
+    manifest = job.manifest(out.command, time.monotonic() - started, entries)
+    write_json(manifest_path, manifest | {"file": file_identity(partial)})
+    partial.replace(path)
+    log.info(f"Finished {path}: {describe_counts(entries['counts'])}")
 
 
 def _manifest_of(path: Path, manifest_path: Path) -> Manifest | None:

@@ -1,7 +1,6 @@
-"""Durable writes, locks and content identities."""
+"""Durable writes and content identities."""
 
 import errno
-import fcntl
 import gzip
 import hashlib
 import json
@@ -13,8 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.logs import log
+from llm_foundry.shared.errors import UserError, lack_of_space
 
 HASHED_WHOLE_BYTES = 4 << 20
 _SAMPLES, _SAMPLE_BYTES = 8, 64 << 10
@@ -66,6 +64,10 @@ def atomic_write(path: Path, scratch: Path | None = None) -> Iterator[BinaryIO]:
             yield file
         sync(partial)
         partial.replace(path)
+    except OSError as error:
+        if lack_of_space(error):  # a failed write does not say which disk is full
+            error.filename = error.filename or str(path)
+        raise
     finally:
         partial.unlink(missing_ok=True)
 
@@ -86,28 +88,6 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except ValueError as error:
         raise UserError(f"{path} is damaged ({error}). Restore it from a copy.") from None
-
-
-@contextmanager
-def exclusive(lock: Path, guarded: Path) -> Iterator[None]:
-    """Keep other jobs from writing to `guarded`. The lock ends with the process, however that ends."""
-    with lock.open("a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UserError(f"Another job is writing to {guarded}. Wait for it, or stop it.") from None
-        except OSError:  # Lustre, when mounted without flock
-            log.warning(f"The file system of {guarded} has no locks: do not start a second job on it.")
-        yield
-
-
-def is_locked(lock: Path) -> bool:
-    try:
-        with lock.open() as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
 
 
 def allow_open_files(count: int) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+from llm_foundry.shared.charsets import AUTO
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.files import cache_folder, digest
 from llm_foundry.shared.quantities import clock, duration, mebibytes, memory_text
@@ -38,6 +39,8 @@ def share(text: str) -> float:
 
 
 def encoding(text: str) -> str:
+    if text == AUTO:
+        return text
     try:
         "".encode(text)
     except LookupError:
@@ -63,7 +66,7 @@ class InputOptions:
     text_key: str = "text"
     id_key: str = "id"
     split_text: str = "file"
-    encoding: str = "utf-8"
+    encoding: str = AUTO
     subset: str | None = None
     split: str | None = None
     max_malformed: float = 0.05
@@ -74,6 +77,11 @@ class InputOptions:
     expects: str = "text"
     """text; conversations; either of those; any, which adds rows with a `prompt`; rows, which are left as they are;
     or archives, of WARC records."""
+
+    @property
+    def may_talk(self) -> bool:
+        """Tell whether rows may be conversations. A --text-key that was given wins over one in the same row."""
+        return self.expects == "conversations" or (self.expects in ("either", "any") and self.text_key == "text")
 
     def settings(self) -> dict[str, Any]:
         """Return the fields that change what a record is. The tolerances can change between restarts."""

@@ -5,7 +5,7 @@ import os
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from llm_foundry.shared.errors import FoundryError, StoppedEarly
@@ -42,6 +42,18 @@ class _Console(logging.Handler):
         print(self.format(record), file=sys.stderr, flush=True)
 
 
+class _File(logging.FileHandler):
+    """On a full disk, the work's own error is the one to show."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(sys.exception(), OSError):
+            super().handleError(record)
+
+    def close(self) -> None:
+        with suppress(OSError):
+            super().close()
+
+
 def log_to_console() -> None:
     """Send the project's log to stderr. Calling it again changes nothing."""
     if not any(isinstance(handler, _Console) for handler in log.handlers):
@@ -55,7 +67,7 @@ def log_to_console() -> None:
 @contextmanager
 def log_to_file(path: Path) -> Iterator[None]:
     """Append the log to a file as well, with debug lines and the error that ends the block."""
-    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler = _File(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(_Formatter())
     log.addHandler(handler)
     try:

@@ -8,6 +8,7 @@ after an early error, or replacing the one damaged file that stopped a run, lose
 import json
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -16,9 +17,10 @@ from typing import Any
 from llm_foundry.shared.attempt import ATTEMPT, begin_attempt, note_failure, refuse_while_jobs_work
 from llm_foundry.shared.config import differences
 from llm_foundry.shared.errors import StoppedEarly, UserError
-from llm_foundry.shared.files import digest, exclusive, read_json, sync, write_json
+from llm_foundry.shared.files import digest, read_json, sync, write_json
 from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.folder import Folder
+from llm_foundry.shared.locks import exclusive
 from llm_foundry.shared.logs import log, log_to_file, redact
 from llm_foundry.shared.manifest import (
     FORMAT_VERSION,
@@ -127,8 +129,18 @@ def _run_locally(job: Job, out: OutputOptions, work: Callable[[Folder], dict[str
             if manifest := find_manifest(root):
                 log.info(f"Finished {root}: {describe_counts(manifest['counts'])}")
             return
-    Folder(root).clear_work()
-    log.info(f"{root} is already finished: {describe_counts(read_json(root / MANIFEST)['counts'])}")
+    if Folder(root).work.exists():
+        _clear_leftovers(root)
+    if (manifest := find_manifest(root)) is None:
+        raise UserError(f"Another job has begun to replace {root}. Wait for it, or stop it.")
+    log.info(f"{root} is already finished: {describe_counts(manifest['counts'])}")
+
+
+def _clear_leftovers(root: Path) -> None:
+    """They are those of a job that was killed as it finished, unless a new job has the lock."""
+    with suppress(UserError, OSError), exclusive(root / LOCK, root):
+        if find_manifest(root):
+            Folder(root).clear_work()
 
 
 def _run_alone(job: Job, out: OutputOptions, work: Callable[[Folder], dict[str, Any]]) -> bool:

@@ -2,6 +2,7 @@
 
 import bz2
 import csv
+import dataclasses
 import datetime
 import decimal
 import gzip
@@ -107,11 +108,13 @@ def test_a_saved_data_set_is_read_by_split_and_without_its_cache_files(tmp_path)
         read(tmp_path / "set", split="dev")
 
 
-def test_legacy_encodings_are_named_and_can_be_given(tmp_path):
-    path = write(tmp_path / "a.csv", "text\nação\ncafé\n".encode("cp1252"))
-    with pytest.raises(UserError, match=r"line 2: byte 0xE7 .* --encoding"):
-        read(path)
-    assert [text for _, text, _ in read(path, encoding="cp1252")] == ["ação", "café"]
+def test_an_alpaca_sheet_and_headings_spelt_otherwise(tmp_path):
+    options = InputOptions([str(write(tmp_path / "a.csv", b"Tasks;;\nInstruction;Input;OUTPUT\nAdd;007;NA\n"))])
+    options = dataclasses.replace(options, expects="conversations")
+    (record,) = read_records(units.plan_units(discover(options), options)[0], options, None)
+    assert [turn["content"] for turn in record.fields["messages"]] == ["Add\n\n007", "NA"]
+    sheet = write(tmp_path / "b.csv", b"\n" * 30 + b"ID,Full Text\n1,a\n")
+    assert read(sheet, text_key="full_text") == [("1", "a", {})]
 
 
 @pytest.mark.parametrize(
@@ -236,7 +239,7 @@ def test_a_stage_counts_a_skipped_file(tmp_path):
         (b"[1, 2]", "not a JSON object"),
         (b'{"text": null}', "holds null"),
         (b'{"other": "a"}', "no field 'text'"),
-        (b'{"text": "caf\xe9"}', "byte 0xE9"),
+        (b'{"text": "\xc3\xa0 caf\xe9"}', "byte 0xE9"),
         (b'{"text": "\\ud83d alone"}', "surrogate"),
         (b'{"text": "a", "deep": ' + b"[" * 200 + b"]" * 200 + b"}", "nested"),
         (b'{"text": "a", "deep": ' + b"[" * 100_000, "nested"),
@@ -292,7 +295,7 @@ def test_a_time_past_the_year_9999_stays(tmp_path):
 def test_a_legacy_name_or_one_legacy_text_among_many_does_not_stop_a_stage(tmp_path):
     for number, row in enumerate(documents(30)):
         write(tmp_path / f"in/cora\udce7\udce3o-{number}.txt", row["text"].encode())
-    write(tmp_path / "in/z.txt", b"caf\xe9")
+    write(tmp_path / "in/z.txt", "Привет".encode("cp1251"))
     run(QUALITY, input=tmp_path / "in", output=tmp_path / "out", language="en")
     assert manifest(tmp_path / "out")["counts"] == {"read": 31, "written": 30, "rejected": {"malformed": 1}}
 

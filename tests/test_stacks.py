@@ -153,9 +153,10 @@ def personal(tmp_path, monkeypatch):
     return lambda content: write(tmp_path / "personal.conf", content)
 
 
-def test_settings_are_text_in_layers_however_the_file_was_saved(personal, monkeypatch, tmp_path):
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_settings_are_text_in_layers_however_the_file_was_saved(personal, monkeypatch, tmp_path, encoding):
     lines = ["# mine", "", f'Account = "a # $(touch {tmp_path}/ran)"', " qos=low # cheap", "save-minutes = 3"]
-    personal("\r\n".join([*lines, "workspace = ~/$WHO/$UNSET"]).encode("utf-8-sig"))
+    personal("\r\n".join([*lines, "workspace = ~/$WHO/$UNSET"]).encode(encoding))
     monkeypatch.setenv("WHO", "me & you")
     monkeypatch.setenv("LLM_FOUNDRY_SAVE_MINUTES", "4")
     site = Site.load("Marvin")
@@ -169,7 +170,7 @@ def test_settings_are_text_in_layers_however_the_file_was_saved(personal, monkey
     [
         (b"\nacount = a", "line 2: unknown setting 'acount'"),
         (b"account: a", "line 1: write 'key = value'"),
-        ("account = a".encode("utf-16"), "in UTF-8"),
+        ("account = a".encode("utf-16")[:-1], "in UTF-8"),
         (b"account = a\rqos = b\r", "one to a line"),
         (b"offline = maybe", "offline is yes or no"),
         (b"max_requeues = a[$(id)]", "is a whole number"),

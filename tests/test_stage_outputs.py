@@ -7,8 +7,8 @@ import shutil
 
 import pytest
 
-from llm_foundry.shared.files import exclusive
 from llm_foundry.shared.folder import Folder
+from llm_foundry.shared.locks import exclusive
 
 from helpers import (
     BPE,

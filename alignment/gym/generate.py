@@ -37,7 +37,7 @@ def build_parser() -> Parser:
     add("--question-key", default="question", metavar="KEY", help="the field that holds a question")
     add("--answer-key", default="answer", metavar="KEY", help="a number, or a solution that ends in #### and a number")
     add("--whole-bank", action="store_true", help="use every question, since the bank is one split already")
-    add("--encoding", type=flags.encoding, default="utf-8", help="of files without a byte-order mark")
+    add("--encoding", type=flags.encoding, default=flags.AUTO, help="of files without a byte-order mark")
     add("--subset", help="of a Hub data set")
     add("--input-split", metavar="SPLIT", help="of a Hub data set or a saved one; train if not given")
     add("--download-only", action="store_true", help="fetch what this command needs offline, then stop")

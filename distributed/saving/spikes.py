@@ -10,7 +10,8 @@ from llm_foundry.distributed.feeding.stream import stream_at
 from llm_foundry.distributed.saving.checkpoints import LOCK, Checkpoint, find_checkpoint
 from llm_foundry.shared.checkpoints import RECORD, saved_steps
 from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.files import exclusive, write_json
+from llm_foundry.shared.files import write_json
+from llm_foundry.shared.locks import exclusive
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.tokens.dataset import TokenDataset, open_dataset
 

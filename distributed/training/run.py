@@ -21,9 +21,10 @@ from llm_foundry.distributed.training.plan import Plan, make_plan, own_checkpoin
 from llm_foundry.shared.checkpoints import saved_steps
 from llm_foundry.shared.config import differences
 from llm_foundry.shared.errors import FoundryError, StoppedEarly
-from llm_foundry.shared.files import digest, exclusive
+from llm_foundry.shared.files import digest
 from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.folder import Folder
+from llm_foundry.shared.locks import exclusive
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.stage import Job, last_finished, run_stage
 from llm_foundry.shared.stopping import StopRequest

@@ -15,6 +15,7 @@ from typing import Any
 
 import yaml
 
+from llm_foundry.shared.config import load_yaml, read_text
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.files import digest
 from llm_foundry.shared.hashes import content_hash, files_below, files_hash
@@ -40,7 +41,7 @@ class Definition:
     @classmethod
     def read(cls, path: Path, within: tuple[Path, ...] = ()) -> "Definition":
         try:
-            own = yaml.load(path.read_bytes(), _Loader)
+            own = load_yaml(read_text(path), _Loader)
         except (yaml.YAMLError, OSError) as error:
             raise UserError(f"{path} is no task definition: {' '.join(str(error).split())}") from None
         if not isinstance(own, dict) or path.resolve() in within:

@@ -10,7 +10,7 @@ from typing import Any
 from llm_foundry.evals.benchmarks.catalogue import Benchmark
 from llm_foundry.evals.scoring.models import Model, as_folder
 from llm_foundry.evals.scoring.plan import Plan
-from llm_foundry.shared.errors import FoundryError, StoppedEarly, first_line
+from llm_foundry.shared.errors import FoundryError, StoppedEarly, first_line, lack_of_space
 from llm_foundry.shared.logs import log, redact
 from llm_foundry.shared.stopping import StopRequest
 
@@ -64,6 +64,8 @@ def _announce(model: Model, benchmark: Benchmark, result: dict[str, Any]) -> Non
 
 
 def _record(plan: Plan, model: Model, benchmarks: list[Benchmark], error: Exception) -> None:
+    if lack_of_space(error):  # no fault of this model's
+        raise error
     message = str(error) if isinstance(error, FoundryError) else f"{type(error).__name__}: {first_line(error)}."
     log.warning(f"{model} failed on {', '.join(benchmark.name for benchmark in benchmarks)}: {message}")
     log.debug("Its traceback:", exc_info=error)

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from llm_foundry.shared.config import read_text
 from llm_foundry.shared.errors import UserError
 
 _TEMPLATES = Path(__file__).resolve().parent
@@ -23,12 +24,10 @@ def own_template(tokenizer: Any) -> str:
 
 def read_template(path: Path) -> str:
     """Take a Jinja file, or a tokenizer's folder."""
-    from llm_foundry.shared.inputs.rows import decoded
     from llm_foundry.shared.tokenizer_files import load_tokenizer
 
     if path.is_dir():
         if not (template := own_template(load_tokenizer(str(path), "--chat-template"))):
             raise UserError(f"--chat-template {path} is a tokenizer without a chat template.")
         return template
-    with path.open("rb") as file:
-        return decoded(file, "utf-8").read(1 << 20)
+    return read_text(path)

@@ -4,10 +4,20 @@ from typing import Any
 
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant", "observation": "tool"}
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_ROW_KEYS = ("messages", "conversations", "instruction", "input", "output", "history", "system")
+_TURN_KEYS = ("role", "content", "from", "value")
 
 
 class NoConversation(Exception):
     """The row looks like a conversation, and is none for the reason given."""
+
+
+def with_usual_keys(fields: dict[str, Any], known: tuple[str, ...] = _ROW_KEYS) -> dict[str, Any]:
+    """Respell keys such as `Instruction`, as a spreadsheet's headings have them."""
+    return {
+        usual if (usual := key.strip().lower()) in known and usual not in fields else key: value
+        for key, value in fields.items()
+    }
 
 
 def is_conversation(fields: dict[str, Any], has_text: bool) -> bool:
@@ -46,6 +56,7 @@ def _checked(turns: Any) -> list[dict[str, Any]]:
 def _message(turn: Any, number: int) -> dict[str, Any]:
     if not isinstance(turn, dict):
         raise NoConversation(f"message {number} has no role and content")
+    turn = with_usual_keys(turn, _TURN_KEYS)
     message = {key: value for key, value in turn.items() if value is not None}  # Parquet fills absent keys with null
     role = str(message.pop("role", None) or message.pop("from", "")).strip().lower()
     content = message.pop("content") if "content" in message else message.pop("value", None)

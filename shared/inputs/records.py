@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from llm_foundry.shared.config import MAX_NESTING
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.flags import InputOptions
-from llm_foundry.shared.inputs.conversations import NoConversation, is_conversation, with_messages
-from llm_foundry.shared.inputs.rows import Damage, Unparsed
+from llm_foundry.shared.inputs.conversations import NoConversation, is_conversation, with_messages, with_usual_keys
+from llm_foundry.shared.inputs.rows import Damage, Unparsed, folded
 from llm_foundry.shared.inputs.units import Part, Unit, damaged, lines_before, read_rows
 from llm_foundry.shared.logs import log
 
-MAX_NESTING = 100
 _WARNINGS_PER_UNIT = 5
 _HOPELESS_START = 1000  # with this many bad rows and no good one, the rest of the file is not read
 
@@ -175,22 +175,18 @@ def to_record(fields: dict[str, Any] | Unparsed, default_id: str, options: Input
         return Record(record_id, "", {}, json_value(fields))
     others = {key: value for key, value in fields.items() if key != id_key}
     metadata = dict(others.pop("metadata")) if isinstance(others.get("metadata"), dict) else {}
-    # A --text-key that was given wins over a conversation in the same row.
-    may_talk = options.expects == "conversations" or (
-        options.expects in ("either", "any") and options.text_key == "text"
-    )
     text_key = _find_key(fields, options.text_key)
     has_text = options.expects != "conversations" and text_key is not None and isinstance(fields[text_key], str)
-    if may_talk and is_conversation(others, has_text):
+    if options.may_talk and is_conversation(talk := with_usual_keys(others), has_text):
         try:
-            return _with_own_fields(record_id, with_messages(others), metadata)
+            return _with_own_fields(record_id, with_messages(talk), metadata)
         except NoConversation as problem:
             raise Malformed(str(problem)) from None
     keys = ", ".join(list(fields)[:20])
     if options.expects == "conversations":
         raise Malformed(f"it has neither messages, conversations, nor instruction and output, but: {keys}")
     if text_key is None:
-        if may_talk and options.expects == "any" and others.keys() & {"prompt", "chosen"}:
+        if options.may_talk and options.expects == "any" and others.keys() & {"prompt", "chosen"}:
             return _with_own_fields(record_id, others, metadata)
         raise Malformed(f"there is no field '{options.text_key}' (set --text-key to one of: {keys})")
     if not isinstance(text := fields[text_key], str):
@@ -217,7 +213,7 @@ def _merged(metadata: dict[str, Any], columns: dict[str, Any]) -> dict[str, Any]
 def _find_key(fields: dict[str, Any], wanted: str) -> str | None:
     if wanted in fields:
         return wanted
-    return next((key for key in fields if key.strip().casefold() == wanted.casefold()), None)
+    return next((key for key in fields if folded(key) == folded(wanted)), None)
 
 
 def _check_text(text: str) -> str:

@@ -1,22 +1,22 @@
-"""Parsers that turn one file format each into rows. What a row means is left to `records`."""
+"""Parsers that turn one text format each into rows. What a row means is left to `records`."""
 
-import codecs
 import csv
 import io
 import json
 import re
-from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain
 from typing import Any, TextIO
 
-import pyarrow
-
+from llm_foundry.shared.charsets import marked_encoding
 from llm_foundry.shared.inputs.sources import Window
 
 MAX_RECORD_CHARS = 64 << 20
+MAX_RECORD_LINES = 1 << 20  # of a paragraph or a table's row; a line costs far more memory than a character
 _BLOCK_CHARS = 1 << 20
+_HEAD_CHARS = 1 << 20
 _TITLE_LINES = 20
 _BLANK = re.compile(r"\s*")
 
@@ -39,36 +39,41 @@ Row = tuple[int, dict[str, Any] | Unparsed]
 """The line on which a row starts (its number, in formats without lines), and its fields."""
 
 
-def detect_encoding(head: bytes, default: str) -> str:
-    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        return "utf-32"
-    if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    if head.startswith(codecs.BOM_UTF8):
-        return "utf-8-sig"
-    if len(head) >= 4 and head[:4].count(0) == 2 and head[0] != head[1]:
-        return "utf-16-le" if head[0] else "utf-16-be"
-    return default
-
-
 def decoded(stream: Any, encoding: str) -> TextIO:
     """Decode a stream. Bad bytes become lone surrogates, so that they spoil only their own record.
 
     Lines end at CR and LF alone, never at U+2028 and its kin.
     """
     buffered = io.BufferedReader(Window(stream), 1 << 18)
-    return io.TextIOWrapper(buffered, detect_encoding(buffered.peek(4), encoding), "surrogateescape")
+    return io.TextIOWrapper(buffered, marked_encoding(buffered.peek(4)) or encoding, "surrogateescape")
 
 
-def _too_long(hint: str = "") -> Damage:
+def too_long(hint: str = "") -> Damage:
     return Damage(f"a record is longer than the limit of {MAX_RECORD_CHARS:,} characters{hint}")
 
 
-def _lines(text: TextIO) -> Iterator[str]:
+def bounded_lines(text: TextIO) -> Iterator[str]:
     while line := text.readline(MAX_RECORD_CHARS + 1):
         if len(line) > MAX_RECORD_CHARS:
-            raise _too_long()
+            raise too_long()
         yield line
+
+
+class _Gathered:
+    """The lines of one record, held to the limits."""
+
+    def __init__(self, hint: str) -> None:
+        self.lines: list[str] = []
+        self._size, self._hint = 0, hint
+
+    def add(self, line: str) -> str:
+        self._size = (self._size if self.lines else 0) + len(line)
+        self.lines.append(line)
+        if self._size > MAX_RECORD_CHARS:
+            raise too_long(self._hint)
+        if len(self.lines) > MAX_RECORD_LINES:
+            raise Damage(f"a record is longer than the limit of {MAX_RECORD_LINES:,} lines{self._hint}")
+        return line
 
 
 def _fields(value: Any, source: str) -> dict[str, Any] | Unparsed:
@@ -76,7 +81,7 @@ def _fields(value: Any, source: str) -> dict[str, Any] | Unparsed:
 
 
 def json_lines(text: TextIO) -> Iterator[Row]:
-    for number, line in enumerate(_lines(text), 1):
+    for number, line in enumerate(bounded_lines(text), 1):
         # Files that were joined with `cat` have byte-order marks in the middle.
         if not (content := line.lstrip("\ufeff").strip()):
             continue
@@ -122,8 +127,9 @@ def json_values(text: TextIO) -> Iterator[Row]:
                 bad_line = line + buffer.count("\n", position, error.pos)
                 raise Damage(f"invalid JSON in line {bad_line}: {error.msg}") from None
             if (pending := len(buffer) - position) > MAX_RECORD_CHARS:
-                raise _too_long() from None
-            more = text.read(max(_BLOCK_CHARS, pending))  # doubling keeps a long record linear
+                raise too_long() from None
+            # Doubling keeps a long record linear.
+            more = text.read(min(max(_BLOCK_CHARS, pending), MAX_RECORD_CHARS + 1 - pending))
             buffer, position, at_end = buffer[position:] + more, 0, not more
         except (RecursionError, ValueError):
             raise Damage(f"line {line} is nested too deeply, or has a number of thousands of digits") from None
@@ -135,41 +141,42 @@ def json_values(text: TextIO) -> Iterator[Row]:
 
 def plain_text(text: TextIO, split: str, text_key: str) -> Iterator[Row]:
     """Yield the whole file, each paragraph or each line as one document."""
-    lines: list[str] = []
-    start = size = 0
-    for number, line in enumerate(chain(_lines(text), [""]), 1):
-        blank = not line.strip()
-        if lines and (not line or split == "line" or (split == "paragraph" and blank)):
-            yield start, {text_key: "".join(lines).rstrip()}
-            lines, size = [], 0
-        if lines or not blank:
-            start = start if lines else number
-            lines.append(line)
-            if (size := size + len(line)) > MAX_RECORD_CHARS:
-                raise _too_long("; for a file of many documents, use --split-text")
-
-
-def csv_rows(text: TextIO, text_key: str) -> Iterator[Row]:
-    """Read a table with any common separator. Every value stays text, also `NA` and `007`."""
-    lines = _lines(text)
-    head = list(islice(lines, _TITLE_LINES))
-    if not "".join(head).strip():
+    if split == "file":
+        if len(whole := text.read(MAX_RECORD_CHARS + 1)) > MAX_RECORD_CHARS:
+            raise too_long("; for a file of many documents, use --split-text")
+        if content := whole.rstrip():
+            start = content.rfind("\n", 0, len(content) - len(content.lstrip())) + 1
+            yield content.count("\n", 0, start) + 1, {text_key: content[start:]}
         return
+    taken = _Gathered("; for a document in each line, use --split-text line")
+    for number, line in enumerate(chain(bounded_lines(text), [""]), 1):
+        blank = not line.strip()
+        if taken.lines and (blank or split == "line"):
+            yield number - len(taken.lines), {text_key: "".join(taken.lines).rstrip()}
+            taken.lines.clear()
+        if not blank:
+            taken.add(line)
+
+
+def csv_rows(text: TextIO, keys: Sequence[str]) -> Iterator[Row]:
+    """Read a table with any common separator. Every value stays text, also `NA` and `007`.
+
+    The header has a column named like one of `keys`, of which the first is the user's.
+    """
+    lines = bounded_lines(text)
+    if (first := next(((number, line) for number, line in enumerate(lines) if line.strip()), None)) is None:
+        return
+    blanks, head = first[0], [first[1]]
+    while len(head) < _TITLE_LINES and len(head[-1]) <= _HEAD_CHARS and (line := next(lines, "")):
+        head.append(line)
     csv.field_size_limit(MAX_RECORD_CHARS)
-    header_line, separator, names = _find_header(head, text_key)
+    header_line, separator, names = _find_header([line[:_HEAD_CHARS] for line in head], keys)
     spaced = head[header_line - 1].count(f"{separator} ") == len(names) - 1 > 0
-    taken: list[str] = []
-
-    def remembered(source: Iterable[str]) -> Iterator[str]:
-        for line in source:
-            taken.append(line)
-            yield line
-
-    reader = csv.reader(
-        remembered(chain(head[header_line:], lines)), delimiter=separator, strict=True, skipinitialspace=spaced
-    )
+    gathered = _Gathered("; perhaps a quote is not closed")
+    taken, body = gathered.lines, map(gathered.add, chain(head[header_line:], lines))
+    reader = csv.reader(body, delimiter=separator, strict=True, skipinitialspace=spaced)
     while True:
-        number = header_line + reader.line_num + 1
+        number = blanks + header_line + reader.line_num + 1
         taken.clear()
         try:
             cells = next(reader)
@@ -197,7 +204,12 @@ def csv_rows(text: TextIO, text_key: str) -> Iterator[Row]:
             )
 
 
-def _find_header(head: list[str], text_key: str) -> tuple[int, str, list[str]]:
+def folded(name: str) -> str:
+    """Return one spelling for `Correct answer`, ` correct-answer` and `correct_answer`."""
+    return "_".join(name.casefold().replace("-", " ").split())
+
+
+def _find_header(head: list[str], keys: Sequence[str]) -> tuple[int, str, list[str]]:
     """Return the header's line, separator and names.
 
     It names the text's column, and fills more cells than any title above it. So a data row in which some
@@ -215,50 +227,20 @@ def _find_header(head: list[str], text_key: str) -> tuple[int, str, list[str]]:
         widest = 0
         for number, names in enumerate(table, 1):
             filled = sum(map(bool, names))
-            if filled > widest and text_key.casefold() in map(str.casefold, names):
+            if filled > widest and not {*map(folded, keys)}.isdisjoint(map(folded, names)):
                 found.append((number, separator, names))
             widest = max(widest, filled)
     if not found:
         lines = (max(cuts, key=len) for cuts in zip(*tables.values(), strict=True))
         names = next((names for names in lines if sum(map(bool, names)) > 1), [head[0].strip()])
         columns = ", ".join(name[:30] for name in names[:20])
-        raise WrongShape(f"no column is named '{text_key}'. Set --text-key to one of: {columns}.")
+        raise WrongShape(f"no column is named '{keys[0]}'. Set --text-key to one of: {columns}.")
     number, separator, names = min(found, key=lambda header: (header[0], -len(header[2])))
     if sum(map(bool, names)) == 1:  # perhaps a title, padded to the width of the table
         below = (header for header in found if header[0] > number and header[1] == separator)
         number, separator, names = next(
             (each for each in below if len(each[2]) == len(names)), (number, separator, names)
         )
-    if repeated := [name for name in names if name and names.count(name) > 1]:
+    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         raise WrongShape(f"two columns are named '{repeated[0]}'. Rename one.")
     return number, separator, names
-
-
-def table_rows(batches: Iterable[pyarrow.RecordBatch], before: int = 0) -> Iterator[Row]:
-    number = before
-    for batch in batches:
-        for start in range(0, batch.num_rows, 256):
-            part = batch.slice(start, 256)
-            as_json = [field.name for field in part.schema if isinstance(field.type, pyarrow.JsonType)]
-            for values in zip(*map(_python_values, part.columns), strict=True):
-                number += 1
-                row = dict(zip(part.schema.names, values, strict=True))
-                for name in as_json:  # null there is a field that the row lacks
-                    if (text := row.pop(name)) is not None:
-                        row[name] = _json_or_text(text)
-                yield number, row
-
-
-def _json_or_text(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return text
-
-
-def _python_values(column: pyarrow.Array) -> list[Any]:
-    """Times that Python's datetime cannot hold, too fine or too far, become text."""
-    if not (pyarrow.types.is_timestamp(column.type) and column.type.unit == "ns"):
-        with suppress(OverflowError):
-            return list(column.to_pylist())
-    return list(column.cast(pyarrow.string()).to_pylist())

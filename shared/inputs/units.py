@@ -9,20 +9,25 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import islice, pairwise
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import pyarrow
 import pyarrow.parquet
 
-from llm_foundry.shared.errors import UserError, first_line
+from llm_foundry.shared.charsets import AUTO, guess_encoding, marked_encoding
+from llm_foundry.shared.errors import FoundryError, UserError, first_line
 from llm_foundry.shared.flags import InputOptions
 from llm_foundry.shared.inputs import rows
+from llm_foundry.shared.inputs.columnar import arrow_rows, parquet_rows
 from llm_foundry.shared.inputs.discovery import Input
 from llm_foundry.shared.inputs.pdfs import pdf_rows
-from llm_foundry.shared.inputs.sources import Source, Window, open_raw, unpacked
+from llm_foundry.shared.inputs.sources import Source, Window, inspect_source, open_raw, unpacked
+from llm_foundry.shared.logs import log
 
 UNIT_BYTES = 128 << 20
 TEXT_FILES_PER_UNIT = 1000  # one output file per small text file would swamp a cluster's file system
+MAX_UNPACKED_PDF_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
@@ -91,8 +96,8 @@ def _cut(source: Source, options: InputOptions) -> list[Part]:
                 filled += table.row_group(group).total_byte_size
             bounds.append(table.num_row_groups)
         elif source.format in ("json", "jsonl"):
-            newline_is_a_byte = not rows.detect_encoding(raw.read(4), options.encoding).startswith(("utf-16", "utf-32"))
-            if newline_is_a_byte and _json_layout(raw, source, options.encoding) == "lines":
+            encoding = _encoding(source, options.encoding)
+            if not encoding.startswith(("utf-16", "utf-32")) and _json_layout(raw, source, encoding) == "lines":
                 bounds = [*range(0, source.size, UNIT_BYTES), source.size]
     return [Part(source, span) for span in pairwise(bounds)] or [Part(source)]
 
@@ -159,6 +164,22 @@ def read_rows(
                 yield row
         except rows.WrongShape as error:
             raise UserError(f"{part.source.location}: {error}") from None
+        except MemoryError:
+            raise FoundryError(
+                f"{part.source.location} has a record, or a batch of rows, that does not fit in memory. "
+                "Remove it, or give the job more memory."
+            ) from None
+
+
+def lines_of(path: Path) -> Iterator[tuple[int, str]]:
+    """Stream the numbered lines of a list that may be too long for a config file, whatever its name."""
+    source = inspect_source(str(path), "list.txt", path.stat().st_size)
+    try:
+        for number, fields in read_rows(Part(source), InputOptions([str(path)], split_text="line")):
+            assert isinstance(fields, dict)
+            yield number, fields["text"]
+    except rows.Damage as damage:
+        raise UserError(f"{path} is cut short or damaged: {damage}.") from None
 
 
 def _parse(part: Part, raw: BinaryIO, options: InputOptions) -> Iterator[rows.Row]:
@@ -166,29 +187,63 @@ def _parse(part: Part, raw: BinaryIO, options: InputOptions) -> Iterator[rows.Ro
     if source.format == "parquet":
         if source.compression:
             raise rows.WrongShape("a Parquet file is compressed inside. Unpack the outer layer first.")
-        table = pyarrow.parquet.ParquetFile(raw, buffer_size=1 << 20, pre_buffer=False)
-        groups = range(*part.span or [table.num_row_groups])
-        before = sum(table.metadata.row_group(group).num_rows for group in range(groups.start))
-        yield from rows.table_rows(table.iter_batches(256, groups, use_threads=False), before)
+        yield from parquet_rows(raw, part.span)
     elif source.format == "pdf":
-        with unpacked(raw, source.compression) as stream:  # PDFium jumps about in a file
-            yield from pdf_rows(io.BytesIO(stream.read()) if source.compression else raw, source.name, options.text_key)
-    elif part.span:
+        yield from pdf_rows(_seekable(raw, source), source.name, options.text_key)
+    elif source.format == "arrow":
+        with unpacked(raw, source.compression) as stream:
+            yield from arrow_rows(stream, source.compression is not None)
+    else:
+        yield from _parse_text(part, raw, options)
+
+
+def _seekable(raw: BinaryIO, source: Source) -> BinaryIO:
+    """PDFium jumps about in a file."""
+    if not source.compression:
+        return raw
+    with unpacked(raw, source.compression) as stream:
+        content = stream.read(MAX_UNPACKED_PDF_BYTES + 1)
+    if len(content) > MAX_UNPACKED_PDF_BYTES:
+        raise rows.Damage(f"it unpacks to more than the limit of {MAX_UNPACKED_PDF_BYTES >> 20} MiB")
+    return io.BytesIO(content)
+
+
+def _parse_text(part: Part, raw: BinaryIO, options: InputOptions) -> Iterator[rows.Row]:
+    source, encoding = part.source, _encoding(part.source, options.encoding)
+    if part.span:
         start, stop = (_line_start(raw, offset) for offset in part.span)
         raw.seek(start)
-        yield from rows.json_lines(rows.decoded(Window(raw, stop - start), options.encoding))
-    elif source.format in ("json", "jsonl"):
-        parse = rows.json_lines if _json_layout(raw, source, options.encoding) == "lines" else rows.json_values
-        with unpacked(raw, source.compression) as stream:
-            yield from parse(rows.decoded(stream, options.encoding))
-    else:
-        with unpacked(raw, source.compression) as stream:
-            if source.format == "arrow":
-                yield from rows.table_rows(_arrow_batches(stream, source.compression is not None))
-            elif source.format == "csv":
-                yield from rows.csv_rows(rows.decoded(stream, options.encoding), options.text_key)
-            else:
-                yield from rows.plain_text(rows.decoded(stream, options.encoding), options.split_text, options.text_key)
+        yield from rows.json_lines(rows.decoded(Window(raw, stop - start), encoding))
+        return
+    layout = _json_layout(raw, source, encoding) if source.format in ("json", "jsonl") else None
+    with unpacked(raw, source.compression) as stream:
+        text = rows.decoded(stream, encoding)
+        if layout:
+            yield from rows.json_lines(text) if layout == "lines" else rows.json_values(text)
+        elif source.format == "csv":
+            alpaca = ["instruction"] if options.may_talk else []
+            yield from rows.csv_rows(text, [options.text_key, *alpaca])
+        else:
+            yield from rows.plain_text(text, options.split_text, options.text_key)
+
+
+@functools.lru_cache(TEXT_FILES_PER_UNIT)
+def _encoding(source: Source, given: str) -> str:
+    """One answer for the whole file, whichever part of it is read."""
+    found = "utf-8" if given == AUTO else given
+    # Damage is left for the reader to report, after the records before it.
+    with (
+        suppress(rows.Damage),
+        damage_detected(),
+        open_raw(source.location) as raw,
+        unpacked(raw, source.compression) as stream,
+    ):
+        buffered = io.BufferedReader(Window(stream))
+        if marked := marked_encoding(buffered.peek(4)):
+            return marked
+        if given == AUTO and (found := guess_encoding(buffered)) != "utf-8":
+            log.warning(f"{source.location} is not UTF-8, and is read as Windows-1252. --encoding sets that.")
+    return found
 
 
 def _json_layout(raw: BinaryIO, source: Source, encoding: str) -> str:
@@ -198,17 +253,6 @@ def _json_layout(raw: BinaryIO, source: Source, encoding: str) -> str:
         head = rows.decoded(stream, encoding).read(4096)
     raw.seek(0)
     return rows.json_layout(head, source.format == "jsonl")
-
-
-def _arrow_batches(stream: Any, compressed: bool) -> Iterator[pyarrow.RecordBatch]:
-    buffered = io.BufferedReader(Window(stream))
-    if buffered.peek(6).startswith(b"ARROW1"):
-        if compressed:
-            raise rows.WrongShape("an Arrow file of this kind is read from its end. Unpack it first.")
-        file = pyarrow.ipc.open_file(stream)
-        yield from map(file.get_batch, range(file.num_record_batches))
-    else:
-        yield from pyarrow.ipc.open_stream(buffered)
 
 
 def _line_start(raw: BinaryIO, offset: int) -> int:

@@ -27,12 +27,22 @@ _foundry_expand() {
     REPLY+=$rest
 }
 
+_foundry_as_utf8() {
+    local LC_ALL=C mark
+    IFS= read -r -n 2 mark <"$1" || true
+    case $mark in
+    $'\xff\xfe' | $'\xfe\xff') iconv -f UTF-16 -t UTF-8 <"$1" ;;
+    *) cat <"$1" ;;
+    esac
+}
+
 # Add a file's `key = value` lines to FOUNDRY. Only the first file may bring new keys.
 _foundry_read_file() {
-    local file=$1 known=${#FOUNDRY[@]} number=0 line key value REPLY
+    local file=$1 known=${#FOUNDRY[@]} number=0 text line key value REPLY
     local assignment='^[[:space:]]*([A-Za-z0-9_.-]+)[[:space:]]*=[[:space:]]*(.*)$'
     local quoted="^(\"([^\"]*)\"|'([^']*)')[[:space:]]*(#.*)?$"
     [[ -f $file && -r $file ]] || foundry_error "$file: no such file." || return
+    text=$(_foundry_as_utf8 "$file") || foundry_error "$file cannot be read. Save it in UTF-8." || return
     while IFS= read -r line || [[ -n $line ]]; do
         number=$((number + 1)) line=${line#$'\xef\xbb\xbf'} line=${line%$'\r'}
         [[ ! $line =~ ^[[:space:]]*(#|$) ]] || continue
@@ -55,7 +65,7 @@ _foundry_read_file() {
         fi
         _foundry_expand "$value"
         FOUNDRY[$key]=$REPLY
-    done <"$file"
+    done < <(printf %s "$text")
 }
 
 _foundry_layers() {

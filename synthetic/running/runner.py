@@ -10,7 +10,7 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import closing, nullcontext
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -131,12 +131,13 @@ class _Runner(InferenceRunner):
         """Keep this run's figures on disk, where a kill loses only the last seconds of them."""
         await self.transport.ready()
         path, started = self.root / SPEEDS / f"{uuid.uuid4().hex}.json", time.monotonic()
-        try:
-            while True:
-                await asyncio.sleep(_SECONDS_BETWEEN_NOTES)
+        with suppress(OSError):  # on a full disk, the replies' own error is the one to show
+            try:
+                while True:
+                    await asyncio.sleep(_SECONDS_BETWEEN_NOTES)
+                    write_json(path, {"seconds": time.monotonic() - started, **self.client.counts})
+            finally:
                 write_json(path, {"seconds": time.monotonic() - started, **self.client.counts})
-        finally:
-            write_json(path, {"seconds": time.monotonic() - started, **self.client.counts})
 
     def _documents(self) -> Iterator[Document]:
         """This runs in the runner's reading thread."""

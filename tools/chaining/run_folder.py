@@ -8,8 +8,9 @@ from pathlib import Path
 
 from llm_foundry.shared.attempt import Attempt
 from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.files import exclusive, read_json, write_json
+from llm_foundry.shared.files import read_json, write_json
 from llm_foundry.shared.launching import slurm
+from llm_foundry.shared.locks import exclusive
 from llm_foundry.shared.manifest import check_version
 from llm_foundry.tools.chaining.recipe import LOGS
 

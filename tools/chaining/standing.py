@@ -8,10 +8,10 @@ from pathlib import Path
 
 from llm_foundry.shared.attempt import Attempt, Phase
 from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.files import is_locked
 from llm_foundry.shared.launching import slurm
 from llm_foundry.shared.launching.arrays import FOLLOWER_LOG
 from llm_foundry.shared.launching.job_files import UNFINISHED, exit_status, log_end
+from llm_foundry.shared.locks import is_locked
 from llm_foundry.shared.manifest import STATE, describe_counts, find_manifest
 from llm_foundry.shared.stage import LOCK
 from llm_foundry.tools.chaining import run_folder

@@ -12,8 +12,9 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from llm_foundry.shared.errors import FoundryError, UserError
-from llm_foundry.shared.files import exclusive, read_json, sync, write_json
+from llm_foundry.shared.files import read_json, sync, write_json
 from llm_foundry.shared.hub import Repository
+from llm_foundry.shared.locks import exclusive
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.manifest import MANIFEST, STATE, check_version, sizes_on_disk
 from llm_foundry.shared.progress import progress

@@ -9,7 +9,6 @@ import functools
 import os
 import re
 import string
-import tomllib
 import unicodedata
 from dataclasses import dataclass
 from decimal import Decimal
@@ -17,6 +16,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
+from llm_foundry.shared.config import parse_config, read_text
 from llm_foundry.shared.errors import UserError, suggest
 
 FOLDER_VARIABLE = "LLM_FOUNDRY_GYM_LANGUAGES"
@@ -145,7 +145,4 @@ def _find(name: str, _more_folders: str) -> Language:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    try:
-        return tomllib.loads(unicodedata.normalize("NFC", path.read_text(encoding="utf-8-sig")))
-    except ValueError as error:
-        raise UserError(f"{path} is not TOML in UTF-8: {error}.") from None
+    return parse_config(unicodedata.normalize("NFC", read_text(path)).encode(), ".toml", str(path))

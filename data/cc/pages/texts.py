@@ -23,8 +23,8 @@ from llm_foundry.shared.errors import UserError, first_line
 from llm_foundry.shared.executors.batch import Advance
 from llm_foundry.shared.files import cache_folder, digest, gzipped
 from llm_foundry.shared.inputs.records import Record
-from llm_foundry.shared.inputs.rows import Damage, decoded
-from llm_foundry.shared.inputs.units import Unit, damaged
+from llm_foundry.shared.inputs.rows import Damage
+from llm_foundry.shared.inputs.units import Unit, damaged, lines_of
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.record_stage import UnitOutput
 
@@ -47,12 +47,14 @@ def read_blocklist(path: Path | None) -> list[str]:
     if path is None:
         return []
     domains = []
-    with path.open("rb") as file:
-        for number, line in enumerate(decoded(file, "utf-8"), 1):
-            if entry := line.split("#")[0].strip(' \t\n,;"').lower():
-                if not (match := re.fullmatch(r"(?:https?://)?(?:www\.)?([\w-]+(?:\.[\w-]+)+)/?", entry)):
-                    raise UserError(f"{path}, line {number}: {entry[:80]!r} is not a domain, such as example.com.")
-                domains += [match[1], f"www.{match[1]}"]
+    for number, line in lines_of(path):
+        entry = line.split("#")[0].strip(' \t\n,;"').lower()
+        if match := re.fullmatch(r"(?:https?://)?(?:www\.)?([\w-]+(?:\.[\w-]+)+)/?", entry):
+            domains += [match[1], f"www.{match[1]}"]
+        elif entry and (domains or "." in entry):  # words above the first domain are a title or a heading
+            raise UserError(f"{path}, line {number}: {entry[:80]!r} is not a domain, such as example.com.")
+        elif entry:
+            log.warning(f"{path}, line {number}: {entry[:80]!r} is no domain, and is taken for a heading.")
     return sorted(set(domains))
 
 

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import json
+import os
 import sys
 import traceback
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.shared.config import read_config
+from llm_foundry.shared.config import parse_config, read_config
 from llm_foundry.shared.errors import UserError, first_line, suggest
 from llm_foundry.shared.files import file_identity
 
@@ -68,10 +69,8 @@ class UserParser:
 def _read_config(text: str | None) -> dict[str, Any]:
     if not text:
         return {}
-    try:
-        values = json.loads(text) if text.lstrip().startswith("{") else read_config(Path(text))
-    except json.JSONDecodeError as error:
-        raise UserError(f"--parser-config is not valid JSON: {error}.") from None
+    is_inline = text.lstrip().startswith("{")
+    values = parse_config(os.fsencode(text), ".json", "--parser-config") if is_inline else read_config(Path(text))
     return dict(json.loads(json.dumps(values, default=str)))  # as the manifest will hold it
 
 

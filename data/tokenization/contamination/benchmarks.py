@@ -12,6 +12,7 @@ from llm_foundry.shared.flags import InputOptions
 from llm_foundry.shared.inputs.discovery import discover
 from llm_foundry.shared.inputs.records import read_records
 from llm_foundry.shared.inputs.remote import is_hub_data_set
+from llm_foundry.shared.inputs.rows import folded
 from llm_foundry.shared.inputs.units import plan_units
 from llm_foundry.shared.logs import redact
 
@@ -48,10 +49,10 @@ def texts_of(value: Any, alone: bool = True, named: bool = False) -> Iterator[tu
 
 def items_of(spec: str, options: BenchmarkOptions, download_only: bool) -> Iterator[tuple[str, str, dict[str, Any]]]:
     """Yield each item's benchmark, id and fields."""
-    keys = {key.casefold() for key in options.against_keys or ()}
+    keys = set(map(folded, options.against_keys or ()))
     is_task = re.fullmatch(r"[\w-]+", spec) and not Path(spec).exists()
     for name, item, row in _of_tasks(spec, options) if is_task else _of_files(spec, options, download_only):
-        yield name, item, {key: value for key, value in row.items() if not keys or key.casefold() in keys}
+        yield name, item, {key: value for key, value in row.items() if not keys or folded(key) in keys}
 
 
 def _of_files(spec: str, options: BenchmarkOptions, download_only: bool) -> Iterator[tuple[str, str, dict[str, Any]]]:
@@ -64,7 +65,8 @@ def _of_files(spec: str, options: BenchmarkOptions, download_only: bool) -> Iter
         for unit in plan_units(discover(reading), reading):
             yield from ((name, record.id, record.fields or {}) for record in read_records(unit, reading, None))
     except UserError as error:  # a table's header is found by the name of a column
-        raise UserError(str(error).replace("--text-key", "--against-keys")) from None
+        message = re.sub(r"for another encoding, use --encoding[^)]*", "save the file as UTF-8", str(error))
+        raise UserError(message.replace("--text-key", "--against-keys")) from None
 
 
 def _of_tasks(name: str, options: BenchmarkOptions) -> Iterator[tuple[str, str, dict[str, Any]]]:

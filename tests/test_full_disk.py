@@ -1,0 +1,235 @@
+"""Each kind of writer on a disk that really fills, and beside a second job."""
+
+import pytest
+
+from llm_foundry.shared import file_stage, locks, stage
+from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.flags import OutputOptions
+from llm_foundry.shared.folder import Folder
+
+from helpers import (
+    BPE,
+    ENCODE,
+    EXPORT,
+    MINHASH,
+    PACK,
+    PIECES,
+    QUALITY,
+    SPLIT,
+    TRAIN,
+    call,
+    documents,
+    main,
+    run,
+    snapshot,
+    words_of,
+    write,
+)
+from small_disk import small_disk
+
+PAGE = 4096
+CONVERT = "data/formatting/convert"
+
+
+def texts(folder, count=60):
+    return [write(folder / f"{part}.jsonl", documents(count, str(part))) for part in range(3)]
+
+
+def pretraining(get, given, out):
+    from training_helpers import run_flags
+
+    flags = run_flags(get("prepared"), given, max_steps=4, save_steps=2)
+    return TRAIN, flags | {"checkpoint": out.parent / "checkpoints", "validation": None}
+
+
+def fine_tuning(get, given, out):
+    from alignment_helpers import SFT, flags_of
+
+    return SFT, flags_of(SFT, get("base_model"), given, max_steps=2, save_steps=1)
+
+
+def classifier(get, given, out):
+    from training_helpers import tiny_backbone
+
+    rows = [row | {"score": 1 + number % 5} for number, row in enumerate(documents(60))]
+    flags = {"input": write(given / "scored.jsonl", rows), "max_length": 8, "epochs": 1, "eval_steps": 1}
+    return "data/filters/train_classifier", flags | {"model": tiny_backbone("bert", get("prepared"), given)}
+
+
+def generation(get, given, out):
+    return "synthetic/generate", {"input": texts(given, 10), **get("server").flags}
+
+
+def checkpoints(get):
+    return get("base_model").parent / "checkpoints"
+
+
+def simple(script, **flags):
+    return lambda get, given, out: (script, {"input": texts(given), "workers": 1} | flags)
+
+
+LIGHT = {
+    "records": simple(CONVERT),
+    "parquet": simple(CONVERT, format="parquet"),
+}
+HEAVY = {
+    "workers": simple(QUALITY, language="en", workers=2),
+    "minhash": simple(MINHASH, language="en"),
+    "bpe": simple(BPE, vocab_size=400, workers=None),
+    "sentencepiece": simple(PIECES, vocab_size=400, workers=None),
+    "tokens": lambda get, given, out: (
+        ENCODE,
+        {"input": texts(given), "tokenizer": get("prepared") / "tok", "workers": 1},
+    ),
+    "split": lambda get, given, out: (SPLIT, {"input": get("prepared") / "tokens", "validation": 3}),
+    "rows": lambda get, given, out: (PACK, {"input": get("prepared") / "tokens", "seq_len": 8, "materialize": True}),
+    "file": lambda get, given, out: (EXPORT, {"input": get("prepared") / "train", "output": out / "a.parquet"}),
+    "pretraining": pretraining,
+    "export": lambda get, given, out: ("distributed/export", {"checkpoint": checkpoints(get)}),
+    "sft": fine_tuning,
+    "classifier": classifier,
+    "generation": generation,
+    "evaluation": lambda get, given, out: ("evals/run", {"model": checkpoints(get), "benchmarks": texts(given, 2)[0]}),
+    "merge": lambda get, given, out: (
+        "merge/combine",
+        {"models": [get("base_model"), *checkpoints(get).glob("step*")]},
+    ),
+}
+WRITERS = [*LIGHT, *(pytest.param(name, marks=pytest.mark.full) for name in HEAVY)]
+
+
+@pytest.fixture(scope="module")
+def server():
+    from fake_openai import FakeServer
+
+    with FakeServer() as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def disk(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("disk")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LLM_FOUNDRY_CACHE", str(tmp_path_factory.mktemp("cache")))
+        with small_disk(folder) as call_there:
+            yield folder, call_there
+
+
+def command_of(name, request, given, folder):
+    out = folder / "out [1] x"
+    script, flags = (LIGHT | HEAVY)[name](request.getfixturevalue, given, out)
+    return script, words_of(**flags | ({} if name == "file" else {"output": out}))
+
+
+def products(folder):
+    """All but what holds times and paths."""
+    varying = ("logs/", ".foundry/", "checkpoints/", "manifest.json", "metrics.jsonl", "results/")
+    found = {name: content for name, content in snapshot(folder).items() if not any(map(name.__contains__, varying))}
+    assert found
+    return found
+
+
+@pytest.mark.xdist_group("small_disk")
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_full_disk_gives_one_message_wherever_it_strikes_and_the_rerun_completes(name, disk, request, tmp_path):
+    folder, call_there = disk
+    script, words = command_of(name, request, tmp_path / "given", folder)
+    code, printed = call_there(script, words, 1 << 30, tmp_path / "clean")
+    assert code == 0, printed
+    room, failures = PAGE, 0
+    while (answer := call_there(script, words, room, tmp_path / "rerun"))[0] != 0:
+        code, printed = answer
+        errors = [line for line in printed.splitlines() if line.startswith("error: ")]
+        assert code == 1 and len(errors) == 1 and "Traceback" not in printed, printed
+        assert "No space left on device" in errors[0] and "the same command" in errors[0]
+        room, failures = room + max(room // PAGE // 4, 1 + 3 * (name == "workers")) * PAGE, failures + 1
+    assert failures >= 1
+    assert products(tmp_path / "rerun") == products(tmp_path / "clean")
+
+
+@pytest.mark.parametrize(
+    "name", [each for each in WRITERS if "evaluation" not in str(each) and "workers" not in str(each)]
+)
+def test_a_second_job_is_refused_and_changes_nothing(name, request, tmp_path, monkeypatch):
+    """It starts when the first has written all but its manifest. Evaluations share their folder by design."""
+    script, words = command_of(name, request, tmp_path / "given", tmp_path / "both")
+    describe, second = stage.Job.manifest, []
+
+    def meanwhile(job, *arguments):
+        monkeypatch.setattr(stage.Job, "manifest", describe)
+        before = products(tmp_path / "both")
+        second.extend([*call(script, *words, overwrite=True, workers=None), products(tmp_path / "both") == before])
+        return describe(job, *arguments)
+
+    monkeypatch.setattr(stage.Job, "manifest", meanwhile)
+    run(script, *words, workers=None)
+    assert second[0] == 2 and "Another job is writing" in second[1] and second[2], second
+    assert "already finished" in run(script, *words, workers=None)
+
+
+def writing(content):
+    def work(file):
+        file.write(content)
+        return {"counts": {}}
+
+    return work
+
+
+def test_a_file_that_another_job_finished_since_the_first_look_is_not_replaced(tmp_path, monkeypatch):
+    out = OutputOptions(tmp_path / "a.txt")
+
+    def overtaken(*arguments):
+        monkeypatch.setattr(file_stage, "exclusive", locks.exclusive)
+        file_stage.run_file_stage(stage.Job("a", {"n": 1}, []), out, writing(b"first"))
+        return locks.exclusive(*arguments)
+
+    monkeypatch.setattr(file_stage, "exclusive", overtaken)
+    with pytest.raises(UserError, match="results of another job"):
+        file_stage.run_file_stage(stage.Job("a", {"n": 2}, []), out, writing(b"second"))
+    assert out.output.read_bytes() == b"first"
+
+
+def test_a_finished_job_that_is_run_again_leaves_the_work_of_one_that_is_starting(tmp_path):
+    job, out = stage.Job("a", {}, []), OutputOptions(tmp_path / "out")
+    stage.run_stage(job, out, lambda folder: {"counts": {}})
+    work = write(Folder(out.output).work / "part", b"1")
+    with locks.exclusive(out.output / stage.LOCK, out.output):
+        stage.run_stage(job, out, None)
+        assert work.exists()
+    stage.run_stage(job, out, None)
+    assert not work.exists()
+
+
+def test_a_lock_whose_file_was_removed_as_it_was_taken_is_no_lock(tmp_path, monkeypatch):
+    monkeypatch.setattr(locks.fcntl, "flock", lambda *_: (tmp_path / "lock").unlink())
+    with pytest.raises(UserError, match="Another job"), locks.exclusive(tmp_path / "lock", tmp_path):
+        pass
+
+
+HOLDER = """
+import fcntl, runpy, sys, time
+from pathlib import Path
+runpy.run_path("shared/checkout.py")
+from llm_foundry.shared.locks import exclusive
+fcntl.flock = lambda *_: None  # as Lustre's localflock is to another node
+with exclusive(Path(sys.argv[1]), "out"):
+    print("holding", flush=True)
+    time.sleep(float(sys.argv[2]))
+"""
+
+
+@pytest.mark.full
+def test_slurm_guards_an_output_where_each_node_grants_the_same_lock(cluster, tmp_path):
+    holder = f"python {write(tmp_path / 'holder.py', HOLDER.encode())} {tmp_path / 'lock'}"
+    first = cluster.sbatch("--wrap", f"{holder} 300")
+    try:
+        cluster.until(lambda: "holding" in cluster.log(first), 60)
+        assert f"Another job is writing to out (Slurm job {first} on" in cluster.run(*holder.split(), 0).stderr
+    finally:
+        cluster.ask("scancel", first)
+        cluster.drain()
+    assert cluster.ask(*holder.split(), 0) == "holding"
+
+
+if __name__ == "__main__":
+    main(__file__)
