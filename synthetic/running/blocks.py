@@ -13,6 +13,7 @@ import shutil
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -155,7 +156,8 @@ class Journal:
             self._path.unlink()
 
     def close(self) -> None:
-        self._file.close()
+        with suppress(OSError):  # only what a full disk has already refused is unwritten
+            self._file.close()
 
     def _append(self, entry: dict[str, Any]) -> int:
         offset = self._file.seek(0, io.SEEK_END)
