@@ -7,6 +7,7 @@ import random
 import re
 import shutil
 import signal
+import sys
 import time
 from collections import Counter
 from pathlib import Path
@@ -14,7 +15,9 @@ from pathlib import Path
 import psutil
 import pytest
 
+from llm_foundry.shared.errors import FoundryError
 from llm_foundry.shared.ports import free_port
+from llm_foundry.synthetic.running import stage
 from llm_foundry.synthetic.serving import client, commands, process
 
 from fake_openai import FakeServer, as_vllm, completion, echo, error, last_turn
@@ -166,6 +169,18 @@ def test_a_wrong_model_key_or_setting_stops_at_once_with_the_servers_words(wrong
     assert not [path for path in (tmp_path / "out").rglob("*") if path.is_file() and b"sk-" in path.read_bytes()]
 
 
+def test_many_requests_that_meet_a_wrong_key_at_once_give_one_message(tmp_path, monkeypatch):
+    async def answer(body):
+        await until(lambda: server.most_in_flight == 50)
+        await asyncio.sleep(0.3 - time.monotonic() % 0.3)
+        return error(401, "Incorrect API key: sk-not-the-right-key")
+
+    monkeypatch.setenv("OPENAI_API_KEY", "sk-not-the-right-key")
+    with FakeServer(answer) as server:
+        printed = start(GENERATE, **job(tmp_path, rows(300)), concurrency=50, **server.flags).communicate()[0]
+    assert printed.endswith("Incorrect API key: ***\n") and printed.count("\n") == 1
+
+
 def test_a_url_without_a_server_or_without_v1_is_an_error(tmp_path):
     flags = job(tmp_path, rows(3)) | {"model": "m"}
     code, printed = call(GENERATE, **flags, endpoint=f"http://127.0.0.1:{free_port()}/v1")
@@ -192,6 +207,43 @@ def test_an_outage_rejects_nothing_and_a_long_one_stops_the_run(tmp_path):
         run(GENERATE, **flags)
     assert len(outage) == length
     assert_one_result_each(tmp_path / "out", rows(60))
+
+
+def test_a_frozen_server_or_a_long_retry_after_holds_the_run_no_longer_than_its_patience(tmp_path):
+    async def answer(body):
+        if len(server.requests) == 1:
+            return error(503, **{"Retry-After": "20"})
+        await asyncio.sleep(60 * (len(server.requests) > 2))
+        return echo(body)
+
+    with FakeServer(answer) as server:
+        flags = job(tmp_path, rows(2)) | server.flags | {"concurrency": 1, "retries": 20}
+        code, printed = call(GENERATE, **flags, request_timeout=0.3, patience=0.2)
+    assert code == 1 and re.search(r"no reply for \d seconds", printed) and len(server.requests) < 8
+
+
+def test_a_spent_budget_that_is_told_with_http_400_rejects_nothing(tmp_path):
+    async def answer(body):
+        if last_turn(body) == "row 3":
+            return error(400, "This prompt is flagged.")
+        if len(server.requests) > budget:
+            return error(400, "Your credit balance is too low.")
+        await asyncio.sleep(random.random() / 10)
+        return echo(body)
+
+    budget = 20
+    with FakeServer(answer) as server:
+        flags = job(tmp_path, rows(60)) | server.flags | {"concurrency": 8}
+        code, printed = call(GENERATE, **flags, patience=0.3)
+        assert code == 1 and re.search("error: .*credit balance", printed)
+        budget = 1e9
+        run(GENERATE, **flags)
+    assert ids(records(tmp_path / "out", "rejected")) == ["row-3"]
+
+
+def test_a_model_that_takes_no_system_prompt_stops_the_run(tmp_path):
+    with FakeServer(lambda body: error(400, "No system role") if body["messages"][1:] else "OK") as server:
+        assert "No system role" in refused(GENERATE, **job(tmp_path, rows(9)), system_prompt="Be kind.", **server.flags)
 
 
 def test_a_full_server_that_says_429_fails_no_request(tmp_path):
@@ -254,6 +306,34 @@ def test_failures_are_retried_alone_and_give_the_files_of_a_run_without_any(tmp_
     assert manifest(tmp_path / "out")["counts"]["rejected"] == {"cut_off": 6, "too_long": 6}
 
 
+def test_a_retry_that_was_killed_as_it_joined_the_blocks_is_finished_without_the_flag(tmp_path, monkeypatch):
+    def killed(root):
+        raise KeyboardInterrupt
+
+    with FakeServer(lambda body: error(500) if last_turn(body) == "row 2" else echo(body)) as server:
+        flags = job(tmp_path, rows(9)) | server.flags | {"retries": 0}
+        run(GENERATE, **flags)
+        server.answer = echo
+        with monkeypatch.context() as patch:
+            patch.setattr(stage, "_speed", killed)
+            assert call(GENERATE, **flags, retry_failed=True)[0] == 130
+    run(GENERATE, **flags)
+    assert_one_result_each(tmp_path / "out", rows(9))
+    assert manifest(tmp_path / "out")["settings"]["retry"] == 1
+
+
+def test_the_limit_holds_when_an_earlier_file_has_changed(tmp_path):
+    files = {"input": tmp_path / "in", "output": tmp_path / "out", "limit": 10}
+    write(tmp_path / "in/b.jsonl", rows(20, "b"))
+    with FakeServer(lambda body: error(500) if last_turn(body) == "row 0" else echo(body)) as server:
+        write(tmp_path / "in/a.jsonl", rows(3))
+        run(GENERATE, **files, retries=0, **server.flags)
+        server.answer = echo
+        write(tmp_path / "in/a.jsonl", rows(7))
+        run(GENERATE, **files, overwrite=True, **server.flags)
+    assert_one_result_each(tmp_path / "out", rows(7) + rows(3, "b"))
+
+
 def test_a_stop_request_waits_for_the_replies_in_flight(tmp_path):
     async def answer(body):
         if len(server.requests) == 10:
@@ -271,6 +351,25 @@ def test_a_stop_request_waits_for_the_replies_in_flight(tmp_path):
     found = manifest(tmp_path / "out")
     assert found["serving"]["completion_tokens"] == found["counts"]["completion_tokens"] == 360
     assert found["tokens_per_second"] == pytest.approx(360 / found["serving"]["seconds"], rel=0.02)
+
+
+def test_a_requeued_task_of_an_array_repeats_no_finished_block(tmp_path, monkeypatch):
+    def started_twice(phase, items, work, folder, tasks):
+        with pytest.raises(FoundryError, match="Stopped for SIGUSR1"):
+            work(items[0].unit, folder, lambda share: None)
+        work(items[0].unit, folder, lambda share: None)
+
+    async def answer(body):
+        if len(server.requests) == 20:
+            os.kill(os.getpid(), signal.SIGUSR1)
+        await asyncio.sleep(0.05)
+        return echo(body)
+
+    monkeypatch.setattr(stage, "run_units", started_twice)
+    with FakeServer(answer) as server:
+        run(GENERATE, **job(tmp_path, rows(80)), executor="slurm", concurrency=4, **server.flags)
+    assert_one_result_each(tmp_path / "out", rows(80))
+    assert len(server.requests) == 80
 
 
 # A server of our own
@@ -328,6 +427,7 @@ def test_vllm_gets_all_gpus_and_is_started_again_when_it_dies_or_freezes(vllm, t
     assert_one_result_each(tmp_path / "out", given)
     first, *later = (" ".join(each["words"]) for each in read_jsonl(vllm / "starts.jsonl"))
     assert len(later) == 2
+    assert read_jsonl(vllm / "starts.jsonl")[0]["variables"]["VLLM_ENGINE_READY_TIMEOUT_S"] == "3600"
     assert first.startswith(f"serve {tmp_path / 'model'} ")
     assert "--tensor-parallel-size 2 --pipeline-parallel-size 2 --data-parallel-size 2 --max-model-len 32768" in first
     assert "--trust-remote-code --max-num-seqs 64 --port" in first
@@ -379,6 +479,21 @@ def test_an_array_shares_one_file_among_servers_and_gives_the_local_result(vllm,
 
 
 @pytest.mark.full
+def test_an_array_of_agents_is_requeued_and_repeats_no_task(vllm, cluster, tmp_path):
+    write(vllm / "delay", b"0.4")
+    given = [{"prompt": f"<code>final_answer({number})</code>", "ground_truth": number} for number in range(80)]
+    flags = own(vllm, given) | {"concurrency": 2, "tools": "none", "cpus": 1, "memory": "1G", "time": "10m"}
+    cluster.ask(sys.executable, "synthetic/agents/record.py", *words_of(**flags, executor="slurm"), "--no-wait")
+    cluster.until(lambda: len(list((tmp_path / "out").rglob("*.block"))) > 3)
+    task = cluster.ask("squeue", "--noheader", "--states=running", "--format=%i")
+    cluster.ask("scancel", "--batch", "--signal=USR1", task)
+    cluster.drain()
+    found = manifest(tmp_path / "out")
+    assert len(read_jsonl(vllm / "starts.jsonl")) == 2
+    assert found["counts"]["written"] == found["serving"]["requests"] == 80
+
+
+@pytest.mark.full
 def test_the_command_line_and_the_request_are_in_vllms_source(vllm, tmp_path, monkeypatch):
     if not (source := os.environ.get("VLLM_SOURCE")):
         pytest.skip("VLLM_SOURCE names no unpacked wheel of vLLM")
@@ -393,7 +508,9 @@ def test_the_command_line_and_the_request_are_in_vllms_source(vllm, tmp_path, mo
     of_frontend = re.findall(r"^    (\w+): ", (package / "entrypoints/common/cli_args.py").read_text(), re.M)
     declared |= {"--" + name.replace("_", "-") for name in of_frontend}
     used = {word for word in read_jsonl(vllm / "starts.jsonl")[0]["words"] if word.startswith("--")}
-    assert len(used) == 14 and used <= declared
+    assert len(used) == 15 and used <= declared
+    known = set(re.findall(r'"(VLLM_\w+)": lambda', (package / "envs.py").read_text()))
+    assert read_jsonl(vllm / "starts.jsonl")[0]["variables"].keys() - {"VLLM_SOURCE"} <= known
     protocol = (package / "entrypoints/openai/chat_completion/protocol.py").read_text()
 
     def fields_of(name):

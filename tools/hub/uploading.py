@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
+from llm_foundry.shared.checkpoints import metrics_to_upload
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.files import cache_folder
 from llm_foundry.shared.hub import Changes, Files, Repository, exported_files, kind_of, size_of
@@ -50,7 +51,7 @@ def upload(options: UploadOptions) -> None:
             print(f"step-{step}: export {folder}, and upload what the branch lacks")
             continue
         with _as_model(folder) as model:
-            own = exported_files(model)
+            own = exported_files(model) | metrics_to_upload(folder)
             named = _placed({name: own[name] for name in chosen(list(own), options.include, options.exclude)}, options)
             sender.send(sender.compare(named, f"step-{step}"))
     if files:
