@@ -1,0 +1,176 @@
+"""Which stage was made from which.
+
+Manifests name their inputs by content, and that is what links them, so a stage that was replaced since is not taken
+for an input. A recorded path counts only where content cannot be compared cheaply, and such a link is marked.
+"""
+
+import os
+from collections.abc import Iterator
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from llm_foundry.evals.results.store import Store
+from llm_foundry.evals.scoring.models import find_models
+from llm_foundry.shared.files import digest, file_identity
+from llm_foundry.shared.hashes import content_hash, hash_memo
+from llm_foundry.shared.manifest import find_manifest
+from llm_foundry.shared.model_files import WEIGHTS, weights_identity, whole_identity
+from llm_foundry.tools.reporting.stages import Stage, in_order
+
+MOST_HASHED_BYTES = (
+    2 << 30
+)  # in all. Only pretraining knows a model by samples of its weights; other scripts hash them whole.
+A_MODEL, _A_STAGE = "a model", "an output that is elsewhere or was replaced since"
+
+
+class Lineage:
+    def __init__(self, stages: list[Stage]) -> None:
+        finished = [stage for stage in stages if stage.manifest]
+        self._room = MOST_HASHED_BYTES
+        self._records = {
+            os.path.normpath(path): stage
+            for stage in finished
+            if stage.kind == "records"
+            for path in stage.values("--output")
+        }
+        self._by_identity: dict[str, Stage] = {}
+        self._by_path: dict[str, Stage] = {}
+        for stage in finished:
+            with stage.reading("what identifies it"):
+                for identity in self._identities(stage):
+                    self._by_identity.setdefault(identity, stage)
+        for stage in finished:
+            with stage.reading("its inputs"):
+                self._link(stage)
+        # Short chains first, so that the list reads from the raw text onwards.
+        self.stages = in_order(sorted(finished, key=lambda stage: len(stage.chain())))
+        self.stages += [stage for stage in stages if not stage.manifest]
+
+    def model_of(self, weights: str, path: str) -> tuple[Stage | None, bool]:
+        """Return the stage whose finished model was scored, and whether only its path says so."""
+        if weights in self._by_identity:
+            return self._by_identity[weights], False
+        stage = self._by_path.get(os.path.normpath(path))
+        return (stage, True) if stage and _is_output(stage, path) else (None, False)
+
+    def _identities(self, stage: Stage) -> Iterator[str]:
+        yield from (stage.manifest["fingerprint"], *stage.manifest.get("extends", ()))
+        if stage.kind == "split":
+            halves = (find_manifest(stage.folder / half) for half in ("train", "validation"))
+            yield from (half["fingerprint"] for half in halves if half)
+        elif stage.kind == "tokenizer":
+            yield vocabulary_hash(stage.folder)
+        elif stage.kind == "thresholds":
+            self._know_by_path(stage, "--output")
+        elif stage.kind in ("model", "classifier"):
+            yield from self._model_identities(stage)
+
+    def _model_identities(self, stage: Stage) -> Iterator[str]:
+        if run := stage.manifest.get("run"):
+            yield run
+            self._know_by_path(stage, "--checkpoint")
+        for output in stage.values("--output"):
+            self._by_path[os.path.normpath(f"{output}/milestones")] = stage
+        if not (files := _weights(stage)):  # they were deleted to make room
+            self._know_by_path(stage, "--output")
+            return
+        yield digest(sorted(map(file_identity, files)))
+        if (cost := sum(path.stat().st_size for path in files if not hash_memo(path).is_file())) > self._room:
+            self._know_by_path(stage, "--output")
+            return
+        self._room -= cost
+        yield from (digest(sorted(map(content_hash, files))), str(weights_identity(stage.folder)))
+        yield from (whole_identity(stage.folder), find_models(str(stage.folder.absolute()))[0].weights)
+
+    def _know_by_path(self, stage: Stage, flag: str) -> None:
+        self._by_path |= {os.path.normpath(path): stage for path in stage.values(flag)}
+
+    def _link(self, stage: Stage) -> None:
+        unmatched = []
+        for identity, otherwise in _needs(stage):
+            if (parent := self._by_identity.get(identity)) is None:
+                unmatched.append(otherwise)
+            elif parent is not stage and parent not in stage.parents:
+                stage.parents.append(parent)
+                stage.partly += [parent] * (identity == parent.manifest.get("run"))
+        for parent, path in self._named_by(stage):
+            if parent is not stage and parent not in stage.parents:
+                stage.parents.append(parent)
+                stage.guessed.append(parent)
+                if parent.kind == "model" and not _is_output(parent, path):
+                    stage.partly.append(parent)
+                if parent.kind in ("model", "classifier") and A_MODEL in unmatched:
+                    unmatched.remove(A_MODEL)
+        stage.outside = list(dict.fromkeys(filter(None, unmatched)))
+
+    def _named_by(self, stage: Stage) -> Iterator[tuple[Stage, str]]:
+        """Yield the stages that its command names and whose content cannot be compared, with their paths."""
+        for word in stage.values("--against"):  # benchmarks are recorded by a hash of all their text
+            if benchmark := self._records.get(os.path.normpath(word)):
+                yield benchmark, word
+        words = [value for flag, *values in stage.flags if flag not in ("--output", "--checkpoint") for value in values]
+        for word in words:
+            path = Path(os.path.normpath(word if word in self._by_path else word.rpartition("=")[2]))
+            parent = next(filter(None, (self._by_path.get(str(each)) for each in (path, *path.parents))), None)
+            # Pretraining samples its base, which is always cheap to compare. So other weights are another model.
+            if parent and not (
+                stage.script == "distributed/train.py" and _is_output(parent, str(path)) and _weights(parent)
+            ):
+                yield parent, str(path)
+
+
+def _is_output(stage: Stage, path: str) -> bool:
+    return os.path.normpath(path) in map(os.path.normpath, stage.values("--output"))
+
+
+def _weights(stage: Stage) -> list[Path]:
+    return [path for pattern in WEIGHTS for path in stage.folder.glob(pattern)]
+
+
+def load_backend(folder: Path) -> Any:
+    try:
+        return Tokenizer.from_file(str(folder / "tokenizer.json"))
+    except Exception as error:  # tokenizers raises the bare class
+        raise ValueError(f"tokenizer.json: {error}") from None
+
+
+def vocabulary_hash(folder: Path) -> str:
+    return digest(load_backend(folder).get_vocab())
+
+
+def _needs(stage: Stage) -> Iterator[tuple[str, str]]:
+    """Yield the identity of each thing that a stage read, and what to call it if no stage here has it."""
+    settings = stage.settings
+    if stage.kind == "scores":
+        for entry in Store(stage.folder).entries():
+            yield entry.run or entry.weights, ""
+        return
+    if stage.kind in ("report", "summary"):
+        return
+    if isinstance(model := settings.get("model"), dict):
+        if isinstance(model.get("weights"), str):
+            bases = dict.fromkeys([model["weights"], settings.get("reference", model["weights"])])
+            yield from ((str(weights), A_MODEL) for weights in bases)
+        elif files := [model[name] for name in model if any(fnmatch(name, pattern) for pattern in WEIGHTS)]:
+            yield digest(sorted(files)), A_MODEL
+    elif isinstance(model, str):
+        yield model, f"the model {model}"
+    if initial := settings.get("initial_weights"):
+        yield digest(sorted(initial)), A_MODEL
+    if origin := settings.get("branched_from"):
+        yield origin[0], A_MODEL
+    held_out = data.get("validation") if isinstance(data := settings.get("data"), dict) else settings.get("validation")
+    for item in [*stage.manifest.get("inputs", ()), *(held_out if isinstance(held_out, list) else ())]:
+        if "fingerprint" in item:
+            yield item["fingerprint"], A_MODEL if stage.script == "distributed/export.py" else _A_STAGE
+        elif "size" in item or "hash" not in item:
+            yield "", str(item.get("name", ""))
+        elif item["name"].startswith("model "):
+            yield item["hash"], A_MODEL
+        elif stage.script == "merge/transplant.py":  # it saved the tokenizer that it read
+            yield vocabulary_hash(stage.folder), "a tokenizer"
+    if stage.kind in ("tokens", "counts"):
+        yield stage.manifest["tokenizer"]["hash"], "a tokenizer"
