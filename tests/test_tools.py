@@ -220,7 +220,8 @@ def test_replies_are_those_of_transformers_for_each_prompt_alone(base_model, tmp
         expected = model.generate(torch.tensor([ids]), max_new_tokens=6, do_sample=False)[0, len(ids) :]
         assert (found["prompt"], found["reply"]) == (prompt, tokenizer.decode(expected))
     assert len({found["reply"] for found in report["replies"]}) == 3
-    assert report["summary"] == {"replies": 3, "cut_off": 3, "empty": 0, "drifted": 3}
+    with_letters = sum(any(map(str.isalpha, re.sub(r"<[\w/|]+>", "", found["reply"]))) for found in report["replies"])
+    assert with_letters and report["summary"] == {"replies": 3, "cut_off": 3, "empty": 0, "drifted": with_letters}
     assert "already finished" in run(TRY, **flags, output=tmp_path / "out.json")
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from llm_foundry.shared import flags
+from llm_foundry.shared.charsets import AUTO
 from llm_foundry.shared.errors import UserError
 
 # Arguments of the harness that something else gives.
@@ -62,7 +63,7 @@ class RunOptions:
     benchmarks: list[str]
     output: Path
     include_path: list[Path] | None = None
-    encoding: str = "utf-8"
+    encoding: str = AUTO
     dry_run: bool = False
     download_only: bool = False
     batch_size: int | str = "auto"

@@ -19,6 +19,7 @@ from llm_foundry.alignment.gym.reading.replies import NoAttempt, Reply
 from llm_foundry.alignment.gym.reading.text import clean, fold
 from llm_foundry.alignment.gym.tasks import BANK_TASK
 from llm_foundry.alignment.gym.verifiers.number import Number
+from llm_foundry.shared.charsets import AUTO
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.flags import InputOptions
 from llm_foundry.shared.inputs.discovery import Input, discover
@@ -45,7 +46,7 @@ class MaterialOptions:
     tokenizer: str | None = None
     haystack_tokens: int | None = None
     list_words: int | None = None
-    encoding: str = "utf-8"
+    encoding: str = AUTO
     subset: str | None = None
     input_split: str | None = None
     download_only: bool = False
