@@ -15,6 +15,7 @@ for name in list(os.environ):
     if name.startswith(("SLURM_", "SBATCH_", "LLM_FOUNDRY_", "AWS_", "RAY_")):
         del os.environ[name]
 os.environ |= {"LLM_FOUNDRY_PERSONAL": os.devnull, "LLM_FOUNDRY_THREADS": "1", "SLURM_CONF": os.devnull}
+os.environ["DISABLE_MULTIPROC"] = "1"  # lm-eval would fork a process that has threads
 os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "HF_HUB_DISABLE_TELEMETRY": "1"}
 
 

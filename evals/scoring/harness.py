@@ -28,7 +28,6 @@ from llm_foundry.shared.manifest import library_versions
 Item = dict[str, Any]
 _BOOTSTRAP = 1000  # only for errors without a formula; the harness's 100,000 take longer than the model
 
-os.environ.setdefault("DISABLE_MULTIPROC", "1")  # or the harness forks a process for each of the node's cores
 transformers_logging.disable_progress_bar()
 logging.getLogger("lm_eval.models").setLevel(logging.ERROR)  # a line for each cut prompt; they are counted instead
 logging.getLogger("lm_eval.api.task").addFilter(lambda record: "Custom kwargs" not in record.getMessage())
@@ -54,6 +53,7 @@ class _HarnessOutput(io.TextIOBase):
 def score(model: Any, benchmark: Benchmark, settings: Settings, encoding: str) -> tuple[dict[str, Any], list[Item]]:
     """Do what the harness's simple_evaluate does, less its survey of the machine, which takes seconds each time."""
     started = time.monotonic()
+    os.environ.setdefault("DISABLE_MULTIPROC", "1")  # or the harness forks a process for each of the node's cores
     random.seed(0)
     np.random.seed(settings.seed)
     torch.manual_seed(settings.seed)
