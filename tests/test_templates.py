@@ -189,6 +189,15 @@ TINY_JOBS = {
 }
 
 
+def job_in(folder, template, prepared, trained):
+    """Return a tiny job's arguments, and a function that tells from its log whether it did its work."""
+    write(folder / "raw.jsonl", documents(3))
+    write(folder / "scored.jsonl", SCORED)
+    write(folder / "chat.jsonl", [{"instruction": "Hello?", "output": "Hello."}])
+    write(folder / "a.warc.gz", page("en", 0))
+    return TINY_JOBS[template](prepared, trained, folder)
+
+
 def test_every_template_has_a_tiny_job_and_every_script_a_template():
     assert sorted(TINY_JOBS) == TEMPLATES
     scripts = {path.relative_to(ROOT).as_posix() for words, path in find_scripts().items() if words[0] != "benchmarks"}
@@ -213,11 +222,7 @@ def without_pyxis(folder):
 @pytest.mark.parametrize("template", TEMPLATES)
 def test_a_template_runs_unedited_with_awkward_arguments(template, cluster, prepared, trained, tmp_path):
     folder = tmp_path / AWKWARD
-    write(folder / "raw.jsonl", documents(3))
-    write(folder / "scored.jsonl", SCORED)
-    write(folder / "chat.jsonl", [{"instruction": "Hello?", "output": "Hello."}])
-    write(folder / "a.warc.gz", page("en", 0))
-    words, is_done = TINY_JOBS[template](prepared, trained, folder)
+    words, is_done = job_in(folder, template, prepared, trained)
     in_container = "enroot" in template
     with (
         cluster.serving(crawl_files([[("eng", page("en", 0))] * 2]), tmp_path)
