@@ -1,4 +1,4 @@
-"""Times and amounts of memory, as Slurm writes them and as people do."""
+"""Times, and amounts of memory and data, as Slurm writes them and as people do."""
 
 import argparse
 import math
@@ -43,3 +43,17 @@ def token_budget(text: str) -> int:
     if not match or not (count := round(float(match[1]) * 1000 ** " kmbt".index(match[2] or " "))):
         raise argparse.ArgumentTypeError(f"'{text}' is not a number of tokens, such as 500m or 5.3b")
     return int(count)
+
+
+def count_or_share(text: str) -> float:
+    value = float(text[:-1]) / 100 if text.endswith("%") else float(text)
+    if 0 < value < 1:
+        return value
+    if value >= 1 and text.isdecimal():
+        return int(text)
+    raise argparse.ArgumentTypeError(f"'{text}' is neither a number of documents nor a share between 0 and 1")
+
+
+def count_among(total: int, wanted: float) -> int:
+    """Return how many a `count_or_share` stands for, which is at least one."""
+    return int(wanted) if wanted >= 1 else max(1, round(wanted * total))

@@ -212,7 +212,10 @@ def test_scores_of_another_scale_are_refused_and_a_frozen_backbone_stays(prepare
     zero = write(tmp_path / "zero.jsonl", [{"id": "z", "text": "a", "score": 0}])
     assert "Record z has the score 0" in refused(LEARN, **flags, input=zero)
     chats = [chat(row["text"], score=row["score"]) for row in scored(20)]
-    run(LEARN, **flags, input=write(tmp_path / "a.jsonl", chats), freeze_backbone=True)
+    flags["input"] = write(tmp_path / "a.jsonl", chats)
+    assert "leaves none of 20 records" in refused(LEARN, **flags, holdout=20)
+    run(LEARN, **flags, freeze_backbone=True, holdout=0.3)
+    assert manifest(tmp_path / "out")["held_out"] == 6
     before, after = (load_file(folder / "model.safetensors") for folder in (flags["model"], tmp_path / "out"))
     assert {name.split(".")[0] for name, weight in before.items() if not weight.equal(after[f"bert.{name}"])} == {
         "pooler"

@@ -12,6 +12,7 @@ if not __package__:
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
 from llm_foundry.shared.launching.single_job import sent_to_slurm
+from llm_foundry.shared.quantities import count_or_share
 from llm_foundry.shared.stopping import StopRequest
 
 
@@ -28,7 +29,7 @@ def build_parser() -> Parser:
     add("--micro-batch-size", type=count, default=32, metavar="N", help="records in one pass; it only saves memory")
     add("--learning-rate", type=flags.share, default=3e-4, metavar="RATE", help="which falls linearly to 0")
     add("--epochs", type=count, default=20, metavar="N", help="passes over the data")
-    add("--held-out", type=count, default=20_000, metavar="N", help="records to evaluate on; a fifth of all at most")
+    add("--holdout", type=count_or_share, metavar="N|SHARE", help="to evaluate on; else 20,000, or a fifth if less")
     add("--eval-steps", type=count, default=1000, metavar="N", help="steps between evaluations, and saves")
     add("--bf16", action="store_true", help="compute in bfloat16")
     flags.add_seed_flag(parser, "the head, the held-out records and the order")

@@ -3,7 +3,6 @@
 python data/tokenization/split.py --input tokens --output split --validation 0.01
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -13,15 +12,7 @@ if not __package__:
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
 from llm_foundry.shared.launching.single_job import sent_to_slurm
-
-
-def count_or_share(text: str) -> float:
-    value = float(text[:-1]) / 100 if text.endswith("%") else float(text)
-    if 0 < value < 1:
-        return value
-    if value >= 1 and text.isdecimal():
-        return int(text)
-    raise argparse.ArgumentTypeError(f"'{text}' is neither a number of documents nor a share between 0 and 1")
+from llm_foundry.shared.quantities import count_or_share
 
 
 def build_parser() -> Parser:

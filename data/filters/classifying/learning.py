@@ -17,13 +17,14 @@ from llm_foundry.shared.folder import Folder
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.model_files import model_folder, model_identity
 from llm_foundry.shared.progress import progress
+from llm_foundry.shared.quantities import count_among
 from llm_foundry.shared.record_stage import Plan, plan_records
 from llm_foundry.shared.seeds import derive_seed
 from llm_foundry.shared.stage import run_stage
 from llm_foundry.shared.stopping import StopRequest
 
 CLASSES = HIGHEST - LOWEST + 1
-_MOST_HELD_OUT_SHARE = 0.2
+_USUAL_HOLDOUT = 20_000
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class LearningOptions:
     micro_batch_size: int = 32
     learning_rate: float = 3e-4
     epochs: int = 20
-    held_out: int = 20_000
+    holdout: float | None = None
     eval_steps: int = 1000
     freeze_backbone: bool = False
     bf16: bool = False
@@ -113,7 +114,11 @@ def _stratified(examples: Examples, options: LearningOptions) -> tuple[Examples,
     """Return the examples to train on and those held out, with the same share of each score."""
     order = np.random.default_rng(derive_seed(options.seed, "held out")).permutation(len(examples.rows))
     order = order[examples.classes()[order].argsort(kind="stable")]
-    count = min(options.held_out, int(_MOST_HELD_OUT_SHARE * len(order)))
+    count = count_among(len(order), options.holdout or min(_USUAL_HOLDOUT, len(order) // 5))
+    if count >= len(order):
+        raise UserError(
+            f"--holdout {options.holdout} leaves none of {len(order):,} records to train on. Give a share, such as 0.1."
+        )
     places = ((np.arange(count) + 0.5) * len(order) / count).astype(int)
     return examples.at(np.delete(order, places)), examples.at(order[places])
 

@@ -11,6 +11,7 @@ from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.folder import Folder
 from llm_foundry.shared.manifest import FORMAT_VERSION, MANIFEST
 from llm_foundry.shared.progress import progress
+from llm_foundry.shared.quantities import count_among
 from llm_foundry.shared.seeds import derive_seed, permute
 from llm_foundry.shared.stage import Job, run_stage
 from llm_foundry.shared.tokens.dataset import PIECE, PIECES_FILE, Pool
@@ -22,7 +23,7 @@ def split(inputs: Sequence[str], out: OutputOptions, validation: float, seed: in
     """Set aside `validation` documents, or that share of them if it is below 1."""
     pool = Pool(inputs)
     total = len(pool)
-    held_out = int(validation) if validation >= 1 else max(1, round(validation * total))
+    held_out = count_among(total, validation)
     if held_out >= total:
         raise UserError(
             f"--validation {validation} leaves nothing to train on: the input has {total:,} document(s). "
