@@ -138,7 +138,7 @@ def test_conversations_of_any_shape_are_tidied_counted_and_plotted(prepared, tmp
         chat(" ", id="silent", score=5),
         {"id": "wrong", "messages": [{"role": "narrator", "content": "a"}]},
     ]
-    flags = {"tokenizer": prepared / "tok", "max_tokens": 99, "min_score": 3, "drop": "all", "remove_system": True}
+    flags = {"tokenizer": prepared / "tok", "max_length": 99, "min_score": 3, "drop": "all", "remove_system": True}
     assert "the role 'narrator'" in run(
         CHATS, input=write(tmp_path / "a.jsonl", rows), output=tmp_path / "out", **flags
     )

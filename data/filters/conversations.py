@@ -1,6 +1,6 @@
 """Tidy conversations for fine-tuning, drop the bad ones, and plot their lengths.
 
-python data/filters/conversations.py --input chats.jsonl --output clean --drop all --tokenizer tok --max-tokens 4096
+python data/filters/conversations.py --input chats.jsonl --output clean --drop all --tokenizer tok --max-length 4096
 """
 
 import runpy
@@ -25,8 +25,8 @@ def build_parser() -> Parser:
     add("--language", nargs="+", help="whose words translated-code looks for; all that it knows if not given")
     add("--remove-system", action="store_true", help="take system turns out")
     flags.add_token_count_flag(parser)
-    add("--min-tokens", type=count, metavar="N", help="in all turns together, without a chat template")
-    add("--max-tokens", type=count, metavar="N")
+    add("--min-length", type=count, metavar="N", help="tokens in all turns together, without a chat template")
+    add("--max-length", type=count, metavar="N", help="counted likewise")
     add("--min-score", type=float, metavar="SCORE", help="drop those with a lower one, or none")
     add("--score-key", default="score", metavar="KEY", help="the field that holds it")
     flags.add_task_flags(parser)

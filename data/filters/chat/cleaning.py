@@ -22,15 +22,15 @@ class ChatOptions:
     language: list[str] | None = None
     remove_system: bool = False
     tokenizer: str | None = None
-    min_tokens: int | None = None
-    max_tokens: int | None = None
+    min_length: int | None = None
+    max_length: int | None = None
     min_score: float | None = None
     score_key: str = "score"
 
 
 def clean_conversations(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, options: ChatOptions) -> None:
-    if (options.min_tokens or options.max_tokens) and not options.tokenizer:
-        raise UserError("--min-tokens and --max-tokens need --tokenizer.")
+    if (options.min_length or options.max_length) and not options.tokenizer:
+        raise UserError("--min-length and --max-length need --tokenizer.")
     languages = [code.split("_")[0] for code in language_codes(options.language or [])]
     if unknown := set(languages) - rules.TRANSLATED_KEYWORDS.keys():
         raise UserError(
@@ -96,9 +96,9 @@ class _Cleaner:
         options = self.options
         if not any(turn["role"] == "assistant" and (turn["content"] or turn.get("tool_calls")) for turn in messages):
             return "no_answer"
-        if length < (options.min_tokens or 0):
+        if length < (options.min_length or 0):
             return "too_short"
-        if options.max_tokens and length > options.max_tokens:
+        if options.max_length and length > options.max_length:
             return "too_long"
         if options.min_score is None:
             return None
