@@ -150,6 +150,8 @@ def test_gym_rows_become_conversations_and_only_mistakes_become_pairs(tmp_path):
     rows = [row | {"id": name, "completion": text, "reward": reward} for name, (text, reward) in tried.items()]
     for parser in ("solutions", "mistakes"):
         run("data/formatting/convert", input=write(tmp_path / "a.jsonl", rows), parser=parser, output=tmp_path / parser)
+        flags = {"input": tmp_path / "a.jsonl", "parser": parser, "output": tmp_path / "no"}
+        assert "no settings" in refused("data/formatting/convert", **flags, parser_config='{"minimum": 0.5}')
     turns = [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": "7"}]
     assert [chat["messages"] for chat in records(tmp_path / "solutions")] == [turns] * 4
     pairs = [(pair["prompt"], pair["chosen"], pair["rejected"]) for pair in records(tmp_path / "mistakes")]

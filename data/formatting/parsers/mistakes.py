@@ -3,6 +3,11 @@
 from typing import Any
 
 
+def validate(config: dict[str, Any]) -> None:
+    if config:
+        raise ValueError("it has no settings")
+
+
 def parse(row: dict[str, Any], config: dict[str, Any]) -> dict[str, Any] | None:
     if float(row["reward"]) >= 1 or not row["completion"].strip():  # the trainers refuse an empty turn
         return None
