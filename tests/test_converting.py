@@ -152,7 +152,7 @@ def test_reasoning_is_exported_under_its_conversations_id(tmp_path):
         chat("tags", "<think>\nPrimeiro.\n</think>\n\nSim.", "Não.", " <think>Depois.</think>") | {"source": "x"},
         chat("field", {"content": "4", "reasoning_content": "2 + 2"}),
         chat("prefilled", "Hmm.</think>Yes."),
-        {"id": "sharegpt", "conversations": [{"from": "gpt", "value": "<think>Also.</think>"}]},
+        {"id": "sharegpt", "Conversations": [{"from": "gpt", "value": "<think>Also.</think>"}]},
         chat("none", "<think>\n\n</think>Empty.", "<think>Cut off", "Write <think>this</think> to think."),
     ]
     run(CONVERT, input=write(tmp_path / "a.jsonl", rows), output=tmp_path / "out", parser="reasoning")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from llm_foundry.shared.inputs.conversations import NoConversation, is_conversation, with_messages
+from llm_foundry.shared.inputs.conversations import NoConversation, is_conversation, with_messages, with_usual_keys
 from llm_foundry.shared.logs import log
 
 _FIELDS = ("reasoning_content", "reasoning", "thinking")
@@ -14,7 +14,7 @@ def validate(config: dict[str, Any]) -> None:
 
 
 def parse(row: dict[str, Any], config: dict[str, Any]) -> dict[str, Any] | None:
-    if not is_conversation(row, has_text=False):
+    if not is_conversation(row := with_usual_keys(row), has_text=False):
         raise ValueError(f"it has no messages, but: {', '.join(row)}")
     try:
         fields = with_messages(row)
