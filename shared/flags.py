@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
+from llm_foundry.shared.chats.templates import TEMPLATE_NAMES
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.files import cache_folder, digest
 from llm_foundry.shared.quantities import clock, duration, mebibytes, memory_text
@@ -289,6 +290,11 @@ def add_thresholds_flag(parser: argparse.ArgumentParser) -> None:
 
 def add_token_count_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tokenizer", help="a folder or a name on the Hub, with which to count tokens")
+
+
+def add_chat_template_flag(parser: argparse.ArgumentParser, what: str, default: str | None = None) -> None:
+    kinds = f"{', '.join(TEMPLATE_NAMES)}, a Jinja file or a tokenizer's folder"
+    parser.add_argument("--chat-template", default=default, metavar="NAME|FILE|FOLDER", help=f"{kinds}; {what}")
 
 
 def temperature(text: str) -> float:

@@ -20,7 +20,7 @@ def build_parser() -> Parser:
     parser = Parser(__file__, __doc__)
     flags.add_input_flags(parser, expects="either")
     flags.add_token_count_flag(parser)
-    parser.add_argument("--chat-template", type=flags.local_path, metavar="PATH", help="in place of the tokenizer's")
+    flags.add_chat_template_flag(parser, "else the tokenizer's")
     flags.add_output_flags(parser, "folder for the counts, with which a long count resumes", required=False)
     parser.set_defaults(keep_rejected="sample")
     flags.add_task_flags(parser)

@@ -1,6 +1,5 @@
 """The model that a run starts from, fitted to its chat template. Opening it reads no weights."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,15 +15,14 @@ from transformers import (
 from transformers.utils import logging as transformers_logging
 
 from llm_foundry.shared.chats.encoder import ChatEncoder
-from llm_foundry.shared.chats.templates import TEMPLATE_NAMES, chat_template, own_template, read_template
-from llm_foundry.shared.errors import UserError, first_line, suggest
+from llm_foundry.shared.chats.templates import TEMPLATE_NAMES, markers_in, own_template, read_template
+from llm_foundry.shared.errors import UserError, first_line
 from llm_foundry.shared.files import digest
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.model_files import WEIGHTS, weights_identity
 from llm_foundry.shared.tokenizer_files import is_hub_name, load_tokenizer, plain_backend, vocabulary_size
 
 PAD = "<|pad|>"
-_MARKER = re.compile(r"<\|\w+\|>")
 
 
 @dataclass(frozen=True)
@@ -171,17 +169,12 @@ def _install_template(tokenizer: Any, wanted: str | None) -> None:
     if wanted is None:
         log.info("The model has no chat template, so it gets chatml.")
     markers: list[str] = []
-    if (wanted := wanted or "chatml") in TEMPLATE_NAMES:
-        template = chat_template(wanted)
-    elif (path := Path(wanted).expanduser()).exists():
-        template = read_template(path)
-        if path.is_dir():
-            others = load_tokenizer(str(path), "--chat-template").added_tokens_decoder.values()
-            markers = [token.content for token in others if token.special and token.content in template]
-    else:
-        raise UserError(f"--chat-template {wanted}: no such template or file. {suggest(wanted, TEMPLATE_NAMES)}")
+    template = read_template(wanted := wanted or "chatml")
+    if wanted not in TEMPLATE_NAMES and (path := Path(wanted).expanduser()).is_dir():
+        others = load_tokenizer(str(path), "--chat-template").added_tokens_decoder.values()
+        markers = [token.content for token in others if token.special and token.content in template]
     tokenizer.chat_template = template
-    markers = list(dict.fromkeys(markers + _MARKER.findall(template)))
+    markers = list(dict.fromkeys(markers + markers_in(template)))
     tokenizer.add_tokens([AddedToken(marker, special=True, normalized=False) for marker in markers], True)
 
 

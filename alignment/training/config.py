@@ -5,7 +5,6 @@ from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.chats.templates import TEMPLATE_NAMES
 from llm_foundry.shared.cli import Parser
 from llm_foundry.shared.config import apply_overrides, build, check_keys
 from llm_foundry.shared.errors import UserError
@@ -85,11 +84,7 @@ def trainer_parser(file: str, description: str | None, *, truncates: bool = True
     add("--seed", type=flags.at_least(0), metavar="N", help="replaces training.seed")
     add("--validation", nargs="+", metavar="INPUT", help="held-out records")
     add("--holdout", type=flags.share, default=0.0, metavar="SHARE", help="or: hold out this share of the prompts")
-    add(
-        "--chat-template",
-        metavar="NAME|FILE|FOLDER",
-        help=f"replaces the model's: {', '.join(TEMPLATE_NAMES)}, a Jinja file or a tokenizer; chatml if it has none",
-    )
+    flags.add_chat_template_flag(parser, "else the model's, or chatml if it has none")
     if truncates:
         add("--overlong", choices=["drop", "truncate"], default="drop", help="beyond training.max_length")
     if pairs:

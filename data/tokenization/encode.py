@@ -36,12 +36,7 @@ def build_parser() -> Parser:
         choices=["drop", "truncate"],
         help="without it, texts become windows and conversations are dropped",
     )
-    add(
-        "--chat-template",
-        type=flags.local_path,
-        metavar="FILE|FOLDER",
-        help="a Jinja file, or a tokenizer that has one",
-    )
+    flags.add_chat_template_flag(parser, "else the tokenizer's")
     add("--show", type=flags.at_least(1), metavar="N", help="print the first N rows, with the trained tokens marked")
     add(
         "--dataset-with-range",

@@ -1,9 +1,10 @@
 """Our chat templates, and those that a user names."""
 
+import re
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.errors import UserError, suggest
 
 _TEMPLATES = Path(__file__).resolve().parent
 _THINKING = {"chatml": "as_given", "reasoning": "always", "non-reasoning": "never", "hybrid": "optional"}
@@ -21,11 +22,20 @@ def own_template(tokenizer: Any) -> str:
     return (own.get("default") if isinstance(own, dict) else own) or ""
 
 
-def read_template(path: Path) -> str:
-    """Take a Jinja file, or a tokenizer's folder."""
+def markers_in(template: str) -> list[str]:
+    """Return the words of the form <|im_end|>, each of which must be one token."""
+    return re.findall(r"<\|\w+\|>", template)
+
+
+def read_template(wanted: str) -> str:
+    """Take the name of one of ours, a Jinja file, or a tokenizer's folder."""
     from llm_foundry.shared.inputs.rows import decoded
     from llm_foundry.shared.tokenizer_files import load_tokenizer
 
+    if wanted in TEMPLATE_NAMES:
+        return chat_template(wanted)
+    if not (path := Path(wanted).expanduser()).exists():
+        raise UserError(f"--chat-template {wanted}: no such template or file. {suggest(wanted, TEMPLATE_NAMES)}")
     if path.is_dir():
         if not (template := own_template(load_tokenizer(str(path), "--chat-template"))):
             raise UserError(f"--chat-template {path} is a tokenizer without a chat template.")

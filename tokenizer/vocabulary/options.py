@@ -4,7 +4,7 @@ import argparse
 from dataclasses import dataclass
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.chats.templates import TEMPLATE_NAMES
+from llm_foundry.shared.chats.templates import markers_in, read_template
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.hub import repository
 from llm_foundry.shared.quantities import mebibytes
@@ -50,6 +50,15 @@ class TokenizerOptions:
             raise UserError(f"--added-tokens takes new words of two or more ASCII characters, not {wrong[0]!r}.")
         return list(dict.fromkeys([*(STANDARD_ADDED if self.standard_tokens else []), *own]))
 
+    def template(self) -> str:
+        template = read_template(self.chat_template)
+        if lacking := sorted(set(markers_in(template)) - {*SPECIAL, *self.added()}):
+            raise UserError(
+                f"--chat-template {self.chat_template} has the marker {lacking[0]}, which would be no token. "
+                f"Turns go between {' and '.join(CHAT_MARKERS)}, and --added-tokens takes other markers."
+            )
+        return template
+
 
 def add_tokenizer_flags(parser: argparse.ArgumentParser, sample_size: str) -> None:
     flags.add_input_flags(parser, expects="either")
@@ -57,7 +66,7 @@ def add_tokenizer_flags(parser: argparse.ArgumentParser, sample_size: str) -> No
     add = parser.add_argument
     add("--vocab-size", type=flags.at_least(1), default=32_000, metavar="N", help="special and added tokens included")
     add("--allow-smaller", action="store_true", help="accept fewer tokens where the text is too short")
-    add("--chat-template", choices=TEMPLATE_NAMES, default="chatml", help="to save with the tokenizer")
+    flags.add_chat_template_flag(parser, "saved with the tokenizer", default="chatml")
     add("--standard-tokens", action=argparse.BooleanOptionalAction, default=True, help="tags, markers, runs of spaces")
     add("--added-tokens", nargs="+", metavar="TOKEN", help="more that are never split")
     add("--sample-size", type=mebibytes, default=sample_size, metavar="SIZE", help="the most text to train on")

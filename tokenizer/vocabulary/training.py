@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import Any
 
-from llm_foundry.shared.chats.templates import chat_template
 from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.files import digest
 from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.folder import Folder
 from llm_foundry.shared.hub import Repository
@@ -44,7 +44,11 @@ def train_tokenizer(
     ):
         raise UserError(f"--weights takes one number above 0 for each of the {len(reading.input)} inputs.")
     inputs = discover(reading, out.output)
-    plan = plan_records(script, settings | asdict(options), reading, out, inputs=inputs)
+    if reading.download_only:
+        return
+    template = options.template()
+    settings = settings | asdict(options) | {"chat_template": digest(template)}
+    plan = plan_records(script, settings, reading, out, inputs=inputs)
     os.environ.setdefault("RAYON_NUM_THREADS", str(tasks.processes()))
 
     def work(folder: Folder) -> dict[str, Any]:
@@ -56,13 +60,11 @@ def train_tokenizer(
             if not options.allow_smaller:
                 raise UserError(f"{shortfall} Give more text, a lower --vocab-size, or --allow-smaller.")
             log.warning(shortfall)
-        _save(tokenizer, options, folder)
+        _save(tokenizer, template, folder)
         used = [sample.used[number] for number in range(len(inputs))]
         entries["counts"]["bytes_used"] = sum(used)
         return {"kind": "tokenizer", "vocab_size": size, "bytes_used": used} | entries
 
-    if reading.download_only:
-        return
     run_stage(plan.job, out, work)
     if push_to and not out.dry_run and (manifest := find_manifest(out.output)):
         # Only the tokenizer's own files: the manifest and the logs name the user's paths.
@@ -126,13 +128,13 @@ def _without(texts: Iterator[str], tokens: list[str]) -> Iterator[str]:
     return (part for text in texts for part in pattern.split(text) if part)
 
 
-def _save(tokenizer: Any, options: TokenizerOptions, folder: Folder) -> None:
+def _save(tokenizer: Any, template: str, folder: Folder) -> None:
     from transformers import PreTrainedTokenizerFast
 
     wrapped = PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
         extra_special_tokens=CHAT_MARKERS,
-        chat_template=chat_template(options.chat_template),
+        chat_template=template,
         clean_up_tokenization_spaces=False,
         model_input_names=["input_ids", "attention_mask"],
         **ROLES,

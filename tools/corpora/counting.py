@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from llm_foundry.data.tokenization.stores.chunks import text_encoder
@@ -22,9 +21,7 @@ from llm_foundry.shared.tokenizer_files import is_hub_name, load_tokenizer, plai
 _SUMS = ("documents", "bytes", "tokens")
 
 
-def count_tokens(
-    reading: InputOptions, out: OutputOptions, tasks: TaskOptions, name: str, template: Path | None
-) -> None:
+def count_tokens(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, name: str, template: str | None) -> None:
     inputs = discover(reading, out.output)
     if reading.download_only:
         if is_hub_name(name):

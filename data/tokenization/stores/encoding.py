@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from llm_foundry.data.tokenization.stores.chunks import text_encoder
@@ -36,7 +35,7 @@ class EncodingOptions:
     max_length: int | None = None
     stride: int = 0
     overlong: str | None = None
-    chat_template: Path | None = None
+    chat_template: str | None = None
 
 
 def encode(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, options: EncodingOptions) -> None:
