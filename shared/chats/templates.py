@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from llm_foundry.shared.config import read_text
 from llm_foundry.shared.errors import UserError, suggest
 
 _TEMPLATES = Path(__file__).resolve().parent
@@ -29,7 +30,6 @@ def markers_in(template: str) -> list[str]:
 
 def read_template(wanted: str) -> str:
     """Take the name of one of ours, a Jinja file, or a tokenizer's folder."""
-    from llm_foundry.shared.inputs.rows import decoded
     from llm_foundry.shared.tokenizer_files import load_tokenizer
 
     if wanted in TEMPLATE_NAMES:
@@ -40,5 +40,4 @@ def read_template(wanted: str) -> str:
         if not (template := own_template(load_tokenizer(str(path), "--chat-template"))):
             raise UserError(f"--chat-template {path} is a tokenizer without a chat template.")
         return template
-    with path.open("rb") as file:
-        return decoded(file, "utf-8").read(1 << 20)
+    return read_text(path)

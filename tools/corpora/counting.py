@@ -21,7 +21,9 @@ from llm_foundry.shared.tokenizer_files import is_hub_name, load_tokenizer, plai
 _SUMS = ("documents", "bytes", "tokens")
 
 
-def count_tokens(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, name: str, template: str | None) -> None:
+def count_tokens(
+    reading: InputOptions, out: OutputOptions, tasks: TaskOptions, name: str, template: str | None
+) -> None:
     inputs = discover(reading, out.output)
     if reading.download_only:
         if is_hub_name(name):
