@@ -58,7 +58,7 @@ def test_every_reader_gives_the_clean_text(tmp_path, text, encoding):
         assert read(saved(tmp_path / name, content, encoding))[0][1] == text
     for name, content in {"a [1].TOML": 'a = "{}"\r\n', "a.YML": 'a: "{}"\r\n', "a.json": '{{"a": "{}"}}'}.items():
         assert read_config(saved(tmp_path / name, content.format(text), encoding)) == {"a": text}
-    assert read_text(tmp_path / "a.txt") == read_template(tmp_path / "a.txt") == text
+    assert read_text(tmp_path / "a.txt") == read_template(str(tmp_path / "a.txt")) == text
 
 
 @pytest.mark.parametrize(("encoding", "text"), OTHERS, ids=[encoding for encoding, _ in OTHERS])
