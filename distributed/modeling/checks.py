@@ -1,7 +1,5 @@
 """Checks at start-up that the fast path computes what this model's own code would."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import partial
 
 import torch
@@ -98,14 +96,12 @@ def _has_state(objective: Objective) -> bool:
     return bool(getattr(model, "_is_stateful", False) or convolves or layers - _ATTENTION_LAYERS)
 
 
-@contextmanager
-def _without_fp8(objective: Objective) -> Iterator[None]:
+def _without_fp8(objective: Objective) -> Patches:
     """FP8 had a trial of its own, and its noise would hide what these checks look for."""
     patches = Patches()
     for layer in filter(fp8.is_converted, objective.modules()):
         patches.set(layer, "forward", partial(fp8.in_high_precision, layer))
-    yield
-    patches.undo()
+    return patches
 
 
 def _choose_loss(objective: Objective, world: World, batch: MicroBatch, tolerance: float) -> None:

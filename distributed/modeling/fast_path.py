@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -31,10 +31,16 @@ _REPLACEABLE |= {"mamba2_chunk_scan", "mamba2_split_conv1d_scan_combined"}
 
 
 class Patches:
-    """Replaced attributes, which can be put back to compare with the model's own code."""
+    """Replaced attributes, which can be put back to compare with the model's own code. A `with` block ends so."""
 
     def __init__(self) -> None:
         self._changes: list[tuple[Any, str, Any, Any]] = []
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.undo()
 
     def set(self, owner: Any, name: str, value: Any) -> None:
         self._changes.append((owner, name, vars(owner).get(name, _ABSENT), value))

@@ -44,14 +44,9 @@ class Objective(nn.Module):
     @contextmanager
     def own_code(self) -> Iterator[None]:
         """Run as transformers does, with each row as one document."""
-        packed, self.packed = self.packed, False
-        with self.patches.lifted():
-            plain = plain_reference(self.model)
-            try:
-                yield
-            finally:
-                plain.undo()
-        self.packed = packed
+        with self.patches.lifted(), plain_reference(self.model) as plain:
+            plain.set(self, "packed", False)
+            yield
 
     def logits(self, batch: MicroBatch) -> Tensor:
         inputs: dict[str, Any] = {"use_cache": False}
