@@ -123,7 +123,7 @@ class Trainer(Learner):
 
     def read(self, values: dict[str, Any], done: Progress) -> dict[str, Any]:
         read = {key: value.tolist() if isinstance(value, torch.Tensor) else value for key, value in values.items()}
-        return read | {"loss": self.layout.world.sum(float(values["loss"]))[0], "skipped_steps": done.skipped_steps}
+        return read | {"loss": self.layout.world.sum(read["loss"])[0], "skipped_steps": done.skipped_steps}
 
     def validates(self, step: int) -> bool:
         every = self.training.eval_steps or self.training.save_steps
