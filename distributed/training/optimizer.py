@@ -74,19 +74,22 @@ class Optimizer:
 
     def _adamw(self, exempt: bool, rate: float, excess: Tensor, finite: Tensor) -> None:
         training = self._training
-        rows = [
-            [local(tensor) for tensor in (weight, weight.grad, *self._adamw_state[name].values())]
+        grads = {
+            name: weight.grad
             for name, weight in self._for_adamw.items()
             if weight.grad is not None and (name in self._exempt) == exempt
-        ]
-        weights, grads, means, squares, steps = ([row[column] for row in rows] for column in range(5))
+        }
+
+        def state(key: str) -> list[Tensor]:
+            return [local(self._adamw_state[name][key]) for name in grads]
+
         adamw(
-            weights,
-            grads,
-            means,
-            squares,
-            [],
-            steps,
+            params=[local(self._for_adamw[name]) for name in grads],
+            grads=[local(grad) for grad in grads.values()],
+            exp_avgs=state("exp_avg"),
+            exp_avg_sqs=state("exp_avg_sq"),
+            max_exp_avg_sqs=[],
+            state_steps=state("step"),
             fused=True,
             grad_scale=excess,
             found_inf=(~finite).float(),
