@@ -23,6 +23,9 @@ from llm_foundry.shared.logs import log
 TOLERANCE = {torch.float32: 1e-2, torch.bfloat16: 6e-2}  # a GPU may round float32 to TF32
 FP8_TOLERANCE = 0.15
 
+Choice = tuple[Callable[..., Any] | None, str, str]
+"""A fast kernel or None, its name, and the reason."""
+
 
 @dataclass(frozen=True)
 class Machine:
@@ -195,7 +198,7 @@ def select(model: Any, training: Training, machine: Machine) -> Kernels:
     reasons: dict[str, list[str]] = {}
 
     def choose(key: str, operation: Operation, unless: str | None = None) -> Callable[..., Any] | None:
-        kernel, kernels.names[key], why = _first_fit(operation, getattr(training, operation.setting), machine, unless)
+        kernel, kernels.names[key], why = _decide(operation, getattr(training, operation.setting), machine, unless)
         reasons.setdefault(f"{kernels.names[key]} ({why})", []).append(key.replace("_", " "))
         return kernel
 
@@ -211,30 +214,35 @@ def select(model: Any, training: Training, machine: Machine) -> Kernels:
     return kernels
 
 
-def _first_fit(
-    operation: Operation, asked: bool | str | None, machine: Machine, unless: str | None
-) -> tuple[Callable[..., Any] | None, str, str]:
-    """Return a fast kernel or None, its name, and the reason. `unless` speaks against one that nobody asked for."""
-    setting, free = f"training.{operation.setting}", asked in (None, "auto")
+def _decide(operation: Operation, asked: bool | str | None, machine: Machine, unless: str | None) -> Choice:
+    """`unless` speaks against a fast kernel that nobody asked for."""
     if asked in (False, "sdpa", "eager"):
-        return None, str(asked or operation.plain_name), f"as {setting} says"
-    if free and unless:
-        return None, operation.plain_name, unless
+        return None, str(asked or operation.plain_name), f"as training.{operation.setting} says"
+    if asked not in (None, "auto"):
+        return _demanded(operation, asked, machine)
+    return (None, operation.plain_name, unless) if unless else _first_fit(operation, machine)
+
+
+def _demanded(operation: Operation, asked: bool | str | None, machine: Machine) -> Choice:
+    setting = f"training.{operation.setting}"
+    if not (candidate := next((each for each in operation.candidates if asked in (True, each.name)), None)):
+        raise UserError(f"{setting} asks for {asked}, which has no attention_dropout. Take flash_attention_2 or sdpa.")
+    verdict = operation.judge(candidate, machine)
+    if not (verdict.kernel and verdict.outcome):
+        raise UserError(f"{setting} asks for {candidate.name}, which {verdict.obstacle or verdict.failure}.")
+    return verdict.kernel, candidate.name, f"as {setting} says, within {verdict.outcome.error:.1e} of plain"
+
+
+def _first_fit(operation: Operation, machine: Machine) -> Choice:
     passed_over: dict[str, list[str]] = {}
     for candidate in operation.candidates:
-        if not (free or asked in (True, candidate.name)):
-            continue
         verdict = operation.judge(candidate, machine)
         if verdict.kernel and verdict.outcome:
-            why = [*_wording(passed_over), f"{'passed its trial' if free else f'as {setting} says'}"]
-            return verdict.kernel, candidate.name, f"{'; '.join(why)}, within {verdict.outcome.error:.1e} of plain"
-        if not free:
-            raise UserError(f"{setting} asks for {candidate.name}, which {verdict.obstacle or verdict.failure}.")
+            passed = f"passed its trial, within {verdict.outcome.error:.1e} of plain"
+            return verdict.kernel, candidate.name, "; ".join([*_wording(passed_over), passed])
         if verdict.failure:
             log.warning(f"{candidate.name} is not used, since its trial at start-up {verdict.failure}.")
         passed_over.setdefault(verdict.obstacle or "failed its trial", []).append(candidate.name)
-    if not free:
-        raise UserError(f"{setting} asks for {asked}, which has no attention_dropout. Take flash_attention_2 or sdpa.")
     return None, operation.plain_name, "; ".join(_wording(passed_over))
 
 
