@@ -9,7 +9,6 @@ from llm_foundry.shared.chats.templates import TEMPLATE_NAMES
 from llm_foundry.shared.cli import Parser
 from llm_foundry.shared.config import apply_overrides, build, check_keys
 from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.files import is_offline
 from llm_foundry.shared.flags import InputOptions
 from llm_foundry.shared.tracking.settings import Tracking
 
@@ -119,13 +118,9 @@ def resolve_config(args: argparse.Namespace) -> RunConfig:
             raise UserError(f"{where}: [{name}] must be a section.")
     if args.validation and args.holdout:
         raise UserError("Give --validation or --holdout, not both.")
-    training, tracking = dict(sections.get("training", {})), dict(sections.get("tracking", {}))
+    training = dict(sections.get("training", {}))
     if args.seed is not None:
         training["seed"] = args.seed
-    if isinstance(tracking.get("report_to"), str):
-        tracking["report_to"] = [tracking["report_to"]]
-    if is_offline():
-        tracking["offline"] = True
     saving = {each.name: training.pop(each.name) for each in fields(Saving) if each.name in training}
     resolved = {
         "reading": flags.options(InputOptions, args),
@@ -133,7 +128,7 @@ def resolve_config(args: argparse.Namespace) -> RunConfig:
         "lora": sections.get("lora"),
         "saving": build(Saving, saving, f"{where} [training]"),
         "parallel": build(Parallel, sections.get("parallel", {}), f"{where} [parallel]"),
-        "tracking": build(Tracking, tracking, f"{where} [tracking]"),
+        "tracking": Tracking.of(sections.get("tracking", {}), where),
         "where": where,
     }
     return flags.options(RunConfig, argparse.Namespace(**vars(args) | resolved))

@@ -1,13 +1,12 @@
 """A run's settings: the config file's sections and the flags, checked before anything heavy loads."""
 
 import argparse
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
 from llm_foundry.shared.config import apply_overrides, build, check_keys
 from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.files import is_offline
 from llm_foundry.shared.tracking.settings import Tracking
 
 ATTENTION = ("auto", "flash_attention_2", "flash_attention_3", "flash_attention_4", "torch_varlen", "sdpa", "eager")
@@ -105,15 +104,8 @@ class Training:
         return self.milestone_steps is not None and step % self.milestone_steps == 0
 
     def __post_init__(self) -> None:
-        may_be_zero: tuple[str, ...] = (
-            "seed",
-            "weight_decay",
-            "adam_beta1",
-            "max_grad_norm",
-            "warmup_steps",
-            "min_lr_rate",
-        )
-        may_be_zero += ("dataloader_num_workers", "router_z_loss_coef")
+        may_be_zero = {"seed", "weight_decay", "adam_beta1", "max_grad_norm", "warmup_steps", "min_lr_rate"}
+        may_be_zero |= {"dataloader_num_workers", "router_z_loss_coef"}
         for key, value in asdict(self).items():
             if type(value) in (int, float):
                 least = "0 or more" if key in may_be_zero else "above 0"
@@ -234,18 +226,14 @@ def resolve_config(args: argparse.Namespace) -> RunConfig:
         f"--is-phi3 contradicts the model_type in {where}.",
     )
     data, tracking = (args.sections.get(name, {}) for name in ("data", "tracking"))
-    report_to = tracking.get("report_to", [])
-    tracking["report_to"] = [report_to] if isinstance(report_to, str) else report_to
-    if args.wandb_project and isinstance(tracking["report_to"], list):
-        tracking["report_to"].append("wandb")
-    if is_offline():
-        tracking["offline"] = True
-    tracking |= _given(project=args.wandb_project, entity=args.wandb_entity)
+    tracking = Tracking.of(tracking | _given(project=args.wandb_project, entity=args.wandb_entity), where)
+    if args.wandb_project:
+        tracking = replace(tracking, report_to=[*tracking.report_to, "wandb"])
     return RunConfig(
         model=model,
         training=training,
         parallel=parallel,
-        tracking=build(Tracking, tracking, f"{where} [tracking]"),
+        tracking=tracking,
         sources=_sources(args, data, where),
         validation=[] if args.dummy_data else args.validation or [],
         tokenizer=args.tokenizer,

@@ -2,9 +2,11 @@
 
 import argparse
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
+from llm_foundry.shared.config import build
 from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.files import is_offline
 from llm_foundry.shared.hub import repository
 
 
@@ -25,6 +27,16 @@ class Tracking:
     carbon_country: str | None = None
     """Turns CodeCarbon on. A three-letter code, such as DEU."""
     carbon_region: str | None = None
+
+    @classmethod
+    def of(cls, section: dict[str, Any], where: str) -> "Tracking":
+        """`report_to` may be one name. On an offline node, so are the trackers."""
+        values = dict(section)
+        if isinstance(values.get("report_to"), str):
+            values["report_to"] = [values["report_to"]]
+        if is_offline():
+            values["offline"] = True
+        return build(cls, values, f"{where} [tracking]")
 
     def __post_init__(self) -> None:
         try:
