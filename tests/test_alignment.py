@@ -356,6 +356,8 @@ def test_an_unfinished_run_moves_keeps_its_milestones_and_refuses_other_settings
     assert_same_run(moved, tmp_path, 1e-4, ["loss", "tokens"])
     assert sorted(path.name for path in (moved / "model/milestones").iterdir()) == ["step-1", "step-3", "step-6"]
     assert AutoModelForCausalLM.from_pretrained(moved / "model/milestones/step-3").generation_config.eos_token_id
+    logged = read_jsonl(moved / "model/metrics.jsonl")
+    assert read_jsonl(moved / "model/milestones/step-3/metrics.jsonl") == logged[:3]
     before = snapshot(moved / "model")
     assert "already finished" in train(SFT, assistant, moved)
     assert snapshot(moved / "model") == before

@@ -1,5 +1,6 @@
 """A run from start to end. Rank 0 owns the output folder, the data's preparation, the metrics and the trackers."""
 
+import shutil
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -151,7 +152,8 @@ class Run:
             name = f"step-{newest.step}"
             if folder.result(name, self.job.fingerprint) is None:
                 with folder.staging() as staged:
-                    self.method.export(newest, staged / "milestones" / name)
+                    self.method.export(newest, model := staged / "milestones" / name)
+                    shutil.copyfile(newest.folder / METRICS, model / METRICS)  # on the Hub, it alone has the tokens
                 folder.mark_done(name, self.job.fingerprint, {})
             trackers.log_milestone(folder.root / "milestones" / name)
 
