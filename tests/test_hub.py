@@ -363,5 +363,15 @@ def test_download_only_fetches_all_that_an_offline_run_needs(hub, trained, prepa
     assert not hub.requests
 
 
+def test_post_training_runs_offline_after_download_only(hub, trained, tmp_path):
+    hub.repos["model", MODEL] = trained[1]
+    flags = flags_of(SFT, MODEL, tmp_path, [{"input_ids": [5, 6, 7]}], max_steps=1, assistant_only_loss=False)
+    run(SFT, **flags, download_only=True)
+    hub.requests.clear()
+    with patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
+        assert "Finished" in run(SFT, **flags)
+    assert not hub.requests
+
+
 if __name__ == "__main__":
     main(__file__)

@@ -21,7 +21,7 @@ from llm_foundry.shared.errors import UserError, first_line, suggest
 from llm_foundry.shared.files import digest
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.model_files import WEIGHTS, weights_identity
-from llm_foundry.shared.tokenizer_files import is_hub_name, load_tokenizer, plain_backend, vocabulary_size
+from llm_foundry.shared.tokenizer_files import load_tokenizer, plain_backend, vocabulary_size
 
 PAD = "<|pad|>"
 _MARKER = re.compile(r"<\|\w+\|>")
@@ -139,17 +139,6 @@ class BaseModel:
     def save(self, model: Any, folder: Path, dtype: str | None = None) -> None:
         model.to(getattr(torch, dtype) if dtype else self.config.dtype or torch.float32).save_pretrained(folder)
         self.tokenizer.save_pretrained(folder)
-
-
-def download(name: str) -> None:
-    if is_hub_name(name):
-        from huggingface_hub import snapshot_download
-
-        load_tokenizer(name, "The model")
-        for weights in WEIGHTS:
-            folder = snapshot_download(name, allow_patterns=[weights, "*config.json", "*.index.json"])
-            if any(Path(folder).glob(weights)):
-                break
 
 
 def _read_config(name: str, flag: str, options: dict[str, Any], scores: bool) -> Any:

@@ -11,7 +11,6 @@ from transformers.utils import logging as transformers_logging
 from llm_foundry.alignment.feeding.preparing import Preparation
 from llm_foundry.alignment.feeding.sources import fetch
 from llm_foundry.alignment.training.arguments import trl_config
-from llm_foundry.alignment.training.base_model import download
 from llm_foundry.alignment.training.checkpoints import Checkpoints
 from llm_foundry.alignment.training.config import RunConfig
 from llm_foundry.alignment.training.loop import Harness
@@ -20,8 +19,10 @@ from llm_foundry.shared.errors import FoundryError, StoppedEarly, UserError
 from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.folder import WORK, Folder
 from llm_foundry.shared.logs import log
+from llm_foundry.shared.model_files import model_folder
 from llm_foundry.shared.stage import Job, run_stage
 from llm_foundry.shared.stopping import StopRequest
+from llm_foundry.shared.tokenizer_files import is_hub_name
 from llm_foundry.shared.tracking.energy import Energy
 from llm_foundry.shared.tracking.metrics import METRICS, append_metrics, read_metrics, restore_metrics
 from llm_foundry.shared.tracking.trackers import RunInfo, Trackers
@@ -35,8 +36,8 @@ def train(kind: type[Method], config: RunConfig, out: OutputOptions, stop: StopR
     datasets.disable_progress_bars()
     if config.reading.download_only:
         fetch(config)
-        for name in kind.models(config):
-            download(name)
+        for name in filter(is_hub_name, kind.models(config)):
+            model_folder(name, "The model", with_code=config.training.get("trust_remote_code") is True)
         return
     method = kind(config)
     trains = not (out.dry_run or config.prepare_only)
