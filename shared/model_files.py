@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from llm_foundry.shared.checkpoints import RECORD
 from llm_foundry.shared.errors import UserError, first_line
@@ -31,6 +32,18 @@ def model_folder(name: str, flag: str = "--model", revision: str | None = None, 
         return folder if any(folder.glob("*.safetensors")) else download("pytorch_model*.bin")
     except Exception as error:  # the Hub's client has many kinds
         raise UserError(f"{flag} {name} is no folder, nor a model on the Hub: {first_line(error)}.") from None
+
+
+def stop_ids_of(name: str, config: Any, tokenizer: Any) -> list[int]:
+    """Return the tokens that end a model's answer: those of its generation settings or else its config, and EOS."""
+    from transformers import GenerationConfig
+
+    try:
+        ids = GenerationConfig.from_pretrained(name).eos_token_id
+    except OSError:
+        ids = getattr(config.get_text_config(), "eos_token_id", None)
+    ids = [*(ids if isinstance(ids, list) else [ids]), tokenizer.eos_token_id]
+    return [each for each in dict.fromkeys(ids) if each is not None]
 
 
 def model_identity(folder: Path) -> dict[str, str]:

@@ -20,7 +20,7 @@ from llm_foundry.shared.chats.templates import TEMPLATE_NAMES, chat_template, ow
 from llm_foundry.shared.errors import UserError, first_line, suggest
 from llm_foundry.shared.files import digest
 from llm_foundry.shared.logs import log
-from llm_foundry.shared.model_files import WEIGHTS, weights_identity
+from llm_foundry.shared.model_files import WEIGHTS, stop_ids_of, weights_identity
 from llm_foundry.shared.tokenizer_files import load_tokenizer, plain_backend, vocabulary_size
 
 PAD = "<|pad|>"
@@ -75,7 +75,7 @@ class BaseModel:
         elif tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token or chats.terminator
         added = sorted(set(tokenizer.get_vocab().values()) - before)
-        return cls(name, flag, config, tokenizer, chats, scores, added, _stop_ids(name, config, tokenizer), options)
+        return cls(name, flag, config, tokenizer, chats, scores, added, stop_ids_of(name, config, tokenizer), options)
 
     @property
     def context(self) -> int | None:
@@ -176,12 +176,3 @@ def _install_template(tokenizer: Any, wanted: str | None) -> None:
 
 def _encoder(tokenizer: Any) -> ChatEncoder:
     return ChatEncoder.of(tokenizer, plain_backend(tokenizer), None).probed
-
-
-def _stop_ids(name: str, config: Any, tokenizer: Any) -> list[int]:
-    try:
-        ids = GenerationConfig.from_pretrained(name).eos_token_id
-    except OSError:
-        ids = getattr(config.get_text_config(), "eos_token_id", None)
-    ids = [*(ids if isinstance(ids, list) else [ids]), tokenizer.eos_token_id]
-    return [each for each in dict.fromkeys(ids) if each is not None]

@@ -8,6 +8,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from llm_foundry.shared.errors import UserError, first_line
+from llm_foundry.shared.model_files import stop_ids_of
 from llm_foundry.shared.tokenizer_files import load_tokenizer
 
 _TOKENS_PER_ROW = 2048  # rows longer than this share a batch with fewer others
@@ -36,12 +37,7 @@ class Sampler:
         except (OSError, ValueError) as error:
             raise UserError(f"--model {options.model} is no full model: {first_line(error)}.") from None
         self.context: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
-        try:
-            stops = GenerationConfig.from_pretrained(options.model).eos_token_id
-        except OSError:
-            stops = getattr(config.get_text_config(), "eos_token_id", None)
-        stops = [*(stops if isinstance(stops, list) else [stops]), self.tokenizer.eos_token_id]
-        self.stops: list[int] = sorted({stop for stop in stops if stop is not None})
+        self.stops = sorted(stop_ids_of(options.model, config, self.tokenizer))
 
     def encode(self, prompt: str | list[dict[str, Any]]) -> list[int]:
         """The template writes any BOS, so the tokenizer must add none."""
