@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import os
 import sys
 from types import SimpleNamespace
 
@@ -260,6 +261,7 @@ def test_vllm_gets_the_same_ids_and_its_replies_are_scored(model, tmp_path, monk
     replies = {tuple(sampler.encode(row["prompt"])): row["solution"] if n else "no" for n, row in enumerate(rows)}
 
     def generate(prompts, settings, use_tqdm):
+        assert os.environ["VLLM_NO_USAGE_STATS"] == "1"
         texts = [replies[tuple(prompt["prompt_token_ids"])] for prompt in prompts]
         ids = [
             [*sampler.tokenizer.encode(text, add_special_tokens=False), settings[0]["stop_token_ids"][0]]
@@ -269,6 +271,7 @@ def test_vllm_gets_the_same_ids_and_its_replies_are_scored(model, tmp_path, monk
 
     gpu_engine = SimpleNamespace(LLM=lambda *_, **__: SimpleNamespace(generate=generate), SamplingParams=dict)
     monkeypatch.setitem(sys.modules, "vllm", gpu_engine)
+    monkeypatch.delenv("VLLM_NO_USAGE_STATS", raising=False)
     run(ASSESS, model=model, input=tmp_path / "rows", output=tmp_path / "out", engine="vllm", max_new_tokens=4)
     assert report(tmp_path / "out")["pass_rate"] == 0.75
 

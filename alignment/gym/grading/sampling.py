@@ -1,5 +1,6 @@
 """A model's completions, from transformers or vLLM, for the same token ids."""
 
+import os
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -101,6 +102,7 @@ class Sampler:
 
     @cached_property
     def _engine(self) -> Any:
+        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")  # it would report each run to its makers
         try:
             from vllm import LLM
         except ModuleNotFoundError:
