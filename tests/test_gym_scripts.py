@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import os
+import shutil
 import sys
 from types import SimpleNamespace
 
@@ -274,6 +275,15 @@ def test_vllm_gets_the_same_ids_and_its_replies_are_scored(model, tmp_path, monk
     monkeypatch.delenv("VLLM_NO_USAGE_STATS", raising=False)
     run(ASSESS, model=model, input=tmp_path / "rows", output=tmp_path / "out", engine="vllm", max_new_tokens=4)
     assert report(tmp_path / "out")["pass_rate"] == 0.75
+
+
+def test_reasoning_that_the_template_opened_is_no_answer(model, tmp_path, monkeypatch):
+    thinker = shutil.copytree(model, tmp_path / "thinker")
+    write(thinker / "chat_template.jinja", b"{{ messages[0].content }}<think>")
+    cut, whole = (row["solution"] for row in generated(tmp_path / "rows", task="last_digit", difficulty=1, count=2))
+    monkeypatch.setattr(Sampler, "complete", lambda *_: [(cut, False), (f"So.</think>{whole}", True)])
+    run(ASSESS, model=thinker, input=tmp_path / "rows", output=tmp_path / "out", max_new_tokens=4)
+    assert [(row["reward"], row["outcome"]) for row in records(tmp_path / "out")] == [(0, "no_attempt"), (1, "scored")]
 
 
 def test_assess_refuses_before_it_loads_weights(model, prepared, tmp_path, monkeypatch):

@@ -20,7 +20,7 @@ import torch
 from llm_foundry.alignment.feeding.pairs import PlainText
 from llm_foundry.alignment.training.base_model import BaseModel
 from llm_foundry.shared.chats.encoder import Unusable
-from llm_foundry.shared.chats.templates import own_template
+from llm_foundry.shared.chats.templates import opened_thought, own_template
 from llm_foundry.shared.errors import UserError, first_line, suggest
 from llm_foundry.shared.files import file_identity
 from llm_foundry.shared.logs import log
@@ -30,7 +30,6 @@ GYM = "gym"
 HOPELESS_START = 32  # a function that fails this often before its first success is broken
 _FUNCTION = re.compile(r"(.+\.py)(?::(\w+))?")
 _COUNTED = ("error", "timeout", "missing")
-_THINK = "<think>"
 
 
 @dataclass(frozen=True)
@@ -78,10 +77,10 @@ class Reward(ABC):
         return [reward for reward, _ in verdicts]
 
     def _text(self, prompt_ids: list[int], ids: list[int]) -> str:
-        """Special tokens stay, since some models' tags are such. A thought that the prompt opened is shown as one."""
+        """Special tokens stay, since some models' tags are such."""
         decode = self._policy.tokenizer.decode
         text: str = decode(ids[:-1] if ids and ids[-1] in self._stop_ids else ids, clean_up_tokenization_spaces=False)
-        return f"{_THINK}\n{text}" if decode(prompt_ids[-8:]).rstrip().endswith(_THINK) else text
+        return opened_thought(self._policy.tokenizer, prompt_ids) + text
 
 
 class GymReward(Reward):

@@ -32,3 +32,8 @@ def read_template(path: Path) -> str:
         return template
     with path.open("rb") as file:
         return decoded(file, "utf-8").read(1 << 20)
+
+
+def opened_thought(tokenizer: Any, prompt_ids: list[int]) -> str:
+    """Return the tag that belongs before a completion if the template wrote it, or cut reasoning looks like a reply."""
+    return "<think>\n" if tokenizer.decode(prompt_ids[-8:]).rstrip().endswith("<think>") else ""

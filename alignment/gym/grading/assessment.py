@@ -9,6 +9,7 @@ from llm_foundry.alignment.gym.grading.completions import graded, gym_row
 from llm_foundry.alignment.gym.grading.report import Tally, print_report, write_report
 from llm_foundry.alignment.gym.grading.sampling import Sampler, SamplingOptions
 from llm_foundry.alignment.gym.scoring import FORMAT_VERSION
+from llm_foundry.shared.chats.templates import opened_thought
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.flags import InputOptions, OutputOptions
 from llm_foundry.shared.folder import Folder
@@ -88,7 +89,8 @@ def _assess_unit(
             saved = {"completions": sampler.complete([ids for _, _, ids in asked], seed) if asked else []}
             marks.mark_done(name, plan.job.fingerprint, saved)
         advance(len(window))
-        for (record, sample, _), (text, finished) in zip(asked, saved["completions"], strict=True):
+        for (record, sample, ids), (generated, finished) in zip(asked, saved["completions"], strict=True):
+            text = opened_thought(sampler.tokenizer, ids) + generated
             output.write(graded(record, text, tally, sample=sample, completion=text, finished=finished))
             output.totals["cut_off"] += not finished
     return dict(tally.counts)
