@@ -3,10 +3,10 @@
 from llm_foundry.alignment.gym.making.drawing import Draw
 
 
-def word_list(draw: Draw, least_each: int = 1) -> list[str]:
+def word_list(draw: Draw) -> list[str]:
     size = draw.materials.list_words or draw.level(10, 20, 50, 150, 500)
-    kinds = draw.words(max(3, min(round(size**0.5), 30, size // (least_each + 1))))
+    kinds = draw.words(max(3, min(round(size**0.5), 30, size // 2)))
     weights = [draw.rng.random() + 0.2 for _ in kinds]
-    listed = kinds * least_each + draw.rng.choices(kinds, weights, k=size - len(kinds) * least_each)
+    listed = kinds + draw.rng.choices(kinds, weights, k=size - len(kinds))
     draw.rng.shuffle(listed)
     return listed

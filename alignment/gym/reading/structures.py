@@ -22,9 +22,9 @@ def parse_json(text: str) -> Any:
     return value if isinstance(value, dict | list) and not _deeper_than(value, _DEEPEST) else None
 
 
-def json_in(text: str, brackets: str = "{}") -> Any:
-    """Return the one object, or array, amid a text's prose. Two of them give None."""
-    return parse_json(text[text.find(brackets[0]) : text.rfind(brackets[1]) + 1]) if brackets[0] in text else None
+def json_in(text: str) -> Any:
+    """Return the one object amid a text's prose. Two of them give None."""
+    return parse_json(text[text.find("{") : text.rfind("}") + 1]) if "{" in text else None
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
