@@ -167,6 +167,15 @@ def apply_overrides(values: dict[str, Any], assignments: Iterable[str]) -> None:
             table[key] = {"True": True, "False": False, "None": None, "null": None}.get(text, text)
 
 
+def override_sections(sections: dict[str, Any], assignments: Iterable[str], known: Iterable[str], where: str) -> None:
+    """Apply a trainer's `--set`, and check that its config then holds known sections alone."""
+    apply_overrides(sections, assignments)
+    check_keys(sections, known, "--set")
+    for name, table in sections.items():
+        if not isinstance(table, dict):
+            raise UserError(f"{where}: [{name}] must be a section.")
+
+
 def check_keys(values: Mapping[str, Any], known: Iterable[str], where: str) -> None:
     known = list(known)
     for key in values:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from llm_foundry.shared import flags
 from llm_foundry.shared.chats.templates import TEMPLATE_NAMES
 from llm_foundry.shared.cli import Parser
-from llm_foundry.shared.config import apply_overrides, build, check_keys
+from llm_foundry.shared.config import build, override_sections
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.flags import InputOptions
 from llm_foundry.shared.tracking.settings import Tracking
@@ -111,11 +111,7 @@ def trainer_parser(file: str, description: str | None, *, truncates: bool = True
 
 def resolve_config(args: argparse.Namespace) -> RunConfig:
     sections, where = args.sections, str(args.config or "--set")
-    apply_overrides(sections, args.set or [])
-    check_keys(sections, SECTIONS, "--set")
-    for name, table in sections.items():
-        if not isinstance(table, dict):
-            raise UserError(f"{where}: [{name}] must be a section.")
+    override_sections(sections, args.set or [], SECTIONS, where)
     if args.validation and args.holdout:
         raise UserError("Give --validation or --holdout, not both.")
     training = dict(sections.get("training", {}))

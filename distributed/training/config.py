@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from llm_foundry.shared.config import apply_overrides, build, check_keys
+from llm_foundry.shared.config import build, check_keys, override_sections
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.tracking.settings import Tracking
 
@@ -204,10 +204,7 @@ def read_sections(
 ) -> tuple[dict[str, Any], Training, Parallel]:
     """Apply --set to `args.sections`, and return the model and how it is trained. `replaced` are training keys."""
     sections, where = args.sections, str(args.config or "--set")
-    apply_overrides(sections, args.set or [])
-    check_keys(sections, SECTIONS, "--set")
-    for name, table in sections.items():
-        _require(isinstance(table, dict), f"{where}: [{name}] must be a section.")
+    override_sections(sections, args.set or [], SECTIONS, where)
     model, training, parallel = (sections.get(name, {}) for name in ("model", "training", "parallel"))
     _require(bool(model), "The run has no [model]. Give --config a file that has one.")
     if not model.keys() & {"model_type", "name_or_path", "config_file"}:
