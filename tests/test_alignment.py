@@ -40,7 +40,7 @@ from alignment_helpers import (
     signalled,
     turns,
 )
-from helpers import ROOT, call, main, manifest, records, refused, run, snapshot, words_of, write
+from helpers import ROOT, call, main, manifest, read_jsonl, records, refused, run, snapshot, words_of, write
 from training_helpers import LLAMA, weights
 
 LORA = {"lora": {"r": 4}}
