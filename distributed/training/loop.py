@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from llm_foundry.distributed.feeding.batches import Batch, prepared_ahead
 from llm_foundry.distributed.modeling.objective import Objective
@@ -78,7 +79,7 @@ class Trainer(Learner):
     batch_of: Callable[[int], Batch]
     validate: Callable[[], dict[str, float]] | None
     record: Callable[[dict[str, Any]], None]
-    snapshot: Callable[[Progress], tuple[dict[str, torch.Tensor], dict[str, Any]]]
+    snapshot: Callable[[Progress], tuple[dict[str, Tensor], dict[str, Any]]]
     traced: Callable[[int], AbstractContextManager[None]]
     saver: Saver
     speed: Speed
@@ -122,7 +123,7 @@ class Trainer(Learner):
                 self.speed.start_step()
 
     def read(self, values: dict[str, Any], done: Progress) -> dict[str, Any]:
-        read = {key: value.tolist() if isinstance(value, torch.Tensor) else value for key, value in values.items()}
+        read: dict[str, Any] = values | {key: each.tolist() for key, each in values.items() if isinstance(each, Tensor)}
         return read | {"loss": self.layout.world.sum(read["loss"])[0], "skipped_steps": done.skipped_steps}
 
     def validates(self, step: int) -> bool:
