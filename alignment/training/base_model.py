@@ -19,8 +19,8 @@ from llm_foundry.shared.chats.templates import TEMPLATE_NAMES, markers_in, own_t
 from llm_foundry.shared.errors import UserError, first_line
 from llm_foundry.shared.files import digest
 from llm_foundry.shared.logs import log
-from llm_foundry.shared.model_files import WEIGHTS, weights_identity
-from llm_foundry.shared.tokenizer_files import is_hub_name, load_tokenizer, plain_backend, vocabulary_size
+from llm_foundry.shared.model_files import WEIGHTS, stop_ids_of, weights_identity
+from llm_foundry.shared.tokenizer_files import load_tokenizer, plain_backend, vocabulary_size
 
 PAD = "<|pad|>"
 
@@ -73,7 +73,7 @@ class BaseModel:
         elif tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token or chats.terminator
         added = sorted(set(tokenizer.get_vocab().values()) - before)
-        return cls(name, flag, config, tokenizer, chats, scores, added, _stop_ids(name, config, tokenizer), options)
+        return cls(name, flag, config, tokenizer, chats, scores, added, stop_ids_of(name, config, tokenizer), options)
 
     @property
     def context(self) -> int | None:
@@ -139,17 +139,6 @@ class BaseModel:
         self.tokenizer.save_pretrained(folder)
 
 
-def download(name: str) -> None:
-    if is_hub_name(name):
-        from huggingface_hub import snapshot_download
-
-        load_tokenizer(name, "The model")
-        for weights in WEIGHTS:
-            folder = snapshot_download(name, allow_patterns=[weights, "*config.json", "*.index.json"])
-            if any(Path(folder).glob(weights)):
-                break
-
-
 def _read_config(name: str, flag: str, options: dict[str, Any], scores: bool) -> Any:
     try:
         config = AutoConfig.from_pretrained(name, **{key: options[key] for key in options.keys() - {"dtype"}})
@@ -180,12 +169,3 @@ def _install_template(tokenizer: Any, wanted: str | None) -> None:
 
 def _encoder(tokenizer: Any) -> ChatEncoder:
     return ChatEncoder.of(tokenizer, plain_backend(tokenizer), None).probed
-
-
-def _stop_ids(name: str, config: Any, tokenizer: Any) -> list[int]:
-    try:
-        ids = GenerationConfig.from_pretrained(name).eos_token_id
-    except OSError:
-        ids = getattr(config.get_text_config(), "eos_token_id", None)
-    ids = [*(ids if isinstance(ids, list) else [ids]), tokenizer.eos_token_id]
-    return [each for each in dict.fromkeys(ids) if each is not None]

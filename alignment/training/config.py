@@ -6,9 +6,8 @@ from typing import Any, Literal
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser
-from llm_foundry.shared.config import apply_overrides, build, check_keys
+from llm_foundry.shared.config import build, override_sections
 from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.files import is_offline
 from llm_foundry.shared.flags import InputOptions
 from llm_foundry.shared.tracking.settings import Tracking
 
@@ -107,20 +106,12 @@ def trainer_parser(file: str, description: str | None, *, truncates: bool = True
 
 def resolve_config(args: argparse.Namespace) -> RunConfig:
     sections, where = args.sections, str(args.config or "--set")
-    apply_overrides(sections, args.set or [])
-    check_keys(sections, SECTIONS, "--set")
-    for name, table in sections.items():
-        if not isinstance(table, dict):
-            raise UserError(f"{where}: [{name}] must be a section.")
+    override_sections(sections, args.set or [], SECTIONS, where)
     if args.validation and args.holdout:
         raise UserError("Give --validation or --holdout, not both.")
-    training, tracking = dict(sections.get("training", {})), dict(sections.get("tracking", {}))
+    training = dict(sections.get("training", {}))
     if args.seed is not None:
         training["seed"] = args.seed
-    if isinstance(tracking.get("report_to"), str):
-        tracking["report_to"] = [tracking["report_to"]]
-    if is_offline():
-        tracking["offline"] = True
     saving = {each.name: training.pop(each.name) for each in fields(Saving) if each.name in training}
     resolved = {
         "reading": flags.options(InputOptions, args),
@@ -128,7 +119,7 @@ def resolve_config(args: argparse.Namespace) -> RunConfig:
         "lora": sections.get("lora"),
         "saving": build(Saving, saving, f"{where} [training]"),
         "parallel": build(Parallel, sections.get("parallel", {}), f"{where} [parallel]"),
-        "tracking": build(Tracking, tracking, f"{where} [tracking]"),
+        "tracking": Tracking.of(sections.get("tracking", {}), where),
         "where": where,
     }
     return flags.options(RunConfig, argparse.Namespace(**vars(args) | resolved))

@@ -1,5 +1,6 @@
 """A run from start to end. Rank 0 owns the output folder, the data's preparation, the metrics and the trackers."""
 
+import shutil
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -10,7 +11,6 @@ from transformers.utils import logging as transformers_logging
 from llm_foundry.alignment.feeding.preparing import Preparation
 from llm_foundry.alignment.feeding.sources import fetch
 from llm_foundry.alignment.training.arguments import trl_config
-from llm_foundry.alignment.training.base_model import download
 from llm_foundry.alignment.training.checkpoints import Checkpoints
 from llm_foundry.alignment.training.config import RunConfig
 from llm_foundry.alignment.training.loop import Harness
@@ -19,8 +19,10 @@ from llm_foundry.shared.errors import FoundryError, StoppedEarly, UserError
 from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.folder import WORK, Folder
 from llm_foundry.shared.logs import log
+from llm_foundry.shared.model_files import model_folder
 from llm_foundry.shared.stage import Job, run_stage
 from llm_foundry.shared.stopping import StopRequest
+from llm_foundry.shared.tokenizer_files import is_hub_name
 from llm_foundry.shared.tracking.energy import Energy
 from llm_foundry.shared.tracking.metrics import METRICS, append_metrics, read_metrics, restore_metrics
 from llm_foundry.shared.tracking.trackers import RunInfo, Trackers
@@ -34,8 +36,8 @@ def train(kind: type[Method], config: RunConfig, out: OutputOptions, stop: StopR
     datasets.disable_progress_bars()
     if config.reading.download_only:
         fetch(config)
-        for name in kind.models(config):
-            download(name)
+        for name in filter(is_hub_name, kind.models(config)):
+            model_folder(name, "The model", with_code=config.training.get("trust_remote_code") is True)
         return
     method = kind(config)
     trains = not (out.dry_run or config.prepare_only)
@@ -151,7 +153,8 @@ class Run:
             name = f"step-{newest.step}"
             if folder.result(name, self.job.fingerprint) is None:
                 with folder.staging() as staged:
-                    self.method.export(newest, staged / "milestones" / name)
+                    self.method.export(newest, model := staged / "milestones" / name)
+                    shutil.copyfile(newest.folder / METRICS, model / METRICS)  # on the Hub, it alone has the tokens
                 folder.mark_done(name, self.job.fingerprint, {})
             trackers.log_milestone(folder.root / "milestones" / name)
 
