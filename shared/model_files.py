@@ -1,5 +1,6 @@
 """Finding a model's files, and telling whether two folders hold the same model."""
 
+import os
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -14,16 +15,30 @@ WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 _MODEL_FILES = ["*.safetensors", "*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja"]
 
 
-def model_folder(name: str, flag: str = "--model", revision: str | None = None, with_code: bool = False) -> Path:
+def on_hub(name: str) -> tuple[str, str | None] | None:
+    """Return the repository and the revision in OWNER/NAME[@REVISION], or None for a path."""
+    repository, _, revision = name.partition("@")
+    return (repository, revision or None) if is_hub_name(repository) and not os.path.exists(name) else None
+
+
+def download_models(names: Iterable[str], with_code: bool = False) -> None:
+    """For --download-only. Folders are passed over, since an earlier step may have yet to write them."""
+    for name in filter(on_hub, names):
+        model_folder(name, "The model", with_code)
+
+
+def model_folder(name: str, flag: str = "--model", with_code: bool = False) -> Path:
     """Return a local model's folder, or download a Hub model's."""
-    check_pretrained(name, flag)
-    if not is_hub_name(name):
+    if not (hub := on_hub(name)):
+        check_pretrained(name := os.path.expanduser(name), flag)
         return Path(name).absolute()
+    repository, revision = hub
+    check_pretrained(repository, flag)
     from huggingface_hub import snapshot_download
 
     def download(*more: str) -> Path:
         patterns = [*_MODEL_FILES, *more, *["*.py"] * with_code]
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
 
     try:
         folder = download()

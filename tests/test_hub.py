@@ -332,6 +332,18 @@ def test_a_download_never_mixes_commits_nor_replaces_a_users_file(hub, tmp_path)
     assert found == {"app.py": b"two", "mine.py": b"mine"}
 
 
+def test_the_generator_takes_a_revision_as_the_other_scripts_do(hub, trained, tmp_path):
+    from llm_foundry.shared.model_files import model_folder
+
+    hub.repos["model", MODEL], name = trained[1], f"{MODEL}@step-2"
+    source = write(tmp_path / "a.jsonl", [{"text": "a"}])
+    run("synthetic/generate", model=name, input=source, output=tmp_path / "out", download_only=True)
+    with patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
+        assert (model_folder(name) / "model.safetensors").read_bytes() == trained[1].files("step-2")[
+            "model.safetensors"
+        ]
+
+
 def test_without_an_output_the_cache_serves_offline_nodes(hub):
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 

@@ -16,7 +16,7 @@ from llm_foundry.shared.cli import Parser, script
 def build_parser() -> Parser:
     parser = Parser(__file__, __doc__)
     add, count = parser.add_argument, flags.at_least(1)
-    add("--model", required=True, help="a folder or a name on the Hub, with a chat template")
+    add("--model", required=True, help="a folder or OWNER/NAME[@REVISION] on the Hub, with a chat template")
     flags.add_input_flags(parser, expects="rows")
     parser.set_defaults(text_key="prompt")  # by which a table's header is found
     flags.add_output_flags(parser, "folder for the scored completions and the report", rejects=True)

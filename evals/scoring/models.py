@@ -15,12 +15,11 @@ from llm_foundry.shared.errors import UserError, first_line
 from llm_foundry.shared.files import digest, file_identity, is_offline, read_json
 from llm_foundry.shared.hashes import files_hash
 from llm_foundry.shared.manifest import MANIFEST, find_manifest
-from llm_foundry.shared.model_files import model_folder
-from llm_foundry.shared.tokenizer_files import check_pretrained, is_hub_name
+from llm_foundry.shared.model_files import WEIGHTS, model_folder, on_hub
+from llm_foundry.shared.tokenizer_files import check_pretrained
 from llm_foundry.shared.tracking.metrics import METRICS, read_metrics
 
 _DESCRIPTIONS = ("*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py")
-_WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 
 
@@ -53,15 +52,15 @@ def split_label(word: str) -> tuple[str | None, str]:
 
 
 def is_on_hub(word: str) -> bool:
-    return is_hub_name(split_label(word)[1].partition("@")[0])
+    return on_hub(split_label(word)[1]) is not None
 
 
 def find_models(word: str) -> list[Model]:
     label, place = split_label(word)
     path = Path(place).expanduser()
-    if is_on_hub(word) and not path.exists():
-        check_pretrained(place.partition("@")[0], "--model")
-        models = _on_hub(*place.partition("@")[::2])
+    if hub := on_hub(place):
+        check_pretrained(hub[0], "--model")
+        models = _on_hub(hub[0], hub[1] or "")
     elif (path / RECORD).is_file():
         models = [_checkpoint(path, os.path.normpath(path / ".."))]
     elif steps := saved_steps(path):
@@ -108,7 +107,7 @@ def _milestones(folder: Path) -> list[Model]:
 
 def _finished(folder: Path) -> Model:
     check_pretrained(str(folder), "--model")
-    if not (weights := _files(folder, _WEIGHTS)) or not (folder / "config.json").is_file():
+    if not (weights := _files(folder, WEIGHTS)) or not (folder / "config.json").is_file():
         runs = sorted({path.parents[1] for path in folder.glob(f"*/step-*/{RECORD}")})
         hint = f" Did you mean {runs[0]}?" if runs else ""
         raise UserError(f"--model {folder} holds neither a config.json with weights nor pretraining checkpoints.{hint}")
@@ -181,8 +180,8 @@ def _logged_tokens(metrics: Path) -> dict[int, int]:
 
 
 def download(model: Model) -> Path:
-    folder = model_folder(model.source, revision=model.commit, with_code=True)
-    if not _files(folder, _WEIGHTS):
+    folder = model_folder(f"{model.source}@{model.commit}" if model.commit else model.source, with_code=True)
+    if not _files(folder, WEIGHTS):
         raise UserError(f"{model} has no weights" + (" here. Use --download-only first." if is_offline() else "."))
     return folder
 
@@ -195,7 +194,7 @@ def as_folder(model: Model, scratch: Path) -> Iterator[Path]:
         raise UserError(f"{folder} is gone. A run keeps only save_total_limit checkpoints, and its milestones.")
     if not model.commit and not (folder / RECORD).is_file() and _finished(folder).weights != model.weights:
         raise UserError(f"{folder} changed after this command started. Run it again.")
-    if _files(folder, _WEIGHTS):
+    if _files(folder, WEIGHTS):
         yield folder
         return
     with tempfile.TemporaryDirectory(prefix="export-", dir=scratch) as exported:

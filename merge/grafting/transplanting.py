@@ -13,12 +13,13 @@ from llm_foundry.merge.grafting.matching import match_roles, match_text
 from llm_foundry.merge.grafting.new_rows import matching_pursuit, mean_of_pieces
 from llm_foundry.merge.grafting.settings import choose_template, describe, keep_framing
 from llm_foundry.merge.models.saving import edited, model_job, save_model
-from llm_foundry.merge.models.source import Model, download, on_hub
+from llm_foundry.merge.models.source import Model
 from llm_foundry.merge.models.spelling import Spelling
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.folder import Folder
 from llm_foundry.shared.logs import log
+from llm_foundry.shared.model_files import download_models, on_hub
 from llm_foundry.shared.stage import run_stage
 from llm_foundry.shared.tokenizer_files import load_tokenizer, vocabulary_size
 
@@ -36,7 +37,7 @@ class TransplantOptions:
 
 def transplant(options: TransplantOptions, out: OutputOptions) -> None:
     if options.download_only:
-        download(filter(None, [options.model, options.donor]))
+        download_models(filter(None, [options.model, options.donor]))
         if options.tokenizer and on_hub(options.tokenizer):
             load_tokenizer(options.tokenizer)
         return

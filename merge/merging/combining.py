@@ -8,19 +8,20 @@ from llm_foundry.merge.merging.agreement import check_shapes, choose_lead, descr
 from llm_foundry.merge.merging.engine import Merge, weigh_equally
 from llm_foundry.merge.merging.request import Request, Table, groups, renamed
 from llm_foundry.merge.models.saving import model_job, save_model
-from llm_foundry.merge.models.source import Model, download
+from llm_foundry.merge.models.source import Model
 from llm_foundry.shared.checkpoints import saved_steps
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.folder import WORK, Folder
 from llm_foundry.shared.logs import log
+from llm_foundry.shared.model_files import download_models
 from llm_foundry.shared.stage import run_stage
 
 
 def combine(request: Request, out: OutputOptions) -> None:
     document = copy.deepcopy(request.document)
     if request.download_only:
-        renamed(document, lambda name, _: download([name]))
+        renamed(document, lambda name, _: download_models([name]))
         return
     if request.checkpoint:
         for entry, step in zip(document["models"], _last(request.checkpoint, len(document["models"])), strict=True):

@@ -1,6 +1,5 @@
 """A model that a user names: a folder, a checkpoint, or OWNER/NAME[@REVISION] on the Hub."""
 
-import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
@@ -18,27 +17,11 @@ from llm_foundry.shared.errors import UserError, first_line
 from llm_foundry.shared.files import read_json
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.model_files import model_folder, whole_identity
-from llm_foundry.shared.tokenizer_files import is_hub_name, load_tokenizer
+from llm_foundry.shared.tokenizer_files import load_tokenizer
 
 GENERATION = "generation_config.json"
 _PICKLES = "pytorch_model*.bin"
 _TOKENIZERS = ("tokenizer.json", "tokenizer.model", "tokenizer_config.json", "vocab.json", "vocab.txt")
-
-
-def on_hub(name: str) -> tuple[str, str | None] | None:
-    """Return a Hub model's repository and revision, or None for a path."""
-    repository, _, revision = name.partition("@")
-    return (repository, revision or None) if is_hub_name(repository) and not os.path.exists(name) else None
-
-
-def locate(name: str, flag: str) -> Path:
-    repository, revision = on_hub(name) or (os.path.expanduser(name), None)
-    return model_folder(repository, flag, revision)
-
-
-def download(names: Iterable[str]) -> None:
-    for name in filter(on_hub, names):
-        locate(name, "The model")
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +34,7 @@ class Model:
     @classmethod
     def open(cls, name: str, flag: str = "--model") -> "Model":
         """Read the config and the files' headers."""
-        folder, where = locate(name, flag), f"{flag} {name}"
+        folder, where = model_folder(name, flag), f"{flag} {name}"
         if steps := saved_steps(folder):
             raise UserError(f"{where} holds several checkpoints. Name one, such as {steps[-1]}.")
         if (folder / "adapter_config.json").exists():

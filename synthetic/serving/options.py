@@ -37,7 +37,6 @@ class ServerOptions:
     request_timeout: float = 1800
     retries: int = 5
     patience: float = 900
-    revision: str | None = None
     tensor_parallel: int = 1
     pipeline_parallel: int = 1
     data_parallel: int | None = None
@@ -52,7 +51,7 @@ class ServerOptions:
 
     def settings(self) -> dict[str, Any]:
         """Return what changes replies by more than rounding. A server may move or grow between restarts."""
-        return {name: getattr(self, name) for name in ("revision", "max_model_len", "quantization", "kv_cache_dtype")}
+        return {name: getattr(self, name) for name in ("max_model_len", "quantization", "kv_cache_dtype")}
 
 
 def is_loopback(url: str) -> bool:
@@ -96,7 +95,7 @@ def _positive(text: str) -> float:
 
 def add_model_flags(parser: argparse.ArgumentParser, backends: tuple[str, ...] = BACKENDS) -> None:
     add, count = parser.add_argument, flags.at_least(1)
-    add("--model", required=True, help="a folder or a name on the Hub; with --endpoint, the server's name for it")
+    add("--model", required=True, help="a folder or OWNER/NAME[@REVISION] on the Hub; with --endpoint, its name there")
     add("--endpoint", type=_endpoint, metavar="URL", help=f"a running server's …/v1; a key goes in ${KEY_VARIABLE}")
     add("--tokenizer", help="to measure inputs for an --endpoint; without it, a token is taken to be three bytes")
 
@@ -118,7 +117,6 @@ def add_model_flags(parser: argparse.ArgumentParser, backends: tuple[str, ...] =
 
     add = parser.add_argument_group("the server that is started without --endpoint").add_argument
     add("--backend", choices=backends, default="auto", help="auto is vLLM where there are a GPU and vLLM")
-    add("--revision", help="of a model on the Hub")
     add("--tensor-parallel", type=count, default=1, metavar="N", help="GPUs that share each layer")
     add("--pipeline-parallel", type=count, default=1, metavar="N", help="stages of layers")
     add("--data-parallel", type=count, metavar="N", help="replicas; as many as the GPUs allow if not given")

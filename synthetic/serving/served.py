@@ -7,7 +7,7 @@ from typing import Any
 
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.files import read_json
-from llm_foundry.shared.model_files import model_folder, model_identity
+from llm_foundry.shared.model_files import download_models, model_folder, model_identity, on_hub
 from llm_foundry.shared.tokenizer_files import check_pretrained, is_hub_name, load_tokenizer, plain_backend
 from llm_foundry.synthetic.serving.commands import LONGEST_USUAL_CONTEXT, plan_launch
 from llm_foundry.synthetic.serving.options import KEY_VARIABLE, Sampling, ServerOptions
@@ -21,10 +21,12 @@ def is_served_here(options: ServerOptions) -> bool:
 
 def identity(options: ServerOptions) -> dict[str, Any]:
     """Return the model's part of a fingerprint: a folder's content, or else a name."""
+    model: object = options.model
     if is_served_here(options):
-        check_pretrained(options.model, "--model")
-    is_folder = is_served_here(options) and not is_hub_name(options.model)
-    model = model_identity(Path(options.model)) if is_folder else options.model
+        if hub := on_hub(options.model):
+            check_pretrained(hub[0], "--model")
+        else:
+            model = model_identity(model_folder(options.model))
     tokenizer = options.tokenizer
     if tokenizer and Path(tokenizer).is_dir():
         return {"model": model, "tokenizer": model_identity(Path(tokenizer))} | options.settings()
@@ -32,8 +34,8 @@ def identity(options: ServerOptions) -> dict[str, Any]:
 
 
 def download(options: ServerOptions) -> None:
-    if is_served_here(options) and is_hub_name(options.model):
-        model_folder(options.model, revision=options.revision, with_code=options.trust_remote_code)
+    if is_served_here(options):
+        download_models([options.model], options.trust_remote_code)
     if options.tokenizer and is_hub_name(options.tokenizer):
         load_tokenizer(options.tokenizer)
 
@@ -52,7 +54,7 @@ class Served:
         folder, context = None, options.max_model_len
         tokenizer = plain_backend(load_tokenizer(options.tokenizer)) if options.tokenizer else None
         if is_served_here(options):
-            folder = model_folder(options.model, revision=options.revision, with_code=options.trust_remote_code)
+            folder = model_folder(options.model, with_code=options.trust_remote_code)
             context = context or _usual_context(folder)
             if not tokenizer and (folder / "tokenizer.json").exists():
                 tokenizer = (folder / "tokenizer.json").read_text("utf-8")

@@ -8,7 +8,6 @@ from typing import Any, BinaryIO
 import torch
 
 from llm_foundry.alignment.gym.grading.sampling import Sampler, SamplingOptions
-from llm_foundry.merge.models.source import download, locate
 from llm_foundry.shared.errors import UserError, first_line
 from llm_foundry.shared.file_stage import run_file_stage
 from llm_foundry.shared.files import digest, read_json
@@ -16,7 +15,7 @@ from llm_foundry.shared.flags import InputOptions, OutputOptions
 from llm_foundry.shared.inputs.discovery import discover
 from llm_foundry.shared.languages import language_code, script_share
 from llm_foundry.shared.logs import log
-from llm_foundry.shared.model_files import model_identity
+from llm_foundry.shared.model_files import download_models, model_folder, model_identity
 from llm_foundry.shared.stage import Job
 from llm_foundry.shared.tables import aligned
 from llm_foundry.tools.generation.prompts import Prompt, read_prompts, sample_prompts
@@ -41,10 +40,10 @@ class TrialOptions:
 def try_model(reading: InputOptions, out: OutputOptions, sampling: SamplingOptions, options: TrialOptions) -> None:
     if reading.download_only:
         discover(replace(reading, input=reading.input or []))
-        download([sampling.model])
+        download_models([sampling.model])
         return
     language = options.language and language_code(options.language)
-    folder = locate(sampling.model, "--model")
+    folder = model_folder(sampling.model)
     sampler = Sampler(replace(sampling, model=str(folder)), chat=options.mode == "chat")
     mode = options.mode or ("chat" if sampler.tokenizer.chat_template else "completion")
     if options.mode is None:

@@ -12,11 +12,12 @@ from llm_foundry.distributed.modeling.architecture import empty_model
 from llm_foundry.distributed.modeling.weights import initial_tensors
 from llm_foundry.merge.models.layout import Layout
 from llm_foundry.merge.models.saving import Description, model_job, save_model
-from llm_foundry.merge.models.source import Model, download
+from llm_foundry.merge.models.source import Model
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.folder import Folder
 from llm_foundry.shared.logs import log
+from llm_foundry.shared.model_files import download_models
 from llm_foundry.shared.seeds import derive_seed
 from llm_foundry.shared.stage import run_stage
 
@@ -40,7 +41,7 @@ def attention_weights(model: Any) -> set[str]:
 
 def reset_weights(options: ResetOptions, out: OutputOptions) -> None:
     if options.download_only:
-        download([options.model])
+        download_models([options.model])
         return
     model = Model.open(options.model)
     layout = model.layout

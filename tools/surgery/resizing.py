@@ -8,11 +8,12 @@ from transformers import AddedToken
 
 from llm_foundry.merge.models.layout import with_rows
 from llm_foundry.merge.models.saving import Description, edited, model_job, save_model
-from llm_foundry.merge.models.source import Model, download, on_hub
+from llm_foundry.merge.models.source import Model
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.folder import Folder
 from llm_foundry.shared.logs import log
+from llm_foundry.shared.model_files import download_models, on_hub
 from llm_foundry.shared.stage import run_stage
 from llm_foundry.shared.tokenizer_files import load_tokenizer, vocabulary_size
 
@@ -35,7 +36,7 @@ def tokens_without_row(tokenizer: Any, rows: int) -> list[str]:
 
 def resize(options: ResizeOptions, out: OutputOptions) -> None:
     if options.download_only:
-        download([options.model])
+        download_models([options.model])
         if options.tokenizer and on_hub(options.tokenizer):
             load_tokenizer(options.tokenizer)
         return

@@ -16,12 +16,11 @@ from llm_foundry.shared.inputs.discovery import discover
 from llm_foundry.shared.inputs.records import Record, read_records
 from llm_foundry.shared.inputs.units import Unit
 from llm_foundry.shared.logs import log
-from llm_foundry.shared.model_files import model_folder, model_identity
+from llm_foundry.shared.model_files import download_models, model_folder, model_identity
 from llm_foundry.shared.progress import progress
 from llm_foundry.shared.record_stage import Plan, UnitOutput, plan_records
 from llm_foundry.shared.seeds import derive_seed
 from llm_foundry.shared.stage import run_stage
-from llm_foundry.shared.tokenizer_files import is_hub_name
 
 ROWS_PER_WINDOW = 256  # generated together, and saved, so that a killed job loses little
 
@@ -31,8 +30,7 @@ def assess(reading: InputOptions, out: OutputOptions, options: SamplingOptions) 
         raise UserError("At --temperature 0, all --samples would be the same. Raise it, or take one sample.")
     if reading.download_only:
         discover(reading)
-        if is_hub_name(options.model):
-            model_folder(options.model)
+        download_models([options.model])
         return
     model = model_folder(options.model)
     settings = vars(options) | {"model": model_identity(model), "row_version": FORMAT_VERSION}

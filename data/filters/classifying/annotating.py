@@ -14,17 +14,15 @@ from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions, usable_cpus
 from llm_foundry.shared.inputs.discovery import discover
 from llm_foundry.shared.inputs.records import Record
-from llm_foundry.shared.model_files import model_folder, model_identity
+from llm_foundry.shared.model_files import download_models, model_folder, model_identity
 from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
-from llm_foundry.shared.tokenizer_files import is_hub_name
 
 _BATCHES_SORTED_AT_ONCE = 64
 
 
 def download_for(model: str, reading: InputOptions) -> None:
     discover(reading)
-    if is_hub_name(model):
-        model_folder(model)
+    download_models([model])
 
 
 @dataclass(frozen=True)
