@@ -38,16 +38,17 @@ def job_folder() -> Path | None:
 
 
 def was_given_gpus() -> bool:
-    return bool(_given_gpus())
+    return bool(given_gpus())
 
 
 def count_gpus() -> int:
     """Return the GPUs that this job was given, or outside a job those of the machine."""
-    given = _given_gpus()
+    given = given_gpus()
     return len(list(NVIDIA_DEVICE.parent.glob("nvidia[0-9]*"))) if given is None else given
 
 
-def _given_gpus() -> int | None:
+def given_gpus() -> int | None:
+    """Return how many GPUs a scheduler or the user allows this process. None if nobody has said."""
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return 0 if visible in ("", "-1", "NoDevFiles") else len(visible.split(","))
     return int(os.environ.get("SLURM_GPUS_ON_NODE", 0)) if "SLURM_JOB_ID" in os.environ else None

@@ -463,6 +463,9 @@ def test_without_a_gpu_or_vllm_the_choice_is_transformers(vllm, tmp_path, monkey
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert backend() == "transformers"
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
+    monkeypatch.setenv("SLURM_JOB_ID", "1")  # a job without GPUs, on a node whose own are other users'
+    assert backend() == "transformers"
+    monkeypatch.delenv("SLURM_JOB_ID")
     monkeypatch.delenv("LLM_FOUNDRY_VLLM_PYTHON")
     assert backend() == "transformers"
     assert "create_venv.sh" in refused(GENERATE, **own(vllm, rows(1)))

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.logs import log
+from llm_foundry.shared.ranks import given_gpus
 from llm_foundry.synthetic.serving.options import ServerOptions
 
 HOST = "127.0.0.1"
@@ -46,9 +47,7 @@ def visible_gpus() -> int:
         return 0
     listed = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True).stdout
     present = sum(line.startswith("GPU ") for line in listed.splitlines())
-    if (chosen := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        return present
-    return min(present, sum(name.strip() not in ("", "-1", "NoDevFiles") for name in chosen.split(",")))
+    return present if (given := given_gpus()) is None else min(present, given)
 
 
 def plan_launch(options: ServerOptions, folder: Path, context: int | None) -> Launch:
