@@ -154,7 +154,8 @@ def test_flags_choose_the_cards_and_leave_out_all_text(made, tmp_path):
 
 def test_a_report_follows_its_run_and_replaces_only_itself(moved):
     assert report(moved / "clean", moved / "clean/report").keys() == {"page", "dataset-card"}
-    assert "7 of 8" in report(moved, moved / "report")["page"]  # the scores have no manifest
+    page = report(moved, moved / "report")["page"]
+    assert "7 of 8" in page and "scores unfinished" in page  # they have no manifest
     assert "already finished" in run(REPORT, input=moved, output=moved / "report")
     for name in ("wide", "base"):
         shutil.rmtree(moved / name)

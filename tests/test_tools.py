@@ -101,6 +101,7 @@ def test_a_tree_is_added_up_without_counting_a_token_twice(prepared, tmp_path):
     totals = {cells[1]: cells[3] for cells in map(str.split, printed.splitlines()) if cells[0] == "total"}
     assert totals == {"encode": f"{stored + more:,}", "split": f"{stored:,}", "pack": f"{stored:,}"}
     assert row_of(printed, tree / "z/half")[-1] == "unfinished"
+    assert run("tools/status", tree).count("z/half") == 1  # and not again through the link
     assert "Give --tokenizer" in refused(COUNT, input=prepared / "raw")
 
 

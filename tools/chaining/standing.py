@@ -2,7 +2,6 @@
 
 import json
 import shlex
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,6 +15,7 @@ from llm_foundry.shared.manifest import STATE, describe_counts, find_manifest
 from llm_foundry.shared.stage import LOCK
 from llm_foundry.tools.chaining import run_folder
 from llm_foundry.tools.chaining.run_folder import RunFolder, StepRecord
+from llm_foundry.tools.chaining.walking import stage_folders
 
 _MOST_NAMED = 8
 
@@ -24,7 +24,7 @@ _MOST_NAMED = 8
 class Standing:
     name: str
     state: str
-    """finished, running, queued, waiting, stopped or failed."""
+    """finished, running, queued, waiting, stopped or failed; or unfinished, where no more is known."""
     notes: list[str] = field(default_factory=list)
     log: Path | None = None
     """The one that explains a failure."""
@@ -38,18 +38,9 @@ def standings(folder: Path) -> list[Standing]:
         raise UserError(f"{folder}: no such folder.")
     if run := RunFolder.read(folder):
         return _of_recipe(run)
-    if not (stages := list(_stages(folder, depth=3))):
+    if not (stages := list(stage_folders(folder, depth=3, nested=False))):
         raise UserError(f"{folder} holds no run of a recipe, and no stage's output.")
     return [of_stage(str(stage), stage) for stage in stages]
-
-
-def _stages(folder: Path, depth: int) -> Iterator[Path]:
-    if (folder / STATE).is_dir() or find_manifest(folder):
-        yield folder
-    elif depth:
-        for below in sorted(folder.iterdir()):
-            if below.is_dir() and not below.name.startswith("."):
-                yield from _stages(below, depth - 1)
 
 
 def _continuation(working_folder: str, command: str) -> str:
@@ -61,6 +52,8 @@ def _continuation(working_folder: str, command: str) -> str:
 def of_stage(name: str, root: Path) -> Standing:
     if manifest := find_manifest(root):
         return Standing(name, "finished", [describe_counts(manifest["counts"])])
+    if not (root / STATE).exists():
+        return Standing(name, "unfinished", ["an evaluation does not record whether it still runs"])
     attempt = Attempt.read(root) or Attempt("", "")
     jobs = attempt.jobs() or slurm.still_queued(attempt.slurm_job)
     standing = Standing(name, "stopped", _step_reached(root))

@@ -1,15 +1,16 @@
 """The tokens that the manifests in a tree of folders record."""
 
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.manifest import STATE, Manifest, find_manifest, sizes_on_disk
+from llm_foundry.shared.manifest import Manifest, find_manifest, sizes_on_disk
 from llm_foundry.shared.tables import aligned
+from llm_foundry.tools.chaining.walking import stage_folders
 
 _HOLD_TOKENS = ("records", "counts", "tokens", "documents", "packed")
+_DEPTH = 100  # a total must leave out no stage
 
 
 def roll_up(roots: Sequence[str]) -> str:
@@ -17,8 +18,8 @@ def roll_up(roots: Sequence[str]) -> str:
     rows: list[list[Any]] = []
     totals: dict[tuple[str, str], int] = {}
     seen: dict[str, Path] = {}
-    for folder, manifest in (stage for root in roots for stage in _stages(_folder(root))):
-        if manifest is None:
+    for folder in (stage for root in roots for stage in stage_folders(_folder(root), _DEPTH)):
+        if (manifest := find_manifest(folder)) is None:
             rows.append([str(folder), "", "", None, "unfinished"])
         elif manifest["kind"] in _HOLD_TOKENS:
             group, tokens = (Path(manifest["script"]).stem, _tokenizer(manifest)), manifest["counts"].get("tokens")
@@ -41,18 +42,6 @@ def _folder(name: str) -> Path:
     if not (path := Path(name).expanduser()).is_dir():
         raise UserError(f"{name} is no folder of stages. To count a text's tokens, give --tokenizer.")
     return path
-
-
-def _stages(root: Path) -> Iterator[tuple[Path, Manifest | None]]:
-    visited: set[str] = set()
-    for place, below, _ in os.walk(root, followlinks=True):
-        folder, manifest = Path(place), find_manifest(Path(place))
-        is_stage, is_new = manifest is not None or STATE in below, os.path.realpath(place) not in visited
-        visited.add(os.path.realpath(place))
-        if is_stage and is_new:
-            yield folder, manifest
-        descends = is_new and (not is_stage or (manifest is not None and manifest["kind"] == "split"))
-        below[:] = sorted(name for name in below if descends and not name.startswith("."))
 
 
 def _tokenizer(manifest: Manifest) -> str:

@@ -11,16 +11,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-from llm_foundry.evals.results.store import SCORES
 from llm_foundry.shared.cli import ROOT
 from llm_foundry.shared.errors import FoundryError, UserError, first_line
-from llm_foundry.shared.manifest import MANIFEST, STATE, Manifest, find_manifest, sizes_on_disk
+from llm_foundry.shared.manifest import MANIFEST, Manifest, find_manifest, sizes_on_disk
 from llm_foundry.tools.chaining.run_folder import RunFolder
 from llm_foundry.tools.chaining.standing import of_stage
+from llm_foundry.tools.chaining.walking import stage_folders
 
 SCRIPT = "tools/report.py"
 DEPTH, MOST_CHECKED = 5, 100
-_OWN_FOLDERS = ("data", "rejected", "logs", "signatures", "milestones", "results", "entries", "failures")
 _HOLD_DOCUMENTS = ("archives", "records", "tokens", "split", "packed")
 _SHAPES: dict[str, Any] = {"kind": str, "script": str, "fingerprint": str, "counts": dict, "files": dict}
 _OPTIONAL_SHAPES = {"command": str, "settings": dict, "inputs": list, "versions": dict, "seconds": int | float}
@@ -152,7 +151,7 @@ def find_stages(root: Path, output: Path) -> list[Stage]:
         raise UserError(f"--input {root}: no such folder.")
     stages = [
         _stage(folder.relative_to(root).as_posix() if folder != root else root.resolve().name, folder)
-        for folder in _stage_folders(root, DEPTH, set())
+        for folder in stage_folders(root, DEPTH)
     ]
     with suppress(*_DAMAGE):
         if run := RunFolder.read(root):
@@ -166,31 +165,6 @@ def find_stages(root: Path, output: Path) -> list[Stage]:
     if not stages:
         raise UserError(f"--input {root} holds no stage's output, down to {DEPTH} folders below it.")
     return stages
-
-
-def _stage_folders(folder: Path, depth: int, seen: set[Path]) -> Iterator[Path]:
-    if (real := folder.resolve()) in seen or not os.access(folder, os.R_OK | os.X_OK):
-        return
-    seen.add(real)
-    if is_stage := any((folder / name).exists() for name in (STATE, SCORES)) or _has_manifest(folder):
-        yield folder
-    if depth:
-        with os.scandir(folder) as entries:
-            names = sorted(entry.name for entry in entries if _is_folder(entry))
-        for name in sorted(names, key=lambda name: (folder / name).is_symlink()):  # a real name before a link to it
-            if not name.startswith(".") and not (is_stage and name in _OWN_FOLDERS):
-                yield from _stage_folders(folder / name, depth - 1, seen)
-
-
-def _is_folder(entry: os.DirEntry[str]) -> bool:
-    return os.path.isdir(entry) if entry.is_symlink() else entry.is_dir()  # only a link costs a system call
-
-
-def _has_manifest(folder: Path) -> bool:
-    try:
-        return find_manifest(folder) is not None
-    except _DAMAGE:
-        return True
 
 
 def _stage(name: str, folder: Path) -> Stage:
