@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from llm_foundry.evals.reporting.board import Board, Cell, Subject, Task
 from llm_foundry.evals.reporting.comparison import FEWEST_DIFFERING, Comparison, mismatches, settings_of
 from llm_foundry.evals.results.statistics import RESAMPLES
+from llm_foundry.shared.wording import listed
 
 _COLUMNS = 6
 _COUNTS = {"requests": "Requests", "prompts_cut": "Prompts cut", "truncated": "Answers truncated"}
@@ -26,8 +27,7 @@ def table(head: list[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def _names(values: Iterable[object], most: int = 6) -> str:
-    names = list(map(text, values))
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
+    return listed(list(map(text, values)), most)
 
 
 def _count(number: int | None) -> str:

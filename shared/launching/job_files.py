@@ -14,6 +14,7 @@ from llm_foundry.shared.launching.resources import Allocation
 from llm_foundry.shared.launching.site import SHELL, Site
 from llm_foundry.shared.logs import redact
 from llm_foundry.shared.quantities import clock, duration, mebibytes, memory_text
+from llm_foundry.shared.wording import printable
 
 EXIT_LINE = "== exit "  # job.sh ends its log with this and its status
 UNFINISHED = 75  # the status of a job that saved its work and was not requeued
@@ -128,7 +129,7 @@ def log_end(path: Path, lines: int = 15) -> list[str]:
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - (64 << 10)))
         text = redact(file.read().decode(errors="replace"))
-    return ["".join(char if char.isprintable() else " " for char in line) for line in text.splitlines()[-lines:]]
+    return list(map(printable, text.splitlines()[-lines:]))
 
 
 def exit_status(log: Path) -> int | None:

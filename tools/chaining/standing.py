@@ -13,6 +13,7 @@ from llm_foundry.shared.launching.arrays import FOLLOWER_LOG
 from llm_foundry.shared.launching.job_files import UNFINISHED, exit_status, log_end
 from llm_foundry.shared.manifest import STATE, describe_counts, find_manifest
 from llm_foundry.shared.stage import LOCK
+from llm_foundry.shared.wording import listed
 from llm_foundry.tools.chaining import run_folder
 from llm_foundry.tools.chaining.run_folder import RunFolder, StepRecord
 from llm_foundry.tools.chaining.walking import stage_folders
@@ -70,14 +71,10 @@ def of_stage(name: str, root: Path) -> Standing:
         # Tasks on one machine end with the first that fails. On Slurm, each that is left has failed by itself.
         failed = [task for task in left if task.failure(root) or (attempt.job_name and standing.state == "failed")]
         if failed:
-            standing.notes.append(f"failed: {_listed([f'task {task.number}' for task in failed])}")
+            standing.notes.append(f"failed: {listed([f'task {task.number}' for task in failed], _MOST_NAMED)}")
             standing.log = root / failed[0].log
-    standing.notes += [f"job {_listed(list(map(str, jobs)))}"] if jobs else []
+    standing.notes += [f"job {listed(list(map(str, jobs)), _MOST_NAMED)}"] if jobs else []
     return standing
-
-
-def _listed(items: list[str]) -> str:
-    return ", ".join(items[:_MOST_NAMED]) + (f" and {len(items) - _MOST_NAMED} more" if items[_MOST_NAMED:] else "")
 
 
 def _step_reached(root: Path) -> list[str]:

@@ -18,6 +18,7 @@ from llm_foundry.shared.logs import log
 from llm_foundry.shared.model_files import download_models, model_folder, model_identity
 from llm_foundry.shared.stage import Job
 from llm_foundry.shared.tables import aligned
+from llm_foundry.shared.wording import printable
 from llm_foundry.tools.generation.prompts import Prompt, read_prompts, sample_prompts
 from llm_foundry.tools.generation.timing import time_batch
 
@@ -125,14 +126,12 @@ def _show(path: Path) -> None:
     report = read_json(path)
     for each in report["replies"][:_SHOWN_REPLIES]:
         prompt = each["prompt"] if isinstance(each["prompt"], str) else each["prompt"][-1]["content"]
-        print(f"> {_printable(prompt)}\n{_printable(each['reply'])}\n")
+        print(f"> {_opening(prompt)}\n{_opening(each['reply'])}\n")
     print(", ".join(f"{name.replace('_', ' ')} {count:,}" for name, count in report["summary"].items()))
     if speed := report["speed"]:
         rows = [[*map(each.get, _SPEED), "out of memory" * ("out_of_memory" in each)] for each in speed]
         print("\n" + aligned([[*(name.replace("_", " ") for name in _SPEED), ""], *rows]))
 
 
-def _printable(text: str) -> str:
-    """A young model can write control characters, which a terminal would obey."""
-    shown = "".join(" " if char < " " or "\x7f" <= char <= "\x9f" else char for char in text[:_SHOWN_CHARS])
-    return shown + "…" * (len(text) > _SHOWN_CHARS)
+def _opening(text: str) -> str:
+    return printable(text[:_SHOWN_CHARS]) + "…" * (len(text) > _SHOWN_CHARS)

@@ -14,6 +14,7 @@ from llm_foundry.shared.files import cache_folder
 from llm_foundry.shared.hub import Changes, Files, Repository, exported_files, kind_of, size_of
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.manifest import STATE
+from llm_foundry.shared.wording import listed
 from llm_foundry.tools.hub.selecting import Selection, chosen, refuse_secrets
 
 
@@ -80,7 +81,7 @@ def _selected(options: UploadOptions) -> Files:
     for path in options.input:
         selection.add(path)
     if names := selection.left_out:
-        log.info(f"Left out: {', '.join(names[:20])}" + f" and {len(names) - 20:,} more" * (len(names) > 20))
+        log.info(f"Left out: {listed(names, 20)}")
     if options.repo.kind == "model" and set(map(kind_of, selection.files)) - {None} == {"data"}:
         log.warning(f"{options.repo} names a model. A data set is hf://datasets/{options.repo.name}.")
     return _placed(selection.files, options)

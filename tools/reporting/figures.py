@@ -1,17 +1,10 @@
 """Numbers as people read them."""
 
-from typing import Any
-
+from llm_foundry.shared.wording import number
 from llm_foundry.tools.curves.summary import short
 
 Facts = list[tuple[str, str]]
 """Labels and values."""
-
-
-def number(value: Any) -> str:
-    if isinstance(value, float):
-        return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
-    return f"{value:,}" if isinstance(value, int) else str(value)
 
 
 def rounded(value: float) -> str:
@@ -32,10 +25,6 @@ def duration(seconds: float) -> str:
 def size(count: float) -> str:
     power = min((len(f"{count:.0f}") - 1) // 3, 4)
     return f"{number(float(f'{count / 1000**power:.3g}'))} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"
-
-
-def listed(names: list[str], most: int = 5) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
 
 
 def energy(kwh: float) -> str:

@@ -8,10 +8,11 @@ from pathlib import Path
 
 from llm_foundry.shared.files import read_json
 from llm_foundry.shared.tracking.metrics import METRICS
+from llm_foundry.shared.wording import number
 from llm_foundry.tools.curves.history import History
 from llm_foundry.tools.curves.summary import PLOTS, highest_settled_loss
 from llm_foundry.tools.reporting.charts import Chart, chart
-from llm_foundry.tools.reporting.figures import Facts, duration, number, percent, rounded
+from llm_foundry.tools.reporting.figures import Facts, duration, percent, rounded
 from llm_foundry.tools.reporting.stages import Stage
 
 METHODS = {

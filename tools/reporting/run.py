@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.wording import listed
 from llm_foundry.tools.reporting.documents import GRADERS, Sieve, funnels
-from llm_foundry.tools.reporting.figures import listed
 from llm_foundry.tools.reporting.lineage import Lineage
 from llm_foundry.tools.reporting.models import Model, Training, trainings
 from llm_foundry.tools.reporting.scores import Panel, panels

@@ -7,9 +7,10 @@ from llm_foundry.evals.reporting.comparison import mismatches
 from llm_foundry.evals.reporting.markdown import with_error
 from llm_foundry.evals.results.store import Store
 from llm_foundry.shared.files import read_json
+from llm_foundry.shared.wording import listed
 from llm_foundry.tools.reporting.charts import Chart, chart
 from llm_foundry.tools.reporting.documents import GRADERS
-from llm_foundry.tools.reporting.figures import listed, percent
+from llm_foundry.tools.reporting.figures import percent
 from llm_foundry.tools.reporting.lineage import Lineage
 from llm_foundry.tools.reporting.stages import Stage
 

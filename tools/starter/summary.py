@@ -8,6 +8,7 @@ import numpy as np
 from llm_foundry.shared.files import read_json
 from llm_foundry.shared.manifest import MANIFEST
 from llm_foundry.shared.tokens.dataset import TokenDataset, open_dataset
+from llm_foundry.shared.wording import printable
 
 
 def unigram_loss(train: TokenDataset, validation: TokenDataset) -> float:
@@ -64,7 +65,6 @@ def print_summary(run: Path) -> None:
     )
 
     start, rest = sample(run / "model", open_dataset(str(run / "split/validation")))
-    # A young model can write control characters, which a terminal would obey.
-    text = "".join(char if char.isprintable() else " " for char in f"[{start}]{rest}")
+    text = printable(f"[{start}]{rest}")
     print(f"\nSample, with its prompt in brackets\n  {text}\n\nThe model is in {run / 'model'}")
     print(f"The report is {run / 'report/report.html'}")
