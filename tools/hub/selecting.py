@@ -11,6 +11,7 @@ from huggingface_hub import get_token
 from huggingface_hub.utils import filter_repo_objects
 
 from llm_foundry.evals.results.store import Store
+from llm_foundry.shared.checkpoints import RECORD
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.hub import Content, Files, kind_of, size_of
 from llm_foundry.shared.logs import secret_variables
@@ -65,7 +66,7 @@ class Selection:
             return
         if (folder / STATE).exists() or all((folder / name).is_dir() for name in _OF_AN_EVALUATION):
             raise unfinished(folder)
-        if (folder / "trainer.json").exists() and (folder / "state").is_dir():
+        if (folder / RECORD).exists() and (folder / "state").is_dir():
             raise UserError(f"{folder} is a checkpoint, with optimizer state. Use --checkpoints, or --exclude it.")
         for path in sorted(folder.iterdir()):
             name = prefix + path.name

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from llm_foundry.shared.checkpoints import metrics_to_upload
+from llm_foundry.shared.checkpoints import RECORD, metrics_to_upload
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.files import cache_folder
 from llm_foundry.shared.hub import Changes, Files, Repository, exported_files, kind_of, size_of
@@ -136,9 +136,7 @@ def _steps(root: Path, wanted: Sequence[int] | None) -> dict[int, Path]:
     for folder in (root.resolve(), *root.glob("step-*"), *root.glob("milestones/step-*")):
         if match := re.fullmatch(r"step-(\d+)", folder.name):
             # Each trainer's last file: the pretrainer's record, or a post-trained model's tokenizer.
-            if (folder / "trainer.json").is_file() or (
-                _has_weights(folder) and (folder / "tokenizer_config.json").is_file()
-            ):
+            if (folder / RECORD).is_file() or (_has_weights(folder) and (folder / "tokenizer_config.json").is_file()):
                 found[int(match[1])] = folder
             else:
                 log.warning(f"{folder} is no complete checkpoint or model, and is left out.")
@@ -158,7 +156,7 @@ def _has_weights(folder: Path) -> bool:
 @contextmanager
 def _as_model(folder: Path) -> Iterator[Path]:
     """Yield a folder that transformers loads. A checkpoint that is no milestone is exported into the cache."""
-    if not (folder / "trainer.json").exists():
+    if not (folder / RECORD).exists():
         yield folder
         return
     from llm_foundry.distributed.saving.checkpoints import Checkpoint

@@ -92,7 +92,7 @@ def _against_own_code(world: World, name: str, title: str, **settings: Any) -> I
         yield Finding.within(
             "models",
             title,
-            ", ".join(f"{key}: {kernel}" for key, kernel in objective.kernel_names.items()),
+            samples.kernels_of(learner),
             loss_error=(abs(loss.item() / own_loss.item() - 1), 5e-3),
             gradient_error=((error / torch.stack([grad.norm() for grad in own]).norm()).item(), 0.1),
             leak=(_leak(learner, packed), 0),

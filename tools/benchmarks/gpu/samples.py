@@ -69,6 +69,10 @@ def learner(model: Any, training: Training, layout: Layout, example: MicroBatch)
     return Learner(training, training.max_steps or 1, layout, objective, wrapped, optimizer, refresh)
 
 
+def kernels_of(learner: Learner) -> str:
+    return ", ".join(f"{key}: {kernel}" for key, kernel in learner.objective.kernel_names.items())
+
+
 def micro_batch(seed: int, vocabulary: int, rows: int, lengths: list[int]) -> MicroBatch:
     """Rows that each hold documents of these lengths. The ids follow Zipf's law, so there is something to learn."""
     ids = torch.from_numpy(np.random.default_rng(seed).zipf(1.2, (rows, sum(lengths))) % vocabulary)

@@ -52,8 +52,7 @@ def _ours(world: World, parallel: Parallel, **settings: Any) -> tuple[dict[str, 
         if not learner.step(step, batch, Progress())["grad_norm"].isfinite():  # which also waits for the step
             raise FloatingPointError(f"The gradient of step {step} is not finite.")
         seconds.append(time.perf_counter() - started)
-    kernels = ", ".join(f"{key}: {kernel}" for key, kernel in learner.objective.kernel_names.items())
-    return _figures(model, world, seconds), kernels
+    return _figures(model, world, seconds), samples.kernels_of(learner)
 
 
 def in_bf16(world: World) -> Iterator[Finding]:
