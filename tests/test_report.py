@@ -202,8 +202,14 @@ def test_a_branch_names_its_checkpoint_and_continued_training_its_base(moved, tm
     pretrain(moved, "further", config=write(moved / "further.json", json.dumps(config).encode()))
     links = parents(moved)
     assert (links["branch"], links["further"]) == ({"base", "rows"}, {"branch", "rows"})
+    lines = read_jsonl(moved / "branch/metrics.jsonl")
+    write(moved / "branch/metrics.jsonl", [line | {"energy_kwh": 5} if line["step"] <= 2 else line for line in lines])
     card = report(moved, tmp_path / "out")["model-card"][1]
     assert "# further" in card and "branch took a checkpoint of base" in card
+    assert "5 kWh" not in card  # those are its origin's lines
+    edit_manifest(moved / "branch", energy_kwh=1)
+    (summary,) = (each.summary for each in read(moved).trainings if each.stage.name == "branch")
+    assert summary["energy_kwh_per_billion_tokens"] == pytest.approx(1e9 / (lines[-1]["tokens"] - lines[1]["tokens"]))
 
 
 def test_unfinished_and_damaged_stages_cost_only_their_own_part(moved, tmp_path):

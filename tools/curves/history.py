@@ -51,6 +51,14 @@ class History:
     def last(self, key: str) -> float | None:
         return next(reversed(self.series.get(key, {}).values()), None)
 
+    @property
+    def branch_step(self) -> int:
+        """A branch's metrics start with its origin's, up to this step. It is known once the branch has finished."""
+        return int((self.manifest.get("settings", {}).get("branched_from") or [None, -1])[1])
+
+    def own_last(self, key: str) -> float | None:
+        return self.last(key) if max(self.series.get(key, ()), default=-1) > self.branch_step else None
+
     def intervals(self) -> dict[int, tuple[float, float]]:
         """Return the tokens and the seconds since the line before, for each line that has a speed."""
         found, before = {}, 0.0
@@ -66,7 +74,8 @@ class History:
         best = min(validation, key=validation.__getitem__, default=None)
         mfu = {step: value for step, value in self.series.get("mfu", {}).items() if step in intervals}
         # The trainers add up all nodes and restarts themselves, so the node count only divides.
-        energy, emissions = (self.manifest.get(key, self.last(key)) for key in ("energy_kwh", "emissions_kg"))
+        energy, emissions = (self.manifest.get(key, self.own_last(key)) for key in ("energy_kwh", "emissions_kg"))
+        inherited = max((n for step, n in self.series.get("tokens", {}).items() if step <= self.branch_step), default=0)
         figures = {
             "steps": self.last("step"),
             "tokens": self.last("tokens"),
@@ -87,7 +96,7 @@ class History:
             "gpu_memory_gib": max(self.series.get("gpu_memory_gib", {}).values(), default=None),
             "energy_kwh": energy,
             "energy_kwh_per_node": _ratio(energy, nodes),
-            "energy_kwh_per_billion_tokens": _ratio(energy, (self.last("tokens") or 0) / 1e9),
+            "energy_kwh_per_billion_tokens": _ratio(energy, ((self.last("tokens") or 0) - inherited) / 1e9),
             "emissions_kg": emissions,
         }
         return {name: value for name, value in figures.items() if value is not None}
