@@ -212,6 +212,13 @@ def test_a_branch_names_its_checkpoint_and_continued_training_its_base(moved, tm
     assert summary["energy_kwh_per_billion_tokens"] == pytest.approx(1e9 / (lines[-1]["tokens"] - lines[1]["tokens"]))
 
 
+def test_an_assessment_is_linked_to_the_model_that_answered(moved):
+    run("alignment/gym/generate", language="en", task="last_digit", count=1, output=moved / "gym")
+    run("alignment/gym/assess", model=moved / "base", input=moved / "gym", max_new_tokens=1, output=moved / "tried")
+    (tried,) = (stage for stage in read(moved).stages if stage.name == "tried")
+    assert ({parent.name for parent in tried.parents}, tried.guessed, tried.outside) == ({"base", "gym"}, [], [])
+
+
 def test_unfinished_and_damaged_stages_cost_only_their_own_part(moved, tmp_path):
     (moved / "base/manifest.json").unlink()
     with (moved / "base/metrics.jsonl").open("a") as file:
