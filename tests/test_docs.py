@@ -1,0 +1,61 @@
+"""The links of every Markdown page, and the pages that code and templates send their readers to."""
+
+import re
+from functools import cache
+from urllib.parse import unquote, urlsplit
+
+from markdown_it import MarkdownIt
+
+from llm_foundry.shared.dispatcher import DOMAINS
+
+from helpers import ROOT, main
+
+FOLDERS = [ROOT / name for name in (*DOMAINS, "shared", "docs")]
+PAGES = sorted({*ROOT.glob("*.md"), *(path for folder in FOLDERS for path in folder.rglob("*.md"))})
+
+
+@cache
+def parsed(page):
+    return MarkdownIt().enable("table").parse(page.read_text("utf-8"))
+
+
+def anchors(page):
+    """As GitHub makes them from headings."""
+    found, tokens = set(), parsed(page)
+    for place in (place for place, token in enumerate(tokens) if token.type == "heading_open"):
+        title = "".join(part.content for part in tokens[place + 1].children)
+        name = re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-")
+        found.add(next(each for n in range(len(found) + 1) if (each := f"{name}-{n}" if n else name) not in found))
+    return found
+
+
+def broken_links(page):
+    for part in (part for token in parsed(page) for part in token.children or ()):
+        if (link := part.attrGet("href") or part.attrGet("src")) and not (url := urlsplit(link)).scheme:
+            target = (page.parent / unquote(url.path)).resolve() if url.path else page
+            if not target.exists() or (url.fragment and unquote(url.fragment) not in anchors(target)):
+                yield link
+
+
+def test_a_missing_page_picture_or_heading_is_noticed(tmp_path):
+    page = tmp_path / "a.md"
+    links = "[a](#the-runpy-step) [b](a.md#the-runpy-step-1) [c](#step) [d](b.md) ![e](e.png) `[f](code)`"
+    page.write_text("# The `run.py` step\n" * 2 + links)
+    assert list(broken_links(page)) == ["#step", "b.md", "e.png"]
+
+
+def test_every_relative_link_and_anchor_resolves():
+    assert len(PAGES) > 30
+    assert [f"{page.relative_to(ROOT)}: {link}" for page in PAGES for link in broken_links(page)] == []
+
+
+def test_the_pages_that_code_names_exist():
+    kinds = (".py", ".sh", ".sbatch", ".toml", ".conf", ".sub")
+    files = [path for folder in FOLDERS for path in folder.rglob("*") if path.suffix in kinds]
+    named = {name for path in files for name in re.findall(r"\bdocs/[\w/-]+\.md", path.read_text("utf-8"))}
+    assert named
+    assert [name for name in named if not (ROOT / name).is_file()] == []
+
+
+if __name__ == "__main__":
+    main(__file__)
