@@ -217,6 +217,14 @@ def test_an_assessment_is_linked_to_the_model_that_answered(moved):
     run("alignment/gym/assess", model=moved / "base", input=moved / "gym", max_new_tokens=1, output=moved / "tried")
     (tried,) = (stage for stage in read(moved).stages if stage.name == "tried")
     assert ({parent.name for parent in tried.parents}, tried.guessed, tried.outside) == ({"base", "gym"}, [], [])
+    edit_manifest(moved / "tried", counts={"read": 3, "written": 1, "rejected": {"too_long": 2}})
+    assert "without 2 prompt(s)" in report(moved, moved / "out", model="base")["model-card"][1]
+
+
+def test_a_subsets_rows_are_not_called_documents(moved):
+    run("tools/subset", input=moved / "rows", output=moved / "few", tokens=100)
+    found = report(moved, moved / "out", dataset="few")
+    assert "counts packed rows" in found["page"] and not re.search(r"\| Documents \| \d", found["dataset-card"][1])
 
 
 def test_unfinished_and_damaged_stages_cost_only_their_own_part(moved, tmp_path):

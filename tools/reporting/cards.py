@@ -84,7 +84,7 @@ def dataset_card(stage: Stage) -> str:
         "tags": ["llm-foundry", *["synthetic"] * any(each.script.startswith("synthetic/") for each in chain)],
         "configs": _configs(files) if stage.kind == "records" else None,
     }
-    facts = [("Documents", number(count))]
+    facts = [] if stage.script == "tools/subset.py" else [("Documents", number(count))]  # it counts rows alone
     facts += [(key.capitalize(), number(counts[key])) for key in ("tokens", "rows") if key in counts]
     facts += [("Languages", ", ".join(languages))] if languages else []
     facts += [("Files", number(len(files))), ("Size on disk", size(sum(files.values())))]

@@ -37,6 +37,7 @@ _MEANINGS = {
     r"contaminated": "shares text with a benchmark",
     r"low_score": "the classifier scored it too low",
     r"malformed": "could not be read as a record",
+    r"over_budget": "past the budget of tokens; this stage counts packed rows, not documents",
     r"cut_off": "the reply reached its token limit",
 }
 

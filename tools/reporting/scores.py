@@ -88,6 +88,8 @@ def _of_gym(stage: Stage) -> Panel:
     model = next((parent for parent in stage.parents if parent.kind == "model" and parent not in stage.partly), None)
     rate = float(report["pass_rate"])
     remarks = ["matched by path only"] * (model in stage.guessed)
+    if too_long := stage.counts.get("rejected", {}).get("too_long"):
+        remarks.append(f"without {too_long:,} prompt(s) too long for the model")
     score = Score(model.name if model else stage.name, model, rate, 0, percent(rate), int(report["count"]), remarks)
     tasks = listed([source.name for source in stage.sources]) or "gym tasks"
     return Panel(stage.name, f"pass rate on {tasks}", [score], chance=0)
