@@ -154,7 +154,8 @@ def test_flags_choose_the_cards_and_leave_out_all_text(made, tmp_path):
 
 def test_a_report_follows_its_run_and_replaces_only_itself(moved):
     assert report(moved / "clean", moved / "clean/report").keys() == {"page", "dataset-card"}
-    assert "7 of 8" in report(moved, moved / "report")["page"]  # the scores have no manifest
+    page = report(moved, moved / "report")["page"]
+    assert "7 of 8" in page and "scores unfinished" in page  # they have no manifest
     assert "already finished" in run(REPORT, input=moved, output=moved / "report")
     for name in ("wide", "base"):
         shutil.rmtree(moved / name)
@@ -201,8 +202,29 @@ def test_a_branch_names_its_checkpoint_and_continued_training_its_base(moved, tm
     pretrain(moved, "further", config=write(moved / "further.json", json.dumps(config).encode()))
     links = parents(moved)
     assert (links["branch"], links["further"]) == ({"base", "rows"}, {"branch", "rows"})
+    lines = read_jsonl(moved / "branch/metrics.jsonl")
+    write(moved / "branch/metrics.jsonl", [line | {"energy_kwh": 5} if line["step"] <= 2 else line for line in lines])
     card = report(moved, tmp_path / "out")["model-card"][1]
     assert "# further" in card and "branch took a checkpoint of base" in card
+    assert "5 kWh" not in card  # those are its origin's lines
+    edit_manifest(moved / "branch", energy_kwh=1)
+    (summary,) = (each.summary for each in read(moved).trainings if each.stage.name == "branch")
+    assert summary["energy_kwh_per_billion_tokens"] == pytest.approx(1e9 / (lines[-1]["tokens"] - lines[1]["tokens"]))
+
+
+def test_an_assessment_is_linked_to_the_model_that_answered(moved):
+    run("alignment/gym/generate", language="en", task="last_digit", count=1, output=moved / "gym")
+    run("alignment/gym/assess", model=moved / "base", input=moved / "gym", max_new_tokens=1, output=moved / "tried")
+    (tried,) = (stage for stage in read(moved).stages if stage.name == "tried")
+    assert ({parent.name for parent in tried.parents}, tried.guessed, tried.outside) == ({"base", "gym"}, [], [])
+    edit_manifest(moved / "tried", counts={"read": 3, "written": 1, "rejected": {"too_long": 2}})
+    assert "without 2 prompt(s)" in report(moved, moved / "out", model="base")["model-card"][1]
+
+
+def test_a_subsets_rows_are_not_called_documents(moved):
+    run("tools/subset", input=moved / "rows", output=moved / "few", tokens=100)
+    found = report(moved, moved / "out", dataset="few")
+    assert "counts packed rows" in found["page"] and not re.search(r"\| Documents \| \d", found["dataset-card"][1])
 
 
 def test_unfinished_and_damaged_stages_cost_only_their_own_part(moved, tmp_path):

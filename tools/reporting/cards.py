@@ -7,8 +7,9 @@ from typing import Any
 import yaml
 
 from llm_foundry.evals.reporting.markdown import table, text
+from llm_foundry.shared.wording import listed, number
 from llm_foundry.tools.reporting.documents import Sieve, is_sieve
-from llm_foundry.tools.reporting.figures import energy, listed, mass, number, size
+from llm_foundry.tools.reporting.figures import energy, mass, size
 from llm_foundry.tools.reporting.lineage import A_MODEL
 from llm_foundry.tools.reporting.models import METHODS, Model
 from llm_foundry.tools.reporting.run import Run
@@ -83,7 +84,7 @@ def dataset_card(stage: Stage) -> str:
         "tags": ["llm-foundry", *["synthetic"] * any(each.script.startswith("synthetic/") for each in chain)],
         "configs": _configs(files) if stage.kind == "records" else None,
     }
-    facts = [("Documents", number(count))]
+    facts = [] if stage.script == "tools/subset.py" else [("Documents", number(count))]  # it counts rows alone
     facts += [(key.capitalize(), number(counts[key])) for key in ("tokens", "rows") if key in counts]
     facts += [("Languages", ", ".join(languages))] if languages else []
     facts += [("Files", number(len(files))), ("Size on disk", size(sum(files.values())))]
