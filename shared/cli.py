@@ -179,4 +179,5 @@ def install_line(extra: str) -> str:
 
     origin = json.loads(distribution("llm-foundry").read_text("direct_url.json") or "{}")
     url = ("git+" if "vcs_info" in origin else "") + origin.get("url", "file:///path/to/your/checkout")
+    url = url.replace("git+file:///", "git+file://localhost/")  # pip refuses that form without a host
     return shlex.join(["pip", "install", f"llm-foundry[{extra}] @ {url}"])

@@ -81,7 +81,7 @@ def test_the_wheel_holds_every_file_of_the_domains(source, wheel):
 
 @pytest.mark.full
 def test_the_main_path_runs_from_a_git_url(source, install, tmp_path):
-    programs = install(TORCH, f"llm-foundry[data,distributed] @ git+file://{source}")
+    programs = install(TORCH, f"llm-foundry[data,distributed] @ git+file://localhost{source}")
     text = write(tmp_path / "text.jsonl", documents(60))
     assert "Validation loss" in succeed(programs / "foundry", "quickstart", text, "--steps", 20, cwd=tmp_path)
     job = ["--cluster", "marvin", "--dry-run", "quality", "--input", text, "--output", "clean", "--language", "en"]
