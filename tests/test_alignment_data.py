@@ -236,7 +236,7 @@ def test_a_wrong_setting_is_refused_by_a_dry_run(script, assignment, message, pr
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("alignment/configs/*.toml")), ids=lambda path: path.stem)
 def test_the_shipped_configs_pass_a_dry_run_that_writes_nothing(path, weightless, tmp_path):
-    script = f"alignment/{path.stem.split('-')[0]}"
+    script = f"alignment/{path.stem.removeprefix('tiny-').split('-')[0]}"
     flags = flags_of(script, weightless, tmp_path) | {"config": path, "dry_run": True}
     printed = run(script, **flags, set="training.model_init_kwargs.max_position_embeddings=8192")
     assert json.loads(printed[printed.index("{\n") :])["action"] == "run"
