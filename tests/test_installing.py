@@ -85,7 +85,7 @@ def test_the_main_path_runs_from_a_git_url(source, install, tmp_path):
     text = write(tmp_path / "text.jsonl", documents(60))
     assert "Validation loss" in succeed(programs / "foundry", "quickstart", text, "--steps", 20, cwd=tmp_path)
     job = ["--cluster", "marvin", "--dry-run", "quality", "--input", text, "--output", "clean", "--language", "en"]
-    assert "#SBATCH --partition" in succeed(programs / "foundry", "submit", *job, cwd=tmp_path)
+    assert "#SBATCH --partition" in succeed(programs / "foundry", "submit", "--account", "group", *job, cwd=tmp_path)
 
 
 @pytest.mark.full
