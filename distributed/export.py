@@ -1,6 +1,6 @@
 """Export a checkpoint as a folder that transformers' from_pretrained loads.
 
-python distributed/export.py --checkpoint checkpoints --step 2000 --output model-2000
+python distributed/export.py --checkpoint checkpoints --step 250 --output model-250
 """
 
 import runpy

@@ -1,6 +1,6 @@
 """Estimate a run's memory, layout, GPU hours and learning rate. It needs no GPU and no data.
 
-python distributed/plan.py --config distributed/configs/qwen3-8b.toml --cluster marvin --gpus 32 --tokens 150b
+python distributed/plan.py --config distributed/configs/qwen3-8b.toml --cluster marvin --nodes 8 --tokens 150b
 """
 
 import runpy
@@ -25,8 +25,8 @@ def build_parser() -> Parser:
     flags.add_cluster_flag(parser)
     add("--partition", metavar="NAME", help="else the cluster's first one with GPUs")
     add("--card", metavar="NAME", help="such as A100 or 'H100 PCIe'; else the partition's")
-    add("--gpus", type=count, metavar="N", help="in all; else the fewest nodes on which the model fits")
-    add("--gpus-per-node", type=count, metavar="N", help="else the partition's, or 4")
+    add("--nodes", type=count, metavar="N", help="else the fewest on which the model fits")
+    add("--gpus", type=count, metavar="N", help="on each node; else the partition's, or 4")
     add("--mfu", type=flags.share, metavar="SHARE", help="one GPU's, from gpu_check.py; else 0.4, or 0.25 if not dense")
     add("--node-gbits", type=count, metavar="N", help="a GPU's link within its node; else the card's usual one")
     add("--network-gbits", type=count, default=200, metavar="N", help="a node's link to the others")
@@ -41,9 +41,7 @@ def main(argv: list[str] | None = None) -> None:
     from llm_foundry.distributed.estimating.hardware import find_hardware
     from llm_foundry.distributed.estimating.report import Question, print_plan
 
-    hardware = find_hardware(
-        args.cluster, args.partition, args.card, args.gpus_per_node, args.node_gbits, args.network_gbits
-    )
+    hardware = find_hardware(args.cluster, args.partition, args.card, args.gpus, args.node_gbits, args.network_gbits)
     print_plan(model, training, parallel, hardware, flags.options(Question, args))
 
 

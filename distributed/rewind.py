@@ -1,6 +1,6 @@
 """Roll a stopped run back to a checkpoint, and leave out the batches of some steps. Nothing is deleted.
 
-    python distributed/rewind.py --checkpoint checkpoints --to-step 2000 --skip 2140-2160
+    python distributed/rewind.py --checkpoint checkpoints --to-step 250 --skip 300-320
 
 Then run the same training command again. This is no flag of that command, because a requeued job would
 roll back each time.

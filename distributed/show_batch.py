@@ -1,6 +1,6 @@
 """Print the documents that a step of a run trains on, as JSON lines.
 
-python distributed/show_batch.py --checkpoint checkpoints --step 2150
+python distributed/show_batch.py --checkpoint checkpoints --step 310
 """
 
 import runpy

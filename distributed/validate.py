@@ -1,7 +1,7 @@
 """Print a model's loss, perplexity and bits per byte on each data set, as JSON lines.
 
 python distributed/validate.py --model model --datasets packed/validation
-python distributed/validate.py --model checkpoints --step 2000 --datasets packed/news packed/books
+python distributed/validate.py --model checkpoints --step 250 --datasets packed/news packed/books
 """
 
 import runpy

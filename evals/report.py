@@ -1,7 +1,7 @@
 """Write a Markdown report on scores: a ranking, curves over training, and whether a difference is real.
 
 python evals/report.py --input scores --output report
-python evals/report.py --input scores --output report --compare checkpoints:2000 checkpoints:4000
+python evals/report.py --input scores --output report --compare checkpoints:250 checkpoints:500
 """
 
 import runpy

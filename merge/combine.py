@@ -2,7 +2,7 @@
 
 python merge/combine.py --method linear --models base instruct --weights 0.1 0.9 --output merged
 python merge/combine.py --method ties --base-model base --models maths chat --density 0.5 --output merged
-python merge/combine.py --checkpoint checkpoints --last 5 --output averaged
+python merge/combine.py --checkpoint checkpoints --last 2 --output averaged
 python merge/combine.py --config merge/configs/base-and-instruct.yaml --output merged
 """
 

@@ -27,12 +27,7 @@ def build_parser() -> Parser:
     add("--donor", metavar="MODEL", help="instead of --tokenizer: a model that was trained with the new one")
     add("--k", type=count, default=64, metavar="N", help="with --donor: shared tokens in the mix for a new one")
     add("--pad-to-multiple-of", type=count, default=1, metavar="N", help="the embedding's rows")
-    add(
-        "--chat-template",
-        choices=["tokenizer", "model"],
-        default="tokenizer",
-        help="whose to keep; the model's brings its markers into the new vocabulary",
-    )
+    add("--keep-chat-template", action="store_true", help="the model's, whose markers then join the new vocabulary")
     add("--download-only", action="store_true", help="fetch what this command needs offline, then stop")
     flags.add_output_flags(parser, "folder for the model and its new tokenizer")
     return parser

@@ -311,8 +311,14 @@ def temperature(text: str) -> float:
     return float(text)
 
 
-def add_temperature_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--temperature", type=temperature, default=0.0, metavar="T", help="0, the default, is greedy")
+def add_temperature_flag(parser: Any, default: float = 0.0) -> None:
+    what = "0 is greedy" if default else "0, the default, is greedy"
+    parser.add_argument("--temperature", type=temperature, default=default, metavar="T", help=what)
+
+
+def check_samples(samples: int, temperature: float) -> None:
+    if samples > 1 and not temperature:
+        raise UserError("At --temperature 0, all --samples would be the same. Raise it, or take one sample.")
 
 
 def add_seed_flag(parser: argparse.ArgumentParser, what: str, default: int = 0) -> None:

@@ -10,16 +10,10 @@ from llm_foundry.shared.errors import UserError, first_line
 from llm_foundry.shared.files import digest, file_identity
 from llm_foundry.shared.hashes import content_hash, files_hash
 from llm_foundry.shared.manifest import MANIFEST
-from llm_foundry.shared.tokenizer_files import check_pretrained, is_hub_name
+from llm_foundry.shared.model_names import check_pretrained, on_hub
 
 WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 _MODEL_FILES = ["*.safetensors", "*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja"]
-
-
-def on_hub(name: str) -> tuple[str, str | None] | None:
-    """Return the repository and the revision in OWNER/NAME[@REVISION], or None for a path."""
-    repository, _, revision = name.partition("@")
-    return (repository, revision or None) if is_hub_name(repository) and not os.path.exists(name) else None
 
 
 def download_models(names: Iterable[str], with_code: bool = False) -> None:
@@ -30,11 +24,10 @@ def download_models(names: Iterable[str], with_code: bool = False) -> None:
 
 def model_folder(name: str, flag: str = "--model", with_code: bool = False) -> Path:
     """Return a local model's folder, or download a Hub model's."""
-    if not (hub := on_hub(name)):
+    if not on_hub(name):
         check_pretrained(name := os.path.expanduser(name), flag)
         return Path(name).absolute()
-    repository, revision = hub
-    check_pretrained(repository, flag)
+    repository, revision = check_pretrained(name, flag)
     from huggingface_hub import snapshot_download
 
     def download(*more: str) -> Path:
@@ -47,6 +40,11 @@ def model_folder(name: str, flag: str = "--model", with_code: bool = False) -> P
         return folder if any(folder.glob("*.safetensors")) else download("pytorch_model*.bin")
     except Exception as error:  # the Hub's client has many kinds
         raise UserError(f"{flag} {name} is no folder, nor a model on the Hub: {first_line(error)}.") from None
+
+
+def pinned(name: str, flag: str = "--model", with_code: bool = False) -> str:
+    """Return a name that any library can load: OWNER/NAME@REVISION becomes the folder of that revision."""
+    return str(model_folder(name, flag, with_code)) if (hub := on_hub(name)) and hub[1] else name
 
 
 def stop_ids_of(name: str, config: Any, tokenizer: Any) -> list[int]:

@@ -1,11 +1,15 @@
 """A stage whose --output is a URL. It works in a local folder, which is uploaded at the end, the manifest last."""
 
 import json
-import shutil
+import socket
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.files import read_json, write_json
 from llm_foundry.shared.inputs.remote import explained
 from llm_foundry.shared.inputs.sources import file_system
 from llm_foundry.shared.logs import log
@@ -13,6 +17,8 @@ from llm_foundry.shared.manifest import MANIFEST, STATE, Manifest, parse_manifes
 from llm_foundry.shared.progress import progress
 
 _LEDGER = f"{STATE}/uploaded.json"  # our names there. Without a manifest beside it, readers see an unfinished stage.
+_CLAIMS = f"{STATE}/uploading"
+_NAME = f"{STATE}/uploader.json"  # in the working folder
 
 
 class RemoteFolder:
@@ -62,8 +68,29 @@ class RemoteFolder:
             else:
                 self._system.pipe_file(target, content)
 
+    @contextmanager
+    def claimed(self, root: Path) -> Iterator[None]:
+        """Keep other jobs from uploading, given the lock of the working folder `root`.
+
+        Each job leaves a claim and then looks for others', which needs no atomic operation of the store. A claim is
+        named after the working folder, so the job that continues a killed upload finds its own.
+        """
+        if not (root / _NAME).exists():
+            write_json(root / _NAME, f"{socket.gethostname()}-{uuid.uuid4().hex}")
+        self._write(claim := f"{_CLAIMS}/{read_json(root / _NAME)}", b"")
+        try:
+            if others := [name for name in self._sizes() if name.startswith(_CLAIMS) and name != claim]:
+                raise UserError(
+                    f"Another job is uploading to {self.url}. Wait for it. If it was killed, run its command again "
+                    f"where it ran, or delete {self.url}/{others[0]}."
+                )
+            yield
+        finally:
+            with suppress(Exception):  # each store has errors of its own, and an upload's is the one to report
+                self._system.rm_file(f"{self._root}/{claim}")
+
     def publish(self, root: Path, manifest: dict[str, Any]) -> None:
-        """Upload a finished folder, then remove it."""
+        """Upload a finished folder."""
         earlier, sizes = self.finished()
         names = [*manifest["files"], *(name for name in manifest["logs"] if (root / name).exists())]
         stale = self._ours(sizes) | (sizes.keys() & earlier["files"] if earlier else set())
@@ -75,5 +102,4 @@ class RemoteFolder:
                 self._write(name, root / name)
                 report(number)
         self._write(MANIFEST, root / MANIFEST)
-        shutil.rmtree(root, ignore_errors=True)
         log.info(f"Uploaded {self.url}")

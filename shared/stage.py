@@ -6,13 +6,14 @@ after an early error, or replacing the one damaged file that stopped a run, lose
 """
 
 import json
+import shutil
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from llm_foundry.shared.attempt import ATTEMPT, begin_attempt, note_failure, refuse_while_jobs_work
 from llm_foundry.shared.config import differences
@@ -33,6 +34,9 @@ from llm_foundry.shared.manifest import (
     library_versions,
     sizes_on_disk,
 )
+
+if TYPE_CHECKING:
+    from llm_foundry.shared.publishing import RemoteFolder
 
 LOCK = f"{STATE}/lock"
 _JOB = f"{STATE}/job.json"
@@ -92,16 +96,7 @@ def run_stage(job: Job, out: OutputOptions, work: Callable[[Folder], dict[str, A
     from llm_foundry.shared.publishing import RemoteFolder  # fsspec is no part of the trainer's core
 
     target = RemoteFolder(out.remote)
-    published, sizes = target.finished()
-    try:
-        if published and published["fingerprint"] != job.fingerprint:
-            raise conflict(job, published, out.remote, "results")
-        if published:
-            check_sizes(published, {name: sizes.get(name) for name in published["files"]}, out.remote)
-    except UserError:
-        if not out.overwrite:
-            raise
-        published = None
+    published = _published(job, out, target)
     if out.dry_run:
         job.print_plan(out.remote, "nothing" if published else "run")
     elif published:
@@ -109,8 +104,34 @@ def run_stage(job: Job, out: OutputOptions, work: Callable[[Folder], dict[str, A
     else:
         target.check_writable()
         _run_locally(job, out, work)
-        if manifest := find_manifest(out.output):
-            target.publish(out.output, manifest)
+        if find_manifest(out.output):
+            _publish(job, out, target)
+
+
+def _published(job: Job, out: OutputOptions, target: "RemoteFolder") -> Manifest | None:
+    """Return the remote manifest if this job is finished there. Refuse another's, unless it may be replaced."""
+    published, sizes = target.finished()
+    try:
+        if published and published["fingerprint"] != job.fingerprint:
+            raise conflict(job, published, target.url, "results")
+        if published:
+            check_sizes(published, {name: sizes.get(name) for name in published["files"]}, target.url)
+    except UserError:
+        if not out.overwrite:
+            raise
+        return None
+    return published
+
+
+def _publish(job: Job, out: OutputOptions, target: "RemoteFolder") -> None:
+    """Look at both folders again, since another job may have changed them while this one worked."""
+    root = out.output
+    with exclusive(root / LOCK, root), target.claimed(root):
+        if (manifest := find_manifest(root)) is None or manifest["fingerprint"] != job.fingerprint:
+            raise UserError(f"Another job has begun to replace {target.url}. Wait for it, or stop it.")
+        if not _published(job, out, target):
+            target.publish(root, manifest)
+        shutil.rmtree(root, ignore_errors=True)
 
 
 def _run_locally(job: Job, out: OutputOptions, work: Callable[[Folder], dict[str, Any]]) -> None:
@@ -129,18 +150,18 @@ def _run_locally(job: Job, out: OutputOptions, work: Callable[[Folder], dict[str
             if manifest := find_manifest(root):
                 log.info(f"Finished {root}: {describe_counts(manifest['counts'])}")
             return
-    if Folder(root).work.exists():
-        _clear_leftovers(root)
+    if Folder(root).work.exists():  # from a job that was killed as it finished
+        tidy_finished(root, lambda _: Folder(root).clear_work())
     if (manifest := find_manifest(root)) is None:
         raise UserError(f"Another job has begun to replace {root}. Wait for it, or stop it.")
     log.info(f"{root} is already finished: {describe_counts(manifest['counts'])}")
 
 
-def _clear_leftovers(root: Path) -> None:
-    """They are those of a job that was killed as it finished, unless a new job has the lock."""
+def tidy_finished(root: Path, tidy: Callable[[Manifest], None]) -> None:
+    """Call `tidy` under the lock, unless a new job has taken the folder: the files would then be that job's."""
     with suppress(UserError, OSError), exclusive(root / LOCK, root):
-        if find_manifest(root):
-            Folder(root).clear_work()
+        if manifest := find_manifest(root):
+            tidy(manifest)
 
 
 def _run_alone(job: Job, out: OutputOptions, work: Callable[[Folder], dict[str, Any]]) -> bool:

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 
 from llm_foundry.shared.files import digest
 from llm_foundry.shared.inputs.records import Record
-from llm_foundry.shared.tokenizer_files import is_hub_name, load_backend, load_tokenizer, plain_backend
+from llm_foundry.shared.model_names import on_hub
+from llm_foundry.shared.tokenizer_files import load_backend, load_tokenizer, plain_backend
 
 
 @dataclass(frozen=True)
@@ -15,7 +16,7 @@ class TokenCounter:
 
     @classmethod
     def of(cls, name: str | None, download_only: bool = False) -> "TokenCounter":
-        needed = name and (is_hub_name(name) or not download_only)
+        needed = name and (on_hub(name) or not download_only)
         return cls(plain_backend(load_tokenizer(name)) if name and needed else None)
 
     def settings(self) -> dict[str, str]:

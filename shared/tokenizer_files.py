@@ -1,18 +1,16 @@
 """Loading a tokenizer, and telling whether two give ids the same meaning."""
 
 import functools
-import os
-import re
 import tempfile
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 
-from llm_foundry.shared.errors import UserError, first_line, suggest
+from llm_foundry.shared.errors import UserError, first_line
 from llm_foundry.shared.files import digest
 from llm_foundry.shared.logs import log
-from llm_foundry.shared.manifest import STATE, find_manifest, unfinished
+from llm_foundry.shared.model_names import check_pretrained
 
 # Our BPE merges never cross these pieces. Lengths are capped, because merging is quadratic in a piece's length.
 _MARK = r"\p{M}\x{200C}\x{200D}"  # marks and joiners stay with their letters, as in Hindi and Persian
@@ -30,32 +28,13 @@ PIECES = "|".join(
 _PROBE = "The nation's 12345 ações,\n\n    हिन्दी বাংলা Größe 中文!"
 
 
-def is_hub_name(name: str) -> bool:
-    """Tell a name on the Hub from a path, which need not exist yet."""
-    return re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) is not None and not Path(name.split("/")[0]).exists()
-
-
-def check_pretrained(name: str, flag: str) -> None:
-    """Refuse an unfinished folder, and a misspelt path, which transformers would look up on the Hub."""
-    path = Path(name)
-    if path.is_dir():
-        if (path / STATE).exists() and find_manifest(path) is None:
-            raise unfinished(path)
-    elif path.exists():
-        raise UserError(f"{flag} {name} is a file. Give the folder that holds it.")
-    elif not is_hub_name(name):
-        raise UserError(f"{flag} {name}: no such folder.")
-    elif "/" not in name and (hint := suggest(name, filter(os.path.isdir, os.listdir()))).startswith("Did"):
-        raise UserError(f"{flag} {name}: no such folder. {hint} For the Hub, write OWNER/NAME.")
-
-
 def load_tokenizer(name: str, flag: str = "--tokenizer") -> Any:
     """Load a tokenizer from a folder or the Hub."""
-    check_pretrained(name, flag)
+    place, revision = check_pretrained(name, flag)
     from transformers import AutoTokenizer
 
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(place, revision=revision, trust_remote_code=False)
     except Exception as error:  # tokenizers raises the bare class for a damaged file
         kind = "holds no tokenizer" if Path(name).is_dir() else "is no folder, nor a tokenizer on the Hub"
         raise UserError(f"{flag} {name} {kind}: {first_line(error)}.") from None

@@ -14,7 +14,7 @@ if not __package__:
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
-from llm_foundry.synthetic.running.flags import add_run_flags
+from llm_foundry.synthetic.running.flags import Run, add_run_flags
 from llm_foundry.synthetic.workflows.flags import add_prompt_flags
 
 CRITIQUE = (
@@ -42,7 +42,6 @@ def build_parser() -> Parser:
 @script(extra="synth")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
-    from llm_foundry.synthetic.running.stage import Run
     from llm_foundry.synthetic.workflows.revising import RevisionOptions, revise
 
     revise(flags.options(RevisionOptions, args), Run.of(args))

@@ -171,7 +171,7 @@ def published(language):
 
 
 _FAKE_VLLM = {
-    "vllm-0.35.0.dist-info/METADATA": "Metadata-Version: 2.1\nName: vllm\nVersion: 0.35.0\n",
+    "vllm-0.34.0.dist-info/METADATA": "Metadata-Version: 2.1\nName: vllm\nVersion: 0.34.0\n",
     "vllm/lora/request.py": "LoRARequest = None",
     "vllm/renderers/hf.py": "resolve_chat_template = lambda tokenizer, chat_template, tools, model_config: None",
     "vllm/tokenizers.py": """
@@ -207,7 +207,7 @@ class LLM:
 
 
 def fake_vllm_in(folder: Path):
-    """What the harness uses of vLLM 0.35, with real likelihoods. Every reply is " of", and runs out of tokens."""
+    """What the harness uses of vLLM 0.34, with real likelihoods. Every reply is " of", and runs out of tokens."""
     for name, source in _FAKE_VLLM.items():
         write(folder / name, source.encode())
     return folder

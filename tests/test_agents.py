@@ -316,14 +316,14 @@ def test_mistakes_are_refused_before_any_request(tmp_path):
 @pytest.mark.parametrize(("endpoint", "gpus", "cpus"), [("http://127.0.0.1:1/v1", None, 8), (None, 1, 16)])
 def test_a_job_array_gets_the_workflow_and_room_for_its_agents(endpoint, gpus, cpus, tmp_path, monkeypatch):
     from llm_foundry.shared.errors import StoppedEarly
-    from llm_foundry.synthetic.running import stage
+    from llm_foundry.synthetic.running import sharing
 
     def submit(phase, items, work, folder, tasks):
         sent.extend([pickle.loads(pickle.dumps(work)).__self__.workflow, tasks])
         raise StoppedEarly("Submitted.")
 
     sent = []
-    monkeypatch.setattr(stage, "run_units", submit)
+    monkeypatch.setattr(sharing, "run_units", submit)
     flags = {"input": write(tmp_path / "tasks.jsonl", [{"prompt": "?"}]), "output": tmp_path / "out", "language": "pt"}
     run(RECORD, **flags, model=write(tmp_path / "model/config.json", b"{}").parent, endpoint=endpoint, executor="slurm")
     workflow, tasks = sent

@@ -176,7 +176,8 @@ def scored(count):
 @pytest.mark.parametrize("kind", ["bert", "llama"])
 def test_a_classifier_learns_resumes_exactly_and_scores_alike_at_any_batch_size(prepared, tmp_path, monkeypatch, kind):
     source = write(tmp_path / "a.jsonl", [*scored(200), {"text": "no score"}])
-    flags = {"input": source, "model": tiny_backbone(kind, prepared, tmp_path), "max_length": 32, "batch_size": 16}
+    flags = {"input": source, "model": tiny_backbone(kind, prepared, tmp_path), "max_length": 32}
+    flags["global_batch_size"] = 16
     flags |= {"epochs": 8, "learning_rate": 0.005, "eval_steps": 25}
     run(LEARN, **flags, output=tmp_path / "model")
     found = manifest(tmp_path / "model")
@@ -237,7 +238,7 @@ def test_a_small_real_encoder_beats_the_majority_class(tmp_path):
     kinds = {"weblog": 5, "newsgroup": 4, "email": 3, "answers": 2, "reviews": 1}
     rows = read_jsonl(CORPUS / "text/eng_ewt.jsonl.gz")
     rows = [row | {"score": score} for row in rows for kind, score in kinds.items() if kind in row["id"]]
-    flags = {"model": "sentence-transformers/all-MiniLM-L6-v2", "max_length": 64, "batch_size": 16, "epochs": 3}
+    flags = {"model": "sentence-transformers/all-MiniLM-L6-v2", "max_length": 64, "global_batch_size": 16, "epochs": 3}
     run(
         LEARN,
         input=write(tmp_path / "a.jsonl", rows),

@@ -15,6 +15,7 @@ from helpers import (
     main,
     manifest,
     needs_corpus,
+    prose,
     read_jsonl,
     records,
     refused,
@@ -57,6 +58,25 @@ def test_small_files_are_joined_and_large_ones_cut_in_order_with_one_schema(tmp_
     assert list(table["id"]) == ids(expected)
     run(CONVERT, input=tmp_path / "out", output=tmp_path / "back")
     assert records(tmp_path / "back") == expected
+
+
+def test_shards_keep_within_a_budget_of_tokens(prepared, tmp_path):
+    from transformers import AutoTokenizer
+
+    rng, tokenizer = random.Random(0), AutoTokenizer.from_pretrained(prepared / "tok")
+    rows = [{"id": str(n), "text": prose(n, 100 if n == 50 else rng.randint(1, 4))} for n in range(200)]
+    flags = {"input": [write(tmp_path / f"{at}.jsonl", rows[at : at + 100]) for at in (0, 100)], "shard_tokens": "2k"}
+    assert "needs --tokenizer" in refused(CONVERT, **flags, output=tmp_path / "out")
+    assert "either" in refused(CONVERT, **flags, shard_size="1M", output=tmp_path / "out")
+    run(CONVERT, **flags, tokenizer=prepared / "tok", output=tmp_path / "out")
+    shards = [read_jsonl(path) for path in sorted((tmp_path / "out/data").iterdir())]
+    assert [row["id"] for shard in shards for row in shard] == ids(rows)
+    sizes = [sum(len(tokenizer.encode(row["text"])) for row in shard) for shard in shards]
+    assert [ids(shard) for shard, size in zip(shards, sizes, strict=True) if size > 2000] == [["50"]]
+    assert sorted(sizes)[2] > 1500  # all but the last, and the one before the long record
+    assert manifest(tmp_path / "out")["counts"]["tokens"] == sum(sizes)
+    run(CONVERT, input=tmp_path / "out", shard_tokens="1m", output=tmp_path / "joined")
+    assert len(manifest(tmp_path / "joined")["files"]) == 1
 
 
 def test_resharding_continues_after_a_full_disk_and_keeps_subsets_apart(tmp_path, monkeypatch):

@@ -1,11 +1,15 @@
 """Each kind of writer on a disk that really fills, and beside a second job."""
 
+import shutil
+import sys
+
 import pytest
 
 from llm_foundry.shared import file_stage, locks, stage
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.folder import Folder
+from llm_foundry.shared.publishing import RemoteFolder
 
 from helpers import (
     BPE,
@@ -19,7 +23,9 @@ from helpers import (
     TRAIN,
     call,
     documents,
+    ids,
     main,
+    records,
     run,
     snapshot,
     words_of,
@@ -198,6 +204,42 @@ def test_a_finished_job_that_is_run_again_leaves_the_work_of_one_that_is_startin
         assert work.exists()
     stage.run_stage(job, out, None)
     assert not work.exists()
+
+
+def test_jobs_on_two_machines_cannot_mix_their_uploads(tmp_path, monkeypatch):
+    def on(machine, **flags):
+        with monkeypatch.context() as patch:
+            patch.setenv("LLM_FOUNDRY_CACHE", str(tmp_path / machine))
+            source = write(tmp_path / f"{machine}.jsonl", documents(2, machine))
+            return call(CONVERT, input=source, output=f"file://{tmp_path}/out", **flags)
+
+    def interrupt(method, action):
+        def meanwhile(*arguments):
+            monkeypatch.setattr(RemoteFolder, method, original)
+            action(lambda: original(*arguments))
+
+        original = getattr(RemoteFolder, method)
+        monkeypatch.setattr(RemoteFolder, method, meanwhile)
+
+    second = []
+    interrupt("publish", lambda go_on: (second.extend(on("b", overwrite=True)), go_on()))
+    assert on("a")[0] == 0
+    assert second[0] == 2 and "Another job is uploading" in second[1]
+    assert ids(records(tmp_path / "out")) == ["a-0", "a-1"]
+
+    # Finished by another after this one's first look.
+    shutil.rmtree(tmp_path / "out")
+    interrupt("check_writable", lambda go_on: on("b"))
+    assert "results of another job" in on("a")[1]
+    assert ids(records(tmp_path / "out")) == ["b-0", "b-1"]
+
+    # A kill leaves the claim, which only the same working folder takes up.
+    interrupt("publish", lambda go_on: (shutil.copytree(tmp_path / "out", tmp_path / "killed"), sys.exit(137)))
+    assert on("a", overwrite=True)[0] == 137
+    shutil.copytree(tmp_path / "killed", tmp_path / "out", dirs_exist_ok=True)
+    assert "or delete" in on("c", overwrite=True)[1]
+    assert on("a", overwrite=True)[0] == 0
+    assert ids(records(tmp_path / "out")) == ["a-0", "a-1"]
 
 
 def test_a_lock_whose_file_was_removed_as_it_was_taken_is_no_lock(tmp_path, monkeypatch):

@@ -6,8 +6,10 @@ import sys
 
 import pytest
 
+from llm_foundry.shared.config import read_config
 from llm_foundry.synthetic.running.lengths import Ruler
 from llm_foundry.synthetic.serving import commands
+from llm_foundry.synthetic.workflows.schemas import Schema, WrongReply
 from llm_foundry.synthetic.workflows.templates import fill, names_in
 
 from alignment_helpers import DPO, SFT, flags_of
@@ -249,9 +251,13 @@ def trained_on(script, source, base_model, folder):
 def test_dialogues_and_answered_prompts_feed_sft(base_model, tmp_path):
     turns = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}]
     rows = documents(4, sentences=1)
-    generated(tmp_path / "a", rows, lambda body: json.dumps({"messages": turns}), config=CONFIGS / "dialogue.toml")
+    schema = Schema(read_config(CONFIGS / "dialogue.toml")["schema"])
+    for wrong in (turns[::-1] * 2, [*turns * 2, turns[0]], [turns[0], *turns, turns[1]]):
+        with pytest.raises(WrongReply):
+            schema.parse(json.dumps({"messages": wrong}))
+    generated(tmp_path / "a", rows, lambda body: json.dumps({"messages": turns * 2}), config=CONFIGS / "dialogue.toml")
     generated(tmp_path / "b", [{"prompt": "Why?"}] * 4, lambda body: "<think>Hm.</think>So.", write_as="conversation")
-    assert records(tmp_path / "a/out")[0]["messages"] == turns
+    assert records(tmp_path / "a/out")[0]["messages"] == turns * 2
     assert records(tmp_path / "b/out")[0]["messages"] == [turns[0], turns[1] | {"reasoning_content": "Hm."}]
     assert trained_on(SFT, [tmp_path / "a/out", tmp_path / "b/out"], base_model, tmp_path)["written"] == 8
 

@@ -16,8 +16,13 @@ import psutil
 import pytest
 
 from llm_foundry.shared.errors import FoundryError
+from llm_foundry.shared.folder import WORK
+from llm_foundry.shared.inputs.records import Record
+from llm_foundry.shared.locks import exclusive
 from llm_foundry.shared.ports import free_port
-from llm_foundry.synthetic.running import stage
+from llm_foundry.shared.stage import LOCK, tidy_finished
+from llm_foundry.synthetic.running import blocks, sharing, stage
+from llm_foundry.synthetic.running.workflow import Outcome
 from llm_foundry.synthetic.serving import client, commands, process
 
 from fake_openai import FakeServer, as_vllm, completion, echo, error, last_turn
@@ -322,6 +327,38 @@ def test_a_retry_that_was_killed_as_it_joined_the_blocks_is_finished_without_the
     assert manifest(tmp_path / "out")["settings"]["retry"] == 1
 
 
+def test_a_finished_job_leaves_the_journals_of_one_that_has_just_taken_its_folder(tmp_path, monkeypatch):
+    def overtaken(root, tidy):
+        with exclusive(root / LOCK, root):
+            tidy_finished(root, tidy)
+
+    with FakeServer(echo) as server:
+        flags = job(tmp_path, rows(4)) | server.flags
+        with monkeypatch.context() as patch:
+            patch.setattr(stage, "tidy_finished", overtaken)
+            run(GENERATE, **flags)
+        assert (tmp_path / "out" / blocks.BLOCKS).exists()
+        run(GENERATE, **flags)
+    assert not (tmp_path / "out" / blocks.BLOCKS).exists()
+
+
+def test_a_line_that_an_earlier_run_writes_late_is_not_taken_for_another_records(tmp_path, monkeypatch):
+    """A file whose write a full disk refused writes it when it is collected, which can be during any allocation."""
+
+    def late(value):
+        with (tmp_path / "0.journal").open("ab") as file:
+            file.write(b'{"position": 0, "outcomes": [], "totals": {}}\n')
+        return fields_of(value)
+
+    fields_of, block = blocks._fields_of, blocks.Block("", range(1))
+    (tmp_path / WORK).mkdir(parents=True)
+    monkeypatch.setattr(blocks, "_fields_of", late)
+    journal = blocks.Journal(tmp_path, block)
+    journal.add_outcomes(0, [Outcome(Record("a", "Text.", {}))], Counter())
+    journal.seal("all", 0)
+    assert block.sealed(tmp_path).header()["counts"]["written"] == 1
+
+
 def test_the_limit_holds_when_an_earlier_file_has_changed(tmp_path):
     files = {"input": tmp_path / "in", "output": tmp_path / "out", "limit": 10}
     write(tmp_path / "in/b.jsonl", rows(20, "b"))
@@ -365,7 +402,7 @@ def test_a_requeued_task_of_an_array_repeats_no_finished_block(tmp_path, monkeyp
         await asyncio.sleep(0.05)
         return echo(body)
 
-    monkeypatch.setattr(stage, "run_units", started_twice)
+    monkeypatch.setattr(sharing, "run_units", started_twice)
     with FakeServer(answer) as server:
         run(GENERATE, **job(tmp_path, rows(80)), executor="slurm", concurrency=4, **server.flags)
     assert_one_result_each(tmp_path / "out", rows(80))

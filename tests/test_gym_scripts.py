@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import sys
+from importlib.machinery import ModuleSpec
 from types import SimpleNamespace
 
 import pytest
@@ -271,9 +272,10 @@ def test_vllm_gets_the_same_ids_and_its_replies_are_scored(model, tmp_path, monk
         return [SimpleNamespace(outputs=[SimpleNamespace(token_ids=each)]) for each in ids]
 
     gpu_engine = SimpleNamespace(LLM=lambda *_, **__: SimpleNamespace(generate=generate), SamplingParams=dict)
+    gpu_engine.__spec__ = ModuleSpec("vllm", None)
     monkeypatch.setitem(sys.modules, "vllm", gpu_engine)
     monkeypatch.delenv("VLLM_NO_USAGE_STATS", raising=False)
-    run(ASSESS, model=model, input=tmp_path / "rows", output=tmp_path / "out", engine="vllm", max_new_tokens=4)
+    run(ASSESS, model=model, input=tmp_path / "rows", output=tmp_path / "out", backend="vllm", max_new_tokens=4)
     assert report(tmp_path / "out")["pass_rate"] == 0.75
 
 

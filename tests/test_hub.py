@@ -6,15 +6,31 @@ import shutil
 from unittest.mock import patch
 
 import pytest
+import yaml
 
 from llm_foundry.shared.tokens.dataset import open_dataset
 
 from alignment_helpers import SFT, flags_of
 from evals_helpers import REPORT, RUN, quiz
 from fake_hub import TOKEN, fake_hub, git_hash
-from helpers import BPE, PACK, TRAIN, call, cut_short, documents, jsonl, main, records, refused, run, snapshot, write
+from helpers import (
+    BPE,
+    PACK,
+    TRAIN,
+    call,
+    cut_short,
+    documents,
+    jsonl,
+    main,
+    manifest,
+    records,
+    refused,
+    run,
+    snapshot,
+    write,
+)
 from model_helpers import COMBINE, RESIZE, TRANSPLANT
-from training_helpers import run_flags
+from training_helpers import run_flags, weight_bytes
 
 pytestmark = pytest.mark.xdist_group("hub")
 
@@ -196,7 +212,7 @@ def test_checkpoints_get_a_branch_each_and_a_card_goes_to_all(hub, trained, tmp_
     flags = {"input": folder / "checkpoints", "checkpoints": True, "repo": MODEL}
     assert "step-1: export" in run(UPLOAD, **flags, dry_run=True)
     assert not hub.writes()
-    assert "no step 7. It has: 1, 2, 3" in refused(UPLOAD, **flags, steps=7)
+    assert "no step 7. It has: 1, 2, 3" in refused(UPLOAD, **flags, step=7)
     run(UPLOAD, **flags)
     assert snapshot(folder / "checkpoints") == before
     weights = [repo.files(f"step-{step}")["model.safetensors"] for step in (1, 2, 3)]
@@ -209,7 +225,7 @@ def test_checkpoints_get_a_branch_each_and_a_card_goes_to_all(hub, trained, tmp_
         assert not [name for name in repo.files(branch) if name.startswith(("state", "trainer", "pytorch"))]
     assert repo.files("step-2")["metrics.jsonl"] == trained[1].files("step-2")["metrics.jsonl"]
     hub.requests.clear()
-    run(UPLOAD, **flags, steps=[1, 2])
+    run(UPLOAD, **flags, step=[1, 2])
     assert not hub.writes()
     run(UPLOAD, input=write(tmp_path / "LICENSE", b"terms"), repo=MODEL, all_branches=True)
     assert [repo.files(branch)["LICENSE"] for branch in repo.branches] == [b"terms"] * 4
@@ -375,14 +391,29 @@ def test_download_only_fetches_all_that_an_offline_run_needs(hub, trained, prepa
     assert not hub.requests
 
 
-def test_post_training_runs_offline_after_download_only(hub, trained, tmp_path):
+@pytest.mark.parametrize("model", [MODEL, f"{MODEL}@step-2"])
+def test_post_training_runs_offline_after_download_only(hub, trained, tmp_path, model):
     hub.repos["model", MODEL] = trained[1]
-    flags = flags_of(SFT, MODEL, tmp_path, [{"input_ids": [5, 6, 7]}], max_steps=1, assistant_only_loss=False)
+    flags = flags_of(SFT, model, tmp_path, [{"input_ids": [5, 6, 7]}], max_steps=1, assistant_only_loss=False)
     run(SFT, **flags, download_only=True)
     hub.requests.clear()
     with patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
         assert "Finished" in run(SFT, **flags)
     assert not hub.requests
+    assert manifest(flags["output"])["base_models"] == [MODEL]
+
+
+def test_a_revision_is_pretrained_further_and_model_cards_name_their_base(hub, trained, prepared, tmp_path):
+    hub.repos["model", MODEL], name = trained[1], f"{MODEL}@step-2"
+    run(TRANSPLANT, model=name, tokenizer=name, output=tmp_path / "grafted")
+    for folder, origin in (("from hub", name), ("local", trained[0] / "checkpoints/step-00000002")):
+        flags = run_flags(prepared, tmp_path / folder, max_steps=1)
+        run(TRAIN, **flags | {"tokenizer": None}, set=f"model.name_or_path={origin}")
+    assert weight_bytes(tmp_path / "from hub") == weight_bytes(tmp_path / "local")
+    assert manifest(tmp_path / "local/model")["base_models"] == []
+    for model in ("grafted", "from hub/model"):
+        run("tools/report", input=tmp_path, model=model, output=tmp_path / "report", overwrite=True)
+        assert yaml.safe_load((tmp_path / "report/model-card.md").read_text().split("---")[1])["base_model"] == [MODEL]
 
 
 if __name__ == "__main__":

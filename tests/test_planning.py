@@ -57,7 +57,7 @@ def test_a_simulated_step_has_the_formulas_collectives_and_the_estimates_memory(
 
 
 def test_a_plan_fits_the_clusters_card_and_its_settings_are_those_of_the_trainer(prepared, tmp_path):
-    found = plan("mixtral-3b", cluster="marvin", partition="mlgpu_short", tokens="10b", gpus=16, set=SHALLOW)
+    found = plan("mixtral-3b", cluster="marvin", partition="mlgpu_short", tokens="10b", nodes=2, set=SHALLOW)
     assert (found["assumed"]["card"], found["assumed"]["per_node"]) == ("A40", 8)
     assert found["parameters"] - found["active_parameters"] == 4 * 6 * 3 * 2048 * 4096
     suggested = found["estimates"]["suggested"]
@@ -79,7 +79,7 @@ def test_a_large_model_gets_more_nodes_or_is_refused():
     wide = [*SHALLOW, "model.intermediate_size=262144"]  # 13B parameters, which take 200 GiB to train
     assert plan("qwen3-8b", cluster="bender", set=wide, card="A100")["gpus"] > 4
     assert "No layout fits on 4 x A40" in refused(
-        PLAN, config=CONFIGS / "qwen3-8b.toml", cluster="bender", gpus=4, set=wide
+        PLAN, config=CONFIGS / "qwen3-8b.toml", cluster="bender", nodes=1, set=wide
     )
 
 
@@ -96,8 +96,8 @@ def test_the_text_calls_estimates_so_also_for_an_encoder():
         ({"card": "A101"}, "no card that we know"),
         ({"cluster": "marvin", "partition": "sgpu_shrot"}, "Did you mean 'sgpu_short'"),
         ({"cluster": "marvin", "partition": "lm_short"}, "has no GPUs"),
-        ({"cluster": "marvin", "gpus": 6}, "whole nodes"),
-        ({"cluster": "baf", "gpus": 16}, "at most 8 GPUs"),
+        ({"cluster": "marvin", "gpus": 32}, "at most 4. For more, give --nodes"),
+        ({"cluster": "baf", "nodes": 2}, "at most 1 node"),
         ({"cluster": "marvin", "tokens": None}, "Give --tokens"),
     ],
 )

@@ -241,6 +241,11 @@ def test_baf_builds_an_archive_and_a_job_trains_from_it(prepared, tmp_path):
     assert code == 0, log
     assert f"python:  {tmp_path}/jwd/venv/bin/python" in log
     assert len(metrics(tmp_path)) == 20
+    shutil.copy(tmp_path / "llm-foundry-venv.tar.gz", tmp_path / "llm-foundry-venv-vllm.tar.gz")
+    for job, script, unpacked in (("8", "tools/status.py", False), ("9", "alignment/grpo.py", True)):
+        assert condor("job.sh", job, "task", script, "--help").returncode == 0
+        assert (tmp_path / "jwd/venv-vllm").exists() == unpacked
+    assert f"{tmp_path}/jwd/venv-vllm/bin/python (for vLLM)" in (tmp_path / "logs/9.log").read_text()
 
 
 def test_a_builder_never_clears_a_folder_that_is_no_environment(tmp_path):

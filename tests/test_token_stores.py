@@ -348,6 +348,21 @@ def test_exported_rows_equal_those_of_the_flattening_collator(prepared, tmp_path
     ]
 
 
+def test_exported_masks_are_those_of_transformers(prepared, tmp_path):
+    from transformers import AutoTokenizer
+
+    turns = [{"role": role, "content": f"As {role}."} for role in ("user", "assistant") * 2]
+    source = write(tmp_path / "a.jsonl", [{"messages": turns}])
+    run(ENCODE, input=source, tokenizer=prepared / "tok", output=tmp_path / "tokens")
+    more = ["assistant_masks", "attention_mask"]
+    run(EXPORT, input=tmp_path / "tokens", more_columns=more, output=tmp_path / "rows.jsonl")
+    tokenizer = AutoTokenizer.from_pretrained(prepared / "tok")
+    expected = tokenizer.apply_chat_template(turns, return_dict=True, return_assistant_tokens_mask=True)
+    (row,) = read_jsonl(tmp_path / "rows.jsonl")
+    assert all(row[column] == expected[column] for column in ("input_ids", *more))
+    assert "see each other" in refused(EXPORT, input=prepared / "train", more_columns=more, output=tmp_path / "b.jsonl")
+
+
 def test_export_replaces_only_its_own_file(prepared, tmp_path):
     target = tmp_path / "rows.jsonl"
     run(EXPORT, input=prepared / "train", output=target)

@@ -1,6 +1,7 @@
 """Both trainers, and the comparison of tokenizers."""
 
 import random
+import shutil
 import unicodedata
 
 import pytest
@@ -173,6 +174,10 @@ def test_the_comparison_agrees_with_counting_by_hand(prepared, tokenizer, tmp_pa
     assert found["split_words"] == pytest.approx(1 - whole / len(words))
     assert f"{found['tokens_per_word']:.3f}" in printed
     assert (tmp_path / "out/comparison.png").read_bytes().startswith(b"\x89PNG")
+    moved = shutil.copytree(prepared / "tok", tmp_path / "moved/tok")
+    assert "already finished" in run(COMPARE, input=source, tokenizers=moved, output=tmp_path / "out")
+    run(COMPARE, input=source, tokenizers=[moved, prepared / "tok"], output=tmp_path / "both")
+    assert [row["tokenizer"] for row in manifest(tmp_path / "both")["results"]] == ["moved/tok", f"{prepared.name}/tok"]
 
 
 def test_a_script_without_spaces_needs_its_language(prepared, tmp_path):

@@ -225,7 +225,7 @@ def test_the_models_own_template_is_kept_only_with_its_markers(prepared, vocabul
         TRANSPLANT,
         model=model,
         tokenizer=vocabularies / "bytes",
-        chat_template="model",
+        keep_chat_template=True,
         output=(out := tmp_path / "out"),
     )
     assert tokenizer_of(out).chat_template == TURNS

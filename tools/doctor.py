@@ -1,6 +1,6 @@
 """Check the stack, driver, torch, extras and disk space. With several ranks, also check the network between them.
 
-python tools/doctor.py --extras data distributed --folders /path/to/workspace
+python tools/doctor.py --extras data distributed --folders runs
 sbatch --nodes=2 --gres=gpu:4 tools/slurm/doctor.sbatch
 """
 

@@ -25,13 +25,13 @@ def build_parser() -> Parser:
     add("--branch", help="created if need be; main if not given")
     add("--all-branches", action="store_true", help="to each branch that the repository has")
     add("--checkpoints", action="store_true", help="each step of the input as a model, to the branch step-N")
-    add("--steps", nargs="+", type=flags.at_least(1), metavar="N", help="only these checkpoints")
+    add("--step", nargs="+", type=flags.at_least(1), metavar="N", help="only these checkpoints")
     add("--path-in-repo", default="", metavar="FOLDER", help="to put the files into")
     add("--include", nargs="+", metavar="PATTERN", help="only files that match, such as '*.json'")
     add("--exclude", nargs="+", metavar="PATTERN", help="no files that match")
     add("--public", action="store_true", help="create a public repository, or write to one")
     add("--overwrite", action="store_true", help="remove earlier weights or data that lie beside the new ones")
-    add("--append", action="store_true", help="keep those")
+    add("--append", action="store_true", help="add the new weights or data to those")
     add("--dry-run", action="store_true", help="compare with the Hub and list what would change")
     return parser
 

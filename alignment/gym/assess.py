@@ -12,6 +12,8 @@ if not __package__:
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
 
+PREFERS_VLLM = True  # shared/shell/job.sh reads this line
+
 
 def build_parser() -> Parser:
     parser = Parser(__file__, __doc__)
@@ -25,7 +27,7 @@ def build_parser() -> Parser:
     add("--samples", type=count, default=1, metavar="N", help="completions of each row")
     flags.add_seed_flag(parser, "the sampling")
     add("--batch-size", type=count, default=16, metavar="N", help="prompts in one pass of transformers")
-    add("--engine", choices=["transformers", "vllm"], default="transformers", help="what generates")
+    add("--backend", choices=["transformers", "vllm"], default="transformers", help="what runs the model")
     return parser
 
 

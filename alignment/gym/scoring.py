@@ -15,6 +15,7 @@ from llm_foundry.alignment.gym.reading.replies import NoAttempt, Reply
 from llm_foundry.alignment.gym.reading.text import words
 from llm_foundry.alignment.gym.tasks import load_task
 from llm_foundry.alignment.gym.verifiers.base import Verifier
+from llm_foundry.shared.chats.reasoning import THINK_CLOSE
 from llm_foundry.shared.config import convert
 from llm_foundry.shared.errors import UserError, first_line
 
@@ -65,12 +66,12 @@ def score(row: Mapping[str, Any], completion: str) -> Score:
 def _checks(row: _Row, completion: str) -> dict[str, bool]:
     if not isinstance(completion, str):
         raise TypeError(f"the completion is {type(completion).__name__}, not text")
-    if len(completion) > LONGEST_COMPLETION or len(completion.rpartition("</think>")[2]) > LONGEST_REPLY:
+    if len(completion) > LONGEST_COMPLETION or len(completion.rpartition(THINK_CLOSE)[2]) > LONGEST_REPLY:
         raise TooCostly
     reply = Reply.of(completion, row.prompt, row.language, row.soft)
     checks = row.verifier.checks(reply)
     if row.thinking:  # the tags alone earn nothing
-        has_thought = len(words(reply.reasoning)) >= _LEAST_THOUGHT_WORDS and completion.count("</think>") == 1
+        has_thought = len(words(reply.reasoning)) >= _LEAST_THOUGHT_WORDS and completion.count(THINK_CLOSE) == 1
         checks["thinking"] = has_thought and any(checks.values())
     return checks
 

@@ -1,15 +1,14 @@
 """Which engine samples completions: vLLM beside the trainer, a vLLM server, or transformers."""
 
 import argparse
-from importlib.util import find_spec
 from typing import Any
 from urllib.parse import urlsplit
 
-from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.logs import log
+from llm_foundry.shared.vllm_environment import require_vllm
 
 ENGINES = ("auto", "colocate", "node", "transformers")
-BUILDER = "bash alignment/slurm/create_venv.sh"
+WITHOUT_VLLM = "waive it with --rollouts transformers, which wastes most of a GPU's time"
 
 
 def engine_or_url(text: str) -> str:
@@ -19,20 +18,12 @@ def engine_or_url(text: str) -> str:
     return text
 
 
-def require_vllm() -> None:
-    if find_spec("vllm") is None:
-        raise UserError(
-            f"vLLM is not installed, and rollouts without it waste most of a GPU's time. Build its environment with "
-            f"`{BUILDER}`, or waive it with --rollouts transformers."
-        )
-
-
 def configured(values: dict[str, Any], engine: str, on_gpu: bool, length: int, stop_ids: list[int]) -> dict[str, Any]:
     """Add an engine to the keys of TRL's config."""
     if engine == "transformers" or (engine == "auto" and not on_gpu):
         log.info("Rollouts come from transformers.")
         return values
-    require_vllm()
+    require_vllm(WITHOUT_VLLM)
     # vLLM reads its stop tokens from the model's folder, which does not know a new template's.
     sampling = {"stop_token_ids": stop_ids} | (values.get("generation_kwargs") or {})
     values = {"vllm_max_model_length": length} | values | {"use_vllm": True, "generation_kwargs": sampling}

@@ -17,12 +17,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.alignment.rollouts.engines import require_vllm
+from llm_foundry.alignment.rollouts.engines import WITHOUT_VLLM
 from llm_foundry.shared.errors import FoundryError, UserError
 from llm_foundry.shared.files import read_json, write_json
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.ports import free_port
 from llm_foundry.shared.ranks import job_folder, launched_as
+from llm_foundry.shared.vllm_environment import require_vllm
 
 STARTING_SECONDS = 1800  # loading and compiling a large model
 _POLL_SECONDS = 0.5
@@ -47,7 +48,7 @@ def divided() -> Iterator[bool]:
         raise UserError(
             "--rollouts node needs a job on two or more nodes: sbatch --nodes=2 alignment/slurm/grpo.sbatch"
         )
-    require_vllm()
+    require_vllm(WITHOUT_VLLM)
     per_node = size // nodes
     if rank >= size - per_node:
         if local_rank == 0:

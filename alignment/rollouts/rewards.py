@@ -20,7 +20,8 @@ import torch
 from llm_foundry.alignment.feeding.pairs import PlainText
 from llm_foundry.alignment.training.base_model import BaseModel
 from llm_foundry.shared.chats.encoder import Unusable
-from llm_foundry.shared.chats.templates import opened_thought, own_template
+from llm_foundry.shared.chats.reasoning import opened_thought
+from llm_foundry.shared.chats.templates import own_template
 from llm_foundry.shared.errors import UserError, first_line, suggest
 from llm_foundry.shared.files import file_identity
 from llm_foundry.shared.logs import log

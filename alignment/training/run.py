@@ -2,6 +2,7 @@
 
 import shutil
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +20,10 @@ from llm_foundry.shared.errors import FoundryError, StoppedEarly, UserError
 from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.folder import WORK, Folder
 from llm_foundry.shared.logs import log
-from llm_foundry.shared.model_files import model_folder
+from llm_foundry.shared.model_files import download_models, pinned
+from llm_foundry.shared.model_names import hub_repositories
 from llm_foundry.shared.stage import Job, run_stage
 from llm_foundry.shared.stopping import StopRequest
-from llm_foundry.shared.tokenizer_files import is_hub_name
 from llm_foundry.shared.tracking.energy import Energy
 from llm_foundry.shared.tracking.metrics import METRICS, append_metrics, read_metrics, restore_metrics
 from llm_foundry.shared.tracking.trackers import RunInfo, Trackers
@@ -34,10 +35,12 @@ _SHOWN = ("loss", "reward", "rewards/margins", "accuracy")
 def train(kind: type[Method], config: RunConfig, out: OutputOptions, stop: StopRequest) -> None:
     transformers_logging.disable_progress_bar()
     datasets.disable_progress_bars()
+    bases, with_code = hub_repositories([config.model]), config.training.get("trust_remote_code") is True
+    reference = config.reference and pinned(config.reference, "--reference", with_code)
+    config = replace(config, model=pinned(config.model, with_code=with_code), reference=reference)
     if config.reading.download_only:
         fetch(config)
-        for name in filter(is_hub_name, kind.models(config)):
-            model_folder(name, "The model", with_code=config.training.get("trust_remote_code") is True)
+        download_models(kind.models(config), with_code)
         return
     method = kind(config)
     trains = not (out.dry_run or config.prepare_only)
@@ -48,7 +51,7 @@ def train(kind: type[Method], config: RunConfig, out: OutputOptions, stop: StopR
         arguments = run.arguments() if trains else None
         try:
             if world.is_main:
-                run.lead(arguments)
+                run.lead(arguments, bases)
             elif world.patiently.any(False):
                 run.train(arguments, None)
         except StoppedEarly as stopped:
@@ -81,10 +84,10 @@ class Run:
                 )
         return trl_config(self.method.config_class, values, self.config, self.world, self.out.output / "logs")
 
-    def lead(self, arguments: Any) -> None:
+    def lead(self, arguments: Any, bases: list[str]) -> None:
         """Run the stage, and tell the other ranks whether there is anything to train."""
         try:
-            run_stage(self.job, self.out, lambda folder: self._work(folder, arguments))
+            run_stage(self.job, self.out, lambda folder: self._work(folder, arguments) | {"base_models": bases})
         finally:
             if not self._others_told:
                 self.world.patiently.any(False)

@@ -9,9 +9,7 @@ from llm_foundry.alignment.training.config import RunConfig, resolve_config
 from llm_foundry.shared import flags
 from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.stopping import StopRequest
-
-# TRL and vLLM would report each run to their makers.
-NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "VLLM_NO_USAGE_STATS": "1"}
+from llm_foundry.shared.vllm_environment import NO_TELEMETRY
 
 
 @contextmanager

@@ -21,7 +21,7 @@ def build_parser() -> Parser:
     flags.add_output_flags(parser, "folder for LANGUAGE.yml", rejects=True)
     flags.add_language_flag(parser)
     add = parser.add_argument
-    add("--keep", type=flags.share, default=0.97, metavar="SHARE", help="of the reference, that must pass")
+    add("--keep-share", type=flags.share, default=0.97, metavar="SHARE", help="of the reference, that must pass")
     add("--sample", type=flags.at_least(1), default=10_000, metavar="N", help="documents to measure")
     add("--lid-model", metavar="MODEL", help="also derive language_score, for this identifier")
     flags.add_seed_flag(parser, "the sample")

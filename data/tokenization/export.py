@@ -18,6 +18,8 @@ def build_parser() -> Parser:
     parser = Parser(__file__, __doc__)
     flags.add_token_input_flag(parser, "token stores, halves of splits or packed folders")
     flags.add_output_flags(parser, "a .jsonl, .jsonl.gz or .parquet file")
+    columns = ["seq_lengths", "assistant_masks", "attention_mask"]
+    parser.add_argument("--more-columns", nargs="+", choices=columns, default=[], help="Parquet always has the first")
     flags.add_task_flags(parser, one_task=True)
     return parser
 
@@ -29,7 +31,7 @@ def main(argv: list[str] | None = None) -> None:
         return
     from llm_foundry.data.tokenization.stores.exporting import export
 
-    export(args.input, flags.options(flags.OutputOptions, args))
+    export(args.input, flags.options(flags.OutputOptions, args), args.more_columns)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,8 @@ from llm_foundry.shared.errors import UserError, suggest
 from llm_foundry.shared.launching.resources import Limits, limits_in_profile
 from llm_foundry.shared.launching.site import Site
 
+_MOST_PER_NODE = 16
+
 
 @dataclass(frozen=True)
 class Hardware:
@@ -37,5 +39,7 @@ def find_hardware(
     if not (card := next(filter(None, map(find_card, names)), None)):
         problem = f"'{card_name}' is no card that we know" if card_name else "The cluster's profile names no card"
         raise UserError(f"{problem}. Give --card one of: {', '.join(card.name for card in CARDS)}.")
+    if per_node and per_node > (most := limits.most.get("gpus", _MOST_PER_NODE)):
+        raise UserError(f"--gpus counts those of one node, which has at most {most}. For more, give --nodes.")
     per_node = per_node or limits.most.get("gpus", 4)
     return Hardware(card, per_node, node_gbits or card.link_gbits, network_gbits, limits.most.get("nodes"))

@@ -23,7 +23,7 @@ class Question:
     tokens: int | None = None
     seq_len: int | None = None
     tokenizer: str | None = None
-    gpus: int | None = None
+    nodes: int | None = None
     mfu: float | None = None
     json: bool = False
 
@@ -60,7 +60,7 @@ def make_report(
     rate, batch = suggested_rate_and_batch(config.num_hidden_layers, config.hidden_size, seq_len, tokens)
     mfu = asked.mfu or (0.25 if any(weight.ndim > 2 for weight in model.parameters()) else 0.4)
     estimator = Estimator(model, hardware, flops, mfu, training.bf16 is not False)
-    configured, best = _search(estimator, Workload(Sizes.of(model), training, parallel, 1, seq_len), asked.gpus, batch)
+    configured, best = _search(estimator, Workload(Sizes.of(model), training, parallel, 1, seq_len), asked.nodes, batch)
     try:
         as_configured = _figures(estimator.cost(configured), tokens)
     except UserError as error:
@@ -83,15 +83,14 @@ def make_report(
     }
 
 
-def _search(estimator: Estimator, work: Workload, gpus: int | None, suggested_batch: int) -> tuple[Workload, Cost]:
+def _search(estimator: Estimator, work: Workload, nodes: int | None, suggested_batch: int) -> tuple[Workload, Cost]:
     """Return the config's workload on the chosen GPUs, and the best layout there."""
     hardware = estimator.hardware
     most_nodes = hardware.most_nodes or MOST_NODES
-    if gpus and gpus > hardware.per_node and gpus % hardware.per_node:
-        raise UserError(f"--gpus must be at most one node's ({hardware.per_node}), or whole nodes.")
-    if gpus and hardware.most_nodes and gpus > most_nodes * hardware.per_node:
-        raise UserError(f"A job on this partition gets at most {most_nodes * hardware.per_node} GPUs.")
-    for ranks in [gpus] if gpus else [hardware.per_node << shift for shift in range(most_nodes.bit_length())]:
+    if nodes and hardware.most_nodes and nodes > most_nodes:
+        raise UserError(f"A job on this partition gets at most {most_nodes} node(s).")
+    for count in [nodes] if nodes else [1 << shift for shift in range(most_nodes.bit_length())]:
+        ranks = count * hardware.per_node
         # Every rank needs whole rows, so a batch that does not divide moves to the nearest that does.
         unit = ranks * work.seq_len
         batch = max(1, round((work.training.global_batch_tokens or suggested_batch) / unit)) * unit

@@ -24,6 +24,8 @@ class Sizes:
     width: int
     vocabulary: int
     experts_per_token: int
+    is_balanced: bool
+    """Whether its routers have a balance loss."""
 
     @classmethod
     def of(cls, model: Any) -> "Sizes":
@@ -34,7 +36,8 @@ class Sizes:
         experts = [sum(weight.numel() for weight in layer if weight in stacks) for layer in layers]
         matrices = [model.get_parameter(name).numel() for name in hidden_matrices(model)]
         rest, top_k = model.num_parameters() - sum(dense) - sum(experts), routed[0][0].top_k if routed else 0
-        return cls(dense, experts, rest, sum(matrices), max(matrices), config.hidden_size, config.vocab_size, top_k)
+        shape = config.hidden_size, config.vocab_size, top_k, bool(routed and model.config.router_aux_loss_coef)
+        return cls(dense, experts, rest, sum(matrices), max(matrices), *shape)
 
     @property
     def total(self) -> int:
@@ -66,7 +69,7 @@ class Workload:
     @property
     def counting_passes(self) -> int:
         """The extra forward passes of an exact balance loss."""
-        return self.accumulation - 1 if self.sizes.experts_per_token and self.training.router_balance == "exact" else 0
+        return self.accumulation - 1 if self.sizes.is_balanced and self.training.router_balance == "exact" else 0
 
     @property
     def value_bytes(self) -> int:

@@ -20,7 +20,7 @@ from transformers import (
 from llm_foundry.distributed.modeling.families import FAMILIES
 from llm_foundry.shared.config import check_keys, read_config
 from llm_foundry.shared.errors import UserError, first_line, suggest
-from llm_foundry.shared.tokenizer_files import check_pretrained
+from llm_foundry.shared.model_names import check_pretrained
 
 _OWN_KEYS = ("model_type", "name_or_path", "config_file")
 _ROPE_KEYS = ("rope_theta", "rope_scaling", "partial_rotary_factor")
@@ -65,9 +65,9 @@ def _base_values(section: dict[str, Any]) -> dict[str, Any]:
 
 
 def pretrained_config(name: str) -> Any:
-    check_pretrained(name, "The model")
+    place, revision = check_pretrained(name, "The model")
     try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        config = AutoConfig.from_pretrained(place, revision=revision, trust_remote_code=False)
     except (OSError, ValueError) as error:
         raise UserError(f"The model {name} cannot be loaded: {first_line(error)}.") from None
     if getattr(config, "quantization_config", None):  # its tensors keep their names, and mean nothing without scales

@@ -27,9 +27,11 @@ from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.folder import Folder
 from llm_foundry.shared.locks import exclusive
 from llm_foundry.shared.logs import log
+from llm_foundry.shared.model_files import pinned
+from llm_foundry.shared.model_names import hub_repositories, on_hub
 from llm_foundry.shared.stage import Job, last_finished, run_stage
 from llm_foundry.shared.stopping import StopRequest
-from llm_foundry.shared.tokenizer_files import is_hub_name, load_tokenizer
+from llm_foundry.shared.tokenizer_files import load_tokenizer
 from llm_foundry.shared.tracking.energy import Energy
 from llm_foundry.shared.tracking.metrics import METRICS, append_metrics, read_metrics, restore_metrics
 from llm_foundry.shared.tracking.trackers import RunInfo, Trackers
@@ -38,6 +40,9 @@ from llm_foundry.shared.world import joined_world
 
 def train(config: RunConfig, out: OutputOptions, stop: StopRequest) -> None:
     transformers_logging.disable_progress_bar()
+    bases = hub_repositories([name] if (name := config.model.get("name_or_path")) else [])
+    if bases:
+        config = replace(config, model=config.model | {"name_or_path": pinned(str(name), "The model")})
     if config.download_only:
         _download(config)
         return
@@ -50,7 +55,7 @@ def train(config: RunConfig, out: OutputOptions, stop: StopRequest) -> None:
             log.info(line)
         try:
             if world.is_main:
-                _lead(config, plan, layout, out, stop)
+                _lead(config, plan, layout, out, stop, bases)
             elif world.patiently.any(False):
                 _train(config, plan, layout, stop, None, None)
         except StoppedEarly as stopped:
@@ -59,17 +64,19 @@ def train(config: RunConfig, out: OutputOptions, stop: StopRequest) -> None:
 
 
 def _download(config: RunConfig) -> None:
-    if (name := config.model.get("name_or_path")) and is_hub_name(name):
+    if (name := config.model.get("name_or_path")) and on_hub(name):
         pretrained_config(name)
         weight_files(name)
         GenerationSettings.of(name)
-    if (name := config.tokenizer or name) and is_hub_name(name):
+    if (name := config.tokenizer or name) and on_hub(name):
         load_tokenizer(name)
     if "/" in config.training.attn_implementation:
         from_hub(config.training.attn_implementation)
 
 
-def _lead(config: RunConfig, plan: Plan, layout: Layout, out: OutputOptions, stop: StopRequest) -> None:
+def _lead(
+    config: RunConfig, plan: Plan, layout: Layout, out: OutputOptions, stop: StopRequest, bases: list[str]
+) -> None:
     """Run the stage, and tell the other ranks whether there is anything to train."""
     reads = [dataset.folder for dataset in [*plan.mixture.datasets, *plan.validation]]
     reads += [Path(name) for name in (config.tokenizer, config.model.get("name_or_path"), config.branch_from) if name]
@@ -97,7 +104,7 @@ def _lead(config: RunConfig, plan: Plan, layout: Layout, out: OutputOptions, sto
             assert last is not None  # the last step is always saved
             entries = export_into(last, folder)
             trackers.log_model("main", folder.root)
-        return entries | {"run": plan.run} | energy
+        return entries | {"run": plan.run, "base_models": bases} | energy
 
     try:
         run_stage(job, out, work)

@@ -13,14 +13,14 @@ from transformers import AutoConfig
 
 from llm_foundry.evals.scoring.models import check_predicts_next_token
 from llm_foundry.evals.scoring.settings import RunOptions, Settings
+from llm_foundry.shared.chats.reasoning import THINK_CLOSE
 from llm_foundry.shared.chats.templates import own_template
 from llm_foundry.shared.errors import FoundryError, UserError
 from llm_foundry.shared.files import digest
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.ranks import gpu_complaint
 from llm_foundry.shared.tokenizer_files import load_tokenizer, tokenizer_hash
-
-_THINK_END = "</think>"
+from llm_foundry.shared.vllm_environment import require_vllm
 
 
 class _Counting:
@@ -92,12 +92,8 @@ def _transformers_class() -> Any:
 
 
 def _vllm_class() -> Any:
-    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
+    require_vllm()
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # a fork cannot use CUDA once this process has
-    try:
-        import vllm  # noqa: F401
-    except ModuleNotFoundError:
-        raise UserError("--backend vllm needs the environment that alignment/slurm/create_venv.sh builds.") from None
     from lm_eval.models.vllm_causallms import VLLM
 
     class Vllm(_Counting, VLLM):
@@ -132,7 +128,7 @@ def open_model(folder: Path, settings: Settings, options: RunOptions) -> tuple[A
     template = own_template(tokenizer) if settings.apply_chat_template else None
     if template == "":
         raise UserError("It has no chat template. Score it without --apply-chat-template.")
-    think_end: str | int | None = settings.think_end_token or (_THINK_END if _THINK_END in (template or "") else None)
+    think_end: str | int | None = settings.think_end_token or (THINK_CLOSE if THINK_CLOSE in (template or "") else None)
     arguments = {
         "pretrained": str(folder),
         "dtype": settings.dtype,

@@ -15,8 +15,8 @@ from llm_foundry.shared.errors import UserError, first_line
 from llm_foundry.shared.files import digest, file_identity, is_offline, read_json
 from llm_foundry.shared.hashes import files_hash
 from llm_foundry.shared.manifest import MANIFEST, find_manifest
-from llm_foundry.shared.model_files import WEIGHTS, model_folder, on_hub
-from llm_foundry.shared.tokenizer_files import check_pretrained
+from llm_foundry.shared.model_files import WEIGHTS, model_folder
+from llm_foundry.shared.model_names import check_pretrained, on_hub
 from llm_foundry.shared.tracking.metrics import METRICS, read_metrics
 
 _DESCRIPTIONS = ("*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py")

@@ -21,25 +21,25 @@ _HOLDS_SEQUENCES = ("bad_words_ids", "force_words_ids", "sequence_bias", "forced
 _OWN = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
-def choose_template(old: Any, new: Any, wanted: str) -> None:
+def choose_template(old: Any, new: Any, keep_old: bool) -> None:
     """Leave `new` with a template whose markers are all single tokens."""
     template, ids = own_template(old), new.get_vocab()
     markers = [token for token in old.added_tokens_decoder.values() if token.content.strip()]
     lacking = [token for token in markers if token.content in template and token.content not in ids]
-    if wanted == "model":
+    if keep_old:
         if not template:
-            raise UserError("--chat-template model: the model has none.")
+            raise UserError("--keep-chat-template: the model has none.")
         if lacking:
             log.info(f"Adding the template's markers to the tokenizer: {' '.join(each.content for each in lacking)}")
         new.add_tokens([AddedToken(each.content, special=each.special, normalized=False) for each in lacking])
         new.chat_template = old.chat_template
     elif own_template(new):
         if template and template != own_template(new):
-            log.info("The chat template is now the tokenizer's. --chat-template model keeps the model's own.")
+            log.info("The chat template is now the tokenizer's. --keep-chat-template keeps the model's own.")
     elif lacking:
         log.warning(
             f"The result has no chat template: the tokenizer has none, and lacks the model's {lacking[0].content}. "
-            "--chat-template model adds the markers."
+            "--keep-chat-template adds the markers."
         )
     else:
         new.chat_template = old.chat_template

@@ -19,7 +19,8 @@ from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.folder import Folder
 from llm_foundry.shared.logs import log
-from llm_foundry.shared.model_files import download_models, on_hub
+from llm_foundry.shared.model_files import download_models
+from llm_foundry.shared.model_names import on_hub
 from llm_foundry.shared.stage import run_stage
 from llm_foundry.shared.tokenizer_files import load_tokenizer, vocabulary_size
 
@@ -31,7 +32,7 @@ class TransplantOptions:
     donor: str | None = None
     k: int = 64
     pad_to_multiple_of: int = 1
-    chat_template: str = "tokenizer"
+    keep_chat_template: bool = False
     download_only: bool = False
 
 
@@ -44,12 +45,12 @@ def transplant(options: TransplantOptions, out: OutputOptions) -> None:
     model = Model.open(options.model)
     donor = Model.open(options.donor, "--donor") if options.donor else None
     old, new = model.own_tokenizer(), donor.own_tokenizer() if donor else load_tokenizer(str(options.tokenizer))
-    settings = {"pad_to_multiple_of": options.pad_to_multiple_of, "chat_template": options.chat_template}
+    settings = {"pad_to_multiple_of": options.pad_to_multiple_of, "keep_chat_template": options.keep_chat_template}
     if donor:
         job = model_job("merge/transplant.py", settings | {"k": options.k}, [model, donor])
     else:
         job = model_job("merge/transplant.py", settings, [model], new)
-    choose_template(old, new, options.chat_template)
+    choose_template(old, new, options.keep_chat_template)
     graft = _Graft(model, new, options)
     if donor and len(graft.anchors(donor)) < 2:
         raise UserError(f"--donor {donor.name} shares no tokens with {model.name}, so its rows cannot be translated.")
@@ -98,7 +99,7 @@ class _Graft:
             return result
 
         counts = {"shared_tokens": len(self._kept), "new_tokens": len(self._new.ids) - len(self._kept)}
-        return save_model(folder, description, edited(model, folder, edit), **counts)
+        return save_model(folder, description, edited(model, folder, edit), counts)
 
     def _donor_rows(self, donor: Model, scratch: Path) -> dict[str, torch.Tensor]:
         """Return the donor's embedding and head under the model's names. A tied model takes the embedding."""

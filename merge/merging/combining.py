@@ -44,7 +44,7 @@ def combine(request: Request, out: OutputOptions) -> None:
             description.tokenizer.save_pretrained(tokenizer)
         opened = {model: model.weights(folder.work / f"converted-{n}") for n, model in enumerate([lead, *others])}
         tensors = merge.run({key: opened[model] for key, model in models.items()}, request.seed)
-        return save_model(folder, description, tensors, models=len(models))
+        return save_model(folder, description, tensors, {"models": len(models)}, list(models.values()))
 
     run_stage(model_job("merge/combine.py", document | {"seed": request.seed}, list(models.values())), out, work)
 

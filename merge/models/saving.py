@@ -15,6 +15,7 @@ from llm_foundry.merge.models.weights import write_weights
 from llm_foundry.shared.errors import FoundryError, UserError
 from llm_foundry.shared.files import digest, write_json
 from llm_foundry.shared.folder import Folder
+from llm_foundry.shared.model_names import hub_repositories
 from llm_foundry.shared.progress import progress
 from llm_foundry.shared.stage import Job
 from llm_foundry.shared.tokenizer_files import check_beside, plain_backend
@@ -47,8 +48,10 @@ def model_job(script: str, settings: dict[str, Any], models: Sequence[Model], to
     return Job(script, settings, inputs, reads)
 
 
-def save_model(folder: Folder, description: Description, tensors: Stream, **counts: int) -> dict[str, Any]:
-    """Write the model as a stage's files, and return the manifest's entries."""
+def save_model(
+    folder: Folder, description: Description, tensors: Stream, counts: dict[str, int], bases: Sequence[Model] = ()
+) -> dict[str, Any]:
+    """Write the model as a stage's files, and return the manifest's entries. `bases` are a merge's inputs."""
     config, layout = copy.deepcopy(description.config), Layout(description.config)
     config.architectures = [type(layout.model).__name__]
     with folder.staging() as staged:
@@ -61,7 +64,9 @@ def save_model(folder: Folder, description: Description, tensors: Stream, **coun
             shutil.copyfile(path, staged / path.name)
         config.dtype = config.get_text_config().dtype = write_weights(staged, _checked(tensors, layout)).dtype
         config.save_pretrained(staged)
-    return {"kind": "model", "counts": {"parameters": layout.model.num_parameters(), "rows": layout.rows, **counts}}
+    counts = {"parameters": layout.model.num_parameters(), "rows": layout.rows, **counts}
+    names = [model.name for model in bases or [description.origin]]
+    return {"kind": "model", "counts": counts, "base_models": hub_repositories(names)}
 
 
 def edited(model: Model, folder: Folder, edit: Callable[[str, torch.Tensor], torch.Tensor]) -> Stream:

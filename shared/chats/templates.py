@@ -41,8 +41,3 @@ def read_template(wanted: str) -> str:
             raise UserError(f"--chat-template {path} is a tokenizer without a chat template.")
         return template
     return read_text(path)
-
-
-def opened_thought(tokenizer: Any, prompt_ids: list[int]) -> str:
-    """Return the tag that belongs before a completion if the template wrote it, or cut reasoning looks like a reply."""
-    return "<think>\n" if tokenizer.decode(prompt_ids[-8:]).rstrip().endswith("<think>") else ""

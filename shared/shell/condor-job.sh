@@ -23,5 +23,13 @@ export LLM_FOUNDRY_VENV=${FOUNDRY[scratch]}/venv LLM_FOUNDRY_PERSONAL=${FOUNDRY[
 code=${FOUNDRY[scratch]}/llm-foundry
 mkdir -p "$LLM_FOUNDRY_VENV" "$code"
 tar -xzf "${FOUNDRY[venv_archive]}" -C "$LLM_FOUNDRY_VENV"
+# vLLM's is many gigabytes, so only scripts that may use it get it: by their own line, as a server, or in a recipe.
+script=$2
+[[ $script == /* ]] || script=$FOUNDRY_ROOT/$script
+if [[ -f $(foundry_archive -vllm) ]] &&
+    { [[ $script == */synthetic/* || $script == */tools/run.py ]] || grep -qs '^PREFERS_VLLM = True' "$script"; }; then
+    mkdir -p "$LLM_FOUNDRY_VENV-vllm"
+    tar -xzf "$(foundry_archive -vllm)" -C "$LLM_FOUNDRY_VENV-vllm"
+fi
 for package in "$FOUNDRY_ROOT"/*/__init__.py; do cp -R "${package%/*}" "$code/"; done
 exec bash "$code/shared/shell/job.sh" "$@"

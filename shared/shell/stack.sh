@@ -125,6 +125,11 @@ foundry_vllm_venv() {
     [[ $(cat "$venv/$FOUNDRY_STAMP" 2>/dev/null) == "${FOUNDRY[build]}" ]] && echo "$venv"
 }
 
+# Print where an environment is archived: the usual one, or with -vllm that one.
+foundry_archive() {
+    if [[ -z $1 ]]; then echo "${FOUNDRY[venv_archive]}"; else echo "${FOUNDRY[venv_archive]%.tar.gz}$1.tar.gz"; fi
+}
+
 foundry_prefer_vllm() {
     local venv
     venv=$(foundry_vllm_venv) || return 0

@@ -13,6 +13,7 @@ from llm_foundry.shared.tracking.settings import Tracking
 from llm_foundry.shared.tracking.trackers import warn_unavailable
 from llm_foundry.shared.world import World
 
+FORMAT_VERSION = 1
 KEYS = ("energy_kwh", "emissions_kg")
 
 
@@ -81,5 +82,5 @@ class Energy:
         own = self._meter.reading if self._meter else (0.0, 0.0)
         totals = dict(zip(KEYS, self._world.sum(*map(sum, zip(self._before, own, strict=True))), strict=True))
         if self._world.is_main:
-            write_json(self._path, totals)
+            write_json(self._path, {"format_version": FORMAT_VERSION, **totals})
         return totals

@@ -35,8 +35,8 @@ class RunInfo:
         """Random, since two runs can share their settings. A server cannot forget steps, so a rewind gets a new one."""
         path = self.folder / f"id-{self.settings.get('rewinds', 0)}.json"
         if not path.exists():
-            write_json(path, uuid.uuid4().hex)
-        return str(read_json(path))
+            write_json(path, {"format_version": 1, "id": uuid.uuid4().hex})
+        return str(read_json(path)["id"])
 
     @property
     def name(self) -> str:

@@ -19,7 +19,7 @@ from llm_foundry.shared.cli import Parser, script
 from llm_foundry.shared.files import digest
 from llm_foundry.synthetic.agents.isolation.limits import Limits, add_limit_flags
 from llm_foundry.synthetic.agents.traces.turns import code_tags
-from llm_foundry.synthetic.running.flags import add_run_flags
+from llm_foundry.synthetic.running.flags import Run, add_run_flags
 from llm_foundry.synthetic.serving.options import BACKENDS
 
 
@@ -46,7 +46,7 @@ def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
     from llm_foundry.synthetic.agents.languages import Language
     from llm_foundry.synthetic.agents.traces.workflow import AgentOptions, Recorder
-    from llm_foundry.synthetic.running.stage import Run, run_workflow
+    from llm_foundry.synthetic.running.stage import run_workflow
 
     options, limits = flags.options(AgentOptions, args), flags.options(Limits, args)
     language = Language.load(args.language, args.language_file)

@@ -9,6 +9,7 @@ So memory holds only the blocks that have requests in flight, and a restart repe
 
 import io
 import json
+import os
 import shutil
 import tempfile
 from collections import Counter
@@ -159,10 +160,12 @@ class Journal:
             self._file.close()
 
     def _append(self, entry: dict[str, Any]) -> int:
-        offset = self._file.seek(0, io.SEEK_END)
-        self._file.write(json.dumps(entry, ensure_ascii=False, default=_fields_of).encode() + b"\n")
+        """Return where the line has landed, which is not where the file ended before if anything else wrote to it."""
+        line = json.dumps(entry, ensure_ascii=False, default=_fields_of).encode() + b"\n"
+        self._file.seek(0, io.SEEK_END)
+        self._file.write(line)
         self._file.flush()
-        return offset
+        return os.lseek(self._file.fileno(), 0, os.SEEK_CUR) - len(line)
 
     def _read(self, offset: int) -> Any:
         self._file.seek(offset)

@@ -1,8 +1,33 @@
 """The flags of every script that runs a workflow."""
 
+import argparse
+from dataclasses import dataclass
+from typing import Any
+
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser
-from llm_foundry.synthetic.serving.options import BACKENDS, add_model_flags
+from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
+from llm_foundry.synthetic.serving.options import BACKENDS, Sampling, ServerOptions, add_model_flags
+
+
+@dataclass(frozen=True)
+class Run:
+    """What the flags of `add_run_flags` say."""
+
+    script: str
+    reading: InputOptions
+    out: OutputOptions
+    tasks: TaskOptions
+    server: ServerOptions
+    sampling: Sampling
+    limit: int | None = None
+    retry_failed: bool = False
+
+    @classmethod
+    def of(cls, args: argparse.Namespace) -> "Run":
+        groups: list[Any] = [InputOptions, OutputOptions, TaskOptions, ServerOptions, Sampling]
+        reading, out, tasks, server, sampling = (flags.options(group, args) for group in groups)
+        return cls(args.script, reading, out, tasks, server, sampling, args.limit, args.retry_failed)
 
 
 def add_run_flags(parser: Parser, output: str, backends: tuple[str, ...] = BACKENDS) -> None:

@@ -12,6 +12,7 @@ from pathlib import Path
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.ranks import given_gpus
+from llm_foundry.shared.vllm_environment import BUILDER, vllm_is_missing
 from llm_foundry.synthetic.serving.options import ServerOptions
 
 HOST = "127.0.0.1"
@@ -20,7 +21,6 @@ LONGEST_USUAL_CONTEXT = 32_768  # vLLM refuses to start if one sequence of a mod
 REQUESTS_PER_REPLICA = 1024 + 128
 
 _VLLM_PYTHON = "LLM_FOUNDRY_VLLM_PYTHON"
-_BUILDER = "bash alignment/slurm/create_venv.sh"
 _VLLM_ONLY = ("kv_cache_dtype", "speculative_config", "reasoning_parser", "gpu_memory_utilization")
 _DEGREES = ("tensor_parallel", "pipeline_parallel", "data_parallel")
 # The program `transformers` would first ask a package index for updates.
@@ -53,12 +53,12 @@ def visible_gpus() -> int:
 def plan_launch(options: ServerOptions, folder: Path, context: int | None) -> Launch:
     python, gpus = vllm_python(), visible_gpus()
     if options.backend == "vllm" and not python:
-        raise UserError(f"vLLM is not installed. Build its environment with `{_BUILDER}`, or set {_VLLM_PYTHON}.")
+        raise vllm_is_missing(f"set {_VLLM_PYTHON}")
     if python and (options.backend == "vllm" or (options.backend == "auto" and gpus)):
         return _vllm(options, folder, context, python, gpus)
     if gpus and options.backend == "auto":
-        log.warning(f"vLLM is not installed, so the GPU will answer one request at a time. Run `{_BUILDER}`.")
-    return _transformers(options, folder)
+        log.warning(f"vLLM is not installed, so the GPU will answer one request at a time. Run `{BUILDER}`.")
+    return _transformers(options, folder, gpus)
 
 
 def _vllm(options: ServerOptions, folder: Path, context: int | None, python: str, gpus: int) -> Launch:
@@ -90,7 +90,7 @@ def _vllm(options: ServerOptions, folder: Path, context: int | None, python: str
     return Launch("vllm", words + _last_words(options), options.model, REQUESTS_PER_REPLICA * replicas)
 
 
-def _transformers(options: ServerOptions, folder: Path) -> Launch:
+def _transformers(options: ServerOptions, folder: Path, gpus: int) -> Launch:
     for module in ("torch", "fastapi", "uvicorn", "openai", "accelerate"):
         if not find_spec(module):
             raise ModuleNotFoundError(name=module)
@@ -100,7 +100,7 @@ def _transformers(options: ServerOptions, folder: Path) -> Launch:
         log.warning(f"Only vLLM has {', '.join('--' + name.replace('_', '-') for name in ignored)}.")
     words = [sys.executable, "-P", "-c", _TRANSFORMERS, "serve", str(folder), "--host", HOST]
     words += ["--quantization", options.quantization] if options.quantization else []
-    words += [] if visible_gpus() else ["--dtype", "float32"]  # most CPUs are far slower in bfloat16
+    words += [] if gpus else ["--dtype", "float32"]  # most CPUs are far slower in bfloat16
     return Launch("transformers", words + _last_words(options), str(folder), concurrency=2)
 
 

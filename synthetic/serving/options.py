@@ -81,12 +81,6 @@ def json_object(text: str) -> dict[str, Any]:
     return value
 
 
-def _not_negative(text: str) -> float:
-    if not 0 <= float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"'{text}' is not a number of 0 or more")
-    return float(text)
-
-
 def _positive(text: str) -> float:
     if not 0 < float(text) < math.inf:
         raise argparse.ArgumentTypeError(f"'{text}' is not a number above 0")
@@ -99,8 +93,8 @@ def add_model_flags(parser: argparse.ArgumentParser, backends: tuple[str, ...] =
     add("--endpoint", type=_endpoint, metavar="URL", help=f"a running server's …/v1; a key goes in ${KEY_VARIABLE}")
     add("--tokenizer", help="to measure inputs for an --endpoint; without it, a token is taken to be three bytes")
 
-    add = parser.add_argument_group("sampling").add_argument
-    add("--temperature", type=_not_negative, default=Sampling.temperature, metavar="T", help="0 is greedy")
+    flags.add_temperature_flag(group := parser.add_argument_group("sampling"), Sampling.temperature)
+    add = group.add_argument
     add("--top-k", type=flags.at_least(0), default=Sampling.top_k, metavar="N", help="0 is off")
     add("--top-p", type=flags.share, default=Sampling.top_p, metavar="SHARE", help="1 is off")
     add("--repetition-penalty", type=_positive, default=Sampling.repetition_penalty, metavar="X", help="1 is off")

@@ -15,6 +15,7 @@ from typing import Any, Self
 from llm_foundry.shared.errors import FoundryError
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.ports import free_port
+from llm_foundry.shared.vllm_environment import NO_TELEMETRY
 from llm_foundry.synthetic.serving.commands import HOST, Launch
 from llm_foundry.synthetic.serving.protocol import Dialect, ServerFault
 from llm_foundry.synthetic.serving.transport import Endpoint
@@ -29,7 +30,7 @@ exec 3<&0 </dev/null
 (trap '' TERM; read -r _ <&3; kill -TERM 0; sleep {_ENDING_SECONDS}; kill -KILL 0) &
 exec "$@" 3<&-
 """
-_QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "PYTHONUNBUFFERED": "1"}
+_QUIET = NO_TELEMETRY | {"PYTHONUNBUFFERED": "1"}
 _ERROR_LINE = re.compile(r"\w(Error|Exception)\b: .|\berror: ")
 _ADVICE = {
     r"out of memory|KV cache|No available memory": (

@@ -8,6 +8,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from llm_foundry.shared.chats.reasoning import THINK_CLOSE, THINK_OPEN
 from llm_foundry.synthetic.serving.options import Sampling
 
 Messages = list[dict[str, Any]]
@@ -15,7 +16,6 @@ Dialect = Literal["vllm", "transformers", "openai"]
 
 _VLLM_FIELDS = re.compile(r"top_k|repetition_penalty|chat_template_kwargs")
 _ENDED_BY_ITSELF = ("stop", "eos", "eos_token", "end_turn", "stop_sequence")
-_OPEN, _CLOSE = "<think>", "</think>"
 
 
 class ServerFault(Exception):
@@ -121,10 +121,10 @@ def _as_text(content: Any) -> str:
 
 def split_reasoning(text: str, request: Request) -> tuple[str, str]:
     """Return the reasoning and the answer in a reply that the server did not split."""
-    reasoning, closed, answer = text.lstrip().removeprefix(_OPEN).partition(_CLOSE)
-    if text.lstrip().startswith(_OPEN):
+    reasoning, closed, answer = text.lstrip().removeprefix(THINK_OPEN).partition(THINK_CLOSE)
+    if text.lstrip().startswith(THINK_OPEN):
         return reasoning, answer
     # Some templates write the opening tag themselves, even under --no-thinking. But a reply may only quote the user.
-    quotes = any(_CLOSE in str(turn["content"]) for turn in request.messages if turn["role"] == "user")
+    quotes = any(THINK_CLOSE in str(turn["content"]) for turn in request.messages if turn["role"] == "user")
     opened_by_template = request.sampling.thinking or not quotes
-    return (reasoning, answer) if closed and opened_by_template and _OPEN not in reasoning else ("", text)
+    return (reasoning, answer) if closed and opened_by_template and THINK_OPEN not in reasoning else ("", text)

@@ -7,8 +7,9 @@ from typing import Any
 
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.files import read_json
-from llm_foundry.shared.model_files import download_models, model_folder, model_identity, on_hub
-from llm_foundry.shared.tokenizer_files import check_pretrained, is_hub_name, load_tokenizer, plain_backend
+from llm_foundry.shared.model_files import download_models, model_folder, model_identity
+from llm_foundry.shared.model_names import check_pretrained, on_hub
+from llm_foundry.shared.tokenizer_files import load_tokenizer, plain_backend
 from llm_foundry.synthetic.serving.commands import LONGEST_USUAL_CONTEXT, plan_launch
 from llm_foundry.synthetic.serving.options import KEY_VARIABLE, Sampling, ServerOptions
 from llm_foundry.synthetic.serving.process import OwnServer
@@ -36,7 +37,7 @@ def identity(options: ServerOptions) -> dict[str, Any]:
 def download(options: ServerOptions) -> None:
     if is_served_here(options):
         download_models([options.model], options.trust_remote_code)
-    if options.tokenizer and is_hub_name(options.tokenizer):
+    if options.tokenizer and on_hub(options.tokenizer):
         load_tokenizer(options.tokenizer)
 
 

@@ -7,8 +7,10 @@ from itertools import islice
 from typing import Any
 
 from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.flags import check_samples
 from llm_foundry.shared.inputs.records import Record
-from llm_foundry.synthetic.running.stage import Run, run_workflow
+from llm_foundry.synthetic.running.flags import Run
+from llm_foundry.synthetic.running.stage import run_workflow
 from llm_foundry.synthetic.running.workflow import Model, Outcome, Workflow, together
 from llm_foundry.synthetic.serving.client import RequestFailed
 from llm_foundry.synthetic.serving.protocol import Messages, Reply
@@ -33,13 +35,8 @@ class PromptOptions:
     write_as: str = "text"
 
 
-def check_samples(samples: int, run: Run) -> None:
-    if samples > 1 and not run.sampling.temperature:
-        raise UserError("At --temperature 0, all --samples would be the same. Raise it, or take one sample.")
-
-
 def generate(options: PromptOptions, run: Run) -> None:
-    check_samples(options.samples, run)
+    check_samples(options.samples, run.sampling.temperature)
     schema = Schema(options.schema) if options.schema else None
     if options.write_as in ("labels", "row") and not (schema and schema.content.get("type") == "object"):
         raise UserError(f'--write-as {options.write_as} needs a --schema whose "type" is "object".')

@@ -6,12 +6,14 @@ from pathlib import Path
 
 from llm_foundry.shared.config import read_text
 from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.flags import check_samples
 from llm_foundry.shared.inputs.records import Record
-from llm_foundry.synthetic.running.stage import Run, run_workflow
+from llm_foundry.synthetic.running.flags import Run
+from llm_foundry.synthetic.running.stage import run_workflow
 from llm_foundry.synthetic.running.workflow import Model, Outcome, Workflow, together
 from llm_foundry.synthetic.serving.client import RequestFailed
 from llm_foundry.synthetic.serving.protocol import Messages, Reply
-from llm_foundry.synthetic.workflows.prompting import MODEL_LABELLED, check_samples
+from llm_foundry.synthetic.workflows.prompting import MODEL_LABELLED
 from llm_foundry.synthetic.workflows.templates import Columns, fill
 
 PAIRS = "pairs"
@@ -31,7 +33,7 @@ class RevisionOptions:
 
 
 def revise(options: RevisionOptions, run: Run) -> None:
-    check_samples(options.samples, run)
+    check_samples(options.samples, run.sampling.temperature)
     if not (constitution := read_text(options.constitution).strip()):
         raise UserError(f"--constitution {options.constitution} is empty.")
     columns = Columns.of([options.prompt], options.fill or [], run.reading, options.keep_columns)

@@ -1,5 +1,6 @@
 """How well tokenizers fit texts."""
 
+import os
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -17,10 +18,11 @@ from llm_foundry.shared.folder import Folder
 from llm_foundry.shared.inputs.discovery import discover
 from llm_foundry.shared.inputs.records import read_records
 from llm_foundry.shared.manifest import find_manifest
+from llm_foundry.shared.model_names import on_hub
 from llm_foundry.shared.plots import figure
 from llm_foundry.shared.record_stage import plan_records
 from llm_foundry.shared.stage import run_stage
-from llm_foundry.shared.tokenizer_files import is_hub_name, load_backend, load_tokenizer, plain_backend
+from llm_foundry.shared.tokenizer_files import load_backend, load_tokenizer, plain_backend
 
 TABLE = "table.md"
 _WORD = regex.compile(r"[\p{L}\p{N}][\p{L}\p{M}\p{N}\u200c\u200d]*")
@@ -47,11 +49,11 @@ class ComparisonOptions:
 def compare(reading: InputOptions, out: OutputOptions, options: ComparisonOptions) -> None:
     if options.language and len(options.language) != len(reading.input):
         raise UserError(f"--language takes one code for each of the {len(reading.input)} inputs.")
-    names = [name for name in dict.fromkeys(options.tokenizers) if is_hub_name(name) or not reading.download_only]
-    loaded = {name: load_tokenizer(name) for name in names}
+    names = [name for name in dict.fromkeys(options.tokenizers) if on_hub(name) or not reading.download_only]
+    loaded = {label: load_tokenizer(name) for label, name in zip(_short_names(names), names, strict=True)}
     tokenizers = {name: (plain_backend(tokenizer), tokenizer.unk_token_id) for name, tokenizer in loaded.items()}
     labels = options.language or [Path(spec).name.split(".")[0] or spec for spec in reading.input]
-    labels = labels if len(set(labels)) == len(labels) else reading.input
+    labels = labels if len(set(labels)) == len(labels) else _short_names(reading.input)
     finders = [_word_finder(language) for language in options.language or [None] * len(labels)]  # type: ignore[list-item]
     settings = {"tokenizers": [[name, digest(tokenizer)] for name, tokenizer in tokenizers.items()]}
     inputs = discover(reading, out.output)
@@ -90,6 +92,15 @@ def compare(reading: InputOptions, out: OutputOptions, options: ComparisonOption
         run_stage(plan.job, out, work)
         if not out.dry_run and find_manifest(out.output):
             print((out.output / TABLE).read_text("utf-8"), end="")
+
+
+def _short_names(names: list[str]) -> list[str]:
+    """Keep as few of the paths' last parts as tell them apart, so that the folders can move."""
+    paths = [Path(name).absolute().parts[1:] if os.path.exists(name) else (name,) for name in names]
+    for kept in range(1, max(map(len, paths), default=0) + 1):
+        if len(set(short := ["/".join(parts[-kept:]) for parts in paths])) == len(names):
+            return short
+    return names
 
 
 def _spaced_words(text: str) -> Spans:

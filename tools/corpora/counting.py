@@ -14,9 +14,10 @@ from llm_foundry.shared.inputs.discovery import discover
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.logs import redact
 from llm_foundry.shared.manifest import find_manifest
+from llm_foundry.shared.model_names import on_hub
 from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
 from llm_foundry.shared.tables import aligned
-from llm_foundry.shared.tokenizer_files import is_hub_name, load_tokenizer, plain_backend, tokenizer_hash
+from llm_foundry.shared.tokenizer_files import load_tokenizer, plain_backend, tokenizer_hash
 
 _SUMS = ("documents", "bytes", "tokens")
 
@@ -26,7 +27,7 @@ def count_tokens(
 ) -> None:
     inputs = discover(reading, out.output)
     if reading.download_only:
-        if is_hub_name(name):
+        if on_hub(name):
             load_tokenizer(name)
         return
     tokenizer = load_tokenizer(name)

@@ -8,7 +8,8 @@ from typing import Any, BinaryIO
 import torch
 
 from llm_foundry.alignment.gym.grading.sampling import Sampler, SamplingOptions
-from llm_foundry.shared.errors import UserError, first_line
+from llm_foundry.shared.chats.encoder import Unusable
+from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.file_stage import run_file_stage
 from llm_foundry.shared.files import digest, read_json
 from llm_foundry.shared.flags import InputOptions, OutputOptions
@@ -58,7 +59,7 @@ def try_model(reading: InputOptions, out: OutputOptions, sampling: SamplingOptio
             f"Prompt {encoded.index(longest) + 1} has {len(longest):,} tokens. With --max-new-tokens "
             f"{sampling.max_new_tokens:,} that exceeds the model's context of {sampler.context:,}."
         )
-    settings = {name: value for name, value in asdict(sampling).items() if name not in ("model", "samples", "engine")}
+    settings = {name: value for name, value in asdict(sampling).items() if name not in ("model", "samples", "backend")}
     settings |= {
         "mode": mode,
         "system": options.system_prompt,
@@ -109,8 +110,8 @@ def _encode(sampler: Sampler, prompt: Prompt, mode: str, system: str | None) -> 
         turns = [{"role": "system", "content": system}, *turns]
     try:
         return sampler.encode(turns)
-    except Exception as error:  # a template is a program, and may raise anything
-        raise UserError(f"The model's chat template refuses a prompt: {first_line(error)}.") from None
+    except Unusable as problem:
+        raise UserError(f"The model's chat template refuses a prompt: {problem.args[1]}.") from None
 
 
 def drift(reply: str, script: str, markers: list[str]) -> dict[str, Any]:

@@ -25,7 +25,7 @@ class UploadOptions:
     branch: str | None = None
     all_branches: bool = False
     checkpoints: bool = False
-    steps: list[int] | None = None
+    step: list[int] | None = None
     path_in_repo: str = ""
     include: list[str] | None = None
     exclude: list[str] | None = None
@@ -38,7 +38,7 @@ class UploadOptions:
 def upload(options: UploadOptions) -> None:
     _check_flags(options)
     repo = options.repo
-    steps = _steps(options.input[0], options.steps) if options.checkpoints else {}
+    steps = _steps(options.input[0], options.step) if options.checkpoints else {}
     files = {} if options.checkpoints else _selected(options)
     with repo.explained():
         branches = repo.branches(options.public)
@@ -68,8 +68,8 @@ def _check_flags(options: UploadOptions) -> None:
         raise UserError("--branch, --all-branches and --checkpoints each choose the branches. Give one of them.")
     if options.overwrite and options.append:
         raise UserError("--overwrite and --append contradict each other. Give one of them.")
-    if options.steps and not options.checkpoints:
-        raise UserError("--steps needs --checkpoints.")
+    if options.step and not options.checkpoints:
+        raise UserError("--step needs --checkpoints.")
     if options.checkpoints and len(options.input) > 1:
         raise UserError("--checkpoints takes one run's folder as --input.")
     if ".." in PurePosixPath(options.path_in_repo).parts:

@@ -34,13 +34,13 @@ def model_card(run: Run, model: Model) -> str:
         "library_name": "transformers",
         "pipeline_tag": next((tag for end, tag in _PIPELINES.items() if model.architecture.endswith(end)), None),
         "language": sorted({code.split("_")[0] for code in _languages(chain)}),
-        "base_model": list(_hub_bases(lineage)),
+        "base_model": list(dict.fromkeys(name for each in lineage for name in each.manifest.get("base_models", ()))),
         "tags": ["llm-foundry"],
     }
     shape = [("Parameters", number(model.parameters))] if model.parameters else []
     parts = [f"# {text(stage.name)}", f"A model made with LLM Foundry, by {text(', then '.join(model.methods))}."]
     if borrowed := [each.name for each in lineage if A_MODEL in each.outside]:
-        parts.append(f"{text(listed(borrowed))} started from a model that the run's folder does not hold.")
+        parts.append(f"{text(listed(borrowed))} used a model that the run's folder does not hold.")
     for each in lineage:
         if each.partly:
             origins = text(listed([parent.name for parent in each.partly]))
@@ -162,14 +162,6 @@ def _languages(chain: list[Stage]) -> list[str]:
         narrowed = {code for code in inherited if f"data/{code}" in parts}
         known[stage] = own or narrowed or (set() if stage.settings.get("invert") else inherited)
     return sorted(known[chain[-1]])
-
-
-def _hub_bases(lineage: list[Stage]) -> Iterator[str]:
-    """Post-training records a model from the Hub by its name, and any other by a hash."""
-    for stage in lineage:
-        base = stage.settings.get("model")
-        if isinstance(base, dict) and re.fullmatch(r"\w[\w.-]*/[\w.-]+", name := str(base.get("weights"))):
-            yield name
 
 
 def _size_category(count: int) -> str:

@@ -74,7 +74,7 @@ def comparisons(stages: list[Stage]) -> list[Comparison]:
         if stage.kind == "comparison":
             with stage.reading("its results"):
                 rows = [
-                    [row["text"], stage.shortened(row["tokenizer"]), *(number(row[key]) for key in COLUMNS)]
+                    [row["text"], row["tokenizer"], *(number(row[key]) for key in COLUMNS)]
                     for row in stage.manifest["results"]
                 ]
                 found.append(Comparison(stage, ["Text", "Tokenizer", *COLUMNS.values()], rows))

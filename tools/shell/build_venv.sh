@@ -114,8 +114,7 @@ build_venv() {
     foundry_deactivate # the new environment must come from the modules' Python
     foundry_report
     venv=$(foundry_venv_path)$variant finished=$venv/$FOUNDRY_STAMP build=$(foundry_of_stack torch)
-    [[ -z ${FOUNDRY[venv_archive]} ]] || venv=${FOUNDRY[scratch]}/venv finished=${FOUNDRY[venv_archive]}
-    [[ -z ${FOUNDRY[venv_archive]} || -z $variant ]] || finished=${finished%.tar.gz}$variant.tar.gz
+    [[ -z ${FOUNDRY[venv_archive]} ]] || venv=${FOUNDRY[scratch]}/venv$variant finished=$(foundry_archive "$variant")
     [[ ! -e $finished || -n $overwrite ]] || fail "$finished exists, and jobs may be using it. Pass --overwrite."
     build=${LLM_FOUNDRY_TORCH:-$build} constraints=$venv/constraints.txt
     [[ -z $with_kernels || $build == cpu ]] || IFS=' ' read -ra kernels <<<"${FOUNDRY[kernels]}"

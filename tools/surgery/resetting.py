@@ -65,7 +65,7 @@ def reset_weights(options: ResetOptions, out: OutputOptions) -> None:
 
     def work(folder: Folder) -> dict[str, Any]:
         counts = {"reset_tensors": len(listed), "reset_parameters": sum(layout.tensors[n].numel() for n in chosen)}
-        return save_model(folder, Description.of(model), tensors(folder), **counts)
+        return save_model(folder, Description.of(model), tensors(folder), counts)
 
     run_stage(model_job("tools/reset_weights.py", {"reset": listed, "seed": options.seed}, [model]), out, work)
 

@@ -13,7 +13,8 @@ from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.folder import Folder
 from llm_foundry.shared.logs import log
-from llm_foundry.shared.model_files import download_models, on_hub
+from llm_foundry.shared.model_files import download_models
+from llm_foundry.shared.model_names import on_hub
 from llm_foundry.shared.stage import run_stage
 from llm_foundry.shared.tokenizer_files import load_tokenizer, vocabulary_size
 
@@ -80,7 +81,8 @@ def resize(options: ResizeOptions, out: OutputOptions) -> None:
 
     def work(folder: Folder) -> dict[str, Any]:
         description = replace(Description.of(model), config=with_rows(model.config, rows), tokenizer=tokenizer)
-        return save_model(folder, _with_new_roles(description, known), edited(model, folder, edit), new_tokens=len(new))
+        tensors = edited(model, folder, edit)
+        return save_model(folder, _with_new_roles(description, known), tensors, {"new_tokens": len(new)})
 
     run_stage(model_job("tools/resize_embeddings.py", {"rows": rows, "new_tokens": new}, [model], tokenizer), out, work)
 

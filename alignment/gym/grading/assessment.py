@@ -9,9 +9,10 @@ from llm_foundry.alignment.gym.grading.completions import graded, gym_row
 from llm_foundry.alignment.gym.grading.report import Tally, print_report, write_report
 from llm_foundry.alignment.gym.grading.sampling import Sampler, SamplingOptions
 from llm_foundry.alignment.gym.scoring import FORMAT_VERSION
-from llm_foundry.shared.chats.templates import opened_thought
+from llm_foundry.shared.chats.encoder import Unusable
+from llm_foundry.shared.chats.reasoning import opened_thought
 from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.flags import InputOptions, OutputOptions
+from llm_foundry.shared.flags import InputOptions, OutputOptions, check_samples
 from llm_foundry.shared.folder import Folder
 from llm_foundry.shared.inputs.discovery import discover
 from llm_foundry.shared.inputs.records import Record, read_records
@@ -27,8 +28,7 @@ ROWS_PER_WINDOW = 256  # generated together, and saved, so that a killed job los
 
 
 def assess(reading: InputOptions, out: OutputOptions, options: SamplingOptions) -> None:
-    if options.samples > 1 and not options.temperature:
-        raise UserError("At --temperature 0, all --samples would be the same. Raise it, or take one sample.")
+    check_samples(options.samples, options.temperature)
     if reading.download_only:
         discover(reading)
         download_models([options.model])
@@ -76,7 +76,11 @@ def _assess_unit(
     for number, window in enumerate(iter(lambda: list(islice(records, ROWS_PER_WINDOW)), [])):
         asked: list[tuple[Record, int, list[int]]] = []
         for record in window:
-            if sampler.fits(ids := sampler.encode(gym_row(record)["prompt"])):
+            try:
+                ids = sampler.encode(gym_row(record)["prompt"])
+            except Unusable as problem:
+                raise UserError(f"The model's chat template refuses row {record.id}: {problem.args[1]}.") from None
+            if sampler.fits(ids):
                 asked += [(record, sample, ids) for sample in range(samples)]
                 output.read += samples - 1  # each sample is accounted for as a record
             else:

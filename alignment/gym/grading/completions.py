@@ -6,6 +6,7 @@ from typing import Any
 
 from llm_foundry.alignment.gym.grading.report import Tally, print_report, write_report
 from llm_foundry.alignment.gym.scoring import FORMAT_VERSION, check_row, score
+from llm_foundry.shared.chats.reasoning import THINK_CLOSE, with_reasoning
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.folder import Folder
@@ -57,8 +58,8 @@ class _Scorer:
                 output.reject(record, "no_completion")
             else:
                 reasoning = field_of(record.fields or {}, "reasoning")  # which synthetic/generate.py keeps apart
-                if reasoning and isinstance(reasoning, str) and "</think>" not in completion:
-                    completion = f"<think>\n{reasoning}\n</think>\n\n{completion}"
+                if isinstance(reasoning, str) and THINK_CLOSE not in completion:
+                    completion = with_reasoning(reasoning, completion)
                 output.write(graded(record, completion, tally))
         return dict(tally.counts)
 

@@ -1,16 +1,19 @@
 """A model's completions, from transformers or vLLM, for the same token ids."""
 
-import os
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
+from llm_foundry.shared.chats.encoder import ChatEncoder
+from llm_foundry.shared.checkpoints import RECORD
 from llm_foundry.shared.errors import UserError, first_line
-from llm_foundry.shared.model_files import stop_ids_of
-from llm_foundry.shared.tokenizer_files import load_tokenizer
+from llm_foundry.shared.model_files import WEIGHTS, stop_ids_of
+from llm_foundry.shared.tokenizer_files import load_tokenizer, plain_backend
+from llm_foundry.shared.vllm_environment import require_vllm
 
 _TOKENS_PER_ROW = 2048  # rows longer than this share a batch with fewer others
 
@@ -23,7 +26,7 @@ class SamplingOptions:
     samples: int = 1
     seed: int = 0
     batch_size: int = 16
-    engine: str = "transformers"
+    backend: str = "transformers"
 
 
 class Sampler:
@@ -33,6 +36,8 @@ class Sampler:
         self.options, self.tokenizer = options, load_tokenizer(options.model)
         if chat and not self.tokenizer.chat_template:
             raise UserError(f"--model {options.model} has no chat template. alignment/sft.py gives a base model one.")
+        if Path(options.model, RECORD).exists() and not any(any(Path(options.model).glob(name)) for name in WEIGHTS):
+            raise UserError(f"--model {options.model} is a checkpoint. distributed/export.py makes a model of it.")
         try:
             config = AutoConfig.from_pretrained(options.model, trust_remote_code=False)
         except (OSError, ValueError) as error:
@@ -41,17 +46,21 @@ class Sampler:
         self.stops = sorted(stop_ids_of(options.model, config, self.tokenizer))
 
     def encode(self, prompt: str | list[dict[str, Any]]) -> list[int]:
-        """The template writes any BOS, so the tokenizer must add none."""
-        turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        text = self.tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
-        return list(self.tokenizer(text, add_special_tokens=False)["input_ids"])
+        """As in training: one BOS at most, and a marker that a prompt spells out stays text. Raises `Unusable`."""
+        return self._chats.prompt(
+            {"messages": [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt}
+        )
+
+    @cached_property
+    def _chats(self) -> ChatEncoder:
+        return ChatEncoder.of(self.tokenizer, plain_backend(self.tokenizer), None)
 
     def fits(self, ids: list[int]) -> bool:
         return self.context is None or len(ids) + self.options.max_new_tokens <= self.context
 
     def complete(self, prompts: list[list[int]], seed: int) -> list[tuple[str, bool]]:
         """Return each prompt's completion, and whether it ended by itself."""
-        generate = self._with_vllm if self.options.engine == "vllm" else self._with_transformers
+        generate = self._with_vllm if self.options.backend == "vllm" else self._with_transformers
         return [self._decode(ids) for ids in generate(prompts, seed)]
 
     def _decode(self, ids: list[int]) -> tuple[str, bool]:
@@ -102,11 +111,9 @@ class Sampler:
 
     @cached_property
     def _engine(self) -> Any:
-        os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")  # it would report each run to its makers
-        try:
-            from vllm import LLM
-        except ModuleNotFoundError:
-            raise UserError("--engine vllm needs an environment with vLLM. Or use --engine transformers.") from None
+        require_vllm()
+        from vllm import LLM
+
         gpus = max(torch.cuda.device_count(), 1)
         return LLM(self.options.model, tensor_parallel_size=gpus, generation_config="vllm", seed=self.options.seed)
 

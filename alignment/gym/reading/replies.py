@@ -14,6 +14,7 @@ import regex
 from llm_foundry.alignment.gym.languages import Language
 from llm_foundry.alignment.gym.reading.numbers import TooCostly, respell
 from llm_foundry.alignment.gym.reading.text import any_of, clean, fold, words
+from llm_foundry.shared.chats.reasoning import THINK_CLOSE
 
 T = TypeVar("T")
 
@@ -47,7 +48,7 @@ class Reply:
     @classmethod
     def of(cls, completion: str, prompt: str, language: Language, soft: bool = False) -> "Reply":
         """A chat template may have opened the reasoning, so `</think>` alone closes it."""
-        reasoning, _, text = clean(completion).rpartition("</think>")
+        reasoning, _, text = clean(completion).rpartition(THINK_CLOSE)
         if "<think>" in text:
             raise NoAttempt("the reasoning never ends")
         if not any(map(str.isalnum, text)):

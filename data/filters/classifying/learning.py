@@ -32,8 +32,8 @@ class LearningOptions:
     model: str
     score_key: str = "score"
     max_length: int = 512
-    batch_size: int = 256
-    micro_batch_size: int = 32
+    global_batch_size: int = 256
+    batch_size: int = 32
     learning_rate: float = 3e-4
     epochs: int = 20
     holdout: float | None = None
@@ -62,7 +62,7 @@ def train_classifier(reading: InputOptions, out: OutputOptions, options: Learnin
         return
     source = model_folder(options.model)
     settings = asdict(options) | {"model": model_identity(source)}
-    del settings["micro_batch_size"]
+    del settings["batch_size"]
     plan = plan_records("data/filters/train_classifier.py", settings, reading, out, [options.model])
 
     def work(folder: Folder) -> dict[str, Any]:
@@ -157,7 +157,7 @@ class _Run:
                 weight.requires_grad = name.startswith("pooler.")  # which is part of the head, and may be new
         learning = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         optimizer = torch.optim.AdamW(learning.values(), options.learning_rate, weight_decay=0)
-        per_epoch = math.ceil(len(self.training.rows) / options.batch_size)
+        per_epoch = math.ceil(len(self.training.rows) / options.global_batch_size)
         last, done, order = per_epoch * options.epochs, self._restore(optimizer), np.empty(0, np.int64)
         with progress("training", last, done) as report:
             for step in range(done + 1, last + 1):
@@ -168,7 +168,7 @@ class _Run:
                     )
                 optimizer.param_groups[0]["lr"] = options.learning_rate * (1 - (step - 1) / last)
                 loss = self._step(
-                    self.training.at(order[place * options.batch_size :][: options.batch_size]), optimizer
+                    self.training.at(order[place * options.global_batch_size :][: options.global_batch_size]), optimizer
                 )
                 report(step, f"loss {loss:.3f}")
                 if evaluates := step % options.eval_steps == 0 or step == last:
@@ -183,7 +183,7 @@ class _Run:
 
     def _step(self, batch: Examples, optimizer: torch.optim.Optimizer) -> float:
         total = 0.0
-        for part in map(batch.at, by_length(batch.rows, self.options.micro_batch_size)):
+        for part in map(batch.at, by_length(batch.rows, self.options.batch_size)):
             outputs = self.scorer.outputs(part.rows, self.options.bf16)
             loss = (outputs - torch.from_numpy(part.targets).to(outputs.device)).square().sum() / len(batch.rows)
             loss.backward()
@@ -194,7 +194,7 @@ class _Run:
         return total
 
     def _evaluate(self, step: int, learning: dict[str, Any]) -> None:
-        outputs = self.scorer.predict(self.held_out.rows, self.options.micro_batch_size, self.options.bf16)
+        outputs = self.scorer.predict(self.held_out.rows, self.options.batch_size, self.options.bf16)
         predicted = np.array([whole_score(output) - LOWEST for output in outputs.tolist()])
         self.history.append(found := {"step": step} | measures(self.held_out.classes(), predicted))
         log.info(

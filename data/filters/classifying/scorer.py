@@ -13,8 +13,9 @@ from transformers.utils import logging as transformers_logging
 
 from llm_foundry.shared.errors import FoundryError, UserError, first_line
 from llm_foundry.shared.inputs.records import Record
+from llm_foundry.shared.model_names import check_pretrained
 from llm_foundry.shared.ranks import gpu_complaint
-from llm_foundry.shared.tokenizer_files import check_pretrained, load_tokenizer
+from llm_foundry.shared.tokenizer_files import load_tokenizer
 
 LOWEST, HIGHEST = 1, 5
 _CHARACTERS_PER_TOKEN = 64  # far more than any text has, so cutting there first changes no token that is kept

@@ -44,7 +44,7 @@ _ANYTHING = Thresholds(0, [], [], 0, float("inf"), 0, 0, 0, [])
 @dataclass(frozen=True)
 class CalibrationOptions:
     language: str
-    keep: float = 0.97
+    keep_share: float = 0.97
     sample: int = 10_000
     lid_model: str | None = None
     seed: int = 0
@@ -63,10 +63,10 @@ def calibrate(reading: InputOptions, out: OutputOptions, options: CalibrationOpt
         sample = _sample(plan.texts(folder, out.keep_rejected, counts, "sampling"), options)
         entries = plan.entries(counts)
         texts = _within_the_fixed_rules(sample, language)
-        thresholds, kept = _fit(texts, language, options.keep)
+        thresholds, kept = _fit(texts, language, options.keep_share)
         if identifier:
             scores = [identifier.scores(text).get(language, 0.0) for text in texts]
-            least = min(np.median(scores) - np.std(scores), np.quantile(scores, 1 - options.keep))
+            least = min(np.median(scores) - np.std(scores), np.quantile(scores, 1 - options.keep_share))
             thresholds = replace(thresholds, language_score=round(float(np.clip(least, 0.3, 0.9)), 3))
         values = {name: value for name, value in asdict(thresholds).items() if value is not None}
         values |= {name: [list(pair) for pair in values[name]] for name in ("top_n_grams", "dup_n_grams")}

@@ -3,7 +3,7 @@
 import argparse
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.quantities import mebibytes
+from llm_foundry.shared.quantities import mebibytes, token_budget
 
 
 def add_reshaping_flags(parser: argparse.ArgumentParser) -> None:
@@ -12,6 +12,8 @@ def add_reshaping_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--format", choices=["jsonl", "parquet"], default="jsonl", help="of the records")
     add("--shard-size", type=mebibytes, metavar="SIZE", help="join and cut the records into files of such as 2G")
+    add("--shard-tokens", type=token_budget, metavar="N", help="or into files of at most such as 300m tokens")
+    flags.add_token_count_flag(parser)
     add("--pdf", action="store_true", help="read the input's PDF files, each as one record, and no others")
     add(
         "--parser",

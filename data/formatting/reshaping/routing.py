@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from llm_foundry.data.formatting.reshaping.resharding import BlockOutput, write_shards
+from llm_foundry.data.formatting.reshaping.resharding import BlockOutput, Budget, write_shards
 from llm_foundry.data.formatting.reshaping.tables import ParquetOutput
 from llm_foundry.data.formatting.reshaping.user_parser import UserParser
 from llm_foundry.shared.errors import UserError
@@ -16,6 +16,7 @@ from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.folder import Folder
 from llm_foundry.shared.inputs.records import Malformed, Record, field_of, to_record
 from llm_foundry.shared.record_stage import UnitOutput, Writer, map_records, plan_records
+from llm_foundry.shared.token_counts import TokenCounter
 
 _UNROUTED = "default"
 _LONGEST_NAME = 120
@@ -29,6 +30,14 @@ class ReshapeOptions:
     by: str | None = None
     shard_size: int | None = None
     """In MiB."""
+    shard_tokens: int | None = None
+    tokenizer: str | None = None
+
+    def budget(self) -> Budget | None:
+        if self.shard_size and self.shard_tokens:
+            raise UserError("Give either --shard-size or --shard-tokens.")
+        most = self.shard_tokens or (self.shard_size or 0) << 20
+        return Budget(most, in_tokens=bool(self.shard_tokens)) if most else None
 
 
 def reshape(
@@ -42,26 +51,28 @@ def reshape(
         "by": options.by,
         "parser": parser and [parser.identity, parser.config],
     }
-    if shard_bytes := (options.shard_size or 0) << 20:
+    counter = TokenCounter.of(options.tokenizer, reading.download_only)
+    settings |= counter.settings()
+    if budget := options.budget():
         if out.append:
-            raise UserError("--shard-size cuts the whole output anew, so it does not go with --append.")
-        settings["shard_bytes"] = shard_bytes
+            raise UserError("Shards are cut anew from the whole output, so they do not go with --append.")
+        settings["shard_tokens" if budget.in_tokens else "shard_bytes"] = budget.most
     # A parser sees rows as they are, since it may be what makes them records.
     plan = plan_records(script, settings, replace(reading, expects="rows") if parser else reading, out)
     parquet = options.format == "parquet"
     writer: Writer = ParquetOutput if parquet else UnitOutput
-    if shard_bytes:
-        writer = partial(BlockOutput, shard_bytes=shard_bytes)
+    if budget:
+        writer = partial(BlockOutput, budget=budget)
 
     def finish(folder: Folder, counts: dict[str, Any]) -> None:
         if counts["rejected"].get("no_value") == counts["read"] > 1:
             folder.clear_work()  # so that the corrected command needs no --overwrite
             folder.prepare()
             raise UserError(f"No record has a value for '{options.by}' (--by).")
-        if shard_bytes:
-            write_shards(plan, folder, tasks, shard_bytes, parquet)
+        if budget:
+            write_shards(plan, folder, tasks, budget.most, parquet)
 
-    map_records(plan, _Router(parser, options.by, reading), out, tasks, writer, finish, kind="records")
+    map_records(plan, _Router(parser, options.by, reading, counter), out, tasks, writer, finish, kind="records")
 
 
 def folder_name(value: Any) -> str:
@@ -76,6 +87,7 @@ class _Router:
     parser: UserParser | None
     by: str | None
     reading: InputOptions
+    counter: TokenCounter
 
     def __call__(self, records: Iterator[Record], output: UnitOutput) -> None:
         for found in records:
@@ -88,6 +100,7 @@ class _Router:
                 continue
             if subset is None and self.parser and self.parser.subsets is not None:
                 subset = _UNROUTED
+            output.totals.update(self.counter.note(record))
             output.write(record, None if subset in (None, "") else folder_name(subset))
 
     def _value(self, record: Record, found: Record) -> Any:

@@ -13,14 +13,9 @@ from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.inputs.discovery import discover
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.logs import log
+from llm_foundry.shared.model_names import on_hub
 from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
-from llm_foundry.shared.tokenizer_files import (
-    is_hub_name,
-    load_tokenizer,
-    plain_backend,
-    tokenizer_hash,
-    vocabulary_size,
-)
+from llm_foundry.shared.tokenizer_files import load_tokenizer, plain_backend, tokenizer_hash, vocabulary_size
 from llm_foundry.shared.tokens.shards import ShardWriter, token_bytes
 
 _BATCH_CHARS = 1 << 18
@@ -41,7 +36,7 @@ class EncodingOptions:
 def encode(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, options: EncodingOptions) -> None:
     if reading.download_only:
         discover(reading)
-        if is_hub_name(options.tokenizer):
+        if on_hub(options.tokenizer):
             load_tokenizer(options.tokenizer)
         return
     tokenizer = load_tokenizer(options.tokenizer)

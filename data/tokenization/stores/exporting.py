@@ -1,6 +1,6 @@
 """The stage that writes rows as JSON lines or Parquet."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any, BinaryIO
 
@@ -13,55 +13,63 @@ from llm_foundry.shared.files import gzipped
 from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.progress import progress
 from llm_foundry.shared.stage import Job
-from llm_foundry.shared.tokens.dataset import open_datasets
+from llm_foundry.shared.tokens.dataset import NOT_TRAINED, open_datasets
 
 _JSON = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
 _GROUP_TOKENS = 1 << 20
 
 Row = dict[str, Any]
+_DERIVED: dict[str, Callable[[Row], Any]] = {
+    "seq_lengths": lambda row: np.diff(np.flatnonzero(row["position_ids"] == 0), append=len(row["input_ids"])),
+    "assistant_masks": lambda row: (row["labels"] != NOT_TRAINED).astype(np.int64),
+    "attention_mask": lambda row: np.ones_like(row["input_ids"]),
+}
 
 
-def export(inputs: Sequence[str], out: OutputOptions) -> None:
+def export(inputs: Sequence[str], out: OutputOptions, more_columns: Sequence[str] = ()) -> None:
     name = out.output.name.lower()
     if not name.endswith((".jsonl", ".jsonl.gz", ".parquet")):
         raise UserError(f"--output {out.output} must end in .jsonl, .jsonl.gz or .parquet.")
     datasets = open_datasets(inputs)
+    if "attention_mask" in more_columns and any(dataset.packed for dataset in datasets):
+        raise UserError("With an attention_mask, transformers would let a packed row's documents see each other.")
+    # TRL finds the documents of a row by seq_lengths.
+    more = sorted({*more_columns, *["seq_lengths"] * name.endswith(".parquet")})
     counts: dict[str, Any] = {"read": sum(map(len, datasets)), "written": 0, "rejected": {}, "tokens": 0}
 
     def rows() -> Iterator[Row]:
         with progress("export", counts["read"]) as report:
             for dataset in datasets:
                 for row in map(dataset.arrays, dataset.indexes()):
-                    yield row
+                    yield row | {column: _DERIVED[column](row) for column in more}
                     counts["tokens"] += len(row["input_ids"])
                     counts["written"] += 1
                     report(counts["written"])
 
     def work(raw: BinaryIO) -> dict[str, Any]:
         if name.endswith(".parquet"):
-            _write_parquet(raw, rows())
+            _write_parquet(raw, rows(), more)
         else:
             packed = gzipped(raw) if name.endswith(".gz") else nullcontext(raw)
             with packed as file:
                 file.writelines(orjson.dumps(row, option=_JSON) for row in rows())
         return {"counts": counts}
 
-    run_file_stage(Job("data/tokenization/export.py", {}, [dataset.identity() for dataset in datasets]), out, work)
+    identities = [dataset.identity() for dataset in datasets]
+    run_file_stage(Job("data/tokenization/export.py", {"more_columns": more}, identities), out, work)
 
 
-def _write_parquet(file: BinaryIO, rows: Iterator[Row]) -> None:
+def _write_parquet(file: BinaryIO, rows: Iterator[Row], more_columns: list[str]) -> None:
     import pyarrow
     import pyarrow.parquet
 
-    names = ("input_ids", "labels", "position_ids", "seq_lengths")
+    names = ("input_ids", "labels", "position_ids", *more_columns)
     schema = pyarrow.schema((name, pyarrow.list_(pyarrow.int32())) for name in names)
     with pyarrow.parquet.ParquetWriter(file, schema, compression="zstd") as writer:
         group: list[Row] = []
         tokens = 0
         for row in rows:
-            # TRL finds the documents of a row by this column.
-            starts = np.flatnonzero(row["position_ids"] == 0)
-            group.append(row | {"seq_lengths": np.diff(starts, append=len(row["input_ids"]))})
+            group.append(row)
             if (tokens := tokens + len(row["input_ids"])) >= _GROUP_TOKENS:
                 writer.write_table(pyarrow.Table.from_pylist(group, schema))
                 group, tokens = [], 0

@@ -4,6 +4,8 @@ import argparse
 import textwrap
 from typing import NamedTuple
 
+from llm_foundry.shared.chats.reasoning import THINK_CLOSE, THINK_OPEN
+
 RESPONSE_OPEN, RESPONSE_CLOSE = "<tool_response>", "</tool_response>"
 
 
@@ -50,13 +52,8 @@ def block(code: str, tags: Tags) -> str:
     return f"{tags.open}\n{code}\n{tags.close}"
 
 
-def with_reasoning(reasoning: str, text: str) -> str:
-    """Inside the content, since many chat templates pass over a field for it."""
-    return f"<think>\n{reasoning}\n</think>\n\n{text}" if reasoning else text
-
-
 def has_stray_think_tag(reasoning: str, text: str) -> bool:
-    return any(tag in part for tag in ("<think>", "</think>") for part in (reasoning, text))
+    return any(tag in part for tag in (THINK_OPEN, THINK_CLOSE) for part in (reasoning, text))
 
 
 def tool_response(observation: str) -> str:

@@ -10,6 +10,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Any
 
+from llm_foundry.shared.chats.reasoning import with_reasoning
 from llm_foundry.shared.inputs.records import Record, field_of
 from llm_foundry.shared.logs import log
 from llm_foundry.synthetic.agents.isolation.limits import Limits
@@ -156,7 +157,7 @@ class _Episode:
         return reply
 
     def _take_turn(self, reply: Reply, text: str) -> None:
-        self._say("assistant", turns.with_reasoning(reply.reasoning, reply.text if reply.flaw else text))
+        self._say("assistant", with_reasoning(reply.reasoning, reply.text if reply.flaw else text))
         if flaw := reply.flaw or (None if text else "empty"):
             raise TaskFailed(flaw, f"reply {len(self.replies)} is not a whole one")
         if turns.has_stray_think_tag(reply.reasoning, text):

@@ -1,0 +1,40 @@
+"""Telling a model's or a tokenizer's name on the Hub from a path, without asking the Hub."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from llm_foundry.shared.errors import UserError, suggest
+from llm_foundry.shared.manifest import STATE, find_manifest, unfinished
+
+
+def on_hub(name: str) -> tuple[str, str | None] | None:
+    """Return the repository and the revision in OWNER/NAME[@REVISION], or None for a path, which need not exist yet."""
+    repository, _, revision = name.partition("@")
+    is_path = os.path.exists(name) or os.path.exists(repository.split("/")[0])
+    return None if is_path or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", repository) else (repository, revision or None)
+
+
+def hub_repositories(names: Iterable[str]) -> list[str]:
+    """Return those that a model card can name as its bases."""
+    return [hub[0] for hub in map(on_hub, names) if hub]
+
+
+def check_pretrained(name: str, flag: str) -> tuple[str, str | None]:
+    """Refuse an unfinished folder, and a misspelt path, which transformers would look up on the Hub.
+
+    Return the name and the revision as transformers takes them.
+    """
+    path = Path(name)
+    if path.is_dir():
+        if (path / STATE).exists() and find_manifest(path) is None:
+            raise unfinished(path)
+        return name, None
+    if path.exists():
+        raise UserError(f"{flag} {name} is a file. Give the folder that holds it.")
+    if not (hub := on_hub(name)):
+        raise UserError(f"{flag} {name}: no such folder.")
+    if "/" not in hub[0] and (hint := suggest(hub[0], filter(os.path.isdir, os.listdir()))).startswith("Did"):
+        raise UserError(f"{flag} {name}: no such folder. {hint} For the Hub, write OWNER/NAME.")
+    return hub

@@ -1,0 +1,62 @@
+"""Sharing the unfinished blocks out: to one task here, or to the tasks of a job array."""
+
+from dataclasses import replace
+from itertools import groupby
+
+from llm_foundry.shared.files import digest
+from llm_foundry.shared.flags import TaskOptions
+from llm_foundry.shared.folder import Folder, Item
+from llm_foundry.shared.inputs.units import Unit
+from llm_foundry.shared.progress import progress
+from llm_foundry.shared.tasks import run_units
+from llm_foundry.synthetic.running.blocks import Block
+from llm_foundry.synthetic.running.flags import Run
+from llm_foundry.synthetic.running.runner import Generation, Share
+from llm_foundry.synthetic.running.survey import Surveyed
+from llm_foundry.synthetic.running.workflow import Workflow
+from llm_foundry.synthetic.serving import served
+from llm_foundry.synthetic.serving.options import ServerOptions
+
+CPUS_PER_GPU, MEBIBYTES_PER_GPU = 8, 48 << 10  # for a task of an array, as in the templates
+
+
+def generate_missing(workflow: Workflow, units: list[Surveyed], run: Run, folder: Folder, retry: int) -> None:
+    pending = [(unit.item, block) for unit in units for block in unit.blocks if not block.is_done(folder.root, retry)]
+    if not pending:
+        return
+    model = served.Served.of(run.server, run.sampling)
+    generation = Generation(workflow, model, run.sampling, run.reading, run.out.keep_rejected, retry)
+    if run.tasks.executor == "local":
+        (share,), total = _shares(pending, 1), sum(len(block.positions) for unit in units for block in unit.blocks)
+        with progress("Generating", total, before := total - share.records) as report:
+            generation.do(share, folder, lambda done: report(before + done * share.records))
+        return
+    items = []
+    for share in _shares(pending, run.tasks.tasks or 1):
+        key = digest([retry, [(block.folder, block.positions.start) for _, some in share.blocks for block in some]])
+        items.append(Item(key, key, share.records, share))
+    tasks = _with_room(run.tasks, run.server, workflow.runs_code)
+    run_units("generate", items, generation.as_array_task, folder, replace(tasks, tasks=len(items)))
+
+
+def _with_room(tasks: TaskOptions, server: ServerOptions, runs_code: bool) -> TaskOptions:
+    """Agents' code gets as much as one GPU does."""
+    gpus, parts = tasks.gpus, int(runs_code)
+    if served.is_served_here(server):
+        gpus = server.tensor_parallel * server.pipeline_parallel * (server.data_parallel or 1) if gpus is None else gpus
+        parts += max(gpus, 1)
+    cpus, memory = tasks.cpus or CPUS_PER_GPU * parts or None, tasks.memory or MEBIBYTES_PER_GPU * parts or None
+    return replace(tasks, gpus=gpus, cpus=cpus, memory=memory)
+
+
+def _shares(pending: list[tuple[Item[Unit], Block]], tasks: int) -> list[Share]:
+    """Give each task a run of neighbouring blocks, so that it reads few files, with about as many records."""
+    total, before = sum(len(block.positions) for _, block in pending), 0
+    runs: dict[int, list[tuple[Item[Unit], Block]]] = {}
+    for item, block in pending:
+        runs.setdefault(before * tasks // total, []).append((item, block))
+        before += len(block.positions)
+    return [
+        Share(number, [(item, [block for _, block in pairs]) for item, pairs in groupby(run, lambda pair: pair[0])])
+        for number, run in enumerate(runs.values())
+    ]
