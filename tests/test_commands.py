@@ -4,9 +4,7 @@ import ast
 import io
 import json
 import os
-import re
 import runpy
-import shlex
 import shutil
 import subprocess
 import sys
@@ -19,7 +17,6 @@ from llm_foundry.shared.dispatcher import DOMAINS, find_scripts
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.languages import language_code
 from llm_foundry.shared.logs import log_to_console
-from llm_foundry.tools.chaining.scripts import Script
 
 from helpers import PACK, QUALITY, ROOT, call, documents, main, manifest, refused, run, write
 
@@ -38,23 +35,6 @@ def test_help_shows_an_example_and_imports_nothing_heavy(script, tmp_path):
     assert result.returncode == 0, result.stderr
     assert f"python {script.relative_to(ROOT)}" in result.stdout or "bash tools/" in result.stdout
     assert not HEAVY & {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
-
-
-@pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.stem)
-def test_the_examples_in_help_pass_the_scripts_own_checks(script, monkeypatch):
-    monkeypatch.chdir(ROOT)
-    found = Script(script.relative_to(ROOT).as_posix())
-    lines = found.parser().description.replace("\\\n", " ").splitlines()
-    commands = (re.fullmatch(r"\s*(?:source <\((.*)\)|((?:python|torchrun|bash) .*))", line) for line in lines)
-    examples = [shlex.split(command[1] or command[2], comments=True) for command in commands if command]
-    names = (found.name, found.name.replace(".py", ".sh"))
-    own = [words[at + 1 :] for words in examples for at, word in enumerate(words) if word in names]
-    assert own
-    for words in own:
-        if script.stem == "submit":
-            words, submitted = found.module.split_words(found.parser(), words)
-            Script.find(words[-1]).check(submitted)
-        found.check(words)
 
 
 def test_foundry_lists_scripts_and_shares_their_parsers():

@@ -83,21 +83,14 @@ def test_a_second_command_is_refused_while_tasks_wait_and_a_cancelled_task_is_na
     assert " finished  read 6" in cluster.foundry("tools/status", tmp_path).stdout
 
 
+WITHOUT_NETWORK = ["unshare", "--net", "--pid", "--fork", "--mount-proc"]
+WITHOUT_NETWORK += ["sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+
+
 @pytest.mark.skipif(bool(why_no_namespaces()), reason=str(why_no_namespaces()))
 def test_a_local_ray_gives_the_local_records_and_reports_a_failed_task(duplicated, prepared, tmp_path, full):
     def on_ray(script, **flags):
-        alone = [
-            "unshare",
-            "--net",
-            "--pid",
-            "--fork",
-            "--mount-proc",
-            "sh",
-            "-c",
-            'ip link set lo up && exec "$@"',
-            "-",
-        ]
-        words = [*alone, *command(script, **flags, executor="ray", workers=2)]
+        words = [*WITHOUT_NETWORK, *command(script, **flags, executor="ray", workers=2)]
         return subprocess.run(words, capture_output=True, text=True, timeout=600)
 
     flags, expected = duplicated

@@ -32,6 +32,7 @@ from helpers import (
     write,
 )
 from small_disk import small_disk
+from web_helpers import CRAWL, LID_MODEL, crawl_files, page, unreliable
 
 PAGE = 4096
 CONVERT = "data/formatting/convert"
@@ -48,10 +49,18 @@ def pretraining(get, given, out):
     return TRAIN, flags | {"checkpoint": out.parent / "checkpoints", "validation": None}
 
 
-def fine_tuning(get, given, out):
-    from alignment_helpers import SFT, flags_of
+def post_training(method):
+    def command(get, given, out):
+        from alignment_helpers import flags_of
 
-    return SFT, flags_of(SFT, get("base_model"), given, max_steps=2, save_steps=1)
+        script = f"alignment/{method}"
+        return script, flags_of(script, get("base_model"), given, max_steps=2, save_steps=1)
+
+    return command
+
+
+def crawling(script, **flags):
+    return lambda get, given, out: (script, {"crawl": CRAWL, "server": get("crawl"), "workers": 1} | flags)
 
 
 def classifier(get, given, out):
@@ -92,7 +101,15 @@ HEAVY = {
     "file": lambda get, given, out: (EXPORT, {"input": get("prepared") / "train", "output": out / "a.parquet"}),
     "pretraining": pretraining,
     "export": lambda get, given, out: ("distributed/export", {"checkpoint": checkpoints(get)}),
-    "sft": fine_tuning,
+    **{method: post_training(method) for method in ("sft", "dpo", "reward", "grpo")},
+    "archives": crawling("data/cc/download"),
+    "crawl": crawling("data/cc/fineweb2", language="en", lid_model=LID_MODEL, no_url_filter=True, cycle=2),
+    "shards": simple(CONVERT, shard_size="1M"),
+    "gym": lambda get, given, out: ("alignment/gym/generate", {"language": "en", "count": 200, "task": "addition"}),
+    "transplant": lambda get, given, out: (
+        "merge/transplant",
+        {"model": get("base_model"), "tokenizer": get("prepared") / "tok"},
+    ),
     "classifier": classifier,
     "generation": generation,
     "evaluation": lambda get, given, out: ("evals/run", {"model": checkpoints(get), "benchmarks": texts(given, 2)[0]}),
@@ -110,6 +127,13 @@ def server():
 
     with FakeServer() as started:
         yield started
+
+
+@pytest.fixture(scope="module")
+def crawl():
+    archives = [[("eng", page("en", f"{archive}/{seed}")) for seed in range(8)] for archive in range(4)]
+    with unreliable(crawl_files(archives), lambda path: None) as (address, _):
+        yield address
 
 
 @pytest.fixture(scope="module")

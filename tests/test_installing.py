@@ -8,21 +8,28 @@ import sys
 import tomllib
 import zipfile
 from importlib import metadata
-from shutil import copy, rmtree
+from shutil import copy, copytree, rmtree
 
 import pytest
-from test_templates import TEMPLATES, job_in, trained  # noqa: F401
+from test_examples import workshop  # noqa: F401
+from test_executors import WITHOUT_NETWORK
+from test_kernels import FP8
+from test_templates import NOT_SUBMITTED, TEMPLATES, job_in, trained  # noqa: F401
 
 from llm_foundry.shared.dispatcher import DOMAINS
 
-from helpers import ROOT, documents, main, words_of, write
+from example_helpers import examples_of, stocked_hub, words_in
+from helpers import BPE, QUALITY, ROOT, TRAIN, documents, jsonl, main, manifest, words_of, write
+from loopback import s3_server
+from slurm_cluster import why_no_namespaces
 from training_helpers import metrics, run_flags
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 TORCH = f"torch=={metadata.version('torch')}"
 # A script that names several extras is tried with the one that includes them.
 EXTRAS = {extra: [extra] for extra in ("tokenizer", "data", "distributed", "trl", "synth", "agents", "evals", "merge")}
-EXTRAS["tools"] = ["tools", "data,distributed"]
+EXTRAS |= {"tools": ["tools", "data,distributed"], "": ["None"]}
+WITHOUT_TORCH = ("", "tokenizer", "data")
 NEED_A_CLUSTER = ("download", "_array", "enroot", "gpu_check")
 # All of an extra's scripts in one process, since importing takes longer than their work.
 IN_TURN = """
@@ -88,20 +95,76 @@ def test_the_main_path_runs_from_a_git_url(source, install, tmp_path):
     assert "#SBATCH --partition" in succeed(programs / "foundry", "submit", "--account", "group", *job, cwd=tmp_path)
 
 
+def extra_of(script):
+    return re.search(r'@script\(extra="?([\w,]+)', (ROOT / script).read_text())[1]
+
+
+def in_turn(programs, commands, cwd):
+    return succeed(programs / "python", "-c", IN_TURN, json.dumps([list(map(str, each)) for each in commands]), cwd=cwd)
+
+
+def as_foundry(script, *words):
+    return [*script.removeprefix("tools/").removesuffix(".py").split("/"), *words]
+
+
 @pytest.mark.full
 @pytest.mark.parametrize("extra", EXTRAS)
-def test_an_extra_alone_runs_its_scripts(extra, wheel, install, prepared, trained, tmp_path):  # noqa: F811
+def test_an_extra_alone_runs_its_scripts(extra, wheel, install, prepared, trained, workshop, tmp_path):  # noqa: F811
+    """Those with a template get its tiny job, and the others their examples."""
     jobs = {}
     for template in (name for name in TEMPLATES if not any(word in name for word in NEED_A_CLUSTER)):
-        script = re.search(r"foundry-job \w+ (\S+)\.py", (ROOT / template).read_text())[1]
-        if re.search(r'@script\(extra="?([\w,]+)', (ROOT / f"{script}.py").read_text())[1] in EXTRAS[extra]:
+        script = re.search(r"foundry-job \w+ (\S+\.py)", (ROOT / template).read_text())[1]
+        if extra_of(script) in EXTRAS[extra]:
             words, is_done = job_in(tmp_path / script / "job", template, prepared, trained)
-            jobs[is_done] = [*script.removeprefix("tools/").split("/"), *map(str, words)]
-    assert jobs
-    programs = install(*[TORCH] * (extra not in ("tokenizer", "data")), f"{wheel}[{extra}]")
-    log = succeed(programs / "python", "-c", IN_TURN, json.dumps(list(jobs.values())), cwd=tmp_path)
+            jobs[is_done] = as_foundry(script, *words)
+    # Backwards, so that a run is looked at before it is rewound.
+    others = [script for script in sorted(NOT_SUBMITTED, reverse=True) if extra_of(script) in EXTRAS[extra]]
+    examples = [words_in(example)[1:] for script in others for example in examples_of(script)]
+    examples = [as_foundry(*words) for words in examples if "submit" not in words[0] or "--dry-run" in words]
+    assert jobs or examples
+    programs = install(*[TORCH] * (extra not in WITHOUT_TORCH), f"{wheel}[{extra}]" if extra else wheel)
+    with stocked_hub(workshop, tmp_path / "hub") as hub:
+        os.environ.update(HF_ENDPOINT=hub.url, HF_HOME=str(tmp_path / "hub"), HF_HUB_DISABLE_XET="1")
+        os.environ["LLM_FOUNDRY_ACCOUNT"] = "ours"
+        folder = copytree(workshop, tmp_path / "work", symlinks=True)
+        rmtree(folder / "raw")  # which an example writes
+        log = in_turn(programs, [*jobs.values(), *examples], folder)
     assert [words[:3] for is_done, words in jobs.items() if not is_done(log)] == []
-    print(extra, len(jobs), "scripts")
+    print(extra, len(jobs) + len(others), "scripts")
+
+
+@pytest.mark.full
+def test_the_s3_extra_alone_reads_a_bucket(wheel, install, tmp_path):
+    programs = install(f"{wheel}[s3]")
+    with s3_server() as (variables, files):
+        os.environ.update(variables)
+        files.pipe("bucket/a.jsonl", jsonl(documents(60)))
+        in_turn(programs, [as_foundry(BPE, *words_of(input="s3://bucket", output="tok", vocab_size=400))], tmp_path)
+    assert manifest(tmp_path / "tok")["counts"]["read"] == 60
+
+
+@pytest.mark.full
+@pytest.mark.skipif(bool(why_no_namespaces()), reason=str(why_no_namespaces()))
+def test_the_ray_extra_alone_runs_a_stage(wheel, install, tmp_path):
+    inputs = [write(tmp_path / f"{name}.jsonl", documents(3, name)) for name in "ab"]
+    words = as_foundry(QUALITY, *words_of(input=inputs, output="out", language="en", executor="ray", workers=2))
+    succeed(*WITHOUT_NETWORK, install(f"{wheel}[ray]") / "foundry", *words, cwd=tmp_path)
+    assert manifest(tmp_path / "out")["counts"]["written"] == 6
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("extra", ["fp8", "tracking"])
+def test_an_extra_of_the_trainer_alone_takes_effect(extra, wheel, install, prepared, tmp_path):
+    tracking = {"report_to": ["wandb", "trackio"], "offline": True, "carbon_country": "DEU"}
+    asked = {"fp8": "rowwise", **FP8} if extra == "fp8" else {"sections": {"tracking": tracking}}
+    words = words_of(**run_flags(prepared, tmp_path, max_steps=2, warmup_steps=1, **asked))
+    log = in_turn(install(TORCH, f"{wheel}[{extra}]"), [as_foundry(TRAIN, *words)], tmp_path)
+    assert metrics(tmp_path, "step") == [1, 2]
+    if extra == "fp8":
+        assert "14 layers with" in log
+    else:
+        assert all((tmp_path / "checkpoints/tracking" / name).is_dir() for name in tracking["report_to"])
+        assert manifest(tmp_path / "model")["energy_kwh"] > 0 and "WARNING " not in log
 
 
 @pytest.mark.full

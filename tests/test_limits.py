@@ -74,6 +74,11 @@ def repeated():
     return pyarrow.DictionaryArray.from_arrays([0] * 300, ["a" * (6 << 20)])
 
 
+def uneven():
+    """The average row is small, so nothing that the file states gives the last one away."""
+    return [*["a"] * 10_000, "a" * (1200 << 20)]
+
+
 PARQUET, FEATHER = pyarrow.parquet.write_table, pyarrow.feather.write_feather
 QUICK = {
     "line.jsonl.gz": (bomb(b'{"text": "', b"a"), LONG),
@@ -103,6 +108,8 @@ SLOW = {
     "huge.parquet": (columns(PARQUET, lambda: ["a" * (600 << 20)]), LONG),
     "long.parquet": (columns(PARQUET, lambda: ["a", "a" * (65 << 20)]), LONG),
     "long.arrow": (columns(FEATHER, lambda: ["a", "a" * (65 << 20)]), LONG),
+    "uneven.parquet": (columns(PARQUET, uneven), "does not fit in memory"),
+    "uneven.arrow": (columns(FEATHER, uneven), "does not fit in memory"),
     "repeated.parquet": (columns(PARQUET, repeated, store_schema=False), "300 records"),
     "repeated.arrow": (columns(FEATHER, repeated), "300 records"),
     "config-very-deep.yaml": (lambda: b"a: " + b"[" * 1_000_000, DEEP),
