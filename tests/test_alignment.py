@@ -1,6 +1,8 @@
 """The four trainers on one process, against what transformers computes from their saved models."""
 
 import math
+import os
+import pickle
 import shutil
 import subprocess
 import sys
@@ -23,6 +25,7 @@ from transformers import (
 from llm_foundry.alignment.methods.grpo import GrpoTrainer
 from llm_foundry.alignment.rollouts.rewards import FunctionReward, GymReward, ModelReward
 from llm_foundry.alignment.training.base_model import BaseModel
+from llm_foundry.alignment.training.checkpoints import Checkpoints
 from llm_foundry.alignment.training.loop import Harnessed
 
 from alignment_helpers import (
@@ -118,10 +121,15 @@ def test_a_model_without_a_template_gets_one_with_embeddings_and_a_stop_token(se
 
 @pytest.mark.parametrize("options", [{}, {"packing": True, "per_device_train_batch_size": 8}, {"padding_free": True}])
 def test_the_first_sft_loss_is_the_mean_over_the_answers_tokens(options, assistant, tmp_path):
-    train(SFT, assistant, tmp_path, chats(8), **{"max_steps": 1, "gradient_accumulation_steps": 2} | options)
+    """Pitfalls 22 and 26. The token that ends an answer also pads, and the held-out rows come in uneven batches."""
+    base = shutil.copytree(assistant, tmp_path / "base", ignore=shutil.ignore_patterns("manifest.json", ".foundry"))
+    AutoTokenizer.from_pretrained(base, pad_token="<|im_end|>").save_pretrained(base)
+    settings = {"max_steps": 1, "gradient_accumulation_steps": 2, "per_device_eval_batch_size": 3} | options
+    train(SFT, base, tmp_path, chats(8), flags={"validation": tmp_path / "rows.jsonl"}, **settings)
     model, tokenizer = AutoModelForCausalLM.from_pretrained(assistant), AutoTokenizer.from_pretrained(assistant)
     scores = [answer_scores(model, tokenizer, *(turn["content"] for turn in row["messages"])) for row in chats(8)]
-    assert lines(tmp_path)[0]["loss"] == pytest.approx(-torch.cat(scores).mean().item(), abs=1e-5)
+    before, first = lines(tmp_path)
+    assert [before["eval_loss"], first["loss"]] == pytest.approx([-torch.cat(scores).mean().item()] * 2, abs=1e-5)
 
 
 def test_packing_is_refused_where_a_recurrent_state_would_cross_conversations(tmp_path):
@@ -380,6 +388,31 @@ def test_a_crash_while_saving_or_exporting_loses_no_finished_step(assistant, tmp
     assert "Continuing from step 6" in run(SFT, **flags)
     train(SFT, assistant, tmp_path / "unbroken")
     assert_same_run(tmp_path, tmp_path / "unbroken")
+
+
+def test_a_checkpoint_holds_no_token_and_is_refused_if_its_optimizer_state_would_be_lost(assistant, tmp_path):
+    """Pitfalls 34 and 58."""
+    flags, os.environ["HF_TOKEN"] = flags_of(SFT, assistant, tmp_path), "hf_dummy_token"
+    with signalled([1]):
+        printed = run(SFT, **flags, dry_run=True) + run(SFT, **flags)
+    assert not any(b"dummy_token" in content for content in [printed.encode(), *snapshot(tmp_path).values()])
+
+    (path,) = tmp_path.glob("model/.foundry/work/*/checkpoints/step-1/tensors/.metadata")
+    index = pickle.loads(path.read_bytes())
+    whole = index.state_dict_metadata
+    without = {key: value for key, value in whole.items() if not key.startswith("optimizer.state.")}
+    renamed = {key.replace("lm_head.weight.exp_avg", "head.weight.exp_avg"): value for key, value in whole.items()}
+    for index.state_dict_metadata in (without, renamed):
+        path.write_bytes(pickle.dumps(index))
+        code, printed = call(SFT, **flags)
+        assert code == 1 and "does not fit this run's optimizer" in printed
+
+
+def test_step_1000_is_newer_than_step_900(tmp_path):
+    """Pitfall 36."""
+    for step in (900, 1000):
+        write(tmp_path / f"step-{step}/checkpoint.json", [{"format_version": 1, "step": step}])
+    assert Checkpoints(tmp_path).newest().step == 1000
 
 
 def test_a_step_is_saved_before_its_evaluation_which_does_not_change_the_run(assistant, tmp_path):

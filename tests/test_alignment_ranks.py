@@ -39,7 +39,8 @@ def case_flags(script, layout, model, folder, rows_per_rank=2):
     # Adam would blow rounding up where a gradient is near zero.
     options |= {"per_device_train_batch_size": rows_per_rank, "adam_epsilon": 1e-4, "eval_steps": 2}
     flags = flags_of(script, model, folder, None, sections, **options)
-    return flags | {"validation": f"{flags['input']}:0-50"}
+    # SFT's five rows do not fill the ranks' last batch.
+    return flags | {"validation": f"{flags['input']}:0-{32 if script == SFT else 50}"}
 
 
 @pytest.fixture(scope="module")
@@ -87,9 +88,8 @@ def test_two_ranks_train_as_one_does_and_continue_after_a_signal(script, layout,
         assert all(line["grad_norm"] > 0 for line in unequal)
     elif "packed" not in layout:  # whose last batch is filled up on two ranks
         run(script, **case_flags(script, layout, base_model, tmp_path, 4))
-        assert_same_run(
-            folder / "unbroken", tmp_path, 0.03 if "half" in layout else 1e-4, ["loss", "grad_norm", "tokens"]
-        )
+        keys = ["loss", "grad_norm", "tokens", "eval_loss"]  # pitfall 26
+        assert_same_run(folder / "unbroken", tmp_path, 0.03 if "half" in layout else 1e-4, keys)
 
 
 @on_one_worker

@@ -41,6 +41,13 @@ class Checkpoint:
             state = {"optimizer": get_optimizer_state_dict(models["model"], optimizer)}
             planner = dcp.DefaultLoadPlanner(allow_partial_load=True)  # a weight that got no gradient has no state
             dcp.load(state, checkpoint_id=self.folder / _TENSORS, planner=planner, process_group=world.saving_group)
+        assert planner.metadata
+        stored, wanted = _state_keys(planner.metadata.state_dict_metadata), _state_keys(planner.state_dict)
+        if lost := (stored - wanted if stored else wanted):  # loading passes over both in silence
+            raise FoundryError(
+                f"{self.folder} does not fit this run's optimizer: {min(lost)} would not be restored. "
+                "Continue with the libraries that wrote it, or remove it."
+            )
         set_optimizer_state_dict(models["model"], optimizer, state["optimizer"])
 
     def load_alone(self, model: Any) -> None:
@@ -105,6 +112,10 @@ class Checkpoints:
                 shutil.rmtree(old, ignore_errors=True)
                 shutil.rmtree(folder.rename(old))
         world.wait_for_all()
+
+
+def _state_keys(flat: dict[str, Any]) -> set[str]:
+    return {key for key in flat if key.startswith("optimizer.state.")}
 
 
 def _weights(models: dict[str, Any]) -> dict[str, Any]:
