@@ -42,6 +42,24 @@ def rows(notes):
     return [around_step(note)]
 
 
+def first_values(notes):
+    """Note this rank's buffers and logits before the first step, and whether its head is tied at the last."""
+    from llm_foundry.shared.world import reshard
+
+    from training_helpers import packed
+
+    @torch.no_grad()
+    def note(trainer, number, batch):
+        objective, model = trainer.objective, trainer.objective.model
+        notes["tied"] = model.lm_head.weight is model.model.embed_tokens.weight
+        if number == 1:
+            notes["buffers"] = {name: buffer.tolist() for name, buffer in model.named_buffers()}
+            notes["logits"] = objective(packed(torch.arange(8)), objective.logits).tolist()
+            reshard(objective)
+
+    return [around_step(note)]
+
+
 def signal_one_rank(notes):
     def send(trainer, number, batch):
         if number == notes["at"] and dist.get_world_size() - 1 == RANK:

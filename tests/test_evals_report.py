@@ -90,6 +90,17 @@ def test_a_curve_from_step_0_is_over_tokens_and_a_chance_that_was_edited_midway_
     assert list(axes.lines[0].get_xdata()) == [0, 10_000]
 
 
+def test_another_bos_setting_or_task_version_is_flagged(tmp_path):
+    """Pitfall 55."""
+    for model in "ab":
+        add(tmp_path / "scores", model, "t", hits(50))
+    path = tmp_path / f"scores/results/{digest(['b', None, 't'])}.json"
+    result = json.loads(path.read_text())
+    result["used"]["add_bos"], result["tasks"]["t"]["version"] = True, "2"
+    path.write_text(json.dumps(result))
+    assert [each["setting"] for each in report(tmp_path)[0]["different_settings"]] == ["add_bos", "task_version"]
+
+
 def difference(root):
     board = read_board([root], None)
     return compare(board, board.find("a"), board.find("b")).differences[0]

@@ -39,6 +39,15 @@ def test_slurm_gives_the_local_records(cluster, duplicated, full):
     assert results(flags["output"]) == expected
 
 
+@contextmanager
+def nothing_starts(cluster):
+    cluster.ask("scontrol", "update", "PartitionName=main", "State=DOWN")
+    try:
+        yield
+    finally:
+        cluster.ask("scontrol", "update", "PartitionName=main", "State=UP")
+
+
 SIZES = [pytest.param(MAX_ARRAY_SIZE + more, marks=pytest.mark.full) for more in (-1, 0, MAX_ARRAY_SIZE + 1)]
 
 
@@ -47,12 +56,13 @@ def test_around_the_array_limit_every_task_runs_once_and_the_manifest_awaits_all
     """Pitfall 40."""
     flags = encoding(prepared, tmp_path, tasks)
     words = words_of(**flags, executor="slurm", tasks=tasks, no_wait=True, workers=2 if tasks > 4 else None)
-    result = cluster.foundry(ENCODE, *words)
-    assert result.returncode == 0, result.stderr
-    arrays = re.search(r"as job ([\d, ]+)", result.stderr)[1].split(", ")
-    follower = re.search(r"Job (\d+) will", result.stderr)[1]
-    second = cluster.foundry(ENCODE, *words_of(**flags))
-    assert second.returncode == 0 or "Slurm jobs are working on" in second.stderr
+    with nothing_starts(cluster):  # Slurm forgets a dependency once it is met
+        result = cluster.foundry(ENCODE, *words)
+        assert result.returncode == 0, result.stderr
+        arrays = re.search(r"as job ([\d, ]+)", result.stderr)[1].split(", ")
+        follower = re.search(r"Job (\d+) will", result.stderr)[1]
+        assert len(arrays) == -(-tasks // MAX_ARRAY_SIZE)
+        assert re.findall(r"\d+", cluster.job(follower)["Dependency"]) == arrays
     cluster.drain()
     assert cluster.ask("squeue", "-h", "--states=all", "--array", f"--jobs={','.join(arrays)}").count("\n") == tasks - 1
     assert cluster.job(follower)["JobState"] == "COMPLETED"
@@ -64,8 +74,7 @@ def test_around_the_array_limit_every_task_runs_once_and_the_manifest_awaits_all
 
 def test_a_second_command_is_refused_while_tasks_wait_and_a_cancelled_task_is_named(cluster, prepared, tmp_path):
     flags = encoding(prepared, tmp_path, 2)
-    cluster.ask("scontrol", "update", "PartitionName=main", "State=DOWN")
-    try:
+    with nothing_starts(cluster):
         result = cluster.foundry(
             ENCODE, *words_of(**flags, executor="slurm", no_wait=True), env={"HF_TOKEN": "hf_dummy_token"}
         )
@@ -73,8 +82,6 @@ def test_a_second_command_is_refused_while_tasks_wait_and_a_cancelled_task_is_na
         assert " queued " in cluster.foundry("tools/status", tmp_path / "out").stdout
         assert not any(b"hf_dummy_token" in content for content in snapshot(tmp_path).values())  # pitfall 58
         cluster.ask("scancel", re.search(r"as job (\d+)", result.stderr)[1] + "_1")
-    finally:
-        cluster.ask("scontrol", "update", "PartitionName=main", "State=UP")
     cluster.drain()
     status = cluster.foundry("tools/status", tmp_path / "out").stdout
     assert "encode: 1 of 2 tasks done; failed: task 1" in status

@@ -35,9 +35,11 @@ def trained(prepared, tmp_path_factory):
     write(folder / "model/notes.txt", b"private notes")
     steps = {"max_steps": 3, "save_steps": 1, "milestone_steps": 2, "warmup_steps": 1}
     with fake_hub(folder / "cache") as hub:
-        assert "WARNING" not in run(
-            TRAIN, **run_flags(prepared, folder, sections={"tracking": {"hub_model_id": MODEL}}, **steps)
-        )
+        flags = run_flags(prepared, folder, sections={"tracking": {"hub_model_id": MODEL}}, **steps)
+        planned, printed = run(TRAIN, **flags, dry_run=True), run(TRAIN, **flags)
+    assert "WARNING" not in printed
+    left = [(planned + printed).encode(), *snapshot(folder).values()]
+    assert not any(TOKEN.encode() in content for content in left)  # pitfall 58, in a run that uses the token
     return folder, hub.repos["model", MODEL]
 
 

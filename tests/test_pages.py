@@ -171,7 +171,9 @@ def test_the_url_filter_needs_no_network_and_decides_as_the_stock_one(tmp_path, 
     from datatrove.utils._import_utils import ASSETS_PATH
 
     attempts = []
-    monkeypatch.setenv("TLDEXTRACT_CACHE", str(tmp_path / "empty"))
+    # The suffixes that an earlier test loaded, or an earlier run stored, would hide a download.
+    monkeypatch.setattr(blocks._OFFLINE_SUFFIXES, "_extractor", None)
+    monkeypatch.setattr("tldextract.cache.DiskCache.get", lambda *_, **__: {}["empty"])
     monkeypatch.setattr(socket, "getaddrinfo", lambda *given, **_: attempts.append(given) or [])
     monkeypatch.setattr(socket.socket, "connect", lambda *given: attempts.append(given) or 1 / 0)
     with tarfile.open(next(blocks.Path(ASSETS_PATH).glob("url_*.tar.gz"))) as lists:
@@ -260,6 +262,7 @@ def test_the_first_model_takes_english_out_and_the_second_labels_the_rest(tmp_pa
     english, other = (Document(natural(language, 0), "") for language in ("en", "es"))
     assert (block.filter(english), block.filter(other)) == ((False, "other_language"), True)
     assert other.metadata["language_alternatives"] == [{"language": "glg_Latn", "score": 0.05}]
+    assert LanguageFilter(Second(), {"por_Latn": 0.901}).filter(other) == (False, "low_language_score")
 
 
 def test_several_languages_in_one_pass_equal_the_separate_stages(tmp_path):

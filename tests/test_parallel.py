@@ -5,8 +5,9 @@ import random
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
+from llm_foundry.distributed.modeling.weights import initial_tensors
 from llm_foundry.shared.tokens.dataset import open_dataset
 
 from helpers import ENCODE, TRAIN, WORDS, main, manifest, prose, run, write
@@ -47,6 +48,7 @@ OPTIONS = {
     "ddp-bf16": ({}, {"bf16": True}),
 }
 FULL_ONLY = {"ddp-2-muon", "fsdp-2-adamw", "fsdp-4-adamw", "hsdp-2x2-muon", "offload", "ddp-bf16"}
+FULL_ONLY |= {"built-2", "loaded-2", "pretrained-2"}
 
 
 def cases(*names):
@@ -105,9 +107,8 @@ def runs(prepared, tmp_path_factory, full):
     jobs = {2: {}, 4: {}}
     for layout, (ranks, parallel) in LAYOUTS.items():
         for optim in OPTIMIZERS:
-            jobs[ranks][f"{layout}-{optim}"] = runs.job(
-                f"{layout}-{optim}", ranks, parallel, ["rows", "muon_work"], optim=optim, dataloader_num_workers=2
-            )
+            name, hooks = f"{layout}-{optim}", ["rows", "muon_work", "first_values"]
+            jobs[ranks][name] = runs.job(name, ranks, parallel, hooks, optim=optim, dataloader_num_workers=2)
     for name, (parallel, training) in OPTIONS.items():
         jobs[2][name] = runs.job(name, 2, parallel, optim="muon", **training)
     jobs[2]["roberta"] = runs.job("roberta", 2, FSDP, model=ROBERTA, max_steps=5)
@@ -133,11 +134,12 @@ def runs(prepared, tmp_path_factory, full):
     jobs[4]["stopped"] = runs.job("ddp-4-resumed", 4, {}, ["signal_one_rank", "fake_meter"], 3, **dropout)
     jobs[4]["resumed"] = runs.job("ddp-4-resumed", 4, {}, ["fake_meter"], **dropout)
     large = {"hooks": ["memory"], "gradient_accumulation_steps": 1, "eval_max_rows": 1}
-    jobs[4]["built"] = runs.job("large", 4, FSDP, model=LARGE, max_steps=1, **large)
-    jobs[4]["loaded"] = runs.job("large", 4, FSDP, model=LARGE, max_steps=2, **large)
-    jobs[4]["pretrained"] = runs.job(
-        "large-pretrained", 4, FSDP, model={"name_or_path": str(runs / "one-large/model")}, max_steps=1, **large
-    )
+    pretrained = {"name_or_path": str(runs / "one-large/model")}
+    for ranks in (2, 4):
+        jobs[ranks][f"built-{ranks}"] = runs.job(f"large-{ranks}", ranks, FSDP, model=LARGE, max_steps=1, **large)
+        jobs[ranks][f"loaded-{ranks}"] = runs.job(f"large-{ranks}", ranks, FSDP, model=LARGE, max_steps=2, **large)
+        name = f"pretrained-{ranks}"
+        jobs[ranks][name] = runs.job(name, ranks, FSDP, model=pretrained, max_steps=1, **large)
 
     jobs = {n: {name: job for name, job in some.items() if full or name not in FULL_ONLY} for n, some in jobs.items()}
     runs.outcomes = on_ranks(4, runs.root, jobs[4]) | on_ranks(2, runs.root, jobs[2])
@@ -149,11 +151,21 @@ def runs(prepared, tmp_path_factory, full):
 
 @pytest.mark.parametrize("name", cases(*(f"{layout}-{optim}" for layout in LAYOUTS for optim in OPTIMIZERS)))
 def test_every_layout_gives_the_run_of_one_process(runs, name):
-    """Pitfalls 26, 29 and 30."""
+    """Pitfalls 26 and 30."""
     assert_same_run(runs / name, runs / f"one-{name.rpartition('-')[2]}")
-    assert "lm_head.weight" not in weights(runs / name)
     counts = list(zip(*(rank["targets"] for rank in runs.outcomes[name]), strict=True))
     assert max(max(step) / min(step) for step in counts) > 2.5
+
+
+@pytest.mark.parametrize("name", cases(*(f"{layout}-{optim}" for layout in LAYOUTS for optim in OPTIMIZERS)))
+def test_every_rank_starts_as_an_ordinary_build_and_keeps_its_head_tied(runs, name):
+    """Pitfall 29."""
+    ordinary = AutoModelForCausalLM.from_config(config := AutoConfig.from_pretrained(runs / "one-adamw/model"))
+    ordinary.load_state_dict(dict(initial_tensors(config, 0)), strict=False)
+    for rank in runs.outcomes[name]:
+        assert rank["buffers"] == {key: buffer.tolist() for key, buffer in ordinary.named_buffers()} != {}
+        torch.testing.assert_close(torch.tensor(rank["logits"]), ordinary(torch.arange(8)[None]).logits)
+        assert rank["tied"]
 
 
 @pytest.mark.parametrize("name", cases("checkpointing", "offload", "compile"))
@@ -229,7 +241,7 @@ def test_a_node_is_metered_once_for_its_own_gpus_and_restarts_add_up(runs):
 @pytest.mark.parametrize("name", ["built", "loaded", "pretrained"])
 def test_no_rank_holds_the_whole_model(runs, name):
     """Pitfall 28. One process holds four times the model: weights, gradients and two moments."""
-    for rank in runs.outcomes[name]:
+    for rank in runs.outcomes[f"{name}-4"]:
         print(
             f"{name}: state {rank['state'] / (4 * rank['model']):.1%}, rise {rank['rise'] / rank['model']:.0%} of "
             "the model"
@@ -239,8 +251,17 @@ def test_no_rank_holds_the_whole_model(runs, name):
         assert 0.2 < rank["rise"] / rank["model"] < 0.7
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["built", "loaded", "pretrained"])
+def test_a_ranks_memory_falls_as_ranks_are_added(runs, name):
+    """Pitfall 28."""
+    for key in ("rise", "state"):
+        two, four = ([rank[key] for rank in runs.outcomes[f"{name}-{ranks}"]] for ranks in (2, 4))
+        assert max(four) < 0.9 * min(two), key
+
+
 def test_sharded_loading_gives_the_pretrained_weights(runs):
-    assert weight_bytes(runs / "large-pretrained") == weight_bytes(runs / "one-large")  # a warmup starts at 0
+    assert weight_bytes(runs / "pretrained-4") == weight_bytes(runs / "one-large")  # a warmup starts at 0
 
 
 def test_a_gradient_that_is_not_finite_on_one_rank_is_skipped_on_all(runs):

@@ -88,6 +88,12 @@ def test_each_fixed_rule_on_both_sides_of_its_limit(passes, fails, expected):
     assert reason(fails, **OPEN, dup_n_grams=[]) == expected
 
 
+def test_the_longest_document_has_100_000_words():
+    """Pitfall 9."""
+    gopher, text = quality_filters("eng_Latn", ENGLISH)[-1:], "the sound of waves " * 25_000
+    assert [rejection(each, gopher) for each in (text, f"{text}again")] == [None, "gopher_long_doc"]
+
+
 def test_the_checks_that_fineweb2_turns_off_are_off():
     short_lines = "\n\n".join(line.replace(" ", ".\n", 9) for line in TEN)
     assert reason(short_lines, **OPEN, new_line_ratio=1, max_non_alpha_words_ratio=0.1) is None

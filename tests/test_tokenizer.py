@@ -75,7 +75,7 @@ def test_decoding_gives_any_text_back_and_the_size_is_exact(trained):
 
 @pytest.mark.parametrize("trained", ["bpe", "unigram"], indirect=True)
 def test_native_converted_and_reloaded_tokenizers_give_the_same_ids(trained, tmp_path):
-    """Pitfall 17."""
+    """Pitfalls 14 and 17."""
     folder, _, texts = trained
     native = sentencepiece.SentencePieceProcessor(model_file=str(folder / "sentencepiece.model"))
     (converted := AutoTokenizer.from_pretrained(folder)).save_pretrained(tmp_path)
@@ -86,6 +86,10 @@ def test_native_converted_and_reloaded_tokenizers_give_the_same_ids(trained, tmp
         assert [text for text, one, other in zip(texts, found, expected, strict=True) if one != other][:1] == []
         for role in ("bos", "eos", "pad", "unk"):
             assert getattr(tokenizer, f"{role}_token_id") == getattr(native, f"{role}_id")()
+        for token in SPECIAL:
+            around = [*native.encode("a "), native.piece_to_id(token), *native.encode("b")]
+            assert tokenizer.encode(f"a {token}b") == around
+        assert {f"<0x{byte:02X}>" for byte in range(256)} <= tokenizer.get_vocab().keys()
 
 
 @pytest.mark.parametrize("kind", KINDS)

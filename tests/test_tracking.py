@@ -1,6 +1,7 @@
 """The real trackers, offline, across a restart."""
 
 import json
+import math
 import os
 import shutil
 import sqlite3
@@ -65,6 +66,13 @@ def wandb_records(path):
         if kind in (1, 4):  # a whole record, or its last part
             yield Record.FromString(payload)
             payload = b""
+
+
+def test_the_steps_that_ran_twice_have_the_resumed_values(tracked):
+    """Pitfall 59. The trackers are compared with these."""
+    assert metrics(tracked, "step") == list(range(1, 16))
+    cosine = [1e-2 * (1 + math.cos(math.pi * (done - 4) / 11)) / 2 for done in range(10, 15)]
+    assert metrics(tracked, "learning_rate")[10:] == pytest.approx(cosine)
 
 
 def test_wandb_has_one_run_with_each_step_once(tracked):

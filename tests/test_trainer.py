@@ -90,7 +90,8 @@ def test_the_export_loads_whole_generates_and_gives_the_validation_loss(prepared
     assert not any(report.values())
     tokenizer = AutoTokenizer.from_pretrained(reference / "model")
     assert model.config.vocab_size == len(tokenizer)
-    assert (model.generation_config.eos_token_id, model.generation_config.pad_token_id) == (0, tokenizer.pad_token_id)
+    for each in (tokenizer, model.config, model.generation_config):  # pitfall 17
+        assert (each.eos_token_id, each.bos_token_id, each.pad_token_id) == (0, 1, 2)
     assert model.generate(**tokenizer("The", return_tensors="pt"), min_new_tokens=5, max_new_tokens=5).shape[1] > 5
     held_out = open_dataset(str(prepared / "validation"))
     assert metrics(reference, "eval_loss")[-1] == pytest.approx(
