@@ -7,10 +7,13 @@ import shutil
 import sqlite3
 import struct
 import subprocess
+import time
+from unittest.mock import MagicMock
 
 import pytest
 
-from llm_foundry.shared.tracking import trackers
+from llm_foundry.shared.tracking import energy, trackers
+from llm_foundry.shared.tracking.settings import Tracking
 
 from helpers import TRAIN, command, main, manifest, run, snapshot, write
 from training_helpers import metrics, run_flags
@@ -107,6 +110,28 @@ def test_codecarbon_adds_up_over_the_restart(tracked):
     total = manifest(tracked / "model")
     assert 0 < metrics(tracked, "energy_kwh")[10] < total["energy_kwh"]
     assert 0.1 < total["emissions_kg"] / total["energy_kwh"] < 1  # kg per kWh in Germany
+
+
+@pytest.mark.parametrize(("own", "kwh"), [(["GPU-b", "GPU-d"], 2 + 8), ([], 0)])
+def test_codecarbon_counts_the_jobs_own_gpus_and_no_others(own, kwh, monkeypatch):
+    """Pitfall 60. The driver is a fake, whose four GPUs use 1, 2, 4 and 8 kWh."""
+    from codecarbon.core import gpu, gpu_nvidia, hardware_cache
+
+    driver, used = MagicMock(), [0] * 4
+    driver.nvmlDeviceGetCount.return_value, driver.nvmlDeviceGetName.return_value = 4, "H100"
+    driver.nvmlDeviceGetHandleByIndex = lambda index: index
+    driver.nvmlDeviceGetUUID = lambda index: f"GPU-{'abcd'[index]}"
+    driver.nvmlDeviceGetTotalEnergyConsumption = lambda index: used[index] * 3.6e9  # in millijoules
+    driver.nvmlDeviceGetUtilizationRates.return_value.gpu = 0
+    monkeypatch.setattr(gpu_nvidia, "pynvml", driver)
+    monkeypatch.setattr(gpu, "PYNVML_AVAILABLE", True)
+    monkeypatch.setattr(gpu, "is_nvidia_system", lambda: True)
+    monkeypatch.setattr(hardware_cache, "_plans", {})
+    meter = energy.Meter(Tracking(carbon_country="DEU"), own)
+    used[:] = 1, 2, 4, 8
+    time.sleep(0.1)  # it takes no new reading within 50 ms of the last
+    meter.stop()
+    assert meter.reading[0] == pytest.approx(kwh, abs=0.1)
 
 
 def test_a_token_reaches_no_file(tracked):

@@ -22,6 +22,16 @@ def gpu_uuid(device: torch.device) -> str | None:
     return f"GPU-{torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else None
 
 
+def _indices(gpus: list[str]) -> list[int]:
+    """CodeCarbon takes UUIDs too, but strips the G off "GPU-", finds none of them, and so measures no GPU."""
+    from codecarbon.core.gpu import AllGPUDevices
+
+    known = {each["uuid"]: each["gpu_index"] for each in AllGPUDevices().get_gpu_static_info()} if gpus else {}
+    if unknown := [gpu for gpu in gpus if gpu not in known]:
+        raise LookupError(f"it does not find {unknown[0]}")
+    return [known[gpu] for gpu in gpus]
+
+
 class Meter:
     """CodeCarbon's offline tracker, which looks nothing up."""
 
@@ -42,7 +52,7 @@ class Meter:
         self._tracker = OfflineEmissionsTracker(
             country_iso_code=tracking.carbon_country,
             region=tracking.carbon_region,
-            gpu_ids=gpus,
+            gpu_ids=_indices(gpus),
             output_methods=[],
             output_handlers=[Latest()],
             api_call_interval=1,  # how often a handler is told
