@@ -8,13 +8,16 @@ AUTO = "auto"
 MOST_JUDGED_BYTES = 64 << 20
 _MOST_ASCII_BYTES = 4 << 20
 _STRAY_SHARE = 0.05  # foreign names, and rare signs
-
 _LETTERS = set("àáâãäåæçèéêëìíîïñòóôõöøœùúûüß")
-_PLAIN_LETTERS = set("áäéëíóöúüß")  # Windows' Central European and Turkish encodings have the same bytes for these
+# Letters that need no detector: in these places, their bytes are seldom another Windows encoding's letters.
+_PLAIN_LETTERS = re.compile(
+    r"[áäåéëíóöôúüß]|(?<![dfhs] )\bè\b|(\b|[tr])à\b|([ion]ù|[iorl][òè]|sì)\b|è(?=s\b|[cglmnrtv]{1,2}es?\b)"
+    r"|ç(?=[aouãõ])|ã[oe]|õe|ñ(?=[aeiouáéíó])|[æø](?=[bdfgj-npr-tv])|(?<=[aeou])[ïî]|â(?=n[ct]|m|ch)|ê(?=[mn]|tr|s\b)"
+)
 # Signs where a writer puts them. Other encodings' letters turn into signs in the middle of words.
 _SIGNS = re.compile(
-    r"(?<![^\W\d])[“„«»‘’‚¿¡£€§•]|[”“»«’‘€®©™°ºª²³](?![^\W\d])|(?<=\w)’(?=[A-Za-zàâéèêîôœ])|(?<=l)·(?=l)"
-    r"|(?<![a-z])[–—…×·]|[–—…](?![a-z])|(?<![a-z])\xa0|\xa0(?![a-z])"
+    r"(?<![^\W\d])(?:[“„«»‘’¿¡£€§•]|‚(?=\w)|”(?=.{1,200}”))|[”“»«’‘€®©™°ºª²³](?![^\W\d])|(?<=l)·(?=l)"
+    r"|(?<=\w)’(?=[A-Za-zàâéèêîôœ])|(?<![a-z])[–—…×·\xa0]|[–—…\xa0](?![a-z])"
 )
 _UNLIKE_A_WORD = re.compile(r"[À-ÿ]{4,}|(?<=[a-z])[À-ÞŒ]|(?<![A-Za-zÀ-ÿ])[À-ÿ]{3,}")
 _LIKE_UTF8 = re.compile(
@@ -62,16 +65,13 @@ def _is_western(content: bytes) -> bool:
 
 def _reads_well(content: bytes) -> bool:
     """The detector alone takes Macintosh and DOS text for Windows', and cannot judge a few accents."""
-    try:
-        text = content.decode("cp1252")
-    except UnicodeDecodeError:
+    text = content.decode("cp1252", "replace")
+    words = _SIGNS.sub(" ", text).lower()
+    stray = sum(letter not in _LETTERS for letter in re.findall(r"[^\0-\x7f]", words))
+    stray += sum(map(len, _UNLIKE_A_WORD.findall(text)))
+    if "\ufffd" in text or stray > _STRAY_SHARE * len(re.findall(r"[^\0-\x7f]", text)):
         return False
-    unusual = len(re.findall(r"[^\0-\x7f]", text))
-    letters = re.findall(r"[^\0-\x7f]", _SIGNS.sub(" ", text).lower())
-    stray = sum(letter not in _LETTERS for letter in letters) + sum(map(len, _UNLIKE_A_WORD.findall(text)))
-    if stray > _STRAY_SHARE * unusual:
-        return False
-    if _PLAIN_LETTERS.issuperset(letters):
+    if _PLAIN_LETTERS.sub("", words).isascii():
         return True
     import cchardet
 

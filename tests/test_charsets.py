@@ -23,6 +23,10 @@ WESTERN = [
     "Die Straße ist „groß“ und führt über fünf Brücken.",
     "Vi åker över sjön när det är sommar.",
     "It’s “fine”—really… said the café’s owner.",
+    "De spatiëring beïnvloedt de geïnstalleerde versie.",
+    "Non è più possibile, perciò la città resterà così.",
+    "Søren Kjær, Anaïs Noël, Niccolò Rossi, Iñaki Muñoz",
+    "Käytä komentoa ”exit”.",
 ]
 OTHERS = [
     ("cp1251", "Сегодня в городе идёт дождь."),
@@ -32,6 +36,9 @@ OTHERS = [
     ("cp1250", "Včera večer jsme šli přes řeku do města."),
     ("cp1250", "Az első könyv a hűtő fölött van."),
     ("cp1250", "Această ţară este frumoasă şi liniştită."),
+    ("cp1250", "Posuňte obrázky dolů."),
+    ("cp1257", "Nepavyko atverti šį failą."),
+    ("cp850", "Er is maar één bestand."),
     ("cp1253", "Σήμερα βρέχει στην πόλη."),
     ("cp1254", "Bugün şehirde yağmur yağıyor."),
     ("cp1257", "Šodien pilsētā līst lietus un pūš vējš."),
