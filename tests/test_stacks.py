@@ -165,6 +165,12 @@ def test_settings_are_text_in_layers_however_the_file_was_saved(personal, monkey
     assert not (tmp_path / "ran").exists()
 
 
+def test_a_comment_in_windows_1252_hides_no_setting(tmp_path, monkeypatch):
+    monkeypatch.setenv("LC_ALL", "C.UTF-8")
+    site = Site.load(str(write(tmp_path / "My [1].CONF", b"# Jos\xe9\naccount = 007\nqos =\xc2\xa0s\xc3\xb3\n")))
+    assert (site["account"], site["qos"], site["name"]) == ("007", "só", "My [1]")
+
+
 @pytest.mark.parametrize(
     ("content", "message"),
     [
@@ -172,6 +178,8 @@ def test_settings_are_text_in_layers_however_the_file_was_saved(personal, monkey
         (b"account: a", "line 1: write 'key = value'"),
         ("account = a".encode("utf-16")[:-1], "in UTF-8"),
         (b"account = a\rqos = b\r", "one to a line"),
+        (b"# mine\raccount = a\r", "one to a line"),
+        (b"# Jos\xe9\nworkspace = /jos\xe9\nqos = a", "line 2: this is not UTF-8"),
         (b"offline = maybe", "offline is yes or no"),
         (b"max_requeues = a[$(id)]", "is a whole number"),
     ],

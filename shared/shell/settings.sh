@@ -38,14 +38,15 @@ _foundry_as_utf8() {
 
 # Add a file's `key = value` lines to FOUNDRY. Only the first file may bring new keys.
 _foundry_read_file() {
-    local file=$1 known=${#FOUNDRY[@]} number=0 text line key value REPLY
+    # As bytes: in a UTF-8 locale, a Windows-1252 letter at a line's end would swallow the next line.
+    local LC_ALL=C file=$1 known=${#FOUNDRY[@]} number=0 text line key value REPLY
     local assignment='^[[:space:]]*([A-Za-z0-9_.-]+)[[:space:]]*=[[:space:]]*(.*)$'
     local quoted="^(\"([^\"]*)\"|'([^']*)')[[:space:]]*(#.*)?$"
     [[ -f $file && -r $file ]] || foundry_error "$file: no such file." || return
     text=$(_foundry_as_utf8 "$file") || foundry_error "$file cannot be read. Save it in UTF-8." || return
     while IFS= read -r line || [[ -n $line ]]; do
-        number=$((number + 1)) line=${line#$'\xef\xbb\xbf'} line=${line%$'\r'}
-        [[ ! $line =~ ^[[:space:]]*(#|$) ]] || continue
+        number=$((number + 1)) line=${line#$'\xef\xbb\xbf'} line=${line%$'\r'} line=${line//$'\xc2\xa0'/ }
+        [[ $line == *$'\r'* || ! $line =~ ^[[:space:]]*(#|$) ]] || continue
         [[ $line != *$'\r'* && $line =~ $assignment ]] ||
             foundry_error "$file, line $number: write 'key = value', one to a line, in UTF-8." || return
         key=${BASH_REMATCH[1]} value=${BASH_REMATCH[2]}
@@ -55,6 +56,8 @@ _foundry_read_file() {
             value=" $value" value=${value%%[[:space:]]#*} value=${value# }
             value=${value%"${value##*[![:space:]]}"}
         fi
+        [[ $value != *[![:ascii:]]* ]] || iconv -f UTF-8 -t UTF-8 <<<"$value" &>/dev/null ||
+            foundry_error "$file, line $number: this is not UTF-8. Save the file as UTF-8." || return
         if [[ ${key,,} == partition.* ]]; then
             key=partition.${key#*.}
         else
@@ -167,7 +170,7 @@ foundry_read_settings() {
     fi
     [[ -n $cluster ]] || _foundry_detect || return
     [[ -n $cluster ]] || cluster=generic reason="no profile matches this machine" known=no
-    if [[ $cluster == */* || $cluster == *.conf ]]; then
+    if [[ $cluster == */* || ${cluster,,} == *.conf ]]; then
         cluster=$(realpath -m -- "$cluster") profile=$cluster
     else
         cluster=${cluster,,} profile=$FOUNDRY_ROOT/shared/clusters/$cluster.conf
@@ -176,7 +179,7 @@ foundry_read_settings() {
     fi
     _foundry_layers "$profile" || return
     FOUNDRY[cluster]=$cluster FOUNDRY[reason]=$reason FOUNDRY[known]=$known
-    FOUNDRY[name]=$(basename -s .conf -- "$profile")
+    FOUNDRY[name]=$(basename -- "${profile%.[cC][oO][nN][fF]}")
     if [[ -z ${FOUNDRY[cache]} && ${FOUNDRY[workspace]} == /* ]]; then FOUNDRY[cache]=${FOUNDRY[workspace]}/cache; fi
     _foundry_choose_stack
 }
