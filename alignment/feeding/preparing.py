@@ -18,6 +18,7 @@ from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.files import digest, gzipped
 from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.folder import WORK, Folder
+from llm_foundry.shared.inputs.conversations import with_usual_keys
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.manifest import add_counts, describe_counts
@@ -26,8 +27,6 @@ from llm_foundry.shared.seeds import derive_seed
 HOLDOUT = "holdout.jsonl.gz"
 _EXAMPLES, _HELD_OUT = f"{WORK}/examples/train.arrow", f"{WORK}/examples/held-out.arrow"
 _BATCH_TOKENS = 1 << 21
-_FIELDS = {"messages", "conversations", "instruction", "input", "output", "system", "prompt", "completion"}
-_FIELDS |= {"chosen", "rejected", "margin"}
 
 
 class Preparation:
@@ -104,7 +103,7 @@ class Preparation:
         counts: list[dict[str, Any]] = []
         first: dict[str, str] = {}
         for whole, output in sources.records(folder, self.out.keep_rejected, label, counts):
-            documents = self.encoder.documents(_named(whole.fields or {}))
+            documents = self.encoder.documents(with_usual_keys(whole.fields or {}))
             output.read += len(documents) - 1
             for fields in documents:
                 record = replace(whole, fields=fields)
@@ -154,9 +153,3 @@ class Preparation:
         with folder.create(name) as file, pyarrow.ipc.new_stream(file, schema) as writer:
             yield add
             flush()
-
-
-def _named(fields: dict[str, Any]) -> dict[str, Any]:
-    """Take a spreadsheet's `Prompt` for `prompt`."""
-    folded = {key: key.strip().casefold() for key in fields}
-    return {new if new in _FIELDS and new not in fields else key: fields[key] for key, new in folded.items()}

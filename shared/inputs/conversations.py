@@ -1,11 +1,17 @@
 """Conversations in the shapes that data sets use, brought to one: `messages` of `role` and `content`."""
 
+import json
+import re
 from typing import Any
+
+from llm_foundry.shared.inputs.rows import Row, Unparsed, folded
 
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant", "observation": "tool"}
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_ROW_KEYS = ("messages", "conversations", "instruction", "input", "output", "history", "system")
+_WITH_TURNS = ("messages", "conversations", "prompt", "completion", "chosen", "rejected")
+_ROW_KEYS = (*_WITH_TURNS, "instruction", "input", "output", "history", "system", "margin", "tools")
 _TURN_KEYS = ("role", "content", "from", "value")
+_LIKE_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""", re.IGNORECASE)
 
 
 class NoConversation(Exception):
@@ -15,9 +21,23 @@ class NoConversation(Exception):
 def with_usual_keys(fields: dict[str, Any], known: tuple[str, ...] = _ROW_KEYS) -> dict[str, Any]:
     """Respell keys such as `Instruction`, as a spreadsheet's headings have them."""
     return {
-        usual if (usual := key.strip().lower()) in known and usual not in fields else key: value
+        usual if (usual := folded(key)) in known and usual not in fields else key: value
         for key, value in fields.items()
     }
+
+
+def with_turns_parsed(row: Row) -> Row:
+    """A table holds a list of turns as JSON text, which must not be trained on as if somebody had said it."""
+    line, cells = row
+    if isinstance(cells, Unparsed):
+        return row
+    for name, cell in cells.items():
+        if _LIKE_TURNS.match(cell) and folded(name) in _WITH_TURNS:
+            try:
+                cells[name] = json.loads(cell)
+            except (ValueError, RecursionError):
+                return line, Unparsed(cell, f"the turns in '{name}' are not JSON (save the data as JSON lines)")
+    return row
 
 
 def is_conversation(fields: dict[str, Any], has_text: bool) -> bool:

@@ -186,8 +186,8 @@ def to_record(fields: dict[str, Any] | Unparsed, default_id: str, options: Input
     if options.expects == "conversations":
         raise Malformed(f"it has neither messages, conversations, nor instruction and output, but: {keys}")
     if text_key is None:
-        if options.may_talk and options.expects == "any" and others.keys() & {"prompt", "chosen"}:
-            return _with_own_fields(record_id, others, metadata)
+        if options.may_talk and options.expects == "any" and talk.keys() & {"prompt", "chosen"}:
+            return _with_own_fields(record_id, talk, metadata)
         raise Malformed(f"there is no field '{options.text_key}' (set --text-key to one of: {keys})")
     if not isinstance(text := fields[text_key], str):
         found = "null" if text is None else type(text).__name__

@@ -235,6 +235,8 @@ def _find_header(head: list[str], keys: Sequence[str]) -> tuple[int, str, list[s
         names = next((names for names in lines if sum(map(bool, names)) > 1), [head[0].strip()])
         columns = ", ".join(name[:30] for name in names[:20])
         raise WrongShape(f"no column is named '{keys[0]}'. Set --text-key to one of: {columns}.")
+    # A title such as `Conversations` is no header, if there is another.
+    found = [each for each in found if sum(map(bool, each[2])) > 1 or folded(keys[0]) in map(folded, each[2])] or found
     number, separator, names = min(found, key=lambda header: (header[0], -len(header[2])))
     if sum(map(bool, names)) == 1:  # perhaps a title, padded to the width of the table
         below = (header for header in found if header[0] > number and header[1] == separator)

@@ -20,6 +20,7 @@ from llm_foundry.shared.errors import FoundryError, UserError, first_line
 from llm_foundry.shared.flags import InputOptions
 from llm_foundry.shared.inputs import rows
 from llm_foundry.shared.inputs.columnar import arrow_rows, parquet_rows
+from llm_foundry.shared.inputs.conversations import with_turns_parsed
 from llm_foundry.shared.inputs.discovery import Input
 from llm_foundry.shared.inputs.pdfs import pdf_rows
 from llm_foundry.shared.inputs.sources import Source, Window, inspect_source, open_raw, unpacked
@@ -221,10 +222,17 @@ def _parse_text(part: Part, raw: BinaryIO, options: InputOptions) -> Iterator[ro
         if layout:
             yield from rows.json_lines(text) if layout == "lines" else rows.json_values(text)
         elif source.format == "csv":
-            alpaca = ["instruction"] if options.may_talk else []
-            yield from rows.csv_rows(text, [options.text_key, *alpaca])
+            table = rows.csv_rows(text, _header_keys(options))
+            yield from map(with_turns_parsed, table) if options.may_talk or options.expects == "rows" else table
         else:
             yield from rows.plain_text(text, options.split_text, options.text_key)
+
+
+def _header_keys(options: InputOptions) -> list[str]:
+    """Return the columns of which a table's header has at least one."""
+    talks = options.may_talk or (options.expects == "rows" and options.text_key == "prompt")
+    others = ["instruction", "messages", "conversations"] if talks else []
+    return [options.text_key, *others, *(["prompt", "chosen"] if talks and options.expects == "any" else [])]
 
 
 @functools.lru_cache(TEXT_FILES_PER_UNIT)

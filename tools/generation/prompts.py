@@ -8,7 +8,7 @@ from typing import Any
 
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.flags import InputOptions
-from llm_foundry.shared.inputs.conversations import NoConversation, is_conversation, with_messages
+from llm_foundry.shared.inputs.conversations import NoConversation, is_conversation, with_messages, with_usual_keys
 from llm_foundry.shared.inputs.discovery import discover
 from llm_foundry.shared.inputs.records import Record, field_of, read_records
 from llm_foundry.shared.inputs.units import plan_units
@@ -38,7 +38,7 @@ def read_prompts(reading: InputOptions, most: int) -> list[Prompt]:
 
 
 def _prompt(record: Record, key: str) -> Prompt:
-    row = record.fields or {}
+    row = with_usual_keys(record.fields or {})
     given = field_of(row, key)
     if given is None and key == "prompt":
         given = field_of(row, "text")
