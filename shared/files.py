@@ -1,6 +1,7 @@
 """Durable writes and content identities."""
 
 import errno
+import glob
 import gzip
 import hashlib
 import json
@@ -40,6 +41,17 @@ def file_identity(path: Path) -> str:
     size = path.stat().st_size
     with path.open("rb") as file:
         return f"{size}:{sampled_hash(file, size)}"
+
+
+def existing_start(pattern: str) -> str:
+    """Return the longest start of a path that exists. In a glob, its brackets are just brackets."""
+    while pattern and not os.path.exists(pattern):
+        pattern = os.path.dirname(pattern)
+    return pattern
+
+
+def as_glob(pattern: str) -> str:
+    return glob.escape(start := existing_start(pattern)) + pattern.removeprefix(start)
 
 
 def sync(path: Path) -> None:

@@ -14,6 +14,7 @@ from llm_foundry.shared.files import digest
 from llm_foundry.shared.hashes import files_below, files_hash
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.manifest import find_manifest
+from llm_foundry.shared.task_files import is_task_file
 
 SUITES, TASKS = ROOT / "evals/configs/suites", ROOT / "evals/configs/tasks"
 _DATA_ENDING = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|txt)(\.(gz|zst|bz2|xz))?$", re.IGNORECASE)
@@ -93,7 +94,7 @@ class Catalogue:
 
     def _one(self, word: str) -> Benchmark:
         path = Path(word).expanduser()
-        if word.endswith(".yaml"):
+        if is_task_file(word):
             if not (name := (found := Definition.read(path)).name):
                 raise UserError(f"{path} has neither a 'task' nor a 'group'.")
             beside = Definitions([TASKS, *self.include, path.parent])
@@ -113,12 +114,13 @@ class Catalogue:
 
 
 def is_data_path(word: str) -> bool:
-    return not word.endswith((".yaml", ".toml")) and ("/" in word or _DATA_ENDING.search(word) is not None)
+    is_data = not is_task_file(word) and not word.lower().endswith(".toml")
+    return is_data and ("/" in word or _DATA_ENDING.search(word) is not None)
 
 
 def _beside(suite: Path, name: str) -> str:
     """A suite's relative paths start at its own folder."""
-    return str(suite.parent.absolute() / name) if is_data_path(name) or name.endswith(".yaml") else name
+    return str(suite.parent.absolute() / name) if is_data_path(name) or is_task_file(name) else name
 
 
 def _defined(name: str, definitions: Definitions, folders: tuple[Path, ...]) -> Benchmark:
@@ -151,7 +153,7 @@ def suite_listings(word: str) -> dict[str, Listing]:
         raise UserError(f"--suite {word}: no such suite. {suggest(word, (own.stem for own in SUITES.glob('*.toml')))}")
 
     def name(listed: str) -> str:
-        if listed.endswith(".yaml"):
+        if is_task_file(listed):
             return str(Definition.read(Path(_beside(path, listed))).name)
         return _DATA_ENDING.sub("", Path(listed).name)
 

@@ -17,8 +17,9 @@ import yaml
 
 from llm_foundry.shared.config import load_yaml, read_text
 from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.files import digest
+from llm_foundry.shared.files import as_glob, digest
 from llm_foundry.shared.hashes import content_hash, files_below, files_hash
+from llm_foundry.shared.task_files import task_files
 
 _NAMED = re.compile(rb"""^["']?(task|group|tag|class)["']?:(.*(?:\n *- .*)*)""", re.MULTILINE)
 
@@ -71,7 +72,7 @@ class Definitions:
         self.by_name: dict[str, Definition] = {}
         self.unreadable: list[str] = []
         for folder in folders:
-            for path in sorted(folder.rglob("*.yaml"), key=Path.as_posix, reverse=True):
+            for path in reversed(task_files(folder)):
                 try:
                     if name := (found := Definition.read(path)).name:
                         self.by_name[name] = found
@@ -114,7 +115,7 @@ def _local_data(config: dict[str, Any]) -> Iterator[Path]:
     arguments = config.get("dataset_kwargs") or {}
     places = [config.get("dataset_path"), arguments.get("data_files"), arguments.get("data_dir")]
     for place in _texts(places):
-        for match in [place] if os.path.exists(place) else sorted(glob.glob(place, recursive=True)):
+        for match in sorted(glob.glob(as_glob(place), recursive=True)):
             yield from sorted(files_below(Path(match)))
     for member in config["task"] if isinstance(config.get("task"), list) else ():
         yield from _local_data(member) if isinstance(member, dict) else ()

@@ -18,6 +18,7 @@ from llm_foundry.evals.benchmarks.own_files import task_config
 from llm_foundry.shared.errors import UserError, first_line
 from llm_foundry.shared.files import cache_folder, digest, is_offline
 from llm_foundry.shared.logs import log
+from llm_foundry.shared.task_files import harness_reads_as_we_do
 
 
 @functools.cache
@@ -32,16 +33,19 @@ def load(benchmark: Benchmark, encoding: str, keep_copies: bool = False) -> dict
         spec = task_config(benchmark.name, benchmark.data, encoding)
     elif not benchmark.folders and (path := benchmark.definition or harness_names()[benchmark.name]):
         spec = str(path)
-    if spec != benchmark.name:  # one task needs no index of all the others
-        manager = TaskManager(include_defaults=False)
-    elif benchmark.needs_harness_tasks:
-        manager = _whole_manager(benchmark.folders)
-    else:
-        manager = TaskManager(include_path=list(benchmark.folders), include_defaults=False)
     datasets.disable_progress_bars()
     datasets.disable_caching()  # its key for a mapped data set misses a change to a function that the map calls
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # it would call a host even for a local file
-    with patch.object(datasets, "load_dataset", functools.partial(_load_dataset, datasets.load_dataset, keep_copies)):
+    with (
+        patch.object(datasets, "load_dataset", functools.partial(_load_dataset, datasets.load_dataset, keep_copies)),
+        harness_reads_as_we_do(),
+    ):
+        if spec != benchmark.name:  # one task needs no index of all the others
+            manager = TaskManager(include_defaults=False)
+        elif benchmark.needs_harness_tasks:
+            manager = _whole_manager(benchmark.folders)
+        else:
+            manager = TaskManager(include_path=list(benchmark.folders), include_defaults=False)
         return dict(manager.load([spec]))
 
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from llm_foundry.shared.errors import UserError, suggest
+from llm_foundry.shared.files import as_glob, existing_start
 from llm_foundry.shared.flags import InputOptions
 from llm_foundry.shared.folder import Folder
 from llm_foundry.shared.inputs import remote
@@ -21,6 +22,7 @@ from llm_foundry.shared.logs import log
 from llm_foundry.shared.manifest import MANIFEST, STATE, Manifest, check_sizes, parse_manifest, unfinished
 from llm_foundry.shared.portion import Portion, split_portion
 
+_MAGIC = re.compile(r"[*?\[]")
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e|notice|changelog)(\.\w+)?|(dataset_infos?|manifest)\.json|_success", re.IGNORECASE
 )
@@ -133,9 +135,9 @@ class _Finder:
                 # Stages inside a folder of raw files were most likely made from those.
                 self.passed_over += [file.name for file in files if file.stage]
                 files = [file for file in files if not file.stage]
-        elif magic := re.search(r"[*?\[]", self.path):
+        elif magic := _MAGIC.search(self.path, len(existing_start(self.path)) if self.local else 0):
             base = posixpath.dirname(self.path[: magic.start()])
-            matches = glob.glob(self.path, recursive=True) if self.local else self.system.glob(self.path)
+            matches = glob.glob(as_glob(self.path), recursive=True) if self.local else self.system.glob(self.path)
             if not matches:
                 raise UserError(f"No file matches {self.location}.")
             found = {file.path: file for match in sorted(matches) for file in self._given(match, base, True)}

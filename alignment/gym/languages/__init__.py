@@ -122,7 +122,11 @@ class Language(string.Formatter):
 
 def language_folders() -> dict[str, Path]:
     roots = [Path(__file__).parent, *map(Path, filter(None, os.environ.get(FOLDER_VARIABLE, "").split(os.pathsep)))]
-    return {path.parent.name: path.parent for root in roots for path in sorted(root.glob("*/language.toml"))}
+    return {folder.name: folder for root in roots for folder in sorted(root.glob("*")) if "language" in _files(folder)}
+
+
+def _files(folder: Path) -> dict[str, Path]:
+    return {path.stem.lower(): path for path in sorted(folder.glob("[!.]*")) if path.suffix.lower() == ".toml"}
 
 
 def load_language(name: str) -> Language:
@@ -135,10 +139,11 @@ def _find(name: str, _more_folders: str) -> Language:
     wanted = re.sub(r"_[a-z]{2}$", "", name.strip().lower().replace("-", "_"))
     folders = language_folders()
     for code, folder in folders.items():
-        if wanted in (code.lower(), code.split("_")[0], _read(folder / "language.toml").get("short_code")):
-            data = {key: value for path in sorted(folder.glob("*.toml")) for key, value in _read(path).items()}
+        files = _files(folder)
+        if wanted in (code.lower(), code.split("_")[0], _read(files["language"]).get("short_code")):
+            data = {key: value for path in files.values() for key, value in _read(path).items()}
             if data.get("format_version") != FORMAT_VERSION:
-                raise UserError(f"{folder / 'language.toml'} must say format_version = {FORMAT_VERSION}.")
+                raise UserError(f"{files['language']} must say format_version = {FORMAT_VERSION}.")
             return Language(code, data)
     hint = suggest(name, folders)
     raise UserError(f"The gym has no language '{name}'. {hint} docs/gym-languages.md says how to add one.")

@@ -69,7 +69,8 @@ def load_thresholds(language: str, path: Path | None, download_only: bool = Fals
         if (path / STATE).exists() and find_manifest(path) is None:
             raise unfinished(path)
         folder = path / "configs" if (path / "configs").is_dir() else path  # a clone of FineWeb-2 works too
-        known = {file.stem: file for file in folder.iterdir() if file.suffix.lower() in (".yml", ".yaml")}
+        files = (file for file in folder.iterdir() if file.suffix.lower() in (".yml", ".yaml"))
+        known = {language if file.stem.lower() == language.lower() else file.stem: file for file in files}
     elif any(map(_LANGUAGE.fullmatch, map(str, values := read_config(path)))):
         known = values
     else:

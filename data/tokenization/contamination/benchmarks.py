@@ -15,10 +15,9 @@ from llm_foundry.shared.inputs.remote import is_hub_data_set
 from llm_foundry.shared.inputs.rows import folded
 from llm_foundry.shared.inputs.units import plan_units
 from llm_foundry.shared.logs import redact
+from llm_foundry.shared.task_files import harness_reads_as_we_do
 
-_ABOUT_THE_ITEM = re.compile(
-    r"(.*_)?(ids?|idx|url|source|licen[cs]e|subject|category|title|role|metadata)", re.IGNORECASE
-)
+_ABOUT_THE_ITEM = re.compile(r"(.*_)?(ids?|idx|url|source|licen[cs]e|subject|category|title|role|metadata)")
 
 
 @dataclass(frozen=True)
@@ -39,8 +38,8 @@ def texts_of(value: Any, alone: bool = True, named: bool = False) -> Iterator[tu
         yield value, alone
     elif isinstance(value, dict):
         for key, item in value.items():
-            if named or not _ABOUT_THE_ITEM.fullmatch(str(key)):
-                is_option = re.fullmatch(r"(option|choice|ending|sol|mc_answer)_?\w|[A-Ea-e]", str(key))
+            if named or not _ABOUT_THE_ITEM.fullmatch(folded(str(key))):
+                is_option = re.fullmatch(r"(option|choice|ending|sol|mc_answer)_?\w|[a-e]", folded(str(key)))
                 yield from texts_of(item, key == "content" or (alone and not is_option))
     elif isinstance(value, list):
         for item in value:
@@ -74,13 +73,15 @@ def _of_tasks(name: str, options: BenchmarkOptions) -> Iterator[tuple[str, str, 
         from lm_eval.tasks import TaskManager
     except ModuleNotFoundError:
         raise UserError(f"--against {name} is no file. For lm-eval's tasks, run: {install_line('evals')}") from None
-    manager = TaskManager(include_path=options.include_path and str(options.include_path))
+    with harness_reads_as_we_do():
+        manager = TaskManager(include_path=options.include_path and str(options.include_path))
     if name not in manager.all_tasks:
         raise UserError(
             f"--against {name} is no file, nor a task of lm-eval. {suggest(name, manager.all_tasks)}".strip()
         )
     try:
-        tasks = manager.load([name])["tasks"]
+        with harness_reads_as_we_do():
+            tasks = manager.load([name])["tasks"]
     except Exception as error:  # a task loads its data with code of its own
         raise UserError(f"The task {name} cannot be loaded: {first_line(error)}.") from None
     for task_name, task in sorted(tasks.items()):

@@ -1,0 +1,62 @@
+"""Users' task definitions for lm-evaluation-harness, which by itself passes over those that it cannot read."""
+
+import functools
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import yaml
+
+from llm_foundry.shared.config import read_text
+from llm_foundry.shared.files import as_glob
+from llm_foundry.shared.logs import log
+
+_COPIES = {"__pycache__", ".ipynb_checkpoints", "__MACOSX"}
+
+
+def is_task_file(name: str) -> bool:
+    return name.lower().endswith((".yaml", ".yml"))
+
+
+def task_files(folder: Path) -> list[Path]:
+    """Of two that define one name, the first counts."""
+    found = (path for path in folder.rglob("*") if is_task_file(path.name) and _COPIES.isdisjoint(path.parts))
+    return sorted(found, key=Path.as_posix)
+
+
+@contextmanager
+def harness_reads_as_we_do() -> Iterator[None]:
+    """Give the harness our endings and encodings, and keep `datasets` from taking a file's name for a glob."""
+    import datasets
+    from lm_eval.tasks import _index, _yaml_loader
+
+    def load(file: Any, **settings: Any) -> Any:
+        return yaml.load(read_text(Path(file.name)), **settings)
+
+    with (
+        patch.object(_index.TaskIndex, "_iter_yaml_files", staticmethod(task_files)),
+        patch.object(_yaml_loader, "yaml", SimpleNamespace(**vars(yaml) | {"load": load})),
+        patch.object(datasets, "load_dataset", functools.partial(_load_dataset, datasets.load_dataset)),
+    ):
+        yield
+
+
+def _load_dataset(original: Callable[..., Any], path: str, *more: Any, **arguments: Any) -> Any:
+    # Otherwise, the files' names start at a data set's own folder.
+    if "/" not in path and not os.path.exists(path) and arguments.get("data_files") and not arguments.get("data_dir"):
+        arguments["data_files"] = _as_globs(arguments["data_files"])
+    if path == "csv" and "keep_default_na" not in arguments and "://" not in repr(arguments.get("data_files")):
+        log.warning("The harness reads a task's CSV file with pandas, for which NA is missing and 007 is 7.")
+    return original(path, *more, **arguments)
+
+
+def _as_globs(files: Any) -> Any:
+    if isinstance(files, dict):
+        return {split: _as_globs(own) for split, own in files.items()}
+    if isinstance(files, list):
+        return list(map(_as_globs, files))
+    return as_glob(os.path.abspath(files)) if isinstance(files, str) and "://" not in files else files
