@@ -110,6 +110,8 @@ def _flag_value(action: argparse.Action, value: Any, where: str) -> Any:
             parsed = action.type(str(item)) if callable(action.type) else str(item)
         except (ValueError, argparse.ArgumentTypeError) as error:
             raise UserError(f"{where}: {error}.") from None
+        if isinstance(item, float) and isinstance(parsed, Path):  # 1.10 has become 1.1
+            raise UserError(f"{where} is a path, and was read as the number {item}. Put it in quotes.")
         if action.choices and parsed not in action.choices:
             raise UserError(f"{where} cannot be {item!r}. {suggest(str(item), action.choices)}")
         return parsed

@@ -142,7 +142,7 @@ def _yaml_loader() -> Any:
         "null": r"~|null|",
         "bool": r"true|false|True|False",
         "merge": r"<<",
-        "int": r"-?(0|[1-9][0-9_]*)",
+        "int": r"-?(0|[1-9][0-9]*(_[0-9]{3})*)",  # 2024_01_15 is a name
         "float": r"-?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?",
     }.items():
         Loader.add_implicit_resolver(f"tag:yaml.org,2002:{tag}", re.compile(f"^({pattern})$"), None)

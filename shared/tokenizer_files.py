@@ -9,6 +9,8 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
+from llm_foundry.shared.charsets import marked_encoding
+from llm_foundry.shared.config import parse_config
 from llm_foundry.shared.errors import UserError, first_line, suggest
 from llm_foundry.shared.files import digest
 from llm_foundry.shared.logs import log
@@ -27,6 +29,7 @@ PIECES = "|".join(
     ]
 )
 
+_EDITED_BY_HAND = ("config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja")
 _PROBE = "The nation's 12345 ações,\n\n    हिन्दी বাংলা Größe 中文!"
 
 
@@ -41,12 +44,23 @@ def check_pretrained(name: str, flag: str) -> None:
     if path.is_dir():
         if (path / STATE).exists() and find_manifest(path) is None:
             raise unfinished(path)
+        for file in (path / each for each in _EDITED_BY_HAND if (path / each).is_file()):
+            _check_readable(file)
     elif path.exists():
         raise UserError(f"{flag} {name} is a file. Give the folder that holds it.")
     elif not is_hub_name(name):
         raise UserError(f"{flag} {name}: no such folder.")
     elif "/" not in name and (hint := suggest(name, filter(os.path.isdir, os.listdir()))).startswith("Did"):
         raise UserError(f"{flag} {name}: no such folder. {hint} For the Hub, write OWNER/NAME.")
+
+
+def _check_readable(file: Path) -> None:
+    """transformers would put a template's byte-order mark into each prompt, and skip bad generation settings."""
+    content = file.read_bytes()
+    if marked_encoding(content) or content.decode(errors="ignore").encode() != content:
+        raise UserError(f"{file}: save it as UTF-8 without a byte-order mark (BOM). transformers reads nothing else.")
+    if file.suffix == ".json":
+        parse_config(content, ".json", str(file))
 
 
 def load_tokenizer(name: str, flag: str = "--tokenizer") -> Any:

@@ -13,7 +13,7 @@ from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.shared.config import parse_config, read_config
+from llm_foundry.shared.config import parse_config, read_config, read_text
 from llm_foundry.shared.errors import UserError, first_line, suggest
 from llm_foundry.shared.files import file_identity
 
@@ -79,5 +79,5 @@ def _module(path: Path, identity: str) -> Any:
     loader = SourceFileLoader(f"foundry_parser_{identity.split(':')[1]}", str(path))
     spec: Any = importlib.util.spec_from_loader(loader.name, loader)
     module = sys.modules[loader.name] = importlib.util.module_from_spec(spec)
-    exec(loader.source_to_code(path.read_bytes(), str(path)), vars(module))  # bytecode could outlive an edit
+    exec(loader.source_to_code(read_text(path), str(path)), vars(module))  # bytecode could outlive an edit
     return module
