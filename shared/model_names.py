@@ -5,8 +5,12 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
+from llm_foundry.shared.charsets import marked_encoding
+from llm_foundry.shared.config import parse_config
 from llm_foundry.shared.errors import UserError, suggest
 from llm_foundry.shared.manifest import STATE, find_manifest, unfinished
+
+_EDITED_BY_HAND = ("config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja")
 
 
 def on_hub(name: str) -> tuple[str, str | None] | None:
@@ -30,6 +34,8 @@ def check_pretrained(name: str, flag: str) -> tuple[str, str | None]:
     if path.is_dir():
         if (path / STATE).exists() and find_manifest(path) is None:
             raise unfinished(path)
+        for file in filter(Path.is_file, map(path.joinpath, _EDITED_BY_HAND)):
+            _check_readable(file)
         return name, None
     if path.exists():
         raise UserError(f"{flag} {name} is a file. Give the folder that holds it.")
@@ -38,3 +44,12 @@ def check_pretrained(name: str, flag: str) -> tuple[str, str | None]:
     if "/" not in hub[0] and (hint := suggest(hub[0], filter(os.path.isdir, os.listdir()))).startswith("Did"):
         raise UserError(f"{flag} {name}: no such folder. {hint} For the Hub, write OWNER/NAME.")
     return hub
+
+
+def _check_readable(file: Path) -> None:
+    """transformers would put a template's byte-order mark into each prompt, and skip bad generation settings."""
+    content = file.read_bytes()
+    if marked_encoding(content) or content.decode(errors="ignore").encode() != content:
+        raise UserError(f"{file}: save it as UTF-8 without a byte-order mark (BOM). transformers reads nothing else.")
+    if file.suffix == ".json":
+        parse_config(content, ".json", str(file))
