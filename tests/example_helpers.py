@@ -83,7 +83,7 @@ def _write_files():
     for name, rows in folders.items():
         write(Path(name, "a.jsonl"), rows)
     files = {"books": english, "held_out": english[:3], "chats": [*chats(120), *thoughts], "pairs": pairs(120)}
-    files |= {"my-test": quiz(3), "prompts": [{"prompt": f"What is {n} + 1?"} for n in range(8)]}
+    files |= {"my-test": english[:3], "prompts": [{"prompt": f"What is {n} + 1?"} for n in range(8)]}
     files |= {"tasks": [{"prompt": "<code>final_answer(6 * 7)</code>", "ground_truth": 42}]}
     for name, rows in files.items():
         write(Path(f"{name}.jsonl"), rows)
@@ -101,8 +101,9 @@ def _train():
     run(BPE, input=["unique", "english", "chats.jsonl"], output="tok", vocab_size=400)
     run(ENCODE, input="unique", output="tokens", tokenizer="tok")
     run(SPLIT, input="tokens", output="split", validation=6)
-    for name in ("train", "validation", "news", "books"):
-        run(PACK, input="split/train" if name == "train" else "split/validation", output=f"packed/{name}", seq_len=16)
+    parts = {"train": "train", "validation": "validation", "news": "validation:0-50", "books": "validation:50-100"}
+    for name, part in parts.items():
+        run(PACK, input=f"split/{part}", output=f"packed/{name}", seq_len=16)
     steps = {"per_device_train_batch_size": 1, "max_steps": 500, "save_steps": 250, "warmup_steps": 5}
     config = {"model": LLAMA | {"max_position_embeddings": 8192}, "training": steps}
     config = write(Path("small.json"), json.dumps(config).encode())

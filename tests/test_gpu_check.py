@@ -5,7 +5,7 @@ import json
 import pytest
 
 from llm_foundry.distributed.feeding.documents import Documents
-from llm_foundry.tools.benchmarks.gpu import agreement, generation, parts, samples, speed
+from llm_foundry.tools.benchmarks.gpu import agreement, energy, generation, parts, samples, speed
 from llm_foundry.tools.benchmarks.gpu.findings import Finding, add_ratios, as_markdown
 
 from helpers import call, main, refused, run
@@ -50,6 +50,13 @@ def test_a_state_that_outlasts_its_document_is_found(monkeypatch):
     monkeypatch.setattr(Documents, "numbers", property(lambda documents: documents.positions * 0 + 1))
     spoilt = next(check(WORLD, "Mamba-2", ""))
     assert (spoilt.status, spoilt.figures["leak"] > 0) == ("failed", True)
+
+
+def test_a_meter_that_counts_no_card_fails_the_check(monkeypatch):
+    """Pitfall 60."""
+    monkeypatch.setattr(energy, "_SECONDS", 1)
+    (finding,) = energy.check_energy(WORLD)
+    assert finding.status == "failed"
 
 
 def test_nccls_transports_are_read_from_its_log():

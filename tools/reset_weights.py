@@ -1,7 +1,7 @@
 """Reinitialise a model's weights, by default all but its attention. --dry-run lists the tensors.
 
     python tools/reset_weights.py --model model --output reset --dry-run
-    python tools/reset_weights.py --model model --reset 'layers.1?.mlp' lm_head --output reset
+    python tools/reset_weights.py --model model --reset 'layers.*.mlp' lm_head --output reset
 
 A pattern matches whole parts of a weight's name, and may have wildcards. `attention` means those layers.
 """

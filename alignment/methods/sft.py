@@ -51,7 +51,7 @@ class SftTrainer(Harnessed, SFTTrainer):
     def prediction_step(self, model: Any, inputs: dict[str, Any], *arguments: Any, **named: Any) -> Any:
         targets = int((inputs["labels"][:, 1:] != NOT_TRAINED).sum())
         result = super().prediction_step(model, inputs, *arguments, **named)
-        self._held_out_loss += result[0].item() * targets
+        self._held_out_loss += result[0].item() * targets if targets else 0.0  # a mean of none may be NaN
         self._held_out_targets += targets
         return result
 

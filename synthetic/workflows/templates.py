@@ -9,6 +9,7 @@ from typing import Any
 from llm_foundry.shared.errors import UserError, suggest
 from llm_foundry.shared.flags import InputOptions
 from llm_foundry.shared.inputs.records import Record, field_of
+from llm_foundry.shared.inputs.rows import folded
 
 TEXT = "text"
 _NAME = r"[^\W\d](?:[^\s!-,/:-@\[-^`{-~]| (?=\S))*+"  # words, with no ASCII punctuation but _ . and -
@@ -75,8 +76,8 @@ class Columns:
         fields = record.fields or {}
         own = fields.get("metadata")
         kept = Record(record.id, "", dict(own) if isinstance(own, dict) else {})
-        taken = {self.id_key.casefold(), *[self.text_key.casefold()] * (TEXT in self.names)}
-        others = {key: value for key, value in fields.items() if key.strip().casefold() not in taken}
+        taken = {folded(self.id_key), *[folded(self.text_key)] * (TEXT in self.names)}
+        others = {key: value for key, value in fields.items() if folded(key) not in taken}
         kept.annotate({key: value for key, value in others.items() if value is not own or key != "metadata"})
         if self.keep is not None:
             kept.metadata = {name: field_of(fields, name) for name in self.keep}

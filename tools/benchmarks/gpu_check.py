@@ -15,7 +15,7 @@ if not __package__:
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
 
-PARTS = ["kernels", "speed", "models", "scaling", "layouts", "rollouts", "generation"]
+PARTS = ["kernels", "speed", "models", "scaling", "layouts", "rollouts", "generation", "energy"]
 
 
 def build_parser() -> Parser:

@@ -20,7 +20,7 @@ from llm_foundry.shared.ports import free_port
 from llm_foundry.shared.ranks import launched_as
 from llm_foundry.shared.requirements import installed_version
 from llm_foundry.shared.world import World, joined_world
-from llm_foundry.tools.benchmarks.gpu import generation, rollouts
+from llm_foundry.tools.benchmarks.gpu import energy, generation, rollouts
 from llm_foundry.tools.benchmarks.gpu.findings import Finding, add_ratios, as_markdown, read_findings
 from llm_foundry.tools.benchmarks.measure import machine
 
@@ -28,7 +28,11 @@ from llm_foundry.tools.benchmarks.measure import machine
 TASKS = {"kernels": (["kernels"], 3), "speed": (["bf16", "fp8", "Trainer"], 4), "models": (["models"], 3)}
 RANK_TIMEOUT = 300
 ROLLOUTS = "vLLM's log-probabilities against the trainer's, after an update"
-_WITH_VLLM = {"rollouts": (ROLLOUTS, rollouts.why_skipped), "generation": (generation.GREEDY, generation.why_skipped)}
+_OPTIONAL = {
+    "rollouts": (ROLLOUTS, rollouts.why_skipped),
+    "generation": (generation.GREEDY, generation.why_skipped),
+    "energy": (energy.COUNTED, energy.why_skipped),
+}
 LIBRARIES = ("torch", "transformers", "triton", "flash-attn", "flash-attn-3", "flash-attn-4", "liger-kernel", "torchao")
 MORE_LIBRARIES = ("flash-linear-attention", "causal-conv1d", "vllm")
 _LAUNCHERS_OWN = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "SLURM_STEP_NUM_TASKS", "TORCHELASTIC_USE_AGENT_STORE")
@@ -46,6 +50,7 @@ def task_findings(task: str, world: World, folder: Path) -> Iterator[Finding]:
         "bf16": speed.in_bf16,
         "fp8": speed.in_fp8,
         "Trainer": speed.with_trainer,
+        "energy": energy.check_energy,
         "rollouts": lambda _: _rollouts_agree(folder / "rollouts"),
         "generation": lambda _: generation.check_generation(folder / "generation"),
     }
@@ -74,7 +79,7 @@ def check(output: Path, parts: list[str], minutes: float) -> None:
         findings, seconds = [], minutes * 60
         if world.is_main:
             findings += _on_one_card(folder, [part for part in TASKS if part in parts], seconds)
-            for part, (name, why_skipped) in _WITH_VLLM.items():
+            for part, (name, why_skipped) in _OPTIONAL.items():
                 if part in parts and (reason := why_skipped()):
                     findings.append(Finding(part, name, "skipped", note=reason))
                 elif part in parts:
