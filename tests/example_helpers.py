@@ -18,7 +18,6 @@ from llm_foundry.shared.dispatcher import DOMAINS
 from llm_foundry.tools.chaining.scripts import Script
 
 from alignment_helpers import DPO, REWARD, SFT, chats, pairs, turns
-from evals_helpers import quiz
 from fake_hub import fake_hub
 from helpers import BPE, ENCODE, PACK, ROOT, SPLIT, TRAIN, documents, records, run, snapshot, write
 from training_helpers import LLAMA, tiny_backbone
@@ -80,7 +79,7 @@ def _write_files():
     folders = {"raw": [*portuguese, *english, *texts("bn")], "scored": scored, "wikipedia": texts("bn", 200)}
     folders |= {"hindi": texts("hi"), "thai": [{"text": "เราชอบเรียนภาษาไทย"}], "english": english}
     folders |= dict.fromkeys(("clean", "unique", "my-texts", "corpus", "web"), portuguese) | {"texts": portuguese[:3]}
-    for name, rows in folders.items():
+    for name, rows in (folders | {"chats": chats(16)}).items():
         write(Path(name, "a.jsonl"), rows)
     files = {"books": english, "held_out": english[:3], "chats": [*chats(120), *thoughts], "pairs": pairs(120)}
     files |= {"my-test": english[:3], "prompts": [{"prompt": f"What is {n} + 1?"} for n in range(8)]}
@@ -115,7 +114,6 @@ def _train():
         shutil.copytree("model", name)
     for name, model in (("maths", "assistant"), ("chat", "instruct")):
         shutil.copytree(model, name)
-    shutil.copy("chats.jsonl", "chats")
     tiny_backbone("bert", Path(), Path())
     run("data/filters/train_classifier", input="scored", model="backbone", output="classifier", epochs=1, max_length=8)
     for name in ("tasks", "gym/test"):

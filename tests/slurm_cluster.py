@@ -40,6 +40,7 @@ NodeName=node[1-3] Port=7001-7003 CPUs=128 RealMemory=500000 Gres=gpu:a100:4
 PartitionName=DEFAULT Nodes=ALL MaxTime=2-00:00:00
 PartitionName=main Default=YES
 PartitionName=sgpu_short
+PartitionName=sgpu_medium
 PartitionName=intelsr_short
 PartitionName=A40short
 PartitionName=booster

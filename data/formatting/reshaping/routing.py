@@ -15,6 +15,7 @@ from llm_foundry.shared.files import digest
 from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.folder import Folder
 from llm_foundry.shared.inputs.records import Malformed, Record, field_of, to_record
+from llm_foundry.shared.inputs.rows import folded
 from llm_foundry.shared.record_stage import UnitOutput, Writer, map_records, plan_records
 from llm_foundry.shared.token_counts import TokenCounter
 
@@ -116,7 +117,7 @@ class _Router:
         row = deepcopy(found.fields or {})
         return (
             row
-            if any(key.casefold() == self.reading.id_key.casefold() for key in row)
+            if any(folded(key) == folded(self.reading.id_key) for key in row)
             else row | {self.reading.id_key: found.id}
         )
 
