@@ -40,6 +40,7 @@ def test_a_part_that_crashes_or_runs_out_of_time_fails_the_check(tmp_path, monke
     assert call(CHECK, output=tmp_path)[0] == 1
     assert "not finished in time" in findings(tmp_path)["kernels"]["note"]
     assert "status 134: illegal memory access" in findings(tmp_path)["bf16"]["note"]
+    assert json.loads((tmp_path / "report.json").read_text())["format_version"] == 1
 
 
 def test_a_state_that_outlasts_its_document_is_found(monkeypatch):

@@ -26,6 +26,7 @@ from llm_foundry.tools.benchmarks.measure import machine
 
 # The tasks of each part for one card, with the part's share of the time.
 TASKS = {"kernels": (["kernels"], 3), "speed": (["bf16", "fp8", "Trainer"], 4), "models": (["models"], 3)}
+FORMAT_VERSION = 1
 RANK_TIMEOUT = 300
 ROLLOUTS = "vLLM's log-probabilities against the trainer's, after an update"
 _OPTIONAL = {
@@ -91,7 +92,8 @@ def check(output: Path, parts: list[str], minutes: float) -> None:
     versions = {name: installed_version(name) or "not installed" for name in (*LIBRARIES, *MORE_LIBRARIES)}
     described = {"card": card or "none, so all sizes are tiny and the speeds say nothing", "CPU": machine()} | versions
     add_ratios(findings, on_h100="H100" in (card or ""))
-    write_json(output / "report.json", {"machine": described, "findings": [asdict(each) for each in findings]})
+    found = [asdict(each) for each in findings]
+    write_json(output / "report.json", {"format_version": FORMAT_VERSION, "machine": described, "findings": found})
     (output / "report.md").write_text(report := as_markdown(described, findings))
     print(report)
     if failed := [each.name for each in findings if each.status == "failed"]:
