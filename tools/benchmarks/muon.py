@@ -17,6 +17,7 @@ if not __package__:
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import ROOT, Parser, script
+from llm_foundry.tools.benchmarks.calling import keys, run
 
 SHARES_OF_THE_STEPS = (2 / 3, 0.6, 0.5, 0.4, 0.3)
 LONGER_SHARES = (0.8, 1.0)
@@ -33,35 +34,27 @@ def build_parser() -> Parser:
 
 
 def prepare(inputs: list[str], root: Path) -> None:
-    from llm_foundry.tools.chaining.scripts import Script
-
-    Script("tokenizer/train_bpe.py").run(
-        "--input", *inputs, "--output", root / "tok", "--vocab-size", 4096, "--allow-smaller"
-    )
-    Script("data/tokenization/encode.py").run(
-        "--input", *inputs, "--output", root / "tokens", "--tokenizer", root / "tok"
-    )
-    Script("data/tokenization/split.py").run(
-        "--input", root / "tokens", "--output", root / "split", "--validation", 0.02
-    )
+    run("tokenizer/train_bpe", input=inputs, output=root / "tok", vocab_size=4096, allow_smaller=True)
+    run("data/tokenization/encode", input=inputs, output=root / "tokens", tokenizer=root / "tok")
+    run("data/tokenization/split", input=root / "tokens", output=root / "split", validation=0.02)
     for half in ("train", "validation"):
-        Script("data/tokenization/pack.py").run(
-            "--input", root / "split" / half, "--output", root / half, "--seq-len", 128
-        )
+        run("data/tokenization/pack", input=root / "split" / half, output=root / half, seq_len=128)
 
 
 def final_loss(root: Path, steps: int, **training: object) -> float:
     from llm_foundry.shared.tracking.metrics import METRICS, read_metrics
-    from llm_foundry.tools.chaining.scripts import Script
 
-    settings = training | {"max_steps": steps, "save_steps": steps}
-    with tempfile.TemporaryDirectory() as run:
-        Script("distributed/train.py").run(
-            *("--config", ROOT / "distributed/configs/tiny.toml", "--checkpoint", f"{run}/checkpoints"),
-            *("--datasets", root / "train", "--validation", root / "validation", "--output", f"{run}/model"),
-            *("--set", *(f"training.{key}={value}" for key, value in settings.items())),
+    with tempfile.TemporaryDirectory() as folder:
+        run(
+            "distributed/train",
+            config=ROOT / "distributed/configs/tiny.toml",
+            checkpoint=f"{folder}/checkpoints",
+            datasets=root / "train",
+            validation=root / "validation",
+            output=f"{folder}/model",
+            set=keys("training", **training, max_steps=steps, save_steps=steps),
         )
-        return float(round(list(read_metrics(Path(run, "model", METRICS)))[-1]["eval_loss"], 4))
+        return float(round(list(read_metrics(Path(folder, "model", METRICS)))[-1]["eval_loss"], 4))
 
 
 def compare(root: Path, steps: int, adamw_rates: list[float], muon_rates: list[float]) -> dict[str, Any]:
