@@ -1,12 +1,15 @@
-"""The links of every Markdown page, and the pages that code and templates send their readers to."""
+"""The links and commands of every Markdown page, and the pages that code and templates send their readers to."""
 
 import re
+import shlex
 from functools import cache
 from urllib.parse import unquote, urlsplit
 
 from markdown_it import MarkdownIt
 
-from llm_foundry.shared.dispatcher import DOMAINS
+from llm_foundry.shared.dispatcher import DOMAINS, find_scripts
+from llm_foundry.tools.chaining.scripts import Script
+from llm_foundry.tools.submit import split_words
 
 from helpers import ROOT, main
 
@@ -55,6 +58,27 @@ def test_the_pages_that_code_names_exist():
     named = {name for path in files for name in re.findall(r"\bdocs/[\w/-]+\.md", path.read_text("utf-8"))}
     assert named
     assert [name for name in named if not (ROOT / name).is_file()] == []
+
+
+def test_every_command_is_one_that_its_script_takes(monkeypatch):
+    """Except those with a gap, and the HOWTO's, which have variables and tests of their own."""
+    monkeypatch.chdir(ROOT)
+    files = [*PAGES, *(path for folder in FOLDERS for path in [*folder.rglob("*.sbatch"), *folder.glob("*/*.toml")])]
+    text = "\n".join(path.read_text("utf-8") for path in files if path.name != "HOWTO.md")
+    start = r"^[# ]*(?:(?:python|torchrun|sbatch)(?: --\S+| \d)* (\S+\.(?:py|sbatch))|foundry (\w+)) (.*)"
+    commands = re.findall(start, re.sub(r"\\\n#?", " ", text), re.MULTILINE)
+    scripts = find_scripts()
+    assert len(commands) > 100
+    for name, word, rest in commands:
+        if name.endswith(".sbatch"):
+            name = re.search(r"foundry-job \w+ (\S+\.py)", (ROOT / name).read_text())[1]
+        script, words = Script(name or scripts[word,].relative_to(ROOT).as_posix()), shlex.split(rest, comments=True)
+        if word == "submit":
+            own, words = split_words(script.parser(), words)
+            target = script.parser().parse(own).target
+            script = None if target == "my_script.py" else Script.find(target)
+        if script and not {"…", "...", "run.toml"} & set(words):
+            script.parser().parse(words)
 
 
 if __name__ == "__main__":

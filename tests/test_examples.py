@@ -135,7 +135,9 @@ def test_the_examples_run(script, addresses, request):
         code, printed = carry_out(example, addresses, lambda: request.getfixturevalue("cluster"))
         assert code == 0 and printed, f"{example}\n{printed}"
         for output in map(Path, outputs if "--dry-run" not in words else ()):
-            assert output.is_file() or any(output.rglob("manifest.json")) or "download" in script, f"{example}\n{printed}"
+            assert output.is_file() or any(output.rglob("manifest.json")) or "download" in script, (
+                f"{example}\n{printed}"
+            )
 
 
 @pytest.mark.parametrize("script", SCRIPTS)

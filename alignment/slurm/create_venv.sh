@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Build the environment with TRL and vLLM, which grpo.py's jobs then use. Run it from the repository's root, where the
-# cluster's own builder runs. It takes that builder's options.
+# Build the environment with TRL and vLLM, for GRPO, generation and evaluation. Run it from the repository's root, where
+# the cluster's own builder runs. It takes that builder's options.
 #   bash alignment/slurm/create_venv.sh
 #   sbatch --partition=sgpu_short --account=ACCOUNT alignment/slurm/create_venv.sh
 #SBATCH --job-name=create_venv

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Train a classifier on one GPU. It requeues itself until it is finished.
-#   sbatch data/slurm/train_classifier.sbatch --input scored --output classifier --model MODEL
+#   sbatch data/slurm/train_classifier.sbatch --input labelled --output classifier --model MODEL
 #SBATCH --job-name=train_classifier
 #SBATCH --nodes=1
 #SBATCH --gres=gpu:1

@@ -1,1 +1,1 @@
-"""Speed and memory, each measured against a peer in the same run."""
+"""The measurements of docs/performance.md. Where there is a peer, it is measured in the same run."""

@@ -2,7 +2,7 @@
 
     python tools/benchmarks/gpu_check.py --output gpu-report
 
-On one card it takes under ten minutes. With several ranks it also measures scaling over 1, 2, 4 and more nodes.
+--minutes limits its time. With several ranks it also measures scaling over 1, 2, 4 and more nodes.
 On a CPU it runs the same code at a tiny size, and lists what it skipped.
 """
 
