@@ -17,6 +17,7 @@ if not __package__:
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import ROOT, Parser, script
+from llm_foundry.shared.errors import FoundryError
 from llm_foundry.tools.chaining.scripts import Script
 
 SEQ_LEN = 2048
@@ -53,7 +54,8 @@ def readers(args: argparse.Namespace) -> list[Any]:
 def encoding(args: argparse.Namespace, root: Path) -> dict[str, float]:
     from datatrove.pipeline.tokens import DocumentTokenizer
 
-    from llm_foundry.shared.tokenizer_files import load_tokenizer
+    from llm_foundry.data.tokenization.stores.chunks import text_encoder
+    from llm_foundry.shared.tokenizer_files import load_backend, load_tokenizer
     from llm_foundry.tools.benchmarks import stock
 
     (tokenizer := load_tokenizer(args.tokenizer)).save_pretrained(root / "tok")
@@ -64,10 +66,14 @@ def encoding(args: argparse.Namespace, root: Path) -> dict[str, float]:
         stock.run(root, *readers(args), step)
 
     def ours(turn: int) -> None:
+        for remembering in (text_encoder, load_backend):  # or later turns would know every word already
+            remembering.cache_clear()
         words = ["--input", *args.input, "--tokenizer", root / "tok", "--workers", 1]
         Script("data/tokenization/encode.py").run(*words, "--output", root / f"tokens{turn}")
 
     peer, own = cpu_seconds(theirs, ours)
+    if len({b"".join(map(Path.read_bytes, sorted((root / side).rglob("*.ds")))) for side in ("stock0", "tokens0")}) > 1:
+        raise FoundryError("The two sides' ids differ.")
     return {"datatrove_seconds": peer, "our_seconds": own, "ratio": peer / own}
 
 
