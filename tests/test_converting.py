@@ -79,6 +79,24 @@ def test_shards_keep_within_a_budget_of_tokens(prepared, tmp_path):
     assert len(manifest(tmp_path / "joined")["files"]) == 1
 
 
+def test_pairs_and_conversations_are_cut_by_tokens_too(prepared, tmp_path):
+    from transformers import AutoTokenizer
+
+    turns, tokenizer = [{"role": "user", "content": "One"}], AutoTokenizer.from_pretrained(prepared / "tok")
+    rows = [
+        {"prompt": turns, "chosen": "Two", "rejected": [{"role": "assistant", "content": "Three"}], "token_count": 60},
+        {"prompt": "Four", "token_count": 40.0},  # as pandas writes a column with gaps
+        {"messages": turns, "token_count": 70},
+    ]
+    flags = {"input": write(tmp_path / "rows.jsonl", rows), "shard_tokens": 100}
+    run(CONVERT, **flags, tokenizer=prepared / "tok", output=tmp_path / "anew")
+    counts = [len(tokenizer.encode(text)) for text in ("One\nTwo\nThree", "Four", "One")]
+    assert [row["metadata"]["token_count"] for row in records(tmp_path / "anew")] == counts
+    assert len(manifest(tmp_path / "anew")["files"]) == 1
+    run(CONVERT, **flags, output=tmp_path / "given")
+    assert [len(read_jsonl(path)) for path in sorted((tmp_path / "given/data").iterdir())] == [2, 1]
+
+
 def test_resharding_continues_after_a_full_disk_and_keeps_subsets_apart(tmp_path, monkeypatch):
     for name in "ab":
         write(tmp_path / f"in/{name}.jsonl", [row | {"side": n % 2} for n, row in enumerate(noise(6, name))])

@@ -18,6 +18,7 @@ from llm_foundry.shared.logs import log
 
 _WARNINGS_PER_UNIT = 5
 _HOPELESS_START = 1000  # with this many bad rows and no good one, the rest of the file is not read
+_PARTS_OF_A_PAIR = ["prompt", "completion", "chosen", "rejected"]
 
 
 @dataclass(slots=True)
@@ -29,8 +30,11 @@ class Record:
     """Of a record that is no plain text, such as a conversation. They stand at the top level, in place of `text`."""
 
     def plain_text(self) -> str:
-        """Return the text, or what a conversation's turns say."""
-        return self.text if self.fields is None else "\n".join(turn["content"] for turn in self.fields["messages"])
+        """Return the text, or what a conversation's turns say, or a prompt with its answers."""
+        if self.fields is None:
+            return self.text
+        keys = ["messages"] if isinstance(self.fields.get("messages"), list) else _PARTS_OF_A_PAIR
+        return "\n".join(text for key in keys for text in _said(self.fields.get(key)))
 
     def number(self, key: str) -> float | None:
         return as_number(field_of(self.to_row(), key))
@@ -50,6 +54,14 @@ class Record:
 
     def to_line(self) -> bytes:
         return json.dumps(self.to_row(), ensure_ascii=False, separators=(",", ":")).encode() + b"\n"
+
+
+def _said(part: Any) -> list[str]:
+    if isinstance(part, list):
+        return [text for each in part for text in _said(each)]
+    if isinstance(part, dict):  # a turn, or a piece of its content
+        return _said(next(filter(None, (field_of(part, key) for key in ("content", "value", "text"))), ""))
+    return [part] if isinstance(part, str) else []
 
 
 def field_of(row: dict[str, Any], key: str) -> Any:

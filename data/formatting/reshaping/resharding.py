@@ -17,7 +17,7 @@ from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.files import allow_open_files, gzipped, read_json
 from llm_foundry.shared.flags import TaskOptions
 from llm_foundry.shared.folder import WORK, Folder, Item
-from llm_foundry.shared.inputs.records import Record
+from llm_foundry.shared.inputs.records import Record, field_of
 from llm_foundry.shared.record_stage import Plan, UnitOutput
 from llm_foundry.shared.tasks import run_units
 
@@ -91,9 +91,11 @@ class BlockOutput(UnitOutput):
 
 
 def _token_count(record: Record) -> int:
-    if not str(count := record.metadata.get("token_count")).isdecimal():
+    # A conversation's columns are not in its metadata, and pandas writes a column with gaps as 12.0.
+    count = str(record.metadata.get("token_count", field_of(record.to_row(), "token_count"))).removesuffix(".0")
+    if not count.isdecimal():
         raise UserError(f"--shard-tokens needs --tokenizer, since record {record.id} has no token_count.")
-    return int(str(count))
+    return int(count)
 
 
 @dataclass
