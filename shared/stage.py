@@ -126,12 +126,13 @@ def _published(job: Job, out: OutputOptions, target: "RemoteFolder") -> Manifest
 def _publish(job: Job, out: OutputOptions, target: "RemoteFolder") -> None:
     """Look at both folders again, since another job may have changed them while this one worked."""
     root = out.output
-    with exclusive(root / LOCK, root), target.claimed(root):
+    with exclusive(root / LOCK, root):
         if (manifest := find_manifest(root)) is None or manifest["fingerprint"] != job.fingerprint:
             raise UserError(f"Another job has begun to replace {target.url}. Wait for it, or stop it.")
-        if not _published(job, out, target):
-            target.publish(root, manifest)
-        shutil.rmtree(root, ignore_errors=True)
+        with target.claimed(root):
+            if not _published(job, out, target):
+                target.publish(root, manifest)
+        shutil.rmtree(root, ignore_errors=True)  # only now, since it holds the claim's name
 
 
 def _run_locally(job: Job, out: OutputOptions, work: Callable[[Folder], dict[str, Any]]) -> None:

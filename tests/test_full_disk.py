@@ -265,6 +265,17 @@ def test_jobs_on_two_machines_cannot_mix_their_uploads(tmp_path, monkeypatch):
     assert on("a", overwrite=True)[0] == 0
     assert ids(records(tmp_path / "out")) == ["a-0", "a-1"]
 
+    # The working folder holds the claim's name, so a kill while it is removed must find no claim left.
+    claims, remove = [], shutil.rmtree
+
+    def removing(folder, **settings):
+        claims.extend(tmp_path.glob("out/.foundry/uploading/*"))
+        remove(folder, **settings)
+
+    monkeypatch.setattr(shutil, "rmtree", removing)
+    assert on("c", overwrite=True)[0] == 0
+    assert not claims and not any((tmp_path / "c/outputs").iterdir())
+
 
 def test_a_lock_whose_file_was_removed_as_it_was_taken_is_no_lock(tmp_path, monkeypatch):
     monkeypatch.setattr(locks.fcntl, "flock", lambda *_: (tmp_path / "lock").unlink())
