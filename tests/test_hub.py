@@ -3,11 +3,14 @@
 import json
 import random
 import shutil
+import re
 from unittest.mock import patch
 
 import pytest
 import yaml
 
+from llm_foundry.alignment.rollouts.rewards import open_reward
+from llm_foundry.alignment.training.base_model import BaseModel
 from llm_foundry.shared.tokens.dataset import open_dataset
 
 from alignment_helpers import SFT, flags_of
@@ -403,6 +406,24 @@ def test_post_training_runs_offline_after_download_only(hub, trained, tmp_path, 
         assert "Finished" in run(SFT, **flags)
     assert not hub.requests
     assert manifest(flags["output"])["base_models"] == [MODEL]
+
+
+def test_a_revision_is_validated_and_serves_as_a_reward(hub, trained, prepared, tmp_path):
+    from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+    hub.repos["model", MODEL], local = trained[1], trained[0] / "checkpoints/step-00000002"
+    printed = (
+        run("distributed/validate", model=model, datasets=prepared / "validation", max_rows=2)
+        for model in (f"{MODEL}@step-2", local)
+    )
+    assert len({re.search(r'"loss": ([\d.]+)', each)[1] for each in printed}) == 1
+
+    for kind, options in ((AutoModelForSequenceClassification, {"num_labels": 1}), (AutoTokenizer, {})):
+        kind.from_pretrained(local, **options).save_pretrained(judge := tmp_path / "judge")
+    hub.add("group/judge").commit("v1", {path.name: path.read_bytes() for path in judge.iterdir()})
+    policy = BaseModel.open(str(local))
+    reward = open_reward("group/judge@v1", policy)
+    assert (reward.__name__, reward.identity) == ("judge@v1", open_reward(str(judge), policy).identity)
 
 
 def test_a_revision_is_pretrained_further_and_model_cards_name_their_base(hub, trained, prepared, tmp_path):

@@ -25,6 +25,7 @@ from llm_foundry.shared.chats.templates import own_template
 from llm_foundry.shared.errors import UserError, first_line, suggest
 from llm_foundry.shared.files import file_identity
 from llm_foundry.shared.logs import log
+from llm_foundry.shared.model_files import pinned
 from llm_foundry.shared.tokenizer_files import load_tokenizer
 
 GYM = "gym"
@@ -166,8 +167,8 @@ class ModelReward(Reward):
     """Scores a conversation in the very ids that reward.py trains on, with the model's own template."""
 
     def __init__(self, name: str, policy: BaseModel) -> None:
-        self._plain = not own_template(load_tokenizer(name, "--reward"))
-        self._base = BaseModel.open(name, "--reward", plain=self._plain, scores=True)
+        self._plain = not own_template(load_tokenizer(place := pinned(name, "--reward"), "--reward"))
+        self._base = BaseModel.open(place, "--reward", plain=self._plain, scores=True)
         config = self._base.config
         if config.num_labels != 1 or not (config.architectures or [""])[0].endswith("SequenceClassification"):
             raise UserError(f"--reward {name} is no reward model. Train one with reward.py.")

@@ -22,6 +22,7 @@ from llm_foundry.distributed.training.config import Parallel, Training
 from llm_foundry.distributed.training.plan import check_data
 from llm_foundry.distributed.training.validation import Validator, short_names
 from llm_foundry.shared.checkpoints import RECORD, saved_steps
+from llm_foundry.shared.model_files import pinned
 from llm_foundry.shared.tokenizer_files import load_tokenizer, vocabulary_size
 from llm_foundry.shared.tokens.dataset import longest_row
 from llm_foundry.shared.world import joined_world
@@ -32,6 +33,7 @@ def print_scores(
 ) -> None:
     """Print a JSON line for each data set."""
     transformers_logging.disable_progress_bar()
+    model = pinned(model)
     from_checkpoint = step is not None or (Path(model) / RECORD).exists() or saved_steps(Path(model))
     checkpoint = find_checkpoint(Path(model), step) if from_checkpoint else None
     architecture = AutoConfig.from_pretrained(checkpoint.folder) if checkpoint else pretrained_config(model)
