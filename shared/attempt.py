@@ -4,13 +4,14 @@ import os
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from llm_foundry.shared.errors import FoundryError, UserError, error_with_code, first_line
 from llm_foundry.shared.files import read_json, write_json
 from llm_foundry.shared.folder import WORK
 from llm_foundry.shared.launching import slurm
 from llm_foundry.shared.logs import redact
-from llm_foundry.shared.manifest import STATE
+from llm_foundry.shared.manifest import FORMAT_VERSION, STATE, read_versioned
 
 ATTEMPT = f"{STATE}/attempt.json"
 PHASE = f"{WORK}/phase.json"
@@ -47,13 +48,14 @@ class Attempt:
     @classmethod
     def read(cls, root: Path) -> "Attempt | None":
         try:
-            stored = read_json(root / ATTEMPT)
+            stored: Any = read_versioned(root / ATTEMPT, FORMAT_VERSION)
         except FileNotFoundError:
             return None
+        del stored["format_version"]
         return cls(**stored | {"failure": stored["failure"] and Failure(**stored["failure"])})
 
     def write(self, root: Path) -> None:
-        write_json(root / ATTEMPT, asdict(self))
+        write_json(root / ATTEMPT, {"format_version": FORMAT_VERSION} | asdict(self))
 
     @property
     def is_continued_here(self) -> bool:

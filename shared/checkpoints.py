@@ -14,8 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from llm_foundry.shared.errors import UserError, first_line
-from llm_foundry.shared.files import read_json
-from llm_foundry.shared.manifest import check_version, sizes_on_disk
+from llm_foundry.shared.manifest import read_versioned, sizes_on_disk
 from llm_foundry.shared.tracking.metrics import METRICS
 
 FORMAT_VERSION = 1
@@ -39,8 +38,7 @@ def read_record(folder: Path) -> dict[str, Any]:
     """Return a checkpoint's record, after checking that its files are whole."""
     if not (folder / RECORD).is_file():
         raise UserError(f"{folder} is not a checkpoint: it has no {RECORD}.")
-    record: dict[str, Any] = read_json(folder / RECORD)
-    check_version(record, FORMAT_VERSION, folder)
+    record = read_versioned(folder / RECORD, FORMAT_VERSION)
     for name, size in sizes_on_disk(folder, record["files"]).items():
         if size != record["files"][name]:
             raise UserError(
@@ -54,7 +52,7 @@ def metrics_to_upload(folder: Path) -> dict[str, bytes]:
     """A checkpoint is saved before its step is logged. Its branch needs that step's tokens for evaluation's curves."""
     if not (folder / RECORD).is_file():
         return {}
-    progress = read_json(folder / RECORD)["progress"]
+    progress = read_versioned(folder / RECORD, FORMAT_VERSION)["progress"]
     own = json.dumps({"step": progress["step"], "tokens": progress["tokens"]})
     return {METRICS: (folder / METRICS).read_bytes() + f"{own}\n".encode()}
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.files import read_json
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -45,11 +46,16 @@ def parse_manifest(content: bytes, origin: str) -> Manifest | None:
 
 
 def check_version(stored: Mapping[str, Any], known: int, origin: object) -> None:
-    if stored["format_version"] != known:
+    if (found := stored.get("format_version")) != known:
         raise UserError(
-            f"{origin} has format version {stored['format_version']}, and this release reads version "
-            f"{known}. Update LLM Foundry."
+            f"{origin} has format version {found}, and this release reads version {known}. Update LLM Foundry."
         )
+
+
+def read_versioned(path: Path, known: int) -> dict[str, Any]:
+    """Read one of our JSON files, and refuse it if its format is not the known one."""
+    check_version(stored := read_json(path), known, path)
+    return dict(stored)
 
 
 def find_manifest(folder: Path) -> Manifest | None:

@@ -13,7 +13,7 @@ from llm_foundry.shared.files import read_json, write_json
 from llm_foundry.shared.inputs.remote import explained
 from llm_foundry.shared.inputs.sources import file_system
 from llm_foundry.shared.logs import log
-from llm_foundry.shared.manifest import MANIFEST, STATE, Manifest, parse_manifest
+from llm_foundry.shared.manifest import FORMAT_VERSION, MANIFEST, STATE, Manifest, check_version, parse_manifest
 from llm_foundry.shared.progress import progress
 
 _LEDGER = f"{STATE}/uploaded.json"  # our names there. Without a manifest beside it, readers see an unfinished stage.
@@ -41,8 +41,10 @@ class RemoteFolder:
             return bytes(self._system.cat_file(f"{self._root}/{name}"))
 
     def _ours(self, sizes: dict[str, int]) -> set[str]:
-        names = set(json.loads(self._read(_LEDGER))) if _LEDGER in sizes else set()
-        return names & sizes.keys()
+        if _LEDGER not in sizes:
+            return set()
+        check_version(ledger := json.loads(self._read(_LEDGER)), FORMAT_VERSION, self.url)
+        return set(ledger["names"]) & sizes.keys()
 
     def finished(self) -> tuple[Manifest | None, dict[str, int]]:
         """Return the manifest, if there is one, and the files' sizes. Refuses what an upload would destroy."""
@@ -94,7 +96,7 @@ class RemoteFolder:
         earlier, sizes = self.finished()
         names = [*manifest["files"], *(name for name in manifest["logs"] if (root / name).exists())]
         stale = self._ours(sizes) | (sizes.keys() & earlier["files"] if earlier else set())
-        self._write(_LEDGER, json.dumps(sorted({*names, *stale})).encode())
+        self._write(_LEDGER, json.dumps({"format_version": FORMAT_VERSION, "names": sorted({*names, *stale})}).encode())
         for name in [*([MANIFEST] if earlier else []), *stale.difference(names)]:
             self._system.rm_file(f"{self._root}/{name}")
         with progress("upload", len(names)) as report:

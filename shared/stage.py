@@ -32,6 +32,7 @@ from llm_foundry.shared.manifest import (
     describe_counts,
     find_manifest,
     library_versions,
+    read_versioned,
     sizes_on_disk,
 )
 
@@ -39,7 +40,7 @@ if TYPE_CHECKING:
     from llm_foundry.shared.publishing import RemoteFolder
 
 LOCK = f"{STATE}/lock"
-_JOB = f"{STATE}/job.json"
+_JOB = f"{STATE}/job.json"  # its format version is that of all the unfinished work
 _EARLIER = f"{STATE}/earlier.json"  # the manifest of a finished output, while a job adds to it
 
 
@@ -85,7 +86,9 @@ class Job:
 
 def last_finished(root: Path) -> Manifest | None:
     """Return the manifest that a job could extend, also while one is extending it."""
-    return find_manifest(root) or (read_json(root / _EARLIER) if (root / _EARLIER).exists() else None)
+    return find_manifest(root) or (
+        read_versioned(root / _EARLIER, FORMAT_VERSION) if (root / _EARLIER).exists() else None
+    )
 
 
 def run_stage(job: Job, out: OutputOptions, work: Callable[[Folder], dict[str, Any]]) -> None:
@@ -203,6 +206,8 @@ def _decide(job: Job, out: OutputOptions) -> str:
     root = out.output
     manifest = find_manifest(root)
     earlier = manifest or last_finished(root)
+    if not manifest and (root / _JOB).exists():
+        read_versioned(root / _JOB, FORMAT_VERSION)  # whatever --overwrite says, as with a manifest
     try:
         if earlier is None:
             if any(marker["files"] and not job.includes(marker["key"]) for marker in Folder(root).markers()):
@@ -275,7 +280,7 @@ def _open(job: Job, root: Path, overwrite: bool) -> Folder:
     if not overwrite:
         keep.update(name for name in folder.owned() if name.startswith("logs/"))
     folder.keep_only(keep)
-    write_json(root / _JOB, job.identity(), folder.work)
+    write_json(root / _JOB, {"format_version": FORMAT_VERSION} | job.identity(), folder.work)
     return folder
 
 

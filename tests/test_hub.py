@@ -2,8 +2,8 @@
 
 import json
 import random
-import shutil
 import re
+import shutil
 from unittest.mock import patch
 
 import pytest

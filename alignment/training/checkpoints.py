@@ -17,8 +17,8 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, se
 
 from llm_foundry.shared.checkpoints import cause
 from llm_foundry.shared.errors import FoundryError, first_line
-from llm_foundry.shared.files import read_json, sync, write_json
-from llm_foundry.shared.manifest import check_version
+from llm_foundry.shared.files import sync, write_json
+from llm_foundry.shared.manifest import read_versioned
 from llm_foundry.shared.world import World, reshard
 
 FORMAT_VERSION = 1
@@ -75,9 +75,7 @@ class Checkpoints:
 
     def newest(self) -> Checkpoint | None:
         for folder in self._folders()[-1:]:
-            record = read_json(folder / _RECORD)
-            check_version(record, FORMAT_VERSION, folder)
-            return Checkpoint(folder, record)
+            return Checkpoint(folder, read_versioned(folder / _RECORD, FORMAT_VERSION))
         return None
 
     def refresh(self, file: Path) -> None:

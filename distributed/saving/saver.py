@@ -19,9 +19,9 @@ from llm_foundry.distributed.saving.checkpoints import Checkpoint, folder_of
 from llm_foundry.distributed.saving.export import export_weights
 from llm_foundry.shared.checkpoints import FORMAT_VERSION, RECORD, cause, saved_steps
 from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.files import read_json, sync, write_json
+from llm_foundry.shared.files import sync, write_json
 from llm_foundry.shared.logs import log
-from llm_foundry.shared.manifest import sizes_on_disk
+from llm_foundry.shared.manifest import read_versioned, sizes_on_disk
 from llm_foundry.shared.tracking.metrics import METRICS
 from llm_foundry.shared.world import World
 
@@ -105,6 +105,6 @@ class Saver:
 
     def _rotate(self, keep: int | None) -> None:
         for folder in saved_steps(self._root)[:-keep] if keep else ():
-            if not read_json(folder / RECORD)["milestone"]:
+            if not read_versioned(folder / RECORD, FORMAT_VERSION)["milestone"]:
                 # Renamed first: a half-deleted folder must not look like a checkpoint.
                 shutil.rmtree(folder.rename(self._partial))

@@ -16,8 +16,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.shared.files import atomic_write, digest, gzipped, read_json, write_json
-from llm_foundry.shared.manifest import check_version
+from llm_foundry.shared.files import atomic_write, digest, gzipped, write_json
+from llm_foundry.shared.manifest import read_versioned
 
 FORMAT_VERSION = 1
 SCRIPT, SCORES = "evals/run.py", "scores.jsonl"
@@ -137,8 +137,7 @@ class Store:
 
 
 def _read(path: Path) -> dict[str, Any]:
-    stored: dict[str, Any] = read_json(path)
-    check_version(stored, FORMAT_VERSION, path)
+    stored = read_versioned(path, FORMAT_VERSION)
     return {key: value for key, value in stored.items() if key != "format_version"}
 
 

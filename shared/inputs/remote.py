@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from llm_foundry.shared.errors import UserError, first_line
-from llm_foundry.shared.files import atomic_write, cache_folder, digest, read_json, write_json
+from llm_foundry.shared.files import atomic_write, cache_folder, digest, write_json
 from llm_foundry.shared.flags import InputOptions
 from llm_foundry.shared.inputs.sources import file_system, open_raw
 from llm_foundry.shared.logs import log
+from llm_foundry.shared.manifest import read_versioned
 from llm_foundry.shared.progress import progress
 
+FORMAT_VERSION = 1
 _HUB_DATA_SET = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:@([\w.-]+))?/?")
 
 Copy = tuple[str, str, dict[str, Any] | None]
@@ -66,7 +68,7 @@ def download(files: list[Copy], location: str, options: InputOptions) -> None:
                     shutil.copyfileobj(source, target, 8 << 20)
             copies.append((copy, name, stage))
             report(number + 1)
-    write_json(folder / "files.json", copies)
+    write_json(folder / "files.json", {"format_version": FORMAT_VERSION, "files": copies})
     log.info(f"Copied {location} to {folder}")
 
 
@@ -75,4 +77,5 @@ def downloaded(location: str, options: InputOptions) -> list[Copy] | None:
     if not (folder / "files.json").exists():
         return None
     log.info(f"Reading {location} from its copy in {folder}; --download-only renews that.")
-    return [(str(folder / copy), name, stage) for copy, name, stage in read_json(folder / "files.json")]
+    copies = read_versioned(folder / "files.json", FORMAT_VERSION)["files"]
+    return [(str(folder / copy), name, stage) for copy, name, stage in copies]

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from llm_foundry.shared.files import read_json, write_json
+from llm_foundry.shared.files import write_json
+from llm_foundry.shared.manifest import read_versioned
 from llm_foundry.shared.tracking.settings import Tracking
 from llm_foundry.shared.tracking.trackers import warn_unavailable
 from llm_foundry.shared.world import World
@@ -73,7 +74,7 @@ class Energy:
         self._meter: Meter | None = None
         if not self._on:
             return
-        stored = read_json(path) if world.is_main and path.exists() else {}
+        stored = read_versioned(path, FORMAT_VERSION) if world.is_main and path.exists() else {}
         self._before = [stored.get(key, 0.0) for key in KEYS]
         places = world.gather((socket.gethostname(), gpu_uuid(world.device)))
         here = [rank for rank, (node, _) in enumerate(places) if node == places[world.rank][0]]

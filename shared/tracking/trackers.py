@@ -17,10 +17,13 @@ from typing import Any
 from llm_foundry.shared.checkpoints import metrics_to_upload
 from llm_foundry.shared.cli import install_line
 from llm_foundry.shared.errors import first_line
-from llm_foundry.shared.files import read_json, write_json
+from llm_foundry.shared.files import write_json
 from llm_foundry.shared.hub import exported_files, repository
 from llm_foundry.shared.logs import log
+from llm_foundry.shared.manifest import read_versioned
 from llm_foundry.shared.tracking.settings import Tracking
+
+FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -35,8 +38,8 @@ class RunInfo:
         """Random, since two runs can share their settings. A server cannot forget steps, so a rewind gets a new one."""
         path = self.folder / f"id-{self.settings.get('rewinds', 0)}.json"
         if not path.exists():
-            write_json(path, {"format_version": 1, "id": uuid.uuid4().hex})
-        return str(read_json(path)["id"])
+            write_json(path, {"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex})
+        return str(read_versioned(path, FORMAT_VERSION)["id"])
 
     @property
     def name(self) -> str:

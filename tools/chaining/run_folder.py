@@ -8,10 +8,10 @@ from pathlib import Path
 
 from llm_foundry.shared.attempt import Attempt
 from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.files import read_json, write_json
+from llm_foundry.shared.files import write_json
 from llm_foundry.shared.launching import slurm
 from llm_foundry.shared.locks import exclusive
-from llm_foundry.shared.manifest import check_version
+from llm_foundry.shared.manifest import read_versioned
 from llm_foundry.tools.chaining.recipe import LOGS
 
 FORMAT_VERSION = 1
@@ -40,7 +40,7 @@ class RunFolder:
     def read(cls, root: Path) -> "RunFolder | None":
         if not (root / RECORD).is_file():
             return None
-        check_version(stored := read_json(root / RECORD), FORMAT_VERSION, root / RECORD)
+        stored = read_versioned(root / RECORD, FORMAT_VERSION)
         return cls(root, stored["command"], stored["working_folder"], [StepRecord(**step) for step in stored["steps"]])
 
     def write(self) -> None:

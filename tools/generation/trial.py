@@ -11,11 +11,12 @@ from llm_foundry.alignment.gym.grading.sampling import Sampler, SamplingOptions
 from llm_foundry.shared.chats.encoder import Unusable
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.file_stage import run_file_stage
-from llm_foundry.shared.files import digest, read_json
+from llm_foundry.shared.files import digest
 from llm_foundry.shared.flags import InputOptions, OutputOptions
 from llm_foundry.shared.inputs.discovery import discover
 from llm_foundry.shared.languages import language_code, script_share
 from llm_foundry.shared.logs import log
+from llm_foundry.shared.manifest import read_versioned
 from llm_foundry.shared.model_files import download_models, model_folder, model_identity
 from llm_foundry.shared.stage import Job
 from llm_foundry.shared.tables import aligned
@@ -124,7 +125,7 @@ def drift(reply: str, script: str, markers: list[str]) -> dict[str, Any]:
 
 
 def _show(path: Path) -> None:
-    report = read_json(path)
+    report = read_versioned(path, FORMAT_VERSION)
     for each in report["replies"][:_SHOWN_REPLIES]:
         prompt = each["prompt"] if isinstance(each["prompt"], str) else each["prompt"][-1]["content"]
         print(f"> {_opening(prompt)}\n{_opening(each['reply'])}\n")

@@ -16,7 +16,7 @@ from llm_foundry.shared.files import read_json, sync, write_json
 from llm_foundry.shared.hub import Repository
 from llm_foundry.shared.locks import exclusive
 from llm_foundry.shared.logs import log
-from llm_foundry.shared.manifest import MANIFEST, STATE, check_version, sizes_on_disk
+from llm_foundry.shared.manifest import MANIFEST, STATE, read_versioned, sizes_on_disk
 from llm_foundry.shared.progress import progress
 from llm_foundry.tools.hub.selecting import chosen
 
@@ -78,7 +78,7 @@ def _stale(root: Path, record: dict[str, Any], overwrite: bool) -> list[str]:
         raise UserError(f"{root} is a stage's output. Choose another --output.")
     earlier: dict[str, Any] = record | {"files": {}}
     if is_ours:
-        check_version(earlier := read_json(root / RECORD), FORMAT_VERSION, root / RECORD)
+        earlier = read_versioned(root / RECORD, FORMAT_VERSION)
     for name in record["files"]:
         if name not in earlier["files"] and os.path.lexists(root / name):
             raise UserError(f"{root / name} is in the way, and no download wrote it. Move it, or change --output.")

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 
+from llm_foundry.alignment.gym.grading.report import read_report
 from llm_foundry.evals.reporting.board import Board, Cell, Subject, Task, read_board
 from llm_foundry.evals.reporting.comparison import mismatches
 from llm_foundry.evals.reporting.markdown import with_error
 from llm_foundry.evals.results.store import Store
-from llm_foundry.shared.files import read_json
 from llm_foundry.shared.wording import listed
 from llm_foundry.tools.reporting.charts import Chart, chart
 from llm_foundry.tools.reporting.documents import GRADERS
@@ -84,7 +84,7 @@ def _score(subject: Subject, cell: Cell, lineage: Lineage) -> Score:
 
 
 def _of_gym(stage: Stage) -> Panel:
-    report = read_json(stage.folder / "report.json")
+    report = read_report(stage.folder)
     model = next((parent for parent in stage.parents if parent.kind == "model" and parent not in stage.partly), None)
     rate = float(report["pass_rate"])
     remarks = ["matched by path only"] * (model in stage.guessed)

@@ -7,10 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from llm_foundry.alignment.gym.scoring import Score
-from llm_foundry.shared.files import read_json
 from llm_foundry.shared.folder import Folder
 from llm_foundry.shared.logs import log
+from llm_foundry.shared.manifest import read_versioned
 
+FORMAT_VERSION = 1
 REPORT = "report.json"
 _GROUPINGS = ("task", "language", "difficulty")
 
@@ -40,7 +41,11 @@ def write_report(folder: Folder, counts: dict[str, Any]) -> None:
         divisor = max(count, 1)
         return {"count": count, "pass_rate": passes / divisor, "mean_reward": round(reward / 1e6 / divisor, 6)}
 
-    report: dict[str, Any] = {"format_version": 1, **figures(list(tried)), "outcomes": counts.get("outcomes", {})}
+    report: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        **figures(list(tried)),
+        "outcomes": counts.get("outcomes", {}),
+    }
     for place, grouping in enumerate(_GROUPINGS):
         groups = defaultdict(list)
         for cell in tried:
@@ -53,10 +58,14 @@ def write_report(folder: Folder, counts: dict[str, Any]) -> None:
         log.warning(f"A verifier failed on {errors:,} completion(s), which got 0. Their `detail` says why.")
 
 
+def read_report(output: Path) -> dict[str, Any]:
+    return read_versioned(output / REPORT, FORMAT_VERSION)
+
+
 def print_report(output: Path) -> None:
     if not (output / REPORT).exists():  # after a dry run, or while other jobs work
         return
-    report = read_json(output / REPORT)
+    report = read_report(output)
     tables = {grouping: report[f"by_{grouping}"] for grouping in _GROUPINGS} | {"total": {"all": report}}
     for grouping, table in tables.items():
         print(f"{grouping:<22}{'count':>8}{'passed':>9}{'reward':>9}")

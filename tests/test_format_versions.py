@@ -1,0 +1,80 @@
+"""Files that a later release wrote are refused. Finished stages and results have their tests beside their readers."""
+
+import json
+from unittest.mock import patch
+
+import fsspec
+import pytest
+
+from llm_foundry.alignment.gym.grading.report import print_report, write_report
+from llm_foundry.alignment.training.checkpoints import Checkpoints
+from llm_foundry.shared.checkpoints import metrics_to_upload, read_record
+from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.folder import Folder
+from llm_foundry.shared.tracking.energy import Energy
+from llm_foundry.shared.tracking.settings import Tracking
+from llm_foundry.shared.tracking.trackers import RunInfo
+from llm_foundry.shared.world import joined_world
+
+from helpers import call, documents, jsonl, refused, run, snapshot, write
+
+CONVERT, NEWER = "data/formatting/convert", "has format version 2, and this release reads version 1"
+
+
+def make_newer(path):
+    stored = json.loads(path.read_bytes())
+    assert stored["format_version"] == 1
+    path.write_text(json.dumps(stored | {"format_version": 2, "new": True}))
+
+
+@pytest.mark.parametrize("name", ["job.json", "attempt.json"])
+def test_unfinished_work_is_neither_continued_nor_replaced(tmp_path, name):
+    flags = {"input": write(tmp_path / "rows.jsonl", documents(2)), "output": tmp_path / "out"}
+    with patch("llm_foundry.shared.stage._finish", side_effect=OSError(28, "No space left on device")):
+        assert call(CONVERT, **flags)[0] == 1
+    make_newer(tmp_path / "out/.foundry" / name)
+    before = snapshot(tmp_path / "out")
+    assert NEWER in refused(CONVERT, **flags)
+    assert NEWER in refused(CONVERT, **flags, format="parquet", overwrite=True)
+    assert snapshot(tmp_path / "out") == before
+
+
+def test_an_uploads_list_of_files(tmp_path):
+    flags = {"input": write(tmp_path / "rows.jsonl", documents(2)), "output": f"file://{tmp_path}/out"}
+    run(CONVERT, **flags)
+    (tmp_path / "out/manifest.json").unlink()
+    make_newer(tmp_path / "out/.foundry/uploaded.json")
+    assert NEWER in refused(CONVERT, **flags)
+
+
+def test_an_inputs_offline_copy(tmp_path, monkeypatch):
+    monkeypatch.setenv("LLM_FOUNDRY_CACHE", str(tmp_path))
+    fsspec.filesystem("memory").pipe("/versions/rows.jsonl", jsonl(documents(2)))
+    flags = {"input": "memory://versions/rows.jsonl", "output": tmp_path / "out"}
+    run(CONVERT, **flags, download_only=True)
+    make_newer(next(tmp_path.glob("inputs/*/files.json")))
+    assert NEWER in refused(CONVERT, **flags)
+
+
+def test_checkpoints_and_what_lies_beside_them(tmp_path):
+    for name in ("step-1/trainer.json", "step-1/checkpoint.json", "energy.json", "id-0.json"):
+        write(tmp_path / name, [{"format_version": 2}])
+    tracking = Tracking(carbon_country="DEU")
+    with joined_world(True, 10) as world:
+        for read in (
+            lambda: read_record(tmp_path / "step-1"),
+            lambda: metrics_to_upload(tmp_path / "step-1"),
+            Checkpoints(tmp_path).newest,
+            lambda: Energy(tracking, world, tmp_path / "energy.json"),
+            lambda: RunInfo({}, tracking, tmp_path).id,
+        ):
+            with pytest.raises(UserError, match=NEWER):
+                read()
+
+
+def test_the_gyms_report(tmp_path):
+    (folder := Folder(tmp_path)).prepare()
+    write_report(folder, {})
+    make_newer(tmp_path / "report.json")
+    with pytest.raises(UserError, match=NEWER):
+        print_report(tmp_path)
