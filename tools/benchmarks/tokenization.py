@@ -62,13 +62,15 @@ def encoding(args: argparse.Namespace, root: Path) -> dict[str, float]:
 
     def theirs(turn: int) -> None:
         file = str(root / "tok/tokenizer.json")
-        step = DocumentTokenizer(str(root / f"stock{turn}"), file, tokenizer.eos_token, shuffle_documents=False)
+        step = DocumentTokenizer(
+            str(root / f"stock{turn}"), file, eos_token=tokenizer.eos_token, shuffle_documents=False
+        )
         stock.run(root, *readers(args), step)
 
     def ours(turn: int) -> None:
         for remembering in (text_encoder, load_backend):  # or later turns would know every word already
             remembering.cache_clear()
-        words = ["--input", *args.input, "--tokenizer", root / "tok", "--workers", 1]
+        words = ["--input", *args.input, "--tokenizer", root / "tok", "--workers", 1, "--no-bos"]
         Script("data/tokenization/encode.py").run(*words, "--output", root / f"tokens{turn}")
 
     peer, own = cpu_seconds(theirs, ours)
