@@ -68,8 +68,12 @@ def vocabulary_size(tokenizer: Any) -> int:
 
 
 def plain_backend(tokenizer: Any) -> str:
-    """Serialise the tokenizer without the truncation, padding or dropout that it may have been saved with."""
-    backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    return made_plain(tokenizer.backend_tokenizer.to_str())
+
+
+def made_plain(serialised: str) -> str:
+    """Remove the truncation, padding or dropout that a tokenizer may have been saved with."""
+    backend = Tokenizer.from_str(serialised)
     backend.no_truncation()
     backend.no_padding()
     if getattr(backend.model, "dropout", None):

@@ -6,9 +6,12 @@ import signal
 import subprocess
 import time
 from contextlib import suppress
+from unittest.mock import patch
 
 import psutil
 import pytest
+
+from llm_foundry.shared import world
 
 from helpers import TRAIN, command, main, run, wait_for
 from training_helpers import LLAMA, history, meeting_place, metrics, run_flags, saved, torchrun, weight_bytes
@@ -102,6 +105,18 @@ def test_inductor_gives_the_run_of_eager_mode(prepared, tmp_path):
     for name in ("eager", "compiled"):
         run(TRAIN, **run_flags(prepared, tmp_path / name, torch_compile=name == "compiled"))
     assert metrics(tmp_path / "compiled") == pytest.approx(metrics(tmp_path / "eager"), abs=1e-4)
+
+
+def test_each_rank_of_a_job_compiles_into_its_own_cache(tmp_path, monkeypatch):
+    caches = set()
+    for job, rank in (("a", 0), ("a", 1), ("b", 0)):
+        monkeypatch.setattr(world, "launched_as", lambda rank=rank: (rank, 1, 0))
+        with patch.dict(os.environ, LLM_FOUNDRY_JOB_FOLDER=str(tmp_path / job)):
+            for name in (names := ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")):
+                os.environ.pop(name, None)
+            with world.joined_world(use_cpu=True, timeout_seconds=1):
+                caches.update(os.environ[name] for name in names)
+    assert len(caches) == 6
 
 
 if __name__ == "__main__":

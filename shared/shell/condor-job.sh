@@ -25,7 +25,7 @@ mkdir -p "$LLM_FOUNDRY_VENV" "$code"
 tar -xzf "${FOUNDRY[venv_archive]}" -C "$LLM_FOUNDRY_VENV"
 # vLLM's is many gigabytes, so only scripts that may use it get it: by their own line, as a server, or in a recipe.
 script=$2
-[[ $script == /* ]] || script=$FOUNDRY_ROOT/$script
+[[ $script == /* || ! -f $FOUNDRY_ROOT/$script ]] || script=$FOUNDRY_ROOT/$script
 if [[ -f $(foundry_archive -vllm) ]] &&
     { [[ $script == */synthetic/* || $script == */tools/run.py ]] || grep -qs '^PREFERS_VLLM = True' "$script"; }; then
     mkdir -p "$LLM_FOUNDRY_VENV-vllm"

@@ -14,9 +14,6 @@ _BOUNDARIES = [re.compile(pattern) for pattern in (r"\n\s*\n", r"\n", r"[.!?â€¦à
 class Ruler:
     def __init__(self, tokenizer: str | None) -> None:
         self._tokenizer: Any = tokenizer and Tokenizer.from_str(tokenizer)
-        if self._tokenizer:
-            self._tokenizer.no_truncation()
-            self._tokenizer.no_padding()
 
     def count(self, text: str) -> int:
         if self._tokenizer:

@@ -9,7 +9,7 @@ from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.files import read_json
 from llm_foundry.shared.model_files import download_models, model_folder, model_identity
 from llm_foundry.shared.model_names import check_pretrained, on_hub
-from llm_foundry.shared.tokenizer_files import load_tokenizer, plain_backend
+from llm_foundry.shared.tokenizer_files import load_tokenizer, made_plain, plain_backend
 from llm_foundry.synthetic.serving.commands import LONGEST_USUAL_CONTEXT, plan_launch
 from llm_foundry.synthetic.serving.options import KEY_VARIABLE, Sampling, ServerOptions
 from llm_foundry.synthetic.serving.process import OwnServer
@@ -58,7 +58,7 @@ class Served:
             folder = model_folder(options.model, with_code=options.trust_remote_code)
             context = context or _usual_context(folder)
             if not tokenizer and (folder / "tokenizer.json").exists():
-                tokenizer = (folder / "tokenizer.json").read_text("utf-8")
+                tokenizer = made_plain((folder / "tokenizer.json").read_text("utf-8"))
         if context and sampling.max_new_tokens >= context:
             raise UserError(
                 f"--max-new-tokens {sampling.max_new_tokens:,} leaves no room for a prompt in a context of "
