@@ -139,7 +139,9 @@ def script(extra: str | None) -> Callable[[Main], Callable[..., None]]:
             except ModuleNotFoundError as error:
                 if extra is None or (error.name or "llm_foundry").startswith("llm_foundry"):
                     raise
-                _exit(f"The package '{error.name}' is missing. Install it with: {install_line(extra)}", 2)
+                # Some scripts need torch only for one of their flags.
+                extras = f"{extra},distributed" if error.name == "torch" and "distributed" not in extra else extra
+                _exit(f"The package '{error.name}' is missing. Install it with: {install_line(extras)}", 2)
             except BrokenPipeError:  # the reader, such as `head`, has had enough
                 os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
                 raise SystemExit(141) from None

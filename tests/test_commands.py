@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from llm_foundry.shared import progress
+from llm_foundry.shared import cli, progress
 from llm_foundry.shared.dispatcher import DOMAINS, find_scripts
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.languages import language_code
@@ -89,6 +89,16 @@ def test_a_missing_extra_names_the_line_that_installs_it(tmp_path):
     assert result.returncode == 2
     assert f"pip install -e '{ROOT}[data]'" in result.stderr
     assert "Traceback" not in result.stderr
+
+
+def test_a_flag_that_needs_torch_names_the_extra_that_has_it(capsys):
+    @cli.script(extra="tokenizer")
+    def uploading(argv):
+        raise ModuleNotFoundError(name="torch")
+
+    with pytest.raises(SystemExit):
+        uploading([])
+    assert "[tokenizer,distributed]" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -119,7 +119,10 @@ def test_an_extra_alone_runs_its_scripts(extra, wheel, install, prepared, traine
             jobs[is_done] = as_foundry(script, *words)
     # Backwards, so that a run is looked at before it is rewound.
     others = [script for script in sorted(NOT_SUBMITTED, reverse=True) if extra_of(script) in EXTRAS[extra]]
+    others += ["tools/upload.py"] * (extra == "tools")
     examples = [words_in(example)[1:] for script in others for example in examples_of(script)]
+    if extra == "tokenizer":  # a checkpoint is exported first, which takes torch
+        examples = [words for words in examples if not {"--checkpoints", "--all-branches"} & set(words)]
     examples = [as_foundry(*words) for words in examples if "submit" not in words[0] or "--dry-run" in words]
     assert jobs or examples
     programs = install(*[TORCH] * (extra not in WITHOUT_TORCH), f"{wheel}[{extra}]" if extra else wheel)
