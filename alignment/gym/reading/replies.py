@@ -14,7 +14,7 @@ import regex
 from llm_foundry.alignment.gym.languages import Language
 from llm_foundry.alignment.gym.reading.numbers import TooCostly, respell
 from llm_foundry.alignment.gym.reading.text import any_of, clean, fold, words
-from llm_foundry.shared.chats.reasoning import THINK_CLOSE
+from llm_foundry.shared.chats.reasoning import THINK_CLOSE, THINK_OPEN
 
 T = TypeVar("T")
 
@@ -49,7 +49,7 @@ class Reply:
     def of(cls, completion: str, prompt: str, language: Language, soft: bool = False) -> "Reply":
         """A chat template may have opened the reasoning, so `</think>` alone closes it."""
         reasoning, _, text = clean(completion).rpartition(THINK_CLOSE)
-        if "<think>" in text:
+        if THINK_OPEN in text:
             raise NoAttempt("the reasoning never ends")
         if not any(map(str.isalnum, text)):
             raise NoAttempt("the reply is empty")

@@ -12,7 +12,7 @@ def add_reshaping_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--format", choices=["jsonl", "parquet"], default="jsonl", help="of the records")
     add("--shard-size", type=mebibytes, metavar="SIZE", help="join and cut the records into files of such as 2G")
-    add("--shard-tokens", type=token_budget, metavar="N", help="or into files of at most such as 300m tokens")
+    add("--shard-tokens", type=token_budget, metavar="N", help="or into files of at most N tokens, such as 300m")
     flags.add_token_count_flag(parser)
     add("--pdf", action="store_true", help="read the input's PDF files, each as one record, and no others")
     add(
