@@ -16,6 +16,8 @@ from llm_foundry.shared.files import as_glob
 from llm_foundry.shared.logs import log
 
 _COPIES = {"__pycache__", ".ipynb_checkpoints", "__MACOSX"}
+# A definition that has one of these has chosen how its table's cells are read.
+_CELL_SETTINGS = {"converters", "features", "keep_default_na", "na_filter", "na_values", "decimal", "thousands"}
 
 
 def is_task_file(name: str) -> bool:
@@ -49,9 +51,31 @@ def _load_dataset(original: Callable[..., Any], path: str, *more: Any, **argumen
     # Otherwise, the files' names start at a data set's own folder.
     if "/" not in path and not os.path.exists(path) and arguments.get("data_files") and not arguments.get("data_dir"):
         arguments["data_files"] = _as_globs(arguments["data_files"])
-    if path == "csv" and "keep_default_na" not in arguments and "://" not in repr(arguments.get("data_files")):
-        log.warning("The harness reads a task's CSV file with pandas, for which NA is missing and 007 is 7.")
-    return original(path, *more, **arguments)
+    load = functools.partial(original, path, *more, **arguments)
+    if path == "csv" and _CELL_SETTINGS.isdisjoint(arguments) and "://" not in repr(arguments.get("data_files")):
+        return _with_cells_as_written(load)
+    return load()
+
+
+def _with_cells_as_written(load: Callable[..., Any]) -> Any:
+    """pandas takes `NA`, `None` and `null` for missing values, and `007` for 7. Labels must stay numbers, though."""
+    load = functools.partial(load, keep_default_na=False, na_values=[""])
+    splits = load()
+    columns = {name for split in splits.values() for name in split.column_names}
+    written = load(converters=dict.fromkeys(sorted(columns), str))
+    changed = [
+        name
+        for name in sorted(columns)
+        if any(any(map(_is_changed, written[key][name], split[name])) for key, split in splits.items())
+    ]
+    if not changed:
+        return splits
+    log.warning(f"These columns of a task's CSV file stay text, since numbers would change them: {', '.join(changed)}.")
+    return load(converters=dict.fromkeys(changed, str))
+
+
+def _is_changed(cell: str, value: object) -> bool:
+    return type(value) in (int, float) and cell.strip() not in (str(value), str(value).removesuffix(".0"))
 
 
 def _as_globs(files: Any) -> Any:

@@ -135,5 +135,25 @@ def test_a_tag_keeps_every_task_however_it_was_saved(tmp_path):
         assert found == [(f"{SAYING} {name}", "a [1].csv") for name in names]
 
 
+@pytest.mark.xdist_group("evals")
+@pytest.mark.parametrize("as_the_harness", [False, True])
+def test_a_task_definitions_table_keeps_its_text_and_its_labels(tmp_path, caplog, as_the_harness):
+    from llm_foundry.evals.benchmarks.loading import load
+
+    header = "word,code,price,label,weight,right\n"
+    write(tmp_path / "test.csv", f"{header}null,007,1.000,0,1,true\nzwei,8,2.5,1,,false\n".encode())
+    write(tmp_path / "train.csv", f"{header}eins,9,1.5,1,0.5,true\n".encode())
+    data = {"data_files": {split: str(tmp_path / f"{split}.csv") for split in ("train", "test")}}
+    data |= {"cache_dir": str(tmp_path / "cache")} | ({"keep_default_na": True} if as_the_harness else {})
+    task = {"task": "own", "dataset_path": "csv", "dataset_kwargs": data, "test_split": "test"}
+    task |= {"output_type": "multiple_choice", "doc_to_choice": ["a", "b"], "doc_to_target": "label"}
+    write(tmp_path / "own.yaml", yaml.safe_dump(task | {"doc_to_text": "{{word}} {{code}} {{price}}"}).encode())
+    task = load(*Catalogue([], "auto").find(str(tmp_path / "own.yaml")), "auto")["tasks"]["own"]
+    prompts = ["None 7 1.0", "zwei 8 2.5"] if as_the_harness else ["null 007 1.000", "zwei 8 2.5"]
+    assert list(map(task.doc_to_text, task.eval_docs)) == prompts
+    assert [(row["label"], row["weight"], row["right"]) for row in task.eval_docs] == [(0, 1, True), (1, None, False)]
+    assert ("would change them: code, price." in caplog.text) != as_the_harness
+
+
 if __name__ == "__main__":
     main(__file__)
