@@ -12,6 +12,7 @@ from helpers import CORPUS, QUALITY, ROOT, documents, main, needs_corpus, record
 
 def quickstart(*words, cwd):
     environment = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}
+    environment["OMP_WAIT_POLICY"] = "PASSIVE"  # threads that spin would take the cores from the tests beside this one
     words = [sys.executable, ROOT / "tools/quickstart.py", *words]
     return subprocess.run(words, capture_output=True, text=True, cwd=cwd, env=environment)
 
