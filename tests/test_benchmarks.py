@@ -14,10 +14,12 @@ def report(name, **flags):
     return json.loads(result.stdout)
 
 
+@pytest.mark.full
 def test_the_trainer_needs_less_memory_than_that_of_transformers():
     assert report("trainer", steps=1, turns=1)["memory_ratio"] <= 0.7
 
 
+@pytest.mark.full
 def test_resuming_deep_into_a_large_index_needs_little_memory():
     found = report("checkpoints", ranks=1, shards=10, layers=1)
     assert found["resuming"]["tokens"] == 10**9

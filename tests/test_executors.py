@@ -72,6 +72,7 @@ def test_around_the_array_limit_every_task_runs_once_and_the_manifest_awaits_all
     assert results(tmp_path / "out") == results(tmp_path / "local")
 
 
+@pytest.mark.full
 def test_a_second_command_is_refused_while_tasks_wait_and_a_cancelled_task_is_named(cluster, prepared, tmp_path):
     flags = encoding(prepared, tmp_path, 2)
     with nothing_starts(cluster):
@@ -95,6 +96,7 @@ WITHOUT_NETWORK += ["sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 
 
 @pytest.mark.skipif(bool(why_no_namespaces()), reason=str(why_no_namespaces()))
+@pytest.mark.full
 def test_a_local_ray_gives_the_local_records_and_reports_a_failed_task(duplicated, prepared, tmp_path, full):
     def on_ray(script, **flags):
         words = [*WITHOUT_NETWORK, *command(script, **flags, executor="ray", workers=2)]

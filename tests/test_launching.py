@@ -19,9 +19,10 @@ from training_helpers import LLAMA, history, meeting_place, metrics, run_flags, 
 FSDP = {"parallel": {"strategy": "fsdp"}}
 
 
-def test_a_sharded_run_that_is_killed_again_and_again_ends_bit_for_bit(prepared, tmp_path, full):
+@pytest.mark.full
+def test_a_sharded_run_that_is_killed_again_and_again_ends_bit_for_bit(prepared, tmp_path):
     """Pitfalls 33 and 36. Every other kill waits for a save to be under way."""
-    kills = 20 if full else 2
+    kills = 20
     settings = {"model": LLAMA | {"attention_dropout": 0.1}, "sections": FSDP, "optim": "muon"}
     settings |= {"save_steps": 3, "save_total_limit": 1, "max_steps": 15 * kills + 30}
 
@@ -44,7 +45,7 @@ def test_a_sharded_run_that_is_killed_again_and_again_ends_bit_for_bit(prepared,
         during_saves += partial.exists()
         assert saved(tmp_path)
     print(f"{during_saves} of {kills} kills left a half-written checkpoint")
-    assert during_saves or not full
+    assert during_saves
     for folder in (tmp_path, tmp_path / "unbroken"):
         printed = (process := launch(folder)).communicate()[0]
         assert process.returncode == 0, printed

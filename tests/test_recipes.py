@@ -201,6 +201,7 @@ def test_a_chain_stops_at_a_failed_array_task_and_the_same_command_finishes_it(c
             assert results(output / stage) == results(words[2] / stage)
 
 
+@pytest.mark.full
 def test_a_step_after_two_arrays_waits_for_both_and_all_jobs_keep_the_account(cluster, prepared, tmp_path):
     flags = {"tokenizer": str(prepared / "tok")}
     sources = {name: str(write(tmp_path / f"{name}.jsonl", documents(3, name))) for name in "ab"}

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 from contextlib import nullcontext
+from pathlib import Path
 
 import pytest
 
@@ -219,7 +220,14 @@ def without_pyxis(folder):
     return variables | {"PATH": f"{folder / 'bin'}:{os.environ['PATH']}"}
 
 
-@pytest.mark.parametrize("template", TEMPLATES)
+# Each of these takes seconds to import torch, and is launched like a template that always runs.
+FULL_ONLY = {"assess", "dpo", "grpo", "reward", "run_classifier", "train_classifier", "export", "validate", "run"}
+FULL_ONLY |= {"combine", "transplant", "reset_weights", "resize_embeddings", "try_model"}
+
+
+@pytest.mark.parametrize(
+    "template", [pytest.param(name, marks=[pytest.mark.full] * (Path(name).stem in FULL_ONLY)) for name in TEMPLATES]
+)
 def test_a_template_runs_unedited_with_awkward_arguments(template, cluster, prepared, trained, tmp_path):
     folder = tmp_path / AWKWARD
     words, is_done = job_in(folder, template, prepared, trained)
@@ -313,6 +321,7 @@ def test_slurms_signal_requeues_two_ranks_up_to_a_limit_and_scancel_never_does(c
     assert saved(tmp_path)[-1] > 5, cluster.log(job)
 
 
+@pytest.mark.full
 def test_a_signal_to_a_locally_run_template_saves_once_and_a_restart_resumes(prepared, tmp_path):
     """Pitfall 38, with two ranks under torchrun."""
     flags = run_flags(prepared, tmp_path, max_steps=10**6, save_steps=10**6)
