@@ -1,3 +1,4 @@
+import gc
 import os
 from unittest.mock import patch
 
@@ -27,6 +28,12 @@ def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
         items[:] = [item for item in items if not item.get_closest_marker("full")]
+
+
+def pytest_collection_finish():
+    # Each of accelerate's collections would walk all that has been imported, which takes a second.
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

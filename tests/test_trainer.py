@@ -152,7 +152,7 @@ def test_kills_and_signals_end_in_the_unbroken_run_bit_for_bit(prepared, tmp_pat
         "model": LLAMA | {"attention_dropout": 0.1},
         "save_steps": 3,
         "save_total_limit": 2,
-        "max_steps": 600 if full else 240,
+        "max_steps": 600 if full else 120,
     }
     run(TRAIN, **run_flags(prepared, tmp_path / "unbroken", **settings))
     flags, rng = run_flags(prepared, tmp_path, **settings), random.Random(0)

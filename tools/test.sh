@@ -24,4 +24,6 @@ echo "== shellcheck"
 find "${domains[@]}" docs tests .ci .modules.sh -type f \
     \( -name '*.sh' -o -name '*.sbatch' -o -name foundry-job -o -path .ci/run \) -exec shellcheck -x {} +
 echo "== pytest"
-exec python -m pytest --numprocesses auto --maxprocesses 8 --dist loadgroup "$@"
+# One worker more than cores, since many tests wait for Slurm or for a server.
+workers=$(($(getconf _NPROCESSORS_ONLN) + 1))
+exec python -m pytest --numprocesses "$workers" --maxprocesses 8 --dist loadgroup "$@"
