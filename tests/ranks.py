@@ -221,7 +221,6 @@ def fake_meter(notes):
 
 
 if __name__ == "__main__":
-    gc.set_threshold(50_000)  # collections would take a fifth of the time of the imports
     plan = Path(sys.argv[1])
     dist.init_process_group("gloo")
     outcomes = {}

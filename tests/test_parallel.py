@@ -48,7 +48,7 @@ OPTIONS = {
     "ddp-bf16": ({}, {"bf16": True}),
 }
 FULL_ONLY = {"ddp-2-muon", "fsdp-2-adamw", "fsdp-4-adamw", "hsdp-2x2-muon", "offload", "ddp-bf16"}
-FULL_ONLY |= {"built-2", "loaded-2", "pretrained-2"}
+FULL_ONLY |= {"built-2", "loaded-2", "pretrained-2", "built-4", "loaded-4"}
 
 
 def cases(*names):
@@ -238,10 +238,10 @@ def test_a_node_is_metered_once_for_its_own_gpus_and_restarts_add_up(runs):
     assert manifest(runs / "ddp-4-resumed/model")["emissions_kg"] == 1
 
 
-@pytest.mark.parametrize("name", ["built", "loaded", "pretrained"])
+@pytest.mark.parametrize("name", cases("built-4", "loaded-4", "pretrained-4"))
 def test_no_rank_holds_the_whole_model(runs, name):
     """Pitfall 28. One process holds four times the model: weights, gradients and two moments."""
-    for rank in runs.outcomes[f"{name}-4"]:
+    for rank in runs.outcomes[name]:
         print(
             f"{name}: state {rank['state'] / (4 * rank['model']):.1%}, rise {rank['rise'] / rank['model']:.0%} of "
             "the model"
