@@ -116,7 +116,9 @@ def test_a_mistake_found_by_a_worker_is_one_message(stages, tmp_path):
     assert "there is no field 'body'" in message
 
 
-@pytest.mark.parametrize("script", [QUALITY, MINHASH, BPE, ENCODE, SPLIT, PACK, EXPORT])
+@pytest.mark.parametrize(
+    "script", [MINHASH, BPE, ENCODE, SPLIT, PACK, *(pytest.param(s, marks=pytest.mark.full) for s in (QUALITY, EXPORT))]
+)
 def test_peak_memory_stays_flat_at_ten_times_the_input(script, prepared, tmp_path, full):
     """The larger input has at least 40 MB more than the smaller, so a stage that held it would fail."""
 

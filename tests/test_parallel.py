@@ -47,7 +47,7 @@ OPTIONS = {
     "bf16": (FSDP, {"bf16": True}),
     "ddp-bf16": ({}, {"bf16": True}),
 }
-FULL_ONLY = {"ddp-2-muon", "fsdp-2-adamw", "fsdp-4-adamw", "hsdp-2x2-muon", "offload", "ddp-bf16"}
+FULL_ONLY = {"ddp-2-muon", "fsdp-2-adamw", "fsdp-4-adamw", "hsdp-2x2-muon", "checkpointing", "offload", "ddp-bf16"}
 FULL_ONLY |= {"built-2", "loaded-2", "pretrained-2", "built-4", "loaded-4"}
 
 
