@@ -44,17 +44,22 @@ install_torch() {
     python -m pip install --quiet "$torch"
 }
 
-use_venv() {
-    local extras=$1 venv=$FOUNDRY_ROOT/.venv python stamp wanted
+enter_venv() {
+    local venv=$FOUNDRY_ROOT/.venv python
     if [[ ! -x $venv/bin/python || ! -f $venv/bin/activate ]]; then
         python=$(find_python) || exit
         echo "Making $venv" >&2
         "$python" -m venv "$venv" || fail "$python cannot make an environment. On Debian, install python3-venv."
     fi
     export VIRTUAL_ENV=$venv PATH=$venv/bin:$PATH
+}
+
+use_venv() {
+    local extras=$1 stamp wanted
+    enter_venv
 
     # The stamp is written last, so an interrupted installation is repeated. A finished one needs no network.
-    stamp=$venv/.installed-$extras
+    stamp=$VIRTUAL_ENV/.installed-$extras
     wanted="$(cksum <"$FOUNDRY_ROOT/pyproject.toml") $FOUNDRY_ROOT"
     if [[ -f $stamp && $(<"$stamp") == "$wanted" ]]; then return; fi
     python -m pip --version >/dev/null 2>&1 || python -m ensurepip >/dev/null # uv's environments have no pip
