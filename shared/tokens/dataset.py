@@ -16,7 +16,15 @@ from numpy.typing import NDArray
 
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.files import digest
-from llm_foundry.shared.manifest import STATE, Manifest, check_sizes, find_manifest, sizes_on_disk, unfinished
+from llm_foundry.shared.manifest import (
+    STATE,
+    Manifest,
+    check_sizes,
+    find_manifest,
+    sizes_on_disk,
+    stage_content,
+    unfinished,
+)
 from llm_foundry.shared.portion import Portion, split_portion
 from llm_foundry.shared.tokens.shards import DOCUMENT_END, Shard, mapped, unmap_all
 
@@ -34,6 +42,8 @@ class Store:
     folder: Path
     fingerprint: str
     shards: list[Shard]
+    content: str | None
+    """A hash of these shards alone, so that --append leaves it as it is. None if the store has no checksums."""
 
     @property
     def layout(self) -> str:
@@ -85,6 +95,11 @@ class TokenDataset:
     def key(self) -> str:
         """What a run knows this data by, wherever it lies."""
         return digest(self.identity())
+
+    def contents(self) -> dict[str, str]:
+        """Return the entries of `Job.contents`. A store or an index that is made again keeps its fingerprint."""
+        stores = {store.fingerprint: store.content for store in self.stores if store.content}
+        return stores if self.manifest["kind"] == "tokens" else stores | stage_content(self.manifest)
 
     def documents(self) -> Iterator[Pieces]:
         """Stream the documents of a store or a split, in blocks."""
@@ -153,6 +168,10 @@ def longest_row(datasets: Sequence[TokenDataset]) -> int:
     return max(dataset.seq_len or 0 for dataset in datasets)
 
 
+def contents_of(datasets: Sequence[TokenDataset]) -> dict[str, str]:
+    return {name: content for dataset in datasets for name, content in dataset.contents().items()}
+
+
 def row_arrays(pieces: Sequence[NDArray[Any]]) -> dict[str, NDArray[np.int64]]:
     """Return a row as transformers takes it. No label asks one piece to predict the next one's start."""
     input_ids = np.concatenate(pieces, dtype=np.int64)
@@ -204,10 +223,13 @@ def _store(folder: Path, manifest: Manifest, fingerprint: str, shards: int | Non
     documents = [manifest["files"][f"{name}.index"] // DOCUMENT_END.itemsize for name in names]
     root, size = folder.resolve(), manifest["token_bytes"]
     pairs = zip(names, documents, strict=True)
+    checksums = manifest.get("checksums", {})
+    content = [checksums.get(name + suffix) for name in names for suffix in ("", ".index", ".loss")]
     return Store(
         root,
         fingerprint,
         [Shard(root / name, size, count, fingerprint, f"{name}.loss" in manifest["files"]) for name, count in pairs],
+        digest(content) if any(content) else None,
     )
 
 
@@ -222,7 +244,8 @@ def _referenced_store(index: Path, reference: dict[str, Any]) -> Store:
     # --append only adds shards, so an index of the store as it was stays valid.
     if reference["fingerprint"] in (manifest["fingerprint"], *manifest.get("extends", ())):
         store = _store(folder, manifest, reference["fingerprint"], reference["shards"])
-        if store.layout == reference["layout"]:
+        contents = {store.content, reference.get("content")} - {None}  # either may be older than checksums
+        if store.layout == reference["layout"] and len(contents) < 2:
             return store
     raise UserError(f"{folder} has changed since {index} was made from it. Make {index} again.")
 
@@ -264,6 +287,9 @@ class Pool:
     def identities(self) -> list[dict[str, Any]]:
         return [dataset.identity() for dataset in self.datasets]
 
+    def contents(self) -> dict[str, str]:
+        return contents_of(self.datasets)
+
     def folders(self) -> list[Path]:
         return [*(dataset.folder for dataset in self.datasets), *(store.folder for store in self.stores)]
 
@@ -291,6 +317,7 @@ class Pool:
                 "fingerprint": store.fingerprint,
                 "shards": len(store.shards),
                 "layout": store.layout,
+                "content": store.content,
             }
             for store in self.stores
         ]

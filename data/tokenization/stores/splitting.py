@@ -9,6 +9,7 @@ from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.files import digest, write_json
 from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.folder import Folder
+from llm_foundry.shared.hashes import checksum
 from llm_foundry.shared.manifest import FORMAT_VERSION, MANIFEST
 from llm_foundry.shared.progress import progress
 from llm_foundry.shared.quantities import count_among
@@ -57,6 +58,7 @@ def split(inputs: Sequence[str], out: OutputOptions, validation: float, seed: in
                 "split": job.fingerprint,
                 "counts": {"documents": documents[half], "tokens": tokens[half]},
                 "files": {PIECES_FILE: documents[half] * PIECE.itemsize},
+                "checksums": {PIECES_FILE: checksum(folder.root / half / PIECES_FILE, just_written=True)},
             }
             write_json(
                 folder.reserve(f"{half}/{MANIFEST}"), manifest | pool.index_entries(folder.root / half), folder.work
