@@ -9,6 +9,7 @@ from typing import Any, BinaryIO
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.files import file_identity, read_json, sync, write_json
 from llm_foundry.shared.flags import OutputOptions
+from llm_foundry.shared.hashes import checksum, content_hash
 from llm_foundry.shared.locks import exclusive
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.manifest import Manifest, describe_counts, parse_manifest
@@ -40,7 +41,7 @@ def run_file_stage(job: Job, out: OutputOptions, work: Callable[[BinaryIO], dict
 def _decide(job: Job, out: OutputOptions, manifest_path: Path) -> str:
     if (old := _manifest_of(out.output, manifest_path)) is None:
         return "run"
-    if old["fingerprint"] == job.fingerprint:
+    if job.made(old):
         return "nothing"
     if not out.overwrite:
         raise conflict(job, old, out.output, "results")
@@ -58,9 +59,15 @@ def _write(
     if _manifest_of(path, manifest_path):
         path.unlink()
     manifest = job.manifest(out.command, time.monotonic() - started, entries)
-    write_json(manifest_path, manifest | {"file": file_identity(partial)})
+    write_json(manifest_path, manifest | {"file": file_identity(partial), "checksum": checksum(partial)})
     partial.replace(path)
     log.info(f"Finished {path}: {describe_counts(entries['counts'])}")
+
+
+def is_as_written(path: Path, manifest: Manifest) -> bool:
+    if "checksum" in manifest:
+        return bool(manifest["checksum"] == content_hash(path))
+    return bool(manifest["file"] == file_identity(path))  # the first release stored only this
 
 
 def _manifest_of(path: Path, manifest_path: Path) -> Manifest | None:
@@ -69,6 +76,6 @@ def _manifest_of(path: Path, manifest_path: Path) -> Manifest | None:
         return None
     if path.is_file() and manifest_path.is_file():
         manifest = parse_manifest(manifest_path.read_bytes(), str(manifest_path))
-        if manifest and manifest["file"] == file_identity(path):
+        if manifest and is_as_written(path, manifest):
             return manifest
     raise UserError(f"{path} is in the way, and this project did not write it. Move it, or change --output.")

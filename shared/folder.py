@@ -9,7 +9,7 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -17,6 +17,7 @@ from typing import Any, BinaryIO, Generic, TypeVar
 
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.files import atomic_write, sync, write_json
+from llm_foundry.shared.hashes import cache_hash
 from llm_foundry.shared.manifest import STATE, sizes_on_disk
 
 WORK = f"{STATE}/work"  # intermediate files, removed when the stage finishes
@@ -91,7 +92,11 @@ class Folder:
     def owned(self) -> set[str]:
         # A line that a crash left without its newline never got a file.
         lines = (line for path in self._ledgers.glob("*") for line in path.read_text("utf-8").split("\n")[:-1])
-        return {name for name in lines if name and name[0] != "/" and ".." not in PurePosixPath(name).parts}
+        return set(filter(self.is_inside, lines))
+
+    @staticmethod
+    def is_inside(name: str) -> bool:
+        return bool(name) and name[0] != "/" and ".." not in PurePosixPath(name).parts
 
     def keep_only(self, names: set[str]) -> None:
         """Remove all our other files, and fold the ledgers into one."""
@@ -122,6 +127,10 @@ class Folder:
         """Record a unit's result and the files that this object created for it."""
         marker = {"key": key, "result": result, "files": sizes_on_disk(self.root, self._created)}
         write_json(self.work / "done" / f"{name}.json", marker, self.work)
+        # Now they are in this node's memory. The manifest's checksums then cost no second read.
+        for created in self._created:
+            if not created.startswith((WORK, "logs/")) and (self.root / created).is_file():
+                cache_hash(self.root / created)
 
     def result(self, name: str, key: str) -> dict[str, Any] | None:
         """Return a unit's result, unless it is missing, is for other work, or has lost a file."""
@@ -132,6 +141,12 @@ class Folder:
 
     def forget(self, name: str) -> None:
         (self.work / "done" / f"{name}.json").unlink(missing_ok=True)
+
+    def forget_unless(self, is_valid: Callable[[str], bool]) -> None:
+        """Forget the units whose keys are not valid."""
+        for path in (self.work / "done").glob("*.json"):
+            if (marker := self._read_marker(path)) and not is_valid(marker["key"]):
+                path.unlink()
 
     def markers(self) -> list[dict[str, Any]]:
         return [marker for path in (self.work / "done").glob("*.json") if (marker := self._read_marker(path))]

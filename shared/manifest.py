@@ -8,11 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.files import read_json
+from llm_foundry.shared.files import digest, read_json
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 STATE = ".foundry"  # the folder in which a stage keeps its own books
+SOURCES = "the files of --input"
 
 _LIBRARIES = (
     "llm-foundry",
@@ -46,7 +47,7 @@ def parse_manifest(content: bytes, origin: str) -> Manifest | None:
 
 
 def check_version(stored: Mapping[str, Any], known: int, origin: object) -> None:
-    if (found := stored.get("format_version")) != known:
+    if (found := stored.get("format_version")) not in range(1, known + 1):
         raise UserError(
             f"{origin} has format version {found}, and this release reads version {known}. Update LLM Foundry."
         )
@@ -73,6 +74,27 @@ def check_sizes(manifest: Manifest, sizes: Mapping[str, int | None], folder: obj
         if size != (written := manifest["files"][name]):
             state = "is missing" if size is None else f"has {size:,} bytes where {written:,} were written"
             raise UserError(f"{folder}/{name} {state}. Restore it, or run {manifest['script']} again with --overwrite.")
+
+
+def check_hashes(manifest: Manifest, hashes: Mapping[str, str], folder: object) -> None:
+    """Refuse files whose bytes are not those that the stage wrote. The first release stored no checksums."""
+    for name, found in hashes.items():
+        if manifest.get("checksums", {}).get(name, found) != found:
+            raise UserError(
+                f"{folder}/{name} is damaged or was edited: its checksum is not the one that was written. "
+                f"Restore it, or run {manifest['script']} again with --overwrite."
+            )
+
+
+def stage_content(manifest: Manifest) -> dict[str, str]:
+    """Return the entry of `Job.contents` for a stage that is read. A stage made again may hold other bytes."""
+    checksums = manifest.get("checksums")
+    return {manifest["fingerprint"]: digest(checksums)} if checksums else {}
+
+
+def sources_content(sources: Iterable[Mapping[str, Any]]) -> dict[str, str]:
+    """Return the entry of `Job.contents` for the files of --input, given a manifest's `sources`."""
+    return {SOURCES: digest(sorted({(source["size"], source["hash"]) for source in sources}))}
 
 
 def sizes_on_disk(folder: Path, names: Iterable[str]) -> dict[str, int | None]:

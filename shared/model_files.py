@@ -7,7 +7,7 @@ from typing import Any
 
 from llm_foundry.shared.checkpoints import RECORD
 from llm_foundry.shared.errors import UserError, first_line
-from llm_foundry.shared.files import digest, file_identity
+from llm_foundry.shared.files import digest, file_identity, read_json
 from llm_foundry.shared.hashes import content_hash, files_hash
 from llm_foundry.shared.manifest import MANIFEST
 from llm_foundry.shared.model_names import check_pretrained, on_hub
@@ -59,9 +59,17 @@ def stop_ids_of(name: str, config: Any, tokenizer: Any) -> list[int]:
     return [each for each in dict.fromkeys(ids) if each is not None]
 
 
-def model_identity(folder: Path) -> dict[str, str]:
-    files = [path for pattern in (*_MODEL_FILES, "*.bin") for path in folder.glob(pattern)]
-    return {path.name: content_hash(path) for path in sorted(files) if path.name != MANIFEST}
+def model_identity(folder: Path, with_code: bool = False) -> dict[str, str]:
+    """Return the hash of each file of a model or a checkpoint: its weights, its configs and its tokenizer."""
+    patterns = (*_MODEL_FILES, "*.bin", "state/*.distcp", *["*.py"] * with_code)
+    files = {path.relative_to(folder).as_posix(): path for pattern in patterns for path in folder.glob(pattern)}
+    # A checkpoint's state is large, and is held to these checksums whenever it is read.
+    known = read_json(folder / RECORD).get("checksums", {}) if files.pop(RECORD, None) else {}
+    return {
+        name: known[name] if name.startswith("state/") and name in known else content_hash(path)
+        for name, path in sorted(files.items())
+        if name != MANIFEST
+    }
 
 
 def weights_identity(folder: Path) -> str | None:

@@ -2,7 +2,7 @@
 
 import io
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -138,8 +138,9 @@ def plan_records(
     out: OutputOptions,
     also_reads: Sequence[str] = (),
     inputs: list[Input] | None = None,
+    contents: Mapping[str, str] | None = None,
 ) -> Plan:
-    """`inputs` stands in for those of `reading`, where the caller has found them itself."""
+    """`inputs` stands in for those of `reading`, where the caller has found them itself. `contents` is the job's."""
     settings = settings | reading.settings() | {"keep_rejected": out.keep_rejected}
     inputs = discover(reading, out.output) if inputs is None else inputs
     locations = [found.spec for found in inputs] + [source.location for found in inputs for source in found.sources]
@@ -160,7 +161,7 @@ def plan_records(
     items = [Item(unit.name, digest([script, settings, unit.identity()]), unit.size, unit) for unit in units]
     keys = frozenset(item.key for item in items)
     sources = [source.identity() | found.portion.identity() for found in inputs for source in found.sources]
-    job = Job(script, settings, identities, reads, keys, earlier["fingerprint"] if earlier else None)
+    job = Job(script, settings, identities, reads, keys, earlier["fingerprint"] if earlier else None, contents or {})
     return Plan(job, reading, items, (earlier["sources"] if earlier else []) + sources, earlier)
 
 

@@ -1,6 +1,7 @@
 """The life of a stage's output: do nothing if it is finished, continue if it was killed, refuse the rest.
 
-A job's fingerprint covers its script, settings and inputs, but no path, time or number of tasks. An
+A job's fingerprint covers its script, settings and inputs, but no path, time or number of tasks. It knows a
+stage by its fingerprint and a large file by samples, so hashes of all their bytes are compared beside it. An
 unfinished folder is continued if all that is done in it is also part of the new job. So correcting a flag
 after an early error, or replacing the one damaged file that stopped a run, loses nothing.
 """
@@ -8,7 +9,7 @@ after an early error, or replacing the one damaged file that stopped a run, lose
 import json
 import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -21,6 +22,7 @@ from llm_foundry.shared.errors import StoppedEarly, UserError
 from llm_foundry.shared.files import digest, read_json, sync, write_json
 from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.folder import Folder
+from llm_foundry.shared.hashes import content_hashes, recall, remember
 from llm_foundry.shared.locks import exclusive
 from llm_foundry.shared.logs import log, log_to_file, redact
 from llm_foundry.shared.manifest import (
@@ -28,13 +30,16 @@ from llm_foundry.shared.manifest import (
     MANIFEST,
     STATE,
     Manifest,
+    check_hashes,
     check_sizes,
     describe_counts,
     find_manifest,
     library_versions,
     read_versioned,
     sizes_on_disk,
+    sources_content,
 )
+from llm_foundry.shared.replaced import REPLACED, discard_replaced, put_back, replaced_manifest, set_aside
 
 if TYPE_CHECKING:
     from llm_foundry.shared.publishing import RemoteFolder
@@ -64,6 +69,10 @@ class Job:
     """Keys of the units of work that depend on their own input alone."""
     extends: str | None = None
     """The fingerprint of the finished output that this job adds to."""
+    contents: Mapping[str, str] = field(default_factory=dict)
+    """From what the fingerprint knows an input by, to a hash of all its bytes. With other bytes, it is another job."""
+    readers: Mapping[str, Collection[str]] = field(default_factory=dict)
+    """For the entries of `contents` that not all units depend on, the keys of those that do."""
 
     def identity(self) -> dict[str, Any]:
         return {"script": self.script, "settings": self.settings, "inputs": self.inputs}
@@ -72,16 +81,38 @@ class Job:
     def fingerprint(self) -> str:
         return digest(self.identity())
 
-    def includes(self, key: str) -> bool:
-        """Tell whether a finished unit of work is part of this job."""
-        return key in self.unit_keys or key == self.fingerprint
+    def changed_inputs(self, stored: Mapping[str, Any]) -> list[str]:
+        """Return the entries of `contents` that had other bytes when a job or a manifest was stored."""
+        if (before := stored.get("contents")) is None:
+            before = self._first_seen(stored)
+        return [name for name, content in self.contents.items() if before.get(name, content) != content]
+
+    def _first_seen(self, stored: Mapping[str, Any]) -> dict[str, str]:
+        """The first release stored no contents. Those found when its output is first recognised stand in."""
+        before = recall("contents", stored) or (sources_content(stored["sources"]) if "sources" in stored else {})
+        if self.contents.keys() - before.keys() and stored.get("fingerprint") == self.fingerprint:
+            remember("contents", stored, {**self.contents, **before})
+        return before
+
+    def made(self, manifest: Manifest) -> bool:
+        """Tell whether a finished output is this job's."""
+        return manifest["fingerprint"] == self.fingerprint and not self.changed_inputs(manifest)
+
+    def includes(self, key: str, changed: Sequence[str]) -> bool:
+        """Tell whether a finished unit of work is part of this job, given the inputs that have changed since."""
+        if key == self.fingerprint:
+            return not changed
+        return key in self.unit_keys and not any(key in self.readers.get(name, [key]) for name in changed)
+
+    def record(self) -> dict[str, Any]:
+        return self.identity() | {"contents": dict(self.contents)}
 
     def print_plan(self, output: Path | str, action: str) -> None:
         print(redact(json.dumps({**self.identity(), "output": str(output), "action": action}, indent=2)))
 
     def manifest(self, command: str, seconds: float, entries: dict[str, Any]) -> Manifest:
         head = {"format_version": FORMAT_VERSION, "command": command, "fingerprint": self.fingerprint}
-        return head | {"seconds": round(seconds, 2), **entries, **self.identity(), "versions": library_versions()}
+        return head | {"seconds": round(seconds, 2), **entries, **self.record(), "versions": library_versions()}
 
 
 def last_finished(root: Path) -> Manifest | None:
@@ -89,6 +120,15 @@ def last_finished(root: Path) -> Manifest | None:
     return find_manifest(root) or (
         read_versioned(root / _EARLIER, FORMAT_VERSION) if (root / _EARLIER).exists() else None
     )
+
+
+def stored_job(root: Path) -> dict[str, Any] | None:
+    """Return the script, settings and inputs of what a folder holds, finished or not."""
+    return find_manifest(root) or _unfinished_job(root) or last_finished(root)
+
+
+def _unfinished_job(root: Path) -> dict[str, Any] | None:
+    return read_versioned(root / _JOB, FORMAT_VERSION) if (root / _JOB).exists() else None
 
 
 def run_stage(job: Job, out: OutputOptions, work: Callable[[Folder], dict[str, Any]]) -> None:
@@ -101,7 +141,7 @@ def run_stage(job: Job, out: OutputOptions, work: Callable[[Folder], dict[str, A
     target = RemoteFolder(out.remote)
     published = _published(job, out, target)
     if out.dry_run:
-        job.print_plan(out.remote, "nothing" if published else "run")
+        job.print_plan(out.remote, "nothing" if published else "overwrite" if target.finished()[0] else "run")
     elif published:
         log.info(f"{out.remote} is already finished: {describe_counts(published['counts'])}")
     else:
@@ -115,7 +155,7 @@ def _published(job: Job, out: OutputOptions, target: "RemoteFolder") -> Manifest
     """Return the remote manifest if this job is finished there. Refuse another's, unless it may be replaced."""
     published, sizes = target.finished()
     try:
-        if published and published["fingerprint"] != job.fingerprint:
+        if published and not job.made(published):
             raise conflict(job, published, target.url, "results")
         if published:
             check_sizes(published, {name: sizes.get(name) for name in published["files"]}, target.url)
@@ -130,7 +170,7 @@ def _publish(job: Job, out: OutputOptions, target: "RemoteFolder") -> None:
     """Look at both folders again, since another job may have changed them while this one worked."""
     root = out.output
     with exclusive(root / LOCK, root):
-        if (manifest := find_manifest(root)) is None or manifest["fingerprint"] != job.fingerprint:
+        if (manifest := find_manifest(root)) is None or not job.made(manifest):
             raise UserError(f"Another job has begun to replace {target.url}. Wait for it, or stop it.")
         with target.claimed(root):
             if not _published(job, out, target):
@@ -155,7 +195,7 @@ def _run_locally(job: Job, out: OutputOptions, work: Callable[[Folder], dict[str
                 log.info(f"Finished {root}: {describe_counts(manifest['counts'])}")
             return
     if Folder(root).work.exists():  # from a job that was killed as it finished
-        tidy_finished(root, lambda _: Folder(root).clear_work())
+        tidy_finished(root, lambda _: _tidy(Folder(root)))
     if (manifest := find_manifest(root)) is None:
         raise UserError(f"Another job has begun to replace {root}. Wait for it, or stop it.")
     log.info(f"{root} is already finished: {describe_counts(manifest['counts'])}")
@@ -175,7 +215,11 @@ def _run_alone(job: Job, out: OutputOptions, work: Callable[[Folder], dict[str, 
     with exclusive(root / LOCK, root):
         refuse_while_jobs_work(root)
         action = _decide(job, out)  # another job may have run since the first look
-        if action == "restore":
+        if action == "restore" and replaced_manifest(root):
+            put_back(root)
+            (root / ATTEMPT).unlink(missing_ok=True)
+            log.info(f"Dropped the unfinished job that was replacing {root}.")
+        elif action == "restore":
             _open(job, root, overwrite=False)
             (root / _EARLIER).replace(root / MANIFEST)
             log.info(f"Dropped an unfinished addition to {root}.")
@@ -206,24 +250,48 @@ def _decide(job: Job, out: OutputOptions) -> str:
     root = out.output
     manifest = find_manifest(root)
     earlier = manifest or last_finished(root)
-    if not manifest and (root / _JOB).exists():
-        read_versioned(root / _JOB, FORMAT_VERSION)  # whatever --overwrite says, as with a manifest
+    begun = None if manifest else _unfinished_job(root)  # a later format is refused whatever --overwrite says
     try:
         if earlier is None:
-            if any(marker["files"] and not job.includes(marker["key"]) for marker in Folder(root).markers()):
-                raise conflict(job, read_json(root / _JOB), root, "unfinished work")
-        elif earlier["fingerprint"] == job.fingerprint and (manifest or out.append or not job.extends):
-            check_sizes(earlier, sizes_on_disk(root, earlier["files"]), root)
+            return _decide_unfinished(job, out, begun)
+        if job.made(earlier) and (manifest or out.append or not job.extends):
+            _check_files(earlier, root, every_byte=out.overwrite)
             return "nothing" if manifest else "restore"
-        elif earlier["fingerprint"] != job.extends:
+        if earlier["fingerprint"] != job.extends:
             raise conflict(job, earlier, root, "results" if manifest else "an unfinished addition to results")
-        elif out.append:
-            check_sizes(earlier, sizes_on_disk(root, earlier["files"]), root)
+        if out.append:
+            _check_files(earlier, root, every_byte=True)  # or the new manifest would vouch for a damaged file
     except UserError:
         if out.overwrite:
             return "overwrite"
         raise
     return "run"
+
+
+def _decide_unfinished(job: Job, out: OutputOptions, begun: dict[str, Any] | None) -> str:
+    root = out.output
+    changed = job.changed_inputs(begun) if begun else []
+    is_other = any(done["files"] and not job.includes(done["key"], changed) for done in Folder(root).markers())
+    is_begun = begun and not changed and digest({key: begun[key] for key in job.identity()}) == job.fingerprint
+    # A job that has begun to replace its own output found that damaged.
+    if (
+        (replaced := replaced_manifest(root))
+        and job.made(replaced)
+        and not is_begun
+        and (out.overwrite or not is_other)
+    ):
+        return "restore"
+    if is_other:
+        raise conflict(job, read_json(root / _JOB), root, "unfinished work")
+    if replaced and not out.overwrite and not (begun and digest(begun["settings"]) == digest(job.settings)):
+        raise conflict(job, replaced, root, "results")
+    return "run"
+
+
+def _check_files(manifest: Manifest, root: Path, every_byte: bool) -> None:
+    check_sizes(manifest, sizes_on_disk(root, manifest["files"]), root)
+    if every_byte:
+        check_hashes(manifest, content_hashes(root, manifest.get("checksums", ())), root)
 
 
 def conflict(job: Job, stored: dict[str, Any], root: Path | str, what: str) -> UserError:
@@ -235,6 +303,8 @@ def conflict(job: Job, stored: dict[str, Any], root: Path | str, what: str) -> U
             old, new = ({json.dumps(item): item for item in side} for side in (stored["inputs"], job.inputs))
             names = sorted({(old | new)[key].get("name") or "a stage" for key in old.keys() ^ new.keys()})
             changes.append(f"inputs differ: {', '.join(names[:5]) or 'their order'}")
+        elif changed := job.changed_inputs(stored):
+            changes.append(f"inputs differ: the content of {', '.join(name.split(':')[0] for name in changed[:5])}")
     return UserError(
         f"{root} holds {what} of another job ({'; '.join(changes)}). "
         "Choose another --output, or replace it with --overwrite."
@@ -256,8 +326,14 @@ def _run(job: Job, out: OutputOptions, work: Callable[[Folder], dict[str, Any]],
     except Exception as error:
         note_failure(out.output, error)
         # A mistake before any work must not leave a user's own folder marked as an unfinished stage.
-        untouched = is_new and not last_finished(out.output) and not any(done["files"] for done in folder.markers())
-        if untouched and isinstance(error, UserError):
+        untouched = not last_finished(out.output) and not any(done["files"] for done in folder.markers())
+        if replaced_manifest(out.output):
+            if untouched and isinstance(error, UserError):
+                put_back(out.output)
+                (out.output / ATTEMPT).unlink(missing_ok=True)
+            else:
+                log.info(f"The earlier output is in {out.output / REPLACED}. Its command with --overwrite restores it.")
+        elif is_new and untouched and isinstance(error, UserError):
             folder.abandon()
         raise
 
@@ -266,21 +342,25 @@ def _open(job: Job, root: Path, overwrite: bool) -> Folder:
     """Bring the folder to where only this job's finished work is in it. A kill at any line is safe."""
     folder = Folder(root)
     if manifest := find_manifest(root):
-        folder.clear_work()
+        _tidy(folder)
         folder.prepare()
         folder.own([*manifest["files"], *manifest["logs"]])  # a copy of the folder may lack the ledger
         (root / MANIFEST).replace(root / _EARLIER)
-    if overwrite:
+    changed = job.changed_inputs(begun) if (begun := _unfinished_job(root)) else []
+    if changed:
+        folder.forget_unless(lambda key: job.includes(key, changed))
+    if overwrite or (changed and not folder.markers()):  # other files in it may be named by the fingerprint
         folder.clear_work()
-        (root / _EARLIER).unlink(missing_ok=True)
+    if overwrite or replaced_manifest(root):
+        set_aside(root, root / _EARLIER)
     folder.prepare()
-    keep = {name for marker in folder.markers() if job.includes(marker["key"]) for name in marker["files"]}
+    keep = {name for marker in folder.markers() if job.includes(marker["key"], []) for name in marker["files"]}
     if earlier := last_finished(root):
         keep.update(earlier["files"])
     if not overwrite:
         keep.update(name for name in folder.owned() if name.startswith("logs/"))
     folder.keep_only(keep)
-    write_json(root / _JOB, {"format_version": FORMAT_VERSION} | job.identity(), folder.work)
+    write_json(root / _JOB, {"format_version": FORMAT_VERSION} | job.record(), folder.work)
     return folder
 
 
@@ -294,9 +374,16 @@ def _finish(folder: Folder, manifest: Manifest) -> None:
     if (earlier := last_finished(root)) and earlier["fingerprint"] != manifest["fingerprint"]:
         manifest["extends"] = [*earlier.get("extends", []), earlier["fingerprint"]]
     manifest["files"] = sizes_on_disk(root, (name for name in names if not name.startswith("logs/")))
+    manifest["checksums"] = content_hashes(root, manifest["files"])
     manifest["logs"] = [name for name in names if name.startswith("logs/")]
     write_json(root / MANIFEST, manifest, folder.work)
     sync(root)
     for name in (_EARLIER, ATTEMPT):
         (root / name).unlink(missing_ok=True)
+    _tidy(folder)
+
+
+def _tidy(folder: Folder) -> None:
+    """Remove what a finished output no longer needs. The work goes last, since it is the sign that this is due."""
+    discard_replaced(folder.root)
     folder.clear_work()

@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 from llm_foundry.evals.results.store import Store
 from llm_foundry.evals.scoring.models import find_models
 from llm_foundry.shared.files import digest, file_identity
-from llm_foundry.shared.hashes import content_hash, hash_memo
+from llm_foundry.shared.hashes import cached_hash, content_hash
 from llm_foundry.shared.manifest import find_manifest
 from llm_foundry.shared.model_files import WEIGHTS, weights_identity, whole_identity
 from llm_foundry.tools.reporting.stages import Stage, in_order
@@ -78,7 +78,7 @@ class Lineage:
             self._know_by_path(stage, "--output")
             return
         yield digest(sorted(map(file_identity, files)))
-        if (cost := sum(path.stat().st_size for path in files if not hash_memo(path).is_file())) > self._room:
+        if (cost := sum(path.stat().st_size for path in files if not cached_hash(path))) > self._room:
             self._know_by_path(stage, "--output")
             return
         self._room -= cost
