@@ -1,7 +1,7 @@
 """Stages that read records: planning their units, accounting for every record, and `--append`."""
 
 import io
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -12,12 +12,12 @@ from llm_foundry.shared.errors import FoundryError, UserError
 from llm_foundry.shared.files import allow_open_files, digest, gzipped
 from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.folder import Folder, Item
-from llm_foundry.shared.inputs.discovery import Input, discover
+from llm_foundry.shared.inputs.discovery import Input, contents_of, discover, passed_over_by
 from llm_foundry.shared.inputs.records import Record, read_records
-from llm_foundry.shared.inputs.sources import canonical
+from llm_foundry.shared.inputs.sources import Source, canonical
 from llm_foundry.shared.inputs.units import Unit, plan_units
 from llm_foundry.shared.logs import log
-from llm_foundry.shared.manifest import Manifest, add_counts
+from llm_foundry.shared.manifest import SOURCES, Manifest, add_counts, sources_content
 from llm_foundry.shared.progress import progress
 from llm_foundry.shared.stage import Job, last_finished, run_stage
 
@@ -149,9 +149,12 @@ def plan_records(
         _refuse_inputs_under(out.remote, locations)
     reads = [Path(canonical(place) if place.startswith(("file://", "local://")) else place) for place in locations]
     identities = [identity for found in inputs for identity in found.identities]
+    passed_over = passed_over_by(inputs)
     earlier = last_finished(out.output) if out.append else None
     if earlier and (earlier["script"], digest(earlier["settings"])) != (script, digest(settings)):
         earlier = None  # run_stage refuses it, and names the settings
+    if earlier and any(earlier.get("contents", {}).get(key, new) != new for key, new in (contents or {}).items()):
+        earlier = None  # likewise where a file that the settings name has changed
     if earlier:
         inputs = _only_new(inputs, earlier)
         known = set(map(digest, earlier["inputs"]))
@@ -160,9 +163,27 @@ def plan_records(
     units = plan_units(inputs, reading, earlier["units"] if earlier else 0)
     items = [Item(unit.name, digest([script, settings, unit.identity()]), unit.size, unit) for unit in units]
     keys = frozenset(item.key for item in items)
-    sources = [source.identity() | found.portion.identity() for found in inputs for source in found.sources]
-    job = Job(script, settings, identities, reads, keys, earlier["fingerprint"] if earlier else None, contents or {})
-    return Plan(job, reading, items, (earlier["sources"] if earlier else []) + sources, earlier)
+    sources = [source.record() | found.portion.identity() for found in inputs for source in found.sources]
+    sources = (earlier["sources"] if earlier else []) + sources
+    known = {
+        **(earlier or {}).get("contents", {}),
+        **contents_of(inputs),
+        **sources_content(sources),
+        **(contents or {}),
+    }
+    extends = earlier["fingerprint"] if earlier else None
+    job = Job(script, settings, identities, reads, keys, extends, known, _readers(items), passed_over)
+    return Plan(job, reading, items, sources, earlier)
+
+
+def _readers(items: list[Item[Unit]]) -> dict[str, set[str]]:
+    """A unit's key covers its files' sizes and hashes. Beyond that, it depends on its own files alone."""
+    readers: dict[str, set[str]] = defaultdict(set, {SOURCES: set()})
+    for item in items:
+        for part in item.unit.parts:
+            if part.source.content:
+                readers[part.source.content_key].add(item.key)
+    return dict(readers)
 
 
 def _refuse_inputs_under(url: str, locations: Sequence[str]) -> None:
@@ -177,12 +198,18 @@ def _only_new(inputs: list[Input], earlier: Manifest) -> list[Input]:
     """Leave out the files that are done. They are known by content, so renaming one does not repeat it."""
     if not all(found.portion.whole for found in inputs) or any("portion" in old for old in earlier["sources"]):
         raise UserError("--append takes whole files, since a portion such as :0-50 moves as an input grows.")
-    done = {(old["size"], old["hash"]) for old in earlier["sources"]}
-    given = {(source.size, source.hash) for found in inputs for source in found.sources}
-    gone = {old["name"] for old in earlier["sources"] if (old["size"], old["hash"]) not in given}
+    done = defaultdict(list)
+    for old in earlier["sources"]:
+        done[old["size"], old["hash"]].append(old)
+
+    def done_as(source: Source) -> list[dict[str, Any]]:
+        return [old for old in done[source.size, source.hash] if not source.differs_from(old.get("content"))]
+
+    given = {digest(old) for found in inputs for source in found.sources for old in done_as(source)}
+    gone = {old["name"] for old in earlier["sources"] if digest(old) not in given}
     remaining = []
     for found in inputs:
-        new = [source for source in found.sources if (source.size, source.hash) not in done]
+        new = [source for source in found.sources if not done_as(source)]
         if changed := [source.location for source in new if source.name in gone]:
             raise UserError(
                 f"{changed[0]} differs from the file of that name that was processed. If it changed, start "

@@ -73,6 +73,8 @@ class Job:
     """From what the fingerprint knows an input by, to a hash of all its bytes. With other bytes, it is another job."""
     readers: Mapping[str, Collection[str]] = field(default_factory=dict)
     """For the entries of `contents` that not all units depend on, the keys of those that do."""
+    passed_over: Sequence[str] = ()
+    """The files below the inputs that are not read."""
 
     def identity(self) -> dict[str, Any]:
         return {"script": self.script, "settings": self.settings, "inputs": self.inputs}
@@ -112,6 +114,8 @@ class Job:
 
     def manifest(self, command: str, seconds: float, entries: dict[str, Any]) -> Manifest:
         head = {"format_version": FORMAT_VERSION, "command": command, "fingerprint": self.fingerprint}
+        if self.passed_over:
+            entries = entries | {"passed_over": {"files": len(self.passed_over), "first": self.passed_over[:100]}}
         return head | {"seconds": round(seconds, 2), **entries, **self.record(), "versions": library_versions()}
 
 

@@ -7,6 +7,7 @@ import random
 import socket
 import subprocess
 import sys
+import tarfile
 import time
 import zlib
 
@@ -16,14 +17,17 @@ from datatrove.data import Document
 from llm_foundry.data.cc.pages import blocks
 from llm_foundry.data.filters.identifying.blocks import LanguageFilter
 from llm_foundry.data.filters.identifying.models import Identifier
+from llm_foundry.shared.files import file_identity
 from llm_foundry.shared.languages import in_its_script
 from llm_foundry.tools.benchmarks.measure import peak_mebibytes
 
 from helpers import (
     CORPUS,
+    MINHASH,
     QUALITY,
     ROOT,
     command,
+    documents,
     ids,
     main,
     manifest,
@@ -165,8 +169,6 @@ def test_a_page_that_uses_up_its_cpu_time_is_reported_and_can_be_retried(tmp_pat
 
 def test_the_url_filter_needs_no_network_and_decides_as_the_stock_one(tmp_path, monkeypatch, full):
     """Pitfall 11."""
-    import tarfile
-
     from datatrove.pipeline.filters import URLFilter
     from datatrove.utils._import_utils import ASSETS_PATH
 
@@ -294,6 +296,62 @@ def test_several_languages_in_one_pass_equal_the_separate_stages(tmp_path):
     assert manifest(tmp_path / "later")["counts"]["rejected"]["duplicate"] == 1
 
 
+def test_crawls_that_are_appended_or_joined_have_the_clusters_and_counts_of_one_run(prepared, tmp_path):
+    """A sliding window's neighbours are duplicates. The second crawl has those between the first one's two ends."""
+    thresholds = write(tmp_path / "t.json", json.dumps(dict.fromkeys(["por_Latn", "spa_Latn"], THRESHOLDS)).encode())
+    lines = natural("pt", 0, 60).split("\n")
+    windows = [warc_record(f"window-{n}", html("\n".join(lines[n : n + 40]))) for n in range(21)]
+    first = archive(tmp_path, windows[0], windows[-1], page("es", 0))
+    second = archive(tmp_path, *windows[1:-1], page("es", 0), page("pt", 1), name="b.warc.gz")
+    flags = PLAIN | {"language": ["pt", "es"], "thresholds": thresholds, "tokenizer": prepared / "tok"}
+    once, grown, old, new = (tmp_path / name for name in ("once", "grown", "old", "new"))
+    run(FINEWEB2, **flags, input=[first, second], output=once)
+    for output in (grown, old):
+        run(FINEWEB2, **flags, input=first, output=output)
+    assert ids(records(grown, "data/por_Latn")) == ["window-0", "window-20"]
+    run(FINEWEB2, **flags, input=second, output=grown, append=True)
+    assert [row["metadata"]["minhash_cluster_size"] for row in records(grown, "data/por_Latn")] == [21, 1]
+    assert manifest(grown)["counts"] == manifest(once)["counts"]
+    run(FINEWEB2, **flags, input=second, output=new, against=old)
+    assert "would change the input" in refused(FINEWEB2, **flags, input=second, output=old, against=old, overwrite=True)
+    run(MINHASH, input=[old / "data/por_Latn", new], output=tmp_path / "joined", language="pt")
+    assert records(tmp_path / "joined") == records(once, "data/por_Latn") == records(grown, "data/por_Latn")
+    assert records(grown, "data/spa_Latn") == records(once, "data/spa_Latn")
+
+
+@pytest.mark.parametrize("script", [LANGUAGE, EXTRACT, FINEWEB2, "data/filters/calibrate"])
+def test_an_edit_between_the_samples_of_a_language_identifier_is_noticed(tmp_path, monkeypatch, script):
+    monkeypatch.setattr("llm_foundry.shared.files.HASHED_WHOLE_BYTES", 1 << 19)  # the model has less than 1 MiB
+    model, reads_pages = write(tmp_path / "lid.ftz", LID_MODEL.read_bytes()), script.startswith("data/cc")
+    source = archive(tmp_path, page("en", 0)) if reads_pages else write(tmp_path / "a.jsonl", documents(50))
+    flags = {"input": source, "output": tmp_path / "out", "language": "en", "lid_model": model}
+    flags["no_url_filter"] = reads_pages
+    run(script, **flags)
+    identity, content = file_identity(model), bytearray(model.read_bytes())
+    content[-80_000] ^= 1
+    assert file_identity(write(model, bytes(content))) == identity
+    assert "inputs differ" in refused(script, **flags)
+    assert "already finished" not in run(script, **flags, overwrite=True)
+
+
+def test_other_lists_for_the_url_filter_are_noticed(tmp_path, monkeypatch):
+    def ship(domain):
+        with tarfile.open(tmp_path / "url_filterblacklists.tar.gz", "w:gz") as lists:
+            for name in ("urls", "domains"):
+                lists.add(write(tmp_path / name, domain), name)
+        blocks.hashed_blocklists.cache_clear()
+
+    for name in ("banned_words", "banned_subwords", "soft_banned_words"):
+        write(tmp_path / f"{name}.txt", b"nowhere\n")
+    monkeypatch.setattr(blocks, "ASSETS_PATH", str(tmp_path))
+    ship(b"another.com.br\n")
+    assert list(extracted(tmp_path, page("pt", 0), no_url_filter=False)[0]) == ["pt-0"]
+    ship(b"example.com.br\n")
+    flags = {"input": tmp_path / "a.warc.gz", "output": tmp_path / "out", "language": "pt", "lid_model": LID_MODEL}
+    assert "the URL filter's lists" in refused(EXTRACT, **flags)
+    assert extracted(tmp_path, page("pt", 0), no_url_filter=False, overwrite=True) == ({}, {"url_domain": 1})
+
+
 @needs_corpus
 @pytest.mark.parametrize(("name", "language"), [("ben_udhr", "bn"), ("hin_pud", "hi")])
 def test_bengali_and_hindi_go_from_warc_to_corpus_without_other_extras(tmp_path, name, language):
@@ -323,7 +381,7 @@ def test_common_crawls_own_warc_and_wet_are_read(tmp_path):
 @needs_corpus
 def test_real_pages_give_stock_trafilaturas_texts(full):
     from llm_foundry.data.cc.pages.reading import read_pages
-    from llm_foundry.shared.inputs.sources import inspect_source
+    from llm_foundry.shared.inputs.inspecting import inspect_source
 
     stock = """
 import json, sys

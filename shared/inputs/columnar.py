@@ -48,7 +48,14 @@ def arrow_rows(stream: Any, compressed: bool) -> Iterator[Row]:
         file = pyarrow.ipc.open_file(stream)
         yield from _rows(map(file.get_batch, range(file.num_record_batches)))
     else:
-        yield from _rows(pyarrow.ipc.open_stream(buffered))
+        yield from _rows(_batches_of_streams(buffered))
+
+
+def _batches_of_streams(buffered: io.BufferedReader) -> Iterator[pyarrow.RecordBatch]:
+    """Arrow's reader ends with the first stream of a file in which several were joined."""
+    yield from pyarrow.ipc.open_stream(buffered)
+    while buffered.peek(1):
+        yield from pyarrow.ipc.open_stream(buffered)
 
 
 def _rows(batches: Iterable[pyarrow.RecordBatch], before: int = 0) -> Iterator[Row]:

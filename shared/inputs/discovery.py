@@ -1,31 +1,25 @@
 """From the words after `--input` to files, in an order that depends on their names alone."""
 
-import glob
-import json
 import os
 import posixpath
-import re
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
-from urllib.parse import urlsplit
 
-from llm_foundry.shared.errors import UserError, suggest
-from llm_foundry.shared.files import as_glob, existing_start
+from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.files import digest
 from llm_foundry.shared.flags import InputOptions
-from llm_foundry.shared.folder import Folder
 from llm_foundry.shared.inputs import remote
-from llm_foundry.shared.inputs.sources import Source, file_system, format_by_name, inspect_source
+from llm_foundry.shared.inputs.finding import Finder, Found, Known
+from llm_foundry.shared.inputs.inspecting import File, inspect_files
+from llm_foundry.shared.inputs.sources import Source
 from llm_foundry.shared.logs import log
-from llm_foundry.shared.manifest import MANIFEST, STATE, Manifest, check_sizes, parse_manifest, unfinished
+from llm_foundry.shared.manifest import Manifest, check_hashes, sources_content
 from llm_foundry.shared.portion import Portion, split_portion
-
-_MAGIC = re.compile(r"[*?\[]")
-_NOT_DATA = re.compile(
-    r"(readme|licen[cs]e|notice|changelog)(\.\w+)?|(dataset_infos?|manifest)\.json|_success", re.IGNORECASE
-)
+from llm_foundry.shared.stage import last_finished
 
 
 @dataclass(frozen=True)
@@ -37,25 +31,149 @@ class Input:
     sources: list[Source]
     identities: list[dict[str, Any]]
     has_splits: bool
+    passed_over: Sequence[str] = ()
+    """The files below it that are not read. A hidden folder stands for all that is in it."""
 
     @classmethod
     def of(cls, spec: str, sources: list[Source]) -> "Input":
         return cls(spec, Portion(), sources, [source.identity() for source in sources], has_splits=False)
 
 
-class _Found(NamedTuple):
-    path: str
-    name: str
-    size: int
-    stage: dict[str, Any] | None = None
-    of_split: bool = False
+class _Listing(NamedTuple):
+    spec: str
+    files: list[Found]
+    passed_over: list[str]
+    is_folder: bool = False
 
 
 def discover(options: InputOptions, output: Path | None = None) -> list[Input]:
     """Find every input's files. `output` is passed over where it lies inside an input folder."""
-    if options.download_only:  # local inputs need nothing, and may be outputs that are not made yet
-        return [_discover_one(spec, options, output) for spec in options.input if "://" in spec]
-    inputs = [_discover_one(spec, options, output) for spec in options.input]
+    # With --download-only, local inputs need nothing, and may be outputs that are not made yet.
+    specs = [spec for spec in options.input if "://" in spec or not options.download_only]
+    known = Known(output)
+    listings = [_list(spec, options, known) for spec in specs]
+    files = [file for listing in listings for file in listing.files]
+    sources = iter(inspect_files([File(file.path, file.name, file.size, file.listed) for file in files]))
+    inputs = [_input(each, list(islice(sources, len(each.files))), options, output) for each in listings]
+    if not options.download_only:
+        _check_together(inputs, options)
+    return inputs
+
+
+def contents_of(inputs: Iterable[Input]) -> dict[str, str]:
+    """Return the inputs' entries of `Job.contents`."""
+    sources = [source for found in inputs for source in found.sources]
+    large = defaultdict(set)
+    for source in sources:
+        if source.content:
+            large[source.content_key].add(source.content)
+    return sources_content(map(Source.identity, sources)) | {key: digest(sorted(large[key])) for key in large}
+
+
+def passed_over_by(inputs: Iterable[Input]) -> list[str]:
+    return [name for found in inputs for name in found.passed_over]
+
+
+def _list(spec: str, options: InputOptions, known: Known) -> _Listing:
+    location, _ = split_portion(spec)
+    if "://" not in location:
+        finder = Finder(os.path.expanduser(location), options, known)
+        return _Listing(spec, finder.find(), finder.passed_over, finder.is_folder)
+    if not options.download_only and (copies := remote.downloaded(location, options)):
+        files = [Found(path, name, os.path.getsize(path), stage, listed=listed) for path, name, stage, listed in copies]
+        return _Listing(spec, files, [])
+    with remote.explained(location):
+        if (urls := remote.hub_files(location, options)) is None:
+            finder = Finder(location, options, known)
+            return _Listing(spec, finder.find(), finder.passed_over, finder.is_folder)
+        whole = replace(options, split=None)
+        files = [file._replace(name=name) for url, name in urls for file in Finder(url, whole, known).find()]
+        return _Listing(spec, files, [])
+
+
+def _input(listing: _Listing, sources: list[Source], options: InputOptions, output: Path | None) -> Input:
+    location, portion = split_portion(listing.spec)
+    pairs, passed_over = list(zip(listing.files, sources, strict=True)), listing.passed_over
+    if listing.is_folder and _has_raw_files_for_its_stages(location, pairs, output):
+        passed_over = passed_over + [file.name for file, _ in pairs if file.stage]
+        pairs = [(file, source) for file, source in pairs if not file.stage]
+    if shown := [name for name in passed_over if not posixpath.basename(name).startswith((".", "__MACOSX"))]:
+        log.warning(f"{location}: passed over {len(shown)} file(s) that are not its raw data: {', '.join(shown[:3])}")
+    sources = [source for _, source in pairs]
+    _check_kinds(listing.spec, sources, options)
+    identities: list[dict[str, Any]] = []
+    for file, source in pairs:
+        if file.stage and not options.skip_damaged and (checksum := source.checksum()):
+            check_hashes(file.stage.manifest, {file.name_in_stage: checksum}, file.stage.root)
+        identity = (file.identity or source.identity()) | portion.identity()
+        if not (file.identity and identity in identities[-1:]):
+            identities.append(identity)
+    if options.download_only:
+        remote.download([(file.path, file.name, file.identity) for file, _ in pairs], location, options)
+    has_splits = remote.is_hub_data_set(location) or any(file.of_split for file, _ in pairs)
+    return Input(location, portion, sources, identities, has_splits, passed_over)
+
+
+def _has_raw_files_for_its_stages(folder: str, pairs: list[tuple[Found, Source]], output: Path | None) -> bool:
+    """Tell whether all stages in a folder were made from its raw files. Refuses a folder that is open to doubt."""
+    stages = list(dict.fromkeys(file.stage for file, _ in pairs if file.stage))
+    raw = [source for file, source in pairs if not file.stage]
+    by_fingerprint = {key: stage for stage in stages for key in _fingerprints(stage.manifest)}
+    if not raw:
+        for stage in stages:
+            for item in stage.manifest.get("inputs", ()):
+                if (parent := by_fingerprint.get(item.get("fingerprint"))) and item.get("part", "").startswith("data"):
+                    raise UserError(
+                        f"{folder} holds {stage.root} and also {parent.root}, from which that was made. Their "
+                        "records would be read twice. Give --input the ones that you mean."
+                    )
+        return False
+    manifests = {key: stage.manifest for key, stage in by_fingerprint.items()}
+    if stages and output and (own := last_finished(output)):
+        manifests |= dict.fromkeys(_fingerprints(own), own)
+    names = {key for source in raw for key in (source.hash, posixpath.basename(source.name))}
+    for stage in stages:
+        if not all(_raw_inputs_found(stage.manifest, manifests, names)):
+            raise UserError(
+                f"{folder} holds the stage {stage.root} and also files that it was not made from, such as "
+                f"{raw[0].name}. Give --input the stages, the files or both, each by its own name."
+            )
+    return True
+
+
+def _fingerprints(manifest: Manifest) -> list[str]:
+    return [manifest["fingerprint"], *manifest.get("extends", ())]
+
+
+def _raw_inputs_found(manifest: Manifest, manifests: dict[str, Manifest], names: set[str]) -> Iterator[bool]:
+    """For each input that a stage goes back to, tell whether its hash or its name is among `names`."""
+    yield bool(manifest.get("inputs"))
+    for item in manifest.get("inputs", ()):
+        if "fingerprint" not in item:
+            yield item.get("hash") in names or posixpath.basename(item.get("name", "")) in names
+        else:
+            others = {key: each for key, each in manifests.items() if each is not manifest}
+            parent = others.get(item["fingerprint"])
+            yield from _raw_inputs_found(parent, others, names) if parent else [False]
+
+
+def _check_kinds(spec: str, sources: list[Source], options: InputOptions) -> None:
+    location, portion = split_portion(spec)
+    archives = options.expects == "archives"
+    if not sources:
+        kinds = "WARC or WET" if archives else "PDF" if options.pdf else "JSON, Parquet, Arrow, CSV or text"
+        raise UserError(f"{location} holds no documents: it has no {kinds} file.")
+    if wrong := [source.location for source in sources if (source.format == "warc") != archives]:
+        problem = "is no .warc or .wet file" if archives else "is a web archive. Get its text with data/cc/extract.py"
+        raise UserError(f"{wrong[0]} {problem}.")
+    if wrong := [source.location for source in sources if (source.format == "pdf") != options.pdf]:
+        problem = "is no .pdf file" if options.pdf else "is a PDF. Get its text with data/formatting/convert.py --pdf"
+        raise UserError(f"{wrong[0]} {problem}.")
+    if archives and not portion.whole:
+        raise UserError(f"{spec}: archives are read whole. Give fewer files instead.")
+
+
+def _check_together(inputs: list[Input], options: InputOptions) -> None:
     if options.subset and not any(map(remote.is_hub_data_set, (found.spec for found in inputs))):
         raise UserError("--subset is for hf://datasets/OWNER/NAME. Otherwise, give the subset's folder as --input.")
     if options.split and not any(found.has_splits for found in inputs):
@@ -67,192 +185,3 @@ def discover(options: InputOptions, output: Path | None = None) -> list[Input]:
             if any(map(found.portion.overlaps, others)):
                 raise UserError(f"{source.location} is given twice in --input, which would double its records.")
             others.append(found.portion)
-    return inputs
-
-
-def _discover_one(spec: str, options: InputOptions, output: Path | None) -> Input:
-    location, portion = split_portion(spec)
-    if "://" not in location:
-        files = _Finder(os.path.expanduser(location), options, output).find()
-    elif not options.download_only and (copies := remote.downloaded(location, options)):
-        files = [_Found(path, name, os.path.getsize(path), stage) for path, name, stage in copies]
-    else:
-        with remote.explained(location):
-            files = _find_remote(location, options)
-        if options.download_only:
-            remote.download([(file.path, file.name, file.stage) for file in files], location, options)
-    archives = options.expects == "archives"
-    if not files:
-        kinds = "WARC or WET" if archives else "PDF" if options.pdf else "JSON, Parquet, Arrow, CSV or text"
-        raise UserError(f"{location} holds no documents: it has no {kinds} file.")
-    with ThreadPoolExecutor(8) as pool:  # on Lustre and on object stores, the time goes into waiting
-        sources = list(pool.map(lambda file: inspect_source(file.path, file.name, file.size), files))
-    if wrong := [source.location for source in sources if (source.format == "warc") != archives]:
-        problem = "is no .warc or .wet file" if archives else "is a web archive. Get its text with data/cc/extract.py"
-        raise UserError(f"{wrong[0]} {problem}.")
-    if wrong := [source.location for source in sources if (source.format == "pdf") != options.pdf]:
-        problem = "is no .pdf file" if options.pdf else "is a PDF. Get its text with data/formatting/convert.py --pdf"
-        raise UserError(f"{wrong[0]} {problem}.")
-    if archives and not portion.whole:
-        raise UserError(f"{spec}: archives are read whole. Give fewer files instead.")
-    identities: list[dict[str, Any]] = []
-    for file, source in zip(files, sources, strict=True):
-        identity = (file.stage or source.identity()) | portion.identity()
-        if not (file.stage and identity in identities[-1:]):
-            identities.append(identity)
-    has_splits = remote.is_hub_data_set(location) or any(file.of_split for file in files)
-    return Input(location, portion, sources, identities, has_splits)
-
-
-def _find_remote(location: str, options: InputOptions) -> list[_Found]:
-    if (urls := remote.hub_files(location, options)) is None:
-        return _Finder(location, options, None).find()
-    return [
-        file._replace(name=name)
-        for url, name in urls
-        for file in _Finder(url, replace(options, split=None), None).find()
-    ]
-
-
-class _Finder:
-    def __init__(self, location: str, options: InputOptions, output: Path | None) -> None:
-        self.location, self.split, self.archives = location, options.split, options.expects == "archives"
-        self.local, self.pdfs = "://" not in location, options.pdf
-        self.system, path = file_system(location)
-        self.path = path.rstrip("/") or "/"
-        self.output = output and os.path.realpath(output)
-        self.written = {MANIFEST, *(name.split("/")[0] for name in (Folder(output).owned() if output else ()))}
-        self.passed_over: list[str] = []
-        self.visited: set[str] = set()
-
-    def find(self) -> list[_Found]:
-        if self.location.startswith(("http://", "https://")):  # one file, whose query may be a secret
-            return [_Found(self.location, posixpath.basename(urlsplit(self.location).path), self._size(self.location))]
-        if self.system.exists(self.path):  # before globbing, so that brackets in a name are just brackets
-            base = self.path if self.system.isdir(self.path) else posixpath.dirname(self.path)
-            files = list(self._given(self.path, base))
-            if self.system.isdir(self.path) and not all(file.stage for file in files):
-                # Stages inside a folder of raw files were most likely made from those.
-                self.passed_over += [file.name for file in files if file.stage]
-                files = [file for file in files if not file.stage]
-        elif magic := _MAGIC.search(self.path, len(existing_start(self.path)) if self.local else 0):
-            base = posixpath.dirname(self.path[: magic.start()])
-            matches = glob.glob(as_glob(self.path), recursive=True) if self.local else self.system.glob(self.path)
-            if not matches:
-                raise UserError(f"No file matches {self.location}.")
-            found = {file.path: file for match in sorted(matches) for file in self._given(match, base, True)}
-            files = list(found.values())
-        else:
-            raise UserError(f"{self.location}: no such file or folder. {self._hint()}".strip())
-        if self.passed_over:
-            names = ", ".join(self.passed_over[:3])
-            log.warning(
-                f"{self.location}: passed over {len(self.passed_over)} file(s) that are not its raw data: {names}"
-            )
-        if self.local:
-            return files
-        return [file._replace(path=self.system.unstrip_protocol(file.path)) for file in files]
-
-    def _hint(self) -> str:
-        parent, name = posixpath.split(self.path)
-        if not self.local:
-            return ""
-        if os.path.isdir(parent or "."):
-            hint = suggest(name, os.listdir(parent or "."))
-            return hint if hint.startswith("Did") else ""
-        return f"For a Hub data set, write hf://datasets/{self.path}." if self.path.count("/") == 1 else ""
-
-    def _given(self, path: str, base: str, matched: bool = False) -> Iterator[_Found]:
-        """Yield the files of a path that the user named, which may lie anywhere inside a stage."""
-        whole = os.path.abspath(path) if self.local else path
-        if matched and self._is_own_output(path):
-            return
-        parts = whole.split("/")
-        for depth in range(max(1, len(parts) - 3), len(parts)):
-            root, below = "/".join(parts[:depth]), "/".join(parts[depth:])
-            if parts[depth] in ("data", "rejected") and (manifest := self._manifest(root)):
-                yield from self._in_stage(root, manifest, below, "")
-                return
-        if self.system.isdir(path):
-            yield from self._in_folder(path, base)
-        elif matched and not self._is_data(path):
-            self.passed_over.append(_below(path, base))
-        elif self.local and not os.path.isfile(path):
-            raise UserError(f"{path} is not a regular file. A stage must be able to read its input again.")
-        else:
-            yield _Found(path, _below(path, base), self._size(path))
-
-    def _in_folder(self, folder: str, base: str) -> Iterator[_Found]:
-        if self.local:
-            if (real := os.path.realpath(folder)) in self.visited:
-                return
-            self.visited.add(real)
-            names = os.listdir(folder)
-        else:
-            names = [posixpath.basename(name.rstrip("/")) for name in self.system.ls(folder, detail=False)]
-        is_output = self.local and real == self.output and folder != self.path
-        if not is_output and (MANIFEST in names or STATE in names) and (manifest := self._manifest(folder)):
-            yield from self._in_stage(folder, manifest, "data", _below(folder, base))
-        elif "dataset_dict.json" in names:
-            splits = json.loads(self.system.cat_file(f"{folder}/dataset_dict.json"))["splits"]
-            if (split := self.split or "train") not in splits:
-                raise UserError(f"{folder} has no split '{split}'. Set --split to one of: {', '.join(splits)}.")
-            yield from (file._replace(of_split=True) for file in self._in_folder(f"{folder}/{split}", base))
-        elif "state.json" in names and "dataset_info.json" in names:
-            # Cache files of `datasets` lie beside these, and would repeat the rows.
-            for entry in json.loads(self.system.cat_file(f"{folder}/state.json"))["_data_files"]:
-                path = f"{folder}/{entry['filename']}"
-                yield _Found(path, _below(path, base), self._size(path))
-        else:
-            for path in (f"{folder}/{name}" for name in sorted(names) if not name.startswith((".", "__MACOSX"))):
-                if is_output and self._is_own_output(path):
-                    continue
-                if self.system.isdir(path):
-                    yield from self._in_folder(path, base)
-                elif self._is_data(path):
-                    yield _Found(path, _below(path, base), self._size(path))
-                else:
-                    self.passed_over.append(_below(path, base))
-
-    def _is_own_output(self, path: str) -> bool:
-        """Tell whether an earlier run of this very stage wrote `path`."""
-        real = Path(os.path.realpath(path))
-        if not (self.output and real.is_relative_to(self.output)):
-            return False
-        below = real.relative_to(self.output).parts
-        return not below or below[0] in self.written
-
-    def _manifest(self, folder: str) -> Manifest | None:
-        """Return a finished stage's manifest, or None for a folder that is no stage."""
-        path = f"{folder}/{MANIFEST}"
-        manifest = parse_manifest(self.system.cat_file(path), path) if self.system.isfile(path) else None
-        if manifest is None and self.system.isdir(f"{folder}/{STATE}"):
-            raise unfinished(folder)
-        return manifest
-
-    def _in_stage(self, root: str, manifest: Manifest, below: str, prefix: str) -> Iterator[_Found]:
-        kind, what = ("archives", "web archives") if self.archives else ("records", "text records")
-        if manifest["kind"] != kind and not below.startswith("rejected"):
-            raise UserError(f"{root} is the output of {manifest['script']}, which holds no {what}.")
-        names = [name for name in manifest["files"] if f"{name}/".startswith(f"{below}/")]
-        if not names:
-            raise UserError(f"{root}/{below} holds no documents. Its {MANIFEST} says what was rejected, and why.")
-        paths = {name: f"{root}/{name}" for name in names}
-        sizes = {name: self._size(path) if self.system.isfile(path) else None for name, path in paths.items()}
-        check_sizes(manifest, sizes, root)
-        stage = {"fingerprint": manifest["fingerprint"], "part": below}
-        for name, path in paths.items():
-            yield _Found(path, posixpath.join(prefix, name), manifest["files"][name], stage)
-
-    def _size(self, path: str) -> int:
-        return os.path.getsize(path) if self.local else int(self.system.size(path))
-
-    def _is_data(self, path: str) -> bool:
-        kind = format_by_name(path)
-        wanted = kind is not None and (kind == "warc", kind == "pdf") == (self.archives, self.pdfs)
-        return wanted and not _NOT_DATA.fullmatch(posixpath.basename(path))
-
-
-def _below(path: str, base: str) -> str:
-    # Archives from old systems have names that are not UTF-8.
-    return os.fsencode(path.removeprefix(base).lstrip("/")).decode(errors="backslashreplace")

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from llm_foundry.shared.errors import UserError, first_line
-from llm_foundry.shared.files import atomic_write, cache_folder, digest, write_json
+from llm_foundry.shared.files import atomic_write, cache_folder, digest, read_json, write_json
 from llm_foundry.shared.flags import InputOptions
+from llm_foundry.shared.inputs.inspecting import listed_version
 from llm_foundry.shared.inputs.sources import file_system, open_raw
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.manifest import read_versioned
@@ -18,8 +19,8 @@ from llm_foundry.shared.progress import progress
 FORMAT_VERSION = 1
 _HUB_DATA_SET = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:@([\w.-]+))?/?")
 
-Copy = tuple[str, str, dict[str, Any] | None]
-"""A file's location, its name within the input, and the identity of its stage if it has one."""
+Copy = tuple[str, str, dict[str, Any] | None, str | None]
+"""A file's location, its name within the input, the identity of its stage if it has one, and its listed version."""
 
 
 @contextmanager
@@ -54,7 +55,7 @@ def _folder(location: str, options: InputOptions) -> Path:
     return cache_folder() / "inputs" / digest([location, options.subset, options.split])
 
 
-def download(files: list[Copy], location: str, options: InputOptions) -> None:
+def download(files: list[tuple[str, str, dict[str, Any] | None]], location: str, options: InputOptions) -> None:
     """Copy an input's files to the cache. Whole copies from an interrupted download are kept."""
     folder = _folder(location, options)
     (folder / "files.json").unlink(missing_ok=True)
@@ -63,9 +64,11 @@ def download(files: list[Copy], location: str, options: InputOptions) -> None:
         for number, (url, name, stage) in enumerate(files):
             system, path = file_system(url)
             copy = digest([url, system.ukey(path)])  # remote names never become local paths
-            if not (folder / copy).exists():
+            version = listed_version(url)  # over HTTP, the key is only a hash of the URL
+            if not (version and (folder / copy).exists() and _version_of(folder / copy) == version):
                 with open_raw(url) as source, atomic_write(folder / copy) as target:
                     shutil.copyfileobj(source, target, 8 << 20)
+                write_json(folder / f"{copy}.json", version)
             copies.append((copy, name, stage))
             report(number + 1)
     write_json(folder / "files.json", {"format_version": FORMAT_VERSION, "files": copies})
@@ -78,4 +81,9 @@ def downloaded(location: str, options: InputOptions) -> list[Copy] | None:
         return None
     log.info(f"Reading {location} from its copy in {folder}; --download-only renews that.")
     copies = read_versioned(folder / "files.json", FORMAT_VERSION)["files"]
-    return [(str(folder / copy), name, stage) for copy, name, stage in copies]
+    return [(str(folder / copy), name, stage, _version_of(folder / copy)) for copy, name, stage in copies]
+
+
+def _version_of(copy: Path) -> str | None:
+    path = copy.with_suffix(".json")
+    return read_json(path) if path.exists() else None

@@ -6,7 +6,7 @@ import io
 import lzma
 import os
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, BinaryIO
@@ -15,7 +15,6 @@ import fsspec
 import pyarrow
 
 from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.files import sampled_hash
 
 FORMATS = {
     "jsonl": "jsonl",
@@ -35,8 +34,8 @@ FORMATS = {
     "warc": "warc",
     "wet": "warc",
 }
-_COMPRESSED_ENDINGS = ("gz", "gzip", "zst", "zstd", "bz2", "xz")
-_MAGIC = {b"\x1f\x8b": "gzip", b"\x28\xb5\x2f\xfd": "zstd", b"BZh91AY": "bz2", b"\xfd7zXZ\x00": "xz"}
+COMPRESSED_ENDINGS = ("gz", "gzip", "zst", "zstd", "bz2", "xz")
+WHOLE = "sha256"
 
 
 @dataclass(frozen=True)
@@ -47,11 +46,34 @@ class Source:
     """The path below the input that it was found in."""
     size: int
     hash: str
+    """Of all its bytes up to 4 MiB, and of samples above that."""
     format: str
     compression: str | None
+    content: str | None = None
+    """Where `hash` is of samples, what changes with any byte: sha256=HASH, or a remote file's listing as KIND=VALUE."""
 
     def identity(self) -> dict[str, Any]:
         return {"name": self.name, "size": self.size, "hash": self.hash}
+
+    def record(self) -> dict[str, Any]:
+        """Return its entry in a manifest's `sources`."""
+        return self.identity() | ({"content": self.content} if self.content else {})
+
+    def checksum(self) -> str | None:
+        """Return the hash of all its bytes, unless it is known by its listing."""
+        kind, _, value = (self.content or f"{WHOLE}={self.hash}").partition("=")
+        return value if kind == WHOLE else None
+
+    @property
+    def content_key(self) -> str:
+        """Its key in `Job.contents`. Only contents of one kind can be compared."""
+        return f"{self.name}:{self.size}:{self.hash}:{str(self.content).partition('=')[0]}"
+
+    def differs_from(self, content: str | None) -> bool:
+        """Tell whether a file of the same size and hash, with this `content`, is known to have other bytes."""
+        if not (content and self.content):
+            return False
+        return content != self.content and content.partition("=")[0] == self.content.partition("=")[0]
 
 
 def file_system(location: str) -> tuple[Any, str]:
@@ -87,26 +109,9 @@ def open_raw(location: str) -> BinaryIO:
 
 def format_by_name(name: str) -> str | None:
     endings = name.lower().rsplit("/", 1)[-1].split(".")[1:]
-    if endings and endings[-1] in _COMPRESSED_ENDINGS:
+    if endings and endings[-1] in COMPRESSED_ENDINGS:
         endings.pop()
     return FORMATS.get(endings[-1]) if endings else None
-
-
-def inspect_source(location: str, name: str, size: int) -> Source:
-    """Hash a file and find its format. Compression is told by content, since browsers unpack silently."""
-    with open_raw(location) as file:
-        head = file.read(16)
-        file.seek(0)
-        content_hash = sampled_hash(file, size)
-    if head[:3] == b"BZh":  # the fourth byte is a block size
-        head = head[:3] + b"9" + head[4:]
-    compression = next((kind for magic, kind in _MAGIC.items() if head.startswith(magic)), None)
-    if size < 4 and name.lower().endswith(_COMPRESSED_ENDINGS):
-        compression = "stub"  # what a failed download leaves
-    if not (kind := format_by_name(name) or {b"PAR1": "parquet"}.get(head[:4], "jsonl" * (head[:1] == b"{"))):
-        endings = ", ".join(f".{ending}" for ending in FORMATS)
-        raise UserError(f"{location}: unknown format. Its name must end in one of {endings}.")
-    return Source(location, name, size, content_hash, kind, compression)
 
 
 @contextmanager
@@ -117,12 +122,52 @@ def unpacked(raw: BinaryIO, compression: str | None) -> Iterator[Any]:
     if compression == "zstd":  # the zstandard package takes a cut stream for a whole one
         with pyarrow.CompressedInputStream(Window(raw), "zstd") as stream:
             yield stream
-    elif compression:
-        openers: dict[str, Any] = {"gzip": gzip.open, "bz2": bz2.open, "xz": lzma.open}
-        with openers[compression](raw) as stream:
+    elif compression == "gzip":
+        with gzip.open(raw) as stream:
             yield stream
+    elif compression:
+        yield io.BufferedReader(_JoinedStreams(raw, _DECOMPRESSORS[compression]))
     else:
         yield raw
+
+
+_DECOMPRESSORS: dict[str, Callable[[], Any]] = {
+    "bz2": bz2.BZ2Decompressor,
+    "xz": lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ),
+}
+
+
+class _JoinedStreams(io.RawIOBase):
+    """The streams of a bzip2 or xz file, with any padding between them.
+
+    `bz2.open` and `lzma.open` end without an error at the first stream that they cannot begin.
+    """
+
+    def __init__(self, raw: BinaryIO, new_decompressor: Callable[[], Any]) -> None:
+        self._raw, self._new_decompressor, self._decompressor = raw, new_decompressor, new_decompressor()
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        data = b""
+        while not data:
+            packed = b""
+            if self._decompressor.eof:
+                if not (packed := self._after_padding()):
+                    return 0
+                self._decompressor = self._new_decompressor()
+            elif self._decompressor.needs_input and not (packed := self._raw.read(1 << 16)):
+                raise EOFError("Compressed file ended before the end-of-stream marker was reached")
+            data = self._decompressor.decompress(packed, len(buffer))
+        buffer[: len(data)] = data
+        return len(data)
+
+    def _after_padding(self) -> bytes:
+        rest: bytes = self._decompressor.unused_data.lstrip(b"\0")
+        while not rest and (block := self._raw.read(1 << 16)):
+            rest = block.lstrip(b"\0")
+        return rest
 
 
 class Window(io.RawIOBase):

@@ -18,12 +18,14 @@ import pyarrow.parquet
 from llm_foundry.shared.charsets import AUTO, guess_encoding, marked_encoding
 from llm_foundry.shared.errors import FoundryError, UserError, first_line
 from llm_foundry.shared.flags import InputOptions
+from llm_foundry.shared.hashes import recall, remember
 from llm_foundry.shared.inputs import rows
 from llm_foundry.shared.inputs.columnar import arrow_rows, parquet_rows
 from llm_foundry.shared.inputs.conversations import with_turns_parsed
 from llm_foundry.shared.inputs.discovery import Input
+from llm_foundry.shared.inputs.inspecting import inspect_source
 from llm_foundry.shared.inputs.pdfs import pdf_rows
-from llm_foundry.shared.inputs.sources import Source, Window, inspect_source, open_raw, unpacked
+from llm_foundry.shared.inputs.sources import Source, Window, open_raw, unpacked
 from llm_foundry.shared.logs import log
 
 UNIT_BYTES = 128 << 20
@@ -104,7 +106,11 @@ def _cut(source: Source, options: InputOptions) -> list[Part]:
 
 
 def _select(parts: list[Part], found: Input, options: InputOptions) -> list[Part]:
-    counts = [_count_rows(part, options) for part in parts]
+    # Counting reads the whole input, so it is done once for these files and this way of reading them.
+    files = [(part.source.record(), part.span) for part in parts]
+    key = [files, options.settings(), options.expects, options.skip_damaged]
+    if (counts := recall("row-counts", key)) is None:
+        remember("row-counts", key, counts := [_count_rows(part, options) for part in parts])
     wanted = found.portion.of(sum(counts))
     selected, before = [], 0
     for part, count in zip(parts, counts, strict=True):
