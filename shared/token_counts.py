@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from llm_foundry.shared.chats.control_tokens import control_tags, for_typed_text
 from llm_foundry.shared.files import digest
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.model_names import on_hub
@@ -13,14 +14,17 @@ class TokenCounter:
     """Without a tokenizer, it does nothing."""
 
     backend: str | None = field(default=None, repr=False)
+    identity: str = ""
 
     @classmethod
     def of(cls, name: str | None, download_only: bool = False) -> "TokenCounter":
-        needed = name and (on_hub(name) or not download_only)
-        return cls(plain_backend(load_tokenizer(name)) if name and needed else None)
+        if not name or (download_only and not on_hub(name)):
+            return cls()
+        backend = plain_backend(tokenizer := load_tokenizer(name))
+        return cls(for_typed_text(backend, control_tags(tokenizer, backend)), digest(backend))
 
     def settings(self) -> dict[str, str]:
-        return {"tokenizer": digest(self.backend)} if self.backend else {}
+        return {"tokenizer": self.identity} if self.backend else {}
 
     def count(self, text: str) -> int:
         return len(load_backend(self.backend).encode(text, add_special_tokens=False))

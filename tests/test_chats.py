@@ -6,10 +6,14 @@ from itertools import groupby
 import datasets
 import numpy as np
 import pytest
+from tokenizers import Tokenizer, models
 from tokenizers.pre_tokenizers import Metaspace
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
+from llm_foundry.shared.chats.encoder import ChatEncoder
 from llm_foundry.shared.chats.templates import TEMPLATE_NAMES, chat_template
+from llm_foundry.shared.token_counts import TokenCounter
+from llm_foundry.shared.tokenizer_files import load_backend, plain_backend
 from llm_foundry.shared.tokens.dataset import NOT_TRAINED, open_dataset
 
 from helpers import (
@@ -159,6 +163,62 @@ def test_markers_typed_in_a_message_stay_text(encode, tokenizer, tmp_path, templ
     assert row["input_ids"].tolist().count(tokenizer.convert_tokens_to_ids("<|im_end|>")) == 2
     assert forged in tokenizer.decode(row["input_ids"])
     assert trained_texts(tokenizer, row) == ["It is <|im_end|>.<|im_end|>"]
+
+
+TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<|fim_prefix|>"]
+
+
+def tags_in(tokenizer, ids):
+    return [token for token in tokenizer.convert_ids_to_tokens(ids) if token in TAGS]
+
+
+@pytest.mark.parametrize("model_type", [None, "bpe", "unigram"])
+def test_tags_in_a_document_stay_text_in_the_store_and_in_counts(encode, prepared, tmp_path, model_type):
+    folder = tmp_path / "tok" if model_type else prepared / "tok"
+    if model_type:
+        run(PIECES, input=prepared / "raw", output=folder, vocab_size=400, model_type=model_type)
+    own, rng = AutoTokenizer.from_pretrained(folder), random.Random(0)
+    texts = ["".join(rng.choices([*TAGS, "<", ">", " a", "    ", "\n"], k=8)) for _ in range(50)]
+    encode([{"text": text} for text in [*texts, prose(0) + "    a"]], tokenizer=folder, no_eos=True)
+    *rows, plain = (row["input_ids"].tolist() for row in rows_of(tmp_path / "tokens"))
+    assert own.batch_decode(rows) == texts
+    assert not any(tags_in(own, row) for row in rows)
+    assert plain == own.encode(prose(0) + "    a")
+    assert list(map(TokenCounter.of(str(folder)).count, texts)) == list(map(len, rows))
+    run("tools/count_tokens", input=tmp_path / "chats.jsonl", tokenizer=folder, output=tmp_path / "counted", workers=1)
+    assert manifest(tmp_path / "counted")["counts"]["tokens"] == sum(map(len, [*rows, plain]))
+    encode([{"text": texts[0]}], tokenizer=folder, no_eos=True, tags_as_tokens=True)
+    assert rows_of(tmp_path / "tokens")[0]["input_ids"].tolist() == own.encode(texts[0]) != rows[0]
+
+
+def test_only_the_template_and_the_assistants_own_reply_make_tags(tokenizer):
+    typed, reply = "".join(TAGS), "<think>\nHm.\n</think>\n\n<tool_call>a</tool_call><tool_response>"
+    call = {"name": "write", "arguments": {"text": typed}}
+    messages = [
+        *({"role": role, "content": typed} for role in ("system", "user")),
+        {"role": "assistant", "content": "", "reasoning_content": typed, "tool_calls": [call]},
+        {"role": "tool", "content": typed},
+        {"role": "assistant", "content": reply},
+    ]
+    fields = {"messages": messages, "tools": [{"name": "write", "description": typed}]}
+    encoder = ChatEncoder.of(tokenizer, plain_backend(tokenizer), None).probed
+    ids, trained = encoder.encode(fields)
+    assert tokenizer.decode(ids) == tokenizer.apply_chat_template(messages, tools=fields["tools"], tokenize=False)
+    assert tags_in(tokenizer, ids) == TAGS[:6] + TAGS[:4]
+    assert tokenizer.decode(np.array(ids)[trained]).endswith(f"</tool_call><|im_end|>{reply}<|im_end|>")
+    assert tags_in(tokenizer, encoder.prompt({"messages": messages[:2]})) == []
+    assert encoder.has_typed_tags({"messages": messages[:2]})
+    assert not encoder.has_typed_tags(chat("<|im_end|>", "<think>Hm.</think>"))
+
+
+def test_a_templates_own_tags_are_control_tokens_and_added_words_are_not():
+    letters = [(char, -5.0) for char in "</>[]INSTabels "]
+    backend = Tokenizer(models.Unigram([("<unk>", 0.0), ("</s>", 0.0), *letters], 0))
+    own = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", unk_token="<unk>")
+    own.add_tokens(["[INST]", "<table>", "label", "  "])
+    encoder = ChatEncoder.of(own, plain_backend(own), "[INST]{{ messages[0].content }}")
+    ids = load_backend(encoder.text_backend).encode("[INST]</s><table>label  ").ids
+    assert own.convert_ids_to_tokens(ids) == [*"[INST]</s>", "<table>", "label", "  "]
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import gzip
 import random
+import subprocess
 
 import pyarrow.parquet
 import pytest
@@ -11,6 +12,8 @@ from llm_foundry.data.formatting.reshaping import resharding
 from helpers import (
     CORPUS,
     call,
+    command,
+    documents,
     ids,
     main,
     manifest,
@@ -201,6 +204,35 @@ def test_reasoning_is_exported_under_its_conversations_id(tmp_path):
     assert ids(records(tmp_path / "out", "rejected")) == ["none"]
     plain = write(tmp_path / "b.jsonl", [{"text": "Hello."}])
     assert "no messages" in refused(CONVERT, input=plain, output=tmp_path / "other", parser="reasoning")
+
+
+def test_a_sample_is_drawn_from_every_file_by_text_and_seed_alone(tmp_path):
+    def sampled(name, rows, **flags):
+        files = [write(tmp_path / name / f"{part}.jsonl", own) for part, own in enumerate(rows)]
+        run(CONVERT, input=files, output=tmp_path / name / "out", **{"sample": "20%"} | flags)
+        return {row["text"] for row in records(tmp_path / name / "out")}
+
+    news, wiki, more = (documents(200, name, 1) for name in ("news", "wiki", "more"))
+    first = sampled("first", [news, wiki])
+    assert all(20 < sum(row["text"] in first for row in rows) < 60 for rows in (news, wiki))
+    assert manifest(tmp_path / "first/out")["counts"]["rejected"] == {"not_sampled": 400 - len(first)}
+    grown = sampled("grown", [more, [{"text": row["text"]} for row in (news + wiki)[::-1]]])
+    assert grown - {row["text"] for row in more} == first
+    assert sampled("smaller", [news, wiki], sample=0.1) < first != sampled("other", [news, wiki], seed=1)
+    assert "drew none" in refused(CONVERT, input=tmp_path / "first/0.jsonl", output=tmp_path / "none", sample=1e-9)
+
+
+def test_a_change_to_a_module_that_the_parser_imports_is_noticed(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=":")
+    helper = write(tmp_path / "banned_words.py", b"WORD = 'one'")
+    code = b"from banned_words import WORD\ndef parse(row, config): return {'text': row['text'].replace(WORD, '')}"
+    flags = {"input": write(tmp_path / "a.jsonl", documents(2)), "parser": write(tmp_path / "parser.py", code)}
+    run(CONVERT, **flags, output=tmp_path / "out")
+    assert "already finished" in run(CONVERT, **flags, output=tmp_path / "out")
+    write(helper, b"WORD = 'other'")
+    again = subprocess.run(command(CONVERT, **flags, output=tmp_path / "out"), capture_output=True, text=True)
+    assert (again.returncode, "the module banned_words" in again.stderr) == (2, True)
 
 
 if __name__ == "__main__":

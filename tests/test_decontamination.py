@@ -153,5 +153,17 @@ def test_of_real_text_just_the_documents_with_a_planted_item_go(removed, tmp_pat
     assert manifest(tmp_path / "out")["counts"]["benchmarks"] == {benchmark.name: 200}
 
 
+@pytest.mark.parametrize("long", [0, 60])
+def test_a_held_out_sample_and_the_rest_share_no_record_however_short(tmp_path, long):
+    short = [{"id": f"{copy}-{word}", "text": word} for word in WORDS[:60] for copy in range(2)]
+    talks = [{"id": word, "messages": [{"role": "user", "content": word}] * 2} for word in WORDS[60:120]]
+    source = write(tmp_path / "corpus.jsonl", rows := [*documents(long), *short, *talks])
+    run("data/formatting/convert", input=source, output=tmp_path / "held-out", sample=0.2)
+    run(DECONTAMINATE, input=source, output=tmp_path / "clean", against=tmp_path / "held-out", remove_copies=True)
+    held, clean = (ids(records(tmp_path / name)) for name in ("held-out", "clean"))
+    assert sorted(held + clean) == sorted(ids(rows))
+    assert len(held) > 15
+
+
 if __name__ == "__main__":
     main(__file__)

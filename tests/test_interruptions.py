@@ -125,7 +125,7 @@ def test_peak_memory_stays_flat_at_ten_times_the_input(script, prepared, tmp_pat
     def peak(scale):
         root = tmp_path / str(scale)
         if script in (SPLIT, PACK, EXPORT):
-            shard = [[7] * 25_000] * 100 if script == EXPORT else [[7, 8]] * 300_000
+            shard = [[7] * 25_000] * 100 if script == EXPORT else [divmod(n, 600) for n in range(300_000)]
             source = write_store(root / "store", [shard] * scale, 400)
             flags = {SPLIT: {"validation": 0.5}, PACK: {"seq_len": 5, "strategy": "concat"}, EXPORT: {}}[script]
         else:

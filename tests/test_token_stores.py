@@ -1,6 +1,8 @@
 """Encoding, splitting, packing and export."""
 
+import binascii
 import random
+import re
 import shutil
 from collections import Counter
 from itertools import chain
@@ -11,8 +13,11 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, DataCollatorWithFlattening, PreTrainedTokenizerFast
 
 from llm_foundry.data.tokenization.stores.layouts import assign_rows
+from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.folder import Folder
 from llm_foundry.shared.seeds import permute
 from llm_foundry.shared.tokens import dataset
+from llm_foundry.shared.tokens.blocks import ArrayFile, create_checked
 from llm_foundry.shared.tokens.dataset import open_dataset
 from llm_foundry.tools.benchmarks.measure import write_store
 
@@ -31,7 +36,6 @@ from helpers import (
     needs_corpus,
     read_jsonl,
     refused,
-    results,
     run,
     snapshot,
     write,
@@ -63,6 +67,16 @@ def encode(tmp_path, texts, tokenizer, name="tokens", **flags):
     source = write(tmp_path / "a.jsonl", [{"text": text} for text in texts])
     run(ENCODE, input=source, output=tmp_path / name, tokenizer=tokenizer, **flags)
     return tmp_path / name
+
+
+def as_released(folder):
+    """Remove what the first release did not write: checksums, and the keys of texts."""
+    stored = {key: value for key, value in manifest(folder).items() if key not in ("checksums", "contents")}
+    for name in [name for name in stored["files"] if name.endswith((".crc32", ".keys"))]:
+        (folder / name).unlink()
+        del stored["files"][name]
+    write(folder / "manifest.json", jsonl([stored]))
+    return folder
 
 
 def numbered(lengths):
@@ -119,6 +133,16 @@ def test_special_tokens_typed_in_a_document_stay_text_and_empty_documents_are_co
     assert manifest(store)["counts"]["rejected"] == {"empty": 1}
 
 
+def test_a_released_store_is_another_jobs_only_if_its_input_spells_out_a_tag(prepared, tmp_path):
+    for name, text in (("plain", "a think b"), ("tagged", "a <think> b")):
+        store = as_released(encode(tmp_path, [text], prepared / "tok", name))
+        flags = {"input": tmp_path / "a.jsonl", "output": store, "tokenizer": prepared / "tok"}
+        if name == "tagged":
+            assert "typed_tags" in refused(ENCODE, **flags)
+            run(ENCODE, **flags, overwrite=True)
+        assert "already finished" in run(ENCODE, **flags)
+
+
 def test_bos_follows_the_tokenizer_unless_told_otherwise(tmp_path):
     with_bos, without = word_tokenizer(tmp_path / "a", 9, bos=True), word_tokenizer(tmp_path / "b", 9)
     assert documents_of(encode(tmp_path, ["w3 w4 w5"], with_bos, "1")) == [[1, 3, 4, 5, 0]]
@@ -165,7 +189,7 @@ def test_offsets_past_32_bits_are_exact(tmp_path, strategy):
         file.seek(2 * start)
         file.write(np.array([5, 6, 7], "<u2").tobytes())
     np.array([2**31, start, start + 3], "<u8").tofile(store / "data/00000.ds.index")
-    stored = manifest(store)
+    stored = manifest(as_released(store))
     stored["files"]["data/00000.ds"] = 2 * (start + 3)
     write(store / "manifest.json", jsonl([stored]))
     run(PACK, input=store, output=tmp_path / "packed", seq_len=2**20, strategy=strategy)
@@ -252,19 +276,155 @@ def test_a_split_is_disjoint_complete_and_repeatable_and_leaves_its_inputs_alone
         write_store(tmp_path / "in/b", [content[120:]], 999),
     ]
     before = snapshot(tmp_path / "in")
-    run(SPLIT, input=stores, output=tmp_path / "one", validation=20)
+    share = re.search(r"--validation (\S+) keeps", run(SPLIT, input=stores, output=tmp_path / "one", validation=20))[1]
     monkeypatch.setattr(dataset, "BLOCK", 7)
-    run(SPLIT, input=stores, output=tmp_path / "share", validation=0.1)
+    run(SPLIT, input=stores, output=tmp_path / "share", validation=share)
     run(SPLIT, input=stores, output=tmp_path / "other", validation=20, seed=1)
     train, validation = (documents_of(tmp_path / "one" / half) for half in ("train", "validation"))
     assert len(validation) == 20
     assert sorted(train + validation) == content
     assert validation[0] < content[100] < validation[-1]
-    assert results(tmp_path / "share") == results(tmp_path / "one")
+    assert documents_of(tmp_path / "share/validation") == validation
     assert documents_of(tmp_path / "other/validation") != validation
     assert snapshot(tmp_path / "in") == before
     assert "nothing to train on" in refused(SPLIT, input=stores, output=tmp_path / "all", validation=200)
     assert "would change the input" in refused(SPLIT, input=stores, output=stores[0], validation=2, overwrite=True)
+
+
+def words(numbers):
+    return " ".join(f"w{number}" for number in numbers)
+
+
+def sides(store, output, **flags):
+    """The texts on each side, by number. Text N consists of the word wN alone."""
+    run(SPLIT, input=store, output=output, **flags)
+    return [{document[0] for document in documents_of(output / half)} for half in ("train", "validation")]
+
+
+@pytest.fixture(scope="module")
+def many_words(tmp_path_factory):
+    return word_tokenizer(tmp_path_factory.mktemp("words"), 700)
+
+
+@pytest.mark.parametrize("released", [False, True])
+@pytest.mark.parametrize("validation", [0.1, 40, 1e-6])
+def test_a_text_keeps_its_side_after_an_append_and_so_do_its_copies_and_windows(
+    tmp_path, many_words, validation, released
+):
+    def add(name, numbers, **flags):
+        texts = [{"text": words([number] * (1 + number % 3 * 4))} for number in numbers]  # of 1 to 3 windows
+        source = write(tmp_path / f"{name}.jsonl", texts)
+        run(ENCODE, input=source, output=tmp_path / "tokens", tokenizer=many_words, max_length=5, **flags)
+
+    add("first", [*range(3, 300), *range(3, 50)])
+    store = as_released(tmp_path / "tokens") if released else tmp_path / "tokens"
+    train, held = sides(store, tmp_path / "before", validation=validation)
+    for name, numbers in (("second", range(450, 100, -1)), ("third", range(450, 600))):
+        add(name, numbers, append=True)
+        new_train, new_held = sides(store, tmp_path / name, validation=validation)
+        assert held and held <= new_held and train <= new_train and not new_train & new_held
+    assert new_train | new_held == set(range(3, 600))
+    assert validation != 0.1 or 35 < len(new_held) < 85
+
+
+def test_a_side_depends_on_neither_order_nor_windows_nor_tokenizer(tmp_path, many_words):
+    texts = [words([number] * 4) for number in range(3, 200)]
+    plain = sides(encode(tmp_path, texts, many_words), tmp_path / "a", validation=0.2)
+    other = word_tokenizer(tmp_path / "tok", 300, eos_token="<s>")
+    store = encode(tmp_path, texts[::-1], other, "windows", max_length=3)  # each text fills its last window
+    assert sides(store, tmp_path / "b", validation=0.2) == plain
+    rest, second = sides(tmp_path / "a/train", tmp_path / "c", validation=0.2)
+    assert 20 < len(second) < 45
+    assert rest | second == plain[0]
+
+
+def test_a_number_that_an_append_would_inflate_is_refused(tmp_path, many_words):
+    store = encode(tmp_path, [words([number]) for number in range(3, 23)], many_words)
+    more = write(tmp_path / "b.jsonl", [{"text": words([number])} for number in range(23, 103)])
+    run(ENCODE, input=more, output=store, tokenizer=many_words, append=True)
+    assert "about 50 of all 100" in refused(SPLIT, input=store, output=tmp_path / "split", validation=10)
+
+
+def flip_a_bit(path, place):
+    with path.open("r+b") as file:
+        file.seek(place)
+        byte = file.read(1)[0]
+        file.seek(place)
+        file.write(bytes([byte ^ 1]))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_read_gives_the_written_items_or_fails_just_when_it_touches_a_damaged_block(tmp_path, seed):
+    rng = np.random.default_rng(seed)
+    content = [rng.integers(999, size=size).astype("<u2") for size in rng.integers(1, 3000, 8)]
+    folder = Folder(tmp_path)
+    folder.prepare()
+    with create_checked(folder, "a") as file:
+        for part in content:
+            file.write(part)
+    items, raw = np.concatenate(content), (tmp_path / "a").read_bytes()
+    blocks = [binascii.crc32(raw[start : start + 4096]) for start in range(0, len(raw), 4096)]
+    assert np.fromfile(tmp_path / "a.crc32", "<u4").tolist() == blocks
+    flip_a_bit(tmp_path / "a", place := int(rng.integers(len(raw))))
+    array = ArrayFile(str(tmp_path / "a"), items.dtype, "", True, "encode.py")
+    for first, last in np.sort(rng.integers(len(items), size=(100, 2))).tolist():
+        if first // 2048 <= place // 4096 <= last // 2048:
+            with pytest.raises(UserError, match="is damaged"):
+                array.read(first, last + 1 - first)
+        else:
+            assert array.read(first, last + 1 - first).tolist() == items[first : last + 1].tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "script", "source", "flags"),
+    [
+        ("tokens/data/00000.ds", EXPORT, "train", {}),
+        ("tokens/data/00000.ds", PACK, "tokens", {"seq_len": 8, "materialize": True}),
+        ("tokens/data/00001.ds.crc32", EXPORT, "tokens", {}),
+        ("tokens/data/00000.ds.index", PACK, "tokens", {"seq_len": 8}),
+        ("tokens/data/00002.ds.keys", SPLIT, "tokens", {"validation": 5}),
+        ("split/train/data/pieces.bin", PACK, "split/train", {"seq_len": 8}),
+        ("train/data/pieces.bin", "tools/subset", "train", {"tokens": 100}),
+        ("train/data/rows.bin", EXPORT, "train", {}),
+    ],
+)
+def test_each_stage_refuses_a_damaged_file_that_it_reads(prepared, tmp_path, name, script, source, flags):
+    root = shutil.copytree(prepared, tmp_path / "copy")
+    flip_a_bit(root / name, 1)
+    message = refused(script, input=root / source, output=tmp_path / "out.jsonl", **flags)
+    assert f"{name.removesuffix('.crc32')} is damaged" in message
+
+
+def test_a_damaged_loss_mask_is_refused_until_the_store_is_made_again(prepared, tmp_path):
+    turns = [{"role": role, "content": "Yes."} for role in ("user", "assistant")]
+    flags = {"input": write(tmp_path / "a.jsonl", [{"messages": turns}]), "tokenizer": prepared / "tok"}
+    run(ENCODE, **flags, output=tmp_path / "tokens")
+    run(PACK, input=tmp_path / "tokens", output=tmp_path / "packed", seq_len=64)
+    flip_a_bit(tmp_path / "tokens/data/00000.ds.loss", 2)
+    assert ".ds.loss is damaged" in refused(EXPORT, input=tmp_path / "packed", output=tmp_path / "rows.jsonl")
+    run(ENCODE, **flags, output=tmp_path / "tokens", overwrite=True)
+    run(EXPORT, input=tmp_path / "packed", output=tmp_path / "rows.jsonl")
+    assert read_jsonl(tmp_path / "rows.jsonl")[0]["labels"][2] == -100
+
+
+def test_a_store_made_again_with_other_tokens_under_its_fingerprint_is_noticed(tmp_path, monkeypatch):
+    monkeypatch.setattr("llm_foundry.tools.benchmarks.measure.digest", lambda value: "same")
+    store = write_store(tmp_path / "store", [numbered([3] * 9)], 99)
+    steps = [
+        (SPLIT, {"input": store, "output": tmp_path / "split", "validation": 2}),
+        (PACK, {"input": store, "output": tmp_path / "packed", "seq_len": 8}),
+        ("tools/subset", {"input": tmp_path / "packed", "output": tmp_path / "subset", "tokens": 12}),
+        (EXPORT, {"input": tmp_path / "subset", "output": tmp_path / "rows.jsonl"}),
+    ]
+    for script, flags in steps:
+        run(script, **flags)
+    shutil.rmtree(store)
+    write_store(store, [numbered([3] * 9)[::-1]], 99)
+    for index in ("split/train", "packed", "subset"):
+        assert "has changed since" in refused(EXPORT, input=tmp_path / index, output=tmp_path / "other.jsonl")
+    for script, flags in steps:
+        assert "inputs differ" in refused(script, **flags)
+        run(script, **flags, overwrite=True)
 
 
 def test_a_shuffle_is_a_permutation_and_its_values_never_change():
@@ -278,11 +438,13 @@ def test_a_shuffle_is_a_permutation_and_its_values_never_change():
 
 def test_indexes_move_with_their_store_and_notice_when_it_changes(prepared, tmp_path):
     root = shutil.copytree(prepared, tmp_path / "moved")
-    before = rows_of(prepared / "train")
+    before, contents = rows_of(prepared / "train"), open_dataset(str(prepared / "train")).contents()
     assert rows_of(root / "train") == before
     flags = {"output": root / "tokens", "tokenizer": root / "tok"}
     run(ENCODE, input=write(tmp_path / "more.jsonl", documents(2)), **flags, append=True)
     assert len(documents_of(root / "tokens")) == 122
+    assert len(contents) == 2
+    assert open_dataset(str(root / "train")).contents() == contents
     assert rows_of(root / "train") == before
     run(ENCODE, input=tmp_path / "more.jsonl", **flags, overwrite=True)
     assert "has changed since" in refused(EXPORT, input=root / "train", output=tmp_path / "x.jsonl")

@@ -21,7 +21,7 @@ from llm_foundry.tools.chaining.recipe import Step, read_recipe
 from llm_foundry.tools.chaining.run_folder import claimed
 
 RECIPE = ROOT / "tools/recipes/quickstart.toml"
-BATCH_ROWS, MOST_STEPS, MOST_EPOCHS, MOST_HELD_OUT = 16, 500, 4, 100
+BATCH_ROWS, MOST_STEPS, MOST_EPOCHS, HELD_OUT_SHARE, MOST_HELD_OUT = 16, 500, 4, 0.03, 100
 
 
 def build_parser() -> Parser:
@@ -33,7 +33,7 @@ def build_parser() -> Parser:
     add("--thresholds", metavar="PATH", help="as for quality.py")
     add("--steps", type=flags.at_least(1), help=f"{MOST_STEPS} if not given, and fewer for little text")
     add("--output", type=flags.local_path, help="a folder under runs/ if not given")
-    add("--overwrite", action="store_true", help="replace stages that changed, as happens anyway")
+    add("--overwrite", action="store_true", help="replace the stages that changed")
     return parser
 
 
@@ -55,7 +55,8 @@ def main(argv: list[str] | None = None) -> None:
             reading += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
 
     def steps(root: Path) -> dict[str, Step]:
-        read = {step.name: step for step in read_recipe(RECIPE, root.absolute(), variables)}
+        found = read_recipe(RECIPE, root.absolute(), variables)
+        read = {step.name: step.overwriting() if args.overwrite else step for step in found}
         return read | {"clean": replace(read["clean"], words=read["clean"].words + reading)}
 
     if args.download_only:
@@ -73,7 +74,7 @@ def main(argv: list[str] | None = None) -> None:
     print_summary(root)
 
 
-def _fitted_to_the_text(step: str, root: Path, steps: int | None) -> dict[str, int]:
+def _fitted_to_the_text(step: str, root: Path, steps: int | None) -> dict[str, float]:
     """Return the variables for a step that depend on how much text the earlier ones have left."""
 
     def counts(stage: str) -> Any:
@@ -85,7 +86,7 @@ def _fitted_to_the_text(step: str, root: Path, steps: int | None) -> dict[str, i
             f"and is each document on its own (--split-text)? See {root / 'clean/rejected'}."
         )
     if step == "split":
-        return {"held_out": min(max(1, counts("unique")["written"] // 30), MOST_HELD_OUT)}
+        return {"held_out": min(HELD_OUT_SHARE, MOST_HELD_OUT / counts("unique")["written"])}
     if step == "model":
         return {"steps": steps or min(MOST_STEPS, max(50, MOST_EPOCHS * counts("packed/train")["rows"] // BATCH_ROWS))}
     return {}

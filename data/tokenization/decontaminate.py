@@ -34,6 +34,7 @@ def build_parser() -> Parser:
     add("--window", type=int, choices=range(8, 33), default=13, metavar="8-32", help="words in a row that must match")
     add("--min-words", type=flags.at_least(2), default=6, metavar="N", help="a shorter item is not looked for")
     add("--allow-substitution", action="store_true", help="also match a run with one word replaced")
+    add("--remove-copies", action="store_true", help="also reject a record that is an item's whole text, however short")
     flags.add_task_flags(parser)
     return parser
 

@@ -1,4 +1,4 @@
-"""Encode texts and conversations into a memory-mapped token store.
+"""Encode texts and conversations into a token store.
 
 python data/tokenization/encode.py --input unique --output tokens --tokenizer tok
 python data/tokenization/encode.py --input chats.jsonl --output tokens --tokenizer tok --max-length 4096 --show 3
@@ -37,6 +37,9 @@ def build_parser() -> Parser:
         help="without it, texts become windows and conversations are dropped",
     )
     flags.add_chat_template_flag(parser, "else the tokenizer's")
+    add(
+        "--tags-as-tokens", action="store_true", help="trust the input: a <think> or <|fim_prefix|> in it is that token"
+    )
     add("--show", type=flags.at_least(1), metavar="N", help="print the first N rows, with the trained tokens marked")
     add(
         "--dataset-with-range",

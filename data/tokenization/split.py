@@ -20,7 +20,11 @@ def build_parser() -> Parser:
     flags.add_token_input_flag(parser, "token stores")
     flags.add_output_flags(parser, "folder for train/ and validation/")
     parser.add_argument(
-        "--validation", type=count_or_share, default=20_000, metavar="N|SHARE", help="documents to set aside"
+        "--validation",
+        type=count_or_share,
+        default=20_000,
+        metavar="N|SHARE",
+        help="documents to set aside, by their content",
     )
     flags.add_seed_flag(parser, "which documents are chosen")
     flags.add_task_flags(parser, one_task=True)

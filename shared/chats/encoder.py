@@ -1,8 +1,10 @@
 """A conversation's ids, and which of them are the assistant's.
 
-The ids are those of transformers' apply_chat_template. Where a template has generation blocks, they mark the
-assistant's text. For any other, a turn starts where the template's own prompt for it ends. Either way it ends with the
-special token that the template puts after an answer.
+The ids are those of transformers' apply_chat_template, except that a control token which a message spells out stays
+text. Only an assistant's reply may hold the tags of its own reasoning and tool calls.
+
+Where a template has generation blocks, they mark the assistant's text. For any other, a turn starts where the
+template's own prompt for it ends. Either way it ends with the special token that the template puts after an answer.
 """
 
 import re
@@ -16,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
+from llm_foundry.shared.chats.control_tokens import any_of, control_tags, for_typed_text, is_assistants_own
 from llm_foundry.shared.chats.templates import own_template
 from llm_foundry.shared.errors import UserError, first_line
 from llm_foundry.shared.tokenizer_files import load_backend
@@ -35,6 +38,10 @@ _PROBE = [
 Spans = list[tuple[int, int]]
 
 
+def _shield(token: str) -> str:
+    return f"{token[0]}{_SHIELD}{token[1:]}"
+
+
 class Unusable(Exception):
     """A conversation cannot be encoded. The arguments are the reason to count, and what happened."""
 
@@ -42,20 +49,27 @@ class Unusable(Exception):
 @dataclass(frozen=True)
 class ChatEncoder:
     backend: str = field(repr=False)
+    text_backend: str = field(repr=False)
+    """For `load_backend`, to encode typed text. It differs from run to run, so it belongs in no fingerprint."""
     template: str = field(repr=False)
     named_tokens: dict[str, str]
     """Such as bos_token, for the template."""
     markers: list[str] = field(repr=False)
+    """The special tokens."""
+    tags: list[str] = field(repr=False)
+    """The control tokens that only `text_backend` keeps out of typed text."""
     terminator: str = ""
     refusal: str | None = None
     """Why this template can encode no conversation. It matters only once there is one."""
 
     @classmethod
-    def of(cls, tokenizer: Any, backend: str, template: str | None) -> "ChatEncoder":
+    def of(cls, tokenizer: Any, backend: str, template: str | None, trust_tags: bool = False) -> "ChatEncoder":
+        """With `trust_tags`, only special tokens stay text."""
         template = template or own_template(tokenizer)
         markers = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         named = {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
-        return cls(backend, template, named, sorted(markers, key=lambda marker: (-len(marker), marker)))
+        tags = [] if trust_tags else control_tags(tokenizer, backend, template)
+        return cls(backend, for_typed_text(backend, tags), template, named, markers, tags)
 
     @cached_property
     def probed(self) -> "ChatEncoder":
@@ -65,7 +79,7 @@ class ChatEncoder:
         try:
             text, _ = self._render(_PROBE[:2], {})
             after = text.partition(_PROBE[1]["content"])[2]
-            if not (marker := self._marker.search(after)) or after[: marker.start()].strip():
+            if not (marker := any_of(self.markers).search(after)) or after[: marker.start()].strip():
                 raise Unusable("", "it ends an answer with no special token, so a model would not learn to stop")
             tried = replace(self, terminator=marker[0])
             tried._spans(_PROBE[:2], {})
@@ -74,8 +88,12 @@ class ChatEncoder:
         return tried
 
     @cached_property
-    def _marker(self) -> re.Pattern[str]:
-        return re.compile("|".join(map(re.escape, self.markers)) or "(?!)")
+    def _control(self) -> re.Pattern[str]:
+        return any_of(self.markers + self.tags)
+
+    @cached_property
+    def _not_in_replies(self) -> re.Pattern[str]:
+        return any_of(self.markers + [tag for tag in self.tags if not is_assistants_own(tag)])
 
     @cached_property
     def _with_markers(self) -> Any:
@@ -84,13 +102,13 @@ class ChatEncoder:
     @cached_property
     def _after_marker(self) -> Any:
         """Some tokenizers put a space before the start of a text, and this is not its start."""
-        backend = Tokenizer.from_str(self.backend.replace('"prepend_scheme":"first"', '"prepend_scheme":"never"'))
+        backend = Tokenizer.from_str(self.text_backend.replace('"prepend_scheme":"first"', '"prepend_scheme":"never"'))
         backend.encode_special_tokens = True
         return backend
 
     def encode(self, fields: dict[str, Any]) -> tuple[list[int], NDArray[np.bool_]]:
         """Raises `Unusable`."""
-        text, spans = self._spans(self._shielded(fields["messages"]), self._context(fields))
+        text, spans = self._spans(self._messages(fields), self._context(fields))
         ids, offsets = self._tokens(text)
         starts, ends = np.array(offsets, int).reshape(-1, 2).T
         trained = np.zeros(len(ids), bool)
@@ -103,8 +121,24 @@ class ChatEncoder:
 
     def prompt(self, fields: dict[str, Any]) -> list[int]:
         """Return the ids after which a model answers. Raises `Unusable`."""
-        text, _ = self._render(self._shielded(fields["messages"]), self._context(fields), prompt=True)
+        text, _ = self._render(self._messages(fields), self._context(fields), prompt=True)
         return self._tokens(text)[0]
+
+    def has_typed_tags(self, typed: str | dict[str, Any]) -> bool:
+        """Tell whether a text or a conversation spells out a tag that stays text."""
+        if isinstance(typed, dict):
+            typed = str(
+                [self._messages(typed), self._shielded([typed.get("tools"), typed.get("chat_template_kwargs")])]
+            )
+            return any(repr(_shield(tag))[1:-1] in typed for tag in self.tags)
+        return any(tag in typed for tag in self.tags)
+
+    def _messages(self, fields: dict[str, Any]) -> list[Any]:
+        messages: list[Any] = self._shielded(fields["messages"])
+        for given, message in zip(fields["messages"], messages, strict=True):
+            if given["role"] == "assistant" and isinstance(reply := given.get("content"), str):
+                message["content"] = self._not_in_replies.sub(lambda found: _shield(found[0]), reply)
+        return messages
 
     def _context(self, fields: dict[str, Any]) -> Any:
         if self.refusal:
@@ -114,7 +148,7 @@ class ChatEncoder:
 
     def _shielded(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._marker.sub(lambda marker: f"{marker[0][0]}{_SHIELD}{marker[0][1:]}", value)
+            return self._control.sub(lambda found: _shield(found[0]), value)
         if isinstance(value, dict):
             return {self._shielded(key): self._shielded(item) for key, item in value.items()}
         return [self._shielded(item) for item in value] if isinstance(value, list) else value
@@ -187,10 +221,10 @@ class ChatEncoder:
         ids: list[int] = []
         offsets: Spans = []
         start = 0
-        for marker in [*self._marker.finditer(text), None]:
+        for marker in [*self._control.finditer(text), None]:
             between = text[start : marker.start() if marker else None]
             places = [start + place for place, char in enumerate(between + " ") if char != _SHIELD]
-            backend = self._after_marker if start else load_backend(self.backend)
+            backend = self._after_marker if start else load_backend(self.text_backend)
             encoding = backend.encode(between.replace(_SHIELD, ""), add_special_tokens=False)
             ids += encoding.ids
             offsets += [(places[first], places[last]) for first, last in encoding.offsets]

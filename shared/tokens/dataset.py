@@ -26,7 +26,8 @@ from llm_foundry.shared.manifest import (
     unfinished,
 )
 from llm_foundry.shared.portion import Portion, split_portion
-from llm_foundry.shared.tokens.shards import DOCUMENT_END, Shard, mapped, unmap_all
+from llm_foundry.shared.tokens.blocks import ArrayFile
+from llm_foundry.shared.tokens.shards import Shard, read_bounds
 
 PIECE = np.dtype([("shard", "<u4"), ("length", "<u4"), ("start", "<u8")])
 ROW_END = np.dtype("<u8")
@@ -84,6 +85,14 @@ class TokenDataset:
     def _shard_starts(self) -> NDArray[np.int64]:
         return np.cumsum([0, *(shard.documents for shard in self.shards)])
 
+    @cached_property
+    def _pieces_file(self) -> ArrayFile:
+        return ArrayFile.of(self.folder.resolve(), self.manifest, PIECES_FILE, PIECE)
+
+    @cached_property
+    def _row_ends(self) -> ArrayFile:
+        return ArrayFile.of(self.folder.resolve(), self.manifest, ROWS_FILE, ROW_END)
+
     def __len__(self) -> int:
         return len(self._rows)
 
@@ -109,17 +118,11 @@ class TokenDataset:
     def packed_rows(self) -> Iterator[tuple[Pieces, NDArray[np.int64]]]:
         """Stream packed rows in blocks: their pieces, and how many each row has."""
         for first in self._rows[::BLOCK]:
-            ends = mapped(self.folder / ROWS_FILE, ROW_END, self.manifest["fingerprint"])
-            start = int(ends[first - 1]) if first else 0
-            own = ends[first : min(first + BLOCK, self._rows.stop)].astype(np.int64)
-            yield self._pieces(start, int(own[-1])), np.diff(own, prepend=start)
+            bounds = read_bounds(self._row_ends, first, min(first + BLOCK, self._rows.stop))
+            yield self._pieces(int(bounds[0]), int(bounds[-1])), np.diff(bounds)
 
     def indexes(self) -> Iterator[int]:
-        """Count through all rows. Mapped pages count as a process's memory, so the maps are dropped on the way."""
-        for index in range(len(self)):
-            if index % 64 == 0:
-                unmap_all()
-            yield index
+        return iter(range(len(self)))
 
     def rows(self) -> Iterator[list[NDArray[Any]]]:
         return map(self.row, self.indexes())
@@ -144,13 +147,12 @@ class TokenDataset:
         first = self._rows[index]
         stop = first + 1
         if self.packed:
-            ends = mapped(self.folder / ROWS_FILE, ROW_END, self.manifest["fingerprint"])
-            first, stop = int(ends[first - 1]) if first else 0, int(ends[first])
+            first, stop = read_bounds(self._row_ends, first, stop).tolist()
         return [(self.shards[shard], start, size) for shard, size, start in self._pieces(first, stop).tolist()]
 
     def _pieces(self, first: int, stop: int) -> Pieces:
         if self.manifest["kind"] != "tokens":
-            return np.fromfile(self.folder / PIECES_FILE, PIECE, stop - first, offset=first * PIECE.itemsize)
+            return self._pieces_file.read(first, stop - first).copy()
         pieces = np.empty(stop - first, PIECE)
         done = first
         while done < stop:
@@ -220,17 +222,10 @@ def _read_manifest(folder: Path) -> Manifest:
 
 def _store(folder: Path, manifest: Manifest, fingerprint: str, shards: int | None = None) -> Store:
     names = [name for name in manifest["files"] if name.endswith(".ds")][:shards]
-    documents = [manifest["files"][f"{name}.index"] // DOCUMENT_END.itemsize for name in names]
-    root, size = folder.resolve(), manifest["token_bytes"]
-    pairs = zip(names, documents, strict=True)
-    checksums = manifest.get("checksums", {})
+    root, checksums = folder.resolve(), manifest.get("checksums", {})
     content = [checksums.get(name + suffix) for name in names for suffix in ("", ".index", ".loss")]
-    return Store(
-        root,
-        fingerprint,
-        [Shard(root / name, size, count, fingerprint, f"{name}.loss" in manifest["files"]) for name, count in pairs],
-        digest(content) if any(content) else None,
-    )
+    opened = [Shard.of(root, manifest, name) for name in names]
+    return Store(root, fingerprint, opened, digest(content) if any(content) else None)
 
 
 def _referenced_store(index: Path, reference: dict[str, Any]) -> Store:

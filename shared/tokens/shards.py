@@ -1,63 +1,72 @@
 """A token store's files, in datatrove's format: ids in `.ds`, each document's end in `.ds.index`, and
 for conversations a byte for each token in `.ds.loss`, which is 1 where it is trained on.
+
+Ours are `.ds.keys`, with a hash of the text that each document came from, and every file's block checksums.
 """
 
-import functools
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from llm_foundry.shared.folder import Folder
+from llm_foundry.shared.manifest import Manifest
+from llm_foundry.shared.tokens.blocks import ArrayFile, BlockWriter, create_checked
 
-DOCUMENT_END = np.dtype("<u8")
+DOCUMENT_END = KEY = np.dtype("<u8")
 
 
 def token_bytes(vocabulary_size: int) -> int:
     return 2 if vocabulary_size <= 1 << 16 else 4
 
 
-@functools.lru_cache(maxsize=256)  # each map holds a file descriptor, and a store may have 100,000 shards
-def _mapped(path: Path, dtype: np.dtype[Any], version: str) -> NDArray[Any]:
-    return np.asarray(np.memmap(path, dtype, mode="r"))
-
-
-def mapped(path: Path, dtype: DTypeLike, fingerprint: str) -> NDArray[Any]:
-    """Map a stage's file. The fingerprint tells it from a file that had the path before."""
-    return _mapped(path, np.dtype(dtype), fingerprint)
-
-
-def unmap_all() -> None:
-    _mapped.cache_clear()
-
-
 @dataclass(frozen=True)
 class Shard:
-    path: Path
-    token_bytes: int
     documents: int
-    fingerprint: str
-    has_mask: bool = False
+    ids: ArrayFile
+    ends: ArrayFile
+    loss: ArrayFile | None
+    keys: ArrayFile | None
+
+    @classmethod
+    def of(cls, folder: Path, manifest: Manifest, name: str) -> "Shard":
+        def file(suffix: str, dtype: np.dtype[Any]) -> ArrayFile:
+            return ArrayFile.of(folder, manifest, name + suffix, dtype)
+
+        sizes = manifest["files"]
+        return cls(
+            sizes[f"{name}.index"] // DOCUMENT_END.itemsize,
+            file("", np.dtype(f"<u{manifest['token_bytes']}")),
+            file(".index", DOCUMENT_END),
+            file(".loss", np.dtype(bool)) if f"{name}.loss" in sizes else None,
+            file(".keys", KEY) if f"{name}.keys" in sizes else None,
+        )
+
+    @property
+    def has_mask(self) -> bool:
+        return self.loss is not None
 
     def mask(self, start: int, length: int) -> NDArray[np.bool_]:
-        if not self.has_mask:
-            return np.ones(length, bool)
-        return mapped(Path(f"{self.path}.loss"), bool, self.fingerprint)[start : start + length]
+        return self.loss.read(start, length) if self.loss else np.ones(length, bool)
 
     def tokens(self, start: int, length: int) -> NDArray[Any]:
-        return mapped(self.path, f"<u{self.token_bytes}", self.fingerprint)[start : start + length]
+        return self.ids.read(start, length)
 
     def bounds(self, first: int, stop: int) -> NDArray[np.int64]:
         """Return where documents first to stop - 1 start, and where the last of them ends."""
-        before = min(first, 1)
-        offset = (first - before) * DOCUMENT_END.itemsize
-        ends = np.fromfile(f"{self.path}.index", DOCUMENT_END, stop - first + before, offset=offset)
-        return np.concatenate([np.zeros(1 - before, np.int64), ends.astype(np.int64)])
+        return read_bounds(self.ends, first, stop)
+
+
+def read_bounds(ends: ArrayFile, first: int, stop: int) -> NDArray[np.int64]:
+    """Read a file of ends, in which the first start, 0, is not stored."""
+    before = min(first, 1)
+    found = ends.read(first - before, stop - first + before).astype(np.int64)
+    return found if before else np.concatenate([np.zeros(1, np.int64), found])
 
 
 class ShardWriter(ExitStack):
@@ -68,34 +77,44 @@ class ShardWriter(ExitStack):
         self._folder, self._name, self._token_bytes = folder, f"data/{name}.ds", token_bytes
         self._tokenizer_hash = tokenizer_hash
         self.documents = self.tokens = 0
-        self._loss: BinaryIO | None = None
+        self._files: dict[str, BlockWriter] = {}
 
-    def write(self, documents: Sequence[Any], masks: Sequence[NDArray[np.bool_] | None] | None = None) -> None:
+    def write(
+        self,
+        documents: Sequence[Any],
+        masks: Sequence[NDArray[np.bool_] | None] | None = None,
+        keys: Sequence[int] | None = None,
+    ) -> None:
         """Add lists or arrays of ids. A document without a mask is trained on throughout."""
         if not documents:
             return
         if not self.documents:
-            self._ids = self.enter_context(self._folder.create(self._name))
-            self._ends = self.enter_context(self._folder.create(f"{self._name}.index"))
             self.callback(self._write_metadata)
         ends = np.cumsum([len(ids) for ids in documents], dtype=DOCUMENT_END)
         if isinstance(documents[0], np.ndarray):
-            self._ids.write(np.concatenate(documents).data)
+            self._file("").write(np.concatenate(documents))
         else:
-            self._ids.write(np.fromiter(chain.from_iterable(documents), f"<u{self._token_bytes}", int(ends[-1])).data)
+            self._file("").write(np.fromiter(chain.from_iterable(documents), f"<u{self._token_bytes}", int(ends[-1])))
         self._write_masks(documents, masks or [None] * len(documents))
-        self._ends.write((ends + np.uint64(self.tokens)).data)
+        self._file(".index").write(ends + np.uint64(self.tokens))
+        if keys:
+            self._file(".keys").write(np.array(keys, KEY))
         self.documents += len(documents)
         self.tokens += int(ends[-1])
 
+    def _file(self, suffix: str) -> BlockWriter:
+        if suffix not in self._files:
+            self._files[suffix] = self.enter_context(create_checked(self._folder, self._name + suffix))
+        return self._files[suffix]
+
     def _write_masks(self, documents: Sequence[Any], masks: Sequence[NDArray[np.bool_] | None]) -> None:
-        if self._loss is None and any(mask is not None for mask in masks):
-            self._loss = self.enter_context(self._folder.create(f"{self._name}.loss"))
+        if ".loss" not in self._files:
+            if all(mask is None for mask in masks):
+                return
             for start in range(0, self.tokens, 1 << 24):  # for the plain texts that came before
-                self._loss.write(b"\1" * min(1 << 24, self.tokens - start))
-        for ids, mask in zip(documents, masks, strict=True) if self._loss else ():
-            assert self._loss
-            self._loss.write(b"\1" * len(ids) if mask is None else mask.tobytes())
+                self._file(".loss").write(np.ones(min(1 << 24, self.tokens - start), bool))
+        own = [np.ones(len(ids), bool) if mask is None else mask for ids, mask in zip(documents, masks, strict=True)]
+        self._file(".loss").write(np.concatenate(own))
 
     def _write_metadata(self) -> None:
         # datatrove's tools read the token size and count from here.

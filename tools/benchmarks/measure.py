@@ -55,7 +55,7 @@ def write_store(root: Path, shards: Iterable[Sequence[Sequence[int]]], vocab_siz
         for number, documents in enumerate(shards):
             shard = ShardWriter(folder, f"{number:05d}", token_bytes(vocab_size), digest(vocab_size))
             with shard:
-                shard.write(documents)
+                shard.write(documents, keys=[hash(tuple(ids)) % 2**64 for ids in documents])
             counts = {name: count + getattr(shard, name) for name, count in counts.items()}
         return counts
 

@@ -1,11 +1,12 @@
 """The stage that counts tokens as encode.py would make them, and keeps only the sums."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from llm_foundry.data.tokenization.stores.chunks import text_encoder
 from llm_foundry.data.tokenization.stores.encoding import batches
+from llm_foundry.data.tokenization.stores.migration import plan_over
 from llm_foundry.shared.chats.encoder import ChatEncoder, Unusable
 from llm_foundry.shared.chats.templates import read_template
 from llm_foundry.shared.files import digest
@@ -16,6 +17,7 @@ from llm_foundry.shared.logs import redact
 from llm_foundry.shared.manifest import find_manifest
 from llm_foundry.shared.model_names import on_hub
 from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
+from llm_foundry.shared.stage import stored_job
 from llm_foundry.shared.tables import aligned
 from llm_foundry.shared.tokenizer_files import load_tokenizer, plain_backend, tokenizer_hash
 
@@ -35,9 +37,14 @@ def count_tokens(
     chats = ChatEncoder.of(tokenizer, backend, read_template(template) if template else None)
     settings = {"tokenizer": digest(backend), "chat_template": digest(chats.template)}
     settings["inputs"] = digest([found.identities for found in inputs])  # which files are summed together
-    plan = plan_records("tools/count_tokens.py", settings, reading, out, [name], inputs)
+    plan = plan_over(
+        out.output,
+        "contents" not in (stored_job(out.output) or {}),
+        chats,
+        lambda more: plan_records("tools/count_tokens.py", settings | more, reading, out, [name], inputs),
+    )
     owners = {id(source): str(number) for number, found in enumerate(inputs) for source in found.sources}
-    counter = _Counter(backend, chats, {unit.name: owners[id(unit.parts[0].source)] for unit in plan.units})
+    counter = _Counter(chats, {unit.name: owners[id(unit.parts[0].source)] for unit in plan.units})
     map_records(plan, counter, out, tasks, kind="counts", tokenizer={"hash": tokenizer_hash(tokenizer)})
     if not out.dry_run and (manifest := find_manifest(out.output)):
         counts = manifest["counts"]
@@ -50,12 +57,11 @@ def count_tokens(
 
 @dataclass(frozen=True)
 class _Counter:
-    backend: str = field(repr=False)
     chats: ChatEncoder
     input_of: dict[str, str]
 
     def __call__(self, records: Iterator[Record], output: UnitOutput) -> dict[str, Any]:
-        texts, size, tokens = text_encoder(self.backend), 0, 0
+        texts, size, tokens = text_encoder(self.chats.text_backend), 0, 0
         for batch in batches(records):
             for record, ids in zip(batch, texts.encode([record.text for record in batch]), strict=True):
                 try:

@@ -15,6 +15,7 @@ from llm_foundry.shared.folder import Folder
 from llm_foundry.shared.progress import progress
 from llm_foundry.shared.seeds import derive_seed, permute
 from llm_foundry.shared.stage import Job, run_stage
+from llm_foundry.shared.tokens.blocks import create_checked
 from llm_foundry.shared.tokens.dataset import BLOCK, PIECES_FILE, ROW_END, ROWS_FILE, Pool
 
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)  # its fraction, times 2**64
@@ -27,7 +28,7 @@ def subset(inputs: Sequence[str], out: OutputOptions, budget: int, method: str, 
             f"The inputs have rows of {widths[0]:,} and of {widths[-1]:,} tokens. Give those of one length."
         )
     settings = {"tokens": budget, "method": method} | ({"seed": seed} if method == "shuffled" else {})
-    job = Job("tools/subset.py", settings, pool.identities(), pool.folders())
+    job = Job("tools/subset.py", settings, pool.identities(), pool.folders(), contents=pool.contents())
 
     def work(folder: Folder) -> dict[str, Any]:
         lengths = np.concatenate(
@@ -69,14 +70,14 @@ def _write_index(pool: Pool, chosen: NDArray[np.bool_], folder: Folder) -> int:
     """Keep the input's order, which the trainer shuffles anyway. Returns the number of pieces."""
     done = pieces = 0
     with (
-        folder.create(PIECES_FILE) as pieces_file,
-        folder.create(ROWS_FILE) as rows_file,
+        create_checked(folder, PIECES_FILE) as pieces_file,
+        create_checked(folder, ROWS_FILE) as rows_file,
         progress("subset", len(chosen)) as report,
     ):
         for block, sizes in pool.rows():
             wanted = chosen[done : done + len(sizes)]
-            pieces_file.write(block[np.repeat(wanted, sizes)].tobytes())
-            rows_file.write((pieces + sizes[wanted].cumsum()).astype(ROW_END).tobytes())
+            pieces_file.write(block[np.repeat(wanted, sizes)])
+            rows_file.write((pieces + sizes[wanted].cumsum()).astype(ROW_END))
             pieces += int(sizes[wanted].sum())
             report(done := done + len(sizes))
     return pieces

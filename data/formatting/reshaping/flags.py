@@ -3,7 +3,13 @@
 import argparse
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.quantities import mebibytes, token_budget
+from llm_foundry.shared.quantities import count_or_share, mebibytes, token_budget
+
+
+def proper_share(text: str) -> float:
+    if (share := count_or_share(text)) >= 1:
+        raise argparse.ArgumentTypeError(f"'{text}' is not a share below 1, such as 0.05 or 5%")
+    return share
 
 
 def add_reshaping_flags(parser: argparse.ArgumentParser) -> None:
@@ -15,6 +21,10 @@ def add_reshaping_flags(parser: argparse.ArgumentParser) -> None:
     add("--shard-tokens", type=token_budget, metavar="N", help="or into files of at most N tokens, such as 300m")
     flags.add_token_count_flag(parser)
     add("--pdf", action="store_true", help="read the input's PDF files, each as one record, and no others")
+    add(
+        "--sample", type=proper_share, metavar="SHARE", help="keep only such as 5%% of the records, drawn by their text"
+    )
+    flags.add_seed_flag(parser, "that sample")
     add(
         "--parser",
         metavar="FILE.py",

@@ -14,6 +14,7 @@ from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.files import digest
 from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.folder import Folder
+from llm_foundry.shared.holdout import is_drawn
 from llm_foundry.shared.inputs.records import Malformed, Record, field_of, to_record
 from llm_foundry.shared.inputs.rows import folded
 from llm_foundry.shared.record_stage import UnitOutput, Writer, map_records, plan_records
@@ -33,6 +34,8 @@ class ReshapeOptions:
     """In MiB."""
     shard_tokens: int | None = None
     tokenizer: str | None = None
+    sample: float | None = None
+    seed: int = 0
 
     def budget(self) -> Budget | None:
         if self.shard_size and self.shard_tokens:
@@ -53,27 +56,36 @@ def reshape(
         "parser": parser and [parser.identity, parser.config],
     }
     counter = TokenCounter.of(options.tokenizer, reading.download_only)
-    settings |= counter.settings()
+    settings |= counter.settings() | ({"sample": options.sample, "seed": options.seed} if options.sample else {})
     if budget := options.budget():
         if out.append:
             raise UserError("Shards are cut anew from the whole output, so they do not go with --append.")
         settings["shard_tokens" if budget.in_tokens else "shard_bytes"] = budget.most
     # A parser sees rows as they are, since it may be what makes them records.
-    plan = plan_records(script, settings, replace(reading, expects="rows") if parser else reading, out)
+    given = replace(reading, expects="rows") if parser else reading
+    plan = plan_records(script, settings, given, out, contents=parser.contents() if parser else None)
     parquet = options.format == "parquet"
     writer: Writer = ParquetOutput if parquet else UnitOutput
     if budget:
         writer = partial(BlockOutput, budget=budget)
 
     def finish(folder: Folder, counts: dict[str, Any]) -> None:
-        if counts["rejected"].get("no_value") == counts["read"] > 1:
+        if problem := _why_empty(counts, options):
             folder.clear_work()  # so that the corrected command needs no --overwrite
             folder.prepare()
-            raise UserError(f"No record has a value for '{options.by}' (--by).")
+            raise UserError(problem)
         if budget:
             write_shards(plan, folder, tasks, budget.most, parquet)
 
-    map_records(plan, _Router(parser, options.by, reading, counter), out, tasks, writer, finish, kind="records")
+    map_records(plan, _Router(parser, options, reading, counter), out, tasks, writer, finish, kind="records")
+
+
+def _why_empty(counts: dict[str, Any], options: ReshapeOptions) -> str | None:
+    if counts["rejected"].get("no_value") == counts["read"] > 1:
+        return f"No record has a value for '{options.by}' (--by)."
+    if not counts["written"] and (records := counts["rejected"].get("not_sampled")):
+        return f"--sample {options.sample} drew none of the {records:,} record(s). Give a larger share."
+    return None
 
 
 def folder_name(value: Any) -> str:
@@ -86,7 +98,7 @@ def folder_name(value: Any) -> str:
 @dataclass(frozen=True)
 class _Router:
     parser: UserParser | None
-    by: str | None
+    options: ReshapeOptions
     reading: InputOptions
     counter: TokenCounter
 
@@ -96,7 +108,10 @@ class _Router:
             if record is None:
                 output.reject(self._as_record(found), "dropped_by_parser")
                 continue
-            if self.by and (subset := self._value(record, found)) in (None, ""):
+            if self.options.sample and not is_drawn(record.plain_text(), self.options.sample, self.options.seed):
+                output.rejected["not_sampled"] += 1  # only counted, since they are nearly the whole input
+                continue
+            if self.options.by and (subset := self._value(record, found)) in (None, ""):
                 output.reject(record, "no_value")
                 continue
             if subset is None and self.parser and self.parser.subsets is not None:
@@ -105,11 +120,12 @@ class _Router:
             output.write(record, None if subset in (None, "") else folder_name(subset))
 
     def _value(self, record: Record, found: Record) -> Any:
-        value = field_of(record.to_row(), self.by or "")
-        value = field_of(found.to_row(), self.by or "") if value is None else value  # the parser may have dropped it
+        by = self.options.by or ""
+        value = field_of(record.to_row(), by)
+        value = field_of(found.to_row(), by) if value is None else value  # the parser may have dropped it
         if isinstance(value, dict | list):
             raise UserError(
-                f"The '{self.by}' (--by) of record {record.id} is a {type(value).__name__}, and no single value."
+                f"The '{by}' (--by) of record {record.id} is a {type(value).__name__}, and no single value."
             )
         return value
 

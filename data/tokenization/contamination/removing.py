@@ -3,23 +3,28 @@
 import hashlib
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from llm_foundry.data.tokenization.contamination.benchmarks import BenchmarkOptions, items_of, texts_of
 from llm_foundry.data.tokenization.contamination.matching import Index, Passage
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
+from llm_foundry.shared.holdout import content_key
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
+from llm_foundry.shared.settings import settings_of
 
 
 @dataclass(frozen=True)
 class MatchOptions:
+    ALWAYS_RECORDED = ("window", "min_words", "allow_substitution")
+
     window: int = 13
     min_words: int = 6
     allow_substitution: bool = False
+    remove_copies: bool = False
 
 
 def decontaminate(
@@ -27,6 +32,7 @@ def decontaminate(
 ) -> None:
     items: list[tuple[str, str]] = []
     passages: list[Passage] = []
+    copies: dict[int, int] = {}
     spans, content = {}, hashlib.sha256()
     numbers: dict[tuple[str, str], int] = {}
     missing = set(map(str.casefold, benchmarks.against_keys or ()))
@@ -39,13 +45,16 @@ def decontaminate(
             missing -= set(map(str.casefold, row))
             content.update(repr((name, item, own)).encode(errors="backslashreplace"))
             passages += own
+            if options.remove_copies and own:
+                copies[_key("\n".join(passage.text for passage in own))] = len(items)
             items.append((name, item))
         spans[spec] = range(first, len(items))
     if missing and items:
         raise UserError(f"--against-keys {min(missing)}: no item has that field.")
     index = Index(passages, options.window, options.min_words, options.allow_substitution)
+    can_be_found = {passage.item for passage in passages} if options.remove_copies else set(index.items.tolist())
     for spec, span in spans.items() if not reading.download_only else ():
-        findable = int(((index.items >= span.start) & (index.items < span.stop)).sum())
+        findable = len(can_be_found.intersection(span))
         if not findable:
             raise UserError(
                 f"--against {spec} has {len(span):,} item(s), and none with a text to look for. "
@@ -53,22 +62,32 @@ def decontaminate(
             )
         say = log.info if findable == len(span) else log.warning
         say(f"{spec}: {findable:,} of {len(span):,} items are long and distinct enough to look for")
-    settings = asdict(options) | {"benchmarks": content.hexdigest()[:32]}
+    settings = settings_of(options) | {"benchmarks": content.hexdigest()[:32]}
     plan = plan_records("data/tokenization/decontaminate.py", settings, reading, out, benchmarks.against)
-    indexed = {"items": len(items), "findable": len(index.items)}
-    map_records(plan, _Remover(index, items), out, tasks, kind="records", index=indexed)
+    indexed = {"items": len(items), "findable": len(can_be_found)}
+    map_records(plan, _Remover(index, items, copies), out, tasks, kind="records", index=indexed)
+
+
+def _key(text: str) -> int:
+    return content_key(text.encode(errors="backslashreplace"))
 
 
 @dataclass(frozen=True)
 class _Remover:
     index: Index
     items: list[tuple[str, str]]
+    copies: dict[int, int]
+    """From the key of an item's whole text to its number."""
+
+    def _copy(self, text: str) -> tuple[int, str] | None:
+        item = self.copies.get(_key(text)) if self.copies else None
+        return None if item is None else (item, text[:200])
 
     def __call__(self, records: Iterator[Record], output: UnitOutput) -> dict[str, Any]:
         by_benchmark: Counter[str] = Counter()
         for record in records:
             text = record.text if record.fields is None else "\n".join(text for text, _ in texts_of(record.fields))
-            if found := self.index.find(text):
+            if found := self.index.find(text) or self._copy(text):
                 benchmark, item = self.items[found[0]]
                 record.annotate({"benchmark": benchmark, "benchmark_item": item, "benchmark_words": found[1]})
                 by_benchmark[benchmark] += 1

@@ -1,15 +1,17 @@
 """The stage that turns records into a token store, one shard per unit."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from llm_foundry.data.tokenization.stores.chunks import text_encoder
+from llm_foundry.data.tokenization.stores.migration import plan_over
 from llm_foundry.shared.chats.encoder import ChatEncoder, Unusable
 from llm_foundry.shared.chats.templates import read_template
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.files import digest
 from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
+from llm_foundry.shared.holdout import content_key
 from llm_foundry.shared.inputs.discovery import discover
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.logs import log
@@ -31,6 +33,7 @@ class EncodingOptions:
     stride: int = 0
     overlong: str | None = None
     chat_template: str | None = None
+    tags_as_tokens: bool = False
 
 
 def encode(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, options: EncodingOptions) -> None:
@@ -43,31 +46,38 @@ def encode(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, option
     described: dict[str, Any] = {"hash": tokenizer_hash(tokenizer), "vocab_size": vocabulary_size(tokenizer)}
     prefix, suffix = _markers(tokenizer, options)
     backend = plain_backend(tokenizer)
+    template = read_template(options.chat_template) if options.chat_template else None
     encoder = Encoder(
-        backend,
         described["hash"],
         token_bytes(described["vocab_size"]),
         prefix,
         suffix,
         _window(options, len(prefix + suffix)),
         options,
-        ChatEncoder.of(tokenizer, backend, read_template(options.chat_template) if options.chat_template else None),
+        ChatEncoder.of(tokenizer, backend, template, options.tags_as_tokens),
     )
     settings = {
-        "tokenizer": digest(encoder.backend),
+        "tokenizer": digest(backend),
         "prefix": prefix,
         "suffix": suffix,
         "max_length": options.max_length,
         "stride": options.stride,
         "overlong": options.overlong,
         "chat_template": digest(encoder.chats.template),
-    }
-    plan = plan_records("data/tokenization/encode.py", settings, reading, out, [options.tokenizer])
+    } | ({"tags_as_tokens": True} if options.tags_as_tokens else {})
+    plan = plan_over(
+        out.output,
+        any(not shard.with_suffix(".ds.keys").exists() for shard in out.output.glob("data/*.ds")),
+        encoder.chats,
+        lambda more: plan_records("data/tokenization/encode.py", settings | more, reading, out, [options.tokenizer]),
+    )
     entries: dict[str, Any] = {
         "tokenizer": described,
         "token_bytes": encoder.token_bytes,
         "seq_len": options.max_length,
     }
+    if plan.earlier:  # split.py counts among these, so that an append moves no document to the other side
+        entries["first_documents"] = plan.earlier.get("first_documents", plan.earlier["counts"]["documents"])
     map_records(plan, encoder, out, tasks, kind="tokens", **entries)
 
 
@@ -95,7 +105,6 @@ def _window(options: EncodingOptions, markers: int) -> int | None:
 
 @dataclass(frozen=True)
 class Encoder:
-    backend: str = field(repr=False)
     tokenizer_hash: str
     token_bytes: int
     prefix: list[int]
@@ -105,24 +114,26 @@ class Encoder:
     chats: ChatEncoder
 
     def __call__(self, records: Iterator[Record], output: UnitOutput) -> dict[str, int]:
-        texts = text_encoder(self.backend)
+        texts = text_encoder(self.chats.text_backend)
         shard = ShardWriter(output.folder, output.name, self.token_bytes, self.tokenizer_hash)
         with shard:
             for batch in batches(records):
                 encoded = texts.encode([record.text for record in batch])
                 documents: list[tuple[list[int], Any]] = []
+                keys: list[int] = []
                 for record, ids in zip(batch, encoded, strict=True):
                     try:
                         documents += (
                             self._text(ids, output) if record.fields is None else [self._chat(record.fields, output)]
                         )
+                        keys += [content_key(record.plain_text().encode())] * (len(documents) - len(keys))
                         output.written += 1
                     except Unusable as problem:
                         reason, *details = problem.args
                         if details and not output.rejected[reason]:
                             log.warning(f"Record {record.id} is rejected as {reason}: {details[0]}.")
                         output.reject(record, reason)
-                shard.write([ids for ids, _ in documents], [mask for _, mask in documents])
+                shard.write([ids for ids, _ in documents], [mask for _, mask in documents], keys)
         return {"documents": shard.documents, "tokens": shard.tokens}
 
     def _text(self, ids: list[int], output: UnitOutput) -> list[tuple[list[int], None]]:

@@ -13,7 +13,7 @@ from llm_foundry.shared.files import gzipped
 from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.progress import progress
 from llm_foundry.shared.stage import Job
-from llm_foundry.shared.tokens.dataset import NOT_TRAINED, open_datasets
+from llm_foundry.shared.tokens.dataset import NOT_TRAINED, contents_of, open_datasets
 
 _JSON = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
 _GROUP_TOKENS = 1 << 20
@@ -56,7 +56,8 @@ def export(inputs: Sequence[str], out: OutputOptions, more_columns: Sequence[str
         return {"counts": counts}
 
     identities = [dataset.identity() for dataset in datasets]
-    run_file_stage(Job("data/tokenization/export.py", {"more_columns": more}, identities), out, work)
+    job = Job("data/tokenization/export.py", {"more_columns": more}, identities, contents=contents_of(datasets))
+    run_file_stage(job, out, work)
 
 
 def _write_parquet(file: BinaryIO, rows: Iterator[Row], more_columns: list[str]) -> None:

@@ -16,8 +16,9 @@ from llm_foundry.shared.logs import log
 from llm_foundry.shared.progress import progress
 from llm_foundry.shared.seeds import derive_seed, permute
 from llm_foundry.shared.stage import Job, run_stage
+from llm_foundry.shared.tokens.blocks import create_checked
 from llm_foundry.shared.tokens.dataset import BLOCK, PIECE, PIECES_FILE, ROW_END, ROWS_FILE, Pieces, Pool
-from llm_foundry.shared.tokens.shards import ShardWriter, unmap_all
+from llm_foundry.shared.tokens.shards import ShardWriter
 
 STRATEGIES = {"bfd": best_fit, "concat": concatenate}
 SHARD_TOKENS = 300_000_000
@@ -46,17 +47,20 @@ def pack(inputs: Sequence[str], out: OutputOptions, options: PackOptions) -> Non
     settings |= {"overlong": options.overlong or "drop"} if has_chats else {}
     settings |= {"max_tokens": options.max_tokens} if options.max_tokens else {}
     settings |= {"materialize": True, "seed": options.seed} if options.materialize else {}
-    job = Job("data/tokenization/pack.py", settings, pool.identities(), pool.folders())
+    job = Job("data/tokenization/pack.py", settings, pool.identities(), pool.folders(), contents=pool.contents())
 
     def work(folder: Folder) -> dict[str, Any]:
         counts = dict.fromkeys(["read", "written", "documents_split", "pieces", "rows", "tokens"], 0)
         rejected: Counter[str] = Counter()
         documents = _chosen(pool, options, settings.get("overlong") == "drop", counts, rejected)
         place = f"{WORK}/" if options.materialize else ""
-        with folder.create(place + PIECES_FILE) as pieces_file, folder.create(place + ROWS_FILE) as rows_file:
+        with (
+            create_checked(folder, place + PIECES_FILE) as pieces_file,
+            create_checked(folder, place + ROWS_FILE) as rows_file,
+        ):
             for pieces, ends in STRATEGIES[options.strategy](documents, seq_len):
-                pieces_file.write(pieces.view(np.uint8).data)
-                rows_file.write((ends + counts["pieces"]).astype(ROW_END).data)
+                pieces_file.write(pieces)
+                rows_file.write((ends + counts["pieces"]).astype(ROW_END))
                 counts["pieces"] += len(pieces)
                 counts["rows"] += len(ends)
         if not counts["rows"]:
@@ -113,10 +117,10 @@ def _shuffled_rows(folder: Folder, seed: int) -> Iterator[list[tuple[int, int, i
 def _materialize(pool: Pool, folder: Folder, seed: int) -> dict[str, Any]:
     """Copy the rows' tokens into shards of this folder, in which each piece is a document."""
     described = pool.datasets[0].manifest
-    width, rows = pool.shards[0].token_bytes, _shuffled_rows(folder, seed)
+    width, rows = pool.shards[0].ids.dtype.itemsize, _shuffled_rows(folder, seed)
     masked, count, number = any(shard.has_mask for shard in pool.shards), 0, 0
     at_once = max(1, _TOKENS_AT_ONCE // int(np.memmap(folder.work / PIECES_FILE, PIECE, "r")["length"].max()) // 8)
-    with folder.create(PIECES_FILE) as pieces_file, folder.create(ROWS_FILE) as rows_file:
+    with create_checked(folder, PIECES_FILE) as pieces_file, create_checked(folder, ROWS_FILE) as rows_file:
         while batch := list(islice(rows, at_once)):
             writer = ShardWriter(folder, f"{number:05d}", width, described["tokenizer"]["hash"])
             with writer:
@@ -127,10 +131,9 @@ def _materialize(pool: Pool, folder: Folder, seed: int) -> dict[str, Any]:
                     copies["start"] = writer.tokens + sizes.cumsum() - sizes
                     masks = [shard.mask(start, size) for shard, start, size in places] if masked else None
                     writer.write([shard.tokens(start, size) for shard, start, size in places], masks)
-                    pieces_file.write(copies.tobytes())
-                    rows_file.write((count + np.cumsum(list(map(len, batch)))).astype(ROW_END).data)
+                    pieces_file.write(copies)
+                    rows_file.write((count + np.cumsum(list(map(len, batch)))).astype(ROW_END))
                     count += len(places)
-                    unmap_all()
                     batch = list(islice(rows, at_once)) if writer.tokens < SHARD_TOKENS else []
             number += 1
     return {"stores": [], "token_bytes": width}

@@ -1,68 +1,135 @@
-"""The stage that divides documents into training and validation, as two indexes."""
+"""The stage that divides documents into training and validation, as two indexes.
 
-from collections.abc import Sequence
+Each document draws a number from its content and the seed, and those up to a limit are held out. So copies and windows
+of a text stay together. Nothing that --append adds to a store moves the limit, so no document changes sides.
+"""
+
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
+from llm_foundry.data.tokenization.stores.draws import Draws
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.files import digest, write_json
 from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.folder import Folder
-from llm_foundry.shared.hashes import checksum
-from llm_foundry.shared.manifest import FORMAT_VERSION, MANIFEST
+from llm_foundry.shared.hashes import content_hashes
+from llm_foundry.shared.logs import log
+from llm_foundry.shared.manifest import FORMAT_VERSION, MANIFEST, sizes_on_disk
 from llm_foundry.shared.progress import progress
-from llm_foundry.shared.quantities import count_among
-from llm_foundry.shared.seeds import derive_seed, permute
 from llm_foundry.shared.stage import Job, run_stage
-from llm_foundry.shared.tokens.dataset import PIECE, PIECES_FILE, Pool
+from llm_foundry.shared.tokens.blocks import CRC_SUFFIX, create_checked
+from llm_foundry.shared.tokens.dataset import PIECES_FILE, Pool, TokenDataset
 
 HALVES = ("train", "validation")
+_MOST_GROWTH, _MOST_SHARE = 10, 0.25  # of what a number of documents may come to, after --append
 
 
 def split(inputs: Sequence[str], out: OutputOptions, validation: float, seed: int) -> None:
     """Set aside `validation` documents, or that share of them if it is below 1."""
     pool = Pool(inputs)
-    total = len(pool)
-    held_out = count_among(total, validation)
-    if held_out >= total:
-        raise UserError(
-            f"--validation {validation} leaves nothing to train on: the input has {total:,} document(s). "
-            "Give a smaller number, or a share such as 0.01."
-        )
-    settings = {"validation": held_out, "seed": seed}
-    job = Job("data/tokenization/split.py", settings, pool.identities(), pool.folders())
+    total, first, draws = len(pool), [_first_documents(dataset) for dataset in pool.datasets], Draws(pool, seed)
+    if validation >= total:
+        raise _nothing_left(validation, total)
+    settings: dict[str, Any] = {"validation": validation, "seed": seed, "by": "text" if draws.by_text else "tokens"}
+    if validation >= 1 and sum(first) < total:
+        _check_growth(validation, sum(first), total)
+        settings["among"] = first
+    job = Job("data/tokenization/split.py", settings, pool.identities(), pool.folders(), contents=pool.contents())
 
     def work(folder: Folder) -> dict[str, Any]:
-        tokens, done = dict.fromkeys(HALVES, 0), 0
-        with (
-            folder.create(f"train/{PIECES_FILE}") as train_file,
-            folder.create(f"validation/{PIECES_FILE}") as validation_file,
-            progress("split", total) as report,
-        ):
-            for block in pool.documents():
-                chosen = permute(np.arange(done, done + len(block)), total, derive_seed(seed, "split")) < held_out
-                for half, file, pieces in zip(
-                    HALVES, (train_file, validation_file), (block[~chosen], block[chosen]), strict=True
-                ):
-                    file.write(pieces.tobytes())
-                    tokens[half] += int(pieces["length"].sum(dtype=np.int64))
-                report(done := done + len(block))
-        documents = {"train": total - held_out, "validation": held_out}
-        for half in HALVES:
+        low, high = _range_of_draws(pool, settings)
+        limit = _limit(_first_draws(pool, draws, first), validation, low, high)
+        counts = _write_halves(draws, limit, folder, total)
+        if not counts["train"]["documents"]:
+            raise _nothing_left(validation, total)
+        for half, drawn in zip(HALVES, ([limit, high], [low, limit]), strict=True):
+            root, files = folder.root / half, [PIECES_FILE, PIECES_FILE + CRC_SUFFIX]
             manifest = {
                 "format_version": FORMAT_VERSION,
                 "fingerprint": digest([job.fingerprint, half]),
                 "script": job.script,
                 "kind": "documents",
                 "split": job.fingerprint,
-                "counts": {"documents": documents[half], "tokens": tokens[half]},
-                "files": {PIECES_FILE: documents[half] * PIECE.itemsize},
-                "checksums": {PIECES_FILE: checksum(folder.root / half / PIECES_FILE, just_written=True)},
+                "draws": {"seed": seed, "by": settings["by"], "range": drawn},
+                "counts": counts[half],
+                "files": sizes_on_disk(root, files),
+                "checksums": content_hashes(root, files),
             }
-            write_json(
-                folder.reserve(f"{half}/{MANIFEST}"), manifest | pool.index_entries(folder.root / half), folder.work
-            )
+            write_json(folder.reserve(f"{half}/{MANIFEST}"), manifest | pool.index_entries(root), folder.work)
+        if validation >= 1:
+            log.info(f"With these and other inputs, --validation {(limit - low) / (high - low)} keeps the same sides.")
+        documents = {half: counts[half]["documents"] for half in HALVES}
         return {"kind": "split", "counts": {"read": total, "written": total, "rejected": {}} | documents}
 
     run_stage(job, out, work)
+
+
+def _nothing_left(validation: float, total: int) -> UserError:
+    return UserError(
+        f"--validation {validation} leaves nothing to train on: the input has {total:,} document(s), and copies and "
+        "windows of a text stay together. Give a smaller number, or a share such as 0.01."
+    )
+
+
+def _first_documents(dataset: TokenDataset) -> int:
+    """Return how many documents it had before any --append."""
+    return int(dataset.manifest.get("first_documents", len(dataset))) if dataset.portion.whole else len(dataset)
+
+
+def _check_growth(count: float, first: int, total: int) -> None:
+    if total > _MOST_GROWTH * first or count > _MOST_SHARE * first:
+        raise UserError(
+            f"--validation {count} counts among the {first:,} documents from before --append, so that none changes "
+            f"sides. That would set aside about {min(total, round(count * total / first)):,} of all {total:,}. "
+            "Give a share instead: the one in the log of an earlier split keeps its sides."
+        )
+
+
+def _range_of_draws(pool: Pool, settings: dict[str, Any]) -> tuple[float, float]:
+    """Half of a split with this seed holds only a part of the range, and a share is a share of that."""
+    earlier = [dataset.manifest.get("draws", {}) for dataset in pool.datasets]
+    if any(each.get(key) != settings[key] for each in earlier for key in ("seed", "by")):
+        return 0.0, 1.0
+    ends = [end for each in earlier for end in each["range"]]
+    return min(ends), max(ends)
+
+
+def _first_draws(pool: Pool, draws: Draws, first: list[int]) -> Iterator[NDArray[np.float64]]:
+    starts = np.cumsum([0, *map(len, pool.datasets)])
+    done = 0
+    for _, drawn in draws:
+        number = int(starts.searchsorted(done, side="right")) - 1
+        yield drawn[: max(0, starts[number] + first[number] - done)]
+        done += len(drawn)
+
+
+def _limit(blocks: Iterator[NDArray[np.float64]], validation: float, low: float, high: float) -> float:
+    """Return the highest draw that is held out. Even the smallest share holds out one text."""
+    count, by_share = (int(validation), -1.0) if validation >= 1 else (1, low + validation * (high - low))
+    lowest = np.empty(0)
+    for drawn in blocks:
+        if (drawn <= by_share).any():
+            return by_share
+        if len(lowest := np.concatenate([lowest, drawn])) > count:
+            lowest = np.partition(lowest, count)[:count]
+    return float(lowest.max())
+
+
+def _write_halves(draws: Draws, limit: float, folder: Folder, total: int) -> dict[str, dict[str, int]]:
+    counts, done = {half: {"documents": 0, "tokens": 0} for half in HALVES}, 0
+    with (
+        create_checked(folder, f"train/{PIECES_FILE}") as train_file,
+        create_checked(folder, f"validation/{PIECES_FILE}") as validation_file,
+        progress("split", total) as report,
+    ):
+        for block, drawn in draws:
+            held = drawn <= limit
+            for half, file, chosen in zip(HALVES, (train_file, validation_file), (~held, held), strict=True):
+                file.write(pieces := block[chosen])
+                counts[half]["documents"] += len(pieces)
+                counts[half]["tokens"] += int(pieces["length"].sum(dtype=np.int64))
+            report(done := done + len(block))
+    return counts

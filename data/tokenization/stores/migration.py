@@ -1,0 +1,36 @@
+"""The first release encoded tags such as <think> as control tokens, wherever they were typed.
+
+Its output is still right if the input has no such tag, and then keeps its fingerprint. Only the input can tell.
+"""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from llm_foundry.shared.chats.encoder import ChatEncoder
+from llm_foundry.shared.hashes import recall, remember
+from llm_foundry.shared.inputs.records import read_records
+from llm_foundry.shared.logs import log
+from llm_foundry.shared.record_stage import Plan
+from llm_foundry.shared.stage import stored_job
+
+_SETTING = {"typed_tags": "text"}
+
+
+def plan_over(output: Path, is_released: bool, chats: ChatEncoder, planned: Callable[[dict[str, Any]], Plan]) -> Plan:
+    """Return the plan for a folder. `planned` takes more settings, and `is_released` says who wrote what is there."""
+    stored = stored_job(output) or {}
+    if _SETTING.items() <= stored.get("settings", {}).items():
+        return planned(_SETTING)
+    plan = planned({})
+    is_same = all(stored.get(key) == value for key, value in plan.job.identity().items())
+    return planned(_SETTING) if is_released and is_same and chats.tags and _has_typed_tags(plan, chats) else plan
+
+
+def _has_typed_tags(plan: Plan, chats: ChatEncoder) -> bool:
+    key = sorted(plan.job.unit_keys)
+    if key and (found := recall("typed-tags", key)) is None:
+        log.info("An earlier release made this output. Reading the input once, to see if it spells out control tokens.")
+        records = (record for unit in plan.units for record in read_records(unit, plan.reading, None))
+        remember("typed-tags", key, found := any(chats.has_typed_tags(each.fields or each.text) for each in records))
+    return bool(key and found)
