@@ -8,6 +8,7 @@ import pytest
 
 from llm_foundry.data.filters.chat import rules
 from llm_foundry.data.filters.classifying import learning
+from llm_foundry.shared.holdout import is_drawn
 from llm_foundry.shared.stopping import StopRequest
 
 from helpers import (
@@ -183,11 +184,13 @@ def test_a_classifier_learns_resumes_exactly_and_scores_alike_at_any_batch_size(
     found = manifest(tmp_path / "model")
     assert found["best"]["accuracy"] > found["majority_accuracy"] + 0.2
     assert found["best"]["f1"] == max(evaluation["f1"] for evaluation in found["evaluations"])
-    assert (found["held_out"], found["counts"]["rejected"]) == (40, {"no_score": 1})
+    assert found["counts"]["rejected"] == {"no_score": 1}
+    assert found["held_out"] == sum(is_drawn(row["text"], 0.2, seed=0) for row in scored(200))
 
     reasons = iter([None] * 32 + ["the test"])
     monkeypatch.setattr(StopRequest, "reason", lambda *_: next(reasons, None))
     assert "stopped at step 33" in run(LEARN, **flags, output=tmp_path / "resumed")
+    assert "unfinished work" in refused(LEARN, **flags, output=tmp_path / "resumed", seed=1)
     assert "Continuing from step 33" in run(LEARN, **flags, output=tmp_path / "resumed")
     assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("model", "resumed")}) == 1
 
@@ -215,12 +218,33 @@ def test_scores_of_another_scale_are_refused_and_a_frozen_backbone_stays(prepare
     chats = [chat(row["text"], score=row["score"]) for row in scored(20)]
     flags["input"] = write(tmp_path / "a.jsonl", chats)
     assert "leaves none of 20 records" in refused(LEARN, **flags, holdout=20)
-    run(LEARN, **flags, freeze_backbone=True, holdout=0.3)
+    run(LEARN, **flags, freeze_backbone=True, holdout=6)
     assert manifest(tmp_path / "out")["held_out"] == 6
     before, after = (load_file(folder / "model.safetensors") for folder in (flags["model"], tmp_path / "out"))
     assert {name.split(".")[0] for name, weight in before.items() if not weight.equal(after[f"bert.{name}"])} == {
         "pooler"
     }
+
+
+def test_a_labelled_texts_side_depends_on_it_and_the_seed_alone(prepared, tmp_path, monkeypatch):
+    rows, seen = scored(120), []
+    flags = {"model": tiny_backbone("bert", prepared, tmp_path), "max_length": 64, "epochs": 1}
+    to_the_end = learning._Run.to_the_end
+    monkeypatch.setattr(learning._Run, "to_the_end", lambda self, stop: seen.append(self) or to_the_end(self, stop))
+
+    def sides(rows, **more):
+        run(LEARN, **flags, **more, input=write(tmp_path / "a.jsonl", rows), output=tmp_path / str(len(seen)))
+        return [{row.tobytes() for row in half.rows} for half in (seen[-1].training, seen[-1].held_out)]
+
+    trained, held = sides(rows[:60])
+    relabelled = [row | {"id": "copy", "score": 2} for row in rows[:60]]
+    later_trained, later_held = sides(random.Random(0).sample(rows + relabelled, 180))
+    assert trained < later_trained
+    assert held < later_held
+    assert not later_trained & later_held
+    assert sides(rows[:60], seed=1)[1] != held
+    monkeypatch.setattr(learning, "_MOST_HELD_OUT", 5)
+    assert set() < sides(rows[:60])[1] == sides(rows[:60], holdout=5)[1] < held
 
 
 def test_macro_measures_equal_a_count_by_hand():

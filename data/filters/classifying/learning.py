@@ -1,8 +1,8 @@
 """The stage that trains a classifier. It saves at every evaluation, and a restart continues from there exactly."""
 
 import math
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -11,24 +11,29 @@ from numpy.typing import NDArray
 from llm_foundry.data.filters.classifying.annotating import download_for
 from llm_foundry.data.filters.classifying.scorer import HIGHEST, LOWEST, Ids, Scorer, by_length, whole_score
 from llm_foundry.shared.errors import StoppedEarly, UserError
-from llm_foundry.shared.files import atomic_write
 from llm_foundry.shared.flags import InputOptions, OutputOptions
-from llm_foundry.shared.folder import Folder
+from llm_foundry.shared.folder import WORK, Folder
+from llm_foundry.shared.holdout import DRAWS, content_key
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.model_files import model_folder, model_identity
 from llm_foundry.shared.progress import progress
-from llm_foundry.shared.quantities import count_among
 from llm_foundry.shared.record_stage import Plan, plan_records
 from llm_foundry.shared.seeds import derive_seed
+from llm_foundry.shared.settings import settings_of
 from llm_foundry.shared.stage import run_stage
 from llm_foundry.shared.stopping import StopRequest
 
 CLASSES = HIGHEST - LOWEST + 1
-_USUAL_HOLDOUT = 20_000
+_USUAL_SHARE, _MOST_HELD_OUT = 0.2, 20_000  # without --holdout
 
 
 @dataclass(frozen=True)
 class LearningOptions:
+    ALWAYS_RECORDED: ClassVar = (
+        "score_key", "max_length", "global_batch_size", "learning_rate", "epochs", "holdout", "eval_steps",
+        "freeze_backbone", "bf16", "seed",
+    )  # fmt: skip
+
     model: str
     score_key: str = "score"
     max_length: int = 512
@@ -61,17 +66,17 @@ def train_classifier(reading: InputOptions, out: OutputOptions, options: Learnin
         download_for(options.model, reading)
         return
     source = model_folder(options.model)
-    settings = asdict(options) | {"model": model_identity(source)}
-    del settings["batch_size"]
+    settings = settings_of(options, without=["batch_size"]) | {"model": model_identity(source), "holdout_by": "text"}
     plan = plan_records("data/filters/train_classifier.py", settings, reading, out, [options.model])
 
     def work(folder: Folder) -> dict[str, Any]:
         torch.manual_seed(options.seed)
         scorer = Scorer.load(str(source), options.max_length, new_head=True)
         counts: list[dict[str, Any]] = []
-        examples = _read(plan, folder, scorer, options, out.keep_rejected, counts)
+        examples, draws = _read(plan, folder, scorer, options, out.keep_rejected, counts)
         entries = plan.entries(counts)
-        training, held_out = _stratified(examples, options)
+        is_held = _held_out(draws, options.holdout)
+        training, held_out = examples.at(np.flatnonzero(~is_held)), examples.at(np.flatnonzero(is_held))
         history = _Run(scorer, options, training, held_out, folder, plan.job.fingerprint).to_the_end(stop)
         best = _best(history)
         majority = float(np.bincount(held_out.classes()).max() / len(held_out.rows))
@@ -92,8 +97,9 @@ def train_classifier(reading: InputOptions, out: OutputOptions, options: Learnin
 
 def _read(
     plan: Plan, folder: Folder, scorer: Scorer, options: LearningOptions, keep_rejected: str, counts: list[Any]
-) -> Examples:
-    rows, targets = [], []
+) -> tuple[Examples, NDArray[np.float64]]:
+    """Also returns a number from 0 to 1 for each example, which its text and the seed decide."""
+    rows, targets, draws = [], [], []
     for record, output in plan.records(folder, keep_rejected, counts, "encoding"):
         if (score := record.number(options.score_key)) is None:
             output.reject(record, "no_score")
@@ -102,25 +108,29 @@ def _read(
         else:
             rows += scorer.encode([record])
             targets.append(score - LOWEST)
+            draws.append(content_key(f"{options.seed}/{record.plain_text()}".encode()) / DRAWS)
     examples = Examples(rows, np.array(targets, np.float32))
     if len(rows) < 10 or len(set(examples.classes())) < 2:
         raise UserError(
             f"{len(rows)} records have a '{options.score_key}' (--score-key). Ten are needed, that differ in it."
         )
-    return examples
+    return examples, np.array(draws)
 
 
-def _stratified(examples: Examples, options: LearningOptions) -> tuple[Examples, Examples]:
-    """Return the examples to train on and those held out, with the same share of each score."""
-    order = np.random.default_rng(derive_seed(options.seed, "held out")).permutation(len(examples.rows))
-    order = order[examples.classes()[order].argsort(kind="stable")]
-    count = count_among(len(order), options.holdout or min(_USUAL_HOLDOUT, len(order) // 5))
-    if count >= len(order):
+def _held_out(draws: NDArray[np.float64], holdout: float | None) -> NDArray[np.bool_]:
+    """Hold out the lowest draws, and at least one. Copies of a text draw alike, so they stay together."""
+    ordered = np.sort(draws)
+    if holdout is None:
+        limit = min(_USUAL_SHARE, ordered[:_MOST_HELD_OUT][-1])
+    else:
+        limit = holdout if holdout < 1 else ordered[: int(holdout)][-1]
+    is_held: NDArray[np.bool_] = draws <= max(limit, ordered[0])
+    if is_held.all():
         raise UserError(
-            f"--holdout {options.holdout} leaves none of {len(order):,} records to train on. Give a share, such as 0.1."
+            f"--holdout {holdout or _USUAL_SHARE} leaves none of {len(draws):,} records to train on. "
+            "Copies of a text stay together. Give a smaller share, such as 0.1."
         )
-    places = ((np.arange(count) + 0.5) * len(order) / count).astype(int)
-    return examples.at(np.delete(order, places)), examples.at(order[places])
+    return is_held
 
 
 def measures(truth: NDArray[np.int64], predicted: NDArray[np.int64]) -> dict[str, Any]:
@@ -207,8 +217,9 @@ class _Run:
     def _save(self, step: int, learning: dict[str, Any], optimizer: torch.optim.Optimizer) -> None:
         state = {"step": step, "weights": {name: weight.detach() for name, weight in learning.items()}}
         state |= {"optimizer": optimizer.state_dict(), "history": self.history, "best": self.best_weights}
-        with atomic_write(self.folder.work / f"{self.fingerprint}.pt") as file:
+        with self.folder.create(f"{WORK}/{self.fingerprint}.pt") as file:
             torch.save(state, file)
+        self.folder.mark_done("training", self.fingerprint, {})  # so that another job does not take the folder unasked
 
     def _restore(self, optimizer: torch.optim.Optimizer) -> int:
         if not (path := self.folder.work / f"{self.fingerprint}.pt").exists():
