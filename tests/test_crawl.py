@@ -155,8 +155,20 @@ def test_cycles_stop_before_the_time_limit_continue_and_deduplicate_across_each_
         assert "least_scores" in refused(FINEWEB2, **flags, output=tmp_path / "out", language_score=0.5)
     assert manifest(tmp_path / "out")["counts"] == manifest(tmp_path / "at once")["counts"]
     assert manifest(tmp_path / "out")["counts"]["rejected"] == {"duplicate": 1, "other_language": 12}
-    assert ids(records(tmp_path / "out")) == ids(records(tmp_path / "at once"))
+    assert records(tmp_path / "out") == records(tmp_path / "at once")
+    assert records(tmp_path / "out")[0]["metadata"]["minhash_cluster_size"] == 2
     assert not list(tmp_path.rglob("*.warc.gz"))
+
+
+def test_overwrite_makes_a_crawls_damaged_output_again(tmp_path):
+    with unreliable(FILES, often()) as (server, _):
+        flags = corpus_flags(tmp_path, server) | {"output": tmp_path / "out", "files": 2, "cycle": 1}
+        run(FINEWEB2, **flags)
+        expected, path = results(tmp_path / "out"), tmp_path / "out/signatures/00000-0.npy"
+        path.write_bytes(path.read_bytes()[:-1] + b"\1")
+        assert "is damaged" in refused(FINEWEB2, **flags | {"files": 3})
+        run(FINEWEB2, **flags, overwrite=True)
+    assert results(tmp_path / "out") == expected
 
 
 @pytest.mark.full

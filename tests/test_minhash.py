@@ -1,7 +1,10 @@
-"""Near-duplicate removal (pitfall 12)."""
+"""Near-duplicate removal."""
 
+import io
 import random
 import struct
+from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,9 +12,29 @@ from datatrove.data import Document
 from datatrove.pipeline.dedup import minhash as stock
 
 from llm_foundry.data.filters.duplicates import clusters, removal, signatures
+from llm_foundry.shared import stage
 from llm_foundry.shared.folder import Folder
 
-from helpers import MINHASH, WORDS, call, ids, jsonl, main, manifest, prose, records, refused, results, run, write
+from helpers import (
+    MINHASH,
+    QUALITY,
+    WORDS,
+    call,
+    documents,
+    ids,
+    jsonl,
+    main,
+    manifest,
+    prose,
+    records,
+    refused,
+    results,
+    run,
+    snapshot,
+    write,
+)
+
+SIZE = "minhash_cluster_size"
 
 
 @pytest.fixture
@@ -105,7 +128,7 @@ def test_clusters_are_the_connected_components_of_all_pairs(tmp_path, seed):
         joined = groups.get(a, {a}) | groups.get(b, {b})
         groups.update(dict.fromkeys(joined, joined))
     expected = [(document, min(group), len(group)) for document, group in sorted(groups.items())]
-    assert clusters.members_between(tmp_path, 0, 2**40).tolist() == expected
+    assert clusters.Clusters(tmp_path).members(0, 2**40).tolist() == expected
 
 
 @pytest.fixture
@@ -116,7 +139,7 @@ def stopped_after_signing(tmp_path, monkeypatch, planted):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(removal, "key_ranges", interrupt)
+        patch.setattr(removal, "MatchBucket", interrupt)
         assert call(MINHASH, **flags)[0] == 130
     return flags
 
@@ -135,13 +158,13 @@ def test_signatures_of_other_settings_or_sharding_are_refused(stopped_after_sign
 
 
 def test_an_input_that_changes_between_signing_and_removal_is_refused(tmp_path, monkeypatch, planted):
-    source, key_ranges = write(tmp_path / "a.jsonl", planted), removal.key_ranges
+    source = write(tmp_path / "a.jsonl", planted)
 
     def reorder_then(*arguments):
         write(source, planted[::-1])
-        return key_ranges(*arguments)
+        return clusters.MatchBucket(*arguments)
 
-    monkeypatch.setattr(removal, "key_ranges", reorder_then)
+    monkeypatch.setattr(removal, "MatchBucket", reorder_then)
     assert "changed since its signatures" in refused(MINHASH, input=source, output=tmp_path / "out", language="en")
     assert records(tmp_path / "out") == []
 
@@ -188,6 +211,188 @@ def test_signatures_of_another_language_are_refused(tmp_path, planted):
     run(MINHASH, input=source, output=tmp_path / "first", language="en")
     message = refused(MINHASH, input=source, output=tmp_path / "no", language="pt", against=tmp_path / "first")
     assert "are for eng_Latn, and cannot match a document in por_Latn" in message
+
+
+QUICK = {"language": "en", "n_grams": 1, "buckets": 4, "hashes_per_bucket": 3}
+
+
+def drifting(folder, seed, files=4):
+    """Files of windows that slide over a few lists of words, so that a later text often links two earlier ones."""
+    rng = random.Random(seed)
+    lists = [rng.sample(WORDS, 60) for _ in range(12)]
+    paths = []
+    for number in range(files):
+        texts = [" ".join(rng.choice(lists)[rng.randrange(30) :][:30]) for _ in range(rng.randint(8, 30))]
+        rows = [{"id": f"{number}-{place}", "text": text} for place, text in enumerate(texts)]
+        paths.append(write(folder / f"{number}.jsonl", jsonl(rows) + b"no JSON\n"))
+    return paths
+
+
+def by_id(rows):
+    return sorted(rows, key=lambda row: row["id"])
+
+
+def sizes(output):
+    return {row["id"]: row["metadata"][SIZE] for row in records(output)}
+
+
+@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(seed, marks=pytest.mark.full) for seed in range(3, 15))])
+def test_appending_and_joining_give_what_one_run_over_all_the_input_gives(tmp_path, seed):
+    keep = ["all", "none", "sample"][seed % 3]
+    files, flags = drifting(tmp_path / "raw", seed), QUICK | {"keep_rejected": keep}
+    once, grown = tmp_path / "once", tmp_path / "grown"
+    run(MINHASH, **flags, input=files, output=once)
+    ever_kept = set()
+    for number, file in enumerate(files):
+        run(MINHASH, **flags, input=file, output=grown, append=True)
+        ever_kept |= sizes(grown).keys()
+        assert sum(sizes(grown).values()) == manifest(grown)["counts"]["read"] - number - 1
+    assert ever_kept > sizes(once).keys() or seed > 2  # in the first three, clusters are linked later
+    assert (records(grown), manifest(grown)["counts"]) == (records(once), manifest(once)["counts"])
+    assert len(records(grown, "rejected")) == len(records(once, "rejected"))
+    if keep == "all":
+        assert by_id(records(grown, "rejected")) == by_id(records(once, "rejected"))
+
+    chain, alone = ([tmp_path / f"{kind}{number}" for number in range(len(files))] for kind in ("chain", "alone"))
+    for number, file in enumerate(files):
+        run(MINHASH, **flags, input=file, output=chain[number], against=chain[:number] or None)
+        run(MINHASH, **flags, input=file, output=alone[number])
+    everything = records(once) + records(once, "rejected")
+    last = records(chain[-1]) + (records(chain[-1], "rejected") if keep == "all" else [])
+    assert [row for row in last if row not in everything and SIZE in row["metadata"]] == []
+    before = [snapshot(output) for output in chain + alone]
+    for name, inputs in {"chain": chain, "alone": alone, "mixed": [alone[0], files[1], alone[2] / "data"]}.items():
+        run(MINHASH, **flags, input=inputs, output=tmp_path / name)
+    run(MINHASH, **flags, input=files[3], output=tmp_path / "mixed", append=True)
+    assert [records(tmp_path / name) for name in ("chain", "alone", "mixed")] == [records(once)] * 3
+    assert [snapshot(output) for output in chain + alone] == before
+
+
+def test_an_output_that_kept_nothing_counts_in_a_join(tmp_path):
+    old, new, rows = tmp_path / "old", tmp_path / "new", documents(2)
+    run(MINHASH, **QUICK, input=write(tmp_path / "a.jsonl", rows), output=old)
+    run(MINHASH, **QUICK, input=write(tmp_path / "b.jsonl", rows[:1] * 9), output=new, against=old)
+    run(MINHASH, **QUICK, input=[old, new], output=tmp_path / "all")
+    assert sizes(tmp_path / "all") == {"doc-0": 10, "doc-1": 1}
+    assert "already finished" in run(MINHASH, **QUICK, input=[old, new], output=tmp_path / "all", append=True)
+
+
+def test_a_join_that_would_lose_or_double_documents_is_refused(tmp_path):
+    (a, b), old, new = drifting(tmp_path / "raw", 0, 2), tmp_path / "old", tmp_path / "new"
+    run(MINHASH, **QUICK, input=a, output=old)
+    run(MINHASH, **QUICK, input=b, output=new, against=old)
+    flags = QUICK | {"output": tmp_path / "no"}
+    assert "made --against other outputs" in refused(MINHASH, **flags, input=[new, old])
+    assert "would count twice" in refused(MINHASH, **flags, input=[old, new], against=old)
+    assert "would count twice" in refused(MINHASH, **flags, input=b, against=[old, old])
+
+
+def test_sizes_that_a_record_came_with_are_kept_beside_the_new_ones(tmp_path):
+    run(MINHASH, **QUICK, input=write(tmp_path / "a.jsonl", [{"text": prose(0), SIZE: 7}]), output=tmp_path / "out")
+    assert records(tmp_path / "out")[0]["metadata"].items() >= {SIZE: 1, f"{SIZE}_": 7}.items()
+
+
+def test_an_append_rewrites_only_the_files_whose_clusters_grew_and_a_later_stage_notices(tmp_path):
+    for name in "ab":
+        write(tmp_path / f"raw/{name}.jsonl", documents(2, name))
+    flags, out = {"input": tmp_path / "raw", "language": "en"}, tmp_path / "out"
+    later = {"input": out, "output": tmp_path / "clean", "language": "en", "append": True}
+    run(MINHASH, **flags, output=out)
+    run(QUALITY, **later)
+    inodes = [path.stat().st_ino for path in sorted(out.glob("data/*"))]
+    write(tmp_path / "raw/c.jsonl", documents(1, "b") * 3)
+    run(MINHASH, **flags, output=out, append=True)
+    assert sizes(out) == {"a-0": 1, "a-1": 1, "b-0": 4, "b-1": 1}
+    assert [path.stat().st_ino in inodes for path in sorted(out.glob("data/*"))] == [True, False]
+    assert "--overwrite" in refused(QUALITY, **later)
+
+
+@pytest.mark.parametrize("then", ["continued", "dropped"])
+@pytest.mark.parametrize("moves", [1, 4, None])
+def test_an_append_that_is_killed_while_it_swaps_files_loses_nothing(tmp_path, monkeypatch, moves, then):
+    files, out = drifting(tmp_path / "raw", 0, 3), tmp_path / "out"
+    run(MINHASH, **QUICK, input=files[:2], output=out)
+    expected, move, done = results(out), Path.replace, []
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def move_or_die(path, target):
+        if "superseded" in str(target) or "revised" in str(path):
+            if len(done) == moves:
+                interrupt()
+            done.append(path)
+        return move(path, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", move_or_die)
+        patch.setattr(stage, "_finish", interrupt)
+        assert call(MINHASH, **QUICK, input=files, output=out, append=True)[0] == 130
+    assert len(done) == (moves or 8)
+    if then == "dropped":
+        run(MINHASH, **QUICK, input=files[:2], output=out)
+        assert results(out) == expected
+    else:
+        run(MINHASH, **QUICK, input=files, output=out, append=True)
+        run(MINHASH, **QUICK, input=files, output=tmp_path / "once")
+        assert records(out) == records(tmp_path / "once")
+        assert manifest(out)["counts"] == manifest(tmp_path / "once")["counts"]
+
+
+def test_file_opens_grow_with_the_number_of_units(tmp_path, monkeypatch):
+    monkeypatch.setattr(clusters, "KEYS_AT_ONCE", 8)  # so that the partitions grow with the units, as in a crawl
+    opens, real = Counter(), io.open
+
+    def counted(file, *arguments, **settings):
+        opens[units, "signatures/" in str(file)] += 1
+        return real(file, *arguments, **settings)
+
+    for units in (10, 40):
+        for number in range(units):
+            write(tmp_path / f"raw{units}/{number}.jsonl", [*documents(4, str(number // 2), 1), {"text": str(number)}])
+        with monkeypatch.context() as patch:
+            patch.setattr("io.open", counted)
+            patch.setattr("builtins.open", counted)
+            run(MINHASH, **QUICK, input=tmp_path / f"raw{units}", output=tmp_path / f"out{units}")
+    assert opens[40, True] == 4 * opens[10, True] > 0
+    assert opens[40, False] <= 4 * opens[10, False]
+
+
+@pytest.mark.parametrize("way", ["against", "reuse", "input", "append"])
+def test_damaged_signatures_are_refused(tmp_path, way):
+    (a, b), old = drifting(tmp_path / "raw", 0, 2), tmp_path / "old"
+    run(MINHASH, **QUICK, input=a, output=old)
+    whole = (path := old / "signatures/00000-0.npy").read_bytes()
+    path.write_bytes(whole[:-20] + bytes([whole[-20] ^ 1]) + whole[-19:])
+    flags = QUICK | {"input": [a, b] if way == "reuse" else b, "output": tmp_path / "new"}
+    flags |= {"output": old, "append": True} if way == "append" else {way: old}
+    assert "signatures/00000-0.npy is damaged" in refused(MINHASH, **flags)
+    path.write_bytes(whole)
+    run(MINHASH, **flags)
+
+
+def padded(first_word):
+    """More than 4 MiB, with a text where no sample of the file falls."""
+    filler = {"id": "filler", "text": "", "more": "x" * 300_000}
+    return [filler, {"id": "edited", "text": prose(first_word)[:300]}, *[filler] * 14]
+
+
+def test_a_same_size_edit_is_noticed_through_against_and_reuse(tmp_path):
+    old, raw = tmp_path / "old", write(tmp_path / "a.jsonl", padded("one"))
+    run(MINHASH, **QUICK, input=raw, output=old)
+    copy = write(tmp_path / "b.jsonl", padded("two")[1:2])
+    later = QUICK | {"input": copy, "output": tmp_path / "new", "against": old}
+    run(MINHASH, **later)
+    fingerprint = manifest(old)["fingerprint"]
+    write(raw, padded("two"))
+    assert "signatures of 0 of 1" in run(MINHASH, **QUICK, input=raw, output=tmp_path / "reusing", reuse=old)
+    run(MINHASH, **QUICK, input=raw, output=old, overwrite=True)
+    assert manifest(old)["fingerprint"] == fingerprint
+    assert "inputs differ" in refused(MINHASH, **later)
+    more = write(tmp_path / "c.jsonl", documents(1))
+    assert "--overwrite" in refused(MINHASH, **later | {"input": [copy, more]}, append=True)
+    run(MINHASH, **later, overwrite=True)
+    assert manifest(tmp_path / "new")["counts"]["rejected"] == {"duplicate": 1}
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Remove near-duplicates by MinHash, keeping the first document of each cluster.
 
 python data/filters/minhash.py --input clean --output unique --language pt
+python data/filters/minhash.py --input unique-2024 unique-2025 --output all --language pt
 """
 
 import runpy

@@ -20,8 +20,10 @@ from datatrove.pipeline.filters import url_filter
 from datatrove.utils._import_utils import ASSETS_PATH
 from tldextract import TLDExtract
 
-from llm_foundry.shared.files import atomic_write, cache_folder, digest, file_identity
+from llm_foundry.shared.files import atomic_write, cache_folder
+from llm_foundry.shared.hashes import content_hash
 
+_WORD_LISTS = ("banned_words", "banned_subwords", "soft_banned_words")
 _DEEPEST_NESTING = 2000
 # Only elements that stay open until their end tag. Pages leave out thousands of </p>, </li> or </font> at no cost.
 _CONTAINER_TAG = re.compile(
@@ -41,11 +43,17 @@ class _HashedSet:
         return name in self._more or (place < len(self._hashes) and self._hashes[place] == wanted)
 
 
+def stock_lists() -> list[Path]:
+    """Return the files that datatrove's URL filter reads: an archive of domains and URLs, and then lists of words."""
+    (archive,) = Path(ASSETS_PATH).glob("url_filterblacklists*.tar.gz")
+    return [archive, *(Path(ASSETS_PATH, f"{name}.txt") for name in _WORD_LISTS)]
+
+
 @functools.cache
 def hashed_blocklists(cache: Path) -> dict[str, Path]:
     """Return the files of datatrove's two lists, which are made on first use."""
-    (archive,) = Path(ASSETS_PATH).glob("url_filterblacklists*.tar.gz")
-    paths = {name: cache / f"blocklist-{digest(file_identity(archive))}/{name}.npy" for name in ("urls", "domains")}
+    content = content_hash(archive := stock_lists()[0])
+    paths = {name: cache / f"blocklist-{content}/{name}.npy" for name in ("urls", "domains")}
     if not all(path.exists() for path in paths.values()):
         with tarfile.open(archive) as lists:
             for name, path in paths.items():
@@ -68,7 +76,7 @@ class URLFilter(url_filter.URLFilter):
         lists = hashed_blocklists(cache_folder())
         self.block_listed_domains: Any = _HashedSet(lists["domains"], self.block_listed_domains)
         self.block_listed_url: Any = _HashedSet(lists["urls"], self.block_listed_url)
-        for name in ("banned_words", "banned_subwords", "soft_banned_words"):
+        for name in _WORD_LISTS:
             setattr(self, name, url_filter.get_list(ASSETS_PATH, f"{name}.txt", getattr(self, name)))
         for number, word in enumerate(self.banned_subwords):
             self.banned_subwords_automaton.add_word(word, number)

@@ -3,14 +3,16 @@
 import gzip
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from llm_foundry.data.cc.pages.cycles import Archives, run_over_archives
 from llm_foundry.data.cc.pages.texts import PageOptions, TextFinder
 from llm_foundry.data.filters.duplicates.clusters import MEMBERS_FILE
-from llm_foundry.data.filters.duplicates.removal import Earlier, SignedUnit, find_clusters
+from llm_foundry.data.filters.duplicates.earlier import Against, check_signatures, contents_of_outputs, refuse_overlaps
+from llm_foundry.data.filters.duplicates.removal import Clustering, SignedUnit
+from llm_foundry.data.filters.duplicates.revising import undo_revision
 from llm_foundry.data.filters.duplicates.signatures import MinhashSettings, RunWriter, Signer
 from llm_foundry.data.filters.fineweb.cleaning import Cleaner
 from llm_foundry.data.filters.fineweb.thresholds import load_thresholds
@@ -26,6 +28,7 @@ from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.inputs.units import Unit
 from llm_foundry.shared.languages import language_codes
 from llm_foundry.shared.record_stage import Plan, UnitOutput
+from llm_foundry.shared.settings import settings_of
 from llm_foundry.shared.tasks import run_units
 from llm_foundry.shared.token_counts import TokenCounter
 
@@ -56,9 +59,10 @@ def build_corpus(
         name: Cleaner(name, load_thresholds(name, options.thresholds, downloading), counter) for name in languages
     }
     finder = TextFinder.of(pages, _labeller(cleaners, options), archives.reading.skip_damaged)
-    earlier = Earlier.of([] if downloading else options.against or [], _MINHASH, languages)
-    settings: dict[str, Any] = {"thresholds": {name: asdict(cleaner.thresholds) for name, cleaner in cleaners.items()}}
-    settings |= {"minhash": options.minhash, **earlier.settings(), **finder.settings(), **counter.settings()}
+    others = Against.of([] if downloading else options.against or [], _MINHASH, languages)
+    thresholds = {name: settings_of(cleaner.thresholds) for name, cleaner in cleaners.items()}
+    settings = {"thresholds": thresholds, "minhash": options.minhash}
+    settings |= others.settings() | finder.settings() | counter.settings()
 
     def work(plan: Plan, folder: Folder) -> dict[str, Any]:
         finder.prepare()
@@ -66,16 +70,22 @@ def build_corpus(
         if not options.minhash:
             counts = run_units("corpus", plan.items, _ExtractAndClean(finder, cleaning), folder, tasks)
             return {"kind": "records"} | plan.entries(counts)
+        before = others.and_own(plan, folder.root, _MINHASH)
+        refuse_overlaps(before)
+        check_signatures(before, plan, folder, tasks)
         found = run_units("extract", plan.items, _ExtractAndSign(finder, out.keep_rejected), folder, tasks)
-        signed = [unit["signed"] for unit in found]
-        removals, entries = find_clusters(plan, signed, _MINHASH, languages, earlier, folder, tasks)
+        clustering = Clustering(plan, before, [unit["signed"] for unit in found], _MINHASH, languages)
+        removals, entries = clustering.find(folder, tasks)
         reads = [MEMBERS_FILE, *(_texts_file(unit.name) for unit in plan.units)]
         cleaned = run_units("clean", removals, cleaning, folder, tasks, reads)
         # The second reading counts no page again, and the first has written none.
         counts = [unit["counts"] | {"written": 0} for unit in found] + [unit | {"read": 0} for unit in cleaned]
-        return {"kind": "records"} | plan.entries(counts) | entries
+        return {"kind": "records"} | plan.entries(counts + clustering.revise_earlier(folder, tasks)) | entries
 
-    run_over_archives("data/cc/fineweb2.py", settings, archives, out, tasks, work)
+    undo_revision(out)
+    contents = finder.contents() | contents_of_outputs(others.outputs)
+    reads = [str(root) for root in options.against or []]
+    run_over_archives("data/cc/fineweb2.py", settings, contents, archives, out, tasks, work, reads)
 
 
 def _labeller(cleaners: dict[str, Cleaner], options: CorpusOptions) -> LanguageFilter:

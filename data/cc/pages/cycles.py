@@ -4,8 +4,9 @@ A crawl's archives are streamed and never stored. Between two cycles the output 
 """
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from llm_foundry.data.cc.crawl.listing import CrawlOptions
@@ -13,10 +14,11 @@ from llm_foundry.shared.errors import UserError, error_with_code
 from llm_foundry.shared.files import digest
 from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.folder import Folder
+from llm_foundry.shared.hashes import content_hashes
 from llm_foundry.shared.inputs.discovery import Input
 from llm_foundry.shared.launching.job_files import UNFINISHED
 from llm_foundry.shared.logs import log
-from llm_foundry.shared.manifest import find_manifest, sizes_on_disk
+from llm_foundry.shared.manifest import Manifest, find_manifest, sizes_on_disk
 from llm_foundry.shared.record_stage import Plan, plan_records
 from llm_foundry.shared.stage import last_finished, run_stage
 from llm_foundry.shared.stopping import StopRequest
@@ -38,16 +40,18 @@ class Archives:
 def run_over_archives(
     script: str,
     settings: dict[str, Any],
+    contents: dict[str, str],
     archives: Archives,
     out: OutputOptions,
     tasks: TaskOptions,
     work: Callable[[Plan, Folder], dict[str, Any]],
+    also_reads: Sequence[str] = (),
 ) -> None:
     def run(plan: Plan, options: OutputOptions) -> None:
         run_stage(plan.job, options, lambda folder: work(plan, folder))
 
     if (crawl := archives.crawl) is None:
-        plan = plan_records(script, settings, archives.reading, out)
+        plan = plan_records(script, settings, archives.reading, out, also_reads, contents=contents)
         if not archives.reading.download_only:
             run(plan, out)
         return
@@ -57,7 +61,8 @@ def run_over_archives(
     reading, sources = replace(archives.reading, input=[crawl.crawl]), crawl.archives()
 
     def plan_for(count: int, options: OutputOptions) -> Plan:
-        return plan_records(script, settings, reading, options, inputs=[Input.of(crawl.crawl, sources[:count])])
+        inputs = [Input.of(crawl.crawl, sources[:count])]
+        return plan_records(script, settings, reading, options, also_reads, inputs, contents)
 
     if out.remote:  # nothing can be added to it later
         run(plan_for(len(sources), out), out)
@@ -69,8 +74,9 @@ def run_over_archives(
         done = {source["name"] for source in earlier.get("sources", [])}
         # This command's own earlier cycles are continued. Adding to anything else takes --append.
         is_own = bool(done) and done <= names and digest(earlier["settings"]) == own_settings
-        if is_own and out.overwrite:  # which is also the way to replace lost files
-            is_own = sizes_on_disk(out.output, earlier["files"]) == earlier["files"]
+        is_own = is_own and all(earlier.get("contents", {}).get(name, now) == now for name, now in contents.items())
+        if is_own and out.overwrite:  # which is also the way to replace lost or damaged files
+            is_own = _is_whole(out.output, earlier)
         options = replace(out, append=True, overwrite=False) if is_own else out
         left = [place for place, source in enumerate(sources) if not (options.append and source.name in done)]
         started = time.monotonic()
@@ -84,3 +90,8 @@ def run_over_archives(
                 f"Stopped for {reason}, with {len(left) - archives.cycle:,} archives left. The same command continues."
             )
             raise error_with_code(message, UNFINISHED)
+
+
+def _is_whole(root: Path, manifest: Manifest) -> bool:
+    stored = manifest.get("checksums", {})
+    return bool(sizes_on_disk(root, manifest["files"]) == manifest["files"] and content_hashes(root, stored) == stored)

@@ -41,7 +41,8 @@ def extract(
         each = _ExtractUnit(finder, counter, out.keep_rejected, routes=len(languages) != 1)
         return {"kind": "records"} | plan.entries(run_units("extract", plan.items, each, folder, tasks))
 
-    run_over_archives("data/cc/extract.py", finder.settings() | counter.settings(), archives, out, tasks, work)
+    settings = finder.settings() | counter.settings()
+    run_over_archives("data/cc/extract.py", settings, finder.contents(), archives, out, tasks, work)
 
 
 @dataclass(frozen=True)

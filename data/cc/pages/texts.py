@@ -3,10 +3,10 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, ClassVar
 
 from llm_foundry.data.cc.pages.blocks import (
     EXTRACTORS,
@@ -15,6 +15,7 @@ from llm_foundry.data.cc.pages.blocks import (
     URLFilter,
     hashed_blocklists,
     is_nested_too_deeply,
+    stock_lists,
 )
 from llm_foundry.data.cc.pages.reading import Page, as_warc_record, read_pages
 from llm_foundry.data.filters.identifying.blocks import LanguageFilter
@@ -22,17 +23,21 @@ from llm_foundry.data.filters.identifying.sorting import refusal
 from llm_foundry.shared.errors import UserError, first_line
 from llm_foundry.shared.executors.batch import Advance
 from llm_foundry.shared.files import cache_folder, digest, gzipped
+from llm_foundry.shared.hashes import files_hash
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.inputs.rows import Damage
 from llm_foundry.shared.inputs.units import Unit, damaged, lines_of
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.record_stage import UnitOutput
+from llm_foundry.shared.settings import settings_of
 
 _EARLY_SCORE = 0.05
 
 
 @dataclass(frozen=True)
 class PageOptions:
+    ALWAYS_RECORDED: ClassVar = ("extractor", "early_language_check", "url_filter", "max_page_size", "page_seconds")
+
     extractor: str = "trafilatura"
     early_language_check: bool = False
     url_filter: bool = True
@@ -72,10 +77,16 @@ class TextFinder:
         return cls(replace(options, blocklist=None), read_blocklist(options.blocklist), language, skip_damaged)
 
     def settings(self) -> dict[str, Any]:
-        models: list[Any] = [self.language.first, self.language.scorer]
-        identities = [model.identity() for model in models if model]
         own = {"blocklist": self.blocked and digest(self.blocked), "least_scores": self.language.least_scores}
-        return asdict(self.options) | own | {"lid_models": identities}
+        return settings_of(self.options) | own | {"lid_models": [model.identity() for model in self._models()]}
+
+    def contents(self) -> dict[str, str]:
+        """Return the entries of `Job.contents` for the language identifiers and for datatrove's lists."""
+        found = {name: content for model in self._models() for name, content in model.content().items()}
+        return found | ({"the URL filter's lists": files_hash(stock_lists())} if self.options.url_filter else {})
+
+    def _models(self) -> list[Any]:
+        return [model for model in (self.language.first, self.language.scorer) if model]
 
     def prepare(self) -> None:
         """Do once what every task would otherwise do at the same time."""

@@ -2,8 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 from llm_foundry.data.filters.chat import rules
 from llm_foundry.shared.errors import UserError
@@ -13,11 +13,16 @@ from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.languages import language_codes
 from llm_foundry.shared.plots import figure
 from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
+from llm_foundry.shared.settings import settings_of
 from llm_foundry.shared.token_counts import TokenCounter
 
 
 @dataclass(frozen=True)
 class ChatOptions:
+    ALWAYS_RECORDED: ClassVar = (
+        "drop", "language", "remove_system", "tokenizer", "min_length", "max_length", "min_score", "score_key",
+    )  # fmt: skip
+
     drop: list[str] | None = None
     language: list[str] | None = None
     remove_system: bool = False
@@ -38,7 +43,7 @@ def clean_conversations(reading: InputOptions, out: OutputOptions, tasks: TaskOp
         )
     counter = TokenCounter.of(options.tokenizer, reading.download_only)
     options = replace(options, drop=sorted(set(options.drop or [])), language=languages, tokenizer=None)
-    plan = plan_records("data/filters/conversations.py", asdict(options) | counter.settings(), reading, out)
+    plan = plan_records("data/filters/conversations.py", settings_of(options) | counter.settings(), reading, out)
     unit = "tokens" if counter.backend else "words"
 
     def plot(folder: Folder, counts: dict[str, Any]) -> None:

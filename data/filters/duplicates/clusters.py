@@ -1,8 +1,10 @@
 """From signatures to clusters. Documents are numbered in input order, and a cluster's lowest number stays."""
 
 from bisect import bisect_left
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 import numpy as np
@@ -10,59 +12,53 @@ from numpy.typing import NDArray
 
 from llm_foundry.data.filters.duplicates.signatures import ENTRY
 from llm_foundry.shared.executors.batch import Advance
+from llm_foundry.shared.files import allow_open_files
 from llm_foundry.shared.folder import WORK, Folder
 
 MEMBER = np.dtype([("document", "<i8"), ("first", "<i8"), ("size", "<i8")])
 MEMBERS_FILE = f"{WORK}/members.npy"
-KEYS_AT_ONCE = 1 << 24  # a bucket with more keys is matched in several ranges, which caps its memory
+ID, SIZE = "minhash_cluster_id", "minhash_cluster_size"  # in a record's metadata
+KEYS_AT_ONCE = 1 << 24  # a bucket with more keys is matched in several partitions, which caps its memory
 
 
 @dataclass(frozen=True)
-class KeyRange:
-    bucket: int
-    part: int
-    parts: int
+class MatchBucket:
+    """Writes the pairs of documents that share a key in one bucket.
 
-    @property
-    def name(self) -> str:
-        return f"{self.bucket:03d}-{self.part:05d}"
-
-    def within(self, sorted_keys: NDArray[np.uint64]) -> slice:
-        start, stop = (
-            len(sorted_keys)
-            if part == self.parts
-            else np.searchsorted(sorted_keys, np.uint64((part << 64) // self.parts))
-            for part in (self.part, self.part + 1)
-        )
-        return slice(start, stop)
-
-
-def key_ranges(buckets: int, documents: int) -> list[KeyRange]:
-    parts = documents // KEYS_AT_ONCE + 1
-    return [KeyRange(bucket, part, parts) for bucket in range(buckets) for part in range(parts)]
-
-
-@dataclass(frozen=True)
-class MatchRange:
-    """Writes the pairs of documents that share a key."""
+    It opens each signature file once, and deals its keys out to temporary files by range. Reading one range at a time
+    from all signature files would open each as often as there are ranges.
+    """
 
     runs: list[tuple[str | Path, int]]
     """Each signature file, in this stage's folder or another's, with the number of documents before its unit."""
+    documents: int
 
-    def __call__(self, keys: KeyRange, folder: Folder, advance: Advance) -> dict[str, Any]:
-        blocks = [np.empty(0, ENTRY)]
-        for number, (name, before) in enumerate(self.runs):
-            bucket = np.load(folder.root / name, mmap_mode="r")[keys.bucket]
-            blocks.append(np.array(bucket[keys.within(bucket["high"])]))
-            blocks[-1]["document"] += before
-            advance(number / len(self.runs))
-        entries = np.concatenate(blocks)
-        entries = entries[np.lexsort((entries["low"], entries["high"]))]
-        same = (entries["high"][1:] == entries["high"][:-1]) & (entries["low"][1:] == entries["low"][:-1])
-        name = f"{WORK}/pairs/{keys.name}.npy"
-        with folder.create(name) as file:
-            np.save(file, np.stack([entries["document"][:-1][same], entries["document"][1:][same]]))
-        return {"pairs": name}
+    def __call__(self, bucket: int, folder: Folder, advance: Advance) -> dict[str, Any]:
+        count = self.documents // KEYS_AT_ONCE + 1
+        bounds = np.array([(part << 64) // count for part in range(1, count)], np.uint64)
+        names = [f"{WORK}/pairs/{bucket:03d}-{part:05d}.npy" for part in range(count)]
+        allow_open_files(count)
+        with ExitStack() as stack:
+            partitions = [stack.enter_context(TemporaryFile(dir=folder.work)) for _ in names]
+            for number, (run, before) in enumerate(self.runs):
+                entries = np.array(np.load(folder.root / run, mmap_mode="r")[bucket])
+                entries["document"] += before
+                blocks = np.split(entries, entries["high"].searchsorted(bounds))
+                for partition, block in zip(partitions, blocks, strict=True):
+                    partition.write(block.tobytes())
+                advance(number / len(self.runs) / 2)
+            for number, (name, partition) in enumerate(zip(names, partitions, strict=True)):
+                partition.seek(0)
+                with partition, folder.create(name) as file:
+                    np.save(file, _pairs(np.frombuffer(partition.read(), ENTRY)))
+                advance((1 + number / count) / 2)
+        return {"pairs": names}
+
+
+def _pairs(entries: NDArray[np.void]) -> NDArray[np.int64]:
+    entries = entries[np.lexsort((entries["low"], entries["high"]))]
+    same = (entries["high"][1:] == entries["high"][:-1]) & (entries["low"][1:] == entries["low"][:-1])
+    return np.stack([entries["document"][:-1][same], entries["document"][1:][same]])
 
 
 def write_clusters(pair_files: list[str], folder: Folder, advance: Advance) -> dict[str, Any]:
@@ -96,8 +92,21 @@ def _components(pairs: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np
     return documents, documents[lowest[labels]]
 
 
-def members_between(root: Path, start: int, stop: int) -> NDArray[np.void]:
-    """Map the cluster members among documents start to stop - 1."""
-    members: NDArray[np.void] = np.load(root / MEMBERS_FILE, mmap_mode="r")
-    # numpy's own search would first copy the whole column.
-    return members[bisect_left(members["document"], start) : bisect_left(members["document"], stop)]
+class Clusters:
+    """The table that `write_clusters` wrote, mapped into memory."""
+
+    def __init__(self, root: Path) -> None:
+        self._members: NDArray[np.void] = np.asarray(np.load(root / MEMBERS_FILE, mmap_mode="r"))
+        self._documents = self._members["document"]
+
+    def members(self, start: int, stop: int) -> NDArray[np.void]:
+        """Return those of the documents from start to stop - 1 that have a duplicate."""
+        # numpy's own search would first copy the whole column.
+        return self._members[bisect_left(self._documents, start) : bisect_left(self._documents, stop)]
+
+    def of(self, document: int) -> tuple[int, int]:
+        """Return the first document and the size of a document's cluster."""
+        place = bisect_left(self._documents, document)
+        if place < len(self._members) and (member := self._members[place])["document"] == document:
+            return int(member["first"]), int(member["size"])
+        return document, 1

@@ -1,10 +1,10 @@
 """MinHash signatures, kept in a stage's output as sorted runs of one 128-bit key per bucket."""
 
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, ClassVar
 
 import numpy as np
 import xxhash
@@ -13,23 +13,22 @@ from datatrove.utils.hashing import HashConfig
 from numpy.typing import NDArray
 
 from llm_foundry.data.filters.duplicates.blocks import MinhashDedupSignature
-from llm_foundry.shared.config import differences
-from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.executors.batch import Advance
 from llm_foundry.shared.files import digest
 from llm_foundry.shared.flags import InputOptions
 from llm_foundry.shared.folder import Folder
 from llm_foundry.shared.inputs.records import Record, read_records
 from llm_foundry.shared.inputs.units import Unit
-from llm_foundry.shared.manifest import Manifest, check_sizes, check_version, find_manifest, sizes_on_disk, unfinished
+from llm_foundry.shared.settings import settings_of
 
-FORMAT_VERSION = 1
 ENTRY = np.dtype([("high", "<u8"), ("low", "<u8"), ("document", "<i8")])
 RUN_DOCUMENTS = 1 << 15
 
 
 @dataclass(frozen=True)
 class MinhashSettings:
+    ALWAYS_RECORDED: ClassVar = ("n_grams", "buckets", "hashes_per_bucket", "seed")
+
     language: str
     n_grams: int = 5
     buckets: int = 14
@@ -38,7 +37,7 @@ class MinhashSettings:
 
     def hashing(self) -> dict[str, int]:
         """Return what two sets of signatures must share to be compared. Each key includes its language."""
-        return {name: value for name, value in asdict(self).items() if name != "language"}
+        return settings_of(self, without=["language"])
 
 
 class Signer:
@@ -130,29 +129,8 @@ class Stored:
     content: str | None
     read: dict[str, Any]
     runs: list[Path]
-
-
-def stored_signatures(root: Path, settings: MinhashSettings, manifest: Manifest | None = None) -> list[Stored]:
-    if not (manifest := manifest or find_manifest(root)):
-        raise unfinished(root) if root.is_dir() else UserError(f"{root}: no such folder.")
-    if not (listed := manifest.get("signatures")):
-        raise UserError(f"{root} holds no signatures. minhash.py and fineweb2.py keep them.")
-    check_version(listed, FORMAT_VERSION, f"{root}/signatures")
-    if changes := differences(listed["settings"], settings.hashing()):
-        raise UserError(f"The signatures in {root} were made with other settings ({'; '.join(changes)}).")
-    check_sizes(manifest, sizes_on_disk(root, (name for unit in listed["units"] for name in unit["runs"])), root)
-    return [
-        Stored(unit.get("content"), unit["read"], [root.absolute() / name for name in unit["runs"]])
-        for unit in listed["units"]
-    ]
-
-
-def listing(
-    settings: MinhashSettings, languages: Sequence[str], earlier: Manifest | None, signed: Sequence[dict[str, Any]]
-) -> dict[str, Any]:
-    """Return the manifest's entry for a stage's signatures."""
-    units = [*(earlier["signatures"]["units"] if earlier else []), *signed]
-    return {"format_version": FORMAT_VERSION, "settings": settings.hashing(), "languages": languages, "units": units}
+    all_bytes: str | None = None
+    """A hash of all of its large files, of which `content` has only samples. The first release stored none."""
 
 
 @dataclass(frozen=True)
@@ -160,22 +138,35 @@ class SignUnit:
     settings: MinhashSettings
     reading: InputOptions
     known: Mapping[str, Stored] = field(default_factory=dict)
-    """Signatures that need no computing, by `content`."""
+    """Signatures that need no computing, by the name of the unit."""
 
     def content(self, unit: Unit) -> str:
         """Name a unit by what it holds, whatever its file's name and its place among the inputs."""
         parts = [[part.source.size, part.source.hash, part.span, part.select] for part in unit.parts]
         return digest([parts, self.settings.language, self.reading.settings()])
 
+    def reusable(self, units: Iterable[Unit], stored: Iterable[Stored]) -> dict[str, Stored]:
+        """Return the stored signatures that are those of one of the units, by its name."""
+        by_content = {(each.content, each.all_bytes): each for each in stored}
+        return {
+            unit.name: found
+            for unit in units
+            for all_bytes in (None, _all_bytes(unit))
+            if (found := by_content.get((self.content(unit), all_bytes)))
+        }
+
     def __call__(self, unit: Unit, folder: Folder, advance: Advance) -> dict[str, Any]:
-        content = self.content(unit)
-        if stored := self.known.get(content):
+        if stored := self.known.get(unit.name):
             runs = [run_name(unit.name, number) for number in range(len(stored.runs))]
             for name, path in zip(runs, stored.runs, strict=True):
                 with path.open("rb") as source, folder.create(name) as copy:
                     shutil.copyfileobj(source, copy)
-            return {"content": content, "read": stored.read, "runs": runs}
+            return {"content": stored.content, "all_bytes": stored.all_bytes, "read": stored.read, "runs": runs}
         signer, writer = Signer(self.settings), RunWriter(folder, unit.name, self.settings.buckets)
         for record in read_records(unit, self.reading, None, advance):
             writer.add(record, signer)
-        return {"content": content} | writer.finish()
+        return {"content": self.content(unit), "all_bytes": _all_bytes(unit)} | writer.finish()
+
+
+def _all_bytes(unit: Unit) -> str:
+    return digest([part.source.content for part in unit.parts])

@@ -9,7 +9,7 @@ import heapq
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import xxhash
@@ -33,6 +33,7 @@ from llm_foundry.shared.folder import Folder
 from llm_foundry.shared.languages import language_code
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.record_stage import plan_records
+from llm_foundry.shared.settings import settings_of
 from llm_foundry.shared.stage import run_stage
 
 FEWEST_DOCUMENTS = 50
@@ -43,6 +44,8 @@ _ANYTHING = Thresholds(0, [], [], 0, float("inf"), 0, 0, 0, [])
 
 @dataclass(frozen=True)
 class CalibrationOptions:
+    ALWAYS_RECORDED: ClassVar = ("keep_share", "sample", "seed")
+
     language: str
     keep_share: float = 0.97
     sample: int = 10_000
@@ -55,8 +58,9 @@ def calibrate(reading: InputOptions, out: OutputOptions, options: CalibrationOpt
     check_word_splitter(language, reading.download_only)
     if identifier := Identifier.of(options.lid_model) if options.lid_model else None:
         identifier.check_knows([language])
-    settings = asdict(options) | {"language": language, "lid_model": identifier and identifier.identity()}
-    plan = plan_records("data/filters/calibrate.py", settings, reading, out)
+    settings = settings_of(options) | {"language": language, "lid_model": identifier and identifier.identity()}
+    contents = identifier.content() if identifier else {}
+    plan = plan_records("data/filters/calibrate.py", settings, reading, out, contents=contents)
 
     def work(folder: Folder) -> dict[str, Any]:
         counts: list[dict[str, Any]] = []

@@ -1,7 +1,7 @@
 """The quality stage: FineWeb-2's three filters and then its three formatters."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.languages import language_code
 from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
+from llm_foundry.shared.settings import settings_of
 from llm_foundry.shared.token_counts import TokenCounter
 
 
@@ -32,7 +33,7 @@ def filter_quality(
     check_word_splitter(language, reading.download_only)
     thresholds = load_thresholds(language, thresholds_path, reading.download_only)
     counter = TokenCounter.of(tokenizer, reading.download_only)
-    settings = {"language": language, "thresholds": asdict(thresholds)} | counter.settings()
+    settings = {"language": language, "thresholds": settings_of(thresholds)} | counter.settings()
     plan = plan_records("data/filters/quality.py", settings, reading, out)
     map_records(plan, Cleaner(language, thresholds, counter), out, tasks, kind="records")
 

@@ -6,7 +6,7 @@ import urllib.request
 from dataclasses import dataclass
 from http.client import HTTPException
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from llm_foundry.shared.config import MAX_CONFIG_BYTES, build, parse_config, read_config
 from llm_foundry.shared.errors import UserError, suggest
@@ -22,6 +22,8 @@ _LANGUAGE = re.compile(r"[a-z]{3}_[A-Z][a-z]{3}")
 
 @dataclass(frozen=True)
 class Thresholds:
+    ALWAYS_RECORDED: ClassVar = ("language_score",)
+
     dup_line_frac: float
     """Most share of lines that repeat an earlier one."""
     top_n_grams: list[tuple[int, float]]

@@ -8,6 +8,7 @@ from typing import Any
 
 from llm_foundry.shared.errors import UserError, first_line, suggest
 from llm_foundry.shared.files import cache_folder, file_identity
+from llm_foundry.shared.hashes import file_content
 from llm_foundry.shared.languages import in_its_script, known_code, scripts_of
 
 FASTTEXT_176, GLOTLID = "fasttext-176", "glotlid"
@@ -44,6 +45,10 @@ class Identifier:
 
     def identity(self) -> str:
         return file_identity(self.path)
+
+    def content(self) -> dict[str, str]:
+        """Return its entry of `Job.contents`. `identity` only samples a large file."""
+        return file_content(self.path)
 
     def check_knows(self, languages: list[str]) -> None:
         """Refuse a language that the model could never answer with, since nothing would be kept."""

@@ -57,7 +57,8 @@ def filter_language(reading: InputOptions, out: OutputOptions, tasks: TaskOption
         return published.language_score if published and published.language_score is not None else usual
 
     settings["least_scores"] = scores = {language: least(language) for language in languages}
-    plan = plan_records("data/filters/language.py", settings, reading, out)
+    contents = scorer.content() if options.method == "fasttext" else {}
+    plan = plan_records("data/filters/language.py", settings, reading, out, contents=contents)
     map_records(
         plan, _Sorter(LanguageFilter(scorer, scores), options.invert, len(scores) > 1), out, tasks, kind="records"
     )

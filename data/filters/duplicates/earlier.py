@@ -1,0 +1,153 @@
+"""Finished outputs whose signatures a run reads, and the manifest's entry that lists them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from llm_foundry.data.filters.duplicates.signatures import MinhashSettings, Stored
+from llm_foundry.shared.config import differences
+from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.executors.batch import Advance
+from llm_foundry.shared.flags import TaskOptions
+from llm_foundry.shared.folder import Folder, Item
+from llm_foundry.shared.hashes import checksum, forget_hash
+from llm_foundry.shared.manifest import (
+    Manifest,
+    check_hashes,
+    check_sizes,
+    check_version,
+    find_manifest,
+    sizes_on_disk,
+    stage_content,
+    unfinished,
+)
+from llm_foundry.shared.record_stage import Plan
+from llm_foundry.shared.tasks import run_units
+
+FORMAT_VERSION = 1
+_FILES_CHECKED_AT_ONCE = 256
+
+
+def listing(
+    settings: MinhashSettings, languages: Sequence[str], first_id: int, units: Sequence[dict[str, Any]]
+) -> dict[str, Any]:
+    """Return the manifest's entry for a stage's signatures. `first_id` is the number of its first document."""
+    about = {"settings": settings.hashing(), "languages": languages, "first_id": first_id}
+    return {"format_version": FORMAT_VERSION, **about, "units": units}
+
+
+@dataclass(frozen=True)
+class SignedOutput:
+    """An output of minhash.py or fineweb2.py."""
+
+    root: Path
+    manifest: Manifest
+
+    @classmethod
+    def open(cls, root: Path, settings: MinhashSettings, manifest: Manifest | None = None) -> "SignedOutput":
+        if not (manifest := manifest or find_manifest(root)):
+            raise unfinished(root) if root.is_dir() else UserError(f"{root}: no such folder.")
+        if not (listed := manifest.get("signatures")):
+            raise UserError(f"{root} holds no signatures. minhash.py and fineweb2.py keep them.")
+        check_version(listed, FORMAT_VERSION, f"{root}/signatures")
+        if changes := differences(listed["settings"], settings.hashing()):
+            raise UserError(f"The signatures in {root} were made with other settings ({'; '.join(changes)}).")
+        check_sizes(manifest, sizes_on_disk(root, (name for unit in listed["units"] for name in unit["runs"])), root)
+        return cls(root, manifest)
+
+    @property
+    def fingerprint(self) -> str:
+        return str(self.manifest["fingerprint"])
+
+    @cached_property
+    def units(self) -> list[Stored]:
+        root = self.root.absolute()
+        return [
+            Stored(unit.get("content"), unit["read"], [root / name for name in unit["runs"]], unit.get("all_bytes"))
+            for unit in self.manifest["signatures"]["units"]
+        ]
+
+    @property
+    def documents(self) -> int:
+        return sum(unit.read["documents"] for unit in self.units)
+
+    def covers(self) -> set[str]:
+        """Return the fingerprints of the outputs whose documents are all among this one's."""
+        joined = (found["fingerprint"] for found in self.manifest["inputs"] if found.get("joined"))
+        return {self.fingerprint, *self.manifest.get("extends", ()), *joined}
+
+
+@dataclass(frozen=True)
+class Against:
+    """Other outputs, whose documents count as coming before all of ours."""
+
+    outputs: list[SignedOutput]
+
+    @classmethod
+    def of(cls, roots: Sequence[Path], settings: MinhashSettings, languages: Sequence[str]) -> "Against":
+        outputs = [SignedOutput.open(root, settings) for root in roots]
+        for output in outputs:
+            if (theirs := output.manifest["signatures"].get("languages")) and set(theirs).isdisjoint(languages):
+                raise UserError(
+                    f"The signatures in {output.root} (--against) are for {', '.join(theirs)}, "
+                    f"and cannot match a document in {', '.join(languages)}."
+                )
+        return cls(outputs)
+
+    def settings(self) -> dict[str, Any]:
+        return {"against": [output.fingerprint for output in self.outputs]} if self.outputs else {}
+
+    def and_own(self, plan: Plan, root: Path, settings: MinhashSettings) -> list[SignedOutput]:
+        """Return all that comes before a job's units: these outputs, and then the one that it adds to."""
+        return self.outputs + ([SignedOutput.open(root, settings, plan.earlier)] if plan.earlier else [])
+
+
+def contents_of_outputs(outputs: Sequence[SignedOutput]) -> dict[str, str]:
+    """Return their entries of `Job.contents`."""
+    return {name: content for output in outputs for name, content in stage_content(output.manifest).items()}
+
+
+def refuse_overlaps(outputs: Sequence[SignedOutput]) -> None:
+    seen: dict[str, Path] = {}
+    for output in outputs:
+        if other := next((seen[name] for name in output.covers() if name in seen), None):
+            raise UserError(
+                f"{other} and {output.root} hold the same documents, which would count twice in their clusters. "
+                "Give only one of them."
+            )
+        seen |= dict.fromkeys(output.covers(), output.root)
+
+
+def check_signatures(outputs: Sequence[SignedOutput], plan: Plan, folder: Folder, tasks: TaskOptions) -> None:
+    """Refuse damaged signatures, which would keep duplicates or remove other documents without any error."""
+    items: list[Item[_Checksums]] = []
+    for output in outputs:
+        stored = output.manifest.get("checksums", {})  # the first release stored none
+        names = [name for unit in output.manifest["signatures"]["units"] for name in unit["runs"] if name in stored]
+        for start in range(0, len(names), _FILES_CHECKED_AT_ONCE):
+            files = {name: output.root.absolute() / name for name in names[start : start + _FILES_CHECKED_AT_ONCE]}
+            expected = {"script": output.manifest["script"], "checksums": {name: stored[name] for name in files}}
+            group = _Checksums(output.root, files, expected)
+            items.append(Item(f"{len(items):05d}", plan.job.fingerprint, len(files), group))
+    run_units("checksums", items, _check, folder, tasks)
+
+
+@dataclass(frozen=True)
+class _Checksums:
+    root: Path
+    files: dict[str, Path]
+    manifest: Manifest
+    """The part of it that is about these files."""
+
+
+def _check(group: _Checksums, folder: Folder, advance: Advance) -> dict[str, Any]:
+    for number, (name, path) in enumerate(group.files.items()):
+        try:
+            check_hashes(group.manifest, {name: checksum(path)}, group.root)
+        except UserError:
+            forget_hash(path)
+            raise
+        advance(number / len(group.files))
+    return {}

@@ -1,0 +1,120 @@
+"""Inputs that are MinHash outputs themselves.
+
+Their records are only the survivors, so signing those again would count no copy that was removed. Instead their stored
+signatures, which cover all that they read, take their place. The result is that of one run over the original inputs.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from llm_foundry.data.filters.duplicates.earlier import SignedOutput
+from llm_foundry.data.filters.duplicates.signatures import MinhashSettings, Stored
+from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.flags import InputOptions
+from llm_foundry.shared.folder import Item
+from llm_foundry.shared.inputs.discovery import Input, discover
+from llm_foundry.shared.inputs.units import Part, Unit
+from llm_foundry.shared.manifest import Manifest, find_manifest
+from llm_foundry.shared.record_stage import Plan
+
+
+@dataclass(frozen=True)
+class Joined:
+    """One unit of such an input."""
+
+    signatures: Stored
+    first_id: int
+    """The number that its first document has in that input's cluster ids."""
+
+
+def find_inputs(
+    reading: InputOptions, output: Path, settings: MinhashSettings
+) -> list[tuple[Input, SignedOutput | None]]:
+    """Return each input, and its signatures if it is to be joined."""
+    # An output that kept no record is no input to other stages, but its copies count here.
+    empty = {spec for spec in reading.input if _kept_nothing(Path(spec), settings)}
+    others = iter(discover(replace(reading, input=[spec for spec in reading.input if spec not in empty]), output))
+    inputs: list[tuple[Input, SignedOutput | None]] = []
+    for spec in reading.input:
+        found = Input.of(spec, []) if spec in empty else next(others)
+        if signed := SignedOutput.open(Path(spec), settings) if spec in empty else _as_output(found, settings):
+            identity = found.identities[0] if found.identities else {"fingerprint": signed.fingerprint}
+            found = replace(found, identities=[identity | {"joined": True}])
+        inputs.append((found, signed))
+    return inputs
+
+
+def _can_join(manifest: Manifest, settings: MinhashSettings) -> bool:
+    listed = manifest.get("signatures", {})
+    return listed.get("settings") == settings.hashing() and settings.language in listed.get("languages", ())
+
+
+def _kept_nothing(root: Path, settings: MinhashSettings) -> bool:
+    manifest = find_manifest(root) if root.is_dir() else None
+    if not (manifest and _can_join(manifest, settings)):
+        return False
+    return not any(name.startswith("data/") for name in manifest["files"])
+
+
+def _as_output(found: Input, settings: MinhashSettings) -> SignedOutput | None:
+    part, *others = [identity.get("part") for identity in found.identities]
+    if others or part not in ("data", f"data/{settings.language}") or not found.portion.whole or "://" in found.spec:
+        return None
+    for root in Path(found.sources[0].location).absolute().parents[1:3]:
+        if (manifest := find_manifest(root)) and manifest["fingerprint"] == found.identities[0]["fingerprint"]:
+            return SignedOutput.open(root, settings, manifest) if _can_join(manifest, settings) else None
+    return None
+
+
+def plan_join(
+    plan: Plan, inputs: Sequence[tuple[Input, SignedOutput | None]], before: Sequence[SignedOutput]
+) -> tuple[Plan, list[SignedOutput], dict[str, Joined]]:
+    """Give each joined output the units that it had itself. Also returns those outputs, and their units by name."""
+    starting_at = defaultdict(list)
+    for unit in plan.units:
+        starting_at[unit.parts[0].source.location].append(unit)
+    groups: list[tuple[Sequence[Part], Joined | None]] = []
+    outputs: list[SignedOutput] = []
+    for found, output in inputs:
+        units = [unit for source in found.sources for unit in starting_at[source.location]]
+        if output is None:
+            groups += [(unit.parts, None) for unit in units]
+        elif not (plan.earlier and output.fingerprint in before[-1].covers()):
+            if plan.earlier and not 0 < len(units) == len(found.sources):
+                raise UserError(
+                    f"{output.root} cannot be added with --append. Join all outputs anew, with --overwrite."
+                )
+            groups += _units_of(output, units, _first_id(output, [*before, *outputs]))
+            outputs.append(output)
+    if not outputs:
+        return plan, [], {}
+    first_number = plan.earlier["units"] if plan.earlier else 0
+    numbered = [Unit(number, tuple(parts)) for number, (parts, _) in enumerate(groups, first_number)]
+    items = [Item(unit.name, plan.job.fingerprint, unit.size, unit) for unit in numbered]
+    joined = {unit.name: each for unit, (_, each) in zip(numbered, groups, strict=True) if each}
+    return replace(plan, items=items), outputs, joined
+
+
+def _units_of(output: SignedOutput, files: Sequence[Unit], first_id: int) -> Iterator[tuple[list[Part], Joined]]:
+    parts = defaultdict(list)
+    for (part,) in (file.parts for file in files):
+        parts[int(Path(part.source.location).name.split(".")[0])].append(part)
+    for number, stored in enumerate(output.units):
+        yield parts[number], Joined(stored, first_id)
+        first_id += stored.read["documents"]
+
+
+def _first_id(output: SignedOutput, before: Sequence[SignedOutput]) -> int:
+    """What it was made --against must come before it. Otherwise a cluster's first document could be one it removed."""
+    against, listed = output.manifest["settings"].get("against", []), output.manifest["signatures"]
+    if "first_id" in listed and set(against) <= {name for other in before for name in other.covers()}:
+        return int(listed["first_id"])
+    documents = {other.fingerprint: other.documents for other in before}
+    if set(against) <= documents.keys():
+        return sum(documents[name] for name in against)
+    raise UserError(
+        f"{output.root} was made --against other outputs, which kept the first of some of its clusters. "
+        "Give those as well: before it in --input, or as --against."
+    )
