@@ -19,11 +19,12 @@ SHORT = """
 [variables]
 input = ""
 tokenizer = ""
+workers = ""
 seq_len = 16
 
 [steps.tokens]
 script = "data/tokenization/encode.py"
-flags = { input = "${input}", tokenizer = "${tokenizer}" }
+flags = { input = "${input}", tokenizer = "${tokenizer}", workers = "${workers}" }
 array = 2
 resources = { time = "10m", memory = "1G" }
 
@@ -61,7 +62,7 @@ def states(printed):
 
 
 def test_a_second_run_redoes_only_what_changed_even_after_a_move(short, tmp_path):
-    words, output = short
+    words, output = [*short[0], "workers=1"], short[1]
     assert set(states(run(RUN, *words)).values()) == {"finished"}
     words[2] = output.rename(tmp_path / "moved")
     assert run(RUN, *words).count("already finished") == 3
@@ -71,15 +72,45 @@ def test_a_second_run_redoes_only_what_changed_even_after_a_move(short, tmp_path
         ("rows/all", "python"),
         ("file", "python"),
     ]
-    assert run(RUN, *words, "seq_len=24").count("already finished") == 1
+    assert run(RUN, *words, "seq_len=24", overwrite=True).count("already finished") == 1
     assert max(len(json.loads(line)["labels"]) for line in (words[2] / "rows.jsonl").open()) == 24
 
 
+def test_changed_steps_stop_the_run_before_it_starts_and_are_listed(short):
+    words, output = [*short[0], "workers=1"], short[1]
+    run(RUN, *words)
+    before = snapshot(output)
+    first = '[steps.early]\nscript = "convert"\nflags = { input = "${input}", workers = 1 }\n\n[steps.tokens]'
+    words[0].write_text(SHORT.replace("[steps.tokens]", first))
+    assert run(RUN, *words, "seq_len=24", dry_run=True).count("goes only with --overwrite") == 2
+    code, printed = call(RUN, *words, "seq_len=24")
+    assert (code, re.findall(r"^  (\S+): ", printed, re.MULTILINE)) == (2, ["rows/all", "file"])
+    assert "seq_len: 16 -> 24" in printed
+    assert snapshot(output) == before
+
+    assert "Did you mean 'rows/all'?" in refused(RUN, *words, keep="row/all")
+    assert "no finished output" in refused(RUN, *words, keep="early")
+    assert set(states(run(RUN, *words, "seq_len=24", keep="rows/all", overwrite=True)).values()) == {"finished"}
+    assert manifest(output / "early") and manifest(output / "rows/all")["settings"]["seq_len"] == 16
+
+
+def test_a_mistyped_variable_costs_nothing_even_with_overwrite(short, tmp_path):
+    words, output = [*short[0], "workers=1"], short[1]
+    run(RUN, *words)
+    before = results(output / "tokens")
+    words[4] = f"input={write(tmp_path / 'other.jsonl', [{'body': 'a'}])}"
+    assert "--overwrite would replace" in refused(RUN, *words)
+    assert call(RUN, *words, overwrite=True)[0] == 2
+    words[4] = f"input={tmp_path / 'rwa'}"
+    assert "no such file" in refused(RUN, *words, overwrite=True)
+    assert results(output / "tokens") == before
+
+
 def test_a_failed_step_stops_the_run_and_older_outputs_do_not_pass_for_finished(short, tmp_path):
-    words, output = short
+    words, output = [*short[0], "workers=1"], short[1]
     run(RUN, *words)
     repair = cut_short(tmp_path / "raw/1.jsonl.gz")
-    code, printed = call(RUN, *words)
+    code, printed = call(RUN, *words, overwrite=True)
     assert code == 2
     assert "The step tokens failed" in printed
     status = run(STATUS, output)
@@ -88,7 +119,7 @@ def test_a_failed_step_stops_the_run_and_older_outputs_do_not_pass_for_finished(
     assert "1.jsonl.gz is cut short" in status
     assert f"foundry run {words[0]} --output" in status
     repair()
-    assert set(states(run(RUN, *words)).values()) == {"finished"}
+    assert set(states(run(RUN, *words, overwrite=True)).values()) == {"finished"}
 
 
 def test_other_settings_train_a_new_model_and_leave_the_old_checkpoints(prepared, tmp_path):
@@ -99,7 +130,7 @@ def test_other_settings_train_a_new_model_and_leave_the_old_checkpoints(prepared
     words = [write(tmp_path / "recipe.json", json.dumps(recipe).encode()), "--output", tmp_path / "run"]
 
     def trained(*change):
-        run(RUN, *words, *change)
+        run(RUN, *words, *change, overwrite=True)
         return (tmp_path / "run/model/model.safetensors").read_bytes(), len(list(tmp_path.glob("run/checkpoints/*")))
 
     first, _ = trained()

@@ -1,4 +1,4 @@
-"""Run a recipe, here or as a chain of Slurm jobs. Running it again redoes only what failed or changed.
+"""Run a recipe, here or as a chain of Slurm jobs. Running it again continues what is unfinished.
 
 python tools/run.py tools/recipes/quickstart.toml --output runs/first
 python tools/run.py tools/recipes/quickstart.toml --output runs/pt --set input=raw/ language=pt --executor slurm
@@ -20,6 +20,7 @@ from llm_foundry.shared.launching.single_job import slurm_site
 from llm_foundry.shared.launching.site import Site
 from llm_foundry.shared.logs import log
 from llm_foundry.tools.chaining import running
+from llm_foundry.tools.chaining.planning import plan_steps
 from llm_foundry.tools.chaining.recipe import Step, parse_assignments, read_recipe, with_needs
 from llm_foundry.tools.chaining.run_folder import claimed
 from llm_foundry.tools.chaining.standing import describe, standings
@@ -36,7 +37,8 @@ def build_parser() -> Parser:
     add("--executor", choices=["local", "slurm"], default="local", help="here, or a job for each step")
     flags.add_cluster_flag(parser)
     flags.add_wait_flag(parser, default=False)
-    add("--overwrite", action="store_true", help="replace the outputs of steps that changed, as happens anyway")
+    add("--overwrite", action="store_true", help="replace the outputs of steps that changed")
+    add("--keep", nargs="+", metavar="STEP", help="go on with these steps' outputs as they are, even if they changed")
     add("--dry-run", action="store_true", help="print what would run, and on Slurm the job files")
     add("--download-only", action="store_true", help="fetch what the steps need offline, then stop")
     return parser
@@ -44,6 +46,7 @@ def build_parser() -> Parser:
 
 def steps_of(args: argparse.Namespace) -> list[Step]:
     steps = read_recipe(args.recipe, args.output.absolute(), parse_assignments(args.set or []), args.preset)
+    steps = [step.overwriting() for step in steps] if args.overwrite else steps
     return with_needs(steps, args.until) if args.until else steps
 
 
@@ -56,25 +59,31 @@ def main(argv: list[str] | None = None) -> None:
     on_slurm, root = args.executor == "slurm", args.output.absolute()
     site = slurm_site(args.cluster) if on_slurm else Site.load(args.cluster)
     os.environ.update(site.table("export"))  # the caches in which jobs will look
-    steps = steps_of(args)
+    steps, keep = steps_of(args), args.keep or ()
     if args.download_only:
         running.download(steps)
     elif args.dry_run:
-        pending = running.pending_steps(steps)
+        pending = (plan := plan_steps(steps, keep)).pending
         for step in steps:
-            print(f"# {step.name}: {step.script.show(step.words) if step in pending else 'finished and unchanged'}")
+            done = "finished and kept" if step.name in keep else "finished and unchanged"
+            print(f"# {step.name}: {step.script.show(step.words) if step in pending else done}")
+            if step.name in plan.changed:
+                print(f"#   Its output goes only with --overwrite: {plan.changed[step.name]}")
         if on_slurm:
             running.print_chain(site, running.record_of(root, args.command, steps, pending, on_slurm), pending)
     else:
         with claimed(root):
+            plan = plan_steps(steps, keep, check_new=on_slurm)
+            if not args.overwrite:
+                plan.refuse_changes()
             # Here each step can judge itself when its turn has come. On Slurm, that would cost a wait in the queue.
-            pending = running.pending_steps(steps) if on_slurm else steps
+            pending = plan.pending if on_slurm else [step for step in steps if step.name not in keep]
             run = running.record_of(root, args.command, steps, pending, on_slurm)
             if on_slurm:
                 running.submit_chain(site, run, pending)
             else:
                 run.write()
-                for step in steps:
+                for step in pending:
                     running.run_here(run, step)
         if on_slurm and pending and not args.wait:
             log.info(f"To watch: foundry status {args.output}")

@@ -34,6 +34,11 @@ class Step:
     variables: dict[str, str] = field(default_factory=dict)
     """For its environment."""
     only_if_used: bool = False
+    may_overwrite: bool = False
+    """Its script takes --overwrite, and the recipe leaves that to the user."""
+
+    def overwriting(self) -> "Step":
+        return replace(self, words=[*self.words, "--overwrite"]) if self.may_overwrite else self
 
 
 def read_recipe(path: Path, output: Path, given: Mapping[str, Any], preset: str | None = None) -> list[Step]:
@@ -148,7 +153,6 @@ def _read_step(name: str, table: Any, names: _Names, run: Path) -> Step:
     values = {str(key).replace("_", "-"): names.fill(value) for key, value in _table(table, "flags").items()}
     if parser.action("--output"):
         values.setdefault("output", str(run / name))
-        values.setdefault("overwrite", not values.get("append"))  # it does nothing while nothing has changed
     if taken := values.keys() & {"executor", "cluster", "wait", "dry-run", "download-only"}:
         raise UserError(f"'{taken.pop()}' is a flag of tools/run.py itself, and not of a step.")
     words = _words(parser, values)
@@ -173,6 +177,8 @@ def _read_step(name: str, table: Any, names: _Names, run: Path) -> Step:
     }
     step = Step(name, script, words, output, frozenset({*after, *names.named, *needs}), variables=variables)
     step = replace(step, only_if_used=convert(table.get("only_if_used", False), bool, "only_if_used"))
+    if script.takes("--overwrite") and "overwrite" not in values and "--append" not in words:
+        step = replace(step, may_overwrite=True)
     return _with_resources(step, table, names, args)
 
 

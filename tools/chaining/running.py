@@ -47,21 +47,6 @@ def record_of(root: Path, command: str, steps: list[Step], pending: Iterable[Ste
     return RunFolder(root, repeatable(command), os.getcwd(), records)
 
 
-def pending_steps(steps: list[Step]) -> list[Step]:
-    """Return the steps that are unfinished or changed, and all that follow from them.
-
-    Each script judges its own output, in a dry run. That also checks the inputs of the first steps.
-    """
-    pending: dict[str, Step] = {}
-    for step in steps:
-        try:
-            if step.after & pending.keys() or step.script.rehearse(step.words) != "nothing":
-                pending[step.name] = step
-        except UserError as error:
-            raise UserError(f"{step.name}: {error}") from None
-    return list(pending.values())
-
-
 def download(steps: list[Step]) -> None:
     for step in steps:
         if step.script.takes("--download-only"):
