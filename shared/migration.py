@@ -23,6 +23,12 @@ def model_as_recorded(folder: Path, record: Any, with_code: bool = False) -> Any
     return next((name for name in earlier_names(folder) if name and json.dumps(name) in text), identity)
 
 
+def model_hash(folder: Path, record: Any, with_code: bool = False) -> str:
+    """Return `model_as_recorded` as one hash."""
+    found = model_as_recorded(folder, record, with_code)
+    return found if isinstance(found, str) else digest(found)
+
+
 def earlier_names(folder: Path) -> Iterator[Any]:
     def files(*patterns: str) -> list[Path]:
         found = (path for pattern in patterns for path in sorted(folder.glob(pattern)))

@@ -21,8 +21,8 @@ from llm_foundry.shared import hashes
 from llm_foundry.shared.chats.encoder import ChatEncoder
 from llm_foundry.shared.chats.templates import chat_template
 from llm_foundry.shared.tokenizer_files import plain_backend
+from llm_foundry.tools.chaining.planning import plan_steps
 from llm_foundry.tools.chaining.recipe import read_recipe
-from llm_foundry.tools.chaining.running import pending_steps
 
 from evals_helpers import (
     CHOICE,
@@ -452,9 +452,16 @@ def test_a_conversation_has_the_ids_of_training_with_at_most_one_bos(opening, fl
     assert inputs[1] == whole[: len(inputs[1])]
 
     plain = {name: flags[name] for name in ("model", "include_path", "output")}
-    assert "Use --no-add-bos" in run(RUN, **plain, benchmarks="prose")  # as the harness does, it doubles the BOS
+    run(RUN, **plain, benchmarks="prose")
+    text = inputs[-1]
+    assert text.count(bos_id) == 1
+    # The first release's result for the same command had two.
+    (path,) = (path for path in plain["output"].glob("results/*.json") if '"benchmark": "prose"' in path.read_text())
+    path.write_text(path.read_text().replace('"one_bos": true,', ""))
+    assert "1 score(s) to compute" in run(RUN, **plain, benchmarks="prose") and path.exists()
+    assert "0 score(s) to compute" in run(RUN, **plain, benchmarks="prose")
     run(RUN, **plain, benchmarks="prose", no_add_bos=True)
-    assert inputs[-1].count(bos_id) == 1
+    assert inputs[-1] == text
 
 
 def scripted(monkeypatch, model, replies):
@@ -577,6 +584,11 @@ def test_hub_revisions_become_a_run_and_are_scored_offline_after_download_only(f
         monkeypatch.setattr(hub, "list_repo_refs", hub.HfApi(url).list_repo_refs)
         monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
         run(RUN, **flags | {"model": [flags["model"], "org/model", tmp_path / "not made yet"]}, download_only=True)
+        with_tokenizer = flags | {"model": model, "model_args": "tokenizer=org/tokenizer", "output": tmp_path / "other"}
+        run(RUN, **with_tokenizer)
+        assert planned(**with_tokenizer)["action"] == "nothing"
+        commits["main"] = "3" * 40
+        assert planned(**with_tokenizer)["action"] == "run"
     assert not flags["output"].exists()
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setattr(hub.constants, "HF_HUB_OFFLINE", True)
@@ -617,7 +629,7 @@ def test_a_recipe_scores_and_reports_and_then_skips_both(flags, tmp_path, comput
     recipe = write(tmp_path / "recipe.json", json.dumps({"steps": steps}).encode())
     run("tools/run", recipe, output=tmp_path / "chain")
     assert "already finished" in run("tools/run", recipe, output=tmp_path / "chain")
-    assert not pending_steps(read_recipe(recipe, tmp_path / "chain", {}))
+    assert not plan_steps(read_recipe(recipe, tmp_path / "chain", {})).pending
     assert (computed, run("tools/status", tmp_path / "chain").count("finished")) == (["quiz"], 2)
 
 

@@ -9,6 +9,8 @@ from llm_foundry.evals.benchmarks.catalogue import SUITES, TASKS, Catalogue, rea
 from llm_foundry.evals.benchmarks.definitions import Definitions, harness_names
 from llm_foundry.evals.benchmarks.loading import load
 from llm_foundry.evals.benchmarks.own_files import read_items
+from llm_foundry.evals.scoring import harness
+from llm_foundry.evals.scoring.settings import Settings
 from llm_foundry.shared.errors import UserError
 
 from evals_helpers import CHOICE, RUN, SAYINGS, definition, planned, published, quiz, result_of, scores
@@ -49,14 +51,19 @@ def test_every_benchmark_of_a_suite_runs_on_its_published_schema(suite, base_mod
         assert right.endswith(RIGHT.get(benchmark.name, ("B", SAYINGS[LANGUAGES[suite]][1]))), benchmark.name
 
 
-def test_a_task_that_shows_items_their_own_answer_gets_a_warning(base_model, tmp_path, monkeypatch):
+def test_no_item_is_shown_its_own_answer_and_other_prompts_are_the_harnesss(monkeypatch):
     monkeypatch.setattr("datasets.load_dataset", published("hi"))
-    (benchmark,) = Catalogue([], "utf-8").find(name := "global_piqa_nonparallel_cloze_hin_deva")
-    (task,) = load(benchmark, "utf-8")["tasks"].values()
-    assert task.fewshot_context(doc=(row := task.eval_docs[0]), num_fewshot=8).count(row["prompt"]) == 2
-    assert "about 25% of the items" in run(
-        RUN, model=base_model, benchmarks=name, output=tmp_path, num_fewshot=2, limit=1
-    )
+    (benchmark,) = Catalogue([], "utf-8").find("global_piqa_nonparallel_cloze_hin_deva")
+    (stock,), (ours,) = (load(benchmark, "utf-8")["tasks"].values() for _ in range(2))
+    stock.set_fewshot_seed(seed=Settings.seed)
+    harness._configure(ours, Settings(num_fewshot=4))
+    leaks = []
+    for row in stock.eval_docs:
+        theirs, prompt = (task.fewshot_context(doc=row, num_fewshot=4) for task in (stock, ours))
+        leaks.append(theirs.count(row["prompt"]) > 1)
+        assert (prompt.count(row["prompt"]), prompt.count("\n\n")) == (1, theirs.count("\n\n"))
+        assert (prompt == theirs) != leaks[-1]
+    assert any(leaks) and not all(leaks)
 
 
 def test_suites_name_only_tasks_that_exist_and_ours_hide_none_of_the_harness():
@@ -221,12 +228,12 @@ def test_a_bad_file_is_refused_with_its_line_and_cause(name, content, message, t
         read_items(write(tmp_path / name, content), "utf-8")
 
 
-def test_choices_follow_their_labels_and_a_guess_at_the_first_number_is_told(tmp_path, base_model):
+def test_choices_follow_their_labels_and_numbers_that_could_count_from_either_are_refused(tmp_path, base_model):
     row = {"question": "q", "choices": {"text": ["y", "x"], "label": ["B", "A"]}, "answerKey": "A"}
     (item,) = read_items(write(tmp_path / "a.jsonl", [row]), "utf-8")[1]
     assert item["choices"][item["answer"]] == "x"
     path = write(tmp_path / "b.jsonl", [{"question": "q", "choices": ["x", "y"], "answer": 1}])
-    assert "counted from 0" in call(RUN, model=base_model, benchmarks=path, output=tmp_path / "out", dry_run=True)[1]
+    assert "from 0 or numbers from 1" in call(RUN, model=base_model, benchmarks=path, output=tmp_path / "out")[1]
 
 
 def test_a_folder_of_text_and_a_stages_output_are_documents(tmp_path):

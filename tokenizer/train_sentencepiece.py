@@ -4,7 +4,6 @@ python tokenizer/train_sentencepiece.py --input unique --output tok --vocab-size
 """
 
 import runpy
-from dataclasses import asdict
 from pathlib import Path
 
 if not __package__:
@@ -13,6 +12,7 @@ if not __package__:
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
 from llm_foundry.shared.launching.single_job import sent_to_slurm
+from llm_foundry.shared.settings import settings_of
 from llm_foundry.tokenizer.vocabulary.options import TokenizerOptions, add_tokenizer_flags
 
 
@@ -38,7 +38,7 @@ def main(argv: list[str] | None = None) -> None:
     train_tokenizer(
         args.script,
         PieceTrainer(kind),
-        asdict(kind),
+        settings_of(kind),
         flags.options(flags.InputOptions, args),
         flags.options(flags.OutputOptions, args),
         flags.options(flags.TaskOptions, args),

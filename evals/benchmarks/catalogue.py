@@ -13,7 +13,7 @@ from llm_foundry.shared.errors import UserError, suggest
 from llm_foundry.shared.files import digest
 from llm_foundry.shared.hashes import files_below, files_hash
 from llm_foundry.shared.logs import log
-from llm_foundry.shared.manifest import find_manifest
+from llm_foundry.shared.manifest import find_manifest, stage_content
 from llm_foundry.shared.task_files import is_task_file
 
 SUITES, TASKS = ROOT / "evals/configs/suites", ROOT / "evals/configs/tasks"
@@ -108,7 +108,8 @@ class Catalogue:
             path = self.data_files.get(word, path)
             if not path.exists():
                 raise UserError(f"--benchmarks {word}: no such file or folder.")
-            content = manifest["fingerprint"] if (manifest := find_manifest(path)) else files_hash(files_below(path))
+            manifest = find_manifest(path)
+            content = stage_content(manifest) or manifest["fingerprint"] if manifest else files_hash(files_below(path))
             return Benchmark(_DATA_ENDING.sub("", path.absolute().name), digest([content, self.encoding]), data=path)
         return Benchmark(word, word)
 

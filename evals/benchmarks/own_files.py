@@ -22,7 +22,6 @@ from llm_foundry.shared.inputs.discovery import discover
 from llm_foundry.shared.inputs.records import Malformed, to_record
 from llm_foundry.shared.inputs.rows import Damage
 from llm_foundry.shared.inputs.units import Part, lines_before, plan_units, read_rows
-from llm_foundry.shared.logs import log
 
 MAX_BYTES = 256 << 20  # the harness holds a task in memory
 _QUESTION, _CHOICES = ("question", "prompt", "query"), ("choices", "options", "alternatives")
@@ -216,10 +215,6 @@ def _answers(rows: list[_Row], choices: list[list[str]]) -> list[int]:
             raise UserError(f"{row.place}: the answer '{answer[:40]}' names none of its {len(own)} choices.{above}")
         for name in fitting:
             fitting[name].append(places[name])
-    is_index = all(type(row.get(_ANSWER)) is int and row.get(_CHOICES) for row in rows)
-    if is_index and list(fitting) == ["numbers from 0", "numbers from 1"]:  # as in any list of the field's data sets
-        log.warning(f"{rows[0].place} and on: the answers are counted from 0. If they count from 1, write letters.")
-        return fitting["numbers from 0"]
     first, *others = fitting.values()
     if any(other != first for other in others):
         raise UserError(f"{rows[0].place} and on: the answers could be {' or '.join(fitting)}. Write them as letters.")

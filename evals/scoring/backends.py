@@ -40,6 +40,16 @@ class _Counting:
             raise FoundryError("The model gives NaN. Its weights are broken, or they overflow in this --dtype.")
         return results
 
+    def loglikelihood_rolling(self: Any, *arguments: Any, **named: Any) -> Any:
+        """The harness puts BOS before each text. A second one from the tokenizer would be scored as part of it."""
+        encode = self.tok_encode
+        added = int(encode("a")[0] == self.prefix_token_id)
+        self.tok_encode = lambda text: encode(text)[added:]
+        try:
+            return super().loglikelihood_rolling(*arguments, **named)  # type: ignore[misc]
+        finally:
+            del self.tok_encode
+
     def generate_until(self: Any, requests: list[Any], *more: Any, **named: Any) -> list[str]:
         cut = 0
         for prompt, arguments in (request.args for request in requests):
@@ -159,5 +169,6 @@ def open_model(folder: Path, settings: Settings, options: RunOptions) -> tuple[A
         "think_end_token": think_end,
         "tokenizer": tokenizer_hash(tokenizer),
     }
+    used["one_bos"] = True  # unlike the first release's results
     used["chat_template"] = template and digest(template)[:8]
     return model, used

@@ -22,7 +22,6 @@ from llm_foundry.evals.scoring.settings import Settings
 from llm_foundry.shared import progress
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.files import digest
-from llm_foundry.shared.logs import log
 from llm_foundry.shared.manifest import library_versions
 
 Item = dict[str, Any]
@@ -61,10 +60,6 @@ def score(model: Any, benchmark: Benchmark, settings: Settings, encoding: str) -
     for task in loaded["tasks"].values():
         _configure(task, settings)
     kinds = {task.OUTPUT_TYPE for task in loaded["tasks"].values()}
-    if "loglikelihood_rolling" in kinds and model.tok_encode("a")[0] == model.prefix_token_id:
-        log.warning(
-            f"{benchmark.name}: the harness starts a text with BOS, and so does this tokenizer. Use --no-add-bos."
-        )
     model.counts = Counter(dict.fromkeys(("truncated", "empty") if "generate_until" in kinds else (), 0))
     with redirect_stderr(output := _HarnessOutput(sys.stderr)), redirect_stdout(output):
         answer = evaluate(
@@ -104,13 +99,11 @@ def _configure(task: Any, settings: Settings) -> None:
     shots = (own or 0) if own == 0 or settings.num_fewshot is None else settings.num_fewshot  # a task's 0 is final
     if shots and hasattr(task, "sampler"):
         is_shared = task.fewshot_cfg.split == task.config.test_split
-        if shots > (available := len(task.sampler.df) - is_shared):
+        would_leak = not is_shared and _takes_examples_from_its_items(task)
+        if shots > (available := len(task.sampler.df) - (is_shared or would_leak)):
             raise UserError(f"{task.task_name} has only {available} example(s) for {shots} shots. Lower --num-fewshot.")
-        if not is_shared and _takes_examples_from_its_items(task) and shots / available >= 0.01:
-            log.warning(
-                f"{task.task_name}: the harness shows about {shots / available:.0%} of the items their own answer as "
-                "an example. Use 0 shots, or define the task with the same fewshot_split and test_split."
-            )
+        if would_leak:
+            _hide_own_answers(task)
     task.set_config("num_fewshot", shots)
     task.set_fewshot_seed(seed=settings.seed)
 
@@ -119,6 +112,23 @@ def _takes_examples_from_its_items(task: Any) -> bool:
     config, examples = task.config, task.fewshot_cfg
     fallback = None if examples.samples else config.training_split or config.validation_split or config.test_split
     return bool((examples.split or fallback) == (config.test_split or config.validation_split))
+
+
+def _hide_own_answers(task: Any) -> None:
+    """Replace an item where the harness draws it as its own example. All other prompts stay the harness's."""
+    draw, build = task.sampler.sample, task.fewshot_context
+
+    def fewshot_context(doc: Any, *arguments: Any, **named: Any) -> Any:
+        def sample(**wanted: Any) -> list[Any]:
+            drawn = list(draw(**wanted))
+            others = (each for each in task.sampler.df if each not in drawn)
+            examples = (next(others, None) if each == doc else each for each in drawn)
+            return [each for each in examples if each is not None]
+
+        task.sampler.sample = sample
+        return build(doc, *arguments, **named)
+
+    task.fewshot_context = fewshot_context
 
 
 def _metric_name(metric: str, filter_name: str) -> str:

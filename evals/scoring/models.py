@@ -3,7 +3,7 @@
 import os
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -12,9 +12,9 @@ from typing import Any
 
 from llm_foundry.shared.checkpoints import RECORD, read_record, read_weights, saved_steps
 from llm_foundry.shared.errors import UserError, first_line
-from llm_foundry.shared.files import digest, file_identity, is_offline, read_json
-from llm_foundry.shared.hashes import files_hash
+from llm_foundry.shared.files import digest, is_offline, read_json
 from llm_foundry.shared.manifest import MANIFEST, find_manifest
+from llm_foundry.shared.migration import model_hash
 from llm_foundry.shared.model_files import WEIGHTS, model_folder
 from llm_foundry.shared.model_names import check_pretrained, on_hub
 from llm_foundry.shared.tracking.metrics import METRICS, read_metrics
@@ -55,19 +55,20 @@ def is_on_hub(word: str) -> bool:
     return on_hub(split_label(word)[1]) is not None
 
 
-def find_models(word: str) -> list[Model]:
+def find_models(word: str, known: Sequence[str] = ()) -> list[Model]:
+    """`known` has the hashes of the models that the output has scores of."""
     label, place = split_label(word)
     path = Path(place).expanduser()
     if hub := on_hub(place):
         check_pretrained(hub[0], "--model")
         models = _on_hub(hub[0], hub[1] or "")
     elif (path / RECORD).is_file():
-        models = [_checkpoint(path, os.path.normpath(path / ".."))]
+        models = [_checkpoint(path, os.path.normpath(path / ".."), known)]
     elif steps := saved_steps(path):
-        models = [_checkpoint(folder, os.path.normpath(path)) for folder in steps]
+        models = [_checkpoint(folder, os.path.normpath(path), known) for folder in steps]
         models[-1] = replace(models[-1], is_newest=True)
     else:
-        models = _milestones(path) or [_finished(path)]
+        models = _milestones(path, known) or [_finished(path, known)]
     if label and len({model.name for model in models}) > 1:
         raise UserError(f"--model {word}: one label cannot name several revisions that are no steps of a run.")
     return [replace(model, name=label or model.name) for model in models]
@@ -78,26 +79,24 @@ def _files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
     return [path for path in found if path.name not in (MANIFEST, RECORD)]
 
 
-def _checkpoint(folder: Path, name: str) -> Model:
+def _checkpoint(folder: Path, name: str, known: Sequence[str]) -> Model:
     stored = read_json(folder / RECORD)
     progress = stored.get("progress", {})
     model = Model(name, str(folder), "", progress.get("step"), progress.get("tokens"), stored.get("run"))
     try:
-        record = read_record(folder)
+        read_record(folder)
     except UserError as error:  # the run's other checkpoints are still of use
         return replace(model, problem=str(error))
-    # A checkpoint is written once, and a step of training changes all of it. So samples tell it from any other.
-    state = [file_identity(folder / name) for name in sorted(record["files"]) if name.endswith(".distcp")]
-    return replace(model, weights=digest([state, model.run, model.step, files_hash(_files(folder, _DESCRIPTIONS))]))
+    return replace(model, weights=model_hash(folder, known, with_code=True))
 
 
-def _milestones(folder: Path) -> list[Model]:
+def _milestones(folder: Path, known: Sequence[str]) -> list[Model]:
     """Take a folder of whole models that are named by their steps, as post-training keeps them."""
     steps = {int(path.name[5:]): path for path in folder.glob("step-*") if path.name[5:].isdecimal()}
     if (folder / "config.json").exists() or not steps:
         return []
     tokens, name = _logged_tokens(folder.absolute().parent / METRICS), os.path.normpath(folder)
-    models = {step: _finished(path) for step, path in sorted(steps.items())}
+    models = {step: _finished(path, known) for step, path in sorted(steps.items())}
     run = models[min(steps)].weights  # a run removes none, so its first tells it from another run
     return [
         replace(model, name=name, step=step, tokens=tokens.get(step), run=run, is_newest=step == max(steps))
@@ -105,15 +104,15 @@ def _milestones(folder: Path) -> list[Model]:
     ]
 
 
-def _finished(folder: Path) -> Model:
+def _finished(folder: Path, known: Sequence[str]) -> Model:
     check_pretrained(str(folder), "--model")
-    if not (weights := _files(folder, WEIGHTS)) or not (folder / "config.json").is_file():
+    if not _files(folder, WEIGHTS) or not (folder / "config.json").is_file():
         runs = sorted({path.parents[1] for path in folder.glob(f"*/step-*/{RECORD}")})
         hint = f" Did you mean {runs[0]}?" if runs else ""
         raise UserError(f"--model {folder} holds neither a config.json with weights nor pretraining checkpoints.{hint}")
     manifest = find_manifest(folder) or {}
     counts = manifest.get("counts", {}) if manifest.get("script", "").startswith("distributed/") else {}
-    identity = files_hash([*weights, *_files(folder, _DESCRIPTIONS)])
+    identity = model_hash(folder, known, with_code=True)
     step = counts.get("steps", manifest.get("step"))
     return Model(os.path.normpath(folder), str(folder), identity, step, counts.get("tokens"))
 
@@ -129,6 +128,16 @@ def _on_hub(repository: str, revision: str) -> list[Model]:
     if not models:
         raise UserError(f"--model {repository} has no branch or tag that matches '{revision}'.")
     return sorted(models, key=lambda model: (model.step or 0, model.name))
+
+
+def hub_commit(repository: str, file: str) -> str:
+    """Return the commit at which a repository's file is now, or offline the one that was downloaded."""
+    from huggingface_hub import hf_hub_download
+
+    try:
+        return Path(hf_hub_download(repository, file)).parent.name
+    except Exception as error:  # the Hub's client has many kinds, and so has the network
+        raise UserError(f"{repository} is no folder, and has no {file} on the Hub: {first_line(error)}.") from None
 
 
 def _matching(repository: str, pattern: str) -> list[str]:
@@ -192,7 +201,7 @@ def as_folder(model: Model, scratch: Path) -> Iterator[Path]:
     folder = download(model) if model.commit else Path(model.source)
     if not folder.is_dir():
         raise UserError(f"{folder} is gone. A run keeps only save_total_limit checkpoints, and its milestones.")
-    if not model.commit and not (folder / RECORD).is_file() and _finished(folder).weights != model.weights:
+    if not model.commit and model_hash(folder, [model.weights], with_code=True) != model.weights:
         raise UserError(f"{folder} changed after this command started. Run it again.")
     if _files(folder, WEIGHTS):
         yield folder

@@ -2,22 +2,25 @@
 
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
 from llm_foundry.evals.benchmarks.catalogue import Benchmark, Catalogue
 from llm_foundry.evals.results.store import FORMAT_VERSION, Entry, Store
-from llm_foundry.evals.scoring.models import Model, find_models
+from llm_foundry.evals.scoring.models import Model, find_models, hub_commit
 from llm_foundry.evals.scoring.settings import RunOptions, Settings
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.files import digest
 from llm_foundry.shared.hashes import files_below, files_hash
 from llm_foundry.shared.logs import log
+from llm_foundry.shared.model_names import on_hub
+from llm_foundry.shared.settings import settings_of
 
 T = TypeVar("T")
+_CONFIG_OF = {"peft": "adapter_config.json", "delta": "config.json", "tokenizer": "tokenizer_config.json"}
 
 
 @dataclass
@@ -34,7 +37,8 @@ class Plan:
     @classmethod
     def of(cls, settings: Settings, options: RunOptions, models: list[Model] | None = None) -> "Plan":
         plan = cls(settings, options, Store(options.output), Catalogue(options.include_path or [], options.encoding))
-        found = models or [model for own in plan.each(find_models, options.model) for model in own]
+        find = partial(find_models, known=[] if models else sorted({entry.weights for entry in plan.store.entries()}))
+        found = models or [model for own in plan.each(find, options.model) for model in own]
         benchmarks = [benchmark for own in plan.each(plan.catalogue.find, options.benchmarks) for benchmark in own]
         plan.models = _distinct(found, lambda model: (model.name, model.step), lambda model: model.weights)
         plan.benchmarks = _distinct(benchmarks, lambda each: each.name, lambda each: each.identity)
@@ -74,6 +78,8 @@ class Plan:
         # An adapter or a tokenizer among the model's arguments is part of the model.
         places = (value for value in self.settings.model_args.values() if isinstance(value, str) and value)
         files = [files_hash(files_below(Path(place))) for place in places if os.path.exists(place)]
+        named = {key: self.settings.model_args.get(key) for key in _CONFIG_OF}
+        files += [hub_commit(name, _CONFIG_OF[key]) for key, name in named.items() if name and on_hub(str(name))]
         return {"harness": harness, "model_files": files}
 
     def settings_for(self, benchmark: Benchmark) -> Settings:
@@ -83,10 +89,12 @@ class Plan:
     def description(self, benchmark: Benchmark) -> dict[str, Any]:
         """Return all that a score depends on, besides the model."""
         own = {"benchmark": benchmark.name, "definition": benchmark.identity}
-        return own | self._environment | {"settings": asdict(self.settings_for(benchmark))}
+        return own | self._environment | {"settings": settings_of(self.settings_for(benchmark))}
 
     def entry(self, model: Model, benchmark: Benchmark) -> Entry:
         key = digest([FORMAT_VERSION, model.weights, self.description(benchmark)])
+        if self.store.has(key) and _scored_a_second_bos(self.store.result(key)):
+            key = digest([key, "one BOS"])
         about = (model.name, model.step, model.tokens, model.run, model.weights)
         return Entry(*about, benchmark.name, key, benchmark.listing.metric, benchmark.listing.chance)
 
@@ -120,6 +128,12 @@ class Plan:
             return named.run != entry.run or (same.weights != entry.weights if same else entry.run is None)
 
         return list(filter(is_outdated, entries))
+
+
+def _scored_a_second_bos(result: dict[str, Any]) -> bool:
+    """Tell whether a result is a perplexity that the first release got wrong. It stays, and is scored again."""
+    is_perplexity = any("bits_per_byte" in task["metrics"] for task in result["tasks"].values())
+    return bool(is_perplexity and result["used"]["add_bos"] and "one_bos" not in result["used"])
 
 
 def _distinct(values: list[T], name: Callable[[T], Any], content: Callable[[T], str]) -> list[T]:

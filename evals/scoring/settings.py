@@ -43,6 +43,11 @@ class Settings:
     model_args: dict[str, Any] = field(default_factory=dict)
     seed: int = 1234  # the harness's
 
+    ALWAYS_RECORDED = (
+        *("backend", "dtype", "num_fewshot", "limit", "apply_chat_template", "system_prompt", "add_bos"),
+        *("max_length", "max_new_tokens", "think_end_token", "gen_kwargs", "model_args", "seed"),
+    )
+
     @classmethod
     def of(cls, args: argparse.Namespace) -> "Settings":
         tables = {"gen_kwargs": dict(args.gen_kwargs or ()), "model_args": dict(args.model_args or ())}

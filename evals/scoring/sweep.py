@@ -6,7 +6,7 @@ import os
 import socket
 import time
 from collections import defaultdict
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 
 from llm_foundry.evals.benchmarks.catalogue import Benchmark, is_data_path
@@ -22,6 +22,7 @@ from llm_foundry.shared.launching.job_files import UNFINISHED
 from llm_foundry.shared.logs import log, log_to_file, redact
 from llm_foundry.shared.manifest import MANIFEST, STATE, find_manifest
 from llm_foundry.shared.ranks import count_gpus
+from llm_foundry.shared.settings import settings_of
 from llm_foundry.shared.stage import Job
 from llm_foundry.shared.stopping import StopRequest
 
@@ -72,7 +73,7 @@ def _sweep(plan: Plan, stop: StopRequest) -> None:
     unentered = plan.unentered()
     if options.dry_run:
         is_tidy = store.is_published() and not unentered and not any(outdated.values())
-        report = {"script": SCRIPT, "settings": asdict(plan.settings), "output": str(options.output)}
+        report = {"script": SCRIPT, "settings": settings_of(plan.settings), "output": str(options.output)}
         report["missing"] = {str(model): [benchmark.name for benchmark in own] for model, own in missing.items()}
         print(redact(json.dumps(report | {"action": "nothing" if is_tidy and not missing else "run"}, indent=2)))
         return
@@ -132,7 +133,7 @@ def _finish(plan: Plan, own: list[Model], seconds: float) -> None:
         raise FoundryError(message) if lines else UserError(message)
     if not any(map(plan.missing, plan.models)):  # other tasks of an array may still be at work
         keys = [entry.key for entry in plan.store.entries()]
-        job = Job(SCRIPT, asdict(plan.settings), [{"fingerprint": key} for key in keys])
+        job = Job(SCRIPT, settings_of(plan.settings), [{"fingerprint": key} for key in keys])
         if (find_manifest(root) or {}).get("fingerprint") != job.fingerprint:
             entries = {"kind": "scores", "counts": {"results": len(keys)}, "files": {}, "logs": []}
             write_json(root / MANIFEST, job.manifest(plan.options.command, seconds, entries))

@@ -47,9 +47,9 @@ def transplant(options: TransplantOptions, out: OutputOptions) -> None:
     old, new = model.own_tokenizer(), donor.own_tokenizer() if donor else load_tokenizer(str(options.tokenizer))
     settings = {"pad_to_multiple_of": options.pad_to_multiple_of, "keep_chat_template": options.keep_chat_template}
     if donor:
-        job = model_job("merge/transplant.py", settings | {"k": options.k}, [model, donor])
+        job = model_job("merge/transplant.py", settings | {"k": options.k}, out, [model, donor])
     else:
-        job = model_job("merge/transplant.py", settings, [model], new)
+        job = model_job("merge/transplant.py", settings, out, [model], new)
     choose_template(old, new, options.keep_chat_template)
     graft = _Graft(model, new, options)
     if donor and len(graft.anchors(donor)) < 2:

@@ -46,7 +46,7 @@ def combine(request: Request, out: OutputOptions) -> None:
         tensors = merge.run({key: opened[model] for key, model in models.items()}, request.seed)
         return save_model(folder, description, tensors, {"models": len(models)}, list(models.values()))
 
-    run_stage(model_job("merge/combine.py", document | {"seed": request.seed}, list(models.values())), out, work)
+    run_stage(model_job("merge/combine.py", document | {"seed": request.seed}, out, list(models.values())), out, work)
 
 
 def _last(root: Path, count: int) -> list[Path]:

@@ -14,10 +14,12 @@ from llm_foundry.merge.models.source import GENERATION, Model
 from llm_foundry.merge.models.weights import write_weights
 from llm_foundry.shared.errors import FoundryError, UserError
 from llm_foundry.shared.files import digest, write_json
+from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.folder import Folder
+from llm_foundry.shared.migration import model_hash
 from llm_foundry.shared.model_names import hub_repositories
 from llm_foundry.shared.progress import progress
-from llm_foundry.shared.stage import Job
+from llm_foundry.shared.stage import Job, stored_job
 from llm_foundry.shared.tokenizer_files import check_beside, plain_backend
 
 Stream = Iterable[tuple[str, torch.Tensor]]
@@ -38,8 +40,11 @@ class Description:
         return cls(model.config, model.tokenizer, model.generation, model)
 
 
-def model_job(script: str, settings: dict[str, Any], models: Sequence[Model], tokenizer: Any | None = None) -> Job:
-    inputs = [{"name": f"model {number}", "hash": model.identity()} for number, model in enumerate(models, 1)]
+def model_job(
+    script: str, settings: dict[str, Any], out: OutputOptions, models: Sequence[Model], tokenizer: Any | None = None
+) -> Job:
+    hashes = [model_hash(model.folder, stored_job(out.output)) for model in models]
+    inputs = [{"name": f"model {number}", "hash": each} for number, each in enumerate(hashes, 1)]
     reads = [model.folder for model in models]
     if tokenizer is not None:
         parts = [plain_backend(tokenizer), tokenizer.special_tokens_map, tokenizer.chat_template]

@@ -16,7 +16,7 @@ from llm_foundry.shared.checkpoints import RECORD, read_record, read_weights, sa
 from llm_foundry.shared.errors import UserError, first_line
 from llm_foundry.shared.files import read_json
 from llm_foundry.shared.logs import log
-from llm_foundry.shared.model_files import model_folder, whole_identity
+from llm_foundry.shared.model_files import model_folder
 from llm_foundry.shared.tokenizer_files import load_tokenizer
 
 GENERATION = "generation_config.json"
@@ -82,10 +82,6 @@ class Model:
         ids = self.generation.get("eos_token_id")
         ids = [*(ids if isinstance(ids, list) else [ids]), getattr(self.tokenizer, "eos_token_id", None)]
         return [each for each in dict.fromkeys(ids) if each is not None]
-
-    def identity(self) -> str:
-        shards = (entry.file for entry in self._stored.entries.values())  # an index may give them any name
-        return whole_identity(self.folder, shards)
 
     def weights(self, scratch: Path) -> Weights:
         """Return files with the layout's names. A model in any other form is first rewritten into `scratch`."""

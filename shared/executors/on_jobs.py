@@ -27,9 +27,10 @@ from llm_foundry.shared.cli import ROOT
 from llm_foundry.shared.errors import UserError, first_line
 from llm_foundry.shared.executors.batch import METERS, Batch, quiet_datatrove, task_log
 from llm_foundry.shared.executors.parcels import PickledAsStock, arrival, check_for_secrets, count_tasks, task_errors
-from llm_foundry.shared.files import digest, file_identity
+from llm_foundry.shared.files import digest
 from llm_foundry.shared.flags import TaskOptions
 from llm_foundry.shared.folder import WORK, Folder
+from llm_foundry.shared.hashes import content_hash
 from llm_foundry.shared.inputs.sources import Source
 from llm_foundry.shared.logs import log, redact
 from llm_foundry.shared.requirements import installed_pins
@@ -122,10 +123,10 @@ def _send(batch: Batch[Any], options: TaskOptions, remote: _Remote) -> Callable[
     class Packer(pickle.Pickler):
         def persistent_id(self, value: Any) -> Any:
             if isinstance(value, Source) and "://" not in value.location:
-                name = upload(Path(value.location), f"{value.size}:{value.hash}")
+                name = upload(Path(value.location), f"{value.size}:{value.checksum() or value.content}")
                 return "source", replace(value, location=f"{remote.url}/{name}")
             if isinstance(value, Path) and value.is_file():  # a model, or a list of words
-                return "file", upload(value, file_identity(value))
+                return "file", upload(value, f"{value.stat().st_size}:{content_hash(value)}")
             return None
 
     Packer(content := io.BytesIO()).dump(batch)

@@ -27,6 +27,8 @@ class PieceOptions:
     nfkc: bool = False
     character_coverage: float = 0.9999
 
+    ALWAYS_RECORDED = ("model_type", "nfkc", "character_coverage")
+
 
 @dataclass(frozen=True)
 class PieceTrainer:

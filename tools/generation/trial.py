@@ -1,7 +1,7 @@
 """The stage that tries a model on a few prompts, and writes one JSON file."""
 
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,6 +18,7 @@ from llm_foundry.shared.languages import language_code, script_share
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.manifest import read_versioned
 from llm_foundry.shared.model_files import download_models, model_folder, model_identity
+from llm_foundry.shared.settings import settings_of
 from llm_foundry.shared.stage import Job
 from llm_foundry.shared.tables import aligned
 from llm_foundry.shared.wording import printable
@@ -60,7 +61,7 @@ def try_model(reading: InputOptions, out: OutputOptions, sampling: SamplingOptio
             f"Prompt {encoded.index(longest) + 1} has {len(longest):,} tokens. With --max-new-tokens "
             f"{sampling.max_new_tokens:,} that exceeds the model's context of {sampler.context:,}."
         )
-    settings = {name: value for name, value in asdict(sampling).items() if name not in ("model", "samples", "backend")}
+    settings = settings_of(sampling, without=("model", "samples", "backend"))
     settings |= {
         "mode": mode,
         "system": options.system_prompt,

@@ -67,7 +67,7 @@ def reset_weights(options: ResetOptions, out: OutputOptions) -> None:
         counts = {"reset_tensors": len(listed), "reset_parameters": sum(layout.tensors[n].numel() for n in chosen)}
         return save_model(folder, Description.of(model), tensors(folder), counts)
 
-    run_stage(model_job("tools/reset_weights.py", {"reset": listed, "seed": options.seed}, [model]), out, work)
+    run_stage(model_job("tools/reset_weights.py", {"reset": listed, "seed": options.seed}, out, [model]), out, work)
 
 
 def _matching(layout: Layout, patterns: list[str], flag: str) -> set[str]:

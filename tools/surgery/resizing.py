@@ -84,7 +84,8 @@ def resize(options: ResizeOptions, out: OutputOptions) -> None:
         tensors = edited(model, folder, edit)
         return save_model(folder, _with_new_roles(description, known), tensors, {"new_tokens": len(new)})
 
-    run_stage(model_job("tools/resize_embeddings.py", {"rows": rows, "new_tokens": new}, [model], tokenizer), out, work)
+    job = model_job("tools/resize_embeddings.py", {"rows": rows, "new_tokens": new}, out, [model], tokenizer)
+    run_stage(job, out, work)
 
 
 def _with_new_roles(description: Description, known: dict[str, int]) -> Description:
