@@ -184,6 +184,7 @@ TINY_JOBS = {
     "tools/slurm/count_tokens.sbatch": stage(input="{folder}/raw.jsonl", tokenizer="{prepared}/tok", workers=1),
     "tools/slurm/subset.sbatch": stage(input="{prepared}/train", tokens=100),
     "tools/slurm/try_model.sbatch": trying,
+    "tools/slurm/verify.sbatch": lambda prepared, trained, folder: ([trained], lambda log: "intact" in log),
     "docs/enroot/encode.sbatch": stage(input="{folder}/raw.jsonl", tokenizer="{prepared}/tok"),
     "docs/enroot/train.sbatch": training,
     **{f"alignment/slurm/{script.split('/')[1]}.sbatch": tiny_job(script) for script in TRAINERS},

@@ -1,1 +1,1 @@
-"""The checks of tools/doctor.py."""
+"""The checks of tools/doctor.py and tools/verify.py."""

@@ -1,0 +1,118 @@
+"""Checking stored outputs against their checksums, by reading every byte."""
+
+import gzip
+import json
+import os
+import zlib
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from llm_foundry.evals.results.store import SCORES
+from llm_foundry.shared.checkpoints import RECORD
+from llm_foundry.shared.errors import FoundryError, UserError, first_line
+from llm_foundry.shared.files import read_json
+from llm_foundry.shared.hashes import checksum
+from llm_foundry.shared.manifest import MANIFEST, STATE, find_manifest
+from llm_foundry.shared.wording import listed
+
+
+@dataclass
+class Output:
+    """A stage, a checkpoint or a single file, and what was recorded of its files."""
+
+    place: Path
+    sizes: dict[Path, int | None] = field(default_factory=dict)
+    checksums: dict[Path, str] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)
+    is_finished: bool = True
+
+    @classmethod
+    def of(cls, folder: Path, record: dict[str, Any]) -> "Output":
+        sizes, checksums = ({folder / name: value for name, value in record.get(key, {}).items()} for key in _KEYS)
+        return cls(folder, sizes, checksums)
+
+
+_KEYS = ("files", "checksums")
+
+
+def verify(root: Path) -> None:
+    if not root.is_dir():
+        raise UserError(f"{root}: no such folder.")
+    damaged, count = [], 0
+    with ThreadPoolExecutor(8) as pool:
+        for output in _outputs(root):
+            problems = [*output.problems, *filter(None, pool.map(_problem, [output] * len(output.sizes), output.sizes))]
+            print(f"{output.place}: {'DAMAGED' if problems else _verdict(output)}", flush=True)
+            for problem in problems:
+                print(f"  {problem}")
+            damaged += [str(output.place)] * bool(problems)
+            count += 1
+    if not count:
+        raise UserError(f"{root} holds no stage's output and no checkpoint.")
+    if damaged:
+        raise FoundryError(
+            f"Damaged: {listed(damaged, 8)}. Restore those files from a copy, or run a stage's command again with "
+            "--overwrite. Training passes over a damaged checkpoint."
+        )
+
+
+def _verdict(output: Output) -> str:
+    if not output.is_finished:
+        return "unfinished, so not checked"
+    unchecked = sum(path not in output.checksums and path.suffix != ".gz" for path in output.sizes)
+    return f"{len(output.sizes):,} file(s) intact" + f"; {unchecked:,} of them have no checksum" * bool(unchecked)
+
+
+def _problem(output: Output, path: Path) -> str | None:
+    if not path.is_file():
+        return f"{path} is missing."
+    if (size := output.sizes[path]) not in (None, path.stat().st_size):
+        return f"{path} has {path.stat().st_size:,} bytes where {size:,} were written."
+    try:
+        if path in output.checksums:
+            return f"{path} has other bytes than were written." if checksum(path) != output.checksums[path] else None
+        if path.suffix == ".gz":  # which has a checksum of its own
+            with gzip.open(path) as file:
+                while file.read(1 << 20):
+                    pass
+        elif path.suffix == ".json":
+            json.loads(path.read_bytes())
+    except (OSError, EOFError, ValueError, zlib.error) as error:
+        return f"{path} cannot be read: {first_line(error)}."
+    return None
+
+
+def _outputs(root: Path) -> Iterator[Output]:
+    seen = set()
+    for name, folders, files in os.walk(root, followlinks=True):
+        folder = Path(name)
+        if (real := folder.resolve()) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        try:
+            yield from _outputs_in(folder, folders, files)
+        except UserError as error:
+            yield Output(folder, problems=[str(error)])
+        folders[:] = sorted(each for each in folders if not each.startswith("."))
+
+
+def _outputs_in(folder: Path, folders: list[str], files: list[str]) -> Iterator[Output]:
+    if SCORES in files and "results" in folders:
+        yield Output(folder, dict.fromkeys(sorted([*folder.glob("results/[!.]*"), *folder.glob("entries/[!.]*")])))
+    elif manifest := find_manifest(folder):
+        if manifest["kind"] != "documents":  # half of a split, whose files are in the manifest above it
+            yield Output.of(folder, manifest)
+    elif STATE in folders:
+        problems = [f"{folder / MANIFEST} is damaged."] if MANIFEST in files else []
+        yield Output(folder, problems=problems, is_finished=False)
+    if RECORD in files:
+        yield Output.of(folder, read_json(folder / RECORD))
+    for name in sorted(files):
+        if name.startswith(".") and name.endswith(f".{MANIFEST}"):
+            path, manifest = folder / name[1:].removesuffix(f".{MANIFEST}"), read_json(folder / name)
+            checksums = {path: manifest["checksum"]} if "checksum" in manifest else {}
+            yield Output(path, {path: int(manifest["file"].partition(":")[0])}, checksums)
