@@ -2,13 +2,14 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.files import digest, read_json
+from llm_foundry.shared.hashes import content_hashes
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -84,6 +85,12 @@ def check_hashes(manifest: Manifest, hashes: Mapping[str, str], folder: object) 
                 f"{folder}/{name} is damaged or was edited: its checksum is not the one that was written. "
                 f"Restore it, or run {manifest['script']} again with --overwrite."
             )
+
+
+def check_files(manifest: Manifest, folder: Path, names: Collection[str]) -> None:
+    """Refuse files of a local stage whose sizes or bytes are not those that it wrote."""
+    check_sizes(manifest, sizes_on_disk(folder, names), folder)
+    check_hashes(manifest, content_hashes(folder, manifest.get("checksums", {}).keys() & names), folder)
 
 
 def stage_content(manifest: Manifest) -> dict[str, str]:

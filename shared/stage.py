@@ -30,7 +30,7 @@ from llm_foundry.shared.manifest import (
     MANIFEST,
     STATE,
     Manifest,
-    check_hashes,
+    check_files,
     check_sizes,
     describe_counts,
     find_manifest,
@@ -259,12 +259,14 @@ def _decide(job: Job, out: OutputOptions) -> str:
         if earlier is None:
             return _decide_unfinished(job, out, begun)
         if job.made(earlier) and (manifest or out.append or not job.extends):
-            _check_files(earlier, root, every_byte=out.overwrite)
+            check_sizes(earlier, sizes_on_disk(root, earlier["files"]), root)
+            if out.overwrite:  # which is the way to make a damaged output again
+                check_files(earlier, root, earlier["files"])
             return "nothing" if manifest else "restore"
         if earlier["fingerprint"] != job.extends:
             raise conflict(job, earlier, root, "results" if manifest else "an unfinished addition to results")
         if out.append:
-            _check_files(earlier, root, every_byte=True)  # or the new manifest would vouch for a damaged file
+            check_files(earlier, root, earlier["files"])  # or the new manifest would vouch for a damaged file
     except UserError:
         if out.overwrite:
             return "overwrite"
@@ -290,12 +292,6 @@ def _decide_unfinished(job: Job, out: OutputOptions, begun: dict[str, Any] | Non
     if replaced and not out.overwrite and not (begun and digest(begun["settings"]) == digest(job.settings)):
         raise conflict(job, replaced, root, "results")
     return "run"
-
-
-def _check_files(manifest: Manifest, root: Path, every_byte: bool) -> None:
-    check_sizes(manifest, sizes_on_disk(root, manifest["files"]), root)
-    if every_byte:
-        check_hashes(manifest, content_hashes(root, manifest.get("checksums", ())), root)
 
 
 def conflict(job: Job, stored: dict[str, Any], root: Path | str, what: str) -> UserError:

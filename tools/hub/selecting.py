@@ -15,7 +15,7 @@ from llm_foundry.shared.checkpoints import RECORD
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.hub import Content, Files, kind_of, size_of
 from llm_foundry.shared.logs import secret_variables
-from llm_foundry.shared.manifest import MANIFEST, STATE, Manifest, check_sizes, find_manifest, sizes_on_disk, unfinished
+from llm_foundry.shared.manifest import MANIFEST, STATE, Manifest, check_files, find_manifest, unfinished
 
 SEARCHED_BYTES = 16 << 20
 _SHORTEST_SECRET = 16  # a shorter value, such as EOS_TOKEN's, may well be in a tokenizer
@@ -51,7 +51,7 @@ class Selection:
         for parent in real.parents:
             if manifest := find_manifest(parent):
                 own = [name for name in manifest["files"] if (parent / name).is_relative_to(real)]
-                check_sizes(manifest, sizes_on_disk(parent, own), parent)
+                check_files(manifest, parent, own)
             elif (parent / STATE).is_dir():
                 raise unfinished(parent)
         found = dict(self._in_folder(path, "", real)) if path.is_dir() else {path.name: path}
@@ -82,7 +82,7 @@ class Selection:
                 raise UserError(f"{path} is a broken link, or no regular file. Restore it, or --exclude it.")
 
     def _in_stage(self, root: Path, manifest: Manifest, prefix: str, top: Path) -> Iterator[tuple[str, Content]]:
-        check_sizes(manifest, sizes_on_disk(root, manifest["files"]), root)
+        check_files(manifest, root, manifest["files"])
         names = [name for name in manifest["files"] if not name.startswith(("rejected/", "milestones/"))]
         names += Store(root).current_files() if manifest["kind"] == "scores" else []
         names += [path.name for path in root.iterdir() if _CARD.fullmatch(path.name) and path.is_file()]
@@ -95,8 +95,9 @@ class Selection:
 
 
 def _portable_manifest(folder: Path, top: Path) -> bytes:
-    """Tokens cannot be read without their manifest. Its command, which names the user's paths, is dropped."""
+    """Tokens cannot be read without their manifest. What it says of the user's other files and paths is dropped."""
     manifest = find_manifest(folder) or {}
+    manifest.pop("passed_over", None)
     for store in manifest.get("stores", ()):
         if not (folder / store["path"]).resolve().is_relative_to(top):
             raise UserError(
