@@ -17,7 +17,7 @@ from dataclasses import dataclass
 MAX_LOSS_RISE = 1.0
 """The usual margin. For a negative log-likelihood, it is 2.7 times the perplexity."""
 
-_IN_A_ROW = 3
+IN_A_ROW = 3
 _LOSS_MEMORY, _NOISE_MEMORY = 10, 100  # in observations
 _NOISE_WIDTH = 6  # about 3.4 standard deviations, for Gaussian noise
 
@@ -46,7 +46,7 @@ class Divergence:
         rise = loss - self.best - allowance if self.count else 0.0
         too_high = rise > margin
         self.streak = self.streak + 1 if too_high != self.diverged else 0
-        if self.streak == _IN_A_ROW:
+        if self.streak == IN_A_ROW:
             self.diverged, self.streak = too_high, 0
         if not self.diverged:
             if rise <= margin / 4:

@@ -1,6 +1,7 @@
 """Loading a tokenizer, and telling whether two give ids the same meaning."""
 
 import functools
+import json
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,40 @@ def load_tokenizer(name: str, flag: str = "--tokenizer") -> Any:
     if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
         raise UserError(f"{flag} {name} has no tokenizer.json.")
     return tokenizer
+
+
+def pin_tokenizer(tokenizer: Any, config: Any) -> bool:
+    """Make `tokenizer.save_pretrained` write files that load as this very tokenizer beside a model of `config`.
+
+    Beside some families, AutoTokenizer takes only the vocabulary and adds that family's rules for splitting text.
+    Returns whether that had to be prevented. Call it before saving a tokenizer into a model's folder.
+    """
+    if _loads_unchanged(tokenizer, config):
+        return False
+    # In tokenizer_config.json this key runs no code. It makes any class take tokenizer.json as it is.
+    tokenizer.init_kwargs["trust_remote_code"] = True
+    for role in ("bos_token", "eos_token", "pad_token", "unk_token"):  # or the family's defaults would be added
+        if role not in tokenizer.special_tokens_map:
+            tokenizer.init_kwargs[role] = None
+    if not _loads_unchanged(tokenizer, config):
+        raise UserError(
+            f"Beside a {config.model_type} model, transformers would load {tokenizer.name_or_path} with other rules, "
+            "and encode text differently. Take a tokenizer of that family, or another kind of model."
+        )
+    return True
+
+
+def _loads_unchanged(tokenizer: Any, config: Any) -> bool:
+    with tempfile.TemporaryDirectory() as folder:
+        for part in (config, tokenizer):
+            part.save_pretrained(folder)
+        return _behaviour(load_tokenizer(folder)) == _behaviour(tokenizer)
+
+
+def _behaviour(tokenizer: Any) -> list[Any]:
+    rules, ids = json.loads(plain_backend(tokenizer)), tokenizer.encode(_PROBE)
+    model = {key: value for key, value in rules["model"].items() if value}  # classes differ in how they say "none"
+    return [rules["normalizer"], rules["pre_tokenizer"], model, tokenizer.get_vocab(), ids, tokenizer.decode(ids)]
 
 
 def check_beside(tokenizer: Any, config: Any, advice: str) -> None:

@@ -82,6 +82,27 @@ def poison_one_rank(notes):
     ]
 
 
+def explode_one_rank(notes):
+    from llm_foundry.shared.world import reshard
+
+    @torch.no_grad()
+    def scale(trainer, number, batch):
+        reshard(trainer.objective)
+        if number == notes["at"] + 1 and RANK == 1:
+            trainer.objective.model.model.norm.weight.to_local().mul_(1000)
+
+    return [around_step(scale)]
+
+
+def damage_newest(notes):
+    from training_helpers import flip_bit
+
+    if RANK == 0:
+        flip_bit(max(Path(notes["checkpoint"]).glob("step-*")) / f"state/__{notes['at']}_0.distcp")
+    dist.barrier()
+    return []
+
+
 def muon_work(notes):
     from llm_foundry.distributed.training import muon
 

@@ -119,6 +119,15 @@ def runs(prepared, tmp_path_factory, full):
     jobs[2]["diverge"] = runs.job(
         "diverge", 2, {}, ["poison_one_rank"], [*range(5, 20)], save_steps=2, save_total_limit=1
     )
+    exploding = {"max_steps": 10, "save_steps": 2, "save_total_limit": 1}
+    jobs[2]["explode"] = runs.job("explode", 2, FSDP, ["explode_one_rank"], 5, **exploding)
+    twice = {"max_steps": 4, "save_steps": 2}
+    jobs[2]["whole"] = runs.job("whole", 2, FSDP, **twice)
+    jobs[2]["before damage"] = runs.job("damaged", 2, FSDP, ["signal_one_rank"], 3, **twice)
+    for rank in (0, 1):  # each file is read by one rank alone
+        jobs[2][f"damaged-{rank}"] = runs.job("damaged", 2, FSDP, ["damage_newest"], rank, **twice)
+        jobs[2][f"damaged-{rank}"]["flags"]["output"] = runs / f"damaged/{rank}/model"
+        jobs[2][f"damaged-{rank}"]["notes"]["checkpoint"] = runs / "damaged/checkpoints"
     jobs[2]["finished"] = jobs[2]["ddp-2-adamw"]
     jobs[2]["validate"] = {
         "script": "distributed/validate",
@@ -145,7 +154,7 @@ def runs(prepared, tmp_path_factory, full):
     runs.outcomes = on_ranks(4, runs.root, jobs[4]) | on_ranks(2, runs.root, jobs[2])
     runs.last_move = run(TRAIN, **runs.flags("moved", 1, **moving))
     failed = {name: outcome for name, outcome in runs.outcomes.items() if any(rank["code"] for rank in outcome)}
-    assert failed.keys() == {"diverge"}, failed
+    assert failed.keys() == {"diverge", "explode"}, failed
     return runs
 
 
@@ -276,6 +285,20 @@ def test_repeated_ones_stop_the_run_with_its_last_good_checkpoint(runs):
         assert rank["code"] == 1
         assert "not finite in 5 steps in a row, up to step 9" in rank["printed"]
     assert saved(runs / "diverge") == [4]
+
+
+def test_a_finite_divergence_fails_all_ranks_and_keeps_the_checkpoint_before_it(runs):
+    for rank in runs.outcomes["explode"]:
+        assert rank["code"] == 1
+        assert "rewind.py --to-step 4" in rank["printed"]
+    assert saved(runs / "explode") == [4, 10]
+
+
+def test_all_ranks_fall_back_whichever_of_them_finds_the_damage(runs):
+    for rank in (0, 1):
+        assert "Continuing from" in (printed := runs.outcomes[f"damaged-{rank}"][0]["printed"])
+        assert f"state/__{rank}_0.distcp is damaged" in printed
+        assert weight_bytes(runs / f"damaged/{rank}") == weight_bytes(runs / "whole")
 
 
 def test_all_ranks_leave_a_finished_run_alone(runs):

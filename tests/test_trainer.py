@@ -20,7 +20,6 @@ from helpers import (
     BPE,
     ENCODE,
     PACK,
-    PIECES,
     TRAIN,
     command,
     documents,
@@ -33,7 +32,7 @@ from helpers import (
     wait_for,
     write,
 )
-from training_helpers import KNOWN, LLAMA, history, metrics, run_flags, saved, weight_bytes, weights
+from training_helpers import LLAMA, history, metrics, run_flags, saved, weight_bytes, weights
 
 
 def summed_loss(model, documents):
@@ -211,12 +210,6 @@ def test_another_model_is_refused_and_overwrite_never_removes_checkpoints(prepar
     assert saved(folder) == saved(folder / "model") == [10, 20]
 
 
-def test_a_damaged_checkpoint_is_named(prepared, reference, tmp_path):
-    shutil.copytree(reference / "checkpoints", tmp_path / "checkpoints")
-    write(next((tmp_path / "checkpoints/step-00000020/state").glob("*.distcp")), b"cut")
-    assert "step-00000020/state" in refused(TRAIN, **run_flags(prepared, tmp_path))
-
-
 def test_training_can_start_from_a_pretrained_model(prepared, reference, tmp_path):
     base = shutil.copytree(reference / "model", tmp_path / "base")
     (base / "generation_config.json").write_text(settings := '{"eos_token_id": [1, 6], "temperature": 0.6}')
@@ -270,12 +263,6 @@ def test_the_core_runs_without_the_other_libraries(prepared, tmp_path):
     result = subprocess.run(words, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": str(tmp_path)})
     assert result.returncode == 0, result.stderr
     assert metrics(tmp_path, "step") == [1, 2]
-
-
-def test_a_family_that_would_load_the_tokenizer_otherwise_is_refused_before_training(prepared, tmp_path):
-    run(PIECES, input=prepared / "raw", output=tmp_path / "pieces", vocab_size=400)
-    flags = run_flags(prepared, tmp_path, KNOWN["qwen2"]) | {"datasets": None, "validation": None, "dummy_data": 8}
-    assert "as a Qwen2Tokenizer beside a qwen2" in refused(TRAIN, **flags | {"tokenizer": tmp_path / "pieces"})
 
 
 if __name__ == "__main__":

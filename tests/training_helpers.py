@@ -129,6 +129,14 @@ def saved(folder):
     return sorted(int(path.name[5:]) for path in (folder / "checkpoints").glob("step-*"))
 
 
+def flip_bit(path):
+    """Damage a file as a failing disk does, with its size and its time left as they were."""
+    content, status = bytearray(path.read_bytes()), path.stat()
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+
+
 def assert_same_run(folder, reference, tolerance=1e-4):
     print(f"{folder.name}: {max(abs(a - b) for a, b in zip(metrics(folder), metrics(reference), strict=True)):.1e}")
     for key in ("loss", "grad_norm", "eval_loss", "tokens", "learning_rate"):

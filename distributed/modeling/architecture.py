@@ -18,6 +18,7 @@ from transformers import (
 )
 
 from llm_foundry.distributed.modeling.families import FAMILIES
+from llm_foundry.distributed.modeling.special_ids import check_placeholders, id_for, use_tokenizers_ids
 from llm_foundry.shared.config import check_keys, read_config
 from llm_foundry.shared.errors import UserError, first_line, suggest
 from llm_foundry.shared.model_names import check_pretrained
@@ -28,7 +29,7 @@ _ROPE_KEYS = ("rope_theta", "rope_scaling", "partial_rotary_factor")
 
 def model_config(section: dict[str, Any], vocab_size: int, tokenizer: Any | None) -> Any:
     """Build the config from inline keys, on top of a `config_file` or the config of `name_or_path`."""
-    values = {key: value for key, value in section.items() if key not in _OWN_KEYS}
+    values = {key: copy.deepcopy(value) for key, value in section.items() if key not in _OWN_KEYS}
     base = _base_values(section)
     if not (model_type := section.get("model_type") or base.get("model_type")):
         raise UserError('[model] needs model_type, such as "llama": its config_file has none.')
@@ -55,7 +56,15 @@ def model_config(section: dict[str, Any], vocab_size: int, tokenizer: Any | None
         raise UserError(f"[model] is not a valid {model_type} config: {' '.join(str(error).split())}") from None
     if (size := config.get_text_config().vocab_size) < vocab_size:
         raise UserError(f"[model]: vocab_size is {size:,}, but the tokenizer has {vocab_size:,} tokens.")
+    use_tokenizers_ids(config, tokenizer, section)
+    if tokenizer is not None and config.get_text_config() is not config:
+        check_placeholders(empty_model(config).config, tokenizer)  # some families build their text model alone
     return config
+
+
+def given_keys(section: dict[str, Any]) -> set[str]:
+    """Return the config's keys that the user wrote, inline or in `config_file`."""
+    return {*section, *(_base_values(section) if "config_file" in section else ())}
 
 
 def _base_values(section: dict[str, Any]) -> dict[str, Any]:
@@ -112,10 +121,7 @@ def _check_keys(kind: Any, values: dict[str, Any], base: dict[str, Any], where: 
 
 
 def _from_tokenizer(tokenizer: Any | None, vocab_size: int) -> dict[str, Any]:
-    bos, eos, pad = (getattr(tokenizer, f"{role}_token_id", None) for role in ("bos", "eos", "pad"))
-    # The pad id's embedding is frozen at zero, which must not happen to a token that occurs in the text.
-    pad = None if pad in (bos, eos) else pad
-    return {"vocab_size": vocab_size, "bos_token_id": bos, "eos_token_id": eos, "pad_token_id": pad}
+    return {"vocab_size": vocab_size} | {f"{role}_token_id": id_for(role, tokenizer) for role in ("bos", "eos", "pad")}
 
 
 def is_masked(config: Any) -> bool:

@@ -1,13 +1,15 @@
-"""Checks at start-up that the fast path computes what this model's own code would."""
+"""Checks at start-up that the fast path computes what this model's own code would, and that experts are balanced."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.utils import logging as transformers_logging
 
 from llm_foundry.distributed.feeding.batches import MicroBatch
-from llm_foundry.distributed.modeling.families import is_known
+from llm_foundry.distributed.modeling.architecture import empty_model
+from llm_foundry.distributed.modeling.families import FAMILIES_WITH_EXPERTS, has_experts, is_known
 from llm_foundry.distributed.modeling.fast_path import Patches
 from llm_foundry.distributed.modeling.fused_loss import LogitTransform
 from llm_foundry.distributed.modeling.objective import Objective
@@ -53,8 +55,20 @@ def verify(objective: Objective, world: World, seq_len: int, packed_data: bool) 
             if faulty:
                 _give_up_packing(objective, packed_data)
         _choose_loss(objective, world, probe(start, others[0], 2 * half), tolerance)
-    if getattr(config, "router_aux_loss_coef", 0) and not is_known(objective.model):
-        log.warning(f"The experts of {config.model_type} get no balance loss: router_aux_loss_coef has no effect.")
+
+
+def check_balanced(config: Any, section: dict[str, Any]) -> None:
+    """Refuse experts that nothing balances. Their router would soon send most tokens to a few of them."""
+    if not has_experts(model := empty_model(config)):
+        return
+    if not is_known(model):
+        balanced = ", ".join(sorted(FAMILIES_WITH_EXPERTS))
+        problem = f"the trainer cannot balance the experts of {model.config.model_type}. Take one of {balanced}"
+    elif not model.config.router_aux_loss_coef and "router_aux_loss_coef" not in section:
+        problem = "router_aux_loss_coef is 0, so nothing balances the experts. Set it, to 0.001 for example"
+    else:
+        return
+    raise UserError(f"[model]: {problem}, or accept the risk with training.allow_unbalanced_experts = true.")
 
 
 def _own_logits(objective: Objective, batch: MicroBatch) -> Tensor:

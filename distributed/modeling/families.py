@@ -11,6 +11,7 @@ DENSE = {"gemma3_text", "granite", "llama", "mistral", "olmo2", "olmo3", "phi3",
 WITH_EXPERTS = {"granitemoe", "mixtral", "olmoe", "qwen3_moe"}
 HYBRID = {"granitemoehybrid", "qwen3_5_moe_text", "qwen3_5_text"}
 FAMILIES = DENSE | WITH_EXPERTS | HYBRID
+FAMILIES_WITH_EXPERTS = {family for family in FAMILIES if "moe" in family} | WITH_EXPERTS
 # These rotate whole heads, as Liger's RoPE does. Qwen3.5 and Phi-3 may rotate a part.
 FULLY_ROTATED = {"granite", "granitemoe", "llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "smollm3"}
 
@@ -39,6 +40,12 @@ def expert_layers(model: Any) -> list[tuple[Any, Any]]:
         for block in model.modules()
         if is_known(model) and isinstance(getattr(block, "experts", None), nn.Module)
     ]
+
+
+def has_experts(model: Any) -> bool:
+    """Tell a mixture of experts of any family, known or not."""
+    modules = model.named_modules()
+    return any(name.endswith(".experts") or type(module).__name__.endswith("MoE") for name, module in modules)
 
 
 def attention_windows(model: Any) -> list[int | None]:

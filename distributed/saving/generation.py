@@ -6,6 +6,7 @@ from typing import Any
 
 from transformers.utils import GENERATION_CONFIG_NAME, cached_file
 
+from llm_foundry.distributed.modeling.special_ids import is_foreign, role_of
 from llm_foundry.shared.files import read_json, write_json
 
 
@@ -16,10 +17,16 @@ class GenerationSettings:
     values: dict[str, Any]
 
     @classmethod
-    def of(cls, name_or_path: str | Path) -> "GenerationSettings | None":
+    def of(cls, name_or_path: str | Path, tokenizer: Any | None = None) -> "GenerationSettings | None":
         quietly = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
         path = cached_file(str(name_or_path), GENERATION_CONFIG_NAME, **quietly)
-        return cls(read_json(Path(path))) if path else None
+        if not path:
+            return None
+        values = read_json(Path(path))
+        for key, value in values.items():
+            if tokenizer is not None and (role := role_of(key)) and is_foreign(value, tokenizer):
+                values[key] = getattr(tokenizer, f"{role}_token_id", None)
+        return cls(values)
 
     def save_pretrained(self, folder: Path) -> None:
         write_json(folder / GENERATION_CONFIG_NAME, self.values)

@@ -1,13 +1,15 @@
 """Writing checkpoints while training goes on.
 
-The loop waits only for a copy of the state in host memory. A thread writes that into a hidden folder, which
-gets its name once every rank's files are on disk. Older checkpoints are removed only after that.
+The loop waits only for a copy of the state in host memory. A thread writes that into a hidden folder and
+hashes its own rank's files. The folder gets its name once all are on disk. Older checkpoints go only after that.
 """
 
 import shutil
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +18,21 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
 
 from llm_foundry.distributed.saving.checkpoints import Checkpoint, folder_of
-from llm_foundry.distributed.saving.export import export_weights
-from llm_foundry.shared.checkpoints import FORMAT_VERSION, RECORD, cause, saved_steps
+from llm_foundry.distributed.saving.export import Description, export_weights
+from llm_foundry.shared.checkpoints import (
+    FORMAT_VERSION,
+    DamagedCheckpoint,
+    cause,
+    read_checksums,
+    read_record,
+    step_folders,
+    write_record,
+)
+from llm_foundry.shared.divergence import Divergence
 from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.files import sync, write_json
+from llm_foundry.shared.files import sync
 from llm_foundry.shared.logs import log
-from llm_foundry.shared.manifest import read_versioned, sizes_on_disk
+from llm_foundry.shared.manifest import sizes_on_disk
 from llm_foundry.shared.tracking.metrics import METRICS
 from llm_foundry.shared.world import World
 
@@ -33,22 +44,24 @@ class Saver:
         keep: int | None,
         world: World,
         metrics: Path | None,
-        describers: list[Any],
+        description: Description,
         on_milestone: Callable[[Path], None],
     ) -> None:
-        """`describers` are whatever has `save_pretrained`, such as the tokenizer. Only rank 0 has `metrics`."""
+        """Only rank 0 has `metrics`."""
         self._root, self._keep, self._world, self._metrics = root, keep, world, metrics
-        self._describers, self._on_milestone = describers, on_milestone
+        self._description, self._on_milestone = description, on_milestone
         self._partial = root / ".partial"
         self._thread = ThreadPoolExecutor(1, "checkpoints")
         self._pending: Future[None] | None = None
+        self._last_step, self._rotated_for = max(step_folders(root), default=0), (0, 0)
         self.longest_seconds = 0.0
 
-    def save(self, tensors: dict[str, torch.Tensor], record: dict[str, Any], rotate: bool = True) -> None:
+    def save(self, tensors: dict[str, torch.Tensor], record: dict[str, Any]) -> None:
         """Start a save. Every rank must call this."""
         self.wait()
         started, world = time.monotonic(), self._world
-        folder = folder_of(self._root, record["progress"]["step"])
+        self._last_step = record["progress"]["step"]
+        folder = folder_of(self._root, self._last_step)
         if self._metrics and not folder.exists():
             shutil.rmtree(self._partial, ignore_errors=True)
             self._partial.mkdir()
@@ -67,17 +80,24 @@ class Saver:
                 writing.result()
             except CheckpointException as failure:
                 raise cause(failure) from None
+            checksums = self._state_checksums()
             if world.is_main:
-                self._publish(folder, record)
+                self._publish(folder, record | {"checksums": checksums})
                 log.info(
                     f"Saved {folder} in {time.monotonic() - started:.2f} s, of which the loop waited {blocked:.2f} s"
                 )
-                self._rotate(self._keep if rotate else None)
                 if record["milestone"]:
                     self._on_milestone(folder)
             self.longest_seconds = max(self.longest_seconds, time.monotonic() - started)
 
         self._pending = self._thread.submit(finish)
+
+    def rotate(self, divergence: Divergence) -> None:
+        """Once the save under way is complete, remove all but the newest, the milestones and the last good one."""
+        state = (self._last_step, min(divergence.good_step, self._last_step + 1))  # all that the outcome depends on
+        if self._keep and self._world.is_main and state != self._rotated_for:
+            self._rotated_for = state
+            self._pending = self._thread.submit(self._remove_older, self._keep, replace(divergence), self._pending)
 
     def check(self) -> None:
         """Raise the error of a save that has failed, without waiting for one that goes on."""
@@ -89,22 +109,36 @@ class Saver:
         if pending:
             pending.result()
 
+    def _state_checksums(self) -> dict[str, str]:
+        """Each rank hashes the files that it has just written, which its node still has in memory."""
+        own = (f"state/{path.name}" for path in self._partial.glob(f"state/__{self._world.rank}_*"))
+        gathered = replace(self._world, host_group=self._world.saving_group).gather(read_checksums(self._partial, own))
+        return {name: checksum for checksums in gathered for name, checksum in checksums.items()}
+
     def _publish(self, folder: Path, record: dict[str, Any]) -> None:
-        for describer in self._describers:
-            describer.save_pretrained(self._partial)
+        self._description.save(self._partial)
         if record["milestone"]:
-            export_weights(Checkpoint(self._partial, record), self._partial)
+            export_weights(Checkpoint(self._partial, {}), self._partial, self._description)
         files = sorted(path for path in self._partial.rglob("*") if path.is_file())
         for path in (*files, self._partial / "state"):
             sync(path)
         sizes = sizes_on_disk(self._partial, (path.relative_to(self._partial).as_posix() for path in files))
-        write_json(self._partial / RECORD, {"format_version": FORMAT_VERSION, **record, "files": sizes})
+        checksums = record["checksums"] | read_checksums(self._partial, sorted(sizes.keys() - record["checksums"]))
+        write_record(
+            self._partial, {"format_version": FORMAT_VERSION, **record, "files": sizes, "checksums": checksums}
+        )
         sync(self._partial)
         self._partial.rename(folder)
         sync(self._root)
 
-    def _rotate(self, keep: int | None) -> None:
-        for folder in saved_steps(self._root)[:-keep] if keep else ():
-            if not read_versioned(folder / RECORD, FORMAT_VERSION)["milestone"]:
-                # Renamed first: a half-deleted folder must not look like a checkpoint.
-                shutil.rmtree(folder.rename(self._partial))
+    def _remove_older(self, keep: int, divergence: Divergence, saving: Future[None] | None) -> None:
+        if saving:
+            saving.result()  # its error is this one's
+        folders = step_folders(self._root)
+        good = divergence.last_good(folders)
+        for step in list(folders)[:-keep]:
+            with suppress(DamagedCheckpoint):  # it may be a milestone, and is left for the user to look at
+                if step != good and not read_record(folders[step])["milestone"]:
+                    shutil.rmtree(self._partial, ignore_errors=True)
+                    # Renamed first: a half-deleted folder must not look like a checkpoint.
+                    shutil.rmtree(folders[step].rename(self._partial))

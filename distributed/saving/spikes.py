@@ -2,15 +2,12 @@
 
 import json
 import os
-from dataclasses import asdict, replace
-from itertools import count
 from pathlib import Path
 
 from llm_foundry.distributed.feeding.stream import stream_at
-from llm_foundry.distributed.saving.checkpoints import LOCK, Checkpoint, find_checkpoint
-from llm_foundry.shared.checkpoints import RECORD, saved_steps
+from llm_foundry.distributed.saving.checkpoints import LOCK, Checkpoint, find_checkpoint, make_newest, newest
+from llm_foundry.shared.checkpoints import saved_steps
 from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.files import write_json
 from llm_foundry.shared.locks import exclusive
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.tokens.dataset import TokenDataset, open_dataset
@@ -20,7 +17,7 @@ def print_batch(root: Path, step: int, moved: list[str]) -> None:
     """Print a JSON line for each document of a step. `moved` names data that is no longer where it was."""
     from llm_foundry.distributed.saving.export import tokenizer_of
 
-    checkpoint = find_checkpoint(root)
+    checkpoint = newest(root) or find_checkpoint(root)
     stream = stream_at(checkpoint.streams, step)
     given = {dataset.key: dataset for dataset in map(open_dataset, moved)}
     datasets = [given.get(name) or _open_source(checkpoint, name) for name in stream.names]
@@ -51,22 +48,12 @@ def rewind(root: Path, to_step: int | None, skip: range | None) -> None:
         target = find_checkpoint(root, to_step)
         if skip and skip.start <= target.step:
             raise UserError(f"Step {skip.start} is already trained into {target.folder}. Choose an earlier --to-step.")
-        latest = find_checkpoint(root)
+        target.check()
+        latest = newest(root) or target
         skips = latest.streams[-1].skipped  # those made since the target stay
         for step in skip or ():
             skips = stream_at(latest.streams, step).skips_with(step, skips)
         if skip:
             log.info(f"The rows of steps {skip[0]} to {skip[-1]} are left out. Later rows move up.")
-        *earlier, stream = target.streams
-        streams = [asdict(each) for each in (*earlier, replace(stream, skipped=skips))]
-        write_json(
-            target.folder / RECORD, target.record | {"streams": streams, "rewinds": latest.record["rewinds"] + 1}
-        )
-        steps = saved_steps(root)
-        if later := steps[steps.index(target.folder) + 1 :]:
-            aside = next(path for number in count(1) if not (path := root / f"abandoned-{number}").exists())
-            aside.mkdir()
-            for folder in later:  # the newest last, so that a rerun after a kill starts from the same state
-                folder.rename(aside / folder.name)
-            log.info(f"Moved {len(later)} later checkpoint(s) to {aside}")
+        make_newest(target.rewound(skips, latest.record["rewinds"] + 1), "abandoned")
         log.info(f"The training command now continues from step {target.step}.")

@@ -115,7 +115,8 @@ def build_trainer(
     stop: StopRequest,
 ) -> Trainer:
     training, world, stream = config.training, layout.world, plan.streams[-1]
-    objective = build_objective(plan.model_config, training, layout, plan.start or config.model.get("name_or_path"))
+    origin = plan.start or config.model.get("name_or_path")
+    objective = build_objective(plan.description.config, training, layout, origin)
     model, seq_len = objective.model, plan.mixture.seq_len
     optimizer = Optimizer(model, training, layout)
     if plan.start:
@@ -151,7 +152,7 @@ def build_trainer(
         saver=saver,
         speed=Speed(
             world.device,
-            plan.progress.get("tokens", 0),
+            plan.progress().tokens,
             tokens_per_second_at_peak(model, seq_len, world.device, world.size),
         ),
         stop=stop,

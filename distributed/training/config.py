@@ -6,10 +6,24 @@ from pathlib import Path
 from typing import Any, Literal
 
 from llm_foundry.shared.config import build, check_keys, override_sections
+from llm_foundry.shared.divergence import MAX_LOSS_RISE
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.tracking.settings import Tracking
 
 ATTENTION = ("auto", "flash_attention_2", "flash_attention_3", "flash_attention_4", "torch_varlen", "sdpa", "eager")
+
+# Keys of [training]. The first are in no fingerprint, and the second may change without making another run.
+NOT_PART_OF_THE_RESULT = (
+    *("max_minutes", "ddp_timeout", "dataloader_num_workers", "profile_step"),
+    *("max_loss_rise", "allow_unbalanced_experts"),
+)
+LEAVE_THE_WEIGHTS_ALONE = (
+    *("logging_steps", "eval_steps", "eval_max_rows", "per_device_eval_batch_size", "max_skipped_steps"),
+    *("save_steps", "save_total_limit", "milestone_steps"),
+    *("use_cpu", "gradient_checkpointing", "torch_compile", "torch_compile_backend", "attn_implementation"),
+    *("use_liger_kernel", "use_recurrent_kernels", "use_grouped_mm"),
+)
+BATCH_KEYS = ("per_device_train_batch_size", "gradient_accumulation_steps", "global_batch_tokens")
 
 
 def _require(holds: bool, message: str) -> None:
@@ -20,6 +34,17 @@ def _require(holds: bool, message: str) -> None:
 @dataclass(frozen=True)
 class Training:
     """`[training]`, with the names of transformers' TrainingArguments wherever it has one."""
+
+    ALWAYS_RECORDED = (
+        *("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"),
+        *("global_batch_tokens", "max_steps", "num_train_epochs", "seed", "ignore_token_ids", "masking_prob"),
+        *("router_z_loss_coef", "router_balance", "optim", "learning_rate", "muon_learning_rate", "weight_decay"),
+        *("adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm", "max_skipped_steps", "lr_scheduler_type"),
+        *("warmup_steps", "min_lr_rate", "decay_ratio", "decay_steps", "decay_type", "logging_steps", "eval_steps"),
+        *("eval_max_rows", "save_steps", "save_total_limit", "milestone_steps", "use_cpu", "bf16", "tf32"),
+        *("gradient_checkpointing", "torch_compile", "torch_compile_backend", "attn_implementation"),
+        *("use_liger_kernel", "use_recurrent_kernels", "use_grouped_mm", "fp8", "fp8_min_features", "fp8_emulate"),
+    )
 
     per_device_train_batch_size: int = 8
     """Rows in one forward pass."""
@@ -40,6 +65,8 @@ class Training:
     router_z_loss_coef: float = 0.0
     router_balance: Literal["exact", "previous_step"] = "exact"
     """Whose load the balance loss takes. With accumulation, the step's own costs an extra forward pass."""
+    allow_unbalanced_experts: bool = False
+    """Train experts that get no balance loss, although the router may then leave most of them unused."""
 
     optim: Literal["adamw", "adamw_torch", "adamw_torch_fused", "muon"] = "adamw"
     learning_rate: float = 3e-4
@@ -54,6 +81,8 @@ class Training:
     """0 turns clipping off."""
     max_skipped_steps: int = 5
     """This many steps in a row whose gradient is not finite end the run."""
+    max_loss_rise: float = MAX_LOSS_RISE
+    """A run whose loss ends this far above its best, beyond its noise, has diverged."""
 
     lr_scheduler_type: Literal["cosine", "linear", "constant", "constant_with_warmup", "warmup_stable_decay"] = "cosine"
     warmup_steps: int = 0
@@ -72,7 +101,7 @@ class Training:
     """Validate on a fixed random sample of this many rows of each set."""
     save_steps: int = 500
     save_total_limit: int | None = None
-    """Keep only this many of the newest checkpoints, and the milestones."""
+    """Keep only this many of the newest checkpoints, the milestones, and the last one before a divergence."""
     milestone_steps: int | None = None
     """A checkpoint at each multiple is kept for good, and from_pretrained loads it."""
 

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,12 +12,13 @@ from torch import Tensor
 
 from llm_foundry.distributed.feeding.batches import Batch, prepared_ahead
 from llm_foundry.distributed.modeling.objective import Objective
-from llm_foundry.distributed.parallel.layout import Layout
+from llm_foundry.distributed.parallel.layout import Layout, evaluating
 from llm_foundry.distributed.saving.saver import Saver
 from llm_foundry.distributed.training.config import Training
 from llm_foundry.distributed.training.optimizer import Optimizer
 from llm_foundry.distributed.training.schedule import rate_factor
 from llm_foundry.distributed.training.speed import Speed
+from llm_foundry.shared.divergence import IN_A_ROW, Divergence
 from llm_foundry.shared.errors import FoundryError, StoppedEarly
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.progress import progress
@@ -34,6 +35,7 @@ class Progress:
     skipped_in_a_row: int = 0
     unlogged: dict[str, Any] | None = None
     """The step's metrics, until they are written."""
+    divergence: Divergence = field(default_factory=Divergence)
 
 
 @dataclass(frozen=True)
@@ -89,21 +91,20 @@ class Trainer(Learner):
         """Train to the last step. Each decision here is the same on all ranks, or they would wait for ever."""
         training, world, steps = self.training, self.layout.world, range(done.step + 1, self.total_steps + 1)
         batches = prepared_ahead(self.batch_of, steps, training.dataloader_num_workers)
-        validation_seconds, unread_norms, note = self.validate_and_log(done), [], ""
+        validation_seconds, unread, note = self.validate_and_log(done), [], ""
         with progress("training", self.total_steps, done.step, quiet=not world.is_main) as report:
             self.speed.start_step()
             for step, batch in zip(steps, batches, strict=True):
                 with self.traced(step):
                     values = self.step(step, batch, done)
-                unread_norms.append(values["grad_norm"])
+                unread.append(values)
                 reason = self.stop.reason(2 * (self.speed.elapsed() + self.saver.longest_seconds) + validation_seconds)
                 last = step == self.total_steps
                 stops = world.any(reason is not None) and not last
                 logs = last or step % training.logging_steps == 0 or self.validates(step)
                 must_save, due = last or stops or training.is_milestone(step), step % training.save_steps == 0
                 if logs or must_save or due:  # only these steps wait for the device
-                    self.count_skipped(torch.stack(unread_norms).tolist(), done)
-                    values, unread_norms = self.read(values, done), []
+                    values, unread = self.read(unread, done), []
                     note = f", loss {values['loss']:.3f}"
                 self.speed.end_step()
                 if logs:
@@ -114,17 +115,51 @@ class Trainer(Learner):
                 # While gradients are not finite the weights are suspect, and must not push out a good checkpoint.
                 healthy = done.skipped_in_a_row == 0
                 if must_save or (due and healthy):
-                    self.saver.save(*self.snapshot(done), rotate=healthy)
+                    self.saver.save(*self.snapshot(done))
+                if healthy:
+                    self.saver.rotate(done.divergence)
                 if not (stops and self.validates(step)):
                     validation_seconds = max(validation_seconds, self.validate_and_log(done))
                 if stops:
                     reason = next(filter(None, world.gather(reason)))
                     raise StoppedEarly(f"Saved and stopped at step {step} for {reason}. The same command continues.")
                 self.speed.start_step()
+        self.test_final_weights(done)
 
-    def read(self, values: dict[str, Any], done: Progress) -> dict[str, Any]:
-        read: dict[str, Any] = values | {key: each.tolist() for key, each in values.items() if isinstance(each, Tensor)}
-        return read | {"loss": self.layout.world.sum(read["loss"])[0], "skipped_steps": done.skipped_steps}
+    def read(self, unread: list[dict[str, Any]], done: Progress) -> dict[str, Any]:
+        """Fetch the figures of the last steps from the device, and return the metrics of the very last."""
+        norms, losses = (torch.stack([values[key] for values in unread]).tolist() for key in ("grad_norm", "loss"))
+        self.count_skipped(norms, done)
+        losses = self.layout.world.sum(*losses)
+        for values, loss in zip(unread, losses, strict=True):
+            self.watch_loss(values["step"], loss, done.divergence)
+        read = {key: each.tolist() if isinstance(each, Tensor) else each for key, each in unread[-1].items()}
+        return read | {"loss": losses[-1], "skipped_steps": done.skipped_steps}
+
+    def watch_loss(self, step: int, loss: float, divergence: Divergence) -> None:
+        had_diverged = divergence.diverged
+        if loss:  # a batch without targets has none
+            divergence.observe(step, loss, self.training.max_loss_rise)
+        if divergence.diverged and not had_diverged:
+            log.warning(f"{divergence.describe()} The last checkpoint before that is kept.")
+        elif had_diverged and not divergence.diverged:
+            log.info(f"step {step}: the loss has recovered")
+
+    def test_final_weights(self, done: Progress) -> None:
+        """No step's loss has seen the last update. So score the batches that would come next, until that is clear."""
+        world, divergence = self.layout.world, done.divergence
+        for step in range(done.step + 1, done.step + 1 + IN_A_ROW):
+            batch = self.batch_of(step)
+            with evaluating(self.objective):
+                own = sum(self.objective(micro_batch.to(world.device)) for micro_batch in batch.micro_batches)
+            loss, targets = world.sum(float(own), batch.targets)
+            if not math.isfinite(loss):
+                raise FoundryError(f"The loss after step {done.step} is not finite. Go back with rewind.py.")
+            self.watch_loss(step, loss / max(targets, 1), divergence)
+            if not divergence.streak:
+                break
+        if done.skipped_in_a_row == 0:
+            self.saver.rotate(divergence)
 
     def validates(self, step: int) -> bool:
         every = self.training.eval_steps or self.training.save_steps

@@ -10,25 +10,24 @@ from llm_foundry.distributed.feeding.masking import Masking
 from llm_foundry.distributed.feeding.mixture import Mixture, open_rows
 from llm_foundry.distributed.feeding.stream import Stream
 from llm_foundry.distributed.modeling.architecture import check_row_length, describe_config, is_masked, model_config
-from llm_foundry.distributed.modeling.weights import weight_files
+from llm_foundry.distributed.modeling.checks import check_balanced
 from llm_foundry.distributed.operations.fp8 import MULTIPLE
-from llm_foundry.distributed.saving.checkpoints import Checkpoint, find_checkpoint, newest
-from llm_foundry.distributed.training.config import RunConfig, Training
+from llm_foundry.distributed.saving.checkpoints import Checkpoint, find_checkpoint
+from llm_foundry.distributed.saving.export import Description
+from llm_foundry.distributed.saving.generation import GenerationSettings
+from llm_foundry.distributed.saving.stretches import Stretch, new_stretch, stretches_of
+from llm_foundry.distributed.training.config import NOT_PART_OF_THE_RESULT, RunConfig, Training
+from llm_foundry.distributed.training.identity import BaseModel, check_same_model, has_changed, input_contents
+from llm_foundry.distributed.training.loop import Progress
 from llm_foundry.shared.checkpoints import RECORD
 from llm_foundry.shared.config import differences
+from llm_foundry.shared.divergence import Divergence
 from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.files import digest, file_identity
+from llm_foundry.shared.files import digest
 from llm_foundry.shared.logs import log
-from llm_foundry.shared.tokenizer_files import check_beside, load_tokenizer, tokenizer_hash, vocabulary_size
+from llm_foundry.shared.settings import settings_of
+from llm_foundry.shared.tokenizer_files import load_tokenizer, pin_tokenizer, tokenizer_hash, vocabulary_size
 from llm_foundry.shared.tokens.dataset import TokenDataset, longest_row
-
-_NOT_PART_OF_THE_RESULT = ("max_minutes", "ddp_timeout", "dataloader_num_workers", "profile_step")
-_LEAVE_THE_WEIGHTS_ALONE = (
-    *("logging_steps", "eval_steps", "eval_max_rows", "per_device_eval_batch_size", "max_skipped_steps"),
-    *("save_steps", "save_total_limit", "milestone_steps"),
-    *("use_cpu", "gradient_checkpointing", "torch_compile", "torch_compile_backend", "attn_implementation"),
-    *("use_liger_kernel", "use_recurrent_kernels", "use_grouped_mm"),
-)
 
 
 @dataclass(frozen=True)
@@ -37,8 +36,9 @@ class Plan:
     """Names the run for its whole life: the hash of the settings that it began with."""
     settings: dict[str, Any]
     """What a user chose that bears on the result, without paths. It is the same for any number of ranks."""
-    model_config: Any
-    tokenizer: Any | None
+    contents: dict[str, str]
+    """Hashes of the initial weights and of the training data."""
+    description: Description
     mixture: Mixture
     masking: Masking | None
     validation: list[TokenDataset]
@@ -48,16 +48,25 @@ class Plan:
     """The order of the data over the run's whole life. The last one applies from now on."""
     paths: dict[str, str]
     """Where each source of those streams lies, seen from the checkpoints' folder."""
+    stretches: list[Stretch]
 
-    @property
-    def progress(self) -> dict[str, Any]:
-        return dict(self.start.record["progress"]) if self.start else {}
+    def progress(self) -> Progress:
+        """Return how far the run is as it starts."""
+        if self.start is None:
+            return Progress()
+        stored = self.start.record["progress"]
+        divergence = Divergence(**stored.get("divergence", {}))
+        before = _loss_depends_on(stretches_of(self.start)[-1], self.start.streams[-1])
+        if before != _loss_depends_on(self.stretches[-1], self.streams[-1]):
+            divergence.change_data()
+        return Progress(**stored | {"divergence": divergence})
 
     def record(self, ranks: int) -> dict[str, Any]:
         """Return what each checkpoint says about the run."""
         order = {"total_steps": self.total_steps, "streams": [asdict(stream) for stream in self.streams]}
         run = {"run": self.run, "rewinds": self.settings["rewinds"], "ranks": ranks, "settings": self.settings}
-        return run | order | {"paths": self.paths}
+        contents = (self.start.record.get("contents", {}) if self.start else {}) | self.contents
+        return run | order | {"stretches": self.stretches, "contents": contents, "paths": self.paths}
 
     def data_table(self) -> list[str]:
         """Say what each source will have given by the last step."""
@@ -69,56 +78,46 @@ class Plan:
         ]
 
 
-def own_checkpoints(config: RunConfig) -> RunConfig:
-    """Move the checkpoints to a subfolder that is named after all that decides the trained weights."""
-    name = config.tokenizer or config.model.get("name_or_path")
-    tokenizer = load_tokenizer(name) if name and config.dummy_seq_len else None
-    data = [dataset.identity() for dataset in _training_data(config, tokenizer)]
-    shares = [[source.weight, source.epochs] for source in config.sources]
-    # Defaults are left out, so that a release with a new setting keeps the name.
-    training = {key: value for key, value in asdict(config.training).items() if value != getattr(Training(), key)}
-    ignored = [*_NOT_PART_OF_THE_RESULT, *_LEAVE_THE_WEIGHTS_ALONE]
-    ignored += ["per_device_train_batch_size"] if config.training.global_batch_tokens else []
-    training = {key: value for key, value in training.items() if key not in ignored}
-    model = {key: value for key, value in config.model.items() if key not in ("name_or_path", "config_file")}
-    files = [_initial_weights(config), (path := config.model.get("config_file")) and file_identity(Path(path))]
-    origin = config.branch_from and config.branch_from.name
-    return replace(config, checkpoint=config.checkpoint / digest([model, files, training, data, shares, origin])[:12])
-
-
-def make_plan(config: RunConfig, ranks: int) -> Plan:
-    name = config.tokenizer or config.model.get("name_or_path")
-    tokenizer = load_tokenizer(name) if name else None
-    mixture = Mixture(config.sources, _training_data(config, tokenizer))
+def make_plan(config: RunConfig, ranks: int, own: Checkpoint | None, stored: dict[str, Any] | None) -> Plan:
+    """`own` is the checkpoint to continue from, and `stored` is the job that the output folder holds."""
+    tokenizer = _tokenizer(config)
+    mixture = Mixture(config.sources, training_data(config))
     validation = open_rows(config.validation) if config.validation else []
     encoded_with = mixture.datasets[0].manifest["tokenizer"]
     architecture = model_config(config.model, encoded_with["vocab_size"], tokenizer)
-    if config.tokenizer:
-        check_beside(tokenizer, architecture, "The model would be used with other tokens than it is trained on.")
+    is_pinned = tokenizer is not None and pin_tokenizer(tokenizer, architecture)
+    if not config.training.allow_unbalanced_experts:
+        check_balanced(architecture, config.model)
     masking = check_data(architecture, tokenizer, [*mixture.datasets, *validation], config.training)
-    own = newest(config.checkpoint)
     start = own or (find_checkpoint(config.branch_from) if config.branch_from else None)
+    base = BaseModel.of(config)
+    recorded = (start.record if start else stored or {}).get("settings", {}).get("initial_weights")
+    contents = input_contents(base, mixture.datasets)
     sources = list(zip(mixture.names, config.sources, strict=True))
     settings = {
         "model": describe_config(architecture),
-        "initial_weights": _initial_weights(config),
+        "initial_weights": base and base.identity(recorded),
         "branched_from": _origin(config, own, start),
         "tokenizer": encoded_with["hash"],
-        "training": {
-            key: value for key, value in asdict(config.training).items() if key not in _NOT_PART_OF_THE_RESULT
-        },
+        "training": settings_of(config.training, NOT_PART_OF_THE_RESULT),
         "data": [[name, source.weight, source.epochs] for name, source in sources],
         "dummy_data": bool(config.dummy_seq_len),
         "rewinds": own.record["rewinds"] if own else 0,
         "validation": [dataset.identity() for dataset in validation],
-    }
+    } | ({"pinned_tokenizer": True} if is_pinned else {})
     if start:
-        _check_same_model(start, settings)
+        check_same_model(start, settings, config, base)
+    remade = [dataset for dataset in mixture.datasets if start and _was_remade(dataset, start)]
+    if own and remade:
+        raise UserError(
+            f"{remade[0].folder} holds other tokens than when {own.folder} was trained on it. Restore it, or choose "
+            "another --checkpoint, with --branch-from to go on from these weights."
+        )
     batch_rows = _batch_rows(config.training, mixture.seq_len, ranks, start, is_branching=own is None)
-    total_steps, streams = _data_order(mixture, config.training, settings, batch_rows, start)
+    total_steps, streams = _data_order(mixture, config.training, settings, batch_rows, start, bool(remade))
     if (warmup := config.training.warmup_steps) >= total_steps > 0:
         log.warning(f"training.warmup_steps ({warmup:,}) covers all {total_steps:,} steps, so the rate never decays.")
-    root = config.checkpoint.resolve()
+    root, origin = config.checkpoint.resolve(), config.model.get("name_or_path", "")
     places = (
         {name: start.folder.resolve().parent / path for name, path in start.record["paths"].items()} if start else {}
     )
@@ -126,8 +125,8 @@ def make_plan(config: RunConfig, ranks: int) -> Plan:
     return Plan(
         run=own.record["run"] if own else digest([settings, batch_rows]),
         settings=settings,
-        model_config=architecture,
-        tokenizer=tokenizer,
+        contents=contents,
+        description=Description(architecture, tokenizer, GenerationSettings.of(origin, tokenizer) if base else None),
         mixture=mixture,
         masking=masking,
         validation=validation,
@@ -135,13 +134,19 @@ def make_plan(config: RunConfig, ranks: int) -> Plan:
         total_steps=total_steps,
         streams=streams,
         paths={name: os.path.relpath(place, root) for name, place in places.items()},
+        stretches=_stretches(start, settings, mixture, batch_rows, total_steps, bool(remade)),
     )
 
 
-def _training_data(config: RunConfig, tokenizer: Any | None) -> list[TokenDataset]:
+def _tokenizer(config: RunConfig) -> Any | None:
+    name = config.tokenizer or config.model.get("name_or_path")
+    return load_tokenizer(name) if name else None
+
+
+def training_data(config: RunConfig) -> list[TokenDataset]:
     if not config.dummy_seq_len:
         return open_rows([source.path for source in config.sources])
-    if tokenizer is None:
+    if (tokenizer := _tokenizer(config)) is None:
         return [DummyRows(config.dummy_seq_len, {"hash": None, "vocab_size": config.model.get("vocab_size", 32_000)})]
     return [
         DummyRows(config.dummy_seq_len, {"hash": tokenizer_hash(tokenizer), "vocab_size": vocabulary_size(tokenizer)})
@@ -186,33 +191,41 @@ def _origin(config: RunConfig, own: Checkpoint | None, start: Checkpoint | None)
     return origin
 
 
-def _initial_weights(config: RunConfig) -> list[str] | None:
-    name = config.model.get("name_or_path")
-    return [file_identity(Path(file)) for file in weight_files(name)] if name else None
+def _was_remade(dataset: TokenDataset, start: Checkpoint) -> bool:
+    """Tell whether data has other content under the same fingerprint. Without checksums, only its size can show it."""
+    sizes = {name: size for stream in start.streams for name, size in zip(stream.names, stream.sizes, strict=True)}
+    return has_changed(start, dataset.contents()) or sizes.get(dataset.key, len(dataset)) != len(dataset)
 
 
-def _check_same_model(start: Checkpoint, settings: dict[str, Any]) -> None:
-    stored = start.record["settings"]
-    # A newer transformers adds and drops config keys. That alone must not strand a checkpoint.
-    shared = stored["model"].keys() & settings["model"].keys() - {"router_aux_loss_coef"}  # a setting of the loss
-    old, new = ({key: side["model"][key] for key in shared} for side in (stored, settings))
-    if stored["dummy_data"] != settings["dummy_data"]:
-        problem = (
-            "a run on dummy data" if stored["dummy_data"] else "a run on real data, which --dummy-data would spoil"
-        )
-    elif (stored["training"]["optim"] == "muon") != (settings["training"]["optim"] == "muon"):
-        problem = f"a run with another training.optim, and holds state for {stored['training']['optim']} only"
-    elif stored["tokenizer"] != settings["tokenizer"]:
-        problem = "another tokenizer"
-    elif changes := differences(old, new):
-        problem = f"another model ({'; '.join(changes[:5])})"
-    elif stored["initial_weights"] != settings["initial_weights"]:
-        problem = "a run from other initial weights (model.name_or_path)"
-    else:
-        return
-    raise UserError(
-        f"{start.folder} belongs to {problem}. Choose another --checkpoint; --overwrite never removes checkpoints."
-    )
+def _stretches(
+    start: Checkpoint | None, settings: dict[str, Any], mixture: Mixture, batch_rows: int, last: int, is_remade: bool
+) -> list[Stretch]:
+    """Return the run's history with the coming steps. A change that no step would follow is refused."""
+    first_step = start.step + 1 if start else 1
+    coming, changes = new_stretch(first_step, batch_rows, settings), []
+    if start:
+        before = new_stretch(first_step, start.streams[-1].batch_rows, start.record["settings"])
+        if first_step > last and coming["training"]["lr_scheduler_type"].startswith("constant"):
+            before["training"] |= {key: coming["training"][key] for key in ("max_steps", "num_train_epochs")}
+        changes = differences(before | {"data": None}, coming | {"data": None})
+        changes += ["other data"] * (is_remade or before["data"] != coming["data"])
+        if not changes:
+            return stretches_of(start)
+        if first_step > last:
+            raise UserError(
+                f"{start.folder} has no step left to train with the changes ({'; '.join(changes[:5])}). Choose another "
+                "--checkpoint for a new run, or raise training.max_steps. export.py gives its weights as they are."
+            )
+    for source, dataset in zip(coming["data"], mixture.datasets, strict=True):
+        source |= {"input": dataset.identity(), "contents": dataset.contents()}
+    return [*(stretches_of(start) if start else ()), coming]
+
+
+def _loss_depends_on(stretch: Stretch, stream: Stream) -> list[Any]:
+    """Return what makes a step's loss, or its noise, differ for the same weights."""
+    keys = ("masking_prob", "ignore_token_ids")
+    shares = [round(rate / sum(stream.rates), 2) for rate in stream.rates]
+    return [stretch["data"], stream.batch_rows, shares, *(stretch["training"][key] for key in keys)]
 
 
 def _batch_rows(training: Training, seq_len: int, ranks: int, start: Checkpoint | None, is_branching: bool) -> int:
@@ -243,11 +256,16 @@ def _batch_rows(training: Training, seq_len: int, ranks: int, start: Checkpoint 
 
 
 def _data_order(
-    mixture: Mixture, training: Training, settings: dict[str, Any], batch_rows: int, start: Checkpoint | None
+    mixture: Mixture,
+    training: Training,
+    settings: dict[str, Any],
+    batch_rows: int,
+    start: Checkpoint | None,
+    is_remade: bool,
 ) -> tuple[int, list[Stream]]:
     """Return the last step and the streams. Each source goes on where it was, so no row repeats early."""
     done, streams = (start.step, start.streams) if start else (0, [])
-    if start and streams[-1].batch_rows == batch_rows:
+    if start and streams[-1].batch_rows == batch_rows and not is_remade:
         old, new = (
             [side["data"], *(side["training"][key] for key in ("seed", "max_steps", "num_train_epochs"))]
             for side in (start.record["settings"], settings)

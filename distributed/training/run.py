@@ -11,15 +11,15 @@ from llm_foundry.distributed.modeling.architecture import pretrained_config
 from llm_foundry.distributed.modeling.weights import weight_files
 from llm_foundry.distributed.operations.attention import from_hub
 from llm_foundry.distributed.parallel.layout import Layout
-from llm_foundry.distributed.saving.checkpoints import LOCK, newest
+from llm_foundry.distributed.saving.checkpoints import LOCK, find_checkpoint, last_written, make_newest, newest
 from llm_foundry.distributed.saving.export import export_into
 from llm_foundry.distributed.saving.generation import GenerationSettings
 from llm_foundry.distributed.saving.saver import Saver
 from llm_foundry.distributed.training.assembly import build_trainer
 from llm_foundry.distributed.training.config import RunConfig
-from llm_foundry.distributed.training.loop import Progress
-from llm_foundry.distributed.training.plan import Plan, make_plan, own_checkpoints
-from llm_foundry.shared.checkpoints import saved_steps
+from llm_foundry.distributed.training.identity import own_checkpoints
+from llm_foundry.distributed.training.plan import Plan, make_plan, training_data
+from llm_foundry.shared.checkpoints import saved_steps, step_folders
 from llm_foundry.shared.config import differences
 from llm_foundry.shared.errors import FoundryError, StoppedEarly
 from llm_foundry.shared.files import digest
@@ -27,15 +27,17 @@ from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.folder import Folder
 from llm_foundry.shared.locks import exclusive
 from llm_foundry.shared.logs import log
+from llm_foundry.shared.manifest import find_manifest
 from llm_foundry.shared.model_files import pinned
 from llm_foundry.shared.model_names import hub_repositories, on_hub
-from llm_foundry.shared.stage import Job, last_finished, run_stage
+from llm_foundry.shared.stage import Job, last_finished, run_stage, stored_job
 from llm_foundry.shared.stopping import StopRequest
 from llm_foundry.shared.tokenizer_files import load_tokenizer
+from llm_foundry.shared.tokens.dataset import contents_of
 from llm_foundry.shared.tracking.energy import Energy
 from llm_foundry.shared.tracking.metrics import METRICS, append_metrics, read_metrics, restore_metrics
 from llm_foundry.shared.tracking.trackers import RunInfo, Trackers
-from llm_foundry.shared.world import joined_world
+from llm_foundry.shared.world import World, joined_world
 
 
 def train(config: RunConfig, out: OutputOptions, stop: StopRequest) -> None:
@@ -47,20 +49,63 @@ def train(config: RunConfig, out: OutputOptions, stop: StopRequest) -> None:
         _download(config)
         return
     with joined_world(config.training.use_cpu or out.dry_run, config.training.ddp_timeout) as world:
-        config = own_checkpoints(config) if config.separate_runs else config
-        layout, plan = Layout(config.parallel, world, config.training.ddp_timeout), make_plan(config, world.size)
-        if len(set(world.patiently.gather((plan.run, plan.progress.get("step"))))) > 1:
-            raise FoundryError(f"The ranks see different checkpoints. {config.checkpoint} must be shared by all nodes.")
+        config = own_checkpoints(config, training_data(config)) if config.separate_runs else config
+        layout, written_before = (
+            Layout(config.parallel, world, config.training.ddp_timeout),
+            last_written(config.checkpoint),
+        )
+        plan = _checked_plan(config, world, out)
         for line in plan.data_table():
             log.info(line)
         try:
             if world.is_main:
-                _lead(config, plan, layout, out, stop, bases)
+                _lead(config, plan, layout, out, stop, bases, written_before)
             elif world.patiently.any(False):
                 _train(config, plan, layout, stop, None, None)
         except StoppedEarly as stopped:
             log.info(stopped)
             stop.confirm()
+
+
+def _checked_plan(config: RunConfig, world: World, out: OutputOptions) -> Plan:
+    """Plan from the newest checkpoint that is whole. Its bytes are read only if the run is going to load them."""
+    stored = stored_job(out.output)
+    plan = make_plan(config, world.size, own := newest(config.checkpoint), stored)
+    if len(set(world.patiently.gather((plan.run, plan.progress().step)))) > 1:
+        raise FoundryError(f"The ranks see different checkpoints. {config.checkpoint} must be shared by all nodes.")
+    manifest = find_manifest(out.output) if world.is_main else None
+    is_finished = manifest is not None and _job(config, plan, out.output).made(manifest)
+    if plan.start and not out.dry_run and not world.patiently.any(is_finished):
+        if own is None:
+            plan.start.check(world)
+        elif (whole := newest(config.checkpoint, lambda each: each.check(world))) != own:
+            plan = make_plan(config, world.size, whole, stored)
+    for problem in plan.start.damaged.values() if plan.start else ():
+        log.warning(f"{problem}. That checkpoint is passed over.")
+    return plan
+
+
+def _job(config: RunConfig, plan: Plan, output: Path) -> Job:
+    reads = [dataset.folder for dataset in [*plan.mixture.datasets, *plan.validation]]
+    reads += [Path(name) for name in (config.tokenizer, config.model.get("name_or_path"), config.branch_from) if name]
+    contents = plan.contents | contents_of(plan.validation) | plan.description.contents()
+    inputs = [dataset.identity() for dataset in plan.mixture.datasets]
+    job = Job("distributed/train.py", plan.settings, inputs, reads, contents=contents)
+    if not plan.start and (manifest := find_manifest(output)) and job.made(manifest):
+        return job  # its checkpoints are gone, and its past with them
+    # The fingerprint has the latest settings alone, which runs with different pasts can share.
+    return replace(job, contents=contents | {"the run's earlier steps": digest(plan.stretches)})
+
+
+def _may_replace(job: Job, plan: Plan, finished: dict[str, Any]) -> bool:
+    """Tell whether a finished model gives way without --overwrite: only to further training of its own run."""
+    if not plan.start or finished.get("run") != plan.run:
+        return False
+    old, new = finished["settings"], plan.settings
+    if (finished["counts"]["steps"], old["rewinds"]) != (plan.total_steps, new["rewinds"]):
+        return True
+    # The same weights are exported again, which is harmless if all that changed is such as logging or validation.
+    return not job.changed_inputs(finished) and all(old.get(k) == new.get(k) for k in ("model", "pinned_tokenizer"))
 
 
 def _download(config: RunConfig) -> None:
@@ -75,14 +120,17 @@ def _download(config: RunConfig) -> None:
 
 
 def _lead(
-    config: RunConfig, plan: Plan, layout: Layout, out: OutputOptions, stop: StopRequest, bases: list[str]
+    config: RunConfig,
+    plan: Plan,
+    layout: Layout,
+    out: OutputOptions,
+    stop: StopRequest,
+    bases: list[str],
+    written_before: object,
 ) -> None:
     """Run the stage, and tell the other ranks whether there is anything to train."""
-    reads = [dataset.folder for dataset in [*plan.mixture.datasets, *plan.validation]]
-    reads += [Path(name) for name in (config.tokenizer, config.model.get("name_or_path"), config.branch_from) if name]
-    job = Job("distributed/train.py", plan.settings, [dataset.identity() for dataset in plan.mixture.datasets], reads)
-    # A run may replace its own finished model, and no other.
-    if plan.start and (finished := last_finished(out.output)) and finished.get("run") == plan.run:
+    job, finished = _job(config, plan, out.output), last_finished(out.output)
+    if finished and _may_replace(job, plan, finished) and not out.overwrite:
         job = replace(job, extends=finished["fingerprint"])
     started = False
 
@@ -90,19 +138,21 @@ def _lead(
         nonlocal started
         config.checkpoint.mkdir(parents=True, exist_ok=True)
         with exclusive(config.checkpoint / LOCK, config.checkpoint), ExitStack() as stack:
-            if (latest := newest(config.checkpoint)) and digest(latest.record) != digest(
-                plan.start and plan.start.record
-            ):
+            if last_written(config.checkpoint) != written_before:
                 raise FoundryError(f"Another job wrote to {config.checkpoint} while this one started. Run it again.")
+            if plan.start and plan.start.damaged:
+                make_newest(plan.start, "damaged")
             metrics = folder.reserve(METRICS)
             restore_metrics(metrics, plan.start.folder if plan.start else None)
             trackers = _start_trackers(config, plan, metrics)
             stack.callback(trackers.close)
             started = layout.world.patiently.any(True)
             energy = _train(config, plan, layout, stop, metrics, trackers)
-            last = newest(config.checkpoint) or plan.start
-            assert last is not None  # the last step is always saved
-            entries = export_into(last, folder)
+            last = plan.start
+            if last is None or last.step < plan.total_steps:
+                last = find_checkpoint(config.checkpoint, plan.total_steps)
+            # Without --tokenizer, the checkpoint may still hold one.
+            entries = export_into(last, folder, plan.description if plan.description.tokenizer is not None else None)
             trackers.log_model("main", folder.root)
         return entries | {"run": plan.run, "base_models": bases} | energy
 
@@ -134,14 +184,12 @@ def _train(
         if metrics and trackers:
             trackers.log(append_metrics(metrics, values))
 
-    origin = config.model.get("name_or_path")
-    parts = (plan.model_config, plan.tokenizer, GenerationSettings.of(origin) if origin and metrics else None)
-    describers = [part for part in parts if part is not None]
     on_milestone = trackers.log_milestone if trackers else lambda folder: None
-    saver = Saver(config.checkpoint, config.training.save_total_limit, layout.world, metrics, describers, on_milestone)
-    stopped = None
+    keep = config.training.save_total_limit
+    saver = Saver(config.checkpoint, keep, layout.world, metrics, plan.description, on_milestone)
+    stopped, done = None, plan.progress()
     try:
-        build_trainer(config, plan, layout, saver, record, stop).run(Progress(**plan.progress))
+        build_trainer(config, plan, layout, saver, record, stop).run(done)
     except StoppedEarly as request:
         stopped = request
     except BaseException:
@@ -153,14 +201,18 @@ def _train(
     totals = energy.totals(final=True)
     if stopped:
         raise stopped
+    if done.divergence.diverged:
+        good = done.divergence.last_good(step_folders(config.checkpoint))
+        back = f"Go back with rewind.py --to-step {good}" if good else "Start again with another --checkpoint"
+        raise FoundryError(
+            f"{done.divergence.describe()} No model is exported. {back}, and lower the learning rate or skip batches. "
+            "If the rise is meant, raise training.max_loss_rise."
+        )
     return totals
 
 
 def _log_start(plan: Plan) -> None:
     if start := plan.start:
         log.info(f"Continuing from {start.folder}")
-        changes = differences(start.record["settings"], plan.settings)
-        for change in changes:
+        for change in differences(start.record["settings"], plan.settings):
             log.info(f"Changed since then: {change}")
-        if changes and start.step == plan.total_steps:
-            log.warning("No step is left, so the changes do not affect the model. For a new run, change --checkpoint.")

@@ -36,11 +36,13 @@ def print_scores(
     model = pinned(model)
     from_checkpoint = step is not None or (Path(model) / RECORD).exists() or saved_steps(Path(model))
     checkpoint = find_checkpoint(Path(model), step) if from_checkpoint else None
-    architecture = AutoConfig.from_pretrained(checkpoint.folder) if checkpoint else pretrained_config(model)
-    tokenizer = load_tokenizer(tokenizer_name or str(checkpoint.folder if checkpoint else model))
-    datasets = open_rows(specs)
-    masking = check_data(architecture, tokenizer, datasets, training)
     with joined_world(training.use_cpu, training.ddp_timeout) as world:
+        if checkpoint:
+            checkpoint.check(world)
+        architecture = AutoConfig.from_pretrained(checkpoint.folder) if checkpoint else pretrained_config(model)
+        tokenizer = load_tokenizer(tokenizer_name or str(checkpoint.folder if checkpoint else model))
+        datasets = open_rows(specs)
+        masking = check_data(architecture, tokenizer, datasets, training)
         objective = build_objective(architecture, training, Layout(Parallel(), world), checkpoint or model)
         verify(objective, world, longest_row(datasets), any(dataset.packed for dataset in datasets))
         rows = training.per_device_train_batch_size

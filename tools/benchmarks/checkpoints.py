@@ -57,7 +57,7 @@ def saving(folder: Path, ranks: int, layers: int) -> dict[str, float]:
 def resuming(folder: Path, ranks: int, shards: int) -> dict[str, float]:
     from llm_foundry.data.tokenization.stores.packing import PackOptions, pack
     from llm_foundry.distributed.saving.checkpoints import folder_of
-    from llm_foundry.shared.checkpoints import RECORD
+    from llm_foundry.shared.checkpoints import RECORD, write_record
     from llm_foundry.tools.benchmarks.measure import write_sparse_store
 
     store = write_sparse_store(folder / "tokens", shards, SHARD_DOCUMENTS, DOCUMENT_TOKENS, 100)
@@ -72,7 +72,7 @@ def resuming(folder: Path, ranks: int, shards: int) -> dict[str, float]:
     late = folder_of(folder / "checkpoints", 1).rename(folder_of(folder / "checkpoints", step))
     record = read_json(late / RECORD)
     record["progress"]["step"] = step
-    write_json(late / RECORD, record)
+    write_record(late, record)
     started = time.perf_counter()
     memory = train(folder, ranks, model, {"max_steps": step + 1}, "--datasets", folder / "packed")
     seconds = time.perf_counter() - started

@@ -1,0 +1,126 @@
+"""What a run knows its inputs by, and whether a checkpoint is one of this run."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from llm_foundry.distributed.modeling.architecture import given_keys, pretrained_config
+from llm_foundry.distributed.modeling.special_ids import role_of
+from llm_foundry.distributed.modeling.weights import weight_files
+from llm_foundry.distributed.saving.checkpoints import Checkpoint, newest
+from llm_foundry.distributed.training.config import (
+    LEAVE_THE_WEIGHTS_ALONE,
+    NOT_PART_OF_THE_RESULT,
+    RunConfig,
+    Training,
+)
+from llm_foundry.shared.config import differences
+from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.files import digest, file_identity
+from llm_foundry.shared.migration import earlier_names, model_as_recorded
+from llm_foundry.shared.model_files import model_identity
+from llm_foundry.shared.settings import settings_of
+from llm_foundry.shared.tokens.dataset import TokenDataset, contents_of
+
+_BASE = "model.name_or_path"
+
+
+@dataclass(frozen=True)
+class BaseModel:
+    """The pretrained model that a run starts from."""
+
+    folder: Path
+    files: list[str]
+    """Its weights and its config. Another file that appears beside them must not strand a run."""
+
+    @classmethod
+    def of(cls, config: RunConfig) -> "BaseModel | None":
+        if not (name := config.model.get("name_or_path")):
+            return None
+        pretrained_config(name)
+        weights = [Path(file) for file in weight_files(name)]
+        return cls(weights[0].parent, ["config.json", *(path.name for path in weights)])
+
+    @cached_property
+    def content(self) -> str:
+        return self._content_in(model_identity(self.folder))
+
+    def identity(self, recorded: Any) -> Any:
+        """Return its `model_identity`, or the one that a run has `recorded` if that is of the same model."""
+        if isinstance(recorded, dict) and self._content_in(recorded) == self.content:
+            return recorded
+        return model_as_recorded(self.folder, recorded)
+
+    def _content_in(self, identity: dict[str, str]) -> str:
+        return digest([identity.get(name) for name in self.files])
+
+
+def input_contents(base: BaseModel | None, datasets: list[TokenDataset]) -> dict[str, str]:
+    """Return hashes of all the bytes that a run is trained from, as `Job.contents` has them."""
+    return contents_of(datasets) | ({_BASE: base.content} if base else {})
+
+
+def has_changed(start: Checkpoint, contents: dict[str, str]) -> bool:
+    before = start.record.get("contents", {})
+    return any(before.get(name, content) != content for name, content in contents.items())
+
+
+def own_checkpoints(config: RunConfig, datasets: list[TokenDataset]) -> RunConfig:
+    """Move the checkpoints to a subfolder that is named after all that decides the trained weights."""
+    ignored = [*NOT_PART_OF_THE_RESULT, *LEAVE_THE_WEIGHTS_ALONE]
+    ignored += ["per_device_train_batch_size"] if config.training.global_batch_tokens else []
+    defaults = settings_of(Training())
+    training = settings_of(config.training, ignored)
+    training = {key: value for key, value in training.items() if (key, value) not in defaults.items()}
+    model = {key: value for key, value in config.model.items() if key not in ("name_or_path", "config_file")}
+    config_file = (path := config.model.get("config_file")) and file_identity(Path(path))
+    data = [dataset.identity() for dataset in datasets]
+    shares = [[source.weight, source.epochs] for source in config.sources]
+    origin = config.branch_from and config.branch_from.name
+
+    def folder(weights: Any) -> Path:
+        return config.checkpoint / digest([model, [weights, config_file], training, data, shares, origin])[:12]
+
+    base = BaseModel.of(config)
+    contents = input_contents(base, datasets)
+    usual = folder(base and base.content)
+    if base:
+        usual = next((path for path in map(folder, earlier_names(base.folder)) if path.exists()), usual)
+    by_content = folder(contents)  # for inputs that were made again under their old fingerprints
+    is_taken = by_content.exists() or ((latest := newest(usual)) and has_changed(latest, contents))
+    return replace(config, checkpoint=by_content if is_taken else usual)
+
+
+def check_same_model(start: Checkpoint, settings: dict[str, Any], config: RunConfig, base: BaseModel | None) -> None:
+    stored = start.record["settings"]
+    # A newer transformers adds and drops config keys. That alone must not strand a checkpoint.
+    keys = settings["model"].keys() & {*stored["model"], *given_keys(config.model)}
+    keys -= {"router_aux_loss_coef"}  # a setting of the loss
+    old, new = (_sizes({key: side["model"].get(key) for key in keys}, base is None) for side in (stored, settings))
+    if stored["dummy_data"] != settings["dummy_data"]:
+        problem = (
+            "a run on dummy data" if stored["dummy_data"] else "a run on real data, which --dummy-data would spoil"
+        )
+    elif (stored["training"]["optim"] == "muon") != (settings["training"]["optim"] == "muon"):
+        problem = f"a run with another training.optim, and holds state for {stored['training']['optim']} only"
+    elif stored["tokenizer"] != settings["tokenizer"]:
+        problem = "another tokenizer"
+    elif changes := differences(old, new):
+        problem = f"another model ({'; '.join(changes[:5])})"
+    elif stored["initial_weights"] != settings["initial_weights"] or has_changed(start, input_contents(base, [])):
+        problem = "a run from other initial weights (model.name_or_path)"
+    else:
+        return
+    raise UserError(
+        f"{start.folder} belongs to {problem}. Choose another --checkpoint; --overwrite never removes checkpoints."
+    )
+
+
+def _sizes(values: dict[str, Any], with_pad: bool) -> dict[str, Any]:
+    """Leave out the special ids, which follow the tokenizer. The pad id alone shapes a new model's weights."""
+    return {
+        key: _sizes(value, with_pad) if isinstance(value, dict) else value
+        for key, value in values.items()
+        if not role_of(key) or (with_pad and key == "pad_token_id")
+    }
