@@ -8,7 +8,9 @@ import pytest
 
 from llm_foundry.data.filters.chat import rules
 from llm_foundry.data.filters.classifying import learning
+from llm_foundry.data.filters.classifying.scorer import Scorer
 from llm_foundry.shared.holdout import is_drawn
+from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.stopping import StopRequest
 
 from helpers import (
@@ -245,6 +247,26 @@ def test_a_labelled_texts_side_depends_on_it_and_the_seed_alone(prepared, tmp_pa
     assert sides(rows[:60], seed=1)[1] != held
     monkeypatch.setattr(learning, "_MOST_HELD_OUT", 5)
     assert set() < sides(rows[:60])[1] == sides(rows[:60], holdout=5)[1] < held
+
+
+def test_a_classifier_reads_the_stock_ids_but_a_typed_control_token_stays_text(prepared, tmp_path):
+    scorer = Scorer.load(str(tiny_backbone("llama", prepared, tmp_path)), 48, new_head=True)
+    tokenizer, typed = scorer.tokenizer, f"a{scorer.tokenizer.eos_token}<think>b"
+    control = set(tokenizer.added_tokens_decoder)
+    assert len(control.intersection(tokenizer.encode(typed, add_special_tokens=False))) == 2
+
+    def encoded(text):
+        turns = [{"role": "user", "content": text}]
+        ours = scorer.encode([Record("", text, {}), Record("", "", {}, {"messages": turns})])
+        stock = tokenizer(text, truncation=True, max_length=48), tokenizer.apply_chat_template(turns)
+        return [row.tolist() for row in ours], [found["input_ids"][:48] for found in stock]
+
+    for text in (documents(1)[0]["text"], "ab"):
+        plain, stock = encoded(text)
+        assert plain == stock
+    for row, usual in zip(encoded(typed)[0], plain, strict=True):
+        assert typed in tokenizer.decode(row)
+        assert [each for each in row if each in control] == [each for each in usual if each in control]
 
 
 def test_macro_measures_equal_a_count_by_hand():

@@ -3,19 +3,22 @@
 import multiprocessing
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, cast
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from tokenizers import Tokenizer
 from transformers import AutoModelForSequenceClassification
 from transformers.utils import logging as transformers_logging
 
+from llm_foundry.shared.chats.encoder import ChatEncoder, Unusable
 from llm_foundry.shared.errors import FoundryError, UserError, first_line
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.model_names import check_pretrained
 from llm_foundry.shared.ranks import gpu_complaint
-from llm_foundry.shared.tokenizer_files import load_tokenizer
+from llm_foundry.shared.tokenizer_files import load_tokenizer, plain_backend
 
 LOWEST, HIGHEST = 1, 5
 _CHARACTERS_PER_TOKEN = 64  # far more than any text has, so cutting there first changes no token that is kept
@@ -36,6 +39,13 @@ def own_device() -> torch.device:
 def whole_score(output: float) -> int:
     """Return the score from 1 to 5 that an output stands for."""
     return min(max(round(output) + LOWEST, LOWEST), HIGHEST)
+
+
+class _Conversations(ChatEncoder):
+    def whole(self, messages: list[Any], most_characters: int) -> list[int]:
+        """Return the ids of a conversation's start. Unlike in training, it needs no answer."""
+        text, _ = self._render(self._messages({"messages": messages}), {"tools": None})
+        return self._tokens(text[:most_characters])[0]
 
 
 @dataclass(frozen=True)
@@ -69,24 +79,31 @@ class Scorer:
         return cls(model.to(own_device()).eval(), tokenizer, max_length or longest)
 
     def encode(self, records: Sequence[Record]) -> list[Ids]:
-        """A conversation goes through the tokenizer's chat template, if it has one."""
-        encoded = []
-        for record in records:
-            templated = record.fields is not None and bool(self.tokenizer.chat_template)
-            text = record.text if record.fields is None else self._written_out(record.fields["messages"], templated)
-            ids = self.tokenizer(
-                text[: self.max_length * _CHARACTERS_PER_TOKEN],
-                truncation=True,
-                max_length=self.max_length,
-                add_special_tokens=not templated,
-            )["input_ids"]
-            encoded.append(np.array(ids or [self.model.config.pad_token_id], np.int32))
-        return encoded
+        """A conversation goes through the tokenizer's chat template, if it has one. Typed control tokens stay text."""
+        return [np.array(self._ids(record) or [self.model.config.pad_token_id], np.int32) for record in records]
 
-    def _written_out(self, messages: list[dict[str, Any]], templated: bool) -> str:
-        if templated:
-            return str(self.tokenizer.apply_chat_template(messages, tokenize=False))
-        return "\n\n".join(f"{message['role']}: {message['content']}" for message in messages)
+    def _ids(self, record: Record) -> list[int]:
+        most_characters, text = self.max_length * _CHARACTERS_PER_TOKEN, record.text
+        if record.fields is not None and self.tokenizer.chat_template:
+            try:
+                ids = self._chats.whole(record.fields["messages"], most_characters)
+            except Unusable as problem:
+                raise UserError(f"The chat template of --model refuses record {record.id}: {problem.args[1]}") from None
+            return ids[-self.max_length :] if self.tokenizer.truncation_side == "left" else ids[: self.max_length]
+        if record.fields is not None:
+            text = "\n\n".join(f"{message['role']}: {message['content']}" for message in record.fields["messages"])
+        return list(self._texts.encode(text[:most_characters]).ids)
+
+    @cached_property
+    def _chats(self) -> _Conversations:
+        return cast(_Conversations, _Conversations.of(self.tokenizer, plain_backend(self.tokenizer), None))
+
+    @cached_property
+    def _texts(self) -> Any:
+        backend = Tokenizer.from_str(self._chats.text_backend)
+        backend.encode_special_tokens = True
+        backend.enable_truncation(self.max_length, direction=self.tokenizer.truncation_side)
+        return backend
 
     def outputs(self, rows: Sequence[Ids], bf16: bool) -> torch.Tensor:
         ids = torch.full((len(rows), max(map(len, rows))), self.model.config.pad_token_id)
