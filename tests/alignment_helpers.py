@@ -9,6 +9,8 @@ from unittest.mock import patch
 
 import pytest
 import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from helpers import TRAIN, WORDS, manifest, read_jsonl, run, words_of, write
 from training_helpers import LLAMA, run_flags, weights
@@ -52,6 +54,24 @@ def flags_of(script, model, folder, rows=None, sections=None, **training):
     config = {"training": {key: value for key, value in (usual | training).items() if value is not None}}
     config = write(folder / "config.json", json.dumps(config | (sections or {})).encode())
     return flags | {"config": config, "input": write(folder / "rows.jsonl", rows)}
+
+
+def train(script, model, folder, rows=None, sections=None, flags=None, **training):
+    return run(script, **flags_of(script, model, folder, rows, sections, **training) | (flags or {}))
+
+
+def foreign_model(folder, kind="llama", **config):
+    """A base model from elsewhere: its tokenizer adds a BOS, and has no template, markers or padding."""
+    letters = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    backend = Tokenizer(models.BPE({letter: number for number, letter in enumerate(letters)}, []))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
+    PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>").save_pretrained(folder)
+    sizes = {key: value for key, value in LLAMA.items() if key != "model_type"} if kind != "gpt2" else {}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(kind, **sizes | config, vocab_size=258, bos_token_id=0, eos_token_id=1)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    return folder
 
 
 def lines(folder):

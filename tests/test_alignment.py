@@ -12,20 +12,19 @@ from unittest.mock import patch
 import pytest
 import torch
 from peft import PeftModel
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForMaskedLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
-    PreTrainedTokenizerFast,
 )
 
 from llm_foundry.alignment.methods.grpo import GrpoTrainer
 from llm_foundry.alignment.rollouts.rewards import FunctionReward, GymReward, ModelReward
+from llm_foundry.alignment.rollouts.unscored import FAILED
 from llm_foundry.alignment.training.base_model import BaseModel
-from llm_foundry.alignment.training.checkpoints import Checkpoints
+from llm_foundry.alignment.training.checkpoints import Checkpoint, Checkpoints
 from llm_foundry.alignment.training.loop import Harnessed
 
 from alignment_helpers import (
@@ -37,20 +36,18 @@ from alignment_helpers import (
     assert_same_run,
     chats,
     flags_of,
+    foreign_model,
     lines,
     pairs,
     question,
     signalled,
+    train,
     turns,
 )
 from helpers import ROOT, call, main, manifest, read_jsonl, records, refused, run, snapshot, words_of, write
 from training_helpers import LLAMA, weights
 
 LORA = {"lora": {"r": 4}}
-
-
-def train(script, model, folder, rows=None, sections=None, flags=None, **training):
-    return run(script, **flags_of(script, model, folder, rows, sections, **training) | (flags or {}))
 
 
 def answer(folder, text):
@@ -68,20 +65,6 @@ def answer_scores(model, tokenizer, prompt, reply):
     own = tokenizer.encode(f"{reply}<|im_end|>", add_special_tokens=False)
     logits = model(torch.tensor([start + own])).logits[0, len(start) - 1 : -1]
     return logits.log_softmax(-1)[range(len(own)), own]
-
-
-def foreign_model(folder, kind="llama", **config):
-    """A base model from elsewhere: its tokenizer adds a BOS, and has no template, markers or padding."""
-    letters = ["<s>", "</s>", *sorted(pre_tokenizers.ByteLevel.alphabet())]
-    backend = Tokenizer(models.BPE({letter: number for number, letter in enumerate(letters)}, []))
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
-    backend.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 0)])
-    PreTrainedTokenizerFast(tokenizer_object=backend, bos_token="<s>", eos_token="</s>").save_pretrained(folder)
-    sizes = {key: value for key, value in LLAMA.items() if key != "model_type"} if kind != "gpt2" else {}
-    torch.manual_seed(0)
-    config = AutoConfig.for_model(kind, **sizes | config, vocab_size=258, bos_token_id=0, eos_token_id=1)
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    return folder
 
 
 @pytest.fixture(scope="module")
@@ -216,7 +199,7 @@ def test_a_reward_is_the_same_alone_and_batched_and_reads_the_last_answer(judge,
     reward.load(type("Arguments", (), {"bf16": False, "device": "cpu", "per_device_train_batch_size": 3}))
     given, counted = rewarded(reward, assistant, [*(talk[-1]["content"] for talk in talks), "x" * 200], talks[0][:-1])
     assert given[:4] == pytest.approx(alone, abs=1e-5)
-    assert (given[4], counted["missing"]) == (None, 0.2)
+    assert (given[4], counted["missing"]) == (FAILED, 0.2)
 
 
 def test_a_reward_model_of_plain_pairs_is_read_after_an_early_eos(tmp_path):
@@ -258,7 +241,7 @@ def test_a_failing_reward_shifts_no_other(source, assistant, tmp_path):
     """Pitfall 44."""
     reward = FunctionReward(write(tmp_path / "r.py", source.encode()), "reward", BaseModel.open(str(assistant)))
     given, counted = rewarded(reward, assistant, ["1", "1/0", "3", "None", "1e999", "float('nan')", "True", "-8"])
-    assert given == [1, 0, 3, None, None, None, 1, -8]
+    assert given == [1, FAILED, 3, None, None, None, 1, -8]
     assert counted == {"error": 1 / 8, "missing": 3 / 8, "timeout": 0}
 
 
@@ -307,10 +290,10 @@ def test_grpo_sums_the_gym_a_model_and_a_function(assistant, judge, tmp_path):
     (line,) = lines(tmp_path)
     gym, model, own = (line[f"rewards/{name}/mean"] for name in ("gym", "model", "reward"))
     assert model != 0 and line["reward"] == pytest.approx(gym + model / 2 + 2 * own, abs=1e-5)
-    row, reward = records(tmp_path / "gym")[0], GymReward("gym", "gym", BaseModel.open(str(assistant)))
+    row, reward = records(tmp_path / "gym")[0], GymReward("gym", BaseModel.open(str(assistant)))
     right = row["solution"]
     given, counted = rewarded(reward, assistant, [right, right, "", "9 " * 30_000], rows=[row, {}, row, row])
-    assert (given, counted) == ([1, 0, 0, 0], {"error": 0.25, "timeout": 0.25, "missing": 0})
+    assert (given, counted) == ([1, FAILED, 0, FAILED], {"error": 0.25, "timeout": 0.25, "missing": 0})
     thinking, _ = rewarded(reward, assistant, [right, f"hm</think>{right}"], rows=[row] * 2, prompt="<think>\n")
     assert thinking == [0, 1]
 
@@ -398,6 +381,7 @@ def test_a_checkpoint_holds_no_token_and_is_refused_if_its_optimizer_state_would
     assert not any(b"dummy_token" in content for content in [printed.encode(), *snapshot(tmp_path).values()])
 
     (path,) = tmp_path.glob("model/.foundry/work/*/checkpoints/step-1/tensors/.metadata")
+    Checkpoint.open(path.parents[1]).amend(files={}, checksums={})  # as if other libraries had written it
     index = pickle.loads(path.read_bytes())
     whole = index.state_dict_metadata
     without = {key: value for key, value in whole.items() if not key.startswith("optimizer.state.")}
@@ -446,12 +430,14 @@ def test_the_saved_model_is_the_trained_one(case, tmp_path):
         AutoModelForMaskedLM.from_config(AutoConfig.for_model("bert", **sizes, vocab_size=258)).save_pretrained(base)
         script, kind, settings = REWARD, AutoModelForSequenceClassification, settings | {"flags": {"plain": True}}
     else:
-        write(base / "generation_config.json", b'{"temperature": 0.6, "eos_token_id": 1}')
+        write(base / "generation_config.json", b'{"temperature": 0.6, "repetition_penalty": 1.1, "eos_token_id": 1}')
     trainers, start = [], Harnessed.run
     with patch.object(Harnessed, "run", lambda trainer, harness: trainers.append(trainer) or start(trainer, harness)):
         train(script, base, tmp_path, None, sections, **settings)
     ids, saved = torch.arange(2, 22)[None], kind.from_pretrained(tmp_path / "model")
     torch.testing.assert_close(saved(ids).logits, trainers[0].model.eval()(input_ids=ids).logits, atol=1e-5, rtol=1e-5)
+    if case == "sampling settings":
+        assert saved.generation_config.repetition_penalty == 1.1
 
 
 def test_a_diverged_run_fails_and_saves_no_model(assistant, tmp_path):

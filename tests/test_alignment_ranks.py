@@ -40,8 +40,8 @@ def case_flags(script, layout, model, folder, rows_per_rank=2):
     # Adam would blow rounding up where a gradient is near zero.
     options |= {"per_device_train_batch_size": rows_per_rank, "adam_epsilon": 1e-4, "eval_steps": 2}
     flags = flags_of(script, model, folder, None, sections, **options)
-    # SFT's five rows do not fill the ranks' last batch.
-    return flags | {"validation": f"{flags['input']}:0-{32 if script == SFT else 50}"}
+    # Five rows do not fill the ranks' last batch.
+    return flags | {"validation": f"{flags['input']}:0-{63 if script == GRPO else 32}"}
 
 
 @pytest.fixture(scope="module")
@@ -89,7 +89,7 @@ def test_two_ranks_train_as_one_does_and_continue_after_a_signal(script, layout,
         assert all(line["grad_norm"] > 0 for line in unequal)
     elif "packed" not in layout:  # whose last batch is filled up on two ranks
         run(script, **case_flags(script, layout, base_model, tmp_path, 4))
-        keys = ["loss", "grad_norm", "tokens", "eval_loss"]  # pitfall 26
+        keys = ["loss", "grad_norm", "tokens", *(key for key in lines(tmp_path)[0] if key.startswith("eval_"))]
         assert_same_run(folder / "unbroken", tmp_path, 0.03 if "half" in layout else 1e-4, keys)
 
 

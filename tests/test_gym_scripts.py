@@ -8,6 +8,7 @@ import shutil
 import sys
 from importlib.machinery import ModuleSpec
 from types import SimpleNamespace
+from unittest.mock import ANY
 
 import pytest
 
@@ -47,6 +48,39 @@ def test_rows_may_be_a_json_array_that_score_reads(tmp_path):
     assert json.loads((tmp_path / "json/data/00000.json").read_bytes()) == generated(tmp_path / "lines", language="bn")
     run(SCORE, input=tmp_path / "json", output=tmp_path / "out", completion_key="solution", workers=1)
     assert (report(tmp_path / "out")["count"], report(tmp_path / "out")["pass_rate"]) == (6, 1)
+
+
+def test_a_report_gives_a_guesser_no_reward_and_says_what_chance_is(tmp_path):
+    rows = generated(tmp_path / "rows", task="boolean_expression", difficulty=4, count=10)
+    answers = [row | {"completion": "true"} for row in rows if row["solution"].endswith("false")][:3]
+    answers += [row | {"completion": row["solution"]} for row in rows[:1]]
+    run(SCORE, input=write(tmp_path / "answers.jsonl", answers), output=tmp_path / "out", workers=1)
+    expected = {"count": 4, "pass_rate": 0.25, "mean_reward": -0.5, "chance": 0.5}
+    assert report(tmp_path / "out")["by_task"] == {"boolean_expression": expected}
+
+
+@pytest.mark.parametrize("task", ["addition", "boolean_expression"])
+def test_scores_without_the_correction_stay_finished_unless_it_changes_them(task, tmp_path, monkeypatch):
+    generated(tmp_path / "rows", task=task)
+    flags = {"input": tmp_path / "rows", "output": tmp_path / "out", "completion_key": "solution", "workers": 1}
+    with monkeypatch.context() as released:
+        released.setattr("llm_foundry.alignment.gym.grading.completions.reward_settings", lambda _: {})
+        run(SCORE, **flags)
+    path = tmp_path / "out/report.json"
+    path.write_text(path.read_text().replace('"chance"', '"unread"'))
+    if task == "boolean_expression":
+        assert "chance_corrected" in refused(SCORE, **flags)
+        run(SCORE, **flags, overwrite=True)
+    assert "already finished" in run(SCORE, **flags)
+
+
+def test_an_edit_in_the_middle_of_large_documents_is_noticed(tmp_path):
+    path = write(tmp_path / "texts.jsonl", [{"text": "A plain sentence. " * 500}] * 700)
+    flags = {"language": "en", "count": 1, "task": "addition", "documents": path, "output": tmp_path / "rows"}
+    run(GENERATE, **flags)
+    content = path.read_bytes()
+    path.write_bytes(content[:1_234_567] + content[1_234_567:].replace(b"plain", b"short", 1))
+    assert "inputs differ" in refused(GENERATE, **flags)
 
 
 def test_more_rows_extend_fewer_and_a_killed_run_continues(tmp_path, monkeypatch):
@@ -177,7 +211,9 @@ def test_score_reads_a_spreadsheet_and_refuses_what_it_cannot_verify(tmp_path):
     csv.writer(table, delimiter=";").writerows([[name.title() for name in rows[0]], *(row.values() for row in rows)])
     sheet = write(tmp_path / "a.csv", table.getvalue().encode("utf-8-sig"))
     run(SCORE, input=sheet, output=tmp_path / "out", completion_key="solution", workers=1)
-    assert report(tmp_path / "out")["by_language"] == {"ben_Beng": {"count": 6, "pass_rate": 1, "mean_reward": 1}}
+    assert report(tmp_path / "out")["by_language"] == {
+        "ben_Beng": {"count": 6, "pass_rate": 1, "mean_reward": 1, "chance": ANY}
+    }
     assert report(tmp_path / "out")["by_difficulty"].keys() <= set("12345")
     assert "--completion-key" in refused(SCORE, input=sheet, output=tmp_path / "none", workers=1)
     unknown = write(tmp_path / "b.jsonl", [rows[0] | {"task": "chess", "completion": "e4"}])

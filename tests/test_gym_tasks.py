@@ -185,7 +185,7 @@ def test_solutions_earn_all_and_cheats_nothing(language, count):
     for row in rows:
         assert score(row, row["solution"]).reward == 1
         for cheat in cheats(row):
-            if (result := score(row, cheat)).reward or result.outcome == "error":
+            if (result := score(row, cheat)).reward > 0 or result.outcome == "error":
                 faults.append((row["id"], cheat[-300:], result.detail))
     assert not faults, (len(faults), list({fault[0].split("/")[2]: fault for fault in faults}.values()))
 
@@ -200,7 +200,7 @@ def test_near_misses_fail(language, count):
         is_one_check = len(score(row, row["solution"]).checks) == 1
         for miss in misses + [f"Answer: {miss}" for miss in misses if verifier_of(row).short_answer]:
             result = score(row, miss)
-            if result.reward == 1 or (is_one_check and result.reward) or result.outcome == "error":
+            if result.reward == 1 or (is_one_check and result.reward > 0) or result.outcome == "error":
                 faults.append((row["id"], row["verifier"], miss))
     assert not faults, (len(faults), faults[:5])
 
@@ -273,16 +273,61 @@ def test_an_item_depends_on_its_seed_and_index_alone():
     assert len({make_item(sums, seed, index)["prompt"] for seed in range(5) for index in range(5)}) == 25
 
 
+def mean_reward(rows, reply):
+    return sum(score(row, reply(row)).reward for row in rows) / len(rows)
+
+
+def best_constant_reward(rows):
+    replies = [reply for reply, _ in Counter(row["solution"] for row in rows).most_common(2)]
+    return max(mean_reward(rows, lambda _, reply=reply: reply) for reply in replies)
+
+
 def test_no_constant_reply_does_well(full):
-    """Except where there are two answers. The limits are those of docs/gym-rewards.md."""
-    two_answers = {"boolean_expression", "tool_call"}
+    """The limits are those of docs/gym-rewards.md, with room for the noise of 300 rows."""
     easy = {"addition", "subtraction", "next_number", "largest_number", "last_digit"}
     for task in TASKS if full else sorted(easy):
         for difficulty in DIFFICULTIES if full else [1]:
-            rows = items("eng_Latn", 300, tasks=(task,), difficulties=(difficulty,))
-            replies = [reply for reply, _ in Counter(row["solution"] for row in rows).most_common(2)]
-            best = max(sum(score(row, reply).reward for row in rows) for reply in replies) / len(rows)
-            assert best < (0.6 if task in two_answers else 0.15 if task in easy else 0.35), (task, difficulty)
+            best = best_constant_reward(items("eng_Latn", 300, tasks=(task,), difficulties=(difficulty,)))
+            assert best < (0.15 if task in easy or load_task(task).can_be_guessed else 0.2), (task, difficulty)
+
+
+@pytest.mark.parametrize(("language", "split"), [("eng_Latn", "test"), ("ben_Beng", "test"), ("eng_Latn", "train")])
+def test_the_commoner_truth_value_earns_nothing_where_a_split_has_mostly_one(language, split):
+    rows = items(language, 300, split, ("boolean_expression",), (1,))
+    commoner = Counter(row["solution"] for row in rows).most_common(1)[0][1] / len(rows)
+    assert score(rows[0], "").chance == pytest.approx(commoner, abs=0.06)
+    assert best_constant_reward(rows) < 0.2 < commoner
+
+
+def other_option(row):
+    return next(first for first, *_ in verifier_of(row).options if first != verifier_of(row).answer)
+
+
+@pytest.mark.parametrize(
+    ("task", "difficulty", "offered"),
+    [
+        ("boolean_expression", 4, lambda row: ["true", "false"]),
+        ("more_frequent_word", 2, lambda row: [verifier_of(row).answer, other_option(row)]),
+        ("largest_number", 1, lambda row: re.findall(r"\d+", row["prompt"])),
+        ("largest_number", 3, lambda row: re.findall(r"\d+", row["prompt"])),
+        ("swaps", 3, lambda row: re.findall(r"\d+", row["prompt"])),
+        ("earliest_date", 2, lambda row: re.findall(r"(?m)^.*\d{4}$", row["prompt"])),
+        ("race_order", 3, lambda row: [first for first, *_ in verifier_of(row).options]),
+        ("tool_call", 3, lambda row: [row["solution"], tool_call({"name": "other", "arguments": {}})]),
+    ],
+)
+def test_the_answers_that_a_row_offers_earn_zero_on_average(task, difficulty, offered):
+    for row in items("eng_Latn", 6, tasks=(task,), difficulties=(difficulty,)):
+        rewards = [score(row, reply).reward for reply in offered(row)]
+        assert (max(rewards), sum(rewards)) == pytest.approx((1, 0)), row["prompt"]
+        assert score(row, "9 " * 30_000).reward == min(rewards) < score(row, "").reward == 0
+
+
+def test_a_fixed_answer_is_a_choice_of_two():
+    constraint = {"name": "detectable_format:constrained_response", "right": 0}
+    verifier = json.dumps({"constraints": [constraint]})
+    row = {"task": "instructions", "language": "en", "prompt": "Is 3 larger than 2?", "verifier": verifier}
+    assert [score(row, reply).reward for reply in load_language("en")["prose.fixed_answers"]] == [1, -1, -1]
 
 
 def test_prompts_grow_harder():

@@ -15,7 +15,7 @@ from llm_foundry.alignment.gym.making.items import Recipe, make_item
 from llm_foundry.alignment.gym.making.materials import number_of
 from llm_foundry.alignment.gym.reading.prose import require_prose
 from llm_foundry.alignment.gym.reading.replies import NoAttempt
-from llm_foundry.alignment.gym.scoring import LONGEST_REPLY, check_row, score
+from llm_foundry.alignment.gym.scoring import LONGEST_REPLY, check_row, corrected, score
 from llm_foundry.alignment.gym.verifiers.number import Number
 from llm_foundry.shared.errors import UserError
 
@@ -34,7 +34,9 @@ def number(answer, language="en", **more):
 
 def misjudged(row, right, wrong):
     rewards = {reply: score(row, reply) for reply in [*right, *wrong]}
-    return {reply: got for reply, got in rewards.items() if got.reward != (reply in right) or got.outcome == "error"}
+    return {
+        reply: got for reply, got in rewards.items() if max(got.reward, 0) != (reply in right) or got.outcome == "error"
+    }
 
 
 def test_a_number_is_compared_and_never_searched_for():
@@ -595,7 +597,11 @@ def test_any_completion_gets_one_finite_reward(monkeypatch, full):
         for piece in rng.choices(pieces, k=rng.randint(1, 12)):
             reply.insert(rng.randint(0, len(reply)), piece)
         result = score(row, "".join(reply))
-        assert 0 <= result.reward <= 1 and result.outcome != "error", (row["task"], "".join(reply), result)
+        assert corrected(0, result.chance) <= result.reward <= 1 and result.outcome != "error", (
+            row["task"],
+            "".join(reply),
+            result,
+        )
     assert score(rows[0], None).outcome == "error"
     monkeypatch.setattr(Number, "checks", lambda *_: 1 / 0)
     assert [(each.reward, each.outcome) for each in (score(row, row["solution"]) for row in rows[:2])] == [

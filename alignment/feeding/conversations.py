@@ -1,8 +1,10 @@
 """SFT's examples: conversations, prompts with completions, and rows that are ids already."""
 
+import json
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -27,7 +29,7 @@ from llm_foundry.shared.chats.encoder import Unusable
 from llm_foundry.shared.files import digest
 from llm_foundry.shared.inputs.conversations import is_conversation
 from llm_foundry.shared.manifest import find_manifest
-from llm_foundry.shared.tokenizer_files import tokenizer_hash, vocabulary_size
+from llm_foundry.shared.tokenizer_files import made_plain, tokenizer_hash, vocabulary_size
 from llm_foundry.shared.tokens.dataset import NOT_TRAINED, TokenDataset
 
 _MASKS = ("labels", "assistant_masks", "completion_mask")
@@ -42,12 +44,26 @@ class Conversations(Encoder):
     def _vocabulary(self) -> int:
         return vocabulary_size(self.base.tokenizer)
 
+    @cached_property
+    def _overridden_tokenizer(self) -> str | None:
+        """The hash of the model's tokenizer.json, if the loaded tokenizer splits text by its family's rules instead."""
+        if not (path := Path(self.base.name, "tokenizer.json")).is_file():
+            return None
+        written = made_plain(path.read_text("utf-8"))
+        own, loaded = json.loads(written), json.loads(self.base.chats.backend)
+        return digest(written) if any(own[key] != loaded[key] for key in ("normalizer", "pre_tokenizer")) else None
+
     def check_store(self, store: TokenDataset) -> str | None:
         if store.manifest["tokenizer"]["hash"] != tokenizer_hash(self.base.tokenizer):
             return f"was encoded with another tokenizer than that of {self.base.name}"
         if self.assistant_only and not any(shard.has_mask for shard in store.shards):
             return "holds no conversation. To train on all of its tokens, set training.assistant_only_loss=false"
         for manifest in filter(None, (find_manifest(each.folder) for each in store.stores)):
+            if manifest["settings"].get("tokenizer") == self._overridden_tokenizer is not None:
+                return (
+                    f"was encoded with the tokenizer.json of {self.base.name}, which transformers loads with other "
+                    "rules beside this kind of model. Export the model from its checkpoint again"
+                )
             template = manifest["counts"].get("conversations") and manifest["settings"].get("chat_template")
             if template and template != digest(self.base.chats.template):
                 return "was encoded with another chat template than the model would get. Give that as --chat-template"

@@ -1,6 +1,5 @@
 """An example, what makes one from a record, and the checks of turns that every method shares."""
 
-import dataclasses
 import json
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ import pyarrow
 from llm_foundry.alignment.training.base_model import BaseModel
 from llm_foundry.shared.chats.encoder import Unusable
 from llm_foundry.shared.inputs.conversations import NoConversation, with_messages
+from llm_foundry.shared.settings import settings_of
 from llm_foundry.shared.tokens.dataset import TokenDataset
 
 IDS = pyarrow.list_(pyarrow.int32())
@@ -45,8 +45,7 @@ class Encoder(ABC):
 
     def settings(self) -> dict[str, Any]:
         """Return all that an example depends on besides its record."""
-        own = {each.name: getattr(self, each.name) for each in dataclasses.fields(self) if each.name != "base"}
-        return own | {key: value for key, value in self.base.identity().items() if key != "weights"}
+        return settings_of(self, without=["base"]) | self.base.encoding()
 
     def check_store(self, store: TokenDataset) -> str | None:
         """Say why a token store cannot be trained on."""

@@ -79,7 +79,7 @@ class Pairs(Encoder):
             prompt = shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)] or shared
         if not all(text[len(prompt) :].strip() for text in texts):
             raise Unusable("empty_turn", "one of its answers is empty")
-        plain = PlainText(self.base.tokenizer, self.base.chats.backend)
+        plain = PlainText(self.base.tokenizer, self.base.chats.text_backend)
         return prompt, plain.ids(prompt)[:-1], [plain.ids(text) for text in texts]
 
 
@@ -89,7 +89,7 @@ class PlainText:
     backend: str
 
     def ids(self, text: str) -> list[int]:
-        """Encode as the tokenizer does, and end with exactly one EOS. One that is spelt out stays text."""
+        """Encode as the tokenizer does, and end with exactly one EOS. A control token that is spelt out stays text."""
         ids: list[int] = load_backend(self.backend).encode(text).ids
         return ids if ids[-1:] == [self._end] else [*ids, self._end]
 

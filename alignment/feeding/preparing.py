@@ -1,7 +1,7 @@
 """Every record becomes an example or is rejected with a reason. Examples go to Arrow files, which all ranks map."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -15,7 +15,7 @@ from llm_foundry.alignment.feeding.sources import Sources, reading_of_validation
 from llm_foundry.alignment.training.config import RunConfig
 from llm_foundry.shared.chats.encoder import Unusable
 from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.files import digest, gzipped
+from llm_foundry.shared.files import digest, gzipped, read_json
 from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.folder import WORK, Folder
 from llm_foundry.shared.inputs.conversations import with_usual_keys
@@ -26,6 +26,7 @@ from llm_foundry.shared.seeds import derive_seed
 
 HOLDOUT = "holdout.jsonl.gz"
 _EXAMPLES, _HELD_OUT = f"{WORK}/examples/train.arrow", f"{WORK}/examples/held-out.arrow"
+_UNSEEN = f"{WORK}/examples/unseen.json"  # which held-out examples count, where some share a prompt with training
 _BATCH_TOKENS = 1 << 21
 
 
@@ -38,6 +39,8 @@ class Preparation:
             if problem := encoder.check_store(store):
                 raise UserError(f"{store.folder} {problem}.")
         self.inputs = self.training.identities
+        self.contents = self.training.contents | self.validation.contents
+        self.passed_over = self.training.passed_over + self.validation.passed_over
         self.reads = self.training.paths + self.validation.paths
         self.settings = encoder.settings() | config.reading.settings() | {"keep_rejected": out.keep_rejected}
         self.settings |= {
@@ -57,24 +60,30 @@ class Preparation:
             f"Input: {describe_counts(counts)}"
         )
         if shared := counts.get("prompts_in_validation"):
-            log.warning(f"{shared:,} examples share their prompt with --validation, which flatters its figures.")
+            left_out = entries["validation"].get("left_out")
+            result = f"Its figures leave those {left_out:,} out" if left_out else "Its figures are of training data"
+            log.warning(f"{shared:,} examples share their prompt with --validation. {result}.")
         return entries
 
     def open(self) -> tuple[Any, Any]:
         """Return the examples to train on, and those held out if there are any."""
         train, held_out = (str(self.out.output / name) for name in (_EXAMPLES, _HELD_OUT))
-        return Dataset.from_file(train), Dataset.from_file(held_out) if self.config.validates else None
+        examples = Dataset.from_file(held_out) if self.config.validates else None
+        if examples is not None and (unseen := self.out.output / _UNSEEN).exists():
+            examples = examples.select(read_json(unseen), keep_in_memory=True)
+        return Dataset.from_file(train), examples
 
     def _write(self, folder: Folder) -> dict[str, Any]:
         entries: dict[str, Any] = {}
-        validation_prompts: set[int] = set()
+        validation_prompts: dict[int, list[int]] = defaultdict(list)
+        seen: set[int] = set()
         totals: Counter[str] = Counter(examples=0, tokens=0)
         with ExitStack() as stack:
             train, hold = (stack.enter_context(self._table(folder, name)) for name in (_EXAMPLES, _HELD_OUT))
             if self.config.validation:
-                for _, example in self._examples(self.validation, folder, "validation", entries):
+                for number, (_, example) in enumerate(self._examples(self.validation, folder, "validation", entries)):
                     hold(example)
-                    validation_prompts.add(self._draw(example))
+                    validation_prompts[self._draw(example)].append(number)
             if self.config.holdout:
                 holdout = stack.enter_context(gzipped(stack.enter_context(folder.create(HOLDOUT))))
             for record, example in self._examples(self.training, folder, "input", entries):
@@ -85,7 +94,15 @@ class Preparation:
                     continue
                 train(example)
                 totals.update(examples=1, tokens=example.tokens, truncated=int(example.truncated))
-                totals["prompts_in_validation"] += draw in validation_prompts
+                if draw in validation_prompts:
+                    totals["prompts_in_validation"] += 1
+                    seen.add(draw)
+        (folder.root / _UNSEEN).unlink(missing_ok=True)
+        unseen = sorted(number for draw in validation_prompts.keys() - seen for number in validation_prompts[draw])
+        if seen and unseen:  # with none unseen, the user has asked for figures of training data
+            with folder.create(_UNSEEN) as file:
+                file.write(json.dumps(unseen).encode())
+            entries["validation"]["left_out"] = entries["validation"]["written"] - len(unseen)
         if self.config.holdout and not (totals["held_out"] and totals["examples"]):
             raise UserError(
                 f"--holdout {self.config.holdout} leaves {totals['examples']:,} examples to train on and "

@@ -9,8 +9,8 @@ from typing import Any
 from llm_foundry.alignment.training.config import RunConfig
 from llm_foundry.shared.flags import InputOptions
 from llm_foundry.shared.folder import Folder
-from llm_foundry.shared.inputs.discovery import discover
-from llm_foundry.shared.inputs.records import Record
+from llm_foundry.shared.inputs.discovery import contents_of, discover, passed_over_by
+from llm_foundry.shared.inputs.records import Record, read_records
 from llm_foundry.shared.inputs.units import Unit, plan_units
 from llm_foundry.shared.manifest import find_manifest
 from llm_foundry.shared.portion import split_portion
@@ -51,6 +51,15 @@ class Sources:
         return raw + [store.identity() for store in self.stores]
 
     @property
+    def contents(self) -> dict[str, str]:
+        stores = {name: content for store in self.stores for name, content in store.contents().items()}
+        return contents_of(self._raw) | stores
+
+    @property
+    def passed_over(self) -> list[str]:
+        return passed_over_by(self._raw)
+
+    @property
     def paths(self) -> list[Path]:
         raw = [place for found in self._raw for place in (found.spec, *(each.location for each in found.sources))]
         return [*map(Path, raw), *(store.folder for store in self.stores)]
@@ -58,6 +67,10 @@ class Sources:
     @cached_property
     def _units(self) -> list[Unit]:
         return plan_units(self._raw, self._reading)
+
+    def raw_records(self) -> Iterator[Record]:
+        """Yield the records of the files, without keeping any books."""
+        return (record for unit in self._units for record in read_records(unit, self._reading, lambda *_: None))
 
     def records(
         self, folder: Folder, keep_rejected: str, label: str, counts: list[dict[str, Any]]

@@ -1,5 +1,7 @@
 """A completion's reward: the share of its row's checks that it passes, once it is a real attempt.
 
+Where a guess is right with some chance, the reward is (share - chance) / (1 - chance), so that guessing earns 0.
+
 Scoring uses no clock, signal or subprocess, so it gives the same result in any thread or process.
 """
 
@@ -9,6 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from llm_foundry.alignment.gym.guessing import chance_of
 from llm_foundry.alignment.gym.languages import Language, load_language
 from llm_foundry.alignment.gym.reading.numbers import TooCostly
 from llm_foundry.alignment.gym.reading.replies import NoAttempt, Reply
@@ -33,6 +36,12 @@ class Score:
     detail: str = ""
     """The checks that failed, or why none was made."""
     checks: Mapping[str, bool] = field(default_factory=dict)
+    chance: float = 0.0
+    """How often a guess is right on this row."""
+
+
+def corrected(share: float, chance: float) -> float:
+    return (share - chance) / (1 - chance)
 
 
 @dataclass(frozen=True)
@@ -51,16 +60,19 @@ def check_row(row: Mapping[str, Any]) -> None:
 
 def score(row: Mapping[str, Any], completion: str) -> Score:
     """Never raises. A caller counts the outcomes."""
+    chance = 0.0
     try:
-        checks = _checks(_parse(row), completion)
+        parsed = _parse(row)
+        chance = chance_of(row, parsed.language, parsed.verifier)
+        checks = _checks(parsed, completion)
     except NoAttempt as reason:
-        return Score(0.0, "no_attempt", str(reason))
+        return Score(0.0, "no_attempt", str(reason), chance=chance)
     except (TooCostly, RecursionError):
-        return Score(0.0, "timeout", "it is past the limits on work")
+        return Score(corrected(0, chance), "timeout", "it is past the limits on work", chance=chance)
     except Exception as error:  # one reward for each completion, or the rest of a group would shift
-        return Score(0.0, "error", f"{type(error).__name__}: {first_line(error)}")
+        return Score(corrected(0, chance), "error", f"{type(error).__name__}: {first_line(error)}", chance=chance)
     failed = [name for name, passed in checks.items() if not passed]
-    return Score(1 - len(failed) / len(checks), "scored", ", ".join(failed), checks)
+    return Score(corrected(1 - len(failed) / len(checks), chance), "scored", ", ".join(failed), checks, chance)
 
 
 def _checks(row: _Row, completion: str) -> dict[str, bool]:

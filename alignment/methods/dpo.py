@@ -19,9 +19,25 @@ from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.tokenizer_files import tokenizer_hash
 from llm_foundry.shared.world import World
 
+_LOSSES_OF_A_BATCH = {"sft", "aot", "aot_unpaired"}  # which are no mean over its pairs
+
 
 class DpoTrainer(Harnessed, DPOTrainer):
     skips_padding = False
+    watched, max_rise = "loss per token of the chosen answers", 2.0
+
+    def watch(self, inputs: Any, loss: torch.Tensor) -> tuple[Any, Any]:
+        """DPO's own loss may be bounded, and falls even as a model forgets how to write either answer."""
+        chosen, _ = inputs["completion_mask"].chunk(2)
+        return -self._metrics["train"]["logps/chosen"][-1] * len(chosen), chosen.sum()
+
+    def held_out_batch_size(self) -> int:
+        return 1 if _LOSSES_OF_A_BATCH.intersection(self.loss_types) else super().held_out_batch_size()
+
+    def held_out_weights(self, inputs: Any) -> dict[str, float]:
+        chosen, rejected = (int(side.sum()) for side in inputs["completion_mask"][:, 1:].chunk(2))
+        weights = {"examples": len(inputs["input_ids"]) // 2, "entropy": chosen + rejected, "logits/rejected": rejected}
+        return weights | dict.fromkeys(("logits/chosen", "mean_token_accuracy"), chosen)
 
     def check_model(self) -> None:
         def scores_of_second(first: list[int], second: list[int]) -> torch.Tensor:
@@ -56,8 +72,11 @@ class Dpo(Method):
     def models(config: RunConfig) -> list[str]:
         return [config.model, *filter(None, [config.reference])]
 
-    def settings(self) -> dict[str, Any]:
-        return super().settings() | {"reference": self.reference.identity()["weights"]}
+    def settings(self, stored: Any) -> dict[str, Any]:
+        return super().settings(stored) | {"reference": self.reference.identity(stored)["weights"]}
+
+    def contents(self, stored: Any) -> dict[str, str]:
+        return super().contents(stored) | self.reference.contents(stored)
 
     def trainer(self, parts: dict[str, Any], world: World, scratch: Path) -> Harnessed:
         args, model = parts["args"], parts["model"]

@@ -1,5 +1,6 @@
 """Group relative policy optimisation: sample several completions of a prompt, and learn from the better ones."""
 
+import math
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,16 +13,19 @@ from trl.trainer.utils import RepeatSampler
 from llm_foundry.alignment.feeding.prompts import Prompts, decoded
 from llm_foundry.alignment.rollouts import engines, node
 from llm_foundry.alignment.rollouts.rewards import GYM, is_model, open_reward
+from llm_foundry.alignment.rollouts.unscored import ranked_last
 from llm_foundry.alignment.training.config import RunConfig
 from llm_foundry.alignment.training.loop import Harnessed
 from llm_foundry.alignment.training.method import Method
 from llm_foundry.alignment.training.sharding import references_sharded_by_layer
 from llm_foundry.shared.errors import UserError, suggest
-from llm_foundry.shared.logs import log
 from llm_foundry.shared.seeds import derive_seed
 from llm_foundry.shared.world import World, reshard
 
 SCALINGS = ("group", "batch", "none")
+_PROBE_TOKENS = 256
+_TREND_STEPS = 10
+_LOSSES_PER_COMPLETION = ("grpo", "dr_grpo", "sapo", "luspo")  # the others are means over tokens
 
 
 class EpochSampler(RepeatSampler):
@@ -36,6 +40,11 @@ class EpochSampler(RepeatSampler):
 
 
 class GrpoTrainer(Harnessed, GRPOTrainer):
+    watched, max_rise = "loss per token of the first prompt", 2.0
+    _reward_trend: list[float] | None = None
+    """The first reward, the smoothed one, and the best of the smoothed ones."""
+    _probed_step = -1
+
     def _get_train_sampler(self, dataset: Any = None) -> Any:
         own = super()._get_train_sampler(dataset)
         self._sampler = EpochSampler(
@@ -55,6 +64,66 @@ class GrpoTrainer(Harnessed, GRPOTrainer):
     def _tokenize_prompts(self, prompts: Any) -> Any:
         """Rollouts start from the ids that SFT trained on: one BOS, and a marker that a prompt spells out is text."""
         return self._prompt_ids, None, {}
+
+    def _calculate_rewards(self, *arguments: Any, **named: Any) -> torch.Tensor:
+        found, training = super()._calculate_rewards(*arguments, **named), self.model.training
+        group, weights = self.num_generations if training else self.num_generations_eval, self.reward_weights
+        self._rewards = ranked_last(found.view(-1, group, len(weights)), weights.to(found.device)).view_as(found)
+        return self._rewards
+
+    # Held-out figures
+
+    def held_out_batch_size(self) -> int:
+        return max(1, int(self.args.per_device_eval_batch_size // self.num_generations_eval))
+
+    def held_out_batch(self, examples: list[Any]) -> Any:
+        return [dict(example) for example in examples for _ in range(self.num_generations_eval)]
+
+    def held_out_weights(self, inputs: Any) -> dict[str, float]:
+        """These count over all ranks, as the rewards do."""
+        scored, mask, last = ~self._rewards.isnan(), inputs["completion_mask"], inputs["completion_ids"]
+        ends = torch.tensor([*self.eos_token_ids, self._tokenizer.pad_token_id], device=last.device)
+        ended = (torch.isin(last, ends) & mask.bool()).any(1)
+        tokens, terminated = self.harness.world.sum(int(mask.sum()), int(ended.sum()))
+        weights = {"examples": float(len(scored)), "reward": int(scored.any(1).sum()), "entropy": tokens, "kl": tokens}
+        weights |= {f"completions/{kind}_terminated_length": terminated for kind in ("mean", "min", "max")}
+        for name, count in zip(self.reward_func_names, scored.sum(0).tolist(), strict=True):
+            weights[f"rewards/{name}/mean"] = count
+        return weights | ({} if self.loss_type in _LOSSES_PER_COMPLETION else {"loss": tokens})
+
+    # Divergence
+
+    def training_step(self, *arguments: Any, **named: Any) -> Any:
+        if self._probed_step != self.state.global_step:
+            self._probed_step, self._probe_loss = self.state.global_step, self._loss_of_first_prompt()
+        return super().training_step(*arguments, **named)
+
+    @torch.no_grad()
+    def _loss_of_first_prompt(self) -> float:
+        ids = torch.tensor([self.train_dataset[0]["ids"][:_PROBE_TOKENS]], device=self.args.device)
+        found = self.model.eval()(input_ids=ids, labels=ids, use_cache=False, fused_lm_head=True)
+        reshard(self.model)
+        return float(-found.log_probs.sum() / max(ids.numel() - 1, 1))
+
+    def watch(self, inputs: Any, loss: torch.Tensor) -> tuple[Any, Any]:
+        """GRPO's loss stays near 0 whatever happens, and a step's reward is noisy. The loss of a fixed text is neither.
+
+        A policy may rightly forget that text while its reward grows, though not to where it is far worse than chance.
+        """
+        is_lost = self._probe_loss > 3 * math.log(len(self._tokenizer))
+        if self.accelerator.sync_gradients and self._keeps_its_gain() and not is_lost and self._divergence.count:
+            return min(self._probe_loss, self._divergence.smoothed), 1
+        return (self._probe_loss, 1) if self.accelerator.sync_gradients else (0.0, 0)
+
+    def _keeps_its_gain(self) -> bool:
+        """Note the step's reward, and tell whether it has at least half of the best rise so far."""
+        if not len(scored := self._rewards[~self._rewards.isnan().all(1)]):
+            return False
+        reward = float((scored.cpu() * self.reward_weights.cpu()).nansum(1).mean())
+        first, smoothed, best = self._reward_trend or [reward] * 3
+        smoothed += (reward - smoothed) / _TREND_STEPS
+        self._reward_trend = [first, smoothed, max(best, smoothed)]
+        return reward > (first + max(best, smoothed)) / 2
 
 
 class Grpo(Method):
@@ -80,13 +149,6 @@ class Grpo(Method):
         options = self.training.get("chat_template_kwargs", {})
         self.encoder = Prompts(self.base, length, False, options, for_gym=GYM in config.reward)
         self.rewards = [open_reward(spec, self.base) for spec in config.reward]
-        longest = length + self.training["max_completion_length"]
-        for reward in self.rewards if len(self.rewards) > 1 else ():
-            if reward.context and reward.context < longest:
-                log.warning(
-                    f"{reward.__name__} reads {reward.context:,} tokens, and a rollout may have {longest:,}. "
-                    "A longer one counts 0 in the sum, which beats a negative score. Lower the rollouts' length."
-                )
         names = [reward.__name__ for reward in self.rewards]
         if len(set(names)) < len(names):
             raise UserError(f"Two of --reward have the same name, which their metrics need: {', '.join(names)}.")
@@ -97,8 +159,20 @@ class Grpo(Method):
     def models(config: RunConfig) -> list[str]:
         return [config.model, *filter(is_model, config.reward)]
 
-    def settings(self) -> dict[str, Any]:
-        return super().settings() | {"rewards": [reward.identity for reward in self.rewards]}
+    def settings(self, stored: Any) -> dict[str, Any]:
+        settings = super().settings(stored) | {"rewards": [reward.identity(stored) for reward in self.rewards]}
+        # Each is named only where it changes what is learnt. Scaling a group undoes the correction of a lone reward.
+        longest = self.training["max_prompt_length"] + self.training["max_completion_length"]
+        if any(reward.context and reward.context < longest for reward in self.rewards):
+            settings["too_long"] = "ranked last"
+        is_scaled_alone = len(self.rewards) == 1 and self.training.get("scale_rewards", "group") == "group"
+        if GYM in self.config.reward and not is_scaled_alone:
+            settings["chance_corrected"] = True
+        return settings
+
+    def contents(self, stored: Any) -> dict[str, str]:
+        found = [super().contents(stored), *(reward.contents(stored) for reward in self.rewards)]
+        return {name: content for each in found for name, content in each.items()}
 
     def trl_values(self, world: World) -> dict[str, Any]:
         values = super().trl_values(world) | {"max_completion_length": self.training["max_completion_length"]}

@@ -13,7 +13,10 @@ from llm_foundry.shared.world import World
 
 
 class RewardModelTrainer(Harnessed, RewardTrainer):
-    pass
+    max_rise = 0.5  # a model that knows nothing has a loss of only ln 2
+
+    def held_out_weights(self, inputs: Any) -> dict[str, float]:
+        return {"examples": len(inputs["input_ids"]) // 2}
 
 
 class Reward(Method):

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from datasets import Dataset, concatenate_datasets
 from trl import SFTConfig, SFTTrainer
 
 from llm_foundry.alignment.feeding.conversations import Conversations
@@ -32,28 +31,8 @@ class SftTrainer(Harnessed, SFTTrainer):
         if self.args.packing or self.args.eval_packing or self.args.padding_free:
             refuse_leaks(self, scores_of_second, "padding_free" if self.args.padding_free else "packing")
 
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        """Fill the ranks' last batch with rows that have no labels. accelerate would repeat the first ones."""
-        rows, ranks = self.eval_dataset, self.args.world_size
-        if ranks > 1 and (missing := -len(rows) % (ranks * self.args.per_device_eval_batch_size)):
-            blank = rows[0] | {"labels": [NOT_TRAINED] * len(rows[0]["labels"])}
-            rows = concatenate_datasets([rows, Dataset.from_list([blank] * missing, rows.features)])
-        return super().get_eval_dataloader(rows)
-
-    def evaluation_loop(self, *arguments: Any, **named: Any) -> Any:
-        """Give the loss per token. Trainer's mean of the batches' means moves with the batch size and the ranks."""
-        self._held_out_loss, self._held_out_targets = 0.0, 0
-        output = super().evaluation_loop(*arguments, **named)
-        loss, targets = self.harness.world.sum(self._held_out_loss, self._held_out_targets)
-        output.metrics["eval_loss"] = loss / targets
-        return output
-
-    def prediction_step(self, model: Any, inputs: dict[str, Any], *arguments: Any, **named: Any) -> Any:
-        targets = int((inputs["labels"][:, 1:] != NOT_TRAINED).sum())
-        result = super().prediction_step(model, inputs, *arguments, **named)
-        self._held_out_loss += result[0].item() * targets if targets else 0.0  # a mean of none may be NaN
-        self._held_out_targets += targets
-        return result
+    def held_out_weights(self, inputs: Any) -> dict[str, float]:
+        return {"examples": int((inputs["labels"][:, 1:] != NOT_TRAINED).sum())}  # all its figures are per token
 
 
 class Sft(Method):

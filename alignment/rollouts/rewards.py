@@ -1,7 +1,7 @@
 """GRPO's rewards: the gym, a reward model, or a user's function.
 
-Each gives exactly one reward for each completion, in order. One that raises an error gives 0. One that has nothing to
-say gives None, which TRL leaves out of its group. Both are counted in the metrics.
+Each gives exactly one reward for each completion, in order. One that cannot score a completion gives `FAILED`, and
+one that has nothing to say gives None. Both are counted in the metrics, and `unscored.py` says what becomes of them.
 """
 
 import asyncio
@@ -18,18 +18,20 @@ from typing import Any
 import torch
 
 from llm_foundry.alignment.feeding.pairs import PlainText
+from llm_foundry.alignment.rollouts.unscored import FAILED
 from llm_foundry.alignment.training.base_model import BaseModel
 from llm_foundry.shared.chats.encoder import Unusable
 from llm_foundry.shared.chats.reasoning import opened_thought
 from llm_foundry.shared.chats.templates import own_template
 from llm_foundry.shared.errors import UserError, first_line, suggest
 from llm_foundry.shared.files import file_identity
+from llm_foundry.shared.hashes import file_content
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.model_files import pinned
 from llm_foundry.shared.tokenizer_files import load_tokenizer
 
 GYM = "gym"
-HOPELESS_START = 32  # a function that fails this often before its first success is broken
+HOPELESS_START = 32  # a reward that fails this often before its first success is broken
 _FUNCTION = re.compile(r"(.+\.py)(?::(\w+))?")
 _COUNTED = ("error", "timeout", "missing")
 
@@ -53,9 +55,16 @@ class Reward(ABC):
     context: int | None = None
     """The most tokens that it can judge."""
 
-    def __init__(self, name: str, identity: Any, policy: BaseModel) -> None:
-        self.__name__, self.identity, self._policy = name, identity, policy
-        self._stop_ids = set(policy.stop_ids)
+    def __init__(self, name: str, policy: BaseModel) -> None:
+        self.__name__, self._policy, self._stop_ids = name, policy, set(policy.stop_ids)
+        self._failures, self._has_worked = 0, False
+
+    def identity(self, stored: Any) -> Any:
+        """Return what a fingerprint knows it by. `stored` is the job that the output folder holds, if any."""
+        return self.__name__
+
+    def contents(self, stored: Any) -> dict[str, str]:
+        return {}
 
     def load(self, args: Any) -> None:  # noqa: B027 - most have nothing to load
         """Take what needs a device."""
@@ -70,13 +79,18 @@ class Reward(ABC):
             Rollout(fields, prompt, self._text(prompt_ids, list(own)), list(own))
             for fields, prompt, prompt_ids, own in zip(row, chat, ids, completion_ids, strict=True)
         ]
-        verdicts = [
-            (None, "missing") if reward is None or not math.isfinite(reward) else (reward, outcome)
-            for _, (reward, outcome) in zip(rollouts, self.judge(rollouts), strict=True)
-        ]
+        verdicts = self.judge(rollouts)
         for kind in _COUNTED:
             log_metric(f"rewards/{self.__name__}/{kind}", sum(outcome == kind for _, outcome in verdicts) / len(row))
         return [reward for reward, _ in verdicts]
+
+    def _failed(self, problem: str, outcome: str) -> Verdict:
+        if not self._failures:
+            log.warning(f"{problem} Such completions come last in their group, and are counted.")
+        self._failures += 1
+        if self._failures >= HOPELESS_START and not self._has_worked:
+            raise UserError(f"{problem} It has failed on every completion.") from None
+        return FAILED, outcome
 
     def _text(self, prompt_ids: list[int], ids: list[int]) -> str:
         """Special tokens stay, since some models' tags are such."""
@@ -87,10 +101,14 @@ class Reward(ABC):
 
 class GymReward(Reward):
     def judge(self, rollouts: list[Rollout]) -> list[Verdict]:
-        from llm_foundry.alignment.gym.scoring import score
+        from llm_foundry.alignment.gym.scoring import corrected, score
 
         scores = [score(rollout.row, rollout.text) for rollout in rollouts]
-        return [(each.reward, each.outcome) for each in scores]
+        # No attempt counts as a wrong answer, or a policy that is still at chance would learn to give up.
+        return [
+            ({"scored": each.reward, "no_attempt": corrected(0, each.chance)}.get(each.outcome, FAILED), each.outcome)
+            for each in scores
+        ]
 
 
 class FunctionReward(Reward):
@@ -106,16 +124,21 @@ class FunctionReward(Reward):
         if not callable(defined.get(name)):
             functions = [key for key, value in defined.items() if inspect.isfunction(value)]
             raise UserError(f"--reward {path} has no function '{name}'. {suggest(name, functions)}".strip())
-        super().__init__(name, [name, file_identity(path)], policy)
-        self._function, self._named = defined[name], f"--reward {path}:{name}"
+        super().__init__(name, policy)
+        self._path, self._function, self._named = path, defined[name], f"--reward {path}:{name}"
         signature = inspect.signature(self._function)
         self._takes_batches = "completions" in signature.parameters
-        self._failures, self._has_worked = 0, False
         try:
             if not self._takes_batches:
                 signature.bind({}, "")
         except TypeError:
             raise UserError(f"{self._named} must take (row, completion), or (completions, **columns).") from None
+
+    def identity(self, stored: Any) -> Any:
+        return [self.__name__, file_identity(self._path)]
+
+    def contents(self, stored: Any) -> dict[str, str]:
+        return file_content(self._path)
 
     def judge(self, rollouts: list[Rollout]) -> list[Verdict]:
         if not self._takes_batches:
@@ -143,20 +166,14 @@ class FunctionReward(Reward):
             else:
                 reward = _awaited(self._function(dict(rollout.row), rollout.text))
         except Exception as error:
-            problem = f"{self._named} raised {type(error).__name__}: {first_line(error)}."
-            if not self._failures:
-                log.warning(f"{problem} Such completions get 0, and are counted.")
-            self._failures += 1
-            if self._failures >= HOPELESS_START and not self._has_worked:
-                raise UserError(f"{problem} It has failed on every completion.") from None
-            return 0.0, "error"
+            return self._failed(f"{self._named} raised {type(error).__name__}: {first_line(error)}.", "error")
         return self._verdict(reward)
 
     def _verdict(self, reward: Any) -> Verdict:
         self._has_worked = True
         if reward is not None and not hasattr(reward, "__float__"):
             raise UserError(f"{self._named} must give numbers or None, not {type(reward).__name__}.")
-        return None if reward is None else float(reward), "scored"
+        return (float(reward), "scored") if reward is not None and math.isfinite(reward) else (None, "missing")
 
 
 def _awaited(result: Any) -> Any:
@@ -172,8 +189,14 @@ class ModelReward(Reward):
         config = self._base.config
         if config.num_labels != 1 or not (config.architectures or [""])[0].endswith("SequenceClassification"):
             raise UserError(f"--reward {name} is no reward model. Train one with reward.py.")
-        super().__init__(Path(name).resolve().name, self._base.identity(), policy)
+        super().__init__(Path(name).resolve().name, policy)
         self.context = self._base.context
+
+    def identity(self, stored: Any) -> Any:
+        return self._base.identity(stored)
+
+    def contents(self, stored: Any) -> dict[str, str]:
+        return self._base.contents(stored)
 
     def load(self, args: Any) -> None:
         self._model = self._base.load(torch.bfloat16 if args.bf16 else torch.float32).to(args.device).eval()
@@ -189,7 +212,13 @@ class ModelReward(Reward):
             with torch.inference_mode():
                 found = self._model(**batch.to(self._model.device), use_cache=False).logits[:, 0]
             scores.update(zip(numbers, found.float().tolist(), strict=True))
-        return [(scores.get(number), "scored") for number in range(len(rollouts))]
+        scores = {number: score for number, score in scores.items() if math.isfinite(score)}
+        self._has_worked |= bool(scores)
+        limit = f" It reads {self.context:,} tokens: see training.max_completion_length." if self.context else ""
+        problem = f"--reward {self._base.name} cannot score a completion.{limit}"
+        return [
+            (scores[n], "scored") if n in scores else self._failed(problem, "missing") for n in range(len(rollouts))
+        ]
 
     def _ids(self, rollout: Rollout) -> list[int] | None:
         """None for what the model cannot read whole, since a cut would hide the answer's end."""
@@ -197,7 +226,7 @@ class ModelReward(Reward):
         try:
             if self._plain:
                 text = "\n\n".join(message["content"] for message in messages) + rollout.text
-                ids = PlainText(base.tokenizer, base.chats.backend).ids(text)
+                ids = PlainText(base.tokenizer, base.chats.text_backend).ids(text)
             else:
                 answered = [*messages, {"role": "assistant", "content": rollout.text}]
                 ids, _ = base.chats.encode(rollout.chat | {"messages": answered})
@@ -212,7 +241,7 @@ def is_model(spec: str) -> bool:
 
 def open_reward(spec: str, policy: BaseModel) -> Reward:
     if spec == GYM:
-        return GymReward(GYM, GYM, policy)
+        return GymReward(GYM, policy)
     if function := _FUNCTION.fullmatch(spec):
         return FunctionReward(Path(function[1]).expanduser(), function[2] or "reward", policy)
     return ModelReward(spec, policy)

@@ -23,9 +23,14 @@ DEFAULTS: dict[str, Any] = {
     "seed": 0,
     "num_train_epochs": 1,
     "save_steps": 500,
-    "save_total_limit": 1,
+    "save_total_limit": 2,  # so that a damaged checkpoint has one before it
     "ddp_timeout": 1800,
 }
+# Any other default of ours enters a fingerprint only where the user changes it, so that a new one leaves runs finished.
+ALWAYS_RECORDED = (
+    *("seed", "num_train_epochs", "learning_rate", "assistant_only_loss", "beta", "loss_type"),
+    *("center_rewards_coefficient", "num_generations", "max_completion_length", "disable_dropout"),
+)
 LORA_DEFAULTS = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
 
 _MANAGED = {
@@ -100,10 +105,11 @@ def _is_a(value: Any, kind: Any) -> bool:
     return type(value) is (get_origin(kind) or kind)
 
 
-def deciding(training: dict[str, Any]) -> dict[str, Any]:
+def deciding(training: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
     """Return the settings that the trained model depends on."""
     batch = training.get("per_device_train_batch_size", 8) * training.get("gradient_accumulation_steps", 1)
-    return {key: value for key, value in training.items() if not _OPERATIONAL.fullmatch(key)} | {"rank_batch": batch}
+    counted = [key for key in training if key in ALWAYS_RECORDED or training[key] != defaults.get(key)]
+    return {key: training[key] for key in counted if not _OPERATIONAL.fullmatch(key)} | {"rank_batch": batch}
 
 
 def lora_config(config: RunConfig, task: str) -> Any:

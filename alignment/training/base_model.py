@@ -1,5 +1,6 @@
 """The model that a run starts from, fitted to its chat template. Opening it reads no weights."""
 
+from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from transformers import (
     AutoModelForSequenceClassification,
     GenerationConfig,
 )
+from transformers.utils import cached_file
 from transformers.utils import logging as transformers_logging
 
 from llm_foundry.shared.chats.encoder import ChatEncoder
@@ -19,8 +21,9 @@ from llm_foundry.shared.chats.templates import TEMPLATE_NAMES, markers_in, own_t
 from llm_foundry.shared.errors import UserError, first_line
 from llm_foundry.shared.files import digest
 from llm_foundry.shared.logs import log
-from llm_foundry.shared.model_files import WEIGHTS, stop_ids_of, weights_identity
-from llm_foundry.shared.tokenizer_files import load_tokenizer, plain_backend, vocabulary_size
+from llm_foundry.shared.migration import model_as_recorded
+from llm_foundry.shared.model_files import WEIGHTS, model_identity, stop_ids_of
+from llm_foundry.shared.tokenizer_files import load_tokenizer, pin_tokenizer, plain_backend, vocabulary_size
 
 PAD = "<|pad|>"
 
@@ -89,12 +92,26 @@ class BaseModel:
         """Tell whether the embeddings of the template's markers are untrained."""
         return bool(self.added_ids) or len(self.stop_ids) > len(self.own_stop_ids)
 
-    def identity(self) -> dict[str, Any]:
-        return {
-            "weights": weights_identity(Path(self.name)) or self.name,
-            "tokenizer": digest(self.chats.backend),
-            "chat_template": digest(self.chats.template),
-        }
+    def encoding(self) -> dict[str, str]:
+        """Return what a text's ids depend on."""
+        return {"tokenizer": digest(self.chats.backend), "chat_template": digest(self.chats.template)}
+
+    def identity(self, stored: Any) -> dict[str, Any]:
+        """`stored` is the job that the output folder holds, which may know this model by an earlier name."""
+        folder = Path(self.name)
+        weights = model_as_recorded(folder, stored, self._with_code) if folder.is_dir() else self.name
+        return {"weights": weights} | self.encoding()
+
+    def contents(self, stored: Any) -> dict[str, str]:
+        """Return the entry of `Job.contents`. An earlier name leaves files out, and the Hub's follows a branch."""
+        name = f"{self.flag}:{digest(self.identity(stored))}"
+        if Path(self.name).is_dir():
+            return {name: digest(model_identity(Path(self.name), self._with_code))}
+        return {name: Path(cached_file(self.name, "config.json")).parent.name}  # its commit
+
+    @property
+    def _with_code(self) -> bool:
+        return bool(self.options.get("trust_remote_code"))
 
     def load(self, dtype: Any) -> Any:
         """Load the weights onto the CPU. A new head of a reward model comes from torch's seed."""
@@ -125,18 +142,47 @@ class BaseModel:
                 if tensor is not None:
                     tensor.data[self.added_ids] = tensor.data[: self.added_ids[0]].mean(0)
         model.config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
+        self._replace_foreign_ids(model.config.get_text_config())
         if not self.scores:
-            try:
-                model.generation_config.validate(strict=True)  # as saving it will, after all the training
-            except ValueError:
-                log.warning(f"The generation settings of {self.name} contradict each other, and are not kept.")
-                model.generation_config = GenerationConfig(bos_token_id=model.generation_config.bos_token_id)
+            if not _is_valid(model.generation_config):  # saving would refuse them, after all the training
+                model.generation_config = _without_contradictions(model.generation_config, self.name)
             model.generation_config.pad_token_id = self.tokenizer.pad_token_id
+            self._replace_foreign_ids(model.generation_config)
             model.generation_config.eos_token_id = self.stop_ids
+
+    def _replace_foreign_ids(self, config: Any) -> None:
+        """A config may have kept its family's defaults, which are words or nothing at all in this tokenizer."""
+        for key in (f"{role}_token_id" for role in ("bos", "eos", "cls", "sep", "mask")):
+            if (
+                isinstance(number := getattr(config, key, None), int)
+                and number not in self.tokenizer.added_tokens_decoder
+            ):
+                setattr(config, key, getattr(self.tokenizer, key))
 
     def save(self, model: Any, folder: Path, dtype: str | None = None) -> None:
         model.to(getattr(torch, dtype) if dtype else self.config.dtype or torch.float32).save_pretrained(folder)
+        pin_tokenizer(self.tokenizer, model.config)
         self.tokenizer.save_pretrained(folder)
+
+
+def _is_valid(settings: Any) -> bool:
+    try:
+        settings.validate(strict=True)
+    except ValueError:
+        return False
+    return True
+
+
+def _without_contradictions(settings: Any, name: str) -> Any:
+    """Drop the generation settings that have no effect beside the others, such as a temperature without sampling."""
+    kept, given = GenerationConfig(), settings.to_diff_dict()
+    for key in sorted(given, key=lambda key: key not in ("do_sample", "num_beams")):  # these decide what else counts
+        setattr(tried := copy(kept), key, getattr(settings, key))
+        if _is_valid(tried):
+            kept = tried
+        else:
+            log.info(f"The generation setting {key} of {name} contradicts its others, and is not kept.")
+    return kept
 
 
 def _read_config(name: str, flag: str, options: dict[str, Any], scores: bool) -> Any:

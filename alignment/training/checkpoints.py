@@ -2,8 +2,12 @@
 
 Trainer's own are written in place, so a kill leaves half of one as the newest. They also lack a reference model that
 follows the policy. These hold only what changes: under LoRA, the adapters.
+
+`checkpoint.json` has each file's size and checksum. The first release stored neither, nor a run's stretches.
 """
 
+import json
+import os
 import re
 import shutil
 from collections.abc import Iterator
@@ -15,14 +19,17 @@ from typing import Any
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
-from llm_foundry.shared.checkpoints import cause
-from llm_foundry.shared.errors import FoundryError, first_line
-from llm_foundry.shared.files import sync, write_json
-from llm_foundry.shared.manifest import read_versioned
+from llm_foundry.shared.checkpoints import cause, read_checksums, step_folders
+from llm_foundry.shared.errors import FoundryError, UserError, first_line
+from llm_foundry.shared.files import digest, sync, write_json
+from llm_foundry.shared.logs import log
+from llm_foundry.shared.manifest import check_version, sizes_on_disk
+from llm_foundry.shared.tracking.metrics import METRICS
 from llm_foundry.shared.world import World, reshard
 
 FORMAT_VERSION = 1
 _RECORD, _TENSORS = "checkpoint.json", "tensors"
+_EVALUATED = f"evaluated/{METRICS}"
 _WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module)\.")
 
 
@@ -31,9 +38,48 @@ class Checkpoint:
     folder: Path
     record: dict[str, Any]
 
+    @classmethod
+    def open(cls, folder: Path) -> "Checkpoint | None":
+        """Read the record alone. None if that is damaged."""
+        try:
+            record = json.loads((folder / _RECORD).read_bytes())
+        except (FileNotFoundError, ValueError):
+            return None
+        if (written := record.pop("record_checksum", None)) and written != digest(record):
+            return None
+        check_version(record, FORMAT_VERSION, folder / _RECORD)
+        return cls(folder, record)
+
     @property
     def step(self) -> int:
         return int(self.record["step"])
+
+    @property
+    def stretches(self) -> list[dict[str, Any]]:
+        return list(self.record.get("stretches", ()))
+
+    @property
+    def metrics(self) -> Path:
+        return self.folder / (_EVALUATED if _EVALUATED in self.record.get("files", ()) else METRICS)
+
+    def damaged_file(self) -> str | None:
+        """Read all files, and name one that is not as it was written."""
+        sizes = sizes_on_disk(self.folder, written := self.record.get("files", {}))
+        if wrong := [name for name in written if sizes[name] != written[name]]:
+            return str(wrong[0])
+        found = read_checksums(self.folder, list(written))
+        return next((name for name in found if found[name] != self.record["checksums"][name]), None)
+
+    def amend(self, **entries: Any) -> None:
+        self.record.update(entries)
+        write_json(self.folder / _RECORD, self.record | {"record_checksum": digest(self.record)})
+
+    def add_evaluation(self, metrics: Path) -> None:
+        """A step is saved before it is evaluated. These later metrics count once the record names them."""
+        (copy := self.folder / _EVALUATED).parent.mkdir(exist_ok=True)
+        sync(shutil.copyfile(metrics, copy))
+        files, checksums = {_EVALUATED: copy.stat().st_size}, read_checksums(self.folder, [_EVALUATED])
+        self.amend(files=self.record["files"] | files, checksums=self.record["checksums"] | checksums)
 
     def load(self, models: dict[str, Any], optimizer: Any, world: World) -> None:
         with self._reading():
@@ -70,25 +116,58 @@ class Checkpoint:
 class Checkpoints:
     root: Path
 
-    def _folders(self) -> list[Path]:
-        return sorted(self.root.glob("step-*"), key=lambda folder: int(folder.name.removeprefix("step-")))
+    def steps(self) -> list[int]:
+        return list(step_folders(self.root))
+
+    def _folder(self, step: int) -> Path:
+        return self.root / f"step-{step}"
 
     def newest(self) -> Checkpoint | None:
-        for folder in self._folders()[-1:]:
-            return Checkpoint(folder, read_versioned(folder / _RECORD, FORMAT_VERSION))
+        """Return the newest one whose record can be read. Its files are not checked."""
+        return next(filter(None, (Checkpoint.open(self._folder(step)) for step in reversed(self.steps()))), None)
+
+    def newest_sound(self, up_to: float = float("inf")) -> Checkpoint | None:
+        """Return the newest one whose files are as they were written. Refuses if there are only damaged ones."""
+        problem = None
+        for step in reversed([step for step in self.steps() if step <= up_to]):
+            found = Checkpoint.open(self._folder(step))
+            if not (damaged := found.damaged_file() if found else _RECORD):
+                return found
+            log.warning(problem := f"{self._folder(step) / damaged} is missing or damaged.")
+        if problem:
+            raise UserError(f"{problem} No earlier one is left. Restore it, or remove {self.root} to start anew.")
         return None
 
-    def refresh(self, file: Path) -> None:
-        """Replace the newest checkpoint's copy of a file."""
-        sync(copy := shutil.copyfile(file, self.root / file.name))
-        copy.replace(self._folders()[-1] / file.name)
+    def fall_back(self) -> Checkpoint | None:
+        """Return the newest sound one, and move those after it out of the way."""
+        if start := self.newest_sound():
+            for step in (step for step in self.steps() if step > start.step):
+                shutil.rmtree(aside := self.root / f"damaged-{step}", ignore_errors=True)
+                self._folder(step).rename(aside)
+        return start
+
+    def adopt(self, other: Checkpoint) -> Checkpoint:
+        """Add another job's checkpoint. Its files are shared where links work, since none is ever edited."""
+        shutil.rmtree(partial := self.root / "partial", ignore_errors=True)
+        shutil.copytree(other.folder, partial, copy_function=_link_or_copy)
+        self._publish(partial, other.step)
+        return Checkpoint(self._folder(other.step), dict(other.record))
+
+    def _publish(self, partial: Path, step: int) -> None:
+        for path in [*partial.iterdir(), partial]:
+            sync(path)
+        partial.rename(self._folder(step))
+        sync(self.root)
+
+    def rotate(self, keep: int, last_good: int | None) -> None:
+        for step in set(self.steps()[:-keep]) - {last_good}:
+            shutil.rmtree(old := self.root / "old", ignore_errors=True)
+            shutil.rmtree(self._folder(step).rename(old))
 
     @contextmanager
-    def saving(
-        self, record: dict[str, Any], models: dict[str, Any], optimizer: Any, world: World, keep: int | None
-    ) -> Iterator[Path]:
+    def saving(self, record: dict[str, Any], models: dict[str, Any], optimizer: Any, world: World) -> Iterator[Path]:
         """Give every rank a folder for its small files, and publish that once all have written."""
-        partial, old = self.root / "partial", self.root / "old"
+        partial = self.root / "partial"
         if world.is_main:
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
@@ -100,16 +179,22 @@ class Checkpoints:
             raise cause(error) from None
         yield partial
         world.wait_for_all()
+        own = sorted(path.relative_to(partial).as_posix() for path in partial.rglob("*") if path.is_file())
+        names = sorted({name for listed in world.gather(own) for name in listed})  # a node may not yet see all
+        shares = world.patiently.gather(read_checksums(partial, names[world.rank :: world.size]))
         if world.is_main:
-            write_json(partial / _RECORD, {"format_version": FORMAT_VERSION, **record, "trained": list(state["model"])})
-            for path in [*partial.iterdir(), partial]:
-                sync(path)
-            partial.rename(self.root / f"step-{record['step']}")
-            sync(self.root)
-            for folder in self._folders()[: -keep if keep else 0]:
-                shutil.rmtree(old, ignore_errors=True)
-                shutil.rmtree(folder.rename(old))
+            checksums = {name: found for share in shares for name, found in share.items()}
+            saved = Checkpoint(partial, {"format_version": FORMAT_VERSION, **record, "trained": list(state["model"])})
+            saved.amend(files=sizes_on_disk(partial, names), checksums=checksums)
+            self._publish(partial, saved.step)
         world.wait_for_all()
+
+
+def _link_or_copy(source: str, target: str) -> None:
+    try:
+        os.link(source, target)
+    except OSError:
+        sync(Path(shutil.copyfile(source, target)))
 
 
 def _state_keys(flat: dict[str, Any]) -> set[str]:

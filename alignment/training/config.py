@@ -22,6 +22,8 @@ class Saving:
     """Save and stop before this much time has passed since the script started."""
     milestone_steps: int | None = None
     """Keep a loadable model at each multiple."""
+    max_loss_rise: float | None = None
+    """How far the figure that a method watches may rise before the run has diverged. By default, the method's own."""
 
     def __post_init__(self) -> None:
         for key, value in vars(self).items():

@@ -15,6 +15,7 @@ from llm_foundry.alignment.training.arguments import DEFAULTS, check_training, d
 from llm_foundry.alignment.training.base_model import BaseModel
 from llm_foundry.alignment.training.checkpoints import Checkpoint
 from llm_foundry.alignment.training.config import RunConfig
+from llm_foundry.alignment.training.experts import freeze_routers, lacks_balance_loss
 from llm_foundry.alignment.training.loop import Harnessed
 from llm_foundry.shared.errors import UserError, first_line
 from llm_foundry.shared.logs import log
@@ -53,13 +54,22 @@ class Method(ABC):
         """Return all that a run loads."""
         return [config.model]
 
-    def settings(self) -> dict[str, Any]:
+    def settings(self, stored: Any) -> dict[str, Any]:
+        """`stored` is the job that the output folder holds, if any."""
         return {
-            "model": self.base.identity(),
-            "training": deciding(self.training),
+            "model": self.base.identity(stored),
+            "training": deciding(self.training, DEFAULTS | self.defaults),
             "lora": self.config.lora,
             "output_dtype": self.config.output_dtype,
-        }
+        } | ({"routers": "frozen"} if self.freezes_routers else {})
+
+    def contents(self, stored: Any) -> dict[str, str]:
+        """Return the entries of `Job.contents` for all but the data."""
+        return self.base.contents(stored)
+
+    @property
+    def freezes_routers(self) -> bool:
+        return lacks_balance_loss(self.base.config, self.training, self.scores)
 
     def limit(self, key: str, reserved: int = 0) -> int:
         """Settle a length in tokens, of which the model's context must hold `reserved` more."""
@@ -88,6 +98,8 @@ class Method(ABC):
         world.wait_for_all()
         with self._explained():
             trainer = self.trainer(parts, world, scratch)
+        if self.freezes_routers:
+            freeze_routers(trainer.model)
         if self.lora and self.trains_embeddings:
             log.info("The embeddings train beside the adapters, so that the model learns its template's markers.")
             for layer in filter(None, (trainer.model.get_input_embeddings(), trainer.model.get_output_embeddings())):

@@ -1,5 +1,6 @@
 """A run from start to end. Rank 0 owns the output folder, the data's preparation, the metrics and the trackers."""
 
+import math
 import shutil
 from contextlib import closing
 from dataclasses import replace
@@ -9,21 +10,26 @@ from typing import Any
 import datasets
 from transformers.utils import logging as transformers_logging
 
+from llm_foundry.alignment.feeding.migration import typed_tags_setting
 from llm_foundry.alignment.feeding.preparing import Preparation
 from llm_foundry.alignment.feeding.sources import fetch
+from llm_foundry.alignment.training import stretches
 from llm_foundry.alignment.training.arguments import trl_config
-from llm_foundry.alignment.training.checkpoints import Checkpoints
+from llm_foundry.alignment.training.checkpoints import Checkpoint, Checkpoints
 from llm_foundry.alignment.training.config import RunConfig
-from llm_foundry.alignment.training.loop import Harness
+from llm_foundry.alignment.training.loop import Diverged, Harness
 from llm_foundry.alignment.training.method import Method
 from llm_foundry.shared.errors import FoundryError, StoppedEarly, UserError
+from llm_foundry.shared.files import digest
 from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.folder import WORK, Folder
 from llm_foundry.shared.logs import log
+from llm_foundry.shared.manifest import find_manifest
 from llm_foundry.shared.model_files import download_models, pinned
 from llm_foundry.shared.model_names import hub_repositories
-from llm_foundry.shared.stage import Job, run_stage
+from llm_foundry.shared.stage import Job, last_finished, run_stage, stored_job, tidy_finished
 from llm_foundry.shared.stopping import StopRequest
+from llm_foundry.shared.tokenizer_files import pin_tokenizer
 from llm_foundry.shared.tracking.energy import Energy
 from llm_foundry.shared.tracking.metrics import METRICS, append_metrics, read_metrics, restore_metrics
 from llm_foundry.shared.tracking.trackers import RunInfo, Trackers
@@ -46,7 +52,7 @@ def train(kind: type[Method], config: RunConfig, out: OutputOptions, stop: StopR
     trains = not (out.dry_run or config.prepare_only)
     with joined_world(method.training.get("use_cpu", False) or not trains, method.training["ddp_timeout"]) as world:
         run = Run(method, world, out, stop)
-        if len(set(world.patiently.gather(run.job.fingerprint))) > 1:
+        if len(set(world.patiently.gather(digest(run.job.record())))) > 1:
             raise FoundryError("The ranks see different models or inputs. All nodes must share those folders.")
         arguments = run.arguments() if trains else None
         try:
@@ -65,16 +71,42 @@ class Run:
         self.method, self.config, self.world, self.out, self.stop = method, method.config, world, out, stop
         self.data = Preparation(method.encoder, self.config, out, method.training["seed"])
         reads = [*self.data.reads, *map(Path, method.models(self.config))]
-        settings = method.settings() | {"data": self.data.settings}
-        self.job = Job(f"alignment/{method.name}.py", settings, self.data.inputs, reads, frozenset([self.data.key]))
+        stored = stored_job(out.output)
+        self.job = Job(
+            f"alignment/{method.name}.py",
+            method.settings(stored) | {"data": self.data.settings} | typed_tags_setting(self.data, stored),
+            self.data.inputs,
+            reads,
+            frozenset([self.data.key]),
+            contents=self.data.contents | method.contents(stored),
+            passed_over=self.data.passed_over,
+        )
         self.scratch = out.output / WORK / self.job.fingerprint
-        self.checkpoints = Checkpoints(self.scratch / "checkpoints")
+        self.checkpoints = Checkpoints(self.scratch / stretches.CHECKPOINTS)
         self._others_told = self._claimed = False
+        self._find_earlier_work()
+        # The metrics of a finished model stay as they are until its extension replaces it.
+        self.metrics = (self.scratch if self.job.extends else out.output) / METRICS
+
+    def _find_earlier_work(self) -> None:
+        """Read the checkpoints' records, and make the job own up to the stretches that it continues."""
+        self._latest, self._predecessor = self.checkpoints.newest(), None
+        if self._latest and any(map(self.job.changed_inputs, self._latest.stretches)):
+            self._latest = None
+        if not self._latest and not self.out.overwrite:
+            other = stretches.Predecessor.of(self.job, self.out.output)
+            if other and other.leads_to(self.job, self.method.training):
+                self._latest, self._predecessor = other.newest, other
+        earlier = {each["fingerprint"] for each in self._latest.stretches} if self._latest else set()
+        earlier |= {self._predecessor.scratch.name} if self._predecessor else set()
+        finished = (last_finished(self.out.output) or {}).get("fingerprint")
+        extends = finished if finished in earlier - {self.job.fingerprint} else None
+        self.job = replace(self.job, unit_keys=self.job.unit_keys | earlier, extends=extends)
 
     def arguments(self) -> Any:
         """Return TRL's config. On another number of ranks, a run keeps its global batch."""
         values = self.method.trl_values(self.world)
-        if start := self.checkpoints.newest():
+        if start := self._latest:
             batch, rows = start.record["global_batch"], values.get("per_device_train_batch_size", 8)
             values["gradient_accumulation_steps"], left = divmod(batch, rows * self.world.size)
             if left:
@@ -86,35 +118,91 @@ class Run:
 
     def lead(self, arguments: Any, bases: list[str]) -> None:
         """Run the stage, and tell the other ranks whether there is anything to train."""
+        root = self.out.output
         try:
-            run_stage(self.job, self.out, lambda folder: self._work(folder, arguments) | {"base_models": bases})
+            self._spare_extension()
+            start = self._predecessor.start() if self._predecessor and not self.out.dry_run else None
+            run_stage(self.job, self.out, lambda folder: self._work(folder, arguments, start) | {"base_models": bases})
         finally:
             if not self._others_told:
                 self.world.patiently.any(False)
+        if not self.out.dry_run and find_manifest(root):
+            tidy_finished(root, lambda manifest: stretches.drop_superseded(root, manifest["fingerprint"]))
 
-    def _work(self, folder: Folder, arguments: Any) -> dict[str, Any]:
+    def _spare_extension(self) -> None:
+        """The command of a finished model drops an unfinished extension of it, which may be days of work."""
+        finished, other = last_finished(self.out.output), stretches.Predecessor.of(self.job, self.out.output)
+        if self.out.overwrite or not (finished and other and self.job.made(finished)):
+            return
+        if other.newest.step > finished["step"] and not other.newest.record["diverged"]:
+            raise UserError(
+                f"An extension of {self.out.output} has reached step {other.newest.step}. Its own command continues "
+                f"it. To drop it and go back to the model of step {finished['step']}, give --overwrite."
+            )
+
+    def _work(self, folder: Folder, arguments: Any, inherited: Checkpoint | None) -> dict[str, Any]:
+        pin_tokenizer(self.method.base.tokenizer, self.method.base.config)  # a refusal must come before the training
+        if self._predecessor:
+            self._take_over(self._predecessor, inherited, folder)
         entries = self.data.prepare()
         if self.config.prepare_only:
             raise StoppedEarly("The input is ready. The same command without --prepare-only trains on it.")
-        start, metrics = self.checkpoints.newest(), folder.reserve(METRICS)
-        restore_metrics(metrics, start.folder if start else None)
+        start = self.checkpoints.newest() if self._predecessor else self.checkpoints.fall_back()
+        folder.reserve(METRICS)
+        restore_metrics(self.metrics, start.metrics.parent if start else None)
         info = RunInfo(self.job.settings, self.config.tracking, folder.root / f"logs/tracking-{self.scratch.name[:8]}")
-        with closing(Trackers(info, read_metrics(metrics))) as trackers:
+        with closing(Trackers(info, read_metrics(self.metrics))) as trackers:
             self._others_told = self.world.patiently.any(True)
-            energy = self.train(arguments, trackers)
+            try:
+                energy = self.train(arguments, trackers)
+            except Diverged as failure:
+                self._note(failure, folder)
+                raise
             last = self.checkpoints.newest()
             assert last  # the last step is always saved
+            self._refuse_diverged(last)
             with folder.staging() as staged:
                 self.method.export(last, staged)
+                shutil.copyfile(self.metrics, staged / METRICS)
+            if not self.out.remote:
+                stretches.keep_last(last, self.scratch, folder.root)
             trackers.log_model("main", folder.root)
-        return entries | {"kind": "model", "step": last.step, "global_batch": last.record["global_batch"]} | energy
+        entries |= {"kind": "model", "step": last.step, "global_batch": last.record["global_batch"]}
+        return entries | {"stretches": stretches.for_manifest(self.job, last)} | energy
+
+    def _take_over(self, predecessor: stretches.Predecessor, start: Checkpoint | None, folder: Folder) -> None:
+        """Milestones beyond the start are of steps that are now trained anew."""
+        for path in folder.root.glob("milestones/step-*"):
+            if path.name[5:].isdigit() and int(path.name[5:]) > (start.step if start else 0):
+                folder.forget(path.name)
+                folder.keep_only({name for name in folder.owned() if not name.startswith(f"milestones/{path.name}/")})
+        if start:
+            self._claim()
+        else:
+            folder.forget("training")
+        predecessor.hand_over(start, self.scratch)
+
+    def _note(self, failure: Diverged, folder: Folder) -> None:
+        """Let a job with another rate take over."""
+        if newest := self.checkpoints.newest():
+            newest.amend(diverged=str(failure), last_good=failure.last_good)
+        else:
+            folder.forget("training")
+
+    def _refuse_diverged(self, last: Checkpoint) -> None:
+        if what := last.record.get("diverged"):
+            rise = last.record["divergence"]["previous"] - last.record["divergence"]["best"]
+            if rise > (self.config.saving.max_loss_rise or -math.inf):
+                allow = "If that is intended, raise training.max_loss_rise."
+                raise Diverged(f"{what} No model is written. {allow}", last.record["last_good"])
+            last.amend(diverged=False)
 
     def train(self, arguments: Any, trackers: Trackers | None) -> dict[str, float]:
         """Train on this rank until the last checkpoint is on disk. Returns the run's energy."""
         if trackers:
             self.scratch.mkdir(exist_ok=True)
-        energy = Energy(self.config.tracking, self.world, self.scratch / "energy.json")
-        metrics = self.out.output / METRICS
+        energy = Energy(self.config.tracking, self.world, self.scratch / stretches.ENERGY)
+        metrics = self.metrics
 
         def record(values: dict[str, Any]) -> None:
             values |= energy.totals()
@@ -133,14 +221,17 @@ class Run:
             log.info(f"Continuing from step {start.step}")
             keep_milestone()  # a kill may have come between the checkpoint and its model
         try:
-            if not (start and start.record["last"]):
-                every = self.config.saving.milestone_steps
-                harness = Harness(self.world, self.checkpoints, self.stop, metrics, record, every, keep_milestone)
+            if not (start and start.record["last"] and self._is_own(start)):
+                parts = self.job, self.world, self.checkpoints, self.stop, metrics
+                harness = Harness(*parts, record, self.config.saving, keep_milestone)
                 self.method.assemble(arguments, *self.data.open(), self.world, self.scratch).run(harness)
         except StoppedEarly:
             energy.totals(final=True)
             raise
         return energy.totals(final=True)
+
+    def _is_own(self, checkpoint: Checkpoint) -> bool:
+        return all(each["fingerprint"] == self.job.fingerprint for each in checkpoint.stretches[-1:])
 
     def _claim(self) -> None:
         """From the first step on, other settings into this folder need --overwrite."""
@@ -152,12 +243,12 @@ class Run:
 
     def _keep_milestone(self, trackers: Trackers) -> None:
         newest, every, folder = self.checkpoints.newest(), self.config.saving.milestone_steps, Folder(self.out.output)
-        if newest and every and newest.step % every == 0:
+        if newest and every and newest.step % every == 0 and self._is_own(newest):
             name = f"step-{newest.step}"
             if folder.result(name, self.job.fingerprint) is None:
                 with folder.staging() as staged:
                     self.method.export(newest, model := staged / "milestones" / name)
-                    shutil.copyfile(newest.folder / METRICS, model / METRICS)  # on the Hub, it alone has the tokens
+                    shutil.copyfile(newest.metrics, model / METRICS)  # on the Hub, it alone has the tokens
                 folder.mark_done(name, self.job.fingerprint, {})
             trackers.log_milestone(folder.root / "milestones" / name)
 

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from llm_foundry.alignment.gym.grading.completions import graded, gym_row
-from llm_foundry.alignment.gym.grading.report import Tally, print_report, write_report
+from llm_foundry.alignment.gym.grading.report import Tally, print_report, reward_settings, write_report
 from llm_foundry.alignment.gym.grading.sampling import Sampler, SamplingOptions
 from llm_foundry.alignment.gym.scoring import FORMAT_VERSION
 from llm_foundry.shared.chats.encoder import Unusable
@@ -22,6 +22,7 @@ from llm_foundry.shared.model_files import download_models, model_folder, model_
 from llm_foundry.shared.progress import progress
 from llm_foundry.shared.record_stage import Plan, UnitOutput, plan_records
 from llm_foundry.shared.seeds import derive_seed
+from llm_foundry.shared.settings import settings_of
 from llm_foundry.shared.stage import run_stage
 
 ROWS_PER_WINDOW = 256  # generated together, and saved, so that a killed job loses little
@@ -34,7 +35,8 @@ def assess(reading: InputOptions, out: OutputOptions, options: SamplingOptions) 
         download_models([options.model])
         return
     model = model_folder(options.model)
-    settings = vars(options) | {"model": model_identity(model), "row_version": FORMAT_VERSION}
+    settings = settings_of(options) | {"model": model_identity(model), "row_version": FORMAT_VERSION}
+    settings |= reward_settings(out.output)
     if not options.temperature:  # then the batches change nothing but rounding, so a job that ran out of memory goes on
         del settings["batch_size"]
     plan = plan_records("alignment/gym/assess.py", settings, reading, out, [str(model)])

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from llm_foundry.alignment.gym.grading.report import Tally, print_report, write_report
+from llm_foundry.alignment.gym.grading.report import Tally, print_report, reward_settings, write_report
 from llm_foundry.alignment.gym.scoring import FORMAT_VERSION, check_row, score
 from llm_foundry.shared.chats.reasoning import THINK_CLOSE, with_reasoning
 from llm_foundry.shared.errors import UserError
@@ -41,7 +41,8 @@ def score_completions(reading: InputOptions, out: OutputOptions, tasks: TaskOpti
             raise UserError(f"No row has text in '{key}'. Name the field with --completion-key.")
         write_report(folder, counts)
 
-    plan = plan_records("alignment/gym/score.py", {"completion_key": key, "row_version": FORMAT_VERSION}, reading, out)
+    settings = {"completion_key": key, "row_version": FORMAT_VERSION} | reward_settings(out.output)
+    plan = plan_records("alignment/gym/score.py", settings, reading, out)
     map_records(plan, _Scorer(key), out, tasks, finish=finish, kind="records")
     if not out.dry_run:
         print_report(out.output)

@@ -7,22 +7,23 @@ from pathlib import Path
 from typing import Any
 
 from llm_foundry.alignment.gym.scoring import Score
+from llm_foundry.alignment.gym.tasks import load_task
 from llm_foundry.shared.folder import Folder
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.manifest import read_versioned
+from llm_foundry.shared.stage import stored_job
 
 FORMAT_VERSION = 1
 REPORT = "report.json"
 _GROUPINGS = ("task", "language", "difficulty")
+_TABLES = ("tried", "passed", "reward_ppm", "chance_ppm")
 
 
 class Tally:
     """Counts in the form that a stage's units add up: tables of numbers."""
 
     def __init__(self) -> None:
-        self.counts: dict[str, Counter[str]] = {
-            name: Counter() for name in ("outcomes", "tried", "passed", "reward_ppm")
-        }
+        self.counts: dict[str, Counter[str]] = {name: Counter() for name in ("outcomes", *_TABLES)}
 
     def add(self, row: Mapping[str, Any], result: Score) -> None:
         cell = "/".join(str(row.get(name) or "none") for name in _GROUPINGS)
@@ -30,21 +31,41 @@ class Tally:
         self.counts["tried"][cell] += 1
         self.counts["passed"][cell] += result.reward == 1
         self.counts["reward_ppm"][cell] += round(result.reward * 1e6)
+        self.counts["chance_ppm"][cell] += round(result.chance * 1e6)
+
+
+def reward_settings(output: Path) -> dict[str, Any]:
+    """Return the fingerprint's entry for the correction for chance.
+
+    The first release had neither. An output of its own goes without the entry, unless that would change a reward in it.
+    """
+    stored = stored_job(output)
+    if stored is None or "chance_corrected" in stored["settings"]:
+        return {"chance_corrected": True}
+    if (output / REPORT).exists():
+        tasks = [] if "chance" in (report := read_report(output)) else list(report["by_task"])
+    else:
+        done = [marker["result"] for marker in Folder(output).markers() if "chance_ppm" not in marker["result"]]
+        tasks = [cell.split("/")[0] for counts in done for cell in counts.get("tried", ())]
+    return {"chance_corrected": True} if any(load_task(task).can_be_guessed for task in tasks) else {}
 
 
 def write_report(folder: Folder, counts: dict[str, Any]) -> None:
     """Move the tables from a stage's counts into its report."""
-    tried, passed, rewards = (counts.pop(name, {}) for name in ("tried", "passed", "reward_ppm"))
+    tables = [counts.pop(name, {}) for name in _TABLES]
+    tried = tables[0]
 
     def figures(cells: list[str]) -> dict[str, float]:
-        count, passes, reward = (sum(table.get(cell, 0) for cell in cells) for table in (tried, passed, rewards))
+        count, passes, reward, chance = (sum(table.get(cell, 0) for cell in cells) for table in tables)
         divisor = max(count, 1)
-        return {"count": count, "pass_rate": passes / divisor, "mean_reward": round(reward / 1e6 / divisor, 6)}
+        means = {"mean_reward": round(reward / 1e6 / divisor, 6), "chance": round(chance / 1e6 / divisor, 6)}
+        return {"count": count, "pass_rate": passes / divisor} | means
 
     report: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
         **figures(list(tried)),
         "outcomes": counts.get("outcomes", {}),
+        "left_out": counts["rejected"],
     }
     for place, grouping in enumerate(_GROUPINGS):
         groups = defaultdict(list)
@@ -55,7 +76,7 @@ def write_report(folder: Folder, counts: dict[str, Any]) -> None:
     with folder.create(REPORT) as file:
         file.write(json.dumps(report, ensure_ascii=False, indent=1).encode())
     if errors := report["outcomes"].get("error"):
-        log.warning(f"A verifier failed on {errors:,} completion(s), which got 0. Their `detail` says why.")
+        log.warning(f"A verifier failed on {errors:,} completion(s), which count as wrong. Their `detail` says why.")
 
 
 def read_report(output: Path) -> dict[str, Any]:
@@ -72,3 +93,5 @@ def print_report(output: Path) -> None:
         for name, found in table.items():
             print(f"  {name:<20}{found['count']:>8,}{found['pass_rate']:>9.1%}{found['mean_reward']:>9.3f}")
     print("outcomes:", ", ".join(f"{name} {count:,}" for name, count in report["outcomes"].items()))
+    if left_out := report.get("left_out"):
+        print("not in these rates:", ", ".join(f"{reason} {count:,}" for reason, count in left_out.items()))

@@ -28,6 +28,8 @@ class SamplingOptions:
     batch_size: int = 16
     backend: str = "transformers"
 
+    ALWAYS_RECORDED = ("max_new_tokens", "temperature", "samples", "seed", "batch_size", "backend")
+
 
 class Sampler:
     """The weights load when the first completion is wanted."""

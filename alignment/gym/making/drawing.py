@@ -8,10 +8,12 @@ from typing import Any, TypeVar
 
 from llm_foundry.alignment.gym.languages import Language, Word
 from llm_foundry.alignment.gym.verifiers.base import Verifier
+from llm_foundry.shared.seeds import derive_seed
 
 T = TypeVar("T")
 
 DIFFICULTIES = (1, 2, 3, 4, 5)
+TEST_ONE_IN = 5
 
 
 class Redraw(Exception):
@@ -42,6 +44,14 @@ class Problem:
     """What decides the split, if not the slots. Equal prompts must have equal subjects."""
     is_split: bool = False
     """Whether it comes from materials that were split beforehand."""
+
+    def is_in(self, split: str, task: str) -> bool:
+        subject = self.subject or f"{self.template}/{sorted(self.slots.items())!r}"
+        return self.is_split or split_of(task, subject) == split
+
+
+def split_of(task: str, subject: str) -> str:
+    return "test" if derive_seed("gym split", task, subject) % TEST_ONE_IN == 0 else "train"
 
 
 def ask(verifier: Verifier, template: str = "ask", /, **slots: Any) -> Problem:

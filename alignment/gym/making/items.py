@@ -19,7 +19,6 @@ from llm_foundry.shared.chats.reasoning import with_reasoning
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.seeds import derive_seed
 
-TEST_ONE_IN = 5
 _MOST_DRAWS = 3000
 
 
@@ -49,8 +48,7 @@ def make_item(recipe: Recipe, seed: int, index: int) -> dict[str, Any]:
             problem = task.generate(draw)
         except Redraw:
             continue
-        subject = problem.subject or f"{problem.template}/{sorted(problem.slots.items())!r}"
-        if not problem.is_split and split_of(task.name, subject) != recipe.split:
+        if not problem.is_in(recipe.split, task.name):
             continue
         row: dict[str, Any] = {**head, "difficulty": difficulty, **_worded(problem, draw, recipe)}
         if (result := score(row, row["solution"])).reward != 1:
@@ -60,10 +58,6 @@ def make_item(recipe: Recipe, seed: int, index: int) -> dict[str, Any]:
             )
         return row
     raise UserError(f"{task.name} has no {recipe.split} item of difficulty {difficulty} in {language.code}.")
-
-
-def split_of(task: str, subject: str) -> str:
-    return "test" if derive_seed("gym split", task, subject) % TEST_ONE_IN == 0 else "train"
 
 
 def _worded(problem: Problem, draw: Draw, recipe: Recipe) -> dict[str, str]:

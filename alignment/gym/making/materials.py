@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from llm_foundry.alignment.gym.languages import Language, load_language
-from llm_foundry.alignment.gym.making.drawing import Materials
-from llm_foundry.alignment.gym.making.items import split_of
+from llm_foundry.alignment.gym.making.drawing import Materials, split_of
 from llm_foundry.alignment.gym.reading.numbers import TooCostly
 from llm_foundry.alignment.gym.reading.replies import NoAttempt, Reply
 from llm_foundry.alignment.gym.reading.text import clean, fold
@@ -26,6 +25,7 @@ from llm_foundry.shared.inputs.discovery import Input, discover
 from llm_foundry.shared.inputs.records import Record, field_of, read_records
 from llm_foundry.shared.inputs.units import plan_units
 from llm_foundry.shared.logs import log
+from llm_foundry.shared.settings import settings_of
 from llm_foundry.shared.token_counts import TokenCounter
 
 MOST_QUESTIONS = 5_000_000
@@ -51,6 +51,11 @@ class MaterialOptions:
     input_split: str | None = None
     download_only: bool = False
 
+    ALWAYS_RECORDED = (
+        *("question_key", "answer_key", "whole_bank", "text_key"),
+        *("haystack_tokens", "list_words", "encoding"),
+    )
+
 
 class Supplies:
     """The materials, found but not yet read."""
@@ -68,16 +73,20 @@ class Supplies:
         self._documents = discover(self._document_reading) if options.documents else []
 
     def settings(self) -> dict[str, Any]:
-        names = ("question_key", "answer_key", "whole_bank", "text_key", "haystack_tokens", "list_words", "encoding")
-        return {name: getattr(self.options, name) for name in names} | self._counter.settings()
+        by_content = ("bank", "documents", "tokenizer", "subset", "input_split")
+        return settings_of(self.options, without=(*by_content, "download_only")) | self._counter.settings()
 
     @cached_property
     def identities(self) -> list[dict[str, Any]]:
         roles = {"bank": self._bank, "documents": self._documents}
         return [each | {"role": role} for role, inputs in roles.items() for one in inputs for each in one.identities]
 
+    @property
+    def inputs(self) -> list[Input]:
+        return self._bank + self._documents
+
     def paths(self) -> list[Path]:
-        return [Path(source.location) for found in self._bank + self._documents for source in found.sources]
+        return [Path(source.location) for found in self.inputs for source in found.sources]
 
     def read(self, language: Language, split: str, seed: int) -> Materials:
         try:

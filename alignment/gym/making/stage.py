@@ -14,9 +14,11 @@ from llm_foundry.alignment.gym.tasks import select_tasks
 from llm_foundry.shared.files import digest, gzipped
 from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.folder import Folder
+from llm_foundry.shared.inputs.discovery import contents_of, passed_over_by
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.manifest import add_counts
 from llm_foundry.shared.progress import progress
+from llm_foundry.shared.settings import settings_of
 from llm_foundry.shared.stage import Job, run_stage
 
 ROWS_PER_FILE = 10_000
@@ -40,9 +42,16 @@ def generate_rows(options: GenerationOptions, material: MaterialOptions, out: Ou
     difficulties, supplies = sorted(set(options.difficulty)), Supplies(material)
     if material.download_only:
         return
-    settings = vars(options) | {"language": language.code, "task": tasks, "difficulty": difficulties}
+    settings = settings_of(options) | {"language": language.code, "task": tasks, "difficulty": difficulties}
     settings |= supplies.settings() | {"templates": digest(language.data), "row_version": FORMAT_VERSION}
-    job = Job("alignment/gym/generate.py", settings, supplies.identities, supplies.paths())
+    job = Job(
+        "alignment/gym/generate.py",
+        settings,
+        supplies.identities,
+        supplies.paths(),
+        contents=contents_of(supplies.inputs),
+        passed_over=passed_over_by(supplies.inputs),
+    )
 
     def work(folder: Folder) -> dict[str, Any]:
         if options.count < len(tasks):

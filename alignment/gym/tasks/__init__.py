@@ -1,6 +1,7 @@
 """The tasks: one file each, in a folder for their family.
 
-A file has a docstring, `generate(draw) -> Problem`, and `VERIFIER`, the class that checks the replies to it.
+A file has a docstring, `generate(draw) -> Problem`, and `VERIFIER`, the class that checks the replies to it. A task
+with few answers also has `CHANCE`: for each difficulty, how often a guess is right, or None to have that counted.
 """
 
 import functools
@@ -9,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from llm_foundry.alignment.gym.making.drawing import Draw, Problem
+from llm_foundry.alignment.gym.making.drawing import DIFFICULTIES, Draw, Problem
 from llm_foundry.alignment.gym.verifiers.base import Verifier
 from llm_foundry.shared.errors import UserError, suggest
 
@@ -29,6 +30,11 @@ class Task:
     summary: str
     generate: Callable[[Draw], Problem]
     verifier: type[Verifier]
+    chance: Sequence[float | None]
+
+    @property
+    def can_be_guessed(self) -> bool:
+        return any(each != 0 for each in self.chance) or self.verifier.chance is not Verifier.chance
 
 
 def select_tasks(names: Sequence[str] | None, has_bank: bool = False) -> list[str]:
@@ -49,4 +55,5 @@ def load_task(name: str) -> Task:
         raise UserError(f"The gym has no task '{name}'. {suggest(name, TASK_NAMES)}".strip())
     family = _FILES[name].parent.name
     module = importlib.import_module(f"{__name__}.{family}.{name}")
-    return Task(name, family, (module.__doc__ or "").split("\n")[0], module.generate, module.VERIFIER)
+    summary, chance = (module.__doc__ or "").split("\n")[0], getattr(module, "CHANCE", [0] * len(DIFFICULTIES))
+    return Task(name, family, summary, module.generate, module.VERIFIER, chance)

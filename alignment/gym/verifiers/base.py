@@ -25,6 +25,10 @@ class Verifier(ABC):
     def checks(self, reply: Reply) -> dict[str, bool]:
         """Return each check's result. Raises `NoAttempt`."""
 
+    def chance(self) -> float:
+        """Return how often a guess is right, as far as the options of this row tell."""
+        return 0.0
+
     def written(self, language: Language) -> str:
         """Return the right answer, for the tasks that write no solution of their own."""
         raise NotImplementedError

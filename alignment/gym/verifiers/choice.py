@@ -23,6 +23,9 @@ class Choice(Verifier):
     def among(cls, answer: object, options: Iterable[object]) -> "Choice":
         return cls(str(answer), [[option] for option in sorted(set(map(str, options)))])
 
+    def chance(self) -> float:
+        return 1 / max(len(self.options), 2)
+
     def written(self, language: Language) -> str:
         return self.answer
 

@@ -6,6 +6,7 @@ from llm_foundry.alignment.gym.making.drawing import Draw, Problem, require
 from llm_foundry.alignment.gym.verifiers.number import Number
 
 VERIFIER = Number
+CHANCE = (1 / 2, 1 / 3, 1 / 5, 1 / 5, 1 / 9)
 
 
 def generate(draw: Draw) -> Problem:

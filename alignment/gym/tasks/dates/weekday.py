@@ -4,6 +4,7 @@ from llm_foundry.alignment.gym.making.drawing import Draw, Problem, ask, require
 from llm_foundry.alignment.gym.verifiers.choice import Choice
 
 VERIFIER = Choice
+CHANCE = (0.27, 0.25, 0.18, 1 / 6, 1 / 6)  # never today, and easy test splits are small and uneven
 
 
 def generate(draw: Draw) -> Problem:

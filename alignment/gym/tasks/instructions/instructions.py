@@ -41,6 +41,10 @@ class Instructions(Verifier):
         constraints = [{"name": each.name, **vars(each)} for each in self.constraints]
         return {"constraints": constraints, "topic": self.topic, "written_in": self.written_in}
 
+    def chance(self) -> float:
+        """The question that goes with a fixed answer has yes for half, and never maybe."""
+        return 0.5 * all(isinstance(each, FixedAnswer) and each.right is not None for each in self.constraints)
+
     def checks(self, reply: Reply) -> dict[str, bool]:
         language = load_language(self.written_in) if self.written_in else reply.language
         if not all(isinstance(each, FixedAnswer) for each in self.constraints):

@@ -4,6 +4,7 @@ from llm_foundry.alignment.gym.making.drawing import Draw, Problem, ask, require
 from llm_foundry.alignment.gym.verifiers.choice import Choice
 
 VERIFIER = Choice
+CHANCE = (None, None, 0.5, 0.5, 0.5)  # there are so few short expressions that a split may have mostly one answer
 
 
 def generate(draw: Draw) -> Problem:

@@ -6,6 +6,7 @@ from llm_foundry.alignment.gym.making.drawing import Draw, Problem, ask, require
 from llm_foundry.alignment.gym.verifiers.number import Number
 
 VERIFIER = Number
+CHANCE = (0.28, 0.24, 0.19, 0.17, 0.13)  # of the commonest count
 
 
 def generate(draw: Draw) -> Problem:

@@ -4,6 +4,7 @@ from llm_foundry.alignment.gym.making.drawing import Draw, Problem, ask
 from llm_foundry.alignment.gym.verifiers.number import Number
 
 VERIFIER = Number
+CHANCE = (1 / 3, 1 / 3, 1 / 4, 1 / 5, 1 / 7)
 
 
 def generate(draw: Draw) -> Problem:

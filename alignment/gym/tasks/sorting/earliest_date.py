@@ -6,6 +6,7 @@ from llm_foundry.alignment.gym.making.drawing import Draw, Problem, ask
 from llm_foundry.alignment.gym.verifiers.moments import Date
 
 VERIFIER = Date
+CHANCE = (1 / 3, 1 / 4, 1 / 6, 1 / 9, 1 / 14)
 
 
 def generate(draw: Draw) -> Problem:

@@ -4,6 +4,7 @@ from llm_foundry.alignment.gym.making.drawing import Draw, Problem, require
 from llm_foundry.alignment.gym.verifiers.items import Items
 
 VERIFIER = Items
+CHANCE = (1 / 5, 1 / 23, 0, 0, 0)
 
 
 def generate(draw: Draw) -> Problem:

@@ -4,6 +4,7 @@ from llm_foundry.alignment.gym.making.drawing import Draw, Problem, ask
 from llm_foundry.alignment.gym.verifiers.number import Number
 
 VERIFIER = Number
+CHANCE = (0.19, 0.12, 0.09, 0.06, 0.04)  # of the commonest count
 
 
 def generate(draw: Draw) -> Problem:

@@ -5,6 +5,7 @@ from llm_foundry.alignment.gym.making.tables import draw_table
 from llm_foundry.alignment.gym.verifiers.number import Number
 
 VERIFIER = Number
+CHANCE = (0.22, 0.16, 0.12, 0.09, 0.07)  # of the commonest count
 
 
 def generate(draw: Draw) -> Problem:

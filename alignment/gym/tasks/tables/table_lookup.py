@@ -5,6 +5,7 @@ from llm_foundry.alignment.gym.making.tables import draw_table
 from llm_foundry.alignment.gym.verifiers.number import Number
 
 VERIFIER = Number
+CHANCE = (1 / 3, 1 / 5, 1 / 8, 1 / 14, 1 / 20)
 
 
 def generate(draw: Draw) -> Problem:

@@ -47,6 +47,9 @@ class Call(Verifier):
         if self.name and not self.parameters:
             raise ValueError("the call has no parameters")
 
+    def chance(self) -> float:
+        return 0.5  # of always calling, or always declining
+
     def written(self, language: Language) -> str:
         call = {"name": self.name, "arguments": {name: json.loads(value) for name, _, value in self.parameters}}
         return f"<tool_call>\n{json.dumps(call, ensure_ascii=False)}\n</tool_call>"

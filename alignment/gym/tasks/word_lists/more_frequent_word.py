@@ -11,6 +11,9 @@ from llm_foundry.alignment.gym.verifiers.choice import Choice
 
 
 class Comparison(Choice):
+    def chance(self) -> float:
+        return 0.5  # the options are all of the list's words, and the question names two
+
     def checks(self, reply: Reply) -> dict[str, bool]:
         """In "A appears more often than B", B is no second guess."""
         loser = reply.language["tasks.more_frequent_word.loser"]

@@ -7,6 +7,7 @@ from llm_foundry.alignment.gym.making.word_lists import word_list
 from llm_foundry.alignment.gym.verifiers.choice import Choice
 
 VERIFIER = Choice
+CHANCE = (0.53, 0.42, 0.26, 0.16, 0.08)  # of the list's first word
 
 
 def generate(draw: Draw) -> Problem:

@@ -5,6 +5,7 @@ from llm_foundry.alignment.gym.making.word_lists import word_list
 from llm_foundry.alignment.gym.verifiers.choice import Choice
 
 VERIFIER = Choice
+CHANCE = (0.4, 0.29, 0.18, 0.11, 0.06)  # of the list's first word
 
 
 def generate(draw: Draw) -> Problem:

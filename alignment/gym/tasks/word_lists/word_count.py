@@ -5,6 +5,7 @@ from llm_foundry.alignment.gym.making.word_lists import word_list
 from llm_foundry.alignment.gym.verifiers.number import Number
 
 VERIFIER = Number
+CHANCE = (0.27, 0.18, 0.13, 0.08, 0.05)  # of the commonest count
 
 
 def generate(draw: Draw) -> Problem:
