@@ -28,6 +28,7 @@ from helpers import (
     EXPORT,
     PACK,
     SPLIT,
+    call,
     corpus_texts,
     documents,
     jsonl,
@@ -141,6 +142,17 @@ def test_a_released_store_is_another_jobs_only_if_its_input_spells_out_a_tag(pre
             assert "typed_tags" in refused(ENCODE, **flags)
             run(ENCODE, **flags, overwrite=True)
         assert "already finished" in run(ENCODE, **flags)
+
+
+@pytest.mark.parametrize(("text", "code"), [("a think b", 0), ("a <think> b", 2)])
+def test_an_index_of_a_released_store_survives_its_remaking_unless_tags_moved_the_tokens(
+    prepared, tmp_path, text, code
+):
+    store = as_released(encode(tmp_path, [text], prepared / "tok"))
+    run(PACK, input=store, output=tmp_path / "packed", seq_len=8)
+    shutil.rmtree(store)
+    encode(tmp_path, [text], prepared / "tok")
+    assert call(EXPORT, input=tmp_path / "packed", output=tmp_path / "rows.jsonl")[0] == code
 
 
 def test_bos_follows_the_tokenizer_unless_told_otherwise(tmp_path):

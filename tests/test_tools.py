@@ -60,6 +60,7 @@ def test_token_counts_are_the_tokenizers_own_for_each_input(prepared, tmp_path):
     texts = ["".join(rng.choices(parts, k=rng.randrange(30))) for _ in range(200)]
     inputs = [write(tmp_path / "a.jsonl.gz", [{"text": text} for text in texts]), write(tmp_path / "b.jsonl", chats(9))]
     printed = run(COUNT, input=inputs, tokenizer=prepared / "tok", workers=1)
+    tokenizer.add_tokens(["<think>"], special_tokens=True)  # so that transformers, too, leaves it as text
     expected = [own_count(tokenizer, texts), chat_count(tokenizer, chats(9))]
     assert row_of(printed, inputs[0])[1:] == ["200", f"{len(''.join(texts).encode()):,}", f"{expected[0]:,}"]
     assert [row_of(printed, start)[-1] for start in (inputs[1], "total")] == [f"{expected[1]:,}", f"{sum(expected):,}"]
@@ -135,7 +136,7 @@ def test_spread_leaves_no_wide_gap_and_shuffled_follows_its_seed(prepared, tmp_p
     def places(folder):
         dataset = open_dataset(str(folder))
         return [
-            str(dataset._places(index)[0][1:]) + dataset._places(index)[0][0].path.name for index in range(len(dataset))
+            str(dataset._places(index)[0][1:]) + dataset._places(index)[0][0].ids.path for index in range(len(dataset))
         ]
 
     whole, found = places(prepared / "train"), []

@@ -92,6 +92,10 @@ class ChatEncoder:
         return any_of(self.markers + self.tags)
 
     @cached_property
+    def _tag(self) -> re.Pattern[str]:
+        return any_of(self.tags)
+
+    @cached_property
     def _not_in_replies(self) -> re.Pattern[str]:
         return any_of(self.markers + [tag for tag in self.tags if not is_assistants_own(tag)])
 
@@ -131,7 +135,7 @@ class ChatEncoder:
                 [self._messages(typed), self._shielded([typed.get("tools"), typed.get("chat_template_kwargs")])]
             )
             return any(repr(_shield(tag))[1:-1] in typed for tag in self.tags)
-        return any(tag in typed for tag in self.tags)
+        return bool(self._tag.search(typed))
 
     def _messages(self, fields: dict[str, Any]) -> list[Any]:
         messages: list[Any] = self._shielded(fields["messages"])

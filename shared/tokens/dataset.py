@@ -125,7 +125,7 @@ class TokenDataset:
         return iter(range(len(self)))
 
     def rows(self) -> Iterator[list[NDArray[Any]]]:
-        return map(self.row, self.indexes())
+        return map(self.row, range(len(self)))
 
     def row(self, index: int) -> list[NDArray[Any]]:
         """Return the tokens of each piece in a row."""
@@ -239,10 +239,16 @@ def _referenced_store(index: Path, reference: dict[str, Any]) -> Store:
     # --append only adds shards, so an index of the store as it was stays valid.
     if reference["fingerprint"] in (manifest["fingerprint"], *manifest.get("extends", ())):
         store = _store(folder, manifest, reference["fingerprint"], reference["shards"])
-        contents = {store.content, reference.get("content")} - {None}  # either may be older than checksums
-        if store.layout == reference["layout"] and len(contents) < 2:
+        if store.layout == reference["layout"] and _has_content(store, manifest, reference.get("content")):
             return store
     raise UserError(f"{folder} has changed since {index} was made from it. Make {index} again.")
+
+
+def _has_content(store: Store, manifest: Manifest, content: str | None) -> bool:
+    if content:
+        return store.content in (content, None)
+    # The store had no checksums then. Made again since, it has the same tokens unless its input spells out a tag.
+    return not (store.shards[0].keys and manifest["counts"].get("with_typed_tags"))
 
 
 def _overlap(one: TokenDataset, other: TokenDataset) -> bool:

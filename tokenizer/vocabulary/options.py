@@ -29,6 +29,17 @@ STANDARD_ADDED = [
 
 @dataclass(frozen=True)
 class TokenizerOptions:
+    ALWAYS_RECORDED = (
+        "vocab_size",
+        "allow_smaller",
+        "chat_template",
+        "standard_tokens",
+        "added_tokens",
+        "sample_size",
+        "weights",
+        "seed",
+    )
+
     vocab_size: int = 32_000
     allow_smaller: bool = False
     chat_template: str = "chatml"

@@ -6,7 +6,6 @@ import random
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import asdict
 from typing import Any
 
 from llm_foundry.shared.errors import UserError
@@ -20,6 +19,7 @@ from llm_foundry.shared.logs import log
 from llm_foundry.shared.manifest import find_manifest
 from llm_foundry.shared.record_stage import Plan, plan_records
 from llm_foundry.shared.seeds import derive_seed
+from llm_foundry.shared.settings import settings_of
 from llm_foundry.shared.stage import run_stage
 from llm_foundry.tokenizer.vocabulary.options import CHAT_MARKERS, ROLES, SPECIAL, TokenizerOptions
 
@@ -47,7 +47,7 @@ def train_tokenizer(
     if reading.download_only:
         return
     template = options.template()
-    settings = settings | asdict(options) | {"chat_template": digest(template)}
+    settings = settings | settings_of(options) | {"chat_template": digest(template)}
     plan = plan_records(script, settings, reading, out, inputs=inputs)
     os.environ.setdefault("RAYON_NUM_THREADS", str(tasks.processes()))
 

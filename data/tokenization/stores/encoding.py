@@ -128,6 +128,8 @@ class Encoder:
                         )
                         keys += [content_key(record.plain_text().encode())] * (len(documents) - len(keys))
                         output.written += 1
+                        if self.chats.has_typed_tags(record.fields or record.text):
+                            output.totals["with_typed_tags"] += 1
                     except Unusable as problem:
                         reason, *details = problem.args
                         if details and not output.rejected[reason]:

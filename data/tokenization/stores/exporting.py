@@ -40,7 +40,7 @@ def export(inputs: Sequence[str], out: OutputOptions, more_columns: Sequence[str
     def rows() -> Iterator[Row]:
         with progress("export", counts["read"]) as report:
             for dataset in datasets:
-                for row in map(dataset.arrays, dataset.indexes()):
+                for row in map(dataset.arrays, range(len(dataset))):
                     yield row | {column: _DERIVED[column](row) for column in more}
                     counts["tokens"] += len(row["input_ids"])
                     counts["written"] += 1
