@@ -90,6 +90,7 @@ def test_a_last_update_that_ruins_the_model_is_noticed(prepared, copy):
     run(TRAIN, **flags, set="training.max_loss_rise=1e9")
 
 
+@full
 def test_a_spike_that_recovers_is_no_failure(prepared, tmp_path, monkeypatch):
     update = Optimizer.step
 
@@ -147,6 +148,7 @@ def test_a_model_with_the_same_last_settings_and_another_past_is_another_job(pre
     assert "already finished" in run(TRAIN, **flags)
 
 
+@full
 def test_a_key_that_is_added_later_counts_only_when_it_is_set(prepared, tmp_path, monkeypatch):
     flags = short(prepared, tmp_path, max_steps=1) | {"separate_runs": True}
     run(TRAIN, **flags)
@@ -322,6 +324,7 @@ def test_a_qwen2_model_encodes_text_as_its_data_was_encoded(prepared, tmp_path):
     assert AutoTokenizer.from_pretrained(tmp_path / "exported").encode(TEXT) == expected
 
 
+@full
 def test_a_tokenizer_stays_itself_through_any_chain_of_families(prepared, tmp_path):
     run(PIECES, input=prepared / "raw", output=tmp_path / "pieces", vocab_size=400)
     for origin in (prepared / "tok", tmp_path / "pieces"):

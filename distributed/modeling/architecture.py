@@ -48,7 +48,7 @@ def model_config(section: dict[str, Any], vocab_size: int, tokenizer: Any | None
             if "text_config" in kind.sub_configs
             else values
         )
-        for key, value in _from_tokenizer(tokenizer, vocab_size).items():
+        for key, value in _from_tokenizer(kind, tokenizer, vocab_size).items():
             text_values.setdefault(key, max(value, base.get(key, 0)) if key == "vocab_size" else value)
     try:
         config = kind(**_merged(kind, base, values))
@@ -120,8 +120,11 @@ def _check_keys(kind: Any, values: dict[str, Any], base: dict[str, Any], where: 
             _check_keys(sub_kind, values[key], base.get(key) or {}, f"{where} {key}")
 
 
-def _from_tokenizer(tokenizer: Any | None, vocab_size: int) -> dict[str, Any]:
-    return {"vocab_size": vocab_size} | {f"{role}_token_id": id_for(role, tokenizer) for role in ("bos", "eos", "pad")}
+def _from_tokenizer(kind: Any, tokenizer: Any | None, vocab_size: int) -> dict[str, Any]:
+    roles = ["bos", "eos", "pad"]
+    if kind.model_type == "modernbert":  # or transformers warns of its defaults before they are replaced
+        roles += ["cls", "sep"]
+    return {"vocab_size": vocab_size} | {f"{role}_token_id": id_for(role, tokenizer) for role in roles}
 
 
 def is_masked(config: Any) -> bool:

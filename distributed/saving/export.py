@@ -102,7 +102,7 @@ def export_checkpoint(path: Path, step: int | None, out: OutputOptions) -> None:
     identity = digest([checkpoint.record[key] for key in ("run", "settings", "streams")])
     job = Job(
         "distributed/export.py",
-        {"step": checkpoint.step} | ({"corrected": True} if description.corrected else {}),
+        {"step": checkpoint.step} | ({"corrected_tokenizer_or_ids": True} if description.corrected else {}),
         [{"fingerprint": identity}],
         [path, checkpoint.folder],
         contents={"the checkpoint": digest(model_identity(checkpoint.folder))},
