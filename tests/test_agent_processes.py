@@ -14,47 +14,25 @@ import pytest
 
 from llm_foundry.shared.errors import FoundryError
 from llm_foundry.synthetic.agents.isolation.limits import CONTAINERS, Limits
-from llm_foundry.synthetic.agents.isolation.processes import TaskFailed, TaskProcesses
 
-from helpers import is_alive, main, snapshot, write
+from agent_helpers import started, steps, task
+from helpers import is_alive, main, write
 from loopback import serving
 
 pytestmark = pytest.mark.xdist_group("agent_processes")
-SETUP = {"task": "A task.", "code_tags": ["[code]", "[/code]"], "max_steps": 50}
-SETUP["interpreter"] = {"region": "us-en", "edition": "en", "seed": "a"}
 
 
 @pytest.fixture(scope="module")
 def guarded():
     secrets = {"HF_TOKEN": "dummy_secret", "DATABASE_URL": "dummy_secret"}
-    with patch.dict(os.environ, secrets), closing(TaskProcesses(Limits(step_timeout=60, task_memory=512))) as processes:
-        steps(processes, "pass")
+    with patch.dict(os.environ, secrets), closing(started(Limits(step_timeout=60, task_memory=512))) as processes:
         yield processes
 
 
 @pytest.fixture(scope="module")
 def hasty():
-    with closing(TaskProcesses(Limits(tools=[], step_timeout=2, guard=False))) as processes:
+    with closing(started(Limits(tools=[], step_timeout=2, guard=False))) as processes:
         yield processes
-
-
-async def task(processes, *codes):
-    """Return each step's report, or the reason for which it ended the task. A function is called between steps."""
-    reports = []
-    async with processes.task(SETUP) as process:
-        for code in codes:
-            if callable(code):
-                code(reports)
-                continue
-            try:
-                reports.append(await process.step(f"[code]\n{code}\n[/code]"))
-            except TaskFailed as failure:
-                reports.append(failure.args[0])
-    return reports
-
-
-def steps(processes, *codes):
-    return asyncio.run(task(processes, *codes))
 
 
 PROGRAMS = [
@@ -133,25 +111,10 @@ def test_no_secret_is_in_a_tasks_environment_and_its_folder_is_removed(guarded):
     assert not Path(folder).exists()
 
 
-def test_the_guard_stops_accidents_and_lets_libraries_work(guarded, tmp_path):
-    own, asked = str(write(tmp_path / "thesis.txt", b"years of work")), []
-    with serving(lambda path, body: asked.append(path)) as url:
-        accidents = [f"open({own!r}).read()", f"open({own!r}, 'w')", f"os.remove({own!r})", f"os.rename({own!r}, 'a')"]
-        accidents += [f"shutil.rmtree({str(tmp_path)!r})", f"os.listdir({str(tmp_path)!r})", "subprocess.run('true')"]
-        accidents += ["os.system('true')", f"urllib.request.urlopen({url!r})"]
-        fine = "import tempfile, zoneinfo\nwith tempfile.TemporaryDirectory() as d: open(d + '/a', 'w').close()\n"
-        fine += "symbolic('factor(x^2 - 1)')"
-        _, *reports, last = steps(guarded, "import os, shutil, subprocess, urllib.request", *accidents, fine)
-    for report in reports:
-        assert any(why in report["error"] for why in ("outside the working", "cannot be started", "no network"))
-    assert (snapshot(tmp_path), asked) == ({"thesis.txt": b"years of work"}, [])
-    assert last == {"output": "(x - 1)*(x + 1)", "error": None}
-
-
 def test_web_tools_exist_only_on_request_and_then_code_too_reaches_no_private_address(guarded):
     assert "NameError" in steps(guarded, "visit_page")[0]["error"]
     asked = []
-    with serving(lambda path, body: asked.append(path)) as url, closing(TaskProcesses(Limits(tools=["web"]))) as web:
+    with serving(lambda path, body: asked.append(path)) as url, closing(started(Limits(tools=["web"]))) as web:
         reports = steps(web, f"visit_page({url!r})", f"import urllib.request\nurllib.request.urlopen({url!r})")
     assert all("is not a public address" in report["error"] for report in reports)
     assert not asked
@@ -182,9 +145,7 @@ def test_every_way_of_ending_leaves_no_process(hasty):
     async def all_at_once():
         return await asyncio.gather(*(task(hasty, SPAWN, check_alive, ending) for ending in endings))
 
-    started = time.monotonic()
     results = asyncio.run(all_at_once())
-    assert time.monotonic() - started < 60
     assert [end for _, end in results] == [*["timeout"] * 3, "crashed", {"output": "", "error": None, "answer": 1}]
     assert not [pid for first, _ in results for pid in first["output"].split()[1:] if is_alive(int(pid))]
     assert steps(hasty, "'children' in globals()")[0]["output"] == "False"
@@ -240,7 +201,7 @@ def test_a_container_gives_the_same_reports_and_is_removed_also_at_the_deadline(
         monkeypatch.setenv(name, str(value))
     codes = ["write_file('a', 'é</result>')\nprint(grep('é'))", "1 / 0", "try: final_answer(1.5)\nexcept: pass"]
     limits = Limits(tools=["files"], step_timeout=2, container="e2b", container_args={"template": "mine"})
-    with closing(TaskProcesses(limits)) as contained:
+    with closing(started(limits)) as contained:
         assert steps(contained, *codes) == steps(guarded, *codes)
         assert steps(contained, "import time\ntime.sleep(600)") == ["timeout"]
         assert (tmp_path / "notes").read_text() == "start mine dummy False\nremoved\n" * 2

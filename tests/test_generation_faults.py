@@ -16,6 +16,7 @@ import psutil
 import pytest
 
 from llm_foundry.shared.errors import FoundryError
+from llm_foundry.shared.files import HASHED_WHOLE_BYTES, file_identity
 from llm_foundry.shared.folder import WORK
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.locks import exclusive
@@ -25,6 +26,7 @@ from llm_foundry.synthetic.running import blocks, sharing, stage
 from llm_foundry.synthetic.running.workflow import Outcome
 from llm_foundry.synthetic.serving import client, commands, process
 
+from fake_hub import fake_hub
 from fake_openai import FakeServer, as_vllm, completion, echo, error, last_turn
 from helpers import (
     call,
@@ -371,6 +373,64 @@ def test_the_limit_holds_when_an_earlier_file_has_changed(tmp_path):
     assert_one_result_each(tmp_path / "out", rows(7) + rows(3, "b"))
 
 
+def failing_once(text):
+    failures = [error(500)]
+    return lambda body: failures.pop() if last_turn(body) == text and failures else echo(body)
+
+
+def test_no_reply_is_kept_for_a_large_file_that_was_edited_in_place(tmp_path):
+    given = [row | {"padding": "a" * (HASHED_WHOLE_BYTES // 7)} for row in rows(10)]
+    with FakeServer(failing_once("row 0")) as server:
+        flags = job(tmp_path, given) | server.flags | {"retries": 0, "keep_columns": "id"}
+        run(GENERATE, **flags)
+        before, given[5]["text"] = file_identity(flags["input"]), "new 5"
+        assert file_identity(write(flags["input"], given)) == before
+        assert "inputs differ" in refused(GENERATE, **flags, retry_failed=True)
+        run(GENERATE, **flags, overwrite=True)
+    assert_one_result_each(tmp_path / "out", given)
+
+
+def test_a_mistyped_command_with_overwrite_costs_no_reply(tmp_path):
+    with FakeServer(failing_once("row 0")) as server:
+        flags = job(tmp_path, rows(9)) | server.flags | {"retries": 0}
+        run(GENERATE, **flags)
+        refused(GENERATE, **flags, prompt="{txet}", overwrite=True)
+        server.requests.clear()
+        run(GENERATE, **flags, retry_failed=True)
+    assert list(map(last_turn, server.requests)) == ["row 0"]
+    assert_one_result_each(tmp_path / "out", rows(9))
+
+
+@pytest.mark.parametrize(
+    "word",
+    [
+        '--extra-body={"api_key": "dummy"}',
+        '--extra-body={"extra_headers": {"Authorization": "Bearer dummy"}}',
+        '--extra-body={"user": "dummy_from_a_variable"}',
+        "--server-args=--hf-token dummy",
+    ],
+)
+def test_a_key_in_a_recorded_flag_is_refused(word, tmp_path, monkeypatch):
+    monkeypatch.setenv("SOME_API_KEY", "dummy_from_a_variable")
+    code, printed = call(GENERATE, word, **job(tmp_path, rows(1)), model=tmp_path)
+    assert code == 2 and "must hold no key" in printed and "dummy" not in printed
+
+
+def test_a_page_that_spells_out_markers_reaches_the_server_as_text_and_is_stored_unchanged(prepared, tmp_path):
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(prepared / "tok")
+    page = f"A {' '.join(tokenizer.all_special_tokens)} <tool_response> <|im_start|> page."
+    with FakeServer() as server:
+        flags = job(tmp_path, [{"text": page}]) | {"prompt": "Use <answer>: {text}", "tokenizer": prepared / "tok"}
+        run(GENERATE, **flags, **server.flags)
+    sent = last_turn(server.requests[-1])
+    assert sent.replace("\u2060", "") == f"Use <answer>: {page}"
+    ids = tokenizer.encode(sent, add_special_tokens=False)
+    assert [tokenizer.decode(number) for number in ids if number in tokenizer.added_tokens_decoder] == ["<answer>"]
+    assert records(tmp_path / "out")[0]["metadata"]["input"] == page
+
+
 def test_a_stop_request_waits_for_the_replies_in_flight(tmp_path):
     async def answer(body):
         if len(server.requests) == 10:
@@ -451,6 +511,28 @@ EVERY_OPTION = {
     "gpu_memory_utilization": 0.8,
     "trust_remote_code": True,
 }
+
+
+def test_a_run_goes_on_with_the_commit_that_it_began_with(vllm, tmp_path, monkeypatch):
+    flags, config = own(vllm, rows(2)) | {"model": "org/model"}, (tmp_path / "model/config.json").read_bytes()
+    with fake_hub(tmp_path / "cache") as hub:
+        repo = hub.add("org/model", {"config.json": config, "model.safetensors": b"old"})
+        first, oom = repo.sha("main"), write(vllm / "oom", b"")
+        assert call(GENERATE, **flags)[0] == 1
+        oom.unlink()
+        repo.commit("main", {"config.json": config, "model.safetensors": b"new"})
+        run(GENERATE, **flags)
+    assert [Path(each["words"][1]).name for each in read_jsonl(vllm / "starts.jsonl")] == [first, first]
+    assert manifest(tmp_path / "out")["model_commit"] == first
+
+
+def test_other_code_of_the_model_or_another_parser_under_a_schema_is_another_job(vllm, tmp_path):
+    code = write(tmp_path / "model/modeling.py", b"a = 1")
+    flags = own(vllm, rows(1)) | {"trust_remote_code": True, "schema": '{"type": "object"}'}
+    run(GENERATE, **flags)
+    assert "--reasoning-parser" in refused(GENERATE, **flags, reasoning_parser="qwen3")
+    code.write_text("a = 2")
+    assert "the model's code" in refused(GENERATE, **flags)
 
 
 def test_vllm_gets_all_gpus_and_is_started_again_when_it_dies_or_freezes(vllm, tmp_path, monkeypatch):

@@ -117,4 +117,4 @@ def template_fields(fields: Fields, messages: Messages) -> Fields:
         found = {key: json.loads(value or "null") if isinstance(value, str) else value for key, value in found.items()}
     except (ValueError, RecursionError):
         raise Unusable("wrong_fields", "its tools or chat_template_kwargs are text that is not JSON") from None
-    return found | {"messages": messages}
+    return found | {"messages": messages} | {key: fields[key] for key in fields.keys() & {"trace_id"}}

@@ -7,10 +7,13 @@ added tokens, such as runs of spaces, words or Gemma's HTML tags, are ordinary v
 import json
 import re
 import uuid
+from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 from llm_foundry.shared.tokenizer_files import load_backend
 
+RESPONSE_OPEN, RESPONSE_CLOSE = "<tool_response>", "</tool_response>"
 _KNOWN_TAG = re.compile(r"<[|｜]\S+[|｜]>|</?(think|answer|context|tools|tool_call|tool_response)>")
 _ANY_TAG = re.compile(r"<\S+>|\[\S+\]")
 _ASSISTANTS_OWN = re.compile(r"think|answer|call|arg_", re.IGNORECASE)
@@ -40,6 +43,17 @@ def is_assistants_own(tag: str) -> bool:
 
 def any_of(tokens: list[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
+
+
+def restore_trace_tags(messages: list[Any], shield: Callable[[str], str]) -> None:
+    """Undo `shield` for the tags that an agent's recorder wrote: in the system prompt, and around each observation."""
+    opening, closing = shield(RESPONSE_OPEN), shield(RESPONSE_CLOSE)
+    if messages[0]["role"] == "system":
+        messages[0]["content"] = messages[0]["content"].replace(opening, RESPONSE_OPEN).replace(closing, RESPONSE_CLOSE)
+    for before, message in pairwise(messages):
+        is_observation = (before["role"], message["role"]) == ("assistant", "user")
+        if is_observation and (text := message["content"]).startswith(opening) and text.endswith(closing):
+            message["content"] = RESPONSE_OPEN + text[len(opening) : -len(closing)] + RESPONSE_CLOSE
 
 
 def for_typed_text(backend: str, tags: list[str]) -> str:

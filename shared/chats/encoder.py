@@ -18,7 +18,13 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from llm_foundry.shared.chats.control_tokens import any_of, control_tags, for_typed_text, is_assistants_own
+from llm_foundry.shared.chats.control_tokens import (
+    any_of,
+    control_tags,
+    for_typed_text,
+    is_assistants_own,
+    restore_trace_tags,
+)
 from llm_foundry.shared.chats.templates import own_template
 from llm_foundry.shared.errors import UserError, first_line
 from llm_foundry.shared.tokenizer_files import load_backend
@@ -142,6 +148,8 @@ class ChatEncoder:
         for given, message in zip(fields["messages"], messages, strict=True):
             if given["role"] == "assistant" and isinstance(reply := given.get("content"), str):
                 message["content"] = self._not_in_replies.sub(lambda found: _shield(found[0]), reply)
+        if fields.get("trace_id") is not None:
+            restore_trace_tags(messages, _shield)
         return messages
 
     def _context(self, fields: dict[str, Any]) -> Any:

@@ -3,12 +3,11 @@
 python synthetic/agents/record.py --input tasks.jsonl --output traces --language pt --model Qwen/Qwen3-32B
 python synthetic/agents/record.py --input tasks.jsonl --output traces --backend litellm --model PROVIDER/NAME
 
-A task has a `prompt`, and may have an `id` and a `ground_truth`. The model's code runs on this machine, as you.
+A task has a `prompt`, and may have an `id` and a `ground_truth`. The model's code runs on this machine, in a sandbox.
 """
 
 import runpy
 from contextlib import closing
-from dataclasses import asdict
 from pathlib import Path
 
 if not __package__:
@@ -17,6 +16,7 @@ if not __package__:
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
 from llm_foundry.shared.files import digest
+from llm_foundry.shared.settings import settings_of
 from llm_foundry.synthetic.agents.isolation.limits import Limits, add_limit_flags
 from llm_foundry.synthetic.agents.traces.turns import code_tags
 from llm_foundry.synthetic.running.flags import Run, add_run_flags
@@ -50,10 +50,11 @@ def main(argv: list[str] | None = None) -> None:
 
     options, limits = flags.options(AgentOptions, args), flags.options(Limits, args)
     language = Language.load(args.language, args.language_file)
-    recorder = Recorder(options, limits, language, args.agents)
-    settings = asdict(options) | asdict(limits) | {"language": language.code, "texts": digest(language.texts)}
+    run = Run.of(args)
+    recorder = Recorder(options, limits, language, args.agents, [*run.reading.input, str(run.out.output)])
+    settings = settings_of(options) | settings_of(limits, without=Limits.OF_THE_MACHINE)
     with closing(recorder.processes):
-        run_workflow(recorder, settings, Run.of(args))
+        run_workflow(recorder, settings | {"language": language.code, "texts": digest(language.texts)}, run)
 
 
 if __name__ == "__main__":

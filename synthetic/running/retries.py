@@ -14,7 +14,7 @@ def with_retries(job: Job, root: Path, retry_failed: bool) -> Job:
     """Each retry changes the output, and so its fingerprint. The command without the flag accepts any of them."""
     earlier = last_finished(root)
     retry = earlier.get("settings", {}).get("retry", 0) if earlier else 0
-    if earlier is None or earlier["fingerprint"] != _as_retry(job, retry).fingerprint:
+    if earlier is None or not _as_retry(job, retry).made(earlier):
         return job
     # A retry that has begun to replace the files cannot be taken back.
     files = earlier["files"]

@@ -35,6 +35,7 @@ from llm_foundry.synthetic.running.lengths import Ruler
 from llm_foundry.synthetic.running.survey import usable_records
 from llm_foundry.synthetic.running.workflow import Model, Workflow
 from llm_foundry.synthetic.serving.client import Client
+from llm_foundry.synthetic.serving.markers import Markers
 from llm_foundry.synthetic.serving.options import Sampling
 from llm_foundry.synthetic.serving.protocol import Messages, Reply, Request
 from llm_foundry.synthetic.serving.served import Served
@@ -68,6 +69,7 @@ class Generation:
 
     def do(self, share: Share, folder: Folder, advance: Callable[[float], None]) -> None:
         with StopRequest() as stop, quiet_datatrove():
+            self.workflow.prepare()
             asyncio.run(_Runner(self, share, folder.root).run_until(stop, advance))
 
     def as_array_task(self, share: Share, folder: Folder, advance: Callable[[float], None]) -> dict[str, Any]:
@@ -85,7 +87,7 @@ class _Runner(InferenceRunner):
         log_name = f"logs/server_{share.number:05d}.log"
         self.transport = served.transport(Folder(root).reserve(log_name))
         self.client = Client(self.transport, served.options, served.context)
-        self.ruler = Ruler(served.tokenizer)
+        self.ruler, self.markers = Ruler(served.tokenizer), Markers(served.tokenizer)
         concurrency = served.options.concurrency or self.transport.concurrency
         at_once = generation.workflow.records_at_once(concurrency)
         allow_open_files(concurrency + at_once)
@@ -201,7 +203,8 @@ class _Runner(InferenceRunner):
             seed = derive_seed(sampling.seed, item.name, position, record.id, key) >> 10
             name = digest([position, key, messages, stop])
             if (reply := journal.reply(name)) is None:
-                request = Request(messages, replace(sampling, seed=seed), stop, schema)
+                typed = self.markers.as_text(messages, is_trace=self.generation.workflow.runs_code)
+                request = Request(typed, replace(sampling, seed=seed), stop, schema)
                 reply = await self.client.ask(request, self.slots)
                 self._mark_as_paid(item)
                 journal.add_reply(name, reply)

@@ -2,14 +2,15 @@
 
 from dataclasses import replace
 from itertools import groupby
+from pathlib import Path
 
-from llm_foundry.shared.files import digest
+from llm_foundry.shared.files import digest, read_json, write_json
 from llm_foundry.shared.flags import TaskOptions
 from llm_foundry.shared.folder import Folder, Item
 from llm_foundry.shared.inputs.units import Unit
 from llm_foundry.shared.progress import progress
 from llm_foundry.shared.tasks import run_units
-from llm_foundry.synthetic.running.blocks import Block
+from llm_foundry.synthetic.running.blocks import BLOCKS, Block
 from llm_foundry.synthetic.running.flags import Run
 from llm_foundry.synthetic.running.runner import Generation, Share
 from llm_foundry.synthetic.running.survey import Surveyed
@@ -17,6 +18,7 @@ from llm_foundry.synthetic.running.workflow import Workflow
 from llm_foundry.synthetic.serving import served
 from llm_foundry.synthetic.serving.options import ServerOptions
 
+COMMITS = f"{BLOCKS}/commits.json"  # so that a run goes on with the same weights, though the Hub has newer ones
 CPUS_PER_GPU, MEBIBYTES_PER_GPU = 8, 48 << 10  # for a task of an array, as in the templates
 
 
@@ -24,7 +26,9 @@ def generate_missing(workflow: Workflow, units: list[Surveyed], run: Run, folder
     pending = [(unit.item, block) for unit in units for block in unit.blocks if not block.is_done(folder.root, retry)]
     if not pending:
         return
-    model = served.Served.of(run.server, run.sampling)
+    model = served.Served.of(run.server, run.sampling, commit_of(run.server.model, folder.root))
+    if model.commit:
+        write_json(folder.root / COMMITS, {run.server.model: model.commit})
     generation = Generation(workflow, model, run.sampling, run.reading, run.out.keep_rejected, retry)
     if run.tasks.executor == "local":
         (share,), total = _shares(pending, 1), sum(len(block.positions) for unit in units for block in unit.blocks)
@@ -37,6 +41,10 @@ def generate_missing(workflow: Workflow, units: list[Surveyed], run: Run, folder
         items.append(Item(key, key, share.records, share))
     tasks = _with_room(run.tasks, run.server, workflow.runs_code)
     run_units("generate", items, generation.as_array_task, folder, replace(tasks, tasks=len(items)))
+
+
+def commit_of(model: str, root: Path) -> str | None:
+    return read_json(root / COMMITS).get(model) if (root / COMMITS).exists() else None
 
 
 def _with_room(tasks: TaskOptions, server: ServerOptions, runs_code: bool) -> TaskOptions:

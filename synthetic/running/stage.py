@@ -3,27 +3,29 @@
 import shutil
 from collections import Counter
 from contextlib import ExitStack
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from llm_foundry.shared.errors import StoppedEarly
-from llm_foundry.shared.files import read_json
+from llm_foundry.shared.files import read_json, write_json
 from llm_foundry.shared.folder import Folder
 from llm_foundry.shared.inputs.discovery import discover
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.manifest import Manifest, find_manifest
 from llm_foundry.shared.record_stage import Plan, plan_records
+from llm_foundry.shared.settings import settings_of
 from llm_foundry.shared.stage import run_stage, tidy_finished
 from llm_foundry.synthetic.running.blocks import BLOCKS
 from llm_foundry.synthetic.running.flags import Run
 from llm_foundry.synthetic.running.retries import with_retries
 from llm_foundry.synthetic.running.runner import SPEEDS
-from llm_foundry.synthetic.running.sharing import generate_missing
+from llm_foundry.synthetic.running.sharing import COMMITS, commit_of, generate_missing
 from llm_foundry.synthetic.running.survey import Surveyed, survey, unit_folder
 from llm_foundry.synthetic.running.workflow import Workflow
 from llm_foundry.synthetic.serving import served
 from llm_foundry.synthetic.serving.client import FAILED
+
+_CONTENTS = f"{BLOCKS}/contents.json"  # of the inputs from which the blocks were made
 
 
 def run_workflow(workflow: Workflow, settings: dict[str, Any], run: Run, **entries: Any) -> None:
@@ -33,18 +35,21 @@ def run_workflow(workflow: Workflow, settings: dict[str, Any], run: Run, **entri
         served.download(run.server)
         return
     root = run.out.output
-    settings = settings | served.identity(run.server) | asdict(run.sampling) | {"limit": run.limit}
-    plan = plan_records(
-        run.script, settings, run.reading, run.out, [run.server.model] * served.is_served_here(run.server)
-    )
+    settings = settings | served.identity(run.server) | settings_of(run.sampling) | {"limit": run.limit}
+    model_files = [run.server.model] * served.is_served_here(run.server)
+    contents = served.contents(run.server, has_schema=bool(settings.get("schema")))
+    plan = plan_records(run.script, settings, run.reading, run.out, model_files, contents=contents)
     job = with_retries(plan.job, root, run.retry_failed)
 
     def work(folder: Folder) -> dict[str, Any]:
-        _drop_other_blocks(plan, root)
+        _drop_stale_blocks(plan, root)
         units = survey(plan, workflow, folder, run.out.keep_rejected, run.limit)
         generate_missing(workflow, units, run, folder, job.settings.get("retry", 0))
+        _drop_other_blocks(plan, root)  # only now, so that a mistyped command with --overwrite costs no reply
         counts = [each for unit in units for each in _collect(unit, folder)]
-        return {"kind": "records", "model": run.server.model} | entries | plan.entries(counts) | _speed(root)
+        commit = commit_of(run.server.model, root)
+        model = {"model": run.server.model} | ({"model_commit": commit} if commit else {})
+        return {"kind": "records"} | model | entries | plan.entries(counts) | _speed(root)
 
     try:
         run_stage(job, run.out, work)
@@ -62,11 +67,21 @@ def _drop_blocks(root: Path, manifest: Manifest) -> None:
         shutil.rmtree(root / BLOCKS, ignore_errors=True)
 
 
+def _drop_stale_blocks(plan: Plan, root: Path) -> None:
+    """A unit keeps its folder's name after an edit that leaves its file's size and samples as they were."""
+    changed = plan.job.changed_inputs(read_json(root / _CONTENTS)) if (root / _CONTENTS).exists() else []
+    for item in plan.items:
+        if not plan.job.includes(item.key, changed) and (root / unit_folder(item)).exists():
+            shutil.rmtree(root / unit_folder(item))
+    if not any((root / unit_folder(item)).exists() for item in plan.items):
+        shutil.rmtree(root / SPEEDS, ignore_errors=True)
+    write_json(root / _CONTENTS, {"contents": dict(plan.job.contents)})
+
+
 def _drop_other_blocks(plan: Plan, root: Path) -> None:
-    ours = {root / unit_folder(item) for item in plan.items}
-    present = set((root / BLOCKS).glob("*"))
-    for other in present - ours - ({root / SPEEDS} if present & ours else set()):
-        shutil.rmtree(other)
+    ours = {root / name for name in (*map(unit_folder, plan.items), SPEEDS, COMMITS, _CONTENTS)}
+    for other in set((root / BLOCKS).glob("*")) - ours:
+        shutil.rmtree(other) if other.is_dir() else other.unlink()
 
 
 def _collect(unit: Surveyed, folder: Folder) -> list[dict[str, Any]]:

@@ -58,6 +58,9 @@ class Workflow(ABC):
     runs_code = False
     """If so, a task of an array needs CPUs and memory beside its server's."""
 
+    def prepare(self) -> None:  # noqa: B027
+        """Get ready on the machine that does the work, before a server is started there."""
+
     def records_at_once(self, concurrency: int) -> int:
         """More than the requests, so that those which wait for a retry leave no place at the server empty."""
         return 2 * concurrency

@@ -4,19 +4,34 @@ import argparse
 import ipaddress
 import json
 import math
+import re
 import shlex
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
 from llm_foundry.shared import flags
+from llm_foundry.shared.logs import secret_variables
 
 BACKENDS = ("auto", "vllm", "transformers")
 KEY_VARIABLE = "OPENAI_API_KEY"
+_SECRET_NAME = r"(?:[\w-]*(?:api[_-]?key|access[_-](?:key|token)|hf[_-]token|secret[_-]key|password)|authorization)"
+_SECRET = re.compile(rf'"{_SECRET_NAME}"\s*:\s*"|--{_SECRET_NAME}\b', re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class Sampling:
+    ALWAYS_RECORDED = (
+        "temperature",
+        "top_k",
+        "top_p",
+        "repetition_penalty",
+        "max_new_tokens",
+        "thinking",
+        "extra_body",
+        "seed",
+    )
+
     temperature: float = 0.5
     top_k: int = 20
     top_p: float = 0.8
@@ -71,9 +86,19 @@ def _endpoint(text: str) -> str:
     return text.rstrip("/").removesuffix("/chat/completions")
 
 
+def _without_secret(text: str) -> str:
+    if _SECRET.search(text) or any(value in text for value in secret_variables().values()):
+        raise argparse.ArgumentTypeError("it is recorded, so it must hold no key. Put that in its client's variable")
+    return text
+
+
+def _words(text: str) -> list[str]:
+    return shlex.split(_without_secret(text))
+
+
 def json_object(text: str) -> dict[str, Any]:
     try:
-        value = json.loads(text)
+        value = json.loads(_without_secret(text))
     except (ValueError, RecursionError) as error:
         raise argparse.ArgumentTypeError(f"it is not valid JSON ({error})") from None
     if not isinstance(value, dict):
@@ -121,4 +146,4 @@ def add_model_flags(parser: argparse.ArgumentParser, backends: tuple[str, ...] =
     add("--reasoning-parser", metavar="NAME", help="vLLM's, such as qwen3; a thinking model needs it under a schema")
     add("--gpu-memory-utilization", type=flags.share, metavar="SHARE", help="of each GPU's memory")
     add("--trust-remote-code", action="store_true", help="run the Python files that come with the model")
-    add("--server-args", type=shlex.split, metavar="WORDS", help="more of its flags: --server-args='--enforce-eager'")
+    add("--server-args", type=_words, metavar="WORDS", help="more of its flags: --server-args='--enforce-eager'")

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.files import read_json
+from llm_foundry.shared.files import digest, read_json
+from llm_foundry.shared.hashes import files_hash
 from llm_foundry.shared.model_files import download_models, model_folder, model_identity
 from llm_foundry.shared.model_names import check_pretrained, on_hub
 from llm_foundry.shared.tokenizer_files import load_tokenizer, made_plain, plain_backend
@@ -34,6 +35,17 @@ def identity(options: ServerOptions) -> dict[str, Any]:
     return {"model": model, "tokenizer": tokenizer} | options.settings()
 
 
+def contents(options: ServerOptions, has_schema: bool) -> dict[str, str]:
+    """Return what else changes the replies of a server of ours, for the job's `contents`."""
+    found: dict[str, str] = {}
+    if is_served_here(options):
+        if options.trust_remote_code and not on_hub(options.model):
+            found["the model's code"] = files_hash(sorted(model_folder(options.model).glob("*.py")))
+        if has_schema:  # without the parser, a schema forbids thinking
+            found["--reasoning-parser"] = digest(options.reasoning_parser)
+    return found
+
+
 def download(options: ServerOptions) -> None:
     if is_served_here(options):
         download_models([options.model], options.trust_remote_code)
@@ -51,11 +63,13 @@ class Served:
     """Serialised."""
 
     @classmethod
-    def of(cls, options: ServerOptions, sampling: Sampling) -> "Served":
+    def of(cls, options: ServerOptions, sampling: Sampling, commit: str | None = None) -> "Served":
+        """`commit` stands in for the revision of a model on the Hub."""
         folder, context = None, options.max_model_len
         tokenizer = plain_backend(load_tokenizer(options.tokenizer)) if options.tokenizer else None
         if is_served_here(options):
-            folder = model_folder(options.model, with_code=options.trust_remote_code)
+            name = f"{hub[0]}@{commit}" if commit and (hub := on_hub(options.model)) else options.model
+            folder = model_folder(name, with_code=options.trust_remote_code)
             context = context or _usual_context(folder)
             if not tokenizer and (folder / "tokenizer.json").exists():
                 tokenizer = made_plain((folder / "tokenizer.json").read_text("utf-8"))
@@ -65,6 +79,11 @@ class Served:
                 f"{context:,} tokens. Lower it, or raise --max-model-len if the model allows that."
             )
         return cls(options, folder, context, tokenizer)
+
+    @property
+    def commit(self) -> str | None:
+        """Of a model on the Hub, whose cache names a folder by it."""
+        return self.folder.name if self.folder and on_hub(self.options.model) else None
 
     def transport(self, log_path: Path) -> Transport:
         options = self.options

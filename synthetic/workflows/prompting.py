@@ -2,13 +2,14 @@
 
 import asyncio
 import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.flags import check_samples
 from llm_foundry.shared.inputs.records import Record
+from llm_foundry.shared.settings import settings_of
 from llm_foundry.synthetic.running.flags import Run
 from llm_foundry.synthetic.running.stage import run_workflow
 from llm_foundry.synthetic.running.workflow import Model, Outcome, Workflow, together
@@ -24,6 +25,18 @@ _SMALLEST_CHUNK = 32
 
 @dataclass(frozen=True)
 class PromptOptions:
+    ALWAYS_RECORDED = (
+        "prompt",
+        "system_prompt",
+        "fill",
+        "keep_columns",
+        "samples",
+        "max_input_tokens",
+        "overlong",
+        "schema",
+        "write_as",
+    )
+
     prompt: str = "{text}"
     system_prompt: str | None = None
     fill: list[str] | None = None
@@ -46,7 +59,7 @@ def generate(options: PromptOptions, run: Run) -> None:
         raise UserError("--prompt uses nothing of the records. Write {text}, or another column's name in braces.")
     if options.write_as == "labels" and TEXT not in columns.names:
         raise UserError("--write-as labels needs {text} in the prompt: that is what gets the labels.")
-    settings = asdict(options) | {"schema": schema and schema.content}
+    settings = settings_of(options) | {"schema": schema and schema.content}
     entries = MODEL_LABELLED if options.write_as == "labels" else {}
     run = replace(run, reading=columns.reading(run.reading))
     run_workflow(Prompting(options, columns, schema), settings, run, **entries)

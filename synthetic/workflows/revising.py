@@ -1,13 +1,14 @@
 """constitutional.py's workflow: answer, then criticise and revise that answer against written principles."""
 
 import asyncio
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from llm_foundry.shared.config import read_text
 from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.flags import check_samples
 from llm_foundry.shared.inputs.records import Record
+from llm_foundry.shared.settings import settings_of
 from llm_foundry.synthetic.running.flags import Run
 from llm_foundry.synthetic.running.stage import run_workflow
 from llm_foundry.synthetic.running.workflow import Model, Outcome, Workflow, together
@@ -21,6 +22,8 @@ PAIRS = "pairs"
 
 @dataclass(frozen=True)
 class RevisionOptions:
+    ALWAYS_RECORDED = ("prompt", "fill", "keep_columns", "samples", "rounds", "max_input_tokens")
+
     constitution: Path
     critique_prompt: str
     revision_prompt: str
@@ -38,7 +41,8 @@ def revise(options: RevisionOptions, run: Run) -> None:
         raise UserError(f"--constitution {options.constitution} is empty.")
     columns = Columns.of([options.prompt], options.fill or [], run.reading, options.keep_columns)
     run = replace(run, reading=columns.reading(run.reading))
-    run_workflow(Revising(options, columns, constitution), asdict(options) | {"constitution": constitution}, run)
+    settings = settings_of(options) | {"constitution": constitution}
+    run_workflow(Revising(options, columns, constitution), settings, run)
 
 
 def _turn(role: str, content: str) -> dict[str, str]:

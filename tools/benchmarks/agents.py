@@ -18,6 +18,7 @@ if not __package__:
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
+from llm_foundry.synthetic.agents.isolation.sandbox import SANDBOXES
 
 REPLY = "<code>print(1)</code>"
 SETUP: dict[str, Any] = {"task": "Count.", "code_tags": ["<code>", "</code>"], "max_steps": 2}
@@ -34,10 +35,11 @@ smolagents.CodeAgent([], Scripted(), max_steps=1, verbosity_level=-1).run("Count
 def build_parser() -> Parser:
     parser = Parser(__file__, __doc__)
     parser.add_argument("--count", type=flags.at_least(1), default=500, help="of our tasks; the peer has a fiftieth")
+    parser.add_argument("--sandbox", choices=list(SANDBOXES), help="the first that works if not given")
     return parser
 
 
-async def ours(count: int) -> dict[str, float]:
+async def ours(count: int, sandbox: str | None) -> dict[str, float]:
     """All tasks stay alive, as while they wait for the model. Shared pages are divided among those that share them."""
     import psutil
 
@@ -46,6 +48,7 @@ async def ours(count: int) -> dict[str, float]:
 
     started = time.perf_counter()
     with closing(TaskProcesses(Limits())) as processes:
+        await processes.start([sandbox] if sandbox else SANDBOXES)
         async with AsyncExitStack() as stack:
             for _ in range(count):
                 process = await stack.enter_async_context(processes.task(SETUP))
@@ -67,7 +70,8 @@ def peer(count: int) -> dict[str, float]:
 @script(extra="tests")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
-    found: dict[str, Any] = {"ours": asyncio.run(ours(args.count)), "peer": peer(max(args.count // 50, 1))}
+    found: dict[str, Any] = {"ours": asyncio.run(ours(args.count, args.sandbox))}
+    found["peer"] = peer(max(args.count // 50, 1))
     found["ratios"] = {name: value / found["ours"][name] for name, value in found["peer"].items()}
     print(json.dumps(found, indent=2))
 

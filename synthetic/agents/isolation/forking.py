@@ -7,7 +7,7 @@ even for a parent that was killed. Then it kills all that descends from it, and 
 """
 
 import contextlib
-import ctypes
+import dataclasses
 import gc
 import importlib
 import json
@@ -25,7 +25,10 @@ from pathlib import Path
 
 import psutil
 
+from llm_foundry.synthetic.agents.isolation import network
+from llm_foundry.synthetic.agents.isolation.libc import prctl
 from llm_foundry.synthetic.agents.isolation.limits import Limits
+from llm_foundry.synthetic.agents.isolation.sandbox import Sandbox
 from llm_foundry.synthetic.agents.isolation.worker import work
 from llm_foundry.synthetic.agents.toolbox import PACKAGES
 
@@ -33,31 +36,63 @@ MOST_FILE_BYTES = 256 << 20
 _CLEANUP_SECONDS = 60  # for a worker to remove its container
 _WARNINGS = (signal.SIGTERM, signal.SIGUSR1)
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_LIBC = ctypes.CDLL(None) if sys.platform == "linux" else None
+_RESUME = """
+import json, runpy, sys
+sys.path[:] = json.loads(sys.argv.pop())
+runpy.run_path(sys.argv.pop())
+from llm_foundry.synthetic.agents.isolation.forking import resume
+resume(sys.argv.pop())
+"""
 
 
 def serve() -> None:
-    """Standard input is a socket that brings the limits, and then each task's channel and lifeline."""
-    requests = socket.socket(fileno=os.dup(0))
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    limits = Limits(**json.loads(requests.makefile("rb", buffering=0).readline()))
-    # Slurm warns every process of a job. A task that died of it would be recorded as a crash.
-    for warning in _WARNINGS:
-        signal.signal(warning, lambda *_: None)
+    """Standard input is a socket that brings the limits and the sandbox, and then each task's channel and lifeline."""
+    requests = _take_socket(0)
+    limits, sandbox = _decoded(requests.makefile("rb", buffering=0).readline())
+    _outlast_warnings()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # so that ended keepers need no reaping
     for package in [] if limits.container else [package for group in limits.tools for package in PACKAGES[group]]:
         importlib.import_module(package)
     gc.freeze()  # or a collection in a task would copy every page that it shares
     while descriptors := socket.recv_fds(requests, 1, 2)[1]:
         with socket.socket(fileno=descriptors[0]) as channel, socket.socket(fileno=descriptors[1]) as lifeline:
-            _fork(partial(_keep, channel, lifeline, limits), closing=requests)
+            _fork(partial(_keep, channel, lifeline, limits, sandbox), requests)
 
 
-def _fork(function: Callable[[], None], closing: socket.socket) -> int:
+def resume(settings: str) -> None:
+    """The worker, in the new Python that a sandbox's program has started."""
+    _outlast_warnings()
+    _work(_take_socket(0), _take_socket(1), *_decoded(settings))
+
+
+def _decoded(settings: str | bytes) -> tuple[Limits, Sandbox | None]:
+    limits, sandbox = json.loads(settings)
+    return Limits(**limits), sandbox and Sandbox(**sandbox)
+
+
+def _take_socket(descriptor: int) -> socket.socket:
+    taken = socket.socket(fileno=os.dup(descriptor))
+    _silence(descriptor)
+    return taken
+
+
+def _silence(descriptor: int) -> None:
+    with open(os.devnull, "r+b") as nothing:
+        os.dup2(nothing.fileno(), descriptor)
+
+
+def _outlast_warnings() -> None:
+    """Slurm warns every process of a job. A task that died of it would be recorded as a crash."""
+    for warning in _WARNINGS:
+        signal.signal(warning, lambda *_: None)
+
+
+def _fork(function: Callable[[], None], *closing: socket.socket) -> int:
     if pid := os.fork():
         return pid
     try:
-        closing.close()
+        for each in closing:
+            each.close()
         function()
     except Exception:
         traceback.print_exc()
@@ -66,12 +101,20 @@ def _fork(function: Callable[[], None], closing: socket.socket) -> int:
         os._exit(0)
 
 
-def _keep(channel: socket.socket, lifeline: socket.socket, limits: Limits) -> None:
+def _keep(channel: socket.socket, lifeline: socket.socket, limits: Limits, sandbox: Sandbox | None) -> None:
+    """The lifeline takes what a worker prints as it fails to start, and then a line with its exit code."""
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # a process that leaves the task's group still ends up as our child
-    with tempfile.TemporaryDirectory(prefix="foundry-task-", ignore_cleanup_errors=True) as folder:
-        worker = _fork(partial(_become_worker, channel, os.path.realpath(folder), limits), closing=lifeline)
+    os.dup2(lifeline.fileno(), 2)
+    gateway, far_gateway = socket.socketpair()
+    with tempfile.TemporaryDirectory(prefix="foundry-task-", ignore_cleanup_errors=True) as scratch:
+        (folder := Path(scratch, "work").resolve()).mkdir()
+        worker = _fork(partial(_become_worker, channel, far_gateway, str(folder), limits, sandbox), lifeline, gateway)
+        _silence(2)
         channel.close()
+        far_gateway.close()
+        if sandbox and "web" in limits.tools:
+            network.serve(gateway)
         lifeline.recv(1)
         if limits.container:
             os.kill(worker, signal.SIGINT)
@@ -79,27 +122,56 @@ def _keep(channel: socket.socket, lifeline: socket.socket, limits: Limits) -> No
             while not _has_ended(worker) and time.monotonic() < deadline:
                 time.sleep(0.05)
         exit_code = _kill_all(worker)
+    if sandbox and sandbox.program and exit_code - 128 in signal.valid_signals():  # which is how it tells of a signal
+        exit_code = 128 - exit_code
     with contextlib.suppress(OSError):
-        lifeline.sendall(str(exit_code).encode())
+        lifeline.sendall(f"\n{exit_code}".encode())
 
 
-def _become_worker(channel: socket.socket, folder: str, limits: Limits) -> None:
+def _become_worker(
+    channel: socket.socket, gateway: socket.socket, folder: str, limits: Limits, sandbox: Sandbox | None
+) -> None:
     os.setsid()
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     os.chdir(folder)
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     channel.set_inheritable(False)
     if limits.container:
         signal.signal(signal.SIGINT, signal.SIG_IGN)  # `Container.run` lets it through during a step
-    else:
-        os.environ.update(HOME=folder, TMPDIR=folder)
-        tempfile.tempdir = folder
-        os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
-        with contextlib.suppress(OSError):  # if the job's memory runs out, a task is killed and not the server
-            Path("/proc/self/oom_score_adj").write_text("1000")
-        _limit(resource.RLIMIT_DATA, limits.task_memory << 20)
-        _limit(resource.RLIMIT_FSIZE, MOST_FILE_BYTES)
-        _limit(resource.RLIMIT_CORE, 0)
+        _silence(2)
+        return work(channel, limits)
+    os.environ.update(HOME=folder, TMPDIR=folder, USER="agent")
+    with contextlib.suppress(OSError):  # if the job's memory runs out, a task is killed and not the server
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    if sandbox and sandbox.program:
+        _start_again(channel, gateway, limits, sandbox)
+    _work(channel, gateway, limits, sandbox)
+
+
+def _start_again(channel: socket.socket, gateway: socket.socket, limits: Limits, sandbox: Sandbox) -> None:
+    """Replace this process by one that calls `resume`. Of the checkout it sees the modules alone."""
+    ours = [module for name, module in sys.modules.items() if name.startswith("llm_foundry.")]
+    python, checkout = os.path.realpath(sys.executable), sys.argv[1]
+    files = [python, checkout, *(module.__file__ for module in ours if module.__file__)]
+    settings = json.dumps([dataclasses.asdict(limits), dataclasses.asdict(sandbox) | {"readable": []}])
+    words = sandbox.command(os.getcwd(), files, [python, "-Pc", _RESUME, settings, checkout, json.dumps(sys.path)])
+    os.dup2(channel.fileno(), 0)
+    os.dup2(gateway.fileno(), 1)
+    for warning in _WARNINGS:
+        signal.signal(warning, signal.SIG_IGN)  # a handler would not outlast the exec
+    os.execv(words[0], words)
+
+
+def _work(channel: socket.socket, gateway: socket.socket, limits: Limits, sandbox: Sandbox | None) -> None:
+    tempfile.tempdir = folder = os.getcwd()
+    os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
+    _limit(resource.RLIMIT_DATA, limits.task_memory << 20)
+    _limit(resource.RLIMIT_FSIZE, MOST_FILE_BYTES)
+    _limit(resource.RLIMIT_CORE, 0)
+    if sandbox:
+        sandbox.enter(folder)
+        if "web" in limits.tools:
+            network.use(gateway)
+    _silence(2)
     work(channel, limits)
 
 
@@ -132,5 +204,5 @@ def _kill_all(worker: int) -> int:
 
 
 def _prctl(option: int, value: int) -> None:
-    if _LIBC:
-        _LIBC.prctl(option, ctypes.c_ulong(value), 0, 0, 0)
+    if sys.platform == "linux":
+        prctl(option, value)

@@ -1,6 +1,7 @@
 """What a task's code may do and use. Nothing heavy is imported here."""
 
 import argparse
+import os
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +17,18 @@ OUT_OF_MEMORY = 86
 
 @dataclass(frozen=True)
 class Limits:
+    ALWAYS_RECORDED = (
+        "tools",
+        "step_timeout",
+        "task_memory",
+        "max_observation",
+        "guard",
+        "container",
+        "container_args",
+    )
+    OF_THE_MACHINE = ("libraries", "allow_unconfined")
+    """Like the Python environment, these are no part of a fingerprint, so that a run can go on elsewhere."""
+
     tools: list[str] = field(default_factory=lambda: ["files", "math"])
     step_timeout: int = 120
     """In seconds."""
@@ -26,13 +39,15 @@ class Limits:
     guard: bool = True
     container: str | None = None
     container_args: dict[str, Any] = field(default_factory=dict)
+    libraries: list[str] = field(default_factory=list)
+    allow_unconfined: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "tools", sorted(set(self.tools) - {"none"}))
 
 
 def add_limit_flags(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument_group("the agent's code", "This is no security sandbox, unless you give --container.")
+    add = parser.add_argument_group("the agent's code", "By default, the kernel confines it to a folder of its own.")
     flag, usual = add.add_argument, Limits()
     flag("--tools", nargs="+", choices=["files", "math", "web", "none"], default=usual.tools, help="groups of them")
     flag("--step-timeout", type=at_least(1), default=usual.step_timeout, metavar="SECONDS", help="for a step's code")
@@ -41,8 +56,17 @@ def add_limit_flags(parser: argparse.ArgumentParser) -> None:
     flag("--max-observation", type=at_least(100), default=usual.max_observation, metavar="CHARACTERS", help=what)
     what = "keep the code from other programs, the network and files outside its folder"
     flag("--guard", action=argparse.BooleanOptionalAction, default=usual.guard, help=what)
+    flag("--libraries", nargs="+", type=_folder, default=[], metavar="DIR", help="more of them that the code may read")
+    what = "where no sandbox works, let the code read, change and delete your files"
+    flag("--allow-unconfined", action="store_true", help=what)
     flag("--container", choices=list(CONTAINERS), help="run the code in this executor of smolagents")
     flag("--container-args", type=json_object, default={}, metavar="JSON", help="that executor's keyword arguments")
+
+
+def _folder(text: str) -> str:
+    if not os.path.isdir(text):
+        raise argparse.ArgumentTypeError(f"'{text}' is no folder")
+    return os.path.abspath(text)
 
 
 def _memory(text: str) -> int:

@@ -11,7 +11,6 @@ import os
 import re
 import socket
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import smolagents.agents
@@ -20,7 +19,6 @@ from smolagents.agents import EMPTY_PROMPT_TEMPLATES
 from smolagents.local_python_executor import CodeOutput, PythonExecutor
 
 from llm_foundry.synthetic.agents.isolation.containers import Container
-from llm_foundry.synthetic.agents.isolation.guard import install_guard
 from llm_foundry.synthetic.agents.isolation.interpreter import Interpreter
 from llm_foundry.synthetic.agents.isolation.limits import OUT_OF_MEMORY, Limits
 
@@ -96,7 +94,4 @@ def _start(limits: Limits, arguments: dict[str, Any], stack: contextlib.ExitStac
         container = stack.enter_context(contextlib.closing(Container(limits)))
         container.start(arguments)
         return container.run
-    interpreter = Interpreter(**arguments)
-    if limits.guard:
-        install_guard(Path.cwd(), web="web" in limits.tools)
-    return interpreter.run
+    return Interpreter(**arguments).run

@@ -4,9 +4,8 @@ import argparse
 import textwrap
 from typing import NamedTuple
 
+from llm_foundry.shared.chats.control_tokens import RESPONSE_CLOSE, RESPONSE_OPEN
 from llm_foundry.shared.chats.reasoning import THINK_CLOSE, THINK_OPEN
-
-RESPONSE_OPEN, RESPONSE_CLOSE = "<tool_response>", "</tool_response>"
 
 
 class Tags(NamedTuple):

@@ -4,12 +4,14 @@ The conversation is kept here, and each request sends all of it. So a training t
 its last reply at the end. smolagents' own memory would repeat each block of code and add labels in English.
 """
 
+import asyncio
 import hashlib
 import time
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Any
 
+from llm_foundry.shared.chats.control_tokens import RESPONSE_OPEN
 from llm_foundry.shared.chats.reasoning import with_reasoning
 from llm_foundry.shared.inputs.records import Record, field_of
 from llm_foundry.shared.logs import log
@@ -25,7 +27,7 @@ from llm_foundry.synthetic.workflows.templates import TEXT, Columns
 
 FORMAT_VERSION = 1
 _TRUTH_KEYS = ["ground_truth", "ground truth", "ground-truth", "groundtruth"]
-_MOST_AGENTS, _MOST_CONTAINERS = 1024, 8
+_MOST_AGENTS, _MOST_UNFORKED, _MOST_CONTAINERS = 1024, 256, 8  # a Python that is not forked shares no memory
 _TOKENS_AROUND_A_TURN = 8
 
 
@@ -44,17 +46,24 @@ class AgentOptions:
 class Recorder(Workflow):
     runs_code = True
 
-    def __init__(self, options: AgentOptions, limits: Limits, language: Language, agents: int | None) -> None:
+    def __init__(
+        self, options: AgentOptions, limits: Limits, language: Language, agents: int | None, private: list[str]
+    ) -> None:
         self.options, self.limits, self.language, self._agents = options, limits, language, agents
         tags = {"open_tag": options.code_tags.open, "close_tag": options.code_tags.close}
         budget = {"max_steps": options.max_steps, "step_timeout": limits.step_timeout}
         self.prompts = Prompts(language, limits.tools, **tags, **budget)
-        self.processes = TaskProcesses(limits)
+        self.processes = TaskProcesses(limits, private)
         self._columns = Columns([TEXT], {}, options.text_key, options.id_key, keep=None)
         self._has_warned = False
 
+    def prepare(self) -> None:
+        asyncio.run(self.processes.start())
+
     def records_at_once(self, concurrency: int) -> int:
-        most = _MOST_CONTAINERS if self.limits.container else _MOST_AGENTS
+        sandbox = self.processes.sandbox
+        most = _MOST_UNFORKED if sandbox and sandbox.program else _MOST_AGENTS
+        most = _MOST_CONTAINERS if self.limits.container else most
         return self._agents or min(super().records_at_once(concurrency), most)
 
     def problem(self, record: Record) -> str | None:
@@ -92,6 +101,8 @@ class Recorder(Workflow):
         trace.fields = {"trace_id": trace_id, "messages": episode.messages}
         made = {"format_version": FORMAT_VERSION, "language": self.language.code} | model.provenance(*episode.replies)
         trace.annotate(made | {"steps": len(episode.steps), "correct": correct} | ({"error": error} if error else {}))
+        if self.limits.guard and not (self.limits.container or self.processes.sandbox):
+            trace.annotate({"unconfined": True})  # the settings do not say so
         if not self.options.raw:
             return [Outcome(trace, reason)]
         raw = {"steps": episode.steps, "status": reason or "success", "answer": answer, "ground_truth": truth}
@@ -140,7 +151,7 @@ class _Episode:
         raise TaskFailed("step_limit", f"it gave no answer in {self._options.max_steps} steps")
 
     async def _plan(self) -> None:
-        reply = await self._ask("plan", [turns.RESPONSE_OPEN])
+        reply = await self._ask("plan", [RESPONSE_OPEN])
         # Code in the plan would never run, and a trace must hold none that did not.
         self._take_turn(reply, turns.action_in(reply.text, self._options.code_tags)[0])
         self._say("user", self._prompts.fill("proceed"))

@@ -1,0 +1,114 @@
+"""A seccomp filter for what no rule on paths covers: programs, sockets, files' attributes and the user's keyring.
+
+A filter sees a system call's numbers and never its paths, so these calls fail in the task's own folder too.
+"""
+
+import ctypes
+import errno
+import os
+import platform
+import socket
+import struct
+from typing import NamedTuple
+
+from llm_foundry.synthetic.agents.isolation.libc import prctl
+
+MACHINES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
+"""With their AUDIT_ARCH values."""
+# fmt: off
+NUMBERS: dict[str, tuple[int, int | None]] = {  # in the order of MACHINES
+    "execve": (59, 221), "execveat": (322, 281), "ptrace": (101, 117), "process_vm_readv": (310, 270),
+    "process_vm_writev": (311, 271), "kill": (62, 129), "prlimit64": (302, 261), "ioctl": (16, 29),
+    "chmod": (90, None), "fchmod": (91, 52), "fchmodat": (268, 53),
+    "chown": (92, None), "fchown": (93, 55), "lchown": (94, None), "fchownat": (260, 54),
+    "utime": (132, None), "utimes": (235, None), "futimesat": (261, None), "utimensat": (280, 88),
+    "setxattr": (188, 5), "lsetxattr": (189, 6), "fsetxattr": (190, 7), "getxattr": (191, 8), "lgetxattr": (192, 9),
+    "removexattr": (197, 14), "lremovexattr": (198, 15), "fremovexattr": (199, 16),
+    "truncate": (76, 45), "open": (2, None), "openat": (257, 56),
+    "inotify_add_watch": (254, 27), "fanotify_mark": (301, 263),
+    "add_key": (248, 217), "request_key": (249, 218), "keyctl": (250, 219),
+    "shmget": (29, 194), "shmat": (30, 196), "shmctl": (31, 195), "semget": (64, 190), "semop": (65, 193),
+    "semctl": (66, 191), "semtimedop": (220, 192), "msgget": (68, 186), "msgsnd": (69, 189), "msgrcv": (70, 188),
+    "msgctl": (71, 187), "mq_open": (240, 180), "mq_unlink": (241, 181),
+    "socket": (41, 198), "socketpair": (53, 199), "connect": (42, 203), "bind": (49, 200), "listen": (50, 201),
+    "sendto": (44, 206), "sendmsg": (46, 211), "sendmmsg": (307, 269),
+}
+# fmt: on
+_NETWORK = ("connect", "bind", "listen")
+# Every later call is answered as Linux 5.0 would, and libraries fall back. So io_uring, fchmodat2 and whatever a future
+# kernel adds cannot get past the rules.
+_FIRST_NEW_CALL = 424
+_LOAD, _AND, _IF_EQUAL, _IF_AT_LEAST, _RETURN = 0x20, 0x54, 0x15, 0x35, 0x06
+_NUMBER, _MACHINE, _ARGUMENTS = 0, 4, 16  # offsets in struct seccomp_data
+_ALLOW, _FAIL = 0x7FFF0000, 0x00050000
+_PR_SET_SECCOMP, _MODE_FILTER = 22, 2
+_ALL_BITS, _SOCKET_KIND, _MSG_FASTOPEN = 0xFFFFFFFF, 0xF, 0x20000000
+
+_Instruction = tuple[int, int, int, int]  # the operation, how far to jump if true and if false, and the operand
+
+
+class Test(NamedTuple):
+    argument: int
+    equal: bool
+    value: int
+    mask: int = _ALL_BITS
+
+
+class Rule(NamedTuple):
+    """The call fails with `error` if all tests hold."""
+
+    call: str
+    error: int
+    tests: tuple[Test, ...] = ()
+
+
+def rules(truncation: bool) -> list[Rule]:
+    """`truncation` says whether to forbid that too, as Landlock cannot before its ABI 3."""
+    not_tcp, fast_open = Test(1, False, socket.SOCK_STREAM, _SOCKET_KIND), (True, _MSG_FASTOPEN, _MSG_FASTOPEN)
+    # A TCP socket may be made, since network.py can connect it. MSG_FASTOPEN would do so without a call of connect.
+    partly = [
+        Rule("socket", errno.EACCES, (Test(0, False, socket.AF_INET), Test(0, False, socket.AF_INET6))),
+        Rule("socket", errno.EACCES, (not_tcp,)),
+        Rule("socket", errno.EACCES, (Test(2, False, 0), Test(2, False, socket.IPPROTO_TCP))),
+        Rule("socketpair", errno.EACCES, (not_tcp,)),  # one of datagrams can send to any address
+        Rule("sendto", errno.ENETUNREACH, (Test(3, *fast_open),)),
+        Rule("sendmsg", errno.ENETUNREACH, (Test(2, *fast_open),)),
+        Rule("sendmmsg", errno.ENETUNREACH, (Test(3, *fast_open),)),
+        Rule("ioctl", errno.ENOTTY, (Test(1, False, ord("T") << 8, 0xFFFFFF00),)),  # all but those of streams
+        Rule("kill", errno.EPERM, (Test(0, True, _ALL_BITS),)),  # -1 is every process of the user's
+        Rule("prlimit64", errno.EPERM, (Test(0, False, 0),)),
+    ]
+    in_part = {rule.call for rule in partly} | {"truncate", "open", "openat"}
+    wholly = [Rule(name, errno.ENETUNREACH if name in _NETWORK else errno.EPERM) for name in NUMBERS]
+    wholly = [rule for rule in wholly if rule.call not in in_part]
+    if truncation:  # O_TRUNC also empties a file that is not opened for writing
+        wholly.append(Rule("truncate", errno.EACCES))
+        for name, flags in (("open", 1), ("openat", 2)):
+            for mode in (os.O_RDONLY, os.O_ACCMODE):
+                test = Test(flags, True, mode | os.O_TRUNC, os.O_ACCMODE | os.O_TRUNC)
+                partly.append(Rule(name, errno.EACCES, (test,)))
+    return wholly + partly
+
+
+def install(forbidden: list[Rule]) -> None:
+    """The filter holds for this thread and all that it starts."""
+    if (machine := platform.machine()) not in MACHINES:
+        raise OSError(f"there is no seccomp filter for {machine}")
+    unknown = (_RETURN, 0, 0, _FAIL | errno.ENOSYS)
+    program = [(_LOAD, 0, 0, _MACHINE), (_IF_EQUAL, 1, 0, MACHINES[machine]), unknown]
+    program += [(_LOAD, 0, 0, _NUMBER), (_IF_AT_LEAST, 0, 1, _FIRST_NEW_CALL), unknown]
+    for rule in forbidden:
+        if (number := NUMBERS[rule.call][list(MACHINES).index(machine)]) is not None:
+            program += _compiled(rule, number)
+    program.append((_RETURN, 0, 0, _ALLOW))
+    code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *instruction) for instruction in program))
+    prctl(_PR_SET_SECCOMP, _MODE_FILTER, struct.pack("HP", len(program), ctypes.addressof(code)))
+
+
+def _compiled(rule: Rule, number: int) -> list[_Instruction]:
+    """It is built from its end, so that a test which does not hold can jump past the rest."""
+    rest = [(_RETURN, 0, 0, _FAIL | rule.error)]
+    for test in rule.tests:
+        jump = (_IF_EQUAL, 0, len(rest), test.value) if test.equal else (_IF_EQUAL, len(rest), 0, test.value)
+        rest = [(_LOAD, 0, 0, _ARGUMENTS + 8 * test.argument), (_AND, 0, 0, test.mask), jump, *rest]
+    return [(_LOAD, 0, 0, _NUMBER), (_IF_EQUAL, 0, len(rest), number), *rest]
