@@ -10,7 +10,6 @@ from tokenizers import Tokenizer
 
 from llm_foundry.shared.errors import UserError, first_line
 from llm_foundry.shared.files import digest
-from llm_foundry.shared.logs import log
 from llm_foundry.shared.model_names import check_pretrained
 
 # Our BPE merges never cross these pieces. Lengths are capped, because merging is quadratic in a piece's length.
@@ -76,20 +75,6 @@ def _behaviour(tokenizer: Any) -> list[Any]:
     rules, ids = json.loads(plain_backend(tokenizer)), tokenizer.encode(_PROBE)
     model = {key: value for key, value in rules["model"].items() if value}  # classes differ in how they say "none"
     return [rules["normalizer"], rules["pre_tokenizer"], model, tokenizer.get_vocab(), ids, tokenizer.decode(ids)]
-
-
-def check_beside(tokenizer: Any, config: Any, advice: str) -> None:
-    """Beside some kinds of model, transformers takes only a tokenizer's vocabulary, and adds that family's rules."""
-    with tempfile.TemporaryDirectory() as folder:
-        for part in (config, tokenizer):
-            part.save_pretrained(folder)
-        loaded = load_tokenizer(folder)
-    ids, loaded_ids = tokenizer.encode(_PROBE), loaded.encode(_PROBE)
-    problem = f"transformers loads this tokenizer as a {type(loaded).__name__} beside a {config.model_type} model"
-    if loaded.get_vocab() != tokenizer.get_vocab() or tokenizer.decode(loaded_ids) != tokenizer.decode(ids):
-        raise UserError(f"{problem}, which changes what its ids mean. Take a tokenizer of that kind.")
-    if loaded_ids != ids:
-        log.warning(f"{problem}, which splits some text differently. {advice}")
 
 
 def tokenizer_hash(tokenizer: Any) -> str:

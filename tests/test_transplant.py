@@ -239,12 +239,15 @@ def test_the_models_own_template_is_kept_only_with_its_markers(prepared, vocabul
     assert tokenizer_of(tmp_path / "inherited").chat_template == tokenizer_of(ours).chat_template
 
 
-def test_a_family_that_imposes_its_own_tokenizer_rules_is_noticed(prepared, vocabularies, tmp_path):
+@pytest.mark.parametrize("name", ["bytes", "pieces"])
+def test_a_family_with_tokenizer_rules_of_its_own_keeps_the_given_ones(prepared, vocabularies, tmp_path, name):
     model = saved_model(tmp_path / "model", prepared / "tok", "qwen2")
-    assert "splits some text" in run(TRANSPLANT, model=model, tokenizer=vocabularies / "bytes", output=tmp_path / "a")
-    assert "what its ids mean" in refused(
-        TRANSPLANT, model=model, tokenizer=vocabularies / "pieces", output=tmp_path / "b"
-    )
+    run(TRANSPLANT, model=model, tokenizer=vocabularies / name, output=tmp_path / "new")
+    run("tools/resize_embeddings", model=tmp_path / "new", pad_to_multiple_of=128, output=tmp_path / "wide")
+    run(COMBINE, models=[tmp_path / "wide"] * 2, output=tmp_path / "merged")
+    expected = tokenizer_of(vocabularies / name).encode(ACCENTED, add_special_tokens=False)
+    for output in ("new", "wide", "merged"):
+        assert AutoTokenizer.from_pretrained(tmp_path / output).encode(ACCENTED, add_special_tokens=False) == expected
 
 
 def test_the_recipe_runs_to_its_scores_and_training_helps(base_model, tmp_path):

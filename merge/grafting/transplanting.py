@@ -3,6 +3,7 @@
 mergekit's own tokensurgeon matches tokens by their spelling, and needs a donor. So only its pursuit is used here.
 """
 
+import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,7 @@ from llm_foundry.shared.logs import log
 from llm_foundry.shared.model_files import download_models
 from llm_foundry.shared.model_names import on_hub
 from llm_foundry.shared.stage import run_stage
-from llm_foundry.shared.tokenizer_files import load_tokenizer, vocabulary_size
+from llm_foundry.shared.tokenizer_files import load_tokenizer, pin_tokenizer, vocabulary_size
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,8 @@ def transplant(options: TransplantOptions, out: OutputOptions) -> None:
     donor = Model.open(options.donor, "--donor") if options.donor else None
     old, new = model.own_tokenizer(), donor.own_tokenizer() if donor else load_tokenizer(str(options.tokenizer))
     settings = {"pad_to_multiple_of": options.pad_to_multiple_of, "keep_chat_template": options.keep_chat_template}
+    if pin_tokenizer(copy.deepcopy(new), model.config):
+        settings["pinned_tokenizer"] = True
     if donor:
         job = model_job("merge/transplant.py", settings | {"k": options.k}, out, [model, donor])
     else:

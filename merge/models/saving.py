@@ -20,7 +20,7 @@ from llm_foundry.shared.migration import model_hash
 from llm_foundry.shared.model_names import hub_repositories
 from llm_foundry.shared.progress import progress
 from llm_foundry.shared.stage import Job, stored_job
-from llm_foundry.shared.tokenizer_files import check_beside, plain_backend
+from llm_foundry.shared.tokenizer_files import pin_tokenizer, plain_backend
 
 Stream = Iterable[tuple[str, torch.Tensor]]
 
@@ -61,7 +61,7 @@ def save_model(
     config.architectures = [type(layout.model).__name__]
     with folder.staging() as staged:
         if description.tokenizer is not None:
-            check_beside(description.tokenizer, config, "Encode your data with the new model's folder.")
+            pin_tokenizer(description.tokenizer, config)
             description.tokenizer.save_pretrained(staged)
         if description.generation:
             write_json(staged / GENERATION, description.generation)

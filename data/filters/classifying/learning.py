@@ -22,6 +22,7 @@ from llm_foundry.shared.seeds import derive_seed
 from llm_foundry.shared.settings import settings_of
 from llm_foundry.shared.stage import run_stage
 from llm_foundry.shared.stopping import StopRequest
+from llm_foundry.shared.tokenizer_files import pin_tokenizer
 
 CLASSES = HIGHEST - LOWEST + 1
 _USUAL_SHARE, _MOST_HELD_OUT = 0.2, 20_000  # without --holdout
@@ -72,6 +73,7 @@ def train_classifier(reading: InputOptions, out: OutputOptions, options: Learnin
     def work(folder: Folder) -> dict[str, Any]:
         torch.manual_seed(options.seed)
         scorer = Scorer.load(str(source), options.max_length, new_head=True)
+        pin_tokenizer(scorer.tokenizer, scorer.model.config)
         counts: list[dict[str, Any]] = []
         examples, draws = _read(plan, folder, scorer, options, out.keep_rejected, counts)
         entries = plan.entries(counts)
