@@ -7,8 +7,8 @@ from typing import Any
 
 from llm_foundry.shared.checkpoints import RECORD
 from llm_foundry.shared.errors import UserError, first_line
-from llm_foundry.shared.files import digest, file_identity, read_json
-from llm_foundry.shared.hashes import content_hash, files_hash
+from llm_foundry.shared.files import read_json
+from llm_foundry.shared.hashes import content_hash
 from llm_foundry.shared.manifest import MANIFEST
 from llm_foundry.shared.model_names import check_pretrained, on_hub
 
@@ -70,18 +70,3 @@ def model_identity(folder: Path, with_code: bool = False) -> dict[str, str]:
         for name, path in sorted(files.items())
         if name != MANIFEST
     }
-
-
-def weights_identity(folder: Path) -> str | None:
-    """For post-training, which records the tokenizer apart. None if the folder holds no model."""
-    files = [path for pattern in (*WEIGHTS, "config.json") for path in sorted(folder.glob(pattern))]
-    return digest([content_hash(path) for path in files]) if files else None
-
-
-def whole_identity(folder: Path, shards: Iterable[Path] = ()) -> str:
-    """For merges and edits, which copy the other files as well. It takes a checkpoint too."""
-    patterns = (*WEIGHTS, "*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt")
-    files = {path for pattern in patterns for path in folder.glob(pattern) if path.name not in (MANIFEST, RECORD)}
-    # A step of training changes all of a checkpoint's state, so samples tell it from any other.
-    state = [file_identity(path) for path in sorted(folder.glob("state/*.distcp"))]
-    return digest([files_hash({*files, *shards}), state])

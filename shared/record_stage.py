@@ -165,14 +165,9 @@ def plan_records(
     keys = frozenset(item.key for item in items)
     sources = [source.record() | found.portion.identity() for found in inputs for source in found.sources]
     sources = (earlier["sources"] if earlier else []) + sources
-    known = {
-        **(earlier or {}).get("contents", {}),
-        **contents_of(inputs),
-        **sources_content(sources),
-        **(contents or {}),
-    }
+    hashes = (earlier or {}).get("contents", {}) | contents_of(inputs) | sources_content(sources) | dict(contents or {})
     extends = earlier["fingerprint"] if earlier else None
-    job = Job(script, settings, identities, reads, keys, extends, known, _readers(items), passed_over)
+    job = Job(script, settings, identities, reads, keys, extends, hashes, _readers(items), passed_over)
     return Plan(job, reading, items, sources, earlier)
 
 

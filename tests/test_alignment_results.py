@@ -16,6 +16,8 @@ from llm_foundry.alignment.methods.sft import Sft
 from llm_foundry.alignment.rollouts.unscored import FAILED, ranked_last
 from llm_foundry.alignment.training.checkpoints import Checkpoint
 from llm_foundry.alignment.training.loop import Harnessed
+from llm_foundry.shared.files import digest
+from llm_foundry.shared.hashes import content_hash
 from llm_foundry.shared.tokenizer_files import pin_tokenizer
 
 from alignment_helpers import (
@@ -284,8 +286,9 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(name, base_model, tmp_
     assert manifest(tmp_path / "model")["step"] == 5
 
 
-def test_a_checkpoint_without_checksums_or_stretches_continues(base_model, tmp_path):
-    with signalled([2]):
+def test_a_run_of_the_first_release_continues_and_then_stays_finished(base_model, tmp_path):
+    old_name = digest([content_hash(base_model / name) for name in ("model.safetensors", "config.json")])
+    with signalled([2]), patch("llm_foundry.alignment.training.base_model.model_as_recorded", return_value=old_name):
         train(SFT, base_model, tmp_path, max_steps=3)
     (folder,) = tmp_path.glob("model/.foundry/work/*/checkpoints/step-2")
     record = Checkpoint.open(folder).record
@@ -293,6 +296,7 @@ def test_a_checkpoint_without_checksums_or_stretches_continues(base_model, tmp_p
     write(folder / "checkpoint.json", [{key: record[key] for key in kept.split()}])
     assert "Continuing from step 2" in train(SFT, base_model, tmp_path, max_steps=3)
     assert [(each["first_step"], each["last_step"]) for each in manifest(tmp_path / "model")["stretches"]] == [(1, 3)]
+    assert "already finished" in train(SFT, base_model, tmp_path, max_steps=3)
 
 
 def test_any_change_to_an_input_is_noticed(base_model, tmp_path):

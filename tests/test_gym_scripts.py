@@ -264,7 +264,7 @@ def test_assess_gives_what_the_model_says_to_each_prompt_alone(model, tmp_path):
     assert {row["finished"] for row in answered} == {True, False}
     assert [row["id"] for row in answered] == [row["id"] for row in rows if row["task"] != "needle"]
     assert manifest(tmp_path / "out")["counts"]["rejected"] == {"too_long": 3}
-    assert "3 prompt(s) do not fit" in printed
+    assert "3 prompt(s) do not fit" in printed and report(tmp_path / "out")["left_out"] == {"too_long": 3}
     assert {name: cell["count"] for name, cell in report(tmp_path / "out")["by_task"].items()} == {
         "addition": 3,
         "last_digit": 3,

@@ -190,7 +190,8 @@ def test_a_stage_that_was_replaced_is_not_taken_for_an_input(made, moved, tmp_pa
 
 def test_weights_too_large_to_hash_are_linked_by_path_and_said_to_be(moved, tmp_path, monkeypatch):
     monkeypatch.setattr(lineage, "MOST_HASHED_BYTES", 1000)
-    monkeypatch.setattr("llm_foundry.shared.hashes.content_hash", lambda path: pytest.fail(f"{path} was read"))
+    for reader in ("model_identity", "earlier_names"):
+        monkeypatch.setattr(lineage, reader, lambda folder, **_: pytest.fail(f"{folder} was read"))
     card = report(moved, tmp_path / "out")["model-card"][1]
     assert "wide is linked to base by a path" in card and "matched by path only" in card
     assert "does not hold" not in card
@@ -210,6 +211,17 @@ def test_a_branch_names_its_checkpoint_and_continued_training_its_base(moved, tm
     edit_manifest(moved / "branch", energy_kwh=1)
     (summary,) = (each.summary for each in read(moved).trainings if each.stage.name == "branch")
     assert summary["energy_kwh_per_billion_tokens"] == pytest.approx(1e9 / (lines[-1]["tokens"] - lines[1]["tokens"]))
+
+
+def test_a_continued_run_shows_what_changed_and_the_data_of_each_stretch(moved, tmp_path):
+    run(PACK, input=moved / "split/validation", output=moved / "other-rows", seq_len=32)
+    pretrain(
+        moved, "base", datasets=moved / "other-rows", set=["training.max_steps=6", "training.learning_rate=0.5e-4"]
+    )
+    assert parents(moved)["base"] == {"rows", "other-rows"}
+    found = report(moved, tmp_path / "out", model="base")
+    for text in (found["page"], found["model-card"][1]):
+        assert re.search(r"From step 5: .*rate: .* 5e-05; .*steps: 4 .* 6; other data", text)
 
 
 def test_an_assessment_is_linked_to_the_model_that_answered(moved):

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+from alignment_helpers import SFT, flags_of
 from helpers import EXPORT, TRAIN, call, documents, main, manifest, refused, run, write
 from training_helpers import run_flags
 
@@ -37,6 +38,22 @@ def test_one_flipped_bit_in_any_stored_file_is_found_and_named(whole):
         code, printed = call(VERIFY, whole)
         write(path, before)
         assert (code, printed.count("DAMAGED")) == (1, 1) and f"{path} has other bytes" in printed
+
+
+def test_a_checkpoint_of_either_trainer_is_checked_and_so_is_its_record(whole, base_model, tmp_path):
+    run(SFT, **flags_of(SFT, base_model, tmp_path, max_steps=1))
+    shutil.copytree(whole / "checkpoints", tmp_path / "checkpoints")
+    (tuned,) = tmp_path.glob("model/.foundry/finished/*/checkpoints/step-1")
+    assert f"{tuned}: " in run(VERIFY, tmp_path)
+    records = [tuned / "checkpoint.json", max(tmp_path.glob("checkpoints/step-*/trainer.json"))]
+    for path in [*records, *tuned.glob("tensors/*.distcp")]:
+        before = path.read_bytes()
+        write(path, before.replace(b'"step": ', b'"step": 1', 1) if path in records else before[::-1])
+        edited = call(VERIFY, tmp_path)
+        path.unlink()
+        for code, printed in (edited, call(VERIFY, tmp_path)):
+            assert (code, printed.count("DAMAGED")) == (1, 1) and str(path) in printed
+        write(path, before)
 
 
 def test_an_output_without_checksums_is_checked_as_far_as_it_can_be(tmp_path):

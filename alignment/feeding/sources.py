@@ -93,7 +93,7 @@ class Sources:
 
 
 def _store_records(store: TokenDataset, output: UnitOutput, advance: Callable[[float], None]) -> Iterator[Record]:
-    for index in store.indexes():
+    for index in range(len(store)):
         output.read += 1
         advance(index / len(store))
         fields = {key: array.tolist() for key, array in store.arrays(index).items()}

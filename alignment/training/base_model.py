@@ -98,8 +98,8 @@ class BaseModel:
 
     def identity(self, stored: Any) -> dict[str, Any]:
         """`stored` is the job that the output folder holds, which may know this model by an earlier name."""
-        folder = Path(self.name)
-        weights = model_as_recorded(folder, stored, self._with_code) if folder.is_dir() else self.name
+        folder, settings = Path(self.name), stored and stored["settings"]  # its contents have today's name as well
+        weights = model_as_recorded(folder, settings, self._with_code) if folder.is_dir() else self.name
         return {"weights": weights} | self.encoding()
 
     def contents(self, stored: Any) -> dict[str, str]:

@@ -20,7 +20,8 @@ def lacks_balance_loss(config: Any, training: dict[str, Any], scores: bool) -> b
     counts = [getattr(part, key, None) for part in (config, getattr(config, "ffn_config", None)) for key in _COUNTS]
     if all(count in (None, 0, 1) for count in counts) or "router_aux_loss_coef" in training:
         return False
-    return scores or not (hasattr(config, "output_router_logits") and getattr(config, "router_aux_loss_coef", 0))
+    coefficient = getattr(config, "router_aux_loss_coef", 0)
+    return scores or not (hasattr(config, "output_router_logits") and coefficient)
 
 
 def freeze_routers(model: Any) -> None:

@@ -51,7 +51,7 @@ def arrow_rows(stream: Any, compressed: bool) -> Iterator[Row]:
         yield from _rows(_batches_of_streams(buffered))
 
 
-def _batches_of_streams(buffered: io.BufferedReader) -> Iterator[pyarrow.RecordBatch]:
+def _batches_of_streams(buffered: "io.BufferedReader[Window]") -> Iterator[pyarrow.RecordBatch]:
     """Arrow's reader ends with the first stream of a file in which several were joined."""
     yield from pyarrow.ipc.open_stream(buffered)
     while buffered.peek(1):

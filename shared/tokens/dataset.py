@@ -121,9 +121,6 @@ class TokenDataset:
             bounds = read_bounds(self._row_ends, first, min(first + BLOCK, self._rows.stop))
             yield self._pieces(int(bounds[0]), int(bounds[-1])), np.diff(bounds)
 
-    def indexes(self) -> Iterator[int]:
-        return iter(range(len(self)))
-
     def rows(self) -> Iterator[list[NDArray[Any]]]:
         return map(self.row, range(len(self)))
 

@@ -13,7 +13,7 @@ from typing import Any
 from llm_foundry.evals.results.store import SCORES
 from llm_foundry.shared.checkpoints import RECORD
 from llm_foundry.shared.errors import FoundryError, UserError, first_line
-from llm_foundry.shared.files import read_json
+from llm_foundry.shared.files import digest, read_json
 from llm_foundry.shared.hashes import checksum
 from llm_foundry.shared.manifest import MANIFEST, STATE, find_manifest
 from llm_foundry.shared.wording import listed
@@ -98,6 +98,18 @@ def _outputs(root: Path) -> Iterator[Output]:
         except UserError as error:
             yield Output(folder, problems=[str(error)])
         folders[:] = sorted(each for each in folders if not each.startswith("."))
+        for path in sorted(folder.glob(f"{STATE}/*/*/checkpoints/step-*")):  # those of post-training
+            yield _checkpoint(path / "checkpoint.json")
+
+
+def _checkpoint(path: Path) -> Output:
+    try:
+        record = json.loads(path.read_bytes())
+        if "checksums" not in record or record.pop("record_checksum") == digest(record):
+            return Output.of(path.parent, record)
+    except (OSError, ValueError, KeyError):
+        pass
+    return Output(path.parent, problems=[f"{path} is missing or damaged."])
 
 
 def _outputs_in(folder: Path, folders: list[str], files: list[str]) -> Iterator[Output]:
@@ -110,7 +122,9 @@ def _outputs_in(folder: Path, folders: list[str], files: list[str]) -> Iterator[
         problems = [f"{folder / MANIFEST} is damaged."] if MANIFEST in files else []
         yield Output(folder, problems=problems, is_finished=False)
     if RECORD in files:
-        yield Output.of(folder, read_json(folder / RECORD))
+        yield _checkpoint(folder / RECORD)
+    elif "state" in folders and folder.match("step-*"):
+        yield Output(folder, problems=[f"{folder / RECORD} is missing."])
     for name in sorted(files):
         if name.startswith(".") and name.endswith(f".{MANIFEST}"):
             path, manifest = folder / name[1:].removesuffix(f".{MANIFEST}"), read_json(folder / name)

@@ -34,7 +34,9 @@ def model_card(run: Run, model: Model) -> str:
         "library_name": "transformers",
         "pipeline_tag": next((tag for end, tag in _PIPELINES.items() if model.architecture.endswith(end)), None),
         "language": sorted({code.split("_")[0] for code in _languages(chain)}),
-        "base_model": list(dict.fromkeys(name for each in lineage for name in each.manifest.get("base_models", ()))),
+        "base_model": list(
+            dict.fromkeys(str(name) for each in lineage for name in each.manifest.get("base_models", ()))
+        ),
         "tags": ["llm-foundry"],
     }
     shape = [("Parameters", number(model.parameters))] if model.parameters else []
@@ -53,7 +55,8 @@ def model_card(run: Run, model: Model) -> str:
         [each.name, METHODS.get(each.script, ""), *(own.get(label, "") for label in labels)]
         for each, own in facts.items()
     ]
-    parts += _section("Training", _table(["Stage", "Method", *labels], rows))
+    changes = [f"- {text(each.stage.name)}. {text(change)}" for each in trainings for change in each.changes]
+    parts += _section("Training", _table(["Stage", "Method", *labels], rows), "\n".join(changes))
     parts += _section("Data", *_data(in_order(lineage, lambda each: each.sources)))
     rows = [
         [panel.task, panel.metric, ", ".join([score.text, *score.remarks]), number(score.items)]

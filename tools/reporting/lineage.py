@@ -13,16 +13,14 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from llm_foundry.evals.results.store import Store
-from llm_foundry.evals.scoring.models import find_models
-from llm_foundry.shared.files import digest, file_identity
-from llm_foundry.shared.hashes import cached_hash, content_hash
+from llm_foundry.shared.files import digest
+from llm_foundry.shared.hashes import cached_hash
 from llm_foundry.shared.manifest import find_manifest
-from llm_foundry.shared.model_files import WEIGHTS, weights_identity, whole_identity
+from llm_foundry.shared.migration import earlier_names
+from llm_foundry.shared.model_files import WEIGHTS, model_identity
 from llm_foundry.tools.reporting.stages import Stage, in_order
 
-MOST_HASHED_BYTES = (
-    2 << 30
-)  # in all. Only pretraining knows a model by samples of its weights; other scripts hash them whole.
+MOST_HASHED_BYTES = 2 << 30  # of all the weights whose hashes are not cached
 A_MODEL, _A_STAGE = "a model", "an output that is elsewhere or was replaced since"
 
 
@@ -77,13 +75,13 @@ class Lineage:
         if not (files := _weights(stage)):  # they were deleted to make room
             self._know_by_path(stage, "--output")
             return
-        yield digest(sorted(map(file_identity, files)))
         if (cost := sum(path.stat().st_size for path in files if not cached_hash(path))) > self._room:
             self._know_by_path(stage, "--output")
             return
         self._room -= cost
-        yield from (digest(sorted(map(content_hash, files))), str(weights_identity(stage.folder)))
-        yield from (whole_identity(stage.folder), find_models(str(stage.folder.absolute()))[0].weights)
+        identity = model_identity(stage.folder)
+        yield from (digest(identity), digest(model_identity(stage.folder, with_code=True)))
+        yield from map(_model_key, [identity, *earlier_names(stage.folder)])
 
     def _know_by_path(self, stage: Stage, flag: str) -> None:
         self._by_path |= {os.path.normpath(path): stage for path in stage.values(flag)}
@@ -114,11 +112,7 @@ class Lineage:
         words = [value for flag, *values in stage.flags if flag not in ("--output", "--checkpoint") for value in values]
         for word in words:
             path = Path(os.path.normpath(word if word in self._by_path else word.rpartition("=")[2]))
-            parent = next(filter(None, (self._by_path.get(str(each)) for each in (path, *path.parents))), None)
-            # Pretraining samples its base, which is always cheap to compare. So other weights are another model.
-            if parent and not (
-                stage.script == "distributed/train.py" and _is_output(parent, str(path)) and _weights(parent)
-            ):
+            if parent := next(filter(None, (self._by_path.get(str(each)) for each in (path, *path.parents))), None):
                 yield parent, str(path)
 
 
@@ -128,6 +122,13 @@ def _is_output(stage: Stage, path: str) -> bool:
 
 def _weights(stage: Stage) -> list[Path]:
     return [path for pattern in WEIGHTS for path in stage.folder.glob(pattern)]
+
+
+def _model_key(recorded: Any) -> str:
+    """Return one string for a model's identity or an earlier name. Of a list of files, the weights alone count."""
+    if isinstance(recorded, dict):
+        recorded = [found for name, found in recorded.items() if any(fnmatch(name, each) for each in WEIGHTS)]
+    return recorded if isinstance(recorded, str) else digest(sorted(recorded))
 
 
 def load_backend(folder: Path) -> Any:
@@ -151,19 +152,21 @@ def _needs(stage: Stage) -> Iterator[tuple[str, str]]:
     if stage.kind in ("report", "summary"):
         return
     if isinstance(model := settings.get("model"), dict):
-        if isinstance(model.get("weights"), str):
-            bases = dict.fromkeys([model["weights"], settings.get("reference", model["weights"])])
-            yield from ((str(weights), A_MODEL) for weights in bases)
-        elif files := [model[name] for name in model if any(fnmatch(name, pattern) for pattern in WEIGHTS)]:
-            yield digest(sorted(files)), A_MODEL
+        if "weights" in model:
+            bases = map(_model_key, [model["weights"], settings.get("reference", model["weights"])])
+            yield from ((key, A_MODEL) for key in dict.fromkeys(bases))
+        elif "config.json" in model:
+            yield _model_key(model), A_MODEL
     elif isinstance(model, str):
         yield model, f"the model {model}"
     if initial := settings.get("initial_weights"):
-        yield digest(sorted(initial)), A_MODEL
+        yield _model_key(initial), A_MODEL
     if origin := settings.get("branched_from"):
         yield origin[0], A_MODEL
     held_out = data.get("validation") if isinstance(data := settings.get("data"), dict) else settings.get("validation")
-    for item in [*stage.manifest.get("inputs", ()), *(held_out if isinstance(held_out, list) else ())]:
+    sources = [source for stretch in stage.manifest.get("stretches", ()) for source in stretch["data"]]
+    trained_on = [source["input"] for source in sources if "input" in source]
+    for item in [*trained_on, *stage.manifest.get("inputs", ()), *(held_out if isinstance(held_out, list) else ())]:
         if "fingerprint" in item:
             yield item["fingerprint"], A_MODEL if stage.script == "distributed/export.py" else _A_STAGE
         elif "size" in item or "hash" not in item:

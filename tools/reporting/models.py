@@ -4,8 +4,11 @@ import json
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
+from typing import Any
 
+from llm_foundry.shared.config import differences
 from llm_foundry.shared.files import read_json
 from llm_foundry.shared.tracking.metrics import METRICS
 from llm_foundry.shared.wording import number
@@ -44,6 +47,8 @@ class Training:
     stage: Stage
     summary: dict[str, float]
     charts: list[Chart]
+    changes: list[str]
+    """What was changed when the run was continued."""
 
     @property
     def facts(self) -> Facts:
@@ -69,7 +74,20 @@ def trainings(stages: list[Stage]) -> list[Training]:
         if (path := stage.folder / METRICS).is_file() and (stage.manifest or path.stat().st_size):
             with stage.reading("its metrics"):
                 history = History.read(path)
-                found.append(Training(stage, history.summary(nodes=None), _charts(history)))
+                found.append(Training(stage, history.summary(nodes=None), _charts(history), _changes(stage)))
+    return found
+
+
+def _changes(stage: Stage) -> list[str]:
+    def sources(stretch: dict[str, Any]) -> list[Any]:
+        return [{key: value for key, value in source.items() if key != "rows"} for source in stretch["data"]]
+
+    found = []
+    for before, after in pairwise(stage.manifest.get("stretches", ())):
+        old, new = (each["training"] | {"rows per step": each.get("batch_rows")} for each in (before, after))
+        changes = differences(old, {key: new.get(key) for key in old} if before.get("reconstructed") else new)
+        changes += ["other data"] * (sources(before) != sources(after))
+        found.append(f"From step {after['first_step']:,}: {'; '.join(changes) or 'continued'}.")
     return found
 
 
