@@ -22,8 +22,8 @@ SCRIPT = "tools/report.py"
 DEPTH, MOST_CHECKED = 5, 100
 _HOLD_DOCUMENTS = ("archives", "records", "tokens", "split", "packed")
 _SHAPES: dict[str, Any] = {"kind": str, "script": str, "fingerprint": str, "counts": dict, "files": dict}
-_OPTIONAL_SHAPES = {"command": str, "settings": dict, "inputs": list, "versions": dict, "seconds": int | float}
-_OPTIONAL_SHAPES |= {"base_models": list, "stretches": list}
+_OPTIONAL_SHAPES: dict[str, Any] = {"command": str, "settings": dict, "inputs": list, "versions": dict}
+_OPTIONAL_SHAPES |= {"seconds": int | float, "base_models": list, "stretches": list}
 _MISSHAPEN = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
 _DAMAGE = (FoundryError, OSError, EOFError, zlib.error, *_MISSHAPEN)
 
