@@ -132,7 +132,8 @@ def test_scores_equal_those_of_the_harness_and_a_second_run_computes_nothing(nam
             {"name": "word", "filter": [{"function": "regex", "regex_pattern": r"(\w+)"}, {"function": "take_first"}]}
         ],
     )
-    files = [write(tmp_path / "my choice.jsonl", choices), write(tmp_path / "my text.jsonl", texts)]
+    lettered = [row | {"answer": "B"} for row in choices]
+    files = [write(tmp_path / "my choice.jsonl", lettered), write(tmp_path / "my text.jsonl", texts)]
     names = ["choice", "text", "finish"]
     given = {"model": name, "benchmarks": [*names, *files], "include_path": tasks, "output": out, "dtype": "float32"}
     run(RUN, **given, **settings)
@@ -260,10 +261,10 @@ def test_a_score_that_fails_does_not_leave_that_of_other_settings_in_its_place(f
 def test_one_changed_byte_of_a_large_file_is_seen_though_its_time_is_kept(tmp_path, monkeypatch):
     """Pitfall 53. A sampled hash misses it."""
     path = write(tmp_path / "model.safetensors", bytes(9 << 20))
-    monkeypatch.setattr(hashes, "_CLOCK_GRAIN_SECONDS", -1)
+    time.sleep(0.05)  # a file that was written this instant is not cached
     first, status = hashes.content_hash(path), path.stat()
     with monkeypatch.context() as patch:
-        patch.setattr("hashlib.file_digest", None)
+        patch.setattr(hashes, "stream_hash", None)
         assert hashes.content_hash(path) == first
     time.sleep(0.02)
     with path.open("r+b") as file:

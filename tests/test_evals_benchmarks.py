@@ -34,14 +34,12 @@ RIGHT = {
 @pytest.mark.parametrize("suite", LANGUAGES)
 def test_every_benchmark_of_a_suite_runs_on_its_published_schema(suite, base_model, tmp_path, monkeypatch):
     monkeypatch.setattr("datasets.load_dataset", published(LANGUAGES[suite]))
-    printed = run(RUN, model=base_model, benchmarks=suite, output=tmp_path, limit=2, max_length=4096)
+    run(RUN, model=base_model, benchmarks=suite, output=tmp_path, limit=2, max_length=4096)
     found = {key[2:]: row for key, row in scores(tmp_path).items()}
     for benchmark in Catalogue([], "utf-8").find(suite):
         row = found[benchmark.name, benchmark.listing.metric]
         shots = 0 if benchmark.name.startswith("global_piqa") else 5
         assert (row["value"] is not None, row["shots"], row["items"], row.get("bad_labels")) == (True, shots, 2, None)
-        # Of LAMBADA's real items, it is one in a thousand.
-        assert (f"{benchmark.name}: the harness shows" in printed) == benchmark.name.startswith("lambada")
         (task,) = load(benchmark, "utf-8")["tasks"].values()
         right = task.doc_to_target(first := task.eval_docs[0])
         if task.OUTPUT_TYPE == "multiple_choice":

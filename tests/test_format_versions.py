@@ -74,7 +74,7 @@ def test_checkpoints_and_what_lies_beside_them(tmp_path):
 
 def test_the_gyms_report(tmp_path):
     (folder := Folder(tmp_path)).prepare()
-    write_report(folder, {})
+    write_report(folder, {"rejected": {}})
     make_newer(tmp_path / "report.json")
     with pytest.raises(UserError, match=NEWER):
         print_report(tmp_path)

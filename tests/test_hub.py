@@ -139,7 +139,12 @@ def test_a_model_goes_up_privately_once_and_its_folder_stays_as_it_is(hub, train
     assert not hub.writes()
     for name in ("README.md", "model.safetensors"):  # the size stays, so only a hash can tell
         write(model / name, before[0][name][:-1] + b"!")
-    assert "main: 2 of" in run(UPLOAD, input=model, repo=MODEL)
+    assert "is damaged or was edited" in refused(UPLOAD, input=model, repo=MODEL)
+    assert not hub.writes()
+    (model / "manifest.json").unlink()  # any other program's model
+    shutil.rmtree(model / ".foundry")
+    run(UPLOAD, input=model, repo=MODEL)
+    assert repo.files()["README.md"].endswith(b"!")
     assert repo.files()["model.safetensors"].endswith(b"!")
 
 
@@ -200,7 +205,7 @@ def test_an_earlier_models_template_and_settings_are_leftovers_of_a_whole_model(
 
 def test_an_evaluation_goes_up_with_what_a_report_needs(hub, trained, tmp_path):
     scores = tmp_path / "scores"
-    run(RUN, model=f"ours={trained[0] / 'model'}", benchmarks=write(tmp_path / "quiz.jsonl", quiz(2)), output=scores)
+    run(RUN, model=f"ours={trained[0] / 'model'}", benchmarks=write(tmp_path / "quiz.jsonl", quiz(20)), output=scores)
     write(scores / "results/of-earlier-weights.json", b"{}")
     run(UPLOAD, input=scores, repo=DATA)
     sent = hub.repos["dataset", "group/data"].files()
@@ -423,7 +428,7 @@ def test_a_revision_is_validated_and_serves_as_a_reward(hub, trained, prepared, 
     hub.add("group/judge").commit("v1", {path.name: path.read_bytes() for path in judge.iterdir()})
     policy = BaseModel.open(str(local))
     reward = open_reward("group/judge@v1", policy)
-    assert (reward.__name__, reward.identity) == ("judge@v1", open_reward(str(judge), policy).identity)
+    assert (reward.__name__, reward.identity(None)) == ("judge@v1", open_reward(str(judge), policy).identity(None))
 
 
 def test_a_revision_is_pretrained_further_and_model_cards_name_their_base(hub, trained, prepared, tmp_path):

@@ -284,7 +284,7 @@ def test_repeated_ones_stop_the_run_with_its_last_good_checkpoint(runs):
     for rank in runs.outcomes["diverge"]:
         assert rank["code"] == 1
         assert "not finite in 5 steps in a row, up to step 9" in rank["printed"]
-    assert saved(runs / "diverge") == [4]
+    assert saved(runs / "diverge") == [2, 4]  # no finite loss vouches for the weights of step 4
 
 
 def test_a_finite_divergence_fails_all_ranks_and_keeps_the_checkpoint_before_it(runs):

@@ -3,13 +3,17 @@
 import json
 import math
 from dataclasses import asdict, dataclass, replace
-from types import SimpleNamespace
 from typing import Any
 
 from llm_foundry.distributed.estimating.hardware import Hardware
 from llm_foundry.distributed.estimating.layouts import USABLE_MEMORY, Cost, Estimator
 from llm_foundry.distributed.estimating.workload import Sizes, Workload
-from llm_foundry.distributed.modeling.architecture import check_row_length, empty_model, model_config
+from llm_foundry.distributed.modeling.architecture import (
+    check_row_length,
+    config_without_tokenizer,
+    empty_model,
+    model_config,
+)
 from llm_foundry.distributed.modeling.flops import active_parameters, flops_per_token
 from llm_foundry.distributed.training.config import Parallel, Training
 from llm_foundry.shared.errors import UserError
@@ -47,7 +51,9 @@ def make_report(
 ) -> dict[str, Any]:
     tokenizer = load_tokenizer(asked.tokenizer) if asked.tokenizer else None
     size = vocabulary_size(tokenizer) if tokenizer else 1 if section.keys() & {"vocab_size", "name_or_path"} else 32_000
-    model = empty_model(model_config(section, size, tokenizer or SimpleNamespace(pad_token_id=1)))  # RoBERTa needs one
+    model = empty_model(
+        model_config(section, size, tokenizer) if tokenizer else config_without_tokenizer(section, size)
+    )
     config = model.config.get_text_config()
     seq_len = asked.seq_len or usual_row_length(config)
     check_row_length(model.config, seq_len)

@@ -62,6 +62,14 @@ def model_config(section: dict[str, Any], vocab_size: int, tokenizer: Any | None
     return config
 
 
+def config_without_tokenizer(section: dict[str, Any], vocab_size: int) -> Any:
+    """Return a config that is good for counting a model's size and work."""
+    config = model_config(section, vocab_size, None)
+    if getattr(text := config.get_text_config(), "pad_token_id", None) is None:
+        text.pad_token_id = 1  # RoBERTa counts its positions from it
+    return config
+
+
 def given_keys(section: dict[str, Any]) -> set[str]:
     """Return the config's keys that the user wrote, inline or in `config_file`."""
     return {*section, *(_base_values(section) if "config_file" in section else ())}

@@ -11,9 +11,9 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
+from llm_foundry.shared.chats.reasoning import RESPONSE_CLOSE, RESPONSE_OPEN
 from llm_foundry.shared.tokenizer_files import load_backend
 
-RESPONSE_OPEN, RESPONSE_CLOSE = "<tool_response>", "</tool_response>"
 _KNOWN_TAG = re.compile(r"<[|｜]\S+[|｜]>|</?(think|answer|context|tools|tool_call|tool_response)>")
 _ANY_TAG = re.compile(r"<\S+>|\[\S+\]")
 _ASSISTANTS_OWN = re.compile(r"think|answer|call|arg_", re.IGNORECASE)

@@ -3,6 +3,7 @@
 from typing import Any
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+RESPONSE_OPEN, RESPONSE_CLOSE = "<tool_response>", "</tool_response>"
 
 
 def with_reasoning(reasoning: str, answer: str) -> str:

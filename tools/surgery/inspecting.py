@@ -4,11 +4,10 @@ import json
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 from llm_foundry.distributed.estimating.report import suggested_rate_and_batch, training_compute, usual_row_length
-from llm_foundry.distributed.modeling.architecture import empty_model, model_config
+from llm_foundry.distributed.modeling.architecture import config_without_tokenizer, empty_model
 from llm_foundry.distributed.modeling.families import is_known
 from llm_foundry.distributed.modeling.flops import active_parameters
 from llm_foundry.shared.errors import UserError
@@ -34,7 +33,7 @@ def inspect_model(section: dict[str, Any], asked: Question) -> dict[str, Any]:
     tokenizer = load_tokenizer(name) if (name := asked.tokenizer or (has_own and origin)) else None
     sized = section.keys() & {"vocab_size", "name_or_path", "config_file"}
     size = 1 if sized else vocabulary_size(tokenizer) if tokenizer else _USUAL_VOCABULARY
-    model = empty_model(model_config(section, size, SimpleNamespace(pad_token_id=1)))  # RoBERTa needs a pad id
+    model = empty_model(config_without_tokenizer(section, size))
     config = model.config.get_text_config()
     report = {
         "model_type": model.config.model_type,

@@ -4,8 +4,7 @@ import argparse
 import textwrap
 from typing import NamedTuple
 
-from llm_foundry.shared.chats.control_tokens import RESPONSE_CLOSE, RESPONSE_OPEN
-from llm_foundry.shared.chats.reasoning import THINK_CLOSE, THINK_OPEN
+from llm_foundry.shared.chats.reasoning import RESPONSE_CLOSE, RESPONSE_OPEN, THINK_CLOSE, THINK_OPEN
 
 
 class Tags(NamedTuple):

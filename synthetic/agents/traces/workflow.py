@@ -11,8 +11,7 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from llm_foundry.shared.chats.control_tokens import RESPONSE_OPEN
-from llm_foundry.shared.chats.reasoning import with_reasoning
+from llm_foundry.shared.chats.reasoning import RESPONSE_OPEN, with_reasoning
 from llm_foundry.shared.inputs.records import Record, field_of
 from llm_foundry.shared.logs import log
 from llm_foundry.synthetic.agents.isolation.limits import Limits
