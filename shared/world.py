@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from llm_foundry.shared.errors import FoundryError, UserError, first_line
 from llm_foundry.shared.logs import log
+from llm_foundry.shared.openmp import spin_only_when_idle
 from llm_foundry.shared.ranks import (
     NVIDIA_DEVICE,
     describe_build,
@@ -80,7 +81,8 @@ def joined_world(use_cpu: bool, timeout_seconds: int) -> Iterator[World]:
         os.environ.setdefault("TRITON_CACHE_DIR", str(folder / f"triton-{rank}"))
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(folder / f"inductor-{rank}"))
     if size == 1:
-        yield World(device)
+        with spin_only_when_idle():
+            yield World(device)
         return
     ours = not dist.is_initialized()
     if ours:
@@ -92,7 +94,8 @@ def joined_world(use_cpu: bool, timeout_seconds: int) -> Iterator[World]:
     log.setLevel(level if rank == 0 else logging.ERROR)
     try:
         timeouts = (timedelta(seconds=timeout_seconds), _PATIENCE, _PATIENCE)
-        yield World(device, rank, size, *(dist.new_group(backend="gloo", timeout=timeout) for timeout in timeouts))
+        with spin_only_when_idle():
+            yield World(device, rank, size, *(dist.new_group(backend="gloo", timeout=timeout) for timeout in timeouts))
     except RuntimeError as error:
         if _LOST_PEER.search(str(error)):
             raise FoundryError(

@@ -144,8 +144,7 @@ def test_a_model_goes_up_privately_once_and_its_folder_stays_as_it_is(hub, train
     (model / "manifest.json").unlink()  # any other program's model
     shutil.rmtree(model / ".foundry")
     run(UPLOAD, input=model, repo=MODEL)
-    assert repo.files()["README.md"].endswith(b"!")
-    assert repo.files()["model.safetensors"].endswith(b"!")
+    assert [repo.files()[name][-1:] for name in ("README.md", "model.safetensors")] == [b"!", b"!"]
 
 
 def test_only_the_flag_writes_to_a_public_repository_and_nothing_opens_a_private_one(hub, tmp_path):

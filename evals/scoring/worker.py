@@ -21,9 +21,10 @@ def score_model(plan: Plan, model: Model, stop: StopRequest) -> None:
     """Score what is untried, and record each failure. Raises `StoppedEarly` near a job's time limit."""
     from llm_foundry.evals.scoring.backends import open_model
     from llm_foundry.evals.scoring.harness import score
+    from llm_foundry.shared.openmp import spin_only_when_idle
 
     store, longest = plan.store, 0.0
-    with ExitStack() as stack:
+    with spin_only_when_idle(), ExitStack() as stack:
         # Dying at once would leave a checkpoint's export behind, which is as large as the model.
         stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, lambda *_: sys.exit(143)))
         try:

@@ -12,6 +12,7 @@ from llm_foundry.shared.chats.encoder import ChatEncoder
 from llm_foundry.shared.checkpoints import RECORD
 from llm_foundry.shared.errors import UserError, first_line
 from llm_foundry.shared.model_files import WEIGHTS, stop_ids_of
+from llm_foundry.shared.openmp import spin_only_when_idle
 from llm_foundry.shared.tokenizer_files import load_tokenizer, plain_backend
 from llm_foundry.shared.vllm_environment import require_vllm
 
@@ -85,6 +86,7 @@ class Sampler:
         model.generation_config = GenerationConfig()  # its own penalties and cut-offs would change what is measured
         return model.eval()
 
+    @spin_only_when_idle()
     def _with_transformers(self, prompts: list[list[int]], seed: int) -> list[list[int]]:
         options, model, pad = self.options, self.model, self.stops[0] if self.stops else 0
         sampling = {"do_sample": True, "temperature": options.temperature, "top_k": 0} if options.temperature else {}

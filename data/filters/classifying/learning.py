@@ -16,6 +16,7 @@ from llm_foundry.shared.folder import WORK, Folder
 from llm_foundry.shared.holdout import DRAWS, content_key
 from llm_foundry.shared.logs import log
 from llm_foundry.shared.model_files import model_folder, model_identity
+from llm_foundry.shared.openmp import spin_only_when_idle
 from llm_foundry.shared.progress import progress
 from llm_foundry.shared.record_stage import Plan, plan_records
 from llm_foundry.shared.seeds import derive_seed
@@ -161,6 +162,7 @@ class _Run:
     history: list[dict[str, Any]] = field(default_factory=list)
     best_weights: dict[str, torch.Tensor] = field(default_factory=dict)
 
+    @spin_only_when_idle()
     def to_the_end(self, stop: StopRequest) -> list[dict[str, Any]]:
         """Leave the model with the weights of the best evaluation, and return all evaluations."""
         options, model = self.options, self.scorer.model

@@ -17,6 +17,7 @@ from llm_foundry.shared.chats.encoder import ChatEncoder, Unusable
 from llm_foundry.shared.errors import FoundryError, UserError, first_line
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.model_names import check_pretrained
+from llm_foundry.shared.openmp import spin_only_when_idle
 from llm_foundry.shared.ranks import gpu_complaint
 from llm_foundry.shared.tokenizer_files import load_tokenizer, plain_backend
 
@@ -114,6 +115,7 @@ class Scorer:
             logits = self.model(input_ids=ids.to(self.model.device), attention_mask=mask.to(self.model.device)).logits
         return logits[:, 0].float()  # type: ignore[no-any-return]
 
+    @spin_only_when_idle()
     @torch.inference_mode()
     def predict(self, rows: Sequence[Ids], batch_size: int, bf16: bool = False) -> NDArray[np.float32]:
         outputs = np.empty(len(rows), np.float32)
