@@ -372,6 +372,7 @@ def test_a_job_array_gets_the_workflow_and_room_for_its_agents(endpoint, gpus, c
     assert (tasks.gpus, tasks.cpus, tasks.memory) == (gpus, cpus, 6 * cpus << 10)
 
 
+@pytest.mark.full
 def test_a_forked_task_needs_less_memory_than_a_new_process():
     report = subprocess.check_output(command("tools/benchmarks/agents", count=20), text=True)
     assert json.loads(report)["ratios"]["mebibytes"] > 2

@@ -15,6 +15,7 @@ def report(name, **flags):
     return json.loads(printed[printed.rindex("\n{\n") :])
 
 
+@pytest.mark.full
 def test_the_grpo_benchmark_tests_on_prompts_that_it_never_trains_on():
     found = report("grpo", steps=1, warm_up=2, count=160)
     assert found["also_in_training"] == 0 < found["test_prompts"]

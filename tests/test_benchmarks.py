@@ -27,6 +27,7 @@ def test_resuming_deep_into_a_large_index_needs_little_memory():
     assert found["saving"]["checkpoint_mebibytes"] > 3 * 4 * 4  # weights and two moments
 
 
+@pytest.mark.full
 def test_the_tokenization_benchmark_packs_as_fully_as_trl(prepared, tmp_path):
     source, items = (write(tmp_path / f"{name}.jsonl.gz", documents(60, name, 3)) for name in ("text", "items"))
     found = report("tokenization", input=source, tokenizer=prepared / "tok", against=items, copies=2, lengths=10_000)
@@ -34,6 +35,7 @@ def test_the_tokenization_benchmark_packs_as_fully_as_trl(prepared, tmp_path):
     assert found["packing_at_scale"]["fill"] > 0.995
 
 
+@pytest.mark.full
 def test_generation_sends_each_row_once_and_again_for_each_failure():
     found = report("synthetic", rows=48, latency=0.01)
     assert (found["ours"]["requests"], found["ours_at_ten_times"]["requests"]) == (49, 499)

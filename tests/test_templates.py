@@ -223,7 +223,7 @@ def without_pyxis(folder):
 
 # Each of these takes seconds to import torch, and is launched like a template that always runs.
 FULL_ONLY = {"assess", "dpo", "grpo", "reward", "run_classifier", "train_classifier", "export", "validate", "run"}
-FULL_ONLY |= {"combine", "transplant", "reset_weights", "resize_embeddings", "try_model"}
+FULL_ONLY |= {"combine", "transplant", "reset_weights", "resize_embeddings", "try_model", "gpu_check", "train"}
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,8 @@ import gzip
 import json
 import pickle
 import random
+import subprocess
+import sys
 from dataclasses import replace
 
 import pytest
@@ -21,7 +23,7 @@ from llm_foundry.data.filters.wording.splitters import check_word_splitter, spli
 from llm_foundry.shared.errors import UserError
 from llm_foundry.tools.benchmarks import stock
 
-from helpers import CORPUS, WORDS, main, needs_corpus, prose, read_jsonl
+from helpers import CORPUS, ROOT, WORDS, main, needs_corpus, prose, read_jsonl
 
 BUNDLE = CORPUS / "fineweb2_configs.json.gz"
 MARKS = [*".,;:!?()[]\"'’“”«»-–—/\\|#$%&*+<=>@_°…•।。", "...", "--", "'s", "\u0301", "\u200b", "\x00", "\x1c", "😀"]
@@ -181,6 +183,16 @@ def test_each_published_language_has_a_splitter_or_names_what_to_install(full):
             assert splitter_for(language).word_tokenize("abc def") == ["abc", "def"], language
     print(f"{missing} languages need another package")
     assert missing < 200
+
+
+def test_splitting_words_does_not_import_torch_and_leaves_it_importable():
+    program = """
+import importlib.util, runpy, sys
+runpy.run_path("shared/checkout.py")
+from llm_foundry.data.filters.wording.splitters import splitter_for
+print(splitter_for("eng_Latn").word_tokenize("No."), "torch" in sys.modules, bool(importlib.util.find_spec("torch")))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True) == "['No', '.'] False True\n"
 
 
 if __name__ == "__main__":

@@ -16,13 +16,13 @@ cp -R "${domains[@]}" build/typing/llm_foundry/
 echo "== ruff"
 ruff check .
 ruff format --check .
-echo "== mypy"
-MYPYPATH=build/typing mypy -p llm_foundry
-echo "== import-linter"
+echo "== mypy, beside import-linter and shellcheck"
+MYPYPATH=build/typing mypy -p llm_foundry &
+mypy=$!
 PYTHONPATH=build/typing lint-imports --no-cache
-echo "== shellcheck"
 find "${domains[@]}" docs tests .ci .modules.sh -type f \
     \( -name '*.sh' -o -name '*.sbatch' -o -name foundry-job -o -path .ci/run \) -exec shellcheck -x {} +
+wait "$mypy"
 echo "== pytest"
 # One worker more than cores, since many tests wait for Slurm or for a server.
 workers=$(($(getconf _NPROCESSORS_ONLN) + 1))

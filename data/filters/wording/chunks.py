@@ -7,6 +7,7 @@ the whole text goes to the stock splitter.
 """
 
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any
@@ -37,9 +38,20 @@ class _Cache(dict[str, tuple[str, ...]]):
         return list(chain.from_iterable(map(self.__getitem__, chunks)))
 
 
+def _import_spacy() -> Any:
+    """Import spaCy without torch, which it would load if installed: that doubles the start-up of every task."""
+    is_hidden = sys.modules.setdefault("torch", None) is None  # type: ignore[arg-type]
+    try:
+        import spacy
+    finally:
+        if is_hidden:
+            del sys.modules["torch"]
+    return spacy
+
+
 class _Rules:
     def __init__(self, spacy_language: str) -> None:
-        import spacy
+        spacy = _import_spacy()
         from spacy.tokenizer import Tokenizer
 
         defaults = spacy.util.get_lang_class(spacy_language).Defaults
