@@ -7,9 +7,8 @@ import time
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from io import BufferedIOBase
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from llm_foundry.shared.files import HASHED_WHOLE_BYTES, atomic_write, cache_folder, digest, file_identity
 
@@ -41,8 +40,8 @@ def is_settled(file_stamp: list[Any]) -> bool:
     return bool(time.time_ns() - changed > tick)
 
 
-def stream_hash(file: BufferedIOBase) -> str:
-    return hashlib.file_digest(file, "sha256").hexdigest()[:32]
+def stream_hash(file: BinaryIO) -> str:
+    return hashlib.file_digest(file, "sha256").hexdigest()[:32]  # type: ignore[arg-type]
 
 
 def checksum(path: Path) -> str:
