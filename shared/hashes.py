@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from llm_foundry.shared.files import HASHED_WHOLE_BYTES, atomic_write, cache_folder, digest, file_identity
 
@@ -40,8 +40,8 @@ def is_settled(file_stamp: list[Any]) -> bool:
     return bool(time.time_ns() - changed > tick)
 
 
-def stream_hash(file: BinaryIO) -> str:
-    return hashlib.file_digest(file, "sha256").hexdigest()[:32]  # type: ignore[arg-type]
+def stream_hash(file: Any) -> str:
+    return hashlib.file_digest(file, "sha256").hexdigest()[:32]
 
 
 def checksum(path: Path) -> str:
