@@ -79,6 +79,7 @@ def _write_files():
     folders = {"raw": [*portuguese, *english, *texts("bn")], "scored": scored, "wikipedia": texts("bn", 200)}
     folders |= {"hindi": texts("hi"), "thai": [{"text": "เราชอบเรียนภาษาไทย"}], "english": english}
     folders |= dict.fromkeys(("clean", "unique", "my-texts", "corpus", "web"), portuguese) | {"texts": portuguese[:3]}
+    folders |= {"unique-2024": portuguese[:40], "unique-2025": portuguese[20:]}
     for name, rows in (folders | {"chats": chats(16)}).items():
         write(Path(name, "a.jsonl"), rows)
     files = {"books": english, "held_out": english[:3], "chats": [*chats(120), *thoughts], "pairs": pairs(120)}

@@ -3,7 +3,7 @@
 python data/formatting/convert.py --input texts.csv --text-key body --output records
 python data/formatting/convert.py --input scored --output good --parser min_score --parser-config '{"minimum": 3}'
 python data/formatting/convert.py --input unique --output shards --format parquet --shard-size 2G
-python data/formatting/convert.py --input unique --output held-out --sample 0.01
+python data/formatting/convert.py --input unique --output held-out --sample 0.1
 python data/formatting/convert.py --input papers/ --pdf --output records
 python data/formatting/convert.py --input chats.jsonl --parser reasoning --output thoughts
 """
