@@ -20,6 +20,7 @@ FSDP = {"parallel": {"strategy": "fsdp"}}
 
 
 @pytest.mark.full
+@pytest.mark.timeout(2400)
 def test_a_sharded_run_that_is_killed_again_and_again_ends_bit_for_bit(prepared, tmp_path):
     """Pitfalls 33 and 36. Every other kill waits for a save to be under way."""
     kills = 20
