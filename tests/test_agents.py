@@ -160,7 +160,7 @@ def test_raw_traces_cover_every_task(recorded):
     assert (raw["ungraded"]["answer"], raw["wrong_answer"]["answer"]) == (5, 2)
     for name in ("timeout", "timeout "):
         assert raw[name]["error"] == "it ran for more than 3 s"
-        assert 3 <= raw[name]["steps"][0]["seconds"] <= min(raw[name]["seconds"], 15)  # pitfall 51
+        assert 3 <= raw[name]["steps"][0]["seconds"] <= min(raw[name]["seconds"], 15)
 
 
 def test_sft_trains_on_the_traces_with_no_loss_on_observations(recorded, base_model, tmp_path, monkeypatch):

@@ -104,7 +104,7 @@ def test_a_model_without_a_template_gets_one_with_embeddings_and_a_stop_token(se
 
 @pytest.mark.parametrize("options", [{}, {"packing": True, "per_device_train_batch_size": 8}, {"padding_free": True}])
 def test_the_first_sft_loss_is_the_mean_over_the_answers_tokens(options, assistant, tmp_path):
-    """Pitfalls 22 and 26. The token that ends an answer also pads, and the held-out rows come in uneven batches."""
+    """The token that ends an answer also pads, and the held-out rows come in uneven batches."""
     base = shutil.copytree(assistant, tmp_path / "base", ignore=shutil.ignore_patterns("manifest.json", ".foundry"))
     AutoTokenizer.from_pretrained(base, pad_token="<|im_end|>").save_pretrained(base)
     settings = {"max_steps": 1, "gradient_accumulation_steps": 2, "per_device_eval_batch_size": 3} | options
@@ -126,7 +126,6 @@ def test_packing_is_refused_where_a_recurrent_state_would_cross_conversations(tm
     ids=["full", "lora", "precomputed", "padding-free"],
 )
 def test_dpo_starts_at_ln_2_and_reports_the_margin_of_its_saved_model(sections, options, assistant, tmp_path):
-    """Pitfall 47."""
     flags = {"validation": write(tmp_path / "held.jsonl", held := pairs(20)[16:])}
     train(DPO, assistant, tmp_path, None, sections, flags, loss_type="sigmoid", **options)
     before, first, *_, last = lines(tmp_path)
@@ -152,7 +151,6 @@ def test_an_adapter_gives_the_merged_model_and_a_reference_may_differ(assistant,
 
 
 def test_training_rollouts_and_evaluation_encode_alike_with_one_bos(tmp_path):
-    """Pitfall 18."""
     template = (
         "{{ bos_token }}{% for m in messages %}<|turn|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
         "{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
@@ -184,7 +182,7 @@ def test_training_rollouts_and_evaluation_encode_alike_with_one_bos(tmp_path):
 
 
 def test_a_reward_is_the_same_alone_and_batched_and_reads_the_last_answer(judge, assistant):
-    """Pitfall 46."""
+    """Padding must not move the token at which the score is read."""
     model, tokenizer = AutoModelForSequenceClassification.from_pretrained(judge), AutoTokenizer.from_pretrained(judge)
     talks = [turns("a?", "b.", "c?", reply) for reply in ("The one", "and one", "and", "a much longer answer")]
 
@@ -203,7 +201,6 @@ def test_a_reward_is_the_same_alone_and_batched_and_reads_the_last_answer(judge,
 
 
 def test_a_reward_model_of_plain_pairs_is_read_after_an_early_eos(tmp_path):
-    """Pitfall 46."""
     train(REWARD, foreign_model(tmp_path / "base"), tmp_path, sections=LORA, flags={"plain": True})
     model = AutoModelForSequenceClassification.from_pretrained(tmp_path / "model")
     tokenizer = AutoTokenizer.from_pretrained(tmp_path / "model")
@@ -238,7 +235,7 @@ def rewarded(reward, policy, texts, messages=None, rows=None, prompt=""):
     ids=["each", "batch"],
 )
 def test_a_failing_reward_shifts_no_other(source, assistant, tmp_path):
-    """Pitfall 44."""
+    """Error handling must leave one reward for each completion, in order."""
     reward = FunctionReward(write(tmp_path / "r.py", source.encode()), "reward", BaseModel.open(str(assistant)))
     given, counted = rewarded(reward, assistant, ["1", "1/0", "3", "None", "1e999", "float('nan')", "True", "-8"])
     assert given == [1, FAILED, 3, None, None, None, 1, -8]
@@ -246,7 +243,6 @@ def test_a_failing_reward_shifts_no_other(source, assistant, tmp_path):
 
 
 def test_groups_with_equal_or_missing_rewards_have_finite_advantages(assistant, tmp_path):
-    """Pitfall 44."""
     groups = {"equal": [1, 1, 1, 1], "partly": [2, None, 0, None], "one": [None, 5, None, None], "none": [None] * 4}
     source = b"def reward(completions, given, **_): return [each[n % 4] for n, each in enumerate(given)]"
     rows = [{"prompt": name, "given": rewards} for name, rewards in groups.items()]
@@ -374,7 +370,6 @@ def test_a_crash_while_saving_or_exporting_loses_no_finished_step(assistant, tmp
 
 
 def test_a_checkpoint_holds_no_token_and_is_refused_if_its_optimizer_state_would_be_lost(assistant, tmp_path):
-    """Pitfalls 34 and 58."""
     flags, os.environ["HF_TOKEN"] = flags_of(SFT, assistant, tmp_path), "hf_dummy_token"
     with signalled([1]):
         printed = run(SFT, **flags, dry_run=True) + run(SFT, **flags)
@@ -393,7 +388,6 @@ def test_a_checkpoint_holds_no_token_and_is_refused_if_its_optimizer_state_would
 
 
 def test_step_1000_is_newer_than_step_900(tmp_path):
-    """Pitfall 36."""
     for step in (900, 1000):
         write(tmp_path / f"step-{step}/checkpoint.json", [{"format_version": 1, "step": step}])
     assert Checkpoints(tmp_path).newest().step == 1000

@@ -133,7 +133,7 @@ def test_an_input_with_nothing_to_train_on_is_refused(script, prepare, tmp_path)
 
 @pytest.mark.parametrize("script", [DPO, REWARD])
 def test_pairs_that_a_cut_would_spoil_are_counted(script, prepare, tmp_path):
-    """Pitfall 47."""
+    """A cut can remove the answers, or all that tells them apart."""
     long = "b. " * 50
     rows = named(
         good={"prompt": "a?", "chosen": "b.", "rejected": "c."},

@@ -175,7 +175,7 @@ def test_on_a_gpu_a_missing_vllm_is_an_error_unless_it_is_waived(base_model, tmp
 
 @pytest.mark.parametrize("fault", ["", *(pytest.param(fault, marks=pytest.mark.full) for fault in ("stale", "raw"))])
 def test_the_rollout_check_tells_the_trained_policy_from_another(fault, tmp_path, monkeypatch):
-    """Pitfall 45, as far as it goes without a GPU."""
+    """vLLM can keep old weights, or report probabilities at another temperature."""
     for name, value in (fake_vllm.installed_in(tmp_path / "site") | {"FAKE_VLLM_FAULT": fault}).items():
         monkeypatch.setenv(name, value)
     gap = rollouts.check_rollouts(tmp_path)

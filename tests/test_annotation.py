@@ -309,7 +309,6 @@ def test_a_small_real_encoder_beats_the_majority_class(tmp_path):
 
 
 def test_fields_that_come_late_or_change_type_survive_jsonl_and_parquet(tmp_path, monkeypatch):
-    """Pitfalls 3 and 4."""
     monkeypatch.setattr("llm_foundry.data.formatting.reshaping.tables._GROUP_BYTES", 2000)
     rows = [{"id": str(n), "text": f"a\u2028b\x85{n}", "metadata": {"late": None, "mixed": n}} for n in range(1500)]
     rows[-1]["metadata"] = {"late": "2024-01-01", "mixed": "007", "new": {"deep": [1, 2.5, None]}, "big": 2**70}

@@ -58,7 +58,7 @@ def test_a_mixture_keeps_its_shares_at_every_step(seed):
 
 @pytest.mark.parametrize("ranks", [1, 2, 3, 7])
 def test_ranks_divide_a_batch_and_only_padding_and_boundaries_go_untrained(tmp_path, ranks):
-    """Pitfall 22. EOS has the id 0 here, which is also the id that pads."""
+    """EOS has the id 0 here, which is also the id that pads."""
     documents = [[*range(10 * number + 1, 10 * number + 2 + number % 5), 0] for number in range(12)]
     run(PACK, input=write_store(tmp_path / "store", [documents], 400), output=tmp_path / "packed", seq_len=11)
     dataset = open_dataset(str(tmp_path / "packed"))

@@ -93,7 +93,6 @@ def real_chats(full):
 
 @pytest.mark.parametrize(("script", "name"), [*((BPE, name) for name in TEMPLATE_NAMES), (PIECES, "chatml")])
 def test_our_templates_train_on_the_answers_and_their_terminators_alone(script, name, full, encode, tmp_path):
-    """Pitfall 23."""
     conversations = chats(20) + (real_chats(full) if CORPUS.is_dir() else [])
     source = write(tmp_path / "text.jsonl", [*conversations, *[{"text": "a\n\n"}] * 100])
     run(script, input=source, output=tmp_path / "tok", vocab_size=3000, allow_smaller=True, chat_template=name)
@@ -120,7 +119,6 @@ def test_so_does_a_published_template_without_generation_markers(encode, tmp_pat
 
 
 def test_a_template_without_markers_gets_one_bos_and_the_right_mask(encode, tokenizer, tmp_path):
-    """Pitfall 18."""
     encode([conversation := chat("assistant", "assistant", "Olá", "Olá")], UNMARKED, bos=True)
     (row,) = rows_of(tmp_path / "tokens")
     ids = tokenizer.apply_chat_template(conversation["messages"], chat_template=UNMARKED)["input_ids"]
@@ -282,7 +280,6 @@ def test_a_typed_marker_adds_no_spaces_where_a_tokenizer_starts_texts_with_one(e
 
 
 def test_rows_with_nothing_to_train_on_and_long_ones_are_counted(encode, tmp_path):
-    """Pitfalls 20 and 23."""
     rows = [chat("Hi", "Yes"), chat("Hi"), chat(prose(0), "Yes"), chat("Hi", prose(0))]
     encode(rows, max_length=64)
     assert manifest(tmp_path / "tokens")["counts"]["rejected"] == {"no_answer": 1, "too_long": 2}

@@ -55,7 +55,6 @@ def removed(tmp_path):
 
 
 def test_altered_items_are_removed_by_name_also_short_ones_and_without_spaces(removed):
-    """Pitfall 13."""
     items = [{"id": f"item{n}", "question": text} for n, text in enumerate([LONG, SHORT, CHINESE, THAI])]
     planted = [
         {"id": f"{item['id']}/{n}", "text": f"{prose(n, 1)}{alter(item['question'])}{prose(n, 2)}"}
@@ -119,7 +118,6 @@ def test_a_benchmark_saved_by_a_spreadsheet_works(removed, tmp_path, content):
 
 
 def test_a_benchmark_with_nothing_to_look_for_is_an_error(tmp_path):
-    """Pitfall 13."""
     flags = {"input": write(tmp_path / "a.jsonl", documents(1)), "output": tmp_path / "out"}
     good, bad = write(tmp_path / "good.jsonl", [{"q": LONG}]), write(tmp_path / "bad.jsonl", [{"q": "Yes"}])
     assert "bad.jsonl has 1 item(s), and none" in refused(DECONTAMINATE, **flags, against=[good, bad])

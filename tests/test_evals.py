@@ -195,7 +195,6 @@ def test_an_output_grows_and_a_run_with_nothing_to_do_imports_nothing_heavy(flag
 
 
 def test_a_change_to_the_model_the_prompt_the_data_or_a_setting_scores_again(flags, model, tmp_path, computed):
-    """Pitfall 53."""
     own, rows = flags["include_path"], quiz(4)
     write(own / "code.py", b"def ask(row):\n    return row['question']\n")
     path = definition(own, "mine", rows, **CHOICE)
@@ -231,7 +230,7 @@ def test_a_change_to_the_model_the_prompt_the_data_or_a_setting_scores_again(fla
 
 
 def test_an_edit_to_a_function_that_process_docs_calls_reaches_the_prompts(flags, inputs):
-    """Pitfall 53. `datasets` would serve the rows that it mapped before."""
+    """`datasets` would serve the rows that it mapped before."""
     path = definition(flags["include_path"], "mine", quiz(1), **CHOICE, process_docs="F")
     path.write_text(path.read_text().replace('"F"', "!function mapping.process "))
     source = "def ask(row):\n    return {'question': %r}\ndef process(rows):\n    return rows.map(ask)\n"
@@ -259,7 +258,7 @@ def test_a_score_that_fails_does_not_leave_that_of_other_settings_in_its_place(f
 
 
 def test_one_changed_byte_of_a_large_file_is_seen_though_its_time_is_kept(tmp_path, monkeypatch):
-    """Pitfall 53. A sampled hash misses it."""
+    """A sampled hash misses it."""
     path = write(tmp_path / "model.safetensors", bytes(9 << 20))
     time.sleep(0.05)  # a file that was written this instant is not cached
     first, status = hashes.content_hash(path), path.stat()
@@ -429,7 +428,7 @@ def inputs(monkeypatch):
 
 @pytest.mark.parametrize("opening", ["", "{{ bos_token }}"])
 def test_a_conversation_has_the_ids_of_training_with_at_most_one_bos(opening, flags, model, tmp_path, inputs):
-    """Pitfall 18, with a tokenizer that adds BOS by itself."""
+    """The tokenizer adds BOS by itself."""
     from tokenizers.processors import TemplateProcessing
 
     tokenizer = AutoTokenizer.from_pretrained(model)
@@ -483,7 +482,6 @@ def scripted(monkeypatch, model, replies):
 
 
 def test_impossible_budgets_are_refused_and_cut_answers_are_counted(flags, model, tmp_path, monkeypatch):
-    """Pitfall 54."""
     flags |= {"benchmarks": "recall"}
     assert "leaves no room" in refused(RUN, **flags, max_length=20, max_new_tokens=20)
     for budget in (300, 255):
@@ -504,7 +502,7 @@ def test_impossible_budgets_are_refused_and_cut_answers_are_counted(flags, model
 
 @pytest.mark.parametrize("is_special", [False, True])
 def test_a_stop_string_inside_reasoning_does_not_end_the_answer(is_special, flags, model, monkeypatch):
-    """Pitfall 54. The task stops at a newline."""
+    """The task stops at a newline."""
     end = "<|im_start|>" if is_special else "</think>"
     write(model / "chat_template.jinja", chat_template("reasoning").encode())
     scripted(monkeypatch, model, [f"a\nb\n{end}\n\nof\nmore", f"a\n{end}of", "a\n" * 40])
@@ -514,7 +512,6 @@ def test_a_stop_string_inside_reasoning_does_not_end_the_answer(is_special, flag
 
 
 def test_likelihoods_agree_across_batch_sizes_and_a_report_flags_other_settings(flags, tmp_path):
-    """Pitfall 55."""
     flags |= {"benchmarks": ["quiz", "prose"], "num_fewshot": 2}
     likelihoods = []
     for size in (1, 5):

@@ -91,7 +91,6 @@ def test_a_curve_from_step_0_is_over_tokens_and_a_chance_that_was_edited_midway_
 
 
 def test_another_bos_setting_or_task_version_is_flagged(tmp_path):
-    """Pitfall 55."""
     for model in "ab":
         add(tmp_path / "scores", model, "t", hits(50))
     path = tmp_path / f"scores/results/{digest(['b', None, 't'])}.json"

@@ -53,7 +53,6 @@ SIZES = [pytest.param(MAX_ARRAY_SIZE + more, marks=pytest.mark.full) for more in
 
 @pytest.mark.parametrize("tasks", [*SIZES, MAX_ARRAY_SIZE + 1])
 def test_around_the_array_limit_every_task_runs_once_and_the_manifest_awaits_all(cluster, prepared, tmp_path, tasks):
-    """Pitfall 40."""
     flags = encoding(prepared, tmp_path, tasks)
     words = words_of(**flags, executor="slurm", tasks=tasks, no_wait=True, workers=2 if tasks > 4 else None)
     with nothing_starts(cluster):  # Slurm forgets a dependency once it is met
@@ -81,7 +80,7 @@ def test_a_second_command_is_refused_while_tasks_wait_and_a_cancelled_task_is_na
         )
         assert "Slurm jobs are working on" in cluster.foundry(ENCODE, *words_of(**flags)).stderr
         assert " queued " in cluster.foundry("tools/status", tmp_path / "out").stdout
-        assert not any(b"hf_dummy_token" in content for content in snapshot(tmp_path).values())  # pitfall 58
+        assert not any(b"hf_dummy_token" in content for content in snapshot(tmp_path).values())
         cluster.ask("scancel", re.search(r"as job (\d+)", result.stderr)[1] + "_1")
     cluster.drain()
     status = cluster.foundry("tools/status", tmp_path / "out").stdout
@@ -179,7 +178,6 @@ def test_hugging_face_jobs_report_a_failed_task_store_no_token_and_continue(prep
 
 
 def test_a_credential_in_an_input_is_not_pickled(tmp_path):
-    """Pitfall 58."""
     from llm_foundry.shared.errors import UserError
     from llm_foundry.shared.executors.batch import Batch
     from llm_foundry.shared.executors.parcels import shared_step

@@ -54,7 +54,7 @@ def step_gradients(section, micro_rows, **settings):
 @pytest.mark.parametrize("name", ["mixtral", "qwen3_moe", "granitemoehybrid"])
 @pytest.mark.parametrize(("micro_rows", "checkpointing"), [(4, False), (1, False), (3, True)])
 def test_the_routers_losses_are_those_of_the_whole_batch(name, micro_rows, checkpointing):
-    """Pitfall 31, against transformers' balance loss and autograd."""
+    """The reference is transformers' balance loss, under autograd."""
     section = KNOWN[name] | {"initializer_range": 0.1, "router_aux_loss_coef": 0.5}
     settings = {"router_z_loss_coef": 0.1, "gradient_checkpointing": checkpointing}
     model, (ids, real, targets), found, values = step_gradients(section, micro_rows, **settings)
@@ -75,7 +75,7 @@ def test_the_routers_losses_are_those_of_the_whole_batch(name, micro_rows, check
 
 @pytest.mark.parametrize("balance", ["exact", "previous_step"])
 def test_the_balance_loss_evens_out_the_load(prepared, tmp_path, balance):
-    """Pitfall 31."""
+    """A loss that is logged but never trains the router would not."""
     for coef in (0.0, 0.5):
         model = KNOWN["qwen3_moe"] | {"router_aux_loss_coef": coef}
         run(TRAIN, **run_flags(prepared, tmp_path / str(coef), model, max_steps=30, router_balance=balance))
@@ -160,7 +160,7 @@ def runs(prepared, tmp_path_factory, full):
 @on_four_ranks
 @pytest.mark.parametrize("name", [*SMALL_FORM, *(pytest.param(name, marks=pytest.mark.full) for name in FULL_FORM)])
 def test_spread_experts_give_the_run_of_one_process(runs, name):
-    """Pitfalls 30 and 31. The one process takes each batch in one pass, and the ranks in two."""
+    """The one process takes each batch in one pass, and the ranks in two."""
     (root, outcomes), like = runs, (SMALL_FORM | FULL_FORM)[name][0]
     assert_same_run(root / name, root / like)
     for key in ("balance_loss", "router_z_loss", "expert_load_max"):
@@ -180,7 +180,6 @@ def test_a_run_moves_through_the_degrees_4_2_and_1_to_one_process(runs):
 
 @on_four_ranks
 def test_weights_are_gathered_in_fp8_and_stored_in_float32(runs):
-    """Pitfall 32."""
     root, outcomes = runs
     assert "14 layers" in outcomes["fp8"][0]["printed"]
     assert "step-00000005" in outcomes["fp8"][0]["printed"]
@@ -193,7 +192,6 @@ def test_weights_are_gathered_in_fp8_and_stored_in_float32(runs):
 def test_the_exported_model_gives_the_trainers_logits_and_loads_back_piece_by_piece(
     prepared, tmp_path, monkeypatch, name
 ):
-    """Pitfalls 28 and 37."""
     seen, step = [], Trainer.step
     monkeypatch.setattr(Trainer, "step", lambda trainer, *rest: seen.append(trainer) or step(trainer, *rest))
     settings = {"max_steps": 2, "warmup_steps": 0, "lr_scheduler_type": "constant", "learning_rate": 0.03}

@@ -44,7 +44,7 @@ def test_a_part_that_crashes_or_runs_out_of_time_fails_the_check(tmp_path, monke
 
 
 def test_a_state_that_outlasts_its_document_is_found(monkeypatch):
-    """Pitfall 21."""
+    """A recurrent state would leak into the next packed document."""
     check = agreement._against_own_code
     assert next(check(WORLD, "Mamba-2", "")).status == "passed"
     monkeypatch.setattr(agreement, "verify", lambda *_, **__: None)
@@ -54,7 +54,6 @@ def test_a_state_that_outlasts_its_document_is_found(monkeypatch):
 
 
 def test_a_meter_that_counts_no_card_fails_the_check(monkeypatch):
-    """Pitfall 60."""
     monkeypatch.setattr(energy, "_SECONDS", 1)
     (finding,) = energy.check_energy(WORLD)
     assert finding.status == "failed"

@@ -183,7 +183,6 @@ def test_haystacks_are_sized_in_tokens_of_local_documents_and_lists_in_words(pre
 
 
 def test_score_adds_rewards_in_order_and_accounts_for_every_row(tmp_path):
-    """Pitfall 44."""
     rows = generated(tmp_path / "rows", task="addition", difficulty=[1, 2])
     completions = [
         rows[0]["solution"],
@@ -243,7 +242,7 @@ def model(prepared, tmp_path_factory):
 
 
 def test_assess_gives_what_the_model_says_to_each_prompt_alone(model, tmp_path):
-    """With pitfall 18."""
+    """The template and the encoder must not both add a BOS."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     rows = generated(tmp_path / "rows", task=["addition", "last_digit", "needle"], difficulty=[1, 3], count=9)

@@ -40,7 +40,6 @@ def misjudged(row, right, wrong):
 
 
 def test_a_number_is_compared_and_never_searched_for():
-    """Pitfall 41."""
     wrong = ["1250", "125", "250", "-25", "− 25", "25.5", "2.5", "0.25", ".25", "", "24, 25, 26", "24 25", "25\n26"]
     wrong += ["12, 13, 25", "25 or 26", "maybe 25", "It is not 25.", "between 24 and 25", "20-25", "25/2", "1/25"]
     wrong += ["25%", "25 million", "minus 25", "25k", "25²", "√25", r"\sqrt{25}", r"25\pi", "25x", "2^25", "25e3"]
@@ -71,7 +70,6 @@ def test_a_number_is_compared_and_never_searched_for():
 
 
 def test_the_answer_is_found_however_it_is_written():
-    """Pitfall 42."""
     right = ["**73**", "73.", "73.00", "+73", "$73", r"\$73", "73 apples", "73 km/h", "73°C", r"73^\circ", "৭৩", "７３"]
     right += [
         "x = 73",
@@ -116,12 +114,10 @@ def test_the_answer_is_found_however_it_is_written():
     ],
 )
 def test_each_language_has_its_own_notation(language, answer, right, wrong):
-    """Pitfall 42."""
     assert not misjudged(number(answer, language), right, wrong)
 
 
 def test_fractions_and_equations_are_exact():
-    """Pitfall 42."""
     right = [
         "3/2",
         "1.5",
@@ -521,14 +517,13 @@ def test_thinking_is_a_check_that_earns_nothing_alone():
     ],
 )
 def test_a_row_that_cannot_be_verified_is_refused_and_never_passes(row, message):
-    """Pitfall 41."""
     with pytest.raises(UserError, match=message):
         check_row(row)
     assert (score(row, BEES).reward, score(row, "1").outcome) == (0, "error")
 
 
 def test_scores_are_the_same_in_threads_and_processes_and_a_tower_times_out():
-    """Pitfall 43."""
+    """A timeout by signal would raise off the main thread."""
     tower = [
         "9^9^9^9^9",
         r"\boxed{2^{2^{2^{2^{2^{2}}}}}}",
@@ -553,7 +548,6 @@ def test_a_completion_is_never_run(tmp_path):
 
 
 def test_any_completion_gets_one_finite_reward(monkeypatch, full):
-    """Pitfall 44."""
     pieces = [
         *"0123456789-+*/^.,:{}[]()<>\\$%\"' \n\n  ex=",
         "Answer: ",
@@ -613,7 +607,7 @@ def test_any_completion_gets_one_finite_reward(monkeypatch, full):
 @pytest.mark.full
 @pytest.mark.timeout(600)
 def test_long_hostile_replies_end():
-    """Pitfall 43. Any pattern that is quadratic in these would take hours in all."""
+    """Any pattern that is quadratic in these would take hours in all."""
     tasks = [
         "addition",
         "weekday",

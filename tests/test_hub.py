@@ -58,7 +58,7 @@ def trained(prepared, tmp_path_factory):
         planned, printed = run(TRAIN, **flags, dry_run=True), run(TRAIN, **flags)
     assert "WARNING" not in printed
     left = [(planned + printed).encode(), *snapshot(folder).values()]
-    assert not any(TOKEN.encode() in content for content in left)  # pitfall 58, in a run that uses the token
+    assert not any(TOKEN.encode() in content for content in left)  # though the run uses the token
     return folder, hub.repos["model", MODEL]
 
 

@@ -137,7 +137,7 @@ def test_small_text_files_share_a_unit_and_get_distinct_ids(tmp_path):
 
 
 def test_late_fields_nulls_and_dates_survive_a_stage(tmp_path):
-    """Pitfall 3."""
+    """A schema guessed from the first rows would lose or retype them."""
     late = {"when": "2024-01-02T03:04:05", "nothing": None, "big": 2**70, "nested": {"a": [1, 2.5, "007"]}}
     content = [{"text": "x", "score": None}] * 3000 + [documents(1)[0] | {"score": 0.5, "metadata": late}]
     run(QUALITY, input=write(tmp_path / "a.jsonl", content), output=tmp_path / "one", language="en")
@@ -215,7 +215,6 @@ DAMAGED = {
 
 @pytest.mark.parametrize("name", DAMAGED)
 def test_a_damaged_file_fails_by_name_unless_its_loss_is_counted(tmp_path, name):
-    """Pitfall 1."""
     path = write(tmp_path / name, DAMAGED[name])
     with pytest.raises(UserError, match=f"{name} is cut short or damaged.*--skip-damaged"):
         read(path)
@@ -311,7 +310,6 @@ def test_flags_that_would_have_no_effect_are_not_passed_over(tmp_path):
 
 
 def test_nothing_to_read_is_never_a_success(tmp_path):
-    """Pitfall 2."""
 
     def message(source, **flags):
         return refused(QUALITY, input=source, output=tmp_path / "out", language="en", **flags)

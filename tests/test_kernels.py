@@ -96,7 +96,7 @@ def test_a_kernel_that_was_asked_for_and_cannot_be_had_is_an_error(monkeypatch, 
     ],
 )
 def test_a_faulty_kernel_fails_its_trial(monkeypatch, caplog, fault, message):
-    """Pitfall 21."""
+    """A kernel that lets packed documents see each other must not be chosen."""
     fake_gpu.install(monkeypatch, FLASH[3], spoil=lambda given: given | fault)
     fake_gpu.install(monkeypatch, FLASH[2])
     assert chosen(H100, KNOWN["mistral"])["attention"] == "flash_attention_2"
@@ -107,7 +107,7 @@ def test_a_faulty_kernel_fails_its_trial(monkeypatch, caplog, fault, message):
 
 @pytest.mark.parametrize("name", KNOWN)
 def test_each_family_computes_the_same_with_all_fast_kernels(monkeypatch, name):
-    """Pitfalls 21 and 32: all that was chosen is called."""
+    """All that was chosen is called."""
     section, batch = KNOWN[name] | {"initializer_range": 0.05}, packed(*random_documents(7, 17, 2, 22), rows=2)
     plain = build(section, bf16=True)
     expected = gradients(plain(batch), plain)
@@ -164,7 +164,7 @@ def test_the_log_says_what_was_chosen_and_a_step_can_be_traced(prepared, tmp_pat
 
 @pytest.mark.parametrize("recipe", ["tensorwise", "rowwise"])
 def test_fp8_is_counted_and_its_loss_follows_the_plain_one(prepared, tmp_path, recipe):
-    """Pitfall 32, in torchao's emulation. The key and value projections have 8 outputs."""
+    """FP8 runs in torchao's emulation. The key and value projections have 8 outputs."""
     model = LLAMA | {"num_key_value_heads": 1}
     run(TRAIN, **run_flags(prepared, tmp_path / "plain", model))
     assert "10 layers with" in run(TRAIN, **run_flags(prepared, tmp_path, model, fp8=recipe, **FP8))
@@ -178,7 +178,6 @@ def test_fp8_is_counted_and_its_loss_follows_the_plain_one(prepared, tmp_path, r
 
 
 def test_fp8_that_would_convert_nothing_is_refused(prepared, tmp_path):
-    """Pitfall 32."""
     assert "would convert no layer" in refused(TRAIN, **run_flags(prepared, tmp_path, fp8="rowwise", fp8_emulate=True))
     run(PACK, input=prepared / "tokens", output=tmp_path / "odd", seq_len=24)
     flags = run_flags(prepared, tmp_path, fp8="rowwise", **FP8) | {"validation": tmp_path / "odd"}

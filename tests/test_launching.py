@@ -22,7 +22,7 @@ FSDP = {"parallel": {"strategy": "fsdp"}}
 @pytest.mark.full
 @pytest.mark.timeout(2400)
 def test_a_sharded_run_that_is_killed_again_and_again_ends_bit_for_bit(prepared, tmp_path):
-    """Pitfalls 33 and 36. Every other kill waits for a save to be under way."""
+    """Every other kill waits for a save to be under way."""
     kills = 20
     settings = {"model": LLAMA | {"attention_dropout": 0.1}, "sections": FSDP, "optim": "muon"}
     settings |= {"save_steps": 3, "save_total_limit": 1, "max_steps": 15 * kills + 30}

@@ -94,7 +94,7 @@ def test_the_shipped_small_phi3_trains(prepared, tmp_path):
 
 
 def test_masks_spare_special_tokens_and_follow_the_rates(prepared):
-    """Pitfall 25. The ids 0 to 6 are special."""
+    """The ids 0 to 6 are special."""
     masking = Masking.of(AutoTokenizer.from_pretrained(prepared / "tok"), 0.15, 0)
     ids = np.arange(400_000) % 400
     inputs, targets = masking(ids, 1, 0, 0)
@@ -111,7 +111,6 @@ def test_masks_spare_special_tokens_and_follow_the_rates(prepared):
 
 
 def test_a_batch_of_one_word_has_a_finite_loss(prepared, tmp_path):
-    """Pitfall 25."""
     run(
         ENCODE,
         input=write(tmp_path / "a.jsonl", [{"text": "a"}]),

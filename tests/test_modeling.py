@@ -42,7 +42,7 @@ def test_every_family_of_the_fast_path_is_tested():
 
 @pytest.mark.parametrize("name", [name for name in MODELS if name not in UNPACKED])
 def test_packed_loss_and_gradients_equal_those_of_each_document_alone(name):
-    """Pitfall 21, against an untouched model. Documents end inside a recurrence's chunk, at its end and beyond it."""
+    """The reference is an untouched model. Documents end inside a recurrence's chunk, at its end and beyond it."""
     objective = build(
         MODELS[name]
         | {"initializer_range": 0.1}
@@ -66,7 +66,7 @@ def test_packed_loss_and_gradients_equal_those_of_each_document_alone(name):
     ("name", "attention"), [*((name, "auto") for name in KNOWN), ("llama", "eager"), ("qwen3_5_text", "eager")]
 )
 def test_editing_one_document_leaves_the_logits_of_the_others_unchanged(name, attention):
-    """Pitfall 21, in two rows."""
+    """The batch has two rows."""
     objective, documents = build(KNOWN[name], attn_implementation=attention), random_documents(7, 66, 7, 80)
     edited = [documents[0], (documents[1] + 1) % 100, *documents[2:]]
     before, after = (objective.logits(packed(*each, rows=2)).flatten(0, 1) for each in (documents, edited))

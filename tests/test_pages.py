@@ -73,7 +73,6 @@ def test_pages_are_sorted_by_language_with_their_fields_and_each_folder_is_an_in
 
 
 def test_legacy_charsets_and_transfer_codings_give_the_exact_text(tmp_path):
-    """Pitfall 4."""
     text = natural("pt", 0) + "\nEla disse “não” à irmã, e pediu um café."
     latin = html(text).encode("cp1252")
     chunked = b"".join(b"%x\r\n%s\r\n" % (len(part), part) for part in (latin[:99], latin[99:], b""))
@@ -127,7 +126,7 @@ def test_a_damaged_archive_fails_by_name_or_is_counted(tmp_path, fault):
 
 
 def test_no_text_depends_on_order_repeats_workers_or_load(tmp_path, monkeypatch):
-    """Pitfall 10. Trafilatura's own deduplication would drop the paragraph that all pages share."""
+    """Trafilatura's own deduplication would drop the paragraph that all pages share."""
     shared = natural("pt", "shared", 4).replace("\n", " ")
     pages = [warc_record(str(n), html(f"{natural('pt', n, 3)}\n{shared}")) for n in range(6)]
     first, _ = extracted(tmp_path / "first", *pages)
@@ -146,7 +145,6 @@ def test_no_text_depends_on_order_repeats_workers_or_load(tmp_path, monkeypatch)
 
 
 def test_a_page_that_uses_up_its_cpu_time_is_reported_and_can_be_retried(tmp_path, monkeypatch):
-    """Pitfall 10."""
     extract = blocks.EXTRACTORS["trafilatura"]
 
     def endless(text):
@@ -168,7 +166,7 @@ def test_a_page_that_uses_up_its_cpu_time_is_reported_and_can_be_retried(tmp_pat
 
 
 def test_the_url_filter_needs_no_network_and_decides_as_the_stock_one(tmp_path, monkeypatch, full):
-    """Pitfall 11."""
+    """tldextract would download its suffix list."""
     from datatrove.pipeline.filters import URLFilter
     from datatrove.utils._import_utils import ASSETS_PATH
 
@@ -206,7 +204,7 @@ def glotlid_like(folder):
 
 @pytest.mark.parametrize("method", ["fasttext", "glotlid", "langdetect"])
 def test_confident_spanish_fails_a_portuguese_filter(tmp_path, method):
-    """Pitfall 8."""
+    """The label counts, and not only its score."""
     rows = [{"id": language, "text": natural(language, 0)} for language in ("pt", "es", "en")]
     rows.append({"id": "chat", "messages": [{"role": "user", "content": natural("pt", 1)}]})
     flags = {"input": write(tmp_path / "a.jsonl", rows)}

@@ -160,7 +160,7 @@ def runs(prepared, tmp_path_factory, full):
 
 @pytest.mark.parametrize("name", cases(*(f"{layout}-{optim}" for layout in LAYOUTS for optim in OPTIMIZERS)))
 def test_every_layout_gives_the_run_of_one_process(runs, name):
-    """Pitfalls 26 and 30."""
+    """A mean of the ranks' means, or Muon applied to each shard alone, would differ."""
     assert_same_run(runs / name, runs / f"one-{name.rpartition('-')[2]}")
     counts = list(zip(*(rank["targets"] for rank in runs.outcomes[name]), strict=True))
     assert max(max(step) / min(step) for step in counts) > 2.5
@@ -168,7 +168,7 @@ def test_every_layout_gives_the_run_of_one_process(runs, name):
 
 @pytest.mark.parametrize("name", cases(*(f"{layout}-{optim}" for layout in LAYOUTS for optim in OPTIMIZERS)))
 def test_every_rank_starts_as_an_ordinary_build_and_keeps_its_head_tied(runs, name):
-    """Pitfall 29."""
+    """Building on the meta device can leave rotary buffers unset and untie the embeddings."""
     ordinary = AutoModelForCausalLM.from_config(config := AutoConfig.from_pretrained(runs / "one-adamw/model"))
     ordinary.load_state_dict(dict(initial_tensors(config, 0)), strict=False)
     for rank in runs.outcomes[name]:
@@ -200,7 +200,7 @@ def test_masks_do_not_depend_on_the_ranks(runs):
 
 
 def test_the_ranks_of_a_2x2_mesh_cover_an_epoch_once(runs):
-    """Pitfall 27, with two loader workers on each rank."""
+    """Replicas or loader workers could repeat a batch. Each rank has two workers."""
     dataset = open_dataset(str(runs / "windows"))
     expected = sorted([*row[0].tolist(), *[0] * (32 - len(row[0]))] for row in dataset.rows())
     steps = -(-len(dataset) // 8)
@@ -218,7 +218,7 @@ def test_muon_shares_whole_matrices_among_the_ranks(runs, name):
 
 
 def test_a_run_moves_from_four_ranks_to_two_to_one(runs):
-    """Pitfalls 33 to 35. A signal to a single rank stops all of them at one step."""
+    """A signal to a single rank stops all of them at one step."""
     assert "stopped at step 7 for SIGUSR1" in runs.outcomes["moved-4"][0]["printed"]
     assert "stopped at step 13" in runs.outcomes["moved-2"][0]["printed"]
     assert "step-00000013" in runs.last_move
@@ -236,7 +236,7 @@ def test_four_ddp_ranks_resume_bit_for_bit_with_dropout(runs):
 
 
 def test_a_node_is_metered_once_for_its_own_gpus_and_restarts_add_up(runs):
-    """Pitfall 60. The fake meter reads 2 kWh."""
+    """The fake meter reads 2 kWh."""
     assert [rank.get("gpus") for rank in runs.outcomes["ddp-4"]] == [
         ["GPU-4", "GPU-5", "GPU-6", "GPU-7"],
         None,
@@ -249,7 +249,7 @@ def test_a_node_is_metered_once_for_its_own_gpus_and_restarts_add_up(runs):
 
 @pytest.mark.parametrize("name", cases("built-4", "loaded-4", "pretrained-4"))
 def test_no_rank_holds_the_whole_model(runs, name):
-    """Pitfall 28. One process holds four times the model: weights, gradients and two moments."""
+    """One process holds four times the model: weights, gradients and two moments."""
     for rank in runs.outcomes[name]:
         print(
             f"{name}: state {rank['state'] / (4 * rank['model']):.1%}, rise {rank['rise'] / rank['model']:.0%} of "
@@ -263,7 +263,6 @@ def test_no_rank_holds_the_whole_model(runs, name):
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["built", "loaded", "pretrained"])
 def test_a_ranks_memory_falls_as_ranks_are_added(runs, name):
-    """Pitfall 28."""
     for key in ("rise", "state"):
         two, four = ([rank[key] for rank in runs.outcomes[f"{name}-{ranks}"]] for ranks in (2, 4))
         assert max(four) < 0.9 * min(two), key

@@ -66,7 +66,7 @@ OPEN = {"stopwords": TEN[0].split()[:2]}
     ids=lambda value: value if isinstance(value, str) and len(value) < 30 else "",
 )
 def test_each_threshold_on_both_sides_of_its_limit(text, field, passes, fails, expected):
-    """Pitfall 9."""
+    """Some of datatrove's thresholds are named backwards."""
     assert reason(text, **OPEN | {field: passes}) is None
     assert reason(text, **OPEN | {field: fails}) == expected
 
@@ -89,7 +89,6 @@ def test_each_fixed_rule_on_both_sides_of_its_limit(passes, fails, expected):
 
 
 def test_the_longest_document_has_100_000_words():
-    """Pitfall 9."""
     gopher, text = quality_filters("eng_Latn", ENGLISH)[-1:], "the sound of waves " * 25_000
     assert [rejection(each, gopher) for each in (text, f"{text}again")] == [None, "gopher_long_doc"]
 
@@ -133,7 +132,6 @@ def test_decisions_and_texts_equal_stock_datatrove(tmp_path, name, language, ful
 @needs_corpus
 @pytest.mark.parametrize(("name", "language"), [("por_bosque", "pt"), ("hin_pud", "hi"), ("cmn_pud", "zh")])
 def test_clean_text_passes_its_own_rules_and_not_the_english_ones(tmp_path, name, language):
-    """Pitfall 9."""
     texts = [row["text"] for row in read_jsonl(CORPUS / f"text/{name}.jsonl.gz")]
     source = write(tmp_path / "a.jsonl", [{"text": "\n".join(texts[n : n + 6])} for n in range(0, 240, 6)])
     for rules in (language, "en"):

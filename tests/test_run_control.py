@@ -50,7 +50,7 @@ def watch(monkeypatch):
 
 
 def test_stops_in_warmup_at_an_epochs_end_and_in_decay_change_nothing(prepared, tmp_path, watch):
-    """Pitfalls 33 to 35. An epoch is 5 steps."""
+    """An epoch is 5 steps."""
     rows = len(open_dataset(str(prepared / "train")))
     data = {"datasets": f"{prepared}/train:0-{2000 / rows}"}
     settings = {
@@ -72,7 +72,7 @@ def test_stops_in_warmup_at_an_epochs_end_and_in_decay_change_nothing(prepared, 
 
 
 def test_optimizer_state_is_restored_exactly_and_its_absence_is_an_error(prepared, tmp_path, watch):
-    """Pitfall 34."""
+    """A distributed load fills only the keys that a fresh optimizer already has."""
     run(TRAIN, **run_flags(prepared, tmp_path, optim="muon", max_steps=3))
     live = assembly.training_state(watch.trainer.objective, watch.trainer.optimizer)
     loaded = {name: torch.zeros_like(value) for name, value in live.items()}
@@ -85,7 +85,6 @@ def test_optimizer_state_is_restored_exactly_and_its_absence_is_an_error(prepare
 
 
 def test_muon_takes_the_hidden_matrices_and_adamw_all_the_rest(prepared, tmp_path, watch):
-    """Pitfall 30."""
     run(TRAIN, **run_flags(prepared, tmp_path, optim="muon", max_steps=1))
     state, model = watch.trainer.optimizer.state(), watch.trainer.loss_of.model
     for name, _ in model.named_parameters():
@@ -118,7 +117,6 @@ def test_muon_matches_that_of_torch():
 
 
 def test_a_failed_save_leaves_the_last_checkpoint_and_numbers_sort_as_numbers(prepared, tmp_path, monkeypatch):
-    """Pitfall 36."""
     flags, publish = run_flags(prepared, tmp_path, save_steps=4, save_total_limit=1), Saver._publish
 
     def full_disk(saver, folder, record):
@@ -162,7 +160,6 @@ def test_training_goes_on_during_a_save_which_still_holds_its_own_step(prepared,
 
 @pytest.mark.parametrize("tied", [False, True])
 def test_exports_and_milestones_give_the_trainers_logits(prepared, tmp_path, watch, tied):
-    """Pitfall 37."""
     model = LLAMA | {"rope_theta": 77.0, "tie_word_embeddings": tied}
     run(
         TRAIN, **run_flags(prepared, tmp_path, model, max_steps=12, save_steps=1, save_total_limit=2, milestone_steps=4)

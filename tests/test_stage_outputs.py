@@ -83,7 +83,6 @@ def test_a_finished_stage_does_nothing_also_after_a_move(raw, tmp_path):
 
 
 def test_other_settings_or_inputs_are_refused_by_name(raw, tmp_path):
-    """Pitfall 7."""
     quality(raw, tmp_path / "out")
     before = snapshot(tmp_path / "out")
     assert 'text_key: "text" -> "id"' in quality(raw, tmp_path / "out", refused, text_key="id")
@@ -96,7 +95,6 @@ def test_other_settings_or_inputs_are_refused_by_name(raw, tmp_path):
 
 
 def test_a_failed_write_leaves_no_marker_and_a_rerun_completes_it(raw, tmp_path, monkeypatch):
-    """Pitfalls 6 and 7."""
     inputs, out = snapshot(raw), tmp_path / "out"
     with monkeypatch.context() as patch:
         fail_on(patch, "rejected/00001.jsonl.gz")
@@ -245,7 +243,6 @@ def test_a_refused_run_leaves_a_users_folder_as_it_was(raw, tmp_path):
 
 
 def test_four_workers_over_two_folders_with_the_same_names_emit_every_id_once(tmp_path):
-    """Pitfall 5."""
     for folder in "xy":
         write(tmp_path / folder / "a.jsonl", documents(4, folder))
         write(tmp_path / folder / "b.jsonl", [{"text": row["text"]} for row in documents(4, f"no-id-{folder}")])

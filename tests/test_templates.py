@@ -324,7 +324,7 @@ def test_slurms_signal_requeues_two_ranks_up_to_a_limit_and_scancel_never_does(c
 
 @pytest.mark.full
 def test_a_signal_to_a_locally_run_template_saves_once_and_a_restart_resumes(prepared, tmp_path):
-    """Pitfall 38, with two ranks under torchrun."""
+    """Neither the shell nor torchrun may keep the signal from the two ranks."""
     flags = run_flags(prepared, tmp_path, max_steps=10**6, save_steps=10**6)
     environment = os.environ | {"VIRTUAL_ENV": sys.prefix, "CUDA_VISIBLE_DEVICES": "0,1", "GLOO_SOCKET_IFNAME": "lo"}
     words = ["bash", TRAIN_TEMPLATE, *words_of(**flags)]
@@ -378,7 +378,7 @@ def test_status_continues_a_failed_job_as_a_job(cluster, prepared, tmp_path):
 
 
 def test_one_failing_rank_ends_the_job_promptly_and_nothing_follows(cluster, prepared, tmp_path):
-    """Pitfall 39. The other rank would wait five minutes for it."""
+    """The other rank would wait five minutes for it."""
     fault = with_code(tmp_path, "import os\nif os.environ.get('SLURM_PROCID') == '1': os._exit(3)")
     started, flags = time.monotonic(), run_flags(prepared, tmp_path, ddp_timeout=3000)
     job = cluster.sbatch("--nodes=2", TRAIN_TEMPLATE, *words_of(**flags), env=fault)
@@ -408,7 +408,6 @@ def test_a_stage_of_one_task_goes_to_slurm_as_one_job(cluster, prepared, tmp_pat
 
 
 def test_submit_runs_any_script_and_keeps_secrets_out_of_its_job_file(cluster, prepared, tmp_path):
-    """Pitfall 58."""
     own = write(tmp_path / AWKWARD / "own.py", b"import json, sys\njson.dump(sys.argv[1:], open('seen', 'w'))")
     words = [AWKWARD, "two\nlines", "https://me:dummy_password@host/a", "hf_dummy_token", ""]
     variables = {"HF_TOKEN": "hf_dummy_token", "SBATCH_PARTITION": "A40short"}

@@ -184,7 +184,6 @@ def test_windows_equal_those_of_the_tokenizers_library(tmp_path, max_length, str
     ],
 )
 def test_ids_past_16_bits_are_exact(tmp_path, size, added, text, expected, width):
-    """Pitfall 19."""
     store = encode(tmp_path, [text], word_tokenizer(tmp_path / "tok", size, added))
     run(PACK, input=store, output=tmp_path / "packed", seq_len=8)
     run(EXPORT, input=tmp_path / "packed", output=tmp_path / "rows.jsonl")
@@ -194,7 +193,7 @@ def test_ids_past_16_bits_are_exact(tmp_path, size, added, text, expected, width
 
 @pytest.mark.parametrize("strategy", ["bfd", "concat"])
 def test_offsets_past_32_bits_are_exact(tmp_path, strategy):
-    """Pitfall 19, in a sparse file of 8 GiB whose last document starts past token 2**32."""
+    """The store is a sparse file of 8 GiB, whose last document starts past token 2**32."""
     store = write_store(tmp_path / "store", [[[0], [0], [5, 6, 7]]], 400)
     start = 2**32 + 10
     with (store / "data/00000.ds").open("r+b") as file:
@@ -214,7 +213,6 @@ def test_offsets_past_32_bits_are_exact(tmp_path, strategy):
 @pytest.mark.parametrize("strategy", ["bfd", "concat"])
 @pytest.mark.parametrize("seed", range(6))
 def test_packing_conserves_every_token(tmp_path, monkeypatch, strategy, seed):
-    """Pitfall 20."""
     monkeypatch.setattr(dataset, "BLOCK", 7)
     monkeypatch.setattr("llm_foundry.data.tokenization.stores.layouts.BLOCK", 7)
     rng = random.Random(seed)
@@ -281,7 +279,6 @@ def test_a_token_budget_takes_the_first_whole_documents(prepared, tmp_path):
 
 
 def test_a_split_is_disjoint_complete_and_repeatable_and_leaves_its_inputs_alone(tmp_path, monkeypatch):
-    """Pitfall 24."""
     content = numbered([1 + number % 5 for number in range(200)])
     stores = [
         write_store(tmp_path / "in/a", [content[:50], content[50:120]], 999),
@@ -513,7 +510,7 @@ def test_the_wrong_kind_of_input_is_explained(prepared, tmp_path):
 
 
 def test_exported_rows_equal_those_of_the_flattening_collator(prepared, tmp_path):
-    """Pitfall 21: no label spans two documents."""
+    """No label spans two documents."""
     run(EXPORT, input=prepared / "train", output=tmp_path / "rows.jsonl.gz")
     collate = DataCollatorWithFlattening(return_tensors="np")
     expected = [collate([{"input_ids": piece} for piece in row]) for row in rows_of(prepared / "train")]

@@ -63,7 +63,6 @@ def trained(request, full, tmp_path_factory):
 
 
 def test_decoding_gives_any_text_back_and_the_size_is_exact(trained):
-    """Pitfalls 14 and 15."""
     folder, size, texts = trained
     tokenizer = AutoTokenizer.from_pretrained(folder)
     assert len(tokenizer) == size == manifest(folder)["vocab_size"]
@@ -76,7 +75,6 @@ def test_decoding_gives_any_text_back_and_the_size_is_exact(trained):
 
 @pytest.mark.parametrize("trained", ["bpe", "unigram"], indirect=True)
 def test_native_converted_and_reloaded_tokenizers_give_the_same_ids(trained, tmp_path):
-    """Pitfalls 14 and 17."""
     folder, _, texts = trained
     native = sentencepiece.SentencePieceProcessor(model_file=str(folder / "sentencepiece.model"))
     (converted := AutoTokenizer.from_pretrained(folder)).save_pretrained(tmp_path)
@@ -95,7 +93,7 @@ def test_native_converted_and_reloaded_tokenizers_give_the_same_ids(trained, tmp
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_word_that_only_a_long_document_has_is_learnt(kind, tmp_path):
-    """Pitfall 16."""
+    """SentencePiece skips lines above its length limit."""
     rows = [
         *documents(20),
         {"text": "".join(f" wychwych {word}" for word in documents(1, "x", 200)[0]["text"].split())},
@@ -122,7 +120,7 @@ def tokenizer(prepared):
 
 
 def test_after_ascii_training_every_byte_has_a_token(tokenizer):
-    """Pitfall 14."""
+    """BPE would drop the characters that its training text lacks."""
     assert set(ByteLevel.alphabet()) <= set(tokenizer.get_vocab())
 
 

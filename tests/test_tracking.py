@@ -72,14 +72,14 @@ def wandb_records(path):
 
 
 def test_the_steps_that_ran_twice_have_the_resumed_values(tracked):
-    """Pitfall 59. The trackers are compared with these."""
+    """The trackers are compared with these."""
     assert metrics(tracked, "step") == list(range(1, 16))
     cosine = [1e-2 * (1 + math.cos(math.pi * (done - 4) / 11)) / 2 for done in range(10, 15)]
     assert metrics(tracked, "learning_rate")[10:] == pytest.approx(cosine)
 
 
 def test_wandb_has_one_run_with_each_step_once(tracked):
-    """Pitfall 59."""
+    """A tracker discards repeated steps, and an offline restart splits its history."""
     (path,) = (tracked / "checkpoints/tracking/wandb").glob("offline-run-*/*.wandb")
     stored = list(wandb_records(path))
     lines = [
@@ -96,7 +96,6 @@ def test_wandb_has_one_run_with_each_step_once(tracked):
 
 
 def test_trackio_has_one_run_with_each_step_once(tracked):
-    """Pitfall 59."""
     database = sqlite3.connect(tracked / "checkpoints/tracking/trackio/trial.db")
     rows = database.execute("SELECT step, metrics FROM metrics ORDER BY step").fetchall()
     assert [(step, json.loads(values)["loss"]) for step, values in rows] == list(
@@ -114,7 +113,7 @@ def test_codecarbon_adds_up_over_the_restart(tracked):
 
 @pytest.mark.parametrize(("own", "kwh"), [(["GPU-b", "GPU-d"], 2 + 8), ([], 0)])
 def test_codecarbon_counts_the_jobs_own_gpus_and_no_others(own, kwh, monkeypatch):
-    """Pitfall 60. The driver is a fake, whose four GPUs use 1, 2, 4 and 8 kWh."""
+    """The driver is a fake, whose four GPUs use 1, 2, 4 and 8 kWh."""
     from codecarbon.core import gpu, gpu_nvidia, hardware_cache
 
     driver, used = MagicMock(), [0] * 4
@@ -135,7 +134,6 @@ def test_codecarbon_counts_the_jobs_own_gpus_and_no_others(own, kwh, monkeypatch
 
 
 def test_a_token_reaches_no_file(tracked):
-    """Pitfall 58."""
     assert [name for name, content in snapshot(tracked).items() if SECRET.encode() in content] == []
 
 

@@ -89,7 +89,7 @@ def test_the_export_loads_whole_generates_and_gives_the_validation_loss(prepared
     assert not any(report.values())
     tokenizer = AutoTokenizer.from_pretrained(reference / "model")
     assert model.config.vocab_size == len(tokenizer)
-    for each in (tokenizer, model.config, model.generation_config):  # pitfall 17
+    for each in (tokenizer, model.config, model.generation_config):
         assert (each.eos_token_id, each.bos_token_id, each.pad_token_id) == (0, 1, 2)
     assert model.generate(**tokenizer("The", return_tensors="pt"), min_new_tokens=5, max_new_tokens=5).shape[1] > 5
     held_out = open_dataset(str(prepared / "validation"))
@@ -129,7 +129,7 @@ def test_bf16_stays_near_float32_and_the_seed_matters(prepared, reference, tmp_p
 
 
 def test_eos_is_learned_when_it_is_also_the_pad_token(prepared, tmp_path):
-    """Pitfall 22."""
+    """A model whose EOS is masked as padding never learns to stop."""
     tokenizer = AutoTokenizer.from_pretrained(prepared / "tok", pad_token="<|endoftext|>")
     tokenizer.save_pretrained(tmp_path / "tok")
     run(
