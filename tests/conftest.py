@@ -1,5 +1,7 @@
 import gc
 import os
+import sys
+from pathlib import Path
 from unittest.mock import patch
 
 import pytest
@@ -9,6 +11,10 @@ from helpers import BPE, ENCODE, PACK, SPLIT, documents, run, write
 from slurm_cluster import running_cluster, why_no_cluster
 
 helpers.use_this_checkout()
+# Without bytecode, each process would compile torch anew. Where none may lie beside the source, it goes to a cache.
+if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
+    sys.pycache_prefix = os.environ["PYTHONPYCACHEPREFIX"] = str(Path.home() / ".cache/llm-foundry/bytecode")
+    sys.dont_write_bytecode = False
 # One thread: tests run side by side, and a sum's rounding depends on the number of threads.
 os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = "1"
 # No test may use this user's own settings, or a Slurm or a cloud account that it did not set up.
