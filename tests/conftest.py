@@ -1,11 +1,14 @@
 import gc
 import os
+import shutil
 import sys
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+from filelock import FileLock
 
+import forkserver
 import helpers
 from helpers import BPE, ENCODE, PACK, SPLIT, documents, run, write
 from slurm_cluster import running_cluster, why_no_cluster
@@ -24,6 +27,7 @@ for name in list(os.environ):
 os.environ |= {"LLM_FOUNDRY_PERSONAL": os.devnull, "LLM_FOUNDRY_THREADS": "1", "SLURM_CONF": os.devnull}
 os.environ["DISABLE_MULTIPROC"] = "1"  # lm-eval would fork a process that has threads
 os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "HF_HUB_DISABLE_TELEMETRY": "1"}
+forkserver.use_environment(os.environ)
 
 
 def pytest_addoption(parser):
@@ -40,6 +44,10 @@ def pytest_collection_finish():
     # Each of accelerate's collections would walk all that has been imported, which takes a second.
     gc.collect()
     gc.freeze()
+
+
+def pytest_sessionfinish():
+    forkserver.kill_all()
 
 
 @pytest.fixture(scope="session")
@@ -63,9 +71,31 @@ def cluster(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def prepared(tmp_path_factory):
+def build_once(tmp_path_factory):
+    """A function that has `build` fill the folder `name`, once for all of xdist's workers, and returns the folder."""
+    base = tmp_path_factory.getbasetemp()
+    root = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+
+    def built(name, build):
+        folder, done = root / name, root / f"{name}.done"
+        with FileLock(root / f"{name}.lock"):
+            if not done.exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                build(folder)
+                done.touch()
+        return folder
+
+    return built
+
+
+@pytest.fixture(scope="session")
+def prepared(build_once):
     """A folder with raw text, a tokenizer, tokens and packed rows of 32. Tests must not change it."""
-    root = tmp_path_factory.mktemp("prepared")
+    return build_once("prepared", prepare)
+
+
+def prepare(root):
     for part in range(3):
         rows = [row for length in range(1, 5) for row in documents(10, f"{part}-{length}", length)]
         write(root / "raw" / f"{part}.jsonl", [row | {"text": row["text"][: 9 + n * 7]} for n, row in enumerate(rows)])
@@ -74,12 +104,11 @@ def prepared(tmp_path_factory):
     run(SPLIT, input=root / "tokens", output=root / "split", validation=10)
     for half in ("train", "validation"):
         run(PACK, input=root / "split" / half, output=root / half, seq_len=32)
-    return root
 
 
 @pytest.fixture(scope="session")
-def base_model(prepared, tmp_path_factory):
+def base_model(prepared, build_once):
     """A model from our pretrainer, which has never seen a conversation."""
     from alignment_helpers import pretrained
 
-    return pretrained(prepared, tmp_path_factory.mktemp("base"))
+    return build_once("base", lambda folder: pretrained(prepared, folder)) / "model"

@@ -15,6 +15,8 @@ from pathlib import Path
 import psutil
 import pytest
 
+import forkserver
+
 ROOT = Path(__file__).resolve().parents[1]
 CORPUS = ROOT.parent / "shared" / "corpus"
 needs_corpus = pytest.mark.skipif(not CORPUS.is_dir(), reason=f"no test corpus in {CORPUS}")
@@ -132,11 +134,21 @@ def refused(script, *words, **flags):
 
 
 def command(script, **flags):
+    """The words that run a script in a new interpreter, which is slow. Most tests want `start` or `complete`."""
     return [sys.executable, str(ROOT / f"{script}.py"), *words_of(**flags)]
 
 
-def start(script, **flags):
-    return subprocess.Popen(command(script, **flags), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+def start(script, env=None, **flags):
+    """Start a script as a process of its own, with the variables of `env` added. Its stdout includes its stderr."""
+    return forkserver.python(ROOT / f"{script}.py", *words_of(**flags), env=env)
+
+
+def complete(script, *words, env=None, cwd=None, **flags):
+    """Run a script as a process of its own, to its end. Returns a CompletedProcess."""
+    words = [ROOT / f"{script}.py", *words, *words_of(**flags)]
+    process = forkserver.python(*words, env=env, cwd=cwd, stderr=subprocess.PIPE)
+    stdout, stderr = process.communicate()
+    return subprocess.CompletedProcess(words, process.returncode, stdout, stderr)
 
 
 def wait_for(condition, process, seconds=300):

@@ -1,4 +1,4 @@
-"""Runs under torchrun: several commands in one set of processes, since starting those takes most of the time.
+"""What each rank of `on_ranks` runs: several commands, one after another, in one process group.
 
 Each job may name a hook below, which watches or disturbs the real code from the side.
 """

@@ -275,11 +275,11 @@ def test_a_killed_run_leaves_no_process_and_continues_without_paying_twice(tmp_p
     replies = [code("import os, subprocess\nos.getcwd()"), code(stuck), code("final_answer(1)")]
     flags = {"input": write(tmp_path / "a.jsonl", [{"prompt": "a"}]), "output": tmp_path / "out", "no_guard": True}
     with FakeServer(lambda body: replies[step_of(body)]) as server:
-        with start(RECORD, **flags, **server.flags, tools="none") as process:
-            assert wait_for(lambda: list(scratch.glob("*/work/busy")), process), process.stdout.read()
-            family = psutil.Process(process.pid).children(recursive=True)
-            assert "sleep" in [member.name() for member in family]
-            process.kill()
+        process = start(RECORD, **flags, **server.flags, tools="none")
+        assert wait_for(lambda: list(scratch.glob("*/work/busy")), process), process.communicate()[0]
+        family = psutil.Process(process.pid).children(recursive=True)
+        assert "sleep" in [member.name() for member in family]
+        process.kill()
         deadline = time.monotonic() + 30
         while (alive := [each for each in family if is_alive(each.pid)]) and time.monotonic() < deadline:
             time.sleep(0.05)

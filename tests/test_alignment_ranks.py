@@ -4,9 +4,7 @@ import os
 import re
 import subprocess
 import sys
-from contextlib import suppress
 
-import psutil
 import pytest
 
 from llm_foundry.alignment.rollouts import engines, node
@@ -16,8 +14,8 @@ from llm_foundry.tools.benchmarks.gpu import rollouts
 
 import fake_vllm
 from alignment_helpers import DPO, GRPO, REWARD, SFT, TRAINERS, assert_same_run, flags_of, lines, signalled
-from helpers import ROOT, command, main, manifest, refused, run, start, wait_for, words_of, write
-from training_helpers import on_ranks, torchrun
+from helpers import ROOT, main, manifest, refused, run, start, wait_for, words_of, write
+from training_helpers import kill_ranks, on_ranks, start_ranks
 
 on_one_worker = pytest.mark.xdist_group("alignment")  # so that the ranks start only once
 FSDP, LORA = {"parallel": {"strategy": "fsdp"}}, {"lora": {"r": 4}}
@@ -120,17 +118,15 @@ def test_a_run_continues_after_sigkill_in_the_middle_of_a_save(script, ranks, ba
     def flags(name):
         return flags_of(script, base_model, tmp_path / name, None, FSDP, max_steps=12, save_steps=2)
 
-    process = torchrun(2, *command(script, **flags("killed"))[1:]) if ranks == 2 else start(script, **flags("killed"))
+    words = [ROOT / f"{script}.py", *words_of(**flags("killed"))]
+    processes = start_ranks(2, *words) if ranks == 2 else [start(script, **flags("killed"))]
     work = tmp_path / "killed/model/.foundry/work"
 
     def is_saving_again():
         return any(work.glob("*/checkpoints/step-[468]")) and any(work.glob("*/checkpoints/partial"))
 
-    assert wait_for(is_saving_again, process), process.communicate()[0]
-    for each in [*psutil.Process(process.pid).children(recursive=True), process]:
-        with suppress(psutil.NoSuchProcess):
-            each.kill()
-    process.communicate()
+    assert wait_for(is_saving_again, processes[0]), kill_ranks(processes)
+    kill_ranks(processes)
     if ranks == 2:
         outcomes = on_ranks(
             2, tmp_path, {name: {"script": script, "flags": flags(name)} for name in ("killed", "whole")}

@@ -1,7 +1,6 @@
 """Every stage as a real process: killed, shared out differently, and given ten times the input."""
 
 import random
-import subprocess
 import time
 
 import psutil
@@ -18,6 +17,7 @@ from helpers import (
     QUALITY,
     SPLIT,
     command,
+    complete,
     documents,
     main,
     prose,
@@ -109,8 +109,7 @@ def test_a_killed_worker_ends_the_run_instead_of_hanging_it(stages, tmp_path):
 
 
 def test_a_mistake_found_by_a_worker_is_one_message(stages, tmp_path):
-    words = command(QUALITY, **stages[QUALITY], output=tmp_path / "out", workers=2, text_key="body")
-    result = subprocess.run(words, capture_output=True, text=True)
+    result = complete(QUALITY, **stages[QUALITY], output=tmp_path / "out", workers=2, text_key="body")
     assert result.returncode == 2
     (message,) = result.stderr.splitlines()
     assert "there is no field 'body'" in message

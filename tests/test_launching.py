@@ -3,71 +3,69 @@
 import os
 import random
 import signal
-import subprocess
 import time
-from contextlib import suppress
 from unittest.mock import patch
 
-import psutil
 import pytest
 
 from llm_foundry.shared import world
 
-from helpers import TRAIN, command, main, run, wait_for
-from training_helpers import LLAMA, history, meeting_place, metrics, run_flags, saved, torchrun, weight_bytes
+from helpers import ROOT, TRAIN, command, main, run, start, wait_for, words_of
+from training_helpers import (
+    LLAMA,
+    finish_ranks,
+    history,
+    kill_ranks,
+    meeting_place,
+    metrics,
+    run_flags,
+    saved,
+    start_ranks,
+    torchrun,
+    weight_bytes,
+)
 
 FSDP = {"parallel": {"strategy": "fsdp"}}
 
 
-@pytest.mark.full
-@pytest.mark.timeout(2400)
-def test_a_sharded_run_that_is_killed_again_and_again_ends_bit_for_bit(prepared, tmp_path):
+def test_a_sharded_run_that_is_killed_again_and_again_ends_bit_for_bit(prepared, tmp_path, full):
     """Every other kill waits for a save to be under way."""
-    kills = 20
+    kills = 20 if full else 3
     settings = {"model": LLAMA | {"attention_dropout": 0.1}, "sections": FSDP, "optim": "muon"}
-    settings |= {"save_steps": 3, "save_total_limit": 1, "max_steps": 15 * kills + 30}
+    settings |= {"save_steps": 3, "save_total_limit": 1, "max_steps": 15 * kills + (30 if full else 0)}
 
     def launch(folder):
-        return torchrun(2, *command(TRAIN, **run_flags(prepared, folder, **settings))[1:])
+        return start_ranks(2, ROOT / f"{TRAIN}.py", *words_of(**run_flags(prepared, folder, **settings)))
 
     rng, partial, during_saves = random.Random(0), tmp_path / "checkpoints/.partial/state", 0
     for kill in range(kills):
-        before, process = saved(tmp_path)[-1:], launch(tmp_path)
+        before, ranks = saved(tmp_path)[-1:], launch(tmp_path)
+        process = ranks[0]
         assert wait_for(lambda before=before: saved(tmp_path)[-1:] > before, process), process.communicate()[0]
-        ranks = psutil.Process(process.pid).children()
         if kill % 2:
             time.sleep(rng.uniform(0, 0.15))
         else:
             assert wait_for(lambda: partial.exists() and not (partial.parent / "trainer.json").exists(), process)
-        for victim in (*ranks, process):
-            with suppress(psutil.NoSuchProcess):
-                victim.kill()
-        process.communicate()
+        kill_ranks(ranks)
         during_saves += partial.exists()
         assert saved(tmp_path)
     print(f"{during_saves} of {kills} kills left a half-written checkpoint")
     assert during_saves
     for folder in (tmp_path, tmp_path / "unbroken"):
-        printed = (process := launch(folder)).communicate()[0]
-        assert process.returncode == 0, printed
+        finish_ranks(launch(folder))
     assert history(tmp_path) == history(tmp_path / "unbroken")
     assert weight_bytes(tmp_path) == weight_bytes(tmp_path / "unbroken")
 
 
 def test_with_no_launcher_watching_a_dead_rank_ends_the_other(prepared, tmp_path):
     """The ranks get the variables that srun sets."""
-    words = command(TRAIN, **run_flags(prepared, tmp_path, max_steps=100_000, save_steps=5, save_total_limit=1))
-    shared = os.environ | meeting_place() | {"SLURM_STEP_NUM_TASKS": "2"}
-    first, second = (
-        subprocess.Popen(
-            words, stderr=subprocess.PIPE, text=True, env=shared | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank}
-        )
-        for rank in "01"
-    )
+    flags = run_flags(prepared, tmp_path, max_steps=100_000, save_steps=5, save_total_limit=1)
+    shared = meeting_place() | {"SLURM_STEP_NUM_TASKS": "2"}
+    first, second = (start(TRAIN, env=shared | {"SLURM_PROCID": rank, "SLURM_LOCALID": rank}, **flags) for rank in "01")
     try:
         assert wait_for(lambda: saved(tmp_path), first)
         second.kill()
-        printed = first.communicate(timeout=60)[1]  # far below ddp_timeout
+        printed = first.communicate(timeout=60)[0]  # far below ddp_timeout
     finally:
         for process in (first, second):
             process.kill()

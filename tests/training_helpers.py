@@ -5,6 +5,7 @@ import os
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ from llm_foundry.distributed.training.assembly import build_objective
 from llm_foundry.distributed.training.config import Parallel, Training
 from llm_foundry.shared.world import World
 
+import forkserver
 from helpers import read_jsonl, write
 
 LLAMA = {
@@ -155,6 +157,7 @@ def meeting_place():
 
 
 def torchrun(ranks, *words):
+    """Start the real launcher, whose ranks are new interpreters. Most tests want `start_ranks`."""
     place = meeting_place()
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", ranks]
     launcher += ["--master-addr", place["MASTER_ADDR"], "--master-port", place["MASTER_PORT"]]
@@ -162,15 +165,34 @@ def torchrun(ranks, *words):
     return subprocess.Popen(words, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=os.environ | place)
 
 
+def start_ranks(ranks, file, *words):
+    """Fork ranks that meet on gloo, with the variables that torchrun sets."""
+    shared = meeting_place() | dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(ranks))
+    places = [shared | dict.fromkeys(("RANK", "LOCAL_RANK"), str(rank)) for rank in range(ranks)]
+    return [forkserver.python(file, *words, env=place) for place in places]
+
+
+def kill_ranks(processes):
+    """Kill every rank, and return what each printed."""
+    for process in processes:
+        process.kill()
+    return [process.communicate()[0] for process in processes]
+
+
+def finish_ranks(processes):
+    """Wait for every rank to succeed. One that fails ends the others, as under torchrun."""
+    try:
+        while None in (codes := [process.poll() for process in processes]) and not any(codes):
+            time.sleep(0.05)
+    finally:
+        printed = kill_ranks(processes)
+    assert not any(codes), "\n".join(text[-6000:] for text, code in zip(printed, codes, strict=True) if code)
+
+
 def on_ranks(ranks, folder, jobs):
     """Run jobs in order on real ranks. Returns for each job every rank's exit code, output and notes."""
     plan = write(folder / f"jobs-on-{ranks}.json", json.dumps(jobs, default=str).encode())
-    process = torchrun(ranks, Path(__file__).with_name("ranks.py"), plan)
-    try:
-        printed = process.communicate(timeout=700)[0]
-    finally:
-        process.terminate()
-    assert process.returncode == 0, printed[-6000:]
+    finish_ranks(start_ranks(ranks, Path(__file__).with_name("ranks.py"), plan))
     by_rank = [json.loads(plan.with_suffix(f".{rank}").read_text()) for rank in range(ranks)]
     return {name: [outcomes[name] for outcomes in by_rank] for name in jobs}
 
