@@ -11,8 +11,8 @@ from pathlib import Path
 if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
-from llm_foundry.alignment.training.config import resolve_config, trainer_parser
-from llm_foundry.alignment.training.starting import started
+from llm_foundry.alignment.run_config import resolve_config, trainer_parser
+from llm_foundry.alignment.training.startup import started
 from llm_foundry.shared.cli import Parser, script
 
 

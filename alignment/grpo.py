@@ -15,8 +15,8 @@ if not __package__:
 
 from llm_foundry.alignment.rollouts import node
 from llm_foundry.alignment.rollouts.engines import engine_or_url
-from llm_foundry.alignment.training.config import resolve_config, trainer_parser
-from llm_foundry.alignment.training.starting import started
+from llm_foundry.alignment.run_config import resolve_config, trainer_parser
+from llm_foundry.alignment.training.startup import started
 from llm_foundry.shared.cli import Parser, script
 
 PREFERS_VLLM = True  # shared/shell/job.sh reads this line

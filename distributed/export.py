@@ -26,7 +26,7 @@ def build_parser() -> Parser:
 @script(extra="distributed")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
-    from llm_foundry.distributed.saving.export import export_checkpoint
+    from llm_foundry.distributed.checkpointing.export import export_checkpoint
 
     export_checkpoint(args.checkpoint, args.step, flags.options(flags.OutputOptions, args))
 

@@ -9,10 +9,10 @@ from pathlib import Path
 if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
-from llm_foundry.distributed.training.config import SECTIONS, read_sections
+from llm_foundry.distributed.run_config import SECTIONS, read_sections
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
-from llm_foundry.shared.quantities import token_budget
+from llm_foundry.shared.utils.units import token_budget
 
 
 def build_parser() -> Parser:
@@ -38,8 +38,8 @@ def build_parser() -> Parser:
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
     model, training, parallel = read_sections(args)
-    from llm_foundry.distributed.estimating.hardware import find_hardware
-    from llm_foundry.distributed.estimating.report import Question, print_plan
+    from llm_foundry.distributed.planner.hardware import find_hardware
+    from llm_foundry.distributed.planner.report import Question, print_plan
 
     hardware = find_hardware(args.cluster, args.partition, args.card, args.gpus, args.node_gbits, args.network_gbits)
     print_plan(model, training, parallel, hardware, flags.options(Question, args))

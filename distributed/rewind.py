@@ -41,7 +41,7 @@ def main(argv: list[str] | None = None) -> None:
     args = parser.parse(argv)
     if not (args.to_step or args.skip):
         parser.error("Give --to-step, --skip or both")
-    from llm_foundry.distributed.saving.spikes import rewind
+    from llm_foundry.distributed.checkpointing.rewind import rewind
 
     rewind(args.checkpoint, args.to_step, args.skip)
 

@@ -24,7 +24,7 @@ def build_parser() -> Parser:
 @script(extra="distributed")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
-    from llm_foundry.distributed.saving.spikes import print_batch
+    from llm_foundry.distributed.checkpointing.rewind import print_batch
 
     print_batch(args.checkpoint, args.step, args.datasets)
 

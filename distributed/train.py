@@ -12,7 +12,7 @@ from pathlib import Path
 if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
-from llm_foundry.distributed.training.config import SECTIONS, resolve_config
+from llm_foundry.distributed.run_config import SECTIONS, resolve_config
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
 
@@ -45,7 +45,7 @@ check_early = resolve_config  # tools/submit.py and tools/run.py call it before 
 @script(extra="distributed")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
-    from llm_foundry.shared.stopping import StopRequest
+    from llm_foundry.shared.scheduler.preemption import StopRequest
 
     config = resolve_config(args)
     # Before torch is imported, which can take a minute on a cluster.

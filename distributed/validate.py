@@ -29,7 +29,7 @@ def build_parser() -> Parser:
 @script(extra="distributed")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
-    from llm_foundry.distributed.training.config import Training
+    from llm_foundry.distributed.run_config import Training
     from llm_foundry.distributed.training.scoring import print_scores
 
     settings = Training(per_device_train_batch_size=args.batch_size, eval_max_rows=args.max_rows)

@@ -43,7 +43,7 @@ check_early = read_request  # tools/submit.py and tools/run.py call it before a 
 @script(extra="merge")
 def main(argv: list[str] | None = None) -> None:
     request = read_request(args := build_parser().parse(argv))
-    from llm_foundry.merge.merging.combining import combine
+    from llm_foundry.merge.merging.stage import combine
 
     combine(request, flags.options(flags.OutputOptions, args))
 

@@ -16,7 +16,7 @@ if not __package__:
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
-from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.utils.errors import UserError
 
 
 def build_parser() -> Parser:
@@ -41,7 +41,7 @@ def check_early(args: argparse.Namespace) -> None:
 @script(extra="merge")
 def main(argv: list[str] | None = None) -> None:
     check_early(args := build_parser().parse(argv))
-    from llm_foundry.merge.grafting.transplanting import TransplantOptions, transplant
+    from llm_foundry.merge.vocab_transfer.stage import TransplantOptions, transplant
 
     transplant(flags.options(TransplantOptions, args), flags.options(flags.OutputOptions, args))
 

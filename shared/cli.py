@@ -6,7 +6,6 @@ Nothing heavy is imported here, so that `--help` answers at once on a login node
 import argparse
 import errno
 import functools
-import json
 import os
 import shlex
 import sys
@@ -15,11 +14,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
-from llm_foundry.shared.config import check_keys, convert, read_config
-from llm_foundry.shared.errors import FoundryError, UserError, lack_of_space, suggest
-from llm_foundry.shared.logs import log, log_to_console, redact
-
-ROOT = Path(__file__).resolve().parents[1]
+from llm_foundry.shared.flags import options
+from llm_foundry.shared.scheduler import slurm
+from llm_foundry.shared.scheduler.job_files import (
+    Command,
+    Template,
+)
+from llm_foundry.shared.scheduler.request import Request
+from llm_foundry.shared.scheduler.submit import job_options, slurm_site, submit_and_follow, unique_name
+from llm_foundry.shared.utils.config import check_keys, convert, read_config
+from llm_foundry.shared.utils.errors import FoundryError, UserError, lack_of_space, suggest
+from llm_foundry.shared.utils.install import ROOT, install_line
+from llm_foundry.shared.utils.logs import log, log_to_console, redact
 
 Main = Callable[[list[str] | None], None]
 
@@ -175,13 +181,17 @@ def _exit(message: str, code: int) -> NoReturn:
     raise SystemExit(code)
 
 
-def install_line(extra: str) -> str:
-    """Return the command that installs an extra. An unrelated published package has our name."""
-    if (ROOT / "pyproject.toml").exists():
-        return shlex.join(["pip", "install", "-e", f"{ROOT}[{extra}]"])
-    from importlib.metadata import distribution
-
-    origin = json.loads(distribution("llm-foundry").read_text("direct_url.json") or "{}")
-    url = ("git+" if "vcs_info" in origin else "") + origin.get("url", "file:///path/to/your/checkout")
-    url = url.replace("git+file:///", "git+file://localhost/")  # pip refuses that form without a host
-    return shlex.join(["pip", "install", f"llm-foundry[{extra}] @ {url}"])
+def sent_to_slurm(args: argparse.Namespace) -> bool:
+    """Serve --executor for a stage that is one task. Tell whether a job of its own took the work."""
+    if args.executor == "local" or args.dry_run or getattr(args, "download_only", False):
+        return False
+    if args.executor != "slurm":
+        log.info(f"This stage is one task, so it runs here and not on {args.executor}.")
+        return False
+    site, name = slurm_site(args.cluster), unique_name(Path(args.script).stem)
+    command = Command(args.script, [*args.words, "--executor", "local"])
+    job_lines = job_options(site, Template.of(args.script), options(Request, args), name)
+    job = submit_and_follow(site, job_lines, command, args.wait)
+    if not args.wait:
+        slurm.pass_on_dependents(job)
+    return True

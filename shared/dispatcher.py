@@ -5,8 +5,9 @@ import importlib
 import sys
 from pathlib import Path
 
-from llm_foundry.shared.cli import ROOT, script
-from llm_foundry.shared.errors import UserError, suggest
+from llm_foundry.shared.cli import script
+from llm_foundry.shared.utils.errors import UserError, suggest
+from llm_foundry.shared.utils.install import ROOT
 
 DOMAINS = ("data", "tokenizer", "distributed", "alignment", "synthetic", "evals", "merge", "tools")
 

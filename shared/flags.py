@@ -3,25 +3,19 @@
 import argparse
 import codecs
 import dataclasses
-import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from llm_foundry.shared.charsets import AUTO
 from llm_foundry.shared.chats.templates import TEMPLATE_NAMES
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.files import cache_folder, digest
-from llm_foundry.shared.quantities import clock, duration, mebibytes, memory_text
+from llm_foundry.shared.executors.options import TaskOptions
+from llm_foundry.shared.inputs.options import InputOptions
+from llm_foundry.shared.stages.options import OutputOptions
+from llm_foundry.shared.utils.charsets import AUTO
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.units import duration, mebibytes
 
 T = TypeVar("T")
-
-
-def options(kind: type[T], args: argparse.Namespace) -> T:
-    """Fill a dataclass from the flags that are named like its fields."""
-    names = [each.name for each in dataclasses.fields(kind)]  # type: ignore[arg-type]
-    return kind(**{name: getattr(args, name) for name in names if hasattr(args, name)})
 
 
 def at_least(minimum: int) -> Callable[[str], int]:
@@ -57,36 +51,6 @@ def local_path(text: str) -> Path:
 
 def path_or_url(text: str) -> Path | str:
     return text if "://" in text else local_path(text)
-
-
-@dataclass(frozen=True)
-class InputOptions:
-    """Which records to read, and how."""
-
-    input: list[str]
-    text_key: str = "text"
-    id_key: str = "id"
-    split_text: str = "file"
-    encoding: str = AUTO
-    subset: str | None = None
-    split: str | None = None
-    max_malformed: float = 0.05
-    skip_damaged: bool = False
-    download_only: bool = False
-    pdf: bool = False
-    """Read PDF files, and no others. Otherwise they are passed over, since one beside a corpus is rarely part of it."""
-    expects: str = "text"
-    """text; conversations; either of those; any, which adds rows with a `prompt`; rows, which are left as they are;
-    or archives, of WARC records."""
-
-    @property
-    def may_talk(self) -> bool:
-        """Tell whether rows may be conversations. A --text-key that was given wins over one in the same row."""
-        return self.expects == "conversations" or (self.expects in ("either", "any") and self.text_key == "text")
-
-    def settings(self) -> dict[str, Any]:
-        """Return the fields that change what a record is. The tolerances can change between restarts."""
-        return {name: getattr(self, name) for name in ("text_key", "id_key", "split_text", "encoding")}
 
 
 def add_input_flags(parser: argparse.ArgumentParser, required: bool = True, expects: str = "text") -> None:
@@ -128,29 +92,6 @@ def add_token_input_flag(parser: argparse.ArgumentParser, what: str) -> None:
     parser.add_argument("--input", nargs="+", required=True, help=f"{what}; IN:0-50 is the first half of IN")
 
 
-@dataclass(frozen=True)
-class OutputOptions:
-    """Where results go, and what may happen to those already there."""
-
-    output: Path
-    overwrite: bool = False
-    append: bool = False
-    dry_run: bool = False
-    keep_rejected: str = "all"
-    command: str = ""
-    remote: str | None = None
-    """The URL that was given as the output. `output` is then the local folder in which the stage works."""
-
-    def __post_init__(self) -> None:
-        if "://" in str(self.output):
-            object.__setattr__(self, "remote", str(self.output))
-            object.__setattr__(self, "output", cache_folder() / "outputs" / digest(str(self.output).rstrip("/")))
-        if self.remote and self.append:
-            raise UserError("--append needs a local --output.")
-        if self.overwrite and self.append:
-            raise UserError("--overwrite and --append contradict each other. Give one of them.")
-
-
 def add_output_flags(
     parser: argparse.ArgumentParser,
     what: str,
@@ -177,24 +118,6 @@ def add_output_flags(
         )
 
 
-@dataclass(frozen=True)
-class Request:
-    """What a user asked of a cluster. GPUs, CPUs and memory are per node; time is in seconds, and memory in MiB."""
-
-    partition: str | None = None
-    time: int | None = None
-    nodes: int | None = None
-    gpus: int | None = None
-    cpus: int | None = None
-    memory: int | None = None
-
-    def words(self) -> list[str]:
-        """Return the flags that ask for the same."""
-        texts = {"time": self.time and clock(self.time), "memory": self.memory and memory_text(self.memory)}
-        given = {name: value for name, value in (dataclasses.asdict(self) | texts).items() if value is not None}
-        return [word for name, value in given.items() for word in (f"--{name}", str(value))]
-
-
 def add_cluster_flag(parser: Any) -> None:
     parser.add_argument("--cluster", metavar="NAME", help="a profile in shared/clusters/; detected if not given")
 
@@ -213,42 +136,6 @@ def add_request_flags(parser: Any, *, nodes: bool = False, gpus: bool = False) -
 
 def add_wait_flag(parser: Any, default: bool) -> None:
     parser.add_argument("--wait", action=argparse.BooleanOptionalAction, default=default, help="for Slurm's jobs")
-
-
-@dataclass(frozen=True)
-class TaskOptions:
-    """How work is shared out. It never changes a result."""
-
-    tasks: int | None = None
-    workers: int | None = None
-    executor: str = "local"
-    cluster: str | None = None
-    partition: str | None = None
-    time: int | None = None
-    gpus: int | None = None
-    cpus: int | None = None
-    memory: int | None = None
-    wait: bool = True
-    jobs_folder: str | None = None
-    flavor: str = "cpu-basic"
-    script: str = ""
-    words: Sequence[str] = field(default=(), repr=False)
-    """The command's own, secrets included, for the job that carries it on."""
-
-    def request(self) -> Request:
-        return Request(self.partition, self.time, None, self.gpus, self.cpus, self.memory)
-
-    def processes(self) -> int:
-        cpus = usable_cpus()
-        # Outside a job, the machine may be a login node that others share.
-        return self.workers or (cpus if os.environ.keys() & {"SLURM_JOB_ID", "_CONDOR_JOB_AD"} else min(cpus, 16))
-
-
-def usable_cpus() -> int:
-    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    # A site need not bind jobs to their CPUs. HTCondor tells a job its share through OpenMP's variable.
-    share = "OMP_NUM_THREADS" if "_CONDOR_JOB_AD" in os.environ else "SLURM_CPUS_ON_NODE"
-    return min(cpus, int(os.environ.get(share) or cpus))
 
 
 def add_task_flags(parser: argparse.ArgumentParser, *, one_task: bool = False, gpus: bool = False) -> None:
@@ -323,3 +210,9 @@ def check_samples(samples: int, temperature: float) -> None:
 
 def add_seed_flag(parser: argparse.ArgumentParser, what: str, default: int = 0) -> None:
     parser.add_argument("--seed", type=at_least(0), default=default, metavar="N", help=f"fixes {what}")
+
+
+def options(kind: type[T], args: argparse.Namespace) -> T:
+    """Fill a dataclass from the flags that are named like its fields."""
+    names = [each.name for each in dataclasses.fields(kind)]  # type: ignore[arg-type]
+    return kind(**{name: getattr(args, name) for name in names if hasattr(args, name)})

@@ -8,18 +8,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
-from llm_foundry.shared.errors import FoundryError, UserError
-from llm_foundry.shared.files import allow_open_files, digest, gzipped
-from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
-from llm_foundry.shared.folder import Folder, Item
+from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.inputs.discovery import Input, contents_of, discover, passed_over_by
+from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import Record, read_records
-from llm_foundry.shared.inputs.sources import Source, canonical
+from llm_foundry.shared.inputs.sources import Source
 from llm_foundry.shared.inputs.units import Unit, plan_units
-from llm_foundry.shared.logs import log
-from llm_foundry.shared.manifest import SOURCES, Manifest, add_counts, sources_content
-from llm_foundry.shared.progress import progress
-from llm_foundry.shared.stage import Job, last_finished, run_stage
+from llm_foundry.shared.stages.manifest import SOURCES, Manifest, add_counts, sources_content
+from llm_foundry.shared.stages.options import OutputOptions
+from llm_foundry.shared.stages.output_dir import Folder, Item
+from llm_foundry.shared.stages.runner import Job, last_finished, run_stage
+from llm_foundry.shared.utils.errors import FoundryError, UserError
+from llm_foundry.shared.utils.files import allow_open_files, digest, gzipped
+from llm_foundry.shared.utils.logs import log
+from llm_foundry.shared.utils.progress import progress
+from llm_foundry.shared.utils.remote_fs import canonical
 
 MOST_SUBSETS = 2500  # in one unit, where each is an open file
 SAMPLE_PER_REASON = 20  # in each unit, under --keep-rejected sample
@@ -247,7 +250,7 @@ def map_records(
 
     `finish` may write more files from the counts of all units.
     """
-    from llm_foundry.shared.tasks import run_units  # the tokenizer extra has no datatrove
+    from llm_foundry.shared.executors.run import run_units  # the tokenizer extra has no datatrove
 
     def work(folder: Folder) -> dict[str, Any]:
         each = _ProcessUnit(process, plan.reading, out.keep_rejected, writer)

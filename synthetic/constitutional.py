@@ -14,7 +14,7 @@ if not __package__:
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
-from llm_foundry.synthetic.running.flags import Run, add_run_flags
+from llm_foundry.synthetic.runner.flags import Run, add_run_flags
 from llm_foundry.synthetic.workflows.flags import add_prompt_flags
 
 CRITIQUE = (

@@ -102,7 +102,7 @@ def assert_same_run(one, other, tolerance=0.0, keys=None):
 @contextmanager
 def signalled(at):
     """Send this process SIGUSR1 during the given steps."""
-    from llm_foundry.alignment.training.loop import Harnessed
+    from llm_foundry.alignment.training.trainer_mixin import Harnessed
 
     clip = Harnessed._clip_grad_norm
 

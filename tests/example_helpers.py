@@ -15,7 +15,7 @@ import pyarrow.parquet
 from test_converting import pdf
 
 from llm_foundry.shared.dispatcher import DOMAINS
-from llm_foundry.tools.chaining.scripts import Script
+from llm_foundry.tools.pipeline.scripts import Script
 
 from alignment_helpers import DPO, REWARD, SFT, chats, pairs, turns
 from fake_hub import fake_hub

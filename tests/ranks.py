@@ -44,7 +44,7 @@ def rows(notes):
 
 def first_values(notes):
     """Note this rank's buffers and logits before the first step, and whether its head is tied at the last."""
-    from llm_foundry.shared.world import reshard
+    from llm_foundry.shared.training.world import reshard
 
     from training_helpers import packed
 
@@ -83,7 +83,7 @@ def poison_one_rank(notes):
 
 
 def explode_one_rank(notes):
-    from llm_foundry.shared.world import reshard
+    from llm_foundry.shared.training.world import reshard
 
     @torch.no_grad()
     def scale(trainer, number, batch):
@@ -156,12 +156,12 @@ def gathered_types(notes):
 
 def memory(notes):
     """Note the bytes of training state, and how far resident memory rises while the model is built."""
-    from llm_foundry.distributed.parallel.layout import Layout
     from llm_foundry.distributed.parallel.shards import local
-    from llm_foundry.distributed.training import assembly
+    from llm_foundry.distributed.training import build
     from llm_foundry.distributed.training.optimizer import Optimizer
+    from llm_foundry.distributed.training.parallelize import Layout
 
-    build, shard, step = assembly.build_objective, Layout.shard, Optimizer.step
+    build_objective, shard, step = build.build_objective, Layout.shard, Optimizer.step
 
     def status(key):
         return 1024 * int(Path("/proc/self/status").read_text().split(f"{key}:")[1].split()[0])
@@ -171,7 +171,7 @@ def memory(notes):
         ctypes.CDLL(None).malloc_trim(0)  # or the model would fit, unseen, into what the last job freed
         Path("/proc/self/clear_refs").write_text("5")  # resets the peak
         before = status("VmRSS")
-        objective = build(*arguments)
+        objective = build_objective(*arguments)
         notes.update(rise=status("VmHWM") - before, model=4 * objective.model.num_parameters())
         return objective
 
@@ -188,7 +188,7 @@ def memory(notes):
         return step(optimizer, *arguments)
 
     return [
-        patch.object(assembly, "build_objective", measured_build),
+        patch.object(build, "build_objective", measured_build),
         patch.object(Layout, "shard", checked_shard),
         patch.object(Optimizer, "step", measured_step),
     ]
@@ -213,7 +213,7 @@ def closed_groups(notes):
 
 def aligning_shards(notes):
     """Note the share of the trained model's weights that this rank holds."""
-    from llm_foundry.alignment.training.loop import Harnessed
+    from llm_foundry.alignment.training.trainer_mixin import Harnessed
 
     save = Harnessed._save_step
 
@@ -227,7 +227,7 @@ def aligning_shards(notes):
 
 
 def fake_meter(notes):
-    from llm_foundry.shared.tracking import energy
+    from llm_foundry.shared.training import energy
 
     class Meter:
         reading = (2.0, 0.5)

@@ -12,7 +12,7 @@ from unittest.mock import patch
 
 import pytest
 
-from llm_foundry.shared.errors import FoundryError
+from llm_foundry.shared.utils.errors import FoundryError
 from llm_foundry.synthetic.agents.isolation.limits import CONTAINERS, Limits
 
 from agent_helpers import started, steps, task

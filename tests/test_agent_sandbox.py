@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 import pytest
 
-from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.synthetic.agents.isolation import landlock, seccomp
 from llm_foundry.synthetic.agents.isolation.limits import Limits
 from llm_foundry.synthetic.agents.isolation.readable import is_inside, readable_paths

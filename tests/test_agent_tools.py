@@ -11,7 +11,7 @@ from urllib.parse import parse_qsl, urlsplit
 import pytest
 from babel.numbers import format_decimal
 
-from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.synthetic.agents.languages import FOLDER, Language, Prompts
 from llm_foundry.synthetic.agents.toolbox import PACKAGES, web
 from llm_foundry.synthetic.agents.toolbox.algebra import symbolic

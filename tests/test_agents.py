@@ -325,7 +325,7 @@ def test_litellm_carries_the_requests_and_contacts_no_other_host(tmp_path):
 
 @pytest.mark.full
 def test_litellm_stops_at_once_for_a_wrong_key_model_provider_or_setting(tmp_path, monkeypatch):
-    from llm_foundry.synthetic.serving import client
+    from llm_foundry.shared.serving import client
 
     flags = {"input": write(tmp_path / "a.jsonl", [{"prompt": "a"}]), "output": tmp_path / "out", "backend": "litellm"}
     with FakeServer(key="dummy_key") as server:
@@ -356,15 +356,15 @@ def test_mistakes_are_refused_before_any_request(tmp_path):
 
 @pytest.mark.parametrize(("endpoint", "gpus", "cpus"), [("http://127.0.0.1:1/v1", None, 8), (None, 1, 16)])
 def test_a_job_array_gets_the_workflow_and_room_for_its_agents(endpoint, gpus, cpus, tmp_path, monkeypatch):
-    from llm_foundry.shared.errors import StoppedEarly
-    from llm_foundry.synthetic.running import sharing
+    from llm_foundry.shared.utils.errors import StoppedEarly
+    from llm_foundry.synthetic.runner import sharding
 
     def submit(phase, items, work, folder, tasks):
         sent.extend([pickle.loads(pickle.dumps(work)).__self__.workflow, tasks])
         raise StoppedEarly("Submitted.")
 
     sent = []
-    monkeypatch.setattr(sharing, "run_units", submit)
+    monkeypatch.setattr(sharding, "run_units", submit)
     flags = {"input": write(tmp_path / "tasks.jsonl", [{"prompt": "?"}]), "output": tmp_path / "out", "language": "pt"}
     run(RECORD, **flags, model=write(tmp_path / "model/config.json", b"{}").parent, endpoint=endpoint, executor="slurm")
     workflow, tasks = sent

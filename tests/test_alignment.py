@@ -20,12 +20,12 @@ from transformers import (
     AutoTokenizer,
 )
 
+from llm_foundry.alignment.base_model import BaseModel
 from llm_foundry.alignment.methods.grpo import GrpoTrainer
 from llm_foundry.alignment.rollouts.rewards import FunctionReward, GymReward, ModelReward
 from llm_foundry.alignment.rollouts.unscored import FAILED
-from llm_foundry.alignment.training.base_model import BaseModel
 from llm_foundry.alignment.training.checkpoints import Checkpoint, Checkpoints
-from llm_foundry.alignment.training.loop import Harnessed
+from llm_foundry.alignment.training.trainer_mixin import Harnessed
 
 from alignment_helpers import (
     DPO,
@@ -441,7 +441,7 @@ def test_a_diverged_run_fails_and_saves_no_model(assistant, tmp_path):
 
 
 def test_trackers_and_the_meter_get_every_step_once_over_a_restart(assistant, tmp_path):
-    from llm_foundry.shared.tracking import energy, trackers
+    from llm_foundry.shared.training import energy, trackers
 
     runs = []
 

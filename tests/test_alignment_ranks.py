@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from llm_foundry.alignment.rollouts import engines, node
-from llm_foundry.shared import vllm_environment
-from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.models import vllm_env
+from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.tools.benchmarks.gpu import rollouts
 
 import fake_vllm
@@ -152,7 +152,7 @@ def test_a_job_on_two_nodes_saves_on_slurms_signal_and_requeues_itself(cluster, 
 
 
 def test_on_a_gpu_a_missing_vllm_is_an_error_unless_it_is_waived(base_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(vllm_environment, "find_spec", lambda name: None)
+    monkeypatch.setattr(vllm_env, "find_spec", lambda name: None)
     with pytest.raises(UserError, match=r"create_venv\.sh.*--rollouts transformers"):
         engines.configured({}, "auto", True, 64, [1])
     assert engines.configured({}, "transformers", True, 64, [1]) == engines.configured({}, "auto", False, 64, [1]) == {}
@@ -160,7 +160,7 @@ def test_on_a_gpu_a_missing_vllm_is_an_error_unless_it_is_waived(base_model, tmp
     assert "vLLM is not installed" in refused(GRPO, **flags, rollouts="colocate")
     assert "two or more nodes" in refused(GRPO, **flags, rollouts="node")
     assert "nor a URL" in refused(GRPO, **flags, rollouts="vlm")
-    monkeypatch.setattr(vllm_environment, "find_spec", lambda name: True)
+    monkeypatch.setattr(vllm_env, "find_spec", lambda name: True)
     assert engines.configured({}, "auto", True, 64, [1])["vllm_mode"] == "colocate"
     assert (
         engines.configured({}, "http://localhost:1/v1", True, 64, [1])["vllm_server_base_url"] == "http://localhost:1"

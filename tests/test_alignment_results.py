@@ -15,10 +15,10 @@ from llm_foundry.alignment.methods.grpo import GrpoTrainer
 from llm_foundry.alignment.methods.sft import Sft
 from llm_foundry.alignment.rollouts.unscored import FAILED, ranked_last
 from llm_foundry.alignment.training.checkpoints import Checkpoint
-from llm_foundry.alignment.training.loop import Harnessed
-from llm_foundry.shared.files import digest
-from llm_foundry.shared.hashes import content_hash
-from llm_foundry.shared.tokenizer_files import pin_tokenizer
+from llm_foundry.alignment.training.trainer_mixin import Harnessed
+from llm_foundry.shared.models.tokenizer import pin_tokenizer
+from llm_foundry.shared.utils.files import digest
+from llm_foundry.shared.utils.hashes import content_hash
 
 from alignment_helpers import (
     DPO,
@@ -288,7 +288,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(name, base_model, tmp_
 
 def test_a_run_of_the_first_release_continues_and_then_stays_finished(base_model, tmp_path):
     old_name = digest([content_hash(base_model / name) for name in ("model.safetensors", "config.json")])
-    with signalled([2]), patch("llm_foundry.alignment.training.base_model.model_as_recorded", return_value=old_name):
+    with signalled([2]), patch("llm_foundry.alignment.base_model.model_as_recorded", return_value=old_name):
         train(SFT, base_model, tmp_path, max_steps=3)
     (folder,) = tmp_path.glob("model/.foundry/work/*/checkpoints/step-2")
     record = Checkpoint.open(folder).record

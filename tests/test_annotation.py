@@ -7,11 +7,11 @@ import pyarrow.parquet
 import pytest
 
 from llm_foundry.data.filters.chat import rules
-from llm_foundry.data.filters.classifying import learning
-from llm_foundry.data.filters.classifying.scorer import Scorer
-from llm_foundry.shared.holdout import is_drawn
+from llm_foundry.data.filters.classifier import train
+from llm_foundry.data.filters.classifier.scorer import Scorer
 from llm_foundry.shared.inputs.records import Record
-from llm_foundry.shared.stopping import StopRequest
+from llm_foundry.shared.scheduler.preemption import StopRequest
+from llm_foundry.shared.utils.holdout import is_drawn
 
 from helpers import (
     CORPUS,
@@ -231,8 +231,8 @@ def test_scores_of_another_scale_are_refused_and_a_frozen_backbone_stays(prepare
 def test_a_labelled_texts_side_depends_on_it_and_the_seed_alone(prepared, tmp_path, monkeypatch):
     rows, seen = scored(120), []
     flags = {"model": tiny_backbone("bert", prepared, tmp_path), "max_length": 64, "epochs": 1}
-    to_the_end = learning._Run.to_the_end
-    monkeypatch.setattr(learning._Run, "to_the_end", lambda self, stop: seen.append(self) or to_the_end(self, stop))
+    to_the_end = train._Run.to_the_end
+    monkeypatch.setattr(train._Run, "to_the_end", lambda self, stop: seen.append(self) or to_the_end(self, stop))
 
     def sides(rows, **more):
         run(LEARN, **flags, **more, input=write(tmp_path / "a.jsonl", rows), output=tmp_path / str(len(seen)))
@@ -245,7 +245,7 @@ def test_a_labelled_texts_side_depends_on_it_and_the_seed_alone(prepared, tmp_pa
     assert held < later_held
     assert not later_trained & later_held
     assert sides(rows[:60], seed=1)[1] != held
-    monkeypatch.setattr(learning, "_MOST_HELD_OUT", 5)
+    monkeypatch.setattr(train, "_MOST_HELD_OUT", 5)
     assert set() < sides(rows[:60])[1] == sides(rows[:60], holdout=5)[1] < held
 
 
@@ -272,7 +272,7 @@ def test_a_classifier_reads_the_stock_ids_but_a_typed_control_token_stays_text(p
 def test_macro_measures_equal_a_count_by_hand():
     import numpy as np
 
-    found = learning.measures(np.array([0, 0, 0, 1, 1, 4]), np.array([0, 0, 1, 1, 2, 2]))
+    found = train.measures(np.array([0, 0, 0, 1, 1, 4]), np.array([0, 0, 1, 1, 2, 2]))
     expected = {"accuracy": 0.5, "precision": (1 + 0.5) / 4, "recall": (2 / 3 + 0.5) / 4, "f1": (0.8 + 0.5) / 4}
     assert {name: found[name] for name in expected} == pytest.approx(expected)
 
@@ -309,7 +309,7 @@ def test_a_small_real_encoder_beats_the_majority_class(tmp_path):
 
 
 def test_fields_that_come_late_or_change_type_survive_jsonl_and_parquet(tmp_path, monkeypatch):
-    monkeypatch.setattr("llm_foundry.data.formatting.reshaping.tables._GROUP_BYTES", 2000)
+    monkeypatch.setattr("llm_foundry.data.formatting.conversion.tables._GROUP_BYTES", 2000)
     rows = [{"id": str(n), "text": f"a\u2028b\x85{n}", "metadata": {"late": None, "mixed": n}} for n in range(1500)]
     rows[-1]["metadata"] = {"late": "2024-01-01", "mixed": "007", "new": {"deep": [1, 2.5, None]}, "big": 2**70}
     rows.append({"id": "c", **chat("Sim.", tools=[{"name": "f"}]), "metadata": {}})

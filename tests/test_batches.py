@@ -8,12 +8,12 @@ import pytest
 import torch
 import transformers
 
-from llm_foundry.distributed.feeding.batches import Collator
-from llm_foundry.distributed.feeding.stream import Stream
-from llm_foundry.distributed.training.config import Training
+from llm_foundry.distributed.dataloader.batches import Collator
+from llm_foundry.distributed.dataloader.stream import Stream
+from llm_foundry.distributed.run_config import Training
 from llm_foundry.distributed.training.schedule import rate_factor
 from llm_foundry.shared.tokens.dataset import open_dataset
-from llm_foundry.shared.world import World
+from llm_foundry.shared.training.world import World
 from llm_foundry.tools.benchmarks.measure import write_store
 
 from helpers import PACK, main, run

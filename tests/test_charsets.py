@@ -7,11 +7,11 @@ import random
 import pytest
 from test_inputs import read
 
-from llm_foundry.shared.charsets import guess_encoding
 from llm_foundry.shared.chats.templates import read_template
-from llm_foundry.shared.config import read_config, read_text
-from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.inputs import units
+from llm_foundry.shared.utils.charsets import guess_encoding
+from llm_foundry.shared.utils.config import read_config, read_text
+from llm_foundry.shared.utils.errors import UserError
 
 from helpers import corpus_texts, jsonl, main, needs_corpus, run, write
 

@@ -12,8 +12,8 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from llm_foundry.shared.chats.encoder import ChatEncoder
 from llm_foundry.shared.chats.templates import TEMPLATE_NAMES, chat_template
-from llm_foundry.shared.token_counts import TokenCounter
-from llm_foundry.shared.tokenizer_files import load_backend, plain_backend
+from llm_foundry.shared.models.tokenizer import load_backend, plain_backend
+from llm_foundry.shared.tokens.counter import TokenCounter
 from llm_foundry.shared.tokens.dataset import NOT_TRAINED, open_dataset
 
 from helpers import (

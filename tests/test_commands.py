@@ -12,11 +12,12 @@ from pathlib import Path
 
 import pytest
 
-from llm_foundry.shared import cli, progress
+from llm_foundry.shared import cli
 from llm_foundry.shared.dispatcher import DOMAINS, find_scripts
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.languages import language_code
-from llm_foundry.shared.logs import log_to_console
+from llm_foundry.shared.utils import progress
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.languages import language_code
+from llm_foundry.shared.utils.logs import log_to_console
 
 from helpers import PACK, QUALITY, ROOT, call, documents, main, manifest, refused, run, write
 
@@ -51,7 +52,7 @@ def test_a_script_run_by_path_uses_its_own_checkout_also_in_workers(tmp_path):
     copy = tmp_path / "other checkout"
     for domain in ("shared", "data"):
         shutil.copytree(ROOT / domain, copy / domain)
-    cleaning = copy / "data/filters/fineweb/cleaning.py"
+    cleaning = copy / "data/filters/fineweb/stage.py"
     cleaning.write_text(cleaning.read_text() + "\n\ndef rejection(text, filters):\n    return 'by_the_copy'\n")
     inputs = [write(tmp_path / f"{name}.jsonl", documents(1, name)) for name in "ab"]
     flags = ["--input", *inputs, "--output", tmp_path / "out", "--language", "en", "--workers", 2]
@@ -62,7 +63,7 @@ def test_a_script_run_by_path_uses_its_own_checkout_also_in_workers(tmp_path):
 
 def test_choosing_the_same_checkout_again_keeps_what_is_imported():
     runpy.run_path(str(ROOT / "shared/checkout.py"))
-    assert sys.modules["llm_foundry"].shared.progress is progress
+    assert sys.modules["llm_foundry"].shared.utils.progress is progress
 
 
 def test_no_file_beside_a_script_hides_a_module():
@@ -116,7 +117,7 @@ def test_a_config_file_supplies_flags_and_flags_win(prepared, tmp_path, name, co
 
 
 def test_yaml_keeps_norwegian_and_reads_exponents(tmp_path):
-    from llm_foundry.shared.config import read_config
+    from llm_foundry.shared.utils.config import read_config
 
     config = write(tmp_path / "c.yml", b"language: no\nrate: 1e-3\nid: 007\non: true\n")
     assert read_config(config) == {"language": "no", "rate": 0.001, "id": "007", "on": True}

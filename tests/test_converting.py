@@ -7,7 +7,7 @@ import subprocess
 import pyarrow.parquet
 import pytest
 
-from llm_foundry.data.formatting.reshaping import resharding
+from llm_foundry.data.formatting.conversion import resharding
 
 from helpers import (
     CORPUS,

@@ -10,7 +10,7 @@ import time
 import pytest
 
 from llm_foundry.data.cc.crawl import downloading
-from llm_foundry.shared import web
+from llm_foundry.shared.utils import download
 
 from helpers import (
     QUALITY,
@@ -49,8 +49,8 @@ WARCS = [path for path in FILES if path.endswith(".warc.gz")]
 
 @pytest.fixture(autouse=True)
 def impatient(monkeypatch):
-    monkeypatch.setattr(web, "FIRST_WAIT", 0.0002)
-    monkeypatch.setattr(web, "LONGEST_WAIT", 0.01)
+    monkeypatch.setattr(download, "FIRST_WAIT", 0.0002)
+    monkeypatch.setattr(download, "LONGEST_WAIT", 0.01)
 
 
 def often(*faults):
@@ -70,7 +70,7 @@ def test_whole_archives_survive_cuts_and_throttling_and_no_byte_is_fetched_twice
 
 
 def test_a_run_that_gave_up_continues_in_the_middle_of_a_file_and_damage_is_fetched_again(tmp_path):
-    script = iter(["cut", *["busy"] * web.ATTEMPTS, None, "garbled"])
+    script = iter(["cut", *["busy"] * download.ATTEMPTS, None, "garbled"])
     with unreliable(FILES, lambda path: next(script, None) if "part" in path else None) as (server, sent):
         flags = {"crawl": CRAWL, "server": server, "output": tmp_path / "out", "workers": 1, "files": 2}
         code, printed = call(DOWNLOAD, **flags)
@@ -81,16 +81,16 @@ def test_a_run_that_gave_up_continues_in_the_middle_of_a_file_and_damage_is_fetc
 
 
 def test_waits_grow_and_follow_the_servers_wish(monkeypatch):
-    waits, answers = [], iter([web._TryAgain("busy")] * 6 + [web._TryAgain("busy", 300)])
-    monkeypatch.setattr(web, "FIRST_WAIT", 1)
-    monkeypatch.setattr(web, "LONGEST_WAIT", 120)
-    monkeypatch.setattr(web.time, "sleep", waits.append)
+    waits, answers = [], iter([download._TryAgain("busy")] * 6 + [download._TryAgain("busy", 300)])
+    monkeypatch.setattr(download, "FIRST_WAIT", 1)
+    monkeypatch.setattr(download, "LONGEST_WAIT", 120)
+    monkeypatch.setattr(download.time, "sleep", waits.append)
 
     def attempt():
         if error := next(answers, None):
             raise error
 
-    web._patiently("url", attempt)
+    download._patiently("url", attempt)
     assert waits == sorted(waits)
     assert (waits[0] <= 1, waits[5] >= 16, waits[6]) == (True, True, 300)
 
@@ -129,7 +129,7 @@ def test_mistakes_about_a_crawl_are_explained(tmp_path):
 
 
 def test_the_index_is_asked_for_macrolanguages_too():
-    from llm_foundry.shared.languages import related_codes
+    from llm_foundry.shared.utils.languages import related_codes
 
     for language, code in {"cmn_Hani": "zho", "arb": "ara", "nob": "nor", "swh": "swa", "pt": "por"}.items():
         assert code in related_codes(language)
@@ -210,7 +210,7 @@ def test_a_stage_reads_from_and_writes_to_s3(tmp_path):
 
 
 def test_an_upload_that_broke_off_reads_as_unfinished_and_is_completed(tmp_path, monkeypatch):
-    from llm_foundry.shared.publishing import RemoteFolder
+    from llm_foundry.shared.stages.remote import RemoteFolder
 
     flags = {"input": write(tmp_path / "a.jsonl", documents(2)), "output": f"file://{tmp_path}/far", "language": "en"}
     upload = RemoteFolder._write

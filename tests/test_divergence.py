@@ -7,7 +7,7 @@ from dataclasses import asdict
 
 import pytest
 
-from llm_foundry.shared.divergence import Divergence
+from llm_foundry.shared.training.divergence import Divergence
 
 
 def watched(losses, divergence=None, first_step=1, **margin):

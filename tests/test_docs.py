@@ -8,7 +8,7 @@ from urllib.parse import unquote, urlsplit
 from markdown_it import MarkdownIt
 
 from llm_foundry.shared.dispatcher import DOMAINS, find_scripts
-from llm_foundry.tools.chaining.scripts import Script
+from llm_foundry.tools.pipeline.scripts import Script
 from llm_foundry.tools.submit import split_words
 
 from helpers import ROOT, main

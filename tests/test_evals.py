@@ -17,12 +17,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from llm_foundry.evals.results.store import Store
 from llm_foundry.evals.scoring import backends, harness
 from llm_foundry.evals.scoring.processes import places
-from llm_foundry.shared import hashes
 from llm_foundry.shared.chats.encoder import ChatEncoder
 from llm_foundry.shared.chats.templates import chat_template
-from llm_foundry.shared.tokenizer_files import plain_backend
-from llm_foundry.tools.chaining.planning import plan_steps
-from llm_foundry.tools.chaining.recipe import read_recipe
+from llm_foundry.shared.models.tokenizer import plain_backend
+from llm_foundry.shared.utils import hashes
+from llm_foundry.tools.pipeline.planning import plan_steps
+from llm_foundry.tools.pipeline.recipe import read_recipe
 
 from evals_helpers import (
     CHOICE,

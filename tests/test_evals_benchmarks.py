@@ -4,14 +4,14 @@ import json
 
 import pytest
 
-from llm_foundry.evals.benchmarks import own_files
+from llm_foundry.evals.benchmarks import custom_tasks
 from llm_foundry.evals.benchmarks.catalogue import SUITES, TASKS, Catalogue, read_suite
+from llm_foundry.evals.benchmarks.custom_tasks import read_items
 from llm_foundry.evals.benchmarks.definitions import Definitions, harness_names
 from llm_foundry.evals.benchmarks.loading import load
-from llm_foundry.evals.benchmarks.own_files import read_items
 from llm_foundry.evals.scoring import harness
 from llm_foundry.evals.scoring.settings import Settings
-from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.utils.errors import UserError
 
 from evals_helpers import CHOICE, RUN, SAYINGS, definition, planned, published, quiz, result_of, scores
 from helpers import call, main, refused, run, write
@@ -221,7 +221,7 @@ def test_a_file_as_people_save_it_gives_the_same_items(name, content, tmp_path):
     ],
 )
 def test_a_bad_file_is_refused_with_its_line_and_cause(name, content, message, tmp_path, monkeypatch):
-    monkeypatch.setattr(own_files, "MAX_BYTES", 1000)
+    monkeypatch.setattr(custom_tasks, "MAX_BYTES", 1000)
     with pytest.raises(UserError, match=message):
         read_items(write(tmp_path / name, content), "utf-8")
 

@@ -12,12 +12,12 @@ from scipy import stats
 from sklearn.metrics import f1_score
 
 from llm_foundry.evals.reporting import plots
-from llm_foundry.evals.reporting.board import read_board
 from llm_foundry.evals.reporting.comparison import compare
+from llm_foundry.evals.reporting.leaderboard import read_board
 from llm_foundry.evals.results import statistics
 from llm_foundry.evals.results.store import Entry, Store
-from llm_foundry.shared.files import digest
-from llm_foundry.shared.logs import log_to_console
+from llm_foundry.shared.utils.files import digest
+from llm_foundry.shared.utils.logs import log_to_console
 
 from evals_helpers import REPORT
 from helpers import main, refused, run, write

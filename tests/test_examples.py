@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from llm_foundry.shared.dispatcher import find_scripts
-from llm_foundry.tools.chaining.scripts import Script
+from llm_foundry.tools.pipeline.scripts import Script
 
 from evals_helpers import published
 from example_helpers import TWO_STEPS, build_workshop, crawl, examples_of, fill_cache, stocked_hub, words_in

@@ -178,11 +178,11 @@ def test_hugging_face_jobs_report_a_failed_task_store_no_token_and_continue(prep
 
 
 def test_a_credential_in_an_input_is_not_pickled(tmp_path):
-    from llm_foundry.shared.errors import UserError
     from llm_foundry.shared.executors.batch import Batch
-    from llm_foundry.shared.executors.parcels import shared_step
-    from llm_foundry.shared.flags import TaskOptions
-    from llm_foundry.shared.folder import Item
+    from llm_foundry.shared.executors.options import TaskOptions
+    from llm_foundry.shared.executors.serialization import shared_step
+    from llm_foundry.shared.stages.output_dir import Item
+    from llm_foundry.shared.utils.errors import UserError
 
     url = "https://host/a.jsonl?signature=dummy_secret"
     with pytest.raises(UserError, match="--download-only") as refusal:

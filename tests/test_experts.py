@@ -5,14 +5,14 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
-from llm_foundry.distributed.feeding.batches import Batch, MicroBatch
+from llm_foundry.distributed.dataloader.batches import Batch, MicroBatch
 from llm_foundry.distributed.modeling.architecture import empty_model, model_config
 from llm_foundry.distributed.modeling.weights import pretrained_tensors, stored_tensors
-from llm_foundry.distributed.parallel.layout import Layout, check_expert_degree
-from llm_foundry.distributed.training.config import Parallel, Training
+from llm_foundry.distributed.run_config import Parallel, Training
 from llm_foundry.distributed.training.loop import Learner, Progress, Trainer
 from llm_foundry.distributed.training.optimizer import Optimizer
-from llm_foundry.shared.errors import UserError
+from llm_foundry.distributed.training.parallelize import Layout, check_expert_degree
+from llm_foundry.shared.utils.errors import UserError
 
 from helpers import TRAIN, main, refused, run
 from training_helpers import (

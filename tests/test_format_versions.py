@@ -8,13 +8,13 @@ import pytest
 
 from llm_foundry.alignment.gym.grading.report import print_report, write_report
 from llm_foundry.alignment.training.checkpoints import Checkpoints
-from llm_foundry.shared.checkpoints import metrics_to_upload, read_record
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.folder import Folder
-from llm_foundry.shared.tracking.energy import Energy
-from llm_foundry.shared.tracking.settings import Tracking
-from llm_foundry.shared.tracking.trackers import RunInfo
-from llm_foundry.shared.world import joined_world
+from llm_foundry.shared.models.checkpoints import metrics_to_upload, read_record
+from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.training.energy import Energy
+from llm_foundry.shared.training.trackers import RunInfo
+from llm_foundry.shared.training.tracking_config import Tracking
+from llm_foundry.shared.training.world import joined_world
+from llm_foundry.shared.utils.errors import UserError
 
 from helpers import call, documents, jsonl, refused, run, snapshot, write
 
@@ -30,7 +30,7 @@ def make_newer(path):
 @pytest.mark.parametrize("name", ["job.json", "attempt.json"])
 def test_unfinished_work_is_neither_continued_nor_replaced(tmp_path, name):
     flags = {"input": write(tmp_path / "rows.jsonl", documents(2)), "output": tmp_path / "out"}
-    with patch("llm_foundry.shared.stage._finish", side_effect=OSError(28, "No space left on device")):
+    with patch("llm_foundry.shared.stages.runner._finish", side_effect=OSError(28, "No space left on device")):
         assert call(CONVERT, **flags)[0] == 1
     make_newer(tmp_path / "out/.foundry" / name)
     before = snapshot(tmp_path / "out")

@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from llm_foundry.shared.config import read_config
-from llm_foundry.synthetic.running.lengths import Ruler
-from llm_foundry.synthetic.serving import commands
+from llm_foundry.shared.serving import commands
+from llm_foundry.shared.utils.config import read_config
+from llm_foundry.synthetic.runner.lengths import Ruler
 from llm_foundry.synthetic.workflows.schemas import Schema, WrongReply
 from llm_foundry.synthetic.workflows.templates import fill, names_in
 
@@ -337,9 +337,9 @@ def test_a_failed_revision_is_retried_without_its_answer_and_critique(tmp_path):
 
 def test_both_scripts_run_on_a_real_server_with_a_real_model(full, tmp_path, monkeypatch):
     """generate.py starts `transformers serve`. While that runs, constitutional.py uses it as an endpoint."""
-    from llm_foundry.shared.errors import UserError
-    from llm_foundry.shared.model_files import model_folder
-    from llm_foundry.synthetic.serving import process
+    from llm_foundry.shared.models.files import model_folder
+    from llm_foundry.shared.serving import supervisor
+    from llm_foundry.shared.utils.errors import UserError
 
     try:
         folder = model_folder(SMOL)
@@ -348,7 +348,7 @@ def test_both_scripts_run_on_a_real_server_with_a_real_model(full, tmp_path, mon
     monkeypatch.setattr(commands, "vllm_python", lambda: None)
     rows = [{"id": "paris", "text": "What is the capital of France? Answer in one word."}]
     rows += [{"id": "essay", "text": "Write a long essay about the sea."}]
-    end, constitution = process._end, write(tmp_path / "rules.txt", b"Answer in one short sentence.")
+    end, constitution = supervisor._end, write(tmp_path / "rules.txt", b"Answer in one short sentence.")
 
     def use_and_end(server):
         try:
@@ -356,11 +356,11 @@ def test_both_scripts_run_on_a_real_server_with_a_real_model(full, tmp_path, mon
             words += ["--output", tmp_path / "revised", "--constitution", constitution, "--model", folder]
             words += ["--endpoint", f"http://127.0.0.1:{server.args[-1]}/v1", "--max-new-tokens", 300 if full else 40]
             words += ["--critique-prompt", "Is that right? Say yes or no.", "--revision-prompt", rows[0]["text"]]
-            process.subprocess.run(list(map(str, words)), check=True)
+            supervisor.subprocess.run(list(map(str, words)), check=True)
         finally:
             end(server)
 
-    monkeypatch.setattr(process, "_end", use_and_end)
+    monkeypatch.setattr(supervisor, "_end", use_and_end)
     flags = {"model": SMOL, "max_new_tokens": 16, "samples": 2, "temperature": 1.0}
     run(GENERATE, input=write(tmp_path / "in.jsonl", rows), output=tmp_path / "out", **flags)
     kept, cut = records(tmp_path / "out"), records(tmp_path / "out", "rejected")

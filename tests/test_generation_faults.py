@@ -15,16 +15,16 @@ from pathlib import Path
 import psutil
 import pytest
 
-from llm_foundry.shared.errors import FoundryError
-from llm_foundry.shared.files import HASHED_WHOLE_BYTES, file_identity
-from llm_foundry.shared.folder import WORK
 from llm_foundry.shared.inputs.records import Record
-from llm_foundry.shared.locks import exclusive
-from llm_foundry.shared.ports import free_port
-from llm_foundry.shared.stage import LOCK, tidy_finished
-from llm_foundry.synthetic.running import blocks, sharing, stage
-from llm_foundry.synthetic.running.workflow import Outcome
-from llm_foundry.synthetic.serving import client, commands, process
+from llm_foundry.shared.serving import client, commands, supervisor
+from llm_foundry.shared.stages.lock import exclusive
+from llm_foundry.shared.stages.output_dir import WORK
+from llm_foundry.shared.stages.runner import LOCK, tidy_finished
+from llm_foundry.shared.utils.errors import FoundryError
+from llm_foundry.shared.utils.files import HASHED_WHOLE_BYTES, file_identity
+from llm_foundry.shared.utils.ports import free_port
+from llm_foundry.synthetic.runner import journal, sharding, stage
+from llm_foundry.synthetic.runner.workflow import Outcome
 
 from fake_hub import fake_hub
 from fake_openai import FakeServer, as_vllm, completion, echo, error, last_turn
@@ -339,9 +339,9 @@ def test_a_finished_job_leaves_the_journals_of_one_that_has_just_taken_its_folde
         with monkeypatch.context() as patch:
             patch.setattr(stage, "tidy_finished", overtaken)
             run(GENERATE, **flags)
-        assert (tmp_path / "out" / blocks.BLOCKS).exists()
+        assert (tmp_path / "out" / journal.BLOCKS).exists()
         run(GENERATE, **flags)
-    assert not (tmp_path / "out" / blocks.BLOCKS).exists()
+    assert not (tmp_path / "out" / journal.BLOCKS).exists()
 
 
 def test_a_line_that_an_earlier_run_writes_late_is_not_taken_for_another_records(tmp_path, monkeypatch):
@@ -352,12 +352,12 @@ def test_a_line_that_an_earlier_run_writes_late_is_not_taken_for_another_records
             file.write(b'{"position": 0, "outcomes": [], "totals": {}}\n')
         return fields_of(value)
 
-    fields_of, block = blocks._fields_of, blocks.Block("", range(1))
+    fields_of, block = journal._fields_of, journal.Block("", range(1))
     (tmp_path / WORK).mkdir(parents=True)
-    monkeypatch.setattr(blocks, "_fields_of", late)
-    journal = blocks.Journal(tmp_path, block)
-    journal.add_outcomes(0, [Outcome(Record("a", "Text.", {}))], Counter())
-    journal.seal("all", 0)
+    monkeypatch.setattr(journal, "_fields_of", late)
+    opened = journal.Journal(tmp_path, block)
+    opened.add_outcomes(0, [Outcome(Record("a", "Text.", {}))], Counter())
+    opened.seal("all", 0)
     assert block.sealed(tmp_path).header()["counts"]["written"] == 1
 
 
@@ -462,7 +462,7 @@ def test_a_requeued_task_of_an_array_repeats_no_finished_block(tmp_path, monkeyp
         await asyncio.sleep(0.05)
         return echo(body)
 
-    monkeypatch.setattr(sharing, "run_units", started_twice)
+    monkeypatch.setattr(sharding, "run_units", started_twice)
     with FakeServer(answer) as server:
         run(GENERATE, **job(tmp_path, rows(80)), executor="slurm", concurrency=4, **server.flags)
     assert_one_result_each(tmp_path / "out", rows(80))
@@ -537,7 +537,7 @@ def test_other_code_of_the_model_or_another_parser_under_a_schema_is_another_job
 
 def test_vllm_gets_all_gpus_and_is_started_again_when_it_dies_or_freezes(vllm, tmp_path, monkeypatch):
     with_gpus(8, tmp_path, monkeypatch)
-    monkeypatch.setattr(process, "_ENDING_SECONDS", 0.2)
+    monkeypatch.setattr(supervisor, "_ENDING_SECONDS", 0.2)
     given = [*rows(10), {"id": "a", "text": "die"}, *rows(10), {"id": "b", "text": "freeze"}]
     flags = own(vllm, given) | EVERY_OPTION | {"backend": None, "concurrency": 2, "request_timeout": 1}
     assert "need 12 GPUs" in refused(GENERATE, **flags, data_parallel=3)
@@ -572,7 +572,7 @@ def test_the_server_ends_when_the_client_is_killed(vllm, tmp_path):
 
 
 def test_without_a_gpu_or_vllm_the_choice_is_transformers(vllm, tmp_path, monkeypatch):
-    from llm_foundry.synthetic.serving.options import ServerOptions
+    from llm_foundry.shared.serving.options import ServerOptions
 
     def backend():
         return commands.plan_launch(ServerOptions("m"), tmp_path, None).backend
@@ -619,8 +619,8 @@ def test_an_array_of_agents_is_requeued_and_repeats_no_task(vllm, cluster, tmp_p
 def test_the_command_line_and_the_request_are_in_vllms_source(vllm, tmp_path, monkeypatch):
     if not (source := os.environ.get("VLLM_SOURCE")):
         pytest.skip("VLLM_SOURCE names no unpacked wheel of vLLM")
-    from llm_foundry.synthetic.serving.options import Sampling
-    from llm_foundry.synthetic.serving.protocol import Request, request_body
+    from llm_foundry.shared.serving.options import Sampling
+    from llm_foundry.shared.serving.protocol import Request, request_body
 
     package = Path(source) / "vllm"
     pinned = re.search(r"vllm==([\d.]+)", Path("tools/shell/build_venv.sh").read_text())[1]

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from llm_foundry.distributed.feeding.documents import Documents
+from llm_foundry.distributed.dataloader.documents import Documents
 from llm_foundry.tools.benchmarks.gpu import agreement, energy, generation, parts, samples, speed
 from llm_foundry.tools.benchmarks.gpu.findings import Finding, add_ratios, as_markdown
 

@@ -14,7 +14,7 @@ import pytest
 import sympy
 from sympy.parsing.sympy_parser import parse_expr
 
-from llm_foundry.alignment.gym.making.items import Recipe, make_item
+from llm_foundry.alignment.gym.generation.items import Recipe, make_item
 from llm_foundry.alignment.gym.scoring import score
 from llm_foundry.alignment.gym.tasks import select_tasks
 

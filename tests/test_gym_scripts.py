@@ -12,10 +12,10 @@ from unittest.mock import ANY
 
 import pytest
 
+from llm_foundry.alignment.gym.generation import stage
 from llm_foundry.alignment.gym.grading import assessment
-from llm_foundry.alignment.gym.grading.sampling import Sampler, SamplingOptions
-from llm_foundry.alignment.gym.making import stage
 from llm_foundry.alignment.gym.tasks import FAMILIES, select_tasks
+from llm_foundry.shared.serving.sampler import Sampler, SamplingOptions
 
 from helpers import call, documents, main, manifest, records, refused, results, run, write
 from training_helpers import tiny_backbone

@@ -13,19 +13,19 @@ from fractions import Fraction
 import pytest
 
 from llm_foundry.alignment.gym.constraints import CONSTRAINTS
+from llm_foundry.alignment.gym.generation.gallery import gallery
+from llm_foundry.alignment.gym.generation.items import Recipe, make_item
+from llm_foundry.alignment.gym.generation.missing_translations import gaps
 from llm_foundry.alignment.gym.languages import FOLDER_VARIABLE, Money, language_folders, load_language
-from llm_foundry.alignment.gym.languages.gaps import gaps
 from llm_foundry.alignment.gym.making.drawing import DIFFICULTIES
-from llm_foundry.alignment.gym.making.gallery import gallery
-from llm_foundry.alignment.gym.making.items import Recipe, make_item
 from llm_foundry.alignment.gym.scoring import score
 from llm_foundry.alignment.gym.tasks import load_task, select_tasks
 from llm_foundry.alignment.gym.verifiers.choice import Choice
+from llm_foundry.alignment.gym.verifiers.dates import Date, Time
 from llm_foundry.alignment.gym.verifiers.exact import Exact
 from llm_foundry.alignment.gym.verifiers.items import Items
-from llm_foundry.alignment.gym.verifiers.moments import Date, Time
 from llm_foundry.alignment.gym.verifiers.number import Number
-from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.utils.errors import UserError
 
 from helpers import ROOT, main
 

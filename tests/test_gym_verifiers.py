@@ -10,14 +10,14 @@ from unittest.mock import patch
 import pytest
 
 from llm_foundry.alignment.gym.constraints import CONSTRAINTS, parse_constraint
+from llm_foundry.alignment.gym.generation.items import Recipe, make_item
+from llm_foundry.alignment.gym.generation.resources import number_of
 from llm_foundry.alignment.gym.languages import load_language
-from llm_foundry.alignment.gym.making.items import Recipe, make_item
-from llm_foundry.alignment.gym.making.materials import number_of
-from llm_foundry.alignment.gym.reading.prose import require_prose
-from llm_foundry.alignment.gym.reading.replies import NoAttempt
+from llm_foundry.alignment.gym.parsing.prose import require_prose
+from llm_foundry.alignment.gym.parsing.replies import NoAttempt
 from llm_foundry.alignment.gym.scoring import LONGEST_REPLY, check_row, corrected, score
 from llm_foundry.alignment.gym.verifiers.number import Number
-from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.utils.errors import UserError
 
 from helpers import CORPUS, corpus_texts, main, needs_corpus, read_jsonl
 

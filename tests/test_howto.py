@@ -14,11 +14,11 @@ from string import Template
 
 import pytest
 
-from llm_foundry.shared.launching.site import Site
-from llm_foundry.shared.portion import split_portion
-from llm_foundry.tools.chaining import running
-from llm_foundry.tools.chaining.recipe import parse_assignments, read_recipe
-from llm_foundry.tools.chaining.scripts import Script
+from llm_foundry.shared.inputs.slices import split_portion
+from llm_foundry.shared.scheduler.profile import Site
+from llm_foundry.tools.pipeline import running
+from llm_foundry.tools.pipeline.recipe import parse_assignments, read_recipe
+from llm_foundry.tools.pipeline.scripts import Script
 
 from fake_hub import fake_hub
 from helpers import ROOT, WORDS, main, manifest, read_jsonl, records, refused, run, write

@@ -9,8 +9,8 @@ from unittest.mock import patch
 import pytest
 import yaml
 
+from llm_foundry.alignment.base_model import BaseModel
 from llm_foundry.alignment.rollouts.rewards import open_reward
-from llm_foundry.alignment.training.base_model import BaseModel
 from llm_foundry.shared.tokens.dataset import open_dataset
 
 from alignment_helpers import SFT, flags_of
@@ -162,7 +162,7 @@ def test_only_the_flag_writes_to_a_public_repository_and_nothing_opens_a_private
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_broken_upload_continues_and_no_commit_mixes_two_models(hub, tmp_path, monkeypatch, seed):
-    monkeypatch.setattr("llm_foundry.shared.hub.FILES_PER_COMMIT", 2)
+    monkeypatch.setattr("llm_foundry.shared.models.hub.FILES_PER_COMMIT", 2)
     old = {f"model-{n}.safetensors": b"old %d" % n for n in range(3)}
     new = {name: b"new" + content for name, content in old.items()}
     files = new | {f"samples/{n}.gz": b"%d" % n for n in range(6)}
@@ -358,7 +358,7 @@ def test_a_download_never_mixes_commits_nor_replaces_a_users_file(hub, tmp_path)
 
 
 def test_the_generator_takes_a_revision_as_the_other_scripts_do(hub, trained, tmp_path):
-    from llm_foundry.shared.model_files import model_folder
+    from llm_foundry.shared.models.files import model_folder
 
     hub.repos["model", MODEL], name = trained[1], f"{MODEL}@step-2"
     source = write(tmp_path / "a.jsonl", [{"text": "a"}])

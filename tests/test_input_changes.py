@@ -14,10 +14,10 @@ from itertools import pairwise
 import pyarrow
 import pytest
 
-from llm_foundry.shared.flags import InputOptions
-from llm_foundry.shared.inputs import finding, inspecting, units
+from llm_foundry.shared.inputs import file_info, listing, units
 from llm_foundry.shared.inputs.discovery import discover
-from llm_foundry.shared.settings import settings_of
+from llm_foundry.shared.inputs.options import InputOptions
+from llm_foundry.shared.stages.fingerprint import settings_of
 
 from helpers import call, documents, ids, jsonl, main, manifest, records, refused, results, run, snapshot, write
 from loopback import s3_server, serving
@@ -44,8 +44,8 @@ def as_first_released(stage):
 @pytest.fixture
 def opened(monkeypatch):
     """The input files that are opened, as time goes on."""
-    seen, open_raw = [], inspecting.open_raw
-    for module in (inspecting, units):
+    seen, open_raw = [], file_info.open_raw
+    for module in (file_info, units):
         monkeypatch.setattr(module, "open_raw", lambda location: seen.append(location) or open_raw(location))
     return seen
 
@@ -221,8 +221,8 @@ def test_a_stages_manifest_is_parsed_once_for_any_number_of_its_files(tmp_path, 
     for number in range(6):
         write(tmp_path / f"raw/{number}.jsonl", documents(1, str(number)))
     run(CONVERT, input=tmp_path / "raw", output=tmp_path / "out")
-    parsed, parse = [], finding.parse_manifest
-    monkeypatch.setattr(finding, "parse_manifest", lambda *given: parsed.append(1) or parse(*given))
+    parsed, parse = [], listing.parse_manifest
+    monkeypatch.setattr(listing, "parse_manifest", lambda *given: parsed.append(1) or parse(*given))
     for words in ([f"{tmp_path}/out/data/*.gz"], [str(path) for path in tmp_path.glob("out/data/*")]):
         parsed.clear()
         assert sum(len(found.sources) for found in discover(InputOptions(words))) == 6

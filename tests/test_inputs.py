@@ -16,11 +16,11 @@ import pyarrow.feather
 import pyarrow.parquet
 import pytest
 
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.flags import InputOptions
 from llm_foundry.shared.inputs import rows, units
 from llm_foundry.shared.inputs.discovery import discover
+from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import read_records
+from llm_foundry.shared.utils.errors import UserError
 
 from helpers import QUALITY, documents, jsonl, main, manifest, records, refused, run, write
 

@@ -13,15 +13,15 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from llm_foundry.distributed.feeding.documents import Documents
-from llm_foundry.distributed.modeling import mixers
+from llm_foundry.distributed.dataloader.documents import Documents
+from llm_foundry.distributed.modeling import fp8, recurrent_layers
 from llm_foundry.distributed.modeling.architecture import empty_model, model_config
 from llm_foundry.distributed.modeling.checks import verify
-from llm_foundry.distributed.operations import attention, fp8
-from llm_foundry.distributed.operations.selection import Machine, select
-from llm_foundry.distributed.training.config import Training
+from llm_foundry.distributed.modeling.kernel_selection import Machine, select
+from llm_foundry.distributed.ops import attention
+from llm_foundry.distributed.run_config import Training
 from llm_foundry.distributed.training.loop import Trainer
-from llm_foundry.shared.errors import FoundryError, UserError
+from llm_foundry.shared.utils.errors import FoundryError, UserError
 
 import fake_gpu
 from helpers import PACK, TRAIN, main, refused, run
@@ -135,8 +135,8 @@ def test_torchs_own_flash_attention_takes_our_arguments():
 
 
 def test_a_fast_path_that_differs_from_the_models_own_code_ends_the_run(monkeypatch):
-    mamba2 = mixers.mamba2
-    monkeypatch.setattr(mixers, "mamba2", lambda *arguments, **keywords: 1.1 * mamba2(*arguments, **keywords))
+    mamba2 = recurrent_layers.mamba2
+    monkeypatch.setattr(recurrent_layers, "mamba2", lambda *arguments, **keywords: 1.1 * mamba2(*arguments, **keywords))
     with pytest.raises(FoundryError, match="fast path does not give the logits"):
         verify(build(KNOWN["granitemoehybrid"]), WORLD, 16, packed_data=True)
 

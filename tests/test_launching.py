@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 import pytest
 
-from llm_foundry.shared import world
+from llm_foundry.shared.training import world
 
 from helpers import ROOT, TRAIN, command, main, run, start, wait_for, words_of
 from training_helpers import (

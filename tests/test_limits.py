@@ -13,9 +13,9 @@ import pyarrow.parquet
 import pytest
 from test_inputs import read, zstd
 
-from llm_foundry.shared.config import read_config
-from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.inputs import columnar
+from llm_foundry.shared.utils.config import read_config
+from llm_foundry.shared.utils.errors import UserError
 
 from helpers import ROOT, main, write
 
@@ -24,8 +24,8 @@ import json, resource, runpy, sys, time
 from pathlib import Path
 import psutil
 runpy.run_path("shared/checkout.py")
-from llm_foundry.shared.config import read_config
-from llm_foundry.shared.errors import FoundryError
+from llm_foundry.shared.utils.config import read_config
+from llm_foundry.shared.utils.errors import FoundryError
 from llm_foundry.shared.flags import InputOptions
 from llm_foundry.shared.inputs import discovery, records, units
 

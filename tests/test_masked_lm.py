@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer, pipeline
 
-from llm_foundry.distributed.feeding.masking import Masking
+from llm_foundry.distributed.dataloader.masking import Masking
 from llm_foundry.shared.tokens.dataset import open_dataset
 
 from helpers import ENCODE, ROOT, TRAIN, documents, main, manifest, refused, run, write

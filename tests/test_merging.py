@@ -13,7 +13,7 @@ from mergekit.merge import MergeOptions, run_merge
 from safetensors.torch import save_file
 from transformers import AutoTokenizer
 
-from llm_foundry.merge.models import weights
+from llm_foundry.shared.models import weights
 
 from helpers import ROOT, TRAIN, command, main, manifest, refused, run, snapshot, write
 from model_helpers import COMBINE, IDS, change, loaded, logits, permuted, saved_model, settings, tensors

@@ -11,9 +11,9 @@ import pytest
 from datatrove.data import Document
 from datatrove.pipeline.dedup import minhash as stock
 
-from llm_foundry.data.filters.duplicates import clusters, removal, signatures
-from llm_foundry.shared import stage
-from llm_foundry.shared.folder import Folder
+from llm_foundry.data.filters.duplicates import clusters, signatures, stage
+from llm_foundry.shared.stages import runner
+from llm_foundry.shared.stages.output_dir import Folder
 
 from helpers import (
     MINHASH,
@@ -139,7 +139,7 @@ def stopped_after_signing(tmp_path, monkeypatch, planted):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr(removal, "MatchBucket", interrupt)
+        patch.setattr(stage, "MatchBucket", interrupt)
         assert call(MINHASH, **flags)[0] == 130
     return flags
 
@@ -164,7 +164,7 @@ def test_an_input_that_changes_between_signing_and_removal_is_refused(tmp_path, 
         write(source, planted[::-1])
         return clusters.MatchBucket(*arguments)
 
-    monkeypatch.setattr(removal, "MatchBucket", reorder_then)
+    monkeypatch.setattr(stage, "MatchBucket", reorder_then)
     assert "changed since its signatures" in refused(MINHASH, input=source, output=tmp_path / "out", language="en")
     assert records(tmp_path / "out") == []
 
@@ -326,7 +326,7 @@ def test_an_append_that_is_killed_while_it_swaps_files_loses_nothing(tmp_path, m
 
     with monkeypatch.context() as patch:
         patch.setattr(Path, "replace", move_or_die)
-        patch.setattr(stage, "_finish", interrupt)
+        patch.setattr(runner, "_finish", interrupt)
         assert call(MINHASH, **QUICK, input=files, output=out, append=True)[0] == 130
     assert len(done) == (moves or 8)
     if then == "dropped":

@@ -9,12 +9,12 @@ from transformers import AutoModelForCausalLM
 
 from llm_foundry.distributed.modeling import fused_loss
 from llm_foundry.distributed.modeling.architecture import empty_model, model_config
-from llm_foundry.distributed.modeling.cards import find_card
 from llm_foundry.distributed.modeling.checks import verify
 from llm_foundry.distributed.modeling.families import FAMILIES
 from llm_foundry.distributed.modeling.flops import active_parameters, flops_per_token
 from llm_foundry.distributed.modeling.fused_loss import LogitTransform, fused_cross_entropy
-from llm_foundry.shared.errors import UserError
+from llm_foundry.distributed.modeling.gpu_specs import find_card
+from llm_foundry.shared.utils.errors import UserError
 
 from helpers import main
 from training_helpers import KNOWN, LLAMA, WORLD, build, gradients, packed, random_documents

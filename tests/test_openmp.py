@@ -12,7 +12,7 @@ PROGRAM = """
 import json, os, runpy, subprocess, sys, time
 runpy.run_path(sys.argv[1])
 import torch
-from llm_foundry.shared.openmp import spin_only_when_idle
+from llm_foundry.shared.training.openmp import spin_only_when_idle
 
 def threads():
     return len(os.listdir("/proc/self/task"))

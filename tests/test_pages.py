@@ -17,8 +17,8 @@ from datatrove.data import Document
 from llm_foundry.data.cc.pages import blocks
 from llm_foundry.data.filters.identifying.blocks import LanguageFilter
 from llm_foundry.data.filters.identifying.models import Identifier
-from llm_foundry.shared.files import file_identity
-from llm_foundry.shared.languages import in_its_script
+from llm_foundry.shared.utils.files import file_identity
+from llm_foundry.shared.utils.languages import in_its_script
 from llm_foundry.tools.benchmarks.measure import peak_mebibytes
 
 from helpers import (
@@ -319,7 +319,7 @@ def test_crawls_that_are_appended_or_joined_have_the_clusters_and_counts_of_one_
 
 @pytest.mark.parametrize("script", [LANGUAGE, EXTRACT, FINEWEB2, "data/filters/calibrate"])
 def test_an_edit_between_the_samples_of_a_language_identifier_is_noticed(tmp_path, monkeypatch, script):
-    monkeypatch.setattr("llm_foundry.shared.files.HASHED_WHOLE_BYTES", 1 << 19)  # the model has less than 1 MiB
+    monkeypatch.setattr("llm_foundry.shared.utils.files.HASHED_WHOLE_BYTES", 1 << 19)  # the model has less than 1 MiB
     model, reads_pages = write(tmp_path / "lid.ftz", LID_MODEL.read_bytes()), script.startswith("data/cc")
     source = archive(tmp_path, page("en", 0)) if reads_pages else write(tmp_path / "a.jsonl", documents(50))
     flags = {"input": source, "output": tmp_path / "out", "language": "en", "lid_model": model}
@@ -378,8 +378,8 @@ def test_common_crawls_own_warc_and_wet_are_read(tmp_path):
 
 @needs_corpus
 def test_real_pages_give_stock_trafilaturas_texts(full):
-    from llm_foundry.data.cc.pages.reading import read_pages
-    from llm_foundry.shared.inputs.inspecting import inspect_source
+    from llm_foundry.data.cc.pages.warc import read_pages
+    from llm_foundry.shared.inputs.file_info import inspect_source
 
     stock = """
 import json, sys

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from llm_foundry.distributed.estimating.report import suggested_rate_and_batch
-from llm_foundry.distributed.estimating.traffic import Flow
+from llm_foundry.distributed.planner.report import suggested_rate_and_batch
+from llm_foundry.distributed.planner.traffic import Flow
 
 from helpers import ROOT, TRAIN, main, refused, run
 from training_helpers import run_flags

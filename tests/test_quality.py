@@ -9,10 +9,10 @@ from dataclasses import asdict, replace
 import pytest
 import yaml
 
-from llm_foundry.data.filters.fineweb.cleaning import quality_filters, rejection
+from llm_foundry.data.filters.fineweb.stage import quality_filters, rejection
 from llm_foundry.data.filters.fineweb.thresholds import ENGLISH, _checked, load_thresholds
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.languages import language_code
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.languages import language_code
 
 from helpers import (
     CORPUS,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from llm_foundry.tools.chaining.recipe import read_recipe
+from llm_foundry.tools.pipeline.recipe import read_recipe
 
 from helpers import ROOT, call, cut_short, documents, jsonl, main, manifest, refused, results, run, snapshot, write
 from loopback import serving

@@ -150,7 +150,7 @@ def test_no_spelling_of_an_output_lets_it_replace_its_input(tmp_path):
 def test_a_hub_models_weights_are_fetched_in_one_format(tmp_path, monkeypatch, offered):
     from huggingface_hub import snapshot_download
 
-    from llm_foundry.shared.model_files import model_folder
+    from llm_foundry.shared.models.files import model_folder
 
     names = ["config.json", "training_args.bin", *offered]
 

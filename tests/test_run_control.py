@@ -11,17 +11,17 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from llm_foundry.distributed.checkpointing.checkpoints import find_checkpoint, newest
+from llm_foundry.distributed.checkpointing.saver import Saver
 from llm_foundry.distributed.modeling.architecture import empty_model, model_config
-from llm_foundry.distributed.saving.checkpoints import find_checkpoint, newest
-from llm_foundry.distributed.saving.saver import Saver
-from llm_foundry.distributed.training import assembly
+from llm_foundry.distributed.training import build
 from llm_foundry.distributed.training.loop import Trainer
 from llm_foundry.distributed.training.muon import orthogonalise
 from llm_foundry.distributed.training.optimizer import hidden_matrices
-from llm_foundry.shared.config import read_config
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.stopping import StopRequest
+from llm_foundry.shared.scheduler.preemption import StopRequest
 from llm_foundry.shared.tokens.dataset import open_dataset
+from llm_foundry.shared.utils.config import read_config
+from llm_foundry.shared.utils.errors import UserError
 
 from helpers import ENCODE, PACK, ROOT, TRAIN, call, main, read_jsonl, refused, run, snapshot, write
 from training_helpers import LLAMA, history, metrics, packed, run_flags, saved, weight_bytes
@@ -74,7 +74,7 @@ def test_stops_in_warmup_at_an_epochs_end_and_in_decay_change_nothing(prepared, 
 def test_optimizer_state_is_restored_exactly_and_its_absence_is_an_error(prepared, tmp_path, watch):
     """A distributed load fills only the keys that a fresh optimizer already has."""
     run(TRAIN, **run_flags(prepared, tmp_path, optim="muon", max_steps=3))
-    live = assembly.training_state(watch.trainer.objective, watch.trainer.optimizer)
+    live = build.training_state(watch.trainer.objective, watch.trainer.optimizer)
     loaded = {name: torch.zeros_like(value) for name, value in live.items()}
     newest(tmp_path / "checkpoints").load(loaded)
     assert {name.rsplit(".")[-1] for name in live} == {"momentum", "exp_avg", "exp_avg_sq", "step"}
@@ -94,10 +94,10 @@ def test_muon_takes_the_hidden_matrices_and_adamw_all_the_rest(prepared, tmp_pat
 
 
 def test_muon_matches_that_of_torch():
-    from llm_foundry.distributed.parallel.layout import Layout
-    from llm_foundry.distributed.training.config import Parallel
+    from llm_foundry.distributed.run_config import Parallel
     from llm_foundry.distributed.training.muon import Muon
-    from llm_foundry.shared.world import World
+    from llm_foundry.distributed.training.parallelize import Layout
+    from llm_foundry.shared.training.world import World
 
     torch.manual_seed(0)
     start = [torch.randn(shape) for shape in ((24, 8), (8, 24))]

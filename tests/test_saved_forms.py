@@ -11,15 +11,15 @@ from test_inputs import read
 from llm_foundry.alignment.gym import languages
 from llm_foundry.data.filters import quality
 from llm_foundry.data.filters.fineweb.thresholds import load_thresholds
-from llm_foundry.data.formatting.reshaping.user_parser import UserParser
+from llm_foundry.data.formatting.conversion.user_parser import UserParser
 from llm_foundry.data.tokenization.contamination.benchmarks import BenchmarkOptions, items_of, texts_of
 from llm_foundry.evals.benchmarks.catalogue import Catalogue
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.flags import InputOptions
 from llm_foundry.shared.inputs.discovery import discover
+from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import read_records
 from llm_foundry.shared.inputs.units import plan_units
-from llm_foundry.shared.model_files import model_folder
+from llm_foundry.shared.models.files import model_folder
+from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.tools.generation.prompts import read_prompts
 
 from helpers import main, write

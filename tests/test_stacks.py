@@ -9,8 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.launching.site import Site
+from llm_foundry.shared.scheduler.profile import Site
+from llm_foundry.shared.utils.errors import UserError
 
 from helpers import ROOT, main, words_of, write
 from training_helpers import metrics, run_flags

@@ -7,8 +7,8 @@ import shutil
 
 import pytest
 
-from llm_foundry.shared.folder import Folder
-from llm_foundry.shared.locks import exclusive
+from llm_foundry.shared.stages.lock import exclusive
+from llm_foundry.shared.stages.output_dir import Folder
 
 from helpers import (
     BPE,

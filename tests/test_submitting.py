@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from llm_foundry.shared.quantities import clock, duration, mebibytes, memory_text
+from llm_foundry.shared.utils.units import clock, duration, mebibytes, memory_text
 from llm_foundry.tools.diagnosis.machine import compare_cuda
 
 from helpers import ROOT, call, main, refused, run, write

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from llm_foundry.shared.dispatcher import find_scripts
-from llm_foundry.shared.launching.job_files import Template
+from llm_foundry.shared.scheduler.job_files import Template
 
 from alignment_helpers import TRAINERS, tiny_job
 from fake_openai import as_vllm
@@ -267,7 +267,7 @@ def test_a_job_that_cannot_use_its_gpus_fails(fault, prepared, tmp_path, monkeyp
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     monkeypatch.setattr("torch.version.cuda", "12.6" if "CUDA" in fault else None)
     if "driver" in fault:
-        monkeypatch.setattr("llm_foundry.shared.ranks.NVIDIA_DEVICE", tmp_path)
+        monkeypatch.setattr("llm_foundry.shared.scheduler.environment.NVIDIA_DEVICE", tmp_path)
     code, printed = call(TRAIN, **run_flags(prepared, tmp_path, use_cpu=None))
     assert code == 1
     assert "cannot use them" in printed

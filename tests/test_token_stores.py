@@ -12,13 +12,13 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, DataCollatorWithFlattening, PreTrainedTokenizerFast
 
-from llm_foundry.data.tokenization.stores.layouts import assign_rows
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.folder import Folder
-from llm_foundry.shared.seeds import permute
+from llm_foundry.data.tokenization.stores.bin_packing import assign_rows
+from llm_foundry.shared.stages.output_dir import Folder
 from llm_foundry.shared.tokens import dataset
-from llm_foundry.shared.tokens.blocks import ArrayFile, create_checked
+from llm_foundry.shared.tokens.checksums import ArrayFile, create_checked
 from llm_foundry.shared.tokens.dataset import open_dataset
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.seeds import permute
 from llm_foundry.tools.benchmarks.measure import write_store
 
 from helpers import (
@@ -103,7 +103,7 @@ def test_ids_equal_those_of_transformers_and_datatrove_reads_the_store(prepared)
 def test_encoding_each_word_once_changes_no_id(prepared, pattern, full, monkeypatch):
     from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 
-    from llm_foundry.data.tokenization.stores import chunks
+    from llm_foundry.data.tokenization.stores import word_cache
 
     rng = random.Random(0)
     parts = [*"  \n\n\t\r\x1c\x85\xa0\u180e\u200b\u3000\u0301.!'s1中a", "the", "<think>", "<|pad|>", " " * 300]
@@ -119,8 +119,8 @@ def test_encoding_each_word_once_changes_no_id(prepared, pattern, full, monkeypa
     tokenizer.add_tokens(["<think>", "  ", "   ", *(["a the"] if pattern == "phrase" else [])])
     tokenizer.add_special_tokens(["<|pad|>"])
     texts += corpus_texts() if full and CORPUS.is_dir() and pattern in ("ours", "gpt2") else []
-    monkeypatch.setattr(chunks, "_CACHED_CHUNKS", 1000)
-    encoder, tokenizer.encode_special_tokens = chunks.TextEncoder(tokenizer.to_str()), True
+    monkeypatch.setattr(word_cache, "_CACHED_CHUNKS", 1000)
+    encoder, tokenizer.encode_special_tokens = word_cache.TextEncoder(tokenizer.to_str()), True
     assert encoder.by_chunk == (pattern in ("ours", "gpt2"))
     for part in (texts[:50], texts[50:1000], texts[1000:]):
         assert encoder.encode(part) == [encoding.ids for encoding in tokenizer.encode_batch(part)]
@@ -214,7 +214,7 @@ def test_offsets_past_32_bits_are_exact(tmp_path, strategy):
 @pytest.mark.parametrize("seed", range(6))
 def test_packing_conserves_every_token(tmp_path, monkeypatch, strategy, seed):
     monkeypatch.setattr(dataset, "BLOCK", 7)
-    monkeypatch.setattr("llm_foundry.data.tokenization.stores.layouts.BLOCK", 7)
+    monkeypatch.setattr("llm_foundry.data.tokenization.stores.bin_packing.BLOCK", 7)
     rng = random.Random(seed)
     length = rng.randint(2, 40)
     lengths = [length - 1, length, length + 1, 3 * length, *(rng.randint(1, 2 * length) for _ in range(seed * 12))]

@@ -12,8 +12,8 @@ from unittest.mock import MagicMock
 
 import pytest
 
-from llm_foundry.shared.tracking import energy, trackers
-from llm_foundry.shared.tracking.settings import Tracking
+from llm_foundry.shared.training import energy, trackers
+from llm_foundry.shared.training.tracking_config import Tracking
 
 from helpers import TRAIN, command, main, manifest, run, snapshot, write
 from training_helpers import metrics, run_flags

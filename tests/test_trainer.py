@@ -12,7 +12,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, get_cosine_schedule_with_warmup
 
-from llm_foundry.distributed.feeding.stream import Stream
+from llm_foundry.distributed.dataloader.stream import Stream
 from llm_foundry.distributed.modeling.weights import initial_tensors
 from llm_foundry.shared.tokens.dataset import open_dataset
 

@@ -12,15 +12,15 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoTokenizer
 
+from llm_foundry.distributed import run_config as run_config
+from llm_foundry.distributed.checkpointing.checkpoints import Checkpoint
+from llm_foundry.distributed.checkpointing.generation_config import GenerationSettings
 from llm_foundry.distributed.modeling.architecture import model_config
 from llm_foundry.distributed.modeling.checks import check_balanced
-from llm_foundry.distributed.saving.checkpoints import Checkpoint
-from llm_foundry.distributed.saving.generation import GenerationSettings
-from llm_foundry.distributed.training import config as run_config
 from llm_foundry.distributed.training.optimizer import Optimizer
-from llm_foundry.shared.checkpoints import read_weights
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.tokenizer_files import load_tokenizer, pin_tokenizer
+from llm_foundry.shared.models.checkpoints import read_weights
+from llm_foundry.shared.models.tokenizer import load_tokenizer, pin_tokenizer
+from llm_foundry.shared.utils.errors import UserError
 
 from helpers import ENCODE, PIECES, TRAIN, call, documents, main, manifest, refused, run, snapshot, write
 from training_helpers import KNOWN, LLAMA, flip_bit, history, metrics, run_flags, saved, weight_bytes

@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, BertTokenizer, PreTrainedTokenizerFast
 
-from llm_foundry.merge.models.spelling import Spelling
+from llm_foundry.shared.models.token_bytes import Spelling
 
 from helpers import BPE, PIECES, documents, main, manifest, refused, run, snapshot, write
 from model_helpers import COMBINE, IDS, TRANSPLANT, change, loaded, logits, permuted, saved_model, settings, tensors

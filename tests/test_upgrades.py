@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file
 
 from llm_foundry.shared.dispatcher import find_scripts
-from llm_foundry.tools.chaining.scripts import Script
+from llm_foundry.tools.pipeline.scripts import Script
 
 from helpers import ROOT, main, manifest, read_jsonl, records, snapshot
 from release_helpers import (

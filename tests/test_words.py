@@ -16,11 +16,11 @@ from datatrove.utils.word_tokenizers import load_word_tokenizer
 
 from llm_foundry.data.filters.duplicates.blocks import MinhashDedupSignature
 from llm_foundry.data.filters.fineweb import blocks
-from llm_foundry.data.filters.fineweb.cleaning import quality_filters, rejection
+from llm_foundry.data.filters.fineweb.stage import quality_filters, rejection
 from llm_foundry.data.filters.fineweb.thresholds import ENGLISH, load_thresholds
-from llm_foundry.data.filters.wording import chunks
-from llm_foundry.data.filters.wording.splitters import check_word_splitter, splitter_for
-from llm_foundry.shared.errors import UserError
+from llm_foundry.data.filters.words import chunks
+from llm_foundry.data.filters.words.splitters import check_word_splitter, splitter_for
+from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.tools.benchmarks import stock
 
 from helpers import CORPUS, ROOT, WORDS, main, needs_corpus, prose, read_jsonl
@@ -63,7 +63,7 @@ def tricky(rng, specials=(), length=40):
 
 def spacy_languages():
     """One language for each of spaCy's sets of rules."""
-    from llm_foundry.shared.languages import _table
+    from llm_foundry.shared.utils.languages import _table
 
     rows = [
         row
@@ -189,7 +189,7 @@ def test_splitting_words_does_not_import_torch_and_leaves_it_importable():
     program = """
 import importlib.util, runpy, sys
 runpy.run_path("shared/checkout.py")
-from llm_foundry.data.filters.wording.splitters import splitter_for
+from llm_foundry.data.filters.words.splitters import splitter_for
 print(splitter_for("eng_Latn").word_tokenize("No."), "torch" in sys.modules, bool(importlib.util.find_spec("torch")))
 """
     assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True) == "['No', '.'] False True\n"

@@ -12,12 +12,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from llm_foundry.distributed.feeding.batches import MicroBatch
+from llm_foundry.distributed.dataloader.batches import MicroBatch
 from llm_foundry.distributed.modeling.architecture import model_config
-from llm_foundry.distributed.parallel.layout import Layout
-from llm_foundry.distributed.training.assembly import build_objective
-from llm_foundry.distributed.training.config import Parallel, Training
-from llm_foundry.shared.world import World
+from llm_foundry.distributed.run_config import Parallel, Training
+from llm_foundry.distributed.training.build import build_objective
+from llm_foundry.distributed.training.parallelize import Layout
+from llm_foundry.shared.training.world import World
 
 import forkserver
 from helpers import read_jsonl, write

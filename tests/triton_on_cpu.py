@@ -33,8 +33,8 @@ class Counter(int):
 
 
 if __name__ == "__main__":
-    from llm_foundry.distributed.operations import elementwise, recurrences
-    from llm_foundry.distributed.operations.trials import Examples, Trial
+    from llm_foundry.distributed.ops import elementwise, recurrences
+    from llm_foundry.distributed.ops.self_test import Examples, Trial
 
     interpreter._implicit_cvt = with_floats
     autotuner.Autotuner._bench = lambda *_, **__: [1.0] * 3  # timing needs a driver

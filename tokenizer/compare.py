@@ -11,7 +11,7 @@ if not __package__:
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
-from llm_foundry.shared.quantities import mebibytes
+from llm_foundry.shared.utils.units import mebibytes
 
 
 def build_parser() -> Parser:

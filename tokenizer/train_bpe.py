@@ -11,8 +11,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
-from llm_foundry.shared.launching.single_job import sent_to_slurm
+from llm_foundry.shared.cli import Parser, script, sent_to_slurm
 from llm_foundry.tokenizer.vocabulary.options import TokenizerOptions, add_tokenizer_flags
 
 

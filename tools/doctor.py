@@ -12,9 +12,9 @@ if not __package__:
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
-from llm_foundry.shared.errors import FoundryError
-from llm_foundry.shared.quantities import mebibytes
-from llm_foundry.shared.ranks import launched_as
+from llm_foundry.shared.scheduler.environment import launched_as
+from llm_foundry.shared.utils.errors import FoundryError
+from llm_foundry.shared.utils.units import mebibytes
 
 
 def build_parser() -> Parser:

@@ -13,9 +13,10 @@ if not __package__:
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
-from llm_foundry.shared.launching.resources import Allocation, allocate
-from llm_foundry.shared.launching.single_job import slurm_site
-from llm_foundry.shared.launching.site import SHELL
+from llm_foundry.shared.scheduler.profile import SHELL
+from llm_foundry.shared.scheduler.request import Request
+from llm_foundry.shared.scheduler.resources import Allocation, allocate
+from llm_foundry.shared.scheduler.submit import slurm_site
 
 
 def build_parser() -> Parser:
@@ -31,7 +32,7 @@ def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
     site = slurm_site(args.cluster)
     has_gpus = bool(site["gpu_partitions"]) and not args.partition
-    partition = allocate(site, flags.options(flags.Request, args), Allocation(gpus=int(has_gpus))).partition
+    partition = allocate(site, flags.options(Request, args), Allocation(gpus=int(has_gpus))).partition
     variables = {
         "LLM_FOUNDRY_CLUSTER": site["cluster"] if site["known"] == "yes" else None,
         "SBATCH_ACCOUNT": site.account(),

@@ -23,7 +23,7 @@ def build_parser() -> Parser:
 @script(extra="tokenizer")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
-    from llm_foundry.tools.starter.documentation import write_documentation
+    from llm_foundry.tools.demo.documentation import write_documentation
 
     write_documentation(flags.options(flags.OutputOptions, args), args.characters)
 

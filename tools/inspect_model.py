@@ -10,10 +10,10 @@ from pathlib import Path
 if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
-from llm_foundry.distributed.training.config import SECTIONS, read_sections
+from llm_foundry.distributed.run_config import SECTIONS, read_sections
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
-from llm_foundry.shared.quantities import token_budget
+from llm_foundry.shared.utils.units import token_budget
 
 
 def build_parser() -> Parser:

@@ -13,12 +13,13 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import ROOT, Parser, script
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.files import digest, read_json
-from llm_foundry.tools.chaining import running
-from llm_foundry.tools.chaining.recipe import Step, read_recipe
-from llm_foundry.tools.chaining.run_folder import claimed
+from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.files import digest, read_json
+from llm_foundry.shared.utils.install import ROOT
+from llm_foundry.tools.pipeline import running
+from llm_foundry.tools.pipeline.recipe import Step, read_recipe
+from llm_foundry.tools.pipeline.run_folder import claimed
 
 RECIPE = ROOT / "tools/recipes/quickstart.toml"
 BATCH_ROWS, MOST_STEPS, MOST_EPOCHS, HELD_OUT_SHARE, MOST_HELD_OUT = 16, 500, 4, 0.03, 100
@@ -41,8 +42,8 @@ def build_parser() -> Parser:
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
     from llm_foundry.shared.inputs.discovery import discover
-    from llm_foundry.shared.languages import language_code
-    from llm_foundry.tools.starter.summary import print_summary
+    from llm_foundry.shared.utils.languages import language_code
+    from llm_foundry.tools.demo.summary import print_summary
 
     inputs, language = args.inputs + (args.input or []), language_code(args.language)
     if not inputs and language != "eng_Latn":

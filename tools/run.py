@@ -14,16 +14,16 @@ if not __package__:
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
-from llm_foundry.shared.errors import FoundryError
-from llm_foundry.shared.launching import slurm
-from llm_foundry.shared.launching.single_job import slurm_site
-from llm_foundry.shared.launching.site import Site
-from llm_foundry.shared.logs import log
-from llm_foundry.tools.chaining import running
-from llm_foundry.tools.chaining.planning import plan_steps
-from llm_foundry.tools.chaining.recipe import Step, parse_assignments, read_recipe, with_needs
-from llm_foundry.tools.chaining.run_folder import claimed
-from llm_foundry.tools.chaining.standing import describe, standings
+from llm_foundry.shared.scheduler import slurm
+from llm_foundry.shared.scheduler.profile import Site
+from llm_foundry.shared.scheduler.submit import slurm_site
+from llm_foundry.shared.utils.errors import FoundryError
+from llm_foundry.shared.utils.logs import log
+from llm_foundry.tools.pipeline import running
+from llm_foundry.tools.pipeline.planning import plan_steps
+from llm_foundry.tools.pipeline.recipe import Step, parse_assignments, read_recipe, with_needs
+from llm_foundry.tools.pipeline.run_folder import claimed
+from llm_foundry.tools.pipeline.status import describe, standings
 
 
 def build_parser() -> Parser:

@@ -11,7 +11,7 @@ if not __package__:
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
-from llm_foundry.tools.chaining.standing import describe, standings
+from llm_foundry.tools.pipeline.status import describe, standings
 
 
 def build_parser() -> Parser:

@@ -15,14 +15,16 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import ROOT, Parser, script
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.launching.condor import submit_to_condor
-from llm_foundry.shared.launching.job_files import Command, Template, sbatch_file
-from llm_foundry.shared.launching.resources import Allocation, allocate
-from llm_foundry.shared.launching.single_job import job_options, submit_and_follow, unique_name
-from llm_foundry.shared.launching.site import Site
-from llm_foundry.tools.chaining.scripts import Script
+from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.scheduler.condor import submit_to_condor
+from llm_foundry.shared.scheduler.job_files import Command, Template, sbatch_file
+from llm_foundry.shared.scheduler.profile import Site
+from llm_foundry.shared.scheduler.request import Request
+from llm_foundry.shared.scheduler.resources import Allocation, allocate
+from llm_foundry.shared.scheduler.submit import job_options, submit_and_follow, unique_name
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.install import ROOT
+from llm_foundry.tools.pipeline.scripts import Script
 
 ONE_RANK = Allocation(gpus=1, cpus=8, memory=32 << 10)
 
@@ -58,7 +60,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = build_parser()
     own, words = split_words(parser, sys.argv[1:] if argv is None else argv)
     args = parser.parse(own)
-    site, request = Site.load(args.cluster), flags.options(flags.Request, args)
+    site, request = Site.load(args.cluster), flags.options(Request, args)
     site.settings["account"] = args.account or site["account"]
     os.environ.update(site.table("export"))
     path = Path(args.target).resolve()

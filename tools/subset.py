@@ -10,9 +10,8 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
-from llm_foundry.shared.launching.single_job import sent_to_slurm
-from llm_foundry.shared.quantities import token_budget
+from llm_foundry.shared.cli import Parser, script, sent_to_slurm
+from llm_foundry.shared.utils.units import token_budget
 
 
 def build_parser() -> Parser:

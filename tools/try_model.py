@@ -38,7 +38,7 @@ def build_parser() -> Parser:
 @script(extra="tools")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
-    from llm_foundry.alignment.gym.grading.sampling import SamplingOptions
+    from llm_foundry.shared.serving.sampler import SamplingOptions
     from llm_foundry.tools.generation.trial import TrialOptions, try_model
 
     try_model(

@@ -14,7 +14,7 @@ if not __package__:
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
-from llm_foundry.shared.hub import repository
+from llm_foundry.shared.models.hub import repository
 
 
 def build_parser() -> Parser:

@@ -35,7 +35,7 @@ def build_parser() -> Parser:
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
     from llm_foundry.alignment.gym.grading.assessment import assess
-    from llm_foundry.alignment.gym.grading.sampling import SamplingOptions
+    from llm_foundry.shared.serving.sampler import SamplingOptions
 
     assess(
         flags.options(flags.InputOptions, args),

@@ -47,8 +47,8 @@ def build_parser() -> Parser:
 @script(extra="trl")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
-    from llm_foundry.alignment.gym.making.materials import MaterialOptions
-    from llm_foundry.alignment.gym.making.stage import GenerationOptions, generate_rows
+    from llm_foundry.alignment.gym.generation.resources import MaterialOptions
+    from llm_foundry.alignment.gym.generation.stage import GenerationOptions, generate_rows
 
     generate_rows(
         flags.options(GenerationOptions, args),

@@ -13,14 +13,14 @@ from typing import Any
 
 from llm_foundry.alignment.gym.guessing import chance_of
 from llm_foundry.alignment.gym.languages import Language, load_language
-from llm_foundry.alignment.gym.reading.numbers import TooCostly
-from llm_foundry.alignment.gym.reading.replies import NoAttempt, Reply
-from llm_foundry.alignment.gym.reading.text import words
+from llm_foundry.alignment.gym.parsing.numbers import TooCostly
+from llm_foundry.alignment.gym.parsing.replies import NoAttempt, Reply
+from llm_foundry.alignment.gym.parsing.text import words
 from llm_foundry.alignment.gym.tasks import load_task
 from llm_foundry.alignment.gym.verifiers.base import Verifier
 from llm_foundry.shared.chats.reasoning import THINK_CLOSE
-from llm_foundry.shared.config import convert
-from llm_foundry.shared.errors import UserError, first_line
+from llm_foundry.shared.utils.config import convert
+from llm_foundry.shared.utils.errors import UserError, first_line
 
 FORMAT_VERSION = 1
 LONGEST_COMPLETION = 1_000_000  # characters, reasoning included

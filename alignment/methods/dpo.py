@@ -8,16 +8,16 @@ import torch
 from trl import DPOConfig, DPOTrainer
 from trl.trainer import dpo_trainer
 
-from llm_foundry.alignment.feeding.pairs import DpoPairs
-from llm_foundry.alignment.training.base_model import BaseModel
-from llm_foundry.alignment.training.config import RunConfig
-from llm_foundry.alignment.training.loop import Harnessed
+from llm_foundry.alignment.base_model import BaseModel
+from llm_foundry.alignment.preprocessing.pairs import DpoPairs
+from llm_foundry.alignment.run_config import RunConfig
+from llm_foundry.alignment.training.fsdp import references_sharded_by_layer
 from llm_foundry.alignment.training.method import Method
-from llm_foundry.alignment.training.sharding import references_sharded_by_layer
-from llm_foundry.alignment.training.unpadded import refuse_leaks, skip_padding
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.tokenizer_files import tokenizer_hash
-from llm_foundry.shared.world import World
+from llm_foundry.alignment.training.padding_free import refuse_leaks, skip_padding
+from llm_foundry.alignment.training.trainer_mixin import Harnessed
+from llm_foundry.shared.models.tokenizer import tokenizer_hash
+from llm_foundry.shared.training.world import World
+from llm_foundry.shared.utils.errors import UserError
 
 _LOSSES_OF_A_BATCH = {"sft", "aot", "aot_unpaired"}  # which are no mean over its pairs
 

@@ -10,17 +10,17 @@ from trl import GRPOConfig, GRPOTrainer
 from trl.trainer import grpo_trainer
 from trl.trainer.utils import RepeatSampler
 
-from llm_foundry.alignment.feeding.prompts import Prompts, decoded
+from llm_foundry.alignment.preprocessing.prompts import Prompts, decoded
 from llm_foundry.alignment.rollouts import engines, node
 from llm_foundry.alignment.rollouts.rewards import GYM, is_model, open_reward
 from llm_foundry.alignment.rollouts.unscored import ranked_last
-from llm_foundry.alignment.training.config import RunConfig
-from llm_foundry.alignment.training.loop import Harnessed
+from llm_foundry.alignment.run_config import RunConfig
+from llm_foundry.alignment.training.fsdp import references_sharded_by_layer
 from llm_foundry.alignment.training.method import Method
-from llm_foundry.alignment.training.sharding import references_sharded_by_layer
-from llm_foundry.shared.errors import UserError, suggest
-from llm_foundry.shared.seeds import derive_seed
-from llm_foundry.shared.world import World, reshard
+from llm_foundry.alignment.training.trainer_mixin import Harnessed
+from llm_foundry.shared.training.world import World, reshard
+from llm_foundry.shared.utils.errors import UserError, suggest
+from llm_foundry.shared.utils.seeds import derive_seed
 
 SCALINGS = ("group", "batch", "none")
 _PROBE_TOKENS = 256

@@ -5,11 +5,11 @@ from typing import Any, ClassVar
 
 from trl import RewardConfig, RewardTrainer
 
-from llm_foundry.alignment.feeding.pairs import RewardPairs
-from llm_foundry.alignment.training.config import RunConfig
-from llm_foundry.alignment.training.loop import Harnessed
+from llm_foundry.alignment.preprocessing.pairs import RewardPairs
+from llm_foundry.alignment.run_config import RunConfig
 from llm_foundry.alignment.training.method import Method
-from llm_foundry.shared.world import World
+from llm_foundry.alignment.training.trainer_mixin import Harnessed
+from llm_foundry.shared.training.world import World
 
 
 class RewardModelTrainer(Harnessed, RewardTrainer):

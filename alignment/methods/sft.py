@@ -6,15 +6,15 @@ from typing import Any, ClassVar
 import torch
 from trl import SFTConfig, SFTTrainer
 
-from llm_foundry.alignment.feeding.conversations import Conversations
-from llm_foundry.alignment.feeding.sources import token_stores
-from llm_foundry.alignment.training.config import RunConfig
-from llm_foundry.alignment.training.loop import Harnessed
+from llm_foundry.alignment.preprocessing.conversations import Conversations
+from llm_foundry.alignment.preprocessing.sources import token_stores
+from llm_foundry.alignment.run_config import RunConfig
 from llm_foundry.alignment.training.method import Method
-from llm_foundry.alignment.training.unpadded import refuse_leaks
-from llm_foundry.shared.errors import UserError
+from llm_foundry.alignment.training.padding_free import refuse_leaks
+from llm_foundry.alignment.training.trainer_mixin import Harnessed
 from llm_foundry.shared.tokens.dataset import NOT_TRAINED
-from llm_foundry.shared.world import World
+from llm_foundry.shared.training.world import World
+from llm_foundry.shared.utils.errors import UserError
 
 
 class SftTrainer(Harnessed, SFTTrainer):

@@ -4,8 +4,8 @@ import argparse
 from typing import Any
 from urllib.parse import urlsplit
 
-from llm_foundry.shared.logs import log
-from llm_foundry.shared.vllm_environment import require_vllm
+from llm_foundry.shared.models.vllm_env import require_vllm
+from llm_foundry.shared.utils.logs import log
 
 ENGINES = ("auto", "colocate", "node", "transformers")
 WITHOUT_VLLM = "waive it with --rollouts transformers, which wastes most of a GPU's time"

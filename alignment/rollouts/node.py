@@ -18,12 +18,12 @@ from pathlib import Path
 from typing import Any
 
 from llm_foundry.alignment.rollouts.engines import WITHOUT_VLLM
-from llm_foundry.shared.errors import FoundryError, UserError
-from llm_foundry.shared.files import read_json, write_json
-from llm_foundry.shared.logs import log
-from llm_foundry.shared.ports import free_port
-from llm_foundry.shared.ranks import job_folder, launched_as
-from llm_foundry.shared.vllm_environment import require_vllm
+from llm_foundry.shared.models.vllm_env import require_vllm
+from llm_foundry.shared.scheduler.environment import job_folder, launched_as
+from llm_foundry.shared.utils.errors import FoundryError, UserError
+from llm_foundry.shared.utils.files import read_json, write_json
+from llm_foundry.shared.utils.logs import log
+from llm_foundry.shared.utils.ports import free_port
 
 STARTING_SECONDS = 1800  # loading and compiling a large model
 _POLL_SECONDS = 0.5

@@ -17,18 +17,18 @@ from typing import Any
 
 import torch
 
-from llm_foundry.alignment.feeding.pairs import PlainText
+from llm_foundry.alignment.base_model import BaseModel
+from llm_foundry.alignment.preprocessing.pairs import PlainText
 from llm_foundry.alignment.rollouts.unscored import FAILED
-from llm_foundry.alignment.training.base_model import BaseModel
 from llm_foundry.shared.chats.encoder import Unusable
 from llm_foundry.shared.chats.reasoning import opened_thought
 from llm_foundry.shared.chats.templates import own_template
-from llm_foundry.shared.errors import UserError, first_line, suggest
-from llm_foundry.shared.files import file_identity
-from llm_foundry.shared.hashes import file_content
-from llm_foundry.shared.logs import log
-from llm_foundry.shared.model_files import pinned
-from llm_foundry.shared.tokenizer_files import load_tokenizer
+from llm_foundry.shared.models.files import pinned
+from llm_foundry.shared.models.tokenizer import load_tokenizer
+from llm_foundry.shared.utils.errors import UserError, first_line, suggest
+from llm_foundry.shared.utils.files import file_identity
+from llm_foundry.shared.utils.hashes import file_content
+from llm_foundry.shared.utils.logs import log
 
 GYM = "gym"
 HOPELESS_START = 32  # a reward that fails this often before its first success is broken

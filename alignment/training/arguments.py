@@ -12,12 +12,12 @@ from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 import torch
 from peft import LoraConfig
 
-from llm_foundry.alignment.training.config import RunConfig, Saving
-from llm_foundry.shared.config import check_keys
-from llm_foundry.shared.errors import UserError, first_line, suggest
-from llm_foundry.shared.logs import log
-from llm_foundry.shared.ranks import launched_as
-from llm_foundry.shared.world import World
+from llm_foundry.alignment.run_config import RunConfig, Saving
+from llm_foundry.shared.scheduler.environment import launched_as
+from llm_foundry.shared.training.world import World
+from llm_foundry.shared.utils.config import check_keys
+from llm_foundry.shared.utils.errors import UserError, first_line, suggest
+from llm_foundry.shared.utils.logs import log
 
 DEFAULTS: dict[str, Any] = {
     "seed": 0,

@@ -19,13 +19,13 @@ from typing import Any
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
-from llm_foundry.shared.checkpoints import cause, read_checksums, step_folders
-from llm_foundry.shared.errors import FoundryError, UserError, first_line
-from llm_foundry.shared.files import digest, sync, write_json
-from llm_foundry.shared.logs import log
-from llm_foundry.shared.manifest import check_version, sizes_on_disk
-from llm_foundry.shared.tracking.metrics import METRICS
-from llm_foundry.shared.world import World, reshard
+from llm_foundry.shared.models.checkpoints import cause, read_checksums, step_folders
+from llm_foundry.shared.stages.manifest import check_version, sizes_on_disk
+from llm_foundry.shared.stages.metrics import METRICS
+from llm_foundry.shared.training.world import World, reshard
+from llm_foundry.shared.utils.errors import FoundryError, UserError, first_line
+from llm_foundry.shared.utils.files import digest, sync, write_json
+from llm_foundry.shared.utils.logs import log
 
 FORMAT_VERSION = 1
 _RECORD, _TENSORS = "checkpoint.json", "tensors"

@@ -7,8 +7,8 @@ DeepSeek's have none: pretraining balanced them with a bias, which post-training
 import re
 from typing import Any
 
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.logs import log
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.logs import log
 
 _COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 _ROUTER = re.compile(r"\.(router|gate)\.")

@@ -10,16 +10,16 @@ import torch
 from peft import get_peft_model
 from transformers import set_seed
 
-from llm_foundry.alignment.feeding.examples import Encoder
+from llm_foundry.alignment.base_model import BaseModel
+from llm_foundry.alignment.preprocessing.examples import Encoder
+from llm_foundry.alignment.run_config import RunConfig
 from llm_foundry.alignment.training.arguments import DEFAULTS, check_training, deciding, lora_config
-from llm_foundry.alignment.training.base_model import BaseModel
 from llm_foundry.alignment.training.checkpoints import Checkpoint
-from llm_foundry.alignment.training.config import RunConfig
 from llm_foundry.alignment.training.experts import freeze_routers, lacks_balance_loss
-from llm_foundry.alignment.training.loop import Harnessed
-from llm_foundry.shared.errors import UserError, first_line
-from llm_foundry.shared.logs import log
-from llm_foundry.shared.world import World
+from llm_foundry.alignment.training.trainer_mixin import Harnessed
+from llm_foundry.shared.training.world import World
+from llm_foundry.shared.utils.errors import UserError, first_line
+from llm_foundry.shared.utils.logs import log
 
 USUAL_LENGTH = 4096
 

@@ -10,30 +10,30 @@ from typing import Any
 import datasets
 from transformers.utils import logging as transformers_logging
 
-from llm_foundry.alignment.feeding.migration import typed_tags_setting
-from llm_foundry.alignment.feeding.preparing import Preparation
-from llm_foundry.alignment.feeding.sources import fetch
-from llm_foundry.alignment.training import stretches
+from llm_foundry.alignment.preprocessing.migration import typed_tags_setting
+from llm_foundry.alignment.preprocessing.prepare import Preparation
+from llm_foundry.alignment.preprocessing.sources import fetch
+from llm_foundry.alignment.run_config import RunConfig
+from llm_foundry.alignment.training import history
 from llm_foundry.alignment.training.arguments import trl_config
 from llm_foundry.alignment.training.checkpoints import Checkpoint, Checkpoints
-from llm_foundry.alignment.training.config import RunConfig
-from llm_foundry.alignment.training.loop import Diverged, Harness
 from llm_foundry.alignment.training.method import Method
-from llm_foundry.shared.errors import FoundryError, StoppedEarly, UserError
-from llm_foundry.shared.files import digest
-from llm_foundry.shared.flags import OutputOptions
-from llm_foundry.shared.folder import WORK, Folder
-from llm_foundry.shared.logs import log
-from llm_foundry.shared.manifest import find_manifest
-from llm_foundry.shared.model_files import download_models, pinned
-from llm_foundry.shared.model_names import hub_repositories
-from llm_foundry.shared.stage import Job, last_finished, run_stage, stored_job, tidy_finished
-from llm_foundry.shared.stopping import StopRequest
-from llm_foundry.shared.tokenizer_files import pin_tokenizer
-from llm_foundry.shared.tracking.energy import Energy
-from llm_foundry.shared.tracking.metrics import METRICS, append_metrics, read_metrics, restore_metrics
-from llm_foundry.shared.tracking.trackers import RunInfo, Trackers
-from llm_foundry.shared.world import World, joined_world
+from llm_foundry.alignment.training.trainer_mixin import Diverged, Harness
+from llm_foundry.shared.models.files import download_models, pinned
+from llm_foundry.shared.models.names import hub_repositories
+from llm_foundry.shared.models.tokenizer import pin_tokenizer
+from llm_foundry.shared.scheduler.preemption import StopRequest
+from llm_foundry.shared.stages.manifest import find_manifest
+from llm_foundry.shared.stages.metrics import METRICS, append_metrics, read_metrics, restore_metrics
+from llm_foundry.shared.stages.options import OutputOptions
+from llm_foundry.shared.stages.output_dir import WORK, Folder
+from llm_foundry.shared.stages.runner import Job, last_finished, run_stage, stored_job, tidy_finished
+from llm_foundry.shared.training.energy import Energy
+from llm_foundry.shared.training.trackers import RunInfo, Trackers
+from llm_foundry.shared.training.world import World, joined_world
+from llm_foundry.shared.utils.errors import FoundryError, StoppedEarly, UserError
+from llm_foundry.shared.utils.files import digest
+from llm_foundry.shared.utils.logs import log
 
 _SHOWN = ("loss", "reward", "rewards/margins", "accuracy")
 
@@ -82,7 +82,7 @@ class Run:
             passed_over=self.data.passed_over,
         )
         self.scratch = out.output / WORK / self.job.fingerprint
-        self.checkpoints = Checkpoints(self.scratch / stretches.CHECKPOINTS)
+        self.checkpoints = Checkpoints(self.scratch / history.CHECKPOINTS)
         self._others_told = self._claimed = False
         self._find_earlier_work()
         # The metrics of a finished model stay as they are until its extension replaces it.
@@ -94,7 +94,7 @@ class Run:
         if self._latest and any(map(self.job.changed_inputs, self._latest.stretches)):
             self._latest = None
         if not self._latest and not self.out.overwrite:
-            other = stretches.Predecessor.of(self.job, self.out.output)
+            other = history.Predecessor.of(self.job, self.out.output)
             if other and other.leads_to(self.job, self.method.training):
                 self._latest, self._predecessor = other.newest, other
         earlier = {each["fingerprint"] for each in self._latest.stretches} if self._latest else set()
@@ -127,11 +127,11 @@ class Run:
             if not self._others_told:
                 self.world.patiently.any(False)
         if not self.out.dry_run and find_manifest(root):
-            tidy_finished(root, lambda manifest: stretches.drop_superseded(root, manifest["fingerprint"]))
+            tidy_finished(root, lambda manifest: history.drop_superseded(root, manifest["fingerprint"]))
 
     def _spare_extension(self) -> None:
         """The command of a finished model drops an unfinished extension of it, which may be days of work."""
-        finished, other = last_finished(self.out.output), stretches.Predecessor.of(self.job, self.out.output)
+        finished, other = last_finished(self.out.output), history.Predecessor.of(self.job, self.out.output)
         if self.out.overwrite or not (finished and other and self.job.made(finished)):
             return
         if other.newest.step > finished["step"] and not other.newest.record["diverged"]:
@@ -165,12 +165,12 @@ class Run:
                 self.method.export(last, staged)
                 shutil.copyfile(self.metrics, staged / METRICS)
             if not self.out.remote:
-                stretches.keep_last(last, self.scratch, folder.root)
+                history.keep_last(last, self.scratch, folder.root)
             trackers.log_model("main", folder.root)
         entries |= {"kind": "model", "step": last.step, "global_batch": last.record["global_batch"]}
-        return entries | {"stretches": stretches.for_manifest(self.job, last)} | energy
+        return entries | {"stretches": history.for_manifest(self.job, last)} | energy
 
-    def _take_over(self, predecessor: stretches.Predecessor, start: Checkpoint | None, folder: Folder) -> None:
+    def _take_over(self, predecessor: history.Predecessor, start: Checkpoint | None, folder: Folder) -> None:
         """Milestones beyond the start are of steps that are now trained anew."""
         for path in folder.root.glob("milestones/step-*"):
             if path.name[5:].isdigit() and int(path.name[5:]) > (start.step if start else 0):
@@ -201,7 +201,7 @@ class Run:
         """Train on this rank until the last checkpoint is on disk. Returns the run's energy."""
         if trackers:
             self.scratch.mkdir(exist_ok=True)
-        energy = Energy(self.config.tracking, self.world, self.scratch / stretches.ENERGY)
+        energy = Energy(self.config.tracking, self.world, self.scratch / history.ENERGY)
         metrics = self.metrics
 
         def record(values: dict[str, Any]) -> None:

@@ -13,7 +13,7 @@ if not __package__:
 from llm_foundry.data.cc.pages.flags import add_crawl_flags
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
-from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.utils.errors import UserError
 
 
 def build_parser() -> Parser:

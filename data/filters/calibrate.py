@@ -11,8 +11,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
-from llm_foundry.shared.launching.single_job import sent_to_slurm
+from llm_foundry.shared.cli import Parser, script, sent_to_slurm
 
 
 def build_parser() -> Parser:
@@ -34,7 +33,7 @@ def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
     if sent_to_slurm(args):
         return
-    from llm_foundry.data.filters.fineweb.calibration import CalibrationOptions, calibrate
+    from llm_foundry.data.filters.calibration.stage import CalibrationOptions, calibrate
 
     calibrate(
         flags.options(flags.InputOptions, args),

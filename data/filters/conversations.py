@@ -36,7 +36,7 @@ def build_parser() -> Parser:
 @script(extra="data")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
-    from llm_foundry.data.filters.chat.cleaning import ChatOptions, clean_conversations
+    from llm_foundry.data.filters.chat.stage import ChatOptions, clean_conversations
 
     clean_conversations(
         flags.options(flags.InputOptions, args),

@@ -33,7 +33,7 @@ def build_parser() -> Parser:
 @script(extra="data")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
-    from llm_foundry.data.filters.identifying.sorting import LanguageOptions, filter_language
+    from llm_foundry.data.filters.identifying.stage import LanguageOptions, filter_language
 
     filter_language(
         flags.options(flags.InputOptions, args),

@@ -39,8 +39,8 @@ def build_parser() -> Parser:
 @script(extra="data")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
-    from llm_foundry.data.filters.duplicates.removal import remove_duplicates
     from llm_foundry.data.filters.duplicates.signatures import MinhashSettings
+    from llm_foundry.data.filters.duplicates.stage import remove_duplicates
 
     remove_duplicates(
         flags.options(flags.InputOptions, args),

@@ -30,7 +30,7 @@ def build_parser() -> Parser:
 @script(extra="data")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
-    from llm_foundry.data.filters.fineweb.cleaning import filter_quality
+    from llm_foundry.data.filters.fineweb.stage import filter_quality
 
     filter_quality(
         flags.options(flags.InputOptions, args),

@@ -32,7 +32,7 @@ def build_parser() -> Parser:
 @script(extra="data,distributed")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
-    from llm_foundry.data.filters.classifying.annotating import AnnotationOptions, annotate
+    from llm_foundry.data.filters.classifier.annotate import AnnotationOptions, annotate
 
     annotate(
         flags.options(flags.InputOptions, args),

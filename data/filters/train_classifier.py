@@ -10,10 +10,9 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
-from llm_foundry.shared.launching.single_job import sent_to_slurm
-from llm_foundry.shared.quantities import count_or_share
-from llm_foundry.shared.stopping import StopRequest
+from llm_foundry.shared.cli import Parser, script, sent_to_slurm
+from llm_foundry.shared.scheduler.preemption import StopRequest
+from llm_foundry.shared.utils.units import count_or_share
 
 
 def build_parser() -> Parser:
@@ -43,7 +42,7 @@ def main(argv: list[str] | None = None) -> None:
     if sent_to_slurm(args):
         return
     with StopRequest() as stop:
-        from llm_foundry.data.filters.classifying.learning import LearningOptions, train_classifier
+        from llm_foundry.data.filters.classifier.train import LearningOptions, train_classifier
 
         train_classifier(
             flags.options(flags.InputOptions, args),

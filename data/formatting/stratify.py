@@ -9,7 +9,7 @@ from pathlib import Path
 if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
-from llm_foundry.data.formatting.reshaping.flags import add_reshaping_flags
+from llm_foundry.data.formatting.conversion.flags import add_reshaping_flags
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
 
@@ -24,7 +24,7 @@ def build_parser() -> Parser:
 @script(extra="data")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
-    from llm_foundry.data.formatting.reshaping.routing import ReshapeOptions, reshape
+    from llm_foundry.data.formatting.conversion.routing import ReshapeOptions, reshape
 
     reshape(
         args.script,

@@ -43,7 +43,7 @@ def build_parser() -> Parser:
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
     from llm_foundry.data.tokenization.contamination.benchmarks import BenchmarkOptions
-    from llm_foundry.data.tokenization.contamination.removing import MatchOptions, decontaminate
+    from llm_foundry.data.tokenization.contamination.stage import MatchOptions, decontaminate
 
     decontaminate(
         flags.options(flags.InputOptions, args),

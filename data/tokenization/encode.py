@@ -58,8 +58,8 @@ def build_parser() -> Parser:
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
     from llm_foundry.data.tokenization.stores.encoding import EncodingOptions, encode
-    from llm_foundry.data.tokenization.stores.showing import show_rows
-    from llm_foundry.shared.manifest import find_manifest
+    from llm_foundry.data.tokenization.stores.preview import show_rows
+    from llm_foundry.shared.stages.manifest import find_manifest
 
     encode(
         flags.options(flags.InputOptions, args),

@@ -10,9 +10,8 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
-from llm_foundry.shared.launching.single_job import sent_to_slurm
-from llm_foundry.shared.quantities import count_or_share
+from llm_foundry.shared.cli import Parser, script, sent_to_slurm
+from llm_foundry.shared.utils.units import count_or_share
 
 
 def build_parser() -> Parser:

@@ -19,9 +19,9 @@ from transformers import (
 
 from llm_foundry.distributed.modeling.families import FAMILIES
 from llm_foundry.distributed.modeling.special_ids import check_placeholders, id_for, use_tokenizers_ids
-from llm_foundry.shared.config import check_keys, read_config
-from llm_foundry.shared.errors import UserError, first_line, suggest
-from llm_foundry.shared.model_names import check_pretrained
+from llm_foundry.shared.models.names import check_pretrained
+from llm_foundry.shared.utils.config import check_keys, read_config
+from llm_foundry.shared.utils.errors import UserError, first_line, suggest
 
 _OWN_KEYS = ("model_type", "name_or_path", "config_file")
 _ROPE_KEYS = ("rope_theta", "rope_scaling", "partial_rotary_factor")

@@ -7,17 +7,16 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import logging as transformers_logging
 
-from llm_foundry.distributed.feeding.batches import MicroBatch
+from llm_foundry.distributed.dataloader.batches import MicroBatch
+from llm_foundry.distributed.modeling import fp8
 from llm_foundry.distributed.modeling.architecture import empty_model
 from llm_foundry.distributed.modeling.families import FAMILIES_WITH_EXPERTS, has_experts, is_known
 from llm_foundry.distributed.modeling.fast_path import Patches
 from llm_foundry.distributed.modeling.fused_loss import LogitTransform
-from llm_foundry.distributed.modeling.objective import Objective
-from llm_foundry.distributed.operations import fp8
-from llm_foundry.distributed.parallel.layout import evaluating
-from llm_foundry.shared.errors import FoundryError, UserError
-from llm_foundry.shared.logs import log
-from llm_foundry.shared.world import World
+from llm_foundry.distributed.modeling.objective import Objective, evaluating
+from llm_foundry.shared.training.world import World
+from llm_foundry.shared.utils.errors import FoundryError, UserError
+from llm_foundry.shared.utils.logs import log
 
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention"}
 

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from llm_foundry.distributed.modeling.routing import Routing
-from llm_foundry.distributed.operations.products import GroupedProduct
-from llm_foundry.distributed.parallel.exchange import Exchange
+from llm_foundry.distributed.ops.grouped_mm import GroupedProduct
+from llm_foundry.distributed.parallel.expert_parallel import Exchange
 from llm_foundry.distributed.parallel.shards import local
 
 

@@ -13,17 +13,17 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from llm_foundry.distributed.feeding.documents import Documents
-from llm_foundry.distributed.modeling import families, mixers
+from llm_foundry.distributed.dataloader.documents import Documents
+from llm_foundry.distributed.modeling import families, recurrent_layers
 from llm_foundry.distributed.modeling.architecture import blocks_of
 from llm_foundry.distributed.modeling.experts import ExpertLayer
+from llm_foundry.distributed.modeling.kernel_selection import Kernels
 from llm_foundry.distributed.modeling.routing import Routing
-from llm_foundry.distributed.operations.attention import Attention
-from llm_foundry.distributed.operations.elementwise import Gate, Norm
-from llm_foundry.distributed.operations.selection import Kernels
-from llm_foundry.distributed.parallel.exchange import Exchange
-from llm_foundry.distributed.training.config import Training
-from llm_foundry.shared.errors import UserError
+from llm_foundry.distributed.ops.attention import Attention
+from llm_foundry.distributed.ops.elementwise import Gate, Norm
+from llm_foundry.distributed.parallel.expert_parallel import Exchange
+from llm_foundry.distributed.run_config import Training
+from llm_foundry.shared.utils.errors import UserError
 
 _ABSENT = object()
 _REPLACEABLE = {"causal_conv1d_fn", "torch_chunk_gated_delta_rule"}
@@ -72,8 +72,8 @@ def install(model: Any, kernels: Kernels, routing: Routing | None, exchange: Exc
     outside = replace(
         kernels, convolution=whole(kernels.convolution), delta_rule=whole(kernels.delta_rule), scan=whole(kernels.scan)
     )
-    recurrent = [(layer, mixers.gated_delta_net) for layer in families.delta_layers(model)]
-    for layer, forward in recurrent + [(layer, mixers.mamba2) for layer in families.mamba_layers(model)]:
+    recurrent = [(layer, recurrent_layers.gated_delta_net) for layer in families.delta_layers(model)]
+    for layer, forward in recurrent + [(layer, recurrent_layers.mamba2) for layer in families.mamba_layers(model)]:
         if layer.activation not in ("silu", "swish"):
             raise UserError('[model]: the convolutions of a hybrid need hidden_act = "silu".')
         patches.set(layer, "forward", partial(forward, outside, layer))

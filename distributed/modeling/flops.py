@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from llm_foundry.distributed.modeling import families
-from llm_foundry.distributed.modeling.cards import find_card
+from llm_foundry.distributed.modeling.gpu_specs import find_card
 
 
 def active_parameters(model: Any) -> int:

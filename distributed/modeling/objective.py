@@ -7,13 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from llm_foundry.distributed.feeding.batches import MicroBatch
+from llm_foundry.distributed.dataloader.batches import MicroBatch
 from llm_foundry.distributed.modeling.architecture import is_masked
 from llm_foundry.distributed.modeling.families import is_known
 from llm_foundry.distributed.modeling.fast_path import Patches, plain_reference
 from llm_foundry.distributed.modeling.fused_loss import LogitTransform, fused_cross_entropy
 from llm_foundry.distributed.modeling.routing import Routing
 from llm_foundry.shared.tokens.dataset import NOT_TRAINED
+from llm_foundry.shared.training.world import reshard
 
 
 class Objective(nn.Module):
@@ -82,3 +83,13 @@ class Objective(nn.Module):
     def plain_loss(self, batch: MicroBatch) -> Tensor:
         logits = self.logits(batch).flatten(0, 1).float()
         return nn.functional.cross_entropy(logits, batch.targets.flatten(), ignore_index=NOT_TRAINED, reduction="sum")
+
+
+@contextmanager
+def evaluating(objective: Objective) -> Iterator[None]:
+    """Run without dropout or gradients."""
+    objective.eval()
+    with torch.no_grad():
+        yield
+    reshard(objective)
+    objective.train()

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llm_foundry.distributed.feeding.batches import MicroBatch
-from llm_foundry.shared.world import World
+from llm_foundry.distributed.dataloader.batches import MicroBatch
+from llm_foundry.shared.training.world import World
 
 _CHOICES, _PROBABILITIES, _Z = range(3)
 

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.utils.errors import UserError
 
 _KEY = re.compile(r"(\w+)_token_(?:id|index)|(bos|eos|pad|unk|mask)_index")
 _TEXT_ROLES = ("bos", "eos", "pad", "unk", "mask", "cls", "sep")

@@ -13,9 +13,9 @@ from transformers.utils import cached_file
 
 from llm_foundry.distributed.modeling.architecture import empty_model
 from llm_foundry.distributed.parallel.shards import local, own_part
-from llm_foundry.shared.errors import UserError, first_line
-from llm_foundry.shared.logs import log
-from llm_foundry.shared.seeds import derive_seed
+from llm_foundry.shared.utils.errors import UserError, first_line
+from llm_foundry.shared.utils.logs import log
+from llm_foundry.shared.utils.seeds import derive_seed
 
 Tensors = Iterator[tuple[str, torch.Tensor]]
 

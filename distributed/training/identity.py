@@ -5,23 +5,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from llm_foundry.distributed.checkpointing.checkpoints import Checkpoint, newest
 from llm_foundry.distributed.modeling.architecture import given_keys, pretrained_config
 from llm_foundry.distributed.modeling.special_ids import role_of
 from llm_foundry.distributed.modeling.weights import weight_files
-from llm_foundry.distributed.saving.checkpoints import Checkpoint, newest
-from llm_foundry.distributed.training.config import (
-    LEAVE_THE_WEIGHTS_ALONE,
-    NOT_PART_OF_THE_RESULT,
-    RunConfig,
-    Training,
-)
-from llm_foundry.shared.config import differences
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.files import digest, file_identity
-from llm_foundry.shared.migration import earlier_names, model_as_recorded
-from llm_foundry.shared.model_files import model_identity
-from llm_foundry.shared.settings import settings_of
+from llm_foundry.distributed.run_config import LEAVE_THE_WEIGHTS_ALONE, NOT_PART_OF_THE_RESULT, RunConfig, Training
+from llm_foundry.shared.models.files import model_identity
+from llm_foundry.shared.models.migration import earlier_names, model_as_recorded
+from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.tokens.dataset import TokenDataset, contents_of
+from llm_foundry.shared.utils.config import differences
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.files import digest, file_identity
 
 _BASE = "model.name_or_path"
 

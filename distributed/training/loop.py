@@ -10,20 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llm_foundry.distributed.feeding.batches import Batch, prepared_ahead
-from llm_foundry.distributed.modeling.objective import Objective
-from llm_foundry.distributed.parallel.layout import Layout, evaluating
-from llm_foundry.distributed.saving.saver import Saver
-from llm_foundry.distributed.training.config import Training
+from llm_foundry.distributed.checkpointing.saver import Saver
+from llm_foundry.distributed.dataloader.batches import Batch, prepared_ahead
+from llm_foundry.distributed.modeling.objective import Objective, evaluating
+from llm_foundry.distributed.run_config import Training
 from llm_foundry.distributed.training.optimizer import Optimizer
+from llm_foundry.distributed.training.parallelize import Layout
 from llm_foundry.distributed.training.schedule import rate_factor
 from llm_foundry.distributed.training.speed import Speed
-from llm_foundry.shared.divergence import IN_A_ROW, Divergence
-from llm_foundry.shared.errors import FoundryError, StoppedEarly
-from llm_foundry.shared.logs import log
-from llm_foundry.shared.progress import progress
-from llm_foundry.shared.seeds import derive_seed
-from llm_foundry.shared.stopping import StopRequest
+from llm_foundry.shared.scheduler.preemption import StopRequest
+from llm_foundry.shared.training.divergence import IN_A_ROW, Divergence
+from llm_foundry.shared.utils.errors import FoundryError, StoppedEarly
+from llm_foundry.shared.utils.logs import log
+from llm_foundry.shared.utils.progress import progress
+from llm_foundry.shared.utils.seeds import derive_seed
 
 
 @dataclass

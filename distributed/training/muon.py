@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from llm_foundry.distributed.parallel.layout import Layout
 from llm_foundry.distributed.parallel.shards import is_expert_stack, local, unwrapped
+from llm_foundry.distributed.training.parallelize import Layout
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 ITERATIONS = 5

@@ -7,10 +7,10 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from llm_foundry.distributed.modeling.architecture import blocks_of
-from llm_foundry.distributed.parallel.layout import Layout
 from llm_foundry.distributed.parallel.shards import local, unwrapped
-from llm_foundry.distributed.training.config import Training
+from llm_foundry.distributed.run_config import Training
 from llm_foundry.distributed.training.muon import Muon
+from llm_foundry.distributed.training.parallelize import Layout
 
 
 def undecayed(model: Any) -> set[str]:

@@ -5,29 +5,29 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.distributed.feeding.dummy import DummyRows
-from llm_foundry.distributed.feeding.masking import Masking
-from llm_foundry.distributed.feeding.mixture import Mixture, open_rows
-from llm_foundry.distributed.feeding.stream import Stream
+from llm_foundry.distributed.checkpointing.checkpoints import Checkpoint, find_checkpoint
+from llm_foundry.distributed.checkpointing.export import Description
+from llm_foundry.distributed.checkpointing.generation_config import GenerationSettings
+from llm_foundry.distributed.checkpointing.history import Stretch, new_stretch, stretches_of
+from llm_foundry.distributed.dataloader.dummy import DummyRows
+from llm_foundry.distributed.dataloader.masking import Masking
+from llm_foundry.distributed.dataloader.mixture import Mixture, open_rows
+from llm_foundry.distributed.dataloader.stream import Stream
 from llm_foundry.distributed.modeling.architecture import check_row_length, describe_config, is_masked, model_config
 from llm_foundry.distributed.modeling.checks import check_balanced
-from llm_foundry.distributed.operations.fp8 import MULTIPLE
-from llm_foundry.distributed.saving.checkpoints import Checkpoint, find_checkpoint
-from llm_foundry.distributed.saving.export import Description
-from llm_foundry.distributed.saving.generation import GenerationSettings
-from llm_foundry.distributed.saving.stretches import Stretch, new_stretch, stretches_of
-from llm_foundry.distributed.training.config import NOT_PART_OF_THE_RESULT, RunConfig, Training
+from llm_foundry.distributed.modeling.fp8 import MULTIPLE
+from llm_foundry.distributed.run_config import NOT_PART_OF_THE_RESULT, RunConfig, Training
 from llm_foundry.distributed.training.identity import BaseModel, check_same_model, has_changed, input_contents
 from llm_foundry.distributed.training.loop import Progress
-from llm_foundry.shared.checkpoints import RECORD
-from llm_foundry.shared.config import differences
-from llm_foundry.shared.divergence import Divergence
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.files import digest
-from llm_foundry.shared.logs import log
-from llm_foundry.shared.settings import settings_of
-from llm_foundry.shared.tokenizer_files import load_tokenizer, pin_tokenizer, tokenizer_hash, vocabulary_size
+from llm_foundry.shared.models.checkpoints import RECORD
+from llm_foundry.shared.models.tokenizer import load_tokenizer, pin_tokenizer, tokenizer_hash, vocabulary_size
+from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.tokens.dataset import TokenDataset, longest_row
+from llm_foundry.shared.training.divergence import Divergence
+from llm_foundry.shared.utils.config import differences
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.files import digest
+from llm_foundry.shared.utils.logs import log
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from llm_foundry.shared.logs import log
+from llm_foundry.shared.utils.logs import log
 
 
 @contextmanager

@@ -7,37 +7,37 @@ from typing import Any
 
 from transformers.utils import logging as transformers_logging
 
+from llm_foundry.distributed.checkpointing.checkpoints import LOCK, find_checkpoint, last_written, make_newest, newest
+from llm_foundry.distributed.checkpointing.export import export_into
+from llm_foundry.distributed.checkpointing.generation_config import GenerationSettings
+from llm_foundry.distributed.checkpointing.saver import Saver
 from llm_foundry.distributed.modeling.architecture import pretrained_config
 from llm_foundry.distributed.modeling.weights import weight_files
-from llm_foundry.distributed.operations.attention import from_hub
-from llm_foundry.distributed.parallel.layout import Layout
-from llm_foundry.distributed.saving.checkpoints import LOCK, find_checkpoint, last_written, make_newest, newest
-from llm_foundry.distributed.saving.export import export_into
-from llm_foundry.distributed.saving.generation import GenerationSettings
-from llm_foundry.distributed.saving.saver import Saver
-from llm_foundry.distributed.training.assembly import build_trainer
-from llm_foundry.distributed.training.config import RunConfig
+from llm_foundry.distributed.ops.attention import from_hub
+from llm_foundry.distributed.run_config import RunConfig
+from llm_foundry.distributed.training.build import build_trainer
 from llm_foundry.distributed.training.identity import own_checkpoints
+from llm_foundry.distributed.training.parallelize import Layout
 from llm_foundry.distributed.training.plan import Plan, make_plan, training_data
-from llm_foundry.shared.checkpoints import saved_steps, step_folders
-from llm_foundry.shared.config import differences
-from llm_foundry.shared.errors import FoundryError, StoppedEarly
-from llm_foundry.shared.files import digest
-from llm_foundry.shared.flags import OutputOptions
-from llm_foundry.shared.folder import Folder
-from llm_foundry.shared.locks import exclusive
-from llm_foundry.shared.logs import log
-from llm_foundry.shared.manifest import find_manifest
-from llm_foundry.shared.model_files import pinned
-from llm_foundry.shared.model_names import hub_repositories, on_hub
-from llm_foundry.shared.stage import Job, last_finished, run_stage, stored_job
-from llm_foundry.shared.stopping import StopRequest
-from llm_foundry.shared.tokenizer_files import load_tokenizer
+from llm_foundry.shared.models.checkpoints import saved_steps, step_folders
+from llm_foundry.shared.models.files import pinned
+from llm_foundry.shared.models.names import hub_repositories, on_hub
+from llm_foundry.shared.models.tokenizer import load_tokenizer
+from llm_foundry.shared.scheduler.preemption import StopRequest
+from llm_foundry.shared.stages.lock import exclusive
+from llm_foundry.shared.stages.manifest import find_manifest
+from llm_foundry.shared.stages.metrics import METRICS, append_metrics, read_metrics, restore_metrics
+from llm_foundry.shared.stages.options import OutputOptions
+from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.runner import Job, last_finished, run_stage, stored_job
 from llm_foundry.shared.tokens.dataset import contents_of
-from llm_foundry.shared.tracking.energy import Energy
-from llm_foundry.shared.tracking.metrics import METRICS, append_metrics, read_metrics, restore_metrics
-from llm_foundry.shared.tracking.trackers import RunInfo, Trackers
-from llm_foundry.shared.world import World, joined_world
+from llm_foundry.shared.training.energy import Energy
+from llm_foundry.shared.training.trackers import RunInfo, Trackers
+from llm_foundry.shared.training.world import World, joined_world
+from llm_foundry.shared.utils.config import differences
+from llm_foundry.shared.utils.errors import FoundryError, StoppedEarly
+from llm_foundry.shared.utils.files import digest
+from llm_foundry.shared.utils.logs import log
 
 
 def train(config: RunConfig, out: OutputOptions, stop: StopRequest) -> None:

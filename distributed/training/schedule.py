@@ -2,7 +2,7 @@
 
 import math
 
-from llm_foundry.distributed.training.config import Training
+from llm_foundry.distributed.run_config import Training
 
 
 def rate_factor(step: int, total_steps: int, training: Training) -> tuple[float, str]:

@@ -11,21 +11,21 @@ from numpy.typing import NDArray
 from transformers import AutoConfig
 from transformers.utils import logging as transformers_logging
 
-from llm_foundry.distributed.feeding.batches import Collator
-from llm_foundry.distributed.feeding.mixture import open_rows
+from llm_foundry.distributed.checkpointing.checkpoints import find_checkpoint
+from llm_foundry.distributed.dataloader.batches import Collator
+from llm_foundry.distributed.dataloader.mixture import open_rows
 from llm_foundry.distributed.modeling.architecture import pretrained_config
 from llm_foundry.distributed.modeling.checks import verify
-from llm_foundry.distributed.parallel.layout import Layout
-from llm_foundry.distributed.saving.checkpoints import find_checkpoint
-from llm_foundry.distributed.training.assembly import build_objective
-from llm_foundry.distributed.training.config import Parallel, Training
+from llm_foundry.distributed.run_config import Parallel, Training
+from llm_foundry.distributed.training.build import build_objective
+from llm_foundry.distributed.training.parallelize import Layout
 from llm_foundry.distributed.training.plan import check_data
 from llm_foundry.distributed.training.validation import Validator, short_names
-from llm_foundry.shared.checkpoints import RECORD, saved_steps
-from llm_foundry.shared.model_files import pinned
-from llm_foundry.shared.tokenizer_files import load_tokenizer, vocabulary_size
+from llm_foundry.shared.models.checkpoints import RECORD, saved_steps
+from llm_foundry.shared.models.files import pinned
+from llm_foundry.shared.models.tokenizer import load_tokenizer, vocabulary_size
 from llm_foundry.shared.tokens.dataset import longest_row
-from llm_foundry.shared.world import joined_world
+from llm_foundry.shared.training.world import joined_world
 
 
 def print_scores(

@@ -8,12 +8,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from llm_foundry.distributed.feeding.batches import Batch, Collator, prepared_ahead
-from llm_foundry.distributed.modeling.objective import Objective
-from llm_foundry.distributed.parallel.layout import evaluating
-from llm_foundry.shared.progress import progress
-from llm_foundry.shared.seeds import derive_seed, permute
+from llm_foundry.distributed.dataloader.batches import Batch, Collator, prepared_ahead
+from llm_foundry.distributed.modeling.objective import Objective, evaluating
 from llm_foundry.shared.tokens.dataset import NOT_TRAINED, TokenDataset
+from llm_foundry.shared.utils.progress import progress
+from llm_foundry.shared.utils.seeds import derive_seed, permute
 
 
 @dataclass(frozen=True)

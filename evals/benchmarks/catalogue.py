@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from llm_foundry.evals.benchmarks.definitions import Definition, Definitions, harness_names
-from llm_foundry.shared.cli import ROOT
-from llm_foundry.shared.config import build, check_keys, read_config
-from llm_foundry.shared.errors import UserError, suggest
-from llm_foundry.shared.files import digest
-from llm_foundry.shared.hashes import files_below, files_hash
-from llm_foundry.shared.logs import log
-from llm_foundry.shared.manifest import find_manifest, stage_content
-from llm_foundry.shared.task_files import is_task_file
+from llm_foundry.shared.stages.manifest import find_manifest, stage_content
+from llm_foundry.shared.utils.config import build, check_keys, read_config
+from llm_foundry.shared.utils.errors import UserError, suggest
+from llm_foundry.shared.utils.files import digest
+from llm_foundry.shared.utils.hashes import files_below, files_hash
+from llm_foundry.shared.utils.install import ROOT
+from llm_foundry.shared.utils.lm_eval_compat import is_task_file
+from llm_foundry.shared.utils.logs import log
 
 SUITES, TASKS = ROOT / "evals/configs/suites", ROOT / "evals/configs/tasks"
 _DATA_ENDING = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|txt)(\.(gz|zst|bz2|xz))?$", re.IGNORECASE)
@@ -83,7 +83,7 @@ class Catalogue:
     def check(self, benchmark: Benchmark) -> None:
         """Refuse what cannot run, before any model is loaded."""
         if benchmark.data:
-            from llm_foundry.evals.benchmarks.own_files import read_items
+            from llm_foundry.evals.benchmarks.custom_tasks import read_items
 
             kind, items = read_items(benchmark.data, self.encoding)
             log.info(f"{benchmark.data}: {len(items):,} item(s), scored as {kind}")

@@ -15,11 +15,11 @@ from typing import Any
 
 import yaml
 
-from llm_foundry.shared.config import load_yaml, read_text
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.files import as_glob, digest
-from llm_foundry.shared.hashes import content_hash, files_below, files_hash
-from llm_foundry.shared.task_files import task_files
+from llm_foundry.shared.utils.config import load_yaml, read_text
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.files import as_glob, digest
+from llm_foundry.shared.utils.hashes import content_hash, files_below, files_hash
+from llm_foundry.shared.utils.lm_eval_compat import task_files
 
 _NAMED = re.compile(rb"""^["']?(task|group|tag|class)["']?:(.*(?:\n *- .*)*)""", re.MULTILINE)
 

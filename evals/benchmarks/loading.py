@@ -13,12 +13,12 @@ import datasets
 from lm_eval.tasks import TaskManager
 
 from llm_foundry.evals.benchmarks.catalogue import Benchmark
+from llm_foundry.evals.benchmarks.custom_tasks import task_config
 from llm_foundry.evals.benchmarks.definitions import harness_names
-from llm_foundry.evals.benchmarks.own_files import task_config
-from llm_foundry.shared.errors import UserError, first_line
-from llm_foundry.shared.files import cache_folder, digest, is_offline
-from llm_foundry.shared.logs import log
-from llm_foundry.shared.task_files import harness_reads_as_we_do
+from llm_foundry.shared.utils.errors import UserError, first_line
+from llm_foundry.shared.utils.files import cache_folder, digest, is_offline
+from llm_foundry.shared.utils.lm_eval_compat import harness_reads_as_we_do
+from llm_foundry.shared.utils.logs import log
 
 
 @functools.cache

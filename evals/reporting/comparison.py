@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from llm_foundry.evals.reporting.board import Board, Cell, Subject, Task
+from llm_foundry.evals.reporting.leaderboard import Board, Cell, Subject, Task
 from llm_foundry.evals.results.statistics import Array, candidates, fitting
-from llm_foundry.shared.seeds import derive_seed
+from llm_foundry.shared.utils.seeds import derive_seed
 
 # Five items that all favour one side are a coin's work once in 16 times, whatever the interval says.
 FEWEST_DIFFERING = 6

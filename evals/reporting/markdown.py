@@ -4,10 +4,10 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from llm_foundry.evals.reporting.board import Board, Cell, Subject, Task
 from llm_foundry.evals.reporting.comparison import FEWEST_DIFFERING, Comparison, mismatches, settings_of
+from llm_foundry.evals.reporting.leaderboard import Board, Cell, Subject, Task
 from llm_foundry.evals.results.statistics import RESAMPLES
-from llm_foundry.shared.wording import listed
+from llm_foundry.shared.utils.formatting import listed
 
 _COLUMNS = 6
 _COUNTS = {"requests": "Requests", "prompts_cut": "Prompts cut", "truncated": "Answers truncated"}

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from llm_foundry.evals.reporting.board import Board, Subject, Task
 from llm_foundry.evals.reporting.comparison import Comparison
-from llm_foundry.shared.folder import Folder
-from llm_foundry.shared.plots import figure
+from llm_foundry.evals.reporting.leaderboard import Board, Subject, Task
+from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.plots import figure
 
 Score = Callable[[Subject], tuple[float, float | None] | None]
 _ACROSS, _MOST_PANELS = 3, 60

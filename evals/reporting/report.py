@@ -6,17 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from llm_foundry.evals.benchmarks.catalogue import suite_listings
-from llm_foundry.evals.reporting.board import Board, Subject, read_board
 from llm_foundry.evals.reporting.comparison import Comparison, compare, mismatches
+from llm_foundry.evals.reporting.leaderboard import Board, Subject, read_board
 from llm_foundry.evals.reporting.markdown import render
 from llm_foundry.evals.reporting.plots import draw_all
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.files import digest
-from llm_foundry.shared.flags import OutputOptions
-from llm_foundry.shared.folder import Folder
-from llm_foundry.shared.logs import log
-from llm_foundry.shared.manifest import find_manifest
-from llm_foundry.shared.stage import Job, run_stage
+from llm_foundry.shared.stages.manifest import find_manifest
+from llm_foundry.shared.stages.options import OutputOptions
+from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.runner import Job, run_stage
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.files import digest
+from llm_foundry.shared.utils.logs import log
 
 FORMAT_VERSION = 1
 SCRIPT = "evals/report.py"

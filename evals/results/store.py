@@ -16,8 +16,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.shared.files import atomic_write, digest, gzipped, write_json
-from llm_foundry.shared.manifest import read_versioned
+from llm_foundry.shared.stages.manifest import read_versioned
+from llm_foundry.shared.utils.files import atomic_write, digest, gzipped, write_json
 
 FORMAT_VERSION = 1
 SCRIPT, SCORES = "evals/run.py", "scores.jsonl"

@@ -15,12 +15,12 @@ from llm_foundry.evals.scoring.models import check_predicts_next_token
 from llm_foundry.evals.scoring.settings import RunOptions, Settings
 from llm_foundry.shared.chats.reasoning import THINK_CLOSE
 from llm_foundry.shared.chats.templates import own_template
-from llm_foundry.shared.errors import FoundryError, UserError
-from llm_foundry.shared.files import digest
-from llm_foundry.shared.logs import log
-from llm_foundry.shared.ranks import gpu_complaint
-from llm_foundry.shared.tokenizer_files import load_tokenizer, tokenizer_hash
-from llm_foundry.shared.vllm_environment import require_vllm
+from llm_foundry.shared.models.tokenizer import load_tokenizer, tokenizer_hash
+from llm_foundry.shared.models.vllm_env import require_vllm
+from llm_foundry.shared.scheduler.environment import gpu_complaint
+from llm_foundry.shared.utils.errors import FoundryError, UserError
+from llm_foundry.shared.utils.files import digest
+from llm_foundry.shared.utils.logs import log
 
 
 class _Counting:

@@ -10,14 +10,14 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.shared.checkpoints import RECORD, read_record, read_weights, saved_steps
-from llm_foundry.shared.errors import UserError, first_line
-from llm_foundry.shared.files import digest, is_offline, read_json
-from llm_foundry.shared.manifest import MANIFEST, find_manifest
-from llm_foundry.shared.migration import model_hash
-from llm_foundry.shared.model_files import WEIGHTS, model_folder
-from llm_foundry.shared.model_names import check_pretrained, on_hub
-from llm_foundry.shared.tracking.metrics import METRICS, read_metrics
+from llm_foundry.shared.models.checkpoints import RECORD, read_record, read_weights, saved_steps
+from llm_foundry.shared.models.files import WEIGHTS, model_folder
+from llm_foundry.shared.models.migration import model_hash
+from llm_foundry.shared.models.names import check_pretrained, on_hub
+from llm_foundry.shared.stages.manifest import MANIFEST, find_manifest
+from llm_foundry.shared.stages.metrics import METRICS, read_metrics
+from llm_foundry.shared.utils.errors import UserError, first_line
+from llm_foundry.shared.utils.files import digest, is_offline, read_json
 
 _DESCRIPTIONS = ("*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py")
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}

@@ -12,12 +12,12 @@ from llm_foundry.evals.benchmarks.catalogue import Benchmark, Catalogue
 from llm_foundry.evals.results.store import FORMAT_VERSION, Entry, Store
 from llm_foundry.evals.scoring.models import Model, find_models, hub_commit
 from llm_foundry.evals.scoring.settings import RunOptions, Settings
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.files import digest
-from llm_foundry.shared.hashes import files_below, files_hash
-from llm_foundry.shared.logs import log
-from llm_foundry.shared.model_names import on_hub
-from llm_foundry.shared.settings import settings_of
+from llm_foundry.shared.models.names import on_hub
+from llm_foundry.shared.stages.fingerprint import settings_of
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.files import digest
+from llm_foundry.shared.utils.hashes import files_below, files_hash
+from llm_foundry.shared.utils.logs import log
 
 T = TypeVar("T")
 _CONFIG_OF = {"peft": "adapter_config.json", "delta": "config.json", "tokenizer": "tokenizer_config.json"}

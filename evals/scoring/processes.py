@@ -12,13 +12,12 @@ from llm_foundry.evals.results.store import SCRIPT
 from llm_foundry.evals.scoring.models import Model
 from llm_foundry.evals.scoring.plan import Plan
 from llm_foundry.evals.scoring.worker import UNENDED
-from llm_foundry.shared.cli import ROOT
-from llm_foundry.shared.errors import StoppedEarly, UserError
-from llm_foundry.shared.flags import usable_cpus
-from llm_foundry.shared.launching.job_files import UNFINISHED
-from llm_foundry.shared.logs import log
-from llm_foundry.shared.ranks import count_gpus
-from llm_foundry.shared.stopping import StopRequest
+from llm_foundry.shared.scheduler.environment import count_gpus, usable_cpus
+from llm_foundry.shared.scheduler.job_files import UNFINISHED
+from llm_foundry.shared.scheduler.preemption import StopRequest
+from llm_foundry.shared.utils.errors import StoppedEarly, UserError
+from llm_foundry.shared.utils.install import ROOT
+from llm_foundry.shared.utils.logs import log
 
 
 def places(workers: int | None, gpus_per_model: int) -> list[dict[str, str]]:

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.charsets import AUTO
-from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.utils.charsets import AUTO
+from llm_foundry.shared.utils.errors import UserError
 
 # Arguments of the harness that something else gives.
 _TAKEN = {

@@ -16,15 +16,15 @@ from llm_foundry.evals.scoring.plan import Plan
 from llm_foundry.evals.scoring.processes import places, score_in_processes
 from llm_foundry.evals.scoring.settings import RunOptions, Settings
 from llm_foundry.evals.scoring.worker import score_model
-from llm_foundry.shared.errors import FoundryError, StoppedEarly, UserError, error_with_code, first_line
-from llm_foundry.shared.files import write_json
-from llm_foundry.shared.launching.job_files import UNFINISHED
-from llm_foundry.shared.logs import log, log_to_file, redact
-from llm_foundry.shared.manifest import MANIFEST, STATE, find_manifest
-from llm_foundry.shared.ranks import count_gpus
-from llm_foundry.shared.settings import settings_of
-from llm_foundry.shared.stage import Job
-from llm_foundry.shared.stopping import StopRequest
+from llm_foundry.shared.scheduler.environment import count_gpus
+from llm_foundry.shared.scheduler.job_files import UNFINISHED
+from llm_foundry.shared.scheduler.preemption import StopRequest
+from llm_foundry.shared.stages.fingerprint import settings_of
+from llm_foundry.shared.stages.manifest import MANIFEST, STATE, find_manifest
+from llm_foundry.shared.stages.runner import Job
+from llm_foundry.shared.utils.errors import FoundryError, StoppedEarly, UserError, error_with_code, first_line
+from llm_foundry.shared.utils.files import write_json
+from llm_foundry.shared.utils.logs import log, log_to_file, redact
 
 
 def run_sweep(settings: Settings, options: RunOptions) -> None:

@@ -10,9 +10,9 @@ from typing import Any
 from llm_foundry.evals.benchmarks.catalogue import Benchmark
 from llm_foundry.evals.scoring.models import Model, as_folder
 from llm_foundry.evals.scoring.plan import Plan
-from llm_foundry.shared.errors import FoundryError, StoppedEarly, first_line, lack_of_space
-from llm_foundry.shared.logs import log, redact
-from llm_foundry.shared.stopping import StopRequest
+from llm_foundry.shared.scheduler.preemption import StopRequest
+from llm_foundry.shared.utils.errors import FoundryError, StoppedEarly, first_line, lack_of_space
+from llm_foundry.shared.utils.logs import log, redact
 
 UNENDED = "It did not end: its job is still at work, or was killed."
 
@@ -21,7 +21,7 @@ def score_model(plan: Plan, model: Model, stop: StopRequest) -> None:
     """Score what is untried, and record each failure. Raises `StoppedEarly` near a job's time limit."""
     from llm_foundry.evals.scoring.backends import open_model
     from llm_foundry.evals.scoring.harness import score
-    from llm_foundry.shared.openmp import spin_only_when_idle
+    from llm_foundry.shared.training.openmp import spin_only_when_idle
 
     store, longest = plan.store, 0.0
     with spin_only_when_idle(), ExitStack() as stack:

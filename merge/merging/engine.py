@@ -25,13 +25,13 @@ from mergekit.plan import MergePlanner
 from pydantic import ValidationError
 
 from llm_foundry.merge.merging.request import Table, groups, parameter_tables, renamed
-from llm_foundry.merge.models.layout import Layout
-from llm_foundry.merge.models.source import Model
-from llm_foundry.merge.models.weights import Weights
-from llm_foundry.shared.config import check_keys
-from llm_foundry.shared.errors import UserError, first_line, suggest
-from llm_foundry.shared.logs import log
-from llm_foundry.shared.seeds import derive_seed
+from llm_foundry.shared.models.source import Model
+from llm_foundry.shared.models.tensor_layout import Layout
+from llm_foundry.shared.models.weights import Weights
+from llm_foundry.shared.utils.config import check_keys
+from llm_foundry.shared.utils.errors import UserError, first_line, suggest
+from llm_foundry.shared.utils.logs import log
+from llm_foundry.shared.utils.seeds import derive_seed
 
 _LAYER = re.compile(r"(.*?\.)(\d+)\.")
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.shared.config import check_keys, convert
-from llm_foundry.shared.errors import UserError, suggest
+from llm_foundry.shared.utils.config import check_keys, convert
+from llm_foundry.shared.utils.errors import UserError, suggest
 
 METHODS = ("linear", "slerp", "task_arithmetic", "ties", "dare", "dare_ties", "dare_linear")
 DTYPES = ("float32", "bfloat16", "float16")

@@ -12,7 +12,7 @@ from itertools import pairwise
 from typing import Any
 
 from llm_foundry.shared.chats.reasoning import RESPONSE_CLOSE, RESPONSE_OPEN
-from llm_foundry.shared.tokenizer_files import load_backend
+from llm_foundry.shared.models.tokenizer import load_backend
 
 _KNOWN_TAG = re.compile(r"<[|｜]\S+[|｜]>|</?(think|answer|context|tools|tool_call|tool_response)>")
 _ANY_TAG = re.compile(r"<\S+>|\[\S+\]")

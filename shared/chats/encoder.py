@@ -26,8 +26,8 @@ from llm_foundry.shared.chats.control_tokens import (
     restore_trace_tags,
 )
 from llm_foundry.shared.chats.templates import own_template
-from llm_foundry.shared.errors import UserError, first_line
-from llm_foundry.shared.tokenizer_files import load_backend
+from llm_foundry.shared.models.tokenizer import load_backend
+from llm_foundry.shared.utils.errors import UserError, first_line
 
 # A lone surrogate, which no record can hold. It stands inside a marker that a message merely spells out.
 _SHIELD = "\udfff"

@@ -4,8 +4,8 @@ import re
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.shared.config import read_text
-from llm_foundry.shared.errors import UserError, suggest
+from llm_foundry.shared.utils.config import read_text
+from llm_foundry.shared.utils.errors import UserError, suggest
 
 _TEMPLATES = Path(__file__).resolve().parent
 _THINKING = {"chatml": "as_given", "reasoning": "always", "non-reasoning": "never", "hybrid": "optional"}
@@ -30,7 +30,7 @@ def markers_in(template: str) -> list[str]:
 
 def read_template(wanted: str) -> str:
     """Take the name of one of ours, a Jinja file, or a tokenizer's folder."""
-    from llm_foundry.shared.tokenizer_files import load_tokenizer
+    from llm_foundry.shared.models.tokenizer import load_tokenizer
 
     if wanted in TEMPLATE_NAMES:
         return chat_template(wanted)

@@ -14,10 +14,10 @@ from typing import Any, Generic, TypeVar
 
 from datatrove.utils.logging import logger as datatrove_log
 
-from llm_foundry.shared.attempt import FAILURES, Failure, Phase, Task
-from llm_foundry.shared.files import write_json
-from llm_foundry.shared.folder import WORK, Folder, Item
-from llm_foundry.shared.logs import log, log_to_file
+from llm_foundry.shared.stages.output_dir import WORK, Folder, Item
+from llm_foundry.shared.stages.status import FAILURES, Failure, Phase, Task
+from llm_foundry.shared.utils.files import write_json
+from llm_foundry.shared.utils.logs import log, log_to_file
 
 T = TypeVar("T")
 

@@ -9,17 +9,17 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.files import digest
-from llm_foundry.shared.flags import InputOptions
 from llm_foundry.shared.inputs import remote
-from llm_foundry.shared.inputs.finding import Finder, Found, Known
-from llm_foundry.shared.inputs.inspecting import File, inspect_files
+from llm_foundry.shared.inputs.file_info import File, inspect_files
+from llm_foundry.shared.inputs.listing import Finder, Found, Known
+from llm_foundry.shared.inputs.options import InputOptions
+from llm_foundry.shared.inputs.slices import Portion, split_portion
 from llm_foundry.shared.inputs.sources import Source
-from llm_foundry.shared.logs import log
-from llm_foundry.shared.manifest import Manifest, check_hashes, sources_content
-from llm_foundry.shared.portion import Portion, split_portion
-from llm_foundry.shared.stage import last_finished
+from llm_foundry.shared.stages.manifest import Manifest, check_hashes, sources_content
+from llm_foundry.shared.stages.runner import last_finished
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.files import digest
+from llm_foundry.shared.utils.logs import log
 
 
 @dataclass(frozen=True)

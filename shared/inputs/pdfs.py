@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any, BinaryIO
 
-from llm_foundry.shared.errors import first_line
 from llm_foundry.shared.inputs.rows import MAX_RECORD_CHARS, Damage, Row, Unparsed
+from llm_foundry.shared.utils.errors import first_line
 
 _TAIL_BYTES = 4096
 # Lines end in CRLF, and a hyphen that breaks a word becomes U+0002, together with its line's end.

@@ -8,13 +8,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from llm_foundry.shared.config import MAX_NESTING
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.flags import InputOptions
 from llm_foundry.shared.inputs.conversations import NoConversation, is_conversation, with_messages, with_usual_keys
+from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.rows import Damage, Unparsed, folded
 from llm_foundry.shared.inputs.units import Part, Unit, damaged, lines_before, read_rows
-from llm_foundry.shared.logs import log
+from llm_foundry.shared.utils.config import MAX_NESTING
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.logs import log
 
 _WARNINGS_PER_UNIT = 5
 _HOPELESS_START = 1000  # with this many bad rows and no good one, the rest of the file is not read

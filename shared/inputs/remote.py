@@ -2,37 +2,24 @@
 
 import re
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.shared.errors import UserError, first_line
-from llm_foundry.shared.files import atomic_write, cache_folder, digest, read_json, write_json
-from llm_foundry.shared.flags import InputOptions
-from llm_foundry.shared.inputs.inspecting import listed_version
-from llm_foundry.shared.inputs.sources import file_system, open_raw
-from llm_foundry.shared.logs import log
-from llm_foundry.shared.manifest import read_versioned
-from llm_foundry.shared.progress import progress
+from llm_foundry.shared.inputs.file_info import listed_version
+from llm_foundry.shared.inputs.options import InputOptions
+from llm_foundry.shared.inputs.sources import open_raw
+from llm_foundry.shared.stages.manifest import read_versioned
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.files import atomic_write, cache_folder, digest, read_json, write_json
+from llm_foundry.shared.utils.logs import log
+from llm_foundry.shared.utils.progress import progress
+from llm_foundry.shared.utils.remote_fs import explained, file_system
 
 FORMAT_VERSION = 1
 _HUB_DATA_SET = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:@([\w.-]+))?/?")
 
 Copy = tuple[str, str, dict[str, Any] | None, str | None]
 """A file's location, its name within the input, the identity of its stage if it has one, and its listed version."""
-
-
-@contextmanager
-def explained(location: str, verb: str = "read") -> Iterator[None]:
-    """Name the input in whatever a remote file system raises: each has errors of its own."""
-    try:
-        yield
-    except (UserError, ModuleNotFoundError):
-        raise
-    except Exception as error:
-        advice = " On a node without a network, first run the same command elsewhere with --download-only."
-        raise UserError(f"{location} cannot be {verb}: {first_line(error)}.{advice * (verb == 'read')}") from None
 
 
 def is_hub_data_set(location: str) -> bool:

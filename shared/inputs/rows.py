@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any, TextIO
 
-from llm_foundry.shared.charsets import marked_encoding
 from llm_foundry.shared.inputs.sources import Window
+from llm_foundry.shared.utils.charsets import marked_encoding
 
 MAX_RECORD_CHARS = 64 << 20
 MAX_RECORD_LINES = 1 << 20  # of a paragraph or a table's row; a line costs far more memory than a character

@@ -4,17 +4,14 @@ import bz2
 import gzip
 import io
 import lzma
-import os
-import posixpath
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
-import fsspec
 import pyarrow
 
-from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.utils.remote_fs import file_system
 
 FORMATS = {
     "jsonl": "jsonl",
@@ -74,29 +71,6 @@ class Source:
         if not (content and self.content):
             return False
         return content != self.content and content.partition("=")[0] == self.content.partition("=")[0]
-
-
-def file_system(location: str) -> tuple[Any, str]:
-    """Return fsspec's file system for a location, and the path within it."""
-    if "://" not in location:
-        return fsspec.filesystem("file"), location
-    try:
-        system, path = fsspec.core.url_to_fs(location)
-    except (ValueError, ImportError) as error:
-        raise UserError(f"{location} cannot be opened: {error}.") from None
-    return system, path
-
-
-def canonical(location: str) -> str:
-    """Return one spelling for all that name the same place. For a place on this machine, it is the real path."""
-    location = location.rsplit("::", 1)[-1] if "://" in location else location  # the end of a chain holds the bytes
-    if location.startswith(("http://", "https://")):
-        return location
-    system, path = file_system(location)
-    protocol = system.protocol if isinstance(system.protocol, str) else system.protocol[0]
-    if protocol == "file":
-        return os.path.realpath(os.path.expanduser(path))
-    return f"{protocol}://{system.storage_options.get('host', '')}{posixpath.normpath('/' + path.lstrip('/'))}"
 
 
 def open_raw(location: str) -> BinaryIO:

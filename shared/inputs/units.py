@@ -15,18 +15,18 @@ from typing import Any, BinaryIO
 import pyarrow
 import pyarrow.parquet
 
-from llm_foundry.shared.charsets import AUTO, guess_encoding, marked_encoding
-from llm_foundry.shared.errors import FoundryError, UserError, first_line
-from llm_foundry.shared.flags import InputOptions
-from llm_foundry.shared.hashes import recall, remember
 from llm_foundry.shared.inputs import rows
 from llm_foundry.shared.inputs.columnar import arrow_rows, parquet_rows
 from llm_foundry.shared.inputs.conversations import with_turns_parsed
 from llm_foundry.shared.inputs.discovery import Input
-from llm_foundry.shared.inputs.inspecting import inspect_source
+from llm_foundry.shared.inputs.file_info import inspect_source
+from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.pdfs import pdf_rows
 from llm_foundry.shared.inputs.sources import Source, Window, open_raw, unpacked
-from llm_foundry.shared.logs import log
+from llm_foundry.shared.utils.charsets import AUTO, guess_encoding, marked_encoding
+from llm_foundry.shared.utils.errors import FoundryError, UserError, first_line
+from llm_foundry.shared.utils.hashes import recall, remember
+from llm_foundry.shared.utils.logs import log
 
 UNIT_BYTES = 128 << 20
 TEXT_FILES_PER_UNIT = 1000  # one output file per small text file would swamp a cluster's file system

@@ -14,9 +14,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.files import digest
-from llm_foundry.shared.manifest import (
+from llm_foundry.shared.inputs.slices import Portion, split_portion
+from llm_foundry.shared.stages.manifest import (
     STATE,
     Manifest,
     check_sizes,
@@ -25,9 +24,10 @@ from llm_foundry.shared.manifest import (
     stage_content,
     unfinished,
 )
-from llm_foundry.shared.portion import Portion, split_portion
-from llm_foundry.shared.tokens.blocks import ArrayFile
+from llm_foundry.shared.tokens.checksums import ArrayFile
 from llm_foundry.shared.tokens.shards import Shard, read_bounds
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.files import digest
 
 PIECE = np.dtype([("shard", "<u4"), ("length", "<u4"), ("start", "<u8")])
 ROW_END = np.dtype("<u8")

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llm_foundry.shared.folder import Folder
-from llm_foundry.shared.manifest import Manifest
-from llm_foundry.shared.tokens.blocks import ArrayFile, BlockWriter, create_checked
+from llm_foundry.shared.stages.manifest import Manifest
+from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.tokens.checksums import ArrayFile, BlockWriter, create_checked
 
 DOCUMENT_END = KEY = np.dtype("<u8")
 

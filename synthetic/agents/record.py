@@ -15,12 +15,12 @@ if not __package__:
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
-from llm_foundry.shared.files import digest
-from llm_foundry.shared.settings import settings_of
+from llm_foundry.shared.serving.options import BACKENDS
+from llm_foundry.shared.stages.fingerprint import settings_of
+from llm_foundry.shared.utils.files import digest
 from llm_foundry.synthetic.agents.isolation.limits import Limits, add_limit_flags
 from llm_foundry.synthetic.agents.traces.turns import code_tags
-from llm_foundry.synthetic.running.flags import Run, add_run_flags
-from llm_foundry.synthetic.serving.options import BACKENDS
+from llm_foundry.synthetic.runner.flags import Run, add_run_flags
 
 
 def build_parser() -> Parser:
@@ -46,7 +46,7 @@ def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
     from llm_foundry.synthetic.agents.languages import Language
     from llm_foundry.synthetic.agents.traces.workflow import AgentOptions, Recorder
-    from llm_foundry.synthetic.running.stage import run_workflow
+    from llm_foundry.synthetic.runner.stage import run_workflow
 
     options, limits = flags.options(AgentOptions, args), flags.options(Limits, args)
     language = Language.load(args.language, args.language_file)

@@ -6,15 +6,15 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
-from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.flags import check_samples
 from llm_foundry.shared.inputs.records import Record
-from llm_foundry.shared.settings import settings_of
-from llm_foundry.synthetic.running.flags import Run
-from llm_foundry.synthetic.running.stage import run_workflow
-from llm_foundry.synthetic.running.workflow import Model, Outcome, Workflow, together
-from llm_foundry.synthetic.serving.client import RequestFailed
-from llm_foundry.synthetic.serving.protocol import Messages, Reply
+from llm_foundry.shared.serving.client import RequestFailed
+from llm_foundry.shared.serving.protocol import Messages, Reply
+from llm_foundry.shared.stages.fingerprint import settings_of
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.synthetic.runner.flags import Run
+from llm_foundry.synthetic.runner.stage import run_workflow
+from llm_foundry.synthetic.runner.workflow import Model, Outcome, Workflow, together
 from llm_foundry.synthetic.workflows.schemas import Schema, WrongReply
 from llm_foundry.synthetic.workflows.templates import TEXT, Columns, fill, names_in
 

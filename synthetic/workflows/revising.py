@@ -4,16 +4,16 @@ import asyncio
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from llm_foundry.shared.config import read_text
-from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.flags import check_samples
 from llm_foundry.shared.inputs.records import Record
-from llm_foundry.shared.settings import settings_of
-from llm_foundry.synthetic.running.flags import Run
-from llm_foundry.synthetic.running.stage import run_workflow
-from llm_foundry.synthetic.running.workflow import Model, Outcome, Workflow, together
-from llm_foundry.synthetic.serving.client import RequestFailed
-from llm_foundry.synthetic.serving.protocol import Messages, Reply
+from llm_foundry.shared.serving.client import RequestFailed
+from llm_foundry.shared.serving.protocol import Messages, Reply
+from llm_foundry.shared.stages.fingerprint import settings_of
+from llm_foundry.shared.utils.config import read_text
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.synthetic.runner.flags import Run
+from llm_foundry.synthetic.runner.stage import run_workflow
+from llm_foundry.synthetic.runner.workflow import Model, Outcome, Workflow, together
 from llm_foundry.synthetic.workflows.prompting import MODEL_LABELLED
 from llm_foundry.synthetic.workflows.templates import Columns, fill
 

@@ -13,9 +13,9 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
-from llm_foundry.shared.config import parse_config, read_config
-from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.inputs.records import Malformed, json_value
+from llm_foundry.shared.utils.config import parse_config, read_config
+from llm_foundry.shared.utils.errors import UserError
 
 _FENCED = re.compile(r"```\w*\s(.*?)```", re.DOTALL)
 

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from llm_foundry.shared.errors import UserError, suggest
-from llm_foundry.shared.flags import InputOptions
+from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import Record, field_of
 from llm_foundry.shared.inputs.rows import folded
+from llm_foundry.shared.utils.errors import UserError, suggest
 
 TEXT = "text"
 _NAME = r"[^\W\d](?:[^\s!-,/:-@\[-^`{-~]| (?=\S))*+"  # words, with no ASCII punctuation but _ . and -

@@ -6,8 +6,8 @@ from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from llm_foundry.shared.folder import Folder
-from llm_foundry.shared.tokenizer_files import PIECES
+from llm_foundry.shared.models.tokenizer import PIECES
+from llm_foundry.shared.stages.output_dir import Folder
 from llm_foundry.tokenizer.vocabulary.options import SPECIAL, TokenizerOptions
 
 

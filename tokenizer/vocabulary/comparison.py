@@ -11,18 +11,19 @@ from typing import Any
 import numpy as np
 import regex
 
-from llm_foundry.shared.errors import UserError, first_line
-from llm_foundry.shared.files import digest
-from llm_foundry.shared.flags import InputOptions, OutputOptions
-from llm_foundry.shared.folder import Folder
 from llm_foundry.shared.inputs.discovery import discover
+from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import read_records
-from llm_foundry.shared.manifest import find_manifest
-from llm_foundry.shared.model_names import on_hub
-from llm_foundry.shared.plots import figure
+from llm_foundry.shared.models.names import on_hub
+from llm_foundry.shared.models.tokenizer import load_backend, load_tokenizer, plain_backend
 from llm_foundry.shared.record_stage import plan_records
-from llm_foundry.shared.stage import run_stage
-from llm_foundry.shared.tokenizer_files import load_backend, load_tokenizer, plain_backend
+from llm_foundry.shared.stages.manifest import find_manifest
+from llm_foundry.shared.stages.options import OutputOptions
+from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.plots import figure
+from llm_foundry.shared.stages.runner import run_stage
+from llm_foundry.shared.utils.errors import UserError, first_line
+from llm_foundry.shared.utils.files import digest
 
 TABLE = "table.md"
 _WORD = regex.compile(r"[\p{L}\p{N}][\p{L}\p{M}\p{N}\u200c\u200d]*")
@@ -113,7 +114,7 @@ def _word_finder(language: str | None) -> Callable[[str], Spans]:
         return _spaced_words
     from datatrove.utils.word_tokenizers import load_word_tokenizer
 
-    from llm_foundry.shared.languages import language_code
+    from llm_foundry.shared.utils.languages import language_code
 
     if not (code := language_code(language)).endswith(("Hani", "Jpan", "Thai", "Laoo", "Khmr", "Mymr", "Tibt")):
         return _spaced_words

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.chats.templates import markers_in, read_template
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.hub import repository
-from llm_foundry.shared.quantities import mebibytes
+from llm_foundry.shared.models.hub import repository
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.units import mebibytes
 
 ROLES = {
     "eos_token": "<|endoftext|>",

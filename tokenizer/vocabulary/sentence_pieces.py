@@ -10,8 +10,8 @@ import sentencepiece
 from sentencepiece import sentencepiece_model_pb2
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers
 
-from llm_foundry.shared.errors import UserError, first_line
-from llm_foundry.shared.folder import Folder
+from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.utils.errors import UserError, first_line
 from llm_foundry.tokenizer.vocabulary.options import ROLES, SPECIAL, TokenizerOptions
 
 MODEL_FILE = "sentencepiece.model"

@@ -8,19 +8,21 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.files import digest
-from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
-from llm_foundry.shared.folder import Folder
-from llm_foundry.shared.hub import Repository
+from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.inputs.discovery import Input, discover
+from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import read_records
-from llm_foundry.shared.logs import log
-from llm_foundry.shared.manifest import find_manifest
+from llm_foundry.shared.models.hub import Repository
 from llm_foundry.shared.record_stage import Plan, plan_records
-from llm_foundry.shared.seeds import derive_seed
-from llm_foundry.shared.settings import settings_of
-from llm_foundry.shared.stage import run_stage
+from llm_foundry.shared.stages.fingerprint import settings_of
+from llm_foundry.shared.stages.manifest import find_manifest
+from llm_foundry.shared.stages.options import OutputOptions
+from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.runner import run_stage
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.files import digest
+from llm_foundry.shared.utils.logs import log
+from llm_foundry.shared.utils.seeds import derive_seed
 from llm_foundry.tokenizer.vocabulary.options import CHAT_MARKERS, ROLES, SPECIAL, TokenizerOptions
 
 Trainer = Callable[[Iterator[str], TokenizerOptions, Folder], Any]

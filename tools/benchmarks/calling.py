@@ -2,7 +2,7 @@
 
 
 def run(name: str, **flags: object) -> None:
-    from llm_foundry.tools.chaining.scripts import Script
+    from llm_foundry.tools.pipeline.scripts import Script
 
     words: list[object] = []
     for flag, value in flags.items():

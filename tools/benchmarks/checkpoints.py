@@ -18,8 +18,9 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import ROOT, Parser, script
-from llm_foundry.shared.files import read_json, write_json
+from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.utils.files import read_json, write_json
+from llm_foundry.shared.utils.install import ROOT
 
 SEQ_LEN, DOCUMENT_TOKENS, SHARD_DOCUMENTS = 4096, 1000, 100_000
 
@@ -56,8 +57,8 @@ def saving(folder: Path, ranks: int, layers: int) -> dict[str, float]:
 
 def resuming(folder: Path, ranks: int, shards: int) -> dict[str, float]:
     from llm_foundry.data.tokenization.stores.packing import PackOptions, pack
-    from llm_foundry.distributed.saving.checkpoints import folder_of
-    from llm_foundry.shared.checkpoints import RECORD, write_record
+    from llm_foundry.distributed.checkpointing.checkpoints import folder_of
+    from llm_foundry.shared.models.checkpoints import RECORD, write_record
     from llm_foundry.tools.benchmarks.measure import write_sparse_store
 
     store = write_sparse_store(folder / "tokens", shards, SHARD_DOCUMENTS, DOCUMENT_TOKENS, 100)

@@ -22,9 +22,10 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import ROOT, Parser, script
-from llm_foundry.shared.errors import FoundryError, UserError
-from llm_foundry.tools.chaining.scripts import Script
+from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.utils.errors import FoundryError, UserError
+from llm_foundry.shared.utils.install import ROOT
+from llm_foundry.tools.pipeline.scripts import Script
 
 FASTER_SETTINGS = (
     ["--early-language-check"],
@@ -65,7 +66,7 @@ def texts_in(folder: Path) -> dict[str, str]:
 
 def setting(args: argparse.Namespace) -> tuple[str, Any]:
     from llm_foundry.data.filters.fineweb.thresholds import load_thresholds
-    from llm_foundry.shared.languages import language_code
+    from llm_foundry.shared.utils.languages import language_code
 
     return language_code(args.language), load_thresholds(language_code(args.language), args.thresholds)
 
@@ -82,7 +83,7 @@ def time_blocks(args: argparse.Namespace, ours: bool) -> tuple[float, float, Any
 
     from llm_foundry.data.filters.duplicates import blocks as fast_dedup
     from llm_foundry.data.filters.fineweb import blocks
-    from llm_foundry.data.filters.fineweb.cleaning import quality_filters, rejection
+    from llm_foundry.data.filters.fineweb.stage import quality_filters, rejection
 
     (language, thresholds), texts = setting(args), [row["text"] for row in rows_in(*args.input)]
     chosen = quality_filters(language, thresholds, blocks if ours else filters)
@@ -101,7 +102,7 @@ def time_command(args: argparse.Namespace, folder: Path, ours: bool) -> float:
     from datatrove.pipeline.writers import JsonlWriter
     from datatrove.utils.text import split_into_words
 
-    from llm_foundry.data.filters.wording.splitters import splitter_for
+    from llm_foundry.data.filters.words.splitters import splitter_for
     from llm_foundry.tools.benchmarks import stock
 
     language, thresholds = setting(args)
@@ -146,7 +147,7 @@ def measure_crawl(args: argparse.Namespace, root: Path) -> dict[str, Any]:
     from datatrove.pipeline.filters import URLFilter
 
     from llm_foundry.data.cc.pages.blocks import hashed_blocklists
-    from llm_foundry.shared.files import cache_folder
+    from llm_foundry.shared.utils.files import cache_folder
 
     URLFilter().download_data()  # each side unpacks its lists once on a machine
     hashed_blocklists(cache_folder())

@@ -14,13 +14,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llm_foundry.shared.errors import FoundryError
-from llm_foundry.shared.files import digest
-from llm_foundry.shared.flags import OutputOptions, usable_cpus
-from llm_foundry.shared.folder import Folder
-from llm_foundry.shared.ports import free_port
-from llm_foundry.shared.stage import Job, run_stage
+from llm_foundry.shared.scheduler.environment import usable_cpus
+from llm_foundry.shared.stages.options import OutputOptions
+from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.runner import Job, run_stage
 from llm_foundry.shared.tokens.shards import DOCUMENT_END, ShardWriter, token_bytes
+from llm_foundry.shared.utils.errors import FoundryError
+from llm_foundry.shared.utils.files import digest
+from llm_foundry.shared.utils.ports import free_port
 
 # A child's peak starts at its parent's size, so a small process in between starts the measured one.
 _LAUNCHER = """

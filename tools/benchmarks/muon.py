@@ -16,7 +16,8 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import ROOT, Parser, script
+from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.utils.install import ROOT
 from llm_foundry.tools.benchmarks.calling import keys, run
 
 SHARES_OF_THE_STEPS = (2 / 3, 0.6, 0.5, 0.4, 0.3)
@@ -42,7 +43,7 @@ def prepare(inputs: list[str], root: Path) -> None:
 
 
 def final_loss(root: Path, steps: int, **training: object) -> float:
-    from llm_foundry.shared.tracking.metrics import METRICS, read_metrics
+    from llm_foundry.shared.stages.metrics import METRICS, read_metrics
 
     with tempfile.TemporaryDirectory() as folder:
         run(

@@ -15,7 +15,8 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import ROOT, Parser, script
+from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.utils.install import ROOT
 from llm_foundry.tools.benchmarks.calling import keys, run
 
 LONGEST_ANSWER = 400
@@ -49,8 +50,8 @@ def pretrain(text: list[str], root: Path, steps: int) -> Path:
 
 
 def tuned(method: str, model: Path, records: str, epochs: int, rate: float, shown: dict[str, str]) -> dict[str, Any]:
-    from llm_foundry.shared.files import read_json
-    from llm_foundry.shared.tracking.metrics import METRICS, read_metrics
+    from llm_foundry.shared.stages.metrics import METRICS, read_metrics
+    from llm_foundry.shared.utils.files import read_json
 
     output = model.with_name(method)
     settings = keys("training", num_train_epochs=epochs, learning_rate=rate, per_device_train_batch_size=4)

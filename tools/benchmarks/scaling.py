@@ -13,7 +13,8 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import ROOT, Parser, script
+from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.utils.install import ROOT
 
 CONFIGS = [
     ROOT / f"distributed/configs/{name}.toml" for name in ("llama-1b", "qwen3-8b", "mixtral-3b", "qwen3-moe-30b")

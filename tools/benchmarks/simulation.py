@@ -23,24 +23,24 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from llm_foundry.distributed.estimating.memory import peak_memory, saved_per_token
-from llm_foundry.distributed.estimating.traffic import flows
-from llm_foundry.distributed.estimating.workload import Sizes, Workload
-from llm_foundry.distributed.feeding.batches import Batch, MicroBatch
+from llm_foundry.distributed.dataloader.batches import Batch, MicroBatch
 from llm_foundry.distributed.modeling.architecture import empty_model, model_config
 from llm_foundry.distributed.modeling.fused_loss import CHUNK_LOGITS
-from llm_foundry.distributed.operations import attention, products
-from llm_foundry.distributed.operations.selection import Kernels
-from llm_foundry.distributed.parallel.exchange import Exchange
-from llm_foundry.distributed.parallel.layout import Layout
+from llm_foundry.distributed.modeling.kernel_selection import Kernels
+from llm_foundry.distributed.ops import attention, grouped_mm
+from llm_foundry.distributed.parallel.expert_parallel import Exchange
 from llm_foundry.distributed.parallel.shards import local
-from llm_foundry.distributed.training.assembly import prepare
-from llm_foundry.distributed.training.config import read_sections
+from llm_foundry.distributed.planner.memory import peak_memory, saved_per_token
+from llm_foundry.distributed.planner.traffic import flows
+from llm_foundry.distributed.planner.workload import Sizes, Workload
+from llm_foundry.distributed.run_config import read_sections
+from llm_foundry.distributed.training.build import prepare
 from llm_foundry.distributed.training.loop import Learner, Progress
 from llm_foundry.distributed.training.optimizer import Optimizer
-from llm_foundry.shared.config import read_config
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.world import World
+from llm_foundry.distributed.training.parallelize import Layout
+from llm_foundry.shared.training.world import World
+from llm_foundry.shared.utils.config import read_config
+from llm_foundry.shared.utils.errors import UserError
 
 # By torch's name for a collective: ours, and which of its arguments is the whole tensor.
 _COLLECTIVES = {
@@ -117,7 +117,7 @@ def simulate(architecture: Any, work: Workload) -> Counts:
         with FakeTensorMode(allow_non_fake_inputs=True) as fake:
             model = empty_model(architecture, "cpu")
         # Outside the mode, since a mesh needs the values of its ranks.
-        objective = prepare(model, training, layout, Kernels(attention.sdpa, grouped_product=products.grouped_mm))
+        objective = prepare(model, training, layout, Kernels(attention.sdpa, grouped_product=grouped_mm.grouped_mm))
         with fake:
             optimizer, memory = Optimizer(model, training, layout), _TotalMemory()
             batch = Batch([example.map(Tensor.clone) for _ in range(work.accumulation)], tokens, tokens)

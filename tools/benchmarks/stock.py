@@ -15,7 +15,7 @@ from datatrove.pipeline.writers import JsonlWriter
 from datatrove.utils.logging import logger
 from tldextract import TLDExtract
 
-from llm_foundry.data.filters.fineweb.cleaning import quality_filters
+from llm_foundry.data.filters.fineweb.stage import quality_filters
 from llm_foundry.data.filters.fineweb.thresholds import Thresholds
 
 _PII = formatters.PIIFormatter()

@@ -18,8 +18,9 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import ROOT, Parser, script
-from llm_foundry.shared.errors import FoundryError
+from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.utils.errors import FoundryError
+from llm_foundry.shared.utils.install import ROOT
 
 _STOCK = """
 import sys

@@ -16,9 +16,10 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import ROOT, Parser, script
-from llm_foundry.shared.errors import FoundryError
-from llm_foundry.tools.chaining.scripts import Script
+from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.utils.errors import FoundryError
+from llm_foundry.shared.utils.install import ROOT
+from llm_foundry.tools.pipeline.scripts import Script
 
 SEQ_LEN = 2048
 
@@ -54,8 +55,8 @@ def readers(args: argparse.Namespace) -> list[Any]:
 def encoding(args: argparse.Namespace, root: Path) -> dict[str, float]:
     from datatrove.pipeline.tokens import DocumentTokenizer
 
-    from llm_foundry.data.tokenization.stores.chunks import text_encoder
-    from llm_foundry.shared.tokenizer_files import load_backend, load_tokenizer
+    from llm_foundry.data.tokenization.stores.word_cache import text_encoder
+    from llm_foundry.shared.models.tokenizer import load_backend, load_tokenizer
     from llm_foundry.tools.benchmarks import stock
 
     (tokenizer := load_tokenizer(args.tokenizer)).save_pretrained(root / "tok")

@@ -56,7 +56,7 @@ def prepare(folder: Path, steps: int) -> None:
 
 
 def run_ours(folder: Path, turn: int) -> tuple[list[float], float]:
-    from llm_foundry.shared.cli import ROOT
+    from llm_foundry.shared.utils.install import ROOT
     from llm_foundry.tools.benchmarks.measure import peak_mebibytes
 
     output = folder / f"model-{turn}"

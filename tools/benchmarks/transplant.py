@@ -16,7 +16,8 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import ROOT, Parser, script
+from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.utils.install import ROOT
 from llm_foundry.tools.benchmarks.calling import keys, run
 
 
@@ -41,10 +42,10 @@ def with_random_rows(original: str, transplanted: Path, target: Path, fitted: bo
     """
     import torch
 
-    from llm_foundry.merge.grafting.matching import match_text
-    from llm_foundry.merge.models.source import Model
-    from llm_foundry.merge.models.spelling import Spelling
-    from llm_foundry.merge.models.weights import write_weights
+    from llm_foundry.merge.vocab_transfer.matching import match_text
+    from llm_foundry.shared.models.source import Model
+    from llm_foundry.shared.models.token_bytes import Spelling
+    from llm_foundry.shared.models.weights import write_weights
 
     shutil.rmtree(target, ignore_errors=True)
     shutil.copytree(transplanted, target, ignore=shutil.ignore_patterns("model*", "manifest.json", ".foundry", "logs"))
@@ -67,9 +68,9 @@ def with_random_rows(original: str, transplanted: Path, target: Path, fitted: bo
 
 
 def measure(args: argparse.Namespace) -> dict[str, Any]:
-    from llm_foundry.shared.files import read_json
-    from llm_foundry.shared.manifest import MANIFEST
-    from llm_foundry.tools.chaining.scripts import Script
+    from llm_foundry.shared.stages.manifest import MANIFEST
+    from llm_foundry.shared.utils.files import read_json
+    from llm_foundry.tools.pipeline.scripts import Script
 
     root, cut = args.output.absolute(), 100 - args.held_out_percent
     run("data/formatting/convert", input=f"{args.input}:{cut}-100", output=root / "held-out", workers=1)

@@ -4,22 +4,24 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from llm_foundry.data.tokenization.stores.chunks import text_encoder
 from llm_foundry.data.tokenization.stores.encoding import batches
 from llm_foundry.data.tokenization.stores.migration import plan_over
+from llm_foundry.data.tokenization.stores.word_cache import text_encoder
 from llm_foundry.shared.chats.encoder import ChatEncoder, Unusable
 from llm_foundry.shared.chats.templates import read_template
-from llm_foundry.shared.files import digest
-from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
+from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.inputs.discovery import discover
+from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import Record
-from llm_foundry.shared.logs import redact
-from llm_foundry.shared.manifest import find_manifest
-from llm_foundry.shared.model_names import on_hub
+from llm_foundry.shared.models.names import on_hub
+from llm_foundry.shared.models.tokenizer import load_tokenizer, plain_backend, tokenizer_hash
 from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
-from llm_foundry.shared.stage import stored_job
-from llm_foundry.shared.tables import aligned
-from llm_foundry.shared.tokenizer_files import load_tokenizer, plain_backend, tokenizer_hash
+from llm_foundry.shared.stages.manifest import find_manifest
+from llm_foundry.shared.stages.options import OutputOptions
+from llm_foundry.shared.stages.runner import stored_job
+from llm_foundry.shared.utils.files import digest
+from llm_foundry.shared.utils.formatting import aligned
+from llm_foundry.shared.utils.logs import redact
 
 _SUMS = ("documents", "bytes", "tokens")
 

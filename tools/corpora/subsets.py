@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.flags import OutputOptions
-from llm_foundry.shared.folder import Folder
-from llm_foundry.shared.progress import progress
-from llm_foundry.shared.seeds import derive_seed, permute
-from llm_foundry.shared.stage import Job, run_stage
-from llm_foundry.shared.tokens.blocks import create_checked
+from llm_foundry.shared.stages.options import OutputOptions
+from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.runner import Job, run_stage
+from llm_foundry.shared.tokens.checksums import create_checked
 from llm_foundry.shared.tokens.dataset import BLOCK, PIECES_FILE, ROW_END, ROWS_FILE, Pool
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.progress import progress
+from llm_foundry.shared.utils.seeds import derive_seed, permute
 
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)  # its fraction, times 2**64
 

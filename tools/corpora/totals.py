@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.manifest import Manifest, find_manifest, sizes_on_disk
-from llm_foundry.shared.tables import aligned
-from llm_foundry.tools.chaining.walking import stage_folders
+from llm_foundry.shared.stages.manifest import Manifest, find_manifest, sizes_on_disk
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.formatting import aligned
+from llm_foundry.tools.pipeline.discovery import stage_folders
 
 _HOLD_TOKENS = ("records", "counts", "tokens", "documents", "packed")
 _DEPTH = 100  # a total must leave out no stage

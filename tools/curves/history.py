@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.inputs.rows import decoded
-from llm_foundry.shared.manifest import find_manifest
-from llm_foundry.shared.tracking.metrics import METRICS
+from llm_foundry.shared.stages.manifest import find_manifest
+from llm_foundry.shared.stages.metrics import METRICS
+from llm_foundry.shared.utils.errors import UserError
 
 Series = dict[int, float]
 """Values by step."""

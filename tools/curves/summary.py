@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.files import digest
-from llm_foundry.shared.flags import OutputOptions
-from llm_foundry.shared.folder import Folder
-from llm_foundry.shared.plots import figure
-from llm_foundry.shared.stage import Job, run_stage
-from llm_foundry.shared.tables import aligned
+from llm_foundry.shared.stages.options import OutputOptions
+from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.plots import figure
+from llm_foundry.shared.stages.runner import Job, run_stage
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.files import digest
+from llm_foundry.shared.utils.formatting import aligned
 from llm_foundry.tools.curves.history import History
 
 FORMAT_VERSION = 1

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from llm_foundry.evals.results.store import SCORES
-from llm_foundry.shared.checkpoints import RECORD
-from llm_foundry.shared.errors import FoundryError, UserError, first_line
-from llm_foundry.shared.files import digest, read_json
-from llm_foundry.shared.hashes import checksum
-from llm_foundry.shared.manifest import MANIFEST, STATE, find_manifest
-from llm_foundry.shared.wording import listed
+from llm_foundry.shared.models.checkpoints import RECORD
+from llm_foundry.shared.stages.manifest import MANIFEST, STATE, find_manifest
+from llm_foundry.shared.utils.errors import FoundryError, UserError, first_line
+from llm_foundry.shared.utils.files import digest, read_json
+from llm_foundry.shared.utils.formatting import listed
+from llm_foundry.shared.utils.hashes import checksum
 
 
 @dataclass

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from llm_foundry.shared.cli import install_line
-from llm_foundry.shared.config import check_keys
-from llm_foundry.shared.errors import first_line
-from llm_foundry.shared.files import cache_folder
-from llm_foundry.shared.launching.site import Site
-from llm_foundry.shared.ranks import was_given_gpus
-from llm_foundry.shared.requirements import declared_extras, installed_version, requirements
+from llm_foundry.shared.scheduler.environment import was_given_gpus
+from llm_foundry.shared.scheduler.profile import Site
+from llm_foundry.shared.utils.config import check_keys
+from llm_foundry.shared.utils.errors import first_line
+from llm_foundry.shared.utils.files import cache_folder
+from llm_foundry.shared.utils.install import install_line
+from llm_foundry.shared.utils.requirements import declared_extras, installed_version, requirements
 
 _FEW_INODES = 10_000
 

@@ -8,10 +8,10 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 
-from llm_foundry.shared.errors import FoundryError, first_line
-from llm_foundry.shared.launching import slurm
-from llm_foundry.shared.quantities import memory_text
-from llm_foundry.shared.ranks import launched_as, meeting_place
+from llm_foundry.shared.scheduler import slurm
+from llm_foundry.shared.scheduler.environment import launched_as, meeting_place
+from llm_foundry.shared.utils.errors import FoundryError, first_line
+from llm_foundry.shared.utils.units import memory_text
 from llm_foundry.tools.diagnosis.machine import Finding
 
 _REPEATS = 5
@@ -77,7 +77,7 @@ def time_all_reduce(sizes: Sequence[int] | None, timeout: int) -> Iterator[Findi
     import torch
     import torch.distributed as dist
 
-    from llm_foundry.shared.world import joined_world
+    from llm_foundry.shared.training.world import joined_world
 
     with joined_world(use_cpu=False, timeout_seconds=timeout) as world:
         on_gpus = world.device.type == "cuda"

@@ -6,13 +6,13 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.flags import InputOptions
 from llm_foundry.shared.inputs.conversations import NoConversation, is_conversation, with_messages, with_usual_keys
 from llm_foundry.shared.inputs.discovery import discover
+from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import Record, field_of, read_records
 from llm_foundry.shared.inputs.units import plan_units
-from llm_foundry.shared.logs import log
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.logs import log
 
 Prompt = str | list[dict[str, Any]]
 """A text, or the turns of a conversation up to the one to be answered."""

@@ -7,21 +7,21 @@ from typing import Any, BinaryIO
 
 import torch
 
-from llm_foundry.alignment.gym.grading.sampling import Sampler, SamplingOptions
 from llm_foundry.shared.chats.encoder import Unusable
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.file_stage import run_file_stage
-from llm_foundry.shared.files import digest
-from llm_foundry.shared.flags import InputOptions, OutputOptions
 from llm_foundry.shared.inputs.discovery import discover
-from llm_foundry.shared.languages import language_code, script_share
-from llm_foundry.shared.logs import log
-from llm_foundry.shared.manifest import read_versioned
-from llm_foundry.shared.model_files import download_models, model_folder, model_identity
-from llm_foundry.shared.settings import settings_of
-from llm_foundry.shared.stage import Job
-from llm_foundry.shared.tables import aligned
-from llm_foundry.shared.wording import printable
+from llm_foundry.shared.inputs.options import InputOptions
+from llm_foundry.shared.models.files import download_models, model_folder, model_identity
+from llm_foundry.shared.serving.sampler import Sampler, SamplingOptions
+from llm_foundry.shared.stages.fingerprint import settings_of
+from llm_foundry.shared.stages.manifest import read_versioned
+from llm_foundry.shared.stages.options import OutputOptions
+from llm_foundry.shared.stages.runner import Job
+from llm_foundry.shared.stages.single_file import run_file_stage
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.files import digest
+from llm_foundry.shared.utils.formatting import aligned, printable
+from llm_foundry.shared.utils.languages import language_code, script_share
+from llm_foundry.shared.utils.logs import log
 from llm_foundry.tools.generation.prompts import Prompt, read_prompts, sample_prompts
 from llm_foundry.tools.generation.timing import time_batch
 

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from llm_foundry.shared.errors import FoundryError, UserError
-from llm_foundry.shared.files import read_json, sync, write_json
-from llm_foundry.shared.hub import Repository
-from llm_foundry.shared.locks import exclusive
-from llm_foundry.shared.logs import log
-from llm_foundry.shared.manifest import MANIFEST, STATE, read_versioned, sizes_on_disk
-from llm_foundry.shared.progress import progress
+from llm_foundry.shared.models.hub import Repository
+from llm_foundry.shared.stages.lock import exclusive
+from llm_foundry.shared.stages.manifest import MANIFEST, STATE, read_versioned, sizes_on_disk
+from llm_foundry.shared.utils.errors import FoundryError, UserError
+from llm_foundry.shared.utils.files import read_json, sync, write_json
+from llm_foundry.shared.utils.logs import log
+from llm_foundry.shared.utils.progress import progress
 from llm_foundry.tools.hub.selecting import chosen
 
 FORMAT_VERSION = 1

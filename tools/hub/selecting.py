@@ -11,11 +11,11 @@ from huggingface_hub import get_token
 from huggingface_hub.utils import filter_repo_objects
 
 from llm_foundry.evals.results.store import Store
-from llm_foundry.shared.checkpoints import RECORD
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.hub import Content, Files, kind_of, size_of
-from llm_foundry.shared.logs import secret_variables
-from llm_foundry.shared.manifest import MANIFEST, STATE, Manifest, check_files, find_manifest, unfinished
+from llm_foundry.shared.models.checkpoints import RECORD
+from llm_foundry.shared.models.hub import Content, Files, kind_of, size_of
+from llm_foundry.shared.stages.manifest import MANIFEST, STATE, Manifest, check_files, find_manifest, unfinished
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.logs import secret_variables
 
 SEARCHED_BYTES = 16 << 20
 _SHORTEST_SECRET = 16  # a shorter value, such as EOS_TOKEN's, may well be in a tokenizer

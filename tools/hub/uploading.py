@@ -8,13 +8,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from llm_foundry.shared.checkpoints import RECORD, metrics_to_upload
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.files import cache_folder
-from llm_foundry.shared.hub import Changes, Files, Repository, exported_files, kind_of, size_of
-from llm_foundry.shared.logs import log
-from llm_foundry.shared.manifest import STATE
-from llm_foundry.shared.wording import listed
+from llm_foundry.shared.models.checkpoints import RECORD, metrics_to_upload
+from llm_foundry.shared.models.hub import Changes, Files, Repository, exported_files, kind_of, size_of
+from llm_foundry.shared.stages.manifest import STATE
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.files import cache_folder
+from llm_foundry.shared.utils.formatting import listed
+from llm_foundry.shared.utils.logs import log
 from llm_foundry.tools.hub.selecting import Selection, chosen, refuse_secrets
 
 
@@ -159,13 +159,13 @@ def _as_model(folder: Path) -> Iterator[Path]:
     if not (folder / RECORD).exists():
         yield folder
         return
-    from llm_foundry.distributed.saving.checkpoints import Checkpoint
+    from llm_foundry.distributed.checkpointing.checkpoints import Checkpoint
 
     checkpoint = Checkpoint.open(folder)
     if _has_weights(folder):
         yield folder
         return
-    from llm_foundry.distributed.saving.export import export_weights
+    from llm_foundry.distributed.checkpointing.export import export_weights
 
     cache_folder().mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="export-", dir=cache_folder()) as exported:

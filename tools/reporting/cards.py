@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from llm_foundry.evals.reporting.markdown import table, text
-from llm_foundry.shared.wording import listed, number
+from llm_foundry.shared.utils.formatting import listed, number
 from llm_foundry.tools.reporting.documents import Sieve, is_sieve
 from llm_foundry.tools.reporting.figures import energy, mass, size
 from llm_foundry.tools.reporting.lineage import A_MODEL

@@ -1,6 +1,6 @@
 """Numbers as people read them."""
 
-from llm_foundry.shared.wording import number
+from llm_foundry.shared.utils.formatting import number
 from llm_foundry.tools.curves.summary import short
 
 Facts = list[tuple[str, str]]

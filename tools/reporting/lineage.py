@@ -13,11 +13,11 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from llm_foundry.evals.results.store import Store
-from llm_foundry.shared.files import digest
-from llm_foundry.shared.hashes import cached_hash
-from llm_foundry.shared.manifest import find_manifest
-from llm_foundry.shared.migration import earlier_names
-from llm_foundry.shared.model_files import WEIGHTS, model_identity
+from llm_foundry.shared.models.files import WEIGHTS, model_identity
+from llm_foundry.shared.models.migration import earlier_names
+from llm_foundry.shared.stages.manifest import find_manifest
+from llm_foundry.shared.utils.files import digest
+from llm_foundry.shared.utils.hashes import cached_hash
 from llm_foundry.tools.reporting.stages import Stage, in_order
 
 MOST_HASHED_BYTES = 2 << 30  # of all the weights whose hashes are not cached

@@ -8,10 +8,10 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.shared.config import differences
-from llm_foundry.shared.files import read_json
-from llm_foundry.shared.tracking.metrics import METRICS
-from llm_foundry.shared.wording import number
+from llm_foundry.shared.stages.metrics import METRICS
+from llm_foundry.shared.utils.config import differences
+from llm_foundry.shared.utils.files import read_json
+from llm_foundry.shared.utils.formatting import number
 from llm_foundry.tools.curves.history import History
 from llm_foundry.tools.curves.summary import PLOTS, highest_settled_loss
 from llm_foundry.tools.reporting.charts import Chart, chart

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from llm_foundry.shared.wording import listed, number
+from llm_foundry.shared.utils.formatting import listed, number
 from llm_foundry.tools.reporting.figures import Facts, duration, energy, mass, percent, rounded
 from llm_foundry.tools.reporting.models import METHODS
 from llm_foundry.tools.reporting.run import Run

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.wording import listed
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.formatting import listed
 from llm_foundry.tools.reporting.documents import GRADERS, Sieve, funnels
 from llm_foundry.tools.reporting.lineage import Lineage
 from llm_foundry.tools.reporting.models import Model, Training, trainings

@@ -3,11 +3,11 @@
 from dataclasses import dataclass, field
 
 from llm_foundry.alignment.gym.grading.report import read_report
-from llm_foundry.evals.reporting.board import Board, Cell, Subject, Task, read_board
 from llm_foundry.evals.reporting.comparison import mismatches
+from llm_foundry.evals.reporting.leaderboard import Board, Cell, Subject, Task, read_board
 from llm_foundry.evals.reporting.markdown import with_error
 from llm_foundry.evals.results.store import Store
-from llm_foundry.shared.wording import listed
+from llm_foundry.shared.utils.formatting import listed
 from llm_foundry.tools.reporting.charts import Chart, chart
 from llm_foundry.tools.reporting.documents import GRADERS
 from llm_foundry.tools.reporting.figures import percent

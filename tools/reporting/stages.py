@@ -11,12 +11,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
-from llm_foundry.shared.cli import ROOT
-from llm_foundry.shared.errors import FoundryError, UserError, first_line
-from llm_foundry.shared.manifest import MANIFEST, Manifest, find_manifest, sizes_on_disk
-from llm_foundry.tools.chaining.run_folder import RunFolder
-from llm_foundry.tools.chaining.standing import of_stage
-from llm_foundry.tools.chaining.walking import stage_folders
+from llm_foundry.shared.stages.manifest import MANIFEST, Manifest, find_manifest, sizes_on_disk
+from llm_foundry.shared.utils.errors import FoundryError, UserError, first_line
+from llm_foundry.shared.utils.install import ROOT
+from llm_foundry.tools.pipeline.discovery import stage_folders
+from llm_foundry.tools.pipeline.run_folder import RunFolder
+from llm_foundry.tools.pipeline.status import of_stage
 
 SCRIPT = "tools/report.py"
 DEPTH, MOST_CHECKED = 5, 100

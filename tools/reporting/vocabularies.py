@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
-from llm_foundry.shared.wording import number
+from llm_foundry.shared.utils.formatting import number
 from llm_foundry.tokenizer.vocabulary.comparison import COLUMNS
 from llm_foundry.tools.reporting.documents import clipped, first_rows, text_of
 from llm_foundry.tools.reporting.figures import Facts, size

@@ -3,12 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.files import digest
-from llm_foundry.shared.flags import OutputOptions
-from llm_foundry.shared.folder import Folder
-from llm_foundry.shared.logs import log
-from llm_foundry.shared.stage import Job, last_finished, run_stage
+from llm_foundry.shared.stages.options import OutputOptions
+from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.runner import Job, last_finished, run_stage
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.files import digest
+from llm_foundry.shared.utils.logs import log
 from llm_foundry.tools.reporting.cards import dataset_card, model_card
 from llm_foundry.tools.reporting.page import page
 from llm_foundry.tools.reporting.run import ReportOptions, Run

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.distributed.estimating.report import suggested_rate_and_batch, training_compute, usual_row_length
 from llm_foundry.distributed.modeling.architecture import config_without_tokenizer, empty_model
 from llm_foundry.distributed.modeling.families import is_known
 from llm_foundry.distributed.modeling.flops import active_parameters
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.tokenizer_files import load_tokenizer, vocabulary_size
+from llm_foundry.distributed.planner.report import suggested_rate_and_batch, training_compute, usual_row_length
+from llm_foundry.shared.models.tokenizer import load_tokenizer, vocabulary_size
+from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.tools.surgery.resetting import attention_weights
 from llm_foundry.tools.surgery.resizing import tokens_without_row
 

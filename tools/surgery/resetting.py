@@ -10,16 +10,16 @@ import torch
 
 from llm_foundry.distributed.modeling.architecture import empty_model
 from llm_foundry.distributed.modeling.weights import initial_tensors
-from llm_foundry.merge.models.layout import Layout
-from llm_foundry.merge.models.saving import Description, model_job, save_model
-from llm_foundry.merge.models.source import Model
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.flags import OutputOptions
-from llm_foundry.shared.folder import Folder
-from llm_foundry.shared.logs import log
-from llm_foundry.shared.model_files import download_models
-from llm_foundry.shared.seeds import derive_seed
-from llm_foundry.shared.stage import run_stage
+from llm_foundry.shared.models.files import download_models
+from llm_foundry.shared.models.saving import Description, model_job, save_model
+from llm_foundry.shared.models.source import Model
+from llm_foundry.shared.models.tensor_layout import Layout
+from llm_foundry.shared.stages.options import OutputOptions
+from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.runner import run_stage
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.logs import log
+from llm_foundry.shared.utils.seeds import derive_seed
 
 # By class, since a name misleads: post_attention_layernorm feeds the MLP. A hybrid's mixers stand in for attention.
 _ATTENTION = ("Attention", "GatedDeltaNet", "MambaLayer", "MambaMixer", "Mamba2Mixer")

@@ -6,17 +6,17 @@ from typing import Any
 import torch
 from transformers import AddedToken
 
-from llm_foundry.merge.models.layout import with_rows
-from llm_foundry.merge.models.saving import Description, edited, model_job, save_model
-from llm_foundry.merge.models.source import Model
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.flags import OutputOptions
-from llm_foundry.shared.folder import Folder
-from llm_foundry.shared.logs import log
-from llm_foundry.shared.model_files import download_models
-from llm_foundry.shared.model_names import on_hub
-from llm_foundry.shared.stage import run_stage
-from llm_foundry.shared.tokenizer_files import load_tokenizer, vocabulary_size
+from llm_foundry.shared.models.files import download_models
+from llm_foundry.shared.models.names import on_hub
+from llm_foundry.shared.models.saving import Description, edited, model_job, save_model
+from llm_foundry.shared.models.source import Model
+from llm_foundry.shared.models.tensor_layout import with_rows
+from llm_foundry.shared.models.tokenizer import load_tokenizer, vocabulary_size
+from llm_foundry.shared.stages.options import OutputOptions
+from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.runner import run_stage
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.logs import log
 
 
 @dataclass(frozen=True)

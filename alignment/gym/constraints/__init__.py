@@ -4,8 +4,8 @@ from typing import Any
 
 from llm_foundry.alignment.gym.constraints import counts, framing, keywords, layout, letters
 from llm_foundry.alignment.gym.constraints.base import Constraint
-from llm_foundry.shared.config import build
-from llm_foundry.shared.errors import UserError, suggest
+from llm_foundry.shared.utils.config import build
+from llm_foundry.shared.utils.errors import UserError, suggest
 
 CONSTRAINTS: dict[str, type[Constraint]] = {
     kind.name: kind for module in (keywords, letters, counts, layout, framing) for kind in module.KINDS

@@ -7,8 +7,8 @@ import regex
 
 from llm_foundry.alignment.gym.constraints.base import Constraint, Draft, Relation, Stage, claims, meets
 from llm_foundry.alignment.gym.languages import Language
-from llm_foundry.alignment.gym.reading.prose import count_sentences
-from llm_foundry.alignment.gym.reading.text import fold, words
+from llm_foundry.alignment.gym.parsing.prose import count_sentences
+from llm_foundry.alignment.gym.parsing.text import fold, words
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import regex
 
 from llm_foundry.alignment.gym.constraints.base import Constraint, Draft, Stage, claims
 from llm_foundry.alignment.gym.languages import Language
-from llm_foundry.alignment.gym.reading.text import fold, words
+from llm_foundry.alignment.gym.parsing.text import fold, words
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from llm_foundry.alignment.gym.constraints.base import Constraint, Draft, Relation, Stage, claims, meets
 from llm_foundry.alignment.gym.languages import Language, load_language
-from llm_foundry.alignment.gym.reading.text import any_of, fold
+from llm_foundry.alignment.gym.parsing.text import any_of, fold
 
 
 def _occurrences(keyword: str, text: str, language: Language) -> int:

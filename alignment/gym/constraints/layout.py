@@ -8,8 +8,8 @@ import regex
 
 from llm_foundry.alignment.gym.constraints.base import Constraint, Draft, Stage, claims
 from llm_foundry.alignment.gym.languages import Language
-from llm_foundry.alignment.gym.reading.structures import parse_json
-from llm_foundry.alignment.gym.reading.text import fold, words
+from llm_foundry.alignment.gym.parsing.json_values import parse_json
+from llm_foundry.alignment.gym.parsing.text import fold, words
 
 
 def _filled(parts: list[str]) -> int:

@@ -7,7 +7,7 @@ import regex
 
 from llm_foundry.alignment.gym.constraints.base import Constraint, Draft, Relation, Stage, claims, meets
 from llm_foundry.alignment.gym.languages import Language
-from llm_foundry.alignment.gym.reading.text import words
+from llm_foundry.alignment.gym.parsing.text import words
 
 _COMMA = regex.compile("[,，、،‚﹐]")
 

@@ -7,23 +7,25 @@ from typing import Any
 
 from llm_foundry.alignment.gym.grading.completions import graded, gym_row
 from llm_foundry.alignment.gym.grading.report import Tally, print_report, reward_settings, write_report
-from llm_foundry.alignment.gym.grading.sampling import Sampler, SamplingOptions
 from llm_foundry.alignment.gym.scoring import FORMAT_VERSION
 from llm_foundry.shared.chats.encoder import Unusable
 from llm_foundry.shared.chats.reasoning import opened_thought
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.flags import InputOptions, OutputOptions, check_samples
-from llm_foundry.shared.folder import Folder
+from llm_foundry.shared.flags import check_samples
 from llm_foundry.shared.inputs.discovery import discover
+from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import Record, read_records
 from llm_foundry.shared.inputs.units import Unit
-from llm_foundry.shared.logs import log
-from llm_foundry.shared.model_files import download_models, model_folder, model_identity
-from llm_foundry.shared.progress import progress
+from llm_foundry.shared.models.files import download_models, model_folder, model_identity
 from llm_foundry.shared.record_stage import Plan, UnitOutput, plan_records
-from llm_foundry.shared.seeds import derive_seed
-from llm_foundry.shared.settings import settings_of
-from llm_foundry.shared.stage import run_stage
+from llm_foundry.shared.serving.sampler import Sampler, SamplingOptions
+from llm_foundry.shared.stages.fingerprint import settings_of
+from llm_foundry.shared.stages.options import OutputOptions
+from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.runner import run_stage
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.logs import log
+from llm_foundry.shared.utils.progress import progress
+from llm_foundry.shared.utils.seeds import derive_seed
 
 ROWS_PER_WINDOW = 256  # generated together, and saved, so that a killed job loses little
 

@@ -7,11 +7,13 @@ from typing import Any
 from llm_foundry.alignment.gym.grading.report import Tally, print_report, reward_settings, write_report
 from llm_foundry.alignment.gym.scoring import FORMAT_VERSION, check_row, score
 from llm_foundry.shared.chats.reasoning import THINK_CLOSE, with_reasoning
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
-from llm_foundry.shared.folder import Folder
+from llm_foundry.shared.executors.options import TaskOptions
+from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import Record, as_number, field_of
 from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
+from llm_foundry.shared.stages.options import OutputOptions
+from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.utils.errors import UserError
 
 _ROW_FIELDS = ("task", "language", "difficulty", "prompt", "verifier")
 

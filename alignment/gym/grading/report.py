@@ -8,10 +8,10 @@ from typing import Any
 
 from llm_foundry.alignment.gym.scoring import Score
 from llm_foundry.alignment.gym.tasks import load_task
-from llm_foundry.shared.folder import Folder
-from llm_foundry.shared.logs import log
-from llm_foundry.shared.manifest import read_versioned
-from llm_foundry.shared.stage import stored_job
+from llm_foundry.shared.stages.manifest import read_versioned
+from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.runner import stored_job
+from llm_foundry.shared.utils.logs import log
 
 FORMAT_VERSION = 1
 REPORT = "report.json"

@@ -16,8 +16,8 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.shared.config import parse_config, read_text
-from llm_foundry.shared.errors import UserError, suggest
+from llm_foundry.shared.utils.config import parse_config, read_text
+from llm_foundry.shared.utils.errors import UserError, suggest
 
 FOLDER_VARIABLE = "LLM_FOUNDRY_GYM_LANGUAGES"
 FORMAT_VERSION = 1

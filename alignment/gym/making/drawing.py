@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from llm_foundry.alignment.gym.languages import Language, Word
 from llm_foundry.alignment.gym.verifiers.base import Verifier
-from llm_foundry.shared.seeds import derive_seed
+from llm_foundry.shared.utils.seeds import derive_seed
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from llm_foundry.alignment.gym.making.drawing import DIFFICULTIES, Draw, Problem
 from llm_foundry.alignment.gym.verifiers.base import Verifier
-from llm_foundry.shared.errors import UserError, suggest
+from llm_foundry.shared.utils.errors import UserError, suggest
 
 _FILES = {path.stem: path for path in sorted(Path(__file__).parent.glob("*/[a-z]*.py"))}
 TASK_NAMES = sorted(_FILES)

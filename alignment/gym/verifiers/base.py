@@ -5,8 +5,8 @@ from abc import ABC, abstractmethod
 from typing import Any, ClassVar, Self
 
 from llm_foundry.alignment.gym.languages import Language
-from llm_foundry.alignment.gym.reading.replies import Reply
-from llm_foundry.shared.config import build
+from llm_foundry.alignment.gym.parsing.replies import Reply
+from llm_foundry.shared.utils.config import build
 
 
 class Verifier(ABC):

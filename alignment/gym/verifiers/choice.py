@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from llm_foundry.alignment.gym.languages import Language
-from llm_foundry.alignment.gym.reading.replies import Reply, Unclear
-from llm_foundry.alignment.gym.reading.text import any_of, fold
+from llm_foundry.alignment.gym.parsing.replies import Reply, Unclear
+from llm_foundry.alignment.gym.parsing.text import any_of, fold
 from llm_foundry.alignment.gym.verifiers.base import Verifier
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import regex
 
 from llm_foundry.alignment.gym.languages import Language
-from llm_foundry.alignment.gym.reading.numbers import respell
-from llm_foundry.alignment.gym.reading.replies import Reply
-from llm_foundry.alignment.gym.reading.text import any_of, fold, words
+from llm_foundry.alignment.gym.parsing.numbers import respell
+from llm_foundry.alignment.gym.parsing.replies import Reply
+from llm_foundry.alignment.gym.parsing.text import any_of, fold, words
 from llm_foundry.alignment.gym.verifiers.base import Verifier
 
 _SPELT_OUT = regex.compile(r"\W*+\w(?:(?:,? |-)\w)++\W*+")

@@ -7,9 +7,9 @@ from typing import Literal, Self
 import regex
 
 from llm_foundry.alignment.gym.languages import Language
-from llm_foundry.alignment.gym.reading.numbers import respell
-from llm_foundry.alignment.gym.reading.replies import LONGEST_STATEMENT, Reply, Unclear, without_bullets
-from llm_foundry.alignment.gym.reading.text import any_of, fold, words
+from llm_foundry.alignment.gym.parsing.numbers import respell
+from llm_foundry.alignment.gym.parsing.replies import LONGEST_STATEMENT, Reply, Unclear, without_bullets
+from llm_foundry.alignment.gym.parsing.text import any_of, fold, words
 from llm_foundry.alignment.gym.verifiers.base import Verifier
 
 _LEAD_IN_WORDS, _WORDS_PER_ITEM = 20, 10

@@ -9,9 +9,9 @@ from typing import Any, Literal
 import regex
 
 from llm_foundry.alignment.gym.languages import Language
-from llm_foundry.alignment.gym.reading.numbers import Written, numbers_in, respell
-from llm_foundry.alignment.gym.reading.replies import Reply, Unclear, new_one
-from llm_foundry.alignment.gym.reading.text import any_of, fold, words
+from llm_foundry.alignment.gym.parsing.numbers import Written, numbers_in, respell
+from llm_foundry.alignment.gym.parsing.replies import Reply, Unclear, new_one
+from llm_foundry.alignment.gym.parsing.text import any_of, fold, words
 from llm_foundry.alignment.gym.verifiers.base import Verifier
 
 _CALCULATION = regex.compile(r"\(*+-?\d[\d.,]*+\)*+(?: ?[-+*×·÷/:x^%] ?\(*+-?\d[\d.,]*+\)*+)++ ?=")

@@ -14,20 +14,22 @@ import pyarrow.compute
 import pyarrow.parquet
 
 from llm_foundry.data.cc.crawl.listing import CrawlOptions
-from llm_foundry.shared.errors import FoundryError, UserError, first_line
 from llm_foundry.shared.executors.batch import Advance
-from llm_foundry.shared.files import digest, sync
-from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
-from llm_foundry.shared.folder import WORK, Folder, Item
+from llm_foundry.shared.executors.options import TaskOptions
+from llm_foundry.shared.executors.run import run_units
 from llm_foundry.shared.inputs.discovery import Input
+from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.units import Unit
-from llm_foundry.shared.languages import related_codes
-from llm_foundry.shared.logs import log
-from llm_foundry.shared.manifest import add_counts
 from llm_foundry.shared.record_stage import plan_records
-from llm_foundry.shared.stage import Job, run_stage
-from llm_foundry.shared.tasks import run_units
-from llm_foundry.shared.web import Download, RemoteFile, fetch_range
+from llm_foundry.shared.stages.manifest import add_counts
+from llm_foundry.shared.stages.options import OutputOptions
+from llm_foundry.shared.stages.output_dir import WORK, Folder, Item
+from llm_foundry.shared.stages.runner import Job, run_stage
+from llm_foundry.shared.utils.download import Download, RemoteFile, fetch_range
+from llm_foundry.shared.utils.errors import FoundryError, UserError, first_line
+from llm_foundry.shared.utils.files import digest, sync
+from llm_foundry.shared.utils.languages import related_codes
+from llm_foundry.shared.utils.logs import log
 
 SCRIPT = "data/cc/download.py"
 RECORDS_PER_FILE = 20_000  # about half a gigabyte

@@ -6,10 +6,10 @@ import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.files import cache_folder, digest
 from llm_foundry.shared.inputs.sources import Source
-from llm_foundry.shared.web import download_once
+from llm_foundry.shared.utils.download import download_once
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.files import cache_folder, digest
 
 _USUAL_BYTES = 1 << 30  # an archive's share of the progress; asking for 100,000 true sizes would take an hour
 _MOST_LIST_BYTES = 256 << 20

@@ -20,8 +20,8 @@ from datatrove.pipeline.filters import url_filter
 from datatrove.utils._import_utils import ASSETS_PATH
 from tldextract import TLDExtract
 
-from llm_foundry.shared.files import atomic_write, cache_folder
-from llm_foundry.shared.hashes import content_hash
+from llm_foundry.shared.utils.files import atomic_write, cache_folder
+from llm_foundry.shared.utils.hashes import content_hash
 
 _WORD_LISTS = ("banned_words", "banned_subwords", "soft_banned_words")
 _DEEPEST_NESTING = 2000
@@ -122,7 +122,7 @@ def _cpu_limit(seconds: float) -> Iterator[None]:
 def _trafilatura(html: str) -> str | None:
     from trafilatura import extract
 
-    from llm_foundry.data.cc.pages.xpaths import remember_verdicts
+    from llm_foundry.data.cc.pages.trafilatura_patch import remember_verdicts
 
     remember_verdicts()
     logging.getLogger("trafilatura").setLevel(logging.CRITICAL)  # it logs an error for each page that is no page

@@ -11,26 +11,27 @@ from llm_foundry.data.cc.pages.cycles import Archives, run_over_archives
 from llm_foundry.data.cc.pages.texts import PageOptions, TextFinder
 from llm_foundry.data.filters.duplicates.clusters import MEMBERS_FILE
 from llm_foundry.data.filters.duplicates.earlier import Against, check_signatures, contents_of_outputs, refuse_overlaps
-from llm_foundry.data.filters.duplicates.removal import Clustering, SignedUnit
 from llm_foundry.data.filters.duplicates.revising import undo_revision
 from llm_foundry.data.filters.duplicates.signatures import MinhashSettings, RunWriter, Signer
-from llm_foundry.data.filters.fineweb.cleaning import Cleaner
+from llm_foundry.data.filters.duplicates.stage import Clustering, SignedUnit
+from llm_foundry.data.filters.fineweb.stage import Cleaner
 from llm_foundry.data.filters.fineweb.thresholds import load_thresholds
 from llm_foundry.data.filters.identifying.blocks import ENGLISH, USUAL_SCORE, LanguageFilter
 from llm_foundry.data.filters.identifying.models import FASTTEXT_176, GLOTLID, Identifier
-from llm_foundry.data.filters.wording.splitters import check_word_splitter
-from llm_foundry.shared.errors import UserError
+from llm_foundry.data.filters.words.splitters import check_word_splitter
 from llm_foundry.shared.executors.batch import Advance
-from llm_foundry.shared.files import gzipped
-from llm_foundry.shared.flags import OutputOptions, TaskOptions
-from llm_foundry.shared.folder import WORK, Folder
+from llm_foundry.shared.executors.options import TaskOptions
+from llm_foundry.shared.executors.run import run_units
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.inputs.units import Unit
-from llm_foundry.shared.languages import language_codes
 from llm_foundry.shared.record_stage import Plan, UnitOutput
-from llm_foundry.shared.settings import settings_of
-from llm_foundry.shared.tasks import run_units
-from llm_foundry.shared.token_counts import TokenCounter
+from llm_foundry.shared.stages.fingerprint import settings_of
+from llm_foundry.shared.stages.options import OutputOptions
+from llm_foundry.shared.stages.output_dir import WORK, Folder
+from llm_foundry.shared.tokens.counter import TokenCounter
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.files import gzipped
+from llm_foundry.shared.utils.languages import language_codes
 
 _MINHASH = MinhashSettings(language="")
 

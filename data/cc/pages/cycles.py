@@ -10,18 +10,20 @@ from pathlib import Path
 from typing import Any
 
 from llm_foundry.data.cc.crawl.listing import CrawlOptions
-from llm_foundry.shared.errors import UserError, error_with_code
-from llm_foundry.shared.files import digest
-from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
-from llm_foundry.shared.folder import Folder
-from llm_foundry.shared.hashes import content_hashes
+from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.inputs.discovery import Input
-from llm_foundry.shared.launching.job_files import UNFINISHED
-from llm_foundry.shared.logs import log
-from llm_foundry.shared.manifest import Manifest, find_manifest, sizes_on_disk
+from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.record_stage import Plan, plan_records
-from llm_foundry.shared.stage import last_finished, run_stage
-from llm_foundry.shared.stopping import StopRequest
+from llm_foundry.shared.scheduler.job_files import UNFINISHED
+from llm_foundry.shared.scheduler.preemption import StopRequest
+from llm_foundry.shared.stages.manifest import Manifest, find_manifest, sizes_on_disk
+from llm_foundry.shared.stages.options import OutputOptions
+from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.runner import last_finished, run_stage
+from llm_foundry.shared.utils.errors import UserError, error_with_code
+from llm_foundry.shared.utils.files import digest
+from llm_foundry.shared.utils.hashes import content_hashes
+from llm_foundry.shared.utils.logs import log
 
 
 @dataclass(frozen=True)

@@ -8,13 +8,14 @@ from llm_foundry.data.cc.pages.texts import PageOptions, TextFinder
 from llm_foundry.data.filters.identifying.blocks import USUAL_SCORE, LanguageFilter
 from llm_foundry.data.filters.identifying.models import FASTTEXT_176, Identifier
 from llm_foundry.shared.executors.batch import Advance
-from llm_foundry.shared.flags import OutputOptions, TaskOptions
-from llm_foundry.shared.folder import Folder
+from llm_foundry.shared.executors.options import TaskOptions
+from llm_foundry.shared.executors.run import run_units
 from llm_foundry.shared.inputs.units import Unit
-from llm_foundry.shared.languages import language_codes
 from llm_foundry.shared.record_stage import Plan, UnitOutput
-from llm_foundry.shared.tasks import run_units
-from llm_foundry.shared.token_counts import TokenCounter
+from llm_foundry.shared.stages.options import OutputOptions
+from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.tokens.counter import TokenCounter
+from llm_foundry.shared.utils.languages import language_codes
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import argparse
 from typing import TYPE_CHECKING, Any
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.utils.errors import UserError
 
 if TYPE_CHECKING:
     from llm_foundry.data.cc.pages.cycles import Archives

@@ -17,19 +17,19 @@ from llm_foundry.data.cc.pages.blocks import (
     is_nested_too_deeply,
     stock_lists,
 )
-from llm_foundry.data.cc.pages.reading import Page, as_warc_record, read_pages
+from llm_foundry.data.cc.pages.warc import Page, as_warc_record, read_pages
 from llm_foundry.data.filters.identifying.blocks import LanguageFilter
-from llm_foundry.data.filters.identifying.sorting import refusal
-from llm_foundry.shared.errors import UserError, first_line
+from llm_foundry.data.filters.identifying.stage import refusal
 from llm_foundry.shared.executors.batch import Advance
-from llm_foundry.shared.files import cache_folder, digest, gzipped
-from llm_foundry.shared.hashes import files_hash
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.inputs.rows import Damage
 from llm_foundry.shared.inputs.units import Unit, damaged, lines_of
-from llm_foundry.shared.logs import log
 from llm_foundry.shared.record_stage import UnitOutput
-from llm_foundry.shared.settings import settings_of
+from llm_foundry.shared.stages.fingerprint import settings_of
+from llm_foundry.shared.utils.errors import UserError, first_line
+from llm_foundry.shared.utils.files import cache_folder, digest, gzipped
+from llm_foundry.shared.utils.hashes import files_hash
+from llm_foundry.shared.utils.logs import log
 
 _EARLY_SCORE = 0.05
 

@@ -8,7 +8,7 @@ from datatrove.pipeline.dedup import minhash
 from datatrove.utils.text import TextNormConfig
 from numpy.typing import NDArray
 
-from llm_foundry.data.filters.wording.splitters import splitter_for
+from llm_foundry.data.filters.words.splitters import splitter_for
 
 _PRIME = np.uint64((1 << 61) - 1)
 _SHINGLES_AT_ONCE = 512  # so that their products with all hash functions stay in the CPU's cache

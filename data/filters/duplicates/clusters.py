@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from llm_foundry.data.filters.duplicates.signatures import ENTRY
 from llm_foundry.shared.executors.batch import Advance
-from llm_foundry.shared.files import allow_open_files
-from llm_foundry.shared.folder import WORK, Folder
+from llm_foundry.shared.stages.output_dir import WORK, Folder
+from llm_foundry.shared.utils.files import allow_open_files
 
 MEMBER = np.dtype([("document", "<i8"), ("first", "<i8"), ("size", "<i8")])
 MEMBERS_FILE = f"{WORK}/members.npy"

@@ -7,13 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from llm_foundry.data.filters.duplicates.signatures import MinhashSettings, Stored
-from llm_foundry.shared.config import differences
-from llm_foundry.shared.errors import UserError
 from llm_foundry.shared.executors.batch import Advance
-from llm_foundry.shared.flags import TaskOptions
-from llm_foundry.shared.folder import Folder, Item
-from llm_foundry.shared.hashes import checksum, forget_hash
-from llm_foundry.shared.manifest import (
+from llm_foundry.shared.executors.options import TaskOptions
+from llm_foundry.shared.executors.run import run_units
+from llm_foundry.shared.record_stage import Plan
+from llm_foundry.shared.stages.manifest import (
     Manifest,
     check_hashes,
     check_sizes,
@@ -23,8 +21,10 @@ from llm_foundry.shared.manifest import (
     stage_content,
     unfinished,
 )
-from llm_foundry.shared.record_stage import Plan
-from llm_foundry.shared.tasks import run_units
+from llm_foundry.shared.stages.output_dir import Folder, Item
+from llm_foundry.shared.utils.config import differences
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.hashes import checksum, forget_hash
 
 FORMAT_VERSION = 1
 _FILES_CHECKED_AT_ONCE = 256

@@ -11,13 +11,13 @@ from pathlib import Path
 
 from llm_foundry.data.filters.duplicates.earlier import SignedOutput
 from llm_foundry.data.filters.duplicates.signatures import MinhashSettings, Stored
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.flags import InputOptions
-from llm_foundry.shared.folder import Item
 from llm_foundry.shared.inputs.discovery import Input, discover
+from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.units import Part, Unit
-from llm_foundry.shared.manifest import Manifest, find_manifest
 from llm_foundry.shared.record_stage import Plan
+from llm_foundry.shared.stages.manifest import Manifest, find_manifest
+from llm_foundry.shared.stages.output_dir import Item
+from llm_foundry.shared.utils.errors import UserError
 
 
 @dataclass(frozen=True)

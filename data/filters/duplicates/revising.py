@@ -20,17 +20,18 @@ import numpy as np
 
 from llm_foundry.data.filters.duplicates.clusters import ID, MEMBERS_FILE, SIZE, Clusters
 from llm_foundry.data.filters.duplicates.earlier import SignedOutput
-from llm_foundry.shared.errors import UserError, first_line
 from llm_foundry.shared.executors.batch import Advance
-from llm_foundry.shared.files import gzipped, sync
-from llm_foundry.shared.flags import OutputOptions, TaskOptions
-from llm_foundry.shared.folder import WORK, Folder, Item
+from llm_foundry.shared.executors.options import TaskOptions
+from llm_foundry.shared.executors.run import run_units
 from llm_foundry.shared.inputs.records import Record
-from llm_foundry.shared.locks import exclusive
-from llm_foundry.shared.manifest import MANIFEST
 from llm_foundry.shared.record_stage import SAMPLE_PER_REASON
-from llm_foundry.shared.stage import LOCK
-from llm_foundry.shared.tasks import run_units
+from llm_foundry.shared.stages.lock import exclusive
+from llm_foundry.shared.stages.manifest import MANIFEST
+from llm_foundry.shared.stages.options import OutputOptions
+from llm_foundry.shared.stages.output_dir import WORK, Folder, Item
+from llm_foundry.shared.stages.runner import LOCK
+from llm_foundry.shared.utils.errors import UserError, first_line
+from llm_foundry.shared.utils.files import gzipped, sync
 
 _REVISED, _SUPERSEDED = f"{WORK}/revised", f"{WORK}/superseded"
 

@@ -14,12 +14,12 @@ from numpy.typing import NDArray
 
 from llm_foundry.data.filters.duplicates.blocks import MinhashDedupSignature
 from llm_foundry.shared.executors.batch import Advance
-from llm_foundry.shared.files import digest
-from llm_foundry.shared.flags import InputOptions
-from llm_foundry.shared.folder import Folder
+from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import Record, read_records
 from llm_foundry.shared.inputs.units import Unit
-from llm_foundry.shared.settings import settings_of
+from llm_foundry.shared.stages.fingerprint import settings_of
+from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.utils.files import digest
 
 ENTRY = np.dtype([("high", "<u8"), ("low", "<u8"), ("document", "<i8")])
 RUN_DOCUMENTS = 1 << 15

@@ -7,8 +7,8 @@ from typing import Any
 from datatrove.data import Document
 from datatrove.pipeline import filters, formatters
 
-from llm_foundry.data.filters.wording.counts import word_counts
-from llm_foundry.data.filters.wording.splitters import splitter_for
+from llm_foundry.data.filters.words.counts import word_counts
+from llm_foundry.data.filters.words.splitters import splitter_for
 
 Verdict = bool | tuple[bool, str]
 

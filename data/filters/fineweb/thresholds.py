@@ -8,11 +8,11 @@ from http.client import HTTPException
 from pathlib import Path
 from typing import Any, ClassVar
 
-from llm_foundry.shared.config import MAX_CONFIG_BYTES, build, parse_config, read_config
-from llm_foundry.shared.errors import UserError, suggest
-from llm_foundry.shared.files import atomic_write, cache_folder, is_offline
-from llm_foundry.shared.logs import log
-from llm_foundry.shared.manifest import STATE, find_manifest, unfinished
+from llm_foundry.shared.stages.manifest import STATE, find_manifest, unfinished
+from llm_foundry.shared.utils.config import MAX_CONFIG_BYTES, build, parse_config, read_config
+from llm_foundry.shared.utils.errors import UserError, suggest
+from llm_foundry.shared.utils.files import atomic_write, cache_folder, is_offline
+from llm_foundry.shared.utils.logs import log
 
 # One commit, because FineWeb-2 has revised its thresholds and a corpus must not depend on the day.
 REVISION = "d0defb2"

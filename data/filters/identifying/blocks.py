@@ -9,8 +9,8 @@ from typing import Any, Protocol
 from datatrove.data import Document
 from datatrove.pipeline.filters.base_filter import BaseFilter
 
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.languages import known_code, script_share
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.languages import known_code, script_share
 
 USUAL_SCORE = 0.65
 ENGLISH = "eng_Latn"

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.shared.errors import UserError, first_line, suggest
-from llm_foundry.shared.files import cache_folder, file_identity
-from llm_foundry.shared.hashes import file_content
-from llm_foundry.shared.languages import in_its_script, known_code, scripts_of
+from llm_foundry.shared.utils.errors import UserError, first_line, suggest
+from llm_foundry.shared.utils.files import cache_folder, file_identity
+from llm_foundry.shared.utils.hashes import file_content
+from llm_foundry.shared.utils.languages import in_its_script, known_code, scripts_of
 
 FASTTEXT_176, GLOTLID = "fasttext-176", "glotlid"
 FASTTEXT_176_URL = "https://dl.fbaipublicfiles.com/fasttext/supervised-models/lid.176.bin"
@@ -27,7 +27,7 @@ class Identifier:
     def of(cls, name: str) -> "Identifier":
         """Take a file, or the name of a published model, which is downloaded once."""
         if name.lower() == FASTTEXT_176:
-            from llm_foundry.shared.web import download_once
+            from llm_foundry.shared.utils.download import download_once
 
             return cls(download_once(FASTTEXT_176_URL, cache_folder() / "models/lid.176.bin", _check_file))
         if name.lower() == GLOTLID:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from llm_foundry.shared.inputs.conversations import NoConversation, is_conversation, with_messages, with_usual_keys
-from llm_foundry.shared.logs import log
+from llm_foundry.shared.utils.logs import log
 
 _FIELDS = ("reasoning_content", "reasoning", "thinking")
 

@@ -6,16 +6,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.shared.cli import install_line
-from llm_foundry.shared.errors import UserError, first_line, suggest
-from llm_foundry.shared.flags import InputOptions
 from llm_foundry.shared.inputs.discovery import discover
+from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import read_records
 from llm_foundry.shared.inputs.remote import is_hub_data_set
 from llm_foundry.shared.inputs.rows import folded
 from llm_foundry.shared.inputs.units import plan_units
-from llm_foundry.shared.logs import redact
-from llm_foundry.shared.task_files import harness_reads_as_we_do
+from llm_foundry.shared.utils.errors import UserError, first_line, suggest
+from llm_foundry.shared.utils.install import install_line
+from llm_foundry.shared.utils.lm_eval_compat import harness_reads_as_we_do
+from llm_foundry.shared.utils.logs import redact
 
 _ABOUT_THE_ITEM = re.compile(r"(.*_)?(ids?|idx|url|source|licen[cs]e|subject|category|title|role|metadata)")
 

@@ -6,11 +6,11 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from llm_foundry.shared.holdout import DRAWS, content_key
-from llm_foundry.shared.manifest import find_manifest
-from llm_foundry.shared.seeds import derive_seed, scramble
+from llm_foundry.shared.stages.manifest import find_manifest
 from llm_foundry.shared.tokens.dataset import Pieces, Pool, Store
 from llm_foundry.shared.tokens.shards import KEY, Shard
+from llm_foundry.shared.utils.holdout import DRAWS, content_key
+from llm_foundry.shared.utils.seeds import derive_seed, scramble
 
 
 class Draws:

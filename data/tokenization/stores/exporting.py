@@ -7,13 +7,13 @@ from typing import Any, BinaryIO
 import numpy as np
 import orjson
 
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.file_stage import run_file_stage
-from llm_foundry.shared.files import gzipped
-from llm_foundry.shared.flags import OutputOptions
-from llm_foundry.shared.progress import progress
-from llm_foundry.shared.stage import Job
+from llm_foundry.shared.stages.options import OutputOptions
+from llm_foundry.shared.stages.runner import Job
+from llm_foundry.shared.stages.single_file import run_file_stage
 from llm_foundry.shared.tokens.dataset import NOT_TRAINED, contents_of, open_datasets
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.files import gzipped
+from llm_foundry.shared.utils.progress import progress
 
 _JSON = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
 _GROUP_TOKENS = 1 << 20

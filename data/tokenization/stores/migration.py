@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from llm_foundry.shared.chats.encoder import ChatEncoder
-from llm_foundry.shared.hashes import recall, remember
 from llm_foundry.shared.inputs.records import read_records
-from llm_foundry.shared.logs import log
 from llm_foundry.shared.record_stage import Plan
-from llm_foundry.shared.stage import stored_job
+from llm_foundry.shared.stages.runner import stored_job
+from llm_foundry.shared.utils.hashes import recall, remember
+from llm_foundry.shared.utils.logs import log
 
 _SETTING = {"typed_tags": "text"}
 

@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from llm_foundry.data.tokenization.stores.layouts import best_fit, concatenate
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.flags import OutputOptions
-from llm_foundry.shared.folder import WORK, Folder
-from llm_foundry.shared.logs import log
-from llm_foundry.shared.progress import progress
-from llm_foundry.shared.seeds import derive_seed, permute
-from llm_foundry.shared.stage import Job, run_stage
-from llm_foundry.shared.tokens.blocks import create_checked
+from llm_foundry.data.tokenization.stores.bin_packing import best_fit, concatenate
+from llm_foundry.shared.stages.options import OutputOptions
+from llm_foundry.shared.stages.output_dir import WORK, Folder
+from llm_foundry.shared.stages.runner import Job, run_stage
+from llm_foundry.shared.tokens.checksums import create_checked
 from llm_foundry.shared.tokens.dataset import BLOCK, PIECE, PIECES_FILE, ROW_END, ROWS_FILE, Pieces, Pool
 from llm_foundry.shared.tokens.shards import ShardWriter
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.logs import log
+from llm_foundry.shared.utils.progress import progress
+from llm_foundry.shared.utils.seeds import derive_seed, permute
 
 STRATEGIES = {"bfd": best_fit, "concat": concatenate}
 SHARD_TOKENS = 300_000_000

@@ -11,17 +11,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llm_foundry.data.tokenization.stores.draws import Draws
-from llm_foundry.shared.errors import UserError
-from llm_foundry.shared.files import digest, write_json
-from llm_foundry.shared.flags import OutputOptions
-from llm_foundry.shared.folder import Folder
-from llm_foundry.shared.hashes import content_hashes
-from llm_foundry.shared.logs import log
-from llm_foundry.shared.manifest import FORMAT_VERSION, MANIFEST, sizes_on_disk
-from llm_foundry.shared.progress import progress
-from llm_foundry.shared.stage import Job, run_stage
-from llm_foundry.shared.tokens.blocks import CRC_SUFFIX, create_checked
+from llm_foundry.shared.stages.manifest import FORMAT_VERSION, MANIFEST, sizes_on_disk
+from llm_foundry.shared.stages.options import OutputOptions
+from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.runner import Job, run_stage
+from llm_foundry.shared.tokens.checksums import CRC_SUFFIX, create_checked
 from llm_foundry.shared.tokens.dataset import PIECES_FILE, Pool, TokenDataset
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.files import digest, write_json
+from llm_foundry.shared.utils.hashes import content_hashes
+from llm_foundry.shared.utils.logs import log
+from llm_foundry.shared.utils.progress import progress
 
 HALVES = ("train", "validation")
 _MOST_GROWTH, _MOST_SHARE = 10, 0.25  # of what a number of documents may come to, after --append

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from llm_foundry.shared.flags import at_least
-from llm_foundry.shared.quantities import mebibytes
-from llm_foundry.synthetic.serving.options import json_object
+from llm_foundry.shared.serving.options import json_object
+from llm_foundry.shared.utils.units import mebibytes
 
 CONTAINERS = {"docker": "DOCKER_", "e2b": "E2B_", "modal": "MODAL_", "blaxel": "BL_"}
 """smolagents' container executors, and how the variables of each one's client begin."""

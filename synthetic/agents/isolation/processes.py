@@ -16,15 +16,15 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.shared.cli import ROOT
-from llm_foundry.shared.errors import FoundryError, UserError
-from llm_foundry.shared.files import allow_open_files
-from llm_foundry.shared.logs import log
+from llm_foundry.shared.serving.client import FAILED
+from llm_foundry.shared.utils.errors import FoundryError, UserError
+from llm_foundry.shared.utils.files import allow_open_files
+from llm_foundry.shared.utils.install import ROOT
+from llm_foundry.shared.utils.logs import log
 from llm_foundry.synthetic.agents.isolation.limits import CONTAINERS, OUT_OF_MEMORY, Limits
 from llm_foundry.synthetic.agents.isolation.readable import check_apart, is_inside, readable_paths
 from llm_foundry.synthetic.agents.isolation.sandbox import SANDBOXES, Sandbox
 from llm_foundry.synthetic.agents.toolbox import PACKAGES
-from llm_foundry.synthetic.serving.client import FAILED
 
 _PASSED_ON = ["PATH", "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "LD_LIBRARY_PATH", "TMPDIR", "TZ"]
 _PASSED_ON += ["SSL_CERT_DIR", "SSL_CERT_FILE"]

@@ -13,7 +13,7 @@ import zoneinfo
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from llm_foundry.shared.errors import UserError
+from llm_foundry.shared.utils.errors import UserError
 
 _SYSTEM = """
 /lib /lib64 /usr/lib /usr/lib64 /usr/local/lib /usr/local/lib64 /usr/share /usr/local/share/fonts /var/cache/fontconfig

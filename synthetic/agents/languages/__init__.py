@@ -9,9 +9,9 @@ from typing import Any
 
 import jinja2
 
-from llm_foundry.shared.config import check_keys, convert, read_config
-from llm_foundry.shared.errors import UserError, first_line
-from llm_foundry.shared.languages import language_code
+from llm_foundry.shared.utils.config import check_keys, convert, read_config
+from llm_foundry.shared.utils.errors import UserError, first_line
+from llm_foundry.shared.utils.languages import language_code
 from llm_foundry.synthetic.agents.toolbox import make_tools
 
 FOLDER = Path(__file__).parent

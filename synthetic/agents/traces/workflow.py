@@ -13,15 +13,15 @@ from typing import Any
 
 from llm_foundry.shared.chats.reasoning import RESPONSE_OPEN, with_reasoning
 from llm_foundry.shared.inputs.records import Record, field_of
-from llm_foundry.shared.logs import log
+from llm_foundry.shared.serving.client import RequestFailed
+from llm_foundry.shared.serving.protocol import Messages, Reply
+from llm_foundry.shared.utils.logs import log
 from llm_foundry.synthetic.agents.isolation.limits import Limits
 from llm_foundry.synthetic.agents.isolation.processes import TaskFailed, TaskProcess, TaskProcesses
 from llm_foundry.synthetic.agents.languages import Language, Prompts
 from llm_foundry.synthetic.agents.traces import turns
 from llm_foundry.synthetic.agents.traces.grading import is_correct
-from llm_foundry.synthetic.running.workflow import Model, Outcome, Workflow
-from llm_foundry.synthetic.serving.client import RequestFailed
-from llm_foundry.synthetic.serving.protocol import Messages, Reply
+from llm_foundry.synthetic.runner.workflow import Model, Outcome, Workflow
 from llm_foundry.synthetic.workflows.templates import TEXT, Columns
 
 FORMAT_VERSION = 1

@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from llm_foundry.distributed.feeding.batches import MicroBatch
+from llm_foundry.distributed.dataloader.batches import MicroBatch
 from llm_foundry.distributed.modeling.architecture import empty_model
 from llm_foundry.distributed.modeling.checks import verify
-from llm_foundry.distributed.operations.selection import Machine, operations
-from llm_foundry.distributed.parallel.layout import Layout
-from llm_foundry.distributed.training.config import Parallel, Training
+from llm_foundry.distributed.modeling.kernel_selection import Machine, operations
+from llm_foundry.distributed.run_config import Parallel, Training
 from llm_foundry.distributed.training.loop import Learner, Progress
-from llm_foundry.shared.errors import first_line
-from llm_foundry.shared.world import World
+from llm_foundry.distributed.training.parallelize import Layout
+from llm_foundry.shared.training.world import World
+from llm_foundry.shared.utils.errors import first_line
 from llm_foundry.tools.benchmarks.gpu import samples
 from llm_foundry.tools.benchmarks.gpu.findings import Finding
 

@@ -6,9 +6,9 @@ from importlib.util import find_spec
 
 import torch
 
-from llm_foundry.shared.tracking.energy import Meter, gpu_uuid
-from llm_foundry.shared.tracking.settings import Tracking
-from llm_foundry.shared.world import World
+from llm_foundry.shared.training.energy import Meter, gpu_uuid
+from llm_foundry.shared.training.tracking_config import Tracking
+from llm_foundry.shared.training.world import World
 from llm_foundry.tools.benchmarks.gpu.findings import Finding
 
 COUNTED = "a busy card's energy is counted"

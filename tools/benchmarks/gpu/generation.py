@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from llm_foundry.shared.files import read_json
+from llm_foundry.shared.utils.files import read_json
 from llm_foundry.tools.benchmarks.calling import run
 from llm_foundry.tools.benchmarks.gpu.findings import Finding
 from llm_foundry.tools.benchmarks.gpu.rollouts import save_random_model
@@ -21,7 +21,7 @@ _GREEDY_PROMPTS, _GREEDY_TOKENS = 32, 4  # few, since after a near tie in bfloat
 def why_skipped() -> str | None:
     if missing := [name for name in ("datatrove", "aiofiles", "jsonschema") if find_spec(name) is None]:
         return f"{missing[0]} is not installed; it comes with the extra synth"
-    from llm_foundry.synthetic.serving.commands import vllm_python
+    from llm_foundry.shared.serving.commands import vllm_python
 
     no_vllm = torch.cuda.is_available() and not vllm_python()
     return "vLLM is not installed; alignment/slurm/create_venv.sh builds its environment" if no_vllm else None

@@ -12,14 +12,14 @@ from pathlib import Path
 
 import torch
 
-from llm_foundry.shared.cli import ROOT
-from llm_foundry.shared.errors import FoundryError, UserError
-from llm_foundry.shared.files import write_json
-from llm_foundry.shared.logs import log
-from llm_foundry.shared.ports import free_port
-from llm_foundry.shared.ranks import launched_as
-from llm_foundry.shared.requirements import installed_version
-from llm_foundry.shared.world import World, joined_world
+from llm_foundry.shared.scheduler.environment import launched_as
+from llm_foundry.shared.training.world import World, joined_world
+from llm_foundry.shared.utils.errors import FoundryError, UserError
+from llm_foundry.shared.utils.files import write_json
+from llm_foundry.shared.utils.install import ROOT
+from llm_foundry.shared.utils.logs import log
+from llm_foundry.shared.utils.ports import free_port
+from llm_foundry.shared.utils.requirements import installed_version
 from llm_foundry.tools.benchmarks.gpu import energy, generation, rollouts
 from llm_foundry.tools.benchmarks.gpu.findings import Finding, add_ratios, as_markdown, read_findings
 from llm_foundry.tools.benchmarks.measure import machine

@@ -13,9 +13,9 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from llm_foundry.shared.cli import ROOT
-from llm_foundry.shared.errors import FoundryError
-from llm_foundry.shared.tracking.metrics import METRICS, read_metrics
+from llm_foundry.shared.stages.metrics import METRICS, read_metrics
+from llm_foundry.shared.utils.errors import FoundryError
+from llm_foundry.shared.utils.install import ROOT
 
 TOLERANCE = 0.3
 """In nats, for the result of `check_rollouts`."""

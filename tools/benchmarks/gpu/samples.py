@@ -5,18 +5,18 @@ from typing import Any
 import numpy as np
 import torch
 
-from llm_foundry.distributed.feeding.batches import Batch, MicroBatch
+from llm_foundry.distributed.dataloader.batches import Batch, MicroBatch
 from llm_foundry.distributed.modeling.architecture import empty_model, model_config
-from llm_foundry.distributed.operations.selection import Machine, operations
-from llm_foundry.distributed.parallel.layout import Layout
-from llm_foundry.distributed.training.assembly import build_objective, scale_refresher
-from llm_foundry.distributed.training.config import Training
+from llm_foundry.distributed.modeling.kernel_selection import Machine, operations
+from llm_foundry.distributed.run_config import Training
+from llm_foundry.distributed.training.build import build_objective, scale_refresher
 from llm_foundry.distributed.training.loop import Learner
 from llm_foundry.distributed.training.optimizer import Optimizer
-from llm_foundry.shared.cli import ROOT
-from llm_foundry.shared.config import read_config
+from llm_foundry.distributed.training.parallelize import Layout
 from llm_foundry.shared.tokens.dataset import NOT_TRAINED
-from llm_foundry.shared.world import World
+from llm_foundry.shared.training.world import World
+from llm_foundry.shared.utils.config import read_config
+from llm_foundry.shared.utils.install import ROOT
 
 _ONE_OF_EACH = {"layer_types": ["linear_attention", "full_attention"]}
 # Two layers at the config's own widths.

@@ -14,11 +14,11 @@ import torch
 
 from llm_foundry.distributed.modeling.architecture import empty_model
 from llm_foundry.distributed.modeling.flops import tokens_per_second_at_peak
-from llm_foundry.distributed.parallel.layout import Layout
-from llm_foundry.distributed.training.config import Parallel, Training
+from llm_foundry.distributed.run_config import Parallel, Training
 from llm_foundry.distributed.training.loop import Progress
-from llm_foundry.shared.requirements import installed_version
-from llm_foundry.shared.world import World
+from llm_foundry.distributed.training.parallelize import Layout
+from llm_foundry.shared.training.world import World
+from llm_foundry.shared.utils.requirements import installed_version
 from llm_foundry.tools.benchmarks.gpu import samples
 from llm_foundry.tools.benchmarks.gpu.findings import Finding
 

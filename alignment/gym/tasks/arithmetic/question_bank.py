@@ -1,7 +1,7 @@
 """Answer a question from your own bank, such as GSM8K. Only with `--bank`."""
 
 from llm_foundry.alignment.gym.making.drawing import Draw, Problem
-from llm_foundry.alignment.gym.reading.text import fold
+from llm_foundry.alignment.gym.parsing.text import fold
 from llm_foundry.alignment.gym.verifiers.number import Number
 
 VERIFIER = Number

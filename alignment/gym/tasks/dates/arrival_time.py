@@ -3,7 +3,7 @@
 import datetime
 
 from llm_foundry.alignment.gym.making.drawing import Draw, Problem, ask, require
-from llm_foundry.alignment.gym.verifiers.moments import Time
+from llm_foundry.alignment.gym.verifiers.dates import Time
 
 VERIFIER = Time
 

@@ -3,7 +3,7 @@
 import datetime
 
 from llm_foundry.alignment.gym.making.drawing import Draw, Problem, ask
-from llm_foundry.alignment.gym.verifiers.moments import Date
+from llm_foundry.alignment.gym.verifiers.dates import Date
 
 VERIFIER = Date
 

@@ -9,11 +9,11 @@ import regex
 
 from llm_foundry.alignment.gym.languages import Language, Word
 from llm_foundry.alignment.gym.making.drawing import Draw, Problem, ask
-from llm_foundry.alignment.gym.reading.replies import NoAttempt, Reply
-from llm_foundry.alignment.gym.reading.structures import json_in, parse_json
-from llm_foundry.alignment.gym.reading.text import fold
+from llm_foundry.alignment.gym.parsing.json_values import json_in, parse_json
+from llm_foundry.alignment.gym.parsing.replies import NoAttempt, Reply
+from llm_foundry.alignment.gym.parsing.text import fold
 from llm_foundry.alignment.gym.verifiers.base import Verifier
-from llm_foundry.alignment.gym.verifiers.moments import dates_in
+from llm_foundry.alignment.gym.verifiers.dates import dates_in
 
 Kind = Literal["date", "address", "phone", "attachments", "spam", "subject", "sender", "receiver", "intent", "summary"]
 _IDENTIFYING: list[Kind] = ["date", "address", "phone"]

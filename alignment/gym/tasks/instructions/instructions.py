@@ -10,11 +10,11 @@ from llm_foundry.alignment.gym.constraints.framing import RepeatRequest
 from llm_foundry.alignment.gym.constraints.layout import FixedAnswer
 from llm_foundry.alignment.gym.languages import Language, load_language
 from llm_foundry.alignment.gym.making.drawing import Draw, Problem, Redraw, require
-from llm_foundry.alignment.gym.reading.prose import require_prose
-from llm_foundry.alignment.gym.reading.replies import NoAttempt, Reply
-from llm_foundry.alignment.gym.reading.text import fold, words
+from llm_foundry.alignment.gym.parsing.prose import require_prose
+from llm_foundry.alignment.gym.parsing.replies import NoAttempt, Reply
+from llm_foundry.alignment.gym.parsing.text import fold, words
 from llm_foundry.alignment.gym.verifiers.base import Verifier
-from llm_foundry.shared.config import check_keys, convert
+from llm_foundry.shared.utils.config import check_keys, convert
 
 LEAST_WORDS = 10
 

@@ -3,7 +3,7 @@
 import datetime
 
 from llm_foundry.alignment.gym.making.drawing import Draw, Problem, ask
-from llm_foundry.alignment.gym.verifiers.moments import Date
+from llm_foundry.alignment.gym.verifiers.dates import Date
 
 VERIFIER = Date
 CHANCE = (1 / 3, 1 / 4, 1 / 6, 1 / 9, 1 / 14)

@@ -7,8 +7,8 @@ from typing import ClassVar
 from llm_foundry.alignment.gym.languages import Language
 from llm_foundry.alignment.gym.making.drawing import Draw, Problem, ask
 from llm_foundry.alignment.gym.making.tables import draw_table
-from llm_foundry.alignment.gym.reading.replies import NoAttempt, Reply
-from llm_foundry.alignment.gym.reading.structures import json_in
+from llm_foundry.alignment.gym.parsing.json_values import json_in
+from llm_foundry.alignment.gym.parsing.replies import NoAttempt, Reply
 from llm_foundry.alignment.gym.verifiers.base import Verifier
 
 

@@ -9,10 +9,10 @@ import regex
 
 from llm_foundry.alignment.gym.languages import Language, Money
 from llm_foundry.alignment.gym.making.drawing import Draw, Problem, require
-from llm_foundry.alignment.gym.reading.prose import require_prose, stems
-from llm_foundry.alignment.gym.reading.replies import NoAttempt, Reply
-from llm_foundry.alignment.gym.reading.structures import json_in, parse_json
-from llm_foundry.alignment.gym.reading.text import any_of, fold
+from llm_foundry.alignment.gym.parsing.json_values import json_in, parse_json
+from llm_foundry.alignment.gym.parsing.prose import require_prose, stems
+from llm_foundry.alignment.gym.parsing.replies import NoAttempt, Reply
+from llm_foundry.alignment.gym.parsing.text import any_of, fold
 from llm_foundry.alignment.gym.verifiers.base import Verifier
 
 _TOOLS = {

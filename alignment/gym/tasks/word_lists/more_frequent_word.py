@@ -6,7 +6,7 @@ import regex
 
 from llm_foundry.alignment.gym.making.drawing import Draw, Problem, ask, require
 from llm_foundry.alignment.gym.making.word_lists import word_list
-from llm_foundry.alignment.gym.reading.replies import Reply
+from llm_foundry.alignment.gym.parsing.replies import Reply
 from llm_foundry.alignment.gym.verifiers.choice import Choice
 
 

@@ -1,0 +1,1 @@
+"""Generating gym rows from the tasks."""

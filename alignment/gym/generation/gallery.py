@@ -1,0 +1,54 @@
+"""Prints the gallery of tasks.
+
+python -m llm_foundry.alignment.gym.generation.gallery > docs/gym-gallery.md
+"""
+
+import importlib
+from collections.abc import Iterator
+
+from llm_foundry.alignment.gym.constraints import CONSTRAINTS
+from llm_foundry.alignment.gym.generation.items import Recipe, make_item
+from llm_foundry.alignment.gym.making.drawing import Materials
+from llm_foundry.alignment.gym.tasks import BANK_TASK, FAMILIES, TASK_NAMES, load_task
+
+_SHOWN = [("eng_Latn", 2), ("por_Latn", 1), ("deu_Latn", 3), ("ben_Beng", 1)]
+_MATERIALS = Materials(bank=[("A crate holds 12 bottles. How many do 7 crates hold?", "84")], haystack_tokens=70)
+
+
+def gallery() -> str:
+    return "\n\n".join(_paragraphs()) + "\n"
+
+
+def _paragraphs() -> Iterator[str]:
+    yield "# The gym's tasks"
+    yield (
+        f"One item of each of the {len(TASK_NAMES)} tasks in each language, with its solution after the arrow. The "
+        "templates are model-written.\nThe haystacks are shortened with `--haystack-tokens`. This page is generated:"
+    )
+    yield f"```bash\n{(__doc__ or '').splitlines()[-1]}\n```"
+    rows = [
+        f"| `{family}` | {', '.join(f'[{name}](#{name})' for name in names)} |" for family, names in FAMILIES.items()
+    ]
+    yield "\n".join(["| Family | Tasks |", "|---|---|", *rows])
+    for family, names in FAMILIES.items():
+        yield f"## Family {family}"
+        yield importlib.import_module(f"llm_foundry.alignment.gym.tasks.{family}").__doc__ or ""
+        for name in names:
+            yield f"### {name}"
+            yield load_task(name).summary
+            shown = _SHOWN[:1] if name == BANK_TASK else _SHOWN
+            yield "```text\n" + "\n\n".join(_example(name, *each) for each in shown) + "\n```"
+    yield "## Constraints of the instructions task"
+    arguments = {name: ", ".join(f"`{key}`" for key in kind.__match_args__) for name, kind in CONSTRAINTS.items()}  # type: ignore[attr-defined]
+    yield "\n".join(
+        ["| Name | Arguments |", "|---|---|", *(f"| `{name}` | {keys} |" for name, keys in arguments.items())]
+    )
+
+
+def _example(task: str, language: str, difficulty: int) -> str:
+    row = make_item(Recipe(language, [task], [difficulty], materials=_MATERIALS), seed=0, index=0)
+    return f"[{language}, difficulty {difficulty}]\n{row['prompt']}\n→ {row['solution']}"
+
+
+if __name__ == "__main__":
+    print(gallery(), end="")

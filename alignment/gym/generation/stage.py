@@ -1,0 +1,101 @@
+"""The stage that writes gym rows."""
+
+import json
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from llm_foundry.alignment.gym.generation.items import Recipe, make_item
+from llm_foundry.alignment.gym.generation.resources import MaterialOptions, Supplies
+from llm_foundry.alignment.gym.languages import load_language
+from llm_foundry.alignment.gym.scoring import FORMAT_VERSION
+from llm_foundry.alignment.gym.tasks import select_tasks
+from llm_foundry.shared.inputs.discovery import contents_of, passed_over_by
+from llm_foundry.shared.stages.fingerprint import settings_of
+from llm_foundry.shared.stages.manifest import add_counts
+from llm_foundry.shared.stages.options import OutputOptions
+from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.runner import Job, run_stage
+from llm_foundry.shared.utils.files import digest, gzipped
+from llm_foundry.shared.utils.logs import log
+from llm_foundry.shared.utils.progress import progress
+
+ROWS_PER_FILE = 10_000
+
+
+@dataclass(frozen=True)
+class GenerationOptions:
+    language: str
+    count: int
+    seed: int
+    task: list[str] | None
+    difficulty: list[int]
+    split: str
+    thinking: bool
+    soft: bool
+    format: str
+
+
+def generate_rows(options: GenerationOptions, material: MaterialOptions, out: OutputOptions) -> None:
+    language, tasks = load_language(options.language), select_tasks(options.task, bool(material.bank))
+    difficulties, supplies = sorted(set(options.difficulty)), Supplies(material)
+    if material.download_only:
+        return
+    settings = settings_of(options) | {"language": language.code, "task": tasks, "difficulty": difficulties}
+    settings |= supplies.settings() | {"templates": digest(language.data), "row_version": FORMAT_VERSION}
+    job = Job(
+        "alignment/gym/generate.py",
+        settings,
+        supplies.identities,
+        supplies.paths(),
+        contents=contents_of(supplies.inputs),
+        passed_over=passed_over_by(supplies.inputs),
+    )
+
+    def work(folder: Folder) -> dict[str, Any]:
+        if options.count < len(tasks):
+            log.warning(f"--count {options.count} leaves out some of the {len(tasks)} tasks.")
+        materials = supplies.read(language, options.split, options.seed)
+        recipe = Recipe(language.code, tasks, difficulties, options.split, options.thinking, options.soft, materials)
+        counts = []
+        with progress("generate", options.count) as report:
+            for start in range(0, options.count, ROWS_PER_FILE):
+                name, indexes = f"{start // ROWS_PER_FILE:05}", range(start, min(start + ROWS_PER_FILE, options.count))
+                if (done := folder.result(name, job.fingerprint)) is None:
+                    own = Folder(folder.root)  # whose marker lists this file alone
+                    done = _write_file(own, name, recipe, options, indexes, report)
+                    own.mark_done(name, job.fingerprint, done)
+                counts.append(done)
+        return {"kind": "records", "counts": add_counts([*counts, {"material_left_out": supplies.skipped}])}
+
+    run_stage(job, out, work)
+
+
+def _write_file(
+    folder: Folder,
+    name: str,
+    recipe: Recipe,
+    options: GenerationOptions,
+    indexes: range,
+    report: Callable[[float], None],
+) -> dict[str, Any]:
+    tasks = Counter[str]()
+
+    def rows() -> Iterator[bytes]:
+        for index in indexes:
+            row = make_item(recipe, options.seed, index)
+            yield json.dumps(row, ensure_ascii=False).encode()
+            tasks[row["task"]] += 1
+            report(index)
+
+    if options.format == "json":
+        with folder.create(f"data/{name}.json") as raw:
+            for place, row in enumerate(rows()):
+                raw.write((b",\n" if place else b"[\n") + row)
+            raw.write(b"\n]\n")
+    else:
+        with folder.create(f"data/{name}.jsonl.gz") as raw, gzipped(raw) as file:
+            for row in rows():
+                file.write(row + b"\n")
+    return {"read": len(indexes), "written": len(indexes), "tasks": dict(tasks)}

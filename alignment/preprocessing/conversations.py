@@ -1,0 +1,136 @@
+"""SFT's examples: conversations, prompts with completions, and rows that are ids already."""
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow
+from numpy.typing import NDArray
+
+from llm_foundry.alignment.preprocessing.examples import (
+    IDS,
+    Encoder,
+    Example,
+    Fields,
+    Messages,
+    as_turns,
+    check_turns,
+    conversation,
+    first_question,
+    lacking,
+    template_fields,
+    with_system,
+)
+from llm_foundry.shared.chats.encoder import Unusable
+from llm_foundry.shared.inputs.conversations import is_conversation
+from llm_foundry.shared.models.tokenizer import made_plain, tokenizer_hash, vocabulary_size
+from llm_foundry.shared.stages.manifest import find_manifest
+from llm_foundry.shared.tokens.dataset import NOT_TRAINED, TokenDataset
+from llm_foundry.shared.utils.files import digest
+
+_MASKS = ("labels", "assistant_masks", "completion_mask")
+
+
+@dataclass
+class Conversations(Encoder):
+    schema = pyarrow.schema({"input_ids": IDS, "labels": IDS})
+    assistant_only: bool
+
+    @cached_property
+    def _vocabulary(self) -> int:
+        return vocabulary_size(self.base.tokenizer)
+
+    @cached_property
+    def _overridden_tokenizer(self) -> str | None:
+        """The hash of the model's tokenizer.json, if the loaded tokenizer splits text by its family's rules instead."""
+        if not (path := Path(self.base.name, "tokenizer.json")).is_file():
+            return None
+        written = made_plain(path.read_text("utf-8"))
+        own, loaded = json.loads(written), json.loads(self.base.chats.backend)
+        return digest(written) if any(own[key] != loaded[key] for key in ("normalizer", "pre_tokenizer")) else None
+
+    def check_store(self, store: TokenDataset) -> str | None:
+        if store.manifest["tokenizer"]["hash"] != tokenizer_hash(self.base.tokenizer):
+            return f"was encoded with another tokenizer than that of {self.base.name}"
+        if self.assistant_only and not any(shard.has_mask for shard in store.shards):
+            return "holds no conversation. To train on all of its tokens, set training.assistant_only_loss=false"
+        for manifest in filter(None, (find_manifest(each.folder) for each in store.stores)):
+            if manifest["settings"].get("tokenizer") == self._overridden_tokenizer is not None:
+                return (
+                    f"was encoded with the tokenizer.json of {self.base.name}, which transformers loads with other "
+                    "rules beside this kind of model. Export the model from its checkpoint again"
+                )
+            template = manifest["counts"].get("conversations") and manifest["settings"].get("chat_template")
+            if template and template != digest(self.base.chats.template):
+                return "was encoded with another chat template than the model would get. Give that as --chat-template"
+        return None
+
+    def documents(self, fields: Fields) -> list[Fields]:
+        positions = fields.get("position_ids")
+        if not isinstance(positions, list) or not isinstance(fields.get("input_ids"), list):
+            return [fields]
+        lists = {key: fields[key] for key in ("input_ids", *_MASKS) if isinstance(fields.get(key), list)}
+        bounds = [0, *(place for place, position in enumerate(positions) if place and position == 0), None]
+        return [{key: values[start:end] for key, values in lists.items()} for start, end in pairwise(bounds)]
+
+    def encode(self, fields: Fields) -> Example:
+        prompt: Any
+        if fields.get("input_ids") is not None:
+            ids, trained = self._given_ids(fields)
+            prompt = ids[: trained.argmax() if not trained[:2].any() else None].tolist()
+        else:
+            messages = _messages(fields)
+            check_turns(messages)
+            listed, trained = self.base.chats.encode(template_fields(fields, messages))
+            ids, prompt = np.array(listed), first_question(messages)
+        trained = trained | (not self.assistant_only)
+        trained[0] = False
+        if not trained.any():
+            raise Unusable("no_answer", "none of its tokens is trained on")
+        cut, most = self.is_cut(len(ids)), self.max_length
+        if not trained[:most].any():
+            raise Unusable("answer_cut_off", f"training.max_length, {most:,}, cuts all of its answers off")
+        columns = {"input_ids": ids[:most], "labels": np.where(trained, ids, NOT_TRAINED)[:most]}
+        return Example({key: row.astype(np.int32) for key, row in columns.items()}, prompt, min(len(ids), most), cut)
+
+    def _given_ids(self, fields: Fields) -> tuple[NDArray[Any], NDArray[np.bool_]]:
+        ids = _numbers(fields, "input_ids")
+        if ids.min() < 0 or ids.max() >= self._vocabulary:
+            raise Unusable("wrong_ids", f"it has ids that the tokenizer's {self._vocabulary:,} do not include")
+        masks = {key: _numbers(fields, key) for key in _MASKS if fields.get(key) is not None}
+        if self.assistant_only and not masks:
+            raise lacking(fields, "labels or assistant_masks, unless training.assistant_only_loss is false")
+        trained = np.ones(len(ids), bool)
+        for key, mask in masks.items():
+            if len(mask) != len(ids):
+                raise Unusable("wrong_ids", f"it has {len(ids):,} input_ids and {len(mask):,} {key}")
+            if key == "labels" and ((mask != ids) & (mask != NOT_TRAINED)).any():
+                raise Unusable("wrong_ids", "its labels are not its input_ids. They must not be shifted")
+            trained &= mask != (NOT_TRAINED if key == "labels" else 0)
+        return ids, trained
+
+
+def _numbers(fields: Fields, key: str) -> NDArray[np.int64]:
+    try:
+        if (array := np.array(fields[key])).ndim == 1 and array.dtype.kind in "ib":
+            return array.astype(np.int64)
+    except ValueError:
+        pass
+    raise Unusable("wrong_ids", f"its {key} are no list of whole numbers")
+
+
+def _messages(fields: Fields) -> Messages:
+    if is_conversation(fields, has_text=False):
+        return conversation(fields)
+    if fields.get("prompt") is None or fields.get("completion") is None:
+        raise lacking(fields, "messages, conversations, instruction and output, prompt and completion, or input_ids")
+    prompt = with_system(as_turns(fields["prompt"], "user"), fields)
+    return untrained(prompt) + as_turns(fields["completion"], "assistant")
+
+
+def untrained(prompt: Messages) -> Messages:
+    return [message | {"weight": 0} if message["role"] == "assistant" else message for message in prompt]

@@ -1,0 +1,172 @@
+"""Every record becomes an example or is rejected with a reason. Examples go to Arrow files, which all ranks map."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import pyarrow
+from datasets import Dataset
+
+from llm_foundry.alignment.preprocessing.examples import Encoder, Example
+from llm_foundry.alignment.preprocessing.sources import Sources, reading_of_validation
+from llm_foundry.alignment.run_config import RunConfig
+from llm_foundry.shared.chats.encoder import Unusable
+from llm_foundry.shared.inputs.conversations import with_usual_keys
+from llm_foundry.shared.inputs.records import Record
+from llm_foundry.shared.stages.manifest import add_counts, describe_counts
+from llm_foundry.shared.stages.options import OutputOptions
+from llm_foundry.shared.stages.output_dir import WORK, Folder
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.files import digest, gzipped, read_json
+from llm_foundry.shared.utils.logs import log
+from llm_foundry.shared.utils.seeds import derive_seed
+
+HOLDOUT = "holdout.jsonl.gz"
+_EXAMPLES, _HELD_OUT = f"{WORK}/examples/train.arrow", f"{WORK}/examples/held-out.arrow"
+_UNSEEN = f"{WORK}/examples/unseen.json"  # which held-out examples count, where some share a prompt with training
+_BATCH_TOKENS = 1 << 21
+
+
+class Preparation:
+    def __init__(self, encoder: Encoder, config: RunConfig, out: OutputOptions, seed: int) -> None:
+        self.encoder, self.config, self.out, self.seed = encoder, config, out, seed
+        self.training = Sources(config.reading, out.output)
+        self.validation = Sources(reading_of_validation(config), out.output)
+        for store in self.training.stores + self.validation.stores:
+            if problem := encoder.check_store(store):
+                raise UserError(f"{store.folder} {problem}.")
+        self.inputs = self.training.identities
+        self.contents = self.training.contents | self.validation.contents
+        self.passed_over = self.training.passed_over + self.validation.passed_over
+        self.reads = self.training.paths + self.validation.paths
+        self.settings = encoder.settings() | config.reading.settings() | {"keep_rejected": out.keep_rejected}
+        self.settings |= {
+            "validation": self.validation.identities,
+            "holdout": config.holdout and [config.holdout, seed],
+        }
+        self.key = digest([type(encoder).__name__, self.settings, self.inputs])
+
+    def prepare(self) -> dict[str, Any]:
+        """Write the examples, unless an earlier start has. Returns the manifest's entries."""
+        folder = Folder(self.out.output)
+        if (entries := folder.result("examples", self.key)) is None:
+            entries = self._write(folder)
+            folder.mark_done("examples", self.key, entries)
+        counts = entries["counts"]
+        (log.warning if counts["rejected"] or counts.get("truncated") else log.info)(
+            f"Input: {describe_counts(counts)}"
+        )
+        if shared := counts.get("prompts_in_validation"):
+            left_out = entries["validation"].get("left_out")
+            result = f"Its figures leave those {left_out:,} out" if left_out else "Its figures are of training data"
+            log.warning(f"{shared:,} examples share their prompt with --validation. {result}.")
+        return entries
+
+    def open(self) -> tuple[Any, Any]:
+        """Return the examples to train on, and those held out if there are any."""
+        train, held_out = (str(self.out.output / name) for name in (_EXAMPLES, _HELD_OUT))
+        examples = Dataset.from_file(held_out) if self.config.validates else None
+        if examples is not None and (unseen := self.out.output / _UNSEEN).exists():
+            examples = examples.select(read_json(unseen), keep_in_memory=True)
+        return Dataset.from_file(train), examples
+
+    def _write(self, folder: Folder) -> dict[str, Any]:
+        entries: dict[str, Any] = {}
+        validation_prompts: dict[int, list[int]] = defaultdict(list)
+        seen: set[int] = set()
+        totals: Counter[str] = Counter(examples=0, tokens=0)
+        with ExitStack() as stack:
+            train, hold = (stack.enter_context(self._table(folder, name)) for name in (_EXAMPLES, _HELD_OUT))
+            if self.config.validation:
+                for number, (_, example) in enumerate(self._examples(self.validation, folder, "validation", entries)):
+                    hold(example)
+                    validation_prompts[self._draw(example)].append(number)
+            if self.config.holdout:
+                holdout = stack.enter_context(gzipped(stack.enter_context(folder.create(HOLDOUT))))
+            for record, example in self._examples(self.training, folder, "input", entries):
+                if (draw := self._draw(example)) < self.config.holdout * 2**63:
+                    hold(example)
+                    holdout.write(json.dumps(record.fields, ensure_ascii=False).encode() + b"\n")
+                    totals["held_out"] += 1
+                    continue
+                train(example)
+                totals.update(examples=1, tokens=example.tokens, truncated=int(example.truncated))
+                if draw in validation_prompts:
+                    totals["prompts_in_validation"] += 1
+                    seen.add(draw)
+        (folder.root / _UNSEEN).unlink(missing_ok=True)
+        unseen = sorted(number for draw in validation_prompts.keys() - seen for number in validation_prompts[draw])
+        if seen and unseen:  # with none unseen, the user has asked for figures of training data
+            with folder.create(_UNSEEN) as file:
+                file.write(json.dumps(unseen).encode())
+            entries["validation"]["left_out"] = entries["validation"]["written"] - len(unseen)
+        if self.config.holdout and not (totals["held_out"] and totals["examples"]):
+            raise UserError(
+                f"--holdout {self.config.holdout} leaves {totals['examples']:,} examples to train on and "
+                f"{totals['held_out']:,} to validate on. Change the share."
+            )
+        return {"counts": entries.pop("input") | +totals} | entries
+
+    def _draw(self, example: Example) -> int:
+        """A number below 2**63 that depends on the prompt alone, so that no prompt is on both sides."""
+        return derive_seed(self.seed, "holdout", example.prompt)
+
+    def _examples(
+        self, sources: Sources, folder: Folder, label: str, entries: dict[str, Any]
+    ) -> Iterator[tuple[Record, Example]]:
+        counts: list[dict[str, Any]] = []
+        first: dict[str, str] = {}
+        for whole, output in sources.records(folder, self.out.keep_rejected, label, counts):
+            documents = self.encoder.documents(with_usual_keys(whole.fields or {}))
+            output.read += len(documents) - 1
+            for fields in documents:
+                record = replace(whole, fields=fields)
+                try:
+                    example = self.encoder.encode(fields)
+                except Unusable as problem:
+                    reason, what = problem.args
+                    first.setdefault(reason, f"Record {record.id} is rejected as {reason}: {what}.")
+                    own = fields.get("metadata")
+                    output.reject(replace(record, metadata=own if isinstance(own, dict) else {}), reason)
+                else:
+                    output.written += 1
+                    yield record, example
+        entries[label] = total = add_counts(counts)
+        self._judge(total, first, f"--{label} {' '.join(sources.specs)}")
+
+    def _judge(self, counts: dict[str, Any], first: dict[str, str], named: str) -> None:
+        if not counts["read"]:
+            raise UserError(f"{named} holds no records.")
+        lost = counts["read"] - counts["written"]
+        if not counts["written"] or lost > self.config.max_rejected * counts["read"]:
+            commonest = " " + first[max(first, key=counts["rejected"].__getitem__)] if first else ""
+            allow = f" To train on the rest, raise --max-rejected from {self.config.max_rejected}."
+            what = "too many records cannot be trained on" if counts["written"] else "nothing to train on"
+            raise UserError(f"{named}: {what}: {describe_counts(counts)}.{commonest}{allow * bool(counts['written'])}")
+        for line in first.values():
+            log.warning(line)
+
+    @contextmanager
+    def _table(self, folder: Folder, name: str) -> Iterator[Callable[[Example], None]]:
+        rows: list[dict[str, Any]] = []
+        tokens, schema = 0, self.encoder.schema
+
+        def add(example: Example) -> None:
+            nonlocal tokens
+            rows.append(example.columns)
+            if (tokens := tokens + example.tokens) >= _BATCH_TOKENS:
+                flush()
+
+        def flush() -> None:
+            nonlocal tokens
+            if rows:
+                writer.write_batch(pyarrow.RecordBatch.from_pylist(rows, schema))
+            rows.clear()
+            tokens = 0
+
+        with folder.create(name) as file, pyarrow.ipc.new_stream(file, schema) as writer:
+            yield add
+            flush()

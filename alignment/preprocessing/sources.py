@@ -1,0 +1,100 @@
+"""What follows `--input` or `--validation`, as records: raw files through the shared readers, and token stores."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from llm_foundry.alignment.run_config import RunConfig
+from llm_foundry.shared.inputs.discovery import contents_of, discover, passed_over_by
+from llm_foundry.shared.inputs.options import InputOptions
+from llm_foundry.shared.inputs.records import Record, read_records
+from llm_foundry.shared.inputs.slices import split_portion
+from llm_foundry.shared.inputs.units import Unit, plan_units
+from llm_foundry.shared.record_stage import UnitOutput
+from llm_foundry.shared.stages.manifest import find_manifest
+from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.tokens.dataset import TokenDataset, open_dataset
+from llm_foundry.shared.utils.progress import progress
+
+_STORES = ("tokens", "documents", "packed", "split")
+
+
+def token_stores(specs: list[str]) -> dict[str, TokenDataset]:
+    folders = {spec: Path(split_portion(spec)[0]).expanduser() for spec in specs if "://" not in spec}
+    manifests = {spec: find_manifest(folder) or {} for spec, folder in folders.items()}
+    return {spec: open_dataset(spec) for spec, manifest in manifests.items() if manifest.get("kind") in _STORES}
+
+
+def reading_of_validation(config: RunConfig) -> InputOptions:
+    on_hub = any(spec.startswith("hf://") for spec in config.validation or ())
+    subset = config.reading.subset if on_hub else None
+    return replace(config.reading, input=config.validation or [], subset=subset, split=None)
+
+
+def fetch(config: RunConfig) -> None:
+    for reading in (config.reading, reading_of_validation(config)):
+        discover(reading)
+
+
+class Sources:
+    def __init__(self, reading: InputOptions, output: Path) -> None:
+        self.specs, stores = reading.input, token_stores(reading.input)
+        self.stores = list(stores.values())
+        self._reading = replace(reading, input=[spec for spec in reading.input if spec not in stores])
+        self._raw = discover(self._reading, output)
+
+    @property
+    def identities(self) -> list[dict[str, Any]]:
+        raw = [identity for found in self._raw for identity in found.identities]
+        return raw + [store.identity() for store in self.stores]
+
+    @property
+    def contents(self) -> dict[str, str]:
+        stores = {name: content for store in self.stores for name, content in store.contents().items()}
+        return contents_of(self._raw) | stores
+
+    @property
+    def passed_over(self) -> list[str]:
+        return passed_over_by(self._raw)
+
+    @property
+    def paths(self) -> list[Path]:
+        raw = [place for found in self._raw for place in (found.spec, *(each.location for each in found.sources))]
+        return [*map(Path, raw), *(store.folder for store in self.stores)]
+
+    @cached_property
+    def _units(self) -> list[Unit]:
+        return plan_units(self._raw, self._reading)
+
+    def raw_records(self) -> Iterator[Record]:
+        """Yield the records of the files, without keeping any books."""
+        return (record for unit in self._units for record in read_records(unit, self._reading, lambda *_: None))
+
+    def records(
+        self, folder: Folder, keep_rejected: str, label: str, counts: list[dict[str, Any]]
+    ) -> Iterator[tuple[Record, UnitOutput]]:
+        """Yield each record with the books of its unit, and add each unit's counts to `counts`."""
+        parts: list[Unit | TokenDataset] = [*self._units, *self.stores]
+        with progress(f"Checking the {label}", len(parts)) as report:
+            for number, part in enumerate(parts):
+
+                def advance(share: float, number: int = number) -> None:
+                    report(number + share)
+
+                with UnitOutput(folder, f"{label}-{number:05d}", keep_rejected) as output:
+                    if isinstance(part, Unit):
+                        records = output.records(part, self._reading, advance)
+                    else:
+                        records = _store_records(part, output, advance)
+                    yield from ((record, output) for record in records)
+                counts.append(output.counts())
+
+
+def _store_records(store: TokenDataset, output: UnitOutput, advance: Callable[[float], None]) -> Iterator[Record]:
+    for index in range(len(store)):
+        output.read += 1
+        advance(index / len(store))
+        fields = {key: array.tolist() for key, array in store.arrays(index).items()}
+        yield Record(f"{store.folder.name}/{index}", "", {}, fields)

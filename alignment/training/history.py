@@ -1,0 +1,106 @@
+"""Which checkpoint of another job a run may continue from. Each job's steps are then a stretch of the run.
+
+A job continues an earlier one in its output folder if only their lengths and learning rates differ, and it is longer or
+the earlier one has diverged. The checkpoints say which job that was, so a kill at any moment loses no link.
+"""
+
+import math
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from llm_foundry.alignment.training.checkpoints import Checkpoint, Checkpoints
+from llm_foundry.shared.stages.manifest import STATE
+from llm_foundry.shared.stages.output_dir import WORK
+from llm_foundry.shared.stages.runner import Job, last_finished
+from llm_foundry.shared.utils.files import digest
+
+FINISHED = f"{STATE}/finished"  # like WORK/FINGERPRINT, with the last checkpoint alone
+CHECKPOINTS, ENERGY = "checkpoints", "energy.json"
+_MAY_DIFFER = re.compile(r"max_steps|num_train_epochs|learning_rate|lr_scheduler_.*|warmup_.*|max_grad_norm")
+
+
+@dataclass(frozen=True)
+class Predecessor:
+    """The job that has got furthest in an output folder."""
+
+    scratch: Path
+    newest: Checkpoint
+
+    @classmethod
+    def of(cls, job: Job, root: Path) -> "Predecessor | None":
+        places = [place for place in (root / WORK).glob("*") if place.name != job.fingerprint]
+        if finished := last_finished(root):
+            places.append(root / FINISHED / finished["fingerprint"])
+        found = (cls(place, newest) for place in places if (newest := Checkpoints(place / CHECKPOINTS).newest()))
+        return next((each for each in found if each.newest.stretches), None)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.scratch.parent.match(FINISHED)
+
+    def leads_to(self, job: Job, training: dict[str, Any]) -> bool:
+        record, theirs = self.newest.record, self.newest.stretches[-1]
+        if _fixed_part(theirs) != _fixed_part(job.identity()) or job.changed_inputs(theirs):
+            return False
+        if (steps := training.get("max_steps", -1)) <= 0:
+            steps = math.ceil(training["num_train_epochs"] * record["steps_per_epoch"])
+        return bool(steps > (record["last_good"] or 0 if record["diverged"] else record["max_steps"]))
+
+    def start(self) -> Checkpoint | None:
+        """Return its last good checkpoint, checked. None if it diverged before it had one."""
+        step = self.newest.record["last_good"] if self.newest.record["diverged"] else self.newest.step
+        return None if step is None else Checkpoints(self.scratch / CHECKPOINTS).newest_sound(up_to=step)
+
+    def hand_over(self, start: Checkpoint | None, scratch: Path) -> None:
+        scratch.mkdir(exist_ok=True)
+        _copy_energy(self.scratch, scratch)
+        if start:
+            own = Checkpoints(scratch / CHECKPOINTS).adopt(start)
+            # Until a new step is saved, any other rate may still be tried.
+            own.amend(diverged=self.newest.record["diverged"], last_good=own.step)
+        if not self.is_finished:
+            shutil.rmtree(self.scratch)
+
+
+def with_stretch(job: Job, start: Checkpoint | None, step: int) -> list[dict[str, Any]]:
+    """Return the run's stretches once the job has trained from `start` to `step`."""
+    earlier = list(start.stretches) if start else []
+    if earlier and earlier[-1]["fingerprint"] == job.fingerprint:
+        earlier.pop()
+    own = {"first_step": earlier[-1]["last_step"] + 1 if earlier else 1, "last_step": step}
+    return [*earlier, own | {"fingerprint": job.fingerprint} | job.record()]
+
+
+def for_manifest(job: Job, last: Checkpoint) -> list[dict[str, Any]]:
+    """Return the stretches under the keys that pretraining gives them."""
+    return [
+        {key: each[key] for key in ("first_step", "last_step", "fingerprint")}
+        | {"training": each["settings"]["training"], "data": each["inputs"]}
+        for each in with_stretch(job, last, last.step)
+    ]
+
+
+def keep_last(last: Checkpoint, scratch: Path, root: Path) -> None:
+    """Put the last checkpoint where the end of the stage leaves it."""
+    shutil.rmtree(place := root / FINISHED / scratch.name, ignore_errors=True)
+    Checkpoints(place / CHECKPOINTS).adopt(last)
+    _copy_energy(scratch, place)
+
+
+def drop_superseded(root: Path, fingerprint: str) -> None:
+    for place in (root / FINISHED).glob("*"):
+        if place.name != fingerprint:
+            shutil.rmtree(place)
+
+
+def _copy_energy(source: Path, target: Path) -> None:
+    if (source / ENERGY).exists():
+        shutil.copyfile(source / ENERGY, target / ENERGY)
+
+
+def _fixed_part(job: dict[str, Any]) -> str:
+    training = {key: value for key, value in job["settings"]["training"].items() if not _MAY_DIFFER.fullmatch(key)}
+    return digest([job["script"], job["settings"] | {"training": training}, job["inputs"]])

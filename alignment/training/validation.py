@@ -1,0 +1,65 @@
+"""Held-out figures that depend neither on the batch size nor on the number of ranks.
+
+Trainer and TRL average the batches' means, and fill the ranks' last batch with examples that they have seen already.
+Here each example counts once, and each batch's figure is weighted by the examples or tokens that it is a mean of.
+"""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from llm_foundry.shared.training.world import World
+
+_EXTREME = re.compile(r"(?:\b|_)(min|max)(?:\b|_)")
+_DEVIATION = re.compile(r"(reward)_std|(rewards/.*/)std")
+
+
+def batches(count: int, size: int, world: World) -> Iterator[tuple[range, float]]:
+    """Yield this rank's examples, and how much they count.
+
+    TRL's figures are collectives, which need batches of one size on all ranks. So all ranks take the same last ones.
+    """
+    divided = count - count % (size * world.size)
+    for start in range(world.rank * size, divided, size * world.size):
+        yield range(start, start + size), 1.0
+    for start in range(divided, count, size):
+        yield range(start, min(start + size, count)), 1 / world.size
+
+
+@dataclass
+class Figures:
+    found: dict[str, list[tuple[float, float]]] = field(default_factory=lambda: defaultdict(list))
+    """Each batch's value and weight. A standard deviation is kept as the mean of the squares."""
+
+    def add(self, figures: dict[str, float], weights: dict[str, float], share: float) -> None:
+        """`weights` has what each figure is a mean of, and the usual number under "examples"."""
+        for name, value in figures.items():
+            weight = weights.get(_mean_for(name) or name, weights["examples"])
+            if mean := _mean_for(name):
+                value = figures[mean] ** 2 + (value**2 * (weight - 1) / weight if weight > 1 else 0.0)
+            self.found[name] += [(value, weight * share)] if weight else []
+
+    def over(self, world: World) -> dict[str, float | None]:
+        """Return the figures of all ranks' batches. One that no example has is None."""
+        ranks = world.gather(dict(self.found))
+        totals = {name: _total(name, [each for rank in ranks for each in rank.get(name, ())]) for name in self.found}
+        for name, squares in totals.items():
+            if squares is not None and (mean := totals.get(_mean_for(name))) is not None:
+                totals[name] = math.sqrt(max(squares - mean**2, 0.0))
+        return totals
+
+
+def _mean_for(name: str) -> str:
+    """Return the name of the mean that belongs to a standard deviation, and "" for any other figure."""
+    match = _DEVIATION.fullmatch(name)
+    return (match[1] or f"{match[2]}mean") if match else ""
+
+
+def _total(name: str, found: list[tuple[float, float]]) -> float | None:
+    if not found:
+        return None
+    if not name.startswith("rewards/") and (extreme := _EXTREME.search(name)):  # users name their rewards
+        return (min if extreme[1] == "min" else max)(value for value, _ in found)
+    return sum(value * weight for value, weight in found) / sum(weight for _, weight in found)

@@ -1,0 +1,173 @@
+"""The pages of a WARC or WET file. Every page is yielded or refused with a reason, and none can exhaust memory.
+
+What passes, and how it is decoded, is as in datatrove's WarcReader. That reader takes a cut file for a whole one,
+and unpacks a page of any size.
+"""
+
+import codecs
+import io
+import re
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import cchardet
+from warcio.archiveiterator import WARCIterator
+from warcio.bufferedreaders import ChunkedDataReader
+from warcio.exceptions import ArchiveLoadFailed
+from warcio.statusandheaders import StatusAndHeadersParser, StatusAndHeadersParserException
+
+from llm_foundry.shared.executors.batch import Advance
+from llm_foundry.shared.inputs.records import Record
+from llm_foundry.shared.inputs.rows import Damage
+from llm_foundry.shared.inputs.sources import Source, open_raw, unpacked
+from llm_foundry.shared.inputs.units import damage_detected
+from llm_foundry.shared.utils.download import Download
+
+_MOST_HEADER_BYTES = 1 << 20
+_HTML_TYPES = ("text/html", "application/xhtml+xml")
+_LOOKS_LIKE_HTML = re.compile(rb"<(!doctype\s+html|html|head|body|title)\b", re.IGNORECASE)
+_CHARSET = re.compile(rb"""charset\s*=\s*["']?([\w.:-]+)""", re.IGNORECASE)
+_CRAWL = re.compile(r"CC-MAIN-\d{4}-\d{2}(?!\d)")
+
+
+@dataclass(slots=True)
+class Page:
+    record: Record
+    """Its text is the page's HTML, or the plain text of a WET record."""
+    refusal: str | None = None
+    is_html: bool = True
+
+
+class _Guard:
+    """Stands between the file and warcio, which would swallow the error of a cut file and read a header for ever."""
+
+    def __init__(self, stream: Any) -> None:
+        self._stream, self._position = stream, 0
+        self._limit = _MOST_HEADER_BYTES
+        self._cut: EOFError | None = None
+
+    def allow(self, size: int) -> None:
+        self._limit = self._position + size + _MOST_HEADER_BYTES
+
+    def read(self, size: int) -> bytes:
+        with damage_detected():
+            data = self._read_up_to_cut(size)
+        if (position := self._position + len(data)) > self._limit:
+            raise Damage(f"a record's header is longer than {_MOST_HEADER_BYTES >> 20} MiB")
+        self._position = position
+        return data
+
+    def _read_up_to_cut(self, size: int) -> bytes:
+        """Hand over what precedes a cut before its error. A wrong checksum, which faults those bytes, fails at once."""
+        data, read = b"", getattr(self._stream, "read1", self._stream.read)
+        try:
+            while not self._cut and len(data) < size and (piece := read(size - len(data))):
+                data += piece
+        except EOFError as cut:
+            self._cut = cut
+        if self._cut and not data:
+            raise self._cut
+        return data
+
+    def tell(self) -> int:
+        return self._position
+
+
+def read_pages(source: Source, most_bytes: int, advance: Advance = lambda share: None) -> Iterator[Page]:
+    """Raises `Damage` where the rest of the file cannot be read."""
+    download = Download(source.location) if source.location.startswith(("http://", "https://")) else None
+    crawl = match[0] if (match := _CRAWL.search(source.name)) else None
+    raw = io.BufferedReader(download, 1 << 20) if download else open_raw(source.location)
+    with damage_detected(), raw, unpacked(raw, source.compression) as stream:
+        try:
+            for number, entry in enumerate(WARCIterator(guard := _Guard(stream), no_record_parse=True)):
+                if entry.length is None or not entry.rec_headers.get_header("Content-Length", "").isdecimal():
+                    raise Damage(f"record {number + 1} has no length")
+                guard.allow(entry.length)
+                wanted = entry.rec_type in ("response", "conversion", "resource", "warcinfo")
+                body = entry.raw_stream.read() if wanted and entry.length <= most_bytes else None
+                while entry.raw_stream.read(1 << 20):
+                    pass
+                if entry.raw_stream.limit:
+                    raise Damage("it ends in the middle of a record")
+                guard.allow(0)
+                if entry.rec_type == "warcinfo":
+                    crawl = match[0] if (match := _CRAWL.search((body or b"").decode("latin-1"))) else crawl
+                elif wanted:
+                    yield _page(entry, body, most_bytes, source, number, crawl)
+                advance(min(raw.tell() / ((download and download.size) or max(source.size, 1)), 1))
+        except ArchiveLoadFailed as error:
+            raise Damage(" ".join(str(error).split())[:200].encode("ascii", "backslashreplace").decode()) from None
+
+
+def _page(entry: Any, body: bytes | None, most_bytes: int, source: Source, number: int, crawl: str | None) -> Page:
+    header = entry.rec_headers.get_header
+    metadata = {"source": crawl, "url": header("WARC-Target-URI", ""), "date": header("WARC-Date", "")}
+    metadata["file_path"] = header("Foundry-File-Path", source.name)
+    metadata["source"] = header("Foundry-Source", crawl) or None
+    record = Record(header("WARC-Record-ID") or f"{source.name}/{number}", "", metadata)
+    is_text, declared = entry.rec_type == "conversion", header("Content-Type", "")
+    identified = header("WARC-Identified-Payload-Type")
+    if identified and identified not in (*_HTML_TYPES, *(["text/plain"] if is_text else [])):
+        return Page(record, "not_html")
+    if body is not None and entry.rec_type == "response":
+        try:
+            body, declared = _payload(body, most_bytes)
+        except (EOFError, ValueError, StatusAndHeadersParserException, zlib.error):
+            return Page(record, "bad_response")
+    if body is None:
+        return Page(record, "too_large")
+    if not (identified or is_text or declared.lower().startswith(_HTML_TYPES) or _LOOKS_LIKE_HTML.search(body[:4096])):
+        return Page(record, "not_html")
+    if (text := _decoded(body, declared)) is None:
+        return Page(record, "undecodable")
+    record.text = text
+    return Page(record, None if text else "no_text", not is_text)
+
+
+def _payload(response: bytes, most_bytes: int) -> tuple[bytes | None, str]:
+    """Return an HTTP response's body, or None if it unpacks to too much, and its declared type."""
+    headers = StatusAndHeadersParser([], verify=False).parse(stream := io.BytesIO(response))
+    chunked = headers.get_header("Transfer-Encoding", "").lower() == "chunked"
+    body: bytes = (ChunkedDataReader(stream) if chunked else stream).read()
+    coding = headers.get_header("Content-Encoding", "").lower()
+    if body.startswith(b"\x1f\x8b") if coding in ("gzip", "x-gzip") else coding == "deflate" and body[:1] != b"<":
+        has_header = body[:1] in (b"\x1f", b"\x78")
+        body = zlib.decompressobj(47 if has_header else -15).decompress(body, most_bytes + 1)
+    elif coding in ("br", "zstd") and not _LOOKS_LIKE_HTML.search(body[:4096]):
+        raise ValueError(coding)
+    return body if len(body) <= most_bytes else None, headers.get_header("Content-Type", "")
+
+
+def _decoded(body: bytes, declared: str) -> str | None:
+    """Try UTF-8, then what the page says of itself, then a guess."""
+    try:
+        return body.decode()
+    except UnicodeDecodeError as error:
+        if error.reason == "unexpected end of data":  # a crawler cuts long pages at any byte
+            return body[: error.start].decode()
+    named = [match[1].decode() for place in (declared.encode(), body[:4096]) if (match := _CHARSET.search(place))]
+    for name in (*named, None):
+        try:
+            codec = codecs.lookup(name or cchardet.detect(body)["encoding"] or "ascii").name
+            if name and codec.startswith(("utf", "unicode", "raw")):  # it is not what it claims
+                continue
+            # As browsers do, since pages that claim Latin-1 have Windows' quotation marks.
+            text = body.decode("cp1252" if name and codec == "iso8859-1" else codec)
+            text.encode()
+        except (LookupError, UnicodeError):
+            continue
+        return text
+    return None
+
+
+def as_warc_record(page: Record) -> bytes:
+    """Return a page as `read_pages` will read it again."""
+    body, about = page.text.encode(), page.metadata
+    fields = {"WARC-Type": "resource", "WARC-Record-ID": page.id, "WARC-Target-URI": about["url"]}
+    fields |= {"WARC-Date": about["date"], "Foundry-File-Path": about["file_path"], "Foundry-Source": about["source"]}
+    fields |= {"Content-Type": "text/html", "Content-Length": len(body)}
+    head = "".join(f"{name}: {' '.join(str(value).splitlines())}\r\n" for name, value in fields.items() if value)
+    return f"WARC/1.0\r\n{head}\r\n".encode() + body + b"\r\n\r\n"

@@ -1,0 +1,1 @@
+"""Filter thresholds and stop words, derived from clean text."""

@@ -1,0 +1,169 @@
+"""Thresholds and stop words for a language or domain, from text that is known to be good.
+
+Each limit starts at a quantile of the reference. The quantile moves outwards until the real filters, all together,
+keep the wanted share. FineWeb's English values are the strictest that a rule on repetition or lines gets: clean text
+has almost none of either, and would give limits that no web page meets.
+"""
+
+import heapq
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, replace
+from typing import Any, ClassVar
+
+import numpy as np
+import xxhash
+import yaml
+from datatrove.pipeline.filters.gopher_repetition_filter import (
+    find_all_duplicate,
+    find_duplicates,
+    find_top_duplicate,
+    get_n_grams,
+)
+from datatrove.utils.text import TERMINAL_PUNCTUATION
+
+from llm_foundry.data.filters.fineweb.stage import quality_filters, rejection
+from llm_foundry.data.filters.fineweb.thresholds import ENGLISH, Thresholds
+from llm_foundry.data.filters.identifying.models import Identifier
+from llm_foundry.data.filters.words.counts import WordCounts
+from llm_foundry.data.filters.words.splitters import check_word_splitter, splitter_for
+from llm_foundry.shared.inputs.options import InputOptions
+from llm_foundry.shared.record_stage import plan_records
+from llm_foundry.shared.stages.fingerprint import settings_of
+from llm_foundry.shared.stages.options import OutputOptions
+from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.runner import run_stage
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.languages import language_code
+from llm_foundry.shared.utils.logs import log
+
+FEWEST_DOCUMENTS = 50
+_STOP_WORD_SHARE, _FEWEST_STOP_WORDS, _MOST_STOP_WORDS = 0.008, 8, 60
+_ENDINGS = tuple(TERMINAL_PUNCTUATION)
+_ANYTHING = Thresholds(0, [], [], 0, float("inf"), 0, 0, 0, [])
+
+
+@dataclass(frozen=True)
+class CalibrationOptions:
+    ALWAYS_RECORDED: ClassVar = ("keep_share", "sample", "seed")
+
+    language: str
+    keep_share: float = 0.97
+    sample: int = 10_000
+    lid_model: str | None = None
+    seed: int = 0
+
+
+def calibrate(reading: InputOptions, out: OutputOptions, options: CalibrationOptions) -> None:
+    language = language_code(options.language)
+    check_word_splitter(language, reading.download_only)
+    if identifier := Identifier.of(options.lid_model) if options.lid_model else None:
+        identifier.check_knows([language])
+    settings = settings_of(options) | {"language": language, "lid_model": identifier and identifier.identity()}
+    contents = identifier.content() if identifier else {}
+    plan = plan_records("data/filters/calibrate.py", settings, reading, out, contents=contents)
+
+    def work(folder: Folder) -> dict[str, Any]:
+        counts: list[dict[str, Any]] = []
+        sample = _sample(plan.texts(folder, out.keep_rejected, counts, "sampling"), options)
+        entries = plan.entries(counts)
+        texts = _within_the_fixed_rules(sample, language)
+        thresholds, kept = _fit(texts, language, options.keep_share)
+        if identifier:
+            scores = [identifier.scores(text).get(language, 0.0) for text in texts]
+            least = min(np.median(scores) - np.std(scores), np.quantile(scores, 1 - options.keep_share))
+            thresholds = replace(thresholds, language_score=round(float(np.clip(least, 0.3, 0.9)), 3))
+        values = {name: value for name, value in asdict(thresholds).items() if value is not None}
+        values |= {name: [list(pair) for pair in values[name]] for name in ("top_n_grams", "dup_n_grams")}
+        with folder.create(f"{language}.yml") as file:
+            file.write(yaml.safe_dump(values, allow_unicode=True, default_flow_style=None).encode())
+        log.info(
+            f"The thresholds keep {kept:.1%} of {len(texts):,} documents. Stop words: {' '.join(thresholds.stopwords)}"
+        )
+        return {"kind": "thresholds", "sampled": len(sample), "used": len(texts), "kept": kept} | entries
+
+    if not reading.download_only:
+        run_stage(plan.job, out, work)
+
+
+def _sample(texts: Iterator[str], options: CalibrationOptions) -> list[str]:
+    return heapq.nsmallest(options.sample, texts, key=lambda text: xxhash.xxh64_intdigest(text.encode(), options.seed))
+
+
+def _within_the_fixed_rules(sample: list[str], language: str) -> list[str]:
+    """Leave out what no thresholds could keep, such as texts of under 50 words."""
+    filters = quality_filters(language, _ANYTHING)
+    reasons = [
+        reason if (reason := rejection(text, filters)) != "gopher_enough_stop_words" else None for text in sample
+    ]
+    lost = ", ".join(f"{reason} {count:,}" for reason, count in Counter(filter(None, reasons)).most_common())
+    texts = [text for text, reason in zip(sample, reasons, strict=True) if not reason]
+    if len(texts) < FEWEST_DOCUMENTS:
+        raise UserError(
+            f"{len(texts)} documents are usable, and {FEWEST_DOCUMENTS} are needed. Left out: {lost or 'none'}."
+        )
+    if lost:
+        log.warning(f"Of {len(sample):,} documents, some fail rules that have no threshold: {lost}.")
+    return texts
+
+
+def _measure(text: str, words: list[str]) -> dict[Any, float]:
+    counts, lines = WordCounts(words), [line for line in text.split("\n") if line.strip()]
+    return {
+        "repeated lines": find_duplicates(lines)[0] / len(lines),
+        "ended lines": sum(line.endswith(_ENDINGS) for line in lines) / len(lines),
+        "newlines": text.count("\n") / len(words),
+        "word length": float(counts.lengths_without_punctuation().mean()),
+        "with a letter": counts.with_a_letter() / len(words),
+        **{("top", n): find_top_duplicate(get_n_grams(words, n)) / len(text) for n, _ in ENGLISH.top_n_grams},
+        **{("repeated", n): find_all_duplicate(words, n) / len(text) for n, _ in ENGLISH.dup_n_grams},
+    }
+
+
+def _fit(texts: list[str], language: str, keep: float) -> tuple[Thresholds, float]:
+    splitter, frequencies = splitter_for(language), Counter[str]()
+    measures = []
+    for text in texts:
+        frequencies.update(words := splitter.word_tokenize(text))
+        measures.append(_measure(text, words))
+    columns = {name: np.array([measure[name] for measure in measures]) for name in measures[0]}
+    stopwords = _stop_words(frequencies, [set(splitter.word_tokenize(text)) for text in texts[:2000]], keep)
+    for tail in [(1 - keep) / parts for parts in (2, 4, 8, 16)] + [0.0]:
+        thresholds = _at_quantile(columns, tail, stopwords)
+        filters = quality_filters(language, thresholds)
+        if (kept := sum(not rejection(text, filters) for text in texts) / len(texts)) >= keep:
+            break
+    return thresholds, kept
+
+
+def _stop_words(frequencies: Counter[str], documents: list[set[str]], keep: float) -> list[str]:
+    """Take the frequent words, and then more until nearly every document has two."""
+    ranked = [word for word, _ in frequencies.most_common(1000) if word[0].isalpha()][:_MOST_STOP_WORDS]
+    count = max(_FEWEST_STOP_WORDS, sum(frequencies[word] >= _STOP_WORD_SHARE * frequencies.total() for word in ranked))
+    while (
+        count < len(ranked)
+        and np.mean([len(words.intersection(ranked[:count])) < 2 for words in documents]) > (1 - keep) / 8
+    ):
+        count += 1
+    return ranked[:count]
+
+
+def _at_quantile(columns: dict[Any, Any], tail: float, stopwords: list[str]) -> Thresholds:
+    def most(name: Any, at_least: float = 0) -> float:
+        return max(at_least, float(np.ceil(np.quantile(columns[name], 1 - tail) * 1000) / 1000))
+
+    def least(name: Any, at_most: float = float("inf")) -> float:
+        return min(at_most, float(np.floor(np.quantile(columns[name], tail) * 1000) / 1000))
+
+    return Thresholds(
+        dup_line_frac=most("repeated lines", ENGLISH.dup_line_frac),
+        top_n_grams=[(n, most(("top", n), limit)) for n, limit in ENGLISH.top_n_grams],
+        dup_n_grams=[(n, most(("repeated", n), limit)) for n, limit in ENGLISH.dup_n_grams],
+        line_punct_thr=least("ended lines", ENGLISH.line_punct_thr),
+        new_line_ratio=most("newlines", ENGLISH.new_line_ratio),
+        # Subjects differ in their words more than one reference shows.
+        min_avg_word_length=round(0.8 * least("word length"), 2),
+        max_avg_word_length=round(1.5 * most("word length"), 2),
+        max_non_alpha_words_ratio=least("with a letter", ENGLISH.max_non_alpha_words_ratio),
+        stopwords=stopwords,
+    )

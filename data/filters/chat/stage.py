@@ -1,0 +1,113 @@
+"""The stage that tidies conversations and drops the bad ones."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar
+
+from llm_foundry.data.filters.chat import rules
+from llm_foundry.shared.executors.options import TaskOptions
+from llm_foundry.shared.inputs.options import InputOptions
+from llm_foundry.shared.inputs.records import Record
+from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
+from llm_foundry.shared.stages.fingerprint import settings_of
+from llm_foundry.shared.stages.options import OutputOptions
+from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.plots import figure
+from llm_foundry.shared.tokens.counter import TokenCounter
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.languages import language_codes
+
+
+@dataclass(frozen=True)
+class ChatOptions:
+    ALWAYS_RECORDED: ClassVar = (
+        "drop", "language", "remove_system", "tokenizer", "min_length", "max_length", "min_score", "score_key",
+    )  # fmt: skip
+
+    drop: list[str] | None = None
+    language: list[str] | None = None
+    remove_system: bool = False
+    tokenizer: str | None = None
+    min_length: int | None = None
+    max_length: int | None = None
+    min_score: float | None = None
+    score_key: str = "score"
+
+
+def clean_conversations(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, options: ChatOptions) -> None:
+    if (options.min_length or options.max_length) and not options.tokenizer:
+        raise UserError("--min-length and --max-length need --tokenizer.")
+    languages = [code.split("_")[0] for code in language_codes(options.language or [])]
+    if unknown := set(languages) - rules.TRANSLATED_KEYWORDS.keys():
+        raise UserError(
+            f"No translated keywords are known for {unknown.pop()}, only {', '.join(rules.TRANSLATED_KEYWORDS)}."
+        )
+    counter = TokenCounter.of(options.tokenizer, reading.download_only)
+    options = replace(options, drop=sorted(set(options.drop or [])), language=languages, tokenizer=None)
+    plan = plan_records("data/filters/conversations.py", settings_of(options) | counter.settings(), reading, out)
+    unit = "tokens" if counter.backend else "words"
+
+    def plot(folder: Folder, counts: dict[str, Any]) -> None:
+        if lengths := sorted((int(start), count) for start, count in counts.get("lengths", {}).items()):
+            with figure(folder, "lengths.png") as axes:
+                starts, heights = zip(*lengths, strict=True)
+                axes.bar(starts, heights, [_bin_width(start) for start in starts], align="edge")
+                axes.set(xscale="log", xlabel=f"{unit} in a kept conversation", ylabel="conversations")
+
+    map_records(plan, _Cleaner(options, counter), out, tasks, finish=plot, kind="records", length_unit=unit)
+
+
+def _bin_width(length: int) -> int:
+    return 1 << max(length.bit_length() - 3, 0)  # four bins to each doubling
+
+
+@dataclass(frozen=True)
+class _Cleaner:
+    options: ChatOptions
+    counter: TokenCounter
+
+    def _checks(self) -> dict[str, Callable[[rules.Messages], bool]]:
+        checks = {
+            "unfinished": rules.is_unfinished,
+            "bad-fence": rules.has_bad_fence,
+            "translated-code": rules.translated_code(self.options.language or list(rules.TRANSLATED_KEYWORDS)),
+            "escapes": rules.has_escapes,
+            "markers": rules.has_leaked_marker,
+            "loops": rules.has_loop,
+        }
+        return {name: check for name, check in checks.items() if {name, "all"} & set(self.options.drop or [])}
+
+    def __call__(self, records: Iterator[Record], output: UnitOutput) -> dict[str, Any]:
+        checks, lengths = self._checks(), Counter[str]()
+        for record in records:
+            assert record.fields is not None  # the reader takes only conversations
+            messages = [
+                message | {"content": message["content"].strip()}
+                for message in record.fields["messages"]
+                if not (self.options.remove_system and message["role"] in ("system", "developer"))
+            ]
+            tidy = replace(record, fields=record.fields | {"messages": messages}, metadata=dict(record.metadata))
+            tokens = self.counter.note(tidy)
+            length = tokens.get("tokens", len(tidy.plain_text().split()))
+            reason = self._refusal(tidy, messages, length)
+            if reason := reason or next((name for name, check in checks.items() if check(messages)), None):
+                output.reject(record, reason.replace("-", "_"))
+            else:
+                output.write(tidy)
+                output.totals.update(tokens)
+                lengths[str(max(length - length % _bin_width(length), 1))] += 1
+        return {"lengths": dict(lengths)}
+
+    def _refusal(self, record: Record, messages: rules.Messages, length: int) -> str | None:
+        options = self.options
+        if not any(turn["role"] == "assistant" and (turn["content"] or turn.get("tool_calls")) for turn in messages):
+            return "no_answer"
+        if length < (options.min_length or 0):
+            return "too_short"
+        if options.max_length and length > options.max_length:
+            return "too_long"
+        if options.min_score is None:
+            return None
+        score = record.number(options.score_key)
+        return "no_score" if score is None else "low_score" if score < options.min_score else None

@@ -1,0 +1,90 @@
+"""The stage that adds a classifier's scores to records."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any
+
+import torch
+
+from llm_foundry.data.filters.classifier.scorer import LOWEST, Scorer, whole_score
+from llm_foundry.shared.executors.options import TaskOptions
+from llm_foundry.shared.inputs.discovery import discover
+from llm_foundry.shared.inputs.options import InputOptions
+from llm_foundry.shared.inputs.records import Record
+from llm_foundry.shared.models.files import download_models, model_folder, model_identity
+from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
+from llm_foundry.shared.scheduler.environment import usable_cpus
+from llm_foundry.shared.stages.options import OutputOptions
+from llm_foundry.shared.utils.errors import UserError
+
+_BATCHES_SORTED_AT_ONCE = 64
+
+
+def download_for(model: str, reading: InputOptions) -> None:
+    discover(reading)
+    download_models([model])
+
+
+@dataclass(frozen=True)
+class AnnotationOptions:
+    model: str
+    score_key: str = "score"
+    int_score_key: str = "int_score"
+    min_score: float | None = None
+    max_length: int | None = None
+    batch_size: int = 32
+    bf16: bool = False
+
+
+def annotate(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, options: AnnotationOptions) -> None:
+    if reading.download_only:
+        download_for(options.model, reading)
+        return
+    if tasks.executor == "jobs":
+        raise UserError("--executor jobs cannot send a model's folder. Use local, slurm or ray.")
+    if options.score_key == options.int_score_key:
+        raise UserError("--score-key and --int-score-key must differ.")
+    folder = model_folder(options.model)
+    settings = {
+        name: getattr(options, name) for name in ("score_key", "int_score_key", "min_score", "max_length", "bf16")
+    }
+    plan = plan_records(
+        "data/filters/run_classifier.py", settings | {"model": model_identity(folder)}, reading, out, [options.model]
+    )
+    if tasks.executor == "local":  # one model on each GPU, or one on all CPUs
+        tasks = replace(tasks, workers=tasks.workers or max(torch.cuda.device_count(), 1))
+    sharing = (tasks.workers or 1) if tasks.executor == "local" else 1
+    map_records(plan, _Annotator(replace(options, model=str(folder)), sharing), out, tasks, kind="records")
+    _loaded.cache_clear()
+
+
+@functools.lru_cache(maxsize=1)
+def _loaded(folder: str, max_length: int | None) -> Scorer:
+    return Scorer.load(folder, max_length, new_head=False)
+
+
+@dataclass(frozen=True)
+class _Annotator:
+    options: AnnotationOptions
+    workers: int
+    """That share this machine's CPUs."""
+
+    def __call__(self, records: Iterator[Record], output: UnitOutput) -> dict[str, Any]:
+        options, scores = self.options, Counter[str]()
+        if self.workers > 1:
+            torch.set_num_threads(max(1, usable_cpus() // self.workers))
+        scorer = _loaded(options.model, options.max_length)
+        while window := list(islice(records, _BATCHES_SORTED_AT_ONCE * options.batch_size)):
+            outputs = scorer.predict(scorer.encode(window), options.batch_size, options.bf16)
+            for record, value in zip(window, outputs.tolist(), strict=True):
+                score, whole = round(value + LOWEST, 4), whole_score(value)
+                record.annotate({options.score_key: score, options.int_score_key: whole})
+                scores[str(whole)] += 1
+                if options.min_score is not None and whole < options.min_score:
+                    output.reject(record, "low_score")
+                else:
+                    output.write(record)
+        return {"scores": dict(scores)}

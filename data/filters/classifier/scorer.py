@@ -1,0 +1,132 @@
+"""A transformers model with one regression output, and its inputs."""
+
+import multiprocessing
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from tokenizers import Tokenizer
+from transformers import AutoModelForSequenceClassification
+from transformers.utils import logging as transformers_logging
+
+from llm_foundry.shared.chats.encoder import ChatEncoder, Unusable
+from llm_foundry.shared.inputs.records import Record
+from llm_foundry.shared.models.names import check_pretrained
+from llm_foundry.shared.models.tokenizer import load_tokenizer, plain_backend
+from llm_foundry.shared.scheduler.environment import gpu_complaint
+from llm_foundry.shared.training.openmp import spin_only_when_idle
+from llm_foundry.shared.utils.errors import FoundryError, UserError, first_line
+
+LOWEST, HIGHEST = 1, 5
+_CHARACTERS_PER_TOKEN = 64  # far more than any text has, so cutting there first changes no token that is kept
+
+Ids = NDArray[np.int32]
+
+
+def own_device() -> torch.device:
+    """Return this worker's GPU. A pool numbers its processes in turn, so each gets another."""
+    if not torch.cuda.is_available():
+        if complaint := gpu_complaint(torch.version.cuda):
+            raise FoundryError(complaint)
+        return torch.device("cpu")
+    number = multiprocessing.current_process().name.rpartition("-")[2]
+    return torch.device("cuda", int(number) % torch.cuda.device_count() if number.isdecimal() else 0)
+
+
+def whole_score(output: float) -> int:
+    """Return the score from 1 to 5 that an output stands for."""
+    return min(max(round(output) + LOWEST, LOWEST), HIGHEST)
+
+
+class _Conversations(ChatEncoder):
+    def whole(self, messages: list[Any], most_characters: int) -> list[int]:
+        """Return the ids of a conversation's start. Unlike in training, it needs no answer."""
+        text, _ = self._render(self._messages({"messages": messages}), {"tools": None})
+        return self._tokens(text[:most_characters])[0]
+
+
+@dataclass(frozen=True)
+class Scorer:
+    model: Any
+    tokenizer: Any
+    max_length: int
+
+    @classmethod
+    def load(cls, name: str, max_length: int | None, new_head: bool) -> "Scorer":
+        check_pretrained(name, "--model")
+        transformers_logging.disable_progress_bar()
+        transformers_logging.set_verbosity_error()
+        tokenizer = load_tokenizer(name)
+        head = {"num_labels": 1, "problem_type": "regression", "ignore_mismatched_sizes": True} if new_head else {}
+        try:
+            model, loaded = AutoModelForSequenceClassification.from_pretrained(
+                name, dtype=torch.float32, output_loading_info=True, trust_remote_code=False, **head
+            )
+        except (OSError, ValueError) as error:
+            raise UserError(f"--model {name} cannot be loaded: {first_line(error)}.") from None
+        if not new_head and (loaded["missing_keys"] or model.config.num_labels != 1):
+            raise UserError(f"--model {name} has no trained head with one output. train_classifier.py makes one.")
+        if model.config.pad_token_id is None:  # a decoder reads its score at the last token that is no padding
+            tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+            model.config.pad_token_id = tokenizer.pad_token_id
+        longest = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", None) or 1 << 20)
+        if max_length and max_length > longest:
+            raise UserError(f"--max-length is {max_length}, and --model {name} takes {longest} tokens at most.")
+        # Never in training mode, which is how dropout stays off.
+        return cls(model.to(own_device()).eval(), tokenizer, max_length or longest)
+
+    def encode(self, records: Sequence[Record]) -> list[Ids]:
+        """A conversation goes through the tokenizer's chat template, if it has one. Typed control tokens stay text."""
+        return [np.array(self._ids(record) or [self.model.config.pad_token_id], np.int32) for record in records]
+
+    def _ids(self, record: Record) -> list[int]:
+        most_characters, text = self.max_length * _CHARACTERS_PER_TOKEN, record.text
+        if record.fields is not None and self.tokenizer.chat_template:
+            try:
+                ids = self._chats.whole(record.fields["messages"], most_characters)
+            except Unusable as problem:
+                raise UserError(f"The chat template of --model refuses record {record.id}: {problem.args[1]}") from None
+            return ids[-self.max_length :] if self.tokenizer.truncation_side == "left" else ids[: self.max_length]
+        if record.fields is not None:
+            text = "\n\n".join(f"{message['role']}: {message['content']}" for message in record.fields["messages"])
+        return list(self._texts.encode(text[:most_characters]).ids)
+
+    @cached_property
+    def _chats(self) -> _Conversations:
+        return cast(_Conversations, _Conversations.of(self.tokenizer, plain_backend(self.tokenizer), None))
+
+    @cached_property
+    def _texts(self) -> Any:
+        backend = Tokenizer.from_str(self._chats.text_backend)
+        backend.encode_special_tokens = True
+        backend.enable_truncation(self.max_length, direction=self.tokenizer.truncation_side)
+        return backend
+
+    def outputs(self, rows: Sequence[Ids], bf16: bool) -> torch.Tensor:
+        ids = torch.full((len(rows), max(map(len, rows))), self.model.config.pad_token_id)
+        mask = torch.zeros_like(ids)
+        for number, row in enumerate(rows):  # padded on the right, so that positions do not depend on the batch
+            ids[number, : len(row)], mask[number, : len(row)] = torch.from_numpy(row), 1
+        with torch.autocast(self.model.device.type, torch.bfloat16, enabled=bf16):
+            logits = self.model(input_ids=ids.to(self.model.device), attention_mask=mask.to(self.model.device)).logits
+        return logits[:, 0].float()  # type: ignore[no-any-return]
+
+    @spin_only_when_idle()
+    @torch.inference_mode()
+    def predict(self, rows: Sequence[Ids], batch_size: int, bf16: bool = False) -> NDArray[np.float32]:
+        outputs = np.empty(len(rows), np.float32)
+        for batch in by_length(rows, batch_size):
+            outputs[batch] = self.outputs([rows[number] for number in batch], bf16).cpu().numpy()
+        if not np.isfinite(outputs).all():
+            raise FoundryError("The classifier's output is not finite. In training, lower --learning-rate.")
+        return outputs
+
+
+def by_length(rows: Sequence[Ids], batch_size: int) -> Iterator[list[int]]:
+    """Yield batches of row numbers with little padding. The longest come first, so that memory fails at once."""
+    order = sorted(range(len(rows)), key=lambda number: -len(rows[number]))
+    return (order[start : start + batch_size] for start in range(0, len(order), batch_size))

@@ -1,0 +1,189 @@
+"""The MinHash stage: sign, match, cluster, remove.
+
+The signatures are datatrove's. Its later steps are not used, because they tie results to the number of
+tasks and keep an arbitrary member of each cluster.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from pathlib import Path
+from typing import Any
+
+from llm_foundry.data.filters.duplicates.clusters import ID, MEMBERS_FILE, SIZE, Clusters, MatchBucket, write_clusters
+from llm_foundry.data.filters.duplicates.earlier import (
+    Against,
+    SignedOutput,
+    check_signatures,
+    contents_of_outputs,
+    listing,
+    refuse_overlaps,
+)
+from llm_foundry.data.filters.duplicates.joining import Joined, find_inputs, plan_join
+from llm_foundry.data.filters.duplicates.revising import revise, undo_revision
+from llm_foundry.data.filters.duplicates.signatures import Checksum, MinhashSettings, SignUnit
+from llm_foundry.data.filters.words.splitters import check_word_splitter
+from llm_foundry.shared.executors.batch import Advance
+from llm_foundry.shared.executors.options import TaskOptions
+from llm_foundry.shared.executors.run import run_units
+from llm_foundry.shared.inputs.discovery import discover
+from llm_foundry.shared.inputs.options import InputOptions
+from llm_foundry.shared.inputs.records import Record
+from llm_foundry.shared.inputs.units import Unit
+from llm_foundry.shared.record_stage import Plan, UnitOutput, plan_records
+from llm_foundry.shared.stages.fingerprint import settings_of
+from llm_foundry.shared.stages.options import OutputOptions
+from llm_foundry.shared.stages.output_dir import Folder, Item
+from llm_foundry.shared.stages.runner import run_stage
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.languages import language_code
+from llm_foundry.shared.utils.logs import log
+
+SCRIPT = "data/filters/minhash.py"
+
+
+def remove_duplicates(
+    reading: InputOptions,
+    out: OutputOptions,
+    tasks: TaskOptions,
+    settings: MinhashSettings,
+    against: Sequence[Path] = (),
+    reuse: Sequence[Path] = (),
+) -> None:
+    settings = replace(settings, language=language_code(settings.language))
+    check_word_splitter(settings.language, reading.download_only)
+    if reading.download_only:
+        discover(reading)
+        return
+    undo_revision(out)
+    others = Against.of(against, settings, [settings.language])
+    reused = [SignedOutput.open(root, settings) for root in reuse]
+    inputs = find_inputs(reading, out.output, settings)
+    recorded, reads = settings_of(settings) | others.settings(), [str(root) for root in (*against, *reuse)]
+    contents = contents_of_outputs([*others.outputs, *(output for _, output in inputs if output)])
+    plan = plan_records(SCRIPT, recorded, reading, out, reads, [found for found, _ in inputs], contents)
+    before = others.and_own(plan, out.output, settings)
+    plan, joined_outputs, joined = plan_join(plan, inputs, before)
+
+    def work(folder: Folder) -> dict[str, Any]:
+        refuse_overlaps([*before, *joined_outputs])
+        check_signatures([*before, *joined_outputs, *reused], plan, folder, tasks)
+
+        sign = SignUnit(settings, reading)
+        known = sign.reusable(plan.units, (unit for output in reused for unit in output.units))
+        if reuse:
+            log.info(f"Reusing the signatures of {len(known):,} of {len(plan.units):,} units")
+        known |= {name: unit.signatures for name, unit in joined.items()}
+        signed = run_units("signatures", plan.items, replace(sign, known=known), folder, tasks)
+
+        clustering = Clustering(plan, before, signed, settings, [settings.language])
+        removals, entries = clustering.find(folder, tasks)
+        each = _RemoveFromUnit(reading, out.keep_rejected, joined)
+        counts = run_units("removal", removals, each, folder, tasks, [MEMBERS_FILE])
+        return {"kind": "records"} | plan.entries(counts + clustering.revise_earlier(folder, tasks)) | entries
+
+    run_stage(plan.job, out, work)
+
+
+@dataclass(frozen=True)
+class SignedUnit:
+    unit: Unit
+    first_document: int
+    as_signed: dict[str, Any]
+
+    def unique(self, records: Iterable[Record], output: UnitOutput) -> Iterator[Record]:
+        """Yield the first of each cluster, and reject the others. All learn their cluster."""
+        start, checksum = self.first_document, Checksum()
+        members = iter(Clusters(output.folder.root).members(start, start + self.as_signed["documents"]))
+        member = next(members, None)
+        for number, record in enumerate(checksum.over(records), start):
+            first, size = number, 1
+            if member is not None and member["document"] == number:
+                first, size = int(member["first"]), int(member["size"])
+                member = next(members, None)
+            record.annotate({ID: first, SIZE: size})
+            if first == number:
+                yield record
+            else:
+                output.reject(record, "duplicate")
+        if checksum.result() != self.as_signed:
+            raise UserError(
+                f"{self.unit.parts[0].source.location} has changed since its signatures were computed, "
+                "so the wrong documents would be removed. Start again in another --output, without --reuse."
+            )
+
+    def still_unique(self, records: Iterable[Record], first_id: int, output: UnitOutput) -> Iterator[Record]:
+        """The same for the records that a joined output kept. Their cluster ids tell which documents they are."""
+        clusters = Clusters(output.folder.root)
+        for record in records:
+            number = record.metadata[ID] - first_id + self.first_document
+            record.metadata[ID], record.metadata[SIZE] = clusters.of(number)
+            if record.metadata[ID] == number:
+                yield record
+            else:
+                output.reject(record, "duplicate")
+
+
+@dataclass(frozen=True)
+class Clustering:
+    """The steps that span all units. Documents are numbered through the outputs `before`, and then the job's units."""
+
+    plan: Plan
+    before: Sequence[SignedOutput]
+    signed: Sequence[dict[str, Any]]
+    settings: MinhashSettings
+    languages: Sequence[str]
+
+    @property
+    def _first_id(self) -> int:
+        return sum(output.documents for output in (self.before[:-1] if self.plan.earlier else self.before))
+
+    def find(self, folder: Folder, tasks: TaskOptions) -> tuple[list[Item[SignedUnit]], dict[str, Any]]:
+        """Match and cluster. Returns the units to remove from, and the manifest's entries."""
+        plan, signed = self.plan, self.signed
+        whole_job = plan.job.fingerprint  # the key of work that depends on every unit
+        stored = [unit for output in self.before for unit in output.units]
+        everything: list[tuple[Sequence[str | Path], int]] = [(unit.runs, unit.read["documents"]) for unit in stored]
+        everything += [(result["runs"], result["read"]["documents"]) for result in signed]
+        *starts, documents = accumulate((count for _, count in everything), initial=0)
+
+        runs = [(name, start) for (names, _), start in zip(everything, starts, strict=True) for name in names]
+        buckets = [Item(f"{bucket:03d}", whole_job, 100, bucket) for bucket in range(self.settings.buckets)]
+        own = [name for result in signed for name in result["runs"]]
+        matched = run_units("buckets", buckets, MatchBucket(runs, documents), folder, tasks, own)
+        pairs = [name for result in matched for name in result["pairs"]]
+        (found,) = run_units("clusters", [Item("all", whole_job, 100, pairs)], write_clusters, folder, tasks, pairs)
+
+        removals = [
+            Item(unit.name, whole_job, unit.size, SignedUnit(unit, start, result["read"]))
+            for unit, start, result in zip(plan.units, starts[len(stored) :], signed, strict=True)
+        ]
+        units = [*(plan.earlier["signatures"]["units"] if plan.earlier else []), *signed]
+        listed = listing(self.settings, self.languages, self._first_id, units)
+        return removals, {"clusters": found["clusters"], "signatures": listed}
+
+    def revise_earlier(self, folder: Folder, tasks: TaskOptions) -> list[dict[str, Any]]:
+        """Update the records that the job adds to, as its last step. Returns what to add to the counts."""
+        if not self.plan.earlier:
+            return []
+        documents = sum(output.documents for output in self.before)
+        documents += sum(result["read"]["documents"] for result in self.signed)
+        return revise(self.before[-1], self._first_id, documents, self.plan.job.fingerprint, folder, tasks)
+
+
+@dataclass(frozen=True)
+class _RemoveFromUnit:
+    reading: InputOptions
+    keep_rejected: str
+    joined: dict[str, Joined]
+
+    def __call__(self, signed: SignedUnit, folder: Folder, advance: Advance) -> dict[str, Any]:
+        with UnitOutput(folder, signed.unit.name, self.keep_rejected) as output:
+            records = output.records(signed.unit, self.reading, advance)
+            if joined := self.joined.get(signed.unit.name):
+                kept = signed.still_unique(records, joined.first_id, output)
+            else:
+                kept = signed.unique(records, output)
+            for record in kept:
+                output.write(record)
+        return output.counts()

@@ -1,0 +1,115 @@
+"""The quality stage: FineWeb-2's three filters and then its three formatters."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from datatrove.data import Document
+from datatrove.pipeline.filters.base_filter import BaseFilter, get_filter_result
+from datatrove.pipeline.formatters import SymbolLinesFormatter
+
+from llm_foundry.data.filters.fineweb import blocks
+from llm_foundry.data.filters.fineweb.thresholds import Thresholds, load_thresholds
+from llm_foundry.data.filters.words.splitters import check_word_splitter
+from llm_foundry.shared.executors.options import TaskOptions
+from llm_foundry.shared.inputs.options import InputOptions
+from llm_foundry.shared.inputs.records import Record
+from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
+from llm_foundry.shared.stages.fingerprint import settings_of
+from llm_foundry.shared.stages.options import OutputOptions
+from llm_foundry.shared.tokens.counter import TokenCounter
+from llm_foundry.shared.utils.languages import language_code
+
+
+def filter_quality(
+    reading: InputOptions,
+    out: OutputOptions,
+    tasks: TaskOptions,
+    language: str,
+    thresholds_path: Path | None,
+    tokenizer: str | None = None,
+) -> None:
+    language = language_code(language)
+    check_word_splitter(language, reading.download_only)
+    thresholds = load_thresholds(language, thresholds_path, reading.download_only)
+    counter = TokenCounter.of(tokenizer, reading.download_only)
+    settings = {"language": language, "thresholds": settings_of(thresholds)} | counter.settings()
+    plan = plan_records("data/filters/quality.py", settings, reading, out)
+    map_records(plan, Cleaner(language, thresholds, counter), out, tasks, kind="records")
+
+
+def quality_filters(language: str, limits: Thresholds, kinds: Any = blocks) -> list[BaseFilter]:
+    """Return the filters in FineWeb-2's order, with the checks off that it has off. `kinds` has their classes."""
+    repetition = kinds.GopherRepetitionFilter(
+        dup_line_frac=limits.dup_line_frac,
+        dup_para_frac=None,
+        dup_line_char_frac=None,
+        dup_para_char_frac=None,
+        top_n_grams=limits.top_n_grams,
+        dup_n_grams=limits.dup_n_grams,
+        language=language,
+    )
+    lines = kinds.FineWebQualityFilter(
+        line_punct_thr=limits.line_punct_thr,
+        short_line_thr=1,  # no share is above it
+        char_duplicates_ratio=0.1,
+        new_line_ratio=limits.new_line_ratio,
+        language=language,
+    )
+    words = kinds.GopherQualityFilter(
+        min_avg_word_length=limits.min_avg_word_length,
+        max_avg_word_length=limits.max_avg_word_length,
+        max_non_alpha_words_ratio=limits.max_non_alpha_words_ratio,
+        min_stop_words=2,
+        stop_words=limits.stopwords,
+        language=language,
+    )
+    return [repetition, lines, words]
+
+
+def rejection(text: str, filters: list[BaseFilter]) -> str | None:
+    """Return the reason of the first filter that rejects a text."""
+    document = Document(text, id="")
+    for block in filters:
+        try:
+            keep, reason = get_filter_result(block.filter(document))
+        except ZeroDivisionError:  # stock filters divide by the words, and some splitters find none in symbols
+            return "empty"
+        if not keep:
+            return str(reason)
+    return None
+
+
+@dataclass(frozen=True)
+class Cleaner:
+    language: str
+    thresholds: Thresholds
+    counter: TokenCounter = field(default_factory=TokenCounter)
+
+    def __call__(self, records: Iterator[Record], output: UnitOutput) -> None:
+        for record in records:
+            self.clean(record, output)
+
+    def clean(self, record: Record, output: UnitOutput, subset: str | None = None) -> None:
+        """Reject a record, or repair and write it."""
+        if reason := rejection(record.text, self._filters):
+            output.reject(record, reason)
+            return
+        for formatter in self._formatters:
+            record.text = formatter.format(record.text)
+        output.totals.update(self.counter.note(record))
+        output.write(record, subset)
+
+    @cached_property
+    def _filters(self) -> list[BaseFilter]:
+        return quality_filters(self.language, self.thresholds)
+
+    @cached_property
+    def _formatters(self) -> list[Any]:
+        return [
+            blocks.FTFYFormatter(),
+            blocks.PIIFormatter(),
+            SymbolLinesFormatter(symbols_to_remove=["|"], replace_char="\n"),
+        ]

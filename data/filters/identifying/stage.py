@@ -1,0 +1,87 @@
+"""The language stage."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from datatrove.data import Document
+from datatrove.pipeline.filters.base_filter import BaseFilter, get_filter_result
+
+from llm_foundry.data.filters.fineweb.thresholds import load_thresholds
+from llm_foundry.data.filters.identifying.blocks import USUAL_SCORE, Langdetect, LanguageFilter, ScriptShare
+from llm_foundry.data.filters.identifying.models import GLOTLID, Identifier
+from llm_foundry.shared.executors.options import TaskOptions
+from llm_foundry.shared.inputs.options import InputOptions
+from llm_foundry.shared.inputs.records import Record
+from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
+from llm_foundry.shared.stages.options import OutputOptions
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.languages import language_codes
+
+USUAL_SCRIPT_SHARE = 0.85
+
+
+@dataclass(frozen=True)
+class LanguageOptions:
+    language: list[str]
+    method: str = "fasttext"
+    lid_model: str | None = None
+    language_score: float | None = None
+    thresholds: Path | None = None
+    invert: bool = False
+
+
+def refusal(block: BaseFilter, record: Record) -> str | None:
+    """Return why a block rejects a record. What it notes goes into the record's metadata."""
+    keep, reason = get_filter_result(block.filter(Document(record.plain_text(), record.id, metadata=record.metadata)))
+    return None if keep else str(reason)
+
+
+def filter_language(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, options: LanguageOptions) -> None:
+    languages = language_codes(options.language)
+    if options.method != "fasttext" and (options.lid_model or options.thresholds):
+        raise UserError("--lid-model and --thresholds are for --method fasttext.")
+    settings: dict[str, Any] = {"method": options.method, "invert": options.invert}
+    scorer: Any
+    if options.method == "script":
+        scorer = ScriptShare(tuple(languages))
+    else:
+        scorer = Langdetect() if options.method == "langdetect" else Identifier.of(options.lid_model or GLOTLID)
+        scorer.check_knows(languages)
+        settings |= {"lid_model": scorer.identity()} if options.method == "fasttext" else {}
+
+    def least(language: str) -> float:
+        if options.language_score is not None:
+            return options.language_score
+        published = options.thresholds and load_thresholds(language, options.thresholds, reading.download_only)
+        usual = USUAL_SCRIPT_SHARE if options.method == "script" else USUAL_SCORE
+        return published.language_score if published and published.language_score is not None else usual
+
+    settings["least_scores"] = scores = {language: least(language) for language in languages}
+    contents = scorer.content() if options.method == "fasttext" else {}
+    plan = plan_records("data/filters/language.py", settings, reading, out, contents=contents)
+    map_records(
+        plan, _Sorter(LanguageFilter(scorer, scores), options.invert, len(scores) > 1), out, tasks, kind="records"
+    )
+
+
+@dataclass(frozen=True)
+class _Sorter:
+    block: LanguageFilter
+    invert: bool
+    routes: bool
+
+    def __call__(self, records: Iterator[Record], output: UnitOutput) -> None:
+        for record in records:
+            labelled = replace(record, metadata={})
+            reason = refusal(self.block, labelled)
+            # Alternatives that were there step aside with their label, even if there are no new ones.
+            alternatives = labelled.metadata.get("language_alternatives")
+            record.annotate(labelled.metadata | {"language_alternatives": alternatives})
+            if not alternatives:
+                del record.metadata["language_alternatives"]
+            if bool(reason) != self.invert:
+                output.reject(record, reason or "named_language")
+            else:
+                output.write(record, record.metadata["language"] if self.routes and not self.invert else None)

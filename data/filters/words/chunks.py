@@ -1,0 +1,165 @@
+"""spaCy's rules, applied once to each different run of non-space characters.
+
+spaCy splits each such chunk alone, so its words can be remembered. But a last pass then matches special cases, such
+as "e.g.", over the tokens of the whole text, and a match that spans a space can displace one inside a chunk. The
+chunks to which that could happen are rare. Each is split again beside its neighbours, and if that changes anything,
+the whole text goes to the stock splitter.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from itertools import chain
+from typing import Any
+
+from llm_foundry.data.filters.words.simplified import simplify
+from llm_foundry.data.filters.words.splitters import Splitter
+
+CACHED_CHUNKS = 500_000  # about 100 MB in each of the two caches
+_LONGEST_CACHED = 60
+
+
+class _Cache(dict[str, tuple[str, ...]]):
+    """The words of each chunk, and the chunks whose words may depend on their neighbours."""
+
+    def __init__(self, split: Callable[[str], tuple[tuple[str, ...], bool]]) -> None:
+        self._split = split
+        self.doubtful: set[str] = set()
+
+    def __missing__(self, chunk: str) -> tuple[str, ...]:
+        words, in_doubt = self._split(chunk)
+        if in_doubt:
+            self.doubtful.add(chunk)
+        if len(chunk) <= _LONGEST_CACHED:
+            self[chunk] = words
+        return words
+
+    def words(self, chunks: list[str]) -> list[str]:
+        return list(chain.from_iterable(map(self.__getitem__, chunks)))
+
+
+def _import_spacy() -> Any:
+    """Import spaCy without torch, which it would load if installed: that doubles the start-up of every task."""
+    is_hidden = sys.modules.setdefault("torch", None) is None  # type: ignore[arg-type]
+    try:
+        import spacy
+    finally:
+        if is_hidden:
+            del sys.modules["torch"]
+    return spacy
+
+
+class _Rules:
+    def __init__(self, spacy_language: str) -> None:
+        spacy = _import_spacy()
+        from spacy.tokenizer import Tokenizer
+
+        defaults = spacy.util.get_lang_class(spacy_language).Defaults
+        self._patterns: list[Any] = [
+            defaults.prefixes and spacy.util.compile_prefix_regex(defaults.prefixes).search,
+            defaults.suffixes and spacy.util.compile_suffix_regex(defaults.suffixes).search,
+            defaults.infixes and spacy.util.compile_infix_regex(defaults.infixes).finditer,
+            defaults.token_match,
+            defaults.url_match,
+        ]
+        self._vocabulary = spacy.Vocab()  # a bare one: a word's shape, case and so on cost more than finding it
+        # Without a cache of its own, as in datatrove, where spaCy remembers nothing.
+        self._tokenizer: Any = Tokenizer(
+            self._vocabulary, defaults.tokenizer_exceptions, *self._patterns, max_cache_size=0
+        )
+        specials = {text: [token[spacy.attrs.ORTH] for token in rule] for text, rule in self._tokenizer.rules.items()}
+        self.specials = {text for text in specials if text.strip()}
+        self.spaced = [text for text in self.specials if text.split() != [text]]
+        self._before_a_space = tuple({text.split()[0] for text in self.spaced})
+        plain = Tokenizer(self._vocabulary, None, *self._patterns)
+        # Where the last pass changed a chunk, one of these tokens is the trace that it left.
+        self._traces = {
+            max(specials[text], key=len)
+            for text in self.specials
+            if [token.text for token in plain(text)] != specials[text]
+        }
+        self._inner = {text[a:b] for text in self.specials for b in range(len(text) + 1) for a in range(b)}
+
+    def split(self, text: str) -> list[str]:
+        return [word for token in self._tokenizer(text) if (word := token.text.strip())]
+
+    @property
+    def words_held(self) -> int:
+        return len(self._vocabulary)
+
+    def split_chunk(self, chunk: str, known: _Cache) -> tuple[tuple[str, ...], bool]:
+        """Return a chunk's words, and whether its neighbours could change them."""
+        begins_special = chunk.endswith(self._before_a_space)
+        if words := self._plainly(chunk, known):
+            return words, begins_special
+        words = tuple(self.split(chunk))
+        return words, begins_special or (chunk not in self.specials and not self._traces.isdisjoint(words))
+
+    def _plainly(self, chunk: str, known: _Cache) -> tuple[str, ...] | None:
+        """Split a bare word, or one with a single mark after it, as most new chunks are, without calling spaCy."""
+        prefix, suffix, infixes, whole, _ = self._patterns
+        if chunk in self.specials or (prefix and prefix(chunk)) or (whole and whole(chunk)):
+            return None
+        if not (suffix and (end := suffix(chunk))):
+            return None if infixes and any(infixes(chunk)) else (chunk,)
+        word, mark = chunk[: end.start()], end[0]
+        if word[-1:].isalpha() and len(mark) == 1 and word + mark == chunk and len(word) <= _LONGEST_CACHED:
+            return (*known[word], mark) if known[word] == (word,) and word not in known.doubtful else None
+        return None
+
+    def surroundings(self, chunks: list[str], place: int) -> list[str]:
+        """Return the chunks that a special case which touches this one could reach."""
+        start, stop = place - 1, place + 1
+        while start > 0 and place - start < 20 and chunks[start] in self._inner:
+            start -= 1
+        while stop < len(chunks) and stop - place < 20 and chunks[stop] in self._inner:
+            stop += 1
+        return chunks[max(start, 0) : stop + 1]
+
+
+class ChunkSplitter(Splitter):
+    def __init__(self, language: str, spacy_language: str) -> None:
+        super().__init__(language)
+        self._spacy_language = spacy_language
+        self._plain: _Cache = _Cache(lambda chunk: self._rules.split_chunk(chunk, self._plain))
+        self._simplified = _Cache(self._simplify_chunk)
+
+    @functools.cached_property
+    def _rules(self) -> _Rules:
+        return _Rules(self._spacy_language)
+
+    def forget(self) -> None:
+        """Empty the caches."""
+        for cache in (self._plain, self._simplified):
+            cache.clear()
+            cache.doubtful.clear()
+
+    def _make_room(self) -> None:
+        if max(len(self._plain), len(self._simplified), self._rules.words_held) > CACHED_CHUNKS:
+            self.forget()
+            del self._rules  # spaCy keeps every word that it has seen
+
+    def word_tokenize(self, text: str) -> list[str]:
+        if "IS_ALPHA" in text:  # datatrove has a special case for it
+            return super().word_tokenize(text)
+        self._make_room()
+        words = self._plain.words(chunks := text.split())
+        if not self._plain.doubtful.isdisjoint(chunks) and any(self._differences(text, chunks)):
+            return super().word_tokenize(text)
+        return words
+
+    def _differences(self, text: str, chunks: list[str]) -> Iterator[bool]:
+        yield any(special in text for special in self._rules.spaced)
+        doubtful = self._plain.doubtful
+        for near in {tuple(self._rules.surroundings(chunks, n)) for n, chunk in enumerate(chunks) if chunk in doubtful}:
+            yield self._rules.split(" ".join(near)) != self._plain.words(list(near))
+
+    def simplified_words(self, text: str) -> list[str]:
+        self._make_room()
+        words = self._simplified.words(chunks := text.split())
+        return words if self._simplified.doubtful.isdisjoint(chunks) else super().simplified_words(text)
+
+    def _simplify_chunk(self, chunk: str) -> tuple[tuple[str, ...], bool]:
+        pieces = simplify(chunk).split()
+        words = self._plain[pieces[0]] if len(pieces) == 1 else tuple(self._plain.words(pieces))
+        return words, not self._plain.doubtful.isdisjoint(pieces)

@@ -1,0 +1,155 @@
+"""Rows in, standard records out, perhaps through a user's parser and into subsets."""
+
+import re
+from collections.abc import Iterator
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+from llm_foundry.data.formatting.conversion.resharding import BlockOutput, Budget, write_shards
+from llm_foundry.data.formatting.conversion.tables import ParquetOutput
+from llm_foundry.data.formatting.conversion.user_parser import UserParser
+from llm_foundry.shared.executors.options import TaskOptions
+from llm_foundry.shared.inputs.options import InputOptions
+from llm_foundry.shared.inputs.records import Malformed, Record, field_of, to_record
+from llm_foundry.shared.inputs.rows import folded
+from llm_foundry.shared.record_stage import UnitOutput, Writer, map_records, plan_records
+from llm_foundry.shared.stages.options import OutputOptions
+from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.tokens.counter import TokenCounter
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.files import digest
+from llm_foundry.shared.utils.holdout import is_drawn
+
+_UNROUTED = "default"
+_LONGEST_NAME = 120
+
+
+@dataclass(frozen=True)
+class ReshapeOptions:
+    parser: str | None = None
+    parser_config: str | None = None
+    format: str = "jsonl"
+    by: str | None = None
+    shard_size: int | None = None
+    """In MiB."""
+    shard_tokens: int | None = None
+    tokenizer: str | None = None
+    sample: float | None = None
+    seed: int = 0
+
+    def budget(self) -> Budget | None:
+        if self.shard_size and self.shard_tokens:
+            raise UserError("Give either --shard-size or --shard-tokens.")
+        most = self.shard_tokens or (self.shard_size or 0) << 20
+        return Budget(most, in_tokens=bool(self.shard_tokens)) if most else None
+
+
+def reshape(
+    script: str, reading: InputOptions, out: OutputOptions, tasks: TaskOptions, options: ReshapeOptions
+) -> None:
+    if options.parser_config and not options.parser:
+        raise UserError("--parser-config needs --parser.")
+    parser = UserParser.of(options.parser, options.parser_config) if options.parser else None
+    settings: dict[str, Any] = {
+        "format": options.format,
+        "by": options.by,
+        "parser": parser and [parser.identity, parser.config],
+    }
+    counter = TokenCounter.of(options.tokenizer, reading.download_only)
+    settings |= counter.settings() | ({"sample": options.sample, "seed": options.seed} if options.sample else {})
+    if budget := options.budget():
+        if out.append:
+            raise UserError("Shards are cut anew from the whole output, so they do not go with --append.")
+        settings["shard_tokens" if budget.in_tokens else "shard_bytes"] = budget.most
+    # A parser sees rows as they are, since it may be what makes them records.
+    given = replace(reading, expects="rows") if parser else reading
+    plan = plan_records(script, settings, given, out, contents=parser.contents() if parser else None)
+    parquet = options.format == "parquet"
+    writer: Writer = ParquetOutput if parquet else UnitOutput
+    if budget:
+        writer = partial(BlockOutput, budget=budget)
+
+    def finish(folder: Folder, counts: dict[str, Any]) -> None:
+        if problem := _why_empty(counts, options):
+            folder.clear_work()  # so that the corrected command needs no --overwrite
+            folder.prepare()
+            raise UserError(problem)
+        if budget:
+            write_shards(plan, folder, tasks, budget.most, parquet)
+
+    map_records(plan, _Router(parser, options, reading, counter), out, tasks, writer, finish, kind="records")
+
+
+def _why_empty(counts: dict[str, Any], options: ReshapeOptions) -> str | None:
+    if counts["rejected"].get("no_value") == counts["read"] > 1:
+        return f"No record has a value for '{options.by}' (--by)."
+    if not counts["written"] and (records := counts["rejected"].get("not_sampled")):
+        return f"--sample {options.sample} drew none of the {records:,} record(s). Give a larger share."
+    return None
+
+
+def folder_name(value: Any) -> str:
+    """Return a value as a name that is safe on any file system, and that no other value gets."""
+    text = str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
+    name = re.sub(r"^[.-]|[^\w.+=-]", lambda char: "".join(f"%{byte:02X}" for byte in char[0].encode()), text)
+    return name if len(name.encode()) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME // 4]}~{digest(text)}"
+
+
+@dataclass(frozen=True)
+class _Router:
+    parser: UserParser | None
+    options: ReshapeOptions
+    reading: InputOptions
+    counter: TokenCounter
+
+    def __call__(self, records: Iterator[Record], output: UnitOutput) -> None:
+        for found in records:
+            subset, record = self._parsed(found) if self.parser else (None, found)
+            if record is None:
+                output.reject(self._as_record(found), "dropped_by_parser")
+                continue
+            if self.options.sample and not is_drawn(record.plain_text(), self.options.sample, self.options.seed):
+                output.rejected["not_sampled"] += 1  # only counted, since they are nearly the whole input
+                continue
+            if self.options.by and (subset := self._value(record, found)) in (None, ""):
+                output.reject(record, "no_value")
+                continue
+            if subset is None and self.parser and self.parser.subsets is not None:
+                subset = _UNROUTED
+            output.totals.update(self.counter.note(record))
+            output.write(record, None if subset in (None, "") else folder_name(subset))
+
+    def _value(self, record: Record, found: Record) -> Any:
+        by = self.options.by or ""
+        value = field_of(record.to_row(), by)
+        value = field_of(found.to_row(), by) if value is None else value  # the parser may have dropped it
+        if isinstance(value, dict | list):
+            raise UserError(
+                f"The '{by}' (--by) of record {record.id} is a {type(value).__name__}, and no single value."
+            )
+        return value
+
+    def _row(self, found: Record) -> dict[str, Any]:
+        row = deepcopy(found.fields or {})
+        return (
+            row
+            if any(folded(key) == folded(self.reading.id_key) for key in row)
+            else row | {self.reading.id_key: found.id}
+        )
+
+    def _parsed(self, found: Record) -> tuple[Any, Record | None]:
+        assert self.parser
+        subset, row = self.parser(self._row(found), found.id)
+        try:
+            return subset, None if row is None else to_record(row, found.id, self.reading)
+        except Malformed as problem:
+            raise UserError(f"{self.parser.path} returned no record for {found.id}: {problem}.") from None
+
+    def _as_record(self, found: Record) -> Record:
+        """Return a dropped row as a record, even if only the parser could have made it one."""
+        try:
+            return to_record(self._row(found), found.id, self.reading)
+        except Malformed:
+            return Record(found.id, "", {"row": found.fields})

@@ -1,0 +1,99 @@
+"""The stage that removes records in which a benchmark's item occurs."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from llm_foundry.data.tokenization.contamination.benchmarks import BenchmarkOptions, items_of, texts_of
+from llm_foundry.data.tokenization.contamination.matching import Index, Passage
+from llm_foundry.shared.executors.options import TaskOptions
+from llm_foundry.shared.inputs.options import InputOptions
+from llm_foundry.shared.inputs.records import Record
+from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
+from llm_foundry.shared.stages.fingerprint import settings_of
+from llm_foundry.shared.stages.options import OutputOptions
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.holdout import content_key
+from llm_foundry.shared.utils.logs import log
+
+
+@dataclass(frozen=True)
+class MatchOptions:
+    ALWAYS_RECORDED = ("window", "min_words", "allow_substitution")
+
+    window: int = 13
+    min_words: int = 6
+    allow_substitution: bool = False
+    remove_copies: bool = False
+
+
+def decontaminate(
+    reading: InputOptions, out: OutputOptions, tasks: TaskOptions, benchmarks: BenchmarkOptions, options: MatchOptions
+) -> None:
+    items: list[tuple[str, str]] = []
+    passages: list[Passage] = []
+    copies: dict[int, int] = {}
+    spans, content = {}, hashlib.sha256()
+    numbers: dict[tuple[str, str], int] = {}
+    missing = set(map(str.casefold, benchmarks.against_keys or ()))
+    for spec in dict.fromkeys(benchmarks.against):
+        first = len(items)
+        for name, item, row in items_of(spec, benchmarks, reading.download_only):
+            number = numbers.setdefault((spec, name), len(numbers))
+            texts = texts_of(row, named=bool(benchmarks.against_keys))
+            own = [Passage(number, len(items), text, alone) for text, alone in texts]
+            missing -= set(map(str.casefold, row))
+            content.update(repr((name, item, own)).encode(errors="backslashreplace"))
+            passages += own
+            if options.remove_copies and own:
+                copies[_key("\n".join(passage.text for passage in own))] = len(items)
+            items.append((name, item))
+        spans[spec] = range(first, len(items))
+    if missing and items:
+        raise UserError(f"--against-keys {min(missing)}: no item has that field.")
+    index = Index(passages, options.window, options.min_words, options.allow_substitution)
+    can_be_found = {passage.item for passage in passages} if options.remove_copies else set(index.items.tolist())
+    for spec, span in spans.items() if not reading.download_only else ():
+        findable = len(can_be_found.intersection(span))
+        if not findable:
+            raise UserError(
+                f"--against {spec} has {len(span):,} item(s), and none with a text to look for. "
+                "Check --against-keys and --min-words."
+            )
+        say = log.info if findable == len(span) else log.warning
+        say(f"{spec}: {findable:,} of {len(span):,} items are long and distinct enough to look for")
+    settings = settings_of(options) | {"benchmarks": content.hexdigest()[:32]}
+    plan = plan_records("data/tokenization/decontaminate.py", settings, reading, out, benchmarks.against)
+    indexed = {"items": len(items), "findable": len(can_be_found)}
+    map_records(plan, _Remover(index, items, copies), out, tasks, kind="records", index=indexed)
+
+
+def _key(text: str) -> int:
+    return content_key(text.encode(errors="backslashreplace"))
+
+
+@dataclass(frozen=True)
+class _Remover:
+    index: Index
+    items: list[tuple[str, str]]
+    copies: dict[int, int]
+    """From the key of an item's whole text to its number."""
+
+    def _copy(self, text: str) -> tuple[int, str] | None:
+        item = self.copies.get(_key(text)) if self.copies else None
+        return None if item is None else (item, text[:200])
+
+    def __call__(self, records: Iterator[Record], output: UnitOutput) -> dict[str, Any]:
+        by_benchmark: Counter[str] = Counter()
+        for record in records:
+            text = record.text if record.fields is None else "\n".join(text for text, _ in texts_of(record.fields))
+            if found := self.index.find(text) or self._copy(text):
+                benchmark, item = self.items[found[0]]
+                record.annotate({"benchmark": benchmark, "benchmark_item": item, "benchmark_words": found[1]})
+                by_benchmark[benchmark] += 1
+                output.reject(record, "contaminated")
+            else:
+                output.write(record)
+        return {"benchmarks": dict(by_benchmark)}

@@ -1,0 +1,134 @@
+"""Checkpoints, as the trainer finds, checks and loads them. shared/models/checkpoints.py describes their folders."""
+
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.api import CheckpointException
+
+from llm_foundry.distributed.dataloader.stream import Skips, Stream
+from llm_foundry.shared.models.checkpoints import (
+    RECORD,
+    DamagedCheckpoint,
+    cause,
+    check_files,
+    read_record,
+    saved_steps,
+    step_folders,
+    write_record,
+)
+from llm_foundry.shared.training.world import World
+from llm_foundry.shared.utils.errors import UserError, first_line
+from llm_foundry.shared.utils.logs import log
+
+LOCK = ".lock"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    record: dict[str, Any]
+    damaged: dict[Path, str] = field(default_factory=dict)
+    """The later checkpoints that this one stands in for, with what is wrong with each."""
+
+    @classmethod
+    def open(cls, folder: Path) -> "Checkpoint":
+        return cls(folder, read_record(folder))
+
+    @property
+    def step(self) -> int:
+        return int(self.record["progress"]["step"])
+
+    @property
+    def streams(self) -> list[Stream]:
+        return [Stream(**stream) for stream in self.record["streams"]]
+
+    @property
+    def has_diverged(self) -> bool:
+        return bool(self.record["progress"].get("divergence", {}).get("diverged"))
+
+    def rewound(self, skips: Skips, rewinds: int) -> "Checkpoint":
+        *earlier, stream = self.streams
+        streams = [asdict(each) for each in (*earlier, replace(stream, skipped=skips))]
+        return replace(self, record=self.record | {"streams": streams, "rewinds": rewinds})
+
+    def check(self, world: World | None = None) -> None:
+        """Compare every file with its checksum. The ranks share the reading, and all raise if one finds damage."""
+        world, problem = world or World(torch.device("cpu")), None
+        try:
+            check_files(self.folder, self.record, world.rank, world.size)
+        except DamagedCheckpoint as damage:
+            problem = damage.problem
+        if problem := next(filter(None, world.patiently.gather(problem)), None):
+            raise DamagedCheckpoint(problem)
+
+    def load(self, tensors: dict[str, torch.Tensor]) -> None:
+        """Fill the tensors in place; each rank reads its own shards. One that the checkpoint lacks is an error."""
+        try:
+            dcp.load(tensors, checkpoint_id=self.folder / "state", no_dist=True)
+        except CheckpointException as failure:
+            raise UserError(f"{self.folder} does not fit this run: {first_line(cause(failure))}.") from None
+
+
+def newest(root: Path, check: Callable[[Checkpoint], None] = lambda _: None) -> Checkpoint | None:
+    """Return the newest checkpoint whose record and sizes are right, and in which `check` finds no damage."""
+    damaged: dict[Path, str] = {}
+    latest = None
+    for folder in reversed(step_folders(root).values()):
+        try:
+            found = Checkpoint.open(folder)
+            latest = latest or found
+            check(found)
+        except DamagedCheckpoint as damage:
+            damaged[folder] = damage.problem
+            continue
+        if latest.record["rewinds"] > found.record["rewinds"]:  # the batches that were left out stay out
+            found = found.rewound(latest.streams[-1].skipped, latest.record["rewinds"])
+        return replace(found, damaged=damaged)
+    if damaged:
+        raise UserError(
+            f"{next(iter(damaged.values()))}, and {root} has no earlier checkpoint that is whole. "
+            "Restore it from a copy, or start anew with another --checkpoint."
+        )
+    return None
+
+
+def last_written(root: Path) -> tuple[Path, bytes] | None:
+    """Return what changes whenever a checkpoint is saved or a run is rewound."""
+    steps = saved_steps(root)
+    return (steps[-1], (steps[-1] / RECORD).read_bytes()) if steps else None
+
+
+def make_newest(checkpoint: Checkpoint, reason: str) -> None:
+    """Store its record, and move all later checkpoints to a subfolder `reason-N`. The caller holds the lock."""
+    root = checkpoint.folder.parent
+    write_record(checkpoint.folder, checkpoint.record)
+    folders = list(step_folders(root).values())
+    if later := folders[folders.index(checkpoint.folder) + 1 :]:
+        aside = next(path for number in count(1) if not (path := root / f"{reason}-{number}").exists())
+        aside.mkdir()
+        for folder in later:  # the newest last, so that a rerun after a kill starts from the same state
+            folder.rename(aside / folder.name)
+        log.info(f"Moved {len(later)} later checkpoint(s) to {aside}")
+
+
+def folder_of(root: Path, step: int) -> Path:
+    return root / f"step-{step:08d}"
+
+
+def find_checkpoint(path: Path, step: int | None = None) -> Checkpoint:
+    """Open a checkpoint, or from a folder of them that of `step`, or else the newest. No other stands in for it."""
+    folders = step_folders(path)
+    if not folders:
+        checkpoint = Checkpoint.open(path)
+        if step not in (None, checkpoint.step):
+            raise UserError(f"{path} is the checkpoint of step {checkpoint.step}, not {step}.")
+        return checkpoint
+    if step is not None and step not in folders:
+        kept = ", ".join(map(str, list(folders)[-20:]))
+        raise UserError(f"{path} has no checkpoint of step {step}. It has: {kept}.")
+    return Checkpoint.open(folders[max(folders) if step is None else step])

@@ -1,0 +1,111 @@
+"""From a checkpoint to a folder that transformers' `from_pretrained` loads."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
+
+from llm_foundry.distributed.checkpointing.checkpoints import Checkpoint, find_checkpoint
+from llm_foundry.distributed.checkpointing.generation_config import GenerationSettings
+from llm_foundry.distributed.checkpointing.history import finished_stretches
+from llm_foundry.distributed.modeling.architecture import empty_model
+from llm_foundry.distributed.modeling.special_ids import replace_foreign_ids
+from llm_foundry.distributed.modeling.weights import allocate, stored_tensors
+from llm_foundry.distributed.parallel.shards import unwrapped
+from llm_foundry.shared.models.files import model_identity
+from llm_foundry.shared.models.tokenizer import pin_tokenizer, plain_backend
+from llm_foundry.shared.stages.options import OutputOptions
+from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.runner import Job, run_stage
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.files import digest
+
+
+@dataclass(frozen=True)
+class Description:
+    """All that a model's folder holds besides the weights."""
+
+    config: Any
+    tokenizer: Any | None
+    generation: GenerationSettings | None
+    corrected: bool = False
+    """Whether it differs from the checkpoint's own files, as transformers would load them."""
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "Description":
+        config, tokenizer = AutoConfig.from_pretrained(checkpoint.folder), tokenizer_of(checkpoint)
+        corrected = tokenizer is not None and replace_foreign_ids(config, tokenizer) | pin_tokenizer(tokenizer, config)
+        return cls(config, tokenizer, GenerationSettings.of(checkpoint.folder, tokenizer), corrected)
+
+    def contents(self) -> dict[str, str]:
+        """Return the entries of `Job.contents` for the parts that a run's settings do not hold in full."""
+        found = {"the generation settings": digest(self.generation.values)} if self.generation else {}
+        if (tokenizer := self.tokenizer) is not None:
+            parts = [plain_backend(tokenizer), tokenizer.special_tokens_map, tokenizer.chat_template]
+            found["the tokenizer"] = digest(parts)
+        return found
+
+    def save(self, folder: Path) -> None:
+        for part in (self.config, self.tokenizer, self.generation):
+            if part is not None:
+                part.save_pretrained(folder)
+
+
+def weights_of(model: Any) -> dict[str, torch.Tensor]:
+    """Return a model's tensors under their names in a checkpoint."""
+    return {f"model.{name}": unwrapped(tensor) for name, tensor in stored_tensors(model).items()}
+
+
+def tokenizer_of(checkpoint: Checkpoint) -> Any | None:
+    if not (checkpoint.folder / "tokenizer_config.json").exists():
+        return None
+    # Without the model's config, whose family may impose other rules than the run's data was encoded with.
+    return AutoTokenizer.from_pretrained(checkpoint.folder, config=PreTrainedConfig(), trust_remote_code=False)
+
+
+def export_weights(checkpoint: Checkpoint, target: Path, description: Description | None = None) -> Any | None:
+    """Write the model and return its tokenizer. One process can do it, whatever wrote the checkpoint."""
+    checkpoint.check()
+    description = description or Description.of(checkpoint)
+    model, tokenizer = empty_model(description.config), description.tokenizer
+    allocate(model, torch.device("cpu"))
+    checkpoint.load(weights_of(model))
+    if tokenizer is not None and model.can_generate():
+        model.generation_config.pad_token_id = tokenizer.pad_token_id
+    model.save_pretrained(target, max_shard_size="5GB")
+    if description.generation:
+        description.generation.save_pretrained(target)
+    return tokenizer
+
+
+def export_into(checkpoint: Checkpoint, folder: Folder, description: Description | None) -> dict[str, Any]:
+    """Write the model and its tokenizer as a stage's files, and return the manifest's entries."""
+    with folder.staging() as staged:
+        if (tokenizer := export_weights(checkpoint, staged, description)) is not None:
+            tokenizer.save_pretrained(staged)
+    progress = checkpoint.record["progress"]
+    counts = {"steps": progress["step"], "tokens": progress["tokens"], "skipped_steps": progress["skipped_steps"]}
+    return {"kind": "model", "counts": counts, "stretches": finished_stretches(checkpoint)}
+
+
+def export_checkpoint(path: Path, step: int | None, out: OutputOptions) -> None:
+    checkpoint = find_checkpoint(path, step)
+    if checkpoint.has_diverged and step is None and checkpoint.folder != path:
+        raise UserError(f"The run had diverged by its newest step, {checkpoint.step}. Choose a checkpoint with --step.")
+    try:
+        description = Description.of(checkpoint)
+    except Exception:  # a library's complaint about a damaged file would hide the cause
+        checkpoint.check()
+        raise
+    identity = digest([checkpoint.record[key] for key in ("run", "settings", "streams")])
+    job = Job(
+        "distributed/export.py",
+        {"step": checkpoint.step} | ({"corrected_tokenizer_or_ids": True} if description.corrected else {}),
+        [{"fingerprint": identity}],
+        [path, checkpoint.folder],
+        contents={"the checkpoint": digest(model_identity(checkpoint.folder))},
+    )
+    diverged = {"diverged": True} if checkpoint.has_diverged else {}
+    run_stage(job, out, lambda folder: export_into(checkpoint, folder, description) | diverged)

@@ -1,0 +1,144 @@
+"""Writing checkpoints while training goes on.
+
+The loop waits only for a copy of the state in host memory. A thread writes that into a hidden folder and
+hashes its own rank's files. The folder gets its name once all are on disk. Older checkpoints go only after that.
+"""
+
+import shutil
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.api import CheckpointException
+
+from llm_foundry.distributed.checkpointing.checkpoints import Checkpoint, folder_of
+from llm_foundry.distributed.checkpointing.export import Description, export_weights
+from llm_foundry.shared.models.checkpoints import (
+    FORMAT_VERSION,
+    DamagedCheckpoint,
+    cause,
+    read_checksums,
+    read_record,
+    step_folders,
+    write_record,
+)
+from llm_foundry.shared.stages.manifest import sizes_on_disk
+from llm_foundry.shared.stages.metrics import METRICS
+from llm_foundry.shared.training.divergence import Divergence
+from llm_foundry.shared.training.world import World
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.files import sync
+from llm_foundry.shared.utils.logs import log
+
+
+class Saver:
+    def __init__(
+        self,
+        root: Path,
+        keep: int | None,
+        world: World,
+        metrics: Path | None,
+        description: Description,
+        on_milestone: Callable[[Path], None],
+    ) -> None:
+        """Only rank 0 has `metrics`."""
+        self._root, self._keep, self._world, self._metrics = root, keep, world, metrics
+        self._description, self._on_milestone = description, on_milestone
+        self._partial = root / ".partial"
+        self._thread = ThreadPoolExecutor(1, "checkpoints")
+        self._pending: Future[None] | None = None
+        self._last_step, self._rotated_for = max(step_folders(root), default=0), (0, 0)
+        self.longest_seconds = 0.0
+
+    def save(self, tensors: dict[str, torch.Tensor], record: dict[str, Any]) -> None:
+        """Start a save. Every rank must call this."""
+        self.wait()
+        started, world = time.monotonic(), self._world
+        self._last_step = record["progress"]["step"]
+        folder = folder_of(self._root, self._last_step)
+        if self._metrics and not folder.exists():
+            shutil.rmtree(self._partial, ignore_errors=True)
+            self._partial.mkdir()
+            shutil.copyfile(self._metrics, self._partial / METRICS)
+        if world.patiently.any(world.is_main and folder.exists()):  # also holds the others until the folder is ready
+            raise UserError(f"{folder} is in the way, and is not a complete checkpoint. Move it.")
+        # Copying ahead would open a CUDA context on GPU 0 from every rank's thread. The state is on the host by then.
+        writer = dcp.FileSystemWriter(self._partial / "state", per_thread_copy_ahead=0)
+        writing: Any = dcp.async_save(
+            tensors, storage_writer=writer, process_group=world.saving_group, no_dist=world.size == 1
+        )
+        blocked = time.monotonic() - started
+
+        def finish() -> None:
+            try:
+                writing.result()
+            except CheckpointException as failure:
+                raise cause(failure) from None
+            checksums = self._state_checksums()
+            if world.is_main:
+                self._publish(folder, record | {"checksums": checksums})
+                log.info(
+                    f"Saved {folder} in {time.monotonic() - started:.2f} s, of which the loop waited {blocked:.2f} s"
+                )
+                if record["milestone"]:
+                    self._on_milestone(folder)
+            self.longest_seconds = max(self.longest_seconds, time.monotonic() - started)
+
+        self._pending = self._thread.submit(finish)
+
+    def rotate(self, divergence: Divergence) -> None:
+        """Once the save under way is complete, remove all but the newest, the milestones and the last good one."""
+        state = (self._last_step, min(divergence.good_step, self._last_step + 1))  # all that the outcome depends on
+        if self._keep and self._world.is_main and state != self._rotated_for:
+            self._rotated_for = state
+            self._pending = self._thread.submit(self._remove_older, self._keep, replace(divergence), self._pending)
+
+    def check(self) -> None:
+        """Raise the error of a save that has failed, without waiting for one that goes on."""
+        if self._pending and self._pending.done():
+            self.wait()
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def _state_checksums(self) -> dict[str, str]:
+        """Each rank hashes the files that it has just written, which its node still has in memory."""
+        own = (f"state/{path.name}" for path in self._partial.glob(f"state/__{self._world.rank}_*"))
+        gathered = replace(self._world, host_group=self._world.saving_group).gather(read_checksums(self._partial, own))
+        return {name: checksum for checksums in gathered for name, checksum in checksums.items()}
+
+    def _publish(self, folder: Path, record: dict[str, Any]) -> None:
+        self._description.save(self._partial)
+        if record["milestone"]:
+            export_weights(Checkpoint(self._partial, {}), self._partial, self._description)
+        files = sorted(path for path in self._partial.rglob("*") if path.is_file())
+        for path in (*files, self._partial / "state"):
+            sync(path)
+        sizes = sizes_on_disk(self._partial, (path.relative_to(self._partial).as_posix() for path in files))
+        checksums = record["checksums"] | read_checksums(self._partial, sorted(sizes.keys() - record["checksums"]))
+        write_record(
+            self._partial, {"format_version": FORMAT_VERSION, **record, "files": sizes, "checksums": checksums}
+        )
+        sync(self._partial)
+        self._partial.rename(folder)
+        sync(self._root)
+
+    def _remove_older(self, keep: int, divergence: Divergence, saving: Future[None] | None) -> None:
+        if saving:
+            saving.result()  # its error is this one's
+        folders = step_folders(self._root)
+        good = divergence.last_good(folders)
+        for step in list(folders)[:-keep]:
+            with suppress(DamagedCheckpoint):  # it may be a milestone, and is left for the user to look at
+                if step != good and not read_record(folders[step])["milestone"]:
+                    shutil.rmtree(self._partial, ignore_errors=True)
+                    # Renamed first: a half-deleted folder must not look like a checkpoint.
+                    shutil.rmtree(folders[step].rename(self._partial))

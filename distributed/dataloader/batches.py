@@ -1,0 +1,100 @@
+"""A global batch's rows as this rank's tensors, prepared while the model works on the step before."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from llm_foundry.distributed.dataloader.documents import Documents
+from llm_foundry.distributed.dataloader.masking import Masking
+from llm_foundry.shared.tokens.dataset import NOT_TRAINED, TokenDataset, longest_row
+from llm_foundry.shared.training.world import World
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class MicroBatch:
+    """Tensors of (rows, length). `targets` holds what each position must predict, and `real` is false for padding."""
+
+    input_ids: Tensor
+    targets: Tensor
+    real: Tensor
+    documents: Documents
+
+    @classmethod
+    def of(cls, input_ids: Tensor, positions: Tensor, targets: Tensor, real: Tensor | None = None) -> "MicroBatch":
+        real = torch.ones_like(input_ids, dtype=torch.bool) if real is None else real
+        return cls(input_ids, targets, real, Documents.of(positions))
+
+    def to(self, device: torch.device) -> "MicroBatch":
+        return self.map(lambda tensor: tensor.to(device, non_blocking=True))
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "MicroBatch":
+        return MicroBatch(change(self.input_ids), change(self.targets), change(self.real), self.documents.map(change))
+
+
+@dataclass(frozen=True)
+class Batch:
+    """One rank's part of a global batch."""
+
+    micro_batches: list[MicroBatch]
+    tokens: int
+    """Without padding."""
+    targets: int
+
+
+@dataclass(frozen=True)
+class Collator:
+    datasets: Sequence[TokenDataset]
+    micro_rows: int
+    world: World
+    masking: Masking | None = None
+    ignored_ids: Sequence[int] = ()
+
+    def __call__(self, rows: Sequence[tuple[int, int]], step: int = 0) -> Batch:
+        """Take this rank's share of (source, row) pairs.
+
+        All ranks get the same shapes, since each pass is a collective. Where the rows do not divide, a row
+        of padding fills in and counts for nothing.
+        """
+        length = longest_row(self.datasets)
+        per_rank = -(-len(rows) // self.world.size)
+        # Padding is a last document of its row: nothing before it can see it, whatever its ids are.
+        input_ids = np.zeros((per_rank, length), np.int64)
+        position_ids = np.tile(np.arange(length), (per_rank, 1))
+        targets = np.full((per_rank, length), NOT_TRAINED)
+        real = np.zeros((per_rank, length), bool)
+        for slot, (source, index) in enumerate(rows[self.world.rank :: self.world.size]):
+            row = self.datasets[source].arrays(index)
+            size = len(row["input_ids"])
+            position_ids[slot] = np.concatenate([row["position_ids"], np.arange(length - size)])
+            if self.masking:
+                input_ids[slot, :size], targets[slot, :size] = self.masking(row["input_ids"], step, source, index)
+            else:
+                input_ids[slot, :size], targets[slot, : size - 1] = row["input_ids"], row["labels"][1:]
+            real[slot, :size] = True
+        targets[np.isin(targets, self.ignored_ids)] = NOT_TRAINED
+        arrays = (input_ids, position_ids, targets, real)
+        parts = zip(*(torch.from_numpy(array).split(self.micro_rows) for array in arrays), strict=True)
+        micro_batches = [MicroBatch.of(*part) for part in parts]
+        if self.world.device.type == "cuda":
+            micro_batches = [micro_batch.map(Tensor.pin_memory) for micro_batch in micro_batches]
+        return Batch(micro_batches, int(real.sum()), int((targets != NOT_TRAINED).sum()))
+
+
+def prepared_ahead(make: Callable[[int], T], steps: Iterable[int], threads: int = 1) -> Iterator[T]:
+    """Yield `make(step)` for each step, in order, computed ahead in threads."""
+    with ThreadPoolExecutor(max(threads, 1), "batches") as pool:
+        waiting: deque[Future[T]] = deque()
+        for step in steps:
+            waiting.append(pool.submit(make, step))
+            if len(waiting) > threads + 1:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()

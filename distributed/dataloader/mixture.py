@@ -1,0 +1,74 @@
+"""From sources with weights or epochs to the length of a run and the rate of each source."""
+
+import math
+from dataclasses import dataclass
+
+from llm_foundry.distributed.run_config import Source, Training
+from llm_foundry.shared.tokens.dataset import TokenDataset, longest_row, open_datasets
+from llm_foundry.shared.utils.errors import UserError
+
+_RATE_RESOLUTION = 1 << 40
+
+
+def open_rows(specs: list[str]) -> list[TokenDataset]:
+    """Open data sets whose rows have a known greatest length."""
+    datasets = open_datasets(specs)
+    for number, dataset in enumerate(datasets):
+        if dataset.seq_len is None:
+            raise UserError(f"{dataset.folder} is not packed. Run pack.py on it, or encode it with --max-length.")
+        if dataset.identity() in [other.identity() for other in datasets[:number]]:
+            raise UserError(f"{dataset.folder} is given twice. To repeat it, give it epochs in [[data.sources]].")
+    return datasets
+
+
+@dataclass(frozen=True)
+class Mixture:
+    sources: list[Source]
+    datasets: list[TokenDataset]
+
+    @property
+    def names(self) -> list[str]:
+        return [dataset.key for dataset in self.datasets]
+
+    @property
+    def sizes(self) -> list[int]:
+        return [len(dataset) for dataset in self.datasets]
+
+    @property
+    def seq_len(self) -> int:
+        return longest_row(self.datasets)
+
+    def steps_left(self, training: Training, batch_rows: int, done: int, used: list[int]) -> int:
+        """Return the steps after `done`, in which each source has given `used` rows."""
+        if training.max_steps:
+            return training.max_steps - done
+        if all(source.epochs for source in self.sources):
+            return math.ceil(sum(self._fixed_rows(used)) / batch_rows)
+        if training.num_train_epochs:
+            return math.ceil((training.num_train_epochs * sum(self.sizes) - sum(used)) / batch_rows)
+        raise UserError("The run has no length. Give training.max_steps or training.num_train_epochs.")
+
+    def rates(self, total_rows: int, used: list[int]) -> list[int]:
+        """Return whole numbers in proportion to what each source gives of the `total_rows` that are left."""
+        if not any(source.weight or source.epochs for source in self.sources):
+            return self.sizes  # pooled: one epoch of the whole is one epoch of each
+        if bare := [source.path for source in self.sources if not (source.weight or source.epochs)]:
+            raise UserError(f"data.sources: {bare[0]} needs a weight or epochs, as the others have.")
+        fixed = self._fixed_rows(used)
+        # Weights are shares of tokens, and the sources' rows are not equally full.
+        shares = [(s.weight or 0) / d.tokens_per_row for s, d in zip(self.sources, self.datasets, strict=True)]
+        if not any(fixed) or not any(shares):
+            rows = shares if any(shares) else fixed if any(fixed) else [float(size) for size in self.sizes]
+        elif (left := total_rows - sum(fixed)) > 0:
+            rows = [own + left * share / sum(shares) for own, share in zip(fixed, shares, strict=True)]
+        else:
+            raise UserError(
+                f"data.sources: the epochs alone take {sum(fixed):,.0f} rows, and the run has {total_rows:,} left. "
+                "Lower them, or raise training.max_steps."
+            )
+        return [max(1, round(_RATE_RESOLUTION * count / sum(rows))) for count in rows]
+
+    def _fixed_rows(self, used: list[int]) -> list[float]:
+        """Return the rows that each source with epochs still has to give."""
+        wanted = ((source.epochs or 0) * size for source, size in zip(self.sources, self.sizes, strict=True))
+        return [max(rows - before, 0) for rows, before in zip(wanted, used, strict=True)]

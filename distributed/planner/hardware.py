@@ -1,0 +1,45 @@
+"""The nodes that a plan is for."""
+
+from dataclasses import dataclass
+
+from llm_foundry.distributed.modeling.gpu_specs import CARDS, Card, find_card
+from llm_foundry.shared.scheduler.profile import Site
+from llm_foundry.shared.scheduler.resources import Limits, limits_in_profile
+from llm_foundry.shared.utils.errors import UserError, suggest
+
+_MOST_PER_NODE = 16
+
+
+@dataclass(frozen=True)
+class Hardware:
+    card: Card
+    per_node: int
+    node_gbits: int
+    network_gbits: int
+    most_nodes: int | None = None
+
+
+def find_hardware(
+    cluster: str | None,
+    partition: str | None,
+    card_name: str | None,
+    per_node: int | None,
+    node_gbits: int | None,
+    network_gbits: int,
+) -> Hardware:
+    site = Site.load(cluster)
+    known = site.table("partition")
+    if partition and known and partition not in known:
+        raise UserError(f"{site['name']} has no partition '{partition}'. {suggest(partition, known)}")
+    partition = partition or next(iter(site["gpu_partitions"].split()), "")
+    limits = limits_in_profile(site, partition) if partition in known else Limits("")
+    if limits.most.get("gpus") == 0:
+        raise UserError(f"The partition {partition} has no GPUs.")
+    names = [card_name] if card_name else [limits.gpu_type or "", partition, site["card"]]
+    if not (card := next(filter(None, map(find_card, names)), None)):
+        problem = f"'{card_name}' is no card that we know" if card_name else "The cluster's profile names no card"
+        raise UserError(f"{problem}. Give --card one of: {', '.join(card.name for card in CARDS)}.")
+    if per_node and per_node > (most := limits.most.get("gpus", _MOST_PER_NODE)):
+        raise UserError(f"--gpus counts those of one node, which has at most {most}. For more, give --nodes.")
+    per_node = per_node or limits.most.get("gpus", 4)
+    return Hardware(card, per_node, node_gbits or card.link_gbits, network_gbits, limits.most.get("nodes"))

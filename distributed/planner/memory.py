@@ -1,0 +1,104 @@
+"""The most bytes that a rank's tensors take during a step.
+
+Activations are what autograd saves in a short pass with fake tensors, scaled to the micro-batch. The rest is counted.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from llm_foundry.distributed.dataloader.batches import MicroBatch
+from llm_foundry.distributed.modeling.architecture import blocks_of, empty_model
+from llm_foundry.distributed.modeling.families import FAMILIES
+from llm_foundry.distributed.modeling.fused_loss import CHUNK_LOGITS
+from llm_foundry.distributed.modeling.kernel_selection import Kernels
+from llm_foundry.distributed.ops import attention
+from llm_foundry.distributed.ops.recurrences import CHUNK
+from llm_foundry.distributed.planner.workload import Workload
+from llm_foundry.distributed.run_config import Parallel, Training
+from llm_foundry.distributed.training.build import prepare
+from llm_foundry.distributed.training.parallelize import Layout
+from llm_foundry.shared.training.world import World
+
+
+def saved_per_token(architecture: Any, bf16: bool, sharded: bool) -> list[float]:
+    """Return the bytes that a token leaves for the backward pass in each layer, and last outside the layers."""
+    # Any expert's product saves as much as the right one's.
+    kernels = Kernels(grouped_product=lambda rows, weights, counts: rows @ weights[0].T)
+    kernels.attention = attention.sdpa if architecture.get_text_config().model_type in FAMILIES else None
+    batches = [MicroBatch.of(*[torch.arange(CHUNK).repeat(rows, 1)] * 3) for rows in (1, 2)]
+    with FakeTensorMode() as fake:
+        layout = Layout(Parallel(), World(torch.device("cpu")))
+        model = empty_model(architecture, "cpu", torch.bfloat16 if bf16 and sharded else torch.float32)
+        objective, blocks = prepare(model, Training(bf16=bf16), layout, kernels), blocks_of(model)
+        saved: dict[torch.UntypedStorage, int] = {}
+        place = [len(blocks)]
+        for number, block in enumerate(blocks):
+            block.register_forward_pre_hook(lambda *_, number=number: place.append(number))
+            block.register_forward_hook(lambda *_: place.append(len(blocks)))
+
+        def note(tensor: torch.Tensor) -> torch.Tensor:
+            saved.setdefault(tensor.untyped_storage(), place[-1])
+            return tensor.detach()
+
+        growth = [0.0] * (len(blocks) + 1)
+        for sign, batch in zip((-1, 1), batches, strict=True):  # the difference leaves out the weights
+            with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+                objective(batch.map(fake.from_tensor), objective.hidden)
+            for storage, owner in saved.items():
+                growth[owner] += sign * storage.nbytes() / CHUNK
+            saved.clear()
+    return growth
+
+
+@dataclass(frozen=True)
+class Memory:
+    weights: float
+    optimizer: float
+    gradients: float
+    activations: float = 0
+    buffers: float = 0
+    """Gathered or cast weights, the loss's logits, and gradients on their way."""
+
+    @property
+    def total(self) -> float:
+        return self.weights + self.optimizer + self.gradients + self.activations + self.buffers
+
+
+def peak_memory(work: Workload, per_token: list[float]) -> Memory:
+    """Return the fullest of the moments that can be the peak."""
+    sizes, parallel, training, value = work.sizes, work.parallel, work.training, work.value_bytes
+    _, shards, degree = parallel.grid(work.ranks)
+    share = 0 if work.sharded and parallel.cpu_offload else 4 / shards
+    for_muon = sizes.for_muon if training.optim == "muon" else 0
+    end = Memory(share * sizes.total, share * (2 * sizes.total - for_muon), share * sizes.total)
+    # Gradients are there from the start if an earlier micro-batch left them, or in DDP's buckets.
+    start = end if work.accumulation > 1 or (work.ranks > 1 and not work.sharded) else replace(end, gradients=0)
+
+    *inside, outside = (work.micro_tokens * size for size in per_token)
+    layer_input = work.micro_tokens * sizes.width * (value if work.sharded else 4)
+    recomputed = training.gradient_checkpointing
+    kept = outside + (layer_input * len(inside) if recomputed else sum(inside))
+
+    layers = [dense + experts / degree for dense, experts in zip(sizes.dense, sizes.experts, strict=True)]
+    layer, head = max(layers), sizes.vocabulary * sizes.width
+    logits = min(work.micro_tokens * sizes.vocabulary, CHUNK_LOGITS["cuda"])
+    in_loss = 4 * head + (8 * logits + 2 * head if value == 2 else 4 * logits)
+    if work.sharded:
+        whole = value * (sizes.rest + (0 if parallel.reshard_after_forward else sum(layers) - layer))
+        held = whole + value * layer * (1 + parallel.prefetch_layers * parallel.reshard_after_forward)
+        in_backward = held + value * head + 4 * layer  # the layer before is being reduced
+        at_end = (value + 4) * sizes.rest + 4 * layer
+    else:
+        held = whole = 2 * (head if recomputed else sum(layers) + head) if value == 2 else 0  # autocast's copies
+        in_backward, at_end = held + 4 * head, 8 * head
+    moments = [
+        replace(start, activations=kept, buffers=whole + value * layer * work.sharded + in_loss),
+        # A layer's own gradients of activations come to about a third of what it saved.
+        replace(start, activations=kept + max(inside) * (recomputed + 1 / 3), buffers=in_backward),
+        replace(end, activations=max(inside), buffers=max(at_end, in_backward if recomputed else 0)),
+        replace(end, buffers=4 * 4 * sizes.largest / degree if for_muon else 0),
+    ]
+    return max(moments, key=lambda moment: moment.total)

@@ -1,0 +1,182 @@
+"""plan.py's answer."""
+
+import json
+import math
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+from llm_foundry.distributed.modeling.architecture import (
+    check_row_length,
+    config_without_tokenizer,
+    empty_model,
+    model_config,
+)
+from llm_foundry.distributed.modeling.flops import active_parameters, flops_per_token
+from llm_foundry.distributed.planner.hardware import Hardware
+from llm_foundry.distributed.planner.layouts import USABLE_MEMORY, Cost, Estimator
+from llm_foundry.distributed.planner.workload import Sizes, Workload
+from llm_foundry.distributed.run_config import Parallel, Training
+from llm_foundry.shared.models.tokenizer import load_tokenizer, vocabulary_size
+from llm_foundry.shared.utils.errors import UserError
+
+MOST_NODES = 256
+
+
+@dataclass(frozen=True)
+class Question:
+    tokens: int | None = None
+    seq_len: int | None = None
+    tokenizer: str | None = None
+    nodes: int | None = None
+    mfu: float | None = None
+    json: bool = False
+
+
+def usual_row_length(config: Any) -> int:
+    return min(getattr(config, "max_position_embeddings", None) or 4096, 4096) // 64 * 64 or 2
+
+
+def training_compute(layers: int, width: int, seq_len: int, tokens: int) -> int:
+    return (72 * layers * width**2 + 12 * layers * width * seq_len) * tokens
+
+
+def suggested_rate_and_batch(layers: int, width: int, seq_len: int, tokens: int) -> tuple[float, int]:
+    """DeepSeek LLM's fit (Bi et al., 2024), for dense models trained from scratch with AdamW."""
+    compute = training_compute(layers, width, seq_len, tokens)
+    return 0.3118 * compute**-0.125, 2 ** round(math.log2(0.292 * compute**0.3271))
+
+
+def make_report(
+    section: dict[str, Any], training: Training, parallel: Parallel, hardware: Hardware, asked: Question
+) -> dict[str, Any]:
+    tokenizer = load_tokenizer(asked.tokenizer) if asked.tokenizer else None
+    size = vocabulary_size(tokenizer) if tokenizer else 1 if section.keys() & {"vocab_size", "name_or_path"} else 32_000
+    model = empty_model(
+        model_config(section, size, tokenizer) if tokenizer else config_without_tokenizer(section, size)
+    )
+    config = model.config.get_text_config()
+    seq_len = asked.seq_len or usual_row_length(config)
+    check_row_length(model.config, seq_len)
+    if not (flops := flops_per_token(model, seq_len)):
+        raise UserError(f"plan.py cannot count the work of {config.model_type}. Measure it with train.py --dummy-data.")
+    if not (tokens := asked.tokens or (training.max_steps or 0) * (training.global_batch_tokens or 0)):
+        raise UserError("Give --tokens, or training.max_steps and training.global_batch_tokens.")
+    if asked.mfu == 0:
+        raise UserError("--mfu must be above 0.")
+    rate, batch = suggested_rate_and_batch(config.num_hidden_layers, config.hidden_size, seq_len, tokens)
+    mfu = asked.mfu or (0.25 if any(weight.ndim > 2 for weight in model.parameters()) else 0.4)
+    estimator = Estimator(model, hardware, flops, mfu, training.bf16 is not False)
+    configured, best = _search(estimator, Workload(Sizes.of(model), training, parallel, 1, seq_len), asked.nodes, batch)
+    try:
+        as_configured = _figures(estimator.cost(configured), tokens)
+    except UserError as error:
+        as_configured = {"problem": str(error)}
+    return {
+        "parameters": model.num_parameters(),
+        "active_parameters": active_parameters(model),
+        "vocabulary": config.vocab_size,
+        "tokens": tokens,
+        "seq_len": seq_len,
+        "gpus": configured.ranks,
+        "assumed": {"card": hardware.card.name, "gibibytes": hardware.card.gibibytes, "mfu": mfu}
+        | {key: getattr(hardware, key) for key in ("per_node", "node_gbits", "network_gbits")},
+        "estimates": {
+            "as_configured": as_configured,
+            "suggested": _as_settings(_figures(best, tokens), training),
+            "learning_rate": float(f"{rate:.2g}"),
+            "global_batch_tokens": batch,
+        },
+    }
+
+
+def _search(estimator: Estimator, work: Workload, nodes: int | None, suggested_batch: int) -> tuple[Workload, Cost]:
+    """Return the config's workload on the chosen GPUs, and the best layout there."""
+    hardware = estimator.hardware
+    most_nodes = hardware.most_nodes or MOST_NODES
+    if nodes and hardware.most_nodes and nodes > most_nodes:
+        raise UserError(f"A job on this partition gets at most {most_nodes} node(s).")
+    for count in [nodes] if nodes else [1 << shift for shift in range(most_nodes.bit_length())]:
+        ranks = count * hardware.per_node
+        # Every rank needs whole rows, so a batch that does not divide moves to the nearest that does.
+        unit = ranks * work.seq_len
+        batch = max(1, round((work.training.global_batch_tokens or suggested_batch) / unit)) * unit
+        training = replace(work.training, global_batch_tokens=batch, gradient_accumulation_steps=None)
+        if best := estimator.best(replace(work, ranks=ranks, training=training)):
+            return replace(work, ranks=ranks), best
+    raise UserError(
+        f"No layout fits on {ranks} x {hardware.card.name}. Take more or larger GPUs, shorter rows, or a smaller model."
+    )
+
+
+def _figures(cost: Cost, tokens: int) -> dict[str, Any]:
+    work, training, parallel = cost.work, cost.work.training, cost.work.parallel
+    if work.step_tokens % (work.micro_tokens * work.ranks):
+        return {"problem": f"Its global batch is no multiple of rows x row length x {work.ranks} GPUs."}
+    steps = -(-tokens // work.step_tokens)
+    settings = {f"parallel.{key}": getattr(parallel, key) for key in ("strategy", "replicate", "expert")}
+    settings |= {f"parallel.{key}": getattr(parallel, key) for key in ("reshard_after_forward", "cpu_offload")}
+    settings |= {
+        f"training.{key}": getattr(training, key) for key in ("per_device_train_batch_size", "gradient_checkpointing")
+    }
+    return {
+        "settings": settings | {"training.global_batch_tokens": work.step_tokens, "training.max_steps": steps},
+        "accumulation": work.accumulation,
+        "fits": cost.fits,
+        "gibibytes": {
+            key: round(size / 2**30, 2) for key, size in (asdict(cost.memory) | {"total": cost.memory.total}).items()
+        },
+        "gpu_hours": [round(seconds * steps * work.ranks / 3600, 2) for seconds in cost.seconds],
+        "scaling_efficiency": [round(cost.compute_seconds / seconds, 2) for seconds in cost.seconds],
+    }
+
+
+def _as_settings(figures: dict[str, Any], training: Training) -> dict[str, Any]:
+    """Add the words for --set, which must agree with the rest of the user's config."""
+    settings = dict(figures["settings"])
+    if training.gradient_accumulation_steps:
+        del settings["training.global_batch_tokens"]
+        settings["training.gradient_accumulation_steps"] = figures["accumulation"]
+    for key, most in (("warmup_steps", 0.1), ("decay_steps", 0.5)):
+        if (getattr(training, key) or 0) > (limit := math.ceil(most * settings["training.max_steps"])):
+            settings[f"training.{key}"] = limit
+    return figures | {"set": [f"{key}={str(value).lower()}" for key, value in settings.items()]}
+
+
+def print_plan(
+    section: dict[str, Any], training: Training, parallel: Parallel, hardware: Hardware, asked: Question
+) -> None:
+    report = make_report(section, training, parallel, hardware, asked)
+    if asked.json:
+        print(json.dumps(report, indent=2))
+        return
+    estimates, gpus = report["estimates"], report["gpus"]
+    print(f"Parameters: {report['parameters']:,}, of which {report['active_parameters']:,} are active")
+    print(f"Tokens:     {report['tokens']:,} in rows of {report['seq_len']:,}, from {report['vocabulary']:,} ids")
+    print(f"GPUs:       {gpus} x {hardware.card.name} of {hardware.card.gibibytes} GiB, {hardware.per_node} to a node")
+    print(
+        f"\nAll that follows is an ESTIMATE. It assumes {report['assumed']['mfu']:.0%} MFU on one GPU, "
+        f"{hardware.node_gbits:,} Gbit/s within a node, {hardware.network_gbits:,} between nodes,\n"
+        f"and {USABLE_MEMORY:.0%} of the memory for tensors. Ranges go from the best overlap of traffic to none."
+    )
+    for title, figures in (("As configured", estimates["as_configured"]), ("Suggested", estimates["suggested"])):
+        print(f"\n{title}:", *_lines(figures, gpus), sep="\n  ")
+    print("  --set", *estimates["suggested"]["set"])
+    print(
+        f"\nLearning rate: about {estimates['learning_rate']:.1e} with AdamW from scratch, at a global batch of about "
+        f"{estimates['global_batch_tokens']:,} tokens. The config has {training.learning_rate:.1e}."
+    )
+
+
+def _lines(figures: dict[str, Any], gpus: int) -> list[str]:
+    if "problem" in figures:
+        return [figures["problem"]]
+    memory, (least, most), (high, low) = dict(figures["gibibytes"]), figures["gpu_hours"], figures["scaling_efficiency"]
+    total, settings = memory.pop("total"), figures["settings"]
+    parts = ", ".join(f"{name} {size:.1f}" for name, size in memory.items())
+    return [
+        f"Memory per GPU: {total:.1f} GiB ({parts}), which {'fits' if figures['fits'] else 'DOES NOT FIT'}",
+        f"Steps:          {settings['training.max_steps']:,} of {settings['training.global_batch_tokens']:,} tokens, "
+        f"each {figures['accumulation']} x {settings['training.per_device_train_batch_size']} rows per GPU",
+        f"GPU hours:      {least:,.1f} to {most:,.1f}, so {least / gpus:,.1f} to {most / gpus:,.1f} hours on the clock",
+        f"Scaling:        {high:.0%} to {low:.0%} of a step is computing",
+    ]

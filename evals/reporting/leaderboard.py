@@ -1,0 +1,214 @@
+"""Stored results as a table of models by tasks, with one metric for each task."""
+
+import math
+import os
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from llm_foundry.evals.benchmarks.catalogue import Listing
+from llm_foundry.evals.results.store import Entry, Store
+from llm_foundry.shared.utils.errors import UserError, suggest
+from llm_foundry.shared.utils.logs import log
+
+Z = 1.96
+_PREFERRED = ("bits_per_byte", "acc_norm", "acc", "exact_match", "f1")
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    metric: str
+    chance: float | None
+    higher_is_better: bool
+
+    def normalised(self, value: Any) -> Any:
+        """0 is a guesser's score, and 100 a perfect one."""
+        return 100 * (value - self.chance) / (1 - (self.chance or 0))
+
+
+@dataclass(frozen=True)
+class Cell:
+    task: Task
+    store: Store
+    key: str
+
+    @property
+    def result(self) -> dict[str, Any]:
+        return self.store.result(self.key)
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        return dict(self.result["tasks"][self.task.name])
+
+    @property
+    def value(self) -> float:
+        return float(self.summary["metrics"][self.task.metric]["value"])
+
+    @property
+    def stderr(self) -> float | None:
+        error: float | None = self.summary["metrics"][self.task.metric]["stderr"]
+        return error
+
+    def items(self) -> list[dict[str, Any]]:
+        members = set(self.summary["members"])
+        return [item for item in self.store.items(self.key) if item["task"] in members]
+
+    def is_at_chance(self) -> bool:
+        if (chance := self.task.chance) is None:
+            return False
+        # A few items that all went well have no error of their own, and a guesser would have one.
+        error = max(self.stderr or 0, math.sqrt(chance * (1 - chance) / self.summary["items"]))
+        return self.value <= chance + Z * error
+
+
+@dataclass(eq=False)
+class Subject:
+    """A model, or one checkpoint of a run."""
+
+    name: str
+    label: str
+    step: int | None
+    tokens: int | None
+    cells: dict[str, Cell] = field(default_factory=dict)
+    is_one_of_many: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.label}:{self.step}" if self.is_one_of_many else self.label
+
+    def mean(self, tasks: list[Task]) -> tuple[float, float | None] | None:
+        """Return the mean of its normalised scores on those of `tasks` that it has, and the mean's error."""
+        if not (
+            cells := [self.cells[task.name] for task in tasks if task.name in self.cells and task.chance is not None]
+        ):
+            return None
+        errors = [100 * cell.stderr / (1 - (cell.task.chance or 0)) for cell in cells if cell.stderr is not None]
+        error = math.hypot(*errors) / len(cells) if len(errors) == len(cells) else None
+        return fmean(cell.task.normalised(cell.value) for cell in cells), error
+
+
+@dataclass
+class Board:
+    tasks: list[Task]
+    subjects: list[Subject]
+    """By model, then by step."""
+    failures: list[tuple[str, Entry]]
+
+    @cached_property
+    def series(self) -> dict[str, list[Subject]]:
+        found = defaultdict(list)
+        for subject in self.subjects:
+            found[subject.label].append(subject)
+        return found
+
+    @cached_property
+    def ranked_tasks(self) -> list[Task]:
+        """Means over different tasks cannot be ranked. So these are the tasks of the model that has the most."""
+        counted = [task for task in self.tasks if task.chance is not None] or self.tasks
+        return max(([task for task in counted if task.name in each.cells] for each in self.subjects), key=len)
+
+    @cached_property
+    def merits(self) -> dict[Subject, float]:
+        """For the models that have all ranked tasks: the mean, or where no task has a chance, the models beaten."""
+        tasks = self.ranked_tasks
+        whole = [subject for subject in self.subjects if all(task.name in subject.cells for task in tasks)]
+
+        def beaten(subject: Subject, task: Task) -> int:
+            own, sign = subject.cells[task.name].value, 1 if task.higher_is_better else -1
+            return sum(sign * (own - other.cells[task.name].value) > 0 for other in whole)
+
+        means = {subject: subject.mean(tasks) for subject in whole}
+        return {each: mean[0] if mean else sum(beaten(each, task) for task in tasks) for each, mean in means.items()}
+
+    def ranking(self) -> list[tuple[int | None, Subject]]:
+        ordered = sorted(self.merits, key=lambda subject: -self.merits[subject])
+        ranks = [(1 + sum(other > self.merits[each] for other in self.merits.values()), each) for each in ordered]
+        return [*ranks, *((None, subject) for subject in self.subjects if subject not in self.merits)]
+
+    def find(self, word: str) -> Subject:
+        """Without a step, a run stands for its last checkpoint."""
+        for subject in reversed(self.subjects):
+            names = (subject.label, subject.name)
+            if os.path.normpath(word) in (*names, *(f"{name}:{subject.step}" for name in names)):
+                return subject
+        raise UserError(f"--compare {word}: no such model. {suggest(word, map(str, self.subjects))}".strip())
+
+
+def read_board(inputs: list[Path], suite: dict[str, Listing] | None) -> Board:
+    stores = [Store(path) for path in inputs]
+    entries = []
+    for store in stores:
+        if not (own := store.entries()):
+            raise UserError(f"--input {store.root} holds no scores. Give a folder that evals/run.py wrote.")
+        entries += [(store, entry) for entry in own if suite is None or entry.benchmark in suite]
+    failures = [
+        (store, each) for store in stores for each in store.failures() if suite is None or each.benchmark in suite
+    ]
+    labels = _labels(entries + failures)
+    tasks: dict[str, Task] = {}
+    subjects: dict[tuple[str, int], Subject] = {}
+    listings: dict[str, set[Listing]] = defaultdict(set)
+    for store, entry in entries:
+        label, result = labels[store.root, entry.model], store.result(entry.key)
+        listing = suite[entry.benchmark] if suite else Listing(None, entry.metric, entry.chance)
+        listings[entry.benchmark].add(listing)
+        subject = subjects.setdefault((label, entry.step or 0), Subject(entry.model, label, entry.step, entry.tokens))
+        for name in result["shown"]:
+            metrics = result["tasks"][name]["metrics"]
+            task = tasks.setdefault(name, _task(name, result["tasks"][name], listing))
+            if metrics.get(task.metric, {}).get("value") is not None:
+                subject.cells[name] = Cell(task, store, entry.key)
+    if unsettled := sorted(name for name, own in listings.items() if len(own) > 1):
+        log.warning(f"The scores of {', '.join(unsettled)} name different metrics or chances. Choose with --suite.")
+    if not any(subject.cells for subject in subjects.values()):
+        raise UserError("No score is left to report." + " None is of a benchmark in --suite." * bool(suite))
+    board = Board(
+        [tasks[name] for name in sorted(tasks)],
+        [subjects[key] for key in sorted(subjects)],
+        [(labels[store.root, entry.model], entry) for store, entry in failures],
+    )
+    for subject in board.subjects:
+        subject.is_one_of_many = len(board.series[subject.label]) > 1
+    return board
+
+
+def _task(name: str, summary: dict[str, Any], listing: Listing) -> Task:
+    metrics = summary["metrics"]
+    named = (
+        key
+        for wanted in ([listing.metric] if listing.metric else _PREFERRED)
+        for key in metrics
+        if wanted in (key, key.split(",")[0])
+    )
+    if (metric := next(named, None if listing.metric else next(iter(metrics)))) is None:
+        raise UserError(f"A suite gives {name} the metric '{listing.metric}'. It has: {', '.join(metrics)}.")
+    chance, kind = listing.chance, metric.split(",")[0]
+    if chance is None and kind in ("acc", "acc_norm", "acc_bytes", "exact_match"):
+        chance = summary["guessing"] or 0.0
+    higher_is_better = metrics[metric]["higher_is_better"]
+    return Task(name, metric, chance if higher_is_better else None, higher_is_better)
+
+
+def _labels(entries: list[tuple[Store, Entry]]) -> dict[tuple[Path, str], str]:
+    """Drop the folders that all paths share. A name whose outputs disagree is told apart by its output."""
+    seen: dict[tuple[str, int | None, str | None], set[str]] = defaultdict(set)
+    for _, entry in entries:
+        seen[entry.model, None, None].add(entry.run or entry.weights)
+        seen[entry.model, entry.step, entry.benchmark].add("" if entry.error else entry.key)
+    inputs = {(store.root, entry.model) for store, entry in entries}
+    unclear = {model for (model, *_), values in seen.items() if len(values - {""}) > 1}
+    names, roots = (_shortened({str(pair[side]) for pair in inputs}) for side in (1, 0))
+    return {
+        (root, name): f"{names[name]} in {roots[str(root)]}" if name in unclear else names[name]
+        for root, name in inputs
+    }
+
+
+def _shortened(names: set[str]) -> dict[str, str]:
+    paths = [name for name in names if os.path.isabs(name)]
+    shared = os.path.commonpath([os.path.dirname(path) for path in paths]) if paths else ""
+    short = {name: os.path.relpath(name, shared) if name in paths else name for name in names}
+    return short if len(set(short.values())) == len(short) else {name: name for name in names}

@@ -1,0 +1,85 @@
+"""A merge from start to end."""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+from llm_foundry.merge.merging.compatibility import check_shapes, choose_lead, describe, needs_alignment
+from llm_foundry.merge.merging.engine import Merge, weigh_equally
+from llm_foundry.merge.merging.request import Request, Table, groups, renamed
+from llm_foundry.shared.models.checkpoints import saved_steps
+from llm_foundry.shared.models.files import download_models
+from llm_foundry.shared.models.saving import model_job, save_model
+from llm_foundry.shared.models.source import Model
+from llm_foundry.shared.stages.options import OutputOptions
+from llm_foundry.shared.stages.output_dir import WORK, Folder
+from llm_foundry.shared.stages.runner import run_stage
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.logs import log
+
+
+def combine(request: Request, out: OutputOptions) -> None:
+    document = copy.deepcopy(request.document)
+    if request.download_only:
+        renamed(document, lambda name, _: download_models([name]))
+        return
+    if request.checkpoint:
+        for entry, step in zip(document["models"], _last(request.checkpoint, len(document["models"])), strict=True):
+            entry["model"] = str(step)
+    document, models = _open_models(document)
+    weigh_equally(document)
+    lead = choose_lead(document, models)
+    others = [model for model in dict.fromkeys(models.values()) if model is not lead]
+    aligned = needs_alignment(document, lead, others)
+    for other in others:
+        check_shapes(lead, other, aligned)
+    tokenizer = (out.output / WORK / "tokenizer").absolute() if aligned else None
+    merge = Merge(document, models, lead, tokenizer)
+    description = describe(document, lead, others, aligned)
+
+    def work(folder: Folder) -> dict[str, Any]:
+        log.info(f"Merging {', '.join(model.name for model in models.values())} by {document['merge_method']}")
+        log.info(f"The config and the tokenizer are those of {lead.name}")
+        if tokenizer and description.tokenizer is not None:
+            description.tokenizer.save_pretrained(tokenizer)
+        opened = {model: model.weights(folder.work / f"converted-{n}") for n, model in enumerate([lead, *others])}
+        tensors = merge.run({key: opened[model] for key, model in models.items()}, request.seed)
+        return save_model(folder, description, tensors, {"models": len(models)}, list(models.values()))
+
+    run_stage(model_job("merge/combine.py", document | {"seed": request.seed}, out, list(models.values())), out, work)
+
+
+def _last(root: Path, count: int) -> list[Path]:
+    runs = [root] if saved_steps(root) else [path for path in sorted(root.glob("*")) if saved_steps(path)]
+    if runs[1:]:
+        raise UserError(f"--checkpoint {root} holds several runs. Name one, such as {runs[0]}.")
+    if len(steps := saved_steps(runs[0]) if runs else []) < count:
+        raise UserError(
+            f"--checkpoint {root} holds {len(steps)} checkpoint(s), not {count}. "
+            "A run keeps as many as its training.save_total_limit."
+        )
+    return steps[-count:]
+
+
+def _open_models(document: Table) -> tuple[Table, dict[str, Model]]:
+    """Replace names by "model 1" and so on, so that no path enters the fingerprint."""
+    by_name: dict[str, Model] = {}
+    models: dict[str, Model] = {}
+
+    def number(name: str, earlier: list[str]) -> str:
+        if name not in by_name:
+            opened = Model.open(name, "The model")
+            by_name[name] = next((each for each in by_name.values() if each.folder.samefile(opened.folder)), opened)
+        same = (key for key, model in models.items() if model is by_name[name] and key not in earlier)
+        models[key := next(same, f"model {len(models) + 1}")] = by_name[name]
+        return key
+
+    document = renamed(document, number)
+    merged = {entry["model"] for group in groups(document) for entry in group}
+    merged |= {owner.get("base_model") for owner in (document, *document.get("slices", ()))}
+    if outsiders := sorted(models.keys() - merged):
+        raise UserError(
+            f"{models[outsiders[0]].name} is the source of tokens, but is none of the merged models. "
+            "merge/transplant.py gives a model another tokenizer."
+        )
+    return document, models

@@ -1,0 +1,45 @@
+"""Rows for the tokens that a model has never seen."""
+
+from collections.abc import Sequence
+from itertools import accumulate
+
+import torch
+
+from llm_foundry.shared.utils.progress import progress
+
+_BATCH = 512
+_LONGEST = 3.0  # times the longest known row. Beyond it, a fit is mostly rounding error.
+
+
+def mean_of_pieces(rows: torch.Tensor, pieces: Sequence[list[int]]) -> torch.Tensor:
+    """rows: (old tokens, width). Each list of pieces has at least one."""
+    flat = torch.tensor([number for each in pieces for number in each], dtype=torch.long)
+    starts = torch.tensor([0, *accumulate(map(len, pieces))][:-1], dtype=torch.long)
+    return torch.nn.functional.embedding_bag(flat, rows, starts, mode="mean")
+
+
+def matching_pursuit(
+    wanted: torch.Tensor, donors: torch.Tensor, own: torch.Tensor, k: int
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Write each wanted row as a sum of k of the donor's shared rows, and make the same sum of the model's own.
+
+    wanted: (new, donor width), donors: (shared, donor width), own: (shared, width). Also returns which sums are usable.
+
+    Both sides are centred. Softmax ignores a vector that all of a head's rows have in common, so that can be long, and
+    coefficients that do not add up to 1 would turn it into large logits.
+    """
+    from mergekit.tokensurgeon.omp import batch_omp
+
+    donor_centre, centre = donors.mean(0), own.mean(0)
+    wanted, donors, own = wanted - donor_centre, donors - donor_centre, own - centre
+    # Past the rank, as in a very narrow donor, the pursuit would divide by rounding errors.
+    rank = int(torch.linalg.matrix_rank((donors.T @ donors).nan_to_num(), rtol=1e-5, hermitian=True))
+    k = max(min(k, rank), 1)
+    sums: list[torch.Tensor] = []
+    with progress("matching pursuit", len(wanted)) as report:
+        for batch in wanted.split(_BATCH):
+            chosen, coefficients = batch_omp(batch, donors, k)  # both (batch, k)
+            sums.append(torch.einsum("bk,bkw->bw", coefficients, own[chosen]))
+            report(len(sums) * _BATCH)
+    rows = torch.cat(sums)
+    return rows + centre, rows.norm(dim=1) <= _LONGEST * own.norm(dim=1).max()  # false for NaN too

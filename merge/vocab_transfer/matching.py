@@ -1,0 +1,53 @@
+"""Which of a new tokenizer's tokens the model knows already."""
+
+from typing import Any
+
+from llm_foundry.shared.chats.encoder import ChatEncoder
+from llm_foundry.shared.models.source import Model
+from llm_foundry.shared.models.token_bytes import Spelling
+from llm_foundry.shared.models.tokenizer import plain_backend
+
+_ROLES = [(role, role) for role in ("bos", "cls", "sep", "mask", "unk", "pad")]
+_ROLES += [("bos", "cls"), ("cls", "bos"), ("eos", "sep"), ("sep", "eos")]  # BERT's names for the ends of a text
+
+
+def match_text(old: Spelling, new: Spelling, rows: int) -> dict[int, int]:
+    """Map new ids to old ones: markers by their name, and other tokens by their bytes."""
+    by_bytes = {content: number for number, content in old.bytes.items() if number < rows}
+    matches = {}
+    for token, number in sorted(new.ids.items(), key=lambda item: item[1]):
+        namesake, content = old.ids.get(token, rows), new.bytes.get(number)
+        is_marker = token in old.added and token in new.added
+        if namesake < rows and (is_marker or (content is not None and old.bytes.get(namesake) == content)):
+            matches[number] = namesake
+        elif content in by_bytes:
+            matches[number] = by_bytes[content]
+    return matches
+
+
+def match_roles(model: Model, new: Any, matches: dict[int, int]) -> dict[int, int]:
+    """Map special tokens that have another name for the same job, such as `</s>` and `<|endoftext|>`.
+
+    No old row is given out twice. A pad token with the row of the old EOS would be generated as often as EOS,
+    and would stop nothing.
+    """
+    old = model.own_tokenizer()
+    old_turn, new_turn = end_of_turn(old), end_of_turn(new)
+    stops = sorted([old.eos_token_id, *model.stop_ids], key=lambda number: number == old_turn)
+    turn = [old_turn] if old_turn in stops else []  # a base model has a template, but has not learnt it
+    wishes = [(new.eos_token_id, (turn if new_turn == new.eos_token_id else []) + stops), (new_turn, turn)]
+    for new_role, old_role in _ROLES:
+        wishes.append((getattr(new, f"{new_role}_token_id"), [getattr(old, f"{old_role}_token_id")]))
+    found: dict[int, int] = {}
+    taken = set(matches.values())
+    for number, candidates in wishes:
+        free = [each for each in candidates if each is not None and each < model.layout.rows and each not in taken]
+        if free and number is not None and number not in matches and number not in found:
+            found[number] = free[0]
+            taken.add(free[0])
+    return found
+
+
+def end_of_turn(tokenizer: Any) -> int | None:
+    terminator = ChatEncoder.of(tokenizer, plain_backend(tokenizer), None).probed.terminator
+    return int(tokenizer.convert_tokens_to_ids(terminator)) if terminator else None

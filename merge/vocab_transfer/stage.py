@@ -1,0 +1,134 @@
+"""A transplant from start to end.
+
+mergekit's own tokensurgeon matches tokens by their spelling, and needs a donor. So only its pursuit is used here.
+"""
+
+import copy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from llm_foundry.merge.vocab_transfer.embeddings import matching_pursuit, mean_of_pieces
+from llm_foundry.merge.vocab_transfer.matching import match_roles, match_text
+from llm_foundry.merge.vocab_transfer.settings import choose_template, describe, keep_framing
+from llm_foundry.shared.models.files import download_models
+from llm_foundry.shared.models.names import on_hub
+from llm_foundry.shared.models.saving import edited, model_job, save_model
+from llm_foundry.shared.models.source import Model
+from llm_foundry.shared.models.token_bytes import Spelling
+from llm_foundry.shared.models.tokenizer import load_tokenizer, pin_tokenizer, vocabulary_size
+from llm_foundry.shared.stages.options import OutputOptions
+from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.runner import run_stage
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.logs import log
+
+
+@dataclass(frozen=True)
+class TransplantOptions:
+    model: str
+    tokenizer: str | None = None
+    donor: str | None = None
+    k: int = 64
+    pad_to_multiple_of: int = 1
+    keep_chat_template: bool = False
+    download_only: bool = False
+
+
+def transplant(options: TransplantOptions, out: OutputOptions) -> None:
+    if options.download_only:
+        download_models(filter(None, [options.model, options.donor]))
+        if options.tokenizer and on_hub(options.tokenizer):
+            load_tokenizer(options.tokenizer)
+        return
+    model = Model.open(options.model)
+    donor = Model.open(options.donor, "--donor") if options.donor else None
+    old, new = model.own_tokenizer(), donor.own_tokenizer() if donor else load_tokenizer(str(options.tokenizer))
+    settings = {"pad_to_multiple_of": options.pad_to_multiple_of, "keep_chat_template": options.keep_chat_template}
+    if pin_tokenizer(copy.deepcopy(new), model.config):
+        settings["pinned_tokenizer"] = True
+    if donor:
+        job = model_job("merge/transplant.py", settings | {"k": options.k}, out, [model, donor])
+    else:
+        job = model_job("merge/transplant.py", settings, out, [model], new)
+    choose_template(old, new, options.keep_chat_template)
+    graft = _Graft(model, new, options)
+    if donor and len(graft.anchors(donor)) < 2:
+        raise UserError(f"--donor {donor.name} shares no tokens with {model.name}, so its rows cannot be translated.")
+    run_stage(job, out, lambda folder: graft.write(folder, donor))
+
+
+class _Graft:
+    def __init__(self, model: Model, tokenizer: Any, options: TransplantOptions) -> None:
+        self._model, self._tokenizer, self._k = model, tokenizer, options.k
+        self._old, self._new = Spelling(model.own_tokenizer()), Spelling(tokenizer)
+        self._rows = -(-vocabulary_size(tokenizer) // options.pad_to_multiple_of) * options.pad_to_multiple_of
+        self._kept = match_text(self._old, self._new, model.layout.rows)
+        self._kept |= match_roles(model, tokenizer, self._kept)
+        self._unseen = sorted(self._new.bytes.keys() - self._kept.keys())
+
+    def anchors(self, donor: Model) -> list[int]:
+        """Return the ordinary tokens that both models have learnt."""
+        return [number for number in self._kept if number in self._new.bytes and number < donor.layout.rows]
+
+    def write(self, folder: Folder, donor: Model | None) -> dict[str, Any]:
+        model, layout = self._model, self._model.layout
+        new_ids = {old: new for new, old in reversed(self._kept.items())}
+        keep_framing(model.own_tokenizer(), self._tokenizer, new_ids)
+        description = describe(model, self._tokenizer, self._rows, new_ids)
+        positions, shift = _position_shift(model, description.config)
+        split = {number: self._old.split(self._new.bytes[number]) for number in self._unseen}
+        pieces = {number: known for number, ids in split.items() if (known := [i for i in ids if i < layout.rows])}
+        guides = self._donor_rows(donor, folder.work / "donor") if donor else {}
+
+        def edit(name: str, tensor: torch.Tensor) -> torch.Tensor:
+            if name == positions:
+                return torch.cat([tensor.new_zeros(max(shift, 0), tensor.shape[1]), tensor[max(-shift, 0) :]])
+            if name not in layout.by_token:
+                return tensor
+            rows = tensor.float().reshape(len(tensor), -1)
+            # At the mean, a token is neither likely nor out of reach. Unknown markers and padding stay there.
+            grown = (
+                rows[sorted(number for number in self._old.bytes if number < len(rows))].mean(0).repeat(self._rows, 1)
+            )
+            if pieces:
+                grown[list(pieces)] = mean_of_pieces(rows, list(pieces.values()))
+            if donor and name in guides:
+                self._pursue(name, grown, rows, guides[name], self.anchors(donor))
+            result = grown.reshape(self._rows, *tensor.shape[1:]).to(tensor.dtype)
+            result[list(self._kept)] = tensor[list(self._kept.values())]
+            return result
+
+        counts = {"shared_tokens": len(self._kept), "new_tokens": len(self._new.ids) - len(self._kept)}
+        return save_model(folder, description, edited(model, folder, edit), counts)
+
+    def _donor_rows(self, donor: Model, scratch: Path) -> dict[str, torch.Tensor]:
+        """Return the donor's embedding and head under the model's names. A tied model takes the embedding."""
+        weights, own = donor.weights(scratch), self._model.layout
+        names = {own.head: donor.layout.head, own.embedding: donor.layout.embedding}
+        return {name: weights.read(theirs).float() for name, theirs in names.items()}
+
+    def _pursue(
+        self, name: str, grown: torch.Tensor, rows: torch.Tensor, guide: torch.Tensor, anchors: list[int]
+    ) -> None:
+        wanted = torch.tensor([number for number in self._unseen if number < len(guide)], dtype=torch.long)
+        if not len(wanted):
+            return
+        own = rows[[self._kept[number] for number in anchors]]
+        found, usable = matching_pursuit(guide[wanted], guide[anchors], own, self._k)
+        grown[wanted[usable]] = found[usable]
+        if failed := len(self._unseen) - int(usable.sum()):
+            log.warning(f"{name}: the donor gives no usable row for {failed:,} token(s), which get their pieces' mean.")
+
+
+def _position_shift(model: Model, config: Any) -> tuple[str | None, int]:
+    """RoBERTa counts positions from the pad id on. Make room in `config`, and return the table and its shift."""
+    for name, module in model.layout.model.named_modules():
+        if name.endswith("position_embeddings") and (pad := getattr(module, "padding_idx", None)) is not None:
+            if config.pad_token_id is None:
+                raise UserError(f"A {config.model_type} model needs a tokenizer with a pad token of its own.")
+            config.max_position_embeddings += config.pad_token_id - pad
+            return f"{name}.weight", config.pad_token_id - pad
+    return None, 0

@@ -1,0 +1,262 @@
+"""--executor jobs: Hugging Face Jobs, which see none of our files.
+
+Code, inputs and results pass through --jobs-folder. A task works in a folder of its own and uploads it, and this
+process takes the finished units into the stage. The remote folder is named after the work, so a later run also
+collects what jobs finished after this one was killed.
+"""
+
+import io
+import json
+import os
+import pickle
+import re
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from datatrove.executor.jobs import ARRAY_INDEX_ENV_VAR, JobsPipelineExecutor
+from datatrove.io import get_datafolder
+
+from llm_foundry.shared.executors.batch import METERS, Batch, quiet_datatrove, task_log
+from llm_foundry.shared.executors.options import TaskOptions
+from llm_foundry.shared.executors.serialization import (
+    PickledAsStock,
+    arrival,
+    check_for_secrets,
+    count_tasks,
+    task_errors,
+)
+from llm_foundry.shared.inputs.sources import Source
+from llm_foundry.shared.stages.output_dir import WORK, Folder
+from llm_foundry.shared.stages.status import FAILURES
+from llm_foundry.shared.utils.errors import UserError, first_line
+from llm_foundry.shared.utils.files import digest
+from llm_foundry.shared.utils.hashes import content_hash
+from llm_foundry.shared.utils.install import ROOT
+from llm_foundry.shared.utils.logs import log, redact
+from llm_foundry.shared.utils.requirements import installed_pins
+
+_S3_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL", "AWS_REGION")
+_MOST_AT_ONCE_UNASKED = 16
+
+
+def run(batch: Batch[Any], options: TaskOptions) -> None:
+    base = (options.jobs_folder or "").rstrip("/")
+    if "://" not in base or redact(base) != base:
+        raise UserError("--executor jobs needs --jobs-folder, such as hf://buckets/YOU/NAME, without credentials.")
+    if not (token := huggingface_hub.get_token()):
+        raise UserError("--executor jobs needs a Hugging Face login. Set HF_TOKEN, or run: hf auth login")
+    url = f"{base}/{batch.phase}-{digest(sorted(item.key for item in batch.items))}"
+    try:
+        _run(batch, options, _Remote(url), token)
+    except huggingface_hub.errors.HfHubHTTPError as error:
+        raise UserError(f"Hugging Face refused: {first_line(error)}.") from None
+
+
+def _run(batch: Batch[Any], options: TaskOptions, remote: "_Remote", token: str) -> None:
+    launched = _Launched(token)
+    executor = _Executor(launched, remote.url, options)
+    executor._ensure_logging_dir_repo()
+    launched.refuse_if_running(remote.url)
+    if left := _collect(batch, remote):
+        batch = replace(batch, items=left)
+        executor.tasks = count_tasks(batch, options)
+        batch.announce(executor.tasks)
+        remote.clear("failures")
+        executor.pipeline = [_send(batch, options, remote)]
+        try:
+            with quiet_datatrove():
+                executor.launch_job()
+        except KeyboardInterrupt:
+            launched.cancel()  # they cost money
+            raise
+        _fetch_reports(batch.root, remote, executor.tasks)
+        left = _collect(batch, remote)
+    if not left:
+        remote.clear("")
+
+
+class _Remote:
+    def __init__(self, url: str) -> None:
+        self.url, self.files = url, get_datafolder(url)
+
+    def has(self, name: str) -> bool:
+        self.files.fs.invalidate_cache()  # others write here
+        return bool(self.files.exists(name))
+
+    def put(self, path: Path, name: str) -> None:
+        with path.open("rb") as source, self.files.open(name, "wb") as target:
+            shutil.copyfileobj(source, target, 8 << 20)
+
+    def put_once(self, path: Path, name: str) -> None:
+        if not (self.has(name) and self.files.size(name) == path.stat().st_size):
+            self.put(path, name)
+
+    def get(self, name: str, target: Any) -> None:
+        with self.files.open(name, "rb") as source:
+            shutil.copyfileobj(source, target, 8 << 20)
+
+    def fetch(self, name: str, path: Path) -> Path:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("wb") as file:
+            self.get(name, file)
+        return path
+
+    def clear(self, name: str) -> None:
+        if self.has(name):
+            self.files.rm(name, recursive=True)
+
+
+def _send(batch: Batch[Any], options: TaskOptions, remote: _Remote) -> Callable[..., None]:
+    """Upload the code and all that the batch reads, and return the step that runs it."""
+    with remote.files.open("code.zip", "wb") as file:
+        file.write(_zipped_code())
+    for name in batch.reads:
+        remote.put(batch.root / name, f"reads/{name}")
+    sent: set[str] = set()
+
+    def upload(path: Path, identity: str) -> str:
+        if (name := f"inputs/{digest(identity)}/{re.sub(r'[^A-Za-z0-9.-]', '_', path.name)}") not in sent:
+            remote.put_once(path, name)
+            sent.add(name)
+        return name
+
+    class Packer(pickle.Pickler):
+        def persistent_id(self, value: Any) -> Any:
+            if isinstance(value, Source) and "://" not in value.location:
+                name = upload(Path(value.location), f"{value.size}:{value.checksum() or value.content}")
+                return "source", replace(value, location=f"{remote.url}/{name}")
+            if isinstance(value, Path) and value.is_file():  # a model, or a list of words
+                return "file", upload(value, f"{value.stat().st_size}:{content_hash(value)}")
+            return None
+
+    Packer(content := io.BytesIO()).dump(batch)
+    with remote.files.open("batch.pickle", "wb") as file:
+        file.write(check_for_secrets(content.getvalue(), options))
+    return arrival(f"{remote.url}/code.zip", __name__, remote.url)
+
+
+def _zipped_code() -> bytes:
+    with zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
+        for package in (marker.parent for marker in ROOT.glob("*/__init__.py")):
+            for path in package.rglob("*.py"):
+                archive.write(path, path.relative_to(ROOT))
+    return content.getvalue()
+
+
+def run_task(url: str, rank: int, world_size: int) -> None:
+    """Inside a job: do a task's units in a new folder, and upload each with its marker last."""
+    remote, scratch = _Remote(url), Path(tempfile.mkdtemp())
+    folder = Folder(scratch / "stage")
+
+    class Unpacker(pickle.Unpickler):
+        def persistent_load(self, key: Any) -> Any:
+            return key[1] if key[0] == "source" else remote.fetch(key[1], scratch / key[1])
+
+    folder.prepare()
+    (folder.root / METERS).mkdir()
+    try:
+        with task_errors():
+            batch = replace(Unpacker(io.BytesIO(remote.files.cat_file("batch.pickle"))).load(), root=folder.root)
+            for name in batch.reads:
+                remote.fetch(f"reads/{name}", folder.root / name)
+            for item in batch.items[rank::world_size]:
+                marker = folder.root / WORK / "done" / f"{batch.marker(item)}.json"
+                batch.do(rank, [item])
+                for name in json.loads(marker.read_bytes())["files"]:
+                    remote.put(folder.root / name, f"results/{name}")
+                    (folder.root / name).unlink()
+                remote.put(marker, f"done/{marker.name}")
+    finally:
+        for name, target in ((task_log(rank), "reports"), (f"{FAILURES}/{rank}.json", "failures")):
+            if (folder.root / name).exists():
+                remote.put(folder.root / name, f"{target}/{rank}")
+
+
+def _collect(batch: Batch[Any], remote: _Remote) -> list[Any]:
+    """Take the finished units into the stage, and return the others."""
+    left = []
+    for item in batch.items:
+        name = f"done/{batch.marker(item)}.json"
+        if not remote.has(name) or (marker := json.loads(remote.files.cat_file(name)))["key"] != item.key:
+            left.append(item)
+            continue
+        folder = Folder(batch.root)
+        for result in marker["files"]:
+            with folder.create(result) as file:
+                remote.get(f"results/{result}", file)
+        folder.mark_done(batch.marker(item), item.key, marker["result"])
+    return left
+
+
+def _fetch_reports(root: Path, remote: _Remote, tasks: int) -> None:
+    for rank in range(tasks):
+        if remote.has(f"reports/{rank}"):
+            with Folder(root).reserve(task_log(rank)).open("ab") as file:
+                remote.get(f"reports/{rank}", file)
+        if remote.has(f"failures/{rank}"):
+            remote.fetch(f"failures/{rank}", root / FAILURES / f"{rank}.json")
+
+
+@dataclass(frozen=True)
+class _Launched:
+    token: str = field(repr=False)
+    jobs: list[str] = field(default_factory=list)
+
+    def refuse_if_running(self, url: str) -> None:
+        """Jobs of a killed run would read the new run's list of tasks."""
+        for job in huggingface_hub.list_jobs(token=self.token):
+            if (job.labels or {}).get("work") == digest(url) and job.status.stage in ("SCHEDULING", "RUNNING"):
+                raise UserError(f"Job {job.id} of an earlier run is still at work. Wait for it, or cancel it.")
+
+    def cancel(self) -> None:
+        for job in self.jobs:
+            if huggingface_hub.inspect_job(job_id=job, token=self.token).status.stage in ("SCHEDULING", "RUNNING"):
+                huggingface_hub.cancel_job(job_id=job, token=self.token)
+
+
+class _Executor(PickledAsStock, JobsPipelineExecutor):
+    """Starts datatrove's installed command. The stock executor uploads a script to a bucket for every job."""
+
+    def __init__(self, launcher: _Launched, url: str, options: TaskOptions) -> None:
+        on_s3 = any(word.startswith("s3://") for word in (url, *options.words))
+        with quiet_datatrove():
+            super().__init__(
+                [],
+                tasks=1,
+                workers=options.workers or _MOST_AT_ONCE_UNASKED,
+                logging_dir=f"{url}/executor",
+                flavor=options.flavor,
+                dependencies=installed_pins("data,s3" if on_s3 else "data"),
+                timeout=options.time or 8 * 3600,
+                skip_completed=False,
+                labels={"work": digest(url)},
+                secrets={name: os.environ[name] for name in _S3_VARIABLES if on_s3 and name in os.environ},
+                poll_interval=3,
+            )
+        self.launcher = launcher
+
+    def save_executor_as_json(self, indent: int = 4) -> None:
+        """Nothing reads it, and it would hold the launcher's token."""
+
+    def _submit_array_index(self, array_index: int, pik_path: str, token: str) -> str:
+        job = huggingface_hub.run_uv_job(
+            "launch_pickled_pipeline",
+            script_args=[pik_path],
+            dependencies=self.dependencies,
+            python=self.python,
+            env={"PYTHONUNBUFFERED": "1", ARRAY_INDEX_ENV_VAR: str(array_index)},
+            secrets={"HF_TOKEN": token, **self.secrets},
+            flavor=self.flavor,
+            timeout=self.timeout,
+            labels=self.labels,
+            token=token,
+        )
+        log.info(f"Task {array_index} is {job.url}")
+        self.launcher.jobs.append(job.id)
+        return str(job.id)

@@ -1,0 +1,37 @@
+"""The options that say where and in how many tasks a stage runs."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from llm_foundry.shared.scheduler.environment import usable_cpus
+from llm_foundry.shared.scheduler.request import Request
+
+
+@dataclass(frozen=True)
+class TaskOptions:
+    """How work is shared out. It never changes a result."""
+
+    tasks: int | None = None
+    workers: int | None = None
+    executor: str = "local"
+    cluster: str | None = None
+    partition: str | None = None
+    time: int | None = None
+    gpus: int | None = None
+    cpus: int | None = None
+    memory: int | None = None
+    wait: bool = True
+    jobs_folder: str | None = None
+    flavor: str = "cpu-basic"
+    script: str = ""
+    words: Sequence[str] = field(default=(), repr=False)
+    """The command's own, secrets included, for the job that carries it on."""
+
+    def request(self) -> Request:
+        return Request(self.partition, self.time, None, self.gpus, self.cpus, self.memory)
+
+    def processes(self) -> int:
+        cpus = usable_cpus()
+        # Outside a job, the machine may be a login node that others share.
+        return self.workers or (cpus if os.environ.keys() & {"SLURM_JOB_ID", "_CONDOR_JOB_AD"} else min(cpus, 16))

@@ -1,0 +1,1 @@
+"""Finding, identifying, reading and writing models, tokenizers and checkpoints."""

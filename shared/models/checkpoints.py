@@ -1,0 +1,165 @@
+"""The trainer's checkpoints, as any domain may read them: one folder per step, complete once it has its name.
+
+step-00000100/state/         weights and optimizer state, in torch's distributed checkpoint format
+step-00000100/trainer.json   the format version, the run's progress and settings, and each file's size and checksum
+step-00000100/               also the model's config, the tokenizer and the metrics so far
+
+Only checking files and reading weights import torch.
+"""
+
+import json
+import pickle
+import re
+import sys
+import warnings
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import is_dataclass
+from enum import EnumType
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from llm_foundry.shared.stages.manifest import check_version, read_versioned, sizes_on_disk
+from llm_foundry.shared.stages.metrics import METRICS
+from llm_foundry.shared.utils.errors import UserError, first_line
+from llm_foundry.shared.utils.files import digest, write_json
+from llm_foundry.shared.utils.hashes import stream_hash
+
+FORMAT_VERSION = 1
+RECORD = "trainer.json"
+_NAME = re.compile(r"step-(\d+)")
+
+warnings.filterwarnings("ignore", "torch.distributed is disabled")  # said of every use by one process
+
+
+class DamagedCheckpoint(UserError):
+    def __init__(self, problem: str) -> None:
+        super().__init__(f"{problem}. Restore it from a copy, or take an earlier checkpoint.")
+        self.problem = problem
+
+
+def step_folders(root: Path) -> dict[int, Path]:
+    """Return all folders that are named as checkpoints, by step, oldest first."""
+    found = ((int(match[1]), path) for path in root.glob("step-*") if (match := _NAME.fullmatch(path.name)))
+    return {step: path for step, path in sorted(found) if path.is_dir()}
+
+
+def saved_steps(root: Path) -> list[Path]:
+    """Return the complete checkpoints, oldest first."""
+    return [path for path in step_folders(root).values() if (path / RECORD).is_file()]
+
+
+def write_record(folder: Path, record: dict[str, Any]) -> None:
+    write_json(folder / RECORD, record | {"record_checksum": _record_checksum(record)})
+
+
+def _record_checksum(record: dict[str, Any]) -> str:
+    return digest({key: value for key, value in record.items() if key != "record_checksum"})
+
+
+def read_record(folder: Path) -> dict[str, Any]:
+    """Return a checkpoint's record, after checking it and the sizes of its files."""
+    path = folder / RECORD
+    if not path.is_file():
+        if _NAME.fullmatch(folder.name) and folder.is_dir():
+            raise DamagedCheckpoint(f"{path} is missing")
+        raise UserError(f"{folder} is not a checkpoint: it has no {RECORD}.")
+    try:
+        record: dict[str, Any] = json.loads(path.read_bytes())
+        if record["format_version"] > FORMAT_VERSION:  # no damage, so nothing may fall back
+            check_version(record, FORMAT_VERSION, path)
+        sizes = sizes_on_disk(folder, record["files"])
+    except (ValueError, KeyError, TypeError):
+        raise DamagedCheckpoint(f"{path} is damaged") from None
+    if "checksums" in record and record.get("record_checksum") != _record_checksum(record):
+        raise DamagedCheckpoint(f"{path} is damaged or was edited")
+    for name, size in sizes.items():
+        if size != record["files"][name]:
+            raise DamagedCheckpoint(f"{folder / name} is missing or cut short")
+    return record
+
+
+def read_checksums(folder: Path, names: Iterable[str]) -> dict[str, str]:
+    """Hash files side by side, and never from the cache: a failing disk leaves their times as they are."""
+
+    def read(name: str) -> tuple[str, str]:
+        with (folder / name).open("rb") as file:
+            return name, stream_hash(file)
+
+    with ThreadPoolExecutor(8, "checksums") as pool:
+        return dict(pool.map(read, names))
+
+
+def check_files(folder: Path, record: dict[str, Any], rank: int = 0, ranks: int = 1) -> None:
+    """Compare a rank's share of the files with their checksums. The first release stored none."""
+    written = record.get("checksums", {})
+    share = sorted(written, key=lambda name: (-record["files"][name], name))[rank::ranks]
+    try:
+        found = read_checksums(folder, share)
+    except FileNotFoundError as error:
+        raise DamagedCheckpoint(f"{error.filename} is missing") from None
+    for name in share:
+        if found[name] != written[name]:
+            raise DamagedCheckpoint(f"{folder / name} is damaged: its checksum is not the one that was written")
+    if rank == 0:
+        _check_metadata(folder)
+
+
+def metrics_to_upload(folder: Path) -> dict[str, bytes]:
+    """A checkpoint is saved before its step is logged. Its branch needs that step's tokens for evaluation's curves."""
+    if not (folder / RECORD).is_file():
+        return {}
+    progress = read_versioned(folder / RECORD, FORMAT_VERSION)["progress"]
+    own = json.dumps({"step": progress["step"], "tokens": progress["tokens"]})
+    return {METRICS: (folder / METRICS).read_bytes() + f"{own}\n".encode()}
+
+
+def read_weights(folder: Path) -> dict[str, Any]:
+    """Return the model's whole tensors, under its own names. A tied weight appears once."""
+    import torch
+    import torch.distributed.checkpoint as dcp
+
+    check_files(folder, read_record(folder))
+    stored: dict[str, Any] = dcp.FileSystemReader(folder / "state").read_metadata().state_dict_metadata
+    tensors = {
+        name: torch.empty(entry.size, dtype=entry.properties.dtype)
+        for name, entry in stored.items()
+        if name.startswith("model.")
+    }
+    try:
+        dcp.load(tensors, checkpoint_id=folder / "state", no_dist=True)
+    except dcp.CheckpointException as failure:
+        raise UserError(f"{folder} cannot be read: {first_line(cause(failure))}.") from None
+    return {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
+
+
+def _check_metadata(folder: Path) -> None:
+    """Refuse metadata that does more than describe tensors. torch unpickles it, which could run any code."""
+    path = folder / "state/.metadata"
+    try:
+        with path.open("rb") as file:
+            _TensorDescriptions(file).load()
+    except Exception as error:  # unpickling raises many kinds
+        raise DamagedCheckpoint(f"{path} is no description of tensors ({first_line(error)})") from None
+
+
+class _TensorDescriptions(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        import torch
+        import torch.distributed.checkpoint
+
+        if module.startswith("pathlib") and name == "PosixPath":
+            return PurePosixPath
+        if module in ("torch", "torch.serialization") or module.startswith("torch.distributed.checkpoint."):
+            found = vars(sys.modules[module]).get(name)
+            is_data = isinstance(found, torch.dtype | EnumType) or is_dataclass(found)
+            # torch would unpickle an entry of bytes as well.
+            if (is_data and name != "BytesStorageMetadata") or name in ("Size", "_get_layout"):
+                return found
+        raise pickle.UnpicklingError(f"it names {module}.{name}")
+
+
+def cause(failure: Any) -> BaseException:
+    """Return what is behind torch's CheckpointException."""
+    error: BaseException = next(iter(failure.failures.values()))[0]
+    return error

@@ -1,0 +1,72 @@
+"""Finding a model's files, and telling whether two folders hold the same model."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from llm_foundry.shared.models.checkpoints import RECORD
+from llm_foundry.shared.models.names import check_pretrained, on_hub
+from llm_foundry.shared.stages.manifest import MANIFEST
+from llm_foundry.shared.utils.errors import UserError, first_line
+from llm_foundry.shared.utils.files import read_json
+from llm_foundry.shared.utils.hashes import content_hash
+
+WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+_MODEL_FILES = ["*.safetensors", "*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja"]
+
+
+def download_models(names: Iterable[str], with_code: bool = False) -> None:
+    """For --download-only. Folders are passed over, since an earlier step may have yet to write them."""
+    for name in filter(on_hub, names):
+        model_folder(name, "The model", with_code)
+
+
+def model_folder(name: str, flag: str = "--model", with_code: bool = False) -> Path:
+    """Return a local model's folder, or download a Hub model's."""
+    if not on_hub(name):
+        check_pretrained(name := os.path.expanduser(name), flag)
+        return Path(name).absolute()
+    repository, revision = check_pretrained(name, flag)
+    from huggingface_hub import snapshot_download
+
+    def download(*more: str) -> Path:
+        patterns = [*_MODEL_FILES, *more, *["*.py"] * with_code]
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=patterns))
+
+    try:
+        folder = download()
+        # Where there are both, the second kind holds the same weights again.
+        return folder if any(folder.glob("*.safetensors")) else download("pytorch_model*.bin")
+    except Exception as error:  # the Hub's client has many kinds
+        raise UserError(f"{flag} {name} is no folder, nor a model on the Hub: {first_line(error)}.") from None
+
+
+def pinned(name: str, flag: str = "--model", with_code: bool = False) -> str:
+    """Return a name that any library can load: OWNER/NAME@REVISION becomes the folder of that revision."""
+    return str(model_folder(name, flag, with_code)) if (hub := on_hub(name)) and hub[1] else name
+
+
+def stop_ids_of(name: str, config: Any, tokenizer: Any) -> list[int]:
+    """Return the tokens that end a model's answer: those of its generation settings or else its config, and EOS."""
+    from transformers import GenerationConfig
+
+    try:
+        ids = GenerationConfig.from_pretrained(name).eos_token_id
+    except OSError:
+        ids = getattr(config.get_text_config(), "eos_token_id", None)
+    ids = [*(ids if isinstance(ids, list) else [ids]), tokenizer.eos_token_id]
+    return [each for each in dict.fromkeys(ids) if each is not None]
+
+
+def model_identity(folder: Path, with_code: bool = False) -> dict[str, str]:
+    """Return the hash of each file of a model or a checkpoint: its weights, its configs and its tokenizer."""
+    patterns = (*_MODEL_FILES, "*.bin", "state/*.distcp", *["*.py"] * with_code)
+    files = {path.relative_to(folder).as_posix(): path for pattern in patterns for path in folder.glob(pattern)}
+    # A checkpoint's state is large, and is held to these checksums whenever it is read.
+    known = read_json(folder / RECORD).get("checksums", {}) if files.pop(RECORD, None) else {}
+    return {
+        name: known[name] if name.startswith("state/") and name in known else content_hash(path)
+        for name, path in sorted(files.items())
+        if name != MANIFEST
+    }

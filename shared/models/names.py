@@ -1,0 +1,55 @@
+"""Telling a model's or a tokenizer's name on the Hub from a path, without asking the Hub."""
+
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from llm_foundry.shared.stages.manifest import STATE, find_manifest, unfinished
+from llm_foundry.shared.utils.charsets import marked_encoding
+from llm_foundry.shared.utils.config import parse_config
+from llm_foundry.shared.utils.errors import UserError, suggest
+
+_EDITED_BY_HAND = ("config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja")
+
+
+def on_hub(name: str) -> tuple[str, str | None] | None:
+    """Return the repository and the revision in OWNER/NAME[@REVISION], or None for a path, which need not exist yet."""
+    repository, _, revision = name.partition("@")
+    is_path = os.path.exists(name) or os.path.exists(repository.split("/")[0])
+    return None if is_path or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", repository) else (repository, revision or None)
+
+
+def hub_repositories(names: Iterable[str]) -> list[str]:
+    """Return those that a model card can name as its bases."""
+    return [hub[0] for hub in map(on_hub, names) if hub]
+
+
+def check_pretrained(name: str, flag: str) -> tuple[str, str | None]:
+    """Refuse an unfinished folder, and a misspelt path, which transformers would look up on the Hub.
+
+    Return the name and the revision as transformers takes them.
+    """
+    path = Path(name)
+    if path.is_dir():
+        if (path / STATE).exists() and find_manifest(path) is None:
+            raise unfinished(path)
+        for file in filter(Path.is_file, map(path.joinpath, _EDITED_BY_HAND)):
+            _check_readable(file)
+        return name, None
+    if path.exists():
+        raise UserError(f"{flag} {name} is a file. Give the folder that holds it.")
+    if not (hub := on_hub(name)):
+        raise UserError(f"{flag} {name}: no such folder.")
+    if "/" not in hub[0] and (hint := suggest(hub[0], filter(os.path.isdir, os.listdir()))).startswith("Did"):
+        raise UserError(f"{flag} {name}: no such folder. {hint} For the Hub, write OWNER/NAME.")
+    return hub
+
+
+def _check_readable(file: Path) -> None:
+    """transformers would put a template's byte-order mark into each prompt, and skip bad generation settings."""
+    content = file.read_bytes()
+    if marked_encoding(content) or content.decode(errors="ignore").encode() != content:
+        raise UserError(f"{file}: save it as UTF-8 without a byte-order mark (BOM). transformers reads nothing else.")
+    if file.suffix == ".json":
+        parse_config(content, ".json", str(file))

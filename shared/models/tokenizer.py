@@ -1,0 +1,108 @@
+"""Loading a tokenizer, and telling whether two give ids the same meaning."""
+
+import functools
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from llm_foundry.shared.models.names import check_pretrained
+from llm_foundry.shared.utils.errors import UserError, first_line
+from llm_foundry.shared.utils.files import digest
+
+# Our BPE merges never cross these pieces. Lengths are capped, because merging is quadratic in a piece's length.
+_MARK = r"\p{M}\x{200C}\x{200D}"  # marks and joiners stay with their letters, as in Hindi and Persian
+PIECES = "|".join(
+    [
+        rf" ?[\p{{L}}{_MARK}]{{1,256}}[{_MARK}]{{0,32}}",
+        r"\p{N}",
+        rf" ?[^\s\p{{N}}\p{{L}}{_MARK}]{{1,256}}",
+        r"[\r\n]{1,256}",  # whole, so that a prompt's last newlines get the same tokens before an answer
+        r"[^\S\r\n]{1,256}(?!\S)",  # leaves the last space to the word that follows
+        r"\s",
+    ]
+)
+
+_PROBE = "The nation's 12345 ações,\n\n    हिन्दी বাংলা Größe 中文!"
+
+
+def load_tokenizer(name: str, flag: str = "--tokenizer") -> Any:
+    """Load a tokenizer from a folder or the Hub."""
+    place, revision = check_pretrained(name, flag)
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(place, revision=revision, trust_remote_code=False)
+    except Exception as error:  # tokenizers raises the bare class for a damaged file
+        kind = "holds no tokenizer" if Path(name).is_dir() else "is no folder, nor a tokenizer on the Hub"
+        raise UserError(f"{flag} {name} {kind}: {first_line(error)}.") from None
+    if not hasattr(tokenizer, "backend_tokenizer") or len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise UserError(f"{flag} {name} has no tokenizer.json.")
+    return tokenizer
+
+
+def pin_tokenizer(tokenizer: Any, config: Any) -> bool:
+    """Make `tokenizer.save_pretrained` write files that load as this very tokenizer beside a model of `config`.
+
+    Beside some families, AutoTokenizer takes only the vocabulary and adds that family's rules for splitting text.
+    Returns whether that had to be prevented. Call it before saving a tokenizer into a model's folder.
+    """
+    if _loads_unchanged(tokenizer, config):
+        return False
+    # In tokenizer_config.json this key runs no code. It makes any class take tokenizer.json as it is.
+    tokenizer.init_kwargs["trust_remote_code"] = True
+    for role in ("bos_token", "eos_token", "pad_token", "unk_token"):  # or the family's defaults would be added
+        if role not in tokenizer.special_tokens_map:
+            tokenizer.init_kwargs[role] = None
+    if not _loads_unchanged(tokenizer, config):
+        raise UserError(
+            f"Beside a {config.model_type} model, transformers would load {tokenizer.name_or_path} with other rules, "
+            "and encode text differently. Take a tokenizer of that family, or another kind of model."
+        )
+    return True
+
+
+def _loads_unchanged(tokenizer: Any, config: Any) -> bool:
+    with tempfile.TemporaryDirectory() as folder:
+        for part in (config, tokenizer):
+            part.save_pretrained(folder)
+        return _behaviour(load_tokenizer(folder)) == _behaviour(tokenizer)
+
+
+def _behaviour(tokenizer: Any) -> list[Any]:
+    rules, ids = json.loads(plain_backend(tokenizer)), tokenizer.encode(_PROBE)
+    model = {key: value for key, value in rules["model"].items() if value}  # classes differ in how they say "none"
+    return [rules["normalizer"], rules["pre_tokenizer"], model, tokenizer.get_vocab(), ids, tokenizer.decode(ids)]
+
+
+def tokenizer_hash(tokenizer: Any) -> str:
+    """Hash the vocabulary alone: saving and loading rewrite the rest of a tokenizer's files."""
+    return digest(tokenizer.get_vocab())
+
+
+def vocabulary_size(tokenizer: Any) -> int:
+    """Return one more than the highest id. Added tokens count, and ids may have gaps."""
+    return int(max(tokenizer.get_vocab().values())) + 1
+
+
+def plain_backend(tokenizer: Any) -> str:
+    return made_plain(tokenizer.backend_tokenizer.to_str())
+
+
+def made_plain(serialised: str) -> str:
+    """Remove the truncation, padding or dropout that a tokenizer may have been saved with."""
+    backend = Tokenizer.from_str(serialised)
+    backend.no_truncation()
+    backend.no_padding()
+    if getattr(backend.model, "dropout", None):
+        backend.model.dropout = None
+    return str(backend.to_str())
+
+
+@functools.lru_cache(maxsize=1)
+def load_backend(serialised: str) -> Any:
+    backend = Tokenizer.from_str(serialised)
+    backend.encode_special_tokens = True  # an EOS that is spelt out in a document stays text
+    return backend

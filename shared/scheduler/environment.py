@@ -1,0 +1,75 @@
+"""What a launcher tells a process about its place in a job."""
+
+import os
+import shutil
+import socket
+from pathlib import Path
+
+from llm_foundry.shared.scheduler.slurm import host_names
+from llm_foundry.shared.utils.errors import UserError
+
+NVIDIA_DEVICE = Path("/dev/nvidiactl")
+
+
+def launched_as() -> tuple[int, int, int]:
+    """Return the rank, the number of ranks and the rank on this node, as torchrun or srun gave them."""
+    # Not SLURM_NTASKS: a batch script has that too, when it starts a single process without srun.
+    for names in (("RANK", "WORLD_SIZE", "LOCAL_RANK"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")):
+        if names[1] in os.environ:
+            rank, size, local_rank = (int(os.environ.get(name, 0)) for name in names)
+            return rank, size, local_rank
+    return 0, 1, 0
+
+
+def meeting_place() -> tuple[str, int]:
+    """Say where the ranks meet, which torchrun and the templates do themselves and a bare srun does not."""
+    if "MASTER_ADDR" not in os.environ:
+        if not (nodes := os.environ.get("SLURM_STEP_NODELIST")) or not shutil.which("scontrol"):
+            raise UserError("The ranks do not know where to meet. Set MASTER_ADDR to the name of the first node.")
+        os.environ["MASTER_ADDR"] = host_names(nodes)[0]
+    # Below the ephemeral ports, and different for jobs that share a node.
+    os.environ.setdefault("MASTER_PORT", str(20_000 + int(os.environ.get("SLURM_JOB_ID", 0)) % 10_000))
+    return os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+
+
+def job_folder() -> Path | None:
+    """Return the folder that shared/shell/job.sh made for this job, and removes at its end."""
+    return Path(name) if (name := os.environ.get("LLM_FOUNDRY_JOB_FOLDER")) else None
+
+
+def was_given_gpus() -> bool:
+    return bool(given_gpus())
+
+
+def count_gpus() -> int:
+    """Return the GPUs that this job was given, or outside a job those of the machine."""
+    given = given_gpus()
+    return len(list(NVIDIA_DEVICE.parent.glob("nvidia[0-9]*"))) if given is None else given
+
+
+def given_gpus() -> int | None:
+    """Return how many GPUs a scheduler or the user allows this process. None if nobody has said."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return 0 if visible in ("", "-1", "NoDevFiles") else len(visible.split(","))
+    return int(os.environ.get("SLURM_GPUS_ON_NODE", 0)) if "SLURM_JOB_ID" in os.environ else None
+
+
+def gpu_complaint(built_for_cuda: str | None) -> str | None:
+    """For a torch that finds no GPU: say why the job must fail, unless there is no GPU to be had."""
+    if was_given_gpus() and (built_for_cuda or NVIDIA_DEVICE.exists()):
+        return (
+            f"This job has GPUs on {socket.gethostname()}, but torch ({describe_build(built_for_cuda)}) cannot use "
+            "them. tools/doctor.py says why."
+        )
+    return None
+
+
+def describe_build(built_for_cuda: str | None) -> str:
+    return f"built for CUDA {built_for_cuda}" if built_for_cuda else "a CPU build"
+
+
+def usable_cpus() -> int:
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # A site need not bind jobs to their CPUs. HTCondor tells a job its share through OpenMP's variable.
+    share = "OMP_NUM_THREADS" if "_CONDOR_JOB_AD" in os.environ else "SLURM_CPUS_ON_NODE"
+    return min(cpus, int(os.environ.get(share) or cpus))

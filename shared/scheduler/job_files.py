@@ -1,0 +1,142 @@
+"""Job files. A script's template says what it usually needs, and how it starts; the rest comes from the site."""
+
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from llm_foundry.shared.scheduler import slurm
+from llm_foundry.shared.scheduler.profile import SHELL, Site
+from llm_foundry.shared.scheduler.resources import Allocation
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.formatting import printable
+from llm_foundry.shared.utils.install import ROOT
+from llm_foundry.shared.utils.logs import redact
+from llm_foundry.shared.utils.units import clock, duration, mebibytes, memory_text
+
+EXIT_LINE = "== exit "  # job.sh ends its log with this and its status
+UNFINISHED = 75  # the status of a job that saved its work and was not requeued
+
+Options = dict[str, str | None]
+"""sbatch's options, without their dashes. None is for those that take no value."""
+
+
+@dataclass(frozen=True)
+class Template:
+    mode: str = "task"
+    """`task` for one process, or `ranks` for one per GPU."""
+    usual: Allocation = field(default_factory=Allocation)
+    options: Options = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, script: str) -> "Template":
+        """Read the template of a script such as data/filters/quality.py. One without gets a small job."""
+        path = ROOT / script.split("/")[0] / "slurm" / f"{Path(script).stem}.sbatch"
+        text = path.read_text() if path.is_file() else ""
+        if not (start := re.search(rf"foundry-job (task|ranks) {re.escape(script)} ", text)):
+            return cls()
+        lines = dict(re.findall(r"^#SBATCH --([\w-]+)=?(\S*)", text, re.MULTILINE))
+        usual = Allocation(
+            time=duration(lines.pop("time")),
+            nodes=int(lines.pop("nodes")),
+            gpus=int(lines.pop("gres", "0").split(":")[-1]),
+            cpus=int(lines.pop("cpus-per-task")),
+            memory=mebibytes(lines.pop("mem")),
+        )
+        return cls(start[1], usual, {name: value or None for name, value in lines.items()})
+
+
+@dataclass(frozen=True)
+class Command:
+    script: str
+    """Below the checkout, or absolute."""
+    words: Sequence[str]
+    mode: str = "task"
+    variables: dict[str, str] = field(default_factory=dict)
+
+    def secrets(self) -> dict[str, str]:
+        """Return the words that must reach the job through its environment, by variable."""
+        return {f"LLM_FOUNDRY_WORD_{n}": word for n, word in enumerate(self.words) if redact(word) != word}
+
+    def shell(self, site: Site, starter: str) -> str:
+        """Return the lines that run this command in the current folder."""
+        if leaked := [name for name, value in self.variables.items() if redact(value) != value]:
+            raise UserError(f"A job file must not hold a secret. Export {leaked[0]} before you submit instead.")
+        variables = {"LLM_FOUNDRY_CLUSTER": site["cluster"]} if site["known"] == "yes" else {}
+        variables |= {"LLM_FOUNDRY_ACCOUNT": site["account"]} if site["account"] else {}
+        lines = [f"export {name}={shlex.quote(value)}" for name, value in (variables | self.variables).items()]
+        hidden = {word: f'"${name}"' for name, word in self.secrets().items()}
+        words = " ".join(hidden.get(word) or shlex.quote(word) for word in (self.mode, self.script, *self.words))
+        return "\n".join([*lines, f"cd {shlex.quote(os.getcwd())} || exit", f"exec bash {starter} {words}", ""])
+
+
+def resource_options(site: Site, allocation: Allocation) -> Options:
+    options: Options = {
+        "partition": allocation.partition,
+        "account": site.account(),
+        "qos": site["qos"],
+        "time": clock(allocation.time),
+        "nodes": str(allocation.nodes),
+        "cpus-per-task": str(allocation.cpus),
+        "mem": memory_text(allocation.memory),
+    }
+    if allocation.gpus:
+        request = (
+            site["gpu_request"]
+            if allocation.nodes == 1
+            else site["gpu_request"].replace(
+                "gpus={total}",
+                "gpus-per-node={count}",  # Slurm may spread a total unevenly
+            )
+        )
+        values = {"count": allocation.gpus, "total": allocation.gpus * allocation.nodes, "type": allocation.gpu_type}
+        for placeholder, value in values.items():
+            request = request.replace(f"{{{placeholder}}}", str(value or ""))
+        name, _, options[name] = request.replace("::", ":").partition("=")
+    if site["mail"]:
+        options |= {"mail-user": site["mail"], "mail-type": "FAIL"}
+    return {name: value for name, value in options.items() if value}
+
+
+def sbatch_file(site: Site, options: Options, command: Command) -> str:
+    lines = ["#!/usr/bin/env bash"]
+    for name, value in options.items():
+        if value is not None and not value.isprintable():
+            raise UserError(f"A job's {name} cannot hold a line break or a control character: {value!r}.")
+        quoted = "" if value is None else "=" + shlex.quote(value).replace("\\", "\\\\")
+        lines.append(f"#SBATCH --{name}{quoted}")
+    return "\n".join([*lines, "", command.shell(site, shlex.quote(str(SHELL / "job.sh")))])
+
+
+def submit(site: Site, options: Options, command: Command, *flags: str) -> str:
+    # SBATCH_PARTITION and SBATCH_ACCOUNT stay set for the jobs that this one submits, and only a flag wins over them.
+    firm = [f"--{name}={options[name]}" for name in ("partition", "account") if name in options]
+    return slurm.submit(sbatch_file(site, options, command), command.secrets(), *firm, *flags)
+
+
+def log_options(path: Path) -> Options:
+    """Return the options that append a job's output to a file. Without its folder, the job would fail unseen."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return {"output": slurm.log_pattern(path.absolute()), "open-mode": "append"}
+
+
+def log_end(path: Path, lines: int = 15) -> list[str]:
+    """Return a log's last lines, made safe for a terminal."""
+    if not path.is_file():
+        return []
+    with path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - (64 << 10)))
+        text = redact(file.read().decode(errors="replace"))
+    return list(map(printable, text.splitlines()[-lines:]))
+
+
+def exit_status(log: Path) -> int | None:
+    """Return the status with which a job ended its log. None if it was killed, or has not ended."""
+    for line in reversed(log_end(log, 200)):  # a site may add a report of its own
+        if re.fullmatch(rf"{EXIT_LINE}\d+", line):
+            return int(line.removeprefix(EXIT_LINE))
+        if line.startswith("cluster: "):  # a later start of a requeued job
+            break
+    return None

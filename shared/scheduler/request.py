@@ -1,0 +1,24 @@
+"""The resources that a user asks of a cluster."""
+
+import dataclasses
+from dataclasses import dataclass
+
+from llm_foundry.shared.utils.units import clock, memory_text
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a user asked of a cluster. GPUs, CPUs and memory are per node; time is in seconds, and memory in MiB."""
+
+    partition: str | None = None
+    time: int | None = None
+    nodes: int | None = None
+    gpus: int | None = None
+    cpus: int | None = None
+    memory: int | None = None
+
+    def words(self) -> list[str]:
+        """Return the flags that ask for the same."""
+        texts = {"time": self.time and clock(self.time), "memory": self.memory and memory_text(self.memory)}
+        given = {name: value for name, value in (dataclasses.asdict(self) | texts).items() if value is not None}
+        return [word for name, value in given.items() for word in (f"--{name}", str(value))]

@@ -1,0 +1,121 @@
+"""From what a user asks for to what a partition can give. A request that none can meet is refused here."""
+
+import argparse
+import os
+import re
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+from llm_foundry.shared.scheduler import slurm
+from llm_foundry.shared.scheduler.profile import Site
+from llm_foundry.shared.scheduler.request import Request
+from llm_foundry.shared.utils.errors import UserError, suggest
+from llm_foundry.shared.utils.units import clock, duration, mebibytes, memory_text
+
+_READERS: dict[str, Callable[[str], Any]] = {"time": duration, "memory": mebibytes, "type": str}
+_READERS |= dict.fromkeys(("nodes", "gpus", "cpus"), int)
+_WORDING: dict[str, Callable[[int], str]] = {
+    "time": lambda seconds: f"a time of {clock(seconds)}",
+    "nodes": lambda count: f"{count} node(s)",
+    "gpus": lambda count: f"{count} GPU(s) per node",
+    "cpus": lambda count: f"{count} CPU(s) per node",
+    "memory": lambda amount: f"{memory_text(amount)} per node",
+}
+
+
+@dataclass(frozen=True)
+class Allocation:
+    """A complete request. GPUs, CPUs and memory are per node; time is in seconds, and memory in MiB."""
+
+    time: int = 3600
+    nodes: int = 1
+    gpus: int = 0
+    cpus: int = 1
+    memory: int = 8 << 10
+    partition: str | None = None
+    gpu_type: str | None = None
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The most that a partition gives, as far as `source` knows."""
+
+    source: str
+    most: dict[str, int] = field(default_factory=dict)
+    gpu_type: str | None = None
+
+
+def allocate(site: Site, asked: Request, usual: Allocation) -> Allocation:
+    """Fill a request up from the script's `usual` needs, and put it on the first partition that meets it."""
+    gpus = usual.gpus if asked.gpus is None else asked.gpus
+    if usual.gpus and gpus:
+        usual = replace(usual, cpus=usual.cpus * gpus // usual.gpus, memory=usual.memory * gpus // usual.gpus)
+    firm = {name: value for name in _WORDING if (value := getattr(asked, name)) is not None} | {"gpus": gpus}
+    if firm.get("cpus", gpus) < gpus:
+        raise UserError(f"{gpus} GPUs need at least as many CPUs.")
+    usual = replace(usual, cpus=max(usual.cpus, gpus))
+    listed = site["gpu_partitions" if gpus else "cpu_partitions"].split()
+    candidates = [asked.partition] if asked.partition else listed or [os.environ.get("SBATCH_PARTITION", "")]
+    refusal = ""
+    for partition in candidates:
+        known = _limits(site, partition)
+        if not (refusal := _refusal(partition, known, firm)):
+            # What the user left open shrinks to fit.
+            fitted = {name: min(asdict(usual)[name], *_bounds(known, name), 1 << 62) for name in _WORDING}
+            gpu_type = next((limits.gpu_type for limits in known if limits.gpu_type), None)
+            return Allocation(**(fitted | firm), partition=partition or None, gpu_type=gpu_type)
+    others = [name for name in site.table("partition") if not _refusal(name, [limits_in_profile(site, name)], firm)]
+    others = [name for name in others if name not in candidates]
+    raise UserError(refusal + (f" These partitions would do: {', '.join(others)}." if others else ""))
+
+
+def _bounds(known: list[Limits], name: str) -> list[int]:
+    return [limits.most[name] for limits in known if name in limits.most]
+
+
+def _refusal(partition: str, known: list[Limits], firm: dict[str, int]) -> str:
+    for limits in known:
+        for name, wanted in firm.items():
+            if wanted > (most := limits.most.get(name, wanted)):
+                where = f"The partition {partition}" if partition else "The default partition"
+                say = _WORDING[name]
+                return f"{where} allows {say(most)} at most, according to {limits.source}, not {say(wanted)}."
+    return ""
+
+
+def _limits(site: Site, partition: str) -> list[Limits]:
+    listed = site.table("partition")
+    running = _of_slurm() if site["scheduler"] == "slurm" else {}
+    names = {*listed, *running} - {""}
+    if partition and names and partition not in names:
+        advice = "" if running else f" To add one, write 'partition.{partition} = time=…' into {site['personal']}."
+        raise UserError(f"{site['name']} has no partition '{partition}'. {suggest(partition, sorted(names))}{advice}")
+    known = [limits_in_profile(site, partition)] if partition in listed else []
+    return known + ([running[partition]] if partition in running else [])
+
+
+def limits_in_profile(site: Site, partition: str) -> Limits:
+    key = f"partition.{partition}"
+    try:
+        values = {name: _READERS[name](value) for name, value in (word.split("=") for word in site[key].split())}
+    except (KeyError, ValueError, argparse.ArgumentTypeError):
+        raise UserError(f"The setting {key} is '{site[key]}'. Write it like: time=8h gpus=4 memory=500G.") from None
+    gpu_type = values.pop("type", None)
+    return Limits(f"the setting {key} of {site['name']}", values, gpu_type)
+
+
+def _of_slurm() -> dict[str, Limits]:
+    """Return the limits of this machine's Slurm, if it has one. The default partition is also under ""."""
+    found: dict[str, Limits] = {}
+    for name, time, nodes, cpus, memory, resources in slurm.node_groups():
+        most = found.setdefault(name.rstrip("*"), Limits("sinfo")).most
+        gpus = sum(map(int, re.findall(r"(?:^|,)gpu(?::[^:,(]+)*?:(\d+)(?=$|[,(])", resources)))
+        for key, value in (("gpus", gpus), ("cpus", int(cpus.rstrip("+"))), ("memory", int(memory.rstrip("+")))):
+            most[key] = max(most.get(key, 0), value)
+        most["nodes"] = most.get("nodes", 0) + int(nodes)
+        if time[:1].isdecimal():
+            most["time"] = duration(time)
+        if name.endswith("*"):
+            found[""] = found[name.rstrip("*")]
+    return found

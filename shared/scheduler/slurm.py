@@ -1,0 +1,188 @@
+"""Slurm's commands. `sacct` is not among them, since it needs a database that a site may lack."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from llm_foundry.shared.utils.errors import FoundryError, UserError, first_line
+from llm_foundry.shared.utils.files import cache_folder
+from llm_foundry.shared.utils.logs import log
+
+_MOST_SECONDS_BETWEEN_LOOKS = 30
+_SECONDS_UNTIL_STALE = 600
+_ENDED = ("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "OUT_OF_MEMORY", "NODE_FAIL")
+# These would win over a job file's own lines.
+_OVERRIDING = re.compile(r"SBATCH_(TIMELIMIT|GRES|GPUS.*|MEM_.*|JOB_NAME|OUTPUT|ARRAY_INX|EXPORT)")
+# These describe the job that is submitting, and would pass for the new job's.
+_OF_THIS_JOB = re.compile(
+    r"SLURM_(?!CONF|JWT|CLUSTERS).*|SRUN_CPUS_PER_TASK|CUDA_VISIBLE_DEVICES|LLM_FOUNDRY_(STOP_AT|SUBMITTED_WITH)"
+)
+
+
+class SlurmError(FoundryError):
+    """A Slurm command failed."""
+
+
+@dataclass(frozen=True)
+class QueuedJob:
+    id: str
+    """With its index, or the indexes that are pending, for an array."""
+    state: str
+    reason: str
+    name: str
+
+    def __str__(self) -> str:
+        return f"{self.id} {self.state.lower()}" + (f" ({self.reason})" if self.reason != "None" else "")
+
+
+def is_installed() -> bool:
+    return shutil.which("sbatch") is not None
+
+
+def _ask(
+    *words: str, timeout: float | None = 120, script: str = "", environment: Mapping[str, str] = os.environ
+) -> str:
+    if not shutil.which(words[0]):
+        raise UserError(f"{words[0]} is not on PATH. Run this on a Slurm cluster's login node.")
+    environment = {name: value for name, value in environment.items() if not name.startswith(("SQUEUE_", "SINFO_"))}
+    try:
+        answer = subprocess.run(words, capture_output=True, env=environment, input=os.fsencode(script), timeout=timeout)
+    except subprocess.TimeoutExpired:
+        raise SlurmError(f"Slurm did not answer {words[0]} in time.") from None
+    if answer.returncode:
+        raise SlurmError(" ".join(answer.stderr.decode(errors="replace").split()) or f"{words[0]} failed.")
+    return os.fsdecode(answer.stdout)
+
+
+def node_groups() -> list[list[str]]:
+    """Return each kind of node: its partition, time limit, count, CPUs, memory and resources. Empty without Slurm."""
+    try:
+        lines = _ask("sinfo", "--noheader", "--exact", "--format=%P|%l|%D|%c|%m|%G", timeout=20).splitlines()
+    except FoundryError:
+        return []
+    return [line.split("|") for line in lines]
+
+
+def max_array_size() -> int:
+    config = _ask("scontrol", "show", "config")
+    limits = re.findall(r"^MaxArraySize\s*=\s*(\d+)|max_array_tasks=(\d+)", config, re.MULTILINE)
+    return min((int("".join(limit)) for limit in limits), default=1001)
+
+
+def host_names(nodes: str) -> list[str]:
+    return _ask("scontrol", "show", "hostnames", nodes).split()
+
+
+def queued(names: Iterable[str]) -> list[QueuedJob]:
+    """Return the jobs of these names that may still do something. Names are safer than ids, which get reused."""
+    if not (names := list(names)) or not is_installed():
+        return []
+    return _queue(f"--name={','.join(names)}")
+
+
+def still_queued(job: str | None) -> list[QueuedJob]:
+    """Return the job of this id, if it is in the queue."""
+    try:
+        return _queue(f"--jobs={job}") if job and is_installed() else []
+    except SlurmError:  # it has been forgotten
+        return []
+
+
+def _queue(which: str) -> list[QueuedJob]:
+    lines = _ask("squeue", "--noheader", "--all", which, "--format=%i|%T|%r|%j").splitlines()
+    jobs = [QueuedJob(*line.split("|", 3)) for line in lines]
+    return [job for job in jobs if job.reason != "DependencyNeverSatisfied" and job.state not in _ENDED]
+
+
+def wait_for(names: Iterable[str]) -> None:
+    """Wait until no job of these names is left."""
+    names, started, shown = list(names), time.monotonic(), ""
+    log.info(f"Waiting. Ctrl-C leaves the jobs running; to end them: scancel --name {','.join(names)}")
+    while True:
+        try:
+            if not (jobs := queued(names)):
+                return
+            running = sum(job.state == "RUNNING" for job in jobs)
+            note = f"{running} job(s) running" if running else f"job {jobs[0]}"
+        except SlurmError as error:  # a controller restarts now and then, and the jobs go on
+            note = first_line(error)
+        if note != shown:
+            log.info(shown := note)
+        time.sleep(min(0.5 + (time.monotonic() - started) / 50, _MOST_SECONDS_BETWEEN_LOOKS))
+
+
+def own_venv() -> dict[str, str]:
+    """Return the variable that shows job.sh this Python's environment, which need not have been activated."""
+    return {"VIRTUAL_ENV": sys.prefix} if sys.prefix != sys.base_prefix else {}
+
+
+def submit(script: str, variables: Mapping[str, str], *options: str) -> str:
+    """Submit a job file's text, and return the job's id. The job inherits this environment, and `variables`."""
+    in_job = "SLURM_JOB_ID" in os.environ
+    environment = {
+        name: value
+        for name, value in os.environ.items()
+        if not (_OVERRIDING.fullmatch(name) or (in_job and _OF_THIS_JOB.fullmatch(name)))
+    }
+    environment |= {**own_venv(), **variables}
+    try:
+        answer = _ask("sbatch", "--parsable", *options, script=script, environment=environment, timeout=None)
+    except SlurmError as error:
+        raise UserError(f"Slurm refused the job: {error}") from None
+    return answer.strip().split(";")[0]
+
+
+def release(jobs: Iterable[str]) -> None:
+    if jobs := list(jobs):
+        _ask("scontrol", "release", ",".join(jobs))
+
+
+def cancel(jobs: Iterable[str]) -> None:
+    if jobs := list(jobs):
+        _ask("scancel", *jobs)
+
+
+def pass_on_dependents(successor: str) -> None:
+    """Make the jobs that wait for this one wait for `successor` instead."""
+    if not (own := os.environ.get("SLURM_JOB_ID")):
+        return
+    with _in_turn():  # two jobs that edit one dependent's list at once would each undo the other's change
+        for line in _ask("squeue", "--noheader", "--all", "--me", "--states=PENDING", "--format=%F|%E").splitlines():
+            job, dependency = re.sub(r"\(\w+\)", "", line).split("|")
+            if (changed := re.sub(rf"(?<=:){own}\b", successor, dependency)) != dependency:
+                _ask("scontrol", "update", f"JobId={job}", f"Dependency={changed}")
+
+
+@contextmanager
+def _in_turn() -> Iterator[None]:
+    """Hold a lock among this user's jobs. It is a folder, since a cluster's file system may lack flock."""
+    lock = cache_folder() / "dependents.lock"
+    lock.parent.mkdir(parents=True, exist_ok=True)
+    while True:
+        try:
+            lock.mkdir()
+            break
+        except FileExistsError:
+            with suppress(FileNotFoundError):
+                if time.time() - lock.stat().st_mtime > _SECONDS_UNTIL_STALE:  # its holder was killed
+                    lock.rmdir()
+            time.sleep(0.2)
+    try:
+        yield
+    finally:
+        with suppress(FileNotFoundError):
+            lock.rmdir()
+
+
+def log_pattern(path: Path) -> str:
+    """Return a path as --output needs it, where % starts a placeholder."""
+    if "\\" in str(path):
+        raise UserError(f"Slurm cannot write a log to {path}: it has a backslash.")
+    return str(path).replace("%", "%%")

@@ -1,0 +1,135 @@
+"""A model's completions, from transformers or vLLM, for the same token ids."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+
+from llm_foundry.shared.chats.encoder import ChatEncoder
+from llm_foundry.shared.models.checkpoints import RECORD
+from llm_foundry.shared.models.files import WEIGHTS, stop_ids_of
+from llm_foundry.shared.models.tokenizer import load_tokenizer, plain_backend
+from llm_foundry.shared.models.vllm_env import require_vllm
+from llm_foundry.shared.training.openmp import spin_only_when_idle
+from llm_foundry.shared.utils.errors import UserError, first_line
+
+_TOKENS_PER_ROW = 2048  # rows longer than this share a batch with fewer others
+
+
+@dataclass(frozen=True)
+class SamplingOptions:
+    model: str
+    max_new_tokens: int = 512
+    temperature: float = 0.0
+    samples: int = 1
+    seed: int = 0
+    batch_size: int = 16
+    backend: str = "transformers"
+
+    ALWAYS_RECORDED = ("max_new_tokens", "temperature", "samples", "seed", "batch_size", "backend")
+
+
+class Sampler:
+    """The weights load when the first completion is wanted."""
+
+    def __init__(self, options: SamplingOptions, chat: bool = True) -> None:
+        self.options, self.tokenizer = options, load_tokenizer(options.model)
+        if chat and not self.tokenizer.chat_template:
+            raise UserError(f"--model {options.model} has no chat template. alignment/sft.py gives a base model one.")
+        if Path(options.model, RECORD).exists() and not any(any(Path(options.model).glob(name)) for name in WEIGHTS):
+            raise UserError(f"--model {options.model} is a checkpoint. distributed/export.py makes a model of it.")
+        try:
+            config = AutoConfig.from_pretrained(options.model, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise UserError(f"--model {options.model} is no full model: {first_line(error)}.") from None
+        self.context: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
+        self.stops = sorted(stop_ids_of(options.model, config, self.tokenizer))
+
+    def encode(self, prompt: str | list[dict[str, Any]]) -> list[int]:
+        """As in training: one BOS at most, and a marker that a prompt spells out stays text. Raises `Unusable`."""
+        return self._chats.prompt(
+            {"messages": [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt}
+        )
+
+    @cached_property
+    def _chats(self) -> ChatEncoder:
+        return ChatEncoder.of(self.tokenizer, plain_backend(self.tokenizer), None)
+
+    def fits(self, ids: list[int]) -> bool:
+        return self.context is None or len(ids) + self.options.max_new_tokens <= self.context
+
+    def complete(self, prompts: list[list[int]], seed: int) -> list[tuple[str, bool]]:
+        """Return each prompt's completion, and whether it ended by itself."""
+        generate = self._with_vllm if self.options.backend == "vllm" else self._with_transformers
+        return [self._decode(ids) for ids in generate(prompts, seed)]
+
+    def _decode(self, ids: list[int]) -> tuple[str, bool]:
+        end = next((place for place, token in enumerate(ids) if token in self.stops), None)
+        # Other special tokens stay, because <think> and <tool_call> may be among them.
+        return self.tokenizer.decode(ids[:end], skip_special_tokens=False), end is not None
+
+    @cached_property
+    def model(self) -> Any:
+        on_gpu = torch.cuda.is_available()
+        try:
+            model = AutoModelForCausalLM.from_pretrained(
+                self.options.model,
+                dtype="auto" if on_gpu else torch.float32,
+                device_map="auto" if on_gpu else None,
+                trust_remote_code=False,
+            )
+        except (OSError, ValueError) as error:
+            raise UserError(f"--model {self.options.model} cannot generate text: {first_line(error)}.") from None
+        model.generation_config = GenerationConfig()  # its own penalties and cut-offs would change what is measured
+        return model.eval()
+
+    @spin_only_when_idle()
+    def _with_transformers(self, prompts: list[list[int]], seed: int) -> list[list[int]]:
+        options, model, pad = self.options, self.model, self.stops[0] if self.stops else 0
+        sampling = {"do_sample": True, "temperature": options.temperature, "top_k": 0} if options.temperature else {}
+        settings = GenerationConfig(
+            max_new_tokens=options.max_new_tokens,
+            eos_token_id=self.stops or None,
+            pad_token_id=pad,
+            use_cache=True,
+            **sampling,
+        )
+        torch.manual_seed(seed)
+        completions: dict[int, list[int]] = {}
+        waiting = sorted(range(len(prompts)), key=lambda place: -len(prompts[place]))
+        while waiting:
+            width = len(prompts[waiting[0]])
+            size = max(1, options.batch_size * _TOKENS_PER_ROW // max(width, _TOKENS_PER_ROW))
+            batch, waiting = waiting[:size], waiting[size:]
+            gaps = [width - len(prompts[place]) for place in batch]
+            ids = torch.tensor([[pad] * gap + prompts[place] for gap, place in zip(gaps, batch, strict=True)])
+            mask = (torch.arange(width) >= torch.tensor(gaps)[:, None]).long()
+            output = model.generate(
+                ids.to(model.device), attention_mask=mask.to(model.device), generation_config=settings
+            )
+            completions |= zip(batch, output[:, width:].tolist(), strict=True)
+        return [completions[place] for place in range(len(prompts))]
+
+    @cached_property
+    def _engine(self) -> Any:
+        require_vllm()
+        from vllm import LLM
+
+        gpus = max(torch.cuda.device_count(), 1)
+        return LLM(self.options.model, tensor_parallel_size=gpus, generation_config="vllm", seed=self.options.seed)
+
+    def _with_vllm(self, prompts: list[list[int]], seed: int) -> list[list[int]]:
+        engine, options = self._engine, self.options
+        from vllm import SamplingParams
+
+        shared = {
+            "temperature": options.temperature,
+            "max_tokens": options.max_new_tokens,
+            "stop_token_ids": self.stops,
+        }
+        settings = [SamplingParams(**shared, seed=(seed + place) % 2**31) for place in range(len(prompts))]
+        results = engine.generate([{"prompt_token_ids": ids} for ids in prompts], settings, use_tqdm=False)
+        return [list(result.outputs[0].token_ids) for result in results]

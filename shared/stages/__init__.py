@@ -1,0 +1,1 @@
+"""The life of a stage's output: fingerprint, lock, status, manifest."""

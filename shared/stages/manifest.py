@@ -1,0 +1,139 @@
+"""`manifest.json`: the record of a finished stage, and the only sign that it is finished."""
+
+import json
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.files import digest, read_json
+from llm_foundry.shared.utils.hashes import content_hashes
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+STATE = ".foundry"  # the folder in which a stage keeps its own books
+SOURCES = "the files of --input"
+
+_LIBRARIES = (
+    "llm-foundry",
+    "datatrove",
+    "ftfy",
+    "spacy",
+    "numpy",
+    "tokenizers",
+    "torch",
+    "trafilatura",
+    "transformers",
+    "trl",
+    "peft",
+    "mergekit",
+    "vllm",
+)
+
+Manifest = dict[str, Any]
+
+
+def parse_manifest(content: bytes, origin: str) -> Manifest | None:
+    """Return the manifest, or None for some other program's file of the same name."""
+    try:
+        manifest = json.loads(content)
+    except ValueError:
+        return None
+    if not (isinstance(manifest, dict) and {"format_version", "fingerprint"} <= manifest.keys()):
+        return None
+    check_version(manifest, FORMAT_VERSION, origin)
+    return manifest
+
+
+def check_version(stored: Mapping[str, Any], known: int, origin: object) -> None:
+    if (found := stored.get("format_version")) not in range(1, known + 1):
+        raise UserError(
+            f"{origin} has format version {found}, and this release reads version {known}. Update LLM Foundry."
+        )
+
+
+def read_versioned(path: Path, known: int) -> dict[str, Any]:
+    """Read one of our JSON files, and refuse it if its format is not the known one."""
+    check_version(stored := read_json(path), known, path)
+    return dict(stored)
+
+
+def find_manifest(folder: Path) -> Manifest | None:
+    path = folder / MANIFEST
+    return parse_manifest(path.read_bytes(), str(path)) if path.is_file() else None
+
+
+def unfinished(folder: object) -> UserError:
+    return UserError(f"{folder} is unfinished: it has no valid {MANIFEST}. Run the command that makes it again.")
+
+
+def check_sizes(manifest: Manifest, sizes: Mapping[str, int | None], folder: object) -> None:
+    """Refuse files that are not as the stage left them. `sizes` has None for a missing file."""
+    for name, size in sizes.items():
+        if size != (written := manifest["files"][name]):
+            state = "is missing" if size is None else f"has {size:,} bytes where {written:,} were written"
+            raise UserError(f"{folder}/{name} {state}. Restore it, or run {manifest['script']} again with --overwrite.")
+
+
+def check_hashes(manifest: Manifest, hashes: Mapping[str, str], folder: object) -> None:
+    """Refuse files whose bytes are not those that the stage wrote. The first release stored no checksums."""
+    for name, found in hashes.items():
+        if manifest.get("checksums", {}).get(name, found) != found:
+            raise UserError(
+                f"{folder}/{name} is damaged or was edited: its checksum is not the one that was written. "
+                f"Restore it, or run {manifest['script']} again with --overwrite."
+            )
+
+
+def check_files(manifest: Manifest, folder: Path, names: Collection[str]) -> None:
+    """Refuse files of a local stage whose sizes or bytes are not those that it wrote."""
+    check_sizes(manifest, sizes_on_disk(folder, names), folder)
+    check_hashes(manifest, content_hashes(folder, manifest.get("checksums", {}).keys() & names), folder)
+
+
+def stage_content(manifest: Manifest) -> dict[str, str]:
+    """Return the entry of `Job.contents` for a stage that is read. A stage made again may hold other bytes."""
+    checksums = manifest.get("checksums")
+    return {manifest["fingerprint"]: digest(checksums)} if checksums else {}
+
+
+def sources_content(sources: Iterable[Mapping[str, Any]]) -> dict[str, str]:
+    """Return the entry of `Job.contents` for the files of --input, given a manifest's `sources`."""
+    return {SOURCES: digest(sorted({(source["size"], source["hash"]) for source in sources}))}
+
+
+def sizes_on_disk(folder: Path, names: Iterable[str]) -> dict[str, int | None]:
+    return {name: (folder / name).stat().st_size if (folder / name).is_file() else None for name in names}
+
+
+def add_counts(many: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
+    """Sum `counts` objects: their numbers, and their tables of numbers such as the rejections by reason."""
+    totals: Counter[str] = Counter(read=0, written=0)
+    tables: dict[str, Counter[str]] = {"rejected": Counter()}
+    for counts in many:
+        for name, value in counts.items():
+            if isinstance(value, Mapping):
+                tables.setdefault(name, Counter()).update(value)
+            else:
+                totals[name] += value
+    return {**totals, **{name: dict(sorted(table.items())) for name, table in sorted(tables.items())}}
+
+
+def describe_counts(counts: Mapping[str, Any]) -> str:
+    parts = [f"{name} {value:,}" for name, value in counts.items() if not isinstance(value, Mapping)]
+    if rejected := Counter(counts.get("rejected", {})):
+        reasons = ", ".join(f"{reason} {count:,}" for reason, count in rejected.most_common())
+        parts.append(f"rejected {rejected.total():,} ({reasons})")
+    return ", ".join(parts)
+
+
+def library_versions() -> dict[str, str]:
+    versions = {}
+    for name in _LIBRARIES:
+        try:
+            versions[name] = metadata.version(name)
+        except metadata.PackageNotFoundError:
+            continue
+    return versions

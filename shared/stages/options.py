@@ -1,0 +1,30 @@
+"""The options that say where a stage writes."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.files import cache_folder, digest
+
+
+@dataclass(frozen=True)
+class OutputOptions:
+    """Where results go, and what may happen to those already there."""
+
+    output: Path
+    overwrite: bool = False
+    append: bool = False
+    dry_run: bool = False
+    keep_rejected: str = "all"
+    command: str = ""
+    remote: str | None = None
+    """The URL that was given as the output. `output` is then the local folder in which the stage works."""
+
+    def __post_init__(self) -> None:
+        if "://" in str(self.output):
+            object.__setattr__(self, "remote", str(self.output))
+            object.__setattr__(self, "output", cache_folder() / "outputs" / digest(str(self.output).rstrip("/")))
+        if self.remote and self.append:
+            raise UserError("--append needs a local --output.")
+        if self.overwrite and self.append:
+            raise UserError("--overwrite and --append contradict each other. Give one of them.")

@@ -1,0 +1,106 @@
+"""A stage whose --output is a URL. It works in a local folder, which is uploaded at the end, the manifest last."""
+
+import json
+import socket
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from llm_foundry.shared.stages.manifest import FORMAT_VERSION, MANIFEST, STATE, Manifest, check_version, parse_manifest
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.files import read_json, write_json
+from llm_foundry.shared.utils.logs import log
+from llm_foundry.shared.utils.progress import progress
+from llm_foundry.shared.utils.remote_fs import explained, file_system
+
+_LEDGER = f"{STATE}/uploaded.json"  # our names there. Without a manifest beside it, readers see an unfinished stage.
+_CLAIMS = f"{STATE}/uploading"
+_NAME = f"{STATE}/uploader.json"  # in the working folder
+
+
+class RemoteFolder:
+    def __init__(self, url: str) -> None:
+        self.url = url.rstrip("/")
+        self._system, self._root = file_system(self.url)
+
+    def _sizes(self) -> dict[str, int]:
+        self._system.invalidate_cache()
+        with explained(self.url):
+            try:
+                found = self._system.find(self._root, detail=True)
+            except FileNotFoundError:
+                return {}
+        root = self._root.strip("/")
+        return {name.strip("/").removeprefix(f"{root}/"): int(info["size"]) for name, info in found.items()}
+
+    def _read(self, name: str) -> bytes:
+        with explained(self.url):
+            return bytes(self._system.cat_file(f"{self._root}/{name}"))
+
+    def _ours(self, sizes: dict[str, int]) -> set[str]:
+        if _LEDGER not in sizes:
+            return set()
+        check_version(ledger := json.loads(self._read(_LEDGER)), FORMAT_VERSION, self.url)
+        return set(ledger["names"]) & sizes.keys()
+
+    def finished(self) -> tuple[Manifest | None, dict[str, int]]:
+        """Return the manifest, if there is one, and the files' sizes. Refuses what an upload would destroy."""
+        sizes = self._sizes()
+        manifest = parse_manifest(self._read(MANIFEST), self.url) if MANIFEST in sizes else None
+        ours = self._ours(sizes) | ({MANIFEST, *manifest["files"]} if manifest else set())
+        if foreign := [name for name in sizes.keys() - ours if name.split("/")[0] in (MANIFEST, "data", "rejected")]:
+            raise UserError(f"{self.url}/{foreign[0]} is in the way, and this project did not write it.")
+        return manifest, sizes
+
+    def check_writable(self) -> None:
+        """Find a missing bucket or permission before the work, and not after it."""
+        self._write(f"{STATE}/probe", b"")
+        self._system.rm_file(f"{self._root}/{STATE}/probe")
+
+    def _write(self, name: str, content: bytes | Path) -> None:
+        with explained(self.url, "written to"):
+            target = f"{self._root}/{name}"
+            if "file" in self._system.protocol or "sftp" in self._system.protocol:  # object stores have no folders
+                self._system.makedirs(target.rsplit("/", 1)[0], exist_ok=True)
+            if isinstance(content, Path):
+                self._system.put_file(str(content), target)
+            else:
+                self._system.pipe_file(target, content)
+
+    @contextmanager
+    def claimed(self, root: Path) -> Iterator[None]:
+        """Keep other jobs from uploading, given the lock of the working folder `root`.
+
+        Each job leaves a claim and then looks for others', which needs no atomic operation of the store. A claim is
+        named after the working folder, so the job that continues a killed upload finds its own.
+        """
+        if not (root / _NAME).exists():
+            write_json(root / _NAME, f"{socket.gethostname()}-{uuid.uuid4().hex}")
+        self._write(claim := f"{_CLAIMS}/{read_json(root / _NAME)}", b"")
+        try:
+            if others := [name for name in self._sizes() if name.startswith(_CLAIMS) and name != claim]:
+                raise UserError(
+                    f"Another job is uploading to {self.url}. Wait for it. If it was killed, run its command again "
+                    f"where it ran, or delete {self.url}/{others[0]}."
+                )
+            yield
+        finally:
+            with suppress(Exception):  # each store has errors of its own, and an upload's is the one to report
+                self._system.rm_file(f"{self._root}/{claim}")
+
+    def publish(self, root: Path, manifest: dict[str, Any]) -> None:
+        """Upload a finished folder."""
+        earlier, sizes = self.finished()
+        names = [*manifest["files"], *(name for name in manifest["logs"] if (root / name).exists())]
+        stale = self._ours(sizes) | (sizes.keys() & earlier["files"] if earlier else set())
+        self._write(_LEDGER, json.dumps({"format_version": FORMAT_VERSION, "names": sorted({*names, *stale})}).encode())
+        for name in [*([MANIFEST] if earlier else []), *stale.difference(names)]:
+            self._system.rm_file(f"{self._root}/{name}")
+        with progress("upload", len(names)) as report:
+            for number, name in enumerate(names, 1):
+                self._write(name, root / name)
+                report(number)
+        self._write(MANIFEST, root / MANIFEST)
+        log.info(f"Uploaded {self.url}")

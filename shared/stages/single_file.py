@@ -1,0 +1,81 @@
+"""A stage whose output is one file. Its manifest lies hidden beside it, as `.NAME.manifest.json`."""
+
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from llm_foundry.shared.stages.lock import exclusive
+from llm_foundry.shared.stages.manifest import Manifest, describe_counts, parse_manifest
+from llm_foundry.shared.stages.options import OutputOptions
+from llm_foundry.shared.stages.runner import Job, conflict
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.files import file_identity, read_json, sync, write_json
+from llm_foundry.shared.utils.hashes import checksum, content_hash
+from llm_foundry.shared.utils.logs import log
+
+
+def run_file_stage(job: Job, out: OutputOptions, work: Callable[[BinaryIO], dict[str, Any]]) -> None:
+    """Write the file with `work`, unless it is there already. A killed run starts again."""
+    path = out.output
+    manifest_path, partial, lock = (
+        path.with_name(f".{path.name}.{end}") for end in ("manifest.json", "partial", "lock")
+    )
+    if out.dry_run:
+        job.print_plan(path, _decide(job, out, manifest_path))
+        return
+    if _decide(job, out, manifest_path) != "nothing":
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with exclusive(lock, path):
+            try:
+                if _decide(job, out, manifest_path) != "nothing":  # another job may have run since the first look
+                    _write(job, out, work, partial, manifest_path)
+                    return
+            finally:
+                partial.unlink(missing_ok=True)
+                lock.unlink()
+    log.info(f"{path} is already finished: {describe_counts(read_json(manifest_path)['counts'])}")
+
+
+def _decide(job: Job, out: OutputOptions, manifest_path: Path) -> str:
+    if (old := _manifest_of(out.output, manifest_path)) is None:
+        return "run"
+    if job.made(old):
+        return "nothing"
+    if not out.overwrite:
+        raise conflict(job, old, out.output, "results")
+    return "overwrite"
+
+
+def _write(
+    job: Job, out: OutputOptions, work: Callable[[BinaryIO], dict[str, Any]], partial: Path, manifest_path: Path
+) -> None:
+    path, started = out.output, time.monotonic()
+    with partial.open("wb") as file:
+        entries = work(file)
+    sync(partial)
+    # In this order, a file at `path` always has the manifest that describes it.
+    if _manifest_of(path, manifest_path):
+        path.unlink()
+    manifest = job.manifest(out.command, time.monotonic() - started, entries)
+    write_json(manifest_path, manifest | {"file": file_identity(partial), "checksum": checksum(partial)})
+    partial.replace(path)
+    log.info(f"Finished {path}: {describe_counts(entries['counts'])}")
+
+
+def is_as_written(path: Path, manifest: Manifest) -> bool:
+    if "checksum" in manifest:
+        return bool(manifest["checksum"] == content_hash(path))
+    return bool(manifest["file"] == file_identity(path))  # the first release stored only this
+
+
+def _manifest_of(path: Path, manifest_path: Path) -> Manifest | None:
+    """Return None if nothing is at `path`, and refuse a file that is not as this project wrote it."""
+    if not os.path.lexists(path):
+        return None
+    if path.is_file() and manifest_path.is_file():
+        manifest = parse_manifest(manifest_path.read_bytes(), str(manifest_path))
+        if manifest and is_as_written(path, manifest):
+            return manifest
+    raise UserError(f"{path} is in the way, and this project did not write it. Move it, or change --output.")

@@ -1,0 +1,143 @@
+"""What an unfinished stage says about its latest run, for tools/status.py and for the jobs that carry it on."""
+
+import os
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from llm_foundry.shared.scheduler import slurm
+from llm_foundry.shared.stages.manifest import FORMAT_VERSION, STATE, read_versioned
+from llm_foundry.shared.stages.output_dir import WORK
+from llm_foundry.shared.utils.errors import FoundryError, UserError, error_with_code, first_line
+from llm_foundry.shared.utils.files import read_json, write_json
+from llm_foundry.shared.utils.logs import redact
+
+ATTEMPT = f"{STATE}/attempt.json"
+PHASE = f"{WORK}/phase.json"
+FAILURES = f"{WORK}/failures"  # one file for each task that knows why it failed
+
+
+@dataclass(frozen=True)
+class Failure:
+    message: str
+    exit_code: int
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        if isinstance(error, FoundryError):
+            return cls(redact(str(error)), error.exit_code)
+        return cls(redact(f"{type(error).__name__}: {first_line(error)}"), FoundryError.exit_code)
+
+    def error(self, before: str = "", after: str = "") -> FoundryError:
+        return error_with_code(before + self.message + after, self.exit_code)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    command: str
+    working_folder: str
+    slurm_job: str | None = None
+    """The job that ran the command."""
+    job_name: str | None = None
+    """Of the Slurm jobs that the work was handed to."""
+    phase: str | None = None
+    """What those jobs were given."""
+    failure: Failure | None = None
+
+    @classmethod
+    def read(cls, root: Path) -> "Attempt | None":
+        try:
+            stored: Any = read_versioned(root / ATTEMPT, FORMAT_VERSION)
+        except FileNotFoundError:
+            return None
+        del stored["format_version"]
+        return cls(**stored | {"failure": stored["failure"] and Failure(**stored["failure"])})
+
+    def write(self, root: Path) -> None:
+        write_json(root / ATTEMPT, {"format_version": FORMAT_VERSION} | asdict(self))
+
+    @property
+    def is_continued_here(self) -> bool:
+        """Tell whether this process is the job that was to follow the others."""
+        return self.job_name is not None and self.job_name == os.environ.get("SLURM_JOB_NAME")
+
+    def jobs(self) -> list[slurm.QueuedJob]:
+        return slurm.queued([self.job_name] if self.job_name else [])
+
+
+def refuse_while_jobs_work(root: Path) -> None:
+    """No process holds the lock of a stage whose tasks are in Slurm's queue."""
+    if (last := Attempt.read(root)) and not last.is_continued_here and (jobs := last.jobs()):
+        raise UserError(
+            f"Slurm jobs are working on {root}, such as {jobs[0]}. "
+            f"Wait for them, or end them with: scancel --name {last.job_name}"
+        )
+
+
+def repeatable(command: str) -> str:
+    """Return a command that runs this one again, as a job of the same size if this is one."""
+    request = os.environ.get("LLM_FOUNDRY_SUBMITTED_WITH")
+    return f"tools/submit.py {request} {command}" if request and command else command
+
+
+def begin_attempt(root: Path, command: str) -> None:
+    if not ((last := Attempt.read(root)) and last.is_continued_here):
+        Attempt(repeatable(command), os.getcwd(), os.environ.get("SLURM_JOB_ID")).write(root)
+
+
+def note_failure(root: Path, error: BaseException) -> None:
+    with suppress(OSError):  # a full disk may be the failure
+        if attempt := Attempt.read(root):
+            replace(attempt, failure=Failure.of(error)).write(root)
+
+
+@dataclass(frozen=True)
+class Task:
+    number: int
+    markers: list[str]
+    """Of its units."""
+    log: str
+    """Below the stage's folder."""
+
+    def is_done(self, root: Path) -> bool:
+        return all((root / WORK / "done" / f"{marker}.json").exists() for marker in self.markers)
+
+    def failure(self, root: Path) -> Failure | None:
+        path = root / FAILURES / f"{self.number}.json"
+        return Failure(**read_json(path)) if path.exists() else None
+
+
+@dataclass(frozen=True)
+class Phase:
+    """The tasks that a stage started last."""
+
+    name: str
+    tasks: list[Task]
+
+    @classmethod
+    def read(cls, root: Path) -> "Phase | None":
+        try:
+            stored = read_json(root / PHASE)
+        except FileNotFoundError:
+            return None
+        return cls(stored["name"], [Task(**task) for task in stored["tasks"]])
+
+    def write(self, root: Path) -> None:
+        for stale in (root / FAILURES).glob("*"):
+            stale.unlink()
+        write_json(root / PHASE, asdict(self))
+
+    def unfinished(self, root: Path) -> list[Task]:
+        """Return the tasks that are not done, those that know why first."""
+        left = [task for task in self.tasks if not task.is_done(root)]
+        return sorted(left, key=lambda task: task.failure(root) is None)
+
+    def error(self, root: Path) -> FoundryError:
+        if not (left := self.unfinished(root)):
+            return FoundryError(f"Files in {root} changed during the run. Run the same command again.")
+        first = left[0]
+        failure = first.failure(root) or Failure("It was killed or cancelled, or ran out of time or memory.", 1)
+        others = f" (and {len(left) - 1} more)" if len(left) > 1 else ""
+        advice = f" Its log is {root / first.log}. The same command continues the work."
+        return failure.error(f"Task {first.number} of {self.name}{others} failed. ", advice)

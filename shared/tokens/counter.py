@@ -1,0 +1,37 @@
+"""Counting tokens with the tokenizer that a user named."""
+
+from dataclasses import dataclass, field
+
+from llm_foundry.shared.chats.control_tokens import control_tags, for_typed_text
+from llm_foundry.shared.inputs.records import Record
+from llm_foundry.shared.models.names import on_hub
+from llm_foundry.shared.models.tokenizer import load_backend, load_tokenizer, plain_backend
+from llm_foundry.shared.utils.files import digest
+
+
+@dataclass(frozen=True)
+class TokenCounter:
+    """Without a tokenizer, it does nothing."""
+
+    backend: str | None = field(default=None, repr=False)
+    identity: str = ""
+
+    @classmethod
+    def of(cls, name: str | None, download_only: bool = False) -> "TokenCounter":
+        if not name or (download_only and not on_hub(name)):
+            return cls()
+        backend = plain_backend(tokenizer := load_tokenizer(name))
+        return cls(for_typed_text(backend, control_tags(tokenizer, backend)), digest(backend))
+
+    def settings(self) -> dict[str, str]:
+        return {"tokenizer": self.identity} if self.backend else {}
+
+    def count(self, text: str) -> int:
+        return len(load_backend(self.backend).encode(text, add_special_tokens=False))
+
+    def note(self, record: Record) -> dict[str, int]:
+        """Put a record's `token_count` into its metadata, and return what it adds to a stage's counts."""
+        if not self.backend:
+            return {}
+        record.metadata["token_count"] = self.count(record.plain_text())
+        return {"tokens": record.metadata["token_count"]}

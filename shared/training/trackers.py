@@ -1,0 +1,196 @@
+"""Weights & Biases, Trackio and the Hub behind one interface. None of them can stop a run.
+
+`metrics.jsonl` is the history. A restart gives each tracker all of it: one that stores locally replaces its
+run with that, and a server is sent only the steps that it lacks.
+"""
+
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from llm_foundry.shared.models.checkpoints import metrics_to_upload
+from llm_foundry.shared.models.hub import exported_files, repository
+from llm_foundry.shared.stages.manifest import read_versioned
+from llm_foundry.shared.training.tracking_config import Tracking
+from llm_foundry.shared.utils.errors import first_line
+from llm_foundry.shared.utils.files import write_json
+from llm_foundry.shared.utils.install import install_line
+from llm_foundry.shared.utils.logs import log
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class RunInfo:
+    settings: dict[str, Any]
+    tracking: Tracking
+    folder: Path
+    """For the trackers' own files."""
+
+    @cached_property
+    def id(self) -> str:
+        """Random, since two runs can share their settings. A server cannot forget steps, so a rewind gets a new one."""
+        path = self.folder / f"id-{self.settings.get('rewinds', 0)}.json"
+        if not path.exists():
+            write_json(path, {"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex})
+        return str(read_versioned(path, FORMAT_VERSION)["id"])
+
+    @property
+    def name(self) -> str:
+        return self.tracking.run_name or f"run-{self.id[:8]}"
+
+
+class Tracker:
+    def log(self, step: int, values: dict[str, float]) -> None:
+        """Take one step's numbers."""
+
+    def log_model(self, name: str, folder: Path, files: list[str]) -> None:
+        """Take an exported model: a milestone named `step-N`, or the finished one named `main`."""
+
+    def close(self) -> None:
+        """Send what is left."""
+
+
+class Wandb(Tracker):
+    def __init__(self, run: RunInfo) -> None:
+        os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # it goes to a host that nobody asked for
+        import wandb
+
+        self._log_models = run.tracking.log_model
+        offline = run.tracking.offline or os.environ.get("WANDB_MODE") in ("offline", "dryrun")
+        for fragment in run.folder.glob(f"wandb/offline-run-*-{run.id}") if offline else ():
+            shutil.rmtree(fragment)
+        self._run = wandb.init(
+            project=run.tracking.project,
+            entity=run.tracking.entity,
+            name=run.name,
+            id=run.id,
+            dir=run.folder,
+            mode="offline" if offline else None,
+            resume=None if offline else "allow",
+            # The console and the command line can hold secrets.
+            settings=wandb.Settings(console="off", x_disable_meta=True, disable_git=True, quiet=True),
+        )
+        self._run.config.update(run.settings, allow_val_change=True)
+        self._next_step = self._run.step if self._run.resumed else 0
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        if step >= self._next_step:
+            self._run.log(values, step=step, commit=True)
+
+    def log_model(self, name: str, folder: Path, files: list[str]) -> None:
+        import wandb
+
+        if self._log_models:
+            artifact = wandb.Artifact(f"model-{self._run.id}", type="model")
+            for file in files:
+                artifact.add_file(str(folder / file), name=file)
+            self._run.log_artifact(artifact, aliases=["latest", name])
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+class Trackio(Tracker):
+    def __init__(self, run: RunInfo) -> None:
+        os.environ.setdefault("TRACKIO_DIR", str(run.folder.absolute() / "trackio"))
+        for name in ("TRACKIO_SPACE_ID", "TRACKIO_SERVER_URL") if run.tracking.offline else ():
+            os.environ.pop(name, None)
+        import trackio
+        from trackio.sqlite_storage import SQLiteStorage
+
+        self._log_models, self._sent, self._last_step = run.tracking.log_model, None, 0
+        # The id is part of the name because a local run is replaced by name.
+        project, name = run.tracking.project, f"{run.tracking.run_name or 'run'}-{run.id[:8]}"
+        if os.environ.get("TRACKIO_SPACE_ID") or os.environ.get("TRACKIO_SERVER_URL"):
+            self._sent = run.folder / f"trackio-{run.id}.step"
+            self._last_step = int(self._sent.read_text() or 0) if self._sent.exists() else 0
+        else:
+            SQLiteStorage.delete_run(project, name)
+            trackio.Run._get_username = lambda run: None  # even a local run would ask the Hub for it
+        self._run = trackio.init(project, name, config=run.settings, resume="allow", capture_console=False)
+
+    def log(self, step: int, values: dict[str, float]) -> None:
+        if step > self._last_step:
+            self._run.log(values, step=step)
+            if self._sent:
+                self._sent.write_text(str(step))
+
+    def log_model(self, name: str, folder: Path, files: list[str]) -> None:
+        import trackio
+
+        if self._log_models:
+            artifact = trackio.Artifact(name=f"model-{self._run.id}", type="model")
+            for file in files:
+                artifact.add_file(folder / file, name=file)
+            self._run.log_artifact(artifact, aliases=[name])
+
+    def close(self) -> None:
+        self._run.finish()
+
+
+class Hub(Tracker):
+    """Uploads models to a private repository, each milestone to a branch of its own."""
+
+    def __init__(self, run: RunInfo) -> None:
+        self._repository = repository(str(run.tracking.hub_model_id))
+        with self._repository.explained():
+            if not self._repository.branches():  # now, so that a wrong token shows at the start
+                self._repository.create()
+
+    def log_model(self, name: str, folder: Path, files: list[str]) -> None:
+        self._repository.upload_privately({file: folder / file for file in files} | metrics_to_upload(folder), name)
+
+
+class Trackers:
+    """The trackers that a run asked for. One that cannot start is dropped, and a failed call is a warning."""
+
+    def __init__(self, run: RunInfo, history: Iterable[dict[str, Any]]) -> None:
+        kinds: list[type[Any]] = [{"wandb": Wandb, "trackio": Trackio}[name] for name in run.tracking.report_to]
+        kinds += [Hub] if run.tracking.hub_model_id and not run.tracking.offline else []
+        self._trackers: list[Tracker] = []
+        self._uploads = ThreadPoolExecutor(1, "uploads")  # a slow one must hold up neither steps nor saves
+        self._warned: set[tuple[str, str]] = set()
+        for kind in dict.fromkeys(kinds):
+            try:
+                run.folder.mkdir(exist_ok=True)
+                self._trackers.append(kind(run))
+            except Exception as error:
+                warn_unavailable(kind.__name__, error)
+        for line in history if self._trackers else ():
+            self.log(line)
+
+    def log(self, line: dict[str, Any]) -> None:
+        numbers = {key: value for key, value in line.items() if isinstance(value, int | float) and key != "step"}
+        self._each("take metrics", lambda tracker: tracker.log(line["step"], numbers))
+
+    def log_model(self, name: str, folder: Path) -> None:
+        files = list(exported_files(folder))
+        self._uploads.submit(self._each, f"take the model {name}", lambda each: each.log_model(name, folder, files))
+
+    def log_milestone(self, folder: Path) -> None:
+        self.log_model(f"step-{int(folder.name.removeprefix('step-'))}", folder)
+
+    def close(self) -> None:
+        self._uploads.shutdown()
+        self._each("finish", lambda tracker: tracker.close())
+
+    def _each(self, what: str, call: Callable[[Tracker], None]) -> None:
+        for tracker in self._trackers:
+            try:
+                call(tracker)
+            except Exception as error:
+                if (failure := (type(tracker).__name__, what)) not in self._warned:
+                    self._warned.add(failure)
+                    log.warning(f"{failure[0]} failed to {what}, and training goes on: {first_line(error)}.")
+
+
+def warn_unavailable(name: str, error: Exception) -> None:
+    fix = f" Install it with: {install_line('tracking')}" if isinstance(error, ImportError) else ""
+    log.warning(f"{name} could not start, so training goes on without it: {first_line(error)}.{fix}")

@@ -1,0 +1,141 @@
+"""This process's rank and device, and agreement among the ranks on small host values."""
+
+import logging
+import os
+import re
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from llm_foundry.shared.scheduler.environment import (
+    NVIDIA_DEVICE,
+    describe_build,
+    gpu_complaint,
+    job_folder,
+    launched_as,
+    meeting_place,
+    was_given_gpus,
+)
+from llm_foundry.shared.training.openmp import spin_only_when_idle
+from llm_foundry.shared.utils.errors import FoundryError, UserError, first_line
+from llm_foundry.shared.utils.logs import log
+
+T = TypeVar("T")
+
+_PATIENCE = timedelta(hours=2)
+_LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|Timed out waiting")
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    host_group: Any = None
+    """Gloo, so that its collectives never wait for a GPU."""
+    patient_group: Any = None
+    saving_group: Any = None
+    """For the thread that writes checkpoints, whose collectives must not mix with the loop's."""
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    @property
+    def patiently(self) -> "World":
+        """The same world, for where a rank may rightly be long at its files."""
+        return replace(self, host_group=self.patient_group)
+
+    def sum(self, *values: float) -> list[float]:
+        """Add up each value over the ranks."""
+        totals = torch.tensor(values, dtype=torch.float64)
+        if self.size > 1:
+            dist.all_reduce(totals, group=self.host_group)
+        return totals.tolist()
+
+    def any(self, holds: bool) -> bool:
+        return self.sum(holds)[0] > 0
+
+    def wait_for_all(self) -> None:
+        self.patiently.any(False)
+
+    def gather(self, value: T) -> list[T]:
+        """Return every rank's value, in order of rank."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.host_group)
+        return values
+
+
+@contextmanager
+def joined_world(use_cpu: bool, timeout_seconds: int) -> Iterator[World]:
+    rank, size, local_rank = launched_as()
+    device = _device(use_cpu, local_rank)
+    if folder := job_folder():  # ranks that compile into one cache corrupt it on a shared file system
+        os.environ.setdefault("TRITON_CACHE_DIR", str(folder / f"triton-{rank}"))
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(folder / f"inductor-{rank}"))
+    if size == 1:
+        with spin_only_when_idle():
+            yield World(device)
+        return
+    ours = not dist.is_initialized()
+    if ours:
+        meeting_place()
+        os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
+        backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+        dist.init_process_group(backend, timeout=timedelta(seconds=timeout_seconds), rank=rank, world_size=size)
+    level = log.level
+    log.setLevel(level if rank == 0 else logging.ERROR)
+    try:
+        timeouts = (timedelta(seconds=timeout_seconds), _PATIENCE, _PATIENCE)
+        with spin_only_when_idle():
+            yield World(device, rank, size, *(dist.new_group(backend="gloo", timeout=timeout) for timeout in timeouts))
+    except RuntimeError as error:
+        if _LOST_PEER.search(str(error)):
+            raise FoundryError(
+                f"Rank {rank} lost another rank ({first_line(error)[:200]}). "
+                "The same command continues from the newest checkpoint."
+            ) from None
+        raise
+    finally:
+        log.setLevel(level)
+    if ours:  # only after success: with a rank gone, this would wait for it
+        dist.destroy_process_group()
+
+
+def _device(use_cpu: bool, local_rank: int) -> torch.device:
+    if use_cpu:
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        _fall_back_to_cpu(local_rank)
+        return torch.device("cpu")
+    visible = torch.cuda.device_count()
+    bound_by_slurm = visible == 1 and "LOCAL_RANK" not in os.environ  # each task sees its own GPU alone
+    if local_rank >= visible and not bound_by_slurm:
+        raise UserError(f"This node has {visible} visible GPU(s), but more ranks. Start one rank for each GPU.")
+    torch.cuda.set_device(device := torch.device("cuda", 0 if bound_by_slurm else local_rank))
+    return device
+
+
+def _fall_back_to_cpu(local_rank: int) -> None:
+    """A job must not spend its GPU hours on the CPU, unless there is no GPU to be had."""
+    if complaint := gpu_complaint(torch.version.cuda):
+        raise FoundryError(f"{complaint} To train on the CPU, set training.use_cpu.")
+    if (was_given_gpus() or NVIDIA_DEVICE.exists()) and local_rank == 0:
+        host, build = socket.gethostname(), describe_build(torch.version.cuda)
+        log.warning(f"*** NO USABLE GPU on {host}: torch is {build}. RUNNING ON THE CPU, WITH GLOO. ***")
+
+
+def reshard(model: torch.nn.Module) -> None:
+    """After a forward pass without a backward one, FSDP leaves whole copies in the place of this rank's shards."""
+    from torch.distributed.fsdp import FSDPModule
+
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()

@@ -1,0 +1,169 @@
+"""Reading over HTTP from a server that throttles, and over connections that break."""
+
+import io
+import random
+import re
+import shutil
+import threading
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import requests
+import urllib3
+
+from llm_foundry.shared.utils.errors import FoundryError, UserError, first_line
+from llm_foundry.shared.utils.files import atomic_write, is_offline
+from llm_foundry.shared.utils.logs import log
+
+T = TypeVar("T")
+
+ATTEMPTS = 15  # in a row that bring no byte; their waits add up to about a quarter of an hour
+FIRST_WAIT, LONGEST_WAIT = 1.0, 120.0
+_TIMEOUT = 60
+_sessions = threading.local()
+
+
+class _TryAgain(Exception):
+    def __init__(self, reason: str, seconds: float = 0) -> None:
+        super().__init__(reason)
+        self.seconds = seconds
+
+
+def _patiently(url: str, attempt: Callable[[], T]) -> T:
+    for failures in range(1, ATTEMPTS + 1):
+        try:
+            return attempt()
+        except (_TryAgain, requests.RequestException, urllib3.exceptions.HTTPError) as error:
+            reason, asked = first_line(error), getattr(error, "seconds", 0)
+            is_lasting = isinstance(error, requests.exceptions.SSLError) or "NameResolutionError" in str(error)
+            if is_lasting and failures >= 5:
+                break
+        # The random part keeps a thousand tasks from coming back at once.
+        wait = max(min(FIRST_WAIT * 2 ** (failures - 1), LONGEST_WAIT) * random.uniform(0.5, 1), min(asked, 600))
+        (log.debug if failures < 4 else log.warning)(f"{url}: {reason}. Trying again in {wait:.0f} s.")
+        time.sleep(wait if failures < ATTEMPTS else 0)
+    raise FoundryError(f"{url} cannot be fetched: {reason}. The same command continues the work.")
+
+
+def _request(url: str, start: int, stop: int | None) -> tuple[Any, int | None]:
+    """Return a response whose body begins at `start`, and the whole file's size if the server tells it."""
+    if not hasattr(_sessions, "own"):
+        _sessions.own = requests.Session()
+    headers = {"Accept-Encoding": "identity", "User-Agent": "llm-foundry"}
+    if start or stop:
+        headers["Range"] = f"bytes={start}-{'' if stop is None else stop - 1}"
+    response = _sessions.own.get(url, headers=headers, stream=True, timeout=_TIMEOUT)
+    status, span = response.status_code, response.headers.get("Content-Range", "")
+    if status == 206 and (match := re.fullmatch(rf"bytes {start}-\d+/(\d+|\*)", span)):
+        return response, None if match[1] == "*" else int(match[1])
+    if status == 200 and "Range" not in headers:
+        return response, int(size) if (size := response.headers.get("Content-Length", "")).isdecimal() else None
+    response.close()
+    if status == 416 and span == f"bytes */{start}":  # all of it is here already
+        return None, start
+    if status in (408, 429) or status >= 500:
+        later = response.headers.get("Retry-After", "")
+        raise _TryAgain(f"the server answered {status}", int(later) if later.isdecimal() else 0)
+    if status in (200, 206):
+        raise FoundryError(f"The server of {url} does not serve the ranges of a file that it is asked for.")
+    raise UserError(f"{url} cannot be fetched: the server answered {status} {response.reason}.")
+
+
+class Download(io.RawIOBase):
+    """A file's bytes from `start` to `stop`, as a stream that goes on where a broken connection left off."""
+
+    def __init__(self, url: str, start: int = 0, stop: int | None = None) -> None:
+        self.url, self._position, self._stop = url, start, stop
+        self.size: int | None = None
+        self._response: Any = None
+
+    def readable(self) -> bool:
+        return True
+
+    def tell(self) -> int:
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        data = _patiently(self.url, lambda: self._read(len(buffer)))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def _read(self, most: int) -> bytes:
+        if self._position in (self._stop, self.size):
+            return b""
+        if self._response is None:
+            self._response, size = _request(self.url, self._position, self._stop)
+            if self.size is not None and size not in (None, self.size):
+                raise FoundryError(f"{self.url} changed while it was being read.")
+            self.size = size
+            if self._response is None:
+                return b""
+        try:
+            data: bytes = self._response.raw.read1(most, decode_content=False)
+            if not data and self.size is not None:
+                raise _TryAgain("the connection was cut")
+        except BaseException:
+            self._hang_up()
+            raise
+        return data
+
+    def _hang_up(self) -> None:
+        if self._response is not None:
+            self._response.close()
+        self._response = None
+
+    def close(self) -> None:
+        if self._response is not None and self._position in (self._stop, self.size):
+            self._response.raw.drain_conn()  # which keeps the connection for the next request
+        self._hang_up()
+        super().close()
+
+
+def fetch_range(url: str, start: int, stop: int) -> bytes:
+    with Download(url, start, stop) as stream:
+        return stream.readall()
+
+
+class RemoteFile(io.RawIOBase):
+    """A file on a server that can be read at any place, each read being one request."""
+
+    def __init__(self, url: str) -> None:
+        self.url, self._position = url, 0
+        with Download(url, 0, 1) as first:
+            first.readall()
+        if first.size is None:
+            raise FoundryError(f"The server of {url} does not tell its size.")
+        self.size = first.size
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._position, io.SEEK_END: self.size}[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        stop = min(self._position + len(buffer), self.size)
+        data = fetch_range(self.url, self._position, stop) if stop > self._position else b""
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
+def download_once(url: str, path: Path, check: Callable[[Path], object] = lambda path: None) -> Path:
+    """Keep a file at `path`. One that `check` refuses, such as a proxy's error page, is not kept."""
+    if not path.exists():
+        if is_offline():
+            raise UserError(f"{url} is not in {path.parent}, and this node is offline. Use --download-only elsewhere.")
+        log.info(f"Downloading {url}")
+        with Download(url) as source, atomic_write(path) as target:
+            shutil.copyfileobj(source, target, 1 << 20)
+            target.flush()
+            check(Path(target.name))
+    return path

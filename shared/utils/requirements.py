@@ -1,0 +1,53 @@
+"""The packages that each extra needs."""
+
+import tomllib
+from importlib import metadata
+
+from packaging.requirements import Requirement
+
+from llm_foundry.shared.utils.install import ROOT
+
+_PROJECT = "llm-foundry"
+
+
+def declared_extras() -> dict[str, list[Requirement]]:
+    """Return each extra's own list. What all need is under ""."""
+    if (ROOT / "pyproject.toml").exists():
+        project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+        listed = {"": project["dependencies"], **project["optional-dependencies"]}
+        return {extra: [Requirement(line) for line in lines] for extra, lines in listed.items()}
+    extras: dict[str, list[Requirement]] = {}
+    for line in metadata.requires(_PROJECT) or []:
+        requirement, _, extra = line.partition("; extra == ")
+        extras.setdefault(extra.strip("\"'"), []).append(Requirement(requirement))
+    return extras
+
+
+def requirements(extras: str) -> list[Requirement]:
+    """Return all that a list of extras such as `data,ray` installs directly."""
+    declared, found = declared_extras(), {}
+    waiting = ["", *extras.split(",")]
+    for extra in waiting:
+        for requirement in declared[extra]:
+            if requirement.name == _PROJECT:
+                waiting += [name for name in sorted(requirement.extras) if name not in waiting]
+            else:
+                found[str(requirement)] = requirement
+    return list(found.values())
+
+
+def installed_version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def installed_pins(extras: str) -> list[str]:
+    """Return requirements that give another machine the versions of this one."""
+    pins = []
+    for requirement in requirements(extras):
+        features = f"[{','.join(sorted(requirement.extras))}]" if requirement.extras else ""
+        version = installed_version(requirement.name)
+        pins.append(f"{requirement.name}{features}=={version.split('+')[0]}" if version else str(requirement))
+    return pins

@@ -1,0 +1,48 @@
+"""The flags of every script that runs a workflow."""
+
+import argparse
+from dataclasses import dataclass
+from typing import Any
+
+from llm_foundry.shared import flags
+from llm_foundry.shared.cli import Parser
+from llm_foundry.shared.executors.options import TaskOptions
+from llm_foundry.shared.inputs.options import InputOptions
+from llm_foundry.shared.serving.options import BACKENDS, Sampling, ServerOptions, add_model_flags
+from llm_foundry.shared.stages.options import OutputOptions
+
+
+@dataclass(frozen=True)
+class Run:
+    """What the flags of `add_run_flags` say."""
+
+    script: str
+    reading: InputOptions
+    out: OutputOptions
+    tasks: TaskOptions
+    server: ServerOptions
+    sampling: Sampling
+    limit: int | None = None
+    retry_failed: bool = False
+
+    @classmethod
+    def of(cls, args: argparse.Namespace) -> "Run":
+        groups: list[Any] = [InputOptions, OutputOptions, TaskOptions, ServerOptions, Sampling]
+        reading, out, tasks, server, sampling = (flags.options(group, args) for group in groups)
+        return cls(args.script, reading, out, tasks, server, sampling, args.limit, args.retry_failed)
+
+
+def add_run_flags(parser: Parser, output: str, backends: tuple[str, ...] = BACKENDS) -> None:
+    flags.add_input_flags(parser, expects="rows")
+    flags.add_output_flags(parser, output, rejects=True)
+    add_model_flags(parser, backends)
+    group = parser.add_argument_group("running", "On Slurm, each task of the array has a server of its own.")
+    add, count = group.add_argument, flags.at_least(1)
+    add("--limit", type=count, metavar="N", help="use only the first N records")
+    add("--retry-failed", action="store_true", help="ask again for what a finished output has rejected as failed")
+    add("--executor", choices=["local", "slurm"], default="local", help="one task here, or a job array")
+    add("--tasks", type=count, metavar="N", help="shares of the work on Slurm; results do not depend on it")
+    add("--workers", type=count, metavar="N", help="tasks at once on Slurm")
+    flags.add_cluster_flag(group)
+    flags.add_request_flags(group, gpus=True)
+    flags.add_wait_flag(group, default=True)

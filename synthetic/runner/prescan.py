@@ -1,0 +1,97 @@
+"""A first reading of the input, so that its faults cost no GPU time, and its records can be shared out evenly."""
+
+import math
+import shutil
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from llm_foundry.shared.inputs.options import InputOptions
+from llm_foundry.shared.inputs.records import Record, Reject, read_records
+from llm_foundry.shared.inputs.units import Unit
+from llm_foundry.shared.record_stage import Plan
+from llm_foundry.shared.stages.output_dir import Folder, Item
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.logs import log
+from llm_foundry.shared.utils.progress import progress
+from llm_foundry.synthetic.runner.journal import BLOCKS, Block, BlockOutput, Sealed
+from llm_foundry.synthetic.runner.workflow import Workflow
+
+# Enough blocks for many tasks to share a small input, and few enough for a cluster's file system.
+_WANTED_BLOCKS, _SMALLEST_BLOCK, _LARGEST_BLOCK = 256, 4, 2048
+
+
+@dataclass(frozen=True)
+class Surveyed:
+    item: Item[Unit]
+    unusable: Sealed
+    blocks: list[Block]
+
+
+def unit_folder(item: Item[Unit]) -> str:
+    return f"{BLOCKS}/{item.key}"
+
+
+def usable_records(
+    unit: Unit,
+    reading: InputOptions,
+    workflow: Workflow,
+    reject: Reject | None = None,
+    advance: Callable[[float], None] = lambda share: None,
+) -> Iterator[Record]:
+    for record in read_records(unit, reading, reject, advance):
+        if (problem := workflow.problem(record)) is None:
+            yield record
+        elif reject:
+            reject(Record(record.id, "", {"error": problem, "row": record.fields}), "missing_field")
+
+
+def survey(plan: Plan, workflow: Workflow, folder: Folder, keep_rejected: str, limit: int | None) -> list[Surveyed]:
+    found, done, whole, left = [], 0, sum(item.size for item in plan.items), limit
+    with progress("Checking the input", whole) as report:
+        for item in plan.items:
+            if left == 0:
+                break
+            sealed = Sealed(folder.root / unit_folder(item) / "unusable.block")
+            if (header := sealed.header()) and header.get("most") != left:  # an earlier file has changed
+                shutil.rmtree(sealed.path.parent)
+            if sealed.header() is None:
+                with BlockOutput(folder, keep_rejected) as output:
+                    usable = _count(item.unit, plan.reading, workflow, output, left, report, done)
+                    share = max(item.size / max(whole, 1), usable / limit if limit else 0)
+                    size = math.ceil(usable / math.ceil(max(share * _WANTED_BLOCKS, 1)))
+                    size = min(max(size, _SMALLEST_BLOCK), _LARGEST_BLOCK)
+                    output.seal(sealed, usable=usable, most=left, block_size=size)
+            header = sealed.header() or {}
+            usable, size = header["usable"], header["block_size"]
+            blocks = [Block(unit_folder(item), range(usable)[at : at + size]) for at in range(0, usable, size)]
+            found.append(Surveyed(item, sealed, blocks))
+            done, left = done + item.size, left and left - usable
+    return found
+
+
+def _count(
+    unit: Unit,
+    reading: InputOptions,
+    workflow: Workflow,
+    output: BlockOutput,
+    most: int | None,
+    report: Callable[[float], None],
+    done: int,
+) -> int:
+    first: list[str] = []
+
+    def reject(record: Record, reason: str) -> None:
+        output.read += 1
+        output.reject(record, reason)
+        if reason == "missing_field" and not first:
+            first.append(f"record {record.id} of {unit.parts[0].source.location}: {record.metadata['error']}")
+
+    records = usable_records(unit, reading, workflow, reject, lambda share: report(done + share * unit.size))
+    usable = sum(1 for _ in islice(records, most))
+    if lacking := output.rejected["missing_field"]:
+        message = f"{lacking:,} of {usable + lacking:,} records cannot be used, first {first[0]}."
+        if reading.max_malformed < 1 and (not usable or lacking > max(reading.max_malformed * (usable + lacking), 1)):
+            raise UserError(message + " To reject them and go on, raise --max-malformed." * bool(usable))
+        log.warning(f"{message} They are rejected.")
+    return usable

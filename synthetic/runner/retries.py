@@ -1,0 +1,30 @@
+"""--retry-failed: which attempt at an output a command stands for."""
+
+from dataclasses import replace
+from pathlib import Path
+
+from llm_foundry.shared.serving.client import FAILED
+from llm_foundry.shared.stages.manifest import find_manifest, sizes_on_disk
+from llm_foundry.shared.stages.runner import Job, last_finished
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.synthetic.runner.journal import BLOCKS
+
+
+def with_retries(job: Job, root: Path, retry_failed: bool) -> Job:
+    """Each retry changes the output, and so its fingerprint. The command without the flag accepts any of them."""
+    earlier = last_finished(root)
+    retry = earlier.get("settings", {}).get("retry", 0) if earlier else 0
+    if earlier is None or not _as_retry(job, retry).made(earlier):
+        return job
+    # A retry that has begun to replace the files cannot be taken back.
+    files = earlier["files"]
+    is_half_joined = not find_manifest(root) and sizes_on_disk(root, files) != files
+    if not ((retry_failed or is_half_joined) and FAILED in earlier["counts"]["rejected"]):
+        return _as_retry(job, retry)
+    if not (root / BLOCKS).is_dir():
+        raise UserError(f"--retry-failed needs {root / BLOCKS}. Was the folder copied without it?")
+    return replace(_as_retry(job, retry + 1), extends=earlier["fingerprint"])
+
+
+def _as_retry(job: Job, number: int) -> Job:
+    return replace(job, settings=job.settings | {"retry": number}) if number else job

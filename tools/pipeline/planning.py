@@ -1,0 +1,77 @@
+"""Which of a recipe's steps have to run, and which earlier outputs that would replace."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from llm_foundry.shared.stages.manifest import find_manifest
+from llm_foundry.shared.stages.runner import stored_job
+from llm_foundry.shared.utils.config import check_keys
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.tools.pipeline.recipe import Step
+
+
+@dataclass
+class Plan:
+    pending: list[Step] = field(default_factory=list)
+    """The steps that are unfinished or changed, and all that follow from them."""
+    changed: dict[str, str] = field(default_factory=dict)
+    """The steps whose outputs only --overwrite may replace, with the reason."""
+
+    def refuse_changes(self) -> None:
+        if self.changed:
+            reasons = "".join(f"\n  {name}: {reason}" for name, reason in self.changed.items())
+            raise UserError(
+                f"Nothing was run. --overwrite would replace the output of these steps:{reasons}\n"
+                "To go on with an output as it is, give --keep STEP."
+            )
+
+
+def plan_steps(steps: list[Step], keep: Collection[str] = (), check_new: bool = True) -> Plan:
+    """Have each script judge its own output, in a dry run. With `check_new`, so do steps that have none."""
+    check_keys(dict.fromkeys(keep), (step.name for step in steps), "--keep")
+    plan, pending, remade = Plan(), set[str](), set[str]()
+    for step in steps:
+        if step.name in keep:
+            _check_finished(step)
+            continue
+        has_output = bool(step.output and (stored_job(step.output) or step.output.is_file()))
+        if before := sorted(step.after & remade):  # its inputs are not there to be looked at
+            action: str | None = "run"
+            if _is_costly(step):
+                plan.changed[step.name] = f"it comes after {', '.join(before)}, which would be made again."
+        elif has_output or (check_new and not step.after & pending):
+            action = _rehearse(step, plan)
+        else:
+            action = None if step.output and step.output.exists() else "run"
+        if action != "nothing" or step.after & pending:
+            plan.pending.append(step)
+            pending.add(step.name)
+        if before or (step.output and action not in ("nothing", None)):
+            remade.add(step.name)
+    return plan
+
+
+def _rehearse(step: Step, plan: Plan) -> str | None:
+    """Return what the step would do. One that is refused, but not with --overwrite, has changed."""
+    try:
+        return step.script.rehearse(step.words)
+    except UserError as refusal:
+        try:
+            action = step.script.rehearse(step.overwriting().words)
+        except UserError as error:
+            raise UserError(f"{step.name}: {error}") from None
+        plan.changed[step.name] = str(refusal).partition(" Choose another --output")[0]
+        return action
+
+
+def _is_costly(step: Step) -> bool:
+    """Tell whether a step has a finished output that it does not replace by itself, as a report does."""
+    if not (step.output and step.may_overwrite):
+        return False
+    manifest = find_manifest(step.output)
+    return step.output.is_file() or (manifest is not None and manifest["kind"] != "report")
+
+
+def _check_finished(step: Step) -> None:
+    if step.output and not (step.output.is_file() or find_manifest(step.output)):
+        raise UserError(f"--keep {step.name}: {step.output} holds no finished output.")

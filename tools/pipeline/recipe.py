@@ -1,0 +1,219 @@
+"""A recipe: steps, each a script with its flags, in which ${name} is a variable or an earlier step's output."""
+
+import argparse
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from llm_foundry.shared import flags
+from llm_foundry.shared.cli import Parser
+from llm_foundry.shared.scheduler.request import Request
+from llm_foundry.shared.utils.config import check_keys, convert, read_config
+from llm_foundry.shared.utils.errors import UserError, suggest
+from llm_foundry.shared.utils.install import ROOT
+from llm_foundry.tools.pipeline.scripts import Script
+
+_NAME = re.compile(r"[A-Za-z][\w-]*(/[\w-]+)?", re.ASCII)
+_REFERENCE = re.compile(r"\$(\$?)\{([^{}]*)\}")
+_BUILT_IN = ("output", "root", "here")
+_TABLES = ("variables", "presets", "steps")
+_STEP_KEYS = ("script", "flags", "resources", "array", "venv", "env", "after", "only_if_used")
+LOGS = "logs"
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    script: Script
+    words: list[str]
+    output: Path | None
+    after: frozenset[str] = frozenset()
+    request: Request = field(default_factory=Request)
+    array: int | None = None
+    """On Slurm, the number of array tasks."""
+    variables: dict[str, str] = field(default_factory=dict)
+    """For its environment."""
+    only_if_used: bool = False
+    may_overwrite: bool = False
+    """Its script takes --overwrite, and the recipe leaves that to the user."""
+
+    def overwriting(self) -> "Step":
+        return replace(self, words=[*self.words, "--overwrite"]) if self.may_overwrite else self
+
+
+def read_recipe(path: Path, output: Path, given: Mapping[str, Any], preset: str | None = None) -> list[Step]:
+    """Return the steps in order, checked as far as their scripts can without inputs.
+
+    The values of `preset` replace the recipe's variables, and `given` replaces both.
+    """
+    recipe = read_config(path)
+    check_keys(recipe, _TABLES, str(path))
+    variables, presets, tables = (_table(recipe, key, str(path)) for key in _TABLES)
+    if not tables:
+        raise UserError(f"{path} has no steps. Write each as [steps.NAME].")
+    check_keys(given, variables, f"--set for {path}")
+    if preset is not None:
+        if preset not in presets:
+            raise UserError(f"{path} has no [presets.{preset}]. {suggest(preset, presets)}".strip())
+        check_keys(chosen := _table(presets, preset, str(path)), variables, f"{path} [presets.{preset}]")
+        variables = variables | chosen
+    names = _Names(variables, given, {"output": output, "root": ROOT, "here": path.absolute().parent})
+    steps: list[Step] = []
+    for name, table in tables.items():
+        where = f"{path} [steps.{name}]"
+        if not _NAME.fullmatch(str(name)) or name in (*_BUILT_IN, LOGS, *variables):
+            raise UserError(f"{where}: a step's name is a folder such as clean or packed/train, and is not taken.")
+        try:
+            steps.append(step := _read_step(name, table, names, output))
+        except UserError as error:
+            raise UserError(f"{where}: {error}") from None
+        for other in steps[:-1]:
+            if (
+                step.output
+                and other.output
+                and (step.output.is_relative_to(other.output) or other.output.is_relative_to(step.output))
+            ):
+                raise UserError(f"{where}: its output overlaps that of {other.name}.")
+        names.steps[name] = step.output
+    used = {name for step in steps for name in step.after}
+    return [step for step in steps if step.name in used or not step.only_if_used]
+
+
+def with_needs(steps: list[Step], wanted: Iterable[str]) -> list[Step]:
+    """Return the wanted steps, and those that they need."""
+    check_keys(chosen := dict.fromkeys(wanted), (step.name for step in steps), "--until")
+    for step in reversed(steps):
+        chosen |= dict.fromkeys(step.after if step.name in chosen else ())
+    return [step for step in steps if step.name in chosen]
+
+
+def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """Read --set NAME=VALUE. A name that is given again makes a list."""
+    values: dict[str, list[str]] = {}
+    for assignment in assignments:
+        name, equals, value = assignment.partition("=")
+        if not equals:
+            raise UserError(f"--set {assignment}: write it as NAME=VALUE.")
+        values.setdefault(name, []).append(value)
+    return {name: items[0] if len(items) == 1 else items for name, items in values.items()}
+
+
+def _table(values: dict[str, Any], key: str, where: str = "") -> dict[str, Any]:
+    if not isinstance(table := values.get(key, {}), dict):
+        raise UserError(f"{where}{': ' * bool(where)}'{key}' must hold keys with values.")
+    return table
+
+
+class _Names:
+    """Fills in ${name}, and notes which steps were named."""
+
+    def __init__(self, variables: dict[str, Any], given: Mapping[str, Any], places: dict[str, Path]) -> None:
+        self.variables, self.fixed = variables, {**{name: str(place) for name, place in places.items()}, **given}
+        self.steps: dict[str, Path | None] = {}
+        self.named: set[str] = set()
+
+    def fill(self, value: Any, within: tuple[str, ...] = ()) -> Any:
+        if isinstance(value, list):
+            items = [self.fill(item, within) for item in value]
+            return [part for item in items for part in (item if isinstance(item, list) else [item])]
+        if not isinstance(value, str):
+            return value
+        if (whole := _REFERENCE.fullmatch(value)) and not whole[1]:
+            return self._value(whole[2], within)
+
+        def text(match: re.Match[str]) -> str:
+            if match[1]:
+                return match[0][1:]
+            if isinstance(found := self._value(match[2], within), list):
+                raise UserError(f"{match[0]} is a list, so it cannot be part of '{value}'.")
+            return str(found).lower() if isinstance(found, bool) else str(found)
+
+        return _REFERENCE.sub(text, value)
+
+    def _value(self, name: str, within: tuple[str, ...]) -> Any:
+        if name in self.fixed:  # what a user typed stays text
+            return self.fixed[name]
+        if name in within:
+            raise UserError(f"the variable '{name}' is made of itself.")
+        if name in self.variables:
+            return self.fill(self.variables[name], (*within, name))
+        if self.steps.get(name) is None:
+            known = [*self.fixed, *self.variables, *(step for step, output in self.steps.items() if output)]
+            raise UserError(f"${{{name}}} is no variable, nor an earlier step with an output. {suggest(name, known)}")
+        self.named.add(name)
+        return str(self.steps[name])
+
+
+def _read_step(name: str, table: Any, names: _Names, run: Path) -> Step:
+    if not isinstance(table, dict) or "script" not in table:
+        raise UserError("the key 'script' is missing.")
+    check_keys(table, _STEP_KEYS, "a script's own settings go under 'flags'")
+    script, names.named = Script.find(convert(table["script"], str, "script")), set()
+    parser = script.parser()
+    values = {str(key).replace("_", "-"): names.fill(value) for key, value in _table(table, "flags").items()}
+    if parser.action("--output"):
+        values.setdefault("output", str(run / name))
+    if taken := values.keys() & {"executor", "cluster", "wait", "dry-run", "download-only"}:
+        raise UserError(f"'{taken.pop()}' is a flag of tools/run.py itself, and not of a step.")
+    words = _words(parser, values)
+    args = script.check(words)
+
+    variables = {key: str(names.fill(value)) for key, value in _table(table, "env").items()}
+    if wrong := [key for key in variables if not re.fullmatch(r"[A-Za-z_]\w*", key, re.ASCII)]:
+        raise UserError(f"'{wrong[0]}' cannot be the name of an environment variable.")
+    if venv := names.fill(convert(table.get("venv", ""), str, "venv")):
+        variables["LLM_FOUNDRY_VENV"] = str(Path(venv).expanduser().absolute())
+    after = table.get("after", [])
+    check_keys(
+        dict.fromkeys(after := convert([after] if isinstance(after, str) else after, list[str], "after")),
+        names.steps,
+        "after",
+    )
+    output = Path(args.output).absolute() if isinstance(getattr(args, "output", None), Path) else None
+    # An output that is spelt out, as in ${output}/clean or in a config file, is needed all the same.
+    spelt = "\0".join([*words, repr(args.sections), ""])
+    needs = {
+        other for other, path in names.steps.items() if path and re.search(rf"{re.escape(str(path))}[/:'\0]", spelt)
+    }
+    step = Step(name, script, words, output, frozenset({*after, *names.named, *needs}), variables=variables)
+    step = replace(step, only_if_used=convert(table.get("only_if_used", False), bool, "only_if_used"))
+    if script.takes("--overwrite") and "overwrite" not in values and "--append" not in words:
+        step = replace(step, may_overwrite=True)
+    return _with_resources(step, table, names, args)
+
+
+def _words(parser: Parser, values: dict[str, Any]) -> list[str]:
+    words: list[str] = []
+    for key, value in values.items():
+        if (action := parser.action(f"--{key}")) is None:
+            raise UserError(f"{parser.prog} has no flag '{key}'. {suggest(key, parser.flag_names())}".strip())
+        if isinstance(value, dict):  # set = { training.max_steps = 100 } is too easily written otherwise
+            raise UserError(f"the flag '{key}' takes a value or a list, such as [\"training.max_steps=100\"].")
+        if value in ("", [], None):
+            continue
+        if action.nargs == 0:
+            if convert(value, bool, key):
+                words.append(f"--{key}")
+            elif parser.action(f"--no-{key}"):
+                words.append(f"--no-{key}")
+        elif isinstance(value, list):
+            words += [f"--{key}", *map(str, value)]
+        else:
+            words += [f"--{key}={value}"] if str(value).startswith("-") else [f"--{key}", str(value)]
+    return words
+
+
+def _with_resources(step: Step, table: dict[str, Any], names: _Names, args: argparse.Namespace) -> Step:
+    parser = Parser(__file__, None)
+    parser.prog = "resources"
+    flags.add_request_flags(parser, nodes=True, gpus=True)
+    parser.add_argument("--array", type=flags.at_least(1))
+    values = _table(table, "resources") | {"array": table.get("array")}
+    asked = parser.parse(_words(parser, {key: names.fill(value) for key, value in values.items()}))
+    if asked.array and (
+        getattr(args, "one_task", True) or asked.nodes or (asked.gpus and not step.script.takes("--gpus"))
+    ):
+        raise UserError(f"{step.script.name} with these resources cannot be an array. Remove 'array'.")
+    return replace(step, request=flags.options(Request, asked), array=asked.array)

@@ -1,0 +1,146 @@
+"""Running a recipe's steps: one after the other in this process, or as a chain of Slurm jobs."""
+
+import os
+import subprocess
+import sys
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from llm_foundry.shared.scheduler import slurm
+from llm_foundry.shared.scheduler.environment import count_gpus, job_folder
+from llm_foundry.shared.scheduler.job_files import (
+    EXIT_LINE,
+    UNFINISHED,
+    Command,
+    Options,
+    Template,
+    log_options,
+    sbatch_file,
+    submit,
+)
+from llm_foundry.shared.scheduler.profile import SHELL, Site
+from llm_foundry.shared.scheduler.resources import allocate
+from llm_foundry.shared.scheduler.submit import FOLLOWER, TASK, array_site, follower_request, job_options, unique_name
+from llm_foundry.shared.stages.manifest import STATE, find_manifest
+from llm_foundry.shared.stages.status import repeatable
+from llm_foundry.shared.utils.errors import UserError, error_with_code
+from llm_foundry.shared.utils.install import ROOT
+from llm_foundry.shared.utils.logs import log, log_to_file
+from llm_foundry.tools.pipeline.recipe import Step
+from llm_foundry.tools.pipeline.run_folder import RunFolder, StepRecord
+
+
+def record_of(root: Path, command: str, steps: list[Step], pending: Iterable[Step], on_slurm: bool) -> RunFolder:
+    names = {step.name for step in pending}
+    records = [
+        StepRecord(
+            step.name,
+            os.path.relpath(step.output, root) if step.output else None,
+            sorted(step.after),
+            skipped=step.name not in names,
+            job_name=unique_name(step.name) if on_slurm and step.name in names else None,
+        )
+        for step in steps
+    ]
+    return RunFolder(root, repeatable(command), os.getcwd(), records)
+
+
+def download(steps: list[Step]) -> None:
+    for step in steps:
+        if step.script.takes("--download-only"):
+            _run(replace(step, words=[*step.words, "--download-only"]), "task")
+
+
+def run_here(run: RunFolder, step: Step) -> None:
+    """Run a step, and end this process as the step does unless it finishes."""
+    path, status = run.log(step.name), 1
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with log_to_file(path):
+            _run(step, Template.of(step.script.name).mode)
+        stopped = step.output and (step.output / STATE).exists() and find_manifest(step.output) is None
+        status = UNFINISHED if stopped else 0
+    except SystemExit as failure:
+        status = int(failure.code or 0)
+    finally:
+        with path.open("a") as file:
+            file.write(f"{EXIT_LINE}{status}\n")
+    if status:
+        how = "stopped before its end" if status == UNFINISHED else "failed"
+        raise error_with_code(f"The step {step.name} {how}. The same command continues from there.", status)
+
+
+def _run(step: Step, mode: str) -> None:
+    gpus, nodes = (count_gpus(), int(os.environ.get("SLURM_JOB_NUM_NODES", 1))) if mode == "ranks" else (0, 1)
+    environment = os.environ | slurm.own_venv() | step.variables
+    if nodes > 1 or "LLM_FOUNDRY_VENV" in step.variables:
+        starter = ["bash", str(SHELL / "job.sh"), mode]
+        environment |= {"LLM_FOUNDRY_NESTED": "yes"} if job_folder() else {}
+    elif gpus > 1:
+        starter = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
+        starter += ["--nproc-per-node", str(gpus), "--"]
+    elif step.variables:
+        starter = [sys.executable]
+    else:
+        step.script.run(*step.words)
+        return
+    log.info(f"$ {step.script.show(step.words)}")
+    words = [*starter, str(ROOT / step.script.name), *step.words]
+    with subprocess.Popen(words, env=environment, stderr=subprocess.PIPE, text=True, errors="replace") as process:
+        for line in process.stderr or ():
+            print(line, end="", file=sys.stderr, flush=True)
+            log.debug(line.rstrip())  # for the step's log file
+    if status := process.returncode:
+        raise SystemExit(status if status > 0 else 128 - status)
+
+
+def _job(site: Site, step: Step, name: str) -> tuple[Options, Command]:
+    template = Template.of(step.script.name)
+    command = Command(step.script.name, step.words, template.mode, step.variables)
+    try:
+        if not step.array or site.in_containers:
+            return job_options(site, template, replace(step.request, **_whole_step(step)), name), command
+        allocate(array_site(site["cluster"]), step.request, TASK)  # refused now, and not when its turn has come
+        words = [*step.words, "--executor", "slurm", "--no-wait", "--tasks", str(step.array)]
+        words += replace(step.request, gpus=step.request.gpus or None).words()
+        lines = job_options(site, Template(usual=FOLLOWER), follower_request(step.request), name)
+        return lines | {"no-requeue": None}, replace(command, words=words)
+    except UserError as error:
+        raise UserError(f"{step.name}: {error}") from None
+
+
+def _whole_step(step: Step) -> dict[str, None]:
+    """An array's CPUs and memory are one task's, and too few for one job that does the work of all."""
+    return {"cpus": None, "memory": None} if step.array else {}
+
+
+def print_chain(site: Site, run: RunFolder, pending: list[Step]) -> None:
+    names = {step.name for step in pending}
+    for step in pending:
+        options, command = _job(site, step, step.name)
+        after = ", after " + ", ".join(sorted(step.after & names)) if step.after & names else ""
+        options["output"] = str(run.log(step.name))
+        print(f"# ---- {step.name}{after}\n{sbatch_file(site, options, command)}")
+
+
+def submit_chain(site: Site, run: RunFolder, pending: list[Step]) -> None:
+    """Submit all steps or none."""
+    names = {step.name: str(step.job_name) for step in run.steps}
+    jobs = [(step, *_job(site, step, names[step.name])) for step in pending]
+    run.write()
+    ids: dict[str, str] = {}
+    held = []
+    try:
+        for step, options, command in jobs:
+            # The first are held until the last is in: an array step passes on only the dependents that exist.
+            needs = ":".join(ids[name] for name in sorted(step.after) if name in ids)
+            order = [f"--dependency=afterok:{needs}", "--kill-on-invalid-dep=yes"] if needs else ["--hold"]
+            ids[step.name] = submit(site, options | log_options(run.log(step.name)), command, *order)
+            held += [] if needs else [ids[step.name]]
+        slurm.release(held)
+    except BaseException:
+        slurm.cancel(ids.values())
+        raise
+    for name, job in ids.items():
+        log.info(f"{name}: job {job}")

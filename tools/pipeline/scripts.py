@@ -1,0 +1,80 @@
+"""Finding, checking and running one script from another."""
+
+import argparse
+import importlib
+import io
+import json
+import shlex
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from llm_foundry.shared.cli import Parser
+from llm_foundry.shared.dispatcher import find_scripts
+from llm_foundry.shared.utils.errors import UserError, suggest
+from llm_foundry.shared.utils.install import ROOT
+from llm_foundry.shared.utils.logs import log, redact
+
+
+@dataclass(frozen=True)
+class Script:
+    name: str
+    """Below the checkout, such as data/filters/quality.py."""
+
+    @classmethod
+    def find(cls, name: str) -> "Script":
+        """Take a path, with or without .py, or the end of one that only one script has."""
+        known = [path.relative_to(ROOT).as_posix() for path in find_scripts().values()]
+        path = Path(name if name.endswith(".py") else f"{name}.py")
+        if path.is_file() and path.resolve().is_relative_to(ROOT):
+            path = path.resolve().relative_to(ROOT)
+        matches = [script for script in known if f"/{script}".endswith(f"/{path}")]
+        if len(matches) > 1:
+            raise UserError(f"'{name}' could be {' or '.join(matches)}.")
+        if not matches:
+            raise UserError(f"There is no script '{name}'. {suggest(str(path), known)}".strip())
+        return cls(matches[0])
+
+    @property
+    def module(self) -> Any:
+        return importlib.import_module(f"llm_foundry.{self.name.removesuffix('.py').replace('/', '.')}")
+
+    def parser(self) -> Parser:
+        parser: Parser = self.module.build_parser()
+        return parser
+
+    def takes(self, flag: str) -> bool:
+        return self.parser().action(flag) is not None
+
+    def check(self, words: Sequence[str]) -> argparse.Namespace:
+        """Refuse wrong flags and settings, without a look at the inputs."""
+        args = self.parser().parse(words)
+        if check_early := getattr(self.module, "check_early", None):
+            check_early(args)
+        return args
+
+    def rehearse(self, words: Sequence[str]) -> str | None:
+        """Make a dry run, and return what the real one would do. None where that cannot be told here."""
+        if not self.takes("--dry-run"):
+            return None
+        try:
+            with redirect_stdout(printed := io.StringIO()):
+                self.module.main.__wrapped__([*words, "--dry-run"])
+            return str(json.loads(printed.getvalue())["action"])
+        except ModuleNotFoundError as error:  # the job may have an environment of its own
+            log.info(f"The inputs of {self.name} are not checked, since '{error.name}' is not installed here.")
+        except json.JSONDecodeError:  # its dry run prints something else than a stage's plan
+            pass
+        return None
+
+    def show(self, words: Sequence[str]) -> str:
+        return f"python {self.name} {shlex.join(map(redact, words))}"
+
+    def run(self, *arguments: object) -> None:
+        """Show the command line and run it, in this process so that the libraries load only once."""
+        words = [str(argument) for argument in arguments]
+        print(f"\n$ {self.show(words)}", file=sys.stderr, flush=True)
+        self.module.main(words)
