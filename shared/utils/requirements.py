@@ -1,10 +1,11 @@
-"""The packages that each extra needs."""
+"""The packages that each extra needs, and a check of the private names that we use in them."""
 
 import tomllib
 from importlib import metadata
 
 from packaging.requirements import Requirement
 
+from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.install import ROOT
 
 _PROJECT = "llm-foundry"
@@ -51,3 +52,16 @@ def installed_pins(extras: str) -> list[str]:
         version = installed_version(requirement.name)
         pins.append(f"{requirement.name}{features}=={version.split('+')[0]}" if version else str(requirement))
     return pins
+
+
+def require_attributes(owner: object, *names: str) -> None:
+    """Refuse a library's class or module that lacks private names which we call or override.
+
+    An override of a renamed method would never be called, and the run would go wrong in silence.
+    """
+    if missing := [name for name in names if not hasattr(owner, name)]:
+        module = getattr(owner, "__module__", None) or getattr(owner, "__name__", type(owner).__module__)
+        raise UserError(
+            f"This version of {module.split('.')[0]} has no {getattr(owner, '__name__', type(owner).__name__)}."
+            f"{missing[0]}, which LLM Foundry needs. Install the versions that its pyproject.toml allows."
+        )
