@@ -17,7 +17,7 @@ from transformers.utils import cached_file
 from transformers.utils import logging as transformers_logging
 
 from llm_foundry.shared.chats.encoder import ChatEncoder
-from llm_foundry.shared.chats.templates import TEMPLATE_NAMES, markers_in, own_template, read_template
+from llm_foundry.shared.chats.templates import TEMPLATE_NAMES, find_markers, get_template, read_template
 from llm_foundry.shared.models.files import WEIGHTS, model_identity, stop_ids_of
 from llm_foundry.shared.models.migration import model_as_recorded
 from llm_foundry.shared.models.tokenizer import load_tokenizer, pin_tokenizer, plain_backend, vocabulary_size
@@ -103,7 +103,7 @@ class BaseModel:
         return {"weights": weights} | self.encoding()
 
     def contents(self, stored: Any) -> dict[str, str]:
-        """Return the entry of `Job.contents`. An earlier name leaves files out, and the Hub's follows a branch."""
+        """Return the entry of `StageJob.contents`. An earlier name leaves files out, and the Hub's follows a branch."""
         name = f"{self.flag}:{digest(self.identity(stored))}"
         if Path(self.name).is_dir():
             return {name: digest(model_identity(Path(self.name), self._with_code))}
@@ -199,7 +199,7 @@ def _read_config(name: str, flag: str, options: dict[str, Any], scores: bool) ->
 
 
 def _install_template(tokenizer: Any, wanted: str | None) -> None:
-    if wanted is None and own_template(tokenizer):
+    if wanted is None and get_template(tokenizer):
         return
     if wanted is None:
         log.info("The model has no chat template, so it gets chatml.")
@@ -209,7 +209,7 @@ def _install_template(tokenizer: Any, wanted: str | None) -> None:
         others = load_tokenizer(str(path), "--chat-template").added_tokens_decoder.values()
         markers = [token.content for token in others if token.special and token.content in template]
     tokenizer.chat_template = template
-    markers = list(dict.fromkeys(markers + markers_in(template)))
+    markers = list(dict.fromkeys(markers + find_markers(template)))
     tokenizer.add_tokens([AddedToken(marker, special=True, normalized=False) for marker in markers], True)
 
 

@@ -12,14 +12,14 @@ if not __package__:
 from llm_foundry.distributed.run_config import SECTIONS, read_sections
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
-from llm_foundry.shared.utils.units import token_budget
+from llm_foundry.shared.utils.units import parse_token_count
 
 
 def build_parser() -> Parser:
     parser = Parser(__file__, __doc__, sections=SECTIONS)
     add, count = parser.add_argument, flags.at_least(1)
     add("--set", nargs="+", action="extend", metavar="SECTION.KEY=VALUE", help="override keys of --config")
-    add("--tokens", type=token_budget, metavar="N", help="such as 20b; else the config's steps times its batch")
+    add("--tokens", type=parse_token_count, metavar="N", help="such as 20b; else the config's steps times its batch")
     add("--seq-len", type=flags.at_least(2), metavar="N", help="tokens in a row; else the model's most, up to 4,096")
     add("--tokenizer", help="for the size of the vocabulary; else model.vocab_size, or 32,000")
     flags.add_cluster_flag(parser)

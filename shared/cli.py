@@ -16,15 +16,12 @@ from typing import Any, NoReturn
 
 from llm_foundry.shared.flags import options
 from llm_foundry.shared.scheduler import slurm
-from llm_foundry.shared.scheduler.job_files import (
-    Command,
-    Template,
-)
-from llm_foundry.shared.scheduler.request import Request
-from llm_foundry.shared.scheduler.submit import job_options, slurm_site, submit_and_follow, unique_name
+from llm_foundry.shared.scheduler.job_files import JobCommand, JobTemplate
+from llm_foundry.shared.scheduler.request import ResourceRequest
+from llm_foundry.shared.scheduler.submit import job_options, load_slurm_profile, submit_and_wait, unique_job_name
 from llm_foundry.shared.utils.config import check_keys, convert, read_config
-from llm_foundry.shared.utils.errors import FoundryError, UserError, lack_of_space, suggest
-from llm_foundry.shared.utils.install import ROOT, install_line
+from llm_foundry.shared.utils.errors import FoundryError, UserError, find_disk_full, suggest
+from llm_foundry.shared.utils.install import ROOT, install_command
 from llm_foundry.shared.utils.logs import log, log_to_console, redact
 
 Main = Callable[[list[str] | None], None]
@@ -147,7 +144,7 @@ def script(extra: str | None) -> Callable[[Main], Callable[..., None]]:
                     raise
                 # Some scripts need torch only for one of their flags.
                 extras = f"{extra},distributed" if error.name == "torch" and "distributed" not in extra else extra
-                _exit(f"The package '{error.name}' is missing. Install it with: {install_line(extras)}", 2)
+                _exit(f"The package '{error.name}' is missing. Install it with: {install_command(extras)}", 2)
             except BrokenPipeError:  # the reader, such as `head`, has had enough
                 os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
                 raise SystemExit(141) from None
@@ -169,7 +166,7 @@ def _resources_named() -> Iterator[None]:
     except MemoryError:
         raise FoundryError("Out of memory. Give the job more, or fewer --workers, and run it again.") from None
     except Exception as error:
-        if reason := lack_of_space(error):
+        if reason := find_disk_full(error):
             place = f": {error.filename}" if isinstance(error, OSError) and error.filename else ""
             raise FoundryError(f"{reason}{place}. Make room, then run the same command again to continue.") from None
         raise
@@ -188,10 +185,10 @@ def sent_to_slurm(args: argparse.Namespace) -> bool:
     if args.executor != "slurm":
         log.info(f"This stage is one task, so it runs here and not on {args.executor}.")
         return False
-    site, name = slurm_site(args.cluster), unique_name(Path(args.script).stem)
-    command = Command(args.script, [*args.words, "--executor", "local"])
-    job_lines = job_options(site, Template.of(args.script), options(Request, args), name)
-    job = submit_and_follow(site, job_lines, command, args.wait)
+    site, name = load_slurm_profile(args.cluster), unique_job_name(Path(args.script).stem)
+    command = JobCommand(args.script, [*args.words, "--executor", "local"])
+    job_lines = job_options(site, JobTemplate.of(args.script), options(ResourceRequest, args), name)
+    job = submit_and_wait(site, job_lines, command, args.wait)
     if not args.wait:
-        slurm.pass_on_dependents(job)
+        slurm.transfer_dependents(job)
     return True

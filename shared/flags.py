@@ -13,7 +13,7 @@ from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.utils.charsets import AUTO
 from llm_foundry.shared.utils.errors import UserError
-from llm_foundry.shared.utils.units import duration, mebibytes
+from llm_foundry.shared.utils.units import parse_duration, parse_memory
 
 T = TypeVar("T")
 
@@ -125,13 +125,13 @@ def add_cluster_flag(parser: Any) -> None:
 def add_request_flags(parser: Any, *, nodes: bool = False, gpus: bool = False) -> None:
     add = parser.add_argument
     add("--partition", metavar="NAME", help="without it, the profile's first that fits")
-    add("--time", type=duration, help="a job's limit, such as 8h, 90m or 2-00:00:00")
+    add("--time", type=parse_duration, help="a job's limit, such as 8h, 90m or 2-00:00:00")
     if nodes:
         add("--nodes", type=at_least(1), metavar="N")
     if gpus:
         add("--gpus", type=at_least(0), metavar="N", help="on each of a job's nodes")
     add("--cpus", type=at_least(1), metavar="N", help="on each of a job's nodes")
-    add("--memory", type=mebibytes, metavar="SIZE", help="on each of a job's nodes, such as 16G")
+    add("--memory", type=parse_memory, metavar="SIZE", help="on each of a job's nodes, such as 16G")
 
 
 def add_wait_flag(parser: Any, default: bool) -> None:

@@ -9,20 +9,20 @@ from pathlib import Path
 from typing import Any, BinaryIO, Self
 
 from llm_foundry.shared.executors.options import TaskOptions
-from llm_foundry.shared.inputs.discovery import Input, contents_of, discover, passed_over_by
+from llm_foundry.shared.inputs.discovery import ResolvedInput, discover_inputs, input_contents, list_skipped
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import Record, read_records
-from llm_foundry.shared.inputs.sources import Source
+from llm_foundry.shared.inputs.sources import InputFile
 from llm_foundry.shared.inputs.units import Unit, plan_units
-from llm_foundry.shared.stages.manifest import SOURCES, Manifest, add_counts, sources_content
+from llm_foundry.shared.stages.manifest import SOURCES, Manifest, add_counts, hash_sources
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.output_dir import Folder, Item
-from llm_foundry.shared.stages.runner import Job, last_finished, run_stage
+from llm_foundry.shared.stages.output_dir import OutputDir, WorkItem
+from llm_foundry.shared.stages.runner import StageJob, find_last_manifest, run_stage
 from llm_foundry.shared.utils.errors import FoundryError, UserError
-from llm_foundry.shared.utils.files import allow_open_files, digest, gzipped
+from llm_foundry.shared.utils.files import allow_open_files, digest, open_gzip
 from llm_foundry.shared.utils.logs import log
-from llm_foundry.shared.utils.progress import progress
-from llm_foundry.shared.utils.remote_fs import canonical
+from llm_foundry.shared.utils.progress import show_progress
+from llm_foundry.shared.utils.remote_fs import canonical_url
 
 MOST_SUBSETS = 2500  # in one unit, where each is an open file
 SAMPLE_PER_REASON = 20  # in each unit, under --keep-rejected sample
@@ -31,7 +31,7 @@ SAMPLE_PER_REASON = 20  # in each unit, under --keep-rejected sample
 class UnitOutput(ExitStack):
     """One unit's records, kept and rejected, and their counts. Its files appear only if it ends well."""
 
-    def __init__(self, folder: Folder, name: str, keep_rejected: str) -> None:
+    def __init__(self, folder: OutputDir, name: str, keep_rejected: str) -> None:
         super().__init__()
         self.folder, self.name, self.keep_rejected = folder, name, keep_rejected
         self.read = self.written = 0
@@ -85,17 +85,17 @@ class UnitOutput(ExitStack):
         if kind not in self._files:
             allow_open_files(len(self._files))
             raw = self.enter_context(self.folder.create(f"{kind}/{self.name}.jsonl.gz"))
-            self._files[kind] = self.enter_context(io.BufferedWriter(gzipped(raw), 1 << 16))
+            self._files[kind] = self.enter_context(io.BufferedWriter(open_gzip(raw), 1 << 16))
         return self._files[kind]
 
 
 @dataclass(frozen=True)
-class Plan:
+class RecordPlan:
     """A job over records, and the units that it has to do."""
 
-    job: Job
+    job: StageJob
     reading: InputOptions
-    items: list[Item[Unit]]
+    items: list[WorkItem[Unit]]
     sources: list[dict[str, Any]]
     earlier: Manifest | None
 
@@ -104,11 +104,11 @@ class Plan:
         return [item.unit for item in self.items]
 
     def records(
-        self, folder: Folder, keep_rejected: str, counts: list[dict[str, Any]], label: str
+        self, folder: OutputDir, keep_rejected: str, counts: list[dict[str, Any]], label: str
     ) -> Iterator[tuple[Record, UnitOutput]]:
         """Read all units here, and add each one's counts to `counts`. What is not rejected counts as written."""
         done = 0
-        with progress(label, sum(unit.size for unit in self.units)) as report:
+        with show_progress(label, sum(unit.size for unit in self.units)) as report:
 
             def advance(share: float) -> None:
                 report(done + share * unit.size)
@@ -120,7 +120,7 @@ class Plan:
                 counts.append(output.counts())
                 done += unit.size
 
-    def texts(self, folder: Folder, keep_rejected: str, counts: list[dict[str, Any]], label: str) -> Iterator[str]:
+    def texts(self, folder: OutputDir, keep_rejected: str, counts: list[dict[str, Any]], label: str) -> Iterator[str]:
         return (record.plain_text() for record, _ in self.records(folder, keep_rejected, counts, label))
 
     def entries(self, counts: list[dict[str, Any]]) -> dict[str, Any]:
@@ -140,20 +140,20 @@ def plan_records(
     reading: InputOptions,
     out: OutputOptions,
     also_reads: Sequence[str] = (),
-    inputs: list[Input] | None = None,
+    inputs: list[ResolvedInput] | None = None,
     contents: Mapping[str, str] | None = None,
-) -> Plan:
+) -> RecordPlan:
     """`inputs` stands in for those of `reading`, where the caller has found them itself. `contents` is the job's."""
     settings = settings | reading.settings() | {"keep_rejected": out.keep_rejected}
-    inputs = discover(reading, out.output) if inputs is None else inputs
+    inputs = discover_inputs(reading, out.output) if inputs is None else inputs
     locations = [found.spec for found in inputs] + [source.location for found in inputs for source in found.sources]
     locations += also_reads
     if out.remote:
         _refuse_inputs_under(out.remote, locations)
-    reads = [Path(canonical(place) if place.startswith(("file://", "local://")) else place) for place in locations]
+    reads = [Path(canonical_url(place) if place.startswith(("file://", "local://")) else place) for place in locations]
     identities = [identity for found in inputs for identity in found.identities]
-    passed_over = passed_over_by(inputs)
-    earlier = last_finished(out.output) if out.append else None
+    passed_over = list_skipped(inputs)
+    earlier = find_last_manifest(out.output) if out.append else None
     if earlier and (earlier["script"], digest(earlier["settings"])) != (script, digest(settings)):
         earlier = None  # run_stage refuses it, and names the settings
     if earlier and any(earlier.get("contents", {}).get(key, new) != new for key, new in (contents or {}).items()):
@@ -164,17 +164,17 @@ def plan_records(
         added = [identity for found in inputs for identity in found.identities if digest(identity) not in known]
         identities = earlier["inputs"] + added
     units = plan_units(inputs, reading, earlier["units"] if earlier else 0)
-    items = [Item(unit.name, digest([script, settings, unit.identity()]), unit.size, unit) for unit in units]
+    items = [WorkItem(unit.name, digest([script, settings, unit.identity()]), unit.size, unit) for unit in units]
     keys = frozenset(item.key for item in items)
     sources = [source.record() | found.portion.identity() for found in inputs for source in found.sources]
     sources = (earlier["sources"] if earlier else []) + sources
-    hashes = (earlier or {}).get("contents", {}) | contents_of(inputs) | sources_content(sources) | dict(contents or {})
+    hashes = (earlier or {}).get("contents", {}) | input_contents(inputs) | hash_sources(sources) | dict(contents or {})
     extends = earlier["fingerprint"] if earlier else None
-    job = Job(script, settings, identities, reads, keys, extends, hashes, _readers(items), passed_over)
-    return Plan(job, reading, items, sources, earlier)
+    job = StageJob(script, settings, identities, reads, keys, extends, hashes, _readers(items), passed_over)
+    return RecordPlan(job, reading, items, sources, earlier)
 
 
-def _readers(items: list[Item[Unit]]) -> dict[str, set[str]]:
+def _readers(items: list[WorkItem[Unit]]) -> dict[str, set[str]]:
     """A unit's key covers its files' sizes and hashes. Beyond that, it depends on its own files alone."""
     readers: dict[str, set[str]] = defaultdict(set, {SOURCES: set()})
     for item in items:
@@ -185,14 +185,14 @@ def _readers(items: list[Item[Unit]]) -> dict[str, set[str]]:
 
 
 def _refuse_inputs_under(url: str, locations: Sequence[str]) -> None:
-    output = canonical(url).rstrip("/")
+    output = canonical_url(url).rstrip("/")
     for location in locations:
         is_place = "://" in location or Path(location).exists()  # and not the name of a crawl or a model
-        if is_place and f"{canonical(location)}/".startswith(f"{output}/"):
+        if is_place and f"{canonical_url(location)}/".startswith(f"{output}/"):
             raise UserError(f"--output {url} would change the input {location}. Choose another folder.")
 
 
-def _only_new(inputs: list[Input], earlier: Manifest) -> list[Input]:
+def _only_new(inputs: list[ResolvedInput], earlier: Manifest) -> list[ResolvedInput]:
     """Leave out the files that are done. They are known by content, so renaming one does not repeat it."""
     if not all(found.portion.whole for found in inputs) or any("portion" in old for old in earlier["sources"]):
         raise UserError("--append takes whole files, since a portion such as :0-50 moves as an input grows.")
@@ -200,7 +200,7 @@ def _only_new(inputs: list[Input], earlier: Manifest) -> list[Input]:
     for old in earlier["sources"]:
         done[old["size"], old["hash"]].append(old)
 
-    def done_as(source: Source) -> list[dict[str, Any]]:
+    def done_as(source: InputFile) -> list[dict[str, Any]]:
         return [old for old in done[source.size, source.hash] if not source.differs_from(old.get("content"))]
 
     given = {digest(old) for found in inputs for source in found.sources for old in done_as(source)}
@@ -221,7 +221,7 @@ def _only_new(inputs: list[Input], earlier: Manifest) -> list[Input]:
 Process = Callable[[Iterator[Record], UnitOutput], dict[str, Any] | None]
 """Writes or rejects each record of a unit, and may return more counts. It must pickle."""
 
-Writer = Callable[[Folder, str, str], UnitOutput]
+Writer = Callable[[OutputDir, str, str], UnitOutput]
 
 
 @dataclass(frozen=True)
@@ -231,19 +231,19 @@ class _ProcessUnit:
     keep_rejected: str
     writer: Writer
 
-    def __call__(self, unit: Unit, folder: Folder, advance: Callable[[float], None]) -> dict[str, Any]:
+    def __call__(self, unit: Unit, folder: OutputDir, advance: Callable[[float], None]) -> dict[str, Any]:
         with self.writer(folder, unit.name, self.keep_rejected) as output:
             more = self.process(output.records(unit, self.reading, advance), output)
         return output.counts() | (more or {})
 
 
 def map_records(
-    plan: Plan,
+    plan: RecordPlan,
     process: Process,
     out: OutputOptions,
     tasks: TaskOptions,
     writer: Writer = UnitOutput,
-    finish: Callable[[Folder, dict[str, Any]], None] | None = None,
+    finish: Callable[[OutputDir, dict[str, Any]], None] | None = None,
     **entries: Any,
 ) -> None:
     """Run a stage that treats each unit alone. `entries` go into the manifest, and include its `kind`.
@@ -252,7 +252,7 @@ def map_records(
     """
     from llm_foundry.shared.executors.run import run_units  # the tokenizer extra has no datatrove
 
-    def work(folder: Folder) -> dict[str, Any]:
+    def work(folder: OutputDir) -> dict[str, Any]:
         each = _ProcessUnit(process, plan.reading, out.keep_rejected, writer)
         found = plan.entries(run_units(Path(plan.job.script).stem, plan.items, each, folder, tasks))
         if finish:

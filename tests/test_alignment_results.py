@@ -18,7 +18,7 @@ from llm_foundry.alignment.training.checkpoints import Checkpoint
 from llm_foundry.alignment.training.trainer_mixin import Harnessed
 from llm_foundry.shared.models.tokenizer import pin_tokenizer
 from llm_foundry.shared.utils.files import digest
-from llm_foundry.shared.utils.hashes import content_hash
+from llm_foundry.shared.utils.hashes import hash_file
 
 from alignment_helpers import (
     DPO,
@@ -287,7 +287,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(name, base_model, tmp_
 
 
 def test_a_run_of_the_first_release_continues_and_then_stays_finished(base_model, tmp_path):
-    old_name = digest([content_hash(base_model / name) for name in ("model.safetensors", "config.json")])
+    old_name = digest([hash_file(base_model / name) for name in ("model.safetensors", "config.json")])
     with signalled([2]), patch("llm_foundry.alignment.base_model.model_as_recorded", return_value=old_name):
         train(SFT, base_model, tmp_path, max_steps=3)
     (folder,) = tmp_path.glob("model/.foundry/work/*/checkpoints/step-2")

@@ -11,7 +11,7 @@ from llm_foundry.data.filters.classifier import train
 from llm_foundry.data.filters.classifier.scorer import Scorer
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.scheduler.preemption import StopRequest
-from llm_foundry.shared.utils.holdout import is_drawn
+from llm_foundry.shared.utils.holdout import is_held_out
 
 from helpers import (
     CORPUS,
@@ -187,7 +187,7 @@ def test_a_classifier_learns_resumes_exactly_and_scores_alike_at_any_batch_size(
     assert found["best"]["accuracy"] > found["majority_accuracy"] + 0.2
     assert found["best"]["f1"] == max(evaluation["f1"] for evaluation in found["evaluations"])
     assert found["counts"]["rejected"] == {"no_score": 1}
-    assert found["held_out"] == sum(is_drawn(row["text"], 0.2, seed=0) for row in scored(200))
+    assert found["held_out"] == sum(is_held_out(row["text"], 0.2, seed=0) for row in scored(200))
 
     reasons = iter([None] * 32 + ["the test"])
     monkeypatch.setattr(StopRequest, "reason", lambda *_: next(reasons, None))

@@ -11,10 +11,10 @@ from tokenizers.pre_tokenizers import Metaspace
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from llm_foundry.shared.chats.encoder import ChatEncoder
-from llm_foundry.shared.chats.templates import TEMPLATE_NAMES, chat_template
+from llm_foundry.shared.chats.templates import TEMPLATE_NAMES, builtin_template
 from llm_foundry.shared.models.tokenizer import load_backend, plain_backend
 from llm_foundry.shared.tokens.counter import TokenCounter
-from llm_foundry.shared.tokens.dataset import NOT_TRAINED, open_dataset
+from llm_foundry.shared.tokens.dataset import IGNORE_INDEX, open_dataset
 
 from helpers import (
     BPE,
@@ -59,7 +59,7 @@ def rows_of(folder):
 
 
 def trained_texts(tokenizer, row):
-    runs = groupby(row["labels"].tolist(), key=lambda label: label != NOT_TRAINED)
+    runs = groupby(row["labels"].tolist(), key=lambda label: label != IGNORE_INDEX)
     return [tokenizer.decode(list(ids), clean_up_tokenization_spaces=False) for trained, ids in runs if trained]
 
 
@@ -236,7 +236,7 @@ def test_thoughts_and_tool_calls_are_trained_and_tool_results_are_not(encode, to
         {"role": "tool", "content": "two"},
         {"role": "assistant", "content": "2", "reasoning_content": "Add."},
     ]
-    given = {"tools": [{"name": "add"}], "chat_template": chat_template(name)}
+    given = {"tools": [{"name": "add"}], "chat_template": builtin_template(name)}
     encode([{"messages": messages, "tools": given["tools"]}], given["chat_template"])
     (row,) = rows_of(tmp_path / "tokens")
     assert row["input_ids"].tolist() == tokenizer.apply_chat_template(messages, **given)["input_ids"]
@@ -332,7 +332,7 @@ def test_trl_trains_on_the_exported_labels(encode, tokenizer, tmp_path):
     model = LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), **sizes))
     trainer = SFTTrainer(model, config, train_dataset=table, processing_class=tokenizer)
     labels = next(iter(trainer.get_train_dataloader()))["labels"]
-    assert (labels != NOT_TRAINED).sum() == manifest(tmp_path / "tokens")["counts"]["answer_tokens"]
+    assert (labels != IGNORE_INDEX).sum() == manifest(tmp_path / "tokens")["counts"]["answer_tokens"]
     assert trainer.train().training_loss == pytest.approx(np.log(len(tokenizer)), rel=0.1)
 
 

@@ -16,7 +16,7 @@ from llm_foundry.shared import cli
 from llm_foundry.shared.dispatcher import DOMAINS, find_scripts
 from llm_foundry.shared.utils import progress
 from llm_foundry.shared.utils.errors import UserError
-from llm_foundry.shared.utils.languages import language_code
+from llm_foundry.shared.utils.languages import parse_language
 from llm_foundry.shared.utils.logs import log_to_console
 
 from helpers import PACK, QUALITY, ROOT, call, documents, main, manifest, refused, run, write
@@ -160,13 +160,13 @@ def test_wrong_flags_get_one_message():
     ],
 )
 def test_language_spellings(spellings, code):
-    assert {language_code(spelling) for spelling in spellings.split()} == {code}
+    assert {parse_language(spelling) for spelling in spellings.split()} == {code}
 
 
 @pytest.mark.parametrize("name", ["klingon", "xx", "por_Cyrl", ""])
 def test_unknown_languages_are_refused(name):
     with pytest.raises(UserError, match=f"Unknown language '{name}'"):
-        language_code(name)
+        parse_language(name)
 
 
 def test_dry_run_prints_the_settings_and_writes_nothing(prepared, tmp_path):
@@ -192,7 +192,7 @@ def test_progress_is_plain_lines_in_a_log_and_a_bar_on_a_terminal(monkeypatch):
     monkeypatch.setenv("TERM", "xterm")
     for stream in (log_file := io.StringIO(), terminal := Terminal()):
         monkeypatch.setattr(sys, "stderr", stream)
-        with progress.progress("sorting", 4) as report:
+        with progress.show_progress("sorting", 4) as report:
             report(1, "[a note]")
     assert "sorting: 25%, [a note]" in log_file.getvalue()
     assert "\x1b" not in log_file.getvalue()

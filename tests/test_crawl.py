@@ -81,7 +81,7 @@ def test_a_run_that_gave_up_continues_in_the_middle_of_a_file_and_damage_is_fetc
 
 
 def test_waits_grow_and_follow_the_servers_wish(monkeypatch):
-    waits, answers = [], iter([download._TryAgain("busy")] * 6 + [download._TryAgain("busy", 300)])
+    waits, answers = [], iter([download._RetryableError("busy")] * 6 + [download._RetryableError("busy", 300)])
     monkeypatch.setattr(download, "FIRST_WAIT", 1)
     monkeypatch.setattr(download, "LONGEST_WAIT", 120)
     monkeypatch.setattr(download.time, "sleep", waits.append)
@@ -90,7 +90,7 @@ def test_waits_grow_and_follow_the_servers_wish(monkeypatch):
         if error := next(answers, None):
             raise error
 
-    download._patiently("url", attempt)
+    download._retry("url", attempt)
     assert waits == sorted(waits)
     assert (waits[0] <= 1, waits[5] >= 16, waits[6]) == (True, True, 300)
 
@@ -129,10 +129,10 @@ def test_mistakes_about_a_crawl_are_explained(tmp_path):
 
 
 def test_the_index_is_asked_for_macrolanguages_too():
-    from llm_foundry.shared.utils.languages import related_codes
+    from llm_foundry.shared.utils.languages import get_related_codes
 
     for language, code in {"cmn_Hani": "zho", "arb": "ara", "nob": "nor", "swh": "swa", "pt": "por"}.items():
-        assert code in related_codes(language)
+        assert code in get_related_codes(language)
 
 
 def corpus_flags(folder, server):

@@ -18,7 +18,7 @@ from llm_foundry.evals.results.store import Store
 from llm_foundry.evals.scoring import backends, harness
 from llm_foundry.evals.scoring.processes import places
 from llm_foundry.shared.chats.encoder import ChatEncoder
-from llm_foundry.shared.chats.templates import chat_template
+from llm_foundry.shared.chats.templates import builtin_template
 from llm_foundry.shared.models.tokenizer import plain_backend
 from llm_foundry.shared.utils import hashes
 from llm_foundry.tools.pipeline.planning import plan_steps
@@ -261,16 +261,16 @@ def test_one_changed_byte_of_a_large_file_is_seen_though_its_time_is_kept(tmp_pa
     """A sampled hash misses it."""
     path = write(tmp_path / "model.safetensors", bytes(9 << 20))
     time.sleep(0.05)  # a file that was written this instant is not cached
-    first, status = hashes.content_hash(path), path.stat()
+    first, status = hashes.hash_file(path), path.stat()
     with monkeypatch.context() as patch:
-        patch.setattr(hashes, "stream_hash", None)
-        assert hashes.content_hash(path) == first
+        patch.setattr(hashes, "hash_stream", None)
+        assert hashes.hash_file(path) == first
     time.sleep(0.02)
     with path.open("r+b") as file:
         file.seek(300_000)
         file.write(b"\1")
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
-    assert hashes.content_hash(path) != first
+    assert hashes.hash_file(path) != first
 
 
 def test_checkpoints_have_their_steps_and_tokens_and_follow_their_run(flags, trained, prepared, tmp_path):
@@ -434,7 +434,7 @@ def test_a_conversation_has_the_ids_of_training_with_at_most_one_bos(opening, fl
     tokenizer = AutoTokenizer.from_pretrained(model)
     bos, bos_id = tokenizer.bos_token, tokenizer.bos_token_id
     tokenizer.backend_tokenizer.post_processor = TemplateProcessing(f"{bos} $A", special_tokens=[(bos, bos_id)])
-    tokenizer.chat_template = opening + chat_template("chatml")
+    tokenizer.chat_template = opening + builtin_template("chatml")
     tokenizer.save_pretrained(model)
     assert AutoTokenizer.from_pretrained(model).encode("a")[0] == bos_id
     encoder = ChatEncoder.of(tokenizer, plain_backend(tokenizer), None).probed
@@ -504,7 +504,7 @@ def test_impossible_budgets_are_refused_and_cut_answers_are_counted(flags, model
 def test_a_stop_string_inside_reasoning_does_not_end_the_answer(is_special, flags, model, monkeypatch):
     """The task stops at a newline."""
     end = "<|im_start|>" if is_special else "</think>"
-    write(model / "chat_template.jinja", chat_template("reasoning").encode())
+    write(model / "chat_template.jinja", builtin_template("reasoning").encode())
     scripted(monkeypatch, model, [f"a\nb\n{end}\n\nof\nmore", f"a\n{end}of", "a\n" * 40])
     run(RUN, **flags | {"benchmarks": "recall"}, apply_chat_template=True, think_end_token=is_special and end)
     (row,) = scores(flags["output"]).values()

@@ -178,16 +178,17 @@ def test_hugging_face_jobs_report_a_failed_task_store_no_token_and_continue(prep
 
 
 def test_a_credential_in_an_input_is_not_pickled(tmp_path):
-    from llm_foundry.shared.executors.batch import Batch
+    from llm_foundry.shared.executors.batch import WorkBatch
     from llm_foundry.shared.executors.options import TaskOptions
     from llm_foundry.shared.executors.serialization import shared_step
-    from llm_foundry.shared.stages.output_dir import Item
+    from llm_foundry.shared.stages.output_dir import WorkItem
     from llm_foundry.shared.utils.errors import UserError
 
     url = "https://host/a.jsonl?signature=dummy_secret"
     with pytest.raises(UserError, match="--download-only") as refusal:
         shared_step(
-            Batch("phase", [Item("a", "key", 1, url)], print, tmp_path), TaskOptions(words=["--input", f"{url}:0-50"])
+            WorkBatch("phase", [WorkItem("a", "key", 1, url)], print, tmp_path),
+            TaskOptions(words=["--input", f"{url}:0-50"]),
         )
     assert "dummy_secret" not in str(refusal.value)
     assert not snapshot(tmp_path)

@@ -9,7 +9,7 @@ import pytest
 from llm_foundry.alignment.gym.grading.report import print_report, write_report
 from llm_foundry.alignment.training.checkpoints import Checkpoints
 from llm_foundry.shared.models.checkpoints import metrics_to_upload, read_record
-from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.training.energy import Energy
 from llm_foundry.shared.training.trackers import RunInfo
 from llm_foundry.shared.training.tracking_config import Tracking
@@ -73,7 +73,7 @@ def test_checkpoints_and_what_lies_beside_them(tmp_path):
 
 
 def test_the_gyms_report(tmp_path):
-    (folder := Folder(tmp_path)).prepare()
+    (folder := OutputDir(tmp_path)).prepare()
     write_report(folder, {"rejected": {}})
     make_newer(tmp_path / "report.json")
     with pytest.raises(UserError, match=NEWER):

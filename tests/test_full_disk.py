@@ -7,7 +7,7 @@ import pytest
 
 from llm_foundry.shared.stages import lock, runner, single_file
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.remote import RemoteFolder
 from llm_foundry.shared.utils.errors import UserError
 
@@ -183,15 +183,15 @@ def test_a_full_disk_gives_one_message_wherever_it_strikes_and_the_rerun_complet
 def test_a_second_job_is_refused_and_changes_nothing(name, request, tmp_path, monkeypatch):
     """It starts when the first has written all but its manifest. Evaluations share their folder by design."""
     script, words = command_of(name, request, tmp_path / "given", tmp_path / "both")
-    describe, second = runner.Job.manifest, []
+    describe, second = runner.StageJob.manifest, []
 
     def meanwhile(job, *arguments):
-        monkeypatch.setattr(runner.Job, "manifest", describe)
+        monkeypatch.setattr(runner.StageJob, "manifest", describe)
         before = products(tmp_path / "both")
         second.extend([*call(script, *words, overwrite=True, workers=None), products(tmp_path / "both") == before])
         return describe(job, *arguments)
 
-    monkeypatch.setattr(runner.Job, "manifest", meanwhile)
+    monkeypatch.setattr(runner.StageJob, "manifest", meanwhile)
     run(script, *words, workers=None)
     assert second[0] == 2 and "Another job is writing" in second[1] and second[2], second
     assert "already finished" in run(script, *words, workers=None)
@@ -209,21 +209,21 @@ def test_a_file_that_another_job_finished_since_the_first_look_is_not_replaced(t
     out = OutputOptions(tmp_path / "a.txt")
 
     def overtaken(*arguments):
-        monkeypatch.setattr(single_file, "exclusive", lock.exclusive)
-        single_file.run_file_stage(runner.Job("a", {"n": 1}, []), out, writing(b"first"))
-        return lock.exclusive(*arguments)
+        monkeypatch.setattr(single_file, "lock_output", lock.lock_output)
+        single_file.run_file_stage(runner.StageJob("a", {"n": 1}, []), out, writing(b"first"))
+        return lock.lock_output(*arguments)
 
-    monkeypatch.setattr(single_file, "exclusive", overtaken)
+    monkeypatch.setattr(single_file, "lock_output", overtaken)
     with pytest.raises(UserError, match="results of another job"):
-        single_file.run_file_stage(runner.Job("a", {"n": 2}, []), out, writing(b"second"))
+        single_file.run_file_stage(runner.StageJob("a", {"n": 2}, []), out, writing(b"second"))
     assert out.output.read_bytes() == b"first"
 
 
 def test_a_finished_job_that_is_run_again_leaves_the_work_of_one_that_is_starting(tmp_path):
-    job, out = runner.Job("a", {}, []), OutputOptions(tmp_path / "out")
+    job, out = runner.StageJob("a", {}, []), OutputOptions(tmp_path / "out")
     runner.run_stage(job, out, lambda folder: {"counts": {}})
-    work = write(Folder(out.output).work / "part", b"1")
-    with lock.exclusive(out.output / runner.LOCK, out.output):
+    work = write(OutputDir(out.output).work / "part", b"1")
+    with lock.lock_output(out.output / runner.LOCK, out.output):
         runner.run_stage(job, out, None)
         assert work.exists()
     runner.run_stage(job, out, None)
@@ -279,7 +279,7 @@ def test_jobs_on_two_machines_cannot_mix_their_uploads(tmp_path, monkeypatch):
 
 def test_a_lock_whose_file_was_removed_as_it_was_taken_is_no_lock(tmp_path, monkeypatch):
     monkeypatch.setattr(lock.fcntl, "flock", lambda *_: (tmp_path / "lock").unlink())
-    with pytest.raises(UserError, match="Another job"), lock.exclusive(tmp_path / "lock", tmp_path):
+    with pytest.raises(UserError, match="Another job"), lock.lock_output(tmp_path / "lock", tmp_path):
         pass
 
 

@@ -17,12 +17,12 @@ import pytest
 
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.serving import client, commands, supervisor
-from llm_foundry.shared.stages.lock import exclusive
+from llm_foundry.shared.stages.lock import lock_output
 from llm_foundry.shared.stages.output_dir import WORK
-from llm_foundry.shared.stages.runner import LOCK, tidy_finished
+from llm_foundry.shared.stages.runner import LOCK, clean_up_finished
 from llm_foundry.shared.utils.errors import FoundryError
-from llm_foundry.shared.utils.files import HASHED_WHOLE_BYTES, file_identity
-from llm_foundry.shared.utils.ports import free_port
+from llm_foundry.shared.utils.files import HASHED_WHOLE_BYTES, identify_file
+from llm_foundry.shared.utils.ports import find_free_port
 from llm_foundry.synthetic.runner import journal, sharding, stage
 from llm_foundry.synthetic.runner.workflow import Outcome
 
@@ -190,7 +190,7 @@ def test_many_requests_that_meet_a_wrong_key_at_once_give_one_message(tmp_path, 
 
 def test_a_url_without_a_server_or_without_v1_is_an_error(tmp_path):
     flags = job(tmp_path, rows(3)) | {"model": "m"}
-    code, printed = call(GENERATE, **flags, endpoint=f"http://127.0.0.1:{free_port()}/v1")
+    code, printed = call(GENERATE, **flags, endpoint=f"http://127.0.0.1:{find_free_port()}/v1")
     assert code == 1 and "gives no reply. Cannot connect" in printed
     with FakeServer() as server:
         assert "ends in /v1" in refused(GENERATE, **flags, endpoint=f"http://127.0.0.1:{server.port}")
@@ -331,13 +331,13 @@ def test_a_retry_that_was_killed_as_it_joined_the_blocks_is_finished_without_the
 
 def test_a_finished_job_leaves_the_journals_of_one_that_has_just_taken_its_folder(tmp_path, monkeypatch):
     def overtaken(root, tidy):
-        with exclusive(root / LOCK, root):
-            tidy_finished(root, tidy)
+        with lock_output(root / LOCK, root):
+            clean_up_finished(root, tidy)
 
     with FakeServer(echo) as server:
         flags = job(tmp_path, rows(4)) | server.flags
         with monkeypatch.context() as patch:
-            patch.setattr(stage, "tidy_finished", overtaken)
+            patch.setattr(stage, "clean_up_finished", overtaken)
             run(GENERATE, **flags)
         assert (tmp_path / "out" / journal.BLOCKS).exists()
         run(GENERATE, **flags)
@@ -383,8 +383,8 @@ def test_no_reply_is_kept_for_a_large_file_that_was_edited_in_place(tmp_path):
     with FakeServer(failing_once("row 0")) as server:
         flags = job(tmp_path, given) | server.flags | {"retries": 0, "keep_columns": "id"}
         run(GENERATE, **flags)
-        before, given[5]["text"] = file_identity(flags["input"]), "new 5"
-        assert file_identity(write(flags["input"], given)) == before
+        before, given[5]["text"] = identify_file(flags["input"]), "new 5"
+        assert identify_file(write(flags["input"], given)) == before
         assert "inputs differ" in refused(GENERATE, **flags, retry_failed=True)
         run(GENERATE, **flags, overwrite=True)
     assert_one_result_each(tmp_path / "out", given)

@@ -14,8 +14,8 @@ from string import Template
 
 import pytest
 
-from llm_foundry.shared.inputs.slices import split_portion
-from llm_foundry.shared.scheduler.profile import Site
+from llm_foundry.shared.inputs.slices import parse_slice
+from llm_foundry.shared.scheduler.profile import ClusterProfile
 from llm_foundry.tools.pipeline import running
 from llm_foundry.tools.pipeline.recipe import parse_assignments, read_recipe
 from llm_foundry.tools.pipeline.scripts import Script
@@ -73,7 +73,7 @@ def assert_chained(calls, root):
     written = []
     for script, args in calls:
         for value in values_of(args, READ):
-            path = Path(split_portion(value.rpartition("=")[2])[0])
+            path = Path(parse_slice(value.rpartition("=")[2])[0])
             if path != root and path.is_relative_to(root):
                 halves = [output / half for output in written for half in ("train", "validation")]
                 assert path in written or (path in halves and path.parent.name == "split"), (script.name, value)
@@ -123,7 +123,7 @@ def test_every_recipe_parses_chains_and_fits_a_cluster(recipe, tmp_path, monkeyp
     steps = read_recipe(recipe, tmp_path, NEEDED.get(recipe.stem, {}))
     assert_chained([(step.script, step.script.parser().parse(step.words)) for step in steps], tmp_path)
     monkeypatch.setenv("LLM_FOUNDRY_ACCOUNT", "ours")
-    running.print_chain(Site.load("marvin"), running.record_of(tmp_path, "", steps, steps, True), steps)
+    running.print_chain(ClusterProfile.load("marvin"), running.make_run_folder(tmp_path, "", steps, steps, True), steps)
     assert capsys.readouterr().out.count("#SBATCH --partition=") == len(steps)
 
 

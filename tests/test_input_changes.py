@@ -15,7 +15,7 @@ import pyarrow
 import pytest
 
 from llm_foundry.shared.inputs import file_info, listing, units
-from llm_foundry.shared.inputs.discovery import discover
+from llm_foundry.shared.inputs.discovery import discover_inputs
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.stages.fingerprint import settings_of
 
@@ -225,7 +225,7 @@ def test_a_stages_manifest_is_parsed_once_for_any_number_of_its_files(tmp_path, 
     monkeypatch.setattr(listing, "parse_manifest", lambda *given: parsed.append(1) or parse(*given))
     for words in ([f"{tmp_path}/out/data/*.gz"], [str(path) for path in tmp_path.glob("out/data/*")]):
         parsed.clear()
-        assert sum(len(found.sources) for found in discover(InputOptions(words))) == 6
+        assert sum(len(found.sources) for found in discover_inputs(InputOptions(words))) == 6
         assert len(parsed) == 1
 
 

@@ -17,7 +17,7 @@ import pyarrow.parquet
 import pytest
 
 from llm_foundry.shared.inputs import rows, units
-from llm_foundry.shared.inputs.discovery import discover
+from llm_foundry.shared.inputs.discovery import discover_inputs
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import read_records
 from llm_foundry.shared.utils.errors import UserError
@@ -37,7 +37,7 @@ def read(*paths, rejected=None, **options):
     rejected = [] if rejected is None else rejected
     return [
         (record.id, record.text, record.metadata)
-        for unit in units.plan_units(discover(options), options)
+        for unit in units.plan_units(discover_inputs(options), options)
         for record in read_records(unit, options, lambda record, reason: rejected.append((reason, record)))
     ]
 
@@ -111,7 +111,7 @@ def test_a_saved_data_set_is_read_by_split_and_without_its_cache_files(tmp_path)
 def test_an_alpaca_sheet_and_headings_spelt_otherwise(tmp_path):
     options = InputOptions([str(write(tmp_path / "a.csv", b"Tasks;;\nInstruction;Input;OUTPUT\nAdd;007;NA\n"))])
     options = dataclasses.replace(options, expects="conversations")
-    (record,) = read_records(units.plan_units(discover(options), options)[0], options, None)
+    (record,) = read_records(units.plan_units(discover_inputs(options), options)[0], options, None)
     assert [turn["content"] for turn in record.fields["messages"]] == ["Add\n\n007", "NA"]
     sheet = write(tmp_path / "b.csv", b"\n" * 30 + b"ID,Full Text\n1,a\n")
     assert read(sheet, text_key="full_text") == [("1", "a", {})]
@@ -129,7 +129,7 @@ def test_small_text_files_share_a_unit_and_get_distinct_ids(tmp_path):
     for name in ("b/x.txt", "a/x.txt", "a/y.md", "README.md", "picture.png", ".hidden.txt"):
         write(tmp_path / name, name.encode())
     options = InputOptions([str(tmp_path)])
-    assert len(units.plan_units(discover(options), options)) == 1
+    assert len(units.plan_units(discover_inputs(options), options)) == 1
     found = read(tmp_path)
     assert [text for _, text, _ in found] == ["a/x.txt", "a/y.md", "b/x.txt"]
     assert len({record_id for record_id, _, _ in found}) == 3
@@ -174,7 +174,7 @@ def test_units_cover_a_large_file_exactly_and_keep_its_line_numbers(tmp_path, mo
     parquet = write(tmp_path / "a.parquet", arrow(pyarrow.parquet.write_table, content, row_group_size=7))
     assert read(parquet) == found
     options = InputOptions([str(parquet)])
-    assert len(units.plan_units(discover(options), options)) > 1
+    assert len(units.plan_units(discover_inputs(options), options)) > 1
 
 
 def test_an_array_is_read_across_blocks(tmp_path, monkeypatch):

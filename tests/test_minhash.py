@@ -13,7 +13,7 @@ from datatrove.pipeline.dedup import minhash as stock
 
 from llm_foundry.data.filters.duplicates import clusters, signatures, stage
 from llm_foundry.shared.stages import runner
-from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.output_dir import OutputDir
 
 from helpers import (
     MINHASH,
@@ -117,7 +117,7 @@ def test_signatures_and_clusters_equal_stock_datatrove(tmp_path):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_clusters_are_the_connected_components_of_all_pairs(tmp_path, seed):
-    rng, folder = np.random.default_rng(seed), Folder(tmp_path)
+    rng, folder = np.random.default_rng(seed), OutputDir(tmp_path)
     folder.prepare()
     pairs = rng.integers(0, 150, (6, 2, 15)) + 2**33
     for number, block in enumerate(pairs):

@@ -17,8 +17,8 @@ from datatrove.data import Document
 from llm_foundry.data.cc.pages import blocks
 from llm_foundry.data.filters.identifying.blocks import LanguageFilter
 from llm_foundry.data.filters.identifying.models import Identifier
-from llm_foundry.shared.utils.files import file_identity
-from llm_foundry.shared.utils.languages import in_its_script
+from llm_foundry.shared.utils.files import identify_file
+from llm_foundry.shared.utils.languages import pick_by_script
 from llm_foundry.tools.benchmarks.measure import peak_mebibytes
 
 from helpers import (
@@ -250,7 +250,7 @@ def test_fasttexts_labels_map_to_published_codes():
         "Ovo je jedna duga rečenica o Beogradu.": "srp_Latn",
         "Ово је једна реченица.": "srp_Cyrl",
     }.items():
-        assert in_its_script(_candidates("__label__sr"), text) == code
+        assert pick_by_script(_candidates("__label__sr"), text) == code
 
 
 def test_the_first_model_takes_english_out_and_the_second_labels_the_rest(tmp_path):
@@ -325,9 +325,9 @@ def test_an_edit_between_the_samples_of_a_language_identifier_is_noticed(tmp_pat
     flags = {"input": source, "output": tmp_path / "out", "language": "en", "lid_model": model}
     flags["no_url_filter"] = reads_pages
     run(script, **flags)
-    identity, content = file_identity(model), bytearray(model.read_bytes())
+    identity, content = identify_file(model), bytearray(model.read_bytes())
     content[-80_000] ^= 1
-    assert file_identity(write(model, bytes(content))) == identity
+    assert identify_file(write(model, bytes(content))) == identity
     assert "inputs differ" in refused(script, **flags)
     assert "already finished" not in run(script, **flags, overwrite=True)
 

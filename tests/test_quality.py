@@ -12,7 +12,7 @@ import yaml
 from llm_foundry.data.filters.fineweb.stage import quality_filters, rejection
 from llm_foundry.data.filters.fineweb.thresholds import ENGLISH, _checked, load_thresholds
 from llm_foundry.shared.utils.errors import UserError
-from llm_foundry.shared.utils.languages import language_code
+from llm_foundry.shared.utils.languages import parse_language
 
 from helpers import (
     CORPUS,
@@ -144,7 +144,7 @@ def test_clean_text_passes_its_own_rules_and_not_the_english_ones(tmp_path, name
 def test_every_published_configuration_loads_under_its_own_code():
     bundle = json.loads(gzip.decompress(BUNDLE.read_bytes()))
     assert all(_checked(values, code).stopwords == values["stopwords"] for code, values in bundle.items())
-    assert [language_code(code) for code in bundle] == list(bundle)
+    assert [parse_language(code) for code in bundle] == list(bundle)
 
 
 def test_thresholds_come_from_a_folder_a_file_or_a_bundle(tmp_path):

@@ -14,7 +14,7 @@ from llm_foundry.data.filters.fineweb.thresholds import load_thresholds
 from llm_foundry.data.formatting.conversion.user_parser import UserParser
 from llm_foundry.data.tokenization.contamination.benchmarks import BenchmarkOptions, items_of, texts_of
 from llm_foundry.evals.benchmarks.catalogue import Catalogue
-from llm_foundry.shared.inputs.discovery import discover
+from llm_foundry.shared.inputs.discovery import discover_inputs
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import read_records
 from llm_foundry.shared.inputs.units import plan_units
@@ -38,7 +38,9 @@ def sheet(path, *rows):
 def fields(path, **options):
     reading = InputOptions([path], **options)
     return [
-        each.fields for unit in plan_units(discover(reading), reading) for each in read_records(unit, reading, None)
+        each.fields
+        for unit in plan_units(discover_inputs(reading), reading)
+        for each in read_records(unit, reading, None)
     ]
 
 

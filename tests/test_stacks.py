@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from llm_foundry.shared.scheduler.profile import Site
+from llm_foundry.shared.scheduler.profile import ClusterProfile
 from llm_foundry.shared.utils.errors import UserError
 
 from helpers import ROOT, main, words_of, write
@@ -159,7 +159,7 @@ def test_settings_are_text_in_layers_however_the_file_was_saved(personal, monkey
     personal("\r\n".join([*lines, "workspace = ~/$WHO/$UNSET"]).encode(encoding))
     monkeypatch.setenv("WHO", "me & you")
     monkeypatch.setenv("LLM_FOUNDRY_SAVE_MINUTES", "4")
-    site = Site.load("Marvin")
+    site = ClusterProfile.load("Marvin")
     assert (site["account"], site["qos"], site["save_minutes"]) == (f"a # $(touch {tmp_path}/ran)", "low", "4")
     assert (site["workspace"], site["needs_account"]) == (f"{Path.home()}/me & you/$UNSET", "yes")
     assert not (tmp_path / "ran").exists()
@@ -167,7 +167,9 @@ def test_settings_are_text_in_layers_however_the_file_was_saved(personal, monkey
 
 def test_a_comment_in_windows_1252_hides_no_setting(tmp_path, monkeypatch):
     monkeypatch.setenv("LC_ALL", "C.UTF-8")
-    site = Site.load(str(write(tmp_path / "My [1].CONF", b"# Jos\xe9\naccount = 007\nqos =\xc2\xa0s\xc3\xb3\n")))
+    site = ClusterProfile.load(
+        str(write(tmp_path / "My [1].CONF", b"# Jos\xe9\naccount = 007\nqos =\xc2\xa0s\xc3\xb3\n"))
+    )
     assert (site["account"], site["qos"], site["name"]) == ("007", "só", "My [1]")
 
 
@@ -187,7 +189,7 @@ def test_a_comment_in_windows_1252_hides_no_setting(tmp_path, monkeypatch):
 def test_a_bad_personal_file_is_named_with_its_fault(personal, content, message):
     personal(content)
     with pytest.raises(UserError, match=re.escape(message)):
-        Site.load("generic")
+        ClusterProfile.load("generic")
 
 
 BUILDERS = {
@@ -280,7 +282,10 @@ def test_a_workspace_is_allocated_prepared_and_recorded(tmp_path, personal):
     create = 'bash tools/slurm/marvin_create_workspace.sh "$@"'
     result = bash(create, "first", "--group", "ours", "--days", 30, folder=tmp_path)
     assert "-F scratch -G ours -m me@example.org -r 7 -d 30 -n first" in result.stderr
-    assert (Site.load("marvin")["workspace"], Site.load("marvin")["mail"]) == (f"{tmp_path}/me-first", "me@example.org")
+    assert (ClusterProfile.load("marvin")["workspace"], ClusterProfile.load("marvin")["mail"]) == (
+        f"{tmp_path}/me-first",
+        "me@example.org",
+    )
     assert (tmp_path / "me-first/cache").is_dir()
     assert "from 1 to 90" in bash(create, "first", "--days", 91, folder=tmp_path).stderr
 

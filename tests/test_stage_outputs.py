@@ -7,8 +7,8 @@ import shutil
 
 import pytest
 
-from llm_foundry.shared.stages.lock import exclusive
-from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.lock import lock_output
+from llm_foundry.shared.stages.output_dir import OutputDir
 
 from helpers import (
     BPE,
@@ -41,14 +41,14 @@ def quality(raw, out, how=run, **flags):
 
 def fail_on(monkeypatch, name):
     """Make the disk fill up when a file of this name is written."""
-    create = Folder.create
+    create = OutputDir.create
 
     def failing(self, target):
         if target == name:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         return create(self, target)
 
-    monkeypatch.setattr(Folder, "create", failing)
+    monkeypatch.setattr(OutputDir, "create", failing)
 
 
 def test_the_manifest_accounts_for_every_record(raw, tmp_path):
@@ -102,7 +102,7 @@ def test_a_failed_write_leaves_no_marker_and_a_rerun_completes_it(raw, tmp_path,
     assert code == 1
     assert "No space left" in printed
     assert "Traceback" not in printed
-    assert len(Folder(out).markers()) == 1
+    assert len(OutputDir(out).markers()) == 1
     assert not (out / "data/00001.jsonl.gz").exists()
     assert snapshot(raw) == inputs
 
@@ -188,7 +188,7 @@ def test_a_newer_format_is_refused(raw, tmp_path):
 
 def test_two_jobs_cannot_write_to_one_output(raw, tmp_path):
     (tmp_path / "out/.foundry").mkdir(parents=True)
-    with exclusive(tmp_path / "out/.foundry/lock", tmp_path / "out"):
+    with lock_output(tmp_path / "out/.foundry/lock", tmp_path / "out"):
         assert "Another job is writing" in quality(raw, tmp_path / "out", refused, overwrite=True)
 
 

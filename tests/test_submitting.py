@@ -8,7 +8,7 @@ import subprocess
 
 import pytest
 
-from llm_foundry.shared.utils.units import clock, duration, mebibytes, memory_text
+from llm_foundry.shared.utils.units import format_duration, format_memory, parse_duration, parse_memory
 from llm_foundry.tools.diagnosis.machine import compare_cuda
 
 from helpers import ROOT, call, main, refused, run, write
@@ -98,9 +98,9 @@ def test_env_gives_a_shell_the_account_and_partition(monkeypatch):
 
 def test_times_and_sizes_read_as_slurm_means_them_and_round_trip():
     texts = {"90": 5400, "2:30": 150, "1:00:00": 3600, "1-2": 93600, "1-0:30": 88200, "1.5h": 5400, "2D": 172800}
-    assert {text: duration(text) for text in texts} == texts
+    assert {text: parse_duration(text) for text in texts} == texts
     for number in random.Random(0).sample(range(1, 10**7), 200):
-        assert duration(clock(number)) == mebibytes(memory_text(number)) == number
+        assert parse_duration(format_duration(number)) == parse_memory(format_memory(number)) == number
 
 
 def class_ad(folder, *words):

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from llm_foundry.shared.dispatcher import find_scripts
-from llm_foundry.shared.scheduler.job_files import Template
+from llm_foundry.shared.scheduler.job_files import JobTemplate
 
 from alignment_helpers import TRAINERS, tiny_job
 from fake_openai import as_vllm
@@ -203,7 +203,7 @@ def job_in(folder, template, prepared, trained):
 def test_every_template_has_a_tiny_job_and_every_script_a_template():
     assert sorted(TINY_JOBS) == TEMPLATES
     scripts = {path.relative_to(ROOT).as_posix() for words, path in find_scripts().items() if words[0] != "benchmarks"}
-    assert {script for script in scripts if not Template.of(script).options} == NOT_SUBMITTED
+    assert {script for script in scripts if not JobTemplate.of(script).options} == NOT_SUBMITTED
 
 
 def without_pyxis(folder):

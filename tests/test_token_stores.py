@@ -13,9 +13,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, DataCollatorWithFlattening, PreTrainedTokenizerFast
 
 from llm_foundry.data.tokenization.stores.bin_packing import assign_rows
-from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.tokens import dataset
-from llm_foundry.shared.tokens.checksums import ArrayFile, create_checked
+from llm_foundry.shared.tokens.checksums import ArrayFile, create_with_checksums
 from llm_foundry.shared.tokens.dataset import open_dataset
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.seeds import permute
@@ -366,9 +366,9 @@ def flip_a_bit(path, place):
 def test_a_read_gives_the_written_items_or_fails_just_when_it_touches_a_damaged_block(tmp_path, seed):
     rng = np.random.default_rng(seed)
     content = [rng.integers(999, size=size).astype("<u2") for size in rng.integers(1, 3000, 8)]
-    folder = Folder(tmp_path)
+    folder = OutputDir(tmp_path)
     folder.prepare()
-    with create_checked(folder, "a") as file:
+    with create_with_checksums(folder, "a") as file:
         for part in content:
             file.write(part)
     items, raw = np.concatenate(content), (tmp_path / "a").read_bytes()

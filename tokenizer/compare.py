@@ -11,7 +11,7 @@ if not __package__:
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
-from llm_foundry.shared.utils.units import mebibytes
+from llm_foundry.shared.utils.units import parse_memory
 
 
 def build_parser() -> Parser:
@@ -21,7 +21,7 @@ def build_parser() -> Parser:
     add = parser.add_argument
     add("--tokenizers", nargs="+", required=True, metavar="TOK", help="folders, or names on the Hub")
     add("--language", nargs="+", help="of each input; needed for scripts without spaces, and needs the data extra")
-    add("--sample-size", type=mebibytes, default="4M", metavar="SIZE", help="read from the start of each input")
+    add("--sample-size", type=parse_memory, default="4M", metavar="SIZE", help="read from the start of each input")
     return parser
 
 

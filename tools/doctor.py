@@ -12,9 +12,9 @@ if not __package__:
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
-from llm_foundry.shared.scheduler.environment import launched_as
+from llm_foundry.shared.scheduler.environment import get_rank_info
 from llm_foundry.shared.utils.errors import FoundryError
-from llm_foundry.shared.utils.units import mebibytes
+from llm_foundry.shared.utils.units import parse_memory
 
 
 def build_parser() -> Parser:
@@ -23,9 +23,9 @@ def build_parser() -> Parser:
     flags.add_cluster_flag(parser)
     add("--extras", nargs="+", default=[], metavar="EXTRA", help="fail if one of these is incomplete")
     add("--folders", nargs="+", type=flags.local_path, default=[], metavar="FOLDER", help="where you will write")
-    add("--min-free", type=mebibytes, default="10G", metavar="SIZE", help="warn of less room in a folder")
+    add("--min-free", type=parse_memory, default="10G", metavar="SIZE", help="warn of less room in a folder")
     add("--timeout", type=count, default=120, metavar="SECONDS", help="for all ranks to reach the first")
-    add("--sizes", nargs="+", type=mebibytes, metavar="SIZE", help="to all-reduce; 1M and 64M, and on GPUs also 1G")
+    add("--sizes", nargs="+", type=parse_memory, metavar="SIZE", help="to all-reduce; 1M and 64M, and on GPUs also 1G")
     return parser
 
 
@@ -35,7 +35,7 @@ def main(argv: list[str] | None = None) -> None:
     from llm_foundry.tools.diagnosis.machine import check_machine
     from llm_foundry.tools.diagnosis.network import check_in, time_all_reduce
 
-    rank, ranks, local_rank = launched_as()
+    rank, ranks, local_rank = get_rank_info()
     if ranks > 1:
         check_in(args.timeout)  # first, while the ranks are still in step
     findings = check_machine(args.cluster, args.extras, args.folders, args.min_free) if local_rank == 0 else []

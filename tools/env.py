@@ -14,9 +14,9 @@ if not __package__:
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
 from llm_foundry.shared.scheduler.profile import SHELL
-from llm_foundry.shared.scheduler.request import Request
+from llm_foundry.shared.scheduler.request import ResourceRequest
 from llm_foundry.shared.scheduler.resources import Allocation, allocate
-from llm_foundry.shared.scheduler.submit import slurm_site
+from llm_foundry.shared.scheduler.submit import load_slurm_profile
 
 
 def build_parser() -> Parser:
@@ -30,9 +30,9 @@ def build_parser() -> Parser:
 @script(extra=None)
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
-    site = slurm_site(args.cluster)
+    site = load_slurm_profile(args.cluster)
     has_gpus = bool(site["gpu_partitions"]) and not args.partition
-    partition = allocate(site, flags.options(Request, args), Allocation(gpus=int(has_gpus))).partition
+    partition = allocate(site, flags.options(ResourceRequest, args), Allocation(gpus=int(has_gpus))).partition
     variables = {
         "LLM_FOUNDRY_CLUSTER": site["cluster"] if site["known"] == "yes" else None,
         "SBATCH_ACCOUNT": site.account(),

@@ -13,7 +13,7 @@ if not __package__:
 from llm_foundry.distributed.run_config import SECTIONS, read_sections
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
-from llm_foundry.shared.utils.units import token_budget
+from llm_foundry.shared.utils.units import parse_token_count
 
 
 def build_parser() -> Parser:
@@ -22,7 +22,12 @@ def build_parser() -> Parser:
     add("--model", help="instead of --config: a folder, a checkpoint, a config.json, or a name on the Hub")
     add("--set", nargs="+", action="extend", metavar="model.KEY=VALUE", help="override keys of the model")
     add("--tokenizer", help="to compare with the embedding; else the model's own")
-    add("--tokens", type=token_budget, metavar="N", help="to train on, such as 20b; gives a learning rate and batch")
+    add(
+        "--tokens",
+        type=parse_token_count,
+        metavar="N",
+        help="to train on, such as 20b; gives a learning rate and batch",
+    )
     add("--seq-len", type=flags.at_least(2), metavar="N", help="tokens in a row; else the model's most, up to 4,096")
     add("--json", action="store_true", help="print the figures as JSON")
     return parser

@@ -19,7 +19,7 @@ from llm_foundry.shared.utils.files import digest, read_json
 from llm_foundry.shared.utils.install import ROOT
 from llm_foundry.tools.pipeline import running
 from llm_foundry.tools.pipeline.recipe import Step, read_recipe
-from llm_foundry.tools.pipeline.run_folder import claimed
+from llm_foundry.tools.pipeline.run_folder import lock_run
 
 RECIPE = ROOT / "tools/recipes/quickstart.toml"
 BATCH_ROWS, MOST_STEPS, MOST_EPOCHS, HELD_OUT_SHARE, MOST_HELD_OUT = 16, 500, 4, 0.03, 100
@@ -41,11 +41,11 @@ def build_parser() -> Parser:
 @script(extra="data,tokenizer,distributed")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
-    from llm_foundry.shared.inputs.discovery import discover
-    from llm_foundry.shared.utils.languages import language_code
+    from llm_foundry.shared.inputs.discovery import discover_inputs
+    from llm_foundry.shared.utils.languages import parse_language
     from llm_foundry.tools.demo.summary import print_summary
 
-    inputs, language = args.inputs + (args.input or []), language_code(args.language)
+    inputs, language = args.inputs + (args.input or []), parse_language(args.language)
     if not inputs and language != "eng_Latn":
         raise UserError(f"The built-in text is English. Give an input in {language}.")
     options = replace(flags.options(flags.InputOptions, args), input=inputs, download_only=False)
@@ -63,12 +63,12 @@ def main(argv: list[str] | None = None) -> None:
     if args.download_only:
         running.download(list(steps(Path("runs")).values()))
         return
-    found = [each.identities for each in discover(options, args.output)]
+    found = [each.identities for each in discover_inputs(options, args.output)]
     name = digest([found, options.settings(), args.thresholds, args.steps])[:6]
     root = args.output or Path("runs") / f"quickstart-{language}-{name}"
-    with claimed(root):
+    with lock_run(root):
         planned = list(steps(root).values())
-        (run := running.record_of(root.absolute(), args.command, planned, planned, on_slurm=False)).write()
+        (run := running.make_run_folder(root.absolute(), args.command, planned, planned, on_slurm=False)).write()
         for step in planned:
             variables |= _fitted_to_the_text(step.name, root, args.steps)
             running.run_here(run, steps(root)[step.name])

@@ -15,15 +15,15 @@ if not __package__:
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
 from llm_foundry.shared.scheduler import slurm
-from llm_foundry.shared.scheduler.profile import Site
-from llm_foundry.shared.scheduler.submit import slurm_site
+from llm_foundry.shared.scheduler.profile import ClusterProfile
+from llm_foundry.shared.scheduler.submit import load_slurm_profile
 from llm_foundry.shared.utils.errors import FoundryError
 from llm_foundry.shared.utils.logs import log
 from llm_foundry.tools.pipeline import running
 from llm_foundry.tools.pipeline.planning import plan_steps
-from llm_foundry.tools.pipeline.recipe import Step, parse_assignments, read_recipe, with_needs
-from llm_foundry.tools.pipeline.run_folder import claimed
-from llm_foundry.tools.pipeline.status import describe, standings
+from llm_foundry.tools.pipeline.recipe import Step, parse_assignments, read_recipe, select_steps
+from llm_foundry.tools.pipeline.run_folder import lock_run
+from llm_foundry.tools.pipeline.status import format_statuses, read_statuses
 
 
 def build_parser() -> Parser:
@@ -47,7 +47,7 @@ def build_parser() -> Parser:
 def steps_of(args: argparse.Namespace) -> list[Step]:
     steps = read_recipe(args.recipe, args.output.absolute(), parse_assignments(args.set or []), args.preset)
     steps = [step.overwriting() for step in steps] if args.overwrite else steps
-    return with_needs(steps, args.until) if args.until else steps
+    return select_steps(steps, args.until) if args.until else steps
 
 
 check_early = steps_of
@@ -57,7 +57,7 @@ check_early = steps_of
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
     on_slurm, root = args.executor == "slurm", args.output.absolute()
-    site = slurm_site(args.cluster) if on_slurm else Site.load(args.cluster)
+    site = load_slurm_profile(args.cluster) if on_slurm else ClusterProfile.load(args.cluster)
     os.environ.update(site.table("export"))  # the caches in which jobs will look
     steps, keep = steps_of(args), args.keep or ()
     if args.download_only:
@@ -70,15 +70,15 @@ def main(argv: list[str] | None = None) -> None:
             if step.name in plan.changed:
                 print(f"#   Its output goes only with --overwrite: {plan.changed[step.name]}")
         if on_slurm:
-            running.print_chain(site, running.record_of(root, args.command, steps, pending, on_slurm), pending)
+            running.print_chain(site, running.make_run_folder(root, args.command, steps, pending, on_slurm), pending)
     else:
-        with claimed(root):
+        with lock_run(root):
             plan = plan_steps(steps, keep, check_new=on_slurm)
             if not args.overwrite:
                 plan.refuse_changes()
             # Here each step can judge itself when its turn has come. On Slurm, that would cost a wait in the queue.
             pending = plan.pending if on_slurm else [step for step in steps if step.name not in keep]
-            run = running.record_of(root, args.command, steps, pending, on_slurm)
+            run = running.make_run_folder(root, args.command, steps, pending, on_slurm)
             if on_slurm:
                 running.submit_chain(site, run, pending)
             else:
@@ -88,9 +88,9 @@ def main(argv: list[str] | None = None) -> None:
         if on_slurm and pending and not args.wait:
             log.info(f"To watch: foundry status {args.output}")
             return
-        while slurm.queued(run.all_job_names()):  # an array step's jobs get their name when it starts
+        while slurm.find_jobs(run.all_job_names()):  # an array step's jobs get their name when it starts
             slurm.wait_for(run.all_job_names())
-        print(f"\n{describe(found := standings(root))}")
+        print(f"\n{format_statuses(found := read_statuses(root))}")
         if any(standing.state != "finished" for standing in found):
             raise FoundryError(f"{args.output} is not finished.")
 

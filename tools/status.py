@@ -11,7 +11,7 @@ if not __package__:
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
-from llm_foundry.tools.pipeline.status import describe, standings
+from llm_foundry.tools.pipeline.status import format_statuses, read_statuses
 
 
 def build_parser() -> Parser:
@@ -25,7 +25,7 @@ def build_parser() -> Parser:
 @script(extra=None)
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
-    print("\n\n".join(describe(standings(folder), args.lines) for folder in args.folders or [Path()]))
+    print("\n\n".join(format_statuses(read_statuses(folder), args.lines) for folder in args.folders or [Path()]))
 
 
 if __name__ == "__main__":

@@ -17,11 +17,11 @@ if not __package__:
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
 from llm_foundry.shared.scheduler.condor import submit_to_condor
-from llm_foundry.shared.scheduler.job_files import Command, Template, sbatch_file
-from llm_foundry.shared.scheduler.profile import Site
-from llm_foundry.shared.scheduler.request import Request
+from llm_foundry.shared.scheduler.job_files import JobCommand, JobTemplate, render_sbatch
+from llm_foundry.shared.scheduler.profile import ClusterProfile
+from llm_foundry.shared.scheduler.request import ResourceRequest
 from llm_foundry.shared.scheduler.resources import Allocation, allocate
-from llm_foundry.shared.scheduler.submit import job_options, submit_and_follow, unique_name
+from llm_foundry.shared.scheduler.submit import job_options, submit_and_wait, unique_job_name
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.install import ROOT
 from llm_foundry.tools.pipeline.scripts import Script
@@ -60,14 +60,16 @@ def main(argv: list[str] | None = None) -> None:
     parser = build_parser()
     own, words = split_words(parser, sys.argv[1:] if argv is None else argv)
     args = parser.parse(own)
-    site, request = Site.load(args.cluster), flags.options(Request, args)
+    site, request = ClusterProfile.load(args.cluster), flags.options(ResourceRequest, args)
     site.settings["account"] = args.account or site["account"]
     os.environ.update(site.table("export"))
     path = Path(args.target).resolve()
     is_foreign = path.is_file() and not (path.is_relative_to(ROOT) and b"\n@script(" in path.read_bytes())
     target = None if is_foreign else Script.find(args.target)
-    template = Template.of(target.name) if target else Template("ranks", ONE_RANK) if args.ranks else Template()
-    command = Command(target.name if target else str(path), words, template.mode)
+    template = (
+        JobTemplate.of(target.name) if target else JobTemplate("ranks", ONE_RANK) if args.ranks else JobTemplate()
+    )
+    command = JobCommand(target.name if target else str(path), words, template.mode)
     if target:
         target.check(words)
         # A data stage has these too, but they do nothing without its --executor.
@@ -81,9 +83,9 @@ def main(argv: list[str] | None = None) -> None:
             raise UserError(f"{target.name} uses one node. A data stage spreads over many with its --executor slurm.")
     allocation = allocate(site, request, template.usual)
     if target and not (args.no_check or args.after or args.dry_run):
-        target.rehearse(words)
+        target.dry_run(words)
 
-    name = unique_name(Path(command.script).stem)
+    name = unique_job_name(Path(command.script).stem)
     if site["scheduler"] == "htcondor":
         if args.after or args.wait:
             raise UserError("--after and --wait need Slurm.")
@@ -92,7 +94,7 @@ def main(argv: list[str] | None = None) -> None:
     options = job_options(site, template, request, name)
     if args.after:
         options |= {"dependency": ":".join(["afterok", *map(str, args.after)]), "kill-on-invalid-dep": "yes"}
-    print(sbatch_file(site, options, command) if args.dry_run else submit_and_follow(site, options, command, args.wait))
+    print(render_sbatch(site, options, command) if args.dry_run else submit_and_wait(site, options, command, args.wait))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ if not __package__:
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script, sent_to_slurm
-from llm_foundry.shared.utils.units import token_budget
+from llm_foundry.shared.utils.units import parse_token_count
 
 
 def build_parser() -> Parser:
@@ -19,7 +19,7 @@ def build_parser() -> Parser:
     add = parser.add_argument
     flags.add_token_input_flag(parser, "packed rows of one length")
     flags.add_output_flags(parser, "folder for the index")
-    add("--tokens", type=token_budget, required=True, metavar="N", help="at most, without padding, such as 5.3b")
+    add("--tokens", type=parse_token_count, required=True, metavar="N", help="at most, without padding, such as 5.3b")
     add("--method", choices=["spread", "first", "shuffled"], default="spread", help="evenly, in order, or at random")
     flags.add_seed_flag(parser, "the rows of --method shuffled")
     flags.add_task_flags(parser, one_task=True)

@@ -11,7 +11,7 @@ from llm_foundry.alignment.gym.languages import Language
 from llm_foundry.alignment.gym.making.drawing import DIFFICULTIES, Draw, Redraw
 from llm_foundry.alignment.gym.tasks import load_task
 from llm_foundry.alignment.gym.verifiers.base import Verifier
-from llm_foundry.shared.inputs.records import as_number
+from llm_foundry.shared.inputs.records import to_number
 
 _COUNTED_PROBLEMS = 1000
 _HIGHEST = 0.95  # a split with a single answer would make a mistake cost without limit
@@ -19,7 +19,7 @@ _HIGHEST = 0.95  # a split with a single answer would make a mistake cost withou
 
 def chance_of(row: Mapping[str, Any], language: Language, verifier: Verifier) -> float:
     """A row without a difficulty counts as easiest, and one without the gym's id as of the training split."""
-    level = as_number(row.get("difficulty"))
+    level = to_number(row.get("difficulty"))
     difficulty = int(level) if level is not None and level in DIFFICULTIES else 1
     if (chance := load_task(row["task"]).chance[difficulty - 1]) is None:
         split = "test" if "/test/" in str(row.get("id")) else "train"

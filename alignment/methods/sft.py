@@ -12,7 +12,7 @@ from llm_foundry.alignment.run_config import RunConfig
 from llm_foundry.alignment.training.method import Method
 from llm_foundry.alignment.training.padding_free import refuse_leaks
 from llm_foundry.alignment.training.trainer_mixin import Harnessed
-from llm_foundry.shared.tokens.dataset import NOT_TRAINED
+from llm_foundry.shared.tokens.dataset import IGNORE_INDEX
 from llm_foundry.shared.training.world import World
 from llm_foundry.shared.utils.errors import UserError
 
@@ -32,7 +32,7 @@ class SftTrainer(Harnessed, SFTTrainer):
             refuse_leaks(self, scores_of_second, "padding_free" if self.args.padding_free else "packing")
 
     def held_out_weights(self, inputs: Any) -> dict[str, float]:
-        return {"examples": int((inputs["labels"][:, 1:] != NOT_TRAINED).sum())}  # all its figures are per token
+        return {"examples": int((inputs["labels"][:, 1:] != IGNORE_INDEX).sum())}  # all its figures are per token
 
 
 class Sft(Method):

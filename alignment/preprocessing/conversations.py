@@ -25,11 +25,11 @@ from llm_foundry.alignment.preprocessing.examples import (
     template_fields,
     with_system,
 )
-from llm_foundry.shared.chats.encoder import Unusable
+from llm_foundry.shared.chats.encoder import BadChat
 from llm_foundry.shared.inputs.conversations import is_conversation
 from llm_foundry.shared.models.tokenizer import made_plain, tokenizer_hash, vocabulary_size
 from llm_foundry.shared.stages.manifest import find_manifest
-from llm_foundry.shared.tokens.dataset import NOT_TRAINED, TokenDataset
+from llm_foundry.shared.tokens.dataset import IGNORE_INDEX, TokenDataset
 from llm_foundry.shared.utils.files import digest
 
 _MASKS = ("labels", "assistant_masks", "completion_mask")
@@ -90,27 +90,27 @@ class Conversations(Encoder):
         trained = trained | (not self.assistant_only)
         trained[0] = False
         if not trained.any():
-            raise Unusable("no_answer", "none of its tokens is trained on")
+            raise BadChat("no_answer", "none of its tokens is trained on")
         cut, most = self.is_cut(len(ids)), self.max_length
         if not trained[:most].any():
-            raise Unusable("answer_cut_off", f"training.max_length, {most:,}, cuts all of its answers off")
-        columns = {"input_ids": ids[:most], "labels": np.where(trained, ids, NOT_TRAINED)[:most]}
+            raise BadChat("answer_cut_off", f"training.max_length, {most:,}, cuts all of its answers off")
+        columns = {"input_ids": ids[:most], "labels": np.where(trained, ids, IGNORE_INDEX)[:most]}
         return Example({key: row.astype(np.int32) for key, row in columns.items()}, prompt, min(len(ids), most), cut)
 
     def _given_ids(self, fields: Fields) -> tuple[NDArray[Any], NDArray[np.bool_]]:
         ids = _numbers(fields, "input_ids")
         if ids.min() < 0 or ids.max() >= self._vocabulary:
-            raise Unusable("wrong_ids", f"it has ids that the tokenizer's {self._vocabulary:,} do not include")
+            raise BadChat("wrong_ids", f"it has ids that the tokenizer's {self._vocabulary:,} do not include")
         masks = {key: _numbers(fields, key) for key in _MASKS if fields.get(key) is not None}
         if self.assistant_only and not masks:
             raise lacking(fields, "labels or assistant_masks, unless training.assistant_only_loss is false")
         trained = np.ones(len(ids), bool)
         for key, mask in masks.items():
             if len(mask) != len(ids):
-                raise Unusable("wrong_ids", f"it has {len(ids):,} input_ids and {len(mask):,} {key}")
-            if key == "labels" and ((mask != ids) & (mask != NOT_TRAINED)).any():
-                raise Unusable("wrong_ids", "its labels are not its input_ids. They must not be shifted")
-            trained &= mask != (NOT_TRAINED if key == "labels" else 0)
+                raise BadChat("wrong_ids", f"it has {len(ids):,} input_ids and {len(mask):,} {key}")
+            if key == "labels" and ((mask != ids) & (mask != IGNORE_INDEX)).any():
+                raise BadChat("wrong_ids", "its labels are not its input_ids. They must not be shifted")
+            trained &= mask != (IGNORE_INDEX if key == "labels" else 0)
         return ids, trained
 
 
@@ -120,7 +120,7 @@ def _numbers(fields: Fields, key: str) -> NDArray[np.int64]:
             return array.astype(np.int64)
     except ValueError:
         pass
-    raise Unusable("wrong_ids", f"its {key} are no list of whole numbers")
+    raise BadChat("wrong_ids", f"its {key} are no list of whole numbers")
 
 
 def _messages(fields: Fields) -> Messages:

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 import pyarrow
 
 from llm_foundry.alignment.base_model import BaseModel
-from llm_foundry.shared.chats.encoder import Unusable
-from llm_foundry.shared.inputs.conversations import NoConversation, with_messages
+from llm_foundry.shared.chats.encoder import BadChat
+from llm_foundry.shared.inputs.conversations import BadConversation, to_messages
 from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.tokens.dataset import TokenDataset
 
@@ -57,11 +57,11 @@ class Encoder(ABC):
 
     @abstractmethod
     def encode(self, fields: Fields) -> Example:
-        """Raises `Unusable`."""
+        """Raises `BadChat`."""
 
     def is_cut(self, length: int) -> bool:
         if length > self.max_length and not self.truncates:
-            raise Unusable(
+            raise BadChat(
                 "too_long",
                 f"it has {length:,} tokens. Raise training.max_length from {self.max_length:,}, or give --overlong "
                 "truncate",
@@ -69,8 +69,8 @@ class Encoder(ABC):
         return length > self.max_length
 
 
-def lacking(fields: Fields, wanted: str) -> Unusable:
-    return Unusable("wrong_fields", f"it needs {wanted}, and has {', '.join(list(fields)[:20]) or 'no field'}")
+def lacking(fields: Fields, wanted: str) -> BadChat:
+    return BadChat("wrong_fields", f"it needs {wanted}, and has {', '.join(list(fields)[:20]) or 'no field'}")
 
 
 def as_turns(value: Any, role: str) -> Messages:
@@ -81,9 +81,9 @@ def as_turns(value: Any, role: str) -> Messages:
 
 def conversation(fields: Fields) -> Messages:
     try:
-        messages: Messages = with_messages(fields)["messages"]
-    except NoConversation as problem:
-        raise Unusable("wrong_roles" if "role '" in str(problem) else "wrong_fields", str(problem)) from None
+        messages: Messages = to_messages(fields)["messages"]
+    except BadConversation as problem:
+        raise BadChat("wrong_roles" if "role '" in str(problem) else "wrong_fields", str(problem)) from None
     return messages
 
 
@@ -100,9 +100,9 @@ def check_turns(messages: Messages) -> None:
     for number, message in enumerate(messages, 1):
         if (role := message["role"]) not in _MAY_FOLLOW[before]:
             place = f"follows the {before}'s" if before else "comes first"
-            raise Unusable("wrong_roles", f"message {number} is the {role}'s, and {place}")
+            raise BadChat("wrong_roles", f"message {number} is the {role}'s, and {place}")
         if role in ("user", "assistant") and not message["content"].strip() and not message.get("tool_calls"):
-            raise Unusable("empty_turn", f"message {number}, the {role}'s, is empty")
+            raise BadChat("empty_turn", f"message {number}, the {role}'s, is empty")
         before = role
 
 
@@ -116,5 +116,5 @@ def template_fields(fields: Fields, messages: Messages) -> Fields:
     try:
         found = {key: json.loads(value or "null") if isinstance(value, str) else value for key, value in found.items()}
     except (ValueError, RecursionError):
-        raise Unusable("wrong_fields", "its tools or chat_template_kwargs are text that is not JSON") from None
+        raise BadChat("wrong_fields", "its tools or chat_template_kwargs are text that is not JSON") from None
     return found | {"messages": messages} | {key: fields[key] for key in fields.keys() & {"trace_id"}}

@@ -11,9 +11,9 @@ import numpy as np
 
 from llm_foundry.alignment.preprocessing.examples import Encoder, Fields
 from llm_foundry.alignment.preprocessing.prepare import Preparation
-from llm_foundry.shared.chats.encoder import ChatEncoder, Unusable
-from llm_foundry.shared.inputs.conversations import with_usual_keys
-from llm_foundry.shared.utils.hashes import recall, remember
+from llm_foundry.shared.chats.encoder import BadChat, ChatEncoder
+from llm_foundry.shared.inputs.conversations import normalize_keys
+from llm_foundry.shared.utils.hashes import read_cache, write_cache
 from llm_foundry.shared.utils.logs import log
 
 _SETTING = {"typed_tags": "text"}
@@ -25,9 +25,9 @@ def typed_tags_setting(data: Preparation, stored: dict[str, Any] | None) -> dict
     is_released_model = "fingerprint" in stored and "contents" not in stored
     if not (is_released_model and data.encoder.base.chats.tags and stored["inputs"] == data.inputs):
         return {}
-    if (found := recall("typed-tags", key := [data.key, data.contents])) is None:
+    if (found := read_cache("typed-tags", key := [data.key, data.contents])) is None:
         log.info("An earlier release made this output. Reading the input once, to see if it spells out control tokens.")
-        remember("typed-tags", key, found := _encodes_differently(data))
+        write_cache("typed-tags", key, found := _encodes_differently(data))
     return _SETTING if found else {}
 
 
@@ -36,7 +36,7 @@ def _encodes_differently(data: Preparation) -> bool:
     trusting = ChatEncoder.of(base.tokenizer, base.chats.backend, None, trust_tags=True).probed
     earlier = replace(data.encoder, base=replace(base, chats=trusting))
     for record in data.training.raw_records():
-        text = json.dumps(fields := with_usual_keys(record.fields or {}), ensure_ascii=False)
+        text = json.dumps(fields := normalize_keys(record.fields or {}), ensure_ascii=False)
         if any(tag in text for tag in base.chats.tags) and _columns(earlier, fields) != _columns(data.encoder, fields):
             return True
     return False
@@ -45,5 +45,5 @@ def _encodes_differently(data: Preparation) -> bool:
 def _columns(encoder: Encoder, fields: Fields) -> Any:
     try:
         return [np.asarray(column).tolist() for column in encoder.encode(fields).columns.values()]
-    except Unusable:
+    except BadChat:
         return None

@@ -20,8 +20,8 @@ from llm_foundry.alignment.preprocessing.examples import (
     template_fields,
     with_system,
 )
-from llm_foundry.shared.chats.encoder import Unusable
-from llm_foundry.shared.inputs.records import as_number
+from llm_foundry.shared.chats.encoder import BadChat
+from llm_foundry.shared.inputs.records import to_number
 from llm_foundry.shared.models.tokenizer import load_backend
 
 SIDES = ("chosen", "rejected")
@@ -45,16 +45,16 @@ class Pairs(Encoder):
         if any(fields.get(side) is None for side in SIDES):
             raise lacking(fields, "chosen and rejected")
         if fields["chosen"] == fields["rejected"]:
-            raise Unusable("identical", "chosen and rejected are the same")
+            raise BadChat("identical", "chosen and rejected are the same")
         prompt, prompt_ids, sides = self._as_text(fields) if self.plain else self._as_chat(fields, whole)
         if sides[0] == sides[1]:
-            raise Unusable("identical", "chosen and rejected give the same tokens")
+            raise BadChat("identical", "chosen and rejected give the same tokens")
         start, most = shared_length(prompt_ids, *sides), self.max_length
         cut = self.is_cut(max(map(len, sides)))
         if start >= most:
-            raise Unusable("answer_cut_off", f"its prompt alone fills training.max_length, {most:,}")
+            raise BadChat("answer_cut_off", f"its prompt alone fills training.max_length, {most:,}")
         if sides[0][:most] == sides[1][:most]:
-            raise Unusable("difference_cut_off", f"its answers differ only beyond training.max_length, {most:,}")
+            raise BadChat("difference_cut_off", f"its answers differ only beyond training.max_length, {most:,}")
         return Pair([side[:most] for side in sides], start, prompt, cut)
 
     def _as_chat(self, fields: Fields, whole: bool) -> tuple[str, list[int], list[list[int]]]:
@@ -63,7 +63,7 @@ class Pairs(Encoder):
         for answer in answers:
             check_turns(prompt + answer)
             if not answer or answer[0]["role"] != "assistant" or answer[-1]["role"] != "assistant":
-                raise Unusable("wrong_roles", "chosen and rejected must each begin and end with the assistant's turn")
+                raise BadChat("wrong_roles", "chosen and rejected must each begin and end with the assistant's turn")
             ids, trained = self.base.chats.encode(template_fields(fields, prompt + answer))
             sides.append(ids if whole else ids[: trained.nonzero()[0][-1] + 1])
         return first_question(prompt), self.base.chats.prompt(template_fields(fields, prompt)), sides
@@ -71,14 +71,14 @@ class Pairs(Encoder):
     def _as_text(self, fields: Fields) -> tuple[str, list[int], list[list[int]]]:
         prompt, texts = fields.get("prompt") or "", [fields[side] for side in SIDES]
         if not all(isinstance(text, str) for text in (prompt, *texts)):
-            raise Unusable("wrong_fields", "it is a conversation, and --plain is for text")
+            raise BadChat("wrong_fields", "it is a conversation, and --plain is for text")
         if prompt:
             texts = [prompt + text for text in texts]
         else:
             shared = os.path.commonprefix(texts)  # noqa: RUF071 - by characters is what is meant
             prompt = shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)] or shared
         if not all(text[len(prompt) :].strip() for text in texts):
-            raise Unusable("empty_turn", "one of its answers is empty")
+            raise BadChat("empty_turn", "one of its answers is empty")
         plain = PlainText(self.base.tokenizer, self.base.chats.text_backend)
         return prompt, plain.ids(prompt)[:-1], [plain.ids(text) for text in texts]
 
@@ -104,7 +104,7 @@ class DpoPairs(Pairs):
     def encode(self, fields: Fields) -> Example:
         pair = self.pair(fields, whole=False)
         if not (start := pair.prompt_length):
-            raise Unusable("no_prompt", "it has no prompt, and chosen and rejected begin differently")
+            raise BadChat("no_prompt", "it has no prompt, and chosen and rejected begin differently")
         chosen, rejected = pair.sides
         columns = {"prompt_ids": chosen[:start], "chosen_ids": chosen[start:], "rejected_ids": rejected[start:]}
         return Example(columns, pair.prompt, len(chosen) + len(rejected), pair.truncated)
@@ -115,8 +115,8 @@ class RewardPairs(Pairs):
 
     def encode(self, fields: Fields) -> Example:
         pair = self.pair(fields, whole=True)
-        if (margin := as_number(fields.get("margin") or 0)) is None:
-            raise Unusable("wrong_fields", "its margin is no number")
+        if (margin := to_number(fields.get("margin") or 0)) is None:
+            raise BadChat("wrong_fields", "its margin is no number")
         chosen, rejected = pair.sides
         columns = {"chosen_ids": chosen, "rejected_ids": rejected, "margin": margin}
         return Example(columns, pair.prompt or chosen, len(chosen) + len(rejected), pair.truncated)
@@ -135,8 +135,8 @@ def _turns(fields: Fields) -> tuple[Messages, list[Messages]]:
         while start and sides[0][start - 1]["role"] == "assistant":
             start -= 1
         if not start or any(side[start]["role"] != "assistant" for side in sides):
-            raise Unusable("different_prompts", "chosen and rejected do not answer the same prompt")
+            raise BadChat("different_prompts", "chosen and rejected do not answer the same prompt")
         return with_system(sides[0][:start], fields), [side[start:] for side in sides]
     if not fields.get("prompt"):
-        raise Unusable("no_prompt", "it has no prompt. For plain text with a shared beginning, give --plain")
+        raise BadChat("no_prompt", "it has no prompt. For plain text with a shared beginning, give --plain")
     return with_system(as_turns(fields["prompt"], "user"), fields), sides

@@ -13,14 +13,14 @@ from datasets import Dataset
 from llm_foundry.alignment.preprocessing.examples import Encoder, Example
 from llm_foundry.alignment.preprocessing.sources import Sources, reading_of_validation
 from llm_foundry.alignment.run_config import RunConfig
-from llm_foundry.shared.chats.encoder import Unusable
-from llm_foundry.shared.inputs.conversations import with_usual_keys
+from llm_foundry.shared.chats.encoder import BadChat
+from llm_foundry.shared.inputs.conversations import normalize_keys
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.stages.manifest import add_counts, describe_counts
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.output_dir import WORK, Folder
+from llm_foundry.shared.stages.output_dir import WORK, OutputDir
 from llm_foundry.shared.utils.errors import UserError
-from llm_foundry.shared.utils.files import digest, gzipped, read_json
+from llm_foundry.shared.utils.files import digest, open_gzip, read_json
 from llm_foundry.shared.utils.logs import log
 from llm_foundry.shared.utils.seeds import derive_seed
 
@@ -51,7 +51,7 @@ class Preparation:
 
     def prepare(self) -> dict[str, Any]:
         """Write the examples, unless an earlier start has. Returns the manifest's entries."""
-        folder = Folder(self.out.output)
+        folder = OutputDir(self.out.output)
         if (entries := folder.result("examples", self.key)) is None:
             entries = self._write(folder)
             folder.mark_done("examples", self.key, entries)
@@ -73,7 +73,7 @@ class Preparation:
             examples = examples.select(read_json(unseen), keep_in_memory=True)
         return Dataset.from_file(train), examples
 
-    def _write(self, folder: Folder) -> dict[str, Any]:
+    def _write(self, folder: OutputDir) -> dict[str, Any]:
         entries: dict[str, Any] = {}
         validation_prompts: dict[int, list[int]] = defaultdict(list)
         seen: set[int] = set()
@@ -85,7 +85,7 @@ class Preparation:
                     hold(example)
                     validation_prompts[self._draw(example)].append(number)
             if self.config.holdout:
-                holdout = stack.enter_context(gzipped(stack.enter_context(folder.create(HOLDOUT))))
+                holdout = stack.enter_context(open_gzip(stack.enter_context(folder.create(HOLDOUT))))
             for record, example in self._examples(self.training, folder, "input", entries):
                 if (draw := self._draw(example)) < self.config.holdout * 2**63:
                     hold(example)
@@ -115,18 +115,18 @@ class Preparation:
         return derive_seed(self.seed, "holdout", example.prompt)
 
     def _examples(
-        self, sources: Sources, folder: Folder, label: str, entries: dict[str, Any]
+        self, sources: Sources, folder: OutputDir, label: str, entries: dict[str, Any]
     ) -> Iterator[tuple[Record, Example]]:
         counts: list[dict[str, Any]] = []
         first: dict[str, str] = {}
         for whole, output in sources.records(folder, self.out.keep_rejected, label, counts):
-            documents = self.encoder.documents(with_usual_keys(whole.fields or {}))
+            documents = self.encoder.documents(normalize_keys(whole.fields or {}))
             output.read += len(documents) - 1
             for fields in documents:
                 record = replace(whole, fields=fields)
                 try:
                     example = self.encoder.encode(fields)
-                except Unusable as problem:
+                except BadChat as problem:
                     reason, what = problem.args
                     first.setdefault(reason, f"Record {record.id} is rejected as {reason}: {what}.")
                     own = fields.get("metadata")
@@ -150,7 +150,7 @@ class Preparation:
             log.warning(line)
 
     @contextmanager
-    def _table(self, folder: Folder, name: str) -> Iterator[Callable[[Example], None]]:
+    def _table(self, folder: OutputDir, name: str) -> Iterator[Callable[[Example], None]]:
         rows: list[dict[str, Any]] = []
         tokens, schema = 0, self.encoder.schema
 

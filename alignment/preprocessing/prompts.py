@@ -19,7 +19,7 @@ from llm_foundry.alignment.preprocessing.examples import (
     template_fields,
     with_system,
 )
-from llm_foundry.shared.chats.encoder import Unusable
+from llm_foundry.shared.chats.encoder import BadChat
 from llm_foundry.shared.inputs.conversations import is_conversation
 from llm_foundry.shared.utils.errors import FoundryError
 
@@ -41,14 +41,14 @@ class Prompts(Encoder):
             raise lacking(fields, "prompt or messages")
         check_turns(messages)
         if not messages or messages[-1]["role"] not in ("user", "tool"):
-            raise Unusable("wrong_roles", "its prompt does not end with the user's turn")
+            raise BadChat("wrong_roles", "its prompt does not end with the user's turn")
         if self.for_gym:
             _check_gym_row(fields)
         chat = template_fields(fields, messages)
         own = chat["chat_template_kwargs"]
         chat["chat_template_kwargs"] = self.template_options | (own if isinstance(own, dict) else {})
         if len(ids := self.base.chats.prompt(chat)) > self.max_length:
-            raise Unusable(
+            raise BadChat(
                 "too_long", f"it has {len(ids):,} tokens. Raise training.max_prompt_length from {self.max_length:,}"
             )
         columns = {"prompt_ids": ids, "chat": json.dumps(chat), "row": json.dumps(fields)}
@@ -61,7 +61,7 @@ def _check_gym_row(fields: Fields) -> None:
     try:
         check_row(fields)
     except (ValueError, FoundryError) as problem:
-        raise Unusable("no_gym_row", f"{str(problem).rstrip('.')}. For other prompts, give --reward") from None
+        raise BadChat("no_gym_row", f"{str(problem).rstrip('.')}. For other prompts, give --reward") from None
 
 
 def decoded(batch: dict[str, list[Any]]) -> dict[str, list[Any]]:

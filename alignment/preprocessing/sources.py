@@ -7,22 +7,22 @@ from pathlib import Path
 from typing import Any
 
 from llm_foundry.alignment.run_config import RunConfig
-from llm_foundry.shared.inputs.discovery import contents_of, discover, passed_over_by
+from llm_foundry.shared.inputs.discovery import discover_inputs, input_contents, list_skipped
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import Record, read_records
-from llm_foundry.shared.inputs.slices import split_portion
+from llm_foundry.shared.inputs.slices import parse_slice
 from llm_foundry.shared.inputs.units import Unit, plan_units
 from llm_foundry.shared.record_stage import UnitOutput
 from llm_foundry.shared.stages.manifest import find_manifest
-from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.tokens.dataset import TokenDataset, open_dataset
-from llm_foundry.shared.utils.progress import progress
+from llm_foundry.shared.utils.progress import show_progress
 
 _STORES = ("tokens", "documents", "packed", "split")
 
 
 def token_stores(specs: list[str]) -> dict[str, TokenDataset]:
-    folders = {spec: Path(split_portion(spec)[0]).expanduser() for spec in specs if "://" not in spec}
+    folders = {spec: Path(parse_slice(spec)[0]).expanduser() for spec in specs if "://" not in spec}
     manifests = {spec: find_manifest(folder) or {} for spec, folder in folders.items()}
     return {spec: open_dataset(spec) for spec, manifest in manifests.items() if manifest.get("kind") in _STORES}
 
@@ -35,7 +35,7 @@ def reading_of_validation(config: RunConfig) -> InputOptions:
 
 def fetch(config: RunConfig) -> None:
     for reading in (config.reading, reading_of_validation(config)):
-        discover(reading)
+        discover_inputs(reading)
 
 
 class Sources:
@@ -43,7 +43,7 @@ class Sources:
         self.specs, stores = reading.input, token_stores(reading.input)
         self.stores = list(stores.values())
         self._reading = replace(reading, input=[spec for spec in reading.input if spec not in stores])
-        self._raw = discover(self._reading, output)
+        self._raw = discover_inputs(self._reading, output)
 
     @property
     def identities(self) -> list[dict[str, Any]]:
@@ -53,11 +53,11 @@ class Sources:
     @property
     def contents(self) -> dict[str, str]:
         stores = {name: content for store in self.stores for name, content in store.contents().items()}
-        return contents_of(self._raw) | stores
+        return input_contents(self._raw) | stores
 
     @property
     def passed_over(self) -> list[str]:
-        return passed_over_by(self._raw)
+        return list_skipped(self._raw)
 
     @property
     def paths(self) -> list[Path]:
@@ -73,11 +73,11 @@ class Sources:
         return (record for unit in self._units for record in read_records(unit, self._reading, lambda *_: None))
 
     def records(
-        self, folder: Folder, keep_rejected: str, label: str, counts: list[dict[str, Any]]
+        self, folder: OutputDir, keep_rejected: str, label: str, counts: list[dict[str, Any]]
     ) -> Iterator[tuple[Record, UnitOutput]]:
         """Yield each record with the books of its unit, and add each unit's counts to `counts`."""
         parts: list[Unit | TokenDataset] = [*self._units, *self.stores]
-        with progress(f"Checking the {label}", len(parts)) as report:
+        with show_progress(f"Checking the {label}", len(parts)) as report:
             for number, part in enumerate(parts):
 
                 def advance(share: float, number: int = number) -> None:

@@ -19,11 +19,11 @@ from typing import Any
 
 from llm_foundry.alignment.rollouts.engines import WITHOUT_VLLM
 from llm_foundry.shared.models.vllm_env import require_vllm
-from llm_foundry.shared.scheduler.environment import job_folder, launched_as
+from llm_foundry.shared.scheduler.environment import get_job_dir, get_rank_info
 from llm_foundry.shared.utils.errors import FoundryError, UserError
 from llm_foundry.shared.utils.files import read_json, write_json
 from llm_foundry.shared.utils.logs import log
-from llm_foundry.shared.utils.ports import free_port
+from llm_foundry.shared.utils.ports import find_free_port
 
 STARTING_SECONDS = 1800  # loading and compiling a large model
 _POLL_SECONDS = 0.5
@@ -31,7 +31,7 @@ _OF_A_RANK = re.compile(r"RANK|LOCAL_RANK|WORLD_SIZE|MASTER_(ADDR|PORT)")
 
 
 def _file(name: str) -> Path:
-    folder = job_folder()
+    folder = get_job_dir()
     assert folder
     return folder / f"rollouts-{name}.json"
 
@@ -43,8 +43,8 @@ def _is_there(name: str) -> bool:
 @contextmanager
 def divided() -> Iterator[bool]:
     """Yield whether this rank trains. One that does not has served until the others ended."""
-    (rank, size, local_rank), nodes = launched_as(), int(os.environ.get("SLURM_STEP_NUM_NODES", 1))
-    if nodes < 2 or size % nodes or not job_folder():
+    (rank, size, local_rank), nodes = get_rank_info(), int(os.environ.get("SLURM_STEP_NUM_NODES", 1))
+    if nodes < 2 or size % nodes or not get_job_dir():
         raise UserError(
             "--rollouts node needs a job on two or more nodes: sbatch --nodes=2 alignment/slurm/grpo.sbatch"
         )
@@ -78,7 +78,7 @@ def start_server(model: str, args: Any) -> str:
     deadline = time.monotonic() + STARTING_SECONDS
     while not _is_there("url"):
         if time.monotonic() > deadline:
-            raise FoundryError(f"The rollout node did not answer. All nodes must share {job_folder()}.")
+            raise FoundryError(f"The rollout node did not answer. All nodes must share {get_job_dir()}.")
         time.sleep(_POLL_SECONDS)
     return str(read_json(_file("url")))
 
@@ -104,7 +104,7 @@ def _serve(gpus: int) -> None:
             return
         time.sleep(_POLL_SECONDS)
     host = socket.gethostbyname(socket.gethostname())
-    port = free_port(host)
+    port = find_free_port(host)
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve"]
     command += server_words(read_json(_file("request")), gpus, host, port)
     variables = {name: value for name, value in os.environ.items() if not _OF_A_RANK.fullmatch(name)}

@@ -20,14 +20,14 @@ import torch
 from llm_foundry.alignment.base_model import BaseModel
 from llm_foundry.alignment.preprocessing.pairs import PlainText
 from llm_foundry.alignment.rollouts.unscored import FAILED
-from llm_foundry.shared.chats.encoder import Unusable
-from llm_foundry.shared.chats.reasoning import opened_thought
-from llm_foundry.shared.chats.templates import own_template
+from llm_foundry.shared.chats.encoder import BadChat
+from llm_foundry.shared.chats.reasoning import get_think_prefix
+from llm_foundry.shared.chats.templates import get_template
 from llm_foundry.shared.models.files import pinned
 from llm_foundry.shared.models.tokenizer import load_tokenizer
 from llm_foundry.shared.utils.errors import UserError, first_line, suggest
-from llm_foundry.shared.utils.files import file_identity
-from llm_foundry.shared.utils.hashes import file_content
+from llm_foundry.shared.utils.files import identify_file
+from llm_foundry.shared.utils.hashes import hash_by_identity
 from llm_foundry.shared.utils.logs import log
 
 GYM = "gym"
@@ -96,7 +96,7 @@ class Reward(ABC):
         """Special tokens stay, since some models' tags are such."""
         decode = self._policy.tokenizer.decode
         text: str = decode(ids[:-1] if ids and ids[-1] in self._stop_ids else ids, clean_up_tokenization_spaces=False)
-        return opened_thought(self._policy.tokenizer, prompt_ids) + text
+        return get_think_prefix(self._policy.tokenizer, prompt_ids) + text
 
 
 class GymReward(Reward):
@@ -135,10 +135,10 @@ class FunctionReward(Reward):
             raise UserError(f"{self._named} must take (row, completion), or (completions, **columns).") from None
 
     def identity(self, stored: Any) -> Any:
-        return [self.__name__, file_identity(self._path)]
+        return [self.__name__, identify_file(self._path)]
 
     def contents(self, stored: Any) -> dict[str, str]:
-        return file_content(self._path)
+        return hash_by_identity(self._path)
 
     def judge(self, rollouts: list[Rollout]) -> list[Verdict]:
         if not self._takes_batches:
@@ -184,7 +184,7 @@ class ModelReward(Reward):
     """Scores a conversation in the very ids that reward.py trains on, with the model's own template."""
 
     def __init__(self, name: str, policy: BaseModel) -> None:
-        self._plain = not own_template(load_tokenizer(place := pinned(name, "--reward"), "--reward"))
+        self._plain = not get_template(load_tokenizer(place := pinned(name, "--reward"), "--reward"))
         self._base = BaseModel.open(place, "--reward", plain=self._plain, scores=True)
         config = self._base.config
         if config.num_labels != 1 or not (config.architectures or [""])[0].endswith("SequenceClassification"):
@@ -230,7 +230,7 @@ class ModelReward(Reward):
             else:
                 answered = [*messages, {"role": "assistant", "content": rollout.text}]
                 ids, _ = base.chats.encode(rollout.chat | {"messages": answered})
-        except Unusable:
+        except BadChat:
             return None
         return ids if len(ids) <= (base.context or len(ids)) else None
 

@@ -13,7 +13,7 @@ import torch
 from peft import LoraConfig
 
 from llm_foundry.alignment.run_config import RunConfig, Saving
-from llm_foundry.shared.scheduler.environment import launched_as
+from llm_foundry.shared.scheduler.environment import get_rank_info
 from llm_foundry.shared.training.world import World
 from llm_foundry.shared.utils.config import check_keys
 from llm_foundry.shared.utils.errors import UserError, first_line, suggest
@@ -135,7 +135,7 @@ def trl_config(kind: Any, values: dict[str, Any], config: RunConfig, world: Worl
     on_gpu = world.device.type == "cuda"
     os.environ.pop("ACCELERATE_USE_FSDP", None)  # an earlier run in this process leaves it set
     if world.size > 1:  # accelerate knows torchrun's variables, and not srun's
-        os.environ.update(zip(("RANK", "WORLD_SIZE", "LOCAL_RANK"), map(str, launched_as()), strict=True))
+        os.environ.update(zip(("RANK", "WORLD_SIZE", "LOCAL_RANK"), map(str, get_rank_info()), strict=True))
     usual = {
         "bf16": on_gpu and torch.cuda.is_bf16_supported(including_emulation=False) and not values.get("fp16"),
         "dataloader_pin_memory": on_gpu,

@@ -24,7 +24,7 @@ from llm_foundry.shared.stages.manifest import check_version, sizes_on_disk
 from llm_foundry.shared.stages.metrics import METRICS
 from llm_foundry.shared.training.world import World, reshard
 from llm_foundry.shared.utils.errors import FoundryError, UserError, first_line
-from llm_foundry.shared.utils.files import digest, sync, write_json
+from llm_foundry.shared.utils.files import digest, fsync, write_json
 from llm_foundry.shared.utils.logs import log
 
 FORMAT_VERSION = 1
@@ -77,7 +77,7 @@ class Checkpoint:
     def add_evaluation(self, metrics: Path) -> None:
         """A step is saved before it is evaluated. These later metrics count once the record names them."""
         (copy := self.folder / _EVALUATED).parent.mkdir(exist_ok=True)
-        sync(shutil.copyfile(metrics, copy))
+        fsync(shutil.copyfile(metrics, copy))
         files, checksums = {_EVALUATED: copy.stat().st_size}, read_checksums(self.folder, [_EVALUATED])
         self.amend(files=self.record["files"] | files, checksums=self.record["checksums"] | checksums)
 
@@ -155,9 +155,9 @@ class Checkpoints:
 
     def _publish(self, partial: Path, step: int) -> None:
         for path in [*partial.iterdir(), partial]:
-            sync(path)
+            fsync(path)
         partial.rename(self._folder(step))
-        sync(self.root)
+        fsync(self.root)
 
     def rotate(self, keep: int, last_good: int | None) -> None:
         for step in set(self.steps()[:-keep]) - {last_good}:
@@ -194,7 +194,7 @@ def _link_or_copy(source: str, target: str) -> None:
     try:
         os.link(source, target)
     except OSError:
-        sync(Path(shutil.copyfile(source, target)))
+        fsync(Path(shutil.copyfile(source, target)))
 
 
 def _state_keys(flat: dict[str, Any]) -> set[str]:

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 from llm_foundry.alignment.training.checkpoints import Checkpoint, Checkpoints
-from llm_foundry.shared.stages.manifest import STATE
+from llm_foundry.shared.stages.manifest import STATE_DIR
 from llm_foundry.shared.stages.output_dir import WORK
-from llm_foundry.shared.stages.runner import Job, last_finished
+from llm_foundry.shared.stages.runner import StageJob, find_last_manifest
 from llm_foundry.shared.utils.files import digest
 
-FINISHED = f"{STATE}/finished"  # like WORK/FINGERPRINT, with the last checkpoint alone
+FINISHED = f"{STATE_DIR}/finished"  # like WORK/FINGERPRINT, with the last checkpoint alone
 CHECKPOINTS, ENERGY = "checkpoints", "energy.json"
 _MAY_DIFFER = re.compile(r"max_steps|num_train_epochs|learning_rate|lr_scheduler_.*|warmup_.*|max_grad_norm")
 
@@ -30,9 +30,9 @@ class Predecessor:
     newest: Checkpoint
 
     @classmethod
-    def of(cls, job: Job, root: Path) -> "Predecessor | None":
+    def of(cls, job: StageJob, root: Path) -> "Predecessor | None":
         places = [place for place in (root / WORK).glob("*") if place.name != job.fingerprint]
-        if finished := last_finished(root):
+        if finished := find_last_manifest(root):
             places.append(root / FINISHED / finished["fingerprint"])
         found = (cls(place, newest) for place in places if (newest := Checkpoints(place / CHECKPOINTS).newest()))
         return next((each for each in found if each.newest.stretches), None)
@@ -41,7 +41,7 @@ class Predecessor:
     def is_finished(self) -> bool:
         return self.scratch.parent.match(FINISHED)
 
-    def leads_to(self, job: Job, training: dict[str, Any]) -> bool:
+    def leads_to(self, job: StageJob, training: dict[str, Any]) -> bool:
         record, theirs = self.newest.record, self.newest.stretches[-1]
         if _fixed_part(theirs) != _fixed_part(job.identity()) or job.changed_inputs(theirs):
             return False
@@ -65,7 +65,7 @@ class Predecessor:
             shutil.rmtree(self.scratch)
 
 
-def with_stretch(job: Job, start: Checkpoint | None, step: int) -> list[dict[str, Any]]:
+def with_stretch(job: StageJob, start: Checkpoint | None, step: int) -> list[dict[str, Any]]:
     """Return the run's stretches once the job has trained from `start` to `step`."""
     earlier = list(start.stretches) if start else []
     if earlier and earlier[-1]["fingerprint"] == job.fingerprint:
@@ -74,7 +74,7 @@ def with_stretch(job: Job, start: Checkpoint | None, step: int) -> list[dict[str
     return [*earlier, own | {"fingerprint": job.fingerprint} | job.record()]
 
 
-def for_manifest(job: Job, last: Checkpoint) -> list[dict[str, Any]]:
+def for_manifest(job: StageJob, last: Checkpoint) -> list[dict[str, Any]]:
     """Return the stretches under the keys that pretraining gives them."""
     return [
         {key: each[key] for key in ("first_step", "last_step", "fingerprint")}

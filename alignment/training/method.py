@@ -64,7 +64,7 @@ class Method(ABC):
         } | ({"routers": "frozen"} if self.freezes_routers else {})
 
     def contents(self, stored: Any) -> dict[str, str]:
-        """Return the entries of `Job.contents` for all but the data."""
+        """Return the entries of `StageJob.contents` for all but the data."""
         return self.base.contents(stored)
 
     @property

@@ -26,8 +26,8 @@ from llm_foundry.shared.scheduler.preemption import StopRequest
 from llm_foundry.shared.stages.manifest import find_manifest
 from llm_foundry.shared.stages.metrics import METRICS, append_metrics, read_metrics, restore_metrics
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.output_dir import WORK, Folder
-from llm_foundry.shared.stages.runner import Job, last_finished, run_stage, stored_job, tidy_finished
+from llm_foundry.shared.stages.output_dir import WORK, OutputDir
+from llm_foundry.shared.stages.runner import StageJob, clean_up_finished, find_last_manifest, find_stored_job, run_stage
 from llm_foundry.shared.training.energy import Energy
 from llm_foundry.shared.training.trackers import RunInfo, Trackers
 from llm_foundry.shared.training.world import World, joined_world
@@ -71,8 +71,8 @@ class Run:
         self.method, self.config, self.world, self.out, self.stop = method, method.config, world, out, stop
         self.data = Preparation(method.encoder, self.config, out, method.training["seed"])
         reads = [*self.data.reads, *map(Path, method.models(self.config))]
-        stored = stored_job(out.output)
-        self.job = Job(
+        stored = find_stored_job(out.output)
+        self.job = StageJob(
             f"alignment/{method.name}.py",
             method.settings(stored) | {"data": self.data.settings} | typed_tags_setting(self.data, stored),
             self.data.inputs,
@@ -99,7 +99,7 @@ class Run:
                 self._latest, self._predecessor = other.newest, other
         earlier = {each["fingerprint"] for each in self._latest.stretches} if self._latest else set()
         earlier |= {self._predecessor.scratch.name} if self._predecessor else set()
-        finished = (last_finished(self.out.output) or {}).get("fingerprint")
+        finished = (find_last_manifest(self.out.output) or {}).get("fingerprint")
         extends = finished if finished in earlier - {self.job.fingerprint} else None
         self.job = replace(self.job, unit_keys=self.job.unit_keys | earlier, extends=extends)
 
@@ -127,11 +127,11 @@ class Run:
             if not self._others_told:
                 self.world.patiently.any(False)
         if not self.out.dry_run and find_manifest(root):
-            tidy_finished(root, lambda manifest: history.drop_superseded(root, manifest["fingerprint"]))
+            clean_up_finished(root, lambda manifest: history.drop_superseded(root, manifest["fingerprint"]))
 
     def _spare_extension(self) -> None:
         """The command of a finished model drops an unfinished extension of it, which may be days of work."""
-        finished, other = last_finished(self.out.output), history.Predecessor.of(self.job, self.out.output)
+        finished, other = find_last_manifest(self.out.output), history.Predecessor.of(self.job, self.out.output)
         if self.out.overwrite or not (finished and other and self.job.made(finished)):
             return
         if other.newest.step > finished["step"] and not other.newest.record["diverged"]:
@@ -140,7 +140,7 @@ class Run:
                 f"it. To drop it and go back to the model of step {finished['step']}, give --overwrite."
             )
 
-    def _work(self, folder: Folder, arguments: Any, inherited: Checkpoint | None) -> dict[str, Any]:
+    def _work(self, folder: OutputDir, arguments: Any, inherited: Checkpoint | None) -> dict[str, Any]:
         pin_tokenizer(self.method.base.tokenizer, self.method.base.config)  # a refusal must come before the training
         if self._predecessor:
             self._take_over(self._predecessor, inherited, folder)
@@ -170,19 +170,21 @@ class Run:
         entries |= {"kind": "model", "step": last.step, "global_batch": last.record["global_batch"]}
         return entries | {"stretches": history.for_manifest(self.job, last)} | energy
 
-    def _take_over(self, predecessor: history.Predecessor, start: Checkpoint | None, folder: Folder) -> None:
+    def _take_over(self, predecessor: history.Predecessor, start: Checkpoint | None, folder: OutputDir) -> None:
         """Milestones beyond the start are of steps that are now trained anew."""
         for path in folder.root.glob("milestones/step-*"):
             if path.name[5:].isdigit() and int(path.name[5:]) > (start.step if start else 0):
                 folder.forget(path.name)
-                folder.keep_only({name for name in folder.owned() if not name.startswith(f"milestones/{path.name}/")})
+                folder.remove_except(
+                    {name for name in folder.list_owned() if not name.startswith(f"milestones/{path.name}/")}
+                )
         if start:
             self._claim()
         else:
             folder.forget("training")
         predecessor.hand_over(start, self.scratch)
 
-    def _note(self, failure: Diverged, folder: Folder) -> None:
+    def _note(self, failure: Diverged, folder: OutputDir) -> None:
         """Let a job with another rate take over."""
         if newest := self.checkpoints.newest():
             newest.amend(diverged=str(failure), last_good=failure.last_good)
@@ -236,13 +238,17 @@ class Run:
     def _claim(self) -> None:
         """From the first step on, other settings into this folder need --overwrite."""
         if not self._claimed:
-            folder = Folder(self.out.output)
+            folder = OutputDir(self.out.output)
             folder.reserve(METRICS)
             folder.mark_done("training", self.job.fingerprint, {})
             self._claimed = True
 
     def _keep_milestone(self, trackers: Trackers) -> None:
-        newest, every, folder = self.checkpoints.newest(), self.config.saving.milestone_steps, Folder(self.out.output)
+        newest, every, folder = (
+            self.checkpoints.newest(),
+            self.config.saving.milestone_steps,
+            OutputDir(self.out.output),
+        )
         if newest and every and newest.step % every == 0 and self._is_own(newest):
             name = f"step-{newest.step}"
             if folder.result(name, self.job.fingerprint) is None:

@@ -22,7 +22,7 @@ from llm_foundry.alignment.training.history import with_stretch
 from llm_foundry.alignment.training.validation import Figures, batches
 from llm_foundry.shared.scheduler.preemption import StopRequest
 from llm_foundry.shared.stages.metrics import append_metrics
-from llm_foundry.shared.stages.runner import Job
+from llm_foundry.shared.stages.runner import StageJob
 from llm_foundry.shared.training.divergence import MAX_LOSS_RISE, Divergence
 from llm_foundry.shared.training.world import World, reshard
 from llm_foundry.shared.utils.errors import FoundryError, StoppedEarly
@@ -45,7 +45,7 @@ class Diverged(FoundryError):
 
 @dataclass(frozen=True)
 class Harness:
-    job: Job
+    job: StageJob
     world: World
     checkpoints: Checkpoints
     stop: StopRequest

@@ -12,7 +12,7 @@ if not __package__:
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script, sent_to_slurm
 from llm_foundry.shared.scheduler.preemption import StopRequest
-from llm_foundry.shared.utils.units import count_or_share
+from llm_foundry.shared.utils.units import parse_count_or_share
 
 
 def build_parser() -> Parser:
@@ -28,7 +28,7 @@ def build_parser() -> Parser:
     add("--batch-size", type=count, default=32, metavar="N", help="records in one pass; it only saves memory")
     add("--learning-rate", type=flags.share, default=3e-4, metavar="RATE", help="which falls linearly to 0")
     add("--epochs", type=count, default=20, metavar="N", help="passes over the data")
-    add("--holdout", type=count_or_share, metavar="N|SHARE", help="to evaluate on; else a fifth, up to 20,000")
+    add("--holdout", type=parse_count_or_share, metavar="N|SHARE", help="to evaluate on; else a fifth, up to 20,000")
     add("--eval-steps", type=count, default=1000, metavar="N", help="steps between evaluations, and saves")
     add("--bf16", action="store_true", help="compute in bfloat16")
     flags.add_seed_flag(parser, "the head, the held-out records and the order")

@@ -11,7 +11,7 @@ if not __package__:
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script, sent_to_slurm
-from llm_foundry.shared.utils.units import token_budget
+from llm_foundry.shared.utils.units import parse_token_count
 
 
 def build_parser() -> Parser:
@@ -27,7 +27,7 @@ def build_parser() -> Parser:
     )
     add = parser.add_argument
     add("--overlong", choices=["drop", "split"], help="for conversations longer than a row; drop if not given")
-    add("--max-tokens", type=token_budget, metavar="N", help="take only the first documents, up to such as 5.3b")
+    add("--max-tokens", type=parse_token_count, metavar="N", help="take only the first documents, up to such as 5.3b")
     add("--materialize", action="store_true", help="write a shuffled copy of the rows, which needs no other folder")
     flags.add_seed_flag(parser, "the order of that copy")
     flags.add_task_flags(parser, one_task=True)

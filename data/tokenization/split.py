@@ -11,7 +11,7 @@ if not __package__:
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script, sent_to_slurm
-from llm_foundry.shared.utils.units import count_or_share
+from llm_foundry.shared.utils.units import parse_count_or_share
 
 
 def build_parser() -> Parser:
@@ -20,7 +20,7 @@ def build_parser() -> Parser:
     flags.add_output_flags(parser, "folder for train/ and validation/")
     parser.add_argument(
         "--validation",
-        type=count_or_share,
+        type=parse_count_or_share,
         default=20_000,
         metavar="N|SHARE",
         help="documents to set aside, by their content",

@@ -17,8 +17,8 @@ from llm_foundry.distributed.parallel.shards import unwrapped
 from llm_foundry.shared.models.files import model_identity
 from llm_foundry.shared.models.tokenizer import pin_tokenizer, plain_backend
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.output_dir import Folder
-from llm_foundry.shared.stages.runner import Job, run_stage
+from llm_foundry.shared.stages.output_dir import OutputDir
+from llm_foundry.shared.stages.runner import StageJob, run_stage
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest
 
@@ -40,7 +40,7 @@ class Description:
         return cls(config, tokenizer, GenerationSettings.of(checkpoint.folder, tokenizer), corrected)
 
     def contents(self) -> dict[str, str]:
-        """Return the entries of `Job.contents` for the parts that a run's settings do not hold in full."""
+        """Return the entries of `StageJob.contents` for the parts that a run's settings do not hold in full."""
         found = {"the generation settings": digest(self.generation.values)} if self.generation else {}
         if (tokenizer := self.tokenizer) is not None:
             parts = [plain_backend(tokenizer), tokenizer.special_tokens_map, tokenizer.chat_template]
@@ -80,7 +80,7 @@ def export_weights(checkpoint: Checkpoint, target: Path, description: Descriptio
     return tokenizer
 
 
-def export_into(checkpoint: Checkpoint, folder: Folder, description: Description | None) -> dict[str, Any]:
+def export_into(checkpoint: Checkpoint, folder: OutputDir, description: Description | None) -> dict[str, Any]:
     """Write the model and its tokenizer as a stage's files, and return the manifest's entries."""
     with folder.staging() as staged:
         if (tokenizer := export_weights(checkpoint, staged, description)) is not None:
@@ -100,7 +100,7 @@ def export_checkpoint(path: Path, step: int | None, out: OutputOptions) -> None:
         checkpoint.check()
         raise
     identity = digest([checkpoint.record[key] for key in ("run", "settings", "streams")])
-    job = Job(
+    job = StageJob(
         "distributed/export.py",
         {"step": checkpoint.step} | ({"corrected_tokenizer_or_ids": True} if description.corrected else {}),
         [{"fingerprint": identity}],

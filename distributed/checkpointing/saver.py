@@ -33,7 +33,7 @@ from llm_foundry.shared.stages.metrics import METRICS
 from llm_foundry.shared.training.divergence import Divergence
 from llm_foundry.shared.training.world import World
 from llm_foundry.shared.utils.errors import UserError
-from llm_foundry.shared.utils.files import sync
+from llm_foundry.shared.utils.files import fsync
 from llm_foundry.shared.utils.logs import log
 
 
@@ -121,15 +121,15 @@ class Saver:
             export_weights(Checkpoint(self._partial, {}), self._partial, self._description)
         files = sorted(path for path in self._partial.rglob("*") if path.is_file())
         for path in (*files, self._partial / "state"):
-            sync(path)
+            fsync(path)
         sizes = sizes_on_disk(self._partial, (path.relative_to(self._partial).as_posix() for path in files))
         checksums = record["checksums"] | read_checksums(self._partial, sorted(sizes.keys() - record["checksums"]))
         write_record(
             self._partial, {"format_version": FORMAT_VERSION, **record, "files": sizes, "checksums": checksums}
         )
-        sync(self._partial)
+        fsync(self._partial)
         self._partial.rename(folder)
-        sync(self._root)
+        fsync(self._root)
 
     def _remove_older(self, keep: int, divergence: Divergence, saving: Future[None] | None) -> None:
         if saving:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from llm_foundry.distributed.dataloader.documents import Documents
 from llm_foundry.distributed.dataloader.masking import Masking
-from llm_foundry.shared.tokens.dataset import NOT_TRAINED, TokenDataset, longest_row
+from llm_foundry.shared.tokens.dataset import IGNORE_INDEX, TokenDataset, longest_row
 from llm_foundry.shared.training.world import World
 
 T = TypeVar("T")
@@ -68,7 +68,7 @@ class Collator:
         # Padding is a last document of its row: nothing before it can see it, whatever its ids are.
         input_ids = np.zeros((per_rank, length), np.int64)
         position_ids = np.tile(np.arange(length), (per_rank, 1))
-        targets = np.full((per_rank, length), NOT_TRAINED)
+        targets = np.full((per_rank, length), IGNORE_INDEX)
         real = np.zeros((per_rank, length), bool)
         for slot, (source, index) in enumerate(rows[self.world.rank :: self.world.size]):
             row = self.datasets[source].arrays(index)
@@ -79,13 +79,13 @@ class Collator:
             else:
                 input_ids[slot, :size], targets[slot, : size - 1] = row["input_ids"], row["labels"][1:]
             real[slot, :size] = True
-        targets[np.isin(targets, self.ignored_ids)] = NOT_TRAINED
+        targets[np.isin(targets, self.ignored_ids)] = IGNORE_INDEX
         arrays = (input_ids, position_ids, targets, real)
         parts = zip(*(torch.from_numpy(array).split(self.micro_rows) for array in arrays), strict=True)
         micro_batches = [MicroBatch.of(*part) for part in parts]
         if self.world.device.type == "cuda":
             micro_batches = [micro_batch.map(Tensor.pin_memory) for micro_batch in micro_batches]
-        return Batch(micro_batches, int(real.sum()), int((targets != NOT_TRAINED).sum()))
+        return Batch(micro_batches, int(real.sum()), int((targets != IGNORE_INDEX).sum()))
 
 
 def prepared_ahead(make: Callable[[int], T], steps: Iterable[int], threads: int = 1) -> Iterator[T]:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llm_foundry.shared.tokens.dataset import NOT_TRAINED
+from llm_foundry.shared.tokens.dataset import IGNORE_INDEX
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.seeds import derive_seed
 
@@ -35,4 +35,4 @@ class Masking:
         chosen = (chance < self.probability) & ~np.isin(ids, self.special_ids)
         random_ids = self.ordinary_ids[(replacement * len(self.ordinary_ids)).astype(np.int64)]
         corrupted = np.select([treatment < 0.8, treatment < 0.9], [self.mask_id, random_ids], ids)
-        return np.where(chosen, corrupted, ids), np.where(chosen, ids, NOT_TRAINED)
+        return np.where(chosen, corrupted, ids), np.where(chosen, ids, IGNORE_INDEX)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llm_foundry.shared.tokens.dataset import NOT_TRAINED
+from llm_foundry.shared.tokens.dataset import IGNORE_INDEX
 
 # Logits in one chunk. Each chunk also passes over the weight's gradient, so smaller ones are slower.
 CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 28}
@@ -52,7 +52,7 @@ class _Fused(torch.autograd.Function):
         tokens, vocabulary = len(hidden), len(weight)
         size = max(1, min(tokens, CHUNK_LOGITS[hidden.device.type] // vocabulary))
         matrix = weight.to(hidden.dtype)
-        trained = (targets != NOT_TRAINED).unsqueeze(1)
+        trained = (targets != IGNORE_INDEX).unsqueeze(1)
         columns = targets.clamp(min=0).unsqueeze(1)
         losses = hidden.new_empty((tokens, 1), dtype=torch.float32)
         buffer = hidden.new_empty((size, vocabulary))

@@ -13,7 +13,7 @@ from llm_foundry.distributed.modeling.families import is_known
 from llm_foundry.distributed.modeling.fast_path import Patches, plain_reference
 from llm_foundry.distributed.modeling.fused_loss import LogitTransform, fused_cross_entropy
 from llm_foundry.distributed.modeling.routing import Routing
-from llm_foundry.shared.tokens.dataset import NOT_TRAINED
+from llm_foundry.shared.tokens.dataset import IGNORE_INDEX
 from llm_foundry.shared.training.world import reshard
 
 
@@ -77,12 +77,12 @@ class Objective(nn.Module):
         head = self.model.get_output_embeddings()
         hidden, targets = self.hidden(batch).flatten(0, -2), batch.targets.flatten()
         if self.masked:  # few positions have a target
-            hidden, targets = hidden[targets != NOT_TRAINED], targets[targets != NOT_TRAINED]
+            hidden, targets = hidden[targets != IGNORE_INDEX], targets[targets != IGNORE_INDEX]
         return fused_cross_entropy(hidden, head.weight, head.bias, targets, self.transform)
 
     def plain_loss(self, batch: MicroBatch) -> Tensor:
         logits = self.logits(batch).flatten(0, 1).float()
-        return nn.functional.cross_entropy(logits, batch.targets.flatten(), ignore_index=NOT_TRAINED, reduction="sum")
+        return nn.functional.cross_entropy(logits, batch.targets.flatten(), ignore_index=IGNORE_INDEX, reduction="sum")
 
 
 @contextmanager

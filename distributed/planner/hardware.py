@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from llm_foundry.distributed.modeling.gpu_specs import CARDS, Card, find_card
-from llm_foundry.shared.scheduler.profile import Site
-from llm_foundry.shared.scheduler.resources import Limits, limits_in_profile
+from llm_foundry.shared.scheduler.profile import ClusterProfile
+from llm_foundry.shared.scheduler.resources import PartitionLimits, limits_in_profile
 from llm_foundry.shared.utils.errors import UserError, suggest
 
 _MOST_PER_NODE = 16
@@ -27,12 +27,12 @@ def find_hardware(
     node_gbits: int | None,
     network_gbits: int,
 ) -> Hardware:
-    site = Site.load(cluster)
+    site = ClusterProfile.load(cluster)
     known = site.table("partition")
     if partition and known and partition not in known:
         raise UserError(f"{site['name']} has no partition '{partition}'. {suggest(partition, known)}")
     partition = partition or next(iter(site["gpu_partitions"].split()), "")
-    limits = limits_in_profile(site, partition) if partition in known else Limits("")
+    limits = limits_in_profile(site, partition) if partition in known else PartitionLimits("")
     if limits.most.get("gpus") == 0:
         raise UserError(f"The partition {partition} has no GPUs.")
     names = [card_name] if card_name else [limits.gpu_type or "", partition, site["card"]]

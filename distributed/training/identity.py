@@ -13,10 +13,10 @@ from llm_foundry.distributed.run_config import LEAVE_THE_WEIGHTS_ALONE, NOT_PART
 from llm_foundry.shared.models.files import model_identity
 from llm_foundry.shared.models.migration import earlier_names, model_as_recorded
 from llm_foundry.shared.stages.fingerprint import settings_of
-from llm_foundry.shared.tokens.dataset import TokenDataset, contents_of
-from llm_foundry.shared.utils.config import differences
+from llm_foundry.shared.tokens.dataset import TokenDataset, dataset_contents
+from llm_foundry.shared.utils.config import diff_settings
 from llm_foundry.shared.utils.errors import UserError
-from llm_foundry.shared.utils.files import digest, file_identity
+from llm_foundry.shared.utils.files import digest, identify_file
 
 _BASE = "model.name_or_path"
 
@@ -52,8 +52,8 @@ class BaseModel:
 
 
 def input_contents(base: BaseModel | None, datasets: list[TokenDataset]) -> dict[str, str]:
-    """Return hashes of all the bytes that a run is trained from, as `Job.contents` has them."""
-    return contents_of(datasets) | ({_BASE: base.content} if base else {})
+    """Return hashes of all the bytes that a run is trained from, as `StageJob.contents` has them."""
+    return dataset_contents(datasets) | ({_BASE: base.content} if base else {})
 
 
 def has_changed(start: Checkpoint, contents: dict[str, str]) -> bool:
@@ -69,7 +69,7 @@ def own_checkpoints(config: RunConfig, datasets: list[TokenDataset]) -> RunConfi
     training = settings_of(config.training, ignored)
     training = {key: value for key, value in training.items() if (key, value) not in defaults.items()}
     model = {key: value for key, value in config.model.items() if key not in ("name_or_path", "config_file")}
-    config_file = (path := config.model.get("config_file")) and file_identity(Path(path))
+    config_file = (path := config.model.get("config_file")) and identify_file(Path(path))
     data = [dataset.identity() for dataset in datasets]
     shares = [[source.weight, source.epochs] for source in config.sources]
     origin = config.branch_from and config.branch_from.name
@@ -101,7 +101,7 @@ def check_same_model(start: Checkpoint, settings: dict[str, Any], config: RunCon
         problem = f"a run with another training.optim, and holds state for {stored['training']['optim']} only"
     elif stored["tokenizer"] != settings["tokenizer"]:
         problem = "another tokenizer"
-    elif changes := differences(old, new):
+    elif changes := diff_settings(old, new):
         problem = f"another model ({'; '.join(changes[:5])})"
     elif stored["initial_weights"] != settings["initial_weights"] or has_changed(start, input_contents(base, [])):
         problem = "a run from other initial weights (model.name_or_path)"

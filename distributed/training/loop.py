@@ -22,7 +22,7 @@ from llm_foundry.shared.scheduler.preemption import StopRequest
 from llm_foundry.shared.training.divergence import IN_A_ROW, Divergence
 from llm_foundry.shared.utils.errors import FoundryError, StoppedEarly
 from llm_foundry.shared.utils.logs import log
-from llm_foundry.shared.utils.progress import progress
+from llm_foundry.shared.utils.progress import show_progress
 from llm_foundry.shared.utils.seeds import derive_seed
 
 
@@ -92,7 +92,7 @@ class Trainer(Learner):
         training, world, steps = self.training, self.layout.world, range(done.step + 1, self.total_steps + 1)
         batches = prepared_ahead(self.batch_of, steps, training.dataloader_num_workers)
         validation_seconds, unread, note = self.validate_and_log(done), [], ""
-        with progress("training", self.total_steps, done.step, quiet=not world.is_main) as report:
+        with show_progress("training", self.total_steps, done.step, quiet=not world.is_main) as report:
             self.speed.start_step()
             for step, batch in zip(steps, batches, strict=True):
                 with self.traced(step):

@@ -24,7 +24,7 @@ from llm_foundry.shared.models.tokenizer import load_tokenizer, pin_tokenizer, t
 from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.tokens.dataset import TokenDataset, longest_row
 from llm_foundry.shared.training.divergence import Divergence
-from llm_foundry.shared.utils.config import differences
+from llm_foundry.shared.utils.config import diff_settings
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest
 from llm_foundry.shared.utils.logs import log
@@ -207,7 +207,7 @@ def _stretches(
         before = new_stretch(first_step, start.streams[-1].batch_rows, start.record["settings"])
         if first_step > last and coming["training"]["lr_scheduler_type"].startswith("constant"):
             before["training"] |= {key: coming["training"][key] for key in ("max_steps", "num_train_epochs")}
-        changes = differences(before | {"data": None}, coming | {"data": None})
+        changes = diff_settings(before | {"data": None}, coming | {"data": None})
         changes += ["other data"] * (is_remade or before["data"] != coming["data"])
         if not changes:
             return stretches_of(start)

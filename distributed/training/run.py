@@ -24,17 +24,17 @@ from llm_foundry.shared.models.files import pinned
 from llm_foundry.shared.models.names import hub_repositories, on_hub
 from llm_foundry.shared.models.tokenizer import load_tokenizer
 from llm_foundry.shared.scheduler.preemption import StopRequest
-from llm_foundry.shared.stages.lock import exclusive
+from llm_foundry.shared.stages.lock import lock_output
 from llm_foundry.shared.stages.manifest import find_manifest
 from llm_foundry.shared.stages.metrics import METRICS, append_metrics, read_metrics, restore_metrics
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.output_dir import Folder
-from llm_foundry.shared.stages.runner import Job, last_finished, run_stage, stored_job
-from llm_foundry.shared.tokens.dataset import contents_of
+from llm_foundry.shared.stages.output_dir import OutputDir
+from llm_foundry.shared.stages.runner import StageJob, find_last_manifest, find_stored_job, run_stage
+from llm_foundry.shared.tokens.dataset import dataset_contents
 from llm_foundry.shared.training.energy import Energy
 from llm_foundry.shared.training.trackers import RunInfo, Trackers
 from llm_foundry.shared.training.world import World, joined_world
-from llm_foundry.shared.utils.config import differences
+from llm_foundry.shared.utils.config import diff_settings
 from llm_foundry.shared.utils.errors import FoundryError, StoppedEarly
 from llm_foundry.shared.utils.files import digest
 from llm_foundry.shared.utils.logs import log
@@ -69,7 +69,7 @@ def train(config: RunConfig, out: OutputOptions, stop: StopRequest) -> None:
 
 def _checked_plan(config: RunConfig, world: World, out: OutputOptions) -> Plan:
     """Plan from the newest checkpoint that is whole. Its bytes are read only if the run is going to load them."""
-    stored = stored_job(out.output)
+    stored = find_stored_job(out.output)
     plan = make_plan(config, world.size, own := newest(config.checkpoint), stored)
     if len(set(world.patiently.gather((plan.run, plan.progress().step)))) > 1:
         raise FoundryError(f"The ranks see different checkpoints. {config.checkpoint} must be shared by all nodes.")
@@ -85,19 +85,19 @@ def _checked_plan(config: RunConfig, world: World, out: OutputOptions) -> Plan:
     return plan
 
 
-def _job(config: RunConfig, plan: Plan, output: Path) -> Job:
+def _job(config: RunConfig, plan: Plan, output: Path) -> StageJob:
     reads = [dataset.folder for dataset in [*plan.mixture.datasets, *plan.validation]]
     reads += [Path(name) for name in (config.tokenizer, config.model.get("name_or_path"), config.branch_from) if name]
-    contents = plan.contents | contents_of(plan.validation) | plan.description.contents()
+    contents = plan.contents | dataset_contents(plan.validation) | plan.description.contents()
     inputs = [dataset.identity() for dataset in plan.mixture.datasets]
-    job = Job("distributed/train.py", plan.settings, inputs, reads, contents=contents)
+    job = StageJob("distributed/train.py", plan.settings, inputs, reads, contents=contents)
     if not plan.start and (manifest := find_manifest(output)) and job.made(manifest):
         return job  # its checkpoints are gone, and its past with them
     # The fingerprint has the latest settings alone, which runs with different pasts can share.
     return replace(job, contents=contents | {"the run's earlier steps": digest(plan.stretches)})
 
 
-def _may_replace(job: Job, plan: Plan, finished: dict[str, Any]) -> bool:
+def _may_replace(job: StageJob, plan: Plan, finished: dict[str, Any]) -> bool:
     """Tell whether a finished model gives way without --overwrite: only to further training of its own run."""
     if not plan.start or finished.get("run") != plan.run:
         return False
@@ -129,15 +129,15 @@ def _lead(
     written_before: object,
 ) -> None:
     """Run the stage, and tell the other ranks whether there is anything to train."""
-    job, finished = _job(config, plan, out.output), last_finished(out.output)
+    job, finished = _job(config, plan, out.output), find_last_manifest(out.output)
     if finished and _may_replace(job, plan, finished) and not out.overwrite:
         job = replace(job, extends=finished["fingerprint"])
     started = False
 
-    def work(folder: Folder) -> dict[str, Any]:
+    def work(folder: OutputDir) -> dict[str, Any]:
         nonlocal started
         config.checkpoint.mkdir(parents=True, exist_ok=True)
-        with exclusive(config.checkpoint / LOCK, config.checkpoint), ExitStack() as stack:
+        with lock_output(config.checkpoint / LOCK, config.checkpoint), ExitStack() as stack:
             if last_written(config.checkpoint) != written_before:
                 raise FoundryError(f"Another job wrote to {config.checkpoint} while this one started. Run it again.")
             if plan.start and plan.start.damaged:
@@ -214,5 +214,5 @@ def _train(
 def _log_start(plan: Plan) -> None:
     if start := plan.start:
         log.info(f"Continuing from {start.folder}")
-        for change in differences(start.record["settings"], plan.settings):
+        for change in diff_settings(start.record["settings"], plan.settings):
             log.info(f"Changed since then: {change}")

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from llm_foundry.distributed.dataloader.batches import Batch, Collator, prepared_ahead
 from llm_foundry.distributed.modeling.objective import Objective, evaluating
-from llm_foundry.shared.tokens.dataset import NOT_TRAINED, TokenDataset
-from llm_foundry.shared.utils.progress import progress
+from llm_foundry.shared.tokens.dataset import IGNORE_INDEX, TokenDataset
+from llm_foundry.shared.utils.progress import show_progress
 from llm_foundry.shared.utils.seeds import derive_seed, permute
 
 
@@ -48,13 +48,13 @@ class Validator:
             return collate([(0, row) for row in rows[start : start + starts.step]])
 
         loss, targets, size = torch.zeros((), dtype=torch.float64, device=world.device), 0, 0
-        with evaluating(objective), progress("validation", len(starts), quiet=not world.is_main) as report:
+        with evaluating(objective), show_progress("validation", len(starts), quiet=not world.is_main) as report:
             for number, batch in enumerate(prepared_ahead(batch_at, starts), 1):
                 (micro_batch,) = batch.micro_batches
                 loss += objective(micro_batch.to(world.device))
                 targets += batch.targets
                 if sizes is not None:
-                    size += sizes[micro_batch.targets[micro_batch.targets != NOT_TRAINED].numpy()].sum()
+                    size += sizes[micro_batch.targets[micro_batch.targets != IGNORE_INDEX].numpy()].sum()
                 report(number)
         return world.sum(float(loss), targets, size)
 

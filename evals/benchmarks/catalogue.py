@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from llm_foundry.evals.benchmarks.definitions import Definition, Definitions, harness_names
-from llm_foundry.shared.stages.manifest import find_manifest, stage_content
+from llm_foundry.shared.stages.manifest import find_manifest, hash_stage
 from llm_foundry.shared.utils.config import build, check_keys, read_config
 from llm_foundry.shared.utils.errors import UserError, suggest
 from llm_foundry.shared.utils.files import digest
-from llm_foundry.shared.utils.hashes import files_below, files_hash
+from llm_foundry.shared.utils.hashes import digest_files, list_files
 from llm_foundry.shared.utils.install import ROOT
 from llm_foundry.shared.utils.lm_eval_compat import is_task_file
 from llm_foundry.shared.utils.logs import log
@@ -109,7 +109,7 @@ class Catalogue:
             if not path.exists():
                 raise UserError(f"--benchmarks {word}: no such file or folder.")
             manifest = find_manifest(path)
-            content = stage_content(manifest) or manifest["fingerprint"] if manifest else files_hash(files_below(path))
+            content = hash_stage(manifest) or manifest["fingerprint"] if manifest else digest_files(list_files(path))
             return Benchmark(_DATA_ENDING.sub("", path.absolute().name), digest([content, self.encoding]), data=path)
         return Benchmark(word, word)
 

@@ -16,11 +16,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.shared.inputs.discovery import discover
+from llm_foundry.shared.inputs.discovery import discover_inputs
 from llm_foundry.shared.inputs.options import InputOptions
-from llm_foundry.shared.inputs.records import Malformed, to_record
-from llm_foundry.shared.inputs.rows import Damage
-from llm_foundry.shared.inputs.units import Part, lines_before, plan_units, read_rows
+from llm_foundry.shared.inputs.records import MalformedRecord, to_record
+from llm_foundry.shared.inputs.rows import DamagedFile
+from llm_foundry.shared.inputs.units import FilePart, count_lines_before, plan_units, read_rows
 from llm_foundry.shared.utils.errors import UserError
 
 MAX_BYTES = 256 << 20  # the harness holds a task in memory
@@ -121,24 +121,24 @@ def _may_hold_choices(row: _Row) -> bool:
 
 def _rows(path: Path, encoding: str) -> Iterator[_Row]:
     options = InputOptions([str(path)], encoding=encoding, expects="rows")
-    parts = [part for unit in plan_units(discover(options), options) for part in unit.parts]
+    parts = [part for unit in plan_units(discover_inputs(options), options) for part in unit.parts]
     size = 0
     for part in parts:
         try:
             for line, parsed in read_rows(part, _with_header(part, options)):
-                place = f"{part.source.location}, line {line + lines_before(part)}"
+                place = f"{part.source.location}, line {line + count_lines_before(part)}"
                 try:
                     fields = to_record(parsed, "", options).fields or {}
-                except Malformed as problem:
+                except MalformedRecord as problem:
                     raise UserError(f"{place}: {problem}.") from None
                 if (size := size + len(str(fields))) > MAX_BYTES:
                     raise UserError(f"{path} is above the limit of {MAX_BYTES >> 20} MiB. Score a sample of it.")
                 yield _Row(place, {re.sub(r"[\s-]+", "_", key.strip().lower()): value for key, value in fields.items()})
-        except Damage as damage:
+        except DamagedFile as damage:
             raise UserError(f"{part.source.location} is cut short or damaged: {damage}.") from None
 
 
-def _with_header(part: Part, options: InputOptions) -> InputOptions:
+def _with_header(part: FilePart, options: InputOptions) -> InputOptions:
     """A table's header is found by a column that it must have."""
     if part.source.format != "csv":
         return options

@@ -17,8 +17,8 @@ import yaml
 
 from llm_foundry.shared.utils.config import load_yaml, read_text
 from llm_foundry.shared.utils.errors import UserError
-from llm_foundry.shared.utils.files import as_glob, digest
-from llm_foundry.shared.utils.hashes import content_hash, files_below, files_hash
+from llm_foundry.shared.utils.files import digest, escape_glob
+from llm_foundry.shared.utils.hashes import digest_files, hash_file, list_files
 from llm_foundry.shared.utils.lm_eval_compat import task_files
 
 _NAMED = re.compile(rb"""^["']?(task|group|tag|class)["']?:(.*(?:\n *- .*)*)""", re.MULTILINE)
@@ -97,8 +97,8 @@ class Definitions:
         text = repr(sorted(found.config.items(), key=str))
         pattern = "*" if "'custom_dataset'" in text else "*.py"  # such a function may read any file beside it
         beside = [path for folder in found.folders for path in folder.glob(pattern) if path.is_file()]
-        code = files_hash(beside) if "'!function'" in text else None
-        data = [content_hash(path) for path in _local_data(found.config)]
+        code = digest_files(beside) if "'!function'" in text else None
+        data = [hash_file(path) for path in _local_data(found.config)]
         return digest([text, code, data, [self.identity(member, (*within, name)) for member in members]])
 
 
@@ -115,8 +115,8 @@ def _local_data(config: dict[str, Any]) -> Iterator[Path]:
     arguments = config.get("dataset_kwargs") or {}
     places = [config.get("dataset_path"), arguments.get("data_files"), arguments.get("data_dir")]
     for place in _texts(places):
-        for match in sorted(glob.glob(as_glob(place), recursive=True)):
-            yield from sorted(files_below(Path(match)))
+        for match in sorted(glob.glob(escape_glob(place), recursive=True)):
+            yield from sorted(list_files(Path(match)))
     for member in config["task"] if isinstance(config.get("task"), list) else ():
         yield from _local_data(member) if isinstance(member, dict) else ()
 

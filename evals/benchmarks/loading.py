@@ -16,7 +16,7 @@ from llm_foundry.evals.benchmarks.catalogue import Benchmark
 from llm_foundry.evals.benchmarks.custom_tasks import task_config
 from llm_foundry.evals.benchmarks.definitions import harness_names
 from llm_foundry.shared.utils.errors import UserError, first_line
-from llm_foundry.shared.utils.files import cache_folder, digest, is_offline
+from llm_foundry.shared.utils.files import digest, get_cache_dir, is_offline
 from llm_foundry.shared.utils.lm_eval_compat import harness_reads_as_we_do
 from llm_foundry.shared.utils.logs import log
 
@@ -53,7 +53,7 @@ def _load_dataset(original: Callable[..., Any], keep: bool, path: str, *more: An
     """Read our copy of a Hub data set. Offline, `datasets` cannot find its own of one that was asked for by files."""
     if os.path.exists(path) or ("/" not in path and "://" not in repr(arguments.get("data_files"))):
         return original(path, *more, **arguments)
-    copy = cache_folder() / "benchmarks" / digest([path, repr(more), repr(sorted(arguments.items()))])
+    copy = get_cache_dir() / "benchmarks" / digest([path, repr(more), repr(sorted(arguments.items()))])
     if copy.is_dir():
         return datasets.load_from_disk(str(copy), keep_in_memory=True)
     try:

@@ -9,21 +9,21 @@ import numpy as np
 
 from llm_foundry.evals.reporting.comparison import Comparison
 from llm_foundry.evals.reporting.leaderboard import Board, Subject, Task
-from llm_foundry.shared.stages.output_dir import Folder
-from llm_foundry.shared.stages.plots import figure
+from llm_foundry.shared.stages.output_dir import OutputDir
+from llm_foundry.shared.stages.plots import save_figure
 
 Score = Callable[[Subject], tuple[float, float | None] | None]
 _ACROSS, _MOST_PANELS = 3, 60
 _VERDICTS = {"better": "tab:green", "worse": "tab:red"}
 
 
-def draw_all(folder: Folder, board: Board, comparisons: list[Comparison]) -> dict[str, str]:
+def draw_all(folder: OutputDir, board: Board, comparisons: list[Comparison]) -> dict[str, str]:
     """Return each picture's title, by its file name."""
     has_curves = any(subject.is_one_of_many for subject in board.subjects)
     draw, titles = _curves if has_curves else _bars, {}
     height = 3.0 if has_curves else 1.1 + 0.3 * len(board.subjects)
     if board.ranked_tasks[0].chance is not None:
-        with figure(folder, "mean.png", (8, height + 1)) as axes:
+        with save_figure(folder, "mean.png", (8, height + 1)) as axes:
             draw(axes, board, lambda each: each.mean(board.ranked_tasks) if each in board.merits else None, 0)
             axes.set_title("Mean score, from 0 for a guesser to 100")
             _legend(axes.figure, [axes])
@@ -31,7 +31,7 @@ def draw_all(folder: Folder, board: Board, comparisons: list[Comparison]) -> dic
     tasks = board.tasks[:_MOST_PANELS]
     across = min(_ACROSS, len(tasks))
     down = math.ceil(len(tasks) / across)
-    with figure(folder, "tasks.png", (max(4.2 * across, 7), height * down + 0.5)) as whole:
+    with save_figure(folder, "tasks.png", (max(4.2 * across, 7), height * down + 0.5)) as whole:
         (canvas := whole.figure).clear()
         for number, task in enumerate(tasks):
             axes = canvas.add_subplot(down, across, number + 1)
@@ -102,13 +102,13 @@ def _bars(axes: Any, board: Board, score: Score, chance: float | None) -> None:
     axes.set_ylim(len(subjects) - 0.5, -0.5)
 
 
-def _forest(folder: Folder, name: str, comparison: Comparison) -> bool:
+def _forest(folder: OutputDir, name: str, comparison: Comparison) -> bool:
     """Draw the differences that share a scale: those in percent, or else the others."""
     drawn = [each for each in comparison.differences if each.interval]
     shares = [each for each in drawn if each.task is None or each.task.chance is not None]
     if not (drawn := shares or drawn):
         return False
-    with figure(folder, name, (8, 1.4 + 0.3 * len(drawn))) as axes:
+    with save_figure(folder, name, (8, 1.4 + 0.3 * len(drawn))) as axes:
         for row, each in enumerate(drawn):
             scale = (100 / (1 - (each.task.chance or 0)) if each.task else 1) if shares else 1
             colour = _VERDICTS.get(each.verdict, "grey")

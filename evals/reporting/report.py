@@ -12,8 +12,8 @@ from llm_foundry.evals.reporting.markdown import render
 from llm_foundry.evals.reporting.plots import draw_all
 from llm_foundry.shared.stages.manifest import find_manifest
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.output_dir import Folder
-from llm_foundry.shared.stages.runner import Job, run_stage
+from llm_foundry.shared.stages.output_dir import OutputDir
+from llm_foundry.shared.stages.runner import StageJob, run_stage
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest
 from llm_foundry.shared.utils.logs import log
@@ -29,9 +29,11 @@ def write_report(inputs: list[Path], compared: list[str] | None, suite: str | No
     pairs = _pairs(board, compared)
     scores = [[str(each), each.tokens, [cell.key for cell in each.cells.values()]] for each in board.subjects]
     shown = [scores, list(map(asdict, board.tasks)), [asdict(entry) for _, entry in board.failures]]
-    job = Job(SCRIPT, {"compare": [list(map(str, pair)) for pair in pairs]}, [{"fingerprint": digest(shown)}], inputs)
+    job = StageJob(
+        SCRIPT, {"compare": [list(map(str, pair)) for pair in pairs]}, [{"fingerprint": digest(shown)}], inputs
+    )
 
-    def work(folder: Folder) -> dict[str, Any]:
+    def work(folder: OutputDir) -> dict[str, Any]:
         comparisons = [compare(board, *pair) for pair in pairs]
         page = render(board, comparisons, draw_all(folder, board, comparisons))
         for name, content in (("report.md", page), ("report.json", json.dumps(_figures(board, comparisons), indent=2))):

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from llm_foundry.shared.stages.manifest import read_versioned
-from llm_foundry.shared.utils.files import atomic_write, digest, gzipped, write_json
+from llm_foundry.shared.utils.files import atomic_write, digest, open_gzip, write_json
 
 FORMAT_VERSION = 1
 SCRIPT, SCORES = "evals/run.py", "scores.jsonl"
@@ -63,7 +63,7 @@ class Store:
             return [json.loads(line) for line in file]
 
     def save(self, key: str, result: dict[str, Any], items: Iterable[dict[str, Any]]) -> None:
-        with atomic_write(self.root / "results" / f"{key}.jsonl.gz") as file, gzipped(file) as packed:
+        with atomic_write(self.root / "results" / f"{key}.jsonl.gz") as file, open_gzip(file) as packed:
             packed.writelines(map(_line, items))
         write_json(self.root / "results" / f"{key}.json", {"format_version": FORMAT_VERSION} | result)
 

@@ -14,10 +14,10 @@ from transformers import AutoConfig
 from llm_foundry.evals.scoring.models import check_predicts_next_token
 from llm_foundry.evals.scoring.settings import RunOptions, Settings
 from llm_foundry.shared.chats.reasoning import THINK_CLOSE
-from llm_foundry.shared.chats.templates import own_template
+from llm_foundry.shared.chats.templates import get_template
 from llm_foundry.shared.models.tokenizer import load_tokenizer, tokenizer_hash
 from llm_foundry.shared.models.vllm_env import require_vllm
-from llm_foundry.shared.scheduler.environment import gpu_complaint
+from llm_foundry.shared.scheduler.environment import unusable_gpu_error
 from llm_foundry.shared.utils.errors import FoundryError, UserError
 from llm_foundry.shared.utils.files import digest
 from llm_foundry.shared.utils.logs import log
@@ -130,12 +130,12 @@ def _vllm_class() -> Any:
 def open_model(folder: Path, settings: Settings, options: RunOptions) -> tuple[Any, dict[str, Any]]:
     """Return the harness's model, and what the settings came to for it."""
     has_gpu = torch.cuda.device_count() > 0  # it opens no CUDA context, which vLLM's own processes would inherit
-    if not has_gpu and (complaint := gpu_complaint(torch.version.cuda)):
+    if not has_gpu and (complaint := unusable_gpu_error(torch.version.cuda)):
         raise FoundryError(complaint)
     trusted = bool(settings.model_args.get("trust_remote_code"))
     check_predicts_next_token(AutoConfig.from_pretrained(folder, trust_remote_code=trusted))
     tokenizer = load_tokenizer(settings.model_args.get("tokenizer", str(folder)), "The model")
-    template = own_template(tokenizer) if settings.apply_chat_template else None
+    template = get_template(tokenizer) if settings.apply_chat_template else None
     if template == "":
         raise UserError("It has no chat template. Score it without --apply-chat-template.")
     think_end: str | int | None = settings.think_end_token or (THINK_CLOSE if THINK_CLOSE in (template or "") else None)

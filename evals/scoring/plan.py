@@ -16,7 +16,7 @@ from llm_foundry.shared.models.names import on_hub
 from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest
-from llm_foundry.shared.utils.hashes import files_below, files_hash
+from llm_foundry.shared.utils.hashes import digest_files, list_files
 from llm_foundry.shared.utils.logs import log
 
 T = TypeVar("T")
@@ -77,7 +77,7 @@ class Plan:
             raise ModuleNotFoundError(name="lm_eval") from None
         # An adapter or a tokenizer among the model's arguments is part of the model.
         places = (value for value in self.settings.model_args.values() if isinstance(value, str) and value)
-        files = [files_hash(files_below(Path(place))) for place in places if os.path.exists(place)]
+        files = [digest_files(list_files(Path(place))) for place in places if os.path.exists(place)]
         named = {key: self.settings.model_args.get(key) for key in _CONFIG_OF}
         files += [hub_commit(name, _CONFIG_OF[key]) for key, name in named.items() if name and on_hub(str(name))]
         return {"harness": harness, "model_files": files}

@@ -20,9 +20,9 @@ from llm_foundry.shared.scheduler.environment import count_gpus
 from llm_foundry.shared.scheduler.job_files import UNFINISHED
 from llm_foundry.shared.scheduler.preemption import StopRequest
 from llm_foundry.shared.stages.fingerprint import settings_of
-from llm_foundry.shared.stages.manifest import MANIFEST, STATE, find_manifest
-from llm_foundry.shared.stages.runner import Job
-from llm_foundry.shared.utils.errors import FoundryError, StoppedEarly, UserError, error_with_code, first_line
+from llm_foundry.shared.stages.manifest import MANIFEST, STATE_DIR, find_manifest
+from llm_foundry.shared.stages.runner import StageJob
+from llm_foundry.shared.utils.errors import FoundryError, StoppedEarly, UserError, first_line, make_error
 from llm_foundry.shared.utils.files import write_json
 from llm_foundry.shared.utils.logs import log, log_to_file, redact
 
@@ -45,14 +45,16 @@ def run_sweep(settings: Settings, options: RunOptions) -> None:
         if options.worker:
             raise SystemExit(UNFINISHED) from None
         stop.confirm()
-        raise error_with_code("Stopped before the time limit. The same command scores the rest.", UNFINISHED) from None
+        raise make_error("Stopped before the time limit. The same command scores the rest.", UNFINISHED) from None
 
 
 def _check_place(root: Path) -> None:
     if root.exists() and not root.is_dir():
         raise UserError(f"--output {root} is a file. It must be a folder.")
     is_ours = all((root / name).is_dir() for name in ("results", "logs"))
-    if (taken := [name for name in (MANIFEST, STATE, SCORES, "config.json") if (root / name).exists()]) and not is_ours:
+    if (
+        taken := [name for name in (MANIFEST, STATE_DIR, SCORES, "config.json") if (root / name).exists()]
+    ) and not is_ours:
         raise UserError(f"--output {root} holds a {taken[0]} that no evaluation wrote. Choose another folder.")
 
 
@@ -133,7 +135,7 @@ def _finish(plan: Plan, own: list[Model], seconds: float) -> None:
         raise FoundryError(message) if lines else UserError(message)
     if not any(map(plan.missing, plan.models)):  # other tasks of an array may still be at work
         keys = [entry.key for entry in plan.store.entries()]
-        job = Job(SCRIPT, settings_of(plan.settings), [{"fingerprint": key} for key in keys])
+        job = StageJob(SCRIPT, settings_of(plan.settings), [{"fingerprint": key} for key in keys])
         if (find_manifest(root) or {}).get("fingerprint") != job.fingerprint:
             entries = {"kind": "scores", "counts": {"results": len(keys)}, "files": {}, "logs": []}
             write_json(root / MANIFEST, job.manifest(plan.options.command, seconds, entries))

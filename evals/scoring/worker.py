@@ -11,7 +11,7 @@ from llm_foundry.evals.benchmarks.catalogue import Benchmark
 from llm_foundry.evals.scoring.models import Model, as_folder
 from llm_foundry.evals.scoring.plan import Plan
 from llm_foundry.shared.scheduler.preemption import StopRequest
-from llm_foundry.shared.utils.errors import FoundryError, StoppedEarly, first_line, lack_of_space
+from llm_foundry.shared.utils.errors import FoundryError, StoppedEarly, find_disk_full, first_line
 from llm_foundry.shared.utils.logs import log, redact
 
 UNENDED = "It did not end: its job is still at work, or was killed."
@@ -65,7 +65,7 @@ def _announce(model: Model, benchmark: Benchmark, result: dict[str, Any]) -> Non
 
 
 def _record(plan: Plan, model: Model, benchmarks: list[Benchmark], error: Exception) -> None:
-    if lack_of_space(error):  # no fault of this model's
+    if find_disk_full(error):  # no fault of this model's
         raise error
     message = str(error) if isinstance(error, FoundryError) else f"{type(error).__name__}: {first_line(error)}."
     log.warning(f"{model} failed on {', '.join(benchmark.name for benchmark in benchmarks)}: {message}")

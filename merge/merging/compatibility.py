@@ -7,13 +7,13 @@ from mergekit.config import MergeConfiguration
 from mergekit.merge import _set_chat_template
 
 from llm_foundry.merge.merging.request import Table, groups
-from llm_foundry.shared.chats.templates import own_template
+from llm_foundry.shared.chats.templates import get_template
 from llm_foundry.shared.models.saving import Description
 from llm_foundry.shared.models.source import Model
 from llm_foundry.shared.models.tensor_layout import with_rows
 from llm_foundry.shared.models.token_bytes import Spelling
 from llm_foundry.shared.models.tokenizer import vocabulary_size
-from llm_foundry.shared.utils.config import differences
+from llm_foundry.shared.utils.config import diff_settings
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.logs import log
 
@@ -33,7 +33,7 @@ def choose_lead(document: Table, models: dict[str, Model]) -> Model:
 
     def rank(key: str) -> tuple[bool, bool, bool, float]:
         tokenizer, weight = models[key].tokenizer, weights.get(key)
-        can_chat = tokenizer is not None and bool(own_template(tokenizer))
+        can_chat = tokenizer is not None and bool(get_template(tokenizer))
         return tokenizer is not None, can_chat, key != base, weight if isinstance(weight, int | float) else 0
 
     return models[max(models, key=rank)]
@@ -54,7 +54,7 @@ def check_shapes(lead: Model, other: Model, aligned: bool) -> None:
                 hint = " --tokenizer-source aligns the rows by token." * only_rows
                 raise UserError(f"{refusal}: {name} is {shape} in one and {different} in the other.{hint}")
     harmless = dict.fromkeys(_HARMLESS)
-    if changes := differences(lead.config.to_dict() | harmless, other.config.to_dict() | harmless):
+    if changes := diff_settings(lead.config.to_dict() | harmless, other.config.to_dict() | harmless):
         log.warning(f"The result has the config of {lead.name}, and {other.name} differs: {'; '.join(changes[:5])}")
 
 
@@ -90,7 +90,7 @@ def describe(document: Table, lead: Model, others: list[Model], aligned: bool) -
             _set_chat_template(tokenizer, MergeConfiguration.model_construct(chat_template=str(template)))
         except RuntimeError:
             raise UserError(f"chat_template '{template}' is no template, nor the name of one of mergekit's.") from None
-    elif {own_template(each.tokenizer) for each in speakers} - {"", own_template(tokenizer)}:
+    elif {get_template(each.tokenizer) for each in speakers} - {"", get_template(tokenizer)}:
         log.warning(f"The models' chat templates differ. The result follows {lead.name}; see --tokenizer-source.")
     # The result may end an answer as any of its parents does.
     ids = tokenizer.get_vocab()

@@ -12,7 +12,7 @@ from llm_foundry.shared.models.files import download_models
 from llm_foundry.shared.models.saving import model_job, save_model
 from llm_foundry.shared.models.source import Model
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.output_dir import WORK, Folder
+from llm_foundry.shared.stages.output_dir import WORK, OutputDir
 from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.logs import log
@@ -37,7 +37,7 @@ def combine(request: Request, out: OutputOptions) -> None:
     merge = Merge(document, models, lead, tokenizer)
     description = describe(document, lead, others, aligned)
 
-    def work(folder: Folder) -> dict[str, Any]:
+    def work(folder: OutputDir) -> dict[str, Any]:
         log.info(f"Merging {', '.join(model.name for model in models.values())} by {document['merge_method']}")
         log.info(f"The config and the tokenizer are those of {lead.name}")
         if tokenizer and description.tokenizer is not None:

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import torch
 
-from llm_foundry.shared.utils.progress import progress
+from llm_foundry.shared.utils.progress import show_progress
 
 _BATCH = 512
 _LONGEST = 3.0  # times the longest known row. Beyond it, a fit is mostly rounding error.
@@ -36,7 +36,7 @@ def matching_pursuit(
     rank = int(torch.linalg.matrix_rank((donors.T @ donors).nan_to_num(), rtol=1e-5, hermitian=True))
     k = max(min(k, rank), 1)
     sums: list[torch.Tensor] = []
-    with progress("matching pursuit", len(wanted)) as report:
+    with show_progress("matching pursuit", len(wanted)) as report:
         for batch in wanted.split(_BATCH):
             chosen, coefficients = batch_omp(batch, donors, k)  # both (batch, k)
             sums.append(torch.einsum("bk,bkw->bw", coefficients, own[chosen]))

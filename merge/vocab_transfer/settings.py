@@ -8,7 +8,7 @@ from tokenizers import processors
 from transformers import AddedToken
 
 from llm_foundry.merge.vocab_transfer.matching import end_of_turn
-from llm_foundry.shared.chats.templates import own_template
+from llm_foundry.shared.chats.templates import get_template
 from llm_foundry.shared.models.saving import Description
 from llm_foundry.shared.models.source import Model
 from llm_foundry.shared.models.tensor_layout import with_rows
@@ -23,7 +23,7 @@ _OWN = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 def choose_template(old: Any, new: Any, keep_old: bool) -> None:
     """Leave `new` with a template whose markers are all single tokens."""
-    template, ids = own_template(old), new.get_vocab()
+    template, ids = get_template(old), new.get_vocab()
     markers = [token for token in old.added_tokens_decoder.values() if token.content.strip()]
     lacking = [token for token in markers if token.content in template and token.content not in ids]
     if keep_old:
@@ -33,8 +33,8 @@ def choose_template(old: Any, new: Any, keep_old: bool) -> None:
             log.info(f"Adding the template's markers to the tokenizer: {' '.join(each.content for each in lacking)}")
         new.add_tokens([AddedToken(each.content, special=each.special, normalized=False) for each in lacking])
         new.chat_template = old.chat_template
-    elif own_template(new):
-        if template and template != own_template(new):
+    elif get_template(new):
+        if template and template != get_template(new):
             log.info("The chat template is now the tokenizer's. --keep-chat-template keeps the model's own.")
     elif lacking:
         log.warning(

@@ -20,7 +20,7 @@ from llm_foundry.shared.models.source import Model
 from llm_foundry.shared.models.token_bytes import Spelling
 from llm_foundry.shared.models.tokenizer import load_tokenizer, pin_tokenizer, vocabulary_size
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.logs import log
@@ -73,7 +73,7 @@ class _Graft:
         """Return the ordinary tokens that both models have learnt."""
         return [number for number in self._kept if number in self._new.bytes and number < donor.layout.rows]
 
-    def write(self, folder: Folder, donor: Model | None) -> dict[str, Any]:
+    def write(self, folder: OutputDir, donor: Model | None) -> dict[str, Any]:
         model, layout = self._model, self._model.layout
         new_ids = {old: new for new, old in reversed(self._kept.items())}
         keep_framing(model.own_tokenizer(), self._tokenizer, new_ids)

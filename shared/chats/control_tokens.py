@@ -20,7 +20,7 @@ _ASSISTANTS_OWN = re.compile(r"think|answer|call|arg_", re.IGNORECASE)
 _UNTYPEABLE = uuid.uuid4().hex
 
 
-def control_tags(tokenizer: Any, backend: str, template: str = "") -> list[str]:
+def find_control_tags(tokenizer: Any, backend: str, template: str = "") -> list[str]:
     """Return the control tokens that `load_backend` would make from typed text.
 
     Those are the well-known tags, any that a chat template writes, and special tokens that the model itself can spell.
@@ -36,12 +36,12 @@ def control_tags(tokenizer: Any, backend: str, template: str = "") -> list[str]:
     return [token.content for number, token in tokenizer.added_tokens_decoder.items() if is_tag(number, token)]
 
 
-def is_assistants_own(tag: str) -> bool:
+def is_reply_tag(tag: str) -> bool:
     """Tell the tags of reasoning, answers and tool calls, which a model itself writes in a reply."""
     return bool(_ASSISTANTS_OWN.search(tag))
 
 
-def any_of(tokens: list[str]) -> re.Pattern[str]:
+def compile_alternatives(tokens: list[str]) -> re.Pattern[str]:
     return re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)")
 
 
@@ -56,7 +56,7 @@ def restore_trace_tags(messages: list[Any], shield: Callable[[str], str]) -> Non
             message["content"] = RESPONSE_OPEN + text[len(opening) : -len(closing)] + RESPONSE_CLOSE
 
 
-def for_typed_text(backend: str, tags: list[str]) -> str:
+def hide_control_tags(backend: str, tags: list[str]) -> str:
     """Return a serialised tokenizer in which these tokens have names that no text holds. All ids stay as they are."""
     if not tags:
         return backend

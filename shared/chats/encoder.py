@@ -19,18 +19,18 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
 from llm_foundry.shared.chats.control_tokens import (
-    any_of,
-    control_tags,
-    for_typed_text,
-    is_assistants_own,
+    compile_alternatives,
+    find_control_tags,
+    hide_control_tags,
+    is_reply_tag,
     restore_trace_tags,
 )
-from llm_foundry.shared.chats.templates import own_template
+from llm_foundry.shared.chats.templates import get_template
 from llm_foundry.shared.models.tokenizer import load_backend
 from llm_foundry.shared.utils.errors import UserError, first_line
 
 # A lone surrogate, which no record can hold. It stands inside a marker that a message merely spells out.
-_SHIELD = "\udfff"
+_ESCAPE = "\udfff"
 _PROBE = [
     {"role": role, "content": content}
     for role, content in (
@@ -44,11 +44,11 @@ _PROBE = [
 Spans = list[tuple[int, int]]
 
 
-def _shield(token: str) -> str:
-    return f"{token[0]}{_SHIELD}{token[1:]}"
+def _escape(token: str) -> str:
+    return f"{token[0]}{_ESCAPE}{token[1:]}"
 
 
-class Unusable(Exception):
+class BadChat(Exception):
     """A conversation cannot be encoded. The arguments are the reason to count, and what happened."""
 
 
@@ -71,11 +71,11 @@ class ChatEncoder:
     @classmethod
     def of(cls, tokenizer: Any, backend: str, template: str | None, trust_tags: bool = False) -> "ChatEncoder":
         """With `trust_tags`, only special tokens stay text."""
-        template = template or own_template(tokenizer)
+        template = template or get_template(tokenizer)
         markers = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         named = {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
-        tags = [] if trust_tags else control_tags(tokenizer, backend, template)
-        return cls(backend, for_typed_text(backend, tags), template, named, markers, tags)
+        tags = [] if trust_tags else find_control_tags(tokenizer, backend, template)
+        return cls(backend, hide_control_tags(backend, tags), template, named, markers, tags)
 
     @cached_property
     def probed(self) -> "ChatEncoder":
@@ -85,25 +85,25 @@ class ChatEncoder:
         try:
             text, _ = self._render(_PROBE[:2], {})
             after = text.partition(_PROBE[1]["content"])[2]
-            if not (marker := any_of(self.markers).search(after)) or after[: marker.start()].strip():
-                raise Unusable("", "it ends an answer with no special token, so a model would not learn to stop")
+            if not (marker := compile_alternatives(self.markers).search(after)) or after[: marker.start()].strip():
+                raise BadChat("", "it ends an answer with no special token, so a model would not learn to stop")
             tried = replace(self, terminator=marker[0])
             tried._spans(_PROBE[:2], {})
-        except Unusable as problem:
+        except BadChat as problem:
             return replace(self, refusal=f"The chat template cannot be trained on: {problem.args[1]}")
         return tried
 
     @cached_property
     def _control(self) -> re.Pattern[str]:
-        return any_of(self.markers + self.tags)
+        return compile_alternatives(self.markers + self.tags)
 
     @cached_property
     def _tag(self) -> re.Pattern[str]:
-        return any_of(self.tags)
+        return compile_alternatives(self.tags)
 
     @cached_property
     def _not_in_replies(self) -> re.Pattern[str]:
-        return any_of(self.markers + [tag for tag in self.tags if not is_assistants_own(tag)])
+        return compile_alternatives(self.markers + [tag for tag in self.tags if not is_reply_tag(tag)])
 
     @cached_property
     def _with_markers(self) -> Any:
@@ -117,7 +117,7 @@ class ChatEncoder:
         return backend
 
     def encode(self, fields: dict[str, Any]) -> tuple[list[int], NDArray[np.bool_]]:
-        """Raises `Unusable`."""
+        """Raises `BadChat`."""
         text, spans = self._spans(self._messages(fields), self._context(fields))
         ids, offsets = self._tokens(text)
         starts, ends = np.array(offsets, int).reshape(-1, 2).T
@@ -126,11 +126,11 @@ class ChatEncoder:
             # A tokenizer that trims offsets gives a run of spaces no width.
             trained |= (starts < end) & ((ends > start) | ((starts == ends) & (starts > start)))
         if not trained[1:].any():
-            raise Unusable("no_answer", "it has no assistant turn to train on")
+            raise BadChat("no_answer", "it has no assistant turn to train on")
         return ids, trained
 
     def prompt(self, fields: dict[str, Any]) -> list[int]:
-        """Return the ids after which a model answers. Raises `Unusable`."""
+        """Return the ids after which a model answers. Raises `BadChat`."""
         text, _ = self._render(self._messages(fields), self._context(fields), prompt=True)
         return self._tokens(text)[0]
 
@@ -140,16 +140,16 @@ class ChatEncoder:
             typed = str(
                 [self._messages(typed), self._shielded([typed.get("tools"), typed.get("chat_template_kwargs")])]
             )
-            return any(repr(_shield(tag))[1:-1] in typed for tag in self.tags)
+            return any(repr(_escape(tag))[1:-1] in typed for tag in self.tags)
         return bool(self._tag.search(typed))
 
     def _messages(self, fields: dict[str, Any]) -> list[Any]:
         messages: list[Any] = self._shielded(fields["messages"])
         for given, message in zip(fields["messages"], messages, strict=True):
             if given["role"] == "assistant" and isinstance(reply := given.get("content"), str):
-                message["content"] = self._not_in_replies.sub(lambda found: _shield(found[0]), reply)
+                message["content"] = self._not_in_replies.sub(lambda found: _escape(found[0]), reply)
         if fields.get("trace_id") is not None:
-            restore_trace_tags(messages, _shield)
+            restore_trace_tags(messages, _escape)
         return messages
 
     def _context(self, fields: dict[str, Any]) -> Any:
@@ -160,7 +160,7 @@ class ChatEncoder:
 
     def _shielded(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._control.sub(lambda found: _shield(found[0]), value)
+            return self._control.sub(lambda found: _escape(found[0]), value)
         if isinstance(value, dict):
             return {self._shielded(key): self._shielded(item) for key, item in value.items()}
         return [self._shielded(item) for item in value] if isinstance(value, list) else value
@@ -173,20 +173,20 @@ class ChatEncoder:
         try:
             (text,), spans = render_jinja_template([messages], **self.named_tokens | context | settings)
         except Exception as error:  # a template is a program, and may raise anything
-            raise Unusable("template_error", first_line(error)) from None
+            raise BadChat("template_error", first_line(error)) from None
         return text, spans[0] if spans else []
 
     def _spans(self, messages: list[Any], context: dict[str, Any]) -> tuple[str, Spans]:
         text, marked = self._render(messages, context)
         if any(self._drops_calls(text, messages, number, context) for number in range(len(messages))):
-            raise Unusable("template_error", "the template leaves tool calls out")
+            raise BadChat("template_error", "the template leaves tool calls out")
         spans = [(start, self._through_terminator(text, start, end)) for start, end in marked]
         spans = spans or list(self._found_spans(text, messages, context))
         wanted = [message.get("weight") != 0 for message in messages if message["role"] == "assistant"]
         if all(wanted):
             return text, spans
         if len(wanted) != len(spans):
-            raise Unusable("unclear_turns", "an answer has weight 0, and the template does not mark each answer once")
+            raise BadChat("unclear_turns", "an answer has weight 0, and the template does not mark each answer once")
         return text, list(compress(spans, wanted))
 
     def _drops_calls(self, text: str, messages: list[Any], number: int, context: dict[str, Any]) -> bool:
@@ -195,7 +195,7 @@ class ChatEncoder:
         without = {key: value for key, value in messages[number].items() if key != "tool_calls"}
         try:
             return self._render([*messages[:number], without, *messages[number + 1 :]], context)[0] == text
-        except Unusable:  # the template insists on them
+        except BadChat:  # the template insists on them
             return False
 
     def _through_terminator(self, text: str, start: int, end: int) -> int:
@@ -204,7 +204,7 @@ class ChatEncoder:
             return start + len(inside)
         following = re.compile(rf"\s*{re.escape(self.terminator)}").match(text, end)
         if not following and not any(map(inside.endswith, self.markers)):
-            raise Unusable("unclear_turns", "an answer has no terminator")
+            raise BadChat("unclear_turns", "an answer has no terminator")
         return following.end() if following else end
 
     def _found_spans(self, text: str, messages: list[Any], context: dict[str, Any]) -> Iterator[tuple[int, int]]:
@@ -213,21 +213,21 @@ class ChatEncoder:
                 continue
             prompt, _ = self._render(messages[:number], context, prompt=True)
             if not text.startswith(prompt):
-                raise Unusable("unclear_turns", "the prompt for an answer is not how the whole conversation begins")
+                raise BadChat("unclear_turns", "the prompt for an answer is not how the whole conversation begins")
             content = message["content"].strip()
             place = text.find(content, len(prompt))
             end = text.find(self.terminator, place + len(content)) + len(self.terminator)
             if place < 0 or not place < end <= len(self._render(messages[: number + 1], context)[0]):
-                raise Unusable("unclear_turns", "an answer or its terminator is missing from the whole conversation")
+                raise BadChat("unclear_turns", "an answer or its terminator is missing from the whole conversation")
             if self.terminator in text[len(prompt) : place] or "".join(text[len(prompt) : place].split()).endswith(
                 ("assistant", "assistant:")
             ):
-                raise Unusable("unclear_turns", "the template gives no prompt that ends where an answer starts")
+                raise BadChat("unclear_turns", "the template gives no prompt that ends where an answer starts")
             yield len(prompt), end
 
     def _tokens(self, text: str) -> tuple[list[int], Spans]:
         """The template has written any BOS, so the tokenizer adds none."""
-        if _SHIELD not in text:
+        if _ESCAPE not in text:
             encoding = self._with_markers.encode(text, add_special_tokens=False)
             return encoding.ids, encoding.offsets
         ids: list[int] = []
@@ -235,9 +235,9 @@ class ChatEncoder:
         start = 0
         for marker in [*self._control.finditer(text), None]:
             between = text[start : marker.start() if marker else None]
-            places = [start + place for place, char in enumerate(between + " ") if char != _SHIELD]
+            places = [start + place for place, char in enumerate(between + " ") if char != _ESCAPE]
             backend = self._after_marker if start else load_backend(self.text_backend)
-            encoding = backend.encode(between.replace(_SHIELD, ""), add_special_tokens=False)
+            encoding = backend.encode(between.replace(_ESCAPE, ""), add_special_tokens=False)
             ids += encoding.ids
             offsets += [(places[first], places[last]) for first, last in encoding.offsets]
             if marker:

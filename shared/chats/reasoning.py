@@ -6,11 +6,11 @@ THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 RESPONSE_OPEN, RESPONSE_CLOSE = "<tool_response>", "</tool_response>"
 
 
-def with_reasoning(reasoning: str, answer: str) -> str:
+def join_reasoning(reasoning: str, answer: str) -> str:
     """Join both into one text, since many chat templates pass over a field for reasoning."""
     return f"{THINK_OPEN}\n{reasoning}\n{THINK_CLOSE}\n\n{answer}" if reasoning else answer
 
 
-def opened_thought(tokenizer: Any, prompt_ids: list[int]) -> str:
+def get_think_prefix(tokenizer: Any, prompt_ids: list[int]) -> str:
     """Return the tag that belongs before a completion if the template wrote it, or cut reasoning looks like a reply."""
     return f"{THINK_OPEN}\n" if tokenizer.decode(prompt_ids[-8:]).rstrip().endswith(THINK_OPEN) else ""

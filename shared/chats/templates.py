@@ -12,18 +12,18 @@ _THINKING = {"chatml": "as_given", "reasoning": "always", "non-reasoning": "neve
 TEMPLATE_NAMES = [*_THINKING, "bare"]
 
 
-def chat_template(name: str) -> str:
+def builtin_template(name: str) -> str:
     if name == "bare":
         return (_TEMPLATES / "bare.jinja").read_text("utf-8")
     return f"{{%- set thinking = '{_THINKING[name]}' -%}}\n" + (_TEMPLATES / "chatml.jinja").read_text("utf-8")
 
 
-def own_template(tokenizer: Any) -> str:
+def get_template(tokenizer: Any) -> str:
     own = tokenizer.chat_template
     return (own.get("default") if isinstance(own, dict) else own) or ""
 
 
-def markers_in(template: str) -> list[str]:
+def find_markers(template: str) -> list[str]:
     """Return the words of the form <|im_end|>, each of which must be one token."""
     return re.findall(r"<\|\w+\|>", template)
 
@@ -33,11 +33,11 @@ def read_template(wanted: str) -> str:
     from llm_foundry.shared.models.tokenizer import load_tokenizer
 
     if wanted in TEMPLATE_NAMES:
-        return chat_template(wanted)
+        return builtin_template(wanted)
     if not (path := Path(wanted).expanduser()).exists():
         raise UserError(f"--chat-template {wanted}: no such template or file. {suggest(wanted, TEMPLATE_NAMES)}")
     if path.is_dir():
-        if not (template := own_template(load_tokenizer(str(path), "--chat-template"))):
+        if not (template := get_template(load_tokenizer(str(path), "--chat-template"))):
             raise UserError(f"--chat-template {path} is a tokenizer without a chat template.")
         return template
     return read_text(path)

@@ -14,8 +14,8 @@ from typing import Any, Generic, TypeVar
 
 from datatrove.utils.logging import logger as datatrove_log
 
-from llm_foundry.shared.stages.output_dir import WORK, Folder, Item
-from llm_foundry.shared.stages.status import FAILURES, Failure, Phase, Task
+from llm_foundry.shared.stages.output_dir import WORK, OutputDir, WorkItem
+from llm_foundry.shared.stages.status import FAILURES, Failure, Phase, TaskRecord
 from llm_foundry.shared.utils.files import write_json
 from llm_foundry.shared.utils.logs import log, log_to_file
 
@@ -24,10 +24,10 @@ T = TypeVar("T")
 Advance = Callable[[float], None]
 """Told the share of a unit that is done, from 0 to 1."""
 
-Work = Callable[[T, Folder, Advance], dict[str, Any]]
+Work = Callable[[T, OutputDir, Advance], dict[str, Any]]
 """Does one unit, writes its files through the folder, and returns a JSON result. It must pickle."""
 
-METERS = f"{WORK}/progress"
+PROGRESS_DIR = f"{WORK}/progress"
 
 
 def task_log(number: int) -> str:
@@ -35,22 +35,22 @@ def task_log(number: int) -> str:
 
 
 @dataclass(frozen=True)
-class Batch(Generic[T]):
+class WorkBatch(Generic[T]):
     phase: str
-    items: Sequence[Item[T]]
+    items: Sequence[WorkItem[T]]
     work: Work[T]
     root: Path
     reads: Sequence[str] = ()
     """The files in the stage's folder that the work needs."""
 
-    def marker(self, item: Item[T]) -> str:
+    def marker(self, item: WorkItem[T]) -> str:
         return f"{self.phase}-{item.name}"
 
-    def announce(self, tasks: int, log_of: Callable[[int], str] = task_log) -> None:
+    def assign_tasks(self, tasks: int, log_of: Callable[[int], str] = task_log) -> None:
         """Record which task has which units."""
-        shares = [Task(n, [self.marker(item) for item in self.items[n::tasks]], log_of(n)) for n in range(tasks)]
-        (self.root / METERS).mkdir(exist_ok=True)
-        for stale in (self.root / METERS).iterdir():
+        shares = [TaskRecord(n, [self.marker(item) for item in self.items[n::tasks]], log_of(n)) for n in range(tasks)]
+        (self.root / PROGRESS_DIR).mkdir(exist_ok=True)
+        for stale in (self.root / PROGRESS_DIR).iterdir():
             stale.unlink()
         Phase(self.phase, shares).write(self.root)
 
@@ -58,12 +58,12 @@ class Batch(Generic[T]):
         """Do one task's share. This makes a batch a step of a datatrove pipeline."""
         self.do(rank, self.items[rank::world_size])
 
-    def do(self, rank: int, items: Sequence[Item[T]]) -> None:
-        meter = _Meter(self.root / METERS / str(rank))
+    def do(self, rank: int, items: Sequence[WorkItem[T]]) -> None:
+        meter = _ProgressFile(self.root / PROGRESS_DIR / str(rank))
         try:
-            with log_to_file(Folder(self.root).reserve(task_log(rank))):
+            with log_to_file(OutputDir(self.root).reserve(task_log(rank))):
                 for item in items:
-                    folder, name = Folder(self.root), self.marker(item)
+                    folder, name = OutputDir(self.root), self.marker(item)
                     if folder.result(name, item.key) is None:  # a scheduler may start a task twice
                         log.debug(f"{name}: started")
                         folder.mark_done(name, item.key, self.work(item.unit, folder, meter.start(item.size)))
@@ -85,7 +85,7 @@ def quiet_datatrove() -> Iterator[None]:
         datatrove_log.enable("datatrove")
 
 
-class _Meter:
+class _ProgressFile:
     """A task's progress, kept in a file so that any process can read it."""
 
     def __init__(self, path: Path) -> None:

@@ -22,7 +22,7 @@ import huggingface_hub
 from datatrove.executor.jobs import ARRAY_INDEX_ENV_VAR, JobsPipelineExecutor
 from datatrove.io import get_datafolder
 
-from llm_foundry.shared.executors.batch import METERS, Batch, quiet_datatrove, task_log
+from llm_foundry.shared.executors.batch import PROGRESS_DIR, WorkBatch, quiet_datatrove, task_log
 from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.executors.serialization import (
     PickledAsStock,
@@ -31,21 +31,21 @@ from llm_foundry.shared.executors.serialization import (
     count_tasks,
     task_errors,
 )
-from llm_foundry.shared.inputs.sources import Source
-from llm_foundry.shared.stages.output_dir import WORK, Folder
+from llm_foundry.shared.inputs.sources import InputFile
+from llm_foundry.shared.stages.output_dir import WORK, OutputDir
 from llm_foundry.shared.stages.status import FAILURES
 from llm_foundry.shared.utils.errors import UserError, first_line
 from llm_foundry.shared.utils.files import digest
-from llm_foundry.shared.utils.hashes import content_hash
+from llm_foundry.shared.utils.hashes import hash_file
 from llm_foundry.shared.utils.install import ROOT
 from llm_foundry.shared.utils.logs import log, redact
-from llm_foundry.shared.utils.requirements import installed_pins
+from llm_foundry.shared.utils.requirements import pin_installed
 
 _S3_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL", "AWS_REGION")
-_MOST_AT_ONCE_UNASKED = 16
+_DEFAULT_WORKERS = 16
 
 
-def run(batch: Batch[Any], options: TaskOptions) -> None:
+def run(batch: WorkBatch[Any], options: TaskOptions) -> None:
     base = (options.jobs_folder or "").rstrip("/")
     if "://" not in base or redact(base) != base:
         raise UserError("--executor jobs needs --jobs-folder, such as hf://buckets/YOU/NAME, without credentials.")
@@ -58,7 +58,7 @@ def run(batch: Batch[Any], options: TaskOptions) -> None:
         raise UserError(f"Hugging Face refused: {first_line(error)}.") from None
 
 
-def _run(batch: Batch[Any], options: TaskOptions, remote: "_Remote", token: str) -> None:
+def _run(batch: WorkBatch[Any], options: TaskOptions, remote: "_Remote", token: str) -> None:
     launched = _Launched(token)
     executor = _Executor(launched, remote.url, options)
     executor._ensure_logging_dir_repo()
@@ -66,7 +66,7 @@ def _run(batch: Batch[Any], options: TaskOptions, remote: "_Remote", token: str)
     if left := _collect(batch, remote):
         batch = replace(batch, items=left)
         executor.tasks = count_tasks(batch, options)
-        batch.announce(executor.tasks)
+        batch.assign_tasks(executor.tasks)
         remote.clear("failures")
         executor.pipeline = [_send(batch, options, remote)]
         try:
@@ -112,7 +112,7 @@ class _Remote:
             self.files.rm(name, recursive=True)
 
 
-def _send(batch: Batch[Any], options: TaskOptions, remote: _Remote) -> Callable[..., None]:
+def _send(batch: WorkBatch[Any], options: TaskOptions, remote: _Remote) -> Callable[..., None]:
     """Upload the code and all that the batch reads, and return the step that runs it."""
     with remote.files.open("code.zip", "wb") as file:
         file.write(_zipped_code())
@@ -128,11 +128,11 @@ def _send(batch: Batch[Any], options: TaskOptions, remote: _Remote) -> Callable[
 
     class Packer(pickle.Pickler):
         def persistent_id(self, value: Any) -> Any:
-            if isinstance(value, Source) and "://" not in value.location:
+            if isinstance(value, InputFile) and "://" not in value.location:
                 name = upload(Path(value.location), f"{value.size}:{value.checksum() or value.content}")
                 return "source", replace(value, location=f"{remote.url}/{name}")
             if isinstance(value, Path) and value.is_file():  # a model, or a list of words
-                return "file", upload(value, f"{value.stat().st_size}:{content_hash(value)}")
+                return "file", upload(value, f"{value.stat().st_size}:{hash_file(value)}")
             return None
 
     Packer(content := io.BytesIO()).dump(batch)
@@ -152,14 +152,14 @@ def _zipped_code() -> bytes:
 def run_task(url: str, rank: int, world_size: int) -> None:
     """Inside a job: do a task's units in a new folder, and upload each with its marker last."""
     remote, scratch = _Remote(url), Path(tempfile.mkdtemp())
-    folder = Folder(scratch / "stage")
+    folder = OutputDir(scratch / "stage")
 
     class Unpacker(pickle.Unpickler):
         def persistent_load(self, key: Any) -> Any:
             return key[1] if key[0] == "source" else remote.fetch(key[1], scratch / key[1])
 
     folder.prepare()
-    (folder.root / METERS).mkdir()
+    (folder.root / PROGRESS_DIR).mkdir()
     try:
         with task_errors():
             batch = replace(Unpacker(io.BytesIO(remote.files.cat_file("batch.pickle"))).load(), root=folder.root)
@@ -178,7 +178,7 @@ def run_task(url: str, rank: int, world_size: int) -> None:
                 remote.put(folder.root / name, f"{target}/{rank}")
 
 
-def _collect(batch: Batch[Any], remote: _Remote) -> list[Any]:
+def _collect(batch: WorkBatch[Any], remote: _Remote) -> list[Any]:
     """Take the finished units into the stage, and return the others."""
     left = []
     for item in batch.items:
@@ -186,7 +186,7 @@ def _collect(batch: Batch[Any], remote: _Remote) -> list[Any]:
         if not remote.has(name) or (marker := json.loads(remote.files.cat_file(name)))["key"] != item.key:
             left.append(item)
             continue
-        folder = Folder(batch.root)
+        folder = OutputDir(batch.root)
         for result in marker["files"]:
             with folder.create(result) as file:
                 remote.get(f"results/{result}", file)
@@ -197,7 +197,7 @@ def _collect(batch: Batch[Any], remote: _Remote) -> list[Any]:
 def _fetch_reports(root: Path, remote: _Remote, tasks: int) -> None:
     for rank in range(tasks):
         if remote.has(f"reports/{rank}"):
-            with Folder(root).reserve(task_log(rank)).open("ab") as file:
+            with OutputDir(root).reserve(task_log(rank)).open("ab") as file:
                 remote.get(f"reports/{rank}", file)
         if remote.has(f"failures/{rank}"):
             remote.fetch(f"failures/{rank}", root / FAILURES / f"{rank}.json")
@@ -229,10 +229,10 @@ class _Executor(PickledAsStock, JobsPipelineExecutor):
             super().__init__(
                 [],
                 tasks=1,
-                workers=options.workers or _MOST_AT_ONCE_UNASKED,
+                workers=options.workers or _DEFAULT_WORKERS,
                 logging_dir=f"{url}/executor",
                 flavor=options.flavor,
-                dependencies=installed_pins("data,s3" if on_s3 else "data"),
+                dependencies=pin_installed("data,s3" if on_s3 else "data"),
                 timeout=options.time or 8 * 3600,
                 skip_completed=False,
                 labels={"work": digest(url)},

@@ -10,7 +10,7 @@ from typing import Any
 
 from datatrove.executor.local import LocalPipelineExecutor
 
-from llm_foundry.shared.executors.batch import Batch, quiet_datatrove
+from llm_foundry.shared.executors.batch import WorkBatch, quiet_datatrove
 from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.scheduler.environment import usable_cpus
 from llm_foundry.shared.stages.output_dir import WORK
@@ -18,9 +18,9 @@ from llm_foundry.shared.utils.errors import FoundryError
 from llm_foundry.shared.utils.logs import log_to_console
 
 
-def run(batch: Batch[Any], options: TaskOptions) -> None:
+def run(batch: WorkBatch[Any], options: TaskOptions) -> None:
     tasks = min(options.tasks or 8 * options.processes(), len(batch.items))
-    batch.announce(tasks)
+    batch.assign_tasks(tasks)
     books = str(batch.root.resolve() / WORK / "executor")
     _WatchedExecutor([batch], tasks, min(options.processes(), tasks), books, skip_completed=False).run()
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from llm_foundry.shared.scheduler.environment import usable_cpus
-from llm_foundry.shared.scheduler.request import Request
+from llm_foundry.shared.scheduler.request import ResourceRequest
 
 
 @dataclass(frozen=True)
@@ -28,8 +28,8 @@ class TaskOptions:
     words: Sequence[str] = field(default=(), repr=False)
     """The command's own, secrets included, for the job that carries it on."""
 
-    def request(self) -> Request:
-        return Request(self.partition, self.time, None, self.gpus, self.cpus, self.memory)
+    def request(self) -> ResourceRequest:
+        return ResourceRequest(self.partition, self.time, None, self.gpus, self.cpus, self.memory)
 
     def processes(self) -> int:
         cpus = usable_cpus()

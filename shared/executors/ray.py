@@ -11,15 +11,15 @@ from unittest.mock import patch
 
 from datatrove.executor.ray import RayPipelineExecutor
 
-from llm_foundry.shared.executors.batch import Batch, quiet_datatrove
+from llm_foundry.shared.executors.batch import WorkBatch, quiet_datatrove
 from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.executors.serialization import shared_step
 from llm_foundry.shared.stages.output_dir import WORK
 from llm_foundry.shared.utils.errors import UserError, first_line
-from llm_foundry.shared.utils.install import install_line
+from llm_foundry.shared.utils.install import install_command
 
 
-def run(batch: Batch[Any], options: TaskOptions) -> None:
+def run(batch: WorkBatch[Any], options: TaskOptions) -> None:
     nodes = [node["Resources"] for node in _connect(options).nodes() if node["Alive"]]
     cpus, gpus, memory = options.cpus or 1, options.gpus or 0, options.memory or 1024
     needs = {"CPU": cpus, "GPU": gpus, "memory": memory << 20}
@@ -29,7 +29,7 @@ def run(batch: Batch[Any], options: TaskOptions) -> None:
     workers = options.workers or slots
     tasks = min(options.tasks or workers, len(batch.items))  # each task is a new process, which loads its libraries
     step = shared_step(batch, options)
-    batch.announce(tasks)
+    batch.assign_tasks(tasks)
     with quiet_datatrove():
         RayPipelineExecutor(
             [step],
@@ -51,7 +51,7 @@ def _connect(options: TaskOptions) -> Any:
     try:
         import ray
     except ModuleNotFoundError:
-        raise UserError(f"--executor ray needs Ray. Install it with: {install_line('ray')}") from None
+        raise UserError(f"--executor ray needs Ray. Install it with: {install_command('ray')}") from None
     if ray.is_initialized():
         return ray
     quiet = {"logging_level": "error", "log_to_driver": False}

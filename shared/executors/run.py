@@ -8,12 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
-from llm_foundry.shared.executors.batch import METERS, Batch, Work
+from llm_foundry.shared.executors.batch import PROGRESS_DIR, Work, WorkBatch
 from llm_foundry.shared.executors.options import TaskOptions
-from llm_foundry.shared.stages.output_dir import Folder, Item
+from llm_foundry.shared.stages.output_dir import OutputDir, WorkItem
 from llm_foundry.shared.stages.status import Phase
 from llm_foundry.shared.utils.logs import log
-from llm_foundry.shared.utils.progress import progress
+from llm_foundry.shared.utils.progress import show_progress
 
 T = TypeVar("T")
 
@@ -21,13 +21,18 @@ _MODULES = {"local": "local", "slurm": "slurm", "ray": "ray", "jobs": "hf_jobs"}
 
 
 def run_units(
-    phase: str, items: Sequence[Item[T]], work: Work[T], folder: Folder, tasks: TaskOptions, reads: Sequence[str] = ()
+    phase: str,
+    items: Sequence[WorkItem[T]],
+    work: Work[T],
+    folder: OutputDir,
+    tasks: TaskOptions,
+    reads: Sequence[str] = (),
 ) -> list[dict[str, Any]]:
     """Do the units that are not done yet, and return the results of all, in order.
 
     `reads` names the files of earlier phases that the work needs.
     """
-    batch = Batch(phase, items, work, folder.root, reads)
+    batch = WorkBatch(phase, items, work, folder.root, reads)
     results = {item.name: folder.result(batch.marker(item), item.key) for item in items}
     if pending := [item for item in items if results[item.name] is None]:
         if len(pending) < len(items):
@@ -36,7 +41,7 @@ def run_units(
             folder.forget(batch.marker(item))
         executor = importlib.import_module(f"llm_foundry.shared.executors.{_MODULES[tasks.executor]}")
         total = sum(item.size for item in items)
-        with _show_progress(phase, folder.root / METERS, total, total - sum(item.size for item in pending)):
+        with _show_progress(phase, folder.root / PROGRESS_DIR, total, total - sum(item.size for item in pending)):
             executor.run(replace(batch, items=pending), tasks)
         results |= {item.name: folder.result(batch.marker(item), item.key) for item in pending}
     if None in results.values():
@@ -53,7 +58,7 @@ def _show_progress(label: str, meters: Path, total: int, done_before: int) -> It
             with suppress(OSError, ValueError):
                 report(done_before + sum(int(path.read_text()) for path in meters.iterdir()))
 
-    with progress(label, total, done_before) as report:
+    with show_progress(label, total, done_before) as report:
         thread = threading.Thread(target=poll, daemon=True)
         thread.start()
         try:

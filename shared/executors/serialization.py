@@ -13,20 +13,20 @@ from typing import Any
 
 from datatrove.utils.logging import logger as datatrove_log
 
-from llm_foundry.shared.executors.batch import Batch
+from llm_foundry.shared.executors.batch import WorkBatch
 from llm_foundry.shared.executors.options import TaskOptions
-from llm_foundry.shared.inputs.slices import split_portion
+from llm_foundry.shared.inputs.slices import parse_slice
 from llm_foundry.shared.stages.output_dir import WORK
 from llm_foundry.shared.utils.errors import FoundryError, UserError
 from llm_foundry.shared.utils.files import atomic_write
 from llm_foundry.shared.utils.install import ROOT
 from llm_foundry.shared.utils.logs import log_to_console, redact
 
-MOST_TASKS_UNASKED = 200
+DEFAULT_MAX_TASKS = 200
 
 
-def count_tasks(batch: Batch[Any], options: TaskOptions) -> int:
-    return min(options.tasks or MOST_TASKS_UNASKED, len(batch.items))
+def count_tasks(batch: WorkBatch[Any], options: TaskOptions) -> int:
+    return min(options.tasks or DEFAULT_MAX_TASKS, len(batch.items))
 
 
 def arrival(code: str, module: str, parcel: str) -> Callable[..., None]:
@@ -38,7 +38,7 @@ def arrival(code: str, module: str, parcel: str) -> Callable[..., None]:
 def check_for_secrets(content: bytes, options: TaskOptions) -> bytes:
     for word in options.words:
         # Up to any pattern, which the files' own names replace.
-        if redact(word) != word and os.fsencode(split_portion(word)[0].split("*")[0].rstrip("/")) in content:
+        if redact(word) != word and os.fsencode(parse_slice(word)[0].split("*")[0].rstrip("/")) in content:
             raise UserError(
                 f"--executor {options.executor} would store the credential of {redact(word)} in a file. "
                 "Run the command with --download-only first, or give credentials through the environment."
@@ -46,7 +46,7 @@ def check_for_secrets(content: bytes, options: TaskOptions) -> bytes:
     return content
 
 
-def shared_step(batch: Batch[Any], options: TaskOptions) -> Callable[..., None]:
+def shared_step(batch: WorkBatch[Any], options: TaskOptions) -> Callable[..., None]:
     """Store a batch for tasks that see the same file system, and return the step that runs it."""
     path = batch.root.resolve() / WORK / f"{batch.phase}.pickle"
     with atomic_write(path) as file:

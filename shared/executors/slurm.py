@@ -12,16 +12,30 @@ from unittest.mock import patch
 
 from datatrove.executor.slurm import SlurmPipelineExecutor
 
-from llm_foundry.shared.executors.batch import Batch, quiet_datatrove
+from llm_foundry.shared.executors.batch import WorkBatch, quiet_datatrove
 from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.executors.serialization import PickledAsStock, count_tasks, shared_step
 from llm_foundry.shared.scheduler import slurm
-from llm_foundry.shared.scheduler.job_files import Command, Options, log_options, resource_options, sbatch_file, submit
-from llm_foundry.shared.scheduler.profile import Site
+from llm_foundry.shared.scheduler.job_files import (
+    JobCommand,
+    SbatchOptions,
+    log_options,
+    render_sbatch,
+    resource_options,
+    submit,
+)
+from llm_foundry.shared.scheduler.profile import ClusterProfile
 from llm_foundry.shared.scheduler.resources import allocate
-from llm_foundry.shared.scheduler.submit import FOLLOWER, FOLLOWER_LOG, TASK, array_site, follower_request, unique_name
-from llm_foundry.shared.stages.output_dir import WORK, Folder
-from llm_foundry.shared.stages.runner import HandedOver
+from llm_foundry.shared.scheduler.submit import (
+    ARRAY_TASK,
+    FOLLOW_UP,
+    FOLLOW_UP_LOG,
+    follow_up_request,
+    load_array_profile,
+    unique_job_name,
+)
+from llm_foundry.shared.stages.output_dir import WORK, OutputDir
+from llm_foundry.shared.stages.runner import HandedToSlurm
 from llm_foundry.shared.stages.status import Attempt, Phase
 from llm_foundry.shared.utils.errors import FoundryError, UserError
 from llm_foundry.shared.utils.logs import log
@@ -29,27 +43,27 @@ from llm_foundry.shared.utils.logs import log
 _FOLLOWS = "LLM_FOUNDRY_FOLLOWS"
 
 
-def run(batch: Batch[Any], options: TaskOptions) -> None:
+def run(batch: WorkBatch[Any], options: TaskOptions) -> None:
     root, attempt = batch.root, Attempt.read(batch.root)
     assert attempt is not None  # the stage has begun
     if attempt.phase == batch.phase and (finished := Phase.read(root)):
         raise finished.error(root)
-    site = array_site(options.cluster)
+    site = load_array_profile(options.cluster)
     if not slurm.is_installed():
         raise UserError("sbatch is not on PATH. Run --executor slurm on a Slurm cluster's login node.")
     # The jobs of one command keep one name, also from one cycle of a crawl to the next.
     inherited = os.environ.get(_FOLLOWS) == os.environ.get("SLURM_JOB_NAME", "")
-    name = os.environ[_FOLLOWS] if inherited else unique_name(Path(options.script).stem)
-    of_tasks = resource_options(site, allocate(site, options.request(), TASK)) | {"job-name": name}
-    of_follower = resource_options(site, allocate(site, follower_request(options.request()), FOLLOWER))
+    name = os.environ[_FOLLOWS] if inherited else unique_job_name(Path(options.script).stem)
+    of_tasks = resource_options(site, allocate(site, options.request(), ARRAY_TASK)) | {"job-name": name}
+    of_follower = resource_options(site, allocate(site, follow_up_request(options.request()), FOLLOW_UP))
     size = int(site["max_array_size"] or 0) or slurm.max_array_size()
     if not size:
         raise UserError("This Slurm has job arrays turned off. Submit the command as one job, with tools/submit.py.")
 
     tasks, step = count_tasks(batch, options), shared_step(batch, options)
     logs = [f"logs/slurm/{batch.phase}-{number // size}-{number % size}.log" for number in range(tasks)]
-    Folder(root).own([*logs, FOLLOWER_LOG])
-    batch.announce(tasks, logs.__getitem__)
+    OutputDir(root).own([*logs, FOLLOW_UP_LOG])
+    batch.assign_tasks(tasks, logs.__getitem__)
     replace(attempt, job_name=name, phase=batch.phase).write(root)  # first, so that no job is ever off the books
 
     arrays: list[str] = []
@@ -68,18 +82,18 @@ def run(batch: Batch[Any], options: TaskOptions) -> None:
     log.info(f"{batch.phase}: submitted {tasks} task(s) as job {', '.join(arrays)}")
 
     def follow() -> None:
-        lines = of_follower | log_options(root / FOLLOWER_LOG) | {"job-name": name, "no-requeue": None}
+        lines = of_follower | log_options(root / FOLLOW_UP_LOG) | {"job-name": name, "no-requeue": None}
         words = [*options.words, *([] if inherited else ["--no-wait"])]
         # afterany, so that it also runs to say which task failed.
-        command = Command(options.script, words, variables={_FOLLOWS: name})
+        command = JobCommand(options.script, words, variables={_FOLLOWS: name})
         follower = submit(site, lines, command, f"--dependency=afterany:{':'.join(arrays)}")
         if options.wait:
             _wait(root, name)
         else:
-            slurm.pass_on_dependents(follower)
+            slurm.transfer_dependents(follower)
             log.info(f"Job {follower} will go on from there. To watch: foundry status {root}")
 
-    raise HandedOver(follow)
+    raise HandedToSlurm(follow)
 
 
 def _wait(root: Path, name: str) -> None:
@@ -87,13 +101,13 @@ def _wait(root: Path, name: str) -> None:
     if attempt := Attempt.read(root):  # a finished stage has none
         if attempt.failure:
             raise attempt.failure.error()
-        raise FoundryError(f"The jobs have ended, and {root} is not finished. See {root / FOLLOWER_LOG}.")
+        raise FoundryError(f"The jobs have ended, and {root} is not finished. See {root / FOLLOW_UP_LOG}.")
 
 
 @dataclass(frozen=True)
 class _Launcher:
-    site: Site
-    options: Options
+    site: ClusterProfile
+    options: SbatchOptions
     ranks: list[int]
 
 
@@ -135,14 +149,14 @@ class _ArrayExecutor(PickledAsStock, SlurmPipelineExecutor):
     def get_incomplete_ranks(self, *_: Any) -> list[int]:
         return self.launcher.ranks
 
-    def _job(self) -> tuple[Options, Command]:
+    def _job(self) -> tuple[SbatchOptions, JobCommand]:
         # -P keeps files in the working folder from hiding modules.
         words = ["-m", "datatrove.tools.launch_pickled_pipeline", self.logging_dir.resolve_paths("executor.pik")]
         array = f"0-{len(self.launcher.ranks) - 1}" + (f"%{self.workers}" if self.workers > 0 else "")
-        return self.launcher.options | {"array": array, "requeue": None}, Command("-P", words)
+        return self.launcher.options | {"array": array, "requeue": None}, JobCommand("-P", words)
 
     def get_launch_file_contents(self, sbatch_args: dict[str, Any], run_script: str) -> str:
-        return sbatch_file(self.launcher.site, *self._job())
+        return render_sbatch(self.launcher.site, *self._job())
 
     def launch_merge_stats(self) -> None:
         """The manifest has the counts."""

@@ -9,14 +9,14 @@ from typing import Any, BinaryIO
 import pyarrow
 import pyarrow.parquet
 
-from llm_foundry.shared.inputs.rows import MAX_RECORD_CHARS, Row, WrongShape, too_long
-from llm_foundry.shared.inputs.sources import Window
+from llm_foundry.shared.inputs.rows import MAX_RECORD_CHARS, Row, WrongFormat, too_long_error
+from llm_foundry.shared.inputs.sources import LimitedReader
 
 _BATCH_ROWS = 256
 _MOST_BYTES_A_CHARACTER = 4
 
 
-def parquet_rows(file: BinaryIO, span: tuple[int, int] | None) -> Iterator[Row]:
+def read_parquet(file: BinaryIO, span: tuple[int, int] | None) -> Iterator[Row]:
     """Read a range of row groups, or all."""
     table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
     groups = range(*span or [table.num_row_groups])
@@ -33,25 +33,25 @@ def _safe_batch(group: Any) -> int:
     """Return how many rows to unpack at once. A row group states its sizes, though not those of its rows."""
     size, average = group.total_byte_size, group.total_byte_size // max(group.num_rows, 1)
     if average > _MOST_BYTES_A_CHARACTER * MAX_RECORD_CHARS:
-        raise too_long()
+        raise too_long_error()
     packed = sum(group.column(number).total_compressed_size for number in range(group.num_columns))
     # What packs this well may be one long value that a dictionary gives to every row.
     longest = size if size > 100 * packed else average
     return min(max(MAX_RECORD_CHARS // max(longest, 1), 1), _BATCH_ROWS)
 
 
-def arrow_rows(stream: Any, compressed: bool) -> Iterator[Row]:
-    buffered = io.BufferedReader(Window(stream))
+def read_arrow(stream: Any, compressed: bool) -> Iterator[Row]:
+    buffered = io.BufferedReader(LimitedReader(stream))
     if buffered.peek(6).startswith(b"ARROW1"):
         if compressed:
-            raise WrongShape("an Arrow file of this kind is read from its end. Unpack it first.")
+            raise WrongFormat("an Arrow file of this kind is read from its end. Unpack it first.")
         file = pyarrow.ipc.open_file(stream)
         yield from _rows(map(file.get_batch, range(file.num_record_batches)))
     else:
         yield from _rows(_batches_of_streams(buffered))
 
 
-def _batches_of_streams(buffered: "io.BufferedReader[Window]") -> Iterator[pyarrow.RecordBatch]:
+def _batches_of_streams(buffered: "io.BufferedReader[LimitedReader]") -> Iterator[pyarrow.RecordBatch]:
     """Arrow's reader ends with the first stream of a file in which several were joined."""
     yield from pyarrow.ipc.open_stream(buffered)
     while buffered.peek(1):
@@ -85,7 +85,7 @@ def _one_by_one(rows: pyarrow.RecordBatch) -> Iterator[dict[str, Any]]:
     for number in range(rows.num_rows):
         (fields,) = _python_rows(rows.slice(number, 1))
         if _characters(fields) > MAX_RECORD_CHARS:
-            raise too_long()
+            raise too_long_error()
         yield fields
 
 

@@ -4,7 +4,7 @@ import json
 import re
 from typing import Any
 
-from llm_foundry.shared.inputs.rows import Row, Unparsed, folded
+from llm_foundry.shared.inputs.rows import Row, UnparsedRow, normalize_key
 
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant", "observation": "tool"}
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -14,29 +14,29 @@ _TURN_KEYS = ("role", "content", "from", "value")
 _LIKE_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""", re.IGNORECASE)
 
 
-class NoConversation(Exception):
+class BadConversation(Exception):
     """The row looks like a conversation, and is none for the reason given."""
 
 
-def with_usual_keys(fields: dict[str, Any], known: tuple[str, ...] = _ROW_KEYS) -> dict[str, Any]:
+def normalize_keys(fields: dict[str, Any], known: tuple[str, ...] = _ROW_KEYS) -> dict[str, Any]:
     """Respell keys such as `Instruction`, as a spreadsheet's headings have them."""
     return {
-        usual if (usual := folded(key)) in known and usual not in fields else key: value
+        usual if (usual := normalize_key(key)) in known and usual not in fields else key: value
         for key, value in fields.items()
     }
 
 
-def with_turns_parsed(row: Row) -> Row:
+def parse_turn_cells(row: Row) -> Row:
     """A table holds a list of turns as JSON text, which must not be trained on as if somebody had said it."""
     line, cells = row
-    if isinstance(cells, Unparsed):
+    if isinstance(cells, UnparsedRow):
         return row
     for name, cell in cells.items():
-        if _LIKE_TURNS.match(cell) and folded(name) in _WITH_TURNS:
+        if _LIKE_TURNS.match(cell) and normalize_key(name) in _WITH_TURNS:
             try:
                 cells[name] = json.loads(cell)
             except (ValueError, RecursionError):
-                return line, Unparsed(cell, f"the turns in '{name}' are not JSON (save the data as JSON lines)")
+                return line, UnparsedRow(cell, f"the turns in '{name}' are not JSON (save the data as JSON lines)")
     return row
 
 
@@ -48,40 +48,40 @@ def is_conversation(fields: dict[str, Any], has_text: bool) -> bool:
     return all(isinstance(fields.get(key), str) for key in ("instruction", "output"))
 
 
-def with_messages(fields: dict[str, Any]) -> dict[str, Any]:
+def to_messages(fields: dict[str, Any]) -> dict[str, Any]:
     """Return a row's fields with `messages` first, in place of ShareGPT's or Alpaca's."""
     rest = dict(fields)
     if rest.get("messages") is not None:
-        return {"messages": _checked(rest.pop("messages"))} | rest
+        return {"messages": _check_turns(rest.pop("messages"))} | rest
     rest.pop("messages", None)
     if (turns := rest.pop("conversations", None)) is None:
         question = "\n\n".join(filter(None, (rest.pop("instruction"), str(rest.pop("input", None) or ""))))
         history = rest.pop("history", None) or []
         if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-            raise NoConversation("its history is not a list of questions with their answers")
+            raise BadConversation("its history is not a list of questions with their answers")
         pairs = [*history, (question, rest.pop("output"))]
         turns = [{"role": role, "content": pair[n]} for pair in pairs for n, role in enumerate(("user", "assistant"))]
-    messages = _checked(turns)
+    messages = _check_turns(turns)
     if isinstance(rest.get("system"), str) and messages[0]["role"] != "system" and (system := rest.pop("system")):
         messages.insert(0, {"role": "system", "content": system})
     return {"messages": messages} | rest
 
 
-def _checked(turns: Any) -> list[dict[str, Any]]:
+def _check_turns(turns: Any) -> list[dict[str, Any]]:
     if not isinstance(turns, list) or not turns:
-        raise NoConversation("its messages are not a list of turns")
+        raise BadConversation("its messages are not a list of turns")
     return [_message(turn, number) for number, turn in enumerate(turns, 1)]
 
 
 def _message(turn: Any, number: int) -> dict[str, Any]:
     if not isinstance(turn, dict):
-        raise NoConversation(f"message {number} has no role and content")
-    turn = with_usual_keys(turn, _TURN_KEYS)
+        raise BadConversation(f"message {number} has no role and content")
+    turn = normalize_keys(turn, _TURN_KEYS)
     message = {key: value for key, value in turn.items() if value is not None}  # Parquet fills absent keys with null
     role = str(message.pop("role", None) or message.pop("from", "")).strip().lower()
     content = message.pop("content") if "content" in message else message.pop("value", None)
     if (role := _SHAREGPT_ROLES.get(role, role)) not in _ROLES:
-        raise NoConversation(f"message {number} has the role '{role}', which is none of {', '.join(_ROLES)}")
+        raise BadConversation(f"message {number} has the role '{role}', which is none of {', '.join(_ROLES)}")
     if isinstance(content, list) and all(
         isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
     ):
@@ -89,5 +89,5 @@ def _message(turn: Any, number: int) -> dict[str, Any]:
     if content is None and message.get("tool_calls"):
         content = ""
     if not isinstance(content, str):
-        raise NoConversation(f"the content of message {number} is not text")
+        raise BadConversation(f"the content of message {number} is not text")
     return {"role": role, "content": content} | message

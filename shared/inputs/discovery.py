@@ -10,89 +10,94 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from llm_foundry.shared.inputs import remote
-from llm_foundry.shared.inputs.file_info import File, inspect_files
-from llm_foundry.shared.inputs.listing import Finder, Found, Known
+from llm_foundry.shared.inputs.file_info import FileRef, inspect_files
+from llm_foundry.shared.inputs.listing import FileLister, ListedFile, ListingCache
 from llm_foundry.shared.inputs.options import InputOptions
-from llm_foundry.shared.inputs.slices import Portion, split_portion
-from llm_foundry.shared.inputs.sources import Source
-from llm_foundry.shared.stages.manifest import Manifest, check_hashes, sources_content
-from llm_foundry.shared.stages.runner import last_finished
+from llm_foundry.shared.inputs.slices import Slice, parse_slice
+from llm_foundry.shared.inputs.sources import InputFile
+from llm_foundry.shared.stages.manifest import Manifest, check_hashes, hash_sources
+from llm_foundry.shared.stages.runner import find_last_manifest
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest
 from llm_foundry.shared.utils.logs import log
+from llm_foundry.shared.utils.remote_fs import remote_errors
 
 
 @dataclass(frozen=True)
-class Input:
+class ResolvedInput:
     """What one word after `--input` stands for."""
 
     spec: str
-    portion: Portion
-    sources: list[Source]
+    portion: Slice
+    sources: list[InputFile]
     identities: list[dict[str, Any]]
     has_splits: bool
     passed_over: Sequence[str] = ()
     """The files below it that are not read. A hidden folder stands for all that is in it."""
 
     @classmethod
-    def of(cls, spec: str, sources: list[Source]) -> "Input":
-        return cls(spec, Portion(), sources, [source.identity() for source in sources], has_splits=False)
+    def of(cls, spec: str, sources: list[InputFile]) -> "ResolvedInput":
+        return cls(spec, Slice(), sources, [source.identity() for source in sources], has_splits=False)
 
 
 class _Listing(NamedTuple):
     spec: str
-    files: list[Found]
+    files: list[ListedFile]
     passed_over: list[str]
     is_folder: bool = False
 
 
-def discover(options: InputOptions, output: Path | None = None) -> list[Input]:
+def discover_inputs(options: InputOptions, output: Path | None = None) -> list[ResolvedInput]:
     """Find every input's files. `output` is passed over where it lies inside an input folder."""
     # With --download-only, local inputs need nothing, and may be outputs that are not made yet.
     specs = [spec for spec in options.input if "://" in spec or not options.download_only]
-    known = Known(output)
+    known = ListingCache(output)
     listings = [_list(spec, options, known) for spec in specs]
     files = [file for listing in listings for file in listing.files]
-    sources = iter(inspect_files([File(file.path, file.name, file.size, file.listed) for file in files]))
-    inputs = [_input(each, list(islice(sources, len(each.files))), options, output) for each in listings]
+    sources = iter(inspect_files([FileRef(file.path, file.name, file.size, file.listed) for file in files]))
+    inputs = [_resolve_input(each, list(islice(sources, len(each.files))), options, output) for each in listings]
     if not options.download_only:
         _check_together(inputs, options)
     return inputs
 
 
-def contents_of(inputs: Iterable[Input]) -> dict[str, str]:
-    """Return the inputs' entries of `Job.contents`."""
+def input_contents(inputs: Iterable[ResolvedInput]) -> dict[str, str]:
+    """Return the inputs' entries of `StageJob.contents`."""
     sources = [source for found in inputs for source in found.sources]
     large = defaultdict(set)
     for source in sources:
         if source.content:
             large[source.content_key].add(source.content)
-    return sources_content(map(Source.identity, sources)) | {key: digest(sorted(large[key])) for key in large}
+    return hash_sources(map(InputFile.identity, sources)) | {key: digest(sorted(large[key])) for key in large}
 
 
-def passed_over_by(inputs: Iterable[Input]) -> list[str]:
+def list_skipped(inputs: Iterable[ResolvedInput]) -> list[str]:
     return [name for found in inputs for name in found.passed_over]
 
 
-def _list(spec: str, options: InputOptions, known: Known) -> _Listing:
-    location, _ = split_portion(spec)
+def _list(spec: str, options: InputOptions, known: ListingCache) -> _Listing:
+    location, _ = parse_slice(spec)
     if "://" not in location:
-        finder = Finder(os.path.expanduser(location), options, known)
+        finder = FileLister(os.path.expanduser(location), options, known)
         return _Listing(spec, finder.find(), finder.passed_over, finder.is_folder)
-    if not options.download_only and (copies := remote.downloaded(location, options)):
-        files = [Found(path, name, os.path.getsize(path), stage, listed=listed) for path, name, stage, listed in copies]
+    if not options.download_only and (copies := remote.find_download(location, options)):
+        files = [
+            ListedFile(path, name, os.path.getsize(path), stage, listed=listed) for path, name, stage, listed in copies
+        ]
         return _Listing(spec, files, [])
-    with remote.explained(location):
-        if (urls := remote.hub_files(location, options)) is None:
-            finder = Finder(location, options, known)
+    with remote_errors(location):
+        if (urls := remote.list_hub_files(location, options)) is None:
+            finder = FileLister(location, options, known)
             return _Listing(spec, finder.find(), finder.passed_over, finder.is_folder)
         whole = replace(options, split=None)
-        files = [file._replace(name=name) for url, name in urls for file in Finder(url, whole, known).find()]
+        files = [file._replace(name=name) for url, name in urls for file in FileLister(url, whole, known).find()]
         return _Listing(spec, files, [])
 
 
-def _input(listing: _Listing, sources: list[Source], options: InputOptions, output: Path | None) -> Input:
-    location, portion = split_portion(listing.spec)
+def _resolve_input(
+    listing: _Listing, sources: list[InputFile], options: InputOptions, output: Path | None
+) -> ResolvedInput:
+    location, portion = parse_slice(listing.spec)
     pairs, passed_over = list(zip(listing.files, sources, strict=True)), listing.passed_over
     if listing.is_folder and _has_raw_files_for_its_stages(location, pairs, output):
         passed_over = passed_over + [file.name for file, _ in pairs if file.stage]
@@ -110,11 +115,11 @@ def _input(listing: _Listing, sources: list[Source], options: InputOptions, outp
             identities.append(identity)
     if options.download_only:
         remote.download([(file.path, file.name, file.identity) for file, _ in pairs], location, options)
-    has_splits = remote.is_hub_data_set(location) or any(file.of_split for file, _ in pairs)
-    return Input(location, portion, sources, identities, has_splits, passed_over)
+    has_splits = remote.is_hub_dataset(location) or any(file.of_split for file, _ in pairs)
+    return ResolvedInput(location, portion, sources, identities, has_splits, passed_over)
 
 
-def _has_raw_files_for_its_stages(folder: str, pairs: list[tuple[Found, Source]], output: Path | None) -> bool:
+def _has_raw_files_for_its_stages(folder: str, pairs: list[tuple[ListedFile, InputFile]], output: Path | None) -> bool:
     """Tell whether all stages in a folder were made from its raw files. Refuses a folder that is open to doubt."""
     stages = list(dict.fromkeys(file.stage for file, _ in pairs if file.stage))
     raw = [source for file, source in pairs if not file.stage]
@@ -129,7 +134,7 @@ def _has_raw_files_for_its_stages(folder: str, pairs: list[tuple[Found, Source]]
                     )
         return False
     manifests = {key: stage.manifest for key, stage in by_fingerprint.items()}
-    if stages and output and (own := last_finished(output)):
+    if stages and output and (own := find_last_manifest(output)):
         manifests |= dict.fromkeys(_fingerprints(own), own)
     names = {key for source in raw for key in (source.hash, posixpath.basename(source.name))}
     for stage in stages:
@@ -157,8 +162,8 @@ def _raw_inputs_found(manifest: Manifest, manifests: dict[str, Manifest], names:
             yield from _raw_inputs_found(parent, others, names) if parent else [False]
 
 
-def _check_kinds(spec: str, sources: list[Source], options: InputOptions) -> None:
-    location, portion = split_portion(spec)
+def _check_kinds(spec: str, sources: list[InputFile], options: InputOptions) -> None:
+    location, portion = parse_slice(spec)
     archives = options.expects == "archives"
     if not sources:
         kinds = "WARC or WET" if archives else "PDF" if options.pdf else "JSON, Parquet, Arrow, CSV or text"
@@ -173,12 +178,12 @@ def _check_kinds(spec: str, sources: list[Source], options: InputOptions) -> Non
         raise UserError(f"{spec}: archives are read whole. Give fewer files instead.")
 
 
-def _check_together(inputs: list[Input], options: InputOptions) -> None:
-    if options.subset and not any(map(remote.is_hub_data_set, (found.spec for found in inputs))):
+def _check_together(inputs: list[ResolvedInput], options: InputOptions) -> None:
+    if options.subset and not any(map(remote.is_hub_dataset, (found.spec for found in inputs))):
         raise UserError("--subset is for hf://datasets/OWNER/NAME. Otherwise, give the subset's folder as --input.")
     if options.split and not any(found.has_splits for found in inputs):
         raise UserError("--split is for Hub data sets and saved ones. Otherwise, give the split's files as --input.")
-    seen: dict[str, list[Portion]] = {}
+    seen: dict[str, list[Slice]] = {}
     for found in inputs:
         for source in found.sources:
             others = seen.setdefault(os.path.realpath(source.location), [])

@@ -14,12 +14,19 @@ from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 from llm_foundry.shared.inputs.options import InputOptions
-from llm_foundry.shared.inputs.sources import format_by_name
-from llm_foundry.shared.stages.manifest import MANIFEST, STATE, Manifest, check_sizes, parse_manifest, unfinished
-from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.inputs.sources import guess_format
+from llm_foundry.shared.stages.manifest import (
+    MANIFEST,
+    STATE_DIR,
+    Manifest,
+    check_sizes,
+    parse_manifest,
+    unfinished_error,
+)
+from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.utils.errors import UserError, suggest
-from llm_foundry.shared.utils.files import as_glob, existing_start
-from llm_foundry.shared.utils.remote_fs import file_system
+from llm_foundry.shared.utils.files import escape_glob, find_existing_prefix
+from llm_foundry.shared.utils.remote_fs import open_fs
 
 _MAGIC = re.compile(r"[*?\[]")
 _NOT_DATA = re.compile(
@@ -28,7 +35,7 @@ _NOT_DATA = re.compile(
 
 
 @dataclass(frozen=True, eq=False)
-class Stage:
+class FinishedStage:
     """A finished stage's folder."""
 
     root: str
@@ -45,46 +52,48 @@ class Stage:
         return dict(found)
 
 
-class Found(NamedTuple):
+class ListedFile(NamedTuple):
     path: str
     name: str
     size: int
     identity: dict[str, Any] | None = None
     """Of the part of a stage that it is in."""
-    stage: Stage | None = None
+    stage: FinishedStage | None = None
     name_in_stage: str = ""
     of_split: bool = False
     listed: str | None = None
 
 
-class Known:
+class ListingCache:
     """What all the words after --input share. A shell turns a glob into thousands of them."""
 
     def __init__(self, output: Path | None) -> None:
         self.output = output and os.path.realpath(output)
-        self.written = {MANIFEST, *(name.split("/")[0] for name in (Folder(output).owned() if output else ()))}
-        self.stages: dict[tuple[Any, str], Stage | None] = {}
+        self.written = {MANIFEST, *(name.split("/")[0] for name in (OutputDir(output).list_owned() if output else ()))}
+        self.stages: dict[tuple[Any, str], FinishedStage | None] = {}
 
 
-class Finder:
-    def __init__(self, location: str, options: InputOptions, known: Known) -> None:
+class FileLister:
+    def __init__(self, location: str, options: InputOptions, known: ListingCache) -> None:
         self.location, self.split, self.archives = location, options.split, options.expects == "archives"
         self.local, self.pdfs = "://" not in location, options.pdf
-        self.system, path = file_system(location)
+        self.system, path = open_fs(location)
         self.path = path.rstrip("/") or "/"
         self.known = known
         self.passed_over: list[str] = []
         self.visited: set[str] = set()
 
-    def find(self) -> list[Found]:
+    def find(self) -> list[ListedFile]:
         if self.location.startswith(("http://", "https://")):  # one file, whose query may be a secret
-            return [Found(self.location, posixpath.basename(urlsplit(self.location).path), self._size(self.location))]
+            return [
+                ListedFile(self.location, posixpath.basename(urlsplit(self.location).path), self._size(self.location))
+            ]
         if self.system.exists(self.path):  # before globbing, so that brackets in a name are just brackets
             base = self.path if self.system.isdir(self.path) else posixpath.dirname(self.path)
             files = list(self._given(self.path, base))
-        elif magic := _MAGIC.search(self.path, len(existing_start(self.path)) if self.local else 0):
+        elif magic := _MAGIC.search(self.path, len(find_existing_prefix(self.path)) if self.local else 0):
             base = posixpath.dirname(self.path[: magic.start()])
-            matches = glob.glob(as_glob(self.path), recursive=True) if self.local else self.system.glob(self.path)
+            matches = glob.glob(escape_glob(self.path), recursive=True) if self.local else self.system.glob(self.path)
             if not matches:
                 raise UserError(f"No file matches {self.location}.")
             found = {file.path: file for match in sorted(matches) for file in self._given(match, base, True)}
@@ -108,7 +117,7 @@ class Finder:
             return hint if hint.startswith("Did") else ""
         return f"For a Hub data set, write hf://datasets/{self.path}." if self.path.count("/") == 1 else ""
 
-    def _given(self, path: str, base: str, matched: bool = False) -> Iterator[Found]:
+    def _given(self, path: str, base: str, matched: bool = False) -> Iterator[ListedFile]:
         """Yield the files of a path that the user named, which may lie anywhere inside a stage."""
         whole = os.path.abspath(path) if self.local else path
         if matched and self._is_own_output(path):
@@ -121,18 +130,18 @@ class Finder:
                     yield from self._in_stage(stage, below, "")
                     self._pass_over_strangers(stage, below, base)
                 else:
-                    self.passed_over.append(_below(path, base))
+                    self.passed_over.append(_relative_name(path, base))
                 return
         if self.system.isdir(path):
             yield from self._in_folder(path, base)
         elif matched and not self._is_data(path):
-            self.passed_over.append(_below(path, base))
+            self.passed_over.append(_relative_name(path, base))
         elif self.local and not os.path.isfile(path):
             raise UserError(f"{path} is not a regular file. A stage must be able to read its input again.")
         else:
-            yield Found(path, _below(path, base), self._size(path))
+            yield ListedFile(path, _relative_name(path, base), self._size(path))
 
-    def _in_folder(self, folder: str, base: str) -> Iterator[Found]:
+    def _in_folder(self, folder: str, base: str) -> Iterator[ListedFile]:
         if self.local:
             if (real := os.path.realpath(folder)) in self.visited:
                 return
@@ -141,8 +150,8 @@ class Finder:
         else:
             names = [posixpath.basename(name.rstrip("/")) for name in self.system.ls(folder, detail=False)]
         is_output = self.local and real == self.known.output and folder != self.path
-        if not is_output and (MANIFEST in names or STATE in names) and (stage := self._stage(folder)):
-            yield from self._in_stage(stage, "data", _below(folder, base))
+        if not is_output and (MANIFEST in names or STATE_DIR in names) and (stage := self._stage(folder)):
+            yield from self._in_stage(stage, "data", _relative_name(folder, base))
             self._pass_over_strangers(stage, "", base)
         elif "dataset_dict.json" in names:
             splits = json.loads(self.system.cat_file(f"{folder}/dataset_dict.json"))["splits"]
@@ -156,24 +165,24 @@ class Finder:
                 entry["filename"] for entry in json.loads(self.system.cat_file(f"{folder}/state.json"))["_data_files"]
             ]
             for path in (f"{folder}/{name}" for name in own):
-                yield Found(path, _below(path, base), self._size(path))
+                yield ListedFile(path, _relative_name(path, base), self._size(path))
             self._pass_over(folder, set(names) - {*own, "state.json", "dataset_info.json"}, base)
         else:
-            self._pass_over(folder, {name for name in names if name.startswith((".", "__MACOSX"))} - {STATE}, base)
+            self._pass_over(folder, {name for name in names if name.startswith((".", "__MACOSX"))} - {STATE_DIR}, base)
             for path in (f"{folder}/{name}" for name in sorted(names) if not name.startswith((".", "__MACOSX"))):
                 if is_output and self._is_own_output(path):
                     continue
                 if self.system.isdir(path):
                     yield from self._in_folder(path, base)
                 elif self._is_data(path):
-                    yield Found(path, _below(path, base), self._size(path))
+                    yield ListedFile(path, _relative_name(path, base), self._size(path))
                 else:
-                    self.passed_over.append(_below(path, base))
+                    self.passed_over.append(_relative_name(path, base))
 
     def _pass_over(self, folder: str, names: set[str], base: str) -> None:
-        self.passed_over += [_below(f"{folder}/{name}", base) for name in sorted(names)]
+        self.passed_over += [_relative_name(f"{folder}/{name}", base) for name in sorted(names)]
 
-    def _pass_over_strangers(self, stage: Stage, below: str, base: str) -> None:
+    def _pass_over_strangers(self, stage: FinishedStage, below: str, base: str) -> None:
         """Note the files in a stage's folder that the stage did not write."""
         if below in stage.manifest["files"]:
             return
@@ -181,7 +190,7 @@ class Finder:
         root = os.path.abspath(stage.root) if self.local else stage.root
         names = {path.removeprefix(root).lstrip("/") for path in self.system.find(folder)}
         others = names - {MANIFEST, *stage.manifest["files"]}
-        self._pass_over(stage.root, {name for name in others if not name.startswith((STATE, "logs/"))}, base)
+        self._pass_over(stage.root, {name for name in others if not name.startswith((STATE_DIR, "logs/"))}, base)
 
     def _is_own_output(self, path: str) -> bool:
         """Tell whether an earlier run of this very stage wrote `path`."""
@@ -191,17 +200,17 @@ class Finder:
         below = real.relative_to(self.known.output).parts
         return not below or below[0] in self.known.written
 
-    def _stage(self, folder: str) -> Stage | None:
+    def _stage(self, folder: str) -> FinishedStage | None:
         """Return None for a folder that is no stage, and refuse one that is unfinished."""
         if (key := (self.system, folder)) not in self.known.stages:
             path = f"{folder}/{MANIFEST}"
             manifest = parse_manifest(self.system.cat_file(path), path) if self.system.isfile(path) else None
-            if manifest is None and self.system.isdir(f"{folder}/{STATE}"):
-                raise unfinished(folder)
-            self.known.stages[key] = Stage(folder, manifest) if manifest else None
+            if manifest is None and self.system.isdir(f"{folder}/{STATE_DIR}"):
+                raise unfinished_error(folder)
+            self.known.stages[key] = FinishedStage(folder, manifest) if manifest else None
         return self.known.stages[key]
 
-    def _in_stage(self, stage: Stage, below: str, prefix: str) -> Iterator[Found]:
+    def _in_stage(self, stage: FinishedStage, below: str, prefix: str) -> Iterator[ListedFile]:
         root, manifest = stage.root, stage.manifest
         kind, what = ("archives", "web archives") if self.archives else ("records", "text records")
         if manifest["kind"] != kind and not below.startswith("rejected"):
@@ -213,17 +222,17 @@ class Finder:
         check_sizes(manifest, sizes, root)
         identity = {"fingerprint": manifest["fingerprint"], "part": below}
         for name, path in paths.items():
-            yield Found(path, posixpath.join(prefix, name), manifest["files"][name], identity, stage, name)
+            yield ListedFile(path, posixpath.join(prefix, name), manifest["files"][name], identity, stage, name)
 
     def _size(self, path: str) -> int:
         return os.path.getsize(path) if self.local else int(self.system.size(path))
 
     def _is_data(self, path: str) -> bool:
-        kind = format_by_name(path)
+        kind = guess_format(path)
         wanted = kind is not None and (kind == "warc", kind == "pdf") == (self.archives, self.pdfs)
         return wanted and not _NOT_DATA.fullmatch(posixpath.basename(path))
 
 
-def _below(path: str, base: str) -> str:
+def _relative_name(path: str, base: str) -> str:
     # Archives from old systems have names that are not UTF-8.
     return os.fsencode(path.removeprefix(base).lstrip("/")).decode(errors="backslashreplace")

@@ -27,7 +27,7 @@ class InputOptions:
     or archives, of WARC records."""
 
     @property
-    def may_talk(self) -> bool:
+    def accepts_conversations(self) -> bool:
         """Tell whether rows may be conversations. A --text-key that was given wins over one in the same row."""
         return self.expects == "conversations" or (self.expects in ("either", "any") and self.text_key == "text")
 

@@ -8,10 +8,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from llm_foundry.shared.inputs.conversations import NoConversation, is_conversation, with_messages, with_usual_keys
+from llm_foundry.shared.inputs.conversations import BadConversation, is_conversation, normalize_keys, to_messages
 from llm_foundry.shared.inputs.options import InputOptions
-from llm_foundry.shared.inputs.rows import Damage, Unparsed, folded
-from llm_foundry.shared.inputs.units import Part, Unit, damaged, lines_before, read_rows
+from llm_foundry.shared.inputs.rows import DamagedFile, UnparsedRow, normalize_key
+from llm_foundry.shared.inputs.units import FilePart, Unit, count_lines_before, damage_error, read_rows
 from llm_foundry.shared.utils.config import MAX_NESTING
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.logs import log
@@ -34,15 +34,15 @@ class Record:
         if self.fields is None:
             return self.text
         keys = ["messages"] if isinstance(self.fields.get("messages"), list) else _PARTS_OF_A_PAIR
-        return "\n".join(text for key in keys for text in _said(self.fields.get(key)))
+        return "\n".join(text for key in keys for text in _collect_text(self.fields.get(key)))
 
     def number(self, key: str) -> float | None:
-        return as_number(field_of(self.to_row(), key))
+        return to_number(get_field(self.to_row(), key))
 
     def annotate(self, values: dict[str, Any]) -> None:
         """Add to the metadata. A value that was there under such a name stays, with a `_` after it."""
         for holder in (self.metadata, self.fields or {}):
-            _merged(self.metadata, {f"{key}_": holder.pop(key) for key in values if key in holder})
+            _merge_metadata(self.metadata, {f"{key}_": holder.pop(key) for key in values if key in holder})
         self.metadata |= values
 
     def to_row(self) -> dict[str, Any]:
@@ -56,15 +56,15 @@ class Record:
         return json.dumps(self.to_row(), ensure_ascii=False, separators=(",", ":")).encode() + b"\n"
 
 
-def _said(part: Any) -> list[str]:
+def _collect_text(part: Any) -> list[str]:
     if isinstance(part, list):
-        return [text for each in part for text in _said(each)]
+        return [text for each in part for text in _collect_text(each)]
     if isinstance(part, dict):  # a turn, or a piece of its content
-        return _said(next(filter(None, (field_of(part, key) for key in ("content", "value", "text"))), ""))
+        return _collect_text(next(filter(None, (get_field(part, key) for key in ("content", "value", "text"))), ""))
     return [part] if isinstance(part, str) else []
 
 
-def field_of(row: dict[str, Any], key: str) -> Any:
+def get_field(row: dict[str, Any], key: str) -> Any:
     """Return a row's value for a name, which is its own field's or else one in its metadata."""
     for holder in (row, row.get("metadata")):
         if isinstance(holder, dict) and (found := _find_key(holder, key)) and holder[found] is not None:
@@ -72,7 +72,7 @@ def field_of(row: dict[str, Any], key: str) -> Any:
     return None
 
 
-def as_number(value: Any) -> float | None:
+def to_number(value: Any) -> float | None:
     """A table holds its numbers as text, perhaps with a decimal comma."""
     try:
         number = float(value.replace(",", ".") if isinstance(value, str) else value)
@@ -85,7 +85,7 @@ Reject = Callable[[Record, str], None]
 """Takes a record that goes no further, and the reason."""
 
 
-class Malformed(Exception):
+class MalformedRecord(Exception):
     """A row cannot become a record, for the reason given."""
 
 
@@ -113,7 +113,7 @@ class _UnitReader:
     bad: int = 0
     first_problem: str = ""
 
-    def records(self, part: Part, advance: Callable[[float], None]) -> Iterator[Record]:
+    def records(self, part: FilePart, advance: Callable[[float], None]) -> Iterator[Record]:
         source, options = part.source, self.options
         row = first_row = part.select[0] if part.select else 0
         try:
@@ -122,9 +122,9 @@ class _UnitReader:
                 row, self.read = row + 1, self.read + 1
                 try:
                     record = to_record(fields, default_id, options)
-                except Malformed as problem:
+                except MalformedRecord as problem:
                     self._malformed(
-                        part, line + lines_before(part), Record(default_id, _as_found(fields), {}), str(problem)
+                        part, line + count_lines_before(part), Record(default_id, _raw_text(fields), {}), str(problem)
                     )
                     continue
                 if self.bad == self.read - 1:  # the first good record
@@ -136,9 +136,9 @@ class _UnitReader:
                             "made up."
                         )
                 yield record
-        except Damage as damage:
+        except DamagedFile as damage:
             if not options.skip_damaged:
-                raise damaged(part, damage) from None
+                raise damage_error(part, damage) from None
             self._warn(f"{source.location} is damaged after {row - first_row:,} records ({damage}). The rest is lost.")
             if self.reject:
                 where = {"file": source.name, "records_before": row, "error": str(damage)}
@@ -157,13 +157,13 @@ class _UnitReader:
                 f"Repair the input, or raise --max-malformed from {share}."
             )
 
-    def _malformed(self, part: Part, line: int, record: Record, problem: str) -> None:
+    def _malformed(self, part: FilePart, line: int, record: Record, problem: str) -> None:
         self.bad += 1
         place = f"{part.source.location}, {'row' if part.source.format in ('parquet', 'arrow') else 'line'} {line}"
         place = part.source.location if part.source.format == "pdf" else place
         self.first_problem = self.first_problem or f"{place}: {problem}"
         if self.reject:
-            record.metadata = {"file": part.source.name, "line": line, "error": _escaped(problem)}
+            record.metadata = {"file": part.source.name, "line": line, "error": _escape(problem)}
             self.reject(record, "malformed")
         if self.bad <= _WARNINGS_PER_UNIT and self.bad < self.read:
             self._warn(f"{place}: {problem}. The record is rejected.")
@@ -175,46 +175,46 @@ class _UnitReader:
             log.warning(message)
 
 
-def to_record(fields: dict[str, Any] | Unparsed, default_id: str, options: InputOptions) -> Record:
-    """Make a row the kind of record that the stage expects. Raises `Malformed`."""
-    if isinstance(fields, Unparsed):
+def to_record(fields: dict[str, Any] | UnparsedRow, default_id: str, options: InputOptions) -> Record:
+    """Make a row the kind of record that the stage expects. Raises `MalformedRecord`."""
+    if isinstance(fields, UnparsedRow):
         _check_text(fields.text)
-        raise Malformed(fields.problem)
+        raise MalformedRecord(fields.problem)
     id_key = _find_key(fields, options.id_key)
-    given_id = json_value(fields[id_key]) if id_key else None
+    given_id = to_json_value(fields[id_key]) if id_key else None
     record_id = default_id if given_id in (None, "") else str(given_id)
     if options.expects == "rows":
-        return Record(record_id, "", {}, json_value(fields))
+        return Record(record_id, "", {}, to_json_value(fields))
     others = {key: value for key, value in fields.items() if key != id_key}
     metadata = dict(others.pop("metadata")) if isinstance(others.get("metadata"), dict) else {}
     text_key = _find_key(fields, options.text_key)
     has_text = options.expects != "conversations" and text_key is not None and isinstance(fields[text_key], str)
-    if options.may_talk and is_conversation(talk := with_usual_keys(others), has_text):
+    if options.accepts_conversations and is_conversation(talk := normalize_keys(others), has_text):
         try:
-            return _with_own_fields(record_id, with_messages(talk), metadata)
-        except NoConversation as problem:
-            raise Malformed(str(problem)) from None
+            return _with_own_fields(record_id, to_messages(talk), metadata)
+        except BadConversation as problem:
+            raise MalformedRecord(str(problem)) from None
     keys = ", ".join(list(fields)[:20])
     if options.expects == "conversations":
-        raise Malformed(f"it has neither messages, conversations, nor instruction and output, but: {keys}")
+        raise MalformedRecord(f"it has neither messages, conversations, nor instruction and output, but: {keys}")
     if text_key is None:
-        if options.may_talk and options.expects == "any" and talk.keys() & {"prompt", "chosen"}:
+        if options.accepts_conversations and options.expects == "any" and talk.keys() & {"prompt", "chosen"}:
             return _with_own_fields(record_id, talk, metadata)
-        raise Malformed(f"there is no field '{options.text_key}' (set --text-key to one of: {keys})")
+        raise MalformedRecord(f"there is no field '{options.text_key}' (set --text-key to one of: {keys})")
     if not isinstance(text := fields[text_key], str):
         found = "null" if text is None else type(text).__name__
-        raise Malformed(f"the field '{text_key}' (--text-key) holds {found} instead of text")
+        raise MalformedRecord(f"the field '{text_key}' (--text-key) holds {found} instead of text")
     others.pop(text_key, None)
-    return Record(record_id, _check_text(text), _merged(json_value(metadata), json_value(others)))
+    return Record(record_id, _check_text(text), _merge_metadata(to_json_value(metadata), to_json_value(others)))
 
 
 def _with_own_fields(record_id: str, fields: dict[str, Any], metadata: dict[str, Any]) -> Record:
     clashes = {key: fields[key] for key in ("id", "metadata") if fields.get(key) is not None}
     own = {key: value for key, value in fields.items() if key not in ("id", "metadata")}
-    return Record(record_id, "", json_value(_merged(metadata, clashes)), json_value(own))
+    return Record(record_id, "", to_json_value(_merge_metadata(metadata, clashes)), to_json_value(own))
 
 
-def _merged(metadata: dict[str, Any], columns: dict[str, Any]) -> dict[str, Any]:
+def _merge_metadata(metadata: dict[str, Any], columns: dict[str, Any]) -> dict[str, Any]:
     for key, value in columns.items():
         while key in metadata and metadata[key] != value:  # a column named like a metadata key: keep both
             key += "_"
@@ -225,7 +225,7 @@ def _merged(metadata: dict[str, Any], columns: dict[str, Any]) -> dict[str, Any]
 def _find_key(fields: dict[str, Any], wanted: str) -> str | None:
     if wanted in fields:
         return wanted
-    return next((key for key in fields if folded(key) == folded(wanted)), None)
+    return next((key for key in fields if normalize_key(key) == normalize_key(wanted)), None)
 
 
 def _check_text(text: str) -> str:
@@ -234,15 +234,15 @@ def _check_text(text: str) -> str:
             text.encode()
         except UnicodeEncodeError as error:
             if 0xDC80 <= (code := ord(text[error.start])) <= 0xDCFF:
-                raise Malformed(
+                raise MalformedRecord(
                     f"byte 0x{code & 0xFF:02X} is not valid UTF-8 (for another encoding, use --encoding, "
                     "such as cp1252)"
                 ) from None
-            raise Malformed(f"U+{code:04X} is half of a surrogate pair") from None
+            raise MalformedRecord(f"U+{code:04X} is half of a surrogate pair") from None
     return text
 
 
-def json_value(value: Any, depth: int = 0) -> Any:
+def to_json_value(value: Any, depth: int = 0) -> Any:
     """Return a value that any JSON reader takes. Arrow and users' parsers have types that JSON lacks."""
     if isinstance(value, str):
         return _check_text(value)
@@ -251,29 +251,29 @@ def json_value(value: Any, depth: int = 0) -> Any:
     if isinstance(value, float):
         return value if math.isfinite(value) else None
     if depth > MAX_NESTING:
-        raise Malformed(f"it is nested more than {MAX_NESTING} levels deep")
+        raise MalformedRecord(f"it is nested more than {MAX_NESTING} levels deep")
     if isinstance(value, dict):
-        return {_check_text(str(key)): json_value(item, depth + 1) for key, item in value.items()}
+        return {_check_text(str(key)): to_json_value(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [json_value(item, depth + 1) for item in value]
+        return [to_json_value(item, depth + 1) for item in value]
     if isinstance(value, set | frozenset):  # whose own order changes from run to run
-        items = [json_value(item, depth + 1) for item in value]
+        items = [to_json_value(item, depth + 1) for item in value]
         return sorted(items, key=None if all(isinstance(item, int | float) for item in items) else str)
     if hasattr(value, "tolist"):  # arrays, tensors and their scalars
-        return json_value(value.tolist(), depth + 1)
+        return to_json_value(value.tolist(), depth + 1)
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
     return value.isoformat() if isinstance(value, datetime.date | datetime.time) else str(value)
 
 
-def _as_found(fields: dict[str, Any] | Unparsed) -> str:
-    if isinstance(fields, Unparsed):
-        return _escaped(fields.text)
+def _raw_text(fields: dict[str, Any] | UnparsedRow) -> str:
+    if isinstance(fields, UnparsedRow):
+        return _escape(fields.text)
     try:
-        return _escaped(json.dumps(fields, ensure_ascii=False, default=str))
+        return _escape(json.dumps(fields, ensure_ascii=False, default=str))
     except RecursionError:
         return ""
 
 
-def _escaped(text: str) -> str:
+def _escape(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()

@@ -5,15 +5,15 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.shared.inputs.file_info import listed_version
+from llm_foundry.shared.inputs.file_info import get_remote_version
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.sources import open_raw
 from llm_foundry.shared.stages.manifest import read_versioned
 from llm_foundry.shared.utils.errors import UserError
-from llm_foundry.shared.utils.files import atomic_write, cache_folder, digest, read_json, write_json
+from llm_foundry.shared.utils.files import atomic_write, digest, get_cache_dir, read_json, write_json
 from llm_foundry.shared.utils.logs import log
-from llm_foundry.shared.utils.progress import progress
-from llm_foundry.shared.utils.remote_fs import explained, file_system
+from llm_foundry.shared.utils.progress import show_progress
+from llm_foundry.shared.utils.remote_fs import open_fs, remote_errors
 
 FORMAT_VERSION = 1
 _HUB_DATA_SET = re.compile(r"hf://datasets/([\w.-]+/[\w.-]+)(?:@([\w.-]+))?/?")
@@ -22,11 +22,11 @@ Copy = tuple[str, str, dict[str, Any] | None, str | None]
 """A file's location, its name within the input, the identity of its stage if it has one, and its listed version."""
 
 
-def is_hub_data_set(location: str) -> bool:
+def is_hub_dataset(location: str) -> bool:
     return _HUB_DATA_SET.fullmatch(location) is not None
 
 
-def hub_files(location: str, options: InputOptions) -> list[tuple[str, str]] | None:
+def list_hub_files(location: str, options: InputOptions) -> list[tuple[str, str]] | None:
     """Return the URL and name of each file in a Hub data set's split. None if `location` is anything else."""
     if not (match := _HUB_DATA_SET.fullmatch(location)):
         return None
@@ -39,7 +39,7 @@ def hub_files(location: str, options: InputOptions) -> list[tuple[str, str]] | N
 
 
 def _folder(location: str, options: InputOptions) -> Path:
-    return cache_folder() / "inputs" / digest([location, options.subset, options.split])
+    return get_cache_dir() / "inputs" / digest([location, options.subset, options.split])
 
 
 def download(files: list[tuple[str, str, dict[str, Any] | None]], location: str, options: InputOptions) -> None:
@@ -47,11 +47,11 @@ def download(files: list[tuple[str, str, dict[str, Any] | None]], location: str,
     folder = _folder(location, options)
     (folder / "files.json").unlink(missing_ok=True)
     copies = []
-    with explained(location), progress("download", len(files)) as report:
+    with remote_errors(location), show_progress("download", len(files)) as report:
         for number, (url, name, stage) in enumerate(files):
-            system, path = file_system(url)
+            system, path = open_fs(url)
             copy = digest([url, system.ukey(path)])  # remote names never become local paths
-            version = listed_version(url)  # over HTTP, the key is only a hash of the URL
+            version = get_remote_version(url)  # over HTTP, the key is only a hash of the URL
             if not (version and (folder / copy).exists() and _version_of(folder / copy) == version):
                 with open_raw(url) as source, atomic_write(folder / copy) as target:
                     shutil.copyfileobj(source, target, 8 << 20)
@@ -62,7 +62,7 @@ def download(files: list[tuple[str, str, dict[str, Any] | None]], location: str,
     log.info(f"Copied {location} to {folder}")
 
 
-def downloaded(location: str, options: InputOptions) -> list[Copy] | None:
+def find_download(location: str, options: InputOptions) -> list[Copy] | None:
     folder = _folder(location, options)
     if not (folder / "files.json").exists():
         return None

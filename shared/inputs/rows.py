@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any, TextIO
 
-from llm_foundry.shared.inputs.sources import Window
-from llm_foundry.shared.utils.charsets import marked_encoding
+from llm_foundry.shared.inputs.sources import LimitedReader
+from llm_foundry.shared.utils.charsets import detect_bom
 
 MAX_RECORD_CHARS = 64 << 20
 MAX_RECORD_LINES = 1 << 20  # of a paragraph or a table's row; a line costs far more memory than a character
@@ -21,45 +21,45 @@ _TITLE_LINES = 20
 _BLANK = re.compile(r"\s*")
 
 
-class Damage(Exception):
+class DamagedFile(Exception):
     """The rest of the file cannot be read."""
 
 
-class WrongShape(Exception):
+class WrongFormat(Exception):
     """The file is whole, but not what the flags say it is."""
 
 
 @dataclass(frozen=True)
-class Unparsed:
+class UnparsedRow:
     text: str
     problem: str
 
 
-Row = tuple[int, dict[str, Any] | Unparsed]
+Row = tuple[int, dict[str, Any] | UnparsedRow]
 """The line on which a row starts (its number, in formats without lines), and its fields."""
 
 
-def decoded(stream: Any, encoding: str) -> TextIO:
+def decode_stream(stream: Any, encoding: str) -> TextIO:
     """Decode a stream. Bad bytes become lone surrogates, so that they spoil only their own record.
 
     Lines end at CR and LF alone, never at U+2028 and its kin.
     """
-    buffered = io.BufferedReader(Window(stream), 1 << 18)
-    return io.TextIOWrapper(buffered, marked_encoding(buffered.peek(4)) or encoding, "surrogateescape")
+    buffered = io.BufferedReader(LimitedReader(stream), 1 << 18)
+    return io.TextIOWrapper(buffered, detect_bom(buffered.peek(4)) or encoding, "surrogateescape")
 
 
-def too_long(hint: str = "") -> Damage:
-    return Damage(f"a record is longer than the limit of {MAX_RECORD_CHARS:,} characters{hint}")
+def too_long_error(hint: str = "") -> DamagedFile:
+    return DamagedFile(f"a record is longer than the limit of {MAX_RECORD_CHARS:,} characters{hint}")
 
 
-def bounded_lines(text: TextIO) -> Iterator[str]:
+def iter_lines(text: TextIO) -> Iterator[str]:
     while line := text.readline(MAX_RECORD_CHARS + 1):
         if len(line) > MAX_RECORD_CHARS:
-            raise too_long()
+            raise too_long_error()
         yield line
 
 
-class _Gathered:
+class _LineBuffer:
     """The lines of one record, held to the limits."""
 
     def __init__(self, hint: str) -> None:
@@ -70,18 +70,18 @@ class _Gathered:
         self._size = (self._size if self.lines else 0) + len(line)
         self.lines.append(line)
         if self._size > MAX_RECORD_CHARS:
-            raise too_long(self._hint)
+            raise too_long_error(self._hint)
         if len(self.lines) > MAX_RECORD_LINES:
-            raise Damage(f"a record is longer than the limit of {MAX_RECORD_LINES:,} lines{self._hint}")
+            raise DamagedFile(f"a record is longer than the limit of {MAX_RECORD_LINES:,} lines{self._hint}")
         return line
 
 
-def _fields(value: Any, source: str) -> dict[str, Any] | Unparsed:
-    return value if isinstance(value, dict) else Unparsed(source, "it is not a JSON object")
+def _fields(value: Any, source: str) -> dict[str, Any] | UnparsedRow:
+    return value if isinstance(value, dict) else UnparsedRow(source, "it is not a JSON object")
 
 
-def json_lines(text: TextIO) -> Iterator[Row]:
-    for number, line in enumerate(bounded_lines(text), 1):
+def read_json_lines(text: TextIO) -> Iterator[Row]:
+    for number, line in enumerate(iter_lines(text), 1):
         # Files that were joined with `cat` have byte-order marks in the middle.
         if not (content := line.lstrip("\ufeff").strip()):
             continue
@@ -90,13 +90,13 @@ def json_lines(text: TextIO) -> Iterator[Row]:
         except json.JSONDecodeError as error:
             cut = error.pos == len(content) or error.msg.startswith("Unterminated")
             if cut and not line.endswith("\n") and content.startswith("{"):
-                raise Damage("it ends in the middle of a record") from None
-            yield number, Unparsed(content, f"invalid JSON at column {error.colno}: {error.msg}")
+                raise DamagedFile("it ends in the middle of a record") from None
+            yield number, UnparsedRow(content, f"invalid JSON at column {error.colno}: {error.msg}")
         except (RecursionError, ValueError):
-            yield number, Unparsed(content, "it is nested too deeply, or a number has thousands of digits")
+            yield number, UnparsedRow(content, "it is nested too deeply, or a number has thousands of digits")
 
 
-def json_layout(head: str, lines_expected: bool) -> str:
+def detect_json_layout(head: str, lines_expected: bool) -> str:
     """Tell "lines" from "values", which is an array or objects that are spread over several lines."""
     first, newline, _ = head.lstrip().partition("\n")
     if first.strip() in ("[", "{") or (first.startswith("[") and first[1:].lstrip().startswith("{")):
@@ -106,7 +106,7 @@ def json_layout(head: str, lines_expected: bool) -> str:
     return "values"
 
 
-def json_values(text: TextIO) -> Iterator[Row]:
+def read_json_values(text: TextIO) -> Iterator[Row]:
     """Stream the objects of top-level arrays, or objects that follow each other."""
     decoder = json.JSONDecoder()
     buffer, position, line, in_array, at_end = "", 0, 1, False, False
@@ -125,31 +125,31 @@ def json_values(text: TextIO) -> Iterator[Row]:
                 return
             if at_end or not needs_more:
                 bad_line = line + buffer.count("\n", position, error.pos)
-                raise Damage(f"invalid JSON in line {bad_line}: {error.msg}") from None
+                raise DamagedFile(f"invalid JSON in line {bad_line}: {error.msg}") from None
             if (pending := len(buffer) - position) > MAX_RECORD_CHARS:
-                raise too_long() from None
+                raise too_long_error() from None
             # Doubling keeps a long record linear.
             more = text.read(min(max(_BLOCK_CHARS, pending), MAX_RECORD_CHARS + 1 - pending))
             buffer, position, at_end = buffer[position:] + more, 0, not more
         except (RecursionError, ValueError):
-            raise Damage(f"line {line} is nested too deeply, or has a number of thousands of digits") from None
+            raise DamagedFile(f"line {line} is nested too deeply, or has a number of thousands of digits") from None
         else:
             yield line, _fields(value, buffer[position:end])
             line += buffer.count("\n", position, end)
             position = end
 
 
-def plain_text(text: TextIO, split: str, text_key: str) -> Iterator[Row]:
+def read_plain_text(text: TextIO, split: str, text_key: str) -> Iterator[Row]:
     """Yield the whole file, each paragraph or each line as one document."""
     if split == "file":
         if len(whole := text.read(MAX_RECORD_CHARS + 1)) > MAX_RECORD_CHARS:
-            raise too_long("; for a file of many documents, use --split-text")
+            raise too_long_error("; for a file of many documents, use --split-text")
         if content := whole.rstrip():
             start = content.rfind("\n", 0, len(content) - len(content.lstrip())) + 1
             yield content.count("\n", 0, start) + 1, {text_key: content[start:]}
         return
-    taken = _Gathered("; for a document in each line, use --split-text line")
-    for number, line in enumerate(chain(bounded_lines(text), [""]), 1):
+    taken = _LineBuffer("; for a document in each line, use --split-text line")
+    for number, line in enumerate(chain(iter_lines(text), [""]), 1):
         blank = not line.strip()
         if taken.lines and (blank or split == "line"):
             yield number - len(taken.lines), {text_key: "".join(taken.lines).rstrip()}
@@ -158,12 +158,12 @@ def plain_text(text: TextIO, split: str, text_key: str) -> Iterator[Row]:
             taken.add(line)
 
 
-def csv_rows(text: TextIO, keys: Sequence[str]) -> Iterator[Row]:
+def read_csv(text: TextIO, keys: Sequence[str]) -> Iterator[Row]:
     """Read a table with any common separator. Every value stays text, also `NA` and `007`.
 
     The header has a column named like one of `keys`, of which the first is the user's.
     """
-    lines = bounded_lines(text)
+    lines = iter_lines(text)
     if (first := next(((number, line) for number, line in enumerate(lines) if line.strip()), None)) is None:
         return
     blanks, head = first[0], [first[1]]
@@ -172,7 +172,7 @@ def csv_rows(text: TextIO, keys: Sequence[str]) -> Iterator[Row]:
     csv.field_size_limit(MAX_RECORD_CHARS)
     header_line, separator, names = _find_header([line[:_HEAD_CHARS] for line in head], keys)
     spaced = head[header_line - 1].count(f"{separator} ") == len(names) - 1 > 0
-    gathered = _Gathered("; perhaps a quote is not closed")
+    gathered = _LineBuffer("; perhaps a quote is not closed")
     taken, body = gathered.lines, map(gathered.add, chain(head[header_line:], lines))
     reader = csv.reader(body, delimiter=separator, strict=True, skipinitialspace=spaced)
     while True:
@@ -184,15 +184,15 @@ def csv_rows(text: TextIO, keys: Sequence[str]) -> Iterator[Row]:
             return
         except csv.Error as error:
             if len(taken) > 1 or "end of data" in str(error):  # an open quote has swallowed other rows
-                raise Damage(f"the quote in line {number} is not closed properly") from None
-            yield number, Unparsed("".join(taken), f"a quote is misplaced ({error})")
+                raise DamagedFile(f"the quote in line {number} is not closed properly") from None
+            yield number, UnparsedRow("".join(taken), f"a quote is misplaced ({error})")
             continue
         if separator == "\t" and len(taken) > 1 and all(line.count("\t") == len(names) - 1 > 0 for line in taken):
-            raise Damage(f"the quote in line {number} joins rows that look whole; double it and quote its cell")
+            raise DamagedFile(f"the quote in line {number} joins rows that look whole; double it and quote its cell")
         if [cell.lstrip("\ufeff").strip() for cell in cells] == names and len(names) > 1:
             continue  # files that were joined with `cat`
         if any(cell.strip() for cell in cells[len(names) :]):
-            yield number, Unparsed("".join(taken), f"it has {len(cells)} cells under {len(names)} headings")
+            yield number, UnparsedRow("".join(taken), f"it has {len(cells)} cells under {len(names)} headings")
         elif any(cell.strip() for cell in cells):
             yield (
                 number,
@@ -204,7 +204,7 @@ def csv_rows(text: TextIO, keys: Sequence[str]) -> Iterator[Row]:
             )
 
 
-def folded(name: str) -> str:
+def normalize_key(name: str) -> str:
     """Return one spelling for `Correct answer`, ` correct-answer` and `correct_answer`."""
     return "_".join(name.casefold().replace("-", " ").split())
 
@@ -227,16 +227,18 @@ def _find_header(head: list[str], keys: Sequence[str]) -> tuple[int, str, list[s
         widest = 0
         for number, names in enumerate(table, 1):
             filled = sum(map(bool, names))
-            if filled > widest and not {*map(folded, keys)}.isdisjoint(map(folded, names)):
+            if filled > widest and not {*map(normalize_key, keys)}.isdisjoint(map(normalize_key, names)):
                 found.append((number, separator, names))
             widest = max(widest, filled)
     if not found:
         lines = (max(cuts, key=len) for cuts in zip(*tables.values(), strict=True))
         names = next((names for names in lines if sum(map(bool, names)) > 1), [head[0].strip()])
         columns = ", ".join(name[:30] for name in names[:20])
-        raise WrongShape(f"no column is named '{keys[0]}'. Set --text-key to one of: {columns}.")
+        raise WrongFormat(f"no column is named '{keys[0]}'. Set --text-key to one of: {columns}.")
     # A title such as `Conversations` is no header, if there is another.
-    found = [each for each in found if sum(map(bool, each[2])) > 1 or folded(keys[0]) in map(folded, each[2])] or found
+    found = [
+        each for each in found if sum(map(bool, each[2])) > 1 or normalize_key(keys[0]) in map(normalize_key, each[2])
+    ] or found
     number, separator, names = min(found, key=lambda header: (header[0], -len(header[2])))
     if sum(map(bool, names)) == 1:  # perhaps a title, padded to the width of the table
         below = (header for header in found if header[0] > number and header[1] == separator)
@@ -244,5 +246,5 @@ def _find_header(head: list[str], keys: Sequence[str]) -> tuple[int, str, list[s
             (each for each in below if len(each[2]) == len(names)), (number, separator, names)
         )
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
-        raise WrongShape(f"two columns are named '{repeated[0]}'. Rename one.")
+        raise WrongFormat(f"two columns are named '{repeated[0]}'. Rename one.")
     return number, separator, names

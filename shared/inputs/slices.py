@@ -11,30 +11,30 @@ _SUFFIX = re.compile(r"(.+):(\d+(?:\.\d+)?)-(\d+(?:\.\d+)?)%?")
 
 
 @dataclass(frozen=True)
-class Portion:
+class Slice:
     start: Fraction = Fraction(0)
     stop: Fraction = Fraction(100)
 
     @property
     def whole(self) -> bool:
-        return self == Portion()
+        return self == Slice()
 
     def of(self, count: int) -> range:
         """Return the selected positions. Adjacent portions neither overlap nor leave a gap."""
         return range(round(count * self.start / 100), round(count * self.stop / 100))
 
-    def overlaps(self, other: "Portion") -> bool:
+    def overlaps(self, other: "Slice") -> bool:
         return self.start < other.stop and other.start < self.stop
 
     def identity(self) -> dict[str, str]:
         return {} if self.whole else {"portion": f"{self.start}-{self.stop}"}
 
 
-def split_portion(spec: str) -> tuple[str, Portion]:
+def parse_slice(spec: str) -> tuple[str, Slice]:
     match = _SUFFIX.fullmatch(spec)
     if not match or os.path.exists(spec):
-        return spec, Portion()
-    portion = Portion(Fraction(match[2]), Fraction(match[3]))
+        return spec, Slice()
+    portion = Slice(Fraction(match[2]), Fraction(match[3]))
     if not portion.start < portion.stop <= 100:
         raise UserError(f"{spec}: a portion is two rising percentages between 0 and 100, as in :0-50.")
     return match[1], portion

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 
 import pyarrow
 
-from llm_foundry.shared.utils.remote_fs import file_system
+from llm_foundry.shared.utils.remote_fs import open_fs
 
 FORMATS = {
     "jsonl": "jsonl",
@@ -36,7 +36,7 @@ WHOLE = "sha256"
 
 
 @dataclass(frozen=True)
-class Source:
+class InputFile:
     location: str
     """A local path or a URL. It is no part of the identity."""
     name: str
@@ -63,7 +63,7 @@ class Source:
 
     @property
     def content_key(self) -> str:
-        """Its key in `Job.contents`. Only contents of one kind can be compared."""
+        """Its key in `StageJob.contents`. Only contents of one kind can be compared."""
         return f"{self.name}:{self.size}:{self.hash}:{str(self.content).partition('=')[0]}"
 
     def differs_from(self, content: str | None) -> bool:
@@ -76,12 +76,12 @@ class Source:
 def open_raw(location: str) -> BinaryIO:
     if "://" not in location:
         return open(location, "rb")
-    system, path = file_system(location)
+    system, path = open_fs(location)
     file: BinaryIO = system.open(path, "rb")
     return file
 
 
-def format_by_name(name: str) -> str | None:
+def guess_format(name: str) -> str | None:
     endings = name.lower().rsplit("/", 1)[-1].split(".")[1:]
     if endings and endings[-1] in COMPRESSED_ENDINGS:
         endings.pop()
@@ -89,18 +89,18 @@ def format_by_name(name: str) -> str | None:
 
 
 @contextmanager
-def unpacked(raw: BinaryIO, compression: str | None) -> Iterator[Any]:
+def decompress(raw: BinaryIO, compression: str | None) -> Iterator[Any]:
     """Decompress a stream. Each of these readers raises on a stream that is cut short."""
     if compression == "stub":
         raise EOFError("the file is too short to be compressed data")
     if compression == "zstd":  # the zstandard package takes a cut stream for a whole one
-        with pyarrow.CompressedInputStream(Window(raw), "zstd") as stream:
+        with pyarrow.CompressedInputStream(LimitedReader(raw), "zstd") as stream:
             yield stream
     elif compression == "gzip":
         with gzip.open(raw) as stream:
             yield stream
     elif compression:
-        yield io.BufferedReader(_JoinedStreams(raw, _DECOMPRESSORS[compression]))
+        yield io.BufferedReader(_MultiStreamReader(raw, _DECOMPRESSORS[compression]))
     else:
         yield raw
 
@@ -111,7 +111,7 @@ _DECOMPRESSORS: dict[str, Callable[[], Any]] = {
 }
 
 
-class _JoinedStreams(io.RawIOBase):
+class _MultiStreamReader(io.RawIOBase):
     """The streams of a bzip2 or xz file, with any padding between them.
 
     `bz2.open` and `lzma.open` end without an error at the first stream that they cannot begin.
@@ -144,7 +144,7 @@ class _JoinedStreams(io.RawIOBase):
         return rest
 
 
-class Window(io.RawIOBase):
+class LimitedReader(io.RawIOBase):
     """The next `size` bytes of any readable stream, or all of them, as a stream that `io` can wrap."""
 
     def __init__(self, stream: Any, size: int | None = None) -> None:

@@ -16,16 +16,16 @@ import pyarrow
 import pyarrow.parquet
 
 from llm_foundry.shared.inputs import rows
-from llm_foundry.shared.inputs.columnar import arrow_rows, parquet_rows
-from llm_foundry.shared.inputs.conversations import with_turns_parsed
-from llm_foundry.shared.inputs.discovery import Input
+from llm_foundry.shared.inputs.columnar import read_arrow, read_parquet
+from llm_foundry.shared.inputs.conversations import parse_turn_cells
+from llm_foundry.shared.inputs.discovery import ResolvedInput
 from llm_foundry.shared.inputs.file_info import inspect_source
 from llm_foundry.shared.inputs.options import InputOptions
-from llm_foundry.shared.inputs.pdfs import pdf_rows
-from llm_foundry.shared.inputs.sources import Source, Window, open_raw, unpacked
-from llm_foundry.shared.utils.charsets import AUTO, guess_encoding, marked_encoding
+from llm_foundry.shared.inputs.pdfs import read_pdf
+from llm_foundry.shared.inputs.sources import InputFile, LimitedReader, decompress, open_raw
+from llm_foundry.shared.utils.charsets import AUTO, detect_bom, guess_encoding
 from llm_foundry.shared.utils.errors import FoundryError, UserError, first_line
-from llm_foundry.shared.utils.hashes import recall, remember
+from llm_foundry.shared.utils.hashes import read_cache, write_cache
 from llm_foundry.shared.utils.logs import log
 
 UNIT_BYTES = 128 << 20
@@ -34,10 +34,10 @@ MAX_UNPACKED_PDF_BYTES = 256 << 20
 
 
 @dataclass(frozen=True)
-class Part:
+class FilePart:
     """A file, or a range of one."""
 
-    source: Source
+    source: InputFile
     span: tuple[int, int] | None = None
     """Bytes of JSON lines (a line belongs to the range in which it starts), or row groups of Parquet."""
     select: tuple[int, int] | None = None
@@ -53,7 +53,7 @@ class Part:
 @dataclass(frozen=True)
 class Unit:
     number: int
-    parts: tuple[Part, ...]
+    parts: tuple[FilePart, ...]
 
     @property
     def name(self) -> str:
@@ -67,10 +67,10 @@ class Unit:
         return [self.number, [(part.source.identity(), part.span, part.select) for part in self.parts]]
 
 
-def plan_units(inputs: Sequence[Input], options: InputOptions, first_number: int = 0) -> list[Unit]:
-    groups: list[list[Part]] = []
+def plan_units(inputs: Sequence[ResolvedInput], options: InputOptions, first_number: int = 0) -> list[Unit]:
+    groups: list[list[FilePart]] = []
     for found in inputs:
-        parts = [part for source in found.sources for part in _cut(source, options)]
+        parts = [part for source in found.sources for part in _split_file(source, options)]
         if not found.portion.whole:
             parts = _select(parts, found, options)
         room = 0
@@ -85,12 +85,12 @@ def plan_units(inputs: Sequence[Input], options: InputOptions, first_number: int
     return [Unit(number, tuple(parts)) for number, parts in enumerate(groups, first_number)]
 
 
-def _cut(source: Source, options: InputOptions) -> list[Part]:
+def _split_file(source: InputFile, options: InputOptions) -> list[FilePart]:
     if source.size <= UNIT_BYTES or source.compression:
-        return [Part(source)]
+        return [FilePart(source)]
     bounds: list[int] = []
     # A file that cannot be cut is one unit. Reading it reports the damage, under the user's tolerances.
-    with suppress(rows.Damage), damage_detected(), open_raw(source.location) as raw:
+    with suppress(rows.DamagedFile), detect_damage(), open_raw(source.location) as raw:
         if source.format == "parquet":
             table, filled = pyarrow.parquet.ParquetFile(raw).metadata, UNIT_BYTES
             for group in range(table.num_row_groups):
@@ -102,15 +102,15 @@ def _cut(source: Source, options: InputOptions) -> list[Part]:
             encoding = _encoding(source, options.encoding)
             if not encoding.startswith(("utf-16", "utf-32")) and _json_layout(raw, source, encoding) == "lines":
                 bounds = [*range(0, source.size, UNIT_BYTES), source.size]
-    return [Part(source, span) for span in pairwise(bounds)] or [Part(source)]
+    return [FilePart(source, span) for span in pairwise(bounds)] or [FilePart(source)]
 
 
-def _select(parts: list[Part], found: Input, options: InputOptions) -> list[Part]:
+def _select(parts: list[FilePart], found: ResolvedInput, options: InputOptions) -> list[FilePart]:
     # Counting reads the whole input, so it is done once for these files and this way of reading them.
     files = [(part.source.record(), part.span) for part in parts]
     key = [files, options.settings(), options.expects, options.skip_damaged]
-    if (counts := recall("row-counts", key)) is None:
-        remember("row-counts", key, counts := [_count_rows(part, options) for part in parts])
+    if (counts := read_cache("row-counts", key)) is None:
+        write_cache("row-counts", key, counts := [_count_rows(part, options) for part in parts])
     wanted = found.portion.of(sum(counts))
     selected, before = [], 0
     for part, count in zip(parts, counts, strict=True):
@@ -123,22 +123,22 @@ def _select(parts: list[Part], found: Input, options: InputOptions) -> list[Part
     return selected
 
 
-def _count_rows(part: Part, options: InputOptions) -> int:
+def _count_rows(part: FilePart, options: InputOptions) -> int:
     count = 0
     try:
         if part.source.format == "parquet" and not part.source.compression:
-            with damage_detected(), open_raw(part.source.location) as raw:
+            with detect_damage(), open_raw(part.source.location) as raw:
                 table = pyarrow.parquet.ParquetFile(raw).metadata
             return sum(table.row_group(group).num_rows for group in range(*part.span or [table.num_row_groups]))
         for _ in read_rows(part, options):
             count += 1
-    except rows.Damage as damage:
+    except rows.DamagedFile as damage:
         if not options.skip_damaged:
-            raise damaged(part, damage) from None
+            raise damage_error(part, damage) from None
     return count
 
 
-def damaged(part: Part, damage: rows.Damage) -> UserError:
+def damage_error(part: FilePart, damage: rows.DamagedFile) -> UserError:
     return UserError(
         f"{part.source.location} is cut short or damaged: {damage}. "
         "Replace it, or pass --skip-damaged to keep what can be read and count the loss."
@@ -146,30 +146,30 @@ def damaged(part: Part, damage: rows.Damage) -> UserError:
 
 
 @contextmanager
-def damage_detected() -> Iterator[None]:
+def detect_damage() -> Iterator[None]:
     try:
         yield
     except (EOFError, gzip.BadGzipFile, zlib.error, lzma.LZMAError, pyarrow.ArrowInvalid, UnicodeError) as error:
-        raise rows.Damage(first_line(error)) from None
+        raise rows.DamagedFile(first_line(error)) from None
     except OSError as error:
         # Codecs raise the bare class. Anything else is the disk or the network, and must never be skipped.
         if type(error) is not OSError or error.errno:
             raise
-        raise rows.Damage(first_line(error)) from None
+        raise rows.DamagedFile(first_line(error)) from None
 
 
 def read_rows(
-    part: Part, options: InputOptions, advance: Callable[[float], None] = lambda share: None
+    part: FilePart, options: InputOptions, advance: Callable[[float], None] = lambda share: None
 ) -> Iterator[rows.Row]:
-    """Stream a part's rows. Raises `Damage` where the rest cannot be read."""
+    """Stream a part's rows. Raises `DamagedFile` where the rest cannot be read."""
     start = part.span[0] if part.span and part.source.format != "parquet" else 0
-    with damage_detected(), open_raw(part.source.location) as raw:
+    with detect_damage(), open_raw(part.source.location) as raw:
         try:
             for count, row in enumerate(islice(_parse(part, raw, options), *part.select or [None])):
                 if count % 16 == 0:
                     advance(min((raw.tell() - start) / max(part.size, 1), 1))
                 yield row
-        except rows.WrongShape as error:
+        except rows.WrongFormat as error:
             raise UserError(f"{part.source.location}: {error}") from None
         except MemoryError:
             raise FoundryError(
@@ -178,95 +178,97 @@ def read_rows(
             ) from None
 
 
-def lines_of(path: Path) -> Iterator[tuple[int, str]]:
+def read_lines(path: Path) -> Iterator[tuple[int, str]]:
     """Stream the numbered lines of a list that may be too long for a config file, whatever its name."""
     source = inspect_source(str(path), "list.txt", path.stat().st_size)
     try:
-        for number, fields in read_rows(Part(source), InputOptions([str(path)], split_text="line")):
+        for number, fields in read_rows(FilePart(source), InputOptions([str(path)], split_text="line")):
             assert isinstance(fields, dict)
             yield number, fields["text"]
-    except rows.Damage as damage:
+    except rows.DamagedFile as damage:
         raise UserError(f"{path} is cut short or damaged: {damage}.") from None
 
 
-def _parse(part: Part, raw: BinaryIO, options: InputOptions) -> Iterator[rows.Row]:
+def _parse(part: FilePart, raw: BinaryIO, options: InputOptions) -> Iterator[rows.Row]:
     source = part.source
     if source.format == "parquet":
         if source.compression:
-            raise rows.WrongShape("a Parquet file is compressed inside. Unpack the outer layer first.")
-        yield from parquet_rows(raw, part.span)
+            raise rows.WrongFormat("a Parquet file is compressed inside. Unpack the outer layer first.")
+        yield from read_parquet(raw, part.span)
     elif source.format == "pdf":
-        yield from pdf_rows(_seekable(raw, source), source.name, options.text_key)
+        yield from read_pdf(_seekable(raw, source), source.name, options.text_key)
     elif source.format == "arrow":
-        with unpacked(raw, source.compression) as stream:
-            yield from arrow_rows(stream, source.compression is not None)
+        with decompress(raw, source.compression) as stream:
+            yield from read_arrow(stream, source.compression is not None)
     else:
         yield from _parse_text(part, raw, options)
 
 
-def _seekable(raw: BinaryIO, source: Source) -> BinaryIO:
+def _seekable(raw: BinaryIO, source: InputFile) -> BinaryIO:
     """PDFium jumps about in a file."""
     if not source.compression:
         return raw
-    with unpacked(raw, source.compression) as stream:
+    with decompress(raw, source.compression) as stream:
         content = stream.read(MAX_UNPACKED_PDF_BYTES + 1)
     if len(content) > MAX_UNPACKED_PDF_BYTES:
-        raise rows.Damage(f"it unpacks to more than the limit of {MAX_UNPACKED_PDF_BYTES >> 20} MiB")
+        raise rows.DamagedFile(f"it unpacks to more than the limit of {MAX_UNPACKED_PDF_BYTES >> 20} MiB")
     return io.BytesIO(content)
 
 
-def _parse_text(part: Part, raw: BinaryIO, options: InputOptions) -> Iterator[rows.Row]:
+def _parse_text(part: FilePart, raw: BinaryIO, options: InputOptions) -> Iterator[rows.Row]:
     source, encoding = part.source, _encoding(part.source, options.encoding)
     if part.span:
         start, stop = (_line_start(raw, offset) for offset in part.span)
         raw.seek(start)
-        yield from rows.json_lines(rows.decoded(Window(raw, stop - start), encoding))
+        yield from rows.read_json_lines(rows.decode_stream(LimitedReader(raw, stop - start), encoding))
         return
     layout = _json_layout(raw, source, encoding) if source.format in ("json", "jsonl") else None
-    with unpacked(raw, source.compression) as stream:
-        text = rows.decoded(stream, encoding)
+    with decompress(raw, source.compression) as stream:
+        text = rows.decode_stream(stream, encoding)
         if layout:
-            yield from rows.json_lines(text) if layout == "lines" else rows.json_values(text)
+            yield from rows.read_json_lines(text) if layout == "lines" else rows.read_json_values(text)
         elif source.format == "csv":
-            table = rows.csv_rows(text, _header_keys(options))
-            yield from map(with_turns_parsed, table) if options.may_talk or options.expects == "rows" else table
+            table = rows.read_csv(text, _header_keys(options))
+            yield from (
+                map(parse_turn_cells, table) if options.accepts_conversations or options.expects == "rows" else table
+            )
         else:
-            yield from rows.plain_text(text, options.split_text, options.text_key)
+            yield from rows.read_plain_text(text, options.split_text, options.text_key)
 
 
 def _header_keys(options: InputOptions) -> list[str]:
     """Return the columns of which a table's header has at least one."""
-    talks = options.may_talk or (options.expects == "rows" and options.text_key == "prompt")
+    talks = options.accepts_conversations or (options.expects == "rows" and options.text_key == "prompt")
     others = ["instruction", "messages", "conversations"] if talks else []
     return [options.text_key, *others, *(["prompt", "chosen"] if talks and options.expects == "any" else [])]
 
 
 @functools.lru_cache(TEXT_FILES_PER_UNIT)
-def _encoding(source: Source, given: str) -> str:
+def _encoding(source: InputFile, given: str) -> str:
     """One answer for the whole file, whichever part of it is read."""
     found = "utf-8" if given == AUTO else given
     # Damage is left for the reader to report, after the records before it.
     with (
-        suppress(rows.Damage),
-        damage_detected(),
+        suppress(rows.DamagedFile),
+        detect_damage(),
         open_raw(source.location) as raw,
-        unpacked(raw, source.compression) as stream,
+        decompress(raw, source.compression) as stream,
     ):
-        buffered = io.BufferedReader(Window(stream))
-        if marked := marked_encoding(buffered.peek(4)):
+        buffered = io.BufferedReader(LimitedReader(stream))
+        if marked := detect_bom(buffered.peek(4)):
             return marked
         if given == AUTO and (found := guess_encoding(buffered)) != "utf-8":
             log.warning(f"{source.location} is not UTF-8, and is read as Windows-1252. --encoding sets that.")
     return found
 
 
-def _json_layout(raw: BinaryIO, source: Source, encoding: str) -> str:
+def _json_layout(raw: BinaryIO, source: InputFile, encoding: str) -> str:
     """Go by content: people save lines as .json and arrays as .jsonl. Leaves the file at its start."""
     raw.seek(0)
-    with unpacked(raw, source.compression) as stream:
-        head = rows.decoded(stream, encoding).read(4096)
+    with decompress(raw, source.compression) as stream:
+        head = rows.decode_stream(stream, encoding).read(4096)
     raw.seek(0)
-    return rows.json_layout(head, source.format == "jsonl")
+    return rows.detect_json_layout(head, source.format == "jsonl")
 
 
 def _line_start(raw: BinaryIO, offset: int) -> int:
@@ -279,7 +281,7 @@ def _line_start(raw: BinaryIO, offset: int) -> int:
     return position + block.find(b"\n") + 1
 
 
-def lines_before(part: Part) -> int:
+def count_lines_before(part: FilePart) -> int:
     """Return what to add to a part's line numbers. It reads the file, so call it only for a bad line."""
     if part.span is None or part.source.format == "parquet" or (offset := part.span[0]) == 0:
         return 0
@@ -289,8 +291,8 @@ def lines_before(part: Part) -> int:
 
 
 @functools.cache
-def _newlines(source: Source, start: int, stop: int) -> int:
+def _newlines(source: InputFile, start: int, stop: int) -> int:
     with open_raw(source.location) as raw:
         raw.seek(start)
-        window = Window(raw, stop - start)
+        window = LimitedReader(raw, stop - start)
         return sum(block.count(b"\n") for block in iter(lambda: window.read(1 << 20), b""))

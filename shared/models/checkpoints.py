@@ -23,7 +23,7 @@ from llm_foundry.shared.stages.manifest import check_version, read_versioned, si
 from llm_foundry.shared.stages.metrics import METRICS
 from llm_foundry.shared.utils.errors import UserError, first_line
 from llm_foundry.shared.utils.files import digest, write_json
-from llm_foundry.shared.utils.hashes import stream_hash
+from llm_foundry.shared.utils.hashes import hash_stream
 
 FORMAT_VERSION = 1
 RECORD = "trainer.json"
@@ -84,7 +84,7 @@ def read_checksums(folder: Path, names: Iterable[str]) -> dict[str, str]:
 
     def read(name: str) -> tuple[str, str]:
         with (folder / name).open("rb") as file:
-            return name, stream_hash(file)
+            return name, hash_stream(file)
 
     with ThreadPoolExecutor(8, "checksums") as pool:
         return dict(pool.map(read, names))

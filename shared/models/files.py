@@ -10,7 +10,7 @@ from llm_foundry.shared.models.names import check_pretrained, on_hub
 from llm_foundry.shared.stages.manifest import MANIFEST
 from llm_foundry.shared.utils.errors import UserError, first_line
 from llm_foundry.shared.utils.files import read_json
-from llm_foundry.shared.utils.hashes import content_hash
+from llm_foundry.shared.utils.hashes import hash_file
 
 WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
 _MODEL_FILES = ["*.safetensors", "*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja"]
@@ -66,7 +66,7 @@ def model_identity(folder: Path, with_code: bool = False) -> dict[str, str]:
     # A checkpoint's state is large, and is held to these checksums whenever it is read.
     known = read_json(folder / RECORD).get("checksums", {}) if files.pop(RECORD, None) else {}
     return {
-        name: known[name] if name.startswith("state/") and name in known else content_hash(path)
+        name: known[name] if name.startswith("state/") and name in known else hash_file(path)
         for name, path in sorted(files.items())
         if name != MANIFEST
     }

@@ -11,8 +11,8 @@ from typing import Any
 from llm_foundry.shared.models.checkpoints import RECORD
 from llm_foundry.shared.models.files import WEIGHTS, model_identity
 from llm_foundry.shared.stages.manifest import MANIFEST
-from llm_foundry.shared.utils.files import digest, file_identity, read_json
-from llm_foundry.shared.utils.hashes import content_hash, files_hash
+from llm_foundry.shared.utils.files import digest, identify_file, read_json
+from llm_foundry.shared.utils.hashes import digest_files, hash_file
 
 
 def model_as_recorded(folder: Path, record: Any, with_code: bool = False) -> Any:
@@ -34,16 +34,16 @@ def earlier_names(folder: Path) -> Iterator[Any]:
         found = (path for pattern in patterns for path in sorted(folder.glob(pattern)))
         return [path for path in found if path.name not in (MANIFEST, RECORD)]
 
-    state = [file_identity(path) for path in files("state/*.distcp")]
+    state = [identify_file(path) for path in files("state/*.distcp")]
     texts = files("*.json", "*.jinja", "*.model", "*.tiktoken", "*.txt", "*.py")
-    yield [file_identity(path) for path in _shards(folder)]  # pretraining
-    yield digest([content_hash(path) for path in files(*WEIGHTS, "config.json")])  # post-training
+    yield [identify_file(path) for path in _shards(folder)]  # pretraining
+    yield digest([hash_file(path) for path in files(*WEIGHTS, "config.json")])  # post-training
     copied = files(*WEIGHTS, "*.json", "*.jinja", "*.model", "merges.txt", "vocab.txt")
-    yield digest([files_hash({*copied, *_shards(folder)}), state])  # merges and edits
-    yield files_hash([*files(*WEIGHTS), *texts])  # evaluation
+    yield digest([digest_files({*copied, *_shards(folder)}), state])  # merges and edits
+    yield digest_files([*files(*WEIGHTS), *texts])  # evaluation
     if (folder / RECORD).is_file():  # evaluation of a checkpoint
         stored = read_json(folder / RECORD)
-        yield digest([state, stored.get("run"), stored.get("progress", {}).get("step"), files_hash(texts)])
+        yield digest([state, stored.get("run"), stored.get("progress", {}).get("step"), digest_files(texts)])
 
 
 def _shards(folder: Path) -> list[Path]:

@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from llm_foundry.shared.stages.manifest import STATE, find_manifest, unfinished
-from llm_foundry.shared.utils.charsets import marked_encoding
+from llm_foundry.shared.stages.manifest import STATE_DIR, find_manifest, unfinished_error
+from llm_foundry.shared.utils.charsets import detect_bom
 from llm_foundry.shared.utils.config import parse_config
 from llm_foundry.shared.utils.errors import UserError, suggest
 
@@ -32,8 +32,8 @@ def check_pretrained(name: str, flag: str) -> tuple[str, str | None]:
     """
     path = Path(name)
     if path.is_dir():
-        if (path / STATE).exists() and find_manifest(path) is None:
-            raise unfinished(path)
+        if (path / STATE_DIR).exists() and find_manifest(path) is None:
+            raise unfinished_error(path)
         for file in filter(Path.is_file, map(path.joinpath, _EDITED_BY_HAND)):
             _check_readable(file)
         return name, None
@@ -49,7 +49,7 @@ def check_pretrained(name: str, flag: str) -> tuple[str, str | None]:
 def _check_readable(file: Path) -> None:
     """transformers would put a template's byte-order mark into each prompt, and skip bad generation settings."""
     content = file.read_bytes()
-    if marked_encoding(content) or content.decode(errors="ignore").encode() != content:
+    if detect_bom(content) or content.decode(errors="ignore").encode() != content:
         raise UserError(f"{file}: save it as UTF-8 without a byte-order mark (BOM). transformers reads nothing else.")
     if file.suffix == ".json":
         parse_config(content, ".json", str(file))

@@ -16,11 +16,11 @@ from llm_foundry.shared.models.tensor_layout import Layout
 from llm_foundry.shared.models.tokenizer import pin_tokenizer, plain_backend
 from llm_foundry.shared.models.weights import write_weights
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.output_dir import Folder
-from llm_foundry.shared.stages.runner import Job, stored_job
+from llm_foundry.shared.stages.output_dir import OutputDir
+from llm_foundry.shared.stages.runner import StageJob, find_stored_job
 from llm_foundry.shared.utils.errors import FoundryError, UserError
 from llm_foundry.shared.utils.files import digest, write_json
-from llm_foundry.shared.utils.progress import progress
+from llm_foundry.shared.utils.progress import show_progress
 
 Stream = Iterable[tuple[str, torch.Tensor]]
 
@@ -42,19 +42,19 @@ class Description:
 
 def model_job(
     script: str, settings: dict[str, Any], out: OutputOptions, models: Sequence[Model], tokenizer: Any | None = None
-) -> Job:
-    hashes = [model_hash(model.folder, stored_job(out.output)) for model in models]
+) -> StageJob:
+    hashes = [model_hash(model.folder, find_stored_job(out.output)) for model in models]
     inputs = [{"name": f"model {number}", "hash": each} for number, each in enumerate(hashes, 1)]
     reads = [model.folder for model in models]
     if tokenizer is not None:
         parts = [plain_backend(tokenizer), tokenizer.special_tokens_map, tokenizer.chat_template]
         inputs.append({"name": "the tokenizer", "hash": digest(parts)})
         reads.append(Path(tokenizer.name_or_path))
-    return Job(script, settings, inputs, reads)
+    return StageJob(script, settings, inputs, reads)
 
 
 def save_model(
-    folder: Folder, description: Description, tensors: Stream, counts: dict[str, int], bases: Sequence[Model] = ()
+    folder: OutputDir, description: Description, tensors: Stream, counts: dict[str, int], bases: Sequence[Model] = ()
 ) -> dict[str, Any]:
     """Write the model as a stage's files, and return the manifest's entries. `bases` are a merge's inputs."""
     config, layout = copy.deepcopy(description.config), Layout(description.config)
@@ -74,14 +74,14 @@ def save_model(
     return {"kind": "model", "counts": counts, "base_models": hub_repositories(names)}
 
 
-def edited(model: Model, folder: Folder, edit: Callable[[str, torch.Tensor], torch.Tensor]) -> Stream:
+def edited(model: Model, folder: OutputDir, edit: Callable[[str, torch.Tensor], torch.Tensor]) -> Stream:
     weights = model.weights(folder.work / "converted")
     return ((name, edit(name, weights.read(name))) for name in model.layout.shapes)
 
 
 def _checked(tensors: Stream, layout: Layout) -> Iterator[tuple[str, torch.Tensor]]:
     waiting = dict(layout.shapes)
-    with progress("tensors", len(waiting)) as report:
+    with show_progress("tensors", len(waiting)) as report:
         for done, (name, tensor) in enumerate(tensors, 1):
             if (shape := waiting.pop(name, None)) != tuple(tensor.shape):
                 raise FoundryError(f"{name} came out as {tuple(tensor.shape)}, where the config needs {shape}.")

@@ -6,15 +6,17 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from llm_foundry.shared.scheduler.job_files import UNFINISHED, Command
-from llm_foundry.shared.scheduler.profile import SHELL, Site
+from llm_foundry.shared.scheduler.job_files import UNFINISHED, JobCommand
+from llm_foundry.shared.scheduler.profile import SHELL, ClusterProfile
 from llm_foundry.shared.scheduler.resources import Allocation
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.install import ROOT
 from llm_foundry.shared.utils.logs import log
 
 
-def submit_to_condor(site: Site, allocation: Allocation, command: Command, name: str, dry_run: bool) -> None:
+def submit_to_condor(
+    site: ClusterProfile, allocation: Allocation, command: JobCommand, name: str, dry_run: bool
+) -> None:
     description, script = _job_files(site, allocation, command, name)
     if dry_run:
         print(description + "".join(f"# {line}\n" for line in [f"---- {name}.sh", *script.splitlines()]), end="")
@@ -33,7 +35,7 @@ def submit_to_condor(site: Site, allocation: Allocation, command: Command, name:
     log.info(f"The job's log will be in {site['workspace']}/logs, under its cluster number.")
 
 
-def _job_files(site: Site, allocation: Allocation, command: Command, name: str) -> tuple[str, str]:
+def _job_files(site: ClusterProfile, allocation: Allocation, command: JobCommand, name: str) -> tuple[str, str]:
     """Return HTCondor's submit file, and the script NAME.sh that it runs."""
     if command.secrets():
         raise UserError("An argument holds a credential, and HTCondor would show it to other users.")

@@ -5,13 +5,13 @@ import shutil
 import socket
 from pathlib import Path
 
-from llm_foundry.shared.scheduler.slurm import host_names
+from llm_foundry.shared.scheduler.slurm import expand_nodelist
 from llm_foundry.shared.utils.errors import UserError
 
 NVIDIA_DEVICE = Path("/dev/nvidiactl")
 
 
-def launched_as() -> tuple[int, int, int]:
+def get_rank_info() -> tuple[int, int, int]:
     """Return the rank, the number of ranks and the rank on this node, as torchrun or srun gave them."""
     # Not SLURM_NTASKS: a batch script has that too, when it starts a single process without srun.
     for names in (("RANK", "WORLD_SIZE", "LOCAL_RANK"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")):
@@ -21,42 +21,42 @@ def launched_as() -> tuple[int, int, int]:
     return 0, 1, 0
 
 
-def meeting_place() -> tuple[str, int]:
+def set_master_address() -> tuple[str, int]:
     """Say where the ranks meet, which torchrun and the templates do themselves and a bare srun does not."""
     if "MASTER_ADDR" not in os.environ:
         if not (nodes := os.environ.get("SLURM_STEP_NODELIST")) or not shutil.which("scontrol"):
             raise UserError("The ranks do not know where to meet. Set MASTER_ADDR to the name of the first node.")
-        os.environ["MASTER_ADDR"] = host_names(nodes)[0]
+        os.environ["MASTER_ADDR"] = expand_nodelist(nodes)[0]
     # Below the ephemeral ports, and different for jobs that share a node.
     os.environ.setdefault("MASTER_PORT", str(20_000 + int(os.environ.get("SLURM_JOB_ID", 0)) % 10_000))
     return os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
 
 
-def job_folder() -> Path | None:
+def get_job_dir() -> Path | None:
     """Return the folder that shared/shell/job.sh made for this job, and removes at its end."""
     return Path(name) if (name := os.environ.get("LLM_FOUNDRY_JOB_FOLDER")) else None
 
 
-def was_given_gpus() -> bool:
-    return bool(given_gpus())
+def has_allocated_gpus() -> bool:
+    return bool(get_allocated_gpus())
 
 
 def count_gpus() -> int:
     """Return the GPUs that this job was given, or outside a job those of the machine."""
-    given = given_gpus()
+    given = get_allocated_gpus()
     return len(list(NVIDIA_DEVICE.parent.glob("nvidia[0-9]*"))) if given is None else given
 
 
-def given_gpus() -> int | None:
+def get_allocated_gpus() -> int | None:
     """Return how many GPUs a scheduler or the user allows this process. None if nobody has said."""
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return 0 if visible in ("", "-1", "NoDevFiles") else len(visible.split(","))
     return int(os.environ.get("SLURM_GPUS_ON_NODE", 0)) if "SLURM_JOB_ID" in os.environ else None
 
 
-def gpu_complaint(built_for_cuda: str | None) -> str | None:
+def unusable_gpu_error(built_for_cuda: str | None) -> str | None:
     """For a torch that finds no GPU: say why the job must fail, unless there is no GPU to be had."""
-    if was_given_gpus() and (built_for_cuda or NVIDIA_DEVICE.exists()):
+    if has_allocated_gpus() and (built_for_cuda or NVIDIA_DEVICE.exists()):
         return (
             f"This job has GPUs on {socket.gethostname()}, but torch ({describe_build(built_for_cuda)}) cannot use "
             "them. tools/doctor.py says why."

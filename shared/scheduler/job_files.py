@@ -8,30 +8,30 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from llm_foundry.shared.scheduler import slurm
-from llm_foundry.shared.scheduler.profile import SHELL, Site
+from llm_foundry.shared.scheduler.profile import SHELL, ClusterProfile
 from llm_foundry.shared.scheduler.resources import Allocation
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.formatting import printable
 from llm_foundry.shared.utils.install import ROOT
 from llm_foundry.shared.utils.logs import redact
-from llm_foundry.shared.utils.units import clock, duration, mebibytes, memory_text
+from llm_foundry.shared.utils.units import format_duration, format_memory, parse_duration, parse_memory
 
 EXIT_LINE = "== exit "  # job.sh ends its log with this and its status
 UNFINISHED = 75  # the status of a job that saved its work and was not requeued
 
-Options = dict[str, str | None]
+SbatchOptions = dict[str, str | None]
 """sbatch's options, without their dashes. None is for those that take no value."""
 
 
 @dataclass(frozen=True)
-class Template:
+class JobTemplate:
     mode: str = "task"
     """`task` for one process, or `ranks` for one per GPU."""
     usual: Allocation = field(default_factory=Allocation)
-    options: Options = field(default_factory=dict)
+    options: SbatchOptions = field(default_factory=dict)
 
     @classmethod
-    def of(cls, script: str) -> "Template":
+    def of(cls, script: str) -> "JobTemplate":
         """Read the template of a script such as data/filters/quality.py. One without gets a small job."""
         path = ROOT / script.split("/")[0] / "slurm" / f"{Path(script).stem}.sbatch"
         text = path.read_text() if path.is_file() else ""
@@ -39,17 +39,17 @@ class Template:
             return cls()
         lines = dict(re.findall(r"^#SBATCH --([\w-]+)=?(\S*)", text, re.MULTILINE))
         usual = Allocation(
-            time=duration(lines.pop("time")),
+            time=parse_duration(lines.pop("time")),
             nodes=int(lines.pop("nodes")),
             gpus=int(lines.pop("gres", "0").split(":")[-1]),
             cpus=int(lines.pop("cpus-per-task")),
-            memory=mebibytes(lines.pop("mem")),
+            memory=parse_memory(lines.pop("mem")),
         )
         return cls(start[1], usual, {name: value or None for name, value in lines.items()})
 
 
 @dataclass(frozen=True)
-class Command:
+class JobCommand:
     script: str
     """Below the checkout, or absolute."""
     words: Sequence[str]
@@ -60,7 +60,7 @@ class Command:
         """Return the words that must reach the job through its environment, by variable."""
         return {f"LLM_FOUNDRY_WORD_{n}": word for n, word in enumerate(self.words) if redact(word) != word}
 
-    def shell(self, site: Site, starter: str) -> str:
+    def shell(self, site: ClusterProfile, starter: str) -> str:
         """Return the lines that run this command in the current folder."""
         if leaked := [name for name, value in self.variables.items() if redact(value) != value]:
             raise UserError(f"A job file must not hold a secret. Export {leaked[0]} before you submit instead.")
@@ -72,15 +72,15 @@ class Command:
         return "\n".join([*lines, f"cd {shlex.quote(os.getcwd())} || exit", f"exec bash {starter} {words}", ""])
 
 
-def resource_options(site: Site, allocation: Allocation) -> Options:
-    options: Options = {
+def resource_options(site: ClusterProfile, allocation: Allocation) -> SbatchOptions:
+    options: SbatchOptions = {
         "partition": allocation.partition,
         "account": site.account(),
         "qos": site["qos"],
-        "time": clock(allocation.time),
+        "time": format_duration(allocation.time),
         "nodes": str(allocation.nodes),
         "cpus-per-task": str(allocation.cpus),
-        "mem": memory_text(allocation.memory),
+        "mem": format_memory(allocation.memory),
     }
     if allocation.gpus:
         request = (
@@ -100,7 +100,7 @@ def resource_options(site: Site, allocation: Allocation) -> Options:
     return {name: value for name, value in options.items() if value}
 
 
-def sbatch_file(site: Site, options: Options, command: Command) -> str:
+def render_sbatch(site: ClusterProfile, options: SbatchOptions, command: JobCommand) -> str:
     lines = ["#!/usr/bin/env bash"]
     for name, value in options.items():
         if value is not None and not value.isprintable():
@@ -110,19 +110,19 @@ def sbatch_file(site: Site, options: Options, command: Command) -> str:
     return "\n".join([*lines, "", command.shell(site, shlex.quote(str(SHELL / "job.sh")))])
 
 
-def submit(site: Site, options: Options, command: Command, *flags: str) -> str:
+def submit(site: ClusterProfile, options: SbatchOptions, command: JobCommand, *flags: str) -> str:
     # SBATCH_PARTITION and SBATCH_ACCOUNT stay set for the jobs that this one submits, and only a flag wins over them.
     firm = [f"--{name}={options[name]}" for name in ("partition", "account") if name in options]
-    return slurm.submit(sbatch_file(site, options, command), command.secrets(), *firm, *flags)
+    return slurm.submit(render_sbatch(site, options, command), command.secrets(), *firm, *flags)
 
 
-def log_options(path: Path) -> Options:
+def log_options(path: Path) -> SbatchOptions:
     """Return the options that append a job's output to a file. Without its folder, the job would fail unseen."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    return {"output": slurm.log_pattern(path.absolute()), "open-mode": "append"}
+    return {"output": slurm.escape_log_path(path.absolute()), "open-mode": "append"}
 
 
-def log_end(path: Path, lines: int = 15) -> list[str]:
+def tail_log(path: Path, lines: int = 15) -> list[str]:
     """Return a log's last lines, made safe for a terminal."""
     if not path.is_file():
         return []
@@ -132,9 +132,9 @@ def log_end(path: Path, lines: int = 15) -> list[str]:
     return list(map(printable, text.splitlines()[-lines:]))
 
 
-def exit_status(log: Path) -> int | None:
+def read_exit_status(log: Path) -> int | None:
     """Return the status with which a job ended its log. None if it was killed, or has not ended."""
-    for line in reversed(log_end(log, 200)):  # a site may add a report of its own
+    for line in reversed(tail_log(log, 200)):  # a site may add a report of its own
         if re.fullmatch(rf"{EXIT_LINE}\d+", line):
             return int(line.removeprefix(EXIT_LINE))
         if line.startswith("cluster: "):  # a later start of a requeued job

@@ -6,7 +6,7 @@ import time
 from types import FrameType
 from typing import Any, Self
 
-from llm_foundry.shared.scheduler.environment import job_folder, launched_as
+from llm_foundry.shared.scheduler.environment import get_job_dir, get_rank_info
 
 
 class StopRequest:
@@ -20,7 +20,7 @@ class StopRequest:
         if stop_at := os.environ.get("LLM_FOUNDRY_STOP_AT"):
             seconds.append(int(stop_at) - time.time())
         self._deadline = time.monotonic() + min(seconds) if seconds else None
-        self._job_folder = job_folder() if launched_as()[0] == 0 else None  # one rank is enough to stop all
+        self._job_folder = get_job_dir() if get_rank_info()[0] == 0 else None  # one rank is enough to stop all
         self._signal: str | None = None
         # torchrun dies of SIGUSR1 without passing it on, and its ranks would train on unseen.
         self._launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None

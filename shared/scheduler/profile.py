@@ -11,11 +11,11 @@ SHELL = ROOT / "shared" / "shell"
 
 
 @dataclass(frozen=True)
-class Site:
+class ClusterProfile:
     settings: dict[str, str]
 
     @classmethod
-    def load(cls, cluster: str | None) -> "Site":
+    def load(cls, cluster: str | None) -> "ClusterProfile":
         """Read the profile of that name or path, or that of this machine."""
         reader = subprocess.run(["bash", SHELL / "settings.sh", cluster or ""], capture_output=True)
         if reader.returncode:

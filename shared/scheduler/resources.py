@@ -8,19 +8,19 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from llm_foundry.shared.scheduler import slurm
-from llm_foundry.shared.scheduler.profile import Site
-from llm_foundry.shared.scheduler.request import Request
+from llm_foundry.shared.scheduler.profile import ClusterProfile
+from llm_foundry.shared.scheduler.request import ResourceRequest
 from llm_foundry.shared.utils.errors import UserError, suggest
-from llm_foundry.shared.utils.units import clock, duration, mebibytes, memory_text
+from llm_foundry.shared.utils.units import format_duration, format_memory, parse_duration, parse_memory
 
-_READERS: dict[str, Callable[[str], Any]] = {"time": duration, "memory": mebibytes, "type": str}
-_READERS |= dict.fromkeys(("nodes", "gpus", "cpus"), int)
-_WORDING: dict[str, Callable[[int], str]] = {
-    "time": lambda seconds: f"a time of {clock(seconds)}",
+_PARSERS: dict[str, Callable[[str], Any]] = {"time": parse_duration, "memory": parse_memory, "type": str}
+_PARSERS |= dict.fromkeys(("nodes", "gpus", "cpus"), int)
+_FORMATTERS: dict[str, Callable[[int], str]] = {
+    "time": lambda seconds: f"a time of {format_duration(seconds)}",
     "nodes": lambda count: f"{count} node(s)",
     "gpus": lambda count: f"{count} GPU(s) per node",
     "cpus": lambda count: f"{count} CPU(s) per node",
-    "memory": lambda amount: f"{memory_text(amount)} per node",
+    "memory": lambda amount: f"{format_memory(amount)} per node",
 }
 
 
@@ -38,7 +38,7 @@ class Allocation:
 
 
 @dataclass(frozen=True)
-class Limits:
+class PartitionLimits:
     """The most that a partition gives, as far as `source` knows."""
 
     source: str
@@ -46,12 +46,12 @@ class Limits:
     gpu_type: str | None = None
 
 
-def allocate(site: Site, asked: Request, usual: Allocation) -> Allocation:
+def allocate(site: ClusterProfile, asked: ResourceRequest, usual: Allocation) -> Allocation:
     """Fill a request up from the script's `usual` needs, and put it on the first partition that meets it."""
     gpus = usual.gpus if asked.gpus is None else asked.gpus
     if usual.gpus and gpus:
         usual = replace(usual, cpus=usual.cpus * gpus // usual.gpus, memory=usual.memory * gpus // usual.gpus)
-    firm = {name: value for name in _WORDING if (value := getattr(asked, name)) is not None} | {"gpus": gpus}
+    firm = {name: value for name in _FORMATTERS if (value := getattr(asked, name)) is not None} | {"gpus": gpus}
     if firm.get("cpus", gpus) < gpus:
         raise UserError(f"{gpus} GPUs need at least as many CPUs.")
     usual = replace(usual, cpus=max(usual.cpus, gpus))
@@ -60,33 +60,35 @@ def allocate(site: Site, asked: Request, usual: Allocation) -> Allocation:
     refusal = ""
     for partition in candidates:
         known = _limits(site, partition)
-        if not (refusal := _refusal(partition, known, firm)):
+        if not (refusal := _explain_misfit(partition, known, firm)):
             # What the user left open shrinks to fit.
-            fitted = {name: min(asdict(usual)[name], *_bounds(known, name), 1 << 62) for name in _WORDING}
+            fitted = {name: min(asdict(usual)[name], *_bounds(known, name), 1 << 62) for name in _FORMATTERS}
             gpu_type = next((limits.gpu_type for limits in known if limits.gpu_type), None)
             return Allocation(**(fitted | firm), partition=partition or None, gpu_type=gpu_type)
-    others = [name for name in site.table("partition") if not _refusal(name, [limits_in_profile(site, name)], firm)]
+    others = [
+        name for name in site.table("partition") if not _explain_misfit(name, [limits_in_profile(site, name)], firm)
+    ]
     others = [name for name in others if name not in candidates]
     raise UserError(refusal + (f" These partitions would do: {', '.join(others)}." if others else ""))
 
 
-def _bounds(known: list[Limits], name: str) -> list[int]:
+def _bounds(known: list[PartitionLimits], name: str) -> list[int]:
     return [limits.most[name] for limits in known if name in limits.most]
 
 
-def _refusal(partition: str, known: list[Limits], firm: dict[str, int]) -> str:
+def _explain_misfit(partition: str, known: list[PartitionLimits], firm: dict[str, int]) -> str:
     for limits in known:
         for name, wanted in firm.items():
             if wanted > (most := limits.most.get(name, wanted)):
                 where = f"The partition {partition}" if partition else "The default partition"
-                say = _WORDING[name]
+                say = _FORMATTERS[name]
                 return f"{where} allows {say(most)} at most, according to {limits.source}, not {say(wanted)}."
     return ""
 
 
-def _limits(site: Site, partition: str) -> list[Limits]:
+def _limits(site: ClusterProfile, partition: str) -> list[PartitionLimits]:
     listed = site.table("partition")
-    running = _of_slurm() if site["scheduler"] == "slurm" else {}
+    running = _limits_from_sinfo() if site["scheduler"] == "slurm" else {}
     names = {*listed, *running} - {""}
     if partition and names and partition not in names:
         advice = "" if running else f" To add one, write 'partition.{partition} = time=…' into {site['personal']}."
@@ -95,27 +97,27 @@ def _limits(site: Site, partition: str) -> list[Limits]:
     return known + ([running[partition]] if partition in running else [])
 
 
-def limits_in_profile(site: Site, partition: str) -> Limits:
+def limits_in_profile(site: ClusterProfile, partition: str) -> PartitionLimits:
     key = f"partition.{partition}"
     try:
-        values = {name: _READERS[name](value) for name, value in (word.split("=") for word in site[key].split())}
+        values = {name: _PARSERS[name](value) for name, value in (word.split("=") for word in site[key].split())}
     except (KeyError, ValueError, argparse.ArgumentTypeError):
         raise UserError(f"The setting {key} is '{site[key]}'. Write it like: time=8h gpus=4 memory=500G.") from None
     gpu_type = values.pop("type", None)
-    return Limits(f"the setting {key} of {site['name']}", values, gpu_type)
+    return PartitionLimits(f"the setting {key} of {site['name']}", values, gpu_type)
 
 
-def _of_slurm() -> dict[str, Limits]:
+def _limits_from_sinfo() -> dict[str, PartitionLimits]:
     """Return the limits of this machine's Slurm, if it has one. The default partition is also under ""."""
-    found: dict[str, Limits] = {}
-    for name, time, nodes, cpus, memory, resources in slurm.node_groups():
-        most = found.setdefault(name.rstrip("*"), Limits("sinfo")).most
+    found: dict[str, PartitionLimits] = {}
+    for name, time, nodes, cpus, memory, resources in slurm.list_node_groups():
+        most = found.setdefault(name.rstrip("*"), PartitionLimits("sinfo")).most
         gpus = sum(map(int, re.findall(r"(?:^|,)gpu(?::[^:,(]+)*?:(\d+)(?=$|[,(])", resources)))
         for key, value in (("gpus", gpus), ("cpus", int(cpus.rstrip("+"))), ("memory", int(memory.rstrip("+")))):
             most[key] = max(most.get(key, 0), value)
         most["nodes"] = most.get("nodes", 0) + int(nodes)
         if time[:1].isdecimal():
-            most["time"] = duration(time)
+            most["time"] = parse_duration(time)
         if name.endswith("*"):
             found[""] = found[name.rstrip("*")]
     return found

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llm_foundry.shared.utils.errors import FoundryError, UserError, first_line
-from llm_foundry.shared.utils.files import cache_folder
+from llm_foundry.shared.utils.files import get_cache_dir
 from llm_foundry.shared.utils.logs import log
 
 _MOST_SECONDS_BETWEEN_LOOKS = 30
@@ -46,7 +46,7 @@ def is_installed() -> bool:
     return shutil.which("sbatch") is not None
 
 
-def _ask(
+def _run_command(
     *words: str, timeout: float | None = 120, script: str = "", environment: Mapping[str, str] = os.environ
 ) -> str:
     if not shutil.which(words[0]):
@@ -61,42 +61,42 @@ def _ask(
     return os.fsdecode(answer.stdout)
 
 
-def node_groups() -> list[list[str]]:
+def list_node_groups() -> list[list[str]]:
     """Return each kind of node: its partition, time limit, count, CPUs, memory and resources. Empty without Slurm."""
     try:
-        lines = _ask("sinfo", "--noheader", "--exact", "--format=%P|%l|%D|%c|%m|%G", timeout=20).splitlines()
+        lines = _run_command("sinfo", "--noheader", "--exact", "--format=%P|%l|%D|%c|%m|%G", timeout=20).splitlines()
     except FoundryError:
         return []
     return [line.split("|") for line in lines]
 
 
 def max_array_size() -> int:
-    config = _ask("scontrol", "show", "config")
+    config = _run_command("scontrol", "show", "config")
     limits = re.findall(r"^MaxArraySize\s*=\s*(\d+)|max_array_tasks=(\d+)", config, re.MULTILINE)
     return min((int("".join(limit)) for limit in limits), default=1001)
 
 
-def host_names(nodes: str) -> list[str]:
-    return _ask("scontrol", "show", "hostnames", nodes).split()
+def expand_nodelist(nodes: str) -> list[str]:
+    return _run_command("scontrol", "show", "hostnames", nodes).split()
 
 
-def queued(names: Iterable[str]) -> list[QueuedJob]:
+def find_jobs(names: Iterable[str]) -> list[QueuedJob]:
     """Return the jobs of these names that may still do something. Names are safer than ids, which get reused."""
     if not (names := list(names)) or not is_installed():
         return []
-    return _queue(f"--name={','.join(names)}")
+    return _squeue(f"--name={','.join(names)}")
 
 
-def still_queued(job: str | None) -> list[QueuedJob]:
+def find_job(job: str | None) -> list[QueuedJob]:
     """Return the job of this id, if it is in the queue."""
     try:
-        return _queue(f"--jobs={job}") if job and is_installed() else []
+        return _squeue(f"--jobs={job}") if job and is_installed() else []
     except SlurmError:  # it has been forgotten
         return []
 
 
-def _queue(which: str) -> list[QueuedJob]:
-    lines = _ask("squeue", "--noheader", "--all", which, "--format=%i|%T|%r|%j").splitlines()
+def _squeue(which: str) -> list[QueuedJob]:
+    lines = _run_command("squeue", "--noheader", "--all", which, "--format=%i|%T|%r|%j").splitlines()
     jobs = [QueuedJob(*line.split("|", 3)) for line in lines]
     return [job for job in jobs if job.reason != "DependencyNeverSatisfied" and job.state not in _ENDED]
 
@@ -107,7 +107,7 @@ def wait_for(names: Iterable[str]) -> None:
     log.info(f"Waiting. Ctrl-C leaves the jobs running; to end them: scancel --name {','.join(names)}")
     while True:
         try:
-            if not (jobs := queued(names)):
+            if not (jobs := find_jobs(names)):
                 return
             running = sum(job.state == "RUNNING" for job in jobs)
             note = f"{running} job(s) running" if running else f"job {jobs[0]}"
@@ -118,7 +118,7 @@ def wait_for(names: Iterable[str]) -> None:
         time.sleep(min(0.5 + (time.monotonic() - started) / 50, _MOST_SECONDS_BETWEEN_LOOKS))
 
 
-def own_venv() -> dict[str, str]:
+def venv_variables() -> dict[str, str]:
     """Return the variable that shows job.sh this Python's environment, which need not have been activated."""
     return {"VIRTUAL_ENV": sys.prefix} if sys.prefix != sys.base_prefix else {}
 
@@ -131,9 +131,9 @@ def submit(script: str, variables: Mapping[str, str], *options: str) -> str:
         for name, value in os.environ.items()
         if not (_OVERRIDING.fullmatch(name) or (in_job and _OF_THIS_JOB.fullmatch(name)))
     }
-    environment |= {**own_venv(), **variables}
+    environment |= {**venv_variables(), **variables}
     try:
-        answer = _ask("sbatch", "--parsable", *options, script=script, environment=environment, timeout=None)
+        answer = _run_command("sbatch", "--parsable", *options, script=script, environment=environment, timeout=None)
     except SlurmError as error:
         raise UserError(f"Slurm refused the job: {error}") from None
     return answer.strip().split(";")[0]
@@ -141,29 +141,31 @@ def submit(script: str, variables: Mapping[str, str], *options: str) -> str:
 
 def release(jobs: Iterable[str]) -> None:
     if jobs := list(jobs):
-        _ask("scontrol", "release", ",".join(jobs))
+        _run_command("scontrol", "release", ",".join(jobs))
 
 
 def cancel(jobs: Iterable[str]) -> None:
     if jobs := list(jobs):
-        _ask("scancel", *jobs)
+        _run_command("scancel", *jobs)
 
 
-def pass_on_dependents(successor: str) -> None:
+def transfer_dependents(successor: str) -> None:
     """Make the jobs that wait for this one wait for `successor` instead."""
     if not (own := os.environ.get("SLURM_JOB_ID")):
         return
-    with _in_turn():  # two jobs that edit one dependent's list at once would each undo the other's change
-        for line in _ask("squeue", "--noheader", "--all", "--me", "--states=PENDING", "--format=%F|%E").splitlines():
+    with _dependents_lock():  # two jobs that edit one dependent's list at once would each undo the other's change
+        for line in _run_command(
+            "squeue", "--noheader", "--all", "--me", "--states=PENDING", "--format=%F|%E"
+        ).splitlines():
             job, dependency = re.sub(r"\(\w+\)", "", line).split("|")
             if (changed := re.sub(rf"(?<=:){own}\b", successor, dependency)) != dependency:
-                _ask("scontrol", "update", f"JobId={job}", f"Dependency={changed}")
+                _run_command("scontrol", "update", f"JobId={job}", f"Dependency={changed}")
 
 
 @contextmanager
-def _in_turn() -> Iterator[None]:
+def _dependents_lock() -> Iterator[None]:
     """Hold a lock among this user's jobs. It is a folder, since a cluster's file system may lack flock."""
-    lock = cache_folder() / "dependents.lock"
+    lock = get_cache_dir() / "dependents.lock"
     lock.parent.mkdir(parents=True, exist_ok=True)
     while True:
         try:
@@ -181,7 +183,7 @@ def _in_turn() -> Iterator[None]:
             lock.rmdir()
 
 
-def log_pattern(path: Path) -> str:
+def escape_log_path(path: Path) -> str:
     """Return a path as --output needs it, where % starts a placeholder."""
     if "\\" in str(path):
         raise UserError(f"Slurm cannot write a log to {path}: it has a backslash.")

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from llm_foundry.shared.models.vllm_env import BUILDER, vllm_is_missing
-from llm_foundry.shared.scheduler.environment import given_gpus
+from llm_foundry.shared.scheduler.environment import get_allocated_gpus
 from llm_foundry.shared.serving.options import ServerOptions
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.logs import log
@@ -47,7 +47,7 @@ def visible_gpus() -> int:
         return 0
     listed = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True).stdout
     present = sum(line.startswith("GPU ") for line in listed.splitlines())
-    return present if (given := given_gpus()) is None else min(present, given)
+    return present if (given := get_allocated_gpus()) is None else min(present, given)
 
 
 def plan_launch(options: ServerOptions, folder: Path, context: int | None) -> Launch:

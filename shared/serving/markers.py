@@ -7,7 +7,7 @@ it ordinary text. Tags such as <think> and <answer> are left alone: a prompt tha
 import json
 import re
 
-from llm_foundry.shared.chats.control_tokens import any_of, is_assistants_own, restore_trace_tags
+from llm_foundry.shared.chats.control_tokens import compile_alternatives, is_reply_tag, restore_trace_tags
 from llm_foundry.shared.serving.protocol import Messages
 
 _WELL_KNOWN = r"<[|｜][^\s|｜]{1,64}[|｜]>|</?tool_response>|<(?:start|end)_of_turn>|\[/?INST\]"
@@ -21,8 +21,8 @@ class Markers:
     def __init__(self, tokenizer: str | None) -> None:
         """`tokenizer` is serialised. That of an endpoint is seldom known."""
         added = json.loads(tokenizer)["added_tokens"] if tokenizer else []
-        special = [token["content"] for token in added if token["special"] and not is_assistants_own(token["content"])]
-        self._pattern = re.compile(f"{any_of(special).pattern}|{_WELL_KNOWN}")
+        special = [token["content"] for token in added if token["special"] and not is_reply_tag(token["content"])]
+        self._pattern = re.compile(f"{compile_alternatives(special).pattern}|{_WELL_KNOWN}")
 
     def as_text(self, messages: Messages, is_trace: bool) -> Messages:
         shielded = [turn | {"content": self._shielded(turn["content"])} for turn in messages]

@@ -11,7 +11,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.utils.logs import secret_variables
+from llm_foundry.shared.utils.logs import find_secret_variables
 
 BACKENDS = ("auto", "vllm", "transformers")
 KEY_VARIABLE = "OPENAI_API_KEY"
@@ -87,7 +87,7 @@ def _endpoint(text: str) -> str:
 
 
 def _without_secret(text: str) -> str:
-    if _SECRET.search(text) or any(value in text for value in secret_variables().values()):
+    if _SECRET.search(text) or any(value in text for value in find_secret_variables().values()):
         raise argparse.ArgumentTypeError("it is recorded, so it must hold no key. Put that in its client's variable")
     return text
 

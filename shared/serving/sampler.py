@@ -49,7 +49,7 @@ class Sampler:
         self.stops = sorted(stop_ids_of(options.model, config, self.tokenizer))
 
     def encode(self, prompt: str | list[dict[str, Any]]) -> list[int]:
-        """As in training: one BOS at most, and a marker that a prompt spells out stays text. Raises `Unusable`."""
+        """As in training: one BOS at most, and a marker that a prompt spells out stays text. Raises `BadChat`."""
         return self._chats.prompt(
             {"messages": [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt}
         )

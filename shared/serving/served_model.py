@@ -14,7 +14,7 @@ from llm_foundry.shared.serving.supervisor import OwnServer
 from llm_foundry.shared.serving.transport import Endpoint, Transport
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest, read_json
-from llm_foundry.shared.utils.hashes import files_hash
+from llm_foundry.shared.utils.hashes import digest_files
 
 
 def is_served_here(options: ServerOptions) -> bool:
@@ -40,7 +40,7 @@ def contents(options: ServerOptions, has_schema: bool) -> dict[str, str]:
     found: dict[str, str] = {}
     if is_served_here(options):
         if options.trust_remote_code and not on_hub(options.model):
-            found["the model's code"] = files_hash(sorted(model_folder(options.model).glob("*.py")))
+            found["the model's code"] = digest_files(sorted(model_folder(options.model).glob("*.py")))
         if has_schema:  # without the parser, a schema forbids thinking
             found["--reasoning-parser"] = digest(options.reasoning_parser)
     return found

@@ -18,7 +18,7 @@ from llm_foundry.shared.serving.protocol import Dialect, ServerFault
 from llm_foundry.shared.serving.transport import Endpoint
 from llm_foundry.shared.utils.errors import FoundryError
 from llm_foundry.shared.utils.logs import log
-from llm_foundry.shared.utils.ports import free_port
+from llm_foundry.shared.utils.ports import find_free_port
 
 STARTING_SECONDS = 3600  # loading a large model from a busy file system, and compiling it
 MOST_RESTARTS_IN_AN_HOUR = 3
@@ -96,7 +96,7 @@ class OwnServer:
 
     async def _run_once(self) -> tuple[bool, str]:
         """Return whether the server came up, and how it ended."""
-        port, started = free_port(HOST), time.monotonic()
+        port, started = find_free_port(HOST), time.monotonic()
         self._endpoint.url = f"http://{HOST}:{port}/v1"
         process = self._start([*self.launch.words, "--port", str(port)])
         try:

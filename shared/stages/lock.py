@@ -14,7 +14,7 @@ from llm_foundry.shared.utils.logs import log
 
 
 @contextmanager
-def exclusive(lock: Path, guarded: Path) -> Iterator[None]:
+def lock_output(lock: Path, guarded: Path) -> Iterator[None]:
     """Keep other jobs from writing to `guarded`. The lock ends with the process, however that ends.
 
     Its holder may remove the lock's file.
@@ -41,7 +41,7 @@ def _signed(file: BinaryIO, guarded: Path, has_locks: bool) -> Iterator[None]:
     file.seek(0)
     host, _, job = file.read().decode(errors="replace").partition(" ")
     unseen = job and job != this_job and (host != here or not has_locks)
-    if unseen and any(found.state in ("RUNNING", "SUSPENDED") for found in slurm.still_queued(job)):
+    if unseen and any(found.state in ("RUNNING", "SUSPENDED") for found in slurm.find_job(job)):
         raise _taken(guarded, f" (Slurm job {job} on {host})")
     file.truncate(0)
     if this_job:

@@ -9,11 +9,11 @@ from typing import Any
 
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest, read_json
-from llm_foundry.shared.utils.hashes import content_hashes
+from llm_foundry.shared.utils.hashes import hash_files
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
-STATE = ".foundry"  # the folder in which a stage keeps its own books
+STATE_DIR = ".foundry"  # the folder in which a stage keeps its own books
 SOURCES = "the files of --input"
 
 _LIBRARIES = (
@@ -65,7 +65,7 @@ def find_manifest(folder: Path) -> Manifest | None:
     return parse_manifest(path.read_bytes(), str(path)) if path.is_file() else None
 
 
-def unfinished(folder: object) -> UserError:
+def unfinished_error(folder: object) -> UserError:
     return UserError(f"{folder} is unfinished: it has no valid {MANIFEST}. Run the command that makes it again.")
 
 
@@ -90,17 +90,17 @@ def check_hashes(manifest: Manifest, hashes: Mapping[str, str], folder: object) 
 def check_files(manifest: Manifest, folder: Path, names: Collection[str]) -> None:
     """Refuse files of a local stage whose sizes or bytes are not those that it wrote."""
     check_sizes(manifest, sizes_on_disk(folder, names), folder)
-    check_hashes(manifest, content_hashes(folder, manifest.get("checksums", {}).keys() & names), folder)
+    check_hashes(manifest, hash_files(folder, manifest.get("checksums", {}).keys() & names), folder)
 
 
-def stage_content(manifest: Manifest) -> dict[str, str]:
-    """Return the entry of `Job.contents` for a stage that is read. A stage made again may hold other bytes."""
+def hash_stage(manifest: Manifest) -> dict[str, str]:
+    """Return the entry of `StageJob.contents` for a stage that is read. A stage made again may hold other bytes."""
     checksums = manifest.get("checksums")
     return {manifest["fingerprint"]: digest(checksums)} if checksums else {}
 
 
-def sources_content(sources: Iterable[Mapping[str, Any]]) -> dict[str, str]:
-    """Return the entry of `Job.contents` for the files of --input, given a manifest's `sources`."""
+def hash_sources(sources: Iterable[Mapping[str, Any]]) -> dict[str, str]:
+    """Return the entry of `StageJob.contents` for the files of --input, given a manifest's `sources`."""
     return {SOURCES: digest(sorted({(source["size"], source["hash"]) for source in sources}))}
 
 

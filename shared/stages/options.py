@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llm_foundry.shared.utils.errors import UserError
-from llm_foundry.shared.utils.files import cache_folder, digest
+from llm_foundry.shared.utils.files import digest, get_cache_dir
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class OutputOptions:
     def __post_init__(self) -> None:
         if "://" in str(self.output):
             object.__setattr__(self, "remote", str(self.output))
-            object.__setattr__(self, "output", cache_folder() / "outputs" / digest(str(self.output).rstrip("/")))
+            object.__setattr__(self, "output", get_cache_dir() / "outputs" / digest(str(self.output).rstrip("/")))
         if self.remote and self.append:
             raise UserError("--append needs a local --output.")
         if self.overwrite and self.append:

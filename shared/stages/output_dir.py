@@ -15,19 +15,19 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, Generic, TypeVar
 
-from llm_foundry.shared.stages.manifest import STATE, sizes_on_disk
+from llm_foundry.shared.stages.manifest import STATE_DIR, sizes_on_disk
 from llm_foundry.shared.utils.errors import UserError
-from llm_foundry.shared.utils.files import atomic_write, sync, write_json
-from llm_foundry.shared.utils.hashes import cache_hash
+from llm_foundry.shared.utils.files import atomic_write, fsync, write_json
+from llm_foundry.shared.utils.hashes import store_hash
 
-WORK = f"{STATE}/work"  # intermediate files, removed when the stage finishes
+WORK = f"{STATE_DIR}/work"  # intermediate files, removed when the stage finishes
 
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Item(Generic[T]):
+class WorkItem(Generic[T]):
     """A unit of work, as a folder keeps track of it."""
 
     name: str
@@ -37,11 +37,11 @@ class Item(Generic[T]):
     unit: T
 
 
-class Folder:
+class OutputDir:
     def __init__(self, root: Path) -> None:
         self.root = root
         self.work = root / WORK
-        self._ledgers = root / STATE / "written"
+        self._ledgers = root / STATE_DIR / "written"
         self._ledger = self._ledgers / uuid.uuid4().hex
         self._created: list[str] = []
 
@@ -67,14 +67,14 @@ class Folder:
         names = sorted(path.relative_to(staged).as_posix() for path in staged.rglob("*") if path.is_file())
         targets = {name: self.reserve(name) for name in names}  # all are checked before any is moved
         for name, target in targets.items():
-            sync(staged / name)
+            fsync(staged / name)
             (staged / name).replace(target)
 
     def reserve(self, name: str) -> Path:
         """Enter a name in the ledger and return its path. Someone else's file there is an error."""
         path = self.root / name
         if not name.startswith(WORK):
-            if os.path.lexists(path) and name not in self.owned():
+            if os.path.lexists(path) and name not in self.list_owned():
                 raise UserError(
                     f"{path} is in the way, and this project did not write it. Move it, or choose another --output."
                 )
@@ -89,7 +89,7 @@ class Folder:
             ledger.flush()
             os.fsync(ledger.fileno())
 
-    def owned(self) -> set[str]:
+    def list_owned(self) -> set[str]:
         # A line that a crash left without its newline never got a file.
         lines = (line for path in self._ledgers.glob("*") for line in path.read_text("utf-8").split("\n")[:-1])
         return set(filter(self.is_inside, lines))
@@ -98,9 +98,9 @@ class Folder:
     def is_inside(name: str) -> bool:
         return bool(name) and name[0] != "/" and ".." not in PurePosixPath(name).parts
 
-    def keep_only(self, names: set[str]) -> None:
+    def remove_except(self, names: set[str]) -> None:
         """Remove all our other files, and fold the ledgers into one."""
-        owned = self.owned()
+        owned = self.list_owned()
         for name in owned - names:
             (self.root / name).unlink(missing_ok=True)
         with atomic_write(self._ledgers / "all", self.work) as ledger:
@@ -111,9 +111,9 @@ class Folder:
 
     def abandon(self) -> None:
         """Remove all that is ours, and the folders that this leaves empty."""
-        parents = {(self.root / name).parent for name in self.owned()}
-        self.keep_only(set())
-        shutil.rmtree(self.root / STATE, ignore_errors=True)
+        parents = {(self.root / name).parent for name in self.list_owned()}
+        self.remove_except(set())
+        shutil.rmtree(self.root / STATE_DIR, ignore_errors=True)
         for folder in sorted(parents | {self.root}, reverse=True):
             with suppress(OSError):
                 folder.rmdir()
@@ -130,7 +130,7 @@ class Folder:
         # Now they are in this node's memory. The manifest's checksums then cost no second read.
         for created in self._created:
             if not created.startswith((WORK, "logs/")) and (self.root / created).is_file():
-                cache_hash(self.root / created)
+                store_hash(self.root / created)
 
     def result(self, name: str, key: str) -> dict[str, Any] | None:
         """Return a unit's result, unless it is missing, is for other work, or has lost a file."""

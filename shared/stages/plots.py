@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.output_dir import OutputDir
 
 
 @contextmanager
-def figure(folder: Folder, name: str, size: tuple[float, float] = (8, 4), panels: int = 1) -> Iterator[Any]:
+def save_figure(folder: OutputDir, name: str, size: tuple[float, float] = (8, 4), panels: int = 1) -> Iterator[Any]:
     """Yield matplotlib's axes, or several side by side, and save them as a PNG file. It needs no display."""
     import matplotlib
     from matplotlib.figure import Figure

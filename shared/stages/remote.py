@@ -8,26 +8,35 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.shared.stages.manifest import FORMAT_VERSION, MANIFEST, STATE, Manifest, check_version, parse_manifest
+from llm_foundry.shared.stages.manifest import (
+    FORMAT_VERSION,
+    MANIFEST,
+    STATE_DIR,
+    Manifest,
+    check_version,
+    parse_manifest,
+)
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import read_json, write_json
 from llm_foundry.shared.utils.logs import log
-from llm_foundry.shared.utils.progress import progress
-from llm_foundry.shared.utils.remote_fs import explained, file_system
+from llm_foundry.shared.utils.progress import show_progress
+from llm_foundry.shared.utils.remote_fs import open_fs, remote_errors
 
-_LEDGER = f"{STATE}/uploaded.json"  # our names there. Without a manifest beside it, readers see an unfinished stage.
-_CLAIMS = f"{STATE}/uploading"
-_NAME = f"{STATE}/uploader.json"  # in the working folder
+_LEDGER = (
+    f"{STATE_DIR}/uploaded.json"  # our names there. Without a manifest beside it, readers see an unfinished stage.
+)
+_CLAIMS = f"{STATE_DIR}/uploading"
+_NAME = f"{STATE_DIR}/uploader.json"  # in the working folder
 
 
 class RemoteFolder:
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
-        self._system, self._root = file_system(self.url)
+        self._system, self._root = open_fs(self.url)
 
     def _sizes(self) -> dict[str, int]:
         self._system.invalidate_cache()
-        with explained(self.url):
+        with remote_errors(self.url):
             try:
                 found = self._system.find(self._root, detail=True)
             except FileNotFoundError:
@@ -36,7 +45,7 @@ class RemoteFolder:
         return {name.strip("/").removeprefix(f"{root}/"): int(info["size"]) for name, info in found.items()}
 
     def _read(self, name: str) -> bytes:
-        with explained(self.url):
+        with remote_errors(self.url):
             return bytes(self._system.cat_file(f"{self._root}/{name}"))
 
     def _ours(self, sizes: dict[str, int]) -> set[str]:
@@ -56,11 +65,11 @@ class RemoteFolder:
 
     def check_writable(self) -> None:
         """Find a missing bucket or permission before the work, and not after it."""
-        self._write(f"{STATE}/probe", b"")
-        self._system.rm_file(f"{self._root}/{STATE}/probe")
+        self._write(f"{STATE_DIR}/probe", b"")
+        self._system.rm_file(f"{self._root}/{STATE_DIR}/probe")
 
     def _write(self, name: str, content: bytes | Path) -> None:
-        with explained(self.url, "written to"):
+        with remote_errors(self.url, "written to"):
             target = f"{self._root}/{name}"
             if "file" in self._system.protocol or "sftp" in self._system.protocol:  # object stores have no folders
                 self._system.makedirs(target.rsplit("/", 1)[0], exist_ok=True)
@@ -98,7 +107,7 @@ class RemoteFolder:
         self._write(_LEDGER, json.dumps({"format_version": FORMAT_VERSION, "names": sorted({*names, *stale})}).encode())
         for name in [*([MANIFEST] if earlier else []), *stale.difference(names)]:
             self._system.rm_file(f"{self._root}/{name}")
-        with progress("upload", len(names)) as report:
+        with show_progress("upload", len(names)) as report:
             for number, name in enumerate(names, 1):
                 self._write(name, root / name)
                 report(number)

@@ -7,10 +7,10 @@ either move can be killed and run again.
 import shutil
 from pathlib import Path
 
-from llm_foundry.shared.stages.manifest import MANIFEST, STATE, Manifest, find_manifest
-from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.manifest import MANIFEST, STATE_DIR, Manifest, find_manifest
+from llm_foundry.shared.stages.output_dir import OutputDir
 
-REPLACED = f"{STATE}/replaced"
+REPLACED = f"{STATE_DIR}/replaced"
 
 
 def replaced_manifest(root: Path) -> Manifest | None:
@@ -27,13 +27,13 @@ def set_aside(root: Path, manifest_path: Path) -> None:
         _move(manifest, root, root / REPLACED)
 
 
-def put_back(root: Path) -> None:
+def restore_replaced(root: Path) -> None:
     """Drop the unfinished work, and make the replaced output the folder's again."""
-    manifest, folder = replaced_manifest(root), Folder(root)
+    manifest, folder = replaced_manifest(root), OutputDir(root)
     assert manifest is not None
     _move(manifest, root, root / REPLACED)
     folder.prepare()
-    folder.keep_only(set())
+    folder.remove_except(set())
     folder.own([*manifest["files"], *manifest["logs"]])
     folder.clear_work()
     _move(manifest, root / REPLACED, root)
@@ -47,7 +47,7 @@ def discard_replaced(root: Path) -> None:
 
 
 def _move(manifest: Manifest, source: Path, target: Path) -> None:
-    for name in filter(Folder.is_inside, [*manifest["files"], *manifest["logs"]]):
+    for name in filter(OutputDir.is_inside, [*manifest["files"], *manifest["logs"]]):
         if (source / name).is_file() and not (target / name).exists():
             (target / name).parent.mkdir(parents=True, exist_ok=True)
             (source / name).replace(target / name)

@@ -16,40 +16,46 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from llm_foundry.shared.stages.lock import exclusive
+from llm_foundry.shared.stages.lock import lock_output
 from llm_foundry.shared.stages.manifest import (
     FORMAT_VERSION,
     MANIFEST,
-    STATE,
+    STATE_DIR,
     Manifest,
     check_files,
     check_sizes,
     describe_counts,
     find_manifest,
+    hash_sources,
     library_versions,
     read_versioned,
     sizes_on_disk,
-    sources_content,
 )
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.output_dir import Folder
-from llm_foundry.shared.stages.replaced import REPLACED, discard_replaced, put_back, replaced_manifest, set_aside
-from llm_foundry.shared.stages.status import ATTEMPT, begin_attempt, note_failure, refuse_while_jobs_work
-from llm_foundry.shared.utils.config import differences
+from llm_foundry.shared.stages.output_dir import OutputDir
+from llm_foundry.shared.stages.replaced import (
+    REPLACED,
+    discard_replaced,
+    replaced_manifest,
+    restore_replaced,
+    set_aside,
+)
+from llm_foundry.shared.stages.status import ATTEMPT, begin_attempt, record_failure, refuse_if_jobs_queued
+from llm_foundry.shared.utils.config import diff_settings
 from llm_foundry.shared.utils.errors import StoppedEarly, UserError
-from llm_foundry.shared.utils.files import digest, read_json, sync, write_json
-from llm_foundry.shared.utils.hashes import content_hashes, recall, remember
+from llm_foundry.shared.utils.files import digest, fsync, read_json, write_json
+from llm_foundry.shared.utils.hashes import hash_files, read_cache, write_cache
 from llm_foundry.shared.utils.logs import log, log_to_file, redact
 
 if TYPE_CHECKING:
     from llm_foundry.shared.stages.remote import RemoteFolder
 
-LOCK = f"{STATE}/lock"
-_JOB = f"{STATE}/job.json"  # its format version is that of all the unfinished work
-_EARLIER = f"{STATE}/earlier.json"  # the manifest of a finished output, while a job adds to it
+LOCK = f"{STATE_DIR}/lock"
+_JOB = f"{STATE_DIR}/job.json"  # its format version is that of all the unfinished work
+_EARLIER = f"{STATE_DIR}/earlier.json"  # the manifest of a finished output, while a job adds to it
 
 
-class HandedOver(StoppedEarly):
+class HandedToSlurm(StoppedEarly):
     """Other jobs have taken the work. `follow` is to be called once the folder is unlocked."""
 
     def __init__(self, follow: Callable[[], None]) -> None:
@@ -58,7 +64,7 @@ class HandedOver(StoppedEarly):
 
 
 @dataclass(frozen=True)
-class Job:
+class StageJob:
     script: str
     settings: dict[str, Any]
     inputs: list[dict[str, Any]]
@@ -91,9 +97,9 @@ class Job:
 
     def _first_seen(self, stored: Mapping[str, Any]) -> dict[str, str]:
         """The first release stored no contents. Those found when its output is first recognised stand in."""
-        before = recall("contents", stored) or (sources_content(stored["sources"]) if "sources" in stored else {})
+        before = read_cache("contents", stored) or (hash_sources(stored["sources"]) if "sources" in stored else {})
         if self.contents.keys() - before.keys() and stored.get("fingerprint") == self.fingerprint:
-            remember("contents", stored, {**self.contents, **before})
+            write_cache("contents", stored, {**self.contents, **before})
         return before
 
     def made(self, manifest: Manifest) -> bool:
@@ -119,23 +125,23 @@ class Job:
         return head | {"seconds": round(seconds, 2), **entries, **self.record(), "versions": library_versions()}
 
 
-def last_finished(root: Path) -> Manifest | None:
+def find_last_manifest(root: Path) -> Manifest | None:
     """Return the manifest that a job could extend, also while one is extending it."""
     return find_manifest(root) or (
         read_versioned(root / _EARLIER, FORMAT_VERSION) if (root / _EARLIER).exists() else None
     )
 
 
-def stored_job(root: Path) -> dict[str, Any] | None:
+def find_stored_job(root: Path) -> dict[str, Any] | None:
     """Return the script, settings and inputs of what a folder holds, finished or not."""
-    return find_manifest(root) or _unfinished_job(root) or last_finished(root)
+    return find_manifest(root) or _unfinished_job(root) or find_last_manifest(root)
 
 
 def _unfinished_job(root: Path) -> dict[str, Any] | None:
     return read_versioned(root / _JOB, FORMAT_VERSION) if (root / _JOB).exists() else None
 
 
-def run_stage(job: Job, out: OutputOptions, work: Callable[[Folder], dict[str, Any]]) -> None:
+def run_stage(job: StageJob, out: OutputOptions, work: Callable[[OutputDir], dict[str, Any]]) -> None:
     """Run `work` unless it is done. It returns the manifest's own entries, `counts` among them."""
     if not out.remote:
         _run_locally(job, out, work)
@@ -155,12 +161,12 @@ def run_stage(job: Job, out: OutputOptions, work: Callable[[Folder], dict[str, A
             _publish(job, out, target)
 
 
-def _published(job: Job, out: OutputOptions, target: "RemoteFolder") -> Manifest | None:
+def _published(job: StageJob, out: OutputOptions, target: "RemoteFolder") -> Manifest | None:
     """Return the remote manifest if this job is finished there. Refuse another's, unless it may be replaced."""
     published, sizes = target.finished()
     try:
         if published and not job.made(published):
-            raise conflict(job, published, target.url, "results")
+            raise conflict_error(job, published, target.url, "results")
         if published:
             check_sizes(published, {name: sizes.get(name) for name in published["files"]}, target.url)
     except UserError:
@@ -170,10 +176,10 @@ def _published(job: Job, out: OutputOptions, target: "RemoteFolder") -> Manifest
     return published
 
 
-def _publish(job: Job, out: OutputOptions, target: "RemoteFolder") -> None:
+def _publish(job: StageJob, out: OutputOptions, target: "RemoteFolder") -> None:
     """Look at both folders again, since another job may have changed them while this one worked."""
     root = out.output
-    with exclusive(root / LOCK, root):
+    with lock_output(root / LOCK, root):
         if (manifest := find_manifest(root)) is None or not job.made(manifest):
             raise UserError(f"Another job has begun to replace {target.url}. Wait for it, or stop it.")
         with target.claimed(root):
@@ -182,7 +188,7 @@ def _publish(job: Job, out: OutputOptions, target: "RemoteFolder") -> None:
         shutil.rmtree(root, ignore_errors=True)  # only now, since it holds the claim's name
 
 
-def _run_locally(job: Job, out: OutputOptions, work: Callable[[Folder], dict[str, Any]]) -> None:
+def _run_locally(job: StageJob, out: OutputOptions, work: Callable[[OutputDir], dict[str, Any]]) -> None:
     root = out.output
     _check_place(job, root)
     action = _decide(job, out)
@@ -193,34 +199,34 @@ def _run_locally(job: Job, out: OutputOptions, work: Callable[[Folder], dict[str
         try:
             if _run_alone(job, out, work):
                 return
-        except HandedOver as handover:
+        except HandedToSlurm as handover:
             handover.follow()
             if manifest := find_manifest(root):
                 log.info(f"Finished {root}: {describe_counts(manifest['counts'])}")
             return
-    if Folder(root).work.exists():  # from a job that was killed as it finished
-        tidy_finished(root, lambda _: _tidy(Folder(root)))
+    if OutputDir(root).work.exists():  # from a job that was killed as it finished
+        clean_up_finished(root, lambda _: _tidy(OutputDir(root)))
     if (manifest := find_manifest(root)) is None:
         raise UserError(f"Another job has begun to replace {root}. Wait for it, or stop it.")
     log.info(f"{root} is already finished: {describe_counts(manifest['counts'])}")
 
 
-def tidy_finished(root: Path, tidy: Callable[[Manifest], None]) -> None:
+def clean_up_finished(root: Path, tidy: Callable[[Manifest], None]) -> None:
     """Call `tidy` under the lock, unless a new job has taken the folder: the files would then be that job's."""
-    with suppress(UserError, OSError), exclusive(root / LOCK, root):
+    with suppress(UserError, OSError), lock_output(root / LOCK, root):
         if manifest := find_manifest(root):
             tidy(manifest)
 
 
-def _run_alone(job: Job, out: OutputOptions, work: Callable[[Folder], dict[str, Any]]) -> bool:
+def _run_alone(job: StageJob, out: OutputOptions, work: Callable[[OutputDir], dict[str, Any]]) -> bool:
     """Lock the folder, and tell whether there was still work to do in it."""
     root = out.output
-    (root / STATE).mkdir(parents=True, exist_ok=True)
-    with exclusive(root / LOCK, root):
-        refuse_while_jobs_work(root)
+    (root / STATE_DIR).mkdir(parents=True, exist_ok=True)
+    with lock_output(root / LOCK, root):
+        refuse_if_jobs_queued(root)
         action = _decide(job, out)  # another job may have run since the first look
         if action == "restore" and replaced_manifest(root):
-            put_back(root)
+            restore_replaced(root)
             (root / ATTEMPT).unlink(missing_ok=True)
             log.info(f"Dropped the unfinished job that was replacing {root}.")
         elif action == "restore":
@@ -232,14 +238,14 @@ def _run_alone(job: Job, out: OutputOptions, work: Callable[[Folder], dict[str, 
     return action in ("run", "overwrite")
 
 
-def _check_place(job: Job, root: Path) -> None:
+def _check_place(job: StageJob, root: Path) -> None:
     if root.exists() and not root.is_dir():
         raise UserError(f"--output {root} is a file. It must be a folder.")
     manifest = find_manifest(root)
     if (root / MANIFEST).exists() and (manifest is None or "settings" not in manifest):
         what = "belongs to half of a split" if manifest else "is damaged or not this project's"
         raise UserError(f"{root / MANIFEST} {what}. Move it, or change --output.")
-    ours = {*Folder(root).owned(), *(manifest["files"] if manifest else ())}
+    ours = {*OutputDir(root).list_owned(), *(manifest["files"] if manifest else ())}
     taken = {"", "data", "rejected", *(name.split("/")[0] for name in ours)}
     real_root = root.resolve()
     for path in job.reads:
@@ -249,11 +255,11 @@ def _check_place(job: Job, root: Path) -> None:
             raise UserError(f"--output {root} would change the input {path}. Choose another folder.")
 
 
-def _decide(job: Job, out: OutputOptions) -> str:
+def _decide(job: StageJob, out: OutputOptions) -> str:
     """Return "nothing", "restore", "run" or "overwrite", or refuse."""
     root = out.output
     manifest = find_manifest(root)
-    earlier = manifest or last_finished(root)
+    earlier = manifest or find_last_manifest(root)
     begun = None if manifest else _unfinished_job(root)  # a later format is refused whatever --overwrite says
     try:
         if earlier is None:
@@ -264,7 +270,7 @@ def _decide(job: Job, out: OutputOptions) -> str:
                 check_files(earlier, root, earlier["files"])
             return "nothing" if manifest else "restore"
         if earlier["fingerprint"] != job.extends:
-            raise conflict(job, earlier, root, "results" if manifest else "an unfinished addition to results")
+            raise conflict_error(job, earlier, root, "results" if manifest else "an unfinished addition to results")
         if out.append:
             check_files(earlier, root, earlier["files"])  # or the new manifest would vouch for a damaged file
     except UserError:
@@ -274,10 +280,10 @@ def _decide(job: Job, out: OutputOptions) -> str:
     return "run"
 
 
-def _decide_unfinished(job: Job, out: OutputOptions, begun: dict[str, Any] | None) -> str:
+def _decide_unfinished(job: StageJob, out: OutputOptions, begun: dict[str, Any] | None) -> str:
     root = out.output
     changed = job.changed_inputs(begun) if begun else []
-    is_other = any(done["files"] and not job.includes(done["key"], changed) for done in Folder(root).markers())
+    is_other = any(done["files"] and not job.includes(done["key"], changed) for done in OutputDir(root).markers())
     is_begun = begun and not changed and digest({key: begun[key] for key in job.identity()}) == job.fingerprint
     # A job that has begun to replace its own output found that damaged.
     if (
@@ -288,17 +294,17 @@ def _decide_unfinished(job: Job, out: OutputOptions, begun: dict[str, Any] | Non
     ):
         return "restore"
     if is_other:
-        raise conflict(job, read_json(root / _JOB), root, "unfinished work")
+        raise conflict_error(job, read_json(root / _JOB), root, "unfinished work")
     if replaced and not out.overwrite and not (begun and digest(begun["settings"]) == digest(job.settings)):
-        raise conflict(job, replaced, root, "results")
+        raise conflict_error(job, replaced, root, "results")
     return "run"
 
 
-def conflict(job: Job, stored: dict[str, Any], root: Path | str, what: str) -> UserError:
+def conflict_error(job: StageJob, stored: dict[str, Any], root: Path | str, what: str) -> UserError:
     if stored["script"] != job.script:
         changes = [f"it was made by {stored['script']}"]
     else:
-        changes = differences(stored["settings"], job.settings)
+        changes = diff_settings(stored["settings"], job.settings)
         if stored["inputs"] != job.inputs:
             old, new = ({json.dumps(item): item for item in side} for side in (stored["inputs"], job.inputs))
             names = sorted({(old | new)[key].get("name") or "a stage" for key in old.keys() ^ new.keys()})
@@ -311,7 +317,7 @@ def conflict(job: Job, stored: dict[str, Any], root: Path | str, what: str) -> U
     )
 
 
-def _run(job: Job, out: OutputOptions, work: Callable[[Folder], dict[str, Any]], overwrite: bool) -> None:
+def _run(job: StageJob, out: OutputOptions, work: Callable[[OutputDir], dict[str, Any]], overwrite: bool) -> None:
     started, is_new = time.monotonic(), not (out.output / _JOB).exists()
     folder = _open(job, out.output, overwrite)
     begin_attempt(out.output, out.command)
@@ -324,12 +330,12 @@ def _run(job: Job, out: OutputOptions, work: Callable[[Folder], dict[str, Any]],
     except StoppedEarly:
         raise
     except Exception as error:
-        note_failure(out.output, error)
+        record_failure(out.output, error)
         # A mistake before any work must not leave a user's own folder marked as an unfinished stage.
-        untouched = not last_finished(out.output) and not any(done["files"] for done in folder.markers())
+        untouched = not find_last_manifest(out.output) and not any(done["files"] for done in folder.markers())
         if replaced_manifest(out.output):
             if untouched and isinstance(error, UserError):
-                put_back(out.output)
+                restore_replaced(out.output)
                 (out.output / ATTEMPT).unlink(missing_ok=True)
             else:
                 log.info(f"The earlier output is in {out.output / REPLACED}. Its command with --overwrite restores it.")
@@ -338,9 +344,9 @@ def _run(job: Job, out: OutputOptions, work: Callable[[Folder], dict[str, Any]],
         raise
 
 
-def _open(job: Job, root: Path, overwrite: bool) -> Folder:
+def _open(job: StageJob, root: Path, overwrite: bool) -> OutputDir:
     """Bring the folder to where only this job's finished work is in it. A kill at any line is safe."""
-    folder = Folder(root)
+    folder = OutputDir(root)
     if manifest := find_manifest(root):
         _tidy(folder)
         folder.prepare()
@@ -355,35 +361,35 @@ def _open(job: Job, root: Path, overwrite: bool) -> Folder:
         set_aside(root, root / _EARLIER)
     folder.prepare()
     keep = {name for marker in folder.markers() if job.includes(marker["key"], []) for name in marker["files"]}
-    if earlier := last_finished(root):
+    if earlier := find_last_manifest(root):
         keep.update(earlier["files"])
     if not overwrite:
-        keep.update(name for name in folder.owned() if name.startswith("logs/"))
-    folder.keep_only(keep)
+        keep.update(name for name in folder.list_owned() if name.startswith("logs/"))
+    folder.remove_except(keep)
     write_json(root / _JOB, {"format_version": FORMAT_VERSION} | job.record(), folder.work)
     return folder
 
 
-def _finish(folder: Folder, manifest: Manifest) -> None:
+def _finish(folder: OutputDir, manifest: Manifest) -> None:
     root = folder.root
     # Shorter names first, so that unit 100000 follows unit 99999.
-    names = sorted((name for name in folder.owned() if (root / name).exists()), key=lambda n: (len(n), n))
-    folder.keep_only(set(names))
+    names = sorted((name for name in folder.list_owned() if (root / name).exists()), key=lambda n: (len(n), n))
+    folder.remove_except(set(names))
     for parent in {(root / name).parent for name in names}:
-        sync(parent)
-    if (earlier := last_finished(root)) and earlier["fingerprint"] != manifest["fingerprint"]:
+        fsync(parent)
+    if (earlier := find_last_manifest(root)) and earlier["fingerprint"] != manifest["fingerprint"]:
         manifest["extends"] = [*earlier.get("extends", []), earlier["fingerprint"]]
     manifest["files"] = sizes_on_disk(root, (name for name in names if not name.startswith("logs/")))
-    manifest["checksums"] = content_hashes(root, manifest["files"])
+    manifest["checksums"] = hash_files(root, manifest["files"])
     manifest["logs"] = [name for name in names if name.startswith("logs/")]
     write_json(root / MANIFEST, manifest, folder.work)
-    sync(root)
+    fsync(root)
     for name in (_EARLIER, ATTEMPT):
         (root / name).unlink(missing_ok=True)
     _tidy(folder)
 
 
-def _tidy(folder: Folder) -> None:
+def _tidy(folder: OutputDir) -> None:
     """Remove what a finished output no longer needs. The work goes last, since it is the sign that this is due."""
     discard_replaced(folder.root)
     folder.clear_work()

@@ -6,17 +6,17 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from llm_foundry.shared.stages.lock import exclusive
+from llm_foundry.shared.stages.lock import lock_output
 from llm_foundry.shared.stages.manifest import Manifest, describe_counts, parse_manifest
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.runner import Job, conflict
+from llm_foundry.shared.stages.runner import StageJob, conflict_error
 from llm_foundry.shared.utils.errors import UserError
-from llm_foundry.shared.utils.files import file_identity, read_json, sync, write_json
-from llm_foundry.shared.utils.hashes import checksum, content_hash
+from llm_foundry.shared.utils.files import fsync, identify_file, read_json, write_json
+from llm_foundry.shared.utils.hashes import compute_checksum, hash_file
 from llm_foundry.shared.utils.logs import log
 
 
-def run_file_stage(job: Job, out: OutputOptions, work: Callable[[BinaryIO], dict[str, Any]]) -> None:
+def run_file_stage(job: StageJob, out: OutputOptions, work: Callable[[BinaryIO], dict[str, Any]]) -> None:
     """Write the file with `work`, unless it is there already. A killed run starts again."""
     path = out.output
     manifest_path, partial, lock = (
@@ -27,7 +27,7 @@ def run_file_stage(job: Job, out: OutputOptions, work: Callable[[BinaryIO], dict
         return
     if _decide(job, out, manifest_path) != "nothing":
         path.parent.mkdir(parents=True, exist_ok=True)
-        with exclusive(lock, path):
+        with lock_output(lock, path):
             try:
                 if _decide(job, out, manifest_path) != "nothing":  # another job may have run since the first look
                     _write(job, out, work, partial, manifest_path)
@@ -38,36 +38,36 @@ def run_file_stage(job: Job, out: OutputOptions, work: Callable[[BinaryIO], dict
     log.info(f"{path} is already finished: {describe_counts(read_json(manifest_path)['counts'])}")
 
 
-def _decide(job: Job, out: OutputOptions, manifest_path: Path) -> str:
+def _decide(job: StageJob, out: OutputOptions, manifest_path: Path) -> str:
     if (old := _manifest_of(out.output, manifest_path)) is None:
         return "run"
     if job.made(old):
         return "nothing"
     if not out.overwrite:
-        raise conflict(job, old, out.output, "results")
+        raise conflict_error(job, old, out.output, "results")
     return "overwrite"
 
 
 def _write(
-    job: Job, out: OutputOptions, work: Callable[[BinaryIO], dict[str, Any]], partial: Path, manifest_path: Path
+    job: StageJob, out: OutputOptions, work: Callable[[BinaryIO], dict[str, Any]], partial: Path, manifest_path: Path
 ) -> None:
     path, started = out.output, time.monotonic()
     with partial.open("wb") as file:
         entries = work(file)
-    sync(partial)
+    fsync(partial)
     # In this order, a file at `path` always has the manifest that describes it.
     if _manifest_of(path, manifest_path):
         path.unlink()
     manifest = job.manifest(out.command, time.monotonic() - started, entries)
-    write_json(manifest_path, manifest | {"file": file_identity(partial), "checksum": checksum(partial)})
+    write_json(manifest_path, manifest | {"file": identify_file(partial), "checksum": compute_checksum(partial)})
     partial.replace(path)
     log.info(f"Finished {path}: {describe_counts(entries['counts'])}")
 
 
 def is_as_written(path: Path, manifest: Manifest) -> bool:
     if "checksum" in manifest:
-        return bool(manifest["checksum"] == content_hash(path))
-    return bool(manifest["file"] == file_identity(path))  # the first release stored only this
+        return bool(manifest["checksum"] == hash_file(path))
+    return bool(manifest["file"] == identify_file(path))  # the first release stored only this
 
 
 def _manifest_of(path: Path, manifest_path: Path) -> Manifest | None:

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from llm_foundry.shared.scheduler import slurm
-from llm_foundry.shared.stages.manifest import FORMAT_VERSION, STATE, read_versioned
+from llm_foundry.shared.stages.manifest import FORMAT_VERSION, STATE_DIR, read_versioned
 from llm_foundry.shared.stages.output_dir import WORK
-from llm_foundry.shared.utils.errors import FoundryError, UserError, error_with_code, first_line
+from llm_foundry.shared.utils.errors import FoundryError, UserError, first_line, make_error
 from llm_foundry.shared.utils.files import read_json, write_json
 from llm_foundry.shared.utils.logs import redact
 
-ATTEMPT = f"{STATE}/attempt.json"
+ATTEMPT = f"{STATE_DIR}/attempt.json"
 PHASE = f"{WORK}/phase.json"
 FAILURES = f"{WORK}/failures"  # one file for each task that knows why it failed
 
@@ -30,7 +30,7 @@ class Failure:
         return cls(redact(f"{type(error).__name__}: {first_line(error)}"), FoundryError.exit_code)
 
     def error(self, before: str = "", after: str = "") -> FoundryError:
-        return error_with_code(before + self.message + after, self.exit_code)
+        return make_error(before + self.message + after, self.exit_code)
 
 
 @dataclass(frozen=True)
@@ -58,42 +58,42 @@ class Attempt:
         write_json(root / ATTEMPT, {"format_version": FORMAT_VERSION} | asdict(self))
 
     @property
-    def is_continued_here(self) -> bool:
+    def is_follow_up(self) -> bool:
         """Tell whether this process is the job that was to follow the others."""
         return self.job_name is not None and self.job_name == os.environ.get("SLURM_JOB_NAME")
 
     def jobs(self) -> list[slurm.QueuedJob]:
-        return slurm.queued([self.job_name] if self.job_name else [])
+        return slurm.find_jobs([self.job_name] if self.job_name else [])
 
 
-def refuse_while_jobs_work(root: Path) -> None:
+def refuse_if_jobs_queued(root: Path) -> None:
     """No process holds the lock of a stage whose tasks are in Slurm's queue."""
-    if (last := Attempt.read(root)) and not last.is_continued_here and (jobs := last.jobs()):
+    if (last := Attempt.read(root)) and not last.is_follow_up and (jobs := last.jobs()):
         raise UserError(
             f"Slurm jobs are working on {root}, such as {jobs[0]}. "
             f"Wait for them, or end them with: scancel --name {last.job_name}"
         )
 
 
-def repeatable(command: str) -> str:
+def rerun_command(command: str) -> str:
     """Return a command that runs this one again, as a job of the same size if this is one."""
     request = os.environ.get("LLM_FOUNDRY_SUBMITTED_WITH")
     return f"tools/submit.py {request} {command}" if request and command else command
 
 
 def begin_attempt(root: Path, command: str) -> None:
-    if not ((last := Attempt.read(root)) and last.is_continued_here):
-        Attempt(repeatable(command), os.getcwd(), os.environ.get("SLURM_JOB_ID")).write(root)
+    if not ((last := Attempt.read(root)) and last.is_follow_up):
+        Attempt(rerun_command(command), os.getcwd(), os.environ.get("SLURM_JOB_ID")).write(root)
 
 
-def note_failure(root: Path, error: BaseException) -> None:
+def record_failure(root: Path, error: BaseException) -> None:
     with suppress(OSError):  # a full disk may be the failure
         if attempt := Attempt.read(root):
             replace(attempt, failure=Failure.of(error)).write(root)
 
 
 @dataclass(frozen=True)
-class Task:
+class TaskRecord:
     number: int
     markers: list[str]
     """Of its units."""
@@ -113,7 +113,7 @@ class Phase:
     """The tasks that a stage started last."""
 
     name: str
-    tasks: list[Task]
+    tasks: list[TaskRecord]
 
     @classmethod
     def read(cls, root: Path) -> "Phase | None":
@@ -121,14 +121,14 @@ class Phase:
             stored = read_json(root / PHASE)
         except FileNotFoundError:
             return None
-        return cls(stored["name"], [Task(**task) for task in stored["tasks"]])
+        return cls(stored["name"], [TaskRecord(**task) for task in stored["tasks"]])
 
     def write(self, root: Path) -> None:
         for stale in (root / FAILURES).glob("*"):
             stale.unlink()
         write_json(root / PHASE, asdict(self))
 
-    def unfinished(self, root: Path) -> list[Task]:
+    def unfinished(self, root: Path) -> list[TaskRecord]:
         """Return the tasks that are not done, those that know why first."""
         left = [task for task in self.tasks if not task.is_done(root)]
         return sorted(left, key=lambda task: task.failure(root) is None)

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llm_foundry.shared.stages.manifest import Manifest
-from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.hashes import forget_hash
 
@@ -47,7 +47,7 @@ class BlockWriter:
 
 
 @contextmanager
-def create_checked(folder: Folder, name: str) -> Iterator[BlockWriter]:
+def create_with_checksums(folder: OutputDir, name: str) -> Iterator[BlockWriter]:
     with folder.create(name) as file, folder.create(name + CRC_SUFFIX) as crcs:
         yield (writer := BlockWriter(file, crcs))
         writer.finish()
@@ -62,7 +62,7 @@ class _Descriptor:
 
 
 @functools.lru_cache(maxsize=512)  # a store may have 100,000 shards, and a process 1,024 open files
-def _opened(path: str, version: str) -> _Descriptor:
+def _open_cached(path: str, version: str) -> _Descriptor:
     return _Descriptor(path)
 
 
@@ -94,11 +94,11 @@ class ArrayFile:
         return np.frombuffer(data, self.dtype, count, start % BLOCK_BYTES)
 
     def _bytes(self, path: str, start: int, end: int) -> bytes:
-        file = _opened(path, self.version)
+        file = _open_cached(path, self.version)
         return os.pread(file.number, end - start, start)
 
     def _damaged(self, start: int, end: int) -> UserError:
-        _opened.cache_clear()
+        _open_cached.cache_clear()
         for path in (self.path, self.path + CRC_SUFFIX):
             forget_hash(Path(path))
         return UserError(

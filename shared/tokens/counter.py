@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from llm_foundry.shared.chats.control_tokens import control_tags, for_typed_text
+from llm_foundry.shared.chats.control_tokens import find_control_tags, hide_control_tags
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.models.names import on_hub
 from llm_foundry.shared.models.tokenizer import load_backend, load_tokenizer, plain_backend
@@ -21,7 +21,7 @@ class TokenCounter:
         if not name or (download_only and not on_hub(name)):
             return cls()
         backend = plain_backend(tokenizer := load_tokenizer(name))
-        return cls(for_typed_text(backend, control_tags(tokenizer, backend)), digest(backend))
+        return cls(hide_control_tags(backend, find_control_tags(tokenizer, backend)), digest(backend))
 
     def settings(self) -> dict[str, str]:
         return {"tokenizer": self.identity} if self.backend else {}

@@ -14,15 +14,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llm_foundry.shared.inputs.slices import Portion, split_portion
+from llm_foundry.shared.inputs.slices import Slice, parse_slice
 from llm_foundry.shared.stages.manifest import (
-    STATE,
+    STATE_DIR,
     Manifest,
     check_sizes,
     find_manifest,
+    hash_stage,
     sizes_on_disk,
-    stage_content,
-    unfinished,
+    unfinished_error,
 )
 from llm_foundry.shared.tokens.checksums import ArrayFile
 from llm_foundry.shared.tokens.shards import Shard, read_bounds
@@ -32,14 +32,14 @@ from llm_foundry.shared.utils.files import digest
 PIECE = np.dtype([("shard", "<u4"), ("length", "<u4"), ("start", "<u8")])
 ROW_END = np.dtype("<u8")
 PIECES_FILE, ROWS_FILE = "data/pieces.bin", "data/rows.bin"
-NOT_TRAINED = -100
+IGNORE_INDEX = -100
 BLOCK = 1 << 16  # pieces at a time, when streaming
 
 Pieces = NDArray[np.void]
 
 
 @dataclass(frozen=True)
-class Store:
+class TokenStore:
     folder: Path
     fingerprint: str
     shards: list[Shard]
@@ -56,8 +56,8 @@ class Store:
 class TokenDataset:
     folder: Path
     manifest: Manifest = field(repr=False)
-    stores: list[Store] = field(repr=False)
-    portion: Portion
+    stores: list[TokenStore] = field(repr=False)
+    portion: Slice
 
     @property
     def packed(self) -> bool:
@@ -106,9 +106,9 @@ class TokenDataset:
         return digest(self.identity())
 
     def contents(self) -> dict[str, str]:
-        """Return the entries of `Job.contents`. A store or an index that is made again keeps its fingerprint."""
+        """Return the entries of `StageJob.contents`. A store or an index that is made again keeps its fingerprint."""
         stores = {store.fingerprint: store.content for store in self.stores if store.content}
-        return stores if self.manifest["kind"] == "tokens" else stores | stage_content(self.manifest)
+        return stores if self.manifest["kind"] == "tokens" else stores | hash_stage(self.manifest)
 
     def documents(self) -> Iterator[Pieces]:
         """Stream the documents of a store or a split, in blocks."""
@@ -133,7 +133,7 @@ class TokenDataset:
         row = row_arrays(self.row(index))
         if self._has_masks:
             trained = np.concatenate([shard.mask(start, size) for shard, start, size in self._places(index)])
-            row["labels"][~trained] = NOT_TRAINED
+            row["labels"][~trained] = IGNORE_INDEX
         return row
 
     @cached_property
@@ -167,7 +167,7 @@ def longest_row(datasets: Sequence[TokenDataset]) -> int:
     return max(dataset.seq_len or 0 for dataset in datasets)
 
 
-def contents_of(datasets: Sequence[TokenDataset]) -> dict[str, str]:
+def dataset_contents(datasets: Sequence[TokenDataset]) -> dict[str, str]:
     return {name: content for dataset in datasets for name, content in dataset.contents().items()}
 
 
@@ -175,7 +175,7 @@ def row_arrays(pieces: Sequence[NDArray[Any]]) -> dict[str, NDArray[np.int64]]:
     """Return a row as transformers takes it. No label asks one piece to predict the next one's start."""
     input_ids = np.concatenate(pieces, dtype=np.int64)
     position_ids = np.concatenate([np.arange(len(piece)) for piece in pieces])
-    labels = np.where(position_ids == 0, NOT_TRAINED, input_ids)
+    labels = np.where(position_ids == 0, IGNORE_INDEX, input_ids)
     return {"input_ids": input_ids, "labels": labels, "position_ids": position_ids}
 
 
@@ -189,7 +189,7 @@ def open_datasets(specs: Sequence[str]) -> list[TokenDataset]:
 
 
 def open_dataset(spec: str) -> TokenDataset:
-    name, portion = split_portion(spec)
+    name, portion = parse_slice(spec)
     folder = Path(name).expanduser()
     manifest = _read_manifest(folder)
     if manifest["kind"] == "split":
@@ -209,23 +209,23 @@ def open_dataset(spec: str) -> TokenDataset:
 def _read_manifest(folder: Path) -> Manifest:
     if not folder.is_dir():
         raise UserError(f"{folder}: no such folder. Give the output of encode.py, split.py or pack.py.")
-    if (folder.parent / STATE).exists() and not (folder / STATE).exists() and not find_manifest(folder.parent):
-        raise unfinished(folder.parent)  # one half of a split
+    if (folder.parent / STATE_DIR).exists() and not (folder / STATE_DIR).exists() and not find_manifest(folder.parent):
+        raise unfinished_error(folder.parent)  # one half of a split
     if (manifest := find_manifest(folder)) is None:
-        raise unfinished(folder) if (folder / STATE).exists() else UserError(f"{folder} is no token store.")
+        raise unfinished_error(folder) if (folder / STATE_DIR).exists() else UserError(f"{folder} is no token store.")
     check_sizes(manifest, sizes_on_disk(folder, manifest["files"]), folder)
     return manifest
 
 
-def _store(folder: Path, manifest: Manifest, fingerprint: str, shards: int | None = None) -> Store:
+def _store(folder: Path, manifest: Manifest, fingerprint: str, shards: int | None = None) -> TokenStore:
     names = [name for name in manifest["files"] if name.endswith(".ds")][:shards]
     root, checksums = folder.resolve(), manifest.get("checksums", {})
     content = [checksums.get(name + suffix) for name in names for suffix in ("", ".index", ".loss")]
     opened = [Shard.of(root, manifest, name) for name in names]
-    return Store(root, fingerprint, opened, digest(content) if any(content) else None)
+    return TokenStore(root, fingerprint, opened, digest(content) if any(content) else None)
 
 
-def _referenced_store(index: Path, reference: dict[str, Any]) -> Store:
+def _referenced_store(index: Path, reference: dict[str, Any]) -> TokenStore:
     folder = Path(os.path.normpath(index.resolve() / reference["path"]))
     if not folder.is_dir():
         raise UserError(
@@ -241,7 +241,7 @@ def _referenced_store(index: Path, reference: dict[str, Any]) -> Store:
     raise UserError(f"{folder} has changed since {index} was made from it. Make {index} again.")
 
 
-def _has_content(store: Store, manifest: Manifest, content: str | None) -> bool:
+def _has_content(store: TokenStore, manifest: Manifest, content: str | None) -> bool:
     if content:
         return store.content in (content, None)
     # The store had no checksums then. Made again since, it has the same tokens unless its input spells out a tag.
@@ -258,7 +258,7 @@ def _overlap(one: TokenDataset, other: TokenDataset) -> bool:
     return bool({store.folder for store in one.stores} & {store.folder for store in other.stores})
 
 
-class Pool:
+class ConcatDataset:
     """The documents or packed rows of several data sets in a row, with shards numbered as one index needs them."""
 
     def __init__(self, specs: Sequence[str], packed: bool = False) -> None:
@@ -286,7 +286,7 @@ class Pool:
         return [dataset.identity() for dataset in self.datasets]
 
     def contents(self) -> dict[str, str]:
-        return contents_of(self.datasets)
+        return dataset_contents(self.datasets)
 
     def folders(self) -> list[Path]:
         return [*(dataset.folder for dataset in self.datasets), *(store.folder for store in self.stores)]

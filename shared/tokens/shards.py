@@ -15,8 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llm_foundry.shared.stages.manifest import Manifest
-from llm_foundry.shared.stages.output_dir import Folder
-from llm_foundry.shared.tokens.checksums import ArrayFile, BlockWriter, create_checked
+from llm_foundry.shared.stages.output_dir import OutputDir
+from llm_foundry.shared.tokens.checksums import ArrayFile, BlockWriter, create_with_checksums
 
 DOCUMENT_END = KEY = np.dtype("<u8")
 
@@ -72,7 +72,7 @@ def read_bounds(ends: ArrayFile, first: int, stop: int) -> NDArray[np.int64]:
 class ShardWriter(ExitStack):
     """Writes one shard. If it is given no document, it leaves no file."""
 
-    def __init__(self, folder: Folder, name: str, token_bytes: int, tokenizer_hash: str) -> None:
+    def __init__(self, folder: OutputDir, name: str, token_bytes: int, tokenizer_hash: str) -> None:
         super().__init__()
         self._folder, self._name, self._token_bytes = folder, f"data/{name}.ds", token_bytes
         self._tokenizer_hash = tokenizer_hash
@@ -104,7 +104,7 @@ class ShardWriter(ExitStack):
 
     def _file(self, suffix: str) -> BlockWriter:
         if suffix not in self._files:
-            self._files[suffix] = self.enter_context(create_checked(self._folder, self._name + suffix))
+            self._files[suffix] = self.enter_context(create_with_checksums(self._folder, self._name + suffix))
         return self._files[suffix]
 
     def _write_masks(self, documents: Sequence[Any], masks: Sequence[NDArray[np.bool_] | None]) -> None:

@@ -20,7 +20,7 @@ from llm_foundry.shared.stages.manifest import read_versioned
 from llm_foundry.shared.training.tracking_config import Tracking
 from llm_foundry.shared.utils.errors import first_line
 from llm_foundry.shared.utils.files import write_json
-from llm_foundry.shared.utils.install import install_line
+from llm_foundry.shared.utils.install import install_command
 from llm_foundry.shared.utils.logs import log
 
 FORMAT_VERSION = 1
@@ -192,5 +192,5 @@ class Trackers:
 
 
 def warn_unavailable(name: str, error: Exception) -> None:
-    fix = f" Install it with: {install_line('tracking')}" if isinstance(error, ImportError) else ""
+    fix = f" Install it with: {install_command('tracking')}" if isinstance(error, ImportError) else ""
     log.warning(f"{name} could not start, so training goes on without it: {first_line(error)}.{fix}")

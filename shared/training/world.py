@@ -16,11 +16,11 @@ import torch.distributed as dist
 from llm_foundry.shared.scheduler.environment import (
     NVIDIA_DEVICE,
     describe_build,
-    gpu_complaint,
-    job_folder,
-    launched_as,
-    meeting_place,
-    was_given_gpus,
+    get_job_dir,
+    get_rank_info,
+    has_allocated_gpus,
+    set_master_address,
+    unusable_gpu_error,
 )
 from llm_foundry.shared.training.openmp import spin_only_when_idle
 from llm_foundry.shared.utils.errors import FoundryError, UserError, first_line
@@ -75,9 +75,9 @@ class World:
 
 @contextmanager
 def joined_world(use_cpu: bool, timeout_seconds: int) -> Iterator[World]:
-    rank, size, local_rank = launched_as()
+    rank, size, local_rank = get_rank_info()
     device = _device(use_cpu, local_rank)
-    if folder := job_folder():  # ranks that compile into one cache corrupt it on a shared file system
+    if folder := get_job_dir():  # ranks that compile into one cache corrupt it on a shared file system
         os.environ.setdefault("TRITON_CACHE_DIR", str(folder / f"triton-{rank}"))
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(folder / f"inductor-{rank}"))
     if size == 1:
@@ -86,7 +86,7 @@ def joined_world(use_cpu: bool, timeout_seconds: int) -> Iterator[World]:
         return
     ours = not dist.is_initialized()
     if ours:
-        meeting_place()
+        set_master_address()
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, timeout=timedelta(seconds=timeout_seconds), rank=rank, world_size=size)
@@ -125,9 +125,9 @@ def _device(use_cpu: bool, local_rank: int) -> torch.device:
 
 def _fall_back_to_cpu(local_rank: int) -> None:
     """A job must not spend its GPU hours on the CPU, unless there is no GPU to be had."""
-    if complaint := gpu_complaint(torch.version.cuda):
+    if complaint := unusable_gpu_error(torch.version.cuda):
         raise FoundryError(f"{complaint} To train on the CPU, set training.use_cpu.")
-    if (was_given_gpus() or NVIDIA_DEVICE.exists()) and local_rank == 0:
+    if (has_allocated_gpus() or NVIDIA_DEVICE.exists()) and local_rank == 0:
         host, build = socket.gethostname(), describe_build(torch.version.cuda)
         log.warning(f"*** NO USABLE GPU on {host}: torch is {build}. RUNNING ON THE CPU, WITH GLOO. ***")
 

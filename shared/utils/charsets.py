@@ -26,7 +26,7 @@ _LIKE_UTF8 = re.compile(
 _ALSO_WESTERN = re.compile(rb"[\xe0-\xff][\x85\xa0][\x93\x94\xbb]|\xc3[\x94\xbb]")  # such as `é »`
 
 
-def marked_encoding(head: bytes) -> str | None:
+def detect_bom(head: bytes) -> str | None:
     """Return the encoding that a file's first four bytes prove."""
     if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         return "utf-32"

@@ -15,7 +15,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
-from llm_foundry.shared.utils.charsets import guess_encoding, marked_encoding
+from llm_foundry.shared.utils.charsets import detect_bom, guess_encoding
 from llm_foundry.shared.utils.errors import UserError, suggest
 from llm_foundry.shared.utils.logs import log
 
@@ -34,15 +34,15 @@ T = TypeVar("T")
 
 def read_config(path: Path) -> dict[str, Any]:
     """Read a TOML, YAML or JSON file, which may be gzipped."""
-    return parse_config(_content(path), Path(path.name.lower().removesuffix(".gz")).suffix, str(path))
+    return parse_config(_read_bytes(path), Path(path.name.lower().removesuffix(".gz")).suffix, str(path))
 
 
 def read_text(path: Path) -> str:
     """Read a short text that a user wrote, such as a prompt."""
-    return _decoded(_content(path), str(path))
+    return _decode(_read_bytes(path), str(path))
 
 
-def _content(path: Path) -> bytes:
+def _read_bytes(path: Path) -> bytes:
     if not path.is_file():
         raise UserError(f"{path}: no such file.")
     try:
@@ -55,8 +55,8 @@ def _content(path: Path) -> bytes:
     return content
 
 
-def _decoded(content: bytes, origin: str) -> str:
-    encoding = marked_encoding(content) or guess_encoding(io.BytesIO(content))
+def _decode(content: bytes, origin: str) -> str:
+    encoding = detect_bom(content) or guess_encoding(io.BytesIO(content))
     if encoding == "cp1252":
         log.warning(f"{origin} is not UTF-8, and is read as Windows-1252. If that is wrong, save it as UTF-8.")
     try:
@@ -69,7 +69,7 @@ def _decoded(content: bytes, origin: str) -> str:
 def parse_config(content: bytes, suffix: str, origin: str) -> dict[str, Any]:
     import yaml
 
-    text = _decoded(content, origin)
+    text = _decode(content, origin)
     try:
         if suffix == ".toml":
             if _LONG_TOML_KEY.search(text):
@@ -222,11 +222,11 @@ def convert(value: Any, kind: Any, where: str) -> Any:
     raise UserError(f"{where} must be {_TYPE_NAMES[kind]}, not {value!r}.")
 
 
-def differences(old: Any, new: Any, name: str = "") -> list[str]:
+def diff_settings(old: Any, new: Any, name: str = "") -> list[str]:
     """List the keys in which two nested settings differ, as `key: old -> new`."""
     if isinstance(old, dict) and isinstance(new, dict):
         keys = sorted(old.keys() | new.keys())
-        return [line for key in keys for line in differences(old.get(key), new.get(key), f"{name}.{key}")]
+        return [line for key in keys for line in diff_settings(old.get(key), new.get(key), f"{name}.{key}")]
     if json.dumps(old) == json.dumps(new):
         return []
     return [f"{name.lstrip('.')}: {json.dumps(old)[:80]} -> {json.dumps(new)[:80]}"]

@@ -25,17 +25,17 @@ _TIMEOUT = 60
 _sessions = threading.local()
 
 
-class _TryAgain(Exception):
+class _RetryableError(Exception):
     def __init__(self, reason: str, seconds: float = 0) -> None:
         super().__init__(reason)
         self.seconds = seconds
 
 
-def _patiently(url: str, attempt: Callable[[], T]) -> T:
+def _retry(url: str, attempt: Callable[[], T]) -> T:
     for failures in range(1, ATTEMPTS + 1):
         try:
             return attempt()
-        except (_TryAgain, requests.RequestException, urllib3.exceptions.HTTPError) as error:
+        except (_RetryableError, requests.RequestException, urllib3.exceptions.HTTPError) as error:
             reason, asked = first_line(error), getattr(error, "seconds", 0)
             is_lasting = isinstance(error, requests.exceptions.SSLError) or "NameResolutionError" in str(error)
             if is_lasting and failures >= 5:
@@ -65,13 +65,13 @@ def _request(url: str, start: int, stop: int | None) -> tuple[Any, int | None]:
         return None, start
     if status in (408, 429) or status >= 500:
         later = response.headers.get("Retry-After", "")
-        raise _TryAgain(f"the server answered {status}", int(later) if later.isdecimal() else 0)
+        raise _RetryableError(f"the server answered {status}", int(later) if later.isdecimal() else 0)
     if status in (200, 206):
         raise FoundryError(f"The server of {url} does not serve the ranges of a file that it is asked for.")
     raise UserError(f"{url} cannot be fetched: the server answered {status} {response.reason}.")
 
 
-class Download(io.RawIOBase):
+class ResumableDownload(io.RawIOBase):
     """A file's bytes from `start` to `stop`, as a stream that goes on where a broken connection left off."""
 
     def __init__(self, url: str, start: int = 0, stop: int | None = None) -> None:
@@ -86,7 +86,7 @@ class Download(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        data = _patiently(self.url, lambda: self._read(len(buffer)))
+        data = _retry(self.url, lambda: self._read(len(buffer)))
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)
@@ -104,7 +104,7 @@ class Download(io.RawIOBase):
         try:
             data: bytes = self._response.raw.read1(most, decode_content=False)
             if not data and self.size is not None:
-                raise _TryAgain("the connection was cut")
+                raise _RetryableError("the connection was cut")
         except BaseException:
             self._hang_up()
             raise
@@ -123,7 +123,7 @@ class Download(io.RawIOBase):
 
 
 def fetch_range(url: str, start: int, stop: int) -> bytes:
-    with Download(url, start, stop) as stream:
+    with ResumableDownload(url, start, stop) as stream:
         return stream.readall()
 
 
@@ -132,7 +132,7 @@ class RemoteFile(io.RawIOBase):
 
     def __init__(self, url: str) -> None:
         self.url, self._position = url, 0
-        with Download(url, 0, 1) as first:
+        with ResumableDownload(url, 0, 1) as first:
             first.readall()
         if first.size is None:
             raise FoundryError(f"The server of {url} does not tell its size.")
@@ -162,7 +162,7 @@ def download_once(url: str, path: Path, check: Callable[[Path], object] = lambda
         if is_offline():
             raise UserError(f"{url} is not in {path.parent}, and this node is offline. Use --download-only elsewhere.")
         log.info(f"Downloading {url}")
-        with Download(url) as source, atomic_write(path) as target:
+        with ResumableDownload(url) as source, atomic_write(path) as target:
             shutil.copyfileobj(source, target, 1 << 20)
             target.flush()
             check(Path(target.name))

@@ -22,7 +22,7 @@ class UserError(FoundryError):
     exit_code = 2
 
 
-def error_with_code(message: str, exit_code: int) -> FoundryError:
+def make_error(message: str, exit_code: int) -> FoundryError:
     """Return an error that ends this process as another one ended."""
     error = UserError(message) if exit_code == UserError.exit_code else FoundryError(message)
     error.exit_code = exit_code
@@ -33,7 +33,7 @@ class StoppedEarly(Exception):
     """The work was saved and stopped on request. It is no failure, but its output stays unfinished."""
 
 
-def lack_of_space(error: BaseException | None) -> str | None:
+def find_disk_full(error: BaseException | None) -> str | None:
     """Return the system's words if a full disk or quota is behind an error.
 
     Libraries in Rust quote its number in errors of their own.

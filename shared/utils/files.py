@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from llm_foundry.shared.utils.errors import UserError, lack_of_space
+from llm_foundry.shared.utils.errors import UserError, find_disk_full
 
 HASHED_WHOLE_BYTES = 4 << 20
 _SAMPLES, _SAMPLE_BYTES = 8, 64 << 10
@@ -24,7 +24,7 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def sampled_hash(file: BinaryIO, size: int) -> str:
+def hash_samples(file: BinaryIO, size: int) -> str:
     """Hash a small file whole, and a large one at evenly spaced places from its head to its tail."""
     state = hashlib.sha256()
     if size <= HASHED_WHOLE_BYTES:
@@ -36,25 +36,25 @@ def sampled_hash(file: BinaryIO, size: int) -> str:
     return state.hexdigest()[:32]
 
 
-def file_identity(path: Path) -> str:
+def identify_file(path: Path) -> str:
     """Return what tells a local file's content from another's, wherever it is moved."""
     size = path.stat().st_size
     with path.open("rb") as file:
-        return f"{size}:{sampled_hash(file, size)}"
+        return f"{size}:{hash_samples(file, size)}"
 
 
-def existing_start(pattern: str) -> str:
+def find_existing_prefix(pattern: str) -> str:
     """Return the longest start of a path that exists. In a glob, its brackets are just brackets."""
     while pattern and not os.path.exists(pattern):
         pattern = os.path.dirname(pattern)
     return pattern
 
 
-def as_glob(pattern: str) -> str:
-    return glob.escape(start := existing_start(pattern)) + pattern.removeprefix(start)
+def escape_glob(pattern: str) -> str:
+    return glob.escape(start := find_existing_prefix(pattern)) + pattern.removeprefix(start)
 
 
-def sync(path: Path) -> None:
+def fsync(path: Path) -> None:
     """Force a file, or a folder's list of names, onto the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
@@ -74,17 +74,17 @@ def atomic_write(path: Path, scratch: Path | None = None) -> Iterator[BinaryIO]:
     try:
         with partial.open("wb") as file:
             yield file
-        sync(partial)
+        fsync(partial)
         partial.replace(path)
     except OSError as error:
-        if lack_of_space(error):  # a failed write does not say which disk is full
+        if find_disk_full(error):  # a failed write does not say which disk is full
             error.filename = error.filename or str(path)
         raise
     finally:
         partial.unlink(missing_ok=True)
 
 
-def gzipped(file: BinaryIO) -> gzip.GzipFile:
+def open_gzip(file: BinaryIO) -> gzip.GzipFile:
     """Compress into `file` with no name and no time in the header, so that equal content gives equal bytes."""
     return gzip.GzipFile(filename="", mode="wb", compresslevel=4, fileobj=file, mtime=0)
 
@@ -109,7 +109,7 @@ def allow_open_files(count: int) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (count + 1024 if hard < 0 else min(count + 1024, hard), hard))
 
 
-def cache_folder() -> Path:
+def get_cache_dir() -> Path:
     """Return where downloads are kept."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "llm-foundry"
     return Path(os.environ.get("LLM_FOUNDRY_CACHE") or default)

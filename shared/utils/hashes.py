@@ -10,24 +10,24 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.shared.utils.files import HASHED_WHOLE_BYTES, atomic_write, cache_folder, digest, file_identity
+from llm_foundry.shared.utils.files import HASHED_WHOLE_BYTES, atomic_write, digest, get_cache_dir, identify_file
 
 
-def recall(kind: str, key: Any) -> Any:
-    """Return what `remember` stored, or None."""
+def read_cache(kind: str, key: Any) -> Any:
+    """Return what `write_cache` stored, or None."""
     try:
-        return json.loads((cache_folder() / kind / f"{digest(key)}.json").read_bytes())
+        return json.loads((get_cache_dir() / kind / f"{digest(key)}.json").read_bytes())
     except (OSError, ValueError):
         return None
 
 
-def remember(kind: str, key: Any, value: Any) -> None:
+def write_cache(kind: str, key: Any, value: Any) -> None:
     """Cache something that can be computed again. A cache that cannot be written only costs time."""
-    with suppress(OSError), atomic_write(cache_folder() / kind / f"{digest(key)}.json") as file:
+    with suppress(OSError), atomic_write(get_cache_dir() / kind / f"{digest(key)}.json") as file:
         file.write(json.dumps(value).encode())
 
 
-def stamp(path: Path | str) -> list[Any]:
+def stat_key(path: Path | str) -> list[Any]:
     """Return what any write to a file changes, and a move of its folder does not."""
     status = os.stat(path)
     return [os.path.basename(path), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
@@ -40,59 +40,59 @@ def is_settled(file_stamp: list[Any]) -> bool:
     return bool(time.time_ns() - changed > tick)
 
 
-def stream_hash(file: Any) -> str:
+def hash_stream(file: Any) -> str:
     return hashlib.file_digest(file, "sha256").hexdigest()[:32]
 
 
-def checksum(path: Path) -> str:
+def compute_checksum(path: Path) -> str:
     """Read and hash all of a file."""
-    before = stamp(path)
+    before = stat_key(path)
     worth_caching = path.stat().st_size > HASHED_WHOLE_BYTES and is_settled(before)
     with path.open("rb") as file:
-        found = stream_hash(file)
+        found = hash_stream(file)
     if worth_caching:
-        remember("hashes", before, found)
+        write_cache("hashes", before, found)
     return found
 
 
-def cache_hash(path: Path) -> None:
+def store_hash(path: Path) -> None:
     """Hash a large file that the caller has just written, and that nothing else is writing to."""
-    if path.stat().st_size > HASHED_WHOLE_BYTES and not cached_hash(path):
+    if path.stat().st_size > HASHED_WHOLE_BYTES and not lookup_hash(path):
         with path.open("rb") as file:
-            remember("hashes", stamp(path), stream_hash(file))
+            write_cache("hashes", stat_key(path), hash_stream(file))
 
 
-def cached_hash(path: Path) -> str | None:
-    return recall("hashes", stamp(path)) or None
+def lookup_hash(path: Path) -> str | None:
+    return read_cache("hashes", stat_key(path)) or None
 
 
-def content_hash(path: Path) -> str:
+def hash_file(path: Path) -> str:
     """Return the hash of all of a file. A large one is read only if it was written to since the last time."""
-    return cached_hash(path) or checksum(path)
+    return lookup_hash(path) or compute_checksum(path)
 
 
-def content_hashes(folder: Path, names: Iterable[str]) -> dict[str, str]:
+def hash_files(folder: Path, names: Iterable[str]) -> dict[str, str]:
     names = list(names)
     with ThreadPoolExecutor(8) as pool:  # hashlib and the disk both let other threads run
-        return dict(zip(names, pool.map(content_hash, (folder / name for name in names)), strict=True))
+        return dict(zip(names, pool.map(hash_file, (folder / name for name in names)), strict=True))
 
 
 def forget_hash(path: Path) -> None:
-    """Make the next `content_hash` read the file. A failing disk changes bytes, and leaves the times as they are."""
+    """Make the next `hash_file` read the file. A failing disk changes bytes, and leaves the times as they are."""
     with suppress(OSError):
-        remember("hashes", stamp(path), None)
+        write_cache("hashes", stat_key(path), None)
 
 
-def file_content(path: Path) -> dict[str, str]:
-    """Return the entry of `Job.contents` for a file that the fingerprint knows by its `file_identity`."""
-    return {file_identity(path): content_hash(path)}
+def hash_by_identity(path: Path) -> dict[str, str]:
+    """Return the entry of `StageJob.contents` for a file that the fingerprint knows by its `identify_file`."""
+    return {identify_file(path): hash_file(path)}
 
 
-def files_hash(paths: Iterable[Path]) -> str:
-    return digest(sorted([path.name, content_hash(path)] for path in paths))
+def digest_files(paths: Iterable[Path]) -> str:
+    return digest(sorted([path.name, hash_file(path)] for path in paths))
 
 
-def files_below(path: Path) -> list[Path]:
+def list_files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path]
     found = (each for each in path.rglob("*") if each.is_file())

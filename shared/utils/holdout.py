@@ -5,11 +5,11 @@ import hashlib
 DRAWS = 1 << 64
 
 
-def content_key(content: bytes) -> int:
+def hash_content(content: bytes) -> int:
     """Return a 64-bit hash. Token stores keep these, so the values must never change."""
     return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
 
 
-def is_drawn(text: str, share: float, seed: int) -> bool:
+def is_held_out(text: str, share: float, seed: int) -> bool:
     """Tell whether a text is in the share that a seed draws. A smaller share lies inside a larger one."""
-    return content_key(f"{seed}/{text}".encode()) < share * DRAWS
+    return hash_content(f"{seed}/{text}".encode()) < share * DRAWS

@@ -7,7 +7,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 
 
-def install_line(extra: str) -> str:
+def install_command(extra: str) -> str:
     """Return the command that installs an extra. An unrelated published package has our name."""
     if (ROOT / "pyproject.toml").exists():
         return shlex.join(["pip", "install", "-e", f"{ROOT}[{extra}]"])

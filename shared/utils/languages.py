@@ -36,38 +36,38 @@ def _spellings() -> dict[str, str]:
     return spellings | {"no": "nob_Latn", "no_latn": "nob_Latn", "tl": "fil_Latn", "tl_latn": "fil_Latn"}
 
 
-def known_code(name: str) -> str | None:
+def find_language(name: str) -> str | None:
     return _spellings().get(re.sub(r"_[a-z]{2}$", "", name.strip().lower().replace("-", "_")))
 
 
-def language_code(name: str) -> str:
+def parse_language(name: str) -> str:
     """Return the full code for `por_Latn`, `por`, `pt` or `pt-BR`, in any letter case."""
-    if not (code := known_code(name)):
+    if not (code := find_language(name)):
         hint = suggest(name.strip().replace("-", "_"), _spellings().values())
         raise UserError(f"Unknown language '{name}'. Give a code such as por_Latn, por or pt. {hint}".strip())
     return code
 
 
-def language_codes(names: Iterable[str]) -> list[str]:
+def parse_languages(names: Iterable[str]) -> list[str]:
     """Return the full codes of several languages, which may also be joined by commas."""
-    return sorted({language_code(name) for listed in names for name in listed.split(",")})
+    return sorted({parse_language(name) for listed in names for name in listed.split(",")})
 
 
-def related_codes(name: str) -> set[str]:
+def get_related_codes(name: str) -> set[str]:
     """Return the three-letter codes of a language and its macrolanguage, such as cmn and zho, and their kin."""
-    own = {code.split("_")[0] for code in language_codes([name])}
+    own = {code.split("_")[0] for code in parse_languages([name])}
     short = {row["code_1"] for row in _table() if row["code_3"] in own} - {""}
     kin = {row["code_3"] for row in _table() if row["code_1"] in short}
     return own | kin | {_ALSO_KNOWN_AS[code] for code in own if code in _ALSO_KNOWN_AS}
 
 
-def scripts_of(code: str) -> tuple[str, ...]:
+def get_script_variants(code: str) -> tuple[str, ...]:
     """Return a full code, and then those of the same language in its other scripts."""
     others = (f"{row['code_3']}_{row['script']}" for row in _table() if code.startswith(f"{row['code_3']}_"))
     return tuple(dict.fromkeys([code, *others]))
 
 
-def in_its_script(codes: Sequence[str], text: str) -> str:
+def pick_by_script(codes: Sequence[str], text: str) -> str:
     """Return the one of a language's codes whose script the text begins in, or else the first."""
     return codes[0] if len(codes) == 1 else max(codes, key=lambda code: script_share(text[:1000], code.split("_")[1]))
 
@@ -75,11 +75,11 @@ def in_its_script(codes: Sequence[str], text: str) -> str:
 def script_share(text: str, script: str) -> float:
     """Return the share of a text's letters that are of a script such as Beng."""
     letters = "".join(filter(str.isalpha, text))
-    return sum(map(len, _runs_of(script).findall(letters))) / max(len(letters), 1)
+    return sum(map(len, _script_pattern(script).findall(letters))) / max(len(letters), 1)
 
 
 @functools.cache
-def _runs_of(script: str) -> Any:
+def _script_pattern(script: str) -> Any:
     import regex
 
     return regex.compile("[" + "".join(rf"\p{{scx={part}}}" for part in _MIXED_SCRIPTS.get(script, (script,))) + "]+")

@@ -12,7 +12,7 @@ from unittest.mock import patch
 import yaml
 
 from llm_foundry.shared.utils.config import read_text
-from llm_foundry.shared.utils.files import as_glob
+from llm_foundry.shared.utils.files import escape_glob
 from llm_foundry.shared.utils.logs import log
 
 _COPIES = {"__pycache__", ".ipynb_checkpoints", "__MACOSX"}
@@ -83,4 +83,4 @@ def _as_globs(files: Any) -> Any:
         return {split: _as_globs(own) for split, own in files.items()}
     if isinstance(files, list):
         return list(map(_as_globs, files))
-    return as_glob(os.path.abspath(files)) if isinstance(files, str) and "://" not in files else files
+    return escape_glob(os.path.abspath(files)) if isinstance(files, str) and "://" not in files else files

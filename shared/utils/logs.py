@@ -17,13 +17,13 @@ _URL_USER = re.compile(r"(?<=://)[^/\s]+@")
 _URL_QUERY = re.compile(r"(https?://[^\s?]+\?)[^\s'\"]+")
 
 
-def secret_variables() -> dict[str, str]:
+def find_secret_variables() -> dict[str, str]:
     return {name: value for name, value in os.environ.items() if len(value) >= 8 and _SECRET_VARIABLE.search(name)}
 
 
 def redact(text: str) -> str:
     """Hide the credentials and queries of URLs, and the values of secret environment variables."""
-    for value in secret_variables().values():
+    for value in find_secret_variables().values():
         text = text.replace(value, "***")
     return _URL_QUERY.sub(r"\1***", _URL_USER.sub("***@", text))
 

@@ -12,19 +12,19 @@ from llm_foundry.shared.utils.logs import log
 SECONDS_BETWEEN_LINES = 15.0
 
 
-class Report(Protocol):
+class ProgressCallback(Protocol):
     def __call__(self, done: float, note: str = "") -> None:
         """Say how much of the total is done."""
 
 
 @contextmanager
-def progress(label: str, total: float, done: float = 0, quiet: bool = False) -> Iterator[Report]:
+def show_progress(label: str, total: float, done: float = 0, quiet: bool = False) -> Iterator[ProgressCallback]:
     """Show progress towards `total`. What an earlier run had `done` is left out of the estimate."""
     if quiet:
         yield lambda done, note="": None
         return
     if not sys.stderr.isatty():
-        yield _periodic_lines(label, total, done, time.monotonic)
+        yield _log_periodically(label, total, done, time.monotonic)
         return
     from rich.console import Console
     from rich.progress import Progress, TextColumn
@@ -35,7 +35,7 @@ def progress(label: str, total: float, done: float = 0, quiet: bool = False) -> 
         yield lambda done, note="": bar.update(task, completed=done, note=note)
 
 
-def _periodic_lines(label: str, total: float, before: float, clock: Callable[[], float]) -> Report:
+def _log_periodically(label: str, total: float, before: float, clock: Callable[[], float]) -> ProgressCallback:
     started = last_line = clock()
 
     def report(done: float, note: str = "") -> None:

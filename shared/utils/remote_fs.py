@@ -11,7 +11,7 @@ import fsspec
 from llm_foundry.shared.utils.errors import UserError, first_line
 
 
-def file_system(location: str) -> tuple[Any, str]:
+def open_fs(location: str) -> tuple[Any, str]:
     """Return fsspec's file system for a location, and the path within it."""
     if "://" not in location:
         return fsspec.filesystem("file"), location
@@ -22,12 +22,12 @@ def file_system(location: str) -> tuple[Any, str]:
     return system, path
 
 
-def canonical(location: str) -> str:
+def canonical_url(location: str) -> str:
     """Return one spelling for all that name the same place. For a place on this machine, it is the real path."""
     location = location.rsplit("::", 1)[-1] if "://" in location else location  # the end of a chain holds the bytes
     if location.startswith(("http://", "https://")):
         return location
-    system, path = file_system(location)
+    system, path = open_fs(location)
     protocol = system.protocol if isinstance(system.protocol, str) else system.protocol[0]
     if protocol == "file":
         return os.path.realpath(os.path.expanduser(path))
@@ -35,7 +35,7 @@ def canonical(location: str) -> str:
 
 
 @contextmanager
-def explained(location: str, verb: str = "read") -> Iterator[None]:
+def remote_errors(location: str, verb: str = "read") -> Iterator[None]:
     """Name the input in whatever a remote file system raises: each has errors of its own."""
     try:
         yield

@@ -11,7 +11,7 @@ from llm_foundry.shared.utils.install import ROOT
 _PROJECT = "llm-foundry"
 
 
-def declared_extras() -> dict[str, list[Requirement]]:
+def read_extras() -> dict[str, list[Requirement]]:
     """Return each extra's own list. What all need is under ""."""
     if (ROOT / "pyproject.toml").exists():
         project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -24,9 +24,9 @@ def declared_extras() -> dict[str, list[Requirement]]:
     return extras
 
 
-def requirements(extras: str) -> list[Requirement]:
+def list_requirements(extras: str) -> list[Requirement]:
     """Return all that a list of extras such as `data,ray` installs directly."""
-    declared, found = declared_extras(), {}
+    declared, found = read_extras(), {}
     waiting = ["", *extras.split(",")]
     for extra in waiting:
         for requirement in declared[extra]:
@@ -44,10 +44,10 @@ def installed_version(package: str) -> str | None:
         return None
 
 
-def installed_pins(extras: str) -> list[str]:
+def pin_installed(extras: str) -> list[str]:
     """Return requirements that give another machine the versions of this one."""
     pins = []
-    for requirement in requirements(extras):
+    for requirement in list_requirements(extras):
         features = f"[{','.join(sorted(requirement.extras))}]" if requirement.extras else ""
         version = installed_version(requirement.name)
         pins.append(f"{requirement.name}{features}=={version.split('+')[0]}" if version else str(requirement))

@@ -27,13 +27,13 @@ def permute(positions: NDArray[np.int64], size: int, seed: int) -> NDArray[np.in
     while len(pending):
         left, right = values[pending] >> half_bits, values[pending] & half_mask
         for key in keys:
-            left, right = right, left ^ (scramble(right + key) & half_mask)
+            left, right = right, left ^ (splitmix64(right + key) & half_mask)
         values[pending] = (left << half_bits) | right
         pending = pending[values[pending] >= size]
     return values.astype(np.int64)
 
 
-def scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def splitmix64(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """SplitMix64's finaliser."""
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)

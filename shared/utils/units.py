@@ -8,7 +8,7 @@ _SECONDS = {"m": 60, "min": 60, "h": 3600, "d": 86400}
 _MEBIBYTES = {"k": 1 / 1024, "": 1, "m": 1, "g": 1 << 10, "t": 1 << 20}
 
 
-def duration(text: str) -> int:
+def parse_duration(text: str) -> int:
     """Return the seconds in `8h`, `90m`, `2d` or any of Slurm's forms, where a bare number is minutes."""
     seconds = 0
     if match := re.fullmatch(r"(\d+(?:\.\d+)?) ?(m|min|h|d)", text.strip().lower()):
@@ -22,30 +22,30 @@ def duration(text: str) -> int:
     return seconds
 
 
-def clock(seconds: int) -> str:
+def format_duration(seconds: int) -> str:
     days, rest = divmod(seconds, 86400)
     return f"{f'{days}-' if days else ''}{rest // 3600:02d}:{rest // 60 % 60:02d}:{rest % 60:02d}"
 
 
-def mebibytes(text: str) -> int:
+def parse_memory(text: str) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt])(?:i?b)?", text.strip().lower())
     if not match or not float(match[1]):
         raise argparse.ArgumentTypeError(f"'{text}' is not an amount of memory with its unit, such as 16G")
     return math.ceil(float(match[1]) * _MEBIBYTES[match[2]])
 
 
-def memory_text(amount: int) -> str:
+def format_memory(amount: int) -> str:
     return f"{amount}M" if amount % 1024 else f"{amount // 1024}G"
 
 
-def token_budget(text: str) -> int:
+def parse_token_count(text: str) -> int:
     match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmbt]?)", text.strip().lower().replace("_", ""))
     if not match or not (count := round(float(match[1]) * 1000 ** " kmbt".index(match[2] or " "))):
         raise argparse.ArgumentTypeError(f"'{text}' is not a number of tokens, such as 500m or 5.3b")
     return int(count)
 
 
-def count_or_share(text: str) -> float:
+def parse_count_or_share(text: str) -> float:
     value = float(text[:-1]) / 100 if text.endswith("%") else float(text)
     if 0 < value < 1:
         return value
@@ -54,6 +54,6 @@ def count_or_share(text: str) -> float:
     raise argparse.ArgumentTypeError(f"'{text}' is neither a number of documents nor a share between 0 and 1")
 
 
-def count_among(total: int, wanted: float) -> int:
-    """Return how many a `count_or_share` stands for, which is at least one."""
+def resolve_count(total: int, wanted: float) -> int:
+    """Return how many a `parse_count_or_share` stands for, which is at least one."""
     return int(wanted) if wanted >= 1 else max(1, round(wanted * total))

@@ -23,12 +23,12 @@ from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.record_stage import UnitOutput
 from llm_foundry.shared.serving.client import FAILED
 from llm_foundry.shared.serving.protocol import Reply
-from llm_foundry.shared.stages.manifest import STATE
-from llm_foundry.shared.stages.output_dir import Folder
-from llm_foundry.shared.utils.files import atomic_write, gzipped
+from llm_foundry.shared.stages.manifest import STATE_DIR
+from llm_foundry.shared.stages.output_dir import OutputDir
+from llm_foundry.shared.utils.files import atomic_write, open_gzip
 from llm_foundry.synthetic.runner.workflow import Outcome
 
-BLOCKS = f"{STATE}/blocks-v1"  # not among the stage's other work, since --retry-failed needs it after the end
+BLOCKS = f"{STATE_DIR}/blocks-v1"  # not among the stage's other work, since --retry-failed needs it after the end
 
 
 @dataclass(frozen=True)
@@ -53,7 +53,7 @@ class Sealed:
 class BlockOutput(UnitOutput):
     """Gathers records for `seal`."""
 
-    def __init__(self, folder: Folder, keep_rejected: str) -> None:
+    def __init__(self, folder: OutputDir, keep_rejected: str) -> None:
         super().__init__(folder, "", keep_rejected)
         self._parts: dict[str, BinaryIO] = {}
 
@@ -81,7 +81,7 @@ class BlockOutput(UnitOutput):
         if kind not in self._files:
             part: Any = tempfile.SpooledTemporaryFile(1 << 20, dir=str(self.folder.work))  # noqa: SIM115
             self._parts[kind] = self.enter_context(part)
-            self._files[kind] = self.enter_context(io.BufferedWriter(gzipped(part), 1 << 16))
+            self._files[kind] = self.enter_context(io.BufferedWriter(open_gzip(part), 1 << 16))
         return self._files[kind]
 
 
@@ -142,7 +142,7 @@ class Journal:
         self._outcomes[position] = self._append({"position": position, "outcomes": outcomes, "totals": totals})
 
     def seal(self, keep_rejected: str, retry: int) -> None:
-        with BlockOutput(Folder(self.root), keep_rejected) as output:
+        with BlockOutput(OutputDir(self.root), keep_rejected) as output:
             for position in self.block.positions:
                 entry = self._read(self._outcomes[position])
                 output.read += 1

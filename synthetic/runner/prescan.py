@@ -9,11 +9,11 @@ from itertools import islice
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import Record, Reject, read_records
 from llm_foundry.shared.inputs.units import Unit
-from llm_foundry.shared.record_stage import Plan
-from llm_foundry.shared.stages.output_dir import Folder, Item
+from llm_foundry.shared.record_stage import RecordPlan
+from llm_foundry.shared.stages.output_dir import OutputDir, WorkItem
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.logs import log
-from llm_foundry.shared.utils.progress import progress
+from llm_foundry.shared.utils.progress import show_progress
 from llm_foundry.synthetic.runner.journal import BLOCKS, Block, BlockOutput, Sealed
 from llm_foundry.synthetic.runner.workflow import Workflow
 
@@ -23,12 +23,12 @@ _WANTED_BLOCKS, _SMALLEST_BLOCK, _LARGEST_BLOCK = 256, 4, 2048
 
 @dataclass(frozen=True)
 class Surveyed:
-    item: Item[Unit]
+    item: WorkItem[Unit]
     unusable: Sealed
     blocks: list[Block]
 
 
-def unit_folder(item: Item[Unit]) -> str:
+def unit_folder(item: WorkItem[Unit]) -> str:
     return f"{BLOCKS}/{item.key}"
 
 
@@ -46,9 +46,11 @@ def usable_records(
             reject(Record(record.id, "", {"error": problem, "row": record.fields}), "missing_field")
 
 
-def survey(plan: Plan, workflow: Workflow, folder: Folder, keep_rejected: str, limit: int | None) -> list[Surveyed]:
+def survey(
+    plan: RecordPlan, workflow: Workflow, folder: OutputDir, keep_rejected: str, limit: int | None
+) -> list[Surveyed]:
     found, done, whole, left = [], 0, sum(item.size for item in plan.items), limit
-    with progress("Checking the input", whole) as report:
+    with show_progress("Checking the input", whole) as report:
         for item in plan.items:
             if left == 0:
                 break

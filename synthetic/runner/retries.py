@@ -5,14 +5,14 @@ from pathlib import Path
 
 from llm_foundry.shared.serving.client import FAILED
 from llm_foundry.shared.stages.manifest import find_manifest, sizes_on_disk
-from llm_foundry.shared.stages.runner import Job, last_finished
+from llm_foundry.shared.stages.runner import StageJob, find_last_manifest
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.synthetic.runner.journal import BLOCKS
 
 
-def with_retries(job: Job, root: Path, retry_failed: bool) -> Job:
+def with_retries(job: StageJob, root: Path, retry_failed: bool) -> StageJob:
     """Each retry changes the output, and so its fingerprint. The command without the flag accepts any of them."""
-    earlier = last_finished(root)
+    earlier = find_last_manifest(root)
     retry = earlier.get("settings", {}).get("retry", 0) if earlier else 0
     if earlier is None or not _as_retry(job, retry).made(earlier):
         return job
@@ -26,5 +26,5 @@ def with_retries(job: Job, root: Path, retry_failed: bool) -> Job:
     return replace(_as_retry(job, retry + 1), extends=earlier["fingerprint"])
 
 
-def _as_retry(job: Job, number: int) -> Job:
+def _as_retry(job: StageJob, number: int) -> StageJob:
     return replace(job, settings=job.settings | {"retry": number}) if number else job

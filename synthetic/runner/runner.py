@@ -30,8 +30,8 @@ from llm_foundry.shared.serving.markers import Markers
 from llm_foundry.shared.serving.options import Sampling
 from llm_foundry.shared.serving.protocol import Messages, Reply, Request
 from llm_foundry.shared.serving.served_model import Served
-from llm_foundry.shared.stages.output_dir import WORK, Folder, Item
-from llm_foundry.shared.utils.errors import FoundryError, StoppedEarly, error_with_code
+from llm_foundry.shared.stages.output_dir import WORK, OutputDir, WorkItem
+from llm_foundry.shared.utils.errors import FoundryError, StoppedEarly, make_error
 from llm_foundry.shared.utils.files import allow_open_files, digest, write_json
 from llm_foundry.shared.utils.logs import log
 from llm_foundry.shared.utils.seeds import derive_seed
@@ -49,7 +49,7 @@ _RECORDS_READ_AT_ONCE = 32
 @dataclass(frozen=True)
 class Share:
     number: int
-    blocks: list[tuple[Item[Unit], list[Block]]]
+    blocks: list[tuple[WorkItem[Unit], list[Block]]]
 
     @property
     def records(self) -> int:
@@ -67,16 +67,16 @@ class Generation:
     keep_rejected: str
     retry: int
 
-    def do(self, share: Share, folder: Folder, advance: Callable[[float], None]) -> None:
+    def do(self, share: Share, folder: OutputDir, advance: Callable[[float], None]) -> None:
         with StopRequest() as stop, quiet_datatrove():
             self.workflow.prepare()
             asyncio.run(_Runner(self, share, folder.root).run_until(stop, advance))
 
-    def as_array_task(self, share: Share, folder: Folder, advance: Callable[[float], None]) -> dict[str, Any]:
+    def as_array_task(self, share: Share, folder: OutputDir, advance: Callable[[float], None]) -> dict[str, Any]:
         try:
             self.do(share, folder, advance)
         except StoppedEarly as stopped:
-            raise error_with_code(str(stopped), UNFINISHED) from None
+            raise make_error(str(stopped), UNFINISHED) from None
         return {}
 
 
@@ -85,7 +85,7 @@ class _Runner(InferenceRunner):
         self.generation, self.share, self.root = generation, share, root
         served = generation.served
         log_name = f"logs/server_{share.number:05d}.log"
-        self.transport = served.transport(Folder(root).reserve(log_name))
+        self.transport = served.transport(OutputDir(root).reserve(log_name))
         self.client = Client(self.transport, served.options, served.context)
         self.ruler, self.markers = Ruler(served.tokenizer), Markers(served.tokenizer)
         concurrency = served.options.concurrency or self.transport.concurrency
@@ -179,7 +179,7 @@ class _Runner(InferenceRunner):
         except Exception as error:
             self.first_error, self.stopping = self.first_error or error, True
 
-    async def _run_workflow(self, item: Item[Unit], journal: Journal, position: int, record: Record) -> None:
+    async def _run_workflow(self, item: WorkItem[Unit], journal: Journal, position: int, record: Record) -> None:
         # A record may have many requests. It begins only when those of earlier records are all at the server.
         async with self.admission, self.slots:
             if self.stopping:
@@ -192,7 +192,7 @@ class _Runner(InferenceRunner):
             await asyncio.to_thread(self._seal, journal)
 
     def _model_for(
-        self, item: Item[Unit], journal: Journal, position: int, record: Record, totals: Counter[str]
+        self, item: WorkItem[Unit], journal: Journal, position: int, record: Record, totals: Counter[str]
     ) -> Model:
         sampling, served = self.generation.sampling, self.generation.served
 
@@ -213,11 +213,11 @@ class _Runner(InferenceRunner):
 
         return Model(served.options.model, ask, self.ruler, served.context and served.context - sampling.max_new_tokens)
 
-    def _mark_as_paid(self, item: Item[Unit]) -> None:
+    def _mark_as_paid(self, item: WorkItem[Unit]) -> None:
         """From its first reply on, a unit is work that only --overwrite discards."""
         if item.name not in self.paid_units:
             self.paid_units.add(item.name)
-            with (folder := Folder(self.root)).create(f"{WORK}/paid/{item.name}"):
+            with (folder := OutputDir(self.root)).create(f"{WORK}/paid/{item.name}"):
                 pass
             folder.mark_done(f"paid-{item.name}", item.key, {})
 

@@ -9,9 +9,9 @@ from llm_foundry.shared.executors.run import run_units
 from llm_foundry.shared.inputs.units import Unit
 from llm_foundry.shared.serving import served_model
 from llm_foundry.shared.serving.options import ServerOptions
-from llm_foundry.shared.stages.output_dir import Folder, Item
+from llm_foundry.shared.stages.output_dir import OutputDir, WorkItem
 from llm_foundry.shared.utils.files import digest, read_json, write_json
-from llm_foundry.shared.utils.progress import progress
+from llm_foundry.shared.utils.progress import show_progress
 from llm_foundry.synthetic.runner.flags import Run
 from llm_foundry.synthetic.runner.journal import BLOCKS, Block
 from llm_foundry.synthetic.runner.prescan import Surveyed
@@ -22,7 +22,7 @@ COMMITS = f"{BLOCKS}/commits.json"  # so that a run goes on with the same weight
 CPUS_PER_GPU, MEBIBYTES_PER_GPU = 8, 48 << 10  # for a task of an array, as in the templates
 
 
-def generate_missing(workflow: Workflow, units: list[Surveyed], run: Run, folder: Folder, retry: int) -> None:
+def generate_missing(workflow: Workflow, units: list[Surveyed], run: Run, folder: OutputDir, retry: int) -> None:
     pending = [(unit.item, block) for unit in units for block in unit.blocks if not block.is_done(folder.root, retry)]
     if not pending:
         return
@@ -32,13 +32,13 @@ def generate_missing(workflow: Workflow, units: list[Surveyed], run: Run, folder
     generation = Generation(workflow, model, run.sampling, run.reading, run.out.keep_rejected, retry)
     if run.tasks.executor == "local":
         (share,), total = _shares(pending, 1), sum(len(block.positions) for unit in units for block in unit.blocks)
-        with progress("Generating", total, before := total - share.records) as report:
+        with show_progress("Generating", total, before := total - share.records) as report:
             generation.do(share, folder, lambda done: report(before + done * share.records))
         return
     items = []
     for share in _shares(pending, run.tasks.tasks or 1):
         key = digest([retry, [(block.folder, block.positions.start) for _, some in share.blocks for block in some]])
-        items.append(Item(key, key, share.records, share))
+        items.append(WorkItem(key, key, share.records, share))
     tasks = _with_room(run.tasks, run.server, workflow.runs_code)
     run_units("generate", items, generation.as_array_task, folder, replace(tasks, tasks=len(items)))
 
@@ -57,10 +57,10 @@ def _with_room(tasks: TaskOptions, server: ServerOptions, runs_code: bool) -> Ta
     return replace(tasks, gpus=gpus, cpus=cpus, memory=memory)
 
 
-def _shares(pending: list[tuple[Item[Unit], Block]], tasks: int) -> list[Share]:
+def _shares(pending: list[tuple[WorkItem[Unit], Block]], tasks: int) -> list[Share]:
     """Give each task a run of neighbouring blocks, so that it reads few files, with about as many records."""
     total, before = sum(len(block.positions) for _, block in pending), 0
-    runs: dict[int, list[tuple[Item[Unit], Block]]] = {}
+    runs: dict[int, list[tuple[WorkItem[Unit], Block]]] = {}
     for item, block in pending:
         runs.setdefault(before * tasks // total, []).append((item, block))
         before += len(block.positions)

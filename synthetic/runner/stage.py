@@ -6,14 +6,14 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from llm_foundry.shared.inputs.discovery import discover
-from llm_foundry.shared.record_stage import Plan, plan_records
+from llm_foundry.shared.inputs.discovery import discover_inputs
+from llm_foundry.shared.record_stage import RecordPlan, plan_records
 from llm_foundry.shared.serving import served_model
 from llm_foundry.shared.serving.client import FAILED
 from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.stages.manifest import Manifest, find_manifest
-from llm_foundry.shared.stages.output_dir import Folder
-from llm_foundry.shared.stages.runner import run_stage, tidy_finished
+from llm_foundry.shared.stages.output_dir import OutputDir
+from llm_foundry.shared.stages.runner import clean_up_finished, run_stage
 from llm_foundry.shared.utils.errors import StoppedEarly
 from llm_foundry.shared.utils.files import read_json, write_json
 from llm_foundry.shared.utils.logs import log
@@ -31,7 +31,7 @@ _CONTENTS = f"{BLOCKS}/contents.json"  # of the inputs from which the blocks wer
 def run_workflow(workflow: Workflow, settings: dict[str, Any], run: Run, **entries: Any) -> None:
     """`settings` are those of the workflow that change its results. `entries` go into the manifest."""
     if run.reading.download_only:
-        discover(run.reading)
+        discover_inputs(run.reading)
         served_model.download(run.server)
         return
     root = run.out.output
@@ -41,7 +41,7 @@ def run_workflow(workflow: Workflow, settings: dict[str, Any], run: Run, **entri
     plan = plan_records(run.script, settings, run.reading, run.out, model_files, contents=contents)
     job = with_retries(plan.job, root, run.retry_failed)
 
-    def work(folder: Folder) -> dict[str, Any]:
+    def work(folder: OutputDir) -> dict[str, Any]:
         _drop_stale_blocks(plan, root)
         units = survey(plan, workflow, folder, run.out.keep_rejected, run.limit)
         generate_missing(workflow, units, run, folder, job.settings.get("retry", 0))
@@ -59,7 +59,7 @@ def run_workflow(workflow: Workflow, settings: dict[str, Any], run: Run, **entri
         if failed := manifest["counts"]["rejected"].get(FAILED):
             log.warning(f"{failed:,} were rejected as failed. To try those alone again, add --retry-failed.")
         elif (root / BLOCKS).exists():
-            tidy_finished(root, lambda current: _drop_blocks(root, current))
+            clean_up_finished(root, lambda current: _drop_blocks(root, current))
 
 
 def _drop_blocks(root: Path, manifest: Manifest) -> None:
@@ -67,7 +67,7 @@ def _drop_blocks(root: Path, manifest: Manifest) -> None:
         shutil.rmtree(root / BLOCKS, ignore_errors=True)
 
 
-def _drop_stale_blocks(plan: Plan, root: Path) -> None:
+def _drop_stale_blocks(plan: RecordPlan, root: Path) -> None:
     """A unit keeps its folder's name after an edit that leaves its file's size and samples as they were."""
     changed = plan.job.changed_inputs(read_json(root / _CONTENTS)) if (root / _CONTENTS).exists() else []
     for item in plan.items:
@@ -78,13 +78,13 @@ def _drop_stale_blocks(plan: Plan, root: Path) -> None:
     write_json(root / _CONTENTS, {"contents": dict(plan.job.contents)})
 
 
-def _drop_other_blocks(plan: Plan, root: Path) -> None:
+def _drop_other_blocks(plan: RecordPlan, root: Path) -> None:
     ours = {root / name for name in (*map(unit_folder, plan.items), SPEEDS, COMMITS, _CONTENTS)}
     for other in set((root / BLOCKS).glob("*")) - ours:
         shutil.rmtree(other) if other.is_dir() else other.unlink()
 
 
-def _collect(unit: Surveyed, folder: Folder) -> list[dict[str, Any]]:
+def _collect(unit: Surveyed, folder: OutputDir) -> list[dict[str, Any]]:
     """Write a unit's files, and return the counts of its blocks."""
     blocks, name = [unit.unusable, *(block.sealed(folder.root) for block in unit.blocks)], f"{unit.item.name}.jsonl.gz"
     files: dict[str, BinaryIO] = {}

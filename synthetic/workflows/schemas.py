@@ -13,7 +13,7 @@ from referencing import Registry
 from referencing.exceptions import Unresolvable
 from referencing.jsonschema import DRAFT202012
 
-from llm_foundry.shared.inputs.records import Malformed, json_value
+from llm_foundry.shared.inputs.records import MalformedRecord, to_json_value
 from llm_foundry.shared.utils.config import parse_config, read_config
 from llm_foundry.shared.utils.errors import UserError
 
@@ -54,8 +54,8 @@ class Schema:
         """Return the value in a reply that is JSON, or holds one fenced block of it."""
         fenced = [] if reply.startswith(("{", "[", '"')) else _FENCED.findall(reply)
         try:
-            value = json_value(json.loads(fenced[0] if len(fenced) == 1 else reply, parse_constant=_refuse))
-        except (ValueError, RecursionError, Malformed) as error:
+            value = to_json_value(json.loads(fenced[0] if len(fenced) == 1 else reply, parse_constant=_refuse))
+        except (ValueError, RecursionError, MalformedRecord) as error:
             raise WrongReply("invalid_json", str(error)) from None
         if violation := best_match(self._validator.iter_errors(value)):
             raise WrongReply("wrong_shape", f"{violation.json_path}: {violation.message}")

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from llm_foundry.shared.inputs.options import InputOptions
-from llm_foundry.shared.inputs.records import Record, field_of
-from llm_foundry.shared.inputs.rows import folded
+from llm_foundry.shared.inputs.records import Record, get_field
+from llm_foundry.shared.inputs.rows import normalize_key
 from llm_foundry.shared.utils.errors import UserError, suggest
 
 TEXT = "text"
@@ -76,18 +76,18 @@ class Columns:
         fields = record.fields or {}
         own = fields.get("metadata")
         kept = Record(record.id, "", dict(own) if isinstance(own, dict) else {})
-        taken = {folded(self.id_key), *[folded(self.text_key)] * (TEXT in self.names)}
-        others = {key: value for key, value in fields.items() if folded(key) not in taken}
+        taken = {normalize_key(self.id_key), *[normalize_key(self.text_key)] * (TEXT in self.names)}
+        others = {key: value for key, value in fields.items() if normalize_key(key) not in taken}
         kept.annotate({key: value for key, value in others.items() if value is not own or key != "metadata"})
         if self.keep is not None:
-            kept.metadata = {name: field_of(fields, name) for name in self.keep}
+            kept.metadata = {name: get_field(fields, name) for name in self.keep}
         return kept
 
     def _value(self, record: Record, name: str) -> str | None:
         if name in self.constants:
             return self.constants[name]
         fields = record.fields or {}
-        value: Any = field_of(fields, self.text_key if name == TEXT else name)
+        value: Any = get_field(fields, self.text_key if name == TEXT else name)
         if value is None and name == TEXT == self.text_key:
             value = fields["prompt"] if isinstance(fields.get("prompt"), str) else None  # TRL's is a list of turns
         elif value is None and name == "id":
@@ -95,7 +95,7 @@ class Columns:
         elif value is None and "." in name:
             value = fields
             for part in name.split("."):
-                value = field_of(value, part) if isinstance(value, dict) else None
+                value = get_field(value, part) if isinstance(value, dict) else None
         return value if isinstance(value, str | None) else json.dumps(value, ensure_ascii=False)
 
 

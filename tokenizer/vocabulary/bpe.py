@@ -7,11 +7,11 @@ from typing import Any
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from llm_foundry.shared.models.tokenizer import PIECES
-from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.tokenizer.vocabulary.options import SPECIAL, TokenizerOptions
 
 
-def train_bpe(texts: Iterator[str], options: TokenizerOptions, folder: Folder) -> Any:
+def train_bpe(texts: Iterator[str], options: TokenizerOptions, folder: OutputDir) -> Any:
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import regex
 
-from llm_foundry.shared.inputs.discovery import discover
+from llm_foundry.shared.inputs.discovery import discover_inputs
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import read_records
 from llm_foundry.shared.models.names import on_hub
@@ -19,8 +19,8 @@ from llm_foundry.shared.models.tokenizer import load_backend, load_tokenizer, pl
 from llm_foundry.shared.record_stage import plan_records
 from llm_foundry.shared.stages.manifest import find_manifest
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.output_dir import Folder
-from llm_foundry.shared.stages.plots import figure
+from llm_foundry.shared.stages.output_dir import OutputDir
+from llm_foundry.shared.stages.plots import save_figure
 from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.utils.errors import UserError, first_line
 from llm_foundry.shared.utils.files import digest
@@ -57,7 +57,7 @@ def compare(reading: InputOptions, out: OutputOptions, options: ComparisonOption
     labels = labels if len(set(labels)) == len(labels) else _short_names(reading.input)
     finders = [_word_finder(language) for language in options.language or [None] * len(labels)]  # type: ignore[list-item]
     settings = {"tokenizers": [[name, digest(tokenizer)] for name, tokenizer in tokenizers.items()]}
-    inputs = discover(reading, out.output)
+    inputs = discover_inputs(reading, out.output)
     plan = plan_records(
         "tokenizer/compare.py",
         settings | {"labels": labels, "sample_size": options.sample_size},
@@ -66,7 +66,7 @@ def compare(reading: InputOptions, out: OutputOptions, options: ComparisonOption
         inputs=inputs,
     )
 
-    def work(folder: Folder) -> dict[str, Any]:
+    def work(folder: OutputDir) -> dict[str, Any]:
         rows, read = [], 0
         for found, label, finder in zip(inputs, labels, finders, strict=True):
             units = [unit for unit in plan.units if any(unit.parts[0].source is source for source in found.sources)]
@@ -114,9 +114,9 @@ def _word_finder(language: str | None) -> Callable[[str], Spans]:
         return _spaced_words
     from datatrove.utils.word_tokenizers import load_word_tokenizer
 
-    from llm_foundry.shared.utils.languages import language_code
+    from llm_foundry.shared.utils.languages import parse_language
 
-    if not (code := language_code(language)).endswith(("Hani", "Jpan", "Thai", "Laoo", "Khmr", "Mymr", "Tibt")):
+    if not (code := parse_language(language)).endswith(("Hani", "Jpan", "Thai", "Laoo", "Khmr", "Mymr", "Tibt")):
         return _spaced_words
     try:
         splitter = load_word_tokenizer(code)
@@ -159,8 +159,8 @@ def _table(rows: list[dict[str, Any]]) -> str:
     return "".join(f"| {' | '.join(map(str.ljust, line, widths))} |\n" for line in lines)
 
 
-def _plot(folder: Folder, rows: list[dict[str, Any]], labels: list[str], names: list[str]) -> None:
-    with figure(folder, "comparison.png", (12, 2 + 0.3 * len(rows)), panels=3) as panels:
+def _plot(folder: OutputDir, rows: list[dict[str, Any]], labels: list[str], names: list[str]) -> None:
+    with save_figure(folder, "comparison.png", (12, 2 + 0.3 * len(rows)), panels=3) as panels:
         height, places = 0.8 / len(names), np.arange(len(labels))
         for axes, (column, title) in zip(panels, COLUMNS.items(), strict=False):
             for number, name in enumerate(names):

@@ -4,10 +4,10 @@ import argparse
 from dataclasses import dataclass
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.chats.templates import markers_in, read_template
+from llm_foundry.shared.chats.templates import find_markers, read_template
 from llm_foundry.shared.models.hub import repository
 from llm_foundry.shared.utils.errors import UserError
-from llm_foundry.shared.utils.units import mebibytes
+from llm_foundry.shared.utils.units import parse_memory
 
 ROLES = {
     "eos_token": "<|endoftext|>",
@@ -63,7 +63,7 @@ class TokenizerOptions:
 
     def template(self) -> str:
         template = read_template(self.chat_template)
-        if lacking := sorted(set(markers_in(template)) - {*SPECIAL, *self.added()}):
+        if lacking := sorted(set(find_markers(template)) - {*SPECIAL, *self.added()}):
             raise UserError(
                 f"--chat-template {self.chat_template} has the marker {lacking[0]}, which would be no token. "
                 f"Turns go between {' and '.join(CHAT_MARKERS)}, and --added-tokens takes other markers."
@@ -80,7 +80,7 @@ def add_tokenizer_flags(parser: argparse.ArgumentParser, sample_size: str) -> No
     flags.add_chat_template_flag(parser, "saved with the tokenizer", default="chatml")
     add("--standard-tokens", action=argparse.BooleanOptionalAction, default=True, help="tags, markers, runs of spaces")
     add("--added-tokens", nargs="+", metavar="TOKEN", help="more that are never split")
-    add("--sample-size", type=mebibytes, default=sample_size, metavar="SIZE", help="the most text to train on")
+    add("--sample-size", type=parse_memory, default=sample_size, metavar="SIZE", help="the most text to train on")
     add("--weights", nargs="+", type=float, metavar="W", help="each input's share of that text; by size if not given")
     flags.add_seed_flag(parser, "the sample")
     add("--push-to-hub", type=repository, metavar="OWNER/NAME", help="upload the result to this private repository")

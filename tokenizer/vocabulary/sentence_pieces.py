@@ -10,7 +10,7 @@ import sentencepiece
 from sentencepiece import sentencepiece_model_pb2
 from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers
 
-from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.utils.errors import UserError, first_line
 from llm_foundry.tokenizer.vocabulary.options import ROLES, SPECIAL, TokenizerOptions
 
@@ -34,7 +34,7 @@ class PieceOptions:
 class PieceTrainer:
     kind: PieceOptions
 
-    def __call__(self, texts: Iterator[str], options: TokenizerOptions, folder: Folder) -> Any:
+    def __call__(self, texts: Iterator[str], options: TokenizerOptions, folder: OutputDir) -> Any:
         model = self._train(texts, options)
         if self.kind.model_type == "unigram":
             _make_portable(model)

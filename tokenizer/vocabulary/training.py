@@ -9,15 +9,15 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from llm_foundry.shared.executors.options import TaskOptions
-from llm_foundry.shared.inputs.discovery import Input, discover
+from llm_foundry.shared.inputs.discovery import ResolvedInput, discover_inputs
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import read_records
 from llm_foundry.shared.models.hub import Repository
-from llm_foundry.shared.record_stage import Plan, plan_records
+from llm_foundry.shared.record_stage import RecordPlan, plan_records
 from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.stages.manifest import find_manifest
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest
@@ -25,7 +25,7 @@ from llm_foundry.shared.utils.logs import log
 from llm_foundry.shared.utils.seeds import derive_seed
 from llm_foundry.tokenizer.vocabulary.options import CHAT_MARKERS, ROLES, SPECIAL, TokenizerOptions
 
-Trainer = Callable[[Iterator[str], TokenizerOptions, Folder], Any]
+Trainer = Callable[[Iterator[str], TokenizerOptions, OutputDir], Any]
 """Returns a `tokenizers.Tokenizer` of at most the wanted size."""
 
 
@@ -45,7 +45,7 @@ def train_tokenizer(
         len(options.weights) != len(reading.input) or not all(0 < w < math.inf for w in options.weights)
     ):
         raise UserError(f"--weights takes one number above 0 for each of the {len(reading.input)} inputs.")
-    inputs = discover(reading, out.output)
+    inputs = discover_inputs(reading, out.output)
     if reading.download_only:
         return
     template = options.template()
@@ -53,7 +53,7 @@ def train_tokenizer(
     plan = plan_records(script, settings, reading, out, inputs=inputs)
     os.environ.setdefault("RAYON_NUM_THREADS", str(tasks.processes()))
 
-    def work(folder: Folder) -> dict[str, Any]:
+    def work(folder: OutputDir) -> dict[str, Any]:
         sample = _Sample(plan, inputs, options)
         entries = plan.entries(sample.measure(folder, out.keep_rejected))
         tokenizer = trainer(_without(sample.texts(), [*SPECIAL, *options.added()]), options, folder)
@@ -78,14 +78,14 @@ def train_tokenizer(
 class _Sample:
     """Reads the inputs twice, to measure and then to draw from them, so that no text is held."""
 
-    def __init__(self, plan: Plan, inputs: list[Input], options: TokenizerOptions) -> None:
+    def __init__(self, plan: RecordPlan, inputs: list[ResolvedInput], options: TokenizerOptions) -> None:
         self._plan, self._options, self._specs = plan, options, [found.spec for found in inputs]
         owners = {id(source): number for number, found in enumerate(inputs) for source in found.sources}
         self._input_of = {unit.name: owners[id(unit.parts[0].source)] for unit in plan.units}
         self._sizes: Counter[int] = Counter()
         self.used: Counter[int] = Counter()
 
-    def measure(self, folder: Folder, keep_rejected: str) -> list[dict[str, Any]]:
+    def measure(self, folder: OutputDir, keep_rejected: str) -> list[dict[str, Any]]:
         counts: list[dict[str, Any]] = []
         for record, output in self._plan.records(folder, keep_rejected, counts, "measuring"):
             self._sizes[self._input_of[output.name]] += (size := len(record.plain_text().encode()))
@@ -130,7 +130,7 @@ def _without(texts: Iterator[str], tokens: list[str]) -> Iterator[str]:
     return (part for text in texts for part in pattern.split(text) if part)
 
 
-def _save(tokenizer: Any, template: str, folder: Folder) -> None:
+def _save(tokenizer: Any, template: str, folder: OutputDir) -> None:
     from transformers import PreTrainedTokenizerFast
 
     wrapped = PreTrainedTokenizerFast(

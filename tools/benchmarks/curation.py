@@ -66,9 +66,9 @@ def texts_in(folder: Path) -> dict[str, str]:
 
 def setting(args: argparse.Namespace) -> tuple[str, Any]:
     from llm_foundry.data.filters.fineweb.thresholds import load_thresholds
-    from llm_foundry.shared.utils.languages import language_code
+    from llm_foundry.shared.utils.languages import parse_language
 
-    return language_code(args.language), load_thresholds(language_code(args.language), args.thresholds)
+    return parse_language(args.language), load_thresholds(parse_language(args.language), args.thresholds)
 
 
 def stage_flags(args: argparse.Namespace, output: Path) -> list[object]:
@@ -147,10 +147,10 @@ def measure_crawl(args: argparse.Namespace, root: Path) -> dict[str, Any]:
     from datatrove.pipeline.filters import URLFilter
 
     from llm_foundry.data.cc.pages.blocks import hashed_blocklists
-    from llm_foundry.shared.utils.files import cache_folder
+    from llm_foundry.shared.utils.files import get_cache_dir
 
     URLFilter().download_data()  # each side unpacks its lists once on a machine
-    hashed_blocklists(cache_folder())
+    hashed_blocklists(get_cache_dir())
     stock_seconds, expected = alone(time_crawl, args, root / "stock", None), texts_in(root / "stock")
     results: dict[str, Any] = {"stock": {"seconds": stock_seconds, "documents": len(expected)}}
     for number, more in enumerate([[], *FASTER_SETTINGS]):

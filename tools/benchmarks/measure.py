@@ -16,12 +16,12 @@ from numpy.typing import NDArray
 
 from llm_foundry.shared.scheduler.environment import usable_cpus
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.output_dir import Folder
-from llm_foundry.shared.stages.runner import Job, run_stage
+from llm_foundry.shared.stages.output_dir import OutputDir
+from llm_foundry.shared.stages.runner import StageJob, run_stage
 from llm_foundry.shared.tokens.shards import DOCUMENT_END, ShardWriter, token_bytes
 from llm_foundry.shared.utils.errors import FoundryError
 from llm_foundry.shared.utils.files import digest
-from llm_foundry.shared.utils.ports import free_port
+from llm_foundry.shared.utils.ports import find_free_port
 
 # A child's peak starts at its parent's size, so a small process in between starts the measured one.
 _LAUNCHER = """
@@ -51,7 +51,7 @@ def write_store(root: Path, shards: Iterable[Sequence[Sequence[int]]], vocab_siz
     """Write a token store of given ids, which belong to no real tokenizer."""
     shards = list(shards)
 
-    def write(folder: Folder) -> dict[str, int]:
+    def write(folder: OutputDir) -> dict[str, int]:
         counts = {"documents": 0, "tokens": 0}
         for number, documents in enumerate(shards):
             shard = ShardWriter(folder, f"{number:05d}", token_bytes(vocab_size), digest(vocab_size))
@@ -78,7 +78,7 @@ def write_lengths(root: Path, documents: int) -> Path:
 
 
 def _sparse_store(root: Path, identity: str, vocab_size: int, shards: Iterable[NDArray[np.int64]]) -> Path:
-    def write(folder: Folder) -> dict[str, int]:
+    def write(folder: OutputDir) -> dict[str, int]:
         counts = {"documents": 0, "tokens": 0}
         for number, lengths in enumerate(shards):
             with folder.create(f"data/{number:05d}.ds") as file:
@@ -91,17 +91,17 @@ def _sparse_store(root: Path, identity: str, vocab_size: int, shards: Iterable[N
     return _store(root, identity, vocab_size, write)
 
 
-def _store(root: Path, identity: str, vocab_size: int, write: Callable[[Folder], dict[str, int]]) -> Path:
+def _store(root: Path, identity: str, vocab_size: int, write: Callable[[OutputDir], dict[str, int]]) -> Path:
     tokenizer = {"hash": digest(vocab_size), "vocab_size": vocab_size}
     entries: dict[str, Any] = {"kind": "tokens", "tokenizer": tokenizer, "token_bytes": token_bytes(vocab_size)}
-    job = Job("made-up tokens", {"ids": identity}, [])
+    job = StageJob("made-up tokens", {"ids": identity}, [])
     run_stage(job, OutputOptions(root), lambda folder: entries | {"counts": write(folder)})
     return root
 
 
 def torchrun(ranks: int) -> list[object]:
     """Return the arguments with which Python starts a script on ranks that meet on loopback."""
-    meeting = ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+    meeting = ["--master-addr", "127.0.0.1", "--master-port", find_free_port()]
     return ["-m", "torch.distributed.run", "--nproc-per-node", ranks, *meeting]
 
 

@@ -7,10 +7,10 @@ from typing import Any
 from llm_foundry.data.tokenization.stores.encoding import batches
 from llm_foundry.data.tokenization.stores.migration import plan_over
 from llm_foundry.data.tokenization.stores.word_cache import text_encoder
-from llm_foundry.shared.chats.encoder import ChatEncoder, Unusable
+from llm_foundry.shared.chats.encoder import BadChat, ChatEncoder
 from llm_foundry.shared.chats.templates import read_template
 from llm_foundry.shared.executors.options import TaskOptions
-from llm_foundry.shared.inputs.discovery import discover
+from llm_foundry.shared.inputs.discovery import discover_inputs
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.models.names import on_hub
@@ -18,7 +18,7 @@ from llm_foundry.shared.models.tokenizer import load_tokenizer, plain_backend, t
 from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
 from llm_foundry.shared.stages.manifest import find_manifest
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.runner import stored_job
+from llm_foundry.shared.stages.runner import find_stored_job
 from llm_foundry.shared.utils.files import digest
 from llm_foundry.shared.utils.formatting import aligned
 from llm_foundry.shared.utils.logs import redact
@@ -29,7 +29,7 @@ _SUMS = ("documents", "bytes", "tokens")
 def count_tokens(
     reading: InputOptions, out: OutputOptions, tasks: TaskOptions, name: str, template: str | None
 ) -> None:
-    inputs = discover(reading, out.output)
+    inputs = discover_inputs(reading, out.output)
     if reading.download_only:
         if on_hub(name):
             load_tokenizer(name)
@@ -41,7 +41,7 @@ def count_tokens(
     settings["inputs"] = digest([found.identities for found in inputs])  # which files are summed together
     plan = plan_over(
         out.output,
-        "contents" not in (stored_job(out.output) or {}),
+        "contents" not in (find_stored_job(out.output) or {}),
         chats,
         lambda more: plan_records("tools/count_tokens.py", settings | more, reading, out, [name], inputs),
     )
@@ -68,7 +68,7 @@ class _Counter:
             for record, ids in zip(batch, texts.encode([record.text for record in batch]), strict=True):
                 try:
                     tokens += len(ids if record.fields is None else self.chats.probed.encode(record.fields)[0])
-                except Unusable as problem:
+                except BadChat as problem:
                     output.reject(record, problem.args[0])
                     continue
                 size += len(record.plain_text().encode())

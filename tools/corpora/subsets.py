@@ -10,27 +10,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.output_dir import Folder
-from llm_foundry.shared.stages.runner import Job, run_stage
-from llm_foundry.shared.tokens.checksums import create_checked
-from llm_foundry.shared.tokens.dataset import BLOCK, PIECES_FILE, ROW_END, ROWS_FILE, Pool
+from llm_foundry.shared.stages.output_dir import OutputDir
+from llm_foundry.shared.stages.runner import StageJob, run_stage
+from llm_foundry.shared.tokens.checksums import create_with_checksums
+from llm_foundry.shared.tokens.dataset import BLOCK, PIECES_FILE, ROW_END, ROWS_FILE, ConcatDataset
 from llm_foundry.shared.utils.errors import UserError
-from llm_foundry.shared.utils.progress import progress
+from llm_foundry.shared.utils.progress import show_progress
 from llm_foundry.shared.utils.seeds import derive_seed, permute
 
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)  # its fraction, times 2**64
 
 
 def subset(inputs: Sequence[str], out: OutputOptions, budget: int, method: str, seed: int) -> None:
-    pool = Pool(inputs, packed=True)
+    pool = ConcatDataset(inputs, packed=True)
     if len(widths := sorted({dataset.seq_len or 0 for dataset in pool.datasets})) > 1:
         raise UserError(
             f"The inputs have rows of {widths[0]:,} and of {widths[-1]:,} tokens. Give those of one length."
         )
     settings = {"tokens": budget, "method": method} | ({"seed": seed} if method == "shuffled" else {})
-    job = Job("tools/subset.py", settings, pool.identities(), pool.folders(), contents=pool.contents())
+    job = StageJob("tools/subset.py", settings, pool.identities(), pool.folders(), contents=pool.contents())
 
-    def work(folder: Folder) -> dict[str, Any]:
+    def work(folder: OutputDir) -> dict[str, Any]:
         lengths = np.concatenate(
             [np.add.reduceat(block["length"], sizes.cumsum() - sizes, dtype=np.uint32) for block, sizes in pool.rows()]
         )
@@ -66,13 +66,13 @@ def _choose(lengths: NDArray[np.uint32], budget: int, order: NDArray[np.int64]) 
     return chosen
 
 
-def _write_index(pool: Pool, chosen: NDArray[np.bool_], folder: Folder) -> int:
+def _write_index(pool: ConcatDataset, chosen: NDArray[np.bool_], folder: OutputDir) -> int:
     """Keep the input's order, which the trainer shuffles anyway. Returns the number of pieces."""
     done = pieces = 0
     with (
-        create_checked(folder, PIECES_FILE) as pieces_file,
-        create_checked(folder, ROWS_FILE) as rows_file,
-        progress("subset", len(chosen)) as report,
+        create_with_checksums(folder, PIECES_FILE) as pieces_file,
+        create_with_checksums(folder, ROWS_FILE) as rows_file,
+        show_progress("subset", len(chosen)) as report,
     ):
         for block, sizes in pool.rows():
             wanted = chosen[done : done + len(sizes)]

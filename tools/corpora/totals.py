@@ -7,7 +7,7 @@ from typing import Any
 from llm_foundry.shared.stages.manifest import Manifest, find_manifest, sizes_on_disk
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.formatting import aligned
-from llm_foundry.tools.pipeline.discovery import stage_folders
+from llm_foundry.tools.pipeline.discovery import find_stage_dirs
 
 _HOLD_TOKENS = ("records", "counts", "tokens", "documents", "packed")
 _DEPTH = 100  # a total must leave out no stage
@@ -18,7 +18,7 @@ def roll_up(roots: Sequence[str]) -> str:
     rows: list[list[Any]] = []
     totals: dict[tuple[str, str], int] = {}
     seen: dict[str, Path] = {}
-    for folder in (stage for root in roots for stage in stage_folders(_folder(root), _DEPTH)):
+    for folder in (stage for root in roots for stage in find_stage_dirs(_folder(root), _DEPTH)):
         if (manifest := find_manifest(folder)) is None:
             rows.append([str(folder), "", "", None, "unfinished"])
         elif manifest["kind"] in _HOLD_TOKENS:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.shared.inputs.rows import decoded
+from llm_foundry.shared.inputs.rows import decode_stream
 from llm_foundry.shared.stages.manifest import find_manifest
 from llm_foundry.shared.stages.metrics import METRICS
 from llm_foundry.shared.utils.errors import UserError
@@ -29,7 +29,7 @@ class History:
             raise UserError(f"There is no {path}. Give a trainer's --output, a checkpoint, or their {METRICS}.")
         series: dict[str, Series] = {}
         with path.open("rb") as file:
-            for number, text in enumerate(decoded(file, "utf-8"), 1):
+            for number, text in enumerate(decode_stream(file, "utf-8"), 1):
                 try:
                     line = json.loads(text) if text.strip() else {"step": 0}
                     step = int(line["step"])

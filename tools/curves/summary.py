@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.output_dir import Folder
-from llm_foundry.shared.stages.plots import figure
-from llm_foundry.shared.stages.runner import Job, run_stage
+from llm_foundry.shared.stages.output_dir import OutputDir
+from llm_foundry.shared.stages.plots import save_figure
+from llm_foundry.shared.stages.runner import StageJob, run_stage
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest
 from llm_foundry.shared.utils.formatting import aligned
@@ -37,7 +37,7 @@ def summarize(inputs: Sequence[Path], nodes: Sequence[int] | None, out: OutputOp
     runs = list(map(History.read, inputs))
     summaries = [run.summary(nodes[number % len(nodes)] if nodes else None) for number, run in enumerate(runs)]
 
-    def work(folder: Folder) -> dict[str, Any]:
+    def work(folder: OutputDir) -> dict[str, Any]:
         entries = [{"run": run.name, **summary} for run, summary in zip(runs, summaries, strict=True)]
         with folder.create("summary.json") as file:
             file.write(json.dumps({"format_version": FORMAT_VERSION, "runs": entries}, indent=2).encode() + b"\n")
@@ -51,16 +51,18 @@ def summarize(inputs: Sequence[Path], nodes: Sequence[int] | None, out: OutputOp
             {"name": f"run {number + 1}", "hash": digest([run.series, summaries[number]])}
             for number, run in enumerate(runs)
         ]
-        run_stage(Job("tools/summarize_run.py", {"nodes": nodes}, identities, [run.path for run in runs]), out, work)
+        run_stage(
+            StageJob("tools/summarize_run.py", {"nodes": nodes}, identities, [run.path for run in runs]), out, work
+        )
     if not (out and out.dry_run):
         names = dict.fromkeys(name for summary in sorted(summaries, key=len, reverse=True) for name in summary)
         rows = [[name.replace("_", " "), *(summary.get(name) for summary in summaries)] for name in names]
         print(aligned([["", *(run.name for run in runs)], *rows]))
 
 
-def _plot(folder: Folder, key: str, runs: Sequence[History]) -> None:
+def _plot(folder: OutputDir, key: str, runs: Sequence[History]) -> None:
     by_tokens = all("tokens" in run.series for run in runs)
-    with figure(folder, f"{key}.png") as axes:
+    with save_figure(folder, f"{key}.png") as axes:
         lines, labels = [], []
         for number, run in enumerate(runs):
             for name, style, note in ((key, "-", ""), (f"eval_{key}", "o--", ", validation")):

@@ -13,8 +13,8 @@ from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.record_stage import UnitOutput
 from llm_foundry.shared.stages.manifest import find_manifest
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.output_dir import Folder
-from llm_foundry.shared.stages.runner import Job, run_stage
+from llm_foundry.shared.stages.output_dir import OutputDir
+from llm_foundry.shared.stages.runner import StageJob, run_stage
 from llm_foundry.shared.utils.files import digest
 
 LIBRARIES = ("numpy", "scipy", "networkx", "sympy", "pandas", "torch")
@@ -25,7 +25,7 @@ _MARKUP = re.compile(r":\w+:(?=`)|[`*]")
 
 def write_documentation(out: OutputOptions, characters: int) -> None:
     """Write one record for each module that has prose, until there are `characters` of text."""
-    job = Job("tools/example_text.py", {"characters": characters}, [])
+    job = StageJob("tools/example_text.py", {"characters": characters}, [])
     records: list[Record] = []
     earlier = find_manifest(out.output)
     # Libraries get updated, and a run that has begun must keep its input.
@@ -35,7 +35,7 @@ def write_documentation(out: OutputOptions, characters: int) -> None:
         records = _records(characters)
         job = replace(job, inputs=[{"name": "documentation", "hash": digest([record.text for record in records])}])
 
-    def work(folder: Folder) -> dict[str, Any]:
+    def work(folder: OutputDir) -> dict[str, Any]:
         found = records or _records(characters)
         for number in range(FILES):
             with UnitOutput(folder, f"{number:05d}", "none") as output:

@@ -12,11 +12,11 @@ from typing import Any
 
 from llm_foundry.evals.results.store import SCORES
 from llm_foundry.shared.models.checkpoints import RECORD
-from llm_foundry.shared.stages.manifest import MANIFEST, STATE, find_manifest
+from llm_foundry.shared.stages.manifest import MANIFEST, STATE_DIR, find_manifest
 from llm_foundry.shared.utils.errors import FoundryError, UserError, first_line
 from llm_foundry.shared.utils.files import digest, read_json
 from llm_foundry.shared.utils.formatting import listed
-from llm_foundry.shared.utils.hashes import checksum
+from llm_foundry.shared.utils.hashes import compute_checksum
 
 
 @dataclass
@@ -73,7 +73,11 @@ def _problem(output: Output, path: Path) -> str | None:
         return f"{path} has {path.stat().st_size:,} bytes where {size:,} were written."
     try:
         if path in output.checksums:
-            return f"{path} has other bytes than were written." if checksum(path) != output.checksums[path] else None
+            return (
+                f"{path} has other bytes than were written."
+                if compute_checksum(path) != output.checksums[path]
+                else None
+            )
         if path.suffix == ".gz":  # which has a checksum of its own
             with gzip.open(path) as file:
                 while file.read(1 << 20):
@@ -98,7 +102,7 @@ def _outputs(root: Path) -> Iterator[Output]:
         except UserError as error:
             yield Output(folder, problems=[str(error)])
         folders[:] = sorted(each for each in folders if not each.startswith("."))
-        for path in sorted(folder.glob(f"{STATE}/*/*/checkpoints/step-*")):  # those of post-training
+        for path in sorted(folder.glob(f"{STATE_DIR}/*/*/checkpoints/step-*")):  # those of post-training
             yield _checkpoint(path / "checkpoint.json")
 
 
@@ -118,7 +122,7 @@ def _outputs_in(folder: Path, folders: list[str], files: list[str]) -> Iterator[
     elif manifest := find_manifest(folder):
         if manifest["kind"] != "documents":  # half of a split, whose files are in the manifest above it
             yield Output.of(folder, manifest)
-    elif STATE in folders:
+    elif STATE_DIR in folders:
         problems = [f"{folder / MANIFEST} is damaged."] if MANIFEST in files else []
         yield Output(folder, problems=problems, is_finished=False)
     if RECORD in files:

@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from llm_foundry.shared.scheduler.environment import was_given_gpus
-from llm_foundry.shared.scheduler.profile import Site
+from llm_foundry.shared.scheduler.environment import has_allocated_gpus
+from llm_foundry.shared.scheduler.profile import ClusterProfile
 from llm_foundry.shared.utils.config import check_keys
 from llm_foundry.shared.utils.errors import first_line
-from llm_foundry.shared.utils.files import cache_folder
-from llm_foundry.shared.utils.install import install_line
-from llm_foundry.shared.utils.requirements import declared_extras, installed_version, requirements
+from llm_foundry.shared.utils.files import get_cache_dir
+from llm_foundry.shared.utils.install import install_command
+from llm_foundry.shared.utils.requirements import installed_version, list_requirements, read_extras
 
 _FEW_INODES = 10_000
 
@@ -33,9 +33,9 @@ class Finding:
 
 
 def check_machine(cluster: str | None, extras: Sequence[str], folders: Sequence[Path], min_free: int) -> list[Finding]:
-    site = Site.load(cluster)
+    site = ClusterProfile.load(cluster)
     workspace = [Path(site["workspace"])] if site["workspace"].startswith("/") else []
-    cache = Path(site["cache"] or cache_folder())
+    cache = Path(site["cache"] or get_cache_dir())
     return [
         *_stack(site),
         *_gpus(),
@@ -45,7 +45,7 @@ def check_machine(cluster: str | None, extras: Sequence[str], folders: Sequence[
     ]
 
 
-def _stack(site: Site) -> Iterator[Finding]:
+def _stack(site: ClusterProfile) -> Iterator[Finding]:
     yield Finding("ok" if site["known"] == "yes" else "note", "cluster", f"{site['name']} ({site['reason']})")
     yield Finding("ok", "stack", f"{site['chosen_stack']} ({site['stack_reason']})")
     loaded = os.environ.get("LOADEDMODULES", "").split(":")
@@ -80,9 +80,11 @@ def _gpus() -> Iterator[Finding]:
     if driver:
         yield Finding("ok", "driver", f"supports CUDA up to {driver[0]}.{driver[1]}")
     elif smi:
-        yield Finding("FAIL" if was_given_gpus() else "note", "driver", f"nvidia-smi says: {smi[1][:200]!r}")
+        yield Finding("FAIL" if has_allocated_gpus() else "note", "driver", f"nvidia-smi says: {smi[1][:200]!r}")
     else:
-        yield Finding("WARN" if was_given_gpus() else "note", "driver", "There is no nvidia-smi, so no GPU is usable.")
+        yield Finding(
+            "WARN" if has_allocated_gpus() else "note", "driver", "There is no nvidia-smi, so no GPU is usable."
+        )
     if not installed_version("torch"):
         yield Finding("note", "torch", "not installed")
         return
@@ -94,7 +96,7 @@ def _gpus() -> Iterator[Finding]:
     yield from compare_cuda(
         torch.__version__, torch.version.cuda, driver, _cuda_version("release ", _output("nvcc", "--version"))
     )
-    if torch.version.cuda and (driver or was_given_gpus()):
+    if torch.version.cuda and (driver or has_allocated_gpus()):
         yield from _devices(torch)
 
 
@@ -137,17 +139,17 @@ def _devices(torch: Any) -> Iterator[Finding]:
 
 def _extras(needed: Sequence[str]) -> Iterator[Finding]:
     needed = [name for names in needed for name in names.split(",")]
-    check_keys(dict.fromkeys(needed), known := [name for name in declared_extras() if name], "--extras")
+    check_keys(dict.fromkeys(needed), known := [name for name in read_extras() if name], "--extras")
     complete = []
     for extra in known:
         faults = []
-        for requirement in requirements(extra):
+        for requirement in list_requirements(extra):
             if (version := installed_version(requirement.name)) is None:
                 faults.append(requirement.name)
             elif not requirement.specifier.contains(version, prereleases=True):
                 faults.append(f"{requirement} (has {version})")
         if faults:
-            text = f"{extra} lacks {', '.join(faults)}. Run: {install_line(extra)}"
+            text = f"{extra} lacks {', '.join(faults)}. Run: {install_command(extra)}"
             yield Finding("FAIL" if extra in needed else "note", "extras", text)
         else:
             complete.append(extra)

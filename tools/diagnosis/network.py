@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 
 from llm_foundry.shared.scheduler import slurm
-from llm_foundry.shared.scheduler.environment import launched_as, meeting_place
+from llm_foundry.shared.scheduler.environment import get_rank_info, set_master_address
 from llm_foundry.shared.utils.errors import FoundryError, first_line
-from llm_foundry.shared.utils.units import memory_text
+from llm_foundry.shared.utils.units import format_memory
 from llm_foundry.tools.diagnosis.machine import Finding
 
 _REPEATS = 5
@@ -22,7 +22,7 @@ def check_in(timeout: int) -> None:
     """Have every rank call at the rendezvous port. torch would only say how many are missing, and not which."""
     if "TORCHELASTIC_RUN_ID" in os.environ:  # the port is torchrun's own, and all have met there already
         return
-    (rank, ranks, _), (host, port) = launched_as(), meeting_place()
+    (rank, ranks, _), (host, port) = get_rank_info(), set_master_address()
     if rank == 0:
         _await_all(host, port, ranks, time.monotonic() + timeout)
         return
@@ -69,7 +69,7 @@ def _node_of_each_rank() -> list[str]:
         return []
     groups = re.findall(r"(\d+)(?:\(x(\d+)\))?", os.environ.get("SLURM_STEP_TASKS_PER_NODE", ""))
     counts = [int(count) for count, repeats in groups for _ in range(int(repeats or 1))]
-    return [name for name, count in zip(slurm.host_names(nodes), counts, strict=False) for _ in range(count)]
+    return [name for name, count in zip(slurm.expand_nodelist(nodes), counts, strict=False) for _ in range(count)]
 
 
 def time_all_reduce(sizes: Sequence[int] | None, timeout: int) -> Iterator[Finding]:
@@ -100,5 +100,5 @@ def time_all_reduce(sizes: Sequence[int] | None, timeout: int) -> Iterator[Findi
                 yield Finding(
                     "ok",
                     "all-reduce",
-                    f"{memory_text(size)} over {how}: {median * 1000:.1f} ms, bus {bus_rate:.2f} GB/s",
+                    f"{format_memory(size)} over {how}: {median * 1000:.1f} ms, bus {bus_rate:.2f} GB/s",
                 )

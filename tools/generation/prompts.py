@@ -6,10 +6,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.shared.inputs.conversations import NoConversation, is_conversation, with_messages, with_usual_keys
-from llm_foundry.shared.inputs.discovery import discover
+from llm_foundry.shared.inputs.conversations import BadConversation, is_conversation, normalize_keys, to_messages
+from llm_foundry.shared.inputs.discovery import discover_inputs
 from llm_foundry.shared.inputs.options import InputOptions
-from llm_foundry.shared.inputs.records import Record, field_of, read_records
+from llm_foundry.shared.inputs.records import Record, get_field, read_records
 from llm_foundry.shared.inputs.units import plan_units
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.logs import log
@@ -27,7 +27,7 @@ def sample_prompts(language: str, mode: str) -> list[Prompt]:
 
 def read_prompts(reading: InputOptions, most: int) -> list[Prompt]:
     def records() -> Iterator[Record]:
-        for unit in plan_units(discover(reading), reading):
+        for unit in plan_units(discover_inputs(reading), reading):
             yield from read_records(unit, reading, lambda record, reason: None)  # which warns of each
 
     if len(found := list(islice(records(), most + 1))) > most:
@@ -38,18 +38,18 @@ def read_prompts(reading: InputOptions, most: int) -> list[Prompt]:
 
 
 def _prompt(record: Record, key: str) -> Prompt:
-    row = with_usual_keys(record.fields or {})
-    given = field_of(row, key)
+    row = normalize_keys(record.fields or {})
+    given = get_field(row, key)
     if given is None and key == "prompt":
-        given = field_of(row, "text")
+        given = get_field(row, "text")
     if isinstance(given, str) and given.strip():
         return given
     row = {"messages": given} if isinstance(given, list) else row
     if not is_conversation(row, has_text=False):
         raise UserError(f"Record {record.id} has no prompt in '{key}'. Set --text-key to one of: {', '.join(row)}.")
     try:
-        messages: list[dict[str, Any]] = with_messages(row)["messages"]
-    except NoConversation as problem:
+        messages: list[dict[str, Any]] = to_messages(row)["messages"]
+    except BadConversation as problem:
         raise UserError(f"Record {record.id} is no conversation: {problem}.") from None
     while messages and messages[-1]["role"] == "assistant":
         messages.pop()

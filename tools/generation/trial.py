@@ -7,20 +7,20 @@ from typing import Any, BinaryIO
 
 import torch
 
-from llm_foundry.shared.chats.encoder import Unusable
-from llm_foundry.shared.inputs.discovery import discover
+from llm_foundry.shared.chats.encoder import BadChat
+from llm_foundry.shared.inputs.discovery import discover_inputs
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.models.files import download_models, model_folder, model_identity
 from llm_foundry.shared.serving.sampler import Sampler, SamplingOptions
 from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.stages.manifest import read_versioned
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.runner import Job
+from llm_foundry.shared.stages.runner import StageJob
 from llm_foundry.shared.stages.single_file import run_file_stage
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest
 from llm_foundry.shared.utils.formatting import aligned, printable
-from llm_foundry.shared.utils.languages import language_code, script_share
+from llm_foundry.shared.utils.languages import parse_language, script_share
 from llm_foundry.shared.utils.logs import log
 from llm_foundry.tools.generation.prompts import Prompt, read_prompts, sample_prompts
 from llm_foundry.tools.generation.timing import time_batch
@@ -43,10 +43,10 @@ class TrialOptions:
 
 def try_model(reading: InputOptions, out: OutputOptions, sampling: SamplingOptions, options: TrialOptions) -> None:
     if reading.download_only:
-        discover(replace(reading, input=reading.input or []))
+        discover_inputs(replace(reading, input=reading.input or []))
         download_models([sampling.model])
         return
-    language = options.language and language_code(options.language)
+    language = options.language and parse_language(options.language)
     folder = model_folder(sampling.model)
     sampler = Sampler(replace(sampling, model=str(folder)), chat=options.mode == "chat")
     mode = options.mode or ("chat" if sampler.tokenizer.chat_template else "completion")
@@ -92,7 +92,7 @@ def try_model(reading: InputOptions, out: OutputOptions, sampling: SamplingOptio
         file.write(json.dumps(report | {"speed": speed, "replies": replies}, indent=2, ensure_ascii=False).encode())
         return {"kind": "replies", "counts": summary}
 
-    run_file_stage(Job("tools/try_model.py", settings, inputs), out, work)
+    run_file_stage(StageJob("tools/try_model.py", settings, inputs), out, work)
     if not out.dry_run:
         _show(out.output)
 
@@ -112,7 +112,7 @@ def _encode(sampler: Sampler, prompt: Prompt, mode: str, system: str | None) -> 
         turns = [{"role": "system", "content": system}, *turns]
     try:
         return sampler.encode(turns)
-    except Unusable as problem:
+    except BadChat as problem:
         raise UserError(f"The model's chat template refuses a prompt: {problem.args[1]}.") from None
 
 

@@ -12,12 +12,12 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from llm_foundry.shared.models.hub import Repository
-from llm_foundry.shared.stages.lock import exclusive
-from llm_foundry.shared.stages.manifest import MANIFEST, STATE, read_versioned, sizes_on_disk
+from llm_foundry.shared.stages.lock import lock_output
+from llm_foundry.shared.stages.manifest import MANIFEST, STATE_DIR, read_versioned, sizes_on_disk
 from llm_foundry.shared.utils.errors import FoundryError, UserError
-from llm_foundry.shared.utils.files import read_json, sync, write_json
+from llm_foundry.shared.utils.files import fsync, read_json, write_json
 from llm_foundry.shared.utils.logs import log
-from llm_foundry.shared.utils.progress import progress
+from llm_foundry.shared.utils.progress import show_progress
 from llm_foundry.tools.hub.selecting import chosen
 
 FORMAT_VERSION = 1
@@ -41,7 +41,7 @@ def download(options: DownloadOptions) -> None:
     with repo.explained():
         commit = repo.api.repo_info(repo.name, repo_type=repo.kind, revision=options.revision).sha
         there = repo.files(commit)
-    names = [name for name in there if name != RECORD and not {STATE, ".."} & set(PurePosixPath(name).parts)]
+    names = [name for name in there if name != RECORD and not {STATE_DIR, ".."} & set(PurePosixPath(name).parts)]
     for pattern in options.include or ():
         if not chosen(names, [pattern], None):
             raise UserError(f"No file of {repo} matches '{pattern}'. It has such as: {', '.join(names[:10])}.")
@@ -56,7 +56,7 @@ def download(options: DownloadOptions) -> None:
         print("".join(f"  remove {name}\n" for name in stale), end="")
         print("".join(f"  fetch {name}, {sizes[name]:,} bytes\n" for name in missing), end="")
         return
-    if root and (missing or (root / STATE).exists()):
+    if root and (missing or (root / STATE_DIR).exists()):
         _into_folder(root, record, stale, missing, options)
     elif not root:
         with repo.explained():
@@ -74,7 +74,9 @@ def _stale(root: Path, record: dict[str, Any], overwrite: bool) -> list[str]:
     if root.exists() and not root.is_dir():
         raise UserError(f"--output {root} is a file. It must be a folder.")
     is_ours = (root / RECORD).exists()
-    if (root / STATE / "written").exists() or (not is_ours and ((root / STATE).exists() or (root / MANIFEST).exists())):
+    if (root / STATE_DIR / "written").exists() or (
+        not is_ours and ((root / STATE_DIR).exists() or (root / MANIFEST).exists())
+    ):
         raise UserError(f"{root} is a stage's output. Choose another --output.")
     earlier: dict[str, Any] = record | {"files": {}}
     if is_ours:
@@ -100,17 +102,17 @@ def _into_folder(
     earlier = read_json(root / RECORD) if (root / RECORD).exists() else None
     if earlier is None:
         write_json(root / RECORD, record)  # first, so that a kill leaves no .foundry/ that looks like a stage's
-    (root / STATE).mkdir(exist_ok=True)
+    (root / STATE_DIR).mkdir(exist_ok=True)
 
     def fetch(name: str) -> int:
-        place = {"repo_type": repo.kind, "revision": record["commit"], "local_dir": root / STATE / "fetched"}
-        sync(path := Path(repo.api.hf_hub_download(repo.name, name, **place)))
+        place = {"repo_type": repo.kind, "revision": record["commit"], "local_dir": root / STATE_DIR / "fetched"}
+        fsync(path := Path(repo.api.hf_hub_download(repo.name, name, **place)))
         (root / name).parent.mkdir(parents=True, exist_ok=True)
         path.replace(root / name)
         return int(sizes[name])
 
-    with exclusive(root / STATE / "lock", root):
-        shutil.rmtree(root / STATE / "fetched", ignore_errors=True)
+    with lock_output(root / STATE_DIR / "lock", root):
+        shutil.rmtree(root / STATE_DIR / "fetched", ignore_errors=True)
         for name in stale:
             (root / name).unlink()
         kept = {name: size for name, size in (earlier or record)["files"].items() if (root / name).exists()}
@@ -118,9 +120,9 @@ def _into_folder(
         done = 0
         with (
             repo.explained(),
-            progress("download", sum(sizes[name] for name in missing)) as report,
+            show_progress("download", sum(sizes[name] for name in missing)) as report,
             ThreadPoolExecutor(options.workers) as pool,
         ):
             for size in pool.map(fetch, missing):
                 report(done := done + size)
-    shutil.rmtree(root / STATE)
+    shutil.rmtree(root / STATE_DIR)

@@ -13,9 +13,16 @@ from huggingface_hub.utils import filter_repo_objects
 from llm_foundry.evals.results.store import Store
 from llm_foundry.shared.models.checkpoints import RECORD
 from llm_foundry.shared.models.hub import Content, Files, kind_of, size_of
-from llm_foundry.shared.stages.manifest import MANIFEST, STATE, Manifest, check_files, find_manifest, unfinished
+from llm_foundry.shared.stages.manifest import (
+    MANIFEST,
+    STATE_DIR,
+    Manifest,
+    check_files,
+    find_manifest,
+    unfinished_error,
+)
 from llm_foundry.shared.utils.errors import UserError
-from llm_foundry.shared.utils.logs import secret_variables
+from llm_foundry.shared.utils.logs import find_secret_variables
 
 SEARCHED_BYTES = 16 << 20
 _SHORTEST_SECRET = 16  # a shorter value, such as EOS_TOKEN's, may well be in a tokenizer
@@ -46,14 +53,14 @@ class Selection:
         if not path.exists():
             raise UserError(f"{path}: no such file or folder.")
         real = path.resolve()
-        if STATE in real.parts:
-            raise UserError(f"{path} lies in a stage's {STATE}, which is never uploaded.")
+        if STATE_DIR in real.parts:
+            raise UserError(f"{path} lies in a stage's {STATE_DIR}, which is never uploaded.")
         for parent in real.parents:
             if manifest := find_manifest(parent):
                 own = [name for name in manifest["files"] if (parent / name).is_relative_to(real)]
                 check_files(manifest, parent, own)
-            elif (parent / STATE).is_dir():
-                raise unfinished(parent)
+            elif (parent / STATE_DIR).is_dir():
+                raise unfinished_error(parent)
         found = dict(self._in_folder(path, "", real)) if path.is_dir() else {path.name: path}
         for name in chosen(list(found), self.include, self.exclude):
             if name in self.files:
@@ -64,8 +71,8 @@ class Selection:
         if manifest := find_manifest(folder):
             yield from self._in_stage(folder, manifest, prefix, top)
             return
-        if (folder / STATE).exists() or all((folder / name).is_dir() for name in _OF_AN_EVALUATION):
-            raise unfinished(folder)
+        if (folder / STATE_DIR).exists() or all((folder / name).is_dir() for name in _OF_AN_EVALUATION):
+            raise unfinished_error(folder)
         if (folder / RECORD).exists() and (folder / "state").is_dir():
             raise UserError(f"{folder} is a checkpoint, with optimizer state. Use --checkpoints, or --exclude it.")
         for path in sorted(folder.iterdir()):
@@ -87,7 +94,7 @@ class Selection:
         names += Store(root).current_files() if manifest["kind"] == "scores" else []
         names += [path.name for path in root.iterdir() if _CARD.fullmatch(path.name) and path.is_file()]
         names += [MANIFEST] * (manifest["kind"] in _READ_BY_MANIFEST)
-        taken = {STATE, *(name.split("/")[0] for name in names)}
+        taken = {STATE_DIR, *(name.split("/")[0] for name in names)}
         self.left_out += [prefix + name for name in sorted(os.listdir(root)) if name not in taken]
         for name in names:
             path = root / name
@@ -109,7 +116,7 @@ def _portable_manifest(folder: Path, top: Path) -> bytes:
 
 def refuse_secrets(files: Files) -> None:
     """Look for the user's own secrets, and outside data, where web text may quote one, for anything shaped like one."""
-    own = {f"the value of {name}": value for name, value in secret_variables().items()}
+    own = {f"the value of {name}": value for name, value in find_secret_variables().items()}
     own["your Hub token"] = get_token() or ""
     for name, content in files.items():
         found = ["a secret, by its name"] if _SECRET_NAME.fullmatch(name.rpartition("/")[2].lower()) else []

@@ -10,9 +10,9 @@ from pathlib import Path, PurePosixPath
 
 from llm_foundry.shared.models.checkpoints import RECORD, metrics_to_upload
 from llm_foundry.shared.models.hub import Changes, Files, Repository, exported_files, kind_of, size_of
-from llm_foundry.shared.stages.manifest import STATE
+from llm_foundry.shared.stages.manifest import STATE_DIR
 from llm_foundry.shared.utils.errors import UserError
-from llm_foundry.shared.utils.files import cache_folder
+from llm_foundry.shared.utils.files import get_cache_dir
 from llm_foundry.shared.utils.formatting import listed
 from llm_foundry.shared.utils.logs import log
 from llm_foundry.tools.hub.selecting import Selection, chosen, refuse_secrets
@@ -130,8 +130,8 @@ class _Sender:
 
 def _steps(root: Path, wanted: Sequence[int] | None) -> dict[int, Path]:
     """Take the pretrainer's checkpoints or one of them, or a post-trained model with milestones."""
-    if STATE in root.resolve().parts:
-        raise UserError(f"{root} lies in a stage's {STATE}, which is never uploaded.")
+    if STATE_DIR in root.resolve().parts:
+        raise UserError(f"{root} lies in a stage's {STATE_DIR}, which is never uploaded.")
     found = {}
     for folder in (root.resolve(), *root.glob("step-*"), *root.glob("milestones/step-*")):
         if match := re.fullmatch(r"step-(\d+)", folder.name):
@@ -167,8 +167,8 @@ def _as_model(folder: Path) -> Iterator[Path]:
         return
     from llm_foundry.distributed.checkpointing.export import export_weights
 
-    cache_folder().mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix="export-", dir=cache_folder()) as exported:
+    get_cache_dir().mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix="export-", dir=get_cache_dir()) as exported:
         if (tokenizer := export_weights(checkpoint, Path(exported))) is not None:
             tokenizer.save_pretrained(exported)
         yield Path(exported)

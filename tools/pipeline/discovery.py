@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from llm_foundry.evals.results.store import SCORES
-from llm_foundry.shared.stages.manifest import STATE, find_manifest
+from llm_foundry.shared.stages.manifest import STATE_DIR, find_manifest
 from llm_foundry.shared.utils.errors import UserError
 
 _OWN_FOLDERS = ("data", "rejected", "logs", "signatures", "milestones", "results", "entries", "failures")
 
 
-def stage_folders(root: Path, depth: int, nested: bool = True) -> Iterator[Path]:
+def find_stage_dirs(root: Path, depth: int, nested: bool = True) -> Iterator[Path]:
     """Yield each once, whatever links lead to it. `nested` includes those inside another, such as a split's halves."""
     seen: set[Path] = set()
 
@@ -38,6 +38,6 @@ def _is_folder(entry: os.DirEntry[str]) -> bool:
 def _is_stage(folder: Path) -> bool:
     try:
         is_evaluation = (folder / SCORES).exists() and (folder / "entries").is_dir()  # it keeps no state folder
-        return is_evaluation or (folder / STATE).exists() or find_manifest(folder) is not None
+        return is_evaluation or (folder / STATE_DIR).exists() or find_manifest(folder) is not None
     except (UserError, OSError, RecursionError):  # whoever reads its manifest says what is wrong with it
         return True

@@ -4,14 +4,14 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from llm_foundry.shared.stages.manifest import find_manifest
-from llm_foundry.shared.stages.runner import stored_job
+from llm_foundry.shared.stages.runner import find_stored_job
 from llm_foundry.shared.utils.config import check_keys
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.tools.pipeline.recipe import Step
 
 
 @dataclass
-class Plan:
+class RecipePlan:
     pending: list[Step] = field(default_factory=list)
     """The steps that are unfinished or changed, and all that follow from them."""
     changed: dict[str, str] = field(default_factory=dict)
@@ -26,21 +26,21 @@ class Plan:
             )
 
 
-def plan_steps(steps: list[Step], keep: Collection[str] = (), check_new: bool = True) -> Plan:
+def plan_steps(steps: list[Step], keep: Collection[str] = (), check_new: bool = True) -> RecipePlan:
     """Have each script judge its own output, in a dry run. With `check_new`, so do steps that have none."""
     check_keys(dict.fromkeys(keep), (step.name for step in steps), "--keep")
-    plan, pending, remade = Plan(), set[str](), set[str]()
+    plan, pending, remade = RecipePlan(), set[str](), set[str]()
     for step in steps:
         if step.name in keep:
             _check_finished(step)
             continue
-        has_output = bool(step.output and (stored_job(step.output) or step.output.is_file()))
+        has_output = bool(step.output and (find_stored_job(step.output) or step.output.is_file()))
         if before := sorted(step.after & remade):  # its inputs are not there to be looked at
             action: str | None = "run"
             if _is_costly(step):
                 plan.changed[step.name] = f"it comes after {', '.join(before)}, which would be made again."
         elif has_output or (check_new and not step.after & pending):
-            action = _rehearse(step, plan)
+            action = _dry_run(step, plan)
         else:
             action = None if step.output and step.output.exists() else "run"
         if action != "nothing" or step.after & pending:
@@ -51,13 +51,13 @@ def plan_steps(steps: list[Step], keep: Collection[str] = (), check_new: bool = 
     return plan
 
 
-def _rehearse(step: Step, plan: Plan) -> str | None:
+def _dry_run(step: Step, plan: RecipePlan) -> str | None:
     """Return what the step would do. One that is refused, but not with --overwrite, has changed."""
     try:
-        return step.script.rehearse(step.words)
+        return step.script.dry_run(step.words)
     except UserError as refusal:
         try:
-            action = step.script.rehearse(step.overwriting().words)
+            action = step.script.dry_run(step.overwriting().words)
         except UserError as error:
             raise UserError(f"{step.name}: {error}") from None
         plan.changed[step.name] = str(refusal).partition(" Choose another --output")[0]

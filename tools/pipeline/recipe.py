@@ -9,7 +9,7 @@ from typing import Any
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser
-from llm_foundry.shared.scheduler.request import Request
+from llm_foundry.shared.scheduler.request import ResourceRequest
 from llm_foundry.shared.utils.config import check_keys, convert, read_config
 from llm_foundry.shared.utils.errors import UserError, suggest
 from llm_foundry.shared.utils.install import ROOT
@@ -30,7 +30,7 @@ class Step:
     words: list[str]
     output: Path | None
     after: frozenset[str] = frozenset()
-    request: Request = field(default_factory=Request)
+    request: ResourceRequest = field(default_factory=ResourceRequest)
     array: int | None = None
     """On Slurm, the number of array tasks."""
     variables: dict[str, str] = field(default_factory=dict)
@@ -59,7 +59,7 @@ def read_recipe(path: Path, output: Path, given: Mapping[str, Any], preset: str 
             raise UserError(f"{path} has no [presets.{preset}]. {suggest(preset, presets)}".strip())
         check_keys(chosen := _table(presets, preset, str(path)), variables, f"{path} [presets.{preset}]")
         variables = variables | chosen
-    names = _Names(variables, given, {"output": output, "root": ROOT, "here": path.absolute().parent})
+    names = _Variables(variables, given, {"output": output, "root": ROOT, "here": path.absolute().parent})
     steps: list[Step] = []
     for name, table in tables.items():
         where = f"{path} [steps.{name}]"
@@ -81,7 +81,7 @@ def read_recipe(path: Path, output: Path, given: Mapping[str, Any], preset: str 
     return [step for step in steps if step.name in used or not step.only_if_used]
 
 
-def with_needs(steps: list[Step], wanted: Iterable[str]) -> list[Step]:
+def select_steps(steps: list[Step], wanted: Iterable[str]) -> list[Step]:
     """Return the wanted steps, and those that they need."""
     check_keys(chosen := dict.fromkeys(wanted), (step.name for step in steps), "--until")
     for step in reversed(steps):
@@ -106,7 +106,7 @@ def _table(values: dict[str, Any], key: str, where: str = "") -> dict[str, Any]:
     return table
 
 
-class _Names:
+class _Variables:
     """Fills in ${name}, and notes which steps were named."""
 
     def __init__(self, variables: dict[str, Any], given: Mapping[str, Any], places: dict[str, Path]) -> None:
@@ -146,7 +146,7 @@ class _Names:
         return str(self.steps[name])
 
 
-def _read_step(name: str, table: Any, names: _Names, run: Path) -> Step:
+def _read_step(name: str, table: Any, names: _Variables, run: Path) -> Step:
     if not isinstance(table, dict) or "script" not in table:
         raise UserError("the key 'script' is missing.")
     check_keys(table, _STEP_KEYS, "a script's own settings go under 'flags'")
@@ -157,7 +157,7 @@ def _read_step(name: str, table: Any, names: _Names, run: Path) -> Step:
         values.setdefault("output", str(run / name))
     if taken := values.keys() & {"executor", "cluster", "wait", "dry-run", "download-only"}:
         raise UserError(f"'{taken.pop()}' is a flag of tools/run.py itself, and not of a step.")
-    words = _words(parser, values)
+    words = _to_argv(parser, values)
     args = script.check(words)
 
     variables = {key: str(names.fill(value)) for key, value in _table(table, "env").items()}
@@ -184,7 +184,7 @@ def _read_step(name: str, table: Any, names: _Names, run: Path) -> Step:
     return _with_resources(step, table, names, args)
 
 
-def _words(parser: Parser, values: dict[str, Any]) -> list[str]:
+def _to_argv(parser: Parser, values: dict[str, Any]) -> list[str]:
     words: list[str] = []
     for key, value in values.items():
         if (action := parser.action(f"--{key}")) is None:
@@ -205,15 +205,15 @@ def _words(parser: Parser, values: dict[str, Any]) -> list[str]:
     return words
 
 
-def _with_resources(step: Step, table: dict[str, Any], names: _Names, args: argparse.Namespace) -> Step:
+def _with_resources(step: Step, table: dict[str, Any], names: _Variables, args: argparse.Namespace) -> Step:
     parser = Parser(__file__, None)
     parser.prog = "resources"
     flags.add_request_flags(parser, nodes=True, gpus=True)
     parser.add_argument("--array", type=flags.at_least(1))
     values = _table(table, "resources") | {"array": table.get("array")}
-    asked = parser.parse(_words(parser, {key: names.fill(value) for key, value in values.items()}))
+    asked = parser.parse(_to_argv(parser, {key: names.fill(value) for key, value in values.items()}))
     if asked.array and (
         getattr(args, "one_task", True) or asked.nodes or (asked.gpus and not step.script.takes("--gpus"))
     ):
         raise UserError(f"{step.script.name} with these resources cannot be an array. Remove 'array'.")
-    return replace(step, request=flags.options(Request, asked), array=asked.array)
+    return replace(step, request=flags.options(ResourceRequest, asked), array=asked.array)

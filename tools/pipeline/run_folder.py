@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from llm_foundry.shared.scheduler import slurm
-from llm_foundry.shared.stages.lock import exclusive
+from llm_foundry.shared.stages.lock import lock_output
 from llm_foundry.shared.stages.manifest import read_versioned
 from llm_foundry.shared.stages.status import Attempt
 from llm_foundry.shared.utils.errors import UserError
@@ -67,13 +67,13 @@ class RunFolder:
 
 
 @contextmanager
-def claimed(root: Path) -> Iterator[None]:
+def lock_run(root: Path) -> Iterator[None]:
     """Keep other runs out of a folder, and refuse one whose jobs are still in the queue."""
     if root.exists() and not root.is_dir():
         raise UserError(f"--output {root} is a file. It must be a folder.")
     (root / LOCK).parent.mkdir(parents=True, exist_ok=True)
-    with exclusive(root / LOCK, root):
-        if (earlier := RunFolder.read(root)) and (jobs := slurm.queued(earlier.all_job_names())):
+    with lock_output(root / LOCK, root):
+        if (earlier := RunFolder.read(root)) and (jobs := slurm.find_jobs(earlier.all_job_names())):
             ids = " ".join(dict.fromkeys(job.id.split("_")[0] for job in jobs))
             raise UserError(f"Jobs of {root} are still in the queue. Wait for them, or end them with: scancel {ids}")
         yield

@@ -8,30 +8,37 @@ from dataclasses import replace
 from pathlib import Path
 
 from llm_foundry.shared.scheduler import slurm
-from llm_foundry.shared.scheduler.environment import count_gpus, job_folder
+from llm_foundry.shared.scheduler.environment import count_gpus, get_job_dir
 from llm_foundry.shared.scheduler.job_files import (
     EXIT_LINE,
     UNFINISHED,
-    Command,
-    Options,
-    Template,
+    JobCommand,
+    JobTemplate,
+    SbatchOptions,
     log_options,
-    sbatch_file,
+    render_sbatch,
     submit,
 )
-from llm_foundry.shared.scheduler.profile import SHELL, Site
+from llm_foundry.shared.scheduler.profile import SHELL, ClusterProfile
 from llm_foundry.shared.scheduler.resources import allocate
-from llm_foundry.shared.scheduler.submit import FOLLOWER, TASK, array_site, follower_request, job_options, unique_name
-from llm_foundry.shared.stages.manifest import STATE, find_manifest
-from llm_foundry.shared.stages.status import repeatable
-from llm_foundry.shared.utils.errors import UserError, error_with_code
+from llm_foundry.shared.scheduler.submit import (
+    ARRAY_TASK,
+    FOLLOW_UP,
+    follow_up_request,
+    job_options,
+    load_array_profile,
+    unique_job_name,
+)
+from llm_foundry.shared.stages.manifest import STATE_DIR, find_manifest
+from llm_foundry.shared.stages.status import rerun_command
+from llm_foundry.shared.utils.errors import UserError, make_error
 from llm_foundry.shared.utils.install import ROOT
 from llm_foundry.shared.utils.logs import log, log_to_file
 from llm_foundry.tools.pipeline.recipe import Step
 from llm_foundry.tools.pipeline.run_folder import RunFolder, StepRecord
 
 
-def record_of(root: Path, command: str, steps: list[Step], pending: Iterable[Step], on_slurm: bool) -> RunFolder:
+def make_run_folder(root: Path, command: str, steps: list[Step], pending: Iterable[Step], on_slurm: bool) -> RunFolder:
     names = {step.name for step in pending}
     records = [
         StepRecord(
@@ -39,11 +46,11 @@ def record_of(root: Path, command: str, steps: list[Step], pending: Iterable[Ste
             os.path.relpath(step.output, root) if step.output else None,
             sorted(step.after),
             skipped=step.name not in names,
-            job_name=unique_name(step.name) if on_slurm and step.name in names else None,
+            job_name=unique_job_name(step.name) if on_slurm and step.name in names else None,
         )
         for step in steps
     ]
-    return RunFolder(root, repeatable(command), os.getcwd(), records)
+    return RunFolder(root, rerun_command(command), os.getcwd(), records)
 
 
 def download(steps: list[Step]) -> None:
@@ -58,8 +65,8 @@ def run_here(run: RunFolder, step: Step) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
         with log_to_file(path):
-            _run(step, Template.of(step.script.name).mode)
-        stopped = step.output and (step.output / STATE).exists() and find_manifest(step.output) is None
+            _run(step, JobTemplate.of(step.script.name).mode)
+        stopped = step.output and (step.output / STATE_DIR).exists() and find_manifest(step.output) is None
         status = UNFINISHED if stopped else 0
     except SystemExit as failure:
         status = int(failure.code or 0)
@@ -68,15 +75,15 @@ def run_here(run: RunFolder, step: Step) -> None:
             file.write(f"{EXIT_LINE}{status}\n")
     if status:
         how = "stopped before its end" if status == UNFINISHED else "failed"
-        raise error_with_code(f"The step {step.name} {how}. The same command continues from there.", status)
+        raise make_error(f"The step {step.name} {how}. The same command continues from there.", status)
 
 
 def _run(step: Step, mode: str) -> None:
     gpus, nodes = (count_gpus(), int(os.environ.get("SLURM_JOB_NUM_NODES", 1))) if mode == "ranks" else (0, 1)
-    environment = os.environ | slurm.own_venv() | step.variables
+    environment = os.environ | slurm.venv_variables() | step.variables
     if nodes > 1 or "LLM_FOUNDRY_VENV" in step.variables:
         starter = ["bash", str(SHELL / "job.sh"), mode]
-        environment |= {"LLM_FOUNDRY_NESTED": "yes"} if job_folder() else {}
+        environment |= {"LLM_FOUNDRY_NESTED": "yes"} if get_job_dir() else {}
     elif gpus > 1:
         starter = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
         starter += ["--nproc-per-node", str(gpus), "--"]
@@ -95,16 +102,18 @@ def _run(step: Step, mode: str) -> None:
         raise SystemExit(status if status > 0 else 128 - status)
 
 
-def _job(site: Site, step: Step, name: str) -> tuple[Options, Command]:
-    template = Template.of(step.script.name)
-    command = Command(step.script.name, step.words, template.mode, step.variables)
+def _job(site: ClusterProfile, step: Step, name: str) -> tuple[SbatchOptions, JobCommand]:
+    template = JobTemplate.of(step.script.name)
+    command = JobCommand(step.script.name, step.words, template.mode, step.variables)
     try:
         if not step.array or site.in_containers:
             return job_options(site, template, replace(step.request, **_whole_step(step)), name), command
-        allocate(array_site(site["cluster"]), step.request, TASK)  # refused now, and not when its turn has come
+        allocate(
+            load_array_profile(site["cluster"]), step.request, ARRAY_TASK
+        )  # refused now, and not when its turn has come
         words = [*step.words, "--executor", "slurm", "--no-wait", "--tasks", str(step.array)]
         words += replace(step.request, gpus=step.request.gpus or None).words()
-        lines = job_options(site, Template(usual=FOLLOWER), follower_request(step.request), name)
+        lines = job_options(site, JobTemplate(usual=FOLLOW_UP), follow_up_request(step.request), name)
         return lines | {"no-requeue": None}, replace(command, words=words)
     except UserError as error:
         raise UserError(f"{step.name}: {error}") from None
@@ -115,16 +124,16 @@ def _whole_step(step: Step) -> dict[str, None]:
     return {"cpus": None, "memory": None} if step.array else {}
 
 
-def print_chain(site: Site, run: RunFolder, pending: list[Step]) -> None:
+def print_chain(site: ClusterProfile, run: RunFolder, pending: list[Step]) -> None:
     names = {step.name for step in pending}
     for step in pending:
         options, command = _job(site, step, step.name)
         after = ", after " + ", ".join(sorted(step.after & names)) if step.after & names else ""
         options["output"] = str(run.log(step.name))
-        print(f"# ---- {step.name}{after}\n{sbatch_file(site, options, command)}")
+        print(f"# ---- {step.name}{after}\n{render_sbatch(site, options, command)}")
 
 
-def submit_chain(site: Site, run: RunFolder, pending: list[Step]) -> None:
+def submit_chain(site: ClusterProfile, run: RunFolder, pending: list[Step]) -> None:
     """Submit all steps or none."""
     names = {step.name: str(step.job_name) for step in run.steps}
     jobs = [(step, *_job(site, step, names[step.name])) for step in pending]

@@ -56,7 +56,7 @@ class Script:
             check_early(args)
         return args
 
-    def rehearse(self, words: Sequence[str]) -> str | None:
+    def dry_run(self, words: Sequence[str]) -> str | None:
         """Make a dry run, and return what the real one would do. None where that cannot be told here."""
         if not self.takes("--dry-run"):
             return None

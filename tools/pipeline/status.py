@@ -6,23 +6,23 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from llm_foundry.shared.scheduler import slurm
-from llm_foundry.shared.scheduler.job_files import UNFINISHED, exit_status, log_end
-from llm_foundry.shared.scheduler.submit import FOLLOWER_LOG
+from llm_foundry.shared.scheduler.job_files import UNFINISHED, read_exit_status, tail_log
+from llm_foundry.shared.scheduler.submit import FOLLOW_UP_LOG
 from llm_foundry.shared.stages.lock import is_locked
-from llm_foundry.shared.stages.manifest import STATE, describe_counts, find_manifest
+from llm_foundry.shared.stages.manifest import STATE_DIR, describe_counts, find_manifest
 from llm_foundry.shared.stages.runner import LOCK
 from llm_foundry.shared.stages.status import Attempt, Phase
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.formatting import listed
 from llm_foundry.tools.pipeline import run_folder
-from llm_foundry.tools.pipeline.discovery import stage_folders
+from llm_foundry.tools.pipeline.discovery import find_stage_dirs
 from llm_foundry.tools.pipeline.run_folder import RunFolder, StepRecord
 
 _MOST_NAMED = 8
 
 
 @dataclass
-class Standing:
+class StageStatus:
     name: str
     state: str
     """finished, running, queued, waiting, stopped or failed; or unfinished, where no more is known."""
@@ -33,38 +33,38 @@ class Standing:
     """The one that continues the work."""
 
 
-def standings(folder: Path) -> list[Standing]:
+def read_statuses(folder: Path) -> list[StageStatus]:
     """Take a recipe's folder, a stage's, or one with stages below it."""
     if not folder.is_dir():
         raise UserError(f"{folder}: no such folder.")
     if run := RunFolder.read(folder):
-        return _of_recipe(run)
-    if not (stages := list(stage_folders(folder, depth=3, nested=False))):
+        return _read_recipe_statuses(run)
+    if not (stages := list(find_stage_dirs(folder, depth=3, nested=False))):
         raise UserError(f"{folder} holds no run of a recipe, and no stage's output.")
-    return [of_stage(str(stage), stage) for stage in stages]
+    return [read_stage_status(str(stage), stage) for stage in stages]
 
 
-def _continuation(working_folder: str, command: str) -> str:
+def _resume_command(working_folder: str, command: str) -> str:
     words = shlex.split(command)
     name = words[0].removesuffix(".py").removeprefix("tools/").split("/") if words else []
     return f"cd {shlex.quote(working_folder)} && {shlex.join(['foundry', *name, *words[1:]])}"
 
 
-def of_stage(name: str, root: Path) -> Standing:
+def read_stage_status(name: str, root: Path) -> StageStatus:
     if manifest := find_manifest(root):
-        return Standing(name, "finished", [describe_counts(manifest["counts"])])
-    if not (root / STATE).exists():
-        return Standing(name, "unfinished", ["an evaluation does not record whether it still runs"])
+        return StageStatus(name, "finished", [describe_counts(manifest["counts"])])
+    if not (root / STATE_DIR).exists():
+        return StageStatus(name, "unfinished", ["an evaluation does not record whether it still runs"])
     attempt = Attempt.read(root) or Attempt("", "")
-    jobs = attempt.jobs() or slurm.still_queued(attempt.slurm_job)
-    standing = Standing(name, "stopped", _step_reached(root))
+    jobs = attempt.jobs() or slurm.find_job(attempt.slurm_job)
+    standing = StageStatus(name, "stopped", _step_reached(root))
     if is_locked(root / LOCK) or jobs:
         standing.state = "running" if not jobs or any(job.state == "RUNNING" for job in jobs) else "queued"
     else:
-        standing.command = attempt.command and _continuation(attempt.working_folder, attempt.command)
+        standing.command = attempt.command and _resume_command(attempt.working_folder, attempt.command)
         standing.state = "failed" if attempt.failure or attempt.job_name else "stopped"
         if standing.state == "failed":
-            standing.log = root / (FOLLOWER_LOG if attempt.job_name else "logs/stage.log")
+            standing.log = root / (FOLLOW_UP_LOG if attempt.job_name else "logs/stage.log")
     if phase := Phase.read(root):
         left = phase.unfinished(root)
         standing.notes.append(f"{phase.name}: {len(phase.tasks) - len(left)} of {len(phase.tasks)} tasks done")
@@ -78,7 +78,7 @@ def of_stage(name: str, root: Path) -> Standing:
 
 
 def _step_reached(root: Path) -> list[str]:
-    for line in reversed(log_end(root / "metrics.jsonl", 2)):
+    for line in reversed(tail_log(root / "metrics.jsonl", 2)):
         try:
             return [f"step {json.loads(line)['step']:,}"]
         except (ValueError, KeyError):  # it is being written
@@ -86,49 +86,53 @@ def _step_reached(root: Path) -> list[str]:
     return []
 
 
-def _of_recipe(run: RunFolder) -> list[Standing]:
-    queue = slurm.queued(run.all_job_names())
-    found: dict[str, Standing] = {}
+def _read_recipe_statuses(run: RunFolder) -> list[StageStatus]:
+    queue = slurm.find_jobs(run.all_job_names())
+    found: dict[str, StageStatus] = {}
     for step in run.steps:
         own = [job for job in queue if job.name == step.job_name]
         blocked = [name for name in step.after if name in found and found[name].state != "finished"]
-        found[step.name] = _of_step(run, step, own, blocked)
+        found[step.name] = _read_step_status(run, step, own, blocked)
     active = queue or is_locked(run.root / run_folder.LOCK)
     for standing in found.values():
         resumable = standing.state != "finished" and not active
-        standing.command = _continuation(run.working_folder, run.command) if resumable else None
+        standing.command = _resume_command(run.working_folder, run.command) if resumable else None
     return list(found.values())
 
 
-def _of_step(run: RunFolder, step: StepRecord, jobs: list[slurm.QueuedJob], blocked: list[str]) -> Standing:
+def _read_step_status(run: RunFolder, step: StepRecord, jobs: list[slurm.QueuedJob], blocked: list[str]) -> StageStatus:
     log, output = run.log(step.name), run.output(step)
     # What a step's folder holds may be from an earlier run, until this run's log says otherwise.
-    stage = of_stage(step.name, output) if output and ((output / STATE).is_dir() or find_manifest(output)) else None
-    status = 0 if step.skipped else exit_status(log)
+    stage = (
+        read_stage_status(step.name, output)
+        if output and ((output / STATE_DIR).is_dir() or find_manifest(output))
+        else None
+    )
+    status = 0 if step.skipped else read_exit_status(log)
     notes = [f"job {job}" for job in jobs]
     if blocked:
-        return Standing(step.name, "waiting", [f"for {', '.join(blocked)}", *notes])
+        return StageStatus(step.name, "waiting", [f"for {', '.join(blocked)}", *notes])
     if jobs or (status is None and log.exists() and is_locked(run.root / run_folder.LOCK)):
         state = "queued" if jobs and jobs[0].state == "PENDING" else "running"
         own = stage.notes if stage and stage.state != "finished" else []
-        return Standing(step.name, state, list(dict.fromkeys([*own, *notes])))
+        return StageStatus(step.name, state, list(dict.fromkeys([*own, *notes])))
     if status == 0:
         exists = output is None or output.exists()
-        return stage or Standing(
+        return stage or StageStatus(
             step.name, "finished" if exists else "stopped", [] if exists else ["its output is gone"]
         )
     if not log.exists():
-        return Standing(step.name, "waiting", ["not started"])
-    known = stage if stage and stage.state != "finished" else Standing(step.name, "failed")
+        return StageStatus(step.name, "waiting", ["not started"])
+    known = stage if stage and stage.state != "finished" else StageStatus(step.name, "failed")
     of_task = known.log if known.log and known.log.name != "stage.log" else None
-    return Standing(step.name, "stopped" if status == UNFINISHED else "failed", known.notes, of_task or log)
+    return StageStatus(step.name, "stopped" if status == UNFINISHED else "failed", known.notes, of_task or log)
 
 
-def describe(found: list[Standing], lines: int = 15) -> str:
+def format_statuses(found: list[StageStatus], lines: int = 15) -> str:
     width = max(len(standing.name) for standing in found)
     parts = [f"{each.name:<{width}}  {each.state:<8}  {'; '.join(each.notes)}".rstrip() for each in found]
     for standing in found:
-        if standing.log and (end := log_end(standing.log, lines)):
+        if standing.log and (end := tail_log(standing.log, lines)):
             parts += ["", f"The end of {standing.log}:", *(f"  {line}" for line in end)]
     if commands := dict.fromkeys(standing.command for standing in found if standing.command):
         parts += ["", "To continue:", *(f"  {command}" for command in commands)]

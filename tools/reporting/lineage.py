@@ -17,7 +17,7 @@ from llm_foundry.shared.models.files import WEIGHTS, model_identity
 from llm_foundry.shared.models.migration import earlier_names
 from llm_foundry.shared.stages.manifest import find_manifest
 from llm_foundry.shared.utils.files import digest
-from llm_foundry.shared.utils.hashes import cached_hash
+from llm_foundry.shared.utils.hashes import lookup_hash
 from llm_foundry.tools.reporting.stages import Stage, in_order
 
 MOST_HASHED_BYTES = 2 << 30  # of all the weights whose hashes are not cached
@@ -75,7 +75,7 @@ class Lineage:
         if not (files := _weights(stage)):  # they were deleted to make room
             self._know_by_path(stage, "--output")
             return
-        if (cost := sum(path.stat().st_size for path in files if not cached_hash(path))) > self._room:
+        if (cost := sum(path.stat().st_size for path in files if not lookup_hash(path))) > self._room:
             self._know_by_path(stage, "--output")
             return
         self._room -= cost

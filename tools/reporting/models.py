@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from llm_foundry.shared.stages.metrics import METRICS
-from llm_foundry.shared.utils.config import differences
+from llm_foundry.shared.utils.config import diff_settings
 from llm_foundry.shared.utils.files import read_json
 from llm_foundry.shared.utils.formatting import number
 from llm_foundry.tools.curves.history import History
@@ -85,7 +85,7 @@ def _changes(stage: Stage) -> list[str]:
     found = []
     for before, after in pairwise(stage.manifest.get("stretches", ())):
         old, new = (each["training"] | {"rows per step": each.get("batch_rows")} for each in (before, after))
-        changes = differences(old, {key: new.get(key) for key in old} if before.get("reconstructed") else new)
+        changes = diff_settings(old, {key: new.get(key) for key in old} if before.get("reconstructed") else new)
         changes += ["other data"] * (sources(before) != sources(after))
         found.append(f"From step {after['first_step']:,}: {'; '.join(changes) or 'continued'}.")
     return found

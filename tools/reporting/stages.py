@@ -14,9 +14,9 @@ from typing import Any, TypeVar
 from llm_foundry.shared.stages.manifest import MANIFEST, Manifest, find_manifest, sizes_on_disk
 from llm_foundry.shared.utils.errors import FoundryError, UserError, first_line
 from llm_foundry.shared.utils.install import ROOT
-from llm_foundry.tools.pipeline.discovery import stage_folders
+from llm_foundry.tools.pipeline.discovery import find_stage_dirs
 from llm_foundry.tools.pipeline.run_folder import RunFolder
-from llm_foundry.tools.pipeline.status import of_stage
+from llm_foundry.tools.pipeline.status import read_stage_status
 
 SCRIPT = "tools/report.py"
 DEPTH, MOST_CHECKED = 5, 100
@@ -152,7 +152,7 @@ def find_stages(root: Path, output: Path) -> list[Stage]:
         raise UserError(f"--input {root}: no such folder.")
     stages = [
         _stage(folder.relative_to(root).as_posix() if folder != root else root.resolve().name, folder)
-        for folder in stage_folders(root, DEPTH)
+        for folder in find_stage_dirs(root, DEPTH)
     ]
     with suppress(*_DAMAGE):
         if run := RunFolder.read(root):
@@ -173,7 +173,7 @@ def _stage(name: str, folder: Path) -> Stage:
     if not (folder / MANIFEST).exists():
         stage.state = "stopped"
         with stage.reading("its state"):
-            standing = of_stage(name, folder)
+            standing = read_stage_status(name, folder)
             stage.state, stage.notes = standing.state, standing.notes
         return stage
     with stage.reading("its manifest"):

@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.output_dir import Folder
-from llm_foundry.shared.stages.runner import Job, last_finished, run_stage
+from llm_foundry.shared.stages.output_dir import OutputDir
+from llm_foundry.shared.stages.runner import StageJob, find_last_manifest, run_stage
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest
 from llm_foundry.shared.utils.logs import log
@@ -25,7 +25,7 @@ def write_report(options: ReportOptions, out: OutputOptions) -> None:
     files |= {MODEL_CARD: model_card(run, run.model)} if run.model else {}
     files |= {DATASET_CARD: dataset_card(run.dataset)} if run.dataset else {}
 
-    def work(folder: Folder) -> dict[str, Any]:
+    def work(folder: OutputDir) -> dict[str, Any]:
         for name, content in files.items():
             with folder.create(name) as file:
                 file.write(content.encode(errors="backslashreplace"))
@@ -37,8 +37,10 @@ def write_report(options: ReportOptions, out: OutputOptions) -> None:
         return {"kind": "report", "counts": {"stages": len(run.stages)}}
 
     # Unfinished stages have no fingerprint, so the report is known by what it says. It replaces an earlier one.
-    job = Job(SCRIPT, {"excerpts": options.excerpts}, [{"name": "the run", "hash": digest(files)}], [options.input])
-    is_report = (last_finished(out.output) or {}).get("script") == SCRIPT
+    job = StageJob(
+        SCRIPT, {"excerpts": options.excerpts}, [{"name": "the run", "hash": digest(files)}], [options.input]
+    )
+    is_report = (find_last_manifest(out.output) or {}).get("script") == SCRIPT
     run_stage(job, replace(out, overwrite=out.overwrite or is_report), work)
     if not out.dry_run:
         log.info(f"The report is {out.output / PAGE}")

@@ -15,7 +15,7 @@ from llm_foundry.shared.models.saving import Description, model_job, save_model
 from llm_foundry.shared.models.source import Model
 from llm_foundry.shared.models.tensor_layout import Layout
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.logs import log
@@ -53,7 +53,7 @@ def reset_weights(options: ResetOptions, out: OutputOptions) -> None:
         raise UserError("--keep leaves nothing to reset.")
     listed = list(layout.stored({name: tensor for name, tensor in layout.tensors.items() if name in chosen}))
 
-    def tensors(folder: Folder) -> Iterator[tuple[str, torch.Tensor]]:
+    def tensors(folder: OutputDir) -> Iterator[tuple[str, torch.Tensor]]:
         weights = model.weights(folder.work / "converted")
         yield from ((name, weights.read(name)) for name in sorted(layout.shapes.keys() - listed))
         fresh = initial_tensors(model.config, derive_seed(options.seed, "reset"), chosen.__contains__)
@@ -63,7 +63,7 @@ def reset_weights(options: ResetOptions, out: OutputOptions) -> None:
                 log.debug(f"Reset {name}")
                 yield name, tensor.to(weights.entries[name].dtype)
 
-    def work(folder: Folder) -> dict[str, Any]:
+    def work(folder: OutputDir) -> dict[str, Any]:
         counts = {"reset_tensors": len(listed), "reset_parameters": sum(layout.tensors[n].numel() for n in chosen)}
         return save_model(folder, Description.of(model), tensors(folder), counts)
 

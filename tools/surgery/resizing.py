@@ -13,7 +13,7 @@ from llm_foundry.shared.models.source import Model
 from llm_foundry.shared.models.tensor_layout import with_rows
 from llm_foundry.shared.models.tokenizer import load_tokenizer, vocabulary_size
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.logs import log
@@ -79,7 +79,7 @@ def resize(options: ResizeOptions, out: OutputOptions) -> None:
         resized[[ids[token] for token in new]] = mean
         return resized
 
-    def work(folder: Folder) -> dict[str, Any]:
+    def work(folder: OutputDir) -> dict[str, Any]:
         description = replace(Description.of(model), config=with_rows(model.config, rows), tokenizer=tokenizer)
         tensors = edited(model, folder, edit)
         return save_model(folder, _with_new_roles(description, known), tensors, {"new_tokens": len(new)})

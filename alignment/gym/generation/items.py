@@ -15,7 +15,7 @@ from llm_foundry.alignment.gym.making.drawing import DIFFICULTIES, Draw, Materia
 from llm_foundry.alignment.gym.parsing.text import clean
 from llm_foundry.alignment.gym.scoring import FORMAT_VERSION, score
 from llm_foundry.alignment.gym.tasks import load_task
-from llm_foundry.shared.chats.reasoning import with_reasoning
+from llm_foundry.shared.chats.reasoning import join_reasoning
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.seeds import derive_seed
 
@@ -70,7 +70,7 @@ def _worded(problem: Problem, draw: Draw, recipe: Recipe) -> dict[str, str]:
     arguments = {"version": FORMAT_VERSION, **problem.verifier.arguments()}
     if recipe.thinking:
         prompt += "\n\n" + language.say("replies.think")
-        solution = with_reasoning(language.say("replies.thought"), solution)
+        solution = join_reasoning(language.say("replies.thought"), solution)
     arguments |= {mode: True for mode in ("thinking", "soft") if getattr(recipe, mode)}
     return {"prompt": clean(prompt), "solution": clean(solution), "verifier": json.dumps(arguments, ensure_ascii=False)}
 

@@ -18,9 +18,9 @@ from llm_foundry.alignment.gym.parsing.replies import NoAttempt, Reply
 from llm_foundry.alignment.gym.parsing.text import clean, fold
 from llm_foundry.alignment.gym.tasks import BANK_TASK
 from llm_foundry.alignment.gym.verifiers.number import Number
-from llm_foundry.shared.inputs.discovery import Input, discover
+from llm_foundry.shared.inputs.discovery import ResolvedInput, discover_inputs
 from llm_foundry.shared.inputs.options import InputOptions
-from llm_foundry.shared.inputs.records import Record, field_of, read_records
+from llm_foundry.shared.inputs.records import Record, get_field, read_records
 from llm_foundry.shared.inputs.units import plan_units
 from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.tokens.counter import TokenCounter
@@ -69,8 +69,8 @@ class Supplies:
         shared = replace(shared, download_only=options.download_only)
         self._bank_reading = replace(shared, input=options.bank or [], text_key=options.question_key, expects="rows")
         self._document_reading = replace(shared, input=options.documents or [], text_key=options.text_key)
-        self._bank = discover(self._bank_reading) if options.bank else []
-        self._documents = discover(self._document_reading) if options.documents else []
+        self._bank = discover_inputs(self._bank_reading) if options.bank else []
+        self._documents = discover_inputs(self._document_reading) if options.documents else []
 
     def settings(self) -> dict[str, Any]:
         by_content = ("bank", "documents", "tokenizer", "subset", "input_split")
@@ -82,7 +82,7 @@ class Supplies:
         return [each | {"role": role} for role, inputs in roles.items() for one in inputs for each in one.identities]
 
     @property
-    def inputs(self) -> list[Input]:
+    def inputs(self) -> list[ResolvedInput]:
         return self._bank + self._documents
 
     def paths(self) -> list[Path]:
@@ -97,7 +97,7 @@ class Supplies:
         count = self._counter.count if self._counter.backend else None
         return Materials(bank, self._read_documents(), count, self.options.haystack_tokens, self.options.list_words)
 
-    def _records(self, inputs: list[Input], reading: InputOptions) -> Iterator[Record]:
+    def _records(self, inputs: list[ResolvedInput], reading: InputOptions) -> Iterator[Record]:
         for unit in plan_units(inputs, reading, 0):
             yield from read_records(unit, reading, lambda _, reason: self.skipped.update([reason]))
 
@@ -117,7 +117,7 @@ class Supplies:
         options, bank = self.options, dict[str, tuple[str, str]]()
         for record in self._records(self._bank, self._bank_reading):
             fields = record.fields or {}
-            question, answer = field_of(fields, options.question_key), field_of(fields, options.answer_key)
+            question, answer = get_field(fields, options.question_key), get_field(fields, options.answer_key)
             if not isinstance(question, str) or not question.strip() or answer is None:
                 self.skipped["no_question_or_answer"] += 1
             elif question.strip(" :").isalpha():  # a spreadsheet's "Total"

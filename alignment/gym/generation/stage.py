@@ -11,15 +11,15 @@ from llm_foundry.alignment.gym.generation.resources import MaterialOptions, Supp
 from llm_foundry.alignment.gym.languages import load_language
 from llm_foundry.alignment.gym.scoring import FORMAT_VERSION
 from llm_foundry.alignment.gym.tasks import select_tasks
-from llm_foundry.shared.inputs.discovery import contents_of, passed_over_by
+from llm_foundry.shared.inputs.discovery import input_contents, list_skipped
 from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.stages.manifest import add_counts
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.output_dir import Folder
-from llm_foundry.shared.stages.runner import Job, run_stage
-from llm_foundry.shared.utils.files import digest, gzipped
+from llm_foundry.shared.stages.output_dir import OutputDir
+from llm_foundry.shared.stages.runner import StageJob, run_stage
+from llm_foundry.shared.utils.files import digest, open_gzip
 from llm_foundry.shared.utils.logs import log
-from llm_foundry.shared.utils.progress import progress
+from llm_foundry.shared.utils.progress import show_progress
 
 ROWS_PER_FILE = 10_000
 
@@ -44,26 +44,26 @@ def generate_rows(options: GenerationOptions, material: MaterialOptions, out: Ou
         return
     settings = settings_of(options) | {"language": language.code, "task": tasks, "difficulty": difficulties}
     settings |= supplies.settings() | {"templates": digest(language.data), "row_version": FORMAT_VERSION}
-    job = Job(
+    job = StageJob(
         "alignment/gym/generate.py",
         settings,
         supplies.identities,
         supplies.paths(),
-        contents=contents_of(supplies.inputs),
-        passed_over=passed_over_by(supplies.inputs),
+        contents=input_contents(supplies.inputs),
+        passed_over=list_skipped(supplies.inputs),
     )
 
-    def work(folder: Folder) -> dict[str, Any]:
+    def work(folder: OutputDir) -> dict[str, Any]:
         if options.count < len(tasks):
             log.warning(f"--count {options.count} leaves out some of the {len(tasks)} tasks.")
         materials = supplies.read(language, options.split, options.seed)
         recipe = Recipe(language.code, tasks, difficulties, options.split, options.thinking, options.soft, materials)
         counts = []
-        with progress("generate", options.count) as report:
+        with show_progress("generate", options.count) as report:
             for start in range(0, options.count, ROWS_PER_FILE):
                 name, indexes = f"{start // ROWS_PER_FILE:05}", range(start, min(start + ROWS_PER_FILE, options.count))
                 if (done := folder.result(name, job.fingerprint)) is None:
-                    own = Folder(folder.root)  # whose marker lists this file alone
+                    own = OutputDir(folder.root)  # whose marker lists this file alone
                     done = _write_file(own, name, recipe, options, indexes, report)
                     own.mark_done(name, job.fingerprint, done)
                 counts.append(done)
@@ -73,7 +73,7 @@ def generate_rows(options: GenerationOptions, material: MaterialOptions, out: Ou
 
 
 def _write_file(
-    folder: Folder,
+    folder: OutputDir,
     name: str,
     recipe: Recipe,
     options: GenerationOptions,
@@ -95,7 +95,7 @@ def _write_file(
                 raw.write((b",\n" if place else b"[\n") + row)
             raw.write(b"\n]\n")
     else:
-        with folder.create(f"data/{name}.jsonl.gz") as raw, gzipped(raw) as file:
+        with folder.create(f"data/{name}.jsonl.gz") as raw, open_gzip(raw) as file:
             for row in rows():
                 file.write(row + b"\n")
     return {"read": len(indexes), "written": len(indexes), "tasks": dict(tasks)}

@@ -8,23 +8,23 @@ from typing import Any
 from llm_foundry.alignment.gym.grading.completions import graded, gym_row
 from llm_foundry.alignment.gym.grading.report import Tally, print_report, reward_settings, write_report
 from llm_foundry.alignment.gym.scoring import FORMAT_VERSION
-from llm_foundry.shared.chats.encoder import Unusable
-from llm_foundry.shared.chats.reasoning import opened_thought
+from llm_foundry.shared.chats.encoder import BadChat
+from llm_foundry.shared.chats.reasoning import get_think_prefix
 from llm_foundry.shared.flags import check_samples
-from llm_foundry.shared.inputs.discovery import discover
+from llm_foundry.shared.inputs.discovery import discover_inputs
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import Record, read_records
 from llm_foundry.shared.inputs.units import Unit
 from llm_foundry.shared.models.files import download_models, model_folder, model_identity
-from llm_foundry.shared.record_stage import Plan, UnitOutput, plan_records
+from llm_foundry.shared.record_stage import RecordPlan, UnitOutput, plan_records
 from llm_foundry.shared.serving.sampler import Sampler, SamplingOptions
 from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.logs import log
-from llm_foundry.shared.utils.progress import progress
+from llm_foundry.shared.utils.progress import show_progress
 from llm_foundry.shared.utils.seeds import derive_seed
 
 ROWS_PER_WINDOW = 256  # generated together, and saved, so that a killed job loses little
@@ -33,7 +33,7 @@ ROWS_PER_WINDOW = 256  # generated together, and saved, so that a killed job los
 def assess(reading: InputOptions, out: OutputOptions, options: SamplingOptions) -> None:
     check_samples(options.samples, options.temperature)
     if reading.download_only:
-        discover(reading)
+        discover_inputs(reading)
         download_models([options.model])
         return
     model = model_folder(options.model)
@@ -47,11 +47,11 @@ def assess(reading: InputOptions, out: OutputOptions, options: SamplingOptions) 
         print_report(out.output)
 
 
-def _work(plan: Plan, folder: Folder, options: SamplingOptions, keep_rejected: str) -> dict[str, Any]:
+def _work(plan: RecordPlan, folder: OutputDir, options: SamplingOptions, keep_rejected: str) -> dict[str, Any]:
     # Every row is checked before the model loads.
     total = sum(bool(gym_row(record)) for unit in plan.units for record in read_records(unit, plan.reading, None))
     sampler, done, counts = Sampler(options), 0, []
-    with progress("assess", total) as report:
+    with show_progress("assess", total) as report:
 
         def advance(rows: int) -> None:
             nonlocal done
@@ -74,7 +74,7 @@ def _work(plan: Plan, folder: Folder, options: SamplingOptions, keep_rejected: s
 
 
 def _assess_unit(
-    plan: Plan, unit: Unit, output: UnitOutput, sampler: Sampler, advance: Callable[[int], None]
+    plan: RecordPlan, unit: Unit, output: UnitOutput, sampler: Sampler, advance: Callable[[int], None]
 ) -> dict[str, Any]:
     records, tally, samples = output.records(unit, plan.reading, lambda share: None), Tally(), sampler.options.samples
     for number, window in enumerate(iter(lambda: list(islice(records, ROWS_PER_WINDOW)), [])):
@@ -82,21 +82,21 @@ def _assess_unit(
         for record in window:
             try:
                 ids = sampler.encode(gym_row(record)["prompt"])
-            except Unusable as problem:
+            except BadChat as problem:
                 raise UserError(f"The model's chat template refuses row {record.id}: {problem.args[1]}.") from None
             if sampler.fits(ids):
                 asked += [(record, sample, ids) for sample in range(samples)]
                 output.read += samples - 1  # each sample is accounted for as a record
             else:
                 output.reject(record, "too_long")
-        name, marks = f"{unit.name}-{number}", Folder(output.folder.root)
+        name, marks = f"{unit.name}-{number}", OutputDir(output.folder.root)
         if (saved := marks.result(name, plan.job.fingerprint)) is None:
             seed = derive_seed(sampler.options.seed, name)
             saved = {"completions": sampler.complete([ids for _, _, ids in asked], seed) if asked else []}
             marks.mark_done(name, plan.job.fingerprint, saved)
         advance(len(window))
         for (record, sample, ids), (generated, finished) in zip(asked, saved["completions"], strict=True):
-            text = opened_thought(sampler.tokenizer, ids) + generated
+            text = get_think_prefix(sampler.tokenizer, ids) + generated
             output.write(graded(record, text, tally, sample=sample, completion=text, finished=finished))
             output.totals["cut_off"] += not finished
     return dict(tally.counts)

@@ -6,13 +6,13 @@ from typing import Any
 
 from llm_foundry.alignment.gym.grading.report import Tally, print_report, reward_settings, write_report
 from llm_foundry.alignment.gym.scoring import FORMAT_VERSION, check_row, score
-from llm_foundry.shared.chats.reasoning import THINK_CLOSE, with_reasoning
+from llm_foundry.shared.chats.reasoning import THINK_CLOSE, join_reasoning
 from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.inputs.options import InputOptions
-from llm_foundry.shared.inputs.records import Record, as_number, field_of
+from llm_foundry.shared.inputs.records import Record, get_field, to_number
 from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.utils.errors import UserError
 
 _ROW_FIELDS = ("task", "language", "difficulty", "prompt", "verifier")
@@ -20,8 +20,8 @@ _ROW_FIELDS = ("task", "language", "difficulty", "prompt", "verifier")
 
 def gym_row(record: Record) -> dict[str, Any]:
     """Return the fields that scoring reads, in whatever letter case a table has them. Raises `UserError`."""
-    row = {"id": record.id} | {name: field_of(record.fields or {}, name) for name in _ROW_FIELDS}
-    if (level := as_number(row["difficulty"])) is not None and level.is_integer():  # a spreadsheet may have 1.0
+    row = {"id": record.id} | {name: get_field(record.fields or {}, name) for name in _ROW_FIELDS}
+    if (level := to_number(row["difficulty"])) is not None and level.is_integer():  # a spreadsheet may have 1.0
         row["difficulty"] = int(level)
     check_row(row)
     return row
@@ -38,7 +38,7 @@ def graded(record: Record, completion: str, tally: Tally, /, **more: Any) -> Rec
 
 
 def score_completions(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, key: str) -> None:
-    def finish(folder: Folder, counts: dict[str, Any]) -> None:
+    def finish(folder: OutputDir, counts: dict[str, Any]) -> None:
         if not counts["written"]:
             raise UserError(f"No row has text in '{key}'. Name the field with --completion-key.")
         write_report(folder, counts)
@@ -57,12 +57,12 @@ class _Scorer:
     def __call__(self, records: Iterator[Record], output: UnitOutput) -> dict[str, Any]:
         tally = Tally()
         for record in records:
-            if (completion := _text_of(field_of(record.fields or {}, self.key))) is None:
+            if (completion := _text_of(get_field(record.fields or {}, self.key))) is None:
                 output.reject(record, "no_completion")
             else:
-                reasoning = field_of(record.fields or {}, "reasoning")  # which synthetic/generate.py keeps apart
+                reasoning = get_field(record.fields or {}, "reasoning")  # which synthetic/generate.py keeps apart
                 if isinstance(reasoning, str) and THINK_CLOSE not in completion:
-                    completion = with_reasoning(reasoning, completion)
+                    completion = join_reasoning(reasoning, completion)
                 output.write(graded(record, completion, tally))
         return dict(tally.counts)
 

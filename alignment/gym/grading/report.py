@@ -9,8 +9,8 @@ from typing import Any
 from llm_foundry.alignment.gym.scoring import Score
 from llm_foundry.alignment.gym.tasks import load_task
 from llm_foundry.shared.stages.manifest import read_versioned
-from llm_foundry.shared.stages.output_dir import Folder
-from llm_foundry.shared.stages.runner import stored_job
+from llm_foundry.shared.stages.output_dir import OutputDir
+from llm_foundry.shared.stages.runner import find_stored_job
 from llm_foundry.shared.utils.logs import log
 
 FORMAT_VERSION = 1
@@ -39,18 +39,18 @@ def reward_settings(output: Path) -> dict[str, Any]:
 
     The first release had neither. An output of its own goes without the entry, unless that would change a reward in it.
     """
-    stored = stored_job(output)
+    stored = find_stored_job(output)
     if stored is None or "chance_corrected" in stored["settings"]:
         return {"chance_corrected": True}
     if (output / REPORT).exists():
         tasks = [] if "chance" in (report := read_report(output)) else list(report["by_task"])
     else:
-        done = [marker["result"] for marker in Folder(output).markers() if "chance_ppm" not in marker["result"]]
+        done = [marker["result"] for marker in OutputDir(output).markers() if "chance_ppm" not in marker["result"]]
         tasks = [cell.split("/")[0] for counts in done for cell in counts.get("tried", ())]
     return {"chance_corrected": True} if any(load_task(task).can_be_guessed for task in tasks) else {}
 
 
-def write_report(folder: Folder, counts: dict[str, Any]) -> None:
+def write_report(folder: OutputDir, counts: dict[str, Any]) -> None:
     """Move the tables from a stage's counts into its report."""
     tables = [counts.pop(name, {}) for name in _TABLES]
     tried = tables[0]

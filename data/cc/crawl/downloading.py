@@ -17,18 +17,18 @@ from llm_foundry.data.cc.crawl.listing import CrawlOptions
 from llm_foundry.shared.executors.batch import Advance
 from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.executors.run import run_units
-from llm_foundry.shared.inputs.discovery import Input
+from llm_foundry.shared.inputs.discovery import ResolvedInput
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.units import Unit
 from llm_foundry.shared.record_stage import plan_records
 from llm_foundry.shared.stages.manifest import add_counts
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.output_dir import WORK, Folder, Item
-from llm_foundry.shared.stages.runner import Job, run_stage
-from llm_foundry.shared.utils.download import Download, RemoteFile, fetch_range
+from llm_foundry.shared.stages.output_dir import WORK, OutputDir, WorkItem
+from llm_foundry.shared.stages.runner import StageJob, run_stage
+from llm_foundry.shared.utils.download import RemoteFile, ResumableDownload, fetch_range
 from llm_foundry.shared.utils.errors import FoundryError, UserError, first_line
-from llm_foundry.shared.utils.files import digest, sync
-from llm_foundry.shared.utils.languages import related_codes
+from llm_foundry.shared.utils.files import digest, fsync
+from llm_foundry.shared.utils.languages import get_related_codes
 from llm_foundry.shared.utils.logs import log
 
 SCRIPT = "data/cc/download.py"
@@ -39,21 +39,21 @@ _TRIES = 3  # for bytes that arrive whole and are damaged
 
 
 def download_archives(crawl: CrawlOptions, out: OutputOptions, tasks: TaskOptions, skip_damaged: bool) -> None:
-    inputs = [Input.of(crawl.crawl, crawl.archives())]
+    inputs = [ResolvedInput.of(crawl.crawl, crawl.archives())]
     plan = plan_records(SCRIPT, {"kind": crawl.kind}, InputOptions([crawl.crawl]), out, inputs=inputs)
 
-    def work(folder: Folder) -> dict[str, Any]:
+    def work(folder: OutputDir) -> dict[str, Any]:
         each = partial(_fetch_archive, skip_damaged=skip_damaged)
         return {"kind": "archives"} | plan.entries(run_units("download", plan.items, each, folder, tasks))
 
     run_stage(plan.job, out, work)
 
 
-def _fetch_archive(unit: Unit, folder: Folder, advance: Advance, skip_damaged: bool) -> dict[str, Any]:
+def _fetch_archive(unit: Unit, folder: OutputDir, advance: Advance, skip_damaged: bool) -> dict[str, Any]:
     source = unit.parts[0].source
     arriving = folder.work / f"{source.hash}.download"  # it outlives a killed run
     for _ in range(_TRIES):
-        with arriving.open("ab") as file, Download(source.location, file.tell()) as stream:
+        with arriving.open("ab") as file, ResumableDownload(source.location, file.tell()) as stream:
             while block := stream.read(1 << 20):
                 file.write(block)
                 advance(stream.tell() / (stream.size or source.size))
@@ -61,7 +61,7 @@ def _fetch_archive(unit: Unit, folder: Folder, advance: Advance, skip_damaged: b
             log.warning(f"{source.location} arrived damaged ({problem}).")
             arriving.unlink()
             continue
-        sync(arriving)
+        fsync(arriving)
         size = arriving.stat().st_size
         shutil.move(arriving, folder.reserve(f"data/{unit.name}-{Path(source.name).name}"))
         return {"read": 1, "written": 1, "bytes": size}
@@ -95,13 +95,15 @@ class Selection:
 def download_language(crawl: CrawlOptions, selection: Selection, out: OutputOptions, tasks: TaskOptions) -> None:
     if crawl.kind != "warc" or out.append:
         raise UserError("--language fetches WARC records, into a new --output for each --start.")
-    codes = sorted({code for language in selection.language for code in related_codes(language)})
+    codes = sorted({code for language in selection.language for code in get_related_codes(language)})
     tables = crawl.paths("cc-index-table", containing="/subset=warc/")
     settings = {"codes": codes, "any_rank": selection.any_rank}
-    scans = [Item(f"{n:05d}", digest([settings, n, path]), 1, (n, path)) for n, path in enumerate(tables)]
-    job = Job(SCRIPT, settings, [{"name": path} for path in tables], unit_keys=frozenset(item.key for item in scans))
+    scans = [WorkItem(f"{n:05d}", digest([settings, n, path]), 1, (n, path)) for n, path in enumerate(tables)]
+    job = StageJob(
+        SCRIPT, settings, [{"name": path} for path in tables], unit_keys=frozenset(item.key for item in scans)
+    )
 
-    def work(folder: Folder) -> dict[str, Any]:
+    def work(folder: OutputDir) -> dict[str, Any]:
         found = run_units("index", scans, _ScanIndex(crawl, codes, selection.any_rank), folder, tasks)
         lists = [(name, size) for result in found for name, size in result["lists"]]
         if not lists:
@@ -109,7 +111,7 @@ def download_language(crawl: CrawlOptions, selection: Selection, out: OutputOpti
                 f"The index has no page in {', '.join(codes)}. It knows about 160 languages, from CC-MAIN-2018-39 on. "
                 "For another, run fineweb2.py on the whole crawl."
             )
-        items = [Item(f"{n:05d}", job.fingerprint, size, (n, name)) for n, (name, size) in enumerate(lists)]
+        items = [WorkItem(f"{n:05d}", job.fingerprint, size, (n, name)) for n, (name, size) in enumerate(lists)]
         each = _FetchRecords(crawl, selection.connections)
         counts = add_counts(run_units("records", items, each, folder, tasks, [name for name, _ in lists]))
         return {"kind": "archives", "counts": counts, "pages_in_index": sum(result["pages"] for result in found)}
@@ -125,7 +127,7 @@ class _ScanIndex:
     codes: list[str]
     any_rank: bool
 
-    def __call__(self, table: tuple[int, str], folder: Folder, advance: Advance) -> dict[str, Any]:
+    def __call__(self, table: tuple[int, str], folder: OutputDir, advance: Advance) -> dict[str, Any]:
         number, url = table[0], self.crawl.url(table[1])
         pattern = f"{'(^|,)' if self.any_rank else '^'}({'|'.join(self.codes)})(,|$)"
         lists: list[tuple[str, int]] = []
@@ -161,7 +163,7 @@ class _FetchRecords:
     crawl: CrawlOptions
     connections: int
 
-    def __call__(self, places: tuple[int, str], folder: Folder, advance: Advance) -> dict[str, Any]:
+    def __call__(self, places: tuple[int, str], folder: OutputDir, advance: Advance) -> dict[str, Any]:
         table = pyarrow.parquet.read_table(folder.root / places[1])
         rows = list(zip(*(table.column(name).to_pylist() for name in _PLACE), strict=True))
         written = size = 0

@@ -6,10 +6,10 @@ import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
-from llm_foundry.shared.inputs.sources import Source
+from llm_foundry.shared.inputs.sources import InputFile
 from llm_foundry.shared.utils.download import download_once
 from llm_foundry.shared.utils.errors import UserError
-from llm_foundry.shared.utils.files import cache_folder, digest
+from llm_foundry.shared.utils.files import digest, get_cache_dir
 
 _USUAL_BYTES = 1 << 30  # an archive's share of the progress; asking for 100,000 true sizes would take an hour
 _MOST_LIST_BYTES = 256 << 20
@@ -39,16 +39,17 @@ class CrawlOptions:
     def paths(self, listing: str, containing: str = "") -> list[str]:
         """Return the chosen range of a list such as `warc`. The list is downloaded once."""
         url = self.url(f"crawl-data/{self.crawl}/{listing}.paths.gz")
-        copy = download_once(url, cache_folder() / "crawls" / f"{digest(url)}.gz", _read_list)
+        copy = download_once(url, get_cache_dir() / "crawls" / f"{digest(url)}.gz", _read_list)
         listed = [path for path in _read_list(copy) if containing in path]
         if not (chosen := listed[self.start :][: self.files]):
             raise UserError(f"{url} lists {len(listed):,} files, so --start {self.start} leaves none.")
         return chosen
 
-    def archives(self) -> list[Source]:
+    def archives(self) -> list[InputFile]:
         """A crawl's files never change, so a path identifies one, on any server."""
         return [
-            Source(self.url(path), path, _USUAL_BYTES, digest(path), "warc", "gzip") for path in self.paths(self.kind)
+            InputFile(self.url(path), path, _USUAL_BYTES, digest(path), "warc", "gzip")
+            for path in self.paths(self.kind)
         ]
 
 

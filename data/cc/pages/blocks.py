@@ -20,8 +20,8 @@ from datatrove.pipeline.filters import url_filter
 from datatrove.utils._import_utils import ASSETS_PATH
 from tldextract import TLDExtract
 
-from llm_foundry.shared.utils.files import atomic_write, cache_folder
-from llm_foundry.shared.utils.hashes import content_hash
+from llm_foundry.shared.utils.files import atomic_write, get_cache_dir
+from llm_foundry.shared.utils.hashes import hash_file
 
 _WORD_LISTS = ("banned_words", "banned_subwords", "soft_banned_words")
 _DEEPEST_NESTING = 2000
@@ -52,7 +52,7 @@ def stock_lists() -> list[Path]:
 @functools.cache
 def hashed_blocklists(cache: Path) -> dict[str, Path]:
     """Return the files of datatrove's two lists, which are made on first use."""
-    content = content_hash(archive := stock_lists()[0])
+    content = hash_file(archive := stock_lists()[0])
     paths = {name: cache / f"blocklist-{content}/{name}.npy" for name in ("urls", "domains")}
     if not all(path.exists() for path in paths.values()):
         with tarfile.open(archive) as lists:
@@ -73,7 +73,7 @@ class URLFilter(url_filter.URLFilter):
     def download_data(self) -> None:
         if self._downloaded or not self.use_integrated_lists:
             return
-        lists = hashed_blocklists(cache_folder())
+        lists = hashed_blocklists(get_cache_dir())
         self.block_listed_domains: Any = _HashedSet(lists["domains"], self.block_listed_domains)
         self.block_listed_url: Any = _HashedSet(lists["urls"], self.block_listed_url)
         for name in _WORD_LISTS:

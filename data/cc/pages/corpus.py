@@ -24,14 +24,14 @@ from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.executors.run import run_units
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.inputs.units import Unit
-from llm_foundry.shared.record_stage import Plan, UnitOutput
+from llm_foundry.shared.record_stage import RecordPlan, UnitOutput
 from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.output_dir import WORK, Folder
+from llm_foundry.shared.stages.output_dir import WORK, OutputDir
 from llm_foundry.shared.tokens.counter import TokenCounter
 from llm_foundry.shared.utils.errors import UserError
-from llm_foundry.shared.utils.files import gzipped
-from llm_foundry.shared.utils.languages import language_codes
+from llm_foundry.shared.utils.files import open_gzip
+from llm_foundry.shared.utils.languages import parse_languages
 
 _MINHASH = MinhashSettings(language="")
 
@@ -50,7 +50,7 @@ class CorpusOptions:
 def build_corpus(
     archives: Archives, out: OutputOptions, tasks: TaskOptions, pages: PageOptions, options: CorpusOptions
 ) -> None:
-    languages, downloading = language_codes(options.language), archives.reading.download_only
+    languages, downloading = parse_languages(options.language), archives.reading.download_only
     if options.against and not options.minhash:
         raise UserError("--against contradicts --no-minhash.")
     for language in languages:
@@ -65,7 +65,7 @@ def build_corpus(
     settings = {"thresholds": thresholds, "minhash": options.minhash}
     settings |= others.settings() | finder.settings() | counter.settings()
 
-    def work(plan: Plan, folder: Folder) -> dict[str, Any]:
+    def work(plan: RecordPlan, folder: OutputDir) -> dict[str, Any]:
         finder.prepare()
         cleaning = _Clean(cleaners, out.keep_rejected)
         if not options.minhash:
@@ -113,11 +113,11 @@ class _ExtractAndSign:
     finder: TextFinder
     keep_rejected: str
 
-    def __call__(self, unit: Unit, folder: Folder, advance: Advance) -> dict[str, Any]:
+    def __call__(self, unit: Unit, folder: OutputDir, advance: Advance) -> dict[str, Any]:
         signers: dict[str, Signer] = {}
         signatures = RunWriter(folder, unit.name, _MINHASH.buckets)
         with UnitOutput(folder, f"{unit.name}-pages", self.keep_rejected) as output:
-            texts = output.enter_context(gzipped(output.enter_context(folder.create(_texts_file(unit.name)))))
+            texts = output.enter_context(open_gzip(output.enter_context(folder.create(_texts_file(unit.name)))))
             for record in self.finder.texts(unit, output, advance):
                 if (language := record.metadata["language"]) not in signers:
                     signers[language] = Signer(replace(_MINHASH, language=language))
@@ -132,7 +132,7 @@ class _Clean:
     cleaners: dict[str, Cleaner]
     keep_rejected: str
 
-    def __call__(self, signed: SignedUnit, folder: Folder, advance: Advance) -> dict[str, Any]:
+    def __call__(self, signed: SignedUnit, folder: OutputDir, advance: Advance) -> dict[str, Any]:
         name = signed.unit.name
         with UnitOutput(folder, name, self.keep_rejected) as output, gzip.open(folder.root / _texts_file(name)) as file:
             output.read = signed.as_signed["documents"]
@@ -150,7 +150,7 @@ class _ExtractAndClean:
     finder: TextFinder
     cleaning: _Clean
 
-    def __call__(self, unit: Unit, folder: Folder, advance: Advance) -> dict[str, Any]:
+    def __call__(self, unit: Unit, folder: OutputDir, advance: Advance) -> dict[str, Any]:
         with UnitOutput(folder, unit.name, self.cleaning.keep_rejected) as output:
             self.cleaning.clean(self.finder.texts(unit, output, advance), output)
         return output.counts()

@@ -11,18 +11,18 @@ from typing import Any
 
 from llm_foundry.data.cc.crawl.listing import CrawlOptions
 from llm_foundry.shared.executors.options import TaskOptions
-from llm_foundry.shared.inputs.discovery import Input
+from llm_foundry.shared.inputs.discovery import ResolvedInput
 from llm_foundry.shared.inputs.options import InputOptions
-from llm_foundry.shared.record_stage import Plan, plan_records
+from llm_foundry.shared.record_stage import RecordPlan, plan_records
 from llm_foundry.shared.scheduler.job_files import UNFINISHED
 from llm_foundry.shared.scheduler.preemption import StopRequest
 from llm_foundry.shared.stages.manifest import Manifest, find_manifest, sizes_on_disk
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.output_dir import Folder
-from llm_foundry.shared.stages.runner import last_finished, run_stage
-from llm_foundry.shared.utils.errors import UserError, error_with_code
+from llm_foundry.shared.stages.output_dir import OutputDir
+from llm_foundry.shared.stages.runner import find_last_manifest, run_stage
+from llm_foundry.shared.utils.errors import UserError, make_error
 from llm_foundry.shared.utils.files import digest
-from llm_foundry.shared.utils.hashes import content_hashes
+from llm_foundry.shared.utils.hashes import hash_files
 from llm_foundry.shared.utils.logs import log
 
 
@@ -46,10 +46,10 @@ def run_over_archives(
     archives: Archives,
     out: OutputOptions,
     tasks: TaskOptions,
-    work: Callable[[Plan, Folder], dict[str, Any]],
+    work: Callable[[RecordPlan, OutputDir], dict[str, Any]],
     also_reads: Sequence[str] = (),
 ) -> None:
-    def run(plan: Plan, options: OutputOptions) -> None:
+    def run(plan: RecordPlan, options: OutputOptions) -> None:
         run_stage(plan.job, options, lambda folder: work(plan, folder))
 
     if (crawl := archives.crawl) is None:
@@ -62,8 +62,8 @@ def run_over_archives(
         return
     reading, sources = replace(archives.reading, input=[crawl.crawl]), crawl.archives()
 
-    def plan_for(count: int, options: OutputOptions) -> Plan:
-        inputs = [Input.of(crawl.crawl, sources[:count])]
+    def plan_for(count: int, options: OutputOptions) -> RecordPlan:
+        inputs = [ResolvedInput.of(crawl.crawl, sources[:count])]
         return plan_records(script, settings, reading, options, also_reads, inputs, contents)
 
     if out.remote:  # nothing can be added to it later
@@ -72,7 +72,7 @@ def run_over_archives(
     names, stop, longest = {source.name for source in sources}, StopRequest(), 0.0
     own_settings = digest(plan_for(1, replace(out, append=False)).job.settings)
     while True:
-        earlier = last_finished(out.output) or {"sources": [], "settings": None}
+        earlier = find_last_manifest(out.output) or {"sources": [], "settings": None}
         done = {source["name"] for source in earlier.get("sources", [])}
         # This command's own earlier cycles are continued. Adding to anything else takes --append.
         is_own = bool(done) and done <= names and digest(earlier["settings"]) == own_settings
@@ -91,9 +91,9 @@ def run_over_archives(
             message = (
                 f"Stopped for {reason}, with {len(left) - archives.cycle:,} archives left. The same command continues."
             )
-            raise error_with_code(message, UNFINISHED)
+            raise make_error(message, UNFINISHED)
 
 
 def _is_whole(root: Path, manifest: Manifest) -> bool:
     stored = manifest.get("checksums", {})
-    return bool(sizes_on_disk(root, manifest["files"]) == manifest["files"] and content_hashes(root, stored) == stored)
+    return bool(sizes_on_disk(root, manifest["files"]) == manifest["files"] and hash_files(root, stored) == stored)

@@ -11,11 +11,11 @@ from llm_foundry.shared.executors.batch import Advance
 from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.executors.run import run_units
 from llm_foundry.shared.inputs.units import Unit
-from llm_foundry.shared.record_stage import Plan, UnitOutput
+from llm_foundry.shared.record_stage import RecordPlan, UnitOutput
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.tokens.counter import TokenCounter
-from llm_foundry.shared.utils.languages import language_codes
+from llm_foundry.shared.utils.languages import parse_languages
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class ExtractionOptions:
 def extract(
     archives: Archives, out: OutputOptions, tasks: TaskOptions, pages: PageOptions, options: ExtractionOptions
 ) -> None:
-    languages = language_codes(options.language or [])
+    languages = parse_languages(options.language or [])
     identifier = Identifier.of(options.lid_model or FASTTEXT_176)
     identifier.check_knows(languages)
     least = USUAL_SCORE if options.language_score is None else options.language_score
@@ -37,7 +37,7 @@ def extract(
     finder = TextFinder.of(pages, labeller, archives.reading.skip_damaged)
     counter = TokenCounter.of(options.tokenizer, archives.reading.download_only)
 
-    def work(plan: Plan, folder: Folder) -> dict[str, Any]:
+    def work(plan: RecordPlan, folder: OutputDir) -> dict[str, Any]:
         finder.prepare()
         each = _ExtractUnit(finder, counter, out.keep_rejected, routes=len(languages) != 1)
         return {"kind": "records"} | plan.entries(run_units("extract", plan.items, each, folder, tasks))
@@ -53,7 +53,7 @@ class _ExtractUnit:
     keep_rejected: str
     routes: bool
 
-    def __call__(self, unit: Unit, folder: Folder, advance: Advance) -> dict[str, Any]:
+    def __call__(self, unit: Unit, folder: OutputDir, advance: Advance) -> dict[str, Any]:
         with UnitOutput(folder, unit.name, self.keep_rejected) as output:
             for record in self.finder.texts(unit, output, advance):
                 output.totals.update(self.counter.note(record))

@@ -22,13 +22,13 @@ from llm_foundry.data.filters.identifying.blocks import LanguageFilter
 from llm_foundry.data.filters.identifying.stage import refusal
 from llm_foundry.shared.executors.batch import Advance
 from llm_foundry.shared.inputs.records import Record
-from llm_foundry.shared.inputs.rows import Damage
-from llm_foundry.shared.inputs.units import Unit, damaged, lines_of
+from llm_foundry.shared.inputs.rows import DamagedFile
+from llm_foundry.shared.inputs.units import Unit, damage_error, read_lines
 from llm_foundry.shared.record_stage import UnitOutput
 from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.utils.errors import UserError, first_line
-from llm_foundry.shared.utils.files import cache_folder, digest, gzipped
-from llm_foundry.shared.utils.hashes import files_hash
+from llm_foundry.shared.utils.files import digest, get_cache_dir, open_gzip
+from llm_foundry.shared.utils.hashes import digest_files
 from llm_foundry.shared.utils.logs import log
 
 _EARLY_SCORE = 0.05
@@ -52,7 +52,7 @@ def read_blocklist(path: Path | None) -> list[str]:
     if path is None:
         return []
     domains = []
-    for number, line in lines_of(path):
+    for number, line in read_lines(path):
         entry = line.split("#")[0].strip(' \t\n,;"').lower()
         if match := re.fullmatch(r"(?:https?://)?(?:www\.)?([\w-]+(?:\.[\w-]+)+)/?", entry):
             domains += [match[1], f"www.{match[1]}"]
@@ -81,9 +81,9 @@ class TextFinder:
         return settings_of(self.options) | own | {"lid_models": [model.identity() for model in self._models()]}
 
     def contents(self) -> dict[str, str]:
-        """Return the entries of `Job.contents` for the language identifiers and for datatrove's lists."""
+        """Return the entries of `StageJob.contents` for the language identifiers and for datatrove's lists."""
         found = {name: content for model in self._models() for name, content in model.content().items()}
-        return found | ({"the URL filter's lists": files_hash(stock_lists())} if self.options.url_filter else {})
+        return found | ({"the URL filter's lists": digest_files(stock_lists())} if self.options.url_filter else {})
 
     def _models(self) -> list[Any]:
         return [model for model in (self.language.first, self.language.scorer) if model]
@@ -91,7 +91,7 @@ class TextFinder:
     def prepare(self) -> None:
         """Do once what every task would otherwise do at the same time."""
         if self.options.url_filter:
-            hashed_blocklists(cache_folder())
+            hashed_blocklists(get_cache_dir())
 
     def texts(self, unit: Unit, output: UnitOutput, advance: Advance) -> Iterator[Record]:
         """Count each page as read, and reject it or yield its text."""
@@ -110,9 +110,9 @@ class TextFinder:
                     output.reject(replace(page.record, text="") if page.is_html else page.record, reason)
                 else:
                     yield page.record
-        except Damage as damage:
+        except DamagedFile as damage:
             if not self.skip_damaged:
-                raise damaged(part, damage) from None
+                raise damage_error(part, damage) from None
             log.warning(f"{part.source.location} is damaged after {output.read:,} pages ({damage}). The rest is lost.")
             where = {"file": part.source.name, "records_before": output.read, "error": str(damage)}
             output.read += 1
@@ -122,7 +122,7 @@ class TextFinder:
     def _open_abandoned(output: UnitOutput) -> BinaryIO:
         log.warning(f"Pages that used up --page-seconds are in abandoned/{output.name}.warc.gz, which is an input.")
         file = output.enter_context(output.folder.create(f"abandoned/{output.name}.warc.gz"))
-        stream: Any = output.enter_context(gzipped(file))
+        stream: Any = output.enter_context(open_gzip(file))
         return stream  # type: ignore[no-any-return]
 
     def _extract(self, page: Page) -> str | None:

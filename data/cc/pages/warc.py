@@ -20,10 +20,10 @@ from warcio.statusandheaders import StatusAndHeadersParser, StatusAndHeadersPars
 
 from llm_foundry.shared.executors.batch import Advance
 from llm_foundry.shared.inputs.records import Record
-from llm_foundry.shared.inputs.rows import Damage
-from llm_foundry.shared.inputs.sources import Source, open_raw, unpacked
-from llm_foundry.shared.inputs.units import damage_detected
-from llm_foundry.shared.utils.download import Download
+from llm_foundry.shared.inputs.rows import DamagedFile
+from llm_foundry.shared.inputs.sources import InputFile, decompress, open_raw
+from llm_foundry.shared.inputs.units import detect_damage
+from llm_foundry.shared.utils.download import ResumableDownload
 
 _MOST_HEADER_BYTES = 1 << 20
 _HTML_TYPES = ("text/html", "application/xhtml+xml")
@@ -52,10 +52,10 @@ class _Guard:
         self._limit = self._position + size + _MOST_HEADER_BYTES
 
     def read(self, size: int) -> bytes:
-        with damage_detected():
+        with detect_damage():
             data = self._read_up_to_cut(size)
         if (position := self._position + len(data)) > self._limit:
-            raise Damage(f"a record's header is longer than {_MOST_HEADER_BYTES >> 20} MiB")
+            raise DamagedFile(f"a record's header is longer than {_MOST_HEADER_BYTES >> 20} MiB")
         self._position = position
         return data
 
@@ -75,23 +75,23 @@ class _Guard:
         return self._position
 
 
-def read_pages(source: Source, most_bytes: int, advance: Advance = lambda share: None) -> Iterator[Page]:
-    """Raises `Damage` where the rest of the file cannot be read."""
-    download = Download(source.location) if source.location.startswith(("http://", "https://")) else None
+def read_pages(source: InputFile, most_bytes: int, advance: Advance = lambda share: None) -> Iterator[Page]:
+    """Raises `DamagedFile` where the rest of the file cannot be read."""
+    download = ResumableDownload(source.location) if source.location.startswith(("http://", "https://")) else None
     crawl = match[0] if (match := _CRAWL.search(source.name)) else None
     raw = io.BufferedReader(download, 1 << 20) if download else open_raw(source.location)
-    with damage_detected(), raw, unpacked(raw, source.compression) as stream:
+    with detect_damage(), raw, decompress(raw, source.compression) as stream:
         try:
             for number, entry in enumerate(WARCIterator(guard := _Guard(stream), no_record_parse=True)):
                 if entry.length is None or not entry.rec_headers.get_header("Content-Length", "").isdecimal():
-                    raise Damage(f"record {number + 1} has no length")
+                    raise DamagedFile(f"record {number + 1} has no length")
                 guard.allow(entry.length)
                 wanted = entry.rec_type in ("response", "conversion", "resource", "warcinfo")
                 body = entry.raw_stream.read() if wanted and entry.length <= most_bytes else None
                 while entry.raw_stream.read(1 << 20):
                     pass
                 if entry.raw_stream.limit:
-                    raise Damage("it ends in the middle of a record")
+                    raise DamagedFile("it ends in the middle of a record")
                 guard.allow(0)
                 if entry.rec_type == "warcinfo":
                     crawl = match[0] if (match := _CRAWL.search((body or b"").decode("latin-1"))) else crawl
@@ -99,10 +99,10 @@ def read_pages(source: Source, most_bytes: int, advance: Advance = lambda share:
                     yield _page(entry, body, most_bytes, source, number, crawl)
                 advance(min(raw.tell() / ((download and download.size) or max(source.size, 1)), 1))
         except ArchiveLoadFailed as error:
-            raise Damage(" ".join(str(error).split())[:200].encode("ascii", "backslashreplace").decode()) from None
+            raise DamagedFile(" ".join(str(error).split())[:200].encode("ascii", "backslashreplace").decode()) from None
 
 
-def _page(entry: Any, body: bytes | None, most_bytes: int, source: Source, number: int, crawl: str | None) -> Page:
+def _page(entry: Any, body: bytes | None, most_bytes: int, source: InputFile, number: int, crawl: str | None) -> Page:
     header = entry.rec_headers.get_header
     metadata = {"source": crawl, "url": header("WARC-Target-URI", ""), "date": header("WARC-Date", "")}
     metadata["file_path"] = header("Foundry-File-Path", source.name)

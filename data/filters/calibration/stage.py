@@ -31,10 +31,10 @@ from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.record_stage import plan_records
 from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.utils.errors import UserError
-from llm_foundry.shared.utils.languages import language_code
+from llm_foundry.shared.utils.languages import parse_language
 from llm_foundry.shared.utils.logs import log
 
 FEWEST_DOCUMENTS = 50
@@ -55,7 +55,7 @@ class CalibrationOptions:
 
 
 def calibrate(reading: InputOptions, out: OutputOptions, options: CalibrationOptions) -> None:
-    language = language_code(options.language)
+    language = parse_language(options.language)
     check_word_splitter(language, reading.download_only)
     if identifier := Identifier.of(options.lid_model) if options.lid_model else None:
         identifier.check_knows([language])
@@ -63,7 +63,7 @@ def calibrate(reading: InputOptions, out: OutputOptions, options: CalibrationOpt
     contents = identifier.content() if identifier else {}
     plan = plan_records("data/filters/calibrate.py", settings, reading, out, contents=contents)
 
-    def work(folder: Folder) -> dict[str, Any]:
+    def work(folder: OutputDir) -> dict[str, Any]:
         counts: list[dict[str, Any]] = []
         sample = _sample(plan.texts(folder, out.keep_rejected, counts, "sampling"), options)
         entries = plan.entries(counts)

@@ -12,11 +12,11 @@ from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
 from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.output_dir import Folder
-from llm_foundry.shared.stages.plots import figure
+from llm_foundry.shared.stages.output_dir import OutputDir
+from llm_foundry.shared.stages.plots import save_figure
 from llm_foundry.shared.tokens.counter import TokenCounter
 from llm_foundry.shared.utils.errors import UserError
-from llm_foundry.shared.utils.languages import language_codes
+from llm_foundry.shared.utils.languages import parse_languages
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class ChatOptions:
 def clean_conversations(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, options: ChatOptions) -> None:
     if (options.min_length or options.max_length) and not options.tokenizer:
         raise UserError("--min-length and --max-length need --tokenizer.")
-    languages = [code.split("_")[0] for code in language_codes(options.language or [])]
+    languages = [code.split("_")[0] for code in parse_languages(options.language or [])]
     if unknown := set(languages) - rules.TRANSLATED_KEYWORDS.keys():
         raise UserError(
             f"No translated keywords are known for {unknown.pop()}, only {', '.join(rules.TRANSLATED_KEYWORDS)}."
@@ -48,9 +48,9 @@ def clean_conversations(reading: InputOptions, out: OutputOptions, tasks: TaskOp
     plan = plan_records("data/filters/conversations.py", settings_of(options) | counter.settings(), reading, out)
     unit = "tokens" if counter.backend else "words"
 
-    def plot(folder: Folder, counts: dict[str, Any]) -> None:
+    def plot(folder: OutputDir, counts: dict[str, Any]) -> None:
         if lengths := sorted((int(start), count) for start, count in counts.get("lengths", {}).items()):
-            with figure(folder, "lengths.png") as axes:
+            with save_figure(folder, "lengths.png") as axes:
                 starts, heights = zip(*lengths, strict=True)
                 axes.bar(starts, heights, [_bin_width(start) for start in starts], align="edge")
                 axes.set(xscale="log", xlabel=f"{unit} in a kept conversation", ylabel="conversations")

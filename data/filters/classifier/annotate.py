@@ -11,7 +11,7 @@ import torch
 
 from llm_foundry.data.filters.classifier.scorer import LOWEST, Scorer, whole_score
 from llm_foundry.shared.executors.options import TaskOptions
-from llm_foundry.shared.inputs.discovery import discover
+from llm_foundry.shared.inputs.discovery import discover_inputs
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.models.files import download_models, model_folder, model_identity
@@ -24,7 +24,7 @@ _BATCHES_SORTED_AT_ONCE = 64
 
 
 def download_for(model: str, reading: InputOptions) -> None:
-    discover(reading)
+    discover_inputs(reading)
     download_models([model])
 
 

@@ -13,11 +13,11 @@ from tokenizers import Tokenizer
 from transformers import AutoModelForSequenceClassification
 from transformers.utils import logging as transformers_logging
 
-from llm_foundry.shared.chats.encoder import ChatEncoder, Unusable
+from llm_foundry.shared.chats.encoder import BadChat, ChatEncoder
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.models.names import check_pretrained
 from llm_foundry.shared.models.tokenizer import load_tokenizer, plain_backend
-from llm_foundry.shared.scheduler.environment import gpu_complaint
+from llm_foundry.shared.scheduler.environment import unusable_gpu_error
 from llm_foundry.shared.training.openmp import spin_only_when_idle
 from llm_foundry.shared.utils.errors import FoundryError, UserError, first_line
 
@@ -30,7 +30,7 @@ Ids = NDArray[np.int32]
 def own_device() -> torch.device:
     """Return this worker's GPU. A pool numbers its processes in turn, so each gets another."""
     if not torch.cuda.is_available():
-        if complaint := gpu_complaint(torch.version.cuda):
+        if complaint := unusable_gpu_error(torch.version.cuda):
             raise FoundryError(complaint)
         return torch.device("cpu")
     number = multiprocessing.current_process().name.rpartition("-")[2]
@@ -88,7 +88,7 @@ class Scorer:
         if record.fields is not None and self.tokenizer.chat_template:
             try:
                 ids = self._chats.whole(record.fields["messages"], most_characters)
-            except Unusable as problem:
+            except BadChat as problem:
                 raise UserError(f"The chat template of --model refuses record {record.id}: {problem.args[1]}") from None
             return ids[-self.max_length :] if self.tokenizer.truncation_side == "left" else ids[: self.max_length]
         if record.fields is not None:

@@ -13,17 +13,17 @@ from llm_foundry.data.filters.classifier.scorer import HIGHEST, LOWEST, Ids, Sco
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.models.files import model_folder, model_identity
 from llm_foundry.shared.models.tokenizer import pin_tokenizer
-from llm_foundry.shared.record_stage import Plan, plan_records
+from llm_foundry.shared.record_stage import RecordPlan, plan_records
 from llm_foundry.shared.scheduler.preemption import StopRequest
 from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.output_dir import WORK, Folder
+from llm_foundry.shared.stages.output_dir import WORK, OutputDir
 from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.training.openmp import spin_only_when_idle
 from llm_foundry.shared.utils.errors import StoppedEarly, UserError
-from llm_foundry.shared.utils.holdout import DRAWS, content_key
+from llm_foundry.shared.utils.holdout import DRAWS, hash_content
 from llm_foundry.shared.utils.logs import log
-from llm_foundry.shared.utils.progress import progress
+from llm_foundry.shared.utils.progress import show_progress
 from llm_foundry.shared.utils.seeds import derive_seed
 
 CLASSES = HIGHEST - LOWEST + 1
@@ -72,7 +72,7 @@ def train_classifier(reading: InputOptions, out: OutputOptions, options: Learnin
     settings = settings_of(options, without=["batch_size"]) | {"model": model_identity(source), "holdout_by": "text"}
     plan = plan_records("data/filters/train_classifier.py", settings, reading, out, [options.model])
 
-    def work(folder: Folder) -> dict[str, Any]:
+    def work(folder: OutputDir) -> dict[str, Any]:
         torch.manual_seed(options.seed)
         scorer = Scorer.load(str(source), options.max_length, new_head=True)
         pin_tokenizer(scorer.tokenizer, scorer.model.config)
@@ -100,7 +100,7 @@ def train_classifier(reading: InputOptions, out: OutputOptions, options: Learnin
 
 
 def _read(
-    plan: Plan, folder: Folder, scorer: Scorer, options: LearningOptions, keep_rejected: str, counts: list[Any]
+    plan: RecordPlan, folder: OutputDir, scorer: Scorer, options: LearningOptions, keep_rejected: str, counts: list[Any]
 ) -> tuple[Examples, NDArray[np.float64]]:
     """Also returns a number from 0 to 1 for each example, which its text and the seed decide."""
     rows, targets, draws = [], [], []
@@ -112,7 +112,7 @@ def _read(
         else:
             rows += scorer.encode([record])
             targets.append(score - LOWEST)
-            draws.append(content_key(f"{options.seed}/{record.plain_text()}".encode()) / DRAWS)
+            draws.append(hash_content(f"{options.seed}/{record.plain_text()}".encode()) / DRAWS)
     examples = Examples(rows, np.array(targets, np.float32))
     if len(rows) < 10 or len(set(examples.classes())) < 2:
         raise UserError(
@@ -158,7 +158,7 @@ class _Run:
     options: LearningOptions
     training: Examples
     held_out: Examples
-    folder: Folder
+    folder: OutputDir
     fingerprint: str
     history: list[dict[str, Any]] = field(default_factory=list)
     best_weights: dict[str, torch.Tensor] = field(default_factory=dict)
@@ -174,7 +174,7 @@ class _Run:
         optimizer = torch.optim.AdamW(learning.values(), options.learning_rate, weight_decay=0)
         per_epoch = math.ceil(len(self.training.rows) / options.global_batch_size)
         last, done, order = per_epoch * options.epochs, self._restore(optimizer), np.empty(0, np.int64)
-        with progress("training", last, done) as report:
+        with show_progress("training", last, done) as report:
             for step in range(done + 1, last + 1):
                 epoch, place = divmod(step - 1, per_epoch)
                 if place == 0 or not len(order):

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from llm_foundry.data.filters.duplicates.signatures import ENTRY
 from llm_foundry.shared.executors.batch import Advance
-from llm_foundry.shared.stages.output_dir import WORK, Folder
+from llm_foundry.shared.stages.output_dir import WORK, OutputDir
 from llm_foundry.shared.utils.files import allow_open_files
 
 MEMBER = np.dtype([("document", "<i8"), ("first", "<i8"), ("size", "<i8")])
@@ -33,7 +33,7 @@ class MatchBucket:
     """Each signature file, in this stage's folder or another's, with the number of documents before its unit."""
     documents: int
 
-    def __call__(self, bucket: int, folder: Folder, advance: Advance) -> dict[str, Any]:
+    def __call__(self, bucket: int, folder: OutputDir, advance: Advance) -> dict[str, Any]:
         count = self.documents // KEYS_AT_ONCE + 1
         bounds = np.array([(part << 64) // count for part in range(1, count)], np.uint64)
         names = [f"{WORK}/pairs/{bucket:03d}-{part:05d}.npy" for part in range(count)]
@@ -61,7 +61,7 @@ def _pairs(entries: NDArray[np.void]) -> NDArray[np.int64]:
     return np.stack([entries["document"][:-1][same], entries["document"][1:][same]])
 
 
-def write_clusters(pair_files: list[str], folder: Folder, advance: Advance) -> dict[str, Any]:
+def write_clusters(pair_files: list[str], folder: OutputDir, advance: Advance) -> dict[str, Any]:
     """Write every document that has a duplicate, in order, with its cluster's first document and size."""
     documents = first = np.empty(0, np.int64)
     waiting: list[NDArray[np.int64]] = []

@@ -10,21 +10,21 @@ from llm_foundry.data.filters.duplicates.signatures import MinhashSettings, Stor
 from llm_foundry.shared.executors.batch import Advance
 from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.executors.run import run_units
-from llm_foundry.shared.record_stage import Plan
+from llm_foundry.shared.record_stage import RecordPlan
 from llm_foundry.shared.stages.manifest import (
     Manifest,
     check_hashes,
     check_sizes,
     check_version,
     find_manifest,
+    hash_stage,
     sizes_on_disk,
-    stage_content,
-    unfinished,
+    unfinished_error,
 )
-from llm_foundry.shared.stages.output_dir import Folder, Item
-from llm_foundry.shared.utils.config import differences
+from llm_foundry.shared.stages.output_dir import OutputDir, WorkItem
+from llm_foundry.shared.utils.config import diff_settings
 from llm_foundry.shared.utils.errors import UserError
-from llm_foundry.shared.utils.hashes import checksum, forget_hash
+from llm_foundry.shared.utils.hashes import compute_checksum, forget_hash
 
 FORMAT_VERSION = 1
 _FILES_CHECKED_AT_ONCE = 256
@@ -48,11 +48,11 @@ class SignedOutput:
     @classmethod
     def open(cls, root: Path, settings: MinhashSettings, manifest: Manifest | None = None) -> "SignedOutput":
         if not (manifest := manifest or find_manifest(root)):
-            raise unfinished(root) if root.is_dir() else UserError(f"{root}: no such folder.")
+            raise unfinished_error(root) if root.is_dir() else UserError(f"{root}: no such folder.")
         if not (listed := manifest.get("signatures")):
             raise UserError(f"{root} holds no signatures. minhash.py and fineweb2.py keep them.")
         check_version(listed, FORMAT_VERSION, f"{root}/signatures")
-        if changes := differences(listed["settings"], settings.hashing()):
+        if changes := diff_settings(listed["settings"], settings.hashing()):
             raise UserError(f"The signatures in {root} were made with other settings ({'; '.join(changes)}).")
         check_sizes(manifest, sizes_on_disk(root, (name for unit in listed["units"] for name in unit["runs"])), root)
         return cls(root, manifest)
@@ -99,14 +99,14 @@ class Against:
     def settings(self) -> dict[str, Any]:
         return {"against": [output.fingerprint for output in self.outputs]} if self.outputs else {}
 
-    def and_own(self, plan: Plan, root: Path, settings: MinhashSettings) -> list[SignedOutput]:
+    def and_own(self, plan: RecordPlan, root: Path, settings: MinhashSettings) -> list[SignedOutput]:
         """Return all that comes before a job's units: these outputs, and then the one that it adds to."""
         return self.outputs + ([SignedOutput.open(root, settings, plan.earlier)] if plan.earlier else [])
 
 
 def contents_of_outputs(outputs: Sequence[SignedOutput]) -> dict[str, str]:
-    """Return their entries of `Job.contents`."""
-    return {name: content for output in outputs for name, content in stage_content(output.manifest).items()}
+    """Return their entries of `StageJob.contents`."""
+    return {name: content for output in outputs for name, content in hash_stage(output.manifest).items()}
 
 
 def refuse_overlaps(outputs: Sequence[SignedOutput]) -> None:
@@ -120,9 +120,9 @@ def refuse_overlaps(outputs: Sequence[SignedOutput]) -> None:
         seen |= dict.fromkeys(output.covers(), output.root)
 
 
-def check_signatures(outputs: Sequence[SignedOutput], plan: Plan, folder: Folder, tasks: TaskOptions) -> None:
+def check_signatures(outputs: Sequence[SignedOutput], plan: RecordPlan, folder: OutputDir, tasks: TaskOptions) -> None:
     """Refuse damaged signatures, which would keep duplicates or remove other documents without any error."""
-    items: list[Item[_Checksums]] = []
+    items: list[WorkItem[_Checksums]] = []
     for output in outputs:
         stored = output.manifest.get("checksums", {})  # the first release stored none
         names = [name for unit in output.manifest["signatures"]["units"] for name in unit["runs"] if name in stored]
@@ -130,7 +130,7 @@ def check_signatures(outputs: Sequence[SignedOutput], plan: Plan, folder: Folder
             files = {name: output.root.absolute() / name for name in names[start : start + _FILES_CHECKED_AT_ONCE]}
             expected = {"script": output.manifest["script"], "checksums": {name: stored[name] for name in files}}
             group = _Checksums(output.root, files, expected)
-            items.append(Item(f"{len(items):05d}", plan.job.fingerprint, len(files), group))
+            items.append(WorkItem(f"{len(items):05d}", plan.job.fingerprint, len(files), group))
     run_units("checksums", items, _check, folder, tasks)
 
 
@@ -142,10 +142,10 @@ class _Checksums:
     """The part of it that is about these files."""
 
 
-def _check(group: _Checksums, folder: Folder, advance: Advance) -> dict[str, Any]:
+def _check(group: _Checksums, folder: OutputDir, advance: Advance) -> dict[str, Any]:
     for number, (name, path) in enumerate(group.files.items()):
         try:
-            check_hashes(group.manifest, {name: checksum(path)}, group.root)
+            check_hashes(group.manifest, {name: compute_checksum(path)}, group.root)
         except UserError:
             forget_hash(path)
             raise

@@ -11,12 +11,12 @@ from pathlib import Path
 
 from llm_foundry.data.filters.duplicates.earlier import SignedOutput
 from llm_foundry.data.filters.duplicates.signatures import MinhashSettings, Stored
-from llm_foundry.shared.inputs.discovery import Input, discover
+from llm_foundry.shared.inputs.discovery import ResolvedInput, discover_inputs
 from llm_foundry.shared.inputs.options import InputOptions
-from llm_foundry.shared.inputs.units import Part, Unit
-from llm_foundry.shared.record_stage import Plan
+from llm_foundry.shared.inputs.units import FilePart, Unit
+from llm_foundry.shared.record_stage import RecordPlan
 from llm_foundry.shared.stages.manifest import Manifest, find_manifest
-from llm_foundry.shared.stages.output_dir import Item
+from llm_foundry.shared.stages.output_dir import WorkItem
 from llm_foundry.shared.utils.errors import UserError
 
 
@@ -31,14 +31,16 @@ class Joined:
 
 def find_inputs(
     reading: InputOptions, output: Path, settings: MinhashSettings
-) -> list[tuple[Input, SignedOutput | None]]:
+) -> list[tuple[ResolvedInput, SignedOutput | None]]:
     """Return each input, and its signatures if it is to be joined."""
     # An output that kept no record is no input to other stages, but its copies count here.
     empty = {spec for spec in reading.input if _kept_nothing(Path(spec), settings)}
-    others = iter(discover(replace(reading, input=[spec for spec in reading.input if spec not in empty]), output))
-    inputs: list[tuple[Input, SignedOutput | None]] = []
+    others = iter(
+        discover_inputs(replace(reading, input=[spec for spec in reading.input if spec not in empty]), output)
+    )
+    inputs: list[tuple[ResolvedInput, SignedOutput | None]] = []
     for spec in reading.input:
-        found = Input.of(spec, []) if spec in empty else next(others)
+        found = ResolvedInput.of(spec, []) if spec in empty else next(others)
         if signed := SignedOutput.open(Path(spec), settings) if spec in empty else _as_output(found, settings):
             identity = found.identities[0] if found.identities else {"fingerprint": signed.fingerprint}
             found = replace(found, identities=[identity | {"joined": True}])
@@ -58,7 +60,7 @@ def _kept_nothing(root: Path, settings: MinhashSettings) -> bool:
     return not any(name.startswith("data/") for name in manifest["files"])
 
 
-def _as_output(found: Input, settings: MinhashSettings) -> SignedOutput | None:
+def _as_output(found: ResolvedInput, settings: MinhashSettings) -> SignedOutput | None:
     part, *others = [identity.get("part") for identity in found.identities]
     if others or part not in ("data", f"data/{settings.language}") or not found.portion.whole or "://" in found.spec:
         return None
@@ -69,13 +71,13 @@ def _as_output(found: Input, settings: MinhashSettings) -> SignedOutput | None:
 
 
 def plan_join(
-    plan: Plan, inputs: Sequence[tuple[Input, SignedOutput | None]], before: Sequence[SignedOutput]
-) -> tuple[Plan, list[SignedOutput], dict[str, Joined]]:
+    plan: RecordPlan, inputs: Sequence[tuple[ResolvedInput, SignedOutput | None]], before: Sequence[SignedOutput]
+) -> tuple[RecordPlan, list[SignedOutput], dict[str, Joined]]:
     """Give each joined output the units that it had itself. Also returns those outputs, and their units by name."""
     starting_at = defaultdict(list)
     for unit in plan.units:
         starting_at[unit.parts[0].source.location].append(unit)
-    groups: list[tuple[Sequence[Part], Joined | None]] = []
+    groups: list[tuple[Sequence[FilePart], Joined | None]] = []
     outputs: list[SignedOutput] = []
     for found, output in inputs:
         units = [unit for source in found.sources for unit in starting_at[source.location]]
@@ -92,12 +94,12 @@ def plan_join(
         return plan, [], {}
     first_number = plan.earlier["units"] if plan.earlier else 0
     numbered = [Unit(number, tuple(parts)) for number, (parts, _) in enumerate(groups, first_number)]
-    items = [Item(unit.name, plan.job.fingerprint, unit.size, unit) for unit in numbered]
+    items = [WorkItem(unit.name, plan.job.fingerprint, unit.size, unit) for unit in numbered]
     joined = {unit.name: each for unit, (_, each) in zip(numbered, groups, strict=True) if each}
     return replace(plan, items=items), outputs, joined
 
 
-def _units_of(output: SignedOutput, files: Sequence[Unit], first_id: int) -> Iterator[tuple[list[Part], Joined]]:
+def _units_of(output: SignedOutput, files: Sequence[Unit], first_id: int) -> Iterator[tuple[list[FilePart], Joined]]:
     parts = defaultdict(list)
     for (part,) in (file.parts for file in files):
         parts[int(Path(part.source.location).name.split(".")[0])].append(part)

@@ -25,19 +25,19 @@ from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.executors.run import run_units
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.record_stage import SAMPLE_PER_REASON
-from llm_foundry.shared.stages.lock import exclusive
+from llm_foundry.shared.stages.lock import lock_output
 from llm_foundry.shared.stages.manifest import MANIFEST
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.output_dir import WORK, Folder, Item
+from llm_foundry.shared.stages.output_dir import WORK, OutputDir, WorkItem
 from llm_foundry.shared.stages.runner import LOCK
 from llm_foundry.shared.utils.errors import UserError, first_line
-from llm_foundry.shared.utils.files import gzipped, sync
+from llm_foundry.shared.utils.files import fsync, open_gzip
 
 _REVISED, _SUPERSEDED = f"{WORK}/revised", f"{WORK}/superseded"
 
 
 def revise(
-    own: SignedOutput, first_id: int, stop_id: int, key: str, folder: Folder, tasks: TaskOptions
+    own: SignedOutput, first_id: int, stop_id: int, key: str, folder: OutputDir, tasks: TaskOptions
 ) -> list[dict[str, Any]]:
     """Rewrite the files of `own`, whose documents are numbered from `first_id`. Returns what to add to its counts."""
     clusters, files = Clusters(folder.root), defaultdict(list)
@@ -52,7 +52,7 @@ def revise(
         name, stop = f"{number:05d}", start + unit.read["documents"]
         firsts = clusters.members(start, stop)["first"]
         if (grown.searchsorted(firsts, "right") > grown.searchsorted(firsts)).any():
-            items.append(Item(name, key, stop - start, (name, files[name])))
+            items.append(WorkItem(name, key, stop - start, (name, files[name])))
         start = stop
     reads = [MEMBERS_FILE, *(name for item in items for name in item.unit[1])]
     each = _ReviseUnit(own.manifest["settings"]["keep_rejected"], "tokens" in own.manifest["counts"])
@@ -61,7 +61,7 @@ def revise(
     return [result["counts"] for result in revised]
 
 
-def _swap(names: Sequence[str], own: SignedOutput, folder: Folder) -> None:
+def _swap(names: Sequence[str], own: SignedOutput, folder: OutputDir) -> None:
     """Keep the superseded files until the manifest is written, for `undo_revision`."""
     for name in names:
         if name in own.manifest["files"]:
@@ -77,13 +77,13 @@ def undo_revision(out: OutputOptions) -> None:
     root, kept = out.output, out.output / _SUPERSEDED
     if out.dry_run or not kept.exists() or (root / MANIFEST).exists():
         return
-    with exclusive(root / LOCK, root):
+    with lock_output(root / LOCK, root):
         if kept.exists() and not (root / MANIFEST).exists():
             names = [path.relative_to(kept) for path in kept.rglob("*") if path.is_file()]
             for name in names:
                 (kept / name).replace(root / name)
             for parent in {(root / name).parent for name in names}:
-                sync(parent)
+                fsync(parent)
             shutil.rmtree(kept)
 
 
@@ -92,7 +92,7 @@ class _ReviseUnit:
     keep_rejected: str
     counts_tokens: bool
 
-    def __call__(self, unit: tuple[str, list[str]], folder: Folder, advance: Advance) -> dict[str, Any]:
+    def __call__(self, unit: tuple[str, list[str]], folder: OutputDir, advance: Advance) -> dict[str, Any]:
         name, files = unit
         clusters, rejected = Clusters(folder.root), f"rejected/{name}.jsonl.gz"
         removed: list[Record] = []
@@ -144,6 +144,6 @@ def _records(path: Path) -> Iterator[Record]:
         raise UserError(f"{path} is damaged ({first_line(error)}). Restore it from a copy.") from None
 
 
-def _write(folder: Folder, name: str, records: Iterable[Record]) -> None:
-    with folder.create(f"{_REVISED}/{name}") as raw, gzipped(raw) as file:
+def _write(folder: OutputDir, name: str, records: Iterable[Record]) -> None:
+    with folder.create(f"{_REVISED}/{name}") as raw, open_gzip(raw) as file:
         file.writelines(record.to_line() for record in records)

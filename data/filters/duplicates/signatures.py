@@ -18,7 +18,7 @@ from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import Record, read_records
 from llm_foundry.shared.inputs.units import Unit
 from llm_foundry.shared.stages.fingerprint import settings_of
-from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.utils.files import digest
 
 ENTRY = np.dtype([("high", "<u8"), ("low", "<u8"), ("document", "<i8")])
@@ -85,7 +85,7 @@ class Checksum:
 class RunWriter:
     """Writes a unit's signatures as files of (buckets, documents) entries, each bucket sorted by key."""
 
-    def __init__(self, folder: Folder, unit: str, buckets: int) -> None:
+    def __init__(self, folder: OutputDir, unit: str, buckets: int) -> None:
         self._folder, self._unit, self._buckets = folder, unit, buckets
         self._checksum, self._entries = Checksum(), bytearray()
         self._runs: list[str] = []
@@ -155,7 +155,7 @@ class SignUnit:
             if (found := by_content.get((self.content(unit), all_bytes)))
         }
 
-    def __call__(self, unit: Unit, folder: Folder, advance: Advance) -> dict[str, Any]:
+    def __call__(self, unit: Unit, folder: OutputDir, advance: Advance) -> dict[str, Any]:
         if stored := self.known.get(unit.name):
             runs = [run_name(unit.name, number) for number in range(len(stored.runs))]
             for name, path in zip(runs, stored.runs, strict=True):

@@ -26,17 +26,17 @@ from llm_foundry.data.filters.words.splitters import check_word_splitter
 from llm_foundry.shared.executors.batch import Advance
 from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.executors.run import run_units
-from llm_foundry.shared.inputs.discovery import discover
+from llm_foundry.shared.inputs.discovery import discover_inputs
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.inputs.units import Unit
-from llm_foundry.shared.record_stage import Plan, UnitOutput, plan_records
+from llm_foundry.shared.record_stage import RecordPlan, UnitOutput, plan_records
 from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.output_dir import Folder, Item
+from llm_foundry.shared.stages.output_dir import OutputDir, WorkItem
 from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.utils.errors import UserError
-from llm_foundry.shared.utils.languages import language_code
+from llm_foundry.shared.utils.languages import parse_language
 from llm_foundry.shared.utils.logs import log
 
 SCRIPT = "data/filters/minhash.py"
@@ -50,10 +50,10 @@ def remove_duplicates(
     against: Sequence[Path] = (),
     reuse: Sequence[Path] = (),
 ) -> None:
-    settings = replace(settings, language=language_code(settings.language))
+    settings = replace(settings, language=parse_language(settings.language))
     check_word_splitter(settings.language, reading.download_only)
     if reading.download_only:
-        discover(reading)
+        discover_inputs(reading)
         return
     undo_revision(out)
     others = Against.of(against, settings, [settings.language])
@@ -65,7 +65,7 @@ def remove_duplicates(
     before = others.and_own(plan, out.output, settings)
     plan, joined_outputs, joined = plan_join(plan, inputs, before)
 
-    def work(folder: Folder) -> dict[str, Any]:
+    def work(folder: OutputDir) -> dict[str, Any]:
         refuse_overlaps([*before, *joined_outputs])
         check_signatures([*before, *joined_outputs, *reused], plan, folder, tasks)
 
@@ -128,7 +128,7 @@ class SignedUnit:
 class Clustering:
     """The steps that span all units. Documents are numbered through the outputs `before`, and then the job's units."""
 
-    plan: Plan
+    plan: RecordPlan
     before: Sequence[SignedOutput]
     signed: Sequence[dict[str, Any]]
     settings: MinhashSettings
@@ -138,7 +138,7 @@ class Clustering:
     def _first_id(self) -> int:
         return sum(output.documents for output in (self.before[:-1] if self.plan.earlier else self.before))
 
-    def find(self, folder: Folder, tasks: TaskOptions) -> tuple[list[Item[SignedUnit]], dict[str, Any]]:
+    def find(self, folder: OutputDir, tasks: TaskOptions) -> tuple[list[WorkItem[SignedUnit]], dict[str, Any]]:
         """Match and cluster. Returns the units to remove from, and the manifest's entries."""
         plan, signed = self.plan, self.signed
         whole_job = plan.job.fingerprint  # the key of work that depends on every unit
@@ -148,21 +148,21 @@ class Clustering:
         *starts, documents = accumulate((count for _, count in everything), initial=0)
 
         runs = [(name, start) for (names, _), start in zip(everything, starts, strict=True) for name in names]
-        buckets = [Item(f"{bucket:03d}", whole_job, 100, bucket) for bucket in range(self.settings.buckets)]
+        buckets = [WorkItem(f"{bucket:03d}", whole_job, 100, bucket) for bucket in range(self.settings.buckets)]
         own = [name for result in signed for name in result["runs"]]
         matched = run_units("buckets", buckets, MatchBucket(runs, documents), folder, tasks, own)
         pairs = [name for result in matched for name in result["pairs"]]
-        (found,) = run_units("clusters", [Item("all", whole_job, 100, pairs)], write_clusters, folder, tasks, pairs)
+        (found,) = run_units("clusters", [WorkItem("all", whole_job, 100, pairs)], write_clusters, folder, tasks, pairs)
 
         removals = [
-            Item(unit.name, whole_job, unit.size, SignedUnit(unit, start, result["read"]))
+            WorkItem(unit.name, whole_job, unit.size, SignedUnit(unit, start, result["read"]))
             for unit, start, result in zip(plan.units, starts[len(stored) :], signed, strict=True)
         ]
         units = [*(plan.earlier["signatures"]["units"] if plan.earlier else []), *signed]
         listed = listing(self.settings, self.languages, self._first_id, units)
         return removals, {"clusters": found["clusters"], "signatures": listed}
 
-    def revise_earlier(self, folder: Folder, tasks: TaskOptions) -> list[dict[str, Any]]:
+    def revise_earlier(self, folder: OutputDir, tasks: TaskOptions) -> list[dict[str, Any]]:
         """Update the records that the job adds to, as its last step. Returns what to add to the counts."""
         if not self.plan.earlier:
             return []
@@ -177,7 +177,7 @@ class _RemoveFromUnit:
     keep_rejected: str
     joined: dict[str, Joined]
 
-    def __call__(self, signed: SignedUnit, folder: Folder, advance: Advance) -> dict[str, Any]:
+    def __call__(self, signed: SignedUnit, folder: OutputDir, advance: Advance) -> dict[str, Any]:
         with UnitOutput(folder, signed.unit.name, self.keep_rejected) as output:
             records = output.records(signed.unit, self.reading, advance)
             if joined := self.joined.get(signed.unit.name):

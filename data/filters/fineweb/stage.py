@@ -20,7 +20,7 @@ from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_record
 from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.tokens.counter import TokenCounter
-from llm_foundry.shared.utils.languages import language_code
+from llm_foundry.shared.utils.languages import parse_language
 
 
 def filter_quality(
@@ -31,7 +31,7 @@ def filter_quality(
     thresholds_path: Path | None,
     tokenizer: str | None = None,
 ) -> None:
-    language = language_code(language)
+    language = parse_language(language)
     check_word_splitter(language, reading.download_only)
     thresholds = load_thresholds(language, thresholds_path, reading.download_only)
     counter = TokenCounter.of(tokenizer, reading.download_only)

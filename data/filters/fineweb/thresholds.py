@@ -8,10 +8,10 @@ from http.client import HTTPException
 from pathlib import Path
 from typing import Any, ClassVar
 
-from llm_foundry.shared.stages.manifest import STATE, find_manifest, unfinished
+from llm_foundry.shared.stages.manifest import STATE_DIR, find_manifest, unfinished_error
 from llm_foundry.shared.utils.config import MAX_CONFIG_BYTES, build, parse_config, read_config
 from llm_foundry.shared.utils.errors import UserError, suggest
-from llm_foundry.shared.utils.files import atomic_write, cache_folder, is_offline
+from llm_foundry.shared.utils.files import atomic_write, get_cache_dir, is_offline
 from llm_foundry.shared.utils.logs import log
 
 # One commit, because FineWeb-2 has revised its thresholds and a corpus must not depend on the day.
@@ -68,8 +68,8 @@ def load_thresholds(language: str, path: Path | None, download_only: bool = Fals
         path = _download(language)
     known: dict[str, Any]
     if path.is_dir():
-        if (path / STATE).exists() and find_manifest(path) is None:
-            raise unfinished(path)
+        if (path / STATE_DIR).exists() and find_manifest(path) is None:
+            raise unfinished_error(path)
         folder = path / "configs" if (path / "configs").is_dir() else path  # a clone of FineWeb-2 works too
         files = (file for file in folder.iterdir() if file.suffix.lower() in (".yml", ".yaml"))
         known = {language if file.stem.lower() == language.lower() else file.stem: file for file in files}
@@ -98,7 +98,7 @@ def _checked(values: Any, where: str) -> Thresholds:
 
 
 def _download(language: str) -> Path:
-    path = cache_folder() / f"fineweb-2-{REVISION}" / f"{language}.yml"
+    path = get_cache_dir() / f"fineweb-2-{REVISION}" / f"{language}.yml"
     if path.exists():
         return path
     url = f"{PUBLISHED}/{language}.yml"

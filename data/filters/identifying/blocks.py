@@ -10,7 +10,7 @@ from datatrove.data import Document
 from datatrove.pipeline.filters.base_filter import BaseFilter
 
 from llm_foundry.shared.utils.errors import UserError
-from llm_foundry.shared.utils.languages import known_code, script_share
+from llm_foundry.shared.utils.languages import find_language, script_share
 
 USUAL_SCORE = 0.65
 ENGLISH = "eng_Latn"
@@ -86,7 +86,7 @@ class Langdetect:
 
 
 def _langdetect_code(name: str) -> str:
-    return known_code(name) or name
+    return find_language(name) or name
 
 
 @functools.cache

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from llm_foundry.shared.utils.errors import UserError, first_line, suggest
-from llm_foundry.shared.utils.files import cache_folder, file_identity
-from llm_foundry.shared.utils.hashes import file_content
-from llm_foundry.shared.utils.languages import in_its_script, known_code, scripts_of
+from llm_foundry.shared.utils.files import get_cache_dir, identify_file
+from llm_foundry.shared.utils.hashes import hash_by_identity
+from llm_foundry.shared.utils.languages import find_language, get_script_variants, pick_by_script
 
 FASTTEXT_176, GLOTLID = "fasttext-176", "glotlid"
 FASTTEXT_176_URL = "https://dl.fbaipublicfiles.com/fasttext/supervised-models/lid.176.bin"
@@ -29,7 +29,7 @@ class Identifier:
         if name.lower() == FASTTEXT_176:
             from llm_foundry.shared.utils.download import download_once
 
-            return cls(download_once(FASTTEXT_176_URL, cache_folder() / "models/lid.176.bin", _check_file))
+            return cls(download_once(FASTTEXT_176_URL, get_cache_dir() / "models/lid.176.bin", _check_file))
         if name.lower() == GLOTLID:
             from huggingface_hub import hf_hub_download
 
@@ -44,11 +44,11 @@ class Identifier:
         return cls(path)
 
     def identity(self) -> str:
-        return file_identity(self.path)
+        return identify_file(self.path)
 
     def content(self) -> dict[str, str]:
-        """Return its entry of `Job.contents`. `identity` only samples a large file."""
-        return file_content(self.path)
+        """Return its entry of `StageJob.contents`. `identity` only samples a large file."""
+        return hash_by_identity(self.path)
 
     def check_knows(self, languages: list[str]) -> None:
         """Refuse a language that the model could never answer with, since nothing would be kept."""
@@ -64,7 +64,7 @@ class Identifier:
         found = model.predict(line, -1, LEAST_ALTERNATIVE, "strict") or model.predict(line, 1, 0.0, "strict")
         scores: dict[str, float] = {}
         for score, label in found:
-            scores.setdefault(in_its_script(_candidates(label), text), score)
+            scores.setdefault(pick_by_script(_candidates(label), text), score)
         return scores or {"und_Zyyy": 0.0}
 
 
@@ -73,8 +73,8 @@ def _candidates(label: str) -> tuple[str, ...]:
     """Return the codes that a label may stand for, the usual one first."""
     if "_" in (name := label.removeprefix("__label__")):  # GlotLID's are FineWeb-2's
         return (name,)
-    code = known_code(_WIKIPEDIA.get(name, name))
-    return scripts_of(code) if code else scripts_of(f"{_WIKIPEDIA.get(name, name)}_Latn")
+    code = find_language(_WIKIPEDIA.get(name, name))
+    return get_script_variants(code) if code else get_script_variants(f"{_WIKIPEDIA.get(name, name)}_Latn")
 
 
 def _check_file(path: Path) -> None:

@@ -17,7 +17,7 @@ from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
 from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.utils.errors import UserError
-from llm_foundry.shared.utils.languages import language_codes
+from llm_foundry.shared.utils.languages import parse_languages
 
 USUAL_SCRIPT_SHARE = 0.85
 
@@ -39,7 +39,7 @@ def refusal(block: BaseFilter, record: Record) -> str | None:
 
 
 def filter_language(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, options: LanguageOptions) -> None:
-    languages = language_codes(options.language)
+    languages = parse_languages(options.language)
     if options.method != "fasttext" and (options.lid_model or options.thresholds):
         raise UserError("--lid-model and --thresholds are for --method fasttext.")
     settings: dict[str, Any] = {"method": options.method, "invert": options.invert}

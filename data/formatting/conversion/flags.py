@@ -3,11 +3,11 @@
 import argparse
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.utils.units import count_or_share, mebibytes, token_budget
+from llm_foundry.shared.utils.units import parse_count_or_share, parse_memory, parse_token_count
 
 
 def proper_share(text: str) -> float:
-    if (share := count_or_share(text)) >= 1:
+    if (share := parse_count_or_share(text)) >= 1:
         raise argparse.ArgumentTypeError(f"'{text}' is not a share below 1, such as 0.05 or 5%")
     return share
 
@@ -17,8 +17,8 @@ def add_reshaping_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_output_flags(parser, "folder for the records", rejects=True, appends=True, urls=True)
     add = parser.add_argument
     add("--format", choices=["jsonl", "parquet"], default="jsonl", help="of the records")
-    add("--shard-size", type=mebibytes, metavar="SIZE", help="join and cut the records into files of such as 2G")
-    add("--shard-tokens", type=token_budget, metavar="N", help="or into files of at most N tokens, such as 300m")
+    add("--shard-size", type=parse_memory, metavar="SIZE", help="join and cut the records into files of such as 2G")
+    add("--shard-tokens", type=parse_token_count, metavar="N", help="or into files of at most N tokens, such as 300m")
     flags.add_token_count_flag(parser)
     add("--pdf", action="store_true", help="read the input's PDF files, each as one record, and no others")
     add(

@@ -15,11 +15,11 @@ from typing import Any, BinaryIO
 from llm_foundry.data.formatting.conversion.tables import Columns, joined_columns, write_table
 from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.executors.run import run_units
-from llm_foundry.shared.inputs.records import Record, field_of
-from llm_foundry.shared.record_stage import Plan, UnitOutput
-from llm_foundry.shared.stages.output_dir import WORK, Folder, Item
+from llm_foundry.shared.inputs.records import Record, get_field
+from llm_foundry.shared.record_stage import RecordPlan, UnitOutput
+from llm_foundry.shared.stages.output_dir import WORK, OutputDir, WorkItem
 from llm_foundry.shared.utils.errors import UserError
-from llm_foundry.shared.utils.files import allow_open_files, gzipped, read_json
+from llm_foundry.shared.utils.files import allow_open_files, open_gzip, read_json
 
 _BLOCKS = f"{WORK}/blocks"
 _MOST_BLOCK_BYTES = 4 << 20
@@ -60,7 +60,7 @@ class _Spool:
 
 
 class BlockOutput(UnitOutput):
-    def __init__(self, folder: Folder, name: str, keep_rejected: str, budget: Budget) -> None:
+    def __init__(self, folder: OutputDir, name: str, keep_rejected: str, budget: Budget) -> None:
         super().__init__(folder, name, keep_rejected)
         self._budget = budget
         self._spools: dict[str, _Spool] = {}
@@ -77,7 +77,7 @@ class BlockOutput(UnitOutput):
         if spool.tokens + tokens > budget.most:
             spool.end_block()
         spool.columns = joined_columns(spool.columns, record.to_row())
-        spool.block = spool.block or gzipped(spool.file)
+        spool.block = spool.block or open_gzip(spool.file)
         spool.block.write(record.to_line())
         spool.tokens += tokens
         taken = spool.tokens if budget.in_tokens else spool.block.tell()
@@ -92,7 +92,7 @@ class BlockOutput(UnitOutput):
 
 def _token_count(record: Record) -> int:
     # A conversation's columns are not in its metadata, and pandas writes a column with gaps as 12.0.
-    count = str(record.metadata.get("token_count", field_of(record.to_row(), "token_count"))).removesuffix(".0")
+    count = str(record.metadata.get("token_count", get_field(record.to_row(), "token_count"))).removesuffix(".0")
     if not count.isdecimal():
         raise UserError(f"--shard-tokens needs --tokenizer, since record {record.id} has no token_count.")
     return int(count)
@@ -114,13 +114,13 @@ class _Shard:
             advance((number + 1) / len(self.blocks))
 
 
-def write_shards(plan: Plan, folder: Folder, tasks: TaskOptions, most: int, parquet: bool) -> None:
+def write_shards(plan: RecordPlan, folder: OutputDir, tasks: TaskOptions, most: int, parquet: bool) -> None:
     spools: dict[str, list[_Index]] = {}
     for unit in plan.units:
         for place, spool in read_json(folder.root / _BLOCKS / f"{unit.name}.json").items():
             spools.setdefault(place, []).append(spool)
     shards = [shard for place in sorted(spools) for shard in _cut(place, spools[place], most, parquet)]
-    items = [Item(f"{number:05d}", plan.job.fingerprint, shard.size, shard) for number, shard in enumerate(shards)]
+    items = [WorkItem(f"{number:05d}", plan.job.fingerprint, shard.size, shard) for number, shard in enumerate(shards)]
     run_units("shards", items, _write_shard, folder, tasks, [name for own in spools.values() for name, *_ in own])
 
 
@@ -137,7 +137,7 @@ def _cut(place: str, spools: list[_Index], most: int, parquet: bool) -> list[_Sh
     return shards
 
 
-def _write_shard(shard: _Shard, folder: Folder, advance: Callable[[float], None]) -> dict[str, Any]:
+def _write_shard(shard: _Shard, folder: OutputDir, advance: Callable[[float], None]) -> dict[str, Any]:
     blocks = shard.read(folder.root, advance)
     with folder.create(shard.name) as file:
         if shard.columns is None:

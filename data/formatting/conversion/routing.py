@@ -12,15 +12,15 @@ from llm_foundry.data.formatting.conversion.tables import ParquetOutput
 from llm_foundry.data.formatting.conversion.user_parser import UserParser
 from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.inputs.options import InputOptions
-from llm_foundry.shared.inputs.records import Malformed, Record, field_of, to_record
-from llm_foundry.shared.inputs.rows import folded
+from llm_foundry.shared.inputs.records import MalformedRecord, Record, get_field, to_record
+from llm_foundry.shared.inputs.rows import normalize_key
 from llm_foundry.shared.record_stage import UnitOutput, Writer, map_records, plan_records
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.tokens.counter import TokenCounter
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest
-from llm_foundry.shared.utils.holdout import is_drawn
+from llm_foundry.shared.utils.holdout import is_held_out
 
 _UNROUTED = "default"
 _LONGEST_NAME = 120
@@ -71,7 +71,7 @@ def reshape(
     if budget:
         writer = partial(BlockOutput, budget=budget)
 
-    def finish(folder: Folder, counts: dict[str, Any]) -> None:
+    def finish(folder: OutputDir, counts: dict[str, Any]) -> None:
         if problem := _why_empty(counts, options):
             folder.clear_work()  # so that the corrected command needs no --overwrite
             folder.prepare()
@@ -110,7 +110,7 @@ class _Router:
             if record is None:
                 output.reject(self._as_record(found), "dropped_by_parser")
                 continue
-            if self.options.sample and not is_drawn(record.plain_text(), self.options.sample, self.options.seed):
+            if self.options.sample and not is_held_out(record.plain_text(), self.options.sample, self.options.seed):
                 output.rejected["not_sampled"] += 1  # only counted, since they are nearly the whole input
                 continue
             if self.options.by and (subset := self._value(record, found)) in (None, ""):
@@ -123,8 +123,8 @@ class _Router:
 
     def _value(self, record: Record, found: Record) -> Any:
         by = self.options.by or ""
-        value = field_of(record.to_row(), by)
-        value = field_of(found.to_row(), by) if value is None else value  # the parser may have dropped it
+        value = get_field(record.to_row(), by)
+        value = get_field(found.to_row(), by) if value is None else value  # the parser may have dropped it
         if isinstance(value, dict | list):
             raise UserError(
                 f"The '{by}' (--by) of record {record.id} is a {type(value).__name__}, and no single value."
@@ -135,7 +135,7 @@ class _Router:
         row = deepcopy(found.fields or {})
         return (
             row
-            if any(folded(key) == folded(self.reading.id_key) for key in row)
+            if any(normalize_key(key) == normalize_key(self.reading.id_key) for key in row)
             else row | {self.reading.id_key: found.id}
         )
 
@@ -144,12 +144,12 @@ class _Router:
         subset, row = self.parser(self._row(found), found.id)
         try:
             return subset, None if row is None else to_record(row, found.id, self.reading)
-        except Malformed as problem:
+        except MalformedRecord as problem:
             raise UserError(f"{self.parser.path} returned no record for {found.id}: {problem}.") from None
 
     def _as_record(self, found: Record) -> Record:
         """Return a dropped row as a record, even if only the parser could have made it one."""
         try:
             return to_record(self._row(found), found.id, self.reading)
-        except Malformed:
+        except MalformedRecord:
             return Record(found.id, "", {"row": found.fields})

@@ -14,7 +14,7 @@ import pyarrow.parquet
 
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.record_stage import UnitOutput
-from llm_foundry.shared.stages.output_dir import Folder
+from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.utils.files import allow_open_files
 
 _GROUP_BYTES = 16 << 20
@@ -26,7 +26,7 @@ Columns = dict[str, bool]
 class ParquetOutput(UnitOutput):
     """Keeps each file's rows on disk until the unit ends, when all its columns are known."""
 
-    def __init__(self, folder: Folder, name: str, keep_rejected: str) -> None:
+    def __init__(self, folder: OutputDir, name: str, keep_rejected: str) -> None:
         super().__init__(folder, name, keep_rejected)
         self._spools: dict[str, IO[bytes]] = {}
         self._columns: dict[str, Columns] = {}

@@ -16,8 +16,8 @@ from typing import Any
 
 from llm_foundry.shared.utils.config import parse_config, read_config, read_text
 from llm_foundry.shared.utils.errors import UserError, first_line, suggest
-from llm_foundry.shared.utils.files import file_identity
-from llm_foundry.shared.utils.hashes import content_hash, file_content
+from llm_foundry.shared.utils.files import identify_file
+from llm_foundry.shared.utils.hashes import hash_by_identity, hash_file
 
 _SHIPPED = Path(__file__).resolve().parents[1] / "parsers"
 
@@ -35,7 +35,7 @@ class UserParser:
         shipped = {path.stem: path for path in _SHIPPED.glob("[a-z]*.py")}
         if not (path := shipped.get(name.replace("-", "_"), Path(name).absolute())).is_file():
             raise UserError(f"--parser {name} is no Python file, nor one that ships. {suggest(name, shipped)}".strip())
-        parser = cls(path, file_identity(path), _read_config(config_text))
+        parser = cls(path, identify_file(path), _read_config(config_text))
         with parser._explained("failed to load"):
             module, _ = _module(path, parser.identity)
         if not callable(getattr(module, "parse", None)):
@@ -46,9 +46,9 @@ class UserParser:
         return cls(path, parser.identity, parser.config, declared)
 
     def contents(self) -> dict[str, str]:
-        """Return the entries of `Job.contents`: the file, and the user's own modules that it imports as it loads."""
+        """Return entries of `StageJob.contents`: the file, and the user's own modules that it imports as it loads."""
         helpers = _module(self.path, self.identity)[1]
-        return file_content(self.path) | {f"the module {name}": content_hash(path) for name, path in helpers.items()}
+        return hash_by_identity(self.path) | {f"the module {name}": hash_file(path) for name, path in helpers.items()}
 
     def __call__(self, row: dict[str, Any], record_id: str) -> tuple[Any, dict[str, Any] | None]:
         """Return the subset, or None, and the row, or None to drop it."""

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from llm_foundry.shared.inputs.records import as_number, field_of
+from llm_foundry.shared.inputs.records import get_field, to_number
 
 
 def validate(config: dict[str, Any]) -> None:
-    if config.keys() - {"key", "minimum"} or as_number(config.get("minimum")) is None:
+    if config.keys() - {"key", "minimum"} or to_number(config.get("minimum")) is None:
         raise ValueError("it needs a number as 'minimum', and takes a 'key'")
 
 
 def parse(row: dict[str, Any], config: dict[str, Any]) -> dict[str, Any] | None:
-    score = as_number(field_of(row, config.get("key", "score")))
-    return row if score is not None and score >= (as_number(config["minimum"]) or 0) else None
+    score = to_number(get_field(row, config.get("key", "score")))
+    return row if score is not None and score >= (to_number(config["minimum"]) or 0) else None

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from llm_foundry.shared.inputs.conversations import NoConversation, is_conversation, with_messages, with_usual_keys
+from llm_foundry.shared.inputs.conversations import BadConversation, is_conversation, normalize_keys, to_messages
 from llm_foundry.shared.utils.logs import log
 
 _FIELDS = ("reasoning_content", "reasoning", "thinking")
@@ -14,11 +14,11 @@ def validate(config: dict[str, Any]) -> None:
 
 
 def parse(row: dict[str, Any], config: dict[str, Any]) -> dict[str, Any] | None:
-    if not is_conversation(row := with_usual_keys(row), has_text=False):
+    if not is_conversation(row := normalize_keys(row), has_text=False):
         raise ValueError(f"it has no messages, but: {', '.join(row)}")
     try:
-        fields = with_messages(row)
-    except NoConversation as problem:
+        fields = to_messages(row)
+    except BadConversation as problem:
         log.warning(f"Record {row.get('id', 'without an id')} is dropped: {problem}.")
         return None
     thoughts = {

@@ -6,14 +6,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.shared.inputs.discovery import discover
+from llm_foundry.shared.inputs.discovery import discover_inputs
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import read_records
-from llm_foundry.shared.inputs.remote import is_hub_data_set
-from llm_foundry.shared.inputs.rows import folded
+from llm_foundry.shared.inputs.remote import is_hub_dataset
+from llm_foundry.shared.inputs.rows import normalize_key
 from llm_foundry.shared.inputs.units import plan_units
 from llm_foundry.shared.utils.errors import UserError, first_line, suggest
-from llm_foundry.shared.utils.install import install_line
+from llm_foundry.shared.utils.install import install_command
 from llm_foundry.shared.utils.lm_eval_compat import harness_reads_as_we_do
 from llm_foundry.shared.utils.logs import redact
 
@@ -38,8 +38,8 @@ def texts_of(value: Any, alone: bool = True, named: bool = False) -> Iterator[tu
         yield value, alone
     elif isinstance(value, dict):
         for key, item in value.items():
-            if named or not _ABOUT_THE_ITEM.fullmatch(folded(str(key))):
-                is_option = re.fullmatch(r"(option|choice|ending|sol|mc_answer)_?\w|[a-e]", folded(str(key)))
+            if named or not _ABOUT_THE_ITEM.fullmatch(normalize_key(str(key))):
+                is_option = re.fullmatch(r"(option|choice|ending|sol|mc_answer)_?\w|[a-e]", normalize_key(str(key)))
                 yield from texts_of(item, key == "content" or (alone and not is_option))
     elif isinstance(value, list):
         for item in value:
@@ -48,20 +48,20 @@ def texts_of(value: Any, alone: bool = True, named: bool = False) -> Iterator[tu
 
 def items_of(spec: str, options: BenchmarkOptions, download_only: bool) -> Iterator[tuple[str, str, dict[str, Any]]]:
     """Yield each item's benchmark, id and fields."""
-    keys = set(map(folded, options.against_keys or ()))
+    keys = set(map(normalize_key, options.against_keys or ()))
     is_task = re.fullmatch(r"[\w-]+", spec) and not Path(spec).exists()
     for name, item, row in _of_tasks(spec, options) if is_task else _of_files(spec, options, download_only):
-        yield name, item, {key: value for key, value in row.items() if not keys or folded(key) in keys}
+        yield name, item, {key: value for key, value in row.items() if not keys or normalize_key(key) in keys}
 
 
 def _of_files(spec: str, options: BenchmarkOptions, download_only: bool) -> Iterator[tuple[str, str, dict[str, Any]]]:
     reading = InputOptions([spec], split_text="line", max_malformed=0, expects="rows", download_only=download_only)
-    if is_hub_data_set(spec):
+    if is_hub_dataset(spec):
         reading = replace(reading, subset=options.against_subset, split=options.against_split)
     reading = replace(reading, text_key=(options.against_keys or ["text"])[0])
-    name = redact(spec if is_hub_data_set(spec) else Path(spec.split("?")[0]).name)
+    name = redact(spec if is_hub_dataset(spec) else Path(spec.split("?")[0]).name)
     try:
-        for unit in plan_units(discover(reading), reading):
+        for unit in plan_units(discover_inputs(reading), reading):
             yield from ((name, record.id, record.fields or {}) for record in read_records(unit, reading, None))
     except UserError as error:  # a table's header is found by the name of a column
         message = re.sub(r"for another encoding, use --encoding[^)]*", "save the file as UTF-8", str(error))
@@ -72,7 +72,7 @@ def _of_tasks(name: str, options: BenchmarkOptions) -> Iterator[tuple[str, str, 
     try:
         from lm_eval.tasks import TaskManager
     except ModuleNotFoundError:
-        raise UserError(f"--against {name} is no file. For lm-eval's tasks, run: {install_line('evals')}") from None
+        raise UserError(f"--against {name} is no file. For lm-eval's tasks, run: {install_command('evals')}") from None
     with harness_reads_as_we_do():
         manager = TaskManager(include_path=options.include_path and str(options.include_path))
     if name not in manager.all_tasks:

@@ -15,7 +15,7 @@ from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_record
 from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.utils.errors import UserError
-from llm_foundry.shared.utils.holdout import content_key
+from llm_foundry.shared.utils.holdout import hash_content
 from llm_foundry.shared.utils.logs import log
 
 
@@ -71,7 +71,7 @@ def decontaminate(
 
 
 def _key(text: str) -> int:
-    return content_key(text.encode(errors="backslashreplace"))
+    return hash_content(text.encode(errors="backslashreplace"))
 
 
 @dataclass(frozen=True)

@@ -7,14 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llm_foundry.shared.stages.manifest import find_manifest
-from llm_foundry.shared.tokens.dataset import Pieces, Pool, Store
+from llm_foundry.shared.tokens.dataset import ConcatDataset, Pieces, TokenStore
 from llm_foundry.shared.tokens.shards import KEY, Shard
-from llm_foundry.shared.utils.holdout import DRAWS, content_key
-from llm_foundry.shared.utils.seeds import derive_seed, scramble
+from llm_foundry.shared.utils.holdout import DRAWS, hash_content
+from llm_foundry.shared.utils.seeds import derive_seed, splitmix64
 
 
 class Draws:
-    def __init__(self, pool: Pool, seed: int) -> None:
+    def __init__(self, pool: ConcatDataset, seed: int) -> None:
         self._pool, self._salt = pool, np.uint64(derive_seed(seed, "split"))
         # If one shard has no keys, all go by their tokens, or its documents would be parted from their copies.
         self.by_text = all(shard.keys for shard in pool.shards)
@@ -34,10 +34,10 @@ class Draws:
             keys = shard.keys.read(0, shard.documents)
         else:
             keys = _keys_from_tokens(shard, bounds, self._windows[number])
-        return bounds[:-1], scramble(keys ^ self._salt) / DRAWS
+        return bounds[:-1], splitmix64(keys ^ self._salt) / DRAWS
 
 
-def _window_length(store: Store) -> int | None:
+def _window_length(store: TokenStore) -> int | None:
     settings = (find_manifest(store.folder) or {}).get("settings", {})
     return None if settings.get("overlong") else settings.get("max_length")
 
@@ -47,6 +47,6 @@ def _keys_from_tokens(shard: Shard, bounds: NDArray[np.int64], window_length: in
     keys, previous = np.empty(shard.documents, KEY), 0
     for number, (start, length) in enumerate(zip(bounds[:-1].tolist(), np.diff(bounds).tolist(), strict=True)):
         follows = previous == window_length
-        keys[number] = keys[number - 1] if follows else content_key(shard.tokens(start, length).tobytes())
+        keys[number] = keys[number - 1] if follows else hash_content(shard.tokens(start, length).tobytes())
         previous = length
     return keys

@@ -6,10 +6,10 @@ from typing import Any
 
 from llm_foundry.data.tokenization.stores.migration import plan_over
 from llm_foundry.data.tokenization.stores.word_cache import text_encoder
-from llm_foundry.shared.chats.encoder import ChatEncoder, Unusable
+from llm_foundry.shared.chats.encoder import BadChat, ChatEncoder
 from llm_foundry.shared.chats.templates import read_template
 from llm_foundry.shared.executors.options import TaskOptions
-from llm_foundry.shared.inputs.discovery import discover
+from llm_foundry.shared.inputs.discovery import discover_inputs
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.models.names import on_hub
@@ -19,7 +19,7 @@ from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.tokens.shards import ShardWriter, token_bytes
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest
-from llm_foundry.shared.utils.holdout import content_key
+from llm_foundry.shared.utils.holdout import hash_content
 from llm_foundry.shared.utils.logs import log
 
 _BATCH_CHARS = 1 << 18
@@ -40,7 +40,7 @@ class EncodingOptions:
 
 def encode(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, options: EncodingOptions) -> None:
     if reading.download_only:
-        discover(reading)
+        discover_inputs(reading)
         if on_hub(options.tokenizer):
             load_tokenizer(options.tokenizer)
         return
@@ -128,11 +128,11 @@ class Encoder:
                         documents += (
                             self._text(ids, output) if record.fields is None else [self._chat(record.fields, output)]
                         )
-                        keys += [content_key(record.plain_text().encode())] * (len(documents) - len(keys))
+                        keys += [hash_content(record.plain_text().encode())] * (len(documents) - len(keys))
                         output.written += 1
                         if self.chats.has_typed_tags(record.fields or record.text):
                             output.totals["with_typed_tags"] += 1
-                    except Unusable as problem:
+                    except BadChat as problem:
                         reason, *details = problem.args
                         if details and not output.rejected[reason]:
                             log.warning(f"Record {record.id} is rejected as {reason}: {details[0]}.")
@@ -142,11 +142,11 @@ class Encoder:
 
     def _text(self, ids: list[int], output: UnitOutput) -> list[tuple[list[int], None]]:
         if not ids:
-            raise Unusable("empty")
+            raise BadChat("empty")
         windows, stride = [ids], self.options.stride
         if self.window and len(ids) > self.window:
             if self.options.overlong == "drop":
-                raise Unusable("too_long")
+                raise BadChat("too_long")
             starts = range(0, 1 if self.options.overlong else len(ids) - stride, self.window - stride)
             windows = [ids[start : start + self.window] for start in starts]
             output.totals.update(["truncated"] if self.options.overlong else [])
@@ -156,9 +156,9 @@ class Encoder:
         ids, trained = self.chats.probed.encode(fields)
         if (most := self.options.max_length) and len(ids) > most:
             if self.options.overlong != "truncate":
-                raise Unusable("too_long")
+                raise BadChat("too_long")
             if not trained[1:most].any():
-                raise Unusable("no_answer", "--max-length cuts all of its answers off")
+                raise BadChat("no_answer", "--max-length cuts all of its answers off")
             ids, trained = ids[:most], trained[:most]
             output.totals["truncated"] += 1
         output.totals.update(conversations=1, answer_tokens=int(trained.sum()))

@@ -8,12 +8,12 @@ import numpy as np
 import orjson
 
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.runner import Job
+from llm_foundry.shared.stages.runner import StageJob
 from llm_foundry.shared.stages.single_file import run_file_stage
-from llm_foundry.shared.tokens.dataset import NOT_TRAINED, contents_of, open_datasets
+from llm_foundry.shared.tokens.dataset import IGNORE_INDEX, dataset_contents, open_datasets
 from llm_foundry.shared.utils.errors import UserError
-from llm_foundry.shared.utils.files import gzipped
-from llm_foundry.shared.utils.progress import progress
+from llm_foundry.shared.utils.files import open_gzip
+from llm_foundry.shared.utils.progress import show_progress
 
 _JSON = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_APPEND_NEWLINE
 _GROUP_TOKENS = 1 << 20
@@ -21,7 +21,7 @@ _GROUP_TOKENS = 1 << 20
 Row = dict[str, Any]
 _DERIVED: dict[str, Callable[[Row], Any]] = {
     "seq_lengths": lambda row: np.diff(np.flatnonzero(row["position_ids"] == 0), append=len(row["input_ids"])),
-    "assistant_masks": lambda row: (row["labels"] != NOT_TRAINED).astype(np.int64),
+    "assistant_masks": lambda row: (row["labels"] != IGNORE_INDEX).astype(np.int64),
     "attention_mask": lambda row: np.ones_like(row["input_ids"]),
 }
 
@@ -38,7 +38,7 @@ def export(inputs: Sequence[str], out: OutputOptions, more_columns: Sequence[str
     counts: dict[str, Any] = {"read": sum(map(len, datasets)), "written": 0, "rejected": {}, "tokens": 0}
 
     def rows() -> Iterator[Row]:
-        with progress("export", counts["read"]) as report:
+        with show_progress("export", counts["read"]) as report:
             for dataset in datasets:
                 for row in map(dataset.arrays, range(len(dataset))):
                     yield row | {column: _DERIVED[column](row) for column in more}
@@ -50,13 +50,15 @@ def export(inputs: Sequence[str], out: OutputOptions, more_columns: Sequence[str
         if name.endswith(".parquet"):
             _write_parquet(raw, rows(), more)
         else:
-            packed = gzipped(raw) if name.endswith(".gz") else nullcontext(raw)
+            packed = open_gzip(raw) if name.endswith(".gz") else nullcontext(raw)
             with packed as file:
                 file.writelines(orjson.dumps(row, option=_JSON) for row in rows())
         return {"counts": counts}
 
     identities = [dataset.identity() for dataset in datasets]
-    job = Job("data/tokenization/export.py", {"more_columns": more}, identities, contents=contents_of(datasets))
+    job = StageJob(
+        "data/tokenization/export.py", {"more_columns": more}, identities, contents=dataset_contents(datasets)
+    )
     run_file_stage(job, out, work)
 
 

@@ -9,17 +9,19 @@ from typing import Any
 
 from llm_foundry.shared.chats.encoder import ChatEncoder
 from llm_foundry.shared.inputs.records import read_records
-from llm_foundry.shared.record_stage import Plan
-from llm_foundry.shared.stages.runner import stored_job
-from llm_foundry.shared.utils.hashes import recall, remember
+from llm_foundry.shared.record_stage import RecordPlan
+from llm_foundry.shared.stages.runner import find_stored_job
+from llm_foundry.shared.utils.hashes import read_cache, write_cache
 from llm_foundry.shared.utils.logs import log
 
 _SETTING = {"typed_tags": "text"}
 
 
-def plan_over(output: Path, is_released: bool, chats: ChatEncoder, planned: Callable[[dict[str, Any]], Plan]) -> Plan:
+def plan_over(
+    output: Path, is_released: bool, chats: ChatEncoder, planned: Callable[[dict[str, Any]], RecordPlan]
+) -> RecordPlan:
     """Return the plan for a folder. `planned` takes more settings, and `is_released` says who wrote what is there."""
-    stored = stored_job(output) or {}
+    stored = find_stored_job(output) or {}
     if _SETTING.items() <= stored.get("settings", {}).items():
         return planned(_SETTING)
     plan = planned({})
@@ -27,10 +29,10 @@ def plan_over(output: Path, is_released: bool, chats: ChatEncoder, planned: Call
     return planned(_SETTING) if is_released and is_same and chats.tags and _has_typed_tags(plan, chats) else plan
 
 
-def _has_typed_tags(plan: Plan, chats: ChatEncoder) -> bool:
+def _has_typed_tags(plan: RecordPlan, chats: ChatEncoder) -> bool:
     key = sorted(plan.job.unit_keys)
-    if key and (found := recall("typed-tags", key)) is None:
+    if key and (found := read_cache("typed-tags", key)) is None:
         log.info("An earlier release made this output. Reading the input once, to see if it spells out control tokens.")
         records = (record for unit in plan.units for record in read_records(unit, plan.reading, None))
-        remember("typed-tags", key, found := any(chats.has_typed_tags(each.fields or each.text) for each in records))
+        write_cache("typed-tags", key, found := any(chats.has_typed_tags(each.fields or each.text) for each in records))
     return bool(key and found)

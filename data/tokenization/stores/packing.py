@@ -10,14 +10,14 @@ import numpy as np
 
 from llm_foundry.data.tokenization.stores.bin_packing import best_fit, concatenate
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.output_dir import WORK, Folder
-from llm_foundry.shared.stages.runner import Job, run_stage
-from llm_foundry.shared.tokens.checksums import create_checked
-from llm_foundry.shared.tokens.dataset import BLOCK, PIECE, PIECES_FILE, ROW_END, ROWS_FILE, Pieces, Pool
+from llm_foundry.shared.stages.output_dir import WORK, OutputDir
+from llm_foundry.shared.stages.runner import StageJob, run_stage
+from llm_foundry.shared.tokens.checksums import create_with_checksums
+from llm_foundry.shared.tokens.dataset import BLOCK, PIECE, PIECES_FILE, ROW_END, ROWS_FILE, ConcatDataset, Pieces
 from llm_foundry.shared.tokens.shards import ShardWriter
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.logs import log
-from llm_foundry.shared.utils.progress import progress
+from llm_foundry.shared.utils.progress import show_progress
 from llm_foundry.shared.utils.seeds import derive_seed, permute
 
 STRATEGIES = {"bfd": best_fit, "concat": concatenate}
@@ -37,7 +37,7 @@ class PackOptions:
 
 
 def pack(inputs: Sequence[str], out: OutputOptions, options: PackOptions) -> None:
-    pool, seq_len = Pool(inputs), options.seq_len
+    pool, seq_len = ConcatDataset(inputs), options.seq_len
     has_chats = any(shard.has_mask for shard in pool.shards)
     if has_chats and options.strategy == "concat" and options.overlong != "split":
         raise UserError(
@@ -47,16 +47,16 @@ def pack(inputs: Sequence[str], out: OutputOptions, options: PackOptions) -> Non
     settings |= {"overlong": options.overlong or "drop"} if has_chats else {}
     settings |= {"max_tokens": options.max_tokens} if options.max_tokens else {}
     settings |= {"materialize": True, "seed": options.seed} if options.materialize else {}
-    job = Job("data/tokenization/pack.py", settings, pool.identities(), pool.folders(), contents=pool.contents())
+    job = StageJob("data/tokenization/pack.py", settings, pool.identities(), pool.folders(), contents=pool.contents())
 
-    def work(folder: Folder) -> dict[str, Any]:
+    def work(folder: OutputDir) -> dict[str, Any]:
         counts = dict.fromkeys(["read", "written", "documents_split", "pieces", "rows", "tokens"], 0)
         rejected: Counter[str] = Counter()
         documents = _chosen(pool, options, settings.get("overlong") == "drop", counts, rejected)
         place = f"{WORK}/" if options.materialize else ""
         with (
-            create_checked(folder, place + PIECES_FILE) as pieces_file,
-            create_checked(folder, place + ROWS_FILE) as rows_file,
+            create_with_checksums(folder, place + PIECES_FILE) as pieces_file,
+            create_with_checksums(folder, place + ROWS_FILE) as rows_file,
         ):
             for pieces, ends in STRATEGIES[options.strategy](documents, seq_len):
                 pieces_file.write(pieces)
@@ -77,11 +77,11 @@ def pack(inputs: Sequence[str], out: OutputOptions, options: PackOptions) -> Non
 
 
 def _chosen(
-    pool: Pool, options: PackOptions, drops: bool, counts: dict[str, int], rejected: Counter[str]
+    pool: ConcatDataset, options: PackOptions, drops: bool, counts: dict[str, int], rejected: Counter[str]
 ) -> Iterator[Pieces]:
     """Yield the documents to pack, and count them and the others."""
     room = options.max_tokens or np.inf
-    with progress("pack", len(pool)) as report:
+    with show_progress("pack", len(pool)) as report:
         for block in pool.documents():
             counts["read"] += len(block)
             if drops:
@@ -103,24 +103,27 @@ def _chosen(
             report(counts["read"])
 
 
-def _shuffled_rows(folder: Folder, seed: int) -> Iterator[list[tuple[int, int, int]]]:
+def _shuffled_rows(folder: OutputDir, seed: int) -> Iterator[list[tuple[int, int, int]]]:
     pieces, ends = (
         np.memmap(folder.work / name, kind, "r") for name, kind in ((PIECES_FILE, PIECE), (ROWS_FILE, ROW_END))
     )
-    with progress("copying", len(ends)) as report:
+    with show_progress("copying", len(ends)) as report:
         for first in range(0, len(ends), BLOCK):
             for row in permute(np.arange(first, min(first + BLOCK, len(ends))), len(ends), derive_seed(seed, "pack")):
                 yield pieces[int(ends[row - 1]) if row else 0 : int(ends[row])].tolist()
             report(first)
 
 
-def _materialize(pool: Pool, folder: Folder, seed: int) -> dict[str, Any]:
+def _materialize(pool: ConcatDataset, folder: OutputDir, seed: int) -> dict[str, Any]:
     """Copy the rows' tokens into shards of this folder, in which each piece is a document."""
     described = pool.datasets[0].manifest
     width, rows = pool.shards[0].ids.dtype.itemsize, _shuffled_rows(folder, seed)
     masked, count, number = any(shard.has_mask for shard in pool.shards), 0, 0
     at_once = max(1, _TOKENS_AT_ONCE // int(np.memmap(folder.work / PIECES_FILE, PIECE, "r")["length"].max()) // 8)
-    with create_checked(folder, PIECES_FILE) as pieces_file, create_checked(folder, ROWS_FILE) as rows_file:
+    with (
+        create_with_checksums(folder, PIECES_FILE) as pieces_file,
+        create_with_checksums(folder, ROWS_FILE) as rows_file,
+    ):
         while batch := list(islice(rows, at_once)):
             writer = ShardWriter(folder, f"{number:05d}", width, described["tokenizer"]["hash"])
             with writer:

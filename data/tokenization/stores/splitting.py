@@ -13,15 +13,15 @@ from numpy.typing import NDArray
 from llm_foundry.data.tokenization.stores.draws import Draws
 from llm_foundry.shared.stages.manifest import FORMAT_VERSION, MANIFEST, sizes_on_disk
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.output_dir import Folder
-from llm_foundry.shared.stages.runner import Job, run_stage
-from llm_foundry.shared.tokens.checksums import CRC_SUFFIX, create_checked
-from llm_foundry.shared.tokens.dataset import PIECES_FILE, Pool, TokenDataset
+from llm_foundry.shared.stages.output_dir import OutputDir
+from llm_foundry.shared.stages.runner import StageJob, run_stage
+from llm_foundry.shared.tokens.checksums import CRC_SUFFIX, create_with_checksums
+from llm_foundry.shared.tokens.dataset import PIECES_FILE, ConcatDataset, TokenDataset
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest, write_json
-from llm_foundry.shared.utils.hashes import content_hashes
+from llm_foundry.shared.utils.hashes import hash_files
 from llm_foundry.shared.utils.logs import log
-from llm_foundry.shared.utils.progress import progress
+from llm_foundry.shared.utils.progress import show_progress
 
 HALVES = ("train", "validation")
 _MOST_GROWTH, _MOST_SHARE = 10, 0.25  # of what a number of documents may come to, after --append
@@ -29,7 +29,7 @@ _MOST_GROWTH, _MOST_SHARE = 10, 0.25  # of what a number of documents may come t
 
 def split(inputs: Sequence[str], out: OutputOptions, validation: float, seed: int) -> None:
     """Set aside `validation` documents, or that share of them if it is below 1."""
-    pool = Pool(inputs)
+    pool = ConcatDataset(inputs)
     total, first, draws = len(pool), [_first_documents(dataset) for dataset in pool.datasets], Draws(pool, seed)
     if validation >= total:
         raise _nothing_left(validation, total)
@@ -37,9 +37,9 @@ def split(inputs: Sequence[str], out: OutputOptions, validation: float, seed: in
     if validation >= 1 and sum(first) < total:
         _check_growth(validation, sum(first), total)
         settings["among"] = first
-    job = Job("data/tokenization/split.py", settings, pool.identities(), pool.folders(), contents=pool.contents())
+    job = StageJob("data/tokenization/split.py", settings, pool.identities(), pool.folders(), contents=pool.contents())
 
-    def work(folder: Folder) -> dict[str, Any]:
+    def work(folder: OutputDir) -> dict[str, Any]:
         low, high = _range_of_draws(pool, settings)
         limit = _limit(_first_draws(pool, draws, first), validation, low, high)
         counts = _write_halves(draws, limit, folder, total)
@@ -56,7 +56,7 @@ def split(inputs: Sequence[str], out: OutputOptions, validation: float, seed: in
                 "draws": {"seed": seed, "by": settings["by"], "range": drawn},
                 "counts": counts[half],
                 "files": sizes_on_disk(root, files),
-                "checksums": content_hashes(root, files),
+                "checksums": hash_files(root, files),
             }
             write_json(folder.reserve(f"{half}/{MANIFEST}"), manifest | pool.index_entries(root), folder.work)
         if validation >= 1:
@@ -88,7 +88,7 @@ def _check_growth(count: float, first: int, total: int) -> None:
         )
 
 
-def _range_of_draws(pool: Pool, settings: dict[str, Any]) -> tuple[float, float]:
+def _range_of_draws(pool: ConcatDataset, settings: dict[str, Any]) -> tuple[float, float]:
     """Half of a split with this seed holds only a part of the range, and a share is a share of that."""
     earlier = [dataset.manifest.get("draws", {}) for dataset in pool.datasets]
     if any(each.get(key) != settings[key] for each in earlier for key in ("seed", "by")):
@@ -97,7 +97,7 @@ def _range_of_draws(pool: Pool, settings: dict[str, Any]) -> tuple[float, float]
     return min(ends), max(ends)
 
 
-def _first_draws(pool: Pool, draws: Draws, first: list[int]) -> Iterator[NDArray[np.float64]]:
+def _first_draws(pool: ConcatDataset, draws: Draws, first: list[int]) -> Iterator[NDArray[np.float64]]:
     starts = np.cumsum([0, *map(len, pool.datasets)])
     done = 0
     for _, drawn in draws:
@@ -118,12 +118,12 @@ def _limit(blocks: Iterator[NDArray[np.float64]], validation: float, low: float,
     return float(lowest.max())
 
 
-def _write_halves(draws: Draws, limit: float, folder: Folder, total: int) -> dict[str, dict[str, int]]:
+def _write_halves(draws: Draws, limit: float, folder: OutputDir, total: int) -> dict[str, dict[str, int]]:
     counts, done = {half: {"documents": 0, "tokens": 0} for half in HALVES}, 0
     with (
-        create_checked(folder, f"train/{PIECES_FILE}") as train_file,
-        create_checked(folder, f"validation/{PIECES_FILE}") as validation_file,
-        progress("split", total) as report,
+        create_with_checksums(folder, f"train/{PIECES_FILE}") as train_file,
+        create_with_checksums(folder, f"validation/{PIECES_FILE}") as validation_file,
+        show_progress("split", total) as report,
     ):
         for block, drawn in draws:
             held = drawn <= limit

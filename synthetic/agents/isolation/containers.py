@@ -9,7 +9,7 @@ from typing import Any
 
 import smolagents
 
-from llm_foundry.shared.utils.ports import free_port
+from llm_foundry.shared.utils.ports import find_free_port
 from llm_foundry.synthetic.agents import toolbox
 from llm_foundry.synthetic.agents.isolation import interpreter
 from llm_foundry.synthetic.agents.isolation.limits import Limits
@@ -56,7 +56,7 @@ class Container:
 
 
 def executor_arguments(limits: Limits) -> dict[str, Any]:
-    memory, port = limits.task_memory, free_port()  # smolagents would give every Docker container port 8888
+    memory, port = limits.task_memory, find_free_port()  # smolagents would give every Docker container port 8888
     usual: dict[str, dict[str, Any]] = {
         "docker": {"port": port, "build_new_image": False, "container_run_kwargs": {"mem_limit": f"{memory}m"}},
         "e2b": {"timeout": _LIFE_SECONDS},

@@ -7,7 +7,7 @@ from typing import Any
 
 from llm_foundry.shared.flags import at_least
 from llm_foundry.shared.serving.options import json_object
-from llm_foundry.shared.utils.units import mebibytes
+from llm_foundry.shared.utils.units import parse_memory
 
 CONTAINERS = {"docker": "DOCKER_", "e2b": "E2B_", "modal": "MODAL_", "blaxel": "BL_"}
 """smolagents' container executors, and how the variables of each one's client begin."""
@@ -70,6 +70,6 @@ def _folder(text: str) -> str:
 
 
 def _memory(text: str) -> int:
-    if (amount := mebibytes(text)) < 256:
+    if (amount := parse_memory(text)) < 256:
         raise argparse.ArgumentTypeError(f"'{text}' is less than 256M, and Python and its libraries need half of that")
     return amount

@@ -11,7 +11,7 @@ import jinja2
 
 from llm_foundry.shared.utils.config import check_keys, convert, read_config
 from llm_foundry.shared.utils.errors import UserError, first_line
-from llm_foundry.shared.utils.languages import language_code
+from llm_foundry.shared.utils.languages import parse_language
 from llm_foundry.synthetic.agents.toolbox import make_tools
 
 FOLDER = Path(__file__).parent
@@ -28,7 +28,7 @@ class Language:
     @classmethod
     def load(cls, name: str, own_file: Path | None) -> "Language":
         """The keys of `own_file` replace those of the shipped language, if there is one."""
-        code, known = language_code(name), _read(FOLDER / "eng_Latn.toml")
+        code, known = parse_language(name), _read(FOLDER / "eng_Latn.toml")
         shipped = FOLDER / f"{code}.toml"
         if not shipped.exists() and not own_file:
             codes = ", ".join(sorted(path.stem for path in FOLDER.glob("*.toml")))

@@ -11,8 +11,8 @@ from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Any
 
-from llm_foundry.shared.chats.reasoning import RESPONSE_OPEN, with_reasoning
-from llm_foundry.shared.inputs.records import Record, field_of
+from llm_foundry.shared.chats.reasoning import RESPONSE_OPEN, join_reasoning
+from llm_foundry.shared.inputs.records import Record, get_field
 from llm_foundry.shared.serving.client import RequestFailed
 from llm_foundry.shared.serving.protocol import Messages, Reply
 from llm_foundry.shared.utils.logs import log
@@ -67,7 +67,7 @@ class Recorder(Workflow):
 
     def problem(self, record: Record) -> str | None:
         row, options = record.fields or {}, self.options
-        if not isinstance(prompt := field_of(row, options.text_key), str) or not prompt.strip():
+        if not isinstance(prompt := get_field(row, options.text_key), str) or not prompt.strip():
             return f"it has no text in '{options.text_key}' (set --text-key to one of: {', '.join(list(row)[:20])})"
         if self._truth(row) is None:
             if options.truth_key:
@@ -79,8 +79,8 @@ class Recorder(Workflow):
 
     async def __call__(self, record: Record, model: Model) -> list[Outcome]:
         row, started = record.fields or {}, time.monotonic()
-        task, truth = field_of(row, self.options.text_key), self._truth(row)
-        has_id = field_of(row | {"metadata": None}, self.options.id_key) not in (None, "")
+        task, truth = get_field(row, self.options.text_key), self._truth(row)
+        has_id = get_field(row | {"metadata": None}, self.options.id_key) not in (None, "")
         trace_id = record.id if has_id else hashlib.sha256(task.encode()).hexdigest()
         episode = _Episode(self, model, task, trace_id)
         answer = correct = reason = error = None
@@ -111,7 +111,7 @@ class Recorder(Workflow):
 
     def _truth(self, row: dict[str, Any]) -> Any:
         keys = [self.options.truth_key] if self.options.truth_key else _TRUTH_KEYS
-        return next((truth for key in keys if not _is_blank(truth := field_of(row, key))), None)
+        return next((truth for key in keys if not _is_blank(truth := get_field(row, key))), None)
 
 
 class _Episode:
@@ -167,7 +167,7 @@ class _Episode:
         return reply
 
     def _take_turn(self, reply: Reply, text: str) -> None:
-        self._say("assistant", with_reasoning(reply.reasoning, reply.text if reply.flaw else text))
+        self._say("assistant", join_reasoning(reply.reasoning, reply.text if reply.flaw else text))
         if flaw := reply.flaw or (None if text else "empty"):
             raise TaskFailed(flaw, f"reply {len(self.replies)} is not a whole one")
         if turns.has_stray_think_tag(reply.reasoning, text):

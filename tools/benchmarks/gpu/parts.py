@@ -12,13 +12,13 @@ from pathlib import Path
 
 import torch
 
-from llm_foundry.shared.scheduler.environment import launched_as
+from llm_foundry.shared.scheduler.environment import get_rank_info
 from llm_foundry.shared.training.world import World, joined_world
 from llm_foundry.shared.utils.errors import FoundryError, UserError
 from llm_foundry.shared.utils.files import write_json
 from llm_foundry.shared.utils.install import ROOT
 from llm_foundry.shared.utils.logs import log
-from llm_foundry.shared.utils.ports import free_port
+from llm_foundry.shared.utils.ports import find_free_port
 from llm_foundry.shared.utils.requirements import installed_version
 from llm_foundry.tools.benchmarks.gpu import energy, generation, rollouts
 from llm_foundry.tools.benchmarks.gpu.findings import Finding, add_ratios, as_markdown, read_findings
@@ -123,11 +123,11 @@ def _over_ranks(folder: Path, world: World, parts: list[str], seconds: float) ->
     findings = []
     for part, task, members in (each for each in tasks if each[0] in parts):
         (logs := folder / f"{task}-nccl").mkdir(exist_ok=True)
-        port = world.patiently.gather(free_port(""))[0]
+        port = world.patiently.gather(find_free_port(""))[0]
         if world.rank in members:
             place = {"RANK": members.index(world.rank), "WORLD_SIZE": len(members), "MASTER_PORT": port}
             # A rank that Slurm bound to its GPU sees that one alone.
-            place["LOCAL_RANK"] = launched_as()[2] if torch.cuda.device_count() > 1 else 0
+            place["LOCAL_RANK"] = get_rank_info()[2] if torch.cuda.device_count() > 1 else 0
             variables = {name: str(value) for name, value in place.items()} | {"NCCL_DEBUG": "INFO"}
             variables["NCCL_DEBUG_FILE"] = str(logs.absolute()).replace("%", "%%") + "/%h-%p.log"
             findings += _in_child(part, task, folder, seconds, variables)

@@ -71,13 +71,13 @@ def save_random_model(folder: Path) -> None:
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-    from llm_foundry.shared.chats.templates import chat_template
+    from llm_foundry.shared.chats.templates import builtin_template
 
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({letter: number for number, letter in enumerate(letters)}, []))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>", bos_token="<|im_start|>")
-    tokenizer.chat_template = chat_template("chatml")
+    tokenizer.chat_template = builtin_template("chatml")
     config = LlamaConfig(
         vocab_size=len(tokenizer),
         hidden_size=128,

@@ -13,7 +13,7 @@ from llm_foundry.distributed.training.build import build_objective, scale_refres
 from llm_foundry.distributed.training.loop import Learner
 from llm_foundry.distributed.training.optimizer import Optimizer
 from llm_foundry.distributed.training.parallelize import Layout
-from llm_foundry.shared.tokens.dataset import NOT_TRAINED
+from llm_foundry.shared.tokens.dataset import IGNORE_INDEX
 from llm_foundry.shared.training.world import World
 from llm_foundry.shared.utils.config import read_config
 from llm_foundry.shared.utils.install import ROOT
@@ -77,11 +77,11 @@ def micro_batch(seed: int, vocabulary: int, rows: int, lengths: list[int]) -> Mi
     """Rows that each hold documents of these lengths. The ids follow Zipf's law, so there is something to learn."""
     ids = torch.from_numpy(np.random.default_rng(seed).zipf(1.2, (rows, sum(lengths))) % vocabulary)
     positions = torch.cat([torch.arange(length) for length in lengths]).repeat(rows, 1)
-    return MicroBatch.of(ids, positions, ids.roll(-1, 1).masked_fill(positions.roll(-1, 1) == 0, NOT_TRAINED))
+    return MicroBatch.of(ids, positions, ids.roll(-1, 1).masked_fill(positions.roll(-1, 1) == 0, IGNORE_INDEX))
 
 
 def batch(micro_batches: list[MicroBatch], world: World) -> Batch:
     tokens = sum(each.input_ids.numel() for each in micro_batches)
-    targets = sum(int((each.targets != NOT_TRAINED).sum()) for each in micro_batches)
+    targets = sum(int((each.targets != IGNORE_INDEX).sum()) for each in micro_batches)
     pinned = [each.map(torch.Tensor.pin_memory) for each in micro_batches] if on_gpu(world) else micro_batches
     return Batch(pinned, tokens, targets)
