@@ -18,9 +18,9 @@ from transformers.utils import logging as transformers_logging
 
 from llm_foundry.shared.chats.encoder import ChatEncoder
 from llm_foundry.shared.chats.templates import TEMPLATE_NAMES, find_markers, get_template, read_template
-from llm_foundry.shared.models.files import WEIGHTS, model_identity, stop_ids_of
-from llm_foundry.shared.models.migration import model_as_recorded
-from llm_foundry.shared.models.tokenizer import load_tokenizer, pin_tokenizer, plain_backend, vocabulary_size
+from llm_foundry.shared.models.files import WEIGHT_PATTERNS, get_stop_ids, hash_model_files
+from llm_foundry.shared.models.migration import identify_model
+from llm_foundry.shared.models.tokenizer import get_vocab_size, load_tokenizer, pin_tokenizer, serialize_backend
 from llm_foundry.shared.utils.errors import UserError, first_line
 from llm_foundry.shared.utils.files import digest
 from llm_foundry.shared.utils.logs import log
@@ -76,7 +76,7 @@ class BaseModel:
         elif tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token or chats.terminator
         added = sorted(set(tokenizer.get_vocab().values()) - before)
-        return cls(name, flag, config, tokenizer, chats, scores, added, stop_ids_of(name, config, tokenizer), options)
+        return cls(name, flag, config, tokenizer, chats, scores, added, get_stop_ids(name, config, tokenizer), options)
 
     @property
     def context(self) -> int | None:
@@ -99,14 +99,14 @@ class BaseModel:
     def identity(self, stored: Any) -> dict[str, Any]:
         """`stored` is the job that the output folder holds, which may know this model by an earlier name."""
         folder, settings = Path(self.name), stored and stored["settings"]  # its contents have today's name as well
-        weights = model_as_recorded(folder, settings, self._with_code) if folder.is_dir() else self.name
+        weights = identify_model(folder, settings, self._with_code) if folder.is_dir() else self.name
         return {"weights": weights} | self.encoding()
 
     def contents(self, stored: Any) -> dict[str, str]:
         """Return the entry of `StageJob.contents`. An earlier name leaves files out, and the Hub's follows a branch."""
         name = f"{self.flag}:{digest(self.identity(stored))}"
         if Path(self.name).is_dir():
-            return {name: digest(model_identity(Path(self.name), self._with_code))}
+            return {name: digest(hash_model_files(Path(self.name), self._with_code))}
         return {name: Path(cached_file(self.name, "config.json")).parent.name}  # its commit
 
     @property
@@ -134,7 +134,7 @@ class BaseModel:
         return model
 
     def _fit(self, model: Any) -> None:
-        if model.get_input_embeddings().weight.shape[0] < (size := vocabulary_size(self.tokenizer)):
+        if model.get_input_embeddings().weight.shape[0] < (size := get_vocab_size(self.tokenizer)):
             model.resize_token_embeddings(size, mean_resizing=False)
         # At the mean, a new token is neither likely nor out of reach. Spare rows that a model came with may be either.
         for layer in filter(None, (model.get_input_embeddings(), model.get_output_embeddings())):
@@ -190,7 +190,7 @@ def _read_config(name: str, flag: str, options: dict[str, Any], scores: bool) ->
         config = AutoConfig.from_pretrained(name, **{key: options[key] for key in options.keys() - {"dtype"}})
     except (OSError, ValueError) as error:
         raise UserError(f"{flag} {name} holds no model: {first_line(error)}.") from None
-    if Path(name).is_dir() and not any(any(Path(name).glob(pattern)) for pattern in WEIGHTS):
+    if Path(name).is_dir() and not any(any(Path(name).glob(pattern)) for pattern in WEIGHT_PATTERNS):
         raise UserError(f"{flag} {name} holds no weights.")
     (architecture, *_) = config.architectures or [""]
     if not scores and architecture.endswith(("Classification", "MaskedLM")):
@@ -214,4 +214,4 @@ def _install_template(tokenizer: Any, wanted: str | None) -> None:
 
 
 def _encoder(tokenizer: Any) -> ChatEncoder:
-    return ChatEncoder.of(tokenizer, plain_backend(tokenizer), None).probed
+    return ChatEncoder.of(tokenizer, serialize_backend(tokenizer), None).probed

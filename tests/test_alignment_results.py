@@ -288,7 +288,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(name, base_model, tmp_
 
 def test_a_run_of_the_first_release_continues_and_then_stays_finished(base_model, tmp_path):
     old_name = digest([hash_file(base_model / name) for name in ("model.safetensors", "config.json")])
-    with signalled([2]), patch("llm_foundry.alignment.base_model.model_as_recorded", return_value=old_name):
+    with signalled([2]), patch("llm_foundry.alignment.base_model.identify_model", return_value=old_name):
         train(SFT, base_model, tmp_path, max_steps=3)
     (folder,) = tmp_path.glob("model/.foundry/work/*/checkpoints/step-2")
     record = Checkpoint.open(folder).record

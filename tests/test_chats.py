@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from llm_foundry.shared.chats.encoder import ChatEncoder
 from llm_foundry.shared.chats.templates import TEMPLATE_NAMES, builtin_template
-from llm_foundry.shared.models.tokenizer import load_backend, plain_backend
+from llm_foundry.shared.models.tokenizer import load_backend, serialize_backend
 from llm_foundry.shared.tokens.counter import TokenCounter
 from llm_foundry.shared.tokens.dataset import IGNORE_INDEX, open_dataset
 
@@ -199,7 +199,7 @@ def test_only_the_template_and_the_assistants_own_reply_make_tags(tokenizer):
         {"role": "assistant", "content": reply},
     ]
     fields = {"messages": messages, "tools": [{"name": "write", "description": typed}]}
-    encoder = ChatEncoder.of(tokenizer, plain_backend(tokenizer), None).probed
+    encoder = ChatEncoder.of(tokenizer, serialize_backend(tokenizer), None).probed
     ids, trained = encoder.encode(fields)
     assert tokenizer.decode(ids) == tokenizer.apply_chat_template(messages, tools=fields["tools"], tokenize=False)
     assert tags_in(tokenizer, ids) == TAGS[:6] + TAGS[:4]
@@ -214,7 +214,7 @@ def test_a_templates_own_tags_are_control_tokens_and_added_words_are_not():
     backend = Tokenizer(models.Unigram([("<unk>", 0.0), ("</s>", 0.0), *letters], 0))
     own = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>", unk_token="<unk>")
     own.add_tokens(["[INST]", "<table>", "label", "  "])
-    encoder = ChatEncoder.of(own, plain_backend(own), "[INST]{{ messages[0].content }}")
+    encoder = ChatEncoder.of(own, serialize_backend(own), "[INST]{{ messages[0].content }}")
     ids = load_backend(encoder.text_backend).encode("[INST]</s><table>label  ").ids
     assert own.convert_ids_to_tokens(ids) == [*"[INST]</s>", "<table>", "label", "  "]
 

@@ -19,7 +19,7 @@ from llm_foundry.evals.scoring import backends, harness
 from llm_foundry.evals.scoring.processes import places
 from llm_foundry.shared.chats.encoder import ChatEncoder
 from llm_foundry.shared.chats.templates import builtin_template
-from llm_foundry.shared.models.tokenizer import plain_backend
+from llm_foundry.shared.models.tokenizer import serialize_backend
 from llm_foundry.shared.utils import hashes
 from llm_foundry.tools.pipeline.planning import plan_steps
 from llm_foundry.tools.pipeline.recipe import read_recipe
@@ -437,7 +437,7 @@ def test_a_conversation_has_the_ids_of_training_with_at_most_one_bos(opening, fl
     tokenizer.chat_template = opening + builtin_template("chatml")
     tokenizer.save_pretrained(model)
     assert AutoTokenizer.from_pretrained(model).encode("a")[0] == bos_id
-    encoder = ChatEncoder.of(tokenizer, plain_backend(tokenizer), None).probed
+    encoder = ChatEncoder.of(tokenizer, serialize_backend(tokenizer), None).probed
     turns = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "The baba of"}]
     prompt = encoder.prompt({"messages": turns})
     whole, _ = encoder.encode({"messages": [*turns, {"role": "assistant", "content": "dodo kuku"}]})

@@ -337,12 +337,12 @@ def test_a_failed_revision_is_retried_without_its_answer_and_critique(tmp_path):
 
 def test_both_scripts_run_on_a_real_server_with_a_real_model(full, tmp_path, monkeypatch):
     """generate.py starts `transformers serve`. While that runs, constitutional.py uses it as an endpoint."""
-    from llm_foundry.shared.models.files import model_folder
+    from llm_foundry.shared.models.files import resolve_model_folder
     from llm_foundry.shared.serving import supervisor
     from llm_foundry.shared.utils.errors import UserError
 
     try:
-        folder = model_folder(SMOL)
+        folder = resolve_model_folder(SMOL)
     except UserError as problem:
         pytest.skip(str(problem))
     monkeypatch.setattr(commands, "vllm_python", lambda: None)

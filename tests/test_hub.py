@@ -358,13 +358,13 @@ def test_a_download_never_mixes_commits_nor_replaces_a_users_file(hub, tmp_path)
 
 
 def test_the_generator_takes_a_revision_as_the_other_scripts_do(hub, trained, tmp_path):
-    from llm_foundry.shared.models.files import model_folder
+    from llm_foundry.shared.models.files import resolve_model_folder
 
     hub.repos["model", MODEL], name = trained[1], f"{MODEL}@step-2"
     source = write(tmp_path / "a.jsonl", [{"text": "a"}])
     run("synthetic/generate", model=name, input=source, output=tmp_path / "out", download_only=True)
     with patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
-        assert (model_folder(name) / "model.safetensors").read_bytes() == trained[1].files("step-2")[
+        assert (resolve_model_folder(name) / "model.safetensors").read_bytes() == trained[1].files("step-2")[
             "model.safetensors"
         ]
 

@@ -321,11 +321,14 @@ def test_base_as_the_source_means_a_model_of_that_name(tokenizer, tmp_path, monk
 def test_new_weights_are_noticed_in_shards_of_any_name(trio, tmp_path):
     other = shutil.copytree(trio[1], tmp_path / "other")
     shard = (other / "model.safetensors").rename(other / "pytorch_model-1.safetensors")
-    write(other / weights.INDEX, json.dumps({"weight_map": dict.fromkeys(tensors(other), shard.name)}).encode())
+    write(
+        other / weights.SAFE_WEIGHTS_INDEX_NAME,
+        json.dumps({"weight_map": dict.fromkeys(tensors(other), shard.name)}).encode(),
+    )
     run(COMBINE, models=[trio[0], other], output=tmp_path / "out")
     shutil.copyfile(trio[2] / "model.safetensors", shard)
     assert "inputs differ" in refused(COMBINE, models=[trio[0], other], output=tmp_path / "out")
-    write(other / weights.INDEX, b"{}")
+    write(other / weights.SAFE_WEIGHTS_INDEX_NAME, b"{}")
     assert "lists no shards" in refused(COMBINE, models=[trio[0], other], output=tmp_path / "out")
 
 

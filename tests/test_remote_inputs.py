@@ -150,7 +150,7 @@ def test_no_spelling_of_an_output_lets_it_replace_its_input(tmp_path):
 def test_a_hub_models_weights_are_fetched_in_one_format(tmp_path, monkeypatch, offered):
     from huggingface_hub import snapshot_download
 
-    from llm_foundry.shared.models.files import model_folder
+    from llm_foundry.shared.models.files import resolve_model_folder
 
     names = ["config.json", "training_args.bin", *offered]
 
@@ -165,7 +165,7 @@ def test_a_hub_models_weights_are_fetched_in_one_format(tmp_path, monkeypatch, o
     with serving(model_hub) as url:
         on_loopback = partial(snapshot_download, endpoint=url, cache_dir=tmp_path, token=False)
         monkeypatch.setattr("huggingface_hub.snapshot_download", on_loopback)
-        assert sorted(os.listdir(model_folder("org/model"))) == ["config.json", offered[0]]
+        assert sorted(os.listdir(resolve_model_folder("org/model"))) == ["config.json", offered[0]]
 
 
 if __name__ == "__main__":

@@ -190,7 +190,7 @@ def test_a_stage_that_was_replaced_is_not_taken_for_an_input(made, moved, tmp_pa
 
 def test_weights_too_large_to_hash_are_linked_by_path_and_said_to_be(moved, tmp_path, monkeypatch):
     monkeypatch.setattr(lineage, "MOST_HASHED_BYTES", 1000)
-    for reader in ("model_identity", "earlier_names"):
+    for reader in ("hash_model_files", "iter_legacy_identities"):
         monkeypatch.setattr(lineage, reader, lambda folder, **_: pytest.fail(f"{folder} was read"))
     card = report(moved, tmp_path / "out")["model-card"][1]
     assert "wide is linked to base by a path" in card and "matched by path only" in card

@@ -18,7 +18,7 @@ from llm_foundry.shared.inputs.discovery import discover_inputs
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import read_records
 from llm_foundry.shared.inputs.units import plan_units
-from llm_foundry.shared.models.files import model_folder
+from llm_foundry.shared.models.files import resolve_model_folder
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.tools.generation.prompts import read_prompts
 
@@ -114,7 +114,7 @@ def test_a_parser_from_a_windows_editor(tmp_path, encoding):
 def test_a_models_file_that_transformers_would_misread_is_refused(tmp_path, name, content, message):
     write(tmp_path / name, content)
     with pytest.raises(UserError, match=f"{name}.*{message}"):
-        model_folder(str(tmp_path))
+        resolve_model_folder(str(tmp_path))
 
 
 @pytest.mark.xdist_group("evals")

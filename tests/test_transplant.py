@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, BertTokenizer, PreTrainedTokenizerFast
 
-from llm_foundry.shared.models.token_bytes import Spelling
+from llm_foundry.shared.models.token_bytes import ByteVocabulary
 
 from helpers import BPE, PIECES, documents, main, manifest, refused, run, snapshot, write
 from model_helpers import COMBINE, IDS, TRANSPLANT, change, loaded, logits, permuted, saved_model, settings, tensors
@@ -51,7 +51,7 @@ def foreign(prepared):
 
 @pytest.mark.parametrize("name", ["bytes", "pieces"])
 def test_tokens_spell_their_text_and_any_bytes_split_into_tokens(vocabularies, name):
-    spelling, rng = Spelling(tokenizer := tokenizer_of(vocabularies / name)), random.Random(0)
+    spelling, rng = ByteVocabulary(tokenizer := tokenizer_of(vocabularies / name)), random.Random(0)
     for _ in range(200):
         text = "".join(rng.choices([*ACCENTED.split(), " ", "   ", "\n", "😀", "<think>", "Ġ", "<0x41>"], k=8))
         assert b"".join(spelling.bytes[number] for number in tokenizer.encode(text)) == text.encode()
@@ -62,7 +62,7 @@ def test_tokens_spell_their_text_and_any_bytes_split_into_tokens(vocabularies, n
 def test_wordpiece_marks_the_inside_of_words_and_other_kinds_are_refused(prepared, tmp_path):
     backend = Tokenizer(models.WordPiece({"[UNK]": 0, "ba": 1, "##ba": 2}, unk_token="[UNK]"))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.BertPreTokenizer(), decoders.WordPiece()
-    spelling = Spelling(PreTrainedTokenizerFast(tokenizer_object=backend, unk_token="[UNK]"))
+    spelling = ByteVocabulary(PreTrainedTokenizerFast(tokenizer_object=backend, unk_token="[UNK]"))
     assert (spelling.bytes, spelling.split(b" baba ?")) == ({1: b" ba", 2: b"ba"}, [1, 2])
     words = Tokenizer(models.WordLevel({"[UNK]": 0, "ba": 1}, unk_token="[UNK]"))
     PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(tmp_path / "words")

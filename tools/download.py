@@ -12,13 +12,13 @@ if not __package__:
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
-from llm_foundry.shared.models.hub import repository
+from llm_foundry.shared.models.hub import hub_repo
 
 
 def build_parser() -> Parser:
     parser = Parser(__file__, __doc__)
     add = parser.add_argument
-    add("--repo", type=repository, required=True, help="OWNER/NAME, hf://datasets/OWNER/NAME or hf://spaces/…")
+    add("--repo", type=hub_repo, required=True, help="OWNER/NAME, hf://datasets/OWNER/NAME or hf://spaces/…")
     add("--revision", default="main", help="a branch, tag or commit")
     add("--output", type=flags.local_path, help="folder for the files; the Hub's cache if not given")
     add("--include", nargs="+", metavar="PATTERN", help="only files that match, such as '*.json'")

@@ -14,14 +14,14 @@ if not __package__:
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
-from llm_foundry.shared.models.hub import repository
+from llm_foundry.shared.models.hub import hub_repo
 
 
 def build_parser() -> Parser:
     parser = Parser(__file__, __doc__)
     add = parser.add_argument
     add("--input", nargs="+", type=flags.local_path, required=True, help="files, or folders whose content goes up")
-    add("--repo", type=repository, required=True, help="OWNER/NAME or hf://datasets/OWNER/NAME; created if need be")
+    add("--repo", type=hub_repo, required=True, help="OWNER/NAME or hf://datasets/OWNER/NAME; created if need be")
     add("--branch", help="created if need be; main if not given")
     add("--all-branches", action="store_true", help="to each branch that the repository has")
     add("--checkpoints", action="store_true", help="each step of the input as a model, to the branch step-N")

@@ -15,7 +15,7 @@ from llm_foundry.alignment.training.fsdp import references_sharded_by_layer
 from llm_foundry.alignment.training.method import Method
 from llm_foundry.alignment.training.padding_free import refuse_leaks, skip_padding
 from llm_foundry.alignment.training.trainer_mixin import Harnessed
-from llm_foundry.shared.models.tokenizer import tokenizer_hash
+from llm_foundry.shared.models.tokenizer import hash_vocabulary
 from llm_foundry.shared.training.world import World
 from llm_foundry.shared.utils.errors import UserError
 
@@ -64,7 +64,7 @@ class Dpo(Method):
         self.reference = self.base
         if config.reference:
             other = BaseModel.open(config.reference, "--reference", template=config.chat_template, plain=config.plain)
-            if tokenizer_hash(other.tokenizer) != tokenizer_hash(self.base.tokenizer):
+            if hash_vocabulary(other.tokenizer) != hash_vocabulary(self.base.tokenizer):
                 raise UserError(f"--reference {config.reference} has another tokenizer than --model.")
             self.reference = replace(other, options=self.base.options)
 

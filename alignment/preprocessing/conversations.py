@@ -27,7 +27,7 @@ from llm_foundry.alignment.preprocessing.examples import (
 )
 from llm_foundry.shared.chats.encoder import BadChat
 from llm_foundry.shared.inputs.conversations import is_conversation
-from llm_foundry.shared.models.tokenizer import made_plain, tokenizer_hash, vocabulary_size
+from llm_foundry.shared.models.tokenizer import get_vocab_size, hash_vocabulary, reset_backend_options
 from llm_foundry.shared.stages.manifest import find_manifest
 from llm_foundry.shared.tokens.dataset import IGNORE_INDEX, TokenDataset
 from llm_foundry.shared.utils.files import digest
@@ -42,19 +42,19 @@ class Conversations(Encoder):
 
     @cached_property
     def _vocabulary(self) -> int:
-        return vocabulary_size(self.base.tokenizer)
+        return get_vocab_size(self.base.tokenizer)
 
     @cached_property
     def _overridden_tokenizer(self) -> str | None:
         """The hash of the model's tokenizer.json, if the loaded tokenizer splits text by its family's rules instead."""
         if not (path := Path(self.base.name, "tokenizer.json")).is_file():
             return None
-        written = made_plain(path.read_text("utf-8"))
+        written = reset_backend_options(path.read_text("utf-8"))
         own, loaded = json.loads(written), json.loads(self.base.chats.backend)
         return digest(written) if any(own[key] != loaded[key] for key in ("normalizer", "pre_tokenizer")) else None
 
     def check_store(self, store: TokenDataset) -> str | None:
-        if store.manifest["tokenizer"]["hash"] != tokenizer_hash(self.base.tokenizer):
+        if store.manifest["tokenizer"]["hash"] != hash_vocabulary(self.base.tokenizer):
             return f"was encoded with another tokenizer than that of {self.base.name}"
         if self.assistant_only and not any(shard.has_mask for shard in store.shards):
             return "holds no conversation. To train on all of its tokens, set training.assistant_only_loss=false"

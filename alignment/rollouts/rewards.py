@@ -23,7 +23,7 @@ from llm_foundry.alignment.rollouts.unscored import FAILED
 from llm_foundry.shared.chats.encoder import BadChat
 from llm_foundry.shared.chats.reasoning import get_think_prefix
 from llm_foundry.shared.chats.templates import get_template
-from llm_foundry.shared.models.files import pinned
+from llm_foundry.shared.models.files import resolve_revision
 from llm_foundry.shared.models.tokenizer import load_tokenizer
 from llm_foundry.shared.utils.errors import UserError, first_line, suggest
 from llm_foundry.shared.utils.files import identify_file
@@ -184,7 +184,7 @@ class ModelReward(Reward):
     """Scores a conversation in the very ids that reward.py trains on, with the model's own template."""
 
     def __init__(self, name: str, policy: BaseModel) -> None:
-        self._plain = not get_template(load_tokenizer(place := pinned(name, "--reward"), "--reward"))
+        self._plain = not get_template(load_tokenizer(place := resolve_revision(name, "--reward"), "--reward"))
         self._base = BaseModel.open(place, "--reward", plain=self._plain, scores=True)
         config = self._base.config
         if config.num_labels != 1 or not (config.architectures or [""])[0].endswith("SequenceClassification"):

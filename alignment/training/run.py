@@ -19,8 +19,8 @@ from llm_foundry.alignment.training.arguments import trl_config
 from llm_foundry.alignment.training.checkpoints import Checkpoint, Checkpoints
 from llm_foundry.alignment.training.method import Method
 from llm_foundry.alignment.training.trainer_mixin import Diverged, Harness
-from llm_foundry.shared.models.files import download_models, pinned
-from llm_foundry.shared.models.names import hub_repositories
+from llm_foundry.shared.models.files import download_models, resolve_revision
+from llm_foundry.shared.models.names import list_hub_repos
 from llm_foundry.shared.models.tokenizer import pin_tokenizer
 from llm_foundry.shared.scheduler.preemption import StopRequest
 from llm_foundry.shared.stages.manifest import find_manifest
@@ -41,9 +41,9 @@ _SHOWN = ("loss", "reward", "rewards/margins", "accuracy")
 def train(kind: type[Method], config: RunConfig, out: OutputOptions, stop: StopRequest) -> None:
     transformers_logging.disable_progress_bar()
     datasets.disable_progress_bars()
-    bases, with_code = hub_repositories([config.model]), config.training.get("trust_remote_code") is True
-    reference = config.reference and pinned(config.reference, "--reference", with_code)
-    config = replace(config, model=pinned(config.model, with_code=with_code), reference=reference)
+    bases, with_code = list_hub_repos([config.model]), config.training.get("trust_remote_code") is True
+    reference = config.reference and resolve_revision(config.reference, "--reference", with_code)
+    config = replace(config, model=resolve_revision(config.model, with_code=with_code), reference=reference)
     if config.reading.download_only:
         fetch(config)
         download_models(kind.models(config), with_code)

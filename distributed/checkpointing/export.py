@@ -14,8 +14,8 @@ from llm_foundry.distributed.modeling.architecture import empty_model
 from llm_foundry.distributed.modeling.special_ids import replace_foreign_ids
 from llm_foundry.distributed.modeling.weights import allocate, stored_tensors
 from llm_foundry.distributed.parallel.shards import unwrapped
-from llm_foundry.shared.models.files import model_identity
-from llm_foundry.shared.models.tokenizer import pin_tokenizer, plain_backend
+from llm_foundry.shared.models.files import hash_model_files
+from llm_foundry.shared.models.tokenizer import pin_tokenizer, serialize_backend
 from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.runner import StageJob, run_stage
@@ -43,7 +43,7 @@ class Description:
         """Return the entries of `StageJob.contents` for the parts that a run's settings do not hold in full."""
         found = {"the generation settings": digest(self.generation.values)} if self.generation else {}
         if (tokenizer := self.tokenizer) is not None:
-            parts = [plain_backend(tokenizer), tokenizer.special_tokens_map, tokenizer.chat_template]
+            parts = [serialize_backend(tokenizer), tokenizer.special_tokens_map, tokenizer.chat_template]
             found["the tokenizer"] = digest(parts)
         return found
 
@@ -105,7 +105,7 @@ def export_checkpoint(path: Path, step: int | None, out: OutputOptions) -> None:
         {"step": checkpoint.step} | ({"corrected_tokenizer_or_ids": True} if description.corrected else {}),
         [{"fingerprint": identity}],
         [path, checkpoint.folder],
-        contents={"the checkpoint": digest(model_identity(checkpoint.folder))},
+        contents={"the checkpoint": digest(hash_model_files(checkpoint.folder))},
     )
     diverged = {"diverged": True} if checkpoint.has_diverged else {}
     run_stage(job, out, lambda folder: export_into(checkpoint, folder, description) | diverged)

@@ -16,7 +16,7 @@ from llm_foundry.distributed.planner.hardware import Hardware
 from llm_foundry.distributed.planner.layouts import USABLE_MEMORY, Cost, Estimator
 from llm_foundry.distributed.planner.workload import Sizes, Workload
 from llm_foundry.distributed.run_config import Parallel, Training
-from llm_foundry.shared.models.tokenizer import load_tokenizer, vocabulary_size
+from llm_foundry.shared.models.tokenizer import get_vocab_size, load_tokenizer
 from llm_foundry.shared.utils.errors import UserError
 
 MOST_NODES = 256
@@ -50,7 +50,7 @@ def make_report(
     section: dict[str, Any], training: Training, parallel: Parallel, hardware: Hardware, asked: Question
 ) -> dict[str, Any]:
     tokenizer = load_tokenizer(asked.tokenizer) if asked.tokenizer else None
-    size = vocabulary_size(tokenizer) if tokenizer else 1 if section.keys() & {"vocab_size", "name_or_path"} else 32_000
+    size = get_vocab_size(tokenizer) if tokenizer else 1 if section.keys() & {"vocab_size", "name_or_path"} else 32_000
     model = empty_model(
         model_config(section, size, tokenizer) if tokenizer else config_without_tokenizer(section, size)
     )

@@ -10,8 +10,8 @@ from llm_foundry.distributed.modeling.architecture import given_keys, pretrained
 from llm_foundry.distributed.modeling.special_ids import role_of
 from llm_foundry.distributed.modeling.weights import weight_files
 from llm_foundry.distributed.run_config import LEAVE_THE_WEIGHTS_ALONE, NOT_PART_OF_THE_RESULT, RunConfig, Training
-from llm_foundry.shared.models.files import model_identity
-from llm_foundry.shared.models.migration import earlier_names, model_as_recorded
+from llm_foundry.shared.models.files import hash_model_files
+from llm_foundry.shared.models.migration import identify_model, iter_legacy_identities
 from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.tokens.dataset import TokenDataset, dataset_contents
 from llm_foundry.shared.utils.config import diff_settings
@@ -39,13 +39,13 @@ class BaseModel:
 
     @cached_property
     def content(self) -> str:
-        return self._content_in(model_identity(self.folder))
+        return self._content_in(hash_model_files(self.folder))
 
     def identity(self, recorded: Any) -> Any:
-        """Return its `model_identity`, or the one that a run has `recorded` if that is of the same model."""
+        """Return its `hash_model_files`, or the one that a run has `recorded` if that is of the same model."""
         if isinstance(recorded, dict) and self._content_in(recorded) == self.content:
             return recorded
-        return model_as_recorded(self.folder, recorded)
+        return identify_model(self.folder, recorded)
 
     def _content_in(self, identity: dict[str, str]) -> str:
         return digest([identity.get(name) for name in self.files])
@@ -81,7 +81,7 @@ def own_checkpoints(config: RunConfig, datasets: list[TokenDataset]) -> RunConfi
     contents = input_contents(base, datasets)
     usual = folder(base and base.content)
     if base:
-        usual = next((path for path in map(folder, earlier_names(base.folder)) if path.exists()), usual)
+        usual = next((path for path in map(folder, iter_legacy_identities(base.folder)) if path.exists()), usual)
     by_content = folder(contents)  # for inputs that were made again under their old fingerprints
     is_taken = by_content.exists() or ((latest := newest(usual)) and has_changed(latest, contents))
     return replace(config, checkpoint=by_content if is_taken else usual)

@@ -20,7 +20,7 @@ from llm_foundry.distributed.run_config import NOT_PART_OF_THE_RESULT, RunConfig
 from llm_foundry.distributed.training.identity import BaseModel, check_same_model, has_changed, input_contents
 from llm_foundry.distributed.training.loop import Progress
 from llm_foundry.shared.models.checkpoints import RECORD
-from llm_foundry.shared.models.tokenizer import load_tokenizer, pin_tokenizer, tokenizer_hash, vocabulary_size
+from llm_foundry.shared.models.tokenizer import get_vocab_size, hash_vocabulary, load_tokenizer, pin_tokenizer
 from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.tokens.dataset import TokenDataset, longest_row
 from llm_foundry.shared.training.divergence import Divergence
@@ -149,7 +149,7 @@ def training_data(config: RunConfig) -> list[TokenDataset]:
     if (tokenizer := _tokenizer(config)) is None:
         return [DummyRows(config.dummy_seq_len, {"hash": None, "vocab_size": config.model.get("vocab_size", 32_000)})]
     return [
-        DummyRows(config.dummy_seq_len, {"hash": tokenizer_hash(tokenizer), "vocab_size": vocabulary_size(tokenizer)})
+        DummyRows(config.dummy_seq_len, {"hash": hash_vocabulary(tokenizer), "vocab_size": get_vocab_size(tokenizer)})
     ]
 
 
@@ -157,7 +157,7 @@ def check_data(
     architecture: Any, tokenizer: Any | None, datasets: list[TokenDataset], training: Training
 ) -> Masking | None:
     """Refuse data that does not suit the model. Returns how to mask its rows, if it is an encoder."""
-    expected = datasets[0].manifest["tokenizer"]["hash"] if tokenizer is None else tokenizer_hash(tokenizer)
+    expected = datasets[0].manifest["tokenizer"]["hash"] if tokenizer is None else hash_vocabulary(tokenizer)
     for dataset in datasets:
         if dataset.manifest["tokenizer"]["hash"] != expected:
             other = datasets[0].folder if tokenizer is None else tokenizer.name_or_path

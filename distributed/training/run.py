@@ -20,8 +20,8 @@ from llm_foundry.distributed.training.identity import own_checkpoints
 from llm_foundry.distributed.training.parallelize import Layout
 from llm_foundry.distributed.training.plan import Plan, make_plan, training_data
 from llm_foundry.shared.models.checkpoints import saved_steps, step_folders
-from llm_foundry.shared.models.files import pinned
-from llm_foundry.shared.models.names import hub_repositories, on_hub
+from llm_foundry.shared.models.files import resolve_revision
+from llm_foundry.shared.models.names import list_hub_repos, parse_hub_name
 from llm_foundry.shared.models.tokenizer import load_tokenizer
 from llm_foundry.shared.scheduler.preemption import StopRequest
 from llm_foundry.shared.stages.lock import lock_output
@@ -42,9 +42,9 @@ from llm_foundry.shared.utils.logs import log
 
 def train(config: RunConfig, out: OutputOptions, stop: StopRequest) -> None:
     transformers_logging.disable_progress_bar()
-    bases = hub_repositories([name] if (name := config.model.get("name_or_path")) else [])
+    bases = list_hub_repos([name] if (name := config.model.get("name_or_path")) else [])
     if bases:
-        config = replace(config, model=config.model | {"name_or_path": pinned(str(name), "The model")})
+        config = replace(config, model=config.model | {"name_or_path": resolve_revision(str(name), "The model")})
     if config.download_only:
         _download(config)
         return
@@ -109,11 +109,11 @@ def _may_replace(job: StageJob, plan: Plan, finished: dict[str, Any]) -> bool:
 
 
 def _download(config: RunConfig) -> None:
-    if (name := config.model.get("name_or_path")) and on_hub(name):
+    if (name := config.model.get("name_or_path")) and parse_hub_name(name):
         pretrained_config(name)
         weight_files(name)
         GenerationSettings.of(name)
-    if (name := config.tokenizer or name) and on_hub(name):
+    if (name := config.tokenizer or name) and parse_hub_name(name):
         load_tokenizer(name)
     if "/" in config.training.attn_implementation:
         from_hub(config.training.attn_implementation)

@@ -22,8 +22,8 @@ from llm_foundry.distributed.training.parallelize import Layout
 from llm_foundry.distributed.training.plan import check_data
 from llm_foundry.distributed.training.validation import Validator, short_names
 from llm_foundry.shared.models.checkpoints import RECORD, saved_steps
-from llm_foundry.shared.models.files import pinned
-from llm_foundry.shared.models.tokenizer import load_tokenizer, vocabulary_size
+from llm_foundry.shared.models.files import resolve_revision
+from llm_foundry.shared.models.tokenizer import get_vocab_size, load_tokenizer
 from llm_foundry.shared.tokens.dataset import longest_row
 from llm_foundry.shared.training.world import joined_world
 
@@ -33,7 +33,7 @@ def print_scores(
 ) -> None:
     """Print a JSON line for each data set."""
     transformers_logging.disable_progress_bar()
-    model = pinned(model)
+    model = resolve_revision(model)
     from_checkpoint = step is not None or (Path(model) / RECORD).exists() or saved_steps(Path(model))
     checkpoint = find_checkpoint(Path(model), step) if from_checkpoint else None
     with joined_world(training.use_cpu, training.ddp_timeout) as world:
@@ -61,7 +61,7 @@ def bytes_per_token(tokenizer: Any) -> NDArray[np.int64]:
     byte_level = '"ByteLevel"' in json.dumps(json.loads(tokenizer.backend_tokenizer.to_str())["decoder"])
     added, anchor = tokenizer.added_tokens_decoder, tokenizer.tokenize("a")[:1]
     anchor_size = len(tokenizer.convert_tokens_to_string(anchor).encode())
-    sizes = np.zeros(vocabulary_size(tokenizer), np.int64)
+    sizes = np.zeros(get_vocab_size(tokenizer), np.int64)
     for token, number in tokenizer.get_vocab().items():
         if number in added:
             sizes[number] = 0 if added[number].special else len(token.encode())

@@ -15,7 +15,7 @@ from llm_foundry.evals.scoring.models import check_predicts_next_token
 from llm_foundry.evals.scoring.settings import RunOptions, Settings
 from llm_foundry.shared.chats.reasoning import THINK_CLOSE
 from llm_foundry.shared.chats.templates import get_template
-from llm_foundry.shared.models.tokenizer import load_tokenizer, tokenizer_hash
+from llm_foundry.shared.models.tokenizer import hash_vocabulary, load_tokenizer
 from llm_foundry.shared.models.vllm_env import require_vllm
 from llm_foundry.shared.scheduler.environment import unusable_gpu_error
 from llm_foundry.shared.utils.errors import FoundryError, UserError
@@ -167,7 +167,7 @@ def open_model(folder: Path, settings: Settings, options: RunOptions) -> tuple[A
     used |= {
         "batch_size": arguments["batch_size"],
         "think_end_token": think_end,
-        "tokenizer": tokenizer_hash(tokenizer),
+        "tokenizer": hash_vocabulary(tokenizer),
     }
     used["one_bos"] = True  # unlike the first release's results
     used["chat_template"] = template and digest(template)[:8]

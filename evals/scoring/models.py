@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from llm_foundry.shared.models.checkpoints import RECORD, read_record, read_weights, saved_steps
-from llm_foundry.shared.models.files import WEIGHTS, model_folder
-from llm_foundry.shared.models.migration import model_hash
-from llm_foundry.shared.models.names import check_pretrained, on_hub
+from llm_foundry.shared.models.files import WEIGHT_PATTERNS, resolve_model_folder
+from llm_foundry.shared.models.migration import hash_model
+from llm_foundry.shared.models.names import check_pretrained, parse_hub_name
 from llm_foundry.shared.stages.manifest import MANIFEST, find_manifest
 from llm_foundry.shared.stages.metrics import METRICS, read_metrics
 from llm_foundry.shared.utils.errors import UserError, first_line
@@ -52,14 +52,14 @@ def split_label(word: str) -> tuple[str | None, str]:
 
 
 def is_on_hub(word: str) -> bool:
-    return on_hub(split_label(word)[1]) is not None
+    return parse_hub_name(split_label(word)[1]) is not None
 
 
 def find_models(word: str, known: Sequence[str] = ()) -> list[Model]:
     """`known` has the hashes of the models that the output has scores of."""
     label, place = split_label(word)
     path = Path(place).expanduser()
-    if hub := on_hub(place):
+    if hub := parse_hub_name(place):
         check_pretrained(hub[0], "--model")
         models = _on_hub(hub[0], hub[1] or "")
     elif (path / RECORD).is_file():
@@ -87,7 +87,7 @@ def _checkpoint(folder: Path, name: str, known: Sequence[str]) -> Model:
         read_record(folder)
     except UserError as error:  # the run's other checkpoints are still of use
         return replace(model, problem=str(error))
-    return replace(model, weights=model_hash(folder, known, with_code=True))
+    return replace(model, weights=hash_model(folder, known, with_code=True))
 
 
 def _milestones(folder: Path, known: Sequence[str]) -> list[Model]:
@@ -106,13 +106,13 @@ def _milestones(folder: Path, known: Sequence[str]) -> list[Model]:
 
 def _finished(folder: Path, known: Sequence[str]) -> Model:
     check_pretrained(str(folder), "--model")
-    if not _files(folder, WEIGHTS) or not (folder / "config.json").is_file():
+    if not _files(folder, WEIGHT_PATTERNS) or not (folder / "config.json").is_file():
         runs = sorted({path.parents[1] for path in folder.glob(f"*/step-*/{RECORD}")})
         hint = f" Did you mean {runs[0]}?" if runs else ""
         raise UserError(f"--model {folder} holds neither a config.json with weights nor pretraining checkpoints.{hint}")
     manifest = find_manifest(folder) or {}
     counts = manifest.get("counts", {}) if manifest.get("script", "").startswith("distributed/") else {}
-    identity = model_hash(folder, known, with_code=True)
+    identity = hash_model(folder, known, with_code=True)
     step = counts.get("steps", manifest.get("step"))
     return Model(os.path.normpath(folder), str(folder), identity, step, counts.get("tokens"))
 
@@ -189,8 +189,8 @@ def _logged_tokens(metrics: Path) -> dict[int, int]:
 
 
 def download(model: Model) -> Path:
-    folder = model_folder(f"{model.source}@{model.commit}" if model.commit else model.source, with_code=True)
-    if not _files(folder, WEIGHTS):
+    folder = resolve_model_folder(f"{model.source}@{model.commit}" if model.commit else model.source, with_code=True)
+    if not _files(folder, WEIGHT_PATTERNS):
         raise UserError(f"{model} has no weights" + (" here. Use --download-only first." if is_offline() else "."))
     return folder
 
@@ -201,9 +201,9 @@ def as_folder(model: Model, scratch: Path) -> Iterator[Path]:
     folder = download(model) if model.commit else Path(model.source)
     if not folder.is_dir():
         raise UserError(f"{folder} is gone. A run keeps only save_total_limit checkpoints, and its milestones.")
-    if not model.commit and model_hash(folder, [model.weights], with_code=True) != model.weights:
+    if not model.commit and hash_model(folder, [model.weights], with_code=True) != model.weights:
         raise UserError(f"{folder} changed after this command started. Run it again.")
-    if _files(folder, WEIGHTS):
+    if _files(folder, WEIGHT_PATTERNS):
         yield folder
         return
     with tempfile.TemporaryDirectory(prefix="export-", dir=scratch) as exported:

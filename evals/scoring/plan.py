@@ -12,7 +12,7 @@ from llm_foundry.evals.benchmarks.catalogue import Benchmark, Catalogue
 from llm_foundry.evals.results.store import FORMAT_VERSION, Entry, Store
 from llm_foundry.evals.scoring.models import Model, find_models, hub_commit
 from llm_foundry.evals.scoring.settings import RunOptions, Settings
-from llm_foundry.shared.models.names import on_hub
+from llm_foundry.shared.models.names import parse_hub_name
 from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest
@@ -79,7 +79,9 @@ class Plan:
         places = (value for value in self.settings.model_args.values() if isinstance(value, str) and value)
         files = [digest_files(list_files(Path(place))) for place in places if os.path.exists(place)]
         named = {key: self.settings.model_args.get(key) for key in _CONFIG_OF}
-        files += [hub_commit(name, _CONFIG_OF[key]) for key, name in named.items() if name and on_hub(str(name))]
+        files += [
+            hub_commit(name, _CONFIG_OF[key]) for key, name in named.items() if name and parse_hub_name(str(name))
+        ]
         return {"harness": harness, "model_files": files}
 
     def settings_for(self, benchmark: Benchmark) -> Settings:

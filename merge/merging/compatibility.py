@@ -8,11 +8,11 @@ from mergekit.merge import _set_chat_template
 
 from llm_foundry.merge.merging.request import Table, groups
 from llm_foundry.shared.chats.templates import get_template
-from llm_foundry.shared.models.saving import Description
-from llm_foundry.shared.models.source import Model
-from llm_foundry.shared.models.tensor_layout import with_rows
-from llm_foundry.shared.models.token_bytes import Spelling
-from llm_foundry.shared.models.tokenizer import vocabulary_size
+from llm_foundry.shared.models.loading import SourceModel
+from llm_foundry.shared.models.saving import ModelMetadata
+from llm_foundry.shared.models.tensor_layout import resize_config
+from llm_foundry.shared.models.token_bytes import ByteVocabulary
+from llm_foundry.shared.models.tokenizer import get_vocab_size
 from llm_foundry.shared.utils.config import diff_settings
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.logs import log
@@ -21,7 +21,7 @@ _HARMLESS = {"_name_or_path", "architectures", "transformers_version", "dtype", 
 _HARMLESS |= {"bos_token_id", "eos_token_id", "pad_token_id"}
 
 
-def choose_lead(document: Table, models: dict[str, Model]) -> Model:
+def choose_lead(document: Table, models: dict[str, SourceModel]) -> SourceModel:
     """Return the model whose config, tokenizer and chat template the result gets. mergekit's choice is random."""
     entries, base = groups(document)[0], document.get("base_model")
     source = document.get("tokenizer", {}).get("source", "union")
@@ -39,7 +39,7 @@ def choose_lead(document: Table, models: dict[str, Model]) -> Model:
     return models[max(models, key=rank)]
 
 
-def check_shapes(lead: Model, other: Model, aligned: bool) -> None:
+def check_shapes(lead: SourceModel, other: SourceModel, aligned: bool) -> None:
     refusal = f"{lead.name} and {other.name} cannot be merged"
     ours, theirs = lead.layout, other.layout
     if type(ours.model) is not type(theirs.model):
@@ -49,7 +49,7 @@ def check_shapes(lead: Model, other: Model, aligned: bool) -> None:
         raise UserError(f"{refusal}: only {(lead if odd[0] in ours.shapes else other).name} has {odd[0]}.{tied}")
     for name, shape in ours.shapes.items():
         if shape != (different := theirs.shapes[name]):
-            only_rows = name in ours.by_token and shape[1:] == different[1:]
+            only_rows = name in ours.vocab_tensors and shape[1:] == different[1:]
             if not (only_rows and aligned):
                 hint = " --tokenizer-source aligns the rows by token." * only_rows
                 raise UserError(f"{refusal}: {name} is {shape} in one and {different} in the other.{hint}")
@@ -58,11 +58,14 @@ def check_shapes(lead: Model, other: Model, aligned: bool) -> None:
         log.warning(f"The result has the config of {lead.name}, and {other.name} differs: {'; '.join(changes[:5])}")
 
 
-def needs_alignment(document: Table, lead: Model, others: list[Model]) -> bool:
+def needs_alignment(document: Table, lead: SourceModel, others: list[SourceModel]) -> bool:
     """Tell whether rows must be matched by token. That drops spare rows, so it is done only where needed."""
     if (wanted := document.get("tokenizer")) is not None:
-        ids = lead.own_tokenizer().get_vocab()
-        differ = any(each.own_tokenizer().get_vocab() != ids or each.layout.rows != lead.layout.rows for each in others)
+        ids = lead.require_tokenizer().get_vocab()
+        differ = any(
+            each.require_tokenizer().get_vocab() != ids or each.layout.vocab_size != lead.layout.vocab_size
+            for each in others
+        )
         return bool(differ or wanted["tokens"] or wanted.get("pad_to_multiple_of"))
     for other in others:
         if lead.tokenizer is None or other.tokenizer is None:
@@ -76,14 +79,14 @@ def needs_alignment(document: Table, lead: Model, others: list[Model]) -> bool:
     return False
 
 
-def describe(document: Table, lead: Model, others: list[Model], aligned: bool) -> Description:
+def describe(document: Table, lead: SourceModel, others: list[SourceModel], aligned: bool) -> ModelMetadata:
     tokenizer, config, generation = copy.deepcopy(lead.tokenizer), lead.config, lead.generation
     if tokenizer is None:
-        return Description.of(lead)
+        return ModelMetadata.from_model(lead)
     if aligned:
         _extend(tokenizer, document["tokenizer"], lead, others)
         multiple = document["tokenizer"].get("pad_to_multiple_of") or 1
-        config = with_rows(config, -(-vocabulary_size(tokenizer) // multiple) * multiple)
+        config = resize_config(config, -(-get_vocab_size(tokenizer) // multiple) * multiple)
     speakers = [each for each in (lead, *others) if each.tokenizer is not None]
     if (template := document.get("chat_template", "auto")) != "auto":
         try:
@@ -94,24 +97,24 @@ def describe(document: Table, lead: Model, others: list[Model], aligned: bool) -
         log.warning(f"The models' chat templates differ. The result follows {lead.name}; see --tokenizer-source.")
     # The result may end an answer as any of its parents does.
     ids = tokenizer.get_vocab()
-    names = (name for each in speakers for name in each.own_tokenizer().convert_ids_to_tokens(each.stop_ids))
+    names = (name for each in speakers for name in each.require_tokenizer().convert_ids_to_tokens(each.stop_ids))
     stops = list(dict.fromkeys(ids[name] for name in names if name in ids))
     if generation and set(stops) - set(lead.stop_ids):
         generation = generation | {"eos_token_id": stops, "_from_model_config": False}
-    return Description(config, tokenizer, generation, lead)
+    return ModelMetadata(config, tokenizer, generation, lead)
 
 
-def _extend(tokenizer: Any, wanted: Table, lead: Model, others: list[Model]) -> None:
+def _extend(tokenizer: Any, wanted: Table, lead: SourceModel, others: list[SourceModel]) -> None:
     """Add the other models' tokens, where asked to. mergekit's own union gives them their ids in a random order."""
-    kind = Spelling(tokenizer).kind
+    kind = ByteVocabulary(tokenizer).kind
     for model in (lead, *others):
-        own = model.own_tokenizer()
-        if (their_kind := Spelling(own).kind) != kind:
+        own = model.require_tokenizer()
+        if (their_kind := ByteVocabulary(own).kind) != kind:
             raise UserError(
                 f"{lead.name} has a {kind} tokenizer and {model.name} a {their_kind} one, which spell the same "
                 "text differently. Give one the other's tokenizer first, with merge/transplant.py."
             )
-        if vocabulary_size(own) > model.layout.rows:
+        if get_vocab_size(own) > model.layout.vocab_size:
             raise UserError(f"{model.name} has tokens without a row. Run tools/resize_embeddings.py on it first.")
         if wanted["source"] == "union":
             ids = tokenizer.get_vocab()

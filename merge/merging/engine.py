@@ -25,9 +25,9 @@ from mergekit.plan import MergePlanner
 from pydantic import ValidationError
 
 from llm_foundry.merge.merging.request import Table, groups, parameter_tables, renamed
-from llm_foundry.shared.models.source import Model
-from llm_foundry.shared.models.tensor_layout import Layout
-from llm_foundry.shared.models.weights import Weights
+from llm_foundry.shared.models.loading import SourceModel
+from llm_foundry.shared.models.tensor_layout import TensorLayout
+from llm_foundry.shared.models.weights import SafetensorsReader
 from llm_foundry.shared.utils.config import check_keys
 from llm_foundry.shared.utils.errors import UserError, first_line, suggest
 from llm_foundry.shared.utils.logs import log
@@ -37,20 +37,20 @@ _LAYER = re.compile(r"(.*?\.)(\d+)\.")
 
 
 class _Architecture(ModuleArchitecture):
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: TensorLayout) -> None:
         stacks = Counter[str]()
-        for name, tensor in layout.stored(layout.tensors).items():
+        for name, tensor in layout.to_file_format(layout.tensors).items():
             if match := _LAYER.match(name):
                 stacks[match[1]] += tensor.numel()
         stack = max(stacks, key=stacks.__getitem__, default=None)  # a vision tower has layers too
-        later = layout.stored(dict(dropwhile(lambda item: not _LAYER.match(item[0]), layout.tensors.items())))
+        later = layout.to_file_format(dict(dropwhile(lambda item: not _LAYER.match(item[0]), layout.tensors.items())))
         self.before: list[Any] = []
         self.after: list[Any] = []
         self.layers: dict[int, list[Any]] = {}
-        for name, tensor in layout.stored(layout.tensors).items():
+        for name, tensor in layout.to_file_format(layout.tensors).items():
             info = WeightInfo(
                 name=name,
-                vocabulary_axis=0 if name in layout.by_token else None,
+                vocabulary_axis=0 if name in layout.vocab_tensors else None,
                 force_dtype=None if tensor.is_floating_point() else "int64",
             )
             if (match := _LAYER.match(name)) and match[1] == stack:
@@ -74,7 +74,9 @@ class _Architecture(ModuleArchitecture):
 class Merge:
     """Making one checks every setting. `tokenizer` is where the result's will lie, if rows are to be aligned."""
 
-    def __init__(self, document: Table, models: dict[str, Model], lead: Model, tokenizer: Path | None) -> None:
+    def __init__(
+        self, document: Table, models: dict[str, SourceModel], lead: SourceModel, tokenizer: Path | None
+    ) -> None:
         architecture, self._dtype = _Architecture(lead.layout), document.get("dtype")
         _check_slices(document, architecture.num_layers(lead.config))
         _check_parameters(document, list(lead.layout.shapes))
@@ -99,7 +101,7 @@ class Merge:
         # Without the tasks that save. mergekit's plan_in_memory would give this, but fails with a TypeError.
         self._tasks = {task.tensor_name: task.tensor_task for task in plan if isinstance(task, SaveTensor)}
 
-    def run(self, weights: dict[str, Weights], seed: int) -> Iterator[tuple[str, torch.Tensor]]:
+    def run(self, weights: dict[str, SafetensorsReader], seed: int) -> Iterator[tuple[str, torch.Tensor]]:
         by_path, cache = {self._paths[key]: each for key, each in weights.items()}, LoaderCache()
         cache.loaders = {each: _loader(by_path[each.model.path]) for each in self._references}
         try:
@@ -116,7 +118,7 @@ class Merge:
             del cache.loaders  # the cache outlives a merge, and the next may find other weights at these paths
 
 
-def _loader(weights: Weights) -> Any:
+def _loader(weights: SafetensorsReader) -> Any:
     files = {name: entry.file.name for name, entry in weights.entries.items()}
     return LazyTensorLoader(ShardedTensorIndex(str(weights.folder), True, files, []))
 

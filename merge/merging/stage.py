@@ -9,8 +9,8 @@ from llm_foundry.merge.merging.engine import Merge, weigh_equally
 from llm_foundry.merge.merging.request import Request, Table, groups, renamed
 from llm_foundry.shared.models.checkpoints import saved_steps
 from llm_foundry.shared.models.files import download_models
-from llm_foundry.shared.models.saving import model_job, save_model
-from llm_foundry.shared.models.source import Model
+from llm_foundry.shared.models.loading import SourceModel
+from llm_foundry.shared.models.saving import make_model_job, save_model
 from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import WORK, OutputDir
 from llm_foundry.shared.stages.runner import run_stage
@@ -42,11 +42,13 @@ def combine(request: Request, out: OutputOptions) -> None:
         log.info(f"The config and the tokenizer are those of {lead.name}")
         if tokenizer and description.tokenizer is not None:
             description.tokenizer.save_pretrained(tokenizer)
-        opened = {model: model.weights(folder.work / f"converted-{n}") for n, model in enumerate([lead, *others])}
+        opened = {model: model.open_weights(folder.work / f"converted-{n}") for n, model in enumerate([lead, *others])}
         tensors = merge.run({key: opened[model] for key, model in models.items()}, request.seed)
         return save_model(folder, description, tensors, {"models": len(models)}, list(models.values()))
 
-    run_stage(model_job("merge/combine.py", document | {"seed": request.seed}, out, list(models.values())), out, work)
+    run_stage(
+        make_model_job("merge/combine.py", document | {"seed": request.seed}, out, list(models.values())), out, work
+    )
 
 
 def _last(root: Path, count: int) -> list[Path]:
@@ -61,14 +63,14 @@ def _last(root: Path, count: int) -> list[Path]:
     return steps[-count:]
 
 
-def _open_models(document: Table) -> tuple[Table, dict[str, Model]]:
+def _open_models(document: Table) -> tuple[Table, dict[str, SourceModel]]:
     """Replace names by "model 1" and so on, so that no path enters the fingerprint."""
-    by_name: dict[str, Model] = {}
-    models: dict[str, Model] = {}
+    by_name: dict[str, SourceModel] = {}
+    models: dict[str, SourceModel] = {}
 
     def number(name: str, earlier: list[str]) -> str:
         if name not in by_name:
-            opened = Model.open(name, "The model")
+            opened = SourceModel.open(name, "The model")
             by_name[name] = next((each for each in by_name.values() if each.folder.samefile(opened.folder)), opened)
         same = (key for key, model in models.items() if model is by_name[name] and key not in earlier)
         models[key := next(same, f"model {len(models) + 1}")] = by_name[name]

@@ -3,15 +3,15 @@
 from typing import Any
 
 from llm_foundry.shared.chats.encoder import ChatEncoder
-from llm_foundry.shared.models.source import Model
-from llm_foundry.shared.models.token_bytes import Spelling
-from llm_foundry.shared.models.tokenizer import plain_backend
+from llm_foundry.shared.models.loading import SourceModel
+from llm_foundry.shared.models.token_bytes import ByteVocabulary
+from llm_foundry.shared.models.tokenizer import serialize_backend
 
 _ROLES = [(role, role) for role in ("bos", "cls", "sep", "mask", "unk", "pad")]
 _ROLES += [("bos", "cls"), ("cls", "bos"), ("eos", "sep"), ("sep", "eos")]  # BERT's names for the ends of a text
 
 
-def match_text(old: Spelling, new: Spelling, rows: int) -> dict[int, int]:
+def match_text(old: ByteVocabulary, new: ByteVocabulary, rows: int) -> dict[int, int]:
     """Map new ids to old ones: markers by their name, and other tokens by their bytes."""
     by_bytes = {content: number for number, content in old.bytes.items() if number < rows}
     matches = {}
@@ -25,13 +25,13 @@ def match_text(old: Spelling, new: Spelling, rows: int) -> dict[int, int]:
     return matches
 
 
-def match_roles(model: Model, new: Any, matches: dict[int, int]) -> dict[int, int]:
+def match_roles(model: SourceModel, new: Any, matches: dict[int, int]) -> dict[int, int]:
     """Map special tokens that have another name for the same job, such as `</s>` and `<|endoftext|>`.
 
     No old row is given out twice. A pad token with the row of the old EOS would be generated as often as EOS,
     and would stop nothing.
     """
-    old = model.own_tokenizer()
+    old = model.require_tokenizer()
     old_turn, new_turn = end_of_turn(old), end_of_turn(new)
     stops = sorted([old.eos_token_id, *model.stop_ids], key=lambda number: number == old_turn)
     turn = [old_turn] if old_turn in stops else []  # a base model has a template, but has not learnt it
@@ -41,7 +41,9 @@ def match_roles(model: Model, new: Any, matches: dict[int, int]) -> dict[int, in
     found: dict[int, int] = {}
     taken = set(matches.values())
     for number, candidates in wishes:
-        free = [each for each in candidates if each is not None and each < model.layout.rows and each not in taken]
+        free = [
+            each for each in candidates if each is not None and each < model.layout.vocab_size and each not in taken
+        ]
         if free and number is not None and number not in matches and number not in found:
             found[number] = free[0]
             taken.add(free[0])
@@ -49,5 +51,5 @@ def match_roles(model: Model, new: Any, matches: dict[int, int]) -> dict[int, in
 
 
 def end_of_turn(tokenizer: Any) -> int | None:
-    terminator = ChatEncoder.of(tokenizer, plain_backend(tokenizer), None).probed.terminator
+    terminator = ChatEncoder.of(tokenizer, serialize_backend(tokenizer), None).probed.terminator
     return int(tokenizer.convert_tokens_to_ids(terminator)) if terminator else None

@@ -9,10 +9,10 @@ from transformers import AddedToken
 
 from llm_foundry.merge.vocab_transfer.matching import end_of_turn
 from llm_foundry.shared.chats.templates import get_template
-from llm_foundry.shared.models.saving import Description
-from llm_foundry.shared.models.source import Model
-from llm_foundry.shared.models.tensor_layout import with_rows
-from llm_foundry.shared.models.tokenizer import load_backend, plain_backend
+from llm_foundry.shared.models.loading import SourceModel
+from llm_foundry.shared.models.saving import ModelMetadata
+from llm_foundry.shared.models.tensor_layout import resize_config
+from llm_foundry.shared.models.tokenizer import load_backend, serialize_backend
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.logs import log
 
@@ -49,7 +49,7 @@ def keep_framing(old: Any, new: Any, new_ids: dict[int, int]) -> None:
     """A model that has always seen a BOS first needs one, also from a tokenizer that adds nothing by itself."""
     if new.num_special_tokens_to_add() or not old.num_special_tokens_to_add():
         return
-    backend = load_backend(plain_backend(old))
+    backend = load_backend(serialize_backend(old))
     new_ids = ({} if new.bos_token_id is None else {old.bos_token_id: new.bos_token_id}) | new_ids
     probes = backend.encode("a"), backend.encode("a", "a")
     frame = [number for each in probes for number in compress(each.ids, each.special_tokens_mask)]
@@ -73,9 +73,9 @@ def _template(probe: Any, names: dict[int, str]) -> list[str]:
     return words
 
 
-def describe(model: Model, tokenizer: Any, rows: int, new_ids: dict[int, int]) -> Description:
+def describe(model: SourceModel, tokenizer: Any, rows: int, new_ids: dict[int, int]) -> ModelMetadata:
     """`new_ids` maps the old ids that are kept."""
-    config, old = with_rows(model.config, rows), model.own_tokenizer()
+    config, old = resize_config(model.config, rows), model.require_tokenizer()
     bos, eos, pad = (getattr(tokenizer, key) for key in _OWN)
     # The pad id's embedding gets no gradient, which must not happen to a token that occurs in the text.
     own = dict(zip(_OWN, (bos, eos, None if pad in (bos, eos) else pad), strict=True))
@@ -89,7 +89,7 @@ def describe(model: Model, tokenizer: Any, rows: int, new_ids: dict[int, int]) -
     if generation:
         generation |= own | {"eos_token_id": stops if stops[1:] else next(iter(stops), None)}
         generation |= {"pad_token_id": eos if pad is None else pad, "_from_model_config": None}
-    return Description(config, tokenizer, {key: each for key, each in generation.items() if each is not None}, model)
+    return ModelMetadata(config, tokenizer, {key: each for key, each in generation.items() if each is not None}, model)
 
 
 def _renumbered(values: dict[str, Any], new_ids: dict[int, int]) -> dict[str, Any]:

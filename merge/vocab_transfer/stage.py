@@ -14,11 +14,11 @@ from llm_foundry.merge.vocab_transfer.embeddings import matching_pursuit, mean_o
 from llm_foundry.merge.vocab_transfer.matching import match_roles, match_text
 from llm_foundry.merge.vocab_transfer.settings import choose_template, describe, keep_framing
 from llm_foundry.shared.models.files import download_models
-from llm_foundry.shared.models.names import on_hub
-from llm_foundry.shared.models.saving import edited, model_job, save_model
-from llm_foundry.shared.models.source import Model
-from llm_foundry.shared.models.token_bytes import Spelling
-from llm_foundry.shared.models.tokenizer import load_tokenizer, pin_tokenizer, vocabulary_size
+from llm_foundry.shared.models.loading import SourceModel
+from llm_foundry.shared.models.names import parse_hub_name
+from llm_foundry.shared.models.saving import make_model_job, map_tensors, save_model
+from llm_foundry.shared.models.token_bytes import ByteVocabulary
+from llm_foundry.shared.models.tokenizer import get_vocab_size, load_tokenizer, pin_tokenizer
 from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.runner import run_stage
@@ -40,19 +40,19 @@ class TransplantOptions:
 def transplant(options: TransplantOptions, out: OutputOptions) -> None:
     if options.download_only:
         download_models(filter(None, [options.model, options.donor]))
-        if options.tokenizer and on_hub(options.tokenizer):
+        if options.tokenizer and parse_hub_name(options.tokenizer):
             load_tokenizer(options.tokenizer)
         return
-    model = Model.open(options.model)
-    donor = Model.open(options.donor, "--donor") if options.donor else None
-    old, new = model.own_tokenizer(), donor.own_tokenizer() if donor else load_tokenizer(str(options.tokenizer))
+    model = SourceModel.open(options.model)
+    donor = SourceModel.open(options.donor, "--donor") if options.donor else None
+    old, new = model.require_tokenizer(), donor.require_tokenizer() if donor else load_tokenizer(str(options.tokenizer))
     settings = {"pad_to_multiple_of": options.pad_to_multiple_of, "keep_chat_template": options.keep_chat_template}
     if pin_tokenizer(copy.deepcopy(new), model.config):
         settings["pinned_tokenizer"] = True
     if donor:
-        job = model_job("merge/transplant.py", settings | {"k": options.k}, out, [model, donor])
+        job = make_model_job("merge/transplant.py", settings | {"k": options.k}, out, [model, donor])
     else:
-        job = model_job("merge/transplant.py", settings, out, [model], new)
+        job = make_model_job("merge/transplant.py", settings, out, [model], new)
     choose_template(old, new, options.keep_chat_template)
     graft = _Graft(model, new, options)
     if donor and len(graft.anchors(donor)) < 2:
@@ -61,32 +61,34 @@ def transplant(options: TransplantOptions, out: OutputOptions) -> None:
 
 
 class _Graft:
-    def __init__(self, model: Model, tokenizer: Any, options: TransplantOptions) -> None:
+    def __init__(self, model: SourceModel, tokenizer: Any, options: TransplantOptions) -> None:
         self._model, self._tokenizer, self._k = model, tokenizer, options.k
-        self._old, self._new = Spelling(model.own_tokenizer()), Spelling(tokenizer)
-        self._rows = -(-vocabulary_size(tokenizer) // options.pad_to_multiple_of) * options.pad_to_multiple_of
-        self._kept = match_text(self._old, self._new, model.layout.rows)
+        self._old, self._new = ByteVocabulary(model.require_tokenizer()), ByteVocabulary(tokenizer)
+        self._rows = -(-get_vocab_size(tokenizer) // options.pad_to_multiple_of) * options.pad_to_multiple_of
+        self._kept = match_text(self._old, self._new, model.layout.vocab_size)
         self._kept |= match_roles(model, tokenizer, self._kept)
         self._unseen = sorted(self._new.bytes.keys() - self._kept.keys())
 
-    def anchors(self, donor: Model) -> list[int]:
+    def anchors(self, donor: SourceModel) -> list[int]:
         """Return the ordinary tokens that both models have learnt."""
-        return [number for number in self._kept if number in self._new.bytes and number < donor.layout.rows]
+        return [number for number in self._kept if number in self._new.bytes and number < donor.layout.vocab_size]
 
-    def write(self, folder: OutputDir, donor: Model | None) -> dict[str, Any]:
+    def write(self, folder: OutputDir, donor: SourceModel | None) -> dict[str, Any]:
         model, layout = self._model, self._model.layout
         new_ids = {old: new for new, old in reversed(self._kept.items())}
-        keep_framing(model.own_tokenizer(), self._tokenizer, new_ids)
+        keep_framing(model.require_tokenizer(), self._tokenizer, new_ids)
         description = describe(model, self._tokenizer, self._rows, new_ids)
         positions, shift = _position_shift(model, description.config)
         split = {number: self._old.split(self._new.bytes[number]) for number in self._unseen}
-        pieces = {number: known for number, ids in split.items() if (known := [i for i in ids if i < layout.rows])}
+        pieces = {
+            number: known for number, ids in split.items() if (known := [i for i in ids if i < layout.vocab_size])
+        }
         guides = self._donor_rows(donor, folder.work / "donor") if donor else {}
 
         def edit(name: str, tensor: torch.Tensor) -> torch.Tensor:
             if name == positions:
                 return torch.cat([tensor.new_zeros(max(shift, 0), tensor.shape[1]), tensor[max(-shift, 0) :]])
-            if name not in layout.by_token:
+            if name not in layout.vocab_tensors:
                 return tensor
             rows = tensor.float().reshape(len(tensor), -1)
             # At the mean, a token is neither likely nor out of reach. Unknown markers and padding stay there.
@@ -102,11 +104,11 @@ class _Graft:
             return result
 
         counts = {"shared_tokens": len(self._kept), "new_tokens": len(self._new.ids) - len(self._kept)}
-        return save_model(folder, description, edited(model, folder, edit), counts)
+        return save_model(folder, description, map_tensors(model, folder, edit), counts)
 
-    def _donor_rows(self, donor: Model, scratch: Path) -> dict[str, torch.Tensor]:
+    def _donor_rows(self, donor: SourceModel, scratch: Path) -> dict[str, torch.Tensor]:
         """Return the donor's embedding and head under the model's names. A tied model takes the embedding."""
-        weights, own = donor.weights(scratch), self._model.layout
+        weights, own = donor.open_weights(scratch), self._model.layout
         names = {own.head: donor.layout.head, own.embedding: donor.layout.embedding}
         return {name: weights.read(theirs).float() for name, theirs in names.items()}
 
@@ -123,7 +125,7 @@ class _Graft:
             log.warning(f"{name}: the donor gives no usable row for {failed:,} token(s), which get their pieces' mean.")
 
 
-def _position_shift(model: Model, config: Any) -> tuple[str | None, int]:
+def _position_shift(model: SourceModel, config: Any) -> tuple[str | None, int]:
     """RoBERTa counts positions from the pad id on. Make room in `config`, and return the table and its shift."""
     for name, module in model.layout.model.named_modules():
         if name.endswith("position_embeddings") and (pad := getattr(module, "padding_idx", None)) is not None:

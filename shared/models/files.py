@@ -6,25 +6,25 @@ from pathlib import Path
 from typing import Any
 
 from llm_foundry.shared.models.checkpoints import RECORD
-from llm_foundry.shared.models.names import check_pretrained, on_hub
+from llm_foundry.shared.models.names import check_pretrained, parse_hub_name
 from llm_foundry.shared.stages.manifest import MANIFEST
 from llm_foundry.shared.utils.errors import UserError, first_line
 from llm_foundry.shared.utils.files import read_json
 from llm_foundry.shared.utils.hashes import hash_file
 
-WEIGHTS = ("model*.safetensors", "pytorch_model*.bin")
+WEIGHT_PATTERNS = ("model*.safetensors", "pytorch_model*.bin")
 _MODEL_FILES = ["*.safetensors", "*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja"]
 
 
 def download_models(names: Iterable[str], with_code: bool = False) -> None:
-    """For --download-only. Folders are passed over, since an earlier step may have yet to write them."""
-    for name in filter(on_hub, names):
-        model_folder(name, "The model", with_code)
+    """Download Hub models for --download-only. Folders are skipped: an earlier step may have yet to write them."""
+    for name in filter(parse_hub_name, names):
+        resolve_model_folder(name, "The model", with_code)
 
 
-def model_folder(name: str, flag: str = "--model", with_code: bool = False) -> Path:
+def resolve_model_folder(name: str, flag: str = "--model", with_code: bool = False) -> Path:
     """Return a local model's folder, or download a Hub model's."""
-    if not on_hub(name):
+    if not parse_hub_name(name):
         check_pretrained(name := os.path.expanduser(name), flag)
         return Path(name).absolute()
     repository, revision = check_pretrained(name, flag)
@@ -42,12 +42,12 @@ def model_folder(name: str, flag: str = "--model", with_code: bool = False) -> P
         raise UserError(f"{flag} {name} is no folder, nor a model on the Hub: {first_line(error)}.") from None
 
 
-def pinned(name: str, flag: str = "--model", with_code: bool = False) -> str:
+def resolve_revision(name: str, flag: str = "--model", with_code: bool = False) -> str:
     """Return a name that any library can load: OWNER/NAME@REVISION becomes the folder of that revision."""
-    return str(model_folder(name, flag, with_code)) if (hub := on_hub(name)) and hub[1] else name
+    return str(resolve_model_folder(name, flag, with_code)) if (hub := parse_hub_name(name)) and hub[1] else name
 
 
-def stop_ids_of(name: str, config: Any, tokenizer: Any) -> list[int]:
+def get_stop_ids(name: str, config: Any, tokenizer: Any) -> list[int]:
     """Return the tokens that end a model's answer: those of its generation settings or else its config, and EOS."""
     from transformers import GenerationConfig
 
@@ -59,7 +59,7 @@ def stop_ids_of(name: str, config: Any, tokenizer: Any) -> list[int]:
     return [each for each in dict.fromkeys(ids) if each is not None]
 
 
-def model_identity(folder: Path, with_code: bool = False) -> dict[str, str]:
+def hash_model_files(folder: Path, with_code: bool = False) -> dict[str, str]:
     """Return the hash of each file of a model or a checkpoint: its weights, its configs and its tokenizer."""
     patterns = (*_MODEL_FILES, "*.bin", "state/*.distcp", *["*.py"] * with_code)
     files = {path.relative_to(folder).as_posix(): path for pattern in patterns for path in folder.glob(pattern)}

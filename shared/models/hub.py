@@ -38,22 +38,22 @@ Files = Mapping[str, Content]
 """By their names in the repository."""
 
 
-def exported_files(folder: Path) -> dict[str, Path]:
+def list_exported_files(folder: Path) -> dict[str, Path]:
     """Return an exported model's files: neither the trainer's state nor a user's own."""
     return {path.name: path for path in sorted(path for pattern in _MODEL_FILES for path in folder.glob(pattern))}
 
 
-def kind_of(name: str) -> str | None:
+def classify_file(name: str) -> str | None:
     """Tell `weights` and `data`, which loaders find by pattern, from other files."""
     return next((kind for kind, pattern in _KINDS.items() if pattern.fullmatch(name.rpartition("/")[2])), None)
 
 
-def size_of(content: Content) -> int:
+def get_size(content: Content) -> int:
     return len(content) if isinstance(content, bytes) else content.stat().st_size
 
 
 @dataclass(frozen=True)
-class Changes:
+class BranchDiff:
     """How a branch differs from the files to upload."""
 
     branch: str
@@ -63,7 +63,9 @@ class Changes:
 
 
 @dataclass(frozen=True)
-class Repository:
+class HubRepo:
+    """A repository on the Hugging Face Hub: a model, a data set or a Space."""
+
     name: str
     kind: str = "model"
 
@@ -77,7 +79,7 @@ class Repository:
         return HfApi()
 
     @contextmanager
-    def explained(self) -> Iterator[None]:
+    def translate_errors(self) -> Iterator[None]:
         """Turn the client's many kinds of error into one message."""
         from huggingface_hub import errors
 
@@ -98,13 +100,13 @@ class Repository:
                 raise UserError(f"The Hub denies access to {self}. Check HF_TOKEN and its rights: {said}.") from None
             raise FoundryError(f"The transfer for {self} failed: {said}. The same command continues it.") from None
 
-    def files(self, revision: str) -> dict[str, Any]:
+    def list_files(self, revision: str) -> dict[str, Any]:
         """Return the client's description of each file, by name."""
         entries = self.api.list_repo_tree(self.name, recursive=True, revision=revision, repo_type=self.kind)
         return {entry.path: entry for entry in entries if hasattr(entry, "blob_id")}
 
-    def branches(self, public: bool = False) -> list[str]:
-        """Return none if the repository does not exist. A public one is refused, unless `public`."""
+    def list_branches(self, public: bool = False) -> list[str]:
+        """List the branches: none if the repository does not exist. A public one is refused, unless `public`."""
         from huggingface_hub.errors import RepositoryNotFoundError
 
         try:
@@ -120,28 +122,28 @@ class Repository:
     def create(self, public: bool = False) -> None:
         self.api.create_repo(self.name, repo_type=self.kind, private=not public, exist_ok=True)
 
-    def changes(self, files: Files, branch: str, exists: bool) -> Changes:
-        there = self.files(branch) if exists else {}
+    def diff(self, files: Files, branch: str, exists: bool) -> BranchDiff:
+        there = self.list_files(branch) if exists else {}
         with ThreadPoolExecutor(8) as pool:
             same = list(pool.map(lambda name: _is_same(files[name], there.get(name)), files))
-        groups = {_group(name) for name in files if kind_of(name)}
+        groups = {_get_group(name) for name in files if classify_file(name)}
         settings = {
             posixpath.join(folder, name)
             for folder, kind in groups
             if kind == "weights" and posixpath.join(folder, "tokenizer_config.json") in files  # a whole model
             for name in _SETTINGS
         }
-        return Changes(
+        return BranchDiff(
             branch,
             {name: files[name] for name, is_same in zip(files, same, strict=True) if not is_same},
-            sorted(name for name in there if name not in files and (_group(name) in groups or name in settings)),
+            sorted(name for name in there if name not in files and (_get_group(name) in groups or name in settings)),
         )
 
     def create_branch(self, branch: str) -> None:
-        """Start from the first commit. From main, it would serve main's weights until its own are there."""
+        """Branch from the first commit. From main, it would serve main's weights until its own are there."""
         first = self.api.list_repo_commits(self.name, repo_type=self.kind)[-1].commit_id
         self.api.create_branch(self.name, branch=branch, revision=first, repo_type=self.kind, exist_ok=True)
-        self.commit(branch, {}, list(filter(kind_of, self.files(branch))))  # of a history that was squashed
+        self.commit(branch, {}, list(filter(classify_file, self.list_files(branch))))  # of a history that was squashed
 
     def commit(self, branch: str, files: Files, removed: Sequence[str] = ()) -> None:
         """Send files in batches. A model's go into the last one together, so no commit mixes two models."""
@@ -149,8 +151,12 @@ class Repository:
 
         if not files and not removed:
             return
-        last = [name for name in files if kind_of(name) == "weights" or name.endswith(("config.json", "manifest.json"))]
-        others = sorted(files.keys() - set(last), key=lambda name: (kind_of(name) is None, name))
+        last = [
+            name
+            for name in files
+            if classify_file(name) == "weights" or name.endswith(("config.json", "manifest.json"))
+        ]
+        others = sorted(files.keys() - set(last), key=lambda name: (classify_file(name) is None, name))
         batches = [others[start : start + FILES_PER_COMMIT] for start in range(0, len(others) or 1, FILES_PER_COMMIT)]
         batches[-1] += last
         for number, batch in enumerate(batches, 1):
@@ -159,33 +165,33 @@ class Repository:
             message = f"Upload {len(batch)} file(s), part {number} of {len(batches)}" if files else "Remove old files"
             log.info(f"{self}, branch {branch}: {message}")
             self.api.create_commit(self.name, operations, commit_message=message, repo_type=self.kind, revision=branch)
-        if missing := sorted(files.keys() - self.files(branch).keys()):
+        if missing := sorted(files.keys() - self.list_files(branch).keys()):
             raise UserError(f"The Hub did not take {missing[0]} into {self}. Look for it in the branch's .gitignore.")
 
     def upload_privately(self, files: Files, branch: str = "main") -> None:
         """Replace a branch's model or tokenizer, for the trainers."""
-        with self.explained():
-            if not (branches := self.branches()):
+        with self.translate_errors():
+            if not (branches := self.list_branches()):
                 self.create()
             if branch not in ("main", *branches):
                 self.create_branch(branch)
-            changes = self.changes(files, branch, exists=True)
+            changes = self.diff(files, branch, exists=True)
             self.commit(branch, changes.to_send, changes.leftovers)
 
 
-def repository(text: str) -> Repository:
+def hub_repo(text: str) -> HubRepo:
     if not (match := _NAME.fullmatch(text.strip().rstrip("/"))):
         raise argparse.ArgumentTypeError(f"'{text}' is not OWNER/NAME, hf://datasets/OWNER/NAME or hf://spaces/…")
-    return Repository(match[2], match[1] or "model")
+    return HubRepo(match[2], match[1] or "model")
 
 
-def _group(name: str) -> tuple[str, str | None]:
-    return name.rpartition("/")[0], kind_of(name)
+def _get_group(name: str) -> tuple[str, str | None]:
+    return name.rpartition("/")[0], classify_file(name)
 
 
 def _is_same(content: Content, entry: Any) -> bool:
-    """The Hub knows a large file by its SHA-256, and a small one by git's hash."""
-    if entry is None or entry.size != size_of(content):
+    """Compare hashes. The Hub knows a large file by its SHA-256, and a small one by git's hash."""
+    if entry is None or entry.size != get_size(content):
         return False
     wanted = entry.lfs.sha256 if entry.lfs else entry.blob_id
     state = hashlib.new("sha256" if len(wanted) == 64 else "sha1", b"" if entry.lfs else b"blob %d\0" % entry.size)

@@ -13,16 +13,16 @@ from llm_foundry.shared.utils.errors import UserError, suggest
 _EDITED_BY_HAND = ("config.json", "generation_config.json", "tokenizer_config.json", "chat_template.jinja")
 
 
-def on_hub(name: str) -> tuple[str, str | None] | None:
+def parse_hub_name(name: str) -> tuple[str, str | None] | None:
     """Return the repository and the revision in OWNER/NAME[@REVISION], or None for a path, which need not exist yet."""
     repository, _, revision = name.partition("@")
     is_path = os.path.exists(name) or os.path.exists(repository.split("/")[0])
     return None if is_path or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", repository) else (repository, revision or None)
 
 
-def hub_repositories(names: Iterable[str]) -> list[str]:
-    """Return those that a model card can name as its bases."""
-    return [hub[0] for hub in map(on_hub, names) if hub]
+def list_hub_repos(names: Iterable[str]) -> list[str]:
+    """Return the Hub repositories among the names, which a model card can give as its bases."""
+    return [hub[0] for hub in map(parse_hub_name, names) if hub]
 
 
 def check_pretrained(name: str, flag: str) -> tuple[str, str | None]:
@@ -39,7 +39,7 @@ def check_pretrained(name: str, flag: str) -> tuple[str, str | None]:
         return name, None
     if path.exists():
         raise UserError(f"{flag} {name} is a file. Give the folder that holds it.")
-    if not (hub := on_hub(name)):
+    if not (hub := parse_hub_name(name)):
         raise UserError(f"{flag} {name}: no such folder.")
     if "/" not in hub[0] and (hint := suggest(hub[0], filter(os.path.isdir, os.listdir()))).startswith("Did"):
         raise UserError(f"{flag} {name}: no such folder. {hint} For the Hub, write OWNER/NAME.")
@@ -47,7 +47,7 @@ def check_pretrained(name: str, flag: str) -> tuple[str, str | None]:
 
 
 def _check_readable(file: Path) -> None:
-    """transformers would put a template's byte-order mark into each prompt, and skip bad generation settings."""
+    """Refuse a bad config or template: transformers would skip the first, and put the second's BOM into prompts."""
     content = file.read_bytes()
     if detect_bom(content) or content.decode(errors="ignore").encode() != content:
         raise UserError(f"{file}: save it as UTF-8 without a byte-order mark (BOM). transformers reads nothing else.")

@@ -13,10 +13,12 @@ from llm_foundry.shared.utils.errors import UserError, first_line
 Tensors = dict[str, torch.Tensor]
 
 
-class Layout:
+class TensorLayout:
+    """The names, shapes and ties of a model's tensors, from a copy of it on the meta device."""
+
     def __init__(self, config: Any) -> None:
         self.config = config
-        kind = _model_class(config)
+        kind = _get_model_class(config)
         try:
             with torch.device("meta"):
                 self.model = kind(copy.deepcopy(config))
@@ -26,46 +28,46 @@ class Layout:
         """From each name that files leave out to the one that they hold."""
         self.tensors: Tensors = {name: each for name, each in self.model.state_dict().items() if name not in self.ties}
         """Without values, and under the model's own names."""
-        self.shapes = {name: tuple(tensor.shape) for name, tensor in self.stored(self.tensors).items()}
+        self.shapes = {name: tuple(tensor.shape) for name, tensor in self.to_file_format(self.tensors).items()}
 
-    def stored(self, tensors: Tensors) -> Tensors:
+    def to_file_format(self, tensors: Tensors) -> Tensors:
         """Name and cut the model's tensors as save_pretrained does. Files hold each expert's matrices apart."""
         return dict(revert_weight_conversion(self.model, tensors))
 
     @property
-    def rows(self) -> int:
+    def vocab_size(self) -> int:
         return int(self.config.get_text_config().vocab_size)
 
     @cached_property
     def embedding(self) -> str:
-        return self._name_of(self.model.get_input_embeddings().weight)
+        return self._get_stored_name(self.model.get_input_embeddings().weight)
 
     @cached_property
     def head(self) -> str:
-        """The embedding's name, if the two are tied or the model has no head."""
+        """The output embedding's name, which is the input's if the two are tied or the model has no head."""
         layer = self.model.get_output_embeddings()
-        return self.embedding if layer is None else self._name_of(layer.weight)
+        return self.embedding if layer is None else self._get_stored_name(layer.weight)
 
     @cached_property
-    def by_token(self) -> list[str]:
+    def vocab_tensors(self) -> list[str]:
         """The tensors with a row for each token: all that grow with the vocabulary, so also a head's bias."""
-        larger = Layout(with_rows(self.config, self.rows + 1)).shapes
+        larger = TensorLayout(resize_config(self.config, self.vocab_size + 1)).shapes
         return [name for name, shape in self.shapes.items() if shape[:1] != larger[name][:1]]
 
-    def _name_of(self, weight: torch.Tensor) -> str:
+    def _get_stored_name(self, weight: torch.Tensor) -> str:
         name = next(name for name, each in self.model.named_parameters() if each is weight)
-        (stored,) = self.stored({self.ties.get(name, name): weight})
+        (stored,) = self.to_file_format({self.ties.get(name, name): weight})
         return stored
 
 
-def with_rows(config: Any, rows: int) -> Any:
+def resize_config(config: Any, rows: int) -> Any:
     config = copy.deepcopy(config)
     config.get_text_config().vocab_size = rows
     return config
 
 
-def _model_class(config: Any) -> Any:
-    """A checkpoint's config names no class, and then it is the one that the trainer builds."""
+def _get_model_class(config: Any) -> Any:
+    """Return the class that the config names. A checkpoint's names none, so take the one that the trainer builds."""
     if config.architectures and hasattr(transformers, config.architectures[0]):
         return getattr(transformers, config.architectures[0])
     masked = () if getattr(config, "is_decoder", False) else (transformers.MODEL_FOR_MASKED_LM_MAPPING,)

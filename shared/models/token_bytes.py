@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from llm_foundry.shared.models.tokenizer import load_backend, plain_backend
+from llm_foundry.shared.models.tokenizer import load_backend, serialize_backend
 from llm_foundry.shared.utils.errors import UserError
 
 BYTE_LEVEL, SENTENCEPIECE, WORDPIECE = "byte-level BPE", "SentencePiece", "WordPiece"
@@ -15,31 +15,33 @@ _BYTES = {letter: byte for byte, letter in _LETTERS.items()}
 _FALLBACK, _SPACE = re.compile(r"<0x([0-9A-F]{2})>"), "\u2581"
 
 
-class Spelling:
+class ByteVocabulary:
+    """A tokenizer's vocabulary as bytes, in which different kinds of tokenizer can be compared."""
+
     def __init__(self, tokenizer: Any) -> None:
-        serialised = plain_backend(tokenizer)
-        described, self._backend = json.loads(serialised), load_backend(serialised)
-        self.kind = _kind(described, tokenizer.name_or_path)
-        self._inside_word = described["model"].get("continuing_subword_prefix") or ""
+        serialised = serialize_backend(tokenizer)
+        spec, self._backend = json.loads(serialised), load_backend(serialised)
+        self.kind = _detect_kind(spec, tokenizer.name_or_path)
+        self._subword_prefix = spec["model"].get("continuing_subword_prefix") or ""
         self.ids: dict[str, int] = tokenizer.get_vocab()
         self.added = {token.content: number for number, token in tokenizer.added_tokens_decoder.items()}
         self.special = {number for number, token in tokenizer.added_tokens_decoder.items() if token.special}
         self.special |= set(tokenizer.all_special_ids)
         # Of tokens with the same bytes, the one that encoding prefers comes last.
         ranked = sorted(self.ids, key=lambda token: (token in self.added, not self._is_second_choice(token), token))
-        self.bytes = {self.ids[token]: self._bytes(token) for token in ranked if self.ids[token] not in self.special}
+        self.bytes = {self.ids[token]: self._to_bytes(token) for token in ranked if self.ids[token] not in self.special}
 
     def _is_second_choice(self, token: str) -> bool:
-        return bool(_FALLBACK.fullmatch(token) or (self._inside_word and token.startswith(self._inside_word)))
+        return bool(_FALLBACK.fullmatch(token) or (self._subword_prefix and token.startswith(self._subword_prefix)))
 
-    def _bytes(self, token: str) -> bytes:
+    def _to_bytes(self, token: str) -> bytes:
         if self.kind == SENTENCEPIECE:
             fallback = _FALLBACK.fullmatch(token)
             return bytes.fromhex(fallback[1]) if fallback else token.replace(_SPACE, " ").encode()
         if token in self.added:
             return token.encode()
         if self.kind == WORDPIECE:
-            inside = token.removeprefix(self._inside_word)
+            inside = token.removeprefix(self._subword_prefix)
             if inside and inside != token:
                 return inside.encode()
             # Punctuation and Chinese characters are words of their own, with no space before them.
@@ -50,31 +52,31 @@ class Spelling:
     def split(self, content: bytes) -> list[int]:
         """Return the pieces of some bytes in the middle of a text. They need not be whole characters."""
         if self.kind == BYTE_LEVEL:
-            ids = self._pieces("".join(_LETTERS[byte] for byte in content))
+            ids = self._tokenize("".join(_LETTERS[byte] for byte in content))
         elif self.kind == WORDPIECE:
             ids = self._backend.encode(content.decode(errors="ignore"), add_special_tokens=False).ids
             if ids and not content[:1].isspace() and self.bytes.get(ids[0], b"").startswith(b" "):
-                ids[0] = self.ids.get(self._inside_word + self._backend.id_to_token(ids[0]), ids[0])
+                ids[0] = self.ids.get(self._subword_prefix + self._backend.id_to_token(ids[0]), ids[0])
         else:
             ids = []
             for stray, text in re.findall(
                 "([\udc80-\udcff])|([^\udc80-\udcff]+)", content.decode(errors="surrogateescape")
             ):
                 fallback = stray and f"<0x{ord(stray) - 0xDC00:02X}>"
-                ids += [self.ids[fallback]] if fallback in self.ids else self._pieces(text.replace(" ", _SPACE))
+                ids += [self.ids[fallback]] if fallback in self.ids else self._tokenize(text.replace(" ", _SPACE))
         return [number for number in ids if number not in self.special]
 
-    def _pieces(self, text: str) -> list[int]:
+    def _tokenize(self, text: str) -> list[int]:
         return [piece.id for piece in self._backend.model.tokenize(text)]
 
 
-def _kind(described: dict[str, Any], name: str) -> str:
-    rules = json.dumps([described[part] for part in ("normalizer", "pre_tokenizer", "decoder")], ensure_ascii=False)
-    if not described["model"].get("end_of_word_suffix"):
+def _detect_kind(spec: dict[str, Any], name: str) -> str:
+    rules = json.dumps([spec[part] for part in ("normalizer", "pre_tokenizer", "decoder")], ensure_ascii=False)
+    if not spec["model"].get("end_of_word_suffix"):
         if '"ByteLevel"' in rules:
             return BYTE_LEVEL
         if _SPACE in rules:
             return SENTENCEPIECE
-        if described["model"]["type"] == "WordPiece":
+        if spec["model"]["type"] == "WordPiece":
             return WORDPIECE
     raise UserError(f"The tokenizer of {name} is not {BYTE_LEVEL}, {SENTENCEPIECE} or {WORDPIECE}.")

@@ -14,7 +14,7 @@ from llm_foundry.shared.utils.files import digest
 
 # Our BPE merges never cross these pieces. Lengths are capped, because merging is quadratic in a piece's length.
 _MARK = r"\p{M}\x{200C}\x{200D}"  # marks and joiners stay with their letters, as in Hindi and Persian
-PIECES = "|".join(
+PRETOKENIZER_PATTERN = "|".join(
     [
         rf" ?[\p{{L}}{_MARK}]{{1,256}}[{_MARK}]{{0,32}}",
         r"\p{N}",
@@ -68,30 +68,30 @@ def _loads_unchanged(tokenizer: Any, config: Any) -> bool:
     with tempfile.TemporaryDirectory() as folder:
         for part in (config, tokenizer):
             part.save_pretrained(folder)
-        return _behaviour(load_tokenizer(folder)) == _behaviour(tokenizer)
+        return _describe_behaviour(load_tokenizer(folder)) == _describe_behaviour(tokenizer)
 
 
-def _behaviour(tokenizer: Any) -> list[Any]:
-    rules, ids = json.loads(plain_backend(tokenizer)), tokenizer.encode(_PROBE)
+def _describe_behaviour(tokenizer: Any) -> list[Any]:
+    rules, ids = json.loads(serialize_backend(tokenizer)), tokenizer.encode(_PROBE)
     model = {key: value for key, value in rules["model"].items() if value}  # classes differ in how they say "none"
     return [rules["normalizer"], rules["pre_tokenizer"], model, tokenizer.get_vocab(), ids, tokenizer.decode(ids)]
 
 
-def tokenizer_hash(tokenizer: Any) -> str:
+def hash_vocabulary(tokenizer: Any) -> str:
     """Hash the vocabulary alone: saving and loading rewrite the rest of a tokenizer's files."""
     return digest(tokenizer.get_vocab())
 
 
-def vocabulary_size(tokenizer: Any) -> int:
+def get_vocab_size(tokenizer: Any) -> int:
     """Return one more than the highest id. Added tokens count, and ids may have gaps."""
     return int(max(tokenizer.get_vocab().values())) + 1
 
 
-def plain_backend(tokenizer: Any) -> str:
-    return made_plain(tokenizer.backend_tokenizer.to_str())
+def serialize_backend(tokenizer: Any) -> str:
+    return reset_backend_options(tokenizer.backend_tokenizer.to_str())
 
 
-def made_plain(serialised: str) -> str:
+def reset_backend_options(serialised: str) -> str:
     """Remove the truncation, padding or dropout that a tokenizer may have been saved with."""
     backend = Tokenizer.from_str(serialised)
     backend.no_truncation()

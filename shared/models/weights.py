@@ -1,4 +1,4 @@
-"""A folder's safetensors files."""
+"""Reading and writing a folder of safetensors shards."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -11,29 +11,31 @@ from safetensors.torch import save_file
 from llm_foundry.shared.utils.errors import UserError, first_line
 from llm_foundry.shared.utils.files import read_json, write_json
 
-WHOLE, INDEX = "model.safetensors", "model.safetensors.index.json"
+SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME = "model.safetensors", "model.safetensors.index.json"
 SHARD_BYTES = 5 * 10**9
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorInfo:
+    """A tensor's entry in a safetensors header."""
+
     file: Path
     shape: tuple[int, ...]
     dtype: torch.dtype
 
 
-class Weights:
-    """Opening them reads only the files' headers."""
+class SafetensorsReader:
+    """A folder's tensors by name. Opening it reads only the files' headers."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.entries = folder, dict[str, Entry]()
-        for path in _files(folder):
+        self.folder, self.entries = folder, dict[str, TensorInfo]()
+        for path in _list_shards(folder):
             try:
                 with safe_open(path, "pt") as file:
                     for name in file.keys():  # noqa: SIM118 (it is no dict)
                         shape = tuple((part := file.get_slice(name)).get_shape())
                         dtype = (part[:0] if shape else file.get_tensor(name)).dtype
-                        self.entries[name] = Entry(path, shape, dtype)
+                        self.entries[name] = TensorInfo(path, shape, dtype)
             except (SafetensorError, OSError) as error:
                 raise UserError(f"{path} is missing or damaged ({first_line(error)}). Fetch it again.") from None
 
@@ -44,23 +46,25 @@ class Weights:
 
     @property
     def dtype(self) -> torch.dtype:
-        """That of the largest tensor. A config may name another, and a few small tensors may be wider."""
+        """The largest tensor's dtype. A config may name another, and a few small tensors may be wider."""
         return max(self.entries.values(), key=lambda entry: torch.Size(entry.shape).numel()).dtype
 
 
-def _files(folder: Path) -> list[Path]:
-    if (folder / WHOLE).exists():
-        return [folder / WHOLE]
-    if not (folder / INDEX).exists():
+def _list_shards(folder: Path) -> list[Path]:
+    if (folder / SAFE_WEIGHTS_NAME).exists():
+        return [folder / SAFE_WEIGHTS_NAME]
+    if not (folder / SAFE_WEIGHTS_INDEX_NAME).exists():
         return []
     try:
-        return [folder / name for name in sorted(set(read_json(folder / INDEX)["weight_map"].values()))]
+        return [
+            folder / name for name in sorted(set(read_json(folder / SAFE_WEIGHTS_INDEX_NAME)["weight_map"].values()))
+        ]
     except (KeyError, TypeError, AttributeError):
-        raise UserError(f"{folder / INDEX} lists no shards. Fetch it again.") from None
+        raise UserError(f"{folder / SAFE_WEIGHTS_INDEX_NAME} lists no shards. Fetch it again.") from None
 
 
-def write_weights(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> Weights:
-    """Hold one shard in memory at a time."""
+def write_weights(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> SafetensorsReader:
+    """Write shards and their index, with one shard in memory at a time."""
     folder.mkdir(exist_ok=True)
     shards: list[list[str]] = []
     held: dict[str, torch.Tensor] = {}
@@ -80,9 +84,9 @@ def write_weights(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> 
     flush()
     places: dict[str, str] = {}
     for number, names in enumerate(shards):
-        file = f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors" if shards[1:] else WHOLE
+        file = f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors" if shards[1:] else SAFE_WEIGHTS_NAME
         (folder / f"shard-{number}").rename(folder / file)
         places |= dict.fromkeys(names, file)
     if shards[1:]:
-        write_json(folder / INDEX, {"metadata": {"total_size": total_bytes}, "weight_map": places})
-    return Weights(folder)
+        write_json(folder / SAFE_WEIGHTS_INDEX_NAME, {"metadata": {"total_size": total_bytes}, "weight_map": places})
+    return SafetensorsReader(folder)

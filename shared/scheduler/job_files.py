@@ -11,7 +11,7 @@ from llm_foundry.shared.scheduler import slurm
 from llm_foundry.shared.scheduler.profile import SHELL, ClusterProfile
 from llm_foundry.shared.scheduler.resources import Allocation
 from llm_foundry.shared.utils.errors import UserError
-from llm_foundry.shared.utils.formatting import printable
+from llm_foundry.shared.utils.formatting import strip_controls
 from llm_foundry.shared.utils.install import ROOT
 from llm_foundry.shared.utils.logs import redact
 from llm_foundry.shared.utils.units import format_duration, format_memory, parse_duration, parse_memory
@@ -129,7 +129,7 @@ def tail_log(path: Path, lines: int = 15) -> list[str]:
     with path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - (64 << 10)))
         text = redact(file.read().decode(errors="replace"))
-    return list(map(printable, text.splitlines()[-lines:]))
+    return list(map(strip_controls, text.splitlines()[-lines:]))
 
 
 def read_exit_status(log: Path) -> int | None:

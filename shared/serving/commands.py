@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from llm_foundry.shared.models.vllm_env import BUILDER, vllm_is_missing
+from llm_foundry.shared.models.vllm_env import BUILD_COMMAND, make_missing_vllm_error
 from llm_foundry.shared.scheduler.environment import get_allocated_gpus
 from llm_foundry.shared.serving.options import ServerOptions
 from llm_foundry.shared.utils.errors import UserError
@@ -53,11 +53,11 @@ def visible_gpus() -> int:
 def plan_launch(options: ServerOptions, folder: Path, context: int | None) -> Launch:
     python, gpus = vllm_python(), visible_gpus()
     if options.backend == "vllm" and not python:
-        raise vllm_is_missing(f"set {_VLLM_PYTHON}")
+        raise make_missing_vllm_error(f"set {_VLLM_PYTHON}")
     if python and (options.backend == "vllm" or (options.backend == "auto" and gpus)):
         return _vllm(options, folder, context, python, gpus)
     if gpus and options.backend == "auto":
-        log.warning(f"vLLM is not installed, so the GPU will answer one request at a time. Run `{BUILDER}`.")
+        log.warning(f"vLLM is not installed, so the GPU will answer one request at a time. Run `{BUILD_COMMAND}`.")
     return _transformers(options, folder, gpus)
 
 

@@ -10,8 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from llm_foundry.shared.chats.encoder import ChatEncoder
 from llm_foundry.shared.models.checkpoints import RECORD
-from llm_foundry.shared.models.files import WEIGHTS, stop_ids_of
-from llm_foundry.shared.models.tokenizer import load_tokenizer, plain_backend
+from llm_foundry.shared.models.files import WEIGHT_PATTERNS, get_stop_ids
+from llm_foundry.shared.models.tokenizer import load_tokenizer, serialize_backend
 from llm_foundry.shared.models.vllm_env import require_vllm
 from llm_foundry.shared.training.openmp import spin_only_when_idle
 from llm_foundry.shared.utils.errors import UserError, first_line
@@ -39,14 +39,16 @@ class Sampler:
         self.options, self.tokenizer = options, load_tokenizer(options.model)
         if chat and not self.tokenizer.chat_template:
             raise UserError(f"--model {options.model} has no chat template. alignment/sft.py gives a base model one.")
-        if Path(options.model, RECORD).exists() and not any(any(Path(options.model).glob(name)) for name in WEIGHTS):
+        if Path(options.model, RECORD).exists() and not any(
+            any(Path(options.model).glob(name)) for name in WEIGHT_PATTERNS
+        ):
             raise UserError(f"--model {options.model} is a checkpoint. distributed/export.py makes a model of it.")
         try:
             config = AutoConfig.from_pretrained(options.model, trust_remote_code=False)
         except (OSError, ValueError) as error:
             raise UserError(f"--model {options.model} is no full model: {first_line(error)}.") from None
         self.context: int | None = getattr(config.get_text_config(), "max_position_embeddings", None)
-        self.stops = sorted(stop_ids_of(options.model, config, self.tokenizer))
+        self.stops = sorted(get_stop_ids(options.model, config, self.tokenizer))
 
     def encode(self, prompt: str | list[dict[str, Any]]) -> list[int]:
         """As in training: one BOS at most, and a marker that a prompt spells out stays text. Raises `BadChat`."""
@@ -56,7 +58,7 @@ class Sampler:
 
     @cached_property
     def _chats(self) -> ChatEncoder:
-        return ChatEncoder.of(self.tokenizer, plain_backend(self.tokenizer), None)
+        return ChatEncoder.of(self.tokenizer, serialize_backend(self.tokenizer), None)
 
     def fits(self, ids: list[int]) -> bool:
         return self.context is None or len(ids) + self.options.max_new_tokens <= self.context

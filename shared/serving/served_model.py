@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.shared.models.files import download_models, model_folder, model_identity
-from llm_foundry.shared.models.names import check_pretrained, on_hub
-from llm_foundry.shared.models.tokenizer import load_tokenizer, made_plain, plain_backend
+from llm_foundry.shared.models.files import download_models, hash_model_files, resolve_model_folder
+from llm_foundry.shared.models.names import check_pretrained, parse_hub_name
+from llm_foundry.shared.models.tokenizer import load_tokenizer, reset_backend_options, serialize_backend
 from llm_foundry.shared.serving.commands import LONGEST_USUAL_CONTEXT, plan_launch
 from llm_foundry.shared.serving.options import KEY_VARIABLE, Sampling, ServerOptions
 from llm_foundry.shared.serving.supervisor import OwnServer
@@ -25,13 +25,13 @@ def identity(options: ServerOptions) -> dict[str, Any]:
     """Return the model's part of a fingerprint: a folder's content, or else a name."""
     model: object = options.model
     if is_served_here(options):
-        if hub := on_hub(options.model):
+        if hub := parse_hub_name(options.model):
             check_pretrained(hub[0], "--model")
         else:
-            model = model_identity(model_folder(options.model))
+            model = hash_model_files(resolve_model_folder(options.model))
     tokenizer = options.tokenizer
     if tokenizer and Path(tokenizer).is_dir():
-        return {"model": model, "tokenizer": model_identity(Path(tokenizer))} | options.settings()
+        return {"model": model, "tokenizer": hash_model_files(Path(tokenizer))} | options.settings()
     return {"model": model, "tokenizer": tokenizer} | options.settings()
 
 
@@ -39,8 +39,8 @@ def contents(options: ServerOptions, has_schema: bool) -> dict[str, str]:
     """Return what else changes the replies of a server of ours, for the job's `contents`."""
     found: dict[str, str] = {}
     if is_served_here(options):
-        if options.trust_remote_code and not on_hub(options.model):
-            found["the model's code"] = digest_files(sorted(model_folder(options.model).glob("*.py")))
+        if options.trust_remote_code and not parse_hub_name(options.model):
+            found["the model's code"] = digest_files(sorted(resolve_model_folder(options.model).glob("*.py")))
         if has_schema:  # without the parser, a schema forbids thinking
             found["--reasoning-parser"] = digest(options.reasoning_parser)
     return found
@@ -49,7 +49,7 @@ def contents(options: ServerOptions, has_schema: bool) -> dict[str, str]:
 def download(options: ServerOptions) -> None:
     if is_served_here(options):
         download_models([options.model], options.trust_remote_code)
-    if options.tokenizer and on_hub(options.tokenizer):
+    if options.tokenizer and parse_hub_name(options.tokenizer):
         load_tokenizer(options.tokenizer)
 
 
@@ -66,13 +66,13 @@ class Served:
     def of(cls, options: ServerOptions, sampling: Sampling, commit: str | None = None) -> "Served":
         """`commit` stands in for the revision of a model on the Hub."""
         folder, context = None, options.max_model_len
-        tokenizer = plain_backend(load_tokenizer(options.tokenizer)) if options.tokenizer else None
+        tokenizer = serialize_backend(load_tokenizer(options.tokenizer)) if options.tokenizer else None
         if is_served_here(options):
-            name = f"{hub[0]}@{commit}" if commit and (hub := on_hub(options.model)) else options.model
-            folder = model_folder(name, with_code=options.trust_remote_code)
+            name = f"{hub[0]}@{commit}" if commit and (hub := parse_hub_name(options.model)) else options.model
+            folder = resolve_model_folder(name, with_code=options.trust_remote_code)
             context = context or _usual_context(folder)
             if not tokenizer and (folder / "tokenizer.json").exists():
-                tokenizer = made_plain((folder / "tokenizer.json").read_text("utf-8"))
+                tokenizer = reset_backend_options((folder / "tokenizer.json").read_text("utf-8"))
         if context and sampling.max_new_tokens >= context:
             raise UserError(
                 f"--max-new-tokens {sampling.max_new_tokens:,} leaves no room for a prompt in a context of "
@@ -83,7 +83,7 @@ class Served:
     @property
     def commit(self) -> str | None:
         """Of a model on the Hub, whose cache names a folder by it."""
-        return self.folder.name if self.folder and on_hub(self.options.model) else None
+        return self.folder.name if self.folder and parse_hub_name(self.options.model) else None
 
     def transport(self, log_path: Path) -> Transport:
         options = self.options

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 from llm_foundry.shared.chats.control_tokens import find_control_tags, hide_control_tags
 from llm_foundry.shared.inputs.records import Record
-from llm_foundry.shared.models.names import on_hub
-from llm_foundry.shared.models.tokenizer import load_backend, load_tokenizer, plain_backend
+from llm_foundry.shared.models.names import parse_hub_name
+from llm_foundry.shared.models.tokenizer import load_backend, load_tokenizer, serialize_backend
 from llm_foundry.shared.utils.files import digest
 
 
@@ -18,9 +18,9 @@ class TokenCounter:
 
     @classmethod
     def of(cls, name: str | None, download_only: bool = False) -> "TokenCounter":
-        if not name or (download_only and not on_hub(name)):
+        if not name or (download_only and not parse_hub_name(name)):
             return cls()
-        backend = plain_backend(tokenizer := load_tokenizer(name))
+        backend = serialize_backend(tokenizer := load_tokenizer(name))
         return cls(hide_control_tags(backend, find_control_tags(tokenizer, backend)), digest(backend))
 
     def settings(self) -> dict[str, str]:

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from llm_foundry.shared.models.checkpoints import metrics_to_upload
-from llm_foundry.shared.models.hub import exported_files, repository
+from llm_foundry.shared.models.hub import hub_repo, list_exported_files
 from llm_foundry.shared.stages.manifest import read_versioned
 from llm_foundry.shared.training.tracking_config import Tracking
 from llm_foundry.shared.utils.errors import first_line
@@ -139,9 +139,9 @@ class Hub(Tracker):
     """Uploads models to a private repository, each milestone to a branch of its own."""
 
     def __init__(self, run: RunInfo) -> None:
-        self._repository = repository(str(run.tracking.hub_model_id))
-        with self._repository.explained():
-            if not self._repository.branches():  # now, so that a wrong token shows at the start
+        self._repository = hub_repo(str(run.tracking.hub_model_id))
+        with self._repository.translate_errors():
+            if not self._repository.list_branches():  # now, so that a wrong token shows at the start
                 self._repository.create()
 
     def log_model(self, name: str, folder: Path, files: list[str]) -> None:
@@ -171,7 +171,7 @@ class Trackers:
         self._each("take metrics", lambda tracker: tracker.log(line["step"], numbers))
 
     def log_model(self, name: str, folder: Path) -> None:
-        files = list(exported_files(folder))
+        files = list(list_exported_files(folder))
         self._uploads.submit(self._each, f"take the model {name}", lambda each: each.log_model(name, folder, files))
 
     def log_milestone(self, folder: Path) -> None:

@@ -4,7 +4,7 @@ import argparse
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from llm_foundry.shared.models.hub import repository
+from llm_foundry.shared.models.hub import hub_repo
 from llm_foundry.shared.utils.config import build
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import is_offline
@@ -41,7 +41,7 @@ class Tracking:
     def __post_init__(self) -> None:
         try:
             if self.hub_model_id:
-                repository(self.hub_model_id)
+                hub_repo(self.hub_model_id)
         except argparse.ArgumentTypeError:
             raise UserError(f"tracking.hub_model_id is OWNER/NAME, not '{self.hub_model_id}'.") from None
         code = self.carbon_country or "DEU"

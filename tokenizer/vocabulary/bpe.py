@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from llm_foundry.shared.models.tokenizer import PIECES
+from llm_foundry.shared.models.tokenizer import PRETOKENIZER_PATTERN
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.tokenizer.vocabulary.options import SPECIAL, TokenizerOptions
 
@@ -15,7 +15,7 @@ def train_bpe(texts: Iterator[str], options: TokenizerOptions, folder: OutputDir
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [
-            pre_tokenizers.Split(Regex(PIECES), behavior="isolated"),
+            pre_tokenizers.Split(Regex(PRETOKENIZER_PATTERN), behavior="isolated"),
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )

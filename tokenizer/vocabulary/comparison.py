@@ -1,7 +1,6 @@
 """How well tokenizers fit texts."""
 
 import os
-import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,8 +13,8 @@ import regex
 from llm_foundry.shared.inputs.discovery import discover_inputs
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import read_records
-from llm_foundry.shared.models.names import on_hub
-from llm_foundry.shared.models.tokenizer import load_backend, load_tokenizer, plain_backend
+from llm_foundry.shared.models.names import parse_hub_name
+from llm_foundry.shared.models.tokenizer import load_backend, load_tokenizer, serialize_backend
 from llm_foundry.shared.record_stage import plan_records
 from llm_foundry.shared.stages.manifest import find_manifest
 from llm_foundry.shared.stages.options import OutputOptions
@@ -24,6 +23,7 @@ from llm_foundry.shared.stages.plots import save_figure
 from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.utils.errors import UserError, first_line
 from llm_foundry.shared.utils.files import digest
+from llm_foundry.shared.utils.formatting import format_markdown_table
 
 TABLE = "table.md"
 _WORD = regex.compile(r"[\p{L}\p{N}][\p{L}\p{M}\p{N}\u200c\u200d]*")
@@ -50,9 +50,9 @@ class ComparisonOptions:
 def compare(reading: InputOptions, out: OutputOptions, options: ComparisonOptions) -> None:
     if options.language and len(options.language) != len(reading.input):
         raise UserError(f"--language takes one code for each of the {len(reading.input)} inputs.")
-    names = [name for name in dict.fromkeys(options.tokenizers) if on_hub(name) or not reading.download_only]
+    names = [name for name in dict.fromkeys(options.tokenizers) if parse_hub_name(name) or not reading.download_only]
     loaded = {label: load_tokenizer(name) for label, name in zip(_short_names(names), names, strict=True)}
-    tokenizers = {name: (plain_backend(tokenizer), tokenizer.unk_token_id) for name, tokenizer in loaded.items()}
+    tokenizers = {name: (serialize_backend(tokenizer), tokenizer.unk_token_id) for name, tokenizer in loaded.items()}
     labels = options.language or [Path(spec).name.split(".")[0] or spec for spec in reading.input]
     labels = labels if len(set(labels)) == len(labels) else _short_names(reading.input)
     finders = [_word_finder(language) for language in options.language or [None] * len(labels)]  # type: ignore[list-item]
@@ -147,16 +147,8 @@ def _measure(backend: str, unknown: int | None, texts: list[str], words: list[Sp
 
 
 def _table(rows: list[dict[str, Any]]) -> str:
-    def cell(value: Any) -> str:
-        return (
-            f"{value:.3f}"
-            if isinstance(value, float)
-            else re.sub(r"([|<*`\[\\])", r"\\\1", " ".join(str(value).split()))
-        )
-
-    lines = [["Text", "Tokenizer", *COLUMNS.values()], ["---"] * 7, *(list(map(cell, row.values())) for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "".join(f"| {' | '.join(map(str.ljust, line, widths))} |\n" for line in lines)
+    cells = ([f"{value:.3f}" if isinstance(value, float) else value for value in row.values()] for row in rows)
+    return format_markdown_table(["Text", "Tokenizer", *COLUMNS.values()], cells, pad=True) + "\n"
 
 
 def _plot(folder: OutputDir, rows: list[dict[str, Any]], labels: list[str], names: list[str]) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.chats.templates import find_markers, read_template
-from llm_foundry.shared.models.hub import repository
+from llm_foundry.shared.models.hub import hub_repo
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.units import parse_memory
 
@@ -83,5 +83,5 @@ def add_tokenizer_flags(parser: argparse.ArgumentParser, sample_size: str) -> No
     add("--sample-size", type=parse_memory, default=sample_size, metavar="SIZE", help="the most text to train on")
     add("--weights", nargs="+", type=float, metavar="W", help="each input's share of that text; by size if not given")
     flags.add_seed_flag(parser, "the sample")
-    add("--push-to-hub", type=repository, metavar="OWNER/NAME", help="upload the result to this private repository")
+    add("--push-to-hub", type=hub_repo, metavar="OWNER/NAME", help="upload the result to this private repository")
     flags.add_task_flags(parser, one_task=True)

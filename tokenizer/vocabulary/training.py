@@ -12,7 +12,7 @@ from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.inputs.discovery import ResolvedInput, discover_inputs
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import read_records
-from llm_foundry.shared.models.hub import Repository
+from llm_foundry.shared.models.hub import HubRepo
 from llm_foundry.shared.record_stage import RecordPlan, plan_records
 from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.stages.manifest import find_manifest
@@ -37,7 +37,7 @@ def train_tokenizer(
     out: OutputOptions,
     tasks: TaskOptions,
     options: TokenizerOptions,
-    push_to: Repository | None,
+    push_to: HubRepo | None,
 ) -> None:
     if options.vocab_size < (smallest := 256 + len(SPECIAL) + len(options.added())):
         raise UserError(f"--vocab-size must be {smallest} or more, for the 256 bytes and the special and added tokens.")

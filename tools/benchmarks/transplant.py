@@ -43,17 +43,17 @@ def with_random_rows(original: str, transplanted: Path, target: Path, fitted: bo
     import torch
 
     from llm_foundry.merge.vocab_transfer.matching import match_text
-    from llm_foundry.shared.models.source import Model
-    from llm_foundry.shared.models.token_bytes import Spelling
+    from llm_foundry.shared.models.loading import SourceModel
+    from llm_foundry.shared.models.token_bytes import ByteVocabulary
     from llm_foundry.shared.models.weights import write_weights
 
     shutil.rmtree(target, ignore_errors=True)
     shutil.copytree(transplanted, target, ignore=shutil.ignore_patterns("model*", "manifest.json", ".foundry", "logs"))
-    old, new = Model.open(original), Model.open(str(transplanted))
-    spelling = Spelling(new.tokenizer)
-    shared = match_text(Spelling(old.tokenizer), spelling, old.layout.rows)
+    old, new = SourceModel.open(original), SourceModel.open(str(transplanted))
+    spelling = ByteVocabulary(new.tokenizer)
+    shared = match_text(ByteVocabulary(old.tokenizer), spelling, old.layout.vocab_size)
     unseen, generator = sorted(spelling.bytes.keys() - shared.keys()), torch.Generator().manual_seed(0)
-    before, after = old.weights(target / "scratch"), new.weights(target / "scratch")
+    before, after = old.open_weights(target / "scratch"), new.open_weights(target / "scratch")
     tensors = {name: after.read(name).clone() for name in new.layout.shapes}
     same = torch.ones(len(shared), dtype=torch.bool)
     for name in {new.layout.embedding, new.layout.head}:

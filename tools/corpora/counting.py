@@ -13,14 +13,14 @@ from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.inputs.discovery import discover_inputs
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import Record
-from llm_foundry.shared.models.names import on_hub
-from llm_foundry.shared.models.tokenizer import load_tokenizer, plain_backend, tokenizer_hash
+from llm_foundry.shared.models.names import parse_hub_name
+from llm_foundry.shared.models.tokenizer import hash_vocabulary, load_tokenizer, serialize_backend
 from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
 from llm_foundry.shared.stages.manifest import find_manifest
 from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.runner import find_stored_job
 from llm_foundry.shared.utils.files import digest
-from llm_foundry.shared.utils.formatting import aligned
+from llm_foundry.shared.utils.formatting import format_table
 from llm_foundry.shared.utils.logs import redact
 
 _SUMS = ("documents", "bytes", "tokens")
@@ -31,11 +31,11 @@ def count_tokens(
 ) -> None:
     inputs = discover_inputs(reading, out.output)
     if reading.download_only:
-        if on_hub(name):
+        if parse_hub_name(name):
             load_tokenizer(name)
         return
     tokenizer = load_tokenizer(name)
-    backend = plain_backend(tokenizer)
+    backend = serialize_backend(tokenizer)
     chats = ChatEncoder.of(tokenizer, backend, read_template(template) if template else None)
     settings = {"tokenizer": digest(backend), "chat_template": digest(chats.template)}
     settings["inputs"] = digest([found.identities for found in inputs])  # which files are summed together
@@ -47,14 +47,14 @@ def count_tokens(
     )
     owners = {id(source): str(number) for number, found in enumerate(inputs) for source in found.sources}
     counter = _Counter(chats, {unit.name: owners[id(unit.parts[0].source)] for unit in plan.units})
-    map_records(plan, counter, out, tasks, kind="counts", tokenizer={"hash": tokenizer_hash(tokenizer)})
+    map_records(plan, counter, out, tasks, kind="counts", tokenizer={"hash": hash_vocabulary(tokenizer)})
     if not out.dry_run and (manifest := find_manifest(out.output)):
         counts = manifest["counts"]
         rows = [
             [redact(spec), *(counts[f"{what}_by_input"].get(str(number), 0) for what in _SUMS)]
             for number, spec in enumerate(reading.input)
         ]
-        print(aligned([["input", *_SUMS], *rows, ["total", *(counts[what] for what in _SUMS)]]))
+        print(format_table([["input", *_SUMS], *rows, ["total", *(counts[what] for what in _SUMS)]]))
 
 
 @dataclass(frozen=True)

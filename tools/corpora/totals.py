@@ -6,7 +6,7 @@ from typing import Any
 
 from llm_foundry.shared.stages.manifest import Manifest, find_manifest, sizes_on_disk
 from llm_foundry.shared.utils.errors import UserError
-from llm_foundry.shared.utils.formatting import aligned
+from llm_foundry.shared.utils.formatting import format_table
 from llm_foundry.tools.pipeline.discovery import find_stage_dirs
 
 _HOLD_TOKENS = ("records", "counts", "tokens", "documents", "packed")
@@ -35,7 +35,7 @@ def roll_up(roots: Sequence[str]) -> str:
     if not totals:
         raise UserError(f"No finished stage in {', '.join(roots)} has counted its tokens. Give --tokenizer to count.")
     rows += [["total", *group, tokens, ""] for group, tokens in totals.items()]
-    return aligned([["folder", "made by", "tokenizer", "tokens", ""], *rows])
+    return format_table([["folder", "made by", "tokenizer", "tokens", ""], *rows])
 
 
 def _folder(name: str) -> Path:

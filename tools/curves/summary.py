@@ -13,7 +13,7 @@ from llm_foundry.shared.stages.plots import save_figure
 from llm_foundry.shared.stages.runner import StageJob, run_stage
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest
-from llm_foundry.shared.utils.formatting import aligned
+from llm_foundry.shared.utils.formatting import format_table
 from llm_foundry.tools.curves.history import History
 
 FORMAT_VERSION = 1
@@ -57,7 +57,7 @@ def summarize(inputs: Sequence[Path], nodes: Sequence[int] | None, out: OutputOp
     if not (out and out.dry_run):
         names = dict.fromkeys(name for summary in sorted(summaries, key=len, reverse=True) for name in summary)
         rows = [[name.replace("_", " "), *(summary.get(name) for summary in summaries)] for name in names]
-        print(aligned([["", *(run.name for run in runs)], *rows]))
+        print(format_table([["", *(run.name for run in runs)], *rows]))
 
 
 def _plot(folder: OutputDir, key: str, runs: Sequence[History]) -> None:

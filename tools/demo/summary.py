@@ -8,7 +8,7 @@ import numpy as np
 from llm_foundry.shared.stages.manifest import MANIFEST
 from llm_foundry.shared.tokens.dataset import TokenDataset, open_dataset
 from llm_foundry.shared.utils.files import read_json
-from llm_foundry.shared.utils.formatting import printable
+from llm_foundry.shared.utils.formatting import strip_controls
 
 
 def unigram_loss(train: TokenDataset, validation: TokenDataset) -> float:
@@ -65,6 +65,6 @@ def print_summary(run: Path) -> None:
     )
 
     start, rest = sample(run / "model", open_dataset(str(run / "split/validation")))
-    text = printable(f"[{start}]{rest}")
+    text = strip_controls(f"[{start}]{rest}")
     print(f"\nSample, with its prompt in brackets\n  {text}\n\nThe model is in {run / 'model'}")
     print(f"The report is {run / 'report/report.html'}")

@@ -15,7 +15,7 @@ from llm_foundry.shared.models.checkpoints import RECORD
 from llm_foundry.shared.stages.manifest import MANIFEST, STATE_DIR, find_manifest
 from llm_foundry.shared.utils.errors import FoundryError, UserError, first_line
 from llm_foundry.shared.utils.files import digest, read_json
-from llm_foundry.shared.utils.formatting import listed
+from llm_foundry.shared.utils.formatting import format_list
 from llm_foundry.shared.utils.hashes import compute_checksum
 
 
@@ -54,7 +54,7 @@ def verify(root: Path) -> None:
         raise UserError(f"{root} holds no stage's output and no checkpoint.")
     if damaged:
         raise FoundryError(
-            f"Damaged: {listed(damaged, 8)}. Restore those files from a copy, or run a stage's command again with "
+            f"Damaged: {format_list(damaged, 8)}. Restore those files from a copy, or run a stage's command again with "
             "--overwrite. Training passes over a damaged checkpoint."
         )
 

@@ -10,7 +10,7 @@ import torch
 from llm_foundry.shared.chats.encoder import BadChat
 from llm_foundry.shared.inputs.discovery import discover_inputs
 from llm_foundry.shared.inputs.options import InputOptions
-from llm_foundry.shared.models.files import download_models, model_folder, model_identity
+from llm_foundry.shared.models.files import download_models, hash_model_files, resolve_model_folder
 from llm_foundry.shared.serving.sampler import Sampler, SamplingOptions
 from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.stages.manifest import read_versioned
@@ -19,7 +19,7 @@ from llm_foundry.shared.stages.runner import StageJob
 from llm_foundry.shared.stages.single_file import run_file_stage
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest
-from llm_foundry.shared.utils.formatting import aligned, printable
+from llm_foundry.shared.utils.formatting import format_table, strip_controls
 from llm_foundry.shared.utils.languages import parse_language, script_share
 from llm_foundry.shared.utils.logs import log
 from llm_foundry.tools.generation.prompts import Prompt, read_prompts, sample_prompts
@@ -47,7 +47,7 @@ def try_model(reading: InputOptions, out: OutputOptions, sampling: SamplingOptio
         download_models([sampling.model])
         return
     language = options.language and parse_language(options.language)
-    folder = model_folder(sampling.model)
+    folder = resolve_model_folder(sampling.model)
     sampler = Sampler(replace(sampling, model=str(folder)), chat=options.mode == "chat")
     mode = options.mode or ("chat" if sampler.tokenizer.chat_template else "completion")
     if options.mode is None:
@@ -69,7 +69,7 @@ def try_model(reading: InputOptions, out: OutputOptions, sampling: SamplingOptio
         "time_batches": options.time_batches,
     }
     settings["device"] = torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
-    used = {"the model": model_identity(folder), "the prompts": prompts}
+    used = {"the model": hash_model_files(folder), "the prompts": prompts}
     inputs = [{"name": name, "hash": digest(identity)} for name, identity in used.items()]
 
     def work(file: BinaryIO) -> dict[str, Any]:
@@ -133,8 +133,8 @@ def _show(path: Path) -> None:
     print(", ".join(f"{name.replace('_', ' ')} {count:,}" for name, count in report["summary"].items()))
     if speed := report["speed"]:
         rows = [[*map(each.get, _SPEED), "out of memory" * ("out_of_memory" in each)] for each in speed]
-        print("\n" + aligned([[*(name.replace("_", " ") for name in _SPEED), ""], *rows]))
+        print("\n" + format_table([[*(name.replace("_", " ") for name in _SPEED), ""], *rows]))
 
 
 def _opening(text: str) -> str:
-    return printable(text[:_SHOWN_CHARS]) + "…" * (len(text) > _SHOWN_CHARS)
+    return strip_controls(text[:_SHOWN_CHARS]) + "…" * (len(text) > _SHOWN_CHARS)

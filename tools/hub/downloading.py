@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from llm_foundry.shared.models.hub import Repository
+from llm_foundry.shared.models.hub import HubRepo
 from llm_foundry.shared.stages.lock import lock_output
 from llm_foundry.shared.stages.manifest import MANIFEST, STATE_DIR, read_versioned, sizes_on_disk
 from llm_foundry.shared.utils.errors import FoundryError, UserError
@@ -26,7 +26,7 @@ RECORD = ".download.json"
 
 @dataclass(frozen=True)
 class DownloadOptions:
-    repo: Repository
+    repo: HubRepo
     revision: str = "main"
     output: Path | None = None
     include: list[str] | None = None
@@ -38,9 +38,9 @@ class DownloadOptions:
 
 def download(options: DownloadOptions) -> None:
     repo, root = options.repo, options.output
-    with repo.explained():
+    with repo.translate_errors():
         commit = repo.api.repo_info(repo.name, repo_type=repo.kind, revision=options.revision).sha
-        there = repo.files(commit)
+        there = repo.list_files(commit)
     names = [name for name in there if name != RECORD and not {STATE_DIR, ".."} & set(PurePosixPath(name).parts)]
     for pattern in options.include or ():
         if not chosen(names, [pattern], None):
@@ -59,7 +59,7 @@ def download(options: DownloadOptions) -> None:
     if root and (missing or (root / STATE_DIR).exists()):
         _into_folder(root, record, stale, missing, options)
     elif not root:
-        with repo.explained():
+        with repo.translate_errors():
             patterns = {"allow_patterns": options.include, "ignore_patterns": options.exclude}
             # By the revision's name, which the cache must know for offline nodes.
             place = {"repo_type": repo.kind, "revision": options.revision}
@@ -119,7 +119,7 @@ def _into_folder(
         write_json(root / RECORD, record | {"files": kept | sizes})
         done = 0
         with (
-            repo.explained(),
+            repo.translate_errors(),
             show_progress("download", sum(sizes[name] for name in missing)) as report,
             ThreadPoolExecutor(options.workers) as pool,
         ):

@@ -12,7 +12,7 @@ from huggingface_hub.utils import filter_repo_objects
 
 from llm_foundry.evals.results.store import Store
 from llm_foundry.shared.models.checkpoints import RECORD
-from llm_foundry.shared.models.hub import Content, Files, kind_of, size_of
+from llm_foundry.shared.models.hub import Content, Files, classify_file, get_size
 from llm_foundry.shared.stages.manifest import (
     MANIFEST,
     STATE_DIR,
@@ -120,11 +120,11 @@ def refuse_secrets(files: Files) -> None:
     own["your Hub token"] = get_token() or ""
     for name, content in files.items():
         found = ["a secret, by its name"] if _SECRET_NAME.fullmatch(name.rpartition("/")[2].lower()) else []
-        if size_of(content) <= SEARCHED_BYTES:
+        if get_size(content) <= SEARCHED_BYTES:
             text = content if isinstance(content, bytes) else content.read_bytes()
             found += [
                 what for what, value in own.items() if len(value) >= _SHORTEST_SECRET and os.fsencode(value) in text
             ]
-            found += ["a token or a private key"] if not kind_of(name) and _SECRET_TEXT.search(text) else []
+            found += ["a token or a private key"] if not classify_file(name) and _SECRET_TEXT.search(text) else []
         if found:
             raise UserError(f"{name} holds {found[0]}. Remove that, or --exclude the file.")

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 from llm_foundry.shared.models.checkpoints import RECORD, metrics_to_upload
-from llm_foundry.shared.models.hub import Changes, Files, Repository, exported_files, kind_of, size_of
+from llm_foundry.shared.models.hub import BranchDiff, Files, HubRepo, classify_file, get_size, list_exported_files
 from llm_foundry.shared.stages.manifest import STATE_DIR
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import get_cache_dir
-from llm_foundry.shared.utils.formatting import listed
+from llm_foundry.shared.utils.formatting import format_list
 from llm_foundry.shared.utils.logs import log
 from llm_foundry.tools.hub.selecting import Selection, chosen, refuse_secrets
 
@@ -21,7 +21,7 @@ from llm_foundry.tools.hub.selecting import Selection, chosen, refuse_secrets
 @dataclass(frozen=True)
 class UploadOptions:
     input: list[Path]
-    repo: Repository
+    repo: HubRepo
     branch: str | None = None
     all_branches: bool = False
     checkpoints: bool = False
@@ -40,8 +40,8 @@ def upload(options: UploadOptions) -> None:
     repo = options.repo
     steps = _steps(options.input[0], options.step) if options.checkpoints else {}
     files = {} if options.checkpoints else _selected(options)
-    with repo.explained():
-        branches = repo.branches(options.public)
+    with repo.translate_errors():
+        branches = repo.list_branches(options.public)
     if not branches:
         if options.all_branches or repo.kind == "space":
             raise UserError(f"The Hub has no {repo}, or HF_TOKEN does not give access to it.")
@@ -52,7 +52,7 @@ def upload(options: UploadOptions) -> None:
             print(f"step-{step}: export {folder}, and upload what the branch lacks")
             continue
         with _as_model(folder) as model:
-            own = exported_files(model) | metrics_to_upload(folder)
+            own = list_exported_files(model) | metrics_to_upload(folder)
             named = _placed({name: own[name] for name in chosen(list(own), options.include, options.exclude)}, options)
             sender.send(sender.compare(named, f"step-{step}"))
     if files:
@@ -81,8 +81,8 @@ def _selected(options: UploadOptions) -> Files:
     for path in options.input:
         selection.add(path)
     if names := selection.left_out:
-        log.info(f"Left out: {listed(names, 20)}")
-    if options.repo.kind == "model" and set(map(kind_of, selection.files)) - {None} == {"data"}:
+        log.info(f"Left out: {format_list(names, 20)}")
+    if options.repo.kind == "model" and set(map(classify_file, selection.files)) - {None} == {"data"}:
         log.warning(f"{options.repo} names a model. A data set is hf://datasets/{options.repo.name}.")
     return _placed(selection.files, options)
 
@@ -99,27 +99,27 @@ class _Sender:
     options: UploadOptions
     branches: list[str]
 
-    def compare(self, files: Files, branch: str) -> Changes:
+    def compare(self, files: Files, branch: str) -> BranchDiff:
         options = self.options
-        with options.repo.explained():
-            changes = options.repo.changes(files, branch, branch in self.branches)
+        with options.repo.translate_errors():
+            changes = options.repo.diff(files, branch, branch in self.branches)
         if (old := changes.leftovers) and not (options.overwrite or options.append):
             raise UserError(
                 f"The branch {branch} of {options.repo} holds {len(old):,} file(s) that would be loaded with the new "
                 f"ones, such as {old[0]}. Remove them with --overwrite, or keep them with --append."
             )
-        size = sum(map(size_of, changes.to_send.values()))
+        size = sum(map(get_size, changes.to_send.values()))
         print(f"{branch}: {len(changes.to_send):,} of {len(files):,} file(s) to send, {size:,} bytes", flush=True)
         return changes
 
-    def send(self, changes: Changes) -> None:
+    def send(self, changes: BranchDiff) -> None:
         options, repo, branch = self.options, self.options.repo, changes.branch
         removed = changes.leftovers if options.overwrite else []
         if options.dry_run:
             for verb, names in (("send", changes.to_send), ("remove", removed)):
                 print("".join(f"  {verb} {branch}:{name}\n" for name in names), end="")
             return
-        with repo.explained():
+        with repo.translate_errors():
             if not self.branches:
                 repo.create(options.public)
                 self.branches.append("main")

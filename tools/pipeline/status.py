@@ -13,7 +13,7 @@ from llm_foundry.shared.stages.manifest import STATE_DIR, describe_counts, find_
 from llm_foundry.shared.stages.runner import LOCK
 from llm_foundry.shared.stages.status import Attempt, Phase
 from llm_foundry.shared.utils.errors import UserError
-from llm_foundry.shared.utils.formatting import listed
+from llm_foundry.shared.utils.formatting import format_list
 from llm_foundry.tools.pipeline import run_folder
 from llm_foundry.tools.pipeline.discovery import find_stage_dirs
 from llm_foundry.tools.pipeline.run_folder import RunFolder, StepRecord
@@ -71,9 +71,9 @@ def read_stage_status(name: str, root: Path) -> StageStatus:
         # Tasks on one machine end with the first that fails. On Slurm, each that is left has failed by itself.
         failed = [task for task in left if task.failure(root) or (attempt.job_name and standing.state == "failed")]
         if failed:
-            standing.notes.append(f"failed: {listed([f'task {task.number}' for task in failed], _MOST_NAMED)}")
+            standing.notes.append(f"failed: {format_list([f'task {task.number}' for task in failed], _MOST_NAMED)}")
             standing.log = root / failed[0].log
-    standing.notes += [f"job {listed(list(map(str, jobs)), _MOST_NAMED)}"] if jobs else []
+    standing.notes += [f"job {format_list(list(map(str, jobs)), _MOST_NAMED)}"] if jobs else []
     return standing
 
 

@@ -1,13 +1,17 @@
 """Cards for the Hub. They state what the manifests record, so they name no licence, author or intended use."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import yaml
 
-from llm_foundry.evals.reporting.markdown import table, text
-from llm_foundry.shared.utils.formatting import listed, number
+from llm_foundry.shared.utils.formatting import (
+    escape_markdown,
+    format_list,
+    format_markdown_table,
+    format_number,
+)
 from llm_foundry.tools.reporting.documents import Sieve, is_sieve
 from llm_foundry.tools.reporting.figures import energy, mass, size
 from llm_foundry.tools.reporting.lineage import A_MODEL
@@ -39,14 +43,17 @@ def model_card(run: Run, model: Model) -> str:
         ),
         "tags": ["llm-foundry"],
     }
-    shape = [("Parameters", number(model.parameters))] if model.parameters else []
-    parts = [f"# {text(stage.name)}", f"A model made with LLM Foundry, by {text(', then '.join(model.methods))}."]
+    shape = [("Parameters", format_number(model.parameters))] if model.parameters else []
+    parts = [
+        f"# {escape_markdown(stage.name)}",
+        f"A model made with LLM Foundry, by {escape_markdown(', then '.join(model.methods))}.",
+    ]
     if borrowed := [each.name for each in lineage if A_MODEL in each.outside]:
-        parts.append(f"{text(listed(borrowed))} used a model that the run's folder does not hold.")
+        parts.append(f"{escape_markdown(format_list(borrowed))} used a model that the run's folder does not hold.")
     for each in lineage:
         if each.partly:
-            origins = text(listed([parent.name for parent in each.partly]))
-            parts.append(f"{text(each.name)} took a checkpoint of {origins}, whose figures below are of its whole run.")
+            name, origins = map(escape_markdown, (each.name, format_list([parent.name for parent in each.partly])))
+            parts.append(f"{name} took a checkpoint of {origins}, whose figures below are of its whole run.")
     parts += [_UNSTATED, *_section("Model", _table(["", "Value"], shape + (model.shape or [])))]
     trainings = [each for each in run.trainings if each.stage in lineage]
     facts = {each.stage: dict(each.facts) for each in trainings}
@@ -55,11 +62,15 @@ def model_card(run: Run, model: Model) -> str:
         [each.name, METHODS.get(each.script, ""), *(own.get(label, "") for label in labels)]
         for each, own in facts.items()
     ]
-    changes = [f"- {text(each.stage.name)}. {text(change)}" for each in trainings for change in each.changes]
+    changes = [
+        f"- {escape_markdown(each.stage.name)}. {escape_markdown(change)}"
+        for each in trainings
+        for change in each.changes
+    ]
     parts += _section("Training", _table(["Stage", "Method", *labels], rows), "\n".join(changes))
     parts += _section("Data", *_data(in_order(lineage, lambda each: each.sources)))
     rows = [
-        [panel.task, panel.metric, ", ".join([score.text, *score.remarks]), number(score.items)]
+        [panel.task, panel.metric, ", ".join([score.text, *score.remarks]), format_number(score.items)]
         for panel in run.panels
         for score in panel.scores
         if score.model is stage
@@ -87,17 +98,17 @@ def dataset_card(stage: Stage) -> str:
         "tags": ["llm-foundry", *["synthetic"] * any(each.script.startswith("synthetic/") for each in chain)],
         "configs": _configs(files) if stage.kind == "records" else None,
     }
-    facts = [] if stage.script == "tools/subset.py" else [("Documents", number(count))]  # it counts rows alone
-    facts += [(key.capitalize(), number(counts[key])) for key in ("tokens", "rows") if key in counts]
+    facts = [] if stage.script == "tools/subset.py" else [("Documents", format_number(count))]  # it counts rows alone
+    facts += [(key.capitalize(), format_number(counts[key])) for key in ("tokens", "rows") if key in counts]
     facts += [("Languages", ", ".join(languages))] if languages else []
-    facts += [("Files", number(len(files))), ("Size on disk", size(sum(files.values())))]
-    subsets = [[name, number(count)] for name, count in counts.get("subsets", {}).items()]
+    facts += [("Files", format_number(len(files))), ("Size on disk", size(sum(files.values())))]
+    subsets = [[name, format_number(count)] for name, count in counts.get("subsets", {}).items()]
     reasons = [
-        [each.name, reason.name, reason.meaning, number(reason.count)]
+        [each.name, reason.name, reason.meaning, format_number(reason.count)]
         for each in filter(is_sieve, chain)
         for reason in Sieve.of(each).reasons
     ]
-    parts = [f"# {text(stage.name)}", "A data set made with LLM Foundry.", _UNSTATED]
+    parts = [f"# {escape_markdown(stage.name)}", "A data set made with LLM Foundry.", _UNSTATED]
     parts += _section("Contents", _table(["", "Value"], facts), _table(["Subset", "Documents"], subsets))
     parts += _section("Sources and curation", *_data(chain))
     parts += _section("What was rejected", _table(["Stage", "Reason", "Meaning", "Documents"], reasons))
@@ -115,26 +126,29 @@ def _section(title: str, *parts: str) -> list[str]:
     return [f"## {title}", *filter(None, parts)] if any(parts) else []
 
 
-def _table(head: list[str], rows: Iterable[Iterable[object]]) -> str:
-    return table(head, cells) if (cells := [list(map(text, row)) for row in rows]) else ""
+def _table(head: list[str], rows: Sequence[Iterable[object]]) -> str:
+    return format_markdown_table(head, rows) if rows else ""
 
 
 def _data(chain: list[Stage]) -> list[str]:
     sieves = map(Sieve.of, filter(is_sieve, chain))
     rows = [
-        [each.stage.name, each.stage.script, *map(number, (each.read, each.written, each.rejected))] for each in sieves
+        [each.stage.name, each.stage.script, *map(format_number, (each.read, each.written, each.rejected))]
+        for each in sieves
     ]
-    origins = [f"- {text(stage.name)} {origin}" for stage in chain for origin in _origins(stage)]
+    origins = [f"- {escape_markdown(stage.name)} {origin}" for stage in chain for origin in _origins(stage)]
     return [_table(["Stage", "Script", "Read", "Written", "Rejected"], rows), "\n".join(origins)]
 
 
 def _origins(stage: Stage) -> Iterator[str]:
-    writer = "".join(f" (the model is {text(stage.shortened(name))})" for name in stage.values("--model")[-1:])
+    writer = "".join(
+        f" (the model is {escape_markdown(stage.shortened(name))})" for name in stage.values("--model")[-1:]
+    )
     yield from (f"{origin}{writer}." for script, origin in _ORIGINS.items() if stage.script.startswith(script))
     if stage.settings.get("lid_model") or stage.settings.get("lid_models"):
         yield "has model-labelled languages, from a fastText classifier."
     if stage.outside:
-        yield f"read from outside the run's stages: {text(listed(stage.outside))}."
+        yield f"read from outside the run's stages: {escape_markdown(format_list(stage.outside))}."
 
 
 def _commands(chain: list[Stage]) -> list[str]:
@@ -143,10 +157,12 @@ def _commands(chain: list[Stage]) -> list[str]:
     notes = ["`$RUN` is the run's folder."] * ("$RUN" in lines)
     for stage in chain:
         if stage.guessed:
-            names = text(listed([parent.name for parent in stage.guessed]))
-            notes.append(f"{text(stage.name)} is linked to {names} by a path in its command, and not by content.")
+            names = escape_markdown(format_list([parent.name for parent in stage.guessed]))
+            notes.append(
+                f"{escape_markdown(stage.name)} is linked to {names} by a path in its command, and not by content."
+            )
     versions = ", ".join(f"{name} {version}" for name, version in chain[-1].manifest.get("versions", {}).items())
-    installed = versions and f"Installed at the last command: {text(versions)}."
+    installed = versions and f"Installed at the last command: {escape_markdown(versions)}."
     return _section("Commands", lines and f"{fence}sh\n{lines}\n{fence}", " ".join(notes), installed)
 
 

@@ -1,6 +1,6 @@
 """Numbers as people read them."""
 
-from llm_foundry.shared.utils.formatting import number
+from llm_foundry.shared.utils.formatting import format_number
 from llm_foundry.tools.curves.summary import short
 
 Facts = list[tuple[str, str]]
@@ -8,7 +8,7 @@ Facts = list[tuple[str, str]]
 
 
 def rounded(value: float) -> str:
-    return number(value) if value < 10_000 else short(float(f"{value:.3g}"))
+    return format_number(value) if value < 10_000 else short(float(f"{value:.3g}"))
 
 
 def percent(part: float, whole: float = 1) -> str:
@@ -24,12 +24,12 @@ def duration(seconds: float) -> str:
 
 def size(count: float) -> str:
     power = min((len(f"{count:.0f}") - 1) // 3, 4)
-    return f"{number(float(f'{count / 1000**power:.3g}'))} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"
+    return f"{format_number(float(f'{count / 1000**power:.3g}'))} {('bytes', 'kB', 'MB', 'GB', 'TB')[power]}"
 
 
 def energy(kwh: float) -> str:
-    return f"{1000 * kwh:.3g} Wh" if kwh < 0.9995 else f"{number(float(f'{kwh:.3g}'))} kWh"
+    return f"{1000 * kwh:.3g} Wh" if kwh < 0.9995 else f"{format_number(float(f'{kwh:.3g}'))} kWh"
 
 
 def mass(kg: float) -> str:
-    return f"{1000 * kg:.3g} g" if kg < 0.9995 else f"{number(float(f'{kg:.3g}'))} kg"
+    return f"{1000 * kg:.3g} g" if kg < 0.9995 else f"{format_number(float(f'{kg:.3g}'))} kg"

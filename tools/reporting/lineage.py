@@ -13,8 +13,8 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from llm_foundry.evals.results.store import Store
-from llm_foundry.shared.models.files import WEIGHTS, model_identity
-from llm_foundry.shared.models.migration import earlier_names
+from llm_foundry.shared.models.files import WEIGHT_PATTERNS, hash_model_files
+from llm_foundry.shared.models.migration import iter_legacy_identities
 from llm_foundry.shared.stages.manifest import find_manifest
 from llm_foundry.shared.utils.files import digest
 from llm_foundry.shared.utils.hashes import lookup_hash
@@ -79,9 +79,9 @@ class Lineage:
             self._know_by_path(stage, "--output")
             return
         self._room -= cost
-        identity = model_identity(stage.folder)
-        yield from (digest(identity), digest(model_identity(stage.folder, with_code=True)))
-        yield from map(_model_key, [identity, *earlier_names(stage.folder)])
+        identity = hash_model_files(stage.folder)
+        yield from (digest(identity), digest(hash_model_files(stage.folder, with_code=True)))
+        yield from map(_model_key, [identity, *iter_legacy_identities(stage.folder)])
 
     def _know_by_path(self, stage: Stage, flag: str) -> None:
         self._by_path |= {os.path.normpath(path): stage for path in stage.values(flag)}
@@ -121,13 +121,13 @@ def _is_output(stage: Stage, path: str) -> bool:
 
 
 def _weights(stage: Stage) -> list[Path]:
-    return [path for pattern in WEIGHTS for path in stage.folder.glob(pattern)]
+    return [path for pattern in WEIGHT_PATTERNS for path in stage.folder.glob(pattern)]
 
 
 def _model_key(recorded: Any) -> str:
     """Return one string for a model's identity or an earlier name. Of a list of files, the weights alone count."""
     if isinstance(recorded, dict):
-        recorded = [found for name, found in recorded.items() if any(fnmatch(name, each) for each in WEIGHTS)]
+        recorded = [found for name, found in recorded.items() if any(fnmatch(name, each) for each in WEIGHT_PATTERNS)]
     return recorded if isinstance(recorded, str) else digest(sorted(recorded))
 
 

@@ -11,7 +11,7 @@ from typing import Any
 from llm_foundry.shared.stages.metrics import METRICS
 from llm_foundry.shared.utils.config import diff_settings
 from llm_foundry.shared.utils.files import read_json
-from llm_foundry.shared.utils.formatting import number
+from llm_foundry.shared.utils.formatting import format_number
 from llm_foundry.tools.curves.history import History
 from llm_foundry.tools.curves.summary import PLOTS, highest_settled_loss
 from llm_foundry.tools.reporting.charts import Chart, chart
@@ -53,16 +53,16 @@ class Training:
     @property
     def facts(self) -> Facts:
         shown: tuple[tuple[str, str, Callable[[float], str]], ...] = (
-            ("steps", "Steps", number),
+            ("steps", "Steps", format_number),
             ("tokens", "Tokens", rounded),
-            ("last_reward", "Last reward", number),
-            ("last_loss", "Last loss", number),
-            ("last_eval_loss", "Validation loss", number),
+            ("last_reward", "Last reward", format_number),
+            ("last_loss", "Last loss", format_number),
+            ("last_eval_loss", "Validation loss", format_number),
             ("tokens_per_second", "Tokens per second", lambda speed: rounded(round(speed))),
             ("hours", "Time in steps", lambda hours: duration(3600 * hours)),
             ("mfu", "MFU", percent),
-            ("skipped_steps", "Skipped steps", lambda count: number(count) if count else ""),
-            ("steps_without_a_finite_loss", "Steps without a finite loss", number),
+            ("skipped_steps", "Skipped steps", lambda count: format_number(count) if count else ""),
+            ("steps_without_a_finite_loss", "Steps without a finite loss", format_number),
         )
         known = ((label, show(self.summary[key])) for key, label, show in shown if key in self.summary)
         return [(label, text) for label, text in known if text]
@@ -117,7 +117,7 @@ class Model:
         with stage.reading("its model"):
             config = read_json(stage.folder / "config.json")
             model.architecture = "".join((config.get("architectures") or [])[:1])
-            model.shape = [(label, number(config[key])) for key, label in _SHAPE.items() if config.get(key)]
+            model.shape = [(label, format_number(config[key])) for key, label in _SHAPE.items() if config.get(key)]
             model.parameters = sum(map(_parameters, stage.folder.glob("model*.safetensors"))) or None
         return model
 

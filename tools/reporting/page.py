@@ -6,7 +6,7 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from llm_foundry.shared.utils.formatting import listed, number
+from llm_foundry.shared.utils.formatting import format_list, format_number
 from llm_foundry.tools.reporting.figures import Facts, duration, energy, mass, percent, rounded
 from llm_foundry.tools.reporting.models import METHODS
 from llm_foundry.tools.reporting.run import Run
@@ -22,7 +22,9 @@ def page(run: Run) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    jinja.filters |= {each.__name__: each for each in (number, rounded, percent, duration, listed, energy, mass)}
+    jinja.filters |= {
+        each.__name__: each for each in (format_number, rounded, percent, duration, format_list, energy, mass)
+    }
     style = (TEMPLATES / "page.css").read_text("utf-8")
     style_hash = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
     return jinja.get_template("page.jinja").render(

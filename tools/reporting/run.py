@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llm_foundry.shared.utils.errors import UserError
-from llm_foundry.shared.utils.formatting import listed
+from llm_foundry.shared.utils.formatting import format_list
 from llm_foundry.tools.reporting.documents import GRADERS, Sieve, funnels
 from llm_foundry.tools.reporting.lineage import Lineage
 from llm_foundry.tools.reporting.models import Model, Training, trainings
@@ -78,5 +78,5 @@ def _named(flag: str, given: Path, root: Path, choices: list[Stage]) -> Stage:
         for stage in choices:
             if stage.folder.resolve() == place.resolve():
                 return stage
-    names = listed([stage.name for stage in choices], 20) or "none"
+    names = format_list([stage.name for stage in choices], 20) or "none"
     raise UserError(f"{flag} {given} is no finished stage of that kind in {root}. It has: {names}.")

@@ -7,7 +7,7 @@ from llm_foundry.evals.reporting.comparison import mismatches
 from llm_foundry.evals.reporting.leaderboard import Board, Cell, Subject, Task, read_board
 from llm_foundry.evals.reporting.markdown import with_error
 from llm_foundry.evals.results.store import Store
-from llm_foundry.shared.utils.formatting import listed
+from llm_foundry.shared.utils.formatting import format_list
 from llm_foundry.tools.reporting.charts import Chart, chart
 from llm_foundry.tools.reporting.documents import GRADERS
 from llm_foundry.tools.reporting.figures import percent
@@ -54,9 +54,9 @@ def panels(lineage: Lineage) -> list[Panel]:
                 board = read_board([stage.folder], None)
                 found += filter(lambda panel: panel.scores, (_of_task(task, board, lineage) for task in board.tasks))
                 if unlike := sorted({each.setting for each in mismatches(board.tasks, board.subjects)}):
-                    stage.note(f"Some scores were made under different settings: {listed(unlike)}.")
+                    stage.note(f"Some scores were made under different settings: {format_list(unlike)}.")
                 if failed := [f"{label} on {entry.benchmark}" for label, entry in board.failures]:
-                    stage.note(f"Scoring failed for {listed(failed)}.")
+                    stage.note(f"Scoring failed for {format_list(failed)}.")
     return found
 
 
@@ -91,5 +91,5 @@ def _of_gym(stage: Stage) -> Panel:
     if too_long := stage.counts.get("rejected", {}).get("too_long"):
         remarks.append(f"without {too_long:,} prompt(s) too long for the model")
     score = Score(model.name if model else stage.name, model, rate, 0, percent(rate), int(report["count"]), remarks)
-    tasks = listed([source.name for source in stage.sources]) or "gym tasks"
+    tasks = format_list([source.name for source in stage.sources]) or "gym tasks"
     return Panel(stage.name, f"pass rate on {tasks}", [score], chance=0)

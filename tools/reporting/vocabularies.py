@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
-from llm_foundry.shared.utils.formatting import number
+from llm_foundry.shared.utils.formatting import format_number
 from llm_foundry.tokenizer.vocabulary.comparison import COLUMNS
 from llm_foundry.tools.reporting.documents import clipped, first_rows, text_of
 from llm_foundry.tools.reporting.figures import Facts, size
@@ -40,7 +40,7 @@ def vocabularies(stages: list[Stage], with_text: bool) -> list[Vocabulary]:
 
 def _measure(vocabulary: Vocabulary, with_text: bool) -> None:
     stage, facts = vocabulary.stage, vocabulary.facts
-    facts.append(("Vocabulary", number(stage.manifest["vocab_size"])))
+    facts.append(("Vocabulary", format_number(stage.manifest["vocab_size"])))
     facts.append(("Trained on", size(stage.counts["bytes_used"])))
     backend = load_backend(stage.folder)
     facts.append(("Kind", type(backend.model).__name__))
@@ -74,7 +74,7 @@ def comparisons(stages: list[Stage]) -> list[Comparison]:
         if stage.kind == "comparison":
             with stage.reading("its results"):
                 rows = [
-                    [row["text"], row["tokenizer"], *(number(row[key]) for key in COLUMNS)]
+                    [row["text"], row["tokenizer"], *(format_number(row[key]) for key in COLUMNS)]
                     for row in stage.manifest["results"]
                 ]
                 found.append(Comparison(stage, ["Text", "Tokenizer", *COLUMNS.values()], rows))

@@ -11,9 +11,9 @@ import torch
 from llm_foundry.distributed.modeling.architecture import empty_model
 from llm_foundry.distributed.modeling.weights import initial_tensors
 from llm_foundry.shared.models.files import download_models
-from llm_foundry.shared.models.saving import Description, model_job, save_model
-from llm_foundry.shared.models.source import Model
-from llm_foundry.shared.models.tensor_layout import Layout
+from llm_foundry.shared.models.loading import SourceModel
+from llm_foundry.shared.models.saving import ModelMetadata, make_model_job, save_model
+from llm_foundry.shared.models.tensor_layout import TensorLayout
 from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.runner import run_stage
@@ -43,7 +43,7 @@ def reset_weights(options: ResetOptions, out: OutputOptions) -> None:
     if options.download_only:
         download_models([options.model])
         return
-    model = Model.open(options.model)
+    model = SourceModel.open(options.model)
     layout = model.layout
     if type(empty_model(model.config)) is not type(layout.model):
         raise UserError(f"--model {model.name} is a {type(layout.model).__name__}, and not a plain language model.")
@@ -51,26 +51,28 @@ def reset_weights(options: ResetOptions, out: OutputOptions) -> None:
     chosen -= _matching(layout, options.keep or ([] if options.reset else ["attention"]), "--keep")
     if not chosen:
         raise UserError("--keep leaves nothing to reset.")
-    listed = list(layout.stored({name: tensor for name, tensor in layout.tensors.items() if name in chosen}))
+    listed = list(layout.to_file_format({name: tensor for name, tensor in layout.tensors.items() if name in chosen}))
 
     def tensors(folder: OutputDir) -> Iterator[tuple[str, torch.Tensor]]:
-        weights = model.weights(folder.work / "converted")
+        weights = model.open_weights(folder.work / "converted")
         yield from ((name, weights.read(name)) for name in sorted(layout.shapes.keys() - listed))
         fresh = initial_tensors(model.config, derive_seed(options.seed, "reset"), chosen.__contains__)
         # Neighbours together, since a file may hold several of them as one tensor.
         for _, neighbours in groupby(fresh, lambda item: item[0].rsplit(".", 2)[0]):
-            for name, tensor in layout.stored(dict(neighbours)).items():
+            for name, tensor in layout.to_file_format(dict(neighbours)).items():
                 log.debug(f"Reset {name}")
                 yield name, tensor.to(weights.entries[name].dtype)
 
     def work(folder: OutputDir) -> dict[str, Any]:
         counts = {"reset_tensors": len(listed), "reset_parameters": sum(layout.tensors[n].numel() for n in chosen)}
-        return save_model(folder, Description.of(model), tensors(folder), counts)
+        return save_model(folder, ModelMetadata.from_model(model), tensors(folder), counts)
 
-    run_stage(model_job("tools/reset_weights.py", {"reset": listed, "seed": options.seed}, out, [model]), out, work)
+    run_stage(
+        make_model_job("tools/reset_weights.py", {"reset": listed, "seed": options.seed}, out, [model]), out, work
+    )
 
 
-def _matching(layout: Layout, patterns: list[str], flag: str) -> set[str]:
+def _matching(layout: TensorLayout, patterns: list[str], flag: str) -> set[str]:
     """A tied weight answers to both of its names."""
     names = [name for name, _ in layout.model.named_parameters(remove_duplicate=False)]
     found: set[str] = set()

@@ -7,11 +7,11 @@ import torch
 from transformers import AddedToken
 
 from llm_foundry.shared.models.files import download_models
-from llm_foundry.shared.models.names import on_hub
-from llm_foundry.shared.models.saving import Description, edited, model_job, save_model
-from llm_foundry.shared.models.source import Model
-from llm_foundry.shared.models.tensor_layout import with_rows
-from llm_foundry.shared.models.tokenizer import load_tokenizer, vocabulary_size
+from llm_foundry.shared.models.loading import SourceModel
+from llm_foundry.shared.models.names import parse_hub_name
+from llm_foundry.shared.models.saving import ModelMetadata, make_model_job, map_tensors, save_model
+from llm_foundry.shared.models.tensor_layout import resize_config
+from llm_foundry.shared.models.tokenizer import get_vocab_size, load_tokenizer
 from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.runner import run_stage
@@ -38,13 +38,13 @@ def tokens_without_row(tokenizer: Any, rows: int) -> list[str]:
 def resize(options: ResizeOptions, out: OutputOptions) -> None:
     if options.download_only:
         download_models([options.model])
-        if options.tokenizer and on_hub(options.tokenizer):
+        if options.tokenizer and parse_hub_name(options.tokenizer):
             load_tokenizer(options.tokenizer)
         return
-    model = Model.open(options.model)
-    tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else model.own_tokenizer()
+    model = SourceModel.open(options.model)
+    tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else model.require_tokenizer()
     own = tokenizer if model.tokenizer is None else model.tokenizer
-    known = {token: number for token, number in own.get_vocab().items() if number < model.layout.rows}
+    known = {token: number for token, number in own.get_vocab().items() if number < model.layout.vocab_size}
     if moved := known.items() - tokenizer.get_vocab().items():
         token, number = min(moved, key=lambda item: item[1])
         raise UserError(
@@ -61,17 +61,20 @@ def resize(options: ResizeOptions, out: OutputOptions) -> None:
                 f"This tokenizer would decode the added token {token!r} as {decoded!r}. "
                 "For words of a new language, train a tokenizer and use merge/transplant.py."
             )
-    ids, needed = tokenizer.get_vocab(), vocabulary_size(tokenizer)
+    ids, needed = tokenizer.get_vocab(), get_vocab_size(tokenizer)
     if options.size and options.size < needed:
         raise UserError(f"--size {options.size:,} is too small: the tokenizer needs {needed:,} rows.")
     rows = (
-        -(-(options.size or max(needed, model.layout.rows)) // options.pad_to_multiple_of) * options.pad_to_multiple_of
+        -(-(options.size or max(needed, model.layout.vocab_size)) // options.pad_to_multiple_of)
+        * options.pad_to_multiple_of
     )
     new = sorted(ids.keys() - known.keys(), key=ids.__getitem__)
-    log.info(f"{model.layout.rows:,} rows become {rows:,}, for {len(ids):,} tokens, of which {len(new):,} are new")
+    log.info(
+        f"{model.layout.vocab_size:,} rows become {rows:,}, for {len(ids):,} tokens, of which {len(new):,} are new"
+    )
 
     def edit(name: str, tensor: torch.Tensor) -> torch.Tensor:
-        if name not in model.layout.by_token:
+        if name not in model.layout.vocab_tensors:
             return tensor
         # At the mean, a new token is neither likely nor out of reach. A spare row that it takes over may be either.
         mean = tensor[sorted(known.values())].float().mean(0).to(tensor.dtype)
@@ -80,15 +83,17 @@ def resize(options: ResizeOptions, out: OutputOptions) -> None:
         return resized
 
     def work(folder: OutputDir) -> dict[str, Any]:
-        description = replace(Description.of(model), config=with_rows(model.config, rows), tokenizer=tokenizer)
-        tensors = edited(model, folder, edit)
+        description = replace(
+            ModelMetadata.from_model(model), config=resize_config(model.config, rows), tokenizer=tokenizer
+        )
+        tensors = map_tensors(model, folder, edit)
         return save_model(folder, _with_new_roles(description, known), tensors, {"new_tokens": len(new)})
 
-    job = model_job("tools/resize_embeddings.py", {"rows": rows, "new_tokens": new}, out, [model], tokenizer)
+    job = make_model_job("tools/resize_embeddings.py", {"rows": rows, "new_tokens": new}, out, [model], tokenizer)
     run_stage(job, out, work)
 
 
-def _with_new_roles(description: Description, known: dict[str, int]) -> Description:
+def _with_new_roles(description: ModelMetadata, known: dict[str, int]) -> ModelMetadata:
     """A new token may be the tokenizer's pad or EOS."""
     tokenizer: Any = description.tokenizer
     changes = {}

@@ -10,6 +10,7 @@ from llm_foundry.alignment.gym.constraints import CONSTRAINTS
 from llm_foundry.alignment.gym.generation.items import Recipe, make_item
 from llm_foundry.alignment.gym.making.drawing import Materials
 from llm_foundry.alignment.gym.tasks import BANK_TASK, FAMILIES, TASK_NAMES, load_task
+from llm_foundry.shared.utils.formatting import Markdown, format_markdown_table
 
 _SHOWN = [("eng_Latn", 2), ("por_Latn", 1), ("deu_Latn", 3), ("ben_Beng", 1)]
 _MATERIALS = Materials(bank=[("A crate holds 12 bottles. How many do 7 crates hold?", "84")], haystack_tokens=70)
@@ -26,10 +27,8 @@ def _paragraphs() -> Iterator[str]:
         "templates are model-written.\nThe haystacks are shortened with `--haystack-tokens`. This page is generated:"
     )
     yield f"```bash\n{(__doc__ or '').splitlines()[-1]}\n```"
-    rows = [
-        f"| `{family}` | {', '.join(f'[{name}](#{name})' for name in names)} |" for family, names in FAMILIES.items()
-    ]
-    yield "\n".join(["| Family | Tasks |", "|---|---|", *rows])
+    links = {family: ", ".join(f"[{name}](#{name})" for name in names) for family, names in FAMILIES.items()}
+    yield _format_index(["Family", "Tasks"], links)
     for family, names in FAMILIES.items():
         yield f"## Family {family}"
         yield importlib.import_module(f"llm_foundry.alignment.gym.tasks.{family}").__doc__ or ""
@@ -40,9 +39,11 @@ def _paragraphs() -> Iterator[str]:
             yield "```text\n" + "\n\n".join(_example(name, *each) for each in shown) + "\n```"
     yield "## Constraints of the instructions task"
     arguments = {name: ", ".join(f"`{key}`" for key in kind.__match_args__) for name, kind in CONSTRAINTS.items()}  # type: ignore[attr-defined]
-    yield "\n".join(
-        ["| Name | Arguments |", "|---|---|", *(f"| `{name}` | {keys} |" for name, keys in arguments.items())]
-    )
+    yield _format_index(["Name", "Arguments"], arguments)
+
+
+def _format_index(header: list[str], entries: dict[str, str]) -> str:
+    return format_markdown_table(header, ([Markdown(f"`{name}`"), Markdown(text)] for name, text in entries.items()))
 
 
 def _example(task: str, language: str, difficulty: int) -> str:

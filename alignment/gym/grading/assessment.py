@@ -15,7 +15,7 @@ from llm_foundry.shared.inputs.discovery import discover_inputs
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import Record, read_records
 from llm_foundry.shared.inputs.units import Unit
-from llm_foundry.shared.models.files import download_models, model_folder, model_identity
+from llm_foundry.shared.models.files import download_models, hash_model_files, resolve_model_folder
 from llm_foundry.shared.record_stage import RecordPlan, UnitOutput, plan_records
 from llm_foundry.shared.serving.sampler import Sampler, SamplingOptions
 from llm_foundry.shared.stages.fingerprint import settings_of
@@ -36,8 +36,8 @@ def assess(reading: InputOptions, out: OutputOptions, options: SamplingOptions) 
         discover_inputs(reading)
         download_models([options.model])
         return
-    model = model_folder(options.model)
-    settings = settings_of(options) | {"model": model_identity(model), "row_version": FORMAT_VERSION}
+    model = resolve_model_folder(options.model)
+    settings = settings_of(options) | {"model": hash_model_files(model), "row_version": FORMAT_VERSION}
     settings |= reward_settings(out.output)
     if not options.temperature:  # then the batches change nothing but rounding, so a job that ran out of memory goes on
         del settings["batch_size"]

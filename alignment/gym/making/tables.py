@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from llm_foundry.alignment.gym.making.drawing import Draw
+from llm_foundry.shared.utils.formatting import Markdown, format_markdown_table
 
 
 @dataclass(frozen=True)
@@ -21,5 +22,6 @@ def draw_table(draw: Draw, *sizes: int) -> tuple[list[Entry], str]:
         Entry(str(person), rng.choice(cities), rng.randint(18, 79), points)
         for person, points in zip(draw.people(size), rng.sample(range(1, 100), size), strict=True)
     ]
-    lines = [language["words.columns"], ["---"] * 4, *(map(language.show, vars(row).values()) for row in rows)]
-    return rows, "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+    # Unescaped, since a model reads the prompt as it stands and must answer with these very names.
+    cells = ([Markdown(language.show(value)) for value in vars(row).values()] for row in rows)
+    return rows, format_markdown_table(map(Markdown, language["words.columns"]), cells)

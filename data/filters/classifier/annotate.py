@@ -14,7 +14,7 @@ from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.inputs.discovery import discover_inputs
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import Record
-from llm_foundry.shared.models.files import download_models, model_folder, model_identity
+from llm_foundry.shared.models.files import download_models, hash_model_files, resolve_model_folder
 from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
 from llm_foundry.shared.scheduler.environment import usable_cpus
 from llm_foundry.shared.stages.options import OutputOptions
@@ -47,12 +47,12 @@ def annotate(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, opti
         raise UserError("--executor jobs cannot send a model's folder. Use local, slurm or ray.")
     if options.score_key == options.int_score_key:
         raise UserError("--score-key and --int-score-key must differ.")
-    folder = model_folder(options.model)
+    folder = resolve_model_folder(options.model)
     settings = {
         name: getattr(options, name) for name in ("score_key", "int_score_key", "min_score", "max_length", "bf16")
     }
     plan = plan_records(
-        "data/filters/run_classifier.py", settings | {"model": model_identity(folder)}, reading, out, [options.model]
+        "data/filters/run_classifier.py", settings | {"model": hash_model_files(folder)}, reading, out, [options.model]
     )
     if tasks.executor == "local":  # one model on each GPU, or one on all CPUs
         tasks = replace(tasks, workers=tasks.workers or max(torch.cuda.device_count(), 1))

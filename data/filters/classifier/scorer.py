@@ -16,7 +16,7 @@ from transformers.utils import logging as transformers_logging
 from llm_foundry.shared.chats.encoder import BadChat, ChatEncoder
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.models.names import check_pretrained
-from llm_foundry.shared.models.tokenizer import load_tokenizer, plain_backend
+from llm_foundry.shared.models.tokenizer import load_tokenizer, serialize_backend
 from llm_foundry.shared.scheduler.environment import unusable_gpu_error
 from llm_foundry.shared.training.openmp import spin_only_when_idle
 from llm_foundry.shared.utils.errors import FoundryError, UserError, first_line
@@ -97,7 +97,7 @@ class Scorer:
 
     @cached_property
     def _chats(self) -> _Conversations:
-        return cast(_Conversations, _Conversations.of(self.tokenizer, plain_backend(self.tokenizer), None))
+        return cast(_Conversations, _Conversations.of(self.tokenizer, serialize_backend(self.tokenizer), None))
 
     @cached_property
     def _texts(self) -> Any:

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from llm_foundry.data.filters.classifier.annotate import download_for
 from llm_foundry.data.filters.classifier.scorer import HIGHEST, LOWEST, Ids, Scorer, by_length, whole_score
 from llm_foundry.shared.inputs.options import InputOptions
-from llm_foundry.shared.models.files import model_folder, model_identity
+from llm_foundry.shared.models.files import hash_model_files, resolve_model_folder
 from llm_foundry.shared.models.tokenizer import pin_tokenizer
 from llm_foundry.shared.record_stage import RecordPlan, plan_records
 from llm_foundry.shared.scheduler.preemption import StopRequest
@@ -68,8 +68,8 @@ def train_classifier(reading: InputOptions, out: OutputOptions, options: Learnin
     if reading.download_only:
         download_for(options.model, reading)
         return
-    source = model_folder(options.model)
-    settings = settings_of(options, without=["batch_size"]) | {"model": model_identity(source), "holdout_by": "text"}
+    source = resolve_model_folder(options.model)
+    settings = settings_of(options, without=["batch_size"]) | {"model": hash_model_files(source), "holdout_by": "text"}
     plan = plan_records("data/filters/train_classifier.py", settings, reading, out, [options.model])
 
     def work(folder: OutputDir) -> dict[str, Any]:

@@ -12,8 +12,8 @@ from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.inputs.discovery import discover_inputs
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import Record
-from llm_foundry.shared.models.names import on_hub
-from llm_foundry.shared.models.tokenizer import load_tokenizer, plain_backend, tokenizer_hash, vocabulary_size
+from llm_foundry.shared.models.names import parse_hub_name
+from llm_foundry.shared.models.tokenizer import get_vocab_size, hash_vocabulary, load_tokenizer, serialize_backend
 from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
 from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.tokens.shards import ShardWriter, token_bytes
@@ -41,13 +41,13 @@ class EncodingOptions:
 def encode(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, options: EncodingOptions) -> None:
     if reading.download_only:
         discover_inputs(reading)
-        if on_hub(options.tokenizer):
+        if parse_hub_name(options.tokenizer):
             load_tokenizer(options.tokenizer)
         return
     tokenizer = load_tokenizer(options.tokenizer)
-    described: dict[str, Any] = {"hash": tokenizer_hash(tokenizer), "vocab_size": vocabulary_size(tokenizer)}
+    described: dict[str, Any] = {"hash": hash_vocabulary(tokenizer), "vocab_size": get_vocab_size(tokenizer)}
     prefix, suffix = _markers(tokenizer, options)
-    backend = plain_backend(tokenizer)
+    backend = serialize_backend(tokenizer)
     template = read_template(options.chat_template) if options.chat_template else None
     encoder = Encoder(
         described["hash"],

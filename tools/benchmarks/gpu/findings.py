@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from llm_foundry.shared.utils.formatting import Markdown, escape_markdown, format_markdown_table
+
 # Tokens per second of a 1B dense model at length 4,096 on an H100, as OLMo-core publishes them.
 H100_TARGETS = {"bf16": 55_000, "fp8": 65_000}
 MFU_TARGET = 0.5
@@ -49,16 +51,16 @@ def add_ratios(findings: list[Finding], on_h100: bool) -> None:
 
 def as_markdown(machine: dict[str, Any], findings: list[Finding]) -> str:
     def cell(value: Any) -> str:
-        text = (f"{value:,.0f}" if value >= 1000 else f"{value:.3g}") if isinstance(value, float) else str(value)
-        return " ".join(text.replace("|", "\\|").replace("<", "&lt;").split())
+        return (f"{value:,.0f}" if value >= 1000 else f"{value:.3g}") if isinstance(value, float) else str(value)
 
     counts = {status: sum(each.status == status for each in findings) for status in ("passed", "failed", "skipped")}
     lines = ["# GPU check", "", ", ".join(f"{count} {status}" for status, count in counts.items()) + ".", ""]
-    lines += [f"- {key}: {cell(value)}" for key, value in machine.items()]
+    lines += [f"- {key}: {escape_markdown(cell(value))}" for key, value in machine.items()]
     for part in dict.fromkeys(each.part for each in findings):
-        lines += ["", f"## {part.capitalize()}", "", "| What | Result | Figures | Note |", "|---|---|---|---|"]
+        rows = []
         for each in (each for each in findings if each.part == part):
             figures = ", ".join(f"{key.replace('_', ' ')} {cell(value)}" for key, value in each.figures.items())
-            status = "**FAILED**" if each.status == "failed" else each.status
-            lines.append(f"| {cell(each.name)} | {status} | {figures} | {cell(each.note)} |")
+            status = Markdown("**FAILED**") if each.status == "failed" else each.status
+            rows.append([each.name, status, figures, each.note])
+        lines += ["", f"## {part.capitalize()}", "", format_markdown_table(["What", "Result", "Figures", "Note"], rows)]
     return "\n".join(lines) + "\n"
