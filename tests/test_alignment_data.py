@@ -208,7 +208,7 @@ def test_prompts_that_grpo_cannot_use_are_counted(prepare, tmp_path):
     ("script", "assignment", "message"),
     [
         (SFT, "training.lerning_rate=1", "Did you mean 'learning_rate'?"),
-        (SFT, "training.learning_rate=fast", "must be of type float"),
+        (SFT, "training.learning_rate=fast", "must be a number"),
         (SFT, "training.per_device_train_batch_size=0", "must be above 0"),
         (SFT, "training.lr_scheduler_type=cosin", "Did you mean 'cosine'?"),
         (SFT, "training.report_to=wandb", "Use [tracking]"),

@@ -6,12 +6,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from llm_foundry.distributed.dataloader.batches import Batch, MicroBatch
-from llm_foundry.distributed.modeling.architecture import empty_model, model_config
-from llm_foundry.distributed.modeling.weights import pretrained_tensors, stored_tensors
+from llm_foundry.distributed.modeling.architecture import model_config
+from llm_foundry.distributed.modeling.weights import pretrained_tensors
 from llm_foundry.distributed.run_config import Parallel, Training
 from llm_foundry.distributed.training.loop import Learner, Progress, Trainer
 from llm_foundry.distributed.training.optimizer import Optimizer
 from llm_foundry.distributed.training.parallelize import Layout, check_expert_degree
+from llm_foundry.shared.models.meta_model import build_empty_model, named_persistent_tensors
 from llm_foundry.shared.utils.errors import UserError
 
 from helpers import TRAIN, main, refused, run
@@ -58,7 +59,7 @@ def test_the_routers_losses_are_those_of_the_whole_batch(name, micro_rows, check
     section = KNOWN[name] | {"initializer_range": 0.1, "router_aux_loss_coef": 0.5}
     settings = {"router_z_loss_coef": 0.1, "gradient_checkpointing": checkpointing}
     model, (ids, real, targets), found, values = step_gradients(section, micro_rows, **settings)
-    ordinary = empty_model(model_config(section, 100, None), "cpu")
+    ordinary = build_empty_model(model_config(section, 100, None), "cpu")
     ordinary.load_state_dict(model.state_dict())
     output = ordinary(input_ids=ids, use_cache=False, output_router_logits=True)
     balance = sum(load_balancing_loss_func((logits,), 8, 2, real) for logits in output.router_logits) / 2
@@ -85,7 +86,7 @@ def test_the_balance_loss_evens_out_the_load(prepared, tmp_path, balance):
 
 def starved_model(prepared, folder):
     """A Mixtral whose routers never choose the last half of the experts, nor the second."""
-    model = empty_model(model_config(KNOWN["mixtral"], 400, None), "cpu")
+    model = build_empty_model(model_config(KNOWN["mixtral"], 400, None), "cpu")
     with torch.no_grad():
         model.model.embed_tokens.weight[:, 0] = 1
         for layer in model.model.layers:
@@ -203,7 +204,7 @@ def test_the_exported_model_gives_the_trainers_logits_and_loads_back_piece_by_pi
     torch.testing.assert_close(objective.logits(packed(*documents)), expected, atol=1e-4, rtol=1e-4)
     monkeypatch.setattr(type(exported), "from_pretrained", None)  # it would hold the whole model
     loaded = dict(pretrained_tensors(exported.config, str(tmp_path / "model")))
-    torch.testing.assert_close(loaded, stored_tensors(objective.model), atol=0, rtol=0)
+    torch.testing.assert_close(loaded, named_persistent_tensors(objective.model), atol=0, rtol=0)
 
 
 def test_the_balance_coefficient_may_change_on_a_restart(prepared, tmp_path):
@@ -247,7 +248,7 @@ def test_degrees_that_do_not_fit_are_refused(prepared, tmp_path):
         ("mixtral", 10, 2, "cannot be shared evenly by 5"),
     ):
         with pytest.raises(UserError, match=message):
-            check_expert_degree(empty_model(model_config(KNOWN[name], 100, None)), shards, degree)
+            check_expert_degree(build_empty_model(model_config(KNOWN[name], 100, None)), shards, degree)
 
 
 if __name__ == "__main__":

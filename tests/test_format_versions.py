@@ -8,7 +8,7 @@ import pytest
 
 from llm_foundry.alignment.gym.grading.report import print_report, write_report
 from llm_foundry.alignment.training.checkpoints import Checkpoints
-from llm_foundry.shared.models.checkpoints import metrics_to_upload, read_record
+from llm_foundry.shared.models.checkpoints import read_metrics_for_upload, read_record
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.training.energy import Energy
 from llm_foundry.shared.training.trackers import RunInfo
@@ -63,7 +63,7 @@ def test_checkpoints_and_what_lies_beside_them(tmp_path):
     with joined_world(True, 10) as world:
         for read in (
             lambda: read_record(tmp_path / "step-1"),
-            lambda: metrics_to_upload(tmp_path / "step-1"),
+            lambda: read_metrics_for_upload(tmp_path / "step-1"),
             Checkpoints(tmp_path).newest,
             lambda: Energy(tracking, world, tmp_path / "energy.json"),
             lambda: RunInfo({}, tracking, tmp_path).id,

@@ -15,12 +15,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from llm_foundry.distributed.dataloader.documents import Documents
 from llm_foundry.distributed.modeling import fp8, recurrent_layers
-from llm_foundry.distributed.modeling.architecture import empty_model, model_config
+from llm_foundry.distributed.modeling.architecture import model_config
 from llm_foundry.distributed.modeling.checks import verify
 from llm_foundry.distributed.modeling.kernel_selection import Machine, select
 from llm_foundry.distributed.ops import attention
 from llm_foundry.distributed.run_config import Training
 from llm_foundry.distributed.training.loop import Trainer
+from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.utils.errors import FoundryError, UserError
 
 import fake_gpu
@@ -33,7 +34,7 @@ FP8 = {"fp8_emulate": True, "fp8_min_features": 16}
 
 
 def chosen(capability, section=LLAMA, dtype=torch.bfloat16, **settings):
-    model = empty_model(model_config(section, 100, None))
+    model = build_empty_model(model_config(section, 100, None))
     training = Training(**{"torch_compile": False} | settings)
     return select(model, training, Machine(WORLD.device, capability, dtype)).names
 

@@ -8,12 +8,13 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
 from llm_foundry.distributed.modeling import fused_loss
-from llm_foundry.distributed.modeling.architecture import empty_model, model_config
+from llm_foundry.distributed.modeling.architecture import model_config
 from llm_foundry.distributed.modeling.checks import verify
 from llm_foundry.distributed.modeling.families import FAMILIES
 from llm_foundry.distributed.modeling.flops import active_parameters, flops_per_token
 from llm_foundry.distributed.modeling.fused_loss import LogitTransform, fused_cross_entropy
 from llm_foundry.distributed.modeling.gpu_specs import find_card
+from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.utils.errors import UserError
 
 from helpers import main
@@ -50,7 +51,7 @@ def test_packed_loss_and_gradients_equal_those_of_each_document_alone(name):
     )
     verify(objective, WORLD, 16, packed_data=True)
     assert (objective.fused, objective.packed) == (True, True)
-    ordinary = empty_model(model_config(MODELS[name], 100, None), "cpu").eval()
+    ordinary = build_empty_model(model_config(MODELS[name], 100, None), "cpu").eval()
     ordinary.load_state_dict(objective.eval().model.state_dict())
     documents = random_documents(7, 2, 55, 140, 6, 70)
     alone = sum(
@@ -167,7 +168,7 @@ def test_a_step_never_holds_all_logits(monkeypatch):
 
 
 def test_flops_follow_the_formula_and_cards_are_known_by_name():
-    model = empty_model(model_config(LLAMA, 100, None))
+    model = build_empty_model(model_config(LLAMA, 100, None))
     assert flops_per_token(model, 64) == 6 * (model.num_parameters() - 100 * 32) + 12 * 2 * 4 * 8 * 64
     names = ["NVIDIA A100-SXM4-80GB", "NVIDIA A40", "NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "A40short"]
     assert [find_card(name).teraflops for name in names] == [312, 150, 989, 756, 150]
@@ -181,9 +182,9 @@ def test_flops_of_experts_equal_torchs_count_and_hybrids_add_up_by_layer():
     assert flops_per_token(objective.model, 0) == pytest.approx(counter.get_total_flops() / 16, rel=0.04)
     assert objective.model.num_parameters() - active_parameters(objective.model) == 2 * (8 - 2) * 3 * 32 * 48
     for name, recurrence in (("qwen3_5_text", 18 * 4 * 8 * 16), ("granitemoehybrid", 12 * 4 * 8 * 16)):
-        model = empty_model(model_config(KNOWN[name], 100, None))
+        model = build_empty_model(model_config(KNOWN[name], 100, None))
         assert flops_per_token(model, 64) == 6 * (active_parameters(model) - 3200) + 12 * 4 * 8 * 64 + recurrence
-    assert flops_per_token(empty_model(model_config(MODELS["recurrent"], 100, None)), 64) is None
+    assert flops_per_token(build_empty_model(model_config(MODELS["recurrent"], 100, None)), 64) is None
 
 
 if __name__ == "__main__":

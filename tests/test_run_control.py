@@ -13,11 +13,12 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from llm_foundry.distributed.checkpointing.checkpoints import find_checkpoint, newest
 from llm_foundry.distributed.checkpointing.saver import Saver
-from llm_foundry.distributed.modeling.architecture import empty_model, model_config
+from llm_foundry.distributed.modeling.architecture import model_config
 from llm_foundry.distributed.training import build
 from llm_foundry.distributed.training.loop import Trainer
 from llm_foundry.distributed.training.muon import orthogonalise
 from llm_foundry.distributed.training.optimizer import hidden_matrices
+from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.scheduler.preemption import StopRequest
 from llm_foundry.shared.tokens.dataset import open_dataset
 from llm_foundry.shared.utils.config import read_config
@@ -89,7 +90,7 @@ def test_muon_takes_the_hidden_matrices_and_adamw_all_the_rest(prepared, tmp_pat
     state, model = watch.trainer.optimizer.state(), watch.trainer.loss_of.model
     for name, _ in model.named_parameters():
         assert (f"{name}.momentum" in state, f"{name}.exp_avg" in state) == ("_proj" in name, "_proj" not in name)
-    encoder = empty_model(model_config({"model_type": "roberta", "num_hidden_layers": 1}, 100, None))
+    encoder = build_empty_model(model_config({"model_type": "roberta", "num_hidden_layers": 1}, 100, None))
     assert len(hidden_matrices(encoder)) == 6
 
 
@@ -409,7 +410,7 @@ def test_shipped_configs_are_valid_and_of_their_size(prepared, tmp_path, name, m
     assert '"action": "run"' in run(
         TRAIN, **flags, dummy_data=512, dry_run=True, set="model.max_position_embeddings=4096"
     )
-    model = empty_model(model_config({"model_type": "roberta"} | read_config(config)["model"], 32_000, None))
+    model = build_empty_model(model_config({"model_type": "roberta"} | read_config(config)["model"], 32_000, None))
     assert model.num_parameters() / 1e6 == pytest.approx(millions, rel=0.05)
 
 

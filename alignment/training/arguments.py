@@ -1,13 +1,10 @@
 """`[training]` and `[lora]` as TRL's and peft's own configs. Their keys pass through, but for those that we manage."""
 
 import dataclasses
-import math
 import os
 import re
-from enum import Enum
 from pathlib import Path
-from types import UnionType
-from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Any, get_type_hints
 
 import torch
 from peft import LoraConfig
@@ -15,7 +12,7 @@ from peft import LoraConfig
 from llm_foundry.alignment.run_config import RunConfig, Saving
 from llm_foundry.shared.scheduler.environment import get_rank_info
 from llm_foundry.shared.training.world import World
-from llm_foundry.shared.utils.config import check_keys
+from llm_foundry.shared.utils.config import check_keys, check_type
 from llm_foundry.shared.utils.errors import UserError, first_line, suggest
 from llm_foundry.shared.utils.logs import log
 
@@ -84,25 +81,9 @@ def check_training(kind: Any, given: dict[str, Any], own: dict[str, Any], where:
 
 
 def _check_value(key: str, value: Any, wanted: Any, where: str) -> None:
-    kinds = get_args(wanted) if get_origin(wanted) in (Union, UnionType) else (wanted,)
-    for kind in kinds:
-        if isinstance(kind, type) and issubclass(kind, Enum) and value not in (names := [each.value for each in kind]):
-            raise UserError(f"{where}: {key} cannot be {value!r}. {suggest(str(value), names)}")
-    if not any(_is_a(value, kind) for kind in kinds):
-        names = [getattr(kind, "__name__", str(kind)) for kind in kinds if kind is not type(None)]
-        raise UserError(f"{where}: {key} must be of type {' or '.join(names)}, not {value!r}.")
+    check_type(value, wanted, f"{where}: {key}")  # and no conversion, since the value is hashed as it was given
     if type(value) in (int, float) and value <= 0 and _ABOVE_ZERO.fullmatch(key):
         raise UserError(f"{where}: {key} must be above 0, not {value}.")
-
-
-def _is_a(value: Any, kind: Any) -> bool:
-    if get_origin(kind) is Literal:
-        return value in get_args(kind)
-    if get_origin(kind) is list:
-        return isinstance(value, list) and all(_is_a(item, get_args(kind)[0]) for item in value)
-    if kind is float:
-        return type(value) in (int, float) and math.isfinite(value)
-    return type(value) is (get_origin(kind) or kind)
 
 
 def deciding(training: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:

@@ -19,12 +19,19 @@ from typing import Any
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
-from llm_foundry.shared.models.checkpoints import cause, read_checksums, step_folders
+from llm_foundry.shared.models.checkpoints import (
+    commit_checkpoint,
+    list_step_folders,
+    read_checksums,
+    rotate_checkpoints,
+    unwrap_error,
+    write_record,
+)
 from llm_foundry.shared.stages.manifest import check_version, sizes_on_disk
 from llm_foundry.shared.stages.metrics import METRICS
 from llm_foundry.shared.training.world import World, reshard
 from llm_foundry.shared.utils.errors import FoundryError, UserError, first_line
-from llm_foundry.shared.utils.files import digest, fsync, write_json
+from llm_foundry.shared.utils.files import digest, fsync
 from llm_foundry.shared.utils.logs import log
 
 FORMAT_VERSION = 1
@@ -72,7 +79,7 @@ class Checkpoint:
 
     def amend(self, **entries: Any) -> None:
         self.record.update(entries)
-        write_json(self.folder / _RECORD, self.record | {"record_checksum": digest(self.record)})
+        write_record(self.folder, self.record, _RECORD)
 
     def add_evaluation(self, metrics: Path) -> None:
         """A step is saved before it is evaluated. These later metrics count once the record names them."""
@@ -108,7 +115,7 @@ class Checkpoint:
         try:
             yield
         except dcp.CheckpointException as error:
-            why = first_line(cause(error))
+            why = first_line(unwrap_error(error))
             raise FoundryError(f"{self.folder} cannot be read ({why}). Restore it, or remove it.") from None
 
 
@@ -117,7 +124,7 @@ class Checkpoints:
     root: Path
 
     def steps(self) -> list[int]:
-        return list(step_folders(self.root))
+        return list(list_step_folders(self.root))
 
     def _folder(self, step: int) -> Path:
         return self.root / f"step-{step}"
@@ -150,19 +157,11 @@ class Checkpoints:
         """Add another job's checkpoint. Its files are shared where links work, since none is ever edited."""
         shutil.rmtree(partial := self.root / "partial", ignore_errors=True)
         shutil.copytree(other.folder, partial, copy_function=_link_or_copy)
-        self._publish(partial, other.step)
+        commit_checkpoint(partial, self._folder(other.step))
         return Checkpoint(self._folder(other.step), dict(other.record))
 
-    def _publish(self, partial: Path, step: int) -> None:
-        for path in [*partial.iterdir(), partial]:
-            fsync(path)
-        partial.rename(self._folder(step))
-        fsync(self.root)
-
-    def rotate(self, keep: int, last_good: int | None) -> None:
-        for step in set(self.steps()[:-keep]) - {last_good}:
-            shutil.rmtree(old := self.root / "old", ignore_errors=True)
-            shutil.rmtree(self._folder(step).rename(old))
+    def rotate(self, keep: int | None, last_good: int | None) -> None:
+        rotate_checkpoints(self.root, keep, lambda step, _: step == last_good, self.root / "old")
 
     @contextmanager
     def saving(self, record: dict[str, Any], models: dict[str, Any], optimizer: Any, world: World) -> Iterator[Path]:
@@ -176,7 +175,7 @@ class Checkpoints:
         try:
             dcp.save(state, checkpoint_id=partial / _TENSORS, process_group=world.saving_group)
         except dcp.CheckpointException as error:  # no Exception, and it hides a full disk
-            raise cause(error) from None
+            raise unwrap_error(error) from None
         yield partial
         world.wait_for_all()
         own = sorted(path.relative_to(partial).as_posix() for path in partial.rglob("*") if path.is_file())
@@ -186,7 +185,7 @@ class Checkpoints:
             checksums = {name: found for share in shares for name, found in share.items()}
             saved = Checkpoint(partial, {"format_version": FORMAT_VERSION, **record, "trained": list(state["model"])})
             saved.amend(files=sizes_on_disk(partial, names), checksums=checksums)
-            self._publish(partial, saved.step)
+            commit_checkpoint(partial, self._folder(saved.step))
         world.wait_for_all()
 
 

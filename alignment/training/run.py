@@ -19,6 +19,7 @@ from llm_foundry.alignment.training.arguments import trl_config
 from llm_foundry.alignment.training.checkpoints import Checkpoint, Checkpoints
 from llm_foundry.alignment.training.method import Method
 from llm_foundry.alignment.training.trainer_mixin import Diverged, Harness
+from llm_foundry.shared.models.checkpoints import list_step_folders
 from llm_foundry.shared.models.files import download_models, resolve_revision
 from llm_foundry.shared.models.names import list_hub_repos
 from llm_foundry.shared.models.tokenizer import pin_tokenizer
@@ -172,8 +173,8 @@ class Run:
 
     def _take_over(self, predecessor: history.Predecessor, start: Checkpoint | None, folder: OutputDir) -> None:
         """Milestones beyond the start are of steps that are now trained anew."""
-        for path in folder.root.glob("milestones/step-*"):
-            if path.name[5:].isdigit() and int(path.name[5:]) > (start.step if start else 0):
+        for step, path in list_step_folders(folder.root / "milestones").items():
+            if step > (start.step if start else 0):
                 folder.forget(path.name)
                 folder.remove_except(
                     {name for name in folder.list_owned() if not name.startswith(f"milestones/{path.name}/")}

@@ -7,22 +7,20 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.api import CheckpointException
 
 from llm_foundry.distributed.dataloader.stream import Skips, Stream
 from llm_foundry.shared.models.checkpoints import (
     RECORD,
     DamagedCheckpoint,
-    cause,
     check_files,
+    list_checkpoints,
+    list_step_folders,
+    load_tensors,
     read_record,
-    saved_steps,
-    step_folders,
     write_record,
 )
 from llm_foundry.shared.training.world import World
-from llm_foundry.shared.utils.errors import UserError, first_line
+from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.logs import log
 
 LOCK = ".lock"
@@ -67,18 +65,14 @@ class Checkpoint:
             raise DamagedCheckpoint(problem)
 
     def load(self, tensors: dict[str, torch.Tensor]) -> None:
-        """Fill the tensors in place; each rank reads its own shards. One that the checkpoint lacks is an error."""
-        try:
-            dcp.load(tensors, checkpoint_id=self.folder / "state", no_dist=True)
-        except CheckpointException as failure:
-            raise UserError(f"{self.folder} does not fit this run: {first_line(cause(failure))}.") from None
+        load_tensors(self.folder, tensors)
 
 
 def newest(root: Path, check: Callable[[Checkpoint], None] = lambda _: None) -> Checkpoint | None:
     """Return the newest checkpoint whose record and sizes are right, and in which `check` finds no damage."""
     damaged: dict[Path, str] = {}
     latest = None
-    for folder in reversed(step_folders(root).values()):
+    for folder in reversed(list_step_folders(root).values()):
         try:
             found = Checkpoint.open(folder)
             latest = latest or found
@@ -99,7 +93,7 @@ def newest(root: Path, check: Callable[[Checkpoint], None] = lambda _: None) -> 
 
 def last_written(root: Path) -> tuple[Path, bytes] | None:
     """Return what changes whenever a checkpoint is saved or a run is rewound."""
-    steps = saved_steps(root)
+    steps = list_checkpoints(root)
     return (steps[-1], (steps[-1] / RECORD).read_bytes()) if steps else None
 
 
@@ -107,7 +101,7 @@ def make_newest(checkpoint: Checkpoint, reason: str) -> None:
     """Store its record, and move all later checkpoints to a subfolder `reason-N`. The caller holds the lock."""
     root = checkpoint.folder.parent
     write_record(checkpoint.folder, checkpoint.record)
-    folders = list(step_folders(root).values())
+    folders = list(list_step_folders(root).values())
     if later := folders[folders.index(checkpoint.folder) + 1 :]:
         aside = next(path for number in count(1) if not (path := root / f"{reason}-{number}").exists())
         aside.mkdir()
@@ -122,7 +116,7 @@ def folder_of(root: Path, step: int) -> Path:
 
 def find_checkpoint(path: Path, step: int | None = None) -> Checkpoint:
     """Open a checkpoint, or from a folder of them that of `step`, or else the newest. No other stands in for it."""
-    folders = step_folders(path)
+    folders = list_step_folders(path)
     if not folders:
         checkpoint = Checkpoint.open(path)
         if step not in (None, checkpoint.step):

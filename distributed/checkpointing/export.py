@@ -10,11 +10,11 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 from llm_foundry.distributed.checkpointing.checkpoints import Checkpoint, find_checkpoint
 from llm_foundry.distributed.checkpointing.generation_config import GenerationSettings
 from llm_foundry.distributed.checkpointing.history import finished_stretches
-from llm_foundry.distributed.modeling.architecture import empty_model
 from llm_foundry.distributed.modeling.special_ids import replace_foreign_ids
-from llm_foundry.distributed.modeling.weights import allocate, stored_tensors
 from llm_foundry.distributed.parallel.shards import unwrapped
+from llm_foundry.shared.models.export import export_model
 from llm_foundry.shared.models.files import hash_model_files
+from llm_foundry.shared.models.meta_model import named_persistent_tensors
 from llm_foundry.shared.models.tokenizer import pin_tokenizer, serialize_backend
 from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import OutputDir
@@ -55,7 +55,7 @@ class Description:
 
 def weights_of(model: Any) -> dict[str, torch.Tensor]:
     """Return a model's tensors under their names in a checkpoint."""
-    return {f"model.{name}": unwrapped(tensor) for name, tensor in stored_tensors(model).items()}
+    return {f"model.{name}": unwrapped(tensor) for name, tensor in named_persistent_tensors(model).items()}
 
 
 def tokenizer_of(checkpoint: Checkpoint) -> Any | None:
@@ -65,19 +65,21 @@ def tokenizer_of(checkpoint: Checkpoint) -> Any | None:
     return AutoTokenizer.from_pretrained(checkpoint.folder, config=PreTrainedConfig(), trust_remote_code=False)
 
 
+def read_checked(checkpoint: Checkpoint) -> Description:
+    try:
+        return Description.of(checkpoint)
+    except Exception:  # a library's complaint about a damaged file would hide the cause
+        checkpoint.check()
+        raise
+
+
 def export_weights(checkpoint: Checkpoint, target: Path, description: Description | None = None) -> Any | None:
     """Write the model and return its tokenizer. One process can do it, whatever wrote the checkpoint."""
-    checkpoint.check()
-    description = description or Description.of(checkpoint)
-    model, tokenizer = empty_model(description.config), description.tokenizer
-    allocate(model, torch.device("cpu"))
-    checkpoint.load(weights_of(model))
-    if tokenizer is not None and model.can_generate():
-        model.generation_config.pad_token_id = tokenizer.pad_token_id
-    model.save_pretrained(target, max_shard_size="5GB")
+    description = description or read_checked(checkpoint)
+    export_model(checkpoint.folder, checkpoint.record, description.config, target, description.tokenizer)
     if description.generation:
         description.generation.save_pretrained(target)
-    return tokenizer
+    return description.tokenizer
 
 
 def export_into(checkpoint: Checkpoint, folder: OutputDir, description: Description | None) -> dict[str, Any]:
@@ -94,11 +96,7 @@ def export_checkpoint(path: Path, step: int | None, out: OutputOptions) -> None:
     checkpoint = find_checkpoint(path, step)
     if checkpoint.has_diverged and step is None and checkpoint.folder != path:
         raise UserError(f"The run had diverged by its newest step, {checkpoint.step}. Choose a checkpoint with --step.")
-    try:
-        description = Description.of(checkpoint)
-    except Exception:  # a library's complaint about a damaged file would hide the cause
-        checkpoint.check()
-        raise
+    description = read_checked(checkpoint)
     identity = digest([checkpoint.record[key] for key in ("run", "settings", "streams")])
     job = StageJob(
         "distributed/export.py",

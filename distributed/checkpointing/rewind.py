@@ -6,7 +6,7 @@ from pathlib import Path
 
 from llm_foundry.distributed.checkpointing.checkpoints import LOCK, Checkpoint, find_checkpoint, make_newest, newest
 from llm_foundry.distributed.dataloader.stream import stream_at
-from llm_foundry.shared.models.checkpoints import saved_steps
+from llm_foundry.shared.models.checkpoints import list_checkpoints
 from llm_foundry.shared.stages.lock import lock_output
 from llm_foundry.shared.tokens.dataset import TokenDataset, open_dataset
 from llm_foundry.shared.utils.errors import UserError
@@ -42,7 +42,7 @@ def _open_source(checkpoint: Checkpoint, name: str) -> TokenDataset:
 
 def rewind(root: Path, to_step: int | None, skip: range | None) -> None:
     """Make the checkpoint of `to_step` the newest, and leave out the batches that the steps in `skip` had."""
-    if not saved_steps(root):
+    if not list_checkpoints(root):
         raise UserError(f"{root} holds no checkpoints. Give the folder that train.py had as --checkpoint.")
     with lock_output(root / LOCK, root):
         target = find_checkpoint(root, to_step)

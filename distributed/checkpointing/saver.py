@@ -8,7 +8,6 @@ import shutil
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -22,10 +21,12 @@ from llm_foundry.distributed.checkpointing.export import Description, export_wei
 from llm_foundry.shared.models.checkpoints import (
     FORMAT_VERSION,
     DamagedCheckpoint,
-    cause,
+    commit_checkpoint,
+    list_step_folders,
     read_checksums,
     read_record,
-    step_folders,
+    rotate_checkpoints,
+    unwrap_error,
     write_record,
 )
 from llm_foundry.shared.stages.manifest import sizes_on_disk
@@ -33,7 +34,6 @@ from llm_foundry.shared.stages.metrics import METRICS
 from llm_foundry.shared.training.divergence import Divergence
 from llm_foundry.shared.training.world import World
 from llm_foundry.shared.utils.errors import UserError
-from llm_foundry.shared.utils.files import fsync
 from llm_foundry.shared.utils.logs import log
 
 
@@ -53,7 +53,7 @@ class Saver:
         self._partial = root / ".partial"
         self._thread = ThreadPoolExecutor(1, "checkpoints")
         self._pending: Future[None] | None = None
-        self._last_step, self._rotated_for = max(step_folders(root), default=0), (0, 0)
+        self._last_step, self._rotated_for = max(list_step_folders(root), default=0), (0, 0)
         self.longest_seconds = 0.0
 
     def save(self, tensors: dict[str, torch.Tensor], record: dict[str, Any]) -> None:
@@ -79,7 +79,7 @@ class Saver:
             try:
                 writing.result()
             except CheckpointException as failure:
-                raise cause(failure) from None
+                raise unwrap_error(failure) from None
             checksums = self._state_checksums()
             if world.is_main:
                 self._publish(folder, record | {"checksums": checksums})
@@ -120,25 +120,24 @@ class Saver:
         if record["milestone"]:
             export_weights(Checkpoint(self._partial, {}), self._partial, self._description)
         files = sorted(path for path in self._partial.rglob("*") if path.is_file())
-        for path in (*files, self._partial / "state"):
-            fsync(path)
         sizes = sizes_on_disk(self._partial, (path.relative_to(self._partial).as_posix() for path in files))
         checksums = record["checksums"] | read_checksums(self._partial, sorted(sizes.keys() - record["checksums"]))
         write_record(
             self._partial, {"format_version": FORMAT_VERSION, **record, "files": sizes, "checksums": checksums}
         )
-        fsync(self._partial)
-        self._partial.rename(folder)
-        fsync(self._root)
+        commit_checkpoint(self._partial, folder)
 
     def _remove_older(self, keep: int, divergence: Divergence, saving: Future[None] | None) -> None:
         if saving:
             saving.result()  # its error is this one's
-        folders = step_folders(self._root)
-        good = divergence.last_good(folders)
-        for step in list(folders)[:-keep]:
-            with suppress(DamagedCheckpoint):  # it may be a milestone, and is left for the user to look at
-                if step != good and not read_record(folders[step])["milestone"]:
-                    shutil.rmtree(self._partial, ignore_errors=True)
-                    # Renamed first: a half-deleted folder must not look like a checkpoint.
-                    shutil.rmtree(folders[step].rename(self._partial))
+        good = divergence.last_good(list_step_folders(self._root))
+        rotate_checkpoints(
+            self._root, keep, lambda step, folder: step == good or _may_be_milestone(folder), self._partial
+        )
+
+
+def _may_be_milestone(folder: Path) -> bool:
+    try:
+        return bool(read_record(folder)["milestone"])
+    except DamagedCheckpoint:  # it is left for the user to look at
+        return True

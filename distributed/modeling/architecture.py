@@ -6,19 +6,15 @@ import json
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import nn
 from transformers import (
     CONFIG_MAPPING,
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_MASKED_LM_MAPPING,
     AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForMaskedLM,
 )
 
 from llm_foundry.distributed.modeling.families import FAMILIES
 from llm_foundry.distributed.modeling.special_ids import check_placeholders, id_for, use_tokenizers_ids
+from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.models.names import check_pretrained
 from llm_foundry.shared.utils.config import check_keys, read_config
 from llm_foundry.shared.utils.errors import UserError, first_line, suggest
@@ -58,7 +54,7 @@ def model_config(section: dict[str, Any], vocab_size: int, tokenizer: Any | None
         raise UserError(f"[model]: vocab_size is {size:,}, but the tokenizer has {vocab_size:,} tokens.")
     use_tokenizers_ids(config, tokenizer, section)
     if tokenizer is not None and config.get_text_config() is not config:
-        check_placeholders(empty_model(config).config, tokenizer)  # some families build their text model alone
+        check_placeholders(build_empty_model(config).config, tokenizer)  # some families build their text model alone
     return config
 
 
@@ -135,14 +131,9 @@ def _from_tokenizer(kind: Any, tokenizer: Any | None, vocab_size: int) -> dict[s
     return {"vocab_size": vocab_size} | {f"{role}_token_id": id_for(role, tokenizer) for role in roles}
 
 
-def is_masked(config: Any) -> bool:
-    """Tell an encoder, which learns to fill in masked tokens, from a model that predicts the next one."""
-    return type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
-
-
 def check_row_length(config: Any, seq_len: int) -> None:
     positions, why = getattr(config.get_text_config(), "max_position_embeddings", None) or 0, ""
-    for name, module in empty_model(config).named_modules():
+    for name, module in build_empty_model(config).named_modules():
         if name.endswith("position_embeddings") and (pad := getattr(module, "padding_idx", None)) is not None:
             positions, why = positions - pad - 1, f" (they start after the pad id, {pad})"  # RoBERTa's family
     if 0 < positions < seq_len:
@@ -150,18 +141,6 @@ def check_row_length(config: Any, seq_len: int) -> None:
             f"The rows have {seq_len:,} tokens, but the model has positions for {positions:,}{why}. "
             "Raise model.max_position_embeddings, or make shorter rows."
         )
-
-
-def empty_model(config: Any, device: str = "meta", dtype: torch.dtype = torch.float32) -> Any:
-    """Build the model, by default on the meta device, where it takes no memory."""
-    kind = AutoModelForMaskedLM if is_masked(config) else AutoModelForCausalLM
-    if not is_masked(config) and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise UserError(f"[model]: transformers has no language model of type {config.model_type}.")
-    try:
-        with torch.device(device):
-            return kind.from_config(copy.deepcopy(config), dtype=dtype)
-    except (ValueError, TypeError, AssertionError, KeyError, RuntimeError) as error:
-        raise UserError(f"[model] does not describe a model that can be built: {error}") from None
 
 
 def describe_config(config: Any) -> dict[str, Any]:

@@ -9,11 +9,11 @@ from transformers.utils import logging as transformers_logging
 
 from llm_foundry.distributed.dataloader.batches import MicroBatch
 from llm_foundry.distributed.modeling import fp8
-from llm_foundry.distributed.modeling.architecture import empty_model
 from llm_foundry.distributed.modeling.families import FAMILIES_WITH_EXPERTS, has_experts, is_known
 from llm_foundry.distributed.modeling.fast_path import Patches
 from llm_foundry.distributed.modeling.fused_loss import LogitTransform
 from llm_foundry.distributed.modeling.objective import Objective, evaluating
+from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.training.world import World
 from llm_foundry.shared.utils.errors import FoundryError, UserError
 from llm_foundry.shared.utils.logs import log
@@ -58,7 +58,7 @@ def verify(objective: Objective, world: World, seq_len: int, packed_data: bool) 
 
 def check_balanced(config: Any, section: dict[str, Any]) -> None:
     """Refuse experts that nothing balances. Their router would soon send most tokens to a few of them."""
-    if not has_experts(model := empty_model(config)):
+    if not has_experts(model := build_empty_model(config)):
         return
     if not is_known(model):
         balanced = ", ".join(sorted(FAMILIES_WITH_EXPERTS))

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from llm_foundry.distributed.dataloader.batches import MicroBatch
-from llm_foundry.distributed.modeling.architecture import is_masked
 from llm_foundry.distributed.modeling.families import is_known
 from llm_foundry.distributed.modeling.fast_path import Patches, plain_reference
 from llm_foundry.distributed.modeling.fused_loss import LogitTransform, fused_cross_entropy
 from llm_foundry.distributed.modeling.routing import Routing
+from llm_foundry.shared.models.meta_model import is_masked_lm
 from llm_foundry.shared.tokens.dataset import IGNORE_INDEX
 from llm_foundry.shared.training.world import reshard
 
@@ -29,7 +29,7 @@ class Objective(nn.Module):
         super().__init__()
         self.model, self.bf16, self.patches, self.routing = model, bf16, patches, routing
         self.kernel_names = kernel_names
-        self.masked = is_masked(model.config)
+        self.masked = is_masked_lm(model.config)
         self.fused = True
         self.packed = True
         """Whether the model is told where documents begin. If not, each row must hold a single one."""

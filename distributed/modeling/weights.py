@@ -11,8 +11,8 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.utils import cached_file
 
-from llm_foundry.distributed.modeling.architecture import empty_model
 from llm_foundry.distributed.parallel.shards import local, own_part
+from llm_foundry.shared.models.meta_model import build_empty_model, named_persistent_tensors
 from llm_foundry.shared.utils.errors import UserError, first_line
 from llm_foundry.shared.utils.logs import log
 from llm_foundry.shared.utils.seeds import derive_seed
@@ -31,20 +31,13 @@ _RENAMED = (
 _EXPERT_MATRICES = {"gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")), "down_proj": (("down_proj",), ("w2",))}
 
 
-def stored_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
-    """Return what a checkpoint holds of a model. A tied weight appears once, under its first name."""
-    persistent = model.state_dict().keys()
-    named = chain(model.named_parameters(), model.named_buffers())
-    return {name: tensor for name, tensor in named if name in persistent}
-
-
 def initial_tensors(config: Any, seed: int, wanted: Callable[[str], bool] = lambda name: True) -> Tensors:
     """Yield parameters and buffers as the model's own initialisation makes them, from (seed, name) alone.
 
     In a model that is otherwise on the meta device, one module at a time gets real tensors. Then the
     initialisation of that module runs, and that of each module around it, since some rescale their children.
     """
-    model = empty_model(config)
+    model = build_empty_model(config)
     names = {name for name, _ in chain(model.named_parameters(), model.named_buffers()) if wanted(name)}
     for path, module in model.named_modules():
         own: dict[str, Any] = dict(chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False)))
@@ -83,7 +76,7 @@ def _constructed(config: Any, seed: int, shape: torch.Size) -> Any:
 
     with torch.random.fork_rng(devices=[]), nn.modules.module.register_module_parameter_registration_hook(discard):
         torch.default_generator.manual_seed(derive_seed(seed, "constructors"))
-        return empty_model(config, "cpu")
+        return build_empty_model(config, "cpu")
 
 
 def weight_files(name_or_path: str) -> list[str]:
@@ -108,7 +101,7 @@ def weight_files(name_or_path: str) -> list[str]:
 
 def pretrained_tensors(config: Any, name_or_path: str) -> Tensors:
     """Yield a pretrained model's stored tensors."""
-    model = empty_model(config)
+    model = build_empty_model(config)
     places = {}
     for path in weight_files(name_or_path):
         with safe_open(path, "pt") as file:
@@ -116,13 +109,13 @@ def pretrained_tensors(config: Any, name_or_path: str) -> Tensors:
                 places[key] = places[f"{model.base_model_prefix}.{key}"] = (path, key)
                 places |= {key.replace(stored, own): (path, key) for stored, own in _RENAMED}
     pieces = {name: _stored_as(name, tensor, places) for name, tensor in model.state_dict().items()}
-    if all(pieces[name] for name in stored_tensors(model)):
+    if all(pieces[name] for name in named_persistent_tensors(model)):
         used = {places[piece] for own in pieces.values() for piece in own}
         if unused := sorted(
             {key for path, key in places.values() if (path, key) not in used and key.endswith("weight")}
         ):
             log.warning(f"[model] has no place for {len(unused)} weight(s) of {name_or_path}, such as {unused[0]}.")
-        for name, like in stored_tensors(model).items():
+        for name, like in named_persistent_tensors(model).items():
             parts = [_read(*places[piece]) for piece in pieces[name]]
             yield name, parts[0] if name in places else torch.cat(parts).unflatten(0, (len(like), -1))
         return
@@ -130,7 +123,7 @@ def pretrained_tensors(config: Any, name_or_path: str) -> Tensors:
     whole, report = type(model).from_pretrained(name_or_path, config=model.config, output_loading_info=True)
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"model.name_or_path {name_or_path} lacks weights that [model] needs: {missing[0]}.")
-    yield from stored_tensors(whole).items()
+    yield from named_persistent_tensors(whole).items()
 
 
 def _stored_as(name: str, like: torch.Tensor, stored: Container[str]) -> list[str]:
@@ -149,19 +142,6 @@ def _read(path: str, key: str) -> torch.Tensor:
     with safe_open(path, "pt") as file:  # opened anew, so that what was read leaves memory
         tensor: torch.Tensor = file.get_tensor(key)
     return tensor
-
-
-def allocate(model: Any, device: torch.device) -> None:
-    """Give a meta model memory without values. Tied weights stay tied."""
-    first_names: dict[int, str] = {}
-    ties = {
-        name: first_names.setdefault(id(weight), name)
-        for name, weight in model.named_parameters(remove_duplicate=False)
-    }
-    model.to_empty(device=device)
-    for name, first in ties.items():
-        owner, _, key = name.rpartition(".")
-        setattr(model.get_submodule(owner), key, model.get_parameter(first))
 
 
 @torch.no_grad()

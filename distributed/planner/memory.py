@@ -10,7 +10,7 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from llm_foundry.distributed.dataloader.batches import MicroBatch
-from llm_foundry.distributed.modeling.architecture import blocks_of, empty_model
+from llm_foundry.distributed.modeling.architecture import blocks_of
 from llm_foundry.distributed.modeling.families import FAMILIES
 from llm_foundry.distributed.modeling.fused_loss import CHUNK_LOGITS
 from llm_foundry.distributed.modeling.kernel_selection import Kernels
@@ -20,6 +20,7 @@ from llm_foundry.distributed.planner.workload import Workload
 from llm_foundry.distributed.run_config import Parallel, Training
 from llm_foundry.distributed.training.build import prepare
 from llm_foundry.distributed.training.parallelize import Layout
+from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.training.world import World
 
 
@@ -31,7 +32,7 @@ def saved_per_token(architecture: Any, bf16: bool, sharded: bool) -> list[float]
     batches = [MicroBatch.of(*[torch.arange(CHUNK).repeat(rows, 1)] * 3) for rows in (1, 2)]
     with FakeTensorMode() as fake:
         layout = Layout(Parallel(), World(torch.device("cpu")))
-        model = empty_model(architecture, "cpu", torch.bfloat16 if bf16 and sharded else torch.float32)
+        model = build_empty_model(architecture, "cpu", torch.bfloat16 if bf16 and sharded else torch.float32)
         objective, blocks = prepare(model, Training(bf16=bf16), layout, kernels), blocks_of(model)
         saved: dict[torch.UntypedStorage, int] = {}
         place = [len(blocks)]

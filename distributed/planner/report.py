@@ -5,17 +5,13 @@ import math
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from llm_foundry.distributed.modeling.architecture import (
-    check_row_length,
-    config_without_tokenizer,
-    empty_model,
-    model_config,
-)
+from llm_foundry.distributed.modeling.architecture import check_row_length, config_without_tokenizer, model_config
 from llm_foundry.distributed.modeling.flops import active_parameters, flops_per_token
 from llm_foundry.distributed.planner.hardware import Hardware
 from llm_foundry.distributed.planner.layouts import USABLE_MEMORY, Cost, Estimator
 from llm_foundry.distributed.planner.workload import Sizes, Workload
 from llm_foundry.distributed.run_config import Parallel, Training
+from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.models.tokenizer import get_vocab_size, load_tokenizer
 from llm_foundry.shared.utils.errors import UserError
 
@@ -51,7 +47,7 @@ def make_report(
 ) -> dict[str, Any]:
     tokenizer = load_tokenizer(asked.tokenizer) if asked.tokenizer else None
     size = get_vocab_size(tokenizer) if tokenizer else 1 if section.keys() & {"vocab_size", "name_or_path"} else 32_000
-    model = empty_model(
+    model = build_empty_model(
         model_config(section, size, tokenizer) if tokenizer else config_without_tokenizer(section, size)
     )
     config = model.config.get_text_config()

@@ -12,14 +12,13 @@ from llm_foundry.distributed.checkpointing.export import weights_of
 from llm_foundry.distributed.checkpointing.saver import Saver
 from llm_foundry.distributed.dataloader.batches import Collator
 from llm_foundry.distributed.modeling import fast_path, fp8
-from llm_foundry.distributed.modeling.architecture import empty_model
 from llm_foundry.distributed.modeling.checks import verify
 from llm_foundry.distributed.modeling.families import expert_layers
 from llm_foundry.distributed.modeling.flops import active_parameters, tokens_per_second_at_peak
 from llm_foundry.distributed.modeling.kernel_selection import Kernels, Machine, select
 from llm_foundry.distributed.modeling.objective import Objective
 from llm_foundry.distributed.modeling.routing import Routing
-from llm_foundry.distributed.modeling.weights import allocate, fill, initial_tensors, pretrained_tensors, stored_tensors
+from llm_foundry.distributed.modeling.weights import fill, initial_tensors, pretrained_tensors
 from llm_foundry.distributed.run_config import RunConfig, Training
 from llm_foundry.distributed.training.loop import Progress, Trainer
 from llm_foundry.distributed.training.optimizer import Optimizer
@@ -28,6 +27,7 @@ from llm_foundry.distributed.training.plan import Plan
 from llm_foundry.distributed.training.profiling import traced
 from llm_foundry.distributed.training.speed import Speed
 from llm_foundry.distributed.training.validation import Validator
+from llm_foundry.shared.models.meta_model import allocate_weights, build_empty_model, named_persistent_tensors
 from llm_foundry.shared.scheduler.preemption import StopRequest
 from llm_foundry.shared.training.world import World
 from llm_foundry.shared.utils.errors import UserError
@@ -75,13 +75,13 @@ def build_objective(
     architecture: Any, training: Training, layout: Layout, origin: Checkpoint | str | None
 ) -> Objective:
     """Build, shard and fill a model: from a checkpoint, from a pretrained model's name, or else from the seed."""
-    objective, device = prepare(empty_model(architecture), training, layout), layout.world.device
+    objective, device = prepare(build_empty_model(architecture), training, layout), layout.world.device
     model = objective.model
-    allocate(model, torch.device("cpu") if layout.offloaded else device)
+    allocate_weights(model, torch.device("cpu") if layout.offloaded else device)
     for module in model.modules():  # FSDP offloads parameters only
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(device))
-    loaded = set(stored_tensors(model)) if origin else set()
+    loaded = set(named_persistent_tensors(model)) if origin else set()
     fill(model, initial_tensors(architecture, training.seed, lambda name: name not in loaded))
     if isinstance(origin, Checkpoint):
         origin.load(weights_of(model))

@@ -13,13 +13,14 @@ from llm_foundry.distributed.dataloader.dummy import DummyRows
 from llm_foundry.distributed.dataloader.masking import Masking
 from llm_foundry.distributed.dataloader.mixture import Mixture, open_rows
 from llm_foundry.distributed.dataloader.stream import Stream
-from llm_foundry.distributed.modeling.architecture import check_row_length, describe_config, is_masked, model_config
+from llm_foundry.distributed.modeling.architecture import check_row_length, describe_config, model_config
 from llm_foundry.distributed.modeling.checks import check_balanced
 from llm_foundry.distributed.modeling.fp8 import MULTIPLE
 from llm_foundry.distributed.run_config import NOT_PART_OF_THE_RESULT, RunConfig, Training
 from llm_foundry.distributed.training.identity import BaseModel, check_same_model, has_changed, input_contents
 from llm_foundry.distributed.training.loop import Progress
 from llm_foundry.shared.models.checkpoints import RECORD
+from llm_foundry.shared.models.meta_model import is_masked_lm
 from llm_foundry.shared.models.tokenizer import get_vocab_size, hash_vocabulary, load_tokenizer, pin_tokenizer
 from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.tokens.dataset import TokenDataset, longest_row
@@ -162,7 +163,7 @@ def check_data(
         if dataset.manifest["tokenizer"]["hash"] != expected:
             other = datasets[0].folder if tokenizer is None else tokenizer.name_or_path
             raise UserError(f"{dataset.folder} was encoded with another tokenizer than {other}.")
-        if dataset.packed and is_masked(architecture):
+        if dataset.packed and is_masked_lm(architecture):
             raise UserError(
                 f"{dataset.folder} is packed, but {architecture.model_type} is a masked language model, which takes "
                 "the windows of encode.py --max-length. For another kind of model, set model.model_type."
@@ -172,7 +173,7 @@ def check_data(
                 f"training.fp8 needs rows of a multiple of {MULTIPLE} tokens, and {dataset.folder} has {length:,}."
             )
     check_row_length(architecture, longest_row(datasets))
-    return Masking.of(tokenizer, training.masking_prob, training.seed) if is_masked(architecture) else None
+    return Masking.of(tokenizer, training.masking_prob, training.seed) if is_masked_lm(architecture) else None
 
 
 def _origin(config: RunConfig, own: Checkpoint | None, start: Checkpoint | None) -> Any:

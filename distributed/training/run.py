@@ -19,7 +19,7 @@ from llm_foundry.distributed.training.build import build_trainer
 from llm_foundry.distributed.training.identity import own_checkpoints
 from llm_foundry.distributed.training.parallelize import Layout
 from llm_foundry.distributed.training.plan import Plan, make_plan, training_data
-from llm_foundry.shared.models.checkpoints import saved_steps, step_folders
+from llm_foundry.shared.models.checkpoints import list_checkpoints, list_step_folders
 from llm_foundry.shared.models.files import resolve_revision
 from llm_foundry.shared.models.names import list_hub_repos, parse_hub_name
 from llm_foundry.shared.models.tokenizer import load_tokenizer
@@ -166,7 +166,7 @@ def _lead(
 def _start_trackers(config: RunConfig, plan: Plan, metrics: Path) -> Trackers:
     run = RunInfo(plan.settings, config.tracking, config.checkpoint / "tracking")
     trackers = Trackers(run, read_metrics(metrics))
-    for folder in saved_steps(config.checkpoint):  # a kill may have cut an upload, and a local run starts anew
+    for folder in list_checkpoints(config.checkpoint):  # a kill may have cut an upload, and a local run starts anew
         if any(folder.glob("*.safetensors")):
             trackers.log_milestone(folder)
     return trackers
@@ -202,7 +202,7 @@ def _train(
     if stopped:
         raise stopped
     if done.divergence.diverged:
-        good = done.divergence.last_good(step_folders(config.checkpoint))
+        good = done.divergence.last_good(list_step_folders(config.checkpoint))
         back = f"Go back with rewind.py --to-step {good}" if good else "Start again with another --checkpoint"
         raise FoundryError(
             f"{done.divergence.describe()} No model is exported. {back}, and lower the learning rate or skip batches. "

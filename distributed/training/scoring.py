@@ -21,7 +21,7 @@ from llm_foundry.distributed.training.build import build_objective
 from llm_foundry.distributed.training.parallelize import Layout
 from llm_foundry.distributed.training.plan import check_data
 from llm_foundry.distributed.training.validation import Validator, short_names
-from llm_foundry.shared.models.checkpoints import RECORD, saved_steps
+from llm_foundry.shared.models.checkpoints import RECORD, list_checkpoints
 from llm_foundry.shared.models.files import resolve_revision
 from llm_foundry.shared.models.tokenizer import get_vocab_size, load_tokenizer
 from llm_foundry.shared.tokens.dataset import longest_row
@@ -34,7 +34,7 @@ def print_scores(
     """Print a JSON line for each data set."""
     transformers_logging.disable_progress_bar()
     model = resolve_revision(model)
-    from_checkpoint = step is not None or (Path(model) / RECORD).exists() or saved_steps(Path(model))
+    from_checkpoint = step is not None or (Path(model) / RECORD).exists() or list_checkpoints(Path(model))
     checkpoint = find_checkpoint(Path(model), step) if from_checkpoint else None
     with joined_world(training.use_cpu, training.ddp_timeout) as world:
         if checkpoint:

@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.shared.models.checkpoints import RECORD, read_record, read_weights, saved_steps
+from llm_foundry.shared.models.checkpoints import RECORD, list_checkpoints, list_step_folders, read_record
 from llm_foundry.shared.models.files import WEIGHT_PATTERNS, resolve_model_folder
 from llm_foundry.shared.models.migration import hash_model
 from llm_foundry.shared.models.names import check_pretrained, parse_hub_name
@@ -64,7 +64,7 @@ def find_models(word: str, known: Sequence[str] = ()) -> list[Model]:
         models = _on_hub(hub[0], hub[1] or "")
     elif (path / RECORD).is_file():
         models = [_checkpoint(path, os.path.normpath(path / ".."), known)]
-    elif steps := saved_steps(path):
+    elif steps := list_checkpoints(path):
         models = [_checkpoint(folder, os.path.normpath(path), known) for folder in steps]
         models[-1] = replace(models[-1], is_newest=True)
     else:
@@ -92,11 +92,11 @@ def _checkpoint(folder: Path, name: str, known: Sequence[str]) -> Model:
 
 def _milestones(folder: Path, known: Sequence[str]) -> list[Model]:
     """Take a folder of whole models that are named by their steps, as post-training keeps them."""
-    steps = {int(path.name[5:]): path for path in folder.glob("step-*") if path.name[5:].isdecimal()}
+    steps = list_step_folders(folder)
     if (folder / "config.json").exists() or not steps:
         return []
     tokens, name = _logged_tokens(folder.absolute().parent / METRICS), os.path.normpath(folder)
-    models = {step: _finished(path, known) for step, path in sorted(steps.items())}
+    models = {step: _finished(path, known) for step, path in steps.items()}
     run = models[min(steps)].weights  # a run removes none, so its first tells it from another run
     return [
         replace(model, name=name, step=step, tokens=tokens.get(step), run=run, is_newest=step == max(steps))
@@ -212,20 +212,14 @@ def as_folder(model: Model, scratch: Path) -> Iterator[Path]:
 
 
 def _export(checkpoint: Path, target: Path) -> None:
-    import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig
 
-    config = AutoConfig.from_pretrained(checkpoint)
-    check_predicts_next_token(config)
-    with torch.device("meta"):
-        model: Any = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    model.load_state_dict(read_weights(checkpoint), strict=False, assign=True)
-    model.tie_weights()
-    if missing := [name for name, tensor in model.state_dict().items() if tensor.is_meta]:
-        raise UserError(f"{checkpoint} lacks the weight {missing[0]}.")
+    from llm_foundry.shared.models.export import export_model
+
+    check_predicts_next_token(config := AutoConfig.from_pretrained(checkpoint))
     for path in _files(checkpoint, _DESCRIPTIONS):
         (target / path.name).write_bytes(path.read_bytes())
-    model.save_pretrained(target)
+    export_model(checkpoint, read_record(checkpoint), config, target)
 
 
 def check_predicts_next_token(config: Any) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from llm_foundry.merge.merging.compatibility import check_shapes, choose_lead, describe, needs_alignment
 from llm_foundry.merge.merging.engine import Merge, weigh_equally
 from llm_foundry.merge.merging.request import Request, Table, groups, renamed
-from llm_foundry.shared.models.checkpoints import saved_steps
+from llm_foundry.shared.models.checkpoints import list_checkpoints
 from llm_foundry.shared.models.files import download_models
 from llm_foundry.shared.models.loading import SourceModel
 from llm_foundry.shared.models.saving import make_model_job, save_model
@@ -52,10 +52,10 @@ def combine(request: Request, out: OutputOptions) -> None:
 
 
 def _last(root: Path, count: int) -> list[Path]:
-    runs = [root] if saved_steps(root) else [path for path in sorted(root.glob("*")) if saved_steps(path)]
+    runs = [root] if list_checkpoints(root) else [path for path in sorted(root.glob("*")) if list_checkpoints(path)]
     if runs[1:]:
         raise UserError(f"--checkpoint {root} holds several runs. Name one, such as {runs[0]}.")
-    if len(steps := saved_steps(runs[0]) if runs else []) < count:
+    if len(steps := list_checkpoints(runs[0]) if runs else []) < count:
         raise UserError(
             f"--checkpoint {root} holds {len(steps)} checkpoint(s), not {count}. "
             "A run keeps as many as its training.save_total_limit."

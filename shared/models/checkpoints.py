@@ -1,4 +1,7 @@
-"""The trainer's checkpoints, as any domain may read them: one folder per step, complete once it has its name.
+"""Checkpoint folders: how both trainers commit and rotate them, and how any domain reads those of pretraining.
+
+A checkpoint is written into a temporary folder, and is complete once that is renamed to step-N. Pretraining's, which
+distributed/checkpointing/saver.py writes, are laid out as below. alignment/training/checkpoints.py has post-training's.
 
 step-00000100/state/         weights and optimizer state, in torch's distributed checkpoint format
 step-00000100/trainer.json   the format version, the run's progress and settings, and each file's size and checksum
@@ -10,9 +13,10 @@ Only checking files and reading weights import torch.
 import json
 import pickle
 import re
+import shutil
 import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import is_dataclass
 from enum import EnumType
@@ -22,35 +26,57 @@ from typing import Any
 from llm_foundry.shared.stages.manifest import check_version, read_versioned, sizes_on_disk
 from llm_foundry.shared.stages.metrics import METRICS
 from llm_foundry.shared.utils.errors import UserError, first_line
-from llm_foundry.shared.utils.files import digest, write_json
+from llm_foundry.shared.utils.files import digest, fsync, write_json
 from llm_foundry.shared.utils.hashes import hash_stream
 
 FORMAT_VERSION = 1
 RECORD = "trainer.json"
-_NAME = re.compile(r"step-(\d+)")
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled")  # said of every use by one process
 
 
 class DamagedCheckpoint(UserError):
+    """A checkpoint has a file that is missing or not as it was written."""
+
     def __init__(self, problem: str) -> None:
         super().__init__(f"{problem}. Restore it from a copy, or take an earlier checkpoint.")
         self.problem = problem
 
 
-def step_folders(root: Path) -> dict[int, Path]:
+def parse_step(name: str) -> int | None:
+    """Return the N of a folder's name `step-N`, and None for any other name."""
+    return int(match[1]) if (match := re.fullmatch(r"step-(\d+)", name)) else None
+
+
+def list_step_folders(root: Path) -> dict[int, Path]:
     """Return all folders that are named as checkpoints, by step, oldest first."""
-    found = ((int(match[1]), path) for path in root.glob("step-*") if (match := _NAME.fullmatch(path.name)))
+    found = ((step, path) for path in root.glob("step-*") if (step := parse_step(path.name)) is not None)
     return {step: path for step, path in sorted(found) if path.is_dir()}
 
 
-def saved_steps(root: Path) -> list[Path]:
+def list_checkpoints(root: Path) -> list[Path]:
     """Return the complete checkpoints, oldest first."""
-    return [path for path in step_folders(root).values() if (path / RECORD).is_file()]
+    return [path for path in list_step_folders(root).values() if (path / RECORD).is_file()]
 
 
-def write_record(folder: Path, record: dict[str, Any]) -> None:
-    write_json(folder / RECORD, record | {"record_checksum": _record_checksum(record)})
+def commit_checkpoint(partial: Path, folder: Path) -> None:
+    """Sync a written checkpoint to disk, then rename it, so that it appears whole or not at all."""
+    for path in [*partial.rglob("*"), partial]:
+        fsync(path)
+    partial.rename(folder)
+    fsync(folder.parent)
+
+
+def rotate_checkpoints(root: Path, keep: int | None, is_spared: Callable[[int, Path], bool], trash: Path) -> None:
+    """Remove all but the newest `keep` checkpoints and the spared ones."""
+    for step, folder in list(list_step_folders(root).items())[:-keep] if keep else ():
+        if not is_spared(step, folder):
+            shutil.rmtree(trash, ignore_errors=True)
+            shutil.rmtree(folder.rename(trash))  # a half-deleted folder must not look like a checkpoint
+
+
+def write_record(folder: Path, record: dict[str, Any], name: str = RECORD) -> None:
+    write_json(folder / name, record | {"record_checksum": _record_checksum(record)})
 
 
 def _record_checksum(record: dict[str, Any]) -> str:
@@ -61,7 +87,7 @@ def read_record(folder: Path) -> dict[str, Any]:
     """Return a checkpoint's record, after checking it and the sizes of its files."""
     path = folder / RECORD
     if not path.is_file():
-        if _NAME.fullmatch(folder.name) and folder.is_dir():
+        if parse_step(folder.name) is not None and folder.is_dir():
             raise DamagedCheckpoint(f"{path} is missing")
         raise UserError(f"{folder} is not a checkpoint: it has no {RECORD}.")
     try:
@@ -105,8 +131,8 @@ def check_files(folder: Path, record: dict[str, Any], rank: int = 0, ranks: int 
         _check_metadata(folder)
 
 
-def metrics_to_upload(folder: Path) -> dict[str, bytes]:
-    """A checkpoint is saved before its step is logged. Its branch needs that step's tokens for evaluation's curves."""
+def read_metrics_for_upload(folder: Path) -> dict[str, bytes]:
+    """Return a checkpoint's metrics with a line for its own step, which is logged only after the save."""
     if not (folder / RECORD).is_file():
         return {}
     progress = read_versioned(folder / RECORD, FORMAT_VERSION)["progress"]
@@ -126,11 +152,18 @@ def read_weights(folder: Path) -> dict[str, Any]:
         for name, entry in stored.items()
         if name.startswith("model.")
     }
+    load_tensors(folder, tensors)
+    return {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
+
+
+def load_tensors(folder: Path, tensors: dict[str, Any]) -> None:
+    """Fill tensors in place; each rank reads its own shards. One that the checkpoint lacks is an error."""
+    import torch.distributed.checkpoint as dcp
+
     try:
         dcp.load(tensors, checkpoint_id=folder / "state", no_dist=True)
     except dcp.CheckpointException as failure:
-        raise UserError(f"{folder} cannot be read: {first_line(cause(failure))}.") from None
-    return {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
+        raise UserError(f"{folder} does not fit this model or run: {first_line(unwrap_error(failure))}.") from None
 
 
 def _check_metadata(folder: Path) -> None:
@@ -138,12 +171,12 @@ def _check_metadata(folder: Path) -> None:
     path = folder / "state/.metadata"
     try:
         with path.open("rb") as file:
-            _TensorDescriptions(file).load()
+            _MetadataUnpickler(file).load()
     except Exception as error:  # unpickling raises many kinds
         raise DamagedCheckpoint(f"{path} is no description of tensors ({first_line(error)})") from None
 
 
-class _TensorDescriptions(pickle.Unpickler):
+class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         import torch
         import torch.distributed.checkpoint
@@ -159,7 +192,7 @@ class _TensorDescriptions(pickle.Unpickler):
         raise pickle.UnpicklingError(f"it names {module}.{name}")
 
 
-def cause(failure: Any) -> BaseException:
+def unwrap_error(failure: Any) -> BaseException:
     """Return what is behind torch's CheckpointException."""
     error: BaseException = next(iter(failure.failures.values()))[0]
     return error

@@ -10,7 +10,7 @@ import torch
 from transformers import AutoConfig, GenerationConfig
 from transformers.utils import logging as transformers_logging
 
-from llm_foundry.shared.models.checkpoints import RECORD, read_record, read_weights, saved_steps
+from llm_foundry.shared.models.checkpoints import RECORD, list_checkpoints, read_record, read_weights
 from llm_foundry.shared.models.files import resolve_model_folder
 from llm_foundry.shared.models.tensor_layout import TensorLayout, Tensors
 from llm_foundry.shared.models.tokenizer import load_tokenizer
@@ -37,7 +37,7 @@ class SourceModel:
     def open(cls, name: str, flag: str = "--model") -> "SourceModel":
         """Read the config and the files' headers."""
         folder, where = resolve_model_folder(name, flag), f"{flag} {name}"
-        if steps := saved_steps(folder):
+        if steps := list_checkpoints(folder):
             raise UserError(f"{where} holds several checkpoints. Name one, such as {steps[-1]}.")
         if (folder / "adapter_config.json").exists():
             raise UserError(f"{where} is an adapter. Give the model into which it is merged.")

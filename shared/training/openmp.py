@@ -6,13 +6,14 @@ machine a fifth of its speed, and cannot be changed later. GNU OpenMP also stops
 CPUs (see GOMP_SPINCOUNT in its manual), so we park spare ones for as long as the process is being preempted.
 """
 
-import os
 import resource
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
+
+from llm_foundry.shared.scheduler.environment import usable_cpus
 
 _INTERVAL_SECONDS, _MOST_PREEMPTIONS = 0.5, 20
 
@@ -36,7 +37,7 @@ def _watch(done: threading.Event, threads: int) -> None:
     while not done.is_set():
         if _is_preempted(done):
             released = threading.Event()
-            for _ in range((os.cpu_count() or 1) // (threads - 1)):
+            for _ in range(usable_cpus() // (threads - 1)):
                 threading.Thread(target=_park_team, args=(released,), daemon=True).start()
             while _is_preempted(done):
                 pass

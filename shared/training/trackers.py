@@ -14,7 +14,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.shared.models.checkpoints import metrics_to_upload
+from llm_foundry.shared.models.checkpoints import parse_step, read_metrics_for_upload
 from llm_foundry.shared.models.hub import hub_repo, list_exported_files
 from llm_foundry.shared.stages.manifest import read_versioned
 from llm_foundry.shared.training.tracking_config import Tracking
@@ -145,7 +145,9 @@ class Hub(Tracker):
                 self._repository.create()
 
     def log_model(self, name: str, folder: Path, files: list[str]) -> None:
-        self._repository.upload_privately({file: folder / file for file in files} | metrics_to_upload(folder), name)
+        self._repository.upload_privately(
+            {file: folder / file for file in files} | read_metrics_for_upload(folder), name
+        )
 
 
 class Trackers:
@@ -175,7 +177,7 @@ class Trackers:
         self._uploads.submit(self._each, f"take the model {name}", lambda each: each.log_model(name, folder, files))
 
     def log_milestone(self, folder: Path) -> None:
-        self.log_model(f"step-{int(folder.name.removeprefix('step-'))}", folder)
+        self.log_model(f"step-{parse_step(folder.name)}", folder)
 
     def close(self) -> None:
         self._uploads.shutdown()

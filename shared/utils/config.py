@@ -10,6 +10,7 @@ import re
 import tomllib
 import zlib
 from collections.abc import Iterable, Mapping
+from enum import EnumType
 from itertools import chain
 from pathlib import Path
 from types import NoneType, UnionType
@@ -202,10 +203,6 @@ def convert(value: Any, kind: Any, where: str) -> Any:
     if origin in (Union, UnionType):
         (wanted,) = (argument for argument in arguments if argument is not NoneType)
         return None if value is None else convert(value, wanted, where)
-    if origin is Literal:
-        if value not in arguments:
-            raise UserError(f"{where} cannot be {value!r}. {suggest(str(value), arguments)}")
-        return value
     if origin in (list, tuple):
         if not isinstance(value, list) or (origin is tuple and len(value) != len(arguments)):
             size = f" of {len(arguments)}" if origin is tuple else ""
@@ -217,9 +214,33 @@ def convert(value: Any, kind: Any, where: str) -> Any:
         return kind(value)
     if kind is bool and isinstance(value, str) and value.lower() in ("yes", "on", "true", "no", "off", "false"):
         return value.lower() in ("yes", "on", "true")
-    if kind in (bool, str) and type(value) is kind:
-        return value
-    raise UserError(f"{where} must be {_TYPE_NAMES[kind]}, not {value!r}.")
+    check_type(value, kind, where)
+    return value
+
+
+def check_type(value: Any, kind: Any, where: str) -> None:
+    """Refuse a value that is not, as it stands, of the annotated type `kind`."""
+    kinds = get_args(kind) if get_origin(kind) in (Union, UnionType) else (kind,)
+    # transformers annotates `SomeEnum | str`, and takes only the enum's values.
+    enums: list[Any] = [each for each in kinds if isinstance(each, EnumType)]
+    choices = [member.value for each in enums for member in each]
+    if value in choices if choices else any(_has_type(value, each) for each in kinds):
+        return
+    choices += [choice for each in kinds if get_origin(each) is Literal for choice in get_args(each)]
+    if choices:
+        raise UserError(f"{where} cannot be {value!r}. {suggest(str(value), choices)}")
+    names = (_TYPE_NAMES.get(each) or f"a {getattr(each, '__name__', each)}" for each in kinds if each is not NoneType)
+    raise UserError(f"{where} must be {' or '.join(names)}, not {value!r}.")
+
+
+def _has_type(value: Any, kind: Any) -> bool:
+    if get_origin(kind) is Literal:
+        return value in get_args(kind)
+    if get_origin(kind) is list:
+        return isinstance(value, list) and all(_has_type(item, get_args(kind)[0]) for item in value)
+    if kind is float:
+        return type(value) in (int, float) and math.isfinite(value)
+    return type(value) is (get_origin(kind) or kind)
 
 
 def diff_settings(old: Any, new: Any, name: str = "") -> list[str]:

@@ -24,7 +24,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from llm_foundry.distributed.dataloader.batches import Batch, MicroBatch
-from llm_foundry.distributed.modeling.architecture import empty_model, model_config
+from llm_foundry.distributed.modeling.architecture import model_config
 from llm_foundry.distributed.modeling.fused_loss import CHUNK_LOGITS
 from llm_foundry.distributed.modeling.kernel_selection import Kernels
 from llm_foundry.distributed.ops import attention, grouped_mm
@@ -38,6 +38,7 @@ from llm_foundry.distributed.training.build import prepare
 from llm_foundry.distributed.training.loop import Learner, Progress
 from llm_foundry.distributed.training.optimizer import Optimizer
 from llm_foundry.distributed.training.parallelize import Layout
+from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.training.world import World
 from llm_foundry.shared.utils.config import read_config
 from llm_foundry.shared.utils.errors import UserError
@@ -115,7 +116,7 @@ def simulate(architecture: Any, work: Workload) -> Counts:
         layout = Layout(work.parallel, world)
         layout.exchange = layout.exchange and _EvenExchange(layout.exchange.group)
         with FakeTensorMode(allow_non_fake_inputs=True) as fake:
-            model = empty_model(architecture, "cpu")
+            model = build_empty_model(architecture, "cpu")
         # Outside the mode, since a mesh needs the values of its ranks.
         objective = prepare(model, training, layout, Kernels(attention.sdpa, grouped_product=grouped_mm.grouped_mm))
         with fake:
@@ -131,7 +132,7 @@ def simulate(architecture: Any, work: Workload) -> Counts:
 def compare(config: Path, overrides: list[str], ranks: int, seq_len: int) -> dict[str, Any]:
     sections = Namespace(sections=read_config(config), config=config, set=overrides)
     section, training, parallel = read_sections(sections)
-    model = empty_model(model_config(section, section.get("vocab_size", 32_000), None))
+    model = build_empty_model(model_config(section, section.get("vocab_size", 32_000), None))
     work = Workload(Sizes.of(model), training, parallel, ranks, seq_len)
     if ranks > 1 and not work.sharded:
         raise UserError(f'{config}: DDP cannot be simulated. Set parallel.strategy = "fsdp", or --ranks 1.')

@@ -1,14 +1,13 @@
 """Folders, files and checkpoints to branches of a repository."""
 
 import json
-import re
 import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from llm_foundry.shared.models.checkpoints import RECORD, metrics_to_upload
+from llm_foundry.shared.models.checkpoints import RECORD, parse_step, read_metrics_for_upload
 from llm_foundry.shared.models.hub import BranchDiff, Files, HubRepo, classify_file, get_size, list_exported_files
 from llm_foundry.shared.stages.manifest import STATE_DIR
 from llm_foundry.shared.utils.errors import UserError
@@ -52,7 +51,7 @@ def upload(options: UploadOptions) -> None:
             print(f"step-{step}: export {folder}, and upload what the branch lacks")
             continue
         with _as_model(folder) as model:
-            own = list_exported_files(model) | metrics_to_upload(folder)
+            own = list_exported_files(model) | read_metrics_for_upload(folder)
             named = _placed({name: own[name] for name in chosen(list(own), options.include, options.exclude)}, options)
             sender.send(sender.compare(named, f"step-{step}"))
     if files:
@@ -134,10 +133,10 @@ def _steps(root: Path, wanted: Sequence[int] | None) -> dict[int, Path]:
         raise UserError(f"{root} lies in a stage's {STATE_DIR}, which is never uploaded.")
     found = {}
     for folder in (root.resolve(), *root.glob("step-*"), *root.glob("milestones/step-*")):
-        if match := re.fullmatch(r"step-(\d+)", folder.name):
+        if (step := parse_step(folder.name)) is not None:
             # Each trainer's last file: the pretrainer's record, or a post-trained model's tokenizer.
             if (folder / RECORD).is_file() or (_has_weights(folder) and (folder / "tokenizer_config.json").is_file()):
-                found[int(match[1])] = folder
+                found[step] = folder
             else:
                 log.warning(f"{folder} is no complete checkpoint or model, and is left out.")
     if not found:

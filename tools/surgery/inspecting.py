@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.distributed.modeling.architecture import config_without_tokenizer, empty_model
+from llm_foundry.distributed.modeling.architecture import config_without_tokenizer
 from llm_foundry.distributed.modeling.families import is_known
 from llm_foundry.distributed.modeling.flops import active_parameters
 from llm_foundry.distributed.planner.report import suggested_rate_and_batch, training_compute, usual_row_length
+from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.models.tokenizer import get_vocab_size, load_tokenizer
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.tools.surgery.resetting import attention_weights
@@ -33,7 +34,7 @@ def inspect_model(section: dict[str, Any], asked: Question) -> dict[str, Any]:
     tokenizer = load_tokenizer(name) if (name := asked.tokenizer or (has_own and origin)) else None
     sized = section.keys() & {"vocab_size", "name_or_path", "config_file"}
     size = 1 if sized else get_vocab_size(tokenizer) if tokenizer else _USUAL_VOCABULARY
-    model = empty_model(config_without_tokenizer(section, size))
+    model = build_empty_model(config_without_tokenizer(section, size))
     config = model.config.get_text_config()
     report = {
         "model_type": model.config.model_type,

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from llm_foundry.distributed.modeling.architecture import empty_model
 from llm_foundry.distributed.modeling.weights import initial_tensors
 from llm_foundry.shared.models.files import download_models
 from llm_foundry.shared.models.loading import SourceModel
+from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.models.saving import ModelMetadata, make_model_job, save_model
 from llm_foundry.shared.models.tensor_layout import TensorLayout
 from llm_foundry.shared.stages.options import OutputOptions
@@ -45,7 +45,7 @@ def reset_weights(options: ResetOptions, out: OutputOptions) -> None:
         return
     model = SourceModel.open(options.model)
     layout = model.layout
-    if type(empty_model(model.config)) is not type(layout.model):
+    if type(build_empty_model(model.config)) is not type(layout.model):
         raise UserError(f"--model {model.name} is a {type(layout.model).__name__}, and not a plain language model.")
     chosen = _matching(layout, options.reset or ["*"], "--reset")
     chosen -= _matching(layout, options.keep or ([] if options.reset else ["attention"]), "--keep")

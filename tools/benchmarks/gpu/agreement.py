@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from llm_foundry.distributed.dataloader.batches import MicroBatch
-from llm_foundry.distributed.modeling.architecture import empty_model
 from llm_foundry.distributed.modeling.checks import verify
 from llm_foundry.distributed.modeling.kernel_selection import Machine, operations
 from llm_foundry.distributed.run_config import Parallel, Training
 from llm_foundry.distributed.training.loop import Learner, Progress
 from llm_foundry.distributed.training.parallelize import Layout
+from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.training.world import World
 from llm_foundry.shared.utils.errors import first_line
 from llm_foundry.tools.benchmarks.gpu import samples
@@ -28,7 +28,7 @@ def check_kernels(world: World) -> Iterator[Finding]:
     """Try each candidate, also those that a better one would keep from being chosen."""
     machine = Machine.of(world.device, True)
     for name in samples.SHALLOW:
-        model = empty_model(samples.shallow(name, world))
+        model = build_empty_model(samples.shallow(name, world))
         found = [*operations(model, Training(), machine).items()]
         for recipe in RECIPES if name == "dense" else ():
             found.append(("fp8", operations(model, Training(**samples.fp8_settings(recipe, world)), machine)["fp8"]))

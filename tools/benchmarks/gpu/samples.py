@@ -6,13 +6,14 @@ import numpy as np
 import torch
 
 from llm_foundry.distributed.dataloader.batches import Batch, MicroBatch
-from llm_foundry.distributed.modeling.architecture import empty_model, model_config
+from llm_foundry.distributed.modeling.architecture import model_config
 from llm_foundry.distributed.modeling.kernel_selection import Machine, operations
 from llm_foundry.distributed.run_config import Training
 from llm_foundry.distributed.training.build import build_objective, scale_refresher
 from llm_foundry.distributed.training.loop import Learner
 from llm_foundry.distributed.training.optimizer import Optimizer
 from llm_foundry.distributed.training.parallelize import Layout
+from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.tokens.dataset import IGNORE_INDEX
 from llm_foundry.shared.training.world import World
 from llm_foundry.shared.utils.config import read_config
@@ -55,7 +56,7 @@ def fp8_settings(recipe: str, world: World) -> dict[str, Any]:
 
 def fp8_obstacle(recipe: str, world: World) -> str | None:
     machine, training = Machine.of(world.device, True), Training(**fp8_settings(recipe, world))
-    operation = operations(empty_model(shallow("dense", world)), training, machine)["fp8"]
+    operation = operations(build_empty_model(shallow("dense", world)), training, machine)["fp8"]
     return operation.judge(operation.candidates[0], machine).obstacle
 
 

@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
-from llm_foundry.distributed.modeling.architecture import empty_model
 from llm_foundry.distributed.modeling.flops import tokens_per_second_at_peak
 from llm_foundry.distributed.run_config import Parallel, Training
 from llm_foundry.distributed.training.loop import Progress
 from llm_foundry.distributed.training.parallelize import Layout
+from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.training.world import World
 from llm_foundry.shared.utils.requirements import installed_version
 from llm_foundry.tools.benchmarks.gpu import samples
@@ -36,7 +36,7 @@ def _shape(world: World) -> tuple[int, int]:
 def _figures(model: Any, world: World, seconds: list[float]) -> dict[str, Any]:
     rows, length = _shape(world)
     rate = rows * length * ACCUMULATION * world.size / statistics.median(seconds[UNTIMED_STEPS:])
-    peak = tokens_per_second_at_peak(empty_model(model), length, world.device, world.size)
+    peak = tokens_per_second_at_peak(build_empty_model(model), length, world.device, world.size)
     memory = {"gibibytes": torch.cuda.max_memory_allocated(world.device) / 2**30} if samples.on_gpu(world) else {}
     return {"tokens_per_second": rate} | ({"mfu": rate / peak} if peak else {}) | memory
 
