@@ -1,1 +1,1 @@
-"""From raw text to packed tokens."""
+"""Data curation: crawls (cc/), filters (filters/), conversion (formatting/) and packed tokens (tokenization/)."""

@@ -8,7 +8,7 @@ import pytest
 
 from llm_foundry.data.filters.chat import rules
 from llm_foundry.data.filters.classifier import train
-from llm_foundry.data.filters.classifier.scorer import Scorer
+from llm_foundry.data.filters.classifier.model import Classifier
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.scheduler.preemption import StopRequest
 from llm_foundry.shared.utils.holdout import is_held_out
@@ -96,11 +96,15 @@ def chat(answer, **more):
         (rules.has_bad_fence, "```java\nscript\nlet x\n```", "```java\nint x;\n```"),
         (rules.has_bad_fence, "```c sharp\nint x;\n```", "```python title=a.py\nx\n```"),
         (
-            rules.translated_code(["por"]),
+            rules.make_translated_code_check(["por"]),
             "```python\ndef f():\n    retorne 1\n```",
             "```python\n# retorne um\nclasse = 'importe isso'\n```",
         ),
-        (rules.translated_code(["por"]), "```js\n} senão {\n```", "```text\nretorne amanhã\n```\nimporte isso"),
+        (
+            rules.make_translated_code_check(["por"]),
+            "```js\n} senão {\n```",
+            "```text\nretorne amanhã\n```\nimporte isso",
+        ),
         (rules.has_escapes, "N\\u00e3o sei.", "Escreva `\\u00e3`:\n```js\n'\\u00e3'\n```"),
         (rules.has_leaked_marker, "São 42.\n#### 42", "#### 42 razões\nUma."),
         (rules.has_loop, "Sim " + "muito " * 6, "Sim " + "muito " * 5),
@@ -231,8 +235,8 @@ def test_scores_of_another_scale_are_refused_and_a_frozen_backbone_stays(prepare
 def test_a_labelled_texts_side_depends_on_it_and_the_seed_alone(prepared, tmp_path, monkeypatch):
     rows, seen = scored(120), []
     flags = {"model": tiny_backbone("bert", prepared, tmp_path), "max_length": 64, "epochs": 1}
-    to_the_end = train._Run.to_the_end
-    monkeypatch.setattr(train._Run, "to_the_end", lambda self, stop: seen.append(self) or to_the_end(self, stop))
+    original = train._Trainer.train
+    monkeypatch.setattr(train._Trainer, "train", lambda self, stop: seen.append(self) or original(self, stop))
 
     def sides(rows, **more):
         run(LEARN, **flags, **more, input=write(tmp_path / "a.jsonl", rows), output=tmp_path / str(len(seen)))
@@ -250,7 +254,7 @@ def test_a_labelled_texts_side_depends_on_it_and_the_seed_alone(prepared, tmp_pa
 
 
 def test_a_classifier_reads_the_stock_ids_but_a_typed_control_token_stays_text(prepared, tmp_path):
-    scorer = Scorer.load(str(tiny_backbone("llama", prepared, tmp_path)), 48, new_head=True)
+    scorer = Classifier.load(str(tiny_backbone("llama", prepared, tmp_path)), 48, new_head=True)
     tokenizer, typed = scorer.tokenizer, f"a{scorer.tokenizer.eos_token}<think>b"
     control = set(tokenizer.added_tokens_decoder)
     assert len(control.intersection(tokenizer.encode(typed, add_special_tokens=False))) == 2
@@ -272,7 +276,7 @@ def test_a_classifier_reads_the_stock_ids_but_a_typed_control_token_stays_text(p
 def test_macro_measures_equal_a_count_by_hand():
     import numpy as np
 
-    found = train.measures(np.array([0, 0, 0, 1, 1, 4]), np.array([0, 0, 1, 1, 2, 2]))
+    found = train.compute_metrics(np.array([0, 0, 0, 1, 1, 4]), np.array([0, 0, 1, 1, 2, 2]))
     expected = {"accuracy": 0.5, "precision": (1 + 0.5) / 4, "recall": (2 / 3 + 0.5) / 4, "f1": (0.8 + 0.5) / 4}
     assert {name: found[name] for name in expected} == pytest.approx(expected)
 
@@ -309,7 +313,7 @@ def test_a_small_real_encoder_beats_the_majority_class(tmp_path):
 
 
 def test_fields_that_come_late_or_change_type_survive_jsonl_and_parquet(tmp_path, monkeypatch):
-    monkeypatch.setattr("llm_foundry.data.formatting.conversion.tables._GROUP_BYTES", 2000)
+    monkeypatch.setattr("llm_foundry.data.formatting.conversion.parquet._GROUP_BYTES", 2000)
     rows = [{"id": str(n), "text": f"a\u2028b\x85{n}", "metadata": {"late": None, "mixed": n}} for n in range(1500)]
     rows[-1]["metadata"] = {"late": "2024-01-01", "mixed": "007", "new": {"deep": [1, 2.5, None]}, "big": 2**70}
     rows.append({"id": "c", **chat("Sim.", tools=[{"name": "f"}]), "metadata": {}})

@@ -111,7 +111,7 @@ def test_all_ranges_of_a_file_share_its_encoding(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
 def test_a_blocklist_from_a_spreadsheet(tmp_path, encoding):
-    from llm_foundry.data.cc.pages.texts import read_blocklist
+    from llm_foundry.data.cc.pages.pipeline import read_blocklist
 
     path = saved(tmp_path / "list", "Sítios;\r\n\r\nação.example;\r\n", encoding)
     assert read_blocklist(path) == ["ação.example", "www.ação.example"]

@@ -7,10 +7,11 @@ import subprocess
 import pyarrow.parquet
 import pytest
 
-from llm_foundry.data.formatting.conversion import resharding
+from llm_foundry.data.formatting.conversion import shards
 
 from helpers import (
     CORPUS,
+    ROOT,
     call,
     command,
     documents,
@@ -30,6 +31,14 @@ from helpers import (
 
 CONVERT = "data/formatting/convert"
 MIB = 1 << 20
+
+
+@pytest.mark.parametrize("parser", ["min_score", "data/formatting/parsers/min_score.py"])
+def test_a_shipped_parser_keeps_the_released_fingerprint_when_its_source_is_edited(tmp_path, monkeypatch, parser):
+    monkeypatch.chdir(ROOT)
+    write(tmp_path / "a.jsonl", [{"id": "a", "text": "Oi", "score": 4}])
+    run(CONVERT, input=tmp_path / "a.jsonl", output=tmp_path / "out", parser=parser, parser_config='{"minimum": 3}')
+    assert manifest(tmp_path / "out")["fingerprint"] == "e62d4a6ac7ce46516fb3dd21fce6c918"
 
 
 def noise(count, name):
@@ -107,7 +116,7 @@ def test_resharding_continues_after_a_full_disk_and_keeps_subsets_apart(tmp_path
     run(script, **flags, output=tmp_path / "whole")
     assert list(manifest(tmp_path / "whole")["files"]) == ["data/0/00000.jsonl.gz", "data/1/00000.jsonl.gz"]
     assert ids(records(tmp_path / "whole", "data/1")) == [f"{name}-{n}" for name in "ab" for n in (1, 3, 5)]
-    read = resharding._Shard.read
+    read = shards._Shard.read
 
     def failing(shard, *rest):
         if shard.name.startswith("data/1"):
@@ -115,7 +124,7 @@ def test_resharding_continues_after_a_full_disk_and_keeps_subsets_apart(tmp_path
         return read(shard, *rest)
 
     with monkeypatch.context() as patched:
-        patched.setattr(resharding._Shard, "read", failing)
+        patched.setattr(shards._Shard, "read", failing)
         assert call(script, **flags, output=tmp_path / "out")[0] == 1
     assert "shards: continuing with 1 of 2" in run(script, **flags, output=tmp_path / "out", tasks=2)
     assert results(tmp_path / "out") == results(tmp_path / "whole")

@@ -9,7 +9,7 @@ import time
 
 import pytest
 
-from llm_foundry.data.cc.crawl import downloading
+from llm_foundry.data.cc.crawl import stage
 from llm_foundry.shared.utils import download
 
 from helpers import (
@@ -97,7 +97,7 @@ def test_waits_grow_and_follow_the_servers_wish(monkeypatch):
 
 @pytest.mark.parametrize("any_rank", [False, True])
 def test_by_language_only_those_records_are_fetched(tmp_path, monkeypatch, any_rank):
-    monkeypatch.setattr(downloading, "RECORDS_PER_FILE", 3)
+    monkeypatch.setattr(stage, "RECORDS_PER_FILE", 3)
     with unreliable(FILES, often("cut", "busy")) as (server, sent):
         run(DOWNLOAD, crawl=CRAWL, server=server, output=tmp_path / "out", workers=1, language="pt", any_rank=any_rank)
     wanted = [

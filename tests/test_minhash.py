@@ -100,9 +100,9 @@ def test_signatures_and_clusters_equal_stock_datatrove(tmp_path):
         stock.MinhashDedupBuckets(f"{folder}/sigs", f"{folder}/dups").run(None, bucket, 14)
     stock.MinhashDedupCluster(f"{folder}/dups", f"{folder}/clusters", save_cluster_size=True).run()
 
-    signer = signatures.Signer(signatures.MinhashSettings("eng_Latn"))
+    hasher = signatures.MinHasher(signatures.MinhashSettings("eng_Latn"))
     for *hashes, number in struct.iter_unpack("<8QI", (tmp_path / "sigs/bucket_003/00000.minhash.sig").read_bytes()):
-        assert signer.signature(texts[number])[3].tolist() == hashes
+        assert hasher.signature(texts[number])[3].tolist() == hashes
     run(
         MINHASH,
         input=write(tmp_path / "a.jsonl", [{"id": n, "text": t} for n, t in enumerate(texts)]),
@@ -128,7 +128,7 @@ def test_clusters_are_the_connected_components_of_all_pairs(tmp_path, seed):
         joined = groups.get(a, {a}) | groups.get(b, {b})
         groups.update(dict.fromkeys(joined, joined))
     expected = [(document, min(group), len(group)) for document, group in sorted(groups.items())]
-    assert clusters.Clusters(tmp_path).members(0, 2**40).tolist() == expected
+    assert clusters.ClusterTable(tmp_path).members(0, 2**40).tolist() == expected
 
 
 @pytest.fixture
@@ -178,8 +178,8 @@ def test_later_inputs_are_deduplicated_against_stored_signatures_without_the_ear
         run(MINHASH, input=old, output=tmp_path / name, language="en")
     expected = records(tmp_path / "at once")
     with monkeypatch.context() as patch:
-        signed, keys = [], signatures.Signer.keys
-        patch.setattr(signatures.Signer, "keys", lambda self, text: signed.append(text) or keys(self, text))
+        signed, keys = [], signatures.MinHasher.compute_keys
+        patch.setattr(signatures.MinHasher, "compute_keys", lambda self, text: signed.append(text) or keys(self, text))
         run(MINHASH, input=[old, new], output=tmp_path / "again", language="en", reuse=tmp_path / "first")
         assert (len(signed), results(tmp_path / "again")) == (52, results(tmp_path / "at once"))
     old.unlink()

@@ -16,7 +16,7 @@ from datatrove.data import Document
 
 from llm_foundry.data.cc.pages import blocks
 from llm_foundry.data.filters.identifying.blocks import LanguageFilter
-from llm_foundry.data.filters.identifying.models import Identifier
+from llm_foundry.data.filters.identifying.models import FastTextIdentifier
 from llm_foundry.shared.utils.files import identify_file
 from llm_foundry.shared.utils.languages import pick_by_script
 from llm_foundry.tools.benchmarks.measure import peak_mebibytes
@@ -240,17 +240,17 @@ def test_a_file_that_is_no_whole_model_is_refused(tmp_path):
 
 @needs_corpus
 def test_fasttexts_labels_map_to_published_codes():
-    from llm_foundry.data.filters.identifying.models import _candidates, _load
+    from llm_foundry.data.filters.identifying.models import _list_codes, _load
 
     published = json.loads(gzip.decompress(BUNDLE.read_bytes())).keys() | {"eng_Latn"}
     labels = [label for _, label in _load(LID_MODEL).predict("a\n", -1, -1.0, "strict")]
-    unpublished = {label.removeprefix("__label__") for label in labels if _candidates(label)[0] not in published}
+    unpublished = {label.removeprefix("__label__") for label in labels if _list_codes(label)[0] not in published}
     assert (len(labels), unpublished) == (176, {"sh"})
     for text, code in {
         "Ovo je jedna duga rečenica o Beogradu.": "srp_Latn",
         "Ово је једна реченица.": "srp_Cyrl",
     }.items():
-        assert pick_by_script(_candidates("__label__sr"), text) == code
+        assert pick_by_script(_list_codes("__label__sr"), text) == code
 
 
 def test_the_first_model_takes_english_out_and_the_second_labels_the_rest(tmp_path):
@@ -258,7 +258,7 @@ def test_the_first_model_takes_english_out_and_the_second_labels_the_rest(tmp_pa
         def scores(self, text):
             return {"por_Latn": 0.9, "glg_Latn": 0.05}
 
-    block = LanguageFilter(Second(), {"por_Latn": 0.9}, first=Identifier(LID_MODEL))
+    block = LanguageFilter(Second(), {"por_Latn": 0.9}, first=FastTextIdentifier(LID_MODEL))
     english, other = (Document(natural(language, 0), "") for language in ("en", "es"))
     assert (block.filter(english), block.filter(other)) == ((False, "other_language"), True)
     assert other.metadata["language_alternatives"] == [{"language": "glg_Latn", "score": 0.05}]
@@ -337,7 +337,7 @@ def test_other_lists_for_the_url_filter_are_noticed(tmp_path, monkeypatch):
         with tarfile.open(tmp_path / "url_filterblacklists.tar.gz", "w:gz") as lists:
             for name in ("urls", "domains"):
                 lists.add(write(tmp_path / name, domain), name)
-        blocks.hashed_blocklists.cache_clear()
+        blocks.build_blocklist_cache.cache_clear()
 
     for name in ("banned_words", "banned_subwords", "soft_banned_words"):
         write(tmp_path / f"{name}.txt", b"nowhere\n")
@@ -376,6 +376,29 @@ def test_common_crawls_own_warc_and_wet_are_read(tmp_path):
     ] * 2
 
 
+def test_the_xpath_cache_serves_our_extractor_and_no_other_caller(monkeypatch):
+    import trafilatura
+    from trafilatura import xpaths
+
+    from llm_foundry.data.cc.pages.trafilatura_patch import _CachedXPath
+
+    calls, search, stock = [], _CachedXPath.__call__, list(xpaths.OVERALL_DISCARD_XPATH)
+    monkeypatch.setattr(_CachedXPath, "__call__", lambda self, tree: calls.append(1) or search(self, tree))
+    source = html(natural("en", 0))
+    ours, count = blocks.Extractor().extract(source), len(calls)
+    assert ours == trafilatura.extract(source, favor_precision=True, include_comments=False)
+    assert len(calls) == count > 0 and stock == xpaths.OVERALL_DISCARD_XPATH
+
+
+def test_a_trafilatura_without_the_lists_is_refused_before_any_page(tmp_path, monkeypatch):
+    from llm_foundry.data.cc.pages.trafilatura_patch import build_replacements
+
+    monkeypatch.delattr("trafilatura.xpaths.OVERALL_DISCARD_XPATH")
+    build_replacements.cache_clear()
+    source = archive(tmp_path, page(html(natural("en", 0))))
+    assert "OVERALL_DISCARD_XPATH" in refused(EXTRACT, input=source, output=tmp_path / "out", **PLAIN)
+
+
 @needs_corpus
 def test_real_pages_give_stock_trafilaturas_texts(full):
     from llm_foundry.data.cc.pages.warc import read_pages
@@ -391,7 +414,7 @@ print(json.dumps({page.id: Trafilatura(deduplicate=False).extract(page.text) or 
     pattern = "*.gz" if full else "web-00*"
     expected = json.loads(subprocess.check_output([sys.executable, "-c", stock, CORPUS / "warc", pattern], cwd=ROOT))
     sources = [inspect_source(str(path), path.name, path.stat().st_size) for path in (CORPUS / "warc").glob(pattern)]
-    pages = [found.record for source in sources for found in read_pages(source, 8 << 20) if not found.refusal]
+    pages = [found.record for source in sources for found in read_pages(source, 8 << 20) if not found.reject_reason]
     assert {record.id: blocks.Extractor().extract(record.text) for record in pages} == expected
 
 

@@ -9,8 +9,8 @@ from dataclasses import asdict, replace
 import pytest
 import yaml
 
-from llm_foundry.data.filters.fineweb.stage import quality_filters, rejection
-from llm_foundry.data.filters.fineweb.thresholds import ENGLISH, _checked, load_thresholds
+from llm_foundry.data.filters.fineweb.stage import build_quality_filters, find_reject_reason
+from llm_foundry.data.filters.fineweb.thresholds import ENGLISH, _parse_thresholds, load_thresholds
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.languages import parse_language
 
@@ -35,7 +35,7 @@ VALUES = json.loads(json.dumps(asdict(ENGLISH)))
 
 
 def reason(text, **limits):
-    return rejection(text, quality_filters("eng_Latn", replace(ENGLISH, **limits)))
+    return find_reject_reason(text, build_quality_filters("eng_Latn", replace(ENGLISH, **limits)))
 
 
 def sentences(count):
@@ -89,8 +89,8 @@ def test_each_fixed_rule_on_both_sides_of_its_limit(passes, fails, expected):
 
 
 def test_the_longest_document_has_100_000_words():
-    gopher, text = quality_filters("eng_Latn", ENGLISH)[-1:], "the sound of waves " * 25_000
-    assert [rejection(each, gopher) for each in (text, f"{text}again")] == [None, "gopher_long_doc"]
+    gopher, text = build_quality_filters("eng_Latn", ENGLISH)[-1:], "the sound of waves " * 25_000
+    assert [find_reject_reason(each, gopher) for each in (text, f"{text}again")] == [None, "gopher_long_doc"]
 
 
 def test_the_checks_that_fineweb2_turns_off_are_off():
@@ -143,7 +143,7 @@ def test_clean_text_passes_its_own_rules_and_not_the_english_ones(tmp_path, name
 @needs_corpus
 def test_every_published_configuration_loads_under_its_own_code():
     bundle = json.loads(gzip.decompress(BUNDLE.read_bytes()))
-    assert all(_checked(values, code).stopwords == values["stopwords"] for code, values in bundle.items())
+    assert all(_parse_thresholds(values, code).stopwords == values["stopwords"] for code, values in bundle.items())
     assert [parse_language(code) for code in bundle] == list(bundle)
 
 

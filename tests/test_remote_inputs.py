@@ -116,7 +116,7 @@ def test_thresholds_are_downloaded_once_and_failures_name_the_way_out(tmp_path, 
 
     flags = {"input": write(tmp_path / "a.jsonl", documents(2)), "output": tmp_path / "out"}
     with serving(answer) as url:
-        monkeypatch.setattr(thresholds, "PUBLISHED", url)
+        monkeypatch.setattr(thresholds, "CONFIGS_URL", url)
         run(QUALITY, **flags, language="en", dry_run=True)
         assert asked == []
         run(QUALITY, **flags, language="pt", download_only=True)

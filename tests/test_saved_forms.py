@@ -12,7 +12,7 @@ from llm_foundry.alignment.gym import languages
 from llm_foundry.data.filters import quality
 from llm_foundry.data.filters.fineweb.thresholds import load_thresholds
 from llm_foundry.data.formatting.conversion.user_parser import UserParser
-from llm_foundry.data.tokenization.contamination.benchmarks import BenchmarkOptions, items_of, texts_of
+from llm_foundry.data.tokenization.contamination.benchmarks import AgainstOptions, iter_texts, read_items
 from llm_foundry.evals.benchmarks.catalogue import Catalogue
 from llm_foundry.shared.inputs.discovery import discover_inputs
 from llm_foundry.shared.inputs.options import InputOptions
@@ -68,8 +68,8 @@ def test_pairs_and_prompts_from_a_spreadsheet(tmp_path):
 
 def test_a_benchmarks_options_and_ids_are_known_by_any_spelling(tmp_path):
     path = sheet(tmp_path / "a.csv", ["Item ID", "Text", "Option A"], ["x", SAYING, "NA"])
-    ((_, _, row),) = items_of(path, BenchmarkOptions([path]), download_only=False)
-    assert list(texts_of(row)) == [(SAYING, True), ("NA", False)]
+    ((_, _, row),) = read_items(path, AgainstOptions([path]), download_only=False)
+    assert list(iter_texts(row)) == [(SAYING, True), ("NA", False)]
 
 
 def test_a_path_in_yaml_stays_as_written_or_is_refused(tmp_path):
@@ -100,7 +100,7 @@ def test_a_gym_language_in_upper_case_replaces_the_shipped_one(tmp_path, monkeyp
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "cp1252"])
 def test_a_parser_from_a_windows_editor(tmp_path, encoding):
     path = write(tmp_path / "a.py", f"def parse(row, config):\r\n    return {{'a': '{SAYING}'}}".encode(encoding))
-    assert UserParser.of(str(path), None)({}, "1") == (None, {"a": SAYING})
+    assert UserParser.load(str(path), None)({}, "1") == (None, {"a": SAYING})
 
 
 @pytest.mark.parametrize(

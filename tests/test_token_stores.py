@@ -120,7 +120,7 @@ def test_encoding_each_word_once_changes_no_id(prepared, pattern, full, monkeypa
     tokenizer.add_special_tokens(["<|pad|>"])
     texts += corpus_texts() if full and CORPUS.is_dir() and pattern in ("ours", "gpt2") else []
     monkeypatch.setattr(word_cache, "_CACHED_CHUNKS", 1000)
-    encoder, tokenizer.encode_special_tokens = word_cache.TextEncoder(tokenizer.to_str()), True
+    encoder, tokenizer.encode_special_tokens = word_cache.CachedTextEncoder(tokenizer.to_str()), True
     assert encoder.by_chunk == (pattern in ("ours", "gpt2"))
     for part in (texts[:50], texts[50:1000], texts[1000:]):
         assert encoder.encode(part) == [encoding.ids for encoding in tokenizer.encode_batch(part)]

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import AutoTokenizer
 
-from llm_foundry.tokenizer.vocabulary.options import SPECIAL, STANDARD_ADDED
+from llm_foundry.tokenizer.vocabulary.options import SPECIAL_TOKENS, STANDARD_TOKENS
 
 from helpers import (
     BPE,
@@ -46,7 +46,7 @@ def random_texts(count):
     rng = random.Random(0)
     anything = [chr(code) for code in range(0x110000) if not 0xD800 <= code < 0xE000 and code != 0x2581]
     near = [*map(chr, (*range(0x300), *range(0x900, 0x980), *range(0x2000, 0x2070))), *[" "] * 200]
-    pieces = [*STANDARD_ADDED, " the", " of", "\n", " ", "<", ">", "|", "ba"]
+    pieces = [*STANDARD_TOKENS, " the", " of", "\n", " ", "<", ">", "|", "ba"]
     return ["".join(rng.choices(rng.choice([anything, near, pieces]), k=rng.randrange(1, 50))) for _ in range(count)]
 
 
@@ -68,7 +68,7 @@ def test_decoding_gives_any_text_back_and_the_size_is_exact(trained):
     assert len(tokenizer) == size == manifest(folder)["vocab_size"]
     for text, ids in zip(texts, tokenizer(texts)["input_ids"], strict=True):
         assert tokenizer.decode(ids) == text
-    assert [tokenizer.encode(token) for token in SPECIAL] == [[number] for number in range(len(SPECIAL))]
+    assert [tokenizer.encode(token) for token in SPECIAL_TOKENS] == [[number] for number in range(len(SPECIAL_TOKENS))]
     assert tokenizer.decode(tokenizer.encode("<think>a<|pad|>"), skip_special_tokens=True) == "<think>a"
     assert len(tokenizer.encode("<think></think><tool_call>")) == 3
 
@@ -78,14 +78,14 @@ def test_native_converted_and_reloaded_tokenizers_give_the_same_ids(trained, tmp
     folder, _, texts = trained
     native = sentencepiece.SentencePieceProcessor(model_file=str(folder / "sentencepiece.model"))
     (converted := AutoTokenizer.from_pretrained(folder)).save_pretrained(tmp_path)
-    texts = [*texts, *(f"a{token} b" for token in SPECIAL)]  # SentencePiece reads a typed marker as text
+    texts = [*texts, *(f"a{token} b" for token in SPECIAL_TOKENS)]  # SentencePiece reads a typed marker as text
     expected = native.encode(texts)
     for tokenizer in (converted, AutoTokenizer.from_pretrained(tmp_path)):
         found = tokenizer(texts, split_special_tokens=True)["input_ids"]
         assert [text for text, one, other in zip(texts, found, expected, strict=True) if one != other][:1] == []
         for role in ("bos", "eos", "pad", "unk"):
             assert getattr(tokenizer, f"{role}_token_id") == getattr(native, f"{role}_id")()
-        for token in SPECIAL:
+        for token in SPECIAL_TOKENS:
             around = [*native.encode("a "), native.piece_to_id(token), *native.encode("b")]
             assert tokenizer.encode(f"a {token}b") == around
         assert {f"<0x{byte:02X}>" for byte in range(256)} <= tokenizer.get_vocab().keys()

@@ -16,14 +16,15 @@ from datatrove.utils.word_tokenizers import load_word_tokenizer
 
 from llm_foundry.data.filters.duplicates.blocks import MinhashDedupSignature
 from llm_foundry.data.filters.fineweb import blocks
-from llm_foundry.data.filters.fineweb.stage import quality_filters, rejection
+from llm_foundry.data.filters.fineweb.stage import build_quality_filters, find_reject_reason
 from llm_foundry.data.filters.fineweb.thresholds import ENGLISH, load_thresholds
 from llm_foundry.data.filters.words import chunks
-from llm_foundry.data.filters.words.splitters import check_word_splitter, splitter_for
+from llm_foundry.data.filters.words.splitters import check_word_splitter, get_word_splitter
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.tools.benchmarks import stock
 
-from helpers import CORPUS, ROOT, WORDS, main, needs_corpus, prose, read_jsonl
+from helpers import CORPUS, ROOT, WORDS, main, needs_corpus, prose, read_jsonl, run, write
+from web_helpers import LID_MODEL, html, natural, page
 
 BUNDLE = CORPUS / "fineweb2_configs.json.gz"
 MARKS = [*".,;:!?()[]\"'’“”«»-–—/\\|#$%&*+<=>@_°…•।。", "...", "--", "'s", "\u0301", "\u200b", "\x00", "\x1c", "😀"]
@@ -81,7 +82,7 @@ QUICK = ["por_Latn", "eng_Latn", "spa_Latn", "cmn_Hani", "hin_Deva"]
     [*QUICK, *(pytest.param(code, marks=pytest.mark.full) for code in spacy_languages() if code not in QUICK)],
 )
 def test_words_equal_the_stock_splitters(language, monkeypatch):
-    ours, theirs, rng = splitter_for(language), load_word_tokenizer(language), random.Random(language)
+    ours, theirs, rng = get_word_splitter(language), load_word_tokenizer(language), random.Random(language)
     specials = sorted(ours._rules.specials) if isinstance(ours, chunks.ChunkSplitter) else []
     favoured = [special for special in specials if " " in special][:50] * 4 + rng.sample(
         specials, min(len(specials), 600)
@@ -90,7 +91,7 @@ def test_words_equal_the_stock_splitters(language, monkeypatch):
         monkeypatch.setattr(chunks, "CACHED_CHUNKS", 0 if number == 200 and language in QUICK else 10**6)
         text = tricky(rng, favoured, 12 if number % 2 else 40)
         assert ours.word_tokenize(text) == theirs.word_tokenize(text), repr(text)
-        assert ours.simplified_words(text) == theirs.word_tokenize(simplify_text(text)), repr(text)
+        assert ours.tokenize_simplified(text) == theirs.word_tokenize(simplify_text(text)), repr(text)
 
 
 def repetitive(rng):
@@ -127,10 +128,10 @@ def test_decisions_reasons_texts_and_signatures_equal_stock_on_random_text(full)
             max_avg_word_length=rng.choice([10, 10, 5]),
         )
         for ours, theirs in zip(
-            *(quality_filters("eng_Latn", limits, kinds) for kinds in (blocks, filters)), strict=True
+            *(build_quality_filters("eng_Latn", limits, kinds) for kinds in (blocks, filters)), strict=True
         ):
-            seen.add(reason := rejection(text, [ours]))
-            assert reason == rejection(text, [theirs]), repr(text)
+            seen.add(reason := find_reject_reason(text, [ours]))
+            assert reason == find_reject_reason(text, [theirs]), repr(text)
         assert blocks.PIIFormatter().format(text) == formatters.PIIFormatter().format(text)
         assert blocks.FTFYFormatter().format(text) == formatters.FTFYFormatter().format(text)
         ours, theirs = (signer.get_shingles(text) for signer in signers)
@@ -149,16 +150,16 @@ def test_signatures_and_reasons_equal_stock_on_real_text(name, language, full):
     signers = [
         kind("memory://unused", language=language) for kind in (MinhashDedupSignature, dedup.MinhashDedupSignature)
     ]
-    both = [quality_filters(language, load_thresholds(language, BUNDLE), kinds) for kinds in (blocks, filters)]
+    both = [build_quality_filters(language, load_thresholds(language, BUNDLE), kinds) for kinds in (blocks, filters)]
     for text in [row["text"] for row in read_jsonl(CORPUS / f"text/{name}.jsonl.gz")][: None if full else 15]:
         shingles = [signer.get_shingles(text) for signer in signers]
         ours, theirs = (len(own) and signer.get_signature(own) for signer, own in zip(signers, shingles, strict=True))
         assert ours == theirs
-        assert rejection(text, both[0]) == rejection(text, both[1])
+        assert find_reject_reason(text, both[0]) == find_reject_reason(text, both[1])
 
 
 def test_our_blocks_run_in_a_stock_pipeline_and_pickle_without_their_caches(tmp_path):
-    steps = [*quality_filters("eng_Latn", ENGLISH), blocks.FTFYFormatter(), blocks.PIIFormatter()]
+    steps = [*build_quality_filters("eng_Latn", ENGLISH), blocks.FTFYFormatter(), blocks.PIIFormatter()]
     for name, signer in (("ours", MinhashDedupSignature), ("theirs", dedup.MinhashDedupSignature)):
         texts = [Document(text, str(number)) for number, text in enumerate([prose(0), "Too short.", prose(1)])]
         stock.run(tmp_path, texts, *steps, signer(str(tmp_path / name)))
@@ -180,19 +181,62 @@ def test_each_published_language_has_a_splitter_or_names_what_to_install(full):
         stock_splitter = load_word_tokenizer(language)
         if full and (kind := (type(stock_splitter), stock_splitter.language)) not in tried:
             tried.add(kind)
-            assert splitter_for(language).word_tokenize("abc def") == ["abc", "def"], language
+            assert get_word_splitter(language).word_tokenize("abc def") == ["abc", "def"], language
     print(f"{missing} languages need another package")
     assert missing < 200
 
 
-def test_splitting_words_does_not_import_torch_and_leaves_it_importable():
+def test_no_splitter_imports_torch_and_it_stays_importable():
+    """Each kind of splitter has its own way to spaCy, so each starts from a process that has none."""
     program = """
-import importlib.util, runpy, sys
+import contextlib, importlib.util, os, runpy, sys
 runpy.run_path("shared/checkout.py")
-from llm_foundry.data.filters.words.splitters import splitter_for
-print(splitter_for("eng_Latn").word_tokenize("No."), "torch" in sys.modules, bool(importlib.util.find_spec("torch")))
+from llm_foundry.data.filters.words.splitters import check_word_splitter, get_word_splitter
+from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.tokenizer.vocabulary.comparison import _make_word_finder
+
+def check_japanese():
+    with contextlib.suppress(UserError):  # its dictionary may be missing, which shows only once spaCy is loaded
+        check_word_splitter("jpn_Jpan", download=False)
+
+for use in (
+    lambda: get_word_splitter("eng_Latn").word_tokenize("No."),
+    lambda: get_word_splitter("cmn_Hani").word_tokenize("中文 IS_ALPHA"),
+    lambda: _make_word_finder("zh")("中文"),
+    check_japanese,
+):
+    if not os.fork():
+        use()
+        print("spacy" in sys.modules, "torch" in sys.modules, bool(importlib.util.find_spec("torch")), flush=True)
+        os._exit(0)
+    os.wait()
 """
-    assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True) == "['No', '.'] False True\n"
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True) == "True False True\n" * 4
+
+
+WORKERS = {
+    "quality": ("data/filters/quality", {"language": "en", "tokenizer": "tok"}),
+    "thai": ("data/filters/minhash", {"language": "th"}),
+    "hindi": ("data/filters/minhash", {"language": "hi"}),
+    "language": ("data/filters/language", {"language": "en", "lid_model": LID_MODEL}),
+    "convert": ("data/formatting/convert", {"tokenizer": "tok"}),
+    "decontaminate": ("data/tokenization/decontaminate", {"against": "raw/0.jsonl"}),
+    "encode": ("data/tokenization/encode", {"tokenizer": "tok"}),
+    "fineweb2": ("data/cc/fineweb2", {"language": "en", "lid_model": LID_MODEL, "no_url_filter": True}),
+}
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=[pytest.mark.full] * (n != "quality")) for n in WORKERS])
+def test_curation_workers_do_not_import_torch(name, prepared, tmp_path, monkeypatch, capfd):
+    script, flags = WORKERS[name]
+    for number in range(2):
+        write(tmp_path / "warc" / f"{number}.warc.gz", page(html(natural("en", number))))
+    monkeypatch.chdir(prepared)
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")  # the workers are new interpreters, and list their imports
+    run(script, input=tmp_path / "warc" if name == "fineweb2" else "raw", output=tmp_path / "out", workers=2, **flags)
+    imported = {line.rpartition("|")[2].strip() for line in capfd.readouterr().err.splitlines()}
+    assert "llm_foundry.shared.record_stage" in imported
+    assert "torch._C" not in imported
 
 
 if __name__ == "__main__":

@@ -28,12 +28,12 @@ def build_parser() -> Parser:
 @script(extra="data")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
-    from llm_foundry.tokenizer.vocabulary.comparison import ComparisonOptions, compare
+    from llm_foundry.tokenizer.vocabulary.comparison import TokenizerComparisonOptions, compare
 
     compare(
         flags.options(flags.InputOptions, args),
         flags.options(flags.OutputOptions, args),
-        flags.options(ComparisonOptions, args),
+        flags.options(TokenizerComparisonOptions, args),
     )
 
 

@@ -30,13 +30,13 @@ def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
     if sent_to_slurm(args):
         return
-    from llm_foundry.tokenizer.vocabulary.sentence_pieces import PieceOptions, PieceTrainer
+    from llm_foundry.tokenizer.vocabulary.sentence_pieces import SentencePieceOptions, SentencePieceTrainer
     from llm_foundry.tokenizer.vocabulary.training import train_tokenizer
 
-    kind = flags.options(PieceOptions, args)
+    kind = flags.options(SentencePieceOptions, args)
     train_tokenizer(
         args.script,
-        PieceTrainer(kind),
+        SentencePieceTrainer(kind),
         settings_of(kind),
         flags.options(flags.InputOptions, args),
         flags.options(flags.OutputOptions, args),

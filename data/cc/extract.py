@@ -10,7 +10,7 @@ from pathlib import Path
 if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
-from llm_foundry.data.cc.pages.flags import add_archive_flags, archives_of
+from llm_foundry.data.cc.pages.flags import add_archive_flags, read_archive_flags
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
 
@@ -30,10 +30,10 @@ def build_parser() -> Parser:
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
     from llm_foundry.data.cc.pages.extraction import ExtractionOptions, extract
-    from llm_foundry.data.cc.pages.texts import PageOptions
+    from llm_foundry.data.cc.pages.pipeline import PageOptions
 
     extract(
-        archives_of(args),
+        read_archive_flags(args),
         flags.options(flags.OutputOptions, args),
         flags.options(flags.TaskOptions, args),
         flags.options(PageOptions, args),

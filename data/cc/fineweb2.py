@@ -11,7 +11,7 @@ from pathlib import Path
 if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
-from llm_foundry.data.cc.pages.flags import add_archive_flags, archives_of
+from llm_foundry.data.cc.pages.flags import add_archive_flags, read_archive_flags
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
 
@@ -34,10 +34,10 @@ def build_parser() -> Parser:
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
     from llm_foundry.data.cc.pages.corpus import CorpusOptions, build_corpus
-    from llm_foundry.data.cc.pages.texts import PageOptions
+    from llm_foundry.data.cc.pages.pipeline import PageOptions
 
     build_corpus(
-        archives_of(args),
+        read_archive_flags(args),
         flags.options(flags.OutputOptions, args),
         flags.options(flags.TaskOptions, args),
         flags.options(PageOptions, args),

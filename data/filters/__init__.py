@@ -1,1 +1,12 @@
-"""Scripts that decide which documents stay."""
+"""Filters: the scripts that decide which documents stay. Each has its code in a sub-package.
+
+    quality.py                              fineweb/      heuristic rules and formatters
+    language.py                             identifying/  language identification
+    minhash.py                              duplicates/   near-duplicate removal
+    conversations.py                        chat/         rules for chat data
+    train_classifier.py, run_classifier.py  classifier/   learned scores
+    calibrate.py                            calibration/  thresholds for quality.py
+
+To add a filter to the quality stage, add a datatrove block to `build_quality_filters` in fineweb/stage.py. To add one
+for conversations, write a check in chat/rules.py. For a new stage, follow "Add a filter" in CONTRIBUTING.md.
+"""

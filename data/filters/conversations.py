@@ -36,13 +36,13 @@ def build_parser() -> Parser:
 @script(extra="data")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
-    from llm_foundry.data.filters.chat.stage import ChatOptions, clean_conversations
+    from llm_foundry.data.filters.chat.stage import ChatFilterOptions, clean_conversations
 
     clean_conversations(
         flags.options(flags.InputOptions, args),
         flags.options(flags.OutputOptions, args),
         flags.options(flags.TaskOptions, args),
-        flags.options(ChatOptions, args),
+        flags.options(ChatFilterOptions, args),
     )
 
 

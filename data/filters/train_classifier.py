@@ -42,12 +42,12 @@ def main(argv: list[str] | None = None) -> None:
     if sent_to_slurm(args):
         return
     with StopRequest() as stop:
-        from llm_foundry.data.filters.classifier.train import LearningOptions, train_classifier
+        from llm_foundry.data.filters.classifier.train import ClassifierOptions, train_classifier
 
         train_classifier(
             flags.options(flags.InputOptions, args),
             flags.options(flags.OutputOptions, args),
-            flags.options(LearningOptions, args),
+            flags.options(ClassifierOptions, args),
             stop,
         )
 

@@ -9,7 +9,7 @@ from pathlib import Path
 if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
-from llm_foundry.data.formatting.conversion.flags import add_reshaping_flags
+from llm_foundry.data.formatting.conversion.flags import add_conversion_flags
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
 
@@ -17,21 +17,21 @@ from llm_foundry.shared.cli import Parser, script
 def build_parser() -> Parser:
     parser = Parser(__file__, __doc__)
     parser.add_argument("--by", required=True, metavar="KEY", help="a field of the record or of its metadata")
-    add_reshaping_flags(parser)
+    add_conversion_flags(parser)
     return parser
 
 
 @script(extra="data")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
-    from llm_foundry.data.formatting.conversion.routing import ReshapeOptions, reshape
+    from llm_foundry.data.formatting.conversion.stage import ConversionOptions, convert_records
 
-    reshape(
+    convert_records(
         args.script,
         flags.options(flags.InputOptions, args),
         flags.options(flags.OutputOptions, args),
         flags.options(flags.TaskOptions, args),
-        flags.options(ReshapeOptions, args),
+        flags.options(ConversionOptions, args),
     )
 
 

@@ -42,14 +42,14 @@ def build_parser() -> Parser:
 @script(extra="data")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
-    from llm_foundry.data.tokenization.contamination.benchmarks import BenchmarkOptions
+    from llm_foundry.data.tokenization.contamination.benchmarks import AgainstOptions
     from llm_foundry.data.tokenization.contamination.stage import MatchOptions, decontaminate
 
     decontaminate(
         flags.options(flags.InputOptions, args),
         flags.options(flags.OutputOptions, args),
         flags.options(flags.TaskOptions, args),
-        flags.options(BenchmarkOptions, args),
+        flags.options(AgainstOptions, args),
         flags.options(MatchOptions, args),
     )
 

@@ -8,7 +8,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, train
 
 from llm_foundry.shared.models.tokenizer import PRETOKENIZER_PATTERN
 from llm_foundry.shared.stages.output_dir import OutputDir
-from llm_foundry.tokenizer.vocabulary.options import SPECIAL, TokenizerOptions
+from llm_foundry.tokenizer.vocabulary.options import SPECIAL_TOKENS, TokenizerOptions
 
 
 def train_bpe(texts: Iterator[str], options: TokenizerOptions, folder: OutputDir) -> Any:
@@ -22,12 +22,12 @@ def train_bpe(texts: Iterator[str], options: TokenizerOptions, folder: OutputDir
     tokenizer.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
         vocab_size=options.vocab_size,
-        special_tokens=[*SPECIAL, *options.added()],  # the only way to have the trainer count them
+        special_tokens=[*SPECIAL_TOKENS, *options.list_added_tokens()],  # the only way to have the trainer count them
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),  # or bytes that the text lacks are dropped
         show_progress=False,
     )
     tokenizer.train_from_iterator(texts, trainer)
-    described = json.loads(tokenizer.to_str())
-    for token in described["added_tokens"]:
-        token["special"] = token["content"] in SPECIAL
-    return Tokenizer.from_str(json.dumps(described))
+    spec = json.loads(tokenizer.to_str())
+    for token in spec["added_tokens"]:
+        token["special"] = token["content"] in SPECIAL_TOKENS
+    return Tokenizer.from_str(json.dumps(spec))

@@ -1,4 +1,4 @@
-"""How well tokenizers fit texts."""
+"""The stage behind compare.py: how well tokenizers fit texts."""
 
 import os
 from collections import Counter
@@ -24,6 +24,8 @@ from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.utils.errors import UserError, first_line
 from llm_foundry.shared.utils.files import digest
 from llm_foundry.shared.utils.formatting import format_markdown_table
+from llm_foundry.shared.utils.languages import parse_language
+from llm_foundry.shared.utils.word_tokenizers import load_stock_tokenizer
 
 TABLE = "table.md"
 _WORD = regex.compile(r"[\p{L}\p{N}][\p{L}\p{M}\p{N}\u200c\u200d]*")
@@ -40,22 +42,24 @@ Spans = list[tuple[int, int]]
 
 
 @dataclass(frozen=True)
-class ComparisonOptions:
+class TokenizerComparisonOptions:
+    """Settings of compare.py."""
+
     tokenizers: list[str]
     language: list[str] | None = None
     sample_size: int = 4
     """In MiB."""
 
 
-def compare(reading: InputOptions, out: OutputOptions, options: ComparisonOptions) -> None:
+def compare(reading: InputOptions, out: OutputOptions, options: TokenizerComparisonOptions) -> None:
     if options.language and len(options.language) != len(reading.input):
         raise UserError(f"--language takes one code for each of the {len(reading.input)} inputs.")
     names = [name for name in dict.fromkeys(options.tokenizers) if parse_hub_name(name) or not reading.download_only]
-    loaded = {label: load_tokenizer(name) for label, name in zip(_short_names(names), names, strict=True)}
+    loaded = {label: load_tokenizer(name) for label, name in zip(_shorten_names(names), names, strict=True)}
     tokenizers = {name: (serialize_backend(tokenizer), tokenizer.unk_token_id) for name, tokenizer in loaded.items()}
     labels = options.language or [Path(spec).name.split(".")[0] or spec for spec in reading.input]
-    labels = labels if len(set(labels)) == len(labels) else _short_names(reading.input)
-    finders = [_word_finder(language) for language in options.language or [None] * len(labels)]  # type: ignore[list-item]
+    labels = labels if len(set(labels)) == len(labels) else _shorten_names(reading.input)
+    finders = [_make_word_finder(language) for language in options.language or [None] * len(labels)]  # type: ignore[list-item]
     settings = {"tokenizers": [[name, digest(tokenizer)] for name, tokenizer in tokenizers.items()]}
     inputs = discover_inputs(reading, out.output)
     plan = plan_records(
@@ -78,14 +82,14 @@ def compare(reading: InputOptions, out: OutputOptions, options: ComparisonOption
             words, read = [finder(text) for text in texts], read + len(texts)
             if not any(words):
                 raise UserError(f"{found.spec} holds no words.")
-            if finder is _spaced_words and len(_UNSPACED.findall(head := "".join(texts[:50]))) > len(head) / 3:
+            if finder is _find_spaced_words and len(_UNSPACED.findall(head := "".join(texts[:50]))) > len(head) / 3:
                 raise UserError(f"{found.spec} is written without spaces. Give --language, so that words can be found.")
             rows += [
                 {"text": label, "tokenizer": name} | _measure(*tokenizer, texts, words)
                 for name, tokenizer in tokenizers.items()
             ]
         with folder.create(TABLE) as file:
-            file.write(_table(rows).encode())
+            file.write(_format_results(rows).encode())
         _plot(folder, rows, labels, list(tokenizers))
         return {"kind": "comparison", "results": rows, "counts": {"read": read, "written": read, "rejected": {}}}
 
@@ -95,7 +99,7 @@ def compare(reading: InputOptions, out: OutputOptions, options: ComparisonOption
             print((out.output / TABLE).read_text("utf-8"), end="")
 
 
-def _short_names(names: list[str]) -> list[str]:
+def _shorten_names(names: list[str]) -> list[str]:
     """Keep as few of the paths' last parts as tell them apart, so that the folders can move."""
     paths = [Path(name).absolute().parts[1:] if os.path.exists(name) else (name,) for name in names]
     for kept in range(1, max(map(len, paths), default=0) + 1):
@@ -104,22 +108,18 @@ def _short_names(names: list[str]) -> list[str]:
     return names
 
 
-def _spaced_words(text: str) -> Spans:
+def _find_spaced_words(text: str) -> Spans:
     return [word.span() for word in _WORD.finditer(text)]
 
 
-def _word_finder(language: str | None) -> Callable[[str], Spans]:
-    """Only a script without spaces needs datatrove's splitter. Elsewhere, one rule keeps languages comparable."""
+def _make_word_finder(language: str | None) -> Callable[[str], Spans]:
+    """Take datatrove's splitter for a script without spaces. Elsewhere, one rule keeps languages comparable."""
     if language is None:
-        return _spaced_words
-    from datatrove.utils.word_tokenizers import load_word_tokenizer
-
-    from llm_foundry.shared.utils.languages import parse_language
-
+        return _find_spaced_words
     if not (code := parse_language(language)).endswith(("Hani", "Jpan", "Thai", "Laoo", "Khmr", "Mymr", "Tibt")):
-        return _spaced_words
+        return _find_spaced_words
     try:
-        splitter = load_word_tokenizer(code)
+        splitter = load_stock_tokenizer(code)
     except ImportError as error:
         raise UserError(f"The words of {code} cannot be split: {first_line(error)}.") from None
 
@@ -146,7 +146,7 @@ def _measure(backend: str, unknown: int | None, texts: list[str], words: list[Sp
     return dict(zip(COLUMNS, (*values, totals["unknown"]), strict=True))
 
 
-def _table(rows: list[dict[str, Any]]) -> str:
+def _format_results(rows: list[dict[str, Any]]) -> str:
     cells = ([f"{value:.3f}" if isinstance(value, float) else value for value in row.values()] for row in rows)
     return format_markdown_table(["Text", "Tokenizer", *COLUMNS.values()], cells, pad=True) + "\n"
 

@@ -17,10 +17,10 @@ ROLES = {
     "mask_token": "<|mask|>",
 }
 CHAT_MARKERS = ["<|im_start|>", "<|im_end|>"]
-SPECIAL = [*ROLES.values(), *CHAT_MARKERS]
+SPECIAL_TOKENS = [*ROLES.values(), *CHAT_MARKERS]
 _TAGS = ("think", "answer", "context", "tools", "tool_call", "tool_response")
 _MARKERS = ("fim_prefix", "fim_middle", "fim_suffix", "image_start", "image", "image_end")
-STANDARD_ADDED = [
+STANDARD_TOKENS = [
     *(f"<{end}{tag}>" for tag in _TAGS for end in ("", "/")),
     *(f"<|{marker}|>" for marker in _MARKERS),
     *(" " * count for count in range(2, 25)),
@@ -29,16 +29,12 @@ STANDARD_ADDED = [
 
 @dataclass(frozen=True)
 class TokenizerOptions:
+    """Settings that both tokenizer trainers share."""
+
     ALWAYS_RECORDED = (
-        "vocab_size",
-        "allow_smaller",
-        "chat_template",
-        "standard_tokens",
-        "added_tokens",
-        "sample_size",
-        "weights",
+        "vocab_size", "allow_smaller", "chat_template", "standard_tokens", "added_tokens", "sample_size", "weights",
         "seed",
-    )
+    )  # fmt: skip
 
     vocab_size: int = 32_000
     allow_smaller: bool = False
@@ -50,20 +46,20 @@ class TokenizerOptions:
     weights: list[float] | None = None
     seed: int = 0
 
-    def added(self) -> list[str]:
+    def list_added_tokens(self) -> list[str]:
         """Return the tokens that are never split, and that decoding keeps."""
         own = self.added_tokens or []
         if wrong := [
             token
             for token in own
-            if len(token) < 2 or token in SPECIAL or len(token.split()) != 1 or not token.isascii()
+            if len(token) < 2 or token in SPECIAL_TOKENS or len(token.split()) != 1 or not token.isascii()
         ]:
             raise UserError(f"--added-tokens takes new words of two or more ASCII characters, not {wrong[0]!r}.")
-        return list(dict.fromkeys([*(STANDARD_ADDED if self.standard_tokens else []), *own]))
+        return list(dict.fromkeys([*(STANDARD_TOKENS if self.standard_tokens else []), *own]))
 
-    def template(self) -> str:
+    def load_template(self) -> str:
         template = read_template(self.chat_template)
-        if lacking := sorted(set(find_markers(template)) - {*SPECIAL, *self.added()}):
+        if lacking := sorted(set(find_markers(template)) - {*SPECIAL_TOKENS, *self.list_added_tokens()}):
             raise UserError(
                 f"--chat-template {self.chat_template} has the marker {lacking[0]}, which would be no token. "
                 f"Turns go between {' and '.join(CHAT_MARKERS)}, and --added-tokens takes other markers."

@@ -12,7 +12,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, normalizers
 
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.utils.errors import UserError, first_line
-from llm_foundry.tokenizer.vocabulary.options import ROLES, SPECIAL, TokenizerOptions
+from llm_foundry.tokenizer.vocabulary.options import ROLES, SPECIAL_TOKENS, TokenizerOptions
 
 MODEL_FILE = "sentencepiece.model"
 SPACE = "\u2581"
@@ -22,7 +22,9 @@ _SCORE_OF_SPACES, _NEVER = -6.0, -1e5
 
 
 @dataclass(frozen=True)
-class PieceOptions:
+class SentencePieceOptions:
+    """Settings that only SentencePiece has."""
+
     model_type: str = "bpe"
     nfkc: bool = False
     character_coverage: float = 0.9999
@@ -31,8 +33,10 @@ class PieceOptions:
 
 
 @dataclass(frozen=True)
-class PieceTrainer:
-    kind: PieceOptions
+class SentencePieceTrainer:
+    """Trains a SentencePiece model, saves it, and returns it converted for tokenizers."""
+
+    kind: SentencePieceOptions
 
     def __call__(self, texts: Iterator[str], options: TokenizerOptions, folder: OutputDir) -> Any:
         model = self._train(texts, options)
@@ -40,17 +44,19 @@ class PieceTrainer:
             _make_portable(model)
         with folder.create(MODEL_FILE) as file:
             file.write(model.SerializeToString())
-        return convert(model)
+        return convert_to_tokenizers(model)
 
     def _train(self, texts: Iterator[str], options: TokenizerOptions) -> Any:
         # Unless each of their characters has a piece, tokenizers takes a typed "<0x41>" or "<|pad|>" for that token.
-        needed = "" if self.kind.model_type == "bpe" else "".join(sorted(set("".join(SPECIAL) + "x0123456789ABCDEF")))
+        needed = (
+            "" if self.kind.model_type == "bpe" else "".join(sorted(set("".join(SPECIAL_TOKENS) + "x0123456789ABCDEF")))
+        )
         # No piece may hold a newline, or a chat prompt's last one would merge with the start of the answer.
         lines = (line for text in texts for line in text.split("\n"))
         sample = list(filter(None, [*lines, needed]))  # here, since the trainer would garble an error of the reader
         roles: dict[str, Any] = {}
         for role in ("eos", "bos", "pad", "unk"):
-            roles |= {f"{role}_id": SPECIAL.index(token := ROLES[f"{role}_token"]), f"{role}_piece": token}
+            roles |= {f"{role}_id": SPECIAL_TOKENS.index(token := ROLES[f"{role}_token"]), f"{role}_piece": token}
         sentencepiece.set_random_generator_seed(options.seed % 2**32)
         try:
             sentencepiece.SentencePieceTrainer.train(
@@ -68,8 +74,8 @@ class PieceTrainer:
                 remove_extra_whitespaces=False,
                 add_dummy_prefix=False,
                 max_sentence_length=1 << 14,  # in bytes, and above any passage; it skips longer ones in silence
-                control_symbols=SPECIAL[4:],
-                user_defined_symbols=[token.replace(" ", SPACE) for token in options.added()],
+                control_symbols=SPECIAL_TOKENS[4:],
+                user_defined_symbols=[token.replace(" ", SPACE) for token in options.list_added_tokens()],
                 num_threads=16,  # fixed, since sums over threads round differently
                 minloglevel=2,
                 **roles,
@@ -97,7 +103,7 @@ def _make_portable(model: Any) -> None:
         piece.score = round(piece.score / _SCORE_STEP) * _SCORE_STEP
 
 
-def convert(model: Any) -> Any:
+def convert_to_tokenizers(model: Any) -> Any:
     pieces = list(model.pieces)
     if model.trainer_spec.model_type == model.trainer_spec.UNIGRAM:
         scores = [(piece.piece, piece.score if piece.type == _NORMAL else _NEVER) for piece in pieces]
@@ -113,6 +119,6 @@ def convert(model: Any) -> Any:
     steps = [*([normalizers.Precompiled(table)] if table else []), normalizers.Replace(" ", SPACE)]
     tokenizer.normalizer = normalizers.Sequence(steps)
     tokenizer.decoder = decoders.Sequence([decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse()])
-    tokenizer.add_special_tokens([AddedToken(token, special=True, normalized=False) for token in SPECIAL])
+    tokenizer.add_special_tokens([AddedToken(token, special=True, normalized=False) for token in SPECIAL_TOKENS])
     tokenizer.add_tokens([AddedToken(piece.piece, normalized=True) for piece in pieces if piece.type == _USER_DEFINED])
     return tokenizer

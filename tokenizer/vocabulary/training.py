@@ -23,15 +23,15 @@ from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest
 from llm_foundry.shared.utils.logs import log
 from llm_foundry.shared.utils.seeds import derive_seed
-from llm_foundry.tokenizer.vocabulary.options import CHAT_MARKERS, ROLES, SPECIAL, TokenizerOptions
+from llm_foundry.tokenizer.vocabulary.options import CHAT_MARKERS, ROLES, SPECIAL_TOKENS, TokenizerOptions
 
-Trainer = Callable[[Iterator[str], TokenizerOptions, OutputDir], Any]
+TokenizerTrainer = Callable[[Iterator[str], TokenizerOptions, OutputDir], Any]
 """Returns a `tokenizers.Tokenizer` of at most the wanted size."""
 
 
 def train_tokenizer(
     script: str,
-    trainer: Trainer,
+    trainer: TokenizerTrainer,
     settings: dict[str, Any],
     reading: InputOptions,
     out: OutputOptions,
@@ -39,7 +39,7 @@ def train_tokenizer(
     options: TokenizerOptions,
     push_to: HubRepo | None,
 ) -> None:
-    if options.vocab_size < (smallest := 256 + len(SPECIAL) + len(options.added())):
+    if options.vocab_size < (smallest := 256 + len(SPECIAL_TOKENS) + len(options.list_added_tokens())):
         raise UserError(f"--vocab-size must be {smallest} or more, for the 256 bytes and the special and added tokens.")
     if options.weights and (
         len(options.weights) != len(reading.input) or not all(0 < w < math.inf for w in options.weights)
@@ -48,15 +48,17 @@ def train_tokenizer(
     inputs = discover_inputs(reading, out.output)
     if reading.download_only:
         return
-    template = options.template()
+    template = options.load_template()
     settings = settings | settings_of(options) | {"chat_template": digest(template)}
     plan = plan_records(script, settings, reading, out, inputs=inputs)
     os.environ.setdefault("RAYON_NUM_THREADS", str(tasks.processes()))
 
     def work(folder: OutputDir) -> dict[str, Any]:
-        sample = _Sample(plan, inputs, options)
+        sample = _TextSampler(plan, inputs, options)
         entries = plan.entries(sample.measure(folder, out.keep_rejected))
-        tokenizer = trainer(_without(sample.texts(), [*SPECIAL, *options.added()]), options, folder)
+        tokenizer = trainer(
+            _split_on_tokens(sample.texts(), [*SPECIAL_TOKENS, *options.list_added_tokens()]), options, folder
+        )
         if (size := tokenizer.get_vocab_size()) < options.vocab_size:
             shortfall = f"The text has enough different words for only {size:,} tokens, not {options.vocab_size:,}."
             if not options.allow_smaller:
@@ -75,7 +77,7 @@ def train_tokenizer(
         log.info(f"Uploaded {out.output} to {push_to}")
 
 
-class _Sample:
+class _TextSampler:
     """Reads the inputs twice, to measure and then to draw from them, so that no text is held."""
 
     def __init__(self, plan: RecordPlan, inputs: list[ResolvedInput], options: TokenizerOptions) -> None:
@@ -92,7 +94,7 @@ class _Sample:
             output.totals["bytes"] += size
         return counts
 
-    def _rates(self) -> list[float]:
+    def _compute_rates(self) -> list[float]:
         """Return how often each input's text is used. A small one with a large weight is repeated."""
         sizes = [self._sizes[number] for number in range(len(self._specs))]
         weights = self._options.weights or [float(size) for size in sizes]
@@ -102,20 +104,20 @@ class _Sample:
         return [total * weight / sum(weights) / max(size, 1) for weight, size in zip(weights, sizes, strict=True)]
 
     def texts(self) -> Iterator[str]:
-        rates = self._rates()
+        rates = self._compute_rates()
         for spec, rate in zip(self._specs, rates, strict=True):
             log.info(f"{spec}: training on {rate:.1%} of its text")
         for unit in self._plan.units:
             number, rng = self._input_of[unit.name], random.Random(derive_seed(self._options.seed, unit.name))
             rate = round(rates[number], 9)
             for record in read_records(unit, self._plan.reading, None):
-                for passage in passages(record.plain_text()):  # so that one huge document is sampled too
+                for passage in split_passages(record.plain_text()):  # so that one huge document is sampled too
                     for _ in range(int(rate) + (rng.random() < rate % 1)):
                         self.used[number] += len(passage.encode())
                         yield passage
 
 
-def passages(text: str, longest: int = 2000) -> Iterator[str]:
+def split_passages(text: str, longest: int = 2000) -> Iterator[str]:
     """Cut a text into short ones, before a space where there is one."""
     start = 0
     while len(text) - start > longest:
@@ -124,7 +126,7 @@ def passages(text: str, longest: int = 2000) -> Iterator[str]:
     yield text[start:]
 
 
-def _without(texts: Iterator[str], tokens: list[str]) -> Iterator[str]:
+def _split_on_tokens(texts: Iterator[str], tokens: list[str]) -> Iterator[str]:
     """Yield what lies between these tokens, as encoding will meet it. Their parts would waste the vocabulary."""
     pattern = re.compile("|".join(map(re.escape, sorted(tokens, key=len, reverse=True))))
     return (part for text in texts for part in pattern.split(text) if part)

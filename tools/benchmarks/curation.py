@@ -83,14 +83,14 @@ def time_blocks(args: argparse.Namespace, ours: bool) -> tuple[float, float, Any
 
     from llm_foundry.data.filters.duplicates import blocks as fast_dedup
     from llm_foundry.data.filters.fineweb import blocks
-    from llm_foundry.data.filters.fineweb.stage import quality_filters, rejection
+    from llm_foundry.data.filters.fineweb.stage import build_quality_filters, find_reject_reason
 
     (language, thresholds), texts = setting(args), [row["text"] for row in rows_in(*args.input)]
-    chosen = quality_filters(language, thresholds, blocks if ours else filters)
+    chosen = build_quality_filters(language, thresholds, blocks if ours else filters)
     signer = (fast_dedup if ours else dedup).MinhashDedupSignature("memory://unused", language=language)
     split_into_words("warm up", chosen[0].language)
     started = time.process_time()
-    reasons = [rejection(text, chosen) for text in texts]
+    reasons = [find_reject_reason(text, chosen) for text in texts]
     filtered = time.process_time()
     signatures = [len(shingles) and signer.get_signature(shingles) for shingles in map(signer.get_shingles, texts)]
     return filtered - started, time.process_time() - filtered, (reasons, signatures)
@@ -102,12 +102,12 @@ def time_command(args: argparse.Namespace, folder: Path, ours: bool) -> float:
     from datatrove.pipeline.writers import JsonlWriter
     from datatrove.utils.text import split_into_words
 
-    from llm_foundry.data.filters.words.splitters import splitter_for
+    from llm_foundry.data.filters.words.splitters import get_word_splitter
     from llm_foundry.tools.benchmarks import stock
 
     language, thresholds = setting(args)
     steps = stock.cleaning(language, thresholds)
-    split_into_words("warm up", splitter_for(language) if ours else language)
+    split_into_words("warm up", get_word_splitter(language) if ours else language)
     started = time.process_time()
     if ours:
         Script("data/filters/quality.py").run(*stage_flags(args, folder))
@@ -146,11 +146,11 @@ def time_crawl(args: argparse.Namespace, folder: Path, more: list[str] | None) -
 def measure_crawl(args: argparse.Namespace, root: Path) -> dict[str, Any]:
     from datatrove.pipeline.filters import URLFilter
 
-    from llm_foundry.data.cc.pages.blocks import hashed_blocklists
+    from llm_foundry.data.cc.pages.blocks import build_blocklist_cache
     from llm_foundry.shared.utils.files import get_cache_dir
 
     URLFilter().download_data()  # each side unpacks its lists once on a machine
-    hashed_blocklists(get_cache_dir())
+    build_blocklist_cache(get_cache_dir())
     stock_seconds, expected = alone(time_crawl, args, root / "stock", None), texts_in(root / "stock")
     results: dict[str, Any] = {"stock": {"seconds": stock_seconds, "documents": len(expected)}}
     for number, more in enumerate([[], *FASTER_SETTINGS]):

@@ -15,7 +15,7 @@ from datatrove.pipeline.writers import JsonlWriter
 from datatrove.utils.logging import logger
 from tldextract import TLDExtract
 
-from llm_foundry.data.filters.fineweb.stage import quality_filters
+from llm_foundry.data.filters.fineweb.stage import build_quality_filters
 from llm_foundry.data.filters.fineweb.thresholds import Thresholds
 
 _PII = formatters.PIIFormatter()
@@ -30,7 +30,7 @@ def without_placeholders(text: str) -> str:
 def cleaning(language: str, thresholds: Thresholds) -> list[Any]:
     tables = formatters.SymbolLinesFormatter(symbols_to_remove=["|"], replace_char="\n")
     return [
-        *quality_filters(language, thresholds, filters),
+        *build_quality_filters(language, thresholds, filters),
         formatters.FTFYFormatter(),
         formatters.PIIFormatter(),
         tables,

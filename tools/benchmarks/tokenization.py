@@ -55,7 +55,7 @@ def readers(args: argparse.Namespace) -> list[Any]:
 def encoding(args: argparse.Namespace, root: Path) -> dict[str, float]:
     from datatrove.pipeline.tokens import DocumentTokenizer
 
-    from llm_foundry.data.tokenization.stores.word_cache import text_encoder
+    from llm_foundry.data.tokenization.stores.word_cache import get_text_encoder
     from llm_foundry.shared.models.tokenizer import load_backend, load_tokenizer
     from llm_foundry.tools.benchmarks import stock
 
@@ -69,7 +69,7 @@ def encoding(args: argparse.Namespace, root: Path) -> dict[str, float]:
         stock.run(root, *readers(args), step)
 
     def ours(turn: int) -> None:
-        for remembering in (text_encoder, load_backend):  # or later turns would know every word already
+        for remembering in (get_text_encoder, load_backend):  # or later turns would know every word already
             remembering.cache_clear()
         words = ["--input", *args.input, "--tokenizer", root / "tok", "--workers", 1, "--no-bos"]
         Script("data/tokenization/encode.py").run(*words, "--output", root / f"tokens{turn}")

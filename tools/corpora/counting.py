@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from llm_foundry.data.tokenization.stores.encoding import batches
-from llm_foundry.data.tokenization.stores.migration import plan_over
-from llm_foundry.data.tokenization.stores.word_cache import text_encoder
+from llm_foundry.data.tokenization.stores.encoding import batch_records
+from llm_foundry.data.tokenization.stores.migration import plan_with_legacy_tags
+from llm_foundry.data.tokenization.stores.word_cache import get_text_encoder
 from llm_foundry.shared.chats.encoder import BadChat, ChatEncoder
 from llm_foundry.shared.chats.templates import read_template
 from llm_foundry.shared.executors.options import TaskOptions
@@ -39,7 +39,7 @@ def count_tokens(
     chats = ChatEncoder.of(tokenizer, backend, read_template(template) if template else None)
     settings = {"tokenizer": digest(backend), "chat_template": digest(chats.template)}
     settings["inputs"] = digest([found.identities for found in inputs])  # which files are summed together
-    plan = plan_over(
+    plan = plan_with_legacy_tags(
         out.output,
         "contents" not in (find_stored_job(out.output) or {}),
         chats,
@@ -63,8 +63,8 @@ class _Counter:
     input_of: dict[str, str]
 
     def __call__(self, records: Iterator[Record], output: UnitOutput) -> dict[str, Any]:
-        texts, size, tokens = text_encoder(self.chats.text_backend), 0, 0
-        for batch in batches(records):
+        texts, size, tokens = get_text_encoder(self.chats.text_backend), 0, 0
+        for batch in batch_records(records):
             for record, ids in zip(batch, texts.encode([record.text for record in batch]), strict=True):
                 try:
                     tokens += len(ids if record.fields is None else self.chats.probed.encode(record.fields)[0])

@@ -1,6 +1,7 @@
 """datatrove blocks for web pages whose results depend on the page alone: not on the network, the order or the load."""
 
 import functools
+import importlib.resources
 import logging
 import re
 import signal
@@ -17,13 +18,14 @@ import xxhash
 from datatrove.data import Document
 from datatrove.pipeline.base import PipelineStep
 from datatrove.pipeline.filters import url_filter
-from datatrove.utils._import_utils import ASSETS_PATH
 from tldextract import TLDExtract
 
 from llm_foundry.shared.utils.files import atomic_write, get_cache_dir
 from llm_foundry.shared.utils.hashes import hash_file
 
+_ASSETS = Path(str(importlib.resources.files("datatrove")), "assets")
 _WORD_LISTS = ("banned_words", "banned_subwords", "soft_banned_words")
+_OFFLINE_SUFFIXES = TLDExtract(cache_dir=None, suffix_list_urls=())
 _DEEPEST_NESTING = 2000
 # Only elements that stay open until their end tag. Pages leave out thousands of </p>, </li> or </font> at no cost.
 _CONTAINER_TAG = re.compile(
@@ -43,16 +45,16 @@ class _HashedSet:
         return name in self._more or (place < len(self._hashes) and self._hashes[place] == wanted)
 
 
-def stock_lists() -> list[Path]:
+def list_stock_blocklists() -> list[Path]:
     """Return the files that datatrove's URL filter reads: an archive of domains and URLs, and then lists of words."""
-    (archive,) = Path(ASSETS_PATH).glob("url_filterblacklists*.tar.gz")
-    return [archive, *(Path(ASSETS_PATH, f"{name}.txt") for name in _WORD_LISTS)]
+    (archive,) = _ASSETS.glob("url_filterblacklists*.tar.gz")
+    return [archive, *(_ASSETS / f"{name}.txt" for name in _WORD_LISTS)]
 
 
 @functools.cache
-def hashed_blocklists(cache: Path) -> dict[str, Path]:
+def build_blocklist_cache(cache: Path) -> dict[str, Path]:
     """Return the files of datatrove's two lists, which are made on first use."""
-    content = hash_file(archive := stock_lists()[0])
+    content = hash_file(archive := list_stock_blocklists()[0])
     paths = {name: cache / f"blocklist-{content}/{name}.npy" for name in ("urls", "domains")}
     if not all(path.exists() for path in paths.values()):
         with tarfile.open(archive) as lists:
@@ -64,51 +66,47 @@ def hashed_blocklists(cache: Path) -> dict[str, Path]:
 
 
 class URLFilter(url_filter.URLFilter):
-    """The stock filter, with the list of public suffixes that tldextract ships instead of one from the network."""
+    """datatrove's URL filter, offline: with the public suffixes that tldextract ships, and hashed blocklists."""
 
     def __init__(self, *arguments: Any, **settings: Any) -> None:
         super().__init__(*arguments, **settings)
-        self.tldextractor = _split_host
+        self.tldextractor, self._has_lists = _Host, False
 
     def download_data(self) -> None:
-        if self._downloaded or not self.use_integrated_lists:
+        if self._has_lists or not self.use_integrated_lists:
             return
-        lists = hashed_blocklists(get_cache_dir())
+        lists = build_blocklist_cache(get_cache_dir())
         self.block_listed_domains: Any = _HashedSet(lists["domains"], self.block_listed_domains)
         self.block_listed_url: Any = _HashedSet(lists["urls"], self.block_listed_url)
         for name in _WORD_LISTS:
-            setattr(self, name, url_filter.get_list(ASSETS_PATH, f"{name}.txt", getattr(self, name)))
+            setattr(self, name, url_filter.get_list(_ASSETS, f"{name}.txt", getattr(self, name)))
         for number, word in enumerate(self.banned_subwords):
             self.banned_subwords_automaton.add_word(word, number)
         self.banned_subwords_automaton.make_automaton()
-        self._downloaded: bool = True
+        self._has_lists = True
 
 
 class _Host:
-    def __init__(self, parts: Any) -> None:
+    """A URL's host, under the names that the stock filter reads."""
+
+    def __init__(self, url: str) -> None:
+        parts = _OFFLINE_SUFFIXES(url)
         self.registered_domain, self.fqdn = parts.top_domain_under_public_suffix, parts.fqdn
 
 
-_OFFLINE_SUFFIXES = TLDExtract(cache_dir=None, suffix_list_urls=())
-
-
-def _split_host(url: str) -> _Host:
-    return _Host(_OFFLINE_SUFFIXES(url))
-
-
-class Abandoned(BaseException):
-    """A page takes too much CPU time. It is no Exception, because extractors catch those and return other text."""
+class ExtractionTimeout(BaseException):
+    """A page took too much CPU time. It is no Exception, because extractors catch those and return other text."""
 
 
 @contextmanager
-def _cpu_limit(seconds: float) -> Iterator[None]:
-    """CPU time does not run faster on a busy node, as the clock does."""
+def _limit_cpu_time(seconds: float) -> Iterator[None]:
+    """Raise `ExtractionTimeout` after so much CPU time, which a busy node does not use up as it does the clock's."""
     if not seconds or threading.current_thread() is not threading.main_thread():
         yield
         return
 
     def give_up(*_: object) -> None:
-        raise Abandoned
+        raise ExtractionTimeout
 
     before = signal.signal(signal.SIGVTALRM, give_up)
     signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
@@ -119,20 +117,19 @@ def _cpu_limit(seconds: float) -> Iterator[None]:
         signal.signal(signal.SIGVTALRM, before)
 
 
-def _trafilatura(html: str) -> str | None:
+def _run_trafilatura(html: str) -> str | None:
     from trafilatura import extract
 
-    from llm_foundry.data.cc.pages.trafilatura_patch import remember_verdicts
+    from llm_foundry.data.cc.pages.trafilatura_patch import use_cached_xpaths
 
-    remember_verdicts()
     logging.getLogger("trafilatura").setLevel(logging.CRITICAL)  # it logs an error for each page that is no page
-    # With deduplicate, it would drop the paragraphs that it remembers from earlier pages.
-    text: str | None = extract(html, favor_precision=True, include_comments=False, deduplicate=False)
+    with use_cached_xpaths():  # with deduplicate, it would drop paragraphs that it saw on earlier pages
+        text: str | None = extract(html, favor_precision=True, include_comments=False, deduplicate=False)
     return text
 
 
 def is_nested_too_deeply(html: str) -> bool:
-    """Resiliparse's time grows with the square of the nesting, and no signal can interrupt it."""
+    """Tell whether Resiliparse would hang: its time is quadratic in the nesting, and no signal interrupts it."""
     unclosed, depth = Counter[str](), 0
     for slash, name in _CONTAINER_TAG.findall(html.lower()):
         if not slash or unclosed[name]:
@@ -143,14 +140,14 @@ def is_nested_too_deeply(html: str) -> bool:
     return False
 
 
-def _resiliparse(html: str) -> str:
+def _run_resiliparse(html: str) -> str:
     from resiliparse.extract.html2text import extract_plain_text
 
     text = extract_plain_text(html, main_content=True, list_bullets=False, alt_texts=False, comments=False)
     return "\n".join(filter(None, map(str.strip, text.split("\n"))))  # one line for each block, as Trafilatura has it
 
 
-EXTRACTORS = {"trafilatura": _trafilatura, "resiliparse": _resiliparse}
+EXTRACTORS = {"trafilatura": _run_trafilatura, "resiliparse": _run_resiliparse}
 
 
 class Extractor(PipelineStep):
@@ -164,20 +161,20 @@ class Extractor(PipelineStep):
         self._is_loaded = False
 
     def extract(self, html: str) -> str:
-        """Raises `Abandoned`."""
+        """Return a page's main text, or raise `ExtractionTimeout`."""
         if not self._is_loaded:  # importing is not the first page's time
             EXTRACTORS[self.method]("<html><body><p>a</p></body></html>")
             self._is_loaded = True
         if self.method == "resiliparse" and self.cpu_seconds and is_nested_too_deeply(html):
-            raise Abandoned
-        with _cpu_limit(self.cpu_seconds):
+            raise ExtractionTimeout
+        with _limit_cpu_time(self.cpu_seconds):
             return EXTRACTORS[self.method](html) or ""
 
     def run(self, data: Iterable[Document], rank: int = 0, world_size: int = 1) -> Iterator[Document]:
         for document in data:
             try:
                 document.text = self.extract(document.text)
-            except Abandoned:
+            except ExtractionTimeout:
                 self.stat_update("abandoned")
                 continue
             self.stat_update("forwarded" if document.text else "dropped")

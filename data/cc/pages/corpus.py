@@ -7,17 +7,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.data.cc.pages.cycles import Archives, run_over_archives
-from llm_foundry.data.cc.pages.texts import PageOptions, TextFinder
+from llm_foundry.data.cc.pages.cycles import ArchiveSource, run_over_archives
+from llm_foundry.data.cc.pages.pipeline import PageOptions, PagePipeline
 from llm_foundry.data.filters.duplicates.clusters import MEMBERS_FILE
-from llm_foundry.data.filters.duplicates.earlier import Against, check_signatures, contents_of_outputs, refuse_overlaps
-from llm_foundry.data.filters.duplicates.revising import undo_revision
-from llm_foundry.data.filters.duplicates.signatures import MinhashSettings, RunWriter, Signer
-from llm_foundry.data.filters.duplicates.stage import Clustering, SignedUnit
-from llm_foundry.data.filters.fineweb.stage import Cleaner
+from llm_foundry.data.filters.duplicates.outputs import (
+    ReferenceOutputs,
+    check_signatures,
+    hash_outputs,
+    refuse_overlaps,
+)
+from llm_foundry.data.filters.duplicates.revision import undo_revision
+from llm_foundry.data.filters.duplicates.signatures import MinHasher, MinhashSettings, SignatureWriter
+from llm_foundry.data.filters.duplicates.stage import ClusterFinder, DedupUnit
+from llm_foundry.data.filters.fineweb.stage import QualityPipeline
 from llm_foundry.data.filters.fineweb.thresholds import load_thresholds
-from llm_foundry.data.filters.identifying.blocks import ENGLISH, USUAL_SCORE, LanguageFilter
-from llm_foundry.data.filters.identifying.models import FASTTEXT_176, GLOTLID, Identifier
+from llm_foundry.data.filters.identifying.blocks import DEFAULT_LANGUAGE_SCORE, ENGLISH, LanguageFilter
+from llm_foundry.data.filters.identifying.models import FASTTEXT_176, GLOTLID, FastTextIdentifier
 from llm_foundry.data.filters.words.splitters import check_word_splitter
 from llm_foundry.shared.executors.batch import Advance
 from llm_foundry.shared.executors.options import TaskOptions
@@ -38,6 +43,8 @@ _MINHASH = MinhashSettings(language="")
 
 @dataclass(frozen=True)
 class CorpusOptions:
+    """Settings of fineweb2.py."""
+
     language: list[str]
     thresholds: Path | None = None
     lid_model: str | None = None
@@ -48,7 +55,7 @@ class CorpusOptions:
 
 
 def build_corpus(
-    archives: Archives, out: OutputOptions, tasks: TaskOptions, pages: PageOptions, options: CorpusOptions
+    archives: ArchiveSource, out: OutputOptions, tasks: TaskOptions, pages: PageOptions, options: CorpusOptions
 ) -> None:
     languages, downloading = parse_languages(options.language), archives.reading.download_only
     if options.against and not options.minhash:
@@ -56,72 +63,73 @@ def build_corpus(
     for language in languages:
         check_word_splitter(language, downloading)
     counter = TokenCounter.of(options.tokenizer, downloading)
-    cleaners = {
-        name: Cleaner(name, load_thresholds(name, options.thresholds, downloading), counter) for name in languages
+    quality = {
+        name: QualityPipeline(name, load_thresholds(name, options.thresholds, downloading), counter)
+        for name in languages
     }
-    finder = TextFinder.of(pages, _labeller(cleaners, options), archives.reading.skip_damaged)
-    others = Against.of([] if downloading else options.against or [], _MINHASH, languages)
-    thresholds = {name: settings_of(cleaner.thresholds) for name, cleaner in cleaners.items()}
+    pipeline = PagePipeline.from_options(pages, _build_language_filter(quality, options), archives.reading.skip_damaged)
+    others = ReferenceOutputs.open([] if downloading else options.against or [], _MINHASH, languages)
+    thresholds = {name: settings_of(cleaner.thresholds) for name, cleaner in quality.items()}
     settings = {"thresholds": thresholds, "minhash": options.minhash}
-    settings |= others.settings() | finder.settings() | counter.settings()
+    settings |= others.settings() | pipeline.settings() | counter.settings()
 
     def work(plan: RecordPlan, folder: OutputDir) -> dict[str, Any]:
-        finder.prepare()
-        cleaning = _Clean(cleaners, out.keep_rejected)
+        pipeline.prepare()
+        clean_unit = _Clean(quality, out.keep_rejected)
         if not options.minhash:
-            counts = run_units("corpus", plan.items, _ExtractAndClean(finder, cleaning), folder, tasks)
+            counts = run_units("corpus", plan.items, _ExtractAndClean(pipeline, clean_unit), folder, tasks)
             return {"kind": "records"} | plan.entries(counts)
-        before = others.and_own(plan, folder.root, _MINHASH)
+        before = others.with_own(plan, folder.root, _MINHASH)
         refuse_overlaps(before)
         check_signatures(before, plan, folder, tasks)
-        found = run_units("extract", plan.items, _ExtractAndSign(finder, out.keep_rejected), folder, tasks)
-        clustering = Clustering(plan, before, [unit["signed"] for unit in found], _MINHASH, languages)
+        found = run_units("extract", plan.items, _ExtractAndSign(pipeline, out.keep_rejected), folder, tasks)
+        clustering = ClusterFinder(plan, before, [unit["signed"] for unit in found], _MINHASH, languages)
         removals, entries = clustering.find(folder, tasks)
-        reads = [MEMBERS_FILE, *(_texts_file(unit.name) for unit in plan.units)]
-        cleaned = run_units("clean", removals, cleaning, folder, tasks, reads)
+        reads = [MEMBERS_FILE, *(_get_texts_path(unit.name) for unit in plan.units)]
+        cleaned = run_units("clean", removals, clean_unit, folder, tasks, reads)
         # The second reading counts no page again, and the first has written none.
         counts = [unit["counts"] | {"written": 0} for unit in found] + [unit | {"read": 0} for unit in cleaned]
         return {"kind": "records"} | plan.entries(counts + clustering.revise_earlier(folder, tasks)) | entries
 
     undo_revision(out)
-    contents = finder.contents() | contents_of_outputs(others.outputs)
+    contents = pipeline.contents() | hash_outputs(others.outputs)
     reads = [str(root) for root in options.against or []]
     run_over_archives("data/cc/fineweb2.py", settings, contents, archives, out, tasks, work, reads)
 
 
-def _labeller(cleaners: dict[str, Cleaner], options: CorpusOptions) -> LanguageFilter:
+def _build_language_filter(quality: dict[str, QualityPipeline], options: CorpusOptions) -> LanguageFilter:
     least = {
         name: next(
             score
-            for score in (options.language_score, cleaner.thresholds.language_score, USUAL_SCORE)
+            for score in (options.language_score, cleaner.thresholds.language_score, DEFAULT_LANGUAGE_SCORE)
             if score is not None
         )
-        for name, cleaner in cleaners.items()
+        for name, cleaner in quality.items()
     }
-    one_model = options.lid_model or (FASTTEXT_176 if list(cleaners) == [ENGLISH] else None)
-    last = Identifier.of(one_model or GLOTLID)
-    last.check_knows(list(cleaners))
-    return LanguageFilter(last, least, first=None if one_model else Identifier.of(FASTTEXT_176))
+    one_model = options.lid_model or (FASTTEXT_176 if list(quality) == [ENGLISH] else None)
+    last = FastTextIdentifier.from_name(one_model or GLOTLID)
+    last.check_languages(list(quality))
+    return LanguageFilter(last, least, first=None if one_model else FastTextIdentifier.from_name(FASTTEXT_176))
 
 
-def _texts_file(unit: str) -> str:
+def _get_texts_path(unit: str) -> str:
     return f"{WORK}/texts/{unit}.jsonl.gz"
 
 
 @dataclass(frozen=True)
 class _ExtractAndSign:
-    finder: TextFinder
+    pipeline: PagePipeline
     keep_rejected: str
 
     def __call__(self, unit: Unit, folder: OutputDir, advance: Advance) -> dict[str, Any]:
-        signers: dict[str, Signer] = {}
-        signatures = RunWriter(folder, unit.name, _MINHASH.buckets)
+        hashers: dict[str, MinHasher] = {}
+        signatures = SignatureWriter(folder, unit.name, _MINHASH.buckets)
         with UnitOutput(folder, f"{unit.name}-pages", self.keep_rejected) as output:
-            texts = output.enter_context(open_gzip(output.enter_context(folder.create(_texts_file(unit.name)))))
-            for record in self.finder.texts(unit, output, advance):
-                if (language := record.metadata["language"]) not in signers:
-                    signers[language] = Signer(replace(_MINHASH, language=language))
-                signatures.add(record, signers[language])
+            texts = output.enter_context(open_gzip(output.enter_context(folder.create(_get_texts_path(unit.name)))))
+            for record in self.pipeline.iter_texts(unit, output, advance):
+                if (language := record.metadata["language"]) not in hashers:
+                    hashers[language] = MinHasher(replace(_MINHASH, language=language))
+                signatures.add(record, hashers[language])
                 texts.write(record.to_line())
                 output.written += 1
         return {"counts": output.counts(), "signed": signatures.finish()}
@@ -129,28 +137,31 @@ class _ExtractAndSign:
 
 @dataclass(frozen=True)
 class _Clean:
-    cleaners: dict[str, Cleaner]
+    quality: dict[str, QualityPipeline]
     keep_rejected: str
 
-    def __call__(self, signed: SignedUnit, folder: OutputDir, advance: Advance) -> dict[str, Any]:
+    def __call__(self, signed: DedupUnit, folder: OutputDir, advance: Advance) -> dict[str, Any]:
         name = signed.unit.name
-        with UnitOutput(folder, name, self.keep_rejected) as output, gzip.open(folder.root / _texts_file(name)) as file:
-            output.read = signed.as_signed["documents"]
-            self.clean(signed.unique((Record(**json.loads(line)) for line in file), output), output)
+        with (
+            UnitOutput(folder, name, self.keep_rejected) as output,
+            gzip.open(folder.root / _get_texts_path(name)) as file,
+        ):
+            output.read = signed.checksum["documents"]
+            self.clean(signed.filter_unique((Record(**json.loads(line)) for line in file), output), output)
         return output.counts()
 
     def clean(self, records: Iterator[Record], output: UnitOutput) -> None:
         for record in records:
             language = record.metadata["language"]
-            self.cleaners[language].clean(record, output, language if len(self.cleaners) > 1 else None)
+            self.quality[language].clean(record, output, language if len(self.quality) > 1 else None)
 
 
 @dataclass(frozen=True)
 class _ExtractAndClean:
-    finder: TextFinder
-    cleaning: _Clean
+    pipeline: PagePipeline
+    clean_unit: _Clean
 
     def __call__(self, unit: Unit, folder: OutputDir, advance: Advance) -> dict[str, Any]:
-        with UnitOutput(folder, unit.name, self.cleaning.keep_rejected) as output:
-            self.cleaning.clean(self.finder.texts(unit, output, advance), output)
+        with UnitOutput(folder, unit.name, self.clean_unit.keep_rejected) as output:
+            self.clean_unit.clean(self.pipeline.iter_texts(unit, output, advance), output)
         return output.counts()

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.data.cc.crawl.listing import CrawlOptions
+from llm_foundry.data.cc.crawl.paths import CrawlOptions
 from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.inputs.discovery import ResolvedInput
 from llm_foundry.shared.inputs.options import InputOptions
@@ -27,7 +27,7 @@ from llm_foundry.shared.utils.logs import log
 
 
 @dataclass(frozen=True)
-class Archives:
+class ArchiveSource:
     """Where a stage's archives come from."""
 
     reading: InputOptions
@@ -43,7 +43,7 @@ def run_over_archives(
     script: str,
     settings: dict[str, Any],
     contents: dict[str, str],
-    archives: Archives,
+    archives: ArchiveSource,
     out: OutputOptions,
     tasks: TaskOptions,
     work: Callable[[RecordPlan, OutputDir], dict[str, Any]],
@@ -60,7 +60,7 @@ def run_over_archives(
     if archives.reading.download_only:
         log.warning("A crawl is read over the network. For offline nodes, fetch it with download.py.")
         return
-    reading, sources = replace(archives.reading, input=[crawl.crawl]), crawl.archives()
+    reading, sources = replace(archives.reading, input=[crawl.crawl]), crawl.list_archives()
 
     def plan_for(count: int, options: OutputOptions) -> RecordPlan:
         inputs = [ResolvedInput.of(crawl.crawl, sources[:count])]
@@ -78,7 +78,7 @@ def run_over_archives(
         is_own = bool(done) and done <= names and digest(earlier["settings"]) == own_settings
         is_own = is_own and all(earlier.get("contents", {}).get(name, now) == now for name, now in contents.items())
         if is_own and out.overwrite:  # which is also the way to replace lost or damaged files
-            is_own = _is_whole(out.output, earlier)
+            is_own = _is_intact(out.output, earlier)
         options = replace(out, append=True, overwrite=False) if is_own else out
         left = [place for place, source in enumerate(sources) if not (options.append and source.name in done)]
         started = time.monotonic()
@@ -94,6 +94,6 @@ def run_over_archives(
             raise make_error(message, UNFINISHED)
 
 
-def _is_whole(root: Path, manifest: Manifest) -> bool:
+def _is_intact(root: Path, manifest: Manifest) -> bool:
     stored = manifest.get("checksums", {})
     return bool(sizes_on_disk(root, manifest["files"]) == manifest["files"] and hash_files(root, stored) == stored)

@@ -7,7 +7,7 @@ from llm_foundry.shared import flags
 from llm_foundry.shared.utils.errors import UserError
 
 if TYPE_CHECKING:
-    from llm_foundry.data.cc.pages.cycles import Archives
+    from llm_foundry.data.cc.pages.cycles import ArchiveSource
 
 
 def add_crawl_flags(parser: Any, required: bool) -> None:
@@ -35,12 +35,12 @@ def add_archive_flags(parser: argparse.ArgumentParser) -> None:
     add("--page-seconds", type=flags.at_least(0), default=30, metavar="N", help="of CPU time for one page; 0 is any")
 
 
-def archives_of(args: argparse.Namespace) -> "Archives":
-    from llm_foundry.data.cc.crawl.listing import CrawlOptions
-    from llm_foundry.data.cc.pages.cycles import Archives
+def read_archive_flags(args: argparse.Namespace) -> "ArchiveSource":
+    from llm_foundry.data.cc.crawl.paths import CrawlOptions
+    from llm_foundry.data.cc.pages.cycles import ArchiveSource
 
     if not args.crawl and (args.files or args.start):
         raise UserError("--files and --start are for --crawl.")
     args.input = args.input or []
     crawl = flags.options(CrawlOptions, args) if args.crawl else None
-    return Archives(flags.options(flags.InputOptions, args), crawl, args.cycle)
+    return ArchiveSource(flags.options(flags.InputOptions, args), crawl, args.cycle)

@@ -33,15 +33,17 @@ _CRAWL = re.compile(r"CC-MAIN-\d{4}-\d{2}(?!\d)")
 
 
 @dataclass(slots=True)
-class Page:
+class WarcPage:
+    """A page from an archive, with the reason if it is rejected unread."""
+
     record: Record
     """Its text is the page's HTML, or the plain text of a WET record."""
-    refusal: str | None = None
+    reject_reason: str | None = None
     is_html: bool = True
 
 
-class _Guard:
-    """Stands between the file and warcio, which would swallow the error of a cut file and read a header for ever."""
+class _GuardedStream:
+    """A stream for warcio, which by itself would swallow the error of a cut file and read a header for ever."""
 
     def __init__(self, stream: Any) -> None:
         self._stream, self._position = stream, 0
@@ -75,14 +77,14 @@ class _Guard:
         return self._position
 
 
-def read_pages(source: InputFile, most_bytes: int, advance: Advance = lambda share: None) -> Iterator[Page]:
-    """Raises `DamagedFile` where the rest of the file cannot be read."""
+def read_pages(source: InputFile, most_bytes: int, advance: Advance = lambda share: None) -> Iterator[WarcPage]:
+    """Yield an archive's pages. Raises `DamagedFile` where the rest of the file cannot be read."""
     download = ResumableDownload(source.location) if source.location.startswith(("http://", "https://")) else None
     crawl = match[0] if (match := _CRAWL.search(source.name)) else None
     raw = io.BufferedReader(download, 1 << 20) if download else open_raw(source.location)
     with detect_damage(), raw, decompress(raw, source.compression) as stream:
         try:
-            for number, entry in enumerate(WARCIterator(guard := _Guard(stream), no_record_parse=True)):
+            for number, entry in enumerate(WARCIterator(guard := _GuardedStream(stream), no_record_parse=True)):
                 if entry.length is None or not entry.rec_headers.get_header("Content-Length", "").isdecimal():
                     raise DamagedFile(f"record {number + 1} has no length")
                 guard.allow(entry.length)
@@ -96,13 +98,15 @@ def read_pages(source: InputFile, most_bytes: int, advance: Advance = lambda sha
                 if entry.rec_type == "warcinfo":
                     crawl = match[0] if (match := _CRAWL.search((body or b"").decode("latin-1"))) else crawl
                 elif wanted:
-                    yield _page(entry, body, most_bytes, source, number, crawl)
+                    yield _parse_page(entry, body, most_bytes, source, number, crawl)
                 advance(min(raw.tell() / ((download and download.size) or max(source.size, 1)), 1))
         except ArchiveLoadFailed as error:
             raise DamagedFile(" ".join(str(error).split())[:200].encode("ascii", "backslashreplace").decode()) from None
 
 
-def _page(entry: Any, body: bytes | None, most_bytes: int, source: InputFile, number: int, crawl: str | None) -> Page:
+def _parse_page(
+    entry: Any, body: bytes | None, most_bytes: int, source: InputFile, number: int, crawl: str | None
+) -> WarcPage:
     header = entry.rec_headers.get_header
     metadata = {"source": crawl, "url": header("WARC-Target-URI", ""), "date": header("WARC-Date", "")}
     metadata["file_path"] = header("Foundry-File-Path", source.name)
@@ -111,23 +115,23 @@ def _page(entry: Any, body: bytes | None, most_bytes: int, source: InputFile, nu
     is_text, declared = entry.rec_type == "conversion", header("Content-Type", "")
     identified = header("WARC-Identified-Payload-Type")
     if identified and identified not in (*_HTML_TYPES, *(["text/plain"] if is_text else [])):
-        return Page(record, "not_html")
+        return WarcPage(record, "not_html")
     if body is not None and entry.rec_type == "response":
         try:
-            body, declared = _payload(body, most_bytes)
+            body, declared = _parse_response(body, most_bytes)
         except (EOFError, ValueError, StatusAndHeadersParserException, zlib.error):
-            return Page(record, "bad_response")
+            return WarcPage(record, "bad_response")
     if body is None:
-        return Page(record, "too_large")
+        return WarcPage(record, "too_large")
     if not (identified or is_text or declared.lower().startswith(_HTML_TYPES) or _LOOKS_LIKE_HTML.search(body[:4096])):
-        return Page(record, "not_html")
-    if (text := _decoded(body, declared)) is None:
-        return Page(record, "undecodable")
+        return WarcPage(record, "not_html")
+    if (text := _decode(body, declared)) is None:
+        return WarcPage(record, "undecodable")
     record.text = text
-    return Page(record, None if text else "no_text", not is_text)
+    return WarcPage(record, None if text else "no_text", not is_text)
 
 
-def _payload(response: bytes, most_bytes: int) -> tuple[bytes | None, str]:
+def _parse_response(response: bytes, most_bytes: int) -> tuple[bytes | None, str]:
     """Return an HTTP response's body, or None if it unpacks to too much, and its declared type."""
     headers = StatusAndHeadersParser([], verify=False).parse(stream := io.BytesIO(response))
     chunked = headers.get_header("Transfer-Encoding", "").lower() == "chunked"
@@ -141,7 +145,7 @@ def _payload(response: bytes, most_bytes: int) -> tuple[bytes | None, str]:
     return body if len(body) <= most_bytes else None, headers.get_header("Content-Type", "")
 
 
-def _decoded(body: bytes, declared: str) -> str | None:
+def _decode(body: bytes, declared: str) -> str | None:
     """Try UTF-8, then what the page says of itself, then a guess."""
     try:
         return body.decode()
@@ -163,7 +167,7 @@ def _decoded(body: bytes, declared: str) -> str | None:
     return None
 
 
-def as_warc_record(page: Record) -> bytes:
+def to_warc_record(page: Record) -> bytes:
     """Return a page as `read_pages` will read it again."""
     body, about = page.text.encode(), page.metadata
     fields = {"WARC-Type": "resource", "WARC-Record-ID": page.id, "WARC-Target-URI": about["url"]}

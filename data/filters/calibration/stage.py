@@ -22,11 +22,11 @@ from datatrove.pipeline.filters.gopher_repetition_filter import (
 )
 from datatrove.utils.text import TERMINAL_PUNCTUATION
 
-from llm_foundry.data.filters.fineweb.stage import quality_filters, rejection
+from llm_foundry.data.filters.fineweb.stage import build_quality_filters, find_reject_reason
 from llm_foundry.data.filters.fineweb.thresholds import ENGLISH, Thresholds
-from llm_foundry.data.filters.identifying.models import Identifier
+from llm_foundry.data.filters.identifying.models import FastTextIdentifier
 from llm_foundry.data.filters.words.counts import WordCounts
-from llm_foundry.data.filters.words.splitters import check_word_splitter, splitter_for
+from llm_foundry.data.filters.words.splitters import check_word_splitter, get_word_splitter
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.record_stage import plan_records
 from llm_foundry.shared.stages.fingerprint import settings_of
@@ -37,14 +37,16 @@ from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.languages import parse_language
 from llm_foundry.shared.utils.logs import log
 
-FEWEST_DOCUMENTS = 50
+MIN_DOCUMENTS = 50
 _STOP_WORD_SHARE, _FEWEST_STOP_WORDS, _MOST_STOP_WORDS = 0.008, 8, 60
 _ENDINGS = tuple(TERMINAL_PUNCTUATION)
-_ANYTHING = Thresholds(0, [], [], 0, float("inf"), 0, 0, 0, [])
+_NO_THRESHOLDS = Thresholds(0, [], [], 0, float("inf"), 0, 0, 0, [])
 
 
 @dataclass(frozen=True)
 class CalibrationOptions:
+    """Settings of calibrate.py."""
+
     ALWAYS_RECORDED: ClassVar = ("keep_share", "sample", "seed")
 
     language: str
@@ -57,8 +59,8 @@ class CalibrationOptions:
 def calibrate(reading: InputOptions, out: OutputOptions, options: CalibrationOptions) -> None:
     language = parse_language(options.language)
     check_word_splitter(language, reading.download_only)
-    if identifier := Identifier.of(options.lid_model) if options.lid_model else None:
-        identifier.check_knows([language])
+    if identifier := FastTextIdentifier.from_name(options.lid_model) if options.lid_model else None:
+        identifier.check_languages([language])
     settings = settings_of(options) | {"language": language, "lid_model": identifier and identifier.identity()}
     contents = identifier.content() if identifier else {}
     plan = plan_records("data/filters/calibrate.py", settings, reading, out, contents=contents)
@@ -67,7 +69,7 @@ def calibrate(reading: InputOptions, out: OutputOptions, options: CalibrationOpt
         counts: list[dict[str, Any]] = []
         sample = _sample(plan.texts(folder, out.keep_rejected, counts, "sampling"), options)
         entries = plan.entries(counts)
-        texts = _within_the_fixed_rules(sample, language)
+        texts = _apply_fixed_rules(sample, language)
         thresholds, kept = _fit(texts, language, options.keep_share)
         if identifier:
             scores = [identifier.scores(text).get(language, 0.0) for text in texts]
@@ -90,17 +92,18 @@ def _sample(texts: Iterator[str], options: CalibrationOptions) -> list[str]:
     return heapq.nsmallest(options.sample, texts, key=lambda text: xxhash.xxh64_intdigest(text.encode(), options.seed))
 
 
-def _within_the_fixed_rules(sample: list[str], language: str) -> list[str]:
+def _apply_fixed_rules(sample: list[str], language: str) -> list[str]:
     """Leave out what no thresholds could keep, such as texts of under 50 words."""
-    filters = quality_filters(language, _ANYTHING)
+    filters = build_quality_filters(language, _NO_THRESHOLDS)
     reasons = [
-        reason if (reason := rejection(text, filters)) != "gopher_enough_stop_words" else None for text in sample
+        reason if (reason := find_reject_reason(text, filters)) != "gopher_enough_stop_words" else None
+        for text in sample
     ]
     lost = ", ".join(f"{reason} {count:,}" for reason, count in Counter(filter(None, reasons)).most_common())
     texts = [text for text, reason in zip(sample, reasons, strict=True) if not reason]
-    if len(texts) < FEWEST_DOCUMENTS:
+    if len(texts) < MIN_DOCUMENTS:
         raise UserError(
-            f"{len(texts)} documents are usable, and {FEWEST_DOCUMENTS} are needed. Left out: {lost or 'none'}."
+            f"{len(texts)} documents are usable, and {MIN_DOCUMENTS} are needed. Left out: {lost or 'none'}."
         )
     if lost:
         log.warning(f"Of {len(sample):,} documents, some fail rules that have no threshold: {lost}.")
@@ -113,30 +116,30 @@ def _measure(text: str, words: list[str]) -> dict[Any, float]:
         "repeated lines": find_duplicates(lines)[0] / len(lines),
         "ended lines": sum(line.endswith(_ENDINGS) for line in lines) / len(lines),
         "newlines": text.count("\n") / len(words),
-        "word length": float(counts.lengths_without_punctuation().mean()),
-        "with a letter": counts.with_a_letter() / len(words),
+        "word length": float(counts.get_word_lengths().mean()),
+        "with a letter": counts.count_alphabetic() / len(words),
         **{("top", n): find_top_duplicate(get_n_grams(words, n)) / len(text) for n, _ in ENGLISH.top_n_grams},
         **{("repeated", n): find_all_duplicate(words, n) / len(text) for n, _ in ENGLISH.dup_n_grams},
     }
 
 
 def _fit(texts: list[str], language: str, keep: float) -> tuple[Thresholds, float]:
-    splitter, frequencies = splitter_for(language), Counter[str]()
+    splitter, frequencies = get_word_splitter(language), Counter[str]()
     measures = []
     for text in texts:
         frequencies.update(words := splitter.word_tokenize(text))
         measures.append(_measure(text, words))
     columns = {name: np.array([measure[name] for measure in measures]) for name in measures[0]}
-    stopwords = _stop_words(frequencies, [set(splitter.word_tokenize(text)) for text in texts[:2000]], keep)
+    stopwords = _choose_stop_words(frequencies, [set(splitter.word_tokenize(text)) for text in texts[:2000]], keep)
     for tail in [(1 - keep) / parts for parts in (2, 4, 8, 16)] + [0.0]:
-        thresholds = _at_quantile(columns, tail, stopwords)
-        filters = quality_filters(language, thresholds)
-        if (kept := sum(not rejection(text, filters) for text in texts) / len(texts)) >= keep:
+        thresholds = _cut_at_quantile(columns, tail, stopwords)
+        filters = build_quality_filters(language, thresholds)
+        if (kept := sum(not find_reject_reason(text, filters) for text in texts) / len(texts)) >= keep:
             break
     return thresholds, kept
 
 
-def _stop_words(frequencies: Counter[str], documents: list[set[str]], keep: float) -> list[str]:
+def _choose_stop_words(frequencies: Counter[str], documents: list[set[str]], keep: float) -> list[str]:
     """Take the frequent words, and then more until nearly every document has two."""
     ranked = [word for word, _ in frequencies.most_common(1000) if word[0].isalpha()][:_MOST_STOP_WORDS]
     count = max(_FEWEST_STOP_WORDS, sum(frequencies[word] >= _STOP_WORD_SHARE * frequencies.total() for word in ranked))
@@ -148,7 +151,7 @@ def _stop_words(frequencies: Counter[str], documents: list[set[str]], keep: floa
     return ranked[:count]
 
 
-def _at_quantile(columns: dict[Any, Any], tail: float, stopwords: list[str]) -> Thresholds:
+def _cut_at_quantile(columns: dict[Any, Any], tail: float, stopwords: list[str]) -> Thresholds:
     def most(name: Any, at_least: float = 0) -> float:
         return max(at_least, float(np.ceil(np.quantile(columns[name], 1 - tail) * 1000) / 1000))
 

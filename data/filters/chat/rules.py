@@ -1,4 +1,7 @@
-"""Signs that a conversation was cut off, garbled in translation, or written by a model in a loop."""
+"""Checks for conversations that were cut off, garbled in translation, or written by a model in a loop.
+
+To add one, name it in `_ChatFilter._build_checks` in stage.py and among the choices of --drop in conversations.py.
+"""
 
 import re
 from collections import Counter
@@ -28,7 +31,7 @@ TRANSLATED_KEYWORDS = {
 }
 
 
-def _pieces(content: str) -> Iterator[tuple[str | None, str]]:
+def _split_fences(content: str) -> Iterator[tuple[str | None, str]]:
     """Yield a message's prose with None, and each fenced block with its tag."""
     tag, start = None, 0
     for fence in _FENCE.finditer(content):
@@ -37,14 +40,14 @@ def _pieces(content: str) -> Iterator[tuple[str | None, str]]:
     yield tag, content[start:]
 
 
-def _prose(messages: Messages, role: str | None = None) -> Iterator[str]:
+def _iter_prose(messages: Messages, role: str | None = None) -> Iterator[str]:
     for message in messages:
         if role in (None, message["role"]):
-            yield from (_INLINE_CODE.sub("", text) for tag, text in _pieces(message["content"]) if tag is None)
+            yield from (_INLINE_CODE.sub("", text) for tag, text in _split_fences(message["content"]) if tag is None)
 
 
-def _blocks(messages: Messages) -> Iterator[tuple[str, str]]:
-    return ((tag, text) for message in messages for tag, text in _pieces(message["content"]) if tag is not None)
+def _iter_code_blocks(messages: Messages) -> Iterator[tuple[str, str]]:
+    return ((tag, text) for message in messages for tag, text in _split_fences(message["content"]) if tag is not None)
 
 
 def is_unfinished(messages: Messages) -> bool:
@@ -66,7 +69,7 @@ def has_bad_fence(messages: Messages) -> bool:
         except ClassNotFound:
             return False
 
-    for tag, text in _blocks(messages):
+    for tag, text in _iter_code_blocks(messages):
         first, *more = tag.split() or [""]
         rest = "".join(more[:1]) or text.strip().split("\n")[0].strip()
         if first and (not is_known(first) or (rest.isalpha() and is_known(first + rest))):
@@ -74,48 +77,48 @@ def has_bad_fence(messages: Messages) -> bool:
     return False
 
 
-def translated_code(languages: list[str]) -> Callable[[Messages], bool]:
+def make_translated_code_check(languages: list[str]) -> Callable[[Messages], bool]:
     words = "|".join(word for language in languages for word in TRANSLATED_KEYWORDS[language].split())
     statement = re.compile(rf"^[ \t}}]*(?:{words})(?=[ :(]|$)(?! *[=.,+*/\[-])", re.MULTILINE)
 
     def holds(messages: Messages) -> bool:
-        code = (text for tag, text in _blocks(messages) if tag and tag.lower() not in _PROSE_TAGS)
+        code = (text for tag, text in _iter_code_blocks(messages) if tag and tag.lower() not in _PROSE_TAGS)
         return any(statement.search(_COMMENT_OR_STRING.sub("", text)) for text in code)
 
     return holds
 
 
 def has_escapes(messages: Messages) -> bool:
-    return any(map(_ESCAPE.search, _prose(messages)))
+    return any(map(_ESCAPE.search, _iter_prose(messages)))
 
 
 def has_leaked_marker(messages: Messages) -> bool:
-    return any(map(_MARKER.search, _prose(messages, "assistant")))
+    return any(map(_MARKER.search, _iter_prose(messages, "assistant")))
 
 
 def has_loop(messages: Messages) -> bool:
-    for text in _prose(messages, "assistant"):
+    for text in _iter_prose(messages, "assistant"):
         words = [word for word in _WORD.findall(text.lower()) if any(map(str.isalpha, word))]
-        if _repeats_in_a_row(words) or _has_poor_window(words) or _rhymes(words):
+        if _repeats_in_a_row(words) or _has_low_diversity(words) or _has_repeated_endings(words):
             return True
     return False
 
 
-def _longest_run(items: Iterator[Any]) -> int:
+def _count_longest_run(items: Iterator[Any]) -> int:
     """Return the most equal items in a row, not counting those that are false."""
     return max((sum(1 for _ in run) for item, run in groupby(items) if item), default=0)
 
 
 def _repeats_in_a_row(words: list[str]) -> bool:
-    """One word six times in a row, or a phrase of up to 12 words four times."""
+    """Tell whether one word comes six times in a row, or a phrase of up to 12 words four times."""
     for size in range(1, 13):
         same = (early == late for early, late in zip(words, words[size:], strict=False))
-        if _longest_run(same) >= (5 if size == 1 else 3 * size):
+        if _count_longest_run(same) >= (5 if size == 1 else 3 * size):
             return True
     return False
 
 
-def _has_poor_window(words: list[str], size: int = 30, least_share: float = 0.15) -> bool:
+def _has_low_diversity(words: list[str], size: int = 30, least_share: float = 0.15) -> bool:
     window: Counter[str] = Counter()
     for place, word in enumerate(words):
         window[word] += 1
@@ -128,6 +131,6 @@ def _has_poor_window(words: list[str], size: int = 30, least_share: float = 0.15
     return False
 
 
-def _rhymes(words: list[str]) -> bool:
-    """Twelve words in a row that end alike."""
-    return _longest_run(word.rstrip(",;.")[-4:] if len(word) > 5 else "" for word in words) >= 12
+def _has_repeated_endings(words: list[str]) -> bool:
+    """Tell whether twelve words in a row end alike."""
+    return _count_longest_run(word.rstrip(",;.")[-4:] if len(word) > 5 else "" for word in words) >= 12

@@ -20,7 +20,9 @@ from llm_foundry.shared.utils.languages import parse_languages
 
 
 @dataclass(frozen=True)
-class ChatOptions:
+class ChatFilterOptions:
+    """Settings of conversations.py."""
+
     ALWAYS_RECORDED: ClassVar = (
         "drop", "language", "remove_system", "tokenizer", "min_length", "max_length", "min_score", "score_key",
     )  # fmt: skip
@@ -35,7 +37,9 @@ class ChatOptions:
     score_key: str = "score"
 
 
-def clean_conversations(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, options: ChatOptions) -> None:
+def clean_conversations(
+    reading: InputOptions, out: OutputOptions, tasks: TaskOptions, options: ChatFilterOptions
+) -> None:
     if (options.min_length or options.max_length) and not options.tokenizer:
         raise UserError("--min-length and --max-length need --tokenizer.")
     languages = [code.split("_")[0] for code in parse_languages(options.language or [])]
@@ -52,26 +56,28 @@ def clean_conversations(reading: InputOptions, out: OutputOptions, tasks: TaskOp
         if lengths := sorted((int(start), count) for start, count in counts.get("lengths", {}).items()):
             with save_figure(folder, "lengths.png") as axes:
                 starts, heights = zip(*lengths, strict=True)
-                axes.bar(starts, heights, [_bin_width(start) for start in starts], align="edge")
+                axes.bar(starts, heights, [_get_bin_width(start) for start in starts], align="edge")
                 axes.set(xscale="log", xlabel=f"{unit} in a kept conversation", ylabel="conversations")
 
-    map_records(plan, _Cleaner(options, counter), out, tasks, finish=plot, kind="records", length_unit=unit)
+    map_records(plan, _ChatFilter(options, counter), out, tasks, finish=plot, kind="records", length_unit=unit)
 
 
-def _bin_width(length: int) -> int:
+def _get_bin_width(length: int) -> int:
     return 1 << max(length.bit_length() - 3, 0)  # four bins to each doubling
 
 
 @dataclass(frozen=True)
-class _Cleaner:
-    options: ChatOptions
+class _ChatFilter:
+    options: ChatFilterOptions
     counter: TokenCounter
 
-    def _checks(self) -> dict[str, Callable[[rules.Messages], bool]]:
+    def _build_checks(self) -> dict[str, Callable[[rules.Messages], bool]]:
         checks = {
             "unfinished": rules.is_unfinished,
             "bad-fence": rules.has_bad_fence,
-            "translated-code": rules.translated_code(self.options.language or list(rules.TRANSLATED_KEYWORDS)),
+            "translated-code": rules.make_translated_code_check(
+                self.options.language or list(rules.TRANSLATED_KEYWORDS)
+            ),
             "escapes": rules.has_escapes,
             "markers": rules.has_leaked_marker,
             "loops": rules.has_loop,
@@ -79,7 +85,7 @@ class _Cleaner:
         return {name: check for name, check in checks.items() if {name, "all"} & set(self.options.drop or [])}
 
     def __call__(self, records: Iterator[Record], output: UnitOutput) -> dict[str, Any]:
-        checks, lengths = self._checks(), Counter[str]()
+        checks, lengths = self._build_checks(), Counter[str]()
         for record in records:
             assert record.fields is not None  # the reader takes only conversations
             messages = [
@@ -90,16 +96,16 @@ class _Cleaner:
             tidy = replace(record, fields=record.fields | {"messages": messages}, metadata=dict(record.metadata))
             tokens = self.counter.note(tidy)
             length = tokens.get("tokens", len(tidy.plain_text().split()))
-            reason = self._refusal(tidy, messages, length)
+            reason = self._find_reject_reason(tidy, messages, length)
             if reason := reason or next((name for name, check in checks.items() if check(messages)), None):
                 output.reject(record, reason.replace("-", "_"))
             else:
                 output.write(tidy)
                 output.totals.update(tokens)
-                lengths[str(max(length - length % _bin_width(length), 1))] += 1
+                lengths[str(max(length - length % _get_bin_width(length), 1))] += 1
         return {"lengths": dict(lengths)}
 
-    def _refusal(self, record: Record, messages: rules.Messages, length: int) -> str | None:
+    def _find_reject_reason(self, record: Record, messages: rules.Messages, length: int) -> str | None:
         options = self.options
         if not any(turn["role"] == "assistant" and (turn["content"] or turn.get("tool_calls")) for turn in messages):
             return "no_answer"

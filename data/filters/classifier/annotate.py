@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from llm_foundry.data.filters.classifier.scorer import LOWEST, Scorer, whole_score
+from llm_foundry.data.filters.classifier.model import MIN_SCORE, Classifier, to_int_score
 from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.inputs.discovery import discover_inputs
 from llm_foundry.shared.inputs.options import InputOptions
@@ -18,18 +18,21 @@ from llm_foundry.shared.models.files import download_models, hash_model_files, r
 from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
 from llm_foundry.shared.scheduler.environment import usable_cpus
 from llm_foundry.shared.stages.options import OutputOptions
+from llm_foundry.shared.training.openmp import spin_only_when_idle
 from llm_foundry.shared.utils.errors import UserError
 
 _BATCHES_SORTED_AT_ONCE = 64
 
 
-def download_for(model: str, reading: InputOptions) -> None:
+def download_model_and_inputs(model: str, reading: InputOptions) -> None:
     discover_inputs(reading)
     download_models([model])
 
 
 @dataclass(frozen=True)
 class AnnotationOptions:
+    """Settings of run_classifier.py."""
+
     model: str
     score_key: str = "score"
     int_score_key: str = "int_score"
@@ -41,7 +44,7 @@ class AnnotationOptions:
 
 def annotate(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, options: AnnotationOptions) -> None:
     if reading.download_only:
-        download_for(options.model, reading)
+        download_model_and_inputs(options.model, reading)
         return
     if tasks.executor == "jobs":
         raise UserError("--executor jobs cannot send a model's folder. Use local, slurm or ray.")
@@ -58,12 +61,12 @@ def annotate(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, opti
         tasks = replace(tasks, workers=tasks.workers or max(torch.cuda.device_count(), 1))
     sharing = (tasks.workers or 1) if tasks.executor == "local" else 1
     map_records(plan, _Annotator(replace(options, model=str(folder)), sharing), out, tasks, kind="records")
-    _loaded.cache_clear()
+    _load_classifier.cache_clear()
 
 
 @functools.lru_cache(maxsize=1)
-def _loaded(folder: str, max_length: int | None) -> Scorer:
-    return Scorer.load(folder, max_length, new_head=False)
+def _load_classifier(folder: str, max_length: int | None) -> Classifier:
+    return Classifier.load(folder, max_length, new_head=False)
 
 
 @dataclass(frozen=True)
@@ -76,15 +79,16 @@ class _Annotator:
         options, scores = self.options, Counter[str]()
         if self.workers > 1:
             torch.set_num_threads(max(1, usable_cpus() // self.workers))
-        scorer = _loaded(options.model, options.max_length)
-        while window := list(islice(records, _BATCHES_SORTED_AT_ONCE * options.batch_size)):
-            outputs = scorer.predict(scorer.encode(window), options.batch_size, options.bf16)
-            for record, value in zip(window, outputs.tolist(), strict=True):
-                score, whole = round(value + LOWEST, 4), whole_score(value)
-                record.annotate({options.score_key: score, options.int_score_key: whole})
-                scores[str(whole)] += 1
-                if options.min_score is not None and whole < options.min_score:
-                    output.reject(record, "low_score")
-                else:
-                    output.write(record)
+        classifier = _load_classifier(options.model, options.max_length)
+        with spin_only_when_idle():
+            while window := list(islice(records, _BATCHES_SORTED_AT_ONCE * options.batch_size)):
+                outputs = classifier.predict(classifier.encode(window), options.batch_size, options.bf16)
+                for record, value in zip(window, outputs.tolist(), strict=True):
+                    score, int_score = round(value + MIN_SCORE, 4), to_int_score(value)
+                    record.annotate({options.score_key: score, options.int_score_key: int_score})
+                    scores[str(int_score)] += 1
+                    if options.min_score is not None and int_score < options.min_score:
+                        output.reject(record, "low_score")
+                    else:
+                        output.write(record)
         return {"scores": dict(scores)}

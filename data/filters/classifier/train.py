@@ -8,8 +8,15 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from llm_foundry.data.filters.classifier.annotate import download_for
-from llm_foundry.data.filters.classifier.scorer import HIGHEST, LOWEST, Ids, Scorer, by_length, whole_score
+from llm_foundry.data.filters.classifier.annotate import download_model_and_inputs
+from llm_foundry.data.filters.classifier.model import (
+    MAX_SCORE,
+    MIN_SCORE,
+    Classifier,
+    Ids,
+    batch_by_length,
+    to_int_score,
+)
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.models.files import hash_model_files, resolve_model_folder
 from llm_foundry.shared.models.tokenizer import pin_tokenizer
@@ -26,12 +33,14 @@ from llm_foundry.shared.utils.logs import log
 from llm_foundry.shared.utils.progress import show_progress
 from llm_foundry.shared.utils.seeds import derive_seed
 
-CLASSES = HIGHEST - LOWEST + 1
-_USUAL_SHARE, _MOST_HELD_OUT = 0.2, 20_000  # without --holdout
+CLASSES = MAX_SCORE - MIN_SCORE + 1
+_DEFAULT_SHARE, _MOST_HELD_OUT = 0.2, 20_000  # without --holdout
 
 
 @dataclass(frozen=True)
-class LearningOptions:
+class ClassifierOptions:
+    """Settings of train_classifier.py."""
+
     ALWAYS_RECORDED: ClassVar = (
         "score_key", "max_length", "global_batch_size", "learning_rate", "epochs", "holdout", "eval_steps",
         "freeze_backbone", "bf16", "seed",
@@ -52,21 +61,23 @@ class LearningOptions:
 
 
 @dataclass(frozen=True)
-class Examples:
+class ScoredExamples:
+    """Tokenized records with their target scores."""
+
     rows: list[Ids]
     targets: NDArray[np.float32]
     """From 0 to 4."""
 
-    def at(self, numbers: Any) -> "Examples":
-        return Examples([self.rows[number] for number in numbers], self.targets[numbers])
+    def select(self, numbers: Any) -> "ScoredExamples":
+        return ScoredExamples([self.rows[number] for number in numbers], self.targets[numbers])
 
     def classes(self) -> NDArray[np.int64]:
         return np.rint(self.targets).astype(np.int64)
 
 
-def train_classifier(reading: InputOptions, out: OutputOptions, options: LearningOptions, stop: StopRequest) -> None:
+def train_classifier(reading: InputOptions, out: OutputOptions, options: ClassifierOptions, stop: StopRequest) -> None:
     if reading.download_only:
-        download_for(options.model, reading)
+        download_model_and_inputs(options.model, reading)
         return
     source = resolve_model_folder(options.model)
     settings = settings_of(options, without=["batch_size"]) | {"model": hash_model_files(source), "holdout_by": "text"}
@@ -74,20 +85,20 @@ def train_classifier(reading: InputOptions, out: OutputOptions, options: Learnin
 
     def work(folder: OutputDir) -> dict[str, Any]:
         torch.manual_seed(options.seed)
-        scorer = Scorer.load(str(source), options.max_length, new_head=True)
-        pin_tokenizer(scorer.tokenizer, scorer.model.config)
+        classifier = Classifier.load(str(source), options.max_length, new_head=True)
+        pin_tokenizer(classifier.tokenizer, classifier.model.config)
         counts: list[dict[str, Any]] = []
-        examples, draws = _read(plan, folder, scorer, options, out.keep_rejected, counts)
+        examples, draws = _read_examples(plan, folder, classifier, options, out.keep_rejected, counts)
         entries = plan.entries(counts)
-        is_held = _held_out(draws, options.holdout)
-        training, held_out = examples.at(np.flatnonzero(~is_held)), examples.at(np.flatnonzero(is_held))
-        history = _Run(scorer, options, training, held_out, folder, plan.job.fingerprint).to_the_end(stop)
-        best = _best(history)
+        is_held = _choose_held_out(draws, options.holdout)
+        training, held_out = examples.select(np.flatnonzero(~is_held)), examples.select(np.flatnonzero(is_held))
+        history = _Trainer(classifier, options, training, held_out, folder, plan.job.fingerprint).train(stop)
+        best = _find_best(history)
         majority = float(np.bincount(held_out.classes()).max() / len(held_out.rows))
-        scorer.tokenizer.model_max_length = options.max_length
+        classifier.tokenizer.model_max_length = options.max_length
         with folder.staging() as staged:
-            scorer.model.save_pretrained(staged)
-            scorer.tokenizer.save_pretrained(staged)
+            classifier.model.save_pretrained(staged)
+            classifier.tokenizer.save_pretrained(staged)
         log.info(f"Best at step {best['step']}: accuracy {best['accuracy']:.3f}, the commonest score's {majority:.3f}")
         results = {"held_out": len(held_out.rows), "majority_accuracy": majority, "best": best, "evaluations": history}
         return {"kind": "classifier"} | results | entries
@@ -99,21 +110,28 @@ def train_classifier(reading: InputOptions, out: OutputOptions, options: Learnin
         stop.confirm()
 
 
-def _read(
-    plan: RecordPlan, folder: OutputDir, scorer: Scorer, options: LearningOptions, keep_rejected: str, counts: list[Any]
-) -> tuple[Examples, NDArray[np.float64]]:
-    """Also returns a number from 0 to 1 for each example, which its text and the seed decide."""
+def _read_examples(
+    plan: RecordPlan,
+    folder: OutputDir,
+    classifier: Classifier,
+    options: ClassifierOptions,
+    keep_rejected: str,
+    counts: list[Any],
+) -> tuple[ScoredExamples, NDArray[np.float64]]:
+    """Return the examples, and for each a number from 0 to 1 that its text and the seed decide."""
     rows, targets, draws = [], [], []
     for record, output in plan.records(folder, keep_rejected, counts, "encoding"):
         if (score := record.number(options.score_key)) is None:
             output.reject(record, "no_score")
-        elif not LOWEST <= score <= HIGHEST:  # dropping a whole class of a 0-to-5 scale in silence would skew the rest
+        elif (
+            not MIN_SCORE <= score <= MAX_SCORE
+        ):  # dropping a whole class of a 0-to-5 scale in silence would skew the rest
             raise UserError(f"Record {record.id} has the {options.score_key} {score:g}. Scores run from 1 to 5.")
         else:
-            rows += scorer.encode([record])
-            targets.append(score - LOWEST)
+            rows += classifier.encode([record])
+            targets.append(score - MIN_SCORE)
             draws.append(hash_content(f"{options.seed}/{record.plain_text()}".encode()) / DRAWS)
-    examples = Examples(rows, np.array(targets, np.float32))
+    examples = ScoredExamples(rows, np.array(targets, np.float32))
     if len(rows) < 10 or len(set(examples.classes())) < 2:
         raise UserError(
             f"{len(rows)} records have a '{options.score_key}' (--score-key). Ten are needed, that differ in it."
@@ -121,24 +139,24 @@ def _read(
     return examples, np.array(draws)
 
 
-def _held_out(draws: NDArray[np.float64], holdout: float | None) -> NDArray[np.bool_]:
+def _choose_held_out(draws: NDArray[np.float64], holdout: float | None) -> NDArray[np.bool_]:
     """Hold out the lowest draws, and at least one. Copies of a text draw alike, so they stay together."""
     ordered = np.sort(draws)
     if holdout is None:
-        limit = min(_USUAL_SHARE, ordered[:_MOST_HELD_OUT][-1])
+        limit = min(_DEFAULT_SHARE, ordered[:_MOST_HELD_OUT][-1])
     else:
         limit = holdout if holdout < 1 else ordered[: int(holdout)][-1]
     is_held: NDArray[np.bool_] = draws <= max(limit, ordered[0])
     if is_held.all():
         raise UserError(
-            f"--holdout {holdout or _USUAL_SHARE} leaves none of {len(draws):,} records to train on. "
+            f"--holdout {holdout or _DEFAULT_SHARE} leaves none of {len(draws):,} records to train on. "
             "Copies of a text stay together. Give a smaller share, such as 0.1."
         )
     return is_held
 
 
-def measures(truth: NDArray[np.int64], predicted: NDArray[np.int64]) -> dict[str, Any]:
-    """Macro means are over the scores that are true or predicted at least once."""
+def compute_metrics(truth: NDArray[np.int64], predicted: NDArray[np.int64]) -> dict[str, Any]:
+    """Return accuracy, confusion, and macro means over the scores that are true or predicted at least once."""
     confusion = np.bincount(truth * CLASSES + predicted, minlength=CLASSES**2).reshape(CLASSES, CLASSES)
     right, true, guessed = confusion.diagonal(), confusion.sum(axis=1), confusion.sum(axis=0)
     ratios = {"precision": (right, guessed), "recall": (right, true), "f1": (2 * right, true + guessed)}
@@ -148,30 +166,30 @@ def measures(truth: NDArray[np.int64], predicted: NDArray[np.int64]) -> dict[str
     return {"accuracy": float(right.sum() / len(truth)), **means, "confusion": confusion.tolist()}
 
 
-def _best(history: list[dict[str, Any]]) -> dict[str, Any]:
+def _find_best(history: list[dict[str, Any]]) -> dict[str, Any]:
     return max(history, key=lambda evaluation: evaluation["f1"])
 
 
 @dataclass
-class _Run:
-    scorer: Scorer
-    options: LearningOptions
-    training: Examples
-    held_out: Examples
+class _Trainer:
+    classifier: Classifier
+    options: ClassifierOptions
+    training: ScoredExamples
+    held_out: ScoredExamples
     folder: OutputDir
     fingerprint: str
     history: list[dict[str, Any]] = field(default_factory=list)
     best_weights: dict[str, torch.Tensor] = field(default_factory=dict)
 
     @spin_only_when_idle()
-    def to_the_end(self, stop: StopRequest) -> list[dict[str, Any]]:
+    def train(self, stop: StopRequest) -> list[dict[str, Any]]:
         """Leave the model with the weights of the best evaluation, and return all evaluations."""
-        options, model = self.options, self.scorer.model
+        options, model = self.options, self.classifier.model
         if options.freeze_backbone:
             for name, weight in model.base_model.named_parameters():
                 weight.requires_grad = name.startswith("pooler.")  # which is part of the head, and may be new
-        learning = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-        optimizer = torch.optim.AdamW(learning.values(), options.learning_rate, weight_decay=0)
+        trainable = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        optimizer = torch.optim.AdamW(trainable.values(), options.learning_rate, weight_decay=0)
         per_epoch = math.ceil(len(self.training.rows) / options.global_batch_size)
         last, done, order = per_epoch * options.epochs, self._restore(optimizer), np.empty(0, np.int64)
         with show_progress("training", last, done) as report:
@@ -183,23 +201,24 @@ class _Run:
                     )
                 optimizer.param_groups[0]["lr"] = options.learning_rate * (1 - (step - 1) / last)
                 loss = self._step(
-                    self.training.at(order[place * options.global_batch_size :][: options.global_batch_size]), optimizer
+                    self.training.select(order[place * options.global_batch_size :][: options.global_batch_size]),
+                    optimizer,
                 )
                 report(step, f"loss {loss:.3f}")
                 if evaluates := step % options.eval_steps == 0 or step == last:
-                    self._evaluate(step, learning)
+                    self._evaluate(step, trainable)
                 reason = stop.reason(0) if step < last else None
                 if evaluates or reason:
-                    self._save(step, learning, optimizer)
+                    self._save(step, trainable, optimizer)
                 if reason:
                     raise StoppedEarly(f"Saved and stopped at step {step} for {reason}. The same command continues.")
         model.load_state_dict(self.best_weights, strict=False)
         return self.history
 
-    def _step(self, batch: Examples, optimizer: torch.optim.Optimizer) -> float:
+    def _step(self, batch: ScoredExamples, optimizer: torch.optim.Optimizer) -> float:
         total = 0.0
-        for part in map(batch.at, by_length(batch.rows, self.options.batch_size)):
-            outputs = self.scorer.outputs(part.rows, self.options.bf16)
+        for part in map(batch.select, batch_by_length(batch.rows, self.options.batch_size)):
+            outputs = self.classifier.forward(part.rows, self.options.bf16)
             loss = (outputs - torch.from_numpy(part.targets).to(outputs.device)).square().sum() / len(batch.rows)
             loss.backward()
             total += loss.item()
@@ -208,19 +227,19 @@ class _Run:
         optimizer.zero_grad()
         return total
 
-    def _evaluate(self, step: int, learning: dict[str, Any]) -> None:
-        outputs = self.scorer.predict(self.held_out.rows, self.options.batch_size, self.options.bf16)
-        predicted = np.array([whole_score(output) - LOWEST for output in outputs.tolist()])
-        self.history.append(found := {"step": step} | measures(self.held_out.classes(), predicted))
+    def _evaluate(self, step: int, trainable: dict[str, Any]) -> None:
+        outputs = self.classifier.predict(self.held_out.rows, self.options.batch_size, self.options.bf16)
+        predicted = np.array([to_int_score(output) - MIN_SCORE for output in outputs.tolist()])
+        self.history.append(found := {"step": step} | compute_metrics(self.held_out.classes(), predicted))
         log.info(
             f"step {step}: "
             + ", ".join(f"{name} {found[name]:.3f}" for name in ("accuracy", "precision", "recall", "f1"))
         )
-        if _best(self.history) is found:
-            self.best_weights = {name: weight.detach().to("cpu", copy=True) for name, weight in learning.items()}
+        if _find_best(self.history) is found:
+            self.best_weights = {name: weight.detach().to("cpu", copy=True) for name, weight in trainable.items()}
 
-    def _save(self, step: int, learning: dict[str, Any], optimizer: torch.optim.Optimizer) -> None:
-        state = {"step": step, "weights": {name: weight.detach() for name, weight in learning.items()}}
+    def _save(self, step: int, trainable: dict[str, Any], optimizer: torch.optim.Optimizer) -> None:
+        state = {"step": step, "weights": {name: weight.detach() for name, weight in trainable.items()}}
         state |= {"optimizer": optimizer.state_dict(), "history": self.history, "best": self.best_weights}
         with self.folder.create(f"{WORK}/{self.fingerprint}.pt") as file:
             torch.save(state, file)
@@ -230,7 +249,7 @@ class _Run:
         if not (path := self.folder.work / f"{self.fingerprint}.pt").exists():
             return 0
         state = torch.load(path, map_location="cpu")
-        self.scorer.model.load_state_dict(state["weights"], strict=False)
+        self.classifier.model.load_state_dict(state["weights"], strict=False)
         optimizer.load_state_dict(state["optimizer"])
         self.history, self.best_weights = state["history"], state["best"]
         log.info(f"Continuing from step {state['step']}")

@@ -17,7 +17,7 @@ from llm_foundry.shared.utils.files import allow_open_files
 
 MEMBER = np.dtype([("document", "<i8"), ("first", "<i8"), ("size", "<i8")])
 MEMBERS_FILE = f"{WORK}/members.npy"
-ID, SIZE = "minhash_cluster_id", "minhash_cluster_size"  # in a record's metadata
+CLUSTER_ID, CLUSTER_SIZE = "minhash_cluster_id", "minhash_cluster_size"  # in a record's metadata
 KEYS_AT_ONCE = 1 << 24  # a bucket with more keys is matched in several partitions, which caps its memory
 
 
@@ -50,12 +50,12 @@ class MatchBucket:
             for number, (name, partition) in enumerate(zip(names, partitions, strict=True)):
                 partition.seek(0)
                 with partition, folder.create(name) as file:
-                    np.save(file, _pairs(np.frombuffer(partition.read(), ENTRY)))
+                    np.save(file, _find_pairs(np.frombuffer(partition.read(), ENTRY)))
                 advance((1 + number / count) / 2)
         return {"pairs": names}
 
 
-def _pairs(entries: NDArray[np.void]) -> NDArray[np.int64]:
+def _find_pairs(entries: NDArray[np.void]) -> NDArray[np.int64]:
     entries = entries[np.lexsort((entries["low"], entries["high"]))]
     same = (entries["high"][1:] == entries["high"][:-1]) & (entries["low"][1:] == entries["low"][:-1])
     return np.stack([entries["document"][:-1][same], entries["document"][1:][same]])
@@ -64,13 +64,13 @@ def _pairs(entries: NDArray[np.void]) -> NDArray[np.int64]:
 def write_clusters(pair_files: list[str], folder: OutputDir, advance: Advance) -> dict[str, Any]:
     """Write every document that has a duplicate, in order, with its cluster's first document and size."""
     documents = first = np.empty(0, np.int64)
-    waiting: list[NDArray[np.int64]] = []
+    pending: list[NDArray[np.int64]] = []
     for number, name in enumerate(pair_files, 1):
-        waiting.append(np.load(folder.root / name))
+        pending.append(np.load(folder.root / name))
         # Most pairs recur in every bucket. Folding them in as they come keeps memory near one bucket's.
-        if number == len(pair_files) or sum(pairs.shape[1] for pairs in waiting) > len(documents):
-            documents, first = _components(np.concatenate([np.stack([documents, first]), *waiting], axis=1))
-            waiting = []
+        if number == len(pair_files) or sum(pairs.shape[1] for pairs in pending) > len(documents):
+            documents, first = _find_components(np.concatenate([np.stack([documents, first]), *pending], axis=1))
+            pending = []
         advance(number / len(pair_files))
     members = np.empty(len(documents), MEMBER)
     _, cluster, sizes = np.unique(first, return_inverse=True, return_counts=True)
@@ -80,7 +80,7 @@ def write_clusters(pair_files: list[str], folder: OutputDir, advance: Advance) -
     return {"clusters": len(sizes)}
 
 
-def _components(pairs: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def _find_components(pairs: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Return the documents in `pairs`, sorted, and for each the lowest that it is connected to."""
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
@@ -92,7 +92,7 @@ def _components(pairs: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np
     return documents, documents[lowest[labels]]
 
 
-class Clusters:
+class ClusterTable:
     """The table that `write_clusters` wrote, mapped into memory."""
 
     def __init__(self, root: Path) -> None:
@@ -104,7 +104,7 @@ class Clusters:
         # numpy's own search would first copy the whole column.
         return self._members[bisect_left(self._documents, start) : bisect_left(self._documents, stop)]
 
-    def of(self, document: int) -> tuple[int, int]:
+    def get_cluster(self, document: int) -> tuple[int, int]:
         """Return the first document and the size of a document's cluster."""
         place = bisect_left(self._documents, document)
         if place < len(self._members) and (member := self._members[place])["document"] == document:

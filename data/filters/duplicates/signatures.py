@@ -27,6 +27,8 @@ RUN_DOCUMENTS = 1 << 15
 
 @dataclass(frozen=True)
 class MinhashSettings:
+    """The language and the parameters of MinHash."""
+
     ALWAYS_RECORDED: ClassVar = ("n_grams", "buckets", "hashes_per_bucket", "seed")
 
     language: str
@@ -35,12 +37,14 @@ class MinhashSettings:
     hashes_per_bucket: int = 8
     seed: int = 1
 
-    def hashing(self) -> dict[str, int]:
+    def get_hash_settings(self) -> dict[str, int]:
         """Return what two sets of signatures must share to be compared. Each key includes its language."""
         return settings_of(self, without=["language"])
 
 
-class Signer:
+class MinHasher:
+    """Computes a text's signature, and from it one key for each bucket."""
+
     def __init__(self, settings: MinhashSettings) -> None:
         config = MinhashConfig(
             n_grams=settings.n_grams,
@@ -55,14 +59,14 @@ class Signer:
     def signature(self, text: str) -> NDArray[np.uint64] | None:
         """Return (buckets, hashes) minima, or None for a text with fewer words than one shingle."""
         shingles = self._block.get_shingles(text)
-        return self._block.minima(shingles) if len(shingles) else None
+        return self._block.compute_minima(shingles) if len(shingles) else None
 
-    def keys(self, text: str) -> list[bytes]:
+    def compute_keys(self, text: str) -> list[bytes]:
         signature = self.signature(text)
         return [] if signature is None else [xxhash.xxh3_128_digest(row.tobytes(), self._seed) for row in signature]
 
 
-class Checksum:
+class RecordChecksum:
     """Hashes the records that pass through. Removal is by position, so both readings must see the same."""
 
     def __init__(self) -> None:
@@ -73,7 +77,7 @@ class Checksum:
         self._state.update(f"{record.text}\0".encode())  # not the id, which may be made from a name
         self.documents += 1
 
-    def over(self, records: Iterable[Record]) -> Iterator[Record]:
+    def track(self, records: Iterable[Record]) -> Iterator[Record]:
         for record in records:
             self.add(record)
             yield record
@@ -82,18 +86,18 @@ class Checksum:
         return {"documents": self.documents, "checksum": self._state.hexdigest()}
 
 
-class RunWriter:
+class SignatureWriter:
     """Writes a unit's signatures as files of (buckets, documents) entries, each bucket sorted by key."""
 
     def __init__(self, folder: OutputDir, unit: str, buckets: int) -> None:
         self._folder, self._unit, self._buckets = folder, unit, buckets
-        self._checksum, self._entries = Checksum(), bytearray()
+        self._checksum, self._entries = RecordChecksum(), bytearray()
         self._runs: list[str] = []
 
-    def add(self, record: Record, signer: Signer) -> None:
+    def add(self, record: Record, hasher: MinHasher) -> None:
         position = self._checksum.documents.to_bytes(8, "little")
         self._checksum.add(record)
-        for key in signer.keys(record.text):
+        for key in hasher.compute_keys(record.text):
             self._entries += key + position
         if len(self._entries) == RUN_DOCUMENTS * self._buckets * ENTRY.itemsize:
             self._write_run()
@@ -104,13 +108,13 @@ class RunWriter:
         return {"read": self._checksum.result(), "runs": self._runs}
 
     def _write_run(self) -> None:
-        self._runs.append(run_name(self._unit, len(self._runs)))
+        self._runs.append(get_run_name(self._unit, len(self._runs)))
         with self._folder.create(self._runs[-1]) as file:
             _write_sorted(file, self._entries, self._buckets)
         self._entries.clear()
 
 
-def run_name(unit: str, number: int) -> str:
+def get_run_name(unit: str, number: int) -> str:
     return f"signatures/{unit}-{number}.npy"
 
 
@@ -123,7 +127,7 @@ def _write_sorted(file: BinaryIO, entries: bytearray, buckets: int) -> None:
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredSignatures:
     """The signatures of one unit of an earlier output."""
 
     content: str | None
@@ -134,10 +138,12 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class SignUnit:
+class ComputeSignatures:
+    """Writes one unit's signatures, or copies them from an earlier output."""
+
     settings: MinhashSettings
     reading: InputOptions
-    known: Mapping[str, Stored] = field(default_factory=dict)
+    known: Mapping[str, StoredSignatures] = field(default_factory=dict)
     """Signatures that need no computing, by the name of the unit."""
 
     def content(self, unit: Unit) -> str:
@@ -145,28 +151,28 @@ class SignUnit:
         parts = [[part.source.size, part.source.hash, part.span, part.select] for part in unit.parts]
         return digest([parts, self.settings.language, self.reading.settings()])
 
-    def reusable(self, units: Iterable[Unit], stored: Iterable[Stored]) -> dict[str, Stored]:
+    def find_reusable(self, units: Iterable[Unit], stored: Iterable[StoredSignatures]) -> dict[str, StoredSignatures]:
         """Return the stored signatures that are those of one of the units, by its name."""
         by_content = {(each.content, each.all_bytes): each for each in stored}
         return {
             unit.name: found
             for unit in units
-            for all_bytes in (None, _all_bytes(unit))
+            for all_bytes in (None, _hash_all_bytes(unit))
             if (found := by_content.get((self.content(unit), all_bytes)))
         }
 
     def __call__(self, unit: Unit, folder: OutputDir, advance: Advance) -> dict[str, Any]:
         if stored := self.known.get(unit.name):
-            runs = [run_name(unit.name, number) for number in range(len(stored.runs))]
+            runs = [get_run_name(unit.name, number) for number in range(len(stored.runs))]
             for name, path in zip(runs, stored.runs, strict=True):
                 with path.open("rb") as source, folder.create(name) as copy:
                     shutil.copyfileobj(source, copy)
             return {"content": stored.content, "all_bytes": stored.all_bytes, "read": stored.read, "runs": runs}
-        signer, writer = Signer(self.settings), RunWriter(folder, unit.name, self.settings.buckets)
+        hasher, writer = MinHasher(self.settings), SignatureWriter(folder, unit.name, self.settings.buckets)
         for record in read_records(unit, self.reading, None, advance):
-            writer.add(record, signer)
-        return {"content": self.content(unit), "all_bytes": _all_bytes(unit)} | writer.finish()
+            writer.add(record, hasher)
+        return {"content": self.content(unit), "all_bytes": _hash_all_bytes(unit)} | writer.finish()
 
 
-def _all_bytes(unit: Unit) -> str:
+def _hash_all_bytes(unit: Unit) -> str:
     return digest([part.source.content for part in unit.parts])

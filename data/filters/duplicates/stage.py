@@ -10,18 +10,25 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.data.filters.duplicates.clusters import ID, MEMBERS_FILE, SIZE, Clusters, MatchBucket, write_clusters
-from llm_foundry.data.filters.duplicates.earlier import (
-    Against,
-    SignedOutput,
+from llm_foundry.data.filters.duplicates.clusters import (
+    CLUSTER_ID,
+    CLUSTER_SIZE,
+    MEMBERS_FILE,
+    ClusterTable,
+    MatchBucket,
+    write_clusters,
+)
+from llm_foundry.data.filters.duplicates.join import JoinedUnit, find_inputs, plan_join
+from llm_foundry.data.filters.duplicates.outputs import (
+    MinhashOutput,
+    ReferenceOutputs,
     check_signatures,
-    contents_of_outputs,
-    listing,
+    describe_signatures,
+    hash_outputs,
     refuse_overlaps,
 )
-from llm_foundry.data.filters.duplicates.joining import Joined, find_inputs, plan_join
-from llm_foundry.data.filters.duplicates.revising import revise, undo_revision
-from llm_foundry.data.filters.duplicates.signatures import Checksum, MinhashSettings, SignUnit
+from llm_foundry.data.filters.duplicates.revision import revise, undo_revision
+from llm_foundry.data.filters.duplicates.signatures import ComputeSignatures, MinhashSettings, RecordChecksum
 from llm_foundry.data.filters.words.splitters import check_word_splitter
 from llm_foundry.shared.executors.batch import Advance
 from llm_foundry.shared.executors.options import TaskOptions
@@ -56,27 +63,27 @@ def remove_duplicates(
         discover_inputs(reading)
         return
     undo_revision(out)
-    others = Against.of(against, settings, [settings.language])
-    reused = [SignedOutput.open(root, settings) for root in reuse]
+    others = ReferenceOutputs.open(against, settings, [settings.language])
+    reused = [MinhashOutput.open(root, settings) for root in reuse]
     inputs = find_inputs(reading, out.output, settings)
     recorded, reads = settings_of(settings) | others.settings(), [str(root) for root in (*against, *reuse)]
-    contents = contents_of_outputs([*others.outputs, *(output for _, output in inputs if output)])
+    contents = hash_outputs([*others.outputs, *(output for _, output in inputs if output)])
     plan = plan_records(SCRIPT, recorded, reading, out, reads, [found for found, _ in inputs], contents)
-    before = others.and_own(plan, out.output, settings)
+    before = others.with_own(plan, out.output, settings)
     plan, joined_outputs, joined = plan_join(plan, inputs, before)
 
     def work(folder: OutputDir) -> dict[str, Any]:
         refuse_overlaps([*before, *joined_outputs])
         check_signatures([*before, *joined_outputs, *reused], plan, folder, tasks)
 
-        sign = SignUnit(settings, reading)
-        known = sign.reusable(plan.units, (unit for output in reused for unit in output.units))
+        sign = ComputeSignatures(settings, reading)
+        known = sign.find_reusable(plan.units, (unit for output in reused for unit in output.units))
         if reuse:
             log.info(f"Reusing the signatures of {len(known):,} of {len(plan.units):,} units")
         known |= {name: unit.signatures for name, unit in joined.items()}
         signed = run_units("signatures", plan.items, replace(sign, known=known), folder, tasks)
 
-        clustering = Clustering(plan, before, signed, settings, [settings.language])
+        clustering = ClusterFinder(plan, before, signed, settings, [settings.language])
         removals, entries = clustering.find(folder, tasks)
         each = _RemoveFromUnit(reading, out.keep_rejected, joined)
         counts = run_units("removal", removals, each, folder, tasks, [MEMBERS_FILE])
@@ -86,50 +93,52 @@ def remove_duplicates(
 
 
 @dataclass(frozen=True)
-class SignedUnit:
+class DedupUnit:
+    """A unit to remove duplicates from, with its first document's number and the checksum of what was signed."""
+
     unit: Unit
     first_document: int
-    as_signed: dict[str, Any]
+    checksum: dict[str, Any]
 
-    def unique(self, records: Iterable[Record], output: UnitOutput) -> Iterator[Record]:
+    def filter_unique(self, records: Iterable[Record], output: UnitOutput) -> Iterator[Record]:
         """Yield the first of each cluster, and reject the others. All learn their cluster."""
-        start, checksum = self.first_document, Checksum()
-        members = iter(Clusters(output.folder.root).members(start, start + self.as_signed["documents"]))
+        start, checksum = self.first_document, RecordChecksum()
+        members = iter(ClusterTable(output.folder.root).members(start, start + self.checksum["documents"]))
         member = next(members, None)
-        for number, record in enumerate(checksum.over(records), start):
+        for number, record in enumerate(checksum.track(records), start):
             first, size = number, 1
             if member is not None and member["document"] == number:
                 first, size = int(member["first"]), int(member["size"])
                 member = next(members, None)
-            record.annotate({ID: first, SIZE: size})
+            record.annotate({CLUSTER_ID: first, CLUSTER_SIZE: size})
             if first == number:
                 yield record
             else:
                 output.reject(record, "duplicate")
-        if checksum.result() != self.as_signed:
+        if checksum.result() != self.checksum:
             raise UserError(
                 f"{self.unit.parts[0].source.location} has changed since its signatures were computed, "
                 "so the wrong documents would be removed. Start again in another --output, without --reuse."
             )
 
-    def still_unique(self, records: Iterable[Record], first_id: int, output: UnitOutput) -> Iterator[Record]:
+    def filter_joined(self, records: Iterable[Record], first_id: int, output: UnitOutput) -> Iterator[Record]:
         """The same for the records that a joined output kept. Their cluster ids tell which documents they are."""
-        clusters = Clusters(output.folder.root)
+        clusters = ClusterTable(output.folder.root)
         for record in records:
-            number = record.metadata[ID] - first_id + self.first_document
-            record.metadata[ID], record.metadata[SIZE] = clusters.of(number)
-            if record.metadata[ID] == number:
+            number = record.metadata[CLUSTER_ID] - first_id + self.first_document
+            record.metadata[CLUSTER_ID], record.metadata[CLUSTER_SIZE] = clusters.get_cluster(number)
+            if record.metadata[CLUSTER_ID] == number:
                 yield record
             else:
                 output.reject(record, "duplicate")
 
 
 @dataclass(frozen=True)
-class Clustering:
+class ClusterFinder:
     """The steps that span all units. Documents are numbered through the outputs `before`, and then the job's units."""
 
     plan: RecordPlan
-    before: Sequence[SignedOutput]
+    before: Sequence[MinhashOutput]
     signed: Sequence[dict[str, Any]]
     settings: MinhashSettings
     languages: Sequence[str]
@@ -138,7 +147,7 @@ class Clustering:
     def _first_id(self) -> int:
         return sum(output.documents for output in (self.before[:-1] if self.plan.earlier else self.before))
 
-    def find(self, folder: OutputDir, tasks: TaskOptions) -> tuple[list[WorkItem[SignedUnit]], dict[str, Any]]:
+    def find(self, folder: OutputDir, tasks: TaskOptions) -> tuple[list[WorkItem[DedupUnit]], dict[str, Any]]:
         """Match and cluster. Returns the units to remove from, and the manifest's entries."""
         plan, signed = self.plan, self.signed
         whole_job = plan.job.fingerprint  # the key of work that depends on every unit
@@ -155,12 +164,12 @@ class Clustering:
         (found,) = run_units("clusters", [WorkItem("all", whole_job, 100, pairs)], write_clusters, folder, tasks, pairs)
 
         removals = [
-            WorkItem(unit.name, whole_job, unit.size, SignedUnit(unit, start, result["read"]))
+            WorkItem(unit.name, whole_job, unit.size, DedupUnit(unit, start, result["read"]))
             for unit, start, result in zip(plan.units, starts[len(stored) :], signed, strict=True)
         ]
         units = [*(plan.earlier["signatures"]["units"] if plan.earlier else []), *signed]
-        listed = listing(self.settings, self.languages, self._first_id, units)
-        return removals, {"clusters": found["clusters"], "signatures": listed}
+        entry = describe_signatures(self.settings, self.languages, self._first_id, units)
+        return removals, {"clusters": found["clusters"], "signatures": entry}
 
     def revise_earlier(self, folder: OutputDir, tasks: TaskOptions) -> list[dict[str, Any]]:
         """Update the records that the job adds to, as its last step. Returns what to add to the counts."""
@@ -175,15 +184,15 @@ class Clustering:
 class _RemoveFromUnit:
     reading: InputOptions
     keep_rejected: str
-    joined: dict[str, Joined]
+    joined: dict[str, JoinedUnit]
 
-    def __call__(self, signed: SignedUnit, folder: OutputDir, advance: Advance) -> dict[str, Any]:
+    def __call__(self, signed: DedupUnit, folder: OutputDir, advance: Advance) -> dict[str, Any]:
         with UnitOutput(folder, signed.unit.name, self.keep_rejected) as output:
             records = output.records(signed.unit, self.reading, advance)
             if joined := self.joined.get(signed.unit.name):
-                kept = signed.still_unique(records, joined.first_id, output)
+                kept = signed.filter_joined(records, joined.first_id, output)
             else:
-                kept = signed.unique(records, output)
+                kept = signed.filter_unique(records, output)
             for record in kept:
                 output.write(record)
         return output.counts()

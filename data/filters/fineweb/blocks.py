@@ -7,44 +7,44 @@ from typing import Any
 from datatrove.data import Document
 from datatrove.pipeline import filters, formatters
 
-from llm_foundry.data.filters.words.counts import word_counts
-from llm_foundry.data.filters.words.splitters import splitter_for
+from llm_foundry.data.filters.words.counts import count_words
+from llm_foundry.data.filters.words.splitters import get_word_splitter
 
-Verdict = bool | tuple[bool, str]
+FilterResult = bool | tuple[bool, str]
 
 _PART_OF_AN_IP_ADDRESS = re.compile(r"\.[0-9]{1,3}\.[0-9]{1,3}\.[0-9]")
 
 
-class _WithFastSplitter:
+class _FastSplitterMixin:
     language: Any
 
     def __init__(self, *arguments: Any, **settings: Any) -> None:
         super().__init__(*arguments, **settings)
         if isinstance(self.language, str):
-            self.language = splitter_for(self.language)
+            self.language = get_word_splitter(self.language)
 
 
-class FineWebQualityFilter(_WithFastSplitter, filters.FineWebQualityFilter):
-    pass
+class FineWebQualityFilter(_FastSplitterMixin, filters.FineWebQualityFilter):
+    """FineWeb's rules on lines."""
 
 
-class GopherRepetitionFilter(_WithFastSplitter, filters.GopherRepetitionFilter):
-    """Clears most n-gram rules by an upper bound, and leaves the others to the stock code."""
+class GopherRepetitionFilter(_FastSplitterMixin, filters.GopherRepetitionFilter):
+    """Gopher's repetition rules. An upper bound clears most n-gram rules, and the stock code tests the others."""
 
-    def filter(self, doc: Document) -> Verdict:
-        counts, size, rest = word_counts(doc.text, self.language), len(doc.text) or 1, copy(self)
-        rest.top_n_grams = [(n, most) for n, most in self.top_n_grams if counts.most_in_top_n_gram(n) / size > most]
-        rest.dup_n_grams = [
-            (n, most) for n, most in self.dup_n_grams if counts.most_in_repeated_n_grams(n) / size > most
-        ]
-        verdict: Verdict = filters.GopherRepetitionFilter.filter(rest, doc)
+    def filter(self, doc: Document) -> FilterResult:
+        counts, size, rest = count_words(doc.text, self.language), len(doc.text) or 1, copy(self)
+        rest.top_n_grams = [(n, most) for n, most in self.top_n_grams if counts.bound_top_n_gram(n) / size > most]
+        rest.dup_n_grams = [(n, most) for n, most in self.dup_n_grams if counts.bound_repeated_n_grams(n) / size > most]
+        verdict: FilterResult = filters.GopherRepetitionFilter.filter(rest, doc)
         return verdict
 
 
-class GopherQualityFilter(_WithFastSplitter, filters.GopherQualityFilter):
-    def filter(self, doc: Document) -> Verdict:
-        text, counts = doc.text, word_counts(doc.text, self.language)
-        lengths, words, lines = counts.lengths_without_punctuation(), len(counts.words), text.splitlines()
+class GopherQualityFilter(_FastSplitterMixin, filters.GopherQualityFilter):
+    """Gopher's rules on length, symbols and stop words, computed with arrays."""
+
+    def filter(self, doc: Document) -> FilterResult:
+        text, counts = doc.text, count_words(doc.text, self.language)
+        lengths, words, lines = counts.get_word_lengths(), len(counts.words), text.splitlines()
 
         def mean_length() -> float:
             return int(lengths.sum()) / len(lengths) if len(lengths) else float("nan")
@@ -58,13 +58,17 @@ class GopherQualityFilter(_WithFastSplitter, filters.GopherQualityFilter):
             ("below_avg_threshold", self.min_avg_word_length, lambda least: mean_length() < least),
             ("above_avg_threshold", self.max_avg_word_length, lambda most: mean_length() > most),
             ("too_many_hashes", self.max_symbol_word_ratio, lambda most: text.count("#") / words > most),
-            ("too_many_ellipsis", self.max_symbol_word_ratio, lambda most: _ellipses(text) / words > most),
+            ("too_many_ellipsis", self.max_symbol_word_ratio, lambda most: _count_ellipses(text) / words > most),
             ("too_many_bullets", self.max_bullet_lines_ratio, lambda most: share_of_lines(_is_bullet) > most),
-            ("too_many_end_ellipsis", self.max_ellipsis_lines_ratio, lambda most: share_of_lines(_trails_off) > most),
+            (
+                "too_many_end_ellipsis",
+                self.max_ellipsis_lines_ratio,
+                lambda most: share_of_lines(_ends_in_ellipsis) > most,
+            ),
             (
                 "below_alpha_threshold",
                 self.max_non_alpha_words_ratio,
-                lambda least: counts.with_a_letter() / words < least,
+                lambda least: counts.count_alphabetic() / words < least,
             ),
             (
                 "enough_stop_words",
@@ -78,7 +82,7 @@ class GopherQualityFilter(_WithFastSplitter, filters.GopherQualityFilter):
         return True
 
 
-def _ellipses(text: str) -> int:
+def _count_ellipses(text: str) -> int:
     return text.count("...") + text.count("…")
 
 
@@ -86,18 +90,20 @@ def _is_bullet(line: str) -> bool:
     return line.lstrip().startswith(("•", "-"))
 
 
-def _trails_off(line: str) -> bool:
+def _ends_in_ellipsis(line: str) -> bool:
     return line.rstrip().endswith(("...", "…"))
 
 
 class FTFYFormatter(formatters.FTFYFormatter):
+    """Repairs broken Unicode, without recording how."""
+
     def __init__(self, *arguments: Any, **settings: Any) -> None:
         super().__init__(*arguments, **settings)
         self.config: Any = self.config._replace(explain=False)
 
 
 class PIIFormatter(formatters.PIIFormatter):
-    """Unlike the stock block, it starts its placeholders anew in each text, which so depends on no earlier one."""
+    """Replaces e-mail and IP addresses. Unlike the stock block, it starts its placeholders anew in each text."""
 
     def format(self, text: str) -> str:
         if self.remove_emails and "@" in text:

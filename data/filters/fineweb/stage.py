@@ -1,4 +1,8 @@
-"""The quality stage: FineWeb-2's three filters and then its three formatters."""
+"""The stage behind quality.py: FineWeb-2's three filters and then its three formatters.
+
+A new filter goes into `build_quality_filters`, which fineweb2.py and calibrate.py use too. Turn it on by a setting that
+enters the fingerprint, or outputs made without it would pass for finished.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -37,10 +41,10 @@ def filter_quality(
     counter = TokenCounter.of(tokenizer, reading.download_only)
     settings = {"language": language, "thresholds": settings_of(thresholds)} | counter.settings()
     plan = plan_records("data/filters/quality.py", settings, reading, out)
-    map_records(plan, Cleaner(language, thresholds, counter), out, tasks, kind="records")
+    map_records(plan, QualityPipeline(language, thresholds, counter), out, tasks, kind="records")
 
 
-def quality_filters(language: str, limits: Thresholds, kinds: Any = blocks) -> list[BaseFilter]:
+def build_quality_filters(language: str, limits: Thresholds, kinds: Any = blocks) -> list[BaseFilter]:
     """Return the filters in FineWeb-2's order, with the checks off that it has off. `kinds` has their classes."""
     repetition = kinds.GopherRepetitionFilter(
         dup_line_frac=limits.dup_line_frac,
@@ -69,7 +73,7 @@ def quality_filters(language: str, limits: Thresholds, kinds: Any = blocks) -> l
     return [repetition, lines, words]
 
 
-def rejection(text: str, filters: list[BaseFilter]) -> str | None:
+def find_reject_reason(text: str, filters: list[BaseFilter]) -> str | None:
     """Return the reason of the first filter that rejects a text."""
     document = Document(text, id="")
     for block in filters:
@@ -83,7 +87,9 @@ def rejection(text: str, filters: list[BaseFilter]) -> str | None:
 
 
 @dataclass(frozen=True)
-class Cleaner:
+class QualityPipeline:
+    """One language's quality filters and formatters, applied to records."""
+
     language: str
     thresholds: Thresholds
     counter: TokenCounter = field(default_factory=TokenCounter)
@@ -94,7 +100,7 @@ class Cleaner:
 
     def clean(self, record: Record, output: UnitOutput, subset: str | None = None) -> None:
         """Reject a record, or repair and write it."""
-        if reason := rejection(record.text, self._filters):
+        if reason := find_reject_reason(record.text, self._filters):
             output.reject(record, reason)
             return
         for formatter in self._formatters:
@@ -104,7 +110,7 @@ class Cleaner:
 
     @cached_property
     def _filters(self) -> list[BaseFilter]:
-        return quality_filters(self.language, self.thresholds)
+        return build_quality_filters(self.language, self.thresholds)
 
     @cached_property
     def _formatters(self) -> list[Any]:

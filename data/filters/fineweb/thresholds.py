@@ -16,12 +16,14 @@ from llm_foundry.shared.utils.logs import log
 
 # One commit, because FineWeb-2 has revised its thresholds and a corpus must not depend on the day.
 REVISION = "d0defb2"
-PUBLISHED = f"https://raw.githubusercontent.com/huggingface/fineweb-2/{REVISION}/configs"
+CONFIGS_URL = f"https://raw.githubusercontent.com/huggingface/fineweb-2/{REVISION}/configs"
 _LANGUAGE = re.compile(r"[a-z]{3}_[A-Z][a-z]{3}")
 
 
 @dataclass(frozen=True)
 class Thresholds:
+    """The limits of the quality filters for one language."""
+
     ALWAYS_RECORDED: ClassVar = ("language_score",)
 
     dup_line_frac: float
@@ -80,15 +82,15 @@ def load_thresholds(language: str, path: Path | None, download_only: bool = Fals
         known = {named if _LANGUAGE.fullmatch(named) else language: path}
     if language in known:
         if isinstance(found := known[language], Path):
-            return _checked(read_config(found), str(found))
-        return _checked(found, f"{path}: {language}")
+            return _parse_thresholds(read_config(found), str(found))
+        return _parse_thresholds(found, f"{path}: {language}")
     if language == "eng_Latn" and len(known) > 1:
         log.info(f"{path} has no English, so FineWeb's values are used.")
         return ENGLISH
     raise UserError(f"{path} has no thresholds for {language}. {suggest(language, known)}".strip())
 
 
-def _checked(values: Any, where: str) -> Thresholds:
+def _parse_thresholds(values: Any, where: str) -> Thresholds:
     if isinstance(values, dict) and isinstance(values.get("stopwords"), list):
         values = values | {"stopwords": [str(word) if type(word) is int else word for word in values["stopwords"]]}
     thresholds = build(Thresholds, values, where)
@@ -101,7 +103,7 @@ def _download(language: str) -> Path:
     path = get_cache_dir() / f"fineweb-2-{REVISION}" / f"{language}.yml"
     if path.exists():
         return path
-    url = f"{PUBLISHED}/{language}.yml"
+    url = f"{CONFIGS_URL}/{language}.yml"
     advice = "Give --thresholds, or run the same command with --download-only where there is a network."
     if is_offline():
         raise UserError(f"The thresholds for {language} are not in {path.parent}, and HF_HUB_OFFLINE is set. {advice}")
@@ -115,7 +117,7 @@ def _download(language: str) -> Path:
         if isinstance(error, urllib.error.HTTPError) and error.code == 404:
             raise UserError(f"FineWeb-2 has no thresholds for {language}. Give --thresholds.") from None
         raise UserError(f"The thresholds for {language} could not be downloaded ({error}). {advice}") from None
-    _checked(parse_config(content, ".yml", url), url)  # a proxy's error page must not stay in the cache
+    _parse_thresholds(parse_config(content, ".yml", url), url)  # a proxy's error page must not stay in the cache
     with atomic_write(path) as file:
         file.write(content)
     return path

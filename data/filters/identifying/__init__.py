@@ -1,1 +1,1 @@
-"""Which language a text is in."""
+"""Language identification, and the filter on it."""

@@ -12,11 +12,13 @@ from datatrove.pipeline.filters.base_filter import BaseFilter
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.languages import find_language, script_share
 
-USUAL_SCORE = 0.65
+DEFAULT_LANGUAGE_SCORE = 0.65
 ENGLISH = "eng_Latn"
 
 
-class Scorer(Protocol):
+class LanguageIdentifier(Protocol):
+    """What `LanguageFilter` needs of a model."""
+
     def scores(self, text: str) -> dict[str, float]:
         """Return languages with their scores, the likeliest first."""
 
@@ -31,14 +33,18 @@ class LanguageFilter(BaseFilter):
     name = "Language"
 
     def __init__(
-        self, scorer: Scorer, least_scores: Mapping[str, float] | float, first: Scorer | None = None, **settings: Any
+        self,
+        scorer: LanguageIdentifier,
+        least_scores: Mapping[str, float] | float,
+        first: LanguageIdentifier | None = None,
+        **settings: Any,
     ) -> None:
         super().__init__(**settings)
         self.scorer, self.least_scores, self.first = scorer, least_scores, first
 
     def filter(self, doc: Document) -> bool | tuple[bool, str]:
         scores = self.first.scores(doc.text) if self.first else {}
-        if not (is_english := scores.get(ENGLISH, 0) > USUAL_SCORE):
+        if not (is_english := scores.get(ENGLISH, 0) > DEFAULT_LANGUAGE_SCORE):
             scores = self.scorer.scores(doc.text)
         (language, score), *others = scores.items()
         doc.metadata |= {"language": language, "language_score": score}
@@ -53,7 +59,7 @@ class LanguageFilter(BaseFilter):
 
 
 @dataclass(frozen=True)
-class ScriptShare:
+class ScriptIdentifier:
     """Scores each language by the share of a text's letters that are of its script."""
 
     languages: tuple[str, ...]
@@ -68,29 +74,31 @@ class ScriptShare:
         return {best: shares[best]}
 
 
-class Langdetect:
-    def check_knows(self, languages: list[str]) -> None:
-        if unknown := set(languages) - set(map(_langdetect_code, _detectors().get_lang_list())):
+class LangdetectIdentifier:
+    """Language identification by langdetect."""
+
+    def check_languages(self, languages: list[str]) -> None:
+        if unknown := set(languages) - set(map(_to_language_code, _load_detectors().get_lang_list())):
             raise UserError(f"langdetect does not know {unknown.pop()}. Use --method fasttext.")
 
     def scores(self, text: str) -> dict[str, float]:
         from langdetect import LangDetectException
 
-        detector = _detectors().create()
+        detector = _load_detectors().create()
         detector.append(text)
         try:
-            scores = {_langdetect_code(guess.lang): guess.prob for guess in reversed(detector.get_probabilities())}
+            scores = {_to_language_code(guess.lang): guess.prob for guess in reversed(detector.get_probabilities())}
         except LangDetectException:  # the text has no letters
             scores = {}
         return dict(sorted(scores.items(), key=lambda pair: -pair[1])) or {"und_Zyyy": 0.0}
 
 
-def _langdetect_code(name: str) -> str:
+def _to_language_code(name: str) -> str:
     return find_language(name) or name
 
 
 @functools.cache
-def _detectors() -> Any:
+def _load_detectors() -> Any:
     """Return a repeatable factory. langdetect samples at random, and loads its profiles in the disk's order."""
     from langdetect.detector_factory import PROFILES_DIRECTORY, DetectorFactory
 

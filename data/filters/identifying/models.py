@@ -13,18 +13,20 @@ from llm_foundry.shared.utils.languages import find_language, get_script_variant
 
 FASTTEXT_176, GLOTLID = "fasttext-176", "glotlid"
 FASTTEXT_176_URL = "https://dl.fbaipublicfiles.com/fasttext/supervised-models/lid.176.bin"
-LEAST_ALTERNATIVE = 0.01
+MIN_ALTERNATIVE_SCORE = 0.01
 _MAGIC = struct.pack("<i", 793712314)
 # fastText-176 has Wikipedia's codes, some of which mean another language in ISO 639 or several.
 _WIKIPEDIA = {"als": "gsw", "bh": "bho", "ku": "kmr", "sh": "hbs"}
 
 
 @dataclass(frozen=True)
-class Identifier:
+class FastTextIdentifier:
+    """Language identification by a fastText model, which each process loads once."""
+
     path: Path
 
     @classmethod
-    def of(cls, name: str) -> "Identifier":
+    def from_name(cls, name: str) -> "FastTextIdentifier":
         """Take a file, or the name of a published model, which is downloaded once."""
         if name.lower() == FASTTEXT_176:
             from llm_foundry.shared.utils.download import download_once
@@ -50,10 +52,10 @@ class Identifier:
         """Return its entry of `StageJob.contents`. `identity` only samples a large file."""
         return hash_by_identity(self.path)
 
-    def check_knows(self, languages: list[str]) -> None:
+    def check_languages(self, languages: list[str]) -> None:
         """Refuse a language that the model could never answer with, since nothing would be kept."""
         labels = [label for _, label in _load(self.path).predict("a\n", -1, -1.0, "strict")]
-        known = {code for label in labels for code in _candidates(label)}
+        known = {code for label in labels for code in _list_codes(label)}
         if unknown := [language for language in languages if language not in known]:
             hint = suggest(unknown[0], known) if len(known) > 30 else ""
             raise UserError(f"The model {self.path.name} does not know {unknown[0]}. {hint}".strip())
@@ -61,15 +63,15 @@ class Identifier:
     def scores(self, text: str) -> dict[str, float]:
         """Return the likeliest language first, then any others with a score of 0.01 or more."""
         model, line = _load(self.path), text.replace("\n", " ") + "\n"
-        found = model.predict(line, -1, LEAST_ALTERNATIVE, "strict") or model.predict(line, 1, 0.0, "strict")
+        found = model.predict(line, -1, MIN_ALTERNATIVE_SCORE, "strict") or model.predict(line, 1, 0.0, "strict")
         scores: dict[str, float] = {}
         for score, label in found:
-            scores.setdefault(pick_by_script(_candidates(label), text), score)
+            scores.setdefault(pick_by_script(_list_codes(label), text), score)
         return scores or {"und_Zyyy": 0.0}
 
 
 @functools.cache
-def _candidates(label: str) -> tuple[str, ...]:
+def _list_codes(label: str) -> tuple[str, ...]:
     """Return the codes that a label may stand for, the usual one first."""
     if "_" in (name := label.removeprefix("__label__")):  # GlotLID's are FineWeb-2's
         return (name,)
@@ -83,11 +85,11 @@ def _check_file(path: Path) -> None:
     with path.open("rb") as file:
         if file.read(4) != _MAGIC:
             raise UserError(f"--lid-model {path} is not a fastText model.")
-    _check_whole(path)
+    _check_not_truncated(path)
 
 
-def _check_whole(path: Path) -> None:
-    """fastText reads a cut file for ever, or takes it for whole. The last thing in a whole one is a matrix."""
+def _check_not_truncated(path: Path) -> None:
+    """Check that the file ends in its output matrix. fastText reads a cut file for ever, or takes it for whole."""
     with path.open("rb") as file:
         header = file.read(76)
         if len(header) == 76:

@@ -1,4 +1,4 @@
-"""The language stage."""
+"""The stage behind language.py."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -9,8 +9,13 @@ from datatrove.data import Document
 from datatrove.pipeline.filters.base_filter import BaseFilter, get_filter_result
 
 from llm_foundry.data.filters.fineweb.thresholds import load_thresholds
-from llm_foundry.data.filters.identifying.blocks import USUAL_SCORE, Langdetect, LanguageFilter, ScriptShare
-from llm_foundry.data.filters.identifying.models import GLOTLID, Identifier
+from llm_foundry.data.filters.identifying.blocks import (
+    DEFAULT_LANGUAGE_SCORE,
+    LangdetectIdentifier,
+    LanguageFilter,
+    ScriptIdentifier,
+)
+from llm_foundry.data.filters.identifying.models import GLOTLID, FastTextIdentifier
 from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import Record
@@ -19,11 +24,13 @@ from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.languages import parse_languages
 
-USUAL_SCRIPT_SHARE = 0.85
+DEFAULT_SCRIPT_SHARE = 0.85
 
 
 @dataclass(frozen=True)
-class LanguageOptions:
+class LanguageFilterOptions:
+    """Settings of language.py."""
+
     language: list[str]
     method: str = "fasttext"
     lid_model: str | None = None
@@ -32,42 +39,52 @@ class LanguageOptions:
     invert: bool = False
 
 
-def refusal(block: BaseFilter, record: Record) -> str | None:
+def apply_filter(block: BaseFilter, record: Record) -> str | None:
     """Return why a block rejects a record. What it notes goes into the record's metadata."""
     keep, reason = get_filter_result(block.filter(Document(record.plain_text(), record.id, metadata=record.metadata)))
     return None if keep else str(reason)
 
 
-def filter_language(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, options: LanguageOptions) -> None:
+def filter_language(
+    reading: InputOptions, out: OutputOptions, tasks: TaskOptions, options: LanguageFilterOptions
+) -> None:
     languages = parse_languages(options.language)
     if options.method != "fasttext" and (options.lid_model or options.thresholds):
         raise UserError("--lid-model and --thresholds are for --method fasttext.")
     settings: dict[str, Any] = {"method": options.method, "invert": options.invert}
     scorer: Any
     if options.method == "script":
-        scorer = ScriptShare(tuple(languages))
+        scorer = ScriptIdentifier(tuple(languages))
     else:
-        scorer = Langdetect() if options.method == "langdetect" else Identifier.of(options.lid_model or GLOTLID)
-        scorer.check_knows(languages)
+        scorer = (
+            LangdetectIdentifier()
+            if options.method == "langdetect"
+            else FastTextIdentifier.from_name(options.lid_model or GLOTLID)
+        )
+        scorer.check_languages(languages)
         settings |= {"lid_model": scorer.identity()} if options.method == "fasttext" else {}
 
     def least(language: str) -> float:
         if options.language_score is not None:
             return options.language_score
         published = options.thresholds and load_thresholds(language, options.thresholds, reading.download_only)
-        usual = USUAL_SCRIPT_SHARE if options.method == "script" else USUAL_SCORE
+        usual = DEFAULT_SCRIPT_SHARE if options.method == "script" else DEFAULT_LANGUAGE_SCORE
         return published.language_score if published and published.language_score is not None else usual
 
     settings["least_scores"] = scores = {language: least(language) for language in languages}
     contents = scorer.content() if options.method == "fasttext" else {}
     plan = plan_records("data/filters/language.py", settings, reading, out, contents=contents)
     map_records(
-        plan, _Sorter(LanguageFilter(scorer, scores), options.invert, len(scores) > 1), out, tasks, kind="records"
+        plan,
+        _LanguageRouter(LanguageFilter(scorer, scores), options.invert, len(scores) > 1),
+        out,
+        tasks,
+        kind="records",
     )
 
 
 @dataclass(frozen=True)
-class _Sorter:
+class _LanguageRouter:
     block: LanguageFilter
     invert: bool
     routes: bool
@@ -75,7 +92,7 @@ class _Sorter:
     def __call__(self, records: Iterator[Record], output: UnitOutput) -> None:
         for record in records:
             labelled = replace(record, metadata={})
-            reason = refusal(self.block, labelled)
+            reason = apply_filter(self.block, labelled)
             # Alternatives that were there step aside with their label, even if there are no new ones.
             alternatives = labelled.metadata.get("language_alternatives")
             record.annotate(labelled.metadata | {"language_alternatives": alternatives})

@@ -7,51 +7,40 @@ the whole text goes to the stock splitter.
 """
 
 import functools
-import sys
 from collections.abc import Callable, Iterator
 from itertools import chain
 from typing import Any
 
-from llm_foundry.data.filters.words.simplified import simplify
-from llm_foundry.data.filters.words.splitters import Splitter
+from llm_foundry.data.filters.words.base import WordSplitter
+from llm_foundry.data.filters.words.normalization import simplify
+from llm_foundry.shared.utils.word_tokenizers import import_spacy
 
 CACHED_CHUNKS = 500_000  # about 100 MB in each of the two caches
 _LONGEST_CACHED = 60
 
 
-class _Cache(dict[str, tuple[str, ...]]):
+class _ChunkCache(dict[str, tuple[str, ...]]):
     """The words of each chunk, and the chunks whose words may depend on their neighbours."""
 
     def __init__(self, split: Callable[[str], tuple[tuple[str, ...], bool]]) -> None:
         self._split = split
-        self.doubtful: set[str] = set()
+        self.context_dependent: set[str] = set()
 
     def __missing__(self, chunk: str) -> tuple[str, ...]:
-        words, in_doubt = self._split(chunk)
-        if in_doubt:
-            self.doubtful.add(chunk)
+        words, needs_context = self._split(chunk)
+        if needs_context:
+            self.context_dependent.add(chunk)
         if len(chunk) <= _LONGEST_CACHED:
             self[chunk] = words
         return words
 
-    def words(self, chunks: list[str]) -> list[str]:
+    def get_words(self, chunks: list[str]) -> list[str]:
         return list(chain.from_iterable(map(self.__getitem__, chunks)))
 
 
-def _import_spacy() -> Any:
-    """Import spaCy without torch, which it would load if installed: that doubles the start-up of every task."""
-    is_hidden = sys.modules.setdefault("torch", None) is None  # type: ignore[arg-type]
-    try:
-        import spacy
-    finally:
-        if is_hidden:
-            del sys.modules["torch"]
-    return spacy
-
-
-class _Rules:
+class _SpacyRules:
     def __init__(self, spacy_language: str) -> None:
-        spacy = _import_spacy()
+        spacy = import_spacy()
         from spacy.tokenizer import Tokenizer
 
         defaults = spacy.util.get_lang_class(spacy_language).Defaults
@@ -87,15 +76,15 @@ class _Rules:
     def words_held(self) -> int:
         return len(self._vocabulary)
 
-    def split_chunk(self, chunk: str, known: _Cache) -> tuple[tuple[str, ...], bool]:
+    def split_chunk(self, chunk: str, known: _ChunkCache) -> tuple[tuple[str, ...], bool]:
         """Return a chunk's words, and whether its neighbours could change them."""
         begins_special = chunk.endswith(self._before_a_space)
-        if words := self._plainly(chunk, known):
+        if words := self._split_without_spacy(chunk, known):
             return words, begins_special
         words = tuple(self.split(chunk))
         return words, begins_special or (chunk not in self.specials and not self._traces.isdisjoint(words))
 
-    def _plainly(self, chunk: str, known: _Cache) -> tuple[str, ...] | None:
+    def _split_without_spacy(self, chunk: str, known: _ChunkCache) -> tuple[str, ...] | None:
         """Split a bare word, or one with a single mark after it, as most new chunks are, without calling spaCy."""
         prefix, suffix, infixes, whole, _ = self._patterns
         if chunk in self.specials or (prefix and prefix(chunk)) or (whole and whole(chunk)):
@@ -104,10 +93,10 @@ class _Rules:
             return None if infixes and any(infixes(chunk)) else (chunk,)
         word, mark = chunk[: end.start()], end[0]
         if word[-1:].isalpha() and len(mark) == 1 and word + mark == chunk and len(word) <= _LONGEST_CACHED:
-            return (*known[word], mark) if known[word] == (word,) and word not in known.doubtful else None
+            return (*known[word], mark) if known[word] == (word,) and word not in known.context_dependent else None
         return None
 
-    def surroundings(self, chunks: list[str], place: int) -> list[str]:
+    def get_context(self, chunks: list[str], place: int) -> list[str]:
         """Return the chunks that a special case which touches this one could reach."""
         start, stop = place - 1, place + 1
         while start > 0 and place - start < 20 and chunks[start] in self._inner:
@@ -117,49 +106,52 @@ class _Rules:
         return chunks[max(start, 0) : stop + 1]
 
 
-class ChunkSplitter(Splitter):
-    def __init__(self, language: str, spacy_language: str) -> None:
+class ChunkSplitter(WordSplitter):
+    """A word splitter for spaCy's rule-based languages, which caches the words of each chunk."""
+
+    def __init__(self, language: str) -> None:
         super().__init__(language)
-        self._spacy_language = spacy_language
-        self._plain: _Cache = _Cache(lambda chunk: self._rules.split_chunk(chunk, self._plain))
-        self._simplified = _Cache(self._simplify_chunk)
+        self._plain: _ChunkCache = _ChunkCache(lambda chunk: self._rules.split_chunk(chunk, self._plain))
+        self._simplified = _ChunkCache(self._simplify_chunk)
 
     @functools.cached_property
-    def _rules(self) -> _Rules:
-        return _Rules(self._spacy_language)
+    def _rules(self) -> _SpacyRules:
+        return _SpacyRules(self.stock.language or "xx")  # the whitespace tokenizer has spaCy's neutral rules
 
-    def forget(self) -> None:
+    def clear_caches(self) -> None:
         """Empty the caches."""
         for cache in (self._plain, self._simplified):
             cache.clear()
-            cache.doubtful.clear()
+            cache.context_dependent.clear()
 
     def _make_room(self) -> None:
         if max(len(self._plain), len(self._simplified), self._rules.words_held) > CACHED_CHUNKS:
-            self.forget()
+            self.clear_caches()
             del self._rules  # spaCy keeps every word that it has seen
 
     def word_tokenize(self, text: str) -> list[str]:
         if "IS_ALPHA" in text:  # datatrove has a special case for it
             return super().word_tokenize(text)
         self._make_room()
-        words = self._plain.words(chunks := text.split())
-        if not self._plain.doubtful.isdisjoint(chunks) and any(self._differences(text, chunks)):
+        words = self._plain.get_words(chunks := text.split())
+        if not self._plain.context_dependent.isdisjoint(chunks) and any(self._iter_mismatches(text, chunks)):
             return super().word_tokenize(text)
         return words
 
-    def _differences(self, text: str, chunks: list[str]) -> Iterator[bool]:
+    def _iter_mismatches(self, text: str, chunks: list[str]) -> Iterator[bool]:
         yield any(special in text for special in self._rules.spaced)
-        doubtful = self._plain.doubtful
-        for near in {tuple(self._rules.surroundings(chunks, n)) for n, chunk in enumerate(chunks) if chunk in doubtful}:
-            yield self._rules.split(" ".join(near)) != self._plain.words(list(near))
+        context_dependent = self._plain.context_dependent
+        for near in {
+            tuple(self._rules.get_context(chunks, n)) for n, chunk in enumerate(chunks) if chunk in context_dependent
+        }:
+            yield self._rules.split(" ".join(near)) != self._plain.get_words(list(near))
 
-    def simplified_words(self, text: str) -> list[str]:
+    def tokenize_simplified(self, text: str) -> list[str]:
         self._make_room()
-        words = self._simplified.words(chunks := text.split())
-        return words if self._simplified.doubtful.isdisjoint(chunks) else super().simplified_words(text)
+        words = self._simplified.get_words(chunks := text.split())
+        return words if self._simplified.context_dependent.isdisjoint(chunks) else super().tokenize_simplified(text)
 
     def _simplify_chunk(self, chunk: str) -> tuple[tuple[str, ...], bool]:
         pieces = simplify(chunk).split()
-        words = self._plain[pieces[0]] if len(pieces) == 1 else tuple(self._plain.words(pieces))
-        return words, not self._plain.doubtful.isdisjoint(pieces)
+        words = self._plain[pieces[0]] if len(pieces) == 1 else tuple(self._plain.get_words(pieces))
+        return words, not self._plain.context_dependent.isdisjoint(pieces)

@@ -1,4 +1,4 @@
-"""What the quality filters ask about a text's words, computed with arrays."""
+"""Word statistics for the quality filters, computed with arrays."""
 
 import functools
 
@@ -6,7 +6,7 @@ import numpy as np
 from datatrove.utils.text import PUNCTUATION_SET, split_into_words
 from numpy.typing import NDArray
 
-from llm_foundry.data.filters.words.splitters import Splitter
+from llm_foundry.data.filters.words.base import WordSplitter
 
 _BASE = 0x9E3779B97F4A7C15  # odd, so that it has an inverse modulo 2**64
 _LOW_HALF = np.uint64(0xFFFFFFFF)
@@ -14,7 +14,7 @@ _IS_LETTER, _IS_NO_PUNCTUATION, _IS_KNOWN = 1, 2, 4
 _KINDS = np.zeros(0x110000, np.uint8)  # of each character, filled in as they are met
 
 
-def _kinds(codes: NDArray[np.uint32]) -> NDArray[np.uint8]:
+def _classify_chars(codes: NDArray[np.uint32]) -> NDArray[np.uint8]:
     if not (kinds := _KINDS.take(codes)).all():
         for code in np.unique(codes[kinds == 0]).tolist():
             char = chr(code)
@@ -24,7 +24,7 @@ def _kinds(codes: NDArray[np.uint32]) -> NDArray[np.uint8]:
 
 
 @functools.lru_cache(maxsize=1)
-def _powers(bits: int) -> tuple[NDArray[np.uint64], NDArray[np.uint64]]:
+def _compute_powers(bits: int) -> tuple[NDArray[np.uint64], NDArray[np.uint64]]:
     """Return the powers of the base and of its inverse, from the first to number 2**bits."""
     forth, back = (
         np.cumprod(np.full(1 << bits, base, np.uint64), dtype=np.uint64) for base in (_BASE, pow(_BASE, -1, 1 << 64))
@@ -33,6 +33,8 @@ def _powers(bits: int) -> tuple[NDArray[np.uint64], NDArray[np.uint64]]:
 
 
 class WordCounts:
+    """The lengths, kinds and n-gram repetitions of one text's words."""
+
     def __init__(self, words: list[str]) -> None:
         self.words = words
         joined = "".join(words)
@@ -43,25 +45,25 @@ class WordCounts:
 
     @functools.cached_property
     def _word_kinds(self) -> NDArray[np.uint8]:
-        kinds = _kinds(self._codes)
+        kinds = _classify_chars(self._codes)
         return np.bitwise_or.reduceat(kinds, self._starts[:-1]) if self.words else kinds
 
-    def with_a_letter(self) -> int:
+    def count_alphabetic(self) -> int:
         return int(np.count_nonzero(self._word_kinds & _IS_LETTER))
 
-    def lengths_without_punctuation(self) -> NDArray[np.int64]:
+    def get_word_lengths(self) -> NDArray[np.int64]:
         """Return the lengths of the words that are more than punctuation."""
         return self.lengths[(self._word_kinds & _IS_NO_PUNCTUATION) > 0]
 
     @functools.cached_property
     def _rolling(self) -> tuple[NDArray[np.uint64], NDArray[np.uint64]]:
         """At each word's start: the polynomial hash of all before it, and what shifts a hash back from there."""
-        forth, back = _powers(max(20, len(self._codes).bit_length()))
+        forth, back = _compute_powers(max(20, len(self._codes).bit_length()))
         sums = np.zeros(len(self._codes) + 1, np.uint64)
         np.cumsum(self._codes * forth[1 : len(sums)], out=sums[1:])
         return sums[self._starts], back[self._starts]
 
-    def _sorted_n_grams(self, n: int) -> NDArray[np.uint64]:
+    def _sort_n_grams(self, n: int) -> NDArray[np.uint64]:
         """Return, for each n-gram, a hash of its characters in the high half and their number in the low half."""
         sums, shifts = self._rolling
         keys = (sums[n:] - sums[:-n]) * shifts[:-n] & ~_LOW_HALF
@@ -71,21 +73,21 @@ class WordCounts:
 
     # Equal n-grams have equal keys, so a collision can only raise these bounds.
 
-    def most_in_top_n_gram(self, n: int) -> float:
+    def bound_top_n_gram(self, n: int) -> float:
         """Bound the characters in all occurrences of the commonest n-gram."""
         if self._has_spaces:  # other words could then be joined to the same n-gram
             return float("inf")
-        if not len(keys := self._sorted_n_grams(n)):
+        if not len(keys := self._sort_n_grams(n)):
             return 0
         edges = np.flatnonzero(np.concatenate([[True], keys[1:] != keys[:-1], [True]]))
         return int((np.diff(edges) * ((keys[edges[:-1]] & _LOW_HALF).view(np.int64) + n - 1)).max())
 
-    def most_in_repeated_n_grams(self, n: int) -> int:
+    def bound_repeated_n_grams(self, n: int) -> int:
         """Bound the characters in n-grams that repeat an earlier one."""
-        keys = self._sorted_n_grams(n)
+        keys = self._sort_n_grams(n)
         return int((keys[1:][keys[1:] == keys[:-1]] & _LOW_HALF).sum())
 
 
 @functools.lru_cache(maxsize=1)  # the filters ask about one text in turn
-def word_counts(text: str, splitter: Splitter) -> WordCounts:
+def count_words(text: str, splitter: WordSplitter) -> WordCounts:
     return WordCounts(split_into_words(text, splitter))

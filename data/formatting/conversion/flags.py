@@ -12,7 +12,7 @@ def proper_share(text: str) -> float:
     return share
 
 
-def add_reshaping_flags(parser: argparse.ArgumentParser) -> None:
+def add_conversion_flags(parser: argparse.ArgumentParser) -> None:
     flags.add_input_flags(parser, expects="any")
     flags.add_output_flags(parser, "folder for the records", rejects=True, appends=True, urls=True)
     add = parser.add_argument

@@ -20,10 +20,21 @@ from llm_foundry.shared.utils.files import identify_file
 from llm_foundry.shared.utils.hashes import hash_by_identity, hash_file
 
 _SHIPPED = Path(__file__).resolve().parents[1] / "parsers"
+# What stands for each in a fingerprint, as a hash does for a user's file. Change one only if its results change.
+_SHIPPED_IDENTITIES = {
+    "add_uuid": "559:9aaabbd94e873dd2dfb653bfff362b7f",
+    "min_score": "666:426eee9fa2876fc4cc13dca7a6e9bcf6",
+    "mistakes": "713:5bef7cd6b4dfdc60e8eb67017e26ac8e",
+    "reasoning": "1908:a29ae7b67afa34f7a0eace405b9e0e5c",
+    "solutions": "580:5b857e3aee99f23da08e340a729c971f",
+    "solved": "1075:4f9ef787e1500eeaa461109984dede9a",
+}
 
 
 @dataclass(frozen=True)
 class UserParser:
+    """A --parser file with its config."""
+
     path: Path
     identity: str
     config: dict[str, Any]
@@ -31,29 +42,32 @@ class UserParser:
     """The only ones that it may name, if it declares them."""
 
     @classmethod
-    def of(cls, name: str, config_text: str | None) -> "UserParser":
-        shipped = {path.stem: path for path in _SHIPPED.glob("[a-z]*.py")}
+    def load(cls, name: str, config_text: str | None) -> "UserParser":
+        shipped = {stem: _SHIPPED / f"{stem}.py" for stem in _SHIPPED_IDENTITIES}
         if not (path := shipped.get(name.replace("-", "_"), Path(name).absolute())).is_file():
             raise UserError(f"--parser {name} is no Python file, nor one that ships. {suggest(name, shipped)}".strip())
-        parser = cls(path, identify_file(path), _read_config(config_text))
-        with parser._explained("failed to load"):
-            module, _ = _module(path, parser.identity)
+        identity = _SHIPPED_IDENTITIES[path.stem] if path.resolve() in shipped.values() else identify_file(path)
+        parser = cls(path, identity, _read_config(config_text))
+        with parser._translate_errors("failed to load"):
+            module, _ = _load_module(path, parser.identity)
         if not callable(getattr(module, "parse", None)):
             raise UserError(f"{path} has no function parse(row, config).")
-        with parser._explained("refuses its --parser-config"):
+        with parser._translate_errors("refuses its --parser-config"):
             getattr(module, "validate", lambda config: None)(parser.config)
             declared = list(map(str, module.subsets(parser.config))) if hasattr(module, "subsets") else None
         return cls(path, parser.identity, parser.config, declared)
 
     def contents(self) -> dict[str, str]:
         """Return entries of `StageJob.contents`: the file, and the user's own modules that it imports as it loads."""
-        helpers = _module(self.path, self.identity)[1]
+        if self.identity in _SHIPPED_IDENTITIES.values():
+            return {}
+        helpers = _load_module(self.path, self.identity)[1]
         return hash_by_identity(self.path) | {f"the module {name}": hash_file(path) for name, path in helpers.items()}
 
     def __call__(self, row: dict[str, Any], record_id: str) -> tuple[Any, dict[str, Any] | None]:
         """Return the subset, or None, and the row, or None to drop it."""
-        with self._explained(f"failed on record {record_id}"):
-            answer = _module(self.path, self.identity)[0].parse(row, self.config)
+        with self._translate_errors(f"failed on record {record_id}"):
+            answer = _load_module(self.path, self.identity)[0].parse(row, self.config)
         subset, parsed = answer if isinstance(answer, tuple) and len(answer) == 2 else (None, answer)
         if not isinstance(parsed, dict | None):
             raise UserError(f"{self.path} returned {type(parsed).__name__}. Return a dict, (subset, dict) or None.")
@@ -62,7 +76,7 @@ class UserParser:
         return subset, parsed and {str(key): value for key, value in parsed.items()}
 
     @contextmanager
-    def _explained(self, what: str) -> Iterator[None]:
+    def _translate_errors(self, what: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -82,7 +96,7 @@ def _read_config(text: str | None) -> dict[str, Any]:
 
 
 @functools.cache
-def _module(path: Path, identity: str) -> tuple[Any, dict[str, Path]]:
+def _load_module(path: Path, identity: str) -> tuple[Any, dict[str, Path]]:
     loader = SourceFileLoader(f"foundry_parser_{identity.split(':')[1]}", str(path))
     spec: Any = importlib.util.spec_from_loader(loader.name, loader)
     module = sys.modules[loader.name] = importlib.util.module_from_spec(spec)

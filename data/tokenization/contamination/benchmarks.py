@@ -17,11 +17,13 @@ from llm_foundry.shared.utils.install import install_command
 from llm_foundry.shared.utils.lm_eval_compat import harness_reads_as_we_do
 from llm_foundry.shared.utils.logs import redact
 
-_ABOUT_THE_ITEM = re.compile(r"(.*_)?(ids?|idx|url|source|licen[cs]e|subject|category|title|role|metadata)")
+_METADATA_KEY = re.compile(r"(.*_)?(ids?|idx|url|source|licen[cs]e|subject|category|title|role|metadata)")
 
 
 @dataclass(frozen=True)
-class BenchmarkOptions:
+class AgainstOptions:
+    """The benchmarks to look for, and which of their fields."""
+
     against: list[str]
     against_keys: list[str] | None = None
     against_subset: str | None = None
@@ -29,7 +31,7 @@ class BenchmarkOptions:
     include_path: Path | None = None
 
 
-def texts_of(value: Any, alone: bool = True, named: bool = False) -> Iterator[tuple[str, bool]]:
+def iter_texts(value: Any, alone: bool = True, named: bool = False) -> Iterator[tuple[str, bool]]:
     """Yield each text in a row, and whether it stands alone or is one of a list of options.
 
     With `named`, the user chose the row's fields, and none is skipped.
@@ -38,23 +40,23 @@ def texts_of(value: Any, alone: bool = True, named: bool = False) -> Iterator[tu
         yield value, alone
     elif isinstance(value, dict):
         for key, item in value.items():
-            if named or not _ABOUT_THE_ITEM.fullmatch(normalize_key(str(key))):
+            if named or not _METADATA_KEY.fullmatch(normalize_key(str(key))):
                 is_option = re.fullmatch(r"(option|choice|ending|sol|mc_answer)_?\w|[a-e]", normalize_key(str(key)))
-                yield from texts_of(item, key == "content" or (alone and not is_option))
+                yield from iter_texts(item, key == "content" or (alone and not is_option))
     elif isinstance(value, list):
         for item in value:
-            yield from texts_of(item, alone=False)
+            yield from iter_texts(item, alone=False)
 
 
-def items_of(spec: str, options: BenchmarkOptions, download_only: bool) -> Iterator[tuple[str, str, dict[str, Any]]]:
+def read_items(spec: str, options: AgainstOptions, download_only: bool) -> Iterator[tuple[str, str, dict[str, Any]]]:
     """Yield each item's benchmark, id and fields."""
     keys = set(map(normalize_key, options.against_keys or ()))
     is_task = re.fullmatch(r"[\w-]+", spec) and not Path(spec).exists()
-    for name, item, row in _of_tasks(spec, options) if is_task else _of_files(spec, options, download_only):
+    for name, item, row in _read_tasks(spec, options) if is_task else _read_files(spec, options, download_only):
         yield name, item, {key: value for key, value in row.items() if not keys or normalize_key(key) in keys}
 
 
-def _of_files(spec: str, options: BenchmarkOptions, download_only: bool) -> Iterator[tuple[str, str, dict[str, Any]]]:
+def _read_files(spec: str, options: AgainstOptions, download_only: bool) -> Iterator[tuple[str, str, dict[str, Any]]]:
     reading = InputOptions([spec], split_text="line", max_malformed=0, expects="rows", download_only=download_only)
     if is_hub_dataset(spec):
         reading = replace(reading, subset=options.against_subset, split=options.against_split)
@@ -68,7 +70,7 @@ def _of_files(spec: str, options: BenchmarkOptions, download_only: bool) -> Iter
         raise UserError(message.replace("--text-key", "--against-keys")) from None
 
 
-def _of_tasks(name: str, options: BenchmarkOptions) -> Iterator[tuple[str, str, dict[str, Any]]]:
+def _read_tasks(name: str, options: AgainstOptions) -> Iterator[tuple[str, str, dict[str, Any]]]:
     try:
         from lm_eval.tasks import TaskManager
     except ModuleNotFoundError:

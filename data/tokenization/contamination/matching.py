@@ -28,7 +28,7 @@ _WORD = regex.compile(
 )
 
 
-class _Reduction(dict[int, str]):
+class _NormalizationTable(dict[int, str]):
     def __init__(self, separator: str) -> None:
         self._separator = separator
 
@@ -44,18 +44,18 @@ class _Reduction(dict[int, str]):
         return self[code]
 
 
-_JOINED, _SPACED = _Reduction(""), _Reduction(" ")
+_JOINED, _SPACED = _NormalizationTable(""), _NormalizationTable(" ")
 _ASCII_LOWER = bytes(range(256)).lower()
 _ASCII_OTHERS = bytes(code for code in range(128) if not chr(code).isalnum())
 
 
-def reduced(text: str) -> bytes:
+def normalize(text: str) -> bytes:
     if text.isascii():
         return text.encode().translate(_ASCII_LOWER, _ASCII_OTHERS)
     return unicodedata.normalize("NFKD", text).translate(_JOINED).encode()
 
 
-def _anchors(data: bytes) -> NDArray[np.uint64]:
+def _hash_anchors(data: bytes) -> NDArray[np.uint64]:
     """Return a hash of the 20 bytes at each place."""
     count = max(len(data) - ANCHOR_BYTES + 1, 0)
     first, second, third = (np.ndarray(count, "<u8", data, offset if count else 0, (1,)) for offset in (0, 8, 12))
@@ -66,7 +66,9 @@ def _anchors(data: bytes) -> NDArray[np.uint64]:
 
 
 @dataclass(frozen=True)
-class Passage:
+class BenchmarkPassage:
+    """One text of a benchmark's item."""
+
     benchmark: int
     item: int
     text: str
@@ -74,18 +76,18 @@ class Passage:
     """False for an answer option, which by itself says nothing of its question."""
 
 
-def _words(passage: Passage) -> list[str]:
+def _split_words(passage: BenchmarkPassage) -> list[str]:
     return list(_WORD.findall(unicodedata.normalize("NFKD", passage.text).translate(_SPACED)))
 
 
-def _stock_words(passages: Sequence[Passage]) -> set[tuple[int, str]]:
+def _find_stock_words(passages: Sequence[BenchmarkPassage]) -> set[tuple[int, str]]:
     """Return the frequent words of each benchmark. A short item of these alone is a stem: "Which of these is true?"."""
     sizes = Counter(passage.benchmark for passage in passages if passage.may_be_short)
-    counts = Counter((passage.benchmark, word) for passage in passages for word in set(_words(passage)))
+    counts = Counter((passage.benchmark, word) for passage in passages for word in set(_split_words(passage)))
     return {key for key, count in counts.items() if count >= max(COMMON_FROM, sizes[key[0]] * _STOCK_WORD_SHARE)}
 
 
-def _runs(words: list[str], may_be_short: bool, window: int, min_words: int) -> Iterator[tuple[int, int]]:
+def _iter_ngrams(words: list[str], may_be_short: bool, window: int, min_words: int) -> Iterator[tuple[int, int]]:
     size = min(window, len(words))
     if size == window or (may_be_short and size >= min_words):
         for first in range(len(words) - size + 1):
@@ -95,14 +97,16 @@ def _runs(words: list[str], may_be_short: bool, window: int, min_words: int) -> 
                 yield first, first + size
 
 
-class Index:
-    def __init__(self, passages: Sequence[Passage], window: int, min_words: int, substitution: bool) -> None:
+class NgramIndex:
+    """An index of the benchmarks' word n-grams, to search texts with."""
+
+    def __init__(self, passages: Sequence[BenchmarkPassage], window: int, min_words: int, substitution: bool) -> None:
         text, bounds, found = bytearray(), [0], []
-        stock, repeats = _stock_words(passages), []
+        stock, repeats = _find_stock_words(passages), []
         first_with: dict[tuple[int, str], int] = {}
         for passage in passages:
             # A reading passage that many questions repeat is one text, and no stock phrase.
-            if len(words := _words(passage)) >= 2 * window:
+            if len(words := _split_words(passage)) >= 2 * window:
                 owner = first_with.setdefault((passage.benchmark, passage.text), passage.item)
                 if owner != passage.item:
                     repeats.append((passage.item, owner))
@@ -112,7 +116,7 @@ class Index:
             for word in words:
                 text += word.encode()
                 bounds.append(len(text))
-            for first, stop in _runs(words, may_be_short, window, min_words):
+            for first, stop in _iter_ngrams(words, may_be_short, window, min_words):
                 if len(run := text[bounds[before + first] : bounds[before + stop]]) >= ANCHOR_BYTES:
                     key = xxhash.xxh3_64_intdigest(run, seed=passage.benchmark) >> 1
                     found.append((key, passage.item, before + first, before + stop))
@@ -130,7 +134,7 @@ class Index:
             self._bounds[self._runs[:, 1]],
             *([self._bounds[self._runs[:, 2]] - ANCHOR_BYTES] if substitution else []),
         ]
-        anchors = _anchors(self._text)[np.concatenate(places)]
+        anchors = _hash_anchors(self._text)[np.concatenate(places)]
         self._order = anchors.argsort(kind="stable")
         self._anchors = anchors[self._order]
         self._shift = np.uint64(64 - (bits := max(16, len(anchors).bit_length() + 5)))
@@ -139,9 +143,9 @@ class Index:
 
     def find(self, text: str) -> tuple[int, str] | None:
         """Return the first item that has a run in the text, and that run's words."""
-        data = reduced(text)
+        data = normalize(text)
         for start in range(0, len(data), _BLOCK_BYTES):
-            hashes = _anchors(data[start : start + _BLOCK_BYTES + ANCHOR_BYTES - 1])
+            hashes = _hash_anchors(data[start : start + _BLOCK_BYTES + ANCHOR_BYTES - 1])
             places = np.flatnonzero(self._maybe.take((hashes >> self._shift).view(np.int64)))
             firsts, stops = (self._anchors.searchsorted(hashes[places], side) for side in ("left", "right"))
             for hit in np.flatnonzero(stops > firsts):

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from llm_foundry.data.tokenization.contamination.benchmarks import BenchmarkOptions, items_of, texts_of
-from llm_foundry.data.tokenization.contamination.matching import Index, Passage
+from llm_foundry.data.tokenization.contamination.benchmarks import AgainstOptions, iter_texts, read_items
+from llm_foundry.data.tokenization.contamination.matching import BenchmarkPassage, NgramIndex
 from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import Record
@@ -21,6 +21,8 @@ from llm_foundry.shared.utils.logs import log
 
 @dataclass(frozen=True)
 class MatchOptions:
+    """How much of an item a record must hold to count as contaminated."""
+
     ALWAYS_RECORDED = ("window", "min_words", "allow_substitution")
 
     window: int = 13
@@ -30,30 +32,30 @@ class MatchOptions:
 
 
 def decontaminate(
-    reading: InputOptions, out: OutputOptions, tasks: TaskOptions, benchmarks: BenchmarkOptions, options: MatchOptions
+    reading: InputOptions, out: OutputOptions, tasks: TaskOptions, benchmarks: AgainstOptions, options: MatchOptions
 ) -> None:
     items: list[tuple[str, str]] = []
-    passages: list[Passage] = []
+    passages: list[BenchmarkPassage] = []
     copies: dict[int, int] = {}
     spans, content = {}, hashlib.sha256()
     numbers: dict[tuple[str, str], int] = {}
     missing = set(map(str.casefold, benchmarks.against_keys or ()))
     for spec in dict.fromkeys(benchmarks.against):
         first = len(items)
-        for name, item, row in items_of(spec, benchmarks, reading.download_only):
+        for name, item, row in read_items(spec, benchmarks, reading.download_only):
             number = numbers.setdefault((spec, name), len(numbers))
-            texts = texts_of(row, named=bool(benchmarks.against_keys))
-            own = [Passage(number, len(items), text, alone) for text, alone in texts]
+            texts = iter_texts(row, named=bool(benchmarks.against_keys))
+            own = [BenchmarkPassage(number, len(items), text, alone) for text, alone in texts]
             missing -= set(map(str.casefold, row))
             content.update(repr((name, item, own)).encode(errors="backslashreplace"))
             passages += own
             if options.remove_copies and own:
-                copies[_key("\n".join(passage.text for passage in own))] = len(items)
+                copies[_hash_text("\n".join(passage.text for passage in own))] = len(items)
             items.append((name, item))
         spans[spec] = range(first, len(items))
     if missing and items:
         raise UserError(f"--against-keys {min(missing)}: no item has that field.")
-    index = Index(passages, options.window, options.min_words, options.allow_substitution)
+    index = NgramIndex(passages, options.window, options.min_words, options.allow_substitution)
     can_be_found = {passage.item for passage in passages} if options.remove_copies else set(index.items.tolist())
     for spec, span in spans.items() if not reading.download_only else ():
         findable = len(can_be_found.intersection(span))
@@ -67,29 +69,29 @@ def decontaminate(
     settings = settings_of(options) | {"benchmarks": content.hexdigest()[:32]}
     plan = plan_records("data/tokenization/decontaminate.py", settings, reading, out, benchmarks.against)
     indexed = {"items": len(items), "findable": len(can_be_found)}
-    map_records(plan, _Remover(index, items, copies), out, tasks, kind="records", index=indexed)
+    map_records(plan, _ContaminationFilter(index, items, copies), out, tasks, kind="records", index=indexed)
 
 
-def _key(text: str) -> int:
+def _hash_text(text: str) -> int:
     return hash_content(text.encode(errors="backslashreplace"))
 
 
 @dataclass(frozen=True)
-class _Remover:
-    index: Index
+class _ContaminationFilter:
+    index: NgramIndex
     items: list[tuple[str, str]]
     copies: dict[int, int]
     """From the key of an item's whole text to its number."""
 
-    def _copy(self, text: str) -> tuple[int, str] | None:
-        item = self.copies.get(_key(text)) if self.copies else None
+    def _find_copy(self, text: str) -> tuple[int, str] | None:
+        item = self.copies.get(_hash_text(text)) if self.copies else None
         return None if item is None else (item, text[:200])
 
     def __call__(self, records: Iterator[Record], output: UnitOutput) -> dict[str, Any]:
         by_benchmark: Counter[str] = Counter()
         for record in records:
-            text = record.text if record.fields is None else "\n".join(text for text, _ in texts_of(record.fields))
-            if found := self.index.find(text) or self._copy(text):
+            text = record.text if record.fields is None else "\n".join(text for text, _ in iter_texts(record.fields))
+            if found := self.index.find(text) or self._find_copy(text):
                 benchmark, item = self.items[found[0]]
                 record.annotate({"benchmark": benchmark, "benchmark_item": item, "benchmark_words": found[1]})
                 by_benchmark[benchmark] += 1

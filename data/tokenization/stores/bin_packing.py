@@ -1,4 +1,4 @@
-"""Arranging pieces in rows, by their lengths alone. Both ways keep every token."""
+"""Sequence packing: best-fit decreasing and concatenation, by lengths alone. Both keep every token."""
 
 from bisect import bisect_left, insort
 from collections.abc import Iterable, Iterator
@@ -12,7 +12,7 @@ Rows = tuple[Pieces, NDArray[np.int64]]
 """Pieces in row order, and for each row that ends among them, how many of them lie before its end."""
 
 
-def cut(documents: Pieces, first_room: NDArray[np.int64] | int, seq_len: int) -> Pieces:
+def cut_documents(documents: Pieces, first_room: NDArray[np.int64] | int, seq_len: int) -> Pieces:
     """Cut each document after `first_room` tokens, and from there after every `seq_len`."""
     lengths = documents["length"].astype(np.int64)
     used = np.broadcast_to(seq_len - first_room, lengths.shape)
@@ -32,7 +32,7 @@ def concatenate(blocks: Iterable[Pieces], seq_len: int) -> Iterator[Rows]:
     for documents in blocks:
         lengths = documents["length"].astype(np.int64)
         starts = tokens + np.cumsum(lengths) - lengths
-        pieces = cut(documents, seq_len - starts % seq_len, seq_len)
+        pieces = cut_documents(documents, seq_len - starts % seq_len, seq_len)
         ends = tokens + np.cumsum(pieces["length"], dtype=np.int64)
         yield pieces, np.flatnonzero(ends % seq_len == 0) + 1
         tokens += int(lengths.sum())
@@ -40,11 +40,11 @@ def concatenate(blocks: Iterable[Pieces], seq_len: int) -> Iterator[Rows]:
         yield np.empty(0, PIECE), np.zeros(1, np.int64)
 
 
-def best_fit(blocks: Iterable[Pieces], seq_len: int) -> Iterator[Rows]:
+def pack_best_fit(blocks: Iterable[Pieces], seq_len: int) -> Iterator[Rows]:
     """Give long documents full rows, then pack what is left of all documents by best-fit decreasing."""
     short = bytearray()  # it grows in place, where joining arrays would double the memory
     for documents in blocks:
-        pieces = cut(documents, seq_len, seq_len)
+        pieces = cut_documents(documents, seq_len, seq_len)
         full = pieces["length"] == seq_len
         yield pieces[full], np.arange(1, full.sum() + 1)
         short += pieces[~full].tobytes()
@@ -66,20 +66,20 @@ def assign_rows(lengths: NDArray[np.uint32], seq_len: int) -> NDArray[np.int64]:
     sizes, counts = np.unique(lengths, return_counts=True)
     order = np.argsort(lengths, kind="stable")
     rows = np.empty(len(lengths), np.int64)
-    shelf, opened, stop = _RowsByRoom(), 0, len(lengths)
+    open_rows, opened, stop = _RowsByRoom(), 0, len(lengths)
     for size, count in zip(sizes[::-1].tolist(), counts[::-1].tolist(), strict=True):
         items, stop = order[stop - count : stop], stop - count
         while len(items):
-            room = shelf.tightest(size) or seq_len
+            room = open_rows.find_tightest(size) or seq_len
             each = min(room // size, len(items))
             if room < seq_len:
-                taken = shelf.take(room, len(items) // each)
+                taken = open_rows.take(room, len(items) // each)
             else:
                 taken = np.arange(opened, opened + len(items) // each)
                 opened += len(taken)
             rows[items[: len(taken) * each]] = np.repeat(taken, each)
             items = items[len(taken) * each :]
-            shelf.put(room - each * size, taken)
+            open_rows.put(room - each * size, taken)
     return rows
 
 
@@ -88,7 +88,7 @@ class _RowsByRoom:
         self._rooms: list[int] = []
         self._rows: dict[int, list[NDArray[np.int64]]] = {}
 
-    def tightest(self, size: int) -> int | None:
+    def find_tightest(self, size: int) -> int | None:
         index = bisect_left(self._rooms, size)
         return self._rooms[index] if index < len(self._rooms) else None
 

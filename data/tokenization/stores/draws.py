@@ -13,12 +13,14 @@ from llm_foundry.shared.utils.holdout import DRAWS, hash_content
 from llm_foundry.shared.utils.seeds import derive_seed, splitmix64
 
 
-class Draws:
+class DocumentDraws:
+    """Iterates over blocks of documents, each with its random number."""
+
     def __init__(self, pool: ConcatDataset, seed: int) -> None:
         self._pool, self._salt = pool, np.uint64(derive_seed(seed, "split"))
         # If one shard has no keys, all go by their tokens, or its documents would be parted from their copies.
         self.by_text = all(shard.keys for shard in pool.shards)
-        self._windows = [length for store in pool.stores for length in [_window_length(store)] * len(store.shards)]
+        self._windows = [length for store in pool.stores for length in [_get_window_length(store)] * len(store.shards)]
         self._of_shard = lru_cache(maxsize=1)(self._read)
 
     def __iter__(self) -> Iterator[tuple[Pieces, NDArray[np.float64]]]:
@@ -33,16 +35,16 @@ class Draws:
         if self.by_text and shard.keys:
             keys = shard.keys.read(0, shard.documents)
         else:
-            keys = _keys_from_tokens(shard, bounds, self._windows[number])
+            keys = _hash_tokens(shard, bounds, self._windows[number])
         return bounds[:-1], splitmix64(keys ^ self._salt) / DRAWS
 
 
-def _window_length(store: TokenStore) -> int | None:
+def _get_window_length(store: TokenStore) -> int | None:
     settings = (find_manifest(store.folder) or {}).get("settings", {})
     return None if settings.get("overlong") else settings.get("max_length")
 
 
-def _keys_from_tokens(shard: Shard, bounds: NDArray[np.int64], window_length: int | None) -> NDArray[np.uint64]:
+def _hash_tokens(shard: Shard, bounds: NDArray[np.int64], window_length: int | None) -> NDArray[np.uint64]:
     """Nothing says where a text's windows end, so whatever follows a full window goes with it."""
     keys, previous = np.empty(shard.documents, KEY), 0
     for number, (start, length) in enumerate(zip(bounds[:-1].tolist(), np.diff(bounds).tolist(), strict=True)):

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from llm_foundry.data.tokenization.stores.migration import plan_over
-from llm_foundry.data.tokenization.stores.word_cache import text_encoder
+from llm_foundry.data.tokenization.stores.migration import plan_with_legacy_tags
+from llm_foundry.data.tokenization.stores.word_cache import get_text_encoder
 from llm_foundry.shared.chats.encoder import BadChat, ChatEncoder
 from llm_foundry.shared.chats.templates import read_template
 from llm_foundry.shared.executors.options import TaskOptions
@@ -17,6 +17,7 @@ from llm_foundry.shared.models.tokenizer import get_vocab_size, hash_vocabulary,
 from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
 from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.tokens.shards import ShardWriter, token_bytes
+from llm_foundry.shared.utils.batching import batch_by_size
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest
 from llm_foundry.shared.utils.holdout import hash_content
@@ -28,6 +29,8 @@ _BATCH_RECORDS = 4096
 
 @dataclass(frozen=True)
 class EncodingOptions:
+    """Settings of encode.py."""
+
     tokenizer: str
     bos: bool | None = None
     eos: bool = True
@@ -45,16 +48,16 @@ def encode(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, option
             load_tokenizer(options.tokenizer)
         return
     tokenizer = load_tokenizer(options.tokenizer)
-    described: dict[str, Any] = {"hash": hash_vocabulary(tokenizer), "vocab_size": get_vocab_size(tokenizer)}
-    prefix, suffix = _markers(tokenizer, options)
+    spec: dict[str, Any] = {"hash": hash_vocabulary(tokenizer), "vocab_size": get_vocab_size(tokenizer)}
+    prefix, suffix = _get_bos_eos(tokenizer, options)
     backend = serialize_backend(tokenizer)
     template = read_template(options.chat_template) if options.chat_template else None
-    encoder = Encoder(
-        described["hash"],
-        token_bytes(described["vocab_size"]),
+    encoder = ShardEncoder(
+        spec["hash"],
+        token_bytes(spec["vocab_size"]),
         prefix,
         suffix,
-        _window(options, len(prefix + suffix)),
+        _get_window_size(options, len(prefix + suffix)),
         options,
         ChatEncoder.of(tokenizer, backend, template, options.tags_as_tokens),
     )
@@ -67,14 +70,14 @@ def encode(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, option
         "overlong": options.overlong,
         "chat_template": digest(encoder.chats.template),
     } | ({"tags_as_tokens": True} if options.tags_as_tokens else {})
-    plan = plan_over(
+    plan = plan_with_legacy_tags(
         out.output,
         any(not shard.with_suffix(".ds.keys").exists() for shard in out.output.glob("data/*.ds")),
         encoder.chats,
         lambda more: plan_records("data/tokenization/encode.py", settings | more, reading, out, [options.tokenizer]),
     )
     entries: dict[str, Any] = {
-        "tokenizer": described,
+        "tokenizer": spec,
         "token_bytes": encoder.token_bytes,
         "seq_len": options.max_length,
     }
@@ -83,7 +86,7 @@ def encode(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, option
     map_records(plan, encoder, out, tasks, kind="tokens", **entries)
 
 
-def _markers(tokenizer: Any, options: EncodingOptions) -> tuple[list[int], list[int]]:
+def _get_bos_eos(tokenizer: Any, options: EncodingOptions) -> tuple[list[int], list[int]]:
     """Return the ids before and after each document. BERT's family calls them CLS and SEP."""
     bos = tokenizer.cls_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
     eos = tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
@@ -94,7 +97,7 @@ def _markers(tokenizer: Any, options: EncodingOptions) -> tuple[list[int], list[
     return [bos] if wants_bos else [], [eos] if options.eos else []
 
 
-def _window(options: EncodingOptions, markers: int) -> int | None:
+def _get_window_size(options: EncodingOptions, markers: int) -> int | None:
     """Return how many tokens of text a window holds."""
     if options.max_length is None:
         if options.stride or options.overlong:
@@ -106,7 +109,9 @@ def _window(options: EncodingOptions, markers: int) -> int | None:
 
 
 @dataclass(frozen=True)
-class Encoder:
+class ShardEncoder:
+    """Tokenizes one unit's records into a shard."""
+
     tokenizer_hash: str
     token_bytes: int
     prefix: list[int]
@@ -116,17 +121,19 @@ class Encoder:
     chats: ChatEncoder
 
     def __call__(self, records: Iterator[Record], output: UnitOutput) -> dict[str, int]:
-        texts = text_encoder(self.chats.text_backend)
+        texts = get_text_encoder(self.chats.text_backend)
         shard = ShardWriter(output.folder, output.name, self.token_bytes, self.tokenizer_hash)
         with shard:
-            for batch in batches(records):
+            for batch in batch_records(records):
                 encoded = texts.encode([record.text for record in batch])
                 documents: list[tuple[list[int], Any]] = []
                 keys: list[int] = []
                 for record, ids in zip(batch, encoded, strict=True):
                     try:
                         documents += (
-                            self._text(ids, output) if record.fields is None else [self._chat(record.fields, output)]
+                            self._encode_text(ids, output)
+                            if record.fields is None
+                            else [self._encode_chat(record.fields, output)]
                         )
                         keys += [hash_content(record.plain_text().encode())] * (len(documents) - len(keys))
                         output.written += 1
@@ -140,7 +147,7 @@ class Encoder:
                 shard.write([ids for ids, _ in documents], [mask for _, mask in documents], keys)
         return {"documents": shard.documents, "tokens": shard.tokens}
 
-    def _text(self, ids: list[int], output: UnitOutput) -> list[tuple[list[int], None]]:
+    def _encode_text(self, ids: list[int], output: UnitOutput) -> list[tuple[list[int], None]]:
         if not ids:
             raise BadChat("empty")
         windows, stride = [ids], self.options.stride
@@ -152,7 +159,7 @@ class Encoder:
             output.totals.update(["truncated"] if self.options.overlong else [])
         return [(self.prefix + window + self.suffix, None) for window in windows]
 
-    def _chat(self, fields: dict[str, Any], output: UnitOutput) -> tuple[list[int], Any]:
+    def _encode_chat(self, fields: dict[str, Any], output: UnitOutput) -> tuple[list[int], Any]:
         ids, trained = self.chats.probed.encode(fields)
         if (most := self.options.max_length) and len(ids) > most:
             if self.options.overlong != "truncate":
@@ -165,12 +172,5 @@ class Encoder:
         return ids, trained
 
 
-def batches(records: Iterator[Record]) -> Iterator[list[Record]]:
-    batch: list[Record] = []
-    size = 0
-    for record in records:
-        batch.append(record)
-        if (size := size + len(record.plain_text())) >= _BATCH_CHARS or len(batch) == _BATCH_RECORDS:
-            yield batch
-            batch, size = [], 0
-    yield batch
+def batch_records(records: Iterator[Record]) -> Iterator[list[Record]]:
+    return batch_by_size(records, lambda record: len(record.plain_text()), _BATCH_CHARS, _BATCH_RECORDS)

@@ -11,6 +11,7 @@ from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.runner import StageJob
 from llm_foundry.shared.stages.single_file import run_file_stage
 from llm_foundry.shared.tokens.dataset import IGNORE_INDEX, dataset_contents, open_datasets
+from llm_foundry.shared.utils.batching import batch_by_size
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import open_gzip
 from llm_foundry.shared.utils.progress import show_progress
@@ -69,12 +70,5 @@ def _write_parquet(file: BinaryIO, rows: Iterator[Row], more_columns: list[str])
     names = ("input_ids", "labels", "position_ids", *more_columns)
     schema = pyarrow.schema((name, pyarrow.list_(pyarrow.int32())) for name in names)
     with pyarrow.parquet.ParquetWriter(file, schema, compression="zstd") as writer:
-        group: list[Row] = []
-        tokens = 0
-        for row in rows:
-            group.append(row)
-            if (tokens := tokens + len(row["input_ids"])) >= _GROUP_TOKENS:
-                writer.write_table(pyarrow.Table.from_pylist(group, schema))
-                group, tokens = [], 0
-        if group:
+        for group in batch_by_size(rows, lambda row: len(row["input_ids"]), _GROUP_TOKENS):
             writer.write_table(pyarrow.Table.from_pylist(group, schema))

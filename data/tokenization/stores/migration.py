@@ -1,6 +1,6 @@
-"""The first release encoded tags such as <think> as control tokens, wherever they were typed.
+"""Fingerprints of the first release's outputs, which encoded tags such as <think> as control tokens wherever typed.
 
-Its output is still right if the input has no such tag, and then keeps its fingerprint. Only the input can tell.
+Such an output is still right if the input has no such tag, and then keeps its fingerprint. Only the input can tell.
 """
 
 from collections.abc import Callable
@@ -17,16 +17,16 @@ from llm_foundry.shared.utils.logs import log
 _SETTING = {"typed_tags": "text"}
 
 
-def plan_over(
-    output: Path, is_released: bool, chats: ChatEncoder, planned: Callable[[dict[str, Any]], RecordPlan]
+def plan_with_legacy_tags(
+    output: Path, is_released: bool, chats: ChatEncoder, make_plan: Callable[[dict[str, Any]], RecordPlan]
 ) -> RecordPlan:
-    """Return the plan for a folder. `planned` takes more settings, and `is_released` says who wrote what is there."""
+    """Return the plan for a folder. `make_plan` takes more settings, and `is_released` says who wrote what is there."""
     stored = find_stored_job(output) or {}
     if _SETTING.items() <= stored.get("settings", {}).items():
-        return planned(_SETTING)
-    plan = planned({})
+        return make_plan(_SETTING)
+    plan = make_plan({})
     is_same = all(stored.get(key) == value for key, value in plan.job.identity().items())
-    return planned(_SETTING) if is_released and is_same and chats.tags and _has_typed_tags(plan, chats) else plan
+    return make_plan(_SETTING) if is_released and is_same and chats.tags and _has_typed_tags(plan, chats) else plan
 
 
 def _has_typed_tags(plan: RecordPlan, chats: ChatEncoder) -> bool:

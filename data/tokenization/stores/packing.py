@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from llm_foundry.data.tokenization.stores.bin_packing import best_fit, concatenate
+from llm_foundry.data.tokenization.stores.bin_packing import concatenate, pack_best_fit
 from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import WORK, OutputDir
 from llm_foundry.shared.stages.runner import StageJob, run_stage
@@ -20,13 +20,15 @@ from llm_foundry.shared.utils.logs import log
 from llm_foundry.shared.utils.progress import show_progress
 from llm_foundry.shared.utils.seeds import derive_seed, permute
 
-STRATEGIES = {"bfd": best_fit, "concat": concatenate}
+STRATEGIES = {"bfd": pack_best_fit, "concat": concatenate}
 SHARD_TOKENS = 300_000_000
 _TOKENS_AT_ONCE = 1 << 22
 
 
 @dataclass(frozen=True)
 class PackOptions:
+    """Settings of pack.py."""
+
     seq_len: int
     strategy: str = "bfd"
     overlong: str | None = None
@@ -52,7 +54,7 @@ def pack(inputs: Sequence[str], out: OutputOptions, options: PackOptions) -> Non
     def work(folder: OutputDir) -> dict[str, Any]:
         counts = dict.fromkeys(["read", "written", "documents_split", "pieces", "rows", "tokens"], 0)
         rejected: Counter[str] = Counter()
-        documents = _chosen(pool, options, settings.get("overlong") == "drop", counts, rejected)
+        documents = _select_documents(pool, options, settings.get("overlong") == "drop", counts, rejected)
         place = f"{WORK}/" if options.materialize else ""
         with (
             create_with_checksums(folder, place + PIECES_FILE) as pieces_file,
@@ -76,7 +78,7 @@ def pack(inputs: Sequence[str], out: OutputOptions, options: PackOptions) -> Non
     run_stage(job, out, work)
 
 
-def _chosen(
+def _select_documents(
     pool: ConcatDataset, options: PackOptions, drops: bool, counts: dict[str, int], rejected: Counter[str]
 ) -> Iterator[Pieces]:
     """Yield the documents to pack, and count them and the others."""
@@ -103,7 +105,7 @@ def _chosen(
             report(counts["read"])
 
 
-def _shuffled_rows(folder: OutputDir, seed: int) -> Iterator[list[tuple[int, int, int]]]:
+def _shuffle_rows(folder: OutputDir, seed: int) -> Iterator[list[tuple[int, int, int]]]:
     pieces, ends = (
         np.memmap(folder.work / name, kind, "r") for name, kind in ((PIECES_FILE, PIECE), (ROWS_FILE, ROW_END))
     )
@@ -116,8 +118,8 @@ def _shuffled_rows(folder: OutputDir, seed: int) -> Iterator[list[tuple[int, int
 
 def _materialize(pool: ConcatDataset, folder: OutputDir, seed: int) -> dict[str, Any]:
     """Copy the rows' tokens into shards of this folder, in which each piece is a document."""
-    described = pool.datasets[0].manifest
-    width, rows = pool.shards[0].ids.dtype.itemsize, _shuffled_rows(folder, seed)
+    spec = pool.datasets[0].manifest
+    width, rows = pool.shards[0].ids.dtype.itemsize, _shuffle_rows(folder, seed)
     masked, count, number = any(shard.has_mask for shard in pool.shards), 0, 0
     at_once = max(1, _TOKENS_AT_ONCE // int(np.memmap(folder.work / PIECES_FILE, PIECE, "r")["length"].max()) // 8)
     with (
@@ -125,7 +127,7 @@ def _materialize(pool: ConcatDataset, folder: OutputDir, seed: int) -> dict[str,
         create_with_checksums(folder, ROWS_FILE) as rows_file,
     ):
         while batch := list(islice(rows, at_once)):
-            writer = ShardWriter(folder, f"{number:05d}", width, described["tokenizer"]["hash"])
+            writer = ShardWriter(folder, f"{number:05d}", width, spec["tokenizer"]["hash"])
             with writer:
                 while batch:
                     places = [(pool.shards[shard], start, size) for row in batch for shard, size, start in row]

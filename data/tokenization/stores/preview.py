@@ -9,7 +9,7 @@ from llm_foundry.shared.tokens.dataset import IGNORE_INDEX, open_dataset
 
 
 def show_rows(store: Path, tokenizer_name: str, count: int) -> None:
-    """Trained tokens are green on a terminal, and between ⟦ and ⟧ elsewhere."""
+    """Print a store's first rows. Trained tokens are green on a terminal, and between ⟦ and ⟧ elsewhere."""
     dataset, tokenizer = open_dataset(str(store)), load_tokenizer(tokenizer_name)
     opening, closing = ("\x1b[30;42m", "\x1b[0m") if sys.stdout.isatty() else ("⟦", "⟧")
     for index in range(min(count, len(dataset))):

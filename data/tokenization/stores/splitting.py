@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from llm_foundry.data.tokenization.stores.draws import Draws
+from llm_foundry.data.tokenization.stores.draws import DocumentDraws
 from llm_foundry.shared.stages.manifest import FORMAT_VERSION, MANIFEST, sizes_on_disk
 from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import OutputDir
@@ -30,9 +30,13 @@ _MOST_GROWTH, _MOST_SHARE = 10, 0.25  # of what a number of documents may come t
 def split(inputs: Sequence[str], out: OutputOptions, validation: float, seed: int) -> None:
     """Set aside `validation` documents, or that share of them if it is below 1."""
     pool = ConcatDataset(inputs)
-    total, first, draws = len(pool), [_first_documents(dataset) for dataset in pool.datasets], Draws(pool, seed)
+    total, first, draws = (
+        len(pool),
+        [_count_first_documents(dataset) for dataset in pool.datasets],
+        DocumentDraws(pool, seed),
+    )
     if validation >= total:
-        raise _nothing_left(validation, total)
+        raise _make_empty_error(validation, total)
     settings: dict[str, Any] = {"validation": validation, "seed": seed, "by": "text" if draws.by_text else "tokens"}
     if validation >= 1 and sum(first) < total:
         _check_growth(validation, sum(first), total)
@@ -40,11 +44,11 @@ def split(inputs: Sequence[str], out: OutputOptions, validation: float, seed: in
     job = StageJob("data/tokenization/split.py", settings, pool.identities(), pool.folders(), contents=pool.contents())
 
     def work(folder: OutputDir) -> dict[str, Any]:
-        low, high = _range_of_draws(pool, settings)
-        limit = _limit(_first_draws(pool, draws, first), validation, low, high)
+        low, high = _get_draw_range(pool, settings)
+        limit = _find_limit(_iter_first_draws(pool, draws, first), validation, low, high)
         counts = _write_halves(draws, limit, folder, total)
         if not counts["train"]["documents"]:
-            raise _nothing_left(validation, total)
+            raise _make_empty_error(validation, total)
         for half, drawn in zip(HALVES, ([limit, high], [low, limit]), strict=True):
             root, files = folder.root / half, [PIECES_FILE, PIECES_FILE + CRC_SUFFIX]
             manifest = {
@@ -67,14 +71,14 @@ def split(inputs: Sequence[str], out: OutputOptions, validation: float, seed: in
     run_stage(job, out, work)
 
 
-def _nothing_left(validation: float, total: int) -> UserError:
+def _make_empty_error(validation: float, total: int) -> UserError:
     return UserError(
         f"--validation {validation} leaves nothing to train on: the input has {total:,} document(s), and copies and "
         "windows of a text stay together. Give a smaller number, or a share such as 0.01."
     )
 
 
-def _first_documents(dataset: TokenDataset) -> int:
+def _count_first_documents(dataset: TokenDataset) -> int:
     """Return how many documents it had before any --append."""
     return int(dataset.manifest.get("first_documents", len(dataset))) if dataset.portion.whole else len(dataset)
 
@@ -88,7 +92,7 @@ def _check_growth(count: float, first: int, total: int) -> None:
         )
 
 
-def _range_of_draws(pool: ConcatDataset, settings: dict[str, Any]) -> tuple[float, float]:
+def _get_draw_range(pool: ConcatDataset, settings: dict[str, Any]) -> tuple[float, float]:
     """Half of a split with this seed holds only a part of the range, and a share is a share of that."""
     earlier = [dataset.manifest.get("draws", {}) for dataset in pool.datasets]
     if any(each.get(key) != settings[key] for each in earlier for key in ("seed", "by")):
@@ -97,7 +101,7 @@ def _range_of_draws(pool: ConcatDataset, settings: dict[str, Any]) -> tuple[floa
     return min(ends), max(ends)
 
 
-def _first_draws(pool: ConcatDataset, draws: Draws, first: list[int]) -> Iterator[NDArray[np.float64]]:
+def _iter_first_draws(pool: ConcatDataset, draws: DocumentDraws, first: list[int]) -> Iterator[NDArray[np.float64]]:
     starts = np.cumsum([0, *map(len, pool.datasets)])
     done = 0
     for _, drawn in draws:
@@ -106,7 +110,7 @@ def _first_draws(pool: ConcatDataset, draws: Draws, first: list[int]) -> Iterato
         done += len(drawn)
 
 
-def _limit(blocks: Iterator[NDArray[np.float64]], validation: float, low: float, high: float) -> float:
+def _find_limit(blocks: Iterator[NDArray[np.float64]], validation: float, low: float, high: float) -> float:
     """Return the highest draw that is held out. Even the smallest share holds out one text."""
     count, by_share = (int(validation), -1.0) if validation >= 1 else (1, low + validation * (high - low))
     lowest = np.empty(0)
@@ -118,7 +122,7 @@ def _limit(blocks: Iterator[NDArray[np.float64]], validation: float, low: float,
     return float(lowest.max())
 
 
-def _write_halves(draws: Draws, limit: float, folder: OutputDir, total: int) -> dict[str, dict[str, int]]:
+def _write_halves(draws: DocumentDraws, limit: float, folder: OutputDir, total: int) -> dict[str, dict[str, int]]:
     counts, done = {half: {"documents": 0, "tokens": 0} for half in HALVES}, 0
     with (
         create_with_checksums(folder, f"train/{PIECES_FILE}") as train_file,

@@ -1,4 +1,4 @@
-"""Rows in, standard records out, perhaps through a user's parser and into subsets."""
+"""The conversion stage: rows in, standard records out, perhaps through a user's parser and into subsets."""
 
 import re
 from collections.abc import Iterator
@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from llm_foundry.data.formatting.conversion.resharding import BlockOutput, Budget, write_shards
-from llm_foundry.data.formatting.conversion.tables import ParquetOutput
+from llm_foundry.data.formatting.conversion.parquet import ParquetOutput
+from llm_foundry.data.formatting.conversion.shards import GzipBlockOutput, ShardLimit, write_shards
 from llm_foundry.data.formatting.conversion.user_parser import UserParser
 from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.inputs.options import InputOptions
@@ -27,7 +27,9 @@ _LONGEST_NAME = 120
 
 
 @dataclass(frozen=True)
-class ReshapeOptions:
+class ConversionOptions:
+    """Settings of convert.py and stratify.py."""
+
     parser: str | None = None
     parser_config: str | None = None
     format: str = "jsonl"
@@ -39,19 +41,19 @@ class ReshapeOptions:
     sample: float | None = None
     seed: int = 0
 
-    def budget(self) -> Budget | None:
+    def get_shard_limit(self) -> ShardLimit | None:
         if self.shard_size and self.shard_tokens:
             raise UserError("Give either --shard-size or --shard-tokens.")
         most = self.shard_tokens or (self.shard_size or 0) << 20
-        return Budget(most, in_tokens=bool(self.shard_tokens)) if most else None
+        return ShardLimit(most, in_tokens=bool(self.shard_tokens)) if most else None
 
 
-def reshape(
-    script: str, reading: InputOptions, out: OutputOptions, tasks: TaskOptions, options: ReshapeOptions
+def convert_records(
+    script: str, reading: InputOptions, out: OutputOptions, tasks: TaskOptions, options: ConversionOptions
 ) -> None:
     if options.parser_config and not options.parser:
         raise UserError("--parser-config needs --parser.")
-    parser = UserParser.of(options.parser, options.parser_config) if options.parser else None
+    parser = UserParser.load(options.parser, options.parser_config) if options.parser else None
     settings: dict[str, Any] = {
         "format": options.format,
         "by": options.by,
@@ -59,30 +61,30 @@ def reshape(
     }
     counter = TokenCounter.of(options.tokenizer, reading.download_only)
     settings |= counter.settings() | ({"sample": options.sample, "seed": options.seed} if options.sample else {})
-    if budget := options.budget():
+    if limit := options.get_shard_limit():
         if out.append:
             raise UserError("Shards are cut anew from the whole output, so they do not go with --append.")
-        settings["shard_tokens" if budget.in_tokens else "shard_bytes"] = budget.most
+        settings["shard_tokens" if limit.in_tokens else "shard_bytes"] = limit.most
     # A parser sees rows as they are, since it may be what makes them records.
     given = replace(reading, expects="rows") if parser else reading
     plan = plan_records(script, settings, given, out, contents=parser.contents() if parser else None)
     parquet = options.format == "parquet"
     writer: Writer = ParquetOutput if parquet else UnitOutput
-    if budget:
-        writer = partial(BlockOutput, budget=budget)
+    if limit:
+        writer = partial(GzipBlockOutput, limit=limit)
 
     def finish(folder: OutputDir, counts: dict[str, Any]) -> None:
-        if problem := _why_empty(counts, options):
+        if problem := _explain_empty(counts, options):
             folder.clear_work()  # so that the corrected command needs no --overwrite
             folder.prepare()
             raise UserError(problem)
-        if budget:
-            write_shards(plan, folder, tasks, budget.most, parquet)
+        if limit:
+            write_shards(plan, folder, tasks, limit.most, parquet)
 
-    map_records(plan, _Router(parser, options, reading, counter), out, tasks, writer, finish, kind="records")
+    map_records(plan, _Converter(parser, options, reading, counter), out, tasks, writer, finish, kind="records")
 
 
-def _why_empty(counts: dict[str, Any], options: ReshapeOptions) -> str | None:
+def _explain_empty(counts: dict[str, Any], options: ConversionOptions) -> str | None:
     if counts["rejected"].get("no_value") == counts["read"] > 1:
         return f"No record has a value for '{options.by}' (--by)."
     if not counts["written"] and (records := counts["rejected"].get("not_sampled")):
@@ -90,7 +92,7 @@ def _why_empty(counts: dict[str, Any], options: ReshapeOptions) -> str | None:
     return None
 
 
-def folder_name(value: Any) -> str:
+def to_folder_name(value: Any) -> str:
     """Return a value as a name that is safe on any file system, and that no other value gets."""
     text = str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
     name = re.sub(r"^[.-]|[^\w.+=-]", lambda char: "".join(f"%{byte:02X}" for byte in char[0].encode()), text)
@@ -98,30 +100,30 @@ def folder_name(value: Any) -> str:
 
 
 @dataclass(frozen=True)
-class _Router:
+class _Converter:
     parser: UserParser | None
-    options: ReshapeOptions
+    options: ConversionOptions
     reading: InputOptions
     counter: TokenCounter
 
     def __call__(self, records: Iterator[Record], output: UnitOutput) -> None:
         for found in records:
-            subset, record = self._parsed(found) if self.parser else (None, found)
+            subset, record = self._apply_parser(found) if self.parser else (None, found)
             if record is None:
-                output.reject(self._as_record(found), "dropped_by_parser")
+                output.reject(self._to_record(found), "dropped_by_parser")
                 continue
             if self.options.sample and not is_held_out(record.plain_text(), self.options.sample, self.options.seed):
                 output.rejected["not_sampled"] += 1  # only counted, since they are nearly the whole input
                 continue
-            if self.options.by and (subset := self._value(record, found)) in (None, ""):
+            if self.options.by and (subset := self._get_subset_value(record, found)) in (None, ""):
                 output.reject(record, "no_value")
                 continue
             if subset is None and self.parser and self.parser.subsets is not None:
                 subset = _UNROUTED
             output.totals.update(self.counter.note(record))
-            output.write(record, None if subset in (None, "") else folder_name(subset))
+            output.write(record, None if subset in (None, "") else to_folder_name(subset))
 
-    def _value(self, record: Record, found: Record) -> Any:
+    def _get_subset_value(self, record: Record, found: Record) -> Any:
         by = self.options.by or ""
         value = get_field(record.to_row(), by)
         value = get_field(found.to_row(), by) if value is None else value  # the parser may have dropped it
@@ -131,7 +133,7 @@ class _Router:
             )
         return value
 
-    def _row(self, found: Record) -> dict[str, Any]:
+    def _copy_row(self, found: Record) -> dict[str, Any]:
         row = deepcopy(found.fields or {})
         return (
             row
@@ -139,17 +141,17 @@ class _Router:
             else row | {self.reading.id_key: found.id}
         )
 
-    def _parsed(self, found: Record) -> tuple[Any, Record | None]:
+    def _apply_parser(self, found: Record) -> tuple[Any, Record | None]:
         assert self.parser
-        subset, row = self.parser(self._row(found), found.id)
+        subset, row = self.parser(self._copy_row(found), found.id)
         try:
             return subset, None if row is None else to_record(row, found.id, self.reading)
         except MalformedRecord as problem:
             raise UserError(f"{self.parser.path} returned no record for {found.id}: {problem}.") from None
 
-    def _as_record(self, found: Record) -> Record:
+    def _to_record(self, found: Record) -> Record:
         """Return a dropped row as a record, even if only the parser could have made it one."""
         try:
-            return to_record(self._row(found), found.id, self.reading)
+            return to_record(self._copy_row(found), found.id, self.reading)
         except MalformedRecord:
             return Record(found.id, "", {"row": found.fields})

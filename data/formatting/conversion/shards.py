@@ -12,7 +12,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from llm_foundry.data.formatting.conversion.tables import Columns, joined_columns, write_table
+from llm_foundry.data.formatting.conversion.parquet import Columns, merge_columns, write_table
 from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.executors.run import run_units
 from llm_foundry.shared.inputs.records import Record, get_field
@@ -27,7 +27,7 @@ _BLOCKS_IN_A_SHARD = 8  # at least
 
 
 @dataclass(frozen=True)
-class Budget:
+class ShardLimit:
     """The most that a shard may hold."""
 
     most: int
@@ -35,7 +35,7 @@ class Budget:
     """Otherwise, in bytes on disk."""
 
 
-# A block's end in its file, and what it takes of a budget.
+# A block's end in its file, and what it takes of a limit.
 _Block = tuple[int, int]
 _Index = tuple[str, list[_Block], Columns]
 
@@ -59,29 +59,31 @@ class _Spool:
             self.block, self.tokens = None, 0
 
 
-class BlockOutput(UnitOutput):
-    def __init__(self, folder: OutputDir, name: str, keep_rejected: str, budget: Budget) -> None:
+class GzipBlockOutput(UnitOutput):
+    """A unit's output as gzip blocks with an index, from which shards are cut."""
+
+    def __init__(self, folder: OutputDir, name: str, keep_rejected: str, limit: ShardLimit) -> None:
         super().__init__(folder, name, keep_rejected)
-        self._budget = budget
+        self._budget = limit
         self._spools: dict[str, _Spool] = {}
         self.push(lambda failure, *_: None if failure else self._write_index())
 
     def _store(self, record: Record, place: str) -> None:
-        budget = self._budget
+        limit = self._budget
         if place not in self._spools:
             allow_open_files(len(self._spools))
             name = f"{_BLOCKS}/{self.name}-{len(self._spools)}.gz"
-            self._spools[place] = _Spool(name, self.enter_context(self.folder.create(name)), budget.in_tokens)
+            self._spools[place] = _Spool(name, self.enter_context(self.folder.create(name)), limit.in_tokens)
             self.callback(self._spools[place].end_block)
-        spool, tokens = self._spools[place], _token_count(record) if budget.in_tokens else 0
-        if spool.tokens + tokens > budget.most:
+        spool, tokens = self._spools[place], _get_token_count(record) if limit.in_tokens else 0
+        if spool.tokens + tokens > limit.most:
             spool.end_block()
-        spool.columns = joined_columns(spool.columns, record.to_row())
+        spool.columns = merge_columns(spool.columns, record.to_row())
         spool.block = spool.block or open_gzip(spool.file)
         spool.block.write(record.to_line())
         spool.tokens += tokens
-        taken = spool.tokens if budget.in_tokens else spool.block.tell()
-        if taken >= budget.most // _BLOCKS_IN_A_SHARD or spool.block.tell() >= _MOST_BLOCK_BYTES:
+        taken = spool.tokens if limit.in_tokens else spool.block.tell()
+        if taken >= limit.most // _BLOCKS_IN_A_SHARD or spool.block.tell() >= _MOST_BLOCK_BYTES:
             spool.end_block()
 
     def _write_index(self) -> None:
@@ -90,7 +92,7 @@ class BlockOutput(UnitOutput):
             file.write(json.dumps(index).encode())
 
 
-def _token_count(record: Record) -> int:
+def _get_token_count(record: Record) -> int:
     # A conversation's columns are not in its metadata, and pandas writes a column with gaps as 12.0.
     count = str(record.metadata.get("token_count", get_field(record.to_row(), "token_count"))).removesuffix(".0")
     if not count.isdecimal():
@@ -119,12 +121,12 @@ def write_shards(plan: RecordPlan, folder: OutputDir, tasks: TaskOptions, most: 
     for unit in plan.units:
         for place, spool in read_json(folder.root / _BLOCKS / f"{unit.name}.json").items():
             spools.setdefault(place, []).append(spool)
-    shards = [shard for place in sorted(spools) for shard in _cut(place, spools[place], most, parquet)]
+    shards = [shard for place in sorted(spools) for shard in _plan_shards(place, spools[place], most, parquet)]
     items = [WorkItem(f"{number:05d}", plan.job.fingerprint, shard.size, shard) for number, shard in enumerate(shards)]
     run_units("shards", items, _write_shard, folder, tasks, [name for own in spools.values() for name, *_ in own])
 
 
-def _cut(place: str, spools: list[_Index], most: int, parquet: bool) -> list[_Shard]:
+def _plan_shards(place: str, spools: list[_Index], most: int, parquet: bool) -> list[_Shard]:
     columns = {name: all(own.get(name) for *_, own in spools) for name in {n: 0 for *_, own in spools for n in own}}
     shards: list[_Shard] = []
     for name, blocks, _ in spools:

@@ -18,16 +18,15 @@ from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.models.names import check_pretrained
 from llm_foundry.shared.models.tokenizer import load_tokenizer, serialize_backend
 from llm_foundry.shared.scheduler.environment import unusable_gpu_error
-from llm_foundry.shared.training.openmp import spin_only_when_idle
 from llm_foundry.shared.utils.errors import FoundryError, UserError, first_line
 
-LOWEST, HIGHEST = 1, 5
+MIN_SCORE, MAX_SCORE = 1, 5
 _CHARACTERS_PER_TOKEN = 64  # far more than any text has, so cutting there first changes no token that is kept
 
 Ids = NDArray[np.int32]
 
 
-def own_device() -> torch.device:
+def get_worker_device() -> torch.device:
     """Return this worker's GPU. A pool numbers its processes in turn, so each gets another."""
     if not torch.cuda.is_available():
         if complaint := unusable_gpu_error(torch.version.cuda):
@@ -37,26 +36,28 @@ def own_device() -> torch.device:
     return torch.device("cuda", int(number) % torch.cuda.device_count() if number.isdecimal() else 0)
 
 
-def whole_score(output: float) -> int:
+def to_int_score(output: float) -> int:
     """Return the score from 1 to 5 that an output stands for."""
-    return min(max(round(output) + LOWEST, LOWEST), HIGHEST)
+    return min(max(round(output) + MIN_SCORE, MIN_SCORE), MAX_SCORE)
 
 
-class _Conversations(ChatEncoder):
-    def whole(self, messages: list[Any], most_characters: int) -> list[int]:
+class _ConversationEncoder(ChatEncoder):
+    def encode_prefix(self, messages: list[Any], most_characters: int) -> list[int]:
         """Return the ids of a conversation's start. Unlike in training, it needs no answer."""
         text, _ = self._render(self._messages({"messages": messages}), {"tools": None})
         return self._tokens(text[:most_characters])[0]
 
 
 @dataclass(frozen=True)
-class Scorer:
+class Classifier:
+    """A sequence regression model with its tokenizer."""
+
     model: Any
     tokenizer: Any
     max_length: int
 
     @classmethod
-    def load(cls, name: str, max_length: int | None, new_head: bool) -> "Scorer":
+    def load(cls, name: str, max_length: int | None, new_head: bool) -> "Classifier":
         check_pretrained(name, "--model")
         transformers_logging.disable_progress_bar()
         transformers_logging.set_verbosity_error()
@@ -77,17 +78,19 @@ class Scorer:
         if max_length and max_length > longest:
             raise UserError(f"--max-length is {max_length}, and --model {name} takes {longest} tokens at most.")
         # Never in training mode, which is how dropout stays off.
-        return cls(model.to(own_device()).eval(), tokenizer, max_length or longest)
+        return cls(model.to(get_worker_device()).eval(), tokenizer, max_length or longest)
 
     def encode(self, records: Sequence[Record]) -> list[Ids]:
-        """A conversation goes through the tokenizer's chat template, if it has one. Typed control tokens stay text."""
-        return [np.array(self._ids(record) or [self.model.config.pad_token_id], np.int32) for record in records]
+        """Tokenize records, conversations through the chat template if there is one. Typed control tokens stay text."""
+        return [
+            np.array(self._encode_record(record) or [self.model.config.pad_token_id], np.int32) for record in records
+        ]
 
-    def _ids(self, record: Record) -> list[int]:
+    def _encode_record(self, record: Record) -> list[int]:
         most_characters, text = self.max_length * _CHARACTERS_PER_TOKEN, record.text
         if record.fields is not None and self.tokenizer.chat_template:
             try:
-                ids = self._chats.whole(record.fields["messages"], most_characters)
+                ids = self._chats.encode_prefix(record.fields["messages"], most_characters)
             except BadChat as problem:
                 raise UserError(f"The chat template of --model refuses record {record.id}: {problem.args[1]}") from None
             return ids[-self.max_length :] if self.tokenizer.truncation_side == "left" else ids[: self.max_length]
@@ -96,8 +99,10 @@ class Scorer:
         return list(self._texts.encode(text[:most_characters]).ids)
 
     @cached_property
-    def _chats(self) -> _Conversations:
-        return cast(_Conversations, _Conversations.of(self.tokenizer, serialize_backend(self.tokenizer), None))
+    def _chats(self) -> _ConversationEncoder:
+        return cast(
+            _ConversationEncoder, _ConversationEncoder.of(self.tokenizer, serialize_backend(self.tokenizer), None)
+        )
 
     @cached_property
     def _texts(self) -> Any:
@@ -106,7 +111,7 @@ class Scorer:
         backend.enable_truncation(self.max_length, direction=self.tokenizer.truncation_side)
         return backend
 
-    def outputs(self, rows: Sequence[Ids], bf16: bool) -> torch.Tensor:
+    def forward(self, rows: Sequence[Ids], bf16: bool) -> torch.Tensor:
         ids = torch.full((len(rows), max(map(len, rows))), self.model.config.pad_token_id)
         mask = torch.zeros_like(ids)
         for number, row in enumerate(rows):  # padded on the right, so that positions do not depend on the batch
@@ -115,18 +120,17 @@ class Scorer:
             logits = self.model(input_ids=ids.to(self.model.device), attention_mask=mask.to(self.model.device)).logits
         return logits[:, 0].float()  # type: ignore[no-any-return]
 
-    @spin_only_when_idle()
     @torch.inference_mode()
     def predict(self, rows: Sequence[Ids], batch_size: int, bf16: bool = False) -> NDArray[np.float32]:
         outputs = np.empty(len(rows), np.float32)
-        for batch in by_length(rows, batch_size):
-            outputs[batch] = self.outputs([rows[number] for number in batch], bf16).cpu().numpy()
+        for batch in batch_by_length(rows, batch_size):
+            outputs[batch] = self.forward([rows[number] for number in batch], bf16).cpu().numpy()
         if not np.isfinite(outputs).all():
             raise FoundryError("The classifier's output is not finite. In training, lower --learning-rate.")
         return outputs
 
 
-def by_length(rows: Sequence[Ids], batch_size: int) -> Iterator[list[int]]:
+def batch_by_length(rows: Sequence[Ids], batch_size: int) -> Iterator[list[int]]:
     """Yield batches of row numbers with little padding. The longest come first, so that memory fails at once."""
     order = sorted(range(len(rows)), key=lambda number: -len(rows[number]))
     return (order[start : start + batch_size] for start in range(0, len(order), batch_size))

@@ -13,7 +13,7 @@ import pyarrow
 import pyarrow.compute
 import pyarrow.parquet
 
-from llm_foundry.data.cc.crawl.listing import CrawlOptions
+from llm_foundry.data.cc.crawl.paths import CrawlOptions
 from llm_foundry.shared.executors.batch import Advance
 from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.executors.run import run_units
@@ -34,12 +34,12 @@ from llm_foundry.shared.utils.logs import log
 SCRIPT = "data/cc/download.py"
 RECORDS_PER_FILE = 20_000  # about half a gigabyte
 _MOST_RECORD_BYTES = 64 << 20
-_PLACE = ["warc_filename", "warc_record_offset", "warc_record_length"]
+_LOCATION_COLUMNS = ["warc_filename", "warc_record_offset", "warc_record_length"]
 _TRIES = 3  # for bytes that arrive whole and are damaged
 
 
 def download_archives(crawl: CrawlOptions, out: OutputOptions, tasks: TaskOptions, skip_damaged: bool) -> None:
-    inputs = [ResolvedInput.of(crawl.crawl, crawl.archives())]
+    inputs = [ResolvedInput.of(crawl.crawl, crawl.list_archives())]
     plan = plan_records(SCRIPT, {"kind": crawl.kind}, InputOptions([crawl.crawl]), out, inputs=inputs)
 
     def work(folder: OutputDir) -> dict[str, Any]:
@@ -51,19 +51,19 @@ def download_archives(crawl: CrawlOptions, out: OutputOptions, tasks: TaskOption
 
 def _fetch_archive(unit: Unit, folder: OutputDir, advance: Advance, skip_damaged: bool) -> dict[str, Any]:
     source = unit.parts[0].source
-    arriving = folder.work / f"{source.hash}.download"  # it outlives a killed run
+    partial_file = folder.work / f"{source.hash}.download"  # it outlives a killed run
     for _ in range(_TRIES):
-        with arriving.open("ab") as file, ResumableDownload(source.location, file.tell()) as stream:
+        with partial_file.open("ab") as file, ResumableDownload(source.location, file.tell()) as stream:
             while block := stream.read(1 << 20):
                 file.write(block)
                 advance(stream.tell() / (stream.size or source.size))
-        if problem := _damage_in(arriving):
+        if problem := _find_damage(partial_file):
             log.warning(f"{source.location} arrived damaged ({problem}).")
-            arriving.unlink()
+            partial_file.unlink()
             continue
-        fsync(arriving)
-        size = arriving.stat().st_size
-        shutil.move(arriving, folder.reserve(f"data/{unit.name}-{Path(source.name).name}"))
+        fsync(partial_file)
+        size = partial_file.stat().st_size
+        shutil.move(partial_file, folder.reserve(f"data/{unit.name}-{Path(source.name).name}"))
         return {"read": 1, "written": 1, "bytes": size}
     failure = f"{source.location} was damaged {_TRIES} times in a row."
     if not skip_damaged:
@@ -72,8 +72,8 @@ def _fetch_archive(unit: Unit, folder: OutputDir, advance: Advance, skip_damaged
     return {"read": 1, "written": 0, "rejected": {"damaged_file": 1}}
 
 
-def _damage_in(path: Path) -> str | None:
-    """Each record is a gzip member, whose checksum this tests."""
+def _find_damage(path: Path) -> str | None:
+    """Return what is wrong with an archive, by the checksum of each record's gzip member."""
     try:
         with gzip.open(path) as file:
             if file.read(5) != b"WARC/":
@@ -86,17 +86,21 @@ def _damage_in(path: Path) -> str | None:
 
 
 @dataclass(frozen=True)
-class Selection:
+class LanguageDownloadOptions:
+    """Which languages' records to fetch, and over how many connections."""
+
     language: list[str]
     any_rank: bool = False
     connections: int = 8
 
 
-def download_language(crawl: CrawlOptions, selection: Selection, out: OutputOptions, tasks: TaskOptions) -> None:
+def download_language(
+    crawl: CrawlOptions, selection: LanguageDownloadOptions, out: OutputOptions, tasks: TaskOptions
+) -> None:
     if crawl.kind != "warc" or out.append:
         raise UserError("--language fetches WARC records, into a new --output for each --start.")
     codes = sorted({code for language in selection.language for code in get_related_codes(language)})
-    tables = crawl.paths("cc-index-table", containing="/subset=warc/")
+    tables = crawl.list_paths("cc-index-table", containing="/subset=warc/")
     settings = {"codes": codes, "any_rank": selection.any_rank}
     scans = [WorkItem(f"{n:05d}", digest([settings, n, path]), 1, (n, path)) for n, path in enumerate(tables)]
     job = StageJob(
@@ -128,10 +132,10 @@ class _ScanIndex:
     any_rank: bool
 
     def __call__(self, table: tuple[int, str], folder: OutputDir, advance: Advance) -> dict[str, Any]:
-        number, url = table[0], self.crawl.url(table[1])
+        number, url = table[0], self.crawl.get_url(table[1])
         pattern = f"{'(^|,)' if self.any_rank else '^'}({'|'.join(self.codes)})(,|$)"
         lists: list[tuple[str, int]] = []
-        waiting: list[Any] = []
+        pending: list[Any] = []
 
         def write(rows: Any) -> None:
             lists.append((f"{WORK}/places/{number}-{len(lists)}.parquet", len(rows)))
@@ -145,16 +149,16 @@ class _ScanIndex:
                 languages = index.read_row_group(group, ["content_languages"], use_threads=False).column(0)
                 wanted = pyarrow.compute.match_substring_regex(languages, pattern).fill_null(False)
                 if pyarrow.compute.any(wanted).as_py():  # the other columns are far larger
-                    places = index.read_row_group(group, _PLACE, use_threads=False).filter(wanted)
-                    waiting = [pyarrow.concat_tables([*waiting, places])]
-                    while len(waiting[0]) >= RECORDS_PER_FILE:
-                        write(waiting[0][:RECORDS_PER_FILE])
-                        waiting = [waiting[0][RECORDS_PER_FILE:]]
+                    places = index.read_row_group(group, _LOCATION_COLUMNS, use_threads=False).filter(wanted)
+                    pending = [pyarrow.concat_tables([*pending, places])]
+                    while len(pending[0]) >= RECORDS_PER_FILE:
+                        write(pending[0][:RECORDS_PER_FILE])
+                        pending = [pending[0][RECORDS_PER_FILE:]]
                 advance(group / index.num_row_groups)
         except pyarrow.ArrowInvalid as error:
             raise FoundryError(f"{url} is no table of the index: {first_line(error)}.") from None
-        if waiting and len(waiting[0]):
-            write(waiting[0])
+        if pending and len(pending[0]):
+            write(pending[0])
         return {"lists": lists, "pages": index.metadata.num_rows}
 
 
@@ -165,7 +169,7 @@ class _FetchRecords:
 
     def __call__(self, places: tuple[int, str], folder: OutputDir, advance: Advance) -> dict[str, Any]:
         table = pyarrow.parquet.read_table(folder.root / places[1])
-        rows = list(zip(*(table.column(name).to_pylist() for name in _PLACE), strict=True))
+        rows = list(zip(*(table.column(name).to_pylist() for name in _LOCATION_COLUMNS), strict=True))
         written = size = 0
         name = f"data/{places[0]:05d}-{self.crawl.crawl}.warc.gz"
         with folder.create(name) as file, ThreadPoolExecutor(self.connections) as pool:
@@ -181,7 +185,7 @@ class _FetchRecords:
     def _fetch(self, place: tuple[str, int, int]) -> bytes | None:
         path, start, length = place
         for _ in range(_TRIES if 0 < length <= _MOST_RECORD_BYTES else 0):
-            if _is_one_record(record := fetch_range(self.crawl.url(path), start, start + length)):
+            if _is_one_record(record := fetch_range(self.crawl.get_url(path), start, start + length)):
                 return record
         log.warning(f"{path} has no whole record at byte {start:,}.")
         return None

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.data.filters.duplicates.signatures import MinhashSettings, Stored
+from llm_foundry.data.filters.duplicates.signatures import MinhashSettings, StoredSignatures
 from llm_foundry.shared.executors.batch import Advance
 from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.executors.run import run_units
@@ -30,31 +30,31 @@ FORMAT_VERSION = 1
 _FILES_CHECKED_AT_ONCE = 256
 
 
-def listing(
+def describe_signatures(
     settings: MinhashSettings, languages: Sequence[str], first_id: int, units: Sequence[dict[str, Any]]
 ) -> dict[str, Any]:
     """Return the manifest's entry for a stage's signatures. `first_id` is the number of its first document."""
-    about = {"settings": settings.hashing(), "languages": languages, "first_id": first_id}
+    about = {"settings": settings.get_hash_settings(), "languages": languages, "first_id": first_id}
     return {"format_version": FORMAT_VERSION, **about, "units": units}
 
 
 @dataclass(frozen=True)
-class SignedOutput:
+class MinhashOutput:
     """An output of minhash.py or fineweb2.py."""
 
     root: Path
     manifest: Manifest
 
     @classmethod
-    def open(cls, root: Path, settings: MinhashSettings, manifest: Manifest | None = None) -> "SignedOutput":
+    def open(cls, root: Path, settings: MinhashSettings, manifest: Manifest | None = None) -> "MinhashOutput":
         if not (manifest := manifest or find_manifest(root)):
             raise unfinished_error(root) if root.is_dir() else UserError(f"{root}: no such folder.")
-        if not (listed := manifest.get("signatures")):
+        if not (entry := manifest.get("signatures")):
             raise UserError(f"{root} holds no signatures. minhash.py and fineweb2.py keep them.")
-        check_version(listed, FORMAT_VERSION, f"{root}/signatures")
-        if changes := diff_settings(listed["settings"], settings.hashing()):
+        check_version(entry, FORMAT_VERSION, f"{root}/signatures")
+        if changes := diff_settings(entry["settings"], settings.get_hash_settings()):
             raise UserError(f"The signatures in {root} were made with other settings ({'; '.join(changes)}).")
-        check_sizes(manifest, sizes_on_disk(root, (name for unit in listed["units"] for name in unit["runs"])), root)
+        check_sizes(manifest, sizes_on_disk(root, (name for unit in entry["units"] for name in unit["runs"])), root)
         return cls(root, manifest)
 
     @property
@@ -62,10 +62,12 @@ class SignedOutput:
         return str(self.manifest["fingerprint"])
 
     @cached_property
-    def units(self) -> list[Stored]:
+    def units(self) -> list[StoredSignatures]:
         root = self.root.absolute()
         return [
-            Stored(unit.get("content"), unit["read"], [root / name for name in unit["runs"]], unit.get("all_bytes"))
+            StoredSignatures(
+                unit.get("content"), unit["read"], [root / name for name in unit["runs"]], unit.get("all_bytes")
+            )
             for unit in self.manifest["signatures"]["units"]
         ]
 
@@ -73,21 +75,21 @@ class SignedOutput:
     def documents(self) -> int:
         return sum(unit.read["documents"] for unit in self.units)
 
-    def covers(self) -> set[str]:
+    def list_covered(self) -> set[str]:
         """Return the fingerprints of the outputs whose documents are all among this one's."""
         joined = (found["fingerprint"] for found in self.manifest["inputs"] if found.get("joined"))
         return {self.fingerprint, *self.manifest.get("extends", ()), *joined}
 
 
 @dataclass(frozen=True)
-class Against:
+class ReferenceOutputs:
     """Other outputs, whose documents count as coming before all of ours."""
 
-    outputs: list[SignedOutput]
+    outputs: list[MinhashOutput]
 
     @classmethod
-    def of(cls, roots: Sequence[Path], settings: MinhashSettings, languages: Sequence[str]) -> "Against":
-        outputs = [SignedOutput.open(root, settings) for root in roots]
+    def open(cls, roots: Sequence[Path], settings: MinhashSettings, languages: Sequence[str]) -> "ReferenceOutputs":
+        outputs = [MinhashOutput.open(root, settings) for root in roots]
         for output in outputs:
             if (theirs := output.manifest["signatures"].get("languages")) and set(theirs).isdisjoint(languages):
                 raise UserError(
@@ -99,28 +101,28 @@ class Against:
     def settings(self) -> dict[str, Any]:
         return {"against": [output.fingerprint for output in self.outputs]} if self.outputs else {}
 
-    def and_own(self, plan: RecordPlan, root: Path, settings: MinhashSettings) -> list[SignedOutput]:
+    def with_own(self, plan: RecordPlan, root: Path, settings: MinhashSettings) -> list[MinhashOutput]:
         """Return all that comes before a job's units: these outputs, and then the one that it adds to."""
-        return self.outputs + ([SignedOutput.open(root, settings, plan.earlier)] if plan.earlier else [])
+        return self.outputs + ([MinhashOutput.open(root, settings, plan.earlier)] if plan.earlier else [])
 
 
-def contents_of_outputs(outputs: Sequence[SignedOutput]) -> dict[str, str]:
+def hash_outputs(outputs: Sequence[MinhashOutput]) -> dict[str, str]:
     """Return their entries of `StageJob.contents`."""
     return {name: content for output in outputs for name, content in hash_stage(output.manifest).items()}
 
 
-def refuse_overlaps(outputs: Sequence[SignedOutput]) -> None:
+def refuse_overlaps(outputs: Sequence[MinhashOutput]) -> None:
     seen: dict[str, Path] = {}
     for output in outputs:
-        if other := next((seen[name] for name in output.covers() if name in seen), None):
+        if other := next((seen[name] for name in output.list_covered() if name in seen), None):
             raise UserError(
                 f"{other} and {output.root} hold the same documents, which would count twice in their clusters. "
                 "Give only one of them."
             )
-        seen |= dict.fromkeys(output.covers(), output.root)
+        seen |= dict.fromkeys(output.list_covered(), output.root)
 
 
-def check_signatures(outputs: Sequence[SignedOutput], plan: RecordPlan, folder: OutputDir, tasks: TaskOptions) -> None:
+def check_signatures(outputs: Sequence[MinhashOutput], plan: RecordPlan, folder: OutputDir, tasks: TaskOptions) -> None:
     """Refuse damaged signatures, which would keep duplicates or remove other documents without any error."""
     items: list[WorkItem[_Checksums]] = []
     for output in outputs:
@@ -131,7 +133,7 @@ def check_signatures(outputs: Sequence[SignedOutput], plan: RecordPlan, folder: 
             expected = {"script": output.manifest["script"], "checksums": {name: stored[name] for name in files}}
             group = _Checksums(output.root, files, expected)
             items.append(WorkItem(f"{len(items):05d}", plan.job.fingerprint, len(files), group))
-    run_units("checksums", items, _check, folder, tasks)
+    run_units("checksums", items, _verify_checksums, folder, tasks)
 
 
 @dataclass(frozen=True)
@@ -142,7 +144,7 @@ class _Checksums:
     """The part of it that is about these files."""
 
 
-def _check(group: _Checksums, folder: OutputDir, advance: Advance) -> dict[str, Any]:
+def _verify_checksums(group: _Checksums, folder: OutputDir, advance: Advance) -> dict[str, Any]:
     for number, (name, path) in enumerate(group.files.items()):
         try:
             check_hashes(group.manifest, {name: compute_checksum(path)}, group.root)

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from llm_foundry.data.filters.duplicates.earlier import SignedOutput
-from llm_foundry.data.filters.duplicates.signatures import MinhashSettings, Stored
+from llm_foundry.data.filters.duplicates.outputs import MinhashOutput
+from llm_foundry.data.filters.duplicates.signatures import MinhashSettings, StoredSignatures
 from llm_foundry.shared.inputs.discovery import ResolvedInput, discover_inputs
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.units import FilePart, Unit
@@ -21,27 +21,27 @@ from llm_foundry.shared.utils.errors import UserError
 
 
 @dataclass(frozen=True)
-class Joined:
-    """One unit of such an input."""
+class JoinedUnit:
+    """One unit of an input that is a MinHash output."""
 
-    signatures: Stored
+    signatures: StoredSignatures
     first_id: int
     """The number that its first document has in that input's cluster ids."""
 
 
 def find_inputs(
     reading: InputOptions, output: Path, settings: MinhashSettings
-) -> list[tuple[ResolvedInput, SignedOutput | None]]:
+) -> list[tuple[ResolvedInput, MinhashOutput | None]]:
     """Return each input, and its signatures if it is to be joined."""
     # An output that kept no record is no input to other stages, but its copies count here.
     empty = {spec for spec in reading.input if _kept_nothing(Path(spec), settings)}
     others = iter(
         discover_inputs(replace(reading, input=[spec for spec in reading.input if spec not in empty]), output)
     )
-    inputs: list[tuple[ResolvedInput, SignedOutput | None]] = []
+    inputs: list[tuple[ResolvedInput, MinhashOutput | None]] = []
     for spec in reading.input:
         found = ResolvedInput.of(spec, []) if spec in empty else next(others)
-        if signed := SignedOutput.open(Path(spec), settings) if spec in empty else _as_output(found, settings):
+        if signed := MinhashOutput.open(Path(spec), settings) if spec in empty else _open_as_output(found, settings):
             identity = found.identities[0] if found.identities else {"fingerprint": signed.fingerprint}
             found = replace(found, identities=[identity | {"joined": True}])
         inputs.append((found, signed))
@@ -49,8 +49,8 @@ def find_inputs(
 
 
 def _can_join(manifest: Manifest, settings: MinhashSettings) -> bool:
-    listed = manifest.get("signatures", {})
-    return listed.get("settings") == settings.hashing() and settings.language in listed.get("languages", ())
+    entry = manifest.get("signatures", {})
+    return entry.get("settings") == settings.get_hash_settings() and settings.language in entry.get("languages", ())
 
 
 def _kept_nothing(root: Path, settings: MinhashSettings) -> bool:
@@ -60,35 +60,35 @@ def _kept_nothing(root: Path, settings: MinhashSettings) -> bool:
     return not any(name.startswith("data/") for name in manifest["files"])
 
 
-def _as_output(found: ResolvedInput, settings: MinhashSettings) -> SignedOutput | None:
+def _open_as_output(found: ResolvedInput, settings: MinhashSettings) -> MinhashOutput | None:
     part, *others = [identity.get("part") for identity in found.identities]
     if others or part not in ("data", f"data/{settings.language}") or not found.portion.whole or "://" in found.spec:
         return None
     for root in Path(found.sources[0].location).absolute().parents[1:3]:
         if (manifest := find_manifest(root)) and manifest["fingerprint"] == found.identities[0]["fingerprint"]:
-            return SignedOutput.open(root, settings, manifest) if _can_join(manifest, settings) else None
+            return MinhashOutput.open(root, settings, manifest) if _can_join(manifest, settings) else None
     return None
 
 
 def plan_join(
-    plan: RecordPlan, inputs: Sequence[tuple[ResolvedInput, SignedOutput | None]], before: Sequence[SignedOutput]
-) -> tuple[RecordPlan, list[SignedOutput], dict[str, Joined]]:
+    plan: RecordPlan, inputs: Sequence[tuple[ResolvedInput, MinhashOutput | None]], before: Sequence[MinhashOutput]
+) -> tuple[RecordPlan, list[MinhashOutput], dict[str, JoinedUnit]]:
     """Give each joined output the units that it had itself. Also returns those outputs, and their units by name."""
     starting_at = defaultdict(list)
     for unit in plan.units:
         starting_at[unit.parts[0].source.location].append(unit)
-    groups: list[tuple[Sequence[FilePart], Joined | None]] = []
-    outputs: list[SignedOutput] = []
+    groups: list[tuple[Sequence[FilePart], JoinedUnit | None]] = []
+    outputs: list[MinhashOutput] = []
     for found, output in inputs:
         units = [unit for source in found.sources for unit in starting_at[source.location]]
         if output is None:
             groups += [(unit.parts, None) for unit in units]
-        elif not (plan.earlier and output.fingerprint in before[-1].covers()):
+        elif not (plan.earlier and output.fingerprint in before[-1].list_covered()):
             if plan.earlier and not 0 < len(units) == len(found.sources):
                 raise UserError(
                     f"{output.root} cannot be added with --append. Join all outputs anew, with --overwrite."
                 )
-            groups += _units_of(output, units, _first_id(output, [*before, *outputs]))
+            groups += _iter_units(output, units, _find_first_id(output, [*before, *outputs]))
             outputs.append(output)
     if not outputs:
         return plan, [], {}
@@ -99,20 +99,22 @@ def plan_join(
     return replace(plan, items=items), outputs, joined
 
 
-def _units_of(output: SignedOutput, files: Sequence[Unit], first_id: int) -> Iterator[tuple[list[FilePart], Joined]]:
+def _iter_units(
+    output: MinhashOutput, files: Sequence[Unit], first_id: int
+) -> Iterator[tuple[list[FilePart], JoinedUnit]]:
     parts = defaultdict(list)
     for (part,) in (file.parts for file in files):
         parts[int(Path(part.source.location).name.split(".")[0])].append(part)
     for number, stored in enumerate(output.units):
-        yield parts[number], Joined(stored, first_id)
+        yield parts[number], JoinedUnit(stored, first_id)
         first_id += stored.read["documents"]
 
 
-def _first_id(output: SignedOutput, before: Sequence[SignedOutput]) -> int:
+def _find_first_id(output: MinhashOutput, before: Sequence[MinhashOutput]) -> int:
     """What it was made --against must come before it. Otherwise a cluster's first document could be one it removed."""
-    against, listed = output.manifest["settings"].get("against", []), output.manifest["signatures"]
-    if "first_id" in listed and set(against) <= {name for other in before for name in other.covers()}:
-        return int(listed["first_id"])
+    against, entry = output.manifest["settings"].get("against", []), output.manifest["signatures"]
+    if "first_id" in entry and set(against) <= {name for other in before for name in other.list_covered()}:
+        return int(entry["first_id"])
     documents = {other.fingerprint: other.documents for other in before}
     if set(against) <= documents.keys():
         return sum(documents[name] for name in against)

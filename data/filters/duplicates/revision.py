@@ -18,8 +18,8 @@ from typing import Any
 
 import numpy as np
 
-from llm_foundry.data.filters.duplicates.clusters import ID, MEMBERS_FILE, SIZE, Clusters
-from llm_foundry.data.filters.duplicates.earlier import SignedOutput
+from llm_foundry.data.filters.duplicates.clusters import CLUSTER_ID, CLUSTER_SIZE, MEMBERS_FILE, ClusterTable
+from llm_foundry.data.filters.duplicates.outputs import MinhashOutput
 from llm_foundry.shared.executors.batch import Advance
 from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.executors.run import run_units
@@ -37,10 +37,10 @@ _REVISED, _SUPERSEDED = f"{WORK}/revised", f"{WORK}/superseded"
 
 
 def revise(
-    own: SignedOutput, first_id: int, stop_id: int, key: str, folder: OutputDir, tasks: TaskOptions
+    own: MinhashOutput, first_id: int, stop_id: int, key: str, folder: OutputDir, tasks: TaskOptions
 ) -> list[dict[str, Any]]:
     """Rewrite the files of `own`, whose documents are numbered from `first_id`. Returns what to add to its counts."""
-    clusters, files = Clusters(folder.root), defaultdict(list)
+    clusters, files = ClusterTable(folder.root), defaultdict(list)
     for name in own.manifest["files"]:
         if name.startswith(("data/", "rejected/")):
             files[Path(name).name.removesuffix(".jsonl.gz")].append(name)
@@ -61,8 +61,8 @@ def revise(
     return [result["counts"] for result in revised]
 
 
-def _swap(names: Sequence[str], own: SignedOutput, folder: OutputDir) -> None:
-    """Keep the superseded files until the manifest is written, for `undo_revision`."""
+def _swap(names: Sequence[str], own: MinhashOutput, folder: OutputDir) -> None:
+    """Swap the revised files in. The old ones stay until the manifest is written, for `undo_revision`."""
     for name in names:
         if name in own.manifest["files"]:
             (kept := folder.root / _SUPERSEDED / name).parent.mkdir(parents=True, exist_ok=True)
@@ -94,15 +94,17 @@ class _ReviseUnit:
 
     def __call__(self, unit: tuple[str, list[str]], folder: OutputDir, advance: Advance) -> dict[str, Any]:
         name, files = unit
-        clusters, rejected = Clusters(folder.root), f"rejected/{name}.jsonl.gz"
+        clusters, rejected = ClusterTable(folder.root), f"rejected/{name}.jsonl.gz"
         removed: list[Record] = []
         subsets = Counter[str]()
 
         def revised(file: str) -> Iterator[Record]:
-            for record in _records(folder.root / file):
-                if (old_id := record.metadata.get(ID)) is not None:  # a malformed record has no cluster
-                    record.metadata[ID], record.metadata[SIZE] = clusters.of(old_id)
-                if file == rejected or record.metadata[ID] == old_id:  # a kept document's number is its cluster's id
+            for record in _read_records(folder.root / file):
+                if (old_id := record.metadata.get(CLUSTER_ID)) is not None:  # a malformed record has no cluster
+                    record.metadata[CLUSTER_ID], record.metadata[CLUSTER_SIZE] = clusters.get_cluster(old_id)
+                if (
+                    file == rejected or record.metadata[CLUSTER_ID] == old_id
+                ):  # a kept document's number is its cluster's id
                     yield record
                 else:
                     removed.append(record)
@@ -113,17 +115,17 @@ class _ReviseUnit:
             _write(folder, file, revised(file))
         if rejected in files or (removed and self.keep_rejected != "none"):
             before = revised(rejected) if rejected in files else iter(())
-            _write(folder, rejected, self._to_keep(chain(before, map(_as_duplicate, removed))))
+            _write(folder, rejected, self._sample_rejected(chain(before, map(_mark_duplicate, removed))))
             written.append(rejected)
-        return {"files": written, "counts": self._counts(removed, subsets) if removed else {}}
+        return {"files": written, "counts": self._count_changes(removed, subsets) if removed else {}}
 
-    def _counts(self, removed: Sequence[Record], subsets: Counter[str]) -> dict[str, Any]:
+    def _count_changes(self, removed: Sequence[Record], subsets: Counter[str]) -> dict[str, Any]:
         counts: dict[str, Any] = {"written": -len(removed), "rejected": {"duplicate": len(removed)}}
         if self.counts_tokens:
             counts["tokens"] = -sum(record.metadata["token_count"] for record in removed)
         return counts | ({"subsets": dict(subsets)} if subsets else {})
 
-    def _to_keep(self, rejected: Iterable[Record]) -> Iterator[Record]:
+    def _sample_rejected(self, rejected: Iterable[Record]) -> Iterator[Record]:
         seen = Counter[str]()
         for record in rejected:
             seen[reason := record.metadata["reason"]] += 1
@@ -131,12 +133,12 @@ class _ReviseUnit:
                 yield record
 
 
-def _as_duplicate(record: Record) -> Record:
+def _mark_duplicate(record: Record) -> Record:
     own = {"reason_": record.metadata["reason"]} if "reason" in record.metadata else {}
     return replace(record, metadata=record.metadata | {"reason": "duplicate"} | own)
 
 
-def _records(path: Path) -> Iterator[Record]:
+def _read_records(path: Path) -> Iterator[Record]:
     try:
         with gzip.open(path) as file:
             yield from (Record(**json.loads(line)) for line in file)

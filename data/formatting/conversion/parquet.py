@@ -6,7 +6,7 @@ that is first filled late, or holds another type in a later row.
 
 import json
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import IO, Any
 
 import pyarrow
@@ -15,6 +15,7 @@ import pyarrow.parquet
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.record_stage import UnitOutput
 from llm_foundry.shared.stages.output_dir import OutputDir
+from llm_foundry.shared.utils.batching import batch_by_size
 from llm_foundry.shared.utils.files import allow_open_files
 
 _GROUP_BYTES = 16 << 20
@@ -24,7 +25,7 @@ Columns = dict[str, bool]
 
 
 class ParquetOutput(UnitOutput):
-    """Keeps each file's rows on disk until the unit ends, when all its columns are known."""
+    """A unit's output as Parquet. Rows wait on disk until the unit ends, when all its columns are known."""
 
     def __init__(self, folder: OutputDir, name: str, keep_rejected: str) -> None:
         super().__init__(folder, name, keep_rejected)
@@ -36,7 +37,7 @@ class ParquetOutput(UnitOutput):
             allow_open_files(len(self._spools))
             self._spools[place] = self.enter_context(tempfile.TemporaryFile(dir=self.folder.work))  # noqa: SIM115
             self.push(lambda failure, *_: None if failure else self._write_table(place))
-        self._columns[place] = joined_columns(self._columns.get(place), record.to_row())
+        self._columns[place] = merge_columns(self._columns.get(place), record.to_row())
         self._spools[place].write(record.to_line())
 
     def _write_table(self, place: str) -> None:
@@ -45,8 +46,8 @@ class ParquetOutput(UnitOutput):
             write_table(file, self._columns[place], self._spools[place])
 
 
-def joined_columns(earlier: Columns | None, row: dict[str, Any]) -> Columns:
-    """A column that some row lacks is JSON too, where null says so."""
+def merge_columns(earlier: Columns | None, row: dict[str, Any]) -> Columns:
+    """Add a row's columns to the earlier ones. One that some row lacks is JSON too, where null says so."""
     before = {name: name in ("id", "text") for name in row} if earlier is None else earlier
     return {name: before.get(name, False) and isinstance(row.get(name), str) for name in {**before, **row}}
 
@@ -54,21 +55,11 @@ def joined_columns(earlier: Columns | None, row: dict[str, Any]) -> Columns:
 def write_table(file: IO[bytes], columns: Columns, lines: Iterable[bytes]) -> None:
     schema = pyarrow.schema((name, pyarrow.string() if plain else pyarrow.json_()) for name, plain in columns.items())
     with pyarrow.parquet.ParquetWriter(file, schema, compression="zstd") as writer:
-        for rows in _groups(lines):
-            cells = [[_cell(row, name, plain) for row in rows] for name, plain in columns.items()]
+        for group in batch_by_size(lines, len, _GROUP_BYTES):
+            rows = list(map(json.loads, group))
+            cells = [[_format_cell(row, name, plain) for row in rows] for name, plain in columns.items()]
             writer.write_table(pyarrow.table(cells, schema=schema))
 
 
-def _groups(lines: Iterable[bytes]) -> Iterator[list[dict[str, Any]]]:
-    rows, size = [], 0
-    for line in lines:
-        rows.append(json.loads(line))
-        if (size := size + len(line)) >= _GROUP_BYTES:
-            yield rows
-            rows, size = [], 0
-    if rows:
-        yield rows
-
-
-def _cell(row: dict[str, Any], name: str, plain: bool) -> str | None:
+def _format_cell(row: dict[str, Any], name: str, plain: bool) -> str | None:
     return None if name not in row else row[name] if plain else json.dumps(row[name], ensure_ascii=False)

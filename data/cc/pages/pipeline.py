@@ -1,4 +1,4 @@
-"""From an archive to labelled texts: what extract.py and fineweb2.py share. The cheap refusals come first."""
+"""The page pipeline that extract.py and fineweb2.py share, from an archive to texts with their language."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -10,16 +10,16 @@ from typing import Any, BinaryIO, ClassVar
 
 from llm_foundry.data.cc.pages.blocks import (
     EXTRACTORS,
-    Abandoned,
+    ExtractionTimeout,
     Extractor,
     URLFilter,
-    hashed_blocklists,
+    build_blocklist_cache,
     is_nested_too_deeply,
-    stock_lists,
+    list_stock_blocklists,
 )
-from llm_foundry.data.cc.pages.warc import Page, as_warc_record, read_pages
+from llm_foundry.data.cc.pages.warc import WarcPage, read_pages, to_warc_record
 from llm_foundry.data.filters.identifying.blocks import LanguageFilter
-from llm_foundry.data.filters.identifying.stage import refusal
+from llm_foundry.data.filters.identifying.stage import apply_filter
 from llm_foundry.shared.executors.batch import Advance
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.inputs.rows import DamagedFile
@@ -36,6 +36,8 @@ _EARLY_SCORE = 0.05
 
 @dataclass(frozen=True)
 class PageOptions:
+    """Settings for URL filtering and text extraction."""
+
     ALWAYS_RECORDED: ClassVar = ("extractor", "early_language_check", "url_filter", "max_page_size", "page_seconds")
 
     extractor: str = "trafilatura"
@@ -64,36 +66,46 @@ def read_blocklist(path: Path | None) -> list[str]:
 
 
 @dataclass(frozen=True)
-class TextFinder:
+class PagePipeline:
+    """URL filter, text extraction and language filter, with the cheap checks first."""
+
     options: PageOptions
     blocked: list[str]
     language: LanguageFilter
     skip_damaged: bool
 
     @classmethod
-    def of(cls, options: PageOptions, language: LanguageFilter, skip_damaged: bool) -> "TextFinder":
+    def from_options(cls, options: PageOptions, language: LanguageFilter, skip_damaged: bool) -> "PagePipeline":
         if options.early_language_check and not isinstance(language.least_scores, Mapping):
             raise UserError("--early-language-check needs --language.")
         return cls(replace(options, blocklist=None), read_blocklist(options.blocklist), language, skip_damaged)
 
     def settings(self) -> dict[str, Any]:
         own = {"blocklist": self.blocked and digest(self.blocked), "least_scores": self.language.least_scores}
-        return settings_of(self.options) | own | {"lid_models": [model.identity() for model in self._models()]}
+        return (
+            settings_of(self.options) | own | {"lid_models": [model.identity() for model in self._list_identifiers()]}
+        )
 
     def contents(self) -> dict[str, str]:
         """Return the entries of `StageJob.contents` for the language identifiers and for datatrove's lists."""
-        found = {name: content for model in self._models() for name, content in model.content().items()}
-        return found | ({"the URL filter's lists": digest_files(stock_lists())} if self.options.url_filter else {})
+        found = {name: content for model in self._list_identifiers() for name, content in model.content().items()}
+        return found | (
+            {"the URL filter's lists": digest_files(list_stock_blocklists())} if self.options.url_filter else {}
+        )
 
-    def _models(self) -> list[Any]:
+    def _list_identifiers(self) -> list[Any]:
         return [model for model in (self.language.first, self.language.scorer) if model]
 
     def prepare(self) -> None:
-        """Do once what every task would otherwise do at the same time."""
+        """Before any task starts, build the blocklists' cache and check Trafilatura."""
         if self.options.url_filter:
-            hashed_blocklists(get_cache_dir())
+            build_blocklist_cache(get_cache_dir())
+        if self.options.extractor == "trafilatura":  # in a task, a failed check would only reject each page
+            from llm_foundry.data.cc.pages.trafilatura_patch import build_replacements
 
-    def texts(self, unit: Unit, output: UnitOutput, advance: Advance) -> Iterator[Record]:
+            build_replacements()
+
+    def iter_texts(self, unit: Unit, output: UnitOutput, advance: Advance) -> Iterator[Record]:
         """Count each page as read, and reject it or yield its text."""
         (part,) = unit.parts
         abandoned: BinaryIO | None = None
@@ -101,10 +113,10 @@ class TextFinder:
             for page in read_pages(part.source, self.options.max_page_size << 20, advance):
                 output.read += 1
                 try:
-                    reason = page.refusal or self._extract(page)
-                except Abandoned:
+                    reason = page.reject_reason or self._extract(page)
+                except ExtractionTimeout:
                     abandoned = abandoned or self._open_abandoned(output)
-                    abandoned.write(as_warc_record(page.record))
+                    abandoned.write(to_warc_record(page.record))
                     reason = "abandoned"
                 if reason:
                     output.reject(replace(page.record, text="") if page.is_html else page.record, reason)
@@ -125,10 +137,10 @@ class TextFinder:
         stream: Any = output.enter_context(open_gzip(file))
         return stream  # type: ignore[no-any-return]
 
-    def _extract(self, page: Page) -> str | None:
+    def _extract(self, page: WarcPage) -> str | None:
         """Replace a page's HTML by its text, and label that. Returns the reason if it goes no further."""
         record = page.record
-        if self._urls and record.metadata["url"] and (reason := refusal(self._urls, record)):
+        if self._urls and record.metadata["url"] and (reason := apply_filter(self._urls, record)):
             return f"url_{reason}"
         if page.is_html:
             if self.options.early_language_check and not self._may_be_wanted(record.text):
@@ -140,7 +152,7 @@ class TextFinder:
             except Exception as error:  # as in datatrove: one strange page must not end a crawl
                 record.metadata["error"] = first_line(error)[:200]
                 return "extractor_error"
-        return refusal(self.language, record) if record.text.strip() else "no_text"
+        return apply_filter(self.language, record) if record.text.strip() else "no_text"
 
     def _may_be_wanted(self, html: str) -> bool:
         if is_nested_too_deeply(html):

@@ -1,4 +1,4 @@
-"""Which files a crawl has."""
+"""The paths of a crawl's files."""
 
 import gzip
 import re
@@ -18,6 +18,8 @@ _PATH = re.compile(r"(?!.*\.\.)\w[\w./=-]*", re.ASCII)
 
 @dataclass(frozen=True)
 class CrawlOptions:
+    """A crawl, its server, and the range of its files to take."""
+
     crawl: str
     server: str
     kind: str = "warc"
@@ -31,25 +33,25 @@ class CrawlOptions:
         if not self.server.startswith(("http://", "https://")):
             raise UserError(f"--server {self.server} is not an HTTP address.")
 
-    def url(self, path: str) -> str:
+    def get_url(self, path: str) -> str:
         if not _PATH.fullmatch(path):
             raise UserError(f"{self.server} names a file '{path[:200]}', which is no path of a crawl.")
         return f"{self.server.rstrip('/')}/{path}"
 
-    def paths(self, listing: str, containing: str = "") -> list[str]:
+    def list_paths(self, listing: str, containing: str = "") -> list[str]:
         """Return the chosen range of a list such as `warc`. The list is downloaded once."""
-        url = self.url(f"crawl-data/{self.crawl}/{listing}.paths.gz")
+        url = self.get_url(f"crawl-data/{self.crawl}/{listing}.paths.gz")
         copy = download_once(url, get_cache_dir() / "crawls" / f"{digest(url)}.gz", _read_list)
         listed = [path for path in _read_list(copy) if containing in path]
         if not (chosen := listed[self.start :][: self.files]):
             raise UserError(f"{url} lists {len(listed):,} files, so --start {self.start} leaves none.")
         return chosen
 
-    def archives(self) -> list[InputFile]:
-        """A crawl's files never change, so a path identifies one, on any server."""
+    def list_archives(self) -> list[InputFile]:
+        """List the archives. A crawl's files never change, so a path identifies one, on any server."""
         return [
-            InputFile(self.url(path), path, _USUAL_BYTES, digest(path), "warc", "gzip")
-            for path in self.paths(self.kind)
+            InputFile(self.get_url(path), path, _USUAL_BYTES, digest(path), "warc", "gzip")
+            for path in self.list_paths(self.kind)
         ]
 
 
