@@ -1,5 +1,6 @@
 """The links and commands of every Markdown page, and the pages that code and templates send their readers to."""
 
+import doctest
 import re
 import shlex
 from functools import cache
@@ -20,6 +21,10 @@ PAGES = sorted({*ROOT.glob("*.md"), *(path for folder in FOLDERS for path in fol
 @cache
 def parsed(page):
     return MarkdownIt().enable("table").parse(page.read_text("utf-8"))
+
+
+def code_blocks(page, language):
+    return [token.content for token in parsed(page) if token.type == "fence" and token.info == language]
 
 
 def anchors(page):
@@ -61,11 +66,12 @@ def test_the_pages_that_code_names_exist():
 
 
 def test_every_command_is_one_that_its_script_takes(monkeypatch):
-    """Except those with a gap, and the HOWTO's, which have variables and tests of their own."""
+    """Except those with a gap, and the HOWTO's steps, which have variables and tests of their own."""
     monkeypatch.chdir(ROOT)
     files = [*PAGES, *(path for folder in FOLDERS for path in [*folder.rglob("*.sbatch"), *folder.glob("*/*.toml")])]
     text = "\n".join(path.read_text("utf-8") for path in files if path.name != "HOWTO.md")
-    start = r"^[# ]*(?:(?:python|torchrun|sbatch)(?: --\S+| \d)* (\S+\.(?:py|sbatch))|foundry (\w+)) (.*)"
+    text += "".join(code_blocks(ROOT / "HOWTO.md", "console"))
+    start = r"^[#$ ]*(?:(?:python|torchrun|sbatch)(?: --\S+| \d)* (\S+\.(?:py|sbatch))|foundry (\w+)) (.*)"
     commands = re.findall(start, re.sub(r"\\\n#?", " ", text), re.MULTILINE)
     scripts = find_scripts()
     assert len(commands) > 100
@@ -79,6 +85,14 @@ def test_every_command_is_one_that_its_script_takes(monkeypatch):
             script = None if target == "my_script.py" else Script.find(target)
         if script and not {"…", "...", "run.toml"} & set(words):
             script.parser().parse(words)
+
+
+def test_python_sessions_print_what_the_pages_show():
+    sessions = [(page, block) for page in PAGES for block in code_blocks(page, "pycon")]
+    assert sessions
+    for page, block in sessions:
+        result = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(block, {}, page.name, str(page), 0))
+        assert result.attempted and not result.failed
 
 
 if __name__ == "__main__":
