@@ -71,14 +71,16 @@ def test_every_command_is_one_that_its_script_takes(monkeypatch):
     files = [*PAGES, *(path for folder in FOLDERS for path in [*folder.rglob("*.sbatch"), *folder.glob("*/*.toml")])]
     text = "\n".join(path.read_text("utf-8") for path in files if path.name != "HOWTO.md")
     text += "".join(code_blocks(ROOT / "HOWTO.md", "console"))
-    start = r"^[#$ ]*(?:(?:python|torchrun|sbatch)(?: --\S+| \d)* (\S+\.(?:py|sbatch))|foundry (\w+)) (.*)"
+    by_path = r"(?:python|torchrun|sbatch)(?: --\S+| \d)* (\S+\.(?:py|sbatch))"
+    start = rf"^[#$ ]*(?:{by_path}|foundry ((?:benchmarks )?\w+)) (.*)"
     commands = re.findall(start, re.sub(r"\\\n#?", " ", text), re.MULTILINE)
     scripts = find_scripts()
     assert len(commands) > 100
     for name, word, rest in commands:
         if name.endswith(".sbatch"):
             name = re.search(r"foundry-job \w+ (\S+\.py)", (ROOT / name).read_text())[1]
-        script, words = Script(name or scripts[word,].relative_to(ROOT).as_posix()), shlex.split(rest, comments=True)
+        script = Script(name or scripts[tuple(word.split())].relative_to(ROOT).as_posix())
+        words = shlex.split(rest, comments=True)
         if word == "submit":
             own, words = split_words(script.parser(), words)
             target = script.parser().parse(own).target
