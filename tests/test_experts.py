@@ -48,7 +48,7 @@ def step_gradients(section, micro_rows, **settings):
     layout, found = Layout(Parallel(), WORLD), []
     optimizer = Optimizer(objective.model, training, layout)
     optimizer.step = lambda *_: found.extend(weight.grad for weight in objective.parameters())
-    values = Learner(training, 1, layout, objective, objective, optimizer, lambda: None).step(1, batch, Progress())
+    values = Learner(training, 1, layout, objective, objective, optimizer).step(1, batch, Progress())
     return objective.model, (ids, real, targets), found, values
 
 

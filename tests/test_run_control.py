@@ -14,8 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from llm_foundry.distributed.checkpointing.checkpoints import find_checkpoint, newest
 from llm_foundry.distributed.checkpointing.saver import Saver
 from llm_foundry.distributed.modeling.architecture import model_config
-from llm_foundry.distributed.training import build
-from llm_foundry.distributed.training.loop import Trainer
+from llm_foundry.distributed.training.loop import Trainer, training_state
 from llm_foundry.distributed.training.muon import orthogonalise
 from llm_foundry.distributed.training.optimizer import hidden_matrices
 from llm_foundry.shared.models.meta_model import build_empty_model
@@ -75,7 +74,7 @@ def test_stops_in_warmup_at_an_epochs_end_and_in_decay_change_nothing(prepared, 
 def test_optimizer_state_is_restored_exactly_and_its_absence_is_an_error(prepared, tmp_path, watch):
     """A distributed load fills only the keys that a fresh optimizer already has."""
     run(TRAIN, **run_flags(prepared, tmp_path, optim="muon", max_steps=3))
-    live = build.training_state(watch.trainer.objective, watch.trainer.optimizer)
+    live = training_state(watch.trainer.objective, watch.trainer.optimizer)
     loaded = {name: torch.zeros_like(value) for name, value in live.items()}
     newest(tmp_path / "checkpoints").load(loaded)
     assert {name.rsplit(".")[-1] for name in live} == {"momentum", "exp_avg", "exp_avg_sq", "step"}
@@ -329,7 +328,7 @@ def test_a_new_mixture_takes_each_source_up_where_it_was(prepared, tmp_path, sou
 
 def test_listed_ids_are_not_trained_on(prepared, tmp_path, watch):
     run(TRAIN, **run_flags(prepared, tmp_path, max_steps=1, ignore_token_ids=[0]))
-    batches = [watch.trainer.batch_of(step).micro_batches[0] for step in range(1, 9)]
+    batches = [watch.trainer.dataloader.get_batch(step).micro_batches[0] for step in range(1, 9)]
     assert not any((batch.targets == 0).any() for batch in batches)
     assert any(((batch.input_ids == 0) & (batch.documents.positions > 8)).any() for batch in batches)
 

@@ -23,6 +23,7 @@ _LOSSES_OF_A_BATCH = {"sft", "aot", "aot_unpaired"}  # which are no mean over it
 
 
 class DpoTrainer(Harnessed, DPOTrainer):
+    library_methods = (*Harnessed.library_methods, "_prepare_dataset")
     skips_padding = False
     watched, max_rise = "loss per token of the chosen answers", 2.0
 
@@ -52,7 +53,7 @@ class DpoTrainer(Harnessed, DPOTrainer):
 
 class Dpo(Method):
     name = "dpo"
-    config_class = DPOConfig
+    config_class, trainer_class = DPOConfig, DpoTrainer
     output_dtype = "float32"
     defaults: ClassVar = {"learning_rate": 1e-6, "beta": 0.1, "loss_type": "apo_zero"}
     own_keys: ClassVar = {"padding_free": bool}  # TRL takes the key, and pads all the same

@@ -40,6 +40,12 @@ class EpochSampler(RepeatSampler):
 
 
 class GrpoTrainer(Harnessed, GRPOTrainer):
+    library_methods = (
+        *Harnessed.library_methods,
+        *("_get_train_sampler", "_run_epoch", "_generate_and_score_completions"),
+        *("_tokenize_prompts", "_calculate_rewards"),
+    )
+    library_attributes = (*Harnessed.library_attributes, "_tokenizer", "entropy_coef", "_last_world_entropy")
     watched, max_rise = "loss per token of the first prompt", 2.0
     _reward_trend: list[float] | None = None
     """The first reward, the smoothed one, and the best of the smoothed ones."""
@@ -128,7 +134,7 @@ class GrpoTrainer(Harnessed, GRPOTrainer):
 
 class Grpo(Method):
     name = "grpo"
-    config_class = GRPOConfig
+    config_class, trainer_class = GRPOConfig, GrpoTrainer
     output_dtype = "float32"
     defaults: ClassVar = {
         "learning_rate": 1e-6,
@@ -201,7 +207,7 @@ class Grpo(Method):
             args.model_init_kwargs = self.base.options | {"device_map": None}
         if self.config.rollouts == "node":
             url = node.start_server(model.name_or_path, args) if world.is_main else None
-            args.vllm_server_base_url = world.patiently.gather(url)[0]
+            args.vllm_server_base_url = world.gather(url, long_timeout=True)[0]
         for reward in self.rewards:
             reward.load(args)
         with references_sharded_by_layer(grpo_trainer, args):

@@ -1,6 +1,5 @@
 """A reward model: one number for a conversation, higher for the chosen answer."""
 
-from pathlib import Path
 from typing import Any, ClassVar
 
 from trl import RewardConfig, RewardTrainer
@@ -9,10 +8,10 @@ from llm_foundry.alignment.preprocessing.pairs import RewardPairs
 from llm_foundry.alignment.run_config import RunConfig
 from llm_foundry.alignment.training.method import Method
 from llm_foundry.alignment.training.trainer_mixin import Harnessed
-from llm_foundry.shared.training.world import World
 
 
 class RewardModelTrainer(Harnessed, RewardTrainer):
+    library_methods = (*Harnessed.library_methods, "_prepare_dataset")
     max_rise = 0.5  # a model that knows nothing has a loss of only ln 2
 
     def held_out_weights(self, inputs: Any) -> dict[str, float]:
@@ -21,13 +20,10 @@ class RewardModelTrainer(Harnessed, RewardTrainer):
 
 class Reward(Method):
     name = "reward"
-    config_class = RewardConfig
+    config_class, trainer_class = RewardConfig, RewardModelTrainer
     defaults: ClassVar = {"learning_rate": 1e-4, "center_rewards_coefficient": 0.01}
     scores = True
 
     def __init__(self, config: RunConfig) -> None:
         super().__init__(config)
         self.encoder = RewardPairs(self.base, self.limit("max_length"), config.overlong == "truncate", config.plain)
-
-    def trainer(self, parts: dict[str, Any], world: World, scratch: Path) -> Harnessed:
-        return RewardModelTrainer(**parts)

@@ -1,6 +1,5 @@
 """Supervised fine-tuning, on the assistant's turns unless told otherwise."""
 
-from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -13,11 +12,12 @@ from llm_foundry.alignment.training.method import Method
 from llm_foundry.alignment.training.padding_free import refuse_leaks
 from llm_foundry.alignment.training.trainer_mixin import Harnessed
 from llm_foundry.shared.tokens.dataset import IGNORE_INDEX
-from llm_foundry.shared.training.world import World
 from llm_foundry.shared.utils.errors import UserError
 
 
 class SftTrainer(Harnessed, SFTTrainer):
+    library_methods = (*Harnessed.library_methods, "_prepare_dataset")
+
     def _prepare_dataset(self, dataset: Any, tokenizer: Any, args: Any, packing: bool, *rest: Any) -> Any:
         return SFTTrainer._prepare_dataset(self, dataset, tokenizer, args, True, *rest) if packing else dataset
 
@@ -37,7 +37,7 @@ class SftTrainer(Harnessed, SFTTrainer):
 
 class Sft(Method):
     name = "sft"
-    config_class = SFTConfig
+    config_class, trainer_class = SFTConfig, SftTrainer
     defaults: ClassVar = {"learning_rate": 3e-4, "assistant_only_loss": True}
     own_keys: ClassVar = {"assistant_only_loss": bool}
 
@@ -53,6 +53,3 @@ class Sft(Method):
     @property
     def trains_embeddings(self) -> bool:
         return bool((self.config.lora or {}).get("train_embeddings", self.base.is_new_to_chat))
-
-    def trainer(self, parts: dict[str, Any], world: World, scratch: Path) -> Harnessed:
-        return SftTrainer(**parts)

@@ -15,6 +15,7 @@ from llm_foundry.shared.training.world import World
 from llm_foundry.shared.utils.config import check_keys, check_type
 from llm_foundry.shared.utils.errors import UserError, first_line, suggest
 from llm_foundry.shared.utils.logs import log
+from llm_foundry.shared.utils.requirements import require_attributes
 
 DEFAULTS: dict[str, Any] = {
     "seed": 0,
@@ -145,5 +146,6 @@ def trl_config(kind: Any, values: dict[str, Any], config: RunConfig, world: Worl
         raise UserError(f"{config.where} [training]: {first_line(error)}.") from None
     if arguments.n_gpu > 1:
         log.warning(f"This process uses one of {arguments.n_gpu} GPUs. To use all, start it with torchrun.")
+        require_attributes(arguments, "_n_gpu")
         arguments._n_gpu = 1
     return arguments

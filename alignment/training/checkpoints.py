@@ -180,7 +180,7 @@ class Checkpoints:
         world.wait_for_all()
         own = sorted(path.relative_to(partial).as_posix() for path in partial.rglob("*") if path.is_file())
         names = sorted({name for listed in world.gather(own) for name in listed})  # a node may not yet see all
-        shares = world.patiently.gather(read_checksums(partial, names[world.rank :: world.size]))
+        shares = world.gather(read_checksums(partial, names[world.rank :: world.size]), long_timeout=True)
         if world.is_main:
             checksums = {name: found for share in shares for name, found in share.items()}
             saved = Checkpoint(partial, {"format_version": FORMAT_VERSION, **record, "trained": list(state["model"])})

@@ -12,8 +12,11 @@ import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
+from llm_foundry.shared.utils.requirements import require_attributes
+
 
 def shard(model: Any, args: Any) -> None:
+    require_attributes(model, "_no_split_modules")
     half = torch.bfloat16 if args.bf16 else None
     settings: dict[str, Any] = {
         "mesh": init_device_mesh(args.device.type, (args.world_size,)),
@@ -36,6 +39,7 @@ def references_sharded_by_layer(trl_module: Any, args: Any) -> Iterator[None]:
         shard(model, args)
         return model.eval()
 
+    require_attributes(trl_module, "prepare_fsdp")
     own, trl_module.prepare_fsdp = trl_module.prepare_fsdp, prepare
     try:
         yield

@@ -1,6 +1,5 @@
 """What a method of post-training provides, and the parts that all four do alike."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -24,11 +23,12 @@ from llm_foundry.shared.utils.logs import log
 USUAL_LENGTH = 4096
 
 
-class Method(ABC):
+class Method:
     """Making one checks the settings and opens the tokenizer, and loads no weights."""
 
     name: ClassVar[str]
     config_class: ClassVar[Any]
+    trainer_class: ClassVar[type[Harnessed]]
     defaults: ClassVar[dict[str, Any]]
     own_keys: ClassVar[dict[str, Any]] = {}
     """The types of the keys in `[training]` that TRL is not given."""
@@ -38,6 +38,7 @@ class Method(ABC):
     encoder: Encoder
 
     def __init__(self, config: RunConfig) -> None:
+        self.trainer_class.check_library()
         check_training(self.config_class, config.training, self.own_keys, f"{config.where} [training]")
         self.config, self.training = config, DEFAULTS | self.defaults | config.training
         self.lora = lora_config(config, "SEQ_CLS" if self.scores else "CAUSAL_LM")
@@ -87,9 +88,9 @@ class Method(ABC):
     def trl_values(self, world: World) -> dict[str, Any]:
         return {key: value for key, value in self.training.items() if key not in (*self.own_keys, "model_init_kwargs")}
 
-    @abstractmethod
     def trainer(self, parts: dict[str, Any], world: World, scratch: Path) -> Harnessed:
         """`parts` are the arguments that all of TRL's trainers take."""
+        return self.trainer_class(**parts)
 
     def assemble(self, arguments: Any, examples: Any, held_out: Any, world: World, scratch: Path) -> Harnessed:
         set_seed(arguments.seed)

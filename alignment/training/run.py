@@ -2,8 +2,8 @@
 
 import math
 import shutil
-from contextlib import closing
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,12 +25,11 @@ from llm_foundry.shared.models.names import list_hub_repos
 from llm_foundry.shared.models.tokenizer import pin_tokenizer
 from llm_foundry.shared.scheduler.preemption import StopRequest
 from llm_foundry.shared.stages.manifest import find_manifest
-from llm_foundry.shared.stages.metrics import METRICS, append_metrics, read_metrics, restore_metrics
+from llm_foundry.shared.stages.metrics import METRICS
 from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import WORK, OutputDir
 from llm_foundry.shared.stages.runner import StageJob, clean_up_finished, find_last_manifest, find_stored_job, run_stage
-from llm_foundry.shared.training.energy import Energy
-from llm_foundry.shared.training.trackers import RunInfo, Trackers
+from llm_foundry.shared.training.driver import MetricsLogger, TrainingDriver
 from llm_foundry.shared.training.world import World, joined_world
 from llm_foundry.shared.utils.errors import FoundryError, StoppedEarly, UserError
 from llm_foundry.shared.utils.files import digest
@@ -52,24 +51,14 @@ def train(kind: type[Method], config: RunConfig, out: OutputOptions, stop: StopR
     method = kind(config)
     trains = not (out.dry_run or config.prepare_only)
     with joined_world(method.training.get("use_cpu", False) or not trains, method.training["ddp_timeout"]) as world:
-        run = Run(method, world, out, stop)
-        if len(set(world.patiently.gather(digest(run.job.record())))) > 1:
-            raise FoundryError("The ranks see different models or inputs. All nodes must share those folders.")
-        arguments = run.arguments() if trains else None
-        try:
-            if world.is_main:
-                run.lead(arguments, bases)
-            elif world.patiently.any(False):
-                run.train(arguments, None)
-        except StoppedEarly as stopped:
-            log.info(stopped)
-            if trains:
-                stop.confirm()
+        Run(method, world, out, stop, bases).run()
 
 
-class Run:
-    def __init__(self, method: Method, world: World, out: OutputOptions, stop: StopRequest) -> None:
-        self.method, self.config, self.world, self.out, self.stop = method, method.config, world, out, stop
+class Run(TrainingDriver):
+    """A post-training run: its data, the earlier job that it may continue, and the export of its models."""
+
+    def __init__(self, method: Method, world: World, out: OutputOptions, stop: StopRequest, bases: list[str]) -> None:
+        self.method, self.config, self.out, self.bases = method, method.config, out, bases
         self.data = Preparation(method.encoder, self.config, out, method.training["seed"])
         reads = [*self.data.reads, *map(Path, method.models(self.config))]
         stored = find_stored_job(out.output)
@@ -84,10 +73,14 @@ class Run:
         )
         self.scratch = out.output / WORK / self.job.fingerprint
         self.checkpoints = Checkpoints(self.scratch / history.CHECKPOINTS)
-        self._others_told = self._claimed = False
+        self._claimed = False
         self._find_earlier_work()
         # The metrics of a finished model stay as they are until its extension replaces it.
-        self.metrics = (self.scratch if self.job.extends else out.output) / METRICS
+        metrics = (self.scratch if self.job.extends else out.output) / METRICS
+        super().__init__(world, stop, self.config.tracking, metrics, self.scratch / history.ENERGY)
+        if len(set(world.gather(digest(self.job.record()), long_timeout=True))) > 1:
+            raise FoundryError("The ranks see different models or inputs. All nodes must share those folders.")
+        self.arguments = None if out.dry_run or self.config.prepare_only else self._build_arguments()
 
     def _find_earlier_work(self) -> None:
         """Read the checkpoints' records, and make the job own up to the stretches that it continues."""
@@ -104,7 +97,7 @@ class Run:
         extends = finished if finished in earlier - {self.job.fingerprint} else None
         self.job = replace(self.job, unit_keys=self.job.unit_keys | earlier, extends=extends)
 
-    def arguments(self) -> Any:
+    def _build_arguments(self) -> Any:
         """Return TRL's config. On another number of ranks, a run keeps its global batch."""
         values = self.method.trl_values(self.world)
         if start := self._latest:
@@ -117,16 +110,11 @@ class Run:
                 )
         return trl_config(self.method.config_class, values, self.config, self.world, self.out.output / "logs")
 
-    def lead(self, arguments: Any, bases: list[str]) -> None:
-        """Run the stage, and tell the other ranks whether there is anything to train."""
+    def run_main_rank(self) -> None:
         root = self.out.output
-        try:
-            self._spare_extension()
-            start = self._predecessor.start() if self._predecessor and not self.out.dry_run else None
-            run_stage(self.job, self.out, lambda folder: self._work(folder, arguments, start) | {"base_models": bases})
-        finally:
-            if not self._others_told:
-                self.world.patiently.any(False)
+        self._spare_extension()
+        start = self._predecessor.start() if self._predecessor and not self.out.dry_run else None
+        run_stage(self.job, self.out, lambda folder: self._work(folder, start) | {"base_models": self.bases})
         if not self.out.dry_run and find_manifest(root):
             clean_up_finished(root, lambda manifest: history.drop_superseded(root, manifest["fingerprint"]))
 
@@ -141,7 +129,7 @@ class Run:
                 f"it. To drop it and go back to the model of step {finished['step']}, give --overwrite."
             )
 
-    def _work(self, folder: OutputDir, arguments: Any, inherited: Checkpoint | None) -> dict[str, Any]:
+    def _work(self, folder: OutputDir, inherited: Checkpoint | None) -> dict[str, Any]:
         pin_tokenizer(self.method.base.tokenizer, self.method.base.config)  # a refusal must come before the training
         if self._predecessor:
             self._take_over(self._predecessor, inherited, folder)
@@ -150,12 +138,11 @@ class Run:
             raise StoppedEarly("The input is ready. The same command without --prepare-only trains on it.")
         start = self.checkpoints.newest() if self._predecessor else self.checkpoints.fall_back()
         folder.reserve(METRICS)
-        restore_metrics(self.metrics, start.metrics.parent if start else None)
-        info = RunInfo(self.job.settings, self.config.tracking, folder.root / f"logs/tracking-{self.scratch.name[:8]}")
-        with closing(Trackers(info, read_metrics(self.metrics))) as trackers:
-            self._others_told = self.world.patiently.any(True)
+        self.scratch.mkdir(exist_ok=True)
+        tracking_dir = folder.root / f"logs/tracking-{self.scratch.name[:8]}"
+        with self.open_trackers(self.job.settings, tracking_dir, start.metrics.parent if start else None) as trackers:
             try:
-                energy = self.train(arguments, trackers)
+                energy = self.train_on_all_ranks(trackers)
             except Diverged as failure:
                 self._note(failure, folder)
                 raise
@@ -200,38 +187,21 @@ class Run:
                 raise Diverged(f"{what} No model is written. {allow}", last.record["last_good"])
             last.amend(diverged=False)
 
-    def train(self, arguments: Any, trackers: Trackers | None) -> dict[str, float]:
-        """Train on this rank until the last checkpoint is on disk. Returns the run's energy."""
-        if trackers:
-            self.scratch.mkdir(exist_ok=True)
-        energy = Energy(self.config.tracking, self.world, self.scratch / history.ENERGY)
-        metrics = self.metrics
-
-        def record(values: dict[str, Any]) -> None:
-            values |= energy.totals()
-            if trackers:
-                trackers.log(line := append_metrics(metrics, values))
-                log.info(_summary(line))
-                if line["step"]:
-                    self._claim()
-
-        def keep_milestone() -> None:
-            if trackers:
-                self._keep_milestone(trackers)
-            self.world.wait_for_all()
-
+    def train(self, logger: MetricsLogger) -> None:
+        log_step, keep_milestone = partial(self._log_step, logger), partial(self._keep_milestone, logger)
         if start := self.checkpoints.newest():
             log.info(f"Continuing from step {start.step}")
             keep_milestone()  # a kill may have come between the checkpoint and its model
-        try:
-            if not (start and start.record["last"] and self._is_own(start)):
-                parts = self.job, self.world, self.checkpoints, self.stop, metrics
-                harness = Harness(*parts, record, self.config.saving, keep_milestone)
-                self.method.assemble(arguments, *self.data.open(), self.world, self.scratch).run(harness)
-        except StoppedEarly:
-            energy.totals(final=True)
-            raise
-        return energy.totals(final=True)
+        if not (start and start.record["last"] and self._is_own(start)):
+            parts = self.job, self.world, self.checkpoints, self.stop, self.metrics, self.config.saving
+            trainer = self.method.assemble(self.arguments, *self.data.open(), self.world, self.scratch)
+            trainer.run(Harness(*parts, log_step, keep_milestone))
+
+    def _log_step(self, logger: MetricsLogger, values: dict[str, Any]) -> None:
+        logger.log(values)
+        log.info(_summary(values))
+        if self.world.is_main and values["step"]:
+            self._claim()
 
     def _is_own(self, checkpoint: Checkpoint) -> bool:
         return all(each["fingerprint"] == self.job.fingerprint for each in checkpoint.stretches[-1:])
@@ -244,12 +214,9 @@ class Run:
             folder.mark_done("training", self.job.fingerprint, {})
             self._claimed = True
 
-    def _keep_milestone(self, trackers: Trackers) -> None:
-        newest, every, folder = (
-            self.checkpoints.newest(),
-            self.config.saving.milestone_steps,
-            OutputDir(self.out.output),
-        )
+    def _keep_milestone(self, logger: MetricsLogger) -> None:
+        newest = self.checkpoints.newest() if self.world.is_main else None
+        every, folder = self.config.saving.milestone_steps, OutputDir(self.out.output)
         if newest and every and newest.step % every == 0 and self._is_own(newest):
             name = f"step-{newest.step}"
             if folder.result(name, self.job.fingerprint) is None:
@@ -257,7 +224,8 @@ class Run:
                     self.method.export(newest, model := staged / "milestones" / name)
                     shutil.copyfile(newest.metrics, model / METRICS)  # on the Hub, it alone has the tokens
                 folder.mark_done(name, self.job.fingerprint, {})
-            trackers.log_milestone(folder.root / "milestones" / name)
+            logger.log_milestone(folder.root / "milestones" / name)
+        self.world.wait_for_all()
 
 
 def _summary(line: dict[str, Any]) -> str:

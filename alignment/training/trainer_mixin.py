@@ -27,6 +27,7 @@ from llm_foundry.shared.training.divergence import MAX_LOSS_RISE, Divergence
 from llm_foundry.shared.training.world import World, reshard
 from llm_foundry.shared.utils.errors import FoundryError, StoppedEarly
 from llm_foundry.shared.utils.logs import log
+from llm_foundry.shared.utils.requirements import require_attributes
 
 _SCHEDULER = "scheduler.pt"
 # These are kept outside Trainer's state.
@@ -50,9 +51,9 @@ class Harness:
     checkpoints: Checkpoints
     stop: StopRequest
     metrics: Path
-    record: Callable[[dict[str, Any]], None]
-    """Takes a step's metrics, on every rank."""
     saving: Saving
+    log_step: Callable[[dict[str, Any]], None]
+    """All ranks call this and the next."""
     keep_milestone: Callable[[], None]
 
 
@@ -64,9 +65,22 @@ class Harnessed(Trainer):
     watched = "loss"
     """What `watch` measures."""
     max_rise = MAX_LOSS_RISE
+    library_methods: tuple[str, ...] = (
+        *("_maybe_log_save_evaluate", "_prepare_for_training", "_prepare_inputs", "_send_telemetry"),
+        *("_save_rng_state", "_save_scaler", "_load_from_checkpoint", "_load_optimizer_and_scheduler"),
+        *("create_accelerator_and_postprocess", "set_initial_training_values"),
+    )
+    """What we call or override of the TRL trainer's internals. An override of a renamed method would never run."""
+    library_attributes: tuple[str, ...] = ("_metrics", "_total_train_tokens")
+    """The same for what its constructor sets."""
+
+    @classmethod
+    def check_library(cls, *more: str) -> None:
+        require_attributes(cls.__bases__[-1], *cls.library_methods, *more)
 
     def run(self, harness: Harness) -> None:
         """Train until the last step is saved. Raises `StoppedEarly` after saving an earlier one."""
+        self.check_library(*(name for name in self.library_attributes if name not in vars(self)))
         self.harness, self._start = harness, harness.checkpoints.newest()
         if self._start and self._start.record["global_batch"] != self.global_batch:
             raise FoundryError(f"Another job wrote {self._start.folder} while this one started. Run it again.")
@@ -116,6 +130,8 @@ class Harnessed(Trainer):
         super().create_accelerator_and_postprocess()
         if self.args.fsdp and not self.is_fsdp_enabled:  # on CPUs, accelerate would fall back to DDP in silence
             plugin = FullyShardedDataParallelPlugin(**self.args.fsdp_plugin_args)
+            for state in (AcceleratorState, PartialState):
+                require_attributes(state, "_shared_state")
             AcceleratorState._shared_state.update(distributed_type=DistributedType.FSDP, fsdp_plugin=plugin)
             PartialState._shared_state.update(distributed_type=DistributedType.FSDP)
             self.is_fsdp_enabled = True
@@ -185,7 +201,7 @@ class Harnessed(Trainer):
 
     def _write_line(self) -> None:
         if self._line:
-            self.harness.record({"step": self.state.global_step, **self._line})
+            self.harness.log_step({"step": self.state.global_step, **self._line})
             self._line = {}
 
     # After each step

@@ -61,7 +61,7 @@ class Checkpoint:
             check_files(self.folder, self.record, world.rank, world.size)
         except DamagedCheckpoint as damage:
             problem = damage.problem
-        if problem := next(filter(None, world.patiently.gather(problem)), None):
+        if problem := next(filter(None, world.gather(problem, long_timeout=True)), None):
             raise DamagedCheckpoint(problem)
 
     def load(self, tensors: dict[str, torch.Tensor]) -> None:

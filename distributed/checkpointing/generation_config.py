@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from transformers.utils import GENERATION_CONFIG_NAME, cached_file
+from transformers.utils import GENERATION_CONFIG_NAME
 
 from llm_foundry.distributed.modeling.special_ids import is_foreign, role_of
+from llm_foundry.distributed.modeling.weights import find_optional_file
 from llm_foundry.shared.utils.files import read_json, write_json
 
 
@@ -18,11 +19,9 @@ class GenerationSettings:
 
     @classmethod
     def of(cls, name_or_path: str | Path, tokenizer: Any | None = None) -> "GenerationSettings | None":
-        quietly = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-        path = cached_file(str(name_or_path), GENERATION_CONFIG_NAME, **quietly)
-        if not path:
+        if not (path := find_optional_file(name_or_path, GENERATION_CONFIG_NAME)):
             return None
-        values = read_json(Path(path))
+        values = read_json(path)
         for key, value in values.items():
             if tokenizer is not None and (role := role_of(key)) and is_foreign(value, tokenizer):
                 values[key] = getattr(tokenizer, f"{role}_token_id", None)

@@ -6,8 +6,8 @@ hashes its own rank's files. The folder gets its name once all are on disk. Olde
 
 import shutil
 import time
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -32,29 +32,35 @@ from llm_foundry.shared.models.checkpoints import (
 from llm_foundry.shared.stages.manifest import sizes_on_disk
 from llm_foundry.shared.stages.metrics import METRICS
 from llm_foundry.shared.training.divergence import Divergence
+from llm_foundry.shared.training.driver import MetricsLogger
 from llm_foundry.shared.training.world import World
-from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.errors import StoppedEarly, UserError
 from llm_foundry.shared.utils.logs import log
 
 
 class Saver:
     def __init__(
-        self,
-        root: Path,
-        keep: int | None,
-        world: World,
-        metrics: Path | None,
-        description: Description,
-        on_milestone: Callable[[Path], None],
+        self, root: Path, keep: int | None, world: World, logger: MetricsLogger, description: Description
     ) -> None:
-        """Only rank 0 has `metrics`."""
-        self._root, self._keep, self._world, self._metrics = root, keep, world, metrics
-        self._description, self._on_milestone = description, on_milestone
+        self._root, self._keep, self._world = root, keep, world
+        self._logger, self._description = logger, description
         self._partial = root / ".partial"
         self._thread = ThreadPoolExecutor(1, "checkpoints")
         self._pending: Future[None] | None = None
         self._last_step, self._rotated_for = max(list_step_folders(root), default=0), (0, 0)
         self.longest_seconds = 0.0
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        """Finish the save under way, which after a failure is the last good state."""
+        if error is None or isinstance(error, StoppedEarly):
+            self.wait()
+            self._world.wait_for_all()  # a launcher ends all ranks with the first, and rank 0 may still be committing
+        else:
+            with suppress(Exception):  # the first error is the one to show
+                self.wait()
 
     def save(self, tensors: dict[str, torch.Tensor], record: dict[str, Any]) -> None:
         """Start a save. Every rank must call this."""
@@ -62,11 +68,13 @@ class Saver:
         started, world = time.monotonic(), self._world
         self._last_step = record["progress"]["step"]
         folder = folder_of(self._root, self._last_step)
-        if self._metrics and not folder.exists():
+        if world.is_main and not folder.exists():
             shutil.rmtree(self._partial, ignore_errors=True)
             self._partial.mkdir()
-            shutil.copyfile(self._metrics, self._partial / METRICS)
-        if world.patiently.any(world.is_main and folder.exists()):  # also holds the others until the folder is ready
+            shutil.copyfile(self._logger.path, self._partial / METRICS)
+        if world.any(
+            world.is_main and folder.exists(), long_timeout=True
+        ):  # also holds the others until the folder is ready
             raise UserError(f"{folder} is in the way, and is not a complete checkpoint. Move it.")
         # Copying ahead would open a CUDA context on GPU 0 from every rank's thread. The state is on the host by then.
         writer = dcp.FileSystemWriter(self._partial / "state", per_thread_copy_ahead=0)
@@ -87,7 +95,7 @@ class Saver:
                     f"Saved {folder} in {time.monotonic() - started:.2f} s, of which the loop waited {blocked:.2f} s"
                 )
                 if record["milestone"]:
-                    self._on_milestone(folder)
+                    self._logger.log_milestone(folder)
             self.longest_seconds = max(self.longest_seconds, time.monotonic() - started)
 
         self._pending = self._thread.submit(finish)

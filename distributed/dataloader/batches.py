@@ -12,6 +12,7 @@ from torch import Tensor
 
 from llm_foundry.distributed.dataloader.documents import Documents
 from llm_foundry.distributed.dataloader.masking import Masking
+from llm_foundry.distributed.dataloader.stream import Stream
 from llm_foundry.shared.tokens.dataset import IGNORE_INDEX, TokenDataset, longest_row
 from llm_foundry.shared.training.world import World
 
@@ -86,6 +87,21 @@ class Collator:
         if self.world.device.type == "cuda":
             micro_batches = [micro_batch.map(Tensor.pin_memory) for micro_batch in micro_batches]
         return Batch(micro_batches, int(real.sum()), int((targets != IGNORE_INDEX).sum()))
+
+
+@dataclass(frozen=True)
+class PretrainingDataLoader:
+    """Builds each training step's batch: `stream` picks its rows, and `collator` turns them into tensors."""
+
+    stream: Stream
+    collator: Collator
+    num_workers: int
+
+    def get_batch(self, step: int) -> Batch:
+        return self.collator(self.stream.batch(step), step)
+
+    def iterate(self, steps: range) -> Iterator[tuple[int, Batch]]:
+        return zip(steps, prepared_ahead(self.get_batch, steps, self.num_workers), strict=True)
 
 
 def prepared_ahead(make: Callable[[int], T], steps: Iterable[int], threads: int = 1) -> Iterator[T]:

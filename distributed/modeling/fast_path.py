@@ -24,6 +24,7 @@ from llm_foundry.distributed.ops.elementwise import Gate, Norm
 from llm_foundry.distributed.parallel.expert_parallel import Exchange
 from llm_foundry.distributed.run_config import Training
 from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.requirements import require_attributes
 
 _ABSENT = object()
 _REPLACEABLE = {"causal_conv1d_fn", "torch_chunk_gated_delta_rule"}
@@ -62,10 +63,12 @@ class Patches:
 
 def install(model: Any, kernels: Kernels, routing: Routing | None, exchange: Exchange | None) -> Patches:
     """From now on a known family's forward pass needs `documents`."""
+    require_attributes(model.config, "_attn_implementation_internal", "_experts_implementation_internal")
     patches = Patches()
     if kernels.attention:
         # transformers builds no mask for a name that it does not know.
         AttentionInterface.register(name := f"documents_{id(kernels)}", _attention_function(kernels.attention))
+        # Not set_attn_implementation, which only warns where it cannot, and has no getter with which to undo it.
         patches.set(model.config, "_attn_implementation_internal", name)
     # What depends on the documents stays out of compiled graphs, which then have the same shapes in every step.
     whole: Any = torch.compiler.disable

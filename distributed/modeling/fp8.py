@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from llm_foundry.distributed.modeling.architecture import blocks_of
+from llm_foundry.shared.utils.requirements import require_attributes
 
 MULTIPLE = 16
 
@@ -28,7 +29,10 @@ def convert(module: nn.Module, layers: list[nn.Linear], recipe: str, emulate: bo
 
     config = replace(Float8LinearConfig.from_recipe_name(recipe), emulate=emulate, enable_fsdp_float8_all_gather=gather)
     chosen = set(layers)
-    return convert_to_float8_training(module, config=config, module_filter_fn=lambda layer, _: layer in chosen)
+    module = convert_to_float8_training(module, config=config, module_filter_fn=lambda layer, _: layer in chosen)
+    if gather:  # parallel/shards.py unwraps such a weight
+        require_attributes(next(filter(is_converted, module.modules())).weight, "_tensor")
+    return module
 
 
 def product(recipe: str, emulate: bool) -> Callable[[Tensor, Tensor], Tensor]:

@@ -3,9 +3,12 @@
 import json
 from collections.abc import Callable, Container, Iterator
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import EntryNotFoundError
 from safetensors import safe_open
 from torch import nn
 from transformers import PreTrainedModel
@@ -15,6 +18,7 @@ from llm_foundry.distributed.parallel.shards import local, own_part
 from llm_foundry.shared.models.meta_model import build_empty_model, named_persistent_tensors
 from llm_foundry.shared.utils.errors import UserError, first_line
 from llm_foundry.shared.utils.logs import log
+from llm_foundry.shared.utils.requirements import require_attributes
 from llm_foundry.shared.utils.seeds import derive_seed
 
 Tensors = Iterator[tuple[str, torch.Tensor]]
@@ -37,7 +41,7 @@ def initial_tensors(config: Any, seed: int, wanted: Callable[[str], bool] = lamb
     In a model that is otherwise on the meta device, one module at a time gets real tensors. Then the
     initialisation of that module runs, and that of each module around it, since some rescale their children.
     """
-    model = build_empty_model(config)
+    require_attributes(model := build_empty_model(config), "_init_weights")
     names = {name for name, _ in chain(model.named_parameters(), model.named_buffers()) if wanted(name)}
     for path, module in model.named_modules():
         own: dict[str, Any] = dict(chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False)))
@@ -79,19 +83,22 @@ def _constructed(config: Any, seed: int, shape: torch.Size) -> Any:
         return build_empty_model(config, "cpu")
 
 
+def find_optional_file(name_or_path: str | Path, filename: str) -> Path | None:
+    """Return a file of a model's folder or Hub repository, or None if it has none."""
+    if Path(name_or_path).is_dir():
+        return path if (path := Path(name_or_path, filename)).is_file() else None
+    try:
+        return Path(hf_hub_download(str(name_or_path), filename))
+    except EntryNotFoundError:
+        return None
+
+
 def weight_files(name_or_path: str) -> list[str]:
     """Return a pretrained model's safetensors files, downloading those that are not here."""
     try:
-        index = cached_file(
-            name_or_path,
-            "model.safetensors.index.json",
-            _raise_exceptions_for_missing_entries=False,
-            _raise_exceptions_for_connection_errors=False,
-        )
         names = ["model.safetensors"]
-        if index:
-            with open(index, encoding="utf-8") as file:
-                names = sorted(set(json.load(file)["weight_map"].values()))
+        if index := find_optional_file(name_or_path, "model.safetensors.index.json"):
+            names = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
         if None not in (files := [cached_file(name_or_path, name) for name in names]):
             return files
     except OSError as error:

@@ -3,6 +3,8 @@
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 
+from llm_foundry.shared.utils.requirements import require_attributes
+
 
 def local(tensor: Tensor) -> Tensor:
     own = tensor.to_local() if isinstance(tensor, DTensor) else tensor
@@ -13,6 +15,7 @@ def unwrapped(tensor: Tensor) -> Tensor:
     """Return the same values without a gradient or torchao's wrapper, and sharded as before."""
     tensor = tensor.detach()
     if isinstance(tensor, DTensor):  # from_local would move an offloaded shard to the device
+        require_attributes(tensor, "_local_tensor")
         tensor._local_tensor = local(tensor)
     return tensor
 

@@ -1,8 +1,5 @@
 """Putting a trainer together from its parts."""
 
-from collections.abc import Callable
-from dataclasses import asdict
-from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +7,7 @@ import torch
 from llm_foundry.distributed.checkpointing.checkpoints import Checkpoint
 from llm_foundry.distributed.checkpointing.export import weights_of
 from llm_foundry.distributed.checkpointing.saver import Saver
-from llm_foundry.distributed.dataloader.batches import Collator
+from llm_foundry.distributed.dataloader.batches import Collator, PretrainingDataLoader
 from llm_foundry.distributed.modeling import fast_path, fp8
 from llm_foundry.distributed.modeling.checks import verify
 from llm_foundry.distributed.modeling.families import expert_layers
@@ -20,16 +17,15 @@ from llm_foundry.distributed.modeling.objective import Objective
 from llm_foundry.distributed.modeling.routing import Routing
 from llm_foundry.distributed.modeling.weights import fill, initial_tensors, pretrained_tensors
 from llm_foundry.distributed.run_config import RunConfig, Training
-from llm_foundry.distributed.training.loop import Progress, Trainer
+from llm_foundry.distributed.training.loop import Trainer, training_state
 from llm_foundry.distributed.training.optimizer import Optimizer
 from llm_foundry.distributed.training.parallelize import Layout
 from llm_foundry.distributed.training.plan import Plan
-from llm_foundry.distributed.training.profiling import traced
 from llm_foundry.distributed.training.speed import Speed
 from llm_foundry.distributed.training.validation import Validator
 from llm_foundry.shared.models.meta_model import allocate_weights, build_empty_model, named_persistent_tensors
 from llm_foundry.shared.scheduler.preemption import StopRequest
-from llm_foundry.shared.training.world import World
+from llm_foundry.shared.training.driver import MetricsLogger
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.logs import log
 
@@ -87,32 +83,13 @@ def build_objective(
         origin.load(weights_of(model))
     elif origin:
         fill(model, pretrained_tensors(architecture, origin))
+    if training.fp8:
+        layout.world.wait_for_all()  # ranks finish loading at different times, and this is a collective
+        fp8.refresh_scales(objective)
     return objective
 
 
-def scale_refresher(objective: Objective, training: Training, world: World) -> Callable[[], None]:
-    """Set FP8's scales for the weights as they are, and return what does that again after an update."""
-    if not training.fp8:
-        return lambda: None
-    world.wait_for_all()  # ranks finish loading at different times, and this is a collective
-    fp8.refresh_scales(objective)
-    return partial(fp8.refresh_scales, objective)
-
-
-def training_state(objective: Objective, optimizer: Optimizer) -> dict[str, torch.Tensor]:
-    """Return what a checkpoint holds besides the weights."""
-    routing = {"routing.load": objective.routing.load} if objective.routing else {}
-    return {f"optimizer.{name}": value for name, value in optimizer.state().items()} | routing
-
-
-def build_trainer(
-    config: RunConfig,
-    plan: Plan,
-    layout: Layout,
-    saver: Saver,
-    record: Callable[[dict[str, Any]], None],
-    stop: StopRequest,
-) -> Trainer:
+def build_trainer(config: RunConfig, plan: Plan, layout: Layout, logger: MetricsLogger, stop: StopRequest) -> Trainer:
     training, world, stream = config.training, layout.world, plan.streams[-1]
     origin = plan.start or config.model.get("name_or_path")
     objective = build_objective(plan.description.config, training, layout, origin)
@@ -120,7 +97,6 @@ def build_trainer(
     optimizer = Optimizer(model, training, layout)
     if plan.start:
         plan.start.load(training_state(objective, optimizer))
-    after_update = scale_refresher(objective, training, world)
     verify(objective, world, seq_len, any(dataset.packed for dataset in [*plan.mixture.datasets, *plan.validation]))
     log.info(
         f"{model.num_parameters():,} parameters on {layout}, in {'bfloat16' if objective.bf16 else 'float32'}: "
@@ -129,12 +105,7 @@ def build_trainer(
     rows = training.per_device_train_batch_size
     collate = Collator(plan.mixture.datasets, rows, world, plan.masking, training.ignore_token_ids)
     validator = Validator(plan.validation, collate, training.per_device_eval_batch_size or rows, training.eval_max_rows)
-    described = plan.record(world.size)
-
-    def snapshot(done: Progress) -> tuple[dict[str, torch.Tensor], dict[str, Any]]:
-        now = {"progress": asdict(done), "milestone": training.is_milestone(done.step)}
-        return weights_of(model) | training_state(objective, optimizer), described | now
-
+    peak_rate = tokens_per_second_at_peak(model, seq_len, world.device, world.size)
     return Trainer(
         training=training,
         total_steps=plan.total_steps,
@@ -142,17 +113,12 @@ def build_trainer(
         objective=objective,
         loss_of=layout.wrap(objective, collate([(0, 0)] * rows * world.size).micro_batches[0].to(world.device)),
         optimizer=optimizer,
-        after_update=after_update,
-        batch_of=lambda step: collate(stream.batch(step), step),
-        validate=partial(validator, objective) if plan.validation else None,
-        record=record,
-        snapshot=snapshot,
-        traced=partial(traced, config.checkpoint / "profile", training.profile_step if world.is_main else None),
-        saver=saver,
-        speed=Speed(
-            world.device,
-            plan.progress().tokens,
-            tokens_per_second_at_peak(model, seq_len, world.device, world.size),
-        ),
+        dataloader=PretrainingDataLoader(stream, collate, training.dataloader_num_workers),
+        validator=validator if plan.validation else None,
+        logger=logger,
+        saver=Saver(config.checkpoint, training.save_total_limit, world, logger, plan.description),
+        run_record=plan.record(world.size),
+        speed=Speed(world.device, plan.progress().tokens, peak_rate),
         stop=stop,
+        profile_dir=config.checkpoint / "profile",
     )

@@ -14,7 +14,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.distributed_c10d import _set_pg_timeout
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
@@ -49,7 +48,7 @@ class Layout:
     def _mesh(self, **sizes: int) -> DeviceMesh:
         mesh = init_device_mesh(self.world.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
         for group in mesh.get_all_groups():  # a mesh ignores the default group's timeout
-            _set_pg_timeout(self._timeout, group)
+            group.set_timeout(self._timeout)
         return mesh
 
     def __str__(self) -> str:

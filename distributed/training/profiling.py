@@ -10,10 +10,7 @@ from llm_foundry.shared.utils.logs import log
 
 
 @contextmanager
-def traced(folder: Path, wanted: int | None, step: int) -> Iterator[None]:
-    if step != wanted:
-        yield
-        return
+def traced(folder: Path, step: int) -> Iterator[None]:
     with torch.profiler.profile(record_shapes=True) as profile:  # the CPU, and the GPU if there is one
         yield
     folder.mkdir(exist_ok=True)

@@ -22,6 +22,7 @@ from llm_foundry.shared.utils.errors import first_line
 from llm_foundry.shared.utils.files import write_json
 from llm_foundry.shared.utils.install import install_command
 from llm_foundry.shared.utils.logs import log
+from llm_foundry.shared.utils.requirements import require_attributes
 
 FORMAT_VERSION = 1
 
@@ -112,6 +113,7 @@ class Trackio(Tracker):
             self._sent = run.folder / f"trackio-{run.id}.step"
             self._last_step = int(self._sent.read_text() or 0) if self._sent.exists() else 0
         else:
+            require_attributes(trackio.Run, "_get_username")
             SQLiteStorage.delete_run(project, name)
             trackio.Run._get_username = lambda run: None  # even a local run would ask the Hub for it
         self._run = trackio.init(project, name, config=run.settings, resume="allow", capture_console=False)

@@ -5,8 +5,8 @@ import os
 import re
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -28,7 +28,7 @@ from llm_foundry.shared.utils.logs import log
 
 T = TypeVar("T")
 
-_PATIENCE = timedelta(hours=2)
+_LONG_TIMEOUT = timedelta(hours=2)
 _LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|Timed out waiting")
 
 
@@ -39,7 +39,7 @@ class World:
     size: int = 1
     host_group: Any = None
     """Gloo, so that its collectives never wait for a GPU."""
-    patient_group: Any = None
+    long_timeout_group: Any = None
     saving_group: Any = None
     """For the thread that writes checkpoints, whose collectives must not mix with the loop's."""
 
@@ -47,29 +47,24 @@ class World:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    @property
-    def patiently(self) -> "World":
-        """The same world, for where a rank may rightly be long at its files."""
-        return replace(self, host_group=self.patient_group)
-
-    def sum(self, *values: float) -> list[float]:
-        """Add up each value over the ranks."""
+    def sum(self, *values: float, long_timeout: bool = False) -> list[float]:
+        """Add up each value over the ranks. `long_timeout` is for where a rank may rightly be long at its files."""
         totals = torch.tensor(values, dtype=torch.float64)
         if self.size > 1:
-            dist.all_reduce(totals, group=self.host_group)
+            dist.all_reduce(totals, group=self.long_timeout_group if long_timeout else self.host_group)
         return totals.tolist()
 
-    def any(self, holds: bool) -> bool:
-        return self.sum(holds)[0] > 0
+    def any(self, flag: bool, long_timeout: bool = False) -> bool:
+        return self.sum(flag, long_timeout=long_timeout)[0] > 0
 
     def wait_for_all(self) -> None:
-        self.patiently.any(False)
+        self.any(False, long_timeout=True)
 
-    def gather(self, value: T) -> list[T]:
+    def gather(self, value: T, long_timeout: bool = False) -> list[T]:
         """Return every rank's value, in order of rank."""
         values = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value, group=self.host_group)
+            dist.all_gather_object(values, value, group=self.long_timeout_group if long_timeout else self.host_group)
         return values
 
 
@@ -80,10 +75,13 @@ def joined_world(use_cpu: bool, timeout_seconds: int) -> Iterator[World]:
     if folder := get_job_dir():  # ranks that compile into one cache corrupt it on a shared file system
         os.environ.setdefault("TRITON_CACHE_DIR", str(folder / f"triton-{rank}"))
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(folder / f"inductor-{rank}"))
-    if size == 1:
-        with spin_only_when_idle():
-            yield World(device)
-        return
+    ranks = nullcontext(World(device)) if size == 1 else _open_process_groups(device, rank, size, timeout_seconds)
+    with spin_only_when_idle(), ranks as world:
+        yield world
+
+
+@contextmanager
+def _open_process_groups(device: torch.device, rank: int, size: int, timeout_seconds: int) -> Iterator[World]:
     ours = not dist.is_initialized()
     if ours:
         set_master_address()
@@ -93,9 +91,8 @@ def joined_world(use_cpu: bool, timeout_seconds: int) -> Iterator[World]:
     level = log.level
     log.setLevel(level if rank == 0 else logging.ERROR)
     try:
-        timeouts = (timedelta(seconds=timeout_seconds), _PATIENCE, _PATIENCE)
-        with spin_only_when_idle():
-            yield World(device, rank, size, *(dist.new_group(backend="gloo", timeout=timeout) for timeout in timeouts))
+        timeouts = (timedelta(seconds=timeout_seconds), _LONG_TIMEOUT, _LONG_TIMEOUT)
+        yield World(device, rank, size, *(dist.new_group(backend="gloo", timeout=timeout) for timeout in timeouts))
     except RuntimeError as error:
         if _LOST_PEER.search(str(error)):
             raise FoundryError(

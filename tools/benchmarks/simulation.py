@@ -55,7 +55,7 @@ _COLLECTIVES = {
 
 
 class _EqualRanks(World):
-    def sum(self, *values: float) -> list[float]:
+    def sum(self, *values: float, long_timeout: bool = False) -> list[float]:
         return [value * self.size for value in values]
 
 
@@ -124,7 +124,7 @@ def simulate(architecture: Any, work: Workload) -> Counts:
             batch = Batch([example.map(Tensor.clone) for _ in range(work.accumulation)], tokens, tokens)
             memory.track_external(*map(local, [*model.parameters(), *optimizer.state().values()]))
             with memory, Collectives(counts):
-                Learner(training, 1, layout, objective, objective, optimizer, lambda: None).step(1, batch, Progress())
+                Learner(training, 1, layout, objective, objective, optimizer).step(1, batch, Progress())
     counts.peak_memory = memory.get_tracker_snapshot("peak")[world.device]["Total"]
     return counts
 

@@ -113,7 +113,7 @@ def _on_one_card(folder: Path, parts: list[str], seconds: float) -> list[Finding
 def _over_ranks(folder: Path, world: World, parts: list[str], seconds: float) -> list[Finding]:
     if world.size == 1:
         return [Finding(part, "several ranks", "skipped", note="needs a job with several GPUs") for part in parts]
-    names = world.patiently.gather(os.environ.get("SLURMD_NODENAME") or socket.gethostname())
+    names = world.gather(os.environ.get("SLURMD_NODENAME") or socket.gethostname(), long_timeout=True)
     nodes = list(dict.fromkeys(names))
     sizes = sorted({len(nodes), *(1 << shift for shift in range(len(nodes).bit_length()))})
     worlds = [(size, [rank for rank, name in enumerate(names) if name in nodes[:size]]) for size in sizes]
@@ -123,7 +123,7 @@ def _over_ranks(folder: Path, world: World, parts: list[str], seconds: float) ->
     findings = []
     for part, task, members in (each for each in tasks if each[0] in parts):
         (logs := folder / f"{task}-nccl").mkdir(exist_ok=True)
-        port = world.patiently.gather(find_free_port(""))[0]
+        port = world.gather(find_free_port(""), long_timeout=True)[0]
         if world.rank in members:
             place = {"RANK": members.index(world.rank), "WORLD_SIZE": len(members), "MASTER_PORT": port}
             # A rank that Slurm bound to its GPU sees that one alone.

@@ -9,7 +9,7 @@ from llm_foundry.distributed.dataloader.batches import Batch, MicroBatch
 from llm_foundry.distributed.modeling.architecture import model_config
 from llm_foundry.distributed.modeling.kernel_selection import Machine, operations
 from llm_foundry.distributed.run_config import Training
-from llm_foundry.distributed.training.build import build_objective, scale_refresher
+from llm_foundry.distributed.training.build import build_objective
 from llm_foundry.distributed.training.loop import Learner
 from llm_foundry.distributed.training.optimizer import Optimizer
 from llm_foundry.distributed.training.parallelize import Layout
@@ -62,12 +62,11 @@ def fp8_obstacle(recipe: str, world: World) -> str | None:
 
 def learner(model: Any, training: Training, layout: Layout, example: MicroBatch) -> Learner:
     objective = build_objective(model, training, layout, None)
-    refresh = scale_refresher(objective, training, layout.world)
     wrapped, optimizer = (
         layout.wrap(objective, example.to(layout.world.device)),
         Optimizer(objective.model, training, layout),
     )
-    return Learner(training, training.max_steps or 1, layout, objective, wrapped, optimizer, refresh)
+    return Learner(training, training.max_steps or 1, layout, objective, wrapped, optimizer)
 
 
 def kernels_of(learner: Learner) -> str:
