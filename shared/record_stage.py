@@ -14,10 +14,12 @@ from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import Record, read_records
 from llm_foundry.shared.inputs.sources import InputFile
 from llm_foundry.shared.inputs.units import Unit, plan_units
+from llm_foundry.shared.stages.decision import find_last_manifest
+from llm_foundry.shared.stages.fingerprint import StageJob
 from llm_foundry.shared.stages.manifest import SOURCES, Manifest, add_counts, hash_sources
 from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import OutputDir, WorkItem
-from llm_foundry.shared.stages.runner import StageJob, find_last_manifest, run_stage
+from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.utils.errors import FoundryError, UserError
 from llm_foundry.shared.utils.files import allow_open_files, digest, open_gzip
 from llm_foundry.shared.utils.logs import log

@@ -6,7 +6,6 @@ import re
 import subprocess
 import sys
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 
@@ -128,7 +127,7 @@ def hugging_face_jobs(folder):
     def answer(path, body):
         if body:
             words = (spec := json.loads(body))["command"]
-            words = [Path(sys.executable).with_name(words[-2]), words[-1]]  # after `uv run` and its options
+            words = [sys.executable, *words[words.index("python") + 1 :]]  # after `uv run` and its options
             variables = spec["environment"] | spec["secrets"] | {"PYTHONPATH": str(hidden.parent)}
             variables |= {"HOME": str(folder), "AWS_EC2_METADATA_DISABLED": "true"}
             jobs.append((spec, subprocess.Popen(words, env=variables, cwd=hidden.parent)))
@@ -180,13 +179,13 @@ def test_hugging_face_jobs_report_a_failed_task_store_no_token_and_continue(prep
 def test_a_credential_in_an_input_is_not_pickled(tmp_path):
     from llm_foundry.shared.executors.batch import WorkBatch
     from llm_foundry.shared.executors.options import TaskOptions
-    from llm_foundry.shared.executors.serialization import shared_step
+    from llm_foundry.shared.executors.serialization import store_batch
     from llm_foundry.shared.stages.output_dir import WorkItem
     from llm_foundry.shared.utils.errors import UserError
 
     url = "https://host/a.jsonl?signature=dummy_secret"
     with pytest.raises(UserError, match="--download-only") as refusal:
-        shared_step(
+        store_batch(
             WorkBatch("phase", [WorkItem("a", "key", 1, url)], print, tmp_path),
             TaskOptions(words=["--input", f"{url}:0-50"]),
         )

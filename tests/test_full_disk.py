@@ -1,5 +1,7 @@
 """Each kind of writer on a disk that really fills, and beside a second job."""
 
+import errno
+import os
 import shutil
 import sys
 
@@ -25,6 +27,7 @@ from helpers import (
     documents,
     ids,
     main,
+    manifest,
     records,
     run,
     snapshot,
@@ -278,18 +281,30 @@ def test_jobs_on_two_machines_cannot_mix_their_uploads(tmp_path, monkeypatch):
 
 
 def test_a_lock_whose_file_was_removed_as_it_was_taken_is_no_lock(tmp_path, monkeypatch):
-    monkeypatch.setattr(lock.fcntl, "flock", lambda *_: (tmp_path / "lock").unlink())
+    monkeypatch.setattr(lock.fcntl, "flock", lambda *_: (tmp_path / "lock").unlink(missing_ok=True))
     with pytest.raises(UserError, match="Another job"), lock.lock_output(tmp_path / "lock", tmp_path):
         pass
+
+
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP])
+def test_without_flock_the_file_of_a_killed_job_keeps_nobody_out(tmp_path, monkeypatch, code):
+    def unsupported(*_):
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(lock.fcntl, "flock", unsupported)
+    write(tmp_path / "out/.foundry/lock", b"1234\nanother-node\n")
+    printed = run(QUALITY, input=write(tmp_path / "a.jsonl", documents(2)), output=tmp_path / "out", language="en")
+    assert "has no locks" in printed
+    assert manifest(tmp_path / "out")["counts"]["written"] == 2
 
 
 HOLDER = """
 import fcntl, runpy, sys, time
 from pathlib import Path
 runpy.run_path("shared/checkout.py")
-from llm_foundry.shared.stages.lock import exclusive
+from llm_foundry.shared.stages.lock import lock_output
 fcntl.flock = lambda *_: None  # as Lustre's localflock is to another node
-with exclusive(Path(sys.argv[1]), "out"):
+with lock_output(Path(sys.argv[1]), "out"):
     print("holding", flush=True)
     time.sleep(float(sys.argv[2]))
 """

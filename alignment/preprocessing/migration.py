@@ -13,13 +13,14 @@ from llm_foundry.alignment.preprocessing.examples import Encoder, Fields
 from llm_foundry.alignment.preprocessing.prepare import Preparation
 from llm_foundry.shared.chats.encoder import BadChat, ChatEncoder
 from llm_foundry.shared.inputs.conversations import normalize_keys
+from llm_foundry.shared.stages.manifest import Manifest
 from llm_foundry.shared.utils.hashes import read_cache, write_cache
 from llm_foundry.shared.utils.logs import log
 
 _SETTING = {"typed_tags": "text"}
 
 
-def typed_tags_setting(data: Preparation, stored: dict[str, Any] | None) -> dict[str, str]:
+def typed_tags_setting(data: Preparation, stored: Manifest | None) -> dict[str, str]:
     if stored is None or "typed_tags" in stored["settings"]:
         return _SETTING if stored else {}
     is_released_model = "fingerprint" in stored and "contents" not in stored

@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from llm_foundry.alignment.training.checkpoints import Checkpoint, Checkpoints
+from llm_foundry.shared.stages.decision import find_last_manifest
+from llm_foundry.shared.stages.fingerprint import StageJob
 from llm_foundry.shared.stages.manifest import STATE_DIR
 from llm_foundry.shared.stages.output_dir import WORK
-from llm_foundry.shared.stages.runner import StageJob, find_last_manifest
 from llm_foundry.shared.utils.files import digest
 
 FINISHED = f"{STATE_DIR}/finished"  # like WORK/FINGERPRINT, with the last checkpoint alone

@@ -24,11 +24,13 @@ from llm_foundry.shared.models.files import download_models, resolve_revision
 from llm_foundry.shared.models.names import list_hub_repos
 from llm_foundry.shared.models.tokenizer import pin_tokenizer
 from llm_foundry.shared.scheduler.preemption import StopRequest
+from llm_foundry.shared.stages.decision import find_last_manifest, find_stored_job
+from llm_foundry.shared.stages.fingerprint import StageJob
 from llm_foundry.shared.stages.manifest import find_manifest
 from llm_foundry.shared.stages.metrics import METRICS
 from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import WORK, OutputDir
-from llm_foundry.shared.stages.runner import StageJob, clean_up_finished, find_last_manifest, find_stored_job, run_stage
+from llm_foundry.shared.stages.runner import clean_up_finished, run_stage
 from llm_foundry.shared.training.driver import MetricsLogger, TrainingDriver
 from llm_foundry.shared.training.world import World, joined_world
 from llm_foundry.shared.utils.errors import FoundryError, StoppedEarly, UserError

@@ -21,8 +21,8 @@ from llm_foundry.alignment.training.fsdp import shard
 from llm_foundry.alignment.training.history import with_stretch
 from llm_foundry.alignment.training.validation import Figures, batches
 from llm_foundry.shared.scheduler.preemption import StopRequest
+from llm_foundry.shared.stages.fingerprint import StageJob
 from llm_foundry.shared.stages.metrics import append_metrics
-from llm_foundry.shared.stages.runner import StageJob
 from llm_foundry.shared.training.divergence import MAX_LOSS_RISE, Divergence
 from llm_foundry.shared.training.world import World, reshard
 from llm_foundry.shared.utils.errors import FoundryError, StoppedEarly

@@ -16,9 +16,10 @@ from llm_foundry.shared.models.export import export_model
 from llm_foundry.shared.models.files import hash_model_files
 from llm_foundry.shared.models.meta_model import named_persistent_tensors
 from llm_foundry.shared.models.tokenizer import pin_tokenizer, serialize_backend
+from llm_foundry.shared.stages.fingerprint import StageJob
 from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import OutputDir
-from llm_foundry.shared.stages.runner import StageJob, run_stage
+from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest
 

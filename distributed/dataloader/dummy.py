@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llm_foundry.shared.inputs.slices import Slice
+from llm_foundry.shared.stages.manifest import Manifest
 from llm_foundry.shared.tokens.dataset import TokenDataset
 
 _ROWS = 1 << 20
@@ -15,7 +16,7 @@ _ROWS = 1 << 20
 class DummyRows(TokenDataset):
     def __init__(self, seq_len: int, tokenizer: dict[str, Any]) -> None:
         counts = {"documents": _ROWS, "tokens": _ROWS * seq_len}
-        manifest = {"kind": "tokens", "fingerprint": f"dummy-{seq_len}", "seq_len": seq_len, "counts": counts}
+        manifest = Manifest(kind="tokens", fingerprint=f"dummy-{seq_len}", seq_len=seq_len, counts=counts)
         super().__init__(Path("dummy data"), manifest | {"tokenizer": tokenizer}, [], Slice())
 
     def row(self, index: int) -> list[NDArray[Any]]:

@@ -23,6 +23,7 @@ from llm_foundry.shared.models.checkpoints import RECORD
 from llm_foundry.shared.models.meta_model import is_masked_lm
 from llm_foundry.shared.models.tokenizer import get_vocab_size, hash_vocabulary, load_tokenizer, pin_tokenizer
 from llm_foundry.shared.stages.fingerprint import settings_of
+from llm_foundry.shared.stages.manifest import Manifest
 from llm_foundry.shared.tokens.dataset import TokenDataset, longest_row
 from llm_foundry.shared.training.divergence import Divergence
 from llm_foundry.shared.utils.config import diff_settings
@@ -79,7 +80,7 @@ class Plan:
         ]
 
 
-def make_plan(config: RunConfig, ranks: int, own: Checkpoint | None, stored: dict[str, Any] | None) -> Plan:
+def make_plan(config: RunConfig, ranks: int, own: Checkpoint | None, stored: Manifest | None) -> Plan:
     """`own` is the checkpoint to continue from, and `stored` is the job that the output folder holds."""
     tokenizer = _tokenizer(config)
     mixture = Mixture(config.sources, training_data(config))

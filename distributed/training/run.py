@@ -22,12 +22,14 @@ from llm_foundry.shared.models.files import resolve_revision
 from llm_foundry.shared.models.names import list_hub_repos, parse_hub_name
 from llm_foundry.shared.models.tokenizer import load_tokenizer
 from llm_foundry.shared.scheduler.preemption import StopRequest
+from llm_foundry.shared.stages.decision import find_last_manifest, find_stored_job
+from llm_foundry.shared.stages.fingerprint import StageJob
 from llm_foundry.shared.stages.lock import lock_output
-from llm_foundry.shared.stages.manifest import find_manifest
+from llm_foundry.shared.stages.manifest import Manifest, find_manifest
 from llm_foundry.shared.stages.metrics import METRICS
 from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import OutputDir
-from llm_foundry.shared.stages.runner import StageJob, find_last_manifest, find_stored_job, run_stage
+from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.tokens.dataset import dataset_contents
 from llm_foundry.shared.training.driver import MetricsLogger, TrainingDriver
 from llm_foundry.shared.training.world import World, joined_world
@@ -138,7 +140,7 @@ def _job(config: RunConfig, plan: Plan, output: Path) -> StageJob:
     return replace(job, contents=contents | {"the run's earlier steps": digest(plan.stretches)})
 
 
-def _may_replace(job: StageJob, plan: Plan, finished: dict[str, Any]) -> bool:
+def _may_replace(job: StageJob, plan: Plan, finished: Manifest) -> bool:
     """Tell whether a finished model gives way without --overwrite: only to further training of its own run."""
     if not plan.start or finished.get("run") != plan.run:
         return False

@@ -10,10 +10,11 @@ from llm_foundry.evals.reporting.comparison import Comparison, compare, mismatch
 from llm_foundry.evals.reporting.leaderboard import Board, Subject, read_board
 from llm_foundry.evals.reporting.markdown import render
 from llm_foundry.evals.reporting.plots import draw_all
+from llm_foundry.shared.stages.fingerprint import StageJob
 from llm_foundry.shared.stages.manifest import find_manifest
 from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import OutputDir
-from llm_foundry.shared.stages.runner import StageJob, run_stage
+from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest
 from llm_foundry.shared.utils.logs import log

@@ -19,9 +19,8 @@ from llm_foundry.evals.scoring.worker import score_model
 from llm_foundry.shared.scheduler.environment import count_gpus
 from llm_foundry.shared.scheduler.job_files import UNFINISHED
 from llm_foundry.shared.scheduler.preemption import StopRequest
-from llm_foundry.shared.stages.fingerprint import settings_of
+from llm_foundry.shared.stages.fingerprint import StageJob, settings_of
 from llm_foundry.shared.stages.manifest import MANIFEST, STATE_DIR, find_manifest
-from llm_foundry.shared.stages.runner import StageJob
 from llm_foundry.shared.utils.errors import FoundryError, StoppedEarly, UserError, first_line, make_error
 from llm_foundry.shared.utils.files import write_json
 from llm_foundry.shared.utils.logs import log, log_to_file, redact

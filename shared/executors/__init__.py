@@ -1,1 +1,1 @@
-"""Where a stage's tasks run. Each module drives one of datatrove's executors."""
+"""Executors: where a stage's units of work run, which is here, on Slurm, on Ray or on Hugging Face Jobs."""

@@ -1,4 +1,4 @@
-"""The units of one phase, and what a task does with its share of them wherever it runs.
+"""A batch of work: the units of one phase of a stage, and how a task runs its share of them on any executor.
 
 datatrove marks whole tasks as done, which goes wrong when the number of tasks changes. Here each unit has
 its own marker, and tasks only share the units out.
@@ -36,6 +36,8 @@ def task_log(number: int) -> str:
 
 @dataclass(frozen=True)
 class WorkBatch(Generic[T]):
+    """The units of one phase, and the function that does each."""
+
     phase: str
     items: Sequence[WorkItem[T]]
     work: Work[T]
@@ -54,14 +56,13 @@ class WorkBatch(Generic[T]):
             stale.unlink()
         Phase(self.phase, shares).write(self.root)
 
-    def __call__(self, data: Any, rank: int, world_size: int) -> None:
-        """Do one task's share. This makes a batch a step of a datatrove pipeline."""
-        self.do(rank, self.items[rank::world_size])
+    def run_task(self, rank: int, world_size: int) -> None:
+        self.run_items(rank, self.items[rank::world_size])
 
-    def do(self, rank: int, items: Sequence[WorkItem[T]]) -> None:
+    def run_items(self, rank: int, items: Sequence[WorkItem[T]]) -> None:
         meter = _ProgressFile(self.root / PROGRESS_DIR / str(rank))
         try:
-            with log_to_file(OutputDir(self.root).reserve(task_log(rank))):
+            with quiet_datatrove(), log_to_file(OutputDir(self.root).reserve(task_log(rank))):
                 for item in items:
                     folder, name = OutputDir(self.root), self.marker(item)
                     if folder.result(name, item.key) is None:  # a scheduler may start a task twice
@@ -77,7 +78,7 @@ class WorkBatch(Generic[T]):
 
 @contextmanager
 def quiet_datatrove() -> Iterator[None]:
-    """datatrove would print a traceback, with the values of variables, for a user's mistake."""
+    """Silence datatrove, which would print a traceback with the values of variables for a user's mistake."""
     datatrove_log.disable("datatrove")
     try:
         yield

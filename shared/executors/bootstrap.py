@@ -1,22 +1,31 @@
-"""The first thing that a task runs on another machine, where this project may not be installed.
+"""The entry point of a task on another machine, where this project may not be installed.
 
-It is loaded by path, so that dill and cloudpickle send the function itself instead of its name.
+Slurm and Hugging Face Jobs run it as: bootstrap.py CODE MODULE PAYLOAD TASKS RANK. An array's index is added to RANK.
+Ray is sent the function itself, so that has its own imports.
 """
 
 
-def arrive(code: str, module: str, parcel: str, data: object, rank: int, world_size: int) -> None:
-    """Make `llm_foundry` mean `code`, a folder or the URL of a zip file, and let `module` run the task."""
+def run_remote_task(code: str, module: str, payload: str, _data: object, rank: int, world_size: int) -> None:
+    """Import `llm_foundry` from `code`, a folder or the URL of a zip file, and call `module.run_task`."""
     import importlib
     import io
     import runpy
     import tempfile
     import zipfile
 
-    import fsspec
-
     if "://" in code:
+        import fsspec
+
         with fsspec.open(code) as file:
             code = tempfile.mkdtemp()
             zipfile.ZipFile(io.BytesIO(file.read())).extractall(code)
     runpy.run_path(f"{code}/shared/checkout.py")
-    importlib.import_module(module).run_task(parcel, rank, world_size)
+    importlib.import_module(module).run_task(payload, rank, world_size)
+
+
+if __name__ == "__main__":
+    import os
+    import sys
+
+    code, module, payload, tasks, rank = sys.argv[1:]
+    run_remote_task(code, module, payload, None, int(rank) + int(os.environ.get("SLURM_ARRAY_TASK_ID", 0)), int(tasks))

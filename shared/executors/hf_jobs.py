@@ -5,32 +5,28 @@ process takes the finished units into the stage. The remote folder is named afte
 collects what jobs finished after this one was killed.
 """
 
+import functools
 import io
 import json
 import os
 import pickle
 import re
 import shutil
+import sys
 import tempfile
+import time
 import zipfile
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from collections import deque
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
-from datatrove.executor.jobs import ARRAY_INDEX_ENV_VAR, JobsPipelineExecutor
 from datatrove.io import get_datafolder
 
-from llm_foundry.shared.executors.batch import PROGRESS_DIR, WorkBatch, quiet_datatrove, task_log
+from llm_foundry.shared.executors.batch import PROGRESS_DIR, WorkBatch, task_log
 from llm_foundry.shared.executors.options import TaskOptions
-from llm_foundry.shared.executors.serialization import (
-    PickledAsStock,
-    arrival,
-    check_for_secrets,
-    count_tasks,
-    task_errors,
-)
+from llm_foundry.shared.executors.serialization import BOOTSTRAP, check_for_secrets, count_tasks, exit_on_error
 from llm_foundry.shared.inputs.sources import InputFile
 from llm_foundry.shared.stages.output_dir import WORK, OutputDir
 from llm_foundry.shared.stages.status import FAILURES
@@ -42,6 +38,7 @@ from llm_foundry.shared.utils.logs import log, redact
 from llm_foundry.shared.utils.requirements import pin_installed
 
 _S3_VARIABLES = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN", "AWS_ENDPOINT_URL", "AWS_REGION")
+_ACTIVE = ("SCHEDULING", "RUNNING")
 _DEFAULT_WORKERS = 16
 
 
@@ -53,35 +50,33 @@ def run(batch: WorkBatch[Any], options: TaskOptions) -> None:
         raise UserError("--executor jobs needs a Hugging Face login. Set HF_TOKEN, or run: hf auth login")
     url = f"{base}/{batch.phase}-{digest(sorted(item.key for item in batch.items))}"
     try:
-        _run(batch, options, _Remote(url), token)
+        _run(batch, options, _JobsFolder(url), token)
     except huggingface_hub.errors.HfHubHTTPError as error:
         raise UserError(f"Hugging Face refused: {first_line(error)}.") from None
 
 
-def _run(batch: WorkBatch[Any], options: TaskOptions, remote: "_Remote", token: str) -> None:
-    launched = _Launched(token)
-    executor = _Executor(launched, remote.url, options)
-    executor._ensure_logging_dir_repo()
-    launched.refuse_if_running(remote.url)
+def _run(batch: WorkBatch[Any], options: TaskOptions, remote: "_JobsFolder", token: str) -> None:
+    _create_repo(remote.url, token)
+    if active := _list_active_jobs(remote.url, token):  # they would read the new run's list of tasks
+        raise UserError(f"Job {active[0]} of an earlier run is still at work. Wait for it, or cancel it.")
     if left := _collect(batch, remote):
         batch = replace(batch, items=left)
-        executor.tasks = count_tasks(batch, options)
-        batch.assign_tasks(executor.tasks)
+        batch.assign_tasks(tasks := count_tasks(batch, options))
         remote.clear("failures")
-        executor.pipeline = [_send(batch, options, remote)]
+        _upload_batch(batch, options, remote)
         try:
-            with quiet_datatrove():
-                executor.launch_job()
+            _run_jobs(remote.url, tasks, options, token)
         except KeyboardInterrupt:
-            launched.cancel()  # they cost money
+            for job_id in _list_active_jobs(remote.url, token):  # they cost money
+                huggingface_hub.cancel_job(job_id=job_id, token=token)
             raise
-        _fetch_reports(batch.root, remote, executor.tasks)
+        _fetch_reports(batch.root, remote, tasks)
         left = _collect(batch, remote)
     if not left:
         remote.clear("")
 
 
-class _Remote:
+class _JobsFolder:
     def __init__(self, url: str) -> None:
         self.url, self.files = url, get_datafolder(url)
 
@@ -112,10 +107,10 @@ class _Remote:
             self.files.rm(name, recursive=True)
 
 
-def _send(batch: WorkBatch[Any], options: TaskOptions, remote: _Remote) -> Callable[..., None]:
-    """Upload the code and all that the batch reads, and return the step that runs it."""
+def _upload_batch(batch: WorkBatch[Any], options: TaskOptions, remote: _JobsFolder) -> None:
+    """Upload the batch, the code and all that the batch reads."""
     with remote.files.open("code.zip", "wb") as file:
-        file.write(_zipped_code())
+        file.write(_zip_code())
     for name in batch.reads:
         remote.put(batch.root / name, f"reads/{name}")
     sent: set[str] = set()
@@ -138,10 +133,9 @@ def _send(batch: WorkBatch[Any], options: TaskOptions, remote: _Remote) -> Calla
     Packer(content := io.BytesIO()).dump(batch)
     with remote.files.open("batch.pickle", "wb") as file:
         file.write(check_for_secrets(content.getvalue(), options))
-    return arrival(f"{remote.url}/code.zip", __name__, remote.url)
 
 
-def _zipped_code() -> bytes:
+def _zip_code() -> bytes:
     with zipfile.ZipFile(content := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, strict_timestamps=False) as archive:
         for package in (marker.parent for marker in ROOT.glob("*/__init__.py")):
             for path in package.rglob("*.py"):
@@ -151,7 +145,7 @@ def _zipped_code() -> bytes:
 
 def run_task(url: str, rank: int, world_size: int) -> None:
     """Inside a job: do a task's units in a new folder, and upload each with its marker last."""
-    remote, scratch = _Remote(url), Path(tempfile.mkdtemp())
+    remote, scratch = _JobsFolder(url), Path(tempfile.mkdtemp())
     folder = OutputDir(scratch / "stage")
 
     class Unpacker(pickle.Unpickler):
@@ -161,13 +155,13 @@ def run_task(url: str, rank: int, world_size: int) -> None:
     folder.prepare()
     (folder.root / PROGRESS_DIR).mkdir()
     try:
-        with task_errors():
+        with exit_on_error():
             batch = replace(Unpacker(io.BytesIO(remote.files.cat_file("batch.pickle"))).load(), root=folder.root)
             for name in batch.reads:
                 remote.fetch(f"reads/{name}", folder.root / name)
             for item in batch.items[rank::world_size]:
                 marker = folder.root / WORK / "done" / f"{batch.marker(item)}.json"
-                batch.do(rank, [item])
+                batch.run_items(rank, [item])
                 for name in json.loads(marker.read_bytes())["files"]:
                     remote.put(folder.root / name, f"results/{name}")
                     (folder.root / name).unlink()
@@ -178,7 +172,7 @@ def run_task(url: str, rank: int, world_size: int) -> None:
                 remote.put(folder.root / name, f"{target}/{rank}")
 
 
-def _collect(batch: WorkBatch[Any], remote: _Remote) -> list[Any]:
+def _collect(batch: WorkBatch[Any], remote: _JobsFolder) -> list[Any]:
     """Take the finished units into the stage, and return the others."""
     left = []
     for item in batch.items:
@@ -194,7 +188,7 @@ def _collect(batch: WorkBatch[Any], remote: _Remote) -> list[Any]:
     return left
 
 
-def _fetch_reports(root: Path, remote: _Remote, tasks: int) -> None:
+def _fetch_reports(root: Path, remote: _JobsFolder, tasks: int) -> None:
     for rank in range(tasks):
         if remote.has(f"reports/{rank}"):
             with OutputDir(root).reserve(task_log(rank)).open("ab") as file:
@@ -203,60 +197,46 @@ def _fetch_reports(root: Path, remote: _Remote, tasks: int) -> None:
             remote.fetch(f"failures/{rank}", root / FAILURES / f"{rank}.json")
 
 
-@dataclass(frozen=True)
-class _Launched:
-    token: str = field(repr=False)
-    jobs: list[str] = field(default_factory=list)
-
-    def refuse_if_running(self, url: str) -> None:
-        """Jobs of a killed run would read the new run's list of tasks."""
-        for job in huggingface_hub.list_jobs(token=self.token):
-            if (job.labels or {}).get("work") == digest(url) and job.status.stage in ("SCHEDULING", "RUNNING"):
-                raise UserError(f"Job {job.id} of an earlier run is still at work. Wait for it, or cancel it.")
-
-    def cancel(self) -> None:
-        for job in self.jobs:
-            if huggingface_hub.inspect_job(job_id=job, token=self.token).status.stage in ("SCHEDULING", "RUNNING"):
-                huggingface_hub.cancel_job(job_id=job, token=self.token)
+def _create_repo(url: str, token: str) -> None:
+    """Make the Hub's bucket or repository that a URL lies in. Other stores' buckets must exist."""
+    if url.startswith("hf://buckets/"):
+        huggingface_hub.create_bucket("/".join(url.split("/")[3:5]), private=True, exist_ok=True, token=token)
+    elif match := re.match(r"hf://(?:(dataset|space)s/)?([^/]+/[^/@]+)", url):
+        huggingface_hub.create_repo(match[2], repo_type=match[1], private=True, exist_ok=True, token=token)
 
 
-class _Executor(PickledAsStock, JobsPipelineExecutor):
-    """Starts datatrove's installed command. The stock executor uploads a script to a bucket for every job."""
+def _run_jobs(url: str, tasks: int, options: TaskOptions, token: str) -> None:
+    """Run a job for each task, --workers at a time. One that fails gets a second try."""
+    on_s3 = any(word.startswith("s3://") for word in (url, *options.words))
+    submit = functools.partial(
+        huggingface_hub.run_uv_job,
+        "python",
+        dependencies=pin_installed("data,s3" if on_s3 else "data"),
+        python=f"{sys.version_info.major}.{sys.version_info.minor}",
+        env={"PYTHONUNBUFFERED": "1"},
+        secrets={"HF_TOKEN": token}
+        | {name: os.environ[name] for name in _S3_VARIABLES if on_s3 and name in os.environ},
+        flavor=options.flavor,
+        timeout=options.time or 8 * 3600,
+        labels={"work": digest(url)},
+        token=token,
+    )
+    arguments = ["-P", "-c", BOOTSTRAP.read_text(), f"{url}/code.zip", __name__, url, str(tasks)]
+    pending, retried, running = deque(range(tasks)), set(), dict[str, int]()
+    while pending or running:
+        while pending and len(running) < (options.workers or _DEFAULT_WORKERS):
+            job = submit(script_args=[*arguments, str(rank := pending.popleft())])
+            running[job.id] = rank
+            log.info(f"Task {rank} is {job.url}")
+        time.sleep(3)
+        for job_id in list(running):
+            if (stage := huggingface_hub.inspect_job(job_id=job_id, token=token).status.stage) not in _ACTIVE:
+                rank = running.pop(job_id)
+                if stage != "COMPLETED" and rank not in retried:
+                    retried.add(rank)
+                    pending.append(rank)
 
-    def __init__(self, launcher: _Launched, url: str, options: TaskOptions) -> None:
-        on_s3 = any(word.startswith("s3://") for word in (url, *options.words))
-        with quiet_datatrove():
-            super().__init__(
-                [],
-                tasks=1,
-                workers=options.workers or _DEFAULT_WORKERS,
-                logging_dir=f"{url}/executor",
-                flavor=options.flavor,
-                dependencies=pin_installed("data,s3" if on_s3 else "data"),
-                timeout=options.time or 8 * 3600,
-                skip_completed=False,
-                labels={"work": digest(url)},
-                secrets={name: os.environ[name] for name in _S3_VARIABLES if on_s3 and name in os.environ},
-                poll_interval=3,
-            )
-        self.launcher = launcher
 
-    def save_executor_as_json(self, indent: int = 4) -> None:
-        """Nothing reads it, and it would hold the launcher's token."""
-
-    def _submit_array_index(self, array_index: int, pik_path: str, token: str) -> str:
-        job = huggingface_hub.run_uv_job(
-            "launch_pickled_pipeline",
-            script_args=[pik_path],
-            dependencies=self.dependencies,
-            python=self.python,
-            env={"PYTHONUNBUFFERED": "1", ARRAY_INDEX_ENV_VAR: str(array_index)},
-            secrets={"HF_TOKEN": token, **self.secrets},
-            flavor=self.flavor,
-            timeout=self.timeout,
-            labels=self.labels,
-            token=token,
-        )
-        log.info(f"Task {array_index} is {job.url}")
-        self.launcher.jobs.append(job.id)
-        return str(job.id)
+def _list_active_jobs(url: str, token: str) -> list[str]:
+    jobs = huggingface_hub.list_jobs(token=token)
+    return [job.id for job in jobs if (job.labels or {}).get("work") == digest(url) and job.status.stage in _ACTIVE]

@@ -1,4 +1,8 @@
-"""--executor local."""
+"""--executor local: tasks in a pool of processes on this machine.
+
+datatrove's own pool would wait for ever for a worker that the kernel killed, and its workers would go on writing after
+the parent is killed.
+"""
 
 import multiprocessing
 import os
@@ -8,12 +12,9 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from concurrent.futures.process import BrokenProcessPool
 from typing import Any
 
-from datatrove.executor.local import LocalPipelineExecutor
-
-from llm_foundry.shared.executors.batch import WorkBatch, quiet_datatrove
+from llm_foundry.shared.executors.batch import WorkBatch
 from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.scheduler.environment import usable_cpus
-from llm_foundry.shared.stages.output_dir import WORK
 from llm_foundry.shared.utils.errors import FoundryError
 from llm_foundry.shared.utils.logs import log_to_console
 
@@ -21,42 +22,25 @@ from llm_foundry.shared.utils.logs import log_to_console
 def run(batch: WorkBatch[Any], options: TaskOptions) -> None:
     tasks = min(options.tasks or 8 * options.processes(), len(batch.items))
     batch.assign_tasks(tasks)
-    books = str(batch.root.resolve() / WORK / "executor")
-    _WatchedExecutor([batch], tasks, min(options.processes(), tasks), books, skip_completed=False).run()
-
-
-class _WatchedExecutor(LocalPipelineExecutor):
-    """The local executor, with a pool that notices deaths.
-
-    The stock pool waits for ever for a worker that the kernel killed, and its workers go on writing after
-    the parent is killed.
-    """
-
-    def run(self) -> None:
-        if self.workers == 1:
-            for rank in range(self.tasks):
-                self.run_task(rank)
-            return
-        others = set(multiprocessing.active_children())
-        threads = max(1, usable_cpus() // self.workers)
-        context = multiprocessing.get_context("spawn")  # a fork would inherit the libraries' thread pools
-        with ProcessPoolExecutor(self.workers, context, _start_worker, (threads,)) as pool:
-            try:
-                for task in as_completed([pool.submit(self.run_task, rank) for rank in range(self.tasks)]):
-                    task.result()
-            except BrokenProcessPool:
-                raise FoundryError(
-                    "A worker was killed, most likely for lack of memory. "
-                    "Run the command again with fewer --workers; finished work is kept."
-                ) from None
-            except BaseException:
-                for worker in set(multiprocessing.active_children()) - others:
-                    worker.kill()
-                raise
-
-    def run_task(self, rank: int) -> None:
-        with quiet_datatrove():
-            self._run_for_rank(rank)
+    if (workers := min(options.processes(), tasks)) == 1:
+        for rank in range(tasks):
+            batch.run_task(rank, tasks)
+        return
+    others = set(multiprocessing.active_children())
+    context = multiprocessing.get_context("spawn")  # a fork would inherit the libraries' thread pools
+    with ProcessPoolExecutor(workers, context, _start_worker, (max(1, usable_cpus() // workers),)) as pool:
+        try:
+            for task in as_completed([pool.submit(batch.run_task, rank, tasks) for rank in range(tasks)]):
+                task.result()
+        except BrokenProcessPool:
+            raise FoundryError(
+                "A worker was killed, most likely for lack of memory. "
+                "Run the command again with fewer --workers; finished work is kept."
+            ) from None
+        except BaseException:
+            for worker in set(multiprocessing.active_children()) - others:
+                worker.kill()
+            raise
 
 
 def _start_worker(threads: int) -> None:

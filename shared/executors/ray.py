@@ -1,20 +1,22 @@
 """--executor ray: the cluster at RAY_ADDRESS, whose nodes must see the same files, or else a local Ray."""
 
 import atexit
+import functools
 import os
+import runpy
 import secrets
 import site
 import tempfile
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from datatrove.executor.ray import RayPipelineExecutor
 
 from llm_foundry.shared.executors.batch import WorkBatch, quiet_datatrove
 from llm_foundry.shared.executors.options import TaskOptions
-from llm_foundry.shared.executors.serialization import shared_step
+from llm_foundry.shared.executors.serialization import BOOTSTRAP, store_batch
 from llm_foundry.shared.stages.output_dir import WORK
+from llm_foundry.shared.utils.environ import set_environ
 from llm_foundry.shared.utils.errors import UserError, first_line
 from llm_foundry.shared.utils.install import install_command
 
@@ -28,7 +30,8 @@ def run(batch: WorkBatch[Any], options: TaskOptions) -> None:
         raise UserError("No node of this Ray cluster has what one task needs. If it scales up, give --workers.")
     workers = options.workers or slots
     tasks = min(options.tasks or workers, len(batch.items))  # each task is a new process, which loads its libraries
-    step = shared_step(batch, options)
+    # Loaded by path, it is pickled as code and not by a name that the worker would have to import.
+    step = functools.partial(runpy.run_path(str(BOOTSTRAP))["run_remote_task"], *store_batch(batch, options))
     batch.assign_tasks(tasks)
     with quiet_datatrove():
         RayPipelineExecutor(
@@ -67,7 +70,7 @@ def _connect(options: TaskOptions) -> Any:
     atexit.register(home.cleanup)
     Path(home.name, "ray_bootstrap_config.yaml").write_text("{}\n")
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())  # or Ray would keep one in that home
-    with patch.dict(os.environ, HOME=home.name, PYTHONUSERBASE=site.getuserbase(), RAY_USAGE_STATS_ENABLED="0"):
+    with set_environ(HOME=home.name, PYTHONUSERBASE=site.getuserbase(), RAY_USAGE_STATS_ENABLED="0"):
         ray.init(
             "local",
             num_cpus=options.processes() * (options.cpus or 1),

@@ -1,17 +1,12 @@
-"""Sending a batch to other processes, as a pickle that holds no secret."""
+"""Serialises a batch for tasks on other machines, as a pickle that holds no secret."""
 
-import functools
 import os
 import pickle
-import runpy
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from copy import deepcopy
 from pathlib import Path
 from typing import Any
-
-from datatrove.utils.logging import logger as datatrove_log
 
 from llm_foundry.shared.executors.batch import WorkBatch
 from llm_foundry.shared.executors.options import TaskOptions
@@ -22,17 +17,12 @@ from llm_foundry.shared.utils.files import atomic_write
 from llm_foundry.shared.utils.install import ROOT
 from llm_foundry.shared.utils.logs import log_to_console, redact
 
+BOOTSTRAP = Path(__file__).with_name("bootstrap.py")
 DEFAULT_MAX_TASKS = 200
 
 
 def count_tasks(batch: WorkBatch[Any], options: TaskOptions) -> int:
     return min(options.tasks or DEFAULT_MAX_TASKS, len(batch.items))
-
-
-def arrival(code: str, module: str, parcel: str) -> Callable[..., None]:
-    """Return a pipeline step that calls `module.run_task(parcel, rank, world_size)` with this very code."""
-    arrive = runpy.run_path(str(Path(__file__).with_name("bootstrap.py")))["arrive"]
-    return functools.partial(arrive, code, module, parcel)
 
 
 def check_for_secrets(content: bytes, options: TaskOptions) -> bytes:
@@ -46,26 +36,25 @@ def check_for_secrets(content: bytes, options: TaskOptions) -> bytes:
     return content
 
 
-def shared_step(batch: WorkBatch[Any], options: TaskOptions) -> Callable[..., None]:
-    """Store a batch for tasks that see the same file system, and return the step that runs it."""
+def store_batch(batch: WorkBatch[Any], options: TaskOptions) -> list[str]:
+    """Pickle a batch for tasks that see the same file system. Returns the first arguments of `run_remote_task`."""
     path = batch.root.resolve() / WORK / f"{batch.phase}.pickle"
     with atomic_write(path) as file:
         file.write(check_for_secrets(pickle.dumps((os.getcwd(), batch)), options))
-    return arrival(str(ROOT), __name__, str(path))
+    return [str(ROOT), __name__, str(path)]
 
 
-def run_task(parcel: str, rank: int, world_size: int) -> None:
-    with task_errors():
-        working_folder, batch = pickle.loads(Path(parcel).read_bytes())
+def run_task(path: str, rank: int, world_size: int) -> None:
+    with exit_on_error():
+        working_folder, batch = pickle.loads(Path(path).read_bytes())
         os.chdir(working_folder)
-        batch(None, rank, world_size)
+        batch.run_task(rank, world_size)
 
 
 @contextmanager
-def task_errors() -> Iterator[None]:
+def exit_on_error() -> Iterator[None]:
     """End a task's process with one message for a foreseen failure."""
     log_to_console()
-    datatrove_log.disable("datatrove")
     try:
         yield
     except FoundryError as error:
@@ -73,12 +62,3 @@ def task_errors() -> Iterator[None]:
             raise RuntimeError(redact(str(error))) from None
         print(f"error: {redact(str(error))}", file=sys.stderr)
         raise SystemExit(error.exit_code) from None
-
-
-class PickledAsStock:
-    """For a subclass that changes only how tasks are launched. The copy that they get is of the stock class."""
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        stock: Any = object.__new__(type(self).__bases__[-1])
-        stock.__dict__ = {name: deepcopy(value, memo) for name, value in vars(self).items() if name != "launcher"}
-        return stock

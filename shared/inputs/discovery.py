@@ -15,8 +15,8 @@ from llm_foundry.shared.inputs.listing import FileLister, ListedFile, ListingCac
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.slices import Slice, parse_slice
 from llm_foundry.shared.inputs.sources import InputFile
+from llm_foundry.shared.stages.decision import find_last_manifest
 from llm_foundry.shared.stages.manifest import Manifest, check_hashes, hash_sources
-from llm_foundry.shared.stages.runner import find_last_manifest
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest
 from llm_foundry.shared.utils.logs import log
@@ -127,7 +127,7 @@ def _has_raw_files_for_its_stages(folder: str, pairs: list[tuple[ListedFile, Inp
     if not raw:
         for stage in stages:
             for item in stage.manifest.get("inputs", ()):
-                if (parent := by_fingerprint.get(item.get("fingerprint"))) and item.get("part", "").startswith("data"):
+                if item.get("part", "").startswith("data") and (parent := by_fingerprint.get(item["fingerprint"])):
                     raise UserError(
                         f"{folder} holds {stage.root} and also {parent.root}, from which that was made. Their "
                         "records would be read twice. Give --input the ones that you mean."

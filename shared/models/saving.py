@@ -15,9 +15,10 @@ from llm_foundry.shared.models.names import list_hub_repos
 from llm_foundry.shared.models.tensor_layout import TensorLayout
 from llm_foundry.shared.models.tokenizer import pin_tokenizer, serialize_backend
 from llm_foundry.shared.models.weights import write_weights
+from llm_foundry.shared.stages.decision import find_stored_job
+from llm_foundry.shared.stages.fingerprint import StageJob
 from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import OutputDir
-from llm_foundry.shared.stages.runner import StageJob, find_stored_job
 from llm_foundry.shared.utils.errors import FoundryError, UserError
 from llm_foundry.shared.utils.files import digest, write_json
 from llm_foundry.shared.utils.progress import show_progress

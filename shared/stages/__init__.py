@@ -1,1 +1,1 @@
-"""The life of a stage's output: fingerprint, lock, status, manifest."""
+"""Stages: commands that write one output, resume after a kill and never repeat work. Start with `runner`."""

@@ -1,5 +1,6 @@
-"""One job at a time for an output."""
+"""The lock of an output, which lets one job at a time write to it."""
 
+import errno
 import fcntl
 import os
 import socket
@@ -8,41 +9,46 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from filelock import FileLock, Timeout
+
 from llm_foundry.shared.scheduler import slurm
+from llm_foundry.shared.stages.manifest import STATE_DIR
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.logs import log
 
+LOCK = f"{STATE_DIR}/lock"
+
 
 @contextmanager
-def lock_output(lock: Path, guarded: Path) -> Iterator[None]:
-    """Keep other jobs from writing to `guarded`. The lock ends with the process, however that ends.
-
-    Its holder may remove the lock's file.
-    """
-    with lock.open("a+b", buffering=0) as file:
-        has_locks = True
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise _taken(guarded) from None
-        except OSError:  # Lustre, when mounted without flock
-            has_locks = False
-            log.warning(f"The file system of {guarded} has no locks: do not start a second job on it.")
-        if not (lock.exists() and os.path.samestat(lock.stat(), os.fstat(file.fileno()))):
-            raise _taken(guarded)  # its holder removed it since it was opened
-        with _signed(file, guarded, has_locks):
+def lock_output(path: Path, output: Path) -> Iterator[None]:
+    """Keep other jobs from writing to `output`. The holder may remove the lock's file."""
+    # With preserve_lock_file it is always flock, which ends with its process. A lock that is a mere file would outlive
+    # a killed job, and refuse the one that continues on another node.
+    lock = FileLock(path, blocking=False, preserve_lock_file=True)
+    try:
+        lock.acquire()
+    except Timeout:
+        raise _taken(output) from None
+    except OSError as error:  # Lustre, when mounted without flock
+        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP):
+            raise
+        log.warning(f"The file system of {output} has no locks: do not start a second job on it.")
+    try:
+        with path.open("a+b", buffering=0) as file, _record_slurm_job(file, output, lock.is_locked):
             yield
+    finally:
+        lock.release()
 
 
 @contextmanager
-def _signed(file: BinaryIO, guarded: Path, has_locks: bool) -> Iterator[None]:
+def _record_slurm_job(file: BinaryIO, output: Path, has_locks: bool) -> Iterator[None]:
     """Name the Slurm job in the lock, since some file systems grant the same lock on every node."""
     here, this_job = socket.gethostname(), os.environ.get("SLURM_JOB_ID")
     file.seek(0)
     host, _, job = file.read().decode(errors="replace").partition(" ")
     unseen = job and job != this_job and (host != here or not has_locks)
     if unseen and any(found.state in ("RUNNING", "SUSPENDED") for found in slurm.find_job(job)):
-        raise _taken(guarded, f" (Slurm job {job} on {host})")
+        raise _taken(output, f" (Slurm job {job} on {host})")
     file.truncate(0)
     if this_job:
         file.write(f"{here} {this_job}".encode())
@@ -54,11 +60,12 @@ def _signed(file: BinaryIO, guarded: Path, has_locks: bool) -> Iterator[None]:
             file.truncate(0)
 
 
-def _taken(guarded: Path, by: str = "") -> UserError:
-    return UserError(f"Another job is writing to {guarded}{by}. Wait for it, or stop it.")
+def _taken(output: Path, by: str = "") -> UserError:
+    return UserError(f"Another job is writing to {output}{by}. Wait for it, or stop it.")
 
 
 def is_locked(lock: Path) -> bool:
+    """Tell whether a job holds the lock. Taking it with filelock would need the right to write there."""
     try:
         with lock.open() as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, cast
 
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest, read_json
@@ -13,7 +13,7 @@ from llm_foundry.shared.utils.hashes import hash_files
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
-STATE_DIR = ".foundry"  # the folder in which a stage keeps its own books
+STATE_DIR = ".foundry"  # the folder in which a stage keeps its lock, its ledger and its unfinished work
 SOURCES = "the files of --input"
 
 _LIBRARIES = (
@@ -32,7 +32,51 @@ _LIBRARIES = (
     "vllm",
 )
 
-Manifest = dict[str, Any]
+
+class Manifest(TypedDict, total=False):
+    """The entries of `manifest.json` that code reads. Every stage's has the first six. docs/outputs.md says more."""
+
+    format_version: int
+    script: str
+    fingerprint: str
+    kind: str
+    counts: dict[str, Any]
+    files: dict[str, int]
+    command: str
+    seconds: float
+    settings: dict[str, Any]
+    inputs: list[dict[str, Any]]
+    contents: dict[str, str]
+    versions: dict[str, str]
+    checksums: dict[str, str]
+    logs: list[str]
+    extends: list[str]
+    # Of a stage that reads records
+    sources: list[dict[str, Any]]
+    units: int
+    passed_over: dict[str, Any]
+    signatures: dict[str, Any]
+    # Of a stage whose output is one file
+    file: str
+    checksum: str
+    # Of token stores and their indexes
+    tokenizer: dict[str, Any]
+    token_bytes: int
+    seq_len: int | None
+    stores: list[dict[str, Any]]
+    split: str
+    fill: float
+    first_documents: int
+    draws: dict[str, Any]
+    # Of tokenizers and models
+    vocab_size: int
+    results: list[dict[str, Any]]
+    step: int
+    run: str
+    energy_kwh: float
+    emissions_kg: float
+    base_models: list[Any]
+    stretches: list[dict[str, Any]]
 
 
 def parse_manifest(content: bytes, origin: str) -> Manifest | None:
@@ -44,7 +88,7 @@ def parse_manifest(content: bytes, origin: str) -> Manifest | None:
     if not (isinstance(manifest, dict) and {"format_version", "fingerprint"} <= manifest.keys()):
         return None
     check_version(manifest, FORMAT_VERSION, origin)
-    return manifest
+    return cast(Manifest, manifest)
 
 
 def check_version(stored: Mapping[str, Any], known: int, origin: object) -> None:

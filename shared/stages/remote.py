@@ -6,7 +6,6 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from llm_foundry.shared.stages.manifest import (
     FORMAT_VERSION,
@@ -30,6 +29,8 @@ _NAME = f"{STATE_DIR}/uploader.json"  # in the working folder
 
 
 class RemoteFolder:
+    """A stage's output on any file system that fsspec can write to."""
+
     def __init__(self, url: str) -> None:
         self.url = url.rstrip("/")
         self._system, self._root = open_fs(self.url)
@@ -54,7 +55,7 @@ class RemoteFolder:
         check_version(ledger := json.loads(self._read(_LEDGER)), FORMAT_VERSION, self.url)
         return set(ledger["names"]) & sizes.keys()
 
-    def finished(self) -> tuple[Manifest | None, dict[str, int]]:
+    def read_state(self) -> tuple[Manifest | None, dict[str, int]]:
         """Return the manifest, if there is one, and the files' sizes. Refuses what an upload would destroy."""
         sizes = self._sizes()
         manifest = parse_manifest(self._read(MANIFEST), self.url) if MANIFEST in sizes else None
@@ -79,7 +80,7 @@ class RemoteFolder:
                 self._system.pipe_file(target, content)
 
     @contextmanager
-    def claimed(self, root: Path) -> Iterator[None]:
+    def lock_for_upload(self, root: Path) -> Iterator[None]:
         """Keep other jobs from uploading, given the lock of the working folder `root`.
 
         Each job leaves a claim and then looks for others', which needs no atomic operation of the store. A claim is
@@ -99,9 +100,9 @@ class RemoteFolder:
             with suppress(Exception):  # each store has errors of its own, and an upload's is the one to report
                 self._system.rm_file(f"{self._root}/{claim}")
 
-    def publish(self, root: Path, manifest: dict[str, Any]) -> None:
+    def upload(self, root: Path, manifest: Manifest) -> None:
         """Upload a finished folder."""
-        earlier, sizes = self.finished()
+        earlier, sizes = self.read_state()
         names = [*manifest["files"], *(name for name in manifest["logs"] if (root / name).exists())]
         stale = self._ours(sizes) | (sizes.keys() & earlier["files"] if earlier else set())
         self._write(_LEDGER, json.dumps({"format_version": FORMAT_VERSION, "names": sorted({*names, *stale})}).encode())

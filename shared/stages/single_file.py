@@ -6,10 +6,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from llm_foundry.shared.stages.dry_run import Action
+from llm_foundry.shared.stages.fingerprint import StageJob, conflict_error
 from llm_foundry.shared.stages.lock import lock_output
 from llm_foundry.shared.stages.manifest import Manifest, describe_counts, parse_manifest
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.runner import StageJob, conflict_error
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import fsync, identify_file, read_json, write_json
 from llm_foundry.shared.utils.hashes import compute_checksum, hash_file
@@ -23,13 +24,15 @@ def run_file_stage(job: StageJob, out: OutputOptions, work: Callable[[BinaryIO],
         path.with_name(f".{path.name}.{end}") for end in ("manifest.json", "partial", "lock")
     )
     if out.dry_run:
-        job.print_plan(path, _decide(job, out, manifest_path))
+        print(job.dry_run_result(path, _decide(job, out, manifest_path)).to_json())
         return
-    if _decide(job, out, manifest_path) != "nothing":
+    if _decide(job, out, manifest_path) is not Action.NOTHING:
         path.parent.mkdir(parents=True, exist_ok=True)
         with lock_output(lock, path):
             try:
-                if _decide(job, out, manifest_path) != "nothing":  # another job may have run since the first look
+                if (
+                    _decide(job, out, manifest_path) is not Action.NOTHING
+                ):  # another job may have run since the first look
                     _write(job, out, work, partial, manifest_path)
                     return
             finally:
@@ -38,14 +41,14 @@ def run_file_stage(job: StageJob, out: OutputOptions, work: Callable[[BinaryIO],
     log.info(f"{path} is already finished: {describe_counts(read_json(manifest_path)['counts'])}")
 
 
-def _decide(job: StageJob, out: OutputOptions, manifest_path: Path) -> str:
+def _decide(job: StageJob, out: OutputOptions, manifest_path: Path) -> Action:
     if (old := _manifest_of(out.output, manifest_path)) is None:
-        return "run"
+        return Action.RUN
     if job.made(old):
-        return "nothing"
+        return Action.NOTHING
     if not out.overwrite:
         raise conflict_error(job, old, out.output, "results")
-    return "overwrite"
+    return Action.OVERWRITE
 
 
 def _write(
@@ -66,8 +69,8 @@ def _write(
 
 def is_as_written(path: Path, manifest: Manifest) -> bool:
     if "checksum" in manifest:
-        return bool(manifest["checksum"] == hash_file(path))
-    return bool(manifest["file"] == identify_file(path))  # the first release stored only this
+        return manifest["checksum"] == hash_file(path)
+    return manifest["file"] == identify_file(path)  # the first release stored only this
 
 
 def _manifest_of(path: Path, manifest_path: Path) -> Manifest | None:

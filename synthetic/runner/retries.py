@@ -4,8 +4,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from llm_foundry.shared.serving.client import FAILED
+from llm_foundry.shared.stages.decision import find_last_manifest
+from llm_foundry.shared.stages.fingerprint import StageJob
 from llm_foundry.shared.stages.manifest import find_manifest, sizes_on_disk
-from llm_foundry.shared.stages.runner import StageJob, find_last_manifest
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.synthetic.runner.journal import BLOCKS
 

@@ -15,9 +15,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llm_foundry.shared.scheduler.environment import usable_cpus
+from llm_foundry.shared.stages.fingerprint import StageJob
 from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import OutputDir
-from llm_foundry.shared.stages.runner import StageJob, run_stage
+from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.tokens.shards import DOCUMENT_END, ShardWriter, token_bytes
 from llm_foundry.shared.utils.errors import FoundryError
 from llm_foundry.shared.utils.files import digest

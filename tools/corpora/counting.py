@@ -16,9 +16,9 @@ from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.models.names import parse_hub_name
 from llm_foundry.shared.models.tokenizer import hash_vocabulary, load_tokenizer, serialize_backend
 from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
+from llm_foundry.shared.stages.decision import find_stored_job
 from llm_foundry.shared.stages.manifest import find_manifest
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.runner import find_stored_job
 from llm_foundry.shared.utils.files import digest
 from llm_foundry.shared.utils.formatting import format_table
 from llm_foundry.shared.utils.logs import redact

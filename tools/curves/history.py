@@ -4,10 +4,9 @@ import json
 import math
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from llm_foundry.shared.inputs.rows import decode_stream
-from llm_foundry.shared.stages.manifest import find_manifest
+from llm_foundry.shared.stages.manifest import Manifest, find_manifest
 from llm_foundry.shared.stages.metrics import METRICS
 from llm_foundry.shared.utils.errors import UserError
 
@@ -20,7 +19,7 @@ class History:
     name: str
     path: Path
     series: dict[str, Series]
-    manifest: dict[str, Any]
+    manifest: Manifest
     """Empty while the run is unfinished."""
 
     @classmethod

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from llm_foundry.shared.stages.fingerprint import StageJob
 from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.plots import save_figure
-from llm_foundry.shared.stages.runner import StageJob, run_stage
+from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest
 from llm_foundry.shared.utils.formatting import format_table

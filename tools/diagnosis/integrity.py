@@ -4,7 +4,7 @@ import gzip
 import json
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,7 +30,7 @@ class Output:
     is_finished: bool = True
 
     @classmethod
-    def of(cls, folder: Path, record: dict[str, Any]) -> "Output":
+    def of(cls, folder: Path, record: Mapping[str, Any]) -> "Output":
         sizes, checksums = ({folder / name: value for name, value in record.get(key, {}).items()} for key in _KEYS)
         return cls(folder, sizes, checksums)
 

@@ -12,10 +12,9 @@ from llm_foundry.shared.inputs.discovery import discover_inputs
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.models.files import download_models, hash_model_files, resolve_model_folder
 from llm_foundry.shared.serving.sampler import Sampler, SamplingOptions
-from llm_foundry.shared.stages.fingerprint import settings_of
+from llm_foundry.shared.stages.fingerprint import StageJob, settings_of
 from llm_foundry.shared.stages.manifest import read_versioned
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.runner import StageJob
 from llm_foundry.shared.stages.single_file import run_file_stage
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest

@@ -3,8 +3,8 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from llm_foundry.shared.stages.decision import find_stored_job
 from llm_foundry.shared.stages.manifest import find_manifest
-from llm_foundry.shared.stages.runner import find_stored_job
 from llm_foundry.shared.utils.config import check_keys
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.tools.pipeline.recipe import Step

@@ -6,12 +6,7 @@ from typing import Any
 
 import yaml
 
-from llm_foundry.shared.utils.formatting import (
-    escape_markdown,
-    format_list,
-    format_markdown_table,
-    format_number,
-)
+from llm_foundry.shared.utils.formatting import escape_markdown, format_list, format_markdown_table, format_number
 from llm_foundry.tools.reporting.documents import Sieve, is_sieve
 from llm_foundry.tools.reporting.figures import energy, mass, size
 from llm_foundry.tools.reporting.lineage import A_MODEL

@@ -34,7 +34,7 @@ T = TypeVar("T")
 class Stage:
     name: str
     folder: Path
-    manifest: Manifest = field(default_factory=dict)
+    manifest: Manifest = field(default_factory=Manifest)
     """Empty unless it finished."""
     state: str = "finished"
     """Or damaged, or one of the states that `foundry status` knows."""

@@ -21,10 +21,11 @@ from llm_foundry.shared.inputs.discovery import ResolvedInput
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.units import Unit
 from llm_foundry.shared.record_stage import plan_records
+from llm_foundry.shared.stages.fingerprint import StageJob
 from llm_foundry.shared.stages.manifest import add_counts
 from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import WORK, OutputDir, WorkItem
-from llm_foundry.shared.stages.runner import StageJob, run_stage
+from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.utils.download import RemoteFile, ResumableDownload, fetch_range
 from llm_foundry.shared.utils.errors import FoundryError, UserError, first_line
 from llm_foundry.shared.utils.files import digest, fsync

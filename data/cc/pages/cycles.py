@@ -16,10 +16,11 @@ from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.record_stage import RecordPlan, plan_records
 from llm_foundry.shared.scheduler.job_files import UNFINISHED
 from llm_foundry.shared.scheduler.preemption import StopRequest
+from llm_foundry.shared.stages.decision import find_last_manifest
 from llm_foundry.shared.stages.manifest import Manifest, find_manifest, sizes_on_disk
 from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import OutputDir
-from llm_foundry.shared.stages.runner import find_last_manifest, run_stage
+from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.utils.errors import UserError, make_error
 from llm_foundry.shared.utils.files import digest
 from llm_foundry.shared.utils.hashes import hash_files
@@ -72,7 +73,7 @@ def run_over_archives(
     names, stop, longest = {source.name for source in sources}, StopRequest(), 0.0
     own_settings = digest(plan_for(1, replace(out, append=False)).job.settings)
     while True:
-        earlier = find_last_manifest(out.output) or {"sources": [], "settings": None}
+        earlier = find_last_manifest(out.output) or {}
         done = {source["name"] for source in earlier.get("sources", [])}
         # This command's own earlier cycles are continued. Adding to anything else takes --append.
         is_own = bool(done) and done <= names and digest(earlier["settings"]) == own_settings

@@ -130,7 +130,7 @@ def check_signatures(outputs: Sequence[MinhashOutput], plan: RecordPlan, folder:
         names = [name for unit in output.manifest["signatures"]["units"] for name in unit["runs"] if name in stored]
         for start in range(0, len(names), _FILES_CHECKED_AT_ONCE):
             files = {name: output.root.absolute() / name for name in names[start : start + _FILES_CHECKED_AT_ONCE]}
-            expected = {"script": output.manifest["script"], "checksums": {name: stored[name] for name in files}}
+            expected = Manifest(script=output.manifest["script"], checksums={name: stored[name] for name in files})
             group = _Checksums(output.root, files, expected)
             items.append(WorkItem(f"{len(items):05d}", plan.job.fingerprint, len(files), group))
     run_units("checksums", items, _verify_checksums, folder, tasks)

@@ -10,7 +10,7 @@ from typing import Any
 from llm_foundry.shared.chats.encoder import ChatEncoder
 from llm_foundry.shared.inputs.records import read_records
 from llm_foundry.shared.record_stage import RecordPlan
-from llm_foundry.shared.stages.runner import find_stored_job
+from llm_foundry.shared.stages.decision import find_stored_job
 from llm_foundry.shared.utils.hashes import read_cache, write_cache
 from llm_foundry.shared.utils.logs import log
 

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 
 from llm_foundry.data.tokenization.stores.bin_packing import concatenate, pack_best_fit
+from llm_foundry.shared.stages.fingerprint import StageJob
 from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import WORK, OutputDir
-from llm_foundry.shared.stages.runner import StageJob, run_stage
+from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.tokens.checksums import create_with_checksums
 from llm_foundry.shared.tokens.dataset import BLOCK, PIECE, PIECES_FILE, ROW_END, ROWS_FILE, ConcatDataset, Pieces
 from llm_foundry.shared.tokens.shards import ShardWriter
