@@ -395,7 +395,7 @@ def test_a_trafilatura_without_the_lists_is_refused_before_any_page(tmp_path, mo
 
     monkeypatch.delattr("trafilatura.xpaths.OVERALL_DISCARD_XPATH")
     build_replacements.cache_clear()
-    source = archive(tmp_path, page(html(natural("en", 0))))
+    source = archive(tmp_path, page("en", 0))
     assert "OVERALL_DISCARD_XPATH" in refused(EXTRACT, input=source, output=tmp_path / "out", **PLAIN)
 
 

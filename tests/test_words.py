@@ -24,7 +24,7 @@ from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.tools.benchmarks import stock
 
 from helpers import CORPUS, ROOT, WORDS, main, needs_corpus, prose, read_jsonl, run, write
-from web_helpers import LID_MODEL, html, natural, page
+from web_helpers import LID_MODEL, page
 
 BUNDLE = CORPUS / "fineweb2_configs.json.gz"
 MARKS = [*".,;:!?()[]\"'’“”«»-–—/\\|#$%&*+<=>@_°…•।。", "...", "--", "'s", "\u0301", "\u200b", "\x00", "\x1c", "😀"]
@@ -230,7 +230,7 @@ WORKERS = {
 def test_curation_workers_do_not_import_torch(name, prepared, tmp_path, monkeypatch, capfd):
     script, flags = WORKERS[name]
     for number in range(2):
-        write(tmp_path / "warc" / f"{number}.warc.gz", page(html(natural("en", number))))
+        write(tmp_path / "warc" / f"{number}.warc.gz", page("en", number))
     monkeypatch.chdir(prepared)
     monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")  # the workers are new interpreters, and list their imports
     run(script, input=tmp_path / "warc" if name == "fineweb2" else "raw", output=tmp_path / "out", workers=2, **flags)
