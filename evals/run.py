@@ -11,7 +11,7 @@ from pathlib import Path
 if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
-from llm_foundry.evals.scoring.settings import RunOptions, Settings, assignment, batch_size, shard
+from llm_foundry.evals.scoring.settings import EvalOptions, EvalSettings, assignment, batch_size, shard
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
 
@@ -44,8 +44,10 @@ def build_parser() -> Parser:
     add("--download-only", action="store_true", help="fetch the models and data sets for an offline node, then stop")
 
     add = parser.add_argument_group("settings", "A change to any of these scores again.").add_argument
-    add("--backend", choices=["transformers", "vllm"], default=Settings.backend, help="what runs the model")
-    add("--dtype", choices=["auto", "float32", "bfloat16", "float16"], default=Settings.dtype, help="of the weights")
+    add("--backend", choices=["transformers", "vllm"], default=EvalSettings.backend, help="what runs the model")
+    add(
+        "--dtype", choices=["auto", "float32", "bfloat16", "float16"], default=EvalSettings.dtype, help="of the weights"
+    )
     add("--num-fewshot", type=flags.at_least(0), metavar="N", help="examples in a prompt; else the suite's or task's")
     add("--limit", type=count, metavar="N", help="score only each task's first items")
     add("--apply-chat-template", action="store_true", help="put prompts in the model's chat template")
@@ -56,11 +58,11 @@ def build_parser() -> Parser:
     add("--think-end-token", metavar="TEXT", help="what ends reasoning; </think> if the applied template has that")
     add("--gen-kwargs", nargs="+", type=assignment, metavar="KEY=VALUE", help="such as do_sample=true temperature=0.7")
     add("--model-args", nargs="+", type=assignment, metavar="KEY=VALUE", help="for the harness's back end")
-    flags.add_seed_flag(parser, "the examples in prompts, and sampling", Settings.seed)
+    flags.add_seed_flag(parser, "the examples in prompts, and sampling", EvalSettings.seed)
 
     add = parser.add_argument_group("running").add_argument
-    add("--batch-size", type=batch_size, default=RunOptions.batch_size, metavar="N|auto", help="auto is 1 on a CPU")
-    add("--gpus-per-model", type=count, default=RunOptions.gpus_per_model, metavar="N", help="for a large model")
+    add("--batch-size", type=batch_size, default=EvalOptions.batch_size, metavar="N|auto", help="auto is 1 on a CPU")
+    add("--gpus-per-model", type=count, default=EvalOptions.gpus_per_model, metavar="N", help="for a large model")
     add("--workers", type=count, metavar="N", help="models at once; as many as the GPUs take if not given")
     add("--shard", type=shard, metavar="I/N|array", help="take every Nth model, from number I (0 is the first)")
     add("--worker", help=argparse.SUPPRESS)  # one model, as JSON: how a sweep starts its own processes
@@ -68,7 +70,7 @@ def build_parser() -> Parser:
 
 
 def check_early(args: argparse.Namespace) -> None:
-    Settings.of(args)
+    EvalSettings.from_args(args)
 
 
 @script(extra="evals")
@@ -76,7 +78,7 @@ def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
     from llm_foundry.evals.scoring.sweep import run_sweep
 
-    run_sweep(Settings.of(args), flags.options(RunOptions, args))
+    run_sweep(EvalSettings.from_args(args), flags.options(EvalOptions, args))
 
 
 if __name__ == "__main__":

@@ -14,9 +14,9 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from llm_foundry.evals.results.store import Store
+from llm_foundry.evals.results.store import ScoreStore
 from llm_foundry.evals.scoring import backends, harness
-from llm_foundry.evals.scoring.processes import places
+from llm_foundry.evals.scoring.processes import assign_devices
 from llm_foundry.shared.chats.encoder import ChatEncoder
 from llm_foundry.shared.chats.templates import builtin_template
 from llm_foundry.shared.models.tokenizer import serialize_backend
@@ -78,8 +78,8 @@ def flags(model, tmp_path):
 @pytest.fixture
 def computed(monkeypatch):
     """The benchmarks that reached the harness."""
-    names, score = [], harness.score
-    monkeypatch.setattr(harness, "score", lambda *given: (names.append(given[1].name), score(*given))[1])
+    names, score = [], harness.run_benchmark
+    monkeypatch.setattr(harness, "run_benchmark", lambda *given: (names.append(given[1].name), score(*given))[1])
     return names
 
 
@@ -358,7 +358,7 @@ def test_a_failing_model_or_task_loses_no_other_score(flags, model, trained, pre
     computed.clear()
     run(RUN, **flags | {"benchmarks": ["faulty", "quiz"]})
     assert computed == ["faulty"]
-    assert str(model) not in {entry.model for entry in Store(flags["output"]).failures()}
+    assert str(model) not in {entry.model for entry in ScoreStore(flags["output"]).failures()}
 
 
 @pytest.mark.full
@@ -379,8 +379,8 @@ def test_each_gpu_takes_a_model_and_a_killed_process_costs_one_score(flags, trai
 
 def test_processes_get_the_jobs_own_gpus(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-a,GPU-b,GPU-c,GPU-d,GPU-e")
-    assert [place["CUDA_VISIBLE_DEVICES"] for place in places(None, 2)] == ["GPU-a,GPU-b", "GPU-c,GPU-d"]
-    assert [place["CUDA_VISIBLE_DEVICES"] for place in places(2, 1)] == ["GPU-a", "GPU-b"]
+    assert [place["CUDA_VISIBLE_DEVICES"] for place in assign_devices(None, 2)] == ["GPU-a,GPU-b", "GPU-c,GPU-d"]
+    assert [place["CUDA_VISIBLE_DEVICES"] for place in assign_devices(2, 1)] == ["GPU-a", "GPU-b"]
 
 
 def test_shards_cover_every_model_once_and_the_last_one_finishes_the_output(flags, trained, computed):
@@ -393,10 +393,10 @@ def test_shards_cover_every_model_once_and_the_last_one_finishes_the_output(flag
 
 def test_writers_that_race_without_locks_end_with_every_row(flags):
     run(RUN, **flags)
-    (entry,) = Store(flags["output"]).entries()
+    (entry,) = ScoreStore(flags["output"]).entries()
 
     def add(number):
-        (store := Store(flags["output"])).enter(replace(entry, model=f"m{number}"))
+        (store := ScoreStore(flags["output"])).record(replace(entry, model=f"m{number}"))
         store.publish()
 
     with ThreadPoolExecutor(8) as pool:

@@ -5,13 +5,14 @@ import json
 import pytest
 
 from llm_foundry.evals.benchmarks import custom_tasks
-from llm_foundry.evals.benchmarks.catalogue import SUITES, TASKS, Catalogue, read_suite
+from llm_foundry.evals.benchmarks.catalogue import SUITES, TASKS, BenchmarkCatalogue, read_suite
 from llm_foundry.evals.benchmarks.custom_tasks import read_items
-from llm_foundry.evals.benchmarks.definitions import Definitions, harness_names
-from llm_foundry.evals.benchmarks.loading import load
+from llm_foundry.evals.benchmarks.definitions import DefinitionIndex, index_harness_tasks
+from llm_foundry.evals.benchmarks.loading import load_benchmark
 from llm_foundry.evals.scoring import harness
-from llm_foundry.evals.scoring.settings import Settings
+from llm_foundry.evals.scoring.settings import EvalSettings
 from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.lm_eval_compat import patch_task_loading
 
 from evals_helpers import CHOICE, RUN, SAYINGS, definition, planned, published, quiz, result_of, scores
 from helpers import call, main, refused, run, write
@@ -36,25 +37,25 @@ def test_every_benchmark_of_a_suite_runs_on_its_published_schema(suite, base_mod
     monkeypatch.setattr("datasets.load_dataset", published(LANGUAGES[suite]))
     run(RUN, model=base_model, benchmarks=suite, output=tmp_path, limit=2, max_length=4096)
     found = {key[2:]: row for key, row in scores(tmp_path).items()}
-    for benchmark in Catalogue([], "utf-8").find(suite):
-        row = found[benchmark.name, benchmark.listing.metric]
+    for benchmark in BenchmarkCatalogue([], "utf-8").find(suite):
+        row = found[benchmark.name, benchmark.suite_entry.metric]
         shots = 0 if benchmark.name.startswith("global_piqa") else 5
         assert (row["value"] is not None, row["shots"], row["items"], row.get("bad_labels")) == (True, shots, 2, None)
-        (task,) = load(benchmark, "utf-8")["tasks"].values()
+        (task,) = load_benchmark(benchmark, "utf-8")["tasks"].values()
         right = task.doc_to_target(first := task.eval_docs[0])
         if task.OUTPUT_TYPE == "multiple_choice":
             choices = task.doc_to_choice(first)
             right = choices[right] if isinstance(right, int) else right
-            assert benchmark.listing.chance in (None, pytest.approx(1 / len(choices), abs=1e-3)), benchmark.name
+            assert benchmark.suite_entry.chance in (None, pytest.approx(1 / len(choices), abs=1e-3)), benchmark.name
         assert right.endswith(RIGHT.get(benchmark.name, ("B", SAYINGS[LANGUAGES[suite]][1]))), benchmark.name
 
 
 def test_no_item_is_shown_its_own_answer_and_other_prompts_are_the_harnesss(monkeypatch):
     monkeypatch.setattr("datasets.load_dataset", published("hi"))
-    (benchmark,) = Catalogue([], "utf-8").find("global_piqa_nonparallel_cloze_hin_deva")
-    (stock,), (ours,) = (load(benchmark, "utf-8")["tasks"].values() for _ in range(2))
-    stock.set_fewshot_seed(seed=Settings.seed)
-    harness._configure(ours, Settings(num_fewshot=4))
+    (benchmark,) = BenchmarkCatalogue([], "utf-8").find("global_piqa_nonparallel_cloze_hin_deva")
+    (stock,), (ours,) = (load_benchmark(benchmark, "utf-8")["tasks"].values() for _ in range(2))
+    stock.set_fewshot_seed(seed=EvalSettings.seed)
+    harness._configure(ours, EvalSettings(num_fewshot=4))
     leaks = []
     for row in stock.eval_docs:
         theirs, prompt = (task.fewshot_context(doc=row, num_fewshot=4) for task in (stock, ours))
@@ -65,10 +66,10 @@ def test_no_item_is_shown_its_own_answer_and_other_prompts_are_the_harnesss(monk
 
 
 def test_suites_name_only_tasks_that_exist_and_ours_hide_none_of_the_harness():
-    ours = Definitions([TASKS]).names()
+    ours = DefinitionIndex([TASKS]).names()
     listed = {name for path in SUITES.glob("*.toml") for name in read_suite(path)}
-    assert ours <= listed <= ours | harness_names().keys()
-    assert not ours & harness_names().keys()
+    assert ours <= listed <= ours | index_harness_tasks().keys()
+    assert not ours & index_harness_tasks().keys()
 
 
 @pytest.mark.full
@@ -76,8 +77,8 @@ def test_the_quick_list_of_names_agrees_with_the_harness_own_index():
     from lm_eval.tasks import TaskManager
 
     index = TaskManager().task_index
-    assert not index.keys() - harness_names().keys()
-    files = {name: path for name, path in harness_names().items() if path and name in index}
+    assert not index.keys() - index_harness_tasks().keys()
+    files = {name: path for name, path in index_harness_tasks().items() if path and name in index}
     assert not {name for name, path in files.items() if index[name].yaml_path != path}
 
 
@@ -126,8 +127,8 @@ def test_a_users_suite_with_a_group_a_tag_and_a_file(base_model, tmp_path):
 
 def test_an_item_is_not_among_its_own_examples_and_its_text_is_no_template(tmp_path):
     rows = [{"question": f"{{{{ 6 * 7 }}}} [{n}]", "choices": ["007", "{% no %}"], "answer": "B"} for n in range(3)]
-    (benchmark,) = Catalogue([], "utf-8").find(str(write(tmp_path / "odd.jsonl", rows)))
-    (task,) = load(benchmark, "utf-8")["tasks"].values()
+    (benchmark,) = BenchmarkCatalogue([], "utf-8").find(str(write(tmp_path / "odd.jsonl", rows)))
+    (task,) = load_benchmark(benchmark, "utf-8")["tasks"].values()
     for row in task.eval_docs:
         prompt = task.fewshot_context(doc=row, num_fewshot=2)
         assert (prompt.count(row["question"]), prompt.count("] {% no %}\n\n"), prompt.count("6 * 7")) == (1, 2, 3)
@@ -136,7 +137,7 @@ def test_an_item_is_not_among_its_own_examples_and_its_text_is_no_template(tmp_p
 def test_a_users_file_comes_before_a_suite_or_a_task_of_its_name_and_keeps_its_passage(tmp_path):
     for name in ("portuguese", "enem", "piqa"):
         path = write(tmp_path / f"{name}.csv", b"Context,Question,Answer\nIt rains.,Is it wet?,yes\n")
-        assert [each.data for each in Catalogue([tmp_path], "utf-8").find(name)] == [path]
+        assert [each.data for each in BenchmarkCatalogue([tmp_path], "utf-8").find(name)] == [path]
     assert read_items(path, "utf-8") == ("generate_until", [{"question": "It rains.\nIs it wet?", "answer": "yes"}])
 
 
@@ -240,6 +241,23 @@ def test_a_folder_of_text_and_a_stages_output_are_documents(tmp_path):
     run("data/formatting/convert", input=tmp_path / "raw", output=tmp_path / "stage")
     expected = ("loglikelihood_rolling", [{"text": f"Texto {name}.\nFim."} for name in "ab"])
     assert read_items(tmp_path / "raw", "utf-8") == read_items(tmp_path / "stage", "utf-8") == expected
+
+
+def test_loading_restores_the_libraries_also_when_a_private_name_is_gone(monkeypatch):
+    import datasets
+    from lm_eval.tasks import _index, _yaml_loader
+
+    def state():
+        return datasets.load_dataset, vars(_index.TaskIndex)["_iter_yaml_files"]
+
+    before = state()
+    with patch_task_loading():
+        assert set(state()).isdisjoint(before)
+    assert state() == before
+    monkeypatch.delattr(_yaml_loader, "yaml")
+    with pytest.raises(UserError, match="lm_eval has no"), patch_task_loading():
+        pass
+    assert state() == before
 
 
 if __name__ == "__main__":

@@ -13,9 +13,9 @@ from sklearn.metrics import f1_score
 
 from llm_foundry.evals.reporting import plots
 from llm_foundry.evals.reporting.comparison import compare
-from llm_foundry.evals.reporting.leaderboard import read_board
+from llm_foundry.evals.reporting.leaderboard import read_leaderboard
 from llm_foundry.evals.results import statistics
-from llm_foundry.evals.results.store import Entry, Store
+from llm_foundry.evals.results.store import ScoreEntry, ScoreStore
 from llm_foundry.shared.utils.files import digest
 from llm_foundry.shared.utils.logs import log_to_console
 
@@ -34,8 +34,8 @@ def add(root, model, task, values, step=None, metric="acc", value=None, choices=
     result["counts"] = {"requests": len(items), "prompts_cut": 0} | counts
     result["settings"] = dict.fromkeys(("backend", "limit", "system_prompt", "seed", "model_args"))
     result["used"] = dict.fromkeys(("dtype", "batch_size", "max_length", "add_bos", "chat_template"))
-    (store := Store(root)).save(key := digest([model, step, task]), result, items)
-    store.enter(Entry(model, step, step and 1000 * step, step and model, f"{model}{step}", task, key))
+    (store := ScoreStore(root)).save(key := digest([model, step, task]), result, items)
+    store.record(ScoreEntry(model, step, step and 1000 * step, step and model, f"{model}{step}", task, key))
 
 
 def hits(count, of=100):
@@ -82,11 +82,11 @@ def test_means_ranks_coverage_and_chance_and_a_report_follows_its_scores(tmp_pat
 def test_a_curve_from_step_0_is_over_tokens_and_a_chance_that_was_edited_midway_is_told(tmp_path, capsys):
     for step in (0, 10):
         add(tmp_path, "run", "t", hits(50), step)
-    (store := Store(tmp_path)).enter(replace(store.entries()[1], chance=0.4))
+    (store := ScoreStore(tmp_path)).record(replace(store.entries()[1], chance=0.4))
     log_to_console()
-    board, axes = read_board([tmp_path], None), Figure().add_subplot()
+    board, axes = read_leaderboard([tmp_path], None), Figure().add_subplot()
     assert "Choose with --suite" in capsys.readouterr().err
-    plots._curves(axes, board, lambda subject: subject.mean(board.tasks), None)
+    plots._draw_curves(axes, board, lambda subject: subject.mean(board.tasks), None)
     assert list(axes.lines[0].get_xdata()) == [0, 10_000]
 
 
@@ -101,7 +101,7 @@ def test_another_bos_setting_or_task_version_is_flagged(tmp_path):
 
 
 def difference(root):
-    board = read_board([root], None)
+    board = read_leaderboard([root], None)
     return compare(board, board.find("a"), board.find("b")).differences[0]
 
 
@@ -128,7 +128,7 @@ def test_intervals_cover_the_true_difference_about_95_times_in_100(monkeypatch, 
     for seed in range(trials):
         ease = rng.random(200)
         sides = [[{"task": "t", "values": {"acc": hit}} for hit in rng.random(200) < ease * own] for own in (0.8, 1.0)]
-        before, after = (statistics.candidates(items, "acc")[0].resampled(seed) for items in sides)
+        before, after = (statistics.list_statistics(items, "acc")[0].resample(seed) for items in sides)
         low, high = np.percentile(after - before, [2.5, 97.5])
         covered += low <= 0.1 <= high
     print("covered", covered, "of", trials)
@@ -151,10 +151,10 @@ def test_each_kind_of_score_is_reproduced_from_its_items_or_has_no_interval():
         ("acc", reals[:, 0], (reals[:10, 0].mean() + reals[10:, 0].mean()) / 2),  # a group that weights its tasks alike
     ]:
         items = [{"task": "ab"[n >= 10], "values": {metric: own}} for n, own in enumerate(values.tolist())]
-        assert len(statistics.fitting(items, metric, reference)) == 1, metric
-        assert statistics.standard_error(items, metric, reference) > 0
-        assert statistics.standard_error(items, metric, reference + 0.01) is None
-    assert statistics.candidates([{"task": "t", "values": {"bleu": ["a", "b"]}}] * 2, "bleu") == []
+        assert len(statistics.match_statistics(items, metric, reference)) == 1, metric
+        assert statistics.bootstrap_stderr(items, metric, reference) > 0
+        assert statistics.bootstrap_stderr(items, metric, reference + 0.01) is None
+    assert statistics.list_statistics([{"task": "t", "values": {"bleu": ["a", "b"]}}] * 2, "bleu") == []
 
 
 def test_bits_per_byte_alone_ranks_the_lower_first_and_names_stay_text(tmp_path):
@@ -163,8 +163,8 @@ def test_bits_per_byte_alone_ranks_the_lower_first_and_names_stay_text(tmp_path)
         values = [[-nats * size - size % 3, size] for size in range(10, 30)]
         value = -sum(own[0] for own in values) / sum(own[1] for own in values) / math.log(2)
         add(tmp_path / "scores", name, "t|`x`", values, metric="bits_per_byte", value=value)
-    Store(tmp_path / "scores").enter(
-        Entry("plain", None, None, None, "plainNone", "other", "k", error="<b>No</b> | memory")
+    ScoreStore(tmp_path / "scores").record(
+        ScoreEntry("plain", None, None, None, "plainNone", "other", "k", error="<b>No</b> | memory")
     )
     figures, page = report(tmp_path)
     assert [(each["model"], each["mean"]) for each in figures["models"]] == [(odd, None), ("plain", None)]

@@ -341,7 +341,7 @@ def test_other_lists_for_the_url_filter_are_noticed(tmp_path, monkeypatch):
 
     for name in ("banned_words", "banned_subwords", "soft_banned_words"):
         write(tmp_path / f"{name}.txt", b"nowhere\n")
-    monkeypatch.setattr(blocks, "ASSETS_PATH", str(tmp_path))
+    monkeypatch.setattr(blocks, "_ASSETS", tmp_path)
     ship(b"another.com.br\n")
     assert list(extracted(tmp_path, page("pt", 0), no_url_filter=False)[0]) == ["pt-0"]
     ship(b"example.com.br\n")

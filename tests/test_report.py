@@ -12,7 +12,7 @@ import pytest
 import yaml
 from markdown_it import MarkdownIt
 
-from llm_foundry.evals.results.store import Entry, Store
+from llm_foundry.evals.results.store import ScoreEntry, ScoreStore
 from llm_foundry.evals.scoring.models import find_models
 from llm_foundry.tools.reporting import documents as funnel
 from llm_foundry.tools.reporting import lineage
@@ -88,9 +88,9 @@ def store_score(folder, model, value, task="quiz"):
     used = dict.fromkeys(["dtype", "batch_size", "max_length", "add_bos", "chat_template"])
     result = {"tasks": {task: summary}, "shown": [task], "counts": {"prompts_cut": 0}, "weights": model.weights}
     result |= {"used": used, "settings": unset, "generation": {}, "definition": "", "harness": ""}
-    store = Store(folder)
+    store = ScoreStore(folder)
     store.save(model.weights, result, [])
-    store.enter(Entry(model.name, model.step, model.tokens, model.run, model.weights, task, model.weights))
+    store.record(ScoreEntry(model.name, model.step, model.tokens, model.run, model.weights, task, model.weights))
     store.publish()
 
 

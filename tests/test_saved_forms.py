@@ -13,7 +13,7 @@ from llm_foundry.data.filters import quality
 from llm_foundry.data.filters.fineweb.thresholds import load_thresholds
 from llm_foundry.data.formatting.conversion.user_parser import UserParser
 from llm_foundry.data.tokenization.contamination.benchmarks import AgainstOptions, iter_texts, read_items
-from llm_foundry.evals.benchmarks.catalogue import Catalogue
+from llm_foundry.evals.benchmarks.catalogue import BenchmarkCatalogue
 from llm_foundry.shared.inputs.discovery import discover_inputs
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import read_records
@@ -119,7 +119,7 @@ def test_a_models_file_that_transformers_would_misread_is_refused(tmp_path, name
 
 @pytest.mark.xdist_group("evals")
 def test_a_tag_keeps_every_task_however_it_was_saved(tmp_path):
-    from llm_foundry.evals.benchmarks.loading import load
+    from llm_foundry.evals.benchmarks.loading import load_benchmark
 
     for name in ("a [1].csv", "a 1.csv"):
         write(tmp_path / name, f"text\n{name}\n".encode())
@@ -130,9 +130,9 @@ def test_a_tag_keeps_every_task_however_it_was_saved(tmp_path):
         task |= {"test_split": "test", "output_type": "loglikelihood_rolling", "description": f"{SAYING} {name}"}
         task |= {"doc_to_text": "text", "doc_to_target": "text"}
         write(tmp_path / "tasks" / name, yaml.safe_dump(task, allow_unicode=True).encode(encoding))
-    catalogue = Catalogue([tmp_path / "tasks"], "auto")
+    catalogue = BenchmarkCatalogue([tmp_path / "tasks"], "auto")
     for word, names in {"own": list(files)[:3], "c": ["c.yaml"], str(tmp_path / "tasks/a.YAML"): ["a.YAML"]}.items():
-        tasks = load(*catalogue.find(word), "auto")["tasks"].values()
+        tasks = load_benchmark(*catalogue.find(word), "auto")["tasks"].values()
         found = sorted((task.config.description, task.eval_docs[0]["text"]) for task in tasks)
         assert found == [(f"{SAYING} {name}", "a [1].csv") for name in names]
 
@@ -140,7 +140,7 @@ def test_a_tag_keeps_every_task_however_it_was_saved(tmp_path):
 @pytest.mark.xdist_group("evals")
 @pytest.mark.parametrize("as_the_harness", [False, True])
 def test_a_task_definitions_table_keeps_its_text_and_its_labels(tmp_path, caplog, as_the_harness):
-    from llm_foundry.evals.benchmarks.loading import load
+    from llm_foundry.evals.benchmarks.loading import load_benchmark
 
     header = "word,code,price,label,weight,right\n"
     write(tmp_path / "test.csv", f"{header}null,007,1.000,0,1,true\nzwei,8,2.5,1,,false\n".encode())
@@ -150,7 +150,7 @@ def test_a_task_definitions_table_keeps_its_text_and_its_labels(tmp_path, caplog
     task = {"task": "own", "dataset_path": "csv", "dataset_kwargs": data, "test_split": "test"}
     task |= {"output_type": "multiple_choice", "doc_to_choice": ["a", "b"], "doc_to_target": "label"}
     write(tmp_path / "own.yaml", yaml.safe_dump(task | {"doc_to_text": "{{word}} {{code}} {{price}}"}).encode())
-    task = load(*Catalogue([], "auto").find(str(tmp_path / "own.yaml")), "auto")["tasks"]["own"]
+    task = load_benchmark(*BenchmarkCatalogue([], "auto").find(str(tmp_path / "own.yaml")), "auto")["tasks"]["own"]
     prompts = ["None 7 1.0", "zwei 8 2.5"] if as_the_harness else ["null 007 1.000", "zwei 8 2.5"]
     assert list(map(task.doc_to_text, task.eval_docs)) == prompts
     assert [(row["label"], row["weight"], row["right"]) for row in task.eval_docs] == [(0, 1, True), (1, None, False)]

@@ -33,13 +33,13 @@ def main(argv: list[str] | None = None) -> None:
     if not args.tokenizer:
         if args.output or args.chat_template:
             raise UserError("--output and --chat-template are for counting, which needs --tokenizer.")
-        from llm_foundry.tools.corpora.totals import roll_up
+        from llm_foundry.tools.corpora.totals import format_totals
 
-        print(roll_up(args.input))
+        print(format_totals(args.input))
         return
     if not args.output and args.executor != "local":
         raise UserError(f"--executor {args.executor} needs --output, where its tasks leave their counts.")
-    from llm_foundry.tools.corpora.counting import count_tokens
+    from llm_foundry.tools.corpora.token_counts import count_tokens
 
     with tempfile.TemporaryDirectory() as scratch:
         args.output = args.output or Path(scratch)

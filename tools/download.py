@@ -32,7 +32,7 @@ def build_parser() -> Parser:
 @script(extra="tokenizer")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
-    from llm_foundry.tools.hub.downloading import DownloadOptions, download
+    from llm_foundry.tools.hub.download import DownloadOptions, download
 
     download(flags.options(DownloadOptions, args))
 

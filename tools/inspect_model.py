@@ -41,9 +41,9 @@ def main(argv: list[str] | None = None) -> None:
     elif not (args.config or args.set):
         parser.error("Give --model, or a run's --config")
     model, _, _ = read_sections(args)
-    from llm_foundry.tools.surgery.inspecting import Question, print_report
+    from llm_foundry.tools.surgery.inspection import InspectOptions, print_report
 
-    print_report(model, flags.options(Question, args))
+    print_report(model, flags.options(InspectOptions, args))
 
 
 if __name__ == "__main__":

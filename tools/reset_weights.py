@@ -31,7 +31,7 @@ def build_parser() -> Parser:
 @script(extra="distributed")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
-    from llm_foundry.tools.surgery.resetting import ResetOptions, reset_weights
+    from llm_foundry.tools.surgery.reset import ResetOptions, reset_weights
 
     reset_weights(flags.options(ResetOptions, args), flags.options(flags.OutputOptions, args))
 

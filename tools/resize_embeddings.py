@@ -35,7 +35,7 @@ def build_parser() -> Parser:
 @script(extra="distributed")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
-    from llm_foundry.tools.surgery.resizing import ResizeOptions, resize
+    from llm_foundry.tools.surgery.resize import ResizeOptions, resize
 
     resize(flags.options(ResizeOptions, args), flags.options(flags.OutputOptions, args))
 

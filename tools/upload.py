@@ -39,7 +39,7 @@ def build_parser() -> Parser:
 @script(extra="tokenizer")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
-    from llm_foundry.tools.hub.uploading import UploadOptions, upload
+    from llm_foundry.tools.hub.upload import UploadOptions, upload
 
     upload(flags.options(UploadOptions, args))
 

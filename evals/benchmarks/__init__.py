@@ -1,1 +1,1 @@
-"""From a name on the command line to something that the harness can run."""
+"""Benchmarks: finding them by name, and loading them as lm-eval tasks."""

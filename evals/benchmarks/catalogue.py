@@ -1,4 +1,4 @@
-"""What a word after --benchmarks stands for: a suite, a file of the user's, a definition, or a task of the harness."""
+"""Resolving --benchmarks: each word is a suite, a user's file, a task definition, or a task of lm-eval."""
 
 import re
 from dataclasses import dataclass, replace
@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.evals.benchmarks.definitions import Definition, Definitions, harness_names
+from llm_foundry.evals.benchmarks.definitions import DefinitionIndex, TaskDefinition, index_harness_tasks
 from llm_foundry.shared.stages.manifest import find_manifest, hash_stage
 from llm_foundry.shared.utils.config import build, check_keys, read_config
 from llm_foundry.shared.utils.errors import UserError, suggest
@@ -21,7 +21,7 @@ _DATA_ENDING = re.compile(r"\.(jsonl?|ndjson|[ct]sv|parquet|txt)(\.(gz|zst|bz2|x
 
 
 @dataclass(frozen=True)
-class Listing:
+class SuiteEntry:
     """What a suite says of a benchmark."""
 
     shots: int | None = None
@@ -32,9 +32,11 @@ class Listing:
 
 @dataclass(frozen=True)
 class Benchmark:
+    """A benchmark's name, the hash of its definition, and where it lies."""
+
     name: str
     identity: str
-    listing: Listing = Listing()
+    suite_entry: SuiteEntry = SuiteEntry()
     data: Path | None = None
     """A user's file of questions or of text."""
     definition: Path | None = None
@@ -44,13 +46,15 @@ class Benchmark:
     needs_harness_tasks: bool = True
 
 
-class Catalogue:
+class BenchmarkCatalogue:
+    """Finds benchmarks among the shipped suites and tasks, and in --include-path."""
+
     def __init__(self, include: list[Path], encoding: str) -> None:
         for folder in include:
             if not folder.is_dir():
                 raise UserError(f"--include-path {folder}: no such folder.")
         self.include, self.encoding = include, encoding
-        self.definitions = Definitions([TASKS, *include])
+        self.definitions = DefinitionIndex([TASKS, *include])
 
     @cached_property
     def suites(self) -> dict[str, Path]:
@@ -62,7 +66,7 @@ class Catalogue:
         return {_DATA_ENDING.sub("", path.name): path for path in found if _DATA_ENDING.search(path.name)}
 
     @cached_property
-    def _usual(self) -> dict[str, Listing]:
+    def _default_entries(self) -> dict[str, SuiteEntry]:
         return {name: listing for path in self.suites.values() for name, listing in read_suite(path).items()}
 
     def find(self, word: str) -> list[Benchmark]:
@@ -71,14 +75,17 @@ class Catalogue:
         ):
             path = self.suites.get(word, Path(word))
             return [
-                replace(self._one(_beside(path, name)), listing=listing) for name, listing in read_suite(path).items()
+                replace(self._find_one(_resolve_in_suite(path, name)), suite_entry=listing)
+                for name, listing in read_suite(path).items()
             ]
-        found = self._one(word)
+        found = self._find_one(word)
         is_users = found.data or (found.definition and not found.definition.is_relative_to(TASKS))
-        return [found if is_users else replace(found, listing=self._usual.get(word, Listing()))]
+        return [found if is_users else replace(found, suite_entry=self._default_entries.get(word, SuiteEntry()))]
 
     def knows(self, benchmark: Benchmark) -> bool:
-        return bool(benchmark.data or benchmark.definition or benchmark.folders or benchmark.name in harness_names())
+        return bool(
+            benchmark.data or benchmark.definition or benchmark.folders or benchmark.name in index_harness_tasks()
+        )
 
     def check(self, benchmark: Benchmark) -> None:
         """Refuse what cannot run, before any model is loaded."""
@@ -88,23 +95,23 @@ class Catalogue:
             kind, items = read_items(benchmark.data, self.encoding)
             log.info(f"{benchmark.data}: {len(items):,} item(s), scored as {kind}")
         elif not self.knows(benchmark):
-            known = [*self.suites, *self.data_files, *self.definitions.names(), *harness_names()]
+            known = [*self.suites, *self.data_files, *self.definitions.names(), *index_harness_tasks()]
             hint = next(iter(self.definitions.unreadable), suggest(benchmark.name, known))
             raise UserError(f"'{benchmark.name}' is no suite, task or file. {hint}".strip())
 
-    def _one(self, word: str) -> Benchmark:
+    def _find_one(self, word: str) -> Benchmark:
         path = Path(word).expanduser()
         if is_task_file(word):
-            if not (name := (found := Definition.read(path)).name):
+            if not (name := (found := TaskDefinition.read(path)).name):
                 raise UserError(f"{path} has neither a 'task' nor a 'group'.")
-            beside = Definitions([TASKS, *self.include, path.parent])
+            beside = DefinitionIndex([TASKS, *self.include, path.parent])
             beside.by_name[name] = found
-            return _defined(name, beside, (TASKS, *self.include, path.parent))
+            return _from_definition(name, beside, (TASKS, *self.include, path.parent))
         own = self.definitions.by_name.get(word)
         is_hidden = word in self.data_files and own and own.path.is_relative_to(TASKS)  # a user's file comes first
         if word in self.definitions.names() and not is_hidden:
-            return _defined(word, self.definitions, (TASKS, *self.include))
-        if word in self.data_files or is_data_path(word) or (path.is_dir() and word not in harness_names()):
+            return _from_definition(word, self.definitions, (TASKS, *self.include))
+        if word in self.data_files or is_data_path(word) or (path.is_dir() and word not in index_harness_tasks()):
             path = self.data_files.get(word, path)
             if not path.exists():
                 raise UserError(f"--benchmarks {word}: no such file or folder.")
@@ -119,12 +126,12 @@ def is_data_path(word: str) -> bool:
     return is_data and ("/" in word or _DATA_ENDING.search(word) is not None)
 
 
-def _beside(suite: Path, name: str) -> str:
+def _resolve_in_suite(suite: Path, name: str) -> str:
     """A suite's relative paths start at its own folder."""
     return str(suite.parent.absolute() / name) if is_data_path(name) or is_task_file(name) else name
 
 
-def _defined(name: str, definitions: Definitions, folders: tuple[Path, ...]) -> Benchmark:
+def _from_definition(name: str, definitions: DefinitionIndex, folders: tuple[Path, ...]) -> Benchmark:
     found, identity = definitions.by_name.get(name), definitions.identity(name)
     if found and definitions.is_task(name):
         return Benchmark(name, identity, definition=found.path)
@@ -133,7 +140,7 @@ def _defined(name: str, definitions: Definitions, folders: tuple[Path, ...]) -> 
     return Benchmark(name, identity, folders=folders, needs_harness_tasks=not is_closed)
 
 
-def read_suite(path: Path) -> dict[str, Listing]:
+def read_suite(path: Path) -> dict[str, SuiteEntry]:
     suite: dict[str, Any] = read_config(path)
     check_keys(suite, ("shots", "benchmarks"), str(path))
     if not isinstance(tables := suite.get("benchmarks"), dict) or not tables:
@@ -141,13 +148,13 @@ def read_suite(path: Path) -> dict[str, Listing]:
     listings = {}
     for name, table in tables.items():
         values = {"shots": suite.get("shots")} | table if isinstance(table, dict) else table
-        listings[name] = listing = build(Listing, values, f"{path}: {name}")
+        listings[name] = listing = build(SuiteEntry, values, f"{path}: {name}")
         if not 0 <= (listing.chance or 0) < 1 or (listing.shots or 0) < 0:
             raise UserError(f"{path}: {name} needs a chance from 0 to below 1, and shots of 0 or more.")
     return listings
 
 
-def suite_listings(word: str) -> dict[str, Listing]:
+def read_suite_entries(word: str) -> dict[str, SuiteEntry]:
     """Return a suite's listings by the names that its scores have, without a look at its data."""
     path = Path(word) if word.lower().endswith(".toml") else SUITES / f"{word}.toml"
     if not path.is_file():
@@ -155,7 +162,7 @@ def suite_listings(word: str) -> dict[str, Listing]:
 
     def name(listed: str) -> str:
         if is_task_file(listed):
-            return str(Definition.read(Path(_beside(path, listed))).name)
+            return str(TaskDefinition.read(Path(_resolve_in_suite(path, listed))).name)
         return _DATA_ENDING.sub("", Path(listed).name)
 
     return {name(listed): listing for listed, listing in read_suite(path).items()}

@@ -49,7 +49,7 @@ class _Row:
         return str(value).strip()
 
 
-def task_config(name: str, path: Path, encoding: str) -> dict[str, Any]:
+def build_task_config(name: str, path: Path, encoding: str) -> dict[str, Any]:
     """Return the task in the harness's terms. Fields are named and never templated, so their text stays text."""
     import datasets
 
@@ -80,7 +80,7 @@ def task_config(name: str, path: Path, encoding: str) -> dict[str, Any]:
 
 def read_items(path: Path, encoding: str) -> tuple[str, list[Item]]:
     """Return the harness's output type, and the items."""
-    if not (rows := list(_rows(path, encoding))):
+    if not (rows := list(_read_rows(path, encoding))):
         raise UserError(f"{path} holds no questions and no text.")
     columns = rows[0].fields.keys()
     asks = columns & {*_QUESTION, *_CHOICES, "answer"} or (columns & {*_ANSWER} and _has_series(columns))
@@ -90,8 +90,8 @@ def read_items(path: Path, encoding: str) -> tuple[str, list[Item]]:
         if not (texts := [{"text": row.fields["text"]} for row in rows if row.fields["text"].strip()]):
             raise UserError(f"{path} holds only empty text.")
         return "loglikelihood_rolling", texts
-    items: list[Item] = [{"question": _question(row), "answer": row.text(_ANSWER)} for row in rows]
-    choices = [_choices(row) for row in rows]
+    items: list[Item] = [{"question": _parse_question(row), "answer": row.text(_ANSWER)} for row in rows]
+    choices = [_parse_choices(row) for row in rows]
     if not any(choices):
         if _may_hold_choices(rows[0]) or all(re.fullmatch(r"\(?[A-Ea-e][).]?", item["answer"]) for item in items):
             raise UserError(f"{path} looks like multiple choice, with no choices under a known name. {_COLUMNS}")
@@ -99,7 +99,7 @@ def read_items(path: Path, encoding: str) -> tuple[str, list[Item]]:
     for row, own in zip(rows, choices, strict=True):
         if len(own) < 2 or not all(own):
             raise UserError(f"{row.place} has an empty choice, or fewer than two.")
-    answers = _answers(rows, choices)
+    answers = _parse_answers(rows, choices)
     return "multiple_choice", [
         item | {"choices": own, "answer": answer} for item, own, answer in zip(items, choices, answers, strict=True)
     ]
@@ -119,13 +119,13 @@ def _may_hold_choices(row: _Row) -> bool:
     )
 
 
-def _rows(path: Path, encoding: str) -> Iterator[_Row]:
+def _read_rows(path: Path, encoding: str) -> Iterator[_Row]:
     options = InputOptions([str(path)], encoding=encoding, expects="rows")
     parts = [part for unit in plan_units(discover_inputs(options), options) for part in unit.parts]
     size = 0
     for part in parts:
         try:
-            for line, parsed in read_rows(part, _with_header(part, options)):
+            for line, parsed in read_rows(part, _find_header(part, options)):
                 place = f"{part.source.location}, line {line + count_lines_before(part)}"
                 try:
                     fields = to_record(parsed, "", options).fields or {}
@@ -138,7 +138,7 @@ def _rows(path: Path, encoding: str) -> Iterator[_Row]:
             raise UserError(f"{part.source.location} is cut short or damaged: {damage}.") from None
 
 
-def _with_header(part: FilePart, options: InputOptions) -> InputOptions:
+def _find_header(part: FilePart, options: InputOptions) -> InputOptions:
     """A table's header is found by a column that it must have."""
     if part.source.format != "csv":
         return options
@@ -153,11 +153,11 @@ def _with_header(part: FilePart, options: InputOptions) -> InputOptions:
     raise UserError(f"{part.source.location} has no known header. {_COLUMNS}")
 
 
-def _question(row: _Row) -> str:
+def _parse_question(row: _Row) -> str:
     return "\n".join(row.text(names) for names in (_PASSAGE, _QUESTION) if names is _QUESTION or row.get(names))
 
 
-def _choices(row: _Row) -> list[str]:
+def _parse_choices(row: _Row) -> list[str]:
     if (listed := row.get(_CHOICES)) is None:
         named = {found[1] or found[2]: key for key in row.fields if (found := _CHOICE_COLUMN.fullmatch(key))}
         listed = []
@@ -183,33 +183,33 @@ def _choices(row: _Row) -> list[str]:
     return ["" if choice is None else str(choice).strip() for choice in listed]
 
 
-def _number(answer: str, first: int) -> int:
+def _parse_number(answer: str, first: int) -> int:
     return int(float(answer)) - first if re.fullmatch(r"\d{1,3}(\.0+)?", answer) else -1
 
 
-def _letter(answer: str, _: list[str]) -> int:
+def _parse_letter(answer: str, _: list[str]) -> int:
     return ord(found[1]) - ord("a") if (found := re.fullmatch(r"\(?([a-z])[).]?", answer.lower())) else -1
 
 
-def _spelt_out(answer: str, choices: list[str]) -> int:
+def _match_choice(answer: str, choices: list[str]) -> int:
     folded = [choice.casefold() for choice in choices]
     return choices.index(answer) if answer in choices else [*folded, answer.casefold()].index(answer.casefold())
 
 
-_READINGS: dict[str, Callable[[str, list[str]], int]] = {
-    "letters": _letter,
-    "numbers from 0": lambda answer, _: _number(answer, 0),
-    "numbers from 1": lambda answer, _: _number(answer, 1),
-    "the choices' own text": _spelt_out,
+_ANSWER_FORMATS: dict[str, Callable[[str, list[str]], int]] = {
+    "letters": _parse_letter,
+    "numbers from 0": lambda answer, _: _parse_number(answer, 0),
+    "numbers from 1": lambda answer, _: _parse_number(answer, 1),
+    "the choices' own text": _match_choice,
 }
 
 
-def _answers(rows: list[_Row], choices: list[list[str]]) -> list[int]:
+def _parse_answers(rows: list[_Row], choices: list[list[str]]) -> list[int]:
     """Find the one way to read the answers that fits every row."""
-    fitting: dict[str, list[int]] = {name: [] for name in _READINGS}
+    fitting: dict[str, list[int]] = {name: [] for name in _ANSWER_FORMATS}
     for row, own in zip(rows, choices, strict=True):
         answer, before = row.text(_ANSWER), fitting
-        places = {name: _READINGS[name](answer, own) for name in before}
+        places = {name: _ANSWER_FORMATS[name](answer, own) for name in before}
         if not (fitting := {name: before[name] for name in before if 0 <= places[name] < len(own)}):
             above = "" if row is rows[0] else f" The answers above it are {' or '.join(before)}."
             raise UserError(f"{row.place}: the answer '{answer[:40]}' names none of its {len(own)} choices.{above}")

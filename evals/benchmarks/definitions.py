@@ -19,7 +19,7 @@ from llm_foundry.shared.utils.config import load_yaml, read_text
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest, escape_glob
 from llm_foundry.shared.utils.hashes import digest_files, hash_file, list_files
-from llm_foundry.shared.utils.lm_eval_compat import task_files
+from llm_foundry.shared.utils.lm_eval_compat import list_task_files
 
 _NAMED = re.compile(rb"""^["']?(task|group|tag|class)["']?:(.*(?:\n *- .*)*)""", re.MULTILINE)
 
@@ -32,7 +32,9 @@ _Loader.add_constructor("!function", lambda _, node: {"!function": node.value})
 
 
 @dataclass(frozen=True)
-class Definition:
+class TaskDefinition:
+    """One YAML file that defines a task or a group."""
+
     path: Path
     config: dict[str, Any]
     """With its includes filled in."""
@@ -40,7 +42,7 @@ class Definition:
     """Of the file and its includes, where its functions lie."""
 
     @classmethod
-    def read(cls, path: Path, within: tuple[Path, ...] = ()) -> "Definition":
+    def read(cls, path: Path, within: tuple[Path, ...] = ()) -> "TaskDefinition":
         try:
             own = load_yaml(read_text(path), _Loader)
         except (yaml.YAMLError, OSError) as error:
@@ -62,19 +64,19 @@ class Definition:
 
     @property
     def tags(self) -> list[str]:
-        return list(_texts(self.config.get("tag")))
+        return list(_iter_strings(self.config.get("tag")))
 
 
-class Definitions:
-    """Those in some folders. As in the harness, a later folder's replace an earlier one's."""
+class DefinitionIndex:
+    """The task definitions in some folders. As in the harness, a later folder's replace an earlier one's."""
 
     def __init__(self, folders: list[Path]) -> None:
-        self.by_name: dict[str, Definition] = {}
+        self.by_name: dict[str, TaskDefinition] = {}
         self.unreadable: list[str] = []
         for folder in folders:
-            for path in reversed(task_files(folder)):
+            for path in reversed(list_task_files(folder)):
                 try:
-                    if name := (found := Definition.read(path)).name:
+                    if name := (found := TaskDefinition.read(path)).name:
                         self.by_name[name] = found
                 except UserError as error:  # it may be another program's file
                     self.unreadable.append(str(error))
@@ -93,36 +95,36 @@ class Definitions:
             tagged = sorted(own for own, found in self.by_name.items() if name in found.tags)
             return digest([self.identity(own, (*within, name)) for own in tagged])
         found = self.by_name[name]
-        members = _texts(found.config.get("task")) if "group" in found.config else ()
+        members = _iter_strings(found.config.get("task")) if "group" in found.config else ()
         text = repr(sorted(found.config.items(), key=str))
         pattern = "*" if "'custom_dataset'" in text else "*.py"  # such a function may read any file beside it
         beside = [path for folder in found.folders for path in folder.glob(pattern) if path.is_file()]
         code = digest_files(beside) if "'!function'" in text else None
-        data = [hash_file(path) for path in _local_data(found.config)]
+        data = [hash_file(path) for path in _list_local_data(found.config)]
         return digest([text, code, data, [self.identity(member, (*within, name)) for member in members]])
 
 
-def _texts(value: Any) -> Iterator[str]:
+def _iter_strings(value: Any) -> Iterator[str]:
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _texts(item)
+            yield from _iter_strings(item)
 
 
-def _local_data(config: dict[str, Any]) -> Iterator[Path]:
-    """As in the harness, relative paths start at the working folder."""
+def _list_local_data(config: dict[str, Any]) -> Iterator[Path]:
+    """Yield a task's local data files. As in the harness, relative paths start at the working folder."""
     arguments = config.get("dataset_kwargs") or {}
     places = [config.get("dataset_path"), arguments.get("data_files"), arguments.get("data_dir")]
-    for place in _texts(places):
+    for place in _iter_strings(places):
         for match in sorted(glob.glob(escape_glob(place), recursive=True)):
             yield from sorted(list_files(Path(match)))
     for member in config["task"] if isinstance(config.get("task"), list) else ():
-        yield from _local_data(member) if isinstance(member, dict) else ()
+        yield from _list_local_data(member) if isinstance(member, dict) else ()
 
 
 @functools.cache
-def harness_names() -> dict[str, Path | None]:
+def index_harness_tasks() -> dict[str, Path | None]:
     """Return the file of each of the harness's tasks, and None for each group and tag."""
     if (spec := find_spec("lm_eval")) is None or spec.origin is None:
         raise ModuleNotFoundError(name="lm_eval")

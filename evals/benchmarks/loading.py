@@ -7,43 +7,41 @@ import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import datasets
 from lm_eval.tasks import TaskManager
 
 from llm_foundry.evals.benchmarks.catalogue import Benchmark
-from llm_foundry.evals.benchmarks.custom_tasks import task_config
-from llm_foundry.evals.benchmarks.definitions import harness_names
+from llm_foundry.evals.benchmarks.custom_tasks import build_task_config
+from llm_foundry.evals.benchmarks.definitions import index_harness_tasks
 from llm_foundry.shared.utils.errors import UserError, first_line
 from llm_foundry.shared.utils.files import digest, get_cache_dir, is_offline
-from llm_foundry.shared.utils.lm_eval_compat import harness_reads_as_we_do
+from llm_foundry.shared.utils.lm_eval_compat import patch_task_loading
 from llm_foundry.shared.utils.logs import log
+from llm_foundry.shared.utils.requirements import require_attributes
 
 
 @functools.cache
-def _whole_manager(folders: tuple[Path, ...]) -> Any:
+def _get_full_manager(folders: tuple[Path, ...]) -> Any:
     return TaskManager(include_path=list(folders))
 
 
-def load(benchmark: Benchmark, encoding: str, keep_copies: bool = False) -> dict[str, Any]:
-    """Return its `tasks` and `groups`."""
+def load_benchmark(benchmark: Benchmark, encoding: str, keep_copies: bool = False) -> dict[str, Any]:
+    """Return a benchmark's `tasks` and `groups`."""
     spec: Any = benchmark.name
     if benchmark.data:
-        spec = task_config(benchmark.name, benchmark.data, encoding)
-    elif not benchmark.folders and (path := benchmark.definition or harness_names()[benchmark.name]):
+        spec = build_task_config(benchmark.name, benchmark.data, encoding)
+    elif not benchmark.folders and (path := benchmark.definition or index_harness_tasks()[benchmark.name]):
         spec = str(path)
     datasets.disable_progress_bars()
     datasets.disable_caching()  # its key for a mapped data set misses a change to a function that the map calls
+    require_attributes(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS")
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # it would call a host even for a local file
-    with (
-        patch.object(datasets, "load_dataset", functools.partial(_load_dataset, datasets.load_dataset, keep_copies)),
-        harness_reads_as_we_do(),
-    ):
+    with patch_task_loading(functools.partial(_load_dataset, datasets.load_dataset, keep_copies)):
         if spec != benchmark.name:  # one task needs no index of all the others
             manager = TaskManager(include_defaults=False)
         elif benchmark.needs_harness_tasks:
-            manager = _whole_manager(benchmark.folders)
+            manager = _get_full_manager(benchmark.folders)
         else:
             manager = TaskManager(include_path=list(benchmark.folders), include_defaults=False)
         return dict(manager.load([spec]))
@@ -57,7 +55,7 @@ def _load_dataset(original: Callable[..., Any], keep: bool, path: str, *more: An
     if copy.is_dir():
         return datasets.load_from_disk(str(copy), keep_in_memory=True)
     try:
-        loaded = _from_hub(original, path, *more, **arguments)
+        loaded = _load_from_hub(original, path, *more, **arguments)
     except Exception as error:  # the library has many kinds, and so has the network
         hint = " Run this command with --download-only where there is a network." if is_offline() else ""
         what = path if "/" in path else arguments["data_files"]
@@ -72,7 +70,7 @@ def _load_dataset(original: Callable[..., Any], keep: bool, path: str, *more: An
     return loaded
 
 
-def _from_hub(original: Callable[..., Any], path: str, name: str | None = None, **arguments: Any) -> Any:
+def _load_from_hub(original: Callable[..., Any], path: str, name: str | None = None, **arguments: Any) -> Any:
     try:
         return original(path, name, **arguments)
     except RuntimeError as error:

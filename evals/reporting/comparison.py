@@ -1,4 +1,4 @@
-"""Is a difference real? Two models are resampled on the same items, so an item's difficulty cancels."""
+"""Paired bootstrap between models: both are resampled on the same items, so an item's difficulty cancels."""
 
 import json
 from collections import defaultdict
@@ -7,17 +7,19 @@ from typing import Any
 
 import numpy as np
 
-from llm_foundry.evals.reporting.leaderboard import Board, Cell, Subject, Task
-from llm_foundry.evals.results.statistics import Array, candidates, fitting
+from llm_foundry.evals.reporting.leaderboard import Leaderboard, ModelRow, TaskMetric, TaskScore
+from llm_foundry.evals.results.statistics import Array, list_statistics, match_statistics
 from llm_foundry.shared.utils.seeds import derive_seed
 
 # Five items that all favour one side are a coin's work once in 16 times, whatever the interval says.
-FEWEST_DIFFERING = 6
+MIN_DIFFERING = 6
 
 
 @dataclass(frozen=True)
-class Difference:
-    task: Task | None
+class ScoreDifference:
+    """The difference between two models on one task, with its resamples."""
+
+    task: TaskMetric | None
     """None for the normalised mean."""
     value: float
     items: int
@@ -36,26 +38,28 @@ class Difference:
     def verdict(self) -> str:
         if (interval := self.interval) is None:
             return "no interval"
-        if interval[0] <= 0 <= interval[1] or self.differing < FEWEST_DIFFERING:
+        if interval[0] <= 0 <= interval[1] or self.differing < MIN_DIFFERING:
             return "not clear"
         return "better" if (interval[0] > 0) == (self.task is None or self.task.higher_is_better) else "worse"
 
 
 @dataclass(frozen=True)
-class Comparison:
-    baseline: Subject
-    other: Subject
-    differences: list[Difference]
+class ModelComparison:
+    """A model's differences from a baseline."""
+
+    baseline: ModelRow
+    other: ModelRow
+    differences: list[ScoreDifference]
 
 
-def compare(board: Board, baseline: Subject, other: Subject) -> Comparison:
+def compare(board: Leaderboard, baseline: ModelRow, other: ModelRow) -> ModelComparison:
     shared = [task for task in board.tasks if task.name in baseline.cells and task.name in other.cells]
-    found = [_difference(baseline.cells[task.name], other.cells[task.name]) for task in shared]
+    found = [_compare_scores(baseline.cells[task.name], other.cells[task.name]) for task in shared]
     parts = [(100 / (1 - each.task.chance), each) for each in found if each.task and each.task.chance is not None]
     if len(parts) > 1:
         draws = [scale * each.resampled for scale, each in parts if each.resampled is not None]
         found.append(
-            Difference(
+            ScoreDifference(
                 None,
                 float(np.mean([scale * each.value for scale, each in parts])),
                 sum(each.items for _, each in parts),
@@ -63,53 +67,57 @@ def compare(board: Board, baseline: Subject, other: Subject) -> Comparison:
                 np.mean(draws, 0) if len(draws) == len(parts) else None,
             )
         )
-    return Comparison(baseline, other, found)
+    return ModelComparison(baseline, other, found)
 
 
-def _difference(first: Cell, second: Cell) -> Difference:
+def _compare_scores(first: TaskScore, second: TaskScore) -> ScoreDifference:
     task, metric = first.task, first.task.metric
     sides = [{(item["task"], item["id"], item["hash"]): item for item in cell.items()} for cell in (first, second)]
     old, new = ([side[key] for key in sides[0] if key in sides[1]] for side in sides)
-    kinds = fitting([*sides[0].values()], metric, first.value) & fitting([*sides[1].values()], metric, second.value)
+    kinds = match_statistics([*sides[0].values()], metric, first.value) & match_statistics(
+        [*sides[1].values()], metric, second.value
+    )
     if len(old) < 2 or not kinds:
         note = "too few items in common" if len(old) < 2 else "its metric cannot be resampled"
-        return Difference(task, second.value - first.value, len(old), note=note)
-    before, after = (candidates(items, metric)[min(kinds)] for items in (old, new))
+        return ScoreDifference(task, second.value - first.value, len(old), note=note)
+    before, after = (list_statistics(items, metric)[min(kinds)] for items in (old, new))
     seed = derive_seed(0, "comparison", task.name)
     differing = sum(a["values"][metric] != b["values"][metric] for a, b in zip(old, new, strict=True))
     note = "" if len(old) == len(sides[0]) == len(sides[1]) else "only the items in common"
     with np.errstate(all="ignore"):
-        resampled = after.resampled(seed) - before.resampled(seed)
-    return Difference(task, after.value() - before.value(), len(old), differing, resampled, note)
+        resampled = after.resample(seed) - before.resample(seed)
+    return ScoreDifference(task, after.value() - before.value(), len(old), differing, resampled, note)
 
 
 @dataclass(frozen=True)
-class Mismatch:
+class SettingMismatch:
+    """A setting in which the scores of some tasks differ between models."""
+
     setting: str
-    values: dict[str, list[Subject]]
+    values: dict[str, list[ModelRow]]
     tasks: list[str]
 
 
-def mismatches(tasks: list[Task], subjects: list[Subject]) -> list[Mismatch]:
+def find_mismatches(tasks: list[TaskMetric], models: list[ModelRow]) -> list[SettingMismatch]:
     """Return the settings in which scores of one task differ. Tasks that differ in the same way are joined."""
-    found: dict[str, Mismatch] = {}
+    found: dict[str, SettingMismatch] = {}
     for task in tasks:
-        cells = {subject: subject.cells[task.name] for subject in subjects if task.name in subject.cells}
+        cells = {model: model.cells[task.name] for model in models if task.name in model.cells}
         # A context's length moves a score only where something was cut, or read in windows.
         is_bounded = any(cell.result["counts"]["prompts_cut"] or "byte" in task.metric for cell in cells.values())
         is_bounded |= "word_perplexity" in task.metric
-        values: dict[str, dict[str, list[Subject]]] = defaultdict(lambda: defaultdict(list))
-        for subject, cell in cells.items():
-            for name, value in settings_of(cell).items():
-                values[name][value if isinstance(value, str) else json.dumps(value, sort_keys=True)].append(subject)
+        values: dict[str, dict[str, list[ModelRow]]] = defaultdict(lambda: defaultdict(list))
+        for model, cell in cells.items():
+            for name, value in get_score_settings(cell).items():
+                values[name][value if isinstance(value, str) else json.dumps(value, sort_keys=True)].append(model)
         for name, own in values.items():
             if len(own) > 1 and (name != "max_length" or is_bounded):
                 key = repr([name, {value: list(map(str, holders)) for value, holders in own.items()}])
-                found.setdefault(key, Mismatch(name, dict(own), [])).tasks.append(task.name)
+                found.setdefault(key, SettingMismatch(name, dict(own), [])).tasks.append(task.name)
     return list(found.values())
 
 
-def settings_of(cell: Cell) -> dict[str, Any]:
+def get_score_settings(cell: TaskScore) -> dict[str, Any]:
     result, summary = cell.result, cell.summary
     asked, used = result["settings"], result["used"]
     return {

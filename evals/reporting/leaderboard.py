@@ -9,8 +9,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from llm_foundry.evals.benchmarks.catalogue import Listing
-from llm_foundry.evals.results.store import Entry, Store
+from llm_foundry.evals.benchmarks.catalogue import SuiteEntry
+from llm_foundry.evals.results.store import ScoreEntry, ScoreStore
 from llm_foundry.shared.utils.errors import UserError, suggest
 from llm_foundry.shared.utils.logs import log
 
@@ -19,21 +19,25 @@ _PREFERRED = ("bits_per_byte", "acc_norm", "acc", "exact_match", "f1")
 
 
 @dataclass(frozen=True)
-class Task:
+class TaskMetric:
+    """A column of the leaderboard: a task with the metric that is shown for it."""
+
     name: str
     metric: str
     chance: float | None
     higher_is_better: bool
 
-    def normalised(self, value: Any) -> Any:
-        """0 is a guesser's score, and 100 a perfect one."""
+    def normalise(self, value: Any) -> Any:
+        """Scale a score so that 0 is a guesser's, and 100 a perfect one."""
         return 100 * (value - self.chance) / (1 - (self.chance or 0))
 
 
 @dataclass(frozen=True)
-class Cell:
-    task: Task
-    store: Store
+class TaskScore:
+    """One model's score on one task."""
+
+    task: TaskMetric
+    store: ScoreStore
     key: str
 
     @property
@@ -66,20 +70,20 @@ class Cell:
 
 
 @dataclass(eq=False)
-class Subject:
-    """A model, or one checkpoint of a run."""
+class ModelRow:
+    """A row of the leaderboard: a model, or one checkpoint of a run."""
 
     name: str
     label: str
     step: int | None
     tokens: int | None
-    cells: dict[str, Cell] = field(default_factory=dict)
+    cells: dict[str, TaskScore] = field(default_factory=dict)
     is_one_of_many: bool = False
 
     def __str__(self) -> str:
         return f"{self.label}:{self.step}" if self.is_one_of_many else self.label
 
-    def mean(self, tasks: list[Task]) -> tuple[float, float | None] | None:
+    def mean(self, tasks: list[TaskMetric]) -> tuple[float, float | None] | None:
         """Return the mean of its normalised scores on those of `tasks` that it has, and the mean's error."""
         if not (
             cells := [self.cells[task.name] for task in tasks if task.name in self.cells and task.chance is not None]
@@ -87,58 +91,60 @@ class Subject:
             return None
         errors = [100 * cell.stderr / (1 - (cell.task.chance or 0)) for cell in cells if cell.stderr is not None]
         error = math.hypot(*errors) / len(cells) if len(errors) == len(cells) else None
-        return fmean(cell.task.normalised(cell.value) for cell in cells), error
+        return fmean(cell.task.normalise(cell.value) for cell in cells), error
 
 
 @dataclass
-class Board:
-    tasks: list[Task]
-    subjects: list[Subject]
+class Leaderboard:
+    """Models by tasks, with their ranking and their failures."""
+
+    tasks: list[TaskMetric]
+    models: list[ModelRow]
     """By model, then by step."""
-    failures: list[tuple[str, Entry]]
+    failures: list[tuple[str, ScoreEntry]]
 
     @cached_property
-    def series(self) -> dict[str, list[Subject]]:
+    def series(self) -> dict[str, list[ModelRow]]:
         found = defaultdict(list)
-        for subject in self.subjects:
-            found[subject.label].append(subject)
+        for model in self.models:
+            found[model.label].append(model)
         return found
 
     @cached_property
-    def ranked_tasks(self) -> list[Task]:
-        """Means over different tasks cannot be ranked. So these are the tasks of the model that has the most."""
+    def ranked_tasks(self) -> list[TaskMetric]:
+        """The tasks of the model that has the most, since means over different tasks cannot be ranked."""
         counted = [task for task in self.tasks if task.chance is not None] or self.tasks
-        return max(([task for task in counted if task.name in each.cells] for each in self.subjects), key=len)
+        return max(([task for task in counted if task.name in each.cells] for each in self.models), key=len)
 
     @cached_property
-    def merits(self) -> dict[Subject, float]:
+    def rank_keys(self) -> dict[ModelRow, float]:
         """For the models that have all ranked tasks: the mean, or where no task has a chance, the models beaten."""
         tasks = self.ranked_tasks
-        whole = [subject for subject in self.subjects if all(task.name in subject.cells for task in tasks)]
+        whole = [model for model in self.models if all(task.name in model.cells for task in tasks)]
 
-        def beaten(subject: Subject, task: Task) -> int:
-            own, sign = subject.cells[task.name].value, 1 if task.higher_is_better else -1
+        def beaten(model: ModelRow, task: TaskMetric) -> int:
+            own, sign = model.cells[task.name].value, 1 if task.higher_is_better else -1
             return sum(sign * (own - other.cells[task.name].value) > 0 for other in whole)
 
-        means = {subject: subject.mean(tasks) for subject in whole}
+        means = {model: model.mean(tasks) for model in whole}
         return {each: mean[0] if mean else sum(beaten(each, task) for task in tasks) for each, mean in means.items()}
 
-    def ranking(self) -> list[tuple[int | None, Subject]]:
-        ordered = sorted(self.merits, key=lambda subject: -self.merits[subject])
-        ranks = [(1 + sum(other > self.merits[each] for other in self.merits.values()), each) for each in ordered]
-        return [*ranks, *((None, subject) for subject in self.subjects if subject not in self.merits)]
+    def ranking(self) -> list[tuple[int | None, ModelRow]]:
+        ordered = sorted(self.rank_keys, key=lambda model: -self.rank_keys[model])
+        ranks = [(1 + sum(other > self.rank_keys[each] for other in self.rank_keys.values()), each) for each in ordered]
+        return [*ranks, *((None, model) for model in self.models if model not in self.rank_keys)]
 
-    def find(self, word: str) -> Subject:
-        """Without a step, a run stands for its last checkpoint."""
-        for subject in reversed(self.subjects):
-            names = (subject.label, subject.name)
-            if os.path.normpath(word) in (*names, *(f"{name}:{subject.step}" for name in names)):
-                return subject
-        raise UserError(f"--compare {word}: no such model. {suggest(word, map(str, self.subjects))}".strip())
+    def find(self, word: str) -> ModelRow:
+        """Return the model that --compare names. Without a step, a run stands for its last checkpoint."""
+        for model in reversed(self.models):
+            names = (model.label, model.name)
+            if os.path.normpath(word) in (*names, *(f"{name}:{model.step}" for name in names)):
+                return model
+        raise UserError(f"--compare {word}: no such model. {suggest(word, map(str, self.models))}".strip())
 
 
-def read_board(inputs: list[Path], suite: dict[str, Listing] | None) -> Board:
-    stores = [Store(path) for path in inputs]
+def read_leaderboard(inputs: list[Path], suite: dict[str, SuiteEntry] | None) -> Leaderboard:
+    stores = [ScoreStore(path) for path in inputs]
     entries = []
     for store in stores:
         if not (own := store.entries()):
@@ -147,35 +153,35 @@ def read_board(inputs: list[Path], suite: dict[str, Listing] | None) -> Board:
     failures = [
         (store, each) for store in stores for each in store.failures() if suite is None or each.benchmark in suite
     ]
-    labels = _labels(entries + failures)
-    tasks: dict[str, Task] = {}
-    subjects: dict[tuple[str, int], Subject] = {}
-    listings: dict[str, set[Listing]] = defaultdict(set)
+    labels = _label_models(entries + failures)
+    tasks: dict[str, TaskMetric] = {}
+    models: dict[tuple[str, int], ModelRow] = {}
+    listings: dict[str, set[SuiteEntry]] = defaultdict(set)
     for store, entry in entries:
         label, result = labels[store.root, entry.model], store.result(entry.key)
-        listing = suite[entry.benchmark] if suite else Listing(None, entry.metric, entry.chance)
+        listing = suite[entry.benchmark] if suite else SuiteEntry(None, entry.metric, entry.chance)
         listings[entry.benchmark].add(listing)
-        subject = subjects.setdefault((label, entry.step or 0), Subject(entry.model, label, entry.step, entry.tokens))
+        model = models.setdefault((label, entry.step or 0), ModelRow(entry.model, label, entry.step, entry.tokens))
         for name in result["shown"]:
             metrics = result["tasks"][name]["metrics"]
-            task = tasks.setdefault(name, _task(name, result["tasks"][name], listing))
+            task = tasks.setdefault(name, _choose_metric(name, result["tasks"][name], listing))
             if metrics.get(task.metric, {}).get("value") is not None:
-                subject.cells[name] = Cell(task, store, entry.key)
+                model.cells[name] = TaskScore(task, store, entry.key)
     if unsettled := sorted(name for name, own in listings.items() if len(own) > 1):
         log.warning(f"The scores of {', '.join(unsettled)} name different metrics or chances. Choose with --suite.")
-    if not any(subject.cells for subject in subjects.values()):
+    if not any(model.cells for model in models.values()):
         raise UserError("No score is left to report." + " None is of a benchmark in --suite." * bool(suite))
-    board = Board(
+    board = Leaderboard(
         [tasks[name] for name in sorted(tasks)],
-        [subjects[key] for key in sorted(subjects)],
+        [models[key] for key in sorted(models)],
         [(labels[store.root, entry.model], entry) for store, entry in failures],
     )
-    for subject in board.subjects:
-        subject.is_one_of_many = len(board.series[subject.label]) > 1
+    for model in board.models:
+        model.is_one_of_many = len(board.series[model.label]) > 1
     return board
 
 
-def _task(name: str, summary: dict[str, Any], listing: Listing) -> Task:
+def _choose_metric(name: str, summary: dict[str, Any], listing: SuiteEntry) -> TaskMetric:
     metrics = summary["metrics"]
     named = (
         key
@@ -189,10 +195,10 @@ def _task(name: str, summary: dict[str, Any], listing: Listing) -> Task:
     if chance is None and kind in ("acc", "acc_norm", "acc_bytes", "exact_match"):
         chance = summary["guessing"] or 0.0
     higher_is_better = metrics[metric]["higher_is_better"]
-    return Task(name, metric, chance if higher_is_better else None, higher_is_better)
+    return TaskMetric(name, metric, chance if higher_is_better else None, higher_is_better)
 
 
-def _labels(entries: list[tuple[Store, Entry]]) -> dict[tuple[Path, str], str]:
+def _label_models(entries: list[tuple[ScoreStore, ScoreEntry]]) -> dict[tuple[Path, str], str]:
     """Drop the folders that all paths share. A name whose outputs disagree is told apart by its output."""
     seen: dict[tuple[str, int | None, str | None], set[str]] = defaultdict(set)
     for _, entry in entries:
@@ -200,14 +206,14 @@ def _labels(entries: list[tuple[Store, Entry]]) -> dict[tuple[Path, str], str]:
         seen[entry.model, entry.step, entry.benchmark].add("" if entry.error else entry.key)
     inputs = {(store.root, entry.model) for store, entry in entries}
     unclear = {model for (model, *_), values in seen.items() if len(values - {""}) > 1}
-    names, roots = (_shortened({str(pair[side]) for pair in inputs}) for side in (1, 0))
+    names, roots = (_shorten_paths({str(pair[side]) for pair in inputs}) for side in (1, 0))
     return {
         (root, name): f"{names[name]} in {roots[str(root)]}" if name in unclear else names[name]
         for root, name in inputs
     }
 
 
-def _shortened(names: set[str]) -> dict[str, str]:
+def _shorten_paths(names: set[str]) -> dict[str, str]:
     paths = [name for name in names if os.path.isabs(name)]
     shared = os.path.commonpath([os.path.dirname(path) for path in paths]) if paths else ""
     short = {name: os.path.relpath(name, shared) if name in paths else name for name in names}

@@ -7,26 +7,27 @@ from typing import Any
 
 import numpy as np
 
-from llm_foundry.evals.reporting.comparison import Comparison
-from llm_foundry.evals.reporting.leaderboard import Board, Subject, Task
+from llm_foundry.evals.reporting.comparison import ModelComparison
+from llm_foundry.evals.reporting.leaderboard import Leaderboard, ModelRow, TaskMetric
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.plots import save_figure
+from llm_foundry.shared.utils.formatting import format_magnitude
 
-Score = Callable[[Subject], tuple[float, float | None] | None]
+Score = Callable[[ModelRow], tuple[float, float | None] | None]
 _ACROSS, _MOST_PANELS = 3, 60
 _VERDICTS = {"better": "tab:green", "worse": "tab:red"}
 
 
-def draw_all(folder: OutputDir, board: Board, comparisons: list[Comparison]) -> dict[str, str]:
+def draw_all(folder: OutputDir, board: Leaderboard, comparisons: list[ModelComparison]) -> dict[str, str]:
     """Return each picture's title, by its file name."""
-    has_curves = any(subject.is_one_of_many for subject in board.subjects)
-    draw, titles = _curves if has_curves else _bars, {}
-    height = 3.0 if has_curves else 1.1 + 0.3 * len(board.subjects)
+    has_curves = any(model.is_one_of_many for model in board.models)
+    draw, titles = _draw_curves if has_curves else _draw_bars, {}
+    height = 3.0 if has_curves else 1.1 + 0.3 * len(board.models)
     if board.ranked_tasks[0].chance is not None:
         with save_figure(folder, "mean.png", (8, height + 1)) as axes:
-            draw(axes, board, lambda each: each.mean(board.ranked_tasks) if each in board.merits else None, 0)
+            draw(axes, board, lambda each: each.mean(board.ranked_tasks) if each in board.rank_keys else None, 0)
             axes.set_title("Mean score, from 0 for a guesser to 100")
-            _legend(axes.figure, [axes])
+            _add_legend(axes.figure, [axes])
         titles["mean.png"] = "The mean score"
     tasks = board.tasks[:_MOST_PANELS]
     across = min(_ACROSS, len(tasks))
@@ -35,38 +36,38 @@ def draw_all(folder: OutputDir, board: Board, comparisons: list[Comparison]) -> 
         (canvas := whole.figure).clear()
         for number, task in enumerate(tasks):
             axes = canvas.add_subplot(down, across, number + 1)
-            draw(axes, board, partial(_score, task), None if task.chance is None else 100 * task.chance)
+            draw(axes, board, partial(_get_score, task), None if task.chance is None else 100 * task.chance)
             unit = ", %" if task.chance is not None else "" if task.higher_is_better else ", lower is better"
-            axes.set_title(f"{_short(task.name, 46)}\n{task.metric}{unit}", fontsize=10)
+            axes.set_title(f"{_shorten(task.name, 46)}\n{task.metric}{unit}", fontsize=10)
             if not has_curves and number % across:
                 axes.tick_params(labelleft=False)
-        _legend(canvas, canvas.axes)
+        _add_legend(canvas, canvas.axes)
     titles["tasks.png"] = "Each task's score"
     for number, comparison in enumerate(comparisons, 1):
-        if _forest(folder, name := f"comparison-{number}.png", comparison):
+        if _draw_forest_plot(folder, name := f"comparison-{number}.png", comparison):
             titles[name] = "Differences with their intervals"
     return titles
 
 
-def _short(name: object, most: int = 36) -> str:
+def _shorten(name: object, most: int = 36) -> str:
     whole = " ".join(str(name).split())
     return whole if len(whole) <= most else f"…{whole[1 - most :]}"
 
 
-def _score(task: Task, subject: Subject) -> tuple[float, float | None] | None:
-    cell, scale = subject.cells.get(task.name), 1 if task.chance is None else 100
+def _get_score(task: TaskMetric, model: ModelRow) -> tuple[float, float | None] | None:
+    cell, scale = model.cells.get(task.name), 1 if task.chance is None else 100
     return (scale * cell.value, scale * (cell.stderr or 0)) if cell else None
 
 
-def _legend(canvas: Any, panels: list[Any]) -> None:
+def _add_legend(canvas: Any, panels: list[Any]) -> None:
     lines = {line.get_gid(): line for axes in panels for line in axes.lines if line.get_gid()}
     if lines:
-        names = [f" {_short(name)}" for name in lines]  # matplotlib hides a label that starts with _
+        names = [f" {_shorten(name)}" for name in lines]  # matplotlib hides a label that starts with _
         canvas.legend(lines.values(), names, loc="outside lower center", ncols=min(len(lines), 3), frameon=False)
 
 
-def _curves(axes: Any, board: Board, score: Score, chance: float | None) -> None:
-    by_tokens = all(subject.tokens is not None for subject in board.subjects if subject.is_one_of_many)
+def _draw_curves(axes: Any, board: Leaderboard, score: Score, chance: float | None) -> None:
+    by_tokens = all(model.tokens is not None for model in board.models if model.is_one_of_many)
     for number, (label, series) in enumerate(board.series.items()):
         style = {"color": f"C{number}", "gid": label}
         points = [
@@ -81,28 +82,23 @@ def _curves(axes: Any, board: Board, score: Score, chance: float | None) -> None
     if chance is not None:
         axes.axhline(chance, color="grey", linestyle=":", gid="chance")
     axes.set_xlabel("training tokens" if by_tokens else "step")
-    axes.xaxis.set_major_formatter(lambda value, _: _magnitude(value))
+    axes.xaxis.set_major_formatter(format_magnitude)
     axes.locator_params(axis="x", nbins=5, integer=True)
     axes.ticklabel_format(axis="y", useOffset=False)
 
 
-def _magnitude(value: float) -> str:
-    size, mark = next((each for each in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")) if value >= each[0]), (1, ""))
-    return f"{value / size:g}{mark}"
-
-
-def _bars(axes: Any, board: Board, score: Score, chance: float | None) -> None:
-    subjects = [subject for _, subject in board.ranking()]
-    for row, subject in enumerate(subjects):
-        if own := score(subject):
+def _draw_bars(axes: Any, board: Leaderboard, score: Score, chance: float | None) -> None:
+    models = [model for _, model in board.ranking()]
+    for row, model in enumerate(models):
+        if own := score(model):
             axes.errorbar(own[0], row, xerr=own[1] or 0, fmt="o", color="C0", capsize=3)
     if chance is not None:
         axes.axvline(chance, color="grey", linestyle=":", gid="chance")
-    axes.set_yticks(range(len(subjects)), map(_short, subjects))
-    axes.set_ylim(len(subjects) - 0.5, -0.5)
+    axes.set_yticks(range(len(models)), map(_shorten, models))
+    axes.set_ylim(len(models) - 0.5, -0.5)
 
 
-def _forest(folder: OutputDir, name: str, comparison: Comparison) -> bool:
+def _draw_forest_plot(folder: OutputDir, name: str, comparison: ModelComparison) -> bool:
     """Draw the differences that share a scale: those in percent, or else the others."""
     drawn = [each for each in comparison.differences if each.interval]
     shares = [each for each in drawn if each.task is None or each.task.chance is not None]
@@ -115,8 +111,8 @@ def _forest(folder: OutputDir, name: str, comparison: Comparison) -> bool:
             axes.plot(np.multiply(each.interval or (), scale), [row, row], color=colour, linewidth=2)
             axes.plot(each.value * scale, row, "o" if each.task else "D", color=colour)
         axes.axvline(0, color="black", linewidth=0.8)
-        axes.set_yticks(range(len(drawn)), [_short(each.task.name, 46) if each.task else "Mean" for each in drawn])
+        axes.set_yticks(range(len(drawn)), [_shorten(each.task.name, 46) if each.task else "Mean" for each in drawn])
         axes.set_ylim(len(drawn) - 0.5, -0.5)
         axes.set_xlabel(f"difference{' in normalised points' * bool(shares)}, with its 95% interval")
-        axes.figure.suptitle(f"{_short(comparison.other)} against {_short(comparison.baseline)}")
+        axes.figure.suptitle(f"{_shorten(comparison.other)} against {_shorten(comparison.baseline)}")
     return True

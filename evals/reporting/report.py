@@ -5,9 +5,9 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.evals.benchmarks.catalogue import suite_listings
-from llm_foundry.evals.reporting.comparison import Comparison, compare, mismatches
-from llm_foundry.evals.reporting.leaderboard import Board, Subject, read_board
+from llm_foundry.evals.benchmarks.catalogue import read_suite_entries
+from llm_foundry.evals.reporting.comparison import ModelComparison, compare, find_mismatches
+from llm_foundry.evals.reporting.leaderboard import Leaderboard, ModelRow, read_leaderboard
 from llm_foundry.evals.reporting.markdown import render
 from llm_foundry.evals.reporting.plots import draw_all
 from llm_foundry.shared.stages.fingerprint import StageJob
@@ -26,9 +26,9 @@ SCRIPT = "evals/report.py"
 def write_report(inputs: list[Path], compared: list[str] | None, suite: str | None, out: OutputOptions) -> None:
     if out.output.resolve() in (path.resolve() for path in inputs):
         raise UserError(f"--output must not be the folder of scores itself. Take {out.output / 'report'}.")
-    board = read_board(inputs, suite_listings(suite) if suite else None)
-    pairs = _pairs(board, compared)
-    scores = [[str(each), each.tokens, [cell.key for cell in each.cells.values()]] for each in board.subjects]
+    board = read_leaderboard(inputs, read_suite_entries(suite) if suite else None)
+    pairs = _choose_pairs(board, compared)
+    scores = [[str(each), each.tokens, [cell.key for cell in each.cells.values()]] for each in board.models]
     shown = [scores, list(map(asdict, board.tasks)), [asdict(entry) for _, entry in board.failures]]
     job = StageJob(
         SCRIPT, {"compare": [list(map(str, pair)) for pair in pairs]}, [{"fingerprint": digest(shown)}], inputs
@@ -37,21 +37,21 @@ def write_report(inputs: list[Path], compared: list[str] | None, suite: str | No
     def work(folder: OutputDir) -> dict[str, Any]:
         comparisons = [compare(board, *pair) for pair in pairs]
         page = render(board, comparisons, draw_all(folder, board, comparisons))
-        for name, content in (("report.md", page), ("report.json", json.dumps(_figures(board, comparisons), indent=2))):
+        for name, content in (("report.md", page), ("report.json", json.dumps(_to_json(board, comparisons), indent=2))):
             with folder.create(name) as file:
                 file.write(content.encode(errors="backslashreplace"))
-        if unlike := sorted({each.setting for each in mismatches(board.tasks, board.subjects)}):
+        if unlike := sorted({each.setting for each in find_mismatches(board.tasks, board.models)}):
             log.warning(f"Some scores were made under different settings: {', '.join(unlike)}.")
-        return {"kind": "report", "counts": {"models": len(board.subjects), "tasks": len(board.tasks)}}
+        return {"kind": "report", "counts": {"models": len(board.models), "tasks": len(board.tasks)}}
 
     # Scores grow, and a report costs seconds.
     is_report = (find_manifest(out.output) or {}).get("script") == SCRIPT
     run_stage(job, replace(out, overwrite=out.overwrite or is_report), work)
 
 
-def _pairs(board: Board, compared: list[str] | None) -> list[tuple[Subject, Subject]]:
+def _choose_pairs(board: Leaderboard, compared: list[str] | None) -> list[tuple[ModelRow, ModelRow]]:
     if compared is None:
-        best = [subject for _, subject in board.ranking()[:2]]
+        best = [model for _, model in board.ranking()[:2]]
         return [(best[1], best[0])] if len(best) == 2 else []
     baseline, *others = map(board.find, compared)
     if not others:  # every other model, and of a run its last checkpoint
@@ -59,23 +59,23 @@ def _pairs(board: Board, compared: list[str] | None) -> list[tuple[Subject, Subj
     return [(baseline, other) for other in others]
 
 
-def _figures(board: Board, comparisons: list[Comparison]) -> dict[str, Any]:
-    def model(rank: int | None, subject: Subject) -> dict[str, Any]:
-        mean, error = subject.mean(board.ranked_tasks) or (None, None)
+def _to_json(board: Leaderboard, comparisons: list[ModelComparison]) -> dict[str, Any]:
+    def describe(rank: int | None, model: ModelRow) -> dict[str, Any]:
+        mean, error = model.mean(board.ranked_tasks) or (None, None)
         scores = {
             name: {"value": cell.value, "stderr": cell.stderr, "at_chance": cell.is_at_chance()}
-            for name, cell in subject.cells.items()
+            for name, cell in model.cells.items()
         }
-        about = {"model": subject.label, "step": subject.step, "tokens": subject.tokens}
+        about = {"model": model.label, "step": model.step, "tokens": model.tokens}
         return about | {"rank": rank, "mean": mean, "stderr": error, "scores": scores}
 
     return {
         "format_version": FORMAT_VERSION,
         "tasks": list(map(asdict, board.tasks)),
-        "models": [model(*ranked) for ranked in board.ranking()],
+        "models": [describe(*ranked) for ranked in board.ranking()],
         "different_settings": [
             {"setting": each.setting, "values": list(each.values), "tasks": each.tasks}
-            for each in mismatches(board.tasks, board.subjects)
+            for each in find_mismatches(board.tasks, board.models)
         ],
         "comparisons": [
             {"baseline": str(comparison.baseline), "model": str(comparison.other)}

@@ -19,6 +19,8 @@ Array = NDArray[np.float64]
 
 @dataclass(frozen=True)
 class Statistic:
+    """A metric as a function of sums over items."""
+
     terms: Array
     """(items, k)"""
     of_sums: Callable[[Array], Array]
@@ -28,8 +30,8 @@ class Statistic:
         with np.errstate(all="ignore"):
             return float(self.of_sums(self.terms.sum(0)))
 
-    def resampled(self, seed: int) -> Array:
-        """The same seed and number of items give the same draws."""
+    def resample(self, seed: int) -> Array:
+        """Return bootstrap resamples of the metric. The same seed and number of items give the same draws."""
         generator, count = np.random.default_rng(seed), len(self.terms)
         draws = (np.bincount(generator.integers(count, size=count), minlength=count) for _ in range(RESAMPLES))
         with np.errstate(all="ignore"):
@@ -47,7 +49,7 @@ def _correlation(sums: Array) -> Array:
     return np.asarray(np.where(spread > 1e-9, (count * xy - x * y) / np.maximum(spread, 1e-9), 0))
 
 
-def _kinds(metric: str, values: Array, tasks: Sequence[str]) -> Iterator[Statistic]:
+def _iter_statistics(metric: str, values: Array, tasks: Sequence[str]) -> Iterator[Statistic]:
     ones = np.ones(len(values))
     if values.ndim == 1:
         terms = np.stack([values, ones], 1)
@@ -72,29 +74,29 @@ def _kinds(metric: str, values: Array, tasks: Sequence[str]) -> Iterator[Statist
             yield Statistic(np.stack([ones, first, second, first**2, second**2, first * second], 1), _correlation)
 
 
-def candidates(items: list[dict[str, Any]], metric: str) -> list[Statistic]:
+def list_statistics(items: list[dict[str, Any]], metric: str) -> list[Statistic]:
     """Return each way in which a metric of this name may combine its items. There is none for BLEU, for example."""
     try:
         values = np.array([item["values"][metric] for item in items], float)
     except (KeyError, TypeError, ValueError):
         return []
-    return list(_kinds(metric, values, [item["task"] for item in items])) if len(items) > 1 else []
+    return list(_iter_statistics(metric, values, [item["task"] for item in items])) if len(items) > 1 else []
 
 
-def fitting(items: list[dict[str, Any]], metric: str, value: float | None) -> set[int]:
+def match_statistics(items: list[dict[str, Any]], metric: str, value: float | None) -> set[int]:
     """Return the numbers of the candidates that give `value`."""
-    found = enumerate(candidates(items, metric))
+    found = enumerate(list_statistics(items, metric))
     return {n for n, kind in found if value is not None and math.isclose(kind.value(), value, abs_tol=1e-9)}
 
 
-def standard_error(items: list[dict[str, Any]], metric: str, value: float | None) -> float | None:
-    if not (kinds := fitting(items, metric, value)):
+def bootstrap_stderr(items: list[dict[str, Any]], metric: str, value: float | None) -> float | None:
+    if not (kinds := match_statistics(items, metric, value)):
         return None
     with np.errstate(all="ignore"):
-        return finite(candidates(items, metric)[min(kinds)].resampled(0).std(ddof=1))
+        return to_finite(list_statistics(items, metric)[min(kinds)].resample(0).std(ddof=1))
 
 
-def finite(value: Any) -> float | None:
+def to_finite(value: Any) -> float | None:
     try:
         return float(value) if math.isfinite(float(value)) else None
     except (TypeError, ValueError):

@@ -24,7 +24,9 @@ SCRIPT, SCORES = "evals/run.py", "scores.jsonl"
 
 
 @dataclass(frozen=True)
-class Entry:
+class ScoreEntry:
+    """The result, or the error, of one named model on one benchmark."""
+
     model: str
     step: int | None
     tokens: int | None
@@ -45,7 +47,9 @@ class Entry:
         return self.model, self.step or 0, self.benchmark
 
 
-class Store:
+class ScoreStore:
+    """Reads and writes the files of an evaluation's output folder."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self._results: dict[str, dict[str, Any]] = {}
@@ -64,41 +68,41 @@ class Store:
 
     def save(self, key: str, result: dict[str, Any], items: Iterable[dict[str, Any]]) -> None:
         with atomic_write(self.root / "results" / f"{key}.jsonl.gz") as file, open_gzip(file) as packed:
-            packed.writelines(map(_line, items))
+            packed.writelines(map(_to_line, items))
         write_json(self.root / "results" / f"{key}.json", {"format_version": FORMAT_VERSION} | result)
 
-    def entries(self, kind: str = "entries") -> list[Entry]:
+    def entries(self, kind: str = "entries") -> list[ScoreEntry]:
         found = []
         for path in (self.root / kind).glob("*.json"):
             try:
-                found.append(Entry(**_read(path)))
+                found.append(ScoreEntry(**_read(path)))
             except FileNotFoundError:  # another job has just removed it
                 continue
         usable = (entry for entry in found if entry.error or self.has(entry.key))
         return sorted(usable, key=lambda entry: entry.order)
 
-    def current_files(self) -> list[str]:
+    def list_current_files(self) -> list[str]:
         """Name what a report reads, without the results that no entry stands for any more."""
         entries = self.entries()
         results = {f"results/{entry.key}{ending}" for entry in entries for ending in (".json", ".jsonl.gz")}
         return [SCORES, *(f"entries/{entry.file_name}" for entry in entries), *sorted(results)]
 
-    def failures(self) -> list[Entry]:
+    def failures(self) -> list[ScoreEntry]:
         return self.entries("failures")
 
-    def failure(self, entry: Entry) -> str | None:
+    def get_failure(self, entry: ScoreEntry) -> str | None:
         try:
             return str(_read(self.root / "failures" / entry.file_name)["error"])
         except FileNotFoundError:
             return None
 
-    def enter(self, entry: Entry) -> None:
+    def record(self, entry: ScoreEntry) -> None:
         kind = "failures" if entry.error else "entries"
         write_json(self.root / kind / entry.file_name, {"format_version": FORMAT_VERSION} | asdict(entry))
         if not entry.error:
             self.remove(entry, "failures")
 
-    def remove(self, entry: Entry, kind: str) -> None:
+    def remove(self, entry: ScoreEntry, kind: str) -> None:
         (self.root / kind / entry.file_name).unlink(missing_ok=True)
 
     def rows(self) -> Iterator[dict[str, Any]]:
@@ -124,16 +128,16 @@ class Store:
                     }
 
     def is_published(self) -> bool:
-        return (self.root / SCORES).is_file() and (self.root / SCORES).read_bytes() == self._table()
+        return (self.root / SCORES).is_file() and (self.root / SCORES).read_bytes() == self._format_rows()
 
     def publish(self) -> None:
         """Bring scores.jsonl up to date. Whichever job writes last looks again, and so repairs a stale write."""
         while not self.is_published():
             with atomic_write(self.root / SCORES) as file:
-                file.write(self._table())
+                file.write(self._format_rows())
 
-    def _table(self) -> bytes:
-        return b"".join(map(_line, self.rows()))
+    def _format_rows(self) -> bytes:
+        return b"".join(map(_to_line, self.rows()))
 
 
 def _read(path: Path) -> dict[str, Any]:
@@ -141,6 +145,6 @@ def _read(path: Path) -> dict[str, Any]:
     return {key: value for key, value in stored.items() if key != "format_version"}
 
 
-def _line(row: dict[str, Any]) -> bytes:
+def _to_line(row: dict[str, Any]) -> bytes:
     text = json.dumps(row, ensure_ascii=False, default=lambda it: it.tolist() if hasattr(it, "tolist") else str(it))
     return text.encode(errors="backslashreplace") + b"\n"

@@ -12,7 +12,7 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from transformers import AutoConfig
 
 from llm_foundry.evals.scoring.models import check_predicts_next_token
-from llm_foundry.evals.scoring.settings import RunOptions, Settings
+from llm_foundry.evals.scoring.settings import EvalOptions, EvalSettings
 from llm_foundry.shared.chats.reasoning import THINK_CLOSE
 from llm_foundry.shared.chats.templates import get_template
 from llm_foundry.shared.models.tokenizer import hash_vocabulary, load_tokenizer
@@ -21,10 +21,11 @@ from llm_foundry.shared.scheduler.environment import unusable_gpu_error
 from llm_foundry.shared.utils.errors import FoundryError, UserError
 from llm_foundry.shared.utils.files import digest
 from llm_foundry.shared.utils.logs import log
+from llm_foundry.shared.utils.requirements import require_attributes
 
 
-class _Counting:
-    """Goes before a back end among a class's bases."""
+class _CountingMixin:
+    """Counts a back end's requests, cut prompts and empty answers. List it first among the bases."""
 
     counts: Counter[str]
     beyond_context: int
@@ -41,7 +42,7 @@ class _Counting:
         return results
 
     def loglikelihood_rolling(self: Any, *arguments: Any, **named: Any) -> Any:
-        """The harness puts BOS before each text. A second one from the tokenizer would be scored as part of it."""
+        """Score texts without the tokenizer's BOS. The harness adds its own, and a second would be scored as text."""
         encode = self.tok_encode
         added = int(encode("a")[0] == self.prefix_token_id)
         self.tok_encode = lambda text: encode(text)[added:]
@@ -65,10 +66,12 @@ class _Counting:
         return replies
 
 
-def _transformers_class() -> Any:
+def _make_hf_class() -> Any:
     from lm_eval.models.huggingface import HFLM
 
-    class Transformers(_Counting, HFLM):
+    require_attributes(HFLM, "_create_model", "_loglikelihood_tokens", "_model_generate", "AUTO_MODEL_CLASS")
+
+    class Transformers(_CountingMixin, HFLM):
         beyond_context = 1
 
         def _create_model(self, *arguments: Any, **named: Any) -> None:
@@ -101,21 +104,20 @@ def _transformers_class() -> Any:
     return Transformers
 
 
-def _vllm_class() -> Any:
+def _make_vllm_class() -> Any:
     require_vllm()
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # a fork cannot use CUDA once this process has
     from lm_eval.models.vllm_causallms import VLLM
 
-    class Vllm(_Counting, VLLM):
+    require_attributes(VLLM, "_loglikelihood_tokens", "_model_generate")
+
+    class Vllm(_CountingMixin, VLLM):
         beyond_context = -1
 
         def apply_chat_template(self, chat_history: list[Any], add_generation_prompt: bool = True) -> Any:
             """The harness would pass enable_thinking=None, which some templates take for false."""
             asked = {} if self.enable_thinking is None else {"enable_thinking": self.enable_thinking}
-            asked |= {
-                "add_generation_prompt": add_generation_prompt,
-                "continue_final_message": not add_generation_prompt,
-            }
+            asked.update(add_generation_prompt=add_generation_prompt, continue_final_message=not add_generation_prompt)
             return self.tokenizer.apply_chat_template(chat_history, tokenize=False, **self.chat_template_args | asked)
 
         def _model_generate(self, requests: list[Any], generate: bool = False, sampling_params: Any = None) -> Any:
@@ -127,7 +129,7 @@ def _vllm_class() -> Any:
     return Vllm
 
 
-def open_model(folder: Path, settings: Settings, options: RunOptions) -> tuple[Any, dict[str, Any]]:
+def open_model(folder: Path, settings: EvalSettings, options: EvalOptions) -> tuple[Any, dict[str, Any]]:
     """Return the harness's model, and what the settings came to for it."""
     has_gpu = torch.cuda.device_count() > 0  # it opens no CUDA context, which vLLM's own processes would inherit
     if not has_gpu and (complaint := unusable_gpu_error(torch.version.cuda)):
@@ -150,7 +152,7 @@ def open_model(folder: Path, settings: Settings, options: RunOptions) -> tuple[A
     }
     if settings.backend == "vllm":
         arguments |= {"tensor_parallel_size": options.gpus_per_model, "seed": settings.seed}
-        model = _vllm_class()(**arguments | settings.model_args)
+        model = _make_vllm_class()(**arguments | settings.model_args)
         dtype = model.model.llm_engine.model_config.dtype
     else:
         special = {token.content: id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
@@ -158,17 +160,13 @@ def open_model(folder: Path, settings: Settings, options: RunOptions) -> tuple[A
         arguments |= {"device": "cuda" if has_gpu else "cpu", "parallelize": options.gpus_per_model > 1}
         if not has_gpu and options.batch_size == "auto":  # the search ends where memory does, and that kills a CPU job
             arguments["batch_size"] = 1
-        model = _transformers_class()(**arguments | settings.model_args)
+        model = _make_hf_class()(**arguments | settings.model_args)
         dtype = model.model.dtype
     adds_bos = model.tok_encode("a")[0] == model.tokenizer.bos_token_id
     if settings.add_bos and not adds_bos:
         log.warning("--add-bos has no effect, since the tokenizer has no BOS to add.")
     used = {"dtype": str(dtype).removeprefix("torch."), "max_length": model.max_length, "add_bos": adds_bos}
-    used |= {
-        "batch_size": arguments["batch_size"],
-        "think_end_token": think_end,
-        "tokenizer": hash_vocabulary(tokenizer),
-    }
+    used.update(batch_size=arguments["batch_size"], think_end_token=think_end, tokenizer=hash_vocabulary(tokenizer))
     used["one_bos"] = True  # unlike the first release's results
     used["chat_template"] = template and digest(template)[:8]
     return model, used

@@ -16,9 +16,9 @@ from lm_eval.evaluator import evaluate
 from transformers.utils import logging as transformers_logging
 
 from llm_foundry.evals.benchmarks.catalogue import Benchmark
-from llm_foundry.evals.benchmarks.loading import load
-from llm_foundry.evals.results.statistics import finite, standard_error
-from llm_foundry.evals.scoring.settings import Settings
+from llm_foundry.evals.benchmarks.loading import load_benchmark
+from llm_foundry.evals.results.statistics import bootstrap_stderr, to_finite
+from llm_foundry.evals.scoring.settings import EvalSettings
 from llm_foundry.shared.stages.manifest import library_versions
 from llm_foundry.shared.utils import progress
 from llm_foundry.shared.utils.errors import UserError
@@ -49,14 +49,16 @@ class _HarnessOutput(io.TextIOBase):
         return len(text)
 
 
-def score(model: Any, benchmark: Benchmark, settings: Settings, encoding: str) -> tuple[dict[str, Any], list[Item]]:
+def run_benchmark(
+    model: Any, benchmark: Benchmark, settings: EvalSettings, encoding: str
+) -> tuple[dict[str, Any], list[Item]]:
     """Do what the harness's simple_evaluate does, less its survey of the machine, which takes seconds each time."""
     started = time.monotonic()
     os.environ.setdefault("DISABLE_MULTIPROC", "1")  # or the harness forks a process for each of the node's cores
     random.seed(0)
     np.random.seed(settings.seed)
     torch.manual_seed(settings.seed)
-    loaded = load(benchmark, encoding)
+    loaded = load_benchmark(benchmark, encoding)
     for task in loaded["tasks"].values():
         _configure(task, settings)
     kinds = {task.OUTPUT_TYPE for task in loaded["tasks"].values()}
@@ -71,17 +73,21 @@ def score(model: Any, benchmark: Benchmark, settings: Settings, encoding: str) -
             apply_chat_template=settings.apply_chat_template,
             fewshot_as_multiturn=True,
         )
-    items = {name: _items(name, task, answer["samples"][name]) for name, task in loaded["tasks"].items()}
+    items = {name: _collect_items(name, task, answer["samples"][name]) for name, task in loaded["tasks"].items()}
     if bad := sum(item.get("bad_label", 0) for own in items.values() for item in own):
         model.counts.update(bad_labels=bad)
     tasks = {}
     for name, scores in answer["results"].items():
         group = loaded["groups"].get(name)
         members = [name] if group is None else sorted(task.task_name for task in group.get_all_tasks())
-        summary = _summary(scores, members, answer, [item for member in members for item in items[member]])
+        summary = _summarize(scores, members, answer, [item for member in members for item in items[member]])
         if summary["metrics"]:
             tasks[name] = summary
-    result: dict[str, Any] = {"tasks": tasks, "shown": _shown(tasks), "counts": dict(sorted(model.counts.items()))}
+    result: dict[str, Any] = {
+        "tasks": tasks,
+        "shown": _list_top_level(tasks),
+        "counts": dict(sorted(model.counts.items())),
+    }
     result["generation"] = {
         name: task.config.generation_kwargs
         for name, task in loaded["tasks"].items()
@@ -91,7 +97,7 @@ def score(model: Any, benchmark: Benchmark, settings: Settings, encoding: str) -
     return result, [item for name in sorted(items) for item in items[name]]
 
 
-def _configure(task: Any, settings: Settings) -> None:
+def _configure(task: Any, settings: EvalSettings) -> None:
     if task.OUTPUT_TYPE == "generate_until":
         budget = {"max_gen_toks": settings.max_new_tokens} if settings.max_new_tokens else {}
         task.set_config("generation_kwargs", settings.gen_kwargs | budget, update=True)
@@ -131,12 +137,12 @@ def _hide_own_answers(task: Any) -> None:
     task.fewshot_context = fewshot_context
 
 
-def _metric_name(metric: str, filter_name: str) -> str:
+def _name_metric(metric: str, filter_name: str) -> str:
     return metric if filter_name == "none" else f"{metric},{filter_name}"
 
 
-def _items(name: str, task: Any, samples: list[dict[str, Any]]) -> list[Item]:
-    """The harness has a sample for each item and each filter of the replies."""
+def _collect_items(name: str, task: Any, samples: list[dict[str, Any]]) -> list[Item]:
+    """Return a task's items. The harness has a sample for each item and each filter of the replies."""
     items: dict[int, Item] = {}
     for sample in samples:
         own = {"task": name, "id": sample["doc_id"], "hash": digest([sample["doc_hash"], sample["target_hash"]])[:16]}
@@ -146,20 +152,20 @@ def _items(name: str, task: Any, samples: list[dict[str, Any]]) -> list[Item]:
             own["choices"] = len(choices)
             if not (task.multiple_input or task.config.process_results or isinstance(gold, list)):
                 own["bad_label"] = gold not in (*choices, *range(len(choices)))  # the harness counts it as a miss
-        values = {_metric_name(metric, sample["filter"]): sample[metric] for metric in sample["metrics"]}
+        values = {_name_metric(metric, sample["filter"]): sample[metric] for metric in sample["metrics"]}
         items.setdefault(sample["doc_id"], own)["values"] |= values
     return [items[number] for number in sorted(items)]
 
 
-def _summary(scores: dict[str, Any], members: list[str], answer: dict[str, Any], items: list[Item]) -> dict[str, Any]:
+def _summarize(scores: dict[str, Any], members: list[str], answer: dict[str, Any], items: list[Item]) -> dict[str, Any]:
     metrics = {}
     directions = {key: value for member in members for key, value in answer["higher_is_better"][member].items()}
     for key, given in scores.items():
         metric, comma, filter_name = key.partition(",")
         if comma and not metric.endswith("_stderr"):
-            name, value = _metric_name(metric, filter_name), finite(given)
-            error = finite(scores.get(f"{metric}_stderr,{filter_name}"))
-            error = standard_error(items, name, value) if error is None else error
+            name, value = _name_metric(metric, filter_name), to_finite(given)
+            error = to_finite(scores.get(f"{metric}_stderr,{filter_name}"))
+            error = bootstrap_stderr(items, name, value) if error is None else error
             metrics[name] = {"value": value, "stderr": error, "higher_is_better": directions.get(metric) is not False}
     guesses = [1 / item["choices"] for item in items if "choices" in item]
     return {
@@ -173,7 +179,7 @@ def _summary(scores: dict[str, Any], members: list[str], answer: dict[str, Any],
     }
 
 
-def _shown(tasks: dict[str, Any]) -> list[str]:
+def _list_top_level(tasks: dict[str, Any]) -> list[str]:
     """Return the tasks and groups that no group with a score of its own contains."""
     shown: list[str] = []
     covered: set[str] = set()

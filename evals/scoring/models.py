@@ -1,4 +1,4 @@
-"""What a word after --model stands for, found without loading any weights."""
+"""Resolving --model: folders, checkpoints and Hub revisions, found without loading any weights."""
 
 import os
 import re
@@ -24,7 +24,9 @@ _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 
 
 @dataclass(frozen=True)
-class Model:
+class EvalModel:
+    """A model to score: a folder, a checkpoint, or a commit on the Hub."""
+
     name: str
     """A run's checkpoints share one."""
     source: str
@@ -55,34 +57,34 @@ def is_on_hub(word: str) -> bool:
     return parse_hub_name(split_label(word)[1]) is not None
 
 
-def find_models(word: str, known: Sequence[str] = ()) -> list[Model]:
-    """`known` has the hashes of the models that the output has scores of."""
+def find_models(word: str, known: Sequence[str] = ()) -> list[EvalModel]:
+    """Return the models that a word names. `known` has the hashes of those that the output has scores of."""
     label, place = split_label(word)
     path = Path(place).expanduser()
     if hub := parse_hub_name(place):
         check_pretrained(hub[0], "--model")
-        models = _on_hub(hub[0], hub[1] or "")
+        models = _find_on_hub(hub[0], hub[1] or "")
     elif (path / RECORD).is_file():
-        models = [_checkpoint(path, os.path.normpath(path / ".."), known)]
+        models = [_read_checkpoint(path, os.path.normpath(path / ".."), known)]
     elif steps := list_checkpoints(path):
-        models = [_checkpoint(folder, os.path.normpath(path), known) for folder in steps]
+        models = [_read_checkpoint(folder, os.path.normpath(path), known) for folder in steps]
         models[-1] = replace(models[-1], is_newest=True)
     else:
-        models = _milestones(path, known) or [_finished(path, known)]
+        models = _read_milestones(path, known) or [_read_model(path, known)]
     if label and len({model.name for model in models}) > 1:
         raise UserError(f"--model {word}: one label cannot name several revisions that are no steps of a run.")
     return [replace(model, name=label or model.name) for model in models]
 
 
-def _files(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
+def _glob(folder: Path, patterns: tuple[str, ...]) -> list[Path]:
     found = (path for pattern in patterns for path in folder.glob(pattern))
     return [path for path in found if path.name not in (MANIFEST, RECORD)]
 
 
-def _checkpoint(folder: Path, name: str, known: Sequence[str]) -> Model:
+def _read_checkpoint(folder: Path, name: str, known: Sequence[str]) -> EvalModel:
     stored = read_json(folder / RECORD)
     progress = stored.get("progress", {})
-    model = Model(name, str(folder), "", progress.get("step"), progress.get("tokens"), stored.get("run"))
+    model = EvalModel(name, str(folder), "", progress.get("step"), progress.get("tokens"), stored.get("run"))
     try:
         read_record(folder)
     except UserError as error:  # the run's other checkpoints are still of use
@@ -90,13 +92,13 @@ def _checkpoint(folder: Path, name: str, known: Sequence[str]) -> Model:
     return replace(model, weights=hash_model(folder, known, with_code=True))
 
 
-def _milestones(folder: Path, known: Sequence[str]) -> list[Model]:
+def _read_milestones(folder: Path, known: Sequence[str]) -> list[EvalModel]:
     """Take a folder of whole models that are named by their steps, as post-training keeps them."""
     steps = list_step_folders(folder)
     if (folder / "config.json").exists() or not steps:
         return []
-    tokens, name = _logged_tokens(folder.absolute().parent / METRICS), os.path.normpath(folder)
-    models = {step: _finished(path, known) for step, path in steps.items()}
+    tokens, name = _read_logged_tokens(folder.absolute().parent / METRICS), os.path.normpath(folder)
+    models = {step: _read_model(path, known) for step, path in steps.items()}
     run = models[min(steps)].weights  # a run removes none, so its first tells it from another run
     return [
         replace(model, name=name, step=step, tokens=tokens.get(step), run=run, is_newest=step == max(steps))
@@ -104,9 +106,9 @@ def _milestones(folder: Path, known: Sequence[str]) -> list[Model]:
     ]
 
 
-def _finished(folder: Path, known: Sequence[str]) -> Model:
+def _read_model(folder: Path, known: Sequence[str]) -> EvalModel:
     check_pretrained(str(folder), "--model")
-    if not _files(folder, WEIGHT_PATTERNS) or not (folder / "config.json").is_file():
+    if not _glob(folder, WEIGHT_PATTERNS) or not (folder / "config.json").is_file():
         runs = sorted({path.parents[1] for path in folder.glob(f"*/step-*/{RECORD}")})
         hint = f" Did you mean {runs[0]}?" if runs else ""
         raise UserError(f"--model {folder} holds neither a config.json with weights nor pretraining checkpoints.{hint}")
@@ -114,13 +116,13 @@ def _finished(folder: Path, known: Sequence[str]) -> Model:
     counts = manifest.get("counts", {}) if manifest.get("script", "").startswith("distributed/") else {}
     identity = hash_model(folder, known, with_code=True)
     step = counts.get("steps", manifest.get("step"))
-    return Model(os.path.normpath(folder), str(folder), identity, step, counts.get("tokens"))
+    return EvalModel(os.path.normpath(folder), str(folder), identity, step, counts.get("tokens"))
 
 
-def _on_hub(repository: str, revision: str) -> list[Model]:
+def _find_on_hub(repository: str, revision: str) -> list[EvalModel]:
     try:
-        revisions = _matching(repository, revision) if re.search(r"[*?\[]", revision) else [revision]
-        models = [_revision(repository, name) for name in revisions]
+        revisions = _match_revisions(repository, revision) if re.search(r"[*?\[]", revision) else [revision]
+        models = [_read_revision(repository, name) for name in revisions]
     except Exception as error:  # the Hub's client has many kinds, and so has the network
         hint = "Run this command with --download-only first" if is_offline() else first_line(error)
         name = f"{repository}@{revision}".rstrip("@")
@@ -130,7 +132,7 @@ def _on_hub(repository: str, revision: str) -> list[Model]:
     return sorted(models, key=lambda model: (model.step or 0, model.name))
 
 
-def hub_commit(repository: str, file: str) -> str:
+def get_hub_commit(repository: str, file: str) -> str:
     """Return the commit at which a repository's file is now, or offline the one that was downloaded."""
     from huggingface_hub import hf_hub_download
 
@@ -140,7 +142,7 @@ def hub_commit(repository: str, file: str) -> str:
         raise UserError(f"{repository} is no folder, and has no {file} on the Hub: {first_line(error)}.") from None
 
 
-def _matching(repository: str, pattern: str) -> list[str]:
+def _match_revisions(repository: str, pattern: str) -> list[str]:
     from huggingface_hub import constants, list_repo_refs
 
     if is_offline():
@@ -152,21 +154,25 @@ def _matching(repository: str, pattern: str) -> list[str]:
     return [name for name in names if fnmatchcase(name, pattern)]
 
 
-def _revision(repository: str, revision: str) -> Model:
+def _read_revision(repository: str, revision: str) -> EvalModel:
     from huggingface_hub import hf_hub_download
 
     commit = Path(hf_hub_download(repository, "config.json", revision=revision or None)).parent.name
-    model = Model(f"{repository}@{revision}".rstrip("@"), repository, digest([repository, commit]), commit=commit)
+    model = EvalModel(f"{repository}@{revision}".rstrip("@"), repository, digest([repository, commit]), commit=commit)
     if not (step := re.search(r"step[-_]?(\d+)", revision, re.IGNORECASE)):
         return model
     # Stages of one repository may each count their steps from the start. Its bare name is that of its main branch.
     name = f"{repository}@{revision[: step.start()]}steps"
     return replace(
-        model, name=name, step=int(step[1]), tokens=_tokens_on_hub(repository, revision, commit, int(step[1])), run=name
+        model,
+        name=name,
+        step=int(step[1]),
+        tokens=_find_hub_tokens(repository, revision, commit, int(step[1])),
+        run=name,
     )
 
 
-def _tokens_on_hub(repository: str, revision: str, commit: str, step: int) -> int | None:
+def _find_hub_tokens(repository: str, revision: str, commit: str, step: int) -> int | None:
     """Take the training tokens from a name such as step100-tokens4B, or from an uploaded checkpoint's metrics."""
     from huggingface_hub import hf_hub_download
     from huggingface_hub.errors import EntryNotFoundError
@@ -174,12 +180,12 @@ def _tokens_on_hub(repository: str, revision: str, commit: str, step: int) -> in
     if named := re.search(r"tokens[-_]?(\d+(?:\.\d+)?)([kmbt]?)", revision.lower()):
         return round(float(named[1]) * _MULTIPLES[named[2]])
     try:
-        return _logged_tokens(Path(hf_hub_download(repository, METRICS, revision=commit))).get(step)
+        return _read_logged_tokens(Path(hf_hub_download(repository, METRICS, revision=commit))).get(step)
     except EntryNotFoundError:
         return None
 
 
-def _logged_tokens(metrics: Path) -> dict[int, int]:
+def _read_logged_tokens(metrics: Path) -> dict[int, int]:
     found = {}
     with suppress(FileNotFoundError, TypeError, ValueError):  # its last line may be half written
         for line in read_metrics(metrics):
@@ -188,22 +194,22 @@ def _logged_tokens(metrics: Path) -> dict[int, int]:
     return found
 
 
-def download(model: Model) -> Path:
+def download(model: EvalModel) -> Path:
     folder = resolve_model_folder(f"{model.source}@{model.commit}" if model.commit else model.source, with_code=True)
-    if not _files(folder, WEIGHT_PATTERNS):
+    if not _glob(folder, WEIGHT_PATTERNS):
         raise UserError(f"{model} has no weights" + (" here. Use --download-only first." if is_offline() else "."))
     return folder
 
 
 @contextmanager
-def as_folder(model: Model, scratch: Path) -> Iterator[Path]:
+def open_as_folder(model: EvalModel, scratch: Path) -> Iterator[Path]:
     """Yield a folder that from_pretrained loads. A checkpoint is exported for as long as that takes."""
     folder = download(model) if model.commit else Path(model.source)
     if not folder.is_dir():
         raise UserError(f"{folder} is gone. A run keeps only save_total_limit checkpoints, and its milestones.")
     if not model.commit and hash_model(folder, [model.weights], with_code=True) != model.weights:
         raise UserError(f"{folder} changed after this command started. Run it again.")
-    if _files(folder, WEIGHT_PATTERNS):
+    if _glob(folder, WEIGHT_PATTERNS):
         yield folder
         return
     with tempfile.TemporaryDirectory(prefix="export-", dir=scratch) as exported:
@@ -217,13 +223,13 @@ def _export(checkpoint: Path, target: Path) -> None:
     from llm_foundry.shared.models.export import export_model
 
     check_predicts_next_token(config := AutoConfig.from_pretrained(checkpoint))
-    for path in _files(checkpoint, _DESCRIPTIONS):
+    for path in _glob(checkpoint, _DESCRIPTIONS):
         (target / path.name).write_bytes(path.read_bytes())
     export_model(checkpoint, read_record(checkpoint), config, target)
 
 
 def check_predicts_next_token(config: Any) -> None:
-    """transformers would load an encoder all the same, and it would see the answers that it is asked for."""
+    """Refuse an encoder, which transformers would load all the same, and which would see the answers."""
     from transformers import MODEL_FOR_MASKED_LM_MAPPING
 
     is_decoder = getattr(config, "is_decoder", False) or getattr(config, "is_encoder_decoder", False)

@@ -8,10 +8,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
-from llm_foundry.evals.benchmarks.catalogue import Benchmark, Catalogue
-from llm_foundry.evals.results.store import FORMAT_VERSION, Entry, Store
-from llm_foundry.evals.scoring.models import Model, find_models, hub_commit
-from llm_foundry.evals.scoring.settings import RunOptions, Settings
+from llm_foundry.evals.benchmarks.catalogue import Benchmark, BenchmarkCatalogue
+from llm_foundry.evals.results.store import FORMAT_VERSION, ScoreEntry, ScoreStore
+from llm_foundry.evals.scoring.models import EvalModel, find_models, get_hub_commit
+from llm_foundry.evals.scoring.settings import EvalOptions, EvalSettings
 from llm_foundry.shared.models.names import parse_hub_name
 from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.utils.errors import UserError
@@ -24,31 +24,38 @@ _CONFIG_OF = {"peft": "adapter_config.json", "delta": "config.json", "tokenizer"
 
 
 @dataclass
-class Plan:
-    settings: Settings
-    options: RunOptions
-    store: Store
-    catalogue: Catalogue
-    models: list[Model] = field(default_factory=list)
+class EvalPlan:
+    """The models and benchmarks of one command, compared with the stored scores."""
+
+    settings: EvalSettings
+    options: EvalOptions
+    store: ScoreStore
+    catalogue: BenchmarkCatalogue
+    models: list[EvalModel] = field(default_factory=list)
     benchmarks: list[Benchmark] = field(default_factory=list)
     mistakes: list[str] = field(default_factory=list)
     """They are reported at once and again at the end. The rest of the command still runs."""
 
     @classmethod
-    def of(cls, settings: Settings, options: RunOptions, models: list[Model] | None = None) -> "Plan":
-        plan = cls(settings, options, Store(options.output), Catalogue(options.include_path or [], options.encoding))
+    def build(cls, settings: EvalSettings, options: EvalOptions, models: list[EvalModel] | None = None) -> "EvalPlan":
+        plan = cls(
+            settings,
+            options,
+            ScoreStore(options.output),
+            BenchmarkCatalogue(options.include_path or [], options.encoding),
+        )
         find = partial(find_models, known=[] if models else sorted({entry.weights for entry in plan.store.entries()}))
-        found = models or [model for own in plan.each(find, options.model) for model in own]
-        benchmarks = [benchmark for own in plan.each(plan.catalogue.find, options.benchmarks) for benchmark in own]
-        plan.models = _distinct(found, lambda model: (model.name, model.step), lambda model: model.weights)
-        plan.benchmarks = _distinct(benchmarks, lambda each: each.name, lambda each: each.identity)
+        found = models or [model for own in plan.try_each(find, options.model) for model in own]
+        benchmarks = [benchmark for own in plan.try_each(plan.catalogue.find, options.benchmarks) for benchmark in own]
+        plan.models = _deduplicate(found, lambda model: (model.name, model.step), lambda model: model.weights)
+        plan.benchmarks = _deduplicate(benchmarks, lambda each: each.name, lambda each: each.identity)
         runs: dict[str, str] = {}
         for model in plan.models:
             if runs.setdefault(model.name, model.run or model.weights) != (model.run or model.weights):
                 raise UserError(f"'{model.name}' names different models. Give each a label of its own.")
         return plan
 
-    def each(self, function: Callable[[Any], T], values: Iterable[Any]) -> list[T]:
+    def try_each(self, function: Callable[[Any], T], values: Iterable[Any]) -> list[T]:
         results = []
         for value in values:
             try:
@@ -62,11 +69,13 @@ class Plan:
         """Leave out the damaged checkpoints, and the benchmarks that are still to be scored and cannot be."""
 
         def checked(benchmark: Benchmark) -> Benchmark:
-            if not all(self.store.has(self.entry(model, benchmark).key) for model in self.models if not model.problem):
+            if not all(
+                self.store.has(self.make_entry(model, benchmark).key) for model in self.models if not model.problem
+            ):
                 self.catalogue.check(benchmark)
             return benchmark
 
-        self.benchmarks = self.each(checked, self.benchmarks)
+        self.benchmarks = self.try_each(checked, self.benchmarks)
         self.mistakes += [model.problem for model in self.models if model.problem]
 
     @cached_property
@@ -80,52 +89,56 @@ class Plan:
         files = [digest_files(list_files(Path(place))) for place in places if os.path.exists(place)]
         named = {key: self.settings.model_args.get(key) for key in _CONFIG_OF}
         files += [
-            hub_commit(name, _CONFIG_OF[key]) for key, name in named.items() if name and parse_hub_name(str(name))
+            get_hub_commit(name, _CONFIG_OF[key]) for key, name in named.items() if name and parse_hub_name(str(name))
         ]
         return {"harness": harness, "model_files": files}
 
-    def settings_for(self, benchmark: Benchmark) -> Settings:
+    def get_settings(self, benchmark: Benchmark) -> EvalSettings:
         shots = self.settings.num_fewshot
-        return replace(self.settings, num_fewshot=benchmark.listing.shots if shots is None else shots)
+        return replace(self.settings, num_fewshot=benchmark.suite_entry.shots if shots is None else shots)
 
-    def description(self, benchmark: Benchmark) -> dict[str, Any]:
+    def describe(self, benchmark: Benchmark) -> dict[str, Any]:
         """Return all that a score depends on, besides the model."""
         own = {"benchmark": benchmark.name, "definition": benchmark.identity}
-        return own | self._environment | {"settings": settings_of(self.settings_for(benchmark))}
+        return own | self._environment | {"settings": settings_of(self.get_settings(benchmark))}
 
-    def entry(self, model: Model, benchmark: Benchmark) -> Entry:
-        key = digest([FORMAT_VERSION, model.weights, self.description(benchmark)])
+    def make_entry(self, model: EvalModel, benchmark: Benchmark) -> ScoreEntry:
+        key = digest([FORMAT_VERSION, model.weights, self.describe(benchmark)])
         if self.store.has(key) and _scored_a_second_bos(self.store.result(key)):
             key = digest([key, "one BOS"])
         about = (model.name, model.step, model.tokens, model.run, model.weights)
-        return Entry(*about, benchmark.name, key, benchmark.listing.metric, benchmark.listing.chance)
+        return ScoreEntry(*about, benchmark.name, key, benchmark.suite_entry.metric, benchmark.suite_entry.chance)
 
-    def missing(self, model: Model) -> list[Benchmark]:
+    def list_missing(self, model: EvalModel) -> list[Benchmark]:
         wanted = [] if model.problem else self.benchmarks
-        return [benchmark for benchmark in wanted if not self.store.has(self.entry(model, benchmark).key)]
+        return [benchmark for benchmark in wanted if not self.store.has(self.make_entry(model, benchmark).key)]
 
-    def untried(self, model: Model) -> list[Benchmark]:
-        return [benchmark for benchmark in self.missing(model) if not self.store.failure(self.entry(model, benchmark))]
+    def list_untried(self, model: EvalModel) -> list[Benchmark]:
+        return [
+            benchmark
+            for benchmark in self.list_missing(model)
+            if not self.store.get_failure(self.make_entry(model, benchmark))
+        ]
 
-    def unentered(self) -> list[Entry]:
+    def list_unrecorded(self) -> list[ScoreEntry]:
         """Return the entries to write for results that exist, such as those of a model that was moved."""
         present = set(self.store.entries())
-        wanted = (self.entry(model, benchmark) for model in self.models for benchmark in self.benchmarks)
+        wanted = (self.make_entry(model, benchmark) for model in self.models for benchmark in self.benchmarks)
         return [entry for entry in wanted if entry not in present and self.store.has(entry.key)]
 
-    def outdated(self, entries: list[Entry]) -> list[Entry]:
+    def filter_outdated(self, entries: list[ScoreEntry]) -> list[ScoreEntry]:
         """Return those whose names now stand for another result. A checkpoint that its run has removed is not one."""
         benchmarks = {benchmark.name: benchmark for benchmark in self.benchmarks}
         by_name = {model.name: model for model in self.models}
         by_step = {(model.name, model.step): model for model in self.models if not model.problem}
 
-        def is_outdated(entry: Entry) -> bool:
+        def is_outdated(entry: ScoreEntry) -> bool:
             if (named := by_name.get(entry.model)) is None:
                 return False
             if named.is_newest and (entry.step or 0) > (named.step or 0):  # the run was rewound
                 return True
             same = by_step.get((entry.model, entry.step))
-            if same and (asked := benchmarks.get(entry.benchmark)) and self.entry(same, asked).key != entry.key:
+            if same and (asked := benchmarks.get(entry.benchmark)) and self.make_entry(same, asked).key != entry.key:
                 return True  # or it would pass for the new score if that fails
             return named.run != entry.run or (same.weights != entry.weights if same else entry.run is None)
 
@@ -138,7 +151,7 @@ def _scored_a_second_bos(result: dict[str, Any]) -> bool:
     return bool(is_perplexity and result["used"]["add_bos"] and "one_bos" not in result["used"])
 
 
-def _distinct(values: list[T], name: Callable[[T], Any], content: Callable[[T], str]) -> list[T]:
+def _deduplicate(values: list[T], name: Callable[[T], Any], content: Callable[[T], str]) -> list[T]:
     found: dict[Any, T] = {}
     for value in values:
         if content(found.setdefault(name(value), value)) != content(value):

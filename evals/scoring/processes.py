@@ -9,9 +9,9 @@ from dataclasses import asdict, replace
 from queue import SimpleQueue
 
 from llm_foundry.evals.results.store import SCRIPT
-from llm_foundry.evals.scoring.models import Model
-from llm_foundry.evals.scoring.plan import Plan
-from llm_foundry.evals.scoring.worker import UNENDED
+from llm_foundry.evals.scoring.models import EvalModel
+from llm_foundry.evals.scoring.plan import EvalPlan
+from llm_foundry.evals.scoring.worker import IN_PROGRESS
 from llm_foundry.shared.scheduler.environment import count_gpus, usable_cpus
 from llm_foundry.shared.scheduler.job_files import UNFINISHED
 from llm_foundry.shared.scheduler.preemption import StopRequest
@@ -20,7 +20,7 @@ from llm_foundry.shared.utils.install import ROOT
 from llm_foundry.shared.utils.logs import log
 
 
-def places(workers: int | None, gpus_per_model: int) -> list[dict[str, str]]:
+def assign_devices(workers: int | None, gpus_per_model: int) -> list[dict[str, str]]:
     """Return the environment variables of each process that may run at once."""
     count = count_gpus()
     if gpus_per_model > max(count, 1):
@@ -37,12 +37,14 @@ def places(workers: int | None, gpus_per_model: int) -> list[dict[str, str]]:
     ]
 
 
-def score_in_processes(plan: Plan, models: list[Model], variables: list[dict[str, str]], stop: StopRequest) -> None:
+def score_in_processes(
+    plan: EvalPlan, models: list[EvalModel], variables: list[dict[str, str]], stop: StopRequest
+) -> None:
     free: SimpleQueue[dict[str, str]] = SimpleQueue()
     for place in variables:
         free.put(place)
 
-    def work(model: Model) -> None:
+    def work(model: EvalModel) -> None:
         place = free.get()
         try:
             if model not in models[: len(variables)] and stop.reason(0):
@@ -58,21 +60,21 @@ def score_in_processes(plan: Plan, models: list[Model], variables: list[dict[str
         pool.shutdown(cancel_futures=True)
 
 
-def _score(plan: Plan, model: Model, variables: dict[str, str]) -> None:
+def _score(plan: EvalPlan, model: EvalModel, variables: dict[str, str]) -> None:
     words = [sys.executable, str(ROOT / SCRIPT), *plan.options.words, "--worker", json.dumps(asdict(model))]
-    while untried := plan.untried(model):
+    while untried := plan.list_untried(model):
         log.info(f"Starting {model}" + (f" on GPU {gpus}" if (gpus := variables.get("CUDA_VISIBLE_DEVICES")) else ""))
         status = subprocess.run(words, env=os.environ | variables, check=False).returncode
         if status == UNFINISHED:
             raise StoppedEarly
         if status in (130, -2):
             raise KeyboardInterrupt
-        has_begun = plan.untried(model) != untried
-        for entry in (plan.entry(model, benchmark) for benchmark in untried):
-            if not has_begun or plan.store.failure(entry) == UNENDED:
+        has_begun = plan.list_untried(model) != untried
+        for entry in (plan.make_entry(model, benchmark) for benchmark in untried):
+            if not has_begun or plan.store.get_failure(entry) == IN_PROGRESS:
                 how = (
                     f"was killed by signal {-status}, perhaps for lack of memory"
                     if status < 0
                     else f"ended with {status}"
                 )
-                plan.store.enter(replace(entry, error=f"Its process {how}."))
+                plan.store.record(replace(entry, error=f"Its process {how}."))

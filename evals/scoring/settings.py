@@ -14,7 +14,7 @@ from llm_foundry.shared.utils.charsets import AUTO
 from llm_foundry.shared.utils.errors import UserError
 
 # Arguments of the harness that something else gives.
-_TAKEN = {
+_RESERVED_KEYS = {
     **dict.fromkeys(("pretrained", "revision"), "--model"),
     **dict.fromkeys(("max_length", "max_model_len"), "--max-length"),
     **dict.fromkeys(("tensor_parallel_size", "parallelize"), "--gpus-per-model"),
@@ -28,7 +28,9 @@ _TAKEN = {
 
 
 @dataclass(frozen=True)
-class Settings:
+class EvalSettings:
+    """The settings that change a score, and so enter its key."""
+
     backend: str = "transformers"
     dtype: str = "auto"
     num_fewshot: int | None = None
@@ -49,12 +51,12 @@ class Settings:
     )
 
     @classmethod
-    def of(cls, args: argparse.Namespace) -> "Settings":
+    def from_args(cls, args: argparse.Namespace) -> "EvalSettings":
         tables = {"gen_kwargs": dict(args.gen_kwargs or ()), "model_args": dict(args.model_args or ())}
         settings = replace(flags.options(cls, args), gen_kwargs=tables["gen_kwargs"], model_args=tables["model_args"])
         for name, table in tables.items():
-            for key in table.keys() & _TAKEN.keys():
-                raise UserError(f"--{name.replace('_', '-')} cannot set {key}. Use {_TAKEN[key]}.")
+            for key in table.keys() & _RESERVED_KEYS.keys():
+                raise UserError(f"--{name.replace('_', '-')} cannot set {key}. Use {_RESERVED_KEYS[key]}.")
         if settings.add_bos and settings.apply_chat_template:
             raise UserError("--add-bos is for plain prompts. As in training, a chat template writes its own BOS.")
         if settings.max_length and (settings.max_new_tokens or 0) >= settings.max_length:
@@ -63,7 +65,9 @@ class Settings:
 
 
 @dataclass(frozen=True)
-class RunOptions:
+class EvalOptions:
+    """What to score and how to run it, none of which changes a score."""
+
     model: list[str]
     benchmarks: list[str]
     output: Path
@@ -79,7 +83,7 @@ class RunOptions:
     command: str = ""
     words: Sequence[str] = field(default=(), repr=False)
 
-    def share(self) -> slice:
+    def get_shard(self) -> slice:
         """Return which of the models are this process's."""
         if self.shard != "array":
             first, count = map(int, (self.shard or "0/1").split("/"))

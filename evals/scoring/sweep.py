@@ -11,10 +11,10 @@ from pathlib import Path
 
 from llm_foundry.evals.benchmarks.catalogue import Benchmark, is_data_path
 from llm_foundry.evals.results.store import SCORES, SCRIPT
-from llm_foundry.evals.scoring.models import Model, download, is_on_hub
-from llm_foundry.evals.scoring.plan import Plan
-from llm_foundry.evals.scoring.processes import places, score_in_processes
-from llm_foundry.evals.scoring.settings import RunOptions, Settings
+from llm_foundry.evals.scoring.models import EvalModel, download, is_on_hub
+from llm_foundry.evals.scoring.plan import EvalPlan
+from llm_foundry.evals.scoring.processes import assign_devices, score_in_processes
+from llm_foundry.evals.scoring.settings import EvalOptions, EvalSettings
 from llm_foundry.evals.scoring.worker import score_model
 from llm_foundry.shared.scheduler.environment import count_gpus
 from llm_foundry.shared.scheduler.job_files import UNFINISHED
@@ -26,20 +26,20 @@ from llm_foundry.shared.utils.files import write_json
 from llm_foundry.shared.utils.logs import log, log_to_file, redact
 
 
-def run_sweep(settings: Settings, options: RunOptions) -> None:
+def run_sweep(settings: EvalSettings, options: EvalOptions) -> None:
     if options.download_only:
         _download(settings, options)
         return
-    _check_place(options.output)
+    _check_output(options.output)
     stop = StopRequest()
     try:
         if options.worker:
-            plan = Plan.of(settings, options, [Model(**json.loads(options.worker))])
+            plan = EvalPlan.build(settings, options, [EvalModel(**json.loads(options.worker))])
             plan.check()
-            with log_to_file(_log_file(options.output)):
+            with log_to_file(_make_log_path(options.output)):
                 score_model(plan, plan.models[0], stop)
         else:
-            _sweep(Plan.of(settings, options), stop)
+            _sweep(EvalPlan.build(settings, options), stop)
     except StoppedEarly:
         if options.worker:
             raise SystemExit(UNFINISHED) from None
@@ -47,7 +47,7 @@ def run_sweep(settings: Settings, options: RunOptions) -> None:
         raise make_error("Stopped before the time limit. The same command scores the rest.", UNFINISHED) from None
 
 
-def _check_place(root: Path) -> None:
+def _check_output(root: Path) -> None:
     if root.exists() and not root.is_dir():
         raise UserError(f"--output {root} is a file. It must be a folder.")
     is_ours = all((root / name).is_dir() for name in ("results", "logs"))
@@ -57,29 +57,29 @@ def _check_place(root: Path) -> None:
         raise UserError(f"--output {root} holds a {taken[0]} that no evaluation wrote. Choose another folder.")
 
 
-def _log_file(root: Path) -> Path:
-    """Appends from several nodes to one file are not safe on every file system."""
+def _make_log_path(root: Path) -> Path:
+    """Name a log for this process. Appends from several nodes to one file are not safe on every file system."""
     for name in ("logs", "results"):
         (root / name).mkdir(parents=True, exist_ok=True)
     return root / "logs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{socket.gethostname()}-{os.getpid()}.log"
 
 
-def _sweep(plan: Plan, stop: StopRequest) -> None:
+def _sweep(plan: EvalPlan, stop: StopRequest) -> None:
     started, store, options = time.monotonic(), plan.store, plan.options
     plan.check()
     if plan.mistakes and (options.dry_run or not plan.models or not plan.benchmarks):
         raise UserError(" ".join(plan.mistakes))
-    missing = {model: own for model in plan.models[options.share()] if (own := plan.missing(model))}
-    outdated = {kind: plan.outdated(store.entries(kind)) for kind in ("entries", "failures")}
-    unentered = plan.unentered()
+    missing = {model: own for model in plan.models[options.get_shard()] if (own := plan.list_missing(model))}
+    outdated = {kind: plan.filter_outdated(store.entries(kind)) for kind in ("entries", "failures")}
+    unrecorded = plan.list_unrecorded()
     if options.dry_run:
-        is_tidy = store.is_published() and not unentered and not any(outdated.values())
+        is_tidy = store.is_published() and not unrecorded and not any(outdated.values())
         report = {"script": SCRIPT, "settings": settings_of(plan.settings), "output": str(options.output)}
         report["missing"] = {str(model): [benchmark.name for benchmark in own] for model, own in missing.items()}
         print(redact(json.dumps(report | {"action": "nothing" if is_tidy and not missing else "run"}, indent=2)))
         return
-    variables = places(options.workers, options.gpus_per_model) if missing else []
-    log_file = _log_file(store.root)
+    variables = assign_devices(options.workers, options.gpus_per_model) if missing else []
+    log_file = _make_log_path(store.root)
     if gone := outdated["entries"]:
         log.info(
             f"{len(gone):,} earlier score(s) leave the table, such as {gone[0].model} on {gone[0].benchmark}: "
@@ -88,8 +88,8 @@ def _sweep(plan: Plan, stop: StopRequest) -> None:
     for kind, entries in outdated.items():
         for entry in entries:
             store.remove(entry, kind)
-    for entry in unentered:
-        store.enter(entry)
+    for entry in unrecorded:
+        store.record(entry)
     store.publish()
     count = sum(map(len, missing.values()))
     log.info(f"{count:,} score(s) to compute, for {len(plan.models)} model(s) on {len(plan.benchmarks)} benchmark(s).")
@@ -97,34 +97,34 @@ def _sweep(plan: Plan, stop: StopRequest) -> None:
         (store.root / MANIFEST).unlink(missing_ok=True)
         for model, own in missing.items():
             for benchmark in own:
-                store.remove(plan.entry(model, benchmark), "failures")
+                store.remove(plan.make_entry(model, benchmark), "failures")
         with log_to_file(log_file):
             log.debug(options.command)
             if count > 1 and (len(variables) > 1 or count_gpus()):
                 score_in_processes(plan, list(missing), variables, stop)
             else:
                 _score_here(plan, list(missing), stop)
-        for entry in plan.unentered():  # the same weights under a second name
-            store.enter(entry)
+        for entry in plan.list_unrecorded():  # the same weights under a second name
+            store.record(entry)
         store.publish()
     _finish(plan, list(missing), time.monotonic() - started)
 
 
-def _score_here(plan: Plan, models: list[Model], stop: StopRequest) -> None:
+def _score_here(plan: EvalPlan, models: list[EvalModel], stop: StopRequest) -> None:
     for model in models:
         if model is not models[0]:
             if stop.reason(0):
                 raise StoppedEarly
             gc.collect()  # the last model's weights
-        if plan.untried(model):
+        if plan.list_untried(model):
             score_model(plan, model, stop)
 
 
-def _finish(plan: Plan, own: list[Model], seconds: float) -> None:
+def _finish(plan: EvalPlan, own: list[EvalModel], seconds: float) -> None:
     failures = defaultdict(list)
     for model in own:
-        for benchmark in plan.missing(model):
-            failures[plan.store.failure(plan.entry(model, benchmark))].append(f"{model} on {benchmark.name}")
+        for benchmark in plan.list_missing(model):
+            failures[plan.store.get_failure(plan.make_entry(model, benchmark))].append(f"{model} on {benchmark.name}")
     lines = [
         f"{pairs[0]}{f' and {len(pairs) - 1} more' if pairs[1:] else ''}: {error}" for error, pairs in failures.items()
     ]
@@ -132,7 +132,7 @@ def _finish(plan: Plan, own: list[Model], seconds: float) -> None:
     if lines or plan.mistakes:
         message = " ".join([*plan.mistakes, *lines, f"All other scores are in {root / SCORES}."])
         raise FoundryError(message) if lines else UserError(message)
-    if not any(map(plan.missing, plan.models)):  # other tasks of an array may still be at work
+    if not any(map(plan.list_missing, plan.models)):  # other tasks of an array may still be at work
         keys = [entry.key for entry in plan.store.entries()]
         job = StageJob(SCRIPT, settings_of(plan.settings), [{"fingerprint": key} for key in keys])
         if (find_manifest(root) or {}).get("fingerprint") != job.fingerprint:
@@ -141,28 +141,28 @@ def _finish(plan: Plan, own: list[Model], seconds: float) -> None:
     log.info(f"The scores are in {root / SCORES}")
 
 
-def _download(settings: Settings, options: RunOptions) -> None:
-    """Local models and files need nothing, and may be outputs that are not made yet."""
-    from llm_foundry.evals.benchmarks.loading import load
+def _download(settings: EvalSettings, options: EvalOptions) -> None:
+    """Download Hub models and data sets. Local ones may be outputs that are not made yet."""
+    from llm_foundry.evals.benchmarks.loading import load_benchmark
 
     include = [folder for folder in options.include_path or [] if folder.is_dir()]
     wanted = [word for word in options.benchmarks if not is_data_path(word)]
-    plan = Plan.of(
+    plan = EvalPlan.build(
         settings,
         replace(options, model=list(filter(is_on_hub, options.model)), benchmarks=wanted, include_path=include),
     )
 
-    def fetch(what: Model | Benchmark) -> None:
-        log.info(f"Fetching {what if isinstance(what, Model) else what.name}")
+    def fetch(what: EvalModel | Benchmark) -> None:
+        log.info(f"Fetching {what if isinstance(what, EvalModel) else what.name}")
         try:
-            if isinstance(what, Model):
+            if isinstance(what, EvalModel):
                 download(what)
             elif not what.data and (include == (options.include_path or []) or plan.catalogue.knows(what)):
                 plan.catalogue.check(what)
-                load(what, options.encoding, keep_copies=True)
+                load_benchmark(what, options.encoding, keep_copies=True)
         except Exception as error:  # one that is gated must not keep the others away
             raise UserError(f"{what.name}: {error if isinstance(error, UserError) else first_line(error)}") from None
 
-    plan.each(fetch, [*(model for model in plan.models if model.commit), *plan.benchmarks])
+    plan.try_each(fetch, [*(model for model in plan.models if model.commit), *plan.benchmarks])
     if plan.mistakes:
         raise UserError(" ".join(plan.mistakes))

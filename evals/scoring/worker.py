@@ -8,19 +8,19 @@ from dataclasses import replace
 from typing import Any
 
 from llm_foundry.evals.benchmarks.catalogue import Benchmark
-from llm_foundry.evals.scoring.models import Model, as_folder
-from llm_foundry.evals.scoring.plan import Plan
+from llm_foundry.evals.scoring.models import EvalModel, open_as_folder
+from llm_foundry.evals.scoring.plan import EvalPlan
 from llm_foundry.shared.scheduler.preemption import StopRequest
 from llm_foundry.shared.utils.errors import FoundryError, StoppedEarly, find_disk_full, first_line
 from llm_foundry.shared.utils.logs import log, redact
 
-UNENDED = "It did not end: its job is still at work, or was killed."
+IN_PROGRESS = "It did not end: its job is still at work, or was killed."
 
 
-def score_model(plan: Plan, model: Model, stop: StopRequest) -> None:
+def score_model(plan: EvalPlan, model: EvalModel, stop: StopRequest) -> None:
     """Score what is untried, and record each failure. Raises `StoppedEarly` near a job's time limit."""
     from llm_foundry.evals.scoring.backends import open_model
-    from llm_foundry.evals.scoring.harness import score
+    from llm_foundry.evals.scoring.harness import run_benchmark
     from llm_foundry.shared.training.openmp import spin_only_when_idle
 
     store, longest = plan.store, 0.0
@@ -28,33 +28,33 @@ def score_model(plan: Plan, model: Model, stop: StopRequest) -> None:
         # Dying at once would leave a checkpoint's export behind, which is as large as the model.
         stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, lambda *_: sys.exit(143)))
         try:
-            folder = stack.enter_context(as_folder(model, store.root))
+            folder = stack.enter_context(open_as_folder(model, store.root))
             loaded, used = open_model(folder, plan.settings, plan.options)
         except Exception as error:  # one model must not cost the others
-            _record(plan, model, plan.untried(model), error)
+            _record_failure(plan, model, plan.list_untried(model), error)
             return
-        for benchmark in plan.untried(model):
+        for benchmark in plan.list_untried(model):
             if longest and stop.reason(longest):
                 raise StoppedEarly
-            entry, started = plan.entry(model, benchmark), time.monotonic()
-            store.enter(replace(entry, error=UNENDED))
+            entry, started = plan.make_entry(model, benchmark), time.monotonic()
+            store.record(replace(entry, error=IN_PROGRESS))
             log.info(f"Scoring {model} on {benchmark.name}")
             try:
-                result, items = score(loaded, benchmark, plan.settings_for(benchmark), plan.options.encoding)
+                result, items = run_benchmark(loaded, benchmark, plan.get_settings(benchmark), plan.options.encoding)
             except Exception as error:  # a task is a program, and may raise anything
-                _record(plan, model, [benchmark], error)
+                _record_failure(plan, model, [benchmark], error)
                 if plan.options.worker and not isinstance(error, FoundryError):
                     return  # after an error on a GPU, only a new process can be trusted
                 continue
-            about = plan.description(benchmark) | {"weights": model.weights, "used": used}
+            about = plan.describe(benchmark) | {"weights": model.weights, "used": used}
             store.save(entry.key, about | result, items)
-            store.enter(entry)
+            store.record(entry)
             store.publish()
-            _announce(model, benchmark, result)
+            _log_result(model, benchmark, result)
             longest = max(longest, time.monotonic() - started)
 
 
-def _announce(model: Model, benchmark: Benchmark, result: dict[str, Any]) -> None:
+def _log_result(model: EvalModel, benchmark: Benchmark, result: dict[str, Any]) -> None:
     for name in result["shown"]:
         values = {key: each["value"] for key, each in result["tasks"][name]["metrics"].items()}
         scores = (f"{key} {value:.4g}" for key, value in values.items() if value is not None)
@@ -64,11 +64,11 @@ def _announce(model: Model, benchmark: Benchmark, result: dict[str, Any]) -> Non
         log.warning(f"{model}, {benchmark.name}: of {counts['requests']:,} requests, {', '.join(lost)}")
 
 
-def _record(plan: Plan, model: Model, benchmarks: list[Benchmark], error: Exception) -> None:
+def _record_failure(plan: EvalPlan, model: EvalModel, benchmarks: list[Benchmark], error: Exception) -> None:
     if find_disk_full(error):  # no fault of this model's
         raise error
     message = str(error) if isinstance(error, FoundryError) else f"{type(error).__name__}: {first_line(error)}."
     log.warning(f"{model} failed on {', '.join(benchmark.name for benchmark in benchmarks)}: {message}")
     log.debug("Its traceback:", exc_info=error)
     for benchmark in benchmarks:
-        plan.store.enter(replace(plan.entry(model, benchmark), error=redact(message)))
+        plan.store.record(replace(plan.make_entry(model, benchmark), error=redact(message)))

@@ -3,10 +3,10 @@
 import copy
 from typing import Any
 
+import mergekit.merge
 from mergekit.config import MergeConfiguration
-from mergekit.merge import _set_chat_template
 
-from llm_foundry.merge.merging.request import Table, groups
+from llm_foundry.merge.merging.request import Table, list_model_groups
 from llm_foundry.shared.chats.templates import get_template
 from llm_foundry.shared.models.loading import SourceModel
 from llm_foundry.shared.models.saving import ModelMetadata
@@ -16,6 +16,8 @@ from llm_foundry.shared.models.tokenizer import get_vocab_size
 from llm_foundry.shared.utils.config import diff_settings
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.logs import log
+from llm_foundry.shared.utils.requirements import require_attributes
+from llm_foundry.shared.utils.units import round_up
 
 _HARMLESS = {"_name_or_path", "architectures", "transformers_version", "dtype", "use_cache", "vocab_size"}
 _HARMLESS |= {"bos_token_id", "eos_token_id", "pad_token_id"}
@@ -23,7 +25,7 @@ _HARMLESS |= {"bos_token_id", "eos_token_id", "pad_token_id"}
 
 def choose_lead(document: Table, models: dict[str, SourceModel]) -> SourceModel:
     """Return the model whose config, tokenizer and chat template the result gets. mergekit's choice is random."""
-    entries, base = groups(document)[0], document.get("base_model")
+    entries, base = list_model_groups(document)[0], document.get("base_model")
     source = document.get("tokenizer", {}).get("source", "union")
     if source != "union":
         return models[source if source != "base" else base or entries[0]["model"]]
@@ -79,32 +81,35 @@ def needs_alignment(document: Table, lead: SourceModel, others: list[SourceModel
     return False
 
 
-def describe(document: Table, lead: SourceModel, others: list[SourceModel], aligned: bool) -> ModelMetadata:
+def merge_metadata(document: Table, lead: SourceModel, others: list[SourceModel], aligned: bool) -> ModelMetadata:
     tokenizer, config, generation = copy.deepcopy(lead.tokenizer), lead.config, lead.generation
     if tokenizer is None:
         return ModelMetadata.from_model(lead)
     if aligned:
-        _extend(tokenizer, document["tokenizer"], lead, others)
+        _extend_vocabulary(tokenizer, document["tokenizer"], lead, others)
         multiple = document["tokenizer"].get("pad_to_multiple_of") or 1
-        config = resize_config(config, -(-get_vocab_size(tokenizer) // multiple) * multiple)
-    speakers = [each for each in (lead, *others) if each.tokenizer is not None]
+        config = resize_config(config, round_up(get_vocab_size(tokenizer), multiple))
+    with_tokenizer = [each for each in (lead, *others) if each.tokenizer is not None]
     if (template := document.get("chat_template", "auto")) != "auto":
+        require_attributes(mergekit.merge, "_set_chat_template")
         try:
-            _set_chat_template(tokenizer, MergeConfiguration.model_construct(chat_template=str(template)))
+            mergekit.merge._set_chat_template(
+                tokenizer, MergeConfiguration.model_construct(chat_template=str(template))
+            )
         except RuntimeError:
             raise UserError(f"chat_template '{template}' is no template, nor the name of one of mergekit's.") from None
-    elif {get_template(each.tokenizer) for each in speakers} - {"", get_template(tokenizer)}:
+    elif {get_template(each.tokenizer) for each in with_tokenizer} - {"", get_template(tokenizer)}:
         log.warning(f"The models' chat templates differ. The result follows {lead.name}; see --tokenizer-source.")
     # The result may end an answer as any of its parents does.
     ids = tokenizer.get_vocab()
-    names = (name for each in speakers for name in each.require_tokenizer().convert_ids_to_tokens(each.stop_ids))
+    names = (name for each in with_tokenizer for name in each.require_tokenizer().convert_ids_to_tokens(each.stop_ids))
     stops = list(dict.fromkeys(ids[name] for name in names if name in ids))
     if generation and set(stops) - set(lead.stop_ids):
         generation = generation | {"eos_token_id": stops, "_from_model_config": False}
     return ModelMetadata(config, tokenizer, generation, lead)
 
 
-def _extend(tokenizer: Any, wanted: Table, lead: SourceModel, others: list[SourceModel]) -> None:
+def _extend_vocabulary(tokenizer: Any, wanted: Table, lead: SourceModel, others: list[SourceModel]) -> None:
     """Add the other models' tokens, where asked to. mergekit's own union gives them their ids in a random order."""
     kind = ByteVocabulary(tokenizer).kind
     for model in (lead, *others):

@@ -24,13 +24,14 @@ from mergekit.options import MergeOptions
 from mergekit.plan import MergePlanner
 from pydantic import ValidationError
 
-from llm_foundry.merge.merging.request import Table, groups, parameter_tables, renamed
+from llm_foundry.merge.merging.request import Table, iter_parameters, list_model_groups, map_model_names
 from llm_foundry.shared.models.loading import SourceModel
 from llm_foundry.shared.models.tensor_layout import TensorLayout
 from llm_foundry.shared.models.weights import SafetensorsReader
 from llm_foundry.shared.utils.config import check_keys
 from llm_foundry.shared.utils.errors import UserError, first_line, suggest
 from llm_foundry.shared.utils.logs import log
+from llm_foundry.shared.utils.requirements import require_attributes
 from llm_foundry.shared.utils.seeds import derive_seed
 
 _LAYER = re.compile(r"(.*?\.)(\d+)\.")
@@ -71,19 +72,23 @@ class _Architecture(ModuleArchitecture):
         return max(self.layers, default=-1) + 1
 
 
-class Merge:
-    """Making one checks every setting. `tokenizer` is where the result's will lie, if rows are to be aligned."""
+class MergePlan:
+    """mergekit's tasks for each tensor. Building the plan checks every setting.
+
+    `tokenizer` is where the result's will lie, if rows are to be aligned.
+    """
 
     def __init__(
         self, document: Table, models: dict[str, SourceModel], lead: SourceModel, tokenizer: Path | None
     ) -> None:
+        require_attributes(LoaderCache, "loaders")
         architecture, self._dtype = _Architecture(lead.layout), document.get("dtype")
         _check_slices(document, architecture.num_layers(lead.config))
         _check_parameters(document, list(lead.layout.shapes))
         # mergekit tells models apart by path, and a model may be merged with itself.
         self._paths = {key: f"{model.folder}{'/.' * number}" for number, (key, model) in enumerate(models.items())}
         # As tables, since in a plain name it takes + and @ for an adapter and a revision.
-        given = renamed(document, lambda key, _: {"model": {"path": self._paths[key]}})
+        given = map_model_names(document, lambda key, _: {"model": {"path": self._paths[key]}})
         given["dtype"] = "float32"
         given["tokenizer"] = tokenizer and given["tokenizer"] | {"source": {"model": {"path": str(tokenizer)}}}
         modules = {"default": ModuleDefinition(architecture=architecture)}
@@ -103,7 +108,7 @@ class Merge:
 
     def run(self, weights: dict[str, SafetensorsReader], seed: int) -> Iterator[tuple[str, torch.Tensor]]:
         by_path, cache = {self._paths[key]: each for key, each in weights.items()}, LoaderCache()
-        cache.loaders = {each: _loader(by_path[each.model.path]) for each in self._references}
+        cache.loaders = {each: _make_loader(by_path[each.model.path]) for each in self._references}
         try:
             for name, task in self._tasks.items():
                 with torch.random.fork_rng(devices=[]):
@@ -118,7 +123,7 @@ class Merge:
             del cache.loaders  # the cache outlives a merge, and the next may find other weights at these paths
 
 
-def _loader(weights: SafetensorsReader) -> Any:
+def _make_loader(weights: SafetensorsReader) -> Any:
     files = {name: entry.file.name for name, entry in weights.entries.items()}
     return LazyTensorLoader(ShardedTensorIndex(str(weights.folder), True, files, []))
 
@@ -128,7 +133,7 @@ def weigh_equally(document: Table) -> None:
     methods = {method.spec.name: method.spec for method in merge_methods.registered_methods()}
     if (name := document["merge_method"]) not in methods:
         raise UserError(f"mergekit has no merge_method '{name}'. {suggest(name, methods)}")
-    given, group = {key for table in parameter_tables(document) for key in table}, groups(document)[0]
+    given, group = {key for table in iter_parameters(document) for key in table}, list_model_groups(document)[0]
     if name == "slerp":
         document.setdefault("base_model", group[0]["model"])
         document["parameters"] |= {} if "t" in given else {"t": 0.5}
@@ -150,7 +155,7 @@ def _check_slices(document: Table, layers: int) -> None:
 def _check_parameters(document: Table, tensors: list[str]) -> None:
     method = merge_methods.get(document["merge_method"]).spec
     known = {each.name for other in merge_methods.registered_methods() for each in other.spec.parameters}
-    for table in parameter_tables(document):
+    for table in iter_parameters(document):
         check_keys(table, sorted(known), "parameters")
         for name, setting in table.items():
             if all(each.name != name for each in method.parameters):

@@ -19,14 +19,16 @@ KEYS = (
     *("merge_method", "models", "slices", "base_model", "parameters"),
     *("dtype", "out_dtype", "tokenizer_source", "tokenizer", "chat_template"),
 )
-_SPARSE, _USUAL_DENSITY = ("ties", "dare_ties", "dare_linear"), 0.5
+_SPARSE, _DEFAULT_DENSITY = ("ties", "dare_ties", "dare_linear"), 0.5
 _NUMBER = re.compile(r"-?\d*\.?\d+")
 
 Table = dict[str, Any]
 
 
 @dataclass(frozen=True)
-class Request:
+class MergeRequest:
+    """A merge as the user asked for it, checked for its form."""
+
     document: Table
     """In mergekit's terms. `dtype` is the result's, and `tokenizer_source` has moved into `tokenizer`."""
     checkpoint: Path | None
@@ -35,7 +37,7 @@ class Request:
     download_only: bool
 
 
-def read_request(args: argparse.Namespace) -> Request:
+def read_request(args: argparse.Namespace) -> MergeRequest:
     where = str(args.config or "The merge")
     document = {key: value for key, value in copy.deepcopy(args.sections).items() if value is not None}
     from_flags = "merge_method" not in document
@@ -49,8 +51,8 @@ def read_request(args: argparse.Namespace) -> Request:
     if args.base_model:
         document["base_model"] = args.base_model
     _check_form(document, where)
-    _settle_dtype(document, args.dtype, where)
-    _settle_tokenizer(document, args.tokenizer_source, where)
+    _resolve_dtype(document, args.dtype, where)
+    _resolve_tokenizer(document, args.tokenizer_source, where)
     if args.weights:
         _apply_weights(document, args.weights)
     if from_flags:
@@ -58,26 +60,30 @@ def read_request(args: argparse.Namespace) -> Request:
     if args.density is not None:
         if method not in _SPARSE:
             raise UserError(f"--density is for TIES and DARE, and the method is {method}.")
-        for table in parameter_tables(document):
+        for table in iter_parameters(document):
             table.pop("density", None)
         document["parameters"]["density"] = args.density
-    return Request(document, args.checkpoint, args.seed, args.download_only)
+    return MergeRequest(document, args.checkpoint, args.seed, args.download_only)
 
 
-def groups(document: Table) -> list[list[Table]]:
+def list_model_groups(document: Table) -> list[list[Table]]:
     """Return each list of models that are merged with each other."""
     return [document["models"]] if "models" in document else [each["sources"] for each in document["slices"]]
 
 
-def parameter_tables(document: Table) -> Iterator[Table]:
-    for owner in (document, *document.get("slices", ()), *(entry for group in groups(document) for entry in group)):
+def iter_parameters(document: Table) -> Iterator[Table]:
+    for owner in (
+        document,
+        *document.get("slices", ()),
+        *(entry for group in list_model_groups(document) for entry in group),
+    ):
         yield owner["parameters"]
 
 
-def renamed(document: Table, rename: Callable[[str, list[Any]], Any]) -> Table:
+def map_model_names(document: Table, rename: Callable[[str, list[Any]], Any]) -> Table:
     """Replace each mention of a model. `rename` also gets what it returned for the earlier ones of the same list."""
     document = copy.deepcopy(document)
-    for group in groups(document):
+    for group in list_model_groups(document):
         for number, entry in enumerate(group):
             entry["model"] = rename(entry["model"], [earlier["model"] for earlier in group[:number]])
     places = [(owner, "base_model") for owner in (document, *document.get("slices", ()))]
@@ -91,53 +97,53 @@ def renamed(document: Table, rename: Callable[[str, list[Any]], Any]) -> Table:
     return document
 
 
-def _table(value: Any, keys: tuple[str, ...] | None, where: str) -> Table:
+def _parse_table(value: Any, keys: tuple[str, ...] | None, where: str) -> Table:
     if not isinstance(value, dict):
         raise UserError(f"{where} must hold keys with values, not {value!r}.")
     check_keys(value, value if keys is None else keys, where)
     return {key: item for key, item in value.items() if item is not None}
 
 
-def _parameters(owner: Table, where: str) -> Table:
-    """mergekit takes a quoted number for a number, so our checks must too."""
-    table = _table(owner.get("parameters", {}), None, f"{where}: parameters")
+def _parse_parameters(owner: Table, where: str) -> Table:
+    """Return a table's parameters. mergekit takes a quoted number for a number, so our checks must too."""
+    table = _parse_table(owner.get("parameters", {}), None, f"{where}: parameters")
     quoted = (key for key, value in table.items() if isinstance(value, str) and _NUMBER.fullmatch(value))
     return table | {key: float(table[key]) for key in quoted}
 
 
-def _entries(values: Any, keys: tuple[str, ...], where: str) -> list[Table]:
+def _parse_entries(values: Any, keys: tuple[str, ...], where: str) -> list[Table]:
     """Return a list of tables, each with `parameters` and with the first of `keys`. A bare name is a model."""
     if not isinstance(values, list) or not values:
         raise UserError(f"{where} must be a list with at least one entry.")
     given = [{"model": value} if isinstance(value, str) else value for value in values]
-    tables = [_table(table, (*keys, "parameters"), where) for table in given]
+    tables = [_parse_table(table, (*keys, "parameters"), where) for table in given]
     for table in tables:
         if keys[0] not in table:
             raise UserError(f"{where}: an entry lacks the key '{keys[0]}'.")
-        table["parameters"] = _parameters(table, where)
+        table["parameters"] = _parse_parameters(table, where)
     return tables
 
 
 def _check_form(document: Table, where: str) -> None:
     if ("models" in document) == ("slices" in document):
         raise UserError("Give --models, --checkpoint, or a --config with either models or slices.")
-    document["parameters"] = _parameters(document, where)
+    document["parameters"] = _parse_parameters(document, where)
     if "models" in document:
-        document["models"] = _entries(document["models"], ("model",), f"{where}: models")
+        document["models"] = _parse_entries(document["models"], ("model",), f"{where}: models")
     else:
-        document["slices"] = _entries(document["slices"], ("sources", "base_model"), f"{where}: slices")
+        document["slices"] = _parse_entries(document["slices"], ("sources", "base_model"), f"{where}: slices")
     for each in document.get("slices", ()):
-        each["sources"] = _entries(each["sources"], ("model", "layer_range"), f"{where}: sources")
+        each["sources"] = _parse_entries(each["sources"], ("model", "layer_range"), f"{where}: sources")
         for source in each["sources"]:
             convert(source.get("layer_range"), tuple[int, int], f"{where}: layer_range")
     _check_names({key: document[key] for key in document.keys() - {"tokenizer"}}, where)
 
 
 def _check_names(document: Table, where: str) -> None:
-    renamed(document, lambda name, _: convert(name, str, f"{where}: a model"))
+    map_model_names(document, lambda name, _: convert(name, str, f"{where}: a model"))
 
 
-def _settle_dtype(document: Table, flag: str | None, where: str) -> None:
+def _resolve_dtype(document: Table, flag: str | None, where: str) -> None:
     given = [flag, document.pop("out_dtype", None), document.pop("dtype", None)]
     if dtype := next((str(each).removeprefix("torch.") for each in given if each), None):
         if dtype not in DTYPES:
@@ -145,18 +151,20 @@ def _settle_dtype(document: Table, flag: str | None, where: str) -> None:
         document["dtype"] = dtype
 
 
-def _settle_tokenizer(document: Table, flag: str | None, where: str) -> None:
+def _resolve_tokenizer(document: Table, flag: str | None, where: str) -> None:
     source = document.pop("tokenizer_source", None)
     if not (source := flag or source) and "tokenizer" not in document:
         return
     where = f"{where}: tokenizer"
-    table = _table(document.get("tokenizer", {}), ("source", "tokens", "pad_to_multiple_of"), where)
+    table = _parse_table(document.get("tokenizer", {}), ("source", "tokens", "pad_to_multiple_of"), where)
     table["source"] = convert(source or table.get("source", "union"), str, f"{where}: source")
-    names = [os.path.normpath(entry["model"]) for entry in groups(document)[0]]
+    names = [os.path.normpath(entry["model"]) for entry in list_model_groups(document)[0]]
     if table["source"] == "base" and "base_model" not in document and "base" in names:
         table["source"] = "./base"  # the folder, where mergekit's word would mean the first model
-    tokens = _table(table.get("tokens", {}), None, f"{where}: tokens")
-    table["tokens"] = {str(key): _table(value, ("source", "force"), f"{where}: {key}") for key, value in tokens.items()}
+    tokens = _parse_table(table.get("tokens", {}), None, f"{where}: tokens")
+    table["tokens"] = {
+        str(key): _parse_table(value, ("source", "force"), f"{where}: {key}") for key, value in tokens.items()
+    }
     document["tokenizer"] = table
     _check_names(document, where)
 
@@ -176,8 +184,8 @@ def _apply_weights(document: Table, weights: list[float]) -> None:
 
 
 def _apply_defaults(document: Table) -> None:
-    """A file with a merge_method gets mergekit's own instead."""
-    method, entries = document["merge_method"], groups(document)[0]
+    """Check and complete a merge that flags describe. A file with a merge_method gets mergekit's defaults."""
+    method, entries = document["merge_method"], list_model_groups(document)[0]
     if method in ("linear", "slerp"):
         if len(entries) < 2 or (method == "slerp" and len(entries) > 2):
             raise UserError(f"{method} takes {'two' if method == 'slerp' else 'two or more'} models.")
@@ -186,4 +194,4 @@ def _apply_defaults(document: Table) -> None:
     elif "base_model" not in document:
         raise UserError(f"{method} needs --base-model: the one from which the models were trained.")
     if method in _SPARSE:
-        document["parameters"].setdefault("density", _USUAL_DENSITY)
+        document["parameters"].setdefault("density", _DEFAULT_DENSITY)

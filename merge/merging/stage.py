@@ -1,12 +1,12 @@
-"""A merge from start to end."""
+"""The stage behind combine.py."""
 
 import copy
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.merge.merging.compatibility import check_shapes, choose_lead, describe, needs_alignment
-from llm_foundry.merge.merging.engine import Merge, weigh_equally
-from llm_foundry.merge.merging.request import Request, Table, groups, renamed
+from llm_foundry.merge.merging.compatibility import check_shapes, choose_lead, merge_metadata, needs_alignment
+from llm_foundry.merge.merging.engine import MergePlan, weigh_equally
+from llm_foundry.merge.merging.request import MergeRequest, Table, list_model_groups, map_model_names
 from llm_foundry.shared.models.checkpoints import list_checkpoints
 from llm_foundry.shared.models.files import download_models
 from llm_foundry.shared.models.loading import SourceModel
@@ -18,13 +18,15 @@ from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.logs import log
 
 
-def combine(request: Request, out: OutputOptions) -> None:
+def combine(request: MergeRequest, out: OutputOptions) -> None:
     document = copy.deepcopy(request.document)
     if request.download_only:
-        renamed(document, lambda name, _: download_models([name]))
+        map_model_names(document, lambda name, _: download_models([name]))
         return
     if request.checkpoint:
-        for entry, step in zip(document["models"], _last(request.checkpoint, len(document["models"])), strict=True):
+        for entry, step in zip(
+            document["models"], _find_last_checkpoints(request.checkpoint, len(document["models"])), strict=True
+        ):
             entry["model"] = str(step)
     document, models = _open_models(document)
     weigh_equally(document)
@@ -34,24 +36,24 @@ def combine(request: Request, out: OutputOptions) -> None:
     for other in others:
         check_shapes(lead, other, aligned)
     tokenizer = (out.output / WORK / "tokenizer").absolute() if aligned else None
-    merge = Merge(document, models, lead, tokenizer)
-    description = describe(document, lead, others, aligned)
+    merge = MergePlan(document, models, lead, tokenizer)
+    metadata = merge_metadata(document, lead, others, aligned)
 
     def work(folder: OutputDir) -> dict[str, Any]:
         log.info(f"Merging {', '.join(model.name for model in models.values())} by {document['merge_method']}")
         log.info(f"The config and the tokenizer are those of {lead.name}")
-        if tokenizer and description.tokenizer is not None:
-            description.tokenizer.save_pretrained(tokenizer)
+        if tokenizer and metadata.tokenizer is not None:
+            metadata.tokenizer.save_pretrained(tokenizer)
         opened = {model: model.open_weights(folder.work / f"converted-{n}") for n, model in enumerate([lead, *others])}
         tensors = merge.run({key: opened[model] for key, model in models.items()}, request.seed)
-        return save_model(folder, description, tensors, {"models": len(models)}, list(models.values()))
+        return save_model(folder, metadata, tensors, {"models": len(models)}, list(models.values()))
 
     run_stage(
         make_model_job("merge/combine.py", document | {"seed": request.seed}, out, list(models.values())), out, work
     )
 
 
-def _last(root: Path, count: int) -> list[Path]:
+def _find_last_checkpoints(root: Path, count: int) -> list[Path]:
     runs = [root] if list_checkpoints(root) else [path for path in sorted(root.glob("*")) if list_checkpoints(path)]
     if runs[1:]:
         raise UserError(f"--checkpoint {root} holds several runs. Name one, such as {runs[0]}.")
@@ -76,8 +78,8 @@ def _open_models(document: Table) -> tuple[Table, dict[str, SourceModel]]:
         models[key := next(same, f"model {len(models) + 1}")] = by_name[name]
         return key
 
-    document = renamed(document, number)
-    merged = {entry["model"] for group in groups(document) for entry in group}
+    document = map_model_names(document, number)
+    merged = {entry["model"] for group in list_model_groups(document) for entry in group}
     merged |= {owner.get("base_model") for owner in (document, *document.get("slices", ()))}
     if outsiders := sorted(models.keys() - merged):
         raise UserError(

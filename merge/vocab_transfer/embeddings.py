@@ -1,4 +1,4 @@
-"""Rows for the tokens that a model has never seen."""
+"""Initialising the embeddings of tokens that a model has never seen."""
 
 from collections.abc import Sequence
 from itertools import accumulate
@@ -11,14 +11,14 @@ _BATCH = 512
 _LONGEST = 3.0  # times the longest known row. Beyond it, a fit is mostly rounding error.
 
 
-def mean_of_pieces(rows: torch.Tensor, pieces: Sequence[list[int]]) -> torch.Tensor:
-    """rows: (old tokens, width). Each list of pieces has at least one."""
+def average_pieces(rows: torch.Tensor, pieces: Sequence[list[int]]) -> torch.Tensor:
+    """Return the mean row of each non-empty list of pieces. rows: (old tokens, width)."""
     flat = torch.tensor([number for each in pieces for number in each], dtype=torch.long)
     starts = torch.tensor([0, *accumulate(map(len, pieces))][:-1], dtype=torch.long)
     return torch.nn.functional.embedding_bag(flat, rows, starts, mode="mean")
 
 
-def matching_pursuit(
+def run_matching_pursuit(
     wanted: torch.Tensor, donors: torch.Tensor, own: torch.Tensor, k: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Write each wanted row as a sum of k of the donor's shared rows, and make the same sum of the model's own.

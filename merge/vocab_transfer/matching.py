@@ -32,15 +32,15 @@ def match_roles(model: SourceModel, new: Any, matches: dict[int, int]) -> dict[i
     and would stop nothing.
     """
     old = model.require_tokenizer()
-    old_turn, new_turn = end_of_turn(old), end_of_turn(new)
+    old_turn, new_turn = find_end_of_turn(old), find_end_of_turn(new)
     stops = sorted([old.eos_token_id, *model.stop_ids], key=lambda number: number == old_turn)
     turn = [old_turn] if old_turn in stops else []  # a base model has a template, but has not learnt it
-    wishes = [(new.eos_token_id, (turn if new_turn == new.eos_token_id else []) + stops), (new_turn, turn)]
+    preferences = [(new.eos_token_id, (turn if new_turn == new.eos_token_id else []) + stops), (new_turn, turn)]
     for new_role, old_role in _ROLES:
-        wishes.append((getattr(new, f"{new_role}_token_id"), [getattr(old, f"{old_role}_token_id")]))
+        preferences.append((getattr(new, f"{new_role}_token_id"), [getattr(old, f"{old_role}_token_id")]))
     found: dict[int, int] = {}
     taken = set(matches.values())
-    for number, candidates in wishes:
+    for number, candidates in preferences:
         free = [
             each for each in candidates if each is not None and each < model.layout.vocab_size and each not in taken
         ]
@@ -50,6 +50,6 @@ def match_roles(model: SourceModel, new: Any, matches: dict[int, int]) -> dict[i
     return found
 
 
-def end_of_turn(tokenizer: Any) -> int | None:
+def find_end_of_turn(tokenizer: Any) -> int | None:
     terminator = ChatEncoder.of(tokenizer, serialize_backend(tokenizer), None).probed.terminator
     return int(tokenizer.convert_tokens_to_ids(terminator)) if terminator else None

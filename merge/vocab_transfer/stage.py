@@ -1,4 +1,4 @@
-"""A transplant from start to end.
+"""The stage behind transplant.py.
 
 mergekit's own tokensurgeon matches tokens by their spelling, and needs a donor. So only its pursuit is used here.
 """
@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from llm_foundry.merge.vocab_transfer.embeddings import matching_pursuit, mean_of_pieces
+from llm_foundry.merge.vocab_transfer.embeddings import average_pieces, run_matching_pursuit
 from llm_foundry.merge.vocab_transfer.matching import match_roles, match_text
-from llm_foundry.merge.vocab_transfer.settings import choose_template, describe, keep_framing
+from llm_foundry.merge.vocab_transfer.metadata import choose_template, keep_post_processor, transfer_metadata
 from llm_foundry.shared.models.files import download_models
 from llm_foundry.shared.models.loading import SourceModel
 from llm_foundry.shared.models.names import parse_hub_name
@@ -24,10 +24,13 @@ from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.logs import log
+from llm_foundry.shared.utils.units import round_up
 
 
 @dataclass(frozen=True)
 class TransplantOptions:
+    """Settings of transplant.py."""
+
     model: str
     tokenizer: str | None = None
     donor: str | None = None
@@ -54,36 +57,36 @@ def transplant(options: TransplantOptions, out: OutputOptions) -> None:
     else:
         job = make_model_job("merge/transplant.py", settings, out, [model], new)
     choose_template(old, new, options.keep_chat_template)
-    graft = _Graft(model, new, options)
-    if donor and len(graft.anchors(donor)) < 2:
+    transfer = _VocabTransfer(model, new, options)
+    if donor and len(transfer.list_anchors(donor)) < 2:
         raise UserError(f"--donor {donor.name} shares no tokens with {model.name}, so its rows cannot be translated.")
-    run_stage(job, out, lambda folder: graft.write(folder, donor))
+    run_stage(job, out, lambda folder: transfer.write(folder, donor))
 
 
-class _Graft:
+class _VocabTransfer:
     def __init__(self, model: SourceModel, tokenizer: Any, options: TransplantOptions) -> None:
         self._model, self._tokenizer, self._k = model, tokenizer, options.k
         self._old, self._new = ByteVocabulary(model.require_tokenizer()), ByteVocabulary(tokenizer)
-        self._rows = -(-get_vocab_size(tokenizer) // options.pad_to_multiple_of) * options.pad_to_multiple_of
+        self._rows = round_up(get_vocab_size(tokenizer), options.pad_to_multiple_of)
         self._kept = match_text(self._old, self._new, model.layout.vocab_size)
         self._kept |= match_roles(model, tokenizer, self._kept)
         self._unseen = sorted(self._new.bytes.keys() - self._kept.keys())
 
-    def anchors(self, donor: SourceModel) -> list[int]:
+    def list_anchors(self, donor: SourceModel) -> list[int]:
         """Return the ordinary tokens that both models have learnt."""
         return [number for number in self._kept if number in self._new.bytes and number < donor.layout.vocab_size]
 
     def write(self, folder: OutputDir, donor: SourceModel | None) -> dict[str, Any]:
         model, layout = self._model, self._model.layout
         new_ids = {old: new for new, old in reversed(self._kept.items())}
-        keep_framing(model.require_tokenizer(), self._tokenizer, new_ids)
-        description = describe(model, self._tokenizer, self._rows, new_ids)
-        positions, shift = _position_shift(model, description.config)
+        keep_post_processor(model.require_tokenizer(), self._tokenizer, new_ids)
+        metadata = transfer_metadata(model, self._tokenizer, self._rows, new_ids)
+        positions, shift = _shift_positions(model, metadata.config)
         split = {number: self._old.split(self._new.bytes[number]) for number in self._unseen}
         pieces = {
             number: known for number, ids in split.items() if (known := [i for i in ids if i < layout.vocab_size])
         }
-        guides = self._donor_rows(donor, folder.work / "donor") if donor else {}
+        guides = self._read_donor_rows(donor, folder.work / "donor") if donor else {}
 
         def edit(name: str, tensor: torch.Tensor) -> torch.Tensor:
             if name == positions:
@@ -96,36 +99,36 @@ class _Graft:
                 rows[sorted(number for number in self._old.bytes if number < len(rows))].mean(0).repeat(self._rows, 1)
             )
             if pieces:
-                grown[list(pieces)] = mean_of_pieces(rows, list(pieces.values()))
+                grown[list(pieces)] = average_pieces(rows, list(pieces.values()))
             if donor and name in guides:
-                self._pursue(name, grown, rows, guides[name], self.anchors(donor))
+                self._apply_pursuit(name, grown, rows, guides[name], self.list_anchors(donor))
             result = grown.reshape(self._rows, *tensor.shape[1:]).to(tensor.dtype)
             result[list(self._kept)] = tensor[list(self._kept.values())]
             return result
 
         counts = {"shared_tokens": len(self._kept), "new_tokens": len(self._new.ids) - len(self._kept)}
-        return save_model(folder, description, map_tensors(model, folder, edit), counts)
+        return save_model(folder, metadata, map_tensors(model, folder, edit), counts)
 
-    def _donor_rows(self, donor: SourceModel, scratch: Path) -> dict[str, torch.Tensor]:
+    def _read_donor_rows(self, donor: SourceModel, scratch: Path) -> dict[str, torch.Tensor]:
         """Return the donor's embedding and head under the model's names. A tied model takes the embedding."""
         weights, own = donor.open_weights(scratch), self._model.layout
         names = {own.head: donor.layout.head, own.embedding: donor.layout.embedding}
         return {name: weights.read(theirs).float() for name, theirs in names.items()}
 
-    def _pursue(
+    def _apply_pursuit(
         self, name: str, grown: torch.Tensor, rows: torch.Tensor, guide: torch.Tensor, anchors: list[int]
     ) -> None:
         wanted = torch.tensor([number for number in self._unseen if number < len(guide)], dtype=torch.long)
         if not len(wanted):
             return
         own = rows[[self._kept[number] for number in anchors]]
-        found, usable = matching_pursuit(guide[wanted], guide[anchors], own, self._k)
+        found, usable = run_matching_pursuit(guide[wanted], guide[anchors], own, self._k)
         grown[wanted[usable]] = found[usable]
         if failed := len(self._unseen) - int(usable.sum()):
             log.warning(f"{name}: the donor gives no usable row for {failed:,} token(s), which get their pieces' mean.")
 
 
-def _position_shift(model: SourceModel, config: Any) -> tuple[str | None, int]:
+def _shift_positions(model: SourceModel, config: Any) -> tuple[str | None, int]:
     """RoBERTa counts positions from the pad id on. Make room in `config`, and return the table and its shift."""
     for name, module in model.layout.model.named_modules():
         if name.endswith("position_embeddings") and (pad := getattr(module, "padding_idx", None)) is not None:

@@ -51,3 +51,10 @@ def format_markdown_table(header: Iterable[object], rows: Iterable[Iterable[obje
     lines.insert(1, ["---"] * len(lines[0]))
     widths = [max(map(len, column)) if pad else 0 for column in zip(*lines, strict=True)]
     return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+
+
+def format_magnitude(value: float, _position: object = None) -> str:
+    """Return such as 1.5B. It serves as a tick formatter of matplotlib."""
+    units = ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k"))
+    size, letter = next((unit for unit in units if value >= unit[0]), (1, ""))
+    return f"{value / size:g}{letter}"

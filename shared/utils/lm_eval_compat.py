@@ -1,19 +1,19 @@
-"""Users' task definitions for lm-evaluation-harness, which by itself passes over those that it cannot read."""
+"""Making lm-eval read users' task definitions, which by itself it passes over if it cannot read them."""
 
 import functools
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import yaml
 
 from llm_foundry.shared.utils.config import read_text
 from llm_foundry.shared.utils.files import escape_glob
 from llm_foundry.shared.utils.logs import log
+from llm_foundry.shared.utils.requirements import require_attributes
 
 _COPIES = {"__pycache__", ".ipynb_checkpoints", "__MACOSX"}
 # A definition that has one of these has chosen how its table's cells are read.
@@ -24,41 +24,51 @@ def is_task_file(name: str) -> bool:
     return name.lower().endswith((".yaml", ".yml"))
 
 
-def task_files(folder: Path) -> list[Path]:
-    """Of two that define one name, the first counts."""
+def list_task_files(folder: Path) -> list[Path]:
+    """List a folder's task definitions. Of two that define one name, the first counts."""
     found = (path for path in folder.rglob("*") if is_task_file(path.name) and _COPIES.isdisjoint(path.parts))
     return sorted(found, key=Path.as_posix)
 
 
 @contextmanager
-def harness_reads_as_we_do() -> Iterator[None]:
-    """Give the harness our endings and encodings, and keep `datasets` from taking a file's name for a glob."""
+def patch_task_loading(load_dataset: Callable[..., Any] | None = None) -> Iterator[None]:
+    """Give lm-eval our file endings and encodings, and keep `datasets` from taking a file's name for a glob.
+
+    `load_dataset` replaces that of `datasets` meanwhile. A task's `custom_dataset` would reach neither the members of
+    a group nor the tasks that call `datasets` themselves.
+    """
     import datasets
-    from lm_eval.tasks import _index, _yaml_loader
+    from lm_eval import tasks
 
     def load(file: Any, **settings: Any) -> Any:
         return yaml.load(read_text(Path(file.name)), **settings)
 
-    with (
-        patch.object(_index.TaskIndex, "_iter_yaml_files", staticmethod(task_files)),
-        patch.object(_yaml_loader, "yaml", SimpleNamespace(**vars(yaml) | {"load": load})),
-        patch.object(datasets, "load_dataset", functools.partial(_load_dataset, datasets.load_dataset)),
-    ):
+    require_attributes(tasks, "_index", "_yaml_loader")
+    replacements = [
+        (tasks._index.TaskIndex, "_iter_yaml_files", staticmethod(list_task_files)),
+        (tasks._yaml_loader, "yaml", SimpleNamespace(**vars(yaml) | {"load": load})),
+        (datasets, "load_dataset", functools.partial(_load_dataset, load_dataset or datasets.load_dataset)),
+    ]
+    with ExitStack() as restore:
+        for owner, name, value in replacements:
+            require_attributes(owner, name)
+            restore.callback(setattr, owner, name, vars(owner)[name])
+            setattr(owner, name, value)
         yield
 
 
 def _load_dataset(original: Callable[..., Any], path: str, *more: Any, **arguments: Any) -> Any:
     # Otherwise, the files' names start at a data set's own folder.
     if "/" not in path and not os.path.exists(path) and arguments.get("data_files") and not arguments.get("data_dir"):
-        arguments["data_files"] = _as_globs(arguments["data_files"])
+        arguments["data_files"] = _escape_globs(arguments["data_files"])
     load = functools.partial(original, path, *more, **arguments)
     if path == "csv" and _CELL_SETTINGS.isdisjoint(arguments) and "://" not in repr(arguments.get("data_files")):
-        return _with_cells_as_written(load)
+        return _load_csv_verbatim(load)
     return load()
 
 
-def _with_cells_as_written(load: Callable[..., Any]) -> Any:
-    """pandas takes `NA`, `None` and `null` for missing values, and `007` for 7. Labels must stay numbers, though."""
+def _load_csv_verbatim(load: Callable[..., Any]) -> Any:
+    """Load cells as written, but keep labels as numbers. pandas takes `NA` for a missing value, and `007` for 7."""
     load = functools.partial(load, keep_default_na=False, na_values=[""])
     splits = load()
     columns = {name for split in splits.values() for name in split.column_names}
@@ -78,9 +88,9 @@ def _is_changed(cell: str, value: object) -> bool:
     return type(value) in (int, float) and cell.strip() not in (str(value), str(value).removesuffix(".0"))
 
 
-def _as_globs(files: Any) -> Any:
+def _escape_globs(files: Any) -> Any:
     if isinstance(files, dict):
-        return {split: _as_globs(own) for split, own in files.items()}
+        return {split: _escape_globs(own) for split, own in files.items()}
     if isinstance(files, list):
-        return list(map(_as_globs, files))
+        return list(map(_escape_globs, files))
     return escape_glob(os.path.abspath(files)) if isinstance(files, str) and "://" not in files else files

@@ -57,3 +57,7 @@ def parse_count_or_share(text: str) -> float:
 def resolve_count(total: int, wanted: float) -> int:
     """Return how many a `parse_count_or_share` stands for, which is at least one."""
     return int(wanted) if wanted >= 1 else max(1, round(wanted * total))
+
+
+def round_up(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple

@@ -35,7 +35,7 @@ def subset(inputs: Sequence[str], out: OutputOptions, budget: int, method: str, 
         lengths = np.concatenate(
             [np.add.reduceat(block["length"], sizes.cumsum() - sizes, dtype=np.uint32) for block, sizes in pool.rows()]
         )
-        chosen = _choose(lengths, budget, _order(len(lengths), method, seed))
+        chosen = _choose(lengths, budget, _order_rows(len(lengths), method, seed))
         pieces = _write_index(pool, chosen, folder)
         rows, tokens = int(chosen.sum()), int(lengths[chosen].sum(dtype=np.int64))
         counts = {"read": len(chosen), "written": rows, "pieces": pieces, "rows": rows, "tokens": tokens}
@@ -46,7 +46,7 @@ def subset(inputs: Sequence[str], out: OutputOptions, budget: int, method: str, 
     run_stage(job, out, work)
 
 
-def _order(rows: int, method: str, seed: int) -> NDArray[np.int64]:
+def _order_rows(rows: int, method: str, seed: int) -> NDArray[np.int64]:
     if method == "spread":  # multiples of the golden ratio: each next row falls into one of the widest gaps
         return np.argsort(np.arange(rows, dtype=np.uint64) * _GOLDEN_RATIO)
     order = np.arange(rows)

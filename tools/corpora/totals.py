@@ -13,16 +13,19 @@ _HOLD_TOKENS = ("records", "counts", "tokens", "documents", "packed")
 _DEPTH = 100  # a total must leave out no stage
 
 
-def roll_up(roots: Sequence[str]) -> str:
-    """Each script gets totals of its own, since a store, its split and their packed rows are the same tokens."""
+def format_totals(roots: Sequence[str]) -> str:
+    """Tabulate tokens with a total for each script, since a store, its split and their rows are the same tokens."""
     rows: list[list[Any]] = []
     totals: dict[tuple[str, str], int] = {}
     seen: dict[str, Path] = {}
-    for folder in (stage for root in roots for stage in find_stage_dirs(_folder(root), _DEPTH)):
+    for folder in (stage for root in roots for stage in find_stage_dirs(_check_folder(root), _DEPTH)):
         if (manifest := find_manifest(folder)) is None:
             rows.append([str(folder), "", "", None, "unfinished"])
         elif manifest["kind"] in _HOLD_TOKENS:
-            group, tokens = (Path(manifest["script"]).stem, _tokenizer(manifest)), manifest["counts"].get("tokens")
+            group, tokens = (
+                (Path(manifest["script"]).stem, _get_tokenizer_hash(manifest)),
+                manifest["counts"].get("tokens"),
+            )
             if tokens is None:
                 note = "made without --tokenizer"
             elif sizes_on_disk(folder, manifest["files"]) != manifest["files"]:
@@ -38,12 +41,12 @@ def roll_up(roots: Sequence[str]) -> str:
     return format_table([["folder", "made by", "tokenizer", "tokens", ""], *rows])
 
 
-def _folder(name: str) -> Path:
+def _check_folder(name: str) -> Path:
     if not (path := Path(name).expanduser()).is_dir():
         raise UserError(f"{name} is no folder of stages. To count a text's tokens, give --tokenizer.")
     return path
 
 
-def _tokenizer(manifest: Manifest) -> str:
+def _get_tokenizer_hash(manifest: Manifest) -> str:
     """Return the start of its hash. Stages of records know it by another hash than token stores do."""
     return str(manifest.get("tokenizer", {}).get("hash") or manifest["settings"].get("tokenizer") or "")[:8]

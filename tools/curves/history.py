@@ -15,7 +15,9 @@ Series = dict[int, float]
 
 
 @dataclass(frozen=True)
-class History:
+class RunHistory:
+    """A training run's metrics by step."""
+
     name: str
     path: Path
     series: dict[str, Series]
@@ -23,7 +25,7 @@ class History:
     """Empty while the run is unfinished."""
 
     @classmethod
-    def read(cls, given: Path) -> "History":
+    def read(cls, given: Path) -> "RunHistory":
         if not (path := given / METRICS if given.is_dir() else given).is_file():
             raise UserError(f"There is no {path}. Give a trainer's --output, a checkpoint, or their {METRICS}.")
         series: dict[str, Series] = {}
@@ -52,13 +54,13 @@ class History:
 
     @property
     def branch_step(self) -> int:
-        """A branch's metrics start with its origin's, up to this step. It is known once the branch has finished."""
+        """The step up to which a branch's metrics are its origin's. It is known once the branch has finished."""
         return int((self.manifest.get("settings", {}).get("branched_from") or [None, -1])[1])
 
-    def own_last(self, key: str) -> float | None:
+    def get_own_last(self, key: str) -> float | None:
         return self.last(key) if max(self.series.get(key, ()), default=-1) > self.branch_step else None
 
-    def intervals(self) -> dict[int, tuple[float, float]]:
+    def list_intervals(self) -> dict[int, tuple[float, float]]:
         """Return the tokens and the seconds since the line before, for each line that has a speed."""
         found, before = {}, 0.0
         for step, tokens in self.series.get("tokens", {}).items():
@@ -67,13 +69,13 @@ class History:
             before = tokens
         return found
 
-    def summary(self, nodes: int | None) -> dict[str, float]:
-        intervals, validation = self.intervals(), self.series.get("eval_loss", {})
+    def summarize(self, nodes: int | None) -> dict[str, float]:
+        intervals, validation = self.list_intervals(), self.series.get("eval_loss", {})
         tokens, seconds = (sum(interval[part] for interval in intervals.values()) for part in (0, 1))
         best = min(validation, key=validation.__getitem__, default=None)
         mfu = {step: value for step, value in self.series.get("mfu", {}).items() if step in intervals}
         # The trainers add up all nodes and restarts themselves, so the node count only divides.
-        energy, emissions = (self.manifest.get(key, self.own_last(key)) for key in ("energy_kwh", "emissions_kg"))
+        energy, emissions = (self.manifest.get(key, self.get_own_last(key)) for key in ("energy_kwh", "emissions_kg"))
         inherited = max((n for step, n in self.series.get("tokens", {}).items() if step <= self.branch_step), default=0)
         figures = {
             "steps": self.last("step"),

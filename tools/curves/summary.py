@@ -14,8 +14,8 @@ from llm_foundry.shared.stages.plots import save_figure
 from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest
-from llm_foundry.shared.utils.formatting import format_table
-from llm_foundry.tools.curves.history import History
+from llm_foundry.shared.utils.formatting import format_magnitude, format_table
+from llm_foundry.tools.curves.history import RunHistory
 
 FORMAT_VERSION = 1
 _MOST_POINTS = 400  # in a line; beyond that it shows means, over a band from the least to the greatest value
@@ -35,8 +35,8 @@ PLOTS = {
 def summarize(inputs: Sequence[Path], nodes: Sequence[int] | None, out: OutputOptions | None) -> None:
     if nodes and len(nodes) not in (1, len(inputs)):
         raise UserError(f"--nodes takes one number, or one for each of the {len(inputs)} runs.")
-    runs = list(map(History.read, inputs))
-    summaries = [run.summary(nodes[number % len(nodes)] if nodes else None) for number, run in enumerate(runs)]
+    runs = list(map(RunHistory.read, inputs))
+    summaries = [run.summarize(nodes[number % len(nodes)] if nodes else None) for number, run in enumerate(runs)]
 
     def work(folder: OutputDir) -> dict[str, Any]:
         entries = [{"run": run.name, **summary} for run, summary in zip(runs, summaries, strict=True)]
@@ -61,7 +61,7 @@ def summarize(inputs: Sequence[Path], nodes: Sequence[int] | None, out: OutputOp
         print(format_table([["", *(run.name for run in runs)], *rows]))
 
 
-def _plot(folder: OutputDir, key: str, runs: Sequence[History]) -> None:
+def _plot(folder: OutputDir, key: str, runs: Sequence[RunHistory]) -> None:
     by_tokens = all("tokens" in run.series for run in runs)
     with save_figure(folder, f"{key}.png") as axes:
         lines, labels = [], []
@@ -76,30 +76,28 @@ def _plot(folder: OutputDir, key: str, runs: Sequence[History]) -> None:
                 lines.append(_draw(axes, places, values, style + "." * (len(places) == 1 and not note), f"C{number}"))
                 labels.append(("…" + run.name[-40:] if run.name[41:] else run.name) + note)
         axes.set(xlabel="tokens" if by_tokens else "step", ylabel=PLOTS[key])
-        axes.xaxis.set_major_formatter(lambda value, _: short(value))
+        axes.xaxis.set_major_formatter(format_magnitude)
         if key == "grad_norm" and all(min(run.series.get(key, {0: 1}).values()) > 0 for run in runs):
             axes.set_yscale("log")  # or one spike would flatten the rest
             axes.yaxis.set_major_formatter("{x:g}")
             axes.yaxis.set_minor_formatter("{x:g}" if np.divide(*axes.get_ylim()[::-1]) < 10 else "")
         elif key not in ("loss", "reward"):
             axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
-        elif key == "loss" and (top := highest_settled_loss(runs)) > (
-            low := min(min(line.get_ydata()) for line in lines)
-        ):
+        elif key == "loss" and (top := find_loss_limit(runs)) > (low := min(min(line.get_ydata()) for line in lines)):
             axes.set_ylim(low - 0.1 * (top - low), top + 0.05 * (top - low))
         if key == "tokens_per_second":
-            axes.yaxis.set_major_formatter(lambda value, _: short(value))
+            axes.yaxis.set_major_formatter(format_magnitude)
         axes.grid(alpha=0.25)
         axes.legend(lines, labels, frameon=False)
 
 
-def highest_settled_loss(runs: Sequence[History]) -> float:
+def find_loss_limit(runs: Sequence[RunHistory]) -> float:
     """Leave out the first hundredth of each run, whose losses would flatten the rest."""
     own = [list(run.series[key].values()) for run in runs for key in ("loss", "eval_loss") if key in run.series]
     return max(max(values[len(values) // 100 :]) for values in own)
 
 
-def thinned(places: Any, values: Any) -> tuple[Any, Any, tuple[Any, Any] | None]:
+def downsample(places: Any, values: Any) -> tuple[Any, Any, tuple[Any, Any] | None]:
     """Return a line's points, and for a long one the band of least and greatest values that they stand for."""
     if len(places) <= _MOST_POINTS:
         return places, values, None
@@ -110,14 +108,7 @@ def thinned(places: Any, values: Any) -> tuple[Any, Any, tuple[Any, Any] | None]
 
 
 def _draw(axes: Any, places: Any, values: Any, style: str, colour: str) -> Any:
-    places, values, band = thinned(places, values)
+    places, values, band = downsample(places, values)
     if band:
         axes.fill_between(places, *band, color=colour, alpha=0.25, linewidth=0.5)
     return axes.plot(places, values, style, color=colour, linewidth=1.2, markersize=4)[0]
-
-
-def short(value: float) -> str:
-    size, letter = next(
-        (pair for pair in ((1e12, "T"), (1e9, "B"), (1e6, "M"), (1e3, "k")) if value >= pair[0]), (1, "")
-    )
-    return f"{value / size:g}{letter}"

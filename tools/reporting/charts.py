@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from llm_foundry.shared.utils.formatting import format_magnitude
 from llm_foundry.tools.curves.history import Series
-from llm_foundry.tools.curves.summary import short, thinned
+from llm_foundry.tools.curves.summary import downsample
 
 _MOST_DOTS = 12
 Ticks = list[tuple[float, str]]
@@ -47,13 +48,15 @@ def chart(title: str, series: dict[str, Series], from_zero: bool = False, top: f
 
     lines = []
     for label, values in series.items():
-        steps, means, band = thinned(np.array(list(values), float), np.array(list(values.values()), float))
+        steps, means, band = downsample(np.array(list(values), float), np.array(list(values.values()), float))
         outline = [*place(steps, band[0]), *place(steps[::-1], band[1][::-1])] if band else []
         points = list(place(steps, means))
         dots = [point for point in points if len(points) <= _MOST_DOTS and point[1] >= 0]
         lines.append(Line(label, values[max(values)], _path(points), _path(outline), dots))
-    across = [(round(100 * step / last, 2), short(step)) for step in range(0, last + 1, max(1, int(_gap(last))))]
-    up = [(round(100 - 100 * count / (len(marks) - 1), 2), short(mark)) for count, mark in enumerate(marks)]
+    across = [
+        (round(100 * step / last, 2), format_magnitude(step)) for step in range(0, last + 1, max(1, int(_gap(last))))
+    ]
+    up = [(round(100 - 100 * count / (len(marks) - 1), 2), format_magnitude(mark)) for count, mark in enumerate(marks)]
     return Chart(title, lines, across, up)
 
 

@@ -1,14 +1,13 @@
 """Numbers as people read them."""
 
-from llm_foundry.shared.utils.formatting import format_number
-from llm_foundry.tools.curves.summary import short
+from llm_foundry.shared.utils.formatting import format_magnitude, format_number
 
 Facts = list[tuple[str, str]]
 """Labels and values."""
 
 
 def rounded(value: float) -> str:
-    return format_number(value) if value < 10_000 else short(float(f"{value:.3g}"))
+    return format_number(value) if value < 10_000 else format_magnitude(float(f"{value:.3g}"))
 
 
 def percent(part: float, whole: float = 1) -> str:

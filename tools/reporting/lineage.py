@@ -12,7 +12,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from llm_foundry.evals.results.store import Store
+from llm_foundry.evals.results.store import ScoreStore
 from llm_foundry.shared.models.files import WEIGHT_PATTERNS, hash_model_files
 from llm_foundry.shared.models.migration import iter_legacy_identities
 from llm_foundry.shared.stages.manifest import find_manifest
@@ -146,7 +146,7 @@ def _needs(stage: Stage) -> Iterator[tuple[str, str]]:
     """Yield the identity of each thing that a stage read, and what to call it if no stage here has it."""
     settings = stage.settings
     if stage.kind == "scores":
-        for entry in Store(stage.folder).entries():
+        for entry in ScoreStore(stage.folder).entries():
             yield entry.run or entry.weights, ""
         return
     if stage.kind in ("report", "summary"):

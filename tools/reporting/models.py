@@ -12,8 +12,8 @@ from llm_foundry.shared.stages.metrics import METRICS
 from llm_foundry.shared.utils.config import diff_settings
 from llm_foundry.shared.utils.files import read_json
 from llm_foundry.shared.utils.formatting import format_number
-from llm_foundry.tools.curves.history import History
-from llm_foundry.tools.curves.summary import PLOTS, highest_settled_loss
+from llm_foundry.tools.curves.history import RunHistory
+from llm_foundry.tools.curves.summary import PLOTS, find_loss_limit
 from llm_foundry.tools.reporting.charts import Chart, chart
 from llm_foundry.tools.reporting.figures import Facts, duration, percent, rounded
 from llm_foundry.tools.reporting.stages import Stage
@@ -73,8 +73,8 @@ def trainings(stages: list[Stage]) -> list[Training]:
     for stage in stages:
         if (path := stage.folder / METRICS).is_file() and (stage.manifest or path.stat().st_size):
             with stage.reading("its metrics"):
-                history = History.read(path)
-                found.append(Training(stage, history.summary(nodes=None), _charts(history), _changes(stage)))
+                history = RunHistory.read(path)
+                found.append(Training(stage, history.summarize(nodes=None), _charts(history), _changes(stage)))
     return found
 
 
@@ -91,7 +91,7 @@ def _changes(stage: Stage) -> list[str]:
     return found
 
 
-def _charts(history: History) -> list[Chart]:
+def _charts(history: RunHistory) -> list[Chart]:
     """What the trainer optimises is first, and its speed second."""
     charts, aim = [], "reward" if "reward" in history.series else "loss"
     for key in dict.fromkeys([aim, "tokens_per_second", *_CURVES]):
@@ -99,7 +99,7 @@ def _charts(history: History) -> list[Chart]:
             title = _CURVES[key]
             names = {"training": key, "validation": f"eval_{key}"}
             series = {label: history.series[name] for label, name in names.items() if name in history.series}
-            top = highest_settled_loss([history]) if key == "loss" else None
+            top = find_loss_limit([history]) if key == "loss" else None
             charts.append(chart(title[0].upper() + title[1:], series, key not in ("loss", "reward"), top))
     return charts
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 
 from llm_foundry.alignment.gym.grading.report import read_report
-from llm_foundry.evals.reporting.comparison import mismatches
-from llm_foundry.evals.reporting.leaderboard import Board, Cell, Subject, Task, read_board
-from llm_foundry.evals.reporting.markdown import with_error
-from llm_foundry.evals.results.store import Store
+from llm_foundry.evals.reporting.comparison import find_mismatches
+from llm_foundry.evals.reporting.leaderboard import Leaderboard, ModelRow, TaskMetric, TaskScore, read_leaderboard
+from llm_foundry.evals.reporting.markdown import format_score
+from llm_foundry.evals.results.store import ScoreStore
 from llm_foundry.shared.utils.formatting import format_list
 from llm_foundry.tools.reporting.charts import Chart, chart
 from llm_foundry.tools.reporting.documents import GRADERS
@@ -50,20 +50,20 @@ def panels(lineage: Lineage) -> list[Panel]:
         with stage.reading("its scores"):
             if stage.script in GRADERS:
                 found.append(_of_gym(stage))
-            elif stage.kind == "scores" or (not stage.manifest and Store(stage.folder).entries()):
-                board = read_board([stage.folder], None)
+            elif stage.kind == "scores" or (not stage.manifest and ScoreStore(stage.folder).entries()):
+                board = read_leaderboard([stage.folder], None)
                 found += filter(lambda panel: panel.scores, (_of_task(task, board, lineage) for task in board.tasks))
-                if unlike := sorted({each.setting for each in mismatches(board.tasks, board.subjects)}):
+                if unlike := sorted({each.setting for each in find_mismatches(board.tasks, board.models)}):
                     stage.note(f"Some scores were made under different settings: {format_list(unlike)}.")
                 if failed := [f"{label} on {entry.benchmark}" for label, entry in board.failures]:
                     stage.note(f"Scoring failed for {format_list(failed)}.")
     return found
 
 
-def _of_task(task: Task, board: Board, lineage: Lineage) -> Panel:
+def _of_task(task: TaskMetric, board: Leaderboard, lineage: Lineage) -> Panel:
     panel = Panel(task.name, task.metric.removesuffix(",none"), [], task.chance, task.higher_is_better)
-    for label, subjects in board.series.items():
-        if scored := [subject for subject in subjects if task.name in subject.cells]:
+    for label, models in board.series.items():
+        if scored := [subject for subject in models if task.name in subject.cells]:
             last = scored[-1]
             panel.scores.append(_score(last, last.cells[task.name], lineage))
         if len(scored) > 1:
@@ -75,11 +75,11 @@ def _of_task(task: Task, board: Board, lineage: Lineage) -> Panel:
     return panel
 
 
-def _score(subject: Subject, cell: Cell, lineage: Lineage) -> Score:
+def _score(subject: ModelRow, cell: TaskScore, lineage: Lineage) -> Score:
     model, by_path = lineage.model_of(cell.result["weights"], subject.name)
     label = model.name if model and not subject.is_one_of_many else str(subject)
     remarks = ["at chance"] * cell.is_at_chance() + ["matched by path only"] * by_path
-    text = with_error(cell.task, cell.value, cell.stderr) + "%" * (cell.task.chance is not None)
+    text = format_score(cell.task, cell.value, cell.stderr) + "%" * (cell.task.chance is not None)
     return Score(label, model, cell.value, cell.stderr or 0, text, int(cell.summary["items"]), remarks)
 
 

@@ -14,7 +14,7 @@ from llm_foundry.shared.inputs.rows import normalize_key
 from llm_foundry.shared.inputs.units import plan_units
 from llm_foundry.shared.utils.errors import UserError, first_line, suggest
 from llm_foundry.shared.utils.install import install_command
-from llm_foundry.shared.utils.lm_eval_compat import harness_reads_as_we_do
+from llm_foundry.shared.utils.lm_eval_compat import patch_task_loading
 from llm_foundry.shared.utils.logs import redact
 
 _METADATA_KEY = re.compile(r"(.*_)?(ids?|idx|url|source|licen[cs]e|subject|category|title|role|metadata)")
@@ -75,14 +75,14 @@ def _read_tasks(name: str, options: AgainstOptions) -> Iterator[tuple[str, str, 
         from lm_eval.tasks import TaskManager
     except ModuleNotFoundError:
         raise UserError(f"--against {name} is no file. For lm-eval's tasks, run: {install_command('evals')}") from None
-    with harness_reads_as_we_do():
+    with patch_task_loading():
         manager = TaskManager(include_path=options.include_path and str(options.include_path))
     if name not in manager.all_tasks:
         raise UserError(
             f"--against {name} is no file, nor a task of lm-eval. {suggest(name, manager.all_tasks)}".strip()
         )
     try:
-        with harness_reads_as_we_do():
+        with patch_task_loading():
             tasks = manager.load([name])["tasks"]
     except Exception as error:  # a task loads its data with code of its own
         raise UserError(f"The task {name} cannot be loaded: {first_line(error)}.") from None

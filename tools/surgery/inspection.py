@@ -13,25 +13,27 @@ from llm_foundry.distributed.planner.report import suggested_rate_and_batch, tra
 from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.models.tokenizer import get_vocab_size, load_tokenizer
 from llm_foundry.shared.utils.errors import UserError
-from llm_foundry.tools.surgery.resetting import attention_weights
-from llm_foundry.tools.surgery.resizing import tokens_without_row
+from llm_foundry.tools.surgery.reset import find_attention_weights
+from llm_foundry.tools.surgery.resize import find_tokens_without_row
 
 _USUAL_VOCABULARY, _MOST_SHOWN = 32_000, 20
 
 
 @dataclass(frozen=True)
-class Question:
+class InspectOptions:
+    """Settings of inspect_model.py."""
+
     tokenizer: str | None = None
     tokens: int | None = None
     seq_len: int | None = None
     json: bool = False
 
 
-def inspect_model(section: dict[str, Any], asked: Question) -> dict[str, Any]:
-    """`section` is a run's [model]."""
+def inspect_model(section: dict[str, Any], options: InspectOptions) -> dict[str, Any]:
+    """Return the report on a run's [model] section."""
     origin = section.get("name_or_path")
     has_own = origin and (not Path(origin).is_dir() or any(Path(origin).glob("tokenizer*")))
-    tokenizer = load_tokenizer(name) if (name := asked.tokenizer or (has_own and origin)) else None
+    tokenizer = load_tokenizer(name) if (name := options.tokenizer or (has_own and origin)) else None
     sized = section.keys() & {"vocab_size", "name_or_path", "config_file"}
     size = 1 if sized else get_vocab_size(tokenizer) if tokenizer else _USUAL_VOCABULARY
     model = build_empty_model(config_without_tokenizer(section, size))
@@ -39,24 +41,29 @@ def inspect_model(section: dict[str, Any], asked: Question) -> dict[str, Any]:
     report = {
         "model_type": model.config.model_type,
         "parameters": model.num_parameters(),
-        "active_parameters": _active(model),
-        "parts": _parts(model),
+        "active_parameters": _count_active(model),
+        "parts": _count_parts(model),
         "rows": config.vocab_size,
         "tied": model.get_input_embeddings().weight is getattr(model.get_output_embeddings(), "weight", None),
     }
     if tokenizer is not None:
-        missing = tokens_without_row(tokenizer, config.vocab_size)
+        missing = find_tokens_without_row(tokenizer, config.vocab_size)
         spare = config.vocab_size - (len(tokenizer) - len(missing))
         report["tokenizer"] = {"tokens": len(tokenizer), "spare_rows": spare, "tokens_without_row": missing}
-    if asked.tokens:
-        sizes = config.num_hidden_layers, config.hidden_size, asked.seq_len or usual_row_length(config), asked.tokens
+    if options.tokens:
+        sizes = (
+            config.num_hidden_layers,
+            config.hidden_size,
+            options.seq_len or usual_row_length(config),
+            options.tokens,
+        )
         rate, batch = suggested_rate_and_batch(*sizes)
-        report["training"] = {"tokens": asked.tokens, "seq_len": sizes[2], "compute": training_compute(*sizes)}
+        report["training"] = {"tokens": options.tokens, "seq_len": sizes[2], "compute": training_compute(*sizes)}
         report["training"] |= {"learning_rate": rate, "global_batch_tokens": batch}
     return report
 
 
-def _active(model: Any) -> int:
+def _count_active(model: Any) -> int:
     stacks = [weight for name, weight in model.named_parameters() if ".experts." in name]
     if is_known(model) or not stacks:
         return active_parameters(model)
@@ -66,8 +73,8 @@ def _active(model: Any) -> int:
     return int(model.num_parameters() - sum(weight[chosen:].numel() for weight in stacks))
 
 
-def _parts(model: Any) -> dict[str, int]:
-    attention, parts = attention_weights(model), Counter[str]()
+def _count_parts(model: Any) -> dict[str, int]:
+    attention, parts = find_attention_weights(model), Counter[str]()
     ends = {getattr(model.get_output_embeddings(), "weight", None): "head"}
     ends[model.get_input_embeddings().weight] = "embedding"
     for name, weight in model.named_parameters():
@@ -76,9 +83,9 @@ def _parts(model: Any) -> dict[str, int]:
     return dict(parts)
 
 
-def print_report(section: dict[str, Any], asked: Question) -> None:
-    report = inspect_model(section, asked)
-    if asked.json:
+def print_report(section: dict[str, Any], options: InspectOptions) -> None:
+    report = inspect_model(section, options)
+    if options.json:
         print(json.dumps(report, indent=2))
         return
     print(f"Model:      {report['model_type']}")

@@ -17,10 +17,13 @@ from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.logs import log
+from llm_foundry.shared.utils.units import round_up
 
 
 @dataclass(frozen=True)
 class ResizeOptions:
+    """Settings of resize_embeddings.py."""
+
     model: str
     tokenizer: str | None = None
     add_tokens: list[str] | None = None
@@ -30,7 +33,7 @@ class ResizeOptions:
     download_only: bool = False
 
 
-def tokens_without_row(tokenizer: Any, rows: int) -> list[str]:
+def find_tokens_without_row(tokenizer: Any, rows: int) -> list[str]:
     ids = tokenizer.get_vocab()
     return sorted((token for token, number in ids.items() if number >= rows), key=ids.__getitem__)
 
@@ -64,10 +67,7 @@ def resize(options: ResizeOptions, out: OutputOptions) -> None:
     ids, needed = tokenizer.get_vocab(), get_vocab_size(tokenizer)
     if options.size and options.size < needed:
         raise UserError(f"--size {options.size:,} is too small: the tokenizer needs {needed:,} rows.")
-    rows = (
-        -(-(options.size or max(needed, model.layout.vocab_size)) // options.pad_to_multiple_of)
-        * options.pad_to_multiple_of
-    )
+    rows = round_up(options.size or max(needed, model.layout.vocab_size), options.pad_to_multiple_of)
     new = sorted(ids.keys() - known.keys(), key=ids.__getitem__)
     log.info(
         f"{model.layout.vocab_size:,} rows become {rows:,}, for {len(ids):,} tokens, of which {len(new):,} are new"
@@ -83,24 +83,24 @@ def resize(options: ResizeOptions, out: OutputOptions) -> None:
         return resized
 
     def work(folder: OutputDir) -> dict[str, Any]:
-        description = replace(
+        metadata = replace(
             ModelMetadata.from_model(model), config=resize_config(model.config, rows), tokenizer=tokenizer
         )
         tensors = map_tensors(model, folder, edit)
-        return save_model(folder, _with_new_roles(description, known), tensors, {"new_tokens": len(new)})
+        return save_model(folder, _update_special_ids(metadata, known), tensors, {"new_tokens": len(new)})
 
     job = make_model_job("tools/resize_embeddings.py", {"rows": rows, "new_tokens": new}, out, [model], tokenizer)
     run_stage(job, out, work)
 
 
-def _with_new_roles(description: ModelMetadata, known: dict[str, int]) -> ModelMetadata:
-    """A new token may be the tokenizer's pad or EOS."""
-    tokenizer: Any = description.tokenizer
+def _update_special_ids(metadata: ModelMetadata, known: dict[str, int]) -> ModelMetadata:
+    """Put a new pad or EOS token into the configs."""
+    tokenizer: Any = metadata.tokenizer
     changes = {}
     if tokenizer.eos_token is not None and tokenizer.eos_token not in known:
-        changes["eos_token_id"] = list(dict.fromkeys([tokenizer.eos_token_id, *description.origin.stop_ids]))
+        changes["eos_token_id"] = list(dict.fromkeys([tokenizer.eos_token_id, *metadata.origin.stop_ids]))
         # The pretrainer's export takes its stop token from the config.
-        description.config.get_text_config().eos_token_id = tokenizer.eos_token_id
+        metadata.config.get_text_config().eos_token_id = tokenizer.eos_token_id
     if tokenizer.pad_token is not None and tokenizer.pad_token not in known:
         changes["pad_token_id"] = tokenizer.pad_token_id
-    return replace(description, generation=description.generation and description.generation | changes)
+    return replace(metadata, generation=metadata.generation and metadata.generation | changes)

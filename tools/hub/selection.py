@@ -10,7 +10,7 @@ from pathlib import Path
 from huggingface_hub import get_token
 from huggingface_hub.utils import filter_repo_objects
 
-from llm_foundry.evals.results.store import Store
+from llm_foundry.evals.results.store import ScoreStore
 from llm_foundry.shared.models.checkpoints import RECORD
 from llm_foundry.shared.models.hub import Content, Files, classify_file, get_size
 from llm_foundry.shared.stages.manifest import (
@@ -36,13 +36,15 @@ _READ_BY_MANIFEST = ("tokens", "split", "documents", "packed")
 _OF_AN_EVALUATION = ("entries", "results", "logs")  # its folder grows, so it has no .foundry/ and no list of files
 
 
-def chosen(names: Sequence[str], include: Sequence[str] | None, exclude: Sequence[str] | None) -> list[str]:
+def filter_names(names: Sequence[str], include: Sequence[str] | None, exclude: Sequence[str] | None) -> list[str]:
     """Apply the Hub's own patterns, in which `*` also matches slashes."""
     return list(filter_repo_objects(names, allow_patterns=list(include or "*"), ignore_patterns=list(exclude or ())))
 
 
 @dataclass
-class Selection:
+class UploadSelection:
+    """The files to upload, by their names in the repository, and those that are left out."""
+
     include: Sequence[str] | None = None
     exclude: Sequence[str] | None = None
     files: dict[str, Content] = field(default_factory=dict)
@@ -61,15 +63,15 @@ class Selection:
                 check_files(manifest, parent, own)
             elif (parent / STATE_DIR).is_dir():
                 raise unfinished_error(parent)
-        found = dict(self._in_folder(path, "", real)) if path.is_dir() else {path.name: path}
-        for name in chosen(list(found), self.include, self.exclude):
+        found = dict(self._walk_folder(path, "", real)) if path.is_dir() else {path.name: path}
+        for name in filter_names(list(found), self.include, self.exclude):
             if name in self.files:
                 raise UserError(f"Two inputs would both become {name}. Upload each with its own --path-in-repo.")
             self.files[name] = found[name]
 
-    def _in_folder(self, folder: Path, prefix: str, top: Path) -> Iterator[tuple[str, Content]]:
+    def _walk_folder(self, folder: Path, prefix: str, top: Path) -> Iterator[tuple[str, Content]]:
         if manifest := find_manifest(folder):
-            yield from self._in_stage(folder, manifest, prefix, top)
+            yield from self._walk_stage(folder, manifest, prefix, top)
             return
         if (folder / STATE_DIR).exists() or all((folder / name).is_dir() for name in _OF_AN_EVALUATION):
             raise unfinished_error(folder)
@@ -81,28 +83,30 @@ class Selection:
                 self.left_out.append(name)
             elif path.is_file():
                 yield name, path
-            elif len(chosen([name, f"{name}/"], None, self.exclude)) < 2:  # excluded, so it may well be unfinished
+            elif (
+                len(filter_names([name, f"{name}/"], None, self.exclude)) < 2
+            ):  # excluded, so it may well be unfinished
                 continue
             elif path.is_dir():
-                yield from self._in_folder(path, f"{name}/", top)
+                yield from self._walk_folder(path, f"{name}/", top)
             else:
                 raise UserError(f"{path} is a broken link, or no regular file. Restore it, or --exclude it.")
 
-    def _in_stage(self, root: Path, manifest: Manifest, prefix: str, top: Path) -> Iterator[tuple[str, Content]]:
+    def _walk_stage(self, root: Path, manifest: Manifest, prefix: str, top: Path) -> Iterator[tuple[str, Content]]:
         check_files(manifest, root, manifest["files"])
         names = [name for name in manifest["files"] if not name.startswith(("rejected/", "milestones/"))]
-        names += Store(root).current_files() if manifest["kind"] == "scores" else []
+        names += ScoreStore(root).list_current_files() if manifest["kind"] == "scores" else []
         names += [path.name for path in root.iterdir() if _CARD.fullmatch(path.name) and path.is_file()]
         names += [MANIFEST] * (manifest["kind"] in _READ_BY_MANIFEST)
         taken = {STATE_DIR, *(name.split("/")[0] for name in names)}
         self.left_out += [prefix + name for name in sorted(os.listdir(root)) if name not in taken]
         for name in names:
             path = root / name
-            yield prefix + name, _portable_manifest(path.parent, top) if path.name == MANIFEST else path
+            yield prefix + name, _strip_manifest(path.parent, top) if path.name == MANIFEST else path
 
 
-def _portable_manifest(folder: Path, top: Path) -> bytes:
-    """Tokens cannot be read without their manifest. What it says of the user's other files and paths is dropped."""
+def _strip_manifest(folder: Path, top: Path) -> bytes:
+    """Return a manifest, without which tokens cannot be read, less what it says of other files and paths."""
     manifest = find_manifest(folder) or {}
     manifest.pop("passed_over", None)
     for store in manifest.get("stores", ()):

@@ -1,4 +1,4 @@
-"""Folders, files and checkpoints to branches of a repository."""
+"""Uploading folders, files and checkpoints to branches of a repository."""
 
 import json
 import tempfile
@@ -14,11 +14,13 @@ from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import get_cache_dir
 from llm_foundry.shared.utils.formatting import format_list
 from llm_foundry.shared.utils.logs import log
-from llm_foundry.tools.hub.selecting import Selection, chosen, refuse_secrets
+from llm_foundry.tools.hub.selection import UploadSelection, filter_names, refuse_secrets
 
 
 @dataclass(frozen=True)
 class UploadOptions:
+    """Settings of tools/upload.py."""
+
     input: list[Path]
     repo: HubRepo
     branch: str | None = None
@@ -37,22 +39,24 @@ class UploadOptions:
 def upload(options: UploadOptions) -> None:
     _check_flags(options)
     repo = options.repo
-    steps = _steps(options.input[0], options.step) if options.checkpoints else {}
-    files = {} if options.checkpoints else _selected(options)
+    steps = _find_steps(options.input[0], options.step) if options.checkpoints else {}
+    files = {} if options.checkpoints else _select_files(options)
     with repo.translate_errors():
         branches = repo.list_branches(options.public)
     if not branches:
         if options.all_branches or repo.kind == "space":
             raise UserError(f"The Hub has no {repo}, or HF_TOKEN does not give access to it.")
         print(f"{repo} is new, and will be {'PUBLIC' if options.public else 'private'}.")
-    sender = _Sender(options, branches)
+    sender = _Uploader(options, branches)
     for step, folder in steps.items():
         if options.dry_run and not _has_weights(folder):
             print(f"step-{step}: export {folder}, and upload what the branch lacks")
             continue
-        with _as_model(folder) as model:
+        with _open_as_model(folder) as model:
             own = list_exported_files(model) | read_metrics_for_upload(folder)
-            named = _placed({name: own[name] for name in chosen(list(own), options.include, options.exclude)}, options)
+            named = _add_repo_paths(
+                {name: own[name] for name in filter_names(list(own), options.include, options.exclude)}, options
+            )
             sender.send(sender.compare(named, f"step-{step}"))
     if files:
         targets = branches if options.all_branches else [options.branch or "main"]
@@ -75,18 +79,18 @@ def _check_flags(options: UploadOptions) -> None:
         raise UserError("--path-in-repo must lie inside the repository.")
 
 
-def _selected(options: UploadOptions) -> Files:
-    selection = Selection(options.include, options.exclude)
+def _select_files(options: UploadOptions) -> Files:
+    selection = UploadSelection(options.include, options.exclude)
     for path in options.input:
         selection.add(path)
     if names := selection.left_out:
         log.info(f"Left out: {format_list(names, 20)}")
     if options.repo.kind == "model" and set(map(classify_file, selection.files)) - {None} == {"data"}:
         log.warning(f"{options.repo} names a model. A data set is hf://datasets/{options.repo.name}.")
-    return _placed(selection.files, options)
+    return _add_repo_paths(selection.files, options)
 
 
-def _placed(files: Files, options: UploadOptions) -> Files:
+def _add_repo_paths(files: Files, options: UploadOptions) -> Files:
     if not files:
         raise UserError("No file is left to upload. Check --input, --include and --exclude.")
     refuse_secrets(files)
@@ -94,7 +98,7 @@ def _placed(files: Files, options: UploadOptions) -> Files:
 
 
 @dataclass
-class _Sender:
+class _Uploader:
     options: UploadOptions
     branches: list[str]
 
@@ -127,7 +131,7 @@ class _Sender:
             repo.commit(branch, changes.to_send, removed)
 
 
-def _steps(root: Path, wanted: Sequence[int] | None) -> dict[int, Path]:
+def _find_steps(root: Path, wanted: Sequence[int] | None) -> dict[int, Path]:
     """Take the pretrainer's checkpoints or one of them, or a post-trained model with milestones."""
     if STATE_DIR in root.resolve().parts:
         raise UserError(f"{root} lies in a stage's {STATE_DIR}, which is never uploaded.")
@@ -153,7 +157,7 @@ def _has_weights(folder: Path) -> bool:
 
 
 @contextmanager
-def _as_model(folder: Path) -> Iterator[Path]:
+def _open_as_model(folder: Path) -> Iterator[Path]:
     """Yield a folder that transformers loads. A checkpoint that is no milestone is exported into the cache."""
     if not (folder / RECORD).exists():
         yield folder

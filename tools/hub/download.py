@@ -18,7 +18,7 @@ from llm_foundry.shared.utils.errors import FoundryError, UserError
 from llm_foundry.shared.utils.files import fsync, read_json, write_json
 from llm_foundry.shared.utils.logs import log
 from llm_foundry.shared.utils.progress import show_progress
-from llm_foundry.tools.hub.selecting import chosen
+from llm_foundry.tools.hub.selection import filter_names
 
 FORMAT_VERSION = 1
 RECORD = ".download.json"
@@ -26,6 +26,8 @@ RECORD = ".download.json"
 
 @dataclass(frozen=True)
 class DownloadOptions:
+    """Settings of tools/download.py."""
+
     repo: HubRepo
     revision: str = "main"
     output: Path | None = None
@@ -43,12 +45,12 @@ def download(options: DownloadOptions) -> None:
         there = repo.list_files(commit)
     names = [name for name in there if name != RECORD and not {STATE_DIR, ".."} & set(PurePosixPath(name).parts)]
     for pattern in options.include or ():
-        if not chosen(names, [pattern], None):
+        if not filter_names(names, [pattern], None):
             raise UserError(f"No file of {repo} matches '{pattern}'. It has such as: {', '.join(names[:10])}.")
-    if not (sizes := {name: there[name].size for name in chosen(names, options.include, options.exclude)}):
+    if not (sizes := {name: there[name].size for name in filter_names(names, options.include, options.exclude)}):
         raise UserError(f"--exclude leaves no file of {repo}.")
     record = {"format_version": FORMAT_VERSION, "repository": str(repo), "commit": commit, "files": sizes}
-    stale = _stale(root, record, options.overwrite) if root else []
+    stale = _find_stale(root, record, options.overwrite) if root else []
     missing = [name for name in sizes if not root or name in stale or not (root / name).exists()]
     size = sum(sizes[name] for name in missing)
     print(f"{repo} at {commit}: {len(missing):,} of {len(sizes):,} file(s) to fetch, {size:,} bytes", flush=True)
@@ -57,7 +59,7 @@ def download(options: DownloadOptions) -> None:
         print("".join(f"  fetch {name}, {sizes[name]:,} bytes\n" for name in missing), end="")
         return
     if root and (missing or (root / STATE_DIR).exists()):
-        _into_folder(root, record, stale, missing, options)
+        _download_to_folder(root, record, stale, missing, options)
     elif not root:
         with repo.translate_errors():
             patterns = {"allow_patterns": options.include, "ignore_patterns": options.exclude}
@@ -69,7 +71,7 @@ def download(options: DownloadOptions) -> None:
     log.info(f"Finished {root}")
 
 
-def _stale(root: Path, record: dict[str, Any], overwrite: bool) -> list[str]:
+def _find_stale(root: Path, record: dict[str, Any], overwrite: bool) -> list[str]:
     """Return the files of an earlier download that must go. Anyone else's are never replaced."""
     if root.exists() and not root.is_dir():
         raise UserError(f"--output {root} is a file. It must be a folder.")
@@ -95,7 +97,7 @@ def _stale(root: Path, record: dict[str, Any], overwrite: bool) -> list[str]:
     return stale
 
 
-def _into_folder(
+def _download_to_folder(
     root: Path, record: dict[str, Any], stale: list[str], missing: list[str], options: DownloadOptions
 ) -> None:
     repo, sizes = options.repo, record["files"]

@@ -7,7 +7,7 @@ from typing import Any
 from tokenizers import processors
 from transformers import AddedToken
 
-from llm_foundry.merge.vocab_transfer.matching import end_of_turn
+from llm_foundry.merge.vocab_transfer.matching import find_end_of_turn
 from llm_foundry.shared.chats.templates import get_template
 from llm_foundry.shared.models.loading import SourceModel
 from llm_foundry.shared.models.saving import ModelMetadata
@@ -45,8 +45,8 @@ def choose_template(old: Any, new: Any, keep_old: bool) -> None:
         new.chat_template = old.chat_template
 
 
-def keep_framing(old: Any, new: Any, new_ids: dict[int, int]) -> None:
-    """A model that has always seen a BOS first needs one, also from a tokenizer that adds nothing by itself."""
+def keep_post_processor(old: Any, new: Any, new_ids: dict[int, int]) -> None:
+    """Add the old tokenizer's BOS and the like to each text, if the new one adds nothing by itself."""
     if new.num_special_tokens_to_add() or not old.num_special_tokens_to_add():
         return
     backend = load_backend(serialize_backend(old))
@@ -57,13 +57,13 @@ def keep_framing(old: Any, new: Any, new_ids: dict[int, int]) -> None:
         log.warning(f"The model expects {old.convert_ids_to_tokens(lost[0])} in each text, and now has no such token.")
         return
     names = {number: new.convert_ids_to_tokens(new_ids[number]) for number in frame}
-    single, pair = (_template(probe, names) for probe in probes)
+    single, pair = (_to_template(probe, names) for probe in probes)
     special = [(name, new_ids[number]) for number, name in names.items()]
     new.backend_tokenizer.post_processor = processors.TemplateProcessing(single, pair, special)
     log.info(f"The tokenizer now frames a text as the model's own did: {new.decode(new.encode('text'))}")
 
 
-def _template(probe: Any, names: dict[int, str]) -> list[str]:
+def _to_template(probe: Any, names: dict[int, str]) -> list[str]:
     """Describe an encoding in TemplateProcessing's terms, such as `[CLS]:0 $A:0 [SEP]:0 $B:1 [SEP]:1`."""
     words: list[str] = []
     for number, text, segment in zip(probe.ids, probe.sequence_ids, probe.type_ids, strict=True):
@@ -73,26 +73,26 @@ def _template(probe: Any, names: dict[int, str]) -> list[str]:
     return words
 
 
-def describe(model: SourceModel, tokenizer: Any, rows: int, new_ids: dict[int, int]) -> ModelMetadata:
-    """`new_ids` maps the old ids that are kept."""
+def transfer_metadata(model: SourceModel, tokenizer: Any, rows: int, new_ids: dict[int, int]) -> ModelMetadata:
+    """Return the new configs and tokenizer. `new_ids` maps the old ids that are kept."""
     config, old = resize_config(model.config, rows), model.require_tokenizer()
     bos, eos, pad = (getattr(tokenizer, key) for key in _OWN)
     # The pad id's embedding gets no gradient, which must not happen to a token that occurs in the text.
     own = dict(zip(_OWN, (bos, eos, None if pad in (bos, eos) else pad), strict=True))
     for part in (config, text) if (text := config.get_text_config()) is not config else (config,):
-        for key, value in (_renumbered(vars(part), new_ids) | own).items():
+        for key, value in (_remap_ids(vars(part), new_ids) | own).items():
             if part is text or hasattr(part, key):
                 setattr(part, key, value)
-    turn = end_of_turn(tokenizer) if end_of_turn(old) in model.stop_ids else None
+    turn = find_end_of_turn(tokenizer) if find_end_of_turn(old) in model.stop_ids else None
     stops = [each for each in dict.fromkeys([eos, turn, *map(new_ids.get, model.stop_ids)]) if each is not None]
-    generation = model.generation and model.generation | _renumbered(model.generation, new_ids)
+    generation = model.generation and model.generation | _remap_ids(model.generation, new_ids)
     if generation:
         generation |= own | {"eos_token_id": stops if stops[1:] else next(iter(stops), None)}
         generation |= {"pad_token_id": eos if pad is None else pad, "_from_model_config": None}
     return ModelMetadata(config, tokenizer, {key: each for key, each in generation.items() if each is not None}, model)
 
 
-def _renumbered(values: dict[str, Any], new_ids: dict[int, int]) -> dict[str, Any]:
+def _remap_ids(values: dict[str, Any], new_ids: dict[int, int]) -> dict[str, Any]:
     """Return new values for the keys that hold old ids."""
     changes: dict[str, Any] = {}
     for key, value in values.items():

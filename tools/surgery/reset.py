@@ -27,6 +27,8 @@ _ATTENTION = ("Attention", "GatedDeltaNet", "MambaLayer", "MambaMixer", "Mamba2M
 
 @dataclass(frozen=True)
 class ResetOptions:
+    """Settings of reset_weights.py."""
+
     model: str
     reset: list[str] | None = None
     keep: list[str] | None = None
@@ -34,7 +36,7 @@ class ResetOptions:
     download_only: bool = False
 
 
-def attention_weights(model: Any) -> set[str]:
+def find_attention_weights(model: Any) -> set[str]:
     mixers = [(path, module) for path, module in model.named_modules() if type(module).__name__.endswith(_ATTENTION)]
     return {name for path, module in mixers for name, _ in module.named_parameters(path)}
 
@@ -47,8 +49,8 @@ def reset_weights(options: ResetOptions, out: OutputOptions) -> None:
     layout = model.layout
     if type(build_empty_model(model.config)) is not type(layout.model):
         raise UserError(f"--model {model.name} is a {type(layout.model).__name__}, and not a plain language model.")
-    chosen = _matching(layout, options.reset or ["*"], "--reset")
-    chosen -= _matching(layout, options.keep or ([] if options.reset else ["attention"]), "--keep")
+    chosen = _match_weights(layout, options.reset or ["*"], "--reset")
+    chosen -= _match_weights(layout, options.keep or ([] if options.reset else ["attention"]), "--keep")
     if not chosen:
         raise UserError("--keep leaves nothing to reset.")
     listed = list(layout.to_file_format({name: tensor for name, tensor in layout.tensors.items() if name in chosen}))
@@ -72,13 +74,13 @@ def reset_weights(options: ResetOptions, out: OutputOptions) -> None:
     )
 
 
-def _matching(layout: TensorLayout, patterns: list[str], flag: str) -> set[str]:
-    """A tied weight answers to both of its names."""
+def _match_weights(layout: TensorLayout, patterns: list[str], flag: str) -> set[str]:
+    """Return the weights that the patterns name. A tied weight answers to both of its names."""
     names = [name for name, _ in layout.model.named_parameters(remove_duplicate=False)]
     found: set[str] = set()
     for pattern in patterns:
         if pattern == "attention":
-            matches = attention_weights(layout.model)
+            matches = find_attention_weights(layout.model)
         else:
             matches = {name for name in names if fnmatchcase(f".{name}.", f"*.{pattern}.*")}
         if not matches:
