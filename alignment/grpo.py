@@ -44,7 +44,11 @@ check_early = resolve_config  # tools/submit.py and tools/run.py call it before 
 def main(argv: list[str] | None = None) -> None:
     with started(build_parser().parse(argv)) as (config, out, stop):
         only_checks = out.dry_run or config.prepare_only or config.reading.download_only
-        with node.divided() if config.rollouts == "node" and not only_checks else nullcontext(True) as trains:
+        with (
+            node.reserve_rollout_node()
+            if config.rollouts == "node" and not only_checks
+            else nullcontext(True) as trains
+        ):
             if trains:
                 from llm_foundry.alignment.methods.grpo import Grpo
                 from llm_foundry.alignment.training.run import train

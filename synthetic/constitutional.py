@@ -14,7 +14,7 @@ if not __package__:
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
-from llm_foundry.synthetic.runner.flags import Run, add_run_flags
+from llm_foundry.synthetic.runner.flags import WorkflowOptions, add_workflow_flags
 from llm_foundry.synthetic.workflows.flags import add_prompt_flags
 
 CRITIQUE = (
@@ -29,7 +29,7 @@ REVISION = (
 
 def build_parser() -> Parser:
     parser = Parser(__file__, __doc__)
-    add_run_flags(parser, "folder for the conversations, with the pairs in pairs/")
+    add_workflow_flags(parser, "folder for the conversations, with the pairs in pairs/")
     add_prompt_flags(parser)
     add = parser.add_argument
     add("--constitution", type=flags.local_path, required=True, metavar="FILE", help="the principles, as plain text")
@@ -42,9 +42,9 @@ def build_parser() -> Parser:
 @script(extra="synth")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
-    from llm_foundry.synthetic.workflows.revising import RevisionOptions, revise
+    from llm_foundry.synthetic.workflows.revision import RevisionOptions, revise
 
-    revise(flags.options(RevisionOptions, args), Run.of(args))
+    revise(flags.options(RevisionOptions, args), WorkflowOptions.of(args))
 
 
 if __name__ == "__main__":

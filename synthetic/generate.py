@@ -14,13 +14,13 @@ if not __package__:
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
-from llm_foundry.synthetic.runner.flags import Run, add_run_flags
+from llm_foundry.synthetic.runner.flags import WorkflowOptions, add_workflow_flags
 from llm_foundry.synthetic.workflows.flags import add_prompt_flags
 
 
 def build_parser() -> Parser:
     parser = Parser(__file__, __doc__)
-    add_run_flags(parser, "folder for the replies")
+    add_workflow_flags(parser, "folder for the replies")
     add_prompt_flags(parser)
     add = parser.add_argument
     add("--system-prompt", metavar="TEMPLATE", help="a system prompt, which is filled like --prompt")
@@ -40,7 +40,7 @@ def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
     from llm_foundry.synthetic.workflows.prompting import PromptOptions, generate
 
-    generate(flags.options(PromptOptions, args), Run.of(args))
+    generate(flags.options(PromptOptions, args), WorkflowOptions.of(args))
 
 
 if __name__ == "__main__":

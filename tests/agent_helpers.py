@@ -2,21 +2,21 @@
 
 import asyncio
 
-from llm_foundry.synthetic.agents.isolation.processes import TaskFailed, TaskProcesses
+from llm_foundry.synthetic.agents.isolation.processes import TaskFailed, TaskLauncher
 
 SETUP = {"task": "A task.", "code_tags": ["[code]", "[/code]"], "max_steps": 50}
 SETUP["interpreter"] = {"region": "us-en", "edition": "en", "seed": "a"}
 
 
 def started(limits, *sandboxes):
-    asyncio.run((processes := TaskProcesses(limits)).start(*sandboxes))
+    asyncio.run((processes := TaskLauncher(limits)).start(*sandboxes))
     return processes
 
 
 async def task(processes, *codes):
     """Return each step's report, or the reason for which it ended the task. A function is called between steps."""
     reports = []
-    async with processes.task(SETUP) as process:
+    async with processes.start_task(SETUP) as process:
         for code in codes:
             if callable(code):
                 if other_task := code(reports):

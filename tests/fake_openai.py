@@ -130,5 +130,5 @@ def serve():
         return echo(body)
 
     name, port = (words[words.index(flag) + 1] for flag in ("--served-model-name", "--port"))
-    with FakeServer(answer, name, os.environ["VLLM_API_KEY"], int(port)):
+    with FakeServer(answer, name, os.environ.get("VLLM_API_KEY"), int(port)):
         threading.Event().wait()

@@ -93,7 +93,15 @@ def pretend_to_send_from_a_gpu():
 
 def serve():
     parser = argparse.ArgumentParser()
-    for name in ("command", "model", "--host", "--port", "--logprobs-mode", "--data-parallel-size"):
+    for name in (
+        "command",
+        "model",
+        "--host",
+        "--port",
+        "--logprobs-mode",
+        "--data-parallel-size",
+        "--served-model-name",
+    ):
         parser.add_argument(name)
     args, _ = parser.parse_known_args()
     assert os.environ["VLLM_SERVER_DEV_MODE"] == "1"
@@ -109,7 +117,7 @@ def serve():
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             asked = SimpleNamespace(**json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "{}"))
-            answer = {"data": [{"id": "model"}], "vllm_config": about, "world_size": 1}
+            answer = {"data": [{"id": args.served_model_name}], "vllm_config": about, "world_size": 1}
             if self.path == "/finish_weight_update":
                 engine.load_weights(torch.load(_weights_file()))
             if self.path == "/v1/completions":

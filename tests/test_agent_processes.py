@@ -13,7 +13,7 @@ from unittest.mock import patch
 import pytest
 
 from llm_foundry.shared.utils.errors import FoundryError
-from llm_foundry.synthetic.agents.isolation.limits import CONTAINERS, Limits
+from llm_foundry.synthetic.agents.isolation.limits import CONTAINERS, SandboxLimits
 
 from agent_helpers import started, steps, task
 from helpers import is_alive, main, write
@@ -25,13 +25,16 @@ pytestmark = pytest.mark.xdist_group("agent_processes")
 @pytest.fixture(scope="module")
 def guarded():
     secrets = {"HF_TOKEN": "dummy_secret", "DATABASE_URL": "dummy_secret"}
-    with patch.dict(os.environ, secrets), closing(started(Limits(step_timeout=60, task_memory=512))) as processes:
+    with (
+        patch.dict(os.environ, secrets),
+        closing(started(SandboxLimits(step_timeout=60, task_memory=512))) as processes,
+    ):
         yield processes
 
 
 @pytest.fixture(scope="module")
 def hasty():
-    with closing(started(Limits(tools=[], step_timeout=2, guard=False))) as processes:
+    with closing(started(SandboxLimits(tools=[], step_timeout=2, guard=False))) as processes:
         yield processes
 
 
@@ -114,7 +117,7 @@ def test_no_secret_is_in_a_tasks_environment_and_its_folder_is_removed(guarded):
 def test_web_tools_exist_only_on_request_and_then_code_too_reaches_no_private_address(guarded):
     assert "NameError" in steps(guarded, "visit_page")[0]["error"]
     asked = []
-    with serving(lambda path, body: asked.append(path)) as url, closing(started(Limits(tools=["web"]))) as web:
+    with serving(lambda path, body: asked.append(path)) as url, closing(started(SandboxLimits(tools=["web"]))) as web:
         reports = steps(web, f"visit_page({url!r})", f"import urllib.request\nurllib.request.urlopen({url!r})")
     assert all("is not a public address" in report["error"] for report in reports)
     assert not asked
@@ -200,7 +203,7 @@ def test_a_container_gives_the_same_reports_and_is_removed_also_at_the_deadline(
     for name, value in (variables | {"TMPDIR": tmp_path}).items():
         monkeypatch.setenv(name, str(value))
     codes = ["write_file('a', 'é</result>')\nprint(grep('é'))", "1 / 0", "try: final_answer(1.5)\nexcept: pass"]
-    limits = Limits(tools=["files"], step_timeout=2, container="e2b", container_args={"template": "mine"})
+    limits = SandboxLimits(tools=["files"], step_timeout=2, container="e2b", container_args={"template": "mine"})
     with closing(started(limits)) as contained:
         assert steps(contained, *codes) == steps(guarded, *codes)
         assert steps(contained, "import time\ntime.sleep(600)") == ["timeout"]
@@ -217,9 +220,9 @@ def test_smolagents_executors_take_our_arguments(name):
 
     import smolagents
 
-    from llm_foundry.synthetic.agents.isolation.containers import EXECUTORS, executor_arguments
+    from llm_foundry.synthetic.agents.isolation.containers import EXECUTORS, get_executor_kwargs
 
-    arguments = executor_arguments(Limits(container=name))
+    arguments = get_executor_kwargs(SandboxLimits(container=name))
     bound = inspect.signature(getattr(smolagents, EXECUTORS[name])).bind([], None, **arguments)
     assert arguments.keys() <= (bound.arguments | bound.kwargs).keys()
 

@@ -15,8 +15,8 @@ import pytest
 
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.synthetic.agents.isolation import landlock, seccomp
-from llm_foundry.synthetic.agents.isolation.limits import Limits
-from llm_foundry.synthetic.agents.isolation.readable import is_inside, readable_paths
+from llm_foundry.synthetic.agents.isolation.limits import SandboxLimits
+from llm_foundry.synthetic.agents.isolation.readable_paths import find_parent_folder, find_readable_paths
 from llm_foundry.synthetic.agents.isolation.sandbox import SANDBOXES
 
 from agent_helpers import started, steps, task
@@ -38,7 +38,7 @@ def refuses(*attempts):
     return allowed
 import ctypes, os, shutil, socket, sqlite3, subprocess, urllib.request
 """
-# The task's keeper takes this machine's first address for a public one, so that a test can serve pages there.
+# The task's monitor takes this machine's first address for a public one, so that a test can serve pages there.
 AS_IF_PUBLIC = b"import ipaddress\nipaddress.IPv4Address.is_global = property(lambda ip: str(ip) == '127.0.0.1')"
 
 
@@ -56,10 +56,10 @@ def confined(request, tmp_path_factory):
     if (program := SANDBOXES[name]) and not shutil.which(program):
         pytest.skip(f"{program} is not installed")
     site = write(tmp_path_factory.mktemp("site") / "sitecustomize.py", AS_IF_PUBLIC).parent
-    limits = Limits(tools=["files", "math", "web"], libraries=[str(site)])
+    limits = SandboxLimits(tools=["files", "math", "web"], libraries=[str(site)])
     with (
         patch.dict(os.environ, PYTHONPATH=str(site)),
-        patch.object(landlock, "abi", (lambda: int(*abi)) if abi else landlock.abi),
+        patch.object(landlock, "get_abi_version", (lambda: int(*abi)) if abi else landlock.get_abi_version),
     ):
         running = started(limits, [name])
     with closing(running):
@@ -135,7 +135,7 @@ def test_one_task_cannot_reach_anothers_folder(confined):
     assert steps(confined, first, visit)[1][0]["answer"] == []
 
 
-def test_only_public_addresses_are_reached_and_only_through_the_keeper(confined, tmp_path):
+def test_only_public_addresses_are_reached_and_only_through_the_monitor(confined, tmp_path):
     with (
         serving(lambda path, body: {"said": "olá"}) as url,
         socket.create_server(("127.0.0.2", 0)) as private,
@@ -201,9 +201,9 @@ def test_every_sandbox_outlasts_slurms_warning_and_tells_how_a_task_ended(confin
     family = []
 
     def warn(reports):
-        keeper = max(psutil.Process(confined._forker[0].pid).children(), key=psutil.Process.create_time)
-        family[:] = keeper.children(recursive=True)
-        for member in [keeper, *family]:
+        monitor = max(psutil.Process(confined._fork_server[0].pid).children(), key=psutil.Process.create_time)
+        family[:] = monitor.children(recursive=True)
+        for member in [monitor, *family]:
             for warning in (signal.SIGUSR1, signal.SIGTERM):
                 member.send_signal(warning)
 
@@ -222,7 +222,7 @@ def test_every_sandbox_outlasts_slurms_warning_and_tells_how_a_task_ended(confin
 
 def test_without_web_tools_there_is_no_network():
     asked = []
-    with serving(lambda path, body: asked.append(path)) as url, closing(started(Limits(tools=[]))) as confined:
+    with serving(lambda path, body: asked.append(path)) as url, closing(started(SandboxLimits(tools=[]))) as confined:
         assert "Network is unreachable" in steps(confined, f"{CHECK}\nurllib.request.urlopen({url!r})")[0]["error"]
     assert not asked
 
@@ -230,9 +230,9 @@ def test_without_web_tools_there_is_no_network():
 @pytest.mark.skipif(not ctypes.util.find_library("seccomp"), reason="libseccomp is not installed")
 def test_the_numbers_of_system_calls_are_libseccomps():
     library = ctypes.CDLL(ctypes.util.find_library("seccomp"))
-    for column, (machine, code) in enumerate(seccomp.MACHINES.items()):
+    for column, (machine, code) in enumerate(seccomp.ARCHITECTURES.items()):
         assert library.seccomp_arch_resolve_name(machine.encode()) & 0xFFFFFFFF == code
-        for name, numbers in seccomp.NUMBERS.items():
+        for name, numbers in seccomp.SYSCALL_NUMBERS.items():
             number = library.seccomp_syscall_resolve_name_arch(ctypes.c_uint32(code), name.encode())
             assert numbers[column] == (number if number >= 0 else None), (machine, name)
 
@@ -247,9 +247,11 @@ def test_of_an_environment_among_the_users_data_only_the_libraries_are_readable(
     monkeypatch.setattr(sys, "path", ["", str(tmp_path), str(packages)])
     monkeypatch.setenv("LD_LIBRARY_PATH", f"{tmp_path}::.")
     monkeypatch.chdir(tmp_path)
-    readable = readable_paths([])
-    assert [path for path in [*private, *needed, "/usr/src/app", "/etc/passwd"] if is_inside(path, readable)] == needed
-    assert is_inside(sysconfig.get_path("stdlib"), readable)
+    readable = find_readable_paths([])
+    assert [
+        path for path in [*private, *needed, "/usr/src/app", "/etc/passwd"] if find_parent_folder(path, readable)
+    ] == needed
+    assert find_parent_folder(sysconfig.get_path("stdlib"), readable)
 
 
 def test_data_among_the_libraries_is_refused(tmp_path, monkeypatch):
@@ -269,7 +271,7 @@ def test_a_sandbox_that_confines_nothing_is_not_trusted(tmp_path, monkeypatch):
     write(tmp_path / "bwrap", b'#!/bin/sh\nwhile [ "$1" != / ]; do shift; done; shift; exec "$@"').chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(UserError, match="bubblewrap: it let the code read a file outside"):
-        started(Limits(tools=[]), ["bubblewrap"])
+        started(SandboxLimits(tools=[]), ["bubblewrap"])
 
 
 def test_without_a_sandbox_it_refuses_until_the_risk_is_accepted_and_the_job_stays_the_same(tmp_path, monkeypatch):

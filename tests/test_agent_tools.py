@@ -2,6 +2,8 @@
 
 import random
 import socket
+import ssl
+import subprocess
 import threading
 from contextlib import contextmanager
 from decimal import Decimal
@@ -12,16 +14,16 @@ import pytest
 from babel.numbers import format_decimal
 
 from llm_foundry.shared.utils.errors import UserError
-from llm_foundry.synthetic.agents.languages import FOLDER, Language, Prompts
+from llm_foundry.synthetic.agents.languages import FOLDER, AgentLanguage, AgentPrompts
 from llm_foundry.synthetic.agents.toolbox import PACKAGES, web
 from llm_foundry.synthetic.agents.toolbox.algebra import symbolic
-from llm_foundry.synthetic.agents.toolbox.files import Files
+from llm_foundry.synthetic.agents.toolbox.files import FileTools
 from llm_foundry.synthetic.agents.traces.grading import is_correct
-from llm_foundry.synthetic.agents.traces.turns import MARKDOWN, Tags, action_in
+from llm_foundry.synthetic.agents.traces.turns import MARKDOWN, CodeTags, parse_action
 
 from helpers import main, snapshot, write
 
-CODE = Tags("<code>", "</code>")
+CODE = CodeTags("<code>", "</code>")
 
 
 @pytest.fixture
@@ -31,7 +33,7 @@ def files(tmp_path):
     (tmp_path / "work/link").symlink_to(tmp_path / "work-too")
     (tmp_path / "work/note").symlink_to(tmp_path / "work-too/private.txt")
     (tmp_path / "work/dangling").symlink_to(tmp_path / "work-too/new.txt")
-    return Files(tmp_path / "work")
+    return FileTools(tmp_path / "work")
 
 
 def test_file_tools(files):
@@ -80,7 +82,7 @@ def test_which_addresses_are_public():
 
 
 @contextmanager
-def site(pages, host="127.0.0.1"):
+def site(pages, host="127.0.0.1", tls=None):
     """Serve each path's headers and body. Yields the port, and the queries that came."""
     asked = []
 
@@ -99,6 +101,8 @@ def site(pages, host="127.0.0.1"):
             pass
 
     with HTTPServer((host, 0), Handler) as server:
+        if tls:
+            server.socket = tls.wrap_socket(server.socket, server_side=True)
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server.server_port, asked
         server.shutdown()
@@ -106,7 +110,7 @@ def site(pages, host="127.0.0.1"):
 
 HTML = {"Content-Type": "text/html; charset=iso-8859-1"}
 PAGE = HTML, "<script>hidden()</script><h1>Pão</h1><p>de <b>queijo</b></p>".encode("latin-1")
-TOOLS = web.Web("br-pt", "pt")
+TOOLS = web.WebTools("br-pt", "pt")
 
 
 @pytest.fixture
@@ -148,6 +152,21 @@ def test_a_name_is_resolved_once_and_all_its_addresses_count(as_if_public, monke
     assert len(asked) == 1
 
 
+def test_https_needs_a_trusted_certificate_for_the_hosts_name(monkeypatch, tmp_path):
+    monkeypatch.setattr(web, "is_public", lambda address: address in ("127.0.0.1", "::1"))
+    words = "openssl req -x509 -newkey rsa:2048 -nodes -keyout key.pem -out cert.pem -subj /CN=localhost"
+    subprocess.run([*words.split(), "-addext", "subjectAltName=DNS:localhost"], cwd=tmp_path, check=True)
+    (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(tmp_path / "cert.pem", tmp_path / "key.pem")
+    with site({"/": PAGE}, tls=tls) as (port, asked):
+        with pytest.raises(ssl.SSLCertVerificationError, match=r"self.signed"):
+            TOOLS.visit_page(f"https://localhost:{port}/")
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "cert.pem"))
+        with pytest.raises(ssl.SSLCertVerificationError, match="mismatch"):
+            TOOLS.visit_page(f"https://127.0.0.1:{port}/")
+        assert "queijo" in TOOLS.visit_page(f"https://localhost:{port}/")
+    assert len(asked) == 1
+
+
 def test_web_tools(as_if_public, monkeypatch):
     results = b"""<table><tr><td><a href="//duck.test/l/?uddg=https%3A%2F%2Fa.test%2F&amp;rut=1" class='result-link'>A
         </a></td></tr><tr><td class='result-snippet'>About <b>a</b>.</td></tr>
@@ -159,7 +178,7 @@ def test_web_tools(as_if_public, monkeypatch):
         base = f"http://127.0.0.1:{port}"
         monkeypatch.setattr(web, "SEARCH_URL", f"{base}/lite")
         monkeypatch.setattr(web, "WIKIPEDIA_URL", base + "/{edition}")
-        monkeypatch.setattr(web, "MOST_BYTES", 1000)
+        monkeypatch.setattr(web, "MAX_BYTES", 1000)
         assert TOOLS.visit_page(f"{base}/old") == TOOLS.visit_page(f"{base}/pão") == "# Pão\n\nde **queijo**"
         assert TOOLS.web_search("pão & café") == [
             {"title": "A", "url": "https://a.test/", "snippet": "About a."},
@@ -260,19 +279,19 @@ def test_numbers_are_read_as_babel_writes_them(locale, mark):
     ],
 )
 def test_a_turn_ends_with_its_first_block_of_code(reply, tags, found):
-    assert action_in(reply, tags) == found
+    assert parse_action(reply, tags) == found
 
 
 def prompts(language, own_file=None):
     values = {"open_tag": "<a>", "close_tag": "</a>", "max_steps": 7, "step_timeout": 9}
-    return Prompts(Language.load(language, own_file), list(PACKAGES), **values)
+    return AgentPrompts(AgentLanguage.load(language, own_file), list(PACKAGES), **values)
 
 
 @pytest.mark.parametrize("path", sorted(FOLDER.glob("*.toml")), ids=lambda path: path.stem)
 def test_a_shipped_language_describes_every_tool_in_its_own_words(path):
-    texts, system = Language.load(path.stem, None).texts, prompts(path.stem).fill("system")
+    texts, system = AgentLanguage.load(path.stem, None).texts, prompts(path.stem).fill("system")
     assert all(f"- {key[6:]}(" in system and text in system for key, text in texts.items() if key.startswith("tools."))
-    shared = {key for key, text in Language.load("en", None).texts.items() if text == texts[key]}
+    shared = {key for key, text in AgentLanguage.load("en", None).texts.items() if text == texts[key]}
     assert path.stem == "eng_Latn" or shared <= {"prompts.task", "decimal_mark"}
 
 

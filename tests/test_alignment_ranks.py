@@ -154,19 +154,24 @@ def test_a_job_on_two_nodes_saves_on_slurms_signal_and_requeues_itself(cluster, 
 def test_on_a_gpu_a_missing_vllm_is_an_error_unless_it_is_waived(base_model, tmp_path, monkeypatch):
     monkeypatch.setattr(vllm_env, "find_spec", lambda name: None)
     with pytest.raises(UserError, match=r"create_venv\.sh.*--rollouts transformers"):
-        engines.configured({}, "auto", True, 64, [1])
-    assert engines.configured({}, "transformers", True, 64, [1]) == engines.configured({}, "auto", False, 64, [1]) == {}
+        engines.add_engine_config({}, "auto", True, 64, [1])
+    assert (
+        engines.add_engine_config({}, "transformers", True, 64, [1])
+        == engines.add_engine_config({}, "auto", False, 64, [1])
+        == {}
+    )
     flags = flags_of(GRPO, base_model, tmp_path)
     assert "vLLM is not installed" in refused(GRPO, **flags, rollouts="colocate")
     assert "two or more nodes" in refused(GRPO, **flags, rollouts="node")
     assert "nor a URL" in refused(GRPO, **flags, rollouts="vlm")
     monkeypatch.setattr(vllm_env, "find_spec", lambda name: True)
-    assert engines.configured({}, "auto", True, 64, [1])["vllm_mode"] == "colocate"
+    assert engines.add_engine_config({}, "auto", True, 64, [1])["vllm_mode"] == "colocate"
     assert (
-        engines.configured({}, "http://localhost:1/v1", True, 64, [1])["vllm_server_base_url"] == "http://localhost:1"
+        engines.add_engine_config({}, "http://localhost:1/v1", True, 64, [1])["vllm_server_base_url"]
+        == "http://localhost:1"
     )
     with pytest.raises(UserError, match="must divide the 4 GPUs"):
-        node.server_words({"words": [], "tensor_parallel": 3}, 4, "localhost", 1)
+        node.build_server_command({"argv": [], "tensor_parallel": 3}, 4, "localhost")
 
 
 @pytest.mark.parametrize("fault", ["", *(pytest.param(fault, marks=pytest.mark.full) for fault in ("stale", "raw"))])

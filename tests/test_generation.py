@@ -8,9 +8,9 @@ import pytest
 
 from llm_foundry.shared.serving import commands
 from llm_foundry.shared.utils.config import read_config
-from llm_foundry.synthetic.runner.lengths import Ruler
-from llm_foundry.synthetic.workflows.schemas import Schema, WrongReply
-from llm_foundry.synthetic.workflows.templates import fill, names_in
+from llm_foundry.synthetic.runner.chunking import TokenChunker
+from llm_foundry.synthetic.workflows.schemas import InvalidReply, ReplySchema
+from llm_foundry.synthetic.workflows.templates import fill, find_placeholders
 
 from alignment_helpers import DPO, SFT, flags_of
 from fake_openai import MODEL, FakeServer, completion, echo, error, last_turn
@@ -129,7 +129,7 @@ def test_filling_never_changes_a_value():
     for _ in range(2000):
         value = "".join(rng.choices(["{", "}", "a", "{a}", "\\1", "$", " "], k=6))
         assert fill("<{a}|{título}|{मूल पाठ}>", {"a": value, "título": "", "मूल पाठ": value}) == f"<{value}||{value}>"
-    assert names_in('{} {1} { a } {"a"} {a: b} {a,b} {{a}}') == []
+    assert find_placeholders('{} {1} { a } {"a"} {a: b} {a,b} {{a}}') == []
 
 
 def test_a_table_needs_no_text_column_and_chosen_columns_are_kept(tmp_path):
@@ -181,21 +181,21 @@ def test_bad_rows_are_counted_and_the_limit_spans_files(tmp_path):
 
 @pytest.mark.parametrize("exact", [False, True])
 def test_chunks_add_up_to_the_text_and_fit(exact, prepared):
-    ruler, rng = Ruler((prepared / "tok/tokenizer.json").read_text() if exact else None), random.Random(0)
+    chunker, rng = TokenChunker((prepared / "tok/tokenizer.json").read_text() if exact else None), random.Random(0)
     for _ in range(100):
         text = "".join(
             rng.choices(["The baka", " ", ". ", "\n", "\n\n", "日本語。", "😀", "x" * 40], k=rng.randint(1, 200))
         )
-        chunks = list(ruler.chunks(text, most := rng.randint(8, 80)))
+        chunks = list(chunker.split(text, most := rng.randint(8, 80)))
         assert "".join(chunks) == text
-        assert max(map(ruler.count, chunks)) <= most + 2  # a cut word may split otherwise
-        assert len(chunks) <= 1 + 6 * ruler.count(text) / most
+        assert max(map(chunker.count, chunks)) <= most + 2  # a cut word may split otherwise
+        assert len(chunks) <= 1 + 6 * chunker.count(text) / most
 
 
 def test_long_inputs_are_cut_at_paragraphs_to_fit_the_context(prepared, tmp_path):
     paragraphs = [prose(number, 3) + "\n\n" for number in range(6)]
     rows = [{"id": "long", "text": "".join(paragraphs)}, {"id": "short", "text": "Hi"}]
-    most = max(map(Ruler((prepared / "tok/tokenizer.json").read_text()).count, paragraphs)) + 5
+    most = max(map(TokenChunker((prepared / "tok/tokenizer.json").read_text()).count, paragraphs)) + 5
     flags = {"tokenizer": prepared / "tok", "max_new_tokens": 100, "max_model_len": 100 + 128 + most}
     for mode in ("split", "truncate", "drop"):
         generated(tmp_path / mode, rows, overlong=mode, **flags)
@@ -251,9 +251,9 @@ def trained_on(script, source, base_model, folder):
 def test_dialogues_and_answered_prompts_feed_sft(base_model, tmp_path):
     turns = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}]
     rows = documents(4, sentences=1)
-    schema = Schema(read_config(CONFIGS / "dialogue.toml")["schema"])
+    schema = ReplySchema(read_config(CONFIGS / "dialogue.toml")["schema"])
     for wrong in (turns[::-1] * 2, [*turns * 2, turns[0]], [turns[0], *turns, turns[1]]):
-        with pytest.raises(WrongReply):
+        with pytest.raises(InvalidReply):
             schema.parse(json.dumps({"messages": wrong}))
     generated(tmp_path / "a", rows, lambda body: json.dumps({"messages": turns * 2}), config=CONFIGS / "dialogue.toml")
     generated(tmp_path / "b", [{"prompt": "Why?"}] * 4, lambda body: "<think>Hm.</think>So.", write_as="conversation")
@@ -345,22 +345,22 @@ def test_both_scripts_run_on_a_real_server_with_a_real_model(full, tmp_path, mon
         folder = resolve_model_folder(SMOL)
     except UserError as problem:
         pytest.skip(str(problem))
-    monkeypatch.setattr(commands, "vllm_python", lambda: None)
+    monkeypatch.setattr(commands, "find_vllm_python", lambda: None)
     rows = [{"id": "paris", "text": "What is the capital of France? Answer in one word."}]
     rows += [{"id": "essay", "text": "Write a long essay about the sea."}]
-    end, constitution = supervisor._end, write(tmp_path / "rules.txt", b"Answer in one short sentence.")
+    end, constitution = supervisor.ServerProcess.close, write(tmp_path / "rules.txt", b"Answer in one short sentence.")
 
     def use_and_end(server):
         try:
             words = [sys.executable, ROOT / f"{CONSTITUTIONAL}.py", "--input", write(tmp_path / "one.jsonl", rows[:1])]
             words += ["--output", tmp_path / "revised", "--constitution", constitution, "--model", folder]
-            words += ["--endpoint", f"http://127.0.0.1:{server.args[-1]}/v1", "--max-new-tokens", 300 if full else 40]
+            words += ["--endpoint", f"{server.url}/v1", "--max-new-tokens", 300 if full else 40]
             words += ["--critique-prompt", "Is that right? Say yes or no.", "--revision-prompt", rows[0]["text"]]
             supervisor.subprocess.run(list(map(str, words)), check=True)
         finally:
             end(server)
 
-    monkeypatch.setattr(supervisor, "_end", use_and_end)
+    monkeypatch.setattr(supervisor.ServerProcess, "close", use_and_end)
     flags = {"model": SMOL, "max_new_tokens": 16, "samples": 2, "temperature": 1.0}
     run(GENERATE, input=write(tmp_path / "in.jsonl", rows), output=tmp_path / "out", **flags)
     kept, cut = records(tmp_path / "out"), records(tmp_path / "out", "rejected")

@@ -24,7 +24,7 @@ from llm_foundry.shared.utils.errors import FoundryError
 from llm_foundry.shared.utils.files import HASHED_WHOLE_BYTES, identify_file
 from llm_foundry.shared.utils.ports import find_free_port
 from llm_foundry.synthetic.runner import journal, sharding, stage
-from llm_foundry.synthetic.runner.workflow import Outcome
+from llm_foundry.synthetic.runner.workflow import WorkflowResult
 
 from fake_hub import fake_hub
 from fake_openai import FakeServer, as_vllm, completion, echo, error, last_turn
@@ -49,7 +49,7 @@ GENERATE = "synthetic/generate"
 
 @pytest.fixture(autouse=True)
 def short_pauses(monkeypatch):
-    monkeypatch.setattr(client, "FIRST_PAUSE_SECONDS", 0.005)
+    monkeypatch.setattr(client, "MIN_BACKOFF_SECONDS", 0.005)
     monkeypatch.setattr(client, "FIRST_CONTACT_SECONDS", 0.3)
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
 
@@ -303,7 +303,7 @@ def test_failures_are_retried_alone_and_give_the_files_of_a_run_without_any(tmp_
             run(GENERATE, **flags, retry_failed=True)
             fingerprints.add(manifest(tmp_path / "out")["fingerprint"])
         assert "already finished" in run(GENERATE, **flags, retry_failed=True)
-    asked = {body["seed"] for body in server.requests if body["messages"] != client.TRIAL}
+    asked = {body["seed"] for body in server.requests if body["messages"] != client.PROBE_MESSAGES}
     mended = [row for row in records(tmp_path / "out") if row["id"] in ids(failed)]
     assert asked == {row["metadata"]["sampling"]["seed"] for row in mended}
     assert len(fingerprints) == 3
@@ -322,7 +322,7 @@ def test_a_retry_that_was_killed_as_it_joined_the_blocks_is_finished_without_the
         run(GENERATE, **flags)
         server.answer = echo
         with monkeypatch.context() as patch:
-            patch.setattr(stage, "_speed", killed)
+            patch.setattr(stage, "_summarize_speed", killed)
             assert call(GENERATE, **flags, retry_failed=True)[0] == 130
     run(GENERATE, **flags)
     assert_one_result_each(tmp_path / "out", rows(9))
@@ -352,13 +352,13 @@ def test_a_line_that_an_earlier_run_writes_late_is_not_taken_for_another_records
             file.write(b'{"position": 0, "outcomes": [], "totals": {}}\n')
         return fields_of(value)
 
-    fields_of, block = journal._fields_of, journal.Block("", range(1))
+    fields_of, block = journal._shallow_asdict, journal.RecordBlock("", range(1))
     (tmp_path / WORK).mkdir(parents=True)
-    monkeypatch.setattr(journal, "_fields_of", late)
+    monkeypatch.setattr(journal, "_shallow_asdict", late)
     opened = journal.Journal(tmp_path, block)
-    opened.add_outcomes(0, [Outcome(Record("a", "Text.", {}))], Counter())
+    opened.add_outcomes(0, [WorkflowResult(Record("a", "Text.", {}))], Counter())
     opened.seal("all", 0)
-    assert block.sealed(tmp_path).header()["counts"]["written"] == 1
+    assert block.get_file(tmp_path).read_header()["counts"]["written"] == 1
 
 
 def test_the_limit_holds_when_an_earlier_file_has_changed(tmp_path):
@@ -537,7 +537,7 @@ def test_other_code_of_the_model_or_another_parser_under_a_schema_is_another_job
 
 def test_vllm_gets_all_gpus_and_is_started_again_when_it_dies_or_freezes(vllm, tmp_path, monkeypatch):
     with_gpus(8, tmp_path, monkeypatch)
-    monkeypatch.setattr(supervisor, "_ENDING_SECONDS", 0.2)
+    monkeypatch.setattr(supervisor, "_SHUTDOWN_SECONDS", 0.2)
     given = [*rows(10), {"id": "a", "text": "die"}, *rows(10), {"id": "b", "text": "freeze"}]
     flags = own(vllm, given) | EVERY_OPTION | {"backend": None, "concurrency": 2, "request_timeout": 1}
     assert "need 12 GPUs" in refused(GENERATE, **flags, data_parallel=3)
@@ -575,7 +575,7 @@ def test_without_a_gpu_or_vllm_the_choice_is_transformers(vllm, tmp_path, monkey
     from llm_foundry.shared.serving.options import ServerOptions
 
     def backend():
-        return commands.plan_launch(ServerOptions("m"), tmp_path, None).backend
+        return commands.build_server_command(ServerOptions("m"), tmp_path, None)[0].backend
 
     with_gpus(1, tmp_path, monkeypatch)
     assert backend() == "vllm"
@@ -619,8 +619,8 @@ def test_an_array_of_agents_is_requeued_and_repeats_no_task(vllm, cluster, tmp_p
 def test_the_command_line_and_the_request_are_in_vllms_source(vllm, tmp_path, monkeypatch):
     if not (source := os.environ.get("VLLM_SOURCE")):
         pytest.skip("VLLM_SOURCE names no unpacked wheel of vLLM")
-    from llm_foundry.shared.serving.options import Sampling
-    from llm_foundry.shared.serving.protocol import Request, request_body
+    from llm_foundry.shared.serving.options import SamplingParams
+    from llm_foundry.shared.serving.protocol import ChatRequest, build_request_body
 
     package = Path(source) / "vllm"
     pinned = re.search(r"vllm==([\d.]+)", Path("tools/shell/build_venv.sh").read_text())[1]
@@ -638,7 +638,7 @@ def test_the_command_line_and_the_request_are_in_vllms_source(vllm, tmp_path, mo
     def fields_of(name):
         return set(re.findall(r"^    (\w+): ", protocol.split(f"class {name}(")[1].split("\nclass ")[0], re.M))
 
-    body = request_body(Request([], Sampling(thinking=True), ["x"], {"type": "object"}), "vllm")
+    body = build_request_body(ChatRequest([], SamplingParams(thinking=True), ["x"], {"type": "object"}), "vllm")
     assert len(body) == 10 and body.keys() <= fields_of("ChatCompletionRequest")
     assert {"content", "reasoning"} <= fields_of("ChatMessage")
     assert '__name__ == "__main__"' in (package / "entrypoints/cli/main.py").read_text()

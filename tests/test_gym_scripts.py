@@ -15,7 +15,7 @@ import pytest
 from llm_foundry.alignment.gym.generation import stage
 from llm_foundry.alignment.gym.grading import assessment
 from llm_foundry.alignment.gym.tasks import FAMILIES, select_tasks
-from llm_foundry.shared.serving.sampler import Sampler, SamplingOptions
+from llm_foundry.shared.serving.sampler import Sampler, SamplerOptions
 
 from helpers import call, documents, main, manifest, records, refused, results, run, write
 from training_helpers import tiny_backbone
@@ -293,7 +293,7 @@ def test_sampling_continues_where_it_was_killed(model, tmp_path, monkeypatch):
 def test_vllm_gets_the_same_ids_and_its_replies_are_scored(model, tmp_path, monkeypatch):
     rows, sampler = (
         generated(tmp_path / "rows", task="last_digit", difficulty=1, count=4),
-        Sampler(SamplingOptions(str(model))),
+        Sampler(SamplerOptions(str(model))),
     )
     replies = {tuple(sampler.encode(row["prompt"])): row["solution"] if n else "no" for n, row in enumerate(rows)}
 

@@ -35,12 +35,12 @@ def build_parser() -> Parser:
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
     from llm_foundry.alignment.gym.grading.assessment import assess
-    from llm_foundry.shared.serving.sampler import SamplingOptions
+    from llm_foundry.shared.serving.sampler import SamplerOptions
 
     assess(
         flags.options(flags.InputOptions, args),
         flags.options(flags.OutputOptions, args),
-        flags.options(SamplingOptions, args),
+        flags.options(SamplerOptions, args),
     )
 
 

@@ -189,7 +189,9 @@ class Grpo(Method):
         )
         values.setdefault("per_device_eval_batch_size", max(1, 4 * rows // group) * group)
         length = self.training["max_prompt_length"] + self.training["max_completion_length"]
-        return engines.configured(values, self.config.rollouts, world.device.type == "cuda", length, self.base.stop_ids)
+        return engines.add_engine_config(
+            values, self.config.rollouts, world.device.type == "cuda", length, self.base.stop_ids
+        )
 
     def trainer(self, parts: dict[str, Any], world: World, scratch: Path) -> Harnessed:
         args, model = parts["args"], parts["model"]

@@ -18,8 +18,10 @@ def engine_or_url(text: str) -> str:
     return text
 
 
-def configured(values: dict[str, Any], engine: str, on_gpu: bool, length: int, stop_ids: list[int]) -> dict[str, Any]:
-    """Add an engine to the keys of TRL's config."""
+def add_engine_config(
+    values: dict[str, Any], engine: str, on_gpu: bool, length: int, stop_ids: list[int]
+) -> dict[str, Any]:
+    """Return the keys of TRL's config, with those that select the engine."""
     if engine == "transformers" or (engine == "auto" and not on_gpu):
         log.info("Rollouts come from transformers.")
         return values

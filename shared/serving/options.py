@@ -1,4 +1,4 @@
-"""The flags that say which model answers, how it samples, and how it is served."""
+"""Options and flags that say which model answers, how it samples, and how it is served."""
 
 import argparse
 import ipaddress
@@ -20,22 +20,18 @@ _SECRET = re.compile(rf'"{_SECRET_NAME}"\s*:\s*"|--{_SECRET_NAME}\b', re.IGNOREC
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplingParams:
+    """How a reply is sampled. The defaults leave the model's distribution as it is."""
+
     ALWAYS_RECORDED = (
-        "temperature",
-        "top_k",
-        "top_p",
-        "repetition_penalty",
-        "max_new_tokens",
-        "thinking",
-        "extra_body",
-        "seed",
+        *("temperature", "top_k", "top_p", "repetition_penalty"),
+        *("max_new_tokens", "thinking", "extra_body", "seed"),
     )
 
-    temperature: float = 0.5
-    top_k: int = 20
-    top_p: float = 0.8
-    repetition_penalty: float = 1.2
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    repetition_penalty: float = 1.0
     max_new_tokens: int = 4096
     thinking: bool | None = None
     extra_body: dict[str, Any] | None = None
@@ -44,6 +40,8 @@ class Sampling:
 
 @dataclass(frozen=True)
 class ServerOptions:
+    """Which model answers: an endpoint or a server to start, and the client's timeouts and retries."""
+
     model: str
     endpoint: str | None = None
     tokenizer: str | None = None
@@ -86,19 +84,19 @@ def _endpoint(text: str) -> str:
     return text.rstrip("/").removesuffix("/chat/completions")
 
 
-def _without_secret(text: str) -> str:
+def _refuse_secrets(text: str) -> str:
     if _SECRET.search(text) or any(value in text for value in find_secret_variables().values()):
         raise argparse.ArgumentTypeError("it is recorded, so it must hold no key. Put that in its client's variable")
     return text
 
 
-def _words(text: str) -> list[str]:
-    return shlex.split(_without_secret(text))
+def _shell_words(text: str) -> list[str]:
+    return shlex.split(_refuse_secrets(text))
 
 
 def json_object(text: str) -> dict[str, Any]:
     try:
-        value = json.loads(_without_secret(text))
+        value = json.loads(_refuse_secrets(text))
     except (ValueError, RecursionError) as error:
         raise argparse.ArgumentTypeError(f"it is not valid JSON ({error})") from None
     if not isinstance(value, dict):
@@ -112,27 +110,28 @@ def _positive(text: str) -> float:
     return float(text)
 
 
-def add_model_flags(parser: argparse.ArgumentParser, backends: tuple[str, ...] = BACKENDS) -> None:
+def add_model_flags(parser: argparse.ArgumentParser, sampling: SamplingParams, backends: tuple[str, ...]) -> None:
+    """Add the flags of `ServerOptions` and `SamplingParams`. `sampling` holds the script's defaults."""
     add, count = parser.add_argument, flags.at_least(1)
     add("--model", required=True, help="a folder or OWNER/NAME[@REVISION] on the Hub; with --endpoint, its name there")
     add("--endpoint", type=_endpoint, metavar="URL", help=f"a running server's …/v1; a key goes in ${KEY_VARIABLE}")
     add("--tokenizer", help="to measure inputs for an --endpoint; without it, a token is taken to be three bytes")
 
-    flags.add_temperature_flag(group := parser.add_argument_group("sampling"), Sampling.temperature)
+    flags.add_temperature_flag(group := parser.add_argument_group("sampling"), sampling.temperature)
     add = group.add_argument
-    add("--top-k", type=flags.at_least(0), default=Sampling.top_k, metavar="N", help="0 is off")
-    add("--top-p", type=flags.share, default=Sampling.top_p, metavar="SHARE", help="1 is off")
-    add("--repetition-penalty", type=_positive, default=Sampling.repetition_penalty, metavar="X", help="1 is off")
-    add("--max-new-tokens", type=count, default=Sampling.max_new_tokens, metavar="N", help="reasoning included")
+    add("--top-k", type=flags.at_least(0), default=sampling.top_k, metavar="N", help="0 is off")
+    add("--top-p", type=flags.share, default=sampling.top_p, metavar="SHARE", help="1 is off")
+    add("--repetition-penalty", type=_positive, default=sampling.repetition_penalty, metavar="X", help="1 is off")
+    add("--max-new-tokens", type=count, default=sampling.max_new_tokens, metavar="N", help="reasoning included")
     add("--thinking", action=argparse.BooleanOptionalAction, help="the chat template decides if not given")
     add("--extra-body", type=json_object, metavar="JSON", help="more fields for each request; null removes one")
-    add("--seed", type=flags.at_least(0), default=Sampling.seed, metavar="N", help="fixes each request's own seed")
+    add("--seed", type=flags.at_least(0), default=sampling.seed, metavar="N", help="fixes each request's own seed")
 
-    add, usual = parser.add_argument_group("requests").add_argument, ServerOptions
+    add, defaults = parser.add_argument_group("requests").add_argument, ServerOptions
     add("--concurrency", type=count, metavar="N", help="at once; 500, or 1,152 for each vLLM replica that is started")
-    add("--request-timeout", type=_positive, default=usual.request_timeout, metavar="SECONDS", help="for one reply")
-    add("--retries", type=flags.at_least(0), default=usual.retries, metavar="N", help="before a request has failed")
-    add("--patience", type=_positive, default=usual.patience, metavar="SECONDS", help="with a server that is down")
+    add("--request-timeout", type=_positive, default=defaults.request_timeout, metavar="SECONDS", help="for one reply")
+    add("--retries", type=flags.at_least(0), default=defaults.retries, metavar="N", help="before a request has failed")
+    add("--patience", type=_positive, default=defaults.patience, metavar="SECONDS", help="with a server that is down")
 
     add = parser.add_argument_group("the server that is started without --endpoint").add_argument
     add("--backend", choices=backends, default="auto", help="auto is vLLM where there are a GPU and vLLM")
@@ -146,4 +145,4 @@ def add_model_flags(parser: argparse.ArgumentParser, backends: tuple[str, ...] =
     add("--reasoning-parser", metavar="NAME", help="vLLM's, such as qwen3; a thinking model needs it under a schema")
     add("--gpu-memory-utilization", type=flags.share, metavar="SHARE", help="of each GPU's memory")
     add("--trust-remote-code", action="store_true", help="run the Python files that come with the model")
-    add("--server-args", type=_words, metavar="WORDS", help="more of its flags: --server-args='--enforce-eager'")
+    add("--server-args", type=_shell_words, metavar="WORDS", help="more of its flags: --server-args='--enforce-eager'")

@@ -9,38 +9,42 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from llm_foundry.shared.chats.reasoning import THINK_CLOSE, THINK_OPEN
-from llm_foundry.shared.serving.options import Sampling
+from llm_foundry.shared.serving.options import SamplingParams
 
 Messages = list[dict[str, Any]]
 Dialect = Literal["vllm", "transformers", "openai"]
 
 _VLLM_FIELDS = re.compile(r"top_k|repetition_penalty|chat_template_kwargs")
-_ENDED_BY_ITSELF = ("stop", "eos", "eos_token", "end_turn", "stop_sequence")
+_STOP_REASONS = ("stop", "eos", "eos_token", "end_turn", "stop_sequence")
 
 
-class ServerFault(Exception):
-    """One attempt went wrong. `status` is HTTP's, or 0 if no usable answer came."""
+class ServerError(Exception):
+    """A failed attempt at a request. `status` is HTTP's, or 0 if no usable answer came."""
 
     def __init__(self, message: str, status: int = 0, retry_after: float | None = None) -> None:
         super().__init__(message)
         self.status, self.retry_after = status, retry_after
 
 
-class Unreachable(ServerFault):
+class ServerUnreachable(ServerError):
     """No connection was made, so the request is not to blame."""
 
 
 @dataclass(frozen=True)
-class Request:
+class ChatRequest:
+    """One chat completion request, independent of the server's dialect."""
+
     messages: Messages
-    sampling: Sampling
+    sampling: SamplingParams
     """With this request's own seed."""
     stop: list[str] | None = None
     schema: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)
-class Reply:
+class ChatReply:
+    """One chat completion, with its reasoning apart from its text."""
+
     text: str
     reasoning: str
     finish_reason: str
@@ -50,23 +54,23 @@ class Reply:
     """What the server was told, which is less than what was asked for if it lacks a setting."""
 
     @property
-    def flaw(self) -> str | None:
+    def rejection_reason(self) -> str | None:
         """Return the reason for which this must not pass as a whole answer."""
         if self.finish_reason == "length":
             return "cut_off"
-        if self.finish_reason not in _ENDED_BY_ITSELF:
+        if self.finish_reason not in _STOP_REASONS:
             return "content_filter" if self.finish_reason == "content_filter" else "not_an_answer"
         return None if self.text else "empty"
 
 
-def sampling_in(dialect: Dialect, sampling: Sampling) -> dict[str, Any]:
+def get_sent_params(dialect: Dialect, sampling: SamplingParams) -> dict[str, Any]:
     names = ["temperature", "top_p", "max_new_tokens", "seed"]
     names += [] if dialect == "openai" else ["top_k", "repetition_penalty", "thinking"]
     given = {name: value for name in names if (value := getattr(sampling, name)) is not None}
-    return _without_nulls(given | (sampling.extra_body or {}))
+    return _drop_nulls(given | (sampling.extra_body or {}))
 
 
-def request_body(request: Request, dialect: Dialect) -> dict[str, Any]:
+def build_request_body(request: ChatRequest, dialect: Dialect) -> dict[str, Any]:
     sampling = request.sampling
     body: dict[str, Any] = {"messages": request.messages, "max_tokens": sampling.max_new_tokens, "stop": request.stop}
     body |= {"temperature": sampling.temperature, "top_p": sampling.top_p, "seed": sampling.seed}
@@ -79,47 +83,47 @@ def request_body(request: Request, dialect: Dialect) -> dict[str, Any]:
         body["chat_template_kwargs"] = {"enable_thinking": sampling.thinking}
     if request.schema is not None:
         body["response_format"] = {"type": "json_schema", "json_schema": {"name": "reply", "schema": request.schema}}
-    return _without_nulls(body | (sampling.extra_body or {}))
+    return _drop_nulls(body | (sampling.extra_body or {}))
 
 
-def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+def _drop_nulls(fields: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in fields.items() if value is not None}
 
 
-def dialect_of(refusal: str) -> Dialect | None:
+def detect_dialect(refusal: str) -> Dialect | None:
     """Return the dialect of a server that refused a request in vLLM's, if its fields were the reason."""
     if not _VLLM_FIELDS.search(refusal):
         return None
     return "transformers" if "Unexpected fields in the request" in refusal else "openai"
 
 
-def parse_reply(response: Any, request: Request, dialect: Dialect, context: int | None) -> Reply:
+def parse_reply(response: Any, request: ChatRequest, dialect: Dialect, context: int | None) -> ChatReply:
     try:
         choice, usage = response["choices"][0], response.get("usage") or {}
         message = choice["message"]
-        text = _as_text(message.get("content"))
-        reasoning = _as_text(message.get("reasoning") or message.get("reasoning_content"))
+        text = _extract_text(message.get("content"))
+        reasoning = _extract_text(message.get("reasoning") or message.get("reasoning_content"))
         read, written = (int(usage.get(name) or 0) for name in ("prompt_tokens", "completion_tokens"))
     except (LookupError, TypeError, AttributeError, ValueError):
-        raise ServerFault(f"The answer is no chat completion: {str(response)[:300]}") from None
+        raise ServerError(f"The answer is no chat completion: {str(response)[:300]}") from None
     finish = str(choice.get("finish_reason") or ("length" if written >= request.sampling.max_new_tokens else "stop"))
     if finish in ("abort", "error"):
-        raise ServerFault(f"The server gave up on the reply ({finish}).")
+        raise ServerError(f"The server gave up on the reply ({finish}).")
     if context and read + written >= context:  # transformers calls that a stop
         finish = "length"
     if not reasoning:
         reasoning, text = split_reasoning(text, request)
-    return Reply(text.strip(), reasoning.strip(), finish, read, written, sampling_in(dialect, request.sampling))
+    return ChatReply(text.strip(), reasoning.strip(), finish, read, written, get_sent_params(dialect, request.sampling))
 
 
-def _as_text(content: Any) -> str:
+def _extract_text(content: Any) -> str:
     if isinstance(content, list):
         content = "".join(part.get("text", "") for part in content)
     text: str = content or ""
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # JSON can spell half a character
 
 
-def split_reasoning(text: str, request: Request) -> tuple[str, str]:
+def split_reasoning(text: str, request: ChatRequest) -> tuple[str, str]:
     """Return the reasoning and the answer in a reply that the server did not split."""
     reasoning, closed, answer = text.lstrip().removeprefix(THINK_OPEN).partition(THINK_CLOSE)
     if text.lstrip().startswith(THINK_OPEN):

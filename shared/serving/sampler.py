@@ -1,4 +1,4 @@
-"""A model's completions, from transformers or vLLM, for the same token ids."""
+"""In-process generation: completions of token ids, from transformers or vLLM."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,7 +20,9 @@ _TOKENS_PER_ROW = 2048  # rows longer than this share a batch with fewer others
 
 
 @dataclass(frozen=True)
-class SamplingOptions:
+class SamplerOptions:
+    """The model of a `Sampler`, and how it samples."""
+
     model: str
     max_new_tokens: int = 512
     temperature: float = 0.0
@@ -33,9 +35,9 @@ class SamplingOptions:
 
 
 class Sampler:
-    """The weights load when the first completion is wanted."""
+    """Encodes prompts and completes them in batches. The weights load when the first completion is wanted."""
 
-    def __init__(self, options: SamplingOptions, chat: bool = True) -> None:
+    def __init__(self, options: SamplerOptions, chat: bool = True) -> None:
         self.options, self.tokenizer = options, load_tokenizer(options.model)
         if chat and not self.tokenizer.chat_template:
             raise UserError(f"--model {options.model} has no chat template. alignment/sft.py gives a base model one.")
@@ -65,7 +67,7 @@ class Sampler:
 
     def complete(self, prompts: list[list[int]], seed: int) -> list[tuple[str, bool]]:
         """Return each prompt's completion, and whether it ended by itself."""
-        generate = self._with_vllm if self.options.backend == "vllm" else self._with_transformers
+        generate = self._generate_with_vllm if self.options.backend == "vllm" else self._generate_with_transformers
         return [self._decode(ids) for ids in generate(prompts, seed)]
 
     def _decode(self, ids: list[int]) -> tuple[str, bool]:
@@ -89,7 +91,7 @@ class Sampler:
         return model.eval()
 
     @spin_only_when_idle()
-    def _with_transformers(self, prompts: list[list[int]], seed: int) -> list[list[int]]:
+    def _generate_with_transformers(self, prompts: list[list[int]], seed: int) -> list[list[int]]:
         options, model, pad = self.options, self.model, self.stops[0] if self.stops else 0
         sampling = {"do_sample": True, "temperature": options.temperature, "top_k": 0} if options.temperature else {}
         settings = GenerationConfig(
@@ -101,11 +103,11 @@ class Sampler:
         )
         torch.manual_seed(seed)
         completions: dict[int, list[int]] = {}
-        waiting = sorted(range(len(prompts)), key=lambda place: -len(prompts[place]))
-        while waiting:
-            width = len(prompts[waiting[0]])
+        pending = sorted(range(len(prompts)), key=lambda place: -len(prompts[place]))
+        while pending:
+            width = len(prompts[pending[0]])
             size = max(1, options.batch_size * _TOKENS_PER_ROW // max(width, _TOKENS_PER_ROW))
-            batch, waiting = waiting[:size], waiting[size:]
+            batch, pending = pending[:size], pending[size:]
             gaps = [width - len(prompts[place]) for place in batch]
             ids = torch.tensor([[pad] * gap + prompts[place] for gap, place in zip(gaps, batch, strict=True)])
             mask = (torch.arange(width) >= torch.tensor(gaps)[:, None]).long()
@@ -123,7 +125,7 @@ class Sampler:
         gpus = max(torch.cuda.device_count(), 1)
         return LLM(self.options.model, tensor_parallel_size=gpus, generation_config="vllm", seed=self.options.seed)
 
-    def _with_vllm(self, prompts: list[list[int]], seed: int) -> list[list[int]]:
+    def _generate_with_vllm(self, prompts: list[list[int]], seed: int) -> list[list[int]]:
         engine, options = self._engine, self.options
         from vllm import SamplingParams
 

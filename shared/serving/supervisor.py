@@ -1,164 +1,114 @@
-"""A server of our own: started on a free port, watched, started again if it dies, and never left behind."""
+"""Supervisor of a model server's process: starts it on a free port, watches it, and never leaves it behind."""
 
-import asyncio
+import json
 import os
 import re
-import secrets
 import shlex
 import signal
 import subprocess
 import time
-from contextlib import suppress
+from contextlib import closing, nullcontext, suppress
+from dataclasses import dataclass, field
+from http.client import HTTPConnection, HTTPException
 from pathlib import Path
-from typing import Any, Self
 
 from llm_foundry.shared.models.vllm_env import NO_TELEMETRY
-from llm_foundry.shared.serving.commands import HOST, Launch
-from llm_foundry.shared.serving.protocol import Dialect, ServerFault
-from llm_foundry.shared.serving.transport import Endpoint
 from llm_foundry.shared.utils.errors import FoundryError
 from llm_foundry.shared.utils.logs import log
 from llm_foundry.shared.utils.ports import find_free_port
 
-STARTING_SECONDS = 3600  # loading a large model from a busy file system, and compiling it
-MOST_RESTARTS_IN_AN_HOUR = 3
-_POLL_SECONDS, _ENDING_SECONDS, _LOG_TAIL_BYTES = 0.2, 15, 64 << 10
+LOOPBACK = "127.0.0.1"
+VLLM_SERVE = ("-P", "-m", "vllm.entrypoints.cli.main", "serve")
+STARTUP_SECONDS = 3600  # loading a large model from a busy file system, and compiling it
+_SHUTDOWN_SECONDS, _LOG_TAIL_BYTES = 15, 64 << 10
 
 # The guard reads a pipe that only this process writes to, so it also notices a SIGKILL.
-_GUARDED = f"""
+_ORPHAN_GUARD = f"""
 exec 3<&0 </dev/null
-(trap '' TERM; read -r _ <&3; kill -TERM 0; sleep {_ENDING_SECONDS}; kill -KILL 0) &
+(trap '' TERM USR1; read -r _ <&3; kill -TERM 0; sleep {_SHUTDOWN_SECONDS}; kill -KILL 0) &
 exec "$@" 3<&-
 """
-_QUIET = NO_TELEMETRY | {"PYTHONUNBUFFERED": "1"}
+# The server is no rank of the job that starts it, and asks for no key that its client lacks.
+_NOT_INHERITED = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "VLLM_API_KEY")
 _ERROR_LINE = re.compile(r"\w(Error|Exception)\b: .|\berror: ")
-_ADVICE = {
-    r"out of memory|KV cache|No available memory": (
-        "Try a higher --tensor-parallel, a lower --max-model-len, --quantization fp8 or --kv-cache-dtype fp8."
-    ),
-    r"trust_remote_code": "If you trust the model's code, give --trust-remote-code.",
-}
 
 
-class OwnServer:
-    def __init__(self, launch: Launch, log_path: Path, longest_silence: float) -> None:
-        self.launch, self.log_path, self.longest_silence = launch, log_path, longest_silence
-        self.name, self.concurrency = f"The {launch.backend} server", launch.concurrency
-        self.dialect: Dialect = "vllm" if launch.backend == "vllm" else "transformers"
-        # Other users of the node cannot call it, and we cannot mistake one of their servers for ours.
-        self._key = secrets.token_hex(16)
-        self._endpoint = Endpoint("http://" + HOST, launch.served_name, self._key)
-        self._settled = asyncio.Event()
-        self._failure: Exception | None = None
-        self._unanswered_since: float | None = None
-        self._log_start = 0
+@dataclass(frozen=True)
+class ServerCommand:
+    """How to start an OpenAI-compatible server. The supervisor adds --port to `argv`."""
 
-    async def __aenter__(self) -> Self:
-        await self._endpoint.__aenter__()
-        self._keeper = asyncio.create_task(self._keep_running())
-        return self
+    backend: str
+    argv: list[str]
+    served_name: str
+    """The server is ready once it lists this model."""
+    host: str = LOOPBACK
+    """Where `argv` makes it listen."""
+    env: dict[str, str] = field(default_factory=dict)
 
-    async def __aexit__(self, *_: object) -> None:
-        self._keeper.cancel()
-        await asyncio.wait([self._keeper])
-        await self._endpoint.__aexit__()
 
-    async def ready(self) -> None:
-        await self._settled.wait()
-        if self._failure:
-            raise self._failure
+class ServerProcess:
+    """A running server, whose workers all end at `close` or when this process dies. Its owner decides on restarts."""
 
-    async def send(self, body: dict[str, Any]) -> Any:
-        self._unanswered_since = self._unanswered_since or time.monotonic()
-        try:
-            response = await self._endpoint.send(body)
-        except ServerFault:
-            self._unanswered_since = None
-            raise
-        self._unanswered_since = None
-        return response
-
-    async def _keep_running(self) -> None:
-        endings: list[float] = []
-        try:
-            while True:
-                was_ready, how = await self._run_once()
-                self._settled.clear()
-                cause = f"{self.name} {how}. {self._last_words()} Its log is {self.log_path}."
-                endings = [time.monotonic(), *(moment for moment in endings if time.monotonic() - moment < 3600)]
-                lost_its_port = "address already in use" in self._log_tail().lower()
-                if len(endings) > MOST_RESTARTS_IN_AN_HOUR or not (was_ready or lost_its_port):
-                    raise FoundryError(f"{cause} The same command continues the work.")
-                log.warning(f"{cause} It is started again.")
-        except Exception as error:
-            self._failure = error
-            self._settled.set()
-
-    async def _run_once(self) -> tuple[bool, str]:
-        """Return whether the server came up, and how it ended."""
-        port, started = find_free_port(HOST), time.monotonic()
-        self._endpoint.url = f"http://{HOST}:{port}/v1"
-        process = self._start([*self.launch.words, "--port", str(port)])
-        try:
-            while not await self._lists_the_model():
-                if process.poll() is not None:
-                    return False, f"ended with status {process.returncode} as it started"
-                if time.monotonic() - started > STARTING_SECONDS:
-                    return False, f"was not ready after {STARTING_SECONDS // 60} minutes"
-                await asyncio.sleep(_POLL_SECONDS)
-            log.info(f"{self.name} is ready on port {port}, after {time.monotonic() - started:.0f} s.")
-            self._unanswered_since = None
-            self._settled.set()
-            while process.poll() is None:
-                if self._unanswered_since and time.monotonic() - self._unanswered_since > self.longest_silence:
-                    return True, f"answered nothing for {self.longest_silence:g} seconds (--request-timeout)"
-                await asyncio.sleep(_POLL_SECONDS)
-            return True, f"ended with status {process.returncode}"
-        finally:
-            _end(process)
-
-    def _start(self, words: list[str]) -> subprocess.Popen[bytes]:
-        log.info(f"Starting {self.launch.backend}. Its log is {self.log_path}")
-        log.debug(shlex.join(words))
-        # vLLM compiles kernels with programs from its own environment.
-        path = os.pathsep.join([str(Path(words[0]).parent), os.environ.get("PATH", os.defpath)])
+    def __init__(self, command: ServerCommand, log_path: Path | None = None, api_key: str | None = None) -> None:
+        """Without `log_path`, the server prints to this process's output."""
+        self._command, self._log_path, self._api_key = command, log_path, api_key
+        self._port, self.started = find_free_port(command.host), time.monotonic()
+        self.url = f"http://{command.host}:{self._port}"
+        argv = [*command.argv, "--port", str(self._port)]
+        log.debug(shlex.join(argv))
         # With several replicas, vLLM's own limit for loading the model is ten minutes.
-        patient = {"VLLM_ENGINE_READY_TIMEOUT_S": str(STARTING_SECONDS)}
-        with self.log_path.open("ab") as output:
-            self._log_start = output.tell()
-            return subprocess.Popen(
-                ["bash", "-c", _GUARDED, "server", *words],
+        env = {"VLLM_ENGINE_READY_TIMEOUT_S": str(STARTUP_SECONDS)}
+        env |= {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
+        env |= NO_TELEMETRY | {"PYTHONUNBUFFERED": "1"} | command.env | ({"VLLM_API_KEY": api_key} if api_key else {})
+        # vLLM compiles kernels with programs from its own environment.
+        env["PATH"] = os.pathsep.join([str(Path(argv[0]).parent), env.get("PATH", os.defpath)])
+        with log_path.open("ab") if log_path else nullcontext() as output:
+            self._log_start = output.tell() if output else 0
+            self._process = subprocess.Popen(
+                ["bash", "-c", _ORPHAN_GUARD, "server", *argv],
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
-                env=patient | os.environ | _QUIET | {"VLLM_API_KEY": self._key, "PATH": path},
+                env=env,
                 start_new_session=True,
             )
 
-    async def _lists_the_model(self) -> bool:
-        with suppress(ServerFault, TimeoutError, LookupError, TypeError):
-            listed = await asyncio.wait_for(self._endpoint.call("GET", "models"), 10)
-            return any(model["id"] == self.launch.served_name for model in listed["data"])
+    def is_ready(self) -> bool:
+        """Ask the server for its model. Raises `FoundryError` if it has ended, or is out of time to start."""
+        self.check_alive()
+        headers = {"Authorization": f"Bearer {self._api_key}"} if self._api_key else {}
+        connection = HTTPConnection(self._command.host, self._port, timeout=10)
+        with closing(connection), suppress(OSError, HTTPException, ValueError, LookupError, TypeError):
+            connection.request("GET", "/v1/models", headers=headers)
+            if any(model["id"] == self._command.served_name for model in json.load(connection.getresponse())["data"]):
+                return True
+        if time.monotonic() - self.started > STARTUP_SECONDS:
+            raise self.make_error(f"was not ready after {STARTUP_SECONDS // 60} minutes")
         return False
 
-    def _log_tail(self) -> str:
-        with self.log_path.open("rb") as file:
-            file.seek(max(self._log_start, self.log_path.stat().st_size - _LOG_TAIL_BYTES))
+    def check_alive(self) -> None:
+        if (status := self._process.poll()) is not None:
+            raise self.make_error(f"ended with status {status}")
+
+    def make_error(self, what: str) -> FoundryError:
+        """Return an error that quotes the first one in the log: the later ones only say that a worker has died."""
+        if not self._log_path:
+            return FoundryError(f"The {self._command.backend} server {what}. Its log is above.")
+        lines = [" ".join(line.split()) for line in self.read_log_tail().splitlines() if line.strip()]
+        quote = next(filter(_ERROR_LINE.search, lines), lines[-1] if lines else "nothing")[:600].rstrip(".")
+        return FoundryError(f"The {self._command.backend} server {what}. It said: {quote}.")
+
+    def read_log_tail(self) -> str:
+        assert self._log_path
+        with self._log_path.open("rb") as file:
+            file.seek(max(self._log_start, self._log_path.stat().st_size - _LOG_TAIL_BYTES))
             return file.read().decode(errors="replace")
 
-    def _last_words(self) -> str:
-        """Quote the first error: the later ones only say that a worker has died."""
-        lines = [" ".join(line.split()) for line in self._log_tail().splitlines() if line.strip()]
-        said = next((line for line in lines if _ERROR_LINE.search(line)), lines[-1] if lines else "nothing")
-        advice = [text for pattern, text in _ADVICE.items() if re.search(pattern, said)]
-        return " ".join([f"It said: {said[:600].rstrip('.')}.", *advice])
-
-
-def _end(process: subprocess.Popen[bytes]) -> None:
-    """End the whole group, since a worker that outlives its server keeps the GPU's memory."""
-    with suppress(ProcessLookupError, PermissionError, subprocess.TimeoutExpired):
-        os.killpg(process.pid, signal.SIGTERM)
-        process.wait(_ENDING_SECONDS)
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.communicate()
+    def close(self) -> None:
+        """End the whole process group, since a worker that outlives its server keeps the GPU's memory."""
+        with suppress(ProcessLookupError, PermissionError, subprocess.TimeoutExpired):
+            os.killpg(self._process.pid, signal.SIGTERM)
+            self._process.wait(_SHUTDOWN_SECONDS)
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.communicate()

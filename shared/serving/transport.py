@@ -1,4 +1,4 @@
-"""What carries a request to a model, and the HTTP form of that."""
+"""Transports of the chat client: their interface, and the HTTP one."""
 
 import json
 import urllib.request
@@ -8,34 +8,36 @@ from urllib.parse import urlsplit
 import aiohttp
 
 from llm_foundry.shared.serving.options import is_loopback
-from llm_foundry.shared.serving.protocol import Dialect, ServerFault, Unreachable
+from llm_foundry.shared.serving.protocol import Dialect, ServerError, ServerUnreachable
 from llm_foundry.shared.utils.errors import first_line
 
-_CONNECTING_SECONDS = 60
-_LONGEST_MESSAGE = 600
+_CONNECT_SECONDS = 60
+_MAX_MESSAGE_CHARS = 600
 
 
 class Transport(Protocol):
+    """Carries a request's body to a model, once and without retries."""
+
     name: str
     """For messages, such as "The server at http://node7:8000/v1"."""
     dialect: Dialect
     """The one to try first."""
     concurrency: int
-    """What keeps it busy."""
+    """How many requests at once keep it busy."""
 
     async def __aenter__(self) -> Self: ...
 
     async def __aexit__(self, *_: object) -> None: ...
 
-    async def ready(self) -> None:
+    async def wait_until_ready(self) -> None:
         """Wait until requests can be sent, or raise `FoundryError`."""
 
     async def send(self, body: dict[str, Any]) -> Any:
-        """Return the response to a request that lacks only its model, or raise `ServerFault`."""
+        """Return the response to a request that lacks only its model, or raise `ServerError`."""
 
 
-class Endpoint:
-    """A server that someone else runs."""
+class HttpEndpoint:
+    """Transport to an OpenAI-compatible server at a URL."""
 
     dialect: Dialect = "vllm"
     concurrency = 500
@@ -52,45 +54,43 @@ class Endpoint:
             headers=self._headers,
             # uvicorn closes an idle connection after five seconds, and a request that meets that moment is lost.
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=3),
-            timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECTING_SECONDS),
+            timeout=aiohttp.ClientTimeout(total=None, sock_connect=_CONNECT_SECONDS),
         )
         return self
 
     async def __aexit__(self, *_: object) -> None:
         await self._session.close()
 
-    async def ready(self) -> None:
+    async def wait_until_ready(self) -> None:
         """Only a request can tell."""
 
     async def send(self, body: dict[str, Any]) -> Any:
-        return await self.call("POST", "chat/completions", {"model": self.model} | body)
-
-    async def call(self, method: str, path: str, body: dict[str, Any] | None = None) -> Any:
+        url, body = f"{self.url}/chat/completions", {"model": self.model} | body
         try:
-            async with self._session.request(
-                method, f"{self.url}/{path}", json=body, proxy=self._proxy, allow_redirects=False
-            ) as response:
+            async with self._session.post(url, json=body, proxy=self._proxy, allow_redirects=False) as response:
                 content = await response.read()
         except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError) as error:
-            raise Unreachable(first_line(error)) from None
+            raise ServerUnreachable(first_line(error)) from None
         except (aiohttp.ClientError, OSError) as error:
-            raise ServerFault(f"The connection broke: {first_line(error)}") from None
+            raise ServerError(f"The connection broke: {first_line(error)}") from None
         if response.status != 200:
             wait = response.headers.get("Retry-After", "")
             seconds = float(wait) if wait.replace(".", "", 1).isdecimal() else None
-            raise ServerFault(f"HTTP {response.status}: {_message(content)}", response.status, seconds)
+            raise ServerError(f"HTTP {response.status}: {_extract_error_message(content)}", response.status, seconds)
         try:
             return json.loads(content)
         except (ValueError, RecursionError):
-            raise ServerFault(f"The answer is not JSON: {_message(content)}") from None
+            raise ServerError(f"The answer is not JSON: {_extract_error_message(content)}") from None
 
 
-def _message(content: bytes) -> str:
-    """Return the words of an error, from wherever this kind of server puts them."""
+def _extract_error_message(content: bytes) -> str:
+    """Return an error's message, from wherever this kind of server puts it."""
     try:
-        said = json.loads(content)
+        message = json.loads(content)
     except (ValueError, RecursionError):
-        said = content.decode(errors="replace")
-    while isinstance(said, dict) and (key := next((k for k in ("error", "message", "detail") if said.get(k)), None)):
-        said = said[key]
-    return " ".join(str(said).encode(errors="replace").decode().split())[:_LONGEST_MESSAGE]
+        message = content.decode(errors="replace")
+    while isinstance(message, dict) and (
+        key := next((k for k in ("error", "message", "detail") if message.get(k)), None)
+    ):
+        message = message[key]
+    return " ".join(str(message).encode(errors="replace").decode().split())[:_MAX_MESSAGE_CHARS]

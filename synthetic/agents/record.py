@@ -18,14 +18,14 @@ from llm_foundry.shared.cli import Parser, script
 from llm_foundry.shared.serving.options import BACKENDS
 from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.utils.files import digest
-from llm_foundry.synthetic.agents.isolation.limits import Limits, add_limit_flags
+from llm_foundry.synthetic.agents.isolation.limits import SandboxLimits, add_limit_flags
 from llm_foundry.synthetic.agents.traces.turns import code_tags
-from llm_foundry.synthetic.runner.flags import Run, add_run_flags
+from llm_foundry.synthetic.runner.flags import WorkflowOptions, add_workflow_flags
 
 
 def build_parser() -> Parser:
     parser = Parser(__file__, __doc__)
-    add_run_flags(parser, "folder for the traces", (*BACKENDS, "litellm"))
+    add_workflow_flags(parser, "folder for the traces", (*BACKENDS, "litellm"))
     parser.set_defaults(text_key="prompt")
     parser.set_defaults(repetition_penalty=1.0)  # code must repeat its names, and an answer the digits that it saw
     add, count = parser.add_argument_group("the agent").add_argument, flags.at_least(1)
@@ -44,17 +44,17 @@ def build_parser() -> Parser:
 @script(extra="agents")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
-    from llm_foundry.synthetic.agents.languages import Language
-    from llm_foundry.synthetic.agents.traces.workflow import AgentOptions, Recorder
+    from llm_foundry.synthetic.agents.languages import AgentLanguage
+    from llm_foundry.synthetic.agents.traces.workflow import AgentOptions, AgentWorkflow
     from llm_foundry.synthetic.runner.stage import run_workflow
 
-    options, limits = flags.options(AgentOptions, args), flags.options(Limits, args)
-    language = Language.load(args.language, args.language_file)
-    run = Run.of(args)
-    recorder = Recorder(options, limits, language, args.agents, [*run.reading.input, str(run.out.output)])
-    settings = settings_of(options) | settings_of(limits, without=Limits.OF_THE_MACHINE)
-    with closing(recorder.processes):
-        run_workflow(recorder, settings | {"language": language.code, "texts": digest(language.texts)}, run)
+    options, limits = flags.options(AgentOptions, args), flags.options(SandboxLimits, args)
+    language = AgentLanguage.load(args.language, args.language_file)
+    run = WorkflowOptions.of(args)
+    workflow = AgentWorkflow(options, limits, language, args.agents, [*run.reading.input, str(run.out.output)])
+    settings = settings_of(options) | settings_of(limits, without=SandboxLimits.EXCLUDED_FROM_FINGERPRINT)
+    with closing(workflow.launcher):
+        run_workflow(workflow, settings | {"language": language.code, "texts": digest(language.texts)}, run)
 
 
 if __name__ == "__main__":

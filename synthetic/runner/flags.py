@@ -8,34 +8,34 @@ from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser
 from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.inputs.options import InputOptions
-from llm_foundry.shared.serving.options import BACKENDS, Sampling, ServerOptions, add_model_flags
+from llm_foundry.shared.serving.options import BACKENDS, SamplingParams, ServerOptions, add_model_flags
 from llm_foundry.shared.stages.options import OutputOptions
 
 
 @dataclass(frozen=True)
-class Run:
-    """What the flags of `add_run_flags` say."""
+class WorkflowOptions:
+    """The options of every workflow's script: input, output, executor, server and sampling."""
 
     script: str
     reading: InputOptions
     out: OutputOptions
     tasks: TaskOptions
     server: ServerOptions
-    sampling: Sampling
+    sampling: SamplingParams
     limit: int | None = None
     retry_failed: bool = False
 
     @classmethod
-    def of(cls, args: argparse.Namespace) -> "Run":
-        groups: list[Any] = [InputOptions, OutputOptions, TaskOptions, ServerOptions, Sampling]
+    def of(cls, args: argparse.Namespace) -> "WorkflowOptions":
+        groups: list[Any] = [InputOptions, OutputOptions, TaskOptions, ServerOptions, SamplingParams]
         reading, out, tasks, server, sampling = (flags.options(group, args) for group in groups)
         return cls(args.script, reading, out, tasks, server, sampling, args.limit, args.retry_failed)
 
 
-def add_run_flags(parser: Parser, output: str, backends: tuple[str, ...] = BACKENDS) -> None:
+def add_workflow_flags(parser: Parser, output: str, backends: tuple[str, ...] = BACKENDS) -> None:
     flags.add_input_flags(parser, expects="rows")
     flags.add_output_flags(parser, output, rejects=True)
-    add_model_flags(parser, backends)
+    add_model_flags(parser, SamplingParams(temperature=0.5, top_k=20, top_p=0.8, repetition_penalty=1.2), backends)
     group = parser.add_argument_group("running", "On Slurm, each task of the array has a server of its own.")
     add, count = group.add_argument, flags.at_least(1)
     add("--limit", type=count, metavar="N", help="use only the first N records")

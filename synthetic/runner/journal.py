@@ -1,4 +1,4 @@
-"""Work in progress on disk. A unit's records are cut into blocks, which tasks share out.
+"""Journals and block files: work in progress on disk. A unit's records are cut into blocks, which tasks share out.
 
 An open block has a journal, which gets a line as soon as a reply or a record's outcomes are there. Lines name their
 record by its position, since ids and prompts can repeat. When all its records have outcomes, the block is sealed: one
@@ -22,27 +22,29 @@ from typing import Any, BinaryIO
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.record_stage import UnitOutput
 from llm_foundry.shared.serving.client import FAILED
-from llm_foundry.shared.serving.protocol import Reply
+from llm_foundry.shared.serving.protocol import ChatReply
 from llm_foundry.shared.stages.manifest import STATE_DIR
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.utils.files import atomic_write, open_gzip
-from llm_foundry.synthetic.runner.workflow import Outcome
+from llm_foundry.synthetic.runner.workflow import WorkflowResult
 
 BLOCKS = f"{STATE_DIR}/blocks-v1"  # not among the stage's other work, since --retry-failed needs it after the end
 
 
 @dataclass(frozen=True)
-class Sealed:
+class BlockFile:
+    """The file of a sealed block: a JSON header, then gzipped records."""
+
     path: Path
 
-    def header(self) -> dict[str, Any] | None:
+    def read_header(self) -> dict[str, Any] | None:
         try:
             with self.path.open("rb") as file:
                 return dict(json.loads(file.readline()))
         except FileNotFoundError:
             return None
 
-    def parts(self) -> Iterator[tuple[str, bytes]]:
+    def read_parts(self) -> Iterator[tuple[str, bytes]]:
         """Yield the gzipped lines for data/, rejected/ and so on, a piece at a time."""
         with self.path.open("rb") as file:
             for place, size in json.loads(file.readline())["parts"].items():
@@ -50,14 +52,14 @@ class Sealed:
                     yield place, file.read(min(1 << 20, size - start))
 
 
-class BlockOutput(UnitOutput):
-    """Gathers records for `seal`."""
+class BlockWriter(UnitOutput):
+    """Gathers a block's records, which `seal` writes as a `BlockFile`."""
 
     def __init__(self, folder: OutputDir, keep_rejected: str) -> None:
         super().__init__(folder, "", keep_rejected)
         self._parts: dict[str, BinaryIO] = {}
 
-    def add(self, outcome: Outcome) -> None:
+    def add(self, outcome: WorkflowResult) -> None:
         if outcome.reason:
             self.reject(outcome.record, outcome.reason)
         else:
@@ -66,7 +68,7 @@ class BlockOutput(UnitOutput):
             self.totals[place] += 1
             self._store(record, place)
 
-    def seal(self, sealed: Sealed, **entries: Any) -> None:
+    def seal(self, sealed: BlockFile, **entries: Any) -> None:
         for file in self._files.values():
             file.close()
         counts = {"read": self.read, "written": self.written, "rejected": dict(self.rejected), **self.totals}
@@ -86,30 +88,34 @@ class BlockOutput(UnitOutput):
 
 
 @dataclass(frozen=True)
-class Block:
+class RecordBlock:
+    """A range of a unit's records, which one task generates and seals together."""
+
     folder: str
     """Of its unit, below the stage's."""
     positions: range
     """Among the unit's usable records."""
 
-    def sealed(self, root: Path) -> Sealed:
-        return Sealed(root / self.folder / f"{self.positions.start}.block")
+    def get_file(self, root: Path) -> BlockFile:
+        return BlockFile(root / self.folder / f"{self.positions.start}.block")
 
     def is_done(self, root: Path, retry: int) -> bool:
-        header = self.sealed(root).header()
+        header = self.get_file(root).read_header()
         return header is not None and (header["retry"] >= retry or FAILED not in header["counts"]["rejected"])
 
 
 class Journal:
-    def __init__(self, root: Path, block: Block) -> None:
+    """The append-only log of an open block's replies and results."""
+
+    def __init__(self, root: Path, block: RecordBlock) -> None:
         self.root, self.block = root, block
-        self._path = block.sealed(root).path.with_suffix(".journal")
+        self._path = block.get_file(root).path.with_suffix(".journal")
         self._file = self._path.open("a+b")
         self._replies: dict[str, int] = {}
         self._outcomes: dict[int, int] = {}
-        self._take_up()
+        self._load_index()
 
-    def _take_up(self) -> None:
+    def _load_index(self) -> None:
         """Index what an earlier run left. A record with a failure is open again."""
         self._file.seek(offset := 0)
         for line in self._file:
@@ -132,25 +138,25 @@ class Journal:
     def is_full(self) -> bool:
         return len(self._outcomes) == len(self.block.positions)
 
-    def reply(self, request: str) -> Reply | None:
-        return Reply(**self._read(self._replies[request])["reply"]) if request in self._replies else None
+    def get_reply(self, request: str) -> ChatReply | None:
+        return ChatReply(**self._read(self._replies[request])["reply"]) if request in self._replies else None
 
-    def add_reply(self, request: str, reply: Reply) -> None:
+    def add_reply(self, request: str, reply: ChatReply) -> None:
         self._append({"request": request, "reply": reply})
 
-    def add_outcomes(self, position: int, outcomes: list[Outcome], totals: Counter[str]) -> None:
+    def add_outcomes(self, position: int, outcomes: list[WorkflowResult], totals: Counter[str]) -> None:
         self._outcomes[position] = self._append({"position": position, "outcomes": outcomes, "totals": totals})
 
     def seal(self, keep_rejected: str, retry: int) -> None:
-        with BlockOutput(OutputDir(self.root), keep_rejected) as output:
+        with BlockWriter(OutputDir(self.root), keep_rejected) as output:
             for position in self.block.positions:
                 entry = self._read(self._outcomes[position])
                 output.read += 1
                 output.totals.update(entry["totals"])
                 for stored in entry["outcomes"]:
                     beside = {place: Record(**record) for place, record in stored["beside"].items()}
-                    output.add(Outcome(Record(**stored["record"]), stored["reason"], beside))
-            output.seal(self.block.sealed(self.root), retry=retry)
+                    output.add(WorkflowResult(Record(**stored["record"]), stored["reason"], beside))
+            output.seal(self.block.get_file(self.root), retry=retry)
         self.close()
         if FAILED not in output.rejected:
             self._path.unlink()
@@ -161,7 +167,7 @@ class Journal:
 
     def _append(self, entry: dict[str, Any]) -> int:
         """Return where the line has landed, which is not where the file ended before if anything else wrote to it."""
-        line = json.dumps(entry, ensure_ascii=False, default=_fields_of).encode() + b"\n"
+        line = json.dumps(entry, ensure_ascii=False, default=_shallow_asdict).encode() + b"\n"
         self._file.seek(0, io.SEEK_END)
         self._file.write(line)
         self._file.flush()
@@ -172,6 +178,6 @@ class Journal:
         return json.loads(self._file.readline())
 
 
-def _fields_of(value: Any) -> dict[str, Any]:
-    """`asdict` would copy every nested value."""
+def _shallow_asdict(value: Any) -> dict[str, Any]:
+    """Return a dataclass's fields. `asdict` would copy every nested value."""
     return {each.name: getattr(value, each.name) for each in fields(value)}

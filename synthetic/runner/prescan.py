@@ -1,4 +1,4 @@
-"""A first reading of the input, so that its faults cost no GPU time, and its records can be shared out evenly."""
+"""A first pass over the input, so that its faults cost no GPU time, and its records can be shared out evenly."""
 
 import math
 import shutil
@@ -14,25 +14,27 @@ from llm_foundry.shared.stages.output_dir import OutputDir, WorkItem
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.logs import log
 from llm_foundry.shared.utils.progress import show_progress
-from llm_foundry.synthetic.runner.journal import BLOCKS, Block, BlockOutput, Sealed
+from llm_foundry.synthetic.runner.journal import BLOCKS, BlockFile, BlockWriter, RecordBlock
 from llm_foundry.synthetic.runner.workflow import Workflow
 
 # Enough blocks for many tasks to share a small input, and few enough for a cluster's file system.
-_WANTED_BLOCKS, _SMALLEST_BLOCK, _LARGEST_BLOCK = 256, 4, 2048
+_TARGET_BLOCKS, _MIN_BLOCK_SIZE, _MAX_BLOCK_SIZE = 256, 4, 2048
 
 
 @dataclass(frozen=True)
-class Surveyed:
+class ScannedUnit:
+    """A unit after the first pass: its rejected records, and the blocks of its usable ones."""
+
     item: WorkItem[Unit]
-    unusable: Sealed
-    blocks: list[Block]
+    unusable: BlockFile
+    blocks: list[RecordBlock]
 
 
-def unit_folder(item: WorkItem[Unit]) -> str:
+def get_unit_folder(item: WorkItem[Unit]) -> str:
     return f"{BLOCKS}/{item.key}"
 
 
-def usable_records(
+def read_usable_records(
     unit: Unit,
     reading: InputOptions,
     workflow: Workflow,
@@ -40,43 +42,45 @@ def usable_records(
     advance: Callable[[float], None] = lambda share: None,
 ) -> Iterator[Record]:
     for record in read_records(unit, reading, reject, advance):
-        if (problem := workflow.problem(record)) is None:
+        if (problem := workflow.validate(record)) is None:
             yield record
         elif reject:
             reject(Record(record.id, "", {"error": problem, "row": record.fields}), "missing_field")
 
 
-def survey(
+def scan_input(
     plan: RecordPlan, workflow: Workflow, folder: OutputDir, keep_rejected: str, limit: int | None
-) -> list[Surveyed]:
+) -> list[ScannedUnit]:
     found, done, whole, left = [], 0, sum(item.size for item in plan.items), limit
     with show_progress("Checking the input", whole) as report:
         for item in plan.items:
             if left == 0:
                 break
-            sealed = Sealed(folder.root / unit_folder(item) / "unusable.block")
-            if (header := sealed.header()) and header.get("most") != left:  # an earlier file has changed
+            sealed = BlockFile(folder.root / get_unit_folder(item) / "unusable.block")
+            if (header := sealed.read_header()) and header.get("most") != left:  # an earlier file has changed
                 shutil.rmtree(sealed.path.parent)
-            if sealed.header() is None:
-                with BlockOutput(folder, keep_rejected) as output:
-                    usable = _count(item.unit, plan.reading, workflow, output, left, report, done)
+            if sealed.read_header() is None:
+                with BlockWriter(folder, keep_rejected) as output:
+                    usable = _count_usable(item.unit, plan.reading, workflow, output, left, report, done)
                     share = max(item.size / max(whole, 1), usable / limit if limit else 0)
-                    size = math.ceil(usable / math.ceil(max(share * _WANTED_BLOCKS, 1)))
-                    size = min(max(size, _SMALLEST_BLOCK), _LARGEST_BLOCK)
+                    size = math.ceil(usable / math.ceil(max(share * _TARGET_BLOCKS, 1)))
+                    size = min(max(size, _MIN_BLOCK_SIZE), _MAX_BLOCK_SIZE)
                     output.seal(sealed, usable=usable, most=left, block_size=size)
-            header = sealed.header() or {}
+            header = sealed.read_header() or {}
             usable, size = header["usable"], header["block_size"]
-            blocks = [Block(unit_folder(item), range(usable)[at : at + size]) for at in range(0, usable, size)]
-            found.append(Surveyed(item, sealed, blocks))
+            blocks = [
+                RecordBlock(get_unit_folder(item), range(usable)[at : at + size]) for at in range(0, usable, size)
+            ]
+            found.append(ScannedUnit(item, sealed, blocks))
             done, left = done + item.size, left and left - usable
     return found
 
 
-def _count(
+def _count_usable(
     unit: Unit,
     reading: InputOptions,
     workflow: Workflow,
-    output: BlockOutput,
+    output: BlockWriter,
     most: int | None,
     report: Callable[[float], None],
     done: int,
@@ -89,7 +93,7 @@ def _count(
         if reason == "missing_field" and not first:
             first.append(f"record {record.id} of {unit.parts[0].source.location}: {record.metadata['error']}")
 
-    records = usable_records(unit, reading, workflow, reject, lambda share: report(done + share * unit.size))
+    records = read_usable_records(unit, reading, workflow, reject, lambda share: report(done + share * unit.size))
     usable = sum(1 for _ in islice(records, most))
     if lacking := output.rejected["missing_field"]:
         message = f"{lacking:,} of {usable + lacking:,} records cannot be used, first {first[0]}."

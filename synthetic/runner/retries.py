@@ -11,21 +11,21 @@ from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.synthetic.runner.journal import BLOCKS
 
 
-def with_retries(job: StageJob, root: Path, retry_failed: bool) -> StageJob:
-    """Each retry changes the output, and so its fingerprint. The command without the flag accepts any of them."""
+def apply_retries(job: StageJob, root: Path, retry_failed: bool) -> StageJob:
+    """Add the retry's number to the job, since each changes the output. Without the flag, any number is accepted."""
     earlier = find_last_manifest(root)
     retry = earlier.get("settings", {}).get("retry", 0) if earlier else 0
-    if earlier is None or not _as_retry(job, retry).made(earlier):
+    if earlier is None or not _set_retry(job, retry).made(earlier):
         return job
     # A retry that has begun to replace the files cannot be taken back.
     files = earlier["files"]
     is_half_joined = not find_manifest(root) and sizes_on_disk(root, files) != files
     if not ((retry_failed or is_half_joined) and FAILED in earlier["counts"]["rejected"]):
-        return _as_retry(job, retry)
+        return _set_retry(job, retry)
     if not (root / BLOCKS).is_dir():
         raise UserError(f"--retry-failed needs {root / BLOCKS}. Was the folder copied without it?")
-    return replace(_as_retry(job, retry + 1), extends=earlier["fingerprint"])
+    return replace(_set_retry(job, retry + 1), extends=earlier["fingerprint"])
 
 
-def _as_retry(job: StageJob, number: int) -> StageJob:
+def _set_retry(job: StageJob, number: int) -> StageJob:
     return replace(job, settings=job.settings | {"retry": number}) if number else job

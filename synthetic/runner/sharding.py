@@ -1,4 +1,4 @@
-"""Sharing the unfinished blocks out: to one task here, or to the tasks of a job array."""
+"""Sharding of the unfinished blocks: to one task here, or to the tasks of a job array."""
 
 from dataclasses import replace
 from itertools import groupby
@@ -12,59 +12,66 @@ from llm_foundry.shared.serving.options import ServerOptions
 from llm_foundry.shared.stages.output_dir import OutputDir, WorkItem
 from llm_foundry.shared.utils.files import digest, read_json, write_json
 from llm_foundry.shared.utils.progress import show_progress
-from llm_foundry.synthetic.runner.flags import Run
-from llm_foundry.synthetic.runner.journal import BLOCKS, Block
-from llm_foundry.synthetic.runner.prescan import Surveyed
-from llm_foundry.synthetic.runner.runner import Generation, Share
+from llm_foundry.synthetic.runner.flags import WorkflowOptions
+from llm_foundry.synthetic.runner.journal import BLOCKS, RecordBlock
+from llm_foundry.synthetic.runner.prescan import ScannedUnit
+from llm_foundry.synthetic.runner.runner import BlockShard, GenerationTask
 from llm_foundry.synthetic.runner.workflow import Workflow
 
 COMMITS = f"{BLOCKS}/commits.json"  # so that a run goes on with the same weights, though the Hub has newer ones
 CPUS_PER_GPU, MEBIBYTES_PER_GPU = 8, 48 << 10  # for a task of an array, as in the templates
 
 
-def generate_missing(workflow: Workflow, units: list[Surveyed], run: Run, folder: OutputDir, retry: int) -> None:
+def generate_missing(
+    workflow: Workflow, units: list[ScannedUnit], run: WorkflowOptions, folder: OutputDir, retry: int
+) -> None:
     pending = [(unit.item, block) for unit in units for block in unit.blocks if not block.is_done(folder.root, retry)]
     if not pending:
         return
-    model = served_model.Served.of(run.server, run.sampling, commit_of(run.server.model, folder.root))
+    model = served_model.ServedModel.open(run.server, run.sampling, read_commit(run.server.model, folder.root))
     if model.commit:
         write_json(folder.root / COMMITS, {run.server.model: model.commit})
-    generation = Generation(workflow, model, run.sampling, run.reading, run.out.keep_rejected, retry)
+    generation = GenerationTask(workflow, model, run.sampling, run.reading, run.out.keep_rejected, retry)
     if run.tasks.executor == "local":
-        (share,), total = _shares(pending, 1), sum(len(block.positions) for unit in units for block in unit.blocks)
-        with show_progress("Generating", total, before := total - share.records) as report:
-            generation.do(share, folder, lambda done: report(before + done * share.records))
+        (shard,), total = (
+            _split_into_shards(pending, 1),
+            sum(len(block.positions) for unit in units for block in unit.blocks),
+        )
+        with show_progress("Generating", total, before := total - shard.records) as report:
+            generation.run(shard, folder, lambda done: report(before + done * shard.records))
         return
     items = []
-    for share in _shares(pending, run.tasks.tasks or 1):
-        key = digest([retry, [(block.folder, block.positions.start) for _, some in share.blocks for block in some]])
-        items.append(WorkItem(key, key, share.records, share))
-    tasks = _with_room(run.tasks, run.server, workflow.runs_code)
-    run_units("generate", items, generation.as_array_task, folder, replace(tasks, tasks=len(items)))
+    for shard in _split_into_shards(pending, run.tasks.tasks or 1):
+        key = digest([retry, [(block.folder, block.positions.start) for _, some in shard.blocks for block in some]])
+        items.append(WorkItem(key, key, shard.records, shard))
+    tasks = _add_resources(run.tasks, run.server, workflow.runs_code)
+    run_units("generate", items, generation.run_in_array, folder, replace(tasks, tasks=len(items)))
 
 
-def commit_of(model: str, root: Path) -> str | None:
+def read_commit(model: str, root: Path) -> str | None:
     return read_json(root / COMMITS).get(model) if (root / COMMITS).exists() else None
 
 
-def _with_room(tasks: TaskOptions, server: ServerOptions, runs_code: bool) -> TaskOptions:
-    """Agents' code gets as much as one GPU does."""
+def _add_resources(tasks: TaskOptions, server: ServerOptions, runs_code: bool) -> TaskOptions:
+    """Fill in a task's default GPUs, CPUs and memory. Agents' code gets as much as one GPU does."""
     gpus, parts = tasks.gpus, int(runs_code)
-    if served_model.is_served_here(server):
+    if served_model.is_local(server):
         gpus = server.tensor_parallel * server.pipeline_parallel * (server.data_parallel or 1) if gpus is None else gpus
         parts += max(gpus, 1)
     cpus, memory = tasks.cpus or CPUS_PER_GPU * parts or None, tasks.memory or MEBIBYTES_PER_GPU * parts or None
     return replace(tasks, gpus=gpus, cpus=cpus, memory=memory)
 
 
-def _shares(pending: list[tuple[WorkItem[Unit], Block]], tasks: int) -> list[Share]:
+def _split_into_shards(pending: list[tuple[WorkItem[Unit], RecordBlock]], tasks: int) -> list[BlockShard]:
     """Give each task a run of neighbouring blocks, so that it reads few files, with about as many records."""
     total, before = sum(len(block.positions) for _, block in pending), 0
-    runs: dict[int, list[tuple[WorkItem[Unit], Block]]] = {}
+    runs: dict[int, list[tuple[WorkItem[Unit], RecordBlock]]] = {}
     for item, block in pending:
         runs.setdefault(before * tasks // total, []).append((item, block))
         before += len(block.positions)
     return [
-        Share(number, [(item, [block for _, block in pairs]) for item, pairs in groupby(run, lambda pair: pair[0])])
+        BlockShard(
+            number, [(item, [block for _, block in pairs]) for item, pairs in groupby(run, lambda pair: pair[0])]
+        )
         for number, run in enumerate(runs.values())
     ]

@@ -17,39 +17,39 @@ from llm_foundry.shared.stages.runner import clean_up_finished, run_stage
 from llm_foundry.shared.utils.errors import StoppedEarly
 from llm_foundry.shared.utils.files import read_json, write_json
 from llm_foundry.shared.utils.logs import log
-from llm_foundry.synthetic.runner.flags import Run
+from llm_foundry.synthetic.runner.flags import WorkflowOptions
 from llm_foundry.synthetic.runner.journal import BLOCKS
-from llm_foundry.synthetic.runner.prescan import Surveyed, survey, unit_folder
-from llm_foundry.synthetic.runner.retries import with_retries
+from llm_foundry.synthetic.runner.prescan import ScannedUnit, get_unit_folder, scan_input
+from llm_foundry.synthetic.runner.retries import apply_retries
 from llm_foundry.synthetic.runner.runner import SPEEDS
-from llm_foundry.synthetic.runner.sharding import COMMITS, commit_of, generate_missing
+from llm_foundry.synthetic.runner.sharding import COMMITS, generate_missing, read_commit
 from llm_foundry.synthetic.runner.workflow import Workflow
 
 _CONTENTS = f"{BLOCKS}/contents.json"  # of the inputs from which the blocks were made
 
 
-def run_workflow(workflow: Workflow, settings: dict[str, Any], run: Run, **entries: Any) -> None:
-    """`settings` are those of the workflow that change its results. `entries` go into the manifest."""
+def run_workflow(workflow: Workflow, settings: dict[str, Any], run: WorkflowOptions, **entries: Any) -> None:
+    """Run the stage. `settings` are the workflow's that change its results. `entries` go into the manifest."""
     if run.reading.download_only:
         discover_inputs(run.reading)
         served_model.download(run.server)
         return
     root = run.out.output
-    settings = settings | served_model.identity(run.server) | settings_of(run.sampling) | {"limit": run.limit}
-    model_files = [run.server.model] * served_model.is_served_here(run.server)
-    contents = served_model.contents(run.server, has_schema=bool(settings.get("schema")))
+    settings = settings | served_model.get_settings(run.server) | settings_of(run.sampling) | {"limit": run.limit}
+    model_files = [run.server.model] * served_model.is_local(run.server)
+    contents = served_model.get_contents(run.server, has_schema=bool(settings.get("schema")))
     plan = plan_records(run.script, settings, run.reading, run.out, model_files, contents=contents)
-    job = with_retries(plan.job, root, run.retry_failed)
+    job = apply_retries(plan.job, root, run.retry_failed)
 
     def work(folder: OutputDir) -> dict[str, Any]:
         _drop_stale_blocks(plan, root)
-        units = survey(plan, workflow, folder, run.out.keep_rejected, run.limit)
+        units = scan_input(plan, workflow, folder, run.out.keep_rejected, run.limit)
         generate_missing(workflow, units, run, folder, job.settings.get("retry", 0))
         _drop_other_blocks(plan, root)  # only now, so that a mistyped command with --overwrite costs no reply
-        counts = [each for unit in units for each in _collect(unit, folder)]
-        commit = commit_of(run.server.model, root)
+        counts = [each for unit in units for each in _join_blocks(unit, folder)]
+        commit = read_commit(run.server.model, root)
         model = {"model": run.server.model} | ({"model_commit": commit} if commit else {})
-        return {"kind": "records"} | model | entries | plan.entries(counts) | _speed(root)
+        return {"kind": "records"} | model | entries | plan.entries(counts) | _summarize_speed(root)
 
     try:
         run_stage(job, run.out, work)
@@ -71,35 +71,38 @@ def _drop_stale_blocks(plan: RecordPlan, root: Path) -> None:
     """A unit keeps its folder's name after an edit that leaves its file's size and samples as they were."""
     changed = plan.job.changed_inputs(read_json(root / _CONTENTS)) if (root / _CONTENTS).exists() else []
     for item in plan.items:
-        if not plan.job.includes(item.key, changed) and (root / unit_folder(item)).exists():
-            shutil.rmtree(root / unit_folder(item))
-    if not any((root / unit_folder(item)).exists() for item in plan.items):
+        if not plan.job.includes(item.key, changed) and (root / get_unit_folder(item)).exists():
+            shutil.rmtree(root / get_unit_folder(item))
+    if not any((root / get_unit_folder(item)).exists() for item in plan.items):
         shutil.rmtree(root / SPEEDS, ignore_errors=True)
     write_json(root / _CONTENTS, {"contents": dict(plan.job.contents)})
 
 
 def _drop_other_blocks(plan: RecordPlan, root: Path) -> None:
-    ours = {root / name for name in (*map(unit_folder, plan.items), SPEEDS, COMMITS, _CONTENTS)}
+    ours = {root / name for name in (*map(get_unit_folder, plan.items), SPEEDS, COMMITS, _CONTENTS)}
     for other in set((root / BLOCKS).glob("*")) - ours:
         shutil.rmtree(other) if other.is_dir() else other.unlink()
 
 
-def _collect(unit: Surveyed, folder: OutputDir) -> list[dict[str, Any]]:
+def _join_blocks(unit: ScannedUnit, folder: OutputDir) -> list[dict[str, Any]]:
     """Write a unit's files, and return the counts of its blocks."""
-    blocks, name = [unit.unusable, *(block.sealed(folder.root) for block in unit.blocks)], f"{unit.item.name}.jsonl.gz"
+    blocks, name = (
+        [unit.unusable, *(block.get_file(folder.root) for block in unit.blocks)],
+        f"{unit.item.name}.jsonl.gz",
+    )
     files: dict[str, BinaryIO] = {}
     with ExitStack() as stack:
-        for place, content in (part for block in blocks for part in block.parts()):
+        for place, content in (part for block in blocks for part in block.read_parts()):
             if place not in files:
                 files[place] = stack.enter_context(folder.create(f"{place}/{name}"))
             files[place].write(content)
     if "rejected" not in files and (old := folder.root / "rejected" / name).exists():
         folder.reserve(f"rejected/{name}")  # which refuses a file that is not ours
         old.unlink()
-    return [(block.header() or {})["counts"] for block in blocks]
+    return [(block.read_header() or {})["counts"] for block in blocks]
 
 
-def _speed(root: Path) -> dict[str, Any]:
+def _summarize_speed(root: Path) -> dict[str, Any]:
     """Return what all runs and tasks did together. The rate is one server's, without the time that it took to start."""
     total: Counter[str] = Counter()
     for path in (root / SPEEDS).glob("*.json"):

@@ -1,4 +1,4 @@
-"""What a workflow is given for a record, and what it gives back."""
+"""The interface of a workflow: what it is given for a record, and what it returns."""
 
 import asyncio
 from abc import ABC, abstractmethod
@@ -7,14 +7,16 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 from llm_foundry.shared.inputs.records import Record
-from llm_foundry.shared.serving.protocol import Messages, Reply
-from llm_foundry.synthetic.runner.lengths import Ruler
+from llm_foundry.shared.serving.protocol import ChatReply, Messages
+from llm_foundry.synthetic.runner.chunking import TokenChunker
 
 T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Outcome:
+class WorkflowResult:
+    """An output record, kept or rejected."""
+
     record: Record
     reason: str | None = None
     """For rejecting the record. If it is `failed`, --retry-failed runs the workflow for its source again."""
@@ -22,10 +24,12 @@ class Outcome:
     """More records, by the name of a folder beside data/."""
 
 
-class Ask(Protocol):
+class ChatFunction(Protocol):
+    """The function through which a workflow calls the model."""
+
     def __call__(
         self, messages: Messages, key: str, *, stop: list[str] | None = None, schema: dict[str, Any] | None = None
-    ) -> Awaitable[Reply]:
+    ) -> Awaitable[ChatReply]:
         """Return the reply to one of a record's requests, or raise `RequestFailed`.
 
         `key` tells it from the record's other requests, and fixes its seed. If the same request was answered before an
@@ -34,14 +38,16 @@ class Ask(Protocol):
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelHandle:
+    """The model, as the workflow of one record sees it."""
+
     name: str
-    ask: Ask
-    ruler: Ruler
-    room: int | None
+    ask: ChatFunction
+    chunker: TokenChunker
+    max_prompt_tokens: int | None
     """The most tokens that a prompt may have, where that is known."""
 
-    def provenance(self, *replies: Reply) -> dict[str, Any]:
+    def get_provenance(self, *replies: ChatReply) -> dict[str, Any]:
         """Return what every record says about its making. The settings and the finish are the last reply's."""
         return {
             "model": self.name,
@@ -53,7 +59,7 @@ class Model:
 
 
 class Workflow(ABC):
-    """It must pickle. Its records are rows as they were read: all their columns are in `fields`."""
+    """Turns an input row, with all its columns in `fields`, into results by calling a model. It must pickle."""
 
     runs_code = False
     """If so, a task of an array needs CPUs and memory beside its server's."""
@@ -61,20 +67,20 @@ class Workflow(ABC):
     def prepare(self) -> None:  # noqa: B027
         """Get ready on the machine that does the work, before a server is started there."""
 
-    def records_at_once(self, concurrency: int) -> int:
-        """More than the requests, so that those which wait for a retry leave no place at the server empty."""
+    def get_max_in_flight(self, concurrency: int) -> int:
+        """Return how many records run at once. More than requests, so that a retry's wait leaves no slot empty."""
         return 2 * concurrency
 
     @abstractmethod
-    def problem(self, record: Record) -> str | None:
-        """Say what a record lacks. All records are checked before a server is started."""
+    def validate(self, record: Record) -> str | None:
+        """Return what a record lacks, or None. All records are checked before a server is started."""
 
     @abstractmethod
-    async def __call__(self, record: Record, model: Model) -> list[Outcome]:
+    async def __call__(self, record: Record, model: ModelHandle) -> list[WorkflowResult]:
         """Return one outcome or more. This runs for many records at once, so it must not block."""
 
 
-async def together(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+async def gather_or_cancel(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
     """Like `gather`, but an error ends the rest."""
     tasks = [asyncio.ensure_future(each) for each in work]
     try:

@@ -1,1 +1,1 @@
-"""What is asked about a record, and what becomes of the replies."""
+"""The workflows of generate.py and constitutional.py, with their prompt templates and JSON schemas."""

@@ -9,32 +9,27 @@ from typing import Any
 from llm_foundry.shared.flags import check_samples
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.serving.client import RequestFailed
-from llm_foundry.shared.serving.protocol import Messages, Reply
+from llm_foundry.shared.serving.protocol import ChatReply, Messages
 from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.utils.errors import UserError
-from llm_foundry.synthetic.runner.flags import Run
+from llm_foundry.synthetic.runner.flags import WorkflowOptions
 from llm_foundry.synthetic.runner.stage import run_workflow
-from llm_foundry.synthetic.runner.workflow import Model, Outcome, Workflow, together
-from llm_foundry.synthetic.workflows.schemas import Schema, WrongReply
-from llm_foundry.synthetic.workflows.templates import TEXT, Columns, fill, names_in
+from llm_foundry.synthetic.runner.workflow import ModelHandle, Workflow, WorkflowResult, gather_or_cancel
+from llm_foundry.synthetic.workflows.schemas import InvalidReply, ReplySchema
+from llm_foundry.synthetic.workflows.templates import TEXT, PromptColumns, fill, find_placeholders
 
 MODEL_LABELLED = {"labels": "model-labelled"}
 _TEMPLATE_TOKENS = 128  # left for what a chat template adds, such as a default system prompt
-_SMALLEST_CHUNK = 32
+_MIN_CHUNK_TOKENS = 32
 
 
 @dataclass(frozen=True)
 class PromptOptions:
+    """The flags of generate.py that shape prompts and output records."""
+
     ALWAYS_RECORDED = (
-        "prompt",
-        "system_prompt",
-        "fill",
-        "keep_columns",
-        "samples",
-        "max_input_tokens",
-        "overlong",
-        "schema",
-        "write_as",
+        *("prompt", "system_prompt", "fill", "keep_columns", "samples"),
+        *("max_input_tokens", "overlong", "schema", "write_as"),
     )
 
     prompt: str = "{text}"
@@ -48,21 +43,21 @@ class PromptOptions:
     write_as: str = "text"
 
 
-def generate(options: PromptOptions, run: Run) -> None:
+def generate(options: PromptOptions, run: WorkflowOptions) -> None:
     check_samples(options.samples, run.sampling.temperature)
-    schema = Schema(options.schema) if options.schema else None
+    schema = ReplySchema(options.schema) if options.schema else None
     if options.write_as in ("labels", "row") and not (schema and schema.content.get("type") == "object"):
         raise UserError(f'--write-as {options.write_as} needs a --schema whose "type" is "object".')
     templates = [options.system_prompt or "", options.prompt]
-    columns = Columns.of(templates, options.fill or [], run.reading, options.keep_columns)
+    columns = PromptColumns.of(templates, options.fill or [], run.reading, options.keep_columns)
     if not columns.names:
         raise UserError("--prompt uses nothing of the records. Write {text}, or another column's name in braces.")
     if options.write_as == "labels" and TEXT not in columns.names:
         raise UserError("--write-as labels needs {text} in the prompt: that is what gets the labels.")
     settings = settings_of(options) | {"schema": schema and schema.content}
     entries = MODEL_LABELLED if options.write_as == "labels" else {}
-    run = replace(run, reading=columns.reading(run.reading))
-    run_workflow(Prompting(options, columns, schema), settings, run, **entries)
+    run = replace(run, reading=columns.adapt_input_options(run.reading))
+    run_workflow(PromptWorkflow(options, columns, schema), settings, run, **entries)
 
 
 def _is_gym_row(record: Record) -> bool:
@@ -70,78 +65,92 @@ def _is_gym_row(record: Record) -> bool:
 
 
 @dataclass(frozen=True)
-class Prompting(Workflow):
+class PromptWorkflow(Workflow):
+    """Fills the prompt from each chunk of a record, and writes the replies."""
+
     options: PromptOptions
-    columns: Columns
-    schema: Schema | None
+    columns: PromptColumns
+    schema: ReplySchema | None
 
-    def problem(self, record: Record) -> str | None:
-        return self.columns.problem(record)
+    def validate(self, record: Record) -> str | None:
+        return self.columns.validate(record)
 
-    async def __call__(self, record: Record, model: Model) -> list[Outcome]:
-        values = self.columns.values(record)
+    async def __call__(self, record: Record, model: ModelHandle) -> list[WorkflowResult]:
+        values = self.columns.get_values(record)
         try:
-            chunks = await self._chunks(record, values, model)
+            chunks = await self._split_text(record, values, model)
         except RequestFailed as failure:
-            rejected = self.columns.kept(record)
+            rejected = self.columns.make_output_record(record)
             rejected.annotate({"input": values.get(TEXT), "error": str(failure)})
-            return [Outcome(rejected, failure.reason)]
-        places = [(chunk, sample) for chunk in range(len(chunks)) for sample in range(self.options.samples)]
-        return await together(self._answer(record, chunks[at[0]], *at, len(places) > 1, model) for at in places)
+            return [WorkflowResult(rejected, failure.reason)]
+        requests = [(chunk, sample) for chunk in range(len(chunks)) for sample in range(self.options.samples)]
+        return await gather_or_cancel(
+            self._answer(record, chunks[at[0]], *at, len(requests) > 1, model) for at in requests
+        )
 
-    async def _chunks(self, record: Record, values: dict[str, str], model: Model) -> list[dict[str, str]]:
+    async def _split_text(self, record: Record, values: dict[str, str], model: ModelHandle) -> list[dict[str, str]]:
         """Return the prompt's values for each chunk of the text."""
         options, text = self.options, values.get(TEXT, "")
-        around = "".join(turn["content"] for turn in self._messages(self._with_text(values, "")))
-        names = names_in(f"{options.system_prompt}\n{options.prompt}")
+        around = "".join(turn["content"] for turn in self._build_messages(self._with_text(values, "")))
+        names = find_placeholders(f"{options.system_prompt}\n{options.prompt}")
         uses = sum(name in (TEXT, self.columns.text_key) for name in names)
 
-        def most(tokens_around: int) -> int:
-            room = model.room and (model.room - tokens_around - _TEMPLATE_TOKENS) // max(uses, 1)
-            return options.max_input_tokens if room is None else min(options.max_input_tokens, room)
+        def get_token_budget(tokens_around: int) -> int:
+            max_prompt_tokens = model.max_prompt_tokens and (
+                model.max_prompt_tokens - tokens_around - _TEMPLATE_TOKENS
+            ) // max(uses, 1)
+            return (
+                options.max_input_tokens
+                if max_prompt_tokens is None
+                else min(options.max_input_tokens, max_prompt_tokens)
+            )
 
-        def cut() -> list[str]:
-            if (tokens := most(model.ruler.count(around))) < min(_SMALLEST_CHUNK, options.max_input_tokens):
+        def split() -> list[str]:
+            if (tokens := get_token_budget(model.chunker.count(around))) < min(
+                _MIN_CHUNK_TOKENS, options.max_input_tokens
+            ):
                 return [text]  # no chunk would be of use, so the server decides
             whole = options.overlong == "drop" or _is_gym_row(record)
-            chunks = (chunk for chunk in model.ruler.chunks(text, tokens) if chunk.strip())
+            chunks = (chunk for chunk in model.chunker.split(text, tokens) if chunk.strip())
             taken = list(islice(chunks, 2 if whole else 1 if options.overlong == "truncate" else None))
             if whole and len(taken) > 1:
                 raise RequestFailed("too_long", f"its text has more than {tokens:,} tokens")
             return taken
 
-        if not text or len(text.encode()) < most(len(around.encode())):  # no token is shorter than a byte
+        if not text or len(text.encode()) < get_token_budget(len(around.encode())):  # no token is shorter than a byte
             return [values]
-        return [self._with_text(values, chunk) for chunk in await asyncio.to_thread(cut)]
+        return [self._with_text(values, chunk) for chunk in await asyncio.to_thread(split)]
 
     def _with_text(self, values: dict[str, str], text: str) -> dict[str, str]:
         return values | {TEXT: text, self.columns.text_key: text} if TEXT in values else values
 
-    def _messages(self, values: dict[str, str]) -> Messages:
+    def _build_messages(self, values: dict[str, str]) -> Messages:
         turns = {"system": self.options.system_prompt, "user": self.options.prompt}
         return [{"role": role, "content": fill(template, values)} for role, template in turns.items() if template]
 
     async def _answer(
-        self, source: Record, values: dict[str, str], chunk: int, sample: int, several: bool, model: Model
-    ) -> Outcome:
-        messages, record = self._messages(values), self.columns.kept(source)
+        self, source: Record, values: dict[str, str], chunk: int, sample: int, several: bool, model: ModelHandle
+    ) -> WorkflowResult:
+        messages, record = self._build_messages(values), self.columns.make_output_record(source)
         record.id = f"{source.id}/{chunk}/{sample}" if several else source.id
         record.annotate({"source_id": source.id, "chunk": chunk, "sample": sample, "input": values.get(TEXT)})
         try:
             reply = await model.ask(messages, f"{chunk}/{sample}", schema=self.schema.content if self.schema else None)
             record.text = reply.text
-            record.annotate(model.provenance(reply) | {"reasoning": reply.reasoning})
-            if reply.flaw:
-                return Outcome(record, reply.flaw)
+            record.annotate(model.get_provenance(reply) | {"reasoning": reply.reasoning})
+            if reply.rejection_reason:
+                return WorkflowResult(record, reply.rejection_reason)
             parsed = self.schema.parse(reply.text) if self.schema else None
-        except (RequestFailed, WrongReply) as failure:
-            record.annotate({"error": str(failure)} | ({} if record.text else model.provenance()))
-            return Outcome(record, failure.reason)
+        except (RequestFailed, InvalidReply) as failure:
+            record.annotate({"error": str(failure)} | ({} if record.text else model.get_provenance()))
+            return WorkflowResult(record, failure.reason)
         if self.schema:
             record.text = json.dumps(parsed, ensure_ascii=False)
-        return Outcome(self._shaped(record, source, messages, reply, parsed))
+        return WorkflowResult(self._format_output(record, source, messages, reply, parsed))
 
-    def _shaped(self, record: Record, source: Record, messages: Messages, reply: Reply, parsed: Any) -> Record:
+    def _format_output(
+        self, record: Record, source: Record, messages: Messages, reply: ChatReply, parsed: Any
+    ) -> Record:
         match self.options.write_as:
             case "labels":
                 record.text = record.metadata.pop("input")

@@ -1,4 +1,4 @@
-"""Prompts with `{column}` in them. Any other brace is text, and what is filled in is never looked at again."""
+"""Prompt templates with `{column}` in them. Any other brace is text, and filled-in values are never scanned again."""
 
 import json
 import re
@@ -13,20 +13,20 @@ from llm_foundry.shared.utils.errors import UserError, suggest
 
 TEXT = "text"
 _NAME = r"[^\W\d](?:[^\s!-,/:-@\[-^`{-~]| (?=\S))*+"  # words, with no ASCII punctuation but _ . and -
-_PLACE = re.compile(rf"\{{(\{{{_NAME}\}})\}}|\{{({_NAME})\}}")
+_PLACEHOLDER = re.compile(rf"\{{(\{{{_NAME}\}})\}}|\{{({_NAME})\}}")
 
 
-def names_in(template: str) -> list[str]:
-    return [name for _, name in _PLACE.findall(template) if name]
+def find_placeholders(template: str) -> list[str]:
+    return [name for _, name in _PLACEHOLDER.findall(template) if name]
 
 
 def fill(template: str, values: Mapping[str, str]) -> str:
-    """`{{name}}` gives `{name}`."""
-    return _PLACE.sub(lambda found: found[1] or values[found[2]], template)
+    """Replace the placeholders. `{{name}}` gives `{name}`."""
+    return _PLACEHOLDER.sub(lambda found: found[1] or values[found[2]], template)
 
 
 @dataclass(frozen=True)
-class Columns:
+class PromptColumns:
     """Where the values of a prompt come from, and which columns go on to the output."""
 
     names: list[str]
@@ -36,8 +36,10 @@ class Columns:
     keep: list[str] | None
 
     @classmethod
-    def of(cls, templates: list[str], constants: list[str], reading: InputOptions, keep: list[str] | None) -> "Columns":
-        names = list(dict.fromkeys(name for template in templates for name in names_in(template)))
+    def of(
+        cls, templates: list[str], constants: list[str], reading: InputOptions, keep: list[str] | None
+    ) -> "PromptColumns":
+        names = list(dict.fromkeys(name for template in templates for name in find_placeholders(template)))
         given = {}
         for pair in constants:
             name, is_pair, value = pair.partition("=")
@@ -48,30 +50,30 @@ class Columns:
             names = [TEXT if name == reading.text_key else name for name in names]
         return cls(names, given, reading.text_key, reading.id_key, keep)
 
-    def reading(self, given: InputOptions) -> InputOptions:
-        """A table's header is found by its text column, and a prompt may use only others."""
+    def adapt_input_options(self, given: InputOptions) -> InputOptions:
+        """Set the text key to a column that the prompt uses, since a table's header is found by it."""
         columns = [name.split(".")[0] for name in self.names if name not in (*self.constants, "id")]
         return given if TEXT in self.names or not columns else replace(given, text_key=columns[0])
 
-    def values(self, record: Record) -> dict[str, str]:
-        values = {name: self._value(record, name) or "" for name in self.names}
+    def get_values(self, record: Record) -> dict[str, str]:
+        values = {name: self._get_value(record, name) or "" for name in self.names}
         return {self.text_key: values.get(TEXT, "")} | values
 
-    def problem(self, record: Record) -> str | None:
+    def validate(self, record: Record) -> str | None:
         for name in self.names:
-            value = self._value(record, name)
+            value = self._get_value(record, name)
             if value is None and name == TEXT:
-                return f"it has no '{self.text_key}'. Set --text-key to one of: {_listed(record)}"
+                return f"it has no '{self.text_key}'. Set --text-key to one of: {_list_columns(record)}"
             if value is None:
                 return (
-                    f"it has no value for {{{name}}}, but: {_listed(record)}. Give one for all with --fill "
+                    f"it has no value for {{{name}}}, but: {_list_columns(record)}. Give one for all with --fill "
                     f"{name}=VALUE, or write {{{{{name}}}}} to keep the braces"
                 )
             if name == TEXT and not value.strip():
                 return f"its '{self.text_key}' is empty"
         return None
 
-    def kept(self, record: Record) -> Record:
+    def make_output_record(self, record: Record) -> Record:
         """Return a record that holds the other columns as its metadata."""
         fields = record.fields or {}
         own = fields.get("metadata")
@@ -83,7 +85,7 @@ class Columns:
             kept.metadata = {name: get_field(fields, name) for name in self.keep}
         return kept
 
-    def _value(self, record: Record, name: str) -> str | None:
+    def _get_value(self, record: Record, name: str) -> str | None:
         if name in self.constants:
             return self.constants[name]
         fields = record.fields or {}
@@ -99,6 +101,6 @@ class Columns:
         return value if isinstance(value, str | None) else json.dumps(value, ensure_ascii=False)
 
 
-def _listed(record: Record) -> str:
+def _list_columns(record: Record) -> str:
     fields = record.fields or {}
     return ", ".join([*fields, *(fields["metadata"] if isinstance(fields.get("metadata"), dict) else ())][:20])

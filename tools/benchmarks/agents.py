@@ -43,15 +43,15 @@ async def ours(count: int, sandbox: str | None) -> dict[str, float]:
     """All tasks stay alive, as while they wait for the model. Shared pages are divided among those that share them."""
     import psutil
 
-    from llm_foundry.synthetic.agents.isolation.limits import Limits
-    from llm_foundry.synthetic.agents.isolation.processes import TaskProcesses
+    from llm_foundry.synthetic.agents.isolation.limits import SandboxLimits
+    from llm_foundry.synthetic.agents.isolation.processes import TaskLauncher
 
     started = time.perf_counter()
-    with closing(TaskProcesses(Limits())) as processes:
+    with closing(TaskLauncher(SandboxLimits())) as processes:
         await processes.start([sandbox] if sandbox else SANDBOXES)
         async with AsyncExitStack() as stack:
             for _ in range(count):
-                process = await stack.enter_async_context(processes.task(SETUP))
+                process = await stack.enter_async_context(processes.start_task(SETUP))
                 await process.step(REPLY)
             before = time.perf_counter()
             memory = sum(child.memory_full_info().pss for child in psutil.Process().children(recursive=True))

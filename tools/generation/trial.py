@@ -11,7 +11,7 @@ from llm_foundry.shared.chats.encoder import BadChat
 from llm_foundry.shared.inputs.discovery import discover_inputs
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.models.files import download_models, hash_model_files, resolve_model_folder
-from llm_foundry.shared.serving.sampler import Sampler, SamplingOptions
+from llm_foundry.shared.serving.sampler import Sampler, SamplerOptions
 from llm_foundry.shared.stages.fingerprint import StageJob, settings_of
 from llm_foundry.shared.stages.manifest import read_versioned
 from llm_foundry.shared.stages.options import OutputOptions
@@ -40,7 +40,7 @@ class TrialOptions:
     time_batches: list[int] | None = None
 
 
-def try_model(reading: InputOptions, out: OutputOptions, sampling: SamplingOptions, options: TrialOptions) -> None:
+def try_model(reading: InputOptions, out: OutputOptions, sampling: SamplerOptions, options: TrialOptions) -> None:
     if reading.download_only:
         discover_inputs(replace(reading, input=reading.input or []))
         download_models([sampling.model])

@@ -17,7 +17,7 @@ from llm_foundry.shared.inputs.records import Record, read_records
 from llm_foundry.shared.inputs.units import Unit
 from llm_foundry.shared.models.files import download_models, hash_model_files, resolve_model_folder
 from llm_foundry.shared.record_stage import RecordPlan, UnitOutput, plan_records
-from llm_foundry.shared.serving.sampler import Sampler, SamplingOptions
+from llm_foundry.shared.serving.sampler import Sampler, SamplerOptions
 from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import OutputDir
@@ -30,7 +30,7 @@ from llm_foundry.shared.utils.seeds import derive_seed
 ROWS_PER_WINDOW = 256  # generated together, and saved, so that a killed job loses little
 
 
-def assess(reading: InputOptions, out: OutputOptions, options: SamplingOptions) -> None:
+def assess(reading: InputOptions, out: OutputOptions, options: SamplerOptions) -> None:
     check_samples(options.samples, options.temperature)
     if reading.download_only:
         discover_inputs(reading)
@@ -47,7 +47,7 @@ def assess(reading: InputOptions, out: OutputOptions, options: SamplingOptions) 
         print_report(out.output)
 
 
-def _work(plan: RecordPlan, folder: OutputDir, options: SamplingOptions, keep_rejected: str) -> dict[str, Any]:
+def _work(plan: RecordPlan, folder: OutputDir, options: SamplerOptions, keep_rejected: str) -> dict[str, Any]:
     # Every row is checked before the model loads.
     total = sum(bool(gym_row(record)) for unit in plan.units for record in read_records(unit, plan.reading, None))
     sampler, done, counts = Sampler(options), 0, []

@@ -1,1 +1,1 @@
-"""Where a task runs: its process, its interpreter and their limits."""
+"""Isolation of an agent's code: its process, interpreter, sandbox and limits."""

@@ -1,4 +1,4 @@
-"""Our interpreter inside one of smolagents' container executors, so that traces are the same there."""
+"""--container: smolagents' remote executors."""
 
 import inspect
 import json
@@ -12,12 +12,12 @@ import smolagents
 from llm_foundry.shared.utils.ports import find_free_port
 from llm_foundry.synthetic.agents import toolbox
 from llm_foundry.synthetic.agents.isolation import interpreter
-from llm_foundry.synthetic.agents.isolation.limits import Limits
+from llm_foundry.synthetic.agents.isolation.limits import SandboxLimits
 
 EXECUTORS = {"docker": "DockerExecutor", "e2b": "E2BExecutor", "modal": "ModalExecutor", "blaxel": "BlaxelExecutor"}
 _MODULES = [*(f"{toolbox.__name__}.{name}" for name in ("algebra", "files", "web")), toolbox.__name__]
 _MODULES += [interpreter.__name__]
-_LIFE_SECONDS = 3600  # of a rented sandbox. The usual five minutes can pass while a busy model writes one reply
+_LIFETIME_SECONDS = 3600  # of a rented sandbox. The usual five minutes can pass while a busy model writes one reply
 _START = """
 import json, os, sys, tempfile, types
 for name, source in {sources!r}:
@@ -29,19 +29,21 @@ interpreter = sys.modules[name].Interpreter(**{arguments!r})
 _STEP = "print('<result>' + json.dumps(interpreter.run({code!r})) + '</result>')"
 
 
-class Container:
-    def __init__(self, limits: Limits) -> None:
+class ContainerInterpreter:
+    """Our `Interpreter` inside a container, so that traces are the same there."""
+
+    def __init__(self, limits: SandboxLimits) -> None:
         packages = [package for group in limits.tools for package in toolbox.PACKAGES[group]]
         kind = getattr(smolagents, EXECUTORS[str(limits.container)])
         quiet = smolagents.AgentLogger(smolagents.LogLevel.OFF)
-        self._executor = kind(packages, quiet, **executor_arguments(limits))
+        self._executor = kind(packages, quiet, **get_executor_kwargs(limits))
 
     def start(self, arguments: dict[str, Any]) -> None:
         sources = [(name, inspect.getsource(sys.modules[name])) for name in _MODULES]
         self._executor(_START.format(sources=sources, arguments=arguments))
 
     def run(self, code: str) -> dict[str, Any]:
-        # The keeper's SIGINT may end a step. At any other time it would keep the container from being removed.
+        # The monitor's SIGINT may end a step. At any other time it would keep the container from being removed.
         before = signal.signal(signal.SIGINT, signal.default_int_handler)
         try:
             printed = self._executor(_STEP.format(code=code)).logs.replace("\n", "")  # E2B joins chunks with newlines
@@ -55,15 +57,15 @@ class Container:
         self._executor.cleanup()
 
 
-def executor_arguments(limits: Limits) -> dict[str, Any]:
+def get_executor_kwargs(limits: SandboxLimits) -> dict[str, Any]:
     memory, port = limits.task_memory, find_free_port()  # smolagents would give every Docker container port 8888
-    usual: dict[str, dict[str, Any]] = {
+    defaults: dict[str, dict[str, Any]] = {
         "docker": {"port": port, "build_new_image": False, "container_run_kwargs": {"mem_limit": f"{memory}m"}},
-        "e2b": {"timeout": _LIFE_SECONDS},
-        "modal": {"create_kwargs": {"memory": (memory, memory), "timeout": _LIFE_SECONDS}},
+        "e2b": {"timeout": _LIFETIME_SECONDS},
+        "modal": {"create_kwargs": {"memory": (memory, memory), "timeout": _LIFETIME_SECONDS}},
         "blaxel": {"memory": memory},
     }
-    arguments = usual[str(limits.container)]
+    arguments = defaults[str(limits.container)]
     for key, value in limits.container_args.items():
         arguments[key] = arguments.get(key, {}) | value if isinstance(value, dict) else value
     return arguments

@@ -23,26 +23,26 @@ from typing import Any, NoReturn
 
 from llm_foundry.synthetic.agents.toolbox import make_tools
 
-MOST_ANSWER_CHARACTERS = 100_000
-_MOST_NESTING = 20
+MAX_ANSWER_CHARS = 100_000
+_MAX_DEPTH = 20
 
 
-class _Answered(BaseException):
+class _FinalAnswer(BaseException):
     """Ends the step in which `final_answer` is called."""
 
 
 class Interpreter:
-    """Works in the current folder."""
+    """Runs the steps of one task in the current folder, and keeps their variables."""
 
-    def __init__(self, tools: list[str], region: str, edition: str, most_characters: int, seed: str) -> None:
-        self._folder, self._most, self._steps = os.getcwd(), most_characters, 0
+    def __init__(self, tools: list[str], region: str, edition: str, max_chars: int, seed: str) -> None:
+        self._folder, self._max_chars, self._steps = os.getcwd(), max_chars, 0
         self._answers: list[Any] = []
         # One file for all steps, because a logger or a thread may keep the stream of an earlier one.
-        self._printed = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
-        self._stream = io.TextIOWrapper(self._printed, "utf-8", "backslashreplace", write_through=True)
+        self._output_file = tempfile.TemporaryFile(buffering=0)  # noqa: SIM115
+        self._stream = io.TextIOWrapper(self._output_file, "utf-8", "backslashreplace", write_through=True)
         self._main = sys.modules["__main__"] = types.ModuleType("__main__")  # pickle looks for the code's classes there
         vars(self._main).update(make_tools(tools, Path(self._folder), region, edition))
-        vars(self._main).update(final_answer=self._final_answer, __answered__=_Answered)
+        vars(self._main).update(final_answer=self._final_answer, __answered__=_FinalAnswer)
         self._libraries = sorted((f"{path}/" for path in sys.path if "python" in path), key=len, reverse=True)
         sys.path.insert(0, self._folder)
         random.seed(seed)  # a task that is continued must see what it saw before, or its replies are paid for again
@@ -50,24 +50,24 @@ class Interpreter:
     def run(self, code: str) -> dict[str, Any]:
         """Return the step's `output` and `error`, and its `answer` if it gave one. Raises `MemoryError`."""
         error, pid = None, os.getpid()
-        with self._capturing():
+        with self._capture_output():
             try:
                 self._execute(code)
             except MemoryError:
                 raise
             except BaseException as raised:
-                error = self._describe(raised)
+                error = self._format_traceback(raised)
         if os.getpid() != pid:  # the code forked, and one process only may report
             os._exit(0)
         if self._answers:
-            return {"output": self._output(), "error": None, "answer": self._answers[0]}
-        return {"output": self._output(), "error": error}
+            return {"output": self._read_output(), "error": None, "answer": self._answers[0]}
+        return {"output": self._read_output(), "error": error}
 
     def _final_answer(self, answer: Any) -> NoReturn:
-        if len(str(plain := _plain(answer))) > MOST_ANSWER_CHARACTERS:
-            raise ValueError(f"the answer is longer than {MOST_ANSWER_CHARACTERS} characters")
+        if len(str(plain := _to_json(answer))) > MAX_ANSWER_CHARS:
+            raise ValueError(f"the answer is longer than {MAX_ANSWER_CHARS} characters")
         self._answers.append(plain)
-        raise _Answered
+        raise _FinalAnswer
 
     def _execute(self, code: str) -> None:
         self._steps += 1
@@ -86,13 +86,13 @@ class Interpreter:
             print(value)
 
     @contextlib.contextmanager
-    def _capturing(self) -> Iterator[None]:
+    def _capture_output(self) -> Iterator[None]:
         """Catch what Python prints, and what C code and other programs do."""
-        self._printed.seek(0)
-        self._printed.truncate()
+        self._output_file.seek(0)
+        self._output_file.truncate()
         saved = {number: os.dup(number) for number in (1, 2)}
         for number in saved:
-            os.dup2(self._printed.fileno(), number)
+            os.dup2(self._output_file.fileno(), number)
         try:
             with contextlib.redirect_stdout(self._stream), contextlib.redirect_stderr(self._stream):
                 yield
@@ -101,25 +101,25 @@ class Interpreter:
                 os.dup2(copy, number)
                 os.close(copy)
 
-    def _output(self) -> str:
-        file, enough = self._printed.fileno(), 4 * self._most  # a character has up to four bytes
+    def _read_output(self) -> str:
+        file, enough = self._output_file.fileno(), 4 * self._max_chars  # a character has up to four bytes
         size = os.fstat(file).st_size
         start = os.pread(file, enough, 0)
         end = os.pread(file, enough, max(len(start), size - enough))
-        return self._presentable((start + end).decode(errors="replace"))
+        return self._sanitize((start + end).decode(errors="replace"))
 
-    def _describe(self, error: BaseException) -> str:
+    def _format_traceback(self, error: BaseException) -> str:
         """Return a traceback of the agent's own lines. The others would put this machine's paths into the trace."""
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename.startswith("<step ")]
         places = [f'  File "{frame.filename}", line {frame.lineno}\n    {frame.line}\n' for frame in frames[-5:]]
-        return self._presentable("".join(places + traceback.format_exception_only(error)))
+        return self._sanitize("".join(places + traceback.format_exception_only(error)))
 
-    def _presentable(self, text: str) -> str:
-        text = _encodable(text).replace(self._folder, ".").rstrip()  # the folder's name is new in each run
+    def _sanitize(self, text: str) -> str:
+        text = _escape_surrogates(text).replace(self._folder, ".").rstrip()  # the folder's name is new in each run
         for library in self._libraries:  # warnings name them
             text = text.replace(library, "")
-        half = self._most // 2
-        return text if len(text) <= self._most else f"{text[:half]}\n[…]\n{text[-half:]}"
+        half = self._max_chars // 2
+        return text if len(text) <= self._max_chars else f"{text[:half]}\n[…]\n{text[-half:]}"
 
 
 def _let_answers_through(tree: ast.Module) -> None:
@@ -130,23 +130,23 @@ def _let_answers_through(tree: ast.Module) -> None:
     ast.fix_missing_locations(tree)
 
 
-def _plain(value: Any, depth: int = 0) -> Any:
+def _to_json(value: Any, depth: int = 0) -> Any:
     """Return an answer as JSON data. A number stays one, since 1.234 as text is another number in some languages."""
     if hasattr(value, "tolist"):
         value = value.tolist()
     if value is None or isinstance(value, bool):
         return value
-    if isinstance(value, list | tuple) and depth < _MOST_NESTING:
-        return [_plain(item, depth + 1) for item in value]
-    if isinstance(value, dict) and depth < _MOST_NESTING:
-        return {_encodable(str(key)): _plain(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple) and depth < _MAX_DEPTH:
+        return [_to_json(item, depth + 1) for item in value]
+    if isinstance(value, dict) and depth < _MAX_DEPTH:
+        return {_escape_surrogates(str(key)): _to_json(item, depth + 1) for key, item in value.items()}
     if isinstance(value, numbers.Integral) and abs(int(value)) < 2**63:  # readers of JSON round a larger one
         return int(value)
     if isinstance(value, numbers.Number) and not isinstance(value, numbers.Rational | complex):
         number = float(value)  # type: ignore[arg-type]
         return number if math.isfinite(number) else str(value)
-    return _encodable(str(value))
+    return _escape_surrogates(str(value))
 
 
-def _encodable(text: str) -> str:
+def _escape_surrogates(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()

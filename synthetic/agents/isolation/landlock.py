@@ -19,13 +19,13 @@ _SCOPE_SIGNAL, _SCOPES_SINCE = 2, 6
 TRUNCATION_SINCE = 3
 
 
-def abi() -> int:
-    """Raises `OSError` if the kernel lacks Landlock or has it turned off."""
+def get_abi_version() -> int:
+    """Return the kernel's version of Landlock. Raises `OSError` if it has none, or has it turned off."""
     return call("syscall", _CREATE_RULESET, None, 0, _ASK_VERSION)
 
 
 def restrict(folder: str, readable: list[str], version: int) -> None:
-    """From now on, only `folder` can be written to, and only it and `readable` can be read."""
+    """Confine this process: only `folder` can be written to, and only it and `readable` can be read."""
     handled = (1 << _RIGHTS_IN_ABI[min(version, max(_RIGHTS_IN_ABI))]) - 1
     attributes = struct.pack("QQQ", handled, 0, _SCOPE_SIGNAL if version >= _SCOPES_SINCE else 0)
     ruleset = call("syscall", _CREATE_RULESET, attributes, len(attributes), 0)

@@ -9,7 +9,7 @@ _LIBC = ctypes.CDLL(None, use_errno=True) if sys.platform == "linux" else None
 
 
 def call(function: str, *arguments: Any) -> int:
-    """Raises `OSError` if the function returns -1."""
+    """Call a function by its name. Raises `OSError` if it returns -1."""
     if _LIBC is None:
         raise OSError("it needs Linux")
     words = [ctypes.c_long(each) if isinstance(each, int) else each for each in arguments]

@@ -1,4 +1,4 @@
-"""What a task's code may do and use. Nothing heavy is imported here."""
+"""The limits on an agent's code, and their flags. Nothing heavy is imported here."""
 
 import argparse
 import os
@@ -16,17 +16,14 @@ OUT_OF_MEMORY = 86
 
 
 @dataclass(frozen=True)
-class Limits:
+class SandboxLimits:
+    """What a task's code may do and use."""
+
     ALWAYS_RECORDED = (
-        "tools",
-        "step_timeout",
-        "task_memory",
-        "max_observation",
-        "guard",
-        "container",
-        "container_args",
+        *("tools", "step_timeout", "task_memory", "max_observation"),
+        *("guard", "container", "container_args"),
     )
-    OF_THE_MACHINE = ("libraries", "allow_unconfined")
+    EXCLUDED_FROM_FINGERPRINT = ("libraries", "allow_unconfined")
     """Like the Python environment, these are no part of a fingerprint, so that a run can go on elsewhere."""
 
     tools: list[str] = field(default_factory=lambda: ["files", "math"])
@@ -48,14 +45,14 @@ class Limits:
 
 def add_limit_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("the agent's code", "By default, the kernel confines it to a folder of its own.")
-    flag, usual = add.add_argument, Limits()
-    flag("--tools", nargs="+", choices=["files", "math", "web", "none"], default=usual.tools, help="groups of them")
-    flag("--step-timeout", type=at_least(1), default=usual.step_timeout, metavar="SECONDS", help="for a step's code")
+    flag, defaults = add.add_argument, SandboxLimits()
+    flag("--tools", nargs="+", choices=["files", "math", "web", "none"], default=defaults.tools, help="groups of them")
+    flag("--step-timeout", type=at_least(1), default=defaults.step_timeout, metavar="SECONDS", help="for a step's code")
     flag("--task-memory", type=_memory, default="2G", metavar="SIZE", help="for each of a task's processes")
     what = "a longer output loses its middle"
-    flag("--max-observation", type=at_least(100), default=usual.max_observation, metavar="CHARACTERS", help=what)
+    flag("--max-observation", type=at_least(100), default=defaults.max_observation, metavar="CHARACTERS", help=what)
     what = "keep the code from other programs, the network and files outside its folder"
-    flag("--guard", action=argparse.BooleanOptionalAction, default=usual.guard, help=what)
+    flag("--guard", action=argparse.BooleanOptionalAction, default=defaults.guard, help=what)
     flag("--libraries", nargs="+", type=_folder, default=[], metavar="DIR", help="more of them that the code may read")
     what = "where no sandbox works, let the code read, change and delete your files"
     flag("--allow-unconfined", action="store_true", help=what)

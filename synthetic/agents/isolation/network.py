@@ -1,5 +1,5 @@
 """The network of a task with web tools. The kernel cannot tell a public address from a private one, so the sandbox
-has no network at all, and the task's keeper looks up names and opens connections for it.
+has no network at all, and the task's monitor looks up names and opens connections for it.
 
 Each request has a socket pair of its own, so that the code's threads and processes need no lock.
 """
@@ -13,24 +13,24 @@ from typing import Any
 
 from llm_foundry.synthetic.agents.toolbox.web import is_public
 
-_LONGEST_MESSAGE = 1 << 16
+_MAX_MESSAGE_BYTES = 1 << 16
 _ERRORS = {kind.__name__: kind for kind in (socket.gaierror, TimeoutError, PermissionError)}
 
 
 def serve(gateway: socket.socket) -> None:
-    """The keeper's side. It returns at once."""
+    """Answer a task's requests, in threads of its monitor. This returns at once."""
 
     def accept() -> None:
         while descriptors := socket.recv_fds(gateway, 1, 1)[1]:
-            threading.Thread(target=_answer, args=descriptors, daemon=True).start()
+            threading.Thread(target=_handle_request, args=descriptors, daemon=True).start()
 
     threading.Thread(target=accept, daemon=True).start()
 
 
-def _answer(descriptor: int) -> None:
+def _handle_request(descriptor: int) -> None:
     with socket.socket(fileno=descriptor) as caller, contextlib.suppress(OSError):
         try:
-            request = json.loads(caller.recv(_LONGEST_MESSAGE))
+            request = json.loads(caller.recv(_MAX_MESSAGE_BYTES))
             if "lookup" in request:
                 return caller.sendall(json.dumps({"found": socket.getaddrinfo(*request["lookup"])}).encode())
             host, port = request["connect"]
@@ -42,8 +42,8 @@ def _answer(descriptor: int) -> None:
             caller.sendall(json.dumps({"error": type(error).__name__, "arguments": error.args}, default=str).encode())
 
 
-def use(gateway: socket.socket) -> None:
-    """The task's side: Python's sockets go through the keeper from now on."""
+def patch_sockets(gateway: socket.socket) -> None:
+    """In the task: send Python's lookups and connections through the monitor from now on."""
 
     def ask(**request: Any) -> tuple[Any, list[int]]:
         ours, theirs = socket.socketpair()
@@ -52,7 +52,7 @@ def use(gateway: socket.socket) -> None:
                 ours.sendall(json.dumps(request, default=bytes.decode).encode())
                 socket.send_fds(gateway, [b"."], [theirs.fileno()])
             ours.settimeout(None)
-            message, descriptors, *_ = socket.recv_fds(ours, _LONGEST_MESSAGE, 1)
+            message, descriptors, *_ = socket.recv_fds(ours, _MAX_MESSAGE_BYTES, 1)
         if "error" in (answer := json.loads(message)):
             raise _ERRORS.get(answer["error"], OSError)(*answer["arguments"])
         return answer, descriptors

@@ -1,4 +1,4 @@
-"""The parent's side of the tasks' processes."""
+"""Launching the tasks' processes and talking to them, from the parent."""
 
 import asyncio
 import contextlib
@@ -21,27 +21,31 @@ from llm_foundry.shared.utils.errors import FoundryError, UserError
 from llm_foundry.shared.utils.files import allow_open_files
 from llm_foundry.shared.utils.install import ROOT
 from llm_foundry.shared.utils.logs import log
-from llm_foundry.synthetic.agents.isolation.limits import CONTAINERS, OUT_OF_MEMORY, Limits
-from llm_foundry.synthetic.agents.isolation.readable import check_apart, is_inside, readable_paths
+from llm_foundry.synthetic.agents.isolation.limits import CONTAINERS, OUT_OF_MEMORY, SandboxLimits
+from llm_foundry.synthetic.agents.isolation.readable_paths import (
+    check_unreadable,
+    find_parent_folder,
+    find_readable_paths,
+)
 from llm_foundry.synthetic.agents.isolation.sandbox import SANDBOXES, Sandbox
 from llm_foundry.synthetic.agents.toolbox import PACKAGES
 
-_PASSED_ON = ["PATH", "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "LD_LIBRARY_PATH", "TMPDIR", "TZ"]
-_PASSED_ON += ["SSL_CERT_DIR", "SSL_CERT_FILE"]
-_FIXED = {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
+_INHERITED_VARIABLES = ["PATH", "PYTHONPATH", "PYTHONHOME", "PYTHONUSERBASE", "LD_LIBRARY_PATH", "TMPDIR", "TZ"]
+_INHERITED_VARIABLES += ["SSL_CERT_DIR", "SSL_CERT_FILE"]
+_FIXED_VARIABLES = {"PYTHONHASHSEED": "0", "PYTHONUTF8": "1", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}
 _START_SECONDS = 900  # a container's image may have to be built
-_STARTS_AT_ONCE = 16  # hundreds would fill the forker's socket, which blocks the event loop
-_LONGEST_LINE = 1 << 28
+_MAX_CONCURRENT_STARTS = 16  # hundreds would fill the fork server's socket, which blocks the event loop
+_MAX_LINE_BYTES = 1 << 28
 _OPEN_FILES = 1 << 16  # each task takes two here, beside its request and its journal
 _SERVE = """
 import runpy, sys
 runpy.run_path(sys.argv[1])
-from llm_foundry.synthetic.agents.isolation.forking import serve
+from llm_foundry.synthetic.agents.isolation.fork_server import serve
 serve()
 """
-_TRIAL_SETUP: dict[str, Any] = {"task": "", "code_tags": ["<code>", "</code>"], "max_steps": 1}
-_TRIAL_SETUP["interpreter"] = {"region": "", "edition": "", "seed": ""}
-_TRIAL = """<code>
+_SELF_TEST_SETUP: dict[str, Any] = {"task": "", "code_tags": ["<code>", "</code>"], "max_steps": 1}
+_SELF_TEST_SETUP["interpreter"] = {"region": "", "edition": "", "seed": ""}
+_SELF_TEST = """<code>
 import os, smolagents
 for module in (os, smolagents):
     open(module.__file__).close()
@@ -60,16 +64,18 @@ class TaskFailed(Exception):
 
 
 class TaskProcess:
-    def __init__(self, channel: _Stream, lifeline: _Stream, limits: Limits) -> None:
+    """The parent's handle on one task's process."""
+
+    def __init__(self, channel: _Stream, lifeline: _Stream, limits: SandboxLimits) -> None:
         self._channel, self._lifeline, self._limits = channel, lifeline, limits
-        self._last_words = ""
+        self._last_error = ""
 
     async def start(self, setup: dict[str, Any]) -> None:
         try:
             await self._exchange(setup, _START_SECONDS)
         except TaskFailed as failure:  # none of the agent's code has run, so the next task would fare no better
             where = f"--container {self._limits.container}" if self._limits.container else "A task's process"
-            raise FoundryError(f"{where} did not start: {self._last_words or failure.args[1]}") from None
+            raise FoundryError(f"{where} did not start: {self._last_error or failure.args[1]}") from None
 
     async def step(self, reply: str) -> dict[str, Any]:
         """Give the agent the model's reply, and return what its code did. Only this time counts as the code's."""
@@ -95,13 +101,13 @@ class TaskProcess:
         return report
 
     async def end(self) -> int | None:
-        """Return the exit code, once the task's processes and its folder are gone."""
+        """End the task. Return the exit code, once its processes and its folder are gone."""
         reader, writer = self._lifeline
         try:
             self._channel[1].transport.abort()
             writer.write_eof()
             *printed, code = (await reader.read()).decode(errors="replace").split("\n")
-            self._last_words = next((line.strip() for line in reversed(printed) if re.search(r"\w\w\w", line)), "")
+            self._last_error = next((line.strip() for line in reversed(printed) if re.search(r"\w\w\w", line)), "")
             return int(code)
         except (ValueError, OSError):
             return None
@@ -109,12 +115,12 @@ class TaskProcess:
             writer.close()
 
 
-class TaskProcesses:
+class TaskLauncher:
     """Starts a process for each task, once `start` has been awaited. `private` must stay out of the tasks' reach."""
 
-    def __init__(self, limits: Limits, private: Sequence[str | Path] = ()) -> None:
-        self._limits, self._private, self._starting = limits, private, asyncio.Semaphore(_STARTS_AT_ONCE)
-        self._forker: tuple[subprocess.Popen[bytes], socket.socket] | None = None
+    def __init__(self, limits: SandboxLimits, private: Sequence[str | Path] = ()) -> None:
+        self._limits, self._private, self._start_slots = limits, private, asyncio.Semaphore(_MAX_CONCURRENT_STARTS)
+        self._fork_server: tuple[subprocess.Popen[bytes], socket.socket] | None = None
         self.sandbox: Sandbox | None = None
         for package in ["smolagents", "psutil", *(package for group in limits.tools for package in PACKAGES[group])]:
             if not find_spec(package):
@@ -124,85 +130,85 @@ class TaskProcesses:
         """Choose the first sandbox that passes a trial on this machine."""
         self.close()
         if self._limits.guard and not self._limits.container:
-            readable, faults = self._readable(), []
+            readable, errors = self._find_readable(), []
             for name in sandboxes:
                 try:
-                    self._start_forker(Sandbox.find(name, readable))
-                    await self._try_sandbox()
+                    self._start_fork_server(Sandbox.find(name, readable))
+                    await self._test_sandbox()
                     return log.info(f"The agent's code is confined by {name}.")
-                except (OSError, FoundryError, TaskFailed) as fault:
-                    faults.append(f"{name}: {str(fault.args[-1]).rstrip('.')}")
+                except (OSError, FoundryError, TaskFailed) as error:
+                    errors.append(f"{name}: {str(error.args[-1]).rstrip('.')}")
                     self.close()
             message = "No sandbox works on this machine, so the agent's code could read and destroy your files"
-            message += f" ({'; '.join(faults)})."
+            message += f" ({'; '.join(errors)})."
             if not self._limits.allow_unconfined:
                 remedy = "Install bubblewrap or Apptainer, use --container, or accept the risk with --allow-unconfined."
                 raise UserError(f"{message} {remedy}")
             log.warning(message)
-        self._start_forker(None)
+        self._start_fork_server(None)
 
-    def _readable(self) -> list[str]:
-        readable = readable_paths(self._limits.libraries)
-        check_apart([*self._private, Path.cwd(), os.path.expanduser("~"), tempfile.gettempdir()], readable)
-        for folder in filter(os.path.isdir, environment(self._limits).get("PYTHONPATH", "").split(os.pathsep)):
-            if not is_inside(folder, readable) and Path(folder).resolve() != ROOT:
+    def _find_readable(self) -> list[str]:
+        readable = find_readable_paths(self._limits.libraries)
+        check_unreadable([*self._private, Path.cwd(), os.path.expanduser("~"), tempfile.gettempdir()], readable)
+        for folder in filter(os.path.isdir, get_task_env(self._limits).get("PYTHONPATH", "").split(os.pathsep)):
+            if not find_parent_folder(folder, readable) and Path(folder).resolve() != ROOT:
                 log.warning(f"The agent's code cannot import from {folder} on PYTHONPATH, unless --libraries names it.")
         return readable
 
-    async def _try_sandbox(self) -> None:
+    async def _test_sandbox(self) -> None:
         with tempfile.NamedTemporaryFile(prefix="foundry-trial-") as outside:
-            async with self.task(_TRIAL_SETUP) as process:
-                report = await process.step(_TRIAL.format(outside=outside.name))
+            async with self.start_task(_SELF_TEST_SETUP) as process:
+                report = await process.step(_SELF_TEST.format(outside=outside.name))
         if "answer" not in report:
             raise FoundryError((report["error"] or "it let the code read a file outside its folder").splitlines()[-1])
 
     @contextlib.asynccontextmanager
-    async def task(self, setup: dict[str, Any]) -> AsyncIterator[TaskProcess]:
+    async def start_task(self, setup: dict[str, Any]) -> AsyncIterator[TaskProcess]:
         async with contextlib.AsyncExitStack() as stack:
-            async with self._starting:
+            async with self._start_slots:
                 process = await self._fork()
                 stack.push_async_callback(process.end)
                 await process.start(setup)
             yield process
 
     def close(self) -> None:
-        if self._forker:
-            self._forker[1].close()
-            self._forker[0].wait()
-        self._forker = None
+        if self._fork_server:
+            self._fork_server[1].close()
+            self._fork_server[0].wait()
+        self._fork_server = None
 
     async def _fork(self) -> TaskProcess:
-        assert self._forker
+        assert self._fork_server
         (channel, far_channel), (lifeline, far_lifeline) = socket.socketpair(), socket.socketpair()
         with far_channel, far_lifeline, contextlib.suppress(ConnectionError):  # which `start` then reports
-            socket.send_fds(self._forker[1], [b"."], [far_channel.fileno(), far_lifeline.fileno()])
-        return TaskProcess(await _stream(channel), await _stream(lifeline), self._limits)
+            socket.send_fds(self._fork_server[1], [b"."], [far_channel.fileno(), far_lifeline.fileno()])
+        return TaskProcess(await _open_stream(channel), await _open_stream(lifeline), self._limits)
 
-    def _start_forker(self, sandbox: Sandbox | None) -> None:
+    def _start_fork_server(self, sandbox: Sandbox | None) -> None:
         allow_open_files(_OPEN_FILES)
         ours, theirs = socket.socketpair()
         with theirs:
-            forker = subprocess.Popen(
+            fork_server = subprocess.Popen(
                 [sys.executable, "-P", "-c", _SERVE, ROOT / "shared/checkout.py"],
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
-                env=environment(self._limits),
+                env=get_task_env(self._limits),
                 start_new_session=True,
             )
-        self._forker, self.sandbox = (forker, ours), sandbox
+        self._fork_server, self.sandbox = (fork_server, ours), sandbox
         settings = [dataclasses.asdict(self._limits), sandbox and dataclasses.asdict(sandbox)]
         ours.sendall(json.dumps(settings).encode() + b"\n")
 
 
-async def _stream(end: socket.socket) -> _Stream:
-    return await asyncio.open_unix_connection(sock=end, limit=_LONGEST_LINE)
+async def _open_stream(end: socket.socket) -> _Stream:
+    return await asyncio.open_unix_connection(sock=end, limit=_MAX_LINE_BYTES)
 
 
-def environment(limits: Limits) -> dict[str, str]:
-    names = list(_PASSED_ON)
+def get_task_env(limits: SandboxLimits) -> dict[str, str]:
+    names = list(_INHERITED_VARIABLES)
     if limits.container:  # the code then runs elsewhere, and the container's client needs its credentials
         names += ["HOME", *(name for name in os.environ if name.startswith(CONTAINERS[limits.container]))]
     passed = {name: os.environ[name] for name in names if name in os.environ}
     if "PYTHONPATH" in passed:  # a task has another working folder
         passed["PYTHONPATH"] = os.pathsep.join(map(os.path.abspath, filter(None, passed["PYTHONPATH"].split(":"))))
-    return passed | _FIXED
+    return passed | _FIXED_VARIABLES

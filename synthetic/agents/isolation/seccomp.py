@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 from llm_foundry.synthetic.agents.isolation.libc import prctl
 
-MACHINES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
+ARCHITECTURES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}
 """With their AUDIT_ARCH values."""
 # fmt: off
-NUMBERS: dict[str, tuple[int, int | None]] = {  # in the order of MACHINES
+SYSCALL_NUMBERS: dict[str, tuple[int, int | None]] = {  # in the order of MACHINES
     "execve": (59, 221), "execveat": (322, 281), "ptrace": (101, 117), "process_vm_readv": (310, 270),
     "process_vm_writev": (311, 271), "kill": (62, 129), "prlimit64": (302, 261), "ioctl": (16, 29),
     "chmod": (90, None), "fchmod": (91, 52), "fchmodat": (268, 53),
@@ -47,68 +47,76 @@ _ALL_BITS, _SOCKET_KIND, _MSG_FASTOPEN = 0xFFFFFFFF, 0xF, 0x20000000
 _Instruction = tuple[int, int, int, int]  # the operation, how far to jump if true and if false, and the operand
 
 
-class Test(NamedTuple):
+class ArgumentCheck(NamedTuple):
+    """A comparison of a system call's masked argument with a value."""
+
     argument: int
     equal: bool
     value: int
     mask: int = _ALL_BITS
 
 
-class Rule(NamedTuple):
-    """The call fails with `error` if all tests hold."""
+class SyscallRule(NamedTuple):
+    """A rule of the filter: the call fails with `error` if all checks hold."""
 
     call: str
     error: int
-    tests: tuple[Test, ...] = ()
+    checks: tuple[ArgumentCheck, ...] = ()
 
 
-def rules(truncation: bool) -> list[Rule]:
-    """`truncation` says whether to forbid that too, as Landlock cannot before its ABI 3."""
-    not_tcp, fast_open = Test(1, False, socket.SOCK_STREAM, _SOCKET_KIND), (True, _MSG_FASTOPEN, _MSG_FASTOPEN)
+def build_rules(truncation: bool) -> list[SyscallRule]:
+    """Return the filter's rules. `truncation` forbids that too, as Landlock cannot before its ABI 3."""
+    not_tcp, fast_open = ArgumentCheck(1, False, socket.SOCK_STREAM, _SOCKET_KIND), (True, _MSG_FASTOPEN, _MSG_FASTOPEN)
     # A TCP socket may be made, since network.py can connect it. MSG_FASTOPEN would do so without a call of connect.
-    partly = [
-        Rule("socket", errno.EACCES, (Test(0, False, socket.AF_INET), Test(0, False, socket.AF_INET6))),
-        Rule("socket", errno.EACCES, (not_tcp,)),
-        Rule("socket", errno.EACCES, (Test(2, False, 0), Test(2, False, socket.IPPROTO_TCP))),
-        Rule("socketpair", errno.EACCES, (not_tcp,)),  # one of datagrams can send to any address
-        Rule("sendto", errno.ENETUNREACH, (Test(3, *fast_open),)),
-        Rule("sendmsg", errno.ENETUNREACH, (Test(2, *fast_open),)),
-        Rule("sendmmsg", errno.ENETUNREACH, (Test(3, *fast_open),)),
-        Rule("ioctl", errno.ENOTTY, (Test(1, False, ord("T") << 8, 0xFFFFFF00),)),  # all but those of streams
-        Rule("kill", errno.EPERM, (Test(0, True, _ALL_BITS),)),  # -1 is every process of the user's
-        Rule("prlimit64", errno.EPERM, (Test(0, False, 0),)),
+    conditional = [
+        SyscallRule(
+            "socket", errno.EACCES, (ArgumentCheck(0, False, socket.AF_INET), ArgumentCheck(0, False, socket.AF_INET6))
+        ),
+        SyscallRule("socket", errno.EACCES, (not_tcp,)),
+        SyscallRule("socket", errno.EACCES, (ArgumentCheck(2, False, 0), ArgumentCheck(2, False, socket.IPPROTO_TCP))),
+        SyscallRule("socketpair", errno.EACCES, (not_tcp,)),  # one of datagrams can send to any address
+        SyscallRule("sendto", errno.ENETUNREACH, (ArgumentCheck(3, *fast_open),)),
+        SyscallRule("sendmsg", errno.ENETUNREACH, (ArgumentCheck(2, *fast_open),)),
+        SyscallRule("sendmmsg", errno.ENETUNREACH, (ArgumentCheck(3, *fast_open),)),
+        SyscallRule(
+            "ioctl", errno.ENOTTY, (ArgumentCheck(1, False, ord("T") << 8, 0xFFFFFF00),)
+        ),  # all but those of streams
+        SyscallRule("kill", errno.EPERM, (ArgumentCheck(0, True, _ALL_BITS),)),  # -1 is every process of the user's
+        SyscallRule("prlimit64", errno.EPERM, (ArgumentCheck(0, False, 0),)),
     ]
-    in_part = {rule.call for rule in partly} | {"truncate", "open", "openat"}
-    wholly = [Rule(name, errno.ENETUNREACH if name in _NETWORK else errno.EPERM) for name in NUMBERS]
-    wholly = [rule for rule in wholly if rule.call not in in_part]
+    conditional_calls = {rule.call for rule in conditional} | {"truncate", "open", "openat"}
+    unconditional = [
+        SyscallRule(name, errno.ENETUNREACH if name in _NETWORK else errno.EPERM) for name in SYSCALL_NUMBERS
+    ]
+    unconditional = [rule for rule in unconditional if rule.call not in conditional_calls]
     if truncation:  # O_TRUNC also empties a file that is not opened for writing
-        wholly.append(Rule("truncate", errno.EACCES))
+        unconditional.append(SyscallRule("truncate", errno.EACCES))
         for name, flags in (("open", 1), ("openat", 2)):
             for mode in (os.O_RDONLY, os.O_ACCMODE):
-                test = Test(flags, True, mode | os.O_TRUNC, os.O_ACCMODE | os.O_TRUNC)
-                partly.append(Rule(name, errno.EACCES, (test,)))
-    return wholly + partly
+                check = ArgumentCheck(flags, True, mode | os.O_TRUNC, os.O_ACCMODE | os.O_TRUNC)
+                conditional.append(SyscallRule(name, errno.EACCES, (check,)))
+    return unconditional + conditional
 
 
-def install(forbidden: list[Rule]) -> None:
-    """The filter holds for this thread and all that it starts."""
-    if (machine := platform.machine()) not in MACHINES:
+def install(forbidden: list[SyscallRule]) -> None:
+    """Install the filter, for this thread and all that it starts."""
+    if (machine := platform.machine()) not in ARCHITECTURES:
         raise OSError(f"there is no seccomp filter for {machine}")
     unknown = (_RETURN, 0, 0, _FAIL | errno.ENOSYS)
-    program = [(_LOAD, 0, 0, _MACHINE), (_IF_EQUAL, 1, 0, MACHINES[machine]), unknown]
+    program = [(_LOAD, 0, 0, _MACHINE), (_IF_EQUAL, 1, 0, ARCHITECTURES[machine]), unknown]
     program += [(_LOAD, 0, 0, _NUMBER), (_IF_AT_LEAST, 0, 1, _FIRST_NEW_CALL), unknown]
     for rule in forbidden:
-        if (number := NUMBERS[rule.call][list(MACHINES).index(machine)]) is not None:
-            program += _compiled(rule, number)
+        if (number := SYSCALL_NUMBERS[rule.call][list(ARCHITECTURES).index(machine)]) is not None:
+            program += _compile_rule(rule, number)
     program.append((_RETURN, 0, 0, _ALLOW))
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *instruction) for instruction in program))
     prctl(_PR_SET_SECCOMP, _MODE_FILTER, struct.pack("HP", len(program), ctypes.addressof(code)))
 
 
-def _compiled(rule: Rule, number: int) -> list[_Instruction]:
-    """It is built from its end, so that a test which does not hold can jump past the rest."""
+def _compile_rule(rule: SyscallRule, number: int) -> list[_Instruction]:
+    """Return a rule as BPF. It is built from its end, so that a failed check can jump past the rest."""
     rest = [(_RETURN, 0, 0, _FAIL | rule.error)]
-    for test in rule.tests:
-        jump = (_IF_EQUAL, 0, len(rest), test.value) if test.equal else (_IF_EQUAL, len(rest), 0, test.value)
-        rest = [(_LOAD, 0, 0, _ARGUMENTS + 8 * test.argument), (_AND, 0, 0, test.mask), jump, *rest]
+    for check in rule.checks:
+        jump = (_IF_EQUAL, 0, len(rest), check.value) if check.equal else (_IF_EQUAL, len(rest), 0, check.value)
+        rest = [(_LOAD, 0, 0, _ARGUMENTS + 8 * check.argument), (_AND, 0, 0, check.mask), jump, *rest]
     return [(_LOAD, 0, 0, _NUMBER), (_IF_EQUAL, 0, len(rest), number), *rest]

@@ -1,4 +1,4 @@
-"""A task's own process: a fresh CodeAgent, whose model is the parent.
+"""The worker: a task's own process, with a fresh CodeAgent whose model is the parent.
 
 The parent holds the keys, asks the real model and keeps the conversation, so nothing that the code does to this process
 can change what was recorded. They exchange lines of JSON: the task's setup, `{}` for ready, and then a reply for each
@@ -13,17 +13,17 @@ import socket
 from collections.abc import Callable
 from typing import Any
 
-import smolagents.agents
 from smolagents import ActionStep, ChatMessage, CodeAgent, LogLevel, MessageRole, Model
 from smolagents.agents import EMPTY_PROMPT_TEMPLATES
 from smolagents.local_python_executor import CodeOutput, PythonExecutor
+from smolagents.utils import parse_code_blobs
 
-from llm_foundry.synthetic.agents.isolation.containers import Container
+from llm_foundry.synthetic.agents.isolation.containers import ContainerInterpreter
 from llm_foundry.synthetic.agents.isolation.interpreter import Interpreter
-from llm_foundry.synthetic.agents.isolation.limits import OUT_OF_MEMORY, Limits
+from llm_foundry.synthetic.agents.isolation.limits import OUT_OF_MEMORY, SandboxLimits
 
 
-class _Parent(Model):
+class _ParentModel(Model):
     def __init__(self, channel: socket.socket) -> None:
         super().__init__(model_id="parent")
         self._channel, self._lines = channel, channel.makefile("rb")
@@ -37,7 +37,8 @@ class _Parent(Model):
         return json.loads(line)
 
     def generate(self, messages: list[Any], **settings: Any) -> Any:
-        return ChatMessage(role=MessageRole.ASSISTANT, content=self.receive())
+        self.reply = self.receive()
+        return ChatMessage(role=MessageRole.ASSISTANT, content=self.reply)
 
 
 class _Executor(PythonExecutor):
@@ -62,21 +63,22 @@ class _Executor(PythonExecutor):
         return CodeOutput(output=str(report.get("answer")), logs=report["output"], is_final_answer="answer" in report)
 
 
-def work(channel: socket.socket, limits: Limits) -> None:
-    # It would rename a variable `final_answer` for one step only, and inside strings too.
-    smolagents.agents.fix_final_answer_code = lambda code: code
-    parent = _Parent(channel)
+def run_agent(channel: socket.socket, limits: SandboxLimits) -> None:
+    parent = _ParentModel(channel)
     setup = parent.receive()
-    arguments = setup["interpreter"] | {"tools": limits.tools, "most_characters": limits.max_observation}
+    arguments = setup["interpreter"] | {"tools": limits.tools, "max_chars": limits.max_observation}
+    tags = tuple(map(re.escape, setup["code_tags"]))  # smolagents reads them as regular expressions
     with contextlib.ExitStack() as stack:
         try:
-            executor = _Executor(_start(limits, arguments, stack))
+            run = _start_interpreter(limits, arguments, stack)
+            # Not the code that smolagents hands over, in which it renames a variable `final_answer`, even in strings.
+            executor = _Executor(lambda _: run(parse_code_blobs(parent.reply, tags)))
             agent = CodeAgent(
                 tools=[],
                 model=parent,
                 executor=executor,
                 prompt_templates=EMPTY_PROMPT_TEMPLATES,
-                code_block_tags=tuple(map(re.escape, setup["code_tags"])),  # it reads them as regular expressions
+                code_block_tags=tags,
                 max_steps=setup["max_steps"],
                 verbosity_level=LogLevel.OFF,
             )
@@ -89,9 +91,11 @@ def work(channel: socket.socket, limits: Limits) -> None:
                 executor.report = None
 
 
-def _start(limits: Limits, arguments: dict[str, Any], stack: contextlib.ExitStack) -> Callable[[str], dict[str, Any]]:
+def _start_interpreter(
+    limits: SandboxLimits, arguments: dict[str, Any], stack: contextlib.ExitStack
+) -> Callable[[str], dict[str, Any]]:
     if limits.container:
-        container = stack.enter_context(contextlib.closing(Container(limits)))
+        container = stack.enter_context(contextlib.closing(ContainerInterpreter(limits)))
         container.start(arguments)
         return container.run
     return Interpreter(**arguments).run

@@ -1,4 +1,4 @@
-"""All that an agent is told, in its language. A language is one TOML file in this folder, or one of the user's."""
+"""An agent's prompts and tool descriptions. A language is one TOML file in this folder, or one of the user's."""
 
 import functools
 import inspect
@@ -15,19 +15,21 @@ from llm_foundry.shared.utils.languages import parse_language
 from llm_foundry.synthetic.agents.toolbox import make_tools
 
 FOLDER = Path(__file__).parent
-_template = functools.cache(jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True).from_string)
-_FILLED_LATER = ("task", "error")
+_compile_template = functools.cache(jinja2.Environment(undefined=jinja2.StrictUndefined, trim_blocks=True).from_string)
+_PER_TASK_VARIABLES = ("task", "error")
 
 
 @dataclass(frozen=True)
-class Language:
+class AgentLanguage:
+    """The texts of a language file."""
+
     code: str
     texts: dict[str, str]
     """By key, such as `decimal_mark` and `prompts.system`."""
 
     @classmethod
-    def load(cls, name: str, own_file: Path | None) -> "Language":
-        """The keys of `own_file` replace those of the shipped language, if there is one."""
+    def load(cls, name: str, own_file: Path | None) -> "AgentLanguage":
+        """Read a shipped language, if there is one. The keys of `own_file` replace its keys."""
         code, known = parse_language(name), _read(FOLDER / "eng_Latn.toml")
         shipped = FOLDER / f"{code}.toml"
         if not shipped.exists() and not own_file:
@@ -45,12 +47,12 @@ class Language:
         return cls(code, texts)
 
 
-class Prompts:
+class AgentPrompts:
     """A language's templates, with what is the same for all tasks filled in."""
 
-    def __init__(self, language: Language, groups: list[str], **values: Any) -> None:
+    def __init__(self, language: AgentLanguage, groups: list[str], **values: Any) -> None:
         signatures = {"final_answer": "(answer)"}
-        signatures |= {name: _signature(tool) for name, tool in make_tools(groups, FOLDER, "", "").items()}
+        signatures |= {name: _format_signature(tool) for name, tool in make_tools(groups, FOLDER, "", "").items()}
         values["tools"] = [
             {"name": name, "signature": name + signature, "description": language.texts[f"tools.{name}"]}
             for name, signature in signatures.items()
@@ -64,16 +66,16 @@ class Prompts:
                     raise UserError(f"--language-file: {key}: {first_line(error)}.") from None
                 if not tried:
                     raise UserError(f"--language-file: {key} is empty.")
-                if name in _FILLED_LATER and "\0" not in tried:
+                if name in _PER_TASK_VARIABLES and "\0" not in tried:
                     raise UserError(f"--language-file: {key} must hold {{{{ {name} }}}}.")
 
     def fill(self, name: str, value: str = "") -> str:
-        """`value` is the task for `task`, and the error for `error`."""
-        values = self._values | ({name: value} if name in _FILLED_LATER else {})
-        return _template(self._texts[f"prompts.{name}"]).render(values).strip()
+        """Render a prompt. `value` is the task for `task`, and the error for `error`."""
+        values = self._values | ({name: value} if name in _PER_TASK_VARIABLES else {})
+        return _compile_template(self._texts[f"prompts.{name}"]).render(values).strip()
 
 
-def _signature(tool: Any) -> str:
+def _format_signature(tool: Any) -> str:
     return str(inspect.signature(tool)).removesuffix(" -> None")
 
 

@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from llm_foundry.synthetic.agents.toolbox.algebra import symbolic
-from llm_foundry.synthetic.agents.toolbox.files import Files
-from llm_foundry.synthetic.agents.toolbox.web import Web
+from llm_foundry.synthetic.agents.toolbox.files import FileTools
+from llm_foundry.synthetic.agents.toolbox.web import WebTools
 
 PACKAGES = {"files": [], "math": ["sympy"], "web": ["markdownify"]}
 """The groups of tools, and the packages that each one needs."""
 
 
 def make_tools(groups: Collection[str], folder: Path, region: str, edition: str) -> dict[str, Callable[..., Any]]:
-    files, web = Files(folder), Web(region, edition)
+    files, web = FileTools(folder), WebTools(region, edition)
     tools: dict[str, list[Callable[..., Any]]] = {
         "files": [files.read_file, files.write_file, files.edit_file, files.list_files, files.find_files, files.grep],
         "math": [symbolic],

@@ -1,4 +1,4 @@
-"""Exact mathematics."""
+"""The agent's tool for exact mathematics, through SymPy."""
 
 
 def symbolic(expression: str) -> str:

@@ -1,1 +1,1 @@
-"""From a task to a graded conversation."""
+"""The agent's workflow: from a task to a graded conversation."""

@@ -1,4 +1,4 @@
-"""Whether an answer is the ground truth. Only spelling may differ: nothing is searched for inside a sentence."""
+"""Grading against the ground truth. Only spelling may differ: nothing is searched for inside a sentence."""
 
 import json
 import re
@@ -6,58 +6,58 @@ import unicodedata
 from fractions import Fraction
 from typing import Any
 
-_ROUNDING = Fraction(1, 10**12)  # what sums of floats lose, relative to their size
-_LONGEST_NUMBER = 4000
+_RELATIVE_TOLERANCE = Fraction(1, 10**12)  # what sums of floats lose, relative to their size
+_MAX_NUMBER_CHARS = 4000
 # Full-width forms. NFKC would also turn 2² into 22.
-_PLAIN = {code + 0xFEE0: code for code in range(0x21, 0x7F)} | {ord("−"): ord("-")}
+_TO_ASCII = {code + 0xFEE0: code for code in range(0x21, 0x7F)} | {ord("−"): ord("-")}
 _AMOUNT = re.compile(r"(?P<sign>[-+]?) ?(?P<currency>r\$|us\$|[$€£₹৳])? ?(?P<number>.+?) ?(?P<unit>[%$€£])?")
 
 
 def is_correct(answer: Any, truth: Any, decimal_mark: str) -> bool:
-    """Both are JSON data. `decimal_mark` decides texts such as 1.234, which can be read in two ways."""
+    """Compare two JSON values. `decimal_mark` decides texts such as 1.234, which can be read in two ways."""
     if isinstance(answer, list | dict) or isinstance(truth, list | dict):
-        answer, truth = _structure(answer), _structure(truth)
+        answer, truth = _parse_json(answer), _parse_json(truth)
         if type(answer) is not type(truth) or len(answer) != len(truth):
             return False
         if isinstance(truth, dict):
             return all(key in answer and is_correct(answer[key], truth[key], decimal_mark) for key in truth)
         return all(is_correct(*pair, decimal_mark) for pair in zip(answer, truth, strict=True))
-    if _folded(answer) == _folded(truth):
+    if _normalize(answer) == _normalize(truth):
         return True
-    given, wanted = _amount(answer, decimal_mark), _amount(truth, decimal_mark)
+    given, wanted = _parse_amount(answer, decimal_mark), _parse_amount(truth, decimal_mark)
     if given is None or wanted is None or (given[1] and wanted[1] and given[1] != wanted[1]):
         return False
     is_exact = given[0].denominator == wanted[0].denominator == 1
-    return abs(given[0] - wanted[0]) <= (0 if is_exact else _ROUNDING * abs(wanted[0]))
+    return abs(given[0] - wanted[0]) <= (0 if is_exact else _RELATIVE_TOLERANCE * abs(wanted[0]))
 
 
-def _structure(value: Any) -> Any:
-    """A table's cell holds a list as JSON text."""
+def _parse_json(value: Any) -> Any:
+    """Return the value in JSON text, as a table's cell holds a list, or else the value itself."""
     try:
         return json.loads(value) if isinstance(value, str) else value
     except (ValueError, RecursionError):
         return value
 
 
-def _folded(value: Any) -> str:
-    text = " ".join(unicodedata.normalize("NFC", str(value)).translate(_PLAIN).casefold().split())
+def _normalize(value: Any) -> str:
+    text = " ".join(unicodedata.normalize("NFC", str(value)).translate(_TO_ASCII).casefold().split())
     return text.rstrip(" .,;:!?…。।") or text
 
 
-def _amount(value: Any, decimal_mark: str) -> tuple[Fraction, str] | None:
+def _parse_amount(value: Any, decimal_mark: str) -> tuple[Fraction, str] | None:
     """Return a number, with its currency or percent sign if it has one."""
     if type(value) in (int, float):
         return Fraction(repr(value)), ""
-    if len(text := _folded(value)) > _LONGEST_NUMBER or not (match := _AMOUNT.fullmatch(text)):
+    if len(text := _normalize(value)) > _MAX_NUMBER_CHARS or not (match := _AMOUNT.fullmatch(text)):
         return None
     top, slash, bottom = (part.strip() for part in match["number"].partition("/"))
-    number, divisor = _decimal(top, decimal_mark), _decimal(bottom, decimal_mark) if slash else 1
+    number, divisor = _parse_decimal(top, decimal_mark), _parse_decimal(bottom, decimal_mark) if slash else 1
     if number is None or not divisor:
         return None
     return (-number if match["sign"] == "-" else number) / divisor, match["currency"] or match["unit"] or ""
 
 
-def _decimal(text: str, own_mark: str) -> Fraction | None:
+def _parse_decimal(text: str, own_mark: str) -> Fraction | None:
     """The language's own decimal mark is tried first, and then the other."""
     for mark, group in [(".", ","), (",", ".")][:: 1 if own_mark == "." else -1]:
         grouped = rf"(?!0)(?:\d{{1,3}}(?:[ {group}]\d{{3}})+|\d\d?(?:,\d\d)+,\d{{3}})"  # or in lakhs

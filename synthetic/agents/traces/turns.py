@@ -1,4 +1,4 @@
-"""A model's reply as a turn of the trace."""
+"""Parsing and formatting of a trace's turns: thoughts, code blocks and tool responses."""
 
 import argparse
 import textwrap
@@ -7,29 +7,29 @@ from typing import NamedTuple
 from llm_foundry.shared.chats.reasoning import RESPONSE_CLOSE, RESPONSE_OPEN, THINK_CLOSE, THINK_OPEN
 
 
-class Tags(NamedTuple):
-    """What stands around a block of code."""
+class CodeTags(NamedTuple):
+    """The tags around a block of code."""
 
     open: str
     close: str
 
-    def stop_strings(self) -> list[str]:
-        """Markdown's closing fence would also match the opening one."""
+    def get_stop_strings(self) -> list[str]:
+        """Return the stop strings. Markdown's closing fence is none, as it would match the opening one."""
         return [RESPONSE_OPEN] + [self.close] * (self.close not in self.open)
 
 
-MARKDOWN = Tags("```python", "```")
+MARKDOWN = CodeTags("```python", "```")
 
 
-def code_tags(text: str) -> Tags:
+def code_tags(text: str) -> CodeTags:
     if text == "markdown":
         return MARKDOWN
     if len(words := text.split()) != 2:
         raise argparse.ArgumentTypeError(f"'{text}' is neither markdown nor two tags, such as '<code> </code>'")
-    return Tags(*words)
+    return CodeTags(*words)
 
 
-def action_in(reply: str, tags: Tags) -> tuple[str, str | None]:
+def parse_action(reply: str, tags: CodeTags) -> tuple[str, str | None]:
     """Return a reply's thought and its first block of code, if it has one.
 
     What follows that block was written before the code ran, so any result in it is made up. A stop string leaves the
@@ -46,7 +46,7 @@ def action_in(reply: str, tags: Tags) -> tuple[str, str | None]:
     return reply.strip(), None
 
 
-def block(code: str, tags: Tags) -> str:
+def format_code_block(code: str, tags: CodeTags) -> str:
     return f"{tags.open}\n{code}\n{tags.close}"
 
 
@@ -54,5 +54,5 @@ def has_stray_think_tag(reasoning: str, text: str) -> bool:
     return any(tag in part for tag in (THINK_OPEN, THINK_CLOSE) for part in (reasoning, text))
 
 
-def tool_response(observation: str) -> str:
+def format_tool_response(observation: str) -> str:
     return f"{RESPONSE_OPEN}\n{observation}\n{RESPONSE_CLOSE}"

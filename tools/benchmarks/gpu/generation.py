@@ -19,11 +19,11 @@ _GREEDY_PROMPTS, _GREEDY_TOKENS = 32, 4  # few, since after a near tie in bfloat
 
 
 def why_skipped() -> str | None:
-    if missing := [name for name in ("datatrove", "aiofiles", "jsonschema") if find_spec(name) is None]:
+    if missing := [name for name in ("datatrove", "aiohttp", "jsonschema") if find_spec(name) is None]:
         return f"{missing[0]} is not installed; it comes with the extra synth"
-    from llm_foundry.shared.serving.commands import vllm_python
+    from llm_foundry.shared.serving.commands import find_vllm_python
 
-    no_vllm = torch.cuda.is_available() and not vllm_python()
+    no_vllm = torch.cuda.is_available() and not find_vllm_python()
     return "vLLM is not installed; alignment/slurm/create_venv.sh builds its environment" if no_vllm else None
 
 

@@ -6,23 +6,25 @@ from typing import Any, Self
 import aiohttp
 import httpx
 
-from llm_foundry.shared.serving.protocol import Dialect, ServerFault, Unreachable
+from llm_foundry.shared.serving.protocol import Dialect, ServerError, ServerUnreachable
 from llm_foundry.shared.utils.errors import UserError, first_line
 
-_OWN_COPIES = ("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "AUTOROUTER_PRESETS", "BLOG_POSTS", "POLICY_TEMPLATES")
+_LOCAL_DATA_FILES = ("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "AUTOROUTER_PRESETS", "BLOG_POSTS", "POLICY_TEMPLATES")
 _NO_CONNECTION = (aiohttp.ClientConnectorError, httpx.ConnectError, httpx.ConnectTimeout)
-_A_DAY = 86400  # the client keeps the time
+_TIMEOUT_SECONDS = 86400  # the client keeps the time
 
 
-class Provider:
+class LiteLLMProvider:
+    """Transport to a hosted model."""
+
     concurrency = 32  # providers limit the rate long before a server of one's own is full
 
     def __init__(self, model: str, url: str | None) -> None:
         self.name = f"LiteLLM's {model}"
         self.dialect: Dialect = "vllm" if model.startswith("hosted_vllm/") else "openai"
-        self._fixed = {"model": model, "api_base": url, "max_retries": 0, "timeout": _A_DAY}
+        self._fixed_kwargs = {"model": model, "api_base": url, "max_retries": 0, "timeout": _TIMEOUT_SECONDS}
         # Otherwise it fetches lists and tokenizers from hosts that the user did not name, and reads .env files.
-        os.environ.update({f"LITELLM_LOCAL_{name}": "True" for name in _OWN_COPIES}, LITELLM_MODE="PRODUCTION")
+        os.environ.update({f"LITELLM_LOCAL_{name}": "True" for name in _LOCAL_DATA_FILES}, LITELLM_MODE="PRODUCTION")
         import litellm
 
         litellm.disable_hf_tokenizer_download = litellm.suppress_debug_info = True
@@ -34,21 +36,21 @@ class Provider:
     async def __aexit__(self, *_: object) -> None:
         await self._litellm.close_litellm_async_clients()
 
-    async def ready(self) -> None:
+    async def wait_until_ready(self) -> None:
         """Only a request can tell."""
 
     async def send(self, body: dict[str, Any]) -> Any:
         try:
-            response = await self._litellm.acompletion(**body | self._fixed)
+            response = await self._litellm.acompletion(**body | self._fixed_kwargs)
         except self._litellm.UnsupportedParamsError as error:
             # To drop them here would leave records that claim settings which the model never had.
-            said = first_line(error).split(" To drop these")[0].rstrip(".")
-            raise UserError(f"""{said}. Leave a setting out like this: --extra-body '{{"seed": null}}'""") from None
+            message = first_line(error).split(" To drop these")[0].rstrip(".")
+            raise UserError(f"""{message}. Leave a setting out like this: --extra-body '{{"seed": null}}'""") from None
         except Exception as error:  # its errors share no base class of its own
-            raise self._fault(error) from None
+            raise self._convert_error(error) from None
         return response.model_dump(warnings=False)
 
-    def _fault(self, error: Exception) -> Exception:
+    def _convert_error(self, error: Exception) -> Exception:
         message, status = first_line(error)[:600], getattr(error, "status_code", 0)
         if status == 401:
             return UserError(f"{self.name} refuses the key in its provider's variable, or its absence. {message}")
@@ -56,6 +58,6 @@ class Provider:
         while cause and not isinstance(cause, _NO_CONNECTION):
             cause = cause.__cause__ or cause.__context__
         if cause:
-            return Unreachable(message)
+            return ServerUnreachable(message)
         wait = str((getattr(error, "litellm_response_headers", None) or {}).get("retry-after", ""))
-        return ServerFault(message, status, float(wait) if wait.isdecimal() else None)
+        return ServerError(message, status, float(wait) if wait.isdecimal() else None)

@@ -24,30 +24,30 @@ _SYSTEM = """
 _INSTALLED = ("site-packages", "dist-packages")
 
 
-def readable_paths(libraries: Iterable[str]) -> list[str]:
+def find_readable_paths(libraries: Iterable[str]) -> list[str]:
     """Return files and folders, both as they are named and with links resolved. None lies inside another."""
     certificates = ssl.get_default_verify_paths()
     named = [*_SYSTEM.split(), *mimetypes.knownfiles, *zoneinfo.TZPATH, certificates.cafile, certificates.capath]
-    found = [*map(Path, filter(None, [*named, *libraries])), *_python_libraries(), *_shared_libraries()]
+    found = [*map(Path, filter(None, [*named, *libraries])), *_find_python_libraries(), *_find_shared_libraries()]
     paths = {form for path in found if os.path.exists(path) for form in (Path(os.path.abspath(path)), path.resolve())}
     return sorted(str(path) for path in paths if paths.isdisjoint(path.parents))
 
 
-def is_inside(path: str | Path, readable: list[str]) -> str | None:
+def find_parent_folder(path: str | Path, readable: list[str]) -> str | None:
     """Return the readable folder that holds `path`, if any."""
     return next((folder for folder in readable if Path(path).resolve().is_relative_to(folder)), None)
 
 
-def check_apart(private: Iterable[str | Path], readable: list[str]) -> None:
+def check_unreadable(private: Iterable[str | Path], readable: list[str]) -> None:
     for path in private:
-        if folder := is_inside(path, readable):
+        if folder := find_parent_folder(path, readable):
             raise UserError(
                 f"The agent's code could read {path}, because it must read the libraries in {folder}. Keep your "
                 "input, output, working folder and $TMPDIR outside that folder."
             )
 
 
-def _python_libraries() -> Iterator[Path]:
+def _find_python_libraries() -> Iterator[Path]:
     base = {"base": sys.base_prefix, "platbase": sys.base_exec_prefix}
     yield from (Path(sysconfig.get_path(name, vars=base)) for name in ("stdlib", "platstdlib"))
     for folder in map(Path, sys.path):
@@ -57,7 +57,7 @@ def _python_libraries() -> Iterator[Path]:
             yield from (first.resolve().parent for first in folder.glob("*/__init__.py") if first.resolve() != first)
 
 
-def _shared_libraries() -> Iterator[Path]:
+def _find_shared_libraries() -> Iterator[Path]:
     folders = [Path(prefix, name) for prefix in (sys.base_prefix, sys.base_exec_prefix) for name in ("lib", "lib64")]
     for folder in folders + [Path(each) for each in os.getenv("LD_LIBRARY_PATH", "").split(":") if os.path.isabs(each)]:
         yield from [folder] if folder.name in ("lib", "lib64") else folder.glob("*.so*")

@@ -1,4 +1,4 @@
-"""Measuring texts in tokens and cutting them to size, with the model's tokenizer or with an estimate."""
+"""Counting a text's tokens and splitting it into chunks."""
 
 import re
 from collections.abc import Iterator
@@ -7,11 +7,13 @@ from typing import Any
 from tokenizers import Tokenizer
 
 BYTES_PER_TOKEN = 3  # most tokenizers get more, so the estimate errs towards short chunks
-_MOST_CHARACTERS_PER_TOKEN = 16  # which bounds what is encoded to find one cut
+_MAX_CHARS_PER_TOKEN = 16  # which bounds what is encoded to find one cut
 _BOUNDARIES = [re.compile(pattern) for pattern in (r"\n\s*\n", r"\n", r"[.!?…।؟]\s+|[。！？]", r"\s+")]
 
 
-class Ruler:
+class TokenChunker:
+    """Counts and splits by the text of a tokenizer.json, or by an estimate if there is none."""
+
     def __init__(self, tokenizer: str | None) -> None:
         self._tokenizer: Any = tokenizer and Tokenizer.from_str(tokenizer)
 
@@ -21,20 +23,20 @@ class Ruler:
         return -(-len(text.encode()) // BYTES_PER_TOKEN)
 
     def fits(self, text: str, tokens: int) -> bool:
-        return next(self.chunks(text, tokens), "") == text
+        return next(self.split(text, tokens), "") == text
 
-    def chunks(self, text: str, tokens: int) -> Iterator[str]:
+    def split(self, text: str, tokens: int) -> Iterator[str]:
         """Yield parts that add up to the text. Each ends at the strongest boundary in its second half."""
         start = 0
         while start < len(text):
-            part = self._longest_start(text[start : start + tokens * _MOST_CHARACTERS_PER_TOKEN], tokens)
+            part = self._longest_prefix(text[start : start + tokens * _MAX_CHARS_PER_TOKEN], tokens)
             if start + len(part) < len(text):
                 ends = (found.end() for mark in _BOUNDARIES for found in [*mark.finditer(part, len(part) // 2)][-1:])
                 part = part[: next(ends, len(part))]
             start += len(part)
             yield part
 
-    def _longest_start(self, text: str, tokens: int) -> str:
+    def _longest_prefix(self, text: str, tokens: int) -> str:
         if len(encoded := text.encode()) < tokens:  # no token is shorter than a byte
             return text
         if not self._tokenizer:
