@@ -96,12 +96,12 @@ def chat(answer, **more):
         (rules.has_bad_fence, "```java\nscript\nlet x\n```", "```java\nint x;\n```"),
         (rules.has_bad_fence, "```c sharp\nint x;\n```", "```python title=a.py\nx\n```"),
         (
-            rules.make_translated_code_check(["por"]),
+            rules.make_keyword_check(["por"]),
             "```python\ndef f():\n    retorne 1\n```",
             "```python\n# retorne um\nclasse = 'importe isso'\n```",
         ),
         (
-            rules.make_translated_code_check(["por"]),
+            rules.make_keyword_check(["por"]),
             "```js\n} senão {\n```",
             "```text\nretorne amanhã\n```\nimporte isso",
         ),

@@ -322,13 +322,13 @@ def test_new_weights_are_noticed_in_shards_of_any_name(trio, tmp_path):
     other = shutil.copytree(trio[1], tmp_path / "other")
     shard = (other / "model.safetensors").rename(other / "pytorch_model-1.safetensors")
     write(
-        other / weights.SAFE_WEIGHTS_INDEX_NAME,
+        other / weights.INDEX_NAME,
         json.dumps({"weight_map": dict.fromkeys(tensors(other), shard.name)}).encode(),
     )
     run(COMBINE, models=[trio[0], other], output=tmp_path / "out")
     shutil.copyfile(trio[2] / "model.safetensors", shard)
     assert "inputs differ" in refused(COMBINE, models=[trio[0], other], output=tmp_path / "out")
-    write(other / weights.SAFE_WEIGHTS_INDEX_NAME, b"{}")
+    write(other / weights.INDEX_NAME, b"{}")
     assert "lists no shards" in refused(COMBINE, models=[trio[0], other], output=tmp_path / "out")
 
 

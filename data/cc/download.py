@@ -34,15 +34,13 @@ def build_parser() -> Parser:
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
     from llm_foundry.data.cc.crawl.paths import CrawlOptions
-    from llm_foundry.data.cc.crawl.stage import LanguageDownloadOptions, download_archives, download_language
+    from llm_foundry.data.cc.crawl.stage import LanguageSelection, download_archives, download_language
 
     crawl, out = flags.options(CrawlOptions, args), flags.options(flags.OutputOptions, args)
     if args.language and args.skip_damaged:
         raise UserError("--skip-damaged is for whole archives. --language counts damaged records without it.")
     if args.language:
-        download_language(
-            crawl, flags.options(LanguageDownloadOptions, args), out, flags.options(flags.TaskOptions, args)
-        )
+        download_language(crawl, flags.options(LanguageSelection, args), out, flags.options(flags.TaskOptions, args))
     else:
         download_archives(crawl, out, flags.options(flags.TaskOptions, args), args.skip_damaged)
 

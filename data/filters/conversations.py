@@ -36,9 +36,9 @@ def build_parser() -> Parser:
 @script(extra="data")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
-    from llm_foundry.data.filters.chat.stage import ChatFilterOptions, clean_conversations
+    from llm_foundry.data.filters.chat.stage import ChatFilterOptions, filter_chats
 
-    clean_conversations(
+    filter_chats(
         flags.options(flags.InputOptions, args),
         flags.options(flags.OutputOptions, args),
         flags.options(flags.TaskOptions, args),

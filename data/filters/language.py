@@ -33,13 +33,13 @@ def build_parser() -> Parser:
 @script(extra="data")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
-    from llm_foundry.data.filters.identifying.stage import LanguageFilterOptions, filter_language
+    from llm_foundry.data.filters.identifying.stage import LanguageOptions, filter_language
 
     filter_language(
         flags.options(flags.InputOptions, args),
         flags.options(flags.OutputOptions, args),
         flags.options(flags.TaskOptions, args),
-        flags.options(LanguageFilterOptions, args),
+        flags.options(LanguageOptions, args),
     )
 
 

@@ -7,10 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
-from transformers import (
-    CONFIG_MAPPING,
-    AutoConfig,
-)
+from transformers import CONFIG_MAPPING, AutoConfig
 
 from llm_foundry.distributed.modeling.families import FAMILIES
 from llm_foundry.distributed.modeling.special_ids import check_placeholders, id_for, use_tokenizers_ids

@@ -70,22 +70,17 @@ class BenchmarkCatalogue:
         return {name: listing for path in self.suites.values() for name, listing in read_suite(path).items()}
 
     def find(self, word: str) -> list[Benchmark]:
-        if word.lower().endswith(".toml") or (
-            word in self.suites and word not in {*self.definitions.names(), *self.data_files}
-        ):
+        is_shipped = word in self.suites and word not in {*self.definitions.names(), *self.data_files}
+        if is_shipped or word.lower().endswith(".toml"):
             path = self.suites.get(word, Path(word))
-            return [
-                replace(self._find_one(_resolve_in_suite(path, name)), suite_entry=listing)
-                for name, listing in read_suite(path).items()
-            ]
+            entries = read_suite(path).items()
+            return [replace(self._find_one(_resolve_in_suite(path, name)), suite_entry=own) for name, own in entries]
         found = self._find_one(word)
         is_users = found.data or (found.definition and not found.definition.is_relative_to(TASKS))
         return [found if is_users else replace(found, suite_entry=self._default_entries.get(word, SuiteEntry()))]
 
     def knows(self, benchmark: Benchmark) -> bool:
-        return bool(
-            benchmark.data or benchmark.definition or benchmark.folders or benchmark.name in index_harness_tasks()
-        )
+        return any((benchmark.data, benchmark.definition, benchmark.folders)) or benchmark.name in index_harness_tasks()
 
     def check(self, benchmark: Benchmark) -> None:
         """Refuse what cannot run, before any model is loaded."""

@@ -74,9 +74,8 @@ def _compare_scores(first: TaskScore, second: TaskScore) -> ScoreDifference:
     task, metric = first.task, first.task.metric
     sides = [{(item["task"], item["id"], item["hash"]): item for item in cell.items()} for cell in (first, second)]
     old, new = ([side[key] for key in sides[0] if key in sides[1]] for side in sides)
-    kinds = match_statistics([*sides[0].values()], metric, first.value) & match_statistics(
-        [*sides[1].values()], metric, second.value
-    )
+    kinds = match_statistics([*sides[0].values()], metric, first.value)
+    kinds &= match_statistics([*sides[1].values()], metric, second.value)
     if len(old) < 2 or not kinds:
         note = "too few items in common" if len(old) < 2 else "its metric cannot be resampled"
         return ScoreDifference(task, second.value - first.value, len(old), note=note)

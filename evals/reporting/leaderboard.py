@@ -85,9 +85,8 @@ class ModelRow:
 
     def mean(self, tasks: list[TaskMetric]) -> tuple[float, float | None] | None:
         """Return the mean of its normalised scores on those of `tasks` that it has, and the mean's error."""
-        if not (
-            cells := [self.cells[task.name] for task in tasks if task.name in self.cells and task.chance is not None]
-        ):
+        cells = [self.cells[task.name] for task in tasks if task.name in self.cells and task.chance is not None]
+        if not cells:
             return None
         errors = [100 * cell.stderr / (1 - (cell.task.chance or 0)) for cell in cells if cell.stderr is not None]
         error = math.hypot(*errors) / len(cells) if len(errors) == len(cells) else None
@@ -145,14 +144,12 @@ class Leaderboard:
 
 def read_leaderboard(inputs: list[Path], suite: dict[str, SuiteEntry] | None) -> Leaderboard:
     stores = [ScoreStore(path) for path in inputs]
-    entries = []
+    entries, failures = [], []
     for store in stores:
         if not (own := store.entries()):
             raise UserError(f"--input {store.root} holds no scores. Give a folder that evals/run.py wrote.")
         entries += [(store, entry) for entry in own if suite is None or entry.benchmark in suite]
-    failures = [
-        (store, each) for store in stores for each in store.failures() if suite is None or each.benchmark in suite
-    ]
+        failures += [(store, entry) for entry in store.failures() if suite is None or entry.benchmark in suite]
     labels = _label_models(entries + failures)
     tasks: dict[str, TaskMetric] = {}
     models: dict[tuple[str, int], ModelRow] = {}
@@ -183,12 +180,8 @@ def read_leaderboard(inputs: list[Path], suite: dict[str, SuiteEntry] | None) ->
 
 def _choose_metric(name: str, summary: dict[str, Any], listing: SuiteEntry) -> TaskMetric:
     metrics = summary["metrics"]
-    named = (
-        key
-        for wanted in ([listing.metric] if listing.metric else _PREFERRED)
-        for key in metrics
-        if wanted in (key, key.split(",")[0])
-    )
+    preferred = [listing.metric] if listing.metric else _PREFERRED
+    named = (key for wanted in preferred for key in metrics if wanted in (key, key.split(",")[0]))
     if (metric := next(named, None if listing.metric else next(iter(metrics)))) is None:
         raise UserError(f"A suite gives {name} the metric '{listing.metric}'. It has: {', '.join(metrics)}.")
     chance, kind = listing.chance, metric.split(",")[0]
@@ -207,10 +200,7 @@ def _label_models(entries: list[tuple[ScoreStore, ScoreEntry]]) -> dict[tuple[Pa
     inputs = {(store.root, entry.model) for store, entry in entries}
     unclear = {model for (model, *_), values in seen.items() if len(values - {""}) > 1}
     names, roots = (_shorten_paths({str(pair[side]) for pair in inputs}) for side in (1, 0))
-    return {
-        (root, name): f"{names[name]} in {roots[str(root)]}" if name in unclear else names[name]
-        for root, name in inputs
-    }
+    return {(root, name): names[name] + f" in {roots[str(root)]}" * (name in unclear) for root, name in inputs}
 
 
 def _shorten_paths(names: set[str]) -> dict[str, str]:

@@ -75,10 +75,8 @@ def _render_ranking(board: Leaderboard) -> Iterator[str]:
 def _render_warnings(board: Leaderboard) -> Iterator[str]:
     if found := list(_render_mismatches(board.tasks, board.models)):
         yield from ["## Different settings", "These scores cannot be compared as they stand.", *found]
-    guessed = {
-        series[-1]: [name for name, cell in series[-1].cells.items() if cell.is_at_chance()]
-        for series in board.series.values()
-    }
+    latest = (series[-1] for series in board.series.values())
+    guessed = {model: [name for name, cell in model.cells.items() if cell.is_at_chance()] for model in latest}
     if rows := [[model, _join(names, 100)] for model, names in guessed.items() if names]:
         yield "## Still at chance"
         yield "These scores are not clearly above a guesser's, so they add only noise to a ranking."
@@ -91,9 +89,8 @@ def _render_warnings(board: Leaderboard) -> Iterator[str]:
         failed[entry.error, label if entry.run is None else f"{label}:{entry.step}"].append(entry.benchmark)
     if failed:
         yield "## Not scored"
-        yield format_markdown_table(
-            ["Model", "Benchmarks", "Why"], ([who, _join(on), why] for (why, who), on in failed.items())
-        )
+        reasons = ([who, _join(on), why] for (why, who), on in failed.items())
+        yield format_markdown_table(["Model", "Benchmarks", "Why"], reasons)
 
 
 def _list_truncations(board: Leaderboard) -> list[list[object]]:
@@ -125,22 +122,11 @@ def _render_comparison(board: Leaderboard, comparison: ModelComparison) -> Itera
         task = each.task
         interval = " to ".join(_format_value(task, end, "+") for end in each.interval or ())
         settings = unlike[task.name] if task else sorted({name for names in unlike.values() for name in names})
-        notes = "; ".join(
-            filter(
-                None, [escape_markdown(each.note), f"**different settings**: {', '.join(settings)}" * bool(settings)]
-            )
-        )
+        warning = f"**different settings**: {', '.join(settings)}" * bool(settings)
+        notes = Markdown("; ".join(filter(None, [escape_markdown(each.note), warning])))
         name = task.name if task else Markdown("**Mean**")
-        rows.append(
-            [
-                name,
-                _format_count(each.items),
-                _format_value(task, each.value, "+"),
-                interval,
-                each.verdict,
-                Markdown(notes),
-            ]
-        )
+        value = _format_value(task, each.value, "+")
+        rows.append([name, _format_count(each.items), value, interval, each.verdict, notes])
     yield f"## {escape_markdown(other)} against {escape_markdown(baseline)}"
     head = ["Task", "Items", "Difference", "95% interval", "Verdict", "Notes"]
     yield format_markdown_table(head, rows) if rows else "They have no task in common."

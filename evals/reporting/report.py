@@ -30,9 +30,8 @@ def write_report(inputs: list[Path], compared: list[str] | None, suite: str | No
     pairs = _choose_pairs(board, compared)
     scores = [[str(each), each.tokens, [cell.key for cell in each.cells.values()]] for each in board.models]
     shown = [scores, list(map(asdict, board.tasks)), [asdict(entry) for _, entry in board.failures]]
-    job = StageJob(
-        SCRIPT, {"compare": [list(map(str, pair)) for pair in pairs]}, [{"fingerprint": digest(shown)}], inputs
-    )
+    settings = {"compare": [list(map(str, pair)) for pair in pairs]}
+    job = StageJob(SCRIPT, settings, [{"fingerprint": digest(shown)}], inputs)
 
     def work(folder: OutputDir) -> dict[str, Any]:
         comparisons = [compare(board, *pair) for pair in pairs]

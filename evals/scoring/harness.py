@@ -61,8 +61,8 @@ def run_benchmark(
     loaded = load_benchmark(benchmark, encoding)
     for task in loaded["tasks"].values():
         _configure(task, settings)
-    kinds = {task.OUTPUT_TYPE for task in loaded["tasks"].values()}
-    model.counts = Counter(dict.fromkeys(("truncated", "empty") if "generate_until" in kinds else (), 0))
+    generative = {name: task for name, task in loaded["tasks"].items() if task.OUTPUT_TYPE == "generate_until"}
+    model.counts = Counter(dict.fromkeys(("truncated", "empty") if generative else (), 0))
     with redirect_stderr(output := _HarnessOutput(sys.stderr)), redirect_stdout(output):
         answer = evaluate(
             model,
@@ -88,11 +88,7 @@ def run_benchmark(
         "shown": _list_top_level(tasks),
         "counts": dict(sorted(model.counts.items())),
     }
-    result["generation"] = {
-        name: task.config.generation_kwargs
-        for name, task in loaded["tasks"].items()
-        if task.OUTPUT_TYPE == "generate_until"
-    }
+    result["generation"] = {name: task.config.generation_kwargs for name, task in generative.items()}
     result |= {"seconds": round(time.monotonic() - started, 2), "versions": library_versions()}
     return result, [item for name in sorted(items) for item in items[name]]
 

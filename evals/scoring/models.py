@@ -163,13 +163,8 @@ def _read_revision(repository: str, revision: str) -> EvalModel:
         return model
     # Stages of one repository may each count their steps from the start. Its bare name is that of its main branch.
     name = f"{repository}@{revision[: step.start()]}steps"
-    return replace(
-        model,
-        name=name,
-        step=int(step[1]),
-        tokens=_find_hub_tokens(repository, revision, commit, int(step[1])),
-        run=name,
-    )
+    tokens = _find_hub_tokens(repository, revision, commit, int(step[1]))
+    return replace(model, name=name, step=int(step[1]), tokens=tokens, run=name)
 
 
 def _find_hub_tokens(repository: str, revision: str, commit: str, step: int) -> int | None:

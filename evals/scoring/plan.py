@@ -38,12 +38,8 @@ class EvalPlan:
 
     @classmethod
     def build(cls, settings: EvalSettings, options: EvalOptions, models: list[EvalModel] | None = None) -> "EvalPlan":
-        plan = cls(
-            settings,
-            options,
-            ScoreStore(options.output),
-            BenchmarkCatalogue(options.include_path or [], options.encoding),
-        )
+        catalogue = BenchmarkCatalogue(options.include_path or [], options.encoding)
+        plan = cls(settings, options, ScoreStore(options.output), catalogue)
         find = partial(find_models, known=[] if models else sorted({entry.weights for entry in plan.store.entries()}))
         found = models or [model for own in plan.try_each(find, options.model) for model in own]
         benchmarks = [benchmark for own in plan.try_each(plan.catalogue.find, options.benchmarks) for benchmark in own]
@@ -68,10 +64,10 @@ class EvalPlan:
     def check(self) -> None:
         """Leave out the damaged checkpoints, and the benchmarks that are still to be scored and cannot be."""
 
+        usable = [model for model in self.models if not model.problem]
+
         def checked(benchmark: Benchmark) -> Benchmark:
-            if not all(
-                self.store.has(self.make_entry(model, benchmark).key) for model in self.models if not model.problem
-            ):
+            if not all(self.store.has(self.make_entry(each, benchmark).key) for each in usable):
                 self.catalogue.check(benchmark)
             return benchmark
 
@@ -87,10 +83,8 @@ class EvalPlan:
         # An adapter or a tokenizer among the model's arguments is part of the model.
         places = (value for value in self.settings.model_args.values() if isinstance(value, str) and value)
         files = [digest_files(list_files(Path(place))) for place in places if os.path.exists(place)]
-        named = {key: self.settings.model_args.get(key) for key in _CONFIG_OF}
-        files += [
-            get_hub_commit(name, _CONFIG_OF[key]) for key, name in named.items() if name and parse_hub_name(str(name))
-        ]
+        named = {file: self.settings.model_args.get(key) for key, file in _CONFIG_OF.items()}
+        files += [get_hub_commit(name, file) for file, name in named.items() if name and parse_hub_name(str(name))]
         return {"harness": harness, "model_files": files}
 
     def get_settings(self, benchmark: Benchmark) -> EvalSettings:
@@ -114,11 +108,7 @@ class EvalPlan:
         return [benchmark for benchmark in wanted if not self.store.has(self.make_entry(model, benchmark).key)]
 
     def list_untried(self, model: EvalModel) -> list[Benchmark]:
-        return [
-            benchmark
-            for benchmark in self.list_missing(model)
-            if not self.store.get_failure(self.make_entry(model, benchmark))
-        ]
+        return [each for each in self.list_missing(model) if not self.store.get_failure(self.make_entry(model, each))]
 
     def list_unrecorded(self) -> list[ScoreEntry]:
         """Return the entries to write for results that exist, such as those of a model that was moved."""

@@ -72,9 +72,6 @@ def _score(plan: EvalPlan, model: EvalModel, variables: dict[str, str]) -> None:
         has_begun = plan.list_untried(model) != untried
         for entry in (plan.make_entry(model, benchmark) for benchmark in untried):
             if not has_begun or plan.store.get_failure(entry) == IN_PROGRESS:
-                how = (
-                    f"was killed by signal {-status}, perhaps for lack of memory"
-                    if status < 0
-                    else f"ended with {status}"
-                )
+                killed = f"was killed by signal {-status}, perhaps for lack of memory"
+                how = killed if status < 0 else f"ended with {status}"
                 plan.store.record(replace(entry, error=f"Its process {how}."))

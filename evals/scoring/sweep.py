@@ -51,9 +51,8 @@ def _check_output(root: Path) -> None:
     if root.exists() and not root.is_dir():
         raise UserError(f"--output {root} is a file. It must be a folder.")
     is_ours = all((root / name).is_dir() for name in ("results", "logs"))
-    if (
-        taken := [name for name in (MANIFEST, STATE_DIR, SCORES, "config.json") if (root / name).exists()]
-    ) and not is_ours:
+    taken = [name for name in (MANIFEST, STATE_DIR, SCORES, "config.json") if (root / name).exists()]
+    if taken and not is_ours:
         raise UserError(f"--output {root} holds a {taken[0]} that no evaluation wrote. Choose another folder.")
 
 
@@ -147,10 +146,8 @@ def _download(settings: EvalSettings, options: EvalOptions) -> None:
 
     include = [folder for folder in options.include_path or [] if folder.is_dir()]
     wanted = [word for word in options.benchmarks if not is_data_path(word)]
-    plan = EvalPlan.build(
-        settings,
-        replace(options, model=list(filter(is_on_hub, options.model)), benchmarks=wanted, include_path=include),
-    )
+    models = list(filter(is_on_hub, options.model))
+    plan = EvalPlan.build(settings, replace(options, model=models, benchmarks=wanted, include_path=include))
 
     def fetch(what: EvalModel | Benchmark) -> None:
         log.info(f"Fetching {what if isinstance(what, EvalModel) else what.name}")

@@ -63,11 +63,8 @@ def check_shapes(lead: SourceModel, other: SourceModel, aligned: bool) -> None:
 def needs_alignment(document: Table, lead: SourceModel, others: list[SourceModel]) -> bool:
     """Tell whether rows must be matched by token. That drops spare rows, so it is done only where needed."""
     if (wanted := document.get("tokenizer")) is not None:
-        ids = lead.require_tokenizer().get_vocab()
-        differ = any(
-            each.require_tokenizer().get_vocab() != ids or each.layout.vocab_size != lead.layout.vocab_size
-            for each in others
-        )
+        ids, rows = lead.require_tokenizer().get_vocab(), lead.layout.vocab_size
+        differ = any(each.require_tokenizer().get_vocab() != ids or each.layout.vocab_size != rows for each in others)
         return bool(differ or wanted["tokens"] or wanted.get("pad_to_multiple_of"))
     for other in others:
         if lead.tokenizer is None or other.tokenizer is None:
@@ -90,12 +87,10 @@ def merge_metadata(document: Table, lead: SourceModel, others: list[SourceModel]
         multiple = document["tokenizer"].get("pad_to_multiple_of") or 1
         config = resize_config(config, round_up(get_vocab_size(tokenizer), multiple))
     with_tokenizer = [each for each in (lead, *others) if each.tokenizer is not None]
-    if (template := document.get("chat_template", "auto")) != "auto":
+    if (template := str(document.get("chat_template", "auto"))) != "auto":
         require_attributes(mergekit.merge, "_set_chat_template")
         try:
-            mergekit.merge._set_chat_template(
-                tokenizer, MergeConfiguration.model_construct(chat_template=str(template))
-            )
+            mergekit.merge._set_chat_template(tokenizer, MergeConfiguration.model_construct(chat_template=template))
         except RuntimeError:
             raise UserError(f"chat_template '{template}' is no template, nor the name of one of mergekit's.") from None
     elif {get_template(each.tokenizer) for each in with_tokenizer} - {"", get_template(tokenizer)}:
@@ -123,9 +118,8 @@ def _extend_vocabulary(tokenizer: Any, wanted: Table, lead: SourceModel, others:
             raise UserError(f"{model.name} has tokens without a row. Run tools/resize_embeddings.py on it first.")
         if wanted["source"] == "union":
             ids = tokenizer.get_vocab()
-            tokenizer.add_tokens(
-                [each for _, each in sorted(own.added_tokens_decoder.items()) if each.content not in ids]
-            )
+            added = sorted(own.added_tokens_decoder.items())
+            tokenizer.add_tokens([each for _, each in added if each.content not in ids])
             if learnt := own.get_vocab().keys() - tokenizer.get_vocab().keys():
                 raise UserError(
                     f"A union joins added tokens only, and {model.name} has {len(learnt):,} other token(s) of its own. "

@@ -7,6 +7,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -72,11 +73,7 @@ def list_model_groups(document: Table) -> list[list[Table]]:
 
 
 def iter_parameters(document: Table) -> Iterator[Table]:
-    for owner in (
-        document,
-        *document.get("slices", ()),
-        *(entry for group in list_model_groups(document) for entry in group),
-    ):
+    for owner in chain([document], document.get("slices", ()), *list_model_groups(document)):
         yield owner["parameters"]
 
 

@@ -24,9 +24,8 @@ def combine(request: MergeRequest, out: OutputOptions) -> None:
         map_model_names(document, lambda name, _: download_models([name]))
         return
     if request.checkpoint:
-        for entry, step in zip(
-            document["models"], _find_last_checkpoints(request.checkpoint, len(document["models"])), strict=True
-        ):
+        steps = _find_last_checkpoints(request.checkpoint, len(document["models"]))
+        for entry, step in zip(document["models"], steps, strict=True):
             entry["model"] = str(step)
     document, models = _open_models(document)
     weigh_equally(document)
@@ -48,9 +47,8 @@ def combine(request: MergeRequest, out: OutputOptions) -> None:
         tensors = merge.run({key: opened[model] for key, model in models.items()}, request.seed)
         return save_model(folder, metadata, tensors, {"models": len(models)}, list(models.values()))
 
-    run_stage(
-        make_model_job("merge/combine.py", document | {"seed": request.seed}, out, list(models.values())), out, work
-    )
+    job = make_model_job("merge/combine.py", document | {"seed": request.seed}, out, list(models.values()))
+    run_stage(job, out, work)
 
 
 def _find_last_checkpoints(root: Path, count: int) -> list[Path]:

@@ -31,7 +31,7 @@ def match_roles(model: SourceModel, new: Any, matches: dict[int, int]) -> dict[i
     No old row is given out twice. A pad token with the row of the old EOS would be generated as often as EOS,
     and would stop nothing.
     """
-    old = model.require_tokenizer()
+    old, rows = model.require_tokenizer(), model.layout.vocab_size
     old_turn, new_turn = find_end_of_turn(old), find_end_of_turn(new)
     stops = sorted([old.eos_token_id, *model.stop_ids], key=lambda number: number == old_turn)
     turn = [old_turn] if old_turn in stops else []  # a base model has a template, but has not learnt it
@@ -41,9 +41,7 @@ def match_roles(model: SourceModel, new: Any, matches: dict[int, int]) -> dict[i
     found: dict[int, int] = {}
     taken = set(matches.values())
     for number, candidates in preferences:
-        free = [
-            each for each in candidates if each is not None and each < model.layout.vocab_size and each not in taken
-        ]
+        free = [each for each in candidates if each is not None and each < rows and each not in taken]
         if free and number is not None and number not in matches and number not in found:
             found[number] = free[0]
             taken.add(free[0])

@@ -83,9 +83,7 @@ class _VocabTransfer:
         metadata = transfer_metadata(model, self._tokenizer, self._rows, new_ids)
         positions, shift = _shift_positions(model, metadata.config)
         split = {number: self._old.split(self._new.bytes[number]) for number in self._unseen}
-        pieces = {
-            number: known for number, ids in split.items() if (known := [i for i in ids if i < layout.vocab_size])
-        }
+        pieces = {new: known for new, ids in split.items() if (known := [i for i in ids if i < layout.vocab_size])}
         guides = self._read_donor_rows(donor, folder.work / "donor") if donor else {}
 
         def edit(name: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -95,9 +93,8 @@ class _VocabTransfer:
                 return tensor
             rows = tensor.float().reshape(len(tensor), -1)
             # At the mean, a token is neither likely nor out of reach. Unknown markers and padding stay there.
-            grown = (
-                rows[sorted(number for number in self._old.bytes if number < len(rows))].mean(0).repeat(self._rows, 1)
-            )
+            mean = rows[sorted(number for number in self._old.bytes if number < len(rows))].mean(0)
+            grown = mean.repeat(self._rows, 1)
             if pieces:
                 grown[list(pieces)] = average_pieces(rows, list(pieces.values()))
             if donor and name in guides:

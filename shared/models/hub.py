@@ -151,11 +151,8 @@ class HubRepo:
 
         if not files and not removed:
             return
-        last = [
-            name
-            for name in files
-            if classify_file(name) == "weights" or name.endswith(("config.json", "manifest.json"))
-        ]
+        configs = ("config.json", "manifest.json")
+        last = [name for name in files if classify_file(name) == "weights" or name.endswith(configs)]
         others = sorted(files.keys() - set(last), key=lambda name: (classify_file(name) is None, name))
         batches = [others[start : start + FILES_PER_COMMIT] for start in range(0, len(others) or 1, FILES_PER_COMMIT)]
         batches[-1] += last

@@ -89,21 +89,16 @@ class SourceModel:
         """Open the weights under the layout's names. A model in any other form is first converted into `scratch`."""
         stored, names = self._stored, self._stored.entries.keys()
         if names >= self.layout.shapes.keys():
-            self._check_unexpected(
-                {key: stored.read(key) for key in self._find_tied(names)}, names - self.layout.shapes.keys()
-            )
+            tied = {key: stored.read(key) for pair in self.layout.ties.items() if names >= set(pair) for key in pair}
+            self._check_unexpected(tied, names - self.layout.shapes.keys())
             return stored
         log.info(f"Converting the weights of {self.name}")
         tensors = read_weights(self.folder) if (self.folder / RECORD).exists() else self._load_state_dict()
         if missing := sorted(self.layout.tensors.keys() - tensors.keys()):
             raise UserError(f"{self.name} lacks {len(missing)} of its weights, such as {missing[0]}.")
         self._check_unexpected(tensors, tensors.keys() - self.layout.tensors.keys())
-        return write_weights(
-            scratch, self.layout.to_file_format({key: tensors[key] for key in self.layout.tensors}).items()
-        )
-
-    def _find_tied(self, names: Iterable[str]) -> set[str]:
-        return {key for pair in self.layout.ties.items() if set(pair) <= set(names) for key in pair}
+        expected = {key: tensors[key] for key in self.layout.tensors}
+        return write_weights(scratch, self.layout.to_file_format(expected).items())
 
     def _check_unexpected(self, tensors: Tensors, unexpected: Iterable[str]) -> None:
         """Check the tensors that the layout lacks: tied copies must be equal, and other weights are reported."""

@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 from llm_foundry.shared.utils.errors import UserError, first_line
 from llm_foundry.shared.utils.files import read_json, write_json
 
-SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME = "model.safetensors", "model.safetensors.index.json"
+WEIGHTS_NAME, INDEX_NAME = "model.safetensors", "model.safetensors.index.json"
 SHARD_BYTES = 5 * 10**9
 
 
@@ -51,16 +51,14 @@ class SafetensorsReader:
 
 
 def _list_shards(folder: Path) -> list[Path]:
-    if (folder / SAFE_WEIGHTS_NAME).exists():
-        return [folder / SAFE_WEIGHTS_NAME]
-    if not (folder / SAFE_WEIGHTS_INDEX_NAME).exists():
+    if (folder / WEIGHTS_NAME).exists():
+        return [folder / WEIGHTS_NAME]
+    if not (folder / INDEX_NAME).exists():
         return []
     try:
-        return [
-            folder / name for name in sorted(set(read_json(folder / SAFE_WEIGHTS_INDEX_NAME)["weight_map"].values()))
-        ]
+        return [folder / name for name in sorted(set(read_json(folder / INDEX_NAME)["weight_map"].values()))]
     except (KeyError, TypeError, AttributeError):
-        raise UserError(f"{folder / SAFE_WEIGHTS_INDEX_NAME} lists no shards. Fetch it again.") from None
+        raise UserError(f"{folder / INDEX_NAME} lists no shards. Fetch it again.") from None
 
 
 def write_weights(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> SafetensorsReader:
@@ -84,9 +82,9 @@ def write_weights(folder: Path, tensors: Iterable[tuple[str, torch.Tensor]]) -> 
     flush()
     places: dict[str, str] = {}
     for number, names in enumerate(shards):
-        file = f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors" if shards[1:] else SAFE_WEIGHTS_NAME
+        file = f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors" if shards[1:] else WEIGHTS_NAME
         (folder / f"shard-{number}").rename(folder / file)
         places |= dict.fromkeys(names, file)
     if shards[1:]:
-        write_json(folder / SAFE_WEIGHTS_INDEX_NAME, {"metadata": {"total_size": total_bytes}, "weight_map": places})
+        write_json(folder / INDEX_NAME, {"metadata": {"total_size": total_bytes}, "weight_map": places})
     return SafetensorsReader(folder)

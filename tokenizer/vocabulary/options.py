@@ -49,12 +49,9 @@ class TokenizerOptions:
     def list_added_tokens(self) -> list[str]:
         """Return the tokens that are never split, and that decoding keeps."""
         own = self.added_tokens or []
-        if wrong := [
-            token
-            for token in own
-            if len(token) < 2 or token in SPECIAL_TOKENS or len(token.split()) != 1 or not token.isascii()
-        ]:
-            raise UserError(f"--added-tokens takes new words of two or more ASCII characters, not {wrong[0]!r}.")
+        for token in own:
+            if len(token) < 2 or token in SPECIAL_TOKENS or len(token.split()) != 1 or not token.isascii():
+                raise UserError(f"--added-tokens takes new words of two or more ASCII characters, not {token!r}.")
         return list(dict.fromkeys([*(STANDARD_TOKENS if self.standard_tokens else []), *own]))
 
     def load_template(self) -> str:

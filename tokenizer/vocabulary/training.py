@@ -39,11 +39,11 @@ def train_tokenizer(
     options: TokenizerOptions,
     push_to: HubRepo | None,
 ) -> None:
-    if options.vocab_size < (smallest := 256 + len(SPECIAL_TOKENS) + len(options.list_added_tokens())):
+    reserved = [*SPECIAL_TOKENS, *options.list_added_tokens()]
+    if options.vocab_size < (smallest := 256 + len(reserved)):
         raise UserError(f"--vocab-size must be {smallest} or more, for the 256 bytes and the special and added tokens.")
-    if options.weights and (
-        len(options.weights) != len(reading.input) or not all(0 < w < math.inf for w in options.weights)
-    ):
+    weights = options.weights
+    if weights and (len(weights) != len(reading.input) or not all(0 < weight < math.inf for weight in weights)):
         raise UserError(f"--weights takes one number above 0 for each of the {len(reading.input)} inputs.")
     inputs = discover_inputs(reading, out.output)
     if reading.download_only:
@@ -56,9 +56,7 @@ def train_tokenizer(
     def work(folder: OutputDir) -> dict[str, Any]:
         sample = _TextSampler(plan, inputs, options)
         entries = plan.entries(sample.measure(folder, out.keep_rejected))
-        tokenizer = trainer(
-            _split_on_tokens(sample.texts(), [*SPECIAL_TOKENS, *options.list_added_tokens()]), options, folder
-        )
+        tokenizer = trainer(_split_on_tokens(sample.texts(), reserved), options, folder)
         if (size := tokenizer.get_vocab_size()) < options.vocab_size:
             shortfall = f"The text has enough different words for only {size:,} tokens, not {options.vocab_size:,}."
             if not options.allow_smaller:

@@ -22,10 +22,8 @@ def format_totals(roots: Sequence[str]) -> str:
         if (manifest := find_manifest(folder)) is None:
             rows.append([str(folder), "", "", None, "unfinished"])
         elif manifest["kind"] in _HOLD_TOKENS:
-            group, tokens = (
-                (Path(manifest["script"]).stem, _get_tokenizer_hash(manifest)),
-                manifest["counts"].get("tokens"),
-            )
+            group = Path(manifest["script"]).stem, _get_tokenizer_hash(manifest)
+            tokens = manifest["counts"].get("tokens")
             if tokens is None:
                 note = "made without --tokenizer"
             elif sizes_on_disk(folder, manifest["files"]) != manifest["files"]:

@@ -75,7 +75,7 @@ class RunHistory:
         best = min(validation, key=validation.__getitem__, default=None)
         mfu = {step: value for step, value in self.series.get("mfu", {}).items() if step in intervals}
         # The trainers add up all nodes and restarts themselves, so the node count only divides.
-        energy, emissions = (self.manifest.get(key, self.get_own_last(key)) for key in ("energy_kwh", "emissions_kg"))
+        energy = self.manifest.get("energy_kwh", self.get_own_last("energy_kwh"))
         inherited = max((n for step, n in self.series.get("tokens", {}).items() if step <= self.branch_step), default=0)
         figures = {
             "steps": self.last("step"),
@@ -98,7 +98,7 @@ class RunHistory:
             "energy_kwh": energy,
             "energy_kwh_per_node": _ratio(energy, nodes),
             "energy_kwh_per_billion_tokens": _ratio(energy, ((self.last("tokens") or 0) - inherited) / 1e9),
-            "emissions_kg": emissions,
+            "emissions_kg": self.manifest.get("emissions_kg", self.get_own_last("emissions_kg")),
         }
         return {name: value for name, value in figures.items() if value is not None}
 

@@ -48,13 +48,9 @@ def summarize(inputs: Sequence[Path], nodes: Sequence[int] | None, out: OutputOp
         return {"kind": "summary", "counts": {"runs": len(runs)}}
 
     if out:
-        identities = [
-            {"name": f"run {number + 1}", "hash": digest([run.series, summaries[number]])}
-            for number, run in enumerate(runs)
-        ]
-        run_stage(
-            StageJob("tools/summarize_run.py", {"nodes": nodes}, identities, [run.path for run in runs]), out, work
-        )
+        hashes = [digest([run.series, summary]) for run, summary in zip(runs, summaries, strict=True)]
+        sources = [{"name": f"run {number}", "hash": each} for number, each in enumerate(hashes, 1)]
+        run_stage(StageJob("tools/summarize_run.py", {"nodes": nodes}, sources, [run.path for run in runs]), out, work)
     if not (out and out.dry_run):
         names = dict.fromkeys(name for summary in sorted(summaries, key=len, reverse=True) for name in summary)
         rows = [[name.replace("_", " "), *(summary.get(name) for summary in summaries)] for name in names]

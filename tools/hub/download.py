@@ -76,9 +76,8 @@ def _find_stale(root: Path, record: dict[str, Any], overwrite: bool) -> list[str
     if root.exists() and not root.is_dir():
         raise UserError(f"--output {root} is a file. It must be a folder.")
     is_ours = (root / RECORD).exists()
-    if (root / STATE_DIR / "written").exists() or (
-        not is_ours and ((root / STATE_DIR).exists() or (root / MANIFEST).exists())
-    ):
+    looks_like_stage = (root / STATE_DIR).exists() or (root / MANIFEST).exists()
+    if (root / STATE_DIR / "written").exists() or (looks_like_stage and not is_ours):
         raise UserError(f"{root} is a stage's output. Choose another --output.")
     earlier: dict[str, Any] = record | {"files": {}}
     if is_ours:

@@ -83,9 +83,7 @@ class UploadSelection:
                 self.left_out.append(name)
             elif path.is_file():
                 yield name, path
-            elif (
-                len(filter_names([name, f"{name}/"], None, self.exclude)) < 2
-            ):  # excluded, so it may well be unfinished
+            elif len(filter_names([name, f"{name}/"], None, self.exclude)) < 2:  # excluded, so it may be unfinished
                 continue
             elif path.is_dir():
                 yield from self._walk_folder(path, f"{name}/", top)

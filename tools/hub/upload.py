@@ -54,9 +54,8 @@ def upload(options: UploadOptions) -> None:
             continue
         with _open_as_model(folder) as model:
             own = list_exported_files(model) | read_metrics_for_upload(folder)
-            named = _add_repo_paths(
-                {name: own[name] for name in filter_names(list(own), options.include, options.exclude)}, options
-            )
+            names = filter_names(list(own), options.include, options.exclude)
+            named = _add_repo_paths({name: own[name] for name in names}, options)
             sender.send(sender.compare(named, f"step-{step}"))
     if files:
         targets = branches if options.all_branches else [options.branch or "main"]

@@ -51,14 +51,10 @@ def inspect_model(section: dict[str, Any], options: InspectOptions) -> dict[str,
         spare = config.vocab_size - (len(tokenizer) - len(missing))
         report["tokenizer"] = {"tokens": len(tokenizer), "spare_rows": spare, "tokens_without_row": missing}
     if options.tokens:
-        sizes = (
-            config.num_hidden_layers,
-            config.hidden_size,
-            options.seq_len or usual_row_length(config),
-            options.tokens,
-        )
+        seq_len = options.seq_len or usual_row_length(config)
+        sizes = config.num_hidden_layers, config.hidden_size, seq_len, options.tokens
         rate, batch = suggested_rate_and_batch(*sizes)
-        report["training"] = {"tokens": options.tokens, "seq_len": sizes[2], "compute": training_compute(*sizes)}
+        report["training"] = {"tokens": options.tokens, "seq_len": seq_len, "compute": training_compute(*sizes)}
         report["training"] |= {"learning_rate": rate, "global_batch_tokens": batch}
     return report
 

@@ -69,9 +69,8 @@ def reset_weights(options: ResetOptions, out: OutputOptions) -> None:
         counts = {"reset_tensors": len(listed), "reset_parameters": sum(layout.tensors[n].numel() for n in chosen)}
         return save_model(folder, ModelMetadata.from_model(model), tensors(folder), counts)
 
-    run_stage(
-        make_model_job("tools/reset_weights.py", {"reset": listed, "seed": options.seed}, out, [model]), out, work
-    )
+    job = make_model_job("tools/reset_weights.py", {"reset": listed, "seed": options.seed}, out, [model])
+    run_stage(job, out, work)
 
 
 def _match_weights(layout: TensorLayout, patterns: list[str], flag: str) -> set[str]:

@@ -83,9 +83,7 @@ def resize(options: ResizeOptions, out: OutputOptions) -> None:
         return resized
 
     def work(folder: OutputDir) -> dict[str, Any]:
-        metadata = replace(
-            ModelMetadata.from_model(model), config=resize_config(model.config, rows), tokenizer=tokenizer
-        )
+        metadata = ModelMetadata(resize_config(model.config, rows), tokenizer, model.generation, model)
         tensors = map_tensors(model, folder, edit)
         return save_model(folder, _update_special_ids(metadata, known), tensors, {"new_tokens": len(new)})
 

@@ -49,10 +49,8 @@ class CrawlOptions:
 
     def list_archives(self) -> list[InputFile]:
         """List the archives. A crawl's files never change, so a path identifies one, on any server."""
-        return [
-            InputFile(self.get_url(path), path, _USUAL_BYTES, digest(path), "warc", "gzip")
-            for path in self.list_paths(self.kind)
-        ]
+        paths = self.list_paths(self.kind)
+        return [InputFile(self.get_url(path), path, _USUAL_BYTES, digest(path), "warc", "gzip") for path in paths]
 
 
 def _read_list(path: Path) -> list[str]:

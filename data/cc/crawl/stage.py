@@ -87,7 +87,7 @@ def _find_damage(path: Path) -> str | None:
 
 
 @dataclass(frozen=True)
-class LanguageDownloadOptions:
+class LanguageSelection:
     """Which languages' records to fetch, and over how many connections."""
 
     language: list[str]
@@ -96,7 +96,7 @@ class LanguageDownloadOptions:
 
 
 def download_language(
-    crawl: CrawlOptions, selection: LanguageDownloadOptions, out: OutputOptions, tasks: TaskOptions
+    crawl: CrawlOptions, selection: LanguageSelection, out: OutputOptions, tasks: TaskOptions
 ) -> None:
     if crawl.kind != "warc" or out.append:
         raise UserError("--language fetches WARC records, into a new --output for each --start.")
@@ -104,9 +104,8 @@ def download_language(
     tables = crawl.list_paths("cc-index-table", containing="/subset=warc/")
     settings = {"codes": codes, "any_rank": selection.any_rank}
     scans = [WorkItem(f"{n:05d}", digest([settings, n, path]), 1, (n, path)) for n, path in enumerate(tables)]
-    job = StageJob(
-        SCRIPT, settings, [{"name": path} for path in tables], unit_keys=frozenset(item.key for item in scans)
-    )
+    inputs = [{"name": path} for path in tables]
+    job = StageJob(SCRIPT, settings, inputs, unit_keys=frozenset(item.key for item in scans))
 
     def work(folder: OutputDir) -> dict[str, Any]:
         found = run_units("index", scans, _ScanIndex(crawl, codes, selection.any_rank), folder, tasks)

@@ -45,7 +45,7 @@ class _HashedSet:
         return name in self._more or (place < len(self._hashes) and self._hashes[place] == wanted)
 
 
-def list_stock_blocklists() -> list[Path]:
+def list_blocklists() -> list[Path]:
     """Return the files that datatrove's URL filter reads: an archive of domains and URLs, and then lists of words."""
     (archive,) = _ASSETS.glob("url_filterblacklists*.tar.gz")
     return [archive, *(_ASSETS / f"{name}.txt" for name in _WORD_LISTS)]
@@ -54,7 +54,7 @@ def list_stock_blocklists() -> list[Path]:
 @functools.cache
 def build_blocklist_cache(cache: Path) -> dict[str, Path]:
     """Return the files of datatrove's two lists, which are made on first use."""
-    content = hash_file(archive := list_stock_blocklists()[0])
+    content = hash_file(archive := list_blocklists()[0])
     paths = {name: cache / f"blocklist-{content}/{name}.npy" for name in ("urls", "domains")}
     if not all(path.exists() for path in paths.values()):
         with tarfile.open(archive) as lists:

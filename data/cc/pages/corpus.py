@@ -21,7 +21,7 @@ from llm_foundry.data.filters.duplicates.signatures import MinHasher, MinhashSet
 from llm_foundry.data.filters.duplicates.stage import ClusterFinder, DedupUnit
 from llm_foundry.data.filters.fineweb.stage import QualityPipeline
 from llm_foundry.data.filters.fineweb.thresholds import load_thresholds
-from llm_foundry.data.filters.identifying.blocks import DEFAULT_LANGUAGE_SCORE, ENGLISH, LanguageFilter
+from llm_foundry.data.filters.identifying.blocks import DEFAULT_SCORE, ENGLISH, LanguageFilter
 from llm_foundry.data.filters.identifying.models import FASTTEXT_176, GLOTLID, FastTextIdentifier
 from llm_foundry.data.filters.words.splitters import check_word_splitter
 from llm_foundry.shared.executors.batch import Advance
@@ -98,14 +98,10 @@ def build_corpus(
 
 
 def _build_language_filter(quality: dict[str, QualityPipeline], options: CorpusOptions) -> LanguageFilter:
-    least = {
-        name: next(
-            score
-            for score in (options.language_score, cleaner.thresholds.language_score, DEFAULT_LANGUAGE_SCORE)
-            if score is not None
-        )
-        for name, cleaner in quality.items()
-    }
+    least = {}
+    for name, each in quality.items():
+        scores = (options.language_score, each.thresholds.language_score, DEFAULT_SCORE)
+        least[name] = next(score for score in scores if score is not None)
     one_model = options.lid_model or (FASTTEXT_176 if list(quality) == [ENGLISH] else None)
     last = FastTextIdentifier.from_name(one_model or GLOTLID)
     last.check_languages(list(quality))
@@ -141,11 +137,8 @@ class _Clean:
     keep_rejected: str
 
     def __call__(self, signed: DedupUnit, folder: OutputDir, advance: Advance) -> dict[str, Any]:
-        name = signed.unit.name
-        with (
-            UnitOutput(folder, name, self.keep_rejected) as output,
-            gzip.open(folder.root / _get_texts_path(name)) as file,
-        ):
+        name, path = signed.unit.name, folder.root / _get_texts_path(signed.unit.name)
+        with UnitOutput(folder, name, self.keep_rejected) as output, gzip.open(path) as file:
             output.read = signed.checksum["documents"]
             self.clean(signed.filter_unique((Record(**json.loads(line)) for line in file), output), output)
         return output.counts()

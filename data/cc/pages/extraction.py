@@ -5,7 +5,7 @@ from typing import Any
 
 from llm_foundry.data.cc.pages.cycles import ArchiveSource, run_over_archives
 from llm_foundry.data.cc.pages.pipeline import PageOptions, PagePipeline
-from llm_foundry.data.filters.identifying.blocks import DEFAULT_LANGUAGE_SCORE, LanguageFilter
+from llm_foundry.data.filters.identifying.blocks import DEFAULT_SCORE, LanguageFilter
 from llm_foundry.data.filters.identifying.models import FASTTEXT_176, FastTextIdentifier
 from llm_foundry.shared.executors.batch import Advance
 from llm_foundry.shared.executors.options import TaskOptions
@@ -34,7 +34,7 @@ def extract(
     languages = parse_languages(options.language or [])
     identifier = FastTextIdentifier.from_name(options.lid_model or FASTTEXT_176)
     identifier.check_languages(languages)
-    least = DEFAULT_LANGUAGE_SCORE if options.language_score is None else options.language_score
+    least = DEFAULT_SCORE if options.language_score is None else options.language_score
     language_filter = LanguageFilter(identifier, dict.fromkeys(languages, least) or least)
     pipeline = PagePipeline.from_options(pages, language_filter, archives.reading.skip_damaged)
     counter = TokenCounter.of(options.tokenizer, archives.reading.download_only)

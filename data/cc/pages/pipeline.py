@@ -15,7 +15,7 @@ from llm_foundry.data.cc.pages.blocks import (
     URLFilter,
     build_blocklist_cache,
     is_nested_too_deeply,
-    list_stock_blocklists,
+    list_blocklists,
 )
 from llm_foundry.data.cc.pages.warc import WarcPage, read_pages, to_warc_record
 from llm_foundry.data.filters.identifying.blocks import LanguageFilter
@@ -82,18 +82,15 @@ class PagePipeline:
 
     def settings(self) -> dict[str, Any]:
         own = {"blocklist": self.blocked and digest(self.blocked), "least_scores": self.language.least_scores}
-        return (
-            settings_of(self.options) | own | {"lid_models": [model.identity() for model in self._list_identifiers()]}
-        )
+        return settings_of(self.options) | own | {"lid_models": [model.identity() for model in self._identifiers]}
 
     def contents(self) -> dict[str, str]:
         """Return the entries of `StageJob.contents` for the language identifiers and for datatrove's lists."""
-        found = {name: content for model in self._list_identifiers() for name, content in model.content().items()}
-        return found | (
-            {"the URL filter's lists": digest_files(list_stock_blocklists())} if self.options.url_filter else {}
-        )
+        found = {name: content for model in self._identifiers for name, content in model.content().items()}
+        return found | ({"the URL filter's lists": digest_files(list_blocklists())} if self.options.url_filter else {})
 
-    def _list_identifiers(self) -> list[Any]:
+    @property
+    def _identifiers(self) -> list[Any]:
         return [model for model in (self.language.first, self.language.scorer) if model]
 
     def prepare(self) -> None:

@@ -95,10 +95,8 @@ def _sample(texts: Iterator[str], options: CalibrationOptions) -> list[str]:
 def _apply_fixed_rules(sample: list[str], language: str) -> list[str]:
     """Leave out what no thresholds could keep, such as texts of under 50 words."""
     filters = build_quality_filters(language, _NO_THRESHOLDS)
-    reasons = [
-        reason if (reason := find_reject_reason(text, filters)) != "gopher_enough_stop_words" else None
-        for text in sample
-    ]
+    found = (find_reject_reason(text, filters) for text in sample)
+    reasons = [None if reason == "gopher_enough_stop_words" else reason for reason in found]
     lost = ", ".join(f"{reason} {count:,}" for reason, count in Counter(filter(None, reasons)).most_common())
     texts = [text for text, reason in zip(sample, reasons, strict=True) if not reason]
     if len(texts) < MIN_DOCUMENTS:
@@ -143,10 +141,8 @@ def _choose_stop_words(frequencies: Counter[str], documents: list[set[str]], kee
     """Take the frequent words, and then more until nearly every document has two."""
     ranked = [word for word, _ in frequencies.most_common(1000) if word[0].isalpha()][:_MOST_STOP_WORDS]
     count = max(_FEWEST_STOP_WORDS, sum(frequencies[word] >= _STOP_WORD_SHARE * frequencies.total() for word in ranked))
-    while (
-        count < len(ranked)
-        and np.mean([len(words.intersection(ranked[:count])) < 2 for words in documents]) > (1 - keep) / 8
-    ):
+    allowed = (1 - keep) / 8
+    while count < len(ranked) and np.mean([len(own.intersection(ranked[:count])) < 2 for own in documents]) > allowed:
         count += 1
     return ranked[:count]
 

@@ -14,6 +14,7 @@ Messages = list[dict[str, Any]]
 _FENCE = re.compile(r"^[ \t]*(`{3,})([^`\n]*)$", re.MULTILINE)
 _INLINE_CODE = re.compile(r"`[^`\n]*`")
 _PROSE_TAGS = frozenset(["markdown", "md", "text", "txt", "plaintext", "plain", "none", "output", "console", "log"])
+_TAGS_WITHOUT_LEXER = _PROSE_TAGS | {"csv", "mermaid", "svg", "jsonc"}
 _CLOSING = frozenset(".!?…:;$)]}\"'”’»`*|。！？।॥؟۔။։።")
 _ESCAPE = re.compile(r"\\u[0-9a-fA-F]{4}")
 _MARKER = re.compile(r"^#### *-?[\d.,]+ *$|<<[\d+*/(). -]+=[\d.,-]+>>|<\|\w+\|>|\[/?INST\]|</?s>$", re.MULTILINE)
@@ -63,9 +64,7 @@ def has_bad_fence(messages: Messages) -> bool:
 
     def is_known(tag: str) -> bool:
         try:
-            return tag.lower() in {*_PROSE_TAGS, "csv", "mermaid", "svg", "jsonc"} or bool(
-                find_lexer_class_by_name(tag)
-            )
+            return tag.lower() in _TAGS_WITHOUT_LEXER or bool(find_lexer_class_by_name(tag))
         except ClassNotFound:
             return False
 
@@ -77,7 +76,7 @@ def has_bad_fence(messages: Messages) -> bool:
     return False
 
 
-def make_translated_code_check(languages: list[str]) -> Callable[[Messages], bool]:
+def make_keyword_check(languages: list[str]) -> Callable[[Messages], bool]:
     words = "|".join(word for language in languages for word in TRANSLATED_KEYWORDS[language].split())
     statement = re.compile(rf"^[ \t}}]*(?:{words})(?=[ :(]|$)(?! *[=.,+*/\[-])", re.MULTILINE)
 

@@ -37,9 +37,7 @@ class ChatFilterOptions:
     score_key: str = "score"
 
 
-def clean_conversations(
-    reading: InputOptions, out: OutputOptions, tasks: TaskOptions, options: ChatFilterOptions
-) -> None:
+def filter_chats(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, options: ChatFilterOptions) -> None:
     if (options.min_length or options.max_length) and not options.tokenizer:
         raise UserError("--min-length and --max-length need --tokenizer.")
     languages = [code.split("_")[0] for code in parse_languages(options.language or [])]
@@ -75,9 +73,7 @@ class _ChatFilter:
         checks = {
             "unfinished": rules.is_unfinished,
             "bad-fence": rules.has_bad_fence,
-            "translated-code": rules.make_translated_code_check(
-                self.options.language or list(rules.TRANSLATED_KEYWORDS)
-            ),
+            "translated-code": rules.make_keyword_check(self.options.language or list(rules.TRANSLATED_KEYWORDS)),
             "escapes": rules.has_escapes,
             "markers": rules.has_leaked_marker,
             "loops": rules.has_loop,

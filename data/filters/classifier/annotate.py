@@ -51,9 +51,8 @@ def annotate(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, opti
     if options.score_key == options.int_score_key:
         raise UserError("--score-key and --int-score-key must differ.")
     folder = resolve_model_folder(options.model)
-    settings = {
-        name: getattr(options, name) for name in ("score_key", "int_score_key", "min_score", "max_length", "bf16")
-    }
+    names = ("score_key", "int_score_key", "min_score", "max_length", "bf16")
+    settings = {name: getattr(options, name) for name in names}
     plan = plan_records(
         "data/filters/run_classifier.py", settings | {"model": hash_model_files(folder)}, reading, out, [options.model]
     )

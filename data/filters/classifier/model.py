@@ -41,7 +41,7 @@ def to_int_score(output: float) -> int:
     return min(max(round(output) + MIN_SCORE, MIN_SCORE), MAX_SCORE)
 
 
-class _ConversationEncoder(ChatEncoder):
+class _PrefixEncoder(ChatEncoder):
     def encode_prefix(self, messages: list[Any], most_characters: int) -> list[int]:
         """Return the ids of a conversation's start. Unlike in training, it needs no answer."""
         text, _ = self._render(self._messages({"messages": messages}), {"tools": None})
@@ -82,11 +82,9 @@ class Classifier:
 
     def encode(self, records: Sequence[Record]) -> list[Ids]:
         """Tokenize records, conversations through the chat template if there is one. Typed control tokens stay text."""
-        return [
-            np.array(self._encode_record(record) or [self.model.config.pad_token_id], np.int32) for record in records
-        ]
+        return [np.array(self._tokenize(record) or [self.model.config.pad_token_id], np.int32) for record in records]
 
-    def _encode_record(self, record: Record) -> list[int]:
+    def _tokenize(self, record: Record) -> list[int]:
         most_characters, text = self.max_length * _CHARACTERS_PER_TOKEN, record.text
         if record.fields is not None and self.tokenizer.chat_template:
             try:
@@ -99,10 +97,8 @@ class Classifier:
         return list(self._texts.encode(text[:most_characters]).ids)
 
     @cached_property
-    def _chats(self) -> _ConversationEncoder:
-        return cast(
-            _ConversationEncoder, _ConversationEncoder.of(self.tokenizer, serialize_backend(self.tokenizer), None)
-        )
+    def _chats(self) -> _PrefixEncoder:
+        return cast(_PrefixEncoder, _PrefixEncoder.of(self.tokenizer, serialize_backend(self.tokenizer), None))
 
     @cached_property
     def _texts(self) -> Any:

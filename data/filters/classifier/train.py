@@ -123,9 +123,7 @@ def _read_examples(
     for record, output in plan.records(folder, keep_rejected, counts, "encoding"):
         if (score := record.number(options.score_key)) is None:
             output.reject(record, "no_score")
-        elif (
-            not MIN_SCORE <= score <= MAX_SCORE
-        ):  # dropping a whole class of a 0-to-5 scale in silence would skew the rest
+        elif not MIN_SCORE <= score <= MAX_SCORE:  # dropping a class of a 0-to-5 scale in silence would skew the rest
             raise UserError(f"Record {record.id} has the {options.score_key} {score:g}. Scores run from 1 to 5.")
         else:
             rows += classifier.encode([record])
@@ -160,9 +158,8 @@ def compute_metrics(truth: NDArray[np.int64], predicted: NDArray[np.int64]) -> d
     confusion = np.bincount(truth * CLASSES + predicted, minlength=CLASSES**2).reshape(CLASSES, CLASSES)
     right, true, guessed = confusion.diagonal(), confusion.sum(axis=1), confusion.sum(axis=0)
     ratios = {"precision": (right, guessed), "recall": (right, true), "f1": (2 * right, true + guessed)}
-    means = {
-        name: float((top / np.maximum(bottom, 1))[true + guessed > 0].mean()) for name, (top, bottom) in ratios.items()
-    }
+    seen = true + guessed > 0
+    means = {name: float((top / np.maximum(bottom, 1))[seen].mean()) for name, (top, bottom) in ratios.items()}
     return {"accuracy": float(right.sum() / len(truth)), **means, "confusion": confusion.tolist()}
 
 
@@ -196,14 +193,11 @@ class _Trainer:
             for step in range(done + 1, last + 1):
                 epoch, place = divmod(step - 1, per_epoch)
                 if place == 0 or not len(order):
-                    order = np.random.default_rng(derive_seed(options.seed, "epoch", epoch)).permutation(
-                        len(self.training.rows)
-                    )
+                    rng = np.random.default_rng(derive_seed(options.seed, "epoch", epoch))
+                    order = rng.permutation(len(self.training.rows))
                 optimizer.param_groups[0]["lr"] = options.learning_rate * (1 - (step - 1) / last)
-                loss = self._step(
-                    self.training.select(order[place * options.global_batch_size :][: options.global_batch_size]),
-                    optimizer,
-                )
+                batch = self.training.select(order[place * options.global_batch_size :][: options.global_batch_size])
+                loss = self._step(batch, optimizer)
                 report(step, f"loss {loss:.3f}")
                 if evaluates := step % options.eval_steps == 0 or step == last:
                     self._evaluate(step, trainable)

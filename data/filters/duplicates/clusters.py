@@ -17,7 +17,7 @@ from llm_foundry.shared.utils.files import allow_open_files
 
 MEMBER = np.dtype([("document", "<i8"), ("first", "<i8"), ("size", "<i8")])
 MEMBERS_FILE = f"{WORK}/members.npy"
-CLUSTER_ID, CLUSTER_SIZE = "minhash_cluster_id", "minhash_cluster_size"  # in a record's metadata
+ID_KEY, SIZE_KEY = "minhash_cluster_id", "minhash_cluster_size"  # in a record's metadata
 KEYS_AT_ONCE = 1 << 24  # a bucket with more keys is matched in several partitions, which caps its memory
 
 

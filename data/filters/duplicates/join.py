@@ -35,9 +35,8 @@ def find_inputs(
     """Return each input, and its signatures if it is to be joined."""
     # An output that kept no record is no input to other stages, but its copies count here.
     empty = {spec for spec in reading.input if _kept_nothing(Path(spec), settings)}
-    others = iter(
-        discover_inputs(replace(reading, input=[spec for spec in reading.input if spec not in empty]), output)
-    )
+    specs = [spec for spec in reading.input if spec not in empty]
+    others = iter(discover_inputs(replace(reading, input=specs), output))
     inputs: list[tuple[ResolvedInput, MinhashOutput | None]] = []
     for spec in reading.input:
         found = ResolvedInput.of(spec, []) if spec in empty else next(others)

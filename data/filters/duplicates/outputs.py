@@ -63,11 +63,9 @@ class MinhashOutput:
 
     @cached_property
     def units(self) -> list[StoredSignatures]:
-        root = self.root.absolute()
+        locate = self.root.absolute().joinpath
         return [
-            StoredSignatures(
-                unit.get("content"), unit["read"], [root / name for name in unit["runs"]], unit.get("all_bytes")
-            )
+            StoredSignatures(unit.get("content"), unit["read"], list(map(locate, unit["runs"])), unit.get("all_bytes"))
             for unit in self.manifest["signatures"]["units"]
         ]
 

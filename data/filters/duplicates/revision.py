@@ -18,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from llm_foundry.data.filters.duplicates.clusters import CLUSTER_ID, CLUSTER_SIZE, MEMBERS_FILE, ClusterTable
+from llm_foundry.data.filters.duplicates.clusters import ID_KEY, MEMBERS_FILE, SIZE_KEY, ClusterTable
 from llm_foundry.data.filters.duplicates.outputs import MinhashOutput
 from llm_foundry.shared.executors.batch import Advance
 from llm_foundry.shared.executors.options import TaskOptions
@@ -99,10 +99,10 @@ class _ReviseUnit:
 
         def revised(file: str) -> Iterator[Record]:
             for record in _read_records(folder.root / file):
-                if (old_id := record.metadata.get(CLUSTER_ID)) is not None:  # a malformed record has no cluster
-                    record.metadata[CLUSTER_ID], record.metadata[CLUSTER_SIZE] = clusters.get_cluster(old_id)
+                if (old_id := record.metadata.get(ID_KEY)) is not None:  # a malformed record has no cluster
+                    record.metadata[ID_KEY], record.metadata[SIZE_KEY] = clusters.get_cluster(old_id)
                 if (
-                    file == rejected or record.metadata[CLUSTER_ID] == old_id
+                    file == rejected or record.metadata[ID_KEY] == old_id
                 ):  # a kept document's number is its cluster's id
                     yield record
                 else:

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from llm_foundry.data.filters.duplicates.clusters import (
-    CLUSTER_ID,
-    CLUSTER_SIZE,
+    ID_KEY,
     MEMBERS_FILE,
+    SIZE_KEY,
     ClusterTable,
     MatchBucket,
     write_clusters,
@@ -110,7 +110,7 @@ class DedupUnit:
             if member is not None and member["document"] == number:
                 first, size = int(member["first"]), int(member["size"])
                 member = next(members, None)
-            record.annotate({CLUSTER_ID: first, CLUSTER_SIZE: size})
+            record.annotate({ID_KEY: first, SIZE_KEY: size})
             if first == number:
                 yield record
             else:
@@ -125,9 +125,9 @@ class DedupUnit:
         """The same for the records that a joined output kept. Their cluster ids tell which documents they are."""
         clusters = ClusterTable(output.folder.root)
         for record in records:
-            number = record.metadata[CLUSTER_ID] - first_id + self.first_document
-            record.metadata[CLUSTER_ID], record.metadata[CLUSTER_SIZE] = clusters.get_cluster(number)
-            if record.metadata[CLUSTER_ID] == number:
+            number = record.metadata[ID_KEY] - first_id + self.first_document
+            record.metadata[ID_KEY], record.metadata[SIZE_KEY] = clusters.get_cluster(number)
+            if record.metadata[ID_KEY] == number:
                 yield record
             else:
                 output.reject(record, "duplicate")

@@ -114,8 +114,5 @@ class QualityPipeline:
 
     @cached_property
     def _formatters(self) -> list[Any]:
-        return [
-            blocks.FTFYFormatter(),
-            blocks.PIIFormatter(),
-            SymbolLinesFormatter(symbols_to_remove=["|"], replace_char="\n"),
-        ]
+        table_rules = SymbolLinesFormatter(symbols_to_remove=["|"], replace_char="\n")
+        return [blocks.FTFYFormatter(), blocks.PIIFormatter(), table_rules]

@@ -12,7 +12,7 @@ from datatrove.pipeline.filters.base_filter import BaseFilter
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.languages import find_language, script_share
 
-DEFAULT_LANGUAGE_SCORE = 0.65
+DEFAULT_SCORE = 0.65
 ENGLISH = "eng_Latn"
 
 
@@ -44,7 +44,7 @@ class LanguageFilter(BaseFilter):
 
     def filter(self, doc: Document) -> bool | tuple[bool, str]:
         scores = self.first.scores(doc.text) if self.first else {}
-        if not (is_english := scores.get(ENGLISH, 0) > DEFAULT_LANGUAGE_SCORE):
+        if not (is_english := scores.get(ENGLISH, 0) > DEFAULT_SCORE):
             scores = self.scorer.scores(doc.text)
         (language, score), *others = scores.items()
         doc.metadata |= {"language": language, "language_score": score}

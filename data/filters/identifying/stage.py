@@ -10,7 +10,7 @@ from datatrove.pipeline.filters.base_filter import BaseFilter, get_filter_result
 
 from llm_foundry.data.filters.fineweb.thresholds import load_thresholds
 from llm_foundry.data.filters.identifying.blocks import (
-    DEFAULT_LANGUAGE_SCORE,
+    DEFAULT_SCORE,
     LangdetectIdentifier,
     LanguageFilter,
     ScriptIdentifier,
@@ -28,7 +28,7 @@ DEFAULT_SCRIPT_SHARE = 0.85
 
 
 @dataclass(frozen=True)
-class LanguageFilterOptions:
+class LanguageOptions:
     """Settings of language.py."""
 
     language: list[str]
@@ -45,9 +45,7 @@ def apply_filter(block: BaseFilter, record: Record) -> str | None:
     return None if keep else str(reason)
 
 
-def filter_language(
-    reading: InputOptions, out: OutputOptions, tasks: TaskOptions, options: LanguageFilterOptions
-) -> None:
+def filter_language(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, options: LanguageOptions) -> None:
     languages = parse_languages(options.language)
     if options.method != "fasttext" and (options.lid_model or options.thresholds):
         raise UserError("--lid-model and --thresholds are for --method fasttext.")
@@ -55,32 +53,26 @@ def filter_language(
     scorer: Any
     if options.method == "script":
         scorer = ScriptIdentifier(tuple(languages))
-    else:
-        scorer = (
-            LangdetectIdentifier()
-            if options.method == "langdetect"
-            else FastTextIdentifier.from_name(options.lid_model or GLOTLID)
-        )
+    elif options.method == "langdetect":
+        scorer = LangdetectIdentifier()
         scorer.check_languages(languages)
-        settings |= {"lid_model": scorer.identity()} if options.method == "fasttext" else {}
+    else:
+        scorer = FastTextIdentifier.from_name(options.lid_model or GLOTLID)
+        scorer.check_languages(languages)
+        settings["lid_model"] = scorer.identity()
 
     def least(language: str) -> float:
         if options.language_score is not None:
             return options.language_score
         published = options.thresholds and load_thresholds(language, options.thresholds, reading.download_only)
-        usual = DEFAULT_SCRIPT_SHARE if options.method == "script" else DEFAULT_LANGUAGE_SCORE
+        usual = DEFAULT_SCRIPT_SHARE if options.method == "script" else DEFAULT_SCORE
         return published.language_score if published and published.language_score is not None else usual
 
     settings["least_scores"] = scores = {language: least(language) for language in languages}
     contents = scorer.content() if options.method == "fasttext" else {}
     plan = plan_records("data/filters/language.py", settings, reading, out, contents=contents)
-    map_records(
-        plan,
-        _LanguageRouter(LanguageFilter(scorer, scores), options.invert, len(scores) > 1),
-        out,
-        tasks,
-        kind="records",
-    )
+    router = _LanguageRouter(LanguageFilter(scorer, scores), options.invert, len(scores) > 1)
+    map_records(plan, router, out, tasks, kind="records")
 
 
 @dataclass(frozen=True)

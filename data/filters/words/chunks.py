@@ -140,10 +140,8 @@ class ChunkSplitter(WordSplitter):
 
     def _iter_mismatches(self, text: str, chunks: list[str]) -> Iterator[bool]:
         yield any(special in text for special in self._rules.spaced)
-        context_dependent = self._plain.context_dependent
-        for near in {
-            tuple(self._rules.get_context(chunks, n)) for n, chunk in enumerate(chunks) if chunk in context_dependent
-        }:
+        places = (place for place, chunk in enumerate(chunks) if chunk in self._plain.context_dependent)
+        for near in {tuple(self._rules.get_context(chunks, place)) for place in places}:
             yield self._rules.split(" ".join(near)) != self._plain.get_words(list(near))
 
     def tokenize_simplified(self, text: str) -> list[str]:

@@ -1,11 +1,6 @@
 """Choosing a language's word splitter: datatrove's own choice, made fast where that gives the same words."""
 
-from datatrove.utils.word_tokenizers import (
-    SpaCyTokenizer,
-    WhitespaceTokenizer,
-    load_word_tokenizer,
-    strip_strings,
-)
+from datatrove.utils.word_tokenizers import SpaCyTokenizer, WhitespaceTokenizer, load_word_tokenizer, strip_strings
 
 from llm_foundry.data.filters.words.base import WordSplitter, get_shared_splitter
 from llm_foundry.data.filters.words.chunks import ChunkSplitter

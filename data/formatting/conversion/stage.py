@@ -135,11 +135,8 @@ class _Converter:
 
     def _copy_row(self, found: Record) -> dict[str, Any]:
         row = deepcopy(found.fields or {})
-        return (
-            row
-            if any(normalize_key(key) == normalize_key(self.reading.id_key) for key in row)
-            else row | {self.reading.id_key: found.id}
-        )
+        has_id = normalize_key(self.reading.id_key) in map(normalize_key, row)
+        return row if has_id else row | {self.reading.id_key: found.id}
 
     def _apply_parser(self, found: Record) -> tuple[Any, Record | None]:
         assert self.parser

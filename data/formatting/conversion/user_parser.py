@@ -80,9 +80,8 @@ class UserParser:
         try:
             yield
         except Exception as error:
-            lines = [
-                frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(self.path)
-            ]
+            frames = traceback.extract_tb(error.__traceback__)
+            lines = [frame.lineno for frame in frames if frame.filename == str(self.path)]
             place = f", line {lines[-1]}," if lines else ""
             raise UserError(f"{self.path}{place} {what}: {type(error).__name__}: {first_line(error)}.") from None
 

@@ -130,10 +130,8 @@ class NgramIndex:
         """Those that can be found."""
 
         # With a word replaced, one of a run's two ends is still whole.
-        places = [
-            self._bounds[self._runs[:, 1]],
-            *([self._bounds[self._runs[:, 2]] - ANCHOR_BYTES] if substitution else []),
-        ]
+        places = [self._bounds[self._runs[:, 1]]]
+        places += [self._bounds[self._runs[:, 2]] - ANCHOR_BYTES] if substitution else []
         anchors = _hash_anchors(self._text)[np.concatenate(places)]
         self._order = anchors.argsort(kind="stable")
         self._anchors = anchors[self._order]

@@ -130,10 +130,9 @@ class ShardEncoder:
                 keys: list[int] = []
                 for record, ids in zip(batch, encoded, strict=True):
                     try:
+                        chat = record.fields
                         documents += (
-                            self._encode_text(ids, output)
-                            if record.fields is None
-                            else [self._encode_chat(record.fields, output)]
+                            self._encode_text(ids, output) if chat is None else [self._encode_chat(chat, output)]
                         )
                         keys += [hash_content(record.plain_text().encode())] * (len(documents) - len(keys))
                         output.written += 1

@@ -96,9 +96,8 @@ def _select_documents(
             rejected["over_budget"] += len(block) - within
             room -= totals[-1] if len(block) else 0
             lengths = (block := block[:within])["length"].astype(np.int64)
-            used = (
-                (counts["tokens"] + totals[:within] - lengths) % options.seq_len if options.strategy == "concat" else 0
-            )
+            starts = counts["tokens"] + totals[:within] - lengths
+            used = starts % options.seq_len if options.strategy == "concat" else 0
             counts["documents_split"] += int((used + lengths > options.seq_len).sum())
             counts["tokens"] += int(lengths.sum())
             counts["written"] += within
@@ -107,9 +106,7 @@ def _select_documents(
 
 
 def _shuffle_rows(folder: OutputDir, seed: int) -> Iterator[list[tuple[int, int, int]]]:
-    pieces, ends = (
-        np.memmap(folder.work / name, kind, "r") for name, kind in ((PIECES_FILE, PIECE), (ROWS_FILE, ROW_END))
-    )
+    pieces, ends = np.memmap(folder.work / PIECES_FILE, PIECE, "r"), np.memmap(folder.work / ROWS_FILE, ROW_END, "r")
     with show_progress("copying", len(ends)) as report:
         for first in range(0, len(ends), BLOCK):
             for row in permute(np.arange(first, min(first + BLOCK, len(ends))), len(ends), derive_seed(seed, "pack")):

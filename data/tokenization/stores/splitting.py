@@ -31,11 +31,7 @@ _MOST_GROWTH, _MOST_SHARE = 10, 0.25  # of what a number of documents may come t
 def split(inputs: Sequence[str], out: OutputOptions, validation: float, seed: int) -> None:
     """Set aside `validation` documents, or that share of them if it is below 1."""
     pool = ConcatDataset(inputs)
-    total, first, draws = (
-        len(pool),
-        [_count_first_documents(dataset) for dataset in pool.datasets],
-        DocumentDraws(pool, seed),
-    )
+    total, first, draws = len(pool), list(map(_count_first_documents, pool.datasets)), DocumentDraws(pool, seed)
     if validation >= total:
         raise _make_empty_error(validation, total)
     settings: dict[str, Any] = {"validation": validation, "seed": seed, "by": "text" if draws.by_text else "tokens"}
