@@ -1,4 +1,4 @@
-"""The flags that scripts share, each group with the options object that library code takes."""
+"""The flags that scripts share. Each group fills an options class that library code takes."""
 
 import argparse
 import codecs

@@ -1,4 +1,7 @@
-"""Stages that read records: planning their units, accounting for every record, and `--append`."""
+"""Stages that read records, such as every filter: `plan_records`, then `map_records`.
+
+They get every input format, resuming, executors, `--append` and a count of every record.
+"""
 
 import io
 from collections import Counter, defaultdict
@@ -145,7 +148,10 @@ def plan_records(
     inputs: list[ResolvedInput] | None = None,
     contents: Mapping[str, str] | None = None,
 ) -> RecordPlan:
-    """`inputs` stands in for those of `reading`, where the caller has found them itself. `contents` is the job's."""
+    """Find the inputs, cut them into units and fingerprint the job.
+
+    `inputs` stands in for those of `reading`, where the caller has found them itself. `contents` is the job's.
+    """
     settings = settings | reading.settings() | {"keep_rejected": out.keep_rejected}
     inputs = discover_inputs(reading, out.output) if inputs is None else inputs
     locations = [found.spec for found in inputs] + [source.location for found in inputs for source in found.sources]
@@ -177,7 +183,7 @@ def plan_records(
 
 
 def _readers(items: list[WorkItem[Unit]]) -> dict[str, set[str]]:
-    """A unit's key covers its files' sizes and hashes. Beyond that, it depends on its own files alone."""
+    """Map each large file to the units that read it. A unit depends on the bytes of its own files alone."""
     readers: dict[str, set[str]] = defaultdict(set, {SOURCES: set()})
     for item in items:
         for part in item.unit.parts:

@@ -249,7 +249,7 @@ def test_jobs_on_two_machines_cannot_mix_their_uploads(tmp_path, monkeypatch):
         monkeypatch.setattr(RemoteFolder, method, meanwhile)
 
     second = []
-    interrupt("publish", lambda go_on: (second.extend(on("b", overwrite=True)), go_on()))
+    interrupt("upload", lambda go_on: (second.extend(on("b", overwrite=True)), go_on()))
     assert on("a")[0] == 0
     assert second[0] == 2 and "Another job is uploading" in second[1]
     assert ids(records(tmp_path / "out")) == ["a-0", "a-1"]
@@ -261,7 +261,7 @@ def test_jobs_on_two_machines_cannot_mix_their_uploads(tmp_path, monkeypatch):
     assert ids(records(tmp_path / "out")) == ["b-0", "b-1"]
 
     # A kill leaves the claim, which only the same working folder takes up.
-    interrupt("publish", lambda go_on: (shutil.copytree(tmp_path / "out", tmp_path / "killed"), sys.exit(137)))
+    interrupt("upload", lambda go_on: (shutil.copytree(tmp_path / "out", tmp_path / "killed"), sys.exit(137)))
     assert on("a", overwrite=True)[0] == 137
     shutil.copytree(tmp_path / "killed", tmp_path / "out", dirs_exist_ok=True)
     assert "or delete" in on("c", overwrite=True)[1]

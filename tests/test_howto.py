@@ -16,7 +16,7 @@ import pytest
 
 from llm_foundry.shared.inputs.slices import parse_slice
 from llm_foundry.shared.scheduler.profile import ClusterProfile
-from llm_foundry.tools.pipeline import running
+from llm_foundry.tools.pipeline import launch
 from llm_foundry.tools.pipeline.recipe import parse_assignments, read_recipe
 from llm_foundry.tools.pipeline.scripts import Script
 
@@ -123,7 +123,7 @@ def test_every_recipe_parses_chains_and_fits_a_cluster(recipe, tmp_path, monkeyp
     steps = read_recipe(recipe, tmp_path, NEEDED.get(recipe.stem, {}))
     assert_chained([(step.script, step.script.parser().parse(step.words)) for step in steps], tmp_path)
     monkeypatch.setenv("LLM_FOUNDRY_ACCOUNT", "ours")
-    running.print_chain(ClusterProfile.load("marvin"), running.make_run_folder(tmp_path, "", steps, steps, True), steps)
+    launch.print_chain(ClusterProfile.load("marvin"), launch.make_run_folder(tmp_path, "", steps, steps, True), steps)
     assert capsys.readouterr().out.count("#SBATCH --partition=") == len(steps)
 
 

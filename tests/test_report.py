@@ -14,10 +14,10 @@ from markdown_it import MarkdownIt
 
 from llm_foundry.evals.results.store import ScoreEntry, ScoreStore
 from llm_foundry.evals.scoring.models import find_models
-from llm_foundry.tools.reporting import documents as funnel
+from llm_foundry.tools.reporting import filter_stats as funnel
 from llm_foundry.tools.reporting import lineage
-from llm_foundry.tools.reporting.charts import chart
-from llm_foundry.tools.reporting.run import ReportOptions, Run
+from llm_foundry.tools.reporting.charts import make_chart
+from llm_foundry.tools.reporting.run import ReportOptions, RunReport
 
 from alignment_helpers import DPO, GRPO, SFT, chats, flags_of
 from browser_helpers import chromium
@@ -48,7 +48,7 @@ CHAIN = ["clean", "tok", "tokens", "split", "rows", "base"]
 
 
 def read(root, **options):
-    return Run.read(ReportOptions(root, **options), root / "report")
+    return RunReport.read(ReportOptions(root, **options), root / "report")
 
 
 def parents(root):
@@ -308,12 +308,12 @@ def test_a_charts_axes_give_back_its_values(seed):
     scale, spread = 10.0 ** rng.randint(-6, 9), rng.choice([0, 0.01, 3])
     steps = rng.sample(range(10 ** rng.randint(2, 6)), rng.choice([1, 2, 50]))
     values = {step: scale * (1 + spread * rng.uniform(-1, 1)) for step in sorted(steps)}
-    drawn = chart("", {"": values}, from_zero=rng.random() < 0.5)
+    drawn = make_chart("", {"": values}, from_zero=rng.random() < 0.5)
     low, high = (
-        float(re.sub("[kMBT]", lambda m: f"e{3 + 3 * 'kMBT'.index(m[0])}", drawn.up[end][1])) for end in (0, -1)
+        float(re.sub("[kMBT]", lambda m: f"e{3 + 3 * 'kMBT'.index(m[0])}", drawn.y_ticks[end][1])) for end in (0, -1)
     )
     points = [tuple(map(float, point.split(","))) for point in drawn.lines[0].points.split()]
-    assert all(0 <= x <= 100 and 0 <= y <= 100 for x, y in points) and 2 <= len(drawn.up) <= 7
+    assert all(0 <= x <= 100 and 0 <= y <= 100 for x, y in points) and 2 <= len(drawn.y_ticks) <= 7
     heights = [high - y / 100 * (high - low) for _, y in points]
     assert heights == pytest.approx(list(values.values()), abs=(high - low) / 1000)
 

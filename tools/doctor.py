@@ -33,11 +33,11 @@ def build_parser() -> Parser:
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
     from llm_foundry.tools.diagnosis.machine import check_machine
-    from llm_foundry.tools.diagnosis.network import check_in, time_all_reduce
+    from llm_foundry.tools.diagnosis.network import check_rendezvous, time_all_reduce
 
     rank, ranks, local_rank = get_rank_info()
     if ranks > 1:
-        check_in(args.timeout)  # first, while the ranks are still in step
+        check_rendezvous(args.timeout)  # first, while the ranks are still in step
     findings = check_machine(args.cluster, args.extras, args.folders, args.min_free) if local_rank == 0 else []
     for finding in findings:
         if rank == 0 or finding.level != "ok":

@@ -17,8 +17,8 @@ from llm_foundry.shared.cli import Parser, script
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest, read_json
 from llm_foundry.shared.utils.install import ROOT
-from llm_foundry.tools.pipeline import running
-from llm_foundry.tools.pipeline.recipe import Step, read_recipe
+from llm_foundry.tools.pipeline import launch
+from llm_foundry.tools.pipeline.recipe import RecipeStep, read_recipe
 from llm_foundry.tools.pipeline.run_folder import lock_run
 
 RECIPE = ROOT / "tools/recipes/quickstart.toml"
@@ -55,23 +55,23 @@ def main(argv: list[str] | None = None) -> None:
         if (value := getattr(options, name)) != default:
             reading += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
 
-    def steps(root: Path) -> dict[str, Step]:
+    def steps(root: Path) -> dict[str, RecipeStep]:
         found = read_recipe(RECIPE, root.absolute(), variables)
-        read = {step.name: step.overwriting() if args.overwrite else step for step in found}
+        read = {step.name: step.with_overwrite() if args.overwrite else step for step in found}
         return read | {"clean": replace(read["clean"], words=read["clean"].words + reading)}
 
     if args.download_only:
-        running.download(list(steps(Path("runs")).values()))
+        launch.download(list(steps(Path("runs")).values()))
         return
     found = [each.identities for each in discover_inputs(options, args.output)]
     name = digest([found, options.settings(), args.thresholds, args.steps])[:6]
     root = args.output or Path("runs") / f"quickstart-{language}-{name}"
     with lock_run(root):
         planned = list(steps(root).values())
-        (run := running.make_run_folder(root.absolute(), args.command, planned, planned, on_slurm=False)).write()
+        (run := launch.make_run_folder(root.absolute(), args.command, planned, planned, on_slurm=False)).write()
         for step in planned:
             variables |= _fitted_to_the_text(step.name, root, args.steps)
-            running.run_here(run, steps(root)[step.name])
+            launch.run_here(run, steps(root)[step.name])
     print_summary(root)
 
 

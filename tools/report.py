@@ -29,7 +29,7 @@ def build_parser() -> Parser:
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
     from llm_foundry.tools.reporting.run import ReportOptions
-    from llm_foundry.tools.reporting.writing import write_report
+    from llm_foundry.tools.reporting.write import write_report
 
     write_report(flags.options(ReportOptions, args), flags.options(flags.OutputOptions, args))
 

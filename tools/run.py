@@ -19,9 +19,9 @@ from llm_foundry.shared.scheduler.profile import ClusterProfile
 from llm_foundry.shared.scheduler.submit import load_slurm_profile
 from llm_foundry.shared.utils.errors import FoundryError
 from llm_foundry.shared.utils.logs import log
-from llm_foundry.tools.pipeline import running
+from llm_foundry.tools.pipeline import launch
 from llm_foundry.tools.pipeline.planning import plan_steps
-from llm_foundry.tools.pipeline.recipe import Step, parse_assignments, read_recipe, select_steps
+from llm_foundry.tools.pipeline.recipe import RecipeStep, parse_assignments, read_recipe, select_steps
 from llm_foundry.tools.pipeline.run_folder import lock_run
 from llm_foundry.tools.pipeline.status import format_statuses, read_statuses
 
@@ -44,9 +44,9 @@ def build_parser() -> Parser:
     return parser
 
 
-def steps_of(args: argparse.Namespace) -> list[Step]:
+def steps_of(args: argparse.Namespace) -> list[RecipeStep]:
     steps = read_recipe(args.recipe, args.output.absolute(), parse_assignments(args.set or []), args.preset)
-    steps = [step.overwriting() for step in steps] if args.overwrite else steps
+    steps = [step.with_overwrite() for step in steps] if args.overwrite else steps
     return select_steps(steps, args.until) if args.until else steps
 
 
@@ -61,7 +61,7 @@ def main(argv: list[str] | None = None) -> None:
     os.environ.update(site.table("export"))  # the caches in which jobs will look
     steps, keep = steps_of(args), args.keep or ()
     if args.download_only:
-        running.download(steps)
+        launch.download(steps)
     elif args.dry_run:
         pending = (plan := plan_steps(steps, keep)).pending
         for step in steps:
@@ -70,7 +70,7 @@ def main(argv: list[str] | None = None) -> None:
             if step.name in plan.changed:
                 print(f"#   Its output goes only with --overwrite: {plan.changed[step.name]}")
         if on_slurm:
-            running.print_chain(site, running.make_run_folder(root, args.command, steps, pending, on_slurm), pending)
+            launch.print_chain(site, launch.make_run_folder(root, args.command, steps, pending, on_slurm), pending)
     else:
         with lock_run(root):
             plan = plan_steps(steps, keep, check_new=on_slurm)
@@ -78,20 +78,20 @@ def main(argv: list[str] | None = None) -> None:
                 plan.refuse_changes()
             # Here each step can judge itself when its turn has come. On Slurm, that would cost a wait in the queue.
             pending = plan.pending if on_slurm else [step for step in steps if step.name not in keep]
-            run = running.make_run_folder(root, args.command, steps, pending, on_slurm)
+            run = launch.make_run_folder(root, args.command, steps, pending, on_slurm)
             if on_slurm:
-                running.submit_chain(site, run, pending)
+                launch.submit_chain(site, run, pending)
             else:
                 run.write()
                 for step in pending:
-                    running.run_here(run, step)
+                    launch.run_here(run, step)
         if on_slurm and pending and not args.wait:
             log.info(f"To watch: foundry status {args.output}")
             return
         while slurm.find_jobs(run.all_job_names()):  # an array step's jobs get their name when it starts
             slurm.wait_for(run.all_job_names())
         print(f"\n{format_statuses(found := read_statuses(root))}")
-        if any(standing.state != "finished" for standing in found):
+        if any(step.state != "finished" for step in found):
             raise FoundryError(f"{args.output} is not finished.")
 
 

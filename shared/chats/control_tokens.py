@@ -1,4 +1,4 @@
-"""Which of a tokenizer's tokens give structure to a text, and a tokenizer that never makes them from typed text.
+"""Control tokens: finding them in a tokenizer, and keeping typed text from being encoded as them.
 
 Special tokens do. So do tags such as <think>, which tokenizers add without that mark so that decoding keeps them. Other
 added tokens, such as runs of spaces, words or Gemma's HTML tags, are ordinary vocabulary.

@@ -1,4 +1,4 @@
-"""A conversation's ids, and which of them are the assistant's.
+"""Encodes a conversation as token ids, with a mask of the assistant's tokens.
 
 The ids are those of transformers' apply_chat_template, except that a control token which a message spells out stays
 text. Only an assistant's reply may hold the tags of its own reasoning and tool calls.
@@ -54,6 +54,8 @@ class BadChat(Exception):
 
 @dataclass(frozen=True)
 class ChatEncoder:
+    """A tokenizer with its chat template, which encodes conversations."""
+
     backend: str = field(repr=False)
     text_backend: str = field(repr=False)
     """For `load_backend`, to encode typed text. It differs from run to run, so it belongs in no fingerprint."""

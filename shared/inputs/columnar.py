@@ -52,7 +52,7 @@ def read_arrow(stream: Any, compressed: bool) -> Iterator[Row]:
 
 
 def _batches_of_streams(buffered: "io.BufferedReader[LimitedReader]") -> Iterator[pyarrow.RecordBatch]:
-    """Arrow's reader ends with the first stream of a file in which several were joined."""
+    """Read all streams of a file in which several were joined. Arrow's reader ends with the first."""
     yield from pyarrow.ipc.open_stream(buffered)
     while buffered.peek(1):
         yield from pyarrow.ipc.open_stream(buffered)
@@ -68,7 +68,7 @@ def _rows(batches: Iterable[pyarrow.RecordBatch], before: int = 0) -> Iterator[R
 
 
 def _is_large(rows: pyarrow.RecordBatch) -> bool:
-    """In Python, each row gets its own copy of a dictionary's value."""
+    """Tell whether rows would exceed the limit in Python, where each gets its own copy of a dictionary's value."""
     size = 0
     for column in rows.columns:
         if pyarrow.types.is_dictionary(column.type):
@@ -115,7 +115,7 @@ def _json_or_text(text: str) -> Any:
 
 
 def _python_values(column: pyarrow.Array) -> list[Any]:
-    """Times that Python's datetime cannot hold, too fine or too far, become text."""
+    """Convert a column. Times that Python's datetime cannot hold, too fine or too far, become text."""
     if not (pyarrow.types.is_timestamp(column.type) and column.type.unit == "ns"):
         with suppress(OverflowError):
             return list(column.to_pylist())

@@ -1,4 +1,4 @@
-"""Conversations in the shapes that data sets use, brought to one: `messages` of `role` and `content`."""
+"""Converts conversations from the shapes that data sets use to `messages` of `role` and `content`."""
 
 import json
 import re
@@ -27,7 +27,7 @@ def normalize_keys(fields: dict[str, Any], known: tuple[str, ...] = _ROW_KEYS) -
 
 
 def parse_turn_cells(row: Row) -> Row:
-    """A table holds a list of turns as JSON text, which must not be trained on as if somebody had said it."""
+    """Parse the cells of a table that hold turns as JSON, which must not be trained on as text."""
     line, cells = row
     if isinstance(cells, UnparsedRow):
         return row
@@ -41,7 +41,7 @@ def parse_turn_cells(row: Row) -> Row:
 
 
 def is_conversation(fields: dict[str, Any], has_text: bool) -> bool:
-    """Beside a text, `messages` that are no list are just a column, such as a forum's count of them."""
+    """Tell whether a row is a conversation. Beside a text, `messages` that are no list are just a column."""
     for key in ("messages", "conversations"):
         if fields.get(key) is not None:
             return isinstance(fields[key], list) or not has_text

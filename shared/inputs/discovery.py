@@ -1,4 +1,4 @@
-"""From the words after `--input` to files, in an order that depends on their names alone."""
+"""Resolves the values of `--input` to files, in an order that depends on their names alone."""
 
 import os
 import posixpath
@@ -25,7 +25,7 @@ from llm_foundry.shared.utils.remote_fs import remote_errors
 
 @dataclass(frozen=True)
 class ResolvedInput:
-    """What one word after `--input` stands for."""
+    """The files that one value of `--input` stands for."""
 
     spec: str
     portion: Slice

@@ -19,6 +19,8 @@ _TIMES = ("Last-Modified", "LastModified", "last_modified", "mtime", "updated", 
 
 
 class FileRef(NamedTuple):
+    """A file that is still to be inspected."""
+
     location: str
     name: str
     size: int
@@ -42,7 +44,7 @@ def inspect_source(location: str, name: str, size: int) -> InputFile:
 
 
 def inspect_files(files: Sequence[FileRef]) -> list[InputFile]:
-    """What is found is cached in one table for each folder, since a corpus may have a million small files."""
+    """Hash files and detect their formats. The cache has one table per folder, for corpora of a million files."""
     folders = {posixpath.dirname(file.location) for file in files}
     stored = {folder: read_cache("files", canonical_url(folder or ".")) or {} for folder in folders}
     tables = {folder: dict(table) for folder, table in stored.items()}
@@ -88,7 +90,7 @@ def _read(file: FileRef, local: Path | None) -> tuple[str, str, str | None]:
 
 
 def _make_source(file: FileRef, first_bytes: str, sampled: str, content: Any) -> InputFile:
-    """Compression is told by content, since browsers unpack silently."""
+    """Describe a file. Its compression is told by content, since browsers unpack silently."""
     head = bytes.fromhex(first_bytes)
     if head[:3] == b"BZh":  # the fourth byte is a block size
         head = head[:3] + b"9" + head[4:]

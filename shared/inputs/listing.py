@@ -1,4 +1,4 @@
-"""The files that a path, a glob or a URL stands for, and those below it that are passed over."""
+"""Lists the files that a path, a glob or a URL stands for, and those below it that are skipped."""
 
 import glob
 import json
@@ -53,6 +53,8 @@ class FinishedStage:
 
 
 class ListedFile(NamedTuple):
+    """A file that was found under an input, and the stage that it belongs to, if any."""
+
     path: str
     name: str
     size: int
@@ -65,7 +67,7 @@ class ListedFile(NamedTuple):
 
 
 class ListingCache:
-    """What all the words after --input share. A shell turns a glob into thousands of them."""
+    """What the listings of all inputs share, since a shell turns a glob into thousands of them."""
 
     def __init__(self, output: Path | None) -> None:
         self.output = output and os.path.realpath(output)
@@ -74,6 +76,8 @@ class ListingCache:
 
 
 class FileLister:
+    """Lists the data files of one path, glob or URL."""
+
     def __init__(self, location: str, options: InputOptions, known: ListingCache) -> None:
         self.location, self.split, self.archives = location, options.split, options.expects == "archives"
         self.local, self.pdfs = "://" not in location, options.pdf

@@ -1,4 +1,4 @@
-"""Rows as standard records. Whatever cannot become one is reported, never dropped."""
+"""Records: the standard form of a document, and reading rows as them. A bad row is reported, never dropped."""
 
 import base64
 import datetime
@@ -23,6 +23,8 @@ _PARTS_OF_A_PAIR = ["prompt", "completion", "chosen", "rejected"]
 
 @dataclass(slots=True)
 class Record:
+    """One document or conversation, as every stage reads and writes it."""
+
     id: str
     text: str
     metadata: dict[str, Any]
@@ -73,7 +75,7 @@ def get_field(row: dict[str, Any], key: str) -> Any:
 
 
 def to_number(value: Any) -> float | None:
-    """A table holds its numbers as text, perhaps with a decimal comma."""
+    """Return a value as a finite float, or None. A table holds numbers as text, perhaps with a decimal comma."""
     try:
         number = float(value.replace(",", ".") if isinstance(value, str) else value)
     except (TypeError, ValueError, OverflowError):

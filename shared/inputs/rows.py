@@ -31,6 +31,8 @@ class WrongFormat(Exception):
 
 @dataclass(frozen=True)
 class UnparsedRow:
+    """The text of a row that could not be parsed, and why."""
+
     text: str
     problem: str
 

@@ -1,4 +1,4 @@
-"""The `:0-50` that may follow any input, and selects that percentage of it."""
+"""Input slices: the `:0-50` that may follow any input, and selects that percentage of it."""
 
 import os
 import re
@@ -12,6 +12,8 @@ _SUFFIX = re.compile(r"(.+):(\d+(?:\.\d+)?)-(\d+(?:\.\d+)?)%?")
 
 @dataclass(frozen=True)
 class Slice:
+    """A range of an input's records, in percent."""
+
     start: Fraction = Fraction(0)
     stop: Fraction = Fraction(100)
 

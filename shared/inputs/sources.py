@@ -37,6 +37,8 @@ WHOLE = "sha256"
 
 @dataclass(frozen=True)
 class InputFile:
+    """One input file: where it is, what identifies it, and its format."""
+
     location: str
     """A local path or a URL. It is no part of the identity."""
     name: str

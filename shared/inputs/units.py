@@ -52,6 +52,8 @@ class FilePart:
 
 @dataclass(frozen=True)
 class Unit:
+    """A unit of work: the files, or the range of one, that give one output file."""
+
     number: int
     parts: tuple[FilePart, ...]
 
@@ -205,7 +207,7 @@ def _parse(part: FilePart, raw: BinaryIO, options: InputOptions) -> Iterator[row
 
 
 def _seekable(raw: BinaryIO, source: InputFile) -> BinaryIO:
-    """PDFium jumps about in a file."""
+    """Return the file unpacked into memory if it is compressed, since PDFium jumps about in it."""
     if not source.compression:
         return raw
     with decompress(raw, source.compression) as stream:
@@ -245,7 +247,7 @@ def _header_keys(options: InputOptions) -> list[str]:
 
 @functools.lru_cache(TEXT_FILES_PER_UNIT)
 def _encoding(source: InputFile, given: str) -> str:
-    """One answer for the whole file, whichever part of it is read."""
+    """Return the whole file's encoding, whichever part of it is read."""
     found = "utf-8" if given == AUTO else given
     # Damage is left for the reader to report, after the records before it.
     with (
@@ -263,7 +265,7 @@ def _encoding(source: InputFile, given: str) -> str:
 
 
 def _json_layout(raw: BinaryIO, source: InputFile, encoding: str) -> str:
-    """Go by content: people save lines as .json and arrays as .jsonl. Leaves the file at its start."""
+    """Detect JSON lines by content, since people save them as .json and arrays as .jsonl. Rewinds the file."""
     raw.seek(0)
     with decompress(raw, source.compression) as stream:
         head = rows.decode_stream(stream, encoding).read(4096)

@@ -1,4 +1,4 @@
-"""One script as one HTCondor job."""
+"""Submits one script as one HTCondor job."""
 
 import math
 import shlex

@@ -1,4 +1,4 @@
-"""What a launcher tells a process about its place in a job."""
+"""The environment that torchrun and Slurm give a process: its rank, its CPUs and its GPUs."""
 
 import os
 import shutil
@@ -22,7 +22,7 @@ def get_rank_info() -> tuple[int, int, int]:
 
 
 def set_master_address() -> tuple[str, int]:
-    """Say where the ranks meet, which torchrun and the templates do themselves and a bare srun does not."""
+    """Set MASTER_ADDR and MASTER_PORT, which torchrun and the templates do themselves and a bare srun does not."""
     if "MASTER_ADDR" not in os.environ:
         if not (nodes := os.environ.get("SLURM_STEP_NODELIST")) or not shutil.which("scontrol"):
             raise UserError("The ranks do not know where to meet. Set MASTER_ADDR to the name of the first node.")
@@ -55,7 +55,7 @@ def get_allocated_gpus() -> int | None:
 
 
 def unusable_gpu_error(built_for_cuda: str | None) -> str | None:
-    """For a torch that finds no GPU: say why the job must fail, unless there is no GPU to be had."""
+    """Return why a job whose torch finds no GPU must fail, or None if there is no GPU to be had."""
     if has_allocated_gpus() and (built_for_cuda or NVIDIA_DEVICE.exists()):
         return (
             f"This job has GPUs on {socket.gethostname()}, but torch ({describe_build(built_for_cuda)}) cannot use "

@@ -1,4 +1,4 @@
-"""Job files. A script's template says what it usually needs, and how it starts; the rest comes from the site."""
+"""Renders and submits sbatch files, from a script's template and the cluster's profile, and reads their logs."""
 
 import os
 import re
@@ -25,6 +25,8 @@ SbatchOptions = dict[str, str | None]
 
 @dataclass(frozen=True)
 class JobTemplate:
+    """What a script's sbatch template says: how it is launched, and its usual resources."""
+
     mode: str = "task"
     """`task` for one process, or `ranks` for one per GPU."""
     usual: Allocation = field(default_factory=Allocation)
@@ -50,6 +52,8 @@ class JobTemplate:
 
 @dataclass(frozen=True)
 class JobCommand:
+    """The command that a job runs."""
+
     script: str
     """Below the checkout, or absolute."""
     words: Sequence[str]

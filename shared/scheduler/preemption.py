@@ -1,4 +1,4 @@
-"""Reasons to save and stop before the last step."""
+"""Preemption: the signals and time limits on which a job saves and stops before its last step."""
 
 import os
 import signal

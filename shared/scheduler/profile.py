@@ -1,4 +1,4 @@
-"""A cluster's settings, as shared/shell/settings.sh reads them for the jobs themselves."""
+"""Cluster profiles, read by shared/shell/settings.sh, which the jobs themselves use too."""
 
 import os
 import subprocess
@@ -12,6 +12,8 @@ SHELL = ROOT / "shared" / "shell"
 
 @dataclass(frozen=True)
 class ClusterProfile:
+    """A cluster's settings: its file in shared/clusters/, with the user's own on top."""
+
     settings: dict[str, str]
 
     @classmethod

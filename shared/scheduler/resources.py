@@ -1,4 +1,4 @@
-"""From what a user asks for to what a partition can give. A request that none can meet is refused here."""
+"""Fits a request for resources to a partition. A request that none can meet is refused here."""
 
 import argparse
 import os

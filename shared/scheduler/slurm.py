@@ -32,6 +32,8 @@ class SlurmError(FoundryError):
 
 @dataclass(frozen=True)
 class QueuedJob:
+    """One line of squeue."""
+
     id: str
     """With its index, or the indexes that are pending, for an array."""
     state: str

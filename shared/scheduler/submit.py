@@ -1,4 +1,4 @@
-"""One script as one Slurm job."""
+"""Submits one script as one Slurm job, and holds the default resources of an array stage's jobs."""
 
 import uuid
 from pathlib import Path

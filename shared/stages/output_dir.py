@@ -38,6 +38,8 @@ class WorkItem(Generic[T]):
 
 
 class OutputDir:
+    """A stage's output folder: its files, the ledger of them, and the markers of finished units."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.work = root / WORK

@@ -1,4 +1,4 @@
-"""What an unfinished stage says about its latest run, for tools/status.py and for the jobs that carry it on."""
+"""The status of an unfinished stage, for tools/status.py and for the jobs that continue it."""
 
 import os
 from contextlib import suppress
@@ -20,6 +20,8 @@ FAILURES = f"{WORK}/failures"  # one file for each task that knows why it failed
 
 @dataclass(frozen=True)
 class Failure:
+    """An error as it is stored, for another process to raise."""
+
     message: str
     exit_code: int
 
@@ -35,6 +37,8 @@ class Failure:
 
 @dataclass(frozen=True)
 class Attempt:
+    """The latest run of an unfinished stage: its command, its Slurm jobs, and why it failed."""
+
     command: str
     working_folder: str
     slurm_job: str | None = None
@@ -67,7 +71,7 @@ class Attempt:
 
 
 def refuse_if_jobs_queued(root: Path) -> None:
-    """No process holds the lock of a stage whose tasks are in Slurm's queue."""
+    """Refuse a stage whose tasks are in Slurm's queue, since no process holds its lock then."""
     if (last := Attempt.read(root)) and not last.is_follow_up and (jobs := last.jobs()):
         raise UserError(
             f"Slurm jobs are working on {root}, such as {jobs[0]}. "
@@ -94,6 +98,8 @@ def record_failure(root: Path, error: BaseException) -> None:
 
 @dataclass(frozen=True)
 class TaskRecord:
+    """One task of a phase: its units, and its log."""
+
     number: int
     markers: list[str]
     """Of its units."""

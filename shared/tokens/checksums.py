@@ -32,6 +32,8 @@ def _crcs(data: bytes) -> bytes:
 
 
 class BlockWriter:
+    """Writes an array's file, and the checksums of its blocks."""
+
     def __init__(self, file: BinaryIO, crcs: BinaryIO) -> None:
         self._file, self._crcs, self._open_block = file, crcs, b""
 

@@ -11,7 +11,7 @@ from llm_foundry.shared.utils.files import digest
 
 @dataclass(frozen=True)
 class TokenCounter:
-    """Without a tokenizer, it does nothing."""
+    """Counts the tokens of records. Without a tokenizer, it does nothing."""
 
     backend: str | None = field(default=None, repr=False)
     identity: str = ""

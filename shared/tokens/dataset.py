@@ -1,4 +1,4 @@
-"""Token stores, splits and packed rows, opened as one thing: rows of pieces.
+"""Token data sets: reads token stores, splits and packed rows as rows of pieces.
 
 A piece is a run of one document's tokens in one shard. Splitting and packing copy no tokens: they write
 pieces, and packing also says which pieces share a row. Anywhere else, each document is a row of its own.
@@ -40,6 +40,8 @@ Pieces = NDArray[np.void]
 
 @dataclass(frozen=True)
 class TokenStore:
+    """The shards that encode.py wrote to one folder."""
+
     folder: Path
     fingerprint: str
     shards: list[Shard]
@@ -54,6 +56,8 @@ class TokenStore:
 
 @dataclass(frozen=True)
 class TokenDataset:
+    """A map-style data set of rows of tokens, over a token store, a split or packed rows."""
+
     folder: Path
     manifest: Manifest = field(repr=False)
     stores: list[TokenStore] = field(repr=False)

@@ -27,6 +27,8 @@ def token_bytes(vocabulary_size: int) -> int:
 
 @dataclass(frozen=True)
 class Shard:
+    """The files of one shard, open for reading."""
+
     documents: int
     ids: ArrayFile
     ends: ArrayFile

@@ -1,4 +1,4 @@
-"""The encoding of a user's file. Windows-1252 is taken only on strong evidence, since any bytes decode as it."""
+"""Detects the encoding of a user's file. Windows-1252 needs strong evidence, since any bytes decode as it."""
 
 import codecs
 import re

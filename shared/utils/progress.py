@@ -13,6 +13,8 @@ SECONDS_BETWEEN_LINES = 15.0
 
 
 class ProgressCallback(Protocol):
+    """The function through which work reports its progress."""
+
     def __call__(self, done: float, note: str = "") -> None:
         """Say how much of the total is done."""
 

@@ -20,7 +20,7 @@ from llm_foundry.shared.utils.hashes import compute_checksum
 
 
 @dataclass
-class Output:
+class StoredOutput:
     """A stage, a checkpoint or a single file, and what was recorded of its files."""
 
     place: Path
@@ -30,7 +30,7 @@ class Output:
     is_finished: bool = True
 
     @classmethod
-    def of(cls, folder: Path, record: Mapping[str, Any]) -> "Output":
+    def of(cls, folder: Path, record: Mapping[str, Any]) -> "StoredOutput":
         sizes, checksums = ({folder / name: value for name, value in record.get(key, {}).items()} for key in _KEYS)
         return cls(folder, sizes, checksums)
 
@@ -43,8 +43,11 @@ def verify(root: Path) -> None:
         raise UserError(f"{root}: no such folder.")
     damaged, count = [], 0
     with ThreadPoolExecutor(8) as pool:
-        for output in _outputs(root):
-            problems = [*output.problems, *filter(None, pool.map(_problem, [output] * len(output.sizes), output.sizes))]
+        for output in _find_outputs(root):
+            problems = [
+                *output.problems,
+                *filter(None, pool.map(_check_file, [output] * len(output.sizes), output.sizes)),
+            ]
             print(f"{output.place}: {'DAMAGED' if problems else _verdict(output)}", flush=True)
             for problem in problems:
                 print(f"  {problem}")
@@ -59,14 +62,14 @@ def verify(root: Path) -> None:
         )
 
 
-def _verdict(output: Output) -> str:
+def _verdict(output: StoredOutput) -> str:
     if not output.is_finished:
         return "unfinished, so not checked"
     unchecked = sum(path not in output.checksums and path.suffix != ".gz" for path in output.sizes)
     return f"{len(output.sizes):,} file(s) intact" + f"; {unchecked:,} of them have no checksum" * bool(unchecked)
 
 
-def _problem(output: Output, path: Path) -> str | None:
+def _check_file(output: StoredOutput, path: Path) -> str | None:
     if not path.is_file():
         return f"{path} is missing."
     if (size := output.sizes[path]) not in (None, path.stat().st_size):
@@ -89,7 +92,7 @@ def _problem(output: Output, path: Path) -> str | None:
     return None
 
 
-def _outputs(root: Path) -> Iterator[Output]:
+def _find_outputs(root: Path) -> Iterator[StoredOutput]:
     seen = set()
     for name, folders, files in os.walk(root, followlinks=True):
         folder = Path(name)
@@ -100,37 +103,39 @@ def _outputs(root: Path) -> Iterator[Output]:
         try:
             yield from _outputs_in(folder, folders, files)
         except UserError as error:
-            yield Output(folder, problems=[str(error)])
+            yield StoredOutput(folder, problems=[str(error)])
         folders[:] = sorted(each for each in folders if not each.startswith("."))
         for path in sorted(folder.glob(f"{STATE_DIR}/*/*/checkpoints/step-*")):  # those of post-training
-            yield _checkpoint(path / "checkpoint.json")
+            yield _read_checkpoint(path / "checkpoint.json")
 
 
-def _checkpoint(path: Path) -> Output:
+def _read_checkpoint(path: Path) -> StoredOutput:
     try:
         record = json.loads(path.read_bytes())
         if "checksums" not in record or record.pop("record_checksum") == digest(record):
-            return Output.of(path.parent, record)
+            return StoredOutput.of(path.parent, record)
     except (OSError, ValueError, KeyError):
         pass
-    return Output(path.parent, problems=[f"{path} is missing or damaged."])
+    return StoredOutput(path.parent, problems=[f"{path} is missing or damaged."])
 
 
-def _outputs_in(folder: Path, folders: list[str], files: list[str]) -> Iterator[Output]:
+def _outputs_in(folder: Path, folders: list[str], files: list[str]) -> Iterator[StoredOutput]:
     if SCORES in files and "results" in folders:
-        yield Output(folder, dict.fromkeys(sorted([*folder.glob("results/[!.]*"), *folder.glob("entries/[!.]*")])))
+        yield StoredOutput(
+            folder, dict.fromkeys(sorted([*folder.glob("results/[!.]*"), *folder.glob("entries/[!.]*")]))
+        )
     elif manifest := find_manifest(folder):
         if manifest["kind"] != "documents":  # half of a split, whose files are in the manifest above it
-            yield Output.of(folder, manifest)
+            yield StoredOutput.of(folder, manifest)
     elif STATE_DIR in folders:
         problems = [f"{folder / MANIFEST} is damaged."] if MANIFEST in files else []
-        yield Output(folder, problems=problems, is_finished=False)
+        yield StoredOutput(folder, problems=problems, is_finished=False)
     if RECORD in files:
-        yield _checkpoint(folder / RECORD)
+        yield _read_checkpoint(folder / RECORD)
     elif "state" in folders and folder.match("step-*"):
-        yield Output(folder, problems=[f"{folder / RECORD} is missing."])
+        yield StoredOutput(folder, problems=[f"{folder / RECORD} is missing."])
     for name in sorted(files):
         if name.startswith(".") and name.endswith(f".{MANIFEST}"):
             path, manifest = folder / name[1:].removesuffix(f".{MANIFEST}"), read_json(folder / name)
             checksums = {path: manifest["checksum"]} if "checksum" in manifest else {}
-            yield Output(path, {path: int(manifest["file"].partition(":")[0])}, checksums)
+            yield StoredOutput(path, {path: int(manifest["file"].partition(":")[0])}, checksums)

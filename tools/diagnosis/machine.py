@@ -1,4 +1,4 @@
-"""What can be wrong with one machine's software and disks."""
+"""Checks of one machine's software, GPUs and disks."""
 
 import os
 import re
@@ -23,7 +23,9 @@ _FEW_INODES = 10_000
 
 
 @dataclass(frozen=True)
-class Finding:
+class Diagnostic:
+    """One line of doctor.py's output."""
+
     level: Literal["ok", "note", "WARN", "FAIL"]
     subject: str
     text: str
@@ -32,33 +34,35 @@ class Finding:
         return f"{self.level:<4}  {self.subject:<10}  {f'{socket.gethostname()}: ' * with_host}{self.text}"
 
 
-def check_machine(cluster: str | None, extras: Sequence[str], folders: Sequence[Path], min_free: int) -> list[Finding]:
+def check_machine(
+    cluster: str | None, extras: Sequence[str], folders: Sequence[Path], min_free: int
+) -> list[Diagnostic]:
     site = ClusterProfile.load(cluster)
     workspace = [Path(site["workspace"])] if site["workspace"].startswith("/") else []
     cache = Path(site["cache"] or get_cache_dir())
     return [
-        *_stack(site),
-        *_gpus(),
-        *_extras(extras),
-        *(Finding("FAIL", "disk", f"The workspace {path} is not there.") for path in workspace if not path.is_dir()),
-        *(_disk(folder, min_free) for folder in dict.fromkeys([*(folders or [Path.cwd()]), *workspace, cache])),
+        *_check_stack(site),
+        *_check_gpus(),
+        *_check_extras(extras),
+        *(Diagnostic("FAIL", "disk", f"The workspace {path} is not there.") for path in workspace if not path.is_dir()),
+        *(_check_disk(folder, min_free) for folder in dict.fromkeys([*(folders or [Path.cwd()]), *workspace, cache])),
     ]
 
 
-def _stack(site: ClusterProfile) -> Iterator[Finding]:
-    yield Finding("ok" if site["known"] == "yes" else "note", "cluster", f"{site['name']} ({site['reason']})")
-    yield Finding("ok", "stack", f"{site['chosen_stack']} ({site['stack_reason']})")
+def _check_stack(site: ClusterProfile) -> Iterator[Diagnostic]:
+    yield Diagnostic("ok" if site["known"] == "yes" else "note", "cluster", f"{site['name']} ({site['reason']})")
+    yield Diagnostic("ok", "stack", f"{site['chosen_stack']} ({site['stack_reason']})")
     loaded = os.environ.get("LOADEDMODULES", "").split(":")
     wanted = (site.settings.get(f"{site['chosen_stack']}_modules") or site["modules"]).split()
     if missing := [name for name in wanted if not any(f"{module}/".startswith(f"{name}/") for module in loaded)]:
-        yield Finding("WARN", "stack", f"Not loaded: {' '.join(missing)}. Run: source .modules.sh")
+        yield Diagnostic("WARN", "stack", f"Not loaded: {' '.join(missing)}. Run: source .modules.sh")
     stamp = Path(sys.prefix, ".foundry-stack")
     if stamp.exists() and site["known"] == "yes" and (built := stamp.read_text().strip()) != site["build"]:
-        yield Finding("FAIL", "stack", f"{sys.prefix} was built for {built}, and this is {site['build']}.")
-    yield Finding("ok", "python", f"{sys.version.split()[0]} in {sys.prefix}")
+        yield Diagnostic("FAIL", "stack", f"{sys.prefix} was built for {built}, and this is {site['build']}.")
+    yield Diagnostic("ok", "python", f"{sys.version.split()[0]} in {sys.prefix}")
 
 
-def _output(*words: str) -> tuple[bool, str] | None:
+def _run_program(*words: str) -> tuple[bool, str] | None:
     """Return whether a program succeeded and what it printed. None if there is no such program."""
     if not shutil.which(words[0]):
         return None
@@ -74,70 +78,72 @@ def _cuda_version(pattern: str, answer: tuple[bool, str] | None) -> tuple[int, i
     return (int(match[1]), int(match[2])) if match else None
 
 
-def _gpus() -> Iterator[Finding]:
-    smi = _output("nvidia-smi")
+def _check_gpus() -> Iterator[Diagnostic]:
+    smi = _run_program("nvidia-smi")
     driver = _cuda_version(r"CUDA (?:UMD )?Version: *", smi)
     if driver:
-        yield Finding("ok", "driver", f"supports CUDA up to {driver[0]}.{driver[1]}")
+        yield Diagnostic("ok", "driver", f"supports CUDA up to {driver[0]}.{driver[1]}")
     elif smi:
-        yield Finding("FAIL" if has_allocated_gpus() else "note", "driver", f"nvidia-smi says: {smi[1][:200]!r}")
+        yield Diagnostic("FAIL" if has_allocated_gpus() else "note", "driver", f"nvidia-smi says: {smi[1][:200]!r}")
     else:
-        yield Finding(
+        yield Diagnostic(
             "WARN" if has_allocated_gpus() else "note", "driver", "There is no nvidia-smi, so no GPU is usable."
         )
     if not installed_version("torch"):
-        yield Finding("note", "torch", "not installed")
+        yield Diagnostic("note", "torch", "not installed")
         return
     try:
         import torch
     except Exception as error:  # a library for another glibc or CUDA fails in many ways
-        yield Finding("FAIL", "torch", f"It cannot be imported: {first_line(error)}.")
+        yield Diagnostic("FAIL", "torch", f"It cannot be imported: {first_line(error)}.")
         return
     yield from compare_cuda(
-        torch.__version__, torch.version.cuda, driver, _cuda_version("release ", _output("nvcc", "--version"))
+        torch.__version__, torch.version.cuda, driver, _cuda_version("release ", _run_program("nvcc", "--version"))
     )
     if torch.version.cuda and (driver or has_allocated_gpus()):
-        yield from _devices(torch)
+        yield from _check_devices(torch)
 
 
 def compare_cuda(
     version: str, built_for: str | None, driver: tuple[int, int] | None, compiler: tuple[int, int] | None
-) -> Iterator[Finding]:
+) -> Iterator[Diagnostic]:
     if built_for is None:
         advice = " The GPUs here would idle. Build an environment with LLM_FOUNDRY_TORCH set, such as to cu126."
-        yield Finding("FAIL" if driver else "ok", "torch", f"{version} is a CPU build.{advice * bool(driver)}")
+        yield Diagnostic("FAIL" if driver else "ok", "torch", f"{version} is a CPU build.{advice * bool(driver)}")
         return
     major, minor = map(int, built_for.split(".")[:2])
     built = f"{version} is built for CUDA {built_for}"
     if driver and major > driver[0]:
-        yield Finding("FAIL", "torch", f"{built}, which this driver cannot run. Install a build for CUDA {driver[0]}.")
+        yield Diagnostic(
+            "FAIL", "torch", f"{built}, which this driver cannot run. Install a build for CUDA {driver[0]}."
+        )
     elif driver and (major, minor) > driver:
-        yield Finding(
+        yield Diagnostic(
             "note", "torch", f"{built}, which is newer than the driver. Minor versions are mostly compatible."
         )
     else:
-        yield Finding("ok", "torch", built)
+        yield Diagnostic("ok", "torch", built)
     if compiler and compiler[0] != major:
-        yield Finding(
+        yield Diagnostic(
             "WARN", "nvcc", f"It is CUDA {compiler[0]}.{compiler[1]}, so kernels cannot be compiled for this torch."
         )
 
 
-def _devices(torch: Any) -> Iterator[Finding]:
+def _check_devices(torch: Any) -> Iterator[Diagnostic]:
     try:
         torch.cuda.init()
         for number in range(torch.cuda.device_count()):
             ones = torch.ones(64, 64, device=f"cuda:{number}", dtype=torch.bfloat16)
             right = float((ones @ ones).float().mean()) == 64
             name = torch.cuda.get_device_name(number)
-            yield Finding(
+            yield Diagnostic(
                 "ok" if right else "FAIL", "gpu", f"{number}: {name} multiplies {'' if right else 'in'}correctly"
             )
     except (RuntimeError, AssertionError) as error:
-        yield Finding("FAIL", "gpu", f"torch cannot use it: {first_line(error)}.")
+        yield Diagnostic("FAIL", "gpu", f"torch cannot use it: {first_line(error)}.")
 
 
-def _extras(needed: Sequence[str]) -> Iterator[Finding]:
+def _check_extras(needed: Sequence[str]) -> Iterator[Diagnostic]:
     needed = [name for names in needed for name in names.split(",")]
     check_keys(dict.fromkeys(needed), known := [name for name in read_extras() if name], "--extras")
     complete = []
@@ -150,18 +156,18 @@ def _extras(needed: Sequence[str]) -> Iterator[Finding]:
                 faults.append(f"{requirement} (has {version})")
         if faults:
             text = f"{extra} lacks {', '.join(faults)}. Run: {install_command(extra)}"
-            yield Finding("FAIL" if extra in needed else "note", "extras", text)
+            yield Diagnostic("FAIL" if extra in needed else "note", "extras", text)
         else:
             complete.append(extra)
-    yield Finding("ok", "extras", f"complete: {', '.join(complete) or 'none'}")
+    yield Diagnostic("ok", "extras", f"complete: {', '.join(complete) or 'none'}")
 
 
-def _disk(folder: Path, min_free: int) -> Finding:
+def _check_disk(folder: Path, min_free: int) -> Diagnostic:
     existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
     if not os.access(existing, os.W_OK):
-        return Finding("FAIL", "disk", f"{folder} cannot be written to.")
+        return Diagnostic("FAIL", "disk", f"{folder} cannot be written to.")
     room = os.statvfs(existing)
     free, text = room.f_bavail * room.f_frsize, f"{folder} has {room.f_bavail * room.f_frsize / 2**30:,.1f} GiB free"
     if room.f_files > 0 and room.f_favail < _FEW_INODES:
-        return Finding("WARN", "disk", f"{text}, but room for only {room.f_favail:,} more files.")
-    return Finding("WARN" if free < min_free << 20 else "ok", "disk", f"{text}; a quota may allow less")
+        return Diagnostic("WARN", "disk", f"{text}, but room for only {room.f_favail:,} more files.")
+    return Diagnostic("WARN" if free < min_free << 20 else "ok", "disk", f"{text}; a quota may allow less")

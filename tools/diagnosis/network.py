@@ -1,4 +1,4 @@
-"""Whether all ranks reach the first, and how fast they all-reduce."""
+"""Checks that all ranks reach the first, and times their all-reduce."""
 
 import os
 import re
@@ -12,13 +12,13 @@ from llm_foundry.shared.scheduler import slurm
 from llm_foundry.shared.scheduler.environment import get_rank_info, set_master_address
 from llm_foundry.shared.utils.errors import FoundryError, first_line
 from llm_foundry.shared.utils.units import format_memory
-from llm_foundry.tools.diagnosis.machine import Finding
+from llm_foundry.tools.diagnosis.machine import Diagnostic
 
 _REPEATS = 5
 _GRACE_SECONDS = 10  # the first to fail ends the job, and rank 0 knows most
 
 
-def check_in(timeout: int) -> None:
+def check_rendezvous(timeout: int) -> None:
     """Have every rank call at the rendezvous port. torch would only say how many are missing, and not which."""
     if "TORCHELASTIC_RUN_ID" in os.environ:  # the port is torchrun's own, and all have met there already
         return
@@ -72,7 +72,7 @@ def _node_of_each_rank() -> list[str]:
     return [name for name, count in zip(slurm.expand_nodelist(nodes), counts, strict=False) for _ in range(count)]
 
 
-def time_all_reduce(sizes: Sequence[int] | None, timeout: int) -> Iterator[Finding]:
+def time_all_reduce(sizes: Sequence[int] | None, timeout: int) -> Iterator[Diagnostic]:
     """Yield, on rank 0, the time for each size in MiB. A wrong sum is an error."""
     import torch
     import torch.distributed as dist
@@ -97,7 +97,7 @@ def time_all_reduce(sizes: Sequence[int] | None, timeout: int) -> Iterator[Findi
             bus_rate = 2 * (world.size - 1) / world.size * (size << 20) / median / 1e9
             if world.is_main:
                 how = f"{world.size} ranks on {'NCCL' if on_gpus else 'gloo'}"
-                yield Finding(
+                yield Diagnostic(
                     "ok",
                     "all-reduce",
                     f"{format_memory(size)} over {how}: {median * 1000:.1f} ms, bus {bus_rate:.2f} GB/s",

@@ -7,12 +7,14 @@ from llm_foundry.shared.stages.decision import find_stored_job
 from llm_foundry.shared.stages.manifest import find_manifest
 from llm_foundry.shared.utils.config import check_keys
 from llm_foundry.shared.utils.errors import UserError
-from llm_foundry.tools.pipeline.recipe import Step
+from llm_foundry.tools.pipeline.recipe import RecipeStep
 
 
 @dataclass
 class RecipePlan:
-    pending: list[Step] = field(default_factory=list)
+    """The steps that have to run, and the outputs that they would replace."""
+
+    pending: list[RecipeStep] = field(default_factory=list)
     """The steps that are unfinished or changed, and all that follow from them."""
     changed: dict[str, str] = field(default_factory=dict)
     """The steps whose outputs only --overwrite may replace, with the reason."""
@@ -26,7 +28,7 @@ class RecipePlan:
             )
 
 
-def plan_steps(steps: list[Step], keep: Collection[str] = (), check_new: bool = True) -> RecipePlan:
+def plan_steps(steps: list[RecipeStep], keep: Collection[str] = (), check_new: bool = True) -> RecipePlan:
     """Have each script judge its own output, in a dry run. With `check_new`, so do steps that have none."""
     check_keys(dict.fromkeys(keep), (step.name for step in steps), "--keep")
     plan, pending, remade = RecipePlan(), set[str](), set[str]()
@@ -51,20 +53,20 @@ def plan_steps(steps: list[Step], keep: Collection[str] = (), check_new: bool = 
     return plan
 
 
-def _dry_run(step: Step, plan: RecipePlan) -> str | None:
+def _dry_run(step: RecipeStep, plan: RecipePlan) -> str | None:
     """Return what the step would do. One that is refused, but not with --overwrite, has changed."""
     try:
         return step.script.dry_run(step.words)
     except UserError as refusal:
         try:
-            action = step.script.dry_run(step.overwriting().words)
+            action = step.script.dry_run(step.with_overwrite().words)
         except UserError as error:
             raise UserError(f"{step.name}: {error}") from None
         plan.changed[step.name] = str(refusal).partition(" Choose another --output")[0]
         return action
 
 
-def _is_costly(step: Step) -> bool:
+def _is_costly(step: RecipeStep) -> bool:
     """Tell whether a step has a finished output that it does not replace by itself, as a report does."""
     if not (step.output and step.may_overwrite):
         return False
@@ -72,6 +74,6 @@ def _is_costly(step: Step) -> bool:
     return step.output.is_file() or (manifest is not None and manifest["kind"] != "report")
 
 
-def _check_finished(step: Step) -> None:
+def _check_finished(step: RecipeStep) -> None:
     if step.output and not (step.output.is_file() or find_manifest(step.output)):
         raise UserError(f"--keep {step.name}: {step.output} holds no finished output.")

@@ -24,7 +24,9 @@ LOGS = "logs"
 
 
 @dataclass(frozen=True)
-class Step:
+class RecipeStep:
+    """One step of a recipe, with its variables filled in."""
+
     name: str
     script: Script
     words: list[str]
@@ -39,11 +41,11 @@ class Step:
     may_overwrite: bool = False
     """Its script takes --overwrite, and the recipe leaves that to the user."""
 
-    def overwriting(self) -> "Step":
+    def with_overwrite(self) -> "RecipeStep":
         return replace(self, words=[*self.words, "--overwrite"]) if self.may_overwrite else self
 
 
-def read_recipe(path: Path, output: Path, given: Mapping[str, Any], preset: str | None = None) -> list[Step]:
+def read_recipe(path: Path, output: Path, given: Mapping[str, Any], preset: str | None = None) -> list[RecipeStep]:
     """Return the steps in order, checked as far as their scripts can without inputs.
 
     The values of `preset` replace the recipe's variables, and `given` replaces both.
@@ -60,7 +62,7 @@ def read_recipe(path: Path, output: Path, given: Mapping[str, Any], preset: str 
         check_keys(chosen := _table(presets, preset, str(path)), variables, f"{path} [presets.{preset}]")
         variables = variables | chosen
     names = _Variables(variables, given, {"output": output, "root": ROOT, "here": path.absolute().parent})
-    steps: list[Step] = []
+    steps: list[RecipeStep] = []
     for name, table in tables.items():
         where = f"{path} [steps.{name}]"
         if not _NAME.fullmatch(str(name)) or name in (*_BUILT_IN, LOGS, *variables):
@@ -81,7 +83,7 @@ def read_recipe(path: Path, output: Path, given: Mapping[str, Any], preset: str 
     return [step for step in steps if step.name in used or not step.only_if_used]
 
 
-def select_steps(steps: list[Step], wanted: Iterable[str]) -> list[Step]:
+def select_steps(steps: list[RecipeStep], wanted: Iterable[str]) -> list[RecipeStep]:
     """Return the wanted steps, and those that they need."""
     check_keys(chosen := dict.fromkeys(wanted), (step.name for step in steps), "--until")
     for step in reversed(steps):
@@ -146,7 +148,7 @@ class _Variables:
         return str(self.steps[name])
 
 
-def _read_step(name: str, table: Any, names: _Variables, run: Path) -> Step:
+def _read_step(name: str, table: Any, names: _Variables, run: Path) -> RecipeStep:
     if not isinstance(table, dict) or "script" not in table:
         raise UserError("the key 'script' is missing.")
     check_keys(table, _STEP_KEYS, "a script's own settings go under 'flags'")
@@ -177,7 +179,7 @@ def _read_step(name: str, table: Any, names: _Variables, run: Path) -> Step:
     needs = {
         other for other, path in names.steps.items() if path and re.search(rf"{re.escape(str(path))}[/:'\0]", spelt)
     }
-    step = Step(name, script, words, output, frozenset({*after, *names.named, *needs}), variables=variables)
+    step = RecipeStep(name, script, words, output, frozenset({*after, *names.named, *needs}), variables=variables)
     step = replace(step, only_if_used=convert(table.get("only_if_used", False), bool, "only_if_used"))
     if script.takes("--overwrite") and "overwrite" not in values and "--append" not in words:
         step = replace(step, may_overwrite=True)
@@ -205,7 +207,7 @@ def _to_argv(parser: Parser, values: dict[str, Any]) -> list[str]:
     return words
 
 
-def _with_resources(step: Step, table: dict[str, Any], names: _Variables, args: argparse.Namespace) -> Step:
+def _with_resources(step: RecipeStep, table: dict[str, Any], names: _Variables, args: argparse.Namespace) -> RecipeStep:
     parser = Parser(__file__, None)
     parser.prog = "resources"
     flags.add_request_flags(parser, nodes=True, gpus=True)

@@ -20,6 +20,8 @@ RECORD, LOCK = ".recipe/run.json", ".recipe/lock"
 
 @dataclass(frozen=True)
 class StepRecord:
+    """What a run's folder stores about one step."""
+
     name: str
     output: str | None
     """From the run's folder, so that it can move."""
@@ -31,6 +33,8 @@ class StepRecord:
 
 @dataclass(frozen=True)
 class RunFolder:
+    """A recipe's output folder, and its record of the latest run."""
+
     root: Path
     command: str
     working_folder: str

@@ -22,6 +22,8 @@ _MOST_NAMED = 8
 
 @dataclass
 class StageStatus:
+    """One line of status.py's output."""
+
     name: str
     state: str
     """finished, running, queued, waiting, stopped or failed; or unfinished, where no more is known."""
@@ -56,24 +58,24 @@ def read_stage_status(name: str, root: Path) -> StageStatus:
         return StageStatus(name, "unfinished", ["an evaluation does not record whether it still runs"])
     attempt = Attempt.read(root) or Attempt("", "")
     jobs = attempt.jobs() or slurm.find_job(attempt.slurm_job)
-    standing = StageStatus(name, "stopped", _step_reached(root))
+    stage = StageStatus(name, "stopped", _step_reached(root))
     if is_locked(root / LOCK) or jobs:
-        standing.state = "running" if not jobs or any(job.state == "RUNNING" for job in jobs) else "queued"
+        stage.state = "running" if not jobs or any(job.state == "RUNNING" for job in jobs) else "queued"
     else:
-        standing.command = attempt.command and _resume_command(attempt.working_folder, attempt.command)
-        standing.state = "failed" if attempt.failure or attempt.job_name else "stopped"
-        if standing.state == "failed":
-            standing.log = root / (FOLLOW_UP_LOG if attempt.job_name else "logs/stage.log")
+        stage.command = attempt.command and _resume_command(attempt.working_folder, attempt.command)
+        stage.state = "failed" if attempt.failure or attempt.job_name else "stopped"
+        if stage.state == "failed":
+            stage.log = root / (FOLLOW_UP_LOG if attempt.job_name else "logs/stage.log")
     if phase := Phase.read(root):
         left = phase.unfinished(root)
-        standing.notes.append(f"{phase.name}: {len(phase.tasks) - len(left)} of {len(phase.tasks)} tasks done")
+        stage.notes.append(f"{phase.name}: {len(phase.tasks) - len(left)} of {len(phase.tasks)} tasks done")
         # Tasks on one machine end with the first that fails. On Slurm, each that is left has failed by itself.
-        failed = [task for task in left if task.failure(root) or (attempt.job_name and standing.state == "failed")]
+        failed = [task for task in left if task.failure(root) or (attempt.job_name and stage.state == "failed")]
         if failed:
-            standing.notes.append(f"failed: {format_list([f'task {task.number}' for task in failed], _MOST_NAMED)}")
-            standing.log = root / failed[0].log
-    standing.notes += [f"job {format_list(list(map(str, jobs)), _MOST_NAMED)}"] if jobs else []
-    return standing
+            stage.notes.append(f"failed: {format_list([f'task {task.number}' for task in failed], _MOST_NAMED)}")
+            stage.log = root / failed[0].log
+    stage.notes += [f"job {format_list(list(map(str, jobs)), _MOST_NAMED)}"] if jobs else []
+    return stage
 
 
 def _step_reached(root: Path) -> list[str]:
@@ -93,9 +95,9 @@ def _read_recipe_statuses(run: RunFolder) -> list[StageStatus]:
         blocked = [name for name in step.after if name in found and found[name].state != "finished"]
         found[step.name] = _read_step_status(run, step, own, blocked)
     active = queue or is_locked(run.root / run_folder.LOCK)
-    for standing in found.values():
-        resumable = standing.state != "finished" and not active
-        standing.command = _resume_command(run.working_folder, run.command) if resumable else None
+    for stage in found.values():
+        resumable = stage.state != "finished" and not active
+        stage.command = _resume_command(run.working_folder, run.command) if resumable else None
     return list(found.values())
 
 
@@ -128,11 +130,11 @@ def _read_step_status(run: RunFolder, step: StepRecord, jobs: list[slurm.QueuedJ
 
 
 def format_statuses(found: list[StageStatus], lines: int = 15) -> str:
-    width = max(len(standing.name) for standing in found)
+    width = max(len(stage.name) for stage in found)
     parts = [f"{each.name:<{width}}  {each.state:<8}  {'; '.join(each.notes)}".rstrip() for each in found]
-    for standing in found:
-        if standing.log and (end := tail_log(standing.log, lines)):
-            parts += ["", f"The end of {standing.log}:", *(f"  {line}" for line in end)]
-    if commands := dict.fromkeys(standing.command for standing in found if standing.command):
+    for stage in found:
+        if stage.log and (end := tail_log(stage.log, lines)):
+            parts += ["", f"The end of {stage.log}:", *(f"  {line}" for line in end)]
+    if commands := dict.fromkeys(stage.command for stage in found if stage.command):
         parts += ["", "To continue:", *(f"  {command}" for command in commands)]
     return "\n".join(parts)

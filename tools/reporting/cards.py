@@ -7,12 +7,12 @@ from typing import Any
 import yaml
 
 from llm_foundry.shared.utils.formatting import escape_markdown, format_list, format_markdown_table, format_number
-from llm_foundry.tools.reporting.documents import Sieve, is_sieve
-from llm_foundry.tools.reporting.figures import energy, mass, size
+from llm_foundry.tools.reporting.filter_stats import FilterStats, is_filter
+from llm_foundry.tools.reporting.formatting import format_bytes, format_energy, format_mass
 from llm_foundry.tools.reporting.lineage import A_MODEL
-from llm_foundry.tools.reporting.models import METHODS, Model
-from llm_foundry.tools.reporting.run import Run
-from llm_foundry.tools.reporting.stages import Stage, in_order
+from llm_foundry.tools.reporting.models import METHODS, ModelSummary
+from llm_foundry.tools.reporting.run import RunReport
+from llm_foundry.tools.reporting.stages import StageInfo, sort_topologically
 
 _PIPELINES = {"ForCausalLM": "text-generation", "ForMaskedLM": "fill-mask", "Classification": "text-classification"}
 _SIZES = ("1K", "10K", "100K", "1M", "10M", "100M", "1B", "10B", "100B", "1T")
@@ -27,7 +27,7 @@ _ORIGINS = {
 _UNSTATED = "The run records no licence, author or intended use, so this card states none."
 
 
-def model_card(run: Run, model: Model) -> str:
+def render_model_card(run: RunReport, model: ModelSummary) -> str:
     stage, chain, lineage = model.stage, model.stage.chain(), model.lineage
     header = {
         "library_name": "transformers",
@@ -63,7 +63,7 @@ def model_card(run: Run, model: Model) -> str:
         for change in each.changes
     ]
     parts += _section("Training", _table(["Stage", "Method", *labels], rows), "\n".join(changes))
-    parts += _section("Data", *_data(in_order(lineage, lambda each: each.sources)))
+    parts += _section("Data", *_data(sort_topologically(lineage, lambda each: each.sources)))
     rows = [
         [panel.task, panel.metric, ", ".join([score.text, *score.remarks]), format_number(score.items)]
         for panel in run.panels
@@ -73,7 +73,7 @@ def model_card(run: Run, model: Model) -> str:
     scores = _table(["Task", "Metric", "Score ± standard error", "Items"], rows)
     parts += _section("Evaluation", scores or "The run's folder holds no scores for these weights.")
     rows = [
-        [each.stage.name, energy(each.summary["energy_kwh"]), mass(each.summary.get("emissions_kg", 0))]
+        [each.stage.name, format_energy(each.summary["energy_kwh"]), format_mass(each.summary.get("emissions_kg", 0))]
         for each in trainings
         if "energy_kwh" in each.summary
     ]
@@ -82,7 +82,7 @@ def model_card(run: Run, model: Model) -> str:
     return _card(header, [*parts, *_section("Energy", estimates, note), *_commands(chain)])
 
 
-def dataset_card(stage: Stage) -> str:
+def render_dataset_card(stage: StageInfo) -> str:
     chain, counts = stage.data_chain(), stage.counts
     count, languages = counts.get("written", 0), _languages(chain)
     files = {name: written for name, written in stage.manifest["files"].items() if name.startswith("data/")}
@@ -96,12 +96,12 @@ def dataset_card(stage: Stage) -> str:
     facts = [] if stage.script == "tools/subset.py" else [("Documents", format_number(count))]  # it counts rows alone
     facts += [(key.capitalize(), format_number(counts[key])) for key in ("tokens", "rows") if key in counts]
     facts += [("Languages", ", ".join(languages))] if languages else []
-    facts += [("Files", format_number(len(files))), ("Size on disk", size(sum(files.values())))]
+    facts += [("Files", format_number(len(files))), ("Size on disk", format_bytes(sum(files.values())))]
     subsets = [[name, format_number(count)] for name, count in counts.get("subsets", {}).items()]
     reasons = [
         [each.name, reason.name, reason.meaning, format_number(reason.count)]
-        for each in filter(is_sieve, chain)
-        for reason in Sieve.of(each).reasons
+        for each in filter(is_filter, chain)
+        for reason in FilterStats.of(each).reasons
     ]
     parts = [f"# {escape_markdown(stage.name)}", "A data set made with LLM Foundry.", _UNSTATED]
     parts += _section("Contents", _table(["", "Value"], facts), _table(["Subset", "Documents"], subsets))
@@ -125,19 +125,19 @@ def _table(head: list[str], rows: Sequence[Iterable[object]]) -> str:
     return format_markdown_table(head, rows) if rows else ""
 
 
-def _data(chain: list[Stage]) -> list[str]:
-    sieves = map(Sieve.of, filter(is_sieve, chain))
+def _data(chain: list[StageInfo]) -> list[str]:
+    filters = map(FilterStats.of, filter(is_filter, chain))
     rows = [
         [each.stage.name, each.stage.script, *map(format_number, (each.read, each.written, each.rejected))]
-        for each in sieves
+        for each in filters
     ]
     origins = [f"- {escape_markdown(stage.name)} {origin}" for stage in chain for origin in _origins(stage)]
     return [_table(["Stage", "Script", "Read", "Written", "Rejected"], rows), "\n".join(origins)]
 
 
-def _origins(stage: Stage) -> Iterator[str]:
+def _origins(stage: StageInfo) -> Iterator[str]:
     writer = "".join(
-        f" (the model is {escape_markdown(stage.shortened(name))})" for name in stage.values("--model")[-1:]
+        f" (the model is {escape_markdown(stage.shorten_path(name))})" for name in stage.values("--model")[-1:]
     )
     yield from (f"{origin}{writer}." for script, origin in _ORIGINS.items() if stage.script.startswith(script))
     if stage.settings.get("lid_model") or stage.settings.get("lid_models"):
@@ -146,7 +146,7 @@ def _origins(stage: Stage) -> Iterator[str]:
         yield f"read from outside the run's stages: {escape_markdown(format_list(stage.outside))}."
 
 
-def _commands(chain: list[Stage]) -> list[str]:
+def _commands(chain: list[StageInfo]) -> list[str]:
     lines = "\n".join(" ".join(stage.command()) for stage in chain if stage.flags)
     fence = "`" * max(3, 1 + max(map(len, re.findall("`+", lines)), default=0))
     notes = ["`$RUN` is the run's folder."] * ("$RUN" in lines)
@@ -161,9 +161,9 @@ def _commands(chain: list[Stage]) -> list[str]:
     return _section("Commands", lines and f"{fence}sh\n{lines}\n{fence}", " ".join(notes), installed)
 
 
-def _languages(chain: list[Stage]) -> list[str]:
+def _languages(chain: list[StageInfo]) -> list[str]:
     """Return those that its data was filtered for or generated in. A later filter narrows an earlier one."""
-    known: dict[Stage, set[str]] = {}
+    known: dict[StageInfo, set[str]] = {}
     for stage in chain:
         settings = stage.settings if stage.kind == "records" and not stage.settings.get("invert") else {}
         named = [settings.get("language")]

@@ -16,7 +16,9 @@ Ticks = list[tuple[float, str]]
 
 
 @dataclass(frozen=True)
-class Line:
+class ChartLine:
+    """One series of a chart, as SVG coordinates."""
+
     label: str
     last: float
     points: str
@@ -26,19 +28,21 @@ class Line:
 
 @dataclass(frozen=True)
 class Chart:
+    """A line chart, ready for the page's template."""
+
     title: str
-    lines: list[Line]
-    across: Ticks
-    up: Ticks
+    lines: list[ChartLine]
+    x_ticks: Ticks
+    y_ticks: Ticks
 
 
-def chart(title: str, series: dict[str, Series], from_zero: bool = False, top: float | None = None) -> Chart:
+def make_chart(title: str, series: dict[str, Series], from_zero: bool = False, top: float | None = None) -> Chart:
     """Draw values by step. Those above `top` leave the plot."""
     every = [value for values in series.values() for value in values.values()]
     low, high = min(0, min(every)) if from_zero else min(every), max(every) if top is None else top
     if high - low <= 1e-6 * abs(high) + 1e-12:
         low, high = low - (abs(low) or 1) * 0.1 * (not from_zero), high + (abs(high) or 1) * 0.1
-    gap = _gap(high - low)
+    gap = _tick_spacing(high - low)
     marks = [gap * count for count in range(math.floor(low / gap), math.ceil(high / gap) + 1)]
     last = max(1, *(max(values) for values in series.values()))
 
@@ -52,15 +56,16 @@ def chart(title: str, series: dict[str, Series], from_zero: bool = False, top: f
         outline = [*place(steps, band[0]), *place(steps[::-1], band[1][::-1])] if band else []
         points = list(place(steps, means))
         dots = [point for point in points if len(points) <= _MOST_DOTS and point[1] >= 0]
-        lines.append(Line(label, values[max(values)], _path(points), _path(outline), dots))
+        lines.append(ChartLine(label, values[max(values)], _path(points), _path(outline), dots))
     across = [
-        (round(100 * step / last, 2), format_magnitude(step)) for step in range(0, last + 1, max(1, int(_gap(last))))
+        (round(100 * step / last, 2), format_magnitude(step))
+        for step in range(0, last + 1, max(1, int(_tick_spacing(last))))
     ]
     up = [(round(100 - 100 * count / (len(marks) - 1), 2), format_magnitude(mark)) for count, mark in enumerate(marks)]
     return Chart(title, lines, across, up)
 
 
-def _gap(span: float) -> float:
+def _tick_spacing(span: float) -> float:
     """Return a round distance that cuts a span into at most five parts."""
     power = 10.0 ** math.floor(math.log10(span / 5))
     return next(power * times for times in (1, 2, 5, 10) if span / (power * times) <= 5.001)

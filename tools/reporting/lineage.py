@@ -18,14 +18,16 @@ from llm_foundry.shared.models.migration import iter_legacy_identities
 from llm_foundry.shared.stages.manifest import find_manifest
 from llm_foundry.shared.utils.files import digest
 from llm_foundry.shared.utils.hashes import lookup_hash
-from llm_foundry.tools.reporting.stages import Stage, in_order
+from llm_foundry.tools.reporting.stages import StageInfo, sort_topologically
 
 MOST_HASHED_BYTES = 2 << 30  # of all the weights whose hashes are not cached
 A_MODEL, _A_STAGE = "a model", "an output that is elsewhere or was replaced since"
 
 
 class Lineage:
-    def __init__(self, stages: list[Stage]) -> None:
+    """The stages of a run, each linked to those that it was made from."""
+
+    def __init__(self, stages: list[StageInfo]) -> None:
         finished = [stage for stage in stages if stage.manifest]
         self._room = MOST_HASHED_BYTES
         self._records = {
@@ -34,39 +36,39 @@ class Lineage:
             if stage.kind == "records"
             for path in stage.values("--output")
         }
-        self._by_identity: dict[str, Stage] = {}
-        self._by_path: dict[str, Stage] = {}
+        self._by_identity: dict[str, StageInfo] = {}
+        self._by_path: dict[str, StageInfo] = {}
         for stage in finished:
-            with stage.reading("what identifies it"):
+            with stage.note_damage("what identifies it"):
                 for identity in self._identities(stage):
                     self._by_identity.setdefault(identity, stage)
         for stage in finished:
-            with stage.reading("its inputs"):
+            with stage.note_damage("its inputs"):
                 self._link(stage)
         # Short chains first, so that the list reads from the raw text onwards.
-        self.stages = in_order(sorted(finished, key=lambda stage: len(stage.chain())))
+        self.stages = sort_topologically(sorted(finished, key=lambda stage: len(stage.chain())))
         self.stages += [stage for stage in stages if not stage.manifest]
 
-    def model_of(self, weights: str, path: str) -> tuple[Stage | None, bool]:
+    def model_of(self, weights: str, path: str) -> tuple[StageInfo | None, bool]:
         """Return the stage whose finished model was scored, and whether only its path says so."""
         if weights in self._by_identity:
             return self._by_identity[weights], False
         stage = self._by_path.get(os.path.normpath(path))
         return (stage, True) if stage and _is_output(stage, path) else (None, False)
 
-    def _identities(self, stage: Stage) -> Iterator[str]:
+    def _identities(self, stage: StageInfo) -> Iterator[str]:
         yield from (stage.manifest["fingerprint"], *stage.manifest.get("extends", ()))
         if stage.kind == "split":
             halves = (find_manifest(stage.folder / half) for half in ("train", "validation"))
             yield from (half["fingerprint"] for half in halves if half)
         elif stage.kind == "tokenizer":
-            yield vocabulary_hash(stage.folder)
+            yield hash_vocabulary(stage.folder)
         elif stage.kind == "thresholds":
             self._know_by_path(stage, "--output")
         elif stage.kind in ("model", "classifier"):
             yield from self._model_identities(stage)
 
-    def _model_identities(self, stage: Stage) -> Iterator[str]:
+    def _model_identities(self, stage: StageInfo) -> Iterator[str]:
         if run := stage.manifest.get("run"):
             yield run
             self._know_by_path(stage, "--checkpoint")
@@ -83,12 +85,12 @@ class Lineage:
         yield from (digest(identity), digest(hash_model_files(stage.folder, with_code=True)))
         yield from map(_model_key, [identity, *iter_legacy_identities(stage.folder)])
 
-    def _know_by_path(self, stage: Stage, flag: str) -> None:
+    def _know_by_path(self, stage: StageInfo, flag: str) -> None:
         self._by_path |= {os.path.normpath(path): stage for path in stage.values(flag)}
 
-    def _link(self, stage: Stage) -> None:
+    def _link(self, stage: StageInfo) -> None:
         unmatched = []
-        for identity, otherwise in _needs(stage):
+        for identity, otherwise in _list_inputs(stage):
             if (parent := self._by_identity.get(identity)) is None:
                 unmatched.append(otherwise)
             elif parent is not stage and parent not in stage.parents:
@@ -104,7 +106,7 @@ class Lineage:
                     unmatched.remove(A_MODEL)
         stage.outside = list(dict.fromkeys(filter(None, unmatched)))
 
-    def _named_by(self, stage: Stage) -> Iterator[tuple[Stage, str]]:
+    def _named_by(self, stage: StageInfo) -> Iterator[tuple[StageInfo, str]]:
         """Yield the stages that its command names and whose content cannot be compared, with their paths."""
         for word in stage.values("--against"):  # benchmarks are recorded by a hash of all their text
             if benchmark := self._records.get(os.path.normpath(word)):
@@ -116,11 +118,11 @@ class Lineage:
                 yield parent, str(path)
 
 
-def _is_output(stage: Stage, path: str) -> bool:
+def _is_output(stage: StageInfo, path: str) -> bool:
     return os.path.normpath(path) in map(os.path.normpath, stage.values("--output"))
 
 
-def _weights(stage: Stage) -> list[Path]:
+def _weights(stage: StageInfo) -> list[Path]:
     return [path for pattern in WEIGHT_PATTERNS for path in stage.folder.glob(pattern)]
 
 
@@ -131,18 +133,18 @@ def _model_key(recorded: Any) -> str:
     return recorded if isinstance(recorded, str) else digest(sorted(recorded))
 
 
-def load_backend(folder: Path) -> Any:
+def read_tokenizer(folder: Path) -> Any:
     try:
         return Tokenizer.from_file(str(folder / "tokenizer.json"))
     except Exception as error:  # tokenizers raises the bare class
         raise ValueError(f"tokenizer.json: {error}") from None
 
 
-def vocabulary_hash(folder: Path) -> str:
-    return digest(load_backend(folder).get_vocab())
+def hash_vocabulary(folder: Path) -> str:
+    return digest(read_tokenizer(folder).get_vocab())
 
 
-def _needs(stage: Stage) -> Iterator[tuple[str, str]]:
+def _list_inputs(stage: StageInfo) -> Iterator[tuple[str, str]]:
     """Yield the identity of each thing that a stage read, and what to call it if no stage here has it."""
     settings = stage.settings
     if stage.kind == "scores":
@@ -174,6 +176,6 @@ def _needs(stage: Stage) -> Iterator[tuple[str, str]]:
         elif item["name"].startswith("model "):
             yield item["hash"], A_MODEL
         elif stage.script == "merge/transplant.py":  # it saved the tokenizer that it read
-            yield vocabulary_hash(stage.folder), "a tokenizer"
+            yield hash_vocabulary(stage.folder), "a tokenizer"
     if stage.kind in ("tokens", "counts"):
         yield stage.manifest["tokenizer"]["hash"], "a tokenizer"

@@ -14,9 +14,9 @@ from llm_foundry.shared.utils.files import read_json
 from llm_foundry.shared.utils.formatting import format_number
 from llm_foundry.tools.curves.history import RunHistory
 from llm_foundry.tools.curves.summary import PLOTS, find_loss_limit
-from llm_foundry.tools.reporting.charts import Chart, chart
-from llm_foundry.tools.reporting.figures import Facts, duration, percent, rounded
-from llm_foundry.tools.reporting.stages import Stage
+from llm_foundry.tools.reporting.charts import Chart, make_chart
+from llm_foundry.tools.reporting.formatting import Facts, format_count, format_percent, format_time
+from llm_foundry.tools.reporting.stages import StageInfo
 
 METHODS = {
     "distributed/train.py": "pretraining",
@@ -43,8 +43,10 @@ _CURVES |= {key: PLOTS[key] for key in ("tokens_per_second", "learning_rate", "g
 
 
 @dataclass(frozen=True)
-class Training:
-    stage: Stage
+class TrainingSummary:
+    """The figures and curves of one training run."""
+
+    stage: StageInfo
     summary: dict[str, float]
     charts: list[Chart]
     changes: list[str]
@@ -54,13 +56,13 @@ class Training:
     def facts(self) -> Facts:
         shown: tuple[tuple[str, str, Callable[[float], str]], ...] = (
             ("steps", "Steps", format_number),
-            ("tokens", "Tokens", rounded),
+            ("tokens", "Tokens", format_count),
             ("last_reward", "Last reward", format_number),
             ("last_loss", "Last loss", format_number),
             ("last_eval_loss", "Validation loss", format_number),
-            ("tokens_per_second", "Tokens per second", lambda speed: rounded(round(speed))),
-            ("hours", "Time in steps", lambda hours: duration(3600 * hours)),
-            ("mfu", "MFU", percent),
+            ("tokens_per_second", "Tokens per second", lambda speed: format_count(round(speed))),
+            ("hours", "Time in steps", lambda hours: format_time(3600 * hours)),
+            ("mfu", "MFU", format_percent),
             ("skipped_steps", "Skipped steps", lambda count: format_number(count) if count else ""),
             ("steps_without_a_finite_loss", "Steps without a finite loss", format_number),
         )
@@ -68,17 +70,17 @@ class Training:
         return [(label, text) for label, text in known if text]
 
 
-def trainings(stages: list[Stage]) -> list[Training]:
+def read_trainings(stages: list[StageInfo]) -> list[TrainingSummary]:
     found = []
     for stage in stages:
         if (path := stage.folder / METRICS).is_file() and (stage.manifest or path.stat().st_size):
-            with stage.reading("its metrics"):
+            with stage.note_damage("its metrics"):
                 history = RunHistory.read(path)
-                found.append(Training(stage, history.summarize(nodes=None), _charts(history), _changes(stage)))
+                found.append(TrainingSummary(stage, history.summarize(nodes=None), _charts(history), _changes(stage)))
     return found
 
 
-def _changes(stage: Stage) -> list[str]:
+def _changes(stage: StageInfo) -> list[str]:
     def sources(stretch: dict[str, Any]) -> list[Any]:
         return [{key: value for key, value in source.items() if key != "rows"} for source in stretch["data"]]
 
@@ -100,21 +102,23 @@ def _charts(history: RunHistory) -> list[Chart]:
             names = {"training": key, "validation": f"eval_{key}"}
             series = {label: history.series[name] for label, name in names.items() if name in history.series}
             top = find_loss_limit([history]) if key == "loss" else None
-            charts.append(chart(title[0].upper() + title[1:], series, key not in ("loss", "reward"), top))
+            charts.append(make_chart(title[0].upper() + title[1:], series, key not in ("loss", "reward"), top))
     return charts
 
 
 @dataclass
-class Model:
-    stage: Stage
+class ModelSummary:
+    """A finished model's size and architecture."""
+
+    stage: StageInfo
     parameters: int | None = None
     architecture: str = ""
     shape: Facts | None = None
 
     @classmethod
-    def of(cls, stage: Stage) -> "Model":
+    def of(cls, stage: StageInfo) -> "ModelSummary":
         model = cls(stage)
-        with stage.reading("its model"):
+        with stage.note_damage("its model"):
             config = read_json(stage.folder / "config.json")
             model.architecture = "".join((config.get("architectures") or [])[:1])
             model.shape = [(label, format_number(config[key])) for key, label in _SHAPE.items() if config.get(key)]
@@ -122,7 +126,7 @@ class Model:
         return model
 
     @property
-    def lineage(self) -> list[Stage]:
+    def lineage(self) -> list[StageInfo]:
         """The models that its weights come from, and itself. One that only wrote its data is not among them."""
         found = {self.stage}
         for stage in reversed(chain := self.stage.chain()):

@@ -7,14 +7,21 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from llm_foundry.shared.utils.formatting import format_list, format_number
-from llm_foundry.tools.reporting.figures import Facts, duration, energy, mass, percent, rounded
+from llm_foundry.tools.reporting.formatting import (
+    Facts,
+    format_count,
+    format_energy,
+    format_mass,
+    format_percent,
+    format_time,
+)
 from llm_foundry.tools.reporting.models import METHODS
-from llm_foundry.tools.reporting.run import Run
+from llm_foundry.tools.reporting.run import RunReport
 
 TEMPLATES = Path(__file__).with_name("templates")
 
 
-def page(run: Run) -> str:
+def render_page(run: RunReport) -> str:
     jinja = Environment(
         loader=FileSystemLoader(TEMPLATES),
         autoescape=True,
@@ -23,7 +30,8 @@ def page(run: Run) -> str:
         lstrip_blocks=True,
     )
     jinja.filters |= {
-        each.__name__: each for each in (format_number, rounded, percent, duration, format_list, energy, mass)
+        each.__name__: each
+        for each in (format_number, format_count, format_percent, format_time, format_list, format_energy, format_mass)
     }
     style = (TEMPLATES / "page.css").read_text("utf-8")
     style_hash = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
@@ -38,19 +46,19 @@ def page(run: Run) -> str:
     )
 
 
-def _headline(run: Run) -> Facts:
+def _headline(run: RunReport) -> Facts:
     facts = []
     if run.dataset and "written" in run.dataset.counts:
-        facts.append((f"documents in {run.dataset.name}/", rounded(run.dataset.counts["written"])))
+        facts.append((f"documents in {run.dataset.name}/", format_count(run.dataset.counts["written"])))
     if run.model and run.model.parameters:
-        facts.append(("parameters", rounded(run.model.parameters)))
+        facts.append(("parameters", format_count(run.model.parameters)))
     own = [each for each in run.trainings if not run.model or each.stage in run.model.lineage]
     for first in own[:1]:  # a sum would count twice what a branch shares with its origin
         if tokens := first.summary.get("tokens"):
-            facts.append((f"training tokens of {first.stage.name}/", rounded(round(tokens))))
+            facts.append((f"training tokens of {first.stage.name}/", format_count(round(tokens))))
         if (loss := first.summary.get("last_eval_loss")) is not None:
             facts.append((f"validation loss of {first.stage.name}/", f"{loss:.2f}"))
     if used := sum(each.summary.get("energy_kwh", 0) for each in run.trainings):
-        facts.append(("measured in training", energy(used)))
+        facts.append(("measured in training", format_energy(used)))
     finished = sum(stage.state == "finished" for stage in run.stages)
     return [*facts, ("stages finished", f"{finished} of {len(run.stages)}")]

@@ -8,17 +8,19 @@ from llm_foundry.evals.reporting.leaderboard import Leaderboard, ModelRow, TaskM
 from llm_foundry.evals.reporting.markdown import format_score
 from llm_foundry.evals.results.store import ScoreStore
 from llm_foundry.shared.utils.formatting import format_list
-from llm_foundry.tools.reporting.charts import Chart, chart
-from llm_foundry.tools.reporting.documents import GRADERS
-from llm_foundry.tools.reporting.figures import percent
+from llm_foundry.tools.reporting.charts import Chart, make_chart
+from llm_foundry.tools.reporting.filter_stats import GRADERS
+from llm_foundry.tools.reporting.formatting import format_percent
 from llm_foundry.tools.reporting.lineage import Lineage
-from llm_foundry.tools.reporting.stages import Stage
+from llm_foundry.tools.reporting.stages import StageInfo
 
 
 @dataclass(frozen=True)
-class Score:
+class ScoreBar:
+    """One model's score on one task."""
+
     label: str
-    model: Stage | None
+    model: StageInfo | None
     value: float
     error: float
     text: str
@@ -27,12 +29,12 @@ class Score:
 
 
 @dataclass
-class Panel:
+class ScorePanel:
     """One task, with each model's score. Of a run's checkpoints, that is the last one's, and a chart has all."""
 
     task: str
     metric: str
-    scores: list[Score]
+    scores: list[ScoreBar]
     chance: float | None = None
     higher_is_better: bool = True
     charts: list[Chart] = field(default_factory=list)
@@ -43,16 +45,16 @@ class Panel:
         return round(100 * min(max(value / whole, 0), 1), 2) if whole > 0 else 0
 
 
-def panels(lineage: Lineage) -> list[Panel]:
+def read_score_panels(lineage: Lineage) -> list[ScorePanel]:
     """Each folder of scores has panels of its own, since two may have measured a task differently."""
-    found: list[Panel] = []
+    found: list[ScorePanel] = []
     for stage in lineage.stages:
-        with stage.reading("its scores"):
+        with stage.note_damage("its scores"):
             if stage.script in GRADERS:
-                found.append(_of_gym(stage))
+                found.append(_gym_panel(stage))
             elif stage.kind == "scores" or (not stage.manifest and ScoreStore(stage.folder).entries()):
                 board = read_leaderboard([stage.folder], None)
-                found += filter(lambda panel: panel.scores, (_of_task(task, board, lineage) for task in board.tasks))
+                found += filter(lambda panel: panel.scores, (_task_panel(task, board, lineage) for task in board.tasks))
                 if unlike := sorted({each.setting for each in find_mismatches(board.tasks, board.models)}):
                     stage.note(f"Some scores were made under different settings: {format_list(unlike)}.")
                 if failed := [f"{label} on {entry.benchmark}" for label, entry in board.failures]:
@@ -60,8 +62,8 @@ def panels(lineage: Lineage) -> list[Panel]:
     return found
 
 
-def _of_task(task: TaskMetric, board: Leaderboard, lineage: Lineage) -> Panel:
-    panel = Panel(task.name, task.metric.removesuffix(",none"), [], task.chance, task.higher_is_better)
+def _task_panel(task: TaskMetric, board: Leaderboard, lineage: Lineage) -> ScorePanel:
+    panel = ScorePanel(task.name, task.metric.removesuffix(",none"), [], task.chance, task.higher_is_better)
     for label, models in board.series.items():
         if scored := [subject for subject in models if task.name in subject.cells]:
             last = scored[-1]
@@ -69,27 +71,29 @@ def _of_task(task: TaskMetric, board: Leaderboard, lineage: Lineage) -> Panel:
         if len(scored) > 1:
             scale = 1 if task.chance is None else 100
             values = {subject.step or 0: scale * subject.cells[task.name].value for subject in scored}
-            panel.charts.append(chart(label, {label: values}))
+            panel.charts.append(make_chart(label, {label: values}))
     places = {stage: place for place, stage in enumerate(lineage.stages)}
     panel.scores.sort(key=lambda score: places[score.model] if score.model else -1)
     return panel
 
 
-def _score(subject: ModelRow, cell: TaskScore, lineage: Lineage) -> Score:
+def _score(subject: ModelRow, cell: TaskScore, lineage: Lineage) -> ScoreBar:
     model, by_path = lineage.model_of(cell.result["weights"], subject.name)
     label = model.name if model and not subject.is_one_of_many else str(subject)
     remarks = ["at chance"] * cell.is_at_chance() + ["matched by path only"] * by_path
     text = format_score(cell.task, cell.value, cell.stderr) + "%" * (cell.task.chance is not None)
-    return Score(label, model, cell.value, cell.stderr or 0, text, int(cell.summary["items"]), remarks)
+    return ScoreBar(label, model, cell.value, cell.stderr or 0, text, int(cell.summary["items"]), remarks)
 
 
-def _of_gym(stage: Stage) -> Panel:
+def _gym_panel(stage: StageInfo) -> ScorePanel:
     report = read_report(stage.folder)
     model = next((parent for parent in stage.parents if parent.kind == "model" and parent not in stage.partly), None)
     rate = float(report["pass_rate"])
     remarks = ["matched by path only"] * (model in stage.guessed)
     if too_long := stage.counts.get("rejected", {}).get("too_long"):
         remarks.append(f"without {too_long:,} prompt(s) too long for the model")
-    score = Score(model.name if model else stage.name, model, rate, 0, percent(rate), int(report["count"]), remarks)
+    score = ScoreBar(
+        model.name if model else stage.name, model, rate, 0, format_percent(rate), int(report["count"]), remarks
+    )
     tasks = format_list([source.name for source in stage.sources]) or "gym tasks"
-    return Panel(stage.name, f"pass rate on {tasks}", [score], chance=0)
+    return ScorePanel(stage.name, f"pass rate on {tasks}", [score], chance=0)

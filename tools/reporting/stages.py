@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 from llm_foundry.shared.stages.manifest import MANIFEST, Manifest, find_manifest, sizes_on_disk
 from llm_foundry.shared.utils.errors import FoundryError, UserError, first_line
@@ -21,17 +21,16 @@ from llm_foundry.tools.pipeline.status import read_stage_status
 SCRIPT = "tools/report.py"
 DEPTH, MOST_CHECKED = 5, 100
 _HOLD_DOCUMENTS = ("archives", "records", "tokens", "split", "packed")
-_SHAPES: dict[str, Any] = {"kind": str, "script": str, "fingerprint": str, "counts": dict, "files": dict}
-_OPTIONAL_SHAPES: dict[str, Any] = {"command": str, "settings": dict, "inputs": list, "versions": dict}
-_OPTIONAL_SHAPES |= {"seconds": int | float, "base_models": list, "stretches": list}
-_MISSHAPEN = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError, RecursionError)
-_DAMAGE = (FoundryError, OSError, EOFError, zlib.error, *_MISSHAPEN)
+_REQUIRED = ("kind", "script", "fingerprint", "counts", "files")
+_DAMAGE = (FoundryError, OSError, EOFError, zlib.error, ValueError, KeyError, RecursionError)
 
 T = TypeVar("T")
 
 
 @dataclass(eq=False)
-class Stage:
+class StageInfo:
+    """One stage of a run: its manifest, its state and its parents."""
+
     name: str
     folder: Path
     manifest: Manifest = field(default_factory=Manifest)
@@ -39,10 +38,10 @@ class Stage:
     state: str = "finished"
     """Or damaged, or one of the states that `foundry status` knows."""
     notes: list[str] = field(default_factory=list)
-    parents: list["Stage"] = field(default_factory=list)
-    guessed: list["Stage"] = field(default_factory=list)
+    parents: list["StageInfo"] = field(default_factory=list)
+    guessed: list["StageInfo"] = field(default_factory=list)
     """Those parents that only a path in its command names."""
-    partly: list["Stage"] = field(default_factory=list)
+    partly: list["StageInfo"] = field(default_factory=list)
     """Those of which it took a checkpoint, and not the finished model."""
     outside: list[str] = field(default_factory=list)
     """What it read that is no stage of this folder."""
@@ -87,38 +86,38 @@ class Stage:
         run = output.removesuffix(f"/{self.name}")
         return run if os.path.isabs(run) and run != output else None
 
-    def shortened(self, word: str) -> str:
+    def shorten_path(self, word: str) -> str:
         """Quote a word of the command, with $RUN for the run's folder."""
         if (named := re.fullmatch(r"([\w.-]+=)(/.*)", word)) is not None:  # as in --set data.path=…
-            return shlex.quote(named[1]) + self.shortened(named[2])
+            return shlex.quote(named[1]) + self.shorten_path(named[2])
         if self._run and f"{word}/".startswith(f"{self._run}/"):
             return "$RUN" + (shlex.quote(rest) if (rest := word.removeprefix(self._run)) else "")
         return shlex.quote(word.removeprefix(f"{ROOT}/"))
 
     def command(self) -> list[str]:
         """Return the command in parts, between which a line may break."""
-        parts = [" ".join(map(self.shortened, group)) for group in self.flags]
+        parts = [" ".join(map(self.shorten_path, group)) for group in self.flags]
         return [f"python {parts[0]}", *parts[1:]] if parts else []
 
-    def chain(self) -> list["Stage"]:
+    def chain(self) -> list["StageInfo"]:
         """Return all that it was made from, each after its own inputs, and then itself."""
-        return in_order([self])
+        return sort_topologically([self])
 
     @property
-    def sources(self) -> list["Stage"]:
+    def sources(self) -> list["StageInfo"]:
         """The parents whose documents it read."""
         return [parent for parent in self.parents if parent.kind in _HOLD_DOCUMENTS and parent not in self.guessed]
 
-    def data_chain(self) -> list["Stage"]:
+    def data_chain(self) -> list["StageInfo"]:
         """Return the stages that its documents went through, and then itself."""
-        return in_order([self], lambda stage: stage.sources)
+        return sort_topologically([self], lambda stage: stage.sources)
 
     def note(self, text: str) -> None:
         text = text.replace(f"{self.folder}/", "")
         self.notes += [text] * (text not in self.notes)
 
     @contextmanager
-    def reading(self, what: str) -> Iterator[None]:
+    def note_damage(self, what: str) -> Iterator[None]:
         """A file that cannot be read costs its own part of the report, and leaves a note."""
         try:
             yield
@@ -126,11 +125,13 @@ class Stage:
             self.note(f"Cannot read {what}: {first_line(error).rstrip('.')}.")
 
 
-def in_order(stages: Sequence[Stage], before: Callable[[Stage], list[Stage]] = lambda it: it.parents) -> list[Stage]:
-    ordered: list[Stage] = []
-    seen: set[Stage] = set()
+def sort_topologically(
+    stages: Sequence[StageInfo], before: Callable[[StageInfo], list[StageInfo]] = lambda it: it.parents
+) -> list[StageInfo]:
+    ordered: list[StageInfo] = []
+    seen: set[StageInfo] = set()
 
-    def visit(stage: Stage) -> None:
+    def visit(stage: StageInfo) -> None:
         if stage not in seen:
             seen.add(stage)
             for parent in before(stage):
@@ -142,22 +143,22 @@ def in_order(stages: Sequence[Stage], before: Callable[[Stage], list[Stage]] = l
     return ordered
 
 
-def spread(items: Sequence[T], most: int) -> Sequence[T]:
+def sample_evenly(items: Sequence[T], most: int) -> Sequence[T]:
     return items[:: len(items) // most + 1] if len(items) > most else items
 
 
-def find_stages(root: Path, output: Path) -> list[Stage]:
+def find_stages(root: Path, output: Path) -> list[StageInfo]:
     """Reports are left out, the one in `output` among them. Steps that a recipe has yet to start are not."""
     if not root.is_dir():
         raise UserError(f"--input {root}: no such folder.")
     stages = [
-        _stage(folder.relative_to(root).as_posix() if folder != root else root.resolve().name, folder)
+        _read_stage(folder.relative_to(root).as_posix() if folder != root else root.resolve().name, folder)
         for folder in find_stage_dirs(root, DEPTH)
     ]
     with suppress(*_DAMAGE):
         if run := RunFolder.read(root):
             planned = [(step.name, folder) for step in run.steps if (folder := run.output(step))]
-            stages += [Stage(name, folder, state="waiting") for name, folder in planned if not folder.exists()]
+            stages += [StageInfo(name, folder, state="waiting") for name, folder in planned if not folder.exists()]
     stages = [
         stage
         for stage in stages
@@ -168,17 +169,17 @@ def find_stages(root: Path, output: Path) -> list[Stage]:
     return stages
 
 
-def _stage(name: str, folder: Path) -> Stage:
-    stage = Stage(name, folder, state="damaged")
+def _read_stage(name: str, folder: Path) -> StageInfo:
+    stage = StageInfo(name, folder, state="damaged")
     if not (folder / MANIFEST).exists():
         stage.state = "stopped"
-        with stage.reading("its state"):
-            standing = read_stage_status(name, folder)
-            stage.state, stage.notes = standing.state, standing.notes
+        with stage.note_damage("its state"):
+            status = read_stage_status(name, folder)
+            stage.state, stage.notes = status.state, status.notes
         return stage
-    with stage.reading("its manifest"):
-        stage.manifest = _checked(find_manifest(folder))
-        written = dict(spread(list(stage.manifest["files"].items()), MOST_CHECKED))
+    with stage.note_damage("its manifest"):
+        stage.manifest = _check_manifest(find_manifest(folder))
+        written = dict(sample_evenly(list(stage.manifest["files"].items()), MOST_CHECKED))
         if changed := [file for file, size in sizes_on_disk(folder, written).items() if size != written[file]]:
             stage.note(f"Files are missing or changed, such as {changed[0]}. The figures are those that it recorded.")
         else:
@@ -186,15 +187,22 @@ def _stage(name: str, folder: Path) -> Stage:
     return stage
 
 
-def _checked(manifest: Manifest | None) -> Manifest:
+def _check_manifest(manifest: Manifest | None) -> Manifest:
     if manifest is None:
         raise ValueError("it is cut short, or another program's")
-    shapes = _SHAPES | {key: shape for key, shape in _OPTIONAL_SHAPES.items() if key in manifest}
-    if wrong := [key for key, shape in shapes.items() if not isinstance(manifest.get(key), shape)]:
-        raise ValueError(f"'{wrong[0]}' is missing or malformed")
+    for key, kind in get_type_hints(Manifest).items():
+        if (key in manifest or key in _REQUIRED) and not _has_type(manifest.get(key), kind):
+            raise ValueError(f"'{key}' is missing or malformed")
     counts = manifest["counts"]
-    tables = (manifest["files"], counts.get("rejected", {}), counts.get("subsets", {}))
-    numbers = [counts.get("read", 0), counts.get("written", 0), *(each for table in tables for each in table.values())]
-    if not all(isinstance(each, int) and each >= 0 for each in numbers):
-        raise ValueError("a count is no whole number")
+    totals = {key: counts.get(key, 0) for key in ("read", "written")}
+    for table in (totals, counts.get("rejected", {}), counts.get("subsets", {})):
+        if not _has_type(table, dict[str, int]) or min(table.values(), default=0) < 0:
+            raise ValueError("a count is no whole number")
     return manifest
+
+
+def _has_type(value: Any, kind: Any) -> bool:
+    if (origin := get_origin(kind)) in (list, dict):
+        items = value.values() if isinstance(value, dict) else value
+        return isinstance(value, origin) and all(_has_type(item, get_args(kind)[-1]) for item in items)
+    return kind is Any or isinstance(value, int | float if kind is float else kind)

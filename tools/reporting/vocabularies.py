@@ -6,17 +6,19 @@ from typing import Any
 
 from llm_foundry.shared.utils.formatting import format_number
 from llm_foundry.tokenizer.vocabulary.comparison import COLUMNS
-from llm_foundry.tools.reporting.documents import clipped, first_rows, text_of
-from llm_foundry.tools.reporting.figures import Facts, size
-from llm_foundry.tools.reporting.lineage import load_backend
-from llm_foundry.tools.reporting.stages import Stage
+from llm_foundry.tools.reporting.filter_stats import clip_text, get_text, read_first_rows
+from llm_foundry.tools.reporting.formatting import Facts, format_bytes
+from llm_foundry.tools.reporting.lineage import read_tokenizer
+from llm_foundry.tools.reporting.stages import StageInfo
 
 MEASURED_CHARACTERS, CHARACTERS_PER_DOCUMENT, SHOWN_CHARACTERS = 200_000, 5000, 280
 
 
 @dataclass
-class Vocabulary:
-    stage: Stage
+class TokenizerSummary:
+    """A tokenizer's figures, and a sample of its tokens."""
+
+    stage: StageInfo
     facts: Facts = field(default_factory=list)
     measured: str = ""
     """How much text the figures per token are from."""
@@ -24,41 +26,43 @@ class Vocabulary:
 
 
 @dataclass(frozen=True)
-class Comparison:
-    stage: Stage
+class ComparisonTable:
+    """The table that tokenizer/compare.py made."""
+
+    stage: StageInfo
     head: list[str]
     rows: list[list[str]]
 
 
-def vocabularies(stages: list[Stage], with_text: bool) -> list[Vocabulary]:
-    found = [Vocabulary(stage) for stage in stages if stage.kind == "tokenizer"]
+def read_tokenizers(stages: list[StageInfo], with_text: bool) -> list[TokenizerSummary]:
+    found = [TokenizerSummary(stage) for stage in stages if stage.kind == "tokenizer"]
     for each in found:
-        with each.stage.reading("its figures"):
+        with each.stage.note_damage("its figures"):
             _measure(each, with_text)
     return found
 
 
-def _measure(vocabulary: Vocabulary, with_text: bool) -> None:
+def _measure(vocabulary: TokenizerSummary, with_text: bool) -> None:
     stage, facts = vocabulary.stage, vocabulary.facts
     facts.append(("Vocabulary", format_number(stage.manifest["vocab_size"])))
-    facts.append(("Trained on", size(stage.counts["bytes_used"])))
-    backend = load_backend(stage.folder)
+    facts.append(("Trained on", format_bytes(stage.counts["bytes_used"])))
+    backend = read_tokenizer(stage.folder)
     facts.append(("Kind", type(backend.model).__name__))
     texts, room = [], MEASURED_CHARACTERS
-    for row in (row for parent in stage.parents for row in first_rows(parent, "data")):
-        texts.append(text_of(row)[:CHARACTERS_PER_DOCUMENT])
+    for row in (row for parent in stage.parents for row in read_first_rows(parent, "data")):
+        texts.append(get_text(row)[:CHARACTERS_PER_DOCUMENT])
         if (room := room - len(texts[-1])) <= 0:
             break
     if tokens := sum(len(backend.encode(text, add_special_tokens=False).ids) for text in texts):
         count = sum(len(text.encode()) for text in texts)
         facts.append((COLUMNS["bytes_per_token"], f"{count / tokens:.2f}"))
         facts.append((COLUMNS["characters_per_token"], f"{sum(map(len, texts)) / tokens:.2f}"))
-        vocabulary.measured = size(count)
+        vocabulary.measured = format_bytes(count)
         vocabulary.pieces = _pieces(backend, _opening(texts[0])) if with_text else []
 
 
 def _opening(text: str) -> str:
-    opening = " ".join(clipped(text, len(text)).split())[:SHOWN_CHARACTERS]
+    opening = " ".join(clip_text(text, len(text)).split())[:SHOWN_CHARACTERS]
     return (opening.rpartition(" ")[0] or opening) if len(opening) == SHOWN_CHARACTERS else opening
 
 
@@ -68,14 +72,14 @@ def _pieces(backend: Any, text: str) -> list[str]:
     return [text[start:end] for start, end in pairwise(ends)]
 
 
-def comparisons(stages: list[Stage]) -> list[Comparison]:
+def read_comparisons(stages: list[StageInfo]) -> list[ComparisonTable]:
     found = []
     for stage in stages:
         if stage.kind == "comparison":
-            with stage.reading("its results"):
+            with stage.note_damage("its results"):
                 rows = [
                     [row["text"], row["tokenizer"], *(format_number(row[key]) for key in COLUMNS)]
                     for row in stage.manifest["results"]
                 ]
-                found.append(Comparison(stage, ["Text", "Tokenizer", *COLUMNS.values()], rows))
+                found.append(ComparisonTable(stage, ["Text", "Tokenizer", *COLUMNS.values()], rows))
     return found

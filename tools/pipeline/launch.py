@@ -34,11 +34,13 @@ from llm_foundry.shared.stages.status import rerun_command
 from llm_foundry.shared.utils.errors import UserError, make_error
 from llm_foundry.shared.utils.install import ROOT
 from llm_foundry.shared.utils.logs import log, log_to_file
-from llm_foundry.tools.pipeline.recipe import Step
+from llm_foundry.tools.pipeline.recipe import RecipeStep
 from llm_foundry.tools.pipeline.run_folder import RunFolder, StepRecord
 
 
-def make_run_folder(root: Path, command: str, steps: list[Step], pending: Iterable[Step], on_slurm: bool) -> RunFolder:
+def make_run_folder(
+    root: Path, command: str, steps: list[RecipeStep], pending: Iterable[RecipeStep], on_slurm: bool
+) -> RunFolder:
     names = {step.name for step in pending}
     records = [
         StepRecord(
@@ -53,13 +55,13 @@ def make_run_folder(root: Path, command: str, steps: list[Step], pending: Iterab
     return RunFolder(root, rerun_command(command), os.getcwd(), records)
 
 
-def download(steps: list[Step]) -> None:
+def download(steps: list[RecipeStep]) -> None:
     for step in steps:
         if step.script.takes("--download-only"):
             _run(replace(step, words=[*step.words, "--download-only"]), "task")
 
 
-def run_here(run: RunFolder, step: Step) -> None:
+def run_here(run: RunFolder, step: RecipeStep) -> None:
     """Run a step, and end this process as the step does unless it finishes."""
     path, status = run.log(step.name), 1
     path.parent.mkdir(parents=True, exist_ok=True)
@@ -78,7 +80,7 @@ def run_here(run: RunFolder, step: Step) -> None:
         raise make_error(f"The step {step.name} {how}. The same command continues from there.", status)
 
 
-def _run(step: Step, mode: str) -> None:
+def _run(step: RecipeStep, mode: str) -> None:
     gpus, nodes = (count_gpus(), int(os.environ.get("SLURM_JOB_NUM_NODES", 1))) if mode == "ranks" else (0, 1)
     environment = os.environ | slurm.venv_variables() | step.variables
     if nodes > 1 or "LLM_FOUNDRY_VENV" in step.variables:
@@ -102,7 +104,7 @@ def _run(step: Step, mode: str) -> None:
         raise SystemExit(status if status > 0 else 128 - status)
 
 
-def _job(site: ClusterProfile, step: Step, name: str) -> tuple[SbatchOptions, JobCommand]:
+def _job(site: ClusterProfile, step: RecipeStep, name: str) -> tuple[SbatchOptions, JobCommand]:
     template = JobTemplate.of(step.script.name)
     command = JobCommand(step.script.name, step.words, template.mode, step.variables)
     try:
@@ -119,12 +121,12 @@ def _job(site: ClusterProfile, step: Step, name: str) -> tuple[SbatchOptions, Jo
         raise UserError(f"{step.name}: {error}") from None
 
 
-def _whole_step(step: Step) -> dict[str, None]:
+def _whole_step(step: RecipeStep) -> dict[str, None]:
     """An array's CPUs and memory are one task's, and too few for one job that does the work of all."""
     return {"cpus": None, "memory": None} if step.array else {}
 
 
-def print_chain(site: ClusterProfile, run: RunFolder, pending: list[Step]) -> None:
+def print_chain(site: ClusterProfile, run: RunFolder, pending: list[RecipeStep]) -> None:
     names = {step.name for step in pending}
     for step in pending:
         options, command = _job(site, step, step.name)
@@ -133,7 +135,7 @@ def print_chain(site: ClusterProfile, run: RunFolder, pending: list[Step]) -> No
         print(f"# ---- {step.name}{after}\n{render_sbatch(site, options, command)}")
 
 
-def submit_chain(site: ClusterProfile, run: RunFolder, pending: list[Step]) -> None:
+def submit_chain(site: ClusterProfile, run: RunFolder, pending: list[RecipeStep]) -> None:
     """Submit all steps or none."""
     names = {step.name: str(step.job_name) for step in run.steps}
     jobs = [(step, *_job(site, step, names[step.name])) for step in pending]

@@ -1,4 +1,4 @@
-"""The report as a stage."""
+"""Writes the report and the cards, as a stage."""
 
 from dataclasses import replace
 from typing import Any
@@ -11,9 +11,9 @@ from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest
 from llm_foundry.shared.utils.logs import log
-from llm_foundry.tools.reporting.cards import dataset_card, model_card
-from llm_foundry.tools.reporting.page import page
-from llm_foundry.tools.reporting.run import ReportOptions, Run
+from llm_foundry.tools.reporting.cards import render_dataset_card, render_model_card
+from llm_foundry.tools.reporting.page import render_page
+from llm_foundry.tools.reporting.run import ReportOptions, RunReport
 from llm_foundry.tools.reporting.stages import SCRIPT
 
 PAGE, MODEL_CARD, DATASET_CARD = "report.html", "model-card.md", "dataset-card.md"
@@ -22,10 +22,10 @@ PAGE, MODEL_CARD, DATASET_CARD = "report.html", "model-card.md", "dataset-card.m
 def write_report(options: ReportOptions, out: OutputOptions) -> None:
     if out.output.resolve() == options.input.resolve():
         raise UserError(f"--output must not be the run's folder itself. Take {out.output / 'report'}.")
-    run = Run.read(options, out.output)
-    files = {PAGE: page(run)}
-    files |= {MODEL_CARD: model_card(run, run.model)} if run.model else {}
-    files |= {DATASET_CARD: dataset_card(run.dataset)} if run.dataset else {}
+    run = RunReport.read(options, out.output)
+    files = {PAGE: render_page(run)}
+    files |= {MODEL_CARD: render_model_card(run, run.model)} if run.model else {}
+    files |= {DATASET_CARD: render_dataset_card(run.dataset)} if run.dataset else {}
 
     def work(folder: OutputDir) -> dict[str, Any]:
         for name, content in files.items():

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.tools.reporting.stages import Stage, spread
+from llm_foundry.tools.reporting.stages import StageInfo, sample_evenly
 
 MOST_FILES, BYTES_PER_FILE, EXCERPT_CHARACTERS, MOST_REASONS = 8, 2 << 20, 500, 40
 GRADERS = ("alignment/gym/score.py", "alignment/gym/assess.py")
@@ -44,13 +44,17 @@ _MEANINGS = {
 
 @dataclass(frozen=True)
 class Excerpt:
+    """The start of one rejected document."""
+
     id: str
     source: str
     text: str
 
 
 @dataclass
-class Reason:
+class RejectionReason:
+    """One reason for which a stage rejected documents, with their count and a few of them."""
+
     name: str
     count: int
     excerpts: list[Excerpt] = field(default_factory=list)
@@ -62,56 +66,58 @@ class Reason:
 
 
 @dataclass(frozen=True)
-class Sieve:
-    stage: Stage
+class FilterStats:
+    """What one stage read, kept and rejected."""
+
+    stage: StageInfo
     read: int
     written: int
-    reasons: list[Reason]
+    reasons: list[RejectionReason]
 
     @property
     def rejected(self) -> int:
         return sum(reason.count for reason in self.reasons)
 
     @classmethod
-    def of(cls, stage: Stage, excerpts: int = 0) -> "Sieve":
+    def of(cls, stage: StageInfo, excerpts: int = 0) -> "FilterStats":
         counted = sorted(stage.counts.get("rejected", {}).items(), key=lambda pair: -pair[1])
-        reasons = {name: Reason(name, count) for name, count in counted[:MOST_REASONS] if count}
+        reasons = {name: RejectionReason(name, count) for name, count in counted[:MOST_REASONS] if count}
         if excerpts and reasons:
-            with stage.reading("its rejected documents"):
+            with stage.note_damage("its rejected documents"):
                 _add_excerpts(stage, reasons, excerpts)
         left = dict(counted[MOST_REASONS:])
-        rest = [Reason(f"{len(left):,} rarer ones", sum(left.values()))] if left else []
+        rest = [RejectionReason(f"{len(left):,} rarer ones", sum(left.values()))] if left else []
         return cls(stage, stage.counts["read"], stage.counts["written"], [*reasons.values(), *rest])
 
 
-def is_sieve(stage: Stage) -> bool:
+def is_filter(stage: StageInfo) -> bool:
     if not {"read", "written"} <= stage.counts.keys() or stage.script in GRADERS:
         return False
     return stage.kind in ("records", "tokens") or any(stage.counts.get("rejected", {}).values())
 
 
-def funnels(stages: list[Stage], excerpts: int) -> list[list[Sieve]]:
+def build_funnels(stages: list[StageInfo], excerpts: int) -> list[list[FilterStats]]:
     """Group the stages by where their documents came from. Longer ways come first, each in one piece."""
-    ways = [list(filter(is_sieve, stage.data_chain())) for stage in filter(is_sieve, stages)]
-    groups: list[list[Stage]] = []
+    ways = [list(filter(is_filter, stage.data_chain())) for stage in filter(is_filter, stages)]
+    groups: list[list[StageInfo]] = []
     for way in sorted(ways, key=len, reverse=True):
         joined = [group for group in groups if set(way).intersection(group)]
         groups = [group for group in groups if group not in joined]
         groups.append(list(dict.fromkeys(stage for part in (*joined, way) for stage in part)))
-    return [[Sieve.of(stage, excerpts) for stage in group] for group in sorted(groups, key=len, reverse=True)]
+    return [[FilterStats.of(stage, excerpts) for stage in group] for group in sorted(groups, key=len, reverse=True)]
 
 
-def first_rows(stage: Stage, part: str) -> Iterator[dict[str, Any]]:
+def read_first_rows(stage: StageInfo, part: str) -> Iterator[dict[str, Any]]:
     """Yield the first rows of a few of a stage's files."""
     names = [name for name in stage.manifest["files"] if name.startswith(f"{part}/") and name.endswith(".jsonl.gz")]
-    for name in spread([name for name in names if ".." not in Path(name).parts], MOST_FILES):
+    for name in sample_evenly([name for name in names if ".." not in Path(name).parts], MOST_FILES):
         if (stage.folder / name).is_file():
             with gzip.open(stage.folder / name) as file:
                 lines = file.read(BYTES_PER_FILE).split(b"\n")[:-1]
             yield from map(json.loads, lines)
 
 
-def text_of(row: dict[str, Any]) -> str:
+def get_text(row: dict[str, Any]) -> str:
     if isinstance(row.get("text"), str):
         return str(row["text"])
     if isinstance(turns := row.get("messages"), list) and all(isinstance(turn, dict) for turn in turns):
@@ -119,17 +125,17 @@ def text_of(row: dict[str, Any]) -> str:
     return json.dumps({key: row[key] for key in row if key not in ("id", "metadata")}, ensure_ascii=False)
 
 
-def clipped(text: object, most: int) -> str:
+def clip_text(text: object, most: int) -> str:
     shown = _CONTROLS.sub("\ufffd", re.sub(r"\n\s*\n", "\n", str(text)[:most].replace("\r\n", "\n"))).strip()
     return shown + " …" * (len(str(text)) > most)
 
 
-def _add_excerpts(stage: Stage, reasons: dict[str, Reason], most: int) -> None:
+def _add_excerpts(stage: StageInfo, reasons: dict[str, RejectionReason], most: int) -> None:
     wanted = sum(min(most, reason.count) for reason in reasons.values())
-    for row in first_rows(stage, "rejected"):
+    for row in read_first_rows(stage, "rejected"):
         metadata = row.get("metadata", {})
         if (reason := reasons.get(metadata.get("reason"))) and len(reason.excerpts) < most:
-            name, source = (clipped(each or "", 200) for each in (row.get("id"), metadata.get("url")))
-            reason.excerpts.append(Excerpt(name, source, clipped(text_of(row), EXCERPT_CHARACTERS)))
+            name, source = (clip_text(each or "", 200) for each in (row.get("id"), metadata.get("url")))
+            reason.excerpts.append(Excerpt(name, source, clip_text(get_text(row), EXCERPT_CHARACTERS)))
             if not (wanted := wanted - 1):
                 return
