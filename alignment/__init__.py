@@ -1,1 +1,1 @@
-"""Post-training: from a base model to an assistant."""
+"""Post-training: SFT, DPO, reward models and GRPO. preprocessing/ encodes the examples, and training/ runs TRL."""

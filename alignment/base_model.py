@@ -30,6 +30,8 @@ PAD = "<|pad|>"
 
 @dataclass(frozen=True)
 class BaseModel:
+    """A pretrained model's config and tokenizer, with the means to load and save its weights."""
+
     name: str
     flag: str
     config: Any
@@ -97,7 +99,7 @@ class BaseModel:
         return {"tokenizer": digest(self.chats.backend), "chat_template": digest(self.chats.template)}
 
     def identity(self, stored: Any) -> dict[str, Any]:
-        """`stored` is the job that the output folder holds, which may know this model by an earlier name."""
+        """Return what a fingerprint knows it by. `stored`, the output folder's job, may use an earlier name."""
         folder, settings = Path(self.name), stored and stored["settings"]  # its contents have today's name as well
         weights = identify_model(folder, settings, self._with_code) if folder.is_dir() else self.name
         return {"weights": weights} | self.encoding()
@@ -151,7 +153,7 @@ class BaseModel:
             model.generation_config.eos_token_id = self.stop_ids
 
     def _replace_foreign_ids(self, config: Any) -> None:
-        """A config may have kept its family's defaults, which are words or nothing at all in this tokenizer."""
+        """Replace special ids that a config kept from its family, and that are none in this tokenizer."""
         for key in (f"{role}_token_id" for role in ("bos", "eos", "cls", "sep", "mask")):
             if (
                 isinstance(number := getattr(config, key, None), int)

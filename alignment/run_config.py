@@ -1,4 +1,4 @@
-"""A run's flags and config sections, checked as far as they can be without importing TRL."""
+"""The config of a post-training run: flags and sections, checked as far as they can be without importing TRL."""
 
 import argparse
 from dataclasses import dataclass, field, fields
@@ -46,6 +46,8 @@ class Parallel:
 
 @dataclass(frozen=True)
 class RunConfig:
+    """All settings of a post-training run."""
+
     model: str
     reading: InputOptions
     training: dict[str, Any]

@@ -1,4 +1,4 @@
-"""A run's settings: the config file's sections and the flags, checked before anything heavy loads."""
+"""The config of a pretraining run: the file's sections and the flags, checked before anything heavy loads."""
 
 import argparse
 from dataclasses import asdict, dataclass, field, replace
@@ -211,6 +211,8 @@ class Source:
 
 @dataclass(frozen=True)
 class RunConfig:
+    """All settings of a pretraining run."""
+
     model: dict[str, Any]
     training: Training
     parallel: Parallel

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from trl import DPOConfig, DPOTrainer
@@ -23,12 +23,14 @@ _LOSSES_OF_A_BATCH = {"sft", "aot", "aot_unpaired"}  # which are no mean over it
 
 
 class DpoTrainer(Harnessed, DPOTrainer):
+    """TRL's DPOTrainer with our checkpoints, validation and padding-free batches."""
+
     library_methods = (*Harnessed.library_methods, "_prepare_dataset")
     skips_padding = False
     watched, max_rise = "loss per token of the chosen answers", 2.0
 
     def watch(self, inputs: Any, loss: torch.Tensor) -> tuple[Any, Any]:
-        """DPO's own loss may be bounded, and falls even as a model forgets how to write either answer."""
+        """Monitor the chosen answers' loss. DPO's own may be bounded, and falls even as a model forgets to write."""
         chosen, _ = inputs["completion_mask"].chunk(2)
         return -self._metrics["train"]["logps/chosen"][-1] * len(chosen), chosen.sum()
 
@@ -44,14 +46,15 @@ class DpoTrainer(Harnessed, DPOTrainer):
         def scores_of_second(first: list[int], second: list[int]) -> torch.Tensor:
             ids = torch.tensor([first, second], device=self.args.device)
             found = self.model(input_ids=ids, attention_mask=torch.ones_like(ids), labels=ids, fused_lm_head=True)
-            scores: torch.Tensor = found.log_probs[1]
-            return scores
+            return cast(torch.Tensor, found.log_probs[1])
 
         if self.skips_padding:
             refuse_leaks(self, scores_of_second, "padding_free")
 
 
 class Dpo(Method):
+    """DPO's settings, its pair encoder and its reference model."""
+
     name = "dpo"
     config_class, trainer_class = DPOConfig, DpoTrainer
     output_dtype = "float32"

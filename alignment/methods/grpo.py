@@ -29,7 +29,7 @@ _LOSSES_PER_COMPLETION = ("grpo", "dr_grpo", "sapo", "luspo")  # the others are 
 
 
 class EpochSampler(RepeatSampler):
-    """TRL's carries its generator from epoch to epoch, so after a restart it would repeat the first one's order."""
+    """TRL's sampler, seeded by the epoch. The original would repeat the first epoch's order after a restart."""
 
     epoch = 0
 
@@ -40,6 +40,8 @@ class EpochSampler(RepeatSampler):
 
 
 class GrpoTrainer(Harnessed, GRPOTrainer):
+    """TRL's GRPOTrainer with our checkpoints, prompt ids and ranking of unscored completions."""
+
     library_methods = (
         *Harnessed.library_methods,
         *("_get_train_sampler", "_run_epoch", "_generate_and_score_completions"),
@@ -68,7 +70,7 @@ class GrpoTrainer(Harnessed, GRPOTrainer):
         return super()._generate_and_score_completions(inputs)
 
     def _tokenize_prompts(self, prompts: Any) -> Any:
-        """Rollouts start from the ids that SFT trained on: one BOS, and a marker that a prompt spells out is text."""
+        """Return the ids that SFT trained on: one BOS, and a marker that a prompt spells out is text."""
         return self._prompt_ids, None, {}
 
     def _calculate_rewards(self, *arguments: Any, **named: Any) -> torch.Tensor:
@@ -86,7 +88,7 @@ class GrpoTrainer(Harnessed, GRPOTrainer):
         return [dict(example) for example in examples for _ in range(self.num_generations_eval)]
 
     def held_out_weights(self, inputs: Any) -> dict[str, float]:
-        """These count over all ranks, as the rewards do."""
+        """Return counts over all ranks, since TRL gathers the rewards."""
         scored, mask, last = ~self._rewards.isnan(), inputs["completion_mask"], inputs["completion_ids"]
         ends = torch.tensor([*self.eos_token_ids, self._tokenizer.pad_token_id], device=last.device)
         ended = (torch.isin(last, ends) & mask.bool()).any(1)
@@ -112,7 +114,7 @@ class GrpoTrainer(Harnessed, GRPOTrainer):
         return float(-found.log_probs.sum() / max(ids.numel() - 1, 1))
 
     def watch(self, inputs: Any, loss: torch.Tensor) -> tuple[Any, Any]:
-        """GRPO's loss stays near 0 whatever happens, and a step's reward is noisy. The loss of a fixed text is neither.
+        """Monitor the loss of a fixed text, since GRPO's loss stays near 0 and a step's reward is noisy.
 
         A policy may rightly forget that text while its reward grows, though not to where it is far worse than chance.
         """
@@ -133,6 +135,8 @@ class GrpoTrainer(Harnessed, GRPOTrainer):
 
 
 class Grpo(Method):
+    """GRPO's settings, its prompt encoder, its rewards and its rollout engine."""
+
     name = "grpo"
     config_class, trainer_class = GRPOConfig, GrpoTrainer
     output_dtype = "float32"

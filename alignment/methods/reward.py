@@ -11,6 +11,8 @@ from llm_foundry.alignment.training.trainer_mixin import Harnessed
 
 
 class RewardModelTrainer(Harnessed, RewardTrainer):
+    """TRL's RewardTrainer with our checkpoints and validation."""
+
     library_methods = (*Harnessed.library_methods, "_prepare_dataset")
     max_rise = 0.5  # a model that knows nothing has a loss of only ln 2
 
@@ -19,6 +21,8 @@ class RewardModelTrainer(Harnessed, RewardTrainer):
 
 
 class Reward(Method):
+    """A reward model's settings and its pair encoder."""
+
     name = "reward"
     config_class, trainer_class = RewardConfig, RewardModelTrainer
     defaults: ClassVar = {"learning_rate": 1e-4, "center_rewards_coefficient": 0.01}

@@ -16,6 +16,8 @@ from llm_foundry.shared.utils.errors import UserError
 
 
 class SftTrainer(Harnessed, SFTTrainer):
+    """TRL's SFTTrainer with our checkpoints and validation, and a check that packed rows do not leak."""
+
     library_methods = (*Harnessed.library_methods, "_prepare_dataset")
 
     def _prepare_dataset(self, dataset: Any, tokenizer: Any, args: Any, packing: bool, *rest: Any) -> Any:
@@ -36,6 +38,8 @@ class SftTrainer(Harnessed, SFTTrainer):
 
 
 class Sft(Method):
+    """SFT's settings and its conversation encoder."""
+
     name = "sft"
     config_class, trainer_class = SFTConfig, SftTrainer
     defaults: ClassVar = {"learning_rate": 3e-4, "assistant_only_loss": True}

@@ -1,1 +1,1 @@
-"""Records as checked examples, made before any model loads."""
+"""Preprocessing: checks and encodes records before any model loads. TRL's collators build batches from the result."""

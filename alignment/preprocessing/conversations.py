@@ -11,20 +11,9 @@ import numpy as np
 import pyarrow
 from numpy.typing import NDArray
 
-from llm_foundry.alignment.preprocessing.examples import (
-    IDS,
-    Encoder,
-    Example,
-    Fields,
-    Messages,
-    as_turns,
-    check_turns,
-    conversation,
-    first_question,
-    lacking,
-    template_fields,
-    with_system,
-)
+from llm_foundry.alignment.preprocessing import turns
+from llm_foundry.alignment.preprocessing.examples import IDS, Encoder, Example
+from llm_foundry.alignment.preprocessing.turns import Fields, Messages
 from llm_foundry.shared.chats.encoder import BadChat
 from llm_foundry.shared.inputs.conversations import is_conversation
 from llm_foundry.shared.models.tokenizer import get_vocab_size, hash_vocabulary, reset_backend_options
@@ -37,6 +26,9 @@ _MASKS = ("labels", "assistant_masks", "completion_mask")
 
 @dataclass
 class Conversations(Encoder):
+    """Encodes a conversation, a prompt with its completion, or given ids, as input_ids and labels."""
+
+    stored_name = "Conversations"
     schema = pyarrow.schema({"input_ids": IDS, "labels": IDS})
     assistant_only: bool
 
@@ -84,9 +76,9 @@ class Conversations(Encoder):
             prompt = ids[: trained.argmax() if not trained[:2].any() else None].tolist()
         else:
             messages = _messages(fields)
-            check_turns(messages)
-            listed, trained = self.base.chats.encode(template_fields(fields, messages))
-            ids, prompt = np.array(listed), first_question(messages)
+            turns.check_turns(messages)
+            listed, trained = self.base.chats.encode(turns.template_fields(fields, messages))
+            ids, prompt = np.array(listed), turns.first_question(messages)
         trained = trained | (not self.assistant_only)
         trained[0] = False
         if not trained.any():
@@ -103,7 +95,7 @@ class Conversations(Encoder):
             raise BadChat("wrong_ids", f"it has ids that the tokenizer's {self._vocabulary:,} do not include")
         masks = {key: _numbers(fields, key) for key in _MASKS if fields.get(key) is not None}
         if self.assistant_only and not masks:
-            raise lacking(fields, "labels or assistant_masks, unless training.assistant_only_loss is false")
+            raise turns.lacking(fields, "labels or assistant_masks, unless training.assistant_only_loss is false")
         trained = np.ones(len(ids), bool)
         for key, mask in masks.items():
             if len(mask) != len(ids):
@@ -125,11 +117,13 @@ def _numbers(fields: Fields, key: str) -> NDArray[np.int64]:
 
 def _messages(fields: Fields) -> Messages:
     if is_conversation(fields, has_text=False):
-        return conversation(fields)
+        return turns.conversation(fields)
     if fields.get("prompt") is None or fields.get("completion") is None:
-        raise lacking(fields, "messages, conversations, instruction and output, prompt and completion, or input_ids")
-    prompt = with_system(as_turns(fields["prompt"], "user"), fields)
-    return untrained(prompt) + as_turns(fields["completion"], "assistant")
+        raise turns.lacking(
+            fields, "messages, conversations, instruction and output, prompt and completion, or input_ids"
+        )
+    prompt = turns.with_system(turns.as_turns(fields["prompt"], "user"), fields)
+    return untrained(prompt) + turns.as_turns(fields["completion"], "assistant")
 
 
 def untrained(prompt: Messages) -> Messages:

@@ -1,4 +1,4 @@
-"""The first release encoded tags such as <think> as control tokens, wherever they were typed.
+"""Upgrade of models from the first release, which encoded typed tags such as <think> as control tokens.
 
 A model that it finished is still right if no example had such a tag, and then keeps its fingerprint.
 """
@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from llm_foundry.alignment.preprocessing.examples import Encoder, Fields
+from llm_foundry.alignment.preprocessing.examples import Encoder
 from llm_foundry.alignment.preprocessing.prepare import Preparation
+from llm_foundry.alignment.preprocessing.turns import Fields
 from llm_foundry.shared.chats.encoder import BadChat, ChatEncoder
 from llm_foundry.shared.inputs.conversations import normalize_keys
 from llm_foundry.shared.stages.manifest import Manifest

@@ -7,19 +7,9 @@ from typing import Any
 
 import pyarrow
 
-from llm_foundry.alignment.preprocessing.examples import (
-    IDS,
-    Encoder,
-    Example,
-    Fields,
-    Messages,
-    as_turns,
-    check_turns,
-    first_question,
-    lacking,
-    template_fields,
-    with_system,
-)
+from llm_foundry.alignment.preprocessing import turns
+from llm_foundry.alignment.preprocessing.examples import IDS, Encoder, Example
+from llm_foundry.alignment.preprocessing.turns import Fields, Messages
 from llm_foundry.shared.chats.encoder import BadChat
 from llm_foundry.shared.inputs.records import to_number
 from llm_foundry.shared.models.tokenizer import load_backend
@@ -29,6 +19,8 @@ SIDES = ("chosen", "rejected")
 
 @dataclass(frozen=True)
 class Pair:
+    """The ids of a chosen and a rejected answer."""
+
     sides: list[list[int]]
     """Each with its prompt."""
     prompt_length: int
@@ -38,12 +30,14 @@ class Pair:
 
 @dataclass
 class Pairs(Encoder):
+    """The checks and encoding that all preference pairs share."""
+
     plain: bool
 
     def pair(self, fields: Fields, whole: bool) -> Pair:
-        """`whole` keeps what the template writes after the last answer's terminator."""
+        """Encode both sides. `whole` keeps what the template writes after the last answer's terminator."""
         if any(fields.get(side) is None for side in SIDES):
-            raise lacking(fields, "chosen and rejected")
+            raise turns.lacking(fields, "chosen and rejected")
         if fields["chosen"] == fields["rejected"]:
             raise BadChat("identical", "chosen and rejected are the same")
         prompt, prompt_ids, sides = self._as_text(fields) if self.plain else self._as_chat(fields, whole)
@@ -61,12 +55,12 @@ class Pairs(Encoder):
         prompt, answers = _turns(fields)
         sides = []
         for answer in answers:
-            check_turns(prompt + answer)
+            turns.check_turns(prompt + answer)
             if not answer or answer[0]["role"] != "assistant" or answer[-1]["role"] != "assistant":
                 raise BadChat("wrong_roles", "chosen and rejected must each begin and end with the assistant's turn")
-            ids, trained = self.base.chats.encode(template_fields(fields, prompt + answer))
+            ids, trained = self.base.chats.encode(turns.template_fields(fields, prompt + answer))
             sides.append(ids if whole else ids[: trained.nonzero()[0][-1] + 1])
-        return first_question(prompt), self.base.chats.prompt(template_fields(fields, prompt)), sides
+        return turns.first_question(prompt), self.base.chats.prompt(turns.template_fields(fields, prompt)), sides
 
     def _as_text(self, fields: Fields) -> tuple[str, list[int], list[list[int]]]:
         prompt, texts = fields.get("prompt") or "", [fields[side] for side in SIDES]
@@ -85,6 +79,8 @@ class Pairs(Encoder):
 
 @dataclass
 class PlainText:
+    """Encodes text without a chat template."""
+
     tokenizer: Any
     backend: str
 
@@ -99,6 +95,9 @@ class PlainText:
 
 
 class DpoPairs(Pairs):
+    """Encodes a pair as a prompt and two answers."""
+
+    stored_name = "DpoPairs"
     schema = pyarrow.schema({"prompt_ids": IDS, "chosen_ids": IDS, "rejected_ids": IDS})
 
     def encode(self, fields: Fields) -> Example:
@@ -111,6 +110,9 @@ class DpoPairs(Pairs):
 
 
 class RewardPairs(Pairs):
+    """Encodes a pair as two whole conversations and a margin."""
+
+    stored_name = "RewardPairs"
     schema = pyarrow.schema({"chosen_ids": IDS, "rejected_ids": IDS, "margin": pyarrow.float32()})
 
     def encode(self, fields: Fields) -> Example:
@@ -129,14 +131,14 @@ def shared_length(*rows: list[Any]) -> int:
 
 def _turns(fields: Fields) -> tuple[Messages, list[Messages]]:
     """Return the prompt and the two answers. Sides that hold the whole conversation give their shared start."""
-    sides = [as_turns(fields[side], "assistant") for side in SIDES]
+    sides = [turns.as_turns(fields[side], "assistant") for side in SIDES]
     if all(side[0]["role"] != "assistant" for side in sides):
         start = min(shared_length(*sides), len(sides[0]) - 1, len(sides[1]) - 1)
         while start and sides[0][start - 1]["role"] == "assistant":
             start -= 1
         if not start or any(side[start]["role"] != "assistant" for side in sides):
             raise BadChat("different_prompts", "chosen and rejected do not answer the same prompt")
-        return with_system(sides[0][:start], fields), [side[start:] for side in sides]
+        return turns.with_system(sides[0][:start], fields), [side[start:] for side in sides]
     if not fields.get("prompt"):
         raise BadChat("no_prompt", "it has no prompt. For plain text with a shared beginning, give --plain")
-    return with_system(as_turns(fields["prompt"], "user"), fields), sides
+    return turns.with_system(turns.as_turns(fields["prompt"], "user"), fields), sides

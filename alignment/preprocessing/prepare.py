@@ -1,4 +1,4 @@
-"""Every record becomes an example or is rejected with a reason. Examples go to Arrow files, which all ranks map."""
+"""The data set of post-training: encodes or rejects each record, and writes Arrow files that all ranks map."""
 
 import json
 from collections import Counter, defaultdict
@@ -31,6 +31,8 @@ _BATCH_TOKENS = 1 << 21
 
 
 class Preparation:
+    """Writes and opens a run's training and validation examples."""
+
     def __init__(self, encoder: Encoder, config: RunConfig, out: OutputOptions, seed: int) -> None:
         self.encoder, self.config, self.out, self.seed = encoder, config, out, seed
         self.training = Sources(config.reading, out.output)
@@ -47,7 +49,7 @@ class Preparation:
             "validation": self.validation.identities,
             "holdout": config.holdout and [config.holdout, seed],
         }
-        self.key = digest([type(encoder).__name__, self.settings, self.inputs])
+        self.key = digest([encoder.stored_name, self.settings, self.inputs])
 
     def prepare(self) -> dict[str, Any]:
         """Write the examples, unless an earlier start has. Returns the manifest's entries."""
@@ -111,7 +113,7 @@ class Preparation:
         return {"counts": entries.pop("input") | +totals} | entries
 
     def _draw(self, example: Example) -> int:
-        """A number below 2**63 that depends on the prompt alone, so that no prompt is on both sides."""
+        """Hash an example's prompt to a number below 2**63, so that no prompt is on both sides of the split."""
         return derive_seed(self.seed, "holdout", example.prompt)
 
     def _examples(

@@ -6,19 +6,9 @@ from typing import Any
 
 import pyarrow
 
-from llm_foundry.alignment.preprocessing.examples import (
-    IDS,
-    Encoder,
-    Example,
-    Fields,
-    as_turns,
-    check_turns,
-    conversation,
-    first_question,
-    lacking,
-    template_fields,
-    with_system,
-)
+from llm_foundry.alignment.preprocessing import turns
+from llm_foundry.alignment.preprocessing.examples import IDS, Encoder, Example
+from llm_foundry.alignment.preprocessing.turns import Fields
 from llm_foundry.shared.chats.encoder import BadChat
 from llm_foundry.shared.inputs.conversations import is_conversation
 from llm_foundry.shared.utils.errors import FoundryError
@@ -26,6 +16,9 @@ from llm_foundry.shared.utils.errors import FoundryError
 
 @dataclass
 class Prompts(Encoder):
+    """Encodes a prompt, and keeps its record beside the ids."""
+
+    stored_name = "Prompts"
     # JSON text, since records need not share their fields.
     schema = pyarrow.schema({"prompt_ids": IDS, "chat": pyarrow.large_string(), "row": pyarrow.large_string()})
     template_options: dict[str, Any]
@@ -33,18 +26,18 @@ class Prompts(Encoder):
 
     def encode(self, fields: Fields) -> Example:
         if fields.get("prompt") is not None:
-            messages = with_system(as_turns(fields["prompt"], "user"), fields)
+            messages = turns.with_system(turns.as_turns(fields["prompt"], "user"), fields)
         elif is_conversation(fields, has_text=False):
-            messages = conversation(fields)
+            messages = turns.conversation(fields)
             messages = messages[:-1] if messages[-1]["role"] == "assistant" else messages
         else:
-            raise lacking(fields, "prompt or messages")
-        check_turns(messages)
+            raise turns.lacking(fields, "prompt or messages")
+        turns.check_turns(messages)
         if not messages or messages[-1]["role"] not in ("user", "tool"):
             raise BadChat("wrong_roles", "its prompt does not end with the user's turn")
         if self.for_gym:
             _check_gym_row(fields)
-        chat = template_fields(fields, messages)
+        chat = turns.template_fields(fields, messages)
         own = chat["chat_template_kwargs"]
         chat["chat_template_kwargs"] = self.template_options | (own if isinstance(own, dict) else {})
         if len(ids := self.base.chats.prompt(chat)) > self.max_length:
@@ -52,7 +45,7 @@ class Prompts(Encoder):
                 "too_long", f"it has {len(ids):,} tokens. Raise training.max_prompt_length from {self.max_length:,}"
             )
         columns = {"prompt_ids": ids, "chat": json.dumps(chat), "row": json.dumps(fields)}
-        return Example(columns, first_question(messages), len(ids))
+        return Example(columns, turns.first_question(messages), len(ids))
 
 
 def _check_gym_row(fields: Fields) -> None:

@@ -1,4 +1,4 @@
-"""What follows `--input` or `--validation`, as records: raw files through the shared readers, and token stores."""
+"""The inputs of post-training as records: raw files through the shared readers, and token stores."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -39,6 +39,8 @@ def fetch(config: RunConfig) -> None:
 
 
 class Sources:
+    """The files and token stores that follow `--input` or `--validation`."""
+
     def __init__(self, reading: InputOptions, output: Path) -> None:
         self.specs, stores = reading.input, token_stores(reading.input)
         self.stores = list(stores.values())
@@ -69,13 +71,13 @@ class Sources:
         return plan_units(self._raw, self._reading)
 
     def raw_records(self) -> Iterator[Record]:
-        """Yield the records of the files, without keeping any books."""
+        """Yield the records of the files, without counting them."""
         return (record for unit in self._units for record in read_records(unit, self._reading, lambda *_: None))
 
     def records(
         self, folder: OutputDir, keep_rejected: str, label: str, counts: list[dict[str, Any]]
     ) -> Iterator[tuple[Record, UnitOutput]]:
-        """Yield each record with the books of its unit, and add each unit's counts to `counts`."""
+        """Yield each record with the output that counts it, and add each unit's counts to `counts`."""
         parts: list[Unit | TokenDataset] = [*self._units, *self.stores]
         with show_progress(f"Checking the {label}", len(parts)) as report:
             for number, part in enumerate(parts):

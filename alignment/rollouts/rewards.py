@@ -38,6 +38,8 @@ _COUNTED = ("error", "timeout", "missing")
 
 @dataclass(frozen=True)
 class Rollout:
+    """A sampled completion with its prompt and record."""
+
     row: dict[str, Any]
     chat: dict[str, Any]
     """The prompt, as a chat template takes it."""
@@ -50,7 +52,7 @@ Verdict = tuple[float | None, str]
 
 
 class Reward(ABC):
-    """Is called as TRL calls a reward function."""
+    """The base class of rewards, which TRL calls as a reward function."""
 
     context: int | None = None
     """The most tokens that it can judge."""
@@ -93,13 +95,15 @@ class Reward(ABC):
         return FAILED, outcome
 
     def _text(self, prompt_ids: list[int], ids: list[int]) -> str:
-        """Special tokens stay, since some models' tags are such."""
+        """Decode a completion. Special tokens stay, since some models' tags are such."""
         decode = self._policy.tokenizer.decode
         text: str = decode(ids[:-1] if ids and ids[-1] in self._stop_ids else ids, clean_up_tokenization_spaces=False)
         return get_think_prefix(self._policy.tokenizer, prompt_ids) + text
 
 
 class GymReward(Reward):
+    """Scores a completion with the gym's verifiers."""
+
     def judge(self, rollouts: list[Rollout]) -> list[Verdict]:
         from llm_foundry.alignment.gym.scoring import corrected, score
 
@@ -112,7 +116,7 @@ class GymReward(Reward):
 
 
 class FunctionReward(Reward):
-    """`reward(row, completion)`, or TRL's `reward(prompts, completions, **columns)` for a whole batch."""
+    """A user's function: `reward(row, completion)`, or TRL's `reward(prompts, completions, **columns)`."""
 
     def __init__(self, path: Path, name: str, policy: BaseModel) -> None:
         if not path.is_file():
@@ -221,7 +225,7 @@ class ModelReward(Reward):
         ]
 
     def _ids(self, rollout: Rollout) -> list[int] | None:
-        """None for what the model cannot read whole, since a cut would hide the answer's end."""
+        """Encode a rollout. None if the model cannot read it whole, since a cut would hide the answer's end."""
         messages, base = rollout.chat["messages"], self._base
         try:
             if self._plain:

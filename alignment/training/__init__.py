@@ -1,1 +1,1 @@
-"""What the four trainers share: settings, the model, checkpoints, and a run from start to end."""
+"""What the four methods share: run.py drives a run, trainer_mixin.py extends TRL, and checkpoints.py writes checkpoints."""

@@ -1,4 +1,4 @@
-"""Checkpoints that appear whole or not at all, and that load on any number of ranks, sharded or not.
+"""The checkpoint writer and loader of post-training. A checkpoint is atomic, and loads on any number of ranks.
 
 Trainer's own are written in place, so a kill leaves half of one as the newest. They also lack a reference model that
 follows the policy. These hold only what changes: under LoRA, the adapters.
@@ -42,6 +42,8 @@ _WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module)\.")
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint's folder with its record, checkpoint.json."""
+
     folder: Path
     record: dict[str, Any]
 
@@ -82,7 +84,7 @@ class Checkpoint:
         write_record(self.folder, self.record, _RECORD)
 
     def add_evaluation(self, metrics: Path) -> None:
-        """A step is saved before it is evaluated. These later metrics count once the record names them."""
+        """Add the metrics of the step's evaluation, which follows its save. They count once the record has them."""
         (copy := self.folder / _EVALUATED).parent.mkdir(exist_ok=True)
         fsync(shutil.copyfile(metrics, copy))
         files, checksums = {_EVALUATED: copy.stat().st_size}, read_checksums(self.folder, [_EVALUATED])
@@ -121,6 +123,8 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class Checkpoints:
+    """Saves, finds and rotates the checkpoints in one folder."""
+
     root: Path
 
     def steps(self) -> list[int]:
@@ -165,7 +169,7 @@ class Checkpoints:
 
     @contextmanager
     def saving(self, record: dict[str, Any], models: dict[str, Any], optimizer: Any, world: World) -> Iterator[Path]:
-        """Give every rank a folder for its small files, and publish that once all have written."""
+        """Write a checkpoint. All ranks add their small files to the yielded folder, which is then committed."""
         partial = self.root / "partial"
         if world.is_main:
             shutil.rmtree(partial, ignore_errors=True)

@@ -15,7 +15,7 @@ _ROUTER = re.compile(r"\.(router|gate)\.")
 
 
 def lacks_balance_loss(config: Any, training: dict[str, Any], scores: bool) -> bool:
-    """A coefficient that the user gives, even 0, is theirs to decide."""
+    """Tell whether experts would train unbalanced. A coefficient that the user gives, even 0, is their choice."""
     config = config.get_text_config()
     counts = [getattr(part, key, None) for part in (config, getattr(config, "ffn_config", None)) for key in _COUNTS]
     if all(count in (None, 0, 1) for count in counts) or "router_aux_loss_coef" in training:

@@ -33,7 +33,7 @@ def shard(model: Any, args: Any) -> None:
 
 @contextmanager
 def references_sharded_by_layer(trl_module: Any, args: Any) -> Iterator[None]:
-    """TRL makes a reference model one group, which each GPU would then gather whole."""
+    """Make TRL shard a reference model by layer. As one group, each GPU would gather it whole."""
 
     def prepare(model: Any, _: Any) -> Any:
         shard(model, args)

@@ -1,4 +1,4 @@
-"""Which checkpoint of another job a run may continue from. Each job's steps are then a stretch of the run.
+"""Extending a run: which checkpoint of an earlier job it may continue from. Each job's steps are a stretch of it.
 
 A job continues an earlier one in its output folder if only their lengths and learning rates differ, and it is longer or
 the earlier one has diverged. The checkpoints say which job that was, so a kill at any moment loses no link.

@@ -1,4 +1,4 @@
-"""What a method of post-training provides, and the parts that all four do alike."""
+"""The base class of post-training methods: settings, building the trainer, and export."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,7 +24,7 @@ USUAL_LENGTH = 4096
 
 
 class Method:
-    """Making one checks the settings and opens the tokenizer, and loads no weights."""
+    """A method of post-training. Making one checks the settings and opens the tokenizer, and loads no weights."""
 
     name: ClassVar[str]
     config_class: ClassVar[Any]
@@ -56,7 +56,7 @@ class Method:
         return [config.model]
 
     def settings(self, stored: Any) -> dict[str, Any]:
-        """`stored` is the job that the output folder holds, if any."""
+        """Return what the fingerprint covers. `stored` is the job that the output folder holds, if any."""
         return {
             "model": self.base.identity(stored),
             "training": deciding(self.training, DEFAULTS | self.defaults),
@@ -89,7 +89,7 @@ class Method:
         return {key: value for key, value in self.training.items() if key not in (*self.own_keys, "model_init_kwargs")}
 
     def trainer(self, parts: dict[str, Any], world: World, scratch: Path) -> Harnessed:
-        """`parts` are the arguments that all of TRL's trainers take."""
+        """Create the trainer from `parts`, the arguments that all of TRL's trainers take."""
         return self.trainer_class(**parts)
 
     def assemble(self, arguments: Any, examples: Any, held_out: Any, world: World, scratch: Path) -> Harnessed:
@@ -112,7 +112,7 @@ class Method:
         return trainer
 
     def dtype(self, arguments: Any) -> Any:
-        """Weights that train are float32, since half precision would round small updates away."""
+        """Return the type to load in. Weights that train are float32, or small updates would be rounded away."""
         return self.base.options.get("dtype") or (torch.bfloat16 if self.lora and arguments.bf16 else torch.float32)
 
     @property
@@ -120,7 +120,7 @@ class Method:
         return bool((self.config.lora or {}).get("train_embeddings", False))
 
     def expect_a_chat_model(self) -> None:
-        """For methods whose reference, under LoRA, is the model with its adapters off."""
+        """Check the model for DPO and GRPO, whose reference under LoRA is the model with its adapters off."""
         if self.trains_embeddings:
             raise UserError("lora.train_embeddings would change the reference model too. It is for sft.py.")
         if self.base.is_new_to_chat and not self.config.plain:
@@ -151,7 +151,7 @@ class Method:
 
 
 def _untie_adapted(model: Any) -> None:
-    """An adapter on the embeddings or on the head, merged into a weight that both share, would change the other too."""
+    """Untie the head from the embeddings if either has an adapter, which merging would put into both."""
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
     embeddings, head = (getattr(layer, "base_layer", layer) for layer in ends)
     if head is not None and (embeddings, head) != ends and head.weight is embeddings.weight:

@@ -1,4 +1,4 @@
-"""Several sequences in one row without padding, and the proof that none of them sees another."""
+"""Padding-free batches: several sequences in one row, and the check that none of them sees another."""
 
 from collections.abc import Callable
 from typing import Any
@@ -10,7 +10,7 @@ from llm_foundry.shared.utils.errors import UserError
 
 
 def refuse_leaks(trainer: Any, scores_of_second: Callable[[list[int], list[int]], torch.Tensor], key: str) -> None:
-    """A recurrent layer without its kernels runs straight through a row, whatever the positions say."""
+    """Refuse a model in which sequences of a row affect each other, as recurrent layers without kernels do."""
     size = len(trainer.processing_class)
     first, other, second = ([size // 2 + (start + place) % (size // 4) for place in range(12)] for start in (0, 17, 40))
     gap = (scores_of_second(first, second) - scores_of_second(other, second)).abs().max().item()

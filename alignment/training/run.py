@@ -1,4 +1,4 @@
-"""A run from start to end. Rank 0 owns the output folder, the data's preparation, the metrics and the trackers."""
+"""A post-training run from start to end, on the driver in shared/training/driver.py."""
 
 import math
 import shutil
@@ -85,7 +85,7 @@ class Run(TrainingDriver):
         self.arguments = None if out.dry_run or self.config.prepare_only else self._build_arguments()
 
     def _find_earlier_work(self) -> None:
-        """Read the checkpoints' records, and make the job own up to the stretches that it continues."""
+        """Find the checkpoint to continue from, and add the earlier jobs' fingerprints to this job."""
         self._latest, self._predecessor = self.checkpoints.newest(), None
         if self._latest and any(map(self.job.changed_inputs, self._latest.stretches)):
             self._latest = None
@@ -121,7 +121,7 @@ class Run(TrainingDriver):
             clean_up_finished(root, lambda manifest: history.drop_superseded(root, manifest["fingerprint"]))
 
     def _spare_extension(self) -> None:
-        """The command of a finished model drops an unfinished extension of it, which may be days of work."""
+        """Refuse a finished model's command if it would drop an unfinished extension, which may be days of work."""
         finished, other = find_last_manifest(self.out.output), history.Predecessor.of(self.job, self.out.output)
         if self.out.overwrite or not (finished and other and self.job.made(finished)):
             return
@@ -161,7 +161,7 @@ class Run(TrainingDriver):
         return entries | {"stretches": history.for_manifest(self.job, last)} | energy
 
     def _take_over(self, predecessor: history.Predecessor, start: Checkpoint | None, folder: OutputDir) -> None:
-        """Milestones beyond the start are of steps that are now trained anew."""
+        """Continue an earlier job from `start`, and drop its milestones beyond that, which are trained anew."""
         for step, path in list_step_folders(folder.root / "milestones").items():
             if step > (start.step if start else 0):
                 folder.forget(path.name)
@@ -175,7 +175,7 @@ class Run(TrainingDriver):
         predecessor.hand_over(start, self.scratch)
 
     def _note(self, failure: Diverged, folder: OutputDir) -> None:
-        """Let a job with another rate take over."""
+        """Record a divergence, so that a job with another learning rate can take over."""
         if newest := self.checkpoints.newest():
             newest.amend(diverged=str(failure), last_good=failure.last_good)
         else:
@@ -209,7 +209,7 @@ class Run(TrainingDriver):
         return all(each["fingerprint"] == self.job.fingerprint for each in checkpoint.stretches[-1:])
 
     def _claim(self) -> None:
-        """From the first step on, other settings into this folder need --overwrite."""
+        """Mark the folder as this job's. From the first step on, other settings need --overwrite."""
         if not self._claimed:
             folder = OutputDir(self.out.output)
             folder.reserve(METRICS)

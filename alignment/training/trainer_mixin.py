@@ -46,6 +46,8 @@ class Diverged(FoundryError):
 
 @dataclass(frozen=True)
 class Harness:
+    """The parts of a run that a trainer works with."""
+
     job: StageJob
     world: World
     checkpoints: Checkpoints
@@ -58,7 +60,7 @@ class Harness:
 
 
 class Harnessed(Trainer):
-    """Goes before a TRL trainer among a class's bases."""
+    """Adds our checkpoints, metrics and preemption to a TRL trainer. List it first among the bases."""
 
     is_fsdp_enabled: bool
     aux_loss_enabled = False
@@ -124,7 +126,7 @@ class Harnessed(Trainer):
         """Look at the model once it is on its device, before the first step."""
 
     def _send_telemetry(self) -> None:
-        """The variable that forbids it comes too late where huggingface_hub is already imported."""
+        """Send nothing. The variable that forbids it comes too late where huggingface_hub is already imported."""
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
@@ -293,7 +295,7 @@ class Harnessed(Trainer):
             harness.checkpoints.rotate(self.args.save_total_limit, last_good)
 
     def _load_from_checkpoint(self, *_: Any, **__: Any) -> None:
-        """The weights load with the optimizer, once they are sharded."""
+        """Do nothing: the weights load with the optimizer, once they are sharded."""
 
     def _load_optimizer_and_scheduler(self, _: str) -> None:
         start: Checkpoint | None = self._start

@@ -1,4 +1,4 @@
-"""Held-out figures that depend neither on the batch size nor on the number of ranks.
+"""Validation during post-training, with metrics that depend neither on the batch size nor on the number of ranks.
 
 Trainer and TRL average the batches' means, and fill the ranks' last batch with examples that they have seen already.
 Here each example counts once, and each batch's figure is weighted by the examples or tokens that it is a mean of.
@@ -30,11 +30,13 @@ def batches(count: int, size: int, world: World) -> Iterator[tuple[range, float]
 
 @dataclass
 class Figures:
+    """Collects the validation batches' metrics, and averages them over all ranks."""
+
     found: dict[str, list[tuple[float, float]]] = field(default_factory=lambda: defaultdict(list))
     """Each batch's value and weight. A standard deviation is kept as the mean of the squares."""
 
     def add(self, figures: dict[str, float], weights: dict[str, float], share: float) -> None:
-        """`weights` has what each figure is a mean of, and the usual number under "examples"."""
+        """Add a batch. `weights` has what each metric is a mean of, and the default number under "examples"."""
         for name, value in figures.items():
             weight = weights.get(_mean_for(name) or name, weights["examples"])
             if mean := _mean_for(name):

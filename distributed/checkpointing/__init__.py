@@ -1,1 +1,1 @@
-"""Checkpoints, and what is done with them outside a run."""
+"""Pretraining's checkpoints: saver.py writes them, loader.py finds and loads them, and export.py converts them."""

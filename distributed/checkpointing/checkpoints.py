@@ -1,4 +1,4 @@
-"""Checkpoints, as the trainer finds, checks and loads them. shared/models/checkpoints.py describes their folders."""
+"""Finding, checking and loading pretraining's checkpoints. shared/models/checkpoints.py describes their folders."""
 
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
@@ -28,6 +28,8 @@ LOCK = ".lock"
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint's folder with its record, trainer.json."""
+
     folder: Path
     record: dict[str, Any]
     damaged: dict[Path, str] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""From a checkpoint to a folder that transformers' `from_pretrained` loads."""
+"""Export of a checkpoint as a Hugging Face model, with its tokenizer and generation config."""
 
 from dataclasses import dataclass
 from pathlib import Path

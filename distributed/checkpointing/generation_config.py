@@ -1,4 +1,4 @@
-"""A pretrained model's stop tokens and sampling settings, which its config.json lacks, on their way to the export."""
+"""A pretrained model's generation_config.json, whose stop tokens and sampling settings go on to the export."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,7 @@ from llm_foundry.shared.utils.files import read_json, write_json
 
 @dataclass(frozen=True)
 class GenerationSettings:
-    """Plain data, since transformers refuses to save some settings that it loads."""
+    """The values of generation_config.json. Plain data, since transformers refuses to save some that it loads."""
 
     values: dict[str, Any]
 

@@ -22,7 +22,7 @@ def new_stretch(first_step: int, batch_rows: int, settings: dict[str, Any]) -> S
 
 
 def stretches_of(checkpoint: Checkpoint) -> list[Stretch]:
-    """The first release recorded each change of data, batch, seed or length, but only the latest other settings."""
+    """Return a checkpoint's stretches. Of the first release's, only data, batch, seed and length are all known."""
     if "stretches" in checkpoint.record:
         return list(checkpoint.record["stretches"])
     *earlier, last = checkpoint.streams

@@ -1,4 +1,4 @@
-"""After a loss spike: seeing what a step trained on, and going back to before it."""
+"""Recovery from a loss spike: printing a step's batch, and rewinding the run to an earlier checkpoint."""
 
 import json
 import os

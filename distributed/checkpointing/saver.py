@@ -1,4 +1,4 @@
-"""Writing checkpoints while training goes on.
+"""The checkpoint writer of pretraining, which saves asynchronously while training goes on.
 
 The loop waits only for a copy of the state in host memory. A thread writes that into a hidden folder and
 hashes its own rank's files. The folder gets its name once all are on disk. Older checkpoints go only after that.
@@ -7,7 +7,7 @@ hashes its own rank's files. The folder gets its name once all are on disk. Olde
 import shutil
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -38,7 +38,9 @@ from llm_foundry.shared.utils.errors import StoppedEarly, UserError
 from llm_foundry.shared.utils.logs import log
 
 
-class Saver:
+class Saver(AbstractContextManager[object]):
+    """Writes, commits and rotates checkpoints in a thread. Leaving its `with` block waits for the last one."""
+
     def __init__(
         self, root: Path, keep: int | None, world: World, logger: MetricsLogger, description: Description
     ) -> None:
@@ -49,9 +51,6 @@ class Saver:
         self._pending: Future[None] | None = None
         self._last_step, self._rotated_for = max(list_step_folders(root), default=0), (0, 0)
         self.longest_seconds = 0.0
-
-    def __enter__(self) -> None:
-        pass
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         """Finish the save under way, which after a failure is the last good state."""
@@ -118,7 +117,7 @@ class Saver:
             pending.result()
 
     def _state_checksums(self) -> dict[str, str]:
-        """Each rank hashes the files that it has just written, which its node still has in memory."""
+        """Return the checksums of all ranks' files. Each hashes its own, which its node still has in memory."""
         own = (f"state/{path.name}" for path in self._partial.glob(f"state/__{self._world.rank}_*"))
         gathered = replace(self._world, host_group=self._world.saving_group).gather(read_checksums(self._partial, own))
         return {name: checksum for checksums in gathered for name, checksum in checksums.items()}

@@ -1,1 +1,1 @@
-"""Which rows each step trains on, and their way into tensors."""
+"""The data loader of pretraining: stream.py picks each step's rows, and batches.py builds the batch from them."""

@@ -1,4 +1,4 @@
-"""A global batch's rows as this rank's tensors, prepared while the model works on the step before."""
+"""Building batches for pretraining: collates a step's rows into this rank's tensors, and prefetches them."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, eq=False)
 class MicroBatch:
-    """Tensors of (rows, length). `targets` holds what each position must predict, and `real` is false for padding."""
+    """One forward pass's tensors, of (rows, length). `targets` holds what each position must predict."""
 
     input_ids: Tensor
     targets: Tensor
@@ -52,6 +52,8 @@ class Batch:
 
 @dataclass(frozen=True)
 class Collator:
+    """Turns rows of token stores into a rank's micro-batches."""
+
     datasets: Sequence[TokenDataset]
     micro_rows: int
     world: World

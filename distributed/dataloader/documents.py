@@ -1,4 +1,4 @@
-"""Where the documents of a micro-batch lie, worked out on the host so that no kernel has to ask the device."""
+"""Document boundaries of a packed micro-batch, computed on the host so that no kernel waits for the device."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from torch import Tensor
 
 @dataclass(frozen=True, eq=False)
 class Documents:
+    """Where a micro-batch's documents begin and end, in the forms that kernels take."""
+
     positions: Tensor
     """(rows, length): from 0 in each document. Every row begins with one."""
     bounds: tuple[int, ...]
@@ -37,5 +39,5 @@ class Documents:
 
     @cached_property
     def long_bounds(self) -> tuple[Tensor, Tensor]:
-        """On the device and on the host. flash-linear-attention caches its indexes by these very objects."""
+        """The bounds in int64, on the device and the host. flash-linear-attention caches by these very objects."""
         return self.device_bounds.long(), torch.tensor(self.bounds)

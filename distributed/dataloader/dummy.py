@@ -1,4 +1,4 @@
-"""Rows of random tokens, to try a model and a layout before any data is ready."""
+"""Dummy data: rows of random tokens, to try a model and a layout before any data is ready."""
 
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,8 @@ _ROWS = 1 << 20
 
 
 class DummyRows(TokenDataset):
+    """A token store whose rows are random, and seeded by their index."""
+
     def __init__(self, seq_len: int, tokenizer: dict[str, Any]) -> None:
         counts = {"documents": _ROWS, "tokens": _ROWS * seq_len}
         manifest = Manifest(kind="tokens", fingerprint=f"dummy-{seq_len}", seq_len=seq_len, counts=counts)

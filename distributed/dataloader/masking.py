@@ -1,4 +1,4 @@
-"""RoBERTa's corruption of a row, for masked language modelling."""
+"""Masking for masked language modelling, as RoBERTa does it."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +13,8 @@ from llm_foundry.shared.utils.seeds import derive_seed
 
 @dataclass(frozen=True)
 class Masking:
+    """Chooses tokens to predict, and masks 80% of them, replaces 10% and keeps 10%."""
+
     probability: float
     seed: int
     mask_id: int

@@ -1,4 +1,4 @@
-"""From sources with weights or epochs to the length of a run and the rate of each source."""
+"""The data mixture: turns the sources' weights or epochs into a run's length and each source's sampling rate."""
 
 import math
 from dataclasses import dataclass
@@ -23,6 +23,8 @@ def open_rows(specs: list[str]) -> list[TokenDataset]:
 
 @dataclass(frozen=True)
 class Mixture:
+    """The sources of a run with their opened data sets."""
+
     sources: list[Source]
     datasets: list[TokenDataset]
 

@@ -1,1 +1,1 @@
-"""Building a model and computing its loss."""
+"""The model of pretraining: its config, initial weights, kernels and loss."""

@@ -1,4 +1,4 @@
-"""From `[model]` to a transformers config, and to a model without weights."""
+"""The model's config: builds a transformers config from `[model]`, and checks it."""
 
 import copy
 import dataclasses
@@ -111,7 +111,7 @@ def _merged(kind: Any, base: dict[str, Any], values: dict[str, Any]) -> dict[str
 
 
 def _check_keys(kind: Any, values: dict[str, Any], base: dict[str, Any], where: str) -> None:
-    """transformers takes any key without a word, so a misspelt size would train another model."""
+    """Refuse unknown keys. transformers takes any without a word, so a misspelt size would train another model."""
     known = {field.name for field in dataclasses.fields(kind)} | {*kind.attribute_map, *base, *_OWN_KEYS}
     known |= {"bos_token_id", "eos_token_id", "pad_token_id", "tie_word_embeddings"}
     known |= {"head_dim"} if kind.model_type in FAMILIES else set()  # some read it without declaring it

@@ -102,7 +102,7 @@ def _give_up_packing(objective: Objective, packed_data: bool) -> None:
 
 
 def _has_state(objective: Objective) -> bool:
-    """Find recurrences and convolutions by their kind too: before training, their leak can be tiny."""
+    """Tell by its layers whether a model is recurrent or convolves: before training, such a leak can be tiny."""
     model = objective.model
     layers = set(getattr(model.config.get_text_config(), "layer_types", None) or ())
     convolves = any(isinstance(module, nn.Conv1d) for module in model.modules())
@@ -110,7 +110,7 @@ def _has_state(objective: Objective) -> bool:
 
 
 def _without_fp8(objective: Objective) -> Patches:
-    """FP8 had a trial of its own, and its noise would hide what these checks look for."""
+    """Run converted layers in high precision. FP8 had its own trial, and its noise would hide what we look for."""
     patches = Patches()
     for layer in filter(fp8.is_converted, objective.modules()):
         patches.set(layer, "forward", partial(fp8.in_high_precision, layer))

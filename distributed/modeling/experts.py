@@ -1,4 +1,4 @@
-"""A layer's experts as grouped matrix products. Every token reaches all the experts that it chose."""
+"""The mixture-of-experts layer, as grouped matrix products. It drops no token."""
 
 from dataclasses import dataclass
 from typing import Any

@@ -1,12 +1,12 @@
-"""Putting the chosen kernels into a transformers model. Its weights and their names stay as they are."""
+"""The fast path: patches the chosen kernels into a transformers model. Its weights and their names stay."""
 
 import inspect
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -31,14 +31,11 @@ _REPLACEABLE = {"causal_conv1d_fn", "torch_chunk_gated_delta_rule"}
 _REPLACEABLE |= {"mamba2_chunk_scan", "mamba2_split_conv1d_scan_combined"}
 
 
-class Patches:
+class Patches(AbstractContextManager["Patches"]):
     """Replaced attributes, which can be put back to compare with the model's own code. A `with` block ends so."""
 
     def __init__(self) -> None:
         self._changes: list[tuple[Any, str, Any, Any]] = []
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         self.undo()
@@ -62,7 +59,7 @@ class Patches:
 
 
 def install(model: Any, kernels: Kernels, routing: Routing | None, exchange: Exchange | None) -> Patches:
-    """From now on a known family's forward pass needs `documents`."""
+    """Patch the kernels in. From then on, a supported family's forward pass needs `documents`."""
     require_attributes(model.config, "_attn_implementation_internal", "_experts_implementation_internal")
     patches = Patches()
     if kernels.attention:
@@ -97,7 +94,7 @@ def install(model: Any, kernels: Kernels, routing: Routing | None, exchange: Exc
 
 
 def compile_blocks(model: Any, patches: Patches, training: Training) -> None:
-    """Layers of one kind share their compiled code, so the time does not grow with the depth."""
+    """Compile each layer. Those of one kind share their code, so the time does not grow with the depth."""
     settings: Any = torch._dynamo.config
     settings.recompile_limit = 64  # kinds of layer, times training and validation, times the sizes of their batches
     settings.suppress_errors = training.torch_compile is None
@@ -122,7 +119,7 @@ def plain_reference(model: Any) -> Patches:
 
 
 def checkpoint_blocks(model: Any, patches: Patches) -> None:
-    """Around the compiled code: inside it, one uncompiled kernel would leave the whole layer uncompiled."""
+    """Checkpoint each layer around its compiled code. Inside it, one uncompiled kernel would undo compiling."""
     for block in blocks_of(model):
         patches.set(block, "forward", partial(checkpoint, block.forward, use_reentrant=False))
 
@@ -154,5 +151,4 @@ def _norm(kernel: Norm, layer: Any, offset: float, inputs: Tensor) -> Tensor:
 
 
 def _feed_forward(kernel: Gate, layer: Any, inputs: Tensor) -> Tensor:
-    output: Tensor = layer.down_proj(kernel(layer.gate_proj(inputs), layer.up_proj(inputs)))
-    return output
+    return cast(Tensor, layer.down_proj(kernel(layer.gate_proj(inputs), layer.up_proj(inputs))))

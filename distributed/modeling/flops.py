@@ -1,4 +1,4 @@
-"""What a token costs, for MFU and for planning."""
+"""FLOPs per token and active parameters, for MFU and for planning."""
 
 from typing import Any
 

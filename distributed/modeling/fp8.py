@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +24,7 @@ def suited_layers(model: Any, least_features: int) -> list[nn.Linear]:
 
 
 def convert(module: nn.Module, layers: list[nn.Linear], recipe: str, emulate: bool, gather: bool = False) -> Any:
-    """With `gather`, FSDP casts a shard before it is gathered, which halves the bytes."""
+    """Convert layers to FP8. With `gather`, FSDP casts a shard before it is gathered, which halves the bytes."""
     from torchao.float8 import Float8LinearConfig, convert_to_float8_training
 
     config = replace(Float8LinearConfig.from_recipe_name(recipe), emulate=emulate, enable_fsdp_float8_all_gather=gather)
@@ -41,8 +41,7 @@ def product(recipe: str, emulate: bool) -> Callable[[Tensor, Tensor], Tensor]:
     layer = convert(layer, [layer], recipe, emulate)
 
     def multiply(inputs: Tensor, weight: Tensor) -> Tensor:
-        output: Tensor = torch.func.functional_call(layer, {"weight": weight}, inputs)
-        return output
+        return cast(Tensor, torch.func.functional_call(layer, {"weight": weight}, inputs))
 
     return multiply
 

@@ -1,4 +1,4 @@
-"""The GPUs that we know, with their makers' figures."""
+"""Specifications of known GPUs, as their makers give them."""
 
 import re
 from dataclasses import dataclass
@@ -6,6 +6,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Card:
+    """A GPU model's peak speed, memory and interconnect."""
+
     name: str
     teraflops: int
     """The dense bfloat16 peak."""

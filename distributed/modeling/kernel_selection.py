@@ -1,4 +1,4 @@
-"""The one place that chooses kernels: from the settings, the device and what is installed.
+"""Kernel selection: chooses from the settings, the device and what is installed.
 
 A fast kernel is taken only after a trial against the plain one. One that the user named and that cannot be had is an
 error. Otherwise the next is tried, and the log says why.
@@ -29,6 +29,8 @@ Choice = tuple[Callable[..., Any] | None, str, str]
 
 @dataclass(frozen=True)
 class Machine:
+    """The device and precision that kernels are chosen for."""
+
     device: torch.device
     capability: tuple[int, int] | None
     """A GPU's compute capability."""
@@ -44,6 +46,8 @@ class Machine:
 
 @dataclass(frozen=True)
 class Candidate:
+    """A fast kernel, how to load it, and the GPUs that it runs on."""
+
     name: str
     load: Callable[[], Callable[..., Any]]
     oldest: tuple[int, int] | None = (8, 0)
@@ -64,6 +68,8 @@ class Candidate:
 
 @dataclass(frozen=True)
 class Verdict:
+    """A candidate's kernel if it passed its trial, or else why not."""
+
     kernel: Callable[..., Any] | None = None
     obstacle: str | None = None
     """Why it cannot be tried here."""
@@ -101,7 +107,7 @@ class Operation:
 
 @dataclass
 class Kernels:
-    """The defaults are the plain ones. None leaves transformers' own code in place."""
+    """The kernels that a model uses. The defaults are the plain ones, and None keeps transformers' own code."""
 
     attention: Attention | None = None
     convolution: recurrences.Convolution = recurrences.convolution
@@ -118,9 +124,9 @@ class Kernels:
 
 def _attention_operation(model: Any, training: Training) -> Operation:
     flash = [
-        Candidate("flash_attention_3", attention.flash_attention_3, newest=9),
-        Candidate("flash_attention_4", attention.flash_attention_4, (9, 0)),
-        Candidate("flash_attention_2", attention.flash_attention_2),
+        Candidate("flash_attention_3", partial(attention.load_flash_attention, "flash_attn_interface"), newest=9),
+        Candidate("flash_attention_4", partial(attention.load_flash_attention, "flash_attn.cute"), (9, 0)),
+        Candidate("flash_attention_2", partial(attention.load_flash_attention, "flash_attn")),
         Candidate("torch_varlen", attention.torch_varlen),
     ]
     if "/" in (name := training.attn_implementation):
@@ -179,7 +185,7 @@ def operations(model: Any, training: Training, machine: Machine) -> dict[str, Op
 
 
 def compile_operation(training: Training) -> Operation:
-    """Its trial shows that the compiler and its tools work. The compiled layers are checked with the whole model."""
+    """Return torch.compile as an operation. Its trial tests the compiler; the layers are checked with the model."""
     backend = training.torch_compile_backend
     if backend not in (backends := torch.compiler.list_backends(())):
         raise UserError(f"training.torch_compile_backend is unknown. {suggest(backend, backends)}")
@@ -215,7 +221,7 @@ def select(model: Any, training: Training, machine: Machine) -> Kernels:
 
 
 def _decide(operation: Operation, asked: bool | str | None, machine: Machine, unless: str | None) -> Choice:
-    """`unless` speaks against a fast kernel that nobody asked for."""
+    """Choose an operation's kernel. `unless` is a reason against a fast one that nobody asked for."""
     if asked in (False, "sdpa", "eager"):
         return None, str(asked or operation.plain_name), f"as training.{operation.setting} says"
     if asked not in (None, "auto"):

@@ -1,8 +1,8 @@
-"""A model together with its loss: the one module that the loop calls."""
+"""The training objective: a model together with its loss, as the one module that the loop calls."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -38,7 +38,7 @@ class Objective(nn.Module):
         self.transform = LogitTransform(scale, getattr(config, "final_logit_softcapping", None))
 
     def forward(self, batch: MicroBatch, compute: Callable[[MicroBatch], Tensor] | None = None) -> Tensor:
-        """`compute` replaces the loss: a sharded model has its weights only inside this call."""
+        """Return the loss, or what `compute` gives: a sharded model has its weights only inside this call."""
         with torch.autocast(batch.input_ids.device.type, torch.bfloat16, enabled=self.bf16):
             return (compute or (self.fused_loss if self.fused else self.plain_loss))(batch)
 
@@ -58,8 +58,7 @@ class Objective(nn.Module):
             inputs |= {"documents": batch.documents} if is_known(self.model) else {}
         if self.routing:
             self.routing.real = batch.real
-        logits: Tensor = self.model(input_ids=batch.input_ids, **inputs).logits
-        return logits
+        return cast(Tensor, self.model(input_ids=batch.input_ids, **inputs).logits)
 
     def hidden(self, batch: MicroBatch) -> Tensor:
         """Run the model up to its output layer, which is left a single token to work on."""

@@ -1,6 +1,6 @@
 """Forward passes for the recurrent layers of hybrids, on transformers' own weights, that respect documents."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -18,8 +18,7 @@ def gated_delta_net(kernels: Kernels, layer: Any, hidden_states: Tensor, documen
     decay = -layer.A_log.float().exp() * softplus(layer.in_proj_a(hidden_states).float() + layer.dt_bias)
     read = kernels.delta_rule(q, k, v.unflatten(-1, (-1, layer.head_v_dim)), decay, beta, documents)
     gated = layer.norm(read, layer.in_proj_z(hidden_states).view(read.shape))
-    output: Tensor = layer.out_proj(gated.flatten(2))
-    return output
+    return cast(Tensor, layer.out_proj(gated.flatten(2)))
 
 
 def mamba2(kernels: Kernels, layer: Any, hidden_states: Tensor, documents: Documents, **_: Any) -> Tensor:
@@ -32,8 +31,7 @@ def mamba2(kernels: Kernels, layer: Any, hidden_states: Tensor, documents: Docum
     steps = softplus(steps.float() + layer.dt_bias).clamp(*layer.time_step_limit)
     read = kernels.scan(q, k, (x * steps[..., None]).to(x.dtype), -layer.A_log.float().exp() * steps, documents)
     gated = layer.norm((read + x * layer.D[:, None]).flatten(2), gate)
-    output: Tensor = layer.out_proj(gated.to(hidden_states.dtype))
-    return output
+    return cast(Tensor, layer.out_proj(gated.to(hidden_states.dtype)))
 
 
 def _per_head(shared: Tensor, size: int, heads: int) -> Tensor:

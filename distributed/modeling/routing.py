@@ -8,7 +8,7 @@ gradient, so once they are known each micro-batch can add its own part of the gr
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -20,6 +20,8 @@ _CHOICES, _PROBABILITIES, _Z = range(3)
 
 
 class Routing:
+    """Counts the experts' load over a step, and attaches the routers' losses to the backward pass."""
+
     def __init__(
         self, layers: int, experts: int, world: World, balance_coef: float, z_coef: float, lagging: bool
     ) -> None:
@@ -53,11 +55,10 @@ class Routing:
             # Times the ranks, like the main loss, since DDP and FSDP average over them.
             return probabilities * factor * (real * (self._world.size / (self._tokens * len(self.load))))
 
-        attached: Tensor = _WithGradient.apply(shares, logits, gradient)  # type: ignore[no-untyped-call]
-        return attached
+        return cast(Tensor, _WithGradient.apply(shares, logits, gradient))  # type: ignore[no-untyped-call]
 
     def begin_step(self, tokens: int, micro_batches: Sequence[MicroBatch], route: Callable[[MicroBatch], Any]) -> None:
-        """The first micro-batch is counted by its own forward pass. The later ones need an extra one."""
+        """Count the choices of all micro-batches but the first, which its own forward pass counts."""
         self._tokens = max(tokens, 1)
         self._sums.zero_()
         if self._counts_ahead:
@@ -95,7 +96,7 @@ class Routing:
 
 
 class _WithGradient(torch.autograd.Function):
-    """A loss that left its layer by another way than the output would get past FSDP's hooks."""
+    """Attaches a gradient to a layer's output. A loss that left by another way would get past FSDP's hooks."""
 
     @staticmethod
     def forward(ctx: Any, passed_on: Tensor, logits: Tensor, gradient: Callable[[Tensor], Tensor]) -> Tensor:

@@ -1,4 +1,4 @@
-"""A model's first weights, produced one tensor at a time so that no process needs room for them all."""
+"""Weight initialisation and loading of pretrained weights, a tensor at a time so that no process holds them all."""
 
 import json
 from collections.abc import Callable, Container, Iterator

@@ -1,1 +1,1 @@
-"""Operations that have a plain form and faster ones, and the choice among them."""
+"""Operations that have a plain form and faster kernels, and the test that compares them."""

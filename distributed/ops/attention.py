@@ -6,7 +6,8 @@ the `window` last tokens, itself included.
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from importlib import import_module
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -22,47 +23,27 @@ _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBack
 
 
 def sdpa(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    documents: Documents,
-    scale: float | None,
-    window: int | None,
-    dropout: float,
+    q: Tensor, k: Tensor, v: Tensor, documents: Documents, scale: float | None, window: int | None, dropout: float
 ) -> Tensor:
-    """One call for each document, which needs no mask and spends nothing on pairs from different ones."""
-    if query.is_cuda:  # where the kernel for masks and for float32 cannot share heads
-        key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], 1) for part in (key, value))
+    """Call torch's SDPA once for each document, which needs no mask and spends nothing on pairs from different ones."""
+    if q.is_cuda:  # where the kernel for masks and for float32 cannot share heads
+        k, v = (part.repeat_interleave(q.shape[1] // k.shape[1], 1) for part in (k, v))
     outputs = []
     with sdpa_kernel(_BACKENDS):
-        for parts in zip(*(part.split(documents.lengths) for part in (query, key, value)), strict=True):
+        for parts in zip(*(part.split(documents.lengths) for part in (q, k, v)), strict=True):
             length, mask = len(parts[0]), None
             if window and window < length:
-                mask = torch.ones(length, length, dtype=torch.bool, device=query.device).tril().triu(1 - window)
-            q, k, v = (part.transpose(0, 1)[None] for part in parts)
+                mask = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - window)
+            query, key, value = (part.transpose(0, 1)[None] for part in parts)
             output = scaled_dot_product_attention(
-                q, k, v, mask, dropout, mask is None, scale=scale, enable_gqa=q.shape != k.shape
+                query, key, value, mask, dropout, mask is None, scale=scale, enable_gqa=query.shape != key.shape
             )
             outputs.append(output[0].transpose(0, 1))
     return torch.cat(outputs)
 
 
-def flash_attention_2() -> Attention:
-    from flash_attn import flash_attn_varlen_func
-
-    return _flash(flash_attn_varlen_func)
-
-
-def flash_attention_3() -> Attention:
-    from flash_attn_interface import flash_attn_varlen_func
-
-    return _flash(flash_attn_varlen_func)
-
-
-def flash_attention_4() -> Attention:
-    from flash_attn.cute import flash_attn_varlen_func
-
-    return _flash(flash_attn_varlen_func)
+def load_flash_attention(module: str) -> Attention:
+    return _flash(import_module(module).flash_attn_varlen_func)
 
 
 def from_hub(name: str) -> Attention:
@@ -75,50 +56,35 @@ def from_hub(name: str) -> Attention:
 
 
 def _flash(function: Callable[..., Any]) -> Attention:
-    """The versions share these keywords, though not their order. Only version 2 has dropout."""
+    """Adapt flash_attn_varlen_func. Its versions share these keywords, but not their order. Only 2 has dropout."""
 
     def attend(
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        documents: Documents,
-        scale: float | None,
-        window: int | None,
-        dropout: float,
+        q: Tensor, k: Tensor, v: Tensor, documents: Documents, scale: float | None, window: int | None, dropout: float
     ) -> Tensor:
         bounds, longest = documents.device_bounds, max(documents.lengths)
         options: dict[str, Any] = {"window_size": (window - 1, 0)} if window else {}
         options |= {"dropout_p": dropout} if dropout else {}
         options |= {"cu_seqlens_q": bounds, "cu_seqlens_k": bounds, "max_seqlen_q": longest, "max_seqlen_k": longest}
-        result = function(query, key, value, softmax_scale=scale, causal=True, **options)
-        output: Tensor = result[0] if isinstance(result, tuple) else result
-        return output
+        result = function(q, k, v, softmax_scale=scale, causal=True, **options)
+        return cast(Tensor, result[0] if isinstance(result, tuple) else result)
 
     return attend
 
 
 def torch_varlen() -> Attention:
-    """The Flash Attention 2 inside torch, which needs no installation."""
+    """Load the Flash Attention 2 inside torch, which needs no installation."""
     from torch.nn.attention.varlen import varlen_attn
 
     if "enable_gqa" not in inspect.signature(varlen_attn).parameters:
         raise NotImplementedError("this torch is too old for it")
 
     def attend(
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        documents: Documents,
-        scale: float | None,
-        window: int | None,
-        dropout: float,
+        q: Tensor, k: Tensor, v: Tensor, documents: Documents, scale: float | None, window: int | None, dropout: float
     ) -> Tensor:
         if dropout:
             raise NotImplementedError("it has no dropout")
-        bounds, longest, left = documents.device_bounds, max(documents.lengths), window - 1 if window else -1
-        output = varlen_attn(
-            query, key, value, bounds, bounds, longest, longest, scale=scale, window_size=(left, 0), enable_gqa=True
-        )
+        bounds, size, left = documents.device_bounds, max(documents.lengths), window - 1 if window else -1
+        output = varlen_attn(q, k, v, bounds, bounds, size, size, scale=scale, window_size=(left, 0), enable_gqa=True)
         assert isinstance(output, Tensor)
         return output
 

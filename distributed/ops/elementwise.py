@@ -1,6 +1,7 @@
 """RMSNorm, SwiGLU and RoPE: what Liger fuses, for runs without torch.compile."""
 
 from collections.abc import Callable
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -42,12 +43,10 @@ def liger_rms_norm() -> Norm:
 def liger_swiglu() -> Gate:
     from liger_kernel.transformers.functional import liger_swiglu as fused
 
-    gate: Gate = fused
-    return gate
+    return cast(Gate, fused)
 
 
 def liger_rope() -> Rotation:
     from liger_kernel.transformers.functional import liger_rope as fused
 
-    rotation: Rotation = fused
-    return rotation
+    return cast(Rotation, fused)

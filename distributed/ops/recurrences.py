@@ -42,7 +42,7 @@ def delta_rule(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, doc
 
 
 def _in_chunks(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor | None, documents: Documents) -> Tensor:
-    """Within a chunk the recurrence is masked attention. Only the state between chunks needs a loop."""
+    """Compute the recurrence as masked attention within each chunk. Only the state between chunks needs a loop."""
     dtype, length = v.dtype, q.shape[1]
 
     def chunked(x: Tensor) -> Tensor:

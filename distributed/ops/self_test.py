@@ -1,4 +1,4 @@
-"""Trying a fast kernel against the plain one, forward and backward, at the sizes of a model's heads."""
+"""The kernels' self-test: compares a fast kernel with the plain one, forward and backward, at a model's sizes."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,6 +17,8 @@ _SILENT = slice(3, 73)
 
 @dataclass(frozen=True)
 class Outcome:
+    """How far a fast kernel is from the plain one."""
+
     error: float
     """The largest of the relative errors of the outputs and of each gradient."""
     leak: float
@@ -25,6 +27,8 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Trial:
+    """One comparison of a fast kernel with the plain one, on given arguments."""
+
     plain: Callable[..., Any]
     arguments: list[Any]
     """Those that require a gradient are compared."""

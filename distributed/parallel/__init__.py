@@ -1,1 +1,1 @@
-"""Where a process stands among the ranks of a run."""
+"""Building blocks of parallelism: expert dispatch and local shards. training/parallelize.py applies them."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -11,6 +11,8 @@ from torch import Tensor
 
 @dataclass(frozen=True)
 class Exchange:
+    """Sends tokens to the ranks that hold their experts, and brings the results back."""
+
     group: Any
     """Its ranks hold the experts in order, in equal numbers."""
 
@@ -27,12 +29,11 @@ class Exchange:
         return self._send(torch.empty_like(results).index_copy_(0, order, results), received, sent)
 
     def sizes(self, by_rank: Tensor, rows: int) -> list[list[int]]:
-        """The one wait for the device. Only a capacity that drops tokens would make the sizes known ahead."""
+        """Return the split sizes, which waits for the device. Only dropping tokens would make them known ahead."""
         return by_rank.tolist()
 
     def _send(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
-        arrived: Tensor = _AllToAll.apply(rows, sent, received, self.group)  # type: ignore[no-untyped-call]
-        return arrived
+        return cast(Tensor, _AllToAll.apply(rows, sent, received, self.group))  # type: ignore[no-untyped-call]
 
 
 class _AllToAll(torch.autograd.Function):

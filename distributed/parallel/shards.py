@@ -1,4 +1,4 @@
-"""A rank's own part of a tensor that may be sharded."""
+"""Local shards: a rank's own part of a tensor that may be a DTensor."""
 
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard

@@ -1,1 +1,1 @@
-"""What a run will need, worked out without a GPU: memory, traffic, time and a layout."""
+"""The planner behind plan.py: estimates a run's memory, traffic and time without a GPU, and suggests a layout."""

@@ -12,6 +12,8 @@ _MOST_PER_NODE = 16
 
 @dataclass(frozen=True)
 class Hardware:
+    """A partition's GPUs and the speeds of their links."""
+
     card: Card
     per_node: int
     node_gbits: int

@@ -1,4 +1,4 @@
-"""What a workload costs on given hardware, and the search for the layout that costs least."""
+"""The cost model of a parallel layout, and the search for the layout that costs least."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -22,6 +22,8 @@ MOST_MICRO_TOKENS = 1 << 16
 
 @dataclass(frozen=True)
 class Cost:
+    """The memory and time that one step of a workload takes."""
+
     work: Workload
     memory: Memory
     fits: bool
@@ -39,6 +41,8 @@ class Cost:
 
 @dataclass(frozen=True)
 class Estimator:
+    """Estimates the cost of a model's workloads on given hardware."""
+
     model: Any
     """On the meta device."""
     hardware: Hardware
@@ -57,7 +61,7 @@ class Estimator:
             ) from None
 
     def cost(self, work: Workload) -> Cost:
-        """Raises what train.py would for a layout that the ranks or the model do not allow."""
+        """Estimate one step. Raises what train.py would for a layout that the ranks or the model do not allow."""
         hardware = self.hardware
         check_expert_degree(self.model, *work.parallel.grid(work.ranks)[1:])
         memory = peak_memory(work, self._saved[work.sharded])

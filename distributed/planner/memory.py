@@ -1,4 +1,4 @@
-"""The most bytes that a rank's tensors take during a step.
+"""Peak memory: the most bytes that a rank's tensors take during a step.
 
 Activations are what autograd saves in a short pass with fake tensors, scaled to the micro-batch. The rest is counted.
 """
@@ -56,6 +56,8 @@ def saved_per_token(architecture: Any, bf16: bool, sharded: bool) -> list[float]
 
 @dataclass(frozen=True)
 class Memory:
+    """A rank's bytes at one moment of a step, by what they hold."""
+
     weights: float
     optimizer: float
     gradients: float

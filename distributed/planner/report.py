@@ -1,4 +1,4 @@
-"""plan.py's answer."""
+"""The report that plan.py prints, as text or JSON."""
 
 import json
 import math
@@ -20,6 +20,8 @@ MOST_NODES = 256
 
 @dataclass(frozen=True)
 class Question:
+    """The flags of plan.py that are not about hardware."""
+
     tokens: int | None = None
     seq_len: int | None = None
     tokenizer: str | None = None

@@ -7,6 +7,8 @@ from llm_foundry.distributed.planner.workload import Workload
 
 @dataclass(frozen=True)
 class Flow:
+    """One kind of collective over one process group, summed over a step."""
+
     kind: str
     ranks: int
     """In its group."""
@@ -16,7 +18,7 @@ class Flow:
     """Of the whole tensors, over all its calls in the step."""
 
     def seconds(self, per_node: int, node_speed: float, network_speed: float) -> float:
-        """The speeds are bytes per second of one GPU within its node, and of a whole node's network."""
+        """Return its time. The speeds are bytes per second of one GPU within its node, and of a node's network."""
         sent = self.bytes * (self.ranks - 1) / self.ranks * (2 if self.kind == "all_reduce" else 1)
         here = max(1, min(self.ranks, per_node // self.stride))  # the group's ranks on one node
         if here == self.ranks:
@@ -29,7 +31,7 @@ class Flow:
 
 
 def flows(work: Workload) -> list[Flow]:
-    """Leave out padding, the trips of Muon's cut matrices, and the few bytes that carry norms and counts."""
+    """List a step's collectives, without padding, Muon's sharded matrices, and the few bytes of norms and counts."""
     sizes, passes, counting, value = work.sizes, work.accumulation, work.counting_passes, work.value_bytes
     replicas, shards, degree = work.parallel.grid(work.ranks)
     gathers = passes * (2 if work.parallel.reshard_after_forward else 1)

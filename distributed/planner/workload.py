@@ -46,6 +46,8 @@ class Sizes:
 
 @dataclass(frozen=True)
 class Workload:
+    """A model's sizes with the settings and ranks that it would train with."""
+
     sizes: Sizes
     training: Training
     parallel: Parallel

@@ -1,1 +1,1 @@
-"""The training loop and the parts handed to it."""
+"""The trainer of pretraining: run.py drives a run, plan.py plans it, build.py builds the trainer, and loop.py trains."""

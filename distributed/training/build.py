@@ -1,4 +1,4 @@
-"""Putting a trainer together from its parts."""
+"""Building the trainer: creates, shards and loads the model, and joins it with the loop's other parts."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ from llm_foundry.distributed.training.loop import Trainer, training_state
 from llm_foundry.distributed.training.optimizer import Optimizer
 from llm_foundry.distributed.training.parallelize import Layout
 from llm_foundry.distributed.training.plan import Plan
-from llm_foundry.distributed.training.speed import Speed
+from llm_foundry.distributed.training.profiling import Speed
 from llm_foundry.distributed.training.validation import Validator
 from llm_foundry.shared.models.meta_model import allocate_weights, build_empty_model, named_persistent_tensors
 from llm_foundry.shared.scheduler.preemption import StopRequest

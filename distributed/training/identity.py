@@ -1,4 +1,4 @@
-"""What a run knows its inputs by, and whether a checkpoint is one of this run."""
+"""A run's identity: the hashes of its inputs, and the check that a checkpoint belongs to it."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property

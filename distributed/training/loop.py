@@ -1,4 +1,4 @@
-"""The training loop, for any number of ranks. Everything that it uses is handed to it."""
+"""The training loop of pretraining, for any number of ranks."""
 
 import math
 import time
@@ -18,9 +18,8 @@ from llm_foundry.distributed.modeling.objective import Objective, evaluating
 from llm_foundry.distributed.run_config import Training
 from llm_foundry.distributed.training.optimizer import Optimizer
 from llm_foundry.distributed.training.parallelize import Layout
-from llm_foundry.distributed.training.profiling import traced
+from llm_foundry.distributed.training.profiling import Speed, traced
 from llm_foundry.distributed.training.schedule import rate_factor
-from llm_foundry.distributed.training.speed import Speed
 from llm_foundry.distributed.training.validation import Validator
 from llm_foundry.shared.scheduler.preemption import StopRequest
 from llm_foundry.shared.training.divergence import IN_A_ROW, Divergence
@@ -33,6 +32,8 @@ from llm_foundry.shared.utils.seeds import derive_seed
 
 @dataclass
 class Progress:
+    """How far a run is. Each checkpoint stores it."""
+
     step: int = 0
     tokens: int = 0
     skipped_steps: int = 0
@@ -56,7 +57,7 @@ class Learner:
     optimizer: Optimizer
 
     def step(self, step: int, batch: Batch, done: Progress) -> dict[str, Any]:
-        """The loss is a mean over the targets of the whole global batch. The one returned is this rank's share."""
+        """Take one step. Its loss is a mean over the global batch's targets, of which this rank's share is returned."""
         world, objective, routing = self.layout.world, self.objective, self.objective.routing
         tokens, targets = world.sum(batch.tokens, batch.targets)
         torch.manual_seed(derive_seed(self.training.seed, "dropout", step, world.rank))
@@ -83,6 +84,8 @@ class Learner:
 
 @dataclass(frozen=True)
 class Trainer(Learner):
+    """The loop: steps, logs, saves checkpoints, validates, and stops on request."""
+
     dataloader: PretrainingDataLoader
     validator: Validator | None
     logger: MetricsLogger
@@ -164,7 +167,7 @@ class Trainer(Learner):
             log.info(f"step {step}: the loss has recovered")
 
     def test_final_weights(self, done: Progress) -> None:
-        """No step's loss has seen the last update. So score the batches that would come next, until that is clear."""
+        """Check the last update, which no step's loss has seen, on the batches that would come next."""
         world, divergence = self.layout.world, done.divergence
         for step in range(done.step + 1, done.step + 1 + IN_A_ROW):
             batch = self.dataloader.get_batch(step)

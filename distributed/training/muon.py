@@ -36,13 +36,15 @@ def orthogonalise(update: Tensor) -> Tensor:
 
 
 class Muon:
+    """The Muon optimizer, for weights that may be sharded."""
+
     def __init__(self, weights: dict[str, nn.Parameter], weight_decay: float, layout: Layout) -> None:
         self._weights, self._weight_decay, self._layout = weights, weight_decay, layout
         self.momentum = {name: torch.zeros_like(unwrapped(weight)) for name, weight in weights.items()}
 
     @torch.no_grad()
     def step(self, step: int, rate: float, excess: Tensor, finite: Tensor) -> None:
-        """Gradients are divided by `excess`. Unless they are `finite`, nothing changes."""
+        """Update the weights with gradients divided by `excess`. Unless those are `finite`, nothing changes."""
         beta = MOMENTUM_START + (MOMENTUM_END - MOMENTUM_START) * min((step - 1) / MOMENTUM_STEPS, 1)
         new_share, taken_rate = (1 - beta) * finite, rate * finite
         kept = 1 - taken_rate * self._weight_decay

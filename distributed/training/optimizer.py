@@ -1,4 +1,4 @@
-"""AdamW, or Muon with AdamW. State is named by parameter, so that a checkpoint can be checked and resharded."""
+"""The optimizer: AdamW, or Muon with AdamW. State is named by parameter, so that a checkpoint can be resharded."""
 
 from typing import Any
 
@@ -30,7 +30,7 @@ def hidden_matrices(model: Any) -> set[str]:
 
 
 class Optimizer:
-    """It works on each rank's own shards, and decides on the device whether to clip or skip."""
+    """Updates each rank's own shards, and decides on the device whether to clip or skip."""
 
     def __init__(self, model: Any, training: Training, layout: Layout) -> None:
         self._training, self._layout = training, layout

@@ -1,4 +1,4 @@
-"""One process, DDP, FSDP2 and HSDP behind one interface.
+"""Parallelism: one process, DDP, FSDP2, HSDP and expert parallelism behind one interface.
 
 Every layout is a grid of replicas and shards: DDP has one shard, and FSDP one replica. Each rank trains on
 its own rows in all of them. With expert parallelism, neighbouring ranks hold different experts, and FSDP shards
@@ -31,6 +31,8 @@ from llm_foundry.shared.utils.logs import log
 
 
 class Layout:
+    """The device meshes of a run, and how a model and its gradients are spread over them."""
+
     def __init__(self, parallel: Parallel, world: World, timeout_seconds: int = 300) -> None:
         self.world, self._parallel, self._timeout = world, parallel, timedelta(seconds=timeout_seconds)
         self.replicas, self.shards, self.expert_degree = parallel.grid(world.size)

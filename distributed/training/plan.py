@@ -1,4 +1,4 @@
-"""What a run will do, worked out from its config, its data and its checkpoint before any weight exists."""
+"""The training plan: what a run will do, from its config, data and checkpoint, before any weight exists."""
 
 import os
 from dataclasses import asdict, dataclass, replace
@@ -34,6 +34,8 @@ from llm_foundry.shared.utils.logs import log
 
 @dataclass(frozen=True)
 class Plan:
+    """A run's model config, data order, length and starting checkpoint."""
+
     run: str
     """Names the run for its whole life: the hash of the settings that it began with."""
     settings: dict[str, Any]
@@ -81,7 +83,7 @@ class Plan:
 
 
 def make_plan(config: RunConfig, ranks: int, own: Checkpoint | None, stored: Manifest | None) -> Plan:
-    """`own` is the checkpoint to continue from, and `stored` is the job that the output folder holds."""
+    """Plan a run. `own` is the checkpoint to continue from, and `stored` is the job that the output folder holds."""
     tokenizer = _tokenizer(config)
     mixture = Mixture(config.sources, training_data(config))
     validation = open_rows(config.validation) if config.validation else []

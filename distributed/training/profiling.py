@@ -1,5 +1,6 @@
-"""A trace of one step, for Perfetto or chrome://tracing."""
+"""Profiling: a run's throughput and MFU for its metrics, and the trace of one step."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,8 +10,37 @@ import torch
 from llm_foundry.shared.utils.logs import log
 
 
+class Speed:
+    """Measures throughput over the steps alone. Validation and saving lie between them, and do not count."""
+
+    def __init__(self, device: torch.device, tokens: int, tokens_per_second_at_peak: float | None) -> None:
+        self._device, self._peak = device, tokens_per_second_at_peak
+        self._tokens, self._seconds, self._steps = tokens, 0.0, 0
+        self._started = 0.0
+
+    def start_step(self) -> None:
+        self._started = time.perf_counter()
+
+    def elapsed(self) -> float:
+        return time.perf_counter() - self._started
+
+    def end_step(self) -> None:
+        self._seconds, self._steps = self._seconds + self.elapsed(), self._steps + 1
+
+    def since_last_asked(self, tokens: int) -> dict[str, float]:
+        rate = (tokens - self._tokens) / self._seconds
+        values = {"tokens_per_second": round(rate, 1), "step_seconds": round(self._seconds / self._steps, 4)}
+        if self._peak:
+            values["mfu"] = round(rate / self._peak, 4)
+        if self._device.type == "cuda":
+            values["gpu_memory_gib"] = round(torch.cuda.max_memory_allocated(self._device) / 2**30, 2)
+        self._tokens, self._seconds, self._steps = tokens, 0.0, 0
+        return values
+
+
 @contextmanager
 def traced(folder: Path, step: int) -> Iterator[None]:
+    """Write a trace of the block, for Perfetto or chrome://tracing."""
     with torch.profiler.profile(record_shapes=True) as profile:  # the CPU, and the GPU if there is one
         yield
     folder.mkdir(exist_ok=True)

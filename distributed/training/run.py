@@ -1,4 +1,4 @@
-"""A run from start to end. Rank 0 owns the output folder, the metrics and the trackers."""
+"""A pretraining run from start to end, on the driver in shared/training/driver.py."""
 
 from dataclasses import replace
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""The learning rate's shape. It is a function of the step alone, so a restart cannot shift it."""
+"""The learning rate schedule. It is a function of the step alone, so a restart cannot shift it."""
 
 import math
 

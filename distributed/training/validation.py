@@ -1,4 +1,4 @@
-"""Loss on held-out rows."""
+"""Validation during pretraining: the loss on held-out rows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +17,8 @@ from llm_foundry.shared.utils.seeds import derive_seed, permute
 
 @dataclass(frozen=True)
 class Validator:
+    """Computes the loss on the validation sets, with their rows shared out over the ranks."""
+
     datasets: Sequence[TokenDataset]
     collator: Collator
     """The one for training, so that the same tokens are left out and masked."""

@@ -21,7 +21,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import is_dataclass
 from enum import EnumType
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, cast
 
 from llm_foundry.shared.stages.manifest import check_version, read_versioned, sizes_on_disk
 from llm_foundry.shared.stages.metrics import METRICS
@@ -194,5 +194,4 @@ class _MetadataUnpickler(pickle.Unpickler):
 
 def unwrap_error(failure: Any) -> BaseException:
     """Return what is behind torch's CheckpointException."""
-    error: BaseException = next(iter(failure.failures.values()))[0]
-    return error
+    return cast(BaseException, next(iter(failure.failures.values()))[0])

@@ -1,4 +1,4 @@
-"""Detects from its losses that a training run has diverged, and names the last checkpoint from before that.
+"""Divergence detection: tells from a run's losses that it has diverged, and names the last checkpoint before that.
 
     divergence = Divergence(**record.get("divergence", {}))  # a checkpoint stores asdict(divergence)
     divergence.observe(step, loss)                           # the same number on every rank
@@ -24,6 +24,8 @@ _NOISE_WIDTH = 6  # about 3.4 standard deviations, for Gaussian noise
 
 @dataclass
 class Divergence:
+    """The detector's running statistics, which a checkpoint stores."""
+
     count: int = 0
     """Losses observed on the present data."""
     previous: float = 0.0

@@ -1,4 +1,4 @@
-"""A run's energy and emissions by CodeCarbon: each node once, over all restarts."""
+"""Energy and emissions of a run, measured by CodeCarbon: each node once, summed over all restarts."""
 
 import logging
 import socket
@@ -24,7 +24,7 @@ def gpu_uuid(device: torch.device) -> str | None:
 
 
 def _indices(gpus: list[str]) -> list[int]:
-    """CodeCarbon takes UUIDs too, but strips the G off "GPU-", finds none of them, and so measures no GPU."""
+    """Map UUIDs to CodeCarbon's indices. It takes UUIDs too, but strips the G off "GPU-" and then finds none."""
     from codecarbon.core.gpu import AllGPUDevices
 
     known = {each["uuid"]: each["gpu_index"] for each in AllGPUDevices().get_gpu_static_info()} if gpus else {}
@@ -67,7 +67,7 @@ class Meter:
 
 
 class Energy:
-    """Every rank makes the same calls. Totals lie beside the checkpoints, so work that a kill undid counts too."""
+    """Sums a run's energy over nodes and restarts, work that a kill undid included. All ranks make the same calls."""
 
     def __init__(self, tracking: Tracking, world: World, path: Path) -> None:
         self._world, self._path, self._on = world, path, bool(tracking.carbon_country)

@@ -1,4 +1,4 @@
-"""Keeping torch's CPU threads from spinning while other processes want the CPUs.
+"""OpenMP spin control: keeps torch's CPU threads from spinning while other processes want the CPUs.
 
 OpenMP's threads spin as they wait for each other. Beside a busy process, they spend their time slices waiting for a
 thread that is not running, and a step takes ten times as long. OMP_WAIT_POLICY=PASSIVE prevents that, but costs an idle

@@ -1,4 +1,4 @@
-"""Weights & Biases, Trackio and the Hub behind one interface. None of them can stop a run.
+"""Experiment trackers: Weights & Biases, Trackio and the Hub behind one interface. None of them can stop a run.
 
 `metrics.jsonl` is the history. A restart gives each tracker all of it: one that stores locally replaces its
 run with that, and a server is sent only the steps that it lacks.
@@ -29,6 +29,8 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class RunInfo:
+    """A run as the trackers know it."""
+
     settings: dict[str, Any]
     tracking: Tracking
     folder: Path
@@ -36,7 +38,7 @@ class RunInfo:
 
     @cached_property
     def id(self) -> str:
-        """Random, since two runs can share their settings. A server cannot forget steps, so a rewind gets a new one."""
+        """A random id, as two runs can share settings. A server cannot forget steps, so a rewind gets a new one."""
         path = self.folder / f"id-{self.settings.get('rewinds', 0)}.json"
         if not path.exists():
             write_json(path, {"format_version": FORMAT_VERSION, "id": uuid.uuid4().hex})
@@ -48,6 +50,8 @@ class RunInfo:
 
 
 class Tracker:
+    """The interface of a tracker. Each method does nothing by default."""
+
     def log(self, step: int, values: dict[str, float]) -> None:
         """Take one step's numbers."""
 
@@ -59,6 +63,8 @@ class Tracker:
 
 
 class Wandb(Tracker):
+    """Reports to Weights & Biases."""
+
     def __init__(self, run: RunInfo) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # it goes to a host that nobody asked for
         import wandb
@@ -99,6 +105,8 @@ class Wandb(Tracker):
 
 
 class Trackio(Tracker):
+    """Reports to Trackio, locally or on a server."""
+
     def __init__(self, run: RunInfo) -> None:
         os.environ.setdefault("TRACKIO_DIR", str(run.folder.absolute() / "trackio"))
         for name in ("TRACKIO_SPACE_ID", "TRACKIO_SERVER_URL") if run.tracking.offline else ():

@@ -30,7 +30,7 @@ class Tracking:
 
     @classmethod
     def of(cls, section: dict[str, Any], where: str) -> "Tracking":
-        """`report_to` may be one name. On an offline node, so are the trackers."""
+        """Build it from the section. `report_to` may be one name. On an offline node, the trackers are offline."""
         values = dict(section)
         if isinstance(values.get("report_to"), str):
             values["report_to"] = [values["report_to"]]

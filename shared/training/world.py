@@ -1,4 +1,4 @@
-"""This process's rank and device, and agreement among the ranks on small host values."""
+"""Process groups: this process's rank and device, and collectives on small host values."""
 
 import logging
 import os
@@ -34,6 +34,8 @@ _LOST_PEER = re.compile(r"Connection (closed|reset) by peer|Broken pipe|Timed ou
 
 @dataclass(frozen=True)
 class World:
+    """This process's device and rank, and the gloo groups over all ranks."""
+
     device: torch.device
     rank: int = 0
     size: int = 1
@@ -70,6 +72,7 @@ class World:
 
 @contextmanager
 def joined_world(use_cpu: bool, timeout_seconds: int) -> Iterator[World]:
+    """Select this rank's device, and set up the process groups for the block."""
     rank, size, local_rank = get_rank_info()
     device = _device(use_cpu, local_rank)
     if folder := get_job_dir():  # ranks that compile into one cache corrupt it on a shared file system
@@ -121,7 +124,7 @@ def _device(use_cpu: bool, local_rank: int) -> torch.device:
 
 
 def _fall_back_to_cpu(local_rank: int) -> None:
-    """A job must not spend its GPU hours on the CPU, unless there is no GPU to be had."""
+    """Refuse or warn before training on the CPU: a job must not spend its GPU hours there unnoticed."""
     if complaint := unusable_gpu_error(torch.version.cuda):
         raise FoundryError(f"{complaint} To train on the CPU, set training.use_cpu.")
     if (has_allocated_gpus() or NVIDIA_DEVICE.exists()) and local_rank == 0:
@@ -130,7 +133,7 @@ def _fall_back_to_cpu(local_rank: int) -> None:
 
 
 def reshard(model: torch.nn.Module) -> None:
-    """After a forward pass without a backward one, FSDP leaves whole copies in the place of this rank's shards."""
+    """Reshard FSDP's weights, which stay gathered after a forward pass without a backward one."""
     from torch.distributed.fsdp import FSDPModule
 
     for module in model.modules():
