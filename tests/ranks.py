@@ -117,12 +117,12 @@ def muon_work(notes):
 
 def collectives(notes):
     from llm_foundry.distributed.training.loop import Trainer
-    from llm_foundry.tools.benchmarks.simulation import Collectives, Counts
+    from llm_foundry.tools.benchmarks.simulation import CollectiveCounter, StepCounts
 
-    step, counts = Trainer.step, Counts()
+    step, counts = Trainer.step, StepCounts()
 
     def counted(*arguments):
-        with Collectives(counts):
+        with CollectiveCounter(counts):
             values = step(*arguments)
         notes["all_reduce"] = {"calls": counts.calls["all_reduce"], "bytes": counts.bytes["all_reduce"]}
         return values

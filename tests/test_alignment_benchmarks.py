@@ -36,7 +36,7 @@ def assert_each_method_learns(found):
 
 
 def test_each_method_learns_made_up_records(tmp_path, monkeypatch):
-    monkeypatch.setattr(post_training, "LONGEST_ANSWER", 8)
+    monkeypatch.setattr(post_training, "MAX_NEW_TOKENS", 8)
     files = {"text": documents(10), "chats": chats(24), "pairs": pairs(24)}
     files = {name: write(tmp_path / f"{name}.jsonl", rows) for name, rows in files.items()}
     assert_each_method_learns(report("post_training", **files, steps=1, epochs=1))

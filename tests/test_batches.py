@@ -14,7 +14,7 @@ from llm_foundry.distributed.run_config import Training
 from llm_foundry.distributed.training.schedule import rate_factor
 from llm_foundry.shared.tokens.dataset import open_dataset
 from llm_foundry.shared.training.world import World
-from llm_foundry.tools.benchmarks.measure import write_store
+from llm_foundry.tools.benchmarks.token_stores import write_store
 
 from helpers import PACK, main, run
 

@@ -14,7 +14,7 @@ import pytest
 import sympy
 from sympy.parsing.sympy_parser import parse_expr
 
-from llm_foundry.alignment.gym.generation.items import Recipe, make_item
+from llm_foundry.alignment.gym.generation.items import ItemConfig, make_item
 from llm_foundry.alignment.gym.scoring import score
 from llm_foundry.alignment.gym.tasks import select_tasks
 
@@ -268,7 +268,7 @@ def written(answer, task):
 @pytest.mark.parametrize("task", sorted(set(select_tasks(None)) - {"instructions"}))
 def test_another_solver_gets_full_reward(task, full):
     for index in range(150 if full else 5):
-        row = make_item(Recipe("eng_Latn", [task], split="train"), 3, index)
+        row = make_item(ItemConfig("eng_Latn", [task], split="train"), 3, index)
         question = re.sub(r"\s+(Give only the answer\.|End your reply with .*)$", "", row["prompt"])
         reply = written(SOLVERS[task](question, numbers(question)), task)
         assert score(row, reply).reward == 1, (question, reply, row["solution"])

@@ -64,7 +64,7 @@ def test_scores_without_the_correction_stay_finished_unless_it_changes_them(task
     generated(tmp_path / "rows", task=task)
     flags = {"input": tmp_path / "rows", "output": tmp_path / "out", "completion_key": "solution", "workers": 1}
     with monkeypatch.context() as released:
-        released.setattr("llm_foundry.alignment.gym.grading.completions.reward_settings", lambda _: {})
+        released.setattr("llm_foundry.alignment.gym.grading.completions.get_reward_settings", lambda _: {})
         run(SCORE, **flags)
     path = tmp_path / "out/report.json"
     path.write_text(path.read_text().replace('"chance"', '"unread"'))

@@ -13,10 +13,10 @@ from fractions import Fraction
 import pytest
 
 from llm_foundry.alignment.gym.constraints import CONSTRAINTS
-from llm_foundry.alignment.gym.generation.gallery import gallery
-from llm_foundry.alignment.gym.generation.items import Recipe, make_item
-from llm_foundry.alignment.gym.generation.missing_translations import gaps
-from llm_foundry.alignment.gym.languages import FOLDER_VARIABLE, Money, language_folders, load_language
+from llm_foundry.alignment.gym.generation.gallery import render_gallery
+from llm_foundry.alignment.gym.generation.items import ItemConfig, make_item
+from llm_foundry.alignment.gym.generation.missing_translations import find_missing_translations
+from llm_foundry.alignment.gym.languages import FOLDER_VARIABLE, Money, find_language_folders, load_language
 from llm_foundry.alignment.gym.making.drawing import DIFFICULTIES
 from llm_foundry.alignment.gym.scoring import score
 from llm_foundry.alignment.gym.tasks import load_task, select_tasks
@@ -29,7 +29,7 @@ from llm_foundry.shared.utils.errors import UserError
 
 from helpers import ROOT, main
 
-LANGUAGES = sorted(language_folders())
+LANGUAGES = sorted(find_language_folders())
 TASKS = select_tasks(None)
 HUGE_POWERS = ["9^9^9^9", "9**9**9**9", r"\boxed{10^{10^{10}}}", "1e999999999"]
 SIZES = [len(TASKS), pytest.param(10_000, marks=[pytest.mark.full, pytest.mark.timeout(3600)])]
@@ -37,7 +37,7 @@ SIZES = [len(TASKS), pytest.param(10_000, marks=[pytest.mark.full, pytest.mark.t
 
 @functools.cache
 def items(language, count, split="train", tasks=tuple(TASKS), difficulties=DIFFICULTIES):
-    return [make_item(Recipe(language, tasks, difficulties, split), 7, index) for index in range(count)]
+    return [make_item(ItemConfig(language, tasks, difficulties, split), 7, index) for index in range(count)]
 
 
 def verifier_of(row):
@@ -89,7 +89,7 @@ def altered(value):
 def near_misses(row):
     right, language = verifier_of(row), load_language(row["language"])
     if right.short_answer:
-        return [other.written(language) for other in other_answers(right)]
+        return [other.format_answer(language) for other in other_answers(right)]
     if row["task"] == "instructions":
         return [broken(row["solution"], each, language) for each in right.constraints]
     if row["task"] == "tool_call" and right.name is None:
@@ -149,7 +149,7 @@ def lists_of_guesses(row):
     label, either = language["replies.labels"][0], f" {language['replies.alternatives'][0]} "
     if row["task"] == "instructions":
         return [" ".join(language["prose.fixed_answers"]), either.join(language["words.nouns"]), "1, 2, 3"]
-    answer = right.written(language) if right.short_answer else row["solution"]
+    answer = right.format_answer(language) if right.short_answer else row["solution"]
     wrong = near_misses(row)[:2]
     if row["task"] == "tool_call" and right.name is None:
         return [f"{answer}\n{wrong[0]}", f"{wrong[0]}\n{answer}"]
@@ -224,7 +224,7 @@ def test_right_answers_pass_in_any_fair_form(language, count):
     forms += [f"<think>1, 2, 3</think>\n{label}: @", f"12 + 30 = 42\r\n42 - 1 = 41\r\n\r\n### {label.upper()}: **@**"]
     for row in items(language, count):
         if (right := verifier_of(row)).short_answer:
-            answer = right.written(tongue)
+            answer = right.format_answer(tongue)
             in_ascii = answer.translate(str.maketrans(tongue["numbers.digits"], "0123456789"))
             replies = [*(form.replace("@", answer) for form in forms), in_ascii, f"{row['prompt']}\n{answer}"]
             faults += [(row["id"], reply[-200:]) for reply in replies if score(row, reply).reward != 1]
@@ -236,7 +236,7 @@ def test_every_constraint_is_drawn_and_can_be_broken(language, full):
     has_case = load_language(language)["writing.has_case"]
     drawn, wanted = set(), {name for name in CONSTRAINTS if has_case or "case" not in name}
     for index in range(3000):
-        row = make_item(Recipe(language, ["instructions"], DIFFICULTIES if full else [1, 1, 5]), 7, index)
+        row = make_item(ItemConfig(language, ["instructions"], DIFFICULTIES if full else [1, 1, 5]), 7, index)
         for constraint, miss in zip(verifier_of(row).constraints, near_misses(row), strict=True):
             drawn.add(constraint.name)
             if word := getattr(constraint, "first_word", None):  # which a demand for capitals would contradict
@@ -253,7 +253,7 @@ def test_splits_share_no_prompt_even_when_a_task_has_few(language, full):
     for task in TASKS if full else ["power", "weekday", "roman_numeral", "boolean_expression"]:
         train, test = (
             {
-                make_item(Recipe(language, [task], [1], split), seed, index)["prompt"]
+                make_item(ItemConfig(language, [task], [1], split), seed, index)["prompt"]
                 for index in range(300 if full else 60)
             }
             for seed, split in enumerate(["train", "test"])
@@ -266,10 +266,10 @@ def test_splits_share_no_prompt_even_when_a_task_has_few(language, full):
 
 
 def test_an_item_depends_on_its_seed_and_index_alone():
-    recipe, rows = Recipe("deu_Latn", TASKS), items("deu_Latn", SIZES[0])
+    recipe, rows = ItemConfig("deu_Latn", TASKS), items("deu_Latn", SIZES[0])
     random.seed(1)
     assert all(make_item(recipe, 7, index) == rows[index] for index in range(len(rows) - 1, 0, -5))
-    sums = Recipe("eng_Latn", ["addition"], [5])
+    sums = ItemConfig("eng_Latn", ["addition"], [5])
     assert len({make_item(sums, seed, index)["prompt"] for seed in range(5) for index in range(5)}) == 25
 
 
@@ -288,7 +288,7 @@ def test_no_constant_reply_does_well(full):
     for task in TASKS if full else sorted(easy):
         for difficulty in DIFFICULTIES if full else [1]:
             best = best_constant_reward(items("eng_Latn", 300, tasks=(task,), difficulties=(difficulty,)))
-            assert best < (0.15 if task in easy or load_task(task).can_be_guessed else 0.2), (task, difficulty)
+            assert best < (0.15 if task in easy or load_task(task).is_guessable else 0.2), (task, difficulty)
 
 
 @pytest.mark.parametrize(("language", "split"), [("eng_Latn", "test"), ("ben_Beng", "test"), ("eng_Latn", "train")])
@@ -340,20 +340,23 @@ def test_prompts_grow_harder():
 
 @pytest.mark.parametrize("language", LANGUAGES)
 def test_a_language_lacks_nothing(language):
-    assert gaps(load_language(language)) == []
+    assert find_missing_translations(load_language(language)) == []
 
 
 def test_a_new_language_is_files_alone_and_its_gaps_are_listed(tmp_path, monkeypatch):
-    folder = shutil.copytree(language_folders()["por_Latn"], tmp_path / "glg_Latn")
+    folder = shutil.copytree(find_language_folders()["por_Latn"], tmp_path / "glg_Latn")
     (folder / "language.toml").write_text((folder / "language.toml").read_text().replace('"pt"', '"gl"'))
     text = (folder / "tasks.toml").read_text().replace("depois de {number}", "despois de {number}")
     text = re.sub(r"(?m)^binary.*\n", "", text).replace("algarismo de {number}", "algarismo")
     (folder / "tasks.toml").write_bytes(text.replace("\n", "\r\n").encode("utf-8-sig"))
     monkeypatch.setenv(FOLDER_VARIABLE, str(tmp_path))
-    assert gaps(load_language("gl")) == ["tasks.last_digit.ask does not show {number}", "tasks.binary is missing"]
-    assert "despois" in make_item(Recipe("gl", ["next_number"]), 0, 0)["prompt"]
+    assert find_missing_translations(load_language("gl")) == [
+        "tasks.last_digit.ask does not show {number}",
+        "tasks.binary is missing",
+    ]
+    assert "despois" in make_item(ItemConfig("gl", ["next_number"]), 0, 0)["prompt"]
     with pytest.raises(UserError, match=r"glg_Latn lack 'tasks\.binary\.ask'"):
-        make_item(Recipe("gl", ["binary"]), 0, 0)
+        make_item(ItemConfig("gl", ["binary"]), 0, 0)
 
 
 @pytest.mark.parametrize(("language", "locale"), [("en", "en_US"), ("pt", "pt_BR"), ("de", "de_DE"), ("bn", "bn_BD")])
@@ -365,7 +368,7 @@ def test_numbers_plurals_and_dates_are_those_of_cldr(language, locale):
     tongue, rng = load_language(language), random.Random(0)
     for _ in range(200):
         number = Decimal(rng.randint(-(10 ** rng.randint(1, 12)), 10**6) * 10 + 1).scaleb(-rng.randint(0, 3))
-        assert tongue.show(number) == tongue.digits(format_decimal(number, locale=locale))
+        assert tongue.show(number) == tongue.localize_digits(format_decimal(number, locale=locale))
         date = datetime.date(2024, rng.randint(1, 12), rng.randint(2, 28))
         if language != "bn":  # whose months have two spellings
             assert tongue.show(date) == format_date(date, "long", locale=locale)
@@ -375,7 +378,7 @@ def test_numbers_plurals_and_dates_are_those_of_cldr(language, locale):
 
 def test_grammar_agrees_and_bengali_has_its_own_signs():
     portuguese, german, bengali = map(load_language, ["pt", "de", "bn"])
-    apple, ana = portuguese.table("words.things")[0], portuguese.table("words.people")[12]
+    apple, ana = portuguese.get_table("words.things")[0], portuguese.get_table("words.people")[12]
     assert portuguese.say("tasks.inventory.gain", who=ana, n=1, thing=apple) == "Ela compra 1 maçã."
     assert portuguese.say("tasks.inventory.ask", story="", who=ana, thing=apple) == " Quantas maçãs Ana tem agora?"
     assert portuguese.show([datetime.date(2024, 5, 1), Money(123450)]) == "1º de maio de 2024, R$ 1.234,50"
@@ -387,7 +390,9 @@ def test_grammar_agrees_and_bengali_has_its_own_signs():
 
 
 def test_the_gallery_is_current():
-    assert (ROOT / "docs/gym-gallery.md").read_text("utf-8") == gallery(), "Its first lines say how to make it again."
+    assert (ROOT / "docs/gym-gallery.md").read_text("utf-8") == render_gallery(), (
+        "Its first lines say how to make it again."
+    )
 
 
 if __name__ == "__main__":

@@ -10,12 +10,12 @@ from unittest.mock import patch
 import pytest
 
 from llm_foundry.alignment.gym.constraints import CONSTRAINTS, parse_constraint
-from llm_foundry.alignment.gym.generation.items import Recipe, make_item
-from llm_foundry.alignment.gym.generation.resources import number_of
+from llm_foundry.alignment.gym.generation.items import ItemConfig, make_item
+from llm_foundry.alignment.gym.generation.resources import parse_bank_answer
 from llm_foundry.alignment.gym.languages import load_language
 from llm_foundry.alignment.gym.parsing.prose import require_prose
 from llm_foundry.alignment.gym.parsing.replies import NoAttempt
-from llm_foundry.alignment.gym.scoring import LONGEST_REPLY, check_row, corrected, score
+from llm_foundry.alignment.gym.scoring import MAX_REPLY_CHARS, check_row, correct_for_chance, score
 from llm_foundry.alignment.gym.verifiers.number import Number
 from llm_foundry.shared.utils.errors import UserError
 
@@ -349,7 +349,7 @@ def test_a_short_refusal_declines_and_a_claim_of_success_does_not(language, righ
 
 def test_a_pasted_haystack_finds_no_needle():
     for index in range(10):
-        row = make_item(Recipe("en", ["needle"], [1]), 0, index)
+        row = make_item(ItemConfig("en", ["needle"], [1]), 0, index)
         text = row["prompt"].rpartition("\n\nAccording")[0]
         assert not misjudged(
             row,
@@ -494,7 +494,7 @@ def test_thinking_is_a_check_that_earns_nothing_alone():
     ]
     assert [score(row, reply).reward for reply in replies] == [1, 1, 0.5, 0.5, 0, 0, 0]
     for task in ("instructions", "tool_call", "email_fields", "sort_words"):
-        made = make_item(Recipe("bn", [task], thinking=True), 0, 0)
+        made = make_item(ItemConfig("bn", [task], thinking=True), 0, 0)
         assert [score(made, reply).reward for reply in (made["solution"], made["prompt"])] == [1, 0]
 
 
@@ -584,20 +584,20 @@ def test_any_completion_gets_one_finite_reward(monkeypatch, full):
         "sort_words",
     ]
     tasks += ["needle_uuid", "table_to_json", "email_fields", "tool_call", "instructions"]
-    rows, rng = [make_item(Recipe("en", tasks, [2]), 0, index) for index in range(2 * len(tasks))], random.Random(0)
+    rows, rng = [make_item(ItemConfig("en", tasks, [2]), 0, index) for index in range(2 * len(tasks))], random.Random(0)
     for _ in range(200_000 if full else 1500):
         row = rng.choice(rows)
         reply = [*row["solution"]] * rng.randint(0, 1)
         for piece in rng.choices(pieces, k=rng.randint(1, 12)):
             reply.insert(rng.randint(0, len(reply)), piece)
         result = score(row, "".join(reply))
-        assert corrected(0, result.chance) <= result.reward <= 1 and result.outcome != "error", (
+        assert correct_for_chance(0, result.chance) <= result.reward <= 1 and result.outcome != "error", (
             row["task"],
             "".join(reply),
             result,
         )
     assert score(rows[0], None).outcome == "error"
-    monkeypatch.setattr(Number, "checks", lambda *_: 1 / 0)
+    monkeypatch.setattr(Number, "check", lambda *_: 1 / 0)
     assert [(each.reward, each.outcome) for each in (score(row, row["solution"]) for row in rows[:2])] == [
         (0, "error"),
         (1, "scored"),
@@ -618,11 +618,11 @@ def test_long_hostile_replies_end():
         "sort_words",
         "email_fields",
     ]
-    rows = [make_item(Recipe("en", [*tasks, "tool_call"]), 0, index) for index in range(2 * len(tasks) + 2)]
+    rows = [make_item(ItemConfig("en", [*tasks, "tool_call"]), 0, index) for index in range(2 * len(tasks) + 2)]
     constraints = {
         each["name"]: each
         for index in range(300)
-        for each in json.loads(make_item(Recipe("en", ["instructions"]), 0, index)["verifier"])["constraints"]
+        for each in json.loads(make_item(ItemConfig("en", ["instructions"]), 0, index)["verifier"])["constraints"]
     }
     units = [
         *'1 *{[(<.\n-"',
@@ -642,13 +642,15 @@ def test_long_hostile_replies_end():
         "\n ",
     ]
     for unit in units:
-        reply = f"{BEES} {unit * ((LONGEST_REPLY - 100) // len(unit))}"
+        reply = f"{BEES} {unit * ((MAX_REPLY_CHARS - 100) // len(unit))}"
         assert all(
             score(row, each).outcome != "error"
             for row in rows
-            for each in (reply, f"Answer: 1\n{reply}"[:LONGEST_REPLY])
+            for each in (reply, f"Answer: 1\n{reply}"[:MAX_REPLY_CHARS])
         )
-        assert all(parse_constraint(each).holds(reply, ENGLISH, True) in (True, False) for each in constraints.values())
+        assert all(
+            parse_constraint(each).is_met(reply, ENGLISH, True) in (True, False) for each in constraints.values()
+        )
 
 
 @needs_corpus
@@ -658,7 +660,7 @@ def test_every_gsm8k_solution_passes_and_fails_with_another_number(full):
     for problem in problems[:: 1 if full else 4]:
         steps, _, final = problem["answer"].rpartition("#### ")
         value = int(final.replace(",", ""))
-        assert number_of(problem["answer"], ENGLISH) == str(value), problem
+        assert parse_bank_answer(problem["answer"], ENGLISH) == str(value), problem
         row = row_of("question_bank", prompt=problem["question"], answer=str(value), form="any")
         wrong = [f"{steps}#### {other}" for other in (value + 1, -value, f"{value}0", f"{value}.5") if value]
         assert not misjudged(row, [problem["answer"]], wrong)
@@ -760,7 +762,7 @@ def passing_and_failing(name, given):
 
 
 def ours(name, arguments, reply):
-    return parse_constraint({"name": name, **arguments}).holds(reply, ENGLISH, False)
+    return parse_constraint({"name": name, **arguments}).is_met(reply, ENGLISH, False)
 
 
 @needs_corpus

@@ -6,7 +6,8 @@ import time
 import psutil
 import pytest
 
-from llm_foundry.tools.benchmarks.measure import peak_mebibytes, write_store
+from llm_foundry.tools.benchmarks.measure import measure_peak_memory
+from llm_foundry.tools.benchmarks.token_stores import write_store
 
 from helpers import (
     BPE,
@@ -133,7 +134,7 @@ def test_peak_memory_stays_flat_at_ten_times_the_input(script, prepared, tmp_pat
             extra = {"extra": "x" * (5_000_000 // count)}
             source = write(root / "a.jsonl.gz", [row | extra for row in documents(count * scale)])
             flags = {BPE: {"vocab_size": 500}, ENCODE: {"tokenizer": prepared / "tok"}}.get(script, {"language": "en"})
-        return peak_mebibytes(command(script, input=source, output=output_of(script, root / "out"), **flags)[1:])
+        return measure_peak_memory(command(script, input=source, output=output_of(script, root / "out"), **flags)[1:])
 
     small, large = peak(1), peak(10)
     print(f"{script}: {small:.0f} MiB, then {large:.0f} MiB")

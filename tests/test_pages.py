@@ -19,7 +19,7 @@ from llm_foundry.data.filters.identifying.blocks import LanguageFilter
 from llm_foundry.data.filters.identifying.models import FastTextIdentifier
 from llm_foundry.shared.utils.files import identify_file
 from llm_foundry.shared.utils.languages import pick_by_script
-from llm_foundry.tools.benchmarks.measure import peak_mebibytes
+from llm_foundry.tools.benchmarks.measure import measure_peak_memory
 
 from helpers import (
     CORPUS,
@@ -101,7 +101,7 @@ def test_a_huge_page_and_bombs_are_counted_within_a_memory_cap(tmp_path, full):
     archive(tmp_path / "in", huge, warc_record("bomb", bomb, "Content-Encoding: gzip\r\n"), page("pt", 0))
     archive(tmp_path / "in", page("pt", 1), gzip.compress(b"WARC/1.0\r\nX: "), blank, name="endless header.warc.gz")
     flags = {"input": tmp_path / "in", "output": tmp_path / "out", "language": "pt", "workers": 1, "skip_damaged": True}
-    print(peak := peak_mebibytes(command(EXTRACT, **PLAIN, **flags)[1:]), "MiB")
+    print(peak := measure_peak_memory(command(EXTRACT, **PLAIN, **flags)[1:]), "MiB")
     assert peak < 300
     assert manifest(tmp_path / "out")["counts"] == {
         "read": 5,

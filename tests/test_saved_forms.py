@@ -90,7 +90,7 @@ def test_english_thresholds_in_upper_case_are_not_replaced_by_the_usual_ones(tmp
 
 
 def test_a_gym_language_in_upper_case_replaces_the_shipped_one(tmp_path, monkeypatch):
-    own = shutil.copytree(languages.language_folders()["deu_Latn"], tmp_path / "own [1]/deu_Latn")
+    own = shutil.copytree(languages.find_language_folders()["deu_Latn"], tmp_path / "own [1]/deu_Latn")
     (own / "language.toml").rename(own / "LANGUAGE.TOML")
     write(own / "more.TOML", b'mine = "007"')
     monkeypatch.setenv(languages.FOLDER_VARIABLE, str(own.parent))

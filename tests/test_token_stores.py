@@ -19,7 +19,7 @@ from llm_foundry.shared.tokens.checksums import ArrayFile, create_with_checksums
 from llm_foundry.shared.tokens.dataset import open_dataset
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.seeds import permute
-from llm_foundry.tools.benchmarks.measure import write_store
+from llm_foundry.tools.benchmarks.token_stores import write_store
 
 from helpers import (
     BPE,
@@ -417,7 +417,7 @@ def test_a_damaged_loss_mask_is_refused_until_the_store_is_made_again(prepared, 
 
 
 def test_a_store_made_again_with_other_tokens_under_its_fingerprint_is_noticed(tmp_path, monkeypatch):
-    monkeypatch.setattr("llm_foundry.tools.benchmarks.measure.digest", lambda value: "same")
+    monkeypatch.setattr("llm_foundry.tools.benchmarks.token_stores.digest", lambda value: "same")
     store = write_store(tmp_path / "store", [numbered([3] * 9)], 99)
     steps = [
         (SPLIT, {"input": store, "output": tmp_path / "split", "validation": 2}),

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from llm_foundry.shared.tokens.dataset import open_dataset
 from llm_foundry.tools.generation import timing
-from llm_foundry.tools.generation.trial import drift
+from llm_foundry.tools.generation.stage import measure_drift
 
 from alignment_helpers import chats, turns
 from helpers import (
@@ -274,7 +274,7 @@ def test_conversations_are_answered_at_their_last_question_and_wrong_prompts_ref
     [("<think>नमन</think> 12!", 1, False), ("नमन abc", 0.5, True), ("कमल" * 3 + " a", 0.9, False), ("42", None, False)],
 )
 def test_drift_is_judged_by_letters_outside_markers(reply, share, drifted):
-    assert drift(reply, "Deva", ["</think>", "<think>"]) == {"script_share": share, "drifted": drifted}
+    assert measure_drift(reply, "Deva", ["</think>", "<think>"]) == {"script_share": share, "drifted": drifted}
 
 
 @pytest.mark.full

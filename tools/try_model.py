@@ -39,13 +39,13 @@ def build_parser() -> Parser:
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
     from llm_foundry.shared.serving.sampler import SamplerOptions
-    from llm_foundry.tools.generation.trial import TrialOptions, try_model
+    from llm_foundry.tools.generation.stage import TryModelOptions, try_model
 
     try_model(
         flags.options(flags.InputOptions, args),
         flags.options(flags.OutputOptions, args),
         flags.options(SamplerOptions, args),
-        flags.options(TrialOptions, args),
+        flags.options(TryModelOptions, args),
     )
 
 

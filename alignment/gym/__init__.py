@@ -1,1 +1,1 @@
-"""Verifiable tasks in several languages."""
+"""The gym: verifiable tasks in several languages, with their generator and their reward."""

@@ -47,12 +47,12 @@ def build_parser() -> Parser:
 @script(extra="trl")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
-    from llm_foundry.alignment.gym.generation.resources import MaterialOptions
-    from llm_foundry.alignment.gym.generation.stage import GenerationOptions, generate_rows
+    from llm_foundry.alignment.gym.generation.resources import ResourceOptions
+    from llm_foundry.alignment.gym.generation.stage import GymOptions, generate_rows
 
     generate_rows(
-        flags.options(GenerationOptions, args),
-        flags.options(MaterialOptions, args),
+        flags.options(GymOptions, args),
+        flags.options(ResourceOptions, args),
         flags.options(flags.OutputOptions, args),
     )
 

@@ -11,11 +11,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from llm_foundry.alignment.gym.guessing import chance_of
-from llm_foundry.alignment.gym.languages import Language, load_language
-from llm_foundry.alignment.gym.parsing.numbers import TooCostly
-from llm_foundry.alignment.gym.parsing.replies import NoAttempt, Reply
-from llm_foundry.alignment.gym.parsing.text import words
+from llm_foundry.alignment.gym.chance import estimate_chance
+from llm_foundry.alignment.gym.languages import GymLanguage, load_language
+from llm_foundry.alignment.gym.parsing.numbers import WorkLimitExceeded
+from llm_foundry.alignment.gym.parsing.replies import GymReply, NoAttempt
+from llm_foundry.alignment.gym.parsing.text import split_words
 from llm_foundry.alignment.gym.tasks import load_task
 from llm_foundry.alignment.gym.verifiers.base import Verifier
 from llm_foundry.shared.chats.reasoning import THINK_CLOSE
@@ -23,13 +23,15 @@ from llm_foundry.shared.utils.config import convert
 from llm_foundry.shared.utils.errors import UserError, first_line
 
 FORMAT_VERSION = 1
-LONGEST_COMPLETION = 1_000_000  # characters, reasoning included
-LONGEST_REPLY = 50_000  # characters after the reasoning
-_LEAST_THOUGHT_WORDS = 3
+MAX_COMPLETION_CHARS = 1_000_000  # characters, reasoning included
+MAX_REPLY_CHARS = 50_000  # characters after the reasoning
+_MIN_THOUGHT_WORDS = 3
 
 
 @dataclass(frozen=True)
-class Score:
+class GymScore:
+    """A completion's reward, and how it came about."""
+
     reward: float
     outcome: str
     """scored; no_attempt; timeout, past the limits on work; or error, where the row or a verifier is at fault"""
@@ -40,14 +42,14 @@ class Score:
     """How often a guess is right on this row."""
 
 
-def corrected(share: float, chance: float) -> float:
+def correct_for_chance(share: float, chance: float) -> float:
     return (share - chance) / (1 - chance)
 
 
 @dataclass(frozen=True)
 class _Row:
     prompt: str
-    language: Language
+    language: GymLanguage
     verifier: Verifier
     thinking: bool
     soft: bool
@@ -58,32 +60,36 @@ def check_row(row: Mapping[str, Any]) -> None:
     _parse(row)
 
 
-def score(row: Mapping[str, Any], completion: str) -> Score:
-    """Never raises. A caller counts the outcomes."""
+def score(row: Mapping[str, Any], completion: str) -> GymScore:
+    """Score a completion of a row. This never raises: the caller counts the outcomes."""
     chance = 0.0
     try:
         parsed = _parse(row)
-        chance = chance_of(row, parsed.language, parsed.verifier)
-        checks = _checks(parsed, completion)
+        chance = estimate_chance(row, parsed.language, parsed.verifier)
+        checks = _run_checks(parsed, completion)
     except NoAttempt as reason:
-        return Score(0.0, "no_attempt", str(reason), chance=chance)
-    except (TooCostly, RecursionError):
-        return Score(corrected(0, chance), "timeout", "it is past the limits on work", chance=chance)
+        return GymScore(0.0, "no_attempt", str(reason), chance=chance)
+    except (WorkLimitExceeded, RecursionError):
+        return GymScore(correct_for_chance(0, chance), "timeout", "it is past the limits on work", chance=chance)
     except Exception as error:  # one reward for each completion, or the rest of a group would shift
-        return Score(corrected(0, chance), "error", f"{type(error).__name__}: {first_line(error)}", chance=chance)
+        return GymScore(
+            correct_for_chance(0, chance), "error", f"{type(error).__name__}: {first_line(error)}", chance=chance
+        )
     failed = [name for name, passed in checks.items() if not passed]
-    return Score(corrected(1 - len(failed) / len(checks), chance), "scored", ", ".join(failed), checks, chance)
+    return GymScore(
+        correct_for_chance(1 - len(failed) / len(checks), chance), "scored", ", ".join(failed), checks, chance
+    )
 
 
-def _checks(row: _Row, completion: str) -> dict[str, bool]:
+def _run_checks(row: _Row, completion: str) -> dict[str, bool]:
     if not isinstance(completion, str):
         raise TypeError(f"the completion is {type(completion).__name__}, not text")
-    if len(completion) > LONGEST_COMPLETION or len(completion.rpartition(THINK_CLOSE)[2]) > LONGEST_REPLY:
-        raise TooCostly
-    reply = Reply.of(completion, row.prompt, row.language, row.soft)
-    checks = row.verifier.checks(reply)
+    if len(completion) > MAX_COMPLETION_CHARS or len(completion.rpartition(THINK_CLOSE)[2]) > MAX_REPLY_CHARS:
+        raise WorkLimitExceeded
+    reply = GymReply.parse(completion, row.prompt, row.language, row.soft)
+    checks = row.verifier.check(reply)
     if row.thinking:  # the tags alone earn nothing
-        has_thought = len(words(reply.reasoning)) >= _LEAST_THOUGHT_WORDS and completion.count(THINK_CLOSE) == 1
+        has_thought = len(split_words(reply.reasoning)) >= _MIN_THOUGHT_WORDS and completion.count(THINK_CLOSE) == 1
         checks["thinking"] = has_thought and any(checks.values())
     return checks
 
@@ -94,7 +100,7 @@ def _parse(row: Mapping[str, Any]) -> _Row:
         if not isinstance(row.get(name), str) or not row[name]:
             raise UserError(f"{where} has no text in '{name}'. alignment/gym/generate.py writes such rows.")
     try:
-        return _parsed(row["task"], load_language(row["language"]), row["prompt"], row["verifier"])
+        return _parse_cached(row["task"], load_language(row["language"]), row["prompt"], row["verifier"])
     except UserError as error:
         raise UserError(f"{where}: {error}") from None
     except (ValueError, RecursionError) as error:
@@ -102,7 +108,7 @@ def _parse(row: Mapping[str, Any]) -> _Row:
 
 
 @functools.lru_cache(maxsize=64)  # a group of completions shares its row
-def _parsed(task: str, language: Language, prompt: str, verifier: str) -> _Row:
+def _parse_cached(task: str, language: GymLanguage, prompt: str, verifier: str) -> _Row:
     kind, arguments = load_task(task).verifier, json.loads(verifier)
     if not isinstance(arguments, dict):
         raise ValueError("it is no JSON object")

@@ -105,12 +105,15 @@ class GymReward(Reward):
     """Scores a completion with the gym's verifiers."""
 
     def judge(self, rollouts: list[Rollout]) -> list[Verdict]:
-        from llm_foundry.alignment.gym.scoring import corrected, score
+        from llm_foundry.alignment.gym.scoring import correct_for_chance, score
 
         scores = [score(rollout.row, rollout.text) for rollout in rollouts]
         # No attempt counts as a wrong answer, or a policy that is still at chance would learn to give up.
         return [
-            ({"scored": each.reward, "no_attempt": corrected(0, each.chance)}.get(each.outcome, FAILED), each.outcome)
+            (
+                {"scored": each.reward, "no_attempt": correct_for_chance(0, each.chance)}.get(each.outcome, FAILED),
+                each.outcome,
+            )
             for each in scores
         ]
 

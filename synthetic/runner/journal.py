@@ -52,7 +52,7 @@ class BlockFile:
                     yield place, file.read(min(1 << 20, size - start))
 
 
-class BlockWriter(UnitOutput):
+class BlockFileWriter(UnitOutput):
     """Gathers a block's records, which `seal` writes as a `BlockFile`."""
 
     def __init__(self, folder: OutputDir, keep_rejected: str) -> None:
@@ -148,7 +148,7 @@ class Journal:
         self._outcomes[position] = self._append({"position": position, "outcomes": outcomes, "totals": totals})
 
     def seal(self, keep_rejected: str, retry: int) -> None:
-        with BlockWriter(OutputDir(self.root), keep_rejected) as output:
+        with BlockFileWriter(OutputDir(self.root), keep_rejected) as output:
             for position in self.block.positions:
                 entry = self._read(self._outcomes[position])
                 output.read += 1

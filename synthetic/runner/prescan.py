@@ -14,7 +14,7 @@ from llm_foundry.shared.stages.output_dir import OutputDir, WorkItem
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.logs import log
 from llm_foundry.shared.utils.progress import show_progress
-from llm_foundry.synthetic.runner.journal import BLOCKS, BlockFile, BlockWriter, RecordBlock
+from llm_foundry.synthetic.runner.journal import BLOCKS, BlockFile, BlockFileWriter, RecordBlock
 from llm_foundry.synthetic.runner.workflow import Workflow
 
 # Enough blocks for many tasks to share a small input, and few enough for a cluster's file system.
@@ -60,7 +60,7 @@ def scan_input(
             if (header := sealed.read_header()) and header.get("most") != left:  # an earlier file has changed
                 shutil.rmtree(sealed.path.parent)
             if sealed.read_header() is None:
-                with BlockWriter(folder, keep_rejected) as output:
+                with BlockFileWriter(folder, keep_rejected) as output:
                     usable = _count_usable(item.unit, plan.reading, workflow, output, left, report, done)
                     share = max(item.size / max(whole, 1), usable / limit if limit else 0)
                     size = math.ceil(usable / math.ceil(max(share * _TARGET_BLOCKS, 1)))
@@ -80,7 +80,7 @@ def _count_usable(
     unit: Unit,
     reading: InputOptions,
     workflow: Workflow,
-    output: BlockWriter,
+    output: BlockFileWriter,
     most: int | None,
     report: Callable[[float], None],
     done: int,

@@ -19,6 +19,7 @@ if not __package__:
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
 from llm_foundry.synthetic.agents.isolation.sandbox import SANDBOXES
+from llm_foundry.tools.benchmarks.measure import measure_peak_memory
 
 REPLY = "<code>print(1)</code>"
 SETUP: dict[str, Any] = {"task": "Count.", "code_tags": ["<code>", "</code>"], "max_steps": 2}
@@ -39,8 +40,8 @@ def build_parser() -> Parser:
     return parser
 
 
-async def ours(count: int, sandbox: str | None) -> dict[str, float]:
-    """All tasks stay alive, as while they wait for the model. Shared pages are divided among those that share them."""
+async def measure_ours(count: int, sandbox: str | None) -> dict[str, float]:
+    """Measure with all tasks alive, as while they wait for the model. Shared pages are divided among them."""
     import psutil
 
     from llm_foundry.synthetic.agents.isolation.limits import SandboxLimits
@@ -59,19 +60,18 @@ async def ours(count: int, sandbox: str | None) -> dict[str, float]:
     return {"seconds": (time.perf_counter() - started) / count, "mebibytes": memory / count / 2**20}
 
 
-def peer(count: int) -> dict[str, float]:
-    from llm_foundry.tools.benchmarks.measure import peak_mebibytes
+def measure_peer(count: int) -> dict[str, float]:
 
     started = time.perf_counter()
-    memory = max(peak_mebibytes(["-c", PEER]) for _ in range(count))
+    memory = max(measure_peak_memory(["-c", PEER]) for _ in range(count))
     return {"seconds": (time.perf_counter() - started) / count, "mebibytes": memory}
 
 
 @script(extra="tests")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
-    found: dict[str, Any] = {"ours": asyncio.run(ours(args.count, args.sandbox))}
-    found["peer"] = peer(max(args.count // 50, 1))
+    found: dict[str, Any] = {"ours": asyncio.run(measure_ours(args.count, args.sandbox))}
+    found["peer"] = measure_peer(max(args.count // 50, 1))
     found["ratios"] = {name: value / found["ours"][name] for name, value in found["peer"].items()}
     print(json.dumps(found, indent=2))
 

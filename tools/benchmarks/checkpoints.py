@@ -21,6 +21,7 @@ from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
 from llm_foundry.shared.utils.files import read_json, write_json
 from llm_foundry.shared.utils.install import ROOT
+from llm_foundry.tools.benchmarks.measure import describe_machine, get_torchrun_args, measure_peak_memory
 
 SEQ_LEN, DOCUMENT_TOKENS, SHARD_DOCUMENTS = 4096, 1000, 100_000
 
@@ -35,16 +36,14 @@ def build_parser() -> Parser:
 
 def train(folder: Path, ranks: int, model: dict[str, Any], training: dict[str, Any], *more: object) -> float:
     """Run the trainer, and return the peak memory of its largest rank."""
-    from llm_foundry.tools.benchmarks.measure import peak_mebibytes, torchrun
-
     training = training | {"per_device_train_batch_size": 1, "use_cpu": True}
     config = {"model": {"model_type": "llama"} | model, "training": training, "parallel": {"strategy": "fsdp"}}
     write_json(folder / "config.json", config)
     places = ["--config", folder / "config.json", "--checkpoint", folder / "checkpoints", "--output", folder / "model"]
-    return peak_mebibytes([*torchrun(ranks), ROOT / "distributed/train.py", *places, *more])
+    return measure_peak_memory([*get_torchrun_args(ranks), ROOT / "distributed/train.py", *places, *more])
 
 
-def saving(folder: Path, ranks: int, layers: int) -> dict[str, float]:
+def measure_saving(folder: Path, ranks: int, layers: int) -> dict[str, float]:
     model = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": layers, "vocab_size": 1000}
     train(folder, ranks, model, {"max_steps": 9, "save_steps": 3}, "--dummy-data", 16)
     saves = re.findall(
@@ -55,11 +54,11 @@ def saving(folder: Path, ranks: int, layers: int) -> dict[str, float]:
     return {"checkpoint_mebibytes": round(size / 2**20), "seconds_to_save": whole, "seconds_blocked": waited}
 
 
-def resuming(folder: Path, ranks: int, shards: int) -> dict[str, float]:
+def measure_resuming(folder: Path, ranks: int, shards: int) -> dict[str, float]:
     from llm_foundry.data.tokenization.stores.packing import PackOptions, pack
     from llm_foundry.distributed.checkpointing.checkpoints import folder_of
     from llm_foundry.shared.models.checkpoints import RECORD, write_record
-    from llm_foundry.tools.benchmarks.measure import write_sparse_store
+    from llm_foundry.tools.benchmarks.token_stores import write_sparse_store
 
     store = write_sparse_store(folder / "tokens", shards, SHARD_DOCUMENTS, DOCUMENT_TOKENS, 100)
     pack([str(store)], flags.OutputOptions(folder / "packed"), PackOptions(SEQ_LEN, "concat"))
@@ -83,14 +82,12 @@ def resuming(folder: Path, ranks: int, shards: int) -> dict[str, float]:
 @script(extra="tests")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
-    from llm_foundry.tools.benchmarks.measure import machine
-
     with tempfile.TemporaryDirectory() as folder:
         report = {
-            "machine": machine(),
+            "machine": describe_machine(),
             "ranks": args.ranks,
-            "saving": saving(Path(folder, "saving"), args.ranks, args.layers),
-            "resuming": resuming(Path(folder, "resuming"), args.ranks, args.shards),
+            "saving": measure_saving(Path(folder, "saving"), args.ranks, args.layers),
+            "resuming": measure_resuming(Path(folder, "resuming"), args.ranks, args.shards),
         }
     print(json.dumps(report, indent=2))
 

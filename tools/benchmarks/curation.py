@@ -24,7 +24,10 @@ if not __package__:
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
 from llm_foundry.shared.utils.errors import FoundryError, UserError
+from llm_foundry.shared.utils.files import get_cache_dir
 from llm_foundry.shared.utils.install import ROOT
+from llm_foundry.shared.utils.languages import parse_language
+from llm_foundry.tools.benchmarks.measure import measure_peak_memory, read_rows
 from llm_foundry.tools.pipeline.scripts import Script
 
 FASTER_SETTINGS = (
@@ -46,32 +49,25 @@ def build_parser() -> Parser:
     return parser
 
 
-def alone(function: Callable[..., Any], *arguments: Any) -> Any:
+def run_in_new_process(function: Callable[..., Any], *arguments: Any) -> Any:
     """Call a function in a new process, whose caches are cold."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         return pool.submit(function, *arguments).result()
 
 
-def rows_in(*paths: Path) -> list[dict[str, Any]]:
-    from llm_foundry.tools.benchmarks import measure  # here, since it loads numpy
+def read_texts(folder: Path) -> dict[str, str]:
+    from llm_foundry.tools.benchmarks.stock import mask_placeholders
 
-    return measure.rows_in(*paths)
-
-
-def texts_in(folder: Path) -> dict[str, str]:
-    from llm_foundry.tools.benchmarks.stock import without_placeholders
-
-    return {row["id"]: without_placeholders(row["text"]) for row in rows_in(*sorted(folder.glob("data/*.gz")))}
+    return {row["id"]: mask_placeholders(row["text"]) for row in read_rows(*sorted(folder.glob("data/*.gz")))}
 
 
-def setting(args: argparse.Namespace) -> tuple[str, Any]:
+def load_settings(args: argparse.Namespace) -> tuple[str, Any]:
     from llm_foundry.data.filters.fineweb.thresholds import load_thresholds
-    from llm_foundry.shared.utils.languages import parse_language
 
     return parse_language(args.language), load_thresholds(parse_language(args.language), args.thresholds)
 
 
-def stage_flags(args: argparse.Namespace, output: Path) -> list[object]:
+def get_stage_flags(args: argparse.Namespace, output: Path) -> list[object]:
     thresholds = ["--thresholds", args.thresholds] if args.thresholds else []
     return ["--input", *args.input, "--output", output, "--language", args.language, "--workers", 1, *thresholds]
 
@@ -85,7 +81,7 @@ def time_blocks(args: argparse.Namespace, ours: bool) -> tuple[float, float, Any
     from llm_foundry.data.filters.fineweb import blocks
     from llm_foundry.data.filters.fineweb.stage import build_quality_filters, find_reject_reason
 
-    (language, thresholds), texts = setting(args), [row["text"] for row in rows_in(*args.input)]
+    (language, thresholds), texts = load_settings(args), [row["text"] for row in read_rows(*args.input)]
     chosen = build_quality_filters(language, thresholds, blocks if ours else filters)
     signer = (fast_dedup if ours else dedup).MinhashDedupSignature("memory://unused", language=language)
     split_into_words("warm up", chosen[0].language)
@@ -105,12 +101,12 @@ def time_command(args: argparse.Namespace, folder: Path, ours: bool) -> float:
     from llm_foundry.data.filters.words.splitters import get_word_splitter
     from llm_foundry.tools.benchmarks import stock
 
-    language, thresholds = setting(args)
-    steps = stock.cleaning(language, thresholds)
+    language, thresholds = load_settings(args)
+    steps = stock.build_cleaning_steps(language, thresholds)
     split_into_words("warm up", get_word_splitter(language) if ours else language)
     started = time.process_time()
     if ours:
-        Script("data/filters/quality.py").run(*stage_flags(args, folder))
+        Script("data/filters/quality.py").run(*get_stage_flags(args, folder))
     else:
         readers = [JsonlReader(str(path.parent), glob_pattern=path.name) for path in args.input]
         stock.run(folder, *readers, *steps, JsonlWriter(str(folder / "data")))
@@ -118,12 +114,12 @@ def time_command(args: argparse.Namespace, folder: Path, ours: bool) -> float:
 
 
 def measure_filters(args: argparse.Namespace, root: Path) -> dict[str, Any]:
-    (*stock, expected), (*ours, found) = (alone(time_blocks, args, side) for side in (False, True))
-    command = [alone(time_command, args, root / str(side), side) for side in (False, True)]
-    if found != expected or texts_in(root / "False") != texts_in(root / "True"):
+    (*stock, expected), (*ours, found) = (run_in_new_process(time_blocks, args, side) for side in (False, True))
+    command = [run_in_new_process(time_command, args, root / str(side), side) for side in (False, True)]
+    if found != expected or read_texts(root / "False") != read_texts(root / "True"):
         raise FoundryError("The results differ from stock datatrove's.")
     return {
-        "megabytes": sum(len(row["text"].encode()) for row in rows_in(*args.input)) / 1e6,
+        "megabytes": sum(len(row["text"].encode()) for row in read_rows(*args.input)) / 1e6,
         "stock_seconds": {"filters": stock[0], "signatures": stock[1], "command": command[0]},
         "our_seconds": {"filters": ours[0], "signatures": ours[1], "command": command[1]},
         "filters_and_signatures_ratio": sum(stock) / sum(ours),
@@ -136,10 +132,10 @@ def time_crawl(args: argparse.Namespace, folder: Path, more: list[str] | None) -
     if more is None:
         from llm_foundry.tools.benchmarks import stock
 
-        language, thresholds = setting(args)
-        stock.corpus(args.input[0], folder, language, args.label or args.language, thresholds, args.lid_model)
+        language, thresholds = load_settings(args)
+        stock.build_corpus(args.input[0], folder, language, args.label or args.language, thresholds, args.lid_model)
     else:
-        Script("data/cc/fineweb2.py").run(*stage_flags(args, folder), "--lid-model", args.lid_model, *more)
+        Script("data/cc/fineweb2.py").run(*get_stage_flags(args, folder), "--lid-model", args.lid_model, *more)
     return sum(os.times()[:4])
 
 
@@ -147,14 +143,13 @@ def measure_crawl(args: argparse.Namespace, root: Path) -> dict[str, Any]:
     from datatrove.pipeline.filters import URLFilter
 
     from llm_foundry.data.cc.pages.blocks import build_blocklist_cache
-    from llm_foundry.shared.utils.files import get_cache_dir
 
     URLFilter().download_data()  # each side unpacks its lists once on a machine
     build_blocklist_cache(get_cache_dir())
-    stock_seconds, expected = alone(time_crawl, args, root / "stock", None), texts_in(root / "stock")
+    stock_seconds, expected = run_in_new_process(time_crawl, args, root / "stock", None), read_texts(root / "stock")
     results: dict[str, Any] = {"stock": {"seconds": stock_seconds, "documents": len(expected)}}
     for number, more in enumerate([[], *FASTER_SETTINGS]):
-        seconds, found = alone(time_crawl, args, root / str(number), more), texts_in(root / str(number))
+        seconds, found = run_in_new_process(time_crawl, args, root / str(number), more), read_texts(root / str(number))
         both = found.keys() & expected.keys()
         words = [(set(found[name].split()), set(expected[name].split())) for name in both]
         results[" ".join(more) or "default"] = {
@@ -170,8 +165,6 @@ def measure_crawl(args: argparse.Namespace, root: Path) -> dict[str, Any]:
 
 def measure_minhash(args: argparse.Namespace, root: Path) -> dict[str, Any]:
     """Short made-up documents, a third of them copies, so that matching and clustering weigh as much as they can."""
-    from llm_foundry.tools.benchmarks.measure import peak_mebibytes
-
     rng = random.Random(0)
     words = ["".join(rng.choices("abcdefghijklmnop", k=6)) for _ in range(5000)]
     results = {}
@@ -184,7 +177,7 @@ def measure_minhash(args: argparse.Namespace, root: Path) -> dict[str, Any]:
                     file.write(json.dumps({"text": " ".join(random.Random(seed).choices(words, k=30))}) + "\n")
         output = root / f"unique-{count}"
         words_of_command = ["--input", folder, "--output", output, "--language", "en", "--workers", 1]
-        peak = peak_mebibytes([ROOT / "data/filters/minhash.py", *words_of_command])
+        peak = measure_peak_memory([ROOT / "data/filters/minhash.py", *words_of_command])
         manifest = json.loads((output / "manifest.json").read_text())
         results[str(count)] = {"seconds": manifest["seconds"], "peak_mebibytes": peak, "counts": manifest["counts"]}
     return results

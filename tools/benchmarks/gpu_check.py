@@ -37,7 +37,7 @@ def build_parser() -> Parser:
 @script(extra="distributed")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
-    from llm_foundry.tools.benchmarks.gpu.parts import check, do_task
+    from llm_foundry.tools.benchmarks.gpu.runner import check, do_task
 
     if args.task:
         do_task(args.task, args.output)

@@ -19,9 +19,9 @@ if not __package__:
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
-from llm_foundry.tools.benchmarks.calling import keys, run
+from llm_foundry.tools.benchmarks.measure import format_overrides, read_rows, run_script
 
-LONGEST_REPLY = 4
+MAX_NEW_TOKENS = 4
 MODEL = {
     "model_type": "llama",
     "hidden_size": 64,
@@ -36,7 +36,7 @@ GRPO = {
     "per_device_train_batch_size": 128,
     "learning_rate": 1e-3,
     "warmup_steps": 10,
-    "max_completion_length": LONGEST_REPLY,
+    "max_completion_length": MAX_NEW_TOKENS,
     "logging_steps": 25,
 }
 
@@ -54,7 +54,7 @@ def build_parser() -> Parser:
     return parser
 
 
-def shuffled(completions: list[Any], prompts: list[Any], **columns: list[Any]) -> list[float]:
+def shuffle_rewards(completions: list[Any], prompts: list[Any], **columns: list[Any]) -> list[float]:
     """The control's reward: the gym's, each given to some other completion of the batch."""
     from llm_foundry.alignment.gym.scoring import score
 
@@ -68,61 +68,65 @@ def shuffled(completions: list[Any], prompts: list[Any], **columns: list[Any]) -
     return rewards
 
 
-def warm_model(root: Path, rows: list[dict[str, Any]], steps: int, seed: int) -> Path:
+def train_warm_model(root: Path, rows: list[dict[str, Any]], steps: int, seed: int) -> Path:
     answers = random.Random(seed).sample([row["solution"] for row in rows], len(rows))
     texts, chats, tok = root / "texts.jsonl", root / "chats.jsonl", root / "tok"
     texts.write_text("".join(json.dumps({"text": row["prompt"]}) + "\n" for row in rows))
     turns = ({"prompt": row["prompt"], "completion": answer} for row, answer in zip(rows, answers, strict=True))
     chats.write_text("".join(json.dumps(turn) + "\n" for turn in turns))
-    run("tokenizer/train_bpe", input=texts, allow_smaller=True, output=tok, vocab_size=400)
-    run("data/tokenization/encode", input=texts, output=root / "tokens", tokenizer=tok, workers=1)
-    run("data/tokenization/pack", input=root / "tokens", output=root / "rows", seq_len=64)
-    training = keys("training", max_steps=steps, learning_rate=1e-3, logging_steps=50, use_cpu=True, seed=seed)
+    run_script("tokenizer/train_bpe", input=texts, allow_smaller=True, output=tok, vocab_size=400)
+    run_script("data/tokenization/encode", input=texts, output=root / "tokens", tokenizer=tok, workers=1)
+    run_script("data/tokenization/pack", input=root / "tokens", output=root / "rows", seq_len=64)
+    training = format_overrides(
+        "training", max_steps=steps, learning_rate=1e-3, logging_steps=50, use_cpu=True, seed=seed
+    )
     places = {"tokenizer": tok, "datasets": root / "rows", "checkpoint": root / "checkpoints", "output": root / "base"}
-    run("distributed/train", **places, set=training + keys("model", **MODEL))
-    batch = keys("training", per_device_train_batch_size=32)
-    run("alignment/sft", model=root / "base", input=chats, output=root / "warm", set=training + batch)
+    run_script("distributed/train", **places, set=training + format_overrides("model", **MODEL))
+    batch = format_overrides("training", per_device_train_batch_size=32)
+    run_script("alignment/sft", model=root / "base", input=chats, output=root / "warm", set=training + batch)
     return root / "warm"
 
 
-def pass_rate(rows: list[dict[str, Any]], replies: list[str]) -> float:
+def get_pass_rate(rows: list[dict[str, Any]], replies: list[str]) -> float:
     from llm_foundry.alignment.gym.scoring import score
 
     passed = sum(score(row, reply).reward == 1 for row, reply in zip(rows, replies, strict=True))
     return round(100 * passed / len(rows), 1)
 
 
-def replies_of(folder: Path, rows: list[dict[str, Any]]) -> list[str]:
+def generate_replies(folder: Path, rows: list[dict[str, Any]]) -> list[str]:
     """Ask as a user would, with transformers alone."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(folder, padding_side="left")
     chats = [[{"role": "user", "content": row["prompt"]}] for row in rows]
     batch = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
-    ids = AutoModelForCausalLM.from_pretrained(folder).generate(**batch, max_new_tokens=LONGEST_REPLY, do_sample=False)
+    ids = AutoModelForCausalLM.from_pretrained(folder).generate(**batch, max_new_tokens=MAX_NEW_TOKENS, do_sample=False)
     return list(tokenizer.batch_decode(ids[:, batch["input_ids"].shape[1] :], skip_special_tokens=True))
 
 
 @script(extra="tests")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
-    from llm_foundry.tools.benchmarks.measure import rows_in
-
     started = time.process_time()
     with tempfile.TemporaryDirectory() as name:
         root, rows = Path(name), {}
         for split, count in (("train", args.count), ("test", args.count // 4)):
             task = {"task": args.task, "language": args.language, "difficulty": 1, "seed": args.seed}
-            run("alignment/gym/generate", **task, split=split, count=count, output=root / split)
-            rows[split] = rows_in(*sorted((root / split / "data").iterdir()))
+            run_script("alignment/gym/generate", **task, split=split, count=count, output=root / split)
+            rows[split] = read_rows(*sorted((root / split / "data").iterdir()))
         test = list({row["prompt"]: row for row in rows["test"]}.values())
-        warm = warm_model(root, rows["train"], args.warm_up, args.seed)
-        constant = max(pass_rate(test, [reply] * len(test)) for reply in {row["solution"] for row in test})
-        rates = {"before": pass_rate(test, replies_of(warm, test)), "best_constant_reply": constant}
-        for label, reward in (("grpo", "gym"), ("shuffled_rewards", f"{__file__}:shuffled")):
-            settings = keys("training", **GRPO, max_steps=args.steps, use_cpu=True, seed=args.seed) + args.set
-            run("alignment/grpo", model=warm, input=root / "train", reward=reward, output=root / label, set=settings)
-            rates[label] = pass_rate(test, replies_of(root / label, test))
+        warm = train_warm_model(root, rows["train"], args.warm_up, args.seed)
+        constant = max(get_pass_rate(test, [reply] * len(test)) for reply in {row["solution"] for row in test})
+        rates = {"before": get_pass_rate(test, generate_replies(warm, test)), "best_constant_reply": constant}
+        for label, reward in (("grpo", "gym"), ("shuffled_rewards", f"{__file__}:shuffle_rewards")):
+            settings = (
+                format_overrides("training", **GRPO, max_steps=args.steps, use_cpu=True, seed=args.seed) + args.set
+            )
+            run_script(
+                "alignment/grpo", model=warm, input=root / "train", reward=reward, output=root / label, set=settings
+            )
+            rates[label] = get_pass_rate(test, generate_replies(root / label, test))
     trained = {row["prompt"] for row in rows["train"]}
     found: dict[str, Any] = {
         "test_prompts": len(test),

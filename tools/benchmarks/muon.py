@@ -17,10 +17,11 @@ if not __package__:
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.stages.metrics import METRICS, read_metrics
 from llm_foundry.shared.utils.install import ROOT
-from llm_foundry.tools.benchmarks.calling import keys, run
+from llm_foundry.tools.benchmarks.measure import format_overrides, run_script
 
-SHARES_OF_THE_STEPS = (2 / 3, 0.6, 0.5, 0.4, 0.3)
+SHORTER_SHARES = (2 / 3, 0.6, 0.5, 0.4, 0.3)
 LONGER_SHARES = (0.8, 1.0)
 
 
@@ -35,37 +36,36 @@ def build_parser() -> Parser:
 
 
 def prepare(inputs: list[str], root: Path) -> None:
-    run("tokenizer/train_bpe", input=inputs, output=root / "tok", vocab_size=4096, allow_smaller=True)
-    run("data/tokenization/encode", input=inputs, output=root / "tokens", tokenizer=root / "tok")
-    run("data/tokenization/split", input=root / "tokens", output=root / "split", validation=0.02)
+    run_script("tokenizer/train_bpe", input=inputs, output=root / "tok", vocab_size=4096, allow_smaller=True)
+    run_script("data/tokenization/encode", input=inputs, output=root / "tokens", tokenizer=root / "tok")
+    run_script("data/tokenization/split", input=root / "tokens", output=root / "split", validation=0.02)
     for half in ("train", "validation"):
-        run("data/tokenization/pack", input=root / "split" / half, output=root / half, seq_len=128)
+        run_script("data/tokenization/pack", input=root / "split" / half, output=root / half, seq_len=128)
 
 
-def final_loss(root: Path, steps: int, **training: object) -> float:
-    from llm_foundry.shared.stages.metrics import METRICS, read_metrics
+def measure_final_loss(root: Path, steps: int, **training: object) -> float:
 
     with tempfile.TemporaryDirectory() as folder:
-        run(
+        run_script(
             "distributed/train",
             config=ROOT / "distributed/configs/tiny.toml",
             checkpoint=f"{folder}/checkpoints",
             datasets=root / "train",
             validation=root / "validation",
             output=f"{folder}/model",
-            set=keys("training", **training, max_steps=steps, save_steps=steps),
+            set=format_overrides("training", **training, max_steps=steps, save_steps=steps),
         )
         return float(round(list(read_metrics(Path(folder, "model", METRICS)))[-1]["eval_loss"], 4))
 
 
 def compare(root: Path, steps: int, adamw_rates: list[float], muon_rates: list[float]) -> dict[str, Any]:
-    adamw = {rate: final_loss(root, steps, learning_rate=rate) for rate in adamw_rates}
+    adamw = {rate: measure_final_loss(root, steps, learning_rate=rate) for rate in adamw_rates}
     adamw_rate = min(adamw, key=adamw.__getitem__)
 
     def with_muon(count: int, rate: float) -> float:
-        return final_loss(root, count, optim="muon", muon_learning_rate=rate, learning_rate=adamw_rate)
+        return measure_final_loss(root, count, optim="muon", muon_learning_rate=rate, learning_rate=adamw_rate)
 
-    first, *shorter = (max(1, round(share * steps)) for share in SHARES_OF_THE_STEPS)
+    first, *shorter = (max(1, round(share * steps)) for share in SHORTER_SHARES)
     muon = {rate: with_muon(first, rate) for rate in muon_rates}
     muon_rate = min(muon, key=muon.__getitem__)
     by_steps, goal = {first: muon[muon_rate]}, adamw[adamw_rate]

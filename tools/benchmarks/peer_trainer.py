@@ -9,7 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 
-def step_seconds(architecture: Any, rows: list[dict[str, list[int]]], training: dict[str, Any]) -> list[float]:
+def time_steps(architecture: Any, rows: list[dict[str, list[int]]], training: dict[str, Any]) -> list[float]:
     """Train with fused AdamW, and return the time of each step. `training` has keys of TrainingArguments."""
     ends = [time.perf_counter()]
 

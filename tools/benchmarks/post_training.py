@@ -16,11 +16,13 @@ if not __package__:
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.stages.metrics import METRICS, read_metrics
+from llm_foundry.shared.utils.files import read_json
 from llm_foundry.shared.utils.install import ROOT
-from llm_foundry.tools.benchmarks.calling import keys, run
+from llm_foundry.tools.benchmarks.measure import format_overrides, read_rows, run_script
 
-LONGEST_ANSWER = 400
-ASKED = 20
+MAX_NEW_TOKENS = 400
+SAMPLED_PROMPTS = 20
 
 
 def build_parser() -> Parser:
@@ -35,28 +37,30 @@ def build_parser() -> Parser:
 
 
 def pretrain(text: list[str], root: Path, steps: int) -> Path:
-    run("tokenizer/train_bpe", input=text, output=root / "tok", vocab_size=2048, allow_smaller=True)
-    run("data/tokenization/encode", input=text, output=root / "tokens", tokenizer=root / "tok", workers=1)
-    run("data/tokenization/pack", input=root / "tokens", output=root / "rows", seq_len=128)
-    settings = keys("training", max_steps=steps, warmup_steps=steps // 10) + keys("model", max_position_embeddings=1024)
+    run_script("tokenizer/train_bpe", input=text, output=root / "tok", vocab_size=2048, allow_smaller=True)
+    run_script("data/tokenization/encode", input=text, output=root / "tokens", tokenizer=root / "tok", workers=1)
+    run_script("data/tokenization/pack", input=root / "tokens", output=root / "rows", seq_len=128)
+    settings = format_overrides("training", max_steps=steps, warmup_steps=steps // 10) + format_overrides(
+        "model", max_position_embeddings=1024
+    )
     places = {
         "tokenizer": root / "tok",
         "datasets": root / "rows",
         "checkpoint": root / "checkpoints",
         "output": root / "base",
     }
-    run("distributed/train", config=ROOT / "distributed/configs/tiny.toml", **places, set=settings)
+    run_script("distributed/train", config=ROOT / "distributed/configs/tiny.toml", **places, set=settings)
     return root / "base"
 
 
-def tuned(method: str, model: Path, records: str, epochs: int, rate: float, shown: dict[str, str]) -> dict[str, Any]:
-    from llm_foundry.shared.stages.metrics import METRICS, read_metrics
-    from llm_foundry.shared.utils.files import read_json
+def fine_tune(
+    method: str, model: Path, records: str, epochs: int, rate: float, shown: dict[str, str]
+) -> dict[str, Any]:
 
     output = model.with_name(method)
-    settings = keys("training", num_train_epochs=epochs, learning_rate=rate, per_device_train_batch_size=4)
-    settings += keys("training", max_length=512, logging_steps=1)
-    run(
+    settings = format_overrides("training", num_train_epochs=epochs, learning_rate=rate, per_device_train_batch_size=4)
+    settings += format_overrides("training", max_length=512, logging_steps=1)
+    run_script(
         f"alignment/{method}",
         model=model,
         input=records,
@@ -77,7 +81,7 @@ def tuned(method: str, model: Path, records: str, epochs: int, rate: float, show
     return {"counts": read_json(output / "manifest.json")["counts"]} | found
 
 
-def stops_by_itself(folder: Path, chats: list[dict[str, Any]]) -> str:
+def count_eos_stops(folder: Path, chats: list[dict[str, Any]]) -> str:
     """Ask as a user would, with transformers alone. A model this small loops when it is greedy, so it samples."""
     from transformers import AutoModelForCausalLM, AutoTokenizer, set_seed
 
@@ -86,7 +90,7 @@ def stops_by_itself(folder: Path, chats: list[dict[str, Any]]) -> str:
     ends = []
     for chat in chats:
         prompt = tokenizer.apply_chat_template(chat["messages"][:1], add_generation_prompt=True, return_tensors="pt")
-        ids = model.generate(**prompt, max_new_tokens=LONGEST_ANSWER, do_sample=True, top_k=0)
+        ids = model.generate(**prompt, max_new_tokens=MAX_NEW_TOKENS, do_sample=True, top_k=0)
         ends.append(tokenizer.decode(ids[0, -1:]))
     return f"{ends.count('<|im_end|>')} of {len(ends)}"
 
@@ -94,16 +98,14 @@ def stops_by_itself(folder: Path, chats: list[dict[str, Any]]) -> str:
 @script(extra="tests")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
-    from llm_foundry.tools.benchmarks.measure import rows_in
-
     with tempfile.TemporaryDirectory() as name:
         base = pretrain(args.text, root := Path(name), args.steps)
-        found = {"sft": tuned("sft", base, args.chats, args.epochs, 2e-3, {"loss": "loss"})}
-        asked = list({row["messages"][0]["content"]: row for row in rows_in(root / "sft/holdout.jsonl.gz")}.values())
-        found["stops"] = {model: stops_by_itself(root / model, asked[:ASKED]) for model in ("base", "sft")}
+        found = {"sft": fine_tune("sft", base, args.chats, args.epochs, 2e-3, {"loss": "loss"})}
+        asked = list({row["messages"][0]["content"]: row for row in read_rows(root / "sft/holdout.jsonl.gz")}.values())
+        found["stops"] = {model: count_eos_stops(root / model, asked[:SAMPLED_PROMPTS]) for model in ("base", "sft")}
         shown = {"margin": "rewards/margins", "accuracy": "rewards/accuracies"}
-        found["dpo"] = tuned("dpo", root / "sft", args.pairs, args.epochs, 1e-4, shown)
-        found["reward"] = tuned("reward", root / "sft", args.pairs, 3 * args.epochs, 1e-3, {"accuracy": "accuracy"})
+        found["dpo"] = fine_tune("dpo", root / "sft", args.pairs, args.epochs, 1e-4, shown)
+        found["reward"] = fine_tune("reward", root / "sft", args.pairs, 3 * args.epochs, 1e-3, {"accuracy": "accuracy"})
     print(json.dumps(found, indent=2))
 
 

@@ -1,4 +1,4 @@
-"""One rank's real step in a world of any size: a fake process group, and tensors that have shapes but no values.
+"""Simulation of one rank's real step in a world of any size, with a fake process group and fake tensors.
 
 A fake tensor has no value to hand to the host, so a step that would wait for one fails here.
 """
@@ -65,14 +65,18 @@ class _EvenExchange(Exchange):
 
 
 @dataclass
-class Counts:
+class StepCounts:
+    """A step's collective calls and bytes by kind, and its peak memory."""
+
     calls: Counter[str] = field(default_factory=Counter)
     bytes: Counter[str] = field(default_factory=Counter)
     peak_memory: int = 0
 
 
-class Collectives(TorchDispatchMode):
-    def __init__(self, counts: Counts) -> None:
+class CollectiveCounter(TorchDispatchMode):
+    """Counts the collectives that run inside it."""
+
+    def __init__(self, counts: StepCounts) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._counts = counts
 
@@ -87,7 +91,7 @@ class Collectives(TorchDispatchMode):
 
 
 class _TotalMemory(MemTracker):
-    """Without the accounts by module, which allow a single pass only."""
+    """A memory tracker without the accounts by module, which allow a single pass only."""
 
     def _ignore(self, *_: Any) -> None:
         pass
@@ -106,9 +110,9 @@ def fake_world(ranks: int) -> Iterator[World]:
         dist.destroy_process_group()
 
 
-def simulate(architecture: Any, work: Workload) -> Counts:
+def simulate(architecture: Any, work: Workload) -> StepCounts:
     """Take a step under FSDP or on one rank, with routers that spread the tokens evenly. DDP needs real ranks."""
-    training, counts = replace(work.training, bf16=work.value_bytes == 2), Counts()
+    training, counts = replace(work.training, bf16=work.value_bytes == 2), StepCounts()
     tokens = work.micro_tokens * work.accumulation
     ids = torch.arange(work.seq_len).repeat(training.per_device_train_batch_size, 1)
     example = MicroBatch.of(ids % work.sizes.vocabulary, ids, ids % work.sizes.vocabulary)
@@ -123,7 +127,7 @@ def simulate(architecture: Any, work: Workload) -> Counts:
             optimizer, memory = Optimizer(model, training, layout), _TotalMemory()
             batch = Batch([example.map(Tensor.clone) for _ in range(work.accumulation)], tokens, tokens)
             memory.track_external(*map(local, [*model.parameters(), *optimizer.state().values()]))
-            with memory, Collectives(counts):
+            with memory, CollectiveCounter(counts):
                 Learner(training, 1, layout, objective, objective, optimizer).step(1, batch, Progress())
     counts.peak_memory = memory.get_tracker_snapshot("peak")[world.device]["Total"]
     return counts

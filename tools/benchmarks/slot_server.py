@@ -1,4 +1,4 @@
-"""A stand-in for a large server: a fixed number of slots, a fixed time for each reply, and a share of failures."""
+"""A stand-in for a large model server, for synthetic.py."""
 
 import asyncio
 import multiprocessing
@@ -20,6 +20,8 @@ _REPLY = {
 
 @dataclass(frozen=True)
 class SlotServer:
+    """A chat server with a fixed number of slots, a fixed time for each reply, and a share of failures."""
+
     slots: int
     latency: float
     failing_every: int

@@ -22,12 +22,12 @@ _PII = formatters.PIIFormatter()
 _PLACEHOLDER = re.compile("|".join(map(re.escape, _PII.emails_replacer.replacements + _PII.ip_replacer.replacements)))
 
 
-def without_placeholders(text: str) -> str:
-    """Which placeholder the stock formatter picks depends on the documents before."""
+def mask_placeholders(text: str) -> str:
+    """Make PII placeholders equal: which one the stock formatter picks depends on the documents before."""
     return _PLACEHOLDER.sub("<masked>", text)
 
 
-def cleaning(language: str, thresholds: Thresholds) -> list[Any]:
+def build_cleaning_steps(language: str, thresholds: Thresholds) -> list[Any]:
     tables = formatters.SymbolLinesFormatter(symbols_to_remove=["|"], replace_char="\n")
     return [
         *build_quality_filters(language, thresholds, filters),
@@ -66,7 +66,9 @@ class _LanguageFilter(filters.LanguageFilter):
         return super().run(data, rank, world_size)
 
 
-def corpus(archives: Path, folder: Path, language: str, label: str, thresholds: Thresholds, lid_model: Path) -> None:
+def build_corpus(
+    archives: Path, folder: Path, language: str, label: str, thresholds: Thresholds, lid_model: Path
+) -> None:
     """Write `folder`/data from a folder of WARC files. `label` is the model's name for the language."""
     urls = filters.URLFilter()
     urls.tldextractor = TLDExtract(cache_dir=None, suffix_list_urls=())
@@ -83,4 +85,10 @@ def corpus(archives: Path, folder: Path, language: str, label: str, thresholds: 
     run(folder, dedup.MinhashDedupBuckets(signatures, pairs), tasks=14)
     run(folder, dedup.MinhashDedupCluster(pairs, removals))
     removing = dedup.MinhashDedupFilter(removals)
-    run(folder, JsonlReader(texts), removing, *cleaning(language, thresholds), JsonlWriter(str(folder / "data")))
+    run(
+        folder,
+        JsonlReader(texts),
+        removing,
+        *build_cleaning_steps(language, thresholds),
+        JsonlWriter(str(folder / "data")),
+    )

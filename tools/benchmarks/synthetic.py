@@ -21,6 +21,7 @@ from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
 from llm_foundry.shared.utils.errors import FoundryError
 from llm_foundry.shared.utils.install import ROOT
+from llm_foundry.tools.benchmarks.measure import describe_machine, measure_peak_memory
 
 _STOCK = """
 import sys
@@ -51,23 +52,22 @@ def build_parser() -> Parser:
     return parser
 
 
-def ours(given: Path, output: Path, url: str) -> list[object]:
+def build_our_command(given: Path, output: Path, url: str) -> list[object]:
     return [ROOT / "synthetic/generate.py", "--input", given, "--output", output, "--model", "model", "--endpoint", url]
 
 
-def stock(given: Path, output: Path, url: str) -> list[object]:
+def build_stock_command(given: Path, output: Path, url: str) -> list[object]:
     return ["-c", _STOCK, given, output, url]
 
 
 def measure(command: Callable[[Path, Path, str], list[object]], rows: int, server: Any) -> dict[str, float]:
-    from llm_foundry.tools.benchmarks.measure import peak_mebibytes
 
     with tempfile.TemporaryDirectory() as folder, server.running() as (url, seen):
         (given := Path(folder, "in")).mkdir()
         with (given / "rows.jsonl").open("w") as file:
             file.writelines(json.dumps({"id": str(row), "text": f"{row:09d} " * 200}) + "\n" for row in range(rows))
         started = time.perf_counter()
-        memory = peak_mebibytes(command(given, Path(folder, "out"), url))
+        memory = measure_peak_memory(command(given, Path(folder, "out"), url))
         seconds = time.perf_counter() - started
         written = 0
         for path in Path(folder, "out/data").iterdir():
@@ -89,14 +89,23 @@ def measure(command: Callable[[Path, Path, str], list[object]], rows: int, serve
 @script(extra="tests")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
-    from llm_foundry.tools.benchmarks.measure import machine
     from llm_foundry.tools.benchmarks.slot_server import SlotServer
 
     server = SlotServer(args.slots, args.latency, args.failing_every)
     small, large, peer = (
-        measure(*run, server) for run in ((ours, args.rows), (ours, 10 * args.rows), (stock, args.rows))
+        measure(*run, server)
+        for run in (
+            (build_our_command, args.rows),
+            (build_our_command, 10 * args.rows),
+            (build_stock_command, args.rows),
+        )
     )
-    report: dict[str, Any] = {"machine": machine(), "ours": small, "ours_at_ten_times": large, "datatrove": peer}
+    report: dict[str, Any] = {
+        "machine": describe_machine(),
+        "ours": small,
+        "ours_at_ten_times": large,
+        "datatrove": peer,
+    }
     report |= {"speed_ratio": round(small["capacity_used"] / peer["capacity_used"], 2)}
     print(json.dumps(report | {"memory_growth": round(large["peak_mebibytes"] / small["peak_mebibytes"], 2)}, indent=2))
 

@@ -19,6 +19,7 @@ from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
 from llm_foundry.shared.utils.errors import FoundryError
 from llm_foundry.shared.utils.install import ROOT
+from llm_foundry.tools.benchmarks.measure import measure_peak_memory, read_rows
 from llm_foundry.tools.pipeline.scripts import Script
 
 SEQ_LEN = 2048
@@ -35,7 +36,7 @@ def build_parser() -> Parser:
     return parser
 
 
-def cpu_seconds(*sides: Callable[[int], object], turns: int = 3) -> list[float]:
+def time_in_turns(*sides: Callable[[int], object], turns: int = 3) -> list[float]:
     """Return each side's best time. They take turns, and each is told the turn's number."""
     best = [float("inf")] * len(sides)
     for turn in range(turns):
@@ -52,7 +53,7 @@ def readers(args: argparse.Namespace) -> list[Any]:
     return [JsonlReader(str(path.parent), glob_pattern=path.name) for path in args.input]
 
 
-def encoding(args: argparse.Namespace, root: Path) -> dict[str, float]:
+def measure_encoding(args: argparse.Namespace, root: Path) -> dict[str, float]:
     from datatrove.pipeline.tokens import DocumentTokenizer
 
     from llm_foundry.data.tokenization.stores.word_cache import get_text_encoder
@@ -74,19 +75,19 @@ def encoding(args: argparse.Namespace, root: Path) -> dict[str, float]:
         words = ["--input", *args.input, "--tokenizer", root / "tok", "--workers", 1, "--no-bos"]
         Script("data/tokenization/encode.py").run(*words, "--output", root / f"tokens{turn}")
 
-    peer, own = cpu_seconds(theirs, ours)
+    peer, own = time_in_turns(theirs, ours)
     if len({b"".join(map(Path.read_bytes, sorted((root / side).rglob("*.ds")))) for side in ("stock0", "tokens0")}) > 1:
         raise FoundryError("The two sides' ids differ.")
     return {"datatrove_seconds": peer, "our_seconds": own, "ratio": peer / own}
 
 
-def packing(args: argparse.Namespace, root: Path) -> dict[str, Any]:
+def measure_packing(args: argparse.Namespace, root: Path) -> dict[str, Any]:
     import datasets
     import pyarrow
     from trl import pack_dataset
 
     from llm_foundry.shared.tokens.dataset import open_dataset
-    from llm_foundry.tools.benchmarks.measure import write_store
+    from llm_foundry.tools.benchmarks.token_stores import write_store
 
     store = open_dataset(str(root / "tokens0"))
     documents = [row[0].tolist() for row in store.rows()]
@@ -104,34 +105,33 @@ def packing(args: argparse.Namespace, root: Path) -> dict[str, Any]:
         words = ["--input", root / "many", "--seq-len", SEQ_LEN, *more]
         return lambda turn: Script("data/tokenization/pack.py").run(*words, "--output", root / f"{name}{turn}")
 
-    peer, index, copy = cpu_seconds(theirs, ours("index"), ours("copy", "--materialize"))
+    peer, index, copy = time_in_turns(theirs, ours("index"), ours("copy", "--materialize"))
     fills = {"trl": tokens / rows[0] / SEQ_LEN, "ours": open_dataset(str(root / "index0")).manifest["fill"]}
     seconds = {"trl": peer, "index": index, "materialized": copy}
     return {"documents": len(table), "seconds": seconds, "ratio": peer / index, "fill": fills}
 
 
-def packing_at_scale(args: argparse.Namespace, root: Path) -> dict[str, Any]:
-    from llm_foundry.tools.benchmarks.measure import peak_mebibytes, write_lengths
+def measure_packing_at_scale(args: argparse.Namespace, root: Path) -> dict[str, Any]:
+    from llm_foundry.tools.benchmarks.token_stores import write_lengths
 
     write_lengths(root / "lengths", args.lengths)
     words = ["--input", root / "lengths", "--output", root / "large", "--seq-len", SEQ_LEN]
-    peak = peak_mebibytes([ROOT / "data/tokenization/pack.py", *words])
+    peak = measure_peak_memory([ROOT / "data/tokenization/pack.py", *words])
     manifest = json.loads((root / "large/manifest.json").read_text())
     return {"documents": args.lengths, "seconds": manifest["seconds"], "peak_mebibytes": peak, "fill": manifest["fill"]}
 
 
-def decontamination(args: argparse.Namespace, root: Path) -> dict[str, float]:
+def measure_decontamination(args: argparse.Namespace, root: Path) -> dict[str, float]:
     import numpy as np
     from datatrove.pipeline.decont import NGramsDecontConfig, NGramsDecontFilter
     from datatrove.pipeline.writers import JsonlWriter
     from datatrove.utils.text import ngrams, simplify_text
 
     from llm_foundry.tools.benchmarks import stock
-    from llm_foundry.tools.benchmarks.measure import rows_in
 
     (root / "hashes").mkdir()
     step = NGramsDecontFilter(str(root / "hashes"), NGramsDecontConfig(n_grams=13))
-    texts = [text for row in rows_in(args.against) for text in row.values() if isinstance(text, str)]
+    texts = [text for row in read_rows(args.against) for text in row.values() if isinstance(text, str)]
     runs = (run for text in texts for run in ngrams(step.tokenizer.word_tokenize(simplify_text(text)), 13))
     np.array([step.hash_func(" ".join(run)) for run in runs], "<u8").tofile(root / "hashes/benchmark.index.hashes")
 
@@ -139,10 +139,10 @@ def decontamination(args: argparse.Namespace, root: Path) -> dict[str, float]:
         words = ["--input", *args.input, "--against", args.against, "--workers", 1]
         Script("data/tokenization/decontaminate.py").run(*words, "--output", root / "clean")
 
-    peer, own = cpu_seconds(
+    peer, own = time_in_turns(
         lambda _: stock.run(root, *readers(args), step, JsonlWriter(str(root / "kept"))), ours, turns=1
     )
-    megabytes = sum(len(row["text"].encode()) for row in rows_in(*args.input)) / 1e6
+    megabytes = sum(len(row["text"].encode()) for row in read_rows(*args.input)) / 1e6
     return {"datatrove_mb_per_second": megabytes / peer, "our_mb_per_second": megabytes / own, "ratio": peer / own}
 
 
@@ -150,7 +150,7 @@ def decontamination(args: argparse.Namespace, root: Path) -> dict[str, float]:
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
     with tempfile.TemporaryDirectory() as root:
-        measures = (encoding, packing, decontamination, packing_at_scale)
+        measures = (measure_encoding, measure_packing, measure_decontamination, measure_packing_at_scale)
         print(json.dumps({measure.__name__: measure(args, Path(root)) for measure in measures}, indent=2))
 
 

@@ -17,6 +17,8 @@ if not __package__:
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.utils.install import ROOT
+from llm_foundry.tools.benchmarks.measure import describe_machine, measure_peak_memory
 
 MODEL = {
     "model_type": "llama",
@@ -42,7 +44,7 @@ def prepare(folder: Path, steps: int) -> None:
 
     from llm_foundry.data.tokenization.stores.exporting import export
     from llm_foundry.data.tokenization.stores.packing import PackOptions, pack
-    from llm_foundry.tools.benchmarks.measure import write_store
+    from llm_foundry.tools.benchmarks.token_stores import write_store
 
     random = np.random.default_rng(0)
     lengths = random.integers(20, SEQ_LEN, 3 * ROWS * steps)
@@ -56,31 +58,28 @@ def prepare(folder: Path, steps: int) -> None:
 
 
 def run_ours(folder: Path, turn: int) -> tuple[list[float], float]:
-    from llm_foundry.shared.utils.install import ROOT
-    from llm_foundry.tools.benchmarks.measure import peak_mebibytes
 
     output = folder / f"model-{turn}"
     command = [ROOT / "distributed/train.py", "--config", folder / "config.json", "--datasets", folder / "packed"]
-    memory = peak_mebibytes([*command, "--checkpoint", folder / f"checkpoints-{turn}", "--output", output])
+    memory = measure_peak_memory([*command, "--checkpoint", folder / f"checkpoints-{turn}", "--output", output])
     return [json.loads(line)["step_seconds"] for line in (output / "metrics.jsonl").read_text().splitlines()], memory
 
 
 def run_peer(folder: Path, turn: int) -> tuple[list[float], float]:
-    from llm_foundry.tools.benchmarks.measure import peak_mebibytes
 
-    memory = peak_mebibytes([__file__, "--peer", folder])
+    memory = measure_peak_memory([__file__, "--peer", folder])
     return json.loads((folder / "peer.json").read_text()), memory
 
 
 def train_with_trainer(folder: Path) -> None:
     from transformers import AutoConfig
 
-    from llm_foundry.tools.benchmarks.peer_trainer import step_seconds
+    from llm_foundry.tools.benchmarks.peer_trainer import time_steps
 
     rows = map(json.loads, (folder / "rows.jsonl").read_text().splitlines())
     training = json.loads((folder / "config.json").read_text())["training"]
     full_rows = [row for row in rows if len(row["input_ids"]) == SEQ_LEN]
-    (folder / "peer.json").write_text(json.dumps(step_seconds(AutoConfig.for_model(**MODEL), full_rows, training)))
+    (folder / "peer.json").write_text(json.dumps(time_steps(AutoConfig.for_model(**MODEL), full_rows, training)))
 
 
 @script(extra="tests")
@@ -89,7 +88,6 @@ def main(argv: list[str] | None = None) -> None:
     if args.peer:
         train_with_trainer(args.peer)
         return
-    from llm_foundry.tools.benchmarks.measure import machine
 
     seconds: dict[str, list[float]] = {"ours": [], "trainer": []}
     memory: dict[str, list[float]] = {"ours": [], "trainer": []}
@@ -103,7 +101,7 @@ def main(argv: list[str] | None = None) -> None:
     speed = {name: round(ROWS * SEQ_LEN / statistics.median(times)) for name, times in seconds.items()}
     peaks = {name: round(statistics.median(values)) for name, values in memory.items()}
     report = {
-        "machine": machine(),
+        "machine": describe_machine(),
         "tokens_per_second": speed,
         "peak_mebibytes": peaks,
         "speed_ratio": round(speed["ours"] / speed["trainer"], 2),

@@ -17,8 +17,11 @@ if not __package__:
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.stages.manifest import MANIFEST
+from llm_foundry.shared.utils.files import read_json
 from llm_foundry.shared.utils.install import ROOT
-from llm_foundry.tools.benchmarks.calling import keys, run
+from llm_foundry.tools.benchmarks.measure import format_overrides, run_script
+from llm_foundry.tools.pipeline.scripts import Script
 
 
 def build_parser() -> Parser:
@@ -35,7 +38,7 @@ def build_parser() -> Parser:
     return parser
 
 
-def with_random_rows(original: str, transplanted: Path, target: Path, fitted: bool) -> int:
+def randomize_new_rows(original: str, transplanted: Path, target: Path, fitted: bool) -> int:
     """Copy the model with its new rows drawn at random, and return how many rows it shares bit for bit.
 
     Fitted rows have the mean and spread of the old ones in each dimension. The others are as in a new model.
@@ -68,15 +71,14 @@ def with_random_rows(original: str, transplanted: Path, target: Path, fitted: bo
 
 
 def measure(args: argparse.Namespace) -> dict[str, Any]:
-    from llm_foundry.shared.stages.manifest import MANIFEST
-    from llm_foundry.shared.utils.files import read_json
-    from llm_foundry.tools.pipeline.scripts import Script
 
     root, cut = args.output.absolute(), 100 - args.held_out_percent
-    run("data/formatting/convert", input=f"{args.input}:{cut}-100", output=root / "held-out", workers=1)
+    run_script("data/formatting/convert", input=f"{args.input}:{cut}-100", output=root / "held-out", workers=1)
     (held_out,) = (root / "held-out/data").iterdir()
-    training = keys("training", global_batch_tokens=8 * args.seq_len, per_device_train_batch_size=8, eval_max_rows=8)
-    training += keys("training", learning_rate=3e-4, warmup_steps=args.steps // 10)
+    training = format_overrides(
+        "training", global_batch_tokens=8 * args.seq_len, per_device_train_batch_size=8, eval_max_rows=8
+    )
+    training += format_overrides("training", learning_rate=3e-4, warmup_steps=args.steps // 10)
     variables = {"model": args.model, "input": f"{args.input}:0-{cut}", "benchmarks": held_out, "held_out": 0.02}
     variables |= {"vocab_size": args.vocab_size, "steps": args.steps, "seq_len": args.seq_len}
     assignments = [f"{name}={value}" for name, value in variables.items()] + [f"set={each}" for each in training]
@@ -85,16 +87,16 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
 
     models = {"random": root / "random", "random_fitted": root / "random_fitted"}
     for name, folder in models.items():
-        kept = with_random_rows(args.model, root / "transplanted", folder, fitted=name == "random_fitted")
+        kept = randomize_new_rows(args.model, root / "transplanted", folder, fitted=name == "random_fitted")
     if args.recipient:
         models["recipient"] = args.recipient
         for name, flag in (("recipient_mean", "tokenizer"), ("recipient_pursuit", "donor")):
             models[name] = root / name
-            run(
+            run_script(
                 "merge/transplant", model=args.recipient, output=root / name, overwrite=True, **{flag: root / "trained"}
             )
     labelled = [f"{name}={model}" for name, model in models.items()]
-    run("evals/run", model=labelled, benchmarks=held_out, output=root / "other-scores", dtype="float32")
+    run_script("evals/run", model=labelled, benchmarks=held_out, output=root / "other-scores", dtype="float32")
     lines = [line for name in ("scores", "other-scores") for line in (root / name / "scores.jsonl").open()]
     rows = [row for row in map(json.loads, lines) if row["metric"] == "bits_per_byte"]
     return {

@@ -18,26 +18,26 @@ Prompt = str | list[dict[str, Any]]
 """A text, or the turns of a conversation up to the one to be answered."""
 
 
-def sample_prompts(language: str, mode: str) -> list[Prompt]:
+def load_sample_prompts(language: str, mode: str) -> list[Prompt]:
     samples = tomllib.loads(Path(__file__).with_suffix(".toml").read_text("utf-8"))
     if language not in samples:
         raise UserError(f"There are sample prompts only for {', '.join(samples)}. Give --prompt or --input.")
     return list(samples[language][mode])
 
 
-def read_prompts(reading: InputOptions, most: int) -> list[Prompt]:
+def read_prompts(reading: InputOptions, limit: int) -> list[Prompt]:
     def records() -> Iterator[Record]:
         for unit in plan_units(discover_inputs(reading), reading):
             yield from read_records(unit, reading, lambda record, reason: None)  # which warns of each
 
-    if len(found := list(islice(records(), most + 1))) > most:
-        log.info(f"Taking the first {most:,} prompts. --limit changes that.")
+    if len(found := list(islice(records(), limit + 1))) > limit:
+        log.info(f"Taking the first {limit:,} prompts. --limit changes that.")
     if not found:
         raise UserError(f"The input is empty: {', '.join(reading.input)} holds no prompts.")
-    return [_prompt(record, reading.text_key) for record in found[:most]]
+    return [_extract_prompt(record, reading.text_key) for record in found[:limit]]
 
 
-def _prompt(record: Record, key: str) -> Prompt:
+def _extract_prompt(record: Record, key: str) -> Prompt:
     row = normalize_keys(record.fields or {})
     given = get_field(row, key)
     if given is None and key == "prompt":

@@ -1,4 +1,4 @@
-"""How fast transformers generates with a model."""
+"""Timing of a model's generation with transformers."""
 
 import statistics
 import time

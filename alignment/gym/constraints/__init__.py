@@ -7,8 +7,9 @@ from llm_foundry.alignment.gym.constraints.base import Constraint
 from llm_foundry.shared.utils.config import build
 from llm_foundry.shared.utils.errors import UserError, suggest
 
+_MODULES = (keywords, letters, counts, layout, framing)  # this order, and that within each, decides what a seed draws
 CONSTRAINTS: dict[str, type[Constraint]] = {
-    kind.name: kind for module in (keywords, letters, counts, layout, framing) for kind in module.KINDS
+    kind.name: kind for module in _MODULES for kind in Constraint.__subclasses__() if kind.__module__ == module.__name__
 }
 
 

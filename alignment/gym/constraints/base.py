@@ -1,4 +1,4 @@
-"""What a constraint is, and the draft of a solution that it shapes."""
+"""The interface of a constraint, and the draft of a solution that it shapes."""
 
 import random
 from abc import ABC, abstractmethod
@@ -7,14 +7,14 @@ from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import Any, ClassVar, Literal, Self
 
-from llm_foundry.alignment.gym.languages import Language
+from llm_foundry.alignment.gym.languages import GymLanguage
 from llm_foundry.alignment.gym.making.drawing import require
 
 Relation = Literal["less than", "at least"]
 
 
-class Stage(IntEnum):
-    """When a constraint is drawn, as its solution grows."""
+class DrawOrder(IntEnum):
+    """The order in which constraints are drawn, as their solution grows."""
 
     LANGUAGE = 0
     WORDING = 1
@@ -27,9 +27,11 @@ class Stage(IntEnum):
 
 
 @dataclass
-class Draft:
+class SolutionDraft:
+    """A reference solution, which each drawn constraint edits or measures."""
+
     rng: random.Random
-    language: Language
+    language: GymLanguage
     topic: str
     request: str
     length: int
@@ -37,32 +39,33 @@ class Draft:
     _sentences: list[str] = field(default_factory=list)
     _text: str | None = None
 
-    def sentences(self) -> list[str]:
+    def get_sentences(self) -> list[str]:
         if not self._sentences:
             for pool in (self.language[f"topics.{self.topic}.sentences"], self.language["prose.general"]):
                 self._sentences += self.rng.sample(pool, len(pool))
             del self._sentences[self.length :]
         return self._sentences
 
-    def parts(self, most: int) -> list[str]:
+    def split_parts(self, limit: int) -> list[str]:
         """Deal the sentences into two or more runs."""
-        sentences = self.sentences()
-        count = self.rng.randint(2, min(most, len(sentences)))
+        sentences = self.get_sentences()
+        count = self.rng.randint(2, min(limit, len(sentences)))
         edges = [len(sentences) * part // count for part in range(count + 1)]
         return [" ".join(sentences[edges[part] : edges[part + 1]]) for part in range(count)]
 
+    @property
     def text(self) -> str:
-        return " ".join(self.sentences()) if self._text is None else self._text
+        return " ".join(self.get_sentences()) if self._text is None else self._text
 
     def write(self, text: str) -> None:
         self._text = text
 
-    def keywords(self, wanted: Callable[[str], object], most: int) -> list[str]:
+    def draw_keywords(self, wanted: Callable[[str], object], limit: int) -> list[str]:
         found = [word for word in self.language[f"topics.{self.topic}.keywords"] if wanted(word)]
         require(found)
-        return self.rng.sample(found, self.rng.randint(1, min(most, len(found))))
+        return self.rng.sample(found, self.rng.randint(1, min(limit, len(found))))
 
-    def bound(self, count: int, slack: int, step: int = 1) -> tuple[Relation, int]:
+    def draw_bound(self, count: int, slack: int, step: int = 1) -> tuple[Relation, int]:
         """Return a bound that the solution's count meets, and that is near enough to it to bind."""
         margin = self.rng.randint(0, slack)
         if self.rng.random() < 0.5 and (least := (count - margin) // step * step) >= 2:
@@ -71,27 +74,28 @@ class Draft:
 
 
 class Constraint(ABC):
+    """One verifiable instruction. It is a dataclass, whose fields are IFEval's arguments."""
+
     name: ClassVar[str]
-    stage: ClassVar[Stage] = Stage.MEASURE
-    uses: ClassVar[frozenset[str]] = frozenset()
-    """The parts of a reply that it lays claim to. Two constraints with a claim in common are never combined."""
+    order: ClassVar[DrawOrder] = DrawOrder.MEASURE
+    uses: ClassVar[tuple[str, ...]] = ()
+    """The parts of a reply that it controls. Two constraints with a part in common are never combined."""
     needs_case: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
-        if empty := [
-            key for key, value in vars(self).items() if value in ("", []) or (isinstance(value, list) and "" in value)
-        ]:
-            raise ValueError(f"{self.name} has an empty '{empty[0]}'")
+        for key, value in vars(self).items():
+            if value in ("", []) or (isinstance(value, list) and "" in value):
+                raise ValueError(f"{self.name} has an empty '{key}'")
 
     @classmethod
-    def draw(cls, draft: Draft) -> Self:
+    def draw(cls, draft: SolutionDraft) -> Self:
         """Choose the arguments, and make the draft meet them."""
         return cls()
 
     @abstractmethod
-    def holds(self, text: str, language: Language, soft: bool) -> bool: ...
+    def is_met(self, text: str, language: GymLanguage, soft: bool) -> bool: ...
 
-    def wording(self, language: Language) -> str:
+    def describe(self, language: GymLanguage) -> str:
         slots: dict[str, Any] = dict(vars(self))
         path = f"constraints.{self.name.partition(':')[2]}"
         for key, value in vars(self).items():
@@ -104,7 +108,3 @@ class Constraint(ABC):
 
 def meets(count: int, relation: Relation, bound: int, slack: float = 0) -> bool:
     return count < bound + slack if relation == "less than" else count >= bound - slack
-
-
-def claims(parts: str) -> frozenset[str]:
-    return frozenset(parts.split())

@@ -5,85 +5,90 @@ from typing import Self
 
 import regex
 
-from llm_foundry.alignment.gym.constraints.base import Constraint, Draft, Relation, Stage, claims, meets
-from llm_foundry.alignment.gym.languages import Language
-from llm_foundry.alignment.gym.parsing.text import words
+from llm_foundry.alignment.gym.constraints.base import Constraint, DrawOrder, Relation, SolutionDraft, meets
+from llm_foundry.alignment.gym.languages import GymLanguage
+from llm_foundry.alignment.gym.parsing.text import split_words
 
 _COMMA = regex.compile("[,，、،‚﹐]")
 
 
-def _capital_words(text: str) -> int:
-    return sum(word.isupper() and len(word) > 1 for word in words(text))
+def _count_capital_words(text: str) -> int:
+    return sum(word.isupper() and len(word) > 1 for word in split_words(text))
 
 
 @dataclass(frozen=True)
 class LetterFrequency(Constraint):
+    """A letter occurs at least, or fewer than, some number of times."""
+
     name = "keywords:letter_frequency"
     letter: str
     let_relation: Relation
     let_frequency: int
 
     @classmethod
-    def draw(cls, draft: Draft) -> Self:
+    def draw(cls, draft: SolutionDraft) -> Self:
         letter = draft.rng.choice(draft.language["writing.alphabet"])
-        return cls(letter, *draft.bound(draft.text().lower().count(letter), 2))
+        return cls(letter, *draft.draw_bound(draft.text.lower().count(letter), 2))
 
-    def holds(self, text: str, language: Language, soft: bool) -> bool:
+    def is_met(self, text: str, language: GymLanguage, soft: bool) -> bool:
         return meets(text.lower().count(self.letter.lower()), self.let_relation, self.let_frequency)
 
 
 @dataclass(frozen=True)
 class AllCapitals(Constraint):
+    """No lowercase letters."""
+
     name = "change_case:english_capital"
-    stage, uses, needs_case = Stage.CASE, claims("case spelling marker"), True
+    order, uses, needs_case = DrawOrder.CASE, ("case", "spelling", "marker"), True
 
     @classmethod
-    def draw(cls, draft: Draft) -> Self:
-        draft.write(draft.text().upper())
+    def draw(cls, draft: SolutionDraft) -> Self:
+        draft.write(draft.text.upper())
         return cls()
 
-    def holds(self, text: str, language: Language, soft: bool) -> bool:
+    def is_met(self, text: str, language: GymLanguage, soft: bool) -> bool:
         return text.replace("ß", "").isupper()  # German keeps it among capitals
 
 
 @dataclass(frozen=True)
 class AllLowercase(Constraint):
+    """No capital letters."""
+
     name = "change_case:english_lowercase"
-    stage, uses, needs_case = Stage.CASE, claims("case spelling marker"), True
+    order, uses, needs_case = DrawOrder.CASE, ("case", "spelling", "marker"), True
 
     @classmethod
-    def draw(cls, draft: Draft) -> Self:
-        draft.write(draft.text().lower())
+    def draw(cls, draft: SolutionDraft) -> Self:
+        draft.write(draft.text.lower())
         return cls()
 
-    def holds(self, text: str, language: Language, soft: bool) -> bool:
+    def is_met(self, text: str, language: GymLanguage, soft: bool) -> bool:
         return text.islower()
 
 
 @dataclass(frozen=True)
 class CapitalWords(Constraint):
+    """At least, or fewer than, some number of words in capitals."""
+
     name = "change_case:capital_word_frequency"
-    stage, uses, needs_case = Stage.CASE, claims("case"), True
+    order, uses, needs_case = DrawOrder.CASE, ("case",), True
     capital_relation: Relation
     capital_frequency: int
 
     @classmethod
-    def draw(cls, draft: Draft) -> Self:
-        draft.write(
-            regex.sub(r"(?<= )\p{Ll}{4,}\b", lambda word: word[0].upper(), draft.text(), draft.rng.randint(1, 8))
-        )
-        return cls(*draft.bound(_capital_words(draft.text()), 1))
+    def draw(cls, draft: SolutionDraft) -> Self:
+        draft.write(regex.sub(r"(?<= )\p{Ll}{4,}\b", lambda word: word[0].upper(), draft.text, draft.rng.randint(1, 8)))
+        return cls(*draft.draw_bound(_count_capital_words(draft.text), 1))
 
-    def holds(self, text: str, language: Language, soft: bool) -> bool:
-        return meets(_capital_words(text), self.capital_relation, self.capital_frequency)
+    def is_met(self, text: str, language: GymLanguage, soft: bool) -> bool:
+        return meets(_count_capital_words(text), self.capital_relation, self.capital_frequency)
 
 
 @dataclass(frozen=True)
 class NoCommas(Constraint):
+    """No commas, of any script."""
+
     name = "punctuation:no_comma"
 
-    def holds(self, text: str, language: Language, soft: bool) -> bool:
+    def is_met(self, text: str, language: GymLanguage, soft: bool) -> bool:
         return not _COMMA.search(text)
-
-
-KINDS = (LetterFrequency, AllCapitals, AllLowercase, CapitalWords, NoCommas)

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from llm_foundry.alignment.gym.generation.items import Recipe, make_item
-from llm_foundry.alignment.gym.generation.resources import MaterialOptions, Supplies
+from llm_foundry.alignment.gym.generation.items import ItemConfig, make_item
+from llm_foundry.alignment.gym.generation.resources import ResourceLoader, ResourceOptions
 from llm_foundry.alignment.gym.languages import load_language
 from llm_foundry.alignment.gym.scoring import FORMAT_VERSION
 from llm_foundry.alignment.gym.tasks import select_tasks
@@ -25,7 +25,9 @@ ROWS_PER_FILE = 10_000
 
 
 @dataclass(frozen=True)
-class GenerationOptions:
+class GymOptions:
+    """The flags of generate.py that say which rows to write."""
+
     language: str
     count: int
     seed: int
@@ -37,37 +39,39 @@ class GenerationOptions:
     format: str
 
 
-def generate_rows(options: GenerationOptions, material: MaterialOptions, out: OutputOptions) -> None:
-    language, tasks = load_language(options.language), select_tasks(options.task, bool(material.bank))
-    difficulties, supplies = sorted(set(options.difficulty)), Supplies(material)
-    if material.download_only:
+def generate_rows(options: GymOptions, resource_options: ResourceOptions, out: OutputOptions) -> None:
+    language, tasks = load_language(options.language), select_tasks(options.task, bool(resource_options.bank))
+    difficulties, loader = sorted(set(options.difficulty)), ResourceLoader(resource_options)
+    if resource_options.download_only:
         return
     settings = settings_of(options) | {"language": language.code, "task": tasks, "difficulty": difficulties}
-    settings |= supplies.settings() | {"templates": digest(language.data), "row_version": FORMAT_VERSION}
+    settings |= loader.settings() | {"templates": digest(language.data), "row_version": FORMAT_VERSION}
     job = StageJob(
         "alignment/gym/generate.py",
         settings,
-        supplies.identities,
-        supplies.paths(),
-        contents=input_contents(supplies.inputs),
-        passed_over=list_skipped(supplies.inputs),
+        loader.identities,
+        loader.paths(),
+        contents=input_contents(loader.inputs),
+        passed_over=list_skipped(loader.inputs),
     )
 
     def work(folder: OutputDir) -> dict[str, Any]:
         if options.count < len(tasks):
             log.warning(f"--count {options.count} leaves out some of the {len(tasks)} tasks.")
-        materials = supplies.read(language, options.split, options.seed)
-        recipe = Recipe(language.code, tasks, difficulties, options.split, options.thinking, options.soft, materials)
+        resources = loader.read(language, options.split, options.seed)
+        config = ItemConfig(
+            language.code, tasks, difficulties, options.split, options.thinking, options.soft, resources
+        )
         counts = []
         with show_progress("generate", options.count) as report:
             for start in range(0, options.count, ROWS_PER_FILE):
                 name, indexes = f"{start // ROWS_PER_FILE:05}", range(start, min(start + ROWS_PER_FILE, options.count))
                 if (done := folder.result(name, job.fingerprint)) is None:
                     own = OutputDir(folder.root)  # whose marker lists this file alone
-                    done = _write_file(own, name, recipe, options, indexes, report)
+                    done = _write_file(own, name, config, options, indexes, report)
                     own.mark_done(name, job.fingerprint, done)
                 counts.append(done)
-        return {"kind": "records", "counts": add_counts([*counts, {"material_left_out": supplies.skipped}])}
+        return {"kind": "records", "counts": add_counts([*counts, {"material_left_out": loader.skipped}])}
 
     run_stage(job, out, work)
 
@@ -75,8 +79,8 @@ def generate_rows(options: GenerationOptions, material: MaterialOptions, out: Ou
 def _write_file(
     folder: OutputDir,
     name: str,
-    recipe: Recipe,
-    options: GenerationOptions,
+    config: ItemConfig,
+    options: GymOptions,
     indexes: range,
     report: Callable[[float], None],
 ) -> dict[str, Any]:
@@ -84,7 +88,7 @@ def _write_file(
 
     def rows() -> Iterator[bytes]:
         for index in indexes:
-            row = make_item(recipe, options.seed, index)
+            row = make_item(config, options.seed, index)
             yield json.dumps(row, ensure_ascii=False).encode()
             tasks[row["task"]] += 1
             report(index)

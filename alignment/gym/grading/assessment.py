@@ -5,8 +5,8 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from llm_foundry.alignment.gym.grading.completions import graded, gym_row
-from llm_foundry.alignment.gym.grading.report import Tally, print_report, reward_settings, write_report
+from llm_foundry.alignment.gym.grading.completions import score_record, to_gym_row
+from llm_foundry.alignment.gym.grading.report import ScoreCounts, get_reward_settings, print_report, write_report
 from llm_foundry.alignment.gym.scoring import FORMAT_VERSION
 from llm_foundry.shared.chats.encoder import BadChat
 from llm_foundry.shared.chats.reasoning import get_think_prefix
@@ -38,18 +38,20 @@ def assess(reading: InputOptions, out: OutputOptions, options: SamplerOptions) -
         return
     model = resolve_model_folder(options.model)
     settings = settings_of(options) | {"model": hash_model_files(model), "row_version": FORMAT_VERSION}
-    settings |= reward_settings(out.output)
+    settings |= get_reward_settings(out.output)
     if not options.temperature:  # then the batches change nothing but rounding, so a job that ran out of memory goes on
         del settings["batch_size"]
     plan = plan_records("alignment/gym/assess.py", settings, reading, out, [str(model)])
-    run_stage(plan.job, out, lambda folder: _work(plan, folder, replace(options, model=str(model)), out.keep_rejected))
+    run_stage(
+        plan.job, out, lambda folder: _assess_units(plan, folder, replace(options, model=str(model)), out.keep_rejected)
+    )
     if not out.dry_run:
         print_report(out.output)
 
 
-def _work(plan: RecordPlan, folder: OutputDir, options: SamplerOptions, keep_rejected: str) -> dict[str, Any]:
+def _assess_units(plan: RecordPlan, folder: OutputDir, options: SamplerOptions, keep_rejected: str) -> dict[str, Any]:
     # Every row is checked before the model loads.
-    total = sum(bool(gym_row(record)) for unit in plan.units for record in read_records(unit, plan.reading, None))
+    total = sum(bool(to_gym_row(record)) for unit in plan.units for record in read_records(unit, plan.reading, None))
     sampler, done, counts = Sampler(options), 0, []
     with show_progress("assess", total) as report:
 
@@ -76,12 +78,16 @@ def _work(plan: RecordPlan, folder: OutputDir, options: SamplerOptions, keep_rej
 def _assess_unit(
     plan: RecordPlan, unit: Unit, output: UnitOutput, sampler: Sampler, advance: Callable[[int], None]
 ) -> dict[str, Any]:
-    records, tally, samples = output.records(unit, plan.reading, lambda share: None), Tally(), sampler.options.samples
+    records, scores, samples = (
+        output.records(unit, plan.reading, lambda share: None),
+        ScoreCounts(),
+        sampler.options.samples,
+    )
     for number, window in enumerate(iter(lambda: list(islice(records, ROWS_PER_WINDOW)), [])):
         asked: list[tuple[Record, int, list[int]]] = []
         for record in window:
             try:
-                ids = sampler.encode(gym_row(record)["prompt"])
+                ids = sampler.encode(to_gym_row(record)["prompt"])
             except BadChat as problem:
                 raise UserError(f"The model's chat template refuses row {record.id}: {problem.args[1]}.") from None
             if sampler.fits(ids):
@@ -97,6 +103,6 @@ def _assess_unit(
         advance(len(window))
         for (record, sample, ids), (generated, finished) in zip(asked, saved["completions"], strict=True):
             text = get_think_prefix(sampler.tokenizer, ids) + generated
-            output.write(graded(record, text, tally, sample=sample, completion=text, finished=finished))
+            output.write(score_record(record, text, scores, sample=sample, completion=text, finished=finished))
             output.totals["cut_off"] += not finished
-    return dict(tally.counts)
+    return dict(scores.counts)

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from llm_foundry.alignment.gym.grading.report import Tally, print_report, reward_settings, write_report
+from llm_foundry.alignment.gym.grading.report import ScoreCounts, get_reward_settings, print_report, write_report
 from llm_foundry.alignment.gym.scoring import FORMAT_VERSION, check_row, score
 from llm_foundry.shared.chats.reasoning import THINK_CLOSE, join_reasoning
 from llm_foundry.shared.executors.options import TaskOptions
@@ -18,7 +18,7 @@ from llm_foundry.shared.utils.errors import UserError
 _ROW_FIELDS = ("task", "language", "difficulty", "prompt", "verifier")
 
 
-def gym_row(record: Record) -> dict[str, Any]:
+def to_gym_row(record: Record) -> dict[str, Any]:
     """Return the fields that scoring reads, in whatever letter case a table has them. Raises `UserError`."""
     row = {"id": record.id} | {name: get_field(record.fields or {}, name) for name in _ROW_FIELDS}
     if (level := to_number(row["difficulty"])) is not None and level.is_integer():  # a spreadsheet may have 1.0
@@ -27,11 +27,11 @@ def gym_row(record: Record) -> dict[str, Any]:
     return row
 
 
-def graded(record: Record, completion: str, tally: Tally, /, **more: Any) -> Record:
+def score_record(record: Record, completion: str, scores: ScoreCounts, /, **more: Any) -> Record:
     """Return the record with its score, and count that."""
-    row, fields = gym_row(record), dict(record.fields or {})
+    row, fields = to_gym_row(record), dict(record.fields or {})
     result = score(row, completion)
-    tally.add(row, result)
+    scores.add(row, result)
     metadata = fields.pop("metadata") if isinstance(fields.get("metadata"), dict) else {}
     fields |= more | {"reward": result.reward, "outcome": result.outcome, "detail": result.detail}
     return Record(record.id, "", metadata, fields)
@@ -43,7 +43,7 @@ def score_completions(reading: InputOptions, out: OutputOptions, tasks: TaskOpti
             raise UserError(f"No row has text in '{key}'. Name the field with --completion-key.")
         write_report(folder, counts)
 
-    settings = {"completion_key": key, "row_version": FORMAT_VERSION} | reward_settings(out.output)
+    settings = {"completion_key": key, "row_version": FORMAT_VERSION} | get_reward_settings(out.output)
     plan = plan_records("alignment/gym/score.py", settings, reading, out)
     map_records(plan, _Scorer(key), out, tasks, finish=finish, kind="records")
     if not out.dry_run:
@@ -55,19 +55,19 @@ class _Scorer:
     key: str
 
     def __call__(self, records: Iterator[Record], output: UnitOutput) -> dict[str, Any]:
-        tally = Tally()
+        scores = ScoreCounts()
         for record in records:
-            if (completion := _text_of(get_field(record.fields or {}, self.key))) is None:
+            if (completion := _extract_text(get_field(record.fields or {}, self.key))) is None:
                 output.reject(record, "no_completion")
             else:
                 reasoning = get_field(record.fields or {}, "reasoning")  # which synthetic/generate.py keeps apart
                 if isinstance(reasoning, str) and THINK_CLOSE not in completion:
                     completion = join_reasoning(reasoning, completion)
-                output.write(graded(record, completion, tally))
-        return dict(tally.counts)
+                output.write(score_record(record, completion, scores))
+        return dict(scores.counts)
 
 
-def _text_of(completion: Any) -> str | None:
+def _extract_text(completion: Any) -> str | None:
     """Take text, a bare number, or turns as TRL logs them, of which the last counts."""
     if isinstance(completion, list) and completion and isinstance(completion[-1], dict):
         completion = completion[-1].get("content")

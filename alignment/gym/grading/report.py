@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.alignment.gym.scoring import Score
+from llm_foundry.alignment.gym.scoring import GymScore
 from llm_foundry.alignment.gym.tasks import load_task
 from llm_foundry.shared.stages.decision import find_stored_job
 from llm_foundry.shared.stages.manifest import read_versioned
@@ -19,13 +19,13 @@ _GROUPINGS = ("task", "language", "difficulty")
 _TABLES = ("tried", "passed", "reward_ppm", "chance_ppm")
 
 
-class Tally:
-    """Counts in the form that a stage's units add up: tables of numbers."""
+class ScoreCounts:
+    """Counts of scores by task, language and difficulty, as tables of numbers that a stage can add up."""
 
     def __init__(self) -> None:
         self.counts: dict[str, Counter[str]] = {name: Counter() for name in ("outcomes", *_TABLES)}
 
-    def add(self, row: Mapping[str, Any], result: Score) -> None:
+    def add(self, row: Mapping[str, Any], result: GymScore) -> None:
         cell = "/".join(str(row.get(name) or "none") for name in _GROUPINGS)
         self.counts["outcomes"][result.outcome] += 1
         self.counts["tried"][cell] += 1
@@ -34,7 +34,7 @@ class Tally:
         self.counts["chance_ppm"][cell] += round(result.chance * 1e6)
 
 
-def reward_settings(output: Path) -> dict[str, Any]:
+def get_reward_settings(output: Path) -> dict[str, Any]:
     """Return the fingerprint's entry for the correction for chance.
 
     The first release had neither. An output of its own goes without the entry, unless that would change a reward in it.
@@ -47,7 +47,7 @@ def reward_settings(output: Path) -> dict[str, Any]:
     else:
         done = [marker["result"] for marker in OutputDir(output).markers() if "chance_ppm" not in marker["result"]]
         tasks = [cell.split("/")[0] for counts in done for cell in counts.get("tried", ())]
-    return {"chance_corrected": True} if any(load_task(task).can_be_guessed for task in tasks) else {}
+    return {"chance_corrected": True} if any(load_task(task).is_guessable for task in tasks) else {}
 
 
 def write_report(folder: OutputDir, counts: dict[str, Any]) -> None:

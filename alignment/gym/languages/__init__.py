@@ -1,4 +1,4 @@
-"""A language is a folder of TOML files, here or under $LLM_FOUNDRY_GYM_LANGUAGES. No code knows any language.
+"""The gym's languages. Each is a folder of TOML files, here or under $LLM_FOUNDRY_GYM_LANGUAGES; no code knows any.
 
 Templates are Python format strings. `{n:day|days}` chooses by a number's plural form and `{who:he|she}` by a word's
 gender, `{thing.many}` takes another form of a word, and `{names:and}` joins a list as prose does.
@@ -23,13 +23,13 @@ FOLDER_VARIABLE = "LLM_FOUNDRY_GYM_LANGUAGES"
 FORMAT_VERSION = 1
 
 
-class Lacking(UserError):
+class MissingTranslation(UserError):
     """A language's files lack something that a task needs."""
 
 
 @dataclass(frozen=True)
 class Word:
-    """A row of a word table, whose columns are its forms. The first is how it prints."""
+    """A word with its forms, of which the first is printed. Its repr is hashed into the split, so keep its names."""
 
     forms: dict[str, str]
 
@@ -44,10 +44,14 @@ class Word:
 
 @dataclass(frozen=True)
 class Money:
+    """An amount, which prints in the language's currency. Its repr is hashed into the split, so keep its names."""
+
     cents: int
 
 
-class Language(string.Formatter):
+class GymLanguage(string.Formatter):
+    """A language's data, by dotted key, and the formatter of its templates, numbers and dates."""
+
     def __init__(self, code: str, data: dict[str, Any]) -> None:
         self.code, self.data = code, data
 
@@ -55,34 +59,34 @@ class Language(string.Formatter):
         value = self.data
         for key in path.split("."):
             if key not in value:
-                raise Lacking(f"The gym's files for {self.code} lack '{path}'.")
+                raise MissingTranslation(f"The gym's files for {self.code} lack '{path}'.")
             value = value[key]
         return value
 
-    def table(self, path: str) -> list[Word]:
+    def get_table(self, path: str) -> list[Word]:
         return [Word(dict(zip(self[f"{path}.forms"], row, strict=True))) for row in self[f"{path}.rows"]]
 
-    def wordings(self, path: str) -> list[str]:
+    def get_templates(self, path: str) -> list[str]:
         return found if isinstance(found := self[path], list) else [found]
 
     def say(self, path: str, /, **slots: Any) -> str:
         """Fill the first wording of a template."""
-        return self.fill(self.wordings(path)[0], slots)
+        return self.fill(self.get_templates(path)[0], slots)
 
     def fill(self, template: str, slots: dict[str, Any]) -> str:
         try:
             return self.vformat(template, (), slots)
         except (KeyError, AttributeError, IndexError, ValueError) as error:
-            raise Lacking(f"The template '{template}' of {self.code} cannot be filled: {error!r}.") from None
+            raise MissingTranslation(f"The template '{template}' of {self.code} cannot be filled: {error!r}.") from None
 
     def format_field(self, value: Any, format_spec: str) -> str:
         if "|" in format_spec:
-            return format_spec.split("|")[self._agreement(value)]
+            return format_spec.split("|")[self._get_form_index(value)]
         if format_spec == "and" and len(value) > 1:
             return self.say("writing.and", first=value[:-1], last=value[-1])
         return self.show(value)
 
-    def _agreement(self, value: Word | int | Decimal) -> int:
+    def _get_form_index(self, value: Word | int | Decimal) -> int:
         if isinstance(value, Word):
             return int(self["writing.genders"].index(value.gender))
         rules = self["numbers.plurals"]
@@ -92,59 +96,63 @@ class Language(string.Formatter):
         """Write a value as this language does."""
         match value:
             case int() | Decimal():
-                return self._number(value)
+                return self._format_number(value)
             case Fraction():
-                return self._number(value.numerator) if value.denominator == 1 else self.digits(str(value))
+                return (
+                    self._format_number(value.numerator) if value.denominator == 1 else self.localize_digits(str(value))
+                )
             case Money(cents):
                 return self.say("numbers.money", amount=Decimal(cents).scaleb(-2) if cents % 100 else cents // 100)
             case datetime.date(day=day, month=month, year=year):
                 wording = "dates.first_of_month" if day == 1 else "dates.long"
                 name = self["dates.months"][month - 1]
-                return self.say(wording, day=day, month=name, year=self.digits(str(year)))
+                return self.say(wording, day=day, month=name, year=self.localize_digits(str(year)))
             case datetime.time():
-                return self.digits(f"{value:%H:%M}")
+                return self.localize_digits(f"{value:%H:%M}")
             case list() | tuple():
                 return str(self["writing.comma"]).join(map(self.show, value))
         return str(value)
 
-    def digits(self, text: str) -> str:
+    def localize_digits(self, text: str) -> str:
         return text.translate(str.maketrans(string.digits, self["numbers.digits"]))
 
-    def _number(self, value: int | Decimal) -> str:
+    def _format_number(self, value: int | Decimal) -> str:
         whole, _, decimals = f"{Decimal(value).copy_abs():f}".partition(".")
         size, later_size = self["numbers.grouping"]
         groups: list[str] = []
         while whole:
             whole, groups, size = whole[:-size], [whole[-size:], *groups], later_size
         text = self["numbers.group"].join(groups) + (self["numbers.decimal"] + decimals if decimals else "")
-        return self.digits("-" * (value < 0) + text)
+        return self.localize_digits("-" * (value < 0) + text)
 
 
-def language_folders() -> dict[str, Path]:
+def find_language_folders() -> dict[str, Path]:
     roots = [Path(__file__).parent, *map(Path, filter(None, os.environ.get(FOLDER_VARIABLE, "").split(os.pathsep)))]
-    return {folder.name: folder for root in roots for folder in sorted(root.glob("*")) if "language" in _files(folder)}
+    return {
+        folder.name: folder for root in roots for folder in sorted(root.glob("*")) if "language" in _list_files(folder)
+    }
 
 
-def _files(folder: Path) -> dict[str, Path]:
+def _list_files(folder: Path) -> dict[str, Path]:
     return {path.stem.lower(): path for path in sorted(folder.glob("[!.]*")) if path.suffix.lower() == ".toml"}
 
 
-def load_language(name: str) -> Language:
-    """Take `por_Latn`, `por`, `pt` or `pt-BR`, in any letter case."""
+def load_language(name: str) -> GymLanguage:
+    """Load a language by a name such as `por_Latn`, `por`, `pt` or `pt-BR`, in any letter case."""
     return _find(name, os.environ.get(FOLDER_VARIABLE, ""))
 
 
 @functools.cache
-def _find(name: str, _more_folders: str) -> Language:
+def _find(name: str, _more_folders: str) -> GymLanguage:
     wanted = re.sub(r"_[a-z]{2}$", "", name.strip().lower().replace("-", "_"))
-    folders = language_folders()
+    folders = find_language_folders()
     for code, folder in folders.items():
-        files = _files(folder)
+        files = _list_files(folder)
         if wanted in (code.lower(), code.split("_")[0], _read(files["language"]).get("short_code")):
             data = {key: value for path in files.values() for key, value in _read(path).items()}
             if data.get("format_version") != FORMAT_VERSION:
                 raise UserError(f"{files['language']} must say format_version = {FORMAT_VERSION}.")
-            return Language(code, data)
+            return GymLanguage(code, data)
     hint = suggest(name, folders)
     raise UserError(f"The gym has no language '{name}'. {hint} docs/gym-languages.md says how to add one.")
 

@@ -1,1 +1,1 @@
-"""Making items, and the stage that writes them."""
+"""What the tasks' generators build on: random draws, haystacks, tables and word lists."""

@@ -1,4 +1,4 @@
-"""What a task's generator is given, and what it returns."""
+"""The interface of a task's generator, which is given a `Draw` and returns a `Problem`."""
 
 import datetime
 import random
@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from llm_foundry.alignment.gym.languages import Language, Word
+from llm_foundry.alignment.gym.languages import GymLanguage, Word
 from llm_foundry.alignment.gym.verifiers.base import Verifier
 from llm_foundry.shared.utils.seeds import derive_seed
 
@@ -17,11 +17,11 @@ TEST_ONE_IN = 5
 
 
 class Redraw(Exception):
-    """These random choices make no good problem, for example one with two answers."""
+    """Raised when the random choices make no good problem, for example one with two answers."""
 
 
 @dataclass(frozen=True)
-class Materials:
+class TaskResources:
     """What a user supplies to the tasks that can use it."""
 
     bank: Sequence[tuple[str, str]] = ()
@@ -34,6 +34,8 @@ class Materials:
 
 @dataclass(frozen=True)
 class Problem:
+    """One drawn problem, before it is put into words."""
+
     verifier: Verifier
     slots: dict[str, Any]
     """The values for the task's template. They alone decide the split, so a wording cannot leak a test item."""
@@ -47,10 +49,10 @@ class Problem:
 
     def is_in(self, split: str, task: str) -> bool:
         subject = self.subject or f"{self.template}/{sorted(self.slots.items())!r}"
-        return self.is_split or split_of(task, subject) == split
+        return self.is_split or assign_split(task, subject) == split
 
 
-def split_of(task: str, subject: str) -> str:
+def assign_split(task: str, subject: str) -> str:
     return "test" if derive_seed("gym split", task, subject) % TEST_ONE_IN == 0 else "train"
 
 
@@ -65,13 +67,15 @@ def require(condition: object) -> None:
 
 @dataclass(frozen=True)
 class Draw:
+    """The random source, language and difficulty for one problem, with helpers that draw common things."""
+
     rng: random.Random
     task: str
-    language: Language
+    language: GymLanguage
     difficulty: int
     turn: int = 0
     """How many items of this task came before."""
-    materials: Materials = field(default_factory=Materials)
+    resources: TaskResources = field(default_factory=TaskResources)
 
     def level(self, *choices: T) -> T:
         """Return the one of five choices for this difficulty."""
@@ -84,10 +88,10 @@ class Draw:
         return self.rng.sample(self.language["words.nouns"], count)
 
     def people(self, count: int) -> list[Word]:
-        return self.rng.sample(self.language.table("words.people"), count)
+        return self.rng.sample(self.language.get_table("words.people"), count)
 
     def things(self, count: int) -> list[Word]:
-        return self.rng.sample(self.language.table("words.things"), count)
+        return self.rng.sample(self.language.get_table("words.things"), count)
 
     def letters(self, count: int) -> str:
         return "".join(self.rng.choices(self.language["writing.alphabet"], k=count))

@@ -1,4 +1,4 @@
-"""Long texts with a few sentences hidden in them."""
+"""Needle-in-a-haystack problems: long texts with a few sentences hidden in them."""
 
 import regex
 
@@ -7,23 +7,25 @@ from llm_foundry.alignment.gym.verifiers.base import Verifier
 
 _AFTER_SENTENCE = regex.compile(r"(?<=[.!?।。]\s|\n)")
 _AFTER_SPACE = regex.compile(r"(?<=\s)")
-_LONGEST_PIECE = 400  # characters; a longer sentence is cut at its spaces
+_MAX_PIECE_CHARS = 400  # characters; a longer sentence is cut at its spaces
 
 
-def needle_numbers(draw: Draw, count: int) -> list[int]:
+def draw_needles(draw: Draw, count: int) -> list[int]:
     return draw.rng.sample(range(1_000_000, 10_000_000), count)
 
 
-def haystack(draw: Draw, verifier: Verifier, needles: list[tuple[str, object]], **slots: object) -> Problem:
+def make_haystack(draw: Draw, verifier: Verifier, needles: list[tuple[str, object]], **slots: object) -> Problem:
     """Hide the needles, each a key and its value, and ask the task's question about the text."""
     language = draw.language
     sentences = [
-        language.say("haystack.needle", key=key, value=language.digits(str(value)) if isinstance(value, int) else value)
+        language.say(
+            "haystack.needle", key=key, value=language.localize_digits(str(value)) if isinstance(value, int) else value
+        )
         for key, value in needles
     ]
     sentences = [f"{sentence} " for sentence in sentences]
-    size = draw.materials.haystack_tokens or draw.level(150, 400, 1000, 2500, 6000)
-    pieces = _filler(draw, size - _tokens(draw, "".join(sentences)))
+    size = draw.resources.haystack_tokens or draw.level(150, 400, 1000, 2500, 6000)
+    pieces = _draw_filler(draw, size - _count_tokens(draw, "".join(sentences)))
     filler = "".join(pieces)
     require(not any(str(value) in filler for _, value in needles))
     for sentence in sentences:
@@ -31,40 +33,40 @@ def haystack(draw: Draw, verifier: Verifier, needles: list[tuple[str, object]], 
     return Problem(verifier, {"text": "".join(pieces).strip(), **slots})
 
 
-def _tokens(draw: Draw, text: str) -> int:
-    """Without a tokenizer, a word counts as a token."""
-    return draw.materials.count_tokens(text) if draw.materials.count_tokens else len(text.split())
+def _count_tokens(draw: Draw, text: str) -> int:
+    """Count tokens, or words if there is no tokenizer."""
+    return draw.resources.count_tokens(text) if draw.resources.count_tokens else len(text.split())
 
 
-def _filler(draw: Draw, size: int) -> list[str]:
+def _draw_filler(draw: Draw, size: int) -> list[str]:
     """Return the most sentences that fit the size: running text from the user's documents, or else our own."""
     pieces: list[str] = []
     total = 0
     while total <= size:
-        more = _passage(draw, size)
+        more = _draw_passage(draw, size)
         pieces += more
-        total += max(_tokens(draw, "".join(more)), 1)
+        total += max(_count_tokens(draw, "".join(more)), 1)
     low, high = 0, len(pieces)
     while low < high:
         middle = (low + high + 1) // 2
-        low, high = (middle, high) if _tokens(draw, "".join(pieces[:middle])) <= size else (low, middle - 1)
+        low, high = (middle, high) if _count_tokens(draw, "".join(pieces[:middle])) <= size else (low, middle - 1)
     return pieces[:low]
 
 
-def _passage(draw: Draw, size: int) -> list[str]:
-    if not draw.materials.documents:
+def _draw_passage(draw: Draw, size: int) -> list[str]:
+    if not draw.resources.documents:
         topic = draw.rng.choice(list(draw.language["topics"].values()))
         sentences = draw.rng.sample(topic["sentences"], len(topic["sentences"]))
         return [f"{sentence} " for sentence in sentences[:-1]] + [f"{sentences[-1]}\n\n"]
-    document, span = draw.rng.choice(draw.materials.documents), 20 * max(size, 50)
+    document, span = draw.rng.choice(draw.resources.documents), 20 * max(size, 50)
     start = draw.rng.randrange(max(len(document) - span, 1))
     sentences = _AFTER_SENTENCE.split(document[start : start + span].strip() + "\n\n")
     whole = sentences[1:] if start and len(sentences) > 3 else sentences
-    return [piece for each in whole for piece in _cut(each) if piece]
+    return [piece for each in whole for piece in _split_sentence(each) if piece]
 
 
-def _cut(sentence: str) -> list[str]:
-    if len(sentence) <= _LONGEST_PIECE:
+def _split_sentence(sentence: str) -> list[str]:
+    if len(sentence) <= _MAX_PIECE_CHARS:
         return [sentence]
     parts = _AFTER_SPACE.split(sentence)
-    return [part[at : at + _LONGEST_PIECE] for part in parts for at in range(0, len(part), _LONGEST_PIECE)]
+    return [part[at : at + _MAX_PIECE_CHARS] for part in parts for at in range(0, len(part), _MAX_PIECE_CHARS)]

@@ -7,19 +7,21 @@ from llm_foundry.shared.utils.formatting import Markdown, format_markdown_table
 
 
 @dataclass(frozen=True)
-class Entry:
+class PersonRow:
+    """A row of the table."""
+
     name: str
     city: str
     age: int
     points: int
 
 
-def draw_table(draw: Draw, *sizes: int) -> tuple[list[Entry], str]:
+def draw_table(draw: Draw, *sizes: int) -> tuple[list[PersonRow], str]:
     """Return the rows, and the table in Markdown. `sizes` has the number of rows for each difficulty."""
     rng, language, size = draw.rng, draw.language, draw.level(*sizes)
     cities = rng.sample(language["words.cities"], 2 + size // 8)
     rows = [
-        Entry(str(person), rng.choice(cities), rng.randint(18, 79), points)
+        PersonRow(str(person), rng.choice(cities), rng.randint(18, 79), points)
         for person, points in zip(draw.people(size), rng.sample(range(1, 100), size), strict=True)
     ]
     # Unescaped, since a model reads the prompt as it stands and must answer with these very names.

@@ -1,4 +1,4 @@
-"""JSON in a reply."""
+"""Parsing the JSON in a reply."""
 
 import json
 from typing import Any, NoReturn
@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import regex
 
 _FENCED = regex.compile(r"```(?:json)?(.*)```", regex.DOTALL | regex.IGNORECASE)
-_DEEPEST = 50
+_MAX_DEPTH = 50
 
 
 def parse_json(text: str) -> Any:
@@ -15,19 +15,19 @@ def parse_json(text: str) -> Any:
     if fenced := _FENCED.fullmatch(text):
         text = fenced[1]
     try:
-        value = json.loads(text, object_pairs_hook=_without_repeats, parse_constant=_refuse)
+        value = json.loads(text, object_pairs_hook=_refuse_duplicate_keys, parse_constant=_refuse)
     except (ValueError, RecursionError):
         return None
     # Python's own limit on depth varies with the caller's stack, and a score must not.
-    return value if isinstance(value, dict | list) and not _deeper_than(value, _DEEPEST) else None
+    return value if isinstance(value, dict | list) and not _is_deeper_than(value, _MAX_DEPTH) else None
 
 
-def json_in(text: str) -> Any:
+def extract_json(text: str) -> Any:
     """Return the one object amid a text's prose. Two of them give None."""
     return parse_json(text[text.find("{") : text.rfind("}") + 1]) if "{" in text else None
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _refuse_duplicate_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(values := dict(pairs)) < len(pairs):
         raise ValueError("a key that comes twice is two guesses")
     return values
@@ -37,7 +37,9 @@ def _refuse(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not JSON")
 
 
-def _deeper_than(value: Any, depth: int) -> bool:
+def _is_deeper_than(value: Any, depth: int) -> bool:
     if not isinstance(value, dict | list):
         return False
-    return depth == 0 or any(_deeper_than(v, depth - 1) for v in (value.values() if isinstance(value, dict) else value))
+    return depth == 0 or any(
+        _is_deeper_than(v, depth - 1) for v in (value.values() if isinstance(value, dict) else value)
+    )

@@ -1,21 +1,21 @@
-"""Numbers as people and LaTeX write them, read exactly. Nothing is evaluated but one fraction or one power."""
+"""Exact parsing of numbers as people and LaTeX write them. Nothing is evaluated but one fraction or one power."""
 
 from dataclasses import dataclass
 from fractions import Fraction
 
 import regex
 
-from llm_foundry.alignment.gym.languages import Language
+from llm_foundry.alignment.gym.languages import GymLanguage
 
-MOST_DIGITS = 1000
+MAX_DIGITS = 1000
 
 
-class TooCostly(Exception):
-    """Reading on would pass the limit on work. A clock in its place would let a busy machine change a score."""
+class WorkLimitExceeded(Exception):
+    """Parsing would pass the limit on work. A timeout in its place would let a busy machine change a score."""
 
 
 @dataclass(frozen=True)
-class Written:
+class NumberMatch:
     """A number in a text. It has no value if it is malformed, as 1,2,3 and 1/0 are."""
 
     value: Fraction | None
@@ -25,7 +25,7 @@ class Written:
     end: int
 
 
-_RESPELLINGS = [
+_NORMALIZATIONS = [
     (regex.compile(pattern), replacement)
     for pattern, replacement in [
         (r"[−–]", "-"),
@@ -62,50 +62,50 @@ _NUMBER = regex.compile(
 )
 
 
-def respell(text: str) -> str:
+def normalize_math(text: str) -> str:
     """Turn the LaTeX, Markdown and typography of folded text into the plain spelling that `numbers_in` reads."""
-    for pattern, replacement in _RESPELLINGS:
+    for pattern, replacement in _NORMALIZATIONS:
         text = pattern.sub(replacement, text)
     return text
 
 
-def numbers_in(text: str, language: Language) -> list[Written]:
-    return [Written(*_read(match, language), *match.span()) for match in _NUMBER.finditer(text)]
+def find_numbers(text: str, language: GymLanguage) -> list[NumberMatch]:
+    return [NumberMatch(*_parse_match(match, language), *match.span()) for match in _NUMBER.finditer(text)]
 
 
-def _read(match: regex.Match[str], language: Language) -> tuple[Fraction | None, str]:
-    if len(match[0]) > MOST_DIGITS:
-        raise TooCostly
-    value, form = _decimal(match["top"], language), "decimal"
+def _parse_match(match: regex.Match[str], language: GymLanguage) -> tuple[Fraction | None, str]:
+    if len(match[0]) > MAX_DIGITS:
+        raise WorkLimitExceeded
+    value, form = _parse_decimal(match["top"], language), "decimal"
     if value is None:
         return None, form
     if match["bottom"]:
-        if not (bottom := _decimal(match["bottom"].lstrip("-"), language)):
+        if not (bottom := _parse_decimal(match["bottom"].lstrip("-"), language)):
             return None, form
         form = "lowest" if (value / bottom).denominator == bottom != 1 else "fraction"
         value = int(match["whole"] or 0) + value / (-bottom if match["bottom"][0] == "-" else bottom)
     elif match["tens"]:
-        value *= _power(Fraction(10), int(match["tens"]))
+        value *= _bounded_pow(Fraction(10), int(match["tens"]))
     elif match["exponent"]:
         *lower, exponent = map(int, match.captures("exponent"))
         for base in reversed(lower):
             if exponent < 0:
                 return None, form
-            exponent = int(_power(Fraction(base), exponent))
+            exponent = int(_bounded_pow(Fraction(base), exponent))
         if not value and exponent < 0:
             return None, form
-        value, form = _power(value, exponent), "power"
+        value, form = _bounded_pow(value, exponent), "power"
     return (-value if match["sign"] else value), form
 
 
-def _power(base: Fraction, exponent: int) -> Fraction:
-    if abs(exponent) * len(str(max(abs(base.numerator), base.denominator))) > MOST_DIGITS:
-        raise TooCostly
+def _bounded_pow(base: Fraction, exponent: int) -> Fraction:
+    if abs(exponent) * len(str(max(abs(base.numerator), base.denominator))) > MAX_DIGITS:
+        raise WorkLimitExceeded
     return base**exponent
 
 
-def _decimal(text: str, language: Language) -> Fraction | None:
-    """The language's own marks come first. A point that cannot be grouping is a decimal point in any language."""
+def _parse_decimal(text: str, language: GymLanguage) -> Fraction | None:
+    """Parse by the language's own marks first. A point that cannot be grouping is a decimal point anywhere."""
     if text.isdecimal():
         return Fraction(int(text))
     whole, _, decimals = text.replace(" ", "").partition(language["numbers.decimal"])

@@ -1,28 +1,28 @@
-"""Whether free text is a real attempt at writing. It is a guard against cheap tricks, and no judge of quality."""
+"""A check that free text is a real attempt at writing. It guards against reward hacking, and judges no quality."""
 
 import zlib
 from collections import Counter
 
 import regex
 
-from llm_foundry.alignment.gym.languages import Language, load_language
+from llm_foundry.alignment.gym.languages import GymLanguage, load_language
 from llm_foundry.alignment.gym.parsing.replies import NoAttempt
-from llm_foundry.alignment.gym.parsing.text import clean, copied_share, fold, words
+from llm_foundry.alignment.gym.parsing.text import clean, fold, get_ngram_overlap, split_words
 from llm_foundry.shared.utils.languages import script_share
 
 _STEM = 4  # letters that two forms of a word are taken to share
 _SENTENCE_END = regex.compile(r"(?<![.!?।…])[.!?।…]++[\"'”“»’*)\]]*+(?=\s|$)")
 
 
-def require_prose(text: str, prompt: str, language: Language, least_words: int) -> None:
-    found = [word for word in words(fold(text)) if not word[0].isdigit()]
-    if len(found) < least_words:
-        raise NoAttempt(f"it has fewer than {least_words} words of its own")
-    if copied_share(text, prompt) > 0.6:
+def require_prose(text: str, prompt: str, language: GymLanguage, min_words: int) -> None:
+    found = [word for word in split_words(fold(text)) if not word[0].isdigit()]
+    if len(found) < min_words:
+        raise NoAttempt(f"it has fewer than {min_words} words of its own")
+    if get_ngram_overlap(text, prompt) > 0.6:
         raise NoAttempt("it copies the prompt")
     if _is_repetitive(found):
         raise NoAttempt("it repeats itself")
-    common, english = (_common_share(found, each) for each in (language, load_language("eng_Latn")))
+    common, english = (_get_stop_word_share(found, each) for each in (language, load_language("eng_Latn")))
     if script_share(text, language["writing.script"]) < 0.5 or common < max(english, 0.03):
         raise NoAttempt(f"it is not prose in {language.code}")
 
@@ -39,19 +39,19 @@ def _is_repetitive(found: list[str]) -> bool:
     )
 
 
-def _common_share(found: list[str], language: Language) -> float:
+def _get_stop_word_share(found: list[str], language: GymLanguage) -> float:
     common = set(map(fold, language["words.common"]))
     return sum(word in common for word in found) / len(found)
 
 
-def stems(text: str, language: Language) -> set[str]:
+def get_stems(text: str, language: GymLanguage) -> set[str]:
     """Return the beginnings of the words that carry a text's meaning."""
     common = set(map(fold, language["words.common"]))
-    return {word[:_STEM] for word in words(fold(text)) if len(word) >= _STEM and word not in common}
+    return {word[:_STEM] for word in split_words(fold(text)) if len(word) >= _STEM and word not in common}
 
 
-def count_sentences(text: str, language: Language) -> int:
-    """An initial, an ordinal such as the German "3." and the language's abbreviations end no sentence."""
+def count_sentences(text: str, language: GymLanguage) -> int:
+    """Count sentences. An initial, an ordinal such as the German "3." and an abbreviation end none."""
     abbreviations = {fold(clean(word)) for word in language["writing.abbreviations"]}
     count = start = 0
     for end in _SENTENCE_END.finditer(text):

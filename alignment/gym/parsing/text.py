@@ -1,4 +1,4 @@
-"""Words and sentences in any script. Python's own `\\w` cuts a Bengali word at each vowel sign."""
+"""Text normalisation and word splitting in any script. Python's own `\\w` cuts a Bengali word at each vowel sign."""
 
 import functools
 import unicodedata
@@ -27,28 +27,28 @@ def fold(text: str) -> str:
     return text.casefold().translate(_PLAIN)
 
 
-def words(text: str) -> list[str]:
+def split_words(text: str) -> list[str]:
     return list(_WORD.findall(text))
 
 
-def any_of(phrases: Iterable[str], endings: Iterable[str] = ()) -> regex.Pattern[str]:
+def compile_phrases(phrases: Iterable[str], endings: Iterable[str] = ()) -> regex.Pattern[str]:
     """Return a pattern for these whole words or phrases in folded text. Its group is without the ending."""
-    return _any_of(tuple(phrases), tuple(endings))
+    return _compile_phrases(tuple(phrases), tuple(endings))
 
 
 @functools.lru_cache(maxsize=4096)
-def _any_of(phrases: tuple[str, ...], endings: tuple[str, ...]) -> regex.Pattern[str]:
+def _compile_phrases(phrases: tuple[str, ...], endings: tuple[str, ...]) -> regex.Pattern[str]:
     def either(texts: tuple[str, ...]) -> str:
         return "|".join(regex.escape(fold(text)) for text in sorted(texts, key=len, reverse=True)) or "(?!)"
 
     return regex.compile(rf"(?<!{_IN_WORD})({either(phrases)})(?:{either(endings)})?(?!{_IN_WORD})")
 
 
-def copied_share(text: str, source: str, run: int = 4) -> float:
+def get_ngram_overlap(text: str, source: str, run: int = 4) -> float:
     """Return the share of a text's runs of words that the source has too."""
 
     def runs(of: str) -> list[tuple[str, ...]]:
-        found = words(fold(of))
+        found = split_words(fold(of))
         return [tuple(found[start : start + run]) for start in range(len(found) - run + 1)]
 
     own, theirs = runs(text), set(runs(source))

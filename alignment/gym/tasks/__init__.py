@@ -24,7 +24,9 @@ FAMILIES = {
 
 
 @dataclass(frozen=True)
-class Task:
+class GymTask:
+    """A loaded task file."""
+
     name: str
     family: str
     summary: str
@@ -33,8 +35,8 @@ class Task:
     chance: Sequence[float | None]
 
     @property
-    def can_be_guessed(self) -> bool:
-        return any(each != 0 for each in self.chance) or self.verifier.chance is not Verifier.chance
+    def is_guessable(self) -> bool:
+        return any(each != 0 for each in self.chance) or self.verifier.get_chance is not Verifier.get_chance
 
 
 def select_tasks(names: Sequence[str] | None, has_bank: bool = False) -> list[str]:
@@ -50,10 +52,10 @@ def select_tasks(names: Sequence[str] | None, has_bank: bool = False) -> list[st
 
 
 @functools.cache
-def load_task(name: str) -> Task:
+def load_task(name: str) -> GymTask:
     if name not in _FILES:
         raise UserError(f"The gym has no task '{name}'. {suggest(name, TASK_NAMES)}".strip())
     family = _FILES[name].parent.name
     module = importlib.import_module(f"{__name__}.{family}.{name}")
     summary, chance = (module.__doc__ or "").split("\n")[0], getattr(module, "CHANCE", [0] * len(DIFFICULTIES))
-    return Task(name, family, summary, module.generate, module.VERIFIER, chance)
+    return GymTask(name, family, summary, module.generate, module.VERIFIER, chance)

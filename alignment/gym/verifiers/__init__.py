@@ -1,1 +1,1 @@
-"""The kinds of answer that several tasks share."""
+"""Verifiers that several tasks share, by the kind of answer."""

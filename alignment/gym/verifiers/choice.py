@@ -1,16 +1,17 @@
-"""One of a few options."""
+"""Multiple-choice answers."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from llm_foundry.alignment.gym.languages import Language
-from llm_foundry.alignment.gym.parsing.replies import Reply, Unclear
-from llm_foundry.alignment.gym.parsing.text import any_of, fold
+from llm_foundry.alignment.gym.parsing.replies import AmbiguousAnswer, GymReply
+from llm_foundry.alignment.gym.parsing.text import compile_phrases, fold
 from llm_foundry.alignment.gym.verifiers.base import Verifier
 
 
 @dataclass(frozen=True)
 class Choice(Verifier):
+    """Verifier of an answer that is one of a few options."""
+
     answer: str
     options: list[list[str]]
     """Each option's spellings. The answer is the first spelling of one."""
@@ -23,27 +24,24 @@ class Choice(Verifier):
     def among(cls, answer: object, options: Iterable[object]) -> "Choice":
         return cls(str(answer), [[option] for option in sorted(set(map(str, options)))])
 
-    def chance(self) -> float:
+    def get_chance(self) -> float:
         return 1 / max(len(self.options), 2)
 
-    def written(self, language: Language) -> str:
-        return self.answer
-
-    def checks(self, reply: Reply) -> dict[str, bool]:
+    def check(self, reply: GymReply) -> dict[str, bool]:
         meanings = {fold(spelling): spellings[0] for spellings in self.options for spelling in spellings}
-        pattern = any_of(meanings, reply.language["writing.endings"])
+        pattern = compile_phrases(meanings, reply.language["writing.endings"])
 
         def read(statement: str) -> str | None:
             named = {meanings[spelling] for spelling in pattern.findall(statement)}
-            if len(named) > 1 and any_of(reply.language["replies.copulas"]).search(statement):
+            if len(named) > 1 and compile_phrases(reply.language["replies.copulas"]).search(statement):
                 # "Today is Monday, so it will be Friday". Counting mentions would let a reply have us count a list.
                 named -= {meanings[spelling] for spelling in pattern.findall(fold(reply.prompt))}
                 if not named:
-                    raise Unclear("it names several options")
+                    raise AmbiguousAnswer("it names several options")
             if len(named) > 1:
-                raise Unclear("it names several options")
+                raise AmbiguousAnswer("it names several options")
             if named:
                 reply.refuse_hedges(statement)
             return named.pop() if named else None
 
-        return {"answer": reply.answer(read) == self.answer}
+        return {"answer": reply.extract_answer(read) == self.answer}

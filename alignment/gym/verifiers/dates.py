@@ -1,4 +1,4 @@
-"""A date or a time of day, in any way that the row's language writes it."""
+"""Answers that are a date or a time of day, in any way that the row's language writes them."""
 
 import datetime
 import functools
@@ -7,68 +7,72 @@ from dataclasses import dataclass
 
 import regex
 
-from llm_foundry.alignment.gym.languages import Language
-from llm_foundry.alignment.gym.parsing.numbers import respell
-from llm_foundry.alignment.gym.parsing.replies import Reply, Unclear, new_one
-from llm_foundry.alignment.gym.parsing.text import LETTER, any_of, fold
+from llm_foundry.alignment.gym.languages import GymLanguage
+from llm_foundry.alignment.gym.parsing.numbers import normalize_math
+from llm_foundry.alignment.gym.parsing.replies import AmbiguousAnswer, GymReply, pick_unquoted
+from llm_foundry.alignment.gym.parsing.text import LETTER, compile_phrases, fold
 from llm_foundry.alignment.gym.verifiers.base import Verifier
 
-Moment = tuple[int, ...]
+DateOrTime = tuple[int, ...]
 
 
 @dataclass(frozen=True)
 class Date(Verifier):
+    """Verifier of a date, which is stored as 2024-05-03."""
+
     answer: str
-    """Such as 2024-05-03."""
 
     def __post_init__(self) -> None:
         datetime.date.fromisoformat(self.answer)
 
-    def written(self, language: Language) -> str:
+    def format_answer(self, language: GymLanguage) -> str:
         return language.show(datetime.date.fromisoformat(self.answer))
 
-    def checks(self, reply: Reply) -> dict[str, bool]:
-        return {"answer": _stated(reply, dates_in) == datetime.date.fromisoformat(self.answer).timetuple()[:3]}
+    def check(self, reply: GymReply) -> dict[str, bool]:
+        return {
+            "answer": _extract_answer(reply, find_dates) == datetime.date.fromisoformat(self.answer).timetuple()[:3]
+        }
 
 
 @dataclass(frozen=True)
 class Time(Verifier):
+    """Verifier of a time of day, which is stored as 14:05."""
+
     answer: str
-    """Such as 14:05."""
 
     def __post_init__(self) -> None:
         datetime.time.fromisoformat(self.answer)
 
-    def written(self, language: Language) -> str:
+    def format_answer(self, language: GymLanguage) -> str:
         return language.show(datetime.time.fromisoformat(self.answer))
 
-    def checks(self, reply: Reply) -> dict[str, bool]:
+    def check(self, reply: GymReply) -> dict[str, bool]:
         time = datetime.time.fromisoformat(self.answer)
-        return {"answer": _stated(reply, _times_in) == (time.hour, time.minute)}
+        return {"answer": _extract_answer(reply, _find_times) == (time.hour, time.minute)}
 
 
-def _stated(reply: Reply, find: Callable[[str, Language], list[Moment]]) -> Moment:
-    def read(statement: str) -> Moment | None:
-        if not (found := find(" ".join(respell(statement).split()), reply.language)):
+def _extract_answer(reply: GymReply, find: Callable[[str, GymLanguage], list[DateOrTime]]) -> DateOrTime:
+    def read(statement: str) -> DateOrTime | None:
+        if not (found := find(" ".join(normalize_math(statement).split()), reply.language)):
             return None
         reply.refuse_hedges(statement)
         if len(set(found)) > 1 and not regex.search(
-            r"[=:]\D|" + any_of(reply.language["replies.copulas"]).pattern, statement
+            r"[=:]\D|" + compile_phrases(reply.language["replies.copulas"]).pattern, statement
         ):
-            raise Unclear("it lists several answers")
-        return new_one(found, lambda: find(fold(reply.prompt), reply.language))
+            raise AmbiguousAnswer("it lists several answers")
+        return pick_unquoted(found, lambda: find(fold(reply.prompt), reply.language))
 
-    return reply.answer(read)
+    return reply.extract_answer(read)
 
 
-def dates_in(text: str, language: Language) -> list[Moment]:
+def find_dates(text: str, language: GymLanguage) -> list[DateOrTime]:
     """Return each date of a folded text as year, month and day."""
-    pattern, months = _date_pattern(language)
+    pattern, months = _compile_date_pattern(language)
     return [(int(m["y"]), months.get(m["m"]) or int(m["m"]), int(m["d"])) for m in pattern.finditer(text)]
 
 
 @functools.cache
-def _date_pattern(language: Language) -> tuple[regex.Pattern[str], dict[str, int]]:
+def _compile_date_pattern(language: GymLanguage) -> tuple[regex.Pattern[str], dict[str, int]]:
     months = {fold(name): number for number, name in enumerate(language["dates.months"], 1)}
     months |= {name[:3]: number for name, number in months.items() if sum(m[:3] == name[:3] for m in months) == 1}
     parts = {"d": r"(?P<d>\d\d?)", "m": r"(?P<m>\d\d?)", "y": r"(?P<y>\d{4})"}
@@ -84,16 +88,16 @@ def _date_pattern(language: Language) -> tuple[regex.Pattern[str], dict[str, int
     return regex.compile(rf"(?<![\w/-])(?:{'|'.join(forms)})(?!\d|[/-]\d)"), months
 
 
-def _times_in(text: str, language: Language) -> list[Moment]:
+def _find_times(text: str, language: GymLanguage) -> list[DateOrTime]:
     hours = "|".join(regex.escape(fold(word)) for word in language["dates.hour_words"])
     joint = regex.escape(fold(language["writing.and_word"]))
     pattern = rf"(?<![\d:.-])(\d\d?)(?:[:.](?=\d\d)| ?(?:{hours}) ?(?:{joint} )?)(\d\d?)(?::00)?(?!\d|[:.]\d)"
-    times: list[Moment] = []
+    times: list[DateOrTime] = []
     for match in regex.finditer(pattern, text):
         hour = int(match[1])
         near = f"{text[max(match.start() - 8, 0) : match.start()]} {text[match.end() : match.end() + 16]}"
         for half, first_hour in (("before_noon", 0), ("after_noon", 12), ("at_night", 12 * (6 <= hour < 12))):
-            if 1 <= hour <= 12 and any_of(language[f"dates.{half}"]).search(near):
+            if 1 <= hour <= 12 and compile_phrases(language[f"dates.{half}"]).search(near):
                 hour = hour % 12 + first_hour
                 break
         times.append((hour, int(match[2])))

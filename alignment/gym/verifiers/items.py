@@ -1,4 +1,4 @@
-"""A list, which must be complete and have nothing extra. So an "or" in it wins nothing, and is allowed."""
+"""Answers that are lists."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -6,10 +6,10 @@ from typing import Literal, Self
 
 import regex
 
-from llm_foundry.alignment.gym.languages import Language
-from llm_foundry.alignment.gym.parsing.numbers import respell
-from llm_foundry.alignment.gym.parsing.replies import LONGEST_STATEMENT, Reply, Unclear, without_bullets
-from llm_foundry.alignment.gym.parsing.text import any_of, fold, words
+from llm_foundry.alignment.gym.languages import GymLanguage
+from llm_foundry.alignment.gym.parsing.numbers import normalize_math
+from llm_foundry.alignment.gym.parsing.replies import MAX_STATEMENT_CHARS, AmbiguousAnswer, GymReply, strip_bullets
+from llm_foundry.alignment.gym.parsing.text import compile_phrases, fold, split_words
 from llm_foundry.alignment.gym.verifiers.base import Verifier
 
 _LEAD_IN_WORDS, _WORDS_PER_ITEM = 20, 10
@@ -22,6 +22,8 @@ _PATTERNS = {
 
 @dataclass(frozen=True)
 class Items(Verifier):
+    """Verifier of a list, which must be complete and have nothing extra. So an "or" wins nothing, and is allowed."""
+
     answer: list[str]
     kind: Literal["integers", "words", "uuids"]
     ordered: bool = True
@@ -34,43 +36,45 @@ class Items(Verifier):
     def integers(cls, numbers: Iterable[int], ordered: bool = True) -> Self:
         return cls(list(map(str, numbers)), "integers", ordered)
 
-    def written(self, language: Language) -> str:
-        return language.show([language.digits(item) if self.kind == "integers" else item for item in self.answer])
+    def format_answer(self, language: GymLanguage) -> str:
+        return language.show(
+            [language.localize_digits(item) if self.kind == "integers" else item for item in self.answer]
+        )
 
-    def checks(self, reply: Reply) -> dict[str, bool]:
+    def check(self, reply: GymReply) -> dict[str, bool]:
         def read(statement: str) -> list[str] | None:
-            found = self._without_question(without_bullets(statement), reply)
-            if len(words(statement)) > _LEAD_IN_WORDS + _WORDS_PER_ITEM * len(found):
+            found = self._find_answer_items(strip_bullets(statement), reply)
+            if len(split_words(statement)) > _LEAD_IN_WORDS + _WORDS_PER_ITEM * len(found):
                 return None  # a pasted haystack has the needle in it too
-            if found and any_of(reply.language["replies.negations"]).search(statement):
-                raise Unclear("it takes its answer back")
-            return self._arranged(found) or None
+            if found and compile_phrases(reply.language["replies.negations"]).search(statement):
+                raise AmbiguousAnswer("it takes its answer back")
+            return self._order(found) or None
 
-        return {"answer": reply.answer(read, lines=True) == self._arranged([fold(item) for item in self.answer])}
+        return {"answer": reply.extract_answer(read, lines=True) == self._order([fold(item) for item in self.answer])}
 
-    def _without_question(self, statement: str, reply: Reply) -> list[str]:
+    def _find_answer_items(self, statement: str, reply: GymReply) -> list[str]:
         """Return the items, but for a lead-in that restates the question's: "The prime factors of 6 are 2 and 3"."""
         language = reply.language
-        verb = regex.search(f":|{any_of(language['replies.copulas']).pattern}", statement)
-        if verb and self.kind == "integers" and len(reply.prompt) < LONGEST_STATEMENT:
+        verb = regex.search(f":|{compile_phrases(language['replies.copulas']).pattern}", statement)
+        if verb and self.kind == "integers" and len(reply.prompt) < MAX_STATEMENT_CHARS:
             lead, rest = (
-                self.items_in(part, language) for part in (statement[: verb.start()], statement[verb.end() :])
+                self.find_items(part, language) for part in (statement[: verb.start()], statement[verb.end() :])
             )
-            if lead and rest and lead == self.items_in(fold(reply.prompt), language):
+            if lead and rest and lead == self.find_items(fold(reply.prompt), language):
                 return rest
-        return self.items_in(statement, language)
+        return self.find_items(statement, language)
 
-    def _arranged(self, items: list[str]) -> list[str]:
+    def _order(self, items: list[str]) -> list[str]:
         return items if self.ordered else sorted(items)
 
-    def items_in(self, statement: str, language: Language) -> list[str]:
-        statement = respell(statement)
+    def find_items(self, statement: str, language: GymLanguage) -> list[str]:
+        statement = normalize_math(statement)
         if self.kind != "words":
             return list(_PATTERNS[self.kind].findall(statement))
         # After a lead-in, every word is an item: one that the question never had makes the list wrong.
-        first = any_of([*language["words.nouns"], *self.answer]).search(statement)
+        first = compile_phrases([*language["words.nouns"], *self.answer]).search(statement)
         if not first:
             return []
         start = 0 if statement[: first.start()].rstrip("\"'*` ").endswith(",") else first.start()
         joints = {*map(fold, language["words.common"])} - {*map(fold, language["words.nouns"])}
-        return [word for word in words(statement[start:]) if word not in joints]
+        return [word for word in split_words(statement[start:]) if word not in joints]

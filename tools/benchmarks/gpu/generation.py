@@ -1,4 +1,4 @@
-"""Does generate.py get from its own server what it asks for? Its model is random, so nothing is downloaded."""
+"""Check that generate.py's own server does what it is asked. The model is random, so nothing is downloaded."""
 
 import json
 from collections.abc import Iterator
@@ -9,16 +9,15 @@ from typing import Any
 import torch
 
 from llm_foundry.shared.utils.files import read_json
-from llm_foundry.tools.benchmarks.calling import run
-from llm_foundry.tools.benchmarks.gpu.findings import Finding
+from llm_foundry.tools.benchmarks.gpu.results import CheckResult
 from llm_foundry.tools.benchmarks.gpu.rollouts import save_random_model
-from llm_foundry.tools.benchmarks.measure import rows_in
+from llm_foundry.tools.benchmarks.measure import read_rows, run_script
 
 PART, GREEDY = "generation", "greedy replies against transformers"
 _GREEDY_PROMPTS, _GREEDY_TOKENS = 32, 4  # few, since after a near tie in bfloat16 all later tokens differ
 
 
-def why_skipped() -> str | None:
+def get_skip_reason() -> str | None:
     if missing := [name for name in ("datatrove", "aiohttp", "jsonschema") if find_spec(name) is None]:
         return f"{missing[0]} is not installed; it comes with the extra synth"
     from llm_foundry.shared.serving.commands import find_vllm_python
@@ -27,39 +26,43 @@ def why_skipped() -> str | None:
     return "vLLM is not installed; alignment/slurm/create_venv.sh builds its environment" if no_vllm else None
 
 
-def check_generation(folder: Path) -> Iterator[Finding]:
+def check_generation(folder: Path) -> Iterator[CheckResult]:
     on_gpu = torch.cuda.is_available()
     save_random_model(folder / "model")
 
-    def generated(name: str, prompts: int, **flags: object) -> list[dict[str, Any]]:
+    def generate(name: str, prompts: int, **flags: object) -> list[dict[str, Any]]:
         """Return the replies, also those that were cut off."""
         given, output = folder / f"{name}.jsonl", folder / name
         given.write_text("".join(json.dumps({"text": f"Say {number}."}) + "\n" for number in range(prompts)))
         server = {"model": folder / "model", "backend": "vllm" if on_gpu else "transformers", "data_parallel": 1}
-        run("synthetic/generate", input=given, output=output, repetition_penalty=1, **server, **flags)
-        return rows_in(*output.glob("*/*.jsonl.gz"))
+        run_script("synthetic/generate", input=given, output=output, repetition_penalty=1, **server, **flags)
+        return read_rows(*output.glob("*/*.jsonl.gz"))
 
-    rows = generated("greedy", _GREEDY_PROMPTS, temperature=0, max_new_tokens=_GREEDY_TOKENS)
-    expected = _greedy(folder / "model", [row["metadata"]["input"] for row in rows])
+    rows = generate("greedy", _GREEDY_PROMPTS, temperature=0, max_new_tokens=_GREEDY_TOKENS)
+    expected = _generate_greedy(folder / "model", [row["metadata"]["input"] for row in rows])
     differing = sum(row["text"] != text for row, text in zip(rows, expected, strict=True)) / _GREEDY_PROMPTS
-    yield Finding.within(PART, GREEDY, differing=(differing, 0.25))
+    yield CheckResult.from_limits(PART, GREEDY, differing=(differing, 0.25))
 
-    rows = generated("sampled", 2048 if on_gpu else 2, samples=4, temperature=2, top_p=1, max_new_tokens=64)
+    rows = generate("sampled", 2048 if on_gpu else 2, samples=4, temperature=2, top_p=1, max_new_tokens=64)
     alike = 1 - len({row["text"] for row in rows}) / len(rows)
     at_limit = [row["metadata"] for row in rows if row["metadata"].get("completion_tokens") == 64]
     whole = sum(each["finish_reason"] != "length" for each in at_limit) / len(at_limit) if at_limit else 1
-    yield Finding.within(PART, "samples differ, and cut replies are marked", alike=(alike, 0.1), unmarked=(whole, 0.1))
+    yield CheckResult.from_limits(
+        PART, "samples differ, and cut replies are marked", alike=(alike, 0.1), unmarked=(whole, 0.1)
+    )
     rate = read_json(folder / "sampled/manifest.json")["tokens_per_second"]
-    yield Finding(PART, "speed", "measured", {"tokens_per_second": rate}, "of a tiny model, so it shows overheads")
+    yield CheckResult(PART, "speed", "measured", {"tokens_per_second": rate}, "of a tiny model, so it shows overheads")
 
     if not on_gpu:
-        yield Finding(PART, "a JSON schema is enforced", "skipped", note="needs vLLM")
+        yield CheckResult(PART, "a JSON schema is enforced", "skipped", note="needs vLLM")
         return
-    rows = generated("schema", 32, schema=json.dumps({"enum": ["yes", "no"]}), max_new_tokens=16)
-    yield Finding.within(PART, "a JSON schema is enforced", rejected=(sum("reason" in r["metadata"] for r in rows), 0))
+    rows = generate("schema", 32, schema=json.dumps({"enum": ["yes", "no"]}), max_new_tokens=16)
+    yield CheckResult.from_limits(
+        PART, "a JSON schema is enforced", rejected=(sum("reason" in r["metadata"] for r in rows), 0)
+    )
 
 
-def _greedy(folder: Path, prompts: list[str]) -> Iterator[str]:
+def _generate_greedy(folder: Path, prompts: list[str]) -> Iterator[str]:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(folder)

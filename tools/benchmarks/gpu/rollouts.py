@@ -1,4 +1,4 @@
-"""Do vLLM's rollouts come from the policy that is trained?
+"""Check that vLLM's rollouts come from the policy that is trained.
 
 grpo.py trains a small random model at temperature 0.6, with vLLM asleep between steps. At each step TRL scores vLLM's
 tokens with the trainer's weights, and logs the largest gap to vLLM's own log-probabilities. The model's outputs are
@@ -21,7 +21,7 @@ TOLERANCE = 0.3
 """In nats, for the result of `check_rollouts`."""
 
 _GAP = "sampling/sampling_logp_difference/max"
-_OF_THE_CALLER = re.compile(r"RANK|LOCAL_RANK|WORLD_SIZE|MASTER_.*|SLURM_STEP_NUM_TASKS|LLM_FOUNDRY_JOB_FOLDER")
+_LAUNCHER_VARIABLES = re.compile(r"RANK|LOCAL_RANK|WORLD_SIZE|MASTER_.*|SLURM_STEP_NUM_TASKS|LLM_FOUNDRY_JOB_FOLDER")
 _TRAINING = {
     "temperature": 0.6,
     "max_steps": 3,
@@ -36,7 +36,7 @@ _TRAINING = {
 }
 
 
-def why_skipped() -> str | None:
+def get_skip_reason() -> str | None:
     import torch
 
     if missing := [name for name in ("trl", "peft", "vllm") if find_spec(name) is None]:
@@ -56,7 +56,7 @@ def check_rollouts(folder: Path) -> float:
     words += ["--output", output, "--overwrite", "--reward", reward, "--rollouts", "colocate"]
     words += ["--set", *(f"training.{key}={value}" for key, value in _TRAINING.items())]
     # A process of its own, since vLLM keeps its memory and its process group until that ends.
-    variables = {name: value for name, value in os.environ.items() if not _OF_THE_CALLER.fullmatch(name)}
+    variables = {name: value for name, value in os.environ.items() if not _LAUNCHER_VARIABLES.fullmatch(name)}
     result = subprocess.run(list(map(str, words)), env=variables, capture_output=True, text=True)
     if result.returncode:
         raise FoundryError(f"grpo.py failed:\n{result.stderr[-3000:]}")

@@ -10,7 +10,9 @@ _LEADING_ZEROS = regex.compile(r"(?<![\w.,]|\d[, -]{1,3})0++(?=1)")
 
 
 class Binary(Exact):
-    def without_notation(self, statement: str) -> str:
+    """Verifier of a binary number, which may have a base mark, spaces or leading zeros."""
+
+    def strip_notation(self, statement: str) -> str:
         return str(_LEADING_ZEROS.sub("", _NOTATION.sub("", statement)))
 
 
@@ -19,4 +21,4 @@ VERIFIER = Binary
 
 def generate(draw: Draw) -> Problem:
     number = draw.up_to(63, 255, 1_023, 16_383, 2**20)
-    return ask(Binary(draw.language.digits(f"{number:b}")), number=number)
+    return ask(Binary(draw.language.localize_digits(f"{number:b}")), number=number)

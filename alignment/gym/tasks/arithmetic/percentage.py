@@ -10,10 +10,8 @@ VERIFIER = Number
 
 def generate(draw: Draw) -> Problem:
     step = draw.level(10, 5, 5, 1, 1)
-    percent, whole = (
-        draw.rng.randrange(step, 100, step),
-        draw.up_to(20, 30, 100, 500, 9_999) * draw.level(10, 20, 4, 2, 1),
-    )
+    percent = draw.rng.randrange(step, 100, step)
+    whole = draw.up_to(20, 30, 100, 500, 9_999) * draw.level(10, 20, 4, 2, 1)
     require(whole != 100)
     part = (Decimal(percent * whole) / 100).normalize()
     if draw.difficulty >= 3 and draw.rng.random() < 0.5:

@@ -7,8 +7,6 @@ VERIFIER = Number
 
 
 def generate(draw: Draw) -> Problem:
-    base, exponent = (
-        draw.up_to(30, 15, 20, 30, 60),
-        draw.rng.randint(*draw.level((2, 2), (2, 4), (3, 5), (3, 6), (4, 7))),
-    )
+    base = draw.up_to(30, 15, 20, 30, 60)
+    exponent = draw.rng.randint(*draw.level((2, 2), (2, 4), (3, 5), (3, 6), (4, 7)))
     return ask(Number.of(base**exponent), base=base, exponent=exponent)

@@ -8,6 +8,6 @@ VERIFIER = Number
 
 
 def generate(draw: Draw) -> Problem:
-    question, answer = draw.materials.bank[draw.turn % len(draw.materials.bank)]
+    question, answer = draw.resources.bank[draw.turn % len(draw.resources.bank)]
     percent = "%" in question or any(fold(word) in fold(question) for word in draw.language["numbers.percent"])
     return Problem(Number(answer, form="any", percent=percent), {"question": question}, is_split=True)

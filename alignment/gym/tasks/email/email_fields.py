@@ -7,36 +7,39 @@ from typing import Any, ClassVar, Literal
 
 import regex
 
-from llm_foundry.alignment.gym.languages import Language, Word
+from llm_foundry.alignment.gym.languages import GymLanguage, Word
 from llm_foundry.alignment.gym.making.drawing import Draw, Problem, ask
-from llm_foundry.alignment.gym.parsing.json_values import json_in, parse_json
-from llm_foundry.alignment.gym.parsing.replies import NoAttempt, Reply
+from llm_foundry.alignment.gym.parsing.json_values import extract_json, parse_json
+from llm_foundry.alignment.gym.parsing.replies import GymReply, NoAttempt
 from llm_foundry.alignment.gym.parsing.text import fold
 from llm_foundry.alignment.gym.verifiers.base import Verifier
-from llm_foundry.alignment.gym.verifiers.dates import dates_in
+from llm_foundry.alignment.gym.verifiers.dates import find_dates
 
-Kind = Literal["date", "address", "phone", "attachments", "spam", "subject", "sender", "receiver", "intent", "summary"]
-_IDENTIFYING: list[Kind] = ["date", "address", "phone"]
-_GUESSABLE: list[Kind] = ["attachments", "spam"]
-_FREE: list[Kind] = ["subject", "sender", "receiver", "intent", "summary"]
+FieldKind = Literal[
+    "date", "address", "phone", "attachments", "spam", "subject", "sender", "receiver", "intent", "summary"
+]
+_IDENTIFYING: list[FieldKind] = ["date", "address", "phone"]
+_GUESSABLE: list[FieldKind] = ["attachments", "spam"]
+_FREE: list[FieldKind] = ["subject", "sender", "receiver", "intent", "summary"]
 
 
 @dataclass(frozen=True)
-class Fields(Verifier):
+class EmailFields(Verifier):
+    """Verifier of the extracted JSON object. It holds each field's key, kind and value."""
+
     short_answer: ClassVar[bool] = False
-    fields: list[tuple[str, Kind, str]]
-    """Each one's key, kind and value."""
+    fields: list[tuple[str, FieldKind, str]]
 
     def __post_init__(self) -> None:
         if not any(kind in _IDENTIFYING for _, kind, _ in self.fields):
             raise ValueError(f"it needs one field of: {', '.join(_IDENTIFYING)}")
 
-    def written(self, language: Language) -> str:
+    def format_answer(self, language: GymLanguage) -> str:
         values = {key: json.loads(value) if kind in _GUESSABLE else value for key, kind, value in self.fields}
         return json.dumps(values, ensure_ascii=False)
 
-    def checks(self, reply: Reply) -> dict[str, bool]:
-        if (found := json_in(reply.text)) is None:
+    def check(self, reply: GymReply) -> dict[str, bool]:
+        if (found := extract_json(reply.text)) is None:
             raise NoAttempt("it has not one JSON object")
         right = {key: _matches(found.get(key), kind, value, reply.language) for key, kind, value in self.fields}
         present = all(right[key] for key, kind, _ in self.fields if kind in _FREE)
@@ -47,37 +50,37 @@ class Fields(Verifier):
         return checks if has_read else dict.fromkeys(checks, False)
 
 
-def _matches(found: Any, kind: Kind, value: str, language: Language) -> bool:
+def _matches(found: Any, kind: FieldKind, value: str, language: GymLanguage) -> bool:
     if kind in _GUESSABLE:
         return json.dumps(found) == value
     if not isinstance(found, str):
         return False
     found = fold(found).strip()
     if kind == "date":
-        return dates_in(found, language) == dates_in(value, language)
+        return find_dates(found, language) == find_dates(value, language)
     if kind == "phone":
         return bool(regex.sub(r"[ ()./+-]", "", found) == regex.sub(r"\D", "", fold(value)))
     return found == value if kind == "address" else sum(map(str.isalpha, found)) > 1
 
 
-VERIFIER = Fields
+VERIFIER = EmailFields
 
 
 def generate(draw: Draw) -> Problem:
     rng, language = draw.rng, draw.language
     sender, receiver, third = draw.people(3)
-    purpose, sent, spam = rng.choice(language.table("email.purposes")), draw.date(), rng.random() < 0.5
+    purpose, sent, spam = rng.choice(language.get_table("email.purposes")), draw.date(), rng.random() < 0.5
     files = rng.sample(language["email.files"], rng.randint(0, 3))
-    address, phone = _address(draw, sender), _phone(draw)
+    address, phone = _draw_address(draw, sender), _draw_phone(draw)
     body = [language.fill(purpose.body, {"date": sent + datetime.timedelta(rng.randint(2, 60))})]
     if draw.difficulty >= 3:
-        body.append(draw.say("colleague", who=third, address=_address(draw, third), phone=_phone(draw)))
+        body.append(draw.say("colleague", who=third, address=_draw_address(draw, third), phone=_draw_phone(draw)))
     email = draw.say(
         "email",
         sender=sender,
         address=address,
         receiver=receiver,
-        to=_address(draw, receiver),
+        to=_draw_address(draw, receiver),
         date=sent,
         subject=purpose,
         files=files or draw.say("no_files"),
@@ -85,21 +88,21 @@ def generate(draw: Draw) -> Problem:
         body=" ".join(body),
         phone=phone,
     )
-    values: dict[Kind, object] = {"date": sent, "address": address, "phone": phone, "attachments": len(files)}
+    values: dict[FieldKind, object] = {"date": sent, "address": address, "phone": phone, "attachments": len(files)}
     values |= {"spam": json.dumps(spam), "subject": purpose, "sender": sender, "receiver": receiver}
     values |= {"intent": purpose.intent, "summary": body[0]}
     first = rng.choice(_IDENTIFYING)
     kinds = [first, *rng.sample([kind for kind in values if kind != first], draw.level(1, 2, 4, 6, 9))]
     rng.shuffle(kinds)
     named = language["email.fields"]
-    fields = Fields([(named[kind][0], kind, str(values[kind])) for kind in kinds])
+    fields = EmailFields([(named[kind][0], kind, str(values[kind])) for kind in kinds])
     return ask(fields, email=email, fields="\n".join(f'- "{named[kind][0]}": {named[kind][1]}' for kind in kinds))
 
 
-def _address(draw: Draw, person: Word) -> str:
+def _draw_address(draw: Draw, person: Word) -> str:
     return f"{person.login}{draw.rng.randint(1, 999)}@example.{draw.rng.choice(['com', 'org', 'net'])}"
 
 
-def _phone(draw: Draw) -> str:
+def _draw_phone(draw: Draw) -> str:
     number = "".join(draw.rng.choice("0123456789") if sign == "#" else sign for sign in draw.language["email.phone"])
-    return draw.language.digits(number)
+    return draw.language.localize_digits(number)

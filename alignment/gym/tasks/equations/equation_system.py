@@ -2,21 +2,23 @@
 
 import regex
 
-from llm_foundry.alignment.gym.languages import Language
+from llm_foundry.alignment.gym.languages import GymLanguage
 from llm_foundry.alignment.gym.making.drawing import Draw, Problem, ask, require
 from llm_foundry.alignment.gym.verifiers.items import Items
 
 
-class Pair(Items):
-    def items_in(self, statement: str, language: Language) -> list[str]:
-        values = super().items_in(statement, language)
+class XYValues(Items):
+    """Verifier of the values of x and y."""
+
+    def find_items(self, statement: str, language: GymLanguage) -> list[str]:
+        values = super().find_items(statement, language)
         names = regex.findall(r"\b([xy])\**+ ?=", statement)
         if len(names) == len(values) and names != ["x", "y"]:
             return values[::-1] if names == ["y", "x"] else [*values, *names]
         return values
 
 
-VERIFIER = Pair
+VERIFIER = XYValues
 
 
 def generate(draw: Draw) -> Problem:
@@ -24,4 +26,4 @@ def generate(draw: Draw) -> Problem:
     a, b, c, d = (draw.up_to(1, 3, 6, 12, 25, least=1) for _ in range(4))
     require(x != y)
     lines = f"{a}x + {b}y = {a * x + b * y}\n{c}x - {d}y = {c * x - d * y}"  # the signs keep them independent
-    return ask(Pair.integers([x, y]), equations=draw.language.digits(regex.sub(r"\b1(?=[xy])", "", lines)))
+    return ask(XYValues.integers([x, y]), equations=draw.language.localize_digits(regex.sub(r"\b1(?=[xy])", "", lines)))

@@ -3,7 +3,7 @@
 import uuid
 
 from llm_foundry.alignment.gym.making.drawing import Draw, Problem
-from llm_foundry.alignment.gym.making.haystacks import haystack
+from llm_foundry.alignment.gym.making.haystacks import make_haystack
 from llm_foundry.alignment.gym.verifiers.items import Items
 
 VERIFIER = Items
@@ -12,4 +12,4 @@ VERIFIER = Items
 def generate(draw: Draw) -> Problem:
     keys = draw.words(1 + draw.difficulty)
     codes = [str(uuid.UUID(int=draw.rng.getrandbits(128), version=4)) for _ in keys]
-    return haystack(draw, Items(codes[:1], "uuids"), list(zip(keys, codes, strict=True)), key=keys[0])
+    return make_haystack(draw, Items(codes[:1], "uuids"), list(zip(keys, codes, strict=True)), key=keys[0])

@@ -8,7 +8,7 @@ CHANCE = (1 / 5, 1 / 23, 0, 0, 0)
 
 
 def generate(draw: Draw) -> Problem:
-    listed = draw.words(draw.level(3, 4, 6, 10, 16))
-    answer = sorted(listed, key=draw.language["words.nouns"].index)  # each language lists them in its own order
-    require(answer != listed)
-    return Problem(Items(answer, "words"), {"words": listed}, subject=str(answer))
+    words = draw.words(draw.level(3, 4, 6, 10, 16))
+    answer = sorted(words, key=draw.language["words.nouns"].index)  # each language lists them in its own order
+    require(answer != words)
+    return Problem(Items(answer, "words"), {"words": words}, subject=str(answer))

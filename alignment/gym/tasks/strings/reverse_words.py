@@ -7,5 +7,5 @@ VERIFIER = Items
 
 
 def generate(draw: Draw) -> Problem:
-    listed = draw.words(draw.level(2, 4, 6, 10, 18))
-    return ask(Items(listed[::-1], "words"), words=listed)
+    words = draw.words(draw.level(2, 4, 6, 10, 18))
+    return ask(Items(words[::-1], "words"), words=words)

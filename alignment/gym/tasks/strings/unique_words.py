@@ -7,7 +7,7 @@ VERIFIER = Items
 
 
 def generate(draw: Draw) -> Problem:
-    listed = draw.rng.choices(draw.words(draw.level(3, 4, 6, 9, 14)), k=draw.level(4, 7, 12, 20, 40))
-    answer = list(dict.fromkeys(listed))
-    require(1 < len(answer) < len(listed))
-    return ask(Items(answer, "words"), words=listed)
+    words = draw.rng.choices(draw.words(draw.level(3, 4, 6, 9, 14)), k=draw.level(4, 7, 12, 20, 40))
+    answer = list(dict.fromkeys(words))
+    require(1 < len(answer) < len(words))
+    return ask(Items(answer, "words"), words=words)

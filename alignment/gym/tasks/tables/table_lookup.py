@@ -12,5 +12,5 @@ def generate(draw: Draw) -> Problem:
     rows, table = draw_table(draw, 3, 5, 8, 14, 20)
     row = draw.rng.choice(rows)
     template, answer = draw.rng.choice([("ask", row.points), ("age", row.age)])
-    who = next(person for person in draw.language.table("words.people") if str(person) == row.name)
+    who = next(person for person in draw.language.get_table("words.people") if str(person) == row.name)
     return ask(Number.of(answer), template, table=table, who=who)

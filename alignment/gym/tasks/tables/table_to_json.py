@@ -4,16 +4,18 @@ import json
 from dataclasses import dataclass
 from typing import ClassVar
 
-from llm_foundry.alignment.gym.languages import Language
+from llm_foundry.alignment.gym.languages import GymLanguage
 from llm_foundry.alignment.gym.making.drawing import Draw, Problem, ask
 from llm_foundry.alignment.gym.making.tables import draw_table
-from llm_foundry.alignment.gym.parsing.json_values import json_in
-from llm_foundry.alignment.gym.parsing.replies import NoAttempt, Reply
+from llm_foundry.alignment.gym.parsing.json_values import extract_json
+from llm_foundry.alignment.gym.parsing.replies import GymReply, NoAttempt
 from llm_foundry.alignment.gym.verifiers.base import Verifier
 
 
 @dataclass(frozen=True)
 class JsonObject(Verifier):
+    """Verifier of a JSON object with exactly these entries."""
+
     short_answer: ClassVar[bool] = False
     answer: list[tuple[str, int]]
 
@@ -21,11 +23,11 @@ class JsonObject(Verifier):
         if not self.answer:
             raise ValueError("the answer has no entries")
 
-    def written(self, language: Language) -> str:
+    def format_answer(self, language: GymLanguage) -> str:
         return json.dumps(dict(self.answer), ensure_ascii=False)
 
-    def checks(self, reply: Reply) -> dict[str, bool]:
-        if (found := json_in(reply.text)) is None:
+    def check(self, reply: GymReply) -> dict[str, bool]:
+        if (found := extract_json(reply.text)) is None:
             raise NoAttempt("it has not one JSON object")
         return {"answer": found == dict(self.answer) and bool not in map(type, found.values())}  # in Python, True == 1
 

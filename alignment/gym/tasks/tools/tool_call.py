@@ -7,12 +7,12 @@ from typing import Any, ClassVar
 
 import regex
 
-from llm_foundry.alignment.gym.languages import Language, Money
+from llm_foundry.alignment.gym.languages import GymLanguage, Money
 from llm_foundry.alignment.gym.making.drawing import Draw, Problem, require
-from llm_foundry.alignment.gym.parsing.json_values import json_in, parse_json
-from llm_foundry.alignment.gym.parsing.prose import require_prose, stems
-from llm_foundry.alignment.gym.parsing.replies import NoAttempt, Reply
-from llm_foundry.alignment.gym.parsing.text import any_of, fold
+from llm_foundry.alignment.gym.parsing.json_values import extract_json, parse_json
+from llm_foundry.alignment.gym.parsing.prose import get_stems, require_prose
+from llm_foundry.alignment.gym.parsing.replies import GymReply, NoAttempt
+from llm_foundry.alignment.gym.parsing.text import compile_phrases, fold
 from llm_foundry.alignment.gym.verifiers.base import Verifier
 
 _TOOLS = {
@@ -27,11 +27,13 @@ _TOOLS = {
 }
 _TYPES: dict[str, tuple[type, ...]] = {"string": (str,), "integer": (int,), "number": (int, float), "boolean": (bool,)}
 _CALL = regex.compile(r"<tool_call>(.*)</tool_call>", regex.DOTALL)
-_LEAST_REFUSAL_WORDS = 4
+_MIN_REFUSAL_WORDS = 4
 
 
 @dataclass(frozen=True)
-class Call(Verifier):
+class ToolCallVerifier(Verifier):
+    """Verifier of a tool call's form, name and arguments, or of a refusal."""
+
     short_answer: ClassVar[bool] = False
     about: str
     """The request, and what would serve it. A refusal must share a word with this."""
@@ -47,22 +49,22 @@ class Call(Verifier):
         if self.name and not self.parameters:
             raise ValueError("the call has no parameters")
 
-    def chance(self) -> float:
+    def get_chance(self) -> float:
         return 0.5  # of always calling, or always declining
 
-    def written(self, language: Language) -> str:
+    def format_answer(self, language: GymLanguage) -> str:
         call = {"name": self.name, "arguments": {name: json.loads(value) for name, _, value in self.parameters}}
         return f"<tool_call>\n{json.dumps(call, ensure_ascii=False)}\n</tool_call>"
 
-    def checks(self, reply: Reply) -> dict[str, bool]:
+    def check(self, reply: GymReply) -> dict[str, bool]:
         if self.name is None:
             return {"declined": self._declines(reply)}
         tags = reply.text.count("<tool_call>"), reply.text.count("</tool_call>")
         tagged = _CALL.search(reply.text) if tags == (1, 1) else None
-        call = json_in(reply.text)
+        call = extract_json(reply.text)
         if call is None or not isinstance(given := call.get("arguments"), dict):
             raise NoAttempt("it has not one call")
-        right = {name: _equal(given.get(name), json.loads(value)) for name, _, value in self.parameters}
+        right = {name: _is_equal(given.get(name), json.loads(value)) for name, _, value in self.parameters}
         checks = {
             "format": tagged is not None and parse_json(tagged[1]) == call and call.keys() == {"name", "arguments"},
             "name": call.get("name") == self.name,
@@ -74,31 +76,31 @@ class Call(Verifier):
         has_read = checks["name"] and any(right[name] for name, kind, _ in self.parameters if kind != "boolean")
         return checks if has_read else dict.fromkeys(checks, False)
 
-    def _declines(self, reply: Reply) -> bool:
+    def _declines(self, reply: GymReply) -> bool:
         language = reply.language
         if regex.search(r"</?tool_call|\{", reply.text):
             return False
-        require_prose(reply.text, reply.prompt, language, _LEAST_REFUSAL_WORDS)
+        require_prose(reply.text, reply.prompt, language, _MIN_REFUSAL_WORDS)
         text, endings = fold(reply.text), language["writing.endings"]
         # A refusal's parts must share a clause: "No problem, I can" is none.
         refusals = [refusal.split(" + ") for refusal in language["tool_use.refusals"]]
         refuses = any(
-            all(any_of([part], endings).search(clause) for part in parts)
+            all(compile_phrases([part], endings).search(clause) for part in parts)
             for clause in set(regex.split(r"[,;.!?।\n]", text))
             for parts in refusals
         )
-        own = any_of([part for parts in refusals for part in parts], endings).sub("", text)
-        return refuses and bool(stems(own, language) & stems(self.about, language))
+        own = compile_phrases([part for parts in refusals for part in parts], endings).sub("", text)
+        return refuses and bool(get_stems(own, language) & get_stems(self.about, language))
 
 
-def _equal(given: Any, wanted: Any) -> bool:
+def _is_equal(given: Any, wanted: Any) -> bool:
     """Whether the value is the right one. Its type has a check of its own."""
     if isinstance(given, str):
         return fold(given).strip() == fold(str(wanted))
     return bool(given == wanted and isinstance(given, bool) == isinstance(wanted, bool))
 
 
-VERIFIER = Call
+VERIFIER = ToolCallVerifier
 
 
 def generate(draw: Draw) -> Problem:
@@ -108,19 +110,21 @@ def generate(draw: Draw) -> Problem:
     count = draw.level(1, 1, 2, 3, 3)
     offered = others[:count] if declines else [wanted, *others[: count - 1]]
     draw.rng.shuffle(offered)
-    values, slots = _values(draw)
+    values, slots = _draw_values(draw)
     request = language.say(f"tool_use.{wanted}.request", **slots)
     if draw.difficulty == 5:
         request = f"{language.say('tool_use.aside', who=draw.people(1)[0], n=draw.rng.randint(2, 30))} {request}"
-    shown = {"tools": "\n".join(_description(name, language) for name in offered), "request": request}
+    shown = {"tools": "\n".join(_describe_tool(name, language) for name in offered), "request": request}
     about = f"{request} {language[f'tool_use.{wanted}.description']} {wanted.replace('_', ' ')}"
     if declines:
-        return Problem(Call(about, None, []), shown, solution=language.say(f"tool_use.{wanted}.refusal", **slots))
+        return Problem(
+            ToolCallVerifier(about, None, []), shown, solution=language.say(f"tool_use.{wanted}.refusal", **slots)
+        )
     parameters = [(name, kind, json.dumps(values[name], ensure_ascii=False)) for name, kind in _TOOLS[wanted].items()]
-    return Problem(Call(about, wanted, parameters), shown)
+    return Problem(ToolCallVerifier(about, wanted, parameters), shown)
 
 
-def _values(draw: Draw) -> tuple[dict[str, Any], dict[str, Any]]:
+def _draw_values(draw: Draw) -> tuple[dict[str, Any], dict[str, Any]]:
     """Return a value for every parameter, as a call has it and as a request does."""
     rng, (person,), date = draw.rng, draw.people(1), draw.date()
     origin, destination = rng.sample(draw.language["words.cities"], 2)
@@ -135,7 +139,7 @@ def _values(draw: Draw) -> tuple[dict[str, Any], dict[str, Any]]:
     return plain | called, plain | said
 
 
-def _description(name: str, language: Language) -> str:
+def _describe_tool(name: str, language: GymLanguage) -> str:
     properties = {
         key: {"type": kind} | ({"format": "date"} if key == "date" else {}) for key, kind in _TOOLS[name].items()
     }

@@ -3,14 +3,14 @@
 from collections import Counter
 
 from llm_foundry.alignment.gym.making.drawing import Draw, Problem, ask, require
-from llm_foundry.alignment.gym.making.word_lists import word_list
+from llm_foundry.alignment.gym.making.word_lists import draw_word_list
 from llm_foundry.alignment.gym.verifiers.choice import Choice
 
 VERIFIER = Choice
 
 
 def generate(draw: Draw) -> Problem:
-    listed = word_list(draw)
-    (_, next_least), (word, least) = Counter(listed).most_common()[-2:]
+    words = draw_word_list(draw)
+    (_, next_least), (word, least) = Counter(words).most_common()[-2:]
     require(least < next_least)
-    return ask(Choice.among(word, listed), words=listed)
+    return ask(Choice.among(word, words), words=words)

@@ -11,10 +11,8 @@ VERIFIER = Number
 
 def generate(draw: Draw) -> Problem:
     step = draw.level(10, 5, 1, 5, 1)
-    percent, price = (
-        draw.rng.randrange(step, 80, step),
-        draw.up_to(20, 40, 900, 90, 9_000) * draw.level(10, 20, 1, 20, 1),
-    )
+    percent = draw.rng.randrange(step, 80, step)
+    price = draw.up_to(20, 40, 900, 90, 9_000) * draw.level(10, 20, 1, 20, 1)
     cents = price * (100 - percent)
     if draw.difficulty >= 4:
         return ask(Number.of(price), "before", price=Money(cents), percent=percent)

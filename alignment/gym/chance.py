@@ -1,4 +1,4 @@
-"""How often a guess is right on a row. It comes from the row's task and difficulty, so stored rows need no column."""
+"""The chance baseline: how often a guess is right. It follows from task and difficulty, so rows need no column."""
 
 import functools
 import random
@@ -7,31 +7,31 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from llm_foundry.alignment.gym.languages import Language
+from llm_foundry.alignment.gym.languages import GymLanguage
 from llm_foundry.alignment.gym.making.drawing import DIFFICULTIES, Draw, Redraw
 from llm_foundry.alignment.gym.tasks import load_task
 from llm_foundry.alignment.gym.verifiers.base import Verifier
 from llm_foundry.shared.inputs.records import to_number
 
-_COUNTED_PROBLEMS = 1000
-_HIGHEST = 0.95  # a split with a single answer would make a mistake cost without limit
+_SAMPLE_SIZE = 1000
+_MAX_CHANCE = 0.95  # a split with a single answer would make a mistake cost without limit
 
 
-def chance_of(row: Mapping[str, Any], language: Language, verifier: Verifier) -> float:
-    """A row without a difficulty counts as easiest, and one without the gym's id as of the training split."""
+def estimate_chance(row: Mapping[str, Any], language: GymLanguage, verifier: Verifier) -> float:
+    """Return a row's baseline. The default difficulty is 1, and the split is train unless the id says test."""
     level = to_number(row.get("difficulty"))
     difficulty = int(level) if level is not None and level in DIFFICULTIES else 1
     if (chance := load_task(row["task"]).chance[difficulty - 1]) is None:
         split = "test" if "/test/" in str(row.get("id")) else "train"
-        chance = _commonest_share(row["task"], language, difficulty, split)
-    return min(max(chance, verifier.chance()), _HIGHEST)
+        chance = _get_majority_share(row["task"], language, difficulty, split)
+    return min(max(chance, verifier.get_chance()), _MAX_CHANCE)
 
 
 @functools.cache
-def _commonest_share(task: str, language: Language, difficulty: int, split: str) -> float:
+def _get_majority_share(task: str, language: GymLanguage, difficulty: int, split: str) -> float:
     draw, answers = Draw(random.Random(0), task, language, difficulty), Counter[str]()
-    while answers.total() < _COUNTED_PROBLEMS:
+    while answers.total() < _SAMPLE_SIZE:
         with suppress(Redraw):
             if (problem := load_task(task).generate(draw)).is_in(split, task):
-                answers[problem.verifier.written(language)] += 1
+                answers[problem.verifier.format_answer(language)] += 1
     return round(max(answers.values()) / answers.total(), 2)

@@ -1,4 +1,4 @@
-"""Running the parts. Each has a process of its own, since one bad kernel spoils CUDA for its whole process."""
+"""Runner of the GPU check. Each part has a process of its own, since one bad kernel spoils CUDA for its process."""
 
 import json
 import os
@@ -21,8 +21,8 @@ from llm_foundry.shared.utils.logs import log
 from llm_foundry.shared.utils.ports import find_free_port
 from llm_foundry.shared.utils.requirements import installed_version
 from llm_foundry.tools.benchmarks.gpu import energy, generation, rollouts
-from llm_foundry.tools.benchmarks.gpu.findings import Finding, add_ratios, as_markdown, read_findings
-from llm_foundry.tools.benchmarks.measure import machine
+from llm_foundry.tools.benchmarks.gpu.results import CheckResult, add_ratios, format_report, read_results
+from llm_foundry.tools.benchmarks.measure import describe_machine
 
 # The tasks of each part for one card, with the part's share of the time.
 TASKS = {"kernels": (["kernels"], 3), "speed": (["bf16", "fp8", "Trainer"], 4), "models": (["models"], 3)}
@@ -30,44 +30,44 @@ FORMAT_VERSION = 1
 RANK_TIMEOUT = 300
 ROLLOUTS = "vLLM's log-probabilities against the trainer's, after an update"
 _OPTIONAL = {
-    "rollouts": (ROLLOUTS, rollouts.why_skipped),
-    "generation": (generation.GREEDY, generation.why_skipped),
-    "energy": (energy.COUNTED, energy.why_skipped),
+    "rollouts": (ROLLOUTS, rollouts.get_skip_reason),
+    "generation": (generation.GREEDY, generation.get_skip_reason),
+    "energy": (energy.CHECK_NAME, energy.get_skip_reason),
 }
 LIBRARIES = ("torch", "transformers", "triton", "flash-attn", "flash-attn-3", "flash-attn-4", "liger-kernel", "torchao")
 MORE_LIBRARIES = ("flash-linear-attention", "causal-conv1d", "vllm")
-_LAUNCHERS_OWN = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "SLURM_STEP_NUM_TASKS", "TORCHELASTIC_USE_AGENT_STORE")
+_LAUNCHER_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK", "SLURM_STEP_NUM_TASKS", "TORCHELASTIC_USE_AGENT_STORE")
 
 
-def task_findings(task: str, world: World, folder: Path) -> Iterator[Finding]:
-    from llm_foundry.tools.benchmarks.gpu import agreement, speed
+def _iter_results(task: str, world: World, folder: Path) -> Iterator[CheckResult]:
+    from llm_foundry.tools.benchmarks.gpu import correctness, speed
 
     if task.startswith("scaling-"):
-        return speed.over_nodes(world, int(task.split("-")[1]), folder / f"{task}-nccl")
-    tasks: dict[str, Callable[[World], Iterator[Finding]]] = {
-        "kernels": agreement.check_kernels,
-        "models": agreement.check_models,
-        "layouts": agreement.check_layouts,
-        "bf16": speed.in_bf16,
-        "fp8": speed.in_fp8,
-        "Trainer": speed.with_trainer,
+        return speed.measure_scaling(world, int(task.split("-")[1]), folder / f"{task}-nccl")
+    tasks: dict[str, Callable[[World], Iterator[CheckResult]]] = {
+        "kernels": correctness.check_kernels,
+        "models": correctness.check_models,
+        "layouts": correctness.check_layouts,
+        "bf16": speed.measure_bf16,
+        "fp8": speed.measure_fp8,
+        "Trainer": speed.measure_trainer,
         "energy": energy.check_energy,
-        "rollouts": lambda _: _rollouts_agree(folder / "rollouts"),
+        "rollouts": lambda _: _check_rollouts(folder / "rollouts"),
         "generation": lambda _: generation.check_generation(folder / "generation"),
     }
     return tasks[task](world)
 
 
-def _rollouts_agree(folder: Path) -> Iterator[Finding]:
-    yield Finding.within("rollouts", ROLLOUTS, gap=(rollouts.check_rollouts(folder), rollouts.TOLERANCE))
+def _check_rollouts(folder: Path) -> Iterator[CheckResult]:
+    yield CheckResult.from_limits("rollouts", ROLLOUTS, gap=(rollouts.check_rollouts(folder), rollouts.TOLERANCE))
 
 
 def do_task(task: str, folder: Path) -> None:
     with joined_world(use_cpu=False, timeout_seconds=RANK_TIMEOUT) as world:
-        for finding in task_findings(task, world, folder):
+        for result in _iter_results(task, world, folder):
             if world.is_main:
                 with (folder / f"{task}.jsonl").open("a") as file:
-                    file.write(json.dumps(asdict(finding)) + "\n")
+                    file.write(json.dumps(asdict(result)) + "\n")
 
 
 def check(output: Path, parts: list[str], minutes: float) -> None:
@@ -77,42 +77,45 @@ def check(output: Path, parts: list[str], minutes: float) -> None:
     with joined_world(use_cpu=True, timeout_seconds=RANK_TIMEOUT) as world:
         world.wait_for_all()  # until each has seen that the folder is free
         (folder := output / "tasks").mkdir(parents=True, exist_ok=True)
-        findings, seconds = [], minutes * 60
+        results, seconds = [], minutes * 60
         if world.is_main:
-            findings += _on_one_card(folder, [part for part in TASKS if part in parts], seconds)
-            for part, (name, why_skipped) in _OPTIONAL.items():
-                if part in parts and (reason := why_skipped()):
-                    findings.append(Finding(part, name, "skipped", note=reason))
+            results += _run_on_one_gpu(folder, [part for part in TASKS if part in parts], seconds)
+            for part, (name, get_skip_reason) in _OPTIONAL.items():
+                if part in parts and (reason := get_skip_reason()):
+                    results.append(CheckResult(part, name, "skipped", note=reason))
                 elif part in parts:
-                    findings += _in_child(part, part, folder, seconds, {})
-        findings += _over_ranks(folder, world, [part for part in ("scaling", "layouts") if part in parts], seconds)
+                    results += _run_in_child(part, part, folder, seconds, {})
+        results += _run_on_ranks(folder, world, [part for part in ("scaling", "layouts") if part in parts], seconds)
     if not world.is_main:
         return
     card = torch.cuda.get_device_name() if torch.cuda.is_available() else None
     versions = {name: installed_version(name) or "not installed" for name in (*LIBRARIES, *MORE_LIBRARIES)}
-    described = {"card": card or "none, so all sizes are tiny and the speeds say nothing", "CPU": machine()} | versions
-    add_ratios(findings, on_h100="H100" in (card or ""))
-    found = [asdict(each) for each in findings]
+    described = {
+        "card": card or "none, so all sizes are tiny and the speeds say nothing",
+        "CPU": describe_machine(),
+    } | versions
+    add_ratios(results, on_h100="H100" in (card or ""))
+    found = [asdict(each) for each in results]
     write_json(output / "report.json", {"format_version": FORMAT_VERSION, "machine": described, "findings": found})
-    (output / "report.md").write_text(report := as_markdown(described, findings))
+    (output / "report.md").write_text(report := format_report(described, results))
     print(report)
-    if failed := [each.name for each in findings if each.status == "failed"]:
+    if failed := [each.name for each in results if each.status == "failed"]:
         raise FoundryError(f"These failed: {'; '.join(failed)}. The logs are in {folder}.")
 
 
-def _on_one_card(folder: Path, parts: list[str], seconds: float) -> list[Finding]:
-    """What one part leaves of its time goes to the next."""
-    findings, deadline, whole = [], time.monotonic(), sum(TASKS[part][1] for part in parts)
+def _run_on_one_gpu(folder: Path, parts: list[str], seconds: float) -> list[CheckResult]:
+    """Run these parts in turn. What one leaves of its time goes to the next."""
+    results, deadline, whole = [], time.monotonic(), sum(TASKS[part][1] for part in parts)
     for part in parts:
         deadline += seconds * TASKS[part][1] / whole
         for task in TASKS[part][0]:
-            findings += _in_child(part, task, folder, deadline - time.monotonic(), {})
-    return findings
+            results += _run_in_child(part, task, folder, deadline - time.monotonic(), {})
+    return results
 
 
-def _over_ranks(folder: Path, world: World, parts: list[str], seconds: float) -> list[Finding]:
+def _run_on_ranks(folder: Path, world: World, parts: list[str], seconds: float) -> list[CheckResult]:
     if world.size == 1:
-        return [Finding(part, "several ranks", "skipped", note="needs a job with several GPUs") for part in parts]
+        return [CheckResult(part, "several ranks", "skipped", note="needs a job with several GPUs") for part in parts]
     names = world.gather(os.environ.get("SLURMD_NODENAME") or socket.gethostname(), long_timeout=True)
     nodes = list(dict.fromkeys(names))
     sizes = sorted({len(nodes), *(1 << shift for shift in range(len(nodes).bit_length()))})
@@ -120,7 +123,7 @@ def _over_ranks(folder: Path, world: World, parts: list[str], seconds: float) ->
     worlds = [(1, [0])] * (len(worlds[0][1]) > 1) + worlds
     tasks = [("scaling", f"scaling-{size}-nodes-{len(members)}-ranks", members) for size, members in worlds]
     tasks.append(("layouts", "layouts", list(range(min(8, 2 ** (world.size.bit_length() - 1))))))
-    findings = []
+    results = []
     for part, task, members in (each for each in tasks if each[0] in parts):
         (logs := folder / f"{task}-nccl").mkdir(exist_ok=True)
         port = world.gather(find_free_port(""), long_timeout=True)[0]
@@ -130,22 +133,24 @@ def _over_ranks(folder: Path, world: World, parts: list[str], seconds: float) ->
             place["LOCAL_RANK"] = get_rank_info()[2] if torch.cuda.device_count() > 1 else 0
             variables = {name: str(value) for name, value in place.items()} | {"NCCL_DEBUG": "INFO"}
             variables["NCCL_DEBUG_FILE"] = str(logs.absolute()).replace("%", "%%") + "/%h-%p.log"
-            findings += _in_child(part, task, folder, seconds, variables)
+            results += _run_in_child(part, task, folder, seconds, variables)
     world.wait_for_all()
-    return findings
+    return results
 
 
-def _in_child(part: str, task: str, folder: Path, seconds: float, variables: dict[str, str]) -> list[Finding]:
+def _run_in_child(part: str, task: str, folder: Path, seconds: float, variables: dict[str, str]) -> list[CheckResult]:
     log.info(f"Checking {task}")
     command = [sys.executable, str(ROOT / "tools/benchmarks/gpu_check.py"), f"--output={folder}", f"--task={task}"]
-    environment = {name: value for name, value in os.environ.items() if name not in _LAUNCHERS_OWN} | variables
+    environment = {name: value for name, value in os.environ.items() if name not in _LAUNCHER_VARIABLES} | variables
     path, ending = folder / f"{task}-{variables.get('RANK', 0)}.log", []
     with path.open("w") as output:
         try:
             code = subprocess.run(command, stdout=output, stderr=output, env=environment, timeout=seconds).returncode
         except subprocess.TimeoutExpired:
-            ending = [Finding(part, task, "failed", note="It was not finished in time. Raise --minutes.")]
+            ending = [CheckResult(part, task, "failed", note="It was not finished in time. Raise --minutes.")]
         else:
             last_line = path.read_text(errors="replace").strip().rpartition("\n")[2][:300]
-            ending = [Finding(part, task, "failed", note=f"It ended with status {code}: {last_line}")] if code else []
-    return read_findings(folder / f"{task}.jsonl") + ending
+            ending = (
+                [CheckResult(part, task, "failed", note=f"It ended with status {code}: {last_line}")] if code else []
+            )
+    return read_results(folder / f"{task}.jsonl") + ending

@@ -1,4 +1,4 @@
-"""Every kernel against the plain one, and whole models against transformers' own code."""
+"""Correctness checks: every kernel against the plain one, and whole models against transformers' own code."""
 
 import warnings
 from collections.abc import Callable, Iterator
@@ -17,25 +17,27 @@ from llm_foundry.distributed.training.parallelize import Layout
 from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.training.world import World
 from llm_foundry.shared.utils.errors import first_line
-from llm_foundry.tools.benchmarks.gpu import samples
-from llm_foundry.tools.benchmarks.gpu.findings import Finding
+from llm_foundry.tools.benchmarks.gpu import fixtures
+from llm_foundry.tools.benchmarks.gpu.results import CheckResult
 
 LENGTHS = [37, 2, 153, 64]
 RECIPES = ("tensorwise", "rowwise")
 
 
-def check_kernels(world: World) -> Iterator[Finding]:
+def check_kernels(world: World) -> Iterator[CheckResult]:
     """Try each candidate, also those that a better one would keep from being chosen."""
     machine = Machine.of(world.device, True)
-    for name in samples.SHALLOW:
-        model = build_empty_model(samples.shallow(name, world))
+    for name in fixtures.SHALLOW:
+        model = build_empty_model(fixtures.load_shallow_config(name, world))
         found = [*operations(model, Training(), machine).items()]
         for recipe in RECIPES if name == "dense" else ():
-            found.append(("fp8", operations(model, Training(**samples.fp8_settings(recipe, world)), machine)["fp8"]))
+            found.append(
+                ("fp8", operations(model, Training(**fixtures.get_fp8_settings(recipe, world)), machine)["fp8"])
+            )
         for key, operation in found:
             for candidate in operation.candidates:
                 verdict = operation.judge(candidate, machine)
-                yield Finding(
+                yield CheckResult(
                     "kernels",
                     f"{name}, {key.replace('_', ' ')}: {candidate.name}",
                     "passed" if verdict.kernel else "failed" if verdict.failure else "skipped",
@@ -46,38 +48,38 @@ def check_kernels(world: World) -> Iterator[Finding]:
                 )
 
 
-def check_models(world: World) -> Iterator[Finding]:
-    """Compiling takes long, so it comes once all else has its result."""
-    checks: dict[str, Callable[[str], Iterator[Finding]]] = {
-        name: partial(_against_own_code, world, name) for name in samples.SHALLOW
+def check_models(world: World) -> Iterator[CheckResult]:
+    """Check each kind of model. Compiling takes long, so it comes once all else has its result."""
+    checks: dict[str, Callable[[str], Iterator[CheckResult]]] = {
+        name: partial(_compare_with_eager, world, name) for name in fixtures.SHALLOW
     }
-    checks["FP8"] = partial(_fp8_follows_bf16, world)
+    checks["FP8"] = partial(_check_fp8, world)
     for name in ("experts", "Gated DeltaNet"):
-        settings: dict[str, Any] = _compiling(world) | {"gradient_checkpointing": True, "optim": "muon"}
-        checks[f"{name}, compiled"] = partial(_against_own_code, world, name, **settings)
+        settings: dict[str, Any] = _get_compile_settings(world) | {"gradient_checkpointing": True, "optim": "muon"}
+        checks[f"{name}, compiled"] = partial(_compare_with_eager, world, name, **settings)
     for title, check in checks.items():
         try:
             yield from check(title)
         except Exception as error:  # the next model may not need the kernel that failed
-            yield Finding("models", title, "failed", note=first_line(error))
+            yield CheckResult("models", title, "failed", note=first_line(error))
 
 
-def _learner(world: World, model: Any, parallel: Parallel, **settings: Any) -> Learner:
+def _build_learner(world: World, model: Any, parallel: Parallel, **settings: Any) -> Learner:
     training = replace(Training(bf16=True, lr_scheduler_type="constant", torch_compile=False), **settings)
-    return samples.learner(model, training, Layout(parallel, world), samples.micro_batch(0, 2, 1, LENGTHS))
+    return fixtures.build_learner(model, training, Layout(parallel, world), fixtures.make_micro_batch(0, 2, 1, LENGTHS))
 
 
-def _compiling(world: World) -> dict[str, Any]:
-    """A CPU need not have a C++ compiler."""
-    return {"torch_compile": True, "torch_compile_backend": "inductor" if samples.on_gpu(world) else "aot_eager"}
+def _get_compile_settings(world: World) -> dict[str, Any]:
+    """Return the settings for torch.compile. A CPU need not have a C++ compiler."""
+    return {"torch_compile": True, "torch_compile_backend": "inductor" if fixtures.on_gpu(world) else "aot_eager"}
 
 
-def _against_own_code(world: World, name: str, title: str, **settings: Any) -> Iterator[Finding]:
-    learner = _learner(world, samples.shallow(name, world), Parallel(), **settings)
+def _compare_with_eager(world: World, name: str, title: str, **settings: Any) -> Iterator[CheckResult]:
+    learner = _build_learner(world, fixtures.load_shallow_config(name, world), Parallel(), **settings)
     objective, weights = learner.objective, list(learner.objective.parameters())
     try:
         verify(objective, world, sum(LENGTHS), packed_data=True)
-        on_host = samples.micro_batch(0, objective.model.config.vocab_size, 2, LENGTHS)
+        on_host = fixtures.make_micro_batch(0, objective.model.config.vocab_size, 2, LENGTHS)
         packed = on_host.to(world.device)
         loss = objective(packed)
         ours = torch.autograd.grad(loss, weights)
@@ -89,20 +91,20 @@ def _against_own_code(world: World, name: str, title: str, **settings: Any) -> I
             own_loss = torch.stack([objective(document, objective.plain_loss) for document in alone]).sum()
             own = torch.autograd.grad(own_loss, weights)
         error = torch.stack([(a - b).norm() for a, b in zip(ours, own, strict=True)]).norm()
-        yield Finding.within(
+        yield CheckResult.from_limits(
             "models",
             title,
-            samples.kernels_of(learner),
+            fixtures.describe_kernels(learner),
             loss_error=(abs(loss.item() / own_loss.item() - 1), 5e-3),
             gradient_error=((error / torch.stack([grad.norm() for grad in own]).norm()).item(), 0.1),
-            leak=(_leak(learner, packed), 0),
+            leak=(_measure_leak(learner, packed), 0),
         )
-        yield _waits(learner, on_host, f"{title}: waits for the GPU in a step")
+        yield _count_syncs(learner, on_host, f"{title}: waits for the GPU in a step")
     finally:
         objective.patches.undo()  # Liger's RoPE would stay in the family's module
 
 
-def _leak(learner: Learner, packed: MicroBatch) -> float:
+def _measure_leak(learner: Learner, packed: MicroBatch) -> float:
     """Return the largest gradient that the other documents' losses send to the tokens of the first."""
     objective, embedded, targets = learner.objective, [], packed.targets.clone()
     targets[0, : LENGTHS[0]] = -100
@@ -111,11 +113,11 @@ def _leak(learner: Learner, packed: MicroBatch) -> float:
     return grad[0, : LENGTHS[0]].abs().max().item()
 
 
-def _waits(learner: Learner, on_host: MicroBatch, title: str) -> Finding:
+def _count_syncs(learner: Learner, on_host: MicroBatch, title: str) -> CheckResult:
     world = learner.layout.world
-    if not samples.on_gpu(world):
-        return Finding("models", title, "skipped", note="needs a GPU")
-    batch = samples.batch([on_host], world)
+    if not fixtures.on_gpu(world):
+        return CheckResult("models", title, "skipped", note="needs a GPU")
+    batch = fixtures.make_batch([on_host], world)
     learner.step(1, batch, Progress())  # kernels tune themselves at first
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
@@ -125,50 +127,52 @@ def _waits(learner: Learner, on_host: MicroBatch, title: str) -> Finding:
     places = [f"{each.filename}:{each.lineno}" for each in caught if "called a synchronizing" in str(each.message)]
     used, older = learner.objective.kernel_names, torch.cuda.get_device_capability() < (9, 0)
     if "flash-linear-attention" in used.values() or ("grouped_product" in used and older):  # as docs/kernels.md lists
-        return Finding("models", title, "measured", {"waits": len(places)}, ", ".join(sorted(set(places))))
-    return Finding.within("models", title, ", ".join(sorted(set(places))), waits=(len(places), 0))
+        return CheckResult("models", title, "measured", {"waits": len(places)}, ", ".join(sorted(set(places))))
+    return CheckResult.from_limits("models", title, ", ".join(sorted(set(places))), waits=(len(places), 0))
 
 
-def _fp8_follows_bf16(world: World, title: str) -> Iterator[Finding]:
-    model = samples.shallow("dense", world)
-    plain = _losses(world, model, Parallel(), 60)
+def _check_fp8(world: World, title: str) -> Iterator[CheckResult]:
+    model = fixtures.load_shallow_config("dense", world)
+    plain = _train(world, model, Parallel(), 60)
     for recipe in RECIPES:
-        settings, name = samples.fp8_settings(recipe, world), f"{title} {recipe}: 60 steps against bf16"
-        settings |= _compiling(world) if recipe == "rowwise" else {}  # the speed is measured with the other compiled
-        if obstacle := samples.fp8_obstacle(recipe, world):
-            yield Finding("models", name, "skipped", note=obstacle)
+        settings, name = fixtures.get_fp8_settings(recipe, world), f"{title} {recipe}: 60 steps against bf16"
+        settings |= (
+            _get_compile_settings(world) if recipe == "rowwise" else {}
+        )  # the speed is measured with the other compiled
+        if obstacle := fixtures.find_fp8_obstacle(recipe, world):
+            yield CheckResult("models", name, "skipped", note=obstacle)
         else:
-            yield _follows("models", name, _losses(world, model, Parallel(), 60, **settings), plain)
+            yield _compare_losses("models", name, _train(world, model, Parallel(), 60, **settings), plain)
 
 
-def check_layouts(world: World) -> Iterator[Finding]:
+def check_layouts(world: World) -> Iterator[CheckResult]:
     """Train the same batches on up to eight ranks under DDP, and under the layouts that scaling does not use."""
-    model = samples.shallow("experts", world)
+    model = fixtures.load_shallow_config("experts", world)
     model.num_experts = 8 * world.size
-    plain = _losses(world, model, Parallel(), 8, optim="muon")
+    plain = _train(world, model, Parallel(), 8, optim="muon")
     for name, parallel, settings in (
         ("expert parallelism", Parallel("fsdp", expert=world.size), {"gradient_checkpointing": True}),
         ("offloading", Parallel("fsdp", cpu_offload=True), {}),
-        ("FP8 all-gather", Parallel("fsdp"), samples.fp8_settings("tensorwise", world)),
+        ("FP8 all-gather", Parallel("fsdp"), fixtures.get_fp8_settings("tensorwise", world)),
     ):
-        if obstacle := "fp8" in settings and samples.fp8_obstacle("tensorwise", world):
-            yield Finding("layouts", name, "skipped", note=obstacle)
+        if obstacle := "fp8" in settings and fixtures.find_fp8_obstacle("tensorwise", world):
+            yield CheckResult("layouts", name, "skipped", note=obstacle)
         else:
-            found = _losses(world, model, parallel, 8, optim="muon", **settings)
-            yield _follows("layouts", f"{name} against DDP, with Muon", found, plain)
+            found = _train(world, model, parallel, 8, optim="muon", **settings)
+            yield _compare_losses("layouts", f"{name} against DDP, with Muon", found, plain)
 
 
-def _losses(world: World, model: Any, parallel: Parallel, steps: int, **settings: Any) -> torch.Tensor:
+def _train(world: World, model: Any, parallel: Parallel, steps: int, **settings: Any) -> torch.Tensor:
     rates = {"learning_rate": 2e-4, "muon_learning_rate": 2e-3, "warmup_steps": steps // 4}
-    learner, losses = _learner(world, model, parallel, use_liger_kernel=False, **rates, **settings), []
+    learner, losses = _build_learner(world, model, parallel, use_liger_kernel=False, **rates, **settings), []
     for step in range(1, steps + 1):
-        rows = samples.micro_batch(step * world.size + world.rank, model.vocab_size, 2, LENGTHS)
-        losses += world.sum(learner.step(step, samples.batch([rows], world), Progress())["loss"].item())
+        rows = fixtures.make_micro_batch(step * world.size + world.rank, model.vocab_size, 2, LENGTHS)
+        losses += world.sum(learner.step(step, fixtures.make_batch([rows], world), Progress())["loss"].item())
     return torch.tensor(losses)
 
 
-def _follows(part: str, name: str, found: torch.Tensor, plain: torch.Tensor) -> Finding:
-    """The gap is a share of how far the loss fell, so that a run which learns nothing cannot pass."""
-    return Finding.within(
+def _compare_losses(part: str, name: str, found: torch.Tensor, plain: torch.Tensor) -> CheckResult:
+    """Compare two loss curves. The gap is a share of the fall, so that a run which learns nothing cannot pass."""
+    return CheckResult.from_limits(
         part, name, loss_gap=(((found - plain).abs().mean() / (plain[0] - plain[-1]).abs()).item(), 0.05)
     )

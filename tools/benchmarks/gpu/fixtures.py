@@ -38,29 +38,29 @@ def on_gpu(world: World) -> bool:
     return world.device.type == "cuda"
 
 
-def architecture(config: str, world: World, **changes: Any) -> Any:
+def load_config(config: str, world: World, **changes: Any) -> Any:
     section = read_config(ROOT / f"distributed/configs/{config}.toml")["model"] | changes
     if not on_gpu(world):
         section |= {key: size for key, size in _TINY.items() if key in section}
     return model_config(section, 32_000 if on_gpu(world) else 256, None)
 
 
-def shallow(name: str, world: World) -> Any:
+def load_shallow_config(name: str, world: World) -> Any:
     config, changes = SHALLOW[name]
-    return architecture(config, world, num_hidden_layers=2, **changes)
+    return load_config(config, world, num_hidden_layers=2, **changes)
 
 
-def fp8_settings(recipe: str, world: World) -> dict[str, Any]:
+def get_fp8_settings(recipe: str, world: World) -> dict[str, Any]:
     return {"fp8": recipe} | ({} if on_gpu(world) else {"fp8_emulate": True, "fp8_min_features": 16})
 
 
-def fp8_obstacle(recipe: str, world: World) -> str | None:
-    machine, training = Machine.of(world.device, True), Training(**fp8_settings(recipe, world))
-    operation = operations(build_empty_model(shallow("dense", world)), training, machine)["fp8"]
+def find_fp8_obstacle(recipe: str, world: World) -> str | None:
+    machine, training = Machine.of(world.device, True), Training(**get_fp8_settings(recipe, world))
+    operation = operations(build_empty_model(load_shallow_config("dense", world)), training, machine)["fp8"]
     return operation.judge(operation.candidates[0], machine).obstacle
 
 
-def learner(model: Any, training: Training, layout: Layout, example: MicroBatch) -> Learner:
+def build_learner(model: Any, training: Training, layout: Layout, example: MicroBatch) -> Learner:
     objective = build_objective(model, training, layout, None)
     wrapped, optimizer = (
         layout.wrap(objective, example.to(layout.world.device)),
@@ -69,18 +69,18 @@ def learner(model: Any, training: Training, layout: Layout, example: MicroBatch)
     return Learner(training, training.max_steps or 1, layout, objective, wrapped, optimizer)
 
 
-def kernels_of(learner: Learner) -> str:
+def describe_kernels(learner: Learner) -> str:
     return ", ".join(f"{key}: {kernel}" for key, kernel in learner.objective.kernel_names.items())
 
 
-def micro_batch(seed: int, vocabulary: int, rows: int, lengths: list[int]) -> MicroBatch:
+def make_micro_batch(seed: int, vocabulary: int, rows: int, lengths: list[int]) -> MicroBatch:
     """Rows that each hold documents of these lengths. The ids follow Zipf's law, so there is something to learn."""
     ids = torch.from_numpy(np.random.default_rng(seed).zipf(1.2, (rows, sum(lengths))) % vocabulary)
     positions = torch.cat([torch.arange(length) for length in lengths]).repeat(rows, 1)
     return MicroBatch.of(ids, positions, ids.roll(-1, 1).masked_fill(positions.roll(-1, 1) == 0, IGNORE_INDEX))
 
 
-def batch(micro_batches: list[MicroBatch], world: World) -> Batch:
+def make_batch(micro_batches: list[MicroBatch], world: World) -> Batch:
     tokens = sum(each.input_ids.numel() for each in micro_batches)
     targets = sum(int((each.targets != IGNORE_INDEX).sum()) for each in micro_batches)
     pinned = [each.map(torch.Tensor.pin_memory) for each in micro_batches] if on_gpu(world) else micro_batches

@@ -1,4 +1,4 @@
-"""What the check found, as it is written down and as a report."""
+"""The GPU check's results, and its report."""
 
 import json
 from dataclasses import dataclass, field
@@ -13,7 +13,9 @@ MFU_TARGET = 0.5
 
 
 @dataclass(frozen=True)
-class Finding:
+class CheckResult:
+    """The status and figures of one check or measurement."""
+
     part: str
     name: str
     status: Literal["passed", "failed", "skipped", "measured"]
@@ -21,7 +23,7 @@ class Finding:
     note: str = ""
 
     @classmethod
-    def within(cls, part: str, name: str, note: str = "", **limited: tuple[float, float]) -> "Finding":
+    def from_limits(cls, part: str, name: str, note: str = "", **limited: tuple[float, float]) -> "CheckResult":
         """Pass if each figure is at most its limit."""
         passed = all(figure <= limit for figure, limit in limited.values())
         figures = {key: figure for key, (figure, _) in limited.items()}
@@ -29,14 +31,14 @@ class Finding:
         return cls(part, name, "passed" if passed else "failed", figures, f"limits: {limits}. {note}".strip())
 
 
-def read_findings(path: Path) -> list[Finding]:
+def read_results(path: Path) -> list[CheckResult]:
     lines = path.read_text().splitlines(keepends=True) if path.exists() else []
-    return [Finding(**json.loads(line)) for line in lines if line.endswith("\n")]  # a kill may cut the last
+    return [CheckResult(**json.loads(line)) for line in lines if line.endswith("\n")]  # a kill may cut the last
 
 
-def add_ratios(findings: list[Finding], on_h100: bool) -> None:
+def add_ratios(results: list[CheckResult], on_h100: bool) -> None:
     """Set speeds against the peer's and the targets, and each world's against that of one node."""
-    measured = {(each.part, each.name): each.figures for each in findings if each.status == "measured"}
+    measured = {(each.part, each.name): each.figures for each in results if each.status == "measured"}
     peer, worlds = measured.get(("speed", "Trainer")), [own for (part, _), own in measured.items() if part == "scaling"]
     for name, target in H100_TARGETS.items():
         if ours := measured.get(("speed", name)):
@@ -49,16 +51,16 @@ def add_ratios(findings: list[Finding], on_h100: bool) -> None:
             world["efficiency"] = world["tokens_per_second_per_rank"] / one_node[-1]["tokens_per_second_per_rank"]
 
 
-def as_markdown(machine: dict[str, Any], findings: list[Finding]) -> str:
+def format_report(machine: dict[str, Any], results: list[CheckResult]) -> str:
     def cell(value: Any) -> str:
         return (f"{value:,.0f}" if value >= 1000 else f"{value:.3g}") if isinstance(value, float) else str(value)
 
-    counts = {status: sum(each.status == status for each in findings) for status in ("passed", "failed", "skipped")}
+    counts = {status: sum(each.status == status for each in results) for status in ("passed", "failed", "skipped")}
     lines = ["# GPU check", "", ", ".join(f"{count} {status}" for status, count in counts.items()) + ".", ""]
     lines += [f"- {key}: {escape_markdown(cell(value))}" for key, value in machine.items()]
-    for part in dict.fromkeys(each.part for each in findings):
+    for part in dict.fromkeys(each.part for each in results):
         rows = []
-        for each in (each for each in findings if each.part == part):
+        for each in (each for each in results if each.part == part):
             figures = ", ".join(f"{key.replace('_', ' ')} {cell(value)}" for key, value in each.figures.items())
             status = Markdown("**FAILED**") if each.status == "failed" else each.status
             rows.append([each.name, status, figures, each.note])

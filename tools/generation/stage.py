@@ -21,17 +21,19 @@ from llm_foundry.shared.utils.files import digest
 from llm_foundry.shared.utils.formatting import format_table, strip_controls
 from llm_foundry.shared.utils.languages import parse_language, script_share
 from llm_foundry.shared.utils.logs import log
-from llm_foundry.tools.generation.prompts import Prompt, read_prompts, sample_prompts
+from llm_foundry.tools.generation.prompts import Prompt, load_sample_prompts, read_prompts
 from llm_foundry.tools.generation.timing import time_batch
 
 FORMAT_VERSION = 1
-LEAST_SCRIPT_SHARE = 0.85
+MIN_SCRIPT_SHARE = 0.85
 _SHOWN_REPLIES, _SHOWN_CHARS = 8, 500
 _SPEED = ("batch_size", "first_token_seconds", "later_token_seconds", "tokens_per_second")
 
 
 @dataclass(frozen=True)
-class TrialOptions:
+class TryModelOptions:
+    """The flags of try_model.py that choose the prompts and the timings."""
+
     prompt: list[str] | None = None
     mode: str | None = None
     system_prompt: str | None = None
@@ -40,7 +42,7 @@ class TrialOptions:
     time_batches: list[int] | None = None
 
 
-def try_model(reading: InputOptions, out: OutputOptions, sampling: SamplerOptions, options: TrialOptions) -> None:
+def try_model(reading: InputOptions, out: OutputOptions, sampling: SamplerOptions, options: TryModelOptions) -> None:
     if reading.download_only:
         discover_inputs(replace(reading, input=reading.input or []))
         download_models([sampling.model])
@@ -53,7 +55,7 @@ def try_model(reading: InputOptions, out: OutputOptions, sampling: SamplerOption
         log.info(f"Using --mode {mode}, since the tokenizer has {'a' if mode == 'chat' else 'no'} chat template.")
     prompts: list[Prompt] = [*(options.prompt or ())]
     prompts += read_prompts(reading, options.limit) if reading.input else []
-    prompts = prompts or sample_prompts(language or "eng_Latn", mode)
+    prompts = prompts or load_sample_prompts(language or "eng_Latn", mode)
     encoded = [_encode(sampler, prompt, mode, options.system_prompt) for prompt in prompts]
     if not sampler.fits(longest := max(encoded, key=len)):
         raise UserError(
@@ -81,7 +83,7 @@ def try_model(reading: InputOptions, out: OutputOptions, sampling: SamplerOption
         if language:
             added = sorted(sampler.tokenizer.get_added_vocab(), key=len, reverse=True)
             for each in replies:
-                each |= drift(each["reply"], language.split("_")[1], added)
+                each |= measure_drift(each["reply"], language.split("_")[1], added)
             summary["drifted"] = sum(each["drifted"] for each in replies)
         pad = sampler.stops[0] if sampler.stops else 0
         speed = [
@@ -93,7 +95,7 @@ def try_model(reading: InputOptions, out: OutputOptions, sampling: SamplerOption
 
     run_file_stage(StageJob("tools/try_model.py", settings, inputs), out, work)
     if not out.dry_run:
-        _show(out.output)
+        _print_report(out.output)
 
 
 def _encode(sampler: Sampler, prompt: Prompt, mode: str, system: str | None) -> list[int]:
@@ -115,25 +117,25 @@ def _encode(sampler: Sampler, prompt: Prompt, mode: str, system: str | None) -> 
         raise UserError(f"The model's chat template refuses a prompt: {problem.args[1]}.") from None
 
 
-def drift(reply: str, script: str, markers: list[str]) -> dict[str, Any]:
+def measure_drift(reply: str, script: str, markers: list[str]) -> dict[str, Any]:
     """Judge a reply's letters. Those of markers such as <think> are no part of its language."""
     for marker in markers:
         if marker.startswith("<"):
             reply = reply.replace(marker, " ")
     share = script_share(reply, script) if any(map(str.isalpha, reply)) else None
-    return {"script_share": share, "drifted": share is not None and share < LEAST_SCRIPT_SHARE}
+    return {"script_share": share, "drifted": share is not None and share < MIN_SCRIPT_SHARE}
 
 
-def _show(path: Path) -> None:
+def _print_report(path: Path) -> None:
     report = read_versioned(path, FORMAT_VERSION)
     for each in report["replies"][:_SHOWN_REPLIES]:
         prompt = each["prompt"] if isinstance(each["prompt"], str) else each["prompt"][-1]["content"]
-        print(f"> {_opening(prompt)}\n{_opening(each['reply'])}\n")
+        print(f"> {_truncate(prompt)}\n{_truncate(each['reply'])}\n")
     print(", ".join(f"{name.replace('_', ' ')} {count:,}" for name, count in report["summary"].items()))
     if speed := report["speed"]:
         rows = [[*map(each.get, _SPEED), "out of memory" * ("out_of_memory" in each)] for each in speed]
         print("\n" + format_table([[*(name.replace("_", " ") for name in _SPEED), ""], *rows]))
 
 
-def _opening(text: str) -> str:
+def _truncate(text: str) -> str:
     return strip_controls(text[:_SHOWN_CHARS]) + "…" * (len(text) > _SHOWN_CHARS)
