@@ -368,7 +368,7 @@ def test_numbers_plurals_and_dates_are_those_of_cldr(language, locale):
     tongue, rng = load_language(language), random.Random(0)
     for _ in range(200):
         number = Decimal(rng.randint(-(10 ** rng.randint(1, 12)), 10**6) * 10 + 1).scaleb(-rng.randint(0, 3))
-        assert tongue.show(number) == tongue.localize_digits(format_decimal(number, locale=locale))
+        assert tongue.show(number) == tongue.localize(format_decimal(number, locale=locale))
         date = datetime.date(2024, rng.randint(1, 12), rng.randint(2, 28))
         if language != "bn":  # whose months have two spellings
             assert tongue.show(date) == format_date(date, "long", locale=locale)

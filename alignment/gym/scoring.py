@@ -70,15 +70,14 @@ def score(row: Mapping[str, Any], completion: str) -> GymScore:
     except NoAttempt as reason:
         return GymScore(0.0, "no_attempt", str(reason), chance=chance)
     except (WorkLimitExceeded, RecursionError):
-        return GymScore(correct_for_chance(0, chance), "timeout", "it is past the limits on work", chance=chance)
+        outcome, detail = "timeout", "it is past the limits on work"
     except Exception as error:  # one reward for each completion, or the rest of a group would shift
-        return GymScore(
-            correct_for_chance(0, chance), "error", f"{type(error).__name__}: {first_line(error)}", chance=chance
-        )
-    failed = [name for name, passed in checks.items() if not passed]
-    return GymScore(
-        correct_for_chance(1 - len(failed) / len(checks), chance), "scored", ", ".join(failed), checks, chance
-    )
+        outcome, detail = "error", f"{type(error).__name__}: {first_line(error)}"
+    else:
+        failed = [name for name, passed in checks.items() if not passed]
+        reward = correct_for_chance(1 - len(failed) / len(checks), chance)
+        return GymScore(reward, "scored", ", ".join(failed), checks, chance)
+    return GymScore(correct_for_chance(0, chance), outcome, detail, chance=chance)
 
 
 def _run_checks(row: _Row, completion: str) -> dict[str, bool]:

@@ -1,12 +1,13 @@
 """Hosted models through LiteLLM, which knows each provider's API and the variable that holds its key."""
 
 import os
-from typing import Any, Self
+from typing import Any
 
 import aiohttp
 import httpx
 
-from llm_foundry.shared.serving.protocol import Dialect, ServerError, ServerUnreachable
+from llm_foundry.shared.serving.protocol import ServerError, ServerUnreachable
+from llm_foundry.shared.serving.transport import Transport
 from llm_foundry.shared.utils.errors import UserError, first_line
 
 _LOCAL_DATA_FILES = ("MODEL_COST_MAP", "ANTHROPIC_BETA_HEADERS", "AUTOROUTER_PRESETS", "BLOG_POSTS", "POLICY_TEMPLATES")
@@ -14,14 +15,14 @@ _NO_CONNECTION = (aiohttp.ClientConnectorError, httpx.ConnectError, httpx.Connec
 _TIMEOUT_SECONDS = 86400  # the client keeps the time
 
 
-class LiteLLMProvider:
+class LiteLLMProvider(Transport):
     """Transport to a hosted model."""
 
     concurrency = 32  # providers limit the rate long before a server of one's own is full
 
     def __init__(self, model: str, url: str | None) -> None:
         self.name = f"LiteLLM's {model}"
-        self.dialect: Dialect = "vllm" if model.startswith("hosted_vllm/") else "openai"
+        self.dialect = "vllm" if model.startswith("hosted_vllm/") else "openai"
         self._fixed_kwargs = {"model": model, "api_base": url, "max_retries": 0, "timeout": _TIMEOUT_SECONDS}
         # Otherwise it fetches lists and tokenizers from hosts that the user did not name, and reads .env files.
         os.environ.update({f"LITELLM_LOCAL_{name}": "True" for name in _LOCAL_DATA_FILES}, LITELLM_MODE="PRODUCTION")
@@ -30,14 +31,8 @@ class LiteLLMProvider:
         litellm.disable_hf_tokenizer_download = litellm.suppress_debug_info = True
         self._litellm: Any = litellm
 
-    async def __aenter__(self) -> Self:
-        return self
-
     async def __aexit__(self, *_: object) -> None:
         await self._litellm.close_litellm_async_clients()
-
-    async def wait_until_ready(self) -> None:
-        """Only a request can tell."""
 
     async def send(self, body: dict[str, Any]) -> Any:
         try:

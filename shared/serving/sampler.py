@@ -41,9 +41,8 @@ class Sampler:
         self.options, self.tokenizer = options, load_tokenizer(options.model)
         if chat and not self.tokenizer.chat_template:
             raise UserError(f"--model {options.model} has no chat template. alignment/sft.py gives a base model one.")
-        if Path(options.model, RECORD).exists() and not any(
-            any(Path(options.model).glob(name)) for name in WEIGHT_PATTERNS
-        ):
+        folder = Path(options.model)
+        if (folder / RECORD).exists() and not any(any(folder.glob(name)) for name in WEIGHT_PATTERNS):
             raise UserError(f"--model {options.model} is a checkpoint. distributed/export.py makes a model of it.")
         try:
             config = AutoConfig.from_pretrained(options.model, trust_remote_code=False)
@@ -54,9 +53,8 @@ class Sampler:
 
     def encode(self, prompt: str | list[dict[str, Any]]) -> list[int]:
         """As in training: one BOS at most, and a marker that a prompt spells out stays text. Raises `BadChat`."""
-        return self._chats.prompt(
-            {"messages": [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt}
-        )
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        return self._chats.prompt({"messages": messages})
 
     @cached_property
     def _chats(self) -> ChatEncoder:
@@ -111,9 +109,8 @@ class Sampler:
             gaps = [width - len(prompts[place]) for place in batch]
             ids = torch.tensor([[pad] * gap + prompts[place] for gap, place in zip(gaps, batch, strict=True)])
             mask = (torch.arange(width) >= torch.tensor(gaps)[:, None]).long()
-            output = model.generate(
-                ids.to(model.device), attention_mask=mask.to(model.device), generation_config=settings
-            )
+            ids, mask = ids.to(model.device), mask.to(model.device)
+            output = model.generate(ids, attention_mask=mask, generation_config=settings)
             completions |= zip(batch, output[:, width:].tolist(), strict=True)
         return [completions[place] for place in range(len(prompts))]
 
@@ -129,11 +126,8 @@ class Sampler:
         engine, options = self._engine, self.options
         from vllm import SamplingParams
 
-        shared = {
-            "temperature": options.temperature,
-            "max_tokens": options.max_new_tokens,
-            "stop_token_ids": self.stops,
-        }
-        settings = [SamplingParams(**shared, seed=(seed + place) % 2**31) for place in range(len(prompts))]
+        shared = {"temperature": options.temperature, "max_tokens": options.max_new_tokens}
+        seeds = [(seed + place) % 2**31 for place in range(len(prompts))]
+        settings = [SamplingParams(**shared, stop_token_ids=self.stops, seed=each) for each in seeds]
         results = engine.generate([{"prompt_token_ids": ids} for ids in prompts], settings, use_tqdm=False)
         return [list(result.outputs[0].token_ids) for result in results]

@@ -2,7 +2,9 @@
 
 import json
 import urllib.request
-from typing import Any, Protocol, Self
+from abc import abstractmethod
+from contextlib import AbstractAsyncContextManager
+from typing import Any, Self
 from urllib.parse import urlsplit
 
 import aiohttp
@@ -12,10 +14,10 @@ from llm_foundry.shared.serving.protocol import Dialect, ServerError, ServerUnre
 from llm_foundry.shared.utils.errors import first_line
 
 _CONNECT_SECONDS = 60
-_MAX_MESSAGE_CHARS = 600
+_MAX_MESSAGE_CHARS, _MESSAGE_KEYS = 600, ("error", "message", "detail")
 
 
-class Transport(Protocol):
+class Transport(AbstractAsyncContextManager[Any]):
     """Carries a request's body to a model, once and without retries."""
 
     name: str
@@ -25,18 +27,15 @@ class Transport(Protocol):
     concurrency: int
     """How many requests at once keep it busy."""
 
-    async def __aenter__(self) -> Self: ...
-
-    async def __aexit__(self, *_: object) -> None: ...
-
     async def wait_until_ready(self) -> None:
-        """Wait until requests can be sent, or raise `FoundryError`."""
+        """Wait until requests can be sent, or raise `FoundryError`. Of a remote server, only a request can tell."""
 
+    @abstractmethod
     async def send(self, body: dict[str, Any]) -> Any:
         """Return the response to a request that lacks only its model, or raise `ServerError`."""
 
 
-class HttpEndpoint:
+class HttpEndpoint(Transport):
     """Transport to an OpenAI-compatible server at a URL."""
 
     dialect: Dialect = "vllm"
@@ -60,9 +59,6 @@ class HttpEndpoint:
 
     async def __aexit__(self, *_: object) -> None:
         await self._session.close()
-
-    async def wait_until_ready(self) -> None:
-        """Only a request can tell."""
 
     async def send(self, body: dict[str, Any]) -> Any:
         url, body = f"{self.url}/chat/completions", {"model": self.model} | body
@@ -89,8 +85,6 @@ def _extract_error_message(content: bytes) -> str:
         message = json.loads(content)
     except (ValueError, RecursionError):
         message = content.decode(errors="replace")
-    while isinstance(message, dict) and (
-        key := next((k for k in ("error", "message", "detail") if message.get(k)), None)
-    ):
-        message = message[key]
+    while isinstance(message, dict) and (inner := next(filter(None, map(message.get, _MESSAGE_KEYS)), None)):
+        message = inner
     return " ".join(str(message).encode(errors="replace").decode().split())[:_MAX_MESSAGE_CHARS]

@@ -56,7 +56,7 @@ def scan_input(
         for item in plan.items:
             if left == 0:
                 break
-            sealed = BlockFile(folder.root / get_unit_folder(item) / "unusable.block")
+            sealed = BlockFile(folder.root / (unit_folder := get_unit_folder(item)) / "unusable.block")
             if (header := sealed.read_header()) and header.get("most") != left:  # an earlier file has changed
                 shutil.rmtree(sealed.path.parent)
             if sealed.read_header() is None:
@@ -68,9 +68,7 @@ def scan_input(
                     output.seal(sealed, usable=usable, most=left, block_size=size)
             header = sealed.read_header() or {}
             usable, size = header["usable"], header["block_size"]
-            blocks = [
-                RecordBlock(get_unit_folder(item), range(usable)[at : at + size]) for at in range(0, usable, size)
-            ]
+            blocks = [RecordBlock(unit_folder, range(usable)[at : at + size]) for at in range(0, usable, size)]
             found.append(ScannedUnit(item, sealed, blocks))
             done, left = done + item.size, left and left - usable
     return found

@@ -197,9 +197,8 @@ class _Runner:
             totals.update(prompt_tokens=reply.prompt_tokens, completion_tokens=reply.completion_tokens)
             return reply
 
-        return ModelHandle(
-            served.options.model, ask, self.chunker, served.context and served.context - sampling.max_new_tokens
-        )
+        max_prompt_tokens = served.context and served.context - sampling.max_new_tokens
+        return ModelHandle(served.options.model, ask, self.chunker, max_prompt_tokens)
 
     def _mark_started(self, item: WorkItem[Unit]) -> None:
         """From its first reply on, a unit is work that only --overwrite discards."""

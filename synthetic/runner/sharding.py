@@ -1,7 +1,6 @@
 """Sharding of the unfinished blocks: to one task here, or to the tasks of a job array."""
 
 from dataclasses import replace
-from itertools import groupby
 from pathlib import Path
 
 from llm_foundry.shared.executors.options import TaskOptions
@@ -33,10 +32,8 @@ def generate_missing(
         write_json(folder.root / COMMITS, {run.server.model: model.commit})
     generation = GenerationTask(workflow, model, run.sampling, run.reading, run.out.keep_rejected, retry)
     if run.tasks.executor == "local":
-        (shard,), total = (
-            _split_into_shards(pending, 1),
-            sum(len(block.positions) for unit in units for block in unit.blocks),
-        )
+        (shard,) = _split_into_shards(pending, 1)
+        total = sum(len(block.positions) for unit in units for block in unit.blocks)
         with show_progress("Generating", total, before := total - shard.records) as report:
             generation.run(shard, folder, lambda done: report(before + done * shard.records))
         return
@@ -65,13 +62,11 @@ def _add_resources(tasks: TaskOptions, server: ServerOptions, runs_code: bool) -
 def _split_into_shards(pending: list[tuple[WorkItem[Unit], RecordBlock]], tasks: int) -> list[BlockShard]:
     """Give each task a run of neighbouring blocks, so that it reads few files, with about as many records."""
     total, before = sum(len(block.positions) for _, block in pending), 0
-    runs: dict[int, list[tuple[WorkItem[Unit], RecordBlock]]] = {}
+    shards: dict[int, BlockShard] = {}
     for item, block in pending:
-        runs.setdefault(before * tasks // total, []).append((item, block))
+        by_unit = shards.setdefault(before * tasks // total, BlockShard(len(shards), [])).blocks
+        if not by_unit or by_unit[-1][0] != item:
+            by_unit.append((item, []))
+        by_unit[-1][1].append(block)
         before += len(block.positions)
-    return [
-        BlockShard(
-            number, [(item, [block for _, block in pairs]) for item, pairs in groupby(run, lambda pair: pair[0])]
-        )
-        for number, run in enumerate(runs.values())
-    ]
+    return list(shards.values())

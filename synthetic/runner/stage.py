@@ -86,10 +86,8 @@ def _drop_other_blocks(plan: RecordPlan, root: Path) -> None:
 
 def _join_blocks(unit: ScannedUnit, folder: OutputDir) -> list[dict[str, Any]]:
     """Write a unit's files, and return the counts of its blocks."""
-    blocks, name = (
-        [unit.unusable, *(block.get_file(folder.root) for block in unit.blocks)],
-        f"{unit.item.name}.jsonl.gz",
-    )
+    blocks = [unit.unusable, *(block.get_file(folder.root) for block in unit.blocks)]
+    name = f"{unit.item.name}.jsonl.gz"
     files: dict[str, BinaryIO] = {}
     with ExitStack() as stack:
         for place, content in (part for block in blocks for part in block.read_parts()):

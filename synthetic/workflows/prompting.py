@@ -84,9 +84,8 @@ class PromptWorkflow(Workflow):
             rejected.annotate({"input": values.get(TEXT), "error": str(failure)})
             return [WorkflowResult(rejected, failure.reason)]
         requests = [(chunk, sample) for chunk in range(len(chunks)) for sample in range(self.options.samples)]
-        return await gather_or_cancel(
-            self._answer(record, chunks[at[0]], *at, len(requests) > 1, model) for at in requests
-        )
+        several = len(requests) > 1
+        return await gather_or_cancel(self._answer(record, chunks[at[0]], *at, several, model) for at in requests)
 
     async def _split_text(self, record: Record, values: dict[str, str], model: ModelHandle) -> list[dict[str, str]]:
         """Return the prompt's values for each chunk of the text."""
@@ -96,19 +95,14 @@ class PromptWorkflow(Workflow):
         uses = sum(name in (TEXT, self.columns.text_key) for name in names)
 
         def get_token_budget(tokens_around: int) -> int:
-            max_prompt_tokens = model.max_prompt_tokens and (
-                model.max_prompt_tokens - tokens_around - _TEMPLATE_TOKENS
-            ) // max(uses, 1)
-            return (
-                options.max_input_tokens
-                if max_prompt_tokens is None
-                else min(options.max_input_tokens, max_prompt_tokens)
-            )
+            if model.max_prompt_tokens is None:
+                return options.max_input_tokens
+            left = model.max_prompt_tokens - tokens_around - _TEMPLATE_TOKENS
+            return min(options.max_input_tokens, left // max(uses, 1))
 
         def split() -> list[str]:
-            if (tokens := get_token_budget(model.chunker.count(around))) < min(
-                _MIN_CHUNK_TOKENS, options.max_input_tokens
-            ):
+            tokens = get_token_budget(model.chunker.count(around))
+            if tokens < min(_MIN_CHUNK_TOKENS, options.max_input_tokens):
                 return [text]  # no chunk would be of use, so the server decides
             whole = options.overlong == "drop" or _is_gym_row(record)
             chunks = (chunk for chunk in model.chunker.split(text, tokens) if chunk.strip())

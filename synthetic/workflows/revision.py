@@ -63,19 +63,13 @@ class RevisionWorkflow(Workflow):
         return self.columns.validate(record)
 
     async def __call__(self, record: Record, model: ModelHandle) -> list[WorkflowResult]:
-        instruction, max_tokens = (
-            fill(self.options.prompt, self.columns.get_values(record)),
-            self.options.max_input_tokens,
-        )
-        if len(instruction.encode()) >= max_tokens and not await asyncio.to_thread(
-            model.chunker.fits, instruction, max_tokens
-        ):
+        instruction, limit = fill(self.options.prompt, self.columns.get_values(record)), self.options.max_input_tokens
+        if len(instruction.encode()) >= limit and not await asyncio.to_thread(model.chunker.fits, instruction, limit):
             skipped = self.columns.make_output_record(record)
-            skipped.annotate({"instruction": instruction, "error": f"it has more than {max_tokens:,} tokens"})
+            skipped.annotate({"instruction": instruction, "error": f"it has more than {limit:,} tokens"})
             return [WorkflowResult(skipped, "too_long")]
-        return await gather_or_cancel(
-            self._revise_sample(record, instruction, n, model) for n in range(self.options.samples)
-        )
+        samples = range(self.options.samples)
+        return await gather_or_cancel(self._revise_sample(record, instruction, n, model) for n in samples)
 
     async def _revise_sample(self, source: Record, instruction: str, sample: int, model: ModelHandle) -> WorkflowResult:
         record, question = self.columns.make_output_record(source), [_make_message("user", instruction)]
@@ -85,9 +79,8 @@ class RevisionWorkflow(Workflow):
         try:
             # Replies alternate after the first: a critique, a revision, a critique of that revision, and so on.
             while not reason and len(replies) <= 2 * self.options.rounds:
-                replies.append(
-                    await model.ask(self._build_next_messages(question, replies), f"{sample}/{len(replies)}")
-                )
+                messages = self._build_next_messages(question, replies)
+                replies.append(await model.ask(messages, f"{sample}/{len(replies)}"))
                 reason = replies[-1].rejection_reason
         except RequestFailed as failure:
             reason = failure.reason

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import Record, get_field
@@ -36,9 +36,7 @@ class PromptColumns:
     keep: list[str] | None
 
     @classmethod
-    def of(
-        cls, templates: list[str], constants: list[str], reading: InputOptions, keep: list[str] | None
-    ) -> "PromptColumns":
+    def of(cls, templates: list[str], constants: list[str], reading: InputOptions, keep: list[str] | None) -> Self:
         names = list(dict.fromkeys(name for template in templates for name in find_placeholders(template)))
         given = {}
         for pair in constants:

@@ -22,8 +22,6 @@ from llm_foundry.synthetic.agents.isolation.sandbox import SANDBOXES
 from llm_foundry.tools.benchmarks.measure import measure_peak_memory
 
 REPLY = "<code>print(1)</code>"
-SETUP: dict[str, Any] = {"task": "Count.", "code_tags": ["<code>", "</code>"], "max_steps": 2}
-SETUP["interpreter"] = {"region": "", "edition": "", "seed": ""}
 PEER = f"""
 import smolagents, sympy
 class Scripted(smolagents.Model):
@@ -45,14 +43,14 @@ async def measure_ours(count: int, sandbox: str | None) -> dict[str, float]:
     import psutil
 
     from llm_foundry.synthetic.agents.isolation.limits import SandboxLimits
-    from llm_foundry.synthetic.agents.isolation.processes import TaskLauncher
+    from llm_foundry.synthetic.agents.isolation.processes import BLANK_SETUP, TaskLauncher
 
     started = time.perf_counter()
     with closing(TaskLauncher(SandboxLimits())) as processes:
         await processes.start([sandbox] if sandbox else SANDBOXES)
         async with AsyncExitStack() as stack:
             for _ in range(count):
-                process = await stack.enter_async_context(processes.start_task(SETUP))
+                process = await stack.enter_async_context(processes.start_task(BLANK_SETUP | {"max_steps": 2}))
                 await process.step(REPLY)
             before = time.perf_counter()
             memory = sum(child.memory_full_info().pss for child in psutil.Process().children(recursive=True))

@@ -94,7 +94,6 @@ def time_blocks(args: argparse.Namespace, ours: bool) -> tuple[float, float, Any
 
 def time_command(args: argparse.Namespace, folder: Path, ours: bool) -> float:
     """Return the seconds from file to file, once the libraries and the word splitter are loaded."""
-    from datatrove.pipeline.readers import JsonlReader
     from datatrove.pipeline.writers import JsonlWriter
     from datatrove.utils.text import split_into_words
 
@@ -108,8 +107,7 @@ def time_command(args: argparse.Namespace, folder: Path, ours: bool) -> float:
     if ours:
         Script("data/filters/quality.py").run(*get_stage_flags(args, folder))
     else:
-        readers = [JsonlReader(str(path.parent), glob_pattern=path.name) for path in args.input]
-        stock.run(folder, *readers, *steps, JsonlWriter(str(folder / "data")))
+        stock.run(folder, *stock.make_readers(args.input), *steps, JsonlWriter(str(folder / "data")))
     return time.process_time() - started
 
 

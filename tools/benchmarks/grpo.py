@@ -19,7 +19,7 @@ if not __package__:
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
-from llm_foundry.tools.benchmarks.measure import format_overrides, read_rows, run_script
+from llm_foundry.tools.benchmarks.measure import read_rows, run_script, to_overrides
 
 MAX_NEW_TOKENS = 4
 MODEL = {
@@ -58,12 +58,10 @@ def shuffle_rewards(completions: list[Any], prompts: list[Any], **columns: list[
     """The control's reward: the gym's, each given to some other completion of the batch."""
     from llm_foundry.alignment.gym.scoring import score
 
-    rewards = [
-        score(
-            {key: values[n] for key, values in columns.items()} | {"prompt": asked["content"]}, said["content"]
-        ).reward
-        for n, ((asked,), (said,)) in enumerate(zip(prompts, completions, strict=True))
-    ]
+    rewards = []
+    for n, ((prompt,), (reply,)) in enumerate(zip(prompts, completions, strict=True)):
+        row = {key: values[n] for key, values in columns.items()} | {"prompt": prompt["content"]}
+        rewards.append(score(row, reply["content"]).reward)
     random.shuffle(rewards)  # the trainer seeds it
     return rewards
 
@@ -77,12 +75,10 @@ def train_warm_model(root: Path, rows: list[dict[str, Any]], steps: int, seed: i
     run_script("tokenizer/train_bpe", input=texts, allow_smaller=True, output=tok, vocab_size=400)
     run_script("data/tokenization/encode", input=texts, output=root / "tokens", tokenizer=tok, workers=1)
     run_script("data/tokenization/pack", input=root / "tokens", output=root / "rows", seq_len=64)
-    training = format_overrides(
-        "training", max_steps=steps, learning_rate=1e-3, logging_steps=50, use_cpu=True, seed=seed
-    )
+    training = to_overrides("training", max_steps=steps, learning_rate=1e-3, logging_steps=50, use_cpu=True, seed=seed)
     places = {"tokenizer": tok, "datasets": root / "rows", "checkpoint": root / "checkpoints", "output": root / "base"}
-    run_script("distributed/train", **places, set=training + format_overrides("model", **MODEL))
-    batch = format_overrides("training", per_device_train_batch_size=32)
+    run_script("distributed/train", **places, set=training + to_overrides("model", **MODEL))
+    batch = to_overrides("training", per_device_train_batch_size=32)
     run_script("alignment/sft", model=root / "base", input=chats, output=root / "warm", set=training + batch)
     return root / "warm"
 
@@ -120,18 +116,13 @@ def main(argv: list[str] | None = None) -> None:
         constant = max(get_pass_rate(test, [reply] * len(test)) for reply in {row["solution"] for row in test})
         rates = {"before": get_pass_rate(test, generate_replies(warm, test)), "best_constant_reply": constant}
         for label, reward in (("grpo", "gym"), ("shuffled_rewards", f"{__file__}:shuffle_rewards")):
-            settings = (
-                format_overrides("training", **GRPO, max_steps=args.steps, use_cpu=True, seed=args.seed) + args.set
-            )
-            run_script(
-                "alignment/grpo", model=warm, input=root / "train", reward=reward, output=root / label, set=settings
-            )
+            settings = to_overrides("training", **GRPO, max_steps=args.steps, use_cpu=True, seed=args.seed) + args.set
+            places = {"model": warm, "input": root / "train", "output": root / label}
+            run_script("alignment/grpo", **places, reward=reward, set=settings)
             rates[label] = get_pass_rate(test, generate_replies(root / label, test))
     trained = {row["prompt"] for row in rows["train"]}
-    found: dict[str, Any] = {
-        "test_prompts": len(test),
-        "also_in_training": sum(row["prompt"] in trained for row in test),
-    }
+    found: dict[str, Any] = {"test_prompts": len(test)}
+    found["also_in_training"] = sum(row["prompt"] in trained for row in test)
     found |= {"pass_rates": rates, "gain": round(rates["grpo"] - rates["before"], 1)}
     print(json.dumps(found | {"cpu_seconds": round(time.process_time() - started)}, indent=2))
 

@@ -55,16 +55,14 @@ def describe_machine() -> str:
 
 
 def run_script(name: str, **flags: object) -> None:
-
+    """Run one of the project's scripts in this process."""
     words: list[object] = []
     for flag, value in flags.items():
-        words += [
-            f"--{flag.replace('_', '-')}",
-            *([] if value is True else value if isinstance(value, list) else [value]),
-        ]
+        values = [] if value is True else value if isinstance(value, list) else [value]
+        words += [f"--{flag.replace('_', '-')}", *values]
     Script(f"{name}.py").run(*words)
 
 
-def format_overrides(section: str, **values: object) -> list[str]:
+def to_overrides(section: str, **values: object) -> list[str]:
     """Return what follows `--set`."""
     return [f"{section}.{key}={value}" for key, value in values.items()]

@@ -19,7 +19,7 @@ from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser, script
 from llm_foundry.shared.stages.metrics import METRICS, read_metrics
 from llm_foundry.shared.utils.install import ROOT
-from llm_foundry.tools.benchmarks.measure import format_overrides, run_script
+from llm_foundry.tools.benchmarks.measure import run_script, to_overrides
 
 SHORTER_SHARES = (2 / 3, 0.6, 0.5, 0.4, 0.3)
 LONGER_SHARES = (0.8, 1.0)
@@ -53,7 +53,7 @@ def measure_final_loss(root: Path, steps: int, **training: object) -> float:
             datasets=root / "train",
             validation=root / "validation",
             output=f"{folder}/model",
-            set=format_overrides("training", **training, max_steps=steps, save_steps=steps),
+            set=to_overrides("training", **training, max_steps=steps, save_steps=steps),
         )
         return float(round(list(read_metrics(Path(folder, "model", METRICS)))[-1]["eval_loss"], 4))
 

@@ -9,6 +9,12 @@ import torch
 from transformers import AutoModelForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 
+class _OneGpuArguments(TrainingArguments):
+    @property
+    def n_gpu(self) -> int:
+        return min(int(super().n_gpu), 1)  # Trainer would spread each batch over all of a node's GPUs
+
+
 def time_steps(architecture: Any, rows: list[dict[str, list[int]]], training: dict[str, Any]) -> list[float]:
     """Train with fused AdamW, and return the time of each step. `training` has keys of TrainingArguments."""
     ends = [time.perf_counter()]
@@ -22,9 +28,8 @@ def time_steps(architecture: Any, rows: list[dict[str, list[int]]], training: di
     architecture.use_cache = False  # or it would not keep packed documents apart
     model = AutoModelForCausalLM.from_config(architecture)
     with tempfile.TemporaryDirectory() as folder:
-        arguments = TrainingArguments(
+        arguments = _OneGpuArguments(
             folder, optim="adamw_torch_fused", save_strategy="no", report_to="none", **training
         )
-        arguments._n_gpu = min(arguments.n_gpu, 1)  # it would spread each batch over all of a node's GPUs
         Trainer(model, arguments, train_dataset=rows, callbacks=[Clock()]).train()
     return [end - start for start, end in pairwise(ends)]

@@ -19,7 +19,7 @@ from llm_foundry.shared.cli import Parser, script
 from llm_foundry.shared.stages.metrics import METRICS, read_metrics
 from llm_foundry.shared.utils.files import read_json
 from llm_foundry.shared.utils.install import ROOT
-from llm_foundry.tools.benchmarks.measure import format_overrides, read_rows, run_script
+from llm_foundry.tools.benchmarks.measure import read_rows, run_script, to_overrides
 
 MAX_NEW_TOKENS = 400
 SAMPLED_PROMPTS = 20
@@ -40,15 +40,10 @@ def pretrain(text: list[str], root: Path, steps: int) -> Path:
     run_script("tokenizer/train_bpe", input=text, output=root / "tok", vocab_size=2048, allow_smaller=True)
     run_script("data/tokenization/encode", input=text, output=root / "tokens", tokenizer=root / "tok", workers=1)
     run_script("data/tokenization/pack", input=root / "tokens", output=root / "rows", seq_len=128)
-    settings = format_overrides("training", max_steps=steps, warmup_steps=steps // 10) + format_overrides(
-        "model", max_position_embeddings=1024
-    )
-    places = {
-        "tokenizer": root / "tok",
-        "datasets": root / "rows",
-        "checkpoint": root / "checkpoints",
-        "output": root / "base",
-    }
+    settings = to_overrides("training", max_steps=steps, warmup_steps=steps // 10)
+    settings += to_overrides("model", max_position_embeddings=1024)
+    places = {"tokenizer": root / "tok", "datasets": root / "rows"}
+    places |= {"checkpoint": root / "checkpoints", "output": root / "base"}
     run_script("distributed/train", config=ROOT / "distributed/configs/tiny.toml", **places, set=settings)
     return root / "base"
 
@@ -58,18 +53,10 @@ def fine_tune(
 ) -> dict[str, Any]:
 
     output = model.with_name(method)
-    settings = format_overrides("training", num_train_epochs=epochs, learning_rate=rate, per_device_train_batch_size=4)
-    settings += format_overrides("training", max_length=512, logging_steps=1)
-    run_script(
-        f"alignment/{method}",
-        model=model,
-        input=records,
-        output=output,
-        holdout=0.2,
-        max_rejected=0.5,
-        overlong="truncate",
-        set=settings,
-    )
+    settings = to_overrides("training", num_train_epochs=epochs, learning_rate=rate, per_device_train_batch_size=4)
+    settings += to_overrides("training", max_length=512, logging_steps=1)
+    splitting = {"holdout": 0.2, "max_rejected": 0.5, "overlong": "truncate"}
+    run_script(f"alignment/{method}", model=model, input=records, output=output, set=settings, **splitting)
     before, *steps = read_metrics(output / METRICS)
     last_epoch, found = [line for line in steps if line["epoch"] > epochs - 1], {}
     for name, key in shown.items():

@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -42,6 +41,7 @@ from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.training.world import World
 from llm_foundry.shared.utils.config import read_config
 from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.requirements import require_attributes
 
 # By torch's name for a collective: ours, and which of its arguments is the whole tensor.
 _COLLECTIVES = {
@@ -112,6 +112,7 @@ def fake_world(ranks: int) -> Iterator[World]:
 
 def simulate(architecture: Any, work: Workload) -> StepCounts:
     """Take a step under FSDP or on one rank, with routers that spread the tokens evenly. DDP needs real ranks."""
+    require_attributes(MemTracker, "_pre_fw_hook", "_post_fw_hook", "_pre_bw_hook", "_post_bw_hook")
     training, counts = replace(work.training, bf16=work.value_bytes == 2), StepCounts()
     tokens = work.micro_tokens * work.accumulation
     ids = torch.arange(work.seq_len).repeat(training.per_device_train_batch_size, 1)
@@ -140,8 +141,11 @@ def compare(config: Path, overrides: list[str], ranks: int, seq_len: int) -> dic
     work = Workload(Sizes.of(model), training, parallel, ranks, seq_len)
     if ranks > 1 and not work.sharded:
         raise UserError(f'{config}: DDP cannot be simulated. Set parallel.strategy = "fsdp", or --ranks 1.')
-    with patch.dict(CHUNK_LOGITS, cpu=CHUNK_LOGITS["cuda"]):
+    on_cpu, CHUNK_LOGITS["cpu"] = CHUNK_LOGITS["cpu"], CHUNK_LOGITS["cuda"]  # the fake CPU stands for a GPU
+    try:
         counts = simulate(model.config, work)
+    finally:
+        CHUNK_LOGITS["cpu"] = on_cpu
     formula: dict[str, float] = defaultdict(float)
     for flow in flows(work):
         formula[flow.kind] += flow.bytes

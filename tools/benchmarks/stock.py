@@ -17,6 +17,7 @@ from tldextract import TLDExtract
 
 from llm_foundry.data.filters.fineweb.stage import build_quality_filters
 from llm_foundry.data.filters.fineweb.thresholds import Thresholds
+from llm_foundry.shared.utils.requirements import require_attributes
 
 _PII = formatters.PIIFormatter()
 _PLACEHOLDER = re.compile("|".join(map(re.escape, _PII.emails_replacer.replacements + _PII.ip_replacer.replacements)))
@@ -29,12 +30,12 @@ def mask_placeholders(text: str) -> str:
 
 def build_cleaning_steps(language: str, thresholds: Thresholds) -> list[Any]:
     tables = formatters.SymbolLinesFormatter(symbols_to_remove=["|"], replace_char="\n")
-    return [
-        *build_quality_filters(language, thresholds, filters),
-        formatters.FTFYFormatter(),
-        formatters.PIIFormatter(),
-        tables,
-    ]
+    formatting = [formatters.FTFYFormatter(), formatters.PIIFormatter(), tables]
+    return [*build_quality_filters(language, thresholds, filters), *formatting]
+
+
+def make_readers(paths: list[Path]) -> list[Any]:
+    return [JsonlReader(str(path.parent), glob_pattern=path.name) for path in paths]
 
 
 def run(folder: Path, *steps: Any, tasks: int = 1) -> None:
@@ -62,6 +63,7 @@ class _LanguageFilter(filters.LanguageFilter):
                 labels, scores = loaded.predict(text, k)
                 return labels, np.asarray(scores)
 
+        require_attributes(self.model, "_model")
         self.model._model = WithArrays()
         return super().run(data, rank, world_size)
 
@@ -85,10 +87,5 @@ def build_corpus(
     run(folder, dedup.MinhashDedupBuckets(signatures, pairs), tasks=14)
     run(folder, dedup.MinhashDedupCluster(pairs, removals))
     removing = dedup.MinhashDedupFilter(removals)
-    run(
-        folder,
-        JsonlReader(texts),
-        removing,
-        *build_cleaning_steps(language, thresholds),
-        JsonlWriter(str(folder / "data")),
-    )
+    cleaning = build_cleaning_steps(language, thresholds)
+    run(folder, JsonlReader(texts), removing, *cleaning, JsonlWriter(str(folder / "data")))

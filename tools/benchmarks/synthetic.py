@@ -92,22 +92,12 @@ def main(argv: list[str] | None = None) -> None:
     from llm_foundry.tools.benchmarks.slot_server import SlotServer
 
     server = SlotServer(args.slots, args.latency, args.failing_every)
-    small, large, peer = (
-        measure(*run, server)
-        for run in (
-            (build_our_command, args.rows),
-            (build_our_command, 10 * args.rows),
-            (build_stock_command, args.rows),
-        )
-    )
-    report: dict[str, Any] = {
-        "machine": describe_machine(),
-        "ours": small,
-        "ours_at_ten_times": large,
-        "datatrove": peer,
-    }
-    report |= {"speed_ratio": round(small["capacity_used"] / peer["capacity_used"], 2)}
-    print(json.dumps(report | {"memory_growth": round(large["peak_mebibytes"] / small["peak_mebibytes"], 2)}, indent=2))
+    small, large = (measure(build_our_command, rows, server) for rows in (args.rows, 10 * args.rows))
+    peer = measure(build_stock_command, args.rows, server)
+    report = {"machine": describe_machine(), "ours": small, "ours_at_ten_times": large, "datatrove": peer}
+    ratios = {"speed_ratio": round(small["capacity_used"] / peer["capacity_used"], 2)}
+    ratios["memory_growth"] = round(large["peak_mebibytes"] / small["peak_mebibytes"], 2)
+    print(json.dumps(report | ratios, indent=2))
 
 
 if __name__ == "__main__":

@@ -47,12 +47,6 @@ def time_in_turns(*sides: Callable[[int], object], turns: int = 3) -> list[float
     return best
 
 
-def readers(args: argparse.Namespace) -> list[Any]:
-    from datatrove.pipeline.readers import JsonlReader
-
-    return [JsonlReader(str(path.parent), glob_pattern=path.name) for path in args.input]
-
-
 def measure_encoding(args: argparse.Namespace, root: Path) -> dict[str, float]:
     from datatrove.pipeline.tokens import DocumentTokenizer
 
@@ -67,7 +61,7 @@ def measure_encoding(args: argparse.Namespace, root: Path) -> dict[str, float]:
         step = DocumentTokenizer(
             str(root / f"stock{turn}"), file, eos_token=tokenizer.eos_token, shuffle_documents=False
         )
-        stock.run(root, *readers(args), step)
+        stock.run(root, *stock.make_readers(args.input), step)
 
     def ours(turn: int) -> None:
         for remembering in (get_text_encoder, load_backend):  # or later turns would know every word already
@@ -140,7 +134,7 @@ def measure_decontamination(args: argparse.Namespace, root: Path) -> dict[str, f
         Script("data/tokenization/decontaminate.py").run(*words, "--output", root / "clean")
 
     peer, own = time_in_turns(
-        lambda _: stock.run(root, *readers(args), step, JsonlWriter(str(root / "kept"))), ours, turns=1
+        lambda _: stock.run(root, *stock.make_readers(args.input), step, JsonlWriter(str(root / "kept"))), ours, turns=1
     )
     megabytes = sum(len(row["text"].encode()) for row in read_rows(*args.input)) / 1e6
     return {"datatrove_mb_per_second": megabytes / peer, "our_mb_per_second": megabytes / own, "ratio": peer / own}
@@ -151,7 +145,11 @@ def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
     with tempfile.TemporaryDirectory() as root:
         measures = (measure_encoding, measure_packing, measure_decontamination, measure_packing_at_scale)
-        print(json.dumps({measure.__name__: measure(args, Path(root)) for measure in measures}, indent=2))
+        print(
+            json.dumps(
+                {measure.__name__.removeprefix("measure_"): measure(args, Path(root)) for measure in measures}, indent=2
+            )
+        )
 
 
 if __name__ == "__main__":

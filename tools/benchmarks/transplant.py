@@ -20,7 +20,7 @@ from llm_foundry.shared.cli import Parser, script
 from llm_foundry.shared.stages.manifest import MANIFEST
 from llm_foundry.shared.utils.files import read_json
 from llm_foundry.shared.utils.install import ROOT
-from llm_foundry.tools.benchmarks.measure import format_overrides, run_script
+from llm_foundry.tools.benchmarks.measure import run_script, to_overrides
 from llm_foundry.tools.pipeline.scripts import Script
 
 
@@ -75,10 +75,10 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
     root, cut = args.output.absolute(), 100 - args.held_out_percent
     run_script("data/formatting/convert", input=f"{args.input}:{cut}-100", output=root / "held-out", workers=1)
     (held_out,) = (root / "held-out/data").iterdir()
-    training = format_overrides(
+    training = to_overrides(
         "training", global_batch_tokens=8 * args.seq_len, per_device_train_batch_size=8, eval_max_rows=8
     )
-    training += format_overrides("training", learning_rate=3e-4, warmup_steps=args.steps // 10)
+    training += to_overrides("training", learning_rate=3e-4, warmup_steps=args.steps // 10)
     variables = {"model": args.model, "input": f"{args.input}:0-{cut}", "benchmarks": held_out, "held_out": 0.02}
     variables |= {"vocab_size": args.vocab_size, "steps": args.steps, "seq_len": args.seq_len}
     assignments = [f"{name}={value}" for name, value in variables.items()] + [f"set={each}" for each in training]
@@ -92,9 +92,8 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
         models["recipient"] = args.recipient
         for name, flag in (("recipient_mean", "tokenizer"), ("recipient_pursuit", "donor")):
             models[name] = root / name
-            run_script(
-                "merge/transplant", model=args.recipient, output=root / name, overwrite=True, **{flag: root / "trained"}
-            )
+            source = {flag: root / "trained"}
+            run_script("merge/transplant", model=args.recipient, output=root / name, overwrite=True, **source)
     labelled = [f"{name}={model}" for name, model in models.items()]
     run_script("evals/run", model=labelled, benchmarks=held_out, output=root / "other-scores", dtype="float32")
     lines = [line for name in ("scores", "other-scores") for line in (root / name / "scores.jsonl").open()]

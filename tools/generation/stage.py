@@ -63,12 +63,8 @@ def try_model(reading: InputOptions, out: OutputOptions, sampling: SamplerOption
             f"{sampling.max_new_tokens:,} that exceeds the model's context of {sampler.context:,}."
         )
     settings = settings_of(sampling, without=("model", "samples", "backend"))
-    settings |= {
-        "mode": mode,
-        "system": options.system_prompt,
-        "language": language,
-        "time_batches": options.time_batches,
-    }
+    settings |= {"mode": mode, "system": options.system_prompt, "language": language}
+    settings["time_batches"] = options.time_batches
     settings["device"] = torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu"
     used = {"the model": hash_model_files(folder), "the prompts": prompts}
     inputs = [{"name": name, "hash": digest(identity)} for name, identity in used.items()]
@@ -86,9 +82,8 @@ def try_model(reading: InputOptions, out: OutputOptions, sampling: SamplerOption
                 each |= measure_drift(each["reply"], language.split("_")[1], added)
             summary["drifted"] = sum(each["drifted"] for each in replies)
         pad = sampler.stops[0] if sampler.stops else 0
-        speed = [
-            time_batch(sampler.model, encoded, n, sampling.max_new_tokens, pad) for n in options.time_batches or ()
-        ]
+        sizes = options.time_batches or ()
+        speed = [time_batch(sampler.model, encoded, size, sampling.max_new_tokens, pad) for size in sizes]
         report = {"format_version": FORMAT_VERSION, "settings": settings, "summary": summary}
         file.write(json.dumps(report | {"speed": speed, "replies": replies}, indent=2, ensure_ascii=False).encode())
         return {"kind": "replies", "counts": summary}

@@ -51,10 +51,8 @@ class Sections(Constraint):
 
     def is_met(self, text: str, language: GymLanguage, soft: bool) -> bool:
         _, *pieces = regex.split(rf"{regex.escape(fold(self.section_spliter))} ?(\d++)", fold(text))
-        return (
-            len({n for n, body in zip(pieces[::2], pieces[1::2], strict=True) if split_words(body)})
-            >= self.num_sections
-        )
+        numbers = {n for n, body in zip(pieces[::2], pieces[1::2], strict=True) if split_words(body)}
+        return len(numbers) >= self.num_sections
 
 
 @dataclass(frozen=True)
@@ -124,10 +122,8 @@ class TwoResponses(Constraint):
         return cls()
 
     def is_met(self, text: str, language: GymLanguage, soft: bool) -> bool:
-        parts = [
-            split_words(fold(part))
-            for part in text.strip().removeprefix("******").removesuffix("******").split("******")
-        ]
+        inner = text.strip().removeprefix("******").removesuffix("******")
+        parts = [split_words(fold(part)) for part in inner.split("******")]
         return len(parts) == 2 and parts[0] != parts[1] and min(map(len, parts)) >= 3
 
 

@@ -116,7 +116,7 @@ class ResourceLoader:
         return documents
 
     def _read_bank(self, language: GymLanguage, split: str) -> list[tuple[str, str]]:
-        options, bank = self.options, dict[str, tuple[str, str]]()
+        options, english, bank = self.options, load_language("eng_Latn"), dict[str, tuple[str, str]]()
         for record in self._records(self._bank, self._bank_reading):
             fields = record.fields or {}
             question, answer = get_field(fields, options.question_key), get_field(fields, options.answer_key)
@@ -131,10 +131,7 @@ class ResourceLoader:
                         "Write the answers with a decimal point and without grouping."
                     )
                 self.skipped["answer_is_no_number"] += 1
-            elif parse_bank_answer(answer, load_language("eng_Latn")) not in (
-                None,
-                number,
-            ):  # translations often keep 1,250
+            elif parse_bank_answer(answer, english) not in (None, number):  # translations often keep 1,250
                 self.skipped["answer_is_ambiguous"] += 1
             elif (subject := " ".join(fold(question).split())) in bank:
                 self.skipped["repeated_question"] += 1

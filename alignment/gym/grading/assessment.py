@@ -42,9 +42,8 @@ def assess(reading: InputOptions, out: OutputOptions, options: SamplerOptions) -
     if not options.temperature:  # then the batches change nothing but rounding, so a job that ran out of memory goes on
         del settings["batch_size"]
     plan = plan_records("alignment/gym/assess.py", settings, reading, out, [str(model)])
-    run_stage(
-        plan.job, out, lambda folder: _assess_units(plan, folder, replace(options, model=str(model)), out.keep_rejected)
-    )
+    options = replace(options, model=str(model))
+    run_stage(plan.job, out, lambda folder: _assess_units(plan, folder, options, out.keep_rejected))
     if not out.dry_run:
         print_report(out.output)
 
@@ -78,11 +77,8 @@ def _assess_units(plan: RecordPlan, folder: OutputDir, options: SamplerOptions, 
 def _assess_unit(
     plan: RecordPlan, unit: Unit, output: UnitOutput, sampler: Sampler, advance: Callable[[int], None]
 ) -> dict[str, Any]:
-    records, scores, samples = (
-        output.records(unit, plan.reading, lambda share: None),
-        ScoreCounts(),
-        sampler.options.samples,
-    )
+    records = output.records(unit, plan.reading, lambda share: None)
+    scores, samples = ScoreCounts(), sampler.options.samples
     for number, window in enumerate(iter(lambda: list(islice(records, ROWS_PER_WINDOW)), [])):
         asked: list[tuple[Record, int, list[int]]] = []
         for record in window:

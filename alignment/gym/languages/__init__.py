@@ -98,22 +98,21 @@ class GymLanguage(string.Formatter):
             case int() | Decimal():
                 return self._format_number(value)
             case Fraction():
-                return (
-                    self._format_number(value.numerator) if value.denominator == 1 else self.localize_digits(str(value))
-                )
+                return self._format_number(value.numerator) if value.denominator == 1 else self.localize(str(value))
             case Money(cents):
                 return self.say("numbers.money", amount=Decimal(cents).scaleb(-2) if cents % 100 else cents // 100)
             case datetime.date(day=day, month=month, year=year):
                 wording = "dates.first_of_month" if day == 1 else "dates.long"
                 name = self["dates.months"][month - 1]
-                return self.say(wording, day=day, month=name, year=self.localize_digits(str(year)))
+                return self.say(wording, day=day, month=name, year=self.localize(str(year)))
             case datetime.time():
-                return self.localize_digits(f"{value:%H:%M}")
+                return self.localize(f"{value:%H:%M}")
             case list() | tuple():
                 return str(self["writing.comma"]).join(map(self.show, value))
         return str(value)
 
-    def localize_digits(self, text: str) -> str:
+    def localize(self, text: str) -> str:
+        """Replace ASCII digits by the language's own."""
         return text.translate(str.maketrans(string.digits, self["numbers.digits"]))
 
     def _format_number(self, value: int | Decimal) -> str:
@@ -123,14 +122,13 @@ class GymLanguage(string.Formatter):
         while whole:
             whole, groups, size = whole[:-size], [whole[-size:], *groups], later_size
         text = self["numbers.group"].join(groups) + (self["numbers.decimal"] + decimals if decimals else "")
-        return self.localize_digits("-" * (value < 0) + text)
+        return self.localize("-" * (value < 0) + text)
 
 
 def find_language_folders() -> dict[str, Path]:
     roots = [Path(__file__).parent, *map(Path, filter(None, os.environ.get(FOLDER_VARIABLE, "").split(os.pathsep)))]
-    return {
-        folder.name: folder for root in roots for folder in sorted(root.glob("*")) if "language" in _list_files(folder)
-    }
+    folders = (folder for root in roots for folder in sorted(root.glob("*")))
+    return {folder.name: folder for folder in folders if "language" in _list_files(folder)}
 
 
 def _list_files(folder: Path) -> dict[str, Path]:

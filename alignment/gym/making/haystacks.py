@@ -17,13 +17,8 @@ def draw_needles(draw: Draw, count: int) -> list[int]:
 def make_haystack(draw: Draw, verifier: Verifier, needles: list[tuple[str, object]], **slots: object) -> Problem:
     """Hide the needles, each a key and its value, and ask the task's question about the text."""
     language = draw.language
-    sentences = [
-        language.say(
-            "haystack.needle", key=key, value=language.localize_digits(str(value)) if isinstance(value, int) else value
-        )
-        for key, value in needles
-    ]
-    sentences = [f"{sentence} " for sentence in sentences]
+    values = [(key, language.localize(str(value)) if isinstance(value, int) else value) for key, value in needles]
+    sentences = [language.say("haystack.needle", key=key, value=value) + " " for key, value in values]
     size = draw.resources.haystack_tokens or draw.level(150, 400, 1000, 2500, 6000)
     pieces = _draw_filler(draw, size - _count_tokens(draw, "".join(sentences)))
     filler = "".join(pieces)

@@ -40,6 +40,5 @@ def _refuse(constant: str) -> NoReturn:
 def _is_deeper_than(value: Any, depth: int) -> bool:
     if not isinstance(value, dict | list):
         return False
-    return depth == 0 or any(
-        _is_deeper_than(v, depth - 1) for v in (value.values() if isinstance(value, dict) else value)
-    )
+    children = value.values() if isinstance(value, dict) else value
+    return depth == 0 or any(_is_deeper_than(child, depth - 1) for child in children)

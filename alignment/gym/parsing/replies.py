@@ -59,15 +59,12 @@ class GymReply:
             raise NoAttempt("the reply repeats the prompt")
         return cls(text.strip(), reasoning.replace("<think>", "").strip(), clean(prompt), language, soft)
 
-    def find_hedges(self, statement: str) -> list[str]:
-        return list(
-            compile_phrases(self.language["replies.alternatives"] + self.language["replies.negations"]).findall(
-                statement
-            )
-        )
+    def has_hedge(self, statement: str) -> bool:
+        hedges = self.language["replies.alternatives"] + self.language["replies.negations"]
+        return bool(compile_phrases(hedges).search(statement))
 
     def refuse_hedges(self, statement: str) -> None:
-        if self.find_hedges(statement):
+        if self.has_hedge(statement):
             raise AmbiguousAnswer("it hedges")
 
     def extract_answer(self, read: Callable[[str], T | None], lines: bool = False) -> T:
@@ -99,11 +96,7 @@ class GymReply:
             return _read_or_raise(read, first), "".join(rest)
         except NoAttempt:
             aside = compile_phrases(self.language["replies.reasons"]).search(first) or _ASIDE.search(first)
-            if (
-                aside
-                and not self.find_hedges(first)
-                and (answer := _try_read(read, first[: aside.start()])) is not None
-            ):
+            if aside and not self.has_hedge(first) and (answer := _try_read(read, first[: aside.start()])) is not None:
                 return answer, "\n".join([first[aside.start() :], *rest])
             if (answer := self._read_bold(first, read)) is None:
                 raise
@@ -138,7 +131,7 @@ class GymReply:
     def _read_bold(self, line: str, read: Callable[[str], T | None]) -> T | None:
         """Return the answer that a line has in bold, unless it stands in a list of others."""
         bold = _BOLD.findall(line)
-        if len(bold) != 1 or self.find_hedges(line) or (answer := _try_read(read, bold[0])) is None:
+        if len(bold) != 1 or self.has_hedge(line) or (answer := _try_read(read, bold[0])) is None:
             return None
         before, _, after = line.partition(f"**{bold[0]}**")
         neighbours = [*regex.split("[,;] ", before)[-2:-1], *regex.split("[,;] ", after)[1:2]]

@@ -28,7 +28,6 @@ class GymTask:
     """A loaded task file."""
 
     name: str
-    family: str
     summary: str
     generate: Callable[[Draw], Problem]
     verifier: type[Verifier]
@@ -58,4 +57,4 @@ def load_task(name: str) -> GymTask:
     family = _FILES[name].parent.name
     module = importlib.import_module(f"{__name__}.{family}.{name}")
     summary, chance = (module.__doc__ or "").split("\n")[0], getattr(module, "CHANCE", [0] * len(DIFFICULTIES))
-    return GymTask(name, family, summary, module.generate, module.VERIFIER, chance)
+    return GymTask(name, summary, module.generate, module.VERIFIER, chance)

@@ -29,9 +29,8 @@ class Date(Verifier):
         return language.show(datetime.date.fromisoformat(self.answer))
 
     def check(self, reply: GymReply) -> dict[str, bool]:
-        return {
-            "answer": _extract_answer(reply, find_dates) == datetime.date.fromisoformat(self.answer).timetuple()[:3]
-        }
+        date = datetime.date.fromisoformat(self.answer)
+        return {"answer": _extract_answer(reply, find_dates) == (date.year, date.month, date.day)}
 
 
 @dataclass(frozen=True)
@@ -56,9 +55,8 @@ def _extract_answer(reply: GymReply, find: Callable[[str, GymLanguage], list[Dat
         if not (found := find(" ".join(normalize_math(statement).split()), reply.language)):
             return None
         reply.refuse_hedges(statement)
-        if len(set(found)) > 1 and not regex.search(
-            r"[=:]\D|" + compile_phrases(reply.language["replies.copulas"]).pattern, statement
-        ):
+        copulas = compile_phrases(reply.language["replies.copulas"]).pattern
+        if len(set(found)) > 1 and not regex.search(rf"[=:]\D|{copulas}", statement):
             raise AmbiguousAnswer("it lists several answers")
         return pick_unquoted(found, lambda: find(fold(reply.prompt), reply.language))
 

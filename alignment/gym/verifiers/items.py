@@ -37,9 +37,7 @@ class Items(Verifier):
         return cls(list(map(str, numbers)), "integers", ordered)
 
     def format_answer(self, language: GymLanguage) -> str:
-        return language.show(
-            [language.localize_digits(item) if self.kind == "integers" else item for item in self.answer]
-        )
+        return language.show([language.localize(item) if self.kind == "integers" else item for item in self.answer])
 
     def check(self, reply: GymReply) -> dict[str, bool]:
         def read(statement: str) -> list[str] | None:
@@ -57,9 +55,8 @@ class Items(Verifier):
         language = reply.language
         verb = regex.search(f":|{compile_phrases(language['replies.copulas']).pattern}", statement)
         if verb and self.kind == "integers" and len(reply.prompt) < MAX_STATEMENT_CHARS:
-            lead, rest = (
-                self.find_items(part, language) for part in (statement[: verb.start()], statement[verb.end() :])
-            )
+            lead = self.find_items(statement[: verb.start()], language)
+            rest = self.find_items(statement[verb.end() :], language)
             if lead and rest and lead == self.find_items(fold(reply.prompt), language):
                 return rest
         return self.find_items(statement, language)

@@ -100,7 +100,7 @@ def _parse_number_word(text: str, reply: GymReply) -> tuple[Fraction, str] | Non
     if first not in names:
         return None
     is_unclear = names[first] == 1 or names.keys() & rest or compile_phrases(language["numbers.modifiers"]).search(text)
-    return None if rest and (is_unclear or reply.find_hedges(text)) else (Fraction(names[first]), "decimal")
+    return None if rest and (is_unclear or reply.has_hedge(text)) else (Fraction(names[first]), "decimal")
 
 
 def _format_number(value: int | Decimal | Fraction) -> str:

@@ -43,8 +43,8 @@ runpy.run_path(sys.argv[1])
 from llm_foundry.synthetic.agents.isolation.fork_server import serve
 serve()
 """
-_SELF_TEST_SETUP: dict[str, Any] = {"task": "", "code_tags": ["<code>", "</code>"], "max_steps": 1}
-_SELF_TEST_SETUP["interpreter"] = {"region": "", "edition": "", "seed": ""}
+BLANK_SETUP: dict[str, Any] = {"task": "", "code_tags": ["<code>", "</code>"], "max_steps": 1}
+BLANK_SETUP["interpreter"] = {"region": "", "edition": "", "seed": ""}
 _SELF_TEST = """<code>
 import os, smolagents
 for module in (os, smolagents):
@@ -157,7 +157,7 @@ class TaskLauncher:
 
     async def _test_sandbox(self) -> None:
         with tempfile.NamedTemporaryFile(prefix="foundry-trial-") as outside:
-            async with self.start_task(_SELF_TEST_SETUP) as process:
+            async with self.start_task(BLANK_SETUP) as process:
                 report = await process.step(_SELF_TEST.format(outside=outside.name))
         if "answer" not in report:
             raise FoundryError((report["error"] or "it let the code read a file outside its folder").splitlines()[-1])

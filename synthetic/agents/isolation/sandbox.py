@@ -86,7 +86,7 @@ def _adapt_standard_library() -> None:
     """Keep `shutil.copy` working without chmod, and `multiprocessing` without the shared folder /dev/shm."""
     semaphores = vars(importlib.import_module("_multiprocessing"))
 
-    def ignore_permission_errors(function: Callable[..., None]) -> Callable[..., None]:
+    def ignore_denial(function: Callable[..., None]) -> Callable[..., None]:
         def attempt(*arguments: Any, **options: Any) -> None:
             with contextlib.suppress(PermissionError):
                 function(*arguments, **options)
@@ -105,6 +105,4 @@ def _adapt_standard_library() -> None:
 
     vars(make_unnamed_semaphore)["SEM_VALUE_MAX"] = semlock.SEM_VALUE_MAX
     semaphores["SemLock"] = make_unnamed_semaphore
-    vars(shutil).update(
-        copymode=ignore_permission_errors(shutil.copymode), copystat=ignore_permission_errors(shutil.copystat)
-    )
+    vars(shutil).update(copymode=ignore_denial(shutil.copymode), copystat=ignore_denial(shutil.copystat))

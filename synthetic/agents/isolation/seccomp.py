@@ -47,7 +47,7 @@ _ALL_BITS, _SOCKET_KIND, _MSG_FASTOPEN = 0xFFFFFFFF, 0xF, 0x20000000
 _Instruction = tuple[int, int, int, int]  # the operation, how far to jump if true and if false, and the operand
 
 
-class ArgumentCheck(NamedTuple):
+class ArgCheck(NamedTuple):
     """A comparison of a system call's masked argument with a value."""
 
     argument: int
@@ -61,28 +61,24 @@ class SyscallRule(NamedTuple):
 
     call: str
     error: int
-    checks: tuple[ArgumentCheck, ...] = ()
+    checks: tuple[ArgCheck, ...] = ()
 
 
 def build_rules(truncation: bool) -> list[SyscallRule]:
     """Return the filter's rules. `truncation` forbids that too, as Landlock cannot before its ABI 3."""
-    not_tcp, fast_open = ArgumentCheck(1, False, socket.SOCK_STREAM, _SOCKET_KIND), (True, _MSG_FASTOPEN, _MSG_FASTOPEN)
+    not_tcp, fast_open = ArgCheck(1, False, socket.SOCK_STREAM, _SOCKET_KIND), (True, _MSG_FASTOPEN, _MSG_FASTOPEN)
     # A TCP socket may be made, since network.py can connect it. MSG_FASTOPEN would do so without a call of connect.
     conditional = [
-        SyscallRule(
-            "socket", errno.EACCES, (ArgumentCheck(0, False, socket.AF_INET), ArgumentCheck(0, False, socket.AF_INET6))
-        ),
+        SyscallRule("socket", errno.EACCES, (ArgCheck(0, False, socket.AF_INET), ArgCheck(0, False, socket.AF_INET6))),
         SyscallRule("socket", errno.EACCES, (not_tcp,)),
-        SyscallRule("socket", errno.EACCES, (ArgumentCheck(2, False, 0), ArgumentCheck(2, False, socket.IPPROTO_TCP))),
+        SyscallRule("socket", errno.EACCES, (ArgCheck(2, False, 0), ArgCheck(2, False, socket.IPPROTO_TCP))),
         SyscallRule("socketpair", errno.EACCES, (not_tcp,)),  # one of datagrams can send to any address
-        SyscallRule("sendto", errno.ENETUNREACH, (ArgumentCheck(3, *fast_open),)),
-        SyscallRule("sendmsg", errno.ENETUNREACH, (ArgumentCheck(2, *fast_open),)),
-        SyscallRule("sendmmsg", errno.ENETUNREACH, (ArgumentCheck(3, *fast_open),)),
-        SyscallRule(
-            "ioctl", errno.ENOTTY, (ArgumentCheck(1, False, ord("T") << 8, 0xFFFFFF00),)
-        ),  # all but those of streams
-        SyscallRule("kill", errno.EPERM, (ArgumentCheck(0, True, _ALL_BITS),)),  # -1 is every process of the user's
-        SyscallRule("prlimit64", errno.EPERM, (ArgumentCheck(0, False, 0),)),
+        SyscallRule("sendto", errno.ENETUNREACH, (ArgCheck(3, *fast_open),)),
+        SyscallRule("sendmsg", errno.ENETUNREACH, (ArgCheck(2, *fast_open),)),
+        SyscallRule("sendmmsg", errno.ENETUNREACH, (ArgCheck(3, *fast_open),)),
+        SyscallRule("ioctl", errno.ENOTTY, (ArgCheck(1, False, ord("T") << 8, 0xFFFFFF00),)),  # all but streams' own
+        SyscallRule("kill", errno.EPERM, (ArgCheck(0, True, _ALL_BITS),)),  # -1 is every process of the user's
+        SyscallRule("prlimit64", errno.EPERM, (ArgCheck(0, False, 0),)),
     ]
     conditional_calls = {rule.call for rule in conditional} | {"truncate", "open", "openat"}
     unconditional = [
@@ -93,7 +89,7 @@ def build_rules(truncation: bool) -> list[SyscallRule]:
         unconditional.append(SyscallRule("truncate", errno.EACCES))
         for name, flags in (("open", 1), ("openat", 2)):
             for mode in (os.O_RDONLY, os.O_ACCMODE):
-                check = ArgumentCheck(flags, True, mode | os.O_TRUNC, os.O_ACCMODE | os.O_TRUNC)
+                check = ArgCheck(flags, True, mode | os.O_TRUNC, os.O_ACCMODE | os.O_TRUNC)
                 conditional.append(SyscallRule(name, errno.EACCES, (check,)))
     return unconditional + conditional
 

@@ -31,9 +31,8 @@ class FileTools:
     def find_files(self, pattern: str) -> list[str]:
         if os.path.isabs(pattern) or ".." in Path(pattern).parts:
             raise _outside_error(pattern)
-        return sorted(
-            str(path.relative_to(self._folder)) for path in self._folder.glob(pattern) if self._is_inside(path)
-        )
+        paths = filter(self._is_inside, self._folder.glob(pattern))
+        return sorted(str(path.relative_to(self._folder)) for path in paths)
 
     def grep(self, regex: str, pattern: str = "**/*") -> list[str]:
         wanted, found = re.compile(regex), []

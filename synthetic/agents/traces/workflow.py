@@ -107,9 +107,8 @@ class AgentWorkflow(Workflow):
 
         trace = self._columns.make_output_record(record)
         trace.fields = {"trace_id": trace_id, "messages": episode.messages}
-        made = {"format_version": FORMAT_VERSION, "language": self.language.code} | model.get_provenance(
-            *episode.replies
-        )
+        provenance = model.get_provenance(*episode.replies)
+        made = {"format_version": FORMAT_VERSION, "language": self.language.code} | provenance
         trace.annotate(made | {"steps": len(episode.steps), "correct": correct} | ({"error": error} if error else {}))
         if self.limits.guard and not (self.limits.container or self.launcher.sandbox):
             trace.annotate({"unconfined": True})  # the settings do not say so
@@ -128,7 +127,7 @@ class AgentWorkflow(Workflow):
 class _Episode:
     def __init__(self, workflow: AgentWorkflow, model: ModelHandle, task: str, trace_id: str) -> None:
         self._workflow, self._model, self._task, self._trace_id = workflow, model, task, trace_id
-        self._options, self._prompts = workflow.options, workflow.prompts
+        self._options, self._prompts, self._launcher = workflow.options, workflow.prompts, workflow.launcher
         self._may_stop = not self._options.thinking  # reasoning that names a tag would end the reply
         self._tokens = 0
         self.messages: Messages = []
@@ -154,9 +153,7 @@ class _Episode:
                     self._add_message("user", turns.format_tool_response(self._prompts.fill("no_code")))
                     continue
                 # Only now, so that a task which waits in the server's queue for its first reply takes no memory.
-                process = process or await stack.enter_async_context(
-                    self._workflow.launcher.start_task(self._build_setup())
-                )
+                process = process or await stack.enter_async_context(self._launcher.start_task(self._build_setup()))
                 if "answer" in (report := await self._run(process, action)):
                     return report["answer"]
                 self._add_message("user", turns.format_tool_response(self._format_observation(report)))

@@ -18,7 +18,7 @@ from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.training.world import World
 from llm_foundry.shared.utils.errors import first_line
 from llm_foundry.tools.benchmarks.gpu import fixtures
-from llm_foundry.tools.benchmarks.gpu.results import CheckResult
+from llm_foundry.tools.benchmarks.gpu.results import CheckResult, CheckStatus
 
 LENGTHS = [37, 2, 153, 64]
 RECIPES = ("tensorwise", "rowwise")
@@ -31,20 +31,16 @@ def check_kernels(world: World) -> Iterator[CheckResult]:
         model = build_empty_model(fixtures.load_shallow_config(name, world))
         found = [*operations(model, Training(), machine).items()]
         for recipe in RECIPES if name == "dense" else ():
-            found.append(
-                ("fp8", operations(model, Training(**fixtures.get_fp8_settings(recipe, world)), machine)["fp8"])
-            )
+            training = Training(**fixtures.get_fp8_settings(recipe, world))
+            found.append(("fp8", operations(model, training, machine)["fp8"]))
         for key, operation in found:
             for candidate in operation.candidates:
                 verdict = operation.judge(candidate, machine)
+                status: CheckStatus = "passed" if verdict.kernel else "failed" if verdict.failure else "skipped"
+                figures = vars(verdict.outcome) if verdict.outcome else {}
+                note = verdict.failure or verdict.obstacle or "emulated" * (key == "fp8" and not machine.capability)
                 yield CheckResult(
-                    "kernels",
-                    f"{name}, {key.replace('_', ' ')}: {candidate.name}",
-                    "passed" if verdict.kernel else "failed" if verdict.failure else "skipped",
-                    vars(verdict.outcome) if verdict.outcome else {},
-                    verdict.failure
-                    or verdict.obstacle
-                    or ("emulated" if key == "fp8" and not machine.capability else ""),
+                    "kernels", f"{name}, {key.replace('_', ' ')}: {candidate.name}", status, figures, note
                 )
 
 
@@ -136,9 +132,8 @@ def _check_fp8(world: World, title: str) -> Iterator[CheckResult]:
     plain = _train(world, model, Parallel(), 60)
     for recipe in RECIPES:
         settings, name = fixtures.get_fp8_settings(recipe, world), f"{title} {recipe}: 60 steps against bf16"
-        settings |= (
-            _get_compile_settings(world) if recipe == "rowwise" else {}
-        )  # the speed is measured with the other compiled
+        if recipe == "rowwise":  # the speed is measured with the other compiled
+            settings |= _get_compile_settings(world)
         if obstacle := fixtures.find_fp8_obstacle(recipe, world):
             yield CheckResult("models", name, "skipped", note=obstacle)
         else:
@@ -173,6 +168,5 @@ def _train(world: World, model: Any, parallel: Parallel, steps: int, **settings:
 
 def _compare_losses(part: str, name: str, found: torch.Tensor, plain: torch.Tensor) -> CheckResult:
     """Compare two loss curves. The gap is a share of the fall, so that a run which learns nothing cannot pass."""
-    return CheckResult.from_limits(
-        part, name, loss_gap=(((found - plain).abs().mean() / (plain[0] - plain[-1]).abs()).item(), 0.05)
-    )
+    gap = (found - plain).abs().mean() / (plain[0] - plain[-1]).abs()
+    return CheckResult.from_limits(part, name, loss_gap=(gap.item(), 0.05))

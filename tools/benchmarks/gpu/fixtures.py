@@ -62,10 +62,8 @@ def find_fp8_obstacle(recipe: str, world: World) -> str | None:
 
 def build_learner(model: Any, training: Training, layout: Layout, example: MicroBatch) -> Learner:
     objective = build_objective(model, training, layout, None)
-    wrapped, optimizer = (
-        layout.wrap(objective, example.to(layout.world.device)),
-        Optimizer(objective.model, training, layout),
-    )
+    wrapped = layout.wrap(objective, example.to(layout.world.device))
+    optimizer = Optimizer(objective.model, training, layout)
     return Learner(training, training.max_steps or 1, layout, objective, wrapped, optimizer)
 
 

@@ -47,9 +47,8 @@ def check_generation(folder: Path) -> Iterator[CheckResult]:
     alike = 1 - len({row["text"] for row in rows}) / len(rows)
     at_limit = [row["metadata"] for row in rows if row["metadata"].get("completion_tokens") == 64]
     whole = sum(each["finish_reason"] != "length" for each in at_limit) / len(at_limit) if at_limit else 1
-    yield CheckResult.from_limits(
-        PART, "samples differ, and cut replies are marked", alike=(alike, 0.1), unmarked=(whole, 0.1)
-    )
+    limits = {"alike": (alike, 0.1), "unmarked": (whole, 0.1)}
+    yield CheckResult.from_limits(PART, "samples differ, and cut replies are marked", "", **limits)
     rate = read_json(folder / "sampled/manifest.json")["tokens_per_second"]
     yield CheckResult(PART, "speed", "measured", {"tokens_per_second": rate}, "of a tiny model, so it shows overheads")
 
@@ -57,9 +56,8 @@ def check_generation(folder: Path) -> Iterator[CheckResult]:
         yield CheckResult(PART, "a JSON schema is enforced", "skipped", note="needs vLLM")
         return
     rows = generate("schema", 32, schema=json.dumps({"enum": ["yes", "no"]}), max_new_tokens=16)
-    yield CheckResult.from_limits(
-        PART, "a JSON schema is enforced", rejected=(sum("reason" in r["metadata"] for r in rows), 0)
-    )
+    rejected = sum("reason" in row["metadata"] for row in rows)
+    yield CheckResult.from_limits(PART, "a JSON schema is enforced", rejected=(rejected, 0))
 
 
 def _generate_greedy(folder: Path, prompts: list[str]) -> Iterator[str]:

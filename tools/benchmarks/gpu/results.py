@@ -10,6 +10,7 @@ from llm_foundry.shared.utils.formatting import Markdown, escape_markdown, forma
 # Tokens per second of a 1B dense model at length 4,096 on an H100, as OLMo-core publishes them.
 H100_TARGETS = {"bf16": 55_000, "fp8": 65_000}
 MFU_TARGET = 0.5
+CheckStatus = Literal["passed", "failed", "skipped", "measured"]
 
 
 @dataclass(frozen=True)
@@ -18,7 +19,7 @@ class CheckResult:
 
     part: str
     name: str
-    status: Literal["passed", "failed", "skipped", "measured"]
+    status: CheckStatus
     figures: dict[str, Any] = field(default_factory=dict)
     note: str = ""
 

@@ -90,10 +90,8 @@ def check(output: Path, parts: list[str], minutes: float) -> None:
         return
     card = torch.cuda.get_device_name() if torch.cuda.is_available() else None
     versions = {name: installed_version(name) or "not installed" for name in (*LIBRARIES, *MORE_LIBRARIES)}
-    described = {
-        "card": card or "none, so all sizes are tiny and the speeds say nothing",
-        "CPU": describe_machine(),
-    } | versions
+    device = card or "none, so all sizes are tiny and the speeds say nothing"
+    described = {"card": device, "CPU": describe_machine()} | versions
     add_ratios(results, on_h100="H100" in (card or ""))
     found = [asdict(each) for each in results]
     write_json(output / "report.json", {"format_version": FORMAT_VERSION, "machine": described, "findings": found})
@@ -142,15 +140,14 @@ def _run_in_child(part: str, task: str, folder: Path, seconds: float, variables:
     log.info(f"Checking {task}")
     command = [sys.executable, str(ROOT / "tools/benchmarks/gpu_check.py"), f"--output={folder}", f"--task={task}"]
     environment = {name: value for name, value in os.environ.items() if name not in _LAUNCHER_VARIABLES} | variables
-    path, ending = folder / f"{task}-{variables.get('RANK', 0)}.log", []
+    path, failure = folder / f"{task}-{variables.get('RANK', 0)}.log", ""
     with path.open("w") as output:
         try:
-            code = subprocess.run(command, stdout=output, stderr=output, env=environment, timeout=seconds).returncode
+            subprocess.run(command, stdout=output, stderr=output, env=environment, timeout=seconds, check=True)
         except subprocess.TimeoutExpired:
-            ending = [CheckResult(part, task, "failed", note="It was not finished in time. Raise --minutes.")]
-        else:
+            failure = "It was not finished in time. Raise --minutes."
+        except subprocess.CalledProcessError as error:
             last_line = path.read_text(errors="replace").strip().rpartition("\n")[2][:300]
-            ending = (
-                [CheckResult(part, task, "failed", note=f"It ended with status {code}: {last_line}")] if code else []
-            )
-    return read_results(folder / f"{task}.jsonl") + ending
+            failure = f"It ended with status {error.returncode}: {last_line}"
+    results = read_results(folder / f"{task}.jsonl")
+    return [*results, CheckResult(part, task, "failed", note=failure)] if failure else results

@@ -45,10 +45,8 @@ def _measure_ours(world: World, parallel: Parallel, **settings: Any) -> tuple[di
     model, (rows, length) = fixtures.load_config(CONFIG, world), _get_shape(world)
     passes = [fixtures.make_micro_batch(seed, model.vocab_size, rows, [length]) for seed in range(ACCUMULATION)]
     training = Training(bf16=True, lr_scheduler_type="constant", warmup_steps=100, **settings)
-    learner, batch = (
-        fixtures.build_learner(model, training, Layout(parallel, world), passes[0]),
-        fixtures.make_batch(passes, world),
-    )
+    learner = fixtures.build_learner(model, training, Layout(parallel, world), passes[0])
+    batch = fixtures.make_batch(passes, world)
     seconds = []
     for step in range(1, UNTIMED_STEPS + TIMED_STEPS + 1):
         started = time.perf_counter()
@@ -66,12 +64,8 @@ def measure_fp8(world: World) -> Iterator[CheckResult]:
     if obstacle := fixtures.find_fp8_obstacle("tensorwise", world):
         yield CheckResult("speed", "fp8", "skipped", note=obstacle)
     else:
-        yield CheckResult(
-            "speed",
-            "fp8",
-            "measured",
-            *_measure_ours(world, Parallel(), **fixtures.get_fp8_settings("tensorwise", world)),
-        )
+        settings = fixtures.get_fp8_settings("tensorwise", world)
+        yield CheckResult("speed", "fp8", "measured", *_measure_ours(world, Parallel(), **settings))
 
 
 def measure_trainer(world: World) -> Iterator[CheckResult]:
@@ -85,9 +79,8 @@ def measure_trainer(world: World) -> Iterator[CheckResult]:
     training = {"per_device_train_batch_size": rows, "gradient_accumulation_steps": ACCUMULATION, "max_steps": steps}
     training |= {"warmup_steps": 100, "bf16": True, "use_cpu": not fixtures.on_gpu(world)}
     seconds = time_steps(model, [{"input_ids": row, "labels": row} for row in ids], training)
-    yield CheckResult(
-        "speed", "Trainer", "measured", _summarize(model, world, seconds), "its defaults, bf16 and fused AdamW"
-    )
+    figures = _summarize(model, world, seconds)
+    yield CheckResult("speed", "Trainer", "measured", figures, "its defaults, bf16 and fused AdamW")
 
 
 def measure_scaling(world: World, nodes: int, nccl_logs: Path) -> Iterator[CheckResult]:
@@ -96,9 +89,8 @@ def measure_scaling(world: World, nodes: int, nccl_logs: Path) -> Iterator[Check
     figures |= {"nodes": nodes, "tokens_per_second_per_rank": figures["tokens_per_second"] / world.size}
     world.wait_for_all()
     used = parse_transports("\n".join(path.read_text(errors="replace") for path in nccl_logs.glob("*")))
-    figures["transport"] = ", ".join(used) or (
-        "none" if world.size == 1 else "unknown" if fixtures.on_gpu(world) else "gloo"
-    )
+    fallback = "none" if world.size == 1 else "unknown" if fixtures.on_gpu(world) else "gloo"
+    figures["transport"] = ", ".join(used) or fallback
     slow = "NCCL goes over TCP, not InfiniBand. " if "NET/Socket" in used else ""
     yield CheckResult("scaling", f"{world.size} rank(s) on {nodes} node(s)", "measured", figures, slow + kernels)
 

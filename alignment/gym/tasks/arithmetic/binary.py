@@ -21,4 +21,4 @@ VERIFIER = Binary
 
 def generate(draw: Draw) -> Problem:
     number = draw.up_to(63, 255, 1_023, 16_383, 2**20)
-    return ask(Binary(draw.language.localize_digits(f"{number:b}")), number=number)
+    return ask(Binary(draw.language.localize(f"{number:b}")), number=number)

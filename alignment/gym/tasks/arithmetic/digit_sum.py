@@ -8,4 +8,4 @@ VERIFIER = Number
 
 def generate(draw: Draw) -> Problem:
     number = draw.up_to(999, 99_999, 10**9, 10**15, 10**25, least=11)
-    return ask(Number.of(sum(map(int, str(number)))), number=draw.language.localize_digits(str(number)))
+    return ask(Number.of(sum(map(int, str(number)))), number=draw.language.localize(str(number)))

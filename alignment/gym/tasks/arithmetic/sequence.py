@@ -11,9 +11,6 @@ def generate(draw: Draw) -> Problem:
     terms, step, factor = [rng.randint(1, 30)], rng.randint(2, 9), rng.randint(2, 4)
     while len(terms) < draw.level(5, 6, 6, 7, 8):
         last, before = terms[-1], terms[-2] if len(terms) > 1 else step
-        terms.append(
-            draw.level(
-                last + step, last + step + factor * len(terms), last * factor, last * factor + step, last + before
-            )
-        )
+        steps = (last + step, last + step + factor * len(terms), last * factor, last * factor + step, last + before)
+        terms.append(draw.level(*steps))
     return ask(Number.of(terms[-1]), terms="; ".join(map(draw.language.show, terms[:-1])))

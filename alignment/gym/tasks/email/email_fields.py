@@ -15,12 +15,10 @@ from llm_foundry.alignment.gym.parsing.text import fold
 from llm_foundry.alignment.gym.verifiers.base import Verifier
 from llm_foundry.alignment.gym.verifiers.dates import find_dates
 
-FieldKind = Literal[
-    "date", "address", "phone", "attachments", "spam", "subject", "sender", "receiver", "intent", "summary"
-]
-_IDENTIFYING: list[FieldKind] = ["date", "address", "phone"]
-_GUESSABLE: list[FieldKind] = ["attachments", "spam"]
-_FREE: list[FieldKind] = ["subject", "sender", "receiver", "intent", "summary"]
+Kind = Literal["date", "address", "phone", "attachments", "spam", "subject", "sender", "receiver", "intent", "summary"]
+_IDENTIFYING: list[Kind] = ["date", "address", "phone"]
+_GUESSABLE: list[Kind] = ["attachments", "spam"]
+_FREE: list[Kind] = ["subject", "sender", "receiver", "intent", "summary"]
 
 
 @dataclass(frozen=True)
@@ -28,7 +26,7 @@ class EmailFields(Verifier):
     """Verifier of the extracted JSON object. It holds each field's key, kind and value."""
 
     short_answer: ClassVar[bool] = False
-    fields: list[tuple[str, FieldKind, str]]
+    fields: list[tuple[str, Kind, str]]
 
     def __post_init__(self) -> None:
         if not any(kind in _IDENTIFYING for _, kind, _ in self.fields):
@@ -50,7 +48,7 @@ class EmailFields(Verifier):
         return checks if has_read else dict.fromkeys(checks, False)
 
 
-def _matches(found: Any, kind: FieldKind, value: str, language: GymLanguage) -> bool:
+def _matches(found: Any, kind: Kind, value: str, language: GymLanguage) -> bool:
     if kind in _GUESSABLE:
         return json.dumps(found) == value
     if not isinstance(found, str):
@@ -88,7 +86,7 @@ def generate(draw: Draw) -> Problem:
         body=" ".join(body),
         phone=phone,
     )
-    values: dict[FieldKind, object] = {"date": sent, "address": address, "phone": phone, "attachments": len(files)}
+    values: dict[Kind, object] = {"date": sent, "address": address, "phone": phone, "attachments": len(files)}
     values |= {"spam": json.dumps(spam), "subject": purpose, "sender": sender, "receiver": receiver}
     values |= {"intent": purpose.intent, "summary": body[0]}
     first = rng.choice(_IDENTIFYING)
@@ -105,4 +103,4 @@ def _draw_address(draw: Draw, person: Word) -> str:
 
 def _draw_phone(draw: Draw) -> str:
     number = "".join(draw.rng.choice("0123456789") if sign == "#" else sign for sign in draw.language["email.phone"])
-    return draw.language.localize_digits(number)
+    return draw.language.localize(number)

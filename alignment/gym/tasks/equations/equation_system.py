@@ -26,4 +26,4 @@ def generate(draw: Draw) -> Problem:
     a, b, c, d = (draw.up_to(1, 3, 6, 12, 25, least=1) for _ in range(4))
     require(x != y)
     lines = f"{a}x + {b}y = {a * x + b * y}\n{c}x - {d}y = {c * x - d * y}"  # the signs keep them independent
-    return ask(XYValues.integers([x, y]), equations=draw.language.localize_digits(regex.sub(r"\b1(?=[xy])", "", lines)))
+    return ask(XYValues.integers([x, y]), equations=draw.language.localize(regex.sub(r"\b1(?=[xy])", "", lines)))

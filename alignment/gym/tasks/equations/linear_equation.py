@@ -17,4 +17,4 @@ def generate(draw: Draw) -> Problem:
         f"{a}x + {b} = {c}x + {(a - c) * x + b}",
         f"{a}(x - {b}) = {c}x + {a * (x - b) - c * x}",
     )
-    return ask(Number.of(x, variable="x"), equation=draw.language.localize_digits(equation.replace("+ -", "- ")))
+    return ask(Number.of(x, variable="x"), equation=draw.language.localize(equation.replace("+ -", "- ")))

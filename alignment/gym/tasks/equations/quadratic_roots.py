@@ -14,4 +14,4 @@ def generate(draw: Draw) -> Problem:
     require(first and second and abs(first) != abs(second))
     equation = f"{lead}x² + {-lead * (first + second)}x + {lead * first * second} = 0".replace("+ -", "- ")
     roots = Items.integers(sorted([first, second]), ordered=False)
-    return ask(roots, equation=draw.language.localize_digits(regex.sub(r"\b1(?=x)", "", equation)))
+    return ask(roots, equation=draw.language.localize(regex.sub(r"\b1(?=x)", "", equation)))

@@ -53,9 +53,8 @@ class Instructions(Verifier):
             self._require_attempt(reply, language)
         checks: dict[str, bool] = {}
         for each in self.constraints:
-            checks[each.name + "'" * sum(name.startswith(each.name) for name in checks)] = each.is_met(
-                reply.text, language, reply.soft
-            )
+            name = each.name + "'" * sum(earlier.startswith(each.name) for earlier in checks)
+            checks[name] = each.is_met(reply.text, language, reply.soft)
         return checks
 
     def _require_attempt(self, reply: GymReply, language: GymLanguage) -> None:
@@ -68,9 +67,8 @@ class Instructions(Verifier):
         others = [topic["stems"] for topic in language["topics"].values() if not {*topic["stems"]} & {*self.topic}]
         common = set(map(fold, language["words.common"]))  # "been" is no bee
         found = [word for word in split_words(own) if word not in common]
-        if self.topic and _count_mentions(self.topic, found) <= max(
-            (_count_mentions(each, found) for each in others), default=0
-        ):
+        off_topic = max((_count_mentions(each, found) for each in others), default=0)
+        if self.topic and _count_mentions(self.topic, found) <= off_topic:
             raise NoAttempt("it is not about the topic")
 
 
@@ -86,12 +84,10 @@ def generate(draw: Draw) -> Problem:
     language, rng = draw.language, draw.rng
     kinds = _draw_compatible_kinds(draw, draw.level(1, 2, 3, 3, 4))
     topic = rng.choice(list(language["topics"]))
-    request = language.fill(
-        rng.choice(language["tasks.instructions.requests"]), {"topic": language[f"topics.{topic}.about"]}
-    )
-    draft = SolutionDraft(
-        rng, language, topic, request, rng.randint(*draw.level((3, 5), (3, 6), (4, 7), (6, 10), (7, 11)))
-    )
+    template = rng.choice(language["tasks.instructions.requests"])
+    request = language.fill(template, {"topic": language[f"topics.{topic}.about"]})
+    length = rng.randint(*draw.level((3, 5), (3, 6), (4, 7), (6, 10), (7, 11)))
+    draft = SolutionDraft(rng, language, topic, request, length)
     # First come the constraints that shape the solution. The rest take their numbers from the finished text.
     constraints = [kind.draw(draft) for kind in sorted(kinds, key=lambda kind: kind.order)]
     rng.shuffle(constraints)

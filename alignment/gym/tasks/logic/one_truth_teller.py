@@ -12,12 +12,8 @@ def generate(draw: Draw) -> Problem:
     truths = [sum((about == culprit) == accuses for _, about, accuses in claims) for culprit in people]
     culprit = draw.rng.randrange(len(people))
     require(truths.count(truths[culprit]) == 1 and 0 < truths[culprit] < len(people))
-    said = [
-        draw.say(
-            ("confess" if accuses else "deny") if who == about else ("accuse" if accuses else "clear"),
-            who=who,
-            other=about,
-        )
-        for who, about, accuses in claims
-    ]
+    said = []
+    for who, about, accuses in claims:
+        template = ("confess" if accuses else "deny") if who == about else ("accuse" if accuses else "clear")
+        said.append(draw.say(template, who=who, other=about))
     return ask(Choice.among(people[culprit], people), people=people, claims="\n".join(said), n=truths[culprit])

@@ -12,6 +12,5 @@ def generate(draw: Draw) -> Problem:
     numbers, down = draw.rng.sample(span, draw.level(3, 5, 8, 14, 25)), draw.difficulty > 1 and draw.rng.random() < 0.5
     answer = sorted(numbers, reverse=down)
     require(answer != numbers)
-    return Problem(
-        Items.integers(answer), {"numbers": numbers}, "down" if down else "ask", subject=str(sorted(numbers))
-    )
+    template = "down" if down else "ask"
+    return Problem(Items.integers(answer), {"numbers": numbers}, template, subject=str(sorted(numbers)))

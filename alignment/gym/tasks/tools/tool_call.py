@@ -117,9 +117,8 @@ def generate(draw: Draw) -> Problem:
     shown = {"tools": "\n".join(_describe_tool(name, language) for name in offered), "request": request}
     about = f"{request} {language[f'tool_use.{wanted}.description']} {wanted.replace('_', ' ')}"
     if declines:
-        return Problem(
-            ToolCallVerifier(about, None, []), shown, solution=language.say(f"tool_use.{wanted}.refusal", **slots)
-        )
+        refusal = language.say(f"tool_use.{wanted}.refusal", **slots)
+        return Problem(ToolCallVerifier(about, None, []), shown, solution=refusal)
     parameters = [(name, kind, json.dumps(values[name], ensure_ascii=False)) for name, kind in _TOOLS[wanted].items()]
     return Problem(ToolCallVerifier(about, wanted, parameters), shown)
 
