@@ -37,7 +37,7 @@ class BaseModel:
     config: Any
     tokenizer: Any
     chats: ChatEncoder
-    scores: bool
+    is_reward_model: bool
     """A reward model, with one output in place of a language model's head."""
     added_ids: list[int]
     """Of tokens that the model has never seen."""
@@ -53,32 +53,34 @@ class BaseModel:
         *,
         template: str | None = None,
         plain: bool = False,
-        scores: bool = False,
+        is_reward_model: bool = False,
         options: dict[str, Any] | None = None,
     ) -> "BaseModel":
         options = options or {}
         if Path(name, "adapter_config.json").exists():
             raise UserError(f"{flag} {name} is an adapter. Give the model into which it is merged.")
         tokenizer = load_tokenizer(name, flag)
-        config = _read_config(name, flag, options, scores)
+        config = _read_config(name, flag, options, is_reward_model)
         before = set(tokenizer.get_vocab().values())
         if not plain:
             _install_template(tokenizer, template)
-        elif scores:
+        elif is_reward_model:
             tokenizer.chat_template = None  # which tells its users to give it plain text
-        chats = _encoder(tokenizer)
+        chats = _make_chat_encoder(tokenizer)
         if chats.refusal and not plain:
             raise UserError(f"{chats.refusal}. Give --chat-template.")
-        if scores:
+        if is_reward_model:
             # The score is read at the last token that is no padding, so no text may end in that.
             tokenizer.padding_side = "right"
             if tokenizer.pad_token in (None, tokenizer.eos_token, chats.terminator):
                 tokenizer.add_special_tokens({"pad_token": PAD})
-                chats = _encoder(tokenizer)
+                chats = _make_chat_encoder(tokenizer)
         elif tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token or chats.terminator
         added = sorted(set(tokenizer.get_vocab().values()) - before)
-        return cls(name, flag, config, tokenizer, chats, scores, added, get_stop_ids(name, config, tokenizer), options)
+        return cls(
+            name, flag, config, tokenizer, chats, is_reward_model, added, get_stop_ids(name, config, tokenizer), options
+        )
 
     @property
     def context(self) -> int | None:
@@ -117,8 +119,8 @@ class BaseModel:
 
     def load(self, dtype: Any) -> Any:
         """Load the weights onto the CPU. A new head of a reward model comes from torch's seed."""
-        kind = AutoModelForSequenceClassification if self.scores else AutoModelForCausalLM
-        options = self.options | {"dtype": dtype} | ({"num_labels": 1} if self.scores else {})
+        kind = AutoModelForSequenceClassification if self.is_reward_model else AutoModelForCausalLM
+        options = self.options | {"dtype": dtype} | ({"num_labels": 1} if self.is_reward_model else {})
         verbosity = transformers_logging.get_verbosity()
         transformers_logging.set_verbosity_error()  # its report of a new head looks like a fault
         try:
@@ -127,7 +129,7 @@ class BaseModel:
             raise UserError(f"{self.flag} {self.name} cannot be loaded: {first_line(error)}.") from None
         finally:
             transformers_logging.set_verbosity(verbosity)
-        backbone = f"{model.base_model_prefix}." if self.scores else ""
+        backbone = f"{model.base_model_prefix}." if self.is_reward_model else ""
         if missing := sorted(
             key for key in found["missing_keys"] if key.startswith(backbone) and ".pooler." not in key
         ):
@@ -145,9 +147,9 @@ class BaseModel:
                     tensor.data[self.added_ids] = tensor.data[: self.added_ids[0]].mean(0)
         model.config.get_text_config().pad_token_id = self.tokenizer.pad_token_id
         self._replace_foreign_ids(model.config.get_text_config())
-        if not self.scores:
+        if not self.is_reward_model:
             if not _is_valid(model.generation_config):  # saving would refuse them, after all the training
-                model.generation_config = _without_contradictions(model.generation_config, self.name)
+                model.generation_config = _drop_contradictions(model.generation_config, self.name)
             model.generation_config.pad_token_id = self.tokenizer.pad_token_id
             self._replace_foreign_ids(model.generation_config)
             model.generation_config.eos_token_id = self.stop_ids
@@ -175,7 +177,7 @@ def _is_valid(settings: Any) -> bool:
     return True
 
 
-def _without_contradictions(settings: Any, name: str) -> Any:
+def _drop_contradictions(settings: Any, name: str) -> Any:
     """Drop the generation settings that have no effect beside the others, such as a temperature without sampling."""
     kept, given = GenerationConfig(), settings.to_diff_dict()
     for key in sorted(given, key=lambda key: key not in ("do_sample", "num_beams")):  # these decide what else counts
@@ -187,7 +189,7 @@ def _without_contradictions(settings: Any, name: str) -> Any:
     return kept
 
 
-def _read_config(name: str, flag: str, options: dict[str, Any], scores: bool) -> Any:
+def _read_config(name: str, flag: str, options: dict[str, Any], is_reward_model: bool) -> Any:
     try:
         config = AutoConfig.from_pretrained(name, **{key: options[key] for key in options.keys() - {"dtype"}})
     except (OSError, ValueError) as error:
@@ -195,7 +197,7 @@ def _read_config(name: str, flag: str, options: dict[str, Any], scores: bool) ->
     if Path(name).is_dir() and not any(any(Path(name).glob(pattern)) for pattern in WEIGHT_PATTERNS):
         raise UserError(f"{flag} {name} holds no weights.")
     (architecture, *_) = config.architectures or [""]
-    if not scores and architecture.endswith(("Classification", "MaskedLM")):
+    if not is_reward_model and architecture.endswith(("Classification", "MaskedLM")):
         raise UserError(f"{flag} {name} is a {architecture}, which generates no text.")
     return config
 
@@ -215,5 +217,5 @@ def _install_template(tokenizer: Any, wanted: str | None) -> None:
     tokenizer.add_tokens([AddedToken(marker, special=True, normalized=False) for marker in markers], True)
 
 
-def _encoder(tokenizer: Any) -> ChatEncoder:
+def _make_chat_encoder(tokenizer: Any) -> ChatEncoder:
     return ChatEncoder.of(tokenizer, serialize_backend(tokenizer), None).probed

@@ -11,13 +11,13 @@ from pathlib import Path
 if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
-from llm_foundry.alignment.run_config import resolve_config, trainer_parser
-from llm_foundry.alignment.training.startup import started
+from llm_foundry.alignment.run_config import build_trainer_parser, resolve_config
+from llm_foundry.alignment.training.startup import start_run
 from llm_foundry.shared.cli import Parser, script
 
 
 def build_parser() -> Parser:
-    parser = trainer_parser(__file__, __doc__, pairs=True)
+    parser = build_trainer_parser(__file__, __doc__, pairs=True)
     parser.add_argument("--reference", metavar="MODEL", help="with the same tokenizer; --model if not given")
     return parser
 
@@ -27,11 +27,11 @@ check_early = resolve_config  # tools/submit.py and tools/run.py call it before 
 
 @script(extra="trl")
 def main(argv: list[str] | None = None) -> None:
-    with started(build_parser().parse(argv)) as (config, out, stop):
-        from llm_foundry.alignment.methods.dpo import Dpo
+    with start_run(build_parser().parse(argv)) as (config, out, stop):
+        from llm_foundry.alignment.methods.dpo import DpoMethod
         from llm_foundry.alignment.training.run import train
 
-        train(Dpo, config, out, stop)
+        train(DpoMethod, config, out, stop)
 
 
 if __name__ == "__main__":

@@ -15,15 +15,15 @@ if not __package__:
 
 from llm_foundry.alignment.rollouts import node
 from llm_foundry.alignment.rollouts.engines import engine_or_url
-from llm_foundry.alignment.run_config import resolve_config, trainer_parser
-from llm_foundry.alignment.training.startup import started
+from llm_foundry.alignment.run_config import build_trainer_parser, resolve_config
+from llm_foundry.alignment.training.startup import start_run
 from llm_foundry.shared.cli import Parser, script
 
 PREFERS_VLLM = True  # shared/shell/job.sh reads this line
 
 
 def build_parser() -> Parser:
-    parser = trainer_parser(__file__, __doc__, truncates=False)
+    parser = build_trainer_parser(__file__, __doc__, truncates=False)
     add = parser.add_argument
     add("--reward", nargs="+", default=["gym"], metavar="gym|MODEL|FILE.py:NAME", help="their sum is the reward")
     add(
@@ -42,7 +42,7 @@ check_early = resolve_config  # tools/submit.py and tools/run.py call it before 
 
 @script(extra="trl")
 def main(argv: list[str] | None = None) -> None:
-    with started(build_parser().parse(argv)) as (config, out, stop):
+    with start_run(build_parser().parse(argv)) as (config, out, stop):
         only_checks = out.dry_run or config.prepare_only or config.reading.download_only
         with (
             node.reserve_rollout_node()
@@ -50,10 +50,10 @@ def main(argv: list[str] | None = None) -> None:
             else nullcontext(True) as trains
         ):
             if trains:
-                from llm_foundry.alignment.methods.grpo import Grpo
+                from llm_foundry.alignment.methods.grpo import GrpoMethod
                 from llm_foundry.alignment.training.run import train
 
-                train(Grpo, config, out, stop)
+                train(GrpoMethod, config, out, stop)
 
 
 if __name__ == "__main__":

@@ -11,13 +11,13 @@ from pathlib import Path
 if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
-from llm_foundry.alignment.run_config import resolve_config, trainer_parser
-from llm_foundry.alignment.training.startup import started
+from llm_foundry.alignment.run_config import build_trainer_parser, resolve_config
+from llm_foundry.alignment.training.startup import start_run
 from llm_foundry.shared.cli import Parser, script
 
 
 def build_parser() -> Parser:
-    return trainer_parser(__file__, __doc__, pairs=True)
+    return build_trainer_parser(__file__, __doc__, pairs=True)
 
 
 check_early = resolve_config  # tools/submit.py and tools/run.py call it before a job waits in the queue
@@ -25,11 +25,11 @@ check_early = resolve_config  # tools/submit.py and tools/run.py call it before 
 
 @script(extra="trl")
 def main(argv: list[str] | None = None) -> None:
-    with started(build_parser().parse(argv)) as (config, out, stop):
-        from llm_foundry.alignment.methods.reward import Reward
+    with start_run(build_parser().parse(argv)) as (config, out, stop):
+        from llm_foundry.alignment.methods.reward import RewardMethod
         from llm_foundry.alignment.training.run import train
 
-        train(Reward, config, out, stop)
+        train(RewardMethod, config, out, stop)
 
 
 if __name__ == "__main__":

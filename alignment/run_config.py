@@ -7,7 +7,7 @@ from typing import Any, Literal
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Parser
 from llm_foundry.shared.inputs.options import InputOptions
-from llm_foundry.shared.training.tracking_config import Tracking
+from llm_foundry.shared.training.tracking_config import TrackingConfig
 from llm_foundry.shared.utils.config import build, override_sections
 from llm_foundry.shared.utils.errors import UserError
 
@@ -15,7 +15,7 @@ SECTIONS = ("training", "lora", "parallel", "tracking")
 
 
 @dataclass(frozen=True)
-class Saving:
+class RunControl:
     """The keys of `[training]` that TRL lacks."""
 
     max_minutes: float | None = None
@@ -32,7 +32,7 @@ class Saving:
 
 
 @dataclass(frozen=True)
-class Parallel:
+class ShardingConfig:
     """`[parallel]`. It changes speed and memory, never the result."""
 
     strategy: Literal["ddp", "fsdp"] = "ddp"
@@ -45,7 +45,7 @@ class Parallel:
 
 
 @dataclass(frozen=True)
-class RunConfig:
+class PostTrainingConfig:
     """All settings of a post-training run."""
 
     model: str
@@ -54,9 +54,9 @@ class RunConfig:
     """For the method's TRL config."""
     lora: dict[str, Any] | None
     """For peft's LoraConfig. None trains all weights."""
-    saving: Saving
-    parallel: Parallel
-    tracking: Tracking
+    run_control: RunControl
+    parallel: ShardingConfig
+    tracking: TrackingConfig
     where: str
     """What to name in a message about a key."""
     validation: list[str] | None = None
@@ -76,7 +76,7 @@ class RunConfig:
         return bool(self.validation or self.holdout)
 
 
-def trainer_parser(file: str, description: str | None, *, truncates: bool = True, pairs: bool = False) -> Parser:
+def build_trainer_parser(file: str, description: str | None, *, truncates: bool = True, pairs: bool = False) -> Parser:
     parser = Parser(file, description, sections=SECTIONS)
     add = parser.add_argument
     add("--model", required=True, help="a folder, or a name on the Hub")
@@ -95,7 +95,7 @@ def trainer_parser(file: str, description: str | None, *, truncates: bool = True
     add(
         "--max-rejected",
         type=flags.share,
-        default=RunConfig.max_rejected,
+        default=PostTrainingConfig.max_rejected,
         metavar="SHARE",
         help="refuse the input if more of its records cannot be trained on",
     )
@@ -108,7 +108,7 @@ def trainer_parser(file: str, description: str | None, *, truncates: bool = True
     return parser
 
 
-def resolve_config(args: argparse.Namespace) -> RunConfig:
+def resolve_config(args: argparse.Namespace) -> PostTrainingConfig:
     sections, where = args.sections, str(args.config or "--set")
     override_sections(sections, args.set or [], SECTIONS, where)
     if args.validation and args.holdout:
@@ -116,14 +116,14 @@ def resolve_config(args: argparse.Namespace) -> RunConfig:
     training = dict(sections.get("training", {}))
     if args.seed is not None:
         training["seed"] = args.seed
-    saving = {each.name: training.pop(each.name) for each in fields(Saving) if each.name in training}
+    run_control = {each.name: training.pop(each.name) for each in fields(RunControl) if each.name in training}
     resolved = {
         "reading": flags.options(InputOptions, args),
         "training": training,
         "lora": sections.get("lora"),
-        "saving": build(Saving, saving, f"{where} [training]"),
-        "parallel": build(Parallel, sections.get("parallel", {}), f"{where} [parallel]"),
-        "tracking": Tracking.of(sections.get("tracking", {}), where),
+        "run_control": build(RunControl, run_control, f"{where} [training]"),
+        "parallel": build(ShardingConfig, sections.get("parallel", {}), f"{where} [parallel]"),
+        "tracking": TrackingConfig.from_section(sections.get("tracking", {}), where),
         "where": where,
     }
-    return flags.options(RunConfig, argparse.Namespace(**vars(args) | resolved))
+    return flags.options(PostTrainingConfig, argparse.Namespace(**vars(args) | resolved))

@@ -39,10 +39,10 @@ def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
     model, training, parallel = read_sections(args)
     from llm_foundry.distributed.planner.hardware import find_hardware
-    from llm_foundry.distributed.planner.report import Question, print_plan
+    from llm_foundry.distributed.planner.report import PlannerOptions, print_plan
 
     hardware = find_hardware(args.cluster, args.partition, args.card, args.gpus, args.node_gbits, args.network_gbits)
-    print_plan(model, training, parallel, hardware, flags.options(Question, args))
+    print_plan(model, training, parallel, hardware, flags.options(PlannerOptions, args))
 
 
 if __name__ == "__main__":

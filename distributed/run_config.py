@@ -6,18 +6,18 @@ from pathlib import Path
 from typing import Any, Literal
 
 from llm_foundry.shared.training.divergence import MAX_LOSS_RISE
-from llm_foundry.shared.training.tracking_config import Tracking
+from llm_foundry.shared.training.tracking_config import TrackingConfig
 from llm_foundry.shared.utils.config import build, check_keys, override_sections
 from llm_foundry.shared.utils.errors import UserError
 
 ATTENTION = ("auto", "flash_attention_2", "flash_attention_3", "flash_attention_4", "torch_varlen", "sdpa", "eager")
 
 # Keys of [training]. The first are in no fingerprint, and the second may change without making another run.
-NOT_PART_OF_THE_RESULT = (
+EXCLUDED_FROM_FINGERPRINT = (
     *("max_minutes", "ddp_timeout", "dataloader_num_workers", "profile_step"),
     *("max_loss_rise", "allow_unbalanced_experts"),
 )
-LEAVE_THE_WEIGHTS_ALONE = (
+EXCLUDED_FROM_RUN_NAME = (
     *("logging_steps", "eval_steps", "eval_max_rows", "per_device_eval_batch_size", "max_skipped_steps"),
     *("save_steps", "save_total_limit", "milestone_steps"),
     *("use_cpu", "gradient_checkpointing", "torch_compile", "torch_compile_backend", "attn_implementation"),
@@ -32,7 +32,7 @@ def _require(holds: bool, message: str) -> None:
 
 
 @dataclass(frozen=True)
-class Training:
+class TrainingConfig:
     """`[training]`, with the names of transformers' TrainingArguments wherever it has one."""
 
     ALWAYS_RECORDED = (
@@ -157,7 +157,7 @@ class Training:
 
 
 @dataclass(frozen=True)
-class Parallel:
+class ParallelConfig:
     """`[parallel]`. It changes speed and memory, never the result."""
 
     strategy: Literal["ddp", "fsdp"] = "ddp"
@@ -172,7 +172,7 @@ class Parallel:
     expert: int = 1
     """With fsdp: this many neighbouring ranks share out each layer's experts."""
 
-    def grid(self, ranks: int) -> tuple[int, int, int]:
+    def get_mesh_shape(self, ranks: int) -> tuple[int, int, int]:
         """Return the replicas, the shards of each, and the expert-parallel degree."""
         if self.strategy == "ddp" or ranks == 1:
             return ranks, 1, 1
@@ -192,7 +192,7 @@ class Parallel:
 
 
 @dataclass(frozen=True)
-class Source:
+class MixtureSource:
     """One of `[[data.sources]]`."""
 
     path: str
@@ -210,14 +210,14 @@ class Source:
 
 
 @dataclass(frozen=True)
-class RunConfig:
+class PretrainingConfig:
     """All settings of a pretraining run."""
 
     model: dict[str, Any]
-    training: Training
-    parallel: Parallel
-    tracking: Tracking
-    sources: list[Source]
+    training: TrainingConfig
+    parallel: ParallelConfig
+    tracking: TrackingConfig
+    sources: list[MixtureSource]
     validation: list[str]
     tokenizer: str | None
     checkpoint: Path
@@ -231,38 +231,44 @@ SECTIONS = ("model", "training", "parallel", "data", "tracking")
 
 
 def read_sections(
-    args: argparse.Namespace, usual_type: str = "roberta", **replaced: Any
-) -> tuple[dict[str, Any], Training, Parallel]:
+    args: argparse.Namespace, default_type: str = "roberta", **replaced: Any
+) -> tuple[dict[str, Any], TrainingConfig, ParallelConfig]:
     """Apply --set to `args.sections`, and return the model and how it is trained. `replaced` are training keys."""
     sections, where = args.sections, str(args.config or "--set")
     override_sections(sections, args.set or [], SECTIONS, where)
     model, training, parallel = (sections.get(name, {}) for name in ("model", "training", "parallel"))
     _require(bool(model), "The run has no [model]. Give --config a file that has one.")
     if not model.keys() & {"model_type", "name_or_path", "config_file"}:
-        model["model_type"] = usual_type
-    training |= _given(**replaced)
+        model["model_type"] = default_type
+    training |= _drop_unset(**replaced)
     if training.get("max_steps") == -1:  # TrainingArguments' word for "go by the epochs"
         del training["max_steps"]
-    return model, build(Training, training, f"{where} [training]"), build(Parallel, parallel, f"{where} [parallel]")
+    return (
+        model,
+        build(TrainingConfig, training, f"{where} [training]"),
+        build(ParallelConfig, parallel, f"{where} [parallel]"),
+    )
 
 
-def resolve_config(args: argparse.Namespace) -> RunConfig:
-    usual_type, where = "phi3" if args.is_phi3 else "roberta", str(args.config or "--set")
-    model, training, parallel = read_sections(args, usual_type, seed=args.seed, masking_prob=args.masking_prob)
+def resolve_config(args: argparse.Namespace) -> PretrainingConfig:
+    default_type, where = "phi3" if args.is_phi3 else "roberta", str(args.config or "--set")
+    model, training, parallel = read_sections(args, default_type, seed=args.seed, masking_prob=args.masking_prob)
     _require(
         not args.is_phi3 or model.get("model_type", "phi3") == "phi3",
         f"--is-phi3 contradicts the model_type in {where}.",
     )
     data, tracking = (args.sections.get(name, {}) for name in ("data", "tracking"))
-    tracking = Tracking.of(tracking | _given(project=args.wandb_project, entity=args.wandb_entity), where)
+    tracking = TrackingConfig.from_section(
+        tracking | _drop_unset(project=args.wandb_project, entity=args.wandb_entity), where
+    )
     if args.wandb_project:
         tracking = replace(tracking, report_to=[*tracking.report_to, "wandb"])
-    return RunConfig(
+    return PretrainingConfig(
         model=model,
         training=training,
         parallel=parallel,
         tracking=tracking,
-        sources=_sources(args, data, where),
+        sources=_read_sources(args, data, where),
         validation=[] if args.dummy_data else args.validation or [],
         tokenizer=args.tokenizer,
         checkpoint=args.checkpoint,
@@ -273,16 +279,16 @@ def resolve_config(args: argparse.Namespace) -> RunConfig:
     )
 
 
-def _given(**flags: Any) -> dict[str, Any]:
+def _drop_unset(**flags: Any) -> dict[str, Any]:
     return {key: value for key, value in flags.items() if value is not None}
 
 
-def _sources(args: argparse.Namespace, data: dict[str, Any], where: str) -> list[Source]:
+def _read_sources(args: argparse.Namespace, data: dict[str, Any], where: str) -> list[MixtureSource]:
     check_keys(data, ["sources"], f"{where} [data]")
     listed = data.get("sources", [])
     _require(isinstance(listed, list), f"{where}: write each source as [[data.sources]], in double brackets.")
-    sources = [build(Source, source, f"{where} [[data.sources]]") for source in listed]
+    sources = [build(MixtureSource, source, f"{where} [[data.sources]]") for source in listed]
     if args.dummy_data or args.datasets:
-        return [Source(path) for path in (["dummy data"] if args.dummy_data else args.datasets)]
+        return [MixtureSource(path) for path in (["dummy data"] if args.dummy_data else args.datasets)]
     _require(bool(sources), "There is nothing to train on. Give --datasets, or [[data.sources]] in --config.")
     return sources

@@ -29,10 +29,10 @@ def build_parser() -> Parser:
 @script(extra="distributed")
 def main(argv: list[str] | None = None) -> None:
     args = build_parser().parse(argv)
-    from llm_foundry.distributed.run_config import Training
-    from llm_foundry.distributed.training.scoring import print_scores
+    from llm_foundry.distributed.run_config import TrainingConfig
+    from llm_foundry.distributed.training.perplexity import print_scores
 
-    settings = Training(per_device_train_batch_size=args.batch_size, eval_max_rows=args.max_rows)
+    settings = TrainingConfig(per_device_train_batch_size=args.batch_size, eval_max_rows=args.max_rows)
     print_scores(args.model, args.step, args.datasets, args.tokenizer, settings)
 
 

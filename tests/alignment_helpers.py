@@ -102,14 +102,14 @@ def assert_same_run(one, other, tolerance=0.0, keys=None):
 @contextmanager
 def signalled(at):
     """Send this process SIGUSR1 during the given steps."""
-    from llm_foundry.alignment.training.trainer_mixin import Harnessed
+    from llm_foundry.alignment.training.trainer_mixin import CheckpointingMixin
 
-    clip = Harnessed._clip_grad_norm
+    clip = CheckpointingMixin._clip_grad_norm
 
     def send(trainer, *arguments):
         if trainer.state.global_step + 1 in at:
             os.kill(os.getpid(), signal.SIGUSR1)
         return clip(trainer, *arguments)
 
-    with patch.object(Harnessed, "_clip_grad_norm", send):
+    with patch.object(CheckpointingMixin, "_clip_grad_norm", send):
         yield

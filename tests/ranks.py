@@ -23,15 +23,15 @@ RANK = int(os.environ["RANK"])
 
 
 def around_step(before):
-    from llm_foundry.distributed.training.loop import Trainer
+    from llm_foundry.distributed.training.loop import Pretrainer
 
-    step = Trainer.step
+    step = Pretrainer.train_step
 
     def watched(trainer, number, batch, done):
         before(trainer, number, batch)
         return step(trainer, number, batch, done)
 
-    return patch.object(Trainer, "step", watched)
+    return patch.object(Pretrainer, "train_step", watched)
 
 
 def rows(notes):
@@ -54,7 +54,7 @@ def first_values(notes):
         notes["tied"] = model.lm_head.weight is model.model.embed_tokens.weight
         if number == 1:
             notes["buffers"] = {name: buffer.tolist() for name, buffer in model.named_buffers()}
-            notes["logits"] = objective(packed(torch.arange(8)), objective.logits).tolist()
+            notes["logits"] = objective(packed(torch.arange(8)), objective.compute_logits).tolist()
             reshard(objective)
 
     return [around_step(note)]
@@ -116,10 +116,10 @@ def muon_work(notes):
 
 
 def collectives(notes):
-    from llm_foundry.distributed.training.loop import Trainer
+    from llm_foundry.distributed.training.loop import Pretrainer
     from llm_foundry.tools.benchmarks.simulation import CollectiveCounter, StepCounts
 
-    step, counts = Trainer.step, StepCounts()
+    step, counts = Pretrainer.train_step, StepCounts()
 
     def counted(*arguments):
         with CollectiveCounter(counts):
@@ -127,7 +127,7 @@ def collectives(notes):
         notes["all_reduce"] = {"calls": counts.calls["all_reduce"], "bytes": counts.bytes["all_reduce"]}
         return values
 
-    return [patch.object(Trainer, "step", counted)]
+    return [patch.object(Pretrainer, "train_step", counted)]
 
 
 def expert_rows(notes):
@@ -156,12 +156,12 @@ def gathered_types(notes):
 
 def memory(notes):
     """Note the bytes of training state, and how far resident memory rises while the model is built."""
-    from llm_foundry.distributed.parallel.shards import local
+    from llm_foundry.distributed.parallel.shards import to_local
     from llm_foundry.distributed.training import build
-    from llm_foundry.distributed.training.optimizer import Optimizer
-    from llm_foundry.distributed.training.parallelize import Layout
+    from llm_foundry.distributed.training.optimizer import ShardedOptimizer
+    from llm_foundry.distributed.training.parallelize import ParallelLayout
 
-    build_objective, shard, step = build.build_objective, Layout.shard, Optimizer.step
+    build_objective, shard, step = build.build_objective, ParallelLayout.shard, ShardedOptimizer.step
 
     def status(key):
         return 1024 * int(Path("/proc/self/status").read_text().split(f"{key}:")[1].split()[0])
@@ -182,15 +182,15 @@ def memory(notes):
     def measured_step(optimizer, *arguments):
         tensors = [*optimizer._all, *(weight.grad for weight in optimizer._all), *optimizer.state().values()]
         notes["state"] = sum(
-            local(tensor).untyped_storage().nbytes()
-            for tensor in {local(t).untyped_storage().data_ptr(): t for t in tensors}.values()
+            to_local(tensor).untyped_storage().nbytes()
+            for tensor in {to_local(t).untyped_storage().data_ptr(): t for t in tensors}.values()
         )
         return step(optimizer, *arguments)
 
     return [
         patch.object(build, "build_objective", measured_build),
-        patch.object(Layout, "shard", checked_shard),
-        patch.object(Optimizer, "step", measured_step),
+        patch.object(ParallelLayout, "shard", checked_shard),
+        patch.object(ShardedOptimizer, "step", measured_step),
     ]
 
 
@@ -213,9 +213,9 @@ def closed_groups(notes):
 
 def aligning_shards(notes):
     """Note the share of the trained model's weights that this rank holds."""
-    from llm_foundry.alignment.training.trainer_mixin import Harnessed
+    from llm_foundry.alignment.training.trainer_mixin import CheckpointingMixin
 
-    save = Harnessed._save_step
+    save = CheckpointingMixin._save_step
 
     def noted(trainer, last):
         save(trainer, last)
@@ -223,7 +223,7 @@ def aligning_shards(notes):
         held = sum(getattr(weight, "_local_tensor", weight).numel() for weight in weights)
         notes["share"] = held / sum(weight.numel() for weight in weights)
 
-    return [patch.object(Harnessed, "_save_step", noted)]
+    return [patch.object(CheckpointingMixin, "_save_step", noted)]
 
 
 def fake_meter(notes):
@@ -238,7 +238,10 @@ def fake_meter(notes):
         def stop(self):
             pass
 
-    return [patch.object(energy, "Meter", Meter), patch.object(energy, "gpu_uuid", lambda device: f"GPU-{RANK + 4}")]
+    return [
+        patch.object(energy, "EnergyMeter", Meter),
+        patch.object(energy, "get_gpu_uuid", lambda device: f"GPU-{RANK + 4}"),
+    ]
 
 
 if __name__ == "__main__":

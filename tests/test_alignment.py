@@ -24,8 +24,8 @@ from llm_foundry.alignment.base_model import BaseModel
 from llm_foundry.alignment.methods.grpo import GrpoTrainer
 from llm_foundry.alignment.rollouts.rewards import FunctionReward, GymReward, ModelReward
 from llm_foundry.alignment.rollouts.unscored import FAILED
-from llm_foundry.alignment.training.checkpoints import Checkpoint, Checkpoints
-from llm_foundry.alignment.training.trainer_mixin import Harnessed
+from llm_foundry.alignment.training.checkpoints import CheckpointManager, PostTrainingCheckpoint
+from llm_foundry.alignment.training.trainer_mixin import CheckpointingMixin
 
 from alignment_helpers import (
     DPO,
@@ -353,14 +353,14 @@ def test_an_unfinished_run_moves_keeps_its_milestones_and_refuses_other_settings
 
 def test_a_crash_while_saving_or_exporting_loses_no_finished_step(assistant, tmp_path):
     flags = flags_of(SFT, assistant, tmp_path, save_steps=2)
-    full, save = OSError(28, "No space left on device"), Harnessed._save_rng_state
+    full, save = OSError(28, "No space left on device"), CheckpointingMixin._save_rng_state
 
     def fails_at_four(trainer, folder):
         if trainer.state.global_step == 4:
             raise full
         save(trainer, folder)
 
-    with patch.object(Harnessed, "_save_rng_state", fails_at_four):
+    with patch.object(CheckpointingMixin, "_save_rng_state", fails_at_four):
         assert call(SFT, **flags)[0] == 1
     with patch.object(BaseModel, "save", side_effect=full):
         assert "Continuing from step 2" in call(SFT, **flags)[1]
@@ -376,7 +376,9 @@ def test_a_checkpoint_holds_no_token_and_is_refused_if_its_optimizer_state_would
     assert not any(b"dummy_token" in content for content in [printed.encode(), *snapshot(tmp_path).values()])
 
     (path,) = tmp_path.glob("model/.foundry/work/*/checkpoints/step-1/tensors/.metadata")
-    Checkpoint.open(path.parents[1]).amend(files={}, checksums={})  # as if other libraries had written it
+    PostTrainingCheckpoint.open(path.parents[1]).update_record(
+        files={}, checksums={}
+    )  # as if other libraries had written it
     index = pickle.loads(path.read_bytes())
     whole = index.state_dict_metadata
     without = {key: value for key, value in whole.items() if not key.startswith("optimizer.state.")}
@@ -390,19 +392,22 @@ def test_a_checkpoint_holds_no_token_and_is_refused_if_its_optimizer_state_would
 def test_step_1000_is_newer_than_step_900(tmp_path):
     for step in (900, 1000):
         write(tmp_path / f"step-{step}/checkpoint.json", [{"format_version": 1, "step": step}])
-    assert Checkpoints(tmp_path).newest().step == 1000
+    assert CheckpointManager(tmp_path).find_newest().step == 1000
 
 
 def test_a_step_is_saved_before_its_evaluation_which_does_not_change_the_run(assistant, tmp_path):
     settings = {"flags": {"holdout": 0.4}, "save_steps": 2, "max_steps": 4, "temperature": 3.0}
-    evaluate = Harnessed.evaluate
+    evaluate = CheckpointingMixin.evaluate
 
     def fails_at_two(trainer):
         if trainer.state.global_step == 2:
             raise OSError(28, "No space left on device")
         return evaluate(trainer)
 
-    with patch.object(Harnessed, "evaluate", lambda trainer, **_: fails_at_two(trainer)), pytest.raises(AssertionError):
+    with (
+        patch.object(CheckpointingMixin, "evaluate", lambda trainer, **_: fails_at_two(trainer)),
+        pytest.raises(AssertionError),
+    ):
         train(GRPO, assistant, tmp_path, **settings)
     assert "Continuing from step 2" in train(GRPO, assistant, tmp_path, **settings)
     train(GRPO, assistant, tmp_path / "unbroken", **settings)
@@ -425,8 +430,10 @@ def test_the_saved_model_is_the_trained_one(case, tmp_path):
         script, kind, settings = REWARD, AutoModelForSequenceClassification, settings | {"flags": {"plain": True}}
     else:
         write(base / "generation_config.json", b'{"temperature": 0.6, "repetition_penalty": 1.1, "eos_token_id": 1}')
-    trainers, start = [], Harnessed.run
-    with patch.object(Harnessed, "run", lambda trainer, harness: trainers.append(trainer) or start(trainer, harness)):
+    trainers, start = [], CheckpointingMixin.run
+    with patch.object(
+        CheckpointingMixin, "run", lambda trainer, harness: trainers.append(trainer) or start(trainer, harness)
+    ):
         train(script, base, tmp_path, None, sections, **settings)
     ids, saved = torch.arange(2, 22)[None], kind.from_pretrained(tmp_path / "model")
     torch.testing.assert_close(saved(ids).logits, trainers[0].model.eval()(input_ids=ids).logits, atol=1e-5, rtol=1e-5)
@@ -457,7 +464,7 @@ def test_trackers_and_the_meter_get_every_step_once_over_a_restart(assistant, tm
 
     meter = type("Meter", (), {"reading": (2.0, 0.5), "__init__": lambda *_: None, "stop": lambda _: None})
     sections = {"tracking": {"report_to": "trackio", "carbon_country": "DEU"}}
-    with patch.object(trackers, "Trackio", Tracker), patch.object(energy, "Meter", meter), signalled([2]):
+    with patch.object(trackers, "Trackio", Tracker), patch.object(energy, "EnergyMeter", meter), signalled([2]):
         for _ in range(2):
             train(SFT, assistant, tmp_path, None, sections, {"holdout": 0.3}, max_steps=3, eval_steps=1)
     assert runs[1] == {0: 1, 1: 1, 2: 1, 3: 1, "main": 1}

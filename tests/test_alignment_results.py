@@ -12,10 +12,10 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from llm_foundry.alignment.methods.grpo import GrpoTrainer
-from llm_foundry.alignment.methods.sft import Sft
-from llm_foundry.alignment.rollouts.unscored import FAILED, ranked_last
-from llm_foundry.alignment.training.checkpoints import Checkpoint
-from llm_foundry.alignment.training.trainer_mixin import Harnessed
+from llm_foundry.alignment.methods.sft import SftMethod
+from llm_foundry.alignment.rollouts.unscored import FAILED, rank_unscored_last
+from llm_foundry.alignment.training.checkpoints import PostTrainingCheckpoint
+from llm_foundry.alignment.training.trainer_mixin import CheckpointingMixin
 from llm_foundry.shared.models.tokenizer import pin_tokenizer
 from llm_foundry.shared.utils.files import digest
 from llm_foundry.shared.utils.hashes import hash_file
@@ -67,7 +67,7 @@ def test_an_unscored_completion_is_below_all_scored_ones_of_its_group():
         group = [[rng.choice([FAILED, math.nan, -5.0, -5.0, -4.0, 0.0, 3.0]) for _ in weights] for _ in range(4)]
         spoken = [column for column in range(len(weights)) if any(math.isfinite(row[column]) for row in group)]
         whole = [FAILED not in row and all(math.isfinite(row[column]) for column in spoken) for row in group]
-        ranked = ranked_last(torch.tensor([group]), torch.tensor(weights))[0]
+        ranked = rank_unscored_last(torch.tensor([group]), torch.tensor(weights))[0]
         totals = (ranked * torch.tensor(weights)).nansum(1)
         for row, after, total, is_whole in zip(group, ranked, totals, whole, strict=True):
             if is_whole:
@@ -180,7 +180,7 @@ def test_grpos_held_out_figures_are_those_of_all_completions(base_model, tmp_pat
 
 def wrecked(at):
     """Let one update ruin the weights, with finite numbers."""
-    after_step = Harnessed._maybe_log_save_evaluate
+    after_step = CheckpointingMixin._maybe_log_save_evaluate
 
     def ruin(trainer, *arguments, **named):
         if trainer.state.global_step == at:
@@ -188,7 +188,7 @@ def wrecked(at):
                 weight.data.normal_(std=2.0)
         after_step(trainer, *arguments, **named)
 
-    return patch.object(Harnessed, "_maybe_log_save_evaluate", ruin)
+    return patch.object(CheckpointingMixin, "_maybe_log_save_evaluate", ruin)
 
 
 @pytest.mark.parametrize("script", only_first(GRPO, SFT, DPO, REWARD))
@@ -291,7 +291,7 @@ def test_a_run_of_the_first_release_continues_and_then_stays_finished(base_model
     with signalled([2]), patch("llm_foundry.alignment.base_model.identify_model", return_value=old_name):
         train(SFT, base_model, tmp_path, max_steps=3)
     (folder,) = tmp_path.glob("model/.foundry/work/*/checkpoints/step-2")
-    record = Checkpoint.open(folder).record
+    record = PostTrainingCheckpoint.open(folder).record
     kept = "format_version step last global_batch slowest tokens counters trained"
     write(folder / "checkpoint.json", [{key: record[key] for key in kept.split()}])
     assert "Continuing from step 2" in train(SFT, base_model, tmp_path, max_steps=3)
@@ -323,7 +323,7 @@ def test_a_new_default_changes_no_fingerprint_until_it_is_set(base_model, tmp_pa
         return json.loads(printed[printed.index("{\n") :])["settings"]
 
     before = planned()
-    with patch.dict(Sft.defaults, weight_decay=0.0):
+    with patch.dict(SftMethod.defaults, weight_decay=0.0):
         assert planned() == planned(weight_decay=0.0) == before != planned(weight_decay=0.1)
 
 

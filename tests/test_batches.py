@@ -9,9 +9,9 @@ import torch
 import transformers
 
 from llm_foundry.distributed.dataloader.batches import Collator
-from llm_foundry.distributed.dataloader.stream import Stream
-from llm_foundry.distributed.run_config import Training
-from llm_foundry.distributed.training.schedule import rate_factor
+from llm_foundry.distributed.dataloader.stream import DataStream
+from llm_foundry.distributed.run_config import TrainingConfig
+from llm_foundry.distributed.training.schedule import get_lr_factor
 from llm_foundry.shared.tokens.dataset import open_dataset
 from llm_foundry.shared.training.world import World
 from llm_foundry.tools.benchmarks.token_stores import write_store
@@ -20,13 +20,13 @@ from helpers import PACK, main, run
 
 
 def stream(batch_rows, sizes, rates=None, seed=0):
-    return Stream(
+    return DataStream(
         1, batch_rows, seed, [f"source {n}" for n in range(len(sizes))], sizes, rates or sizes, [0] * len(sizes)
     )
 
 
 def rows(source, steps):
-    return [pair for step in range(1, steps + 1) for pair in source.batch(step)]
+    return [pair for step in range(1, steps + 1) for pair in source.get_rows(step)]
 
 
 def test_every_epoch_is_a_new_permutation_whatever_the_batch_size():
@@ -50,7 +50,7 @@ def test_a_mixture_keeps_its_shares_at_every_step(seed):
     rates = [rng.randint(1, 10 ** rng.randint(1, 12)) for _ in range(rng.randint(1, 5))]
     mixture, seen = stream(rng.randint(1, 9), [11] * len(rates), rates), Counter()
     for step in range(1, 40):
-        batch = mixture.batch(step)
+        batch = mixture.get_rows(step)
         assert len(batch) == mixture.batch_rows
         seen.update(source for source, _ in batch)
         assert all(abs(seen[n] - seen.total() * rate / sum(rates)) < 2 for n, rate in enumerate(rates))
@@ -98,7 +98,7 @@ def test_ranks_divide_a_batch_and_only_padding_and_boundaries_go_untrained(tmp_p
 def test_schedules_equal_those_of_transformers(ours, name, theirs):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
     (expected,) = transformers.get_scheduler(name, optimizer, 7, 50, theirs).lr_lambdas
-    found = [rate_factor(step, 50, Training(warmup_steps=7, **ours))[0] for step in range(1, 51)]
+    found = [get_lr_factor(step, 50, TrainingConfig(warmup_steps=7, **ours))[0] for step in range(1, 51)]
     assert found == pytest.approx([expected(done) for done in range(50)])
 
 

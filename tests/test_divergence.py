@@ -7,11 +7,11 @@ from dataclasses import asdict
 
 import pytest
 
-from llm_foundry.shared.training.divergence import Divergence
+from llm_foundry.shared.training.divergence import DivergenceDetector
 
 
 def watched(losses, divergence=None, first_step=1, **margin):
-    divergence = divergence or Divergence()
+    divergence = divergence or DivergenceDetector()
     for step, loss in enumerate(losses, first_step):
         divergence.observe(step, loss, **margin)
     return divergence
@@ -46,20 +46,20 @@ def test_a_sudden_or_a_slow_rise_is_found_with_a_checkpoint_from_before_it(rise)
         losses = learning(300, draw) + [2.5 + rise(n) + draw.gauss(0, 0.05) for n in range(100)]
         divergence = watched(losses)
         assert divergence.diverged
-        good = divergence.last_good(range(10, 401, 10))
+        good = divergence.find_last_good(range(10, 401, 10))
         assert good >= 290 and losses[good] < 3.1  # the loss of the step after it
 
 
 def test_a_run_that_diverges_at_once_has_no_good_checkpoint():
     divergence = watched([6.0, 25.0, 60.0, 41.0])
-    assert divergence.diverged and divergence.last_good([1, 2, 3, 4]) is None
+    assert divergence.diverged and divergence.find_last_good([1, 2, 3, 4]) is None
 
 
 def test_a_spike_that_recovers_is_forgiven_and_hides_no_later_one():
     divergence = watched([*learning(300, random.Random(0)), 900, 40, 9, 7, 5])
-    assert divergence.diverged and divergence.last_good([200, 300]) == 200
+    assert divergence.diverged and divergence.find_last_good([200, 300]) == 200
     watched([3.0] + [2.5] * 10, divergence, 306)
-    assert not divergence.diverged and divergence.last_good([200, 300, 310]) == 310
+    assert not divergence.diverged and divergence.find_last_good([200, 300, 310]) == 310
     assert watched([5.0] * 3, divergence, 317).diverged
 
 
@@ -69,10 +69,10 @@ def test_one_normal_loss_is_no_recovery():
 
 def test_harder_data_is_no_divergence_and_excuses_none():
     divergence = watched([2.0] * 50)
-    divergence.change_data()
+    divergence.reset_baseline()
     assert not watched([7.0] * 50, divergence, 51).diverged
     assert watched([12.0] * 5, divergence, 101).diverged
-    divergence.change_data()
+    divergence.reset_baseline()
     assert watched([12.0] * 50, divergence, 106).diverged and divergence.good_step == 100
 
 
@@ -85,4 +85,4 @@ def test_a_resumed_run_decides_as_an_unbroken_one():
     losses = [*learning(40, random.Random(0)), math.nan, math.inf, 20, 30, 40, 30]
     for cut in range(len(losses)):
         stored = json.dumps(asdict(watched(losses[:cut])), allow_nan=False)
-        assert watched(losses[cut:], Divergence(**json.loads(stored)), cut + 1) == watched(losses)
+        assert watched(losses[cut:], DivergenceDetector(**json.loads(stored)), cut + 1) == watched(losses)

@@ -5,13 +5,13 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
-from llm_foundry.distributed.dataloader.batches import Batch, MicroBatch
-from llm_foundry.distributed.modeling.architecture import model_config
-from llm_foundry.distributed.modeling.weights import pretrained_tensors
-from llm_foundry.distributed.run_config import Parallel, Training
-from llm_foundry.distributed.training.loop import Learner, Progress, Trainer
-from llm_foundry.distributed.training.optimizer import Optimizer
-from llm_foundry.distributed.training.parallelize import Layout, check_expert_degree
+from llm_foundry.distributed.dataloader.batches import MicroBatch, RankBatch
+from llm_foundry.distributed.modeling.architecture import build_model_config
+from llm_foundry.distributed.modeling.weights import iter_pretrained_weights
+from llm_foundry.distributed.run_config import ParallelConfig, TrainingConfig
+from llm_foundry.distributed.training.loop import Pretrainer, StepRunner, TrainState
+from llm_foundry.distributed.training.optimizer import ShardedOptimizer
+from llm_foundry.distributed.training.parallelize import ParallelLayout, check_expert_degree
 from llm_foundry.shared.models.meta_model import build_empty_model, named_persistent_tensors
 from llm_foundry.shared.utils.errors import UserError
 
@@ -39,16 +39,16 @@ FP8 = {"fp8_emulate": True, "fp8_min_features": 16}
 
 def step_gradients(section, micro_rows, **settings):
     """Take one step on four rows with padding, and return the gradients and metrics."""
-    objective, training = build(section, **settings), Training(**settings)
+    objective, training = build(section, **settings), TrainingConfig(**settings)
     ids = torch.stack(random_documents(12, 12, 12, 12))
     real = torch.arange(12) < torch.tensor([[12], [3], [9], [7]])
     targets = ids.roll(-1, 1).masked_fill(~real, -100)
     parts = (tensor.split(micro_rows) for tensor in (ids, torch.arange(12).expand(4, -1), targets, real))
-    batch = Batch([MicroBatch.of(*part) for part in zip(*parts, strict=True)], 31, 31)
-    layout, found = Layout(Parallel(), WORLD), []
-    optimizer = Optimizer(objective.model, training, layout)
+    batch = RankBatch([MicroBatch.from_tensors(*part) for part in zip(*parts, strict=True)], 31, 31)
+    layout, found = ParallelLayout(ParallelConfig(), WORLD), []
+    optimizer = ShardedOptimizer(objective.model, training, layout)
     optimizer.step = lambda *_: found.extend(weight.grad for weight in objective.parameters())
-    values = Learner(training, 1, layout, objective, objective, optimizer).step(1, batch, Progress())
+    values = StepRunner(training, 1, layout, objective, objective, optimizer).train_step(1, batch, TrainState())
     return objective.model, (ids, real, targets), found, values
 
 
@@ -59,7 +59,7 @@ def test_the_routers_losses_are_those_of_the_whole_batch(name, micro_rows, check
     section = KNOWN[name] | {"initializer_range": 0.1, "router_aux_loss_coef": 0.5}
     settings = {"router_z_loss_coef": 0.1, "gradient_checkpointing": checkpointing}
     model, (ids, real, targets), found, values = step_gradients(section, micro_rows, **settings)
-    ordinary = build_empty_model(model_config(section, 100, None), "cpu")
+    ordinary = build_empty_model(build_model_config(section, 100, None), "cpu")
     ordinary.load_state_dict(model.state_dict())
     output = ordinary(input_ids=ids, use_cache=False, output_router_logits=True)
     balance = sum(load_balancing_loss_func((logits,), 8, 2, real) for logits in output.router_logits) / 2
@@ -86,7 +86,7 @@ def test_the_balance_loss_evens_out_the_load(prepared, tmp_path, balance):
 
 def starved_model(prepared, folder):
     """A Mixtral whose routers never choose the last half of the experts, nor the second."""
-    model = build_empty_model(model_config(KNOWN["mixtral"], 400, None), "cpu")
+    model = build_empty_model(build_model_config(KNOWN["mixtral"], 400, None), "cpu")
     with torch.no_grad():
         model.model.embed_tokens.weight[:, 0] = 1
         for layer in model.model.layers:
@@ -193,17 +193,17 @@ def test_weights_are_gathered_in_fp8_and_stored_in_float32(runs):
 def test_the_exported_model_gives_the_trainers_logits_and_loads_back_piece_by_piece(
     prepared, tmp_path, monkeypatch, name
 ):
-    seen, step = [], Trainer.step
-    monkeypatch.setattr(Trainer, "step", lambda trainer, *rest: seen.append(trainer) or step(trainer, *rest))
+    seen, step = [], Pretrainer.train_step
+    monkeypatch.setattr(Pretrainer, "train_step", lambda trainer, *rest: seen.append(trainer) or step(trainer, *rest))
     settings = {"max_steps": 2, "warmup_steps": 0, "lr_scheduler_type": "constant", "learning_rate": 0.03}
     run(TRAIN, **run_flags(prepared, tmp_path, KNOWN[name], **settings) | {"validation": None})
     exported, report = AutoModelForCausalLM.from_pretrained(tmp_path / "model", output_loading_info=True)
     assert not any(report.values())
     documents, objective = random_documents(9, 70), seen[0].objective.eval()
     expected = torch.cat([exported(input_ids=ids[None]).logits for ids in documents], 1)
-    torch.testing.assert_close(objective.logits(packed(*documents)), expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(objective.compute_logits(packed(*documents)), expected, atol=1e-4, rtol=1e-4)
     monkeypatch.setattr(type(exported), "from_pretrained", None)  # it would hold the whole model
-    loaded = dict(pretrained_tensors(exported.config, str(tmp_path / "model")))
+    loaded = dict(iter_pretrained_weights(exported.config, str(tmp_path / "model")))
     torch.testing.assert_close(loaded, named_persistent_tensors(objective.model), atol=0, rtol=0)
 
 
@@ -229,7 +229,7 @@ def test_a_step_with_nan_scores_leaves_the_load_that_the_next_is_balanced_agains
 
 
 def test_a_quantised_model_is_refused(prepared, tmp_path):
-    config = model_config(KNOWN["qwen3_moe"], 400, None)
+    config = build_model_config(KNOWN["qwen3_moe"], 400, None)
     config.quantization_config = {"quant_method": "fp8"}
     config.save_pretrained(tmp_path / "small")
     flags = run_flags(prepared, tmp_path, {"name_or_path": str(tmp_path / "small")})
@@ -241,14 +241,14 @@ def test_degrees_that_do_not_fit_are_refused(prepared, tmp_path):
         TRAIN, **run_flags(prepared, tmp_path, sections={"parallel": {"expert": 2}})
     )
     with pytest.raises(UserError, match="must divide a replica's ranks"):
-        Parallel("fsdp", replicate=2, expert=4).grid(4)
+        ParallelConfig("fsdp", replicate=2, expert=4).get_mesh_shape(4)
     for name, shards, degree, message in (
         ("llama", 2, 2, "has no experts"),
         ("mixtral", 3, 3, "must divide the number of experts"),
         ("mixtral", 10, 2, "cannot be shared evenly by 5"),
     ):
         with pytest.raises(UserError, match=message):
-            check_expert_degree(build_empty_model(model_config(KNOWN[name], 100, None)), shards, degree)
+            check_expert_degree(build_empty_model(build_model_config(KNOWN[name], 100, None)), shards, degree)
 
 
 if __name__ == "__main__":

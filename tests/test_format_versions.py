@@ -7,13 +7,13 @@ import fsspec
 import pytest
 
 from llm_foundry.alignment.gym.grading.report import print_report, write_report
-from llm_foundry.alignment.training.checkpoints import Checkpoints
+from llm_foundry.alignment.training.checkpoints import CheckpointManager
 from llm_foundry.shared.models.checkpoints import read_metrics_for_upload, read_record
 from llm_foundry.shared.stages.output_dir import OutputDir
-from llm_foundry.shared.training.energy import Energy
-from llm_foundry.shared.training.trackers import RunInfo
-from llm_foundry.shared.training.tracking_config import Tracking
-from llm_foundry.shared.training.world import joined_world
+from llm_foundry.shared.training.energy import EnergyTracker
+from llm_foundry.shared.training.trackers import TrackedRun
+from llm_foundry.shared.training.tracking_config import TrackingConfig
+from llm_foundry.shared.training.world import init_world
 from llm_foundry.shared.utils.errors import UserError
 
 from helpers import call, documents, jsonl, refused, run, snapshot, write
@@ -59,14 +59,14 @@ def test_an_inputs_offline_copy(tmp_path, monkeypatch):
 def test_checkpoints_and_what_lies_beside_them(tmp_path):
     for name in ("step-1/trainer.json", "step-1/checkpoint.json", "energy.json", "id-0.json"):
         write(tmp_path / name, [{"format_version": 2}])
-    tracking = Tracking(carbon_country="DEU")
-    with joined_world(True, 10) as world:
+    tracking = TrackingConfig(carbon_country="DEU")
+    with init_world(True, 10) as world:
         for read in (
             lambda: read_record(tmp_path / "step-1"),
             lambda: read_metrics_for_upload(tmp_path / "step-1"),
-            Checkpoints(tmp_path).newest,
-            lambda: Energy(tracking, world, tmp_path / "energy.json"),
-            lambda: RunInfo({}, tracking, tmp_path).id,
+            CheckpointManager(tmp_path).find_newest,
+            lambda: EnergyTracker(tracking, world, tmp_path / "energy.json"),
+            lambda: TrackedRun({}, tracking, tmp_path).id,
         ):
             with pytest.raises(UserError, match=NEWER):
                 read()

@@ -13,14 +13,14 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from llm_foundry.distributed.dataloader.documents import Documents
+from llm_foundry.distributed.dataloader.documents import DocumentBounds
 from llm_foundry.distributed.modeling import fp8, recurrent_layers
-from llm_foundry.distributed.modeling.architecture import model_config
-from llm_foundry.distributed.modeling.checks import verify
-from llm_foundry.distributed.modeling.kernel_selection import Machine, select
+from llm_foundry.distributed.modeling.architecture import build_model_config
+from llm_foundry.distributed.modeling.checks import verify_model
+from llm_foundry.distributed.modeling.kernel_selection import DeviceInfo, select_kernels
 from llm_foundry.distributed.ops import attention
-from llm_foundry.distributed.run_config import Training
-from llm_foundry.distributed.training.loop import Trainer
+from llm_foundry.distributed.run_config import TrainingConfig
+from llm_foundry.distributed.training.loop import Pretrainer
 from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.utils.errors import FoundryError, UserError
 
@@ -34,9 +34,9 @@ FP8 = {"fp8_emulate": True, "fp8_min_features": 16}
 
 
 def chosen(capability, section=LLAMA, dtype=torch.bfloat16, **settings):
-    model = build_empty_model(model_config(section, 100, None))
-    training = Training(**{"torch_compile": False} | settings)
-    return select(model, training, Machine(WORLD.device, capability, dtype)).names
+    model = build_empty_model(build_model_config(section, 100, None))
+    training = TrainingConfig(**{"torch_compile": False} | settings)
+    return select_kernels(model, training, DeviceInfo(WORLD.device, capability, dtype)).names
 
 
 @pytest.mark.parametrize(
@@ -113,10 +113,10 @@ def test_each_family_computes_the_same_with_all_fast_kernels(monkeypatch, name):
     plain = build(section, bf16=True)
     expected = gradients(plain(batch), plain)
     calls = fake_gpu.install(monkeypatch, "")
-    monkeypatch.setattr(Machine, "of", lambda device, bf16: Machine(device, H100, torch.bfloat16))
+    monkeypatch.setattr(DeviceInfo, "detect", lambda device, bf16: DeviceInfo(device, H100, torch.bfloat16))
     fast = build(section, torch_compile=False)
     try:
-        verify(fast, WORLD, 16, packed_data=True)
+        verify_model(fast, WORLD, 16, packed_data=True)
         calls.clear()
         found = gradients(fast(batch), fast)
     finally:
@@ -129,9 +129,9 @@ def test_each_family_computes_the_same_with_all_fast_kernels(monkeypatch, name):
 
 def test_torchs_own_flash_attention_takes_our_arguments():
     """Its shapes are all that it has without a GPU."""
-    documents = Documents.of(torch.arange(8).repeat(1, 2)).map(lambda tensor: tensor.to("meta"))
+    documents = DocumentBounds.from_positions(torch.arange(8).repeat(1, 2)).map(lambda tensor: tensor.to("meta"))
     query, key = (torch.empty(16, heads, 8, device="meta", requires_grad=True) for heads in (4, 2))
-    output = attention.torch_varlen()(query, key, key, documents, 0.3, 5, 0.0)
+    output = attention.load_torch_varlen()(query, key, key, documents, 0.3, 5, 0.0)
     assert [grad.shape for grad in torch.autograd.grad(output.sum(), [query, key])] == [query.shape, key.shape]
 
 
@@ -139,15 +139,15 @@ def test_a_fast_path_that_differs_from_the_models_own_code_ends_the_run(monkeypa
     mamba2 = recurrent_layers.mamba2
     monkeypatch.setattr(recurrent_layers, "mamba2", lambda *arguments, **keywords: 1.1 * mamba2(*arguments, **keywords))
     with pytest.raises(FoundryError, match="fast path does not give the logits"):
-        verify(build(KNOWN["granitemoehybrid"]), WORLD, 16, packed_data=True)
+        verify_model(build(KNOWN["granitemoehybrid"]), WORLD, 16, packed_data=True)
 
 
 def test_the_reference_at_start_up_uses_no_kernel_of_its_own():
-    verify(objective := build(KNOWN["mixtral"] | {"intermediate_size": 43}), WORLD, 16, packed_data=True)
+    verify_model(objective := build(KNOWN["mixtral"] | {"intermediate_size": 43}), WORLD, 16, packed_data=True)
     assert objective.kernel_names["grouped_product"] == "PyTorch"
     hybrid, family = build(KNOWN["qwen3_5_text"]), sys.modules["transformers.models.qwen3_5.modeling_qwen3_5"]
     usual = family.torch_chunk_gated_delta_rule
-    with hybrid.own_code():
+    with hybrid.reference_mode():
         assert family.torch_chunk_gated_delta_rule.__code__.co_filename == family.__file__
     assert family.torch_chunk_gated_delta_rule is usual
 
@@ -188,7 +188,7 @@ def test_fp8_that_would_convert_nothing_is_refused(prepared, tmp_path):
 @pytest.mark.parametrize("name", ["llama", "qwen3_5_moe_text", "granitemoehybrid"])
 def test_only_a_step_that_logs_reads_a_value_from_the_device(prepared, tmp_path, monkeypatch, name):
     """Values that the host made itself, such as counts of tokens, are float64. Batches come from a thread."""
-    reads, step, tolist, now = set(), Trainer.step, torch.Tensor.tolist, [0]
+    reads, step, tolist, now = set(), Pretrainer.train_step, torch.Tensor.tolist, [0]
 
     def note(tensor):
         if tensor.dtype != torch.float64 and threading.current_thread() is threading.main_thread():
@@ -206,7 +206,7 @@ def test_only_a_step_that_logs_reads_a_value_from_the_device(prepared, tmp_path,
         now[0] = number
         return step(trainer, number, *rest)
 
-    monkeypatch.setattr(Trainer, "step", stepping)
+    monkeypatch.setattr(Pretrainer, "train_step", stepping)
     monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: note(tensor) or tolist(tensor))
     settings = {"max_steps": 6, "logging_steps": 3, "optim": "muon", "gradient_accumulation_steps": 2}
     with Reads():

@@ -114,7 +114,7 @@ def test_each_rank_of_a_job_compiles_into_its_own_cache(tmp_path, monkeypatch):
         with patch.dict(os.environ, LLM_FOUNDRY_JOB_FOLDER=str(tmp_path / job)):
             for name in (names := ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")):
                 os.environ.pop(name, None)
-            with world.joined_world(use_cpu=True, timeout_seconds=1):
+            with world.init_world(use_cpu=True, timeout_seconds=1):
                 caches.update(os.environ[name] for name in names)
     assert len(caches) == 6
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer, pipeline
 
-from llm_foundry.distributed.dataloader.masking import Masking
+from llm_foundry.distributed.dataloader.masking import MlmMasker
 from llm_foundry.shared.tokens.dataset import open_dataset
 
 from helpers import ENCODE, ROOT, TRAIN, documents, main, manifest, refused, run, write
@@ -71,7 +71,10 @@ def test_the_two_roberta_commands_end_in_a_fill_mask_model(tmp_path):
     assert len(pipeline("fill-mask", model=str(tmp_path / "model"))("The <mask> of it.")) == 5
 
     # The loss of transformers' own model, on unpadded rows with the same masks.
-    model, masking = AutoModelForMaskedLM.from_pretrained(tmp_path / "model"), Masking.of(tokenizer, 0.3, 1)
+    model, masking = (
+        AutoModelForMaskedLM.from_pretrained(tmp_path / "model"),
+        MlmMasker.from_tokenizer(tokenizer, 0.3, 1),
+    )
     total = count = 0
     for index, (row,) in enumerate(dataset.rows()):
         assert (row[0], row[-1]) == (tokenizer.bos_token_id, tokenizer.eos_token_id)
@@ -95,7 +98,7 @@ def test_the_shipped_small_phi3_trains(prepared, tmp_path):
 
 def test_masks_spare_special_tokens_and_follow_the_rates(prepared):
     """The ids 0 to 6 are special."""
-    masking = Masking.of(AutoTokenizer.from_pretrained(prepared / "tok"), 0.15, 0)
+    masking = MlmMasker.from_tokenizer(AutoTokenizer.from_pretrained(prepared / "tok"), 0.15, 0)
     ids = np.arange(400_000) % 400
     inputs, targets = masking(ids, 1, 0, 0)
     chosen = targets != -100

@@ -8,12 +8,12 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM
 
 from llm_foundry.distributed.modeling import fused_loss
-from llm_foundry.distributed.modeling.architecture import model_config
-from llm_foundry.distributed.modeling.checks import verify
+from llm_foundry.distributed.modeling.architecture import build_model_config
+from llm_foundry.distributed.modeling.checks import verify_model
 from llm_foundry.distributed.modeling.families import FAMILIES
-from llm_foundry.distributed.modeling.flops import active_parameters, flops_per_token
+from llm_foundry.distributed.modeling.flops import count_active_parameters, count_flops_per_token
 from llm_foundry.distributed.modeling.fused_loss import LogitTransform, fused_cross_entropy
-from llm_foundry.distributed.modeling.gpu_specs import find_card
+from llm_foundry.distributed.modeling.gpu_specs import find_gpu_spec
 from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.utils.errors import UserError
 
@@ -49,9 +49,9 @@ def test_packed_loss_and_gradients_equal_those_of_each_document_alone(name):
         | {"initializer_range": 0.1}
         | ({"router_aux_loss_coef": 0.0} if "num_experts_per_tok" in MODELS[name] else {})
     )
-    verify(objective, WORLD, 16, packed_data=True)
+    verify_model(objective, WORLD, 16, packed_data=True)
     assert (objective.fused, objective.packed) == (True, True)
-    ordinary = build_empty_model(model_config(MODELS[name], 100, None), "cpu").eval()
+    ordinary = build_empty_model(build_model_config(MODELS[name], 100, None), "cpu").eval()
     ordinary.load_state_dict(objective.eval().model.state_dict())
     documents = random_documents(7, 2, 55, 140, 6, 70)
     alone = sum(
@@ -70,7 +70,7 @@ def test_editing_one_document_leaves_the_logits_of_the_others_unchanged(name, at
     """The batch has two rows."""
     objective, documents = build(KNOWN[name], attn_implementation=attention), random_documents(7, 66, 7, 80)
     edited = [documents[0], (documents[1] + 1) % 100, *documents[2:]]
-    before, after = (objective.logits(packed(*each, rows=2)).flatten(0, 1) for each in (documents, edited))
+    before, after = (objective.compute_logits(packed(*each, rows=2)).flatten(0, 1) for each in (documents, edited))
     change = (before - after).abs().amax(1)
     assert change[7:73].min() > 1e-3
     # An expert's product may round by how many rows it has.
@@ -80,8 +80,8 @@ def test_editing_one_document_leaves_the_logits_of_the_others_unchanged(name, at
 @pytest.mark.parametrize("name", UNPACKED)
 def test_a_model_that_cannot_keep_documents_apart_takes_one_per_row_only(name, two_documents):
     with pytest.raises(UserError, match=r"see each other.*encode\.py --max-length"):
-        verify(build(MODELS[name]), WORLD, 16, packed_data=True)
-    verify(objective := build(MODELS[name]), WORLD, 16, packed_data=False)
+        verify_model(build(MODELS[name]), WORLD, 16, packed_data=True)
+    verify_model(objective := build(MODELS[name]), WORLD, 16, packed_data=False)
     ids, padding = two_documents
     batch = packed(ids, padding)
     batch.targets[:, 7:] = -100
@@ -119,14 +119,16 @@ def test_a_transform_that_the_fused_loss_does_not_know_is_noticed(two_documents)
         output.logits = 30 * torch.tanh(output.logits / 30)  # invisible at a new model's scale
 
     objective.model.register_forward_hook(cap)
-    verify(objective, WORLD, 16, True)
+    verify_model(objective, WORLD, 16, True)
     assert not objective.fused
-    assert objective(packed(*two_documents)) == objective.plain_loss(packed(*two_documents))
+    assert objective(packed(*two_documents)) == objective.compute_plain_loss(packed(*two_documents))
 
 
 def test_a_model_that_sees_the_future_is_refused():
     with pytest.raises(UserError, match="sees later tokens"):
-        verify(build({"model_type": "xlnet", "d_model": 32, "n_layer": 1, "n_head": 4, "d_head": 8}), WORLD, 16, True)
+        verify_model(
+            build({"model_type": "xlnet", "d_model": 32, "n_layer": 1, "n_head": 4, "d_head": 8}), WORLD, 16, True
+        )
 
 
 @pytest.mark.parametrize("transform", [LogitTransform(), LogitTransform(0.5), LogitTransform(2.0, 3.0)])
@@ -168,23 +170,26 @@ def test_a_step_never_holds_all_logits(monkeypatch):
 
 
 def test_flops_follow_the_formula_and_cards_are_known_by_name():
-    model = build_empty_model(model_config(LLAMA, 100, None))
-    assert flops_per_token(model, 64) == 6 * (model.num_parameters() - 100 * 32) + 12 * 2 * 4 * 8 * 64
+    model = build_empty_model(build_model_config(LLAMA, 100, None))
+    assert count_flops_per_token(model, 64) == 6 * (model.num_parameters() - 100 * 32) + 12 * 2 * 4 * 8 * 64
     names = ["NVIDIA A100-SXM4-80GB", "NVIDIA A40", "NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "A40short"]
-    assert [find_card(name).teraflops for name in names] == [312, 150, 989, 756, 150]
-    assert (find_card("NVIDIA A100-SXM4-40GB").gibibytes, find_card("NVIDIA RTX A4000")) == (39, None)
+    assert [find_gpu_spec(name).teraflops for name in names] == [312, 150, 989, 756, 150]
+    assert (find_gpu_spec("NVIDIA A100-SXM4-40GB").gibibytes, find_gpu_spec("NVIDIA RTX A4000")) == (39, None)
 
 
 def test_flops_of_experts_equal_torchs_count_and_hybrids_add_up_by_layer():
     objective = build(KNOWN["mixtral"], use_grouped_mm=False)
     with FlopCounterMode(display=False) as counter:  # it does not know the CPU's attention
-        objective.plain_loss(packed(*random_documents(16))).backward()
-    assert flops_per_token(objective.model, 0) == pytest.approx(counter.get_total_flops() / 16, rel=0.04)
-    assert objective.model.num_parameters() - active_parameters(objective.model) == 2 * (8 - 2) * 3 * 32 * 48
+        objective.compute_plain_loss(packed(*random_documents(16))).backward()
+    assert count_flops_per_token(objective.model, 0) == pytest.approx(counter.get_total_flops() / 16, rel=0.04)
+    assert objective.model.num_parameters() - count_active_parameters(objective.model) == 2 * (8 - 2) * 3 * 32 * 48
     for name, recurrence in (("qwen3_5_text", 18 * 4 * 8 * 16), ("granitemoehybrid", 12 * 4 * 8 * 16)):
-        model = build_empty_model(model_config(KNOWN[name], 100, None))
-        assert flops_per_token(model, 64) == 6 * (active_parameters(model) - 3200) + 12 * 4 * 8 * 64 + recurrence
-    assert flops_per_token(build_empty_model(model_config(MODELS["recurrent"], 100, None)), 64) is None
+        model = build_empty_model(build_model_config(KNOWN[name], 100, None))
+        assert (
+            count_flops_per_token(model, 64)
+            == 6 * (count_active_parameters(model) - 3200) + 12 * 4 * 8 * 64 + recurrence
+        )
+    assert count_flops_per_token(build_empty_model(build_model_config(MODELS["recurrent"], 100, None)), 64) is None
 
 
 if __name__ == "__main__":

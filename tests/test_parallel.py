@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from llm_foundry.distributed.modeling.weights import initial_tensors
+from llm_foundry.distributed.modeling.weights import iter_initial_weights
 from llm_foundry.shared.tokens.dataset import open_dataset
 
 from helpers import ENCODE, TRAIN, WORDS, main, manifest, prose, run, write
@@ -170,7 +170,7 @@ def test_every_layout_gives_the_run_of_one_process(runs, name):
 def test_every_rank_starts_as_an_ordinary_build_and_keeps_its_head_tied(runs, name):
     """Building on the meta device can leave rotary buffers unset and untie the embeddings."""
     ordinary = AutoModelForCausalLM.from_config(config := AutoConfig.from_pretrained(runs / "one-adamw/model"))
-    ordinary.load_state_dict(dict(initial_tensors(config, 0)), strict=False)
+    ordinary.load_state_dict(dict(iter_initial_weights(config, 0)), strict=False)
     for rank in runs.outcomes[name]:
         assert rank["buffers"] == {key: buffer.tolist() for key, buffer in ordinary.named_buffers()} != {}
         torch.testing.assert_close(torch.tensor(rank["logits"]), ordinary(torch.arange(8)[None]).logits)

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from llm_foundry.distributed.planner.report import suggested_rate_and_batch
-from llm_foundry.distributed.planner.traffic import Flow
+from llm_foundry.distributed.planner.report import suggest_rate_and_batch
+from llm_foundry.distributed.planner.traffic import Collective
 
 from helpers import ROOT, TRAIN, main, refused, run
 from training_helpers import run_flags
@@ -107,12 +107,12 @@ def test_a_question_that_has_no_answer_is_refused(flags, message):
 
 def test_the_suggested_rate_and_batch_are_near_those_of_deepseeks_7b():
     """It had 30 layers of width 4,096, 2 trillion tokens, a rate of 4.2e-4 and 9.4 million tokens a step."""
-    assert suggested_rate_and_batch(30, 4096, 4096, 2 * 10**12) == (pytest.approx(4.2e-4, rel=0.03), 2**23)
+    assert suggest_rate_and_batch(30, 4096, 4096, 2 * 10**12) == (pytest.approx(4.2e-4, rel=0.03), 2**23)
 
 
 def test_traffic_stays_on_the_fast_link_until_a_group_leaves_its_node():
     def seconds(kind, ranks, stride=1):
-        return Flow(kind, ranks, stride, 800).seconds(4, node_speed=100, network_speed=10)
+        return Collective(kind, ranks, stride, 800).seconds(4, node_speed=100, network_speed=10)
 
     assert (seconds("all_gather", 4), seconds("all_gather", 8), seconds("all_reduce", 4)) == (6, 70, 12)
     assert seconds("all_reduce", 2, stride=4) == 4 * 80  # four groups share the node's network

@@ -11,12 +11,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from llm_foundry.distributed.checkpointing.checkpoints import find_checkpoint, newest
-from llm_foundry.distributed.checkpointing.saver import Saver
-from llm_foundry.distributed.modeling.architecture import model_config
-from llm_foundry.distributed.training.loop import Trainer, training_state
+from llm_foundry.distributed.checkpointing.loader import find_checkpoint, find_newest
+from llm_foundry.distributed.checkpointing.saver import CheckpointSaver
+from llm_foundry.distributed.modeling.architecture import build_model_config
+from llm_foundry.distributed.training.loop import Pretrainer, get_training_tensors
 from llm_foundry.distributed.training.muon import orthogonalise
-from llm_foundry.distributed.training.optimizer import hidden_matrices
+from llm_foundry.distributed.training.optimizer import get_hidden_matrix_names
 from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.scheduler.preemption import StopRequest
 from llm_foundry.shared.tokens.dataset import open_dataset
@@ -36,7 +36,7 @@ def watch(monkeypatch):
     class Watch:
         stop_at = ()
 
-    seen, step = Watch(), Trainer.step
+    seen, step = Watch(), Pretrainer.train_step
     seen.rows = {}
 
     def watched(trainer, number, batch, done):
@@ -44,7 +44,7 @@ def watch(monkeypatch):
         seen.rows[number] = [row for micro in batch.micro_batches for row in micro.input_ids.tolist()]
         return step(trainer, number, batch, done)
 
-    monkeypatch.setattr(Trainer, "step", watched)
+    monkeypatch.setattr(Pretrainer, "train_step", watched)
     monkeypatch.setattr(StopRequest, "reason", lambda *_: "the test" if seen.step in seen.stop_at else None)
     return seen
 
@@ -74,35 +74,35 @@ def test_stops_in_warmup_at_an_epochs_end_and_in_decay_change_nothing(prepared, 
 def test_optimizer_state_is_restored_exactly_and_its_absence_is_an_error(prepared, tmp_path, watch):
     """A distributed load fills only the keys that a fresh optimizer already has."""
     run(TRAIN, **run_flags(prepared, tmp_path, optim="muon", max_steps=3))
-    live = training_state(watch.trainer.objective, watch.trainer.optimizer)
+    live = get_training_tensors(watch.trainer.objective, watch.trainer.optimizer)
     loaded = {name: torch.zeros_like(value) for name, value in live.items()}
-    newest(tmp_path / "checkpoints").load(loaded)
+    find_newest(tmp_path / "checkpoints").load(loaded)
     assert {name.rsplit(".")[-1] for name in live} == {"momentum", "exp_avg", "exp_avg_sq", "step"}
     assert all(value.any() and torch.equal(value, live[name]) for name, value in loaded.items())
     assert "training.optim" in refused(TRAIN, **run_flags(prepared, tmp_path, optim="adamw"))
     with pytest.raises(UserError, match="Missing key"):
-        newest(tmp_path / "checkpoints").load({"optimizer.lm_head.weight.momentum": torch.zeros(400, 32)})
+        find_newest(tmp_path / "checkpoints").load({"optimizer.lm_head.weight.momentum": torch.zeros(400, 32)})
 
 
 def test_muon_takes_the_hidden_matrices_and_adamw_all_the_rest(prepared, tmp_path, watch):
     run(TRAIN, **run_flags(prepared, tmp_path, optim="muon", max_steps=1))
-    state, model = watch.trainer.optimizer.state(), watch.trainer.loss_of.model
+    state, model = watch.trainer.optimizer.state(), watch.trainer.wrapped.model
     for name, _ in model.named_parameters():
         assert (f"{name}.momentum" in state, f"{name}.exp_avg" in state) == ("_proj" in name, "_proj" not in name)
-    encoder = build_empty_model(model_config({"model_type": "roberta", "num_hidden_layers": 1}, 100, None))
-    assert len(hidden_matrices(encoder)) == 6
+    encoder = build_empty_model(build_model_config({"model_type": "roberta", "num_hidden_layers": 1}, 100, None))
+    assert len(get_hidden_matrix_names(encoder)) == 6
 
 
 def test_muon_matches_that_of_torch():
-    from llm_foundry.distributed.run_config import Parallel
+    from llm_foundry.distributed.run_config import ParallelConfig
     from llm_foundry.distributed.training.muon import Muon
-    from llm_foundry.distributed.training.parallelize import Layout
+    from llm_foundry.distributed.training.parallelize import ParallelLayout
     from llm_foundry.shared.training.world import World
 
     torch.manual_seed(0)
     start = [torch.randn(shape) for shape in ((24, 8), (8, 24))]
     ours, theirs = ([torch.nn.Parameter(weight.clone()) for weight in start] for _ in range(2))
-    muon = Muon(dict(enumerate(ours)), 0.1, Layout(Parallel(), World(torch.device("cpu"))))
+    muon = Muon(dict(enumerate(ours)), 0.1, ParallelLayout(ParallelConfig(), World(torch.device("cpu"))))
     reference = torch.optim.Muon(theirs, lr=0.02, weight_decay=0.1, momentum=0.95)
     for step in range(301, 306):
         for one, other in zip(ours, theirs, strict=True):
@@ -117,7 +117,7 @@ def test_muon_matches_that_of_torch():
 
 
 def test_a_failed_save_leaves_the_last_checkpoint_and_numbers_sort_as_numbers(prepared, tmp_path, monkeypatch):
-    flags, publish = run_flags(prepared, tmp_path, save_steps=4, save_total_limit=1), Saver._publish
+    flags, publish = run_flags(prepared, tmp_path, save_steps=4, save_total_limit=1), CheckpointSaver._commit
 
     def full_disk(saver, folder, record):
         if record["progress"]["step"] == 8:
@@ -125,7 +125,7 @@ def test_a_failed_save_leaves_the_last_checkpoint_and_numbers_sort_as_numbers(pr
         publish(saver, folder, record)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Saver, "_publish", full_disk)
+        patch.setattr(CheckpointSaver, "_commit", full_disk)
         code, printed = call(TRAIN, **flags)
     assert (code, saved(tmp_path)) == (1, [4])
     assert "No space left" in printed
@@ -133,14 +133,14 @@ def test_a_failed_save_leaves_the_last_checkpoint_and_numbers_sort_as_numbers(pr
     for name in ("step-900", "step-1000"):
         shutil.copytree(tmp_path / "checkpoints/step-00000020", tmp_path / "others" / name)
     (tmp_path / "others/step-1100/state").mkdir(parents=True)
-    assert newest(tmp_path / "others").folder.name == "step-1000"
+    assert find_newest(tmp_path / "others").folder.name == "step-1000"
 
 
 def test_training_goes_on_during_a_save_which_still_holds_its_own_step(prepared, tmp_path, watch, monkeypatch):
     from torch.distributed.checkpoint import FileSystemWriter
 
     run(TRAIN, **run_flags(prepared, tmp_path / "short", max_steps=5, lr_scheduler_type="constant"))
-    write_data, ahead, step = FileSystemWriter.write_data, threading.Event(), Trainer.step
+    write_data, ahead, step = FileSystemWriter.write_data, threading.Event(), Pretrainer.train_step
 
     def slow(*arguments):
         assert ahead.wait(60)
@@ -152,7 +152,7 @@ def test_training_goes_on_during_a_save_which_still_holds_its_own_step(prepared,
         return step(trainer, number, *rest)
 
     monkeypatch.setattr(FileSystemWriter, "write_data", slow)
-    monkeypatch.setattr(Trainer, "step", stepping)
+    monkeypatch.setattr(Pretrainer, "train_step", stepping)
     run(TRAIN, **run_flags(prepared, tmp_path, max_steps=10, save_steps=5, lr_scheduler_type="constant"))
     run("distributed/export", checkpoint=tmp_path / "checkpoints", step=5, output=tmp_path / "five/model")
     assert weight_bytes(tmp_path / "five") == weight_bytes(tmp_path / "short")
@@ -171,7 +171,7 @@ def test_exports_and_milestones_give_the_trainers_logits(prepared, tmp_path, wat
         assert not any(report.values())
         assert exported.config.rope_parameters["rope_theta"] == 77
         assert (exported.lm_head.weight is exported.model.embed_tokens.weight) == tied
-        assert torch.equal(exported(ids).logits, watch.trainer.objective.logits(packed(ids[0])))
+        assert torch.equal(exported(ids).logits, watch.trainer.objective.compute_logits(packed(ids[0])))
         assert len(AutoTokenizer.from_pretrained(tmp_path / folder)) == 400
 
 
@@ -274,7 +274,7 @@ def test_weights_are_shares_of_tokens_as_the_dry_run_says(prepared, tmp_path, so
     assert not (tmp_path / "checkpoints").exists()
     run(TRAIN, **flags | {"validation": [prepared / "validation", sources[1]]})
     stream, datasets = find_checkpoint(flags["checkpoint"]).streams[0], [open_dataset(path) for path in sources]
-    pairs = [pair for step in range(1, 36) for pair in stream.batch(step)]
+    pairs = [pair for step in range(1, 36) for pair in stream.get_rows(step)]
     rows = [row for source, row in pairs if source == 1]
     tokens = sum(len(piece) for row in rows for piece in datasets[1].row(row))
     assert tokens / metrics(tmp_path, "tokens")[-1] == pytest.approx(0.25, abs=0.01)
@@ -316,9 +316,9 @@ def test_a_new_mixture_takes_each_source_up_where_it_was(prepared, tmp_path, sou
         ),
     )
     old, new = find_checkpoint(tmp_path / "checkpoints").streams
-    rows = [row for step in range(1, 6) for _, row in old.batch(step)]
-    rows += [row for step in range(6, 11) for source, row in new.batch(step) if source == 1]
-    assert rows == [row for step in range(1, 11) for _, row in old.batch(step)][: len(rows)]
+    rows = [row for step in range(1, 6) for _, row in old.get_rows(step)]
+    rows += [row for step in range(6, 11) for source, row in new.get_rows(step) if source == 1]
+    assert rows == [row for step in range(1, 11) for _, row in old.get_rows(step)][: len(rows)]
     assert 25 < len(rows) < 40
     assert {Path(line["source"]).name for line in shown(tmp_path, 6)} == {"train", "short"}
     moved = Path(sources[1]).rename(tmp_path / "moved")
@@ -366,15 +366,21 @@ def test_a_pretrained_model_continues_with_a_longer_context(prepared, tmp_path):
 
 
 def test_a_longer_context_keeps_the_rope_settings_that_are_not_given(tmp_path):
-    model_config(LLAMA | {"rope_theta": 1e6}, 100, None).save_pretrained(tmp_path / "llama")
+    build_model_config(LLAMA | {"rope_theta": 1e6}, 100, None).save_pretrained(tmp_path / "llama")
     scaled = {"name_or_path": str(tmp_path / "llama"), "rope_scaling": {"type": "linear", "factor": 4.0}}
-    assert model_config(scaled, 100, None).rope_parameters == {"rope_type": "linear", "factor": 4, "rope_theta": 1e6}
-    assert model_config(scaled | {"rope_theta": 5e6}, 100, None).rope_parameters["rope_theta"] == 5e6
-    model_config({"model_type": "gemma3_text"}, 100, None).save_pretrained(tmp_path / "gemma")
+    assert build_model_config(scaled, 100, None).rope_parameters == {
+        "rope_type": "linear",
+        "factor": 4,
+        "rope_theta": 1e6,
+    }
+    assert build_model_config(scaled | {"rope_theta": 5e6}, 100, None).rope_parameters["rope_theta"] == 5e6
+    build_model_config({"model_type": "gemma3_text"}, 100, None).save_pretrained(tmp_path / "gemma")
     gemma = {"name_or_path": str(tmp_path / "gemma")}
     with pytest.raises(UserError, match="per kind of layer"):
-        model_config(gemma | {"rope_theta": 5e6}, 100, None)
-    rope = model_config(gemma | {"rope_parameters": {"full_attention": {"rope_theta": 5e6}}}, 100, None).rope_parameters
+        build_model_config(gemma | {"rope_theta": 5e6}, 100, None)
+    rope = build_model_config(
+        gemma | {"rope_parameters": {"full_attention": {"rope_theta": 5e6}}}, 100, None
+    ).rope_parameters
     assert [rope[kind]["rope_theta"] for kind in ("full_attention", "sliding_attention")] == [5e6, 1e4]
 
 
@@ -409,7 +415,9 @@ def test_shipped_configs_are_valid_and_of_their_size(prepared, tmp_path, name, m
     assert '"action": "run"' in run(
         TRAIN, **flags, dummy_data=512, dry_run=True, set="model.max_position_embeddings=4096"
     )
-    model = build_empty_model(model_config({"model_type": "roberta"} | read_config(config)["model"], 32_000, None))
+    model = build_empty_model(
+        build_model_config({"model_type": "roberta"} | read_config(config)["model"], 32_000, None)
+    )
     assert model.num_parameters() / 1e6 == pytest.approx(millions, rel=0.05)
 
 

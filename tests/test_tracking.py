@@ -13,7 +13,7 @@ from unittest.mock import MagicMock
 import pytest
 
 from llm_foundry.shared.training import energy, trackers
-from llm_foundry.shared.training.tracking_config import Tracking
+from llm_foundry.shared.training.tracking_config import TrackingConfig
 
 from helpers import TRAIN, command, main, manifest, run, snapshot, write
 from training_helpers import metrics, run_flags
@@ -126,7 +126,7 @@ def test_codecarbon_counts_the_jobs_own_gpus_and_no_others(own, kwh, monkeypatch
     monkeypatch.setattr(gpu, "PYNVML_AVAILABLE", True)
     monkeypatch.setattr(gpu, "is_nvidia_system", lambda: True)
     monkeypatch.setattr(hardware_cache, "_plans", {})
-    meter = energy.Meter(Tracking(carbon_country="DEU"), own)
+    meter = energy.EnergyMeter(TrackingConfig(carbon_country="DEU"), own)
     used[:] = 1, 2, 4, 8
     time.sleep(0.1)  # it takes no new reading within 50 ms of the last
     meter.stop()

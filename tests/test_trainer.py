@@ -12,8 +12,8 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, get_cosine_schedule_with_warmup
 
-from llm_foundry.distributed.dataloader.stream import Stream
-from llm_foundry.distributed.modeling.weights import initial_tensors
+from llm_foundry.distributed.dataloader.stream import DataStream
+from llm_foundry.distributed.modeling.weights import iter_initial_weights
 from llm_foundry.shared.tokens.dataset import open_dataset
 
 from helpers import (
@@ -57,7 +57,7 @@ def reference(prepared, tmp_path_factory):
 def test_twenty_steps_match_a_plain_transformers_loop(prepared, tmp_path, tied):
     run(TRAIN, **run_flags(prepared, tmp_path, LLAMA | {"tie_word_embeddings": tied}, max_grad_norm=0.9))
     model = AutoModelForCausalLM.from_config(config := AutoConfig.from_pretrained(tmp_path / "model"))
-    model.load_state_dict(dict(initial_tensors(config, 0)), strict=False)
+    model.load_state_dict(dict(iter_initial_weights(config, 0)), strict=False)
     decayed = {name for name, _ in model.named_parameters() if "proj" in name or "lm_head" in name}
     groups = [
         {"params": [weight], "weight_decay": 0.1 * (name in decayed)} for name, weight in model.named_parameters()
@@ -65,10 +65,10 @@ def test_twenty_steps_match_a_plain_transformers_loop(prepared, tmp_path, tied):
     optimizer = torch.optim.AdamW(groups, lr=3e-3, betas=(0.9, 0.95))
     schedule = get_cosine_schedule_with_warmup(optimizer, 4, 20)
     record = json.loads((tmp_path / "checkpoints/step-00000020/trainer.json").read_text())
-    stream, dataset = Stream(**record["streams"][0]), open_dataset(str(prepared / "train"))
+    stream, dataset = DataStream(**record["streams"][0]), open_dataset(str(prepared / "train"))
     losses, norms = [], []
     for step in range(1, 21):
-        loss = mean_loss(model, dataset, [row for _, row in stream.batch(step)])
+        loss = mean_loss(model, dataset, [row for _, row in stream.get_rows(step)])
         loss.backward()
         norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.9).item())
         optimizer.step()

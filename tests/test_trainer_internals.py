@@ -6,11 +6,11 @@ import pytest
 import transformers
 import trl
 
-from llm_foundry.alignment.methods.dpo import Dpo
-from llm_foundry.alignment.methods.grpo import Grpo
-from llm_foundry.alignment.methods.reward import Reward
-from llm_foundry.alignment.methods.sft import Sft
-from llm_foundry.alignment.training.trainer_mixin import Harnessed
+from llm_foundry.alignment.methods.dpo import DpoMethod
+from llm_foundry.alignment.methods.grpo import GrpoMethod
+from llm_foundry.alignment.methods.reward import RewardMethod
+from llm_foundry.alignment.methods.sft import SftMethod
+from llm_foundry.alignment.training.trainer_mixin import CheckpointingMixin
 
 from alignment_helpers import GRPO, SFT, TRAINERS, flags_of, foreign_model
 from helpers import TRAIN, main, refused, run
@@ -22,11 +22,13 @@ def model(tmp_path_factory):
     return foreign_model(tmp_path_factory.mktemp("model"))
 
 
-@pytest.mark.parametrize("method", [Sft, Dpo, Reward, Grpo])
+@pytest.mark.parametrize("method", [SftMethod, DpoMethod, RewardMethod, GrpoMethod])
 def test_every_overridden_private_method_is_checked(method):
     ours = method.trainer_class
     inherited = {name for name in dir(ours.__bases__[-1]) if name.startswith("_") and not name.endswith("__")}
-    overridden = {name for name, each in (vars(Harnessed) | vars(ours)).items() if inspect.isfunction(each)} & inherited
+    overridden = {
+        name for name, each in (vars(CheckpointingMixin) | vars(ours)).items() if inspect.isfunction(each)
+    } & inherited
     assert {"_maybe_log_save_evaluate"} < overridden <= set(ours.library_methods)
 
 
@@ -46,7 +48,7 @@ def test_a_renamed_counter_is_refused_before_the_first_step(script, kind, name, 
     monkeypatch.setattr(
         getattr(trl, kind), "__init__", lambda self, **named: construct(self, **named) or delattr(self, name)
     )
-    monkeypatch.setattr(Harnessed, "training_step", None)
+    monkeypatch.setattr(CheckpointingMixin, "training_step", None)
     assert f"trl has no {kind}.{name}" in refused(script, **flags_of(script, model, tmp_path))
 
 

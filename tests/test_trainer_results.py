@@ -13,11 +13,11 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoTokenizer
 
 from llm_foundry.distributed import run_config as run_config
-from llm_foundry.distributed.checkpointing.checkpoints import Checkpoint
 from llm_foundry.distributed.checkpointing.generation_config import GenerationSettings
-from llm_foundry.distributed.modeling.architecture import model_config
+from llm_foundry.distributed.checkpointing.loader import PretrainingCheckpoint
+from llm_foundry.distributed.modeling.architecture import build_model_config
 from llm_foundry.distributed.modeling.checks import check_balanced
-from llm_foundry.distributed.training.optimizer import Optimizer
+from llm_foundry.distributed.training.optimizer import ShardedOptimizer
 from llm_foundry.shared.models.checkpoints import read_weights
 from llm_foundry.shared.models.tokenizer import load_tokenizer, pin_tokenizer
 from llm_foundry.shared.utils.errors import UserError
@@ -92,14 +92,14 @@ def test_a_last_update_that_ruins_the_model_is_noticed(prepared, copy):
 
 @full
 def test_a_spike_that_recovers_is_no_failure(prepared, tmp_path, monkeypatch):
-    update = Optimizer.step
+    update = ShardedOptimizer.step
 
     def spiking(optimizer, number, factor):
         norm = update(optimizer, number, factor)
         optimizer._all[-1].data.mul_({4: 200, 9: 1 / 200}.get(number, 1))  # the output layer
         return norm
 
-    monkeypatch.setattr(Optimizer, "step", spiking)
+    monkeypatch.setattr(ShardedOptimizer, "step", spiking)
     printed = run(TRAIN, **short(prepared, tmp_path, max_steps=14, save_total_limit=1))
     assert "has diverged after step 4" in printed and "has recovered" in printed
     assert saved(tmp_path) == [14]
@@ -154,10 +154,10 @@ def test_a_key_that_is_added_later_counts_only_when_it_is_set(prepared, tmp_path
     run(TRAIN, **flags)
 
     @dataclass(frozen=True)
-    class Later(run_config.Training):
+    class Later(run_config.TrainingConfig):
         label_smoothing: float | None = None
 
-    monkeypatch.setattr(run_config, "Training", Later)
+    monkeypatch.setattr(run_config, "TrainingConfig", Later)
     assert "already finished" in run(TRAIN, **flags)
     assert "label_smoothing" in refused(TRAIN, **flags, set="training.label_smoothing=0.1")
     assert len(list((tmp_path / "checkpoints").iterdir())) == 1
@@ -281,10 +281,10 @@ def test_without_a_whole_checkpoint_nothing_starts_anew(prepared, copy):
 @full
 def test_skipped_batches_stay_skipped_when_the_rewound_checkpoint_is_damaged(prepared, copy):
     run(REWIND, checkpoint=copy / "checkpoints", skip="5")
-    skipped = Checkpoint.open(step(copy, 4)).streams[-1].skipped
+    skipped = PretrainingCheckpoint.open(step(copy, 4)).streams[-1].skipped
     flip_bit(step(copy, 4) / "state/__0_0.distcp")
     run(TRAIN, **short(prepared, copy, max_steps=6))
-    assert Checkpoint.open(step(copy, 6)).streams[-1].skipped == skipped != {}
+    assert PretrainingCheckpoint.open(step(copy, 6)).streams[-1].skipped == skipped != {}
 
 
 def test_a_checkpoint_without_checksums_continues(prepared, copy):
@@ -345,7 +345,7 @@ def test_a_tokenizer_stays_itself_through_any_chain_of_families(prepared, tmp_pa
 @pytest.mark.parametrize("family", ["modernbert", "modernbert-decoder", "longformer", "eurobert", "xglm", "flaubert"])
 def test_every_special_id_of_a_new_config_is_the_tokenizers(prepared, family):
     tokenizer = AutoTokenizer.from_pretrained(prepared / "tok")
-    config = model_config({"model_type": family}, 400, tokenizer).to_dict()
+    config = build_model_config({"model_type": family}, 400, tokenizer).to_dict()
     for key, value in config.items():
         if key.endswith("_token_id") and value is not None:
             own = getattr(tokenizer, key, None)
@@ -357,14 +357,14 @@ def test_foreign_ids_are_replaced_where_inherited_and_refused_where_given(prepar
     AutoConfig.for_model(
         **SMALL, vocab_size=400, bos_token_id=0, eos_token_id=[0, 3], pad_token_id=399
     ).save_pretrained(tmp_path)
-    config = model_config({"name_or_path": str(tmp_path)}, 400, tokenizer)
+    config = build_model_config({"name_or_path": str(tmp_path)}, 400, tokenizer)
     assert (config.bos_token_id, config.eos_token_id, config.pad_token_id) == (1, [0, 3], 2)
     write(tmp_path / "generation_config.json", [{"eos_token_id": [399], "top_k": 399}])
-    assert GenerationSettings.of(tmp_path, tokenizer).values == {"eos_token_id": 0, "top_k": 399}
+    assert GenerationSettings.from_pretrained(tmp_path, tokenizer).values == {"eos_token_id": 0, "top_k": 399}
     with pytest.raises(UserError, match="eos_token_id is 399"):
-        model_config(SMALL | {"eos_token_id": 399}, 400, tokenizer)
+        build_model_config(SMALL | {"eos_token_id": 399}, 400, tokenizer)
     with pytest.raises(UserError, match="text model alone: gemma3_text"):
-        model_config({"model_type": "gemma3", "text_config": {"num_hidden_layers": 1}}, 400, tokenizer)
+        build_model_config({"model_type": "gemma3", "text_config": {"num_hidden_layers": 1}}, 400, tokenizer)
 
 
 @pytest.mark.parametrize(
@@ -379,7 +379,7 @@ def test_foreign_ids_are_replaced_where_inherited_and_refused_where_given(prepar
 def test_experts_that_the_trainer_cannot_balance_are_refused(section):
     section = section | {"num_hidden_layers": 1}
     with pytest.raises(UserError, match="cannot balance"):
-        check_balanced(model_config(section, 100, None), section)
+        check_balanced(build_model_config(section, 100, None), section)
 
 
 def test_a_balance_weight_of_zero_must_be_asked_for(prepared, tmp_path):
@@ -389,7 +389,7 @@ def test_a_balance_weight_of_zero_must_be_asked_for(prepared, tmp_path):
     for asked in ("model.router_aux_loss_coef=0.0", "training.allow_unbalanced_experts=true"):
         assert action(run(TRAIN, **flags, set=asked, dry_run=True)) == "run"
     dense = {"model_type": "deepseek_v3", "first_k_dense_replace": 1, "num_hidden_layers": 1}
-    check_balanced(model_config(dense, 100, None), dense)
+    check_balanced(build_model_config(dense, 100, None), dense)
 
 
 if __name__ == "__main__":

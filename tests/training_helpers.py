@@ -13,10 +13,10 @@ import torch
 from safetensors.torch import load_file
 
 from llm_foundry.distributed.dataloader.batches import MicroBatch
-from llm_foundry.distributed.modeling.architecture import model_config
-from llm_foundry.distributed.run_config import Parallel, Training
+from llm_foundry.distributed.modeling.architecture import build_model_config
+from llm_foundry.distributed.run_config import ParallelConfig, TrainingConfig
 from llm_foundry.distributed.training.build import build_objective
-from llm_foundry.distributed.training.parallelize import Layout
+from llm_foundry.distributed.training.parallelize import ParallelLayout
 from llm_foundry.shared.training.world import World
 
 import forkserver
@@ -75,8 +75,8 @@ TRAINING = {
 
 def build(section, seed=0, **training):
     """A model with 100 tokens, as the trainer builds it on one CPU."""
-    config = model_config(section, 100, None)
-    return build_objective(config, Training(seed=seed, **training), Layout(Parallel(), WORLD), None)
+    config = build_model_config(section, 100, None)
+    return build_objective(config, TrainingConfig(seed=seed, **training), ParallelLayout(ParallelConfig(), WORLD), None)
 
 
 def random_documents(*lengths):
@@ -86,7 +86,7 @@ def random_documents(*lengths):
 def packed(*documents, rows=1):
     positions = torch.cat([torch.arange(len(document)) for document in documents])
     targets = torch.cat([torch.cat([document[1:], torch.tensor([-100])]) for document in documents])
-    return MicroBatch.of(*(tensor.view(rows, -1) for tensor in (torch.cat(documents), positions, targets)))
+    return MicroBatch.from_tensors(*(tensor.view(rows, -1) for tensor in (torch.cat(documents), positions, targets)))
 
 
 def gradients(loss, model):

@@ -34,19 +34,22 @@ class Counter(int):
 
 if __name__ == "__main__":
     from llm_foundry.distributed.ops import elementwise, recurrences
-    from llm_foundry.distributed.ops.self_test import Examples, Trial
+    from llm_foundry.distributed.ops.self_test import KernelTrial, TrialInputs
 
     interpreter._implicit_cvt = with_floats
     autotuner.Autotuner._bench = lambda *_, **__: [1.0] * 3  # timing needs a driver
     rms_norm.rsqrt = lambda value: tl.rsqrt(value)  # the interpreter has no libdevice
-    made = Examples(torch.device("cpu"), torch.float32)
+    made = TrialInputs(torch.device("cpu"), torch.float32)
     trials = {
-        "norm": (Trial(elementwise.rms_norm, made.norm(32, 0.0)), elementwise.liger_rms_norm),
-        "norm with offset": (Trial(elementwise.rms_norm, made.norm(32, 1.0)), elementwise.liger_rms_norm),
-        "gate": (Trial(elementwise.swiglu, made.gate(32)), elementwise.liger_swiglu),
-        "rotation": (Trial(elementwise.rope, made.rotation(4, 2, 8)), elementwise.liger_rope),
-        "scan": (Trial(recurrences.scan, made.recurrence(2, 32, 64, False), 4), recurrences.fla_scan),
-        "delta rule": (Trial(recurrences.delta_rule, made.recurrence(2, 32, 64, True), 5), recurrences.fla_delta_rule),
+        "norm": (KernelTrial(elementwise.rms_norm, made.norm(32, 0.0)), elementwise.load_liger_rms_norm),
+        "norm with offset": (KernelTrial(elementwise.rms_norm, made.norm(32, 1.0)), elementwise.load_liger_rms_norm),
+        "gate": (KernelTrial(elementwise.swiglu, made.gate(32)), elementwise.load_liger_swiglu),
+        "rotation": (KernelTrial(elementwise.rope, made.rotation(4, 2, 8)), elementwise.load_liger_rope),
+        "scan": (KernelTrial(recurrences.scan, made.recurrence(2, 32, 64, False), 4), recurrences.load_fla_scan),
+        "delta rule": (
+            KernelTrial(recurrences.delta_rule, made.recurrence(2, 32, 64, True), 5),
+            recurrences.load_fla_delta_rule,
+        ),
     }
     for name, (trial, load) in trials.items():
         kernel = load()

@@ -9,35 +9,35 @@ from trl import DPOConfig, DPOTrainer
 from trl.trainer import dpo_trainer
 
 from llm_foundry.alignment.base_model import BaseModel
-from llm_foundry.alignment.preprocessing.pairs import DpoPairs
-from llm_foundry.alignment.run_config import RunConfig
-from llm_foundry.alignment.training.fsdp import references_sharded_by_layer
-from llm_foundry.alignment.training.method import Method
+from llm_foundry.alignment.preprocessing.pairs import DpoPairEncoder
+from llm_foundry.alignment.run_config import PostTrainingConfig
+from llm_foundry.alignment.training.fsdp import shard_references_by_layer
+from llm_foundry.alignment.training.method import TrainingMethod
 from llm_foundry.alignment.training.padding_free import refuse_leaks, skip_padding
-from llm_foundry.alignment.training.trainer_mixin import Harnessed
+from llm_foundry.alignment.training.trainer_mixin import CheckpointingMixin
 from llm_foundry.shared.models.tokenizer import hash_vocabulary
 from llm_foundry.shared.training.world import World
 from llm_foundry.shared.utils.errors import UserError
 
-_LOSSES_OF_A_BATCH = {"sft", "aot", "aot_unpaired"}  # which are no mean over its pairs
+_BATCH_LEVEL_LOSSES = {"sft", "aot", "aot_unpaired"}  # which are no mean over its pairs
 
 
-class DpoTrainer(Harnessed, DPOTrainer):
+class DpoTrainer(CheckpointingMixin, DPOTrainer):
     """TRL's DPOTrainer with our checkpoints, validation and padding-free batches."""
 
-    library_methods = (*Harnessed.library_methods, "_prepare_dataset")
+    library_methods = (*CheckpointingMixin.library_methods, "_prepare_dataset")
     skips_padding = False
-    watched, max_rise = "loss per token of the chosen answers", 2.0
+    monitored_name, max_rise = "loss per token of the chosen answers", 2.0
 
-    def watch(self, inputs: Any, loss: torch.Tensor) -> tuple[Any, Any]:
+    def get_monitored_value(self, inputs: Any, loss: torch.Tensor) -> tuple[Any, Any]:
         """Monitor the chosen answers' loss. DPO's own may be bounded, and falls even as a model forgets to write."""
         chosen, _ = inputs["completion_mask"].chunk(2)
         return -self._metrics["train"]["logps/chosen"][-1] * len(chosen), chosen.sum()
 
-    def held_out_batch_size(self) -> int:
-        return 1 if _LOSSES_OF_A_BATCH.intersection(self.loss_types) else super().held_out_batch_size()
+    def get_eval_batch_size(self) -> int:
+        return 1 if _BATCH_LEVEL_LOSSES.intersection(self.loss_types) else super().get_eval_batch_size()
 
-    def held_out_weights(self, inputs: Any) -> dict[str, float]:
+    def get_eval_weights(self, inputs: Any) -> dict[str, float]:
         chosen, rejected = (int(side.sum()) for side in inputs["completion_mask"][:, 1:].chunk(2))
         weights = {"examples": len(inputs["input_ids"]) // 2, "entropy": chosen + rejected, "logits/rejected": rejected}
         return weights | dict.fromkeys(("logits/chosen", "mean_token_accuracy"), chosen)
@@ -52,7 +52,7 @@ class DpoTrainer(Harnessed, DPOTrainer):
             refuse_leaks(self, scores_of_second, "padding_free")
 
 
-class Dpo(Method):
+class DpoMethod(TrainingMethod):
     """DPO's settings, its pair encoder and its reference model."""
 
     name = "dpo"
@@ -61,10 +61,12 @@ class Dpo(Method):
     defaults: ClassVar = {"learning_rate": 1e-6, "beta": 0.1, "loss_type": "apo_zero"}
     own_keys: ClassVar = {"padding_free": bool}  # TRL takes the key, and pads all the same
 
-    def __init__(self, config: RunConfig) -> None:
+    def __init__(self, config: PostTrainingConfig) -> None:
         super().__init__(config)
-        self.expect_a_chat_model()
-        self.encoder = DpoPairs(self.base, self.limit("max_length"), config.overlong == "truncate", config.plain)
+        self.check_chat_model()
+        self.encoder = DpoPairEncoder(
+            self.base, self.resolve_length("max_length"), config.overlong == "truncate", config.plain
+        )
         self.reference = self.base
         if config.reference:
             other = BaseModel.open(config.reference, "--reference", template=config.chat_template, plain=config.plain)
@@ -73,7 +75,7 @@ class Dpo(Method):
             self.reference = replace(other, options=self.base.options)
 
     @staticmethod
-    def models(config: RunConfig) -> list[str]:
+    def list_models(config: PostTrainingConfig) -> list[str]:
         return [config.model, *filter(None, [config.reference])]
 
     def settings(self, stored: Any) -> dict[str, Any]:
@@ -82,7 +84,7 @@ class Dpo(Method):
     def contents(self, stored: Any) -> dict[str, str]:
         return super().contents(stored) | self.reference.contents(stored)
 
-    def trainer(self, parts: dict[str, Any], world: World, scratch: Path) -> Harnessed:
+    def create_trainer(self, parts: dict[str, Any], world: World, scratch: Path) -> CheckpointingMixin:
         args, model = parts["args"], parts["model"]
         # The model itself can serve: before its first step, unless it waits to be sharded, or with its adapters off.
         serves = not args.fsdp if args.precompute_ref_log_probs else self.lora is not None
@@ -90,7 +92,7 @@ class Dpo(Method):
         skips_padding = self.training.get("padding_free", False)
         for each in filter(None, (model, reference)) if skips_padding else ():
             skip_padding(each.base_model)
-        with references_sharded_by_layer(dpo_trainer, args):
+        with shard_references_by_layer(dpo_trainer, args):
             trainer = DpoTrainer(ref_model=reference, **parts)
         if skips_padding and trainer.aux_loss_enabled:
             raise UserError("training.padding_free needs training.router_aux_loss_coef=0 in a mixture of experts.")

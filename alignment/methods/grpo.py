@@ -10,14 +10,14 @@ from trl import GRPOConfig, GRPOTrainer
 from trl.trainer import grpo_trainer
 from trl.trainer.utils import RepeatSampler
 
-from llm_foundry.alignment.preprocessing.prompts import Prompts, decoded
+from llm_foundry.alignment.preprocessing.prompts import PromptEncoder, decode_examples
 from llm_foundry.alignment.rollouts import engines, node
 from llm_foundry.alignment.rollouts.rewards import GYM, is_model, open_reward
-from llm_foundry.alignment.rollouts.unscored import ranked_last
-from llm_foundry.alignment.run_config import RunConfig
-from llm_foundry.alignment.training.fsdp import references_sharded_by_layer
-from llm_foundry.alignment.training.method import Method
-from llm_foundry.alignment.training.trainer_mixin import Harnessed
+from llm_foundry.alignment.rollouts.unscored import rank_unscored_last
+from llm_foundry.alignment.run_config import PostTrainingConfig
+from llm_foundry.alignment.training.fsdp import shard_references_by_layer
+from llm_foundry.alignment.training.method import TrainingMethod
+from llm_foundry.alignment.training.trainer_mixin import CheckpointingMixin
 from llm_foundry.shared.training.world import World, reshard
 from llm_foundry.shared.utils.errors import UserError, suggest
 from llm_foundry.shared.utils.seeds import derive_seed
@@ -39,16 +39,16 @@ class EpochSampler(RepeatSampler):
         yield from super().__iter__()
 
 
-class GrpoTrainer(Harnessed, GRPOTrainer):
+class GrpoTrainer(CheckpointingMixin, GRPOTrainer):
     """TRL's GRPOTrainer with our checkpoints, prompt ids and ranking of unscored completions."""
 
     library_methods = (
-        *Harnessed.library_methods,
+        *CheckpointingMixin.library_methods,
         *("_get_train_sampler", "_run_epoch", "_generate_and_score_completions"),
         *("_tokenize_prompts", "_calculate_rewards"),
     )
-    library_attributes = (*Harnessed.library_attributes, "_tokenizer", "entropy_coef", "_last_world_entropy")
-    watched, max_rise = "loss per token of the first prompt", 2.0
+    library_attributes = (*CheckpointingMixin.library_attributes, "_tokenizer", "entropy_coef", "_last_world_entropy")
+    monitored_name, max_rise = "loss per token of the first prompt", 2.0
     _reward_trend: list[float] | None = None
     """The first reward, the smoothed one, and the best of the smoothed ones."""
     _probed_step = -1
@@ -76,23 +76,23 @@ class GrpoTrainer(Harnessed, GRPOTrainer):
     def _calculate_rewards(self, *arguments: Any, **named: Any) -> torch.Tensor:
         found, training = super()._calculate_rewards(*arguments, **named), self.model.training
         group, weights = self.num_generations if training else self.num_generations_eval, self.reward_weights
-        self._rewards = ranked_last(found.view(-1, group, len(weights)), weights.to(found.device)).view_as(found)
+        self._rewards = rank_unscored_last(found.view(-1, group, len(weights)), weights.to(found.device)).view_as(found)
         return self._rewards
 
-    # Held-out figures
+    # Validation
 
-    def held_out_batch_size(self) -> int:
+    def get_eval_batch_size(self) -> int:
         return max(1, int(self.args.per_device_eval_batch_size // self.num_generations_eval))
 
-    def held_out_batch(self, examples: list[Any]) -> Any:
+    def collate_eval_batch(self, examples: list[Any]) -> Any:
         return [dict(example) for example in examples for _ in range(self.num_generations_eval)]
 
-    def held_out_weights(self, inputs: Any) -> dict[str, float]:
+    def get_eval_weights(self, inputs: Any) -> dict[str, float]:
         """Return counts over all ranks, since TRL gathers the rewards."""
         scored, mask, last = ~self._rewards.isnan(), inputs["completion_mask"], inputs["completion_ids"]
         ends = torch.tensor([*self.eos_token_ids, self._tokenizer.pad_token_id], device=last.device)
         ended = (torch.isin(last, ends) & mask.bool()).any(1)
-        tokens, terminated = self.harness.world.sum(int(mask.sum()), int(ended.sum()))
+        tokens, terminated = self.run_context.world.sum(int(mask.sum()), int(ended.sum()))
         weights = {"examples": float(len(scored)), "reward": int(scored.any(1).sum()), "entropy": tokens, "kl": tokens}
         weights |= {f"completions/{kind}_terminated_length": terminated for kind in ("mean", "min", "max")}
         for name, count in zip(self.reward_func_names, scored.sum(0).tolist(), strict=True):
@@ -103,27 +103,27 @@ class GrpoTrainer(Harnessed, GRPOTrainer):
 
     def training_step(self, *arguments: Any, **named: Any) -> Any:
         if self._probed_step != self.state.global_step:
-            self._probed_step, self._probe_loss = self.state.global_step, self._loss_of_first_prompt()
+            self._probed_step, self._probe_loss = self.state.global_step, self._compute_probe_loss()
         return super().training_step(*arguments, **named)
 
     @torch.no_grad()
-    def _loss_of_first_prompt(self) -> float:
+    def _compute_probe_loss(self) -> float:
         ids = torch.tensor([self.train_dataset[0]["ids"][:_PROBE_TOKENS]], device=self.args.device)
         found = self.model.eval()(input_ids=ids, labels=ids, use_cache=False, fused_lm_head=True)
         reshard(self.model)
         return float(-found.log_probs.sum() / max(ids.numel() - 1, 1))
 
-    def watch(self, inputs: Any, loss: torch.Tensor) -> tuple[Any, Any]:
+    def get_monitored_value(self, inputs: Any, loss: torch.Tensor) -> tuple[Any, Any]:
         """Monitor the loss of a fixed text, since GRPO's loss stays near 0 and a step's reward is noisy.
 
         A policy may rightly forget that text while its reward grows, though not to where it is far worse than chance.
         """
         is_lost = self._probe_loss > 3 * math.log(len(self._tokenizer))
-        if self.accelerator.sync_gradients and self._keeps_its_gain() and not is_lost and self._divergence.count:
+        if self.accelerator.sync_gradients and self._keeps_reward_gain() and not is_lost and self._divergence.count:
             return min(self._probe_loss, self._divergence.smoothed), 1
         return (self._probe_loss, 1) if self.accelerator.sync_gradients else (0.0, 0)
 
-    def _keeps_its_gain(self) -> bool:
+    def _keeps_reward_gain(self) -> bool:
         """Note the step's reward, and tell whether it has at least half of the best rise so far."""
         if not len(scored := self._rewards[~self._rewards.isnan().all(1)]):
             return False
@@ -134,7 +134,7 @@ class GrpoTrainer(Harnessed, GRPOTrainer):
         return reward > (first + max(best, smoothed)) / 2
 
 
-class Grpo(Method):
+class GrpoMethod(TrainingMethod):
     """GRPO's settings, its prompt encoder, its rewards and its rollout engine."""
 
     name = "grpo"
@@ -150,14 +150,14 @@ class Grpo(Method):
     }
     own_keys: ClassVar = {"max_prompt_length": int, "max_completion_length": int, "chat_template_kwargs": dict}
 
-    def __init__(self, config: RunConfig) -> None:
+    def __init__(self, config: PostTrainingConfig) -> None:
         super().__init__(config)
-        self.expect_a_chat_model()
+        self.check_chat_model()
         if (scaling := self.training.get("scale_rewards", "group")) not in SCALINGS:
             raise UserError(f"training.scale_rewards cannot be {scaling!r}. {suggest(scaling, SCALINGS)}")
-        length = self.limit("max_prompt_length", reserved=self.training["max_completion_length"])
+        length = self.resolve_length("max_prompt_length", reserved=self.training["max_completion_length"])
         options = self.training.get("chat_template_kwargs", {})
-        self.encoder = Prompts(self.base, length, False, options, for_gym=GYM in config.reward)
+        self.encoder = PromptEncoder(self.base, length, False, options, for_gym=GYM in config.reward)
         self.rewards = [open_reward(spec, self.base) for spec in config.reward]
         names = [reward.__name__ for reward in self.rewards]
         if len(set(names)) < len(names):
@@ -166,7 +166,7 @@ class Grpo(Method):
             raise UserError(f"training.reward_weights needs one weight for each of --reward: {', '.join(names)}.")
 
     @staticmethod
-    def models(config: RunConfig) -> list[str]:
+    def list_models(config: PostTrainingConfig) -> list[str]:
         return [config.model, *filter(is_model, config.reward)]
 
     def settings(self, stored: Any) -> dict[str, Any]:
@@ -184,8 +184,8 @@ class Grpo(Method):
         found = [super().contents(stored), *(reward.contents(stored) for reward in self.rewards)]
         return {name: content for each in found for name, content in each.items()}
 
-    def trl_values(self, world: World) -> dict[str, Any]:
-        values = super().trl_values(world) | {"max_completion_length": self.training["max_completion_length"]}
+    def get_trl_values(self, world: World) -> dict[str, Any]:
+        values = super().get_trl_values(world) | {"max_completion_length": self.training["max_completion_length"]}
         # Each batch is one call to the sampler. Without gradients, four times a pass's rows fit.
         group, rows = (
             values.get("num_generations_eval") or values["num_generations"],
@@ -197,24 +197,24 @@ class Grpo(Method):
             values, self.config.rollouts, world.device.type == "cuda", length, self.base.stop_ids
         )
 
-    def trainer(self, parts: dict[str, Any], world: World, scratch: Path) -> Harnessed:
+    def create_trainer(self, parts: dict[str, Any], world: World, scratch: Path) -> CheckpointingMixin:
         args, model = parts["args"], parts["model"]
         if (prompts := len(parts["train_dataset"])) < (needed := args.generation_batch_size // args.num_generations):
             raise UserError(f"One batch takes {needed:,} prompts, and the input has {prompts:,}. Lower the batch.")
         for key in ("train_dataset", "eval_dataset"):
-            parts[key] = parts[key] and parts[key].with_transform(decoded)
+            parts[key] = parts[key] and parts[key].with_transform(decode_examples)
         loads_reference = args.beta != 0 and not self.lora
         if self.base.added_ids and (args.use_vllm or loads_reference):  # both read the model's folder
             if world.is_main:
                 self.base.save(self.base.load(torch.float32), scratch / "start")
-            world.wait_for_all()
+            world.barrier()
             model.name_or_path = model.config.name_or_path = str(scratch / "start")
         if loads_reference:
             args.model_init_kwargs = self.base.options | {"device_map": None}
         if self.config.rollouts == "node":
             url = node.start_server(model.name_or_path, args) if world.is_main else None
-            args.vllm_server_base_url = world.gather(url, long_timeout=True)[0]
+            args.vllm_server_base_url = world.all_gather(url, long_timeout=True)[0]
         for reward in self.rewards:
             reward.load(args)
-        with references_sharded_by_layer(grpo_trainer, args):
+        with shard_references_by_layer(grpo_trainer, args):
             return GrpoTrainer(reward_funcs=list(self.rewards), **parts)

@@ -4,30 +4,32 @@ from typing import Any, ClassVar
 
 from trl import RewardConfig, RewardTrainer
 
-from llm_foundry.alignment.preprocessing.pairs import RewardPairs
-from llm_foundry.alignment.run_config import RunConfig
-from llm_foundry.alignment.training.method import Method
-from llm_foundry.alignment.training.trainer_mixin import Harnessed
+from llm_foundry.alignment.preprocessing.pairs import RewardPairEncoder
+from llm_foundry.alignment.run_config import PostTrainingConfig
+from llm_foundry.alignment.training.method import TrainingMethod
+from llm_foundry.alignment.training.trainer_mixin import CheckpointingMixin
 
 
-class RewardModelTrainer(Harnessed, RewardTrainer):
+class RewardModelTrainer(CheckpointingMixin, RewardTrainer):
     """TRL's RewardTrainer with our checkpoints and validation."""
 
-    library_methods = (*Harnessed.library_methods, "_prepare_dataset")
+    library_methods = (*CheckpointingMixin.library_methods, "_prepare_dataset")
     max_rise = 0.5  # a model that knows nothing has a loss of only ln 2
 
-    def held_out_weights(self, inputs: Any) -> dict[str, float]:
+    def get_eval_weights(self, inputs: Any) -> dict[str, float]:
         return {"examples": len(inputs["input_ids"]) // 2}
 
 
-class Reward(Method):
+class RewardMethod(TrainingMethod):
     """A reward model's settings and its pair encoder."""
 
     name = "reward"
     config_class, trainer_class = RewardConfig, RewardModelTrainer
     defaults: ClassVar = {"learning_rate": 1e-4, "center_rewards_coefficient": 0.01}
-    scores = True
+    is_reward_model = True
 
-    def __init__(self, config: RunConfig) -> None:
+    def __init__(self, config: PostTrainingConfig) -> None:
         super().__init__(config)
-        self.encoder = RewardPairs(self.base, self.limit("max_length"), config.overlong == "truncate", config.plain)
+        self.encoder = RewardPairEncoder(
+            self.base, self.resolve_length("max_length"), config.overlong == "truncate", config.plain
+        )

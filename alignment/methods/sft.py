@@ -5,20 +5,20 @@ from typing import Any, ClassVar
 import torch
 from trl import SFTConfig, SFTTrainer
 
-from llm_foundry.alignment.preprocessing.conversations import Conversations
-from llm_foundry.alignment.preprocessing.sources import token_stores
-from llm_foundry.alignment.run_config import RunConfig
-from llm_foundry.alignment.training.method import Method
+from llm_foundry.alignment.preprocessing.conversations import ConversationEncoder
+from llm_foundry.alignment.preprocessing.sources import open_token_stores
+from llm_foundry.alignment.run_config import PostTrainingConfig
+from llm_foundry.alignment.training.method import TrainingMethod
 from llm_foundry.alignment.training.padding_free import refuse_leaks
-from llm_foundry.alignment.training.trainer_mixin import Harnessed
+from llm_foundry.alignment.training.trainer_mixin import CheckpointingMixin
 from llm_foundry.shared.tokens.dataset import IGNORE_INDEX
 from llm_foundry.shared.utils.errors import UserError
 
 
-class SftTrainer(Harnessed, SFTTrainer):
+class SftTrainer(CheckpointingMixin, SFTTrainer):
     """TRL's SFTTrainer with our checkpoints and validation, and a check that packed rows do not leak."""
 
-    library_methods = (*Harnessed.library_methods, "_prepare_dataset")
+    library_methods = (*CheckpointingMixin.library_methods, "_prepare_dataset")
 
     def _prepare_dataset(self, dataset: Any, tokenizer: Any, args: Any, packing: bool, *rest: Any) -> Any:
         return SFTTrainer._prepare_dataset(self, dataset, tokenizer, args, True, *rest) if packing else dataset
@@ -33,11 +33,11 @@ class SftTrainer(Harnessed, SFTTrainer):
         if self.args.packing or self.args.eval_packing or self.args.padding_free:
             refuse_leaks(self, scores_of_second, "padding_free" if self.args.padding_free else "packing")
 
-    def held_out_weights(self, inputs: Any) -> dict[str, float]:
+    def get_eval_weights(self, inputs: Any) -> dict[str, float]:
         return {"examples": int((inputs["labels"][:, 1:] != IGNORE_INDEX).sum())}  # all its figures are per token
 
 
-class Sft(Method):
+class SftMethod(TrainingMethod):
     """SFT's settings and its conversation encoder."""
 
     name = "sft"
@@ -45,14 +45,14 @@ class Sft(Method):
     defaults: ClassVar = {"learning_rate": 3e-4, "assistant_only_loss": True}
     own_keys: ClassVar = {"assistant_only_loss": bool}
 
-    def __init__(self, config: RunConfig) -> None:
+    def __init__(self, config: PostTrainingConfig) -> None:
         super().__init__(config)
         if self.training.get("packing_strategy") == "wrapped":
             raise UserError('training.packing_strategy "wrapped" would let one conversation see another. Use "bfd".')
-        if any(store.packed for store in token_stores(config.reading.input).values()):
+        if any(store.packed for store in open_token_stores(config.reading.input).values()):
             self.training.setdefault("packing", True)
-        length, truncates = self.limit("max_length"), config.overlong == "truncate"
-        self.encoder = Conversations(self.base, length, truncates, self.training["assistant_only_loss"])
+        length, truncates = self.resolve_length("max_length"), config.overlong == "truncate"
+        self.encoder = ConversationEncoder(self.base, length, truncates, self.training["assistant_only_loss"])
 
     @property
     def trains_embeddings(self) -> bool:

@@ -12,7 +12,7 @@ import pyarrow
 from numpy.typing import NDArray
 
 from llm_foundry.alignment.preprocessing import turns
-from llm_foundry.alignment.preprocessing.examples import IDS, Encoder, Example
+from llm_foundry.alignment.preprocessing.examples import IDS, EncodedExample, ExampleEncoder
 from llm_foundry.alignment.preprocessing.turns import Fields, Messages
 from llm_foundry.shared.chats.encoder import BadChat
 from llm_foundry.shared.inputs.conversations import is_conversation
@@ -25,7 +25,7 @@ _MASKS = ("labels", "assistant_masks", "completion_mask")
 
 
 @dataclass
-class Conversations(Encoder):
+class ConversationEncoder(ExampleEncoder):
     """Encodes a conversation, a prompt with its completion, or given ids, as input_ids and labels."""
 
     stored_name = "Conversations"
@@ -61,7 +61,7 @@ class Conversations(Encoder):
                 return "was encoded with another chat template than the model would get. Give that as --chat-template"
         return None
 
-    def documents(self, fields: Fields) -> list[Fields]:
+    def split_documents(self, fields: Fields) -> list[Fields]:
         positions = fields.get("position_ids")
         if not isinstance(positions, list) or not isinstance(fields.get("input_ids"), list):
             return [fields]
@@ -69,33 +69,37 @@ class Conversations(Encoder):
         bounds = [0, *(place for place, position in enumerate(positions) if place and position == 0), None]
         return [{key: values[start:end] for key, values in lists.items()} for start, end in pairwise(bounds)]
 
-    def encode(self, fields: Fields) -> Example:
+    def encode(self, fields: Fields) -> EncodedExample:
         prompt: Any
         if fields.get("input_ids") is not None:
             ids, trained = self._given_ids(fields)
             prompt = ids[: trained.argmax() if not trained[:2].any() else None].tolist()
         else:
-            messages = _messages(fields)
+            messages = _read_messages(fields)
             turns.check_turns(messages)
-            listed, trained = self.base.chats.encode(turns.template_fields(fields, messages))
-            ids, prompt = np.array(listed), turns.first_question(messages)
+            listed, trained = self.base.chats.encode(turns.get_template_fields(fields, messages))
+            ids, prompt = np.array(listed), turns.get_first_question(messages)
         trained = trained | (not self.assistant_only)
         trained[0] = False
         if not trained.any():
             raise BadChat("no_answer", "none of its tokens is trained on")
-        cut, most = self.is_cut(len(ids)), self.max_length
+        cut, most = self.check_length(len(ids)), self.max_length
         if not trained[:most].any():
             raise BadChat("answer_cut_off", f"training.max_length, {most:,}, cuts all of its answers off")
         columns = {"input_ids": ids[:most], "labels": np.where(trained, ids, IGNORE_INDEX)[:most]}
-        return Example({key: row.astype(np.int32) for key, row in columns.items()}, prompt, min(len(ids), most), cut)
+        return EncodedExample(
+            {key: row.astype(np.int32) for key, row in columns.items()}, prompt, min(len(ids), most), cut
+        )
 
     def _given_ids(self, fields: Fields) -> tuple[NDArray[Any], NDArray[np.bool_]]:
-        ids = _numbers(fields, "input_ids")
+        ids = _read_ids(fields, "input_ids")
         if ids.min() < 0 or ids.max() >= self._vocabulary:
             raise BadChat("wrong_ids", f"it has ids that the tokenizer's {self._vocabulary:,} do not include")
-        masks = {key: _numbers(fields, key) for key in _MASKS if fields.get(key) is not None}
+        masks = {key: _read_ids(fields, key) for key in _MASKS if fields.get(key) is not None}
         if self.assistant_only and not masks:
-            raise turns.lacking(fields, "labels or assistant_masks, unless training.assistant_only_loss is false")
+            raise turns.missing_fields_error(
+                fields, "labels or assistant_masks, unless training.assistant_only_loss is false"
+            )
         trained = np.ones(len(ids), bool)
         for key, mask in masks.items():
             if len(mask) != len(ids):
@@ -106,7 +110,7 @@ class Conversations(Encoder):
         return ids, trained
 
 
-def _numbers(fields: Fields, key: str) -> NDArray[np.int64]:
+def _read_ids(fields: Fields, key: str) -> NDArray[np.int64]:
     try:
         if (array := np.array(fields[key])).ndim == 1 and array.dtype.kind in "ib":
             return array.astype(np.int64)
@@ -115,16 +119,16 @@ def _numbers(fields: Fields, key: str) -> NDArray[np.int64]:
     raise BadChat("wrong_ids", f"its {key} are no list of whole numbers")
 
 
-def _messages(fields: Fields) -> Messages:
+def _read_messages(fields: Fields) -> Messages:
     if is_conversation(fields, has_text=False):
-        return turns.conversation(fields)
+        return turns.read_conversation(fields)
     if fields.get("prompt") is None or fields.get("completion") is None:
-        raise turns.lacking(
+        raise turns.missing_fields_error(
             fields, "messages, conversations, instruction and output, prompt and completion, or input_ids"
         )
-    prompt = turns.with_system(turns.as_turns(fields["prompt"], "user"), fields)
-    return untrained(prompt) + turns.as_turns(fields["completion"], "assistant")
+    prompt = turns.prepend_system(turns.to_turns(fields["prompt"], "user"), fields)
+    return _mask_assistant_turns(prompt) + turns.to_turns(fields["completion"], "assistant")
 
 
-def untrained(prompt: Messages) -> Messages:
+def _mask_assistant_turns(prompt: Messages) -> Messages:
     return [message | {"weight": 0} if message["role"] == "assistant" else message for message in prompt]

@@ -16,7 +16,7 @@ IDS = pyarrow.list_(pyarrow.int32())
 
 
 @dataclass(frozen=True)
-class Example:
+class EncodedExample:
     """A record as the columns that a trainer reads."""
 
     columns: dict[str, Any]
@@ -27,7 +27,7 @@ class Example:
 
 
 @dataclass
-class Encoder(ABC):
+class ExampleEncoder(ABC):
     """Turns a record into an example. Its fields are hashed into the fingerprint."""
 
     stored_name: ClassVar[str]
@@ -45,15 +45,15 @@ class Encoder(ABC):
         """Say why a token store cannot be trained on."""
         return "is a token store, which only sft.py takes"
 
-    def documents(self, fields: Fields) -> list[Fields]:
+    def split_documents(self, fields: Fields) -> list[Fields]:
         """Take a packed row apart."""
         return [fields]
 
     @abstractmethod
-    def encode(self, fields: Fields) -> Example:
+    def encode(self, fields: Fields) -> EncodedExample:
         """Encode a record, or raise `BadChat` with the reason for rejecting it."""
 
-    def is_cut(self, length: int) -> bool:
+    def check_length(self, length: int) -> bool:
         if length > self.max_length and not self.truncates:
             raise BadChat(
                 "too_long",

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from llm_foundry.alignment.preprocessing.examples import Encoder
-from llm_foundry.alignment.preprocessing.prepare import Preparation
+from llm_foundry.alignment.preprocessing.examples import ExampleEncoder
+from llm_foundry.alignment.preprocessing.prepare import DatasetBuilder
 from llm_foundry.alignment.preprocessing.turns import Fields
 from llm_foundry.shared.chats.encoder import BadChat, ChatEncoder
 from llm_foundry.shared.inputs.conversations import normalize_keys
@@ -21,7 +21,7 @@ from llm_foundry.shared.utils.logs import log
 _SETTING = {"typed_tags": "text"}
 
 
-def typed_tags_setting(data: Preparation, stored: Manifest | None) -> dict[str, str]:
+def get_typed_tags_setting(data: DatasetBuilder, stored: Manifest | None) -> dict[str, str]:
     if stored is None or "typed_tags" in stored["settings"]:
         return _SETTING if stored else {}
     is_released_model = "fingerprint" in stored and "contents" not in stored
@@ -33,18 +33,20 @@ def typed_tags_setting(data: Preparation, stored: Manifest | None) -> dict[str, 
     return _SETTING if found else {}
 
 
-def _encodes_differently(data: Preparation) -> bool:
+def _encodes_differently(data: DatasetBuilder) -> bool:
     base = data.encoder.base
     trusting = ChatEncoder.of(base.tokenizer, base.chats.backend, None, trust_tags=True).probed
     earlier = replace(data.encoder, base=replace(base, chats=trusting))
     for record in data.training.raw_records():
         text = json.dumps(fields := normalize_keys(record.fields or {}), ensure_ascii=False)
-        if any(tag in text for tag in base.chats.tags) and _columns(earlier, fields) != _columns(data.encoder, fields):
+        if any(tag in text for tag in base.chats.tags) and _encode_columns(earlier, fields) != _encode_columns(
+            data.encoder, fields
+        ):
             return True
     return False
 
 
-def _columns(encoder: Encoder, fields: Fields) -> Any:
+def _encode_columns(encoder: ExampleEncoder, fields: Fields) -> Any:
     try:
         return [np.asarray(column).tolist() for column in encoder.encode(fields).columns.values()]
     except BadChat:

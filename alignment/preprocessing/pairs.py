@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow
 
 from llm_foundry.alignment.preprocessing import turns
-from llm_foundry.alignment.preprocessing.examples import IDS, Encoder, Example
+from llm_foundry.alignment.preprocessing.examples import IDS, EncodedExample, ExampleEncoder
 from llm_foundry.alignment.preprocessing.turns import Fields, Messages
 from llm_foundry.shared.chats.encoder import BadChat
 from llm_foundry.shared.inputs.records import to_number
@@ -18,7 +18,7 @@ SIDES = ("chosen", "rejected")
 
 
 @dataclass(frozen=True)
-class Pair:
+class EncodedPair:
     """The ids of a chosen and a rejected answer."""
 
     sides: list[list[int]]
@@ -29,38 +29,42 @@ class Pair:
 
 
 @dataclass
-class Pairs(Encoder):
+class PairEncoder(ExampleEncoder):
     """The checks and encoding that all preference pairs share."""
 
     plain: bool
 
-    def pair(self, fields: Fields, whole: bool) -> Pair:
+    def encode_pair(self, fields: Fields, whole: bool) -> EncodedPair:
         """Encode both sides. `whole` keeps what the template writes after the last answer's terminator."""
         if any(fields.get(side) is None for side in SIDES):
-            raise turns.lacking(fields, "chosen and rejected")
+            raise turns.missing_fields_error(fields, "chosen and rejected")
         if fields["chosen"] == fields["rejected"]:
             raise BadChat("identical", "chosen and rejected are the same")
         prompt, prompt_ids, sides = self._as_text(fields) if self.plain else self._as_chat(fields, whole)
         if sides[0] == sides[1]:
             raise BadChat("identical", "chosen and rejected give the same tokens")
-        start, most = shared_length(prompt_ids, *sides), self.max_length
-        cut = self.is_cut(max(map(len, sides)))
+        start, most = count_common_prefix(prompt_ids, *sides), self.max_length
+        cut = self.check_length(max(map(len, sides)))
         if start >= most:
             raise BadChat("answer_cut_off", f"its prompt alone fills training.max_length, {most:,}")
         if sides[0][:most] == sides[1][:most]:
             raise BadChat("difference_cut_off", f"its answers differ only beyond training.max_length, {most:,}")
-        return Pair([side[:most] for side in sides], start, prompt, cut)
+        return EncodedPair([side[:most] for side in sides], start, prompt, cut)
 
     def _as_chat(self, fields: Fields, whole: bool) -> tuple[str, list[int], list[list[int]]]:
-        prompt, answers = _turns(fields)
+        prompt, answers = _split_turns(fields)
         sides = []
         for answer in answers:
             turns.check_turns(prompt + answer)
             if not answer or answer[0]["role"] != "assistant" or answer[-1]["role"] != "assistant":
                 raise BadChat("wrong_roles", "chosen and rejected must each begin and end with the assistant's turn")
-            ids, trained = self.base.chats.encode(turns.template_fields(fields, prompt + answer))
+            ids, trained = self.base.chats.encode(turns.get_template_fields(fields, prompt + answer))
             sides.append(ids if whole else ids[: trained.nonzero()[0][-1] + 1])
-        return turns.first_question(prompt), self.base.chats.prompt(turns.template_fields(fields, prompt)), sides
+        return (
+            turns.get_first_question(prompt),
+            self.base.chats.prompt(turns.get_template_fields(fields, prompt)),
+            sides,
+        )
 
     def _as_text(self, fields: Fields) -> tuple[str, list[int], list[list[int]]]:
         prompt, texts = fields.get("prompt") or "", [fields[side] for side in SIDES]
@@ -73,12 +77,12 @@ class Pairs(Encoder):
             prompt = shared[: max(shared.rfind(" "), shared.rfind("\n"), 0)] or shared
         if not all(text[len(prompt) :].strip() for text in texts):
             raise BadChat("empty_turn", "one of its answers is empty")
-        plain = PlainText(self.base.tokenizer, self.base.chats.text_backend)
+        plain = PlainTextEncoder(self.base.tokenizer, self.base.chats.text_backend)
         return prompt, plain.ids(prompt)[:-1], [plain.ids(text) for text in texts]
 
 
 @dataclass
-class PlainText:
+class PlainTextEncoder:
     """Encodes text without a chat template."""
 
     tokenizer: Any
@@ -94,51 +98,51 @@ class PlainText:
         return int(self.tokenizer.convert_tokens_to_ids(self.tokenizer.eos_token or self.tokenizer.sep_token))
 
 
-class DpoPairs(Pairs):
+class DpoPairEncoder(PairEncoder):
     """Encodes a pair as a prompt and two answers."""
 
     stored_name = "DpoPairs"
     schema = pyarrow.schema({"prompt_ids": IDS, "chosen_ids": IDS, "rejected_ids": IDS})
 
-    def encode(self, fields: Fields) -> Example:
-        pair = self.pair(fields, whole=False)
+    def encode(self, fields: Fields) -> EncodedExample:
+        pair = self.encode_pair(fields, whole=False)
         if not (start := pair.prompt_length):
             raise BadChat("no_prompt", "it has no prompt, and chosen and rejected begin differently")
         chosen, rejected = pair.sides
         columns = {"prompt_ids": chosen[:start], "chosen_ids": chosen[start:], "rejected_ids": rejected[start:]}
-        return Example(columns, pair.prompt, len(chosen) + len(rejected), pair.truncated)
+        return EncodedExample(columns, pair.prompt, len(chosen) + len(rejected), pair.truncated)
 
 
-class RewardPairs(Pairs):
+class RewardPairEncoder(PairEncoder):
     """Encodes a pair as two whole conversations and a margin."""
 
     stored_name = "RewardPairs"
     schema = pyarrow.schema({"chosen_ids": IDS, "rejected_ids": IDS, "margin": pyarrow.float32()})
 
-    def encode(self, fields: Fields) -> Example:
-        pair = self.pair(fields, whole=True)
+    def encode(self, fields: Fields) -> EncodedExample:
+        pair = self.encode_pair(fields, whole=True)
         if (margin := to_number(fields.get("margin") or 0)) is None:
             raise BadChat("wrong_fields", "its margin is no number")
         chosen, rejected = pair.sides
         columns = {"chosen_ids": chosen, "rejected_ids": rejected, "margin": margin}
-        return Example(columns, pair.prompt or chosen, len(chosen) + len(rejected), pair.truncated)
+        return EncodedExample(columns, pair.prompt or chosen, len(chosen) + len(rejected), pair.truncated)
 
 
-def shared_length(*rows: list[Any]) -> int:
+def count_common_prefix(*rows: list[Any]) -> int:
     places = (place for place, items in enumerate(zip(*rows, strict=False)) if any(item != items[0] for item in items))
     return next(places, min(map(len, rows)))
 
 
-def _turns(fields: Fields) -> tuple[Messages, list[Messages]]:
+def _split_turns(fields: Fields) -> tuple[Messages, list[Messages]]:
     """Return the prompt and the two answers. Sides that hold the whole conversation give their shared start."""
-    sides = [turns.as_turns(fields[side], "assistant") for side in SIDES]
+    sides = [turns.to_turns(fields[side], "assistant") for side in SIDES]
     if all(side[0]["role"] != "assistant" for side in sides):
-        start = min(shared_length(*sides), len(sides[0]) - 1, len(sides[1]) - 1)
+        start = min(count_common_prefix(*sides), len(sides[0]) - 1, len(sides[1]) - 1)
         while start and sides[0][start - 1]["role"] == "assistant":
             start -= 1
         if not start or any(side[start]["role"] != "assistant" for side in sides):
             raise BadChat("different_prompts", "chosen and rejected do not answer the same prompt")
-        return turns.with_system(sides[0][:start], fields), [side[start:] for side in sides]
+        return turns.prepend_system(sides[0][:start], fields), [side[start:] for side in sides]
     if not fields.get("prompt"):
         raise BadChat("no_prompt", "it has no prompt. For plain text with a shared beginning, give --plain")
-    return turns.with_system(turns.as_turns(fields["prompt"], "user"), fields), sides
+    return turns.prepend_system(turns.to_turns(fields["prompt"], "user"), fields), sides

@@ -10,9 +10,9 @@ from typing import Any
 import pyarrow
 from datasets import Dataset
 
-from llm_foundry.alignment.preprocessing.examples import Encoder, Example
-from llm_foundry.alignment.preprocessing.sources import Sources, reading_of_validation
-from llm_foundry.alignment.run_config import RunConfig
+from llm_foundry.alignment.preprocessing.examples import EncodedExample, ExampleEncoder
+from llm_foundry.alignment.preprocessing.sources import InputSources, get_validation_options
+from llm_foundry.alignment.run_config import PostTrainingConfig
 from llm_foundry.shared.chats.encoder import BadChat
 from llm_foundry.shared.inputs.conversations import normalize_keys
 from llm_foundry.shared.inputs.records import Record
@@ -30,13 +30,13 @@ _UNSEEN = f"{WORK}/examples/unseen.json"  # which held-out examples count, where
 _BATCH_TOKENS = 1 << 21
 
 
-class Preparation:
+class DatasetBuilder:
     """Writes and opens a run's training and validation examples."""
 
-    def __init__(self, encoder: Encoder, config: RunConfig, out: OutputOptions, seed: int) -> None:
+    def __init__(self, encoder: ExampleEncoder, config: PostTrainingConfig, out: OutputOptions, seed: int) -> None:
         self.encoder, self.config, self.out, self.seed = encoder, config, out, seed
-        self.training = Sources(config.reading, out.output)
-        self.validation = Sources(reading_of_validation(config), out.output)
+        self.training = InputSources(config.reading, out.output)
+        self.validation = InputSources(get_validation_options(config), out.output)
         for store in self.training.stores + self.validation.stores:
             if problem := encoder.check_store(store):
                 raise UserError(f"{store.folder} {problem}.")
@@ -81,15 +81,15 @@ class Preparation:
         seen: set[int] = set()
         totals: Counter[str] = Counter(examples=0, tokens=0)
         with ExitStack() as stack:
-            train, hold = (stack.enter_context(self._table(folder, name)) for name in (_EXAMPLES, _HELD_OUT))
+            train, hold = (stack.enter_context(self._open_table(folder, name)) for name in (_EXAMPLES, _HELD_OUT))
             if self.config.validation:
-                for number, (_, example) in enumerate(self._examples(self.validation, folder, "validation", entries)):
+                for number, (_, example) in enumerate(self._encode_all(self.validation, folder, "validation", entries)):
                     hold(example)
-                    validation_prompts[self._draw(example)].append(number)
+                    validation_prompts[self._hash_prompt(example)].append(number)
             if self.config.holdout:
                 holdout = stack.enter_context(open_gzip(stack.enter_context(folder.create(HOLDOUT))))
-            for record, example in self._examples(self.training, folder, "input", entries):
-                if (draw := self._draw(example)) < self.config.holdout * 2**63:
+            for record, example in self._encode_all(self.training, folder, "input", entries):
+                if (draw := self._hash_prompt(example)) < self.config.holdout * 2**63:
                     hold(example)
                     holdout.write(json.dumps(record.fields, ensure_ascii=False).encode() + b"\n")
                     totals["held_out"] += 1
@@ -112,17 +112,17 @@ class Preparation:
             )
         return {"counts": entries.pop("input") | +totals} | entries
 
-    def _draw(self, example: Example) -> int:
+    def _hash_prompt(self, example: EncodedExample) -> int:
         """Hash an example's prompt to a number below 2**63, so that no prompt is on both sides of the split."""
         return derive_seed(self.seed, "holdout", example.prompt)
 
-    def _examples(
-        self, sources: Sources, folder: OutputDir, label: str, entries: dict[str, Any]
-    ) -> Iterator[tuple[Record, Example]]:
+    def _encode_all(
+        self, sources: InputSources, folder: OutputDir, label: str, entries: dict[str, Any]
+    ) -> Iterator[tuple[Record, EncodedExample]]:
         counts: list[dict[str, Any]] = []
         first: dict[str, str] = {}
         for whole, output in sources.records(folder, self.out.keep_rejected, label, counts):
-            documents = self.encoder.documents(normalize_keys(whole.fields or {}))
+            documents = self.encoder.split_documents(normalize_keys(whole.fields or {}))
             output.read += len(documents) - 1
             for fields in documents:
                 record = replace(whole, fields=fields)
@@ -137,9 +137,9 @@ class Preparation:
                     output.written += 1
                     yield record, example
         entries[label] = total = add_counts(counts)
-        self._judge(total, first, f"--{label} {' '.join(sources.specs)}")
+        self._check_rejections(total, first, f"--{label} {' '.join(sources.specs)}")
 
-    def _judge(self, counts: dict[str, Any], first: dict[str, str], named: str) -> None:
+    def _check_rejections(self, counts: dict[str, Any], first: dict[str, str], named: str) -> None:
         if not counts["read"]:
             raise UserError(f"{named} holds no records.")
         lost = counts["read"] - counts["written"]
@@ -152,11 +152,11 @@ class Preparation:
             log.warning(line)
 
     @contextmanager
-    def _table(self, folder: OutputDir, name: str) -> Iterator[Callable[[Example], None]]:
+    def _open_table(self, folder: OutputDir, name: str) -> Iterator[Callable[[EncodedExample], None]]:
         rows: list[dict[str, Any]] = []
         tokens, schema = 0, self.encoder.schema
 
-        def add(example: Example) -> None:
+        def add(example: EncodedExample) -> None:
             nonlocal tokens
             rows.append(example.columns)
             if (tokens := tokens + example.tokens) >= _BATCH_TOKENS:

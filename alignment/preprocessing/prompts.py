@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow
 
 from llm_foundry.alignment.preprocessing import turns
-from llm_foundry.alignment.preprocessing.examples import IDS, Encoder, Example
+from llm_foundry.alignment.preprocessing.examples import IDS, EncodedExample, ExampleEncoder
 from llm_foundry.alignment.preprocessing.turns import Fields
 from llm_foundry.shared.chats.encoder import BadChat
 from llm_foundry.shared.inputs.conversations import is_conversation
@@ -15,7 +15,7 @@ from llm_foundry.shared.utils.errors import FoundryError
 
 
 @dataclass
-class Prompts(Encoder):
+class PromptEncoder(ExampleEncoder):
     """Encodes a prompt, and keeps its record beside the ids."""
 
     stored_name = "Prompts"
@@ -24,20 +24,20 @@ class Prompts(Encoder):
     template_options: dict[str, Any]
     for_gym: bool
 
-    def encode(self, fields: Fields) -> Example:
+    def encode(self, fields: Fields) -> EncodedExample:
         if fields.get("prompt") is not None:
-            messages = turns.with_system(turns.as_turns(fields["prompt"], "user"), fields)
+            messages = turns.prepend_system(turns.to_turns(fields["prompt"], "user"), fields)
         elif is_conversation(fields, has_text=False):
-            messages = turns.conversation(fields)
+            messages = turns.read_conversation(fields)
             messages = messages[:-1] if messages[-1]["role"] == "assistant" else messages
         else:
-            raise turns.lacking(fields, "prompt or messages")
+            raise turns.missing_fields_error(fields, "prompt or messages")
         turns.check_turns(messages)
         if not messages or messages[-1]["role"] not in ("user", "tool"):
             raise BadChat("wrong_roles", "its prompt does not end with the user's turn")
         if self.for_gym:
             _check_gym_row(fields)
-        chat = turns.template_fields(fields, messages)
+        chat = turns.get_template_fields(fields, messages)
         own = chat["chat_template_kwargs"]
         chat["chat_template_kwargs"] = self.template_options | (own if isinstance(own, dict) else {})
         if len(ids := self.base.chats.prompt(chat)) > self.max_length:
@@ -45,7 +45,7 @@ class Prompts(Encoder):
                 "too_long", f"it has {len(ids):,} tokens. Raise training.max_prompt_length from {self.max_length:,}"
             )
         columns = {"prompt_ids": ids, "chat": json.dumps(chat), "row": json.dumps(fields)}
-        return Example(columns, turns.first_question(messages), len(ids))
+        return EncodedExample(columns, turns.get_first_question(messages), len(ids))
 
 
 def _check_gym_row(fields: Fields) -> None:
@@ -57,7 +57,7 @@ def _check_gym_row(fields: Fields) -> None:
         raise BadChat("no_gym_row", f"{str(problem).rstrip('.')}. For other prompts, give --reward") from None
 
 
-def decoded(batch: dict[str, list[Any]]) -> dict[str, list[Any]]:
+def decode_examples(batch: dict[str, list[Any]]) -> dict[str, list[Any]]:
     """Turn stored examples into those that the trainer reads."""
     chats, rows = ([json.loads(text) for text in batch[key]] for key in ("chat", "row"))
     return {"prompt": [chat["messages"] for chat in chats], "ids": batch["prompt_ids"], "chat": chats, "row": rows}

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.alignment.run_config import RunConfig
+from llm_foundry.alignment.run_config import PostTrainingConfig
 from llm_foundry.shared.inputs.discovery import discover_inputs, input_contents, list_skipped
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import Record, read_records
@@ -21,28 +21,28 @@ from llm_foundry.shared.utils.progress import show_progress
 _STORES = ("tokens", "documents", "packed", "split")
 
 
-def token_stores(specs: list[str]) -> dict[str, TokenDataset]:
+def open_token_stores(specs: list[str]) -> dict[str, TokenDataset]:
     folders = {spec: Path(parse_slice(spec)[0]).expanduser() for spec in specs if "://" not in spec}
     manifests = {spec: find_manifest(folder) or {} for spec, folder in folders.items()}
     return {spec: open_dataset(spec) for spec, manifest in manifests.items() if manifest.get("kind") in _STORES}
 
 
-def reading_of_validation(config: RunConfig) -> InputOptions:
+def get_validation_options(config: PostTrainingConfig) -> InputOptions:
     on_hub = any(spec.startswith("hf://") for spec in config.validation or ())
     subset = config.reading.subset if on_hub else None
     return replace(config.reading, input=config.validation or [], subset=subset, split=None)
 
 
-def fetch(config: RunConfig) -> None:
-    for reading in (config.reading, reading_of_validation(config)):
+def download_inputs(config: PostTrainingConfig) -> None:
+    for reading in (config.reading, get_validation_options(config)):
         discover_inputs(reading)
 
 
-class Sources:
+class InputSources:
     """The files and token stores that follow `--input` or `--validation`."""
 
     def __init__(self, reading: InputOptions, output: Path) -> None:
-        self.specs, stores = reading.input, token_stores(reading.input)
+        self.specs, stores = reading.input, open_token_stores(reading.input)
         self.stores = list(stores.values())
         self._reading = replace(reading, input=[spec for spec in reading.input if spec not in stores])
         self._raw = discover_inputs(self._reading, output)

@@ -20,17 +20,17 @@ _MAY_FOLLOW = {
 }
 
 
-def lacking(fields: Fields, wanted: str) -> BadChat:
+def missing_fields_error(fields: Fields, wanted: str) -> BadChat:
     return BadChat("wrong_fields", f"it needs {wanted}, and has {', '.join(list(fields)[:20]) or 'no field'}")
 
 
-def as_turns(value: Any, role: str) -> Messages:
+def to_turns(value: Any, role: str) -> Messages:
     """Take a list of messages, one message, or the text of one."""
     listed = [{"role": role, "content": value}] if isinstance(value, str) else value
-    return conversation({"messages": [listed] if isinstance(listed, dict) else listed})
+    return read_conversation({"messages": [listed] if isinstance(listed, dict) else listed})
 
 
-def conversation(fields: Fields) -> Messages:
+def read_conversation(fields: Fields) -> Messages:
     try:
         messages: Messages = to_messages(fields)["messages"]
     except BadConversation as problem:
@@ -38,7 +38,7 @@ def conversation(fields: Fields) -> Messages:
     return messages
 
 
-def with_system(messages: Messages, fields: Fields) -> Messages:
+def prepend_system(messages: Messages, fields: Fields) -> Messages:
     system = fields.get("system")
     if isinstance(system, str) and system and messages[0]["role"] != "system":
         return [{"role": "system", "content": system}, *messages]
@@ -57,11 +57,11 @@ def check_turns(messages: Messages) -> None:
         before = role
 
 
-def first_question(messages: Messages) -> str:
+def get_first_question(messages: Messages) -> str:
     return str(next((message["content"] for message in messages if message["role"] == "user"), ""))
 
 
-def template_fields(fields: Fields, messages: Messages) -> Fields:
+def get_template_fields(fields: Fields, messages: Messages) -> Fields:
     """Return what a chat template reads. A table keeps tools as JSON text."""
     found = {key: fields.get(key) for key in ("tools", "chat_template_kwargs")}
     try:

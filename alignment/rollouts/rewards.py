@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from llm_foundry.alignment.base_model import BaseModel
-from llm_foundry.alignment.preprocessing.pairs import PlainText
+from llm_foundry.alignment.preprocessing.pairs import PlainTextEncoder
 from llm_foundry.alignment.rollouts.unscored import FAILED
 from llm_foundry.shared.chats.encoder import BadChat
 from llm_foundry.shared.chats.reasoning import get_think_prefix
@@ -31,7 +31,7 @@ from llm_foundry.shared.utils.hashes import hash_by_identity
 from llm_foundry.shared.utils.logs import log
 
 GYM = "gym"
-HOPELESS_START = 32  # a reward that fails this often before its first success is broken
+MAX_INITIAL_FAILURES = 32  # a reward that fails this often before its first success is broken
 _FUNCTION = re.compile(r"(.+\.py)(?::(\w+))?")
 _COUNTED = ("error", "timeout", "missing")
 
@@ -47,11 +47,11 @@ class Rollout:
     ids: list[int]
 
 
-Verdict = tuple[float | None, str]
+RewardResult = tuple[float | None, str]
 """A reward, and how it came about."""
 
 
-class Reward(ABC):
+class RewardFunction(ABC):
     """The base class of rewards, which TRL calls as a reward function."""
 
     context: int | None = None
@@ -72,39 +72,39 @@ class Reward(ABC):
         """Take what needs a device."""
 
     @abstractmethod
-    def judge(self, rollouts: list[Rollout]) -> list[Verdict]: ...
+    def score_rollouts(self, rollouts: list[Rollout]) -> list[RewardResult]: ...
 
     def __call__(
         self, *, row: Any, chat: Any, ids: Any, completion_ids: Any, log_metric: Callable[[str, float], None], **_: Any
     ) -> list[float | None]:
         rollouts = [
-            Rollout(fields, prompt, self._text(prompt_ids, list(own)), list(own))
+            Rollout(fields, prompt, self._decode(prompt_ids, list(own)), list(own))
             for fields, prompt, prompt_ids, own in zip(row, chat, ids, completion_ids, strict=True)
         ]
-        verdicts = self.judge(rollouts)
+        verdicts = self.score_rollouts(rollouts)
         for kind in _COUNTED:
             log_metric(f"rewards/{self.__name__}/{kind}", sum(outcome == kind for _, outcome in verdicts) / len(row))
         return [reward for reward, _ in verdicts]
 
-    def _failed(self, problem: str, outcome: str) -> Verdict:
+    def _count_failure(self, problem: str, outcome: str) -> RewardResult:
         if not self._failures:
             log.warning(f"{problem} Such completions come last in their group, and are counted.")
         self._failures += 1
-        if self._failures >= HOPELESS_START and not self._has_worked:
+        if self._failures >= MAX_INITIAL_FAILURES and not self._has_worked:
             raise UserError(f"{problem} It has failed on every completion.") from None
         return FAILED, outcome
 
-    def _text(self, prompt_ids: list[int], ids: list[int]) -> str:
+    def _decode(self, prompt_ids: list[int], ids: list[int]) -> str:
         """Decode a completion. Special tokens stay, since some models' tags are such."""
         decode = self._policy.tokenizer.decode
         text: str = decode(ids[:-1] if ids and ids[-1] in self._stop_ids else ids, clean_up_tokenization_spaces=False)
         return get_think_prefix(self._policy.tokenizer, prompt_ids) + text
 
 
-class GymReward(Reward):
+class GymReward(RewardFunction):
     """Scores a completion with the gym's verifiers."""
 
-    def judge(self, rollouts: list[Rollout]) -> list[Verdict]:
+    def score_rollouts(self, rollouts: list[Rollout]) -> list[RewardResult]:
         from llm_foundry.alignment.gym.scoring import correct_for_chance, score
 
         scores = [score(rollout.row, rollout.text) for rollout in rollouts]
@@ -118,7 +118,7 @@ class GymReward(Reward):
         ]
 
 
-class FunctionReward(Reward):
+class FunctionReward(RewardFunction):
     """A user's function: `reward(row, completion)`, or TRL's `reward(prompts, completions, **columns)`."""
 
     def __init__(self, path: Path, name: str, policy: BaseModel) -> None:
@@ -147,52 +147,52 @@ class FunctionReward(Reward):
     def contents(self, stored: Any) -> dict[str, str]:
         return hash_by_identity(self._path)
 
-    def judge(self, rollouts: list[Rollout]) -> list[Verdict]:
+    def score_rollouts(self, rollouts: list[Rollout]) -> list[RewardResult]:
         if not self._takes_batches:
-            return [self._one(rollout) for rollout in rollouts]
+            return [self._score_one(rollout) for rollout in rollouts]
         try:
-            rewards = list(self._batch(rollouts))
+            rewards = list(self._call_batched(rollouts))
         except Exception:  # find the completion that caused it, so that the others keep their rewards
-            return [self._one(rollout) for rollout in rollouts]
+            return [self._score_one(rollout) for rollout in rollouts]
         if len(rewards) != len(rollouts):
             raise UserError(f"{self._named} gave {len(rewards)} rewards for {len(rollouts)} completions.")
-        return [self._verdict(reward) for reward in rewards]
+        return [self._to_result(reward) for reward in rewards]
 
-    def _batch(self, rollouts: list[Rollout]) -> Any:
+    def _call_batched(self, rollouts: list[Rollout]) -> Any:
         keys = {key for rollout in rollouts for key in rollout.row} - {"prompt", "completion"}
         given: dict[str, Any] = {key: [rollout.row.get(key) for rollout in rollouts] for key in keys}
         given["prompts"] = [rollout.chat["messages"] for rollout in rollouts]
         given["completions"] = [[{"role": "assistant", "content": rollout.text}] for rollout in rollouts]
         given["completion_ids"] = [rollout.ids for rollout in rollouts]
-        return _awaited(self._function(**given))
+        return _run_if_coroutine(self._function(**given))
 
-    def _one(self, rollout: Rollout) -> Verdict:
+    def _score_one(self, rollout: Rollout) -> RewardResult:
         try:
             if self._takes_batches:
-                (reward,) = self._batch([rollout])
+                (reward,) = self._call_batched([rollout])
             else:
-                reward = _awaited(self._function(dict(rollout.row), rollout.text))
+                reward = _run_if_coroutine(self._function(dict(rollout.row), rollout.text))
         except Exception as error:
-            return self._failed(f"{self._named} raised {type(error).__name__}: {first_line(error)}.", "error")
-        return self._verdict(reward)
+            return self._count_failure(f"{self._named} raised {type(error).__name__}: {first_line(error)}.", "error")
+        return self._to_result(reward)
 
-    def _verdict(self, reward: Any) -> Verdict:
+    def _to_result(self, reward: Any) -> RewardResult:
         self._has_worked = True
         if reward is not None and not hasattr(reward, "__float__"):
             raise UserError(f"{self._named} must give numbers or None, not {type(reward).__name__}.")
         return (float(reward), "scored") if reward is not None and math.isfinite(reward) else (None, "missing")
 
 
-def _awaited(result: Any) -> Any:
+def _run_if_coroutine(result: Any) -> Any:
     return asyncio.run(result) if inspect.iscoroutine(result) else result
 
 
-class ModelReward(Reward):
+class ModelReward(RewardFunction):
     """Scores a conversation in the very ids that reward.py trains on, with the model's own template."""
 
     def __init__(self, name: str, policy: BaseModel) -> None:
         self._plain = not get_template(load_tokenizer(place := resolve_revision(name, "--reward"), "--reward"))
-        self._base = BaseModel.open(place, "--reward", plain=self._plain, scores=True)
+        self._base = BaseModel.open(place, "--reward", plain=self._plain, is_reward_model=True)
         config = self._base.config
         if config.num_labels != 1 or not (config.architectures or [""])[0].endswith("SequenceClassification"):
             raise UserError(f"--reward {name} is no reward model. Train one with reward.py.")
@@ -209,8 +209,8 @@ class ModelReward(Reward):
         self._model = self._base.load(torch.bfloat16 if args.bf16 else torch.float32).to(args.device).eval()
         self._batch_size = args.per_device_train_batch_size
 
-    def judge(self, rollouts: list[Rollout]) -> list[Verdict]:
-        encoded = {number: ids for number, rollout in enumerate(rollouts) if (ids := self._ids(rollout))}
+    def score_rollouts(self, rollouts: list[Rollout]) -> list[RewardResult]:
+        encoded = {number: ids for number, rollout in enumerate(rollouts) if (ids := self._encode(rollout))}
         order = sorted(encoded, key=lambda number: len(encoded[number]))
         scores: dict[int, float] = {}
         for start in range(0, len(order), self._batch_size):
@@ -224,16 +224,17 @@ class ModelReward(Reward):
         limit = f" It reads {self.context:,} tokens: see training.max_completion_length." if self.context else ""
         problem = f"--reward {self._base.name} cannot score a completion.{limit}"
         return [
-            (scores[n], "scored") if n in scores else self._failed(problem, "missing") for n in range(len(rollouts))
+            (scores[n], "scored") if n in scores else self._count_failure(problem, "missing")
+            for n in range(len(rollouts))
         ]
 
-    def _ids(self, rollout: Rollout) -> list[int] | None:
+    def _encode(self, rollout: Rollout) -> list[int] | None:
         """Encode a rollout. None if the model cannot read it whole, since a cut would hide the answer's end."""
         messages, base = rollout.chat["messages"], self._base
         try:
             if self._plain:
                 text = "\n\n".join(message["content"] for message in messages) + rollout.text
-                ids = PlainText(base.tokenizer, base.chats.text_backend).ids(text)
+                ids = PlainTextEncoder(base.tokenizer, base.chats.text_backend).ids(text)
             else:
                 answered = [*messages, {"role": "assistant", "content": rollout.text}]
                 ids, _ = base.chats.encode(rollout.chat | {"messages": answered})
@@ -246,7 +247,7 @@ def is_model(spec: str) -> bool:
     return spec != GYM and not _FUNCTION.fullmatch(spec)
 
 
-def open_reward(spec: str, policy: BaseModel) -> Reward:
+def open_reward(spec: str, policy: BaseModel) -> RewardFunction:
     if spec == GYM:
         return GymReward(GYM, policy)
     if function := _FUNCTION.fullmatch(spec):

@@ -11,7 +11,7 @@ FAILED = -math.inf
 """In place of a reward, for a completion that is too long or that caused an error. NaN is "nothing to say"."""
 
 
-def ranked_last(rewards: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
+def rank_unscored_last(rewards: torch.Tensor, weights: torch.Tensor) -> torch.Tensor:
     """Give such completions less than their group's worst, in every reward. Takes (groups, completions, rewards).
 
     What stays NaN is left out by TRL: a group without a scored completion, a completion about which no reward has

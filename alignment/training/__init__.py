@@ -1,1 +1,1 @@
-"""What the four methods share: run.py drives a run, trainer_mixin.py extends TRL, and checkpoints.py writes checkpoints."""
+"""What the methods share: run.py drives a run, trainer_mixin.py extends TRL, and checkpoints.py writes checkpoints."""

@@ -9,7 +9,7 @@ from typing import Any, get_type_hints
 import torch
 from peft import LoraConfig
 
-from llm_foundry.alignment.run_config import RunConfig, Saving
+from llm_foundry.alignment.run_config import PostTrainingConfig, RunControl
 from llm_foundry.shared.scheduler.environment import get_rank_info
 from llm_foundry.shared.training.world import World
 from llm_foundry.shared.utils.config import check_keys, check_type
@@ -63,7 +63,7 @@ _NAMED_IN_HELP = ("loss_type", "f_divergence_type", "importance_sampling_level",
 def check_training(kind: Any, given: dict[str, Any], own: dict[str, Any], where: str) -> None:
     """Refuse what TRL would ignore, or meet only once the model has loaded. `own` has a type for each key of ours."""
     known = {each.name: each for each in dataclasses.fields(kind) if each.init}
-    check_keys(given, [*known, *own, *vars(Saving())], where)
+    check_keys(given, [*known, *own, *vars(RunControl())], where)
     for key, value in given.items():
         for pattern, advice in _MANAGED.items():
             if re.fullmatch(pattern, key):
@@ -87,14 +87,14 @@ def _check_value(key: str, value: Any, wanted: Any, where: str) -> None:
         raise UserError(f"{where}: {key} must be above 0, not {value}.")
 
 
-def deciding(training: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+def get_result_affecting_settings(training: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
     """Return the settings that the trained model depends on."""
     batch = training.get("per_device_train_batch_size", 8) * training.get("gradient_accumulation_steps", 1)
     counted = [key for key in training if key in ALWAYS_RECORDED or training[key] != defaults.get(key)]
     return {key: training[key] for key in counted if not _OPERATIONAL.fullmatch(key)} | {"rank_batch": batch}
 
 
-def lora_config(config: RunConfig, task: str) -> Any:
+def build_lora_config(config: PostTrainingConfig, task: str) -> Any:
     if config.lora is None:
         return None
     where, types = f"{config.where} [lora]", get_type_hints(LoraConfig) | {"train_embeddings": bool}
@@ -112,7 +112,7 @@ def lora_config(config: RunConfig, task: str) -> Any:
         raise UserError(f"{where}: {first_line(error)}.") from None
 
 
-def trl_config(kind: Any, values: dict[str, Any], config: RunConfig, world: World, logs: Path) -> Any:
+def build_trl_config(kind: Any, values: dict[str, Any], config: PostTrainingConfig, world: World, logs: Path) -> Any:
     """Make TRL's config, which also sets accelerate up for these ranks."""
     on_gpu = world.device.type == "cuda"
     os.environ.pop("ACCELERATE_USE_FSDP", None)  # an earlier run in this process leaves it set

@@ -41,14 +41,14 @@ _WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module)\.")
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class PostTrainingCheckpoint:
     """A checkpoint's folder with its record, checkpoint.json."""
 
     folder: Path
     record: dict[str, Any]
 
     @classmethod
-    def open(cls, folder: Path) -> "Checkpoint | None":
+    def open(cls, folder: Path) -> "PostTrainingCheckpoint | None":
         """Read the record alone. None if that is damaged."""
         try:
             record = json.loads((folder / _RECORD).read_bytes())
@@ -71,7 +71,7 @@ class Checkpoint:
     def metrics(self) -> Path:
         return self.folder / (_EVALUATED if _EVALUATED in self.record.get("files", ()) else METRICS)
 
-    def damaged_file(self) -> str | None:
+    def find_damaged_file(self) -> str | None:
         """Read all files, and name one that is not as it was written."""
         sizes = sizes_on_disk(self.folder, written := self.record.get("files", {}))
         if wrong := [name for name in written if sizes[name] != written[name]]:
@@ -79,7 +79,7 @@ class Checkpoint:
         found = read_checksums(self.folder, list(written))
         return next((name for name in found if found[name] != self.record["checksums"][name]), None)
 
-    def amend(self, **entries: Any) -> None:
+    def update_record(self, **entries: Any) -> None:
         self.record.update(entries)
         write_record(self.folder, self.record, _RECORD)
 
@@ -88,11 +88,11 @@ class Checkpoint:
         (copy := self.folder / _EVALUATED).parent.mkdir(exist_ok=True)
         fsync(shutil.copyfile(metrics, copy))
         files, checksums = {_EVALUATED: copy.stat().st_size}, read_checksums(self.folder, [_EVALUATED])
-        self.amend(files=self.record["files"] | files, checksums=self.record["checksums"] | checksums)
+        self.update_record(files=self.record["files"] | files, checksums=self.record["checksums"] | checksums)
 
     def load(self, models: dict[str, Any], optimizer: Any, world: World) -> None:
-        with self._reading():
-            dcp.load(_weights(models), checkpoint_id=self.folder / _TENSORS, process_group=world.saving_group)
+        with self._explain_read_errors():
+            dcp.load(_get_weights(models), checkpoint_id=self.folder / _TENSORS, process_group=world.saving_group)
             state = {"optimizer": get_optimizer_state_dict(models["model"], optimizer)}
             planner = dcp.DefaultLoadPlanner(allow_partial_load=True)  # a weight that got no gradient has no state
             dcp.load(state, checkpoint_id=self.folder / _TENSORS, planner=planner, process_group=world.saving_group)
@@ -105,15 +105,15 @@ class Checkpoint:
             )
         set_optimizer_state_dict(models["model"], optimizer, state["optimizer"])
 
-    def load_alone(self, model: Any) -> None:
+    def load_unsharded(self, model: Any) -> None:
         """Put the trained weights into a whole model, without the other ranks."""
         weights = dict(model.named_parameters())
-        with self._reading():
+        with self._explain_read_errors():
             trained = {name: weights[name].detach() for name in self.record["trained"]}
             dcp.load({"model": trained}, checkpoint_id=self.folder / _TENSORS, no_dist=True)
 
     @contextmanager
-    def _reading(self) -> Iterator[None]:
+    def _explain_read_errors(self) -> Iterator[None]:
         try:
             yield
         except dcp.CheckpointException as error:
@@ -122,75 +122,80 @@ class Checkpoint:
 
 
 @dataclass(frozen=True)
-class Checkpoints:
+class CheckpointManager:
     """Saves, finds and rotates the checkpoints in one folder."""
 
     root: Path
 
-    def steps(self) -> list[int]:
+    def list_steps(self) -> list[int]:
         return list(list_step_folders(self.root))
 
     def _folder(self, step: int) -> Path:
         return self.root / f"step-{step}"
 
-    def newest(self) -> Checkpoint | None:
+    def find_newest(self) -> PostTrainingCheckpoint | None:
         """Return the newest one whose record can be read. Its files are not checked."""
-        return next(filter(None, (Checkpoint.open(self._folder(step)) for step in reversed(self.steps()))), None)
+        return next(
+            filter(None, (PostTrainingCheckpoint.open(self._folder(step)) for step in reversed(self.list_steps()))),
+            None,
+        )
 
-    def newest_sound(self, up_to: float = float("inf")) -> Checkpoint | None:
+    def find_newest_intact(self, up_to: float = float("inf")) -> PostTrainingCheckpoint | None:
         """Return the newest one whose files are as they were written. Refuses if there are only damaged ones."""
         problem = None
-        for step in reversed([step for step in self.steps() if step <= up_to]):
-            found = Checkpoint.open(self._folder(step))
-            if not (damaged := found.damaged_file() if found else _RECORD):
+        for step in reversed([step for step in self.list_steps() if step <= up_to]):
+            found = PostTrainingCheckpoint.open(self._folder(step))
+            if not (damaged := found.find_damaged_file() if found else _RECORD):
                 return found
             log.warning(problem := f"{self._folder(step) / damaged} is missing or damaged.")
         if problem:
             raise UserError(f"{problem} No earlier one is left. Restore it, or remove {self.root} to start anew.")
         return None
 
-    def fall_back(self) -> Checkpoint | None:
+    def find_resume_point(self) -> PostTrainingCheckpoint | None:
         """Return the newest sound one, and move those after it out of the way."""
-        if start := self.newest_sound():
-            for step in (step for step in self.steps() if step > start.step):
+        if start := self.find_newest_intact():
+            for step in (step for step in self.list_steps() if step > start.step):
                 shutil.rmtree(aside := self.root / f"damaged-{step}", ignore_errors=True)
                 self._folder(step).rename(aside)
         return start
 
-    def adopt(self, other: Checkpoint) -> Checkpoint:
+    def adopt(self, other: PostTrainingCheckpoint) -> PostTrainingCheckpoint:
         """Add another job's checkpoint. Its files are shared where links work, since none is ever edited."""
         shutil.rmtree(partial := self.root / "partial", ignore_errors=True)
         shutil.copytree(other.folder, partial, copy_function=_link_or_copy)
         commit_checkpoint(partial, self._folder(other.step))
-        return Checkpoint(self._folder(other.step), dict(other.record))
+        return PostTrainingCheckpoint(self._folder(other.step), dict(other.record))
 
     def rotate(self, keep: int | None, last_good: int | None) -> None:
         rotate_checkpoints(self.root, keep, lambda step, _: step == last_good, self.root / "old")
 
     @contextmanager
-    def saving(self, record: dict[str, Any], models: dict[str, Any], optimizer: Any, world: World) -> Iterator[Path]:
+    def save(self, record: dict[str, Any], models: dict[str, Any], optimizer: Any, world: World) -> Iterator[Path]:
         """Write a checkpoint. All ranks add their small files to the yielded folder, which is then committed."""
         partial = self.root / "partial"
         if world.is_main:
             shutil.rmtree(partial, ignore_errors=True)
             partial.mkdir(parents=True)
-        world.wait_for_all()
-        state = _weights(models) | {"optimizer": get_optimizer_state_dict(models["model"], optimizer)}
+        world.barrier()
+        state = _get_weights(models) | {"optimizer": get_optimizer_state_dict(models["model"], optimizer)}
         try:
             dcp.save(state, checkpoint_id=partial / _TENSORS, process_group=world.saving_group)
         except dcp.CheckpointException as error:  # no Exception, and it hides a full disk
             raise unwrap_error(error) from None
         yield partial
-        world.wait_for_all()
+        world.barrier()
         own = sorted(path.relative_to(partial).as_posix() for path in partial.rglob("*") if path.is_file())
-        names = sorted({name for listed in world.gather(own) for name in listed})  # a node may not yet see all
-        shares = world.gather(read_checksums(partial, names[world.rank :: world.size]), long_timeout=True)
+        names = sorted({name for listed in world.all_gather(own) for name in listed})  # a node may not yet see all
+        shares = world.all_gather(read_checksums(partial, names[world.rank :: world.size]), long_timeout=True)
         if world.is_main:
             checksums = {name: found for share in shares for name, found in share.items()}
-            saved = Checkpoint(partial, {"format_version": FORMAT_VERSION, **record, "trained": list(state["model"])})
-            saved.amend(files=sizes_on_disk(partial, names), checksums=checksums)
+            saved = PostTrainingCheckpoint(
+                partial, {"format_version": FORMAT_VERSION, **record, "trained": list(state["model"])}
+            )
+            saved.update_record(files=sizes_on_disk(partial, names), checksums=checksums)
             commit_checkpoint(partial, self._folder(saved.step))
-        world.wait_for_all()
+        world.barrier()
 
 
 def _link_or_copy(source: str, target: str) -> None:
@@ -204,7 +209,7 @@ def _state_keys(flat: dict[str, Any]) -> set[str]:
     return {key for key in flat if key.startswith("optimizer.state.")}
 
 
-def _weights(models: dict[str, Any]) -> dict[str, Any]:
+def _get_weights(models: dict[str, Any]) -> dict[str, Any]:
     """Return the tensors themselves, so that loading fills them."""
     for model in models.values():
         reshard(model)

@@ -14,14 +14,14 @@ _COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_expe
 _ROUTER = re.compile(r"\.(router|gate)\.")
 
 
-def lacks_balance_loss(config: Any, training: dict[str, Any], scores: bool) -> bool:
+def lacks_balance_loss(config: Any, training: dict[str, Any], is_reward_model: bool) -> bool:
     """Tell whether experts would train unbalanced. A coefficient that the user gives, even 0, is their choice."""
     config = config.get_text_config()
     counts = [getattr(part, key, None) for part in (config, getattr(config, "ffn_config", None)) for key in _COUNTS]
     if all(count in (None, 0, 1) for count in counts) or "router_aux_loss_coef" in training:
         return False
     coefficient = getattr(config, "router_aux_loss_coef", 0)
-    return scores or not (hasattr(config, "output_router_logits") and coefficient)
+    return is_reward_model or not (hasattr(config, "output_router_logits") and coefficient)
 
 
 def freeze_routers(model: Any) -> None:

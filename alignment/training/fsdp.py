@@ -15,7 +15,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, Offlo
 from llm_foundry.shared.utils.requirements import require_attributes
 
 
-def shard(model: Any, args: Any) -> None:
+def apply_fsdp(model: Any, args: Any) -> None:
     require_attributes(model, "_no_split_modules")
     half = torch.bfloat16 if args.bf16 else None
     settings: dict[str, Any] = {
@@ -32,11 +32,11 @@ def shard(model: Any, args: Any) -> None:
 
 
 @contextmanager
-def references_sharded_by_layer(trl_module: Any, args: Any) -> Iterator[None]:
+def shard_references_by_layer(trl_module: Any, args: Any) -> Iterator[None]:
     """Make TRL shard a reference model by layer. As one group, each GPU would gather it whole."""
 
     def prepare(model: Any, _: Any) -> Any:
-        shard(model, args)
+        apply_fsdp(model, args)
         return model.eval()
 
     require_attributes(trl_module, "prepare_fsdp")

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.alignment.training.checkpoints import Checkpoint, Checkpoints
+from llm_foundry.alignment.training.checkpoints import CheckpointManager, PostTrainingCheckpoint
 from llm_foundry.shared.stages.decision import find_last_manifest
 from llm_foundry.shared.stages.fingerprint import StageJob
 from llm_foundry.shared.stages.manifest import STATE_DIR
@@ -24,49 +24,51 @@ _MAY_DIFFER = re.compile(r"max_steps|num_train_epochs|learning_rate|lr_scheduler
 
 
 @dataclass(frozen=True)
-class Predecessor:
+class EarlierJob:
     """The job that has got furthest in an output folder."""
 
     scratch: Path
-    newest: Checkpoint
+    newest: PostTrainingCheckpoint
 
     @classmethod
-    def of(cls, job: StageJob, root: Path) -> "Predecessor | None":
+    def find(cls, job: StageJob, root: Path) -> "EarlierJob | None":
         places = [place for place in (root / WORK).glob("*") if place.name != job.fingerprint]
         if finished := find_last_manifest(root):
             places.append(root / FINISHED / finished["fingerprint"])
-        found = (cls(place, newest) for place in places if (newest := Checkpoints(place / CHECKPOINTS).newest()))
+        found = (
+            cls(place, newest) for place in places if (newest := CheckpointManager(place / CHECKPOINTS).find_newest())
+        )
         return next((each for each in found if each.newest.stretches), None)
 
     @property
     def is_finished(self) -> bool:
         return self.scratch.parent.match(FINISHED)
 
-    def leads_to(self, job: StageJob, training: dict[str, Any]) -> bool:
+    def can_be_continued_by(self, job: StageJob, training: dict[str, Any]) -> bool:
         record, theirs = self.newest.record, self.newest.stretches[-1]
-        if _fixed_part(theirs) != _fixed_part(job.identity()) or job.changed_inputs(theirs):
+        if _hash_fixed_settings(theirs) != _hash_fixed_settings(job.identity()) or job.changed_inputs(theirs):
             return False
         if (steps := training.get("max_steps", -1)) <= 0:
             steps = math.ceil(training["num_train_epochs"] * record["steps_per_epoch"])
         return bool(steps > (record["last_good"] or 0 if record["diverged"] else record["max_steps"]))
 
-    def start(self) -> Checkpoint | None:
+    def find_start(self) -> PostTrainingCheckpoint | None:
         """Return its last good checkpoint, checked. None if it diverged before it had one."""
         step = self.newest.record["last_good"] if self.newest.record["diverged"] else self.newest.step
-        return None if step is None else Checkpoints(self.scratch / CHECKPOINTS).newest_sound(up_to=step)
+        return None if step is None else CheckpointManager(self.scratch / CHECKPOINTS).find_newest_intact(up_to=step)
 
-    def hand_over(self, start: Checkpoint | None, scratch: Path) -> None:
+    def hand_over(self, start: PostTrainingCheckpoint | None, scratch: Path) -> None:
         scratch.mkdir(exist_ok=True)
         _copy_energy(self.scratch, scratch)
         if start:
-            own = Checkpoints(scratch / CHECKPOINTS).adopt(start)
+            own = CheckpointManager(scratch / CHECKPOINTS).adopt(start)
             # Until a new step is saved, any other rate may still be tried.
-            own.amend(diverged=self.newest.record["diverged"], last_good=own.step)
+            own.update_record(diverged=self.newest.record["diverged"], last_good=own.step)
         if not self.is_finished:
             shutil.rmtree(self.scratch)
 
 
-def with_stretch(job: StageJob, start: Checkpoint | None, step: int) -> list[dict[str, Any]]:
+def append_stretch(job: StageJob, start: PostTrainingCheckpoint | None, step: int) -> list[dict[str, Any]]:
     """Return the run's stretches once the job has trained from `start` to `step`."""
     earlier = list(start.stretches) if start else []
     if earlier and earlier[-1]["fingerprint"] == job.fingerprint:
@@ -75,19 +77,19 @@ def with_stretch(job: StageJob, start: Checkpoint | None, step: int) -> list[dic
     return [*earlier, own | {"fingerprint": job.fingerprint} | job.record()]
 
 
-def for_manifest(job: StageJob, last: Checkpoint) -> list[dict[str, Any]]:
+def summarize_stretches(job: StageJob, last: PostTrainingCheckpoint) -> list[dict[str, Any]]:
     """Return the stretches under the keys that pretraining gives them."""
     return [
         {key: each[key] for key in ("first_step", "last_step", "fingerprint")}
         | {"training": each["settings"]["training"], "data": each["inputs"]}
-        for each in with_stretch(job, last, last.step)
+        for each in append_stretch(job, last, last.step)
     ]
 
 
-def keep_last(last: Checkpoint, scratch: Path, root: Path) -> None:
+def keep_last(last: PostTrainingCheckpoint, scratch: Path, root: Path) -> None:
     """Put the last checkpoint where the end of the stage leaves it."""
     shutil.rmtree(place := root / FINISHED / scratch.name, ignore_errors=True)
-    Checkpoints(place / CHECKPOINTS).adopt(last)
+    CheckpointManager(place / CHECKPOINTS).adopt(last)
     _copy_energy(scratch, place)
 
 
@@ -102,6 +104,6 @@ def _copy_energy(source: Path, target: Path) -> None:
         shutil.copyfile(source / ENERGY, target / ENERGY)
 
 
-def _fixed_part(job: dict[str, Any]) -> str:
+def _hash_fixed_settings(job: dict[str, Any]) -> str:
     training = {key: value for key, value in job["settings"]["training"].items() if not _MAY_DIFFER.fullmatch(key)}
     return digest([job["script"], job["settings"] | {"training": training}, job["inputs"]])

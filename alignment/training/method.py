@@ -10,48 +10,57 @@ from peft import get_peft_model
 from transformers import set_seed
 
 from llm_foundry.alignment.base_model import BaseModel
-from llm_foundry.alignment.preprocessing.examples import Encoder
-from llm_foundry.alignment.run_config import RunConfig
-from llm_foundry.alignment.training.arguments import DEFAULTS, check_training, deciding, lora_config
-from llm_foundry.alignment.training.checkpoints import Checkpoint
+from llm_foundry.alignment.preprocessing.examples import ExampleEncoder
+from llm_foundry.alignment.run_config import PostTrainingConfig
+from llm_foundry.alignment.training.arguments import (
+    DEFAULTS,
+    build_lora_config,
+    check_training,
+    get_result_affecting_settings,
+)
+from llm_foundry.alignment.training.checkpoints import PostTrainingCheckpoint
 from llm_foundry.alignment.training.experts import freeze_routers, lacks_balance_loss
-from llm_foundry.alignment.training.trainer_mixin import Harnessed
+from llm_foundry.alignment.training.trainer_mixin import CheckpointingMixin
 from llm_foundry.shared.training.world import World
 from llm_foundry.shared.utils.errors import UserError, first_line
 from llm_foundry.shared.utils.logs import log
 
-USUAL_LENGTH = 4096
+DEFAULT_MAX_LENGTH = 4096
 
 
-class Method:
+class TrainingMethod:
     """A method of post-training. Making one checks the settings and opens the tokenizer, and loads no weights."""
 
     name: ClassVar[str]
     config_class: ClassVar[Any]
-    trainer_class: ClassVar[type[Harnessed]]
+    trainer_class: ClassVar[type[CheckpointingMixin]]
     defaults: ClassVar[dict[str, Any]]
     own_keys: ClassVar[dict[str, Any]] = {}
     """The types of the keys in `[training]` that TRL is not given."""
-    scores: ClassVar[bool] = False
+    is_reward_model: ClassVar[bool] = False
     output_dtype: ClassVar[str | None] = None
     """float32 where the updates are so small that half precision would round most of them away."""
-    encoder: Encoder
+    encoder: ExampleEncoder
 
-    def __init__(self, config: RunConfig) -> None:
+    def __init__(self, config: PostTrainingConfig) -> None:
         self.trainer_class.check_library()
         check_training(self.config_class, config.training, self.own_keys, f"{config.where} [training]")
         self.config, self.training = config, DEFAULTS | self.defaults | config.training
-        self.lora = lora_config(config, "SEQ_CLS" if self.scores else "CAUSAL_LM")
+        self.lora = build_lora_config(config, "SEQ_CLS" if self.is_reward_model else "CAUSAL_LM")
         options = dict(self.training.get("model_init_kwargs") or {})
         if options.get("dtype", "float32") != "float32" and not self.lora:
             raise UserError("model_init_kwargs.dtype would round small updates away. Set training.bf16, or use [lora].")
         options["trust_remote_code"] = self.training.get("trust_remote_code", False)
         self.base = BaseModel.open(
-            config.model, template=config.chat_template, plain=config.plain, scores=self.scores, options=options
+            config.model,
+            template=config.chat_template,
+            plain=config.plain,
+            is_reward_model=self.is_reward_model,
+            options=options,
         )
 
     @staticmethod
-    def models(config: RunConfig) -> list[str]:
+    def list_models(config: PostTrainingConfig) -> list[str]:
         """Return all that a run loads."""
         return [config.model]
 
@@ -59,7 +68,7 @@ class Method:
         """Return what the fingerprint covers. `stored` is the job that the output folder holds, if any."""
         return {
             "model": self.base.identity(stored),
-            "training": deciding(self.training, DEFAULTS | self.defaults),
+            "training": get_result_affecting_settings(self.training, DEFAULTS | self.defaults),
             "lora": self.config.lora,
             "output_dtype": self.config.output_dtype,
         } | ({"routers": "frozen"} if self.freezes_routers else {})
@@ -70,12 +79,12 @@ class Method:
 
     @property
     def freezes_routers(self) -> bool:
-        return lacks_balance_loss(self.base.config, self.training, self.scores)
+        return lacks_balance_loss(self.base.config, self.training, self.is_reward_model)
 
-    def limit(self, key: str, reserved: int = 0) -> int:
+    def resolve_length(self, key: str, reserved: int = 0) -> int:
         """Settle a length in tokens, of which the model's context must hold `reserved` more."""
         room = self.base.context - reserved if self.base.context else None
-        limit: int = self.training.get(key) or min(USUAL_LENGTH, room or USUAL_LENGTH)
+        limit: int = self.training.get(key) or min(DEFAULT_MAX_LENGTH, room or DEFAULT_MAX_LENGTH)
         if room is not None and not 0 < limit <= room:
             taken = f", {reserved:,} of them for training.max_completion_length" if reserved else ""
             raise UserError(
@@ -85,20 +94,22 @@ class Method:
         self.training[key] = limit
         return limit
 
-    def trl_values(self, world: World) -> dict[str, Any]:
+    def get_trl_values(self, world: World) -> dict[str, Any]:
         return {key: value for key, value in self.training.items() if key not in (*self.own_keys, "model_init_kwargs")}
 
-    def trainer(self, parts: dict[str, Any], world: World, scratch: Path) -> Harnessed:
+    def create_trainer(self, parts: dict[str, Any], world: World, scratch: Path) -> CheckpointingMixin:
         """Create the trainer from `parts`, the arguments that all of TRL's trainers take."""
         return self.trainer_class(**parts)
 
-    def assemble(self, arguments: Any, examples: Any, held_out: Any, world: World, scratch: Path) -> Harnessed:
+    def build_trainer(
+        self, arguments: Any, examples: Any, held_out: Any, world: World, scratch: Path
+    ) -> CheckpointingMixin:
         set_seed(arguments.seed)
-        parts = {"model": self.base.load(self.dtype(arguments)), "args": arguments, "peft_config": self.lora}
+        parts = {"model": self.base.load(self.get_dtype(arguments)), "args": arguments, "peft_config": self.lora}
         parts |= {"train_dataset": examples, "eval_dataset": held_out, "processing_class": self.base.tokenizer}
-        world.wait_for_all()
-        with self._explained():
-            trainer = self.trainer(parts, world, scratch)
+        world.barrier()
+        with self._as_user_error():
+            trainer = self.create_trainer(parts, world, scratch)
         if self.freezes_routers:
             freeze_routers(trainer.model)
         if self.lora and self.trains_embeddings:
@@ -111,7 +122,7 @@ class Method:
                 weight.data = weight.data.float()
         return trainer
 
-    def dtype(self, arguments: Any) -> Any:
+    def get_dtype(self, arguments: Any) -> Any:
         """Return the type to load in. Weights that train are float32, or small updates would be rounded away."""
         return self.base.options.get("dtype") or (torch.bfloat16 if self.lora and arguments.bf16 else torch.float32)
 
@@ -119,20 +130,20 @@ class Method:
     def trains_embeddings(self) -> bool:
         return bool((self.config.lora or {}).get("train_embeddings", False))
 
-    def expect_a_chat_model(self) -> None:
+    def check_chat_model(self) -> None:
         """Check the model for DPO and GRPO, whose reference under LoRA is the model with its adapters off."""
         if self.trains_embeddings:
             raise UserError("lora.train_embeddings would change the reference model too. It is for sft.py.")
         if self.base.is_new_to_chat and not self.config.plain:
             log.warning(f"{self.base.name} has not learnt this chat template, and may never stop. Run sft.py first.")
 
-    def export(self, checkpoint: Checkpoint, folder: Path) -> None:
+    def export(self, checkpoint: PostTrainingCheckpoint, folder: Path) -> None:
         """Save a model that from_pretrained loads. It is built anew, so DDP, FSDP and a restart give the same."""
         with torch.random.fork_rng(devices=[]):
             model = self.base.load(torch.float32)
             if self.lora:
-                model = get_peft_model(model, lora_config(self.config, self.lora.task_type))
-            checkpoint.load_alone(model)
+                model = get_peft_model(model, build_lora_config(self.config, self.lora.task_type))
+            checkpoint.load_unsharded(model)
         if self.lora:
             pooled = any(".pooler." in name for name in checkpoint.record["trained"])
             if not (self.trains_embeddings or self.base.added_ids or pooled):  # else more than the adapters changed
@@ -142,7 +153,7 @@ class Method:
         self.base.save(model, folder, self.config.output_dtype or self.output_dtype)
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def _as_user_error(self) -> Iterator[None]:
         try:
             yield
         except (ValueError, NotImplementedError) as error:

@@ -14,7 +14,7 @@ def refuse_leaks(trainer: Any, scores_of_second: Callable[[list[int], list[int]]
     size = len(trainer.processing_class)
     first, other, second = ([size // 2 + (start + place) % (size // 4) for place in range(12)] for start in (0, 17, 40))
     gap = (scores_of_second(first, second) - scores_of_second(other, second)).abs().max().item()
-    if trainer.harness.world.any(gap > (0.05 if trainer.args.bf16 or trainer.args.fp16 else 1e-4)):
+    if trainer.run_context.world.any(gap > (0.05 if trainer.args.bf16 or trainer.args.fp16 else 1e-4)):
         raise UserError(
             f"In this model, one conversation of a row affects the next. Set training.{key}=false, or install the "
             "kernels of its recurrent layers."

@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from llm_foundry.alignment.run_config import RunConfig, resolve_config
+from llm_foundry.alignment.run_config import PostTrainingConfig, resolve_config
 from llm_foundry.shared import flags
 from llm_foundry.shared.models.vllm_env import NO_TELEMETRY
 from llm_foundry.shared.scheduler.preemption import StopRequest
@@ -13,8 +13,8 @@ from llm_foundry.shared.stages.options import OutputOptions
 
 
 @contextmanager
-def started(args: argparse.Namespace) -> Iterator[tuple[RunConfig, OutputOptions, StopRequest]]:
+def start_run(args: argparse.Namespace) -> Iterator[tuple[PostTrainingConfig, OutputOptions, StopRequest]]:
     os.environ.update(NO_TELEMETRY)
     config = resolve_config(args)
-    with StopRequest(config.saving.max_minutes) as stop:
+    with StopRequest(config.run_control.max_minutes) as stop:
         yield config, flags.options(OutputOptions, args), stop

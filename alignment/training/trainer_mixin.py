@@ -15,15 +15,15 @@ from accelerate.utils import FullyShardedDataParallelPlugin
 from torch.optim.lr_scheduler import LambdaLR
 from transformers import PrinterCallback, Trainer
 
-from llm_foundry.alignment.run_config import Saving
-from llm_foundry.alignment.training.checkpoints import Checkpoint, Checkpoints
-from llm_foundry.alignment.training.fsdp import shard
-from llm_foundry.alignment.training.history import with_stretch
-from llm_foundry.alignment.training.validation import Figures, batches
+from llm_foundry.alignment.run_config import RunControl
+from llm_foundry.alignment.training.checkpoints import CheckpointManager, PostTrainingCheckpoint
+from llm_foundry.alignment.training.fsdp import apply_fsdp
+from llm_foundry.alignment.training.history import append_stretch
+from llm_foundry.alignment.training.validation import EvalMetrics, iter_eval_batches
 from llm_foundry.shared.scheduler.preemption import StopRequest
 from llm_foundry.shared.stages.fingerprint import StageJob
 from llm_foundry.shared.stages.metrics import append_metrics
-from llm_foundry.shared.training.divergence import MAX_LOSS_RISE, Divergence
+from llm_foundry.shared.training.divergence import MAX_LOSS_RISE, DivergenceDetector
 from llm_foundry.shared.training.world import World, reshard
 from llm_foundry.shared.utils.errors import FoundryError, StoppedEarly
 from llm_foundry.shared.utils.logs import log
@@ -35,7 +35,7 @@ _COUNTERS = ("_total_train_tokens", "entropy_coef", "_last_world_entropy", "_rew
 _NOT_KEPT = ("train_", "total_flos")
 
 
-class Diverged(FoundryError):
+class DivergenceError(FoundryError):
     """The run has failed, and may go on from its last good checkpoint with another learning rate."""
 
     def __init__(self, what: str, last_good: int | None) -> None:
@@ -45,27 +45,27 @@ class Diverged(FoundryError):
 
 
 @dataclass(frozen=True)
-class Harness:
+class RunContext:
     """The parts of a run that a trainer works with."""
 
     job: StageJob
     world: World
-    checkpoints: Checkpoints
+    checkpoints: CheckpointManager
     stop: StopRequest
     metrics: Path
-    saving: Saving
+    run_control: RunControl
     log_step: Callable[[dict[str, Any]], None]
     """All ranks call this and the next."""
     keep_milestone: Callable[[], None]
 
 
-class Harnessed(Trainer):
+class CheckpointingMixin(Trainer):
     """Adds our checkpoints, metrics and preemption to a TRL trainer. List it first among the bases."""
 
     is_fsdp_enabled: bool
     aux_loss_enabled = False
-    watched = "loss"
-    """What `watch` measures."""
+    monitored_name = "loss"
+    """What `get_monitored_value` measures."""
     max_rise = MAX_LOSS_RISE
     library_methods: tuple[str, ...] = (
         *("_maybe_log_save_evaluate", "_prepare_for_training", "_prepare_inputs", "_send_telemetry"),
@@ -80,17 +80,19 @@ class Harnessed(Trainer):
     def check_library(cls, *more: str) -> None:
         require_attributes(cls.__bases__[-1], *cls.library_methods, *more)
 
-    def run(self, harness: Harness) -> None:
+    def run(self, run_context: RunContext) -> None:
         """Train until the last step is saved. Raises `StoppedEarly` after saving an earlier one."""
         self.check_library(*(name for name in self.library_attributes if name not in vars(self)))
-        self.harness, self._start = harness, harness.checkpoints.newest()
+        self.run_context, self._start = run_context, run_context.checkpoints.find_newest()
         if self._start and self._start.record["global_batch"] != self.global_batch:
             raise FoundryError(f"Another job wrote {self._start.folder} while this one started. Run it again.")
         self._line: dict[str, Any] = {}
         self._slowest = self._start.record["slowest"] if self._start else dict.fromkeys(("step", "save"), 0.0)
         self._step_done = self._start.step if self._start else 0
-        self._divergence = Divergence(**self._start.record.get("divergence", {})) if self._start else Divergence()
-        self._watched_sums = [0.0, 0.0]
+        self._divergence = (
+            DivergenceDetector(**self._start.record.get("divergence", {})) if self._start else DivergenceDetector()
+        )
+        self._monitored_sums = [0.0, 0.0]
         if self._start and self._is_new_stretch:  # its start was found good, whatever the next losses are
             good_step = self._start.step + 1
             self._divergence = replace(self._divergence, diverged=False, streak=0, good_step=good_step)
@@ -106,20 +108,20 @@ class Harnessed(Trainer):
     @property
     def _is_new_stretch(self) -> bool:
         stretches = self._start.stretches if self._start else []
-        return bool(stretches) and stretches[-1]["fingerprint"] != self.harness.job.fingerprint
+        return bool(stretches) and stretches[-1]["fingerprint"] != self.run_context.job.fingerprint
 
-    def watch(self, inputs: Any, loss: torch.Tensor) -> tuple[Any, Any]:
+    def get_monitored_value(self, inputs: Any, loss: torch.Tensor) -> tuple[Any, Any]:
         """Return a batch's part in the figure that rises when a run diverges: a sum, and what divides the sums."""
         return loss, 1 / self.current_gradient_accumulation_steps
 
-    def held_out_batch_size(self) -> int:
+    def get_eval_batch_size(self) -> int:
         return int(self.args.per_device_eval_batch_size)
 
-    def held_out_batch(self, examples: list[Any]) -> Any:
+    def collate_eval_batch(self, examples: list[Any]) -> Any:
         return self.data_collator(examples)
 
-    def held_out_weights(self, inputs: Any) -> dict[str, float]:
-        """Return what a batch's figures are means of, as `Figures.add` takes it."""
+    def get_eval_weights(self, inputs: Any) -> dict[str, float]:
+        """Return what a batch's metrics are means of, as `EvalMetrics.add` takes it."""
         raise NotImplementedError
 
     def check_model(self) -> None:
@@ -148,7 +150,7 @@ class Harnessed(Trainer):
 
     def _prepare_for_training(self, max_steps: int, *arguments: Any, **named: Any) -> Any:
         if self.is_fsdp_enabled:
-            shard(self.model, self.args)
+            apply_fsdp(self.model, self.args)
         prepared = super()._prepare_for_training(max_steps, *arguments, **named)
         self.state.compute_steps(self.args, max_steps)  # or a checkpoint's intervals would win over the config's
         self.model.eval()
@@ -162,27 +164,29 @@ class Harnessed(Trainer):
 
     def training_step(self, model: Any, inputs: Any, *arguments: Any, **named: Any) -> Any:
         loss = super().training_step(model, inputs, *arguments, **named)
-        self._watched_sums = [sum(pair) for pair in zip(self._watched_sums, self.watch(inputs, loss), strict=True)]
-        if reference := self._changing_models().get("reference"):
+        self._monitored_sums = [
+            sum(pair) for pair in zip(self._monitored_sums, self.get_monitored_value(inputs, loss), strict=True)
+        ]
+        if reference := self._get_trained_models().get("reference"):
             reshard(reference)  # TRL mixes the policy's shards into it
         return loss
 
     # Metrics
 
     def evaluate(self, *_: Any, **__: Any) -> dict[str, float | None]:
-        figures, world, examples = Figures(), self.harness.world, self.eval_dataset
+        figures, world, examples = EvalMetrics(), self.run_context.world, self.eval_dataset
         balances, self.aux_loss_enabled = self.aux_loss_enabled, False  # that loss is of a batch, and not of examples
         self.model.eval()
-        for indexes, share in batches(len(examples), self.held_out_batch_size(), world):
-            inputs = self._prepare_inputs(self.held_out_batch([examples[index] for index in indexes]))
+        for indexes, share in iter_eval_batches(len(examples), self.get_eval_batch_size(), world):
+            inputs = self._prepare_inputs(self.collate_eval_batch([examples[index] for index in indexes]))
             with torch.no_grad(), self.compute_loss_context_manager():
                 loss = self.compute_loss(self.model, inputs).mean().item()
             found = {name: values[-1] for name, values in self._metrics["eval"].items() if name != "num_tokens"}
             self._metrics["eval"].clear()
-            figures.add({"loss": loss} | found, self.held_out_weights(inputs), share)
+            figures.add({"loss": loss} | found, self.get_eval_weights(inputs), share)
         self.aux_loss_enabled = balances
         reshard(self.model)
-        metrics = {f"eval_{name}": value for name, value in figures.over(world).items()}
+        metrics = {f"eval_{name}": value for name, value in figures.reduce(world).items()}
         self.log(metrics)
         if self.state.global_step == 0:
             self._write_line()
@@ -203,25 +207,25 @@ class Harnessed(Trainer):
 
     def _write_line(self) -> None:
         if self._line:
-            self.harness.log_step({"step": self.state.global_step, **self._line})
+            self.run_context.log_step({"step": self.state.global_step, **self._line})
             self._line = {}
 
     # After each step
 
     def _maybe_log_save_evaluate(self, loss: Any, grad_norm: Any, *arguments: Any, **named: Any) -> None:
-        step, control, harness = self.state.global_step, self.control, self.harness
+        step, control, run_context = self.state.global_step, self.control, self.run_context
         if step == self._step_done:  # it is called again at an epoch's end
             return
         self._step_done = step
         if grad_norm is not None and not self.args.fp16 and not math.isfinite(float(grad_norm)):
             what = f"The gradient of step {step} is not finite, and nothing of that step is saved."
-            raise Diverged(what, self._last_good())
+            raise DivergenceError(what, self._last_good())
         self._observe(step)
         self._slowest["step"] = max(self._slowest["step"], time.monotonic() - self._step_started)
         last = step >= self.state.max_steps
-        reason = harness.stop.reason(2 * sum(self._slowest.values()))
-        stopping = not last and harness.world.any(reason is not None)
-        milestone = bool((every := harness.saving.milestone_steps) and step % every == 0)
+        reason = run_context.stop.reason(2 * sum(self._slowest.values()))
+        stopping = not last and run_context.world.any(reason is not None)
+        milestone = bool((every := run_context.run_control.milestone_steps) and step % every == 0)
         saves, control.should_save = control.should_save or last or stopping or milestone, False
         control.should_log = control.should_log or saves  # so that no running mean is lost
         evaluates = self.eval_dataset is not None and not stopping and (control.should_evaluate or last)
@@ -234,10 +238,10 @@ class Harnessed(Trainer):
             with torch.random.fork_rng(devices=[self.args.device] if self.args.device.type == "cuda" else []):
                 self.evaluate()
         self._write_line()
-        if saves and harness.world.is_main and (saved := harness.checkpoints.newest()):
-            saved.add_evaluation(harness.metrics)
+        if saves and run_context.world.is_main and (saved := run_context.checkpoints.find_newest()):
+            saved.add_evaluation(run_context.metrics)
         if milestone:
-            harness.keep_milestone()
+            run_context.keep_milestone()
         self._step_started = time.monotonic()
         self._slowest["save"] = max(self._slowest["save"], self._step_started - began)
         if stopping:
@@ -249,26 +253,26 @@ class Harnessed(Trainer):
     # Divergence
 
     def _observe(self, step: int) -> None:
-        total, count = self.harness.world.sum(*map(float, self._watched_sums))
-        self._watched_sums, before = [0.0, 0.0], self._divergence.diverged
-        self._divergence.observe(step, total / count, self.harness.saving.max_loss_rise or self.max_rise)
+        total, count = self.run_context.world.sum(*map(float, self._monitored_sums))
+        self._monitored_sums, before = [0.0, 0.0], self._divergence.diverged
+        self._divergence.observe(step, total / count, self.run_context.run_control.max_loss_rise or self.max_rise)
         if self._divergence.diverged and not before:
             log.warning(f"{self._describe_rise()} The run goes on, and fails unless it recovers.")
 
     def _describe_rise(self) -> str:
-        return self._divergence.describe().replace("loss", self.watched, 1)
+        return self._divergence.describe().replace("loss", self.monitored_name, 1)
 
     def _last_good(self) -> int | None:
-        return self._divergence.last_good(self.harness.checkpoints.steps())
+        return self._divergence.find_last_good(self.run_context.checkpoints.list_steps())
 
     # Checkpoints
 
-    def _changing_models(self) -> dict[str, Any]:
+    def _get_trained_models(self) -> dict[str, Any]:
         synced = getattr(self.args, "sync_ref_model", False)
         return {"model": self.model} | ({"reference": self.ref_model} if synced else {})
 
     def _save_step(self, last: bool) -> None:
-        harness, optimizer, last_good = self.harness, self.optimizer.optimizer, self._last_good()
+        run_context, optimizer, last_good = self.run_context, self.optimizer.optimizer, self._last_good()
         record = {
             "step": self.state.global_step,
             "last": last,
@@ -281,34 +285,34 @@ class Harnessed(Trainer):
             "divergence": asdict(self._divergence),
             "diverged": self._divergence.diverged and self._describe_rise(),
             "last_good": last_good,
-            "stretches": with_stretch(harness.job, self._start, self.state.global_step),
+            "stretches": append_stretch(run_context.job, self._start, self.state.global_step),
         }
-        with harness.checkpoints.saving(record, self._changing_models(), optimizer, harness.world) as folder:
+        with run_context.checkpoints.save(record, self._get_trained_models(), optimizer, run_context.world) as folder:
             self._save_rng_state(str(folder))
             self._save_scaler(str(folder))
-            if harness.world.is_main:
+            if run_context.world.is_main:
                 torch.save(self.lr_scheduler.state_dict(), folder / _SCHEDULER)
                 self.state.save_to_json(str(folder / "trainer_state.json"))
-                metrics = shutil.copyfile(harness.metrics, folder / harness.metrics.name)
+                metrics = shutil.copyfile(run_context.metrics, folder / run_context.metrics.name)
                 append_metrics(metrics, {"step": self.state.global_step, **self._line})
-        if harness.world.is_main:
-            harness.checkpoints.rotate(self.args.save_total_limit, last_good)
+        if run_context.world.is_main:
+            run_context.checkpoints.rotate(self.args.save_total_limit, last_good)
 
     def _load_from_checkpoint(self, *_: Any, **__: Any) -> None:
         """Do nothing: the weights load with the optimizer, once they are sharded."""
 
     def _load_optimizer_and_scheduler(self, _: str) -> None:
-        start: Checkpoint | None = self._start
+        start: PostTrainingCheckpoint | None = self._start
         assert start
         schedule = self.lr_scheduler.state_dict()
-        start.load(self._changing_models(), self.optimizer.optimizer, self.harness.world)
+        start.load(self._get_trained_models(), self.optimizer.optimizer, self.run_context.world)
         self.lr_scheduler.load_state_dict(torch.load(start.folder / _SCHEDULER, weights_only=True))
         for key, value in start.record["counters"].items():
             setattr(self, key, value)
         if self._is_new_stretch:
-            self._take_up_schedule(schedule, start.step)
+            self._restart_schedule(schedule, start.step)
 
-    def _take_up_schedule(self, schedule: dict[str, Any], step: int) -> None:
+    def _restart_schedule(self, schedule: dict[str, Any], step: int) -> None:
         """Go to this job's own rate for the step. The loaded one is the earlier job's, which may have decayed to 0."""
         scheduler = self.lr_scheduler
         for number, group in enumerate(self.optimizer.param_groups):

@@ -16,7 +16,7 @@ _EXTREME = re.compile(r"(?:\b|_)(min|max)(?:\b|_)")
 _DEVIATION = re.compile(r"(reward)_std|(rewards/.*/)std")
 
 
-def batches(count: int, size: int, world: World) -> Iterator[tuple[range, float]]:
+def iter_eval_batches(count: int, size: int, world: World) -> Iterator[tuple[range, float]]:
     """Yield this rank's examples, and how much they count.
 
     TRL's figures are collectives, which need batches of one size on all ranks. So all ranks take the same last ones.
@@ -29,7 +29,7 @@ def batches(count: int, size: int, world: World) -> Iterator[tuple[range, float]
 
 
 @dataclass
-class Figures:
+class EvalMetrics:
     """Collects the validation batches' metrics, and averages them over all ranks."""
 
     found: dict[str, list[tuple[float, float]]] = field(default_factory=lambda: defaultdict(list))
@@ -38,28 +38,28 @@ class Figures:
     def add(self, figures: dict[str, float], weights: dict[str, float], share: float) -> None:
         """Add a batch. `weights` has what each metric is a mean of, and the default number under "examples"."""
         for name, value in figures.items():
-            weight = weights.get(_mean_for(name) or name, weights["examples"])
-            if mean := _mean_for(name):
+            weight = weights.get(_get_mean_name(name) or name, weights["examples"])
+            if mean := _get_mean_name(name):
                 value = figures[mean] ** 2 + (value**2 * (weight - 1) / weight if weight > 1 else 0.0)
             self.found[name] += [(value, weight * share)] if weight else []
 
-    def over(self, world: World) -> dict[str, float | None]:
+    def reduce(self, world: World) -> dict[str, float | None]:
         """Return the figures of all ranks' batches. One that no example has is None."""
-        ranks = world.gather(dict(self.found))
-        totals = {name: _total(name, [each for rank in ranks for each in rank.get(name, ())]) for name in self.found}
+        ranks = world.all_gather(dict(self.found))
+        totals = {name: _reduce(name, [each for rank in ranks for each in rank.get(name, ())]) for name in self.found}
         for name, squares in totals.items():
-            if squares is not None and (mean := totals.get(_mean_for(name))) is not None:
+            if squares is not None and (mean := totals.get(_get_mean_name(name))) is not None:
                 totals[name] = math.sqrt(max(squares - mean**2, 0.0))
         return totals
 
 
-def _mean_for(name: str) -> str:
+def _get_mean_name(name: str) -> str:
     """Return the name of the mean that belongs to a standard deviation, and "" for any other figure."""
     match = _DEVIATION.fullmatch(name)
     return (match[1] or f"{match[2]}mean") if match else ""
 
 
-def _total(name: str, found: list[tuple[float, float]]) -> float | None:
+def _reduce(name: str, found: list[tuple[float, float]]) -> float | None:
     if not found:
         return None
     if not name.startswith("rewards/") and (extreme := _EXTREME.search(name)):  # users name their rewards

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
-from llm_foundry.distributed.checkpointing.checkpoints import Checkpoint, find_checkpoint
 from llm_foundry.distributed.checkpointing.generation_config import GenerationSettings
-from llm_foundry.distributed.checkpointing.history import finished_stretches
+from llm_foundry.distributed.checkpointing.history import summarize_stretches
+from llm_foundry.distributed.checkpointing.loader import PretrainingCheckpoint, find_checkpoint
 from llm_foundry.distributed.modeling.special_ids import replace_foreign_ids
-from llm_foundry.distributed.parallel.shards import unwrapped
+from llm_foundry.distributed.parallel.shards import unwrap
 from llm_foundry.shared.models.export import export_model
 from llm_foundry.shared.models.files import hash_model_files
 from llm_foundry.shared.models.meta_model import named_persistent_tensors
@@ -25,7 +25,7 @@ from llm_foundry.shared.utils.files import digest
 
 
 @dataclass(frozen=True)
-class Description:
+class ModelArtifacts:
     """All that a model's folder holds besides the weights."""
 
     config: Any
@@ -35,10 +35,10 @@ class Description:
     """Whether it differs from the checkpoint's own files, as transformers would load them."""
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint) -> "Description":
-        config, tokenizer = AutoConfig.from_pretrained(checkpoint.folder), tokenizer_of(checkpoint)
+    def from_checkpoint(cls, checkpoint: PretrainingCheckpoint) -> "ModelArtifacts":
+        config, tokenizer = AutoConfig.from_pretrained(checkpoint.folder), load_saved_tokenizer(checkpoint)
         corrected = tokenizer is not None and replace_foreign_ids(config, tokenizer) | pin_tokenizer(tokenizer, config)
-        return cls(config, tokenizer, GenerationSettings.of(checkpoint.folder, tokenizer), corrected)
+        return cls(config, tokenizer, GenerationSettings.from_pretrained(checkpoint.folder, tokenizer), corrected)
 
     def contents(self) -> dict[str, str]:
         """Return the entries of `StageJob.contents` for the parts that a run's settings do not hold in full."""
@@ -54,57 +54,61 @@ class Description:
                 part.save_pretrained(folder)
 
 
-def weights_of(model: Any) -> dict[str, torch.Tensor]:
+def get_model_tensors(model: Any) -> dict[str, torch.Tensor]:
     """Return a model's tensors under their names in a checkpoint."""
-    return {f"model.{name}": unwrapped(tensor) for name, tensor in named_persistent_tensors(model).items()}
+    return {f"model.{name}": unwrap(tensor) for name, tensor in named_persistent_tensors(model).items()}
 
 
-def tokenizer_of(checkpoint: Checkpoint) -> Any | None:
+def load_saved_tokenizer(checkpoint: PretrainingCheckpoint) -> Any | None:
     if not (checkpoint.folder / "tokenizer_config.json").exists():
         return None
     # Without the model's config, whose family may impose other rules than the run's data was encoded with.
     return AutoTokenizer.from_pretrained(checkpoint.folder, config=PreTrainedConfig(), trust_remote_code=False)
 
 
-def read_checked(checkpoint: Checkpoint) -> Description:
+def _read_artifacts(checkpoint: PretrainingCheckpoint) -> ModelArtifacts:
     try:
-        return Description.of(checkpoint)
+        return ModelArtifacts.from_checkpoint(checkpoint)
     except Exception:  # a library's complaint about a damaged file would hide the cause
         checkpoint.check()
         raise
 
 
-def export_weights(checkpoint: Checkpoint, target: Path, description: Description | None = None) -> Any | None:
+def export_weights(
+    checkpoint: PretrainingCheckpoint, target: Path, artifacts: ModelArtifacts | None = None
+) -> Any | None:
     """Write the model and return its tokenizer. One process can do it, whatever wrote the checkpoint."""
-    description = description or read_checked(checkpoint)
-    export_model(checkpoint.folder, checkpoint.record, description.config, target, description.tokenizer)
-    if description.generation:
-        description.generation.save_pretrained(target)
-    return description.tokenizer
+    artifacts = artifacts or _read_artifacts(checkpoint)
+    export_model(checkpoint.folder, checkpoint.record, artifacts.config, target, artifacts.tokenizer)
+    if artifacts.generation:
+        artifacts.generation.save_pretrained(target)
+    return artifacts.tokenizer
 
 
-def export_into(checkpoint: Checkpoint, folder: OutputDir, description: Description | None) -> dict[str, Any]:
+def export_to_output(
+    checkpoint: PretrainingCheckpoint, folder: OutputDir, artifacts: ModelArtifacts | None
+) -> dict[str, Any]:
     """Write the model and its tokenizer as a stage's files, and return the manifest's entries."""
     with folder.staging() as staged:
-        if (tokenizer := export_weights(checkpoint, staged, description)) is not None:
+        if (tokenizer := export_weights(checkpoint, staged, artifacts)) is not None:
             tokenizer.save_pretrained(staged)
     progress = checkpoint.record["progress"]
     counts = {"steps": progress["step"], "tokens": progress["tokens"], "skipped_steps": progress["skipped_steps"]}
-    return {"kind": "model", "counts": counts, "stretches": finished_stretches(checkpoint)}
+    return {"kind": "model", "counts": counts, "stretches": summarize_stretches(checkpoint)}
 
 
 def export_checkpoint(path: Path, step: int | None, out: OutputOptions) -> None:
     checkpoint = find_checkpoint(path, step)
     if checkpoint.has_diverged and step is None and checkpoint.folder != path:
         raise UserError(f"The run had diverged by its newest step, {checkpoint.step}. Choose a checkpoint with --step.")
-    description = read_checked(checkpoint)
+    artifacts = _read_artifacts(checkpoint)
     identity = digest([checkpoint.record[key] for key in ("run", "settings", "streams")])
     job = StageJob(
         "distributed/export.py",
-        {"step": checkpoint.step} | ({"corrected_tokenizer_or_ids": True} if description.corrected else {}),
+        {"step": checkpoint.step} | ({"corrected_tokenizer_or_ids": True} if artifacts.corrected else {}),
         [{"fingerprint": identity}],
         [path, checkpoint.folder],
         contents={"the checkpoint": digest(hash_model_files(checkpoint.folder))},
     )
     diverged = {"diverged": True} if checkpoint.has_diverged else {}
-    run_stage(job, out, lambda folder: export_into(checkpoint, folder, description) | diverged)
+    run_stage(job, out, lambda folder: export_to_output(checkpoint, folder, artifacts) | diverged)

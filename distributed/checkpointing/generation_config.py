@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers.utils import GENERATION_CONFIG_NAME
 
-from llm_foundry.distributed.modeling.special_ids import is_foreign, role_of
+from llm_foundry.distributed.modeling.special_ids import get_token_role, is_foreign
 from llm_foundry.distributed.modeling.weights import find_optional_file
 from llm_foundry.shared.utils.files import read_json, write_json
 
@@ -18,12 +18,12 @@ class GenerationSettings:
     values: dict[str, Any]
 
     @classmethod
-    def of(cls, name_or_path: str | Path, tokenizer: Any | None = None) -> "GenerationSettings | None":
+    def from_pretrained(cls, name_or_path: str | Path, tokenizer: Any | None = None) -> "GenerationSettings | None":
         if not (path := find_optional_file(name_or_path, GENERATION_CONFIG_NAME)):
             return None
         values = read_json(path)
         for key, value in values.items():
-            if tokenizer is not None and (role := role_of(key)) and is_foreign(value, tokenizer):
+            if tokenizer is not None and (role := get_token_role(key)) and is_foreign(value, tokenizer):
                 values[key] = getattr(tokenizer, f"{role}_token_id", None)
         return cls(values)
 

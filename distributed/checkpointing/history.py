@@ -2,46 +2,54 @@
 
 from typing import Any
 
-from llm_foundry.distributed.checkpointing.checkpoints import Checkpoint
-from llm_foundry.distributed.dataloader.stream import Stream, stream_at
-from llm_foundry.distributed.run_config import BATCH_KEYS, LEAVE_THE_WEIGHTS_ALONE
+from llm_foundry.distributed.checkpointing.loader import PretrainingCheckpoint
+from llm_foundry.distributed.dataloader.stream import DataStream, get_stream_at
+from llm_foundry.distributed.run_config import BATCH_KEYS, EXCLUDED_FROM_RUN_NAME
 
 Stretch = dict[str, Any]
 
 
-def training_settings(settings: dict[str, Any]) -> dict[str, Any]:
+def get_training_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """Return those of a run's settings that bear on the weights, apart from its data and its global batch."""
-    ignored = (*LEAVE_THE_WEIGHTS_ALONE, *BATCH_KEYS)
+    ignored = (*EXCLUDED_FROM_RUN_NAME, *BATCH_KEYS)
     training = {key: value for key, value in settings["training"].items() if key not in ignored}
     return training | {key: value for key, value in settings["model"].items() if key == "router_aux_loss_coef"}
 
 
-def new_stretch(first_step: int, batch_rows: int, settings: dict[str, Any]) -> Stretch:
+def make_stretch(first_step: int, batch_rows: int, settings: dict[str, Any]) -> Stretch:
     data = [{"key": key, "weight": weight, "epochs": epochs} for key, weight, epochs in settings["data"]]
-    return {"first_step": first_step, "batch_rows": batch_rows, "training": training_settings(settings), "data": data}
+    return {
+        "first_step": first_step,
+        "batch_rows": batch_rows,
+        "training": get_training_settings(settings),
+        "data": data,
+    }
 
 
-def stretches_of(checkpoint: Checkpoint) -> list[Stretch]:
+def read_stretches(checkpoint: PretrainingCheckpoint) -> list[Stretch]:
     """Return a checkpoint's stretches. Of the first release's, only data, batch, seed and length are all known."""
     if "stretches" in checkpoint.record:
         return list(checkpoint.record["stretches"])
     *earlier, last = checkpoint.streams
-    stretches = [*map(_known_of, earlier), new_stretch(last.first_step, last.batch_rows, checkpoint.record["settings"])]
+    stretches = [
+        *map(_stream_to_stretch, earlier),
+        make_stretch(last.first_step, last.batch_rows, checkpoint.record["settings"]),
+    ]
     return [stretch | {"reconstructed": True} for stretch in stretches]
 
 
-def _known_of(stream: Stream) -> Stretch:
+def _stream_to_stretch(stream: DataStream) -> Stretch:
     known = {"training": {"seed": stream.seed}, "data": [{"key": key} for key in stream.names]}
     return {"first_step": stream.first_step, "batch_rows": stream.batch_rows} | known
 
 
-def finished_stretches(checkpoint: Checkpoint) -> list[Stretch]:
+def summarize_stretches(checkpoint: PretrainingCheckpoint) -> list[Stretch]:
     """Return the stretches for a manifest: each with its last step, and the rows that it took from each source."""
-    stretches, finished = stretches_of(checkpoint), []
+    stretches, finished = read_stretches(checkpoint), []
     ends = [*(later["first_step"] for later in stretches[1:]), checkpoint.step + 1]
     for stretch, end in zip(stretches, ends, strict=True):
-        stream = stream_at(checkpoint.streams, first := stretch["first_step"])
-        taken = zip(stretch["data"], stream.rows_before(first), stream.rows_before(end), strict=True)
+        stream = get_stream_at(checkpoint.streams, first := stretch["first_step"])
+        taken = zip(stretch["data"], stream.count_rows_before(first), stream.count_rows_before(end), strict=True)
         data = [source | {"rows": after - before} for source, before, after in taken]
         finished.append({"first_step": first, "last_step": end - 1} | stretch | {"data": data})
     return finished

@@ -4,8 +4,14 @@ import json
 import os
 from pathlib import Path
 
-from llm_foundry.distributed.checkpointing.checkpoints import LOCK, Checkpoint, find_checkpoint, make_newest, newest
-from llm_foundry.distributed.dataloader.stream import stream_at
+from llm_foundry.distributed.checkpointing.loader import (
+    LOCK,
+    PretrainingCheckpoint,
+    find_checkpoint,
+    find_newest,
+    roll_back_to,
+)
+from llm_foundry.distributed.dataloader.stream import get_stream_at
 from llm_foundry.shared.models.checkpoints import list_checkpoints
 from llm_foundry.shared.stages.lock import lock_output
 from llm_foundry.shared.tokens.dataset import TokenDataset, open_dataset
@@ -15,14 +21,14 @@ from llm_foundry.shared.utils.logs import log
 
 def print_batch(root: Path, step: int, moved: list[str]) -> None:
     """Print a JSON line for each document of a step. `moved` names data that is no longer where it was."""
-    from llm_foundry.distributed.checkpointing.export import tokenizer_of
+    from llm_foundry.distributed.checkpointing.export import load_saved_tokenizer
 
-    checkpoint = newest(root) or find_checkpoint(root)
-    stream = stream_at(checkpoint.streams, step)
+    checkpoint = find_newest(root) or find_checkpoint(root)
+    stream = get_stream_at(checkpoint.streams, step)
     given = {dataset.key: dataset for dataset in map(open_dataset, moved)}
     datasets = [given.get(name) or _open_source(checkpoint, name) for name in stream.names]
-    tokenizer = tokenizer_of(checkpoint)
-    for source, row in stream.batch(step):
+    tokenizer = load_saved_tokenizer(checkpoint)
+    for source, row in stream.get_rows(step):
         for piece in datasets[source].row(row):
             ids = piece.tolist()
             content = {"input_ids": ids} if tokenizer is None else {"text": tokenizer.decode(ids)}
@@ -30,7 +36,7 @@ def print_batch(root: Path, step: int, moved: list[str]) -> None:
             print(json.dumps(place | content, ensure_ascii=False))
 
 
-def _open_source(checkpoint: Checkpoint, name: str) -> TokenDataset:
+def _open_source(checkpoint: PretrainingCheckpoint, name: str) -> TokenDataset:
     spec = os.path.normpath(checkpoint.folder.resolve().parent / checkpoint.record["paths"][name])
     try:
         if (dataset := open_dataset(spec)).key == name:
@@ -49,11 +55,11 @@ def rewind(root: Path, to_step: int | None, skip: range | None) -> None:
         if skip and skip.start <= target.step:
             raise UserError(f"Step {skip.start} is already trained into {target.folder}. Choose an earlier --to-step.")
         target.check()
-        latest = newest(root) or target
+        latest = find_newest(root) or target
         skips = latest.streams[-1].skipped  # those made since the target stay
         for step in skip or ():
-            skips = stream_at(latest.streams, step).skips_with(step, skips)
+            skips = get_stream_at(latest.streams, step).add_skips(step, skips)
         if skip:
             log.info(f"The rows of steps {skip[0]} to {skip[-1]} are left out. Later rows move up.")
-        make_newest(target.rewound(skips, latest.record["rewinds"] + 1), "abandoned")
+        roll_back_to(target.with_skips(skips, latest.record["rewinds"] + 1), "abandoned")
         log.info(f"The training command now continues from step {target.step}.")

@@ -16,8 +16,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
 
-from llm_foundry.distributed.checkpointing.checkpoints import Checkpoint, folder_of
-from llm_foundry.distributed.checkpointing.export import Description, export_weights
+from llm_foundry.distributed.checkpointing.export import ModelArtifacts, export_weights
+from llm_foundry.distributed.checkpointing.loader import PretrainingCheckpoint, get_step_folder
 from llm_foundry.shared.models.checkpoints import (
     FORMAT_VERSION,
     DamagedCheckpoint,
@@ -31,21 +31,21 @@ from llm_foundry.shared.models.checkpoints import (
 )
 from llm_foundry.shared.stages.manifest import sizes_on_disk
 from llm_foundry.shared.stages.metrics import METRICS
-from llm_foundry.shared.training.divergence import Divergence
+from llm_foundry.shared.training.divergence import DivergenceDetector
 from llm_foundry.shared.training.driver import MetricsLogger
 from llm_foundry.shared.training.world import World
 from llm_foundry.shared.utils.errors import StoppedEarly, UserError
 from llm_foundry.shared.utils.logs import log
 
 
-class Saver(AbstractContextManager[object]):
+class CheckpointSaver(AbstractContextManager[object]):
     """Writes, commits and rotates checkpoints in a thread. Leaving its `with` block waits for the last one."""
 
     def __init__(
-        self, root: Path, keep: int | None, world: World, logger: MetricsLogger, description: Description
+        self, root: Path, keep: int | None, world: World, logger: MetricsLogger, artifacts: ModelArtifacts
     ) -> None:
         self._root, self._keep, self._world = root, keep, world
-        self._logger, self._description = logger, description
+        self._logger, self._artifacts = logger, artifacts
         self._partial = root / ".partial"
         self._thread = ThreadPoolExecutor(1, "checkpoints")
         self._pending: Future[None] | None = None
@@ -56,7 +56,7 @@ class Saver(AbstractContextManager[object]):
         """Finish the save under way, which after a failure is the last good state."""
         if error is None or isinstance(error, StoppedEarly):
             self.wait()
-            self._world.wait_for_all()  # a launcher ends all ranks with the first, and rank 0 may still be committing
+            self._world.barrier()  # a launcher ends all ranks with the first, and rank 0 may still be committing
         else:
             with suppress(Exception):  # the first error is the one to show
                 self.wait()
@@ -66,7 +66,7 @@ class Saver(AbstractContextManager[object]):
         self.wait()
         started, world = time.monotonic(), self._world
         self._last_step = record["progress"]["step"]
-        folder = folder_of(self._root, self._last_step)
+        folder = get_step_folder(self._root, self._last_step)
         if world.is_main and not folder.exists():
             shutil.rmtree(self._partial, ignore_errors=True)
             self._partial.mkdir()
@@ -87,9 +87,9 @@ class Saver(AbstractContextManager[object]):
                 writing.result()
             except CheckpointException as failure:
                 raise unwrap_error(failure) from None
-            checksums = self._state_checksums()
+            checksums = self._gather_checksums()
             if world.is_main:
-                self._publish(folder, record | {"checksums": checksums})
+                self._commit(folder, record | {"checksums": checksums})
                 log.info(
                     f"Saved {folder} in {time.monotonic() - started:.2f} s, of which the loop waited {blocked:.2f} s"
                 )
@@ -99,14 +99,14 @@ class Saver(AbstractContextManager[object]):
 
         self._pending = self._thread.submit(finish)
 
-    def rotate(self, divergence: Divergence) -> None:
+    def rotate(self, divergence: DivergenceDetector) -> None:
         """Once the save under way is complete, remove all but the newest, the milestones and the last good one."""
         state = (self._last_step, min(divergence.good_step, self._last_step + 1))  # all that the outcome depends on
         if self._keep and self._world.is_main and state != self._rotated_for:
             self._rotated_for = state
             self._pending = self._thread.submit(self._remove_older, self._keep, replace(divergence), self._pending)
 
-    def check(self) -> None:
+    def raise_if_failed(self) -> None:
         """Raise the error of a save that has failed, without waiting for one that goes on."""
         if self._pending and self._pending.done():
             self.wait()
@@ -116,16 +116,18 @@ class Saver(AbstractContextManager[object]):
         if pending:
             pending.result()
 
-    def _state_checksums(self) -> dict[str, str]:
+    def _gather_checksums(self) -> dict[str, str]:
         """Return the checksums of all ranks' files. Each hashes its own, which its node still has in memory."""
         own = (f"state/{path.name}" for path in self._partial.glob(f"state/__{self._world.rank}_*"))
-        gathered = replace(self._world, host_group=self._world.saving_group).gather(read_checksums(self._partial, own))
+        gathered = replace(self._world, host_group=self._world.saving_group).all_gather(
+            read_checksums(self._partial, own)
+        )
         return {name: checksum for checksums in gathered for name, checksum in checksums.items()}
 
-    def _publish(self, folder: Path, record: dict[str, Any]) -> None:
-        self._description.save(self._partial)
+    def _commit(self, folder: Path, record: dict[str, Any]) -> None:
+        self._artifacts.save(self._partial)
         if record["milestone"]:
-            export_weights(Checkpoint(self._partial, {}), self._partial, self._description)
+            export_weights(PretrainingCheckpoint(self._partial, {}), self._partial, self._artifacts)
         files = sorted(path for path in self._partial.rglob("*") if path.is_file())
         sizes = sizes_on_disk(self._partial, (path.relative_to(self._partial).as_posix() for path in files))
         checksums = record["checksums"] | read_checksums(self._partial, sorted(sizes.keys() - record["checksums"]))
@@ -134,10 +136,10 @@ class Saver(AbstractContextManager[object]):
         )
         commit_checkpoint(self._partial, folder)
 
-    def _remove_older(self, keep: int, divergence: Divergence, saving: Future[None] | None) -> None:
+    def _remove_older(self, keep: int, divergence: DivergenceDetector, saving: Future[None] | None) -> None:
         if saving:
             saving.result()  # its error is this one's
-        good = divergence.last_good(list_step_folders(self._root))
+        good = divergence.find_last_good(list_step_folders(self._root))
         rotate_checkpoints(
             self._root, keep, lambda step, folder: step == good or _may_be_milestone(folder), self._partial
         )

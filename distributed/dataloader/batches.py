@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llm_foundry.distributed.dataloader.documents import Documents
-from llm_foundry.distributed.dataloader.masking import Masking
-from llm_foundry.distributed.dataloader.stream import Stream
+from llm_foundry.distributed.dataloader.documents import DocumentBounds
+from llm_foundry.distributed.dataloader.masking import MlmMasker
+from llm_foundry.distributed.dataloader.stream import DataStream
 from llm_foundry.shared.tokens.dataset import IGNORE_INDEX, TokenDataset, longest_row
 from llm_foundry.shared.training.world import World
 
@@ -25,23 +25,27 @@ class MicroBatch:
 
     input_ids: Tensor
     targets: Tensor
-    real: Tensor
-    documents: Documents
+    attention_mask: Tensor
+    documents: DocumentBounds
 
     @classmethod
-    def of(cls, input_ids: Tensor, positions: Tensor, targets: Tensor, real: Tensor | None = None) -> "MicroBatch":
-        real = torch.ones_like(input_ids, dtype=torch.bool) if real is None else real
-        return cls(input_ids, targets, real, Documents.of(positions))
+    def from_tensors(
+        cls, input_ids: Tensor, positions: Tensor, targets: Tensor, attention_mask: Tensor | None = None
+    ) -> "MicroBatch":
+        attention_mask = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask
+        return cls(input_ids, targets, attention_mask, DocumentBounds.from_positions(positions))
 
     def to(self, device: torch.device) -> "MicroBatch":
         return self.map(lambda tensor: tensor.to(device, non_blocking=True))
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "MicroBatch":
-        return MicroBatch(change(self.input_ids), change(self.targets), change(self.real), self.documents.map(change))
+        return MicroBatch(
+            change(self.input_ids), change(self.targets), change(self.attention_mask), self.documents.map(change)
+        )
 
 
 @dataclass(frozen=True)
-class Batch:
+class RankBatch:
     """One rank's part of a global batch."""
 
     micro_batches: list[MicroBatch]
@@ -57,10 +61,10 @@ class Collator:
     datasets: Sequence[TokenDataset]
     micro_rows: int
     world: World
-    masking: Masking | None = None
+    masking: MlmMasker | None = None
     ignored_ids: Sequence[int] = ()
 
-    def __call__(self, rows: Sequence[tuple[int, int]], step: int = 0) -> Batch:
+    def __call__(self, rows: Sequence[tuple[int, int]], step: int = 0) -> RankBatch:
         """Take this rank's share of (source, row) pairs.
 
         All ranks get the same shapes, since each pass is a collective. Where the rows do not divide, a row
@@ -72,7 +76,7 @@ class Collator:
         input_ids = np.zeros((per_rank, length), np.int64)
         position_ids = np.tile(np.arange(length), (per_rank, 1))
         targets = np.full((per_rank, length), IGNORE_INDEX)
-        real = np.zeros((per_rank, length), bool)
+        attention_mask = np.zeros((per_rank, length), bool)
         for slot, (source, index) in enumerate(rows[self.world.rank :: self.world.size]):
             row = self.datasets[source].arrays(index)
             size = len(row["input_ids"])
@@ -81,32 +85,32 @@ class Collator:
                 input_ids[slot, :size], targets[slot, :size] = self.masking(row["input_ids"], step, source, index)
             else:
                 input_ids[slot, :size], targets[slot, : size - 1] = row["input_ids"], row["labels"][1:]
-            real[slot, :size] = True
+            attention_mask[slot, :size] = True
         targets[np.isin(targets, self.ignored_ids)] = IGNORE_INDEX
-        arrays = (input_ids, position_ids, targets, real)
+        arrays = (input_ids, position_ids, targets, attention_mask)
         parts = zip(*(torch.from_numpy(array).split(self.micro_rows) for array in arrays), strict=True)
-        micro_batches = [MicroBatch.of(*part) for part in parts]
+        micro_batches = [MicroBatch.from_tensors(*part) for part in parts]
         if self.world.device.type == "cuda":
             micro_batches = [micro_batch.map(Tensor.pin_memory) for micro_batch in micro_batches]
-        return Batch(micro_batches, int(real.sum()), int((targets != IGNORE_INDEX).sum()))
+        return RankBatch(micro_batches, int(attention_mask.sum()), int((targets != IGNORE_INDEX).sum()))
 
 
 @dataclass(frozen=True)
 class PretrainingDataLoader:
     """Builds each training step's batch: `stream` picks its rows, and `collator` turns them into tensors."""
 
-    stream: Stream
+    stream: DataStream
     collator: Collator
     num_workers: int
 
-    def get_batch(self, step: int) -> Batch:
-        return self.collator(self.stream.batch(step), step)
+    def get_batch(self, step: int) -> RankBatch:
+        return self.collator(self.stream.get_rows(step), step)
 
-    def iterate(self, steps: range) -> Iterator[tuple[int, Batch]]:
-        return zip(steps, prepared_ahead(self.get_batch, steps, self.num_workers), strict=True)
+    def iterate(self, steps: range) -> Iterator[tuple[int, RankBatch]]:
+        return zip(steps, prefetch(self.get_batch, steps, self.num_workers), strict=True)
 
 
-def prepared_ahead(make: Callable[[int], T], steps: Iterable[int], threads: int = 1) -> Iterator[T]:
+def prefetch(make: Callable[[int], T], steps: Iterable[int], threads: int = 1) -> Iterator[T]:
     """Yield `make(step)` for each step, in order, computed ahead in threads."""
     with ThreadPoolExecutor(max(threads, 1), "batches") as pool:
         waiting: deque[Future[T]] = deque()

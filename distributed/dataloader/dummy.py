@@ -13,7 +13,7 @@ from llm_foundry.shared.tokens.dataset import TokenDataset
 _ROWS = 1 << 20
 
 
-class DummyRows(TokenDataset):
+class DummyDataset(TokenDataset):
     """A token store whose rows are random, and seeded by their index."""
 
     def __init__(self, seq_len: int, tokenizer: dict[str, Any]) -> None:

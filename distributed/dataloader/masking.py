@@ -12,7 +12,7 @@ from llm_foundry.shared.utils.seeds import derive_seed
 
 
 @dataclass(frozen=True)
-class Masking:
+class MlmMasker:
     """Chooses tokens to predict, and masks 80% of them, replaces 10% and keeps 10%."""
 
     probability: float
@@ -22,7 +22,7 @@ class Masking:
     ordinary_ids: NDArray[np.int64]
 
     @classmethod
-    def of(cls, tokenizer: Any | None, probability: float, seed: int) -> "Masking":
+    def from_tokenizer(cls, tokenizer: Any | None, probability: float, seed: int) -> "MlmMasker":
         if tokenizer is None or tokenizer.mask_token_id is None:
             raise UserError("A masked language model needs a --tokenizer that has a mask token.")
         added = [number for number, token in tokenizer.added_tokens_decoder.items() if token.special]

@@ -3,14 +3,14 @@
 import math
 from dataclasses import dataclass
 
-from llm_foundry.distributed.run_config import Source, Training
+from llm_foundry.distributed.run_config import MixtureSource, TrainingConfig
 from llm_foundry.shared.tokens.dataset import TokenDataset, longest_row, open_datasets
 from llm_foundry.shared.utils.errors import UserError
 
 _RATE_RESOLUTION = 1 << 40
 
 
-def open_rows(specs: list[str]) -> list[TokenDataset]:
+def open_row_datasets(specs: list[str]) -> list[TokenDataset]:
     """Open data sets whose rows have a known greatest length."""
     datasets = open_datasets(specs)
     for number, dataset in enumerate(datasets):
@@ -22,10 +22,10 @@ def open_rows(specs: list[str]) -> list[TokenDataset]:
 
 
 @dataclass(frozen=True)
-class Mixture:
+class DataMixture:
     """The sources of a run with their opened data sets."""
 
-    sources: list[Source]
+    sources: list[MixtureSource]
     datasets: list[TokenDataset]
 
     @property
@@ -40,7 +40,7 @@ class Mixture:
     def seq_len(self) -> int:
         return longest_row(self.datasets)
 
-    def steps_left(self, training: Training, batch_rows: int, done: int, used: list[int]) -> int:
+    def count_steps_left(self, training: TrainingConfig, batch_rows: int, done: int, used: list[int]) -> int:
         """Return the steps after `done`, in which each source has given `used` rows."""
         if training.max_steps:
             return training.max_steps - done
@@ -50,7 +50,7 @@ class Mixture:
             return math.ceil((training.num_train_epochs * sum(self.sizes) - sum(used)) / batch_rows)
         raise UserError("The run has no length. Give training.max_steps or training.num_train_epochs.")
 
-    def rates(self, total_rows: int, used: list[int]) -> list[int]:
+    def get_rates(self, total_rows: int, used: list[int]) -> list[int]:
         """Return whole numbers in proportion to what each source gives of the `total_rows` that are left."""
         if not any(source.weight or source.epochs for source in self.sources):
             return self.sizes  # pooled: one epoch of the whole is one epoch of each

@@ -19,7 +19,7 @@ Skips = dict[str, list[list[int]]]
 
 
 @dataclass(frozen=True)
-class Stream:
+class DataStream:
     """The rows of the steps from `first_step` on. A run that changes its data or batch starts a new one."""
 
     first_step: int
@@ -34,19 +34,23 @@ class Stream:
     """Rows that each source gave before this stream."""
     skipped: Skips = field(default_factory=dict)
 
-    def batch(self, step: int) -> list[tuple[int, int]]:
+    def get_rows(self, step: int) -> list[tuple[int, int]]:
         """Return a step's global batch, as (source, row) pairs."""
-        return [(source, row) for source, places in enumerate(self._places(step)) for row in self._rows(source, places)]
+        return [
+            (source, row)
+            for source, places in enumerate(self._get_positions(step))
+            for row in self._shuffle_rows(source, places)
+        ]
 
-    def rows_before(self, step: int) -> list[int]:
+    def count_rows_before(self, step: int) -> list[int]:
         """Return how many rows each source has given when `step` begins."""
-        drawn = self._drawn((step - self.first_step) * self.batch_rows)
+        drawn = self._count_draws((step - self.first_step) * self.batch_rows)
         return [before + count for before, count in zip(self.used, drawn, strict=True)]
 
-    def skips_with(self, step: int, skips: Skips) -> Skips:
+    def add_skips(self, step: int, skips: Skips) -> Skips:
         """Return `skips` together with the rows that `step` takes."""
         joined = dict(skips)
-        for name, places in zip(self.names, self._places(step), strict=True):
+        for name, places in zip(self.names, self._get_positions(step), strict=True):
             if len(places):
                 merged: list[list[int]] = []
                 for start, stop in sorted([*joined.get(name, []), [int(places[0]), int(places[-1]) + 1]]):
@@ -57,15 +61,15 @@ class Stream:
                 joined[name] = merged
         return joined
 
-    def _places(self, step: int) -> list[NDArray[np.int64]]:
+    def _get_positions(self, step: int) -> list[NDArray[np.int64]]:
         """Return, for each source, where a step's rows lie in its endless sequence."""
-        places = list(map(np.arange, self.rows_before(step), self.rows_before(step + 1)))
+        places = list(map(np.arange, self.count_rows_before(step), self.count_rows_before(step + 1)))
         for name, own in zip(self.names, places, strict=True):
             for start, stop in self.skipped.get(name, []):
                 own[own >= start] += stop - start
         return places
 
-    def _drawn(self, total: int) -> list[int]:
+    def _count_draws(self, total: int) -> list[int]:
         """Share out `total` rows. Source i's row k is due at time (k + 1/2) / rate i, and the earliest go."""
         # Every row that is due by this time is surely among them, and it leaves only a few to place.
         time = Fraction(max(total - len(self.rates), 0), sum(self.rates))
@@ -80,7 +84,7 @@ class Stream:
             heapq.heapreplace(due, (Fraction(2 * counts[source] + 1, self.rates[source]), source))
         return counts
 
-    def _rows(self, source: int, places: NDArray[np.int64]) -> list[int]:
+    def _shuffle_rows(self, source: int, places: NDArray[np.int64]) -> list[int]:
         size = self.sizes[source]
         epochs, positions = np.divmod(places, size)
         rows: list[int] = []
@@ -91,5 +95,5 @@ class Stream:
         return rows
 
 
-def stream_at(streams: list[Stream], step: int) -> Stream:
+def get_stream_at(streams: list[DataStream], step: int) -> DataStream:
     return next(stream for stream in reversed(streams) if stream.first_step <= step)

@@ -10,7 +10,7 @@ from torch import nn
 from transformers import CONFIG_MAPPING, AutoConfig
 
 from llm_foundry.distributed.modeling.families import FAMILIES
-from llm_foundry.distributed.modeling.special_ids import check_placeholders, id_for, use_tokenizers_ids
+from llm_foundry.distributed.modeling.special_ids import check_placeholders, get_token_id, use_tokenizers_ids
 from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.models.names import check_pretrained
 from llm_foundry.shared.utils.config import check_keys, read_config
@@ -20,10 +20,10 @@ _OWN_KEYS = ("model_type", "name_or_path", "config_file")
 _ROPE_KEYS = ("rope_theta", "rope_scaling", "partial_rotary_factor")
 
 
-def model_config(section: dict[str, Any], vocab_size: int, tokenizer: Any | None) -> Any:
+def build_model_config(section: dict[str, Any], vocab_size: int, tokenizer: Any | None) -> Any:
     """Build the config from inline keys, on top of a `config_file` or the config of `name_or_path`."""
     values = {key: copy.deepcopy(value) for key, value in section.items() if key not in _OWN_KEYS}
-    base = _base_values(section)
+    base = _read_base_values(section)
     if not (model_type := section.get("model_type") or base.get("model_type")):
         raise UserError('[model] needs model_type, such as "llama": its config_file has none.')
     if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
@@ -41,10 +41,10 @@ def model_config(section: dict[str, Any], vocab_size: int, tokenizer: Any | None
             if "text_config" in kind.sub_configs
             else values
         )
-        for key, value in _from_tokenizer(kind, tokenizer, vocab_size).items():
+        for key, value in _get_tokenizer_values(kind, tokenizer, vocab_size).items():
             text_values.setdefault(key, max(value, base.get(key, 0)) if key == "vocab_size" else value)
     try:
-        config = kind(**_merged(kind, base, values))
+        config = kind(**_merge_values(kind, base, values))
     except Exception as error:  # each config class validates in its own way
         raise UserError(f"[model] is not a valid {model_type} config: {' '.join(str(error).split())}") from None
     if (size := config.get_text_config().vocab_size) < vocab_size:
@@ -55,26 +55,26 @@ def model_config(section: dict[str, Any], vocab_size: int, tokenizer: Any | None
     return config
 
 
-def config_without_tokenizer(section: dict[str, Any], vocab_size: int) -> Any:
+def build_config_without_tokenizer(section: dict[str, Any], vocab_size: int) -> Any:
     """Return a config that is good for counting a model's size and work."""
-    config = model_config(section, vocab_size, None)
+    config = build_model_config(section, vocab_size, None)
     if getattr(text := config.get_text_config(), "pad_token_id", None) is None:
         text.pad_token_id = 1  # RoBERTa counts its positions from it
     return config
 
 
-def given_keys(section: dict[str, Any]) -> set[str]:
+def get_user_keys(section: dict[str, Any]) -> set[str]:
     """Return the config's keys that the user wrote, inline or in `config_file`."""
-    return {*section, *(_base_values(section) if "config_file" in section else ())}
+    return {*section, *(_read_base_values(section) if "config_file" in section else ())}
 
 
-def _base_values(section: dict[str, Any]) -> dict[str, Any]:
+def _read_base_values(section: dict[str, Any]) -> dict[str, Any]:
     if "config_file" in section:
         return read_config(Path(str(section["config_file"])))
-    return dict(pretrained_config(str(name)).to_dict()) if (name := section.get("name_or_path")) else {}
+    return dict(load_pretrained_config(str(name)).to_dict()) if (name := section.get("name_or_path")) else {}
 
 
-def pretrained_config(name: str) -> Any:
+def load_pretrained_config(name: str) -> Any:
     place, revision = check_pretrained(name, "The model")
     try:
         config = AutoConfig.from_pretrained(place, revision=revision, trust_remote_code=False)
@@ -102,7 +102,7 @@ def _merge_rope(base: dict[str, Any], values: dict[str, Any]) -> None:
         base["rope_parameters"] = rope | {"rope_type" if key == "type" else key: value for key, value in given.items()}
 
 
-def _merged(kind: Any, base: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
+def _merge_values(kind: Any, base: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
     merged = base | {kind.attribute_map.get(key, key): value for key, value in values.items()}
     for key in kind.sub_configs:
         if isinstance(base.get(key), dict) and key in values:
@@ -121,11 +121,11 @@ def _check_keys(kind: Any, values: dict[str, Any], base: dict[str, Any], where: 
             _check_keys(sub_kind, values[key], base.get(key) or {}, f"{where} {key}")
 
 
-def _from_tokenizer(kind: Any, tokenizer: Any | None, vocab_size: int) -> dict[str, Any]:
+def _get_tokenizer_values(kind: Any, tokenizer: Any | None, vocab_size: int) -> dict[str, Any]:
     roles = ["bos", "eos", "pad"]
     if kind.model_type == "modernbert":  # or transformers warns of its defaults before they are replaced
         roles += ["cls", "sep"]
-    return {"vocab_size": vocab_size} | {f"{role}_token_id": id_for(role, tokenizer) for role in roles}
+    return {"vocab_size": vocab_size} | {f"{role}_token_id": get_token_id(role, tokenizer) for role in roles}
 
 
 def check_row_length(config: Any, seq_len: int) -> None:
@@ -150,9 +150,9 @@ def describe_config(config: Any) -> dict[str, Any]:
     }
 
 
-def blocks_of(model: Any) -> list[nn.Module]:
+def get_blocks(model: Any) -> list[nn.Module]:
     """Return the model's layers: the members of its outermost lists of modules."""
     blocks: list[nn.Module] = []
     for child in model.children():
-        blocks += list(child) if isinstance(child, nn.ModuleList) else blocks_of(child)
+        blocks += list(child) if isinstance(child, nn.ModuleList) else get_blocks(child)
     return blocks

@@ -9,10 +9,10 @@ from transformers.utils import logging as transformers_logging
 
 from llm_foundry.distributed.dataloader.batches import MicroBatch
 from llm_foundry.distributed.modeling import fp8
-from llm_foundry.distributed.modeling.families import FAMILIES_WITH_EXPERTS, has_experts, is_known
+from llm_foundry.distributed.modeling.families import FAMILIES_WITH_EXPERTS, has_experts, has_fast_path
 from llm_foundry.distributed.modeling.fast_path import Patches
 from llm_foundry.distributed.modeling.fused_loss import LogitTransform
-from llm_foundry.distributed.modeling.objective import Objective, evaluating
+from llm_foundry.distributed.modeling.objective import Objective, eval_mode
 from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.training.world import World
 from llm_foundry.shared.utils.errors import FoundryError, UserError
@@ -21,7 +21,7 @@ from llm_foundry.shared.utils.logs import log
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention"}
 
 
-def verify(objective: Objective, world: World, seq_len: int, packed_data: bool) -> None:
+def verify_model(objective: Objective, world: World, seq_len: int, packed_data: bool) -> None:
     """Refuse a model that sees the future or other documents, and a fast path that computes something else."""
     config = objective.model.config.get_text_config()
     half = max(1, min(8, seq_len // 2))
@@ -30,29 +30,31 @@ def verify(objective: Objective, world: World, seq_len: int, packed_data: bool) 
 
     def probe(first: Tensor, second: Tensor, document_length: int) -> MicroBatch:
         ids = torch.cat([first, second], 1)
-        return MicroBatch.of(ids, torch.arange(2 * half)[None] % document_length, ids.flip(1)).to(world.device)
+        return MicroBatch.from_tensors(ids, torch.arange(2 * half)[None] % document_length, ids.flip(1)).to(
+            world.device
+        )
 
     def differ(expected: Tensor, found: Tensor, limit: float) -> bool:
         # The median, since rounding alone can send a single token to another expert.
         errors = (found.float() - expected.float()).norm(dim=-1) / expected.float().norm(dim=-1).clamp(min=1e-30)
         return world.any(not errors.median() <= limit)
 
-    world.wait_for_all()  # ranks finish loading at different times, and the first pass is a collective
-    with evaluating(objective), _without_fp8(objective):
-        own = [_own_logits(objective, probe(start, other, 2 * half))[:, :half] for other in others]
+    world.barrier()  # ranks finish loading at different times, and the first pass is a collective
+    with eval_mode(objective), _disable_fp8(objective):
+        own = [_compute_reference_logits(objective, probe(start, other, 2 * half))[:, :half] for other in others]
         if world.any(not own[0].isfinite().all()):
             raise FoundryError("The model's logits are not finite. If it is a checkpoint's, go back with rewind.py.")
         if not objective.masked:
             if differ(own[0], own[1], tolerance):
                 raise UserError(f"[model]: {config.model_type} sees later tokens, so it cannot learn to predict them.")
-            if is_known(objective.model) or not _has_state(objective):
-                behind = [objective(probe(other, start, half), objective.logits)[:, half:] for other in others]
+            if has_fast_path(objective.model) or not _has_state(objective):
+                behind = [objective(probe(other, start, half), objective.compute_logits)[:, half:] for other in others]
                 # The packed passes share their kernels. The model's own may not.
                 faulty = differ(behind[0], behind[1], tolerance) or differ(own[0], behind[0], 10 * tolerance)
             else:
                 faulty = True
             if faulty:
-                _give_up_packing(objective, packed_data)
+                _disable_packing(objective, packed_data)
         _choose_loss(objective, world, probe(start, others[0], 2 * half), tolerance)
 
 
@@ -60,7 +62,7 @@ def check_balanced(config: Any, section: dict[str, Any]) -> None:
     """Refuse experts that nothing balances. Their router would soon send most tokens to a few of them."""
     if not has_experts(model := build_empty_model(config)):
         return
-    if not is_known(model):
+    if not has_fast_path(model):
         balanced = ", ".join(sorted(FAMILIES_WITH_EXPERTS))
         problem = f"the trainer cannot balance the experts of {model.config.model_type}. Take one of {balanced}"
     elif not model.config.router_aux_loss_coef and "router_aux_loss_coef" not in section:
@@ -70,12 +72,12 @@ def check_balanced(config: Any, section: dict[str, Any]) -> None:
     raise UserError(f"[model]: {problem}, or accept the risk with training.allow_unbalanced_experts = true.")
 
 
-def _own_logits(objective: Objective, batch: MicroBatch) -> Tensor:
+def _compute_reference_logits(objective: Objective, batch: MicroBatch) -> Tensor:
     level = transformers_logging.get_verbosity()
     transformers_logging.set_verbosity_error()  # its advice on kernels does not concern the run
     try:
-        with objective.own_code():
-            logits: Tensor = objective(batch, objective.logits)
+        with objective.reference_mode():
+            logits: Tensor = objective(batch, objective.compute_logits)
         return logits
     except (RuntimeError, ValueError, IndexError, TypeError) as error:
         if isinstance(error, torch.OutOfMemoryError | torch.distributed.DistError):
@@ -85,9 +87,9 @@ def _own_logits(objective: Objective, batch: MicroBatch) -> Tensor:
         transformers_logging.set_verbosity(level)
 
 
-def _give_up_packing(objective: Objective, packed_data: bool) -> None:
+def _disable_packing(objective: Objective, packed_data: bool) -> None:
     name = objective.model.config.model_type
-    if is_known(objective.model):
+    if has_fast_path(objective.model):
         raise FoundryError(
             f"The fast path does not give the logits of transformers' {name}. In [training], set attn_implementation "
             '= "eager", and torch_compile and the use_… keys of the kernels to false, then turn them on one by one.'
@@ -109,11 +111,11 @@ def _has_state(objective: Objective) -> bool:
     return bool(getattr(model, "_is_stateful", False) or convolves or layers - _ATTENTION_LAYERS)
 
 
-def _without_fp8(objective: Objective) -> Patches:
+def _disable_fp8(objective: Objective) -> Patches:
     """Run converted layers in high precision. FP8 had its own trial, and its noise would hide what we look for."""
     patches = Patches()
     for layer in filter(fp8.is_converted, objective.modules()):
-        patches.set(layer, "forward", partial(fp8.in_high_precision, layer))
+        patches.set(layer, "forward", partial(fp8.forward_in_high_precision, layer))
     return patches
 
 
@@ -140,5 +142,5 @@ def _fused_loss_agrees(objective: Objective, batch: MicroBatch, tolerance: float
         return inputs[0] * (20 / (inputs[0] @ head.weight.T).float().std())
 
     with head.register_forward_pre_hook(amplify):
-        plain = float(objective(batch, objective.plain_loss))
-        return bool(called) and abs(float(objective(batch, objective.fused_loss)) - plain) <= tolerance * plain
+        plain = float(objective(batch, objective.compute_plain_loss))
+        return bool(called) and abs(float(objective(batch, objective.compute_fused_loss)) - plain) <= tolerance * plain

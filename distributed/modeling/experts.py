@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llm_foundry.distributed.modeling.routing import Routing
+from llm_foundry.distributed.modeling.routing import RouterLoss
 from llm_foundry.distributed.ops.grouped_mm import GroupedProduct
-from llm_foundry.distributed.parallel.expert_parallel import Exchange
-from llm_foundry.distributed.parallel.shards import local
+from llm_foundry.distributed.parallel.expert_parallel import ExpertDispatcher
+from llm_foundry.distributed.parallel.shards import to_local
 
 
 @dataclass(frozen=True)
@@ -19,9 +19,9 @@ class ExpertLayer:
     number: int
     router: Any
     experts: Any
-    routing: Routing
+    routing: RouterLoss
     product: GroupedProduct
-    exchange: Exchange | None
+    dispatcher: ExpertDispatcher | None
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -32,14 +32,18 @@ class ExpertLayer:
         # bincount would wait for the device.
         counts = choices.new_zeros(logits.shape[1]).scatter_add_(0, choices, torch.ones_like(choices))
         rows = hidden_states.to(logits.dtype).index_select(0, order // top_k_index.shape[1])
-        results = self.exchange.at_owners(self._apply, rows, counts) if self.exchange else self._apply(rows, counts)
+        results = (
+            self.dispatcher.dispatch_and_combine(self._apply, rows, counts)
+            if self.dispatcher
+            else self._apply(rows, counts)
+        )
         by_token = torch.empty_like(results).index_copy_(0, order, results).view(*shares.shape, -1)
         # No view, on which a later += would lose the hook of FSDP.
         return (shares.to(results.dtype)[:, None] @ by_token)[:, 0].to(hidden_states.dtype, copy=True)
 
     def _apply(self, rows: Tensor, counts: Tensor) -> Tensor:
         gate_and_up, down = (
-            local(stack).to(rows.dtype) for stack in (self.experts.gate_up_proj, self.experts.down_proj)
+            to_local(stack).to(rows.dtype) for stack in (self.experts.gate_up_proj, self.experts.down_proj)
         )
         gate, up = self.product(rows, gate_and_up, counts).chunk(2, -1)
         return self.product(self.experts.act_fn(gate) * up, down, counts)

@@ -16,29 +16,29 @@ FAMILIES_WITH_EXPERTS = {family for family in FAMILIES if "moe" in family} | WIT
 FULLY_ROTATED = {"granite", "granitemoe", "llama", "mistral", "mixtral", "qwen2", "qwen3", "qwen3_moe", "smollm3"}
 
 
-def is_known(model: Any) -> bool:
+def has_fast_path(model: Any) -> bool:
     return model.config.model_type in FAMILIES
 
 
-def layers_named(model: Any, ending: str) -> list[Any]:
+def find_layers(model: Any, ending: str) -> list[Any]:
     """Return a known model's modules whose class ends so, such as `GatedDeltaNet`."""
-    return [module for module in model.modules() if is_known(model) and type(module).__name__.endswith(ending)]
+    return [module for module in model.modules() if has_fast_path(model) and type(module).__name__.endswith(ending)]
 
 
-def delta_layers(model: Any) -> list[Any]:
-    return layers_named(model, "GatedDeltaNet")
+def find_delta_layers(model: Any) -> list[Any]:
+    return find_layers(model, "GatedDeltaNet")
 
 
-def mamba_layers(model: Any) -> list[Any]:
-    return layers_named(model, "MambaLayer")
+def find_mamba_layers(model: Any) -> list[Any]:
+    return find_layers(model, "MambaLayer")
 
 
-def expert_layers(model: Any) -> list[tuple[Any, Any]]:
+def find_expert_layers(model: Any) -> list[tuple[Any, Any]]:
     """Return each router with its experts, whose weights are stacks of (experts, outputs, inputs)."""
     return [
         (block.router if hasattr(block, "router") else block.gate, block.experts)
         for block in model.modules()
-        if is_known(model) and isinstance(getattr(block, "experts", None), nn.Module)
+        if has_fast_path(model) and isinstance(getattr(block, "experts", None), nn.Module)
     ]
 
 
@@ -48,7 +48,7 @@ def has_experts(model: Any) -> bool:
     return any(name.endswith(".experts") or type(module).__name__.endswith("MoE") for name, module in modules)
 
 
-def attention_windows(model: Any) -> list[int | None]:
+def get_attention_windows(model: Any) -> list[int | None]:
     """Return, for each attention layer, how many tokens it looks back, or None for all."""
     config = model.config.get_text_config()
     window = getattr(config, "sliding_window", None)
@@ -59,7 +59,7 @@ def attention_windows(model: Any) -> list[int | None]:
     ]
 
 
-def head_sizes(model: Any) -> tuple[int, int, int]:
+def get_head_sizes(model: Any) -> tuple[int, int, int]:
     """Return the query heads, the key and value heads, and the size of one."""
     config = model.config.get_text_config()
     heads = config.num_attention_heads
@@ -67,12 +67,12 @@ def head_sizes(model: Any) -> tuple[int, int, int]:
     return heads, getattr(config, "num_key_value_heads", None) or heads, size
 
 
-def norm_offset(model: Any) -> float:
+def get_norm_offset(model: Any) -> float:
     """Return what the family's RMSNorm adds to its weight."""
     return 1.0 if model.config.model_type.startswith(("gemma", "qwen3_5")) else 0.0
 
 
-def gated_layers(model: Any) -> list[Any]:
+def find_swiglu_layers(model: Any) -> list[Any]:
     """Return the feed-forward layers that are SwiGLU with separate projections."""
     uses_silu = getattr(model.config, "hidden_act", None) == "silu"
-    return [layer for layer in layers_named(model, "MLP") if uses_silu and hasattr(layer, "gate_proj")]
+    return [layer for layer in find_layers(model, "MLP") if uses_silu and hasattr(layer, "gate_proj")]

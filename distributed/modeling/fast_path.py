@@ -13,16 +13,16 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from llm_foundry.distributed.dataloader.documents import Documents
+from llm_foundry.distributed.dataloader.documents import DocumentBounds
 from llm_foundry.distributed.modeling import families, recurrent_layers
-from llm_foundry.distributed.modeling.architecture import blocks_of
+from llm_foundry.distributed.modeling.architecture import get_blocks
 from llm_foundry.distributed.modeling.experts import ExpertLayer
 from llm_foundry.distributed.modeling.kernel_selection import Kernels
-from llm_foundry.distributed.modeling.routing import Routing
+from llm_foundry.distributed.modeling.routing import RouterLoss
 from llm_foundry.distributed.ops.attention import Attention
 from llm_foundry.distributed.ops.elementwise import Gate, Norm
-from llm_foundry.distributed.parallel.expert_parallel import Exchange
-from llm_foundry.distributed.run_config import Training
+from llm_foundry.distributed.parallel.expert_parallel import ExpertDispatcher
+from llm_foundry.distributed.run_config import TrainingConfig
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.requirements import require_attributes
 
@@ -49,7 +49,7 @@ class Patches(AbstractContextManager["Patches"]):
             delattr(owner, name) if old is _ABSENT else setattr(owner, name, old)
 
     @contextmanager
-    def lifted(self) -> Iterator[None]:
+    def suspend(self) -> Iterator[None]:
         self.undo()
         try:
             yield
@@ -58,13 +58,15 @@ class Patches(AbstractContextManager["Patches"]):
                 setattr(owner, name, new)
 
 
-def install(model: Any, kernels: Kernels, routing: Routing | None, exchange: Exchange | None) -> Patches:
+def install_kernels(
+    model: Any, kernels: Kernels, routing: RouterLoss | None, dispatcher: ExpertDispatcher | None
+) -> Patches:
     """Patch the kernels in. From then on, a supported family's forward pass needs `documents`."""
     require_attributes(model.config, "_attn_implementation_internal", "_experts_implementation_internal")
     patches = Patches()
     if kernels.attention:
         # transformers builds no mask for a name that it does not know.
-        AttentionInterface.register(name := f"documents_{id(kernels)}", _attention_function(kernels.attention))
+        AttentionInterface.register(name := f"documents_{id(kernels)}", _make_attention_function(kernels.attention))
         # Not set_attn_implementation, which only warns where it cannot, and has no getter with which to undo it.
         patches.set(model.config, "_attn_implementation_internal", name)
     # What depends on the documents stays out of compiled graphs, which then have the same shapes in every step.
@@ -72,28 +74,28 @@ def install(model: Any, kernels: Kernels, routing: Routing | None, exchange: Exc
     outside = replace(
         kernels, convolution=whole(kernels.convolution), delta_rule=whole(kernels.delta_rule), scan=whole(kernels.scan)
     )
-    recurrent = [(layer, recurrent_layers.gated_delta_net) for layer in families.delta_layers(model)]
-    for layer, forward in recurrent + [(layer, recurrent_layers.mamba2) for layer in families.mamba_layers(model)]:
+    recurrent = [(layer, recurrent_layers.gated_delta_net) for layer in families.find_delta_layers(model)]
+    for layer, forward in recurrent + [(layer, recurrent_layers.mamba2) for layer in families.find_mamba_layers(model)]:
         if layer.activation not in ("silu", "swish"):
             raise UserError('[model]: the convolutions of a hybrid need hidden_act = "silu".')
         patches.set(layer, "forward", partial(forward, outside, layer))
-    for number, (router, experts) in enumerate(families.expert_layers(model)):
+    for number, (router, experts) in enumerate(families.find_expert_layers(model)):
         assert routing
-        layer = ExpertLayer(number, router, experts, routing, kernels.grouped_product, exchange)
+        layer = ExpertLayer(number, router, experts, routing, kernels.grouped_product, dispatcher)
         # transformers' own code cannot run on a part of the experts.
-        (setattr if exchange else patches.set)(experts, "forward", layer.forward)
+        (setattr if dispatcher else patches.set)(experts, "forward", layer.forward)
     if kernels.norm:
-        for layer in families.layers_named(model, "RMSNorm"):
-            patches.set(layer, "forward", partial(_norm, kernels.norm, layer, families.norm_offset(model)))
+        for layer in families.find_layers(model, "RMSNorm"):
+            patches.set(layer, "forward", partial(_norm, kernels.norm, layer, families.get_norm_offset(model)))
     if kernels.gate:
-        for layer in families.gated_layers(model):
+        for layer in families.find_swiglu_layers(model):
             patches.set(layer, "forward", partial(_feed_forward, kernels.gate, layer))
     if kernels.rotation:  # a function of the family's module, and no method
         patches.set(sys.modules[type(model).__module__], "apply_rotary_pos_emb", kernels.rotation)
     return patches
 
 
-def compile_blocks(model: Any, patches: Patches, training: Training) -> None:
+def compile_blocks(model: Any, patches: Patches, training: TrainingConfig) -> None:
     """Compile each layer. Those of one kind share their code, so the time does not grow with the depth."""
     settings: Any = torch._dynamo.config
     settings.recompile_limit = 64  # kinds of layer, times training and validation, times the sizes of their batches
@@ -101,16 +103,16 @@ def compile_blocks(model: Any, patches: Patches, training: Training) -> None:
     backend = training.torch_compile_backend
     # Without it, a fused RMSNorm before rowwise scales is known to end in NaN (pytorch/pytorch#150859).
     options: Any = {"emulate_precision_casts": True} if (training.fp8, backend) == ("rowwise", "inductor") else None
-    for block in blocks_of(model):
+    for block in get_blocks(model):
         patches.set(block, "forward", torch.compile(block.forward, backend=backend, dynamic=False, options=options))
 
 
-def plain_reference(model: Any) -> Patches:
+def disable_builtin_kernels(model: Any) -> Patches:
     """Keep transformers' own code from the kernels that it would take up by itself, which may be the faulty ones."""
     patches, family = Patches(), sys.modules[type(model).__module__]
-    if families.expert_layers(model):
+    if families.find_expert_layers(model):
         patches.set(model.config, "_experts_implementation_internal", "eager")
-    for name in vars(family).keys() & _REPLACEABLE if families.is_known(model) else ():
+    for name in vars(family).keys() & _REPLACEABLE if families.has_fast_path(model) else ():
         function = getattr(family, name)
         if isinstance(function, torch.nn.Module):  # as the `kernels` package wraps it, where that is installed
             function = inspect.getclosurevars(type(function).forward).nonlocals.get("func", function)
@@ -118,13 +120,13 @@ def plain_reference(model: Any) -> Patches:
     return patches
 
 
-def checkpoint_blocks(model: Any, patches: Patches) -> None:
+def apply_activation_checkpointing(model: Any, patches: Patches) -> None:
     """Checkpoint each layer around its compiled code. Inside it, one uncompiled kernel would undo compiling."""
-    for block in blocks_of(model):
+    for block in get_blocks(model):
         patches.set(block, "forward", partial(checkpoint, block.forward, use_reentrant=False))
 
 
-def _attention_function(kernel: Attention) -> Any:
+def _make_attention_function(kernel: Attention) -> Any:
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def attend(
         layer: Any,
@@ -133,7 +135,7 @@ def _attention_function(kernel: Attention) -> Any:
         value: Tensor,
         attention_mask: None,
         *,
-        documents: Documents,
+        documents: DocumentBounds,
         scaling: float | None = None,
         sliding_window: int | None = None,
         dropout: float = 0.0,

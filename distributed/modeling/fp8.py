@@ -7,15 +7,15 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from llm_foundry.distributed.modeling.architecture import blocks_of
+from llm_foundry.distributed.modeling.architecture import get_blocks
 from llm_foundry.shared.utils.requirements import require_attributes
 
 MULTIPLE = 16
 
 
-def suited_layers(model: Any, least_features: int) -> list[nn.Linear]:
+def find_convertible_layers(model: Any, least_features: int) -> list[nn.Linear]:
     """Leave out the output layer, sizes that FP8 kernels do not take, and those that casting would slow down."""
-    linears = [module for block in blocks_of(model) for module in block.modules() if type(module) is nn.Linear]
+    linears = [module for block in get_blocks(model) for module in block.modules() if type(module) is nn.Linear]
     return [
         linear
         for linear in linears
@@ -35,7 +35,7 @@ def convert(module: nn.Module, layers: list[nn.Linear], recipe: str, emulate: bo
     return module
 
 
-def product(recipe: str, emulate: bool) -> Callable[[Tensor, Tensor], Tensor]:
+def make_linear_function(recipe: str, emulate: bool) -> Callable[[Tensor, Tensor], Tensor]:
     """Return a converted layer as a function of its input and weight."""
     layer = nn.Linear(MULTIPLE, MULTIPLE, bias=False, device="meta")
     layer = convert(layer, [layer], recipe, emulate)
@@ -57,7 +57,7 @@ def is_converted(module: nn.Module) -> bool:
     return type(module).__name__ == "Float8Linear"
 
 
-def in_high_precision(layer: Any, inputs: Tensor) -> Tensor:
+def forward_in_high_precision(layer: Any, inputs: Tensor) -> Tensor:
     """A converted layer's forward without FP8 inputs, whose shared scale makes a token's rounding depend on others."""
     weight = layer.weight.to_original_precision() if hasattr(layer.weight, "to_original_precision") else layer.weight
     return nn.functional.linear(inputs, weight, layer.bias)

@@ -32,13 +32,13 @@ def fused_cross_entropy(
     device = hidden.device.type
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
     with torch.autocast(device, enabled=False):
-        loss: Tensor = _Fused.apply(  # type: ignore[no-untyped-call]
+        loss: Tensor = _FusedCrossEntropy.apply(  # type: ignore[no-untyped-call]
             hidden.to(dtype), weight, bias, targets, transform, torch.is_grad_enabled()
         )
     return loss
 
 
-class _Fused(torch.autograd.Function):
+class _FusedCrossEntropy(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuSpec:
     """A GPU model's peak speed, memory and interconnect."""
 
     name: str
@@ -21,22 +21,22 @@ class Card:
         return self.teraflops * 1e12
 
 
-CARDS = (
-    Card("H100 PCIe", 756, 79, 400),
-    Card("H100 NVL", 835, 93, 400),
-    Card("H200 NVL", 835, 139, 400),
-    Card("H100", 989, 79, 3600),
-    Card("H200", 989, 139, 3600),
-    Card("GH200", 989, 95, 3600),
-    Card("B200", 2250, 178, 7200),
-    Card("A100 40GB", 312, 39, 2400),
-    Card("A100", 312, 79, 2400),
-    Card("A40", 150, 44, 200),
-    Card("L40S", 362, 44, 200),
+GPU_SPECS = (
+    GpuSpec("H100 PCIe", 756, 79, 400),
+    GpuSpec("H100 NVL", 835, 93, 400),
+    GpuSpec("H200 NVL", 835, 139, 400),
+    GpuSpec("H100", 989, 79, 3600),
+    GpuSpec("H200", 989, 139, 3600),
+    GpuSpec("GH200", 989, 95, 3600),
+    GpuSpec("B200", 2250, 178, 7200),
+    GpuSpec("A100 40GB", 312, 39, 2400),
+    GpuSpec("A100", 312, 79, 2400),
+    GpuSpec("A40", 150, 44, 200),
+    GpuSpec("L40S", 362, 44, 200),
 )
 
 
-def find_card(name: str) -> Card | None:
+def find_gpu_spec(name: str) -> GpuSpec | None:
     """Return the first card whose words all occur in a device's name, or in a partition's such as A40short."""
     words = set(re.split(r"[\s_-]+|(?<=\d)(?=[a-z]{4})", name.lower()))
-    return next((card for card in CARDS if set(card.name.lower().split()) <= words), None)
+    return next((card for card in GPU_SPECS if set(card.name.lower().split()) <= words), None)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from llm_foundry.distributed.dataloader.batches import MicroBatch
-from llm_foundry.distributed.modeling.families import is_known
-from llm_foundry.distributed.modeling.fast_path import Patches, plain_reference
+from llm_foundry.distributed.modeling.families import has_fast_path
+from llm_foundry.distributed.modeling.fast_path import Patches, disable_builtin_kernels
 from llm_foundry.distributed.modeling.fused_loss import LogitTransform, fused_cross_entropy
-from llm_foundry.distributed.modeling.routing import Routing
+from llm_foundry.distributed.modeling.routing import RouterLoss
 from llm_foundry.shared.models.meta_model import is_masked_lm
 from llm_foundry.shared.tokens.dataset import IGNORE_INDEX
 from llm_foundry.shared.training.world import reshard
@@ -20,11 +20,11 @@ from llm_foundry.shared.training.world import reshard
 class Objective(nn.Module):
     """Returns a micro-batch's loss, summed over its targets. The caller divides by the global count.
 
-    The two switches start on the fast path. `checks.verify` turns off what the model cannot have.
+    The two switches start on the fast path. `checks.verify_model` turns off what the model cannot have.
     """
 
     def __init__(
-        self, model: Any, bf16: bool, patches: Patches, routing: Routing | None, kernel_names: dict[str, str]
+        self, model: Any, bf16: bool, patches: Patches, routing: RouterLoss | None, kernel_names: dict[str, str]
     ) -> None:
         super().__init__()
         self.model, self.bf16, self.patches, self.routing = model, bf16, patches, routing
@@ -40,27 +40,27 @@ class Objective(nn.Module):
     def forward(self, batch: MicroBatch, compute: Callable[[MicroBatch], Tensor] | None = None) -> Tensor:
         """Return the loss, or what `compute` gives: a sharded model has its weights only inside this call."""
         with torch.autocast(batch.input_ids.device.type, torch.bfloat16, enabled=self.bf16):
-            return (compute or (self.fused_loss if self.fused else self.plain_loss))(batch)
+            return (compute or (self.compute_fused_loss if self.fused else self.compute_plain_loss))(batch)
 
     @contextmanager
-    def own_code(self) -> Iterator[None]:
+    def reference_mode(self) -> Iterator[None]:
         """Run as transformers does, with each row as one document."""
-        with self.patches.lifted(), plain_reference(self.model) as plain:
+        with self.patches.suspend(), disable_builtin_kernels(self.model) as plain:
             plain.set(self, "packed", False)
             yield
 
-    def logits(self, batch: MicroBatch) -> Tensor:
+    def compute_logits(self, batch: MicroBatch) -> Tensor:
         inputs: dict[str, Any] = {"use_cache": False}
         if self.masked:
-            inputs = {"attention_mask": batch.real}
+            inputs = {"attention_mask": batch.attention_mask}
         elif self.packed:  # transformers finds documents by their positions only if there is no cache and no mask
             inputs["position_ids"] = batch.documents.positions
-            inputs |= {"documents": batch.documents} if is_known(self.model) else {}
+            inputs |= {"documents": batch.documents} if has_fast_path(self.model) else {}
         if self.routing:
-            self.routing.real = batch.real
+            self.routing.attention_mask = batch.attention_mask
         return cast(Tensor, self.model(input_ids=batch.input_ids, **inputs).logits)
 
-    def hidden(self, batch: MicroBatch) -> Tensor:
+    def compute_hidden(self, batch: MicroBatch) -> Tensor:
         """Run the model up to its output layer, which is left a single token to work on."""
         caught = []
 
@@ -69,23 +69,23 @@ class Objective(nn.Module):
             return inputs[0][..., :1, :].detach()
 
         with self.model.get_output_embeddings().register_forward_pre_hook(catch):
-            self.logits(batch)
+            self.compute_logits(batch)
         return caught[0]
 
-    def fused_loss(self, batch: MicroBatch) -> Tensor:
+    def compute_fused_loss(self, batch: MicroBatch) -> Tensor:
         head = self.model.get_output_embeddings()
-        hidden, targets = self.hidden(batch).flatten(0, -2), batch.targets.flatten()
+        hidden, targets = self.compute_hidden(batch).flatten(0, -2), batch.targets.flatten()
         if self.masked:  # few positions have a target
             hidden, targets = hidden[targets != IGNORE_INDEX], targets[targets != IGNORE_INDEX]
         return fused_cross_entropy(hidden, head.weight, head.bias, targets, self.transform)
 
-    def plain_loss(self, batch: MicroBatch) -> Tensor:
-        logits = self.logits(batch).flatten(0, 1).float()
+    def compute_plain_loss(self, batch: MicroBatch) -> Tensor:
+        logits = self.compute_logits(batch).flatten(0, 1).float()
         return nn.functional.cross_entropy(logits, batch.targets.flatten(), ignore_index=IGNORE_INDEX, reduction="sum")
 
 
 @contextmanager
-def evaluating(objective: Objective) -> Iterator[None]:
+def eval_mode(objective: Objective) -> Iterator[None]:
     """Run without dropout or gradients."""
     objective.eval()
     with torch.no_grad():

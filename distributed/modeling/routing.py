@@ -19,7 +19,7 @@ from llm_foundry.shared.training.world import World
 _CHOICES, _PROBABILITIES, _Z = range(3)
 
 
-class Routing:
+class RouterLoss:
     """Counts the experts' load over a step, and attaches the routers' losses to the backward pass."""
 
     def __init__(
@@ -30,7 +30,7 @@ class Routing:
         self._counts_ahead = bool(balance_coef) and not lagging
         self.load = torch.zeros(layers, experts, device=world.device)
         """Each expert's choices per token. Between steps it is that of the last one, which a checkpoint holds."""
-        self.real: Tensor | None = None
+        self.attention_mask: Tensor | None = None
         """Which tokens of the pass under way are no padding."""
         self._latest = torch.zeros(3, layers, experts, device=world.device)
         self._sums, self._tokens = torch.zeros_like(self._latest), 1
@@ -38,14 +38,14 @@ class Routing:
 
     def observe(self, layer: int, logits: Tensor, choices: Tensor, shares: Tensor) -> Tensor:
         """Note a router's work, and return `shares` such that their backward pass also trains the router."""
-        assert self.real is not None
-        real = self.real.reshape(-1, 1).float()
+        assert self.attention_mask is not None
+        attention_mask = self.attention_mask.reshape(-1, 1).float()
         with torch.no_grad():
             scores, (chosen, probabilities, z) = logits.float(), self._latest[:, layer]
             # Overwritten and not added to, since activation checkpointing comes here twice.
-            chosen.zero_().scatter_add_(0, choices.flatten(), real.expand(choices.shape).flatten())
-            probabilities.copy_((scores.softmax(1) * real).sum(0))
-            z.copy_((scores.logsumexp(1, keepdim=True).square() * real).sum())
+            chosen.zero_().scatter_add_(0, choices.flatten(), attention_mask.expand(choices.shape).flatten())
+            probabilities.copy_((scores.softmax(1) * attention_mask).sum(0))
+            z.copy_((scores.logsumexp(1, keepdim=True).square() * attention_mask).sum())
 
         def gradient(logits: Tensor) -> Tensor:
             scores, load = logits.float(), self.load[layer]
@@ -53,7 +53,7 @@ class Routing:
             balance = len(load) * (load - (probabilities * load).sum(1, keepdim=True))
             factor = self._balance_coef * balance + self._z_coef * 2 * scores.logsumexp(1, keepdim=True)
             # Times the ranks, like the main loss, since DDP and FSDP average over them.
-            return probabilities * factor * (real * (self._world.size / (self._tokens * len(self.load))))
+            return probabilities * factor * (attention_mask * (self._world.size / (self._tokens * len(self.load))))
 
         return cast(Tensor, _WithGradient.apply(shares, logits, gradient))  # type: ignore[no-untyped-call]
 
@@ -71,12 +71,12 @@ class Routing:
     def before_backward(self) -> None:
         self._sums += self._latest
         if self._ahead is not None:
-            self.load.copy_(self._over_ranks(self._ahead + self._latest[_CHOICES]))
+            self.load.copy_(self._average_over_ranks(self._ahead + self._latest[_CHOICES]))
             self._ahead = None
 
     def end_step(self) -> dict[str, Tensor]:
         """Return the step's metrics, on the device."""
-        means = self._over_ranks(self._sums)
+        means = self._average_over_ranks(self._sums)
         load = means[_CHOICES]
         self.load.copy_(torch.where(means.isfinite().all(), load, self.load))  # NaN scores choose arbitrary experts
         relative = load / load.mean(1, keepdim=True)
@@ -89,7 +89,7 @@ class Routing:
             "unused_experts": (load == 0).sum(),
         }
 
-    def _over_ranks(self, sums: Tensor) -> Tensor:
+    def _average_over_ranks(self, sums: Tensor) -> Tensor:
         if self._world.size > 1:
             torch.distributed.all_reduce(sums)
         return sums / self._tokens

@@ -10,7 +10,7 @@ _KEY = re.compile(r"(\w+)_token_(?:id|index)|(bos|eos|pad|unk|mask)_index")
 _TEXT_ROLES = ("bos", "eos", "pad", "unk", "mask", "cls", "sep")
 
 
-def role_of(key: str) -> str | None:
+def get_token_role(key: str) -> str | None:
     """Return the role, such as "eos", whose id a config's key holds."""
     return match[1] or match[2] if (match := _KEY.fullmatch(key)) else None
 
@@ -21,16 +21,16 @@ def is_foreign(value: Any, tokenizer: Any) -> bool:
     return not special.issuperset(_as_list(value))
 
 
-def id_for(role: str, tokenizer: Any | None) -> int | None:
+def get_token_id(role: str, tokenizer: Any | None) -> int | None:
     own: int | None = getattr(tokenizer, f"{role}_token_id", None)
     # The pad id's embedding is frozen at zero, which must not happen to a token that occurs in the text.
-    return None if role == "pad" and own in (id_for("bos", tokenizer), id_for("eos", tokenizer)) else own
+    return None if role == "pad" and own in (get_token_id("bos", tokenizer), get_token_id("eos", tokenizer)) else own
 
 
 def use_tokenizers_ids(config: Any, tokenizer: Any | None, section: dict[str, Any]) -> None:
     """Set each id that `[model]` does not give. A pretrained model keeps those that agree with the tokenizer."""
     given = {*section, *section.get("text_config", ())}
-    for part, key, role, value in _ids(config):
+    for part, key, role, value in _iter_ids(config):
         if key in given:
             if tokenizer is not None and is_foreign(value, tokenizer):
                 raise UserError(f"[model]: {key} is {value}, which is no special token of the tokenizer. Remove it.")
@@ -45,7 +45,7 @@ def use_tokenizers_ids(config: Any, tokenizer: Any | None, section: dict[str, An
 def check_placeholders(config: Any, tokenizer: Any) -> None:
     """Refuse a model that would mark images or sound with ids that the tokenizer does not keep for that."""
     for key, value in vars(config).items():
-        if role_of(key) and is_foreign(value, tokenizer):
+        if get_token_role(key) and is_foreign(value, tokenizer):
             raise UserError(
                 f"[model]: {config.model_type} has {key} = {value}, which is no special token of the tokenizer. "
                 f"Set it to one, or take the text model alone: {config.get_text_config().model_type}."
@@ -54,28 +54,30 @@ def check_placeholders(config: Any, tokenizer: Any) -> None:
 
 def replace_foreign_ids(config: Any, tokenizer: Any) -> bool:
     """Correct the ids that are no special tokens, and tell whether there were any."""
-    foreign = [(part, key, role) for part, key, role, value in _ids(config) if is_foreign(value, tokenizer)]
+    foreign = [(part, key, role) for part, key, role, value in _iter_ids(config) if is_foreign(value, tokenizer)]
     for part, key, role in foreign:
         _replace(part, key, role, tokenizer)
     return bool(foreign)
 
 
-def _ids(config: Any) -> Iterator[tuple[Any, str, str, Any]]:
+def _iter_ids(config: Any) -> Iterator[tuple[Any, str, str, Any]]:
     """Yield the ids that are set. The placeholders for images and sound, around a text model, must stay numbers."""
     text = config.get_text_config()
     for part in (config,) if text is config else (config, text):
         for key, value in list(vars(part).items()):
-            if (role := role_of(key)) and value is not None and (part is text or role in _TEXT_ROLES):
+            if (role := get_token_role(key)) and value is not None and (part is text or role in _TEXT_ROLES):
                 yield part, key, role, value
 
 
 def _replace(part: Any, key: str, role: str, tokenizer: Any | None) -> None:
-    own = id_for(role, tokenizer)
+    own = get_token_id(role, tokenizer)
     declared = type(part).__dataclass_fields__.get(key)
     if own is None and declared and "None" not in str(declared.type):  # the family insists on a number
         if tokenizer is None:
             return
-        if (own := id_for({"cls": "bos", "sep": "eos", "decoder_start": "eos"}.get(role, role), tokenizer)) is None:
+        if (
+            own := get_token_id({"cls": "bos", "sep": "eos", "decoder_start": "eos"}.get(role, role), tokenizer)
+        ) is None:
             raise UserError(
                 f"[model]: {part.model_type} needs {key}, and the tokenizer has no such token. "
                 "Set it to the id of one of its special tokens."

@@ -14,7 +14,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.utils import cached_file
 
-from llm_foundry.distributed.parallel.shards import local, own_part
+from llm_foundry.distributed.parallel.shards import get_local_shard, to_local
 from llm_foundry.shared.models.meta_model import build_empty_model, named_persistent_tensors
 from llm_foundry.shared.utils.errors import UserError, first_line
 from llm_foundry.shared.utils.logs import log
@@ -35,7 +35,7 @@ _RENAMED = (
 _EXPERT_MATRICES = {"gate_up_proj": (("gate_proj", "up_proj"), ("w1", "w3")), "down_proj": (("down_proj",), ("w2",))}
 
 
-def initial_tensors(config: Any, seed: int, wanted: Callable[[str], bool] = lambda name: True) -> Tensors:
+def iter_initial_weights(config: Any, seed: int, wanted: Callable[[str], bool] = lambda name: True) -> Tensors:
     """Yield parameters and buffers as the model's own initialisation makes them, from (seed, name) alone.
 
     In a model that is otherwise on the meta device, one module at a time gets real tensors. Then the
@@ -54,7 +54,7 @@ def initial_tensors(config: Any, seed: int, wanted: Callable[[str], bool] = lamb
         _initialise(model, path, seed)
         for key, name in keys.items():
             if (value := getattr(module, key).detach()).isnan().any():
-                value = getattr(_constructed(config, seed, value.shape).get_submodule(path), key).detach()
+                value = getattr(_construct_partially(config, seed, value.shape).get_submodule(path), key).detach()
             yield name, value
         for key, tensor in own.items():
             setattr(module, key, tensor)
@@ -72,7 +72,7 @@ def _initialise(model: Any, path: str, seed: int) -> None:
             owner._init_weights(module)
 
 
-def _constructed(config: Any, seed: int, shape: torch.Size) -> Any:
+def _construct_partially(config: Any, seed: int, shape: torch.Size) -> Any:
     """Build the model with real parameters of one shape only, for those that only a constructor sets."""
 
     def discard(_: nn.Module, __: str, weight: nn.Parameter) -> Any:
@@ -93,7 +93,7 @@ def find_optional_file(name_or_path: str | Path, filename: str) -> Path | None:
         return None
 
 
-def weight_files(name_or_path: str) -> list[str]:
+def fetch_weight_files(name_or_path: str) -> list[str]:
     """Return a pretrained model's safetensors files, downloading those that are not here."""
     try:
         names = ["model.safetensors"]
@@ -106,16 +106,16 @@ def weight_files(name_or_path: str) -> list[str]:
     raise UserError(f"model.name_or_path {name_or_path} has no safetensors weights.")
 
 
-def pretrained_tensors(config: Any, name_or_path: str) -> Tensors:
+def iter_pretrained_weights(config: Any, name_or_path: str) -> Tensors:
     """Yield a pretrained model's stored tensors."""
     model = build_empty_model(config)
     places = {}
-    for path in weight_files(name_or_path):
+    for path in fetch_weight_files(name_or_path):
         with safe_open(path, "pt") as file:
             for key in file.keys():  # noqa: SIM118 (it is no dict)
                 places[key] = places[f"{model.base_model_prefix}.{key}"] = (path, key)
                 places |= {key.replace(stored, own): (path, key) for stored, own in _RENAMED}
-    pieces = {name: _stored_as(name, tensor, places) for name, tensor in model.state_dict().items()}
+    pieces = {name: _find_stored_parts(name, tensor, places) for name, tensor in model.state_dict().items()}
     if all(pieces[name] for name in named_persistent_tensors(model)):
         used = {places[piece] for own in pieces.values() for piece in own}
         if unused := sorted(
@@ -133,7 +133,7 @@ def pretrained_tensors(config: Any, name_or_path: str) -> Tensors:
     yield from named_persistent_tensors(whole).items()
 
 
-def _stored_as(name: str, like: torch.Tensor, stored: Container[str]) -> list[str]:
+def _find_stored_parts(name: str, like: torch.Tensor, stored: Container[str]) -> list[str]:
     """Return the stored tensors that make up a weight, or none. Files hold each expert's matrices apart."""
     if name in stored:
         return [name]
@@ -152,11 +152,11 @@ def _read(path: str, key: str) -> torch.Tensor:
 
 
 @torch.no_grad()
-def fill(model: nn.Module, tensors: Tensors) -> None:
+def copy_weights(model: nn.Module, tensors: Tensors) -> None:
     targets = dict(chain(model.named_parameters(), model.named_buffers()))
     for name, value in tensors:
         if value.shape != (target := targets[name]).shape:
             raise UserError(
                 f"[model] gives {name} the shape {tuple(target.shape)}, but its weights have {tuple(value.shape)}."
             )
-        local(target).copy_(own_part(value, target))
+        to_local(target).copy_(get_local_shard(value, target))

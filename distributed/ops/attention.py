@@ -14,16 +14,16 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from llm_foundry.distributed.dataloader.documents import Documents
+from llm_foundry.distributed.dataloader.documents import DocumentBounds
 
-Attention = Callable[[Tensor, Tensor, Tensor, Documents, float | None, int | None, float], Tensor]
+Attention = Callable[[Tensor, Tensor, Tensor, DocumentBounds, float | None, int | None, float], Tensor]
 
 # Not cuDNN's, which builds a new plan for every length.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def sdpa(
-    q: Tensor, k: Tensor, v: Tensor, documents: Documents, scale: float | None, window: int | None, dropout: float
+    q: Tensor, k: Tensor, v: Tensor, documents: DocumentBounds, scale: float | None, window: int | None, dropout: float
 ) -> Tensor:
     """Call torch's SDPA once for each document, which needs no mask and spends nothing on pairs from different ones."""
     if q.is_cuda:  # where the kernel for masks and for float32 cannot share heads
@@ -43,25 +43,31 @@ def sdpa(
 
 
 def load_flash_attention(module: str) -> Attention:
-    return _flash(import_module(module).flash_attn_varlen_func)
+    return _adapt_flash(import_module(module).flash_attn_varlen_func)
 
 
-def from_hub(name: str) -> Attention:
+def load_hub_attention(name: str) -> Attention:
     """Load a built Flash Attention, named OWNER/NAME or OWNER/NAME@REVISION."""
     from kernels import get_kernel
 
     repository, _, revision = name.partition("@")
     kernel = get_kernel(repository, revision=revision) if revision else get_kernel(repository, version=1)
-    return _flash(kernel.flash_attn_varlen_func)
+    return _adapt_flash(kernel.flash_attn_varlen_func)
 
 
-def _flash(function: Callable[..., Any]) -> Attention:
+def _adapt_flash(function: Callable[..., Any]) -> Attention:
     """Adapt flash_attn_varlen_func. Its versions share these keywords, but not their order. Only 2 has dropout."""
 
     def attend(
-        q: Tensor, k: Tensor, v: Tensor, documents: Documents, scale: float | None, window: int | None, dropout: float
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        documents: DocumentBounds,
+        scale: float | None,
+        window: int | None,
+        dropout: float,
     ) -> Tensor:
-        bounds, longest = documents.device_bounds, max(documents.lengths)
+        bounds, longest = documents.cu_seqlens, max(documents.lengths)
         options: dict[str, Any] = {"window_size": (window - 1, 0)} if window else {}
         options |= {"dropout_p": dropout} if dropout else {}
         options |= {"cu_seqlens_q": bounds, "cu_seqlens_k": bounds, "max_seqlen_q": longest, "max_seqlen_k": longest}
@@ -71,7 +77,7 @@ def _flash(function: Callable[..., Any]) -> Attention:
     return attend
 
 
-def torch_varlen() -> Attention:
+def load_torch_varlen() -> Attention:
     """Load the Flash Attention 2 inside torch, which needs no installation."""
     from torch.nn.attention.varlen import varlen_attn
 
@@ -79,11 +85,17 @@ def torch_varlen() -> Attention:
         raise NotImplementedError("this torch is too old for it")
 
     def attend(
-        q: Tensor, k: Tensor, v: Tensor, documents: Documents, scale: float | None, window: int | None, dropout: float
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        documents: DocumentBounds,
+        scale: float | None,
+        window: int | None,
+        dropout: float,
     ) -> Tensor:
         if dropout:
             raise NotImplementedError("it has no dropout")
-        bounds, size, left = documents.device_bounds, max(documents.lengths), window - 1 if window else -1
+        bounds, size, left = documents.cu_seqlens, max(documents.lengths), window - 1 if window else -1
         output = varlen_attn(q, k, v, bounds, bounds, size, size, scale=scale, window_size=(left, 0), enable_gqa=True)
         assert isinstance(output, Tensor)
         return output

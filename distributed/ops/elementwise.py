@@ -29,7 +29,7 @@ def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor
     return rotate(q), rotate(k)
 
 
-def liger_rms_norm() -> Norm:
+def load_liger_rms_norm() -> Norm:
     from liger_kernel.transformers.functional import liger_rms_norm as fused
 
     def norm(inputs: Tensor, weight: Tensor, epsilon: float, offset: float) -> Tensor:
@@ -40,13 +40,13 @@ def liger_rms_norm() -> Norm:
     return norm
 
 
-def liger_swiglu() -> Gate:
+def load_liger_swiglu() -> Gate:
     from liger_kernel.transformers.functional import liger_swiglu as fused
 
     return cast(Gate, fused)
 
 
-def liger_rope() -> Rotation:
+def load_liger_rope() -> Rotation:
     from liger_kernel.transformers.functional import liger_rope as fused
 
     return cast(Rotation, fused)

@@ -11,7 +11,7 @@ from torch import Tensor
 GroupedProduct = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 
-def one_by_one(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+def looped_mm(rows: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     return torch.cat([own @ weight.T for own, weight in zip(rows.split(counts.tolist()), weights, strict=True)])
 
 

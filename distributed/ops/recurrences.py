@@ -14,16 +14,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu
 
-from llm_foundry.distributed.dataloader.documents import Documents
+from llm_foundry.distributed.dataloader.documents import DocumentBounds
 
-Convolution = Callable[[Tensor, Tensor, Tensor | None, Documents], Tensor]
-Scan = Callable[[Tensor, Tensor, Tensor, Tensor, Documents], Tensor]
-DeltaRule = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Documents], Tensor]
+Convolution = Callable[[Tensor, Tensor, Tensor | None, DocumentBounds], Tensor]
+Scan = Callable[[Tensor, Tensor, Tensor, Tensor, DocumentBounds], Tensor]
+DeltaRule = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, DocumentBounds], Tensor]
 
 CHUNK = 64
 
 
-def convolution(inputs: Tensor, weight: Tensor, bias: Tensor | None, documents: Documents) -> Tensor:
+def convolution(inputs: Tensor, weight: Tensor, bias: Tensor | None, documents: DocumentBounds) -> Tensor:
     """Filter (rows, length, channels) causally with (channels, width), then apply SiLU."""
     total = inputs * weight[:, -1] + (0 if bias is None else bias)
     for back in range(1, weight.shape[1]):
@@ -32,16 +32,18 @@ def convolution(inputs: Tensor, weight: Tensor, bias: Tensor | None, documents: 
     return silu(total).to(inputs.dtype)
 
 
-def scan(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, documents: Documents) -> Tensor:
-    return _in_chunks(q, k, v, decay, None, documents)
+def scan(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, documents: DocumentBounds) -> Tensor:
+    return _scan_in_chunks(q, k, v, decay, None, documents)
 
 
-def delta_rule(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, documents: Documents) -> Tensor:
+def delta_rule(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, documents: DocumentBounds) -> Tensor:
     q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6) for x in (q.float(), k.float()))
-    return _in_chunks(q * q.shape[-1] ** -0.5, k, v, decay, beta, documents)
+    return _scan_in_chunks(q * q.shape[-1] ** -0.5, k, v, decay, beta, documents)
 
 
-def _in_chunks(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor | None, documents: Documents) -> Tensor:
+def _scan_in_chunks(
+    q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor | None, documents: DocumentBounds
+) -> Tensor:
     """Compute the recurrence as masked attention within each chunk. Only the state between chunks needs a loop."""
     dtype, length = v.dtype, q.shape[1]
 
@@ -51,7 +53,7 @@ def _in_chunks(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor | No
 
     with torch.autocast(q.device.type, enabled=False):
         q, k, v, decay = (chunked(x.float()) for x in (q, k, v, decay[..., None]))
-        numbers = chunked(documents.numbers[..., None, None])
+        numbers = chunked(documents.document_ids[..., None, None])
         visible = (numbers == numbers.mT).tril()
         # Summed under the mask, so that not even another document's rounding gets in.
         decayed = torch.where(visible, decay.mT, 0).sum(-1, keepdim=True)
@@ -73,22 +75,24 @@ def _in_chunks(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor | No
     return torch.cat(outputs, 2)[:, :, :length].transpose(1, 2).to(dtype)
 
 
-def causal_conv1d() -> Convolution:
+def load_causal_conv1d() -> Convolution:
     from causal_conv1d import causal_conv1d_fn
 
-    def convolve(inputs: Tensor, weight: Tensor, bias: Tensor | None, documents: Documents) -> Tensor:
+    def convolve(inputs: Tensor, weight: Tensor, bias: Tensor | None, documents: DocumentBounds) -> Tensor:
         # seq_idx needs the channels last in memory, and the other strides in multiples of 8.
         channels_first = inputs.contiguous().mT
-        output: Tensor = causal_conv1d_fn(channels_first, weight, bias, seq_idx=documents.numbers, activation="silu")
+        output: Tensor = causal_conv1d_fn(
+            channels_first, weight, bias, seq_idx=documents.document_ids, activation="silu"
+        )
         return output.mT
 
     return convolve
 
 
-def fla_scan() -> Scan:
+def load_fla_scan() -> Scan:
     from fla.ops.simple_gla import chunk_simple_gla
 
-    def run(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, documents: Documents) -> Tensor:
+    def run(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, documents: DocumentBounds) -> Tensor:
         bounds, on_host = documents.long_bounds
         output: Tensor = chunk_simple_gla(
             *_as_one_row(q, k, v, decay), scale=1.0, cu_seqlens=bounds, cu_seqlens_cpu=on_host
@@ -98,10 +102,10 @@ def fla_scan() -> Scan:
     return run
 
 
-def fla_delta_rule() -> DeltaRule:
+def load_fla_delta_rule() -> DeltaRule:
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
-    def run(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, documents: Documents) -> Tensor:
+    def run(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, documents: DocumentBounds) -> Tensor:
         bounds, on_host = documents.long_bounds
         output: Tensor = chunk_gated_delta_rule(
             *_as_one_row(q, k, v, decay, beta), use_qk_l2norm_in_kernel=True, cu_seqlens=bounds, cu_seqlens_cpu=on_host

@@ -7,16 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llm_foundry.distributed.dataloader.documents import Documents
+from llm_foundry.distributed.dataloader.documents import DocumentBounds
 
 # Two rows. Some documents are shorter than a convolution, and some span several of a kernel's blocks.
 _LENGTHS = (3, 70, 1, 2, 116, 150, 42)
 _ROWS, _TOKENS = 2, sum(_LENGTHS)
-_SILENT = slice(3, 73)
+_DOCUMENT_WITHOUT_LOSS = slice(3, 73)
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrialResult:
     """How far a fast kernel is from the plain one."""
 
     error: float
@@ -26,7 +26,7 @@ class Outcome:
 
 
 @dataclass(frozen=True)
-class Trial:
+class KernelTrial:
     """One comparison of a fast kernel with the plain one, on given arguments."""
 
     plain: Callable[..., Any]
@@ -35,11 +35,14 @@ class Trial:
     by_token: int = 0
     """This many of the first arguments, and the output, have the tokens of the documents first."""
 
-    def run(self, fast: Callable[..., Any]) -> Outcome:
+    def run(self, fast: Callable[..., Any]) -> TrialResult:
         expected, found = self._results(self.plain, torch.float32), self._results(fast, None)
         errors = torch.stack([(ours - own).norm() / own.norm() for ours, own in zip(found, expected, strict=True)])
-        leaks = [grad.reshape(_TOKENS, -1)[_SILENT].abs().max().item() for grad in found[1 : 1 + self.by_token]]
-        return Outcome(errors.max().nan_to_num(torch.inf).item(), max(leaks, default=0.0))
+        leaks = [
+            grad.reshape(_TOKENS, -1)[_DOCUMENT_WITHOUT_LOSS].abs().max().item()
+            for grad in found[1 : 1 + self.by_token]
+        ]
+        return TrialResult(errors.max().nan_to_num(torch.inf).item(), max(leaks, default=0.0))
 
     def _results(self, kernel: Callable[..., Any], dtype: torch.dtype | None) -> list[Tensor]:
         arguments, leaves = list(self.arguments), []
@@ -51,17 +54,19 @@ class Trial:
         output = torch.cat([part.float().flatten() for part in (result if isinstance(result, tuple) else [result])])
         direction = torch.randn(len(output), generator=torch.Generator().manual_seed(1)).to(output.device)
         if self.by_token:
-            direction.view(_TOKENS, -1)[_SILENT] = 0
+            direction.view(_TOKENS, -1)[_DOCUMENT_WITHOUT_LOSS] = 0
         return [output.detach(), *(grad.float() for grad in torch.autograd.grad(output, leaves, direction))]
 
 
-class Examples:
+class TrialInputs:
     """Seeded arguments for each operation."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self._device, self._dtype = device, dtype
         self._generator = torch.Generator().manual_seed(0)
-        on_host = Documents.of(torch.cat([torch.arange(length) for length in _LENGTHS]).view(_ROWS, -1))
+        on_host = DocumentBounds.from_positions(
+            torch.cat([torch.arange(length) for length in _LENGTHS]).view(_ROWS, -1)
+        )
         self._documents = on_host.map(lambda tensor: tensor.to(device))
         self._tokens = on_host.positions.shape
 

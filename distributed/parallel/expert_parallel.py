@@ -10,25 +10,25 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
-class Exchange:
+class ExpertDispatcher:
     """Sends tokens to the ranks that hold their experts, and brings the results back."""
 
     group: Any
     """Its ranks hold the experts in order, in equal numbers."""
 
-    def at_owners(self, apply: Callable[[Tensor, Tensor], Tensor], rows: Tensor, counts: Tensor) -> Tensor:
+    def dispatch_and_combine(self, apply: Callable[[Tensor, Tensor], Tensor], rows: Tensor, counts: Tensor) -> Tensor:
         """Do `apply(rows, counts)` for rows that are sorted by expert, each part where its expert is."""
         ranks = self.group.size()
         arriving = torch.empty_like(counts)
         dist.all_to_all_single(arriving, counts, group=self.group)
-        sent, received = self.sizes(torch.stack([counts, arriving]).view(2, ranks, -1).sum(2), len(rows))
+        sent, received = self.get_split_sizes(torch.stack([counts, arriving]).view(2, ranks, -1).sum(2), len(rows))
         # Rows arrive by sender, and within that by expert.
         experts = torch.arange(len(counts), device=counts.device) % (len(counts) // ranks)
         order = experts.repeat_interleave(arriving, output_size=sum(received)).argsort(stable=True)
         results = apply(self._send(rows, sent, received).index_select(0, order), arriving.view(ranks, -1).sum(0))
         return self._send(torch.empty_like(results).index_copy_(0, order, results), received, sent)
 
-    def sizes(self, by_rank: Tensor, rows: int) -> list[list[int]]:
+    def get_split_sizes(self, by_rank: Tensor, rows: int) -> list[list[int]]:
         """Return the split sizes, which waits for the device. Only dropping tokens would make them known ahead."""
         return by_rank.tolist()
 

@@ -6,21 +6,21 @@ from torch.distributed.tensor import DTensor, Shard
 from llm_foundry.shared.utils.requirements import require_attributes
 
 
-def local(tensor: Tensor) -> Tensor:
+def to_local(tensor: Tensor) -> Tensor:
     own = tensor.to_local() if isinstance(tensor, DTensor) else tensor
     return getattr(own, "_tensor", own)  # torchao wraps a weight that is gathered in FP8
 
 
-def unwrapped(tensor: Tensor) -> Tensor:
+def unwrap(tensor: Tensor) -> Tensor:
     """Return the same values without a gradient or torchao's wrapper, and sharded as before."""
     tensor = tensor.detach()
     if isinstance(tensor, DTensor):  # from_local would move an offloaded shard to the device
         require_attributes(tensor, "_local_tensor")
-        tensor._local_tensor = local(tensor)
+        tensor._local_tensor = to_local(tensor)
     return tensor
 
 
-def own_part(whole: Tensor, like: Tensor) -> Tensor:
+def get_local_shard(whole: Tensor, like: Tensor) -> Tensor:
     """Return what this rank holds of `whole`, if it is sharded as `like` is."""
     if isinstance(like, DTensor):
         for axis, placement in enumerate(like.placements):

@@ -8,24 +8,24 @@ from itertools import product
 from typing import Any
 
 from llm_foundry.distributed.planner.hardware import Hardware
-from llm_foundry.distributed.planner.memory import Memory, peak_memory, saved_per_token
-from llm_foundry.distributed.planner.traffic import flows
+from llm_foundry.distributed.planner.memory import MemoryEstimate, estimate_peak_memory, measure_activations
+from llm_foundry.distributed.planner.traffic import list_collectives
 from llm_foundry.distributed.planner.workload import Workload
-from llm_foundry.distributed.run_config import Parallel
+from llm_foundry.distributed.run_config import ParallelConfig
 from llm_foundry.distributed.training.parallelize import check_expert_degree
 from llm_foundry.shared.utils.errors import FoundryError, UserError, first_line
 
 # The rest is for CUDA, NCCL, fragments, and experts that get more than their share of the tokens.
 USABLE_MEMORY = 0.85
-MOST_MICRO_TOKENS = 1 << 16
+MAX_MICRO_TOKENS = 1 << 16
 
 
 @dataclass(frozen=True)
-class Cost:
+class StepCost:
     """The memory and time that one step of a workload takes."""
 
     work: Workload
-    memory: Memory
+    memory: MemoryEstimate
     fits: bool
     compute_seconds: float
     """Of a step, like the next two."""
@@ -40,7 +40,7 @@ class Cost:
 
 
 @dataclass(frozen=True)
-class Estimator:
+class CostEstimator:
     """Estimates the cost of a model's workloads on given hardware."""
 
     model: Any
@@ -53,23 +53,23 @@ class Estimator:
     @cached_property
     def _saved(self) -> dict[bool, list[float]]:
         try:
-            return {sharded: saved_per_token(self.model.config, self.bf16, sharded) for sharded in (False, True)}
+            return {sharded: measure_activations(self.model.config, self.bf16, sharded) for sharded in (False, True)}
         except (RuntimeError, ValueError, IndexError, TypeError) as error:
             raise FoundryError(
                 f"This {self.model.config.model_type} does not run without real tensors ({first_line(error)}). "
                 "Measure it with train.py --dummy-data."
             ) from None
 
-    def cost(self, work: Workload) -> Cost:
+    def estimate(self, work: Workload) -> StepCost:
         """Estimate one step. Raises what train.py would for a layout that the ranks or the model do not allow."""
         hardware = self.hardware
-        check_expert_degree(self.model, *work.parallel.grid(work.ranks)[1:])
-        memory = peak_memory(work, self._saved[work.sharded])
+        check_expert_degree(self.model, *work.parallel.get_mesh_shape(work.ranks)[1:])
+        memory = estimate_peak_memory(work, self._saved[work.sharded])
         # A forward pass is a third of the work.
         repeated = 1 + (work.training.gradient_checkpointing + work.counting_passes / work.accumulation) / 3
         compute = work.step_tokens / work.ranks * self.flops_per_token * repeated / (hardware.card.flops * self.mfu)
         speeds = (hardware.node_gbits * 1e9 / 8, hardware.network_gbits * 1e9 / 8)
-        seconds = [(flow.kind, flow.seconds(hardware.per_node, *speeds)) for flow in flows(work)]
+        seconds = [(flow.kind, flow.seconds(hardware.per_node, *speeds)) for flow in list_collectives(work)]
         traffic = sum(each for _, each in seconds)
         exchange, reduce = (
             sum(each for kind, each in seconds if kind == name) for name in ("all_to_all", "all_reduce")
@@ -78,29 +78,29 @@ class Estimator:
         exchange += sum(each for kind, each in seconds if kind == "broadcast")
         exposed = exchange + max(0, traffic - exchange - compute, reduce - compute / work.accumulation * 2 / 3)
         fits = memory.total <= USABLE_MEMORY * hardware.card.gibibytes * 2**30
-        return Cost(work, memory, fits, compute, traffic, exposed)
+        return StepCost(work, memory, fits, compute, traffic, exposed)
 
-    def best(self, work: Workload) -> Cost | None:
+    def find_best(self, work: Workload) -> StepCost | None:
         """Return the fastest layout and micro-batch that fit on the workload's ranks, at its global batch."""
         costs = []
         for candidate in self._candidates(work):
             with suppress(UserError):
-                costs.append(self.cost(candidate))
+                costs.append(self.estimate(candidate))
         # Small passes leave a GPU idle between kernels. This handicap only orders the candidates.
         fitting = (cost for cost in costs if cost.fits)
         return min(fitting, key=lambda cost: sum(cost.seconds) * (1 + 512 / cost.work.micro_tokens), default=None)
 
     def _candidates(self, work: Workload) -> Iterator[Workload]:
         ranks, per_node = work.ranks, self.hardware.per_node
-        layouts = [Parallel()]
+        layouts = [ParallelConfig()]
         for shards in (size for size in _divisors(ranks) if size > 1 and (size % per_node == 0 or size == ranks)):
             degrees = _divisors(min(shards, per_node)) if work.sizes.experts_per_token else [1]
             layouts += [
-                Parallel("fsdp", ranks // shards, reshard, expert=degree)
+                ParallelConfig("fsdp", ranks // shards, reshard, expert=degree)
                 for reshard, degree in product((False, True), degrees)
             ]
         rows, rest = divmod(work.step_tokens, work.seq_len * ranks)
-        micro_rows = [size for size in _divisors(rows) if size == 1 or size * work.seq_len <= MOST_MICRO_TOKENS]
+        micro_rows = [size for size in _divisors(rows) if size == 1 or size * work.seq_len <= MAX_MICRO_TOKENS]
         for parallel, size, recompute in product(layouts, [] if rest else micro_rows, (False, True)):
             training = replace(work.training, per_device_train_batch_size=size, gradient_checkpointing=recompute)
             yield replace(work, parallel=parallel, training=training)

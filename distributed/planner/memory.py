@@ -10,30 +10,30 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from llm_foundry.distributed.dataloader.batches import MicroBatch
-from llm_foundry.distributed.modeling.architecture import blocks_of
+from llm_foundry.distributed.modeling.architecture import get_blocks
 from llm_foundry.distributed.modeling.families import FAMILIES
 from llm_foundry.distributed.modeling.fused_loss import CHUNK_LOGITS
 from llm_foundry.distributed.modeling.kernel_selection import Kernels
 from llm_foundry.distributed.ops import attention
 from llm_foundry.distributed.ops.recurrences import CHUNK
 from llm_foundry.distributed.planner.workload import Workload
-from llm_foundry.distributed.run_config import Parallel, Training
-from llm_foundry.distributed.training.build import prepare
-from llm_foundry.distributed.training.parallelize import Layout
+from llm_foundry.distributed.run_config import ParallelConfig, TrainingConfig
+from llm_foundry.distributed.training.build import parallelize_model
+from llm_foundry.distributed.training.parallelize import ParallelLayout
 from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.training.world import World
 
 
-def saved_per_token(architecture: Any, bf16: bool, sharded: bool) -> list[float]:
+def measure_activations(architecture: Any, bf16: bool, sharded: bool) -> list[float]:
     """Return the bytes that a token leaves for the backward pass in each layer, and last outside the layers."""
     # Any expert's product saves as much as the right one's.
     kernels = Kernels(grouped_product=lambda rows, weights, counts: rows @ weights[0].T)
     kernels.attention = attention.sdpa if architecture.get_text_config().model_type in FAMILIES else None
-    batches = [MicroBatch.of(*[torch.arange(CHUNK).repeat(rows, 1)] * 3) for rows in (1, 2)]
+    batches = [MicroBatch.from_tensors(*[torch.arange(CHUNK).repeat(rows, 1)] * 3) for rows in (1, 2)]
     with FakeTensorMode() as fake:
-        layout = Layout(Parallel(), World(torch.device("cpu")))
+        layout = ParallelLayout(ParallelConfig(), World(torch.device("cpu")))
         model = build_empty_model(architecture, "cpu", torch.bfloat16 if bf16 and sharded else torch.float32)
-        objective, blocks = prepare(model, Training(bf16=bf16), layout, kernels), blocks_of(model)
+        objective, blocks = parallelize_model(model, TrainingConfig(bf16=bf16), layout, kernels), get_blocks(model)
         saved: dict[torch.UntypedStorage, int] = {}
         place = [len(blocks)]
         for number, block in enumerate(blocks):
@@ -47,7 +47,7 @@ def saved_per_token(architecture: Any, bf16: bool, sharded: bool) -> list[float]
         growth = [0.0] * (len(blocks) + 1)
         for sign, batch in zip((-1, 1), batches, strict=True):  # the difference leaves out the weights
             with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-                objective(batch.map(fake.from_tensor), objective.hidden)
+                objective(batch.map(fake.from_tensor), objective.compute_hidden)
             for storage, owner in saved.items():
                 growth[owner] += sign * storage.nbytes() / CHUNK
             saved.clear()
@@ -55,7 +55,7 @@ def saved_per_token(architecture: Any, bf16: bool, sharded: bool) -> list[float]
 
 
 @dataclass(frozen=True)
-class Memory:
+class MemoryEstimate:
     """A rank's bytes at one moment of a step, by what they hold."""
 
     weights: float
@@ -70,13 +70,13 @@ class Memory:
         return self.weights + self.optimizer + self.gradients + self.activations + self.buffers
 
 
-def peak_memory(work: Workload, per_token: list[float]) -> Memory:
+def estimate_peak_memory(work: Workload, per_token: list[float]) -> MemoryEstimate:
     """Return the fullest of the moments that can be the peak."""
     sizes, parallel, training, value = work.sizes, work.parallel, work.training, work.value_bytes
-    _, shards, degree = parallel.grid(work.ranks)
+    _, shards, degree = parallel.get_mesh_shape(work.ranks)
     share = 0 if work.sharded and parallel.cpu_offload else 4 / shards
     for_muon = sizes.for_muon if training.optim == "muon" else 0
-    end = Memory(share * sizes.total, share * (2 * sizes.total - for_muon), share * sizes.total)
+    end = MemoryEstimate(share * sizes.total, share * (2 * sizes.total - for_muon), share * sizes.total)
     # Gradients are there from the start if an earlier micro-batch left them, or in DDP's buckets.
     start = end if work.accumulation > 1 or (work.ranks > 1 and not work.sharded) else replace(end, gradients=0)
 

@@ -5,21 +5,25 @@ import math
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from llm_foundry.distributed.modeling.architecture import check_row_length, config_without_tokenizer, model_config
-from llm_foundry.distributed.modeling.flops import active_parameters, flops_per_token
+from llm_foundry.distributed.modeling.architecture import (
+    build_config_without_tokenizer,
+    build_model_config,
+    check_row_length,
+)
+from llm_foundry.distributed.modeling.flops import count_active_parameters, count_flops_per_token
 from llm_foundry.distributed.planner.hardware import Hardware
-from llm_foundry.distributed.planner.layouts import USABLE_MEMORY, Cost, Estimator
-from llm_foundry.distributed.planner.workload import Sizes, Workload
-from llm_foundry.distributed.run_config import Parallel, Training
+from llm_foundry.distributed.planner.layouts import USABLE_MEMORY, CostEstimator, StepCost
+from llm_foundry.distributed.planner.workload import ModelSizes, Workload
+from llm_foundry.distributed.run_config import ParallelConfig, TrainingConfig
 from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.models.tokenizer import get_vocab_size, load_tokenizer
 from llm_foundry.shared.utils.errors import UserError
 
-MOST_NODES = 256
+MAX_NODES = 256
 
 
 @dataclass(frozen=True)
-class Question:
+class PlannerOptions:
     """The flags of plan.py that are not about hardware."""
 
     tokens: int | None = None
@@ -30,48 +34,54 @@ class Question:
     json: bool = False
 
 
-def usual_row_length(config: Any) -> int:
+def get_default_seq_len(config: Any) -> int:
     return min(getattr(config, "max_position_embeddings", None) or 4096, 4096) // 64 * 64 or 2
 
 
-def training_compute(layers: int, width: int, seq_len: int, tokens: int) -> int:
+def count_training_flops(layers: int, width: int, seq_len: int, tokens: int) -> int:
     return (72 * layers * width**2 + 12 * layers * width * seq_len) * tokens
 
 
-def suggested_rate_and_batch(layers: int, width: int, seq_len: int, tokens: int) -> tuple[float, int]:
+def suggest_rate_and_batch(layers: int, width: int, seq_len: int, tokens: int) -> tuple[float, int]:
     """DeepSeek LLM's fit (Bi et al., 2024), for dense models trained from scratch with AdamW."""
-    compute = training_compute(layers, width, seq_len, tokens)
+    compute = count_training_flops(layers, width, seq_len, tokens)
     return 0.3118 * compute**-0.125, 2 ** round(math.log2(0.292 * compute**0.3271))
 
 
 def make_report(
-    section: dict[str, Any], training: Training, parallel: Parallel, hardware: Hardware, asked: Question
+    section: dict[str, Any],
+    training: TrainingConfig,
+    parallel: ParallelConfig,
+    hardware: Hardware,
+    options: PlannerOptions,
 ) -> dict[str, Any]:
-    tokenizer = load_tokenizer(asked.tokenizer) if asked.tokenizer else None
+    tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else None
     size = get_vocab_size(tokenizer) if tokenizer else 1 if section.keys() & {"vocab_size", "name_or_path"} else 32_000
     model = build_empty_model(
-        model_config(section, size, tokenizer) if tokenizer else config_without_tokenizer(section, size)
+        build_model_config(section, size, tokenizer) if tokenizer else build_config_without_tokenizer(section, size)
     )
     config = model.config.get_text_config()
-    seq_len = asked.seq_len or usual_row_length(config)
+    seq_len = options.seq_len or get_default_seq_len(config)
     check_row_length(model.config, seq_len)
-    if not (flops := flops_per_token(model, seq_len)):
+    if not (flops := count_flops_per_token(model, seq_len)):
         raise UserError(f"plan.py cannot count the work of {config.model_type}. Measure it with train.py --dummy-data.")
-    if not (tokens := asked.tokens or (training.max_steps or 0) * (training.global_batch_tokens or 0)):
+    if not (tokens := options.tokens or (training.max_steps or 0) * (training.global_batch_tokens or 0)):
         raise UserError("Give --tokens, or training.max_steps and training.global_batch_tokens.")
-    if asked.mfu == 0:
+    if options.mfu == 0:
         raise UserError("--mfu must be above 0.")
-    rate, batch = suggested_rate_and_batch(config.num_hidden_layers, config.hidden_size, seq_len, tokens)
-    mfu = asked.mfu or (0.25 if any(weight.ndim > 2 for weight in model.parameters()) else 0.4)
-    estimator = Estimator(model, hardware, flops, mfu, training.bf16 is not False)
-    configured, best = _search(estimator, Workload(Sizes.of(model), training, parallel, 1, seq_len), asked.nodes, batch)
+    rate, batch = suggest_rate_and_batch(config.num_hidden_layers, config.hidden_size, seq_len, tokens)
+    mfu = options.mfu or (0.25 if any(weight.ndim > 2 for weight in model.parameters()) else 0.4)
+    estimator = CostEstimator(model, hardware, flops, mfu, training.bf16 is not False)
+    configured, best = _search(
+        estimator, Workload(ModelSizes.from_model(model), training, parallel, 1, seq_len), options.nodes, batch
+    )
     try:
-        as_configured = _figures(estimator.cost(configured), tokens)
+        as_configured = _summarize_cost(estimator.estimate(configured), tokens)
     except UserError as error:
         as_configured = {"problem": str(error)}
     return {
         "parameters": model.num_parameters(),
-        "active_parameters": active_parameters(model),
+        "active_parameters": count_active_parameters(model),
         "vocabulary": config.vocab_size,
         "tokens": tokens,
         "seq_len": seq_len,
@@ -80,33 +90,35 @@ def make_report(
         | {key: getattr(hardware, key) for key in ("per_node", "node_gbits", "network_gbits")},
         "estimates": {
             "as_configured": as_configured,
-            "suggested": _as_settings(_figures(best, tokens), training),
+            "suggested": _add_set_flags(_summarize_cost(best, tokens), training),
             "learning_rate": float(f"{rate:.2g}"),
             "global_batch_tokens": batch,
         },
     }
 
 
-def _search(estimator: Estimator, work: Workload, nodes: int | None, suggested_batch: int) -> tuple[Workload, Cost]:
+def _search(
+    estimator: CostEstimator, work: Workload, nodes: int | None, suggested_batch: int
+) -> tuple[Workload, StepCost]:
     """Return the config's workload on the chosen GPUs, and the best layout there."""
     hardware = estimator.hardware
-    most_nodes = hardware.most_nodes or MOST_NODES
-    if nodes and hardware.most_nodes and nodes > most_nodes:
-        raise UserError(f"A job on this partition gets at most {most_nodes} node(s).")
-    for count in [nodes] if nodes else [1 << shift for shift in range(most_nodes.bit_length())]:
+    max_nodes = hardware.max_nodes or MAX_NODES
+    if nodes and hardware.max_nodes and nodes > max_nodes:
+        raise UserError(f"A job on this partition gets at most {max_nodes} node(s).")
+    for count in [nodes] if nodes else [1 << shift for shift in range(max_nodes.bit_length())]:
         ranks = count * hardware.per_node
         # Every rank needs whole rows, so a batch that does not divide moves to the nearest that does.
         unit = ranks * work.seq_len
         batch = max(1, round((work.training.global_batch_tokens or suggested_batch) / unit)) * unit
         training = replace(work.training, global_batch_tokens=batch, gradient_accumulation_steps=None)
-        if best := estimator.best(replace(work, ranks=ranks, training=training)):
+        if best := estimator.find_best(replace(work, ranks=ranks, training=training)):
             return replace(work, ranks=ranks), best
     raise UserError(
         f"No layout fits on {ranks} x {hardware.card.name}. Take more or larger GPUs, shorter rows, or a smaller model."
     )
 
 
-def _figures(cost: Cost, tokens: int) -> dict[str, Any]:
+def _summarize_cost(cost: StepCost, tokens: int) -> dict[str, Any]:
     work, training, parallel = cost.work, cost.work.training, cost.work.parallel
     if work.step_tokens % (work.micro_tokens * work.ranks):
         return {"problem": f"Its global batch is no multiple of rows x row length x {work.ranks} GPUs."}
@@ -128,23 +140,27 @@ def _figures(cost: Cost, tokens: int) -> dict[str, Any]:
     }
 
 
-def _as_settings(figures: dict[str, Any], training: Training) -> dict[str, Any]:
+def _add_set_flags(summary: dict[str, Any], training: TrainingConfig) -> dict[str, Any]:
     """Add the words for --set, which must agree with the rest of the user's config."""
-    settings = dict(figures["settings"])
+    settings = dict(summary["settings"])
     if training.gradient_accumulation_steps:
         del settings["training.global_batch_tokens"]
-        settings["training.gradient_accumulation_steps"] = figures["accumulation"]
+        settings["training.gradient_accumulation_steps"] = summary["accumulation"]
     for key, most in (("warmup_steps", 0.1), ("decay_steps", 0.5)):
         if (getattr(training, key) or 0) > (limit := math.ceil(most * settings["training.max_steps"])):
             settings[f"training.{key}"] = limit
-    return figures | {"set": [f"{key}={str(value).lower()}" for key, value in settings.items()]}
+    return summary | {"set": [f"{key}={str(value).lower()}" for key, value in settings.items()]}
 
 
 def print_plan(
-    section: dict[str, Any], training: Training, parallel: Parallel, hardware: Hardware, asked: Question
+    section: dict[str, Any],
+    training: TrainingConfig,
+    parallel: ParallelConfig,
+    hardware: Hardware,
+    options: PlannerOptions,
 ) -> None:
-    report = make_report(section, training, parallel, hardware, asked)
-    if asked.json:
+    report = make_report(section, training, parallel, hardware, options)
+    if options.json:
         print(json.dumps(report, indent=2))
         return
     estimates, gpus = report["estimates"], report["gpus"]
@@ -156,8 +172,8 @@ def print_plan(
         f"{hardware.node_gbits:,} Gbit/s within a node, {hardware.network_gbits:,} between nodes,\n"
         f"and {USABLE_MEMORY:.0%} of the memory for tensors. Ranges go from the best overlap of traffic to none."
     )
-    for title, figures in (("As configured", estimates["as_configured"]), ("Suggested", estimates["suggested"])):
-        print(f"\n{title}:", *_lines(figures, gpus), sep="\n  ")
+    for title, summary in (("As configured", estimates["as_configured"]), ("Suggested", estimates["suggested"])):
+        print(f"\n{title}:", *_format_lines(summary, gpus), sep="\n  ")
     print("  --set", *estimates["suggested"]["set"])
     print(
         f"\nLearning rate: about {estimates['learning_rate']:.1e} with AdamW from scratch, at a global batch of about "
@@ -165,16 +181,16 @@ def print_plan(
     )
 
 
-def _lines(figures: dict[str, Any], gpus: int) -> list[str]:
-    if "problem" in figures:
-        return [figures["problem"]]
-    memory, (least, most), (high, low) = dict(figures["gibibytes"]), figures["gpu_hours"], figures["scaling_efficiency"]
-    total, settings = memory.pop("total"), figures["settings"]
+def _format_lines(summary: dict[str, Any], gpus: int) -> list[str]:
+    if "problem" in summary:
+        return [summary["problem"]]
+    memory, (least, most), (high, low) = dict(summary["gibibytes"]), summary["gpu_hours"], summary["scaling_efficiency"]
+    total, settings = memory.pop("total"), summary["settings"]
     parts = ", ".join(f"{name} {size:.1f}" for name, size in memory.items())
     return [
-        f"Memory per GPU: {total:.1f} GiB ({parts}), which {'fits' if figures['fits'] else 'DOES NOT FIT'}",
+        f"Memory per GPU: {total:.1f} GiB ({parts}), which {'fits' if summary['fits'] else 'DOES NOT FIT'}",
         f"Steps:          {settings['training.max_steps']:,} of {settings['training.global_batch_tokens']:,} tokens, "
-        f"each {figures['accumulation']} x {settings['training.per_device_train_batch_size']} rows per GPU",
+        f"each {summary['accumulation']} x {settings['training.per_device_train_batch_size']} rows per GPU",
         f"GPU hours:      {least:,.1f} to {most:,.1f}, so {least / gpus:,.1f} to {most / gpus:,.1f} hours on the clock",
         f"Scaling:        {high:.0%} to {low:.0%} of a step is computing",
     ]

@@ -6,7 +6,7 @@ from llm_foundry.distributed.planner.workload import Workload
 
 
 @dataclass(frozen=True)
-class Flow:
+class Collective:
     """One kind of collective over one process group, summed over a step."""
 
     kind: str
@@ -30,22 +30,22 @@ class Flow:
         return max(leaving / network_speed, sent / node_speed if here > 1 else 0)
 
 
-def flows(work: Workload) -> list[Flow]:
+def list_collectives(work: Workload) -> list[Collective]:
     """List a step's collectives, without padding, Muon's sharded matrices, and the few bytes of norms and counts."""
     sizes, passes, counting, value = work.sizes, work.accumulation, work.counting_passes, work.value_bytes
-    replicas, shards, degree = work.parallel.grid(work.ranks)
+    replicas, shards, degree = work.parallel.get_mesh_shape(work.ranks)
     gathers = passes * (2 if work.parallel.reshard_after_forward else 1)
     gathers += counting if work.parallel.reshard_after_forward else 0  # else the weights are still there
     dense, experts = sum(sizes.dense), sum(sizes.experts) / degree
     exchanges = 2 * (passes * (3 if work.training.gradient_checkpointing else 2) + counting)
     routed = sum(map(bool, sizes.experts)) * work.micro_tokens * sizes.experts_per_token * sizes.width
     found = [
-        Flow("all_gather", shards, 1, value * (gathers * dense + passes * sizes.rest)),
-        Flow("reduce_scatter", shards, 1, 4 * passes * (dense + sizes.rest)),
-        Flow("all_gather", shards // degree, degree, value * gathers * experts),
-        Flow("reduce_scatter", shards // degree, degree, 4 * passes * experts),
-        Flow("all_reduce", replicas, shards, 4 * sizes.total / shards),
-        Flow("broadcast", replicas, shards, 4 * sizes.for_muon / shards if work.training.optim == "muon" else 0),
-        Flow("all_to_all", degree, 1, value * exchanges * routed),
+        Collective("all_gather", shards, 1, value * (gathers * dense + passes * sizes.rest)),
+        Collective("reduce_scatter", shards, 1, 4 * passes * (dense + sizes.rest)),
+        Collective("all_gather", shards // degree, degree, value * gathers * experts),
+        Collective("reduce_scatter", shards // degree, degree, 4 * passes * experts),
+        Collective("all_reduce", replicas, shards, 4 * sizes.total / shards),
+        Collective("broadcast", replicas, shards, 4 * sizes.for_muon / shards if work.training.optim == "muon" else 0),
+        Collective("all_to_all", degree, 1, value * exchanges * routed),
     ]
     return [flow for flow in found if flow.ranks > 1 and flow.bytes]

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 from typing import Any
 
-from llm_foundry.distributed.modeling.architecture import blocks_of
-from llm_foundry.distributed.modeling.families import expert_layers
-from llm_foundry.distributed.run_config import Parallel, Training
-from llm_foundry.distributed.training.optimizer import hidden_matrices
+from llm_foundry.distributed.modeling.architecture import get_blocks
+from llm_foundry.distributed.modeling.families import find_expert_layers
+from llm_foundry.distributed.run_config import ParallelConfig, TrainingConfig
+from llm_foundry.distributed.training.optimizer import get_hidden_matrix_names
 
 
 @dataclass(frozen=True)
-class Sizes:
+class ModelSizes:
     """Numbers of parameters, and of other things that take memory or travel."""
 
     dense: list[int]
@@ -28,13 +28,13 @@ class Sizes:
     """Whether its routers have a balance loss."""
 
     @classmethod
-    def of(cls, model: Any) -> "Sizes":
-        routed, config = expert_layers(model), model.config.get_text_config()
+    def from_model(cls, model: Any) -> "ModelSizes":
+        routed, config = find_expert_layers(model), model.config.get_text_config()
         stacks = {weight for _, experts in routed for weight in experts.parameters()}
-        layers = [list(block.parameters()) for block in blocks_of(model)]
+        layers = [list(block.parameters()) for block in get_blocks(model)]
         dense = [sum(weight.numel() for weight in layer if weight not in stacks) for layer in layers]
         experts = [sum(weight.numel() for weight in layer if weight in stacks) for layer in layers]
-        matrices = [model.get_parameter(name).numel() for name in hidden_matrices(model)]
+        matrices = [model.get_parameter(name).numel() for name in get_hidden_matrix_names(model)]
         rest, top_k = model.num_parameters() - sum(dense) - sum(experts), routed[0][0].top_k if routed else 0
         shape = config.hidden_size, config.vocab_size, top_k, bool(routed and model.config.router_aux_loss_coef)
         return cls(dense, experts, rest, sum(matrices), max(matrices), *shape)
@@ -48,9 +48,9 @@ class Sizes:
 class Workload:
     """A model's sizes with the settings and ranks that it would train with."""
 
-    sizes: Sizes
-    training: Training
-    parallel: Parallel
+    sizes: ModelSizes
+    training: TrainingConfig
+    parallel: ParallelConfig
     ranks: int
     seq_len: int
 

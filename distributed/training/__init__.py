@@ -1,1 +1,1 @@
-"""The trainer of pretraining: run.py drives a run, plan.py plans it, build.py builds the trainer, and loop.py trains."""
+"""The pretrainer: run.py drives a run, plan.py plans it, build.py builds the trainer, and loop.py trains."""

@@ -5,11 +5,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.distributed.checkpointing.checkpoints import Checkpoint, newest
-from llm_foundry.distributed.modeling.architecture import given_keys, pretrained_config
-from llm_foundry.distributed.modeling.special_ids import role_of
-from llm_foundry.distributed.modeling.weights import weight_files
-from llm_foundry.distributed.run_config import LEAVE_THE_WEIGHTS_ALONE, NOT_PART_OF_THE_RESULT, RunConfig, Training
+from llm_foundry.distributed.checkpointing.loader import PretrainingCheckpoint, find_newest
+from llm_foundry.distributed.modeling.architecture import get_user_keys, load_pretrained_config
+from llm_foundry.distributed.modeling.special_ids import get_token_role
+from llm_foundry.distributed.modeling.weights import fetch_weight_files
+from llm_foundry.distributed.run_config import (
+    EXCLUDED_FROM_FINGERPRINT,
+    EXCLUDED_FROM_RUN_NAME,
+    PretrainingConfig,
+    TrainingConfig,
+)
 from llm_foundry.shared.models.files import hash_model_files
 from llm_foundry.shared.models.migration import identify_model, iter_legacy_identities
 from llm_foundry.shared.stages.fingerprint import settings_of
@@ -22,7 +27,7 @@ _BASE = "model.name_or_path"
 
 
 @dataclass(frozen=True)
-class BaseModel:
+class InitialWeights:
     """The pretrained model that a run starts from."""
 
     folder: Path
@@ -30,11 +35,11 @@ class BaseModel:
     """Its weights and its config. Another file that appears beside them must not strand a run."""
 
     @classmethod
-    def of(cls, config: RunConfig) -> "BaseModel | None":
+    def from_config(cls, config: PretrainingConfig) -> "InitialWeights | None":
         if not (name := config.model.get("name_or_path")):
             return None
-        pretrained_config(name)
-        weights = [Path(file) for file in weight_files(name)]
+        load_pretrained_config(name)
+        weights = [Path(file) for file in fetch_weight_files(name)]
         return cls(weights[0].parent, ["config.json", *(path.name for path in weights)])
 
     @cached_property
@@ -51,21 +56,21 @@ class BaseModel:
         return digest([identity.get(name) for name in self.files])
 
 
-def input_contents(base: BaseModel | None, datasets: list[TokenDataset]) -> dict[str, str]:
+def hash_inputs(base: InitialWeights | None, datasets: list[TokenDataset]) -> dict[str, str]:
     """Return hashes of all the bytes that a run is trained from, as `StageJob.contents` has them."""
     return dataset_contents(datasets) | ({_BASE: base.content} if base else {})
 
 
-def has_changed(start: Checkpoint, contents: dict[str, str]) -> bool:
+def has_changed(start: PretrainingCheckpoint, contents: dict[str, str]) -> bool:
     before = start.record.get("contents", {})
     return any(before.get(name, content) != content for name, content in contents.items())
 
 
-def own_checkpoints(config: RunConfig, datasets: list[TokenDataset]) -> RunConfig:
+def use_separate_run_folder(config: PretrainingConfig, datasets: list[TokenDataset]) -> PretrainingConfig:
     """Move the checkpoints to a subfolder that is named after all that decides the trained weights."""
-    ignored = [*NOT_PART_OF_THE_RESULT, *LEAVE_THE_WEIGHTS_ALONE]
+    ignored = [*EXCLUDED_FROM_FINGERPRINT, *EXCLUDED_FROM_RUN_NAME]
     ignored += ["per_device_train_batch_size"] if config.training.global_batch_tokens else []
-    defaults = settings_of(Training())
+    defaults = settings_of(TrainingConfig())
     training = settings_of(config.training, ignored)
     training = {key: value for key, value in training.items() if (key, value) not in defaults.items()}
     model = {key: value for key, value in config.model.items() if key not in ("name_or_path", "config_file")}
@@ -77,22 +82,26 @@ def own_checkpoints(config: RunConfig, datasets: list[TokenDataset]) -> RunConfi
     def folder(weights: Any) -> Path:
         return config.checkpoint / digest([model, [weights, config_file], training, data, shares, origin])[:12]
 
-    base = BaseModel.of(config)
-    contents = input_contents(base, datasets)
+    base = InitialWeights.from_config(config)
+    contents = hash_inputs(base, datasets)
     usual = folder(base and base.content)
     if base:
         usual = next((path for path in map(folder, iter_legacy_identities(base.folder)) if path.exists()), usual)
     by_content = folder(contents)  # for inputs that were made again under their old fingerprints
-    is_taken = by_content.exists() or ((latest := newest(usual)) and has_changed(latest, contents))
+    is_taken = by_content.exists() or ((latest := find_newest(usual)) and has_changed(latest, contents))
     return replace(config, checkpoint=by_content if is_taken else usual)
 
 
-def check_same_model(start: Checkpoint, settings: dict[str, Any], config: RunConfig, base: BaseModel | None) -> None:
+def check_same_model(
+    start: PretrainingCheckpoint, settings: dict[str, Any], config: PretrainingConfig, base: InitialWeights | None
+) -> None:
     stored = start.record["settings"]
     # A newer transformers adds and drops config keys. That alone must not strand a checkpoint.
-    keys = settings["model"].keys() & {*stored["model"], *given_keys(config.model)}
+    keys = settings["model"].keys() & {*stored["model"], *get_user_keys(config.model)}
     keys -= {"router_aux_loss_coef"}  # a setting of the loss
-    old, new = (_sizes({key: side["model"].get(key) for key in keys}, base is None) for side in (stored, settings))
+    old, new = (
+        _drop_special_ids({key: side["model"].get(key) for key in keys}, base is None) for side in (stored, settings)
+    )
     if stored["dummy_data"] != settings["dummy_data"]:
         problem = (
             "a run on dummy data" if stored["dummy_data"] else "a run on real data, which --dummy-data would spoil"
@@ -103,7 +112,7 @@ def check_same_model(start: Checkpoint, settings: dict[str, Any], config: RunCon
         problem = "another tokenizer"
     elif changes := diff_settings(old, new):
         problem = f"another model ({'; '.join(changes[:5])})"
-    elif stored["initial_weights"] != settings["initial_weights"] or has_changed(start, input_contents(base, [])):
+    elif stored["initial_weights"] != settings["initial_weights"] or has_changed(start, hash_inputs(base, [])):
         problem = "a run from other initial weights (model.name_or_path)"
     else:
         return
@@ -112,10 +121,10 @@ def check_same_model(start: Checkpoint, settings: dict[str, Any], config: RunCon
     )
 
 
-def _sizes(values: dict[str, Any], with_pad: bool) -> dict[str, Any]:
+def _drop_special_ids(values: dict[str, Any], with_pad: bool) -> dict[str, Any]:
     """Leave out the special ids, which follow the tokenizer. The pad id alone shapes a new model's weights."""
     return {
-        key: _sizes(value, with_pad) if isinstance(value, dict) else value
+        key: _drop_special_ids(value, with_pad) if isinstance(value, dict) else value
         for key, value in values.items()
-        if not role_of(key) or (with_pad and key == "pad_token_id")
+        if not get_token_role(key) or (with_pad and key == "pad_token_id")
     }

@@ -12,8 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from llm_foundry.distributed.parallel.shards import is_expert_stack, local, unwrapped
-from llm_foundry.distributed.training.parallelize import Layout
+from llm_foundry.distributed.parallel.shards import is_expert_stack, to_local, unwrap
+from llm_foundry.distributed.training.parallelize import ParallelLayout
 
 NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
 ITERATIONS = 5
@@ -38,31 +38,31 @@ def orthogonalise(update: Tensor) -> Tensor:
 class Muon:
     """The Muon optimizer, for weights that may be sharded."""
 
-    def __init__(self, weights: dict[str, nn.Parameter], weight_decay: float, layout: Layout) -> None:
+    def __init__(self, weights: dict[str, nn.Parameter], weight_decay: float, layout: ParallelLayout) -> None:
         self._weights, self._weight_decay, self._layout = weights, weight_decay, layout
-        self.momentum = {name: torch.zeros_like(unwrapped(weight)) for name, weight in weights.items()}
+        self.momentum = {name: torch.zeros_like(unwrap(weight)) for name, weight in weights.items()}
 
     @torch.no_grad()
-    def step(self, step: int, rate: float, excess: Tensor, finite: Tensor) -> None:
-        """Update the weights with gradients divided by `excess`. Unless those are `finite`, nothing changes."""
+    def step(self, step: int, rate: float, clip_divisor: Tensor, finite: Tensor) -> None:
+        """Update the weights with gradients divided by `clip_divisor`. Unless those are `finite`, nothing changes."""
         beta = MOMENTUM_START + (MOMENTUM_END - MOMENTUM_START) * min((step - 1) / MOMENTUM_STEPS, 1)
         new_share, taken_rate = (1 - beta) * finite, rate * finite
         kept = 1 - taken_rate * self._weight_decay
         by_shape: dict[torch.Size, list[tuple[Tensor, Tensor]]] = defaultdict(list)
         for name, weight in self._weights.items():
             if weight.grad is not None:
-                grad = local(weight.grad).div_(excess).masked_fill_(~finite, 0)
+                grad = to_local(weight.grad).div_(clip_divisor).masked_fill_(~finite, 0)
                 by_shape[weight.shape].append(
-                    (weight, grad.lerp_(local(self.momentum[name]).lerp_(grad, new_share), beta))
+                    (weight, grad.lerp_(to_local(self.momentum[name]).lerp_(grad, new_share), beta))
                 )
         for pairs in by_shape.values():
-            group, dim = self._layout.cut_of(pairs[0][0])
+            group, dim = self._layout.get_shard_group_and_dim(pairs[0][0])
             ranks = self._layout.replicas * (group.size() if group else 1)
             for start in range(0, len(pairs), ranks):
                 weights, updates = zip(*pairs[start : start + ranks], strict=True)
                 self._orthogonalise_in_place(updates, weights[0], group, dim)
                 for weight, update in zip(weights, updates, strict=True):
-                    local(weight).mul_(kept).addcmul_(update, -taken_rate)
+                    to_local(weight).mul_(kept).addcmul_(update, -taken_rate)
 
     def _orthogonalise_in_place(self, updates: tuple[Tensor, ...], like: Tensor, group: Any, dim: int) -> None:
         """Take this rank's parts of up to one weight per rank. Each replica works on some, and tells the others."""

@@ -6,14 +6,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from llm_foundry.distributed.modeling.architecture import blocks_of
-from llm_foundry.distributed.parallel.shards import local, unwrapped
-from llm_foundry.distributed.run_config import Training
+from llm_foundry.distributed.modeling.architecture import get_blocks
+from llm_foundry.distributed.parallel.shards import to_local, unwrap
+from llm_foundry.distributed.run_config import TrainingConfig
 from llm_foundry.distributed.training.muon import Muon
-from llm_foundry.distributed.training.parallelize import Layout
+from llm_foundry.distributed.training.parallelize import ParallelLayout
 
 
-def undecayed(model: Any) -> set[str]:
+def get_no_decay_names(model: Any) -> set[str]:
     """Return the names of embeddings, biases and norms."""
     embeddings = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
     return {
@@ -23,26 +23,29 @@ def undecayed(model: Any) -> set[str]:
     }
 
 
-def hidden_matrices(model: Any) -> set[str]:
+def get_hidden_matrix_names(model: Any) -> set[str]:
     """Return the names of the matrices inside the model's layers, which leaves out the output layer."""
-    inside = {id(weight) for block in blocks_of(model) for weight in block.parameters()}
-    return {name for name, weight in model.named_parameters() if id(weight) in inside} - undecayed(model)
+    inside = {id(weight) for block in get_blocks(model) for weight in block.parameters()}
+    return {name for name, weight in model.named_parameters() if id(weight) in inside} - get_no_decay_names(model)
 
 
-class Optimizer:
+class ShardedOptimizer:
     """Updates each rank's own shards, and decides on the device whether to clip or skip."""
 
-    def __init__(self, model: Any, training: Training, layout: Layout) -> None:
+    def __init__(self, model: Any, training: TrainingConfig, layout: ParallelLayout) -> None:
         self._training, self._layout = training, layout
         weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self._all = list(weights.values())
-        for_muon, self._exempt = hidden_matrices(model) if training.optim == "muon" else set(), undecayed(model)
+        for_muon, self._no_decay = (
+            get_hidden_matrix_names(model) if training.optim == "muon" else set(),
+            get_no_decay_names(model),
+        )
         self._muon = Muon({name: weights[name] for name in weights if name in for_muon}, training.weight_decay, layout)
         self._for_adamw = {name: weight for name, weight in weights.items() if name not in for_muon}
         self._adamw_state = {
             name: {
-                "exp_avg": torch.zeros_like(unwrapped(weight)),
-                "exp_avg_sq": torch.zeros_like(unwrapped(weight)),
+                "exp_avg": torch.zeros_like(unwrap(weight)),
+                "exp_avg_sq": torch.zeros_like(unwrap(weight)),
                 "step": torch.zeros((), device=weight.device),
             }
             for name, weight in self._for_adamw.items()
@@ -53,7 +56,7 @@ class Optimizer:
         state = {f"{name}.momentum": value for name, value in self._muon.momentum.items()}
         return state | {f"{name}.{key}": value for name, own in self._adamw_state.items() for key, value in own.items()}
 
-    def rates(self, factor: float) -> dict[str, float]:
+    def get_rates(self, factor: float) -> dict[str, float]:
         muon = {"muon_learning_rate": self._training.muon_learning_rate * factor} if self._muon.momentum else {}
         return {"learning_rate": self._training.learning_rate * factor} | muon
 
@@ -64,40 +67,40 @@ class Optimizer:
         All ranks get the same norm. So if it is not finite, all of them leave the weights and the state as they are.
         """
         training, norm = self._training, self._layout.finish_gradients(self._all)
-        excess = ((norm + 1e-6) / (training.max_grad_norm or torch.inf)).clamp(min=1)
+        clip_divisor = ((norm + 1e-6) / (training.max_grad_norm or torch.inf)).clamp(min=1)
         finite = norm.isfinite()
-        for exempt in (False, True):
-            self._adamw(exempt, training.learning_rate * rate_factor, excess, finite)
-        self._muon.step(step, training.muon_learning_rate * rate_factor, excess, finite)
+        for no_decay in (False, True):
+            self._adamw(no_decay, training.learning_rate * rate_factor, clip_divisor, finite)
+        self._muon.step(step, training.muon_learning_rate * rate_factor, clip_divisor, finite)
         self._layout.clear_gradients(self._all)
         return norm
 
-    def _adamw(self, exempt: bool, rate: float, excess: Tensor, finite: Tensor) -> None:
+    def _adamw(self, no_decay: bool, rate: float, clip_divisor: Tensor, finite: Tensor) -> None:
         training = self._training
         grads = {
             name: weight.grad
             for name, weight in self._for_adamw.items()
-            if weight.grad is not None and (name in self._exempt) == exempt
+            if weight.grad is not None and (name in self._no_decay) == no_decay
         }
 
         def state(key: str) -> list[Tensor]:
-            return [local(self._adamw_state[name][key]) for name in grads]
+            return [to_local(self._adamw_state[name][key]) for name in grads]
 
         adamw(
-            params=[local(self._for_adamw[name]) for name in grads],
-            grads=[local(grad) for grad in grads.values()],
+            params=[to_local(self._for_adamw[name]) for name in grads],
+            grads=[to_local(grad) for grad in grads.values()],
             exp_avgs=state("exp_avg"),
             exp_avg_sqs=state("exp_avg_sq"),
             max_exp_avg_sqs=[],
             state_steps=state("step"),
             fused=True,
-            grad_scale=excess,
+            grad_scale=clip_divisor,
             found_inf=(~finite).float(),
             amsgrad=False,
             beta1=training.adam_beta1,
             beta2=training.adam_beta2,
             lr=rate,
-            weight_decay=0 if exempt else training.weight_decay,
+            weight_decay=0 if no_decay else training.weight_decay,
             eps=training.adam_epsilon,
             maximize=False,
         )

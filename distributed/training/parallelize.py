@@ -19,30 +19,30 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.nn.parallel import DistributedDataParallel
 
 from llm_foundry.distributed.dataloader.batches import MicroBatch
-from llm_foundry.distributed.modeling.architecture import blocks_of
-from llm_foundry.distributed.modeling.families import expert_layers
+from llm_foundry.distributed.modeling.architecture import get_blocks
+from llm_foundry.distributed.modeling.families import find_expert_layers
 from llm_foundry.distributed.modeling.objective import Objective
-from llm_foundry.distributed.parallel.expert_parallel import Exchange
-from llm_foundry.distributed.parallel.shards import is_expert_stack, local
-from llm_foundry.distributed.run_config import Parallel
+from llm_foundry.distributed.parallel.expert_parallel import ExpertDispatcher
+from llm_foundry.distributed.parallel.shards import is_expert_stack, to_local
+from llm_foundry.distributed.run_config import ParallelConfig
 from llm_foundry.shared.training.world import World
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.logs import log
 
 
-class Layout:
+class ParallelLayout:
     """The device meshes of a run, and how a model and its gradients are spread over them."""
 
-    def __init__(self, parallel: Parallel, world: World, timeout_seconds: int = 300) -> None:
+    def __init__(self, parallel: ParallelConfig, world: World, timeout_seconds: int = 300) -> None:
         self.world, self._parallel, self._timeout = world, parallel, timedelta(seconds=timeout_seconds)
-        self.replicas, self.shards, self.expert_degree = parallel.grid(world.size)
+        self.replicas, self.shards, self.expert_degree = parallel.get_mesh_shape(world.size)
         self.sharded = parallel.strategy == "fsdp" and world.size > 1
         self.mesh = self._mesh(replicate=self.replicas, shard=self.shards) if world.size > 1 else None
-        self.expert_mesh, self.exchange = self.mesh, None
+        self.expert_mesh, self.dispatcher = self.mesh, None
         if self.expert_degree > 1:  # innermost, so that the all-to-all stays among neighbours
             rest = self.shards // self.expert_degree
             self.expert_mesh = self._mesh(replicate=self.replicas, shard=rest, expert=self.expert_degree)
-            self.exchange = Exchange(self.expert_mesh.get_group("expert"))
+            self.dispatcher = ExpertDispatcher(self.expert_mesh.get_group("expert"))
         self.offloaded = self.sharded and parallel.cpu_offload
         if parallel.cpu_offload and not self.sharded:
             log.warning("parallel.cpu_offload needs two ranks or more, and has no effect on one.")
@@ -55,7 +55,7 @@ class Layout:
 
     def __str__(self) -> str:
         kind = f" as {self.replicas} replica(s) of {self.shards} shard(s)" if self.mesh else ""
-        experts = f", with the experts over {self.expert_degree} ranks" if self.exchange else ""
+        experts = f", with the experts over {self.expert_degree} ranks" if self.dispatcher else ""
         return f"{self.world.size} x {self.world.device.type}{kind}{experts}"
 
     def shard(self, objective: Objective) -> None:
@@ -68,7 +68,7 @@ class Layout:
             torch.bfloat16 if objective.bf16 else None, torch.float32, cast_forward_inputs=False
         )
         offload = CPUOffloadPolicy(pin_memory=on_gpu) if self.offloaded else OffloadPolicy()
-        stacks = {weight for _, experts in expert_layers(model) for weight in experts.parameters()}
+        stacks = {weight for _, experts in find_expert_layers(model) for weight in experts.parameters()}
 
         def place(weight: nn.Parameter) -> Shard:
             # Whole experts where they divide. Fewer experts than shards would be padded to one each.
@@ -86,10 +86,12 @@ class Layout:
             )
 
         layers = []  # of each, the unit of its own and that of its experts
-        for block in blocks_of(model):
-            inside = set(block.modules()) if self.exchange else set()
+        for block in get_blocks(model):
+            inside = set(block.modules()) if self.dispatcher else set()
             own = [
-                _spread(experts, self.expert_mesh["expert"]) for _, experts in expert_layers(model) if experts in inside
+                _distribute_experts(experts, self.expert_mesh["expert"])
+                for _, experts in find_expert_layers(model)
+                if experts in inside
             ]
             apart = [unit(experts, self.expert_mesh) for experts in own]
             layers.append([unit(block, self.mesh), *apart])
@@ -101,7 +103,7 @@ class Layout:
             block.set_modules_to_forward_prefetch([*apart, *chain(*later)])
             block.set_modules_to_backward_prefetch([*apart, *chain(*earlier)])
 
-    def cut_of(self, weight: Tensor) -> tuple[Any, int]:
+    def get_shard_group_and_dim(self, weight: Tensor) -> tuple[Any, int]:
         """Return the group over which each of a weight's matrices is cut, or None, and the dimension."""
         mesh = self.expert_mesh if is_expert_stack(weight) else self.mesh
         if not (isinstance(weight, DTensor) and mesh):
@@ -112,10 +114,10 @@ class Layout:
 
     def finish_gradients(self, weights: Sequence[Tensor]) -> Tensor:
         """Make all gradients means over the ranks, and return their norm, which is the same on each."""
-        grads = [local(weight.grad) for weight in weights if weight.grad is not None]
-        if self.exchange:  # an expert sums over the tokens of several ranks before FSDP averages
+        grads = [to_local(weight.grad) for weight in weights if weight.grad is not None]
+        if self.dispatcher:  # an expert sums over the tokens of several ranks before FSDP averages
             stacks = [weight.grad for weight in weights if is_expert_stack(weight) and weight.grad is not None]
-            torch._foreach_div_([local(grad) for grad in stacks], self.expert_degree)
+            torch._foreach_div_([to_local(grad) for grad in stacks], self.expert_degree)
         squares = torch.stack(torch._foreach_norm(grads)).square().sum().to(self.world.device)
         if self.sharded and self.mesh:
             torch.distributed.all_reduce(squares, group=self.mesh.get_group("shard"))
@@ -139,7 +141,7 @@ class Layout:
         self.clear_gradients(list(wrapped.parameters()))
         return wrapped
 
-    def accumulating(self, wrapped: nn.Module, last: bool) -> AbstractContextManager[Any]:
+    def gradient_sync(self, wrapped: nn.Module, last: bool) -> AbstractContextManager[Any]:
         """Have replicas exchange gradients only after the last micro-batch. Shards do it after each."""
         if isinstance(wrapped, FSDPModule):
             wrapped.set_requires_all_reduce(last)
@@ -149,7 +151,7 @@ class Layout:
 def check_expert_degree(model: Any, shards: int, degree: int) -> None:
     if degree == 1:
         return
-    if not (layers := expert_layers(model)):
+    if not (layers := find_expert_layers(model)):
         raise UserError(
             f"parallel.expert is {degree}, but this {model.config.model_type} has no experts that we can spread."
         )
@@ -163,7 +165,7 @@ def check_expert_degree(model: Any, shards: int, degree: int) -> None:
             )
 
 
-def _spread(experts: nn.Module, mesh: DeviceMesh) -> nn.Module:
+def _distribute_experts(experts: nn.Module, mesh: DeviceMesh) -> nn.Module:
     for name, stack in list(experts.named_parameters()):
         own = stack.new_empty(len(stack) // mesh.size(), *stack.shape[1:])
         setattr(experts, name, nn.Parameter(DTensor.from_local(own, mesh, [Shard(0)])))

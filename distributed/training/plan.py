@@ -5,27 +5,27 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.distributed.checkpointing.checkpoints import Checkpoint, find_checkpoint
-from llm_foundry.distributed.checkpointing.export import Description
+from llm_foundry.distributed.checkpointing.export import ModelArtifacts
 from llm_foundry.distributed.checkpointing.generation_config import GenerationSettings
-from llm_foundry.distributed.checkpointing.history import Stretch, new_stretch, stretches_of
-from llm_foundry.distributed.dataloader.dummy import DummyRows
-from llm_foundry.distributed.dataloader.masking import Masking
-from llm_foundry.distributed.dataloader.mixture import Mixture, open_rows
-from llm_foundry.distributed.dataloader.stream import Stream
-from llm_foundry.distributed.modeling.architecture import check_row_length, describe_config, model_config
+from llm_foundry.distributed.checkpointing.history import Stretch, make_stretch, read_stretches
+from llm_foundry.distributed.checkpointing.loader import PretrainingCheckpoint, find_checkpoint
+from llm_foundry.distributed.dataloader.dummy import DummyDataset
+from llm_foundry.distributed.dataloader.masking import MlmMasker
+from llm_foundry.distributed.dataloader.mixture import DataMixture, open_row_datasets
+from llm_foundry.distributed.dataloader.stream import DataStream
+from llm_foundry.distributed.modeling.architecture import build_model_config, check_row_length, describe_config
 from llm_foundry.distributed.modeling.checks import check_balanced
 from llm_foundry.distributed.modeling.fp8 import MULTIPLE
-from llm_foundry.distributed.run_config import NOT_PART_OF_THE_RESULT, RunConfig, Training
-from llm_foundry.distributed.training.identity import BaseModel, check_same_model, has_changed, input_contents
-from llm_foundry.distributed.training.loop import Progress
+from llm_foundry.distributed.run_config import EXCLUDED_FROM_FINGERPRINT, PretrainingConfig, TrainingConfig
+from llm_foundry.distributed.training.identity import InitialWeights, check_same_model, has_changed, hash_inputs
+from llm_foundry.distributed.training.loop import TrainState
 from llm_foundry.shared.models.checkpoints import RECORD
 from llm_foundry.shared.models.meta_model import is_masked_lm
 from llm_foundry.shared.models.tokenizer import get_vocab_size, hash_vocabulary, load_tokenizer, pin_tokenizer
 from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.stages.manifest import Manifest
 from llm_foundry.shared.tokens.dataset import TokenDataset, longest_row
-from llm_foundry.shared.training.divergence import Divergence
+from llm_foundry.shared.training.divergence import DivergenceDetector
 from llm_foundry.shared.utils.config import diff_settings
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest
@@ -33,7 +33,7 @@ from llm_foundry.shared.utils.logs import log
 
 
 @dataclass(frozen=True)
-class Plan:
+class TrainingPlan:
     """A run's model config, data order, length and starting checkpoint."""
 
     run: str
@@ -42,39 +42,39 @@ class Plan:
     """What a user chose that bears on the result, without paths. It is the same for any number of ranks."""
     contents: dict[str, str]
     """Hashes of the initial weights and of the training data."""
-    description: Description
-    mixture: Mixture
-    masking: Masking | None
+    artifacts: ModelArtifacts
+    mixture: DataMixture
+    masking: MlmMasker | None
     validation: list[TokenDataset]
-    start: Checkpoint | None
+    start: PretrainingCheckpoint | None
     total_steps: int
-    streams: list[Stream]
+    streams: list[DataStream]
     """The order of the data over the run's whole life. The last one applies from now on."""
     paths: dict[str, str]
     """Where each source of those streams lies, seen from the checkpoints' folder."""
     stretches: list[Stretch]
 
-    def progress(self) -> Progress:
+    def get_initial_state(self) -> TrainState:
         """Return how far the run is as it starts."""
         if self.start is None:
-            return Progress()
+            return TrainState()
         stored = self.start.record["progress"]
-        divergence = Divergence(**stored.get("divergence", {}))
-        before = _loss_depends_on(stretches_of(self.start)[-1], self.start.streams[-1])
-        if before != _loss_depends_on(self.stretches[-1], self.streams[-1]):
-            divergence.change_data()
-        return Progress(**stored | {"divergence": divergence})
+        divergence = DivergenceDetector(**stored.get("divergence", {}))
+        before = _get_loss_inputs(read_stretches(self.start)[-1], self.start.streams[-1])
+        if before != _get_loss_inputs(self.stretches[-1], self.streams[-1]):
+            divergence.reset_baseline()
+        return TrainState(**stored | {"divergence": divergence})
 
-    def record(self, ranks: int) -> dict[str, Any]:
+    def to_record(self, ranks: int) -> dict[str, Any]:
         """Return what each checkpoint says about the run."""
         order = {"total_steps": self.total_steps, "streams": [asdict(stream) for stream in self.streams]}
         run = {"run": self.run, "rewinds": self.settings["rewinds"], "ranks": ranks, "settings": self.settings}
         contents = (self.start.record.get("contents", {}) if self.start else {}) | self.contents
         return run | order | {"stretches": self.stretches, "contents": contents, "paths": self.paths}
 
-    def data_table(self) -> list[str]:
+    def describe_data(self) -> list[str]:
         """Say what each source will have given by the last step."""
-        rows, mixture = self.streams[-1].rows_before(self.total_steps + 1), self.mixture
+        rows, mixture = self.streams[-1].count_rows_before(self.total_steps + 1), self.mixture
         tokens = [count * dataset.tokens_per_row for count, dataset in zip(rows, mixture.datasets, strict=True)]
         return [
             f"{source.path}: {own:,.0f} tokens ({own / max(sum(tokens), 1):.1%}), {count / size:.2f} epochs"
@@ -82,28 +82,30 @@ class Plan:
         ]
 
 
-def make_plan(config: RunConfig, ranks: int, own: Checkpoint | None, stored: Manifest | None) -> Plan:
+def make_plan(
+    config: PretrainingConfig, ranks: int, own: PretrainingCheckpoint | None, stored: Manifest | None
+) -> TrainingPlan:
     """Plan a run. `own` is the checkpoint to continue from, and `stored` is the job that the output folder holds."""
-    tokenizer = _tokenizer(config)
-    mixture = Mixture(config.sources, training_data(config))
-    validation = open_rows(config.validation) if config.validation else []
+    tokenizer = _open_tokenizer(config)
+    mixture = DataMixture(config.sources, open_training_data(config))
+    validation = open_row_datasets(config.validation) if config.validation else []
     encoded_with = mixture.datasets[0].manifest["tokenizer"]
-    architecture = model_config(config.model, encoded_with["vocab_size"], tokenizer)
+    architecture = build_model_config(config.model, encoded_with["vocab_size"], tokenizer)
     is_pinned = tokenizer is not None and pin_tokenizer(tokenizer, architecture)
     if not config.training.allow_unbalanced_experts:
         check_balanced(architecture, config.model)
     masking = check_data(architecture, tokenizer, [*mixture.datasets, *validation], config.training)
     start = own or (find_checkpoint(config.branch_from) if config.branch_from else None)
-    base = BaseModel.of(config)
+    base = InitialWeights.from_config(config)
     recorded = (start.record if start else stored or {}).get("settings", {}).get("initial_weights")
-    contents = input_contents(base, mixture.datasets)
+    contents = hash_inputs(base, mixture.datasets)
     sources = list(zip(mixture.names, config.sources, strict=True))
     settings = {
         "model": describe_config(architecture),
         "initial_weights": base and base.identity(recorded),
-        "branched_from": _origin(config, own, start),
+        "branched_from": _find_branch_origin(config, own, start),
         "tokenizer": encoded_with["hash"],
-        "training": settings_of(config.training, NOT_PART_OF_THE_RESULT),
+        "training": settings_of(config.training, EXCLUDED_FROM_FINGERPRINT),
         "data": [[name, source.weight, source.epochs] for name, source in sources],
         "dummy_data": bool(config.dummy_seq_len),
         "rewinds": own.record["rewinds"] if own else 0,
@@ -117,8 +119,8 @@ def make_plan(config: RunConfig, ranks: int, own: Checkpoint | None, stored: Man
             f"{remade[0].folder} holds other tokens than when {own.folder} was trained on it. Restore it, or choose "
             "another --checkpoint, with --branch-from to go on from these weights."
         )
-    batch_rows = _batch_rows(config.training, mixture.seq_len, ranks, start, is_branching=own is None)
-    total_steps, streams = _data_order(mixture, config.training, settings, batch_rows, start, bool(remade))
+    batch_rows = _plan_batch_rows(config.training, mixture.seq_len, ranks, start, is_branching=own is None)
+    total_steps, streams = _plan_data_order(mixture, config.training, settings, batch_rows, start, bool(remade))
     if (warmup := config.training.warmup_steps) >= total_steps > 0:
         log.warning(f"training.warmup_steps ({warmup:,}) covers all {total_steps:,} steps, so the rate never decays.")
     root, origin = config.checkpoint.resolve(), config.model.get("name_or_path", "")
@@ -126,11 +128,13 @@ def make_plan(config: RunConfig, ranks: int, own: Checkpoint | None, stored: Man
         {name: start.folder.resolve().parent / path for name, path in start.record["paths"].items()} if start else {}
     )
     places |= {name: Path(source.path).expanduser().resolve() for name, source in sources}
-    return Plan(
+    return TrainingPlan(
         run=own.record["run"] if own else digest([settings, batch_rows]),
         settings=settings,
         contents=contents,
-        description=Description(architecture, tokenizer, GenerationSettings.of(origin, tokenizer) if base else None),
+        artifacts=ModelArtifacts(
+            architecture, tokenizer, GenerationSettings.from_pretrained(origin, tokenizer) if base else None
+        ),
         mixture=mixture,
         masking=masking,
         validation=validation,
@@ -138,28 +142,32 @@ def make_plan(config: RunConfig, ranks: int, own: Checkpoint | None, stored: Man
         total_steps=total_steps,
         streams=streams,
         paths={name: os.path.relpath(place, root) for name, place in places.items()},
-        stretches=_stretches(start, settings, mixture, batch_rows, total_steps, bool(remade)),
+        stretches=_plan_stretches(start, settings, mixture, batch_rows, total_steps, bool(remade)),
     )
 
 
-def _tokenizer(config: RunConfig) -> Any | None:
+def _open_tokenizer(config: PretrainingConfig) -> Any | None:
     name = config.tokenizer or config.model.get("name_or_path")
     return load_tokenizer(name) if name else None
 
 
-def training_data(config: RunConfig) -> list[TokenDataset]:
+def open_training_data(config: PretrainingConfig) -> list[TokenDataset]:
     if not config.dummy_seq_len:
-        return open_rows([source.path for source in config.sources])
-    if (tokenizer := _tokenizer(config)) is None:
-        return [DummyRows(config.dummy_seq_len, {"hash": None, "vocab_size": config.model.get("vocab_size", 32_000)})]
+        return open_row_datasets([source.path for source in config.sources])
+    if (tokenizer := _open_tokenizer(config)) is None:
+        return [
+            DummyDataset(config.dummy_seq_len, {"hash": None, "vocab_size": config.model.get("vocab_size", 32_000)})
+        ]
     return [
-        DummyRows(config.dummy_seq_len, {"hash": hash_vocabulary(tokenizer), "vocab_size": get_vocab_size(tokenizer)})
+        DummyDataset(
+            config.dummy_seq_len, {"hash": hash_vocabulary(tokenizer), "vocab_size": get_vocab_size(tokenizer)}
+        )
     ]
 
 
 def check_data(
-    architecture: Any, tokenizer: Any | None, datasets: list[TokenDataset], training: Training
-) -> Masking | None:
+    architecture: Any, tokenizer: Any | None, datasets: list[TokenDataset], training: TrainingConfig
+) -> MlmMasker | None:
     """Refuse data that does not suit the model. Returns how to mask its rows, if it is an encoder."""
     expected = datasets[0].manifest["tokenizer"]["hash"] if tokenizer is None else hash_vocabulary(tokenizer)
     for dataset in datasets:
@@ -176,10 +184,16 @@ def check_data(
                 f"training.fp8 needs rows of a multiple of {MULTIPLE} tokens, and {dataset.folder} has {length:,}."
             )
     check_row_length(architecture, longest_row(datasets))
-    return Masking.of(tokenizer, training.masking_prob, training.seed) if is_masked_lm(architecture) else None
+    return (
+        MlmMasker.from_tokenizer(tokenizer, training.masking_prob, training.seed)
+        if is_masked_lm(architecture)
+        else None
+    )
 
 
-def _origin(config: RunConfig, own: Checkpoint | None, start: Checkpoint | None) -> Any:
+def _find_branch_origin(
+    config: PretrainingConfig, own: PretrainingCheckpoint | None, start: PretrainingCheckpoint | None
+) -> Any:
     """Return the run and step that this run branched from. Once it has checkpoints, the origin may be gone."""
     if own is None:
         return [start.record["run"], start.step] if start else None
@@ -189,32 +203,37 @@ def _origin(config: RunConfig, own: Checkpoint | None, start: Checkpoint | None)
             f"{config.checkpoint} holds a run that is no branch. Give the branch a --checkpoint of its own."
         )
     if config.branch_from and (config.branch_from / RECORD).exists():
-        named = Checkpoint.open(config.branch_from)
+        named = PretrainingCheckpoint.open(config.branch_from)
         if [named.record["run"], named.step] != origin:
             raise UserError(f"{config.checkpoint} holds a branch of another checkpoint. Choose a new --checkpoint.")
     return origin
 
 
-def _was_remade(dataset: TokenDataset, start: Checkpoint) -> bool:
+def _was_remade(dataset: TokenDataset, start: PretrainingCheckpoint) -> bool:
     """Tell whether data has other content under the same fingerprint. Without checksums, only its size can show it."""
     sizes = {name: size for stream in start.streams for name, size in zip(stream.names, stream.sizes, strict=True)}
     return has_changed(start, dataset.contents()) or sizes.get(dataset.key, len(dataset)) != len(dataset)
 
 
-def _stretches(
-    start: Checkpoint | None, settings: dict[str, Any], mixture: Mixture, batch_rows: int, last: int, is_remade: bool
+def _plan_stretches(
+    start: PretrainingCheckpoint | None,
+    settings: dict[str, Any],
+    mixture: DataMixture,
+    batch_rows: int,
+    last: int,
+    is_remade: bool,
 ) -> list[Stretch]:
     """Return the run's history with the coming steps. A change that no step would follow is refused."""
     first_step = start.step + 1 if start else 1
-    coming, changes = new_stretch(first_step, batch_rows, settings), []
+    coming, changes = make_stretch(first_step, batch_rows, settings), []
     if start:
-        before = new_stretch(first_step, start.streams[-1].batch_rows, start.record["settings"])
+        before = make_stretch(first_step, start.streams[-1].batch_rows, start.record["settings"])
         if first_step > last and coming["training"]["lr_scheduler_type"].startswith("constant"):
             before["training"] |= {key: coming["training"][key] for key in ("max_steps", "num_train_epochs")}
         changes = diff_settings(before | {"data": None}, coming | {"data": None})
         changes += ["other data"] * (is_remade or before["data"] != coming["data"])
         if not changes:
-            return stretches_of(start)
+            return read_stretches(start)
         if first_step > last:
             raise UserError(
                 f"{start.folder} has no step left to train with the changes ({'; '.join(changes[:5])}). Choose another "
@@ -222,17 +241,19 @@ def _stretches(
             )
     for source, dataset in zip(coming["data"], mixture.datasets, strict=True):
         source |= {"input": dataset.identity(), "contents": dataset.contents()}
-    return [*(stretches_of(start) if start else ()), coming]
+    return [*(read_stretches(start) if start else ()), coming]
 
 
-def _loss_depends_on(stretch: Stretch, stream: Stream) -> list[Any]:
+def _get_loss_inputs(stretch: Stretch, stream: DataStream) -> list[Any]:
     """Return what makes a step's loss, or its noise, differ for the same weights."""
     keys = ("masking_prob", "ignore_token_ids")
     shares = [round(rate / sum(stream.rates), 2) for rate in stream.rates]
     return [stretch["data"], stream.batch_rows, shares, *(stretch["training"][key] for key in keys)]
 
 
-def _batch_rows(training: Training, seq_len: int, ranks: int, start: Checkpoint | None, is_branching: bool) -> int:
+def _plan_batch_rows(
+    training: TrainingConfig, seq_len: int, ranks: int, start: PretrainingCheckpoint | None, is_branching: bool
+) -> int:
     """Return the rows in a global batch. A run keeps them when it moves to another number of ranks."""
     rows_per_pass = training.per_device_train_batch_size * ranks
     kept = start.record["streams"][-1]["batch_rows"] if start else None
@@ -259,14 +280,14 @@ def _batch_rows(training: Training, seq_len: int, ranks: int, start: Checkpoint 
     return rows
 
 
-def _data_order(
-    mixture: Mixture,
-    training: Training,
+def _plan_data_order(
+    mixture: DataMixture,
+    training: TrainingConfig,
     settings: dict[str, Any],
     batch_rows: int,
-    start: Checkpoint | None,
+    start: PretrainingCheckpoint | None,
     is_remade: bool,
-) -> tuple[int, list[Stream]]:
+) -> tuple[int, list[DataStream]]:
     """Return the last step and the streams. Each source goes on where it was, so no row repeats early."""
     done, streams = (start.step, start.streams) if start else (0, [])
     if start and streams[-1].batch_rows == batch_rows and not is_remade:
@@ -278,16 +299,16 @@ def _data_order(
             return start.record["total_steps"], streams
     given: dict[str, int] = {}
     for stream, end in zip(streams, [*(later.first_step for later in streams[1:]), done + 1], strict=False):
-        given.update(zip(stream.names, stream.rows_before(end), strict=True))
+        given.update(zip(stream.names, stream.count_rows_before(end), strict=True))
     used = [given.get(name, 0) for name in mixture.names]
-    left = mixture.steps_left(training, batch_rows, done, used)
+    left = mixture.count_steps_left(training, batch_rows, done, used)
     if start and left < 0:
         raise UserError(
             f"{start.folder} is past the run's last step, {done + left}. "
             "Raise training.max_steps, or choose another --checkpoint."
         )
-    rates = mixture.rates(left * batch_rows, used)
-    stream = Stream(done + 1, batch_rows, training.seed, mixture.names, mixture.sizes, rates, used)
+    rates = mixture.get_rates(left * batch_rows, used)
+    stream = DataStream(done + 1, batch_rows, training.seed, mixture.names, mixture.sizes, rates, used)
     if not streams:
         return left, [stream]
     stream = replace(stream, skipped=streams[-1].skipped)

@@ -10,7 +10,7 @@ import torch
 from llm_foundry.shared.utils.logs import log
 
 
-class Speed:
+class ThroughputMeter:
     """Measures throughput over the steps alone. Validation and saving lie between them, and do not count."""
 
     def __init__(self, device: torch.device, tokens: int, tokens_per_second_at_peak: float | None) -> None:
@@ -27,7 +27,7 @@ class Speed:
     def end_step(self) -> None:
         self._seconds, self._steps = self._seconds + self.elapsed(), self._steps + 1
 
-    def since_last_asked(self, tokens: int) -> dict[str, float]:
+    def pop_metrics(self, tokens: int) -> dict[str, float]:
         rate = (tokens - self._tokens) / self._seconds
         values = {"tokens_per_second": round(rate, 1), "step_seconds": round(self._seconds / self._steps, 4)}
         if self._peak:
@@ -39,7 +39,7 @@ class Speed:
 
 
 @contextmanager
-def traced(folder: Path, step: int) -> Iterator[None]:
+def profile_step(folder: Path, step: int) -> Iterator[None]:
     """Write a trace of the block, for Perfetto or chrome://tracing."""
     with torch.profiler.profile(record_shapes=True) as profile:  # the CPU, and the GPU if there is one
         yield

@@ -6,17 +6,23 @@ from typing import Any
 
 from transformers.utils import logging as transformers_logging
 
-from llm_foundry.distributed.checkpointing.checkpoints import LOCK, find_checkpoint, last_written, make_newest, newest
-from llm_foundry.distributed.checkpointing.export import export_into
+from llm_foundry.distributed.checkpointing.export import export_to_output
 from llm_foundry.distributed.checkpointing.generation_config import GenerationSettings
-from llm_foundry.distributed.modeling.architecture import pretrained_config
-from llm_foundry.distributed.modeling.weights import weight_files
-from llm_foundry.distributed.ops.attention import from_hub
-from llm_foundry.distributed.run_config import RunConfig
+from llm_foundry.distributed.checkpointing.loader import (
+    LOCK,
+    find_checkpoint,
+    find_newest,
+    read_newest_record,
+    roll_back_to,
+)
+from llm_foundry.distributed.modeling.architecture import load_pretrained_config
+from llm_foundry.distributed.modeling.weights import fetch_weight_files
+from llm_foundry.distributed.ops.attention import load_hub_attention
+from llm_foundry.distributed.run_config import PretrainingConfig
 from llm_foundry.distributed.training.build import build_trainer
-from llm_foundry.distributed.training.identity import own_checkpoints
-from llm_foundry.distributed.training.parallelize import Layout
-from llm_foundry.distributed.training.plan import Plan, make_plan, training_data
+from llm_foundry.distributed.training.identity import use_separate_run_folder
+from llm_foundry.distributed.training.parallelize import ParallelLayout
+from llm_foundry.distributed.training.plan import TrainingPlan, make_plan, open_training_data
 from llm_foundry.shared.models.checkpoints import list_checkpoints, list_step_folders
 from llm_foundry.shared.models.files import resolve_revision
 from llm_foundry.shared.models.names import list_hub_repos, parse_hub_name
@@ -32,14 +38,14 @@ from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.tokens.dataset import dataset_contents
 from llm_foundry.shared.training.driver import MetricsLogger, TrainingDriver
-from llm_foundry.shared.training.world import World, joined_world
+from llm_foundry.shared.training.world import World, init_world
 from llm_foundry.shared.utils.config import diff_settings
 from llm_foundry.shared.utils.errors import FoundryError
 from llm_foundry.shared.utils.files import digest
 from llm_foundry.shared.utils.logs import log
 
 
-def train(config: RunConfig, out: OutputOptions, stop: StopRequest) -> None:
+def train(config: PretrainingConfig, out: OutputOptions, stop: StopRequest) -> None:
     transformers_logging.disable_progress_bar()
     bases = list_hub_repos([name] if (name := config.model.get("name_or_path")) else [])
     if bases:
@@ -47,8 +53,8 @@ def train(config: RunConfig, out: OutputOptions, stop: StopRequest) -> None:
     if config.download_only:
         _download(config)
         return
-    with joined_world(config.training.use_cpu or out.dry_run, config.training.ddp_timeout) as world:
-        config = own_checkpoints(config, training_data(config)) if config.separate_runs else config
+    with init_world(config.training.use_cpu or out.dry_run, config.training.ddp_timeout) as world:
+        config = use_separate_run_folder(config, open_training_data(config)) if config.separate_runs else config
         PretrainingDriver(config, world, out, stop, bases).run()
 
 
@@ -56,19 +62,19 @@ class PretrainingDriver(TrainingDriver):
     """A pretraining run: its plan, its checkpoint folder and the export of its last checkpoint."""
 
     def __init__(
-        self, config: RunConfig, world: World, out: OutputOptions, stop: StopRequest, bases: list[str]
+        self, config: PretrainingConfig, world: World, out: OutputOptions, stop: StopRequest, bases: list[str]
     ) -> None:
         super().__init__(world, stop, config.tracking, out.output / METRICS, config.checkpoint / "energy.json")
         self.config, self.out, self.bases = config, out, bases
-        self.layout = Layout(config.parallel, world, config.training.ddp_timeout)
-        self._written_before = last_written(config.checkpoint)
-        self.plan = _checked_plan(config, world, out)
-        self.state = self.plan.progress()
-        for line in self.plan.data_table():
+        self.layout = ParallelLayout(config.parallel, world, config.training.ddp_timeout)
+        self._written_before = read_newest_record(config.checkpoint)
+        self.plan = _make_checked_plan(config, world, out)
+        self.state = self.plan.get_initial_state()
+        for line in self.plan.describe_data():
             log.info(line)
 
     def run_main_rank(self) -> None:
-        job, finished = _job(self.config, self.plan, self.out.output), find_last_manifest(self.out.output)
+        job, finished = _make_job(self.config, self.plan, self.out.output), find_last_manifest(self.out.output)
         if finished and _may_replace(job, self.plan, finished) and not self.out.overwrite:
             job = replace(job, extends=finished["fingerprint"])
         run_stage(job, self.out, self._train_and_export)
@@ -77,10 +83,10 @@ class PretrainingDriver(TrainingDriver):
         root, plan, start = self.config.checkpoint, self.plan, self.plan.start
         root.mkdir(parents=True, exist_ok=True)
         with lock_output(root / LOCK, root):
-            if last_written(root) != self._written_before:
+            if read_newest_record(root) != self._written_before:
                 raise FoundryError(f"Another job wrote to {root} while this one started. Run it again.")
             if start and start.damaged:
-                make_newest(start, "damaged")
+                roll_back_to(start, "damaged")
             folder.reserve(METRICS)
             with self.open_trackers(plan.settings, root / "tracking", start.folder if start else None) as trackers:
                 for saved in list_checkpoints(root):  # a kill may have cut an upload, and a local run starts anew
@@ -89,7 +95,7 @@ class PretrainingDriver(TrainingDriver):
                 energy = self.train_on_all_ranks(trackers)
                 last = start if start and start.step >= plan.total_steps else find_checkpoint(root, plan.total_steps)
                 # Without --tokenizer, the checkpoint may still hold one.
-                entries = export_into(last, folder, None if plan.description.tokenizer is None else plan.description)
+                entries = export_to_output(last, folder, None if plan.artifacts.tokenizer is None else plan.artifacts)
                 trackers.log_model("main", folder.root)
         return entries | {"run": plan.run, "base_models": self.bases} | energy
 
@@ -102,7 +108,7 @@ class PretrainingDriver(TrainingDriver):
 
     def check_result(self) -> None:
         if (divergence := self.state.divergence).diverged:
-            good = divergence.last_good(list_step_folders(self.config.checkpoint))
+            good = divergence.find_last_good(list_step_folders(self.config.checkpoint))
             back = f"Go back with rewind.py --to-step {good}" if good else "Start again with another --checkpoint"
             raise FoundryError(
                 f"{divergence.describe()} No model is exported. {back}, and lower the learning rate or skip batches. "
@@ -110,28 +116,28 @@ class PretrainingDriver(TrainingDriver):
             )
 
 
-def _checked_plan(config: RunConfig, world: World, out: OutputOptions) -> Plan:
+def _make_checked_plan(config: PretrainingConfig, world: World, out: OutputOptions) -> TrainingPlan:
     """Plan from the newest checkpoint that is whole. Its bytes are read only if the run is going to load them."""
     stored = find_stored_job(out.output)
-    plan = make_plan(config, world.size, own := newest(config.checkpoint), stored)
-    if len(set(world.gather((plan.run, plan.progress().step), long_timeout=True))) > 1:
+    plan = make_plan(config, world.size, own := find_newest(config.checkpoint), stored)
+    if len(set(world.all_gather((plan.run, plan.get_initial_state().step), long_timeout=True))) > 1:
         raise FoundryError(f"The ranks see different checkpoints. {config.checkpoint} must be shared by all nodes.")
     manifest = find_manifest(out.output) if world.is_main else None
-    is_finished = manifest is not None and _job(config, plan, out.output).made(manifest)
+    is_finished = manifest is not None and _make_job(config, plan, out.output).made(manifest)
     if plan.start and not out.dry_run and not world.any(is_finished, long_timeout=True):
         if own is None:
             plan.start.check(world)
-        elif (whole := newest(config.checkpoint, lambda each: each.check(world))) != own:
+        elif (whole := find_newest(config.checkpoint, lambda each: each.check(world))) != own:
             plan = make_plan(config, world.size, whole, stored)
     for problem in plan.start.damaged.values() if plan.start else ():
         log.warning(f"{problem}. That checkpoint is passed over.")
     return plan
 
 
-def _job(config: RunConfig, plan: Plan, output: Path) -> StageJob:
+def _make_job(config: PretrainingConfig, plan: TrainingPlan, output: Path) -> StageJob:
     reads = [dataset.folder for dataset in [*plan.mixture.datasets, *plan.validation]]
     reads += [Path(name) for name in (config.tokenizer, config.model.get("name_or_path"), config.branch_from) if name]
-    contents = plan.contents | dataset_contents(plan.validation) | plan.description.contents()
+    contents = plan.contents | dataset_contents(plan.validation) | plan.artifacts.contents()
     inputs = [dataset.identity() for dataset in plan.mixture.datasets]
     job = StageJob("distributed/train.py", plan.settings, inputs, reads, contents=contents)
     if not plan.start and (manifest := find_manifest(output)) and job.made(manifest):
@@ -140,7 +146,7 @@ def _job(config: RunConfig, plan: Plan, output: Path) -> StageJob:
     return replace(job, contents=contents | {"the run's earlier steps": digest(plan.stretches)})
 
 
-def _may_replace(job: StageJob, plan: Plan, finished: Manifest) -> bool:
+def _may_replace(job: StageJob, plan: TrainingPlan, finished: Manifest) -> bool:
     """Tell whether a finished model gives way without --overwrite: only to further training of its own run."""
     if not plan.start or finished.get("run") != plan.run:
         return False
@@ -151,12 +157,12 @@ def _may_replace(job: StageJob, plan: Plan, finished: Manifest) -> bool:
     return not job.changed_inputs(finished) and all(old.get(k) == new.get(k) for k in ("model", "pinned_tokenizer"))
 
 
-def _download(config: RunConfig) -> None:
+def _download(config: PretrainingConfig) -> None:
     if (name := config.model.get("name_or_path")) and parse_hub_name(name):
-        pretrained_config(name)
-        weight_files(name)
-        GenerationSettings.of(name)
+        load_pretrained_config(name)
+        fetch_weight_files(name)
+        GenerationSettings.from_pretrained(name)
     if (name := config.tokenizer or name) and parse_hub_name(name):
         load_tokenizer(name)
     if "/" in config.training.attn_implementation:
-        from_hub(config.training.attn_implementation)
+        load_hub_attention(config.training.attn_implementation)

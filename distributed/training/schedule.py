@@ -2,10 +2,10 @@
 
 import math
 
-from llm_foundry.distributed.run_config import Training
+from llm_foundry.distributed.run_config import TrainingConfig
 
 
-def rate_factor(step: int, total_steps: int, training: Training) -> tuple[float, str]:
+def get_lr_factor(step: int, total_steps: int, training: TrainingConfig) -> tuple[float, str]:
     """Return the share of the highest rate for a step, counted from 1, and the name of its phase.
 
     As in transformers, the rate depends on the steps already done, so a warmup starts at 0.

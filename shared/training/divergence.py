@@ -2,7 +2,7 @@
 
     divergence = Divergence(**record.get("divergence", {}))  # a checkpoint stores asdict(divergence)
     divergence.observe(step, loss)                           # the same number on every rank
-    divergence.last_good(saved_steps)                        # rotation must spare this checkpoint
+    divergence.find_last_good(saved_steps)                   # rotation must spare this checkpoint
     if divergence.diverged: ...                              # after the last step, fail
 
 A loss is too high if it exceeds the best smoothed loss by a margin, plus an allowance for the run's own noise. A few
@@ -17,13 +17,13 @@ from dataclasses import dataclass
 MAX_LOSS_RISE = 1.0
 """The usual margin. For a negative log-likelihood, it is 2.7 times the perplexity."""
 
-IN_A_ROW = 3
+PATIENCE_STEPS = 3
 _LOSS_MEMORY, _NOISE_MEMORY = 10, 100  # in observations
 _NOISE_WIDTH = 6  # about 3.4 standard deviations, for Gaussian noise
 
 
 @dataclass
-class Divergence:
+class DivergenceDetector:
     """The detector's running statistics, which a checkpoint stores."""
 
     count: int = 0
@@ -48,7 +48,7 @@ class Divergence:
         rise = loss - self.best - allowance if self.count else 0.0
         too_high = rise > margin
         self.streak = self.streak + 1 if too_high != self.diverged else 0
-        if self.streak == IN_A_ROW:
+        if self.streak == PATIENCE_STEPS:
             self.diverged, self.streak = too_high, 0
         if not self.diverged:
             if rise <= margin / 4:
@@ -64,12 +64,12 @@ class Divergence:
         level = self.smoothed + 3 * margin / self.count  # the first few batches may just have been easy
         self.best = level if self.count == 1 else min(self.best, level)
 
-    def change_data(self) -> None:
+    def reset_baseline(self) -> None:
         """Stop comparing with earlier losses, since the data or the objective changes. That excuses no divergence."""
         if not self.diverged:
             self.count = self.streak = 0
 
-    def last_good(self, saved_steps: Iterable[int]) -> int | None:
+    def find_last_good(self, saved_steps: Iterable[int]) -> int | None:
         """Return the latest of these checkpoints that is known to be good.
 
         A step's loss is computed before its update, so only a later step's loss vouches for a checkpoint.

@@ -12,9 +12,9 @@ from typing import Any
 
 from llm_foundry.shared.scheduler.preemption import StopRequest
 from llm_foundry.shared.stages.metrics import append_metrics, read_metrics, restore_metrics
-from llm_foundry.shared.training.energy import Energy
-from llm_foundry.shared.training.trackers import RunInfo, Trackers
-from llm_foundry.shared.training.tracking_config import Tracking
+from llm_foundry.shared.training.energy import EnergyTracker
+from llm_foundry.shared.training.trackers import TrackedRun, TrackerGroup
+from llm_foundry.shared.training.tracking_config import TrackingConfig
 from llm_foundry.shared.training.world import World
 from llm_foundry.shared.utils.errors import StoppedEarly
 from llm_foundry.shared.utils.logs import log
@@ -25,11 +25,11 @@ class MetricsLogger:
     """Writes each step's metrics and energy to `path` and to the trackers. All ranks call it, and rank 0 writes."""
 
     path: Path
-    energy: Energy
-    trackers: Trackers | None
+    energy: EnergyTracker
+    trackers: TrackerGroup | None
 
     def log(self, values: dict[str, Any]) -> None:
-        values = values | self.energy.totals()
+        values = values | self.energy.read_totals()
         if self.trackers:
             self.trackers.log(append_metrics(self.path, values))
 
@@ -41,7 +41,9 @@ class MetricsLogger:
 class TrainingDriver(ABC):
     """One rank's part in a training run. A trainer implements `run_main_rank` and `train`."""
 
-    def __init__(self, world: World, stop: StopRequest, tracking: Tracking, metrics: Path, energy_file: Path) -> None:
+    def __init__(
+        self, world: World, stop: StopRequest, tracking: TrackingConfig, metrics: Path, energy_file: Path
+    ) -> None:
         self.world, self.stop, self.metrics = world, stop, metrics
         self._tracking, self._energy_file = tracking, energy_file
         self._has_started = False
@@ -71,12 +73,12 @@ class TrainingDriver(ABC):
             if self.world.is_main and not self._has_started:
                 self._broadcast_has_work(False)
 
-    def open_trackers(self, settings: dict[str, Any], folder: Path, checkpoint: Path | None) -> closing[Trackers]:
+    def open_trackers(self, settings: dict[str, Any], folder: Path, checkpoint: Path | None) -> closing[TrackerGroup]:
         """Restore the metrics from a checkpoint's folder, and start the trackers with that history."""
         restore_metrics(self.metrics, checkpoint)
-        return closing(Trackers(RunInfo(settings, self._tracking, folder), read_metrics(self.metrics)))
+        return closing(TrackerGroup(TrackedRun(settings, self._tracking, folder), read_metrics(self.metrics)))
 
-    def train_on_all_ranks(self, trackers: Trackers) -> dict[str, float]:
+    def train_on_all_ranks(self, trackers: TrackerGroup) -> dict[str, float]:
         """Release the waiting ranks and train with them. Returns the run's energy."""
         self._has_started = self._broadcast_has_work(True)
         return self._train_and_measure(trackers)
@@ -84,13 +86,13 @@ class TrainingDriver(ABC):
     def _broadcast_has_work(self, has_work: bool) -> bool:
         return self.world.any(has_work, long_timeout=True)
 
-    def _train_and_measure(self, trackers: Trackers | None) -> dict[str, float]:
-        energy = Energy(self._tracking, self.world, self._energy_file)
+    def _train_and_measure(self, trackers: TrackerGroup | None) -> dict[str, float]:
+        energy = EnergyTracker(self._tracking, self.world, self._energy_file)
         try:
             self.train(MetricsLogger(self.metrics, energy, trackers))
         except StoppedEarly:
-            energy.totals(final=True)
+            energy.read_totals(final=True)
             raise
-        totals = energy.totals(final=True)
+        totals = energy.read_totals(final=True)
         self.check_result()
         return totals

@@ -10,7 +10,7 @@ import torch
 
 from llm_foundry.shared.stages.manifest import read_versioned
 from llm_foundry.shared.training.trackers import warn_unavailable
-from llm_foundry.shared.training.tracking_config import Tracking
+from llm_foundry.shared.training.tracking_config import TrackingConfig
 from llm_foundry.shared.training.world import World
 from llm_foundry.shared.utils.files import write_json
 
@@ -18,12 +18,12 @@ FORMAT_VERSION = 1
 KEYS = ("energy_kwh", "emissions_kg")
 
 
-def gpu_uuid(device: torch.device) -> str | None:
+def get_gpu_uuid(device: torch.device) -> str | None:
     """Name a GPU by its UUID: CUDA numbers only the job's GPUs, and the meter numbers the whole node's."""
     return f"GPU-{torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else None
 
 
-def _indices(gpus: list[str]) -> list[int]:
+def _find_gpu_indices(gpus: list[str]) -> list[int]:
     """Map UUIDs to CodeCarbon's indices. It takes UUIDs too, but strips the G off "GPU-" and then finds none."""
     from codecarbon.core.gpu import AllGPUDevices
 
@@ -33,10 +33,10 @@ def _indices(gpus: list[str]) -> list[int]:
     return [known[gpu] for gpu in gpus]
 
 
-class Meter:
+class EnergyMeter:
     """CodeCarbon's offline tracker, which looks nothing up."""
 
-    def __init__(self, tracking: Tracking, gpus: list[str]) -> None:
+    def __init__(self, tracking: TrackingConfig, gpus: list[str]) -> None:
         from codecarbon import OfflineEmissionsTracker
         from codecarbon.output import BaseOutput
 
@@ -53,7 +53,7 @@ class Meter:
         self._tracker = OfflineEmissionsTracker(
             country_iso_code=tracking.carbon_country,
             region=tracking.carbon_region,
-            gpu_ids=_indices(gpus),
+            gpu_ids=_find_gpu_indices(gpus),
             output_methods=[],
             output_handlers=[Latest()],
             api_call_interval=1,  # how often a handler is told
@@ -66,25 +66,25 @@ class Meter:
         self._tracker.stop()
 
 
-class Energy:
+class EnergyTracker:
     """Sums a run's energy over nodes and restarts, work that a kill undid included. All ranks make the same calls."""
 
-    def __init__(self, tracking: Tracking, world: World, path: Path) -> None:
+    def __init__(self, tracking: TrackingConfig, world: World, path: Path) -> None:
         self._world, self._path, self._on = world, path, bool(tracking.carbon_country)
-        self._meter: Meter | None = None
+        self._meter: EnergyMeter | None = None
         if not self._on:
             return
         stored = read_versioned(path, FORMAT_VERSION) if world.is_main and path.exists() else {}
         self._before = [stored.get(key, 0.0) for key in KEYS]
-        places = world.gather((socket.gethostname(), gpu_uuid(world.device)))
+        places = world.all_gather((socket.gethostname(), get_gpu_uuid(world.device)))
         here = [rank for rank, (node, _) in enumerate(places) if node == places[world.rank][0]]
         if world.rank == here[0]:
             try:
-                self._meter = Meter(tracking, [gpu for rank in here if (gpu := places[rank][1])])
+                self._meter = EnergyMeter(tracking, [gpu for rank in here if (gpu := places[rank][1])])
             except Exception as error:
                 warn_unavailable("CodeCarbon", error)
 
-    def totals(self, final: bool = False) -> dict[str, float]:
+    def read_totals(self, final: bool = False) -> dict[str, float]:
         if not self._on:
             return {}
         if final and self._meter:

@@ -15,7 +15,7 @@ import torch
 
 from llm_foundry.shared.scheduler.environment import usable_cpus
 
-_INTERVAL_SECONDS, _MOST_PREEMPTIONS = 0.5, 20
+_INTERVAL_SECONDS, _MAX_PREEMPTIONS = 0.5, 20
 
 
 @contextmanager
@@ -53,4 +53,4 @@ def _is_preempted(done: threading.Event) -> bool:
     before = resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw
     if done.wait(_INTERVAL_SECONDS):
         return False
-    return resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw - before > _MOST_PREEMPTIONS
+    return resource.getrusage(resource.RUSAGE_SELF).ru_nivcsw - before > _MAX_PREEMPTIONS

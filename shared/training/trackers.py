@@ -17,7 +17,7 @@ from typing import Any
 from llm_foundry.shared.models.checkpoints import parse_step, read_metrics_for_upload
 from llm_foundry.shared.models.hub import hub_repo, list_exported_files
 from llm_foundry.shared.stages.manifest import read_versioned
-from llm_foundry.shared.training.tracking_config import Tracking
+from llm_foundry.shared.training.tracking_config import TrackingConfig
 from llm_foundry.shared.utils.errors import first_line
 from llm_foundry.shared.utils.files import write_json
 from llm_foundry.shared.utils.install import install_command
@@ -28,11 +28,11 @@ FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
-class RunInfo:
+class TrackedRun:
     """A run as the trackers know it."""
 
     settings: dict[str, Any]
-    tracking: Tracking
+    tracking: TrackingConfig
     folder: Path
     """For the trackers' own files."""
 
@@ -65,7 +65,7 @@ class Tracker:
 class Wandb(Tracker):
     """Reports to Weights & Biases."""
 
-    def __init__(self, run: RunInfo) -> None:
+    def __init__(self, run: TrackedRun) -> None:
         os.environ.setdefault("WANDB_ERROR_REPORTING", "false")  # it goes to a host that nobody asked for
         import wandb
 
@@ -107,7 +107,7 @@ class Wandb(Tracker):
 class Trackio(Tracker):
     """Reports to Trackio, locally or on a server."""
 
-    def __init__(self, run: RunInfo) -> None:
+    def __init__(self, run: TrackedRun) -> None:
         os.environ.setdefault("TRACKIO_DIR", str(run.folder.absolute() / "trackio"))
         for name in ("TRACKIO_SPACE_ID", "TRACKIO_SERVER_URL") if run.tracking.offline else ():
             os.environ.pop(name, None)
@@ -148,7 +148,7 @@ class Trackio(Tracker):
 class Hub(Tracker):
     """Uploads models to a private repository, each milestone to a branch of its own."""
 
-    def __init__(self, run: RunInfo) -> None:
+    def __init__(self, run: TrackedRun) -> None:
         self._repository = hub_repo(str(run.tracking.hub_model_id))
         with self._repository.translate_errors():
             if not self._repository.list_branches():  # now, so that a wrong token shows at the start
@@ -160,10 +160,10 @@ class Hub(Tracker):
         )
 
 
-class Trackers:
+class TrackerGroup:
     """The trackers that a run asked for. One that cannot start is dropped, and a failed call is a warning."""
 
-    def __init__(self, run: RunInfo, history: Iterable[dict[str, Any]]) -> None:
+    def __init__(self, run: TrackedRun, history: Iterable[dict[str, Any]]) -> None:
         kinds: list[type[Any]] = [{"wandb": Wandb, "trackio": Trackio}[name] for name in run.tracking.report_to]
         kinds += [Hub] if run.tracking.hub_model_id and not run.tracking.offline else []
         self._trackers: list[Tracker] = []
@@ -180,20 +180,22 @@ class Trackers:
 
     def log(self, line: dict[str, Any]) -> None:
         numbers = {key: value for key, value in line.items() if isinstance(value, int | float) and key != "step"}
-        self._each("take metrics", lambda tracker: tracker.log(line["step"], numbers))
+        self._call_each("take metrics", lambda tracker: tracker.log(line["step"], numbers))
 
     def log_model(self, name: str, folder: Path) -> None:
         files = list(list_exported_files(folder))
-        self._uploads.submit(self._each, f"take the model {name}", lambda each: each.log_model(name, folder, files))
+        self._uploads.submit(
+            self._call_each, f"take the model {name}", lambda each: each.log_model(name, folder, files)
+        )
 
     def log_milestone(self, folder: Path) -> None:
         self.log_model(f"step-{parse_step(folder.name)}", folder)
 
     def close(self) -> None:
         self._uploads.shutdown()
-        self._each("finish", lambda tracker: tracker.close())
+        self._call_each("finish", lambda tracker: tracker.close())
 
-    def _each(self, what: str, call: Callable[[Tracker], None]) -> None:
+    def _call_each(self, what: str, call: Callable[[Tracker], None]) -> None:
         for tracker in self._trackers:
             try:
                 call(tracker)

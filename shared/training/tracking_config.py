@@ -11,7 +11,7 @@ from llm_foundry.shared.utils.files import is_offline
 
 
 @dataclass(frozen=True)
-class Tracking:
+class TrackingConfig:
     """`[tracking]`. Keys and tokens come from the environment."""
 
     report_to: list[Literal["wandb", "trackio"]] = field(default_factory=list)
@@ -29,7 +29,7 @@ class Tracking:
     carbon_region: str | None = None
 
     @classmethod
-    def of(cls, section: dict[str, Any], where: str) -> "Tracking":
+    def from_section(cls, section: dict[str, Any], where: str) -> "TrackingConfig":
         """Build it from the section. `report_to` may be one name. On an offline node, the trackers are offline."""
         values = dict(section)
         if isinstance(values.get("report_to"), str):

@@ -59,10 +59,10 @@ class World:
     def any(self, flag: bool, long_timeout: bool = False) -> bool:
         return self.sum(flag, long_timeout=long_timeout)[0] > 0
 
-    def wait_for_all(self) -> None:
+    def barrier(self) -> None:
         self.any(False, long_timeout=True)
 
-    def gather(self, value: T, long_timeout: bool = False) -> list[T]:
+    def all_gather(self, value: T, long_timeout: bool = False) -> list[T]:
         """Return every rank's value, in order of rank."""
         values = [value] * self.size
         if self.size > 1:
@@ -71,10 +71,10 @@ class World:
 
 
 @contextmanager
-def joined_world(use_cpu: bool, timeout_seconds: int) -> Iterator[World]:
+def init_world(use_cpu: bool, timeout_seconds: int) -> Iterator[World]:
     """Select this rank's device, and set up the process groups for the block."""
     rank, size, local_rank = get_rank_info()
-    device = _device(use_cpu, local_rank)
+    device = _select_device(use_cpu, local_rank)
     if folder := get_job_dir():  # ranks that compile into one cache corrupt it on a shared file system
         os.environ.setdefault("TRITON_CACHE_DIR", str(folder / f"triton-{rank}"))
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(folder / f"inductor-{rank}"))
@@ -109,7 +109,7 @@ def _open_process_groups(device: torch.device, rank: int, size: int, timeout_sec
         dist.destroy_process_group()
 
 
-def _device(use_cpu: bool, local_rank: int) -> torch.device:
+def _select_device(use_cpu: bool, local_rank: int) -> torch.device:
     if use_cpu:
         return torch.device("cpu")
     if not torch.cuda.is_available():

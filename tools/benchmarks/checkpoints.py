@@ -56,7 +56,7 @@ def measure_saving(folder: Path, ranks: int, layers: int) -> dict[str, float]:
 
 def measure_resuming(folder: Path, ranks: int, shards: int) -> dict[str, float]:
     from llm_foundry.data.tokenization.stores.packing import PackOptions, pack
-    from llm_foundry.distributed.checkpointing.checkpoints import folder_of
+    from llm_foundry.distributed.checkpointing.loader import get_step_folder
     from llm_foundry.shared.models.checkpoints import RECORD, write_record
     from llm_foundry.tools.benchmarks.token_stores import write_sparse_store
 
@@ -69,7 +69,7 @@ def measure_resuming(folder: Path, ranks: int, shards: int) -> dict[str, float]:
 
     # The checkpoint of step 1 stands in for that of a step near the end of the first epoch.
     step = counts["rows"] // ranks - 10
-    late = folder_of(folder / "checkpoints", 1).rename(folder_of(folder / "checkpoints", step))
+    late = get_step_folder(folder / "checkpoints", 1).rename(get_step_folder(folder / "checkpoints", step))
     record = read_json(late / RECORD)
     record["progress"]["step"] = step
     write_record(late, record)

@@ -22,21 +22,21 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from llm_foundry.distributed.dataloader.batches import Batch, MicroBatch
-from llm_foundry.distributed.modeling.architecture import model_config
+from llm_foundry.distributed.dataloader.batches import MicroBatch, RankBatch
+from llm_foundry.distributed.modeling.architecture import build_model_config
 from llm_foundry.distributed.modeling.fused_loss import CHUNK_LOGITS
 from llm_foundry.distributed.modeling.kernel_selection import Kernels
 from llm_foundry.distributed.ops import attention, grouped_mm
-from llm_foundry.distributed.parallel.expert_parallel import Exchange
-from llm_foundry.distributed.parallel.shards import local
-from llm_foundry.distributed.planner.memory import peak_memory, saved_per_token
-from llm_foundry.distributed.planner.traffic import flows
-from llm_foundry.distributed.planner.workload import Sizes, Workload
+from llm_foundry.distributed.parallel.expert_parallel import ExpertDispatcher
+from llm_foundry.distributed.parallel.shards import to_local
+from llm_foundry.distributed.planner.memory import estimate_peak_memory, measure_activations
+from llm_foundry.distributed.planner.traffic import list_collectives
+from llm_foundry.distributed.planner.workload import ModelSizes, Workload
 from llm_foundry.distributed.run_config import read_sections
-from llm_foundry.distributed.training.build import prepare
-from llm_foundry.distributed.training.loop import Learner, Progress
-from llm_foundry.distributed.training.optimizer import Optimizer
-from llm_foundry.distributed.training.parallelize import Layout
+from llm_foundry.distributed.training.build import parallelize_model
+from llm_foundry.distributed.training.loop import StepRunner, TrainState
+from llm_foundry.distributed.training.optimizer import ShardedOptimizer
+from llm_foundry.distributed.training.parallelize import ParallelLayout
 from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.training.world import World
 from llm_foundry.shared.utils.config import read_config
@@ -59,8 +59,8 @@ class _EqualRanks(World):
         return [value * self.size for value in values]
 
 
-class _EvenExchange(Exchange):
-    def sizes(self, by_rank: Tensor, rows: int) -> list[list[int]]:
+class _EvenExchange(ExpertDispatcher):
+    def get_split_sizes(self, by_rank: Tensor, rows: int) -> list[list[int]]:
         return [[rows // self.group.size()] * self.group.size()] * 2
 
 
@@ -116,20 +116,22 @@ def simulate(architecture: Any, work: Workload) -> StepCounts:
     training, counts = replace(work.training, bf16=work.value_bytes == 2), StepCounts()
     tokens = work.micro_tokens * work.accumulation
     ids = torch.arange(work.seq_len).repeat(training.per_device_train_batch_size, 1)
-    example = MicroBatch.of(ids % work.sizes.vocabulary, ids, ids % work.sizes.vocabulary)
+    example = MicroBatch.from_tensors(ids % work.sizes.vocabulary, ids, ids % work.sizes.vocabulary)
     with fake_world(work.ranks) as world:
-        layout = Layout(work.parallel, world)
-        layout.exchange = layout.exchange and _EvenExchange(layout.exchange.group)
+        layout = ParallelLayout(work.parallel, world)
+        layout.dispatcher = layout.dispatcher and _EvenExchange(layout.dispatcher.group)
         with FakeTensorMode(allow_non_fake_inputs=True) as fake:
             model = build_empty_model(architecture, "cpu")
         # Outside the mode, since a mesh needs the values of its ranks.
-        objective = prepare(model, training, layout, Kernels(attention.sdpa, grouped_product=grouped_mm.grouped_mm))
+        objective = parallelize_model(
+            model, training, layout, Kernels(attention.sdpa, grouped_product=grouped_mm.grouped_mm)
+        )
         with fake:
-            optimizer, memory = Optimizer(model, training, layout), _TotalMemory()
-            batch = Batch([example.map(Tensor.clone) for _ in range(work.accumulation)], tokens, tokens)
-            memory.track_external(*map(local, [*model.parameters(), *optimizer.state().values()]))
+            optimizer, memory = ShardedOptimizer(model, training, layout), _TotalMemory()
+            batch = RankBatch([example.map(Tensor.clone) for _ in range(work.accumulation)], tokens, tokens)
+            memory.track_external(*map(to_local, [*model.parameters(), *optimizer.state().values()]))
             with memory, CollectiveCounter(counts):
-                Learner(training, 1, layout, objective, objective, optimizer).step(1, batch, Progress())
+                StepRunner(training, 1, layout, objective, objective, optimizer).train_step(1, batch, TrainState())
     counts.peak_memory = memory.get_tracker_snapshot("peak")[world.device]["Total"]
     return counts
 
@@ -137,8 +139,8 @@ def simulate(architecture: Any, work: Workload) -> StepCounts:
 def compare(config: Path, overrides: list[str], ranks: int, seq_len: int) -> dict[str, Any]:
     sections = Namespace(sections=read_config(config), config=config, set=overrides)
     section, training, parallel = read_sections(sections)
-    model = build_empty_model(model_config(section, section.get("vocab_size", 32_000), None))
-    work = Workload(Sizes.of(model), training, parallel, ranks, seq_len)
+    model = build_empty_model(build_model_config(section, section.get("vocab_size", 32_000), None))
+    work = Workload(ModelSizes.from_model(model), training, parallel, ranks, seq_len)
     if ranks > 1 and not work.sharded:
         raise UserError(f'{config}: DDP cannot be simulated. Set parallel.strategy = "fsdp", or --ranks 1.')
     on_cpu, CHUNK_LOGITS["cpu"] = CHUNK_LOGITS["cpu"], CHUNK_LOGITS["cuda"]  # the fake CPU stands for a GPU
@@ -147,9 +149,9 @@ def compare(config: Path, overrides: list[str], ranks: int, seq_len: int) -> dic
     finally:
         CHUNK_LOGITS["cpu"] = on_cpu
     formula: dict[str, float] = defaultdict(float)
-    for flow in flows(work):
+    for flow in list_collectives(work):
         formula[flow.kind] += flow.bytes
-    estimate = peak_memory(work, saved_per_token(model.config, work.value_bytes == 2, work.sharded))
+    estimate = estimate_peak_memory(work, measure_activations(model.config, work.value_bytes == 2, work.sharded))
     return {
         "accumulation": work.accumulation,
         "calls": counts.calls,

@@ -77,21 +77,21 @@ def time_all_reduce(sizes: Sequence[int] | None, timeout: int) -> Iterator[Diagn
     import torch
     import torch.distributed as dist
 
-    from llm_foundry.shared.training.world import joined_world
+    from llm_foundry.shared.training.world import init_world
 
-    with joined_world(use_cpu=False, timeout_seconds=timeout) as world:
+    with init_world(use_cpu=False, timeout_seconds=timeout) as world:
         on_gpus = world.device.type == "cuda"
         for size in sizes or [1, 64, *([1024] if on_gpus else [])]:
             values, seconds = torch.empty(size << 18, device=world.device), []
             for _ in range(1 + _REPEATS):  # the first sets the connections up
                 float(values.fill_(world.rank + 1)[0])  # reading a value waits for the device
-                world.wait_for_all()
+                world.barrier()
                 started = time.perf_counter()
                 dist.all_reduce(values)
                 float(values[0])
                 seconds.append(time.perf_counter() - started)
             right = bool((values == world.size * (world.size + 1) // 2).all())
-            if wrong := [host for host in world.gather(None if right else socket.gethostname()) if host]:
+            if wrong := [host for host in world.all_gather(None if right else socket.gethostname()) if host]:
                 raise FoundryError(f"The all-reduce gave a wrong sum on {', '.join(dict.fromkeys(wrong))}.")
             median = statistics.median(seconds[1:])
             bus_rate = 2 * (world.size - 1) / world.size * (size << 20) / median / 1e9

@@ -161,9 +161,9 @@ def _open_as_model(folder: Path) -> Iterator[Path]:
     if not (folder / RECORD).exists():
         yield folder
         return
-    from llm_foundry.distributed.checkpointing.checkpoints import Checkpoint
+    from llm_foundry.distributed.checkpointing.loader import PretrainingCheckpoint
 
-    checkpoint = Checkpoint.open(folder)
+    checkpoint = PretrainingCheckpoint.open(folder)
     if _has_weights(folder):
         yield folder
         return

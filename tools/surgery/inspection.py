@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.distributed.modeling.architecture import config_without_tokenizer
-from llm_foundry.distributed.modeling.families import is_known
-from llm_foundry.distributed.modeling.flops import active_parameters
-from llm_foundry.distributed.planner.report import suggested_rate_and_batch, training_compute, usual_row_length
+from llm_foundry.distributed.modeling.architecture import build_config_without_tokenizer
+from llm_foundry.distributed.modeling.families import has_fast_path
+from llm_foundry.distributed.modeling.flops import count_active_parameters
+from llm_foundry.distributed.planner.report import count_training_flops, get_default_seq_len, suggest_rate_and_batch
 from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.models.tokenizer import get_vocab_size, load_tokenizer
 from llm_foundry.shared.utils.errors import UserError
@@ -36,7 +36,7 @@ def inspect_model(section: dict[str, Any], options: InspectOptions) -> dict[str,
     tokenizer = load_tokenizer(name) if (name := options.tokenizer or (has_own and origin)) else None
     sized = section.keys() & {"vocab_size", "name_or_path", "config_file"}
     size = 1 if sized else get_vocab_size(tokenizer) if tokenizer else _USUAL_VOCABULARY
-    model = build_empty_model(config_without_tokenizer(section, size))
+    model = build_empty_model(build_config_without_tokenizer(section, size))
     config = model.config.get_text_config()
     report = {
         "model_type": model.config.model_type,
@@ -51,18 +51,18 @@ def inspect_model(section: dict[str, Any], options: InspectOptions) -> dict[str,
         spare = config.vocab_size - (len(tokenizer) - len(missing))
         report["tokenizer"] = {"tokens": len(tokenizer), "spare_rows": spare, "tokens_without_row": missing}
     if options.tokens:
-        seq_len = options.seq_len or usual_row_length(config)
+        seq_len = options.seq_len or get_default_seq_len(config)
         sizes = config.num_hidden_layers, config.hidden_size, seq_len, options.tokens
-        rate, batch = suggested_rate_and_batch(*sizes)
-        report["training"] = {"tokens": options.tokens, "seq_len": seq_len, "compute": training_compute(*sizes)}
+        rate, batch = suggest_rate_and_batch(*sizes)
+        report["training"] = {"tokens": options.tokens, "seq_len": seq_len, "compute": count_training_flops(*sizes)}
         report["training"] |= {"learning_rate": rate, "global_batch_tokens": batch}
     return report
 
 
 def _count_active(model: Any) -> int:
     stacks = [weight for name, weight in model.named_parameters() if ".experts." in name]
-    if is_known(model) or not stacks:
-        return active_parameters(model)
+    if has_fast_path(model) or not stacks:
+        return count_active_parameters(model)
     chosen = getattr(model.config.get_text_config(), "num_experts_per_tok", None)
     if not isinstance(chosen, int) or len({len(weight) for weight in stacks}) > 1 or max(w.ndim for w in stacks) < 3:
         raise UserError(f"How many experts a token uses in {model.config.model_type} cannot be told from its config.")

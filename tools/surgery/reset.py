@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from llm_foundry.distributed.modeling.weights import initial_tensors
+from llm_foundry.distributed.modeling.weights import iter_initial_weights
 from llm_foundry.shared.models.files import download_models
 from llm_foundry.shared.models.loading import SourceModel
 from llm_foundry.shared.models.meta_model import build_empty_model
@@ -58,7 +58,7 @@ def reset_weights(options: ResetOptions, out: OutputOptions) -> None:
     def tensors(folder: OutputDir) -> Iterator[tuple[str, torch.Tensor]]:
         weights = model.open_weights(folder.work / "converted")
         yield from ((name, weights.read(name)) for name in sorted(layout.shapes.keys() - listed))
-        fresh = initial_tensors(model.config, derive_seed(options.seed, "reset"), chosen.__contains__)
+        fresh = iter_initial_weights(model.config, derive_seed(options.seed, "reset"), chosen.__contains__)
         # Neighbours together, since a file may hold several of them as one tensor.
         for _, neighbours in groupby(fresh, lambda item: item[0].rsplit(".", 2)[0]):
             for name, tensor in layout.to_file_format(dict(neighbours)).items():

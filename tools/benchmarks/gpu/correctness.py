@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from llm_foundry.distributed.dataloader.batches import MicroBatch
-from llm_foundry.distributed.modeling.checks import verify
-from llm_foundry.distributed.modeling.kernel_selection import Machine, operations
-from llm_foundry.distributed.run_config import Parallel, Training
-from llm_foundry.distributed.training.loop import Learner, Progress
-from llm_foundry.distributed.training.parallelize import Layout
+from llm_foundry.distributed.modeling.checks import verify_model
+from llm_foundry.distributed.modeling.kernel_selection import DeviceInfo, list_operations
+from llm_foundry.distributed.run_config import ParallelConfig, TrainingConfig
+from llm_foundry.distributed.training.loop import StepRunner, TrainState
+from llm_foundry.distributed.training.parallelize import ParallelLayout
 from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.training.world import World
 from llm_foundry.shared.utils.errors import first_line
@@ -26,16 +26,16 @@ RECIPES = ("tensorwise", "rowwise")
 
 def check_kernels(world: World) -> Iterator[CheckResult]:
     """Try each candidate, also those that a better one would keep from being chosen."""
-    machine = Machine.of(world.device, True)
+    machine = DeviceInfo.detect(world.device, True)
     for name in fixtures.SHALLOW:
         model = build_empty_model(fixtures.load_shallow_config(name, world))
-        found = [*operations(model, Training(), machine).items()]
+        found = [*list_operations(model, TrainingConfig(), machine).items()]
         for recipe in RECIPES if name == "dense" else ():
-            training = Training(**fixtures.get_fp8_settings(recipe, world))
-            found.append(("fp8", operations(model, training, machine)["fp8"]))
+            training = TrainingConfig(**fixtures.get_fp8_settings(recipe, world))
+            found.append(("fp8", list_operations(model, training, machine)["fp8"]))
         for key, operation in found:
             for candidate in operation.candidates:
-                verdict = operation.judge(candidate, machine)
+                verdict = operation.try_kernel(candidate, machine)
                 status: CheckStatus = "passed" if verdict.kernel else "failed" if verdict.failure else "skipped"
                 figures = vars(verdict.outcome) if verdict.outcome else {}
                 note = verdict.failure or verdict.obstacle or "emulated" * (key == "fp8" and not machine.capability)
@@ -60,9 +60,11 @@ def check_models(world: World) -> Iterator[CheckResult]:
             yield CheckResult("models", title, "failed", note=first_line(error))
 
 
-def _build_learner(world: World, model: Any, parallel: Parallel, **settings: Any) -> Learner:
-    training = replace(Training(bf16=True, lr_scheduler_type="constant", torch_compile=False), **settings)
-    return fixtures.build_learner(model, training, Layout(parallel, world), fixtures.make_micro_batch(0, 2, 1, LENGTHS))
+def _build_learner(world: World, model: Any, parallel: ParallelConfig, **settings: Any) -> StepRunner:
+    training = replace(TrainingConfig(bf16=True, lr_scheduler_type="constant", torch_compile=False), **settings)
+    return fixtures.build_learner(
+        model, training, ParallelLayout(parallel, world), fixtures.make_micro_batch(0, 2, 1, LENGTHS)
+    )
 
 
 def _get_compile_settings(world: World) -> dict[str, Any]:
@@ -71,20 +73,20 @@ def _get_compile_settings(world: World) -> dict[str, Any]:
 
 
 def _compare_with_eager(world: World, name: str, title: str, **settings: Any) -> Iterator[CheckResult]:
-    learner = _build_learner(world, fixtures.load_shallow_config(name, world), Parallel(), **settings)
+    learner = _build_learner(world, fixtures.load_shallow_config(name, world), ParallelConfig(), **settings)
     objective, weights = learner.objective, list(learner.objective.parameters())
     try:
-        verify(objective, world, sum(LENGTHS), packed_data=True)
+        verify_model(objective, world, sum(LENGTHS), packed_data=True)
         on_host = fixtures.make_micro_batch(0, objective.model.config.vocab_size, 2, LENGTHS)
         packed = on_host.to(world.device)
         loss = objective(packed)
         ours = torch.autograd.grad(loss, weights)
-        with objective.own_code():
+        with objective.reference_mode():
             parts = (
                 tensor.split(LENGTHS, 1) for tensor in (on_host.input_ids, on_host.documents.positions, on_host.targets)
             )
-            alone = [MicroBatch.of(*part).to(world.device) for part in zip(*parts, strict=True)]
-            own_loss = torch.stack([objective(document, objective.plain_loss) for document in alone]).sum()
+            alone = [MicroBatch.from_tensors(*part).to(world.device) for part in zip(*parts, strict=True)]
+            own_loss = torch.stack([objective(document, objective.compute_plain_loss) for document in alone]).sum()
             own = torch.autograd.grad(own_loss, weights)
         error = torch.stack([(a - b).norm() for a, b in zip(ours, own, strict=True)]).norm()
         yield CheckResult.from_limits(
@@ -100,7 +102,7 @@ def _compare_with_eager(world: World, name: str, title: str, **settings: Any) ->
         objective.patches.undo()  # Liger's RoPE would stay in the family's module
 
 
-def _measure_leak(learner: Learner, packed: MicroBatch) -> float:
+def _measure_leak(learner: StepRunner, packed: MicroBatch) -> float:
     """Return the largest gradient that the other documents' losses send to the tokens of the first."""
     objective, embedded, targets = learner.objective, [], packed.targets.clone()
     targets[0, : LENGTHS[0]] = -100
@@ -109,16 +111,16 @@ def _measure_leak(learner: Learner, packed: MicroBatch) -> float:
     return grad[0, : LENGTHS[0]].abs().max().item()
 
 
-def _count_syncs(learner: Learner, on_host: MicroBatch, title: str) -> CheckResult:
+def _count_syncs(learner: StepRunner, on_host: MicroBatch, title: str) -> CheckResult:
     world = learner.layout.world
     if not fixtures.on_gpu(world):
         return CheckResult("models", title, "skipped", note="needs a GPU")
     batch = fixtures.make_batch([on_host], world)
-    learner.step(1, batch, Progress())  # kernels tune themselves at first
+    learner.train_step(1, batch, TrainState())  # kernels tune themselves at first
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn")
-        learner.step(2, batch, Progress())
+        learner.train_step(2, batch, TrainState())
         torch.cuda.set_sync_debug_mode("default")
     places = [f"{each.filename}:{each.lineno}" for each in caught if "called a synchronizing" in str(each.message)]
     used, older = learner.objective.kernel_names, torch.cuda.get_device_capability() < (9, 0)
@@ -129,7 +131,7 @@ def _count_syncs(learner: Learner, on_host: MicroBatch, title: str) -> CheckResu
 
 def _check_fp8(world: World, title: str) -> Iterator[CheckResult]:
     model = fixtures.load_shallow_config("dense", world)
-    plain = _train(world, model, Parallel(), 60)
+    plain = _train(world, model, ParallelConfig(), 60)
     for recipe in RECIPES:
         settings, name = fixtures.get_fp8_settings(recipe, world), f"{title} {recipe}: 60 steps against bf16"
         if recipe == "rowwise":  # the speed is measured with the other compiled
@@ -137,18 +139,18 @@ def _check_fp8(world: World, title: str) -> Iterator[CheckResult]:
         if obstacle := fixtures.find_fp8_obstacle(recipe, world):
             yield CheckResult("models", name, "skipped", note=obstacle)
         else:
-            yield _compare_losses("models", name, _train(world, model, Parallel(), 60, **settings), plain)
+            yield _compare_losses("models", name, _train(world, model, ParallelConfig(), 60, **settings), plain)
 
 
 def check_layouts(world: World) -> Iterator[CheckResult]:
     """Train the same batches on up to eight ranks under DDP, and under the layouts that scaling does not use."""
     model = fixtures.load_shallow_config("experts", world)
     model.num_experts = 8 * world.size
-    plain = _train(world, model, Parallel(), 8, optim="muon")
+    plain = _train(world, model, ParallelConfig(), 8, optim="muon")
     for name, parallel, settings in (
-        ("expert parallelism", Parallel("fsdp", expert=world.size), {"gradient_checkpointing": True}),
-        ("offloading", Parallel("fsdp", cpu_offload=True), {}),
-        ("FP8 all-gather", Parallel("fsdp"), fixtures.get_fp8_settings("tensorwise", world)),
+        ("expert parallelism", ParallelConfig("fsdp", expert=world.size), {"gradient_checkpointing": True}),
+        ("offloading", ParallelConfig("fsdp", cpu_offload=True), {}),
+        ("FP8 all-gather", ParallelConfig("fsdp"), fixtures.get_fp8_settings("tensorwise", world)),
     ):
         if obstacle := "fp8" in settings and fixtures.find_fp8_obstacle("tensorwise", world):
             yield CheckResult("layouts", name, "skipped", note=obstacle)
@@ -157,12 +159,12 @@ def check_layouts(world: World) -> Iterator[CheckResult]:
             yield _compare_losses("layouts", f"{name} against DDP, with Muon", found, plain)
 
 
-def _train(world: World, model: Any, parallel: Parallel, steps: int, **settings: Any) -> torch.Tensor:
+def _train(world: World, model: Any, parallel: ParallelConfig, steps: int, **settings: Any) -> torch.Tensor:
     rates = {"learning_rate": 2e-4, "muon_learning_rate": 2e-3, "warmup_steps": steps // 4}
     learner, losses = _build_learner(world, model, parallel, use_liger_kernel=False, **rates, **settings), []
     for step in range(1, steps + 1):
         rows = fixtures.make_micro_batch(step * world.size + world.rank, model.vocab_size, 2, LENGTHS)
-        losses += world.sum(learner.step(step, fixtures.make_batch([rows], world), Progress())["loss"].item())
+        losses += world.sum(learner.train_step(step, fixtures.make_batch([rows], world), TrainState())["loss"].item())
     return torch.tensor(losses)
 
 

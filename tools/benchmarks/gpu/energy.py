@@ -6,8 +6,8 @@ from importlib.util import find_spec
 
 import torch
 
-from llm_foundry.shared.training.energy import Meter, gpu_uuid
-from llm_foundry.shared.training.tracking_config import Tracking
+from llm_foundry.shared.training.energy import EnergyMeter, get_gpu_uuid
+from llm_foundry.shared.training.tracking_config import TrackingConfig
 from llm_foundry.shared.training.world import World
 from llm_foundry.tools.benchmarks.gpu.results import CheckResult
 
@@ -23,8 +23,11 @@ def get_skip_reason() -> str | None:
 
 
 def check_energy(world: World) -> Iterator[CheckResult]:
-    matrix, tracking = torch.randn(4096, 4096, device=world.device), Tracking(carbon_country="DEU")
-    without, with_card = Meter(tracking, []), Meter(tracking, list(filter(None, [gpu_uuid(world.device)])))
+    matrix, tracking = torch.randn(4096, 4096, device=world.device), TrackingConfig(carbon_country="DEU")
+    without, with_card = (
+        EnergyMeter(tracking, []),
+        EnergyMeter(tracking, list(filter(None, [get_gpu_uuid(world.device)]))),
+    )
     started = time.monotonic()
     while time.monotonic() - started < _SECONDS:
         (matrix @ matrix).sum().item()

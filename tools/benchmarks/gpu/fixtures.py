@@ -5,14 +5,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from llm_foundry.distributed.dataloader.batches import Batch, MicroBatch
-from llm_foundry.distributed.modeling.architecture import model_config
-from llm_foundry.distributed.modeling.kernel_selection import Machine, operations
-from llm_foundry.distributed.run_config import Training
+from llm_foundry.distributed.dataloader.batches import MicroBatch, RankBatch
+from llm_foundry.distributed.modeling.architecture import build_model_config
+from llm_foundry.distributed.modeling.kernel_selection import DeviceInfo, list_operations
+from llm_foundry.distributed.run_config import TrainingConfig
 from llm_foundry.distributed.training.build import build_objective
-from llm_foundry.distributed.training.loop import Learner
-from llm_foundry.distributed.training.optimizer import Optimizer
-from llm_foundry.distributed.training.parallelize import Layout
+from llm_foundry.distributed.training.loop import StepRunner
+from llm_foundry.distributed.training.optimizer import ShardedOptimizer
+from llm_foundry.distributed.training.parallelize import ParallelLayout
 from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.tokens.dataset import IGNORE_INDEX
 from llm_foundry.shared.training.world import World
@@ -42,7 +42,7 @@ def load_config(config: str, world: World, **changes: Any) -> Any:
     section = read_config(ROOT / f"distributed/configs/{config}.toml")["model"] | changes
     if not on_gpu(world):
         section |= {key: size for key, size in _TINY.items() if key in section}
-    return model_config(section, 32_000 if on_gpu(world) else 256, None)
+    return build_model_config(section, 32_000 if on_gpu(world) else 256, None)
 
 
 def load_shallow_config(name: str, world: World) -> Any:
@@ -55,19 +55,19 @@ def get_fp8_settings(recipe: str, world: World) -> dict[str, Any]:
 
 
 def find_fp8_obstacle(recipe: str, world: World) -> str | None:
-    machine, training = Machine.of(world.device, True), Training(**get_fp8_settings(recipe, world))
-    operation = operations(build_empty_model(load_shallow_config("dense", world)), training, machine)["fp8"]
-    return operation.judge(operation.candidates[0], machine).obstacle
+    machine, training = DeviceInfo.detect(world.device, True), TrainingConfig(**get_fp8_settings(recipe, world))
+    operation = list_operations(build_empty_model(load_shallow_config("dense", world)), training, machine)["fp8"]
+    return operation.try_kernel(operation.candidates[0], machine).obstacle
 
 
-def build_learner(model: Any, training: Training, layout: Layout, example: MicroBatch) -> Learner:
+def build_learner(model: Any, training: TrainingConfig, layout: ParallelLayout, example: MicroBatch) -> StepRunner:
     objective = build_objective(model, training, layout, None)
     wrapped = layout.wrap(objective, example.to(layout.world.device))
-    optimizer = Optimizer(objective.model, training, layout)
-    return Learner(training, training.max_steps or 1, layout, objective, wrapped, optimizer)
+    optimizer = ShardedOptimizer(objective.model, training, layout)
+    return StepRunner(training, training.max_steps or 1, layout, objective, wrapped, optimizer)
 
 
-def describe_kernels(learner: Learner) -> str:
+def describe_kernels(learner: StepRunner) -> str:
     return ", ".join(f"{key}: {kernel}" for key, kernel in learner.objective.kernel_names.items())
 
 
@@ -75,11 +75,13 @@ def make_micro_batch(seed: int, vocabulary: int, rows: int, lengths: list[int]) 
     """Rows that each hold documents of these lengths. The ids follow Zipf's law, so there is something to learn."""
     ids = torch.from_numpy(np.random.default_rng(seed).zipf(1.2, (rows, sum(lengths))) % vocabulary)
     positions = torch.cat([torch.arange(length) for length in lengths]).repeat(rows, 1)
-    return MicroBatch.of(ids, positions, ids.roll(-1, 1).masked_fill(positions.roll(-1, 1) == 0, IGNORE_INDEX))
+    return MicroBatch.from_tensors(
+        ids, positions, ids.roll(-1, 1).masked_fill(positions.roll(-1, 1) == 0, IGNORE_INDEX)
+    )
 
 
-def make_batch(micro_batches: list[MicroBatch], world: World) -> Batch:
+def make_batch(micro_batches: list[MicroBatch], world: World) -> RankBatch:
     tokens = sum(each.input_ids.numel() for each in micro_batches)
     targets = sum(int((each.targets != IGNORE_INDEX).sum()) for each in micro_batches)
     pinned = [each.map(torch.Tensor.pin_memory) for each in micro_batches] if on_gpu(world) else micro_batches
-    return Batch(pinned, tokens, targets)
+    return RankBatch(pinned, tokens, targets)

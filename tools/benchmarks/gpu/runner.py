@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 
 from llm_foundry.shared.scheduler.environment import get_rank_info
-from llm_foundry.shared.training.world import World, joined_world
+from llm_foundry.shared.training.world import World, init_world
 from llm_foundry.shared.utils.errors import FoundryError, UserError
 from llm_foundry.shared.utils.files import write_json
 from llm_foundry.shared.utils.install import ROOT
@@ -63,7 +63,7 @@ def _check_rollouts(folder: Path) -> Iterator[CheckResult]:
 
 
 def do_task(task: str, folder: Path) -> None:
-    with joined_world(use_cpu=False, timeout_seconds=RANK_TIMEOUT) as world:
+    with init_world(use_cpu=False, timeout_seconds=RANK_TIMEOUT) as world:
         for result in _iter_results(task, world, folder):
             if world.is_main:
                 with (folder / f"{task}.jsonl").open("a") as file:
@@ -74,8 +74,8 @@ def check(output: Path, parts: list[str], minutes: float) -> None:
     """Rank 0 checks its card. Then all ranks that the job has check layouts and scaling, and rank 0 reports."""
     if (output / "tasks").exists():
         raise UserError(f"{output} holds an earlier check. Choose another --output.")
-    with joined_world(use_cpu=True, timeout_seconds=RANK_TIMEOUT) as world:
-        world.wait_for_all()  # until each has seen that the folder is free
+    with init_world(use_cpu=True, timeout_seconds=RANK_TIMEOUT) as world:
+        world.barrier()  # until each has seen that the folder is free
         (folder := output / "tasks").mkdir(parents=True, exist_ok=True)
         results, seconds = [], minutes * 60
         if world.is_main:
@@ -114,7 +114,7 @@ def _run_on_one_gpu(folder: Path, parts: list[str], seconds: float) -> list[Chec
 def _run_on_ranks(folder: Path, world: World, parts: list[str], seconds: float) -> list[CheckResult]:
     if world.size == 1:
         return [CheckResult(part, "several ranks", "skipped", note="needs a job with several GPUs") for part in parts]
-    names = world.gather(os.environ.get("SLURMD_NODENAME") or socket.gethostname(), long_timeout=True)
+    names = world.all_gather(os.environ.get("SLURMD_NODENAME") or socket.gethostname(), long_timeout=True)
     nodes = list(dict.fromkeys(names))
     sizes = sorted({len(nodes), *(1 << shift for shift in range(len(nodes).bit_length()))})
     worlds = [(size, [rank for rank, name in enumerate(names) if name in nodes[:size]]) for size in sizes]
@@ -124,7 +124,7 @@ def _run_on_ranks(folder: Path, world: World, parts: list[str], seconds: float) 
     results = []
     for part, task, members in (each for each in tasks if each[0] in parts):
         (logs := folder / f"{task}-nccl").mkdir(exist_ok=True)
-        port = world.gather(find_free_port(""), long_timeout=True)[0]
+        port = world.all_gather(find_free_port(""), long_timeout=True)[0]
         if world.rank in members:
             place = {"RANK": members.index(world.rank), "WORLD_SIZE": len(members), "MASTER_PORT": port}
             # A rank that Slurm bound to its GPU sees that one alone.
@@ -132,7 +132,7 @@ def _run_on_ranks(folder: Path, world: World, parts: list[str], seconds: float) 
             variables = {name: str(value) for name, value in place.items()} | {"NCCL_DEBUG": "INFO"}
             variables["NCCL_DEBUG_FILE"] = str(logs.absolute()).replace("%", "%%") + "/%h-%p.log"
             results += _run_in_child(part, task, folder, seconds, variables)
-    world.wait_for_all()
+    world.barrier()
     return results
 
 

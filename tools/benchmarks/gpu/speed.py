@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from llm_foundry.distributed.modeling.flops import tokens_per_second_at_peak
-from llm_foundry.distributed.run_config import Parallel, Training
-from llm_foundry.distributed.training.loop import Progress
-from llm_foundry.distributed.training.parallelize import Layout
+from llm_foundry.distributed.modeling.flops import get_peak_token_rate
+from llm_foundry.distributed.run_config import ParallelConfig, TrainingConfig
+from llm_foundry.distributed.training.loop import TrainState
+from llm_foundry.distributed.training.parallelize import ParallelLayout
 from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.training.world import World
 from llm_foundry.shared.utils.requirements import installed_version
@@ -36,28 +36,28 @@ def _get_shape(world: World) -> tuple[int, int]:
 def _summarize(model: Any, world: World, seconds: list[float]) -> dict[str, Any]:
     rows, length = _get_shape(world)
     rate = rows * length * ACCUMULATION * world.size / statistics.median(seconds[UNTIMED_STEPS:])
-    peak = tokens_per_second_at_peak(build_empty_model(model), length, world.device, world.size)
+    peak = get_peak_token_rate(build_empty_model(model), length, world.device, world.size)
     memory = {"gibibytes": torch.cuda.max_memory_allocated(world.device) / 2**30} if fixtures.on_gpu(world) else {}
     return {"tokens_per_second": rate} | ({"mfu": rate / peak} if peak else {}) | memory
 
 
-def _measure_ours(world: World, parallel: Parallel, **settings: Any) -> tuple[dict[str, Any], str]:
+def _measure_ours(world: World, parallel: ParallelConfig, **settings: Any) -> tuple[dict[str, Any], str]:
     model, (rows, length) = fixtures.load_config(CONFIG, world), _get_shape(world)
     passes = [fixtures.make_micro_batch(seed, model.vocab_size, rows, [length]) for seed in range(ACCUMULATION)]
-    training = Training(bf16=True, lr_scheduler_type="constant", warmup_steps=100, **settings)
-    learner = fixtures.build_learner(model, training, Layout(parallel, world), passes[0])
+    training = TrainingConfig(bf16=True, lr_scheduler_type="constant", warmup_steps=100, **settings)
+    learner = fixtures.build_learner(model, training, ParallelLayout(parallel, world), passes[0])
     batch = fixtures.make_batch(passes, world)
     seconds = []
     for step in range(1, UNTIMED_STEPS + TIMED_STEPS + 1):
         started = time.perf_counter()
-        if not learner.step(step, batch, Progress())["grad_norm"].isfinite():  # which also waits for the step
+        if not learner.train_step(step, batch, TrainState())["grad_norm"].isfinite():  # which also waits for the step
             raise FloatingPointError(f"The gradient of step {step} is not finite.")
         seconds.append(time.perf_counter() - started)
     return _summarize(model, world, seconds), fixtures.describe_kernels(learner)
 
 
 def measure_bf16(world: World) -> Iterator[CheckResult]:
-    yield CheckResult("speed", "bf16", "measured", *_measure_ours(world, Parallel()))
+    yield CheckResult("speed", "bf16", "measured", *_measure_ours(world, ParallelConfig()))
 
 
 def measure_fp8(world: World) -> Iterator[CheckResult]:
@@ -65,7 +65,7 @@ def measure_fp8(world: World) -> Iterator[CheckResult]:
         yield CheckResult("speed", "fp8", "skipped", note=obstacle)
     else:
         settings = fixtures.get_fp8_settings("tensorwise", world)
-        yield CheckResult("speed", "fp8", "measured", *_measure_ours(world, Parallel(), **settings))
+        yield CheckResult("speed", "fp8", "measured", *_measure_ours(world, ParallelConfig(), **settings))
 
 
 def measure_trainer(world: World) -> Iterator[CheckResult]:
@@ -85,9 +85,9 @@ def measure_trainer(world: World) -> Iterator[CheckResult]:
 
 def measure_scaling(world: World, nodes: int, nccl_logs: Path) -> Iterator[CheckResult]:
     """Each node shards the model, and the nodes are replicas. Every rank keeps its work, so the batch grows."""
-    figures, kernels = _measure_ours(world, Parallel("fsdp", nodes, reshard_after_forward=False))
+    figures, kernels = _measure_ours(world, ParallelConfig("fsdp", nodes, reshard_after_forward=False))
     figures |= {"nodes": nodes, "tokens_per_second_per_rank": figures["tokens_per_second"] / world.size}
-    world.wait_for_all()
+    world.barrier()
     used = parse_transports("\n".join(path.read_text(errors="replace") for path in nccl_logs.glob("*")))
     fallback = "none" if world.size == 1 else "unknown" if fixtures.on_gpu(world) else "gloo"
     figures["transport"] = ", ".join(used) or fallback

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from llm_foundry.distributed.dataloader.stream import Skips, Stream
+from llm_foundry.distributed.dataloader.stream import DataStream, Skips
 from llm_foundry.shared.models.checkpoints import (
     RECORD,
     DamagedCheckpoint,
@@ -27,7 +27,7 @@ LOCK = ".lock"
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class PretrainingCheckpoint:
     """A checkpoint's folder with its record, trainer.json."""
 
     folder: Path
@@ -36,7 +36,7 @@ class Checkpoint:
     """The later checkpoints that this one stands in for, with what is wrong with each."""
 
     @classmethod
-    def open(cls, folder: Path) -> "Checkpoint":
+    def open(cls, folder: Path) -> "PretrainingCheckpoint":
         return cls(folder, read_record(folder))
 
     @property
@@ -44,14 +44,14 @@ class Checkpoint:
         return int(self.record["progress"]["step"])
 
     @property
-    def streams(self) -> list[Stream]:
-        return [Stream(**stream) for stream in self.record["streams"]]
+    def streams(self) -> list[DataStream]:
+        return [DataStream(**stream) for stream in self.record["streams"]]
 
     @property
     def has_diverged(self) -> bool:
         return bool(self.record["progress"].get("divergence", {}).get("diverged"))
 
-    def rewound(self, skips: Skips, rewinds: int) -> "Checkpoint":
+    def with_skips(self, skips: Skips, rewinds: int) -> "PretrainingCheckpoint":
         *earlier, stream = self.streams
         streams = [asdict(each) for each in (*earlier, replace(stream, skipped=skips))]
         return replace(self, record=self.record | {"streams": streams, "rewinds": rewinds})
@@ -63,27 +63,29 @@ class Checkpoint:
             check_files(self.folder, self.record, world.rank, world.size)
         except DamagedCheckpoint as damage:
             problem = damage.problem
-        if problem := next(filter(None, world.gather(problem, long_timeout=True)), None):
+        if problem := next(filter(None, world.all_gather(problem, long_timeout=True)), None):
             raise DamagedCheckpoint(problem)
 
     def load(self, tensors: dict[str, torch.Tensor]) -> None:
         load_tensors(self.folder, tensors)
 
 
-def newest(root: Path, check: Callable[[Checkpoint], None] = lambda _: None) -> Checkpoint | None:
+def find_newest(
+    root: Path, check: Callable[[PretrainingCheckpoint], None] = lambda _: None
+) -> PretrainingCheckpoint | None:
     """Return the newest checkpoint whose record and sizes are right, and in which `check` finds no damage."""
     damaged: dict[Path, str] = {}
     latest = None
     for folder in reversed(list_step_folders(root).values()):
         try:
-            found = Checkpoint.open(folder)
+            found = PretrainingCheckpoint.open(folder)
             latest = latest or found
             check(found)
         except DamagedCheckpoint as damage:
             damaged[folder] = damage.problem
             continue
         if latest.record["rewinds"] > found.record["rewinds"]:  # the batches that were left out stay out
-            found = found.rewound(latest.streams[-1].skipped, latest.record["rewinds"])
+            found = found.with_skips(latest.streams[-1].skipped, latest.record["rewinds"])
         return replace(found, damaged=damaged)
     if damaged:
         raise UserError(
@@ -93,13 +95,13 @@ def newest(root: Path, check: Callable[[Checkpoint], None] = lambda _: None) -> 
     return None
 
 
-def last_written(root: Path) -> tuple[Path, bytes] | None:
+def read_newest_record(root: Path) -> tuple[Path, bytes] | None:
     """Return what changes whenever a checkpoint is saved or a run is rewound."""
     steps = list_checkpoints(root)
     return (steps[-1], (steps[-1] / RECORD).read_bytes()) if steps else None
 
 
-def make_newest(checkpoint: Checkpoint, reason: str) -> None:
+def roll_back_to(checkpoint: PretrainingCheckpoint, reason: str) -> None:
     """Store its record, and move all later checkpoints to a subfolder `reason-N`. The caller holds the lock."""
     root = checkpoint.folder.parent
     write_record(checkpoint.folder, checkpoint.record)
@@ -112,19 +114,19 @@ def make_newest(checkpoint: Checkpoint, reason: str) -> None:
         log.info(f"Moved {len(later)} later checkpoint(s) to {aside}")
 
 
-def folder_of(root: Path, step: int) -> Path:
+def get_step_folder(root: Path, step: int) -> Path:
     return root / f"step-{step:08d}"
 
 
-def find_checkpoint(path: Path, step: int | None = None) -> Checkpoint:
+def find_checkpoint(path: Path, step: int | None = None) -> PretrainingCheckpoint:
     """Open a checkpoint, or from a folder of them that of `step`, or else the newest. No other stands in for it."""
     folders = list_step_folders(path)
     if not folders:
-        checkpoint = Checkpoint.open(path)
+        checkpoint = PretrainingCheckpoint.open(path)
         if step not in (None, checkpoint.step):
             raise UserError(f"{path} is the checkpoint of step {checkpoint.step}, not {step}.")
         return checkpoint
     if step is not None and step not in folders:
         kept = ", ".join(map(str, list(folders)[-20:]))
         raise UserError(f"{path} has no checkpoint of step {step}. It has: {kept}.")
-    return Checkpoint.open(folders[max(folders) if step is None else step])
+    return PretrainingCheckpoint.open(folders[max(folders) if step is None else step])

@@ -11,52 +11,54 @@ from numpy.typing import NDArray
 from transformers import AutoConfig
 from transformers.utils import logging as transformers_logging
 
-from llm_foundry.distributed.checkpointing.checkpoints import find_checkpoint
+from llm_foundry.distributed.checkpointing.loader import find_checkpoint
 from llm_foundry.distributed.dataloader.batches import Collator
-from llm_foundry.distributed.dataloader.mixture import open_rows
-from llm_foundry.distributed.modeling.architecture import pretrained_config
-from llm_foundry.distributed.modeling.checks import verify
-from llm_foundry.distributed.run_config import Parallel, Training
+from llm_foundry.distributed.dataloader.mixture import open_row_datasets
+from llm_foundry.distributed.modeling.architecture import load_pretrained_config
+from llm_foundry.distributed.modeling.checks import verify_model
+from llm_foundry.distributed.run_config import ParallelConfig, TrainingConfig
 from llm_foundry.distributed.training.build import build_objective
-from llm_foundry.distributed.training.parallelize import Layout
+from llm_foundry.distributed.training.parallelize import ParallelLayout
 from llm_foundry.distributed.training.plan import check_data
-from llm_foundry.distributed.training.validation import Validator, short_names
+from llm_foundry.distributed.training.validation import Validator, get_short_names
 from llm_foundry.shared.models.checkpoints import RECORD, list_checkpoints
 from llm_foundry.shared.models.files import resolve_revision
 from llm_foundry.shared.models.tokenizer import get_vocab_size, load_tokenizer
 from llm_foundry.shared.tokens.dataset import longest_row
-from llm_foundry.shared.training.world import joined_world
+from llm_foundry.shared.training.world import init_world
 
 
 def print_scores(
-    model: str, step: int | None, specs: list[str], tokenizer_name: str | None, training: Training
+    model: str, step: int | None, specs: list[str], tokenizer_name: str | None, training: TrainingConfig
 ) -> None:
     """Print a JSON line for each data set."""
     transformers_logging.disable_progress_bar()
     model = resolve_revision(model)
     from_checkpoint = step is not None or (Path(model) / RECORD).exists() or list_checkpoints(Path(model))
     checkpoint = find_checkpoint(Path(model), step) if from_checkpoint else None
-    with joined_world(training.use_cpu, training.ddp_timeout) as world:
+    with init_world(training.use_cpu, training.ddp_timeout) as world:
         if checkpoint:
             checkpoint.check(world)
-        architecture = AutoConfig.from_pretrained(checkpoint.folder) if checkpoint else pretrained_config(model)
+        architecture = AutoConfig.from_pretrained(checkpoint.folder) if checkpoint else load_pretrained_config(model)
         tokenizer = load_tokenizer(tokenizer_name or str(checkpoint.folder if checkpoint else model))
-        datasets = open_rows(specs)
+        datasets = open_row_datasets(specs)
         masking = check_data(architecture, tokenizer, datasets, training)
-        objective = build_objective(architecture, training, Layout(Parallel(), world), checkpoint or model)
-        verify(objective, world, longest_row(datasets), any(dataset.packed for dataset in datasets))
+        objective = build_objective(
+            architecture, training, ParallelLayout(ParallelConfig(), world), checkpoint or model
+        )
+        verify_model(objective, world, longest_row(datasets), any(dataset.packed for dataset in datasets))
         rows = training.per_device_train_batch_size
         validator = Validator(datasets, Collator(datasets, rows, world, masking), rows, training.eval_max_rows)
-        sizes = bytes_per_token(tokenizer)
-        for name, dataset in zip(short_names(datasets), datasets, strict=True):
-            loss, targets, size = validator.total(objective, dataset, sizes)
+        sizes = count_token_bytes(tokenizer)
+        for name, dataset in zip(get_short_names(datasets), datasets, strict=True):
+            loss, targets, size = validator.sum_loss(objective, dataset, sizes)
             mean = loss / max(targets, 1)
             scores = {"loss": mean, "perplexity": math.exp(mean), "bits_per_byte": loss / math.log(2) / max(size, 1)}
             if world.is_main:
                 print(json.dumps({"source": name, **scores, "tokens": int(targets), "bytes": int(size)}), flush=True)
 
 
-def bytes_per_token(tokenizer: Any) -> NDArray[np.int64]:
+def count_token_bytes(tokenizer: Any) -> NDArray[np.int64]:
     """Return how many bytes of text each id stands for. Decoding would miscount parts of a character."""
     byte_level = '"ByteLevel"' in json.dumps(json.loads(tokenizer.backend_tokenizer.to_str())["decoder"])
     added, anchor = tokenizer.added_tokens_decoder, tokenizer.tokenize("a")[:1]
