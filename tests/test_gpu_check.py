@@ -47,7 +47,7 @@ def test_a_state_that_outlasts_its_document_is_found(monkeypatch):
     """A recurrent state would leak into the next packed document."""
     check = correctness._compare_with_eager
     assert next(check(WORLD, "Mamba-2", "")).status == "passed"
-    monkeypatch.setattr(correctness, "verify", lambda *_, **__: None)
+    monkeypatch.setattr(correctness, "verify_model", lambda *_, **__: None)
     monkeypatch.setattr(DocumentBounds, "document_ids", property(lambda documents: documents.positions * 0 + 1))
     spoilt = next(check(WORLD, "Mamba-2", ""))
     assert (spoilt.status, spoilt.figures["leak"] > 0) == ("failed", True)
