@@ -6,6 +6,7 @@
 The same command continues from the newest checkpoint. For several ranks, start it with torchrun or srun.
 """
 
+import argparse
 import runpy
 from contextlib import nullcontext
 from pathlib import Path
@@ -15,9 +16,11 @@ if not __package__:
 
 from llm_foundry.alignment.rollouts import node
 from llm_foundry.alignment.rollouts.engines import engine_or_url
-from llm_foundry.alignment.run_config import build_trainer_parser, resolve_config
+from llm_foundry.alignment.run_config import build_trainer_parser
+from llm_foundry.alignment.run_config import resolve_config
 from llm_foundry.alignment.training.startup import start_run
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Parser
+from llm_foundry.shared.cli import script
 
 PREFERS_VLLM = True  # shared/shell/job.sh reads this line
 
@@ -37,12 +40,9 @@ def build_parser() -> Parser:
     return parser
 
 
-check_early = resolve_config  # tools/submit.py and tools/run.py call it before a job waits in the queue
-
-
-@script(extra="trl")
-def main(argv: list[str] | None = None) -> None:
-    with start_run(build_parser().parse(argv)) as (config, out, stop):
+@script(build_parser, extra="trl", check=resolve_config, own_download=True)
+def main(args: argparse.Namespace) -> None:
+    with start_run(args) as (config, out, stop):
         only_checks = out.dry_run or config.prepare_only or config.reading.download_only
         with (
             node.reserve_rollout_node()

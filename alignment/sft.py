@@ -6,27 +6,27 @@
 The same command continues from the newest checkpoint. For several ranks, start it with torchrun or srun.
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
 if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
-from llm_foundry.alignment.run_config import build_trainer_parser, resolve_config
+from llm_foundry.alignment.run_config import build_trainer_parser
+from llm_foundry.alignment.run_config import resolve_config
 from llm_foundry.alignment.training.startup import start_run
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Parser
+from llm_foundry.shared.cli import script
 
 
 def build_parser() -> Parser:
     return build_trainer_parser(__file__, __doc__)
 
 
-check_early = resolve_config  # tools/submit.py and tools/run.py call it before a job waits in the queue
-
-
-@script(extra="trl")
-def main(argv: list[str] | None = None) -> None:
-    with start_run(build_parser().parse(argv)) as (config, out, stop):
+@script(build_parser, extra="trl", check=resolve_config, own_download=True)
+def main(args: argparse.Namespace) -> None:
+    with start_run(args) as (config, out, stop):
         from llm_foundry.alignment.methods.sft import SftMethod
         from llm_foundry.alignment.training.run import train
 

@@ -3,6 +3,7 @@
 python distributed/export.py --checkpoint checkpoints --step 250 --output model-250
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -23,9 +24,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="distributed")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="distributed")
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.distributed.checkpointing.export import export_checkpoint
 
     export_checkpoint(args.checkpoint, args.step, flags.options(flags.OutputOptions, args))

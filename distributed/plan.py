@@ -3,6 +3,7 @@
 python distributed/plan.py --config distributed/configs/qwen3-8b.toml --cluster marvin --nodes 8 --tokens 150b
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -34,9 +35,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="distributed")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="distributed")
+def main(args: argparse.Namespace) -> None:
     model, training, parallel = read_sections(args)
     from llm_foundry.distributed.planner.hardware import find_hardware
     from llm_foundry.distributed.planner.report import PlannerOptions, print_plan

@@ -35,12 +35,10 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="distributed")
-def main(argv: list[str] | None = None) -> None:
-    parser = build_parser()
-    args = parser.parse(argv)
+@script(build_parser, extra="distributed")
+def main(args: argparse.Namespace) -> None:
     if not (args.to_step or args.skip):
-        parser.error("Give --to-step, --skip or both")
+        build_parser().error("Give --to-step, --skip or both")
     from llm_foundry.distributed.checkpointing.rewind import rewind
 
     rewind(args.checkpoint, args.to_step, args.skip)

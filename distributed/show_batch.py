@@ -3,6 +3,7 @@
 python distributed/show_batch.py --checkpoint checkpoints --step 310
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -21,9 +22,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="distributed")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="distributed")
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.distributed.checkpointing.rewind import print_batch
 
     print_batch(args.checkpoint, args.step, args.datasets)

@@ -6,6 +6,7 @@
 For several ranks, start it with torchrun or srun instead of python.
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -39,12 +40,8 @@ def build_parser() -> Parser:
     return parser
 
 
-check_early = resolve_config  # tools/submit.py and tools/run.py call it before a job waits in the queue
-
-
-@script(extra="distributed")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="distributed", check=resolve_config, own_download=True)
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.shared.scheduler.preemption import StopRequest
 
     config = resolve_config(args)

@@ -4,6 +4,7 @@ python distributed/validate.py --model model --datasets packed/validation
 python distributed/validate.py --model checkpoints --step 250 --datasets packed/news packed/books
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -11,7 +12,8 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Parser
+from llm_foundry.shared.cli import script
 
 
 def build_parser() -> Parser:
@@ -26,9 +28,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="distributed")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="distributed")
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.distributed.run_config import TrainingConfig
     from llm_foundry.distributed.training.perplexity import print_scores
 

@@ -4,6 +4,7 @@ python evals/report.py --input scores --output report
 python evals/report.py --input scores --output report --compare checkpoints:250 checkpoints:500
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -29,9 +30,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="evals")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="evals")
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.evals.reporting.report import write_report
 
     write_report(args.input, args.compare, args.suite, flags.options(flags.OutputOptions, args))

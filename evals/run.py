@@ -69,13 +69,12 @@ def build_parser() -> Parser:
     return parser
 
 
-def check_early(args: argparse.Namespace) -> None:
+def check_flags(args: argparse.Namespace) -> None:
     EvalSettings.from_args(args)
 
 
-@script(extra="evals")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="evals", check=check_flags, own_download=True)
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.evals.scoring.sweep import run_sweep
 
     run_sweep(EvalSettings.from_args(args), flags.options(EvalOptions, args))

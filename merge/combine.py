@@ -6,6 +6,7 @@ python merge/combine.py --checkpoint checkpoints --last 2 --output averaged
 python merge/combine.py --config merge/configs/base-and-instruct.yaml --output merged
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -37,12 +38,9 @@ def build_parser() -> Parser:
     return parser
 
 
-check_early = read_request  # tools/submit.py and tools/run.py call it before a job waits in the queue
-
-
-@script(extra="merge")
-def main(argv: list[str] | None = None) -> None:
-    request = read_request(args := build_parser().parse(argv))
+@script(build_parser, extra="merge", check=read_request, own_download=True)
+def main(args: argparse.Namespace) -> None:
+    request = read_request(args)
     from llm_foundry.merge.merging.stage import combine
 
     combine(request, flags.options(flags.OutputOptions, args))

@@ -33,14 +33,14 @@ def build_parser() -> Parser:
     return parser
 
 
-def check_early(args: argparse.Namespace) -> None:
+def check_flags(args: argparse.Namespace) -> None:
     if bool(args.tokenizer) == bool(args.donor):
         raise UserError("Give either --tokenizer or --donor. A donor brings its own tokenizer.")
 
 
-@script(extra="merge")
-def main(argv: list[str] | None = None) -> None:
-    check_early(args := build_parser().parse(argv))
+@script(build_parser, extra="merge", check=check_flags)
+def main(args: argparse.Namespace) -> None:
+    check_flags(args)
     from llm_foundry.merge.vocab_transfer.stage import TransplantOptions, transplant
 
     transplant(flags.options(TransplantOptions, args), flags.options(flags.OutputOptions, args))

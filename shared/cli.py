@@ -1,30 +1,29 @@
-"""What makes a file a script: its parser, its `--config`, and errors without tracebacks.
+"""The command line of every script: `Parser`, which adds `--config`, and the `@script` decorator.
 
 Nothing heavy is imported here, so that `--help` answers at once on a login node.
 """
 
 import argparse
 import errno
-import functools
 import os
 import shlex
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from llm_foundry.shared.flags import options
+from llm_foundry.shared import flags
 from llm_foundry.shared.scheduler import slurm
 from llm_foundry.shared.scheduler.job_files import JobCommand, JobTemplate
 from llm_foundry.shared.scheduler.request import ResourceRequest
 from llm_foundry.shared.scheduler.submit import job_options, load_slurm_profile, submit_and_wait, unique_job_name
+from llm_foundry.shared.stages.dry_run import DryRunExit, DryRunResult
 from llm_foundry.shared.utils.config import check_keys, convert, read_config
 from llm_foundry.shared.utils.errors import FoundryError, UserError, find_disk_full, suggest
 from llm_foundry.shared.utils.install import ROOT, install_command
 from llm_foundry.shared.utils.logs import log, log_to_console, redact
-
-Main = Callable[[list[str] | None], None]
 
 
 class _Help(argparse.RawDescriptionHelpFormatter):
@@ -89,7 +88,7 @@ class Parser(argparse.ArgumentParser):
         if missing := [action.option_strings[0] for action in required if getattr(args, action.dest) is None]:
             self.error(f"Required: {', '.join(missing)}")
         args.sections = sections
-        args.script, args.words = self.prog, argv
+        args.script, args.argv = self.prog, argv
         args.command = shlex.join([self.prog, *map(redact, argv)])
         return args
 
@@ -124,43 +123,106 @@ def _flag_value(action: argparse.Action, value: Any, where: str) -> Any:
     return one(value)
 
 
-def script(extra: str | None) -> Callable[[Main], Callable[..., None]]:
-    """Decorate a script's `main`: set up logging, and turn foreseen failures into one message.
+@dataclass(frozen=True)
+class Entrypoint:
+    """A script's `main` as `@script` returns it. Call it with a command line's arguments."""
 
-    `extra` is the one that installs the script's libraries.
+    main: Callable[[Any], None]
+    build_parser: Callable[[], Parser] | None
+    extra: str | None
+    check: Callable[[argparse.Namespace], object] | None
+    own_download: bool
+
+    def __call__(self, argv: list[str] | None = None) -> None:
+        log_to_console()
+        with _exit_on_error(self.extra), _explain_resource_errors():
+            if result := self.run(argv):
+                print(result.to_json())
+
+    def run(self, argv: list[str] | None) -> DryRunResult | None:
+        """Run the command and let its errors through. Returns what a stage's --dry-run found."""
+        try:
+            if self.build_parser is None:
+                self.main(argv)
+            elif getattr(args := self.build_parser().parse(argv), "download_only", False):
+                (self.main if self.own_download else _download)(args)
+            elif not _submit_if_asked(args):
+                self.main(args)
+        except DryRunExit as dry_run:
+            return dry_run.result
+        return None
+
+
+def script(
+    build_parser: Callable[[], Parser] | None = None,
+    *,
+    extra: str | None,
+    check: Callable[[argparse.Namespace], object] | None = None,
+    own_download: bool = False,
+) -> Callable[[Callable[[Any], None]], Entrypoint]:
+    """Decorate a script's `main`, which is given the parsed flags, or without `build_parser` the plain arguments.
+
+    It sets up logging, serves --download-only and a one-task stage's --executor slurm, prints a dry run's result, and
+    turns foreseen failures into one message. `extra` installs the script's libraries. Recipes and tools/submit.py call
+    `check` to refuse bad settings before a job waits in the queue. With `own_download`, `main` serves --download-only,
+    since it needs more than its inputs and a model or tokenizer from the Hub.
     """
+    return lambda main: Entrypoint(main, build_parser, extra, check, own_download)
 
-    def decorate(main: Main) -> Callable[..., None]:
-        @functools.wraps(main)
-        def guarded(argv: list[str] | None = None) -> None:
-            log_to_console()
-            try:
-                with _resources_named():
-                    main(argv)
-            except FoundryError as error:
-                _exit(str(error), error.exit_code)
-            except ModuleNotFoundError as error:
-                if extra is None or (error.name or "llm_foundry").startswith("llm_foundry"):
-                    raise
-                # Some scripts need torch only for one of their flags.
-                extras = f"{extra},distributed" if error.name == "torch" and "distributed" not in extra else extra
-                _exit(f"The package '{error.name}' is missing. Install it with: {install_command(extras)}", 2)
-            except BrokenPipeError:  # the reader, such as `head`, has had enough
-                os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-                raise SystemExit(141) from None
-            except OSError as error:
-                wrong_path = error.errno in (errno.ENOENT, errno.EACCES, errno.ENOTDIR, errno.EROFS)
-                _exit(str(error), 2 if wrong_path else 1)
-            except KeyboardInterrupt:
-                _exit("Interrupted. The same command continues the work.", 130)
 
-        return guarded
+def _download(args: argparse.Namespace) -> None:
+    from llm_foundry.shared.inputs.discovery import discover_inputs
+    from llm_foundry.shared.models.files import download_models
+    from llm_foundry.shared.models.names import parse_hub_name
+    from llm_foundry.shared.models.tokenizer import load_tokenizer
 
-    return decorate
+    given = {name: value for name, value in vars(args).items() if value}
+    if "input" in given:
+        discover_inputs(flags.options(flags.InputOptions, args))
+    download_models(given[name] for name in ("model", "donor") if name in given)
+    for name in filter(parse_hub_name, [given["tokenizer"]] if "tokenizer" in given else given.get("tokenizers", [])):
+        load_tokenizer(name)
+
+
+def _submit_if_asked(args: argparse.Namespace) -> bool:
+    """Serve --executor for a stage that is one task. Returns whether a Slurm job took the work."""
+    if not getattr(args, "one_task", False) or args.executor == "local" or args.dry_run:
+        return False
+    if args.executor != "slurm":
+        log.info(f"This stage is one task, so it runs here and not on {args.executor}.")
+        return False
+    site, name = load_slurm_profile(args.cluster), unique_job_name(Path(args.script).stem)
+    options = job_options(site, JobTemplate.of(args.script), flags.options(ResourceRequest, args), name)
+    job = submit_and_wait(site, options, JobCommand(args.script, [*args.argv, "--executor", "local"]), args.wait)
+    if not args.wait:
+        slurm.transfer_dependents(job)
+    return True
 
 
 @contextmanager
-def _resources_named() -> Iterator[None]:
+def _exit_on_error(extra: str | None) -> Iterator[None]:
+    try:
+        yield
+    except FoundryError as error:
+        _exit(str(error), error.exit_code)
+    except ModuleNotFoundError as error:
+        if extra is None or (error.name or "llm_foundry").startswith("llm_foundry"):
+            raise
+        # Some scripts need torch only for one of their flags.
+        extras = f"{extra},distributed" if error.name == "torch" and "distributed" not in extra else extra
+        _exit(f"The package '{error.name}' is missing. Install it with: {install_command(extras)}", 2)
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise SystemExit(141) from None
+    except OSError as error:
+        wrong_path = error.errno in (errno.ENOENT, errno.EACCES, errno.ENOTDIR, errno.EROFS)
+        _exit(str(error), 2 if wrong_path else 1)
+    except KeyboardInterrupt:
+        _exit("Interrupted. The same command continues the work.", 130)
+
+
+@contextmanager
+def _explain_resource_errors() -> Iterator[None]:
     try:
         yield
     except MemoryError:
@@ -176,19 +238,3 @@ def _exit(message: str, code: int) -> NoReturn:
     print(f"error: {redact(message)}", file=sys.stderr)
     log.debug(f"error: {message}")  # for the log file of a recipe's step
     raise SystemExit(code)
-
-
-def sent_to_slurm(args: argparse.Namespace) -> bool:
-    """Serve --executor for a stage that is one task. Tell whether a job of its own took the work."""
-    if args.executor == "local" or args.dry_run or getattr(args, "download_only", False):
-        return False
-    if args.executor != "slurm":
-        log.info(f"This stage is one task, so it runs here and not on {args.executor}.")
-        return False
-    site, name = load_slurm_profile(args.cluster), unique_job_name(Path(args.script).stem)
-    command = JobCommand(args.script, [*args.words, "--executor", "local"])
-    job_lines = job_options(site, JobTemplate.of(args.script), options(ResourceRequest, args), name)
-    job = submit_and_wait(site, job_lines, command, args.wait)
-    if not args.wait:
-        slurm.transfer_dependents(job)
-    return True

@@ -37,6 +37,8 @@ def main(argv: list[str] | None = None) -> None:
             importlib.import_module(module).main(argv[len(words) :])
             return
     asked = tuple(argv[: next((i for i, word in enumerate(argv) if word.startswith("-")), len(argv))])
+    # The other benchmarks are for developers.
+    scripts = {words: path for words, path in scripts.items() if words[0] != "benchmarks" or words[1] == "gpu_check"}
     listed = {" ".join(words): path for words, path in scripts.items() if words[: len(asked)] == asked}
     if not listed:
         hint = suggest(" ".join(asked), (" ".join(words) for words in scripts))

@@ -6,6 +6,7 @@
 Then: sft.py --input revised, and dpo.py --input revised/pairs.
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -39,9 +40,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="synth")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="synth", own_download=True)
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.synthetic.workflows.revision import RevisionOptions, revise
 
     revise(flags.options(RevisionOptions, args), WorkflowOptions.of(args))

@@ -6,6 +6,7 @@
         --model Qwen/Qwen3-32B --endpoint http://node7:8000/v1
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -35,9 +36,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="synth")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="synth", own_download=True)
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.synthetic.workflows.prompting import PromptOptions, generate
 
     generate(flags.options(PromptOptions, args), WorkflowOptions.of(args))

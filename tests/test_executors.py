@@ -187,7 +187,7 @@ def test_a_credential_in_an_input_is_not_pickled(tmp_path):
     with pytest.raises(UserError, match="--download-only") as refusal:
         store_batch(
             WorkBatch("phase", [WorkItem("a", "key", 1, url)], print, tmp_path),
-            TaskOptions(words=["--input", f"{url}:0-50"]),
+            TaskOptions(argv=["--input", f"{url}:0-50"]),
         )
     assert "dummy_secret" not in str(refusal.value)
     assert not snapshot(tmp_path)

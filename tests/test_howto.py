@@ -113,7 +113,7 @@ def test_the_recipe_has_the_steps_of_the_page(form, number):
         return {name: value for name, value in vars(args).items() if name not in apart} | {"config": config}
 
     on_page = [args for _, args in parsed(form) if hasattr(args, "output")]
-    assert {step.output: settings(step.script.parser().parse(step.words)) for step in steps} == {
+    assert {step.output: settings(step.script.parser().parse(step.argv)) for step in steps} == {
         args.output: settings(args) for args in on_page
     }
 
@@ -121,7 +121,7 @@ def test_the_recipe_has_the_steps_of_the_page(form, number):
 @pytest.mark.parametrize("recipe", sorted(ROOT.glob("tools/recipes/*.toml")), ids=lambda path: path.stem)
 def test_every_recipe_parses_chains_and_fits_a_cluster(recipe, tmp_path, monkeypatch, capsys):
     steps = read_recipe(recipe, tmp_path, NEEDED.get(recipe.stem, {}))
-    assert_chained([(step.script, step.script.parser().parse(step.words)) for step in steps], tmp_path)
+    assert_chained([(step.script, step.script.parser().parse(step.argv)) for step in steps], tmp_path)
     monkeypatch.setenv("LLM_FOUNDRY_ACCOUNT", "ours")
     launch.print_chain(ClusterProfile.load("marvin"), launch.make_run_folder(tmp_path, "", steps, steps, True), steps)
     assert capsys.readouterr().out.count("#SBATCH --partition=") == len(steps)
@@ -136,7 +136,7 @@ def test_slurm_accepts_every_sbatch_line(cluster):
 def test_a_preset_replaces_variables_and_set_wins(tmp_path):
     def rows(**given):
         steps = read_recipe(NEW_LANGUAGE, tmp_path, {"language": "de"} | given, "laptop")
-        return next(step.words[3] for step in steps if step.name == "packed/train")
+        return next(step.argv[3] for step in steps if step.name == "packed/train")
 
     assert (rows(), rows(seq_len="64")) == ("128", "64")
     assert "Did you mean 'laptop'?" in refused("tools/run", NEW_LANGUAGE, output=tmp_path, preset="lapto")

@@ -186,7 +186,7 @@ def test_a_trainers_config_is_checked_before_its_data_exists(tmp_path):
 def test_what_users_type_stays_text_and_a_step_that_nothing_uses_is_dropped(tmp_path):
     typed = ["${clean} $x {text}", "b"]
     steps = read_recipe(QUICKSTART, tmp_path, {"input": typed})
-    assert (steps[0].name, steps[0].words[:3]) == ("clean", ["--input", *typed])
+    assert (steps[0].name, steps[0].argv[:3]) == ("clean", ["--input", *typed])
     assert read_recipe(QUICKSTART, tmp_path, {})[1].after == {"documentation"}
 
 

@@ -3,6 +3,7 @@
 python tokenizer/compare.py --tokenizers tok openai-community/gpt2 --input hindi thai --language hi th --output out
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -25,9 +26,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="data")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="data")
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.tokenizer.vocabulary.comparison import TokenizerComparisonOptions, compare
 
     compare(

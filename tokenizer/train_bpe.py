@@ -4,6 +4,7 @@ python tokenizer/train_bpe.py --input unique --output tok --vocab-size 32000
 python tokenizer/train_bpe.py --input hindi english --weights 3 1 --output tok --chat-template hybrid
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -11,7 +12,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script, sent_to_slurm
+from llm_foundry.shared.cli import Parser, script
 from llm_foundry.tokenizer.vocabulary.options import TokenizerOptions, add_tokenizer_flags
 
 
@@ -21,16 +22,12 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="tokenizer")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
-    if sent_to_slurm(args):
-        return
+@script(build_parser, extra="tokenizer")
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.tokenizer.vocabulary.bpe import train_bpe
     from llm_foundry.tokenizer.vocabulary.training import train_tokenizer
 
     train_tokenizer(
-        args.script,
         train_bpe,
         {},
         flags.options(flags.InputOptions, args),

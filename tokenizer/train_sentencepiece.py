@@ -3,6 +3,7 @@
 python tokenizer/train_sentencepiece.py --input unique --output tok --vocab-size 32000 --model-type unigram
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -10,7 +11,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script, sent_to_slurm
+from llm_foundry.shared.cli import Parser, script
 from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.tokenizer.vocabulary.options import TokenizerOptions, add_tokenizer_flags
 
@@ -25,17 +26,13 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="tokenizer")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
-    if sent_to_slurm(args):
-        return
+@script(build_parser, extra="tokenizer")
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.tokenizer.vocabulary.sentence_pieces import SentencePieceOptions, SentencePieceTrainer
     from llm_foundry.tokenizer.vocabulary.training import train_tokenizer
 
     kind = flags.options(SentencePieceOptions, args)
     train_tokenizer(
-        args.script,
         SentencePieceTrainer(kind),
         settings_of(kind),
         flags.options(flags.InputOptions, args),

@@ -4,6 +4,7 @@ python tools/count_tokens.py --input web books.jsonl --tokenizer tok
 python tools/count_tokens.py --input runs/first
 """
 
+import argparse
 import runpy
 import tempfile
 from pathlib import Path
@@ -27,9 +28,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="data")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="data")
+def main(args: argparse.Namespace) -> None:
     if not args.tokenizer:
         if args.output or args.chat_template:
             raise UserError("--output and --chat-template are for counting, which needs --tokenizer.")

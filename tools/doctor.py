@@ -4,6 +4,7 @@ python tools/doctor.py --extras data distributed --folders runs
 sbatch --nodes=2 --gres=gpu:4 tools/slurm/doctor.sbatch
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -29,9 +30,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra=None)
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra=None)
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.tools.diagnosis.machine import check_machine
     from llm_foundry.tools.diagnosis.network import check_rendezvous, time_all_reduce
 

@@ -4,6 +4,7 @@ python tools/download.py --repo HuggingFaceTB/SmolLM2-135M-Instruct --include '*
 python tools/download.py --repo hf://datasets/HuggingFaceFW/fineweb-2 --include 'data/por_Latn/test/*' --dry-run
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -29,9 +30,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="tokenizer")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="tokenizer")
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.tools.hub.download import DownloadOptions, download
 
     download(flags.options(DownloadOptions, args))

@@ -4,6 +4,7 @@ source <(python tools/env.py --cluster marvin)
 source <(python tools/env.py --cluster marvin --gpus 0 --time 1d)
 """
 
+import argparse
 import runpy
 import shlex
 from pathlib import Path
@@ -27,9 +28,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra=None)
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra=None)
+def main(args: argparse.Namespace) -> None:
     site = load_slurm_profile(args.cluster)
     has_gpus = bool(site["gpu_partitions"]) and not args.partition
     partition = allocate(site, flags.options(ResourceRequest, args), Allocation(gpus=int(has_gpus))).partition

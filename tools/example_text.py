@@ -3,6 +3,7 @@
 python tools/example_text.py --output raw
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -20,9 +21,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="tokenizer")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="tokenizer")
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.tools.demo.documentation import write_documentation
 
     write_documentation(flags.options(flags.OutputOptions, args), args.characters)

@@ -4,6 +4,7 @@ python tools/inspect_model.py --model OWNER/NAME
 python tools/inspect_model.py --config distributed/configs/qwen3-moe-30b.toml --tokens 150b --seq-len 4096
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -33,13 +34,12 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="distributed")
-def main(argv: list[str] | None = None) -> None:
-    args = (parser := build_parser()).parse(argv)
+@script(build_parser, extra="distributed")
+def main(args: argparse.Namespace) -> None:
     if args.model:
         args.sections["model"] = {"config_file" if Path(args.model).is_file() else "name_or_path": args.model}
     elif not (args.config or args.set):
-        parser.error("Give --model, or a run's --config")
+        build_parser().error("Give --model, or a run's --config")
     model, _, _ = read_sections(args)
     from llm_foundry.tools.surgery.inspection import InspectOptions, print_report
 

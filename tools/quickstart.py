@@ -4,6 +4,7 @@ bash tools/quickstart.sh
 bash tools/quickstart.sh my-texts/ --language pt
 """
 
+import argparse
 import runpy
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -38,9 +39,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="data,tokenizer,distributed")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="data,tokenizer,distributed", own_download=True)
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.shared.inputs.discovery import discover_inputs
     from llm_foundry.shared.utils.languages import parse_language
     from llm_foundry.tools.demo.summary import print_summary
@@ -58,7 +58,7 @@ def main(argv: list[str] | None = None) -> None:
     def steps(root: Path) -> dict[str, RecipeStep]:
         found = read_recipe(RECIPE, root.absolute(), variables)
         read = {step.name: step.with_overwrite() if args.overwrite else step for step in found}
-        return read | {"clean": replace(read["clean"], words=read["clean"].words + reading)}
+        return read | {"clean": replace(read["clean"], argv=read["clean"].argv + reading)}
 
     if args.download_only:
         launch.download(list(steps(Path("runs")).values()))

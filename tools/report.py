@@ -4,6 +4,7 @@ python tools/report.py --input runs/first --output runs/first/report
 python tools/report.py --input runs/first --output public --model sft --dataset unique --excerpts 0
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -25,9 +26,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="tokenizer")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="tokenizer")
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.tools.reporting.run import ReportOptions
     from llm_foundry.tools.reporting.write import write_report
 

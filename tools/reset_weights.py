@@ -6,6 +6,7 @@
 A pattern matches whole parts of a weight's name, and may have wildcards. `attention` means those layers.
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -28,9 +29,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="distributed")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="distributed")
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.tools.surgery.reset import ResetOptions, reset_weights
 
     reset_weights(flags.options(ResetOptions, args), flags.options(flags.OutputOptions, args))

@@ -3,6 +3,7 @@
 python tools/resize_embeddings.py --model model --add-special-tokens '<|tool|>' --pad-to-multiple-of 128 --output out
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -32,9 +33,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="distributed")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="distributed")
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.tools.surgery.resize import ResizeOptions, resize
 
     resize(flags.options(ResizeOptions, args), flags.options(flags.OutputOptions, args))

@@ -50,12 +50,8 @@ def steps_of(args: argparse.Namespace) -> list[RecipeStep]:
     return select_steps(steps, args.until) if args.until else steps
 
 
-check_early = steps_of
-
-
-@script(extra="data,distributed")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="data,distributed", check=steps_of, own_download=True)
+def main(args: argparse.Namespace) -> None:
     on_slurm, root = args.executor == "slurm", args.output.absolute()
     site = load_slurm_profile(args.cluster) if on_slurm else ClusterProfile.load(args.cluster)
     os.environ.update(site.table("export"))  # the caches in which jobs will look
@@ -66,7 +62,7 @@ def main(argv: list[str] | None = None) -> None:
         pending = (plan := plan_steps(steps, keep)).pending
         for step in steps:
             done = "finished and kept" if step.name in keep else "finished and unchanged"
-            print(f"# {step.name}: {step.script.show(step.words) if step in pending else done}")
+            print(f"# {step.name}: {step.script.show(step.argv) if step in pending else done}")
             if step.name in plan.changed:
                 print(f"#   Its output goes only with --overwrite: {plan.changed[step.name]}")
         if on_slurm:

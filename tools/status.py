@@ -3,6 +3,7 @@
 python tools/status.py runs/first
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -22,9 +23,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra=None)
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra=None)
+def main(args: argparse.Namespace) -> None:
     print("\n\n".join(format_statuses(read_statuses(folder), args.lines) for folder in args.folders or [Path()]))
 
 

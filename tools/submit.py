@@ -44,7 +44,7 @@ def build_parser() -> Parser:
     return parser
 
 
-def split_words(parser: Parser, words: list[str]) -> tuple[list[str], list[str]]:
+def split_argv(parser: Parser, words: list[str]) -> tuple[list[str], list[str]]:
     """Return this script's words and the submitted one's."""
     if "--" in words:
         return words[: words.index("--")], words[words.index("--") + 1 :]
@@ -58,7 +58,7 @@ def split_words(parser: Parser, words: list[str]) -> tuple[list[str], list[str]]
 @script(extra=None)
 def main(argv: list[str] | None = None) -> None:
     parser = build_parser()
-    own, words = split_words(parser, sys.argv[1:] if argv is None else argv)
+    own, words = split_argv(parser, sys.argv[1:] if argv is None else argv)
     args = parser.parse(own)
     site, request = ClusterProfile.load(args.cluster), flags.options(ResourceRequest, args)
     site.settings["account"] = args.account or site["account"]

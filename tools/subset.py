@@ -3,6 +3,7 @@
 python tools/subset.py --input packed --output packed-5b --tokens 5.3b
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -10,7 +11,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script, sent_to_slurm
+from llm_foundry.shared.cli import Parser, script
 from llm_foundry.shared.utils.units import parse_token_count
 
 
@@ -26,11 +27,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="data")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
-    if sent_to_slurm(args):
-        return
+@script(build_parser, extra="data")
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.tools.corpora.subsets import subset
 
     subset(args.input, flags.options(flags.OutputOptions, args), args.tokens, args.method, args.seed)

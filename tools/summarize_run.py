@@ -4,6 +4,7 @@ python tools/summarize_run.py --input model --nodes 4
 python tools/summarize_run.py --input adamw muon --output curves
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -23,9 +24,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="tokenizer")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="tokenizer")
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.tools.curves.summary import summarize
 
     summarize(args.input, args.nodes, flags.options(flags.OutputOptions, args) if args.output else None)

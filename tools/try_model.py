@@ -5,6 +5,7 @@ python tools/try_model.py --model base --mode completion --input prompts.txt --s
 python tools/try_model.py --model assistant --language hi --time-batches 1 8 32 --output speed.json
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -35,9 +36,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="tools")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="tools")
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.shared.serving.sampler import SamplerOptions
     from llm_foundry.tools.generation.stage import TryModelOptions, try_model
 

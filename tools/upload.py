@@ -6,6 +6,7 @@ python tools/upload.py --input README.md LICENSE --repo group/model --all-branch
 python tools/upload.py --input shards --repo hf://datasets/group/corpus
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -36,9 +37,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="tokenizer")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="tokenizer")
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.tools.hub.upload import UploadOptions, upload
 
     upload(flags.options(UploadOptions, args))

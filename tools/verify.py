@@ -3,6 +3,7 @@
 python tools/verify.py runs/first
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -20,9 +21,9 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra=None)
-def main(argv: list[str] | None = None) -> None:
-    verify(build_parser().parse(argv).folder)
+@script(build_parser, extra=None)
+def main(args: argparse.Namespace) -> None:
+    verify(args.folder)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 python alignment/gym/assess.py --model assistant --input gym/test --output assessed
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -31,9 +32,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="trl")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="trl")
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.alignment.gym.grading.assessment import assess
     from llm_foundry.shared.serving.sampler import SamplerOptions
 

@@ -4,6 +4,7 @@ python alignment/gym/generate.py --language pt --count 10000 --seed 1 --output g
 python alignment/gym/generate.py --language pt --count 500 --split test --task addition --difficulty 1 --output gym/test
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -44,9 +45,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="trl")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="trl", own_download=True)
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.alignment.gym.generation.resources import ResourceOptions
     from llm_foundry.alignment.gym.generation.stage import GymOptions, generate_rows
 

@@ -3,6 +3,7 @@
 python alignment/gym/score.py --input answered.jsonl --output scored
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -23,9 +24,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="data")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="data")
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.alignment.gym.grading.completions import score_completions
 
     score_completions(

@@ -55,7 +55,6 @@ class DpoTrainer(CheckpointingMixin, DPOTrainer):
 class DpoMethod(TrainingMethod):
     """DPO's settings, its pair encoder and its reference model."""
 
-    name = "dpo"
     config_class, trainer_class = DPOConfig, DpoTrainer
     output_dtype = "float32"
     defaults: ClassVar = {"learning_rate": 1e-6, "beta": 0.1, "loss_type": "apo_zero"}

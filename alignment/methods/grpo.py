@@ -137,7 +137,6 @@ class GrpoTrainer(CheckpointingMixin, GRPOTrainer):
 class GrpoMethod(TrainingMethod):
     """GRPO's settings, its prompt encoder, its rewards and its rollout engine."""
 
-    name = "grpo"
     config_class, trainer_class = GRPOConfig, GrpoTrainer
     output_dtype = "float32"
     defaults: ClassVar = {

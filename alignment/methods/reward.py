@@ -23,7 +23,6 @@ class RewardModelTrainer(CheckpointingMixin, RewardTrainer):
 class RewardMethod(TrainingMethod):
     """A reward model's settings and its pair encoder."""
 
-    name = "reward"
     config_class, trainer_class = RewardConfig, RewardModelTrainer
     defaults: ClassVar = {"learning_rate": 1e-4, "center_rewards_coefficient": 0.01}
     is_reward_model = True

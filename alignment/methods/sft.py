@@ -40,7 +40,6 @@ class SftTrainer(CheckpointingMixin, SFTTrainer):
 class SftMethod(TrainingMethod):
     """SFT's settings and its conversation encoder."""
 
-    name = "sft"
     config_class, trainer_class = SFTConfig, SftTrainer
     defaults: ClassVar = {"learning_rate": 3e-4, "assistant_only_loss": True}
     own_keys: ClassVar = {"assistant_only_loss": bool}

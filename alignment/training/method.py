@@ -31,7 +31,6 @@ DEFAULT_MAX_LENGTH = 4096
 class TrainingMethod:
     """A method of post-training. Making one checks the settings and opens the tokenizer, and loads no weights."""
 
-    name: ClassVar[str]
     config_class: ClassVar[Any]
     trainer_class: ClassVar[type[CheckpointingMixin]]
     defaults: ClassVar[dict[str, Any]]

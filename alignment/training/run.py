@@ -16,24 +16,34 @@ from llm_foundry.alignment.preprocessing.sources import download_inputs
 from llm_foundry.alignment.run_config import PostTrainingConfig
 from llm_foundry.alignment.training import history
 from llm_foundry.alignment.training.arguments import build_trl_config
-from llm_foundry.alignment.training.checkpoints import CheckpointManager, PostTrainingCheckpoint
+from llm_foundry.alignment.training.checkpoints import CheckpointManager
+from llm_foundry.alignment.training.checkpoints import PostTrainingCheckpoint
 from llm_foundry.alignment.training.method import TrainingMethod
-from llm_foundry.alignment.training.trainer_mixin import DivergenceError, RunContext
+from llm_foundry.alignment.training.trainer_mixin import DivergenceError
+from llm_foundry.alignment.training.trainer_mixin import RunContext
 from llm_foundry.shared.models.checkpoints import list_step_folders
-from llm_foundry.shared.models.files import download_models, resolve_revision
+from llm_foundry.shared.models.files import download_models
+from llm_foundry.shared.models.files import resolve_revision
 from llm_foundry.shared.models.names import list_hub_repos
 from llm_foundry.shared.models.tokenizer import pin_tokenizer
 from llm_foundry.shared.scheduler.preemption import StopRequest
-from llm_foundry.shared.stages.decision import find_last_manifest, find_stored_job
+from llm_foundry.shared.stages.decision import find_last_manifest
+from llm_foundry.shared.stages.decision import find_stored_job
 from llm_foundry.shared.stages.fingerprint import StageJob
 from llm_foundry.shared.stages.manifest import find_manifest
 from llm_foundry.shared.stages.metrics import METRICS
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.output_dir import WORK, OutputDir
-from llm_foundry.shared.stages.runner import clean_up_finished, run_stage
-from llm_foundry.shared.training.driver import MetricsLogger, TrainingDriver
-from llm_foundry.shared.training.world import World, init_world
-from llm_foundry.shared.utils.errors import FoundryError, StoppedEarly, UserError
+from llm_foundry.shared.stages.output_dir import OutputDir
+from llm_foundry.shared.stages.output_dir import WORK
+from llm_foundry.shared.stages.runner import clean_up_finished
+from llm_foundry.shared.stages.runner import run_stage
+from llm_foundry.shared.training.driver import MetricsLogger
+from llm_foundry.shared.training.driver import TrainingDriver
+from llm_foundry.shared.training.world import World
+from llm_foundry.shared.training.world import init_world
+from llm_foundry.shared.utils.errors import FoundryError
+from llm_foundry.shared.utils.errors import StoppedEarly
+from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest
 from llm_foundry.shared.utils.logs import log
 
@@ -67,7 +77,7 @@ class PostTrainingDriver(TrainingDriver):
         reads = [*self.data.reads, *map(Path, method.list_models(self.config))]
         stored = find_stored_job(out.output)
         self.job = StageJob(
-            f"alignment/{method.name}.py",
+            out.script,
             method.settings(stored) | {"data": self.data.settings} | get_typed_tags_setting(self.data, stored),
             self.data.inputs,
             reads,
@@ -121,7 +131,7 @@ class PostTrainingDriver(TrainingDriver):
         run_stage(
             self.job, self.out, lambda folder: self._train_and_export(folder, start) | {"base_models": self.bases}
         )
-        if not self.out.dry_run and find_manifest(root):
+        if find_manifest(root):
             clean_up_finished(root, lambda manifest: history.drop_superseded(root, manifest["fingerprint"]))
 
     def _protect_extension(self) -> None:

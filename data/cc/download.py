@@ -4,6 +4,7 @@ python data/cc/download.py --crawl CC-MAIN-2025-30 --files 10 --output warc
 python data/cc/download.py --crawl CC-MAIN-2025-30 --language bn --output warc-bengali
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -30,9 +31,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="data")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="data")
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.data.cc.crawl.paths import CrawlOptions
     from llm_foundry.data.cc.crawl.stage import LanguageSelection, download_archives, download_language
 

@@ -4,6 +4,7 @@ python data/cc/extract.py --input warc/ --output texts
 python data/cc/extract.py --crawl CC-MAIN-2025-30 --kind wet --files 100 --language pt --output texts
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -26,9 +27,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="data")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="data", own_download=True)
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.data.cc.pages.extraction import ExtractionOptions, extract
     from llm_foundry.data.cc.pages.pipeline import PageOptions
 

@@ -30,9 +30,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="data")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="data", own_download=True)
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.data.cc.pages.corpus import CorpusOptions, build_corpus
     from llm_foundry.data.cc.pages.pipeline import PageOptions
 

@@ -4,6 +4,7 @@ python data/filters/calibrate.py --input wikipedia/ --output thresholds --langua
 python data/filters/quality.py --input raw/ --output clean --language bn --thresholds thresholds
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -11,7 +12,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script, sent_to_slurm
+from llm_foundry.shared.cli import Parser, script
 
 
 def build_parser() -> Parser:
@@ -28,11 +29,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="data")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
-    if sent_to_slurm(args):
-        return
+@script(build_parser, extra="data", own_download=True)
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.data.filters.calibration.stage import CalibrationOptions, calibrate
 
     calibrate(

@@ -3,6 +3,7 @@
 python data/filters/conversations.py --input chats.jsonl --output clean --drop all --tokenizer tok --max-length 4096
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -33,9 +34,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="data")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="data")
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.data.filters.chat.stage import ChatFilterOptions, filter_chats
 
     filter_chats(

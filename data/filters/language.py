@@ -4,6 +4,7 @@ python data/filters/language.py --input raw/ --output portuguese --language pt -
 python data/filters/language.py --input raw/ --output bengali --language bn --method script
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -30,9 +31,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="data")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="data", own_download=True)
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.data.filters.identifying.stage import LanguageOptions, filter_language
 
     filter_language(

@@ -4,6 +4,7 @@ python data/filters/minhash.py --input clean --output unique --language pt
 python data/filters/minhash.py --input unique-2024 unique-2025 --output all --language pt
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -36,9 +37,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="data")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="data", own_download=True)
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.data.filters.duplicates.signatures import MinhashSettings
     from llm_foundry.data.filters.duplicates.stage import remove_duplicates
 

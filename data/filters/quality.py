@@ -4,6 +4,7 @@ python data/filters/quality.py --input raw/ --output clean --language en
 python data/filters/quality.py --input 'raw/*.parquet' --output clean --language pt --thresholds por_Latn.yml
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -27,9 +28,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="data")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="data", own_download=True)
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.data.filters.fineweb.stage import filter_quality
 
     filter_quality(

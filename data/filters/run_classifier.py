@@ -3,6 +3,7 @@
 python data/filters/run_classifier.py --input corpus --output scored --model classifier --min-score 3
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -29,9 +30,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="data,distributed")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="data,distributed")
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.data.filters.classifier.annotate import AnnotationOptions, annotate
 
     annotate(

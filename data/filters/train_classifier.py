@@ -3,6 +3,7 @@
 python data/filters/train_classifier.py --input scored/ --output classifier --model FacebookAI/xlm-roberta-base
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -10,7 +11,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script, sent_to_slurm
+from llm_foundry.shared.cli import Parser, script
 from llm_foundry.shared.scheduler.preemption import StopRequest
 from llm_foundry.shared.utils.units import parse_count_or_share
 
@@ -36,11 +37,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="data,distributed")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
-    if sent_to_slurm(args):
-        return
+@script(build_parser, extra="data,distributed")
+def main(args: argparse.Namespace) -> None:
     with StopRequest() as stop:
         from llm_foundry.data.filters.classifier.train import ClassifierOptions, train_classifier
 

@@ -3,6 +3,7 @@
 python data/formatting/stratify.py --input scored --output by-score --by int_score
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -21,13 +22,11 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="data")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="data")
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.data.formatting.conversion.stage import ConversionOptions, convert_records
 
     convert_records(
-        args.script,
         flags.options(flags.InputOptions, args),
         flags.options(flags.OutputOptions, args),
         flags.options(flags.TaskOptions, args),

@@ -3,6 +3,7 @@
 python data/tokenization/decontaminate.py --input unique --output clean --against gsm8k my-test.jsonl
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -39,9 +40,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="data")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="data", own_download=True)
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.data.tokenization.contamination.benchmarks import AgainstOptions
     from llm_foundry.data.tokenization.contamination.stage import MatchOptions, decontaminate
 

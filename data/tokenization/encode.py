@@ -54,9 +54,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="data")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="data")
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.data.tokenization.stores.encoding import EncodingOptions, encode
     from llm_foundry.data.tokenization.stores.preview import show_rows
     from llm_foundry.shared.stages.manifest import find_manifest
@@ -67,7 +66,7 @@ def main(argv: list[str] | None = None) -> None:
         flags.options(flags.TaskOptions, args),
         flags.options(EncodingOptions, args),
     )
-    if args.show and not args.dry_run and find_manifest(args.output):
+    if args.show and find_manifest(args.output):
         show_rows(args.output, args.tokenizer, args.show)
 
 

@@ -3,6 +3,7 @@
 python data/tokenization/export.py --input packed --output rows.jsonl
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -10,7 +11,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script, sent_to_slurm
+from llm_foundry.shared.cli import Parser, script
 
 
 def build_parser() -> Parser:
@@ -23,11 +24,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="data")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
-    if sent_to_slurm(args):
-        return
+@script(build_parser, extra="data")
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.data.tokenization.stores.exporting import export
 
     export(args.input, flags.options(flags.OutputOptions, args), args.more_columns)

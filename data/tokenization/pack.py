@@ -3,6 +3,7 @@
 python data/tokenization/pack.py --input split/train --output packed --seq-len 2048
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -10,7 +11,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script, sent_to_slurm
+from llm_foundry.shared.cli import Parser, script
 from llm_foundry.shared.utils.units import parse_token_count
 
 
@@ -34,11 +35,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="data")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
-    if sent_to_slurm(args):
-        return
+@script(build_parser, extra="data")
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.data.tokenization.stores.packing import PackOptions, pack
 
     pack(args.input, flags.options(flags.OutputOptions, args), flags.options(PackOptions, args))

@@ -20,7 +20,6 @@ from llm_foundry.shared.utils.files import digest
 from llm_foundry.shared.utils.logs import log
 
 FORMAT_VERSION = 1
-SCRIPT = "evals/report.py"
 
 
 def write_report(inputs: list[Path], compared: list[str] | None, suite: str | None, out: OutputOptions) -> None:
@@ -31,7 +30,7 @@ def write_report(inputs: list[Path], compared: list[str] | None, suite: str | No
     scores = [[str(each), each.tokens, [cell.key for cell in each.cells.values()]] for each in board.models]
     shown = [scores, list(map(asdict, board.tasks)), [asdict(entry) for _, entry in board.failures]]
     settings = {"compare": [list(map(str, pair)) for pair in pairs]}
-    job = StageJob(SCRIPT, settings, [{"fingerprint": digest(shown)}], inputs)
+    job = StageJob(out.script, settings, [{"fingerprint": digest(shown)}], inputs)
 
     def work(folder: OutputDir) -> dict[str, Any]:
         comparisons = [compare(board, *pair) for pair in pairs]
@@ -44,7 +43,7 @@ def write_report(inputs: list[Path], compared: list[str] | None, suite: str | No
         return {"kind": "report", "counts": {"models": len(board.models), "tasks": len(board.tasks)}}
 
     # Scores grow, and a report costs seconds.
-    is_report = (find_manifest(out.output) or {}).get("script") == SCRIPT
+    is_report = (find_manifest(out.output) or {}).get("script") == out.script
     run_stage(job, replace(out, overwrite=out.overwrite or is_report), work)
 
 

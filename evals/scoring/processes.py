@@ -61,7 +61,7 @@ def score_in_processes(
 
 
 def _score(plan: EvalPlan, model: EvalModel, variables: dict[str, str]) -> None:
-    words = [sys.executable, str(ROOT / SCRIPT), *plan.options.words, "--worker", json.dumps(asdict(model))]
+    words = [sys.executable, str(ROOT / SCRIPT), *plan.options.argv, "--worker", json.dumps(asdict(model))]
     while untried := plan.list_untried(model):
         log.info(f"Starting {model}" + (f" on GPU {gpus}" if (gpus := variables.get("CUDA_VISIBLE_DEVICES")) else ""))
         status = subprocess.run(words, env=os.environ | variables, check=False).returncode

@@ -81,7 +81,7 @@ class EvalOptions:
     shard: str | None = None
     worker: str | None = None
     command: str = ""
-    words: Sequence[str] = field(default=(), repr=False)
+    argv: Sequence[str] = field(default=(), repr=False)
 
     def get_shard(self) -> slice:
         """Return which of the models are this process's."""

@@ -19,11 +19,12 @@ from llm_foundry.evals.scoring.worker import score_model
 from llm_foundry.shared.scheduler.environment import count_gpus
 from llm_foundry.shared.scheduler.job_files import UNFINISHED
 from llm_foundry.shared.scheduler.preemption import StopRequest
+from llm_foundry.shared.stages.dry_run import Action, DryRunExit, DryRunResult
 from llm_foundry.shared.stages.fingerprint import StageJob, settings_of
 from llm_foundry.shared.stages.manifest import MANIFEST, STATE_DIR, find_manifest
 from llm_foundry.shared.utils.errors import FoundryError, StoppedEarly, UserError, first_line, make_error
 from llm_foundry.shared.utils.files import write_json
-from llm_foundry.shared.utils.logs import log, log_to_file, redact
+from llm_foundry.shared.utils.logs import log, log_to_file
 
 
 def run_sweep(settings: EvalSettings, options: EvalOptions) -> None:
@@ -73,10 +74,9 @@ def _sweep(plan: EvalPlan, stop: StopRequest) -> None:
     unrecorded = plan.list_unrecorded()
     if options.dry_run:
         is_tidy = store.is_published() and not unrecorded and not any(outdated.values())
-        report = {"script": SCRIPT, "settings": settings_of(plan.settings), "output": str(options.output)}
-        report["missing"] = {str(model): [benchmark.name for benchmark in own] for model, own in missing.items()}
-        print(redact(json.dumps(report | {"action": "nothing" if is_tidy and not missing else "run"}, indent=2)))
-        return
+        action = Action.NOTHING if is_tidy and not missing else Action.RUN
+        details = {"missing": {str(model): [benchmark.name for benchmark in own] for model, own in missing.items()}}
+        raise DryRunExit(DryRunResult(action, SCRIPT, settings_of(plan.settings), str(options.output), details))
     variables = assign_devices(options.workers, options.gpus_per_model) if missing else []
     log_file = _make_log_path(store.root)
     if gone := outdated["entries"]:

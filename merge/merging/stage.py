@@ -47,7 +47,7 @@ def combine(request: MergeRequest, out: OutputOptions) -> None:
         tensors = merge.run({key: opened[model] for key, model in models.items()}, request.seed)
         return save_model(folder, metadata, tensors, {"models": len(models)}, list(models.values()))
 
-    job = make_model_job("merge/combine.py", document | {"seed": request.seed}, out, list(models.values()))
+    job = make_model_job(document | {"seed": request.seed}, out, list(models.values()))
     run_stage(job, out, work)
 
 

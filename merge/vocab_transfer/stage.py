@@ -13,9 +13,7 @@ import torch
 from llm_foundry.merge.vocab_transfer.embeddings import average_pieces, run_matching_pursuit
 from llm_foundry.merge.vocab_transfer.matching import match_roles, match_text
 from llm_foundry.merge.vocab_transfer.metadata import choose_template, keep_post_processor, transfer_metadata
-from llm_foundry.shared.models.files import download_models
 from llm_foundry.shared.models.loading import SourceModel
-from llm_foundry.shared.models.names import parse_hub_name
 from llm_foundry.shared.models.saving import make_model_job, map_tensors, save_model
 from llm_foundry.shared.models.token_bytes import ByteVocabulary
 from llm_foundry.shared.models.tokenizer import get_vocab_size, load_tokenizer, pin_tokenizer
@@ -37,15 +35,9 @@ class TransplantOptions:
     k: int = 64
     pad_to_multiple_of: int = 1
     keep_chat_template: bool = False
-    download_only: bool = False
 
 
 def transplant(options: TransplantOptions, out: OutputOptions) -> None:
-    if options.download_only:
-        download_models(filter(None, [options.model, options.donor]))
-        if options.tokenizer and parse_hub_name(options.tokenizer):
-            load_tokenizer(options.tokenizer)
-        return
     model = SourceModel.open(options.model)
     donor = SourceModel.open(options.donor, "--donor") if options.donor else None
     old, new = model.require_tokenizer(), donor.require_tokenizer() if donor else load_tokenizer(str(options.tokenizer))
@@ -53,9 +45,9 @@ def transplant(options: TransplantOptions, out: OutputOptions) -> None:
     if pin_tokenizer(copy.deepcopy(new), model.config):
         settings["pinned_tokenizer"] = True
     if donor:
-        job = make_model_job("merge/transplant.py", settings | {"k": options.k}, out, [model, donor])
+        job = make_model_job(settings | {"k": options.k}, out, [model, donor])
     else:
-        job = make_model_job("merge/transplant.py", settings, out, [model], new)
+        job = make_model_job(settings, out, [model], new)
     choose_template(old, new, options.keep_chat_template)
     transfer = _VocabTransfer(model, new, options)
     if donor and len(transfer.list_anchors(donor)) < 2:

@@ -207,7 +207,7 @@ def _create_repo(url: str, token: str) -> None:
 
 def _run_jobs(url: str, tasks: int, options: TaskOptions, token: str) -> None:
     """Run a job for each task, --workers at a time. One that fails gets a second try."""
-    on_s3 = any(word.startswith("s3://") for word in (url, *options.words))
+    on_s3 = any(word.startswith("s3://") for word in (url, *options.argv))
     submit = functools.partial(
         huggingface_hub.run_uv_job,
         "python",

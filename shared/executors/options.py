@@ -25,8 +25,8 @@ class TaskOptions:
     jobs_folder: str | None = None
     flavor: str = "cpu-basic"
     script: str = ""
-    words: Sequence[str] = field(default=(), repr=False)
-    """The command's own, secrets included, for the job that carries it on."""
+    argv: Sequence[str] = field(default=(), repr=False)
+    """The unredacted arguments, with which the follow-up job on Slurm runs the command again."""
 
     def request(self) -> ResourceRequest:
         return ResourceRequest(self.partition, self.time, None, self.gpus, self.cpus, self.memory)

@@ -26,7 +26,7 @@ def count_tasks(batch: WorkBatch[Any], options: TaskOptions) -> int:
 
 
 def check_for_secrets(content: bytes, options: TaskOptions) -> bytes:
-    for word in options.words:
+    for word in options.argv:
         # Up to any pattern, which the files' own names replace.
         if redact(word) != word and os.fsencode(parse_slice(word)[0].split("*")[0].rstrip("/")) in content:
             raise UserError(

@@ -74,9 +74,9 @@ def run(batch: WorkBatch[Any], options: TaskOptions) -> None:
 
     def follow() -> None:
         lines = of_follower | log_options(root / FOLLOW_UP_LOG) | {"job-name": name, "no-requeue": None}
-        words = [*options.words, *([] if inherited else ["--no-wait"])]
+        argv = [*options.argv, *([] if inherited else ["--no-wait"])]
         # afterany, so that it also runs to say which task failed.
-        command = JobCommand(options.script, words, variables={_FOLLOWS: name})
+        command = JobCommand(options.script, argv, variables={_FOLLOWS: name})
         follower = submit(site, lines, command, f"--dependency=afterany:{':'.join(arrays)}")
         if options.wait:
             _wait(root, name)

@@ -42,7 +42,6 @@ class ModelMetadata:
 
 
 def make_model_job(
-    script: str,
     settings: dict[str, Any],
     out: OutputOptions,
     models: Sequence[SourceModel],
@@ -56,7 +55,7 @@ def make_model_job(
         parts = [serialize_backend(tokenizer), tokenizer.special_tokens_map, tokenizer.chat_template]
         inputs.append({"name": "the tokenizer", "hash": digest(parts)})
         reads.append(Path(tokenizer.name_or_path))
-    return StageJob(script, settings, inputs, reads)
+    return StageJob(out.script, settings, inputs, reads)
 
 
 def save_model(

@@ -56,13 +56,13 @@ class JobCommand:
 
     script: str
     """Below the checkout, or absolute."""
-    words: Sequence[str]
+    argv: Sequence[str]
     mode: str = "task"
     variables: dict[str, str] = field(default_factory=dict)
 
     def secrets(self) -> dict[str, str]:
         """Return the words that must reach the job through its environment, by variable."""
-        return {f"LLM_FOUNDRY_WORD_{n}": word for n, word in enumerate(self.words) if redact(word) != word}
+        return {f"LLM_FOUNDRY_WORD_{n}": word for n, word in enumerate(self.argv) if redact(word) != word}
 
     def shell(self, site: ClusterProfile, starter: str) -> str:
         """Return the lines that run this command in the current folder."""
@@ -72,7 +72,7 @@ class JobCommand:
         variables |= {"LLM_FOUNDRY_ACCOUNT": site["account"]} if site["account"] else {}
         lines = [f"export {name}={shlex.quote(value)}" for name, value in (variables | self.variables).items()]
         hidden = {word: f'"${name}"' for name, word in self.secrets().items()}
-        words = " ".join(hidden.get(word) or shlex.quote(word) for word in (self.mode, self.script, *self.words))
+        words = " ".join(hidden.get(word) or shlex.quote(word) for word in (self.mode, self.script, *self.argv))
         return "\n".join([*lines, f"cd {shlex.quote(os.getcwd())} || exit", f"exec bash {starter} {words}", ""])
 
 

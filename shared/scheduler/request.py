@@ -17,7 +17,7 @@ class ResourceRequest:
     cpus: int | None = None
     memory: int | None = None
 
-    def words(self) -> list[str]:
+    def to_argv(self) -> list[str]:
         """Return the flags that ask for the same."""
         texts = {"time": self.time and format_duration(self.time), "memory": self.memory and format_memory(self.memory)}
         given = {name: value for name, value in (dataclasses.asdict(self) | texts).items() if value is not None}

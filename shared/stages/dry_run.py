@@ -32,3 +32,10 @@ class DryRunResult:
     def to_json(self) -> str:
         shown = {"script": self.script, "settings": self.settings, **self.details, "output": self.output}
         return redact(json.dumps(shown | {"action": self.action}, indent=2))
+
+
+class DryRunExit(Exception):
+    """Ends a command where its work would begin, as argparse ends one after --help. `@script` catches it."""
+
+    def __init__(self, result: DryRunResult) -> None:
+        self.result = result

@@ -19,6 +19,8 @@ class OutputOptions:
     command: str = ""
     remote: str | None = None
     """The URL that was given as the output. `output` is then the local folder in which the stage works."""
+    script: str = ""
+    """The running script's path below the checkout, which enters the fingerprint."""
 
     def __post_init__(self) -> None:
         if "://" in str(self.output):

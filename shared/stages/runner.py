@@ -19,7 +19,7 @@ from llm_foundry.shared.stages.decision import (
     find_last_manifest,
     find_unfinished_job,
 )
-from llm_foundry.shared.stages.dry_run import Action
+from llm_foundry.shared.stages.dry_run import Action, DryRunExit
 from llm_foundry.shared.stages.fingerprint import StageJob, conflict_error
 from llm_foundry.shared.stages.lock import LOCK, lock_output
 from llm_foundry.shared.stages.manifest import (
@@ -89,8 +89,7 @@ class StageRunner:
         check_output_path(self.job, root)
         action = decide(self.job, self.out)
         if self.out.dry_run:
-            print(self.job.dry_run_result(root, action).to_json())
-            return
+            raise DryRunExit(self.job.dry_run_result(root, action))
         try:
             if action is not Action.NOTHING and self._run_under_lock() in (Action.RUN, Action.OVERWRITE):
                 return
@@ -155,8 +154,7 @@ class StageRunner:
         uploaded, root = self._find_upload(target), self.root
         if self.out.dry_run:
             action = Action.NOTHING if uploaded else Action.OVERWRITE if target.read_state()[0] else Action.RUN
-            print(self.job.dry_run_result(str(self.out.remote), action).to_json())
-            return
+            raise DryRunExit(self.job.dry_run_result(str(self.out.remote), action))
         if uploaded:
             log.info(f"{self.out.remote} is already finished: {describe_counts(uploaded['counts'])}")
             return

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from llm_foundry.shared.stages.dry_run import Action
+from llm_foundry.shared.stages.dry_run import Action, DryRunExit
 from llm_foundry.shared.stages.fingerprint import StageJob, conflict_error
 from llm_foundry.shared.stages.lock import lock_output
 from llm_foundry.shared.stages.manifest import Manifest, describe_counts, parse_manifest
@@ -24,8 +24,7 @@ def run_file_stage(job: StageJob, out: OutputOptions, work: Callable[[BinaryIO],
         path.with_name(f".{path.name}.{end}") for end in ("manifest.json", "partial", "lock")
     )
     if out.dry_run:
-        print(job.dry_run_result(path, _decide(job, out, manifest_path)).to_json())
-        return
+        raise DryRunExit(job.dry_run_result(path, _decide(job, out, manifest_path)))
     if _decide(job, out, manifest_path) is not Action.NOTHING:
         path.parent.mkdir(parents=True, exist_ok=True)
         with lock_output(lock, path):

@@ -6,6 +6,7 @@ python synthetic/agents/record.py --input tasks.jsonl --output traces --backend 
 A task has a `prompt`, and may have an `id` and a `ground_truth`. The model's code runs on this machine, in a sandbox.
 """
 
+import argparse
 import runpy
 from contextlib import closing
 from pathlib import Path
@@ -41,9 +42,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="agents")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="agents", own_download=True)
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.synthetic.agents.languages import AgentLanguage
     from llm_foundry.synthetic.agents.traces.workflow import AgentOptions, AgentWorkflow
     from llm_foundry.synthetic.runner.stage import run_workflow

@@ -16,7 +16,6 @@ from llm_foundry.shared.stages.options import OutputOptions
 class WorkflowOptions:
     """The options of every workflow's script: input, output, executor, server and sampling."""
 
-    script: str
     reading: InputOptions
     out: OutputOptions
     tasks: TaskOptions
@@ -29,7 +28,7 @@ class WorkflowOptions:
     def of(cls, args: argparse.Namespace) -> "WorkflowOptions":
         groups: list[Any] = [InputOptions, OutputOptions, TaskOptions, ServerOptions, SamplingParams]
         reading, out, tasks, server, sampling = (flags.options(group, args) for group in groups)
-        return cls(args.script, reading, out, tasks, server, sampling, args.limit, args.retry_failed)
+        return cls(reading, out, tasks, server, sampling, args.limit, args.retry_failed)
 
 
 def add_workflow_flags(parser: Parser, output: str, backends: tuple[str, ...] = BACKENDS) -> None:

@@ -38,7 +38,7 @@ def run_workflow(workflow: Workflow, settings: dict[str, Any], run: WorkflowOpti
     settings = settings | served_model.get_settings(run.server) | settings_of(run.sampling) | {"limit": run.limit}
     model_files = [run.server.model] * served_model.is_local(run.server)
     contents = served_model.get_contents(run.server, has_schema=bool(settings.get("schema")))
-    plan = plan_records(run.script, settings, run.reading, run.out, model_files, contents=contents)
+    plan = plan_records(run.out.script, settings, run.reading, run.out, model_files, contents=contents)
     job = apply_retries(plan.job, root, run.retry_failed)
 
     def work(folder: OutputDir) -> dict[str, Any]:
@@ -55,7 +55,7 @@ def run_workflow(workflow: Workflow, settings: dict[str, Any], run: WorkflowOpti
         run_stage(job, run.out, work)
     except StoppedEarly as stopped:
         log.info(stopped)
-    if not run.out.dry_run and (manifest := find_manifest(root)):
+    if manifest := find_manifest(root):
         if failed := manifest["counts"]["rejected"].get(FAILED):
             log.warning(f"{failed:,} were rejected as failed. To try those alone again, add --retry-failed.")
         elif (root / BLOCKS).exists():

@@ -13,7 +13,6 @@ import regex
 from llm_foundry.shared.inputs.discovery import discover_inputs
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import read_records
-from llm_foundry.shared.models.names import parse_hub_name
 from llm_foundry.shared.models.tokenizer import load_backend, load_tokenizer, serialize_backend
 from llm_foundry.shared.record_stage import plan_records
 from llm_foundry.shared.stages.manifest import find_manifest
@@ -54,7 +53,7 @@ class TokenizerComparisonOptions:
 def compare(reading: InputOptions, out: OutputOptions, options: TokenizerComparisonOptions) -> None:
     if options.language and len(options.language) != len(reading.input):
         raise UserError(f"--language takes one code for each of the {len(reading.input)} inputs.")
-    names = [name for name in dict.fromkeys(options.tokenizers) if parse_hub_name(name) or not reading.download_only]
+    names = list(dict.fromkeys(options.tokenizers))
     loaded = {label: load_tokenizer(name) for label, name in zip(_shorten_names(names), names, strict=True)}
     tokenizers = {name: (serialize_backend(tokenizer), tokenizer.unk_token_id) for name, tokenizer in loaded.items()}
     labels = options.language or [Path(spec).name.split(".")[0] or spec for spec in reading.input]
@@ -63,7 +62,7 @@ def compare(reading: InputOptions, out: OutputOptions, options: TokenizerCompari
     settings = {"tokenizers": [[name, digest(tokenizer)] for name, tokenizer in tokenizers.items()]}
     inputs = discover_inputs(reading, out.output)
     plan = plan_records(
-        "tokenizer/compare.py",
+        out.script,
         settings | {"labels": labels, "sample_size": options.sample_size},
         reading,
         out,
@@ -93,10 +92,9 @@ def compare(reading: InputOptions, out: OutputOptions, options: TokenizerCompari
         _plot(folder, rows, labels, list(tokenizers))
         return {"kind": "comparison", "results": rows, "counts": {"read": read, "written": read, "rejected": {}}}
 
-    if not reading.download_only:
-        run_stage(plan.job, out, work)
-        if not out.dry_run and find_manifest(out.output):
-            print((out.output / TABLE).read_text("utf-8"), end="")
+    run_stage(plan.job, out, work)
+    if find_manifest(out.output):
+        print((out.output / TABLE).read_text("utf-8"), end="")
 
 
 def _shorten_names(names: list[str]) -> list[str]:

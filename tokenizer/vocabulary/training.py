@@ -30,7 +30,6 @@ TokenizerTrainer = Callable[[Iterator[str], TokenizerOptions, OutputDir], Any]
 
 
 def train_tokenizer(
-    script: str,
     trainer: TokenizerTrainer,
     settings: dict[str, Any],
     reading: InputOptions,
@@ -46,11 +45,9 @@ def train_tokenizer(
     if weights and (len(weights) != len(reading.input) or not all(0 < weight < math.inf for weight in weights)):
         raise UserError(f"--weights takes one number above 0 for each of the {len(reading.input)} inputs.")
     inputs = discover_inputs(reading, out.output)
-    if reading.download_only:
-        return
     template = options.load_template()
     settings = settings | settings_of(options) | {"chat_template": digest(template)}
-    plan = plan_records(script, settings, reading, out, inputs=inputs)
+    plan = plan_records(out.script, settings, reading, out, inputs=inputs)
     os.environ.setdefault("RAYON_NUM_THREADS", str(tasks.processes()))
 
     def work(folder: OutputDir) -> dict[str, Any]:
@@ -68,7 +65,7 @@ def train_tokenizer(
         return {"kind": "tokenizer", "vocab_size": size, "bytes_used": used} | entries
 
     run_stage(plan.job, out, work)
-    if push_to and not out.dry_run and (manifest := find_manifest(out.output)):
+    if push_to and (manifest := find_manifest(out.output)):
         # Only the tokenizer's own files: the manifest and the logs name the user's paths.
         names = [name for name in manifest["files"] if not name.startswith("rejected/")]
         push_to.upload_privately({name: out.output / name for name in names})

@@ -5,6 +5,7 @@
 Both run one step from a scripted reply, one task after the other, with SymPy imported.
 """
 
+import argparse
 import asyncio
 import json
 import runpy
@@ -65,9 +66,8 @@ def measure_peer(count: int) -> dict[str, float]:
     return {"seconds": (time.perf_counter() - started) / count, "mebibytes": memory}
 
 
-@script(extra="tests")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="tests")
+def main(args: argparse.Namespace) -> None:
     found: dict[str, Any] = {"ours": asyncio.run(measure_ours(args.count, args.sandbox))}
     found["peer"] = measure_peer(max(args.count // 50, 1))
     found["ratios"] = {name: value / found["ours"][name] for name, value in found["peer"].items()}

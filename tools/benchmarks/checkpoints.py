@@ -5,6 +5,7 @@
 Both run distributed/train.py on FSDP ranks on the CPU. The large run's tokens are sparse files.
 """
 
+import argparse
 import json
 import re
 import runpy
@@ -79,9 +80,8 @@ def measure_resuming(folder: Path, ranks: int, shards: int) -> dict[str, float]:
     return {"tokens": counts["tokens"], "step": step, "seconds": round(seconds, 1), "peak_mebibytes": round(memory)}
 
 
-@script(extra="tests")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="tests")
+def main(args: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as folder:
         report = {
             "machine": describe_machine(),

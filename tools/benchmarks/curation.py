@@ -181,9 +181,8 @@ def measure_minhash(args: argparse.Namespace, root: Path) -> dict[str, Any]:
     return results
 
 
-@script(extra="tests")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="tests")
+def main(args: argparse.Namespace) -> None:
     if (args.measure != "minhash" and not args.input) or (args.measure == "crawl" and not args.lid_model):
         raise UserError("filters needs --input, and crawl also --lid-model.")
     measure = {"filters": measure_filters, "crawl": measure_crawl, "minhash": measure_minhash}[args.measure]

@@ -6,6 +6,7 @@
 On a CPU it runs the same code at a tiny size, and lists what it skipped.
 """
 
+import argparse
 import runpy
 from pathlib import Path
 
@@ -34,9 +35,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="distributed")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="distributed")
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.tools.benchmarks.gpu.runner import check, do_task
 
     if args.task:

@@ -6,6 +6,7 @@ The model is pretrained on the task's questions, then fine-tuned on them with th
 what a reply looks like, and has never seen which one is right. Pass rates are greedy, on the gym's test split.
 """
 
+import argparse
 import json
 import random
 import runpy
@@ -101,9 +102,8 @@ def generate_replies(folder: Path, rows: list[dict[str, Any]]) -> list[str]:
     return list(tokenizer.batch_decode(ids[:, batch["input_ids"].shape[1] :], skip_special_tokens=True))
 
 
-@script(extra="tests")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="tests")
+def main(args: argparse.Namespace) -> None:
     started = time.process_time()
     with tempfile.TemporaryDirectory() as name:
         root, rows = Path(name), {}

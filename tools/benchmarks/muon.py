@@ -6,6 +6,7 @@ Each optimizer's learning rate is swept on distributed/configs/tiny.toml. Every 
 its own, since the middle of a long run, at its full rate, says little about the end of a short one.
 """
 
+import argparse
 import json
 import runpy
 import tempfile
@@ -86,9 +87,8 @@ def compare(root: Path, steps: int, adamw_rates: list[float], muon_rates: list[f
     }
 
 
-@script(extra="tests")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="tests")
+def main(args: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as folder:
         prepare(args.input, Path(folder))
         print(json.dumps(compare(Path(folder), args.steps, args.adamw_rates, args.muon_rates), indent=2))

@@ -5,6 +5,7 @@
 All three hold out the same prompts. A figure on training data is the mean over the last epoch.
 """
 
+import argparse
 import json
 import runpy
 import tempfile
@@ -82,9 +83,8 @@ def count_eos_stops(folder: Path, chats: list[dict[str, Any]]) -> str:
     return f"{ends.count('<|im_end|>')} of {len(ends)}"
 
 
-@script(extra="tests")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="tests")
+def main(args: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as name:
         base = pretrain(args.text, root := Path(name), args.steps)
         found = {"sft": fine_tune("sft", base, args.chats, args.epochs, 2e-3, {"loss": "loss"})}

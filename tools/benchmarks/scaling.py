@@ -5,6 +5,7 @@
 The real trainer takes one step as rank 0, on fake tensors. It needs no GPU, and the config's strategy must be fsdp.
 """
 
+import argparse
 import json
 import runpy
 from pathlib import Path
@@ -30,9 +31,8 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(extra="distributed")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="distributed")
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.tools.benchmarks.simulation import compare
 
     for path in args.configs or CONFIGS:

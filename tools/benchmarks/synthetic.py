@@ -5,6 +5,7 @@
 The server is a stand-in on loopback. Its capacity counts from the first request to the last reply.
 """
 
+import argparse
 import gzip
 import json
 import runpy
@@ -86,9 +87,8 @@ def measure(command: Callable[[Path, Path, str], list[object]], rows: int, serve
     }
 
 
-@script(extra="tests")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="tests")
+def main(args: argparse.Namespace) -> None:
     from llm_foundry.tools.benchmarks.slot_server import SlotServer
 
     server = SlotServer(args.slots, args.latency, args.failing_every)

@@ -140,9 +140,8 @@ def measure_decontamination(args: argparse.Namespace, root: Path) -> dict[str, f
     return {"datatrove_mb_per_second": megabytes / peer, "our_mb_per_second": megabytes / own, "ratio": peer / own}
 
 
-@script(extra="tests")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="tests")
+def main(args: argparse.Namespace) -> None:
     with tempfile.TemporaryDirectory() as root:
         measures = (measure_encoding, measure_packing, measure_decontamination, measure_packing_at_scale)
         print(

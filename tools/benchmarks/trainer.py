@@ -6,6 +6,7 @@ Both train a 4-layer Llama of width 256 and vocabulary 32,000 on the CPU, on 4 p
 step, with fused AdamW and clipping. They take turns, each in a process of its own.
 """
 
+import argparse
 import json
 import runpy
 import statistics
@@ -82,9 +83,8 @@ def train_with_trainer(folder: Path) -> None:
     (folder / "peer.json").write_text(json.dumps(time_steps(AutoConfig.for_model(**MODEL), full_rows, training)))
 
 
-@script(extra="tests")
-def main(argv: list[str] | None = None) -> None:
-    args = build_parser().parse(argv)
+@script(build_parser, extra="tests")
+def main(args: argparse.Namespace) -> None:
     if args.peer:
         train_with_trainer(args.peer)
         return

@@ -105,9 +105,9 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
     }
 
 
-@script(extra="tests")
-def main(argv: list[str] | None = None) -> None:
-    print(json.dumps(measure(build_parser().parse(argv)), indent=2))
+@script(build_parser, extra="tests")
+def main(args: argparse.Namespace) -> None:
+    print(json.dumps(measure(args), indent=2))
 
 
 if __name__ == "__main__":

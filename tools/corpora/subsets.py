@@ -29,7 +29,7 @@ def subset(inputs: Sequence[str], out: OutputOptions, budget: int, method: str, 
             f"The inputs have rows of {widths[0]:,} and of {widths[-1]:,} tokens. Give those of one length."
         )
     settings = {"tokens": budget, "method": method} | ({"seed": seed} if method == "shuffled" else {})
-    job = StageJob("tools/subset.py", settings, pool.identities(), pool.folders(), contents=pool.contents())
+    job = StageJob(out.script, settings, pool.identities(), pool.folders(), contents=pool.contents())
 
     def work(folder: OutputDir) -> dict[str, Any]:
         lengths = np.concatenate(

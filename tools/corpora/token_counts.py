@@ -13,7 +13,6 @@ from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.inputs.discovery import discover_inputs
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import Record
-from llm_foundry.shared.models.names import parse_hub_name
 from llm_foundry.shared.models.tokenizer import hash_vocabulary, load_tokenizer, serialize_backend
 from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
 from llm_foundry.shared.stages.decision import find_stored_job
@@ -30,10 +29,6 @@ def count_tokens(
     reading: InputOptions, out: OutputOptions, tasks: TaskOptions, name: str, template: str | None
 ) -> None:
     inputs = discover_inputs(reading, out.output)
-    if reading.download_only:
-        if parse_hub_name(name):
-            load_tokenizer(name)
-        return
     tokenizer = load_tokenizer(name)
     backend = serialize_backend(tokenizer)
     chats = ChatEncoder.of(tokenizer, backend, read_template(template) if template else None)
@@ -43,12 +38,12 @@ def count_tokens(
         out.output,
         "contents" not in (find_stored_job(out.output) or {}),
         chats,
-        lambda more: plan_records("tools/count_tokens.py", settings | more, reading, out, [name], inputs),
+        lambda more: plan_records(out.script, settings | more, reading, out, [name], inputs),
     )
     owners = {id(source): str(number) for number, found in enumerate(inputs) for source in found.sources}
     counter = _Counter(chats, {unit.name: owners[id(unit.parts[0].source)] for unit in plan.units})
     map_records(plan, counter, out, tasks, kind="counts", tokenizer={"hash": hash_vocabulary(tokenizer)})
-    if not out.dry_run and (manifest := find_manifest(out.output)):
+    if manifest := find_manifest(out.output):
         counts = manifest["counts"]
         rows = [
             [redact(spec), *(counts[f"{what}_by_input"].get(str(number), 0) for what in _SUMS)]

@@ -50,11 +50,10 @@ def summarize(inputs: Sequence[Path], nodes: Sequence[int] | None, out: OutputOp
     if out:
         hashes = [digest([run.series, summary]) for run, summary in zip(runs, summaries, strict=True)]
         sources = [{"name": f"run {number}", "hash": each} for number, each in enumerate(hashes, 1)]
-        run_stage(StageJob("tools/summarize_run.py", {"nodes": nodes}, sources, [run.path for run in runs]), out, work)
-    if not (out and out.dry_run):
-        names = dict.fromkeys(name for summary in sorted(summaries, key=len, reverse=True) for name in summary)
-        rows = [[name.replace("_", " "), *(summary.get(name) for summary in summaries)] for name in names]
-        print(format_table([["", *(run.name for run in runs)], *rows]))
+        run_stage(StageJob(out.script, {"nodes": nodes}, sources, [run.path for run in runs]), out, work)
+    names = dict.fromkeys(name for summary in sorted(summaries, key=len, reverse=True) for name in summary)
+    rows = [[name.replace("_", " "), *(summary.get(name) for summary in summaries)] for name in names]
+    print(format_table([["", *(run.name for run in runs)], *rows]))
 
 
 def _plot(folder: OutputDir, key: str, runs: Sequence[RunHistory]) -> None:

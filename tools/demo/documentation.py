@@ -26,7 +26,7 @@ _MARKUP = re.compile(r":\w+:(?=`)|[`*]")
 
 def write_documentation(out: OutputOptions, characters: int) -> None:
     """Write one record for each module that has prose, until there are `characters` of text."""
-    job = StageJob("tools/example_text.py", {"characters": characters}, [])
+    job = StageJob(out.script, {"characters": characters}, [])
     records: list[Record] = []
     earlier = find_manifest(out.output)
     # Libraries get updated, and a run that has begun must keep its input.

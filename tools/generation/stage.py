@@ -8,9 +8,8 @@ from typing import Any, BinaryIO
 import torch
 
 from llm_foundry.shared.chats.encoder import BadChat
-from llm_foundry.shared.inputs.discovery import discover_inputs
 from llm_foundry.shared.inputs.options import InputOptions
-from llm_foundry.shared.models.files import download_models, hash_model_files, resolve_model_folder
+from llm_foundry.shared.models.files import hash_model_files, resolve_model_folder
 from llm_foundry.shared.serving.sampler import Sampler, SamplerOptions
 from llm_foundry.shared.stages.fingerprint import StageJob, settings_of
 from llm_foundry.shared.stages.manifest import read_versioned
@@ -43,10 +42,6 @@ class TryModelOptions:
 
 
 def try_model(reading: InputOptions, out: OutputOptions, sampling: SamplerOptions, options: TryModelOptions) -> None:
-    if reading.download_only:
-        discover_inputs(replace(reading, input=reading.input or []))
-        download_models([sampling.model])
-        return
     language = options.language and parse_language(options.language)
     folder = resolve_model_folder(sampling.model)
     sampler = Sampler(replace(sampling, model=str(folder)), chat=options.mode == "chat")
@@ -88,9 +83,8 @@ def try_model(reading: InputOptions, out: OutputOptions, sampling: SamplerOption
         file.write(json.dumps(report | {"speed": speed, "replies": replies}, indent=2, ensure_ascii=False).encode())
         return {"kind": "replies", "counts": summary}
 
-    run_file_stage(StageJob("tools/try_model.py", settings, inputs), out, work)
-    if not out.dry_run:
-        _print_report(out.output)
+    run_file_stage(StageJob(out.script, settings, inputs), out, work)
+    _print_report(out.output)
 
 
 def _encode(sampler: Sampler, prompt: Prompt, mode: str, system: str | None) -> list[int]:

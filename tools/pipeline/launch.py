@@ -58,7 +58,7 @@ def make_run_folder(
 def download(steps: list[RecipeStep]) -> None:
     for step in steps:
         if step.script.takes("--download-only"):
-            _run(replace(step, words=[*step.words, "--download-only"]), "task")
+            _run(replace(step, argv=[*step.argv, "--download-only"]), "task")
 
 
 def run_here(run: RunFolder, step: RecipeStep) -> None:
@@ -92,11 +92,11 @@ def _run(step: RecipeStep, mode: str) -> None:
     elif step.variables:
         starter = [sys.executable]
     else:
-        step.script.run(*step.words)
+        step.script.run(*step.argv)
         return
-    log.info(f"$ {step.script.show(step.words)}")
-    words = [*starter, str(ROOT / step.script.name), *step.words]
-    with subprocess.Popen(words, env=environment, stderr=subprocess.PIPE, text=True, errors="replace") as process:
+    log.info(f"$ {step.script.show(step.argv)}")
+    argv = [*starter, str(ROOT / step.script.name), *step.argv]
+    with subprocess.Popen(argv, env=environment, stderr=subprocess.PIPE, text=True, errors="replace") as process:
         for line in process.stderr or ():
             print(line, end="", file=sys.stderr, flush=True)
             log.debug(line.rstrip())  # for the step's log file
@@ -106,17 +106,17 @@ def _run(step: RecipeStep, mode: str) -> None:
 
 def _job(site: ClusterProfile, step: RecipeStep, name: str) -> tuple[SbatchOptions, JobCommand]:
     template = JobTemplate.of(step.script.name)
-    command = JobCommand(step.script.name, step.words, template.mode, step.variables)
+    command = JobCommand(step.script.name, step.argv, template.mode, step.variables)
     try:
         if not step.array or site.in_containers:
             return job_options(site, template, replace(step.request, **_whole_step(step)), name), command
         allocate(
             load_array_profile(site["cluster"]), step.request, ARRAY_TASK
         )  # refused now, and not when its turn has come
-        words = [*step.words, "--executor", "slurm", "--no-wait", "--tasks", str(step.array)]
-        words += replace(step.request, gpus=step.request.gpus or None).words()
+        argv = [*step.argv, "--executor", "slurm", "--no-wait", "--tasks", str(step.array)]
+        argv += replace(step.request, gpus=step.request.gpus or None).to_argv()
         lines = job_options(site, JobTemplate(usual=FOLLOW_UP), follow_up_request(step.request), name)
-        return lines | {"no-requeue": None}, replace(command, words=words)
+        return lines | {"no-requeue": None}, replace(command, argv=argv)
     except UserError as error:
         raise UserError(f"{step.name}: {error}") from None
 

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from llm_foundry.shared.stages.decision import find_stored_job
+from llm_foundry.shared.stages.dry_run import Action
 from llm_foundry.shared.stages.manifest import find_manifest
 from llm_foundry.shared.utils.config import check_keys
 from llm_foundry.shared.utils.errors import UserError
@@ -38,28 +39,28 @@ def plan_steps(steps: list[RecipeStep], keep: Collection[str] = (), check_new: b
             continue
         has_output = bool(step.output and (find_stored_job(step.output) or step.output.is_file()))
         if before := sorted(step.after & remade):  # its inputs are not there to be looked at
-            action: str | None = "run"
+            action: Action | None = Action.RUN
             if _is_costly(step):
                 plan.changed[step.name] = f"it comes after {', '.join(before)}, which would be made again."
         elif has_output or (check_new and not step.after & pending):
             action = _dry_run(step, plan)
         else:
-            action = None if step.output and step.output.exists() else "run"
-        if action != "nothing" or step.after & pending:
+            action = None if step.output and step.output.exists() else Action.RUN
+        if action is not Action.NOTHING or step.after & pending:
             plan.pending.append(step)
             pending.add(step.name)
-        if before or (step.output and action not in ("nothing", None)):
+        if before or (step.output and action not in (Action.NOTHING, None)):
             remade.add(step.name)
     return plan
 
 
-def _dry_run(step: RecipeStep, plan: RecipePlan) -> str | None:
+def _dry_run(step: RecipeStep, plan: RecipePlan) -> Action | None:
     """Return what the step would do. One that is refused, but not with --overwrite, has changed."""
     try:
-        return step.script.dry_run(step.words)
+        return step.script.dry_run(step.argv)
     except UserError as refusal:
         try:
-            action = step.script.dry_run(step.with_overwrite().words)
+            action = step.script.dry_run(step.with_overwrite().argv)
         except UserError as error:
             raise UserError(f"{step.name}: {error}") from None
         plan.changed[step.name] = str(refusal).partition(" Choose another --output")[0]

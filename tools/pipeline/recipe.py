@@ -29,7 +29,7 @@ class RecipeStep:
 
     name: str
     script: Script
-    words: list[str]
+    argv: list[str]
     output: Path | None
     after: frozenset[str] = frozenset()
     request: ResourceRequest = field(default_factory=ResourceRequest)
@@ -42,7 +42,7 @@ class RecipeStep:
     """Its script takes --overwrite, and the recipe leaves that to the user."""
 
     def with_overwrite(self) -> "RecipeStep":
-        return replace(self, words=[*self.words, "--overwrite"]) if self.may_overwrite else self
+        return replace(self, argv=[*self.argv, "--overwrite"]) if self.may_overwrite else self
 
 
 def read_recipe(path: Path, output: Path, given: Mapping[str, Any], preset: str | None = None) -> list[RecipeStep]:
@@ -159,8 +159,8 @@ def _read_step(name: str, table: Any, names: _Variables, run: Path) -> RecipeSte
         values.setdefault("output", str(run / name))
     if taken := values.keys() & {"executor", "cluster", "wait", "dry-run", "download-only"}:
         raise UserError(f"'{taken.pop()}' is a flag of tools/run.py itself, and not of a step.")
-    words = _to_argv(parser, values)
-    args = script.check(words)
+    argv = _to_argv(parser, values)
+    args = script.check(argv)
 
     variables = {key: str(names.fill(value)) for key, value in _table(table, "env").items()}
     if wrong := [key for key in variables if not re.fullmatch(r"[A-Za-z_]\w*", key, re.ASCII)]:
@@ -175,19 +175,19 @@ def _read_step(name: str, table: Any, names: _Variables, run: Path) -> RecipeSte
     )
     output = Path(args.output).absolute() if isinstance(getattr(args, "output", None), Path) else None
     # An output that is spelt out, as in ${output}/clean or in a config file, is needed all the same.
-    spelt = "\0".join([*words, repr(args.sections), ""])
+    spelt = "\0".join([*argv, repr(args.sections), ""])
     needs = {
         other for other, path in names.steps.items() if path and re.search(rf"{re.escape(str(path))}[/:'\0]", spelt)
     }
-    step = RecipeStep(name, script, words, output, frozenset({*after, *names.named, *needs}), variables=variables)
+    step = RecipeStep(name, script, argv, output, frozenset({*after, *names.named, *needs}), variables=variables)
     step = replace(step, only_if_used=convert(table.get("only_if_used", False), bool, "only_if_used"))
-    if script.takes("--overwrite") and "overwrite" not in values and "--append" not in words:
+    if script.takes("--overwrite") and "overwrite" not in values and "--append" not in argv:
         step = replace(step, may_overwrite=True)
     return _with_resources(step, table, names, args)
 
 
 def _to_argv(parser: Parser, values: dict[str, Any]) -> list[str]:
-    words: list[str] = []
+    argv: list[str] = []
     for key, value in values.items():
         if (action := parser.action(f"--{key}")) is None:
             raise UserError(f"{parser.prog} has no flag '{key}'. {suggest(key, parser.flag_names())}".strip())
@@ -197,14 +197,14 @@ def _to_argv(parser: Parser, values: dict[str, Any]) -> list[str]:
             continue
         if action.nargs == 0:
             if convert(value, bool, key):
-                words.append(f"--{key}")
+                argv.append(f"--{key}")
             elif parser.action(f"--no-{key}"):
-                words.append(f"--no-{key}")
+                argv.append(f"--no-{key}")
         elif isinstance(value, list):
-            words += [f"--{key}", *map(str, value)]
+            argv += [f"--{key}", *map(str, value)]
         else:
-            words += [f"--{key}={value}"] if str(value).startswith("-") else [f"--{key}", str(value)]
-    return words
+            argv += [f"--{key}={value}"] if str(value).startswith("-") else [f"--{key}", str(value)]
+    return argv
 
 
 def _with_resources(step: RecipeStep, table: dict[str, Any], names: _Variables, args: argparse.Namespace) -> RecipeStep:

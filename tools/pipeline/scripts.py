@@ -3,7 +3,6 @@
 import argparse
 import importlib
 import io
-import json
 import shlex
 import sys
 from collections.abc import Sequence
@@ -12,8 +11,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.shared.cli import Parser
+from llm_foundry.shared.cli import Entrypoint, Parser
 from llm_foundry.shared.dispatcher import find_scripts
+from llm_foundry.shared.stages.dry_run import Action
 from llm_foundry.shared.utils.errors import UserError, suggest
 from llm_foundry.shared.utils.install import ROOT
 from llm_foundry.shared.utils.logs import log, redact
@@ -21,6 +21,8 @@ from llm_foundry.shared.utils.logs import log, redact
 
 @dataclass(frozen=True)
 class Script:
+    """One of the project's scripts, which is imported when it is first used."""
+
     name: str
     """Below the checkout, such as data/filters/quality.py."""
 
@@ -42,6 +44,11 @@ class Script:
     def module(self) -> Any:
         return importlib.import_module(f"llm_foundry.{self.name.removesuffix('.py').replace('/', '.')}")
 
+    @property
+    def main(self) -> Entrypoint:
+        main: Entrypoint = self.module.main
+        return main
+
     def parser(self) -> Parser:
         parser: Parser = self.module.build_parser()
         return parser
@@ -49,32 +56,30 @@ class Script:
     def takes(self, flag: str) -> bool:
         return self.parser().action(flag) is not None
 
-    def check(self, words: Sequence[str]) -> argparse.Namespace:
+    def check(self, argv: Sequence[str]) -> argparse.Namespace:
         """Refuse wrong flags and settings, without a look at the inputs."""
-        args = self.parser().parse(words)
-        if check_early := getattr(self.module, "check_early", None):
-            check_early(args)
+        args = self.parser().parse(argv)
+        if self.main.check:
+            self.main.check(args)
         return args
 
-    def dry_run(self, words: Sequence[str]) -> str | None:
-        """Make a dry run, and return what the real one would do. None where that cannot be told here."""
+    def dry_run(self, argv: Sequence[str]) -> Action | None:
+        """Return what the command would do. None for one that is no stage, or that cannot be checked here."""
         if not self.takes("--dry-run"):
             return None
         try:
-            with redirect_stdout(printed := io.StringIO()):
-                self.module.main.__wrapped__([*words, "--dry-run"])
-            return str(json.loads(printed.getvalue())["action"])
+            with redirect_stdout(io.StringIO()):  # such as upload.py's list of files
+                result = self.main.run([*argv, "--dry-run"])
         except ModuleNotFoundError as error:  # the job may have an environment of its own
             log.info(f"The inputs of {self.name} are not checked, since '{error.name}' is not installed here.")
-        except json.JSONDecodeError:  # its dry run prints something else than a stage's plan
-            pass
-        return None
+            return None
+        return result.action if result else None
 
-    def show(self, words: Sequence[str]) -> str:
-        return f"python {self.name} {shlex.join(map(redact, words))}"
+    def show(self, argv: Sequence[str]) -> str:
+        return f"python {self.name} {shlex.join(map(redact, argv))}"
 
     def run(self, *arguments: object) -> None:
         """Show the command line and run it, in this process so that the libraries load only once."""
-        words = [str(argument) for argument in arguments]
-        print(f"\n$ {self.show(words)}", file=sys.stderr, flush=True)
-        self.module.main(words)
+        argv = [str(argument) for argument in arguments]
+        print(f"\n$ {self.show(argv)}", file=sys.stderr, flush=True)
+        self.main(argv)

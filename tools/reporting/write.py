@@ -14,7 +14,6 @@ from llm_foundry.shared.utils.logs import log
 from llm_foundry.tools.reporting.cards import render_dataset_card, render_model_card
 from llm_foundry.tools.reporting.page import render_page
 from llm_foundry.tools.reporting.run import ReportOptions, RunReport
-from llm_foundry.tools.reporting.stages import SCRIPT
 
 PAGE, MODEL_CARD, DATASET_CARD = "report.html", "model-card.md", "dataset-card.md"
 
@@ -40,9 +39,8 @@ def write_report(options: ReportOptions, out: OutputOptions) -> None:
 
     # Unfinished stages have no fingerprint, so the report is known by what it says. It replaces an earlier one.
     job = StageJob(
-        SCRIPT, {"excerpts": options.excerpts}, [{"name": "the run", "hash": digest(files)}], [options.input]
+        out.script, {"excerpts": options.excerpts}, [{"name": "the run", "hash": digest(files)}], [options.input]
     )
-    is_report = (find_last_manifest(out.output) or {}).get("script") == SCRIPT
+    is_report = (find_last_manifest(out.output) or {}).get("script") == out.script
     run_stage(job, replace(out, overwrite=out.overwrite or is_report), work)
-    if not out.dry_run:
-        log.info(f"The report is {out.output / PAGE}")
+    log.info(f"The report is {out.output / PAGE}")

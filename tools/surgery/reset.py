@@ -9,7 +9,6 @@ from typing import Any
 import torch
 
 from llm_foundry.distributed.modeling.weights import iter_initial_weights
-from llm_foundry.shared.models.files import download_models
 from llm_foundry.shared.models.loading import SourceModel
 from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.models.saving import ModelMetadata, make_model_job, save_model
@@ -33,7 +32,6 @@ class ResetOptions:
     reset: list[str] | None = None
     keep: list[str] | None = None
     seed: int = 0
-    download_only: bool = False
 
 
 def find_attention_weights(model: Any) -> set[str]:
@@ -42,9 +40,6 @@ def find_attention_weights(model: Any) -> set[str]:
 
 
 def reset_weights(options: ResetOptions, out: OutputOptions) -> None:
-    if options.download_only:
-        download_models([options.model])
-        return
     model = SourceModel.open(options.model)
     layout = model.layout
     if type(build_empty_model(model.config)) is not type(layout.model):
@@ -69,7 +64,7 @@ def reset_weights(options: ResetOptions, out: OutputOptions) -> None:
         counts = {"reset_tensors": len(listed), "reset_parameters": sum(layout.tensors[n].numel() for n in chosen)}
         return save_model(folder, ModelMetadata.from_model(model), tensors(folder), counts)
 
-    job = make_model_job("tools/reset_weights.py", {"reset": listed, "seed": options.seed}, out, [model])
+    job = make_model_job({"reset": listed, "seed": options.seed}, out, [model])
     run_stage(job, out, work)
 
 

@@ -6,9 +6,7 @@ from typing import Any
 import torch
 from transformers import AddedToken
 
-from llm_foundry.shared.models.files import download_models
 from llm_foundry.shared.models.loading import SourceModel
-from llm_foundry.shared.models.names import parse_hub_name
 from llm_foundry.shared.models.saving import ModelMetadata, make_model_job, map_tensors, save_model
 from llm_foundry.shared.models.tensor_layout import resize_config
 from llm_foundry.shared.models.tokenizer import get_vocab_size, load_tokenizer
@@ -30,7 +28,6 @@ class ResizeOptions:
     add_special_tokens: list[str] | None = None
     size: int | None = None
     pad_to_multiple_of: int = 1
-    download_only: bool = False
 
 
 def find_tokens_without_row(tokenizer: Any, rows: int) -> list[str]:
@@ -39,11 +36,6 @@ def find_tokens_without_row(tokenizer: Any, rows: int) -> list[str]:
 
 
 def resize(options: ResizeOptions, out: OutputOptions) -> None:
-    if options.download_only:
-        download_models([options.model])
-        if options.tokenizer and parse_hub_name(options.tokenizer):
-            load_tokenizer(options.tokenizer)
-        return
     model = SourceModel.open(options.model)
     tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else model.require_tokenizer()
     own = tokenizer if model.tokenizer is None else model.tokenizer
@@ -87,7 +79,7 @@ def resize(options: ResizeOptions, out: OutputOptions) -> None:
         tensors = map_tensors(model, folder, edit)
         return save_model(folder, _update_special_ids(metadata, known), tensors, {"new_tokens": len(new)})
 
-    job = make_model_job("tools/resize_embeddings.py", {"rows": rows, "new_tokens": new}, out, [model], tokenizer)
+    job = make_model_job({"rows": rows, "new_tokens": new}, out, [model], tokenizer)
     run_stage(job, out, work)
 
 

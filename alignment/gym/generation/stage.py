@@ -47,7 +47,7 @@ def generate_rows(options: GymOptions, resource_options: ResourceOptions, out: O
     settings = settings_of(options) | {"language": language.code, "task": tasks, "difficulty": difficulties}
     settings |= loader.settings() | {"templates": digest(language.data), "row_version": FORMAT_VERSION}
     job = StageJob(
-        "alignment/gym/generate.py",
+        out.script,
         settings,
         loader.identities,
         loader.paths(),

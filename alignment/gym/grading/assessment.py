@@ -11,11 +11,10 @@ from llm_foundry.alignment.gym.scoring import FORMAT_VERSION
 from llm_foundry.shared.chats.encoder import BadChat
 from llm_foundry.shared.chats.reasoning import get_think_prefix
 from llm_foundry.shared.flags import check_samples
-from llm_foundry.shared.inputs.discovery import discover_inputs
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import Record, read_records
 from llm_foundry.shared.inputs.units import Unit
-from llm_foundry.shared.models.files import download_models, hash_model_files, resolve_model_folder
+from llm_foundry.shared.models.files import hash_model_files, resolve_model_folder
 from llm_foundry.shared.record_stage import RecordPlan, UnitOutput, plan_records
 from llm_foundry.shared.serving.sampler import Sampler, SamplerOptions
 from llm_foundry.shared.stages.fingerprint import settings_of
@@ -32,20 +31,15 @@ ROWS_PER_WINDOW = 256  # generated together, and saved, so that a killed job los
 
 def assess(reading: InputOptions, out: OutputOptions, options: SamplerOptions) -> None:
     check_samples(options.samples, options.temperature)
-    if reading.download_only:
-        discover_inputs(reading)
-        download_models([options.model])
-        return
     model = resolve_model_folder(options.model)
     settings = settings_of(options) | {"model": hash_model_files(model), "row_version": FORMAT_VERSION}
     settings |= get_reward_settings(out.output)
     if not options.temperature:  # then the batches change nothing but rounding, so a job that ran out of memory goes on
         del settings["batch_size"]
-    plan = plan_records("alignment/gym/assess.py", settings, reading, out, [str(model)])
+    plan = plan_records(out.script, settings, reading, out, [str(model)])
     options = replace(options, model=str(model))
     run_stage(plan.job, out, lambda folder: _assess_units(plan, folder, options, out.keep_rejected))
-    if not out.dry_run:
-        print_report(out.output)
+    print_report(out.output)
 
 
 def _assess_units(plan: RecordPlan, folder: OutputDir, options: SamplerOptions, keep_rejected: str) -> dict[str, Any]:

@@ -44,10 +44,9 @@ def score_completions(reading: InputOptions, out: OutputOptions, tasks: TaskOpti
         write_report(folder, counts)
 
     settings = {"completion_key": key, "row_version": FORMAT_VERSION} | get_reward_settings(out.output)
-    plan = plan_records("alignment/gym/score.py", settings, reading, out)
+    plan = plan_records(out.script, settings, reading, out)
     map_records(plan, _Scorer(key), out, tasks, finish=finish, kind="records")
-    if not out.dry_run:
-        print_report(out.output)
+    print_report(out.output)
 
 
 @dataclass(frozen=True)

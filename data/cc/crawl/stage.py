@@ -32,7 +32,6 @@ from llm_foundry.shared.utils.files import digest, fsync
 from llm_foundry.shared.utils.languages import get_related_codes
 from llm_foundry.shared.utils.logs import log
 
-SCRIPT = "data/cc/download.py"
 RECORDS_PER_FILE = 20_000  # about half a gigabyte
 _MOST_RECORD_BYTES = 64 << 20
 _LOCATION_COLUMNS = ["warc_filename", "warc_record_offset", "warc_record_length"]
@@ -41,7 +40,7 @@ _TRIES = 3  # for bytes that arrive whole and are damaged
 
 def download_archives(crawl: CrawlOptions, out: OutputOptions, tasks: TaskOptions, skip_damaged: bool) -> None:
     inputs = [ResolvedInput.of(crawl.crawl, crawl.list_archives())]
-    plan = plan_records(SCRIPT, {"kind": crawl.kind}, InputOptions([crawl.crawl]), out, inputs=inputs)
+    plan = plan_records(out.script, {"kind": crawl.kind}, InputOptions([crawl.crawl]), out, inputs=inputs)
 
     def work(folder: OutputDir) -> dict[str, Any]:
         each = partial(_fetch_archive, skip_damaged=skip_damaged)
@@ -105,7 +104,7 @@ def download_language(
     settings = {"codes": codes, "any_rank": selection.any_rank}
     scans = [WorkItem(f"{n:05d}", digest([settings, n, path]), 1, (n, path)) for n, path in enumerate(tables)]
     inputs = [{"name": path} for path in tables]
-    job = StageJob(SCRIPT, settings, inputs, unit_keys=frozenset(item.key for item in scans))
+    job = StageJob(out.script, settings, inputs, unit_keys=frozenset(item.key for item in scans))
 
     def work(folder: OutputDir) -> dict[str, Any]:
         found = run_units("index", scans, _ScanIndex(crawl, codes, selection.any_rank), folder, tasks)

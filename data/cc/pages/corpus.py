@@ -94,7 +94,7 @@ def build_corpus(
     undo_revision(out)
     contents = pipeline.contents() | hash_outputs(others.outputs)
     reads = [str(root) for root in options.against or []]
-    run_over_archives("data/cc/fineweb2.py", settings, contents, archives, out, tasks, work, reads)
+    run_over_archives(settings, contents, archives, out, tasks, work, reads)
 
 
 def _build_language_filter(quality: dict[str, QualityPipeline], options: CorpusOptions) -> LanguageFilter:

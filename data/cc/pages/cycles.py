@@ -41,7 +41,6 @@ class ArchiveSource:
 
 
 def run_over_archives(
-    script: str,
     settings: dict[str, Any],
     contents: dict[str, str],
     archives: ArchiveSource,
@@ -54,7 +53,7 @@ def run_over_archives(
         run_stage(plan.job, options, lambda folder: work(plan, folder))
 
     if (crawl := archives.crawl) is None:
-        plan = plan_records(script, settings, archives.reading, out, also_reads, contents=contents)
+        plan = plan_records(out.script, settings, archives.reading, out, also_reads, contents=contents)
         if not archives.reading.download_only:
             run(plan, out)
         return
@@ -65,7 +64,7 @@ def run_over_archives(
 
     def plan_for(count: int, options: OutputOptions) -> RecordPlan:
         inputs = [ResolvedInput.of(crawl.crawl, sources[:count])]
-        return plan_records(script, settings, reading, options, also_reads, inputs, contents)
+        return plan_records(out.script, settings, reading, options, also_reads, inputs, contents)
 
     if out.remote:  # nothing can be added to it later
         run(plan_for(len(sources), out), out)
@@ -84,7 +83,7 @@ def run_over_archives(
         left = [place for place, source in enumerate(sources) if not (options.append and source.name in done)]
         started = time.monotonic()
         run(plan_for(left[: archives.cycle][-1] + 1 if left else len(sources), options), options)
-        if len(left) <= archives.cycle or out.dry_run or not find_manifest(out.output):  # or Slurm's jobs go on with it
+        if len(left) <= archives.cycle or not find_manifest(out.output):  # or Slurm's jobs go on with it
             return
         longest = max(longest, time.monotonic() - started)
         if tasks.executor == "local" and (reason := stop.reason(1.2 * longest)):

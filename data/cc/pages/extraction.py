@@ -45,7 +45,7 @@ def extract(
         return {"kind": "records"} | plan.entries(run_units("extract", plan.items, each, folder, tasks))
 
     settings = pipeline.settings() | counter.settings()
-    run_over_archives("data/cc/extract.py", settings, pipeline.contents(), archives, out, tasks, work)
+    run_over_archives(settings, pipeline.contents(), archives, out, tasks, work)
 
 
 @dataclass(frozen=True)

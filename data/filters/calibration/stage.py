@@ -63,7 +63,7 @@ def calibrate(reading: InputOptions, out: OutputOptions, options: CalibrationOpt
         identifier.check_languages([language])
     settings = settings_of(options) | {"language": language, "lid_model": identifier and identifier.identity()}
     contents = identifier.content() if identifier else {}
-    plan = plan_records("data/filters/calibrate.py", settings, reading, out, contents=contents)
+    plan = plan_records(out.script, settings, reading, out, contents=contents)
 
     def work(folder: OutputDir) -> dict[str, Any]:
         counts: list[dict[str, Any]] = []

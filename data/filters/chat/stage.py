@@ -45,9 +45,9 @@ def filter_chats(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, 
         raise UserError(
             f"No translated keywords are known for {unknown.pop()}, only {', '.join(rules.TRANSLATED_KEYWORDS)}."
         )
-    counter = TokenCounter.of(options.tokenizer, reading.download_only)
+    counter = TokenCounter.of(options.tokenizer)
     options = replace(options, drop=sorted(set(options.drop or [])), language=languages, tokenizer=None)
-    plan = plan_records("data/filters/conversations.py", settings_of(options) | counter.settings(), reading, out)
+    plan = plan_records(out.script, settings_of(options) | counter.settings(), reading, out)
     unit = "tokens" if counter.backend else "words"
 
     def plot(folder: OutputDir, counts: dict[str, Any]) -> None:

@@ -11,10 +11,9 @@ import torch
 
 from llm_foundry.data.filters.classifier.model import MIN_SCORE, Classifier, to_int_score
 from llm_foundry.shared.executors.options import TaskOptions
-from llm_foundry.shared.inputs.discovery import discover_inputs
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import Record
-from llm_foundry.shared.models.files import download_models, hash_model_files, resolve_model_folder
+from llm_foundry.shared.models.files import hash_model_files, resolve_model_folder
 from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
 from llm_foundry.shared.scheduler.environment import usable_cpus
 from llm_foundry.shared.stages.options import OutputOptions
@@ -22,11 +21,6 @@ from llm_foundry.shared.training.openmp import spin_only_when_idle
 from llm_foundry.shared.utils.errors import UserError
 
 _BATCHES_SORTED_AT_ONCE = 64
-
-
-def download_model_and_inputs(model: str, reading: InputOptions) -> None:
-    discover_inputs(reading)
-    download_models([model])
 
 
 @dataclass(frozen=True)
@@ -43,9 +37,6 @@ class AnnotationOptions:
 
 
 def annotate(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, options: AnnotationOptions) -> None:
-    if reading.download_only:
-        download_model_and_inputs(options.model, reading)
-        return
     if tasks.executor == "jobs":
         raise UserError("--executor jobs cannot send a model's folder. Use local, slurm or ray.")
     if options.score_key == options.int_score_key:
@@ -53,9 +44,7 @@ def annotate(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, opti
     folder = resolve_model_folder(options.model)
     names = ("score_key", "int_score_key", "min_score", "max_length", "bf16")
     settings = {name: getattr(options, name) for name in names}
-    plan = plan_records(
-        "data/filters/run_classifier.py", settings | {"model": hash_model_files(folder)}, reading, out, [options.model]
-    )
+    plan = plan_records(out.script, settings | {"model": hash_model_files(folder)}, reading, out, [options.model])
     if tasks.executor == "local":  # one model on each GPU, or one on all CPUs
         tasks = replace(tasks, workers=tasks.workers or max(torch.cuda.device_count(), 1))
     sharing = (tasks.workers or 1) if tasks.executor == "local" else 1

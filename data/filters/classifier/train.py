@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from llm_foundry.data.filters.classifier.annotate import download_model_and_inputs
 from llm_foundry.data.filters.classifier.model import (
     MAX_SCORE,
     MIN_SCORE,
@@ -76,12 +75,9 @@ class ScoredExamples:
 
 
 def train_classifier(reading: InputOptions, out: OutputOptions, options: ClassifierOptions, stop: StopRequest) -> None:
-    if reading.download_only:
-        download_model_and_inputs(options.model, reading)
-        return
     source = resolve_model_folder(options.model)
     settings = settings_of(options, without=["batch_size"]) | {"model": hash_model_files(source), "holdout_by": "text"}
-    plan = plan_records("data/filters/train_classifier.py", settings, reading, out, [options.model])
+    plan = plan_records(out.script, settings, reading, out, [options.model])
 
     def work(folder: OutputDir) -> dict[str, Any]:
         torch.manual_seed(options.seed)

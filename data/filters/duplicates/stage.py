@@ -46,8 +46,6 @@ from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.languages import parse_language
 from llm_foundry.shared.utils.logs import log
 
-SCRIPT = "data/filters/minhash.py"
-
 
 def remove_duplicates(
     reading: InputOptions,
@@ -68,7 +66,7 @@ def remove_duplicates(
     inputs = find_inputs(reading, out.output, settings)
     recorded, reads = settings_of(settings) | others.settings(), [str(root) for root in (*against, *reuse)]
     contents = hash_outputs([*others.outputs, *(output for _, output in inputs if output)])
-    plan = plan_records(SCRIPT, recorded, reading, out, reads, [found for found, _ in inputs], contents)
+    plan = plan_records(out.script, recorded, reading, out, reads, [found for found, _ in inputs], contents)
     before = others.with_own(plan, out.output, settings)
     plan, joined_outputs, joined = plan_join(plan, inputs, before)
 

@@ -40,7 +40,7 @@ def filter_quality(
     thresholds = load_thresholds(language, thresholds_path, reading.download_only)
     counter = TokenCounter.of(tokenizer, reading.download_only)
     settings = {"language": language, "thresholds": settings_of(thresholds)} | counter.settings()
-    plan = plan_records("data/filters/quality.py", settings, reading, out)
+    plan = plan_records(out.script, settings, reading, out)
     map_records(plan, QualityPipeline(language, thresholds, counter), out, tasks, kind="records")
 
 

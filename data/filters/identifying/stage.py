@@ -70,7 +70,7 @@ def filter_language(reading: InputOptions, out: OutputOptions, tasks: TaskOption
 
     settings["least_scores"] = scores = {language: least(language) for language in languages}
     contents = scorer.content() if options.method == "fasttext" else {}
-    plan = plan_records("data/filters/language.py", settings, reading, out, contents=contents)
+    plan = plan_records(out.script, settings, reading, out, contents=contents)
     router = _LanguageRouter(LanguageFilter(scorer, scores), options.invert, len(scores) > 1)
     map_records(plan, router, out, tasks, kind="records")
 

@@ -48,9 +48,7 @@ class ConversionOptions:
         return ShardLimit(most, in_tokens=bool(self.shard_tokens)) if most else None
 
 
-def convert_records(
-    script: str, reading: InputOptions, out: OutputOptions, tasks: TaskOptions, options: ConversionOptions
-) -> None:
+def convert_records(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, options: ConversionOptions) -> None:
     if options.parser_config and not options.parser:
         raise UserError("--parser-config needs --parser.")
     parser = UserParser.load(options.parser, options.parser_config) if options.parser else None
@@ -59,7 +57,7 @@ def convert_records(
         "by": options.by,
         "parser": parser and [parser.identity, parser.config],
     }
-    counter = TokenCounter.of(options.tokenizer, reading.download_only)
+    counter = TokenCounter.of(options.tokenizer)
     settings |= counter.settings() | ({"sample": options.sample, "seed": options.seed} if options.sample else {})
     if limit := options.get_shard_limit():
         if out.append:
@@ -67,7 +65,7 @@ def convert_records(
         settings["shard_tokens" if limit.in_tokens else "shard_bytes"] = limit.most
     # A parser sees rows as they are, since it may be what makes them records.
     given = replace(reading, expects="rows") if parser else reading
-    plan = plan_records(script, settings, given, out, contents=parser.contents() if parser else None)
+    plan = plan_records(out.script, settings, given, out, contents=parser.contents() if parser else None)
     parquet = options.format == "parquet"
     writer: Writer = ParquetOutput if parquet else UnitOutput
     if limit:

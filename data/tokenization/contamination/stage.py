@@ -67,7 +67,7 @@ def decontaminate(
         say = log.info if findable == len(span) else log.warning
         say(f"{spec}: {findable:,} of {len(span):,} items are long and distinct enough to look for")
     settings = settings_of(options) | {"benchmarks": content.hexdigest()[:32]}
-    plan = plan_records("data/tokenization/decontaminate.py", settings, reading, out, benchmarks.against)
+    plan = plan_records(out.script, settings, reading, out, benchmarks.against)
     indexed = {"items": len(items), "findable": len(can_be_found)}
     map_records(plan, _ContaminationFilter(index, items, copies), out, tasks, kind="records", index=indexed)
 

@@ -9,10 +9,8 @@ from llm_foundry.data.tokenization.stores.word_cache import get_text_encoder
 from llm_foundry.shared.chats.encoder import BadChat, ChatEncoder
 from llm_foundry.shared.chats.templates import read_template
 from llm_foundry.shared.executors.options import TaskOptions
-from llm_foundry.shared.inputs.discovery import discover_inputs
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import Record
-from llm_foundry.shared.models.names import parse_hub_name
 from llm_foundry.shared.models.tokenizer import get_vocab_size, hash_vocabulary, load_tokenizer, serialize_backend
 from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
 from llm_foundry.shared.stages.options import OutputOptions
@@ -42,11 +40,6 @@ class EncodingOptions:
 
 
 def encode(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, options: EncodingOptions) -> None:
-    if reading.download_only:
-        discover_inputs(reading)
-        if parse_hub_name(options.tokenizer):
-            load_tokenizer(options.tokenizer)
-        return
     tokenizer = load_tokenizer(options.tokenizer)
     spec: dict[str, Any] = {"hash": hash_vocabulary(tokenizer), "vocab_size": get_vocab_size(tokenizer)}
     prefix, suffix = _get_bos_eos(tokenizer, options)
@@ -74,7 +67,7 @@ def encode(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, option
         out.output,
         any(not shard.with_suffix(".ds.keys").exists() for shard in out.output.glob("data/*.ds")),
         encoder.chats,
-        lambda more: plan_records("data/tokenization/encode.py", settings | more, reading, out, [options.tokenizer]),
+        lambda more: plan_records(out.script, settings | more, reading, out, [options.tokenizer]),
     )
     entries: dict[str, Any] = {
         "tokenizer": spec,

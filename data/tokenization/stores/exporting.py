@@ -57,9 +57,7 @@ def export(inputs: Sequence[str], out: OutputOptions, more_columns: Sequence[str
         return {"counts": counts}
 
     identities = [dataset.identity() for dataset in datasets]
-    job = StageJob(
-        "data/tokenization/export.py", {"more_columns": more}, identities, contents=dataset_contents(datasets)
-    )
+    job = StageJob(out.script, {"more_columns": more}, identities, contents=dataset_contents(datasets))
     run_file_stage(job, out, work)
 
 

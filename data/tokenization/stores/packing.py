@@ -50,7 +50,7 @@ def pack(inputs: Sequence[str], out: OutputOptions, options: PackOptions) -> Non
     settings |= {"overlong": options.overlong or "drop"} if has_chats else {}
     settings |= {"max_tokens": options.max_tokens} if options.max_tokens else {}
     settings |= {"materialize": True, "seed": options.seed} if options.materialize else {}
-    job = StageJob("data/tokenization/pack.py", settings, pool.identities(), pool.folders(), contents=pool.contents())
+    job = StageJob(out.script, settings, pool.identities(), pool.folders(), contents=pool.contents())
 
     def work(folder: OutputDir) -> dict[str, Any]:
         counts = dict.fromkeys(["read", "written", "documents_split", "pieces", "rows", "tokens"], 0)

@@ -38,7 +38,7 @@ def split(inputs: Sequence[str], out: OutputOptions, validation: float, seed: in
     if validation >= 1 and sum(first) < total:
         _check_growth(validation, sum(first), total)
         settings["among"] = first
-    job = StageJob("data/tokenization/split.py", settings, pool.identities(), pool.folders(), contents=pool.contents())
+    job = StageJob(out.script, settings, pool.identities(), pool.folders(), contents=pool.contents())
 
     def work(folder: OutputDir) -> dict[str, Any]:
         low, high = _get_draw_range(pool, settings)
