@@ -12,8 +12,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser
-from llm_foundry.shared.cli import script
+from llm_foundry.shared.cli import Parser, script
 
 
 def build_parser() -> Parser:

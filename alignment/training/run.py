@@ -16,34 +16,24 @@ from llm_foundry.alignment.preprocessing.sources import download_inputs
 from llm_foundry.alignment.run_config import PostTrainingConfig
 from llm_foundry.alignment.training import history
 from llm_foundry.alignment.training.arguments import build_trl_config
-from llm_foundry.alignment.training.checkpoints import CheckpointManager
-from llm_foundry.alignment.training.checkpoints import PostTrainingCheckpoint
+from llm_foundry.alignment.training.checkpoints import CheckpointManager, PostTrainingCheckpoint
 from llm_foundry.alignment.training.method import TrainingMethod
-from llm_foundry.alignment.training.trainer_mixin import DivergenceError
-from llm_foundry.alignment.training.trainer_mixin import RunContext
+from llm_foundry.alignment.training.trainer_mixin import DivergenceError, RunContext
 from llm_foundry.shared.models.checkpoints import list_step_folders
-from llm_foundry.shared.models.files import download_models
-from llm_foundry.shared.models.files import resolve_revision
+from llm_foundry.shared.models.files import download_models, resolve_revision
 from llm_foundry.shared.models.names import list_hub_repos
 from llm_foundry.shared.models.tokenizer import pin_tokenizer
 from llm_foundry.shared.scheduler.preemption import StopRequest
-from llm_foundry.shared.stages.decision import find_last_manifest
-from llm_foundry.shared.stages.decision import find_stored_job
+from llm_foundry.shared.stages.decision import find_last_manifest, find_stored_job
 from llm_foundry.shared.stages.fingerprint import StageJob
 from llm_foundry.shared.stages.manifest import find_manifest
 from llm_foundry.shared.stages.metrics import METRICS
 from llm_foundry.shared.stages.options import OutputOptions
-from llm_foundry.shared.stages.output_dir import OutputDir
-from llm_foundry.shared.stages.output_dir import WORK
-from llm_foundry.shared.stages.runner import clean_up_finished
-from llm_foundry.shared.stages.runner import run_stage
-from llm_foundry.shared.training.driver import MetricsLogger
-from llm_foundry.shared.training.driver import TrainingDriver
-from llm_foundry.shared.training.world import World
-from llm_foundry.shared.training.world import init_world
-from llm_foundry.shared.utils.errors import FoundryError
-from llm_foundry.shared.utils.errors import StoppedEarly
-from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.stages.output_dir import WORK, OutputDir
+from llm_foundry.shared.stages.runner import clean_up_finished, run_stage
+from llm_foundry.shared.training.driver import MetricsLogger, TrainingDriver
+from llm_foundry.shared.training.world import World, init_world
+from llm_foundry.shared.utils.errors import FoundryError, StoppedEarly, UserError
 from llm_foundry.shared.utils.files import digest
 from llm_foundry.shared.utils.logs import log
 

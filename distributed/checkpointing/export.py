@@ -9,15 +9,13 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
 from llm_foundry.distributed.checkpointing.generation_config import GenerationSettings
 from llm_foundry.distributed.checkpointing.history import summarize_stretches
-from llm_foundry.distributed.checkpointing.loader import PretrainingCheckpoint
-from llm_foundry.distributed.checkpointing.loader import find_checkpoint
+from llm_foundry.distributed.checkpointing.loader import PretrainingCheckpoint, find_checkpoint
 from llm_foundry.distributed.modeling.special_ids import replace_foreign_ids
 from llm_foundry.distributed.parallel.shards import unwrap
 from llm_foundry.shared.models.export import export_model
 from llm_foundry.shared.models.files import hash_model_files
 from llm_foundry.shared.models.meta_model import named_persistent_tensors
-from llm_foundry.shared.models.tokenizer import pin_tokenizer
-from llm_foundry.shared.models.tokenizer import serialize_backend
+from llm_foundry.shared.models.tokenizer import pin_tokenizer, serialize_backend
 from llm_foundry.shared.stages.fingerprint import StageJob
 from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import OutputDir

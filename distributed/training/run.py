@@ -8,11 +8,13 @@ from transformers.utils import logging as transformers_logging
 
 from llm_foundry.distributed.checkpointing.export import export_to_output
 from llm_foundry.distributed.checkpointing.generation_config import GenerationSettings
-from llm_foundry.distributed.checkpointing.loader import LOCK
-from llm_foundry.distributed.checkpointing.loader import find_checkpoint
-from llm_foundry.distributed.checkpointing.loader import find_newest
-from llm_foundry.distributed.checkpointing.loader import read_newest_record
-from llm_foundry.distributed.checkpointing.loader import roll_back_to
+from llm_foundry.distributed.checkpointing.loader import (
+    LOCK,
+    find_checkpoint,
+    find_newest,
+    read_newest_record,
+    roll_back_to,
+)
 from llm_foundry.distributed.modeling.architecture import load_pretrained_config
 from llm_foundry.distributed.modeling.weights import fetch_weight_files
 from llm_foundry.distributed.ops.attention import load_hub_attention
@@ -20,31 +22,23 @@ from llm_foundry.distributed.run_config import PretrainingConfig
 from llm_foundry.distributed.training.build import build_trainer
 from llm_foundry.distributed.training.identity import use_separate_run_folder
 from llm_foundry.distributed.training.parallelize import ParallelLayout
-from llm_foundry.distributed.training.plan import TrainingPlan
-from llm_foundry.distributed.training.plan import make_plan
-from llm_foundry.distributed.training.plan import open_training_data
-from llm_foundry.shared.models.checkpoints import list_checkpoints
-from llm_foundry.shared.models.checkpoints import list_step_folders
+from llm_foundry.distributed.training.plan import TrainingPlan, make_plan, open_training_data
+from llm_foundry.shared.models.checkpoints import list_checkpoints, list_step_folders
 from llm_foundry.shared.models.files import resolve_revision
-from llm_foundry.shared.models.names import list_hub_repos
-from llm_foundry.shared.models.names import parse_hub_name
+from llm_foundry.shared.models.names import list_hub_repos, parse_hub_name
 from llm_foundry.shared.models.tokenizer import load_tokenizer
 from llm_foundry.shared.scheduler.preemption import StopRequest
-from llm_foundry.shared.stages.decision import find_last_manifest
-from llm_foundry.shared.stages.decision import find_stored_job
+from llm_foundry.shared.stages.decision import find_last_manifest, find_stored_job
 from llm_foundry.shared.stages.fingerprint import StageJob
 from llm_foundry.shared.stages.lock import lock_output
-from llm_foundry.shared.stages.manifest import Manifest
-from llm_foundry.shared.stages.manifest import find_manifest
+from llm_foundry.shared.stages.manifest import Manifest, find_manifest
 from llm_foundry.shared.stages.metrics import METRICS
 from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.tokens.dataset import dataset_contents
-from llm_foundry.shared.training.driver import MetricsLogger
-from llm_foundry.shared.training.driver import TrainingDriver
-from llm_foundry.shared.training.world import World
-from llm_foundry.shared.training.world import init_world
+from llm_foundry.shared.training.driver import MetricsLogger, TrainingDriver
+from llm_foundry.shared.training.world import World, init_world
 from llm_foundry.shared.utils.config import diff_settings
 from llm_foundry.shared.utils.errors import FoundryError
 from llm_foundry.shared.utils.files import digest

@@ -66,8 +66,8 @@ def _hash_anchors(data: bytes) -> NDArray[np.uint64]:
 
 
 @dataclass(frozen=True)
-class BenchmarkPassage:
-    """One text of a benchmark's item."""
+class Passage:
+    """One text of a benchmark's item. Its repr enters the fingerprint, so the class's name and fields must stay."""
 
     benchmark: int
     item: int
@@ -76,11 +76,11 @@ class BenchmarkPassage:
     """False for an answer option, which by itself says nothing of its question."""
 
 
-def _split_words(passage: BenchmarkPassage) -> list[str]:
+def _split_words(passage: Passage) -> list[str]:
     return list(_WORD.findall(unicodedata.normalize("NFKD", passage.text).translate(_SPACED)))
 
 
-def _find_stock_words(passages: Sequence[BenchmarkPassage]) -> set[tuple[int, str]]:
+def _find_stock_words(passages: Sequence[Passage]) -> set[tuple[int, str]]:
     """Return the frequent words of each benchmark. A short item of these alone is a stem: "Which of these is true?"."""
     sizes = Counter(passage.benchmark for passage in passages if passage.may_be_short)
     counts = Counter((passage.benchmark, word) for passage in passages for word in set(_split_words(passage)))
@@ -100,7 +100,7 @@ def _iter_ngrams(words: list[str], may_be_short: bool, window: int, min_words: i
 class NgramIndex:
     """An index of the benchmarks' word n-grams, to search texts with."""
 
-    def __init__(self, passages: Sequence[BenchmarkPassage], window: int, min_words: int, substitution: bool) -> None:
+    def __init__(self, passages: Sequence[Passage], window: int, min_words: int, substitution: bool) -> None:
         text, bounds, found = bytearray(), [0], []
         stock, repeats = _find_stock_words(passages), []
         first_with: dict[tuple[int, str], int] = {}

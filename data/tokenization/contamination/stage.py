@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from llm_foundry.data.tokenization.contamination.benchmarks import AgainstOptions, iter_texts, read_items
-from llm_foundry.data.tokenization.contamination.matching import BenchmarkPassage, NgramIndex
+from llm_foundry.data.tokenization.contamination.matching import NgramIndex, Passage
 from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import Record
@@ -35,7 +35,7 @@ def decontaminate(
     reading: InputOptions, out: OutputOptions, tasks: TaskOptions, benchmarks: AgainstOptions, options: MatchOptions
 ) -> None:
     items: list[tuple[str, str]] = []
-    passages: list[BenchmarkPassage] = []
+    passages: list[Passage] = []
     copies: dict[int, int] = {}
     spans, content = {}, hashlib.sha256()
     numbers: dict[tuple[str, str], int] = {}
@@ -45,7 +45,7 @@ def decontaminate(
         for name, item, row in read_items(spec, benchmarks, reading.download_only):
             number = numbers.setdefault((spec, name), len(numbers))
             texts = iter_texts(row, named=bool(benchmarks.against_keys))
-            own = [BenchmarkPassage(number, len(items), text, alone) for text, alone in texts]
+            own = [Passage(number, len(items), text, alone) for text, alone in texts]
             missing -= set(map(str.casefold, row))
             content.update(repr((name, item, own)).encode(errors="backslashreplace"))
             passages += own
