@@ -78,9 +78,8 @@ class BaseModel:
         elif tokenizer.pad_token is None:
             tokenizer.pad_token = tokenizer.eos_token or chats.terminator
         added = sorted(set(tokenizer.get_vocab().values()) - before)
-        return cls(
-            name, flag, config, tokenizer, chats, is_reward_model, added, get_stop_ids(name, config, tokenizer), options
-        )
+        stop_ids = get_stop_ids(name, config, tokenizer)
+        return cls(name, flag, config, tokenizer, chats, is_reward_model, added, stop_ids, options)
 
     @property
     def context(self) -> int | None:
@@ -130,10 +129,9 @@ class BaseModel:
         finally:
             transformers_logging.set_verbosity(verbosity)
         backbone = f"{model.base_model_prefix}." if self.is_reward_model else ""
-        if missing := sorted(
-            key for key in found["missing_keys"] if key.startswith(backbone) and ".pooler." not in key
-        ):
-            raise UserError(f"{self.flag} {self.name} lacks {len(missing)} of its weights, such as {missing[0]}.")
+        missing = [key for key in found["missing_keys"] if key.startswith(backbone) and ".pooler." not in key]
+        if missing:
+            raise UserError(f"{self.flag} {self.name} lacks {len(missing)} of its weights, such as {min(missing)}.")
         self._fit(model)
         return model
 
@@ -157,10 +155,8 @@ class BaseModel:
     def _replace_foreign_ids(self, config: Any) -> None:
         """Replace special ids that a config kept from its family, and that are none in this tokenizer."""
         for key in (f"{role}_token_id" for role in ("bos", "eos", "cls", "sep", "mask")):
-            if (
-                isinstance(number := getattr(config, key, None), int)
-                and number not in self.tokenizer.added_tokens_decoder
-            ):
+            number = getattr(config, key, None)
+            if isinstance(number, int) and number not in self.tokenizer.added_tokens_decoder:
                 setattr(config, key, getattr(self.tokenizer, key))
 
     def save(self, model: Any, folder: Path, dtype: str | None = None) -> None:

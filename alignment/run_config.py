@@ -72,6 +72,10 @@ class PostTrainingConfig:
     rollouts: str = "auto"
 
     @property
+    def truncates(self) -> bool:
+        return self.overlong == "truncate"
+
+    @property
     def validates(self) -> bool:
         return bool(self.validation or self.holdout)
 

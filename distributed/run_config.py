@@ -138,9 +138,8 @@ class TrainingConfig:
         for key, value in asdict(self).items():
             if type(value) in (int, float):
                 least = "0 or more" if key in may_be_zero else "above 0"
-                _require(
-                    value > 0 or (value == 0 and key in may_be_zero), f"training.{key} must be {least}, not {value}."
-                )
+                if not (value > 0 or (value == 0 and key in may_be_zero)):
+                    raise UserError(f"training.{key} must be {least}, not {value}.")
         for key in ("adam_beta1", "adam_beta2"):
             _require(getattr(self, key) < 1, f"training.{key} must be below 1.")
         for key in ("min_lr_rate", "decay_ratio", "masking_prob"):
@@ -178,9 +177,8 @@ class ParallelConfig:
             return ranks, 1, 1
         shards, rest = divmod(ranks, self.replicate)
         _require(not rest, f"parallel.replicate ({self.replicate}) must divide the number of ranks ({ranks}).")
-        _require(
-            shards % self.expert == 0, f"parallel.expert ({self.expert}) must divide a replica's ranks ({shards})."
-        )
+        if shards % self.expert:
+            raise UserError(f"parallel.expert ({self.expert}) must divide a replica's ranks ({shards}).")
         return self.replicate, shards, self.expert
 
     def __post_init__(self) -> None:
@@ -204,9 +202,8 @@ class MixtureSource:
     def __post_init__(self) -> None:
         given = [value for value in (self.weight, self.epochs) if value is not None]
         _require(len(given) < 2, f"data.sources: give {self.path} a weight or epochs, not both.")
-        _require(
-            all(value > 0 for value in given), f"data.sources: the weight or epochs of {self.path} must be above 0."
-        )
+        if not all(value > 0 for value in given):
+            raise UserError(f"data.sources: the weight or epochs of {self.path} must be above 0.")
 
 
 @dataclass(frozen=True)
@@ -243,24 +240,18 @@ def read_sections(
     training |= _drop_unset(**replaced)
     if training.get("max_steps") == -1:  # TrainingArguments' word for "go by the epochs"
         del training["max_steps"]
-    return (
-        model,
-        build(TrainingConfig, training, f"{where} [training]"),
-        build(ParallelConfig, parallel, f"{where} [parallel]"),
-    )
+    training = build(TrainingConfig, training, f"{where} [training]")
+    return model, training, build(ParallelConfig, parallel, f"{where} [parallel]")
 
 
 def resolve_config(args: argparse.Namespace) -> PretrainingConfig:
     default_type, where = "phi3" if args.is_phi3 else "roberta", str(args.config or "--set")
     model, training, parallel = read_sections(args, default_type, seed=args.seed, masking_prob=args.masking_prob)
-    _require(
-        not args.is_phi3 or model.get("model_type", "phi3") == "phi3",
-        f"--is-phi3 contradicts the model_type in {where}.",
-    )
+    if args.is_phi3 and model.get("model_type", "phi3") != "phi3":
+        raise UserError(f"--is-phi3 contradicts the model_type in {where}.")
     data, tracking = (args.sections.get(name, {}) for name in ("data", "tracking"))
-    tracking = TrackingConfig.from_section(
-        tracking | _drop_unset(project=args.wandb_project, entity=args.wandb_entity), where
-    )
+    wandb = _drop_unset(project=args.wandb_project, entity=args.wandb_entity)
+    tracking = TrackingConfig.from_section(tracking | wandb, where)
     if args.wandb_project:
         tracking = replace(tracking, report_to=[*tracking.report_to, "wandb"])
     return PretrainingConfig(

@@ -24,7 +24,7 @@ from llm_foundry.alignment.base_model import BaseModel
 from llm_foundry.alignment.methods.grpo import GrpoTrainer
 from llm_foundry.alignment.rollouts.rewards import FunctionReward, GymReward, ModelReward
 from llm_foundry.alignment.rollouts.unscored import FAILED
-from llm_foundry.alignment.training.checkpoints import CheckpointManager, PostTrainingCheckpoint
+from llm_foundry.alignment.training.checkpoints import CheckpointManager, TrlCheckpoint
 from llm_foundry.alignment.training.trainer_mixin import CheckpointingMixin
 
 from alignment_helpers import (
@@ -376,9 +376,7 @@ def test_a_checkpoint_holds_no_token_and_is_refused_if_its_optimizer_state_would
     assert not any(b"dummy_token" in content for content in [printed.encode(), *snapshot(tmp_path).values()])
 
     (path,) = tmp_path.glob("model/.foundry/work/*/checkpoints/step-1/tensors/.metadata")
-    PostTrainingCheckpoint.open(path.parents[1]).update_record(
-        files={}, checksums={}
-    )  # as if other libraries had written it
+    TrlCheckpoint.open(path.parents[1]).update_record(files={}, checksums={})  # as if other libraries had written it
     index = pickle.loads(path.read_bytes())
     whole = index.state_dict_metadata
     without = {key: value for key, value in whole.items() if not key.startswith("optimizer.state.")}

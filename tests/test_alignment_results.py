@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceC
 from llm_foundry.alignment.methods.grpo import GrpoTrainer
 from llm_foundry.alignment.methods.sft import SftMethod
 from llm_foundry.alignment.rollouts.unscored import FAILED, rank_unscored_last
-from llm_foundry.alignment.training.checkpoints import PostTrainingCheckpoint
+from llm_foundry.alignment.training.checkpoints import TrlCheckpoint
 from llm_foundry.alignment.training.trainer_mixin import CheckpointingMixin
 from llm_foundry.shared.models.tokenizer import pin_tokenizer
 from llm_foundry.shared.utils.files import digest
@@ -291,7 +291,7 @@ def test_a_run_of_the_first_release_continues_and_then_stays_finished(base_model
     with signalled([2]), patch("llm_foundry.alignment.base_model.identify_model", return_value=old_name):
         train(SFT, base_model, tmp_path, max_steps=3)
     (folder,) = tmp_path.glob("model/.foundry/work/*/checkpoints/step-2")
-    record = PostTrainingCheckpoint.open(folder).record
+    record = TrlCheckpoint.open(folder).record
     kept = "format_version step last global_batch slowest tokens counters trained"
     write(folder / "checkpoint.json", [{key: record[key] for key in kept.split()}])
     assert "Continuing from step 2" in train(SFT, base_model, tmp_path, max_steps=3)

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from llm_foundry.distributed.dataloader.documents import DocumentBounds
+from llm_foundry.distributed.dataloader.documents import Documents
 from llm_foundry.tools.benchmarks.gpu import correctness, energy, fixtures, generation, runner, speed
 from llm_foundry.tools.benchmarks.gpu.results import CheckResult, add_ratios, format_report
 
@@ -48,7 +48,7 @@ def test_a_state_that_outlasts_its_document_is_found(monkeypatch):
     check = correctness._compare_with_eager
     assert next(check(WORLD, "Mamba-2", "")).status == "passed"
     monkeypatch.setattr(correctness, "verify_model", lambda *_, **__: None)
-    monkeypatch.setattr(DocumentBounds, "document_ids", property(lambda documents: documents.positions * 0 + 1))
+    monkeypatch.setattr(Documents, "document_ids", property(lambda documents: documents.positions * 0 + 1))
     spoilt = next(check(WORLD, "Mamba-2", ""))
     assert (spoilt.status, spoilt.figures["leak"] > 0) == ("failed", True)
 

@@ -13,7 +13,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from llm_foundry.distributed.dataloader.documents import DocumentBounds
+from llm_foundry.distributed.dataloader.documents import Documents
 from llm_foundry.distributed.modeling import fp8, recurrent_layers
 from llm_foundry.distributed.modeling.architecture import build_model_config
 from llm_foundry.distributed.modeling.checks import verify_model
@@ -129,7 +129,7 @@ def test_each_family_computes_the_same_with_all_fast_kernels(monkeypatch, name):
 
 def test_torchs_own_flash_attention_takes_our_arguments():
     """Its shapes are all that it has without a GPU."""
-    documents = DocumentBounds.from_positions(torch.arange(8).repeat(1, 2)).map(lambda tensor: tensor.to("meta"))
+    documents = Documents.from_positions(torch.arange(8).repeat(1, 2)).map(lambda tensor: tensor.to("meta"))
     query, key = (torch.empty(16, heads, 8, device="meta", requires_grad=True) for heads in (4, 2))
     output = attention.load_torch_varlen()(query, key, key, documents, 0.3, 5, 0.0)
     assert [grad.shape for grad in torch.autograd.grad(output.sum(), [query, key])] == [query.shape, key.shape]

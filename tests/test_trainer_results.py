@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from llm_foundry.distributed import run_config as run_config
 from llm_foundry.distributed.checkpointing.generation_config import GenerationSettings
-from llm_foundry.distributed.checkpointing.loader import PretrainingCheckpoint
+from llm_foundry.distributed.checkpointing.loader import Checkpoint
 from llm_foundry.distributed.modeling.architecture import build_model_config
 from llm_foundry.distributed.modeling.checks import check_balanced
 from llm_foundry.distributed.training.optimizer import ShardedOptimizer
@@ -281,10 +281,10 @@ def test_without_a_whole_checkpoint_nothing_starts_anew(prepared, copy):
 @full
 def test_skipped_batches_stay_skipped_when_the_rewound_checkpoint_is_damaged(prepared, copy):
     run(REWIND, checkpoint=copy / "checkpoints", skip="5")
-    skipped = PretrainingCheckpoint.open(step(copy, 4)).streams[-1].skipped
+    skipped = Checkpoint.open(step(copy, 4)).streams[-1].skipped
     flip_bit(step(copy, 4) / "state/__0_0.distcp")
     run(TRAIN, **short(prepared, copy, max_steps=6))
-    assert PretrainingCheckpoint.open(step(copy, 6)).streams[-1].skipped == skipped != {}
+    assert Checkpoint.open(step(copy, 6)).streams[-1].skipped == skipped != {}
 
 
 def test_a_checkpoint_without_checksums_continues(prepared, copy):

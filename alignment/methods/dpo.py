@@ -63,9 +63,7 @@ class DpoMethod(TrainingMethod):
     def __init__(self, config: PostTrainingConfig) -> None:
         super().__init__(config)
         self.check_chat_model()
-        self.encoder = DpoPairEncoder(
-            self.base, self.resolve_length("max_length"), config.overlong == "truncate", config.plain
-        )
+        self.encoder = DpoPairEncoder(self.base, self.resolve_length("max_length"), config.truncates, config.plain)
         self.reference = self.base
         if config.reference:
             other = BaseModel.open(config.reference, "--reference", template=config.chat_template, plain=config.plain)

@@ -186,15 +186,12 @@ class GrpoMethod(TrainingMethod):
     def get_trl_values(self, world: World) -> dict[str, Any]:
         values = super().get_trl_values(world) | {"max_completion_length": self.training["max_completion_length"]}
         # Each batch is one call to the sampler. Without gradients, four times a pass's rows fit.
-        group, rows = (
-            values.get("num_generations_eval") or values["num_generations"],
-            values.get("per_device_train_batch_size", 8),
-        )
+        group = values.get("num_generations_eval") or values["num_generations"]
+        rows = values.get("per_device_train_batch_size", 8)
         values.setdefault("per_device_eval_batch_size", max(1, 4 * rows // group) * group)
         length = self.training["max_prompt_length"] + self.training["max_completion_length"]
-        return engines.add_engine_config(
-            values, self.config.rollouts, world.device.type == "cuda", length, self.base.stop_ids
-        )
+        on_gpu = world.device.type == "cuda"
+        return engines.add_engine_config(values, self.config.rollouts, on_gpu, length, self.base.stop_ids)
 
     def create_trainer(self, parts: dict[str, Any], world: World, scratch: Path) -> CheckpointingMixin:
         args, model = parts["args"], parts["model"]

@@ -29,6 +29,4 @@ class RewardMethod(TrainingMethod):
 
     def __init__(self, config: PostTrainingConfig) -> None:
         super().__init__(config)
-        self.encoder = RewardPairEncoder(
-            self.base, self.resolve_length("max_length"), config.overlong == "truncate", config.plain
-        )
+        self.encoder = RewardPairEncoder(self.base, self.resolve_length("max_length"), config.truncates, config.plain)

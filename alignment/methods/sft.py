@@ -50,8 +50,8 @@ class SftMethod(TrainingMethod):
             raise UserError('training.packing_strategy "wrapped" would let one conversation see another. Use "bfd".')
         if any(store.packed for store in open_token_stores(config.reading.input).values()):
             self.training.setdefault("packing", True)
-        length, truncates = self.resolve_length("max_length"), config.overlong == "truncate"
-        self.encoder = ConversationEncoder(self.base, length, truncates, self.training["assistant_only_loss"])
+        length = self.resolve_length("max_length")
+        self.encoder = ConversationEncoder(self.base, length, config.truncates, self.training["assistant_only_loss"])
 
     @property
     def trains_embeddings(self) -> bool:

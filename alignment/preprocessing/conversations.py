@@ -87,9 +87,8 @@ class ConversationEncoder(ExampleEncoder):
         if not trained[:most].any():
             raise BadChat("answer_cut_off", f"training.max_length, {most:,}, cuts all of its answers off")
         columns = {"input_ids": ids[:most], "labels": np.where(trained, ids, IGNORE_INDEX)[:most]}
-        return EncodedExample(
-            {key: row.astype(np.int32) for key, row in columns.items()}, prompt, min(len(ids), most), cut
-        )
+        columns = {key: row.astype(np.int32) for key, row in columns.items()}
+        return EncodedExample(columns, prompt, min(len(ids), most), cut)
 
     def _given_ids(self, fields: Fields) -> tuple[NDArray[Any], NDArray[np.bool_]]:
         ids = _read_ids(fields, "input_ids")
@@ -97,9 +96,7 @@ class ConversationEncoder(ExampleEncoder):
             raise BadChat("wrong_ids", f"it has ids that the tokenizer's {self._vocabulary:,} do not include")
         masks = {key: _read_ids(fields, key) for key in _MASKS if fields.get(key) is not None}
         if self.assistant_only and not masks:
-            raise turns.missing_fields_error(
-                fields, "labels or assistant_masks, unless training.assistant_only_loss is false"
-            )
+            raise turns.fields_error(fields, "labels or assistant_masks, unless training.assistant_only_loss is false")
         trained = np.ones(len(ids), bool)
         for key, mask in masks.items():
             if len(mask) != len(ids):
@@ -123,7 +120,7 @@ def _read_messages(fields: Fields) -> Messages:
     if is_conversation(fields, has_text=False):
         return turns.read_conversation(fields)
     if fields.get("prompt") is None or fields.get("completion") is None:
-        raise turns.missing_fields_error(
+        raise turns.fields_error(
             fields, "messages, conversations, instruction and output, prompt and completion, or input_ids"
         )
     prompt = turns.prepend_system(turns.to_turns(fields["prompt"], "user"), fields)

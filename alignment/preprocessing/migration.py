@@ -39,9 +39,8 @@ def _encodes_differently(data: DatasetBuilder) -> bool:
     earlier = replace(data.encoder, base=replace(base, chats=trusting))
     for record in data.training.raw_records():
         text = json.dumps(fields := normalize_keys(record.fields or {}), ensure_ascii=False)
-        if any(tag in text for tag in base.chats.tags) and _encode_columns(earlier, fields) != _encode_columns(
-            data.encoder, fields
-        ):
+        has_tag = any(tag in text for tag in base.chats.tags)
+        if has_tag and _encode_columns(earlier, fields) != _encode_columns(data.encoder, fields):
             return True
     return False
 

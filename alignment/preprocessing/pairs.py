@@ -37,7 +37,7 @@ class PairEncoder(ExampleEncoder):
     def encode_pair(self, fields: Fields, whole: bool) -> EncodedPair:
         """Encode both sides. `whole` keeps what the template writes after the last answer's terminator."""
         if any(fields.get(side) is None for side in SIDES):
-            raise turns.missing_fields_error(fields, "chosen and rejected")
+            raise turns.fields_error(fields, "chosen and rejected")
         if fields["chosen"] == fields["rejected"]:
             raise BadChat("identical", "chosen and rejected are the same")
         prompt, prompt_ids, sides = self._as_text(fields) if self.plain else self._as_chat(fields, whole)
@@ -60,11 +60,8 @@ class PairEncoder(ExampleEncoder):
                 raise BadChat("wrong_roles", "chosen and rejected must each begin and end with the assistant's turn")
             ids, trained = self.base.chats.encode(turns.get_template_fields(fields, prompt + answer))
             sides.append(ids if whole else ids[: trained.nonzero()[0][-1] + 1])
-        return (
-            turns.get_first_question(prompt),
-            self.base.chats.prompt(turns.get_template_fields(fields, prompt)),
-            sides,
-        )
+        prompt_ids = self.base.chats.prompt(turns.get_template_fields(fields, prompt))
+        return turns.get_first_question(prompt), prompt_ids, sides
 
     def _as_text(self, fields: Fields) -> tuple[str, list[int], list[list[int]]]:
         prompt, texts = fields.get("prompt") or "", [fields[side] for side in SIDES]

@@ -45,10 +45,8 @@ class DatasetBuilder:
         self.passed_over = self.training.passed_over + self.validation.passed_over
         self.reads = self.training.paths + self.validation.paths
         self.settings = encoder.settings() | config.reading.settings() | {"keep_rejected": out.keep_rejected}
-        self.settings |= {
-            "validation": self.validation.identities,
-            "holdout": config.holdout and [config.holdout, seed],
-        }
+        holdout = config.holdout and [config.holdout, seed]
+        self.settings |= {"validation": self.validation.identities, "holdout": holdout}
         self.key = digest([encoder.stored_name, self.settings, self.inputs])
 
     def prepare(self) -> dict[str, Any]:
@@ -58,9 +56,8 @@ class DatasetBuilder:
             entries = self._write(folder)
             folder.mark_done("examples", self.key, entries)
         counts = entries["counts"]
-        (log.warning if counts["rejected"] or counts.get("truncated") else log.info)(
-            f"Input: {describe_counts(counts)}"
-        )
+        report = log.warning if counts["rejected"] or counts.get("truncated") else log.info
+        report(f"Input: {describe_counts(counts)}")
         if shared := counts.get("prompts_in_validation"):
             left_out = entries["validation"].get("left_out")
             result = f"Its figures leave those {left_out:,} out" if left_out else "Its figures are of training data"

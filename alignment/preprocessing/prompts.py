@@ -31,7 +31,7 @@ class PromptEncoder(ExampleEncoder):
             messages = turns.read_conversation(fields)
             messages = messages[:-1] if messages[-1]["role"] == "assistant" else messages
         else:
-            raise turns.missing_fields_error(fields, "prompt or messages")
+            raise turns.fields_error(fields, "prompt or messages")
         turns.check_turns(messages)
         if not messages or messages[-1]["role"] not in ("user", "tool"):
             raise BadChat("wrong_roles", "its prompt does not end with the user's turn")

@@ -20,7 +20,7 @@ _MAY_FOLLOW = {
 }
 
 
-def missing_fields_error(fields: Fields, wanted: str) -> BadChat:
+def fields_error(fields: Fields, wanted: str) -> BadChat:
     return BadChat("wrong_fields", f"it needs {wanted}, and has {', '.join(list(fields)[:20]) or 'no field'}")
 
 

@@ -87,7 +87,7 @@ def _check_value(key: str, value: Any, wanted: Any, where: str) -> None:
         raise UserError(f"{where}: {key} must be above 0, not {value}.")
 
 
-def get_result_affecting_settings(training: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+def get_hashed_settings(training: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
     """Return the settings that the trained model depends on."""
     batch = training.get("per_device_train_batch_size", 8) * training.get("gradient_accumulation_steps", 1)
     counted = [key for key in training if key in ALWAYS_RECORDED or training[key] != defaults.get(key)]

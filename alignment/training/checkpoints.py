@@ -19,14 +19,7 @@ from typing import Any
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
-from llm_foundry.shared.models.checkpoints import (
-    commit_checkpoint,
-    list_step_folders,
-    read_checksums,
-    rotate_checkpoints,
-    unwrap_error,
-    write_record,
-)
+from llm_foundry.shared.models import checkpoints
 from llm_foundry.shared.stages.manifest import check_version, sizes_on_disk
 from llm_foundry.shared.stages.metrics import METRICS
 from llm_foundry.shared.training.world import World, reshard
@@ -41,14 +34,14 @@ _WRAPPERS = re.compile(r"(_orig_mod|_checkpoint_wrapped_module)\.")
 
 
 @dataclass(frozen=True)
-class PostTrainingCheckpoint:
+class TrlCheckpoint:
     """A checkpoint's folder with its record, checkpoint.json."""
 
     folder: Path
     record: dict[str, Any]
 
     @classmethod
-    def open(cls, folder: Path) -> "PostTrainingCheckpoint | None":
+    def open(cls, folder: Path) -> "TrlCheckpoint | None":
         """Read the record alone. None if that is damaged."""
         try:
             record = json.loads((folder / _RECORD).read_bytes())
@@ -76,18 +69,18 @@ class PostTrainingCheckpoint:
         sizes = sizes_on_disk(self.folder, written := self.record.get("files", {}))
         if wrong := [name for name in written if sizes[name] != written[name]]:
             return str(wrong[0])
-        found = read_checksums(self.folder, list(written))
+        found = checkpoints.read_checksums(self.folder, list(written))
         return next((name for name in found if found[name] != self.record["checksums"][name]), None)
 
     def update_record(self, **entries: Any) -> None:
         self.record.update(entries)
-        write_record(self.folder, self.record, _RECORD)
+        checkpoints.write_record(self.folder, self.record, _RECORD)
 
     def add_evaluation(self, metrics: Path) -> None:
         """Add the metrics of the step's evaluation, which follows its save. They count once the record has them."""
         (copy := self.folder / _EVALUATED).parent.mkdir(exist_ok=True)
         fsync(shutil.copyfile(metrics, copy))
-        files, checksums = {_EVALUATED: copy.stat().st_size}, read_checksums(self.folder, [_EVALUATED])
+        files, checksums = {_EVALUATED: copy.stat().st_size}, checkpoints.read_checksums(self.folder, [_EVALUATED])
         self.update_record(files=self.record["files"] | files, checksums=self.record["checksums"] | checksums)
 
     def load(self, models: dict[str, Any], optimizer: Any, world: World) -> None:
@@ -117,7 +110,7 @@ class PostTrainingCheckpoint:
         try:
             yield
         except dcp.CheckpointException as error:
-            why = first_line(unwrap_error(error))
+            why = first_line(checkpoints.unwrap_error(error))
             raise FoundryError(f"{self.folder} cannot be read ({why}). Restore it, or remove it.") from None
 
 
@@ -128,23 +121,21 @@ class CheckpointManager:
     root: Path
 
     def list_steps(self) -> list[int]:
-        return list(list_step_folders(self.root))
+        return list(checkpoints.list_step_folders(self.root))
 
     def _folder(self, step: int) -> Path:
         return self.root / f"step-{step}"
 
-    def find_newest(self) -> PostTrainingCheckpoint | None:
+    def find_newest(self) -> TrlCheckpoint | None:
         """Return the newest one whose record can be read. Its files are not checked."""
-        return next(
-            filter(None, (PostTrainingCheckpoint.open(self._folder(step)) for step in reversed(self.list_steps()))),
-            None,
-        )
+        folders = reversed(checkpoints.list_step_folders(self.root).values())
+        return next(filter(None, map(TrlCheckpoint.open, folders)), None)
 
-    def find_newest_intact(self, up_to: float = float("inf")) -> PostTrainingCheckpoint | None:
+    def find_newest_intact(self, up_to: float = float("inf")) -> TrlCheckpoint | None:
         """Return the newest one whose files are as they were written. Refuses if there are only damaged ones."""
         problem = None
         for step in reversed([step for step in self.list_steps() if step <= up_to]):
-            found = PostTrainingCheckpoint.open(self._folder(step))
+            found = TrlCheckpoint.open(self._folder(step))
             if not (damaged := found.find_damaged_file() if found else _RECORD):
                 return found
             log.warning(problem := f"{self._folder(step) / damaged} is missing or damaged.")
@@ -152,7 +143,7 @@ class CheckpointManager:
             raise UserError(f"{problem} No earlier one is left. Restore it, or remove {self.root} to start anew.")
         return None
 
-    def find_resume_point(self) -> PostTrainingCheckpoint | None:
+    def find_resume_point(self) -> TrlCheckpoint | None:
         """Return the newest sound one, and move those after it out of the way."""
         if start := self.find_newest_intact():
             for step in (step for step in self.list_steps() if step > start.step):
@@ -160,15 +151,15 @@ class CheckpointManager:
                 self._folder(step).rename(aside)
         return start
 
-    def adopt(self, other: PostTrainingCheckpoint) -> PostTrainingCheckpoint:
+    def adopt(self, other: TrlCheckpoint) -> TrlCheckpoint:
         """Add another job's checkpoint. Its files are shared where links work, since none is ever edited."""
         shutil.rmtree(partial := self.root / "partial", ignore_errors=True)
         shutil.copytree(other.folder, partial, copy_function=_link_or_copy)
-        commit_checkpoint(partial, self._folder(other.step))
-        return PostTrainingCheckpoint(self._folder(other.step), dict(other.record))
+        checkpoints.commit_checkpoint(partial, self._folder(other.step))
+        return TrlCheckpoint(self._folder(other.step), dict(other.record))
 
     def rotate(self, keep: int | None, last_good: int | None) -> None:
-        rotate_checkpoints(self.root, keep, lambda step, _: step == last_good, self.root / "old")
+        checkpoints.rotate_checkpoints(self.root, keep, lambda step, _: step == last_good, self.root / "old")
 
     @contextmanager
     def save(self, record: dict[str, Any], models: dict[str, Any], optimizer: Any, world: World) -> Iterator[Path]:
@@ -182,19 +173,18 @@ class CheckpointManager:
         try:
             dcp.save(state, checkpoint_id=partial / _TENSORS, process_group=world.saving_group)
         except dcp.CheckpointException as error:  # no Exception, and it hides a full disk
-            raise unwrap_error(error) from None
+            raise checkpoints.unwrap_error(error) from None
         yield partial
         world.barrier()
         own = sorted(path.relative_to(partial).as_posix() for path in partial.rglob("*") if path.is_file())
         names = sorted({name for listed in world.all_gather(own) for name in listed})  # a node may not yet see all
-        shares = world.all_gather(read_checksums(partial, names[world.rank :: world.size]), long_timeout=True)
+        own_share = checkpoints.read_checksums(partial, names[world.rank :: world.size])
+        shares = world.all_gather(own_share, long_timeout=True)
         if world.is_main:
             checksums = {name: found for share in shares for name, found in share.items()}
-            saved = PostTrainingCheckpoint(
-                partial, {"format_version": FORMAT_VERSION, **record, "trained": list(state["model"])}
-            )
-            saved.update_record(files=sizes_on_disk(partial, names), checksums=checksums)
-            commit_checkpoint(partial, self._folder(saved.step))
+            saved = TrlCheckpoint(partial, {"format_version": FORMAT_VERSION, **record})
+            saved.update_record(trained=list(state["model"]), files=sizes_on_disk(partial, names), checksums=checksums)
+            checkpoints.commit_checkpoint(partial, self._folder(saved.step))
         world.barrier()
 
 

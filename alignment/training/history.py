@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.alignment.training.checkpoints import CheckpointManager, PostTrainingCheckpoint
+from llm_foundry.alignment.training.checkpoints import CheckpointManager, TrlCheckpoint
 from llm_foundry.shared.stages.decision import find_last_manifest
 from llm_foundry.shared.stages.fingerprint import StageJob
 from llm_foundry.shared.stages.manifest import STATE_DIR
@@ -28,17 +28,15 @@ class EarlierJob:
     """The job that has got furthest in an output folder."""
 
     scratch: Path
-    newest: PostTrainingCheckpoint
+    newest: TrlCheckpoint
 
     @classmethod
     def find(cls, job: StageJob, root: Path) -> "EarlierJob | None":
         places = [place for place in (root / WORK).glob("*") if place.name != job.fingerprint]
         if finished := find_last_manifest(root):
             places.append(root / FINISHED / finished["fingerprint"])
-        found = (
-            cls(place, newest) for place in places if (newest := CheckpointManager(place / CHECKPOINTS).find_newest())
-        )
-        return next((each for each in found if each.newest.stretches), None)
+        newest = ((place, CheckpointManager(place / CHECKPOINTS).find_newest()) for place in places)
+        return next((cls(place, found) for place, found in newest if found and found.stretches), None)
 
     @property
     def is_finished(self) -> bool:
@@ -52,12 +50,12 @@ class EarlierJob:
             steps = math.ceil(training["num_train_epochs"] * record["steps_per_epoch"])
         return bool(steps > (record["last_good"] or 0 if record["diverged"] else record["max_steps"]))
 
-    def find_start(self) -> PostTrainingCheckpoint | None:
+    def find_start(self) -> TrlCheckpoint | None:
         """Return its last good checkpoint, checked. None if it diverged before it had one."""
         step = self.newest.record["last_good"] if self.newest.record["diverged"] else self.newest.step
         return None if step is None else CheckpointManager(self.scratch / CHECKPOINTS).find_newest_intact(up_to=step)
 
-    def hand_over(self, start: PostTrainingCheckpoint | None, scratch: Path) -> None:
+    def hand_over(self, start: TrlCheckpoint | None, scratch: Path) -> None:
         scratch.mkdir(exist_ok=True)
         _copy_energy(self.scratch, scratch)
         if start:
@@ -68,7 +66,7 @@ class EarlierJob:
             shutil.rmtree(self.scratch)
 
 
-def append_stretch(job: StageJob, start: PostTrainingCheckpoint | None, step: int) -> list[dict[str, Any]]:
+def append_stretch(job: StageJob, start: TrlCheckpoint | None, step: int) -> list[dict[str, Any]]:
     """Return the run's stretches once the job has trained from `start` to `step`."""
     earlier = list(start.stretches) if start else []
     if earlier and earlier[-1]["fingerprint"] == job.fingerprint:
@@ -77,7 +75,7 @@ def append_stretch(job: StageJob, start: PostTrainingCheckpoint | None, step: in
     return [*earlier, own | {"fingerprint": job.fingerprint} | job.record()]
 
 
-def summarize_stretches(job: StageJob, last: PostTrainingCheckpoint) -> list[dict[str, Any]]:
+def summarize_stretches(job: StageJob, last: TrlCheckpoint) -> list[dict[str, Any]]:
     """Return the stretches under the keys that pretraining gives them."""
     return [
         {key: each[key] for key in ("first_step", "last_step", "fingerprint")}
@@ -86,7 +84,7 @@ def summarize_stretches(job: StageJob, last: PostTrainingCheckpoint) -> list[dic
     ]
 
 
-def keep_last(last: PostTrainingCheckpoint, scratch: Path, root: Path) -> None:
+def keep_last(last: TrlCheckpoint, scratch: Path, root: Path) -> None:
     """Put the last checkpoint where the end of the stage leaves it."""
     shutil.rmtree(place := root / FINISHED / scratch.name, ignore_errors=True)
     CheckpointManager(place / CHECKPOINTS).adopt(last)

@@ -12,13 +12,8 @@ from transformers import set_seed
 from llm_foundry.alignment.base_model import BaseModel
 from llm_foundry.alignment.preprocessing.examples import ExampleEncoder
 from llm_foundry.alignment.run_config import PostTrainingConfig
-from llm_foundry.alignment.training.arguments import (
-    DEFAULTS,
-    build_lora_config,
-    check_training,
-    get_result_affecting_settings,
-)
-from llm_foundry.alignment.training.checkpoints import PostTrainingCheckpoint
+from llm_foundry.alignment.training.arguments import DEFAULTS, build_lora_config, check_training, get_hashed_settings
+from llm_foundry.alignment.training.checkpoints import TrlCheckpoint
 from llm_foundry.alignment.training.experts import freeze_routers, lacks_balance_loss
 from llm_foundry.alignment.training.trainer_mixin import CheckpointingMixin
 from llm_foundry.shared.training.world import World
@@ -67,7 +62,7 @@ class TrainingMethod:
         """Return what the fingerprint covers. `stored` is the job that the output folder holds, if any."""
         return {
             "model": self.base.identity(stored),
-            "training": get_result_affecting_settings(self.training, DEFAULTS | self.defaults),
+            "training": get_hashed_settings(self.training, DEFAULTS | self.defaults),
             "lora": self.config.lora,
             "output_dtype": self.config.output_dtype,
         } | ({"routers": "frozen"} if self.freezes_routers else {})
@@ -136,7 +131,7 @@ class TrainingMethod:
         if self.base.is_new_to_chat and not self.config.plain:
             log.warning(f"{self.base.name} has not learnt this chat template, and may never stop. Run sft.py first.")
 
-    def export(self, checkpoint: PostTrainingCheckpoint, folder: Path) -> None:
+    def export(self, checkpoint: TrlCheckpoint, folder: Path) -> None:
         """Save a model that from_pretrained loads. It is built anew, so DDP, FSDP and a restart give the same."""
         with torch.random.fork_rng(devices=[]):
             model = self.base.load(torch.float32)

@@ -31,9 +31,8 @@ def skip_padding(backbone: torch.nn.Module) -> None:
         masks[:] = [mask]
         flat = flatten([{"input_ids": row[kept].tolist()} for row, kept in zip(ids.cpu(), mask.cpu(), strict=True)])
         del flat["labels"]
-        return arguments, named | {
-            key: part.to(ids.device) if torch.is_tensor(part) else part for key, part in flat.items()
-        }
+        on_device = {key: part.to(ids.device) if torch.is_tensor(part) else part for key, part in flat.items()}
+        return arguments, named | on_device
 
     def after(_: Any, __: Any, output: Any) -> None:
         mask, states = masks[0], output.last_hidden_state[0]

@@ -16,7 +16,7 @@ from llm_foundry.alignment.preprocessing.sources import download_inputs
 from llm_foundry.alignment.run_config import PostTrainingConfig
 from llm_foundry.alignment.training import history
 from llm_foundry.alignment.training.arguments import build_trl_config
-from llm_foundry.alignment.training.checkpoints import CheckpointManager, PostTrainingCheckpoint
+from llm_foundry.alignment.training.checkpoints import CheckpointManager, TrlCheckpoint
 from llm_foundry.alignment.training.method import TrainingMethod
 from llm_foundry.alignment.training.trainer_mixin import DivergenceError, RunContext
 from llm_foundry.shared.models.checkpoints import list_step_folders
@@ -118,9 +118,7 @@ class PostTrainingDriver(TrainingDriver):
         root = self.out.output
         self._protect_extension()
         start = self._earlier_job.find_start() if self._earlier_job and not self.out.dry_run else None
-        run_stage(
-            self.job, self.out, lambda folder: self._train_and_export(folder, start) | {"base_models": self.bases}
-        )
+        run_stage(self.job, self.out, partial(self._train_and_export, inherited=start))
         if find_manifest(root):
             clean_up_finished(root, lambda manifest: history.drop_superseded(root, manifest["fingerprint"]))
 
@@ -135,7 +133,7 @@ class PostTrainingDriver(TrainingDriver):
                 f"it. To drop it and go back to the model of step {finished['step']}, give --overwrite."
             )
 
-    def _train_and_export(self, folder: OutputDir, inherited: PostTrainingCheckpoint | None) -> dict[str, Any]:
+    def _train_and_export(self, folder: OutputDir, inherited: TrlCheckpoint | None) -> dict[str, Any]:
         pin_tokenizer(self.method.base.tokenizer, self.method.base.config)  # a refusal must come before the training
         if self._earlier_job:
             self._take_over(self._earlier_job, inherited, folder)
@@ -162,18 +160,15 @@ class PostTrainingDriver(TrainingDriver):
                 history.keep_last(last, self.scratch, folder.root)
             trackers.log_model("main", folder.root)
         entries |= {"kind": "model", "step": last.step, "global_batch": last.record["global_batch"]}
-        return entries | {"stretches": history.summarize_stretches(self.job, last)} | energy
+        return entries | {"stretches": history.summarize_stretches(self.job, last), "base_models": self.bases} | energy
 
-    def _take_over(
-        self, earlier_job: history.EarlierJob, start: PostTrainingCheckpoint | None, folder: OutputDir
-    ) -> None:
+    def _take_over(self, earlier_job: history.EarlierJob, start: TrlCheckpoint | None, folder: OutputDir) -> None:
         """Continue an earlier job from `start`, and drop its milestones beyond that, which are trained anew."""
         for step, path in list_step_folders(folder.root / "milestones").items():
             if step > (start.step if start else 0):
                 folder.forget(path.name)
-                folder.remove_except(
-                    {name for name in folder.list_owned() if not name.startswith(f"milestones/{path.name}/")}
-                )
+                own = f"milestones/{path.name}/"
+                folder.remove_except({name for name in folder.list_owned() if not name.startswith(own)})
         if start:
             self._claim()
         else:
@@ -187,7 +182,7 @@ class PostTrainingDriver(TrainingDriver):
         else:
             folder.forget("training")
 
-    def _refuse_diverged(self, last: PostTrainingCheckpoint) -> None:
+    def _refuse_diverged(self, last: TrlCheckpoint) -> None:
         if what := last.record.get("diverged"):
             rise = last.record["divergence"]["previous"] - last.record["divergence"]["best"]
             if rise > (self.config.run_control.max_loss_rise or -math.inf):
@@ -211,7 +206,7 @@ class PostTrainingDriver(TrainingDriver):
         if self.world.is_main and values["step"]:
             self._claim()
 
-    def _is_own(self, checkpoint: PostTrainingCheckpoint) -> bool:
+    def _is_own(self, checkpoint: TrlCheckpoint) -> bool:
         return all(each["fingerprint"] == self.job.fingerprint for each in checkpoint.stretches[-1:])
 
     def _claim(self) -> None:

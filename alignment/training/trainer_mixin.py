@@ -16,7 +16,7 @@ from torch.optim.lr_scheduler import LambdaLR
 from transformers import PrinterCallback, Trainer
 
 from llm_foundry.alignment.run_config import RunControl
-from llm_foundry.alignment.training.checkpoints import CheckpointManager, PostTrainingCheckpoint
+from llm_foundry.alignment.training.checkpoints import CheckpointManager, TrlCheckpoint
 from llm_foundry.alignment.training.fsdp import apply_fsdp
 from llm_foundry.alignment.training.history import append_stretch
 from llm_foundry.alignment.training.validation import EvalMetrics, iter_eval_batches
@@ -89,9 +89,7 @@ class CheckpointingMixin(Trainer):
         self._line: dict[str, Any] = {}
         self._slowest = self._start.record["slowest"] if self._start else dict.fromkeys(("step", "save"), 0.0)
         self._step_done = self._start.step if self._start else 0
-        self._divergence = (
-            DivergenceDetector(**self._start.record.get("divergence", {})) if self._start else DivergenceDetector()
-        )
+        self._divergence = DivergenceDetector(**(self._start.record.get("divergence", {}) if self._start else {}))
         self._monitored_sums = [0.0, 0.0]
         if self._start and self._is_new_stretch:  # its start was found good, whatever the next losses are
             good_step = self._start.step + 1
@@ -164,9 +162,8 @@ class CheckpointingMixin(Trainer):
 
     def training_step(self, model: Any, inputs: Any, *arguments: Any, **named: Any) -> Any:
         loss = super().training_step(model, inputs, *arguments, **named)
-        self._monitored_sums = [
-            sum(pair) for pair in zip(self._monitored_sums, self.get_monitored_value(inputs, loss), strict=True)
-        ]
+        value, weight = self.get_monitored_value(inputs, loss)
+        self._monitored_sums = [self._monitored_sums[0] + value, self._monitored_sums[1] + weight]
         if reference := self._get_trained_models().get("reference"):
             reshard(reference)  # TRL mixes the policy's shards into it
         return loss
@@ -219,7 +216,7 @@ class CheckpointingMixin(Trainer):
         self._step_done = step
         if grad_norm is not None and not self.args.fp16 and not math.isfinite(float(grad_norm)):
             what = f"The gradient of step {step} is not finite, and nothing of that step is saved."
-            raise DivergenceError(what, self._last_good())
+            raise DivergenceError(what, self._find_last_good())
         self._observe(step)
         self._slowest["step"] = max(self._slowest["step"], time.monotonic() - self._step_started)
         last = step >= self.state.max_steps
@@ -262,7 +259,7 @@ class CheckpointingMixin(Trainer):
     def _describe_rise(self) -> str:
         return self._divergence.describe().replace("loss", self.monitored_name, 1)
 
-    def _last_good(self) -> int | None:
+    def _find_last_good(self) -> int | None:
         return self._divergence.find_last_good(self.run_context.checkpoints.list_steps())
 
     # Checkpoints
@@ -272,7 +269,7 @@ class CheckpointingMixin(Trainer):
         return {"model": self.model} | ({"reference": self.ref_model} if synced else {})
 
     def _save_step(self, last: bool) -> None:
-        run_context, optimizer, last_good = self.run_context, self.optimizer.optimizer, self._last_good()
+        run_context, optimizer, last_good = self.run_context, self.optimizer.optimizer, self._find_last_good()
         record = {
             "step": self.state.global_step,
             "last": last,
@@ -302,7 +299,7 @@ class CheckpointingMixin(Trainer):
         """Do nothing: the weights load with the optimizer, once they are sharded."""
 
     def _load_optimizer_and_scheduler(self, _: str) -> None:
-        start: PostTrainingCheckpoint | None = self._start
+        start: TrlCheckpoint | None = self._start
         assert start
         schedule = self.lr_scheduler.state_dict()
         start.load(self._get_trained_models(), self.optimizer.optimizer, self.run_context.world)

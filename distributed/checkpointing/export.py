@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoTokenizer, PreTrainedConfig
 
 from llm_foundry.distributed.checkpointing.generation_config import GenerationSettings
 from llm_foundry.distributed.checkpointing.history import summarize_stretches
-from llm_foundry.distributed.checkpointing.loader import PretrainingCheckpoint, find_checkpoint
+from llm_foundry.distributed.checkpointing.loader import Checkpoint, find_checkpoint
 from llm_foundry.distributed.modeling.special_ids import replace_foreign_ids
 from llm_foundry.distributed.parallel.shards import unwrap
 from llm_foundry.shared.models.export import export_model
@@ -35,7 +35,7 @@ class ModelArtifacts:
     """Whether it differs from the checkpoint's own files, as transformers would load them."""
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: PretrainingCheckpoint) -> "ModelArtifacts":
+    def from_checkpoint(cls, checkpoint: Checkpoint) -> "ModelArtifacts":
         config, tokenizer = AutoConfig.from_pretrained(checkpoint.folder), load_saved_tokenizer(checkpoint)
         corrected = tokenizer is not None and replace_foreign_ids(config, tokenizer) | pin_tokenizer(tokenizer, config)
         return cls(config, tokenizer, GenerationSettings.from_pretrained(checkpoint.folder, tokenizer), corrected)
@@ -59,14 +59,14 @@ def get_model_tensors(model: Any) -> dict[str, torch.Tensor]:
     return {f"model.{name}": unwrap(tensor) for name, tensor in named_persistent_tensors(model).items()}
 
 
-def load_saved_tokenizer(checkpoint: PretrainingCheckpoint) -> Any | None:
+def load_saved_tokenizer(checkpoint: Checkpoint) -> Any | None:
     if not (checkpoint.folder / "tokenizer_config.json").exists():
         return None
     # Without the model's config, whose family may impose other rules than the run's data was encoded with.
     return AutoTokenizer.from_pretrained(checkpoint.folder, config=PreTrainedConfig(), trust_remote_code=False)
 
 
-def _read_artifacts(checkpoint: PretrainingCheckpoint) -> ModelArtifacts:
+def _read_artifacts(checkpoint: Checkpoint) -> ModelArtifacts:
     try:
         return ModelArtifacts.from_checkpoint(checkpoint)
     except Exception:  # a library's complaint about a damaged file would hide the cause
@@ -74,9 +74,7 @@ def _read_artifacts(checkpoint: PretrainingCheckpoint) -> ModelArtifacts:
         raise
 
 
-def export_weights(
-    checkpoint: PretrainingCheckpoint, target: Path, artifacts: ModelArtifacts | None = None
-) -> Any | None:
+def export_weights(checkpoint: Checkpoint, target: Path, artifacts: ModelArtifacts | None = None) -> Any | None:
     """Write the model and return its tokenizer. One process can do it, whatever wrote the checkpoint."""
     artifacts = artifacts or _read_artifacts(checkpoint)
     export_model(checkpoint.folder, checkpoint.record, artifacts.config, target, artifacts.tokenizer)
@@ -85,9 +83,7 @@ def export_weights(
     return artifacts.tokenizer
 
 
-def export_to_output(
-    checkpoint: PretrainingCheckpoint, folder: OutputDir, artifacts: ModelArtifacts | None
-) -> dict[str, Any]:
+def export_to_output(checkpoint: Checkpoint, folder: OutputDir, artifacts: ModelArtifacts | None) -> dict[str, Any]:
     """Write the model and its tokenizer as a stage's files, and return the manifest's entries."""
     with folder.staging() as staged:
         if (tokenizer := export_weights(checkpoint, staged, artifacts)) is not None:

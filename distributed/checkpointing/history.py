@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from llm_foundry.distributed.checkpointing.loader import PretrainingCheckpoint
+from llm_foundry.distributed.checkpointing.loader import Checkpoint
 from llm_foundry.distributed.dataloader.stream import DataStream, get_stream_at
 from llm_foundry.distributed.run_config import BATCH_KEYS, EXCLUDED_FROM_RUN_NAME
 
@@ -18,24 +18,17 @@ def get_training_settings(settings: dict[str, Any]) -> dict[str, Any]:
 
 def make_stretch(first_step: int, batch_rows: int, settings: dict[str, Any]) -> Stretch:
     data = [{"key": key, "weight": weight, "epochs": epochs} for key, weight, epochs in settings["data"]]
-    return {
-        "first_step": first_step,
-        "batch_rows": batch_rows,
-        "training": get_training_settings(settings),
-        "data": data,
-    }
+    training = get_training_settings(settings)
+    return {"first_step": first_step, "batch_rows": batch_rows, "training": training, "data": data}
 
 
-def read_stretches(checkpoint: PretrainingCheckpoint) -> list[Stretch]:
+def read_stretches(checkpoint: Checkpoint) -> list[Stretch]:
     """Return a checkpoint's stretches. Of the first release's, only data, batch, seed and length are all known."""
     if "stretches" in checkpoint.record:
         return list(checkpoint.record["stretches"])
     *earlier, last = checkpoint.streams
-    stretches = [
-        *map(_stream_to_stretch, earlier),
-        make_stretch(last.first_step, last.batch_rows, checkpoint.record["settings"]),
-    ]
-    return [stretch | {"reconstructed": True} for stretch in stretches]
+    latest = make_stretch(last.first_step, last.batch_rows, checkpoint.record["settings"])
+    return [stretch | {"reconstructed": True} for stretch in [*map(_stream_to_stretch, earlier), latest]]
 
 
 def _stream_to_stretch(stream: DataStream) -> Stretch:
@@ -43,7 +36,7 @@ def _stream_to_stretch(stream: DataStream) -> Stretch:
     return {"first_step": stream.first_step, "batch_rows": stream.batch_rows} | known
 
 
-def summarize_stretches(checkpoint: PretrainingCheckpoint) -> list[Stretch]:
+def summarize_stretches(checkpoint: Checkpoint) -> list[Stretch]:
     """Return the stretches for a manifest: each with its last step, and the rows that it took from each source."""
     stretches, finished = read_stretches(checkpoint), []
     ends = [*(later["first_step"] for later in stretches[1:]), checkpoint.step + 1]

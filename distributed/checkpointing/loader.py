@@ -9,16 +9,7 @@ from typing import Any
 import torch
 
 from llm_foundry.distributed.dataloader.stream import DataStream, Skips
-from llm_foundry.shared.models.checkpoints import (
-    RECORD,
-    DamagedCheckpoint,
-    check_files,
-    list_checkpoints,
-    list_step_folders,
-    load_tensors,
-    read_record,
-    write_record,
-)
+from llm_foundry.shared.models import checkpoints
 from llm_foundry.shared.training.world import World
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.logs import log
@@ -27,7 +18,7 @@ LOCK = ".lock"
 
 
 @dataclass(frozen=True)
-class PretrainingCheckpoint:
+class Checkpoint:
     """A checkpoint's folder with its record, trainer.json."""
 
     folder: Path
@@ -36,8 +27,8 @@ class PretrainingCheckpoint:
     """The later checkpoints that this one stands in for, with what is wrong with each."""
 
     @classmethod
-    def open(cls, folder: Path) -> "PretrainingCheckpoint":
-        return cls(folder, read_record(folder))
+    def open(cls, folder: Path) -> "Checkpoint":
+        return cls(folder, checkpoints.read_record(folder))
 
     @property
     def step(self) -> int:
@@ -51,7 +42,7 @@ class PretrainingCheckpoint:
     def has_diverged(self) -> bool:
         return bool(self.record["progress"].get("divergence", {}).get("diverged"))
 
-    def with_skips(self, skips: Skips, rewinds: int) -> "PretrainingCheckpoint":
+    def with_skips(self, skips: Skips, rewinds: int) -> "Checkpoint":
         *earlier, stream = self.streams
         streams = [asdict(each) for each in (*earlier, replace(stream, skipped=skips))]
         return replace(self, record=self.record | {"streams": streams, "rewinds": rewinds})
@@ -60,28 +51,26 @@ class PretrainingCheckpoint:
         """Compare every file with its checksum. The ranks share the reading, and all raise if one finds damage."""
         world, problem = world or World(torch.device("cpu")), None
         try:
-            check_files(self.folder, self.record, world.rank, world.size)
-        except DamagedCheckpoint as damage:
+            checkpoints.check_files(self.folder, self.record, world.rank, world.size)
+        except checkpoints.DamagedCheckpoint as damage:
             problem = damage.problem
         if problem := next(filter(None, world.all_gather(problem, long_timeout=True)), None):
-            raise DamagedCheckpoint(problem)
+            raise checkpoints.DamagedCheckpoint(problem)
 
     def load(self, tensors: dict[str, torch.Tensor]) -> None:
-        load_tensors(self.folder, tensors)
+        checkpoints.load_tensors(self.folder, tensors)
 
 
-def find_newest(
-    root: Path, check: Callable[[PretrainingCheckpoint], None] = lambda _: None
-) -> PretrainingCheckpoint | None:
+def find_newest(root: Path, check: Callable[[Checkpoint], None] = lambda _: None) -> Checkpoint | None:
     """Return the newest checkpoint whose record and sizes are right, and in which `check` finds no damage."""
     damaged: dict[Path, str] = {}
     latest = None
-    for folder in reversed(list_step_folders(root).values()):
+    for folder in reversed(checkpoints.list_step_folders(root).values()):
         try:
-            found = PretrainingCheckpoint.open(folder)
+            found = Checkpoint.open(folder)
             latest = latest or found
             check(found)
-        except DamagedCheckpoint as damage:
+        except checkpoints.DamagedCheckpoint as damage:
             damaged[folder] = damage.problem
             continue
         if latest.record["rewinds"] > found.record["rewinds"]:  # the batches that were left out stay out
@@ -97,15 +86,15 @@ def find_newest(
 
 def read_newest_record(root: Path) -> tuple[Path, bytes] | None:
     """Return what changes whenever a checkpoint is saved or a run is rewound."""
-    steps = list_checkpoints(root)
-    return (steps[-1], (steps[-1] / RECORD).read_bytes()) if steps else None
+    steps = checkpoints.list_checkpoints(root)
+    return (steps[-1], (steps[-1] / checkpoints.RECORD).read_bytes()) if steps else None
 
 
-def roll_back_to(checkpoint: PretrainingCheckpoint, reason: str) -> None:
+def roll_back_to(checkpoint: Checkpoint, reason: str) -> None:
     """Store its record, and move all later checkpoints to a subfolder `reason-N`. The caller holds the lock."""
     root = checkpoint.folder.parent
-    write_record(checkpoint.folder, checkpoint.record)
-    folders = list(list_step_folders(root).values())
+    checkpoints.write_record(checkpoint.folder, checkpoint.record)
+    folders = list(checkpoints.list_step_folders(root).values())
     if later := folders[folders.index(checkpoint.folder) + 1 :]:
         aside = next(path for number in count(1) if not (path := root / f"{reason}-{number}").exists())
         aside.mkdir()
@@ -118,15 +107,15 @@ def get_step_folder(root: Path, step: int) -> Path:
     return root / f"step-{step:08d}"
 
 
-def find_checkpoint(path: Path, step: int | None = None) -> PretrainingCheckpoint:
+def find_checkpoint(path: Path, step: int | None = None) -> Checkpoint:
     """Open a checkpoint, or from a folder of them that of `step`, or else the newest. No other stands in for it."""
-    folders = list_step_folders(path)
+    folders = checkpoints.list_step_folders(path)
     if not folders:
-        checkpoint = PretrainingCheckpoint.open(path)
+        checkpoint = Checkpoint.open(path)
         if step not in (None, checkpoint.step):
             raise UserError(f"{path} is the checkpoint of step {checkpoint.step}, not {step}.")
         return checkpoint
     if step is not None and step not in folders:
         kept = ", ".join(map(str, list(folders)[-20:]))
         raise UserError(f"{path} has no checkpoint of step {step}. It has: {kept}.")
-    return PretrainingCheckpoint.open(folders[max(folders) if step is None else step])
+    return Checkpoint.open(folders[max(folders) if step is None else step])

@@ -4,13 +4,7 @@ import json
 import os
 from pathlib import Path
 
-from llm_foundry.distributed.checkpointing.loader import (
-    LOCK,
-    PretrainingCheckpoint,
-    find_checkpoint,
-    find_newest,
-    roll_back_to,
-)
+from llm_foundry.distributed.checkpointing.loader import LOCK, Checkpoint, find_checkpoint, find_newest, roll_back_to
 from llm_foundry.distributed.dataloader.stream import get_stream_at
 from llm_foundry.shared.models.checkpoints import list_checkpoints
 from llm_foundry.shared.stages.lock import lock_output
@@ -36,7 +30,7 @@ def print_batch(root: Path, step: int, moved: list[str]) -> None:
             print(json.dumps(place | content, ensure_ascii=False))
 
 
-def _open_source(checkpoint: PretrainingCheckpoint, name: str) -> TokenDataset:
+def _open_source(checkpoint: Checkpoint, name: str) -> TokenDataset:
     spec = os.path.normpath(checkpoint.folder.resolve().parent / checkpoint.record["paths"][name])
     try:
         if (dataset := open_dataset(spec)).key == name:

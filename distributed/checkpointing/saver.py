@@ -17,18 +17,8 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
 
 from llm_foundry.distributed.checkpointing.export import ModelArtifacts, export_weights
-from llm_foundry.distributed.checkpointing.loader import PretrainingCheckpoint, get_step_folder
-from llm_foundry.shared.models.checkpoints import (
-    FORMAT_VERSION,
-    DamagedCheckpoint,
-    commit_checkpoint,
-    list_step_folders,
-    read_checksums,
-    read_record,
-    rotate_checkpoints,
-    unwrap_error,
-    write_record,
-)
+from llm_foundry.distributed.checkpointing.loader import Checkpoint, get_step_folder
+from llm_foundry.shared.models import checkpoints
 from llm_foundry.shared.stages.manifest import sizes_on_disk
 from llm_foundry.shared.stages.metrics import METRICS
 from llm_foundry.shared.training.divergence import DivergenceDetector
@@ -49,7 +39,7 @@ class CheckpointSaver(AbstractContextManager[object]):
         self._partial = root / ".partial"
         self._thread = ThreadPoolExecutor(1, "checkpoints")
         self._pending: Future[None] | None = None
-        self._last_step, self._rotated_for = max(list_step_folders(root), default=0), (0, 0)
+        self._last_step, self._rotated_for = max(checkpoints.list_step_folders(root), default=0), (0, 0)
         self.longest_seconds = 0.0
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
@@ -71,9 +61,8 @@ class CheckpointSaver(AbstractContextManager[object]):
             shutil.rmtree(self._partial, ignore_errors=True)
             self._partial.mkdir()
             shutil.copyfile(self._logger.path, self._partial / METRICS)
-        if world.any(
-            world.is_main and folder.exists(), long_timeout=True
-        ):  # also holds the others until the folder is ready
+        # This also holds the other ranks until the folder is ready.
+        if world.any(world.is_main and folder.exists(), long_timeout=True):
             raise UserError(f"{folder} is in the way, and is not a complete checkpoint. Move it.")
         # Copying ahead would open a CUDA context on GPU 0 from every rank's thread. The state is on the host by then.
         writer = dcp.FileSystemWriter(self._partial / "state", per_thread_copy_ahead=0)
@@ -86,7 +75,7 @@ class CheckpointSaver(AbstractContextManager[object]):
             try:
                 writing.result()
             except CheckpointException as failure:
-                raise unwrap_error(failure) from None
+                raise checkpoints.unwrap_error(failure) from None
             checksums = self._gather_checksums()
             if world.is_main:
                 self._commit(folder, record | {"checksums": checksums})
@@ -119,34 +108,32 @@ class CheckpointSaver(AbstractContextManager[object]):
     def _gather_checksums(self) -> dict[str, str]:
         """Return the checksums of all ranks' files. Each hashes its own, which its node still has in memory."""
         own = (f"state/{path.name}" for path in self._partial.glob(f"state/__{self._world.rank}_*"))
-        gathered = replace(self._world, host_group=self._world.saving_group).all_gather(
-            read_checksums(self._partial, own)
-        )
+        world = replace(self._world, host_group=self._world.saving_group)
+        gathered = world.all_gather(checkpoints.read_checksums(self._partial, own))
         return {name: checksum for checksums in gathered for name, checksum in checksums.items()}
 
     def _commit(self, folder: Path, record: dict[str, Any]) -> None:
         self._artifacts.save(self._partial)
         if record["milestone"]:
-            export_weights(PretrainingCheckpoint(self._partial, {}), self._partial, self._artifacts)
+            export_weights(Checkpoint(self._partial, {}), self._partial, self._artifacts)
         files = sorted(path for path in self._partial.rglob("*") if path.is_file())
         sizes = sizes_on_disk(self._partial, (path.relative_to(self._partial).as_posix() for path in files))
-        checksums = record["checksums"] | read_checksums(self._partial, sorted(sizes.keys() - record["checksums"]))
-        write_record(
-            self._partial, {"format_version": FORMAT_VERSION, **record, "files": sizes, "checksums": checksums}
-        )
-        commit_checkpoint(self._partial, folder)
+        rest = checkpoints.read_checksums(self._partial, sorted(sizes.keys() - record["checksums"]))
+        record = record | {"files": sizes, "checksums": record["checksums"] | rest}
+        checkpoints.write_record(self._partial, {"format_version": checkpoints.FORMAT_VERSION, **record})
+        checkpoints.commit_checkpoint(self._partial, folder)
 
     def _remove_older(self, keep: int, divergence: DivergenceDetector, saving: Future[None] | None) -> None:
         if saving:
             saving.result()  # its error is this one's
-        good = divergence.find_last_good(list_step_folders(self._root))
-        rotate_checkpoints(
+        good = divergence.find_last_good(checkpoints.list_step_folders(self._root))
+        checkpoints.rotate_checkpoints(
             self._root, keep, lambda step, folder: step == good or _may_be_milestone(folder), self._partial
         )
 
 
 def _may_be_milestone(folder: Path) -> bool:
     try:
-        return bool(read_record(folder)["milestone"])
-    except DamagedCheckpoint:  # it is left for the user to look at
+        return bool(checkpoints.read_record(folder)["milestone"])
+    except checkpoints.DamagedCheckpoint:  # it is left for the user to look at
         return True

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from llm_foundry.distributed.dataloader.documents import DocumentBounds
+from llm_foundry.distributed.dataloader.documents import Documents
 from llm_foundry.distributed.dataloader.masking import MlmMasker
 from llm_foundry.distributed.dataloader.stream import DataStream
 from llm_foundry.shared.tokens.dataset import IGNORE_INDEX, TokenDataset, longest_row
@@ -26,14 +26,14 @@ class MicroBatch:
     input_ids: Tensor
     targets: Tensor
     attention_mask: Tensor
-    documents: DocumentBounds
+    documents: Documents
 
     @classmethod
     def from_tensors(
         cls, input_ids: Tensor, positions: Tensor, targets: Tensor, attention_mask: Tensor | None = None
     ) -> "MicroBatch":
         attention_mask = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask
-        return cls(input_ids, targets, attention_mask, DocumentBounds.from_positions(positions))
+        return cls(input_ids, targets, attention_mask, Documents.from_positions(positions))
 
     def to(self, device: torch.device) -> "MicroBatch":
         return self.map(lambda tensor: tensor.to(device, non_blocking=True))

@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 @dataclass(frozen=True, eq=False)
-class DocumentBounds:
+class Documents:
     """Where a micro-batch's documents begin and end, in the forms that kernels take."""
 
     positions: Tensor
@@ -21,12 +21,12 @@ class DocumentBounds:
     """The same in int32, which kernels call cu_seqlens."""
 
     @classmethod
-    def from_positions(cls, positions: Tensor) -> "DocumentBounds":
+    def from_positions(cls, positions: Tensor) -> "Documents":
         bounds = (*(positions.flatten() == 0).nonzero().flatten().tolist(), positions.numel())
         return cls(positions, bounds, torch.tensor(bounds, dtype=torch.int32))
 
-    def map(self, change: Callable[[Tensor], Tensor]) -> "DocumentBounds":
-        return DocumentBounds(change(self.positions), self.bounds, change(self.cu_seqlens))
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Documents":
+        return Documents(change(self.positions), self.bounds, change(self.cu_seqlens))
 
     @cached_property
     def lengths(self) -> list[int]:

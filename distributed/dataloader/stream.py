@@ -36,11 +36,8 @@ class DataStream:
 
     def get_rows(self, step: int) -> list[tuple[int, int]]:
         """Return a step's global batch, as (source, row) pairs."""
-        return [
-            (source, row)
-            for source, places in enumerate(self._get_positions(step))
-            for row in self._shuffle_rows(source, places)
-        ]
+        positions = enumerate(self._get_positions(step))
+        return [(source, row) for source, own in positions for row in self._shuffle_rows(source, own)]
 
     def count_rows_before(self, step: int) -> list[int]:
         """Return how many rows each source has given when `step` begins."""
@@ -89,9 +86,8 @@ class DataStream:
         epochs, positions = np.divmod(places, size)
         rows: list[int] = []
         for epoch in np.unique(epochs).tolist():
-            rows += permute(
-                positions[epochs == epoch], size, derive_seed(self.seed, self.names[source], epoch)
-            ).tolist()
+            seed = derive_seed(self.seed, self.names[source], epoch)
+            rows += permute(positions[epochs == epoch], size, seed).tolist()
         return rows
 
 

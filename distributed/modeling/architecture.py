@@ -36,11 +36,8 @@ def build_model_config(section: dict[str, Any], vocab_size: int, tokenizer: Any 
         base.pop(key, None)
     _merge_rope(base, values)
     if "name_or_path" not in section:
-        text_values = (
-            values.setdefault("text_config", base.get("text_config", {}))
-            if "text_config" in kind.sub_configs
-            else values
-        )
+        is_nested = "text_config" in kind.sub_configs
+        text_values = values.setdefault("text_config", base.get("text_config", {})) if is_nested else values
         for key, value in _get_tokenizer_values(kind, tokenizer, vocab_size).items():
             text_values.setdefault(key, max(value, base.get(key, 0)) if key == "vocab_size" else value)
     try:
@@ -143,11 +140,8 @@ def check_row_length(config: Any, seq_len: int) -> None:
 def describe_config(config: Any) -> dict[str, Any]:
     """Return the config as JSON data, without what differs between two loads of one model."""
     values = json.loads(config.to_json_string(use_diff=False))
-    return {
-        key: value
-        for key, value in values.items()
-        if key not in ("_name_or_path", "transformers_version", "architectures", "dtype")
-    }
+    varying = ("_name_or_path", "transformers_version", "architectures", "dtype")
+    return {key: value for key, value in values.items() if key not in varying}
 
 
 def get_blocks(model: Any) -> list[nn.Module]:

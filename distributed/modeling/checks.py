@@ -30,9 +30,8 @@ def verify_model(objective: Objective, world: World, seq_len: int, packed_data: 
 
     def probe(first: Tensor, second: Tensor, document_length: int) -> MicroBatch:
         ids = torch.cat([first, second], 1)
-        return MicroBatch.from_tensors(ids, torch.arange(2 * half)[None] % document_length, ids.flip(1)).to(
-            world.device
-        )
+        positions = torch.arange(2 * half)[None] % document_length
+        return MicroBatch.from_tensors(ids, positions, ids.flip(1)).to(world.device)
 
     def differ(expected: Tensor, found: Tensor, limit: float) -> bool:
         # The median, since rounding alone can send a single token to another expert.

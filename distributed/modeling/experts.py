@@ -1,6 +1,7 @@
 """The mixture-of-experts layer, as grouped matrix products. It drops no token."""
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -32,18 +33,14 @@ class ExpertLayer:
         # bincount would wait for the device.
         counts = choices.new_zeros(logits.shape[1]).scatter_add_(0, choices, torch.ones_like(choices))
         rows = hidden_states.to(logits.dtype).index_select(0, order // top_k_index.shape[1])
-        results = (
-            self.dispatcher.dispatch_and_combine(self._apply, rows, counts)
-            if self.dispatcher
-            else self._apply(rows, counts)
-        )
+        apply = partial(self.dispatcher.dispatch_and_combine, self._apply) if self.dispatcher else self._apply
+        results = apply(rows, counts)
         by_token = torch.empty_like(results).index_copy_(0, order, results).view(*shares.shape, -1)
         # No view, on which a later += would lose the hook of FSDP.
         return (shares.to(results.dtype)[:, None] @ by_token)[:, 0].to(hidden_states.dtype, copy=True)
 
     def _apply(self, rows: Tensor, counts: Tensor) -> Tensor:
-        gate_and_up, down = (
-            to_local(stack).to(rows.dtype) for stack in (self.experts.gate_up_proj, self.experts.down_proj)
-        )
+        stacks = self.experts.gate_up_proj, self.experts.down_proj
+        gate_and_up, down = (to_local(stack).to(rows.dtype) for stack in stacks)
         gate, up = self.product(rows, gate_and_up, counts).chunk(2, -1)
         return self.product(self.experts.act_fn(gate) * up, down, counts)

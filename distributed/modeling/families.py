@@ -54,9 +54,8 @@ def get_attention_windows(model: Any) -> list[int | None]:
     window = getattr(config, "sliding_window", None)
     usual = "sliding_attention" if window else "full_attention"
     kinds = getattr(config, "layer_types", None) or [usual] * config.num_hidden_layers
-    return [
-        window if kind == "sliding_attention" else None for kind in kinds if kind not in ("linear_attention", "mamba")
-    ]
+    attending = (kind for kind in kinds if kind not in ("linear_attention", "mamba"))
+    return [window if kind == "sliding_attention" else None for kind in attending]
 
 
 def get_head_sizes(model: Any) -> tuple[int, int, int]:

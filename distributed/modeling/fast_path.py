@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from llm_foundry.distributed.dataloader.documents import DocumentBounds
+from llm_foundry.distributed.dataloader.documents import Documents
 from llm_foundry.distributed.modeling import families, recurrent_layers
 from llm_foundry.distributed.modeling.architecture import get_blocks
 from llm_foundry.distributed.modeling.experts import ExpertLayer
@@ -135,7 +135,7 @@ def _make_attention_function(kernel: Attention) -> Any:
         value: Tensor,
         attention_mask: None,
         *,
-        documents: DocumentBounds,
+        documents: Documents,
         scaling: float | None = None,
         sliding_window: int | None = None,
         dropout: float = 0.0,

@@ -16,11 +16,7 @@ MULTIPLE = 16
 def find_convertible_layers(model: Any, least_features: int) -> list[nn.Linear]:
     """Leave out the output layer, sizes that FP8 kernels do not take, and those that casting would slow down."""
     linears = [module for block in get_blocks(model) for module in block.modules() if type(module) is nn.Linear]
-    return [
-        linear
-        for linear in linears
-        if all(size >= least_features and size % MULTIPLE == 0 for size in linear.weight.shape)
-    ]
+    return [each for each in linears if all(n >= least_features and n % MULTIPLE == 0 for n in each.weight.shape)]
 
 
 def convert(module: nn.Module, layers: list[nn.Linear], recipe: str, emulate: bool, gather: bool = False) -> Any:

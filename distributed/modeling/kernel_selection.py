@@ -136,10 +136,8 @@ def _make_attention_operation(model: Any, training: TrainingConfig) -> KernelOpe
     windowed = {window is not None for window in families.get_attention_windows(model)} or {False}
 
     def trials(examples: TrialInputs) -> list[KernelTrial]:
-        return [
-            KernelTrial(attention.sdpa, examples.attention(*families.get_head_sizes(model), each), 3)
-            for each in windowed
-        ]
+        sizes = families.get_head_sizes(model)
+        return [KernelTrial(attention.sdpa, examples.attention(*sizes, each), 3) for each in windowed]
 
     return KernelOperation("attn_implementation", "sdpa", flash, trials)
 
@@ -160,11 +158,8 @@ def list_operations(model: Any, training: TrainingConfig, machine: DeviceInfo) -
     if not families.has_fast_path(model):
         return found
     found["attention"] = _make_attention_operation(model, training)
-    delta, mamba, setting = (
-        families.find_delta_layers(model),
-        families.find_mamba_layers(model),
-        "use_recurrent_kernels",
-    )
+    delta, mamba = families.find_delta_layers(model), families.find_mamba_layers(model)
+    setting = "use_recurrent_kernels"
     for layer in delta[:1]:
         fast = FastKernel("flash-linear-attention", recurrences.load_fla_delta_rule)
         sizes = (layer.num_v_heads, layer.head_k_dim, layer.head_v_dim)

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from llm_foundry.distributed.dataloader.documents import DocumentBounds
+from llm_foundry.distributed.dataloader.documents import Documents
 from llm_foundry.distributed.modeling.kernel_selection import Kernels
 
 
-def gated_delta_net(kernels: Kernels, layer: Any, hidden_states: Tensor, documents: DocumentBounds, **_: Any) -> Tensor:
+def gated_delta_net(kernels: Kernels, layer: Any, hidden_states: Tensor, documents: Documents, **_: Any) -> Tensor:
     mixed = kernels.convolution(layer.in_proj_qkv(hidden_states), layer.conv1d.weight[:, 0], None, documents)
     q, k, v = mixed.split([layer.key_dim, layer.key_dim, layer.value_dim], -1)
     q, k = (_per_head(part, layer.head_k_dim, layer.num_v_heads) for part in (q, k))
@@ -21,7 +21,7 @@ def gated_delta_net(kernels: Kernels, layer: Any, hidden_states: Tensor, documen
     return cast(Tensor, layer.out_proj(gated.flatten(2)))
 
 
-def mamba2(kernels: Kernels, layer: Any, hidden_states: Tensor, documents: DocumentBounds, **_: Any) -> Tensor:
+def mamba2(kernels: Kernels, layer: Any, hidden_states: Tensor, documents: Documents, **_: Any) -> Tensor:
     inner, states = layer.intermediate_size, layer.n_groups * layer.ssm_state_size
     gate, mixed, steps = layer.in_proj(hidden_states).split([inner, layer.conv_dim, layer.num_heads], -1)
     mixed = kernels.convolution(mixed, layer.conv1d.weight[:, 0], layer.conv1d.bias, documents)

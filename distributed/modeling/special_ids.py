@@ -75,9 +75,8 @@ def _replace(part: Any, key: str, role: str, tokenizer: Any | None) -> None:
     if own is None and declared and "None" not in str(declared.type):  # the family insists on a number
         if tokenizer is None:
             return
-        if (
-            own := get_token_id({"cls": "bos", "sep": "eos", "decoder_start": "eos"}.get(role, role), tokenizer)
-        ) is None:
+        stand_in = {"cls": "bos", "sep": "eos", "decoder_start": "eos"}.get(role, role)
+        if (own := get_token_id(stand_in, tokenizer)) is None:
             raise UserError(
                 f"[model]: {part.model_type} needs {key}, and the tokenizer has no such token. "
                 "Set it to the id of one of its special tokens."

@@ -118,9 +118,7 @@ def iter_pretrained_weights(config: Any, name_or_path: str) -> Tensors:
     pieces = {name: _find_stored_parts(name, tensor, places) for name, tensor in model.state_dict().items()}
     if all(pieces[name] for name in named_persistent_tensors(model)):
         used = {places[piece] for own in pieces.values() for piece in own}
-        if unused := sorted(
-            {key for path, key in places.values() if (path, key) not in used and key.endswith("weight")}
-        ):
+        if unused := sorted(key for _, key in set(places.values()) - used if key.endswith("weight")):
             log.warning(f"[model] has no place for {len(unused)} weight(s) of {name_or_path}, such as {unused[0]}.")
         for name, like in named_persistent_tensors(model).items():
             parts = [_read(*places[piece]) for piece in pieces[name]]

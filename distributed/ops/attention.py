@@ -14,16 +14,16 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from llm_foundry.distributed.dataloader.documents import DocumentBounds
+from llm_foundry.distributed.dataloader.documents import Documents
 
-Attention = Callable[[Tensor, Tensor, Tensor, DocumentBounds, float | None, int | None, float], Tensor]
+Attention = Callable[[Tensor, Tensor, Tensor, Documents, float | None, int | None, float], Tensor]
 
 # Not cuDNN's, which builds a new plan for every length.
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def sdpa(
-    q: Tensor, k: Tensor, v: Tensor, documents: DocumentBounds, scale: float | None, window: int | None, dropout: float
+    q: Tensor, k: Tensor, v: Tensor, documents: Documents, scale: float | None, window: int | None, dropout: float
 ) -> Tensor:
     """Call torch's SDPA once for each document, which needs no mask and spends nothing on pairs from different ones."""
     if q.is_cuda:  # where the kernel for masks and for float32 cannot share heads
@@ -59,13 +59,7 @@ def _adapt_flash(function: Callable[..., Any]) -> Attention:
     """Adapt flash_attn_varlen_func. Its versions share these keywords, but not their order. Only 2 has dropout."""
 
     def attend(
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        documents: DocumentBounds,
-        scale: float | None,
-        window: int | None,
-        dropout: float,
+        q: Tensor, k: Tensor, v: Tensor, documents: Documents, scale: float | None, window: int | None, dropout: float
     ) -> Tensor:
         bounds, longest = documents.cu_seqlens, max(documents.lengths)
         options: dict[str, Any] = {"window_size": (window - 1, 0)} if window else {}
@@ -85,13 +79,7 @@ def load_torch_varlen() -> Attention:
         raise NotImplementedError("this torch is too old for it")
 
     def attend(
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        documents: DocumentBounds,
-        scale: float | None,
-        window: int | None,
-        dropout: float,
+        q: Tensor, k: Tensor, v: Tensor, documents: Documents, scale: float | None, window: int | None, dropout: float
     ) -> Tensor:
         if dropout:
             raise NotImplementedError("it has no dropout")

@@ -14,16 +14,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad, silu
 
-from llm_foundry.distributed.dataloader.documents import DocumentBounds
+from llm_foundry.distributed.dataloader.documents import Documents
 
-Convolution = Callable[[Tensor, Tensor, Tensor | None, DocumentBounds], Tensor]
-Scan = Callable[[Tensor, Tensor, Tensor, Tensor, DocumentBounds], Tensor]
-DeltaRule = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, DocumentBounds], Tensor]
+Convolution = Callable[[Tensor, Tensor, Tensor | None, Documents], Tensor]
+Scan = Callable[[Tensor, Tensor, Tensor, Tensor, Documents], Tensor]
+DeltaRule = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Documents], Tensor]
 
 CHUNK = 64
 
 
-def convolution(inputs: Tensor, weight: Tensor, bias: Tensor | None, documents: DocumentBounds) -> Tensor:
+def convolution(inputs: Tensor, weight: Tensor, bias: Tensor | None, documents: Documents) -> Tensor:
     """Filter (rows, length, channels) causally with (channels, width), then apply SiLU."""
     total = inputs * weight[:, -1] + (0 if bias is None else bias)
     for back in range(1, weight.shape[1]):
@@ -32,17 +32,17 @@ def convolution(inputs: Tensor, weight: Tensor, bias: Tensor | None, documents: 
     return silu(total).to(inputs.dtype)
 
 
-def scan(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, documents: DocumentBounds) -> Tensor:
+def scan(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, documents: Documents) -> Tensor:
     return _scan_in_chunks(q, k, v, decay, None, documents)
 
 
-def delta_rule(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, documents: DocumentBounds) -> Tensor:
+def delta_rule(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, documents: Documents) -> Tensor:
     q, k = (x * torch.rsqrt(x.square().sum(-1, keepdim=True) + 1e-6) for x in (q.float(), k.float()))
     return _scan_in_chunks(q * q.shape[-1] ** -0.5, k, v, decay, beta, documents)
 
 
 def _scan_in_chunks(
-    q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor | None, documents: DocumentBounds
+    q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor | None, documents: Documents
 ) -> Tensor:
     """Compute the recurrence as masked attention within each chunk. Only the state between chunks needs a loop."""
     dtype, length = v.dtype, q.shape[1]
@@ -78,7 +78,7 @@ def _scan_in_chunks(
 def load_causal_conv1d() -> Convolution:
     from causal_conv1d import causal_conv1d_fn
 
-    def convolve(inputs: Tensor, weight: Tensor, bias: Tensor | None, documents: DocumentBounds) -> Tensor:
+    def convolve(inputs: Tensor, weight: Tensor, bias: Tensor | None, documents: Documents) -> Tensor:
         # seq_idx needs the channels last in memory, and the other strides in multiples of 8.
         channels_first = inputs.contiguous().mT
         output: Tensor = causal_conv1d_fn(
@@ -92,7 +92,7 @@ def load_causal_conv1d() -> Convolution:
 def load_fla_scan() -> Scan:
     from fla.ops.simple_gla import chunk_simple_gla
 
-    def run(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, documents: DocumentBounds) -> Tensor:
+    def run(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, documents: Documents) -> Tensor:
         bounds, on_host = documents.long_bounds
         output: Tensor = chunk_simple_gla(
             *_as_one_row(q, k, v, decay), scale=1.0, cu_seqlens=bounds, cu_seqlens_cpu=on_host
@@ -105,7 +105,7 @@ def load_fla_scan() -> Scan:
 def load_fla_delta_rule() -> DeltaRule:
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
-    def run(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, documents: DocumentBounds) -> Tensor:
+    def run(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, beta: Tensor, documents: Documents) -> Tensor:
         bounds, on_host = documents.long_bounds
         output: Tensor = chunk_gated_delta_rule(
             *_as_one_row(q, k, v, decay, beta), use_qk_l2norm_in_kernel=True, cu_seqlens=bounds, cu_seqlens_cpu=on_host

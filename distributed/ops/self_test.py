@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llm_foundry.distributed.dataloader.documents import DocumentBounds
+from llm_foundry.distributed.dataloader.documents import Documents
 
 # Two rows. Some documents are shorter than a convolution, and some span several of a kernel's blocks.
 _LENGTHS = (3, 70, 1, 2, 116, 150, 42)
 _ROWS, _TOKENS = 2, sum(_LENGTHS)
-_DOCUMENT_WITHOUT_LOSS = slice(3, 73)
+_UNTRAINED = slice(3, 73)
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,7 @@ class KernelTrial:
     def run(self, fast: Callable[..., Any]) -> TrialResult:
         expected, found = self._results(self.plain, torch.float32), self._results(fast, None)
         errors = torch.stack([(ours - own).norm() / own.norm() for ours, own in zip(found, expected, strict=True)])
-        leaks = [
-            grad.reshape(_TOKENS, -1)[_DOCUMENT_WITHOUT_LOSS].abs().max().item()
-            for grad in found[1 : 1 + self.by_token]
-        ]
+        leaks = [grad.reshape(_TOKENS, -1)[_UNTRAINED].abs().max().item() for grad in found[1 : 1 + self.by_token]]
         return TrialResult(errors.max().nan_to_num(torch.inf).item(), max(leaks, default=0.0))
 
     def _results(self, kernel: Callable[..., Any], dtype: torch.dtype | None) -> list[Tensor]:
@@ -54,7 +51,7 @@ class KernelTrial:
         output = torch.cat([part.float().flatten() for part in (result if isinstance(result, tuple) else [result])])
         direction = torch.randn(len(output), generator=torch.Generator().manual_seed(1)).to(output.device)
         if self.by_token:
-            direction.view(_TOKENS, -1)[_DOCUMENT_WITHOUT_LOSS] = 0
+            direction.view(_TOKENS, -1)[_UNTRAINED] = 0
         return [output.detach(), *(grad.float() for grad in torch.autograd.grad(output, leaves, direction))]
 
 
@@ -64,9 +61,8 @@ class TrialInputs:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self._device, self._dtype = device, dtype
         self._generator = torch.Generator().manual_seed(0)
-        on_host = DocumentBounds.from_positions(
-            torch.cat([torch.arange(length) for length in _LENGTHS]).view(_ROWS, -1)
-        )
+        positions = torch.cat([torch.arange(length) for length in _LENGTHS]).view(_ROWS, -1)
+        on_host = Documents.from_positions(positions)
         self._documents = on_host.map(lambda tensor: tensor.to(device))
         self._tokens = on_host.positions.shape
 

@@ -5,11 +5,7 @@ import math
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from llm_foundry.distributed.modeling.architecture import (
-    build_config_without_tokenizer,
-    build_model_config,
-    check_row_length,
-)
+from llm_foundry.distributed.modeling import architecture
 from llm_foundry.distributed.modeling.flops import count_active_parameters, count_flops_per_token
 from llm_foundry.distributed.planner.hardware import Hardware
 from llm_foundry.distributed.planner.layouts import USABLE_MEMORY, CostEstimator, StepCost
@@ -58,11 +54,13 @@ def make_report(
     tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else None
     size = get_vocab_size(tokenizer) if tokenizer else 1 if section.keys() & {"vocab_size", "name_or_path"} else 32_000
     model = build_empty_model(
-        build_model_config(section, size, tokenizer) if tokenizer else build_config_without_tokenizer(section, size)
+        architecture.build_model_config(section, size, tokenizer)
+        if tokenizer
+        else architecture.build_config_without_tokenizer(section, size)
     )
     config = model.config.get_text_config()
     seq_len = options.seq_len or get_default_seq_len(config)
-    check_row_length(model.config, seq_len)
+    architecture.check_row_length(model.config, seq_len)
     if not (flops := count_flops_per_token(model, seq_len)):
         raise UserError(f"plan.py cannot count the work of {config.model_type}. Measure it with train.py --dummy-data.")
     if not (tokens := options.tokens or (training.max_steps or 0) * (training.global_batch_tokens or 0)):
@@ -72,9 +70,8 @@ def make_report(
     rate, batch = suggest_rate_and_batch(config.num_hidden_layers, config.hidden_size, seq_len, tokens)
     mfu = options.mfu or (0.25 if any(weight.ndim > 2 for weight in model.parameters()) else 0.4)
     estimator = CostEstimator(model, hardware, flops, mfu, training.bf16 is not False)
-    configured, best = _search(
-        estimator, Workload(ModelSizes.from_model(model), training, parallel, 1, seq_len), options.nodes, batch
-    )
+    work = Workload(ModelSizes.from_model(model), training, parallel, 1, seq_len)
+    configured, best = _search(estimator, work, options.nodes, batch)
     try:
         as_configured = _summarize_cost(estimator.estimate(configured), tokens)
     except UserError as error:

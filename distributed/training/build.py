@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from llm_foundry.distributed.checkpointing.export import get_model_tensors
-from llm_foundry.distributed.checkpointing.loader import PretrainingCheckpoint
+from llm_foundry.distributed.checkpointing.loader import Checkpoint
 from llm_foundry.distributed.checkpointing.saver import CheckpointSaver
 from llm_foundry.distributed.dataloader.batches import Collator, PretrainingDataLoader
 from llm_foundry.distributed.modeling import fast_path, fp8
@@ -70,7 +70,7 @@ def _convert_to_fp8(model: Any, recipe: str, training: TrainingConfig, layout: P
 
 
 def build_objective(
-    architecture: Any, training: TrainingConfig, layout: ParallelLayout, origin: PretrainingCheckpoint | str | None
+    architecture: Any, training: TrainingConfig, layout: ParallelLayout, origin: Checkpoint | str | None
 ) -> Objective:
     """Build, shard and fill a model: from a checkpoint, from a pretrained model's name, or else from the seed."""
     objective, device = parallelize_model(build_empty_model(architecture), training, layout), layout.world.device
@@ -81,7 +81,7 @@ def build_objective(
             setattr(module, name, buffer.to(device))
     loaded = set(named_persistent_tensors(model)) if origin else set()
     copy_weights(model, iter_initial_weights(architecture, training.seed, lambda name: name not in loaded))
-    if isinstance(origin, PretrainingCheckpoint):
+    if isinstance(origin, Checkpoint):
         origin.load(get_model_tensors(model))
     elif origin:
         copy_weights(model, iter_pretrained_weights(architecture, origin))
@@ -101,9 +101,8 @@ def build_trainer(
     optimizer = ShardedOptimizer(model, training, layout)
     if plan.start:
         plan.start.load(get_training_tensors(objective, optimizer))
-    verify_model(
-        objective, world, seq_len, any(dataset.packed for dataset in [*plan.mixture.datasets, *plan.validation])
-    )
+    is_packed = any(dataset.packed for dataset in [*plan.mixture.datasets, *plan.validation])
+    verify_model(objective, world, seq_len, is_packed)
     log.info(
         f"{model.num_parameters():,} parameters on {layout}, in {'bfloat16' if objective.bf16 else 'float32'}: "
         f"{plan.total_steps:,} steps of {stream.batch_rows:,} rows of {seq_len:,} tokens"

@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.distributed.checkpointing.loader import PretrainingCheckpoint, find_newest
+from llm_foundry.distributed.checkpointing.loader import Checkpoint, find_newest
 from llm_foundry.distributed.modeling.architecture import get_user_keys, load_pretrained_config
 from llm_foundry.distributed.modeling.special_ids import get_token_role
 from llm_foundry.distributed.modeling.weights import fetch_weight_files
@@ -61,7 +61,7 @@ def hash_inputs(base: InitialWeights | None, datasets: list[TokenDataset]) -> di
     return dataset_contents(datasets) | ({_BASE: base.content} if base else {})
 
 
-def has_changed(start: PretrainingCheckpoint, contents: dict[str, str]) -> bool:
+def has_changed(start: Checkpoint, contents: dict[str, str]) -> bool:
     before = start.record.get("contents", {})
     return any(before.get(name, content) != content for name, content in contents.items())
 
@@ -93,7 +93,7 @@ def use_separate_run_folder(config: PretrainingConfig, datasets: list[TokenDatas
 
 
 def check_same_model(
-    start: PretrainingCheckpoint, settings: dict[str, Any], config: PretrainingConfig, base: InitialWeights | None
+    start: Checkpoint, settings: dict[str, Any], config: PretrainingConfig, base: InitialWeights | None
 ) -> None:
     stored = start.record["settings"]
     # A newer transformers adds and drops config keys. That alone must not strand a checkpoint.

@@ -103,9 +103,8 @@ class Pretrainer(StepRunner):
         with self.saver, show_progress("training", self.total_steps, state.step, quiet=not is_main) as report:
             self.speed.start_step()
             for step, batch in self.dataloader.iterate(range(state.step + 1, self.total_steps + 1)):
-                with (
-                    profile_step(self.profile_dir, step) if is_main and step == training.profile_step else nullcontext()
-                ):
+                is_profiled = is_main and step == training.profile_step
+                with profile_step(self.profile_dir, step) if is_profiled else nullcontext():
                     pending.append(self.train_step(step, batch, state))
                 stop_reason = self.get_stop_reason(step, validation_seconds)
                 must_save = step == self.total_steps or bool(stop_reason) or training.is_milestone(step)
@@ -131,7 +130,7 @@ class Pretrainer(StepRunner):
                         f"Saved and stopped at step {step} for {stop_reason}. The same command continues."
                     )
                 self.speed.start_step()
-            self.test_final_weights(state)
+            self.check_final_weights(state)
 
     def save_checkpoint(self, state: TrainState) -> None:
         tensors = get_model_tensors(self.objective.model) | get_training_tensors(self.objective, self.optimizer)
@@ -150,7 +149,7 @@ class Pretrainer(StepRunner):
         return step == self.total_steps or step % self.training.logging_steps == 0 or self.should_validate(step)
 
     def fetch_metrics(self, pending: list[dict[str, Any]], state: TrainState) -> dict[str, Any]:
-        """Fetch the figures of the last steps from the device, and return the metrics of the very last."""
+        """Fetch the metrics of the last steps from the device, and return those of the very last."""
         norms, losses = (torch.stack([values[key] for values in pending]).tolist() for key in ("grad_norm", "loss"))
         self.count_skipped(norms, state)
         losses = self.layout.world.sum(*losses)
@@ -168,7 +167,7 @@ class Pretrainer(StepRunner):
         elif had_diverged and not divergence.diverged:
             log.info(f"step {step}: the loss has recovered")
 
-    def test_final_weights(self, state: TrainState) -> None:
+    def check_final_weights(self, state: TrainState) -> None:
         """Check the last update, which no step's loss has seen, on the batches that would come next."""
         world, divergence = self.layout.world, state.divergence
         for step in range(state.step + 1, state.step + 1 + PATIENCE_STEPS):
@@ -189,7 +188,7 @@ class Pretrainer(StepRunner):
         return self.validator is not None and (step == self.total_steps or step % every == 0)
 
     def validate_and_log(self, state: TrainState) -> float:
-        """Finish a step's line, and return the seconds that took. A save comes first, so a restart repeats this."""
+        """Validate if due, log the step, and return the seconds taken. A restart from its save repeats this."""
         started, values, state.unlogged = time.monotonic(), state.unlogged, None
         if values:
             if self.validator and self.should_validate(state.step):
@@ -201,7 +200,7 @@ class Pretrainer(StepRunner):
         return time.monotonic() - started
 
     def count_skipped(self, norms: list[float], state: TrainState) -> None:
-        """Learn what the optimizer did in the last steps, from their gradients' norms."""
+        """Count the steps that the optimizer skipped, from their gradients' norms, and fail after too many."""
         for step, norm in enumerate(norms, state.step - len(norms) + 1):
             state.skipped_in_a_row = 0 if math.isfinite(norm) else state.skipped_in_a_row + 1
             state.skipped_steps += not math.isfinite(norm)

@@ -52,9 +52,8 @@ class Muon:
         for name, weight in self._weights.items():
             if weight.grad is not None:
                 grad = to_local(weight.grad).div_(clip_divisor).masked_fill_(~finite, 0)
-                by_shape[weight.shape].append(
-                    (weight, grad.lerp_(to_local(self.momentum[name]).lerp_(grad, new_share), beta))
-                )
+                momentum = to_local(self.momentum[name]).lerp_(grad, new_share)
+                by_shape[weight.shape].append((weight, grad.lerp_(momentum, beta)))
         for pairs in by_shape.values():
             group, dim = self._layout.get_shard_group_and_dim(pairs[0][0])
             ranks = self._layout.replicas * (group.size() if group else 1)

@@ -36,10 +36,8 @@ class ShardedOptimizer:
         self._training, self._layout = training, layout
         weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self._all = list(weights.values())
-        for_muon, self._no_decay = (
-            get_hidden_matrix_names(model) if training.optim == "muon" else set(),
-            get_no_decay_names(model),
-        )
+        for_muon = get_hidden_matrix_names(model) if training.optim == "muon" else set()
+        self._no_decay = get_no_decay_names(model)
         self._muon = Muon({name: weights[name] for name in weights if name in for_muon}, training.weight_decay, layout)
         self._for_adamw = {name: weight for name, weight in weights.items() if name not in for_muon}
         self._adamw_state = {

@@ -88,11 +88,8 @@ class ParallelLayout:
         layers = []  # of each, the unit of its own and that of its experts
         for block in get_blocks(model):
             inside = set(block.modules()) if self.dispatcher else set()
-            own = [
-                _distribute_experts(experts, self.expert_mesh["expert"])
-                for _, experts in find_expert_layers(model)
-                if experts in inside
-            ]
+            held = [experts for _, experts in find_expert_layers(model) if experts in inside]
+            own = [_distribute_experts(experts, self.expert_mesh["expert"]) for experts in held]
             apart = [unit(experts, self.expert_mesh) for experts in own]
             layers.append([unit(block, self.mesh), *apart])
         # The rest, with the embedding and the output layer, which may be tied and which the fused loss reads.

@@ -43,9 +43,8 @@ def print_scores(
         tokenizer = load_tokenizer(tokenizer_name or str(checkpoint.folder if checkpoint else model))
         datasets = open_row_datasets(specs)
         masking = check_data(architecture, tokenizer, datasets, training)
-        objective = build_objective(
-            architecture, training, ParallelLayout(ParallelConfig(), world), checkpoint or model
-        )
+        layout = ParallelLayout(ParallelConfig(), world)
+        objective = build_objective(architecture, training, layout, checkpoint or model)
         verify_model(objective, world, longest_row(datasets), any(dataset.packed for dataset in datasets))
         rows = training.per_device_train_batch_size
         validator = Validator(datasets, Collator(datasets, rows, world, masking), rows, training.eval_max_rows)

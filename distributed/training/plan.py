@@ -8,7 +8,7 @@ from typing import Any
 from llm_foundry.distributed.checkpointing.export import ModelArtifacts
 from llm_foundry.distributed.checkpointing.generation_config import GenerationSettings
 from llm_foundry.distributed.checkpointing.history import Stretch, make_stretch, read_stretches
-from llm_foundry.distributed.checkpointing.loader import PretrainingCheckpoint, find_checkpoint
+from llm_foundry.distributed.checkpointing.loader import Checkpoint, find_checkpoint
 from llm_foundry.distributed.dataloader.dummy import DummyDataset
 from llm_foundry.distributed.dataloader.masking import MlmMasker
 from llm_foundry.distributed.dataloader.mixture import DataMixture, open_row_datasets
@@ -46,7 +46,7 @@ class TrainingPlan:
     mixture: DataMixture
     masking: MlmMasker | None
     validation: list[TokenDataset]
-    start: PretrainingCheckpoint | None
+    start: Checkpoint | None
     total_steps: int
     streams: list[DataStream]
     """The order of the data over the run's whole life. The last one applies from now on."""
@@ -82,9 +82,7 @@ class TrainingPlan:
         ]
 
 
-def make_plan(
-    config: PretrainingConfig, ranks: int, own: PretrainingCheckpoint | None, stored: Manifest | None
-) -> TrainingPlan:
+def make_plan(config: PretrainingConfig, ranks: int, own: Checkpoint | None, stored: Manifest | None) -> TrainingPlan:
     """Plan a run. `own` is the checkpoint to continue from, and `stored` is the job that the output folder holds."""
     tokenizer = _open_tokenizer(config)
     mixture = DataMixture(config.sources, open_training_data(config))
@@ -155,14 +153,10 @@ def open_training_data(config: PretrainingConfig) -> list[TokenDataset]:
     if not config.dummy_seq_len:
         return open_row_datasets([source.path for source in config.sources])
     if (tokenizer := _open_tokenizer(config)) is None:
-        return [
-            DummyDataset(config.dummy_seq_len, {"hash": None, "vocab_size": config.model.get("vocab_size", 32_000)})
-        ]
-    return [
-        DummyDataset(
-            config.dummy_seq_len, {"hash": hash_vocabulary(tokenizer), "vocab_size": get_vocab_size(tokenizer)}
-        )
-    ]
+        vocabulary = {"hash": None, "vocab_size": config.model.get("vocab_size", 32_000)}
+    else:
+        vocabulary = {"hash": hash_vocabulary(tokenizer), "vocab_size": get_vocab_size(tokenizer)}
+    return [DummyDataset(config.dummy_seq_len, vocabulary)]
 
 
 def check_data(
@@ -184,16 +178,12 @@ def check_data(
                 f"training.fp8 needs rows of a multiple of {MULTIPLE} tokens, and {dataset.folder} has {length:,}."
             )
     check_row_length(architecture, longest_row(datasets))
-    return (
-        MlmMasker.from_tokenizer(tokenizer, training.masking_prob, training.seed)
-        if is_masked_lm(architecture)
-        else None
-    )
+    if not is_masked_lm(architecture):
+        return None
+    return MlmMasker.from_tokenizer(tokenizer, training.masking_prob, training.seed)
 
 
-def _find_branch_origin(
-    config: PretrainingConfig, own: PretrainingCheckpoint | None, start: PretrainingCheckpoint | None
-) -> Any:
+def _find_branch_origin(config: PretrainingConfig, own: Checkpoint | None, start: Checkpoint | None) -> Any:
     """Return the run and step that this run branched from. Once it has checkpoints, the origin may be gone."""
     if own is None:
         return [start.record["run"], start.step] if start else None
@@ -203,20 +193,20 @@ def _find_branch_origin(
             f"{config.checkpoint} holds a run that is no branch. Give the branch a --checkpoint of its own."
         )
     if config.branch_from and (config.branch_from / RECORD).exists():
-        named = PretrainingCheckpoint.open(config.branch_from)
+        named = Checkpoint.open(config.branch_from)
         if [named.record["run"], named.step] != origin:
             raise UserError(f"{config.checkpoint} holds a branch of another checkpoint. Choose a new --checkpoint.")
     return origin
 
 
-def _was_remade(dataset: TokenDataset, start: PretrainingCheckpoint) -> bool:
+def _was_remade(dataset: TokenDataset, start: Checkpoint) -> bool:
     """Tell whether data has other content under the same fingerprint. Without checksums, only its size can show it."""
     sizes = {name: size for stream in start.streams for name, size in zip(stream.names, stream.sizes, strict=True)}
     return has_changed(start, dataset.contents()) or sizes.get(dataset.key, len(dataset)) != len(dataset)
 
 
 def _plan_stretches(
-    start: PretrainingCheckpoint | None,
+    start: Checkpoint | None,
     settings: dict[str, Any],
     mixture: DataMixture,
     batch_rows: int,
@@ -252,7 +242,7 @@ def _get_loss_inputs(stretch: Stretch, stream: DataStream) -> list[Any]:
 
 
 def _plan_batch_rows(
-    training: TrainingConfig, seq_len: int, ranks: int, start: PretrainingCheckpoint | None, is_branching: bool
+    training: TrainingConfig, seq_len: int, ranks: int, start: Checkpoint | None, is_branching: bool
 ) -> int:
     """Return the rows in a global batch. A run keeps them when it moves to another number of ranks."""
     rows_per_pass = training.per_device_train_batch_size * ranks
@@ -285,7 +275,7 @@ def _plan_data_order(
     training: TrainingConfig,
     settings: dict[str, Any],
     batch_rows: int,
-    start: PretrainingCheckpoint | None,
+    start: Checkpoint | None,
     is_remade: bool,
 ) -> tuple[int, list[DataStream]]:
     """Return the last step and the streams. Each source goes on where it was, so no row repeats early."""

@@ -6,15 +6,9 @@ from typing import Any
 
 from transformers.utils import logging as transformers_logging
 
+from llm_foundry.distributed.checkpointing import loader
 from llm_foundry.distributed.checkpointing.export import export_to_output
 from llm_foundry.distributed.checkpointing.generation_config import GenerationSettings
-from llm_foundry.distributed.checkpointing.loader import (
-    LOCK,
-    find_checkpoint,
-    find_newest,
-    read_newest_record,
-    roll_back_to,
-)
 from llm_foundry.distributed.modeling.architecture import load_pretrained_config
 from llm_foundry.distributed.modeling.weights import fetch_weight_files
 from llm_foundry.distributed.ops.attention import load_hub_attention
@@ -67,7 +61,7 @@ class PretrainingDriver(TrainingDriver):
         super().__init__(world, stop, config.tracking, out.output / METRICS, config.checkpoint / "energy.json")
         self.config, self.out, self.bases = config, out, bases
         self.layout = ParallelLayout(config.parallel, world, config.training.ddp_timeout)
-        self._written_before = read_newest_record(config.checkpoint)
+        self._written_before = loader.read_newest_record(config.checkpoint)
         self.plan = _make_checked_plan(config, world, out)
         self.state = self.plan.get_initial_state()
         for line in self.plan.describe_data():
@@ -82,18 +76,20 @@ class PretrainingDriver(TrainingDriver):
     def _train_and_export(self, folder: OutputDir) -> dict[str, Any]:
         root, plan, start = self.config.checkpoint, self.plan, self.plan.start
         root.mkdir(parents=True, exist_ok=True)
-        with lock_output(root / LOCK, root):
-            if read_newest_record(root) != self._written_before:
+        with lock_output(root / loader.LOCK, root):
+            if loader.read_newest_record(root) != self._written_before:
                 raise FoundryError(f"Another job wrote to {root} while this one started. Run it again.")
             if start and start.damaged:
-                roll_back_to(start, "damaged")
+                loader.roll_back_to(start, "damaged")
             folder.reserve(METRICS)
             with self.open_trackers(plan.settings, root / "tracking", start.folder if start else None) as trackers:
                 for saved in list_checkpoints(root):  # a kill may have cut an upload, and a local run starts anew
                     if any(saved.glob("*.safetensors")):
                         trackers.log_milestone(saved)
                 energy = self.train_on_all_ranks(trackers)
-                last = start if start and start.step >= plan.total_steps else find_checkpoint(root, plan.total_steps)
+                last = start
+                if last is None or last.step < plan.total_steps:
+                    last = loader.find_checkpoint(root, plan.total_steps)
                 # Without --tokenizer, the checkpoint may still hold one.
                 entries = export_to_output(last, folder, None if plan.artifacts.tokenizer is None else plan.artifacts)
                 trackers.log_model("main", folder.root)
@@ -119,7 +115,7 @@ class PretrainingDriver(TrainingDriver):
 def _make_checked_plan(config: PretrainingConfig, world: World, out: OutputOptions) -> TrainingPlan:
     """Plan from the newest checkpoint that is whole. Its bytes are read only if the run is going to load them."""
     stored = find_stored_job(out.output)
-    plan = make_plan(config, world.size, own := find_newest(config.checkpoint), stored)
+    plan = make_plan(config, world.size, own := loader.find_newest(config.checkpoint), stored)
     if len(set(world.all_gather((plan.run, plan.get_initial_state().step), long_timeout=True))) > 1:
         raise FoundryError(f"The ranks see different checkpoints. {config.checkpoint} must be shared by all nodes.")
     manifest = find_manifest(out.output) if world.is_main else None
@@ -127,7 +123,7 @@ def _make_checked_plan(config: PretrainingConfig, world: World, out: OutputOptio
     if plan.start and not out.dry_run and not world.any(is_finished, long_timeout=True):
         if own is None:
             plan.start.check(world)
-        elif (whole := find_newest(config.checkpoint, lambda each: each.check(world))) != own:
+        elif (whole := loader.find_newest(config.checkpoint, lambda each: each.check(world))) != own:
             plan = make_plan(config, world.size, whole, stored)
     for problem in plan.start.damaged.values() if plan.start else ():
         log.warning(f"{problem}. That checkpoint is passed over.")

@@ -15,9 +15,8 @@ def get_lr_factor(step: int, total_steps: int, training: TrainingConfig) -> tupl
         return done / training.warmup_steps, "warmup"
     decay_start = training.warmup_steps
     if kind == "warmup_stable_decay":
-        decay_start = max(
-            decay_start, total_steps - (training.decay_steps or round(training.decay_ratio * total_steps))
-        )
+        decay_steps = training.decay_steps or round(training.decay_ratio * total_steps)
+        decay_start = max(decay_start, total_steps - decay_steps)
     if kind.startswith("constant") or done < decay_start:
         return 1.0, "stable"
     progress = (done - decay_start) / (total_steps - decay_start)

@@ -44,10 +44,8 @@ class Validator:
         self, objective: Objective, dataset: TokenDataset, sizes: NDArray[np.int64] | None = None
     ) -> list[float]:
         """Return the summed loss, the number of targets, and their bytes if `sizes` has those of each id."""
-        collate, rows = (
-            replace(self.collator, datasets=[dataset], micro_rows=self.micro_rows),
-            self.select_rows(dataset),
-        )
+        collate = replace(self.collator, datasets=[dataset], micro_rows=self.micro_rows)
+        rows = self.select_rows(dataset)
         world = collate.world
         starts = range(0, len(rows), self.micro_rows * world.size)
 

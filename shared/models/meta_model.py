@@ -5,26 +5,21 @@ from itertools import chain
 from typing import Any
 
 import torch
+import transformers
 from torch import nn
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_MASKED_LM_MAPPING,
-    AutoModelForCausalLM,
-    AutoModelForMaskedLM,
-)
 
 from llm_foundry.shared.utils.errors import UserError
 
 
 def is_masked_lm(config: Any) -> bool:
     """Tell an encoder, which learns to fill in masked tokens, from a model that predicts the next one."""
-    return type(config) in MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
+    return type(config) in transformers.MODEL_FOR_MASKED_LM_MAPPING and not getattr(config, "is_decoder", False)
 
 
 def build_empty_model(config: Any, device: str = "meta", dtype: torch.dtype = torch.float32) -> Any:
     """Build the model, by default on the meta device, where it takes no memory."""
-    kind = AutoModelForMaskedLM if is_masked_lm(config) else AutoModelForCausalLM
-    if not is_masked_lm(config) and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+    kind = transformers.AutoModelForMaskedLM if is_masked_lm(config) else transformers.AutoModelForCausalLM
+    if not is_masked_lm(config) and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise UserError(f"[model]: transformers has no language model of type {config.model_type}.")
     try:
         with torch.device(device):

@@ -155,9 +155,8 @@ class Hub(Tracker):
                 self._repository.create()
 
     def log_model(self, name: str, folder: Path, files: list[str]) -> None:
-        self._repository.upload_privately(
-            {file: folder / file for file in files} | read_metrics_for_upload(folder), name
-        )
+        own = {file: folder / file for file in files}
+        self._repository.upload_privately(own | read_metrics_for_upload(folder), name)
 
 
 class TrackerGroup:
@@ -184,9 +183,8 @@ class TrackerGroup:
 
     def log_model(self, name: str, folder: Path) -> None:
         files = list(list_exported_files(folder))
-        self._uploads.submit(
-            self._call_each, f"take the model {name}", lambda each: each.log_model(name, folder, files)
-        )
+        what = f"take the model {name}"
+        self._uploads.submit(self._call_each, what, lambda each: each.log_model(name, folder, files))
 
     def log_milestone(self, folder: Path) -> None:
         self.log_model(f"step-{parse_step(folder.name)}", folder)

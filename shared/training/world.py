@@ -13,15 +13,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from llm_foundry.shared.scheduler.environment import (
-    NVIDIA_DEVICE,
-    describe_build,
-    get_job_dir,
-    get_rank_info,
-    has_allocated_gpus,
-    set_master_address,
-    unusable_gpu_error,
-)
+from llm_foundry.shared.scheduler import environment
 from llm_foundry.shared.training.openmp import spin_only_when_idle
 from llm_foundry.shared.utils.errors import FoundryError, UserError, first_line
 from llm_foundry.shared.utils.logs import log
@@ -73,9 +65,9 @@ class World:
 @contextmanager
 def init_world(use_cpu: bool, timeout_seconds: int) -> Iterator[World]:
     """Select this rank's device, and set up the process groups for the block."""
-    rank, size, local_rank = get_rank_info()
+    rank, size, local_rank = environment.get_rank_info()
     device = _select_device(use_cpu, local_rank)
-    if folder := get_job_dir():  # ranks that compile into one cache corrupt it on a shared file system
+    if folder := environment.get_job_dir():  # ranks that compile into one cache corrupt it on a shared file system
         os.environ.setdefault("TRITON_CACHE_DIR", str(folder / f"triton-{rank}"))
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(folder / f"inductor-{rank}"))
     ranks = nullcontext(World(device)) if size == 1 else _open_process_groups(device, rank, size, timeout_seconds)
@@ -87,7 +79,7 @@ def init_world(use_cpu: bool, timeout_seconds: int) -> Iterator[World]:
 def _open_process_groups(device: torch.device, rank: int, size: int, timeout_seconds: int) -> Iterator[World]:
     ours = not dist.is_initialized()
     if ours:
-        set_master_address()
+        environment.set_master_address()
         os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")
         backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
         dist.init_process_group(backend, timeout=timedelta(seconds=timeout_seconds), rank=rank, world_size=size)
@@ -125,10 +117,10 @@ def _select_device(use_cpu: bool, local_rank: int) -> torch.device:
 
 def _fall_back_to_cpu(local_rank: int) -> None:
     """Refuse or warn before training on the CPU: a job must not spend its GPU hours there unnoticed."""
-    if complaint := unusable_gpu_error(torch.version.cuda):
+    if complaint := environment.unusable_gpu_error(torch.version.cuda):
         raise FoundryError(f"{complaint} To train on the CPU, set training.use_cpu.")
-    if (has_allocated_gpus() or NVIDIA_DEVICE.exists()) and local_rank == 0:
-        host, build = socket.gethostname(), describe_build(torch.version.cuda)
+    if (environment.has_allocated_gpus() or environment.NVIDIA_DEVICE.exists()) and local_rank == 0:
+        host, build = socket.gethostname(), environment.describe_build(torch.version.cuda)
         log.warning(f"*** NO USABLE GPU on {host}: torch is {build}. RUNNING ON THE CPU, WITH GLOO. ***")
 
 

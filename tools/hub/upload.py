@@ -161,9 +161,9 @@ def _open_as_model(folder: Path) -> Iterator[Path]:
     if not (folder / RECORD).exists():
         yield folder
         return
-    from llm_foundry.distributed.checkpointing.loader import PretrainingCheckpoint
+    from llm_foundry.distributed.checkpointing.loader import Checkpoint
 
-    checkpoint = PretrainingCheckpoint.open(folder)
+    checkpoint = Checkpoint.open(folder)
     if _has_weights(folder):
         yield folder
         return
