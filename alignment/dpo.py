@@ -5,7 +5,6 @@
 The same command continues from the newest checkpoint. For several ranks, start it with torchrun or srun.
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -14,7 +13,7 @@ if not __package__:
 
 from llm_foundry.alignment.run_config import build_trainer_parser, resolve_config
 from llm_foundry.alignment.training.startup import start_run
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 
 
 def build_parser() -> Parser:
@@ -24,7 +23,7 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="trl", check=resolve_config, own_download=True)
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     with start_run(args) as (config, out, stop):
         from llm_foundry.alignment.methods.dpo import DpoMethod
         from llm_foundry.alignment.training.run import train

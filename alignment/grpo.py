@@ -6,7 +6,6 @@
 The same command continues from the newest checkpoint. For several ranks, start it with torchrun or srun.
 """
 
-import argparse
 import runpy
 from contextlib import nullcontext
 from pathlib import Path
@@ -18,7 +17,7 @@ from llm_foundry.alignment.rollouts import node
 from llm_foundry.alignment.rollouts.engines import engine_or_url
 from llm_foundry.alignment.run_config import build_trainer_parser, resolve_config
 from llm_foundry.alignment.training.startup import start_run
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 
 PREFERS_VLLM = True  # shared/shell/job.sh reads this line
 
@@ -39,7 +38,7 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="trl", check=resolve_config, own_download=True)
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     with start_run(args) as (config, out, stop):
         only_checks = out.dry_run or config.prepare_only or config.reading.download_only
         with (

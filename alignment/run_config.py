@@ -1,12 +1,11 @@
 """The config of a post-training run: flags and sections, checked as far as they can be without importing TRL."""
 
-import argparse
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser
-from llm_foundry.shared.inputs.options import InputOptions
+from llm_foundry.shared.cli import Args, Parser
+from llm_foundry.shared.flags import InputOptions
 from llm_foundry.shared.training.tracking_config import TrackingConfig
 from llm_foundry.shared.utils.config import build, override_sections
 from llm_foundry.shared.utils.errors import UserError
@@ -112,7 +111,7 @@ def build_trainer_parser(file: str, description: str | None, *, truncates: bool 
     return parser
 
 
-def resolve_config(args: argparse.Namespace) -> PostTrainingConfig:
+def resolve_config(args: Args) -> PostTrainingConfig:
     sections, where = args.sections, str(args.config or "--set")
     override_sections(sections, args.set or [], SECTIONS, where)
     if args.validation and args.holdout:
@@ -122,7 +121,7 @@ def resolve_config(args: argparse.Namespace) -> PostTrainingConfig:
         training["seed"] = args.seed
     run_control = {each.name: training.pop(each.name) for each in fields(RunControl) if each.name in training}
     resolved = {
-        "reading": flags.options(InputOptions, args),
+        "reading": args.input_options,
         "training": training,
         "lora": sections.get("lora"),
         "run_control": build(RunControl, run_control, f"{where} [training]"),
@@ -130,4 +129,4 @@ def resolve_config(args: argparse.Namespace) -> PostTrainingConfig:
         "tracking": TrackingConfig.from_section(sections.get("tracking", {}), where),
         "where": where,
     }
-    return flags.options(PostTrainingConfig, argparse.Namespace(**vars(args) | resolved))
+    return flags.options(PostTrainingConfig, Args(**vars(args) | resolved))

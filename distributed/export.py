@@ -3,7 +3,6 @@
 python distributed/export.py --checkpoint checkpoints --step 250 --output model-250
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -11,7 +10,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 
 
 def build_parser() -> Parser:
@@ -25,10 +24,10 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="distributed")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.distributed.checkpointing.export import export_checkpoint
 
-    export_checkpoint(args.checkpoint, args.step, flags.options(flags.OutputOptions, args))
+    export_checkpoint(args.checkpoint, args.step, args.output_options)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 python distributed/plan.py --config distributed/configs/qwen3-8b.toml --cluster marvin --nodes 8 --tokens 150b
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -12,7 +11,7 @@ if not __package__:
 
 from llm_foundry.distributed.run_config import SECTIONS, read_sections
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 from llm_foundry.shared.utils.units import parse_token_count
 
 
@@ -36,13 +35,13 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="distributed")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     model, training, parallel = read_sections(args)
     from llm_foundry.distributed.planner.hardware import find_hardware
     from llm_foundry.distributed.planner.report import PlannerOptions, print_plan
 
     hardware = find_hardware(args.cluster, args.partition, args.card, args.gpus, args.node_gbits, args.network_gbits)
-    print_plan(model, training, parallel, hardware, flags.options(PlannerOptions, args))
+    print_plan(model, training, parallel, hardware, args.options(PlannerOptions))
 
 
 if __name__ == "__main__":

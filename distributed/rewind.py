@@ -15,7 +15,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 
 
 def step_range(text: str) -> range:
@@ -36,7 +36,7 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="distributed")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     if not (args.to_step or args.skip):
         build_parser().error("Give --to-step, --skip or both")
     from llm_foundry.distributed.checkpointing.rewind import rewind

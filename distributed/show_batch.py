@@ -3,7 +3,6 @@
 python distributed/show_batch.py --checkpoint checkpoints --step 310
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -11,7 +10,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 
 
 def build_parser() -> Parser:
@@ -23,7 +22,7 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="distributed")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.distributed.checkpointing.rewind import print_batch
 
     print_batch(args.checkpoint, args.step, args.datasets)

@@ -6,7 +6,6 @@
 For several ranks, start it with torchrun or srun instead of python.
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -15,7 +14,7 @@ if not __package__:
 
 from llm_foundry.distributed.run_config import SECTIONS, resolve_config
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 
 
 def build_parser() -> Parser:
@@ -41,7 +40,7 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="distributed", check=resolve_config, own_download=True)
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.shared.scheduler.preemption import StopRequest
 
     config = resolve_config(args)
@@ -49,7 +48,7 @@ def main(args: argparse.Namespace) -> None:
     with StopRequest(config.training.max_minutes) as stop:
         from llm_foundry.distributed.training.run import train
 
-        train(config, flags.options(flags.OutputOptions, args), stop)
+        train(config, args.output_options, stop)
 
 
 if __name__ == "__main__":

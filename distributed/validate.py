@@ -4,7 +4,6 @@ python distributed/validate.py --model model --datasets packed/validation
 python distributed/validate.py --model checkpoints --step 250 --datasets packed/news packed/books
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -12,7 +11,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 
 
 def build_parser() -> Parser:
@@ -28,7 +27,7 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="distributed")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.distributed.run_config import TrainingConfig
     from llm_foundry.distributed.training.perplexity import print_scores
 

@@ -4,7 +4,6 @@ python evals/report.py --input scores --output report
 python evals/report.py --input scores --output report --compare checkpoints:250 checkpoints:500
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -12,7 +11,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 
 
 def build_parser() -> Parser:
@@ -31,10 +30,10 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="evals")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.evals.reporting.report import write_report
 
-    write_report(args.input, args.compare, args.suite, flags.options(flags.OutputOptions, args))
+    write_report(args.input, args.compare, args.suite, args.output_options)
 
 
 if __name__ == "__main__":

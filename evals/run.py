@@ -13,7 +13,7 @@ if not __package__:
 
 from llm_foundry.evals.scoring.settings import EvalOptions, EvalSettings, assignment, batch_size, shard
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 
 PREFERS_VLLM = True  # shared/shell/job.sh reads this line
 
@@ -69,15 +69,15 @@ def build_parser() -> Parser:
     return parser
 
 
-def check_flags(args: argparse.Namespace) -> None:
+def check_flags(args: Args) -> None:
     EvalSettings.from_args(args)
 
 
 @script(build_parser, extra="evals", check=check_flags, own_download=True)
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.evals.scoring.sweep import run_sweep
 
-    run_sweep(EvalSettings.from_args(args), flags.options(EvalOptions, args))
+    run_sweep(EvalSettings.from_args(args), args.options(EvalOptions))
 
 
 if __name__ == "__main__":

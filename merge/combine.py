@@ -6,7 +6,6 @@ python merge/combine.py --checkpoint checkpoints --last 2 --output averaged
 python merge/combine.py --config merge/configs/base-and-instruct.yaml --output merged
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -15,7 +14,7 @@ if not __package__:
 
 from llm_foundry.merge.merging.request import DTYPES, KEYS, METHODS, read_request
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 
 
 def build_parser() -> Parser:
@@ -39,11 +38,11 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="merge", check=read_request, own_download=True)
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     request = read_request(args)
     from llm_foundry.merge.merging.stage import combine
 
-    combine(request, flags.options(flags.OutputOptions, args))
+    combine(request, args.output_options)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ With --tokenizer, a new token gets the mean of its old pieces. With --donor, it 
 orthogonal matching pursuit finds in the donor's embeddings.
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -15,7 +14,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 from llm_foundry.shared.utils.errors import UserError
 
 
@@ -33,17 +32,17 @@ def build_parser() -> Parser:
     return parser
 
 
-def check_flags(args: argparse.Namespace) -> None:
+def check_flags(args: Args) -> None:
     if bool(args.tokenizer) == bool(args.donor):
         raise UserError("Give either --tokenizer or --donor. A donor brings its own tokenizer.")
 
 
 @script(build_parser, extra="merge", check=check_flags)
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     check_flags(args)
     from llm_foundry.merge.vocab_transfer.stage import TransplantOptions, transplant
 
-    transplant(flags.options(TransplantOptions, args), flags.options(flags.OutputOptions, args))
+    transplant(args.options(TransplantOptions), args.output_options)
 
 
 if __name__ == "__main__":

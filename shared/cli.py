@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.scheduler import slurm
@@ -24,6 +24,8 @@ from llm_foundry.shared.utils.config import check_keys, convert, read_config
 from llm_foundry.shared.utils.errors import FoundryError, UserError, find_disk_full, suggest
 from llm_foundry.shared.utils.install import ROOT, install_command
 from llm_foundry.shared.utils.logs import log, log_to_console, redact
+
+T = TypeVar("T")
 
 
 class _Help(argparse.RawDescriptionHelpFormatter):
@@ -38,6 +40,25 @@ class _Extend(argparse.Action):
     def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
         before = getattr(namespace, self.dest)
         setattr(namespace, self.dest, values if before is self.default else [*before, *values])
+
+
+class Args(argparse.Namespace):
+    """A script's parsed flags, and the options objects that library code takes."""
+
+    def options(self, kind: type[T]) -> T:
+        return flags.options(kind, self)
+
+    @property
+    def input_options(self) -> flags.InputOptions:
+        return self.options(flags.InputOptions)
+
+    @property
+    def output_options(self) -> flags.OutputOptions:
+        return self.options(flags.OutputOptions)
+
+    @property
+    def task_options(self) -> flags.TaskOptions:
+        return self.options(flags.TaskOptions)
 
 
 class Parser(argparse.ArgumentParser):
@@ -69,14 +90,14 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See --help.")
 
-    def parse(self, argv: Sequence[str] | None) -> argparse.Namespace:
+    def parse(self, argv: Sequence[str] | None) -> Args:
         argv = [str(word) for word in (sys.argv[1:] if argv is None else argv)]
         if "--help" in argv or "-h" in argv:
             self.parse_args(["--help"])
         required = [action for action in self._actions if action.required and action.option_strings]
         for action in required:
             action.required = False  # the config file may hold it
-        args, unknown = self.parse_known_args(argv)
+        args, unknown = self.parse_known_args(argv, Args())
         if unknown:
             hint = suggest(unknown[0].split("=")[0], self._option_string_actions)
             raise UserError(f"Unknown argument '{unknown[0]}'. {hint}")
@@ -84,7 +105,7 @@ class Parser(argparse.ArgumentParser):
         sections = {name: values.pop(name) for name in self.sections if name in values}
         if values:
             self.set_defaults(**self._as_flags(values, str(args.config)))
-            args = self.parse_args(argv)
+            args = self.parse_args(argv, Args())
         if missing := [action.option_strings[0] for action in required if getattr(args, action.dest) is None]:
             self.error(f"Required: {', '.join(missing)}")
         args.sections = sections
@@ -130,7 +151,7 @@ class Entrypoint:
     main: Callable[[Any], None]
     build_parser: Callable[[], Parser] | None
     extra: str | None
-    check: Callable[[argparse.Namespace], object] | None
+    check: Callable[[Args], object] | None
     own_download: bool
 
     def __call__(self, argv: list[str] | None = None) -> None:
@@ -157,7 +178,7 @@ def script(
     build_parser: Callable[[], Parser] | None = None,
     *,
     extra: str | None,
-    check: Callable[[argparse.Namespace], object] | None = None,
+    check: Callable[[Args], object] | None = None,
     own_download: bool = False,
 ) -> Callable[[Callable[[Any], None]], Entrypoint]:
     """Decorate a script's `main`, which is given the parsed flags, or without `build_parser` the plain arguments.
@@ -170,7 +191,7 @@ def script(
     return lambda main: Entrypoint(main, build_parser, extra, check, own_download)
 
 
-def _download(args: argparse.Namespace) -> None:
+def _download(args: Args) -> None:
     from llm_foundry.shared.inputs.discovery import discover_inputs
     from llm_foundry.shared.models.files import download_models
     from llm_foundry.shared.models.names import parse_hub_name
@@ -178,13 +199,13 @@ def _download(args: argparse.Namespace) -> None:
 
     given = {name: value for name, value in vars(args).items() if value}
     if "input" in given:
-        discover_inputs(flags.options(flags.InputOptions, args))
+        discover_inputs(args.input_options)
     download_models(given[name] for name in ("model", "donor") if name in given)
     for name in filter(parse_hub_name, [given["tokenizer"]] if "tokenizer" in given else given.get("tokenizers", [])):
         load_tokenizer(name)
 
 
-def _submit_if_asked(args: argparse.Namespace) -> bool:
+def _submit_if_asked(args: Args) -> bool:
     """Serve --executor for a stage that is one task. Returns whether a Slurm job took the work."""
     if not getattr(args, "one_task", False) or args.executor == "local" or args.dry_run:
         return False
@@ -192,7 +213,7 @@ def _submit_if_asked(args: argparse.Namespace) -> bool:
         log.info(f"This stage is one task, so it runs here and not on {args.executor}.")
         return False
     site, name = load_slurm_profile(args.cluster), unique_job_name(Path(args.script).stem)
-    options = job_options(site, JobTemplate.of(args.script), flags.options(ResourceRequest, args), name)
+    options = job_options(site, JobTemplate.of(args.script), args.options(ResourceRequest), name)
     job = submit_and_wait(site, options, JobCommand(args.script, [*args.argv, "--executor", "local"]), args.wait)
     if not args.wait:
         slurm.transfer_dependents(job)

@@ -11,16 +11,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
-from llm_foundry.shared.executors.options import TaskOptions
+from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.inputs.discovery import ResolvedInput, discover_inputs, input_contents, list_skipped
-from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import Record, read_records
 from llm_foundry.shared.inputs.sources import InputFile
 from llm_foundry.shared.inputs.units import Unit, plan_units
 from llm_foundry.shared.stages.decision import find_last_manifest
 from llm_foundry.shared.stages.fingerprint import StageJob
 from llm_foundry.shared.stages.manifest import SOURCES, Manifest, add_counts, hash_sources
-from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import OutputDir, WorkItem
 from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.utils.errors import FoundryError, UserError

@@ -6,7 +6,6 @@
 Then: sft.py --input revised, and dpo.py --input revised/pairs.
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -14,7 +13,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 from llm_foundry.synthetic.runner.flags import WorkflowOptions, add_workflow_flags
 from llm_foundry.synthetic.workflows.flags import add_prompt_flags
 
@@ -41,10 +40,10 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="synth", own_download=True)
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.synthetic.workflows.revision import RevisionOptions, revise
 
-    revise(flags.options(RevisionOptions, args), WorkflowOptions.of(args))
+    revise(args.options(RevisionOptions), WorkflowOptions.of(args))
 
 
 if __name__ == "__main__":

@@ -6,15 +6,13 @@
         --model Qwen/Qwen3-32B --endpoint http://node7:8000/v1
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
 if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
-from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 from llm_foundry.synthetic.runner.flags import WorkflowOptions, add_workflow_flags
 from llm_foundry.synthetic.workflows.flags import add_prompt_flags
 
@@ -37,10 +35,10 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="synth", own_download=True)
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.synthetic.workflows.prompting import PromptOptions, generate
 
-    generate(flags.options(PromptOptions, args), WorkflowOptions.of(args))
+    generate(args.options(PromptOptions), WorkflowOptions.of(args))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 python tokenizer/compare.py --tokenizers tok openai-community/gpt2 --input hindi thai --language hi th --output out
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -11,7 +10,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 from llm_foundry.shared.utils.units import parse_memory
 
 
@@ -27,14 +26,10 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="data")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.tokenizer.vocabulary.comparison import TokenizerComparisonOptions, compare
 
-    compare(
-        flags.options(flags.InputOptions, args),
-        flags.options(flags.OutputOptions, args),
-        flags.options(TokenizerComparisonOptions, args),
-    )
+    compare(args.input_options, args.output_options, args.options(TokenizerComparisonOptions))
 
 
 if __name__ == "__main__":

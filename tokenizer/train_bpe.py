@@ -4,15 +4,13 @@ python tokenizer/train_bpe.py --input unique --output tok --vocab-size 32000
 python tokenizer/train_bpe.py --input hindi english --weights 3 1 --output tok --chat-template hybrid
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
 if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
-from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 from llm_foundry.tokenizer.vocabulary.options import TokenizerOptions, add_tokenizer_flags
 
 
@@ -23,17 +21,17 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="tokenizer")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.tokenizer.vocabulary.bpe import train_bpe
     from llm_foundry.tokenizer.vocabulary.training import train_tokenizer
 
     train_tokenizer(
         train_bpe,
         {},
-        flags.options(flags.InputOptions, args),
-        flags.options(flags.OutputOptions, args),
-        flags.options(flags.TaskOptions, args),
-        flags.options(TokenizerOptions, args),
+        args.input_options,
+        args.output_options,
+        args.task_options,
+        args.options(TokenizerOptions),
         args.push_to_hub,
     )
 

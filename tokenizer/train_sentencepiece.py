@@ -3,7 +3,6 @@
 python tokenizer/train_sentencepiece.py --input unique --output tok --vocab-size 32000 --model-type unigram
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -11,7 +10,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.tokenizer.vocabulary.options import TokenizerOptions, add_tokenizer_flags
 
@@ -27,18 +26,18 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="tokenizer")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.tokenizer.vocabulary.sentence_pieces import SentencePieceOptions, SentencePieceTrainer
     from llm_foundry.tokenizer.vocabulary.training import train_tokenizer
 
-    kind = flags.options(SentencePieceOptions, args)
+    kind = args.options(SentencePieceOptions)
     train_tokenizer(
         SentencePieceTrainer(kind),
         settings_of(kind),
-        flags.options(flags.InputOptions, args),
-        flags.options(flags.OutputOptions, args),
-        flags.options(flags.TaskOptions, args),
-        flags.options(TokenizerOptions, args),
+        args.input_options,
+        args.output_options,
+        args.task_options,
+        args.options(TokenizerOptions),
         args.push_to_hub,
     )
 

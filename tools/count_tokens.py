@@ -4,7 +4,6 @@ python tools/count_tokens.py --input web books.jsonl --tokenizer tok
 python tools/count_tokens.py --input runs/first
 """
 
-import argparse
 import runpy
 import tempfile
 from pathlib import Path
@@ -13,7 +12,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 from llm_foundry.shared.utils.errors import UserError
 
 
@@ -29,7 +28,7 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="data")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     if not args.tokenizer:
         if args.output or args.chat_template:
             raise UserError("--output and --chat-template are for counting, which needs --tokenizer.")
@@ -43,13 +42,7 @@ def main(args: argparse.Namespace) -> None:
 
     with tempfile.TemporaryDirectory() as scratch:
         args.output = args.output or Path(scratch)
-        count_tokens(
-            flags.options(flags.InputOptions, args),
-            flags.options(flags.OutputOptions, args),
-            flags.options(flags.TaskOptions, args),
-            args.tokenizer,
-            args.chat_template,
-        )
+        count_tokens(args.input_options, args.output_options, args.task_options, args.tokenizer, args.chat_template)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ python tools/doctor.py --extras data distributed --folders runs
 sbatch --nodes=2 --gres=gpu:4 tools/slurm/doctor.sbatch
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -12,7 +11,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 from llm_foundry.shared.scheduler.environment import get_rank_info
 from llm_foundry.shared.utils.errors import FoundryError
 from llm_foundry.shared.utils.units import parse_memory
@@ -31,7 +30,7 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra=None)
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.tools.diagnosis.machine import check_machine
     from llm_foundry.tools.diagnosis.network import check_rendezvous, time_all_reduce
 

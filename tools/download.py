@@ -4,7 +4,6 @@ python tools/download.py --repo HuggingFaceTB/SmolLM2-135M-Instruct --include '*
 python tools/download.py --repo hf://datasets/HuggingFaceFW/fineweb-2 --include 'data/por_Latn/test/*' --dry-run
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -12,7 +11,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 from llm_foundry.shared.models.hub import hub_repo
 
 
@@ -31,10 +30,10 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="tokenizer")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.tools.hub.download import DownloadOptions, download
 
-    download(flags.options(DownloadOptions, args))
+    download(args.options(DownloadOptions))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ source <(python tools/env.py --cluster marvin)
 source <(python tools/env.py --cluster marvin --gpus 0 --time 1d)
 """
 
-import argparse
 import runpy
 import shlex
 from pathlib import Path
@@ -13,7 +12,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 from llm_foundry.shared.scheduler.profile import SHELL
 from llm_foundry.shared.scheduler.request import ResourceRequest
 from llm_foundry.shared.scheduler.resources import Allocation, allocate
@@ -29,10 +28,10 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra=None)
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     site = load_slurm_profile(args.cluster)
     has_gpus = bool(site["gpu_partitions"]) and not args.partition
-    partition = allocate(site, flags.options(ResourceRequest, args), Allocation(gpus=int(has_gpus))).partition
+    partition = allocate(site, args.options(ResourceRequest), Allocation(gpus=int(has_gpus))).partition
     variables = {
         "LLM_FOUNDRY_CLUSTER": site["cluster"] if site["known"] == "yes" else None,
         "SBATCH_ACCOUNT": site.account(),

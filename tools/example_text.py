@@ -3,7 +3,6 @@
 python tools/example_text.py --output raw
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -11,7 +10,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 
 
 def build_parser() -> Parser:
@@ -22,10 +21,10 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="tokenizer")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.tools.demo.documentation import write_documentation
 
-    write_documentation(flags.options(flags.OutputOptions, args), args.characters)
+    write_documentation(args.output_options, args.characters)
 
 
 if __name__ == "__main__":

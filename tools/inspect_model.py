@@ -4,7 +4,6 @@ python tools/inspect_model.py --model OWNER/NAME
 python tools/inspect_model.py --config distributed/configs/qwen3-moe-30b.toml --tokens 150b --seq-len 4096
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -13,7 +12,7 @@ if not __package__:
 
 from llm_foundry.distributed.run_config import SECTIONS, read_sections
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 from llm_foundry.shared.utils.units import parse_token_count
 
 
@@ -35,7 +34,7 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="distributed")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     if args.model:
         args.sections["model"] = {"config_file" if Path(args.model).is_file() else "name_or_path": args.model}
     elif not (args.config or args.set):
@@ -43,7 +42,7 @@ def main(args: argparse.Namespace) -> None:
     model, _, _ = read_sections(args)
     from llm_foundry.tools.surgery.inspection import InspectOptions, print_report
 
-    print_report(model, flags.options(InspectOptions, args))
+    print_report(model, args.options(InspectOptions))
 
 
 if __name__ == "__main__":

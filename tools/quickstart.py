@@ -4,7 +4,6 @@ bash tools/quickstart.sh
 bash tools/quickstart.sh my-texts/ --language pt
 """
 
-import argparse
 import runpy
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -14,7 +13,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest, read_json
 from llm_foundry.shared.utils.install import ROOT
@@ -40,7 +39,7 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="data,tokenizer,distributed", own_download=True)
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.shared.inputs.discovery import discover_inputs
     from llm_foundry.shared.utils.languages import parse_language
     from llm_foundry.tools.demo.summary import print_summary
@@ -48,7 +47,7 @@ def main(args: argparse.Namespace) -> None:
     inputs, language = args.inputs + (args.input or []), parse_language(args.language)
     if not inputs and language != "eng_Latn":
         raise UserError(f"The built-in text is English. Give an input in {language}.")
-    options = replace(flags.options(flags.InputOptions, args), input=inputs, download_only=False)
+    options = replace(args.input_options, input=inputs, download_only=False)
     variables = {"language": language, "thresholds": args.thresholds} | ({"input": inputs} if inputs else {})
     reading = []
     for name, default in asdict(flags.InputOptions(inputs)).items():

@@ -4,7 +4,6 @@ python tools/report.py --input runs/first --output runs/first/report
 python tools/report.py --input runs/first --output public --model sft --dataset unique --excerpts 0
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -12,7 +11,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 
 
 def build_parser() -> Parser:
@@ -27,11 +26,11 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="tokenizer")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.tools.reporting.run import ReportOptions
     from llm_foundry.tools.reporting.write import write_report
 
-    write_report(flags.options(ReportOptions, args), flags.options(flags.OutputOptions, args))
+    write_report(args.options(ReportOptions), args.output_options)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@
 A pattern matches whole parts of a weight's name, and may have wildcards. `attention` means those layers.
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -14,7 +13,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 
 
 def build_parser() -> Parser:
@@ -30,10 +29,10 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="distributed")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.tools.surgery.reset import ResetOptions, reset_weights
 
-    reset_weights(flags.options(ResetOptions, args), flags.options(flags.OutputOptions, args))
+    reset_weights(args.options(ResetOptions), args.output_options)
 
 
 if __name__ == "__main__":

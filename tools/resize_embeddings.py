@@ -3,7 +3,6 @@
 python tools/resize_embeddings.py --model model --add-special-tokens '<|tool|>' --pad-to-multiple-of 128 --output out
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -11,7 +10,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 
 
 def build_parser() -> Parser:
@@ -34,10 +33,10 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="distributed")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.tools.surgery.resize import ResizeOptions, resize
 
-    resize(flags.options(ResizeOptions, args), flags.options(flags.OutputOptions, args))
+    resize(args.options(ResizeOptions), args.output_options)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ python tools/run.py tools/recipes/quickstart.toml --output runs/first
 python tools/run.py tools/recipes/quickstart.toml --output runs/pt --set input=raw/ language=pt --executor slurm
 """
 
-import argparse
 import os
 import runpy
 from pathlib import Path
@@ -13,7 +12,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 from llm_foundry.shared.scheduler import slurm
 from llm_foundry.shared.scheduler.profile import ClusterProfile
 from llm_foundry.shared.scheduler.submit import load_slurm_profile
@@ -44,14 +43,14 @@ def build_parser() -> Parser:
     return parser
 
 
-def steps_of(args: argparse.Namespace) -> list[RecipeStep]:
+def steps_of(args: Args) -> list[RecipeStep]:
     steps = read_recipe(args.recipe, args.output.absolute(), parse_assignments(args.set or []), args.preset)
     steps = [step.with_overwrite() for step in steps] if args.overwrite else steps
     return select_steps(steps, args.until) if args.until else steps
 
 
 @script(build_parser, extra="data,distributed", check=steps_of, own_download=True)
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     on_slurm, root = args.executor == "slurm", args.output.absolute()
     site = load_slurm_profile(args.cluster) if on_slurm else ClusterProfile.load(args.cluster)
     os.environ.update(site.table("export"))  # the caches in which jobs will look

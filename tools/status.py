@@ -3,7 +3,6 @@
 python tools/status.py runs/first
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -11,7 +10,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 from llm_foundry.tools.pipeline.status import format_statuses, read_statuses
 
 
@@ -24,7 +23,7 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra=None)
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     print("\n\n".join(format_statuses(read_statuses(folder), args.lines) for folder in args.folders or [Path()]))
 
 

@@ -60,7 +60,7 @@ def main(argv: list[str] | None = None) -> None:
     parser = build_parser()
     own, words = split_argv(parser, sys.argv[1:] if argv is None else argv)
     args = parser.parse(own)
-    site, request = ClusterProfile.load(args.cluster), flags.options(ResourceRequest, args)
+    site, request = ClusterProfile.load(args.cluster), args.options(ResourceRequest)
     site.settings["account"] = args.account or site["account"]
     os.environ.update(site.table("export"))
     path = Path(args.target).resolve()

@@ -3,7 +3,6 @@
 python tools/subset.py --input packed --output packed-5b --tokens 5.3b
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -11,7 +10,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 from llm_foundry.shared.utils.units import parse_token_count
 
 
@@ -28,10 +27,10 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="data")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.tools.corpora.subsets import subset
 
-    subset(args.input, flags.options(flags.OutputOptions, args), args.tokens, args.method, args.seed)
+    subset(args.input, args.output_options, args.tokens, args.method, args.seed)
 
 
 if __name__ == "__main__":

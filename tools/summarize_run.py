@@ -4,7 +4,6 @@ python tools/summarize_run.py --input model --nodes 4
 python tools/summarize_run.py --input adamw muon --output curves
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -12,7 +11,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 
 
 def build_parser() -> Parser:
@@ -25,10 +24,10 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="tokenizer")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.tools.curves.summary import summarize
 
-    summarize(args.input, args.nodes, flags.options(flags.OutputOptions, args) if args.output else None)
+    summarize(args.input, args.nodes, args.output_options if args.output else None)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ python tools/try_model.py --model base --mode completion --input prompts.txt --s
 python tools/try_model.py --model assistant --language hi --time-batches 1 8 32 --output speed.json
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -13,7 +12,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 
 
 def build_parser() -> Parser:
@@ -37,16 +36,11 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="tools")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.shared.serving.sampler import SamplerOptions
     from llm_foundry.tools.generation.stage import TryModelOptions, try_model
 
-    try_model(
-        flags.options(flags.InputOptions, args),
-        flags.options(flags.OutputOptions, args),
-        flags.options(SamplerOptions, args),
-        flags.options(TryModelOptions, args),
-    )
+    try_model(args.input_options, args.output_options, args.options(SamplerOptions), args.options(TryModelOptions))
 
 
 if __name__ == "__main__":

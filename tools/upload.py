@@ -6,7 +6,6 @@ python tools/upload.py --input README.md LICENSE --repo group/model --all-branch
 python tools/upload.py --input shards --repo hf://datasets/group/corpus
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -14,7 +13,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 from llm_foundry.shared.models.hub import hub_repo
 
 
@@ -38,10 +37,10 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="tokenizer")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.tools.hub.upload import UploadOptions, upload
 
-    upload(flags.options(UploadOptions, args))
+    upload(args.options(UploadOptions))
 
 
 if __name__ == "__main__":

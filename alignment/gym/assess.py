@@ -3,7 +3,6 @@
 python alignment/gym/assess.py --model assistant --input gym/test --output assessed
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -11,7 +10,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 
 PREFERS_VLLM = True  # shared/shell/job.sh reads this line
 
@@ -33,15 +32,11 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="trl")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.alignment.gym.grading.assessment import assess
     from llm_foundry.shared.serving.sampler import SamplerOptions
 
-    assess(
-        flags.options(flags.InputOptions, args),
-        flags.options(flags.OutputOptions, args),
-        flags.options(SamplerOptions, args),
-    )
+    assess(args.input_options, args.output_options, args.options(SamplerOptions))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ python alignment/gym/generate.py --language pt --count 10000 --seed 1 --output g
 python alignment/gym/generate.py --language pt --count 500 --split test --task addition --difficulty 1 --output gym/test
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -12,7 +11,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 
 
 def build_parser() -> Parser:
@@ -46,15 +45,11 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="trl", own_download=True)
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.alignment.gym.generation.resources import ResourceOptions
     from llm_foundry.alignment.gym.generation.stage import GymOptions, generate_rows
 
-    generate_rows(
-        flags.options(GymOptions, args),
-        flags.options(ResourceOptions, args),
-        flags.options(flags.OutputOptions, args),
-    )
+    generate_rows(args.options(GymOptions), args.options(ResourceOptions), args.output_options)
 
 
 if __name__ == "__main__":

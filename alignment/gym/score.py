@@ -3,7 +3,6 @@
 python alignment/gym/score.py --input answered.jsonl --output scored
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -11,7 +10,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 
 
 def build_parser() -> Parser:
@@ -25,15 +24,10 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="data")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.alignment.gym.grading.completions import score_completions
 
-    score_completions(
-        flags.options(flags.InputOptions, args),
-        flags.options(flags.OutputOptions, args),
-        flags.options(flags.TaskOptions, args),
-        args.completion_key,
-    )
+    score_completions(args.input_options, args.output_options, args.task_options, args.completion_key)
 
 
 if __name__ == "__main__":

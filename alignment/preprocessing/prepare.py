@@ -14,10 +14,10 @@ from llm_foundry.alignment.preprocessing.examples import EncodedExample, Example
 from llm_foundry.alignment.preprocessing.sources import InputSources, get_validation_options
 from llm_foundry.alignment.run_config import PostTrainingConfig
 from llm_foundry.shared.chats.encoder import BadChat
+from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.inputs.conversations import normalize_keys
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.stages.manifest import add_counts, describe_counts
-from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import WORK, OutputDir
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest, open_gzip, read_json

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from llm_foundry.alignment.run_config import PostTrainingConfig
+from llm_foundry.shared.flags import InputOptions
 from llm_foundry.shared.inputs.discovery import discover_inputs, input_contents, list_skipped
-from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import Record, read_records
 from llm_foundry.shared.inputs.slices import parse_slice
 from llm_foundry.shared.inputs.units import Unit, plan_units

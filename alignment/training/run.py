@@ -19,6 +19,7 @@ from llm_foundry.alignment.training.arguments import build_trl_config
 from llm_foundry.alignment.training.checkpoints import CheckpointManager, TrlCheckpoint
 from llm_foundry.alignment.training.method import TrainingMethod
 from llm_foundry.alignment.training.trainer_mixin import DivergenceError, RunContext
+from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.models.checkpoints import list_step_folders
 from llm_foundry.shared.models.files import download_models, resolve_revision
 from llm_foundry.shared.models.names import list_hub_repos
@@ -28,7 +29,6 @@ from llm_foundry.shared.stages.decision import find_last_manifest, find_stored_j
 from llm_foundry.shared.stages.fingerprint import StageJob
 from llm_foundry.shared.stages.manifest import find_manifest
 from llm_foundry.shared.stages.metrics import METRICS
-from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import WORK, OutputDir
 from llm_foundry.shared.stages.runner import clean_up_finished, run_stage
 from llm_foundry.shared.training.driver import MetricsLogger, TrainingDriver

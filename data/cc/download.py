@@ -4,7 +4,6 @@ python data/cc/download.py --crawl CC-MAIN-2025-30 --files 10 --output warc
 python data/cc/download.py --crawl CC-MAIN-2025-30 --language bn --output warc-bengali
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -13,7 +12,7 @@ if not __package__:
 
 from llm_foundry.data.cc.pages.flags import add_crawl_flags
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 from llm_foundry.shared.utils.errors import UserError
 
 
@@ -32,17 +31,17 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="data")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.data.cc.crawl.paths import CrawlOptions
     from llm_foundry.data.cc.crawl.stage import LanguageSelection, download_archives, download_language
 
-    crawl, out = flags.options(CrawlOptions, args), flags.options(flags.OutputOptions, args)
+    crawl, out = args.options(CrawlOptions), args.output_options
     if args.language and args.skip_damaged:
         raise UserError("--skip-damaged is for whole archives. --language counts damaged records without it.")
     if args.language:
-        download_language(crawl, flags.options(LanguageSelection, args), out, flags.options(flags.TaskOptions, args))
+        download_language(crawl, args.options(LanguageSelection), out, args.task_options)
     else:
-        download_archives(crawl, out, flags.options(flags.TaskOptions, args), args.skip_damaged)
+        download_archives(crawl, out, args.task_options, args.skip_damaged)
 
 
 if __name__ == "__main__":

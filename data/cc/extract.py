@@ -4,7 +4,6 @@ python data/cc/extract.py --input warc/ --output texts
 python data/cc/extract.py --crawl CC-MAIN-2025-30 --kind wet --files 100 --language pt --output texts
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -13,7 +12,7 @@ if not __package__:
 
 from llm_foundry.data.cc.pages.flags import add_archive_flags, read_archive_flags
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 
 
 def build_parser() -> Parser:
@@ -28,16 +27,16 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="data", own_download=True)
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.data.cc.pages.extraction import ExtractionOptions, extract
     from llm_foundry.data.cc.pages.pipeline import PageOptions
 
     extract(
         read_archive_flags(args),
-        flags.options(flags.OutputOptions, args),
-        flags.options(flags.TaskOptions, args),
-        flags.options(PageOptions, args),
-        flags.options(ExtractionOptions, args),
+        args.output_options,
+        args.task_options,
+        args.options(PageOptions),
+        args.options(ExtractionOptions),
     )
 
 

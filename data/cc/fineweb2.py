@@ -13,7 +13,7 @@ if not __package__:
 
 from llm_foundry.data.cc.pages.flags import add_archive_flags, read_archive_flags
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 
 
 def build_parser() -> Parser:
@@ -31,16 +31,16 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="data", own_download=True)
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.data.cc.pages.corpus import CorpusOptions, build_corpus
     from llm_foundry.data.cc.pages.pipeline import PageOptions
 
     build_corpus(
         read_archive_flags(args),
-        flags.options(flags.OutputOptions, args),
-        flags.options(flags.TaskOptions, args),
-        flags.options(PageOptions, args),
-        flags.options(CorpusOptions, args),
+        args.output_options,
+        args.task_options,
+        args.options(PageOptions),
+        args.options(CorpusOptions),
     )
 
 

@@ -4,7 +4,6 @@ python data/filters/calibrate.py --input wikipedia/ --output thresholds --langua
 python data/filters/quality.py --input raw/ --output clean --language bn --thresholds thresholds
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -12,7 +11,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 
 
 def build_parser() -> Parser:
@@ -30,14 +29,10 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="data", own_download=True)
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.data.filters.calibration.stage import CalibrationOptions, calibrate
 
-    calibrate(
-        flags.options(flags.InputOptions, args),
-        flags.options(flags.OutputOptions, args),
-        flags.options(CalibrationOptions, args),
-    )
+    calibrate(args.input_options, args.output_options, args.options(CalibrationOptions))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 python data/filters/conversations.py --input chats.jsonl --output clean --drop all --tokenizer tok --max-length 4096
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -11,7 +10,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 
 
 def build_parser() -> Parser:
@@ -35,15 +34,10 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="data")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.data.filters.chat.stage import ChatFilterOptions, filter_chats
 
-    filter_chats(
-        flags.options(flags.InputOptions, args),
-        flags.options(flags.OutputOptions, args),
-        flags.options(flags.TaskOptions, args),
-        flags.options(ChatFilterOptions, args),
-    )
+    filter_chats(args.input_options, args.output_options, args.task_options, args.options(ChatFilterOptions))
 
 
 if __name__ == "__main__":

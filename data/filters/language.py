@@ -4,7 +4,6 @@ python data/filters/language.py --input raw/ --output portuguese --language pt -
 python data/filters/language.py --input raw/ --output bengali --language bn --method script
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -12,7 +11,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 
 
 def build_parser() -> Parser:
@@ -32,15 +31,10 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="data", own_download=True)
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.data.filters.identifying.stage import LanguageOptions, filter_language
 
-    filter_language(
-        flags.options(flags.InputOptions, args),
-        flags.options(flags.OutputOptions, args),
-        flags.options(flags.TaskOptions, args),
-        flags.options(LanguageOptions, args),
-    )
+    filter_language(args.input_options, args.output_options, args.task_options, args.options(LanguageOptions))
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ python data/filters/minhash.py --input clean --output unique --language pt
 python data/filters/minhash.py --input unique-2024 unique-2025 --output all --language pt
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -12,7 +11,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 
 
 def build_parser() -> Parser:
@@ -38,15 +37,15 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="data", own_download=True)
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.data.filters.duplicates.signatures import MinhashSettings
     from llm_foundry.data.filters.duplicates.stage import remove_duplicates
 
     remove_duplicates(
-        flags.options(flags.InputOptions, args),
-        flags.options(flags.OutputOptions, args),
-        flags.options(flags.TaskOptions, args),
-        flags.options(MinhashSettings, args),
+        args.input_options,
+        args.output_options,
+        args.task_options,
+        args.options(MinhashSettings),
         args.against or [],
         args.reuse or [],
     )

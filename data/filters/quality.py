@@ -4,7 +4,6 @@ python data/filters/quality.py --input raw/ --output clean --language en
 python data/filters/quality.py --input 'raw/*.parquet' --output clean --language pt --thresholds por_Latn.yml
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -12,7 +11,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 
 
 def build_parser() -> Parser:
@@ -29,16 +28,11 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="data", own_download=True)
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.data.filters.fineweb.stage import filter_quality
 
     filter_quality(
-        flags.options(flags.InputOptions, args),
-        flags.options(flags.OutputOptions, args),
-        flags.options(flags.TaskOptions, args),
-        args.language,
-        args.thresholds,
-        args.tokenizer,
+        args.input_options, args.output_options, args.task_options, args.language, args.thresholds, args.tokenizer
     )
 
 

@@ -3,7 +3,6 @@
 python data/filters/run_classifier.py --input corpus --output scored --model classifier --min-score 3
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -11,7 +10,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 
 
 def build_parser() -> Parser:
@@ -31,15 +30,10 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="data,distributed")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.data.filters.classifier.annotate import AnnotationOptions, annotate
 
-    annotate(
-        flags.options(flags.InputOptions, args),
-        flags.options(flags.OutputOptions, args),
-        flags.options(flags.TaskOptions, args),
-        flags.options(AnnotationOptions, args),
-    )
+    annotate(args.input_options, args.output_options, args.task_options, args.options(AnnotationOptions))
 
 
 if __name__ == "__main__":

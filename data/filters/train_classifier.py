@@ -3,7 +3,6 @@
 python data/filters/train_classifier.py --input scored/ --output classifier --model FacebookAI/xlm-roberta-base
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -11,7 +10,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 from llm_foundry.shared.scheduler.preemption import StopRequest
 from llm_foundry.shared.utils.units import parse_count_or_share
 
@@ -38,16 +37,11 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="data,distributed")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     with StopRequest() as stop:
         from llm_foundry.data.filters.classifier.train import ClassifierOptions, train_classifier
 
-        train_classifier(
-            flags.options(flags.InputOptions, args),
-            flags.options(flags.OutputOptions, args),
-            flags.options(ClassifierOptions, args),
-            stop,
-        )
+        train_classifier(args.input_options, args.output_options, args.options(ClassifierOptions), stop)
 
 
 if __name__ == "__main__":

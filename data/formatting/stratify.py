@@ -3,7 +3,6 @@
 python data/formatting/stratify.py --input scored --output by-score --by int_score
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -11,8 +10,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.data.formatting.conversion.flags import add_conversion_flags
-from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 
 
 def build_parser() -> Parser:
@@ -23,15 +21,10 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="data")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.data.formatting.conversion.stage import ConversionOptions, convert_records
 
-    convert_records(
-        flags.options(flags.InputOptions, args),
-        flags.options(flags.OutputOptions, args),
-        flags.options(flags.TaskOptions, args),
-        flags.options(ConversionOptions, args),
-    )
+    convert_records(args.input_options, args.output_options, args.task_options, args.options(ConversionOptions))
 
 
 if __name__ == "__main__":

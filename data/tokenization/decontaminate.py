@@ -3,7 +3,6 @@
 python data/tokenization/decontaminate.py --input unique --output clean --against gsm8k my-test.jsonl
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -11,7 +10,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 
 
 def build_parser() -> Parser:
@@ -41,16 +40,16 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="data", own_download=True)
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.data.tokenization.contamination.benchmarks import AgainstOptions
     from llm_foundry.data.tokenization.contamination.stage import MatchOptions, decontaminate
 
     decontaminate(
-        flags.options(flags.InputOptions, args),
-        flags.options(flags.OutputOptions, args),
-        flags.options(flags.TaskOptions, args),
-        flags.options(AgainstOptions, args),
-        flags.options(MatchOptions, args),
+        args.input_options,
+        args.output_options,
+        args.task_options,
+        args.options(AgainstOptions),
+        args.options(MatchOptions),
     )
 
 

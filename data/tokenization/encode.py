@@ -13,7 +13,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 
 
 def path_or_hub_name(text: str) -> str:
@@ -55,17 +55,12 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="data")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.data.tokenization.stores.encoding import EncodingOptions, encode
     from llm_foundry.data.tokenization.stores.preview import show_rows
     from llm_foundry.shared.stages.manifest import find_manifest
 
-    encode(
-        flags.options(flags.InputOptions, args),
-        flags.options(flags.OutputOptions, args),
-        flags.options(flags.TaskOptions, args),
-        flags.options(EncodingOptions, args),
-    )
+    encode(args.input_options, args.output_options, args.task_options, args.options(EncodingOptions))
     if args.show and find_manifest(args.output):
         show_rows(args.output, args.tokenizer, args.show)
 

@@ -3,7 +3,6 @@
 python data/tokenization/export.py --input packed --output rows.jsonl
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -11,7 +10,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 
 
 def build_parser() -> Parser:
@@ -25,10 +24,10 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="data")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.data.tokenization.stores.exporting import export
 
-    export(args.input, flags.options(flags.OutputOptions, args), args.more_columns)
+    export(args.input, args.output_options, args.more_columns)
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 python data/tokenization/pack.py --input split/train --output packed --seq-len 2048
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -11,7 +10,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 from llm_foundry.shared.utils.units import parse_token_count
 
 
@@ -36,10 +35,10 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="data")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.data.tokenization.stores.packing import PackOptions, pack
 
-    pack(args.input, flags.options(flags.OutputOptions, args), flags.options(PackOptions, args))
+    pack(args.input, args.output_options, args.options(PackOptions))
 
 
 if __name__ == "__main__":

@@ -3,7 +3,6 @@
 python data/tokenization/split.py --input tokens --output split --validation 0.01
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -11,7 +10,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 from llm_foundry.shared.utils.units import parse_count_or_share
 
 
@@ -32,10 +31,10 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="data")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.data.tokenization.stores.splitting import split
 
-    split(args.input, flags.options(flags.OutputOptions, args), args.validation, args.seed)
+    split(args.input, args.output_options, args.validation, args.seed)
 
 
 if __name__ == "__main__":

@@ -12,12 +12,12 @@ from llm_foundry.distributed.checkpointing.history import summarize_stretches
 from llm_foundry.distributed.checkpointing.loader import Checkpoint, find_checkpoint
 from llm_foundry.distributed.modeling.special_ids import replace_foreign_ids
 from llm_foundry.distributed.parallel.shards import unwrap
+from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.models.export import export_model
 from llm_foundry.shared.models.files import hash_model_files
 from llm_foundry.shared.models.meta_model import named_persistent_tensors
 from llm_foundry.shared.models.tokenizer import pin_tokenizer, serialize_backend
 from llm_foundry.shared.stages.fingerprint import StageJob
-from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.utils.errors import UserError

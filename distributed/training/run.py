@@ -17,6 +17,7 @@ from llm_foundry.distributed.training.build import build_trainer
 from llm_foundry.distributed.training.identity import use_separate_run_folder
 from llm_foundry.distributed.training.parallelize import ParallelLayout
 from llm_foundry.distributed.training.plan import TrainingPlan, make_plan, open_training_data
+from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.models.checkpoints import list_checkpoints, list_step_folders
 from llm_foundry.shared.models.files import resolve_revision
 from llm_foundry.shared.models.names import list_hub_repos, parse_hub_name
@@ -27,7 +28,6 @@ from llm_foundry.shared.stages.fingerprint import StageJob
 from llm_foundry.shared.stages.lock import lock_output
 from llm_foundry.shared.stages.manifest import Manifest, find_manifest
 from llm_foundry.shared.stages.metrics import METRICS
-from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.tokens.dataset import dataset_contents

@@ -16,8 +16,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from llm_foundry.shared.flags import InputOptions
 from llm_foundry.shared.inputs.discovery import discover_inputs
-from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import MalformedRecord, to_record
 from llm_foundry.shared.inputs.rows import DamagedFile
 from llm_foundry.shared.inputs.units import FilePart, count_lines_before, plan_units, read_rows

@@ -10,9 +10,9 @@ from llm_foundry.evals.reporting.comparison import ModelComparison, compare, fin
 from llm_foundry.evals.reporting.leaderboard import Leaderboard, ModelRow, read_leaderboard
 from llm_foundry.evals.reporting.markdown import render
 from llm_foundry.evals.reporting.plots import draw_all
+from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.stages.fingerprint import StageJob
 from llm_foundry.shared.stages.manifest import find_manifest
-from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.utils.errors import UserError

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from llm_foundry.shared import flags
+from llm_foundry.shared.cli import Args
 from llm_foundry.shared.utils.charsets import AUTO
 from llm_foundry.shared.utils.errors import UserError
 
@@ -51,9 +52,9 @@ class EvalSettings:
     )
 
     @classmethod
-    def from_args(cls, args: argparse.Namespace) -> "EvalSettings":
+    def from_args(cls, args: Args) -> "EvalSettings":
         tables = {"gen_kwargs": dict(args.gen_kwargs or ()), "model_args": dict(args.model_args or ())}
-        settings = replace(flags.options(cls, args), gen_kwargs=tables["gen_kwargs"], model_args=tables["model_args"])
+        settings = replace(args.options(cls), gen_kwargs=tables["gen_kwargs"], model_args=tables["model_args"])
         for name, table in tables.items():
             for key in table.keys() & _RESERVED_KEYS.keys():
                 raise UserError(f"--{name.replace('_', '-')} cannot set {key}. Use {_RESERVED_KEYS[key]}.")

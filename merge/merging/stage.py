@@ -7,11 +7,11 @@ from typing import Any
 from llm_foundry.merge.merging.compatibility import check_shapes, choose_lead, merge_metadata, needs_alignment
 from llm_foundry.merge.merging.engine import MergePlan, weigh_equally
 from llm_foundry.merge.merging.request import MergeRequest, Table, list_model_groups, map_model_names
+from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.models.checkpoints import list_checkpoints
 from llm_foundry.shared.models.files import download_models
 from llm_foundry.shared.models.loading import SourceModel
 from llm_foundry.shared.models.saving import make_model_job, save_model
-from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import WORK, OutputDir
 from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.utils.errors import UserError

@@ -13,11 +13,11 @@ import torch
 from llm_foundry.merge.vocab_transfer.embeddings import average_pieces, run_matching_pursuit
 from llm_foundry.merge.vocab_transfer.matching import match_roles, match_text
 from llm_foundry.merge.vocab_transfer.metadata import choose_template, keep_post_processor, transfer_metadata
+from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.models.loading import SourceModel
 from llm_foundry.shared.models.saving import make_model_job, map_tensors, save_model
 from llm_foundry.shared.models.token_bytes import ByteVocabulary
 from llm_foundry.shared.models.tokenizer import get_vocab_size, load_tokenizer, pin_tokenizer
-from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.utils.errors import UserError

@@ -6,7 +6,6 @@ python synthetic/agents/record.py --input tasks.jsonl --output traces --backend 
 A task has a `prompt`, and may have an `id` and a `ground_truth`. The model's code runs on this machine, in a sandbox.
 """
 
-import argparse
 import runpy
 from contextlib import closing
 from pathlib import Path
@@ -15,7 +14,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 from llm_foundry.shared.serving.options import BACKENDS
 from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.utils.files import digest
@@ -43,12 +42,12 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="agents", own_download=True)
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.synthetic.agents.languages import AgentLanguage
     from llm_foundry.synthetic.agents.traces.workflow import AgentOptions, AgentWorkflow
     from llm_foundry.synthetic.runner.stage import run_workflow
 
-    options, limits = flags.options(AgentOptions, args), flags.options(SandboxLimits, args)
+    options, limits = args.options(AgentOptions), args.options(SandboxLimits)
     language = AgentLanguage.load(args.language, args.language_file)
     run = WorkflowOptions.of(args)
     workflow = AgentWorkflow(options, limits, language, args.agents, [*run.reading.input, str(run.out.output)])

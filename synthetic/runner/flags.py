@@ -1,15 +1,12 @@
 """The flags of every script that runs a workflow."""
 
-import argparse
 from dataclasses import dataclass
 from typing import Any
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser
-from llm_foundry.shared.executors.options import TaskOptions
-from llm_foundry.shared.inputs.options import InputOptions
+from llm_foundry.shared.cli import Args, Parser
+from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.serving.options import BACKENDS, SamplingParams, ServerOptions, add_model_flags
-from llm_foundry.shared.stages.options import OutputOptions
 
 
 @dataclass(frozen=True)
@@ -25,9 +22,9 @@ class WorkflowOptions:
     retry_failed: bool = False
 
     @classmethod
-    def of(cls, args: argparse.Namespace) -> "WorkflowOptions":
+    def of(cls, args: Args) -> "WorkflowOptions":
         groups: list[Any] = [InputOptions, OutputOptions, TaskOptions, ServerOptions, SamplingParams]
-        reading, out, tasks, server, sampling = (flags.options(group, args) for group in groups)
+        reading, out, tasks, server, sampling = (args.options(group) for group in groups)
         return cls(reading, out, tasks, server, sampling, args.limit, args.retry_failed)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from llm_foundry.shared.inputs.options import InputOptions
+from llm_foundry.shared.flags import InputOptions
 from llm_foundry.shared.inputs.records import Record, Reject, read_records
 from llm_foundry.shared.inputs.units import Unit
 from llm_foundry.shared.record_stage import RecordPlan

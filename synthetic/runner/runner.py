@@ -16,7 +16,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.shared.inputs.options import InputOptions
+from llm_foundry.shared.flags import InputOptions
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.inputs.units import Unit
 from llm_foundry.shared.scheduler.job_files import UNFINISHED

@@ -3,8 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
-from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.executors.run import run_units
+from llm_foundry.shared.flags import TaskOptions
 from llm_foundry.shared.inputs.units import Unit
 from llm_foundry.shared.serving import served_model
 from llm_foundry.shared.serving.options import ServerOptions

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
-from llm_foundry.shared.inputs.options import InputOptions
+from llm_foundry.shared.flags import InputOptions
 from llm_foundry.shared.inputs.records import Record, get_field
 from llm_foundry.shared.inputs.rows import normalize_key
 from llm_foundry.shared.utils.errors import UserError, suggest

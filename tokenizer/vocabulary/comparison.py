@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 import regex
 
+from llm_foundry.shared.flags import InputOptions, OutputOptions
 from llm_foundry.shared.inputs.discovery import discover_inputs
-from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import read_records
 from llm_foundry.shared.models.tokenizer import load_backend, load_tokenizer, serialize_backend
 from llm_foundry.shared.record_stage import plan_records
 from llm_foundry.shared.stages.manifest import find_manifest
-from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.plots import save_figure
 from llm_foundry.shared.stages.runner import run_stage

@@ -8,15 +8,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from llm_foundry.shared.executors.options import TaskOptions
+from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.inputs.discovery import ResolvedInput, discover_inputs
-from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import read_records
 from llm_foundry.shared.models.hub import HubRepo
 from llm_foundry.shared.record_stage import RecordPlan, plan_records
 from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.stages.manifest import find_manifest
-from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.utils.errors import UserError

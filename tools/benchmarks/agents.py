@@ -5,7 +5,6 @@
 Both run one step from a scripted reply, one task after the other, with SymPy imported.
 """
 
-import argparse
 import asyncio
 import json
 import runpy
@@ -18,7 +17,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 from llm_foundry.synthetic.agents.isolation.sandbox import SANDBOXES
 from llm_foundry.tools.benchmarks.measure import measure_peak_memory
 
@@ -67,7 +66,7 @@ def measure_peer(count: int) -> dict[str, float]:
 
 
 @script(build_parser, extra="tests")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     found: dict[str, Any] = {"ours": asyncio.run(measure_ours(args.count, args.sandbox))}
     found["peer"] = measure_peer(max(args.count // 50, 1))
     found["ratios"] = {name: value / found["ours"][name] for name, value in found["peer"].items()}

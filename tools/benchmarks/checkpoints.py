@@ -5,7 +5,6 @@
 Both run distributed/train.py on FSDP ranks on the CPU. The large run's tokens are sparse files.
 """
 
-import argparse
 import json
 import re
 import runpy
@@ -19,7 +18,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 from llm_foundry.shared.utils.files import read_json, write_json
 from llm_foundry.shared.utils.install import ROOT
 from llm_foundry.tools.benchmarks.measure import describe_machine, get_torchrun_args, measure_peak_memory
@@ -81,7 +80,7 @@ def measure_resuming(folder: Path, ranks: int, shards: int) -> dict[str, float]:
 
 
 @script(build_parser, extra="tests")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     with tempfile.TemporaryDirectory() as folder:
         report = {
             "machine": describe_machine(),

@@ -5,7 +5,6 @@ python tools/benchmarks/curation.py crawl --input warc/ --language pt --threshol
 python tools/benchmarks/curation.py minhash --documents 20000
 """
 
-import argparse
 import json
 import multiprocessing
 import os
@@ -22,7 +21,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 from llm_foundry.shared.utils.errors import FoundryError, UserError
 from llm_foundry.shared.utils.files import get_cache_dir
 from llm_foundry.shared.utils.install import ROOT
@@ -61,18 +60,18 @@ def read_texts(folder: Path) -> dict[str, str]:
     return {row["id"]: mask_placeholders(row["text"]) for row in read_rows(*sorted(folder.glob("data/*.gz")))}
 
 
-def load_settings(args: argparse.Namespace) -> tuple[str, Any]:
+def load_settings(args: Args) -> tuple[str, Any]:
     from llm_foundry.data.filters.fineweb.thresholds import load_thresholds
 
     return parse_language(args.language), load_thresholds(parse_language(args.language), args.thresholds)
 
 
-def get_stage_flags(args: argparse.Namespace, output: Path) -> list[object]:
+def get_stage_flags(args: Args, output: Path) -> list[object]:
     thresholds = ["--thresholds", args.thresholds] if args.thresholds else []
     return ["--input", *args.input, "--output", output, "--language", args.language, "--workers", 1, *thresholds]
 
 
-def time_blocks(args: argparse.Namespace, ours: bool) -> tuple[float, float, Any]:
+def time_blocks(args: Args, ours: bool) -> tuple[float, float, Any]:
     """Return the seconds of the filters and of the signatures, and what both gave."""
     from datatrove.pipeline import dedup, filters
     from datatrove.utils.text import split_into_words
@@ -92,7 +91,7 @@ def time_blocks(args: argparse.Namespace, ours: bool) -> tuple[float, float, Any
     return filtered - started, time.process_time() - filtered, (reasons, signatures)
 
 
-def time_command(args: argparse.Namespace, folder: Path, ours: bool) -> float:
+def time_command(args: Args, folder: Path, ours: bool) -> float:
     """Return the seconds from file to file, once the libraries and the word splitter are loaded."""
     from datatrove.pipeline.writers import JsonlWriter
     from datatrove.utils.text import split_into_words
@@ -111,7 +110,7 @@ def time_command(args: argparse.Namespace, folder: Path, ours: bool) -> float:
     return time.process_time() - started
 
 
-def measure_filters(args: argparse.Namespace, root: Path) -> dict[str, Any]:
+def measure_filters(args: Args, root: Path) -> dict[str, Any]:
     (*stock, expected), (*ours, found) = (run_in_new_process(time_blocks, args, side) for side in (False, True))
     command = [run_in_new_process(time_command, args, root / str(side), side) for side in (False, True)]
     if found != expected or read_texts(root / "False") != read_texts(root / "True"):
@@ -125,7 +124,7 @@ def measure_filters(args: argparse.Namespace, root: Path) -> dict[str, Any]:
     }
 
 
-def time_crawl(args: argparse.Namespace, folder: Path, more: list[str] | None) -> float:
+def time_crawl(args: Args, folder: Path, more: list[str] | None) -> float:
     """Return all CPU seconds of this process and its children, imports included. `more` is None for the peer."""
     if more is None:
         from llm_foundry.tools.benchmarks import stock
@@ -137,7 +136,7 @@ def time_crawl(args: argparse.Namespace, folder: Path, more: list[str] | None) -
     return sum(os.times()[:4])
 
 
-def measure_crawl(args: argparse.Namespace, root: Path) -> dict[str, Any]:
+def measure_crawl(args: Args, root: Path) -> dict[str, Any]:
     from datatrove.pipeline.filters import URLFilter
 
     from llm_foundry.data.cc.pages.blocks import build_blocklist_cache
@@ -161,7 +160,7 @@ def measure_crawl(args: argparse.Namespace, root: Path) -> dict[str, Any]:
     return results
 
 
-def measure_minhash(args: argparse.Namespace, root: Path) -> dict[str, Any]:
+def measure_minhash(args: Args, root: Path) -> dict[str, Any]:
     """Short made-up documents, a third of them copies, so that matching and clustering weigh as much as they can."""
     rng = random.Random(0)
     words = ["".join(rng.choices("abcdefghijklmnop", k=6)) for _ in range(5000)]
@@ -182,7 +181,7 @@ def measure_minhash(args: argparse.Namespace, root: Path) -> dict[str, Any]:
 
 
 @script(build_parser, extra="tests")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     if (args.measure != "minhash" and not args.input) or (args.measure == "crawl" and not args.lid_model):
         raise UserError("filters needs --input, and crawl also --lid-model.")
     measure = {"filters": measure_filters, "crawl": measure_crawl, "minhash": measure_minhash}[args.measure]

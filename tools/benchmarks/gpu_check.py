@@ -6,7 +6,6 @@
 On a CPU it runs the same code at a tiny size, and lists what it skipped.
 """
 
-import argparse
 import runpy
 from pathlib import Path
 
@@ -14,7 +13,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 
 PARTS = ["kernels", "speed", "models", "scaling", "layouts", "rollouts", "generation", "energy"]
 
@@ -36,7 +35,7 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="distributed")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.tools.benchmarks.gpu.runner import check, do_task
 
     if args.task:

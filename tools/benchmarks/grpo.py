@@ -6,7 +6,6 @@ The model is pretrained on the task's questions, then fine-tuned on them with th
 what a reply looks like, and has never seen which one is right. Pass rates are greedy, on the gym's test split.
 """
 
-import argparse
 import json
 import random
 import runpy
@@ -19,7 +18,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 from llm_foundry.tools.benchmarks.measure import read_rows, run_script, to_overrides
 
 MAX_NEW_TOKENS = 4
@@ -103,7 +102,7 @@ def generate_replies(folder: Path, rows: list[dict[str, Any]]) -> list[str]:
 
 
 @script(build_parser, extra="tests")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     started = time.process_time()
     with tempfile.TemporaryDirectory() as name:
         root, rows = Path(name), {}

@@ -6,7 +6,6 @@ Each optimizer's learning rate is swept on distributed/configs/tiny.toml. Every 
 its own, since the middle of a long run, at its full rate, says little about the end of a short one.
 """
 
-import argparse
 import json
 import runpy
 import tempfile
@@ -17,7 +16,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 from llm_foundry.shared.stages.metrics import METRICS, read_metrics
 from llm_foundry.shared.utils.install import ROOT
 from llm_foundry.tools.benchmarks.measure import run_script, to_overrides
@@ -88,7 +87,7 @@ def compare(root: Path, steps: int, adamw_rates: list[float], muon_rates: list[f
 
 
 @script(build_parser, extra="tests")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     with tempfile.TemporaryDirectory() as folder:
         prepare(args.input, Path(folder))
         print(json.dumps(compare(Path(folder), args.steps, args.adamw_rates, args.muon_rates), indent=2))

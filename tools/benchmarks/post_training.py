@@ -5,7 +5,6 @@
 All three hold out the same prompts. A figure on training data is the mean over the last epoch.
 """
 
-import argparse
 import json
 import runpy
 import tempfile
@@ -16,7 +15,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 from llm_foundry.shared.stages.metrics import METRICS, read_metrics
 from llm_foundry.shared.utils.files import read_json
 from llm_foundry.shared.utils.install import ROOT
@@ -84,7 +83,7 @@ def count_eos_stops(folder: Path, chats: list[dict[str, Any]]) -> str:
 
 
 @script(build_parser, extra="tests")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     with tempfile.TemporaryDirectory() as name:
         base = pretrain(args.text, root := Path(name), args.steps)
         found = {"sft": fine_tune("sft", base, args.chats, args.epochs, 2e-3, {"loss": "loss"})}

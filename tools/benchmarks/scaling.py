@@ -5,7 +5,6 @@
 The real trainer takes one step as rank 0, on fake tensors. It needs no GPU, and the config's strategy must be fsdp.
 """
 
-import argparse
 import json
 import runpy
 from pathlib import Path
@@ -14,7 +13,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 from llm_foundry.shared.utils.install import ROOT
 
 CONFIGS = [
@@ -32,7 +31,7 @@ def build_parser() -> Parser:
 
 
 @script(build_parser, extra="distributed")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.tools.benchmarks.simulation import compare
 
     for path in args.configs or CONFIGS:

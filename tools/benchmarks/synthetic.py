@@ -5,7 +5,6 @@
 The server is a stand-in on loopback. Its capacity counts from the first request to the last reply.
 """
 
-import argparse
 import gzip
 import json
 import runpy
@@ -19,7 +18,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 from llm_foundry.shared.utils.errors import FoundryError
 from llm_foundry.shared.utils.install import ROOT
 from llm_foundry.tools.benchmarks.measure import describe_machine, measure_peak_memory
@@ -88,7 +87,7 @@ def measure(command: Callable[[Path, Path, str], list[object]], rows: int, serve
 
 
 @script(build_parser, extra="tests")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     from llm_foundry.tools.benchmarks.slot_server import SlotServer
 
     server = SlotServer(args.slots, args.latency, args.failing_every)

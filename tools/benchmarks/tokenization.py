@@ -3,7 +3,6 @@
 python tools/benchmarks/tokenization.py --input text/*.jsonl.gz --tokenizer tok --against gsm8k.jsonl.gz
 """
 
-import argparse
 import json
 import runpy
 import tempfile
@@ -16,7 +15,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 from llm_foundry.shared.utils.errors import FoundryError
 from llm_foundry.shared.utils.install import ROOT
 from llm_foundry.tools.benchmarks.measure import measure_peak_memory, read_rows
@@ -47,7 +46,7 @@ def time_in_turns(*sides: Callable[[int], object], turns: int = 3) -> list[float
     return best
 
 
-def measure_encoding(args: argparse.Namespace, root: Path) -> dict[str, float]:
+def measure_encoding(args: Args, root: Path) -> dict[str, float]:
     from datatrove.pipeline.tokens import DocumentTokenizer
 
     from llm_foundry.data.tokenization.stores.word_cache import get_text_encoder
@@ -75,7 +74,7 @@ def measure_encoding(args: argparse.Namespace, root: Path) -> dict[str, float]:
     return {"datatrove_seconds": peer, "our_seconds": own, "ratio": peer / own}
 
 
-def measure_packing(args: argparse.Namespace, root: Path) -> dict[str, Any]:
+def measure_packing(args: Args, root: Path) -> dict[str, Any]:
     import datasets
     import pyarrow
     from trl import pack_dataset
@@ -105,7 +104,7 @@ def measure_packing(args: argparse.Namespace, root: Path) -> dict[str, Any]:
     return {"documents": len(table), "seconds": seconds, "ratio": peer / index, "fill": fills}
 
 
-def measure_packing_at_scale(args: argparse.Namespace, root: Path) -> dict[str, Any]:
+def measure_packing_at_scale(args: Args, root: Path) -> dict[str, Any]:
     from llm_foundry.tools.benchmarks.token_stores import write_lengths
 
     write_lengths(root / "lengths", args.lengths)
@@ -115,7 +114,7 @@ def measure_packing_at_scale(args: argparse.Namespace, root: Path) -> dict[str, 
     return {"documents": args.lengths, "seconds": manifest["seconds"], "peak_mebibytes": peak, "fill": manifest["fill"]}
 
 
-def measure_decontamination(args: argparse.Namespace, root: Path) -> dict[str, float]:
+def measure_decontamination(args: Args, root: Path) -> dict[str, float]:
     import numpy as np
     from datatrove.pipeline.decont import NGramsDecontConfig, NGramsDecontFilter
     from datatrove.pipeline.writers import JsonlWriter
@@ -141,7 +140,7 @@ def measure_decontamination(args: argparse.Namespace, root: Path) -> dict[str, f
 
 
 @script(build_parser, extra="tests")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     with tempfile.TemporaryDirectory() as root:
         measures = (measure_encoding, measure_packing, measure_decontamination, measure_packing_at_scale)
         print(

@@ -6,7 +6,6 @@ Both train a 4-layer Llama of width 256 and vocabulary 32,000 on the CPU, on 4 p
 step, with fused AdamW and clipping. They take turns, each in a process of its own.
 """
 
-import argparse
 import json
 import runpy
 import statistics
@@ -17,7 +16,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 from llm_foundry.shared.utils.install import ROOT
 from llm_foundry.tools.benchmarks.measure import describe_machine, measure_peak_memory
 
@@ -84,7 +83,7 @@ def train_with_trainer(folder: Path) -> None:
 
 
 @script(build_parser, extra="tests")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     if args.peer:
         train_with_trainer(args.peer)
         return

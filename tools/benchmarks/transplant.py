@@ -5,7 +5,6 @@
 The input's end is held out. With --recipient, the trained model then serves as the donor for that second model.
 """
 
-import argparse
 import json
 import runpy
 import shutil
@@ -16,7 +15,7 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser, script
+from llm_foundry.shared.cli import Args, Parser, script
 from llm_foundry.shared.stages.manifest import MANIFEST
 from llm_foundry.shared.utils.files import read_json
 from llm_foundry.shared.utils.install import ROOT
@@ -70,7 +69,7 @@ def randomize_new_rows(original: str, transplanted: Path, target: Path, fitted: 
     return int(same.sum())
 
 
-def measure(args: argparse.Namespace) -> dict[str, Any]:
+def measure(args: Args) -> dict[str, Any]:
 
     root, cut = args.output.absolute(), 100 - args.held_out_percent
     run_script("data/formatting/convert", input=f"{args.input}:{cut}-100", output=root / "held-out", workers=1)
@@ -106,7 +105,7 @@ def measure(args: argparse.Namespace) -> dict[str, Any]:
 
 
 @script(build_parser, extra="tests")
-def main(args: argparse.Namespace) -> None:
+def main(args: Args) -> None:
     print(json.dumps(measure(args), indent=2))
 
 

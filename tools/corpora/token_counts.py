@@ -9,15 +9,13 @@ from llm_foundry.data.tokenization.stores.migration import plan_with_legacy_tags
 from llm_foundry.data.tokenization.stores.word_cache import get_text_encoder
 from llm_foundry.shared.chats.encoder import BadChat, ChatEncoder
 from llm_foundry.shared.chats.templates import read_template
-from llm_foundry.shared.executors.options import TaskOptions
+from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.inputs.discovery import discover_inputs
-from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.models.tokenizer import hash_vocabulary, load_tokenizer, serialize_backend
 from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
 from llm_foundry.shared.stages.decision import find_stored_job
 from llm_foundry.shared.stages.manifest import find_manifest
-from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.utils.files import digest
 from llm_foundry.shared.utils.formatting import format_table
 from llm_foundry.shared.utils.logs import redact

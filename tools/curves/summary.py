@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.stages.fingerprint import StageJob
-from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.plots import save_figure
 from llm_foundry.shared.stages.runner import run_stage

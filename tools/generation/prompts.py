@@ -6,9 +6,9 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from llm_foundry.shared.flags import InputOptions
 from llm_foundry.shared.inputs.conversations import BadConversation, is_conversation, normalize_keys, to_messages
 from llm_foundry.shared.inputs.discovery import discover_inputs
-from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import Record, get_field, read_records
 from llm_foundry.shared.inputs.units import plan_units
 from llm_foundry.shared.utils.errors import UserError

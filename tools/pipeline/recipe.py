@@ -1,6 +1,5 @@
 """A recipe: steps, each a script with its flags, in which ${name} is a variable or an earlier step's output."""
 
-import argparse
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -8,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from llm_foundry.shared import flags
-from llm_foundry.shared.cli import Parser
+from llm_foundry.shared.cli import Args, Parser
 from llm_foundry.shared.scheduler.request import ResourceRequest
 from llm_foundry.shared.utils.config import check_keys, convert, read_config
 from llm_foundry.shared.utils.errors import UserError, suggest
@@ -207,7 +206,7 @@ def _to_argv(parser: Parser, values: dict[str, Any]) -> list[str]:
     return argv
 
 
-def _with_resources(step: RecipeStep, table: dict[str, Any], names: _Variables, args: argparse.Namespace) -> RecipeStep:
+def _with_resources(step: RecipeStep, table: dict[str, Any], names: _Variables, args: Args) -> RecipeStep:
     parser = Parser(__file__, None)
     parser.prog = "resources"
     flags.add_request_flags(parser, nodes=True, gpus=True)
@@ -218,4 +217,4 @@ def _with_resources(step: RecipeStep, table: dict[str, Any], names: _Variables, 
         getattr(args, "one_task", True) or asked.nodes or (asked.gpus and not step.script.takes("--gpus"))
     ):
         raise UserError(f"{step.script.name} with these resources cannot be an array. Remove 'array'.")
-    return replace(step, request=flags.options(ResourceRequest, asked), array=asked.array)
+    return replace(step, request=asked.options(ResourceRequest), array=asked.array)

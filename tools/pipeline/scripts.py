@@ -1,6 +1,5 @@
 """Finding, checking and running one script from another."""
 
-import argparse
 import importlib
 import io
 import shlex
@@ -11,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.shared.cli import Entrypoint, Parser
+from llm_foundry.shared.cli import Args, Entrypoint, Parser
 from llm_foundry.shared.dispatcher import find_scripts
 from llm_foundry.shared.stages.dry_run import Action
 from llm_foundry.shared.utils.errors import UserError, suggest
@@ -56,7 +55,7 @@ class Script:
     def takes(self, flag: str) -> bool:
         return self.parser().action(flag) is not None
 
-    def check(self, argv: Sequence[str]) -> argparse.Namespace:
+    def check(self, argv: Sequence[str]) -> Args:
         """Refuse wrong flags and settings, without a look at the inputs."""
         args = self.parser().parse(argv)
         if self.main.check:

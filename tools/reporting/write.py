@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Any
 
+from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.stages.decision import find_last_manifest
 from llm_foundry.shared.stages.fingerprint import StageJob
-from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.utils.errors import UserError

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from llm_foundry.distributed.modeling.weights import iter_initial_weights
+from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.models.loading import SourceModel
 from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.models.saving import ModelMetadata, make_model_job, save_model
 from llm_foundry.shared.models.tensor_layout import TensorLayout
-from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.utils.errors import UserError

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from transformers import AddedToken
 
+from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.models.loading import SourceModel
 from llm_foundry.shared.models.saving import ModelMetadata, make_model_job, map_tensors, save_model
 from llm_foundry.shared.models.tensor_layout import resize_config
 from llm_foundry.shared.models.tokenizer import get_vocab_size, load_tokenizer
-from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.utils.errors import UserError

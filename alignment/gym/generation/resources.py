@@ -18,8 +18,8 @@ from llm_foundry.alignment.gym.parsing.replies import GymReply, NoAttempt
 from llm_foundry.alignment.gym.parsing.text import clean, fold
 from llm_foundry.alignment.gym.tasks import BANK_TASK
 from llm_foundry.alignment.gym.verifiers.number import Number
+from llm_foundry.shared.flags import InputOptions
 from llm_foundry.shared.inputs.discovery import ResolvedInput, discover_inputs
-from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import Record, get_field, read_records
 from llm_foundry.shared.inputs.units import plan_units
 from llm_foundry.shared.stages.fingerprint import settings_of

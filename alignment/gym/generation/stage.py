@@ -11,10 +11,10 @@ from llm_foundry.alignment.gym.generation.resources import ResourceLoader, Resou
 from llm_foundry.alignment.gym.languages import load_language
 from llm_foundry.alignment.gym.scoring import FORMAT_VERSION
 from llm_foundry.alignment.gym.tasks import select_tasks
+from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.inputs.discovery import input_contents, list_skipped
 from llm_foundry.shared.stages.fingerprint import StageJob, settings_of
 from llm_foundry.shared.stages.manifest import add_counts
-from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.utils.files import digest, open_gzip

@@ -10,15 +10,13 @@ from llm_foundry.alignment.gym.grading.report import ScoreCounts, get_reward_set
 from llm_foundry.alignment.gym.scoring import FORMAT_VERSION
 from llm_foundry.shared.chats.encoder import BadChat
 from llm_foundry.shared.chats.reasoning import get_think_prefix
-from llm_foundry.shared.flags import check_samples
-from llm_foundry.shared.inputs.options import InputOptions
+from llm_foundry.shared.flags import InputOptions, OutputOptions, check_samples
 from llm_foundry.shared.inputs.records import Record, read_records
 from llm_foundry.shared.inputs.units import Unit
 from llm_foundry.shared.models.files import hash_model_files, resolve_model_folder
 from llm_foundry.shared.record_stage import RecordPlan, UnitOutput, plan_records
 from llm_foundry.shared.serving.sampler import Sampler, SamplerOptions
 from llm_foundry.shared.stages.fingerprint import settings_of
-from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.utils.errors import UserError

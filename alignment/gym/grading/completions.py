@@ -7,11 +7,9 @@ from typing import Any
 from llm_foundry.alignment.gym.grading.report import ScoreCounts, get_reward_settings, print_report, write_report
 from llm_foundry.alignment.gym.scoring import FORMAT_VERSION, check_row, score
 from llm_foundry.shared.chats.reasoning import THINK_CLOSE, join_reasoning
-from llm_foundry.shared.executors.options import TaskOptions
-from llm_foundry.shared.inputs.options import InputOptions
+from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.inputs.records import Record, get_field, to_number
 from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
-from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.utils.errors import UserError
 

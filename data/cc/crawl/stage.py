@@ -15,15 +15,13 @@ import pyarrow.parquet
 
 from llm_foundry.data.cc.crawl.paths import CrawlOptions
 from llm_foundry.shared.executors.batch import Advance
-from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.executors.run import run_units
+from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.inputs.discovery import ResolvedInput
-from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.units import Unit
 from llm_foundry.shared.record_stage import plan_records
 from llm_foundry.shared.stages.fingerprint import StageJob
 from llm_foundry.shared.stages.manifest import add_counts
-from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import WORK, OutputDir, WorkItem
 from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.utils.download import RemoteFile, ResumableDownload, fetch_range

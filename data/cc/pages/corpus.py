@@ -25,13 +25,12 @@ from llm_foundry.data.filters.identifying.blocks import DEFAULT_SCORE, ENGLISH, 
 from llm_foundry.data.filters.identifying.models import FASTTEXT_176, GLOTLID, FastTextIdentifier
 from llm_foundry.data.filters.words.splitters import check_word_splitter
 from llm_foundry.shared.executors.batch import Advance
-from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.executors.run import run_units
+from llm_foundry.shared.flags import OutputOptions, TaskOptions
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.inputs.units import Unit
 from llm_foundry.shared.record_stage import RecordPlan, UnitOutput
 from llm_foundry.shared.stages.fingerprint import settings_of
-from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import WORK, OutputDir
 from llm_foundry.shared.tokens.counter import TokenCounter
 from llm_foundry.shared.utils.errors import UserError

@@ -8,11 +8,10 @@ from llm_foundry.data.cc.pages.pipeline import PageOptions, PagePipeline
 from llm_foundry.data.filters.identifying.blocks import DEFAULT_SCORE, LanguageFilter
 from llm_foundry.data.filters.identifying.models import FASTTEXT_176, FastTextIdentifier
 from llm_foundry.shared.executors.batch import Advance
-from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.executors.run import run_units
+from llm_foundry.shared.flags import OutputOptions, TaskOptions
 from llm_foundry.shared.inputs.units import Unit
 from llm_foundry.shared.record_stage import RecordPlan, UnitOutput
-from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.tokens.counter import TokenCounter
 from llm_foundry.shared.utils.languages import parse_languages

@@ -4,6 +4,7 @@ import argparse
 from typing import TYPE_CHECKING, Any
 
 from llm_foundry.shared import flags
+from llm_foundry.shared.cli import Args
 from llm_foundry.shared.utils.errors import UserError
 
 if TYPE_CHECKING:
@@ -35,12 +36,12 @@ def add_archive_flags(parser: argparse.ArgumentParser) -> None:
     add("--page-seconds", type=flags.at_least(0), default=30, metavar="N", help="of CPU time for one page; 0 is any")
 
 
-def read_archive_flags(args: argparse.Namespace) -> "ArchiveSource":
+def read_archive_flags(args: Args) -> "ArchiveSource":
     from llm_foundry.data.cc.crawl.paths import CrawlOptions
     from llm_foundry.data.cc.pages.cycles import ArchiveSource
 
     if not args.crawl and (args.files or args.start):
         raise UserError("--files and --start are for --crawl.")
     args.input = args.input or []
-    crawl = flags.options(CrawlOptions, args) if args.crawl else None
-    return ArchiveSource(flags.options(flags.InputOptions, args), crawl, args.cycle)
+    crawl = args.options(CrawlOptions) if args.crawl else None
+    return ArchiveSource(args.input_options, crawl, args.cycle)

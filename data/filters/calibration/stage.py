@@ -27,10 +27,9 @@ from llm_foundry.data.filters.fineweb.thresholds import ENGLISH, Thresholds
 from llm_foundry.data.filters.identifying.models import FastTextIdentifier
 from llm_foundry.data.filters.words.counts import WordCounts
 from llm_foundry.data.filters.words.splitters import check_word_splitter, get_word_splitter
-from llm_foundry.shared.inputs.options import InputOptions
+from llm_foundry.shared.flags import InputOptions, OutputOptions
 from llm_foundry.shared.record_stage import plan_records
 from llm_foundry.shared.stages.fingerprint import settings_of
-from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.utils.errors import UserError

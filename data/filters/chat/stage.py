@@ -6,12 +6,10 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 from llm_foundry.data.filters.chat import rules
-from llm_foundry.shared.executors.options import TaskOptions
-from llm_foundry.shared.inputs.options import InputOptions
+from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
 from llm_foundry.shared.stages.fingerprint import settings_of
-from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.plots import save_figure
 from llm_foundry.shared.tokens.counter import TokenCounter

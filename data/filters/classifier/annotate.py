@@ -10,13 +10,11 @@ from typing import Any
 import torch
 
 from llm_foundry.data.filters.classifier.model import MIN_SCORE, Classifier, to_int_score
-from llm_foundry.shared.executors.options import TaskOptions
-from llm_foundry.shared.inputs.options import InputOptions
+from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.models.files import hash_model_files, resolve_model_folder
 from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
 from llm_foundry.shared.scheduler.environment import usable_cpus
-from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.training.openmp import spin_only_when_idle
 from llm_foundry.shared.utils.errors import UserError
 

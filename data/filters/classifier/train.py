@@ -16,13 +16,12 @@ from llm_foundry.data.filters.classifier.model import (
     batch_by_length,
     to_int_score,
 )
-from llm_foundry.shared.inputs.options import InputOptions
+from llm_foundry.shared.flags import InputOptions, OutputOptions
 from llm_foundry.shared.models.files import hash_model_files, resolve_model_folder
 from llm_foundry.shared.models.tokenizer import pin_tokenizer
 from llm_foundry.shared.record_stage import RecordPlan, plan_records
 from llm_foundry.shared.scheduler.preemption import StopRequest
 from llm_foundry.shared.stages.fingerprint import settings_of
-from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import WORK, OutputDir
 from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.training.openmp import spin_only_when_idle

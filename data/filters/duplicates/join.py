@@ -11,8 +11,8 @@ from pathlib import Path
 
 from llm_foundry.data.filters.duplicates.outputs import MinhashOutput
 from llm_foundry.data.filters.duplicates.signatures import MinhashSettings, StoredSignatures
+from llm_foundry.shared.flags import InputOptions
 from llm_foundry.shared.inputs.discovery import ResolvedInput, discover_inputs
-from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.units import FilePart, Unit
 from llm_foundry.shared.record_stage import RecordPlan
 from llm_foundry.shared.stages.manifest import Manifest, find_manifest

@@ -8,8 +8,8 @@ from typing import Any
 
 from llm_foundry.data.filters.duplicates.signatures import MinhashSettings, StoredSignatures
 from llm_foundry.shared.executors.batch import Advance
-from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.executors.run import run_units
+from llm_foundry.shared.flags import TaskOptions
 from llm_foundry.shared.record_stage import RecordPlan
 from llm_foundry.shared.stages.manifest import (
     Manifest,

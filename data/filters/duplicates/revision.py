@@ -21,13 +21,12 @@ import numpy as np
 from llm_foundry.data.filters.duplicates.clusters import ID_KEY, MEMBERS_FILE, SIZE_KEY, ClusterTable
 from llm_foundry.data.filters.duplicates.outputs import MinhashOutput
 from llm_foundry.shared.executors.batch import Advance
-from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.executors.run import run_units
+from llm_foundry.shared.flags import OutputOptions, TaskOptions
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.record_stage import SAMPLE_PER_REASON
 from llm_foundry.shared.stages.lock import LOCK, lock_output
 from llm_foundry.shared.stages.manifest import MANIFEST
-from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import WORK, OutputDir, WorkItem
 from llm_foundry.shared.utils.errors import UserError, first_line
 from llm_foundry.shared.utils.files import fsync, open_gzip

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from llm_foundry.data.filters.duplicates.blocks import MinhashDedupSignature
 from llm_foundry.shared.executors.batch import Advance
-from llm_foundry.shared.inputs.options import InputOptions
+from llm_foundry.shared.flags import InputOptions
 from llm_foundry.shared.inputs.records import Record, read_records
 from llm_foundry.shared.inputs.units import Unit
 from llm_foundry.shared.stages.fingerprint import settings_of

@@ -31,15 +31,13 @@ from llm_foundry.data.filters.duplicates.revision import revise, undo_revision
 from llm_foundry.data.filters.duplicates.signatures import ComputeSignatures, MinhashSettings, RecordChecksum
 from llm_foundry.data.filters.words.splitters import check_word_splitter
 from llm_foundry.shared.executors.batch import Advance
-from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.executors.run import run_units
+from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.inputs.discovery import discover_inputs
-from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.inputs.units import Unit
 from llm_foundry.shared.record_stage import RecordPlan, UnitOutput, plan_records
 from llm_foundry.shared.stages.fingerprint import settings_of
-from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import OutputDir, WorkItem
 from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.utils.errors import UserError

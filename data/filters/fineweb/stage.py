@@ -17,12 +17,10 @@ from datatrove.pipeline.formatters import SymbolLinesFormatter
 from llm_foundry.data.filters.fineweb import blocks
 from llm_foundry.data.filters.fineweb.thresholds import Thresholds, load_thresholds
 from llm_foundry.data.filters.words.splitters import check_word_splitter
-from llm_foundry.shared.executors.options import TaskOptions
-from llm_foundry.shared.inputs.options import InputOptions
+from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
 from llm_foundry.shared.stages.fingerprint import settings_of
-from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.tokens.counter import TokenCounter
 from llm_foundry.shared.utils.languages import parse_language
 

@@ -16,11 +16,9 @@ from llm_foundry.data.filters.identifying.blocks import (
     ScriptIdentifier,
 )
 from llm_foundry.data.filters.identifying.models import GLOTLID, FastTextIdentifier
-from llm_foundry.shared.executors.options import TaskOptions
-from llm_foundry.shared.inputs.options import InputOptions
+from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
-from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.languages import parse_languages
 

@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from llm_foundry.data.formatting.conversion.parquet import Columns, merge_columns, write_table
-from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.executors.run import run_units
+from llm_foundry.shared.flags import TaskOptions
 from llm_foundry.shared.inputs.records import Record, get_field
 from llm_foundry.shared.record_stage import RecordPlan, UnitOutput
 from llm_foundry.shared.stages.output_dir import WORK, OutputDir, WorkItem

@@ -10,12 +10,10 @@ from typing import Any
 from llm_foundry.data.formatting.conversion.parquet import ParquetOutput
 from llm_foundry.data.formatting.conversion.shards import GzipBlockOutput, ShardLimit, write_shards
 from llm_foundry.data.formatting.conversion.user_parser import UserParser
-from llm_foundry.shared.executors.options import TaskOptions
-from llm_foundry.shared.inputs.options import InputOptions
+from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.inputs.records import MalformedRecord, Record, get_field, to_record
 from llm_foundry.shared.inputs.rows import normalize_key
 from llm_foundry.shared.record_stage import UnitOutput, Writer, map_records, plan_records
-from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.tokens.counter import TokenCounter
 from llm_foundry.shared.utils.errors import UserError

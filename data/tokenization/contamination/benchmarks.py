@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from llm_foundry.shared.flags import InputOptions
 from llm_foundry.shared.inputs.discovery import discover_inputs
-from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.records import read_records
 from llm_foundry.shared.inputs.remote import is_hub_dataset
 from llm_foundry.shared.inputs.rows import normalize_key

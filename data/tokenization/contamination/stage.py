@@ -8,12 +8,10 @@ from typing import Any
 
 from llm_foundry.data.tokenization.contamination.benchmarks import AgainstOptions, iter_texts, read_items
 from llm_foundry.data.tokenization.contamination.matching import NgramIndex, Passage
-from llm_foundry.shared.executors.options import TaskOptions
-from llm_foundry.shared.inputs.options import InputOptions
+from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
 from llm_foundry.shared.stages.fingerprint import settings_of
-from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.holdout import hash_content
 from llm_foundry.shared.utils.logs import log

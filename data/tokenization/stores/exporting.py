@@ -7,8 +7,8 @@ from typing import Any, BinaryIO
 import numpy as np
 import orjson
 
+from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.stages.fingerprint import StageJob
-from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.single_file import run_file_stage
 from llm_foundry.shared.tokens.dataset import IGNORE_INDEX, dataset_contents, open_datasets
 from llm_foundry.shared.utils.batching import batch_by_size

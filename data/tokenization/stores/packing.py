@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from llm_foundry.data.tokenization.stores.bin_packing import concatenate, pack_best_fit
+from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.stages.fingerprint import StageJob
-from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import WORK, OutputDir
 from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.tokens.checksums import create_with_checksums
