@@ -12,7 +12,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from helpers import TRAIN, WORDS, manifest, read_jsonl, run, words_of, write
+from helpers import TRAIN, WORDS, read_jsonl, run, write
 from training_helpers import LLAMA, run_flags, weights
 
 SFT, DPO, REWARD, GRPO = TRAINERS = [f"alignment/{name}" for name in ("sft", "dpo", "reward", "grpo")]
@@ -79,16 +79,6 @@ def lines(folder):
     timings = ("tokens_per_second", "step_time")
     found = read_jsonl(folder / "model/metrics.jsonl")
     return [{key: value for key, value in line.items() if key not in timings} for line in found]
-
-
-def tiny_job(script):
-    """For the test of a template."""
-
-    def job(prepared, trained, folder):
-        flags = flags_of(script, trained / "model", folder, max_steps=2)
-        return words_of(**flags), lambda log: manifest(folder / "model")["step"] == 2
-
-    return job
 
 
 def assert_same_run(one, other, tolerance=0.0, keys=None):

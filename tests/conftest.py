@@ -14,6 +14,7 @@ from helpers import BPE, ENCODE, PACK, SPLIT, documents, run, write
 from slurm_cluster import running_cluster, why_no_cluster
 
 helpers.use_this_checkout()
+pytest.register_assert_rewrite("template_helpers")
 # Without bytecode, each process would compile torch anew. Where none may lie beside the source, it goes to a cache.
 if os.environ.pop("PYTHONDONTWRITEBYTECODE", None):
     sys.pycache_prefix = os.environ["PYTHONPYCACHEPREFIX"] = str(Path.home() / ".cache/llm-foundry/bytecode")
@@ -29,15 +30,28 @@ os.environ["DISABLE_MULTIPROC"] = "1"  # lm-eval would fork a process that has t
 os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "HF_HUB_DISABLE_TELEMETRY": "1"}
 forkserver.use_environment(os.environ)
 
+# These files start first, so that no worker is left alone with one at the end.
+SLOWEST = ["howto", "installing", "templates", "parallel", "alignment_ranks", "experts", "examples", "quickstart"]
+
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the full-size checks")
 
 
+@pytest.hookimpl(tryfirst=True)  # before xdist reads the groups
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("--full"):
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("full")])
         items[:] = [item for item in items if not item.get_closest_marker("full")]
+    # A file stays on one worker, which alone builds its fixtures and imports its libraries. Full-size tests spread out.
+    for item in items:
+        if not item.get_closest_marker("full") and not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(topic(item)))
+    items.sort(key=lambda item: SLOWEST.index(topic(item)) if topic(item) in SLOWEST else len(SLOWEST))
+
+
+def topic(item):
+    return item.path.stem.removeprefix("test_")
 
 
 def pytest_collection_finish():
@@ -53,6 +67,14 @@ def pytest_sessionfinish():
 @pytest.fixture(scope="session")
 def full(request):
     return request.config.getoption("--full")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def this_checkout_in_workers(tmp_path_factory):
+    """The workers that a script spawns from this process get our sys.path, and would import the installed checkout."""
+    folder = tmp_path_factory.mktemp("checkout")
+    (folder / "llm_foundry").symlink_to(helpers.ROOT)
+    sys.path.append(str(folder))
 
 
 @pytest.fixture(autouse=True)

@@ -22,7 +22,8 @@ from threading import Thread
 from unittest.mock import patch
 
 PRELOADED = [
-    "torch._dynamo",
+    "torch._dynamo.backends.common",
+    "torch._functorch.aot_autograd",
     "torch.distributed.checkpoint",
     "torch.distributed.fsdp",
     "transformers.models.auto.modeling_auto",

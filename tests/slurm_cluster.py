@@ -120,6 +120,15 @@ class Cluster:
             self.ask("scancel", job)
             self.until(lambda: not self.ask("squeue", "--noheader"))
 
+    @contextmanager
+    def paused(self):
+        """Let no job of the default partition start."""
+        self.ask("scontrol", "update", "PartitionName=main", "State=DOWN")
+        try:
+            yield
+        finally:
+            self.ask("scontrol", "update", "PartitionName=main", "State=UP")
+
     def job(self, job):
         """What Slurm knows of a job."""
         fields = self.ask("scontrol", "--oneliner", "show", "job", job).split()

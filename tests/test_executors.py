@@ -38,15 +38,6 @@ def test_slurm_gives_the_local_records(cluster, duplicated, full):
     assert results(flags["output"]) == expected
 
 
-@contextmanager
-def nothing_starts(cluster):
-    cluster.ask("scontrol", "update", "PartitionName=main", "State=DOWN")
-    try:
-        yield
-    finally:
-        cluster.ask("scontrol", "update", "PartitionName=main", "State=UP")
-
-
 SIZES = [pytest.param(MAX_ARRAY_SIZE + more, marks=pytest.mark.full) for more in (-1, 0, MAX_ARRAY_SIZE + 1)]
 
 
@@ -54,7 +45,7 @@ SIZES = [pytest.param(MAX_ARRAY_SIZE + more, marks=pytest.mark.full) for more in
 def test_around_the_array_limit_every_task_runs_once_and_the_manifest_awaits_all(cluster, prepared, tmp_path, tasks):
     flags = encoding(prepared, tmp_path, tasks)
     words = words_of(**flags, executor="slurm", tasks=tasks, no_wait=True, workers=2 if tasks > 4 else None)
-    with nothing_starts(cluster):  # Slurm forgets a dependency once it is met
+    with cluster.paused():  # Slurm forgets a dependency once it is met
         result = cluster.foundry(ENCODE, *words)
         assert result.returncode == 0, result.stderr
         arrays = re.search(r"as job ([\d, ]+)", result.stderr)[1].split(", ")
@@ -73,7 +64,7 @@ def test_around_the_array_limit_every_task_runs_once_and_the_manifest_awaits_all
 @pytest.mark.full
 def test_a_second_command_is_refused_while_tasks_wait_and_a_cancelled_task_is_named(cluster, prepared, tmp_path):
     flags = encoding(prepared, tmp_path, 2)
-    with nothing_starts(cluster):
+    with cluster.paused():
         result = cluster.foundry(
             ENCODE, *words_of(**flags, executor="slurm", no_wait=True), env={"HF_TOKEN": "hf_dummy_token"}
         )
@@ -94,7 +85,6 @@ WITHOUT_NETWORK += ["sh", "-c", 'ip link set lo up && exec "$@"', "-"]
 
 
 @pytest.mark.skipif(bool(why_no_namespaces()), reason=str(why_no_namespaces()))
-@pytest.mark.full
 def test_a_local_ray_gives_the_local_records_and_reports_a_failed_task(duplicated, prepared, tmp_path, full):
     def on_ray(script, **flags):
         words = [*WITHOUT_NETWORK, *command(script, **flags, executor="ray", workers=2)]

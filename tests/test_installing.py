@@ -14,7 +14,6 @@ import pytest
 from test_examples import workshop  # noqa: F401
 from test_executors import WITHOUT_NETWORK
 from test_kernels import FP8
-from test_templates import NOT_SUBMITTED, TEMPLATES, job_in, trained  # noqa: F401
 
 from llm_foundry.shared.dispatcher import DOMAINS
 
@@ -22,6 +21,7 @@ from example_helpers import examples_of, stocked_hub, words_in
 from helpers import BPE, QUALITY, ROOT, TRAIN, documents, jsonl, main, manifest, words_of, write
 from loopback import s3_server
 from slurm_cluster import why_no_namespaces
+from template_helpers import NOT_SUBMITTED, TEMPLATES, job_in
 from training_helpers import metrics, run_flags
 
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
@@ -109,14 +109,14 @@ def as_foundry(script, *words):
 
 @pytest.mark.full
 @pytest.mark.parametrize("extra", EXTRAS)
-def test_an_extra_alone_runs_its_scripts(extra, wheel, install, prepared, trained, workshop, tmp_path):  # noqa: F811
+def test_an_extra_alone_runs_its_scripts(extra, wheel, install, prepared, base_model, workshop, tmp_path):  # noqa: F811
     """Those with a template get its tiny job, and the others their examples."""
     jobs = {}
     for template in (name for name in TEMPLATES if not any(word in name for word in NEED_A_CLUSTER)):
         script = re.search(r"foundry-job \w+ (\S+\.py)", (ROOT / template).read_text())[1]
         if extra_of(script) in EXTRAS[extra]:
-            words, is_done = job_in(tmp_path / script / "job", template, prepared, trained)
-            jobs[is_done] = as_foundry(script, *words)
+            words, check = job_in(tmp_path / script / "job", template, prepared, base_model)
+            jobs[check] = as_foundry(script, *words)
     # Backwards, so that a run is looked at before it is rewound.
     others = [script for script in sorted(NOT_SUBMITTED, reverse=True) if extra_of(script) in EXTRAS[extra]]
     others += ["tools/upload.py"] * (extra == "tools")
@@ -132,7 +132,8 @@ def test_an_extra_alone_runs_its_scripts(extra, wheel, install, prepared, traine
         folder = copytree(workshop, tmp_path / "work", symlinks=True)
         rmtree(folder / "raw")  # which an example writes
         log = in_turn(programs, [*jobs.values(), *examples], folder)
-    assert [words[:3] for is_done, words in jobs.items() if not is_done(log)] == []
+    for check in jobs:
+        check(log)
     print(extra, len(jobs) + len(others), "scripts")
 
 

@@ -109,8 +109,9 @@ def runs(prepared, tmp_path_factory, full):
         for optim in OPTIMIZERS:
             name, hooks = f"{layout}-{optim}", ["rows", "muon_work", "first_values"]
             jobs[ranks][name] = runs.job(name, ranks, parallel, hooks, optim=optim, dataloader_num_workers=2)
+    two_passes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
     for name, (parallel, training) in OPTIONS.items():
-        jobs[2][name] = runs.job(name, 2, parallel, optim="muon", **training)
+        jobs[2][name] = runs.job(name, 2, parallel, optim="muon", **two_passes, **training)
     jobs[2]["roberta"] = runs.job("roberta", 2, FSDP, model=ROBERTA, max_steps=5)
     for passes in (1, 4):
         counted = {"max_steps": 2, "gradient_accumulation_steps": passes}
@@ -119,9 +120,9 @@ def runs(prepared, tmp_path_factory, full):
     jobs[2]["diverge"] = runs.job(
         "diverge", 2, {}, ["poison_one_rank"], [*range(5, 20)], save_steps=2, save_total_limit=1
     )
-    exploding = {"max_steps": 10, "save_steps": 2, "save_total_limit": 1}
+    exploding = two_passes | {"max_steps": 10, "save_steps": 2, "save_total_limit": 1}
     jobs[2]["explode"] = runs.job("explode", 2, FSDP, ["explode_one_rank"], 5, **exploding)
-    twice = {"max_steps": 4, "save_steps": 2}
+    twice = two_passes | {"max_steps": 4, "save_steps": 2}
     jobs[2]["whole"] = runs.job("whole", 2, FSDP, **twice)
     jobs[2]["before damage"] = runs.job("damaged", 2, FSDP, ["signal_one_rank"], 3, **twice)
     for rank in (0, 1):  # each file is read by one rank alone

@@ -1,13 +1,13 @@
-"""The job templates, unedited, on a real Slurm."""
+"""The job templates, unedited, and submit.py, on a real Slurm."""
 
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
 import time
-from contextlib import nullcontext
 from pathlib import Path
 
 import pytest
@@ -15,8 +15,6 @@ import pytest
 from llm_foundry.shared.dispatcher import find_scripts
 from llm_foundry.shared.scheduler.job_files import JobTemplate
 
-from alignment_helpers import TRAINERS, tiny_job
-from fake_openai import as_vllm
 from helpers import (
     ENCODE,
     ROOT,
@@ -32,172 +30,15 @@ from helpers import (
     words_of,
     write,
 )
-from training_helpers import history, metrics, run_flags, saved, tiny_backbone, weight_bytes
-from web_helpers import CRAWL, LID_MODEL, crawl_files, page
+from template_helpers import AWKWARD, NOT_SUBMITTED, TEMPLATES, TINY_JOBS, job_in
+from training_helpers import history, metrics, run_flags, saved, weight_bytes
 
-AWKWARD = """it's "a" $HOME `x` ü %j"""
 TRAIN_TEMPLATE = ROOT / "distributed/slurm/train.sbatch"
 FSDP = {"parallel": {"strategy": "fsdp"}}
-TEMPLATES = sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob("[!.b]*/*/*.sbatch"))
-NOT_SUBMITTED = {"tools/env.py", "tools/example_text.py", "tools/quickstart.py", "tools/status.py", "tools/submit.py"}
-NOT_SUBMITTED |= {"distributed/plan.py", "distributed/rewind.py", "distributed/show_batch.py"}
-NOT_SUBMITTED |= {"tools/inspect_model.py"}
-NOT_SUBMITTED |= {"evals/report.py", "tools/report.py"}
-NOT_SUBMITTED |= {"tools/download.py", "tools/upload.py", "tools/summarize_run.py"}
-
-
-@pytest.fixture(scope="module")
-def trained(prepared, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("trained")
-    run(TRAIN, **run_flags(prepared, folder, max_steps=2))
-    return folder
-
-
-def stage(**flags):
-    """A job that must leave a finished output."""
-
-    def job(prepared, trained, folder):
-        places = {"prepared": prepared, "trained": trained, "folder": folder}
-        given = {name: value is True or str(value).format(**places) for name, value in flags.items()}
-        return words_of(**given, output=folder / "out"), lambda log: manifest(folder / "out")["counts"]
-
-    return job
-
-
-def training(prepared, trained, folder):
-    return words_of(**run_flags(prepared, folder, max_steps=2)), lambda log: len(metrics(folder)) == 2
-
-
-def in_the_gym(**flags):
-    def job(prepared, trained, folder):
-        run("alignment/gym/generate", language="en", count=2, task="addition", difficulty=1, output=folder / "gym")
-        return stage(input="{folder}/gym", **flags)(prepared, trained, folder)
-
-    return job
-
-
-def exporting(prepared, trained, folder):
-    return words_of(input=prepared / "train", output=folder / "a.jsonl"), lambda log: (folder / "a.jsonl").read_text()
-
-
-def averaging(prepared, trained, folder):
-    models = [trained / "model", trained / "checkpoints/step-00000002"]
-    return words_of(models=models, output=folder / "out"), lambda log: manifest(folder / "out")["counts"]
-
-
-def validating(prepared, trained, folder):
-    return words_of(model=trained / "model", datasets=prepared / "validation"), lambda log: '"perplexity"' in log
-
-
-def trying(prepared, trained, folder):
-    words = words_of(model=trained / "model", prompt=AWKWARD, max_new_tokens=2, output=folder / "a.json")
-    return words, lambda log: json.loads((folder / "a.json").read_text())["replies"][0]["prompt"] == AWKWARD
-
-
-def examining(prepared, trained, folder):
-    return words_of(folders=folder), lambda log: f"{folder} has" in log
-
-
-def checking(prepared, trained, folder):
-    return words_of(parts="scaling", output=folder), lambda log: "several ranks" in (folder / "report.md").read_text()
-
-
-def generating(**flags):
-    """A job whose server is a fake vLLM."""
-
-    def job(prepared, trained, folder):
-        os.environ.update(as_vllm(folder.parent / "site"))
-        served = {"model": "{trained}/model", "backend": "vllm", "max_new_tokens": 8, "max_model_len": 4096}
-        return stage(input="{folder}/raw.jsonl", **served, **flags)(prepared, trained, folder)
-
-    return job
-
-
-def recording(prepared, trained, folder):
-    """The fake vLLM's reply repeats the prompt."""
-    tasks = write(folder / "tasks.jsonl", [{"prompt": "<code>final_answer(6 * 7)</code>", "ground_truth": 42}])
-    words, _ = generating(tools="none")(prepared, trained, folder)
-    words[words.index("--input") + 1] = tasks
-    return words, lambda log: manifest(folder / "out")["counts"]["written"] == 1
-
-
-def recipe(prepared, trained, folder):
-    steps = {"rows": {"script": "pack", "flags": {"input": str(prepared / "tokens"), "seq_len": 8}}}
-    path = write(folder / "recipe.json", json.dumps({"steps": steps}).encode())
-    return [path, "--output", folder], lambda log: manifest(folder / "rows")["counts"]
-
-
-def scoring(prepared, trained, folder):
-    flags = {"input": write(folder / "scored.jsonl", SCORED), "max_length": 8, "output": folder / "out"}
-    flags |= {"model": tiny_backbone("bert", prepared, folder), "epochs": 1}
-    return words_of(**flags), lambda log: manifest(folder / "out")["best"]
-
-
-def annotating(prepared, trained, folder):
-    run("data/filters/train_classifier", *scoring(prepared, trained, folder)[0])
-    words = words_of(input=folder / "raw.jsonl", model=folder / "out", output=folder / "scores")
-    return words, lambda log: manifest(folder / "scores")["counts"]["scores"]
-
-
-SCORED = [row | {"score": 1 + number % 5} for number, row in enumerate(documents(60))]
-PAGES = {"input": "{folder}/a.warc.gz", "lid_model": LID_MODEL, "language": "en", "no_url_filter": True}
-TINY_JOBS = {
-    "alignment/slurm/generate.sbatch": stage(language="pt", count=80),
-    "alignment/slurm/score.sbatch": in_the_gym(completion_key="solution", workers=1),
-    "alignment/slurm/assess.sbatch": in_the_gym(model="{trained}/model", max_new_tokens=2),
-    "data/slurm/download.sbatch": stage(crawl=CRAWL, server="http://127.0.0.1:8123"),
-    "data/slurm/extract.sbatch": stage(**PAGES),
-    "data/slurm/fineweb2.sbatch": stage(**PAGES, workers=1),
-    "data/slurm/language.sbatch": stage(input="{folder}/raw.jsonl", language="en", method="script"),
-    "data/slurm/calibrate.sbatch": stage(input="{folder}/scored.jsonl", language="en"),
-    "data/slurm/conversations.sbatch": stage(input="{folder}/chat.jsonl"),
-    "data/slurm/train_classifier.sbatch": scoring,
-    "data/slurm/run_classifier.sbatch": annotating,
-    "data/slurm/convert.sbatch": stage(input="{folder}/raw.jsonl"),
-    "data/slurm/stratify.sbatch": stage(input="{folder}/scored.jsonl", by="score"),
-    "data/slurm/quality.sbatch": stage(input="{folder}/raw.jsonl", language="en"),
-    "data/slurm/minhash.sbatch": stage(input="{folder}/raw.jsonl", language="en", workers=1),
-    "data/slurm/encode.sbatch": stage(input="{folder}/raw.jsonl", tokenizer="{prepared}/tok"),
-    "data/slurm/split.sbatch": stage(input="{prepared}/tokens", validation=3),
-    "data/slurm/pack.sbatch": stage(input="{prepared}/tokens", seq_len=16),
-    "data/slurm/export.sbatch": exporting,
-    "tokenizer/slurm/train_bpe.sbatch": stage(input="{prepared}/raw", vocab_size=320),
-    "tokenizer/slurm/train_sentencepiece.sbatch": stage(input="{prepared}/raw", vocab_size=400),
-    "tokenizer/slurm/compare.sbatch": stage(input="{folder}/raw.jsonl", tokenizers="{prepared}/tok"),
-    "data/slurm/decontaminate.sbatch": stage(input="{folder}/scored.jsonl", against="{folder}/raw.jsonl"),
-    "distributed/slurm/train.sbatch": training,
-    "merge/slurm/combine.sbatch": averaging,
-    "merge/slurm/transplant.sbatch": stage(model="{trained}/model", tokenizer="{prepared}/tok"),
-    "tools/slurm/reset_weights.sbatch": stage(model="{trained}/model"),
-    "tools/slurm/resize_embeddings.sbatch": stage(model="{trained}/model", pad_to_multiple_of=64),
-    "distributed/slurm/validate.sbatch": validating,
-    "distributed/slurm/export.sbatch": stage(checkpoint="{trained}/checkpoints"),
-    "synthetic/slurm/generate.sbatch": generating(),
-    "synthetic/slurm/generate_array.sbatch": generating(tasks=1, cpus=1, memory="1G", time="10m", wait=True),
-    "synthetic/slurm/constitutional.sbatch": generating(constitution=ROOT / "synthetic/configs/constitution.md"),
-    "evals/slurm/run.sbatch": stage(model="{trained}/model", benchmarks="{folder}/raw.jsonl"),
-    "evals/slurm/run_array.sbatch": stage(model="{trained}/checkpoints", benchmarks="{folder}/raw.jsonl"),
-    "synthetic/slurm/record.sbatch": recording,
-    "tools/slurm/doctor.sbatch": examining,
-    "tools/slurm/gpu_check.sbatch": checking,
-    "tools/slurm/run.sbatch": recipe,
-    "tools/slurm/count_tokens.sbatch": stage(input="{folder}/raw.jsonl", tokenizer="{prepared}/tok", workers=1),
-    "tools/slurm/subset.sbatch": stage(input="{prepared}/train", tokens=100),
-    "tools/slurm/try_model.sbatch": trying,
-    "tools/slurm/verify.sbatch": lambda prepared, trained, folder: ([trained], lambda log: "intact" in log),
-    "docs/enroot/encode.sbatch": stage(input="{folder}/raw.jsonl", tokenizer="{prepared}/tok"),
-    "docs/enroot/train.sbatch": training,
-    **{f"alignment/slurm/{script.split('/')[1]}.sbatch": tiny_job(script) for script in TRAINERS},
-}
-
-
-def job_in(folder, template, prepared, trained):
-    """Return a tiny job's arguments, and a function that tells from its log whether it did its work."""
-    write(folder / "raw.jsonl", documents(3))
-    write(folder / "scored.jsonl", SCORED)
-    write(folder / "chat.jsonl", [{"instruction": "Hello?", "output": "Hello."}])
-    write(folder / "a.warc.gz", page("en", 0))
-    return TINY_JOBS[template](prepared, trained, folder)
+# One of each kind runs on Slurm from end to end: a task, ranks, an array and a container.
+REAL_JOBS = ["data/slurm/pack", "alignment/slurm/sft", "synthetic/slurm/generate_array", "docs/enroot/encode"]
+REAL_JOBS = [f"{name}.sbatch" for name in REAL_JOBS]
+ONE_ARRAY_TASK = {f"SLURM_ARRAY_TASK_{key}": "1" for key in ("ID", "MIN", "MAX", "COUNT")}
 
 
 def test_every_template_has_a_tiny_job_and_every_script_a_template():
@@ -221,29 +62,50 @@ def without_pyxis(folder):
     return variables | {"PATH": f"{folder / 'bin'}:{os.environ['PATH']}"}
 
 
-# Each of these takes seconds to import torch, and is launched like a template that always runs.
-FULL_ONLY = {"assess", "dpo", "grpo", "reward", "run_classifier", "train_classifier", "export", "validate", "run"}
-FULL_ONLY |= {"combine", "transplant", "reset_weights", "resize_embeddings", "try_model", "gpu_check", "train"}
+def test_slurm_accepts_every_templates_resources(cluster):
+    answers = {template: cluster.run("sbatch", "--test-only", template) for template in TEMPLATES}
+    assert {template: answer.stderr for template, answer in answers.items() if answer.returncode} == {}
 
 
-@pytest.mark.parametrize(
-    "template", [pytest.param(name, marks=[pytest.mark.full] * (Path(name).stem in FULL_ONLY)) for name in TEMPLATES]
-)
-def test_a_template_runs_unedited_with_awkward_arguments(template, cluster, prepared, trained, tmp_path):
-    folder = tmp_path / AWKWARD
-    words, is_done = job_in(folder, template, prepared, trained)
+@pytest.mark.parametrize("template", REAL_JOBS)
+def test_a_template_runs_unedited_on_slurm_with_awkward_arguments(template, cluster, prepared, base_model, tmp_path):
+    words, check = job_in(tmp_path / AWKWARD, template, prepared, base_model)
     in_container = "enroot" in template
-    with (
-        cluster.serving(crawl_files([[("eng", page("en", 0))] * 2]), tmp_path)
-        if "download" in template
-        else nullcontext()
-    ):
-        log = cluster.succeed(template, *words, env=without_pyxis(tmp_path) if in_container else None)
-    assert is_done(log), log
+    log = cluster.succeed(template, *words, env=without_pyxis(tmp_path) if in_container else None)
+    check(log)
     if in_container:
-        assert "pyxis: --container-image=/enroot/torch.sqsh" in log
-        assert f"pyxis: --container-mounts={tmp_path}:{tmp_path},{ROOT}:{ROOT}," in log
-        assert log.count("prolog ran") == 1
+        assert_in_container(log, tmp_path)
+
+
+def assert_in_container(log, workspace):
+    assert "pyxis: --container-image=/enroot/torch.sqsh" in log
+    assert f"pyxis: --container-mounts={workspace}:{workspace},{ROOT}:{ROOT}," in log
+    assert log.count("prolog ran") == 1
+
+
+def python_arguments(template, words, folder, get_cluster):
+    """Run a template with a Python that only notes its arguments, and return those."""
+    noted = folder / "arguments"
+    stub = f"#!/bin/bash\n[[ $1 == -c ]] || printf '%s\\0' \"$@\" >{noted}.${{SLURM_PROCID:-0}}\n"
+    write(folder / "venv/bin/python", stub.encode()).chmod(0o755)
+    variables = {"VIRTUAL_ENV": str(folder / "venv"), "CUDA_VISIBLE_DEVICES": ""}
+    if "enroot" in template:  # containers start through srun
+        assert_in_container(get_cluster().succeed(template, *words, env=variables | without_pyxis(folder)), folder)
+        assert noted.with_suffix(".1").read_text() == noted.with_suffix(".0").read_text()
+    else:
+        subprocess.run(["bash", template, *words], cwd=ROOT, env=os.environ | variables, check=True)
+    return noted.with_suffix(".0").read_text().split("\0")[:-1]
+
+
+@pytest.mark.parametrize("template", [name for name in TEMPLATES if name not in REAL_JOBS])
+def test_a_template_hands_awkward_arguments_to_a_script_that_does_its_job(
+    template, prepared, base_model, tmp_path, request
+):
+    words, check = job_in(tmp_path / AWKWARD, template, prepared, base_model)
+    script, *passed = python_arguments(template, words, tmp_path, lambda: request.getfixturevalue("cluster"))
+    assert passed[-len(words) :] == list(map(str, words))
+    os.environ.update(ONE_ARRAY_TASK if "_array" in template else {})
+    check(run(Path(script).relative_to(ROOT).with_suffix("").as_posix(), *passed))
 
 
 def test_a_copy_in_another_folder_finds_the_project_through_the_environment(cluster, prepared, tmp_path):
@@ -278,34 +140,47 @@ def with_code(folder, code):
     return {"PYTHONPATH": str(write(folder / "first/sitecustomize.py", code.encode()).parent)}
 
 
-SLOW_STEPS = """
-import json, time
-dumps = json.dumps
-json.dumps = lambda value, **options: (time.sleep(0.5 * ("grad_norm" in str(value)[:150])), dumps(value, **options))[1]
+SLOW_UNTIL_REQUEUED_TWICE = """
+import json, os, time
+dumps, pause = json.dumps, 0.5 * (os.environ.get("SLURM_RESTART_COUNT") != "2")
+json.dumps = lambda value, **options: time.sleep(pause * ("grad_norm" in str(value)[:150])) or dumps(value, **options)
 """
 
 
 @pytest.mark.full
 def test_a_job_that_meets_its_time_limit_twice_ends_with_the_unbroken_losses(cluster, prepared, tmp_path):
-    flags = run_flags(prepared, tmp_path, max_steps=190)
-    job = cluster.sbatch("--time=1", TRAIN_TEMPLATE, *words_of(**flags), env=with_code(tmp_path, SLOW_STEPS))
+    """Slurm warns of the limit within 30 s of each start, and early enough for the slowest start-up."""
+    words = ["--time=20", "--signal=B:USR1@1200", TRAIN_TEMPLATE]
+    words += words_of(**run_flags(prepared, tmp_path, max_steps=190))
+    job = cluster.sbatch(*words, env=with_code(tmp_path, SLOW_UNTIL_REQUEUED_TWICE))
     after = cluster.sbatch(f"--dependency=afterok:{job}", "--wrap", f"test -f {tmp_path}/model/manifest.json")
+    cluster.until(lambda: cluster.log(job).count("ranks: ") == 2)
+    with cluster.paused():
+        cluster.until(lambda: cluster.job(job)["Restarts"] == "2")
+        cluster.ask("scontrol", "update", f"JobId={job}", "TimeLimit=60")
     code, log = cluster.finish(job)
     assert code == 0, log
-    assert log.count("Saved and stopped") == int(cluster.job(job)["Restarts"]) >= 2
+    assert log.count("Saved and stopped") == int(cluster.job(job)["Restarts"]) == 2
     assert cluster.job(after)["JobState"] == "COMPLETED"
     run(TRAIN, **run_flags(prepared, tmp_path / "unbroken", max_steps=190))
     assert history(tmp_path) == history(tmp_path / "unbroken")
     assert weight_bytes(tmp_path) == weight_bytes(tmp_path / "unbroken")
 
 
-@pytest.mark.full
-def test_slurms_signal_requeues_two_ranks_up_to_a_limit_and_scancel_never_does(cluster, prepared, tmp_path):
-    words = [
-        "--gres=gpu:2",
-        TRAIN_TEMPLATE,
-        *words_of(**run_flags(prepared, tmp_path, max_steps=10**6, save_steps=10**6)),
-    ]
+def test_a_jobs_deadline_leaves_a_quarter_of_a_short_time_limit_for_saving(cluster, tmp_path):
+    own = write(tmp_path / "own.py", b"import os\nprint('stop at', os.environ['LLM_FOUNDRY_STOP_AT'])")
+    submitted = int(time.time())
+    log = cluster.succeed("--time=8", "--wrap", f"bash shared/shell/job.sh task {own}")
+    assert submitted - 1 <= int(re.search(r"stop at (\d+)", log)[1]) - 6 * 60 <= time.time() + 1
+
+
+def endless_job(prepared, folder, ranks):
+    flags = run_flags(prepared, folder, max_steps=10**6, save_steps=10**6)
+    return [f"--gres=gpu:{ranks}", TRAIN_TEMPLATE, *words_of(**flags)]
+
+
+def test_slurms_signal_requeues_a_job_up_to_a_limit(cluster, prepared, tmp_path, full):
+    words = endless_job(prepared, tmp_path, ranks=2 if full else 1)
     job = cluster.sbatch(*words, env={"LLM_FOUNDRY_MAX_REQUEUES": "1"})
     for start in (1, 2):
         cluster.until(lambda start=start: cluster.log(job).count("ranks: ") == start)  # before Python is up
@@ -314,8 +189,12 @@ def test_slurms_signal_requeues_two_ranks_up_to_a_limit_and_scancel_never_does(c
     assert (code, saved(tmp_path)) == (75, [1, 2]), log
     assert "max_requeues" in log
 
-    job = cluster.sbatch(*words)
-    cluster.until(lambda: (tmp_path / "model/metrics.jsonl").read_text().count("\n") > 5)
+
+@pytest.mark.full
+def test_scancel_saves_and_never_requeues(cluster, prepared, tmp_path):
+    job = cluster.sbatch(*endless_job(prepared, tmp_path, ranks=2))
+    path = tmp_path / "model/metrics.jsonl"
+    cluster.until(lambda: path.exists() and path.read_text().count("\n") > 5)
     cluster.ask("scancel", job)
     cluster.drain()
     assert (cluster.job(job)["JobState"], cluster.job(job)["Restarts"]) == ("CANCELLED", "0")

@@ -13,17 +13,30 @@ rm -rf build/typing
 mkdir -p build/typing/llm_foundry
 cp -R "${domains[@]}" build/typing/llm_foundry/
 
-echo "== ruff"
-ruff check .
-ruff format --check .
-echo "== mypy, beside import-linter and shellcheck"
-MYPYPATH=build/typing mypy -p llm_foundry &
-mypy=$!
-PYTHONPATH=build/typing lint-imports --no-cache
-find "${domains[@]}" docs tests .ci .modules.sh -type f \
-    \( -name '*.sh' -o -name '*.sbatch' -o -name foundry-job -o -path .ci/run \) -exec shellcheck -x {} +
-wait "$mypy"
-echo "== pytest"
-# One worker more than cores, since many tests wait for Slurm or for a server.
+failed=()
+check() {
+    echo "== $1"
+    "${@:2}" || failed+=("$1")
+}
+
+lint() {
+    check "ruff check" ruff check .
+    check "ruff format" ruff format --check .
+    check shellcheck find "${domains[@]}" docs tests .ci .modules.sh -type f \
+        \( -name '*.sh' -o -name '*.sbatch' -o -name foundry-job -o -path .ci/run \) -exec shellcheck -x {} +
+    check import-linter env PYTHONPATH=build/typing lint-imports --no-cache
+    check mypy env MYPYPATH=build/typing mypy -p llm_foundry
+    ((${#failed[@]} == 0)) || { echo "== FAILED: ${failed[*]}" && return 1; }
+}
+
+# The linters run beside pytest. Their report follows pytest's, and can be read in build/lint.log before that.
+lint >build/lint.log 2>&1 &
+linters=$!
+# One worker more than cores, since many tests wait for Slurm or for a server. tests/conftest.py sets the order.
 workers=$(($(getconf _NPROCESSORS_ONLN) + 1))
-exec python -m pytest --numprocesses "$workers" --maxprocesses 8 --dist loadgroup "$@"
+check pytest python -m pytest --numprocesses "$workers" --maxprocesses 8 --dist loadgroup --no-loadscope-reorder \
+    --durations 25 "$@"
+wait "$linters" || failed+=(linters)
+cat build/lint.log
+((${#failed[@]} == 0)) || { echo "== FAILED: ${failed[*]}" && exit 1; }
+echo "== All checks passed"
