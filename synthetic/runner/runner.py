@@ -170,17 +170,7 @@ class _Runner:
         async with self.admission, self.client.slots:
             if self.stopping:
                 return
-        totals = Counter(prompt_tokens=0, completion_tokens=0)
-        outcomes = await self.task.workflow(record, self._make_model(item, journal, position, record, totals))
-        journal.add_outcomes(position, outcomes, totals)
-        self.records_done += 1
-        if journal.is_full:
-            await asyncio.to_thread(self._seal, journal)
-
-    def _make_model(
-        self, item: WorkItem[Unit], journal: Journal, position: int, record: Record, totals: Counter[str]
-    ) -> ModelHandle:
-        sampling, served = self.task.sampling, self.task.served
+        sampling, served, totals = self.task.sampling, self.task.served, Counter(prompt_tokens=0, completion_tokens=0)
 
         async def ask(
             messages: Messages, key: str, *, stop: list[str] | None = None, schema: dict[str, Any] | None = None
@@ -198,7 +188,11 @@ class _Runner:
             return reply
 
         max_prompt_tokens = served.context and served.context - sampling.max_new_tokens
-        return ModelHandle(served.options.model, ask, self.chunker, max_prompt_tokens)
+        model = ModelHandle(served.options.model, ask, self.chunker, max_prompt_tokens)
+        journal.add_outcomes(position, await self.task.workflow(record, model), totals)
+        self.records_done += 1
+        if journal.is_full:
+            await asyncio.to_thread(self._seal, journal)
 
     def _mark_started(self, item: WorkItem[Unit]) -> None:
         """From its first reply on, a unit is work that only --overwrite discards."""

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal, Self, dataclass_transform
 
 from llm_foundry.alignment.gym.languages import GymLanguage
 from llm_foundry.alignment.gym.making.drawing import require
@@ -73,14 +73,18 @@ class SolutionDraft:
         return "less than", max((count + margin) // step * step + step, 2)
 
 
+@dataclass_transform()
 class Constraint(ABC):
-    """One verifiable instruction. It is a dataclass, whose fields are IFEval's arguments."""
+    """One verifiable instruction. Each subclass is a dataclass, whose fields are IFEval's arguments."""
 
     name: ClassVar[str]
     order: ClassVar[DrawOrder] = DrawOrder.MEASURE
     uses: ClassVar[tuple[str, ...]] = ()
     """The parts of a reply that it controls. Two constraints with a part in common are never combined."""
     needs_case: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True)(cls)
 
     def __post_init__(self) -> None:
         for key, value in vars(self).items():

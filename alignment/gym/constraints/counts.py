@@ -1,6 +1,5 @@
 """Constraints on length. Soft mode loosens these, and no others."""
 
-from dataclasses import dataclass
 from typing import Self
 
 import regex
@@ -11,7 +10,6 @@ from llm_foundry.alignment.gym.parsing.prose import count_sentences
 from llm_foundry.alignment.gym.parsing.text import fold, split_words
 
 
-@dataclass(frozen=True)
 class WordCount(Constraint):
     """At least, or fewer than, some number of words."""
 
@@ -27,7 +25,6 @@ class WordCount(Constraint):
         return meets(len(split_words(text)), self.relation, self.num_words, soft * self.num_words / 10)
 
 
-@dataclass(frozen=True)
 class SentenceCount(Constraint):
     """At least, or fewer than, some number of sentences."""
 
@@ -43,7 +40,6 @@ class SentenceCount(Constraint):
         return meets(count_sentences(text, language), self.relation, self.num_sentences, soft)
 
 
-@dataclass(frozen=True)
 class ParagraphCount(Constraint):
     """An exact number of paragraphs, with *** between them."""
 
@@ -61,7 +57,6 @@ class ParagraphCount(Constraint):
         return len(parts) == self.num_paragraphs and all(map(split_words, parts))
 
 
-@dataclass(frozen=True)
 class FirstWord(Constraint):
     """An exact number of paragraphs, of which one starts with a given word."""
 

@@ -1,6 +1,5 @@
 """Constraints on how a reply begins and ends."""
 
-from dataclasses import dataclass
 from typing import Self
 
 import regex
@@ -10,7 +9,6 @@ from llm_foundry.alignment.gym.languages import GymLanguage
 from llm_foundry.alignment.gym.parsing.text import fold, split_words
 
 
-@dataclass(frozen=True)
 class Title(Constraint):
     """A title in <<double angle brackets>>."""
 
@@ -26,7 +24,6 @@ class Title(Constraint):
         return any(map(split_words, regex.findall(r"<<([^<>\n]++)>>", text)))
 
 
-@dataclass(frozen=True)
 class Postscript(Constraint):
     """A postscript after a given marker, such as P.S."""
 
@@ -46,7 +43,6 @@ class Postscript(Constraint):
         return len(parts) == 2 and all(map(split_words, parts))
 
 
-@dataclass(frozen=True)
 class EndPhrase(Constraint):
     """The reply ends with a given phrase."""
 
@@ -65,7 +61,6 @@ class EndPhrase(Constraint):
         return fold(text).rstrip(closing + "* \n").endswith(fold(self.end_phrase).strip())
 
 
-@dataclass(frozen=True)
 class Quotation(Constraint):
     """The whole reply is in quotation marks."""
 
@@ -82,7 +77,6 @@ class Quotation(Constraint):
         return len(text) > 1 and text[0] + text[-1] in language["writing.quotes"]
 
 
-@dataclass(frozen=True)
 class RepeatRequest(Constraint):
     """The reply repeats the request, and then answers it."""
 

@@ -1,7 +1,6 @@
 """Constraints on which words a reply uses."""
 
 import functools
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,7 +14,6 @@ def _count_keyword(keyword: str, text: str, language: GymLanguage) -> int:
     return len(compile_phrases([keyword], language["writing.endings"]).findall(fold(text)))
 
 
-@dataclass(frozen=True)
 class Keywords(Constraint):
     """Each of some words occurs."""
 
@@ -30,7 +28,6 @@ class Keywords(Constraint):
         return all(_count_keyword(keyword, text, language) for keyword in self.keywords)
 
 
-@dataclass(frozen=True)
 class KeywordFrequency(Constraint):
     """A word occurs at least, or fewer than, some number of times."""
 
@@ -48,7 +45,6 @@ class KeywordFrequency(Constraint):
         return meets(_count_keyword(self.keyword, text, language), self.relation, self.frequency)
 
 
-@dataclass(frozen=True)
 class ForbiddenWords(Constraint):
     """None of some words occurs."""
 
@@ -63,7 +59,6 @@ class ForbiddenWords(Constraint):
         return not any(_count_keyword(word, text, language) for word in self.forbidden_words)
 
 
-@dataclass(frozen=True)
 class ResponseLanguage(Constraint):
     """The reply is in a given language, named by langdetect's code."""
 

@@ -1,7 +1,6 @@
 """Constraints on a reply's form. A mark counts only with words in it or after it."""
 
 import json
-from dataclasses import dataclass
 from typing import Self
 
 import regex
@@ -16,7 +15,6 @@ def _count_nonempty(parts: list[str]) -> int:
     return sum(bool(split_words(part)) for part in parts)
 
 
-@dataclass(frozen=True)
 class Bullets(Constraint):
     """An exact number of Markdown bullets."""
 
@@ -34,7 +32,6 @@ class Bullets(Constraint):
         return _count_nonempty(regex.findall(r"(?m)^[ \t]*+[-*•][ \t](.*)", text)) == self.num_bullets
 
 
-@dataclass(frozen=True)
 class Sections(Constraint):
     """At least some number of numbered sections, each after a given word."""
 
@@ -55,7 +52,6 @@ class Sections(Constraint):
         return len(numbers) >= self.num_sections
 
 
-@dataclass(frozen=True)
 class Highlights(Constraint):
     """At least some number of *highlighted* parts."""
 
@@ -75,7 +71,6 @@ class Highlights(Constraint):
         return _count_nonempty(regex.findall(r"\*\*?([^\s*][^\n*]*+)(?<=\S)\*\*?", text)) >= self.num_highlights
 
 
-@dataclass(frozen=True)
 class Placeholders(Constraint):
     """At least some number of [placeholders]."""
 
@@ -93,7 +88,6 @@ class Placeholders(Constraint):
         return _count_nonempty(regex.findall(r"\[([^\[\]\n\"{]*+)\]", text)) >= self.num_placeholders
 
 
-@dataclass(frozen=True)
 class JsonFormat(Constraint):
     """The whole reply is JSON."""
 
@@ -109,7 +103,6 @@ class JsonFormat(Constraint):
         return parse_json(text) is not None
 
 
-@dataclass(frozen=True)
 class TwoResponses(Constraint):
     """Two different replies, with ****** between them."""
 
@@ -127,7 +120,6 @@ class TwoResponses(Constraint):
         return len(parts) == 2 and parts[0] != parts[1] and min(map(len, parts)) >= 3
 
 
-@dataclass(frozen=True)
 class FixedAnswer(Constraint):
     """One of three fixed phrases. That leaves nothing else to write, so it stands alone, with a yes-or-no question."""
 

@@ -1,6 +1,5 @@
 """Constraints on letters, their case, and commas."""
 
-from dataclasses import dataclass
 from typing import Self
 
 import regex
@@ -16,7 +15,6 @@ def _count_capital_words(text: str) -> int:
     return sum(word.isupper() and len(word) > 1 for word in split_words(text))
 
 
-@dataclass(frozen=True)
 class LetterFrequency(Constraint):
     """A letter occurs at least, or fewer than, some number of times."""
 
@@ -34,7 +32,6 @@ class LetterFrequency(Constraint):
         return meets(text.lower().count(self.letter.lower()), self.let_relation, self.let_frequency)
 
 
-@dataclass(frozen=True)
 class AllCapitals(Constraint):
     """No lowercase letters."""
 
@@ -50,7 +47,6 @@ class AllCapitals(Constraint):
         return text.replace("ß", "").isupper()  # German keeps it among capitals
 
 
-@dataclass(frozen=True)
 class AllLowercase(Constraint):
     """No capital letters."""
 
@@ -66,7 +62,6 @@ class AllLowercase(Constraint):
         return text.islower()
 
 
-@dataclass(frozen=True)
 class CapitalWords(Constraint):
     """At least, or fewer than, some number of words in capitals."""
 
@@ -84,7 +79,6 @@ class CapitalWords(Constraint):
         return meets(_count_capital_words(text), self.capital_relation, self.capital_frequency)
 
 
-@dataclass(frozen=True)
 class NoCommas(Constraint):
     """No commas, of any script."""
 
