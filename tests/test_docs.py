@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 
 from llm_foundry.shared.dispatcher import DOMAINS, find_scripts
 from llm_foundry.tools.pipeline.scripts import Script
-from llm_foundry.tools.submit import split_words
+from llm_foundry.tools.submit import split_argv
 
 from helpers import ROOT, main
 
@@ -82,7 +82,7 @@ def test_every_command_is_one_that_its_script_takes(monkeypatch):
         script = Script(name or scripts[tuple(word.split())].relative_to(ROOT).as_posix())
         words = shlex.split(rest, comments=True)
         if word == "submit":
-            own, words = split_words(script.parser(), words)
+            own, words = split_argv(script.parser(), words)
             target = script.parser().parse(own).target
             script = None if target == "my_script.py" else Script.find(target)
         if script and not {"…", "...", "run.toml"} & set(words):
