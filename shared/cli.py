@@ -72,9 +72,8 @@ class Parser(argparse.ArgumentParser):
         super().__init__(prog=name, description=description, formatter_class=_Help, allow_abbrev=False)
         self.sections = sections
         tables = "".join(f"[{section}], " for section in sections)
-        self.add_argument(
-            "--config", type=Path, metavar="FILE", help=f"TOML or YAML with {tables}flags as keys; flags win"
-        )
+        what = f"TOML or YAML with {tables}flags as keys; flags win"
+        self.add_argument("--config", type=Path, metavar="FILE", help=what)
 
     def add_argument(self, *names: Any, **settings: Any) -> argparse.Action:
         if settings.get("nargs") == "+":

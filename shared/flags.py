@@ -55,31 +55,18 @@ def path_or_url(text: str) -> Path | str:
 
 def add_input_flags(parser: argparse.ArgumentParser, required: bool = True, expects: str = "text") -> None:
     parser.set_defaults(expects=expects)
-    parser.add_argument(
-        "--input",
-        nargs="+",
-        required=required,
-        help="files, folders, globs, URLs or hf://datasets/OWNER/NAME; IN:0-50 is the first half of IN",
-    )
+    what = "files, folders, globs, URLs or hf://datasets/OWNER/NAME; IN:0-50 is the first half of IN"
+    parser.add_argument("--input", nargs="+", required=required, help=what)
     add = parser.add_argument_group("reading").add_argument
     add("--text-key", default=InputOptions.text_key, metavar="KEY", help="the field that holds the text")
     add("--id-key", default=InputOptions.id_key, metavar="KEY", help="the field that holds the id, if any")
-    add(
-        "--split-text",
-        choices=["file", "paragraph", "line"],
-        default=InputOptions.split_text,
-        help="what one document is in a plain text file",
-    )
+    what = "what one document is in a plain text file"
+    add("--split-text", choices=["file", "paragraph", "line"], default=InputOptions.split_text, help=what)
     add("--encoding", type=encoding, default=InputOptions.encoding, help="of files without a byte-order mark")
     add("--subset", help="of a Hub data set")
     add("--split", help="of a Hub data set or a saved one; train if not given")
-    add(
-        "--max-malformed",
-        type=share,
-        default=InputOptions.max_malformed,
-        metavar="SHARE",
-        help="fail if more of a file's records cannot be read",
-    )
+    what = "fail if more of a file's records cannot be read"
+    add("--max-malformed", type=share, default=InputOptions.max_malformed, metavar="SHARE", help=what)
     add_file_flags(add)
 
 
@@ -110,12 +97,9 @@ def add_output_flags(
     if appends:
         add("--append", action="store_true", help="add the input files that a finished output lacks")
     if rejects:
-        add(
-            "--keep-rejected",
-            choices=["all", "sample", "none"],
-            default="sample" if sample else OutputOptions.keep_rejected,
-            help="which rejected records to save; all are counted",
-        )
+        default = "sample" if sample else OutputOptions.keep_rejected
+        which = "which rejected records to save; all are counted"
+        add("--keep-rejected", choices=["all", "sample", "none"], default=default, help=which)
 
 
 def add_cluster_flag(parser: Any) -> None:
@@ -174,13 +158,9 @@ def add_against_flag(parser: argparse.ArgumentParser) -> None:
 
 
 def add_thresholds_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--thresholds",
-        type=local_path,
-        metavar="PATH",
-        help="FineWeb-2's folder of YAML files, one of them, a JSON bundle keyed by language, or calibrate.py's "
-        "output; without it, languages other than English are downloaded once",
-    )
+    what = "FineWeb-2's folder of YAML files, one of them, a JSON bundle keyed by language, or calibrate.py's output"
+    otherwise = "without it, languages other than English are downloaded once"
+    parser.add_argument("--thresholds", type=local_path, metavar="PATH", help=f"{what}; {otherwise}")
 
 
 def add_token_count_flag(parser: argparse.ArgumentParser) -> None:

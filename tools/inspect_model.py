@@ -22,12 +22,8 @@ def build_parser() -> Parser:
     add("--model", help="instead of --config: a folder, a checkpoint, a config.json, or a name on the Hub")
     add("--set", nargs="+", action="extend", metavar="model.KEY=VALUE", help="override keys of the model")
     add("--tokenizer", help="to compare with the embedding; else the model's own")
-    add(
-        "--tokens",
-        type=parse_token_count,
-        metavar="N",
-        help="to train on, such as 20b; gives a learning rate and batch",
-    )
+    what = "to train on, such as 20b; gives a learning rate and batch"
+    add("--tokens", type=parse_token_count, metavar="N", help=what)
     add("--seq-len", type=flags.at_least(2), metavar="N", help="tokens in a row; else the model's most, up to 4,096")
     add("--json", action="store_true", help="print the figures as JSON")
     return parser

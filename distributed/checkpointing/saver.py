@@ -19,7 +19,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from llm_foundry.distributed.checkpointing.export import ModelArtifacts, export_weights
 from llm_foundry.distributed.checkpointing.loader import Checkpoint, get_step_folder
 from llm_foundry.shared.models import checkpoints
-from llm_foundry.shared.stages.manifest import sizes_on_disk
+from llm_foundry.shared.stages.integrity import sizes_on_disk
 from llm_foundry.shared.stages.metrics import METRICS
 from llm_foundry.shared.training.divergence import DivergenceDetector
 from llm_foundry.shared.training.driver import MetricsLogger

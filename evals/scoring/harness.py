@@ -19,10 +19,10 @@ from llm_foundry.evals.benchmarks.catalogue import Benchmark
 from llm_foundry.evals.benchmarks.loading import load_benchmark
 from llm_foundry.evals.results.statistics import bootstrap_stderr, to_finite
 from llm_foundry.evals.scoring.settings import EvalSettings
-from llm_foundry.shared.stages.manifest import library_versions
 from llm_foundry.shared.utils import progress
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest
+from llm_foundry.shared.utils.requirements import library_versions
 
 Item = dict[str, Any]
 _BOOTSTRAP = 1000  # only for errors without a formula; the harness's 100,000 take longer than the model

@@ -13,7 +13,7 @@ from llm_foundry.evals.scoring.models import EvalModel
 from llm_foundry.evals.scoring.plan import EvalPlan
 from llm_foundry.evals.scoring.worker import IN_PROGRESS
 from llm_foundry.shared.scheduler.environment import count_gpus, usable_cpus
-from llm_foundry.shared.scheduler.job_files import UNFINISHED
+from llm_foundry.shared.scheduler.job_logs import UNFINISHED
 from llm_foundry.shared.scheduler.preemption import StopRequest
 from llm_foundry.shared.utils.errors import StoppedEarly, UserError
 from llm_foundry.shared.utils.install import ROOT

@@ -17,7 +17,7 @@ from llm_foundry.evals.scoring.processes import assign_devices, score_in_process
 from llm_foundry.evals.scoring.settings import EvalOptions, EvalSettings
 from llm_foundry.evals.scoring.worker import score_model
 from llm_foundry.shared.scheduler.environment import count_gpus
-from llm_foundry.shared.scheduler.job_files import UNFINISHED
+from llm_foundry.shared.scheduler.job_logs import UNFINISHED
 from llm_foundry.shared.scheduler.preemption import StopRequest
 from llm_foundry.shared.stages.dry_run import Action, DryRunExit, DryRunResult
 from llm_foundry.shared.stages.fingerprint import StageJob, settings_of

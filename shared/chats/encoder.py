@@ -31,15 +31,7 @@ from llm_foundry.shared.utils.errors import UserError, first_line
 
 # A lone surrogate, which no record can hold. It stands inside a marker that a message merely spells out.
 _ESCAPE = "\udfff"
-_PROBE = [
-    {"role": role, "content": content}
-    for role, content in (
-        ("user", "First question"),
-        ("assistant", "First answer"),
-        ("user", "More"),
-        ("assistant", "Last answer"),
-    )
-]
+_PROBE = [{"role": "user", "content": "First question"}, {"role": "assistant", "content": "First answer"}]
 
 Spans = list[tuple[int, int]]
 
@@ -85,12 +77,12 @@ class ChatEncoder:
         if not self.template:
             return replace(self, refusal="The tokenizer has no chat template")
         try:
-            text, _ = self._render(_PROBE[:2], {})
+            text, _ = self._render(_PROBE, {})
             after = text.partition(_PROBE[1]["content"])[2]
             if not (marker := compile_alternatives(self.markers).search(after)) or after[: marker.start()].strip():
                 raise BadChat("", "it ends an answer with no special token, so a model would not learn to stop")
             tried = replace(self, terminator=marker[0])
-            tried._spans(_PROBE[:2], {})
+            tried._spans(_PROBE, {})
         except BadChat as problem:
             return replace(self, refusal=f"The chat template cannot be trained on: {problem.args[1]}")
         return tried
@@ -139,14 +131,13 @@ class ChatEncoder:
     def has_typed_tags(self, typed: str | dict[str, Any]) -> bool:
         """Tell whether a text or a conversation spells out a tag that stays text."""
         if isinstance(typed, dict):
-            typed = str(
-                [self._messages(typed), self._shielded([typed.get("tools"), typed.get("chat_template_kwargs")])]
-            )
+            others = [typed.get("tools"), typed.get("chat_template_kwargs")]
+            typed = str([self._messages(typed), self._escape_all(others)])
             return any(repr(_escape(tag))[1:-1] in typed for tag in self.tags)
         return bool(self._tag.search(typed))
 
     def _messages(self, fields: dict[str, Any]) -> list[Any]:
-        messages: list[Any] = self._shielded(fields["messages"])
+        messages: list[Any] = self._escape_all(fields["messages"])
         for given, message in zip(fields["messages"], messages, strict=True):
             if given["role"] == "assistant" and isinstance(reply := given.get("content"), str):
                 message["content"] = self._not_in_replies.sub(lambda found: _escape(found[0]), reply)
@@ -158,14 +149,14 @@ class ChatEncoder:
         if self.refusal:
             raise UserError(f"{self.refusal}. Give --chat-template.")
         extra = fields.get("chat_template_kwargs")
-        return self._shielded((extra if isinstance(extra, dict) else {}) | {"tools": fields.get("tools") or None})
+        return self._escape_all((extra if isinstance(extra, dict) else {}) | {"tools": fields.get("tools") or None})
 
-    def _shielded(self, value: Any) -> Any:
+    def _escape_all(self, value: Any) -> Any:
         if isinstance(value, str):
             return self._control.sub(lambda found: _escape(found[0]), value)
         if isinstance(value, dict):
-            return {self._shielded(key): self._shielded(item) for key, item in value.items()}
-        return [self._shielded(item) for item in value] if isinstance(value, list) else value
+            return {self._escape_all(key): self._escape_all(item) for key, item in value.items()}
+        return [self._escape_all(item) for item in value] if isinstance(value, list) else value
 
     def _render(self, messages: list[Any], context: dict[str, Any], prompt: bool = False) -> tuple[str, Spans]:
         from transformers.utils.chat_template_utils import render_jinja_template

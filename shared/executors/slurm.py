@@ -13,7 +13,8 @@ from llm_foundry.shared.executors.batch import WorkBatch
 from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.executors.serialization import BOOTSTRAP, count_tasks, store_batch
 from llm_foundry.shared.scheduler import slurm
-from llm_foundry.shared.scheduler.job_files import JobCommand, log_options, resource_options, submit
+from llm_foundry.shared.scheduler.job_files import JobCommand, resource_options, submit
+from llm_foundry.shared.scheduler.job_logs import log_options
 from llm_foundry.shared.scheduler.resources import allocate
 from llm_foundry.shared.scheduler.submit import (
     ARRAY_TASK,

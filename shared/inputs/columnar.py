@@ -21,11 +21,8 @@ def read_parquet(file: BinaryIO, span: tuple[int, int] | None) -> Iterator[Row]:
     table = pyarrow.parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
     groups = range(*span or [table.num_row_groups])
     before = sum(table.metadata.row_group(group).num_rows for group in range(groups.start))
-    batches = (
-        batch
-        for group in groups
-        for batch in table.iter_batches(_safe_batch(table.metadata.row_group(group)), [group], use_threads=False)
-    )
+    sizes = ((group, _safe_batch(table.metadata.row_group(group))) for group in groups)
+    batches = (batch for group, size in sizes for batch in table.iter_batches(size, [group], use_threads=False))
     return _rows(batches, before)
 
 

@@ -20,10 +20,8 @@ class BadConversation(Exception):
 
 def normalize_keys(fields: dict[str, Any], known: tuple[str, ...] = _ROW_KEYS) -> dict[str, Any]:
     """Respell keys such as `Instruction`, as a spreadsheet's headings have them."""
-    return {
-        usual if (usual := normalize_key(key)) in known and usual not in fields else key: value
-        for key, value in fields.items()
-    }
+    usual = {key: normalize_key(key) for key in fields if normalize_key(key) not in fields}
+    return {usual[key] if usual.get(key) in known else key: value for key, value in fields.items()}
 
 
 def parse_turn_cells(row: Row) -> Row:
@@ -82,9 +80,7 @@ def _message(turn: Any, number: int) -> dict[str, Any]:
     content = message.pop("content") if "content" in message else message.pop("value", None)
     if (role := _SHAREGPT_ROLES.get(role, role)) not in _ROLES:
         raise BadConversation(f"message {number} has the role '{role}', which is none of {', '.join(_ROLES)}")
-    if isinstance(content, list) and all(
-        isinstance(part, dict) and isinstance(part.get("text"), str) for part in content
-    ):
+    if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
         content = "".join(part["text"] for part in content)
     if content is None and message.get("tool_calls"):
         content = ""

@@ -16,7 +16,8 @@ from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.slices import Slice, parse_slice
 from llm_foundry.shared.inputs.sources import InputFile
 from llm_foundry.shared.stages.decision import find_last_manifest
-from llm_foundry.shared.stages.manifest import Manifest, check_hashes, hash_sources
+from llm_foundry.shared.stages.integrity import check_hashes
+from llm_foundry.shared.stages.manifest import Manifest, hash_sources
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest
 from llm_foundry.shared.utils.logs import log
@@ -55,7 +56,7 @@ def discover_inputs(options: InputOptions, output: Path | None = None) -> list[R
     listings = [_list(spec, options, known) for spec in specs]
     files = [file for listing in listings for file in listing.files]
     sources = iter(inspect_files([FileRef(file.path, file.name, file.size, file.listed) for file in files]))
-    inputs = [_resolve_input(each, list(islice(sources, len(each.files))), options, output) for each in listings]
+    inputs = [_resolve(each, list(islice(sources, len(each.files))), options, output) for each in listings]
     if not options.download_only:
         _check_together(inputs, options)
     return inputs
@@ -81,9 +82,7 @@ def _list(spec: str, options: InputOptions, known: ListingCache) -> _Listing:
         finder = FileLister(os.path.expanduser(location), options, known)
         return _Listing(spec, finder.find(), finder.passed_over, finder.is_folder)
     if not options.download_only and (copies := remote.find_download(location, options)):
-        files = [
-            ListedFile(path, name, os.path.getsize(path), stage, listed=listed) for path, name, stage, listed in copies
-        ]
+        files = [ListedFile(at, name, os.path.getsize(at), stage, listed=listed) for at, name, stage, listed in copies]
         return _Listing(spec, files, [])
     with remote_errors(location):
         if (urls := remote.list_hub_files(location, options)) is None:
@@ -94,9 +93,7 @@ def _list(spec: str, options: InputOptions, known: ListingCache) -> _Listing:
         return _Listing(spec, files, [])
 
 
-def _resolve_input(
-    listing: _Listing, sources: list[InputFile], options: InputOptions, output: Path | None
-) -> ResolvedInput:
+def _resolve(listing: _Listing, sources: list[InputFile], options: InputOptions, output: Path | None) -> ResolvedInput:
     location, portion = parse_slice(listing.spec)
     pairs, passed_over = list(zip(listing.files, sources, strict=True)), listing.passed_over
     if listing.is_folder and _has_raw_files_for_its_stages(location, pairs, output):

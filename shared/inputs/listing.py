@@ -15,23 +15,15 @@ from urllib.parse import urlsplit
 
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.sources import guess_format
-from llm_foundry.shared.stages.manifest import (
-    MANIFEST,
-    STATE_DIR,
-    Manifest,
-    check_sizes,
-    parse_manifest,
-    unfinished_error,
-)
+from llm_foundry.shared.stages.integrity import check_sizes
+from llm_foundry.shared.stages.manifest import MANIFEST, STATE_DIR, Manifest, parse_manifest, unfinished_error
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.utils.errors import UserError, suggest
 from llm_foundry.shared.utils.files import escape_glob, find_existing_prefix
 from llm_foundry.shared.utils.remote_fs import open_fs
 
 _MAGIC = re.compile(r"[*?\[]")
-_NOT_DATA = re.compile(
-    r"(readme|licen[cs]e|notice|changelog)(\.\w+)?|(dataset_infos?|manifest)\.json|_success", re.IGNORECASE
-)
+_NOT_DATA = re.compile(r"(?i)(readme|licen[cs]e|notice|changelog)(\.\w+)?|(dataset_infos?|manifest)\.json|_success")
 
 
 @dataclass(frozen=True, eq=False)
@@ -89,9 +81,8 @@ class FileLister:
 
     def find(self) -> list[ListedFile]:
         if self.location.startswith(("http://", "https://")):  # one file, whose query may be a secret
-            return [
-                ListedFile(self.location, posixpath.basename(urlsplit(self.location).path), self._size(self.location))
-            ]
+            name = posixpath.basename(urlsplit(self.location).path)
+            return [ListedFile(self.location, name, self._size(self.location))]
         if self.system.exists(self.path):  # before globbing, so that brackets in a name are just brackets
             base = self.path if self.system.isdir(self.path) else posixpath.dirname(self.path)
             files = list(self._given(self.path, base))
@@ -165,9 +156,8 @@ class FileLister:
             self._pass_over(folder, set(names) - {split, "dataset_dict.json"}, base)
         elif "state.json" in names and "dataset_info.json" in names:
             # Cache files of `datasets` lie beside these, and would repeat the rows.
-            own = [
-                entry["filename"] for entry in json.loads(self.system.cat_file(f"{folder}/state.json"))["_data_files"]
-            ]
+            state = json.loads(self.system.cat_file(f"{folder}/state.json"))
+            own = [entry["filename"] for entry in state["_data_files"]]
             for path in (f"{folder}/{name}" for name in own):
                 yield ListedFile(path, _relative_name(path, base), self._size(path))
             self._pass_over(folder, set(names) - {*own, "state.json", "dataset_info.json"}, base)

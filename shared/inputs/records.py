@@ -48,11 +48,8 @@ class Record:
         self.metadata |= values
 
     def to_row(self) -> dict[str, Any]:
-        return {
-            "id": self.id,
-            **({"text": self.text} if self.fields is None else self.fields),
-            "metadata": self.metadata,
-        }
+        body = {"text": self.text} if self.fields is None else self.fields
+        return {"id": self.id, **body, "metadata": self.metadata}
 
     def to_line(self) -> bytes:
         return json.dumps(self.to_row(), ensure_ascii=False, separators=(",", ":")).encode() + b"\n"
@@ -125,18 +122,15 @@ class _UnitReader:
                 try:
                     record = to_record(fields, default_id, options)
                 except MalformedRecord as problem:
-                    self._malformed(
-                        part, line + count_lines_before(part), Record(default_id, _raw_text(fields), {}), str(problem)
-                    )
+                    raw = Record(default_id, _raw_text(fields), {})
+                    self._malformed(part, line + count_lines_before(part), raw, str(problem))
                     continue
                 if self.bad == self.read - 1:  # the first good record
                     if self.bad:  # held back until now, so that a wrong flag gets one message only
                         self._warn(f"{self.first_problem}. The first {self.bad} record(s) are rejected.")
                     if record.id == default_id and options.id_key != InputOptions.id_key:
-                        self._warn(
-                            f"{source.location} starts without a field '{options.id_key}' (--id-key), so ids are "
-                            "made up."
-                        )
+                        missing = f"a field '{options.id_key}' (--id-key)"
+                        self._warn(f"{source.location} starts without {missing}, so ids are made up.")
                 yield record
         except DamagedFile as damage:
             if not options.skip_damaged:
@@ -236,10 +230,8 @@ def _check_text(text: str) -> str:
             text.encode()
         except UnicodeEncodeError as error:
             if 0xDC80 <= (code := ord(text[error.start])) <= 0xDCFF:
-                raise MalformedRecord(
-                    f"byte 0x{code & 0xFF:02X} is not valid UTF-8 (for another encoding, use --encoding, "
-                    "such as cp1252)"
-                ) from None
+                advice = "for another encoding, use --encoding, such as cp1252"
+                raise MalformedRecord(f"byte 0x{code & 0xFF:02X} is not valid UTF-8 ({advice})") from None
             raise MalformedRecord(f"U+{code:04X} is half of a surrogate pair") from None
     return text
 

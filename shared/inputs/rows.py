@@ -196,14 +196,8 @@ def read_csv(text: TextIO, keys: Sequence[str]) -> Iterator[Row]:
         if any(cell.strip() for cell in cells[len(names) :]):
             yield number, UnparsedRow("".join(taken), f"it has {len(cells)} cells under {len(names)} headings")
         elif any(cell.strip() for cell in cells):
-            yield (
-                number,
-                {
-                    name or f"column_{column}": cell
-                    for column, (name, cell) in enumerate(zip(names, cells, strict=False), 1)
-                    if name or cell
-                },
-            )
+            columns = enumerate(zip(names, cells, strict=False), 1)
+            yield number, {name or f"column_{column}": cell for column, (name, cell) in columns if name or cell}
 
 
 def normalize_key(name: str) -> str:
@@ -217,13 +211,11 @@ def _find_header(head: list[str], keys: Sequence[str]) -> tuple[int, str, list[s
     It names the text's column, and fills more cells than any title above it. So a data row in which some
     cell happens to read `text` is never taken for it.
     """
-    tables = {
-        mark: [
-            [name.strip() for name in next(csv.reader([line], delimiter=mark, skipinitialspace=True), [])]
-            for line in head
-        ]
-        for mark in ",;\t|"
-    }
+
+    def split(line: str, mark: str) -> list[str]:
+        return [name.strip() for name in next(csv.reader([line], delimiter=mark, skipinitialspace=True), [])]
+
+    tables = {mark: [split(line, mark) for line in head] for mark in ",;\t|"}
     found: list[tuple[int, str, list[str]]] = []
     for separator, table in tables.items():
         widest = 0
@@ -238,15 +230,13 @@ def _find_header(head: list[str], keys: Sequence[str]) -> tuple[int, str, list[s
         columns = ", ".join(name[:30] for name in names[:20])
         raise WrongFormat(f"no column is named '{keys[0]}'. Set --text-key to one of: {columns}.")
     # A title such as `Conversations` is no header, if there is another.
-    found = [
-        each for each in found if sum(map(bool, each[2])) > 1 or normalize_key(keys[0]) in map(normalize_key, each[2])
-    ] or found
+    own = normalize_key(keys[0])
+    found = [each for each in found if sum(map(bool, each[2])) > 1 or own in map(normalize_key, each[2])] or found
     number, separator, names = min(found, key=lambda header: (header[0], -len(header[2])))
     if sum(map(bool, names)) == 1:  # perhaps a title, padded to the width of the table
         below = (header for header in found if header[0] > number and header[1] == separator)
-        number, separator, names = next(
-            (each for each in below if len(each[2]) == len(names)), (number, separator, names)
-        )
+        as_wide = (header for header in below if len(header[2]) == len(names))
+        number, separator, names = next(as_wide, (number, separator, names))
     if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
         raise WrongFormat(f"two columns are named '{repeated[0]}'. Rename one.")
     return number, separator, names

@@ -13,24 +13,17 @@ import pyarrow
 
 from llm_foundry.shared.utils.remote_fs import open_fs
 
-FORMATS = {
-    "jsonl": "jsonl",
-    "ndjson": "jsonl",
-    "json": "json",
-    "parquet": "parquet",
-    "pq": "parquet",
-    "arrow": "arrow",
-    "feather": "arrow",
-    "csv": "csv",
-    "tsv": "csv",
-    "txt": "text",
-    "text": "text",
-    "md": "text",
-    "rst": "text",
-    "pdf": "pdf",
-    "warc": "warc",
-    "wet": "warc",
+_ENDINGS = {
+    "jsonl": ["jsonl", "ndjson"],
+    "json": ["json"],
+    "parquet": ["parquet", "pq"],
+    "arrow": ["arrow", "feather"],
+    "csv": ["csv", "tsv"],
+    "text": ["txt", "text", "md", "rst"],
+    "pdf": ["pdf"],
+    "warc": ["warc", "wet"],
 }
+FORMATS = {ending: kind for kind, endings in _ENDINGS.items() for ending in endings}
 COMPRESSED_ENDINGS = ("gz", "gzip", "zst", "zstd", "bz2", "xz")
 WHOLE = "sha256"
 

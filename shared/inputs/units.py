@@ -231,9 +231,8 @@ def _parse_text(part: FilePart, raw: BinaryIO, options: InputOptions) -> Iterato
             yield from rows.read_json_lines(text) if layout == "lines" else rows.read_json_values(text)
         elif source.format == "csv":
             table = rows.read_csv(text, _header_keys(options))
-            yield from (
-                map(parse_turn_cells, table) if options.accepts_conversations or options.expects == "rows" else table
-            )
+            has_turns = options.accepts_conversations or options.expects == "rows"
+            yield from map(parse_turn_cells, table) if has_turns else table
         else:
             yield from rows.read_plain_text(text, options.split_text, options.text_key)
 

@@ -6,7 +6,8 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from llm_foundry.shared.scheduler.job_files import UNFINISHED, JobCommand
+from llm_foundry.shared.scheduler.job_files import JobCommand
+from llm_foundry.shared.scheduler.job_logs import UNFINISHED
 from llm_foundry.shared.scheduler.profile import SHELL, ClusterProfile
 from llm_foundry.shared.scheduler.resources import Allocation
 from llm_foundry.shared.utils.errors import UserError

@@ -11,13 +11,9 @@ from llm_foundry.shared.scheduler import slurm
 from llm_foundry.shared.scheduler.profile import SHELL, ClusterProfile
 from llm_foundry.shared.scheduler.resources import Allocation
 from llm_foundry.shared.utils.errors import UserError
-from llm_foundry.shared.utils.formatting import strip_controls
 from llm_foundry.shared.utils.install import ROOT
 from llm_foundry.shared.utils.logs import redact
 from llm_foundry.shared.utils.units import format_duration, format_memory, parse_duration, parse_memory
-
-EXIT_LINE = "== exit "  # job.sh ends its log with this and its status
-UNFINISHED = 75  # the status of a job that saved its work and was not requeued
 
 SbatchOptions = dict[str, str | None]
 """sbatch's options, without their dashes. None is for those that take no value."""
@@ -87,14 +83,9 @@ def resource_options(site: ClusterProfile, allocation: Allocation) -> SbatchOpti
         "mem": format_memory(allocation.memory),
     }
     if allocation.gpus:
-        request = (
-            site["gpu_request"]
-            if allocation.nodes == 1
-            else site["gpu_request"].replace(
-                "gpus={total}",
-                "gpus-per-node={count}",  # Slurm may spread a total unevenly
-            )
-        )
+        request = site["gpu_request"]
+        if allocation.nodes > 1:  # Slurm may spread a total unevenly
+            request = request.replace("gpus={total}", "gpus-per-node={count}")
         values = {"count": allocation.gpus, "total": allocation.gpus * allocation.nodes, "type": allocation.gpu_type}
         for placeholder, value in values.items():
             request = request.replace(f"{{{placeholder}}}", str(value or ""))
@@ -118,29 +109,3 @@ def submit(site: ClusterProfile, options: SbatchOptions, command: JobCommand, *f
     # SBATCH_PARTITION and SBATCH_ACCOUNT stay set for the jobs that this one submits, and only a flag wins over them.
     firm = [f"--{name}={options[name]}" for name in ("partition", "account") if name in options]
     return slurm.submit(render_sbatch(site, options, command), command.secrets(), *firm, *flags)
-
-
-def log_options(path: Path) -> SbatchOptions:
-    """Return the options that append a job's output to a file. Without its folder, the job would fail unseen."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return {"output": slurm.escape_log_path(path.absolute()), "open-mode": "append"}
-
-
-def tail_log(path: Path, lines: int = 15) -> list[str]:
-    """Return a log's last lines, made safe for a terminal."""
-    if not path.is_file():
-        return []
-    with path.open("rb") as file:
-        file.seek(max(0, path.stat().st_size - (64 << 10)))
-        text = redact(file.read().decode(errors="replace"))
-    return list(map(strip_controls, text.splitlines()[-lines:]))
-
-
-def read_exit_status(log: Path) -> int | None:
-    """Return the status with which a job ended its log. None if it was killed, or has not ended."""
-    for line in reversed(tail_log(log, 200)):  # a site may add a report of its own
-        if re.fullmatch(rf"{EXIT_LINE}\d+", line):
-            return int(line.removeprefix(EXIT_LINE))
-        if line.startswith("cluster: "):  # a later start of a requeued job
-            break
-    return None

@@ -65,10 +65,8 @@ def allocate(site: ClusterProfile, asked: ResourceRequest, usual: Allocation) ->
             fitted = {name: min(asdict(usual)[name], *_bounds(known, name), 1 << 62) for name in _FORMATTERS}
             gpu_type = next((limits.gpu_type for limits in known if limits.gpu_type), None)
             return Allocation(**(fitted | firm), partition=partition or None, gpu_type=gpu_type)
-    others = [
-        name for name in site.table("partition") if not _explain_misfit(name, [limits_in_profile(site, name)], firm)
-    ]
-    others = [name for name in others if name not in candidates]
+    limits_of = {name: [limits_in_profile(site, name)] for name in site.table("partition") if name not in candidates}
+    others = [name for name, known in limits_of.items() if not _explain_misfit(name, known, firm)]
     raise UserError(refusal + (f" These partitions would do: {', '.join(others)}." if others else ""))
 
 

@@ -128,11 +128,8 @@ def venv_variables() -> dict[str, str]:
 def submit(script: str, variables: Mapping[str, str], *options: str) -> str:
     """Submit a job file's text, and return the job's id. The job inherits this environment, and `variables`."""
     in_job = "SLURM_JOB_ID" in os.environ
-    environment = {
-        name: value
-        for name, value in os.environ.items()
-        if not (_OVERRIDING.fullmatch(name) or (in_job and _OF_THIS_JOB.fullmatch(name)))
-    }
+    dropped = {name for name in os.environ if _OVERRIDING.fullmatch(name) or (in_job and _OF_THIS_JOB.fullmatch(name))}
+    environment = {name: value for name, value in os.environ.items() if name not in dropped}
     environment |= {**venv_variables(), **variables}
     try:
         answer = _run_command("sbatch", "--parsable", *options, script=script, environment=environment, timeout=None)
@@ -156,9 +153,8 @@ def transfer_dependents(successor: str) -> None:
     if not (own := os.environ.get("SLURM_JOB_ID")):
         return
     with _dependents_lock():  # two jobs that edit one dependent's list at once would each undo the other's change
-        for line in _run_command(
-            "squeue", "--noheader", "--all", "--me", "--states=PENDING", "--format=%F|%E"
-        ).splitlines():
+        pending = _run_command("squeue", "--noheader", "--all", "--me", "--states=PENDING", "--format=%F|%E")
+        for line in pending.splitlines():
             job, dependency = re.sub(r"\(\w+\)", "", line).split("|")
             if (changed := re.sub(rf"(?<=:){own}\b", successor, dependency)) != dependency:
                 _run_command("scontrol", "update", f"JobId={job}", f"Dependency={changed}")

@@ -4,15 +4,8 @@ import uuid
 from pathlib import Path
 
 from llm_foundry.shared.scheduler import slurm
-from llm_foundry.shared.scheduler.job_files import (
-    JobCommand,
-    JobTemplate,
-    SbatchOptions,
-    read_exit_status,
-    resource_options,
-    submit,
-    tail_log,
-)
+from llm_foundry.shared.scheduler.job_files import JobCommand, JobTemplate, SbatchOptions, resource_options, submit
+from llm_foundry.shared.scheduler.job_logs import read_exit_status, tail_log
 from llm_foundry.shared.scheduler.profile import ClusterProfile
 from llm_foundry.shared.scheduler.request import ResourceRequest
 from llm_foundry.shared.scheduler.resources import Allocation, allocate

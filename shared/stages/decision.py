@@ -10,16 +10,14 @@ from typing import Any, cast
 
 from llm_foundry.shared.stages.dry_run import Action
 from llm_foundry.shared.stages.fingerprint import StageJob, conflict_error
+from llm_foundry.shared.stages.integrity import check_files, check_sizes, sizes_on_disk
 from llm_foundry.shared.stages.manifest import (
     FORMAT_VERSION,
     MANIFEST,
     STATE_DIR,
     Manifest,
-    check_files,
-    check_sizes,
     find_manifest,
     read_versioned,
-    sizes_on_disk,
 )
 from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import OutputDir

@@ -12,11 +12,12 @@ from pathlib import Path
 from typing import Any, cast
 
 from llm_foundry.shared.stages.dry_run import Action, DryRunResult
-from llm_foundry.shared.stages.manifest import FORMAT_VERSION, Manifest, hash_sources, library_versions
+from llm_foundry.shared.stages.manifest import FORMAT_VERSION, Manifest, hash_sources
 from llm_foundry.shared.utils.config import diff_settings
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest
 from llm_foundry.shared.utils.hashes import read_cache, write_cache
+from llm_foundry.shared.utils.requirements import library_versions
 
 
 @dataclass(frozen=True)
@@ -111,9 +112,7 @@ def settings_of(options: Any, without: Collection[str] = ()) -> dict[str, Any]:
     """
     always = getattr(options, "ALWAYS_RECORDED", ())
     values = {each: getattr(options, each.name) for each in fields(options) if each.name not in without}
-    return {
-        each.name: _plain(value) for each, value in values.items() if each.name in always or value != _default(each)
-    }
+    return {key.name: _plain(value) for key, value in values.items() if key.name in always or value != _default(key)}
 
 
 def _default(field: Field[Any]) -> Any:

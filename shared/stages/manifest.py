@@ -2,35 +2,17 @@
 
 import json
 from collections import Counter
-from collections.abc import Collection, Iterable, Mapping
-from importlib import metadata
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypedDict, cast
 
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest, read_json
-from llm_foundry.shared.utils.hashes import hash_files
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 STATE_DIR = ".foundry"  # the folder in which a stage keeps its lock, its ledger and its unfinished work
 SOURCES = "the files of --input"
-
-_LIBRARIES = (
-    "llm-foundry",
-    "datatrove",
-    "ftfy",
-    "spacy",
-    "numpy",
-    "tokenizers",
-    "torch",
-    "trafilatura",
-    "transformers",
-    "trl",
-    "peft",
-    "mergekit",
-    "vllm",
-)
 
 
 class Manifest(TypedDict, total=False):
@@ -113,30 +95,6 @@ def unfinished_error(folder: object) -> UserError:
     return UserError(f"{folder} is unfinished: it has no valid {MANIFEST}. Run the command that makes it again.")
 
 
-def check_sizes(manifest: Manifest, sizes: Mapping[str, int | None], folder: object) -> None:
-    """Refuse files that are not as the stage left them. `sizes` has None for a missing file."""
-    for name, size in sizes.items():
-        if size != (written := manifest["files"][name]):
-            state = "is missing" if size is None else f"has {size:,} bytes where {written:,} were written"
-            raise UserError(f"{folder}/{name} {state}. Restore it, or run {manifest['script']} again with --overwrite.")
-
-
-def check_hashes(manifest: Manifest, hashes: Mapping[str, str], folder: object) -> None:
-    """Refuse files whose bytes are not those that the stage wrote. The first release stored no checksums."""
-    for name, found in hashes.items():
-        if manifest.get("checksums", {}).get(name, found) != found:
-            raise UserError(
-                f"{folder}/{name} is damaged or was edited: its checksum is not the one that was written. "
-                f"Restore it, or run {manifest['script']} again with --overwrite."
-            )
-
-
-def check_files(manifest: Manifest, folder: Path, names: Collection[str]) -> None:
-    """Refuse files of a local stage whose sizes or bytes are not those that it wrote."""
-    check_sizes(manifest, sizes_on_disk(folder, names), folder)
-    check_hashes(manifest, hash_files(folder, manifest.get("checksums", {}).keys() & names), folder)
-
-
 def hash_stage(manifest: Manifest) -> dict[str, str]:
     """Return the entry of `StageJob.contents` for a stage that is read. A stage made again may hold other bytes."""
     checksums = manifest.get("checksums")
@@ -146,10 +104,6 @@ def hash_stage(manifest: Manifest) -> dict[str, str]:
 def hash_sources(sources: Iterable[Mapping[str, Any]]) -> dict[str, str]:
     """Return the entry of `StageJob.contents` for the files of --input, given a manifest's `sources`."""
     return {SOURCES: digest(sorted({(source["size"], source["hash"]) for source in sources}))}
-
-
-def sizes_on_disk(folder: Path, names: Iterable[str]) -> dict[str, int | None]:
-    return {name: (folder / name).stat().st_size if (folder / name).is_file() else None for name in names}
 
 
 def add_counts(many: Iterable[Mapping[str, Any]]) -> dict[str, Any]:
@@ -171,13 +125,3 @@ def describe_counts(counts: Mapping[str, Any]) -> str:
         reasons = ", ".join(f"{reason} {count:,}" for reason, count in rejected.most_common())
         parts.append(f"rejected {rejected.total():,} ({reasons})")
     return ", ".join(parts)
-
-
-def library_versions() -> dict[str, str]:
-    versions = {}
-    for name in _LIBRARIES:
-        try:
-            versions[name] = metadata.version(name)
-        except metadata.PackageNotFoundError:
-            continue
-    return versions

@@ -1,9 +1,9 @@
 """`metrics.jsonl`: one flushed line per logged step, and each step once, however often the run restarts."""
 
 import json
-import math
 import shutil
 from collections.abc import Iterator
+from math import isfinite
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +25,7 @@ def read_metrics(path: Path) -> Iterator[dict[str, Any]]:
 
 def append_metrics(path: Path, values: dict[str, Any]) -> dict[str, Any]:
     # NaN is not JSON.
-    line = {
-        key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in values.items()
-    }
+    line = values | {key: None for key, value in values.items() if isinstance(value, float) and not isfinite(value)}
     with path.open("a", encoding="utf-8") as file:
         file.write(json.dumps(line) + "\n")
     return line

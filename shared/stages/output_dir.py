@@ -15,7 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, Generic, TypeVar
 
-from llm_foundry.shared.stages.manifest import STATE_DIR, sizes_on_disk
+from llm_foundry.shared.stages.integrity import sizes_on_disk
+from llm_foundry.shared.stages.manifest import STATE_DIR
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import atomic_write, fsync, write_json
 from llm_foundry.shared.utils.hashes import store_hash

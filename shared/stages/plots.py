@@ -16,9 +16,7 @@ def save_figure(folder: OutputDir, name: str, size: tuple[float, float] = (8, 4)
     with matplotlib.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False}):
         canvas = Figure(size, dpi=120, layout="constrained")
         yield (axes := canvas.subplots(1, panels, sharey=True))
-        if (
-            panels == 1 and axes.get_xscale() == "log"
-        ):  # its own labels are formulas, which would now show as their source
+        if panels == 1 and axes.get_xscale() == "log":  # its labels are formulas, which would show as their source
             axes.xaxis.set_major_formatter("{x:,g}")
             axes.xaxis.set_minor_formatter("")
         with folder.create(name) as file:

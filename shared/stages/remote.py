@@ -21,9 +21,7 @@ from llm_foundry.shared.utils.logs import log
 from llm_foundry.shared.utils.progress import show_progress
 from llm_foundry.shared.utils.remote_fs import open_fs, remote_errors
 
-_LEDGER = (
-    f"{STATE_DIR}/uploaded.json"  # our names there. Without a manifest beside it, readers see an unfinished stage.
-)
+_LEDGER = f"{STATE_DIR}/uploaded.json"  # our names there; without a manifest, readers see an unfinished stage
 _CLAIMS = f"{STATE_DIR}/uploading"
 _NAME = f"{STATE_DIR}/uploader.json"  # in the working folder
 

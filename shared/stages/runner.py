@@ -21,13 +21,13 @@ from llm_foundry.shared.stages.decision import (
 )
 from llm_foundry.shared.stages.dry_run import Action, DryRunExit
 from llm_foundry.shared.stages.fingerprint import StageJob, conflict_error
+from llm_foundry.shared.stages.integrity import check_sizes
 from llm_foundry.shared.stages.lock import LOCK, lock_output
 from llm_foundry.shared.stages.manifest import (
     FORMAT_VERSION,
     MANIFEST,
     STATE_DIR,
     Manifest,
-    check_sizes,
     describe_counts,
     find_manifest,
 )

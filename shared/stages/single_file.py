@@ -20,18 +20,15 @@ from llm_foundry.shared.utils.logs import log
 def run_file_stage(job: StageJob, out: OutputOptions, work: Callable[[BinaryIO], dict[str, Any]]) -> None:
     """Write the file with `work`, unless it is there already. A killed run starts again."""
     path = out.output
-    manifest_path, partial, lock = (
-        path.with_name(f".{path.name}.{end}") for end in ("manifest.json", "partial", "lock")
-    )
+    ends = ("manifest.json", "partial", "lock")
+    manifest_path, partial, lock = (path.with_name(f".{path.name}.{end}") for end in ends)
     if out.dry_run:
         raise DryRunExit(job.dry_run_result(path, _decide(job, out, manifest_path)))
     if _decide(job, out, manifest_path) is not Action.NOTHING:
         path.parent.mkdir(parents=True, exist_ok=True)
         with lock_output(lock, path):
             try:
-                if (
-                    _decide(job, out, manifest_path) is not Action.NOTHING
-                ):  # another job may have run since the first look
+                if _decide(job, out, manifest_path) is not Action.NOTHING:  # another job may have run meanwhile
                     _write(job, out, work, partial, manifest_path)
                     return
             finally:

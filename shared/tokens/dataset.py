@@ -15,15 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llm_foundry.shared.inputs.slices import Slice, parse_slice
-from llm_foundry.shared.stages.manifest import (
-    STATE_DIR,
-    Manifest,
-    check_sizes,
-    find_manifest,
-    hash_stage,
-    sizes_on_disk,
-    unfinished_error,
-)
+from llm_foundry.shared.stages.integrity import check_sizes, sizes_on_disk
+from llm_foundry.shared.stages.manifest import STATE_DIR, Manifest, find_manifest, hash_stage, unfinished_error
 from llm_foundry.shared.tokens.checksums import ArrayFile
 from llm_foundry.shared.tokens.shards import Shard, read_bounds
 from llm_foundry.shared.utils.errors import UserError

@@ -73,9 +73,8 @@ def log_to_file(path: Path) -> Iterator[None]:
     try:
         yield
     except BaseException as error:
-        log.debug(
-            f"Stopped by {type(error).__name__}: {error}", exc_info=not isinstance(error, FoundryError | StoppedEarly)
-        )
+        is_foreseen = isinstance(error, FoundryError | StoppedEarly)
+        log.debug(f"Stopped by {type(error).__name__}: {error}", exc_info=not is_foreseen)
         raise
     finally:
         log.removeHandler(handler)

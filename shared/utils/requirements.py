@@ -9,6 +9,7 @@ from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.install import ROOT
 
 _PROJECT = "llm-foundry"
+_LIBRARIES = "llm-foundry datatrove ftfy spacy numpy tokenizers torch trafilatura transformers trl peft mergekit vllm"
 
 
 def read_extras() -> dict[str, list[Requirement]]:
@@ -42,6 +43,11 @@ def installed_version(package: str) -> str | None:
         return metadata.version(package)
     except metadata.PackageNotFoundError:
         return None
+
+
+def library_versions() -> dict[str, str]:
+    """Return the versions that a manifest records."""
+    return {name: version for name in _LIBRARIES.split() if (version := installed_version(name))}
 
 
 def pin_installed(extras: str) -> list[str]:

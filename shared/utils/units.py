@@ -54,10 +54,5 @@ def parse_count_or_share(text: str) -> float:
     raise argparse.ArgumentTypeError(f"'{text}' is neither a number of documents nor a share between 0 and 1")
 
 
-def resolve_count(total: int, wanted: float) -> int:
-    """Return how many a `parse_count_or_share` stands for, which is at least one."""
-    return int(wanted) if wanted >= 1 else max(1, round(wanted * total))
-
-
 def round_up(count: int, multiple: int) -> int:
     return -(-count // multiple) * multiple

@@ -6,7 +6,8 @@ from pathlib import Path
 from llm_foundry.shared.serving.client import FAILED
 from llm_foundry.shared.stages.decision import find_last_manifest
 from llm_foundry.shared.stages.fingerprint import StageJob
-from llm_foundry.shared.stages.manifest import find_manifest, sizes_on_disk
+from llm_foundry.shared.stages.integrity import sizes_on_disk
+from llm_foundry.shared.stages.manifest import find_manifest
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.synthetic.runner.journal import BLOCKS
 

@@ -19,7 +19,7 @@ from typing import Any
 from llm_foundry.shared.flags import InputOptions
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.inputs.units import Unit
-from llm_foundry.shared.scheduler.job_files import UNFINISHED
+from llm_foundry.shared.scheduler.job_logs import UNFINISHED
 from llm_foundry.shared.scheduler.preemption import StopRequest
 from llm_foundry.shared.serving.client import ChatClient
 from llm_foundry.shared.serving.options import SamplingParams

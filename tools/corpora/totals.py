@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.shared.stages.manifest import Manifest, find_manifest, sizes_on_disk
+from llm_foundry.shared.stages.integrity import sizes_on_disk
+from llm_foundry.shared.stages.manifest import Manifest, find_manifest
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.formatting import format_table
 from llm_foundry.tools.pipeline.discovery import find_stage_dirs

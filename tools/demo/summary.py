@@ -37,15 +37,8 @@ def sample(model_folder: Path, validation: TokenDataset) -> tuple[str, str]:
     model = AutoModelForCausalLM.from_pretrained(model_folder)
     prompt = torch.tensor(validation.row(0)[0][:-1][:8].astype(np.int64))[None]
     torch.manual_seed(0)
-    ids = model.generate(
-        prompt,
-        attention_mask=torch.ones_like(prompt),
-        do_sample=True,
-        temperature=0.8,
-        top_k=40,
-        min_new_tokens=40,
-        max_new_tokens=80,
-    )
+    sampling = {"do_sample": True, "temperature": 0.8, "top_k": 40, "min_new_tokens": 40, "max_new_tokens": 80}
+    ids = model.generate(prompt, attention_mask=torch.ones_like(prompt), **sampling)
     start, rest = ids[0].split([prompt.shape[1], ids.shape[1] - prompt.shape[1]])
     return tokenizer.decode(start), tokenizer.decode(rest, skip_special_tokens=True)
 
@@ -60,9 +53,8 @@ def print_summary(run: Path) -> None:
 
     last = json.loads((run / "model/metrics.jsonl").read_text().splitlines()[-1])
     baseline = unigram_loss(*(open_dataset(str(run / "packed" / half)) for half in ("train", "validation")))
-    print(
-        f"\nValidation loss {last['eval_loss']:.2f} after {last['tokens']:,} tokens (a unigram model: {baseline:.2f})"
-    )
+    loss, tokens = last["eval_loss"], last["tokens"]
+    print(f"\nValidation loss {loss:.2f} after {tokens:,} tokens (a unigram model: {baseline:.2f})")
 
     start, rest = sample(run / "model", open_dataset(str(run / "split/validation")))
     text = strip_controls(f"[{start}]{rest}")

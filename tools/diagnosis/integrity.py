@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -44,10 +45,7 @@ def verify(root: Path) -> None:
     damaged, count = [], 0
     with ThreadPoolExecutor(8) as pool:
         for output in _find_outputs(root):
-            problems = [
-                *output.problems,
-                *filter(None, pool.map(_check_file, [output] * len(output.sizes), output.sizes)),
-            ]
+            problems = [*output.problems, *filter(None, pool.map(partial(_check_file, output), output.sizes))]
             print(f"{output.place}: {'DAMAGED' if problems else _verdict(output)}", flush=True)
             for problem in problems:
                 print(f"  {problem}")
@@ -76,11 +74,8 @@ def _check_file(output: StoredOutput, path: Path) -> str | None:
         return f"{path} has {path.stat().st_size:,} bytes where {size:,} were written."
     try:
         if path in output.checksums:
-            return (
-                f"{path} has other bytes than were written."
-                if compute_checksum(path) != output.checksums[path]
-                else None
-            )
+            is_intact = compute_checksum(path) == output.checksums[path]
+            return None if is_intact else f"{path} has other bytes than were written."
         if path.suffix == ".gz":  # which has a checksum of its own
             with gzip.open(path) as file:
                 while file.read(1 << 20):
@@ -121,9 +116,8 @@ def _read_checkpoint(path: Path) -> StoredOutput:
 
 def _outputs_in(folder: Path, folders: list[str], files: list[str]) -> Iterator[StoredOutput]:
     if SCORES in files and "results" in folders:
-        yield StoredOutput(
-            folder, dict.fromkeys(sorted([*folder.glob("results/[!.]*"), *folder.glob("entries/[!.]*")]))
-        )
+        scores = sorted([*folder.glob("results/[!.]*"), *folder.glob("entries/[!.]*")])
+        yield StoredOutput(folder, dict.fromkeys(scores))
     elif manifest := find_manifest(folder):
         if manifest["kind"] != "documents":  # half of a split, whose files are in the manifest above it
             yield StoredOutput.of(folder, manifest)

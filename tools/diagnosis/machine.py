@@ -23,7 +23,7 @@ _FEW_INODES = 10_000
 
 
 @dataclass(frozen=True)
-class Diagnostic:
+class Check:
     """One line of doctor.py's output."""
 
     level: Literal["ok", "note", "WARN", "FAIL"]
@@ -34,9 +34,7 @@ class Diagnostic:
         return f"{self.level:<4}  {self.subject:<10}  {f'{socket.gethostname()}: ' * with_host}{self.text}"
 
 
-def check_machine(
-    cluster: str | None, extras: Sequence[str], folders: Sequence[Path], min_free: int
-) -> list[Diagnostic]:
+def check_machine(cluster: str | None, extras: Sequence[str], folders: Sequence[Path], min_free: int) -> list[Check]:
     site = ClusterProfile.load(cluster)
     workspace = [Path(site["workspace"])] if site["workspace"].startswith("/") else []
     cache = Path(site["cache"] or get_cache_dir())
@@ -44,22 +42,22 @@ def check_machine(
         *_check_stack(site),
         *_check_gpus(),
         *_check_extras(extras),
-        *(Diagnostic("FAIL", "disk", f"The workspace {path} is not there.") for path in workspace if not path.is_dir()),
+        *(Check("FAIL", "disk", f"The workspace {path} is not there.") for path in workspace if not path.is_dir()),
         *(_check_disk(folder, min_free) for folder in dict.fromkeys([*(folders or [Path.cwd()]), *workspace, cache])),
     ]
 
 
-def _check_stack(site: ClusterProfile) -> Iterator[Diagnostic]:
-    yield Diagnostic("ok" if site["known"] == "yes" else "note", "cluster", f"{site['name']} ({site['reason']})")
-    yield Diagnostic("ok", "stack", f"{site['chosen_stack']} ({site['stack_reason']})")
+def _check_stack(site: ClusterProfile) -> Iterator[Check]:
+    yield Check("ok" if site["known"] == "yes" else "note", "cluster", f"{site['name']} ({site['reason']})")
+    yield Check("ok", "stack", f"{site['chosen_stack']} ({site['stack_reason']})")
     loaded = os.environ.get("LOADEDMODULES", "").split(":")
     wanted = (site.settings.get(f"{site['chosen_stack']}_modules") or site["modules"]).split()
     if missing := [name for name in wanted if not any(f"{module}/".startswith(f"{name}/") for module in loaded)]:
-        yield Diagnostic("WARN", "stack", f"Not loaded: {' '.join(missing)}. Run: source .modules.sh")
+        yield Check("WARN", "stack", f"Not loaded: {' '.join(missing)}. Run: source .modules.sh")
     stamp = Path(sys.prefix, ".foundry-stack")
     if stamp.exists() and site["known"] == "yes" and (built := stamp.read_text().strip()) != site["build"]:
-        yield Diagnostic("FAIL", "stack", f"{sys.prefix} was built for {built}, and this is {site['build']}.")
-    yield Diagnostic("ok", "python", f"{sys.version.split()[0]} in {sys.prefix}")
+        yield Check("FAIL", "stack", f"{sys.prefix} was built for {built}, and this is {site['build']}.")
+    yield Check("ok", "python", f"{sys.version.split()[0]} in {sys.prefix}")
 
 
 def _run_program(*words: str) -> tuple[bool, str] | None:
@@ -78,24 +76,24 @@ def _cuda_version(pattern: str, answer: tuple[bool, str] | None) -> tuple[int, i
     return (int(match[1]), int(match[2])) if match else None
 
 
-def _check_gpus() -> Iterator[Diagnostic]:
+def _check_gpus() -> Iterator[Check]:
     smi = _run_program("nvidia-smi")
     driver = _cuda_version(r"CUDA (?:UMD )?Version: *", smi)
     if driver:
-        yield Diagnostic("ok", "driver", f"supports CUDA up to {driver[0]}.{driver[1]}")
+        yield Check("ok", "driver", f"supports CUDA up to {driver[0]}.{driver[1]}")
     elif smi:
-        yield Diagnostic("FAIL" if has_allocated_gpus() else "note", "driver", f"nvidia-smi says: {smi[1][:200]!r}")
+        yield Check("FAIL" if has_allocated_gpus() else "note", "driver", f"nvidia-smi says: {smi[1][:200]!r}")
     else:
-        yield Diagnostic(
+        yield Check(
             "WARN" if has_allocated_gpus() else "note", "driver", "There is no nvidia-smi, so no GPU is usable."
         )
     if not installed_version("torch"):
-        yield Diagnostic("note", "torch", "not installed")
+        yield Check("note", "torch", "not installed")
         return
     try:
         import torch
     except Exception as error:  # a library for another glibc or CUDA fails in many ways
-        yield Diagnostic("FAIL", "torch", f"It cannot be imported: {first_line(error)}.")
+        yield Check("FAIL", "torch", f"It cannot be imported: {first_line(error)}.")
         return
     yield from compare_cuda(
         torch.__version__, torch.version.cuda, driver, _cuda_version("release ", _run_program("nvcc", "--version"))
@@ -106,44 +104,40 @@ def _check_gpus() -> Iterator[Diagnostic]:
 
 def compare_cuda(
     version: str, built_for: str | None, driver: tuple[int, int] | None, compiler: tuple[int, int] | None
-) -> Iterator[Diagnostic]:
+) -> Iterator[Check]:
     if built_for is None:
         advice = " The GPUs here would idle. Build an environment with LLM_FOUNDRY_TORCH set, such as to cu126."
-        yield Diagnostic("FAIL" if driver else "ok", "torch", f"{version} is a CPU build.{advice * bool(driver)}")
+        yield Check("FAIL" if driver else "ok", "torch", f"{version} is a CPU build.{advice * bool(driver)}")
         return
     major, minor = map(int, built_for.split(".")[:2])
     built = f"{version} is built for CUDA {built_for}"
     if driver and major > driver[0]:
-        yield Diagnostic(
-            "FAIL", "torch", f"{built}, which this driver cannot run. Install a build for CUDA {driver[0]}."
-        )
+        yield Check("FAIL", "torch", f"{built}, which this driver cannot run. Install a build for CUDA {driver[0]}.")
     elif driver and (major, minor) > driver:
-        yield Diagnostic(
-            "note", "torch", f"{built}, which is newer than the driver. Minor versions are mostly compatible."
-        )
+        yield Check("note", "torch", f"{built}, which is newer than the driver. Minor versions are mostly compatible.")
     else:
-        yield Diagnostic("ok", "torch", built)
+        yield Check("ok", "torch", built)
     if compiler and compiler[0] != major:
-        yield Diagnostic(
+        yield Check(
             "WARN", "nvcc", f"It is CUDA {compiler[0]}.{compiler[1]}, so kernels cannot be compiled for this torch."
         )
 
 
-def _check_devices(torch: Any) -> Iterator[Diagnostic]:
+def _check_devices(torch: Any) -> Iterator[Check]:
     try:
         torch.cuda.init()
         for number in range(torch.cuda.device_count()):
             ones = torch.ones(64, 64, device=f"cuda:{number}", dtype=torch.bfloat16)
             right = float((ones @ ones).float().mean()) == 64
             name = torch.cuda.get_device_name(number)
-            yield Diagnostic(
+            yield Check(
                 "ok" if right else "FAIL", "gpu", f"{number}: {name} multiplies {'' if right else 'in'}correctly"
             )
     except (RuntimeError, AssertionError) as error:
-        yield Diagnostic("FAIL", "gpu", f"torch cannot use it: {first_line(error)}.")
+        yield Check("FAIL", "gpu", f"torch cannot use it: {first_line(error)}.")
 
 
-def _check_extras(needed: Sequence[str]) -> Iterator[Diagnostic]:
+def _check_extras(needed: Sequence[str]) -> Iterator[Check]:
     needed = [name for names in needed for name in names.split(",")]
     check_keys(dict.fromkeys(needed), known := [name for name in read_extras() if name], "--extras")
     complete = []
@@ -156,18 +150,18 @@ def _check_extras(needed: Sequence[str]) -> Iterator[Diagnostic]:
                 faults.append(f"{requirement} (has {version})")
         if faults:
             text = f"{extra} lacks {', '.join(faults)}. Run: {install_command(extra)}"
-            yield Diagnostic("FAIL" if extra in needed else "note", "extras", text)
+            yield Check("FAIL" if extra in needed else "note", "extras", text)
         else:
             complete.append(extra)
-    yield Diagnostic("ok", "extras", f"complete: {', '.join(complete) or 'none'}")
+    yield Check("ok", "extras", f"complete: {', '.join(complete) or 'none'}")
 
 
-def _check_disk(folder: Path, min_free: int) -> Diagnostic:
+def _check_disk(folder: Path, min_free: int) -> Check:
     existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
     if not os.access(existing, os.W_OK):
-        return Diagnostic("FAIL", "disk", f"{folder} cannot be written to.")
+        return Check("FAIL", "disk", f"{folder} cannot be written to.")
     room = os.statvfs(existing)
     free, text = room.f_bavail * room.f_frsize, f"{folder} has {room.f_bavail * room.f_frsize / 2**30:,.1f} GiB free"
     if room.f_files > 0 and room.f_favail < _FEW_INODES:
-        return Diagnostic("WARN", "disk", f"{text}, but room for only {room.f_favail:,} more files.")
-    return Diagnostic("WARN" if free < min_free << 20 else "ok", "disk", f"{text}; a quota may allow less")
+        return Check("WARN", "disk", f"{text}, but room for only {room.f_favail:,} more files.")
+    return Check("WARN" if free < min_free << 20 else "ok", "disk", f"{text}; a quota may allow less")

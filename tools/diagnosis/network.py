@@ -12,7 +12,7 @@ from llm_foundry.shared.scheduler import slurm
 from llm_foundry.shared.scheduler.environment import get_rank_info, set_master_address
 from llm_foundry.shared.utils.errors import FoundryError, first_line
 from llm_foundry.shared.utils.units import format_memory
-from llm_foundry.tools.diagnosis.machine import Diagnostic
+from llm_foundry.tools.diagnosis.machine import Check
 
 _REPEATS = 5
 _GRACE_SECONDS = 10  # the first to fail ends the job, and rank 0 knows most
@@ -72,7 +72,7 @@ def _node_of_each_rank() -> list[str]:
     return [name for name, count in zip(slurm.expand_nodelist(nodes), counts, strict=False) for _ in range(count)]
 
 
-def time_all_reduce(sizes: Sequence[int] | None, timeout: int) -> Iterator[Diagnostic]:
+def time_all_reduce(sizes: Sequence[int] | None, timeout: int) -> Iterator[Check]:
     """Yield, on rank 0, the time for each size in MiB. A wrong sum is an error."""
     import torch
     import torch.distributed as dist
@@ -97,8 +97,5 @@ def time_all_reduce(sizes: Sequence[int] | None, timeout: int) -> Iterator[Diagn
             bus_rate = 2 * (world.size - 1) / world.size * (size << 20) / median / 1e9
             if world.is_main:
                 how = f"{world.size} ranks on {'NCCL' if on_gpus else 'gloo'}"
-                yield Diagnostic(
-                    "ok",
-                    "all-reduce",
-                    f"{format_memory(size)} over {how}: {median * 1000:.1f} ms, bus {bus_rate:.2f} GB/s",
-                )
+                timing = f"{median * 1000:.1f} ms, bus {bus_rate:.2f} GB/s"
+                yield Check("ok", "all-reduce", f"{format_memory(size)} over {how}: {timing}")

@@ -9,16 +9,8 @@ from pathlib import Path
 
 from llm_foundry.shared.scheduler import slurm
 from llm_foundry.shared.scheduler.environment import count_gpus, get_job_dir
-from llm_foundry.shared.scheduler.job_files import (
-    EXIT_LINE,
-    UNFINISHED,
-    JobCommand,
-    JobTemplate,
-    SbatchOptions,
-    log_options,
-    render_sbatch,
-    submit,
-)
+from llm_foundry.shared.scheduler.job_files import JobCommand, JobTemplate, SbatchOptions, render_sbatch, submit
+from llm_foundry.shared.scheduler.job_logs import EXIT_LINE, UNFINISHED, log_options
 from llm_foundry.shared.scheduler.profile import SHELL, ClusterProfile
 from llm_foundry.shared.scheduler.resources import allocate
 from llm_foundry.shared.scheduler.submit import (
@@ -110,9 +102,7 @@ def _job(site: ClusterProfile, step: RecipeStep, name: str) -> tuple[SbatchOptio
     try:
         if not step.array or site.in_containers:
             return job_options(site, template, replace(step.request, **_whole_step(step)), name), command
-        allocate(
-            load_array_profile(site["cluster"]), step.request, ARRAY_TASK
-        )  # refused now, and not when its turn has come
+        allocate(load_array_profile(site["cluster"]), step.request, ARRAY_TASK)  # to refuse it before it is queued
         argv = [*step.argv, "--executor", "slurm", "--no-wait", "--tasks", str(step.array)]
         argv += replace(step.request, gpus=step.request.gpus or None).to_argv()
         lines = job_options(site, JobTemplate(usual=FOLLOW_UP), follow_up_request(step.request), name)

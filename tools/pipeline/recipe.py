@@ -71,11 +71,8 @@ def read_recipe(path: Path, output: Path, given: Mapping[str, Any], preset: str 
         except UserError as error:
             raise UserError(f"{where}: {error}") from None
         for other in steps[:-1]:
-            if (
-                step.output
-                and other.output
-                and (step.output.is_relative_to(other.output) or other.output.is_relative_to(step.output))
-            ):
+            ours, theirs = step.output, other.output
+            if ours and theirs and (ours.is_relative_to(theirs) or theirs.is_relative_to(ours)):
                 raise UserError(f"{where}: its output overlaps that of {other.name}.")
         names.steps[name] = step.output
     used = {name for step in steps for name in step.after}
@@ -167,17 +164,12 @@ def _read_step(name: str, table: Any, names: _Variables, run: Path) -> RecipeSte
     if venv := names.fill(convert(table.get("venv", ""), str, "venv")):
         variables["LLM_FOUNDRY_VENV"] = str(Path(venv).expanduser().absolute())
     after = table.get("after", [])
-    check_keys(
-        dict.fromkeys(after := convert([after] if isinstance(after, str) else after, list[str], "after")),
-        names.steps,
-        "after",
-    )
+    after = convert([after] if isinstance(after, str) else after, list[str], "after")
+    check_keys(dict.fromkeys(after), names.steps, "after")
     output = Path(args.output).absolute() if isinstance(getattr(args, "output", None), Path) else None
     # An output that is spelt out, as in ${output}/clean or in a config file, is needed all the same.
     spelt = "\0".join([*argv, repr(args.sections), ""])
-    needs = {
-        other for other, path in names.steps.items() if path and re.search(rf"{re.escape(str(path))}[/:'\0]", spelt)
-    }
+    needs = {key for key, path in names.steps.items() if path and re.search(rf"{re.escape(str(path))}[/:'\0]", spelt)}
     step = RecipeStep(name, script, argv, output, frozenset({*after, *names.named, *needs}), variables=variables)
     step = replace(step, only_if_used=convert(table.get("only_if_used", False), bool, "only_if_used"))
     if script.takes("--overwrite") and "overwrite" not in values and "--append" not in argv:
@@ -213,8 +205,7 @@ def _with_resources(step: RecipeStep, table: dict[str, Any], names: _Variables, 
     parser.add_argument("--array", type=flags.at_least(1))
     values = _table(table, "resources") | {"array": table.get("array")}
     asked = parser.parse(_to_argv(parser, {key: names.fill(value) for key, value in values.items()}))
-    if asked.array and (
-        getattr(args, "one_task", True) or asked.nodes or (asked.gpus and not step.script.takes("--gpus"))
-    ):
+    lacks_gpus = asked.gpus and not step.script.takes("--gpus")
+    if asked.array and (getattr(args, "one_task", True) or asked.nodes or lacks_gpus):
         raise UserError(f"{step.script.name} with these resources cannot be an array. Remove 'array'.")
     return replace(step, request=asked.options(ResourceRequest), array=asked.array)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from llm_foundry.shared.scheduler import slurm
-from llm_foundry.shared.scheduler.job_files import UNFINISHED, read_exit_status, tail_log
+from llm_foundry.shared.scheduler.job_logs import UNFINISHED, read_exit_status, tail_log
 from llm_foundry.shared.scheduler.submit import FOLLOW_UP_LOG
 from llm_foundry.shared.stages.lock import LOCK, is_locked
 from llm_foundry.shared.stages.manifest import STATE_DIR, describe_counts, find_manifest
@@ -104,11 +104,8 @@ def _read_recipe_statuses(run: RunFolder) -> list[StageStatus]:
 def _read_step_status(run: RunFolder, step: StepRecord, jobs: list[slurm.QueuedJob], blocked: list[str]) -> StageStatus:
     log, output = run.log(step.name), run.output(step)
     # What a step's folder holds may be from an earlier run, until this run's log says otherwise.
-    stage = (
-        read_stage_status(step.name, output)
-        if output and ((output / STATE_DIR).is_dir() or find_manifest(output))
-        else None
-    )
+    is_stage = output and ((output / STATE_DIR).is_dir() or find_manifest(output))
+    stage = read_stage_status(step.name, output) if output and is_stage else None
     status = 0 if step.skipped else read_exit_status(log)
     notes = [f"job {job}" for job in jobs]
     if blocked:
@@ -118,10 +115,8 @@ def _read_step_status(run: RunFolder, step: StepRecord, jobs: list[slurm.QueuedJ
         own = stage.notes if stage and stage.state != "finished" else []
         return StageStatus(step.name, state, list(dict.fromkeys([*own, *notes])))
     if status == 0:
-        exists = output is None or output.exists()
-        return stage or StageStatus(
-            step.name, "finished" if exists else "stopped", [] if exists else ["its output is gone"]
-        )
+        state, notes = ("finished", []) if output is None or output.exists() else ("stopped", ["its output is gone"])
+        return stage or StageStatus(step.name, state, notes)
     if not log.exists():
         return StageStatus(step.name, "waiting", ["not started"])
     known = stage if stage and stage.state != "finished" else StageStatus(step.name, "failed")

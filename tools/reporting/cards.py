@@ -136,9 +136,8 @@ def _data(chain: list[StageInfo]) -> list[str]:
 
 
 def _origins(stage: StageInfo) -> Iterator[str]:
-    writer = "".join(
-        f" (the model is {escape_markdown(stage.shorten_path(name))})" for name in stage.values("--model")[-1:]
-    )
+    names = [escape_markdown(stage.shorten_path(name)) for name in stage.values("--model")]
+    writer = f" (the model is {names[-1]})" if names else ""
     yield from (f"{origin}{writer}." for script, origin in _ORIGINS.items() if stage.script.startswith(script))
     if stage.settings.get("lid_model") or stage.settings.get("lid_models"):
         yield "has model-labelled languages, from a fastText classifier."
@@ -153,9 +152,8 @@ def _commands(chain: list[StageInfo]) -> list[str]:
     for stage in chain:
         if stage.guessed:
             names = escape_markdown(format_list([parent.name for parent in stage.guessed]))
-            notes.append(
-                f"{escape_markdown(stage.name)} is linked to {names} by a path in its command, and not by content."
-            )
+            name = escape_markdown(stage.name)
+            notes.append(f"{name} is linked to {names} by a path in its command, and not by content.")
     versions = ", ".join(f"{name} {version}" for name, version in chain[-1].manifest.get("versions", {}).items())
     installed = versions and f"Installed at the last command: {escape_markdown(versions)}."
     return _section("Commands", lines and f"{fence}sh\n{lines}\n{fence}", " ".join(notes), installed)

@@ -57,10 +57,8 @@ def make_chart(title: str, series: dict[str, Series], from_zero: bool = False, t
         points = list(place(steps, means))
         dots = [point for point in points if len(points) <= _MOST_DOTS and point[1] >= 0]
         lines.append(ChartLine(label, values[max(values)], _path(points), _path(outline), dots))
-    across = [
-        (round(100 * step / last, 2), format_magnitude(step))
-        for step in range(0, last + 1, max(1, int(_tick_spacing(last))))
-    ]
+    ticks = range(0, last + 1, max(1, int(_tick_spacing(last))))
+    across = [(round(100 * step / last, 2), format_magnitude(step)) for step in ticks]
     up = [(round(100 - 100 * count / (len(marks) - 1), 2), format_magnitude(mark)) for count, mark in enumerate(marks)]
     return Chart(title, lines, across, up)
 

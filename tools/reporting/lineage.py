@@ -30,12 +30,8 @@ class Lineage:
     def __init__(self, stages: list[StageInfo]) -> None:
         finished = [stage for stage in stages if stage.manifest]
         self._room = MOST_HASHED_BYTES
-        self._records = {
-            os.path.normpath(path): stage
-            for stage in finished
-            if stage.kind == "records"
-            for path in stage.values("--output")
-        }
+        records = [stage for stage in finished if stage.kind == "records"]
+        self._records = {os.path.normpath(path): stage for stage in records for path in stage.values("--output")}
         self._by_identity: dict[str, StageInfo] = {}
         self._by_path: dict[str, StageInfo] = {}
         for stage in finished:

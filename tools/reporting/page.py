@@ -6,15 +6,9 @@ from pathlib import Path
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from llm_foundry.shared.utils.formatting import format_list, format_number
-from llm_foundry.tools.reporting.formatting import (
-    Facts,
-    format_count,
-    format_energy,
-    format_mass,
-    format_percent,
-    format_time,
-)
+from llm_foundry.shared.utils.formatting import format_list
+from llm_foundry.tools.reporting import formatting
+from llm_foundry.tools.reporting.formatting import Facts, format_count, format_energy
 from llm_foundry.tools.reporting.models import METHODS
 from llm_foundry.tools.reporting.run import RunReport
 
@@ -22,17 +16,10 @@ TEMPLATES = Path(__file__).with_name("templates")
 
 
 def render_page(run: RunReport) -> str:
-    jinja = Environment(
-        loader=FileSystemLoader(TEMPLATES),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    jinja.filters |= {
-        each.__name__: each
-        for each in (format_number, format_count, format_percent, format_time, format_list, format_energy, format_mass)
-    }
+    loader = FileSystemLoader(TEMPLATES)
+    jinja = Environment(loader=loader, autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    jinja.filters |= {name: each for name, each in vars(formatting).items() if name.startswith("format_")}
+    jinja.filters["format_list"] = format_list
     style = (TEMPLATES / "page.css").read_text("utf-8")
     style_hash = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
     return jinja.get_template("page.jinja").render(

@@ -5,17 +5,12 @@ from pathlib import Path
 
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.formatting import format_list
+from llm_foundry.tools.reporting import vocabularies
 from llm_foundry.tools.reporting.filter_stats import GRADERS, FilterStats, build_funnels
 from llm_foundry.tools.reporting.lineage import Lineage
 from llm_foundry.tools.reporting.models import ModelSummary, TrainingSummary, read_trainings
 from llm_foundry.tools.reporting.scores import ScorePanel, read_score_panels
 from llm_foundry.tools.reporting.stages import StageInfo, find_stages
-from llm_foundry.tools.reporting.vocabularies import (
-    ComparisonTable,
-    TokenizerSummary,
-    read_comparisons,
-    read_tokenizers,
-)
 
 
 @dataclass(frozen=True)
@@ -37,8 +32,8 @@ class RunReport:
     model: ModelSummary | None
     dataset: StageInfo | None
     funnels: list[list[FilterStats]]
-    vocabularies: list[TokenizerSummary]
-    comparisons: list[ComparisonTable]
+    tokenizers: list[vocabularies.TokenizerSummary]
+    comparisons: list[vocabularies.ComparisonTable]
     trainings: list[TrainingSummary]
     panels: list[ScorePanel]
 
@@ -53,8 +48,8 @@ class RunReport:
             ModelSummary.of(model) if model else None,
             _pick_dataset(stages, model, options),
             build_funnels(stages, options.excerpts),
-            read_tokenizers(stages, with_text=options.excerpts > 0),
-            read_comparisons(stages),
+            vocabularies.read_tokenizers(stages, with_text=options.excerpts > 0),
+            vocabularies.read_comparisons(stages),
             read_trainings(stages),
             read_score_panels(lineage),
         )

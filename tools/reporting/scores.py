@@ -92,8 +92,7 @@ def _gym_panel(stage: StageInfo) -> ScorePanel:
     remarks = ["matched by path only"] * (model in stage.guessed)
     if too_long := stage.counts.get("rejected", {}).get("too_long"):
         remarks.append(f"without {too_long:,} prompt(s) too long for the model")
-    score = ScoreBar(
-        model.name if model else stage.name, model, rate, 0, format_percent(rate), int(report["count"]), remarks
-    )
+    label = model.name if model else stage.name
+    score = ScoreBar(label, model, rate, 0, format_percent(rate), int(report["count"]), remarks)
     tasks = format_list([source.name for source in stage.sources]) or "gym tasks"
     return ScorePanel(stage.name, f"pass rate on {tasks}", [score], chance=0)

@@ -11,14 +11,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
-from llm_foundry.shared.stages.manifest import MANIFEST, Manifest, find_manifest, sizes_on_disk
+from llm_foundry.shared.stages.integrity import sizes_on_disk
+from llm_foundry.shared.stages.manifest import MANIFEST, Manifest, find_manifest
 from llm_foundry.shared.utils.errors import FoundryError, UserError, first_line
 from llm_foundry.shared.utils.install import ROOT
 from llm_foundry.tools.pipeline.discovery import find_stage_dirs
 from llm_foundry.tools.pipeline.run_folder import RunFolder
 from llm_foundry.tools.pipeline.status import read_stage_status
 
-SCRIPT = "tools/report.py"
 DEPTH, MOST_CHECKED = 5, 100
 _HOLD_DOCUMENTS = ("archives", "records", "tokens", "split", "packed")
 _REQUIRED = ("kind", "script", "fingerprint", "counts", "files")
@@ -151,19 +151,14 @@ def find_stages(root: Path, output: Path) -> list[StageInfo]:
     """Reports are left out, the one in `output` among them. Steps that a recipe has yet to start are not."""
     if not root.is_dir():
         raise UserError(f"--input {root}: no such folder.")
-    stages = [
-        _read_stage(folder.relative_to(root).as_posix() if folder != root else root.resolve().name, folder)
-        for folder in find_stage_dirs(root, DEPTH)
-    ]
+    names = {folder: folder.relative_to(root).as_posix() for folder in find_stage_dirs(root, DEPTH)}
+    stages = [_read_stage(root.resolve().name if name == "." else name, folder) for folder, name in names.items()]
     with suppress(*_DAMAGE):
         if run := RunFolder.read(root):
             planned = [(step.name, folder) for step in run.steps if (folder := run.output(step))]
             stages += [StageInfo(name, folder, state="waiting") for name, folder in planned if not folder.exists()]
-    stages = [
-        stage
-        for stage in stages
-        if stage.script != SCRIPT and stage.kind != "documents" and stage.folder.resolve() != output.resolve()
-    ]
+    stages = [each for each in stages if each.kind not in ("report", "documents")]
+    stages = [each for each in stages if each.folder.resolve() != output.resolve()]
     if not stages:
         raise UserError(f"--input {root} holds no stage's output, down to {DEPTH} folders below it.")
     return stages

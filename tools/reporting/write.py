@@ -38,9 +38,8 @@ def write_report(options: ReportOptions, out: OutputOptions) -> None:
         return {"kind": "report", "counts": {"stages": len(run.stages)}}
 
     # Unfinished stages have no fingerprint, so the report is known by what it says. It replaces an earlier one.
-    job = StageJob(
-        out.script, {"excerpts": options.excerpts}, [{"name": "the run", "hash": digest(files)}], [options.input]
-    )
+    inputs = [{"name": "the run", "hash": digest(files)}]
+    job = StageJob(out.script, {"excerpts": options.excerpts}, inputs, [options.input])
     is_report = (find_last_manifest(out.output) or {}).get("script") == out.script
     run_stage(job, replace(out, overwrite=out.overwrite or is_report), work)
     log.info(f"The report is {out.output / PAGE}")

@@ -13,10 +13,11 @@ from llm_foundry.data.cc.crawl.paths import CrawlOptions
 from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.inputs.discovery import ResolvedInput
 from llm_foundry.shared.record_stage import RecordPlan, plan_records
-from llm_foundry.shared.scheduler.job_files import UNFINISHED
+from llm_foundry.shared.scheduler.job_logs import UNFINISHED
 from llm_foundry.shared.scheduler.preemption import StopRequest
 from llm_foundry.shared.stages.decision import find_last_manifest
-from llm_foundry.shared.stages.manifest import Manifest, find_manifest, sizes_on_disk
+from llm_foundry.shared.stages.integrity import sizes_on_disk
+from llm_foundry.shared.stages.manifest import Manifest, find_manifest
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.utils.errors import UserError, make_error
