@@ -35,7 +35,7 @@ class ShardLimit:
     """Otherwise, in bytes on disk."""
 
 
-# A block's end in its file, and what it takes of a limit.
+# A block's end in its file, and what it adds to a shard's size.
 _Block = tuple[int, int]
 _Index = tuple[str, list[_Block], Columns]
 
