@@ -128,13 +128,12 @@ def _train():
 
 
 def build_workshop(folder):
-    """Make a folder in which all of the examples' inputs exist."""
+    """Fill a folder with all of the examples' inputs."""
     with chdir(folder):
         _write_files()
         _train()
     for name in (*DOMAINS, "README.md", "LICENSE"):
         (folder / name).symlink_to(ROOT / name)
-    return folder
 
 
 @contextmanager

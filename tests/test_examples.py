@@ -63,8 +63,8 @@ BEFORE = {"--input tokens --output assistant": chats_as_tokens, "--input packed 
 
 
 @pytest.fixture(scope="module")
-def workshop(tmp_path_factory):
-    return build_workshop(tmp_path_factory.mktemp("workshop"))
+def workshop(build_once):
+    return build_once("workshop", build_workshop)
 
 
 @pytest.fixture
@@ -123,7 +123,6 @@ def carry_out(example, addresses, get_cluster):
 
 
 @pytest.mark.full
-@pytest.mark.xdist_group("examples")
 @pytest.mark.parametrize("script", RUN_HERE)
 def test_the_examples_run(script, addresses, request):
     for example in examples_of(script):

@@ -42,7 +42,7 @@ if __name__ == "__main__":
 
 
 def succeed(*words, cwd):
-    variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    variables = {name: value for name, value in os.environ.items() if name not in ("PYTHONPATH", "PYTHONPYCACHEPREFIX")}
     result = subprocess.run(list(map(str, words)), cwd=cwd, env=variables, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-2000:] + result.stderr[-4000:]
     return result.stdout + result.stderr
@@ -68,13 +68,18 @@ def wheel(source, tmp_path_factory):
 
 
 @pytest.fixture
-def install(tmp_path):
-    """Installs into a new environment, and returns its folder of programs."""
+def install(tmp_path, build_once):
+    """Installs into a new environment, and returns its folder of programs. Torch is installed once, and then linked."""
+
+    def pip_install(folder, *words):
+        succeed(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=folder)
+        succeed(sys.executable, "-m", "pip", "--python", "venv/bin/python", "install", *words, cwd=folder)
 
     def installed(*requirements):
-        succeed(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=tmp_path)
-        pip = [sys.executable, "-m", "pip", "--python", "venv/bin/python"]
-        succeed(*pip, "install", "--no-compile", *requirements, cwd=tmp_path)
+        if TORCH in requirements:
+            with_torch = build_once("torch", lambda folder: pip_install(folder, "--compile", TORCH))
+            copytree(with_torch / "venv/lib", tmp_path / "venv/lib", copy_function=os.link)
+        pip_install(tmp_path, "--no-compile", *requirements)
         return tmp_path / "venv/bin"
 
     yield installed

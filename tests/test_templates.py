@@ -298,7 +298,7 @@ def test_submit_runs_any_script_and_keeps_secrets_out_of_its_job_file(cluster, p
     assert "dummy_" not in result.stderr + cluster.ask("scontrol", "show", "job", job)
     assert "dummy_" not in cluster.foundry(*submit, "--dry-run", own, *words, env=variables).stdout
 
-    flags = {"input": prepared / "raw", "tokenizer": prepared / "tok", "output": tmp_path / "tokens"}
+    flags = {"input": prepared / "raw", "tokenizer": prepared / "tok", "output": tmp_path / "tokens", "workers": 1}
     assert cluster.foundry(*submit, f"{ENCODE}.py", *words_of(**flags), cwd=tmp_path).returncode == 0
     assert results(tmp_path / "tokens") == results(prepared / "tokens")
 
