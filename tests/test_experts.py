@@ -125,7 +125,7 @@ def runs(prepared, tmp_path_factory, full):
     root = tmp_path_factory.mktemp("experts")
     starved, routers = starved_model(prepared, root / "starved"), {"router_z_loss_coef": 1e-3}
     alone = {
-        f"{name}-{optim}": {"model": model, "optim": optim} | routers
+        f"{name}-{optim}": {"model": model, "optim": optim, "max_steps": 20 if full else 8} | routers
         for name, model in (("qwen", KNOWN["qwen3_moe"]), ("starved", starved))
         for optim in ("adamw", "muon")
     }

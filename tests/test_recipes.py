@@ -203,7 +203,7 @@ def test_a_dry_run_prints_each_job_with_its_own_partition_and_environment(short,
 
 
 def test_a_chain_stops_at_a_failed_array_task_and_the_same_command_finishes_it(cluster, short, tmp_path, full):
-    words, output = tiny_quickstart(tmp_path, tmp_path / "raw") if full else short
+    words, output = tiny_quickstart(tmp_path, tmp_path / "raw") if full else ([*short[0], "workers=1"], short[1])
     repair = cut_short(tmp_path / "raw/1.jsonl.gz")
     on_slurm = [*words, "--executor", "slurm"]
     result = cluster.foundry(RUN, *on_slurm)

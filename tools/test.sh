@@ -6,6 +6,7 @@ source "$(dirname "${BASH_SOURCE[0]}")/shell/venv.sh"
 
 use_venv tests
 cd "$FOUNDRY_ROOT"
+unset PYTHONDONTWRITEBYTECODE # or each of the tests' processes would compile torch anew
 
 # mypy and import-linter need the namespace as a real folder.
 domains=(alignment data distributed evals merge shared synthetic tokenizer tools)
@@ -32,8 +33,10 @@ lint() {
 # The linters run beside pytest. Their report follows pytest's, and can be read in build/lint.log before that.
 lint >build/lint.log 2>&1 &
 linters=$!
-# One worker more than cores, since many tests wait for Slurm or for a server. tests/conftest.py sets the order.
-workers=$(($(getconf _NPROCESSORS_ONLN) + 1))
+# The first time, compile the libraries in one process, and not in all workers at once. The real run reports errors.
+[[ -d tests/__pycache__ ]] || python -m pytest --collect-only >/dev/null 2>&1 || true
+# More workers than cores, since many tests wait for Slurm or for a server. tests/conftest.py sets the order.
+workers=$(($(getconf _NPROCESSORS_ONLN) + 2))
 check pytest python -m pytest --numprocesses "$workers" --maxprocesses 8 --dist loadgroup --no-loadscope-reorder \
     --durations 25 "$@"
 wait "$linters" || failed+=(linters)
