@@ -41,11 +41,8 @@ def build_parser() -> Parser:
 def main(args: Args) -> None:
     with start_run(args) as (config, out, stop):
         only_checks = out.dry_run or config.prepare_only or config.reading.download_only
-        with (
-            node.reserve_rollout_node()
-            if config.rollouts == "node" and not only_checks
-            else nullcontext(True) as trains
-        ):
+        reserves_node = config.rollouts == "node" and not only_checks
+        with node.reserve_rollout_node() if reserves_node else nullcontext(True) as trains:
             if trains:
                 from llm_foundry.alignment.methods.grpo import GrpoMethod
                 from llm_foundry.alignment.training.run import train

@@ -95,19 +95,11 @@ def build_trainer_parser(file: str, description: str | None, *, truncates: bool 
         add("--overlong", choices=["drop", "truncate"], default="drop", help="beyond training.max_length")
     if pairs:
         add("--plain", action="store_true", help="pairs are plain text, which gets no chat template")
-    add(
-        "--max-rejected",
-        type=flags.share,
-        default=PostTrainingConfig.max_rejected,
-        metavar="SHARE",
-        help="refuse the input if more of its records cannot be trained on",
-    )
+    what = "refuse the input if more of its records cannot be trained on"
+    add("--max-rejected", type=flags.share, default=PostTrainingConfig.max_rejected, metavar="SHARE", help=what)
     add("--prepare-only", action="store_true", help="check and encode the input, then stop; this needs no GPU")
-    add(
-        "--output-dtype",
-        choices=["float32", "bfloat16", "float16"],
-        help="else that of --model; for DPO and GRPO float32",
-    )
+    dtypes = ["float32", "bfloat16", "float16"]
+    add("--output-dtype", choices=dtypes, help="else that of --model; for DPO and GRPO float32")
     return parser
 
 

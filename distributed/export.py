@@ -15,9 +15,7 @@ from llm_foundry.shared.cli import Args, Parser, script
 
 def build_parser() -> Parser:
     parser = Parser(__file__, __doc__)
-    parser.add_argument(
-        "--checkpoint", type=flags.local_path, required=True, metavar="DIR", help="one, or their folder"
-    )
+    parser.add_argument("--checkpoint", type=flags.local_path, required=True, metavar="DIR", help="one, or their root")
     parser.add_argument("--step", type=flags.at_least(1), metavar="N", help="the newest if not given")
     flags.add_output_flags(parser, "folder for the model and its tokenizer")
     return parser

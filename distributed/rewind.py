@@ -29,9 +29,7 @@ def build_parser() -> Parser:
     parser = Parser(__file__, __doc__)
     parser.add_argument("--checkpoint", type=flags.local_path, required=True, metavar="DIR", help="the run's folder")
     parser.add_argument("--to-step", type=flags.at_least(1), metavar="N", help="the newest checkpoint if not given")
-    parser.add_argument(
-        "--skip", type=step_range, metavar="FIRST-LAST", help="steps as in metrics.jsonl, both included"
-    )
+    parser.add_argument("--skip", type=step_range, metavar="FIRST-LAST", help="steps as in metrics.jsonl, inclusive")
     return parser
 
 

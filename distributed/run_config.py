@@ -144,15 +144,11 @@ class TrainingConfig:
             _require(getattr(self, key) < 1, f"training.{key} must be below 1.")
         for key in ("min_lr_rate", "decay_ratio", "masking_prob"):
             _require(getattr(self, key) <= 1, f"training.{key} is a share, so at most 1.")
-        _require(
-            self.attn_implementation in ATTENTION or "/" in self.attn_implementation,
-            f"training.attn_implementation is one of {', '.join(ATTENTION)}, or OWNER/NAME on the Hub.",
-        )
+        if self.attn_implementation not in ATTENTION and "/" not in self.attn_implementation:
+            raise UserError(f"training.attn_implementation is one of {', '.join(ATTENTION)}, or OWNER/NAME on the Hub.")
         _require(bool(self.fp8) or not self.fp8_emulate, "training.fp8_emulate needs training.fp8.")
-        _require(
-            not (self.global_batch_tokens and self.gradient_accumulation_steps),
-            "Give training.global_batch_tokens or training.gradient_accumulation_steps, not both.",
-        )
+        if self.global_batch_tokens and self.gradient_accumulation_steps:
+            raise UserError("Give training.global_batch_tokens or training.gradient_accumulation_steps, not both.")
 
 
 @dataclass(frozen=True)

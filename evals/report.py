@@ -18,12 +18,8 @@ def build_parser() -> Parser:
     parser = Parser(__file__, __doc__)
     add = parser.add_argument
     add("--input", nargs="+", type=flags.local_path, required=True, metavar="SCORES", help="outputs of run.py")
-    add(
-        "--compare",
-        nargs="+",
-        metavar="MODEL[:STEP]",
-        help="a baseline, then the models to compare with it item by item; the best two if not given",
-    )
+    what = "a baseline, then the models to compare with it item by item; the best two if not given"
+    add("--compare", nargs="+", metavar="MODEL[:STEP]", help=what)
     add("--suite", help="report only this suite's benchmarks, with its metrics and chances: a name or a TOML file")
     flags.add_output_flags(parser, "folder for report.md and its plots; an earlier report there is replaced")
     return parser

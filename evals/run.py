@@ -21,21 +21,12 @@ PREFERS_VLLM = True  # shared/shell/job.sh reads this line
 def build_parser() -> Parser:
     parser = Parser(__file__, __doc__)
     add, count = parser.add_argument, flags.at_least(1)
-    add(
-        "--model",
-        nargs="+",
-        required=True,
-        help="model folders, checkpoints, a run's folder of them, or OWNER/NAME[@REVISION] on the Hub, where the "
-        "revision may be a pattern such as 'step-*'; LABEL=MODEL names one",
-    )
-    add(
-        "--benchmarks",
-        nargs="+",
-        required=True,
-        metavar="NAME",
-        help="suites (portuguese, hindi, bengali, german, english, or a TOML file), the harness's tasks and groups, "
-        "or your own files of questions or of text",
-    )
+    kinds = "model folders, checkpoints, a run's folder of them, or OWNER/NAME[@REVISION] on the Hub"
+    pattern = "where the revision may be a pattern such as 'step-*'"
+    add("--model", nargs="+", required=True, help=f"{kinds}, {pattern}; LABEL=MODEL names one")
+    suites = "suites (portuguese, hindi, bengali, german, english, or a TOML file)"
+    what = f"{suites}, the harness's tasks and groups, or your own files of questions or of text"
+    add("--benchmarks", nargs="+", required=True, metavar="NAME", help=what)
     add("--include-path", nargs="+", type=flags.local_path, metavar="DIR", help="more task definitions and data files")
     add("--encoding", type=flags.encoding, default=flags.AUTO, help="of your files without a byte-order mark")
     add("--output", type=flags.local_path, required=True, help="folder of scores, which later commands add to")
@@ -45,9 +36,8 @@ def build_parser() -> Parser:
 
     add = parser.add_argument_group("settings", "A change to any of these scores again.").add_argument
     add("--backend", choices=["transformers", "vllm"], default=EvalSettings.backend, help="what runs the model")
-    add(
-        "--dtype", choices=["auto", "float32", "bfloat16", "float16"], default=EvalSettings.dtype, help="of the weights"
-    )
+    dtypes = ["auto", "float32", "bfloat16", "float16"]
+    add("--dtype", choices=dtypes, default=EvalSettings.dtype, help="of the weights")
     add("--num-fewshot", type=flags.at_least(0), metavar="N", help="examples in a prompt; else the suite's or task's")
     add("--limit", type=count, metavar="N", help="score only each task's first items")
     add("--apply-chat-template", action="store_true", help="put prompts in the model's chat template")

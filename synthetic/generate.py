@@ -25,12 +25,8 @@ def build_parser() -> Parser:
     add("--system-prompt", metavar="TEMPLATE", help="a system prompt, which is filled like --prompt")
     add("--overlong", choices=["split", "truncate", "drop"], default="split", help="a text beyond --max-input-tokens")
     add("--schema", metavar="JSON", help="a JSON schema that replies must meet, or its file")
-    add(
-        "--write-as",
-        choices=["text", "conversation", "labels", "row"],
-        default="text",
-        help="the reply is the record's text; the assistant's turn; metadata for the input's text; or the whole row",
-    )
+    what = "the reply is the record's text; the assistant's turn; metadata for the input's text; or the whole row"
+    add("--write-as", choices=["text", "conversation", "labels", "row"], default="text", help=what)
     return parser
 
 

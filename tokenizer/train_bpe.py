@@ -25,15 +25,8 @@ def main(args: Args) -> None:
     from llm_foundry.tokenizer.vocabulary.bpe import train_bpe
     from llm_foundry.tokenizer.vocabulary.training import train_tokenizer
 
-    train_tokenizer(
-        train_bpe,
-        {},
-        args.input_options,
-        args.output_options,
-        args.task_options,
-        args.options(TokenizerOptions),
-        args.push_to_hub,
-    )
+    reading, out, tasks = args.input_options, args.output_options, args.task_options
+    train_tokenizer(train_bpe, {}, reading, out, tasks, args.options(TokenizerOptions), args.push_to_hub)
 
 
 if __name__ == "__main__":

@@ -31,15 +31,9 @@ def main(args: Args) -> None:
     from llm_foundry.tokenizer.vocabulary.training import train_tokenizer
 
     kind = args.options(SentencePieceOptions)
-    train_tokenizer(
-        SentencePieceTrainer(kind),
-        settings_of(kind),
-        args.input_options,
-        args.output_options,
-        args.task_options,
-        args.options(TokenizerOptions),
-        args.push_to_hub,
-    )
+    trainer, options = SentencePieceTrainer(kind), args.options(TokenizerOptions)
+    reading, out, tasks = args.input_options, args.output_options, args.task_options
+    train_tokenizer(trainer, settings_of(kind), reading, out, tasks, options, args.push_to_hub)
 
 
 if __name__ == "__main__":

@@ -55,9 +55,8 @@ class GrpoTrainer(CheckpointingMixin, GRPOTrainer):
 
     def _get_train_sampler(self, dataset: Any = None) -> Any:
         own = super()._get_train_sampler(dataset)
-        self._sampler = EpochSampler(
-            own.data_source, own.mini_repeat_count, own.batch_size, own.repeat_count, own.shuffle, own.seed
-        )
+        counts = (own.mini_repeat_count, own.batch_size, own.repeat_count)
+        self._sampler = EpochSampler(own.data_source, *counts, own.shuffle, own.seed)
         return self._sampler
 
     def _run_epoch(self, *, epoch: int, **named: Any) -> None:

@@ -120,9 +120,8 @@ def _read_messages(fields: Fields) -> Messages:
     if is_conversation(fields, has_text=False):
         return turns.read_conversation(fields)
     if fields.get("prompt") is None or fields.get("completion") is None:
-        raise turns.fields_error(
-            fields, "messages, conversations, instruction and output, prompt and completion, or input_ids"
-        )
+        wanted = "messages, conversations, instruction and output, prompt and completion, or input_ids"
+        raise turns.fields_error(fields, wanted)
     prompt = turns.prepend_system(turns.to_turns(fields["prompt"], "user"), fields)
     return _mask_assistant_turns(prompt) + turns.to_turns(fields["completion"], "assistant")
 

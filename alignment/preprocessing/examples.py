@@ -55,9 +55,6 @@ class ExampleEncoder(ABC):
 
     def check_length(self, length: int) -> bool:
         if length > self.max_length and not self.truncates:
-            raise BadChat(
-                "too_long",
-                f"it has {length:,} tokens. Raise training.max_length from {self.max_length:,}, or give --overlong "
-                "truncate",
-            )
+            advice = f"Raise training.max_length from {self.max_length:,}, or give --overlong truncate"
+            raise BadChat("too_long", f"it has {length:,} tokens. {advice}")
         return length > self.max_length

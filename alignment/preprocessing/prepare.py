@@ -103,10 +103,8 @@ class DatasetBuilder:
                 file.write(json.dumps(unseen).encode())
             entries["validation"]["left_out"] = entries["validation"]["written"] - len(unseen)
         if self.config.holdout and not (totals["held_out"] and totals["examples"]):
-            raise UserError(
-                f"--holdout {self.config.holdout} leaves {totals['examples']:,} examples to train on and "
-                f"{totals['held_out']:,} to validate on. Change the share."
-            )
+            left = f"{totals['examples']:,} examples to train on and {totals['held_out']:,} to validate on"
+            raise UserError(f"--holdout {self.config.holdout} leaves {left}. Change the share.")
         return {"counts": entries.pop("input") | +totals} | entries
 
     def _hash_prompt(self, example: EncodedExample) -> int:

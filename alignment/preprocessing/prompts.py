@@ -41,9 +41,8 @@ class PromptEncoder(ExampleEncoder):
         own = chat["chat_template_kwargs"]
         chat["chat_template_kwargs"] = self.template_options | (own if isinstance(own, dict) else {})
         if len(ids := self.base.chats.prompt(chat)) > self.max_length:
-            raise BadChat(
-                "too_long", f"it has {len(ids):,} tokens. Raise training.max_prompt_length from {self.max_length:,}"
-            )
+            advice = f"Raise training.max_prompt_length from {self.max_length:,}"
+            raise BadChat("too_long", f"it has {len(ids):,} tokens. {advice}")
         columns = {"prompt_ids": ids, "chat": json.dumps(chat), "row": json.dumps(fields)}
         return EncodedExample(columns, turns.get_first_question(messages), len(ids))
 

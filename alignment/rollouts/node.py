@@ -47,9 +47,8 @@ def reserve_rollout_node() -> Iterator[bool]:
     """Yield whether this rank trains. One that does not has served until the others ended."""
     (rank, size, local_rank), nodes = get_rank_info(), int(os.environ.get("SLURM_STEP_NUM_NODES", 1))
     if nodes < 2 or size % nodes or not get_job_dir():
-        raise UserError(
-            "--rollouts node needs a job on two or more nodes: sbatch --nodes=2 alignment/slurm/grpo.sbatch"
-        )
+        example = "sbatch --nodes=2 alignment/slurm/grpo.sbatch"
+        raise UserError(f"--rollouts node needs a job on two or more nodes: {example}")
     require_vllm(WITHOUT_VLLM)
     per_node = size // nodes
     if rank >= size - per_node:

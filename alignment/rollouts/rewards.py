@@ -108,14 +108,12 @@ class GymReward(RewardFunction):
         from llm_foundry.alignment.gym.scoring import correct_for_chance, score
 
         scores = [score(rollout.row, rollout.text) for rollout in rollouts]
+
         # No attempt counts as a wrong answer, or a policy that is still at chance would learn to give up.
-        return [
-            (
-                {"scored": each.reward, "no_attempt": correct_for_chance(0, each.chance)}.get(each.outcome, FAILED),
-                each.outcome,
-            )
-            for each in scores
-        ]
+        def reward_of(each: Any) -> Any:
+            return {"scored": each.reward, "no_attempt": correct_for_chance(0, each.chance)}.get(each.outcome, FAILED)
+
+        return [(reward_of(each), each.outcome) for each in scores]
 
 
 class FunctionReward(RewardFunction):
@@ -223,10 +221,8 @@ class ModelReward(RewardFunction):
         self._has_worked |= bool(scores)
         limit = f" It reads {self.context:,} tokens: see training.max_completion_length." if self.context else ""
         problem = f"--reward {self._base.name} cannot score a completion.{limit}"
-        return [
-            (scores[n], "scored") if n in scores else self._count_failure(problem, "missing")
-            for n in range(len(rollouts))
-        ]
+        places = range(len(rollouts))
+        return [(scores[n], "scored") if n in scores else self._count_failure(problem, "missing") for n in places]
 
     def _encode(self, rollout: Rollout) -> list[int] | None:
         """Encode a rollout. None if the model cannot read it whole, since a cut would hide the answer's end."""

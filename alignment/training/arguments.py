@@ -128,13 +128,8 @@ def build_trl_config(kind: Any, values: dict[str, Any], config: PostTrainingConf
     }
     if not on_gpu and not values.keys() & set(_CHECKPOINTING):
         usual[next(key for key in _CHECKPOINTING if key in kind.__dataclass_fields__)] = False
-    fixed = {
-        "output_dir": str(logs),
-        "use_cpu": not on_gpu,
-        "report_to": "none",
-        "disable_tqdm": True,
-        "eval_strategy": "steps" if config.validates else "no",
-    }
+    fixed = {"output_dir": str(logs), "use_cpu": not on_gpu, "report_to": "none", "disable_tqdm": True}
+    fixed["eval_strategy"] = "steps" if config.validates else "no"
     if config.parallel.strategy == "fsdp" and world.size > 1:
         sharding = {key: value for key, value in vars(config.parallel).items() if key != "strategy"}
         fixed |= {"fsdp": True, "fsdp_config": {"version": 2, **sharding}}

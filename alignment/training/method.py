@@ -45,13 +45,8 @@ class TrainingMethod:
         if options.get("dtype", "float32") != "float32" and not self.lora:
             raise UserError("model_init_kwargs.dtype would round small updates away. Set training.bf16, or use [lora].")
         options["trust_remote_code"] = self.training.get("trust_remote_code", False)
-        self.base = BaseModel.open(
-            config.model,
-            template=config.chat_template,
-            plain=config.plain,
-            is_reward_model=self.is_reward_model,
-            options=options,
-        )
+        fitting: dict[str, Any] = {"template": config.chat_template, "plain": config.plain, "options": options}
+        self.base = BaseModel.open(config.model, is_reward_model=self.is_reward_model, **fitting)
 
     @staticmethod
     def list_models(config: PostTrainingConfig) -> list[str]:

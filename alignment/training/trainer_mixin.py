@@ -242,10 +242,8 @@ class CheckpointingMixin(Trainer):
         self._step_started = time.monotonic()
         self._slowest["save"] = max(self._slowest["save"], self._step_started - began)
         if stopping:
-            raise StoppedEarly(
-                f"Saved step {step} and stopped, because of {reason or 'a signal to another rank'}. "
-                "The same command continues."
-            )
+            cause = reason or "a signal to another rank"
+            raise StoppedEarly(f"Saved step {step} and stopped, because of {cause}. The same command continues.")
 
     # Divergence
 

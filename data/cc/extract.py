@@ -31,13 +31,8 @@ def main(args: Args) -> None:
     from llm_foundry.data.cc.pages.extraction import ExtractionOptions, extract
     from llm_foundry.data.cc.pages.pipeline import PageOptions
 
-    extract(
-        read_archive_flags(args),
-        args.output_options,
-        args.task_options,
-        args.options(PageOptions),
-        args.options(ExtractionOptions),
-    )
+    pages, options = args.options(PageOptions), args.options(ExtractionOptions)
+    extract(read_archive_flags(args), args.output_options, args.task_options, pages, options)
 
 
 if __name__ == "__main__":

@@ -35,13 +35,8 @@ def main(args: Args) -> None:
     from llm_foundry.data.cc.pages.corpus import CorpusOptions, build_corpus
     from llm_foundry.data.cc.pages.pipeline import PageOptions
 
-    build_corpus(
-        read_archive_flags(args),
-        args.output_options,
-        args.task_options,
-        args.options(PageOptions),
-        args.options(CorpusOptions),
-    )
+    pages, options = args.options(PageOptions), args.options(CorpusOptions)
+    build_corpus(read_archive_flags(args), args.output_options, args.task_options, pages, options)
 
 
 if __name__ == "__main__":

@@ -16,9 +16,7 @@ from llm_foundry.shared.cli import Args, Parser, script
 def build_parser() -> Parser:
     parser = Parser(__file__, __doc__)
     flags.add_input_flags(parser, expects="conversations")
-    flags.add_output_flags(
-        parser, "folder for the kept and the rejected records", rejects=True, appends=True, urls=True
-    )
+    flags.add_output_flags(parser, "folder for the kept and rejected records", rejects=True, appends=True, urls=True)
     add, count = parser.add_argument, flags.at_least(1)
     faults = ["all", "unfinished", "bad-fence", "translated-code", "escapes", "markers", "loops"]
     add("--drop", nargs="+", choices=faults, help="conversations with these faults")

@@ -17,9 +17,7 @@ from llm_foundry.shared.cli import Args, Parser, script
 def build_parser() -> Parser:
     parser = Parser(__file__, __doc__)
     flags.add_input_flags(parser, expects="either")
-    flags.add_output_flags(
-        parser, "folder for the kept and the rejected records", rejects=True, appends=True, urls=True
-    )
+    flags.add_output_flags(parser, "folder for the kept and rejected records", rejects=True, appends=True, urls=True)
     flags.add_languages_flag(parser)
     add = parser.add_argument
     add("--method", choices=["fasttext", "langdetect", "script"], default="fasttext", help="script counts letters")

@@ -20,13 +20,8 @@ def build_parser() -> Parser:
     flags.add_output_flags(parser, "folder for the kept and the removed records", rejects=True, appends=True, urls=True)
     flags.add_language_flag(parser)
     flags.add_against_flag(parser)
-    parser.add_argument(
-        "--reuse",
-        nargs="+",
-        type=flags.local_path,
-        metavar="OUTPUT",
-        help="earlier outputs, whose signatures spare computing those of the same files",
-    )
+    what = "earlier outputs, whose signatures spare computing those of the same files"
+    parser.add_argument("--reuse", nargs="+", type=flags.local_path, metavar="OUTPUT", help=what)
     count = flags.at_least(1)
     parser.add_argument("--n-grams", type=count, default=5, metavar="N", help="words in a shingle")
     parser.add_argument("--buckets", type=count, default=14, metavar="N", help="one match makes a duplicate")
@@ -41,14 +36,8 @@ def main(args: Args) -> None:
     from llm_foundry.data.filters.duplicates.signatures import MinhashSettings
     from llm_foundry.data.filters.duplicates.stage import remove_duplicates
 
-    remove_duplicates(
-        args.input_options,
-        args.output_options,
-        args.task_options,
-        args.options(MinhashSettings),
-        args.against or [],
-        args.reuse or [],
-    )
+    reading, out, tasks = args.input_options, args.output_options, args.task_options
+    remove_duplicates(reading, out, tasks, args.options(MinhashSettings), args.against or [], args.reuse or [])
 
 
 if __name__ == "__main__":

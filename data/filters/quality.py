@@ -17,9 +17,7 @@ from llm_foundry.shared.cli import Args, Parser, script
 def build_parser() -> Parser:
     parser = Parser(__file__, __doc__)
     flags.add_input_flags(parser)
-    flags.add_output_flags(
-        parser, "folder for the kept and the rejected records", rejects=True, appends=True, urls=True
-    )
+    flags.add_output_flags(parser, "folder for the kept and rejected records", rejects=True, appends=True, urls=True)
     flags.add_language_flag(parser)
     flags.add_thresholds_flag(parser)
     flags.add_token_count_flag(parser)
@@ -31,9 +29,8 @@ def build_parser() -> Parser:
 def main(args: Args) -> None:
     from llm_foundry.data.filters.fineweb.stage import filter_quality
 
-    filter_quality(
-        args.input_options, args.output_options, args.task_options, args.language, args.thresholds, args.tokenizer
-    )
+    reading, out, tasks = args.input_options, args.output_options, args.task_options
+    filter_quality(reading, out, tasks, args.language, args.thresholds, args.tokenizer)
 
 
 if __name__ == "__main__":

@@ -18,16 +18,9 @@ def build_parser() -> Parser:
     flags.add_input_flags(parser, expects="any")
     flags.add_output_flags(parser, "folder for the kept and the removed records", rejects=True, appends=True, urls=True)
     add = parser.add_argument
-    add(
-        "--against",
-        nargs="+",
-        required=True,
-        metavar="BENCHMARK",
-        help="files, hf://datasets/OWNER/NAME, lm-eval tasks",
-    )
-    add(
-        "--against-keys", nargs="+", metavar="KEY", help="an item's fields to look for; all that hold text if not given"
-    )
+    what = "files, hf://datasets/OWNER/NAME, lm-eval tasks"
+    add("--against", nargs="+", required=True, metavar="BENCHMARK", help=what)
+    add("--against-keys", nargs="+", metavar="KEY", help="an item's fields to look for; else all that hold text")
     add("--against-subset", metavar="NAME", help="of Hub data sets")
     add("--against-split", default="test", metavar="NAME", help="of Hub data sets")
     add("--include-path", type=flags.local_path, metavar="FOLDER", help="more task definitions for lm-eval")
@@ -44,13 +37,8 @@ def main(args: Args) -> None:
     from llm_foundry.data.tokenization.contamination.benchmarks import AgainstOptions
     from llm_foundry.data.tokenization.contamination.stage import MatchOptions, decontaminate
 
-    decontaminate(
-        args.input_options,
-        args.output_options,
-        args.task_options,
-        args.options(AgainstOptions),
-        args.options(MatchOptions),
-    )
+    against, matching = args.options(AgainstOptions), args.options(MatchOptions)
+    decontaminate(args.input_options, args.output_options, args.task_options, against, matching)
 
 
 if __name__ == "__main__":

@@ -31,24 +31,12 @@ def build_parser() -> Parser:
     add("--eos", action=switch, default=True, help="end each document with EOS")
     add("--max-length", type=flags.at_least(1), metavar="N", help="tokens in a document; see --overlong")
     add("--stride", type=flags.at_least(0), default=0, metavar="N", help="tokens that two windows share")
-    add(
-        "--overlong",
-        choices=["drop", "truncate"],
-        help="without it, texts become windows and conversations are dropped",
-    )
+    add("--overlong", choices=["drop", "truncate"], help="else texts become windows, and conversations are dropped")
     flags.add_chat_template_flag(parser, "else the tokenizer's")
-    add(
-        "--tags-as-tokens", action="store_true", help="trust the input: a <think> or <|fim_prefix|> in it is that token"
-    )
+    add("--tags-as-tokens", action="store_true", help="trust the input: a <think> or <|fim_prefix|> is that token")
     add("--show", type=flags.at_least(1), metavar="N", help="print the first N rows, with the trained tokens marked")
-    add(
-        "--dataset-with-range",
-        dest="input",
-        nargs="+",
-        type=path_or_hub_name,
-        metavar="NAME:0-50",
-        help="--input, which also takes a Hub data set as OWNER/NAME",
-    )
+    what = "--input, which also takes a Hub data set as OWNER/NAME"
+    add("--dataset-with-range", dest="input", nargs="+", type=path_or_hub_name, metavar="NAME:0-50", help=what)
     add("--output-dir", dest="output", type=flags.local_path, metavar="OUTPUT", help="the same as --output")
     flags.add_task_flags(parser)
     return parser

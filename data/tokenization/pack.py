@@ -19,12 +19,8 @@ def build_parser() -> Parser:
     flags.add_token_input_flag(parser, "token stores, or halves of splits")
     flags.add_output_flags(parser, "folder for the index")
     parser.add_argument("--seq-len", type=flags.at_least(2), required=True, metavar="N", help="tokens in a row")
-    parser.add_argument(
-        "--strategy",
-        choices=["bfd", "concat"],
-        default="bfd",
-        help="best-fit decreasing cuts only documents longer than a row; concat fills every row",
-    )
+    what = "best-fit decreasing cuts only documents longer than a row; concat fills every row"
+    parser.add_argument("--strategy", choices=["bfd", "concat"], default="bfd", help=what)
     add = parser.add_argument
     add("--overlong", choices=["drop", "split"], help="for conversations longer than a row; drop if not given")
     add("--max-tokens", type=parse_token_count, metavar="N", help="take only the first documents, up to such as 5.3b")

@@ -18,13 +18,8 @@ def build_parser() -> Parser:
     parser = Parser(__file__, __doc__)
     flags.add_token_input_flag(parser, "token stores")
     flags.add_output_flags(parser, "folder for train/ and validation/")
-    parser.add_argument(
-        "--validation",
-        type=parse_count_or_share,
-        default=20_000,
-        metavar="N|SHARE",
-        help="documents to set aside, by their content",
-    )
+    what = "documents to set aside, by their content"
+    parser.add_argument("--validation", type=parse_count_or_share, default=20_000, metavar="N|SHARE", help=what)
     flags.add_seed_flag(parser, "which documents are chosen")
     flags.add_task_flags(parser, one_task=True)
     return parser

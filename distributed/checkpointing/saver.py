@@ -66,9 +66,8 @@ class CheckpointSaver(AbstractContextManager[object]):
             raise UserError(f"{folder} is in the way, and is not a complete checkpoint. Move it.")
         # Copying ahead would open a CUDA context on GPU 0 from every rank's thread. The state is on the host by then.
         writer = dcp.FileSystemWriter(self._partial / "state", per_thread_copy_ahead=0)
-        writing: Any = dcp.async_save(
-            tensors, storage_writer=writer, process_group=world.saving_group, no_dist=world.size == 1
-        )
+        group = world.saving_group
+        writing: Any = dcp.async_save(tensors, storage_writer=writer, process_group=group, no_dist=world.size == 1)
         blocked = time.monotonic() - started
 
         def finish() -> None:
@@ -79,9 +78,8 @@ class CheckpointSaver(AbstractContextManager[object]):
             checksums = self._gather_checksums()
             if world.is_main:
                 self._commit(folder, record | {"checksums": checksums})
-                log.info(
-                    f"Saved {folder} in {time.monotonic() - started:.2f} s, of which the loop waited {blocked:.2f} s"
-                )
+                seconds = time.monotonic() - started
+                log.info(f"Saved {folder} in {seconds:.2f} s, of which the loop waited {blocked:.2f} s")
                 if record["milestone"]:
                     self._logger.log_milestone(folder)
             self.longest_seconds = max(self.longest_seconds, time.monotonic() - started)

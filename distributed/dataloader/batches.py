@@ -39,9 +39,8 @@ class MicroBatch:
         return self.map(lambda tensor: tensor.to(device, non_blocking=True))
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "MicroBatch":
-        return MicroBatch(
-            change(self.input_ids), change(self.targets), change(self.attention_mask), self.documents.map(change)
-        )
+        tensors = (change(self.input_ids), change(self.targets), change(self.attention_mask))
+        return MicroBatch(*tensors, self.documents.map(change))
 
 
 @dataclass(frozen=True)

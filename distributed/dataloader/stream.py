@@ -71,9 +71,8 @@ class DataStream:
         # Every row that is due by this time is surely among them, and it leaves only a few to place.
         time = Fraction(max(total - len(self.rates), 0), sum(self.rates))
         counts = [int(time * rate + Fraction(1, 2)) for rate in self.rates]
-        due = [
-            (Fraction(2 * count + 1, rate), i) for i, (count, rate) in enumerate(zip(counts, self.rates, strict=True))
-        ]
+        sources = enumerate(zip(counts, self.rates, strict=True))
+        due = [(Fraction(2 * count + 1, rate), i) for i, (count, rate) in sources]
         heapq.heapify(due)
         for _ in range(total - sum(counts)):
             source = due[0][1]

@@ -27,9 +27,8 @@ def build_model_config(section: dict[str, Any], vocab_size: int, tokenizer: Any 
     if not (model_type := section.get("model_type") or base.get("model_type")):
         raise UserError('[model] needs model_type, such as "llama": its config_file has none.')
     if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
-        raise UserError(
-            f"[model]: unknown model_type '{model_type}'. {suggest(str(model_type), CONFIG_MAPPING)}".strip()
-        )
+        hint = suggest(str(model_type), CONFIG_MAPPING)
+        raise UserError(f"[model]: unknown model_type '{model_type}'. {hint}".strip())
     kind = CONFIG_MAPPING[model_type]
     _check_keys(kind, values, base, "[model]")
     for key in ("model_type", "dtype", "torch_dtype", "quantization_config"):
@@ -90,10 +89,8 @@ def _merge_rope(base: dict[str, Any], values: dict[str, Any]) -> None:
     given = (flat.pop("rope_scaling", None) or {}) | (values.pop("rope_parameters", None) or {}) | flat
     if layer_types := [key for key, value in rope.items() if isinstance(value, dict)]:
         if given.keys() - set(layer_types):
-            raise UserError(
-                "[model]: this model has RoPE settings per kind of layer, such as "
-                f"rope_parameters.{layer_types[0]}.rope_theta."
-            )
+            example = f"rope_parameters.{layer_types[0]}.rope_theta"
+            raise UserError(f"[model]: this model has RoPE settings per kind of layer, such as {example}.")
         base["rope_parameters"] = {key: value and value | given.get(key, {}) for key, value in rope.items()}
     else:
         base["rope_parameters"] = rope | {"rope_type" if key == "type" else key: value for key, value in given.items()}

@@ -35,11 +35,9 @@ def find_mamba_layers(model: Any) -> list[Any]:
 
 def find_expert_layers(model: Any) -> list[tuple[Any, Any]]:
     """Return each router with its experts, whose weights are stacks of (experts, outputs, inputs)."""
-    return [
-        (block.router if hasattr(block, "router") else block.gate, block.experts)
-        for block in model.modules()
-        if has_fast_path(model) and isinstance(getattr(block, "experts", None), nn.Module)
-    ]
+    blocks = [block for block in model.modules() if isinstance(getattr(block, "experts", None), nn.Module)]
+    blocks = blocks if has_fast_path(model) else []
+    return [(block.router if hasattr(block, "router") else block.gate, block.experts) for block in blocks]
 
 
 def has_experts(model: Any) -> bool:

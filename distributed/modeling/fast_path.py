@@ -71,9 +71,8 @@ def install_kernels(
         patches.set(model.config, "_attn_implementation_internal", name)
     # What depends on the documents stays out of compiled graphs, which then have the same shapes in every step.
     whole: Any = torch.compiler.disable
-    outside = replace(
-        kernels, convolution=whole(kernels.convolution), delta_rule=whole(kernels.delta_rule), scan=whole(kernels.scan)
-    )
+    eager = {name: whole(getattr(kernels, name)) for name in ("convolution", "delta_rule", "scan")}
+    outside = replace(kernels, **eager)
     recurrent = [(layer, recurrent_layers.gated_delta_net) for layer in families.find_delta_layers(model)]
     for layer, forward in recurrent + [(layer, recurrent_layers.mamba2) for layer in families.find_mamba_layers(model)]:
         if layer.activation not in ("silu", "swish"):

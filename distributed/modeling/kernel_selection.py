@@ -266,8 +266,6 @@ def _refuse_fast_kernels(model: Any, training: TrainingConfig) -> None:
     asked = [key for key in ("use_liger_kernel", "use_recurrent_kernels", "use_grouped_mm") if getattr(training, key)]
     asked += [] if training.attn_implementation in ("auto", "sdpa", "eager") else ["attn_implementation"]
     if asked:
-        raise UserError(
-            f"training.{asked[0]} is not available for {model.config.model_type}, only for "
-            f"{', '.join(sorted(families.FAMILIES))}."
-        )
+        known = ", ".join(sorted(families.FAMILIES))
+        raise UserError(f"training.{asked[0]} is not available for {model.config.model_type}, only for {known}.")
     log.info(f"Layers: transformers' own code (the fast path does not know {model.config.model_type})")

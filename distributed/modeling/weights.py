@@ -154,7 +154,6 @@ def copy_weights(model: nn.Module, tensors: Tensors) -> None:
     targets = dict(chain(model.named_parameters(), model.named_buffers()))
     for name, value in tensors:
         if value.shape != (target := targets[name]).shape:
-            raise UserError(
-                f"[model] gives {name} the shape {tuple(target.shape)}, but its weights have {tuple(value.shape)}."
-            )
+            wanted, found = tuple(target.shape), tuple(value.shape)
+            raise UserError(f"[model] gives {name} the shape {wanted}, but its weights have {found}.")
         to_local(target).copy_(get_local_shard(value, target))

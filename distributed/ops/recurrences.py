@@ -81,9 +81,8 @@ def load_causal_conv1d() -> Convolution:
     def convolve(inputs: Tensor, weight: Tensor, bias: Tensor | None, documents: Documents) -> Tensor:
         # seq_idx needs the channels last in memory, and the other strides in multiples of 8.
         channels_first = inputs.contiguous().mT
-        output: Tensor = causal_conv1d_fn(
-            channels_first, weight, bias, seq_idx=documents.document_ids, activation="silu"
-        )
+        ids = documents.document_ids
+        output: Tensor = causal_conv1d_fn(channels_first, weight, bias, seq_idx=ids, activation="silu")
         return output.mT
 
     return convolve
@@ -94,9 +93,8 @@ def load_fla_scan() -> Scan:
 
     def run(q: Tensor, k: Tensor, v: Tensor, decay: Tensor, documents: Documents) -> Tensor:
         bounds, on_host = documents.long_bounds
-        output: Tensor = chunk_simple_gla(
-            *_as_one_row(q, k, v, decay), scale=1.0, cu_seqlens=bounds, cu_seqlens_cpu=on_host
-        )[0]
+        row = _as_one_row(q, k, v, decay)
+        output: Tensor = chunk_simple_gla(*row, scale=1.0, cu_seqlens=bounds, cu_seqlens_cpu=on_host)[0]
         return output.view(v.shape)
 
     return run

@@ -71,9 +71,8 @@ class CostEstimator:
         speeds = (hardware.node_gbits * 1e9 / 8, hardware.network_gbits * 1e9 / 8)
         seconds = [(flow.kind, flow.seconds(hardware.per_node, *speeds)) for flow in list_collectives(work)]
         traffic = sum(each for _, each in seconds)
-        exchange, reduce = (
-            sum(each for kind, each in seconds if kind == name) for name in ("all_to_all", "all_reduce")
-        )
+        exchange = sum(each for kind, each in seconds if kind == "all_to_all")
+        reduce = sum(each for kind, each in seconds if kind == "all_reduce")
         # Nothing hides an all-to-all or Muon's broadcast, and only the last backward pass hides an all-reduce.
         exchange += sum(each for kind, each in seconds if kind == "broadcast")
         exposed = exchange + max(0, traffic - exchange - compute, reduce - compute / work.accumulation * 2 / 3)
@@ -95,10 +94,8 @@ class CostEstimator:
         layouts = [ParallelConfig()]
         for shards in (size for size in _divisors(ranks) if size > 1 and (size % per_node == 0 or size == ranks)):
             degrees = _divisors(min(shards, per_node)) if work.sizes.experts_per_token else [1]
-            layouts += [
-                ParallelConfig("fsdp", ranks // shards, reshard, expert=degree)
-                for reshard, degree in product((False, True), degrees)
-            ]
+            choices = product((False, True), degrees)
+            layouts += [ParallelConfig("fsdp", ranks // shards, reshard, expert=degree) for reshard, degree in choices]
         rows, rest = divmod(work.step_tokens, work.seq_len * ranks)
         micro_rows = [size for size in _divisors(rows) if size == 1 or size * work.seq_len <= MAX_MICRO_TOKENS]
         for parallel, size, recompute in product(layouts, [] if rest else micro_rows, (False, True)):

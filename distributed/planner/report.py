@@ -110,9 +110,8 @@ def _search(
         training = replace(work.training, global_batch_tokens=batch, gradient_accumulation_steps=None)
         if best := estimator.find_best(replace(work, ranks=ranks, training=training)):
             return replace(work, ranks=ranks), best
-    raise UserError(
-        f"No layout fits on {ranks} x {hardware.card.name}. Take more or larger GPUs, shorter rows, or a smaller model."
-    )
+    advice = "Take more or larger GPUs, shorter rows, or a smaller model."
+    raise UserError(f"No layout fits on {ranks} x {hardware.card.name}. {advice}")
 
 
 def _summarize_cost(cost: StepCost, tokens: int) -> dict[str, Any]:
@@ -122,9 +121,8 @@ def _summarize_cost(cost: StepCost, tokens: int) -> dict[str, Any]:
     steps = -(-tokens // work.step_tokens)
     settings = {f"parallel.{key}": getattr(parallel, key) for key in ("strategy", "replicate", "expert")}
     settings |= {f"parallel.{key}": getattr(parallel, key) for key in ("reshard_after_forward", "cpu_offload")}
-    settings |= {
-        f"training.{key}": getattr(training, key) for key in ("per_device_train_batch_size", "gradient_checkpointing")
-    }
+    for key in ("per_device_train_batch_size", "gradient_checkpointing"):
+        settings[f"training.{key}"] = getattr(training, key)
     return {
         "settings": settings | {"training.global_batch_tokens": work.step_tokens, "training.max_steps": steps},
         "accumulation": work.accumulation,

@@ -24,9 +24,8 @@ class Collective:
         if here == self.ranks:
             return sent / node_speed
         # All of a node's groups share its network. A ring leaves the node once; an all-to-all from every rank.
-        leaving = (
-            self.bytes * (1 - here / self.ranks) * per_node if self.kind == "all_to_all" else sent * per_node / here
-        )
+        is_all_to_all = self.kind == "all_to_all"
+        leaving = self.bytes * (1 - here / self.ranks) * per_node if is_all_to_all else sent * per_node / here
         return max(leaving / network_speed, sent / node_speed if here > 1 else 0)
 
 

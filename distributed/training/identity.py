@@ -99,13 +99,11 @@ def check_same_model(
     # A newer transformers adds and drops config keys. That alone must not strand a checkpoint.
     keys = settings["model"].keys() & {*stored["model"], *get_user_keys(config.model)}
     keys -= {"router_aux_loss_coef"}  # a setting of the loss
-    old, new = (
-        _drop_special_ids({key: side["model"].get(key) for key in keys}, base is None) for side in (stored, settings)
-    )
+    sides = ({key: side["model"].get(key) for key in keys} for side in (stored, settings))
+    old, new = (_drop_special_ids(side, base is None) for side in sides)
     if stored["dummy_data"] != settings["dummy_data"]:
-        problem = (
-            "a run on dummy data" if stored["dummy_data"] else "a run on real data, which --dummy-data would spoil"
-        )
+        data = "dummy data" if stored["dummy_data"] else "real data, which --dummy-data would spoil"
+        problem = f"a run on {data}"
     elif (stored["training"]["optim"] == "muon") != (settings["training"]["optim"] == "muon"):
         problem = f"a run with another training.optim, and holds state for {stored['training']['optim']} only"
     elif stored["tokenizer"] != settings["tokenizer"]:
@@ -116,9 +114,8 @@ def check_same_model(
         problem = "a run from other initial weights (model.name_or_path)"
     else:
         return
-    raise UserError(
-        f"{start.folder} belongs to {problem}. Choose another --checkpoint; --overwrite never removes checkpoints."
-    )
+    advice = "Choose another --checkpoint; --overwrite never removes checkpoints."
+    raise UserError(f"{start.folder} belongs to {problem}. {advice}")
 
 
 def _drop_special_ids(values: dict[str, Any], with_pad: bool) -> dict[str, Any]:

@@ -126,9 +126,8 @@ class Pretrainer(StepRunner):
                 if not (stop_reason and self.should_validate(step)):
                     validation_seconds = max(validation_seconds, self.validate_and_log(state))
                 if stop_reason:
-                    raise StoppedEarly(
-                        f"Saved and stopped at step {step} for {stop_reason}. The same command continues."
-                    )
+                    message = f"Saved and stopped at step {step} for {stop_reason}. The same command continues."
+                    raise StoppedEarly(message)
                 self.speed.start_step()
             self.check_final_weights(state)
 

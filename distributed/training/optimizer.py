@@ -75,11 +75,8 @@ class ShardedOptimizer:
 
     def _adamw(self, no_decay: bool, rate: float, clip_divisor: Tensor, finite: Tensor) -> None:
         training = self._training
-        grads = {
-            name: weight.grad
-            for name, weight in self._for_adamw.items()
-            if weight.grad is not None and (name in self._no_decay) == no_decay
-        }
+        weights = {name: weight for name, weight in self._for_adamw.items() if (name in self._no_decay) == no_decay}
+        grads = {name: weight.grad for name, weight in weights.items() if weight.grad is not None}
 
         def state(key: str) -> list[Tensor]:
             return [to_local(self._adamw_state[name][key]) for name in grads]

@@ -64,9 +64,8 @@ class ParallelLayout:
             return
         model, on_gpu = objective.model, self.world.device.type == "cuda"
         check_expert_degree(model, self.shards, self.expert_degree)
-        precision = MixedPrecisionPolicy(
-            torch.bfloat16 if objective.bf16 else None, torch.float32, cast_forward_inputs=False
-        )
+        compute_dtype = torch.bfloat16 if objective.bf16 else None
+        precision = MixedPrecisionPolicy(compute_dtype, torch.float32, cast_forward_inputs=False)
         offload = CPUOffloadPolicy(pin_memory=on_gpu) if self.offloaded else OffloadPolicy()
         stacks = {weight for _, experts in find_expert_layers(model) for weight in experts.parameters()}
 
@@ -149,9 +148,8 @@ def check_expert_degree(model: Any, shards: int, degree: int) -> None:
     if degree == 1:
         return
     if not (layers := find_expert_layers(model)):
-        raise UserError(
-            f"parallel.expert is {degree}, but this {model.config.model_type} has no experts that we can spread."
-        )
+        family = model.config.model_type
+        raise UserError(f"parallel.expert is {degree}, but this {family} has no experts that we can spread.")
     for stack in layers[0][1].parameters():
         if len(stack) % degree:
             raise UserError(f"parallel.expert ({degree}) must divide the number of experts ({len(stack)}).")

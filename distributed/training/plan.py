@@ -122,9 +122,8 @@ def make_plan(config: PretrainingConfig, ranks: int, own: Checkpoint | None, sto
     if (warmup := config.training.warmup_steps) >= total_steps > 0:
         log.warning(f"training.warmup_steps ({warmup:,}) covers all {total_steps:,} steps, so the rate never decays.")
     root, origin = config.checkpoint.resolve(), config.model.get("name_or_path", "")
-    places = (
-        {name: start.folder.resolve().parent / path for name, path in start.record["paths"].items()} if start else {}
-    )
+    paths = start.record["paths"] if start else {}
+    places = {name: start.folder.resolve().parent / path for name, path in paths.items() if start}
     places |= {name: Path(source.path).expanduser().resolve() for name, source in sources}
     return TrainingPlan(
         run=own.record["run"] if own else digest([settings, batch_rows]),
@@ -174,9 +173,8 @@ def check_data(
                 "the windows of encode.py --max-length. For another kind of model, set model.model_type."
             )
         if training.fp8 and (length := longest_row([dataset])) % MULTIPLE:
-            raise UserError(
-                f"training.fp8 needs rows of a multiple of {MULTIPLE} tokens, and {dataset.folder} has {length:,}."
-            )
+            found = f"{dataset.folder} has {length:,}"
+            raise UserError(f"training.fp8 needs rows of a multiple of {MULTIPLE} tokens, and {found}.")
     check_row_length(architecture, longest_row(datasets))
     if not is_masked_lm(architecture):
         return None
@@ -189,9 +187,8 @@ def _find_branch_origin(config: PretrainingConfig, own: Checkpoint | None, start
         return [start.record["run"], start.step] if start else None
     origin = own.record["settings"]["branched_from"]
     if config.branch_from and origin is None:
-        raise UserError(
-            f"{config.checkpoint} holds a run that is no branch. Give the branch a --checkpoint of its own."
-        )
+        advice = "Give the branch a --checkpoint of its own."
+        raise UserError(f"{config.checkpoint} holds a run that is no branch. {advice}")
     if config.branch_from and (config.branch_from / RECORD).exists():
         named = Checkpoint.open(config.branch_from)
         if [named.record["run"], named.step] != origin:
@@ -262,10 +259,8 @@ def _plan_batch_rows(
         unchanged = per_rank * ranks == rows
         if unchanged or (start.record["ranks"] != ranks and not is_branching):
             if not unchanged and rows != kept:
-                log.warning(
-                    f"On other ranks, the global batch stays at {kept} rows. "
-                    "To change it, set training.global_batch_tokens."
-                )
+                advice = "To change it, set training.global_batch_tokens."
+                log.warning(f"On other ranks, the global batch stays at {kept} rows. {advice}")
             return int(kept)
     return rows
 
@@ -281,10 +276,8 @@ def _plan_data_order(
     """Return the last step and the streams. Each source goes on where it was, so no row repeats early."""
     done, streams = (start.step, start.streams) if start else (0, [])
     if start and streams[-1].batch_rows == batch_rows and not is_remade:
-        old, new = (
-            [side["data"], *(side["training"][key] for key in ("seed", "max_steps", "num_train_epochs"))]
-            for side in (start.record["settings"], settings)
-        )
+        keys, sides = ("seed", "max_steps", "num_train_epochs"), (start.record["settings"], settings)
+        old, new = ([side["data"], *(side["training"][key] for key in keys)] for side in sides)
         if old == new:
             return start.record["total_steps"], streams
     given: dict[str, int] = {}
@@ -293,10 +286,8 @@ def _plan_data_order(
     used = [given.get(name, 0) for name in mixture.names]
     left = mixture.count_steps_left(training, batch_rows, done, used)
     if start and left < 0:
-        raise UserError(
-            f"{start.folder} is past the run's last step, {done + left}. "
-            "Raise training.max_steps, or choose another --checkpoint."
-        )
+        advice = "Raise training.max_steps, or choose another --checkpoint."
+        raise UserError(f"{start.folder} is past the run's last step, {done + left}. {advice}")
     rates = mixture.get_rates(left * batch_rows, used)
     stream = DataStream(done + 1, batch_rows, training.seed, mixture.names, mixture.sizes, rates, used)
     if not streams:

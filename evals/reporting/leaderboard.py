@@ -168,11 +168,8 @@ def read_leaderboard(inputs: list[Path], suite: dict[str, SuiteEntry] | None) ->
         log.warning(f"The scores of {', '.join(unsettled)} name different metrics or chances. Choose with --suite.")
     if not any(model.cells for model in models.values()):
         raise UserError("No score is left to report." + " None is of a benchmark in --suite." * bool(suite))
-    board = Leaderboard(
-        [tasks[name] for name in sorted(tasks)],
-        [models[key] for key in sorted(models)],
-        [(labels[store.root, entry.model], entry) for store, entry in failures],
-    )
+    failed = [(labels[store.root, entry.model], entry) for store, entry in failures]
+    board = Leaderboard([tasks[name] for name in sorted(tasks)], [models[key] for key in sorted(models)], failed)
     for model in board.models:
         model.is_one_of_many = len(board.series[model.label]) > 1
     return board

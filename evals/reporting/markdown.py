@@ -35,11 +35,8 @@ def format_score(task: TaskMetric | None, value: float, error: float | None) -> 
 
 def render(board: Leaderboard, comparisons: list[ModelComparison], plots: dict[str, str]) -> str:
     pictures = {name: f"![{title}]({name})" for name, title in plots.items()}
-    parts = [
-        "# Evaluation",
-        *_render_ranking(board),
-        *(pictures[name] for name in pictures if "comparison" not in name),
-    ]
+    curves = [pictures[name] for name in pictures if "comparison" not in name]
+    parts = ["# Evaluation", *_render_ranking(board), *curves]
     parts += _render_warnings(board)
     for number, comparison in enumerate(comparisons, 1):
         parts += [*_render_comparison(board, comparison), pictures.get(f"comparison-{number}.png", "")]
@@ -95,11 +92,8 @@ def _render_warnings(board: Leaderboard) -> Iterator[str]:
 
 def _list_truncations(board: Leaderboard) -> list[list[object]]:
     counts = ((each, name, cell.result["counts"]) for each in board.models for name, cell in each.cells.items())
-    return [
-        [model, name, *(_format_count(own.get(key)) for key in _COUNTS)]
-        for model, name, own in counts
-        if sum(own.values()) > own["requests"]
-    ]
+    affected = [(model, name, own) for model, name, own in counts if sum(own.values()) > own["requests"]]
+    return [[model, name, *(_format_count(own.get(key)) for key in _COUNTS)] for model, name, own in affected]
 
 
 def _render_mismatches(tasks: list[TaskMetric], models: list[ModelRow]) -> Iterator[str]:

@@ -70,9 +70,8 @@ def _draw_curves(axes: Any, board: Leaderboard, score: Score, chance: float | No
     by_tokens = all(model.tokens is not None for model in board.models if model.is_one_of_many)
     for number, (label, series) in enumerate(board.series.items()):
         style = {"color": f"C{number}", "gid": label}
-        points = [
-            (each.tokens if by_tokens else each.step, own[0], own[1] or 0) for each in series if (own := score(each))
-        ]
+        scored = [(each, own) for each in series if (own := score(each))]
+        points = [(each.tokens if by_tokens else each.step, own[0], own[1] or 0) for each, own in scored]
         if points and len(series) == 1:
             axes.axhline(points[0][1], linestyle="--", linewidth=1.2, **style)
         elif points:

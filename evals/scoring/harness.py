@@ -83,11 +83,8 @@ def run_benchmark(
         summary = _summarize(scores, members, answer, [item for member in members for item in items[member]])
         if summary["metrics"]:
             tasks[name] = summary
-    result: dict[str, Any] = {
-        "tasks": tasks,
-        "shown": _list_top_level(tasks),
-        "counts": dict(sorted(model.counts.items())),
-    }
+    counts = dict(sorted(model.counts.items()))
+    result: dict[str, Any] = {"tasks": tasks, "shown": _list_top_level(tasks), "counts": counts}
     result["generation"] = {name: task.config.generation_kwargs for name, task in generative.items()}
     result |= {"seconds": round(time.monotonic() - started, 2), "versions": library_versions()}
     return result, [item for name in sorted(items) for item in items[name]]

@@ -30,11 +30,8 @@ def assign_devices(workers: int | None, gpus_per_model: int) -> list[dict[str, s
     groups = [ids[start : start + gpus_per_model] for start in range(0, count - gpus_per_model + 1, gpus_per_model)]
     workers = workers or len(groups) or 1
     threads = max(1, min(usable_cpus() // workers, int(os.environ.get("OMP_NUM_THREADS") or usable_cpus())))
-    return [
-        {"OMP_NUM_THREADS": str(threads)}
-        | ({"CUDA_VISIBLE_DEVICES": ",".join(groups[number % len(groups)])} if groups else {})
-        for number in range(workers)
-    ]
+    gpus = [{"CUDA_VISIBLE_DEVICES": ",".join(group)} for group in groups] or [{}]
+    return [{"OMP_NUM_THREADS": str(threads)} | gpus[number % len(gpus)] for number in range(workers)]
 
 
 def score_in_processes(

@@ -49,11 +49,8 @@ class _Architecture(ModuleArchitecture):
         self.after: list[Any] = []
         self.layers: dict[int, list[Any]] = {}
         for name, tensor in layout.to_file_format(layout.tensors).items():
-            info = WeightInfo(
-                name=name,
-                vocabulary_axis=0 if name in layout.vocab_tensors else None,
-                force_dtype=None if tensor.is_floating_point() else "int64",
-            )
+            axis, dtype = 0 if name in layout.vocab_tensors else None, None if tensor.is_floating_point() else "int64"
+            info = WeightInfo(name=name, vocabulary_axis=axis, force_dtype=dtype)
             if (match := _LAYER.match(name)) and match[1] == stack:
                 self.layers.setdefault(int(match[2]), []).append(info)
             else:
@@ -170,9 +167,8 @@ def _check_setting(name: str, setting: Any, tensors: list[str]) -> None:
     elif isinstance(setting, dict):
         check_keys(setting, ("filter", "value"), name)
         if (part := setting.get("filter")) not in (None, "*") and not any(str(part) in tensor for tensor in tensors):
-            raise UserError(
-                f"{name}: the filter '{part}' is in no tensor's name, such as {tensors[len(tensors) // 2]}."
-            )
+            example = tensors[len(tensors) // 2]
+            raise UserError(f"{name}: the filter '{part}' is in no tensor's name, such as {example}.")
         _check_setting(name, setting.get("value"), tensors)
     elif name == "density" and isinstance(setting, int | float) and not 0 < setting <= 1:
         raise UserError(f"density is a share above 0 and up to 1, not {setting}.")

@@ -159,9 +159,8 @@ def _resolve_tokenizer(document: Table, flag: str | None, where: str) -> None:
     if table["source"] == "base" and "base_model" not in document and "base" in names:
         table["source"] = "./base"  # the folder, where mergekit's word would mean the first model
     tokens = _parse_table(table.get("tokens", {}), None, f"{where}: tokens")
-    table["tokens"] = {
-        str(key): _parse_table(value, ("source", "force"), f"{where}: {key}") for key, value in tokens.items()
-    }
+    keys = ("source", "force")
+    table["tokens"] = {str(key): _parse_table(value, keys, f"{where}: {key}") for key, value in tokens.items()}
     document["tokenizer"] = table
     _check_names(document, where)
 

@@ -148,11 +148,8 @@ def read_weights(folder: Path) -> dict[str, Any]:
 
     check_files(folder, read_record(folder))
     stored: dict[str, Any] = dcp.FileSystemReader(folder / "state").read_metadata().state_dict_metadata
-    tensors = {
-        name: torch.empty(entry.size, dtype=entry.properties.dtype)
-        for name, entry in stored.items()
-        if name.startswith("model.")
-    }
+    weights = {name: entry for name, entry in stored.items() if name.startswith("model.")}
+    tensors = {name: torch.empty(entry.size, dtype=entry.properties.dtype) for name, entry in weights.items()}
     load_tensors(folder, tensors)
     return {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
 

@@ -65,8 +65,5 @@ def hash_model_files(folder: Path, with_code: bool = False) -> dict[str, str]:
     files = {path.relative_to(folder).as_posix(): path for pattern in patterns for path in folder.glob(pattern)}
     # A checkpoint's state is large, and is held to these checksums whenever it is read.
     known = read_json(folder / RECORD).get("checksums", {}) if files.pop(RECORD, None) else {}
-    return {
-        name: known[name] if name.startswith("state/") and name in known else hash_file(path)
-        for name, path in sorted(files.items())
-        if name != MANIFEST
-    }
+    known = {name: checksum for name, checksum in known.items() if name.startswith("state/")}
+    return {name: known.get(name) or hash_file(path) for name, path in sorted(files.items()) if name != MANIFEST}

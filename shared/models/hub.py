@@ -133,11 +133,9 @@ class HubRepo:
             if kind == "weights" and posixpath.join(folder, "tokenizer_config.json") in files  # a whole model
             for name in _SETTINGS
         }
-        return BranchDiff(
-            branch,
-            {name: files[name] for name, is_same in zip(files, same, strict=True) if not is_same},
-            sorted(name for name in there if name not in files and (_get_group(name) in groups or name in settings)),
-        )
+        changed = {name: files[name] for name, is_same in zip(files, same, strict=True) if not is_same}
+        stale = [name for name in there if name not in files and (_get_group(name) in groups or name in settings)]
+        return BranchDiff(branch, changed, sorted(stale))
 
     def create_branch(self, branch: str) -> None:
         """Branch from the first commit. From main, it would serve main's weights until its own are there."""

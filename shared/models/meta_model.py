@@ -38,10 +38,8 @@ def named_persistent_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
 def allocate_weights(model: Any, device: torch.device) -> None:
     """Give a meta model memory without values. Tied weights stay tied."""
     first_names: dict[int, str] = {}
-    ties = {
-        name: first_names.setdefault(id(weight), name)
-        for name, weight in model.named_parameters(remove_duplicate=False)
-    }
+    weights = model.named_parameters(remove_duplicate=False)
+    ties = {name: first_names.setdefault(id(weight), name) for name, weight in weights}
     model.to_empty(device=device)
     for name, first in ties.items():
         owner, _, key = name.rpartition(".")

@@ -42,10 +42,7 @@ class ModelMetadata:
 
 
 def make_model_job(
-    settings: dict[str, Any],
-    out: OutputOptions,
-    models: Sequence[SourceModel],
-    tokenizer: Any | None = None,
+    settings: dict[str, Any], out: OutputOptions, models: Sequence[SourceModel], tokenizer: Any | None = None
 ) -> StageJob:
     """Describe a stage that reads models, which enter its fingerprint by their content."""
     hashes = [hash_model(model.folder, find_stored_job(out.output)) for model in models]

@@ -59,9 +59,8 @@ class ByteVocabulary:
                 ids[0] = self.ids.get(self._subword_prefix + self._backend.id_to_token(ids[0]), ids[0])
         else:
             ids = []
-            for stray, text in re.findall(
-                "([\udc80-\udcff])|([^\udc80-\udcff]+)", content.decode(errors="surrogateescape")
-            ):
+            decoded = content.decode(errors="surrogateescape")
+            for stray, text in re.findall("([\udc80-\udcff])|([^\udc80-\udcff]+)", decoded):
                 fallback = stray and f"<0x{ord(stray) - 0xDC00:02X}>"
                 ids += [self.ids[fallback]] if fallback in self.ids else self._tokenize(text.replace(" ", _SPACE))
         return [number for number in ids if number not in self.special]

@@ -77,12 +77,8 @@ class Sampler:
     def model(self) -> Any:
         on_gpu = torch.cuda.is_available()
         try:
-            model = AutoModelForCausalLM.from_pretrained(
-                self.options.model,
-                dtype="auto" if on_gpu else torch.float32,
-                device_map="auto" if on_gpu else None,
-                trust_remote_code=False,
-            )
+            placing = {"dtype": "auto", "device_map": "auto"} if on_gpu else {"dtype": torch.float32}
+            model = AutoModelForCausalLM.from_pretrained(self.options.model, trust_remote_code=False, **placing)
         except (OSError, ValueError) as error:
             raise UserError(f"--model {self.options.model} cannot generate text: {first_line(error)}.") from None
         model.generation_config = GenerationConfig()  # its own penalties and cut-offs would change what is measured
@@ -92,13 +88,8 @@ class Sampler:
     def _generate_with_transformers(self, prompts: list[list[int]], seed: int) -> list[list[int]]:
         options, model, pad = self.options, self.model, self.stops[0] if self.stops else 0
         sampling = {"do_sample": True, "temperature": options.temperature, "top_k": 0} if options.temperature else {}
-        settings = GenerationConfig(
-            max_new_tokens=options.max_new_tokens,
-            eos_token_id=self.stops or None,
-            pad_token_id=pad,
-            use_cache=True,
-            **sampling,
-        )
+        ends = {"max_new_tokens": options.max_new_tokens, "eos_token_id": self.stops or None, "pad_token_id": pad}
+        settings = GenerationConfig(use_cache=True, **ends, **sampling)
         torch.manual_seed(seed)
         completions: dict[int, list[int]] = {}
         pending = sorted(range(len(prompts)), key=lambda place: -len(prompts[place]))

@@ -6,6 +6,7 @@ pieces, and packing also says which pieces share a row. Anywhere else, each docu
 
 import os
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +18,8 @@ from numpy.typing import NDArray
 from llm_foundry.shared.inputs.slices import Slice, parse_slice
 from llm_foundry.shared.stages.integrity import check_sizes, sizes_on_disk
 from llm_foundry.shared.stages.manifest import STATE_DIR, Manifest, find_manifest, hash_stage, unfinished_error
-from llm_foundry.shared.tokens.checksums import ArrayFile
+from llm_foundry.shared.stages.output_dir import OutputDir
+from llm_foundry.shared.tokens.checksums import ArrayFile, BlockWriter, create_with_checksums
 from llm_foundry.shared.tokens.shards import Shard, read_bounds
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest
@@ -157,6 +159,14 @@ class TokenDataset:
             block["shard"], block["start"], block["length"] = shard, bounds[:-1], np.diff(bounds)
             done = end
         return pieces
+
+
+@contextmanager
+def create_row_index(folder: OutputDir, prefix: str = "") -> Iterator[tuple[BlockWriter, BlockWriter]]:
+    """Yield the writers of an index of packed rows: its pieces, and where each row ends."""
+    pieces, rows = (create_with_checksums(folder, prefix + name) for name in (PIECES_FILE, ROWS_FILE))
+    with pieces as pieces_file, rows as rows_file:
+        yield pieces_file, rows_file
 
 
 def longest_row(datasets: Sequence[TokenDataset]) -> int:

@@ -60,13 +60,8 @@ def compare(reading: InputOptions, out: OutputOptions, options: TokenizerCompari
     finders = [_make_word_finder(language) for language in options.language or [None] * len(labels)]  # type: ignore[list-item]
     settings = {"tokenizers": [[name, digest(tokenizer)] for name, tokenizer in tokenizers.items()]}
     inputs = discover_inputs(reading, out.output)
-    plan = plan_records(
-        out.script,
-        settings | {"labels": labels, "sample_size": options.sample_size},
-        reading,
-        out,
-        inputs=inputs,
-    )
+    sampling = {"labels": labels, "sample_size": options.sample_size}
+    plan = plan_records(out.script, settings | sampling, reading, out, inputs=inputs)
 
     def work(folder: OutputDir) -> dict[str, Any]:
         rows, read = [], 0
@@ -82,10 +77,8 @@ def compare(reading: InputOptions, out: OutputOptions, options: TokenizerCompari
                 raise UserError(f"{found.spec} holds no words.")
             if finder is _find_spaced_words and len(_UNSPACED.findall(head := "".join(texts[:50]))) > len(head) / 3:
                 raise UserError(f"{found.spec} is written without spaces. Give --language, so that words can be found.")
-            rows += [
-                {"text": label, "tokenizer": name} | _measure(*tokenizer, texts, words)
-                for name, tokenizer in tokenizers.items()
-            ]
+            for name, tokenizer in tokenizers.items():
+                rows.append({"text": label, "tokenizer": name} | _measure(*tokenizer, texts, words))
         with folder.create(TABLE) as file:
             file.write(_format_results(rows).encode())
         _plot(folder, rows, labels, list(tokenizers))

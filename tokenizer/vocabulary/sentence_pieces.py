@@ -48,9 +48,8 @@ class SentencePieceTrainer:
 
     def _train(self, texts: Iterator[str], options: TokenizerOptions) -> Any:
         # Unless each of their characters has a piece, tokenizers takes a typed "<0x41>" or "<|pad|>" for that token.
-        needed = (
-            "" if self.kind.model_type == "bpe" else "".join(sorted(set("".join(SPECIAL_TOKENS) + "x0123456789ABCDEF")))
-        )
+        characters = "".join(sorted(set("".join(SPECIAL_TOKENS) + "x0123456789ABCDEF")))
+        needed = "" if self.kind.model_type == "bpe" else characters
         # No piece may hold a newline, or a chat prompt's last one would merge with the start of the answer.
         lines = (line for text in texts for line in text.split("\n"))
         sample = list(filter(None, [*lines, needed]))  # here, since the trainer would garble an error of the reader

@@ -46,9 +46,8 @@ def train(folder: Path, ranks: int, model: dict[str, Any], training: dict[str, A
 def measure_saving(folder: Path, ranks: int, layers: int) -> dict[str, float]:
     model = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": layers, "vocab_size": 1000}
     train(folder, ranks, model, {"max_steps": 9, "save_steps": 3}, "--dummy-data", 16)
-    saves = re.findall(
-        r"in ([\d.]+) s, of which the loop waited ([\d.]+) s", (folder / "model/logs/stage.log").read_text()
-    )
+    logged = (folder / "model/logs/stage.log").read_text()
+    saves = re.findall(r"in ([\d.]+) s, of which the loop waited ([\d.]+) s", logged)
     whole, waited = (statistics.median(map(float, seconds)) for seconds in zip(*saves, strict=True))
     size = sum(read_json(folder / "checkpoints/step-00000009/trainer.json")["files"].values())
     return {"checkpoint_mebibytes": round(size / 2**20), "seconds_to_save": whole, "seconds_blocked": waited}
@@ -82,12 +81,9 @@ def measure_resuming(folder: Path, ranks: int, shards: int) -> dict[str, float]:
 @script(build_parser, extra="tests")
 def main(args: Args) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        report = {
-            "machine": describe_machine(),
-            "ranks": args.ranks,
-            "saving": measure_saving(Path(folder, "saving"), args.ranks, args.layers),
-            "resuming": measure_resuming(Path(folder, "resuming"), args.ranks, args.shards),
-        }
+        saving = measure_saving(Path(folder, "saving"), args.ranks, args.layers)
+        resuming = measure_resuming(Path(folder, "resuming"), args.ranks, args.shards)
+        report = {"machine": describe_machine(), "ranks": args.ranks, "saving": saving, "resuming": resuming}
     print(json.dumps(report, indent=2))
 
 

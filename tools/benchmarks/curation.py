@@ -29,10 +29,7 @@ from llm_foundry.shared.utils.languages import parse_language
 from llm_foundry.tools.benchmarks.measure import measure_peak_memory, read_rows
 from llm_foundry.tools.pipeline.scripts import Script
 
-FASTER_SETTINGS = (
-    ["--early-language-check"],
-    ["--extractor", "resiliparse"],
-)
+FASTER_SETTINGS = (["--early-language-check"], ["--extractor", "resiliparse"])
 
 
 def build_parser() -> Parser:

@@ -23,13 +23,8 @@ def build_parser() -> Parser:
     add = parser.add_argument
     add("--output", type=flags.local_path, default=Path("gpu-report"), help="a new folder for report.md and the logs")
     add("--parts", nargs="+", choices=PARTS, default=PARTS, help="what to run")
-    add(
-        "--minutes",
-        type=flags.at_least(1),
-        default=9,
-        metavar="N",
-        help="the limit for the first three parts together, and for each other run",
-    )
+    what = "the limit for the first three parts together, and for each other run"
+    add("--minutes", type=flags.at_least(1), default=9, metavar="N", help=what)
     add("--task", help="used by the check to start its own processes")
     return parser
 

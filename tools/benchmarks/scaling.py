@@ -16,9 +16,8 @@ from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Args, Parser, script
 from llm_foundry.shared.utils.install import ROOT
 
-CONFIGS = [
-    ROOT / f"distributed/configs/{name}.toml" for name in ("llama-1b", "qwen3-8b", "mixtral-3b", "qwen3-moe-30b")
-]
+_NAMES = ("llama-1b", "qwen3-8b", "mixtral-3b", "qwen3-moe-30b")
+CONFIGS = [ROOT / f"distributed/configs/{name}.toml" for name in _NAMES]
 
 
 def build_parser() -> Parser:

@@ -123,9 +123,8 @@ def simulate(architecture: Any, work: Workload) -> StepCounts:
         with FakeTensorMode(allow_non_fake_inputs=True) as fake:
             model = build_empty_model(architecture, "cpu")
         # Outside the mode, since a mesh needs the values of its ranks.
-        objective = parallelize_model(
-            model, training, layout, Kernels(attention.sdpa, grouped_product=grouped_mm.grouped_mm)
-        )
+        kernels = Kernels(attention.sdpa, grouped_product=grouped_mm.grouped_mm)
+        objective = parallelize_model(model, training, layout, kernels)
         with fake:
             optimizer, memory = ShardedOptimizer(model, training, layout), _TotalMemory()
             batch = RankBatch([example.map(Tensor.clone) for _ in range(work.accumulation)], tokens, tokens)

@@ -57,9 +57,8 @@ def measure_encoding(args: Args, root: Path) -> dict[str, float]:
 
     def theirs(turn: int) -> None:
         file = str(root / "tok/tokenizer.json")
-        step = DocumentTokenizer(
-            str(root / f"stock{turn}"), file, eos_token=tokenizer.eos_token, shuffle_documents=False
-        )
+        output = str(root / f"stock{turn}")
+        step = DocumentTokenizer(output, file, eos_token=tokenizer.eos_token, shuffle_documents=False)
         stock.run(root, *stock.make_readers(args.input), step)
 
     def ours(turn: int) -> None:
@@ -85,9 +84,8 @@ def measure_packing(args: Args, root: Path) -> dict[str, Any]:
     store = open_dataset(str(root / "tokens0"))
     documents = [row[0].tolist() for row in store.rows()]
     write_store(root / "many", [documents] * args.copies, store.manifest["tokenizer"]["vocab_size"])
-    table = datasets.Dataset(
-        pyarrow.table({"input_ids": pyarrow.array(documents * args.copies, pyarrow.list_(pyarrow.int32()))})
-    )
+    column = pyarrow.array(documents * args.copies, pyarrow.list_(pyarrow.int32()))
+    table = datasets.Dataset(pyarrow.table({"input_ids": column}))
     datasets.disable_progress_bars()
     tokens, rows = args.copies * sum(map(len, documents)), []
 
@@ -143,11 +141,8 @@ def measure_decontamination(args: Args, root: Path) -> dict[str, float]:
 def main(args: Args) -> None:
     with tempfile.TemporaryDirectory() as root:
         measures = (measure_encoding, measure_packing, measure_decontamination, measure_packing_at_scale)
-        print(
-            json.dumps(
-                {measure.__name__.removeprefix("measure_"): measure(args, Path(root)) for measure in measures}, indent=2
-            )
-        )
+        report = {measure.__name__.removeprefix("measure_"): measure(args, Path(root)) for measure in measures}
+        print(json.dumps(report, indent=2))
 
 
 if __name__ == "__main__":

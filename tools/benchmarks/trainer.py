@@ -99,13 +99,9 @@ def main(args: Args) -> None:
                 memory[name].append(peak)
     speed = {name: round(ROWS * SEQ_LEN / statistics.median(times)) for name, times in seconds.items()}
     peaks = {name: round(statistics.median(values)) for name, values in memory.items()}
-    report = {
-        "machine": describe_machine(),
-        "tokens_per_second": speed,
-        "peak_mebibytes": peaks,
-        "speed_ratio": round(speed["ours"] / speed["trainer"], 2),
-        "memory_ratio": round(peaks["ours"] / peaks["trainer"], 2),
-    }
+    report: dict[str, object] = {"machine": describe_machine(), "tokens_per_second": speed, "peak_mebibytes": peaks}
+    report["speed_ratio"] = round(speed["ours"] / speed["trainer"], 2)
+    report["memory_ratio"] = round(peaks["ours"] / peaks["trainer"], 2)
     print(json.dumps(report, indent=2))
 
 

@@ -74,9 +74,8 @@ def measure(args: Args) -> dict[str, Any]:
     root, cut = args.output.absolute(), 100 - args.held_out_percent
     run_script("data/formatting/convert", input=f"{args.input}:{cut}-100", output=root / "held-out", workers=1)
     (held_out,) = (root / "held-out/data").iterdir()
-    training = to_overrides(
-        "training", global_batch_tokens=8 * args.seq_len, per_device_train_batch_size=8, eval_max_rows=8
-    )
+    sizes = {"global_batch_tokens": 8 * args.seq_len, "per_device_train_batch_size": 8, "eval_max_rows": 8}
+    training = to_overrides("training", **sizes)
     training += to_overrides("training", learning_rate=3e-4, warmup_steps=args.steps // 10)
     variables = {"model": args.model, "input": f"{args.input}:0-{cut}", "benchmarks": held_out, "held_out": 0.02}
     variables |= {"vocab_size": args.vocab_size, "steps": args.steps, "seq_len": args.seq_len}

@@ -13,8 +13,7 @@ from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.stages.fingerprint import StageJob
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.runner import run_stage
-from llm_foundry.shared.tokens.checksums import create_with_checksums
-from llm_foundry.shared.tokens.dataset import BLOCK, PIECES_FILE, ROW_END, ROWS_FILE, ConcatDataset
+from llm_foundry.shared.tokens.dataset import BLOCK, ROW_END, ConcatDataset, create_row_index
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.progress import show_progress
 from llm_foundry.shared.utils.seeds import derive_seed, permute
@@ -25,9 +24,8 @@ _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)  # its fraction, times 2**64
 def subset(inputs: Sequence[str], out: OutputOptions, budget: int, method: str, seed: int) -> None:
     pool = ConcatDataset(inputs, packed=True)
     if len(widths := sorted({dataset.seq_len or 0 for dataset in pool.datasets})) > 1:
-        raise UserError(
-            f"The inputs have rows of {widths[0]:,} and of {widths[-1]:,} tokens. Give those of one length."
-        )
+        found = f"rows of {widths[0]:,} and of {widths[-1]:,} tokens"
+        raise UserError(f"The inputs have {found}. Give those of one length.")
     settings = {"tokens": budget, "method": method} | ({"seed": seed} if method == "shuffled" else {})
     job = StageJob(out.script, settings, pool.identities(), pool.folders(), contents=pool.contents())
 
@@ -70,11 +68,7 @@ def _choose(lengths: NDArray[np.uint32], budget: int, order: NDArray[np.int64]) 
 def _write_index(pool: ConcatDataset, chosen: NDArray[np.bool_], folder: OutputDir) -> int:
     """Keep the input's order, which the trainer shuffles anyway. Returns the number of pieces."""
     done = pieces = 0
-    with (
-        create_with_checksums(folder, PIECES_FILE) as pieces_file,
-        create_with_checksums(folder, ROWS_FILE) as rows_file,
-        show_progress("subset", len(chosen)) as report,
-    ):
+    with create_row_index(folder) as (pieces_file, rows_file), show_progress("subset", len(chosen)) as report:
         for block, sizes in pool.rows():
             wanted = chosen[done : done + len(sizes)]
             pieces_file.write(block[np.repeat(wanted, sizes)])

@@ -64,10 +64,9 @@ def try_model(reading: InputOptions, out: OutputOptions, sampling: SamplerOption
     inputs = [{"name": name, "hash": digest(identity)} for name, identity in used.items()]
 
     def work(file: BinaryIO) -> dict[str, Any]:
-        replies: list[dict[str, Any]] = [
-            {"prompt": prompt, "reply": text, "finished": finished}
-            for prompt, (text, finished) in zip(prompts, sampler.complete(encoded, sampling.seed), strict=True)
-        ]
+        replies: list[dict[str, Any]] = []
+        for prompt, (text, finished) in zip(prompts, sampler.complete(encoded, sampling.seed), strict=True):
+            replies.append({"prompt": prompt, "reply": text, "finished": finished})
         summary = {"replies": len(replies), "cut_off": sum(not each["finished"] for each in replies)}
         summary["empty"] = sum(not each["reply"].strip() for each in replies)
         if language:

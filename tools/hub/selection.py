@@ -118,9 +118,8 @@ def refuse_secrets(files: Files) -> None:
         found = ["a secret, by its name"] if _SECRET_NAME.fullmatch(name.rpartition("/")[2].lower()) else []
         if get_size(content) <= SEARCHED_BYTES:
             text = content if isinstance(content, bytes) else content.read_bytes()
-            found += [
-                what for what, value in own.items() if len(value) >= _SHORTEST_SECRET and os.fsencode(value) in text
-            ]
+            long_enough = {what: value for what, value in own.items() if len(value) >= _SHORTEST_SECRET}
+            found += [what for what, value in long_enough.items() if os.fsencode(value) in text]
             found += ["a token or a private key"] if not classify_file(name) and _SECRET_TEXT.search(text) else []
         if found:
             raise UserError(f"{name} holds {found[0]}. Remove that, or --exclude the file.")

@@ -46,22 +46,15 @@ def generate_rows(options: GymOptions, resource_options: ResourceOptions, out: O
         return
     settings = settings_of(options) | {"language": language.code, "task": tasks, "difficulty": difficulties}
     settings |= loader.settings() | {"templates": digest(language.data), "row_version": FORMAT_VERSION}
-    job = StageJob(
-        out.script,
-        settings,
-        loader.identities,
-        loader.paths(),
-        contents=input_contents(loader.inputs),
-        passed_over=list_skipped(loader.inputs),
-    )
+    contents, skipped = input_contents(loader.inputs), list_skipped(loader.inputs)
+    job = StageJob(out.script, settings, loader.identities, loader.paths(), contents=contents, passed_over=skipped)
 
     def work(folder: OutputDir) -> dict[str, Any]:
         if options.count < len(tasks):
             log.warning(f"--count {options.count} leaves out some of the {len(tasks)} tasks.")
         resources = loader.read(language, options.split, options.seed)
-        config = ItemConfig(
-            language.code, tasks, difficulties, options.split, options.thinking, options.soft, resources
-        )
+        style = (options.split, options.thinking, options.soft)
+        config = ItemConfig(language.code, tasks, difficulties, *style, resources)
         counts = []
         with show_progress("generate", options.count) as report:
             for start in range(0, options.count, ROWS_PER_FILE):

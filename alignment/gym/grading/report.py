@@ -61,12 +61,8 @@ def write_report(folder: OutputDir, counts: dict[str, Any]) -> None:
         means = {"mean_reward": round(reward / 1e6 / divisor, 6), "chance": round(chance / 1e6 / divisor, 6)}
         return {"count": count, "pass_rate": passes / divisor} | means
 
-    report: dict[str, Any] = {
-        "format_version": FORMAT_VERSION,
-        **figures(list(tried)),
-        "outcomes": counts.get("outcomes", {}),
-        "left_out": counts["rejected"],
-    }
+    report: dict[str, Any] = {"format_version": FORMAT_VERSION, **figures(list(tried))}
+    report |= {"outcomes": counts.get("outcomes", {}), "left_out": counts["rejected"]}
     for place, grouping in enumerate(_GROUPINGS):
         groups = defaultdict(list)
         for cell in tried:

@@ -17,10 +17,8 @@ from llm_foundry.shared.utils.errors import UserError, suggest
 _FILES = {path.stem: path for path in sorted(Path(__file__).parent.glob("*/[a-z]*.py"))}
 TASK_NAMES = sorted(_FILES)
 BANK_TASK = "question_bank"
-FAMILIES = {
-    family: [name for name, path in _FILES.items() if path.parent.name == family]
-    for family in sorted({path.parent.name for path in _FILES.values()})
-}
+_FOLDERS = sorted({path.parent for path in _FILES.values()})
+FAMILIES = {folder.name: [name for name, path in _FILES.items() if path.parent == folder] for folder in _FOLDERS}
 
 
 @dataclass(frozen=True)

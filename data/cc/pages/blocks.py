@@ -29,7 +29,7 @@ _OFFLINE_SUFFIXES = TLDExtract(cache_dir=None, suffix_list_urls=())
 _DEEPEST_NESTING = 2000
 # Only elements that stay open until their end tag. Pages leave out thousands of </p>, </li> or </font> at no cost.
 _CONTAINER_TAG = re.compile(
-    r"<(/?)(div|section|article|aside|main|nav|header|footer|blockquote|center|figure|ul|ol|dl|table)[\s/>]",
+    r"<(/?)(div|section|article|aside|main|nav|header|footer|blockquote|center|figure|ul|ol|dl|table)[\s/>]"
 )
 
 

@@ -62,10 +62,8 @@ def build_corpus(
     for language in languages:
         check_word_splitter(language, downloading)
     counter = TokenCounter.of(options.tokenizer, downloading)
-    quality = {
-        name: QualityPipeline(name, load_thresholds(name, options.thresholds, downloading), counter)
-        for name in languages
-    }
+    limits = {name: load_thresholds(name, options.thresholds, downloading) for name in languages}
+    quality = {name: QualityPipeline(name, limits[name], counter) for name in languages}
     pipeline = PagePipeline.from_options(pages, _build_language_filter(quality, options), archives.reading.skip_damaged)
     others = ReferenceOutputs.open([] if downloading else options.against or [], _MINHASH, languages)
     thresholds = {name: settings_of(cleaner.thresholds) for name, cleaner in quality.items()}

@@ -87,9 +87,8 @@ def run_over_archives(
         longest = max(longest, time.monotonic() - started)
         if tasks.executor == "local" and (reason := stop.reason(1.2 * longest)):
             stop.confirm()
-            message = (
-                f"Stopped for {reason}, with {len(left) - archives.cycle:,} archives left. The same command continues."
-            )
+            count = len(left) - archives.cycle
+            message = f"Stopped for {reason}, with {count:,} archives left. The same command continues."
             raise make_error(message, UNFINISHED)
 
 

@@ -60,9 +60,8 @@ class _CachedXPath:
 
 
 def _compile_test(conditions: list[str]) -> Any:
-    return XPath(
-        "boolean(self::*" + "".join(f"[{condition}]" for condition in conditions) + ")", namespaces=_NAMESPACES
-    )
+    predicates = "".join(f"[{condition}]" for condition in conditions)
+    return XPath(f"boolean(self::*{predicates})", namespaces=_NAMESPACES)
 
 
 def _with_cache(search: Any) -> Any:

@@ -78,9 +78,8 @@ def calibrate(reading: InputOptions, out: OutputOptions, options: CalibrationOpt
         values |= {name: [list(pair) for pair in values[name]] for name in ("top_n_grams", "dup_n_grams")}
         with folder.create(f"{language}.yml") as file:
             file.write(yaml.safe_dump(values, allow_unicode=True, default_flow_style=None).encode())
-        log.info(
-            f"The thresholds keep {kept:.1%} of {len(texts):,} documents. Stop words: {' '.join(thresholds.stopwords)}"
-        )
+        stop_words = " ".join(thresholds.stopwords)
+        log.info(f"The thresholds keep {kept:.1%} of {len(texts):,} documents. Stop words: {stop_words}")
         return {"kind": "thresholds", "sampled": len(sample), "used": len(texts), "kept": kept} | entries
 
     if not reading.download_only:

@@ -40,9 +40,8 @@ def filter_chats(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, 
         raise UserError("--min-length and --max-length need --tokenizer.")
     languages = [code.split("_")[0] for code in parse_languages(options.language or [])]
     if unknown := set(languages) - rules.TRANSLATED_KEYWORDS.keys():
-        raise UserError(
-            f"No translated keywords are known for {unknown.pop()}, only {', '.join(rules.TRANSLATED_KEYWORDS)}."
-        )
+        known = ", ".join(rules.TRANSLATED_KEYWORDS)
+        raise UserError(f"No translated keywords are known for {unknown.pop()}, only {known}.")
     counter = TokenCounter.of(options.tokenizer)
     options = replace(options, drop=sorted(set(options.drop or [])), language=languages, tokenizer=None)
     plan = plan_records(out.script, settings_of(options) | counter.settings(), reading, out)
@@ -82,11 +81,9 @@ class _ChatFilter:
         checks, lengths = self._build_checks(), Counter[str]()
         for record in records:
             assert record.fields is not None  # the reader takes only conversations
-            messages = [
-                message | {"content": message["content"].strip()}
-                for message in record.fields["messages"]
-                if not (self.options.remove_system and message["role"] in ("system", "developer"))
-            ]
+            dropped = ("system", "developer") if self.options.remove_system else ()
+            kept = [message for message in record.fields["messages"] if message["role"] not in dropped]
+            messages = [message | {"content": message["content"].strip()} for message in kept]
             tidy = replace(record, fields=record.fields | {"messages": messages}, metadata=dict(record.metadata))
             tokens = self.counter.note(tidy)
             length = tokens.get("tokens", len(tidy.plain_text().split()))

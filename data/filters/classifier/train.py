@@ -126,9 +126,8 @@ def _read_examples(
             draws.append(hash_content(f"{options.seed}/{record.plain_text()}".encode()) / DRAWS)
     examples = ScoredExamples(rows, np.array(targets, np.float32))
     if len(rows) < 10 or len(set(examples.classes())) < 2:
-        raise UserError(
-            f"{len(rows)} records have a '{options.score_key}' (--score-key). Ten are needed, that differ in it."
-        )
+        key = options.score_key
+        raise UserError(f"{len(rows)} records have a '{key}' (--score-key). Ten are needed, that differ in it.")
     return examples, np.array(draws)
 
 
@@ -220,10 +219,8 @@ class _Trainer:
         outputs = self.classifier.predict(self.held_out.rows, self.options.batch_size, self.options.bf16)
         predicted = np.array([to_int_score(output) - MIN_SCORE for output in outputs.tolist()])
         self.history.append(found := {"step": step} | compute_metrics(self.held_out.classes(), predicted))
-        log.info(
-            f"step {step}: "
-            + ", ".join(f"{name} {found[name]:.3f}" for name in ("accuracy", "precision", "recall", "f1"))
-        )
+        figures = ", ".join(f"{name} {found[name]:.3f}" for name in ("accuracy", "precision", "recall", "f1"))
+        log.info(f"step {step}: {figures}")
         if _find_best(self.history) is found:
             self.best_weights = {name: weight.detach().to("cpu", copy=True) for name, weight in trainable.items()}
 

@@ -84,9 +84,8 @@ def plan_join(
             groups += [(unit.parts, None) for unit in units]
         elif not (plan.earlier and output.fingerprint in before[-1].list_covered()):
             if plan.earlier and not 0 < len(units) == len(found.sources):
-                raise UserError(
-                    f"{output.root} cannot be added with --append. Join all outputs anew, with --overwrite."
-                )
+                advice = "Join all outputs anew, with --overwrite."
+                raise UserError(f"{output.root} cannot be added with --append. {advice}")
             groups += _iter_units(output, units, _find_first_id(output, [*before, *outputs]))
             outputs.append(output)
     if not outputs:

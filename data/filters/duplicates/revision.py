@@ -100,9 +100,7 @@ class _ReviseUnit:
             for record in _read_records(folder.root / file):
                 if (old_id := record.metadata.get(ID_KEY)) is not None:  # a malformed record has no cluster
                     record.metadata[ID_KEY], record.metadata[SIZE_KEY] = clusters.get_cluster(old_id)
-                if (
-                    file == rejected or record.metadata[ID_KEY] == old_id
-                ):  # a kept document's number is its cluster's id
+                if file == rejected or record.metadata[ID_KEY] == old_id:  # a kept document's number is its cluster id
                     yield record
                 else:
                     removed.append(record)

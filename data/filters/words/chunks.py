@@ -53,20 +53,16 @@ class _SpacyRules:
         ]
         self._vocabulary = spacy.Vocab()  # a bare one: a word's shape, case and so on cost more than finding it
         # Without a cache of its own, as in datatrove, where spaCy remembers nothing.
-        self._tokenizer: Any = Tokenizer(
-            self._vocabulary, defaults.tokenizer_exceptions, *self._patterns, max_cache_size=0
-        )
+        exceptions = defaults.tokenizer_exceptions
+        self._tokenizer: Any = Tokenizer(self._vocabulary, exceptions, *self._patterns, max_cache_size=0)
         specials = {text: [token[spacy.attrs.ORTH] for token in rule] for text, rule in self._tokenizer.rules.items()}
         self.specials = {text for text in specials if text.strip()}
         self.spaced = [text for text in self.specials if text.split() != [text]]
         self._before_a_space = tuple({text.split()[0] for text in self.spaced})
         plain = Tokenizer(self._vocabulary, None, *self._patterns)
         # Where the last pass changed a chunk, one of these tokens is the trace that it left.
-        self._traces = {
-            max(specials[text], key=len)
-            for text in self.specials
-            if [token.text for token in plain(text)] != specials[text]
-        }
+        changed = [text for text in self.specials if [token.text for token in plain(text)] != specials[text]]
+        self._traces = {max(specials[text], key=len) for text in changed}
         self._inner = {text[a:b] for text in self.specials for b in range(len(text) + 1) for a in range(b)}
 
     def split(self, text: str) -> list[str]:

@@ -26,9 +26,8 @@ def _classify_chars(codes: NDArray[np.uint32]) -> NDArray[np.uint8]:
 @functools.lru_cache(maxsize=1)
 def _compute_powers(bits: int) -> tuple[NDArray[np.uint64], NDArray[np.uint64]]:
     """Return the powers of the base and of its inverse, from the first to number 2**bits."""
-    forth, back = (
-        np.cumprod(np.full(1 << bits, base, np.uint64), dtype=np.uint64) for base in (_BASE, pow(_BASE, -1, 1 << 64))
-    )
+    bases = (_BASE, pow(_BASE, -1, 1 << 64))
+    forth, back = (np.cumprod(np.full(1 << bits, base, np.uint64), dtype=np.uint64) for base in bases)
     return forth, back
 
 

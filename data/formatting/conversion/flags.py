@@ -21,14 +21,9 @@ def add_conversion_flags(parser: argparse.ArgumentParser) -> None:
     add("--shard-tokens", type=parse_token_count, metavar="N", help="or into files of at most N tokens, such as 300m")
     flags.add_token_count_flag(parser)
     add("--pdf", action="store_true", help="read the input's PDF files, each as one record, and no others")
-    add(
-        "--sample", type=proper_share, metavar="SHARE", help="keep only such as 5%% of the records, drawn by their text"
-    )
+    add("--sample", type=proper_share, metavar="SHARE", help="keep only this share, such as 5%%, drawn by the text")
     flags.add_seed_flag(parser, "that sample")
-    add(
-        "--parser",
-        metavar="FILE.py",
-        help="with parse(row, config); or add_uuid, min_score, mistakes, reasoning, solutions or solved",
-    )
+    shipped = "add_uuid, min_score, mistakes, reasoning, solutions or solved"
+    add("--parser", metavar="FILE.py", help=f"with parse(row, config); or {shipped}")
     add("--parser-config", metavar="JSON|FILE", help="its settings")
     flags.add_task_flags(parser)

@@ -50,11 +50,8 @@ def convert_records(reading: InputOptions, out: OutputOptions, tasks: TaskOption
     if options.parser_config and not options.parser:
         raise UserError("--parser-config needs --parser.")
     parser = UserParser.load(options.parser, options.parser_config) if options.parser else None
-    settings: dict[str, Any] = {
-        "format": options.format,
-        "by": options.by,
-        "parser": parser and [parser.identity, parser.config],
-    }
+    settings: dict[str, Any] = {"format": options.format, "by": options.by}
+    settings["parser"] = parser and [parser.identity, parser.config]
     counter = TokenCounter.of(options.tokenizer)
     settings |= counter.settings() | ({"sample": options.sample, "seed": options.seed} if options.sample else {})
     if limit := options.get_shard_limit():
@@ -124,9 +121,8 @@ class _Converter:
         value = get_field(record.to_row(), by)
         value = get_field(found.to_row(), by) if value is None else value  # the parser may have dropped it
         if isinstance(value, dict | list):
-            raise UserError(
-                f"The '{by}' (--by) of record {record.id} is a {type(value).__name__}, and no single value."
-            )
+            kind = type(value).__name__
+            raise UserError(f"The '{by}' (--by) of record {record.id} is a {kind}, and no single value.")
         return value
 
     def _copy_row(self, found: Record) -> dict[str, Any]:

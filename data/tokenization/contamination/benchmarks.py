@@ -78,9 +78,8 @@ def _read_tasks(name: str, options: AgainstOptions) -> Iterator[tuple[str, str, 
     with patch_task_loading():
         manager = TaskManager(include_path=options.include_path and str(options.include_path))
     if name not in manager.all_tasks:
-        raise UserError(
-            f"--against {name} is no file, nor a task of lm-eval. {suggest(name, manager.all_tasks)}".strip()
-        )
+        hint = suggest(name, manager.all_tasks)
+        raise UserError(f"--against {name} is no file, nor a task of lm-eval. {hint}".strip())
     try:
         with patch_task_loading():
             tasks = manager.load([name])["tasks"]

@@ -43,15 +43,9 @@ def encode(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, option
     prefix, suffix = _get_bos_eos(tokenizer, options)
     backend = serialize_backend(tokenizer)
     template = read_template(options.chat_template) if options.chat_template else None
-    encoder = ShardEncoder(
-        spec["hash"],
-        token_bytes(spec["vocab_size"]),
-        prefix,
-        suffix,
-        _get_window_size(options, len(prefix + suffix)),
-        options,
-        ChatEncoder.of(tokenizer, backend, template, options.tags_as_tokens),
-    )
+    window = _get_window_size(options, len(prefix + suffix))
+    chats = ChatEncoder.of(tokenizer, backend, template, options.tags_as_tokens)
+    encoder = ShardEncoder(spec["hash"], token_bytes(spec["vocab_size"]), prefix, suffix, window, options, chats)
     settings = {
         "tokenizer": digest(backend),
         "prefix": prefix,
@@ -67,11 +61,7 @@ def encode(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, option
         encoder.chats,
         lambda more: plan_records(out.script, settings | more, reading, out, [options.tokenizer]),
     )
-    entries: dict[str, Any] = {
-        "tokenizer": spec,
-        "token_bytes": encoder.token_bytes,
-        "seq_len": options.max_length,
-    }
+    entries: dict[str, Any] = {"tokenizer": spec, "token_bytes": encoder.token_bytes, "seq_len": options.max_length}
     if plan.earlier:  # split.py counts among these, so that an append moves no document to the other side
         entries["first_documents"] = plan.earlier.get("first_documents", plan.earlier["counts"]["documents"])
     map_records(plan, encoder, out, tasks, kind="tokens", **entries)
@@ -122,9 +112,8 @@ class ShardEncoder:
                 for record, ids in zip(batch, encoded, strict=True):
                     try:
                         chat = record.fields
-                        documents += (
-                            self._encode_text(ids, output) if chat is None else [self._encode_chat(chat, output)]
-                        )
+                        own = self._encode_text(ids, output) if chat is None else [self._encode_chat(chat, output)]
+                        documents += own
                         keys += [hash_content(record.plain_text().encode())] * (len(documents) - len(keys))
                         output.written += 1
                         if self.chats.has_typed_tags(record.fields or record.text):

@@ -13,8 +13,16 @@ from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.stages.fingerprint import StageJob
 from llm_foundry.shared.stages.output_dir import WORK, OutputDir
 from llm_foundry.shared.stages.runner import run_stage
-from llm_foundry.shared.tokens.checksums import create_with_checksums
-from llm_foundry.shared.tokens.dataset import BLOCK, PIECE, PIECES_FILE, ROW_END, ROWS_FILE, ConcatDataset, Pieces
+from llm_foundry.shared.tokens.dataset import (
+    BLOCK,
+    PIECE,
+    PIECES_FILE,
+    ROW_END,
+    ROWS_FILE,
+    ConcatDataset,
+    Pieces,
+    create_row_index,
+)
 from llm_foundry.shared.tokens.shards import ShardWriter
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.logs import log
@@ -43,9 +51,8 @@ def pack(inputs: Sequence[str], out: OutputOptions, options: PackOptions) -> Non
     pool, seq_len = ConcatDataset(inputs), options.seq_len
     has_chats = any(shard.has_mask for shard in pool.shards)
     if has_chats and options.strategy == "concat" and options.overlong != "split":
-        raise UserError(
-            "--strategy concat would cut answers off their prompts. Use bfd, or accept it with --overlong split."
-        )
+        advice = "Use bfd, or accept it with --overlong split."
+        raise UserError(f"--strategy concat would cut answers off their prompts. {advice}")
     settings: dict[str, Any] = {"seq_len": seq_len, "strategy": options.strategy}
     settings |= {"overlong": options.overlong or "drop"} if has_chats else {}
     settings |= {"max_tokens": options.max_tokens} if options.max_tokens else {}
@@ -57,10 +64,7 @@ def pack(inputs: Sequence[str], out: OutputOptions, options: PackOptions) -> Non
         rejected: Counter[str] = Counter()
         documents = _select_documents(pool, options, settings.get("overlong") == "drop", counts, rejected)
         place = f"{WORK}/" if options.materialize else ""
-        with (
-            create_with_checksums(folder, place + PIECES_FILE) as pieces_file,
-            create_with_checksums(folder, place + ROWS_FILE) as rows_file,
-        ):
+        with create_row_index(folder, place) as (pieces_file, rows_file):
             for pieces, ends in STRATEGIES[options.strategy](documents, seq_len):
                 pieces_file.write(pieces)
                 rows_file.write((ends + counts["pieces"]).astype(ROW_END))
@@ -120,10 +124,7 @@ def _materialize(pool: ConcatDataset, folder: OutputDir, seed: int) -> dict[str,
     width, rows = pool.shards[0].ids.dtype.itemsize, _shuffle_rows(folder, seed)
     masked, count, number = any(shard.has_mask for shard in pool.shards), 0, 0
     at_once = max(1, _TOKENS_AT_ONCE // int(np.memmap(folder.work / PIECES_FILE, PIECE, "r")["length"].max()) // 8)
-    with (
-        create_with_checksums(folder, PIECES_FILE) as pieces_file,
-        create_with_checksums(folder, ROWS_FILE) as rows_file,
-    ):
+    with create_row_index(folder) as (pieces_file, rows_file):
         while batch := list(islice(rows, at_once)):
             writer = ShardWriter(folder, f"{number:05d}", width, spec["tokenizer"]["hash"])
             with writer:

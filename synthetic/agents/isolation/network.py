@@ -59,9 +59,7 @@ def patch_sockets(gateway: socket.socket) -> None:
 
     def getaddrinfo(host: Any, port: Any, family: int = 0, type: int = 0, proto: int = 0, flags: int = 0) -> list[Any]:
         found = ask(lookup=[host, port, family, type, proto, flags])[0]["found"]
-        return [
-            (socket.AddressFamily(a), socket.SocketKind(b), c, name, tuple(place)) for a, b, c, name, place in found
-        ]
+        return [(socket.AddressFamily(a), socket.SocketKind(b), c, name, tuple(at)) for a, b, c, name, at in found]
 
     def gethostbyname(host: str) -> str:
         return str(getaddrinfo(host, None, socket.AF_INET)[0][4][0])

@@ -81,9 +81,8 @@ def build_rules(truncation: bool) -> list[SyscallRule]:
         SyscallRule("prlimit64", errno.EPERM, (ArgCheck(0, False, 0),)),
     ]
     conditional_calls = {rule.call for rule in conditional} | {"truncate", "open", "openat"}
-    unconditional = [
-        SyscallRule(name, errno.ENETUNREACH if name in _NETWORK else errno.EPERM) for name in SYSCALL_NUMBERS
-    ]
+    codes = {name: errno.ENETUNREACH if name in _NETWORK else errno.EPERM for name in SYSCALL_NUMBERS}
+    unconditional = [SyscallRule(name, code) for name, code in codes.items()]
     unconditional = [rule for rule in unconditional if rule.call not in conditional_calls]
     if truncation:  # O_TRUNC also empties a file that is not opened for writing
         unconditional.append(SyscallRule("truncate", errno.EACCES))

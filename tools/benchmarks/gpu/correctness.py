@@ -39,9 +39,8 @@ def check_kernels(world: World) -> Iterator[CheckResult]:
                 status: CheckStatus = "passed" if verdict.kernel else "failed" if verdict.failure else "skipped"
                 figures = vars(verdict.outcome) if verdict.outcome else {}
                 note = verdict.failure or verdict.obstacle or "emulated" * (key == "fp8" and not machine.capability)
-                yield CheckResult(
-                    "kernels", f"{name}, {key.replace('_', ' ')}: {candidate.name}", status, figures, note
-                )
+                label = f"{name}, {key.replace('_', ' ')}: {candidate.name}"
+                yield CheckResult("kernels", label, status, figures, note)
 
 
 def check_models(world: World) -> Iterator[CheckResult]:
@@ -62,9 +61,8 @@ def check_models(world: World) -> Iterator[CheckResult]:
 
 def _build_learner(world: World, model: Any, parallel: ParallelConfig, **settings: Any) -> StepRunner:
     training = replace(TrainingConfig(bf16=True, lr_scheduler_type="constant", torch_compile=False), **settings)
-    return fixtures.build_learner(
-        model, training, ParallelLayout(parallel, world), fixtures.make_micro_batch(0, 2, 1, LENGTHS)
-    )
+    batch = fixtures.make_micro_batch(0, 2, 1, LENGTHS)
+    return fixtures.build_learner(model, training, ParallelLayout(parallel, world), batch)
 
 
 def _get_compile_settings(world: World) -> dict[str, Any]:
@@ -82,9 +80,8 @@ def _compare_with_eager(world: World, name: str, title: str, **settings: Any) ->
         loss = objective(packed)
         ours = torch.autograd.grad(loss, weights)
         with objective.reference_mode():
-            parts = (
-                tensor.split(LENGTHS, 1) for tensor in (on_host.input_ids, on_host.documents.positions, on_host.targets)
-            )
+            tensors = (on_host.input_ids, on_host.documents.positions, on_host.targets)
+            parts = (tensor.split(LENGTHS, 1) for tensor in tensors)
             alone = [MicroBatch.from_tensors(*part).to(world.device) for part in zip(*parts, strict=True)]
             own_loss = torch.stack([objective(document, objective.compute_plain_loss) for document in alone]).sum()
             own = torch.autograd.grad(own_loss, weights)

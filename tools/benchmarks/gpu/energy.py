@@ -24,10 +24,8 @@ def get_skip_reason() -> str | None:
 
 def check_energy(world: World) -> Iterator[CheckResult]:
     matrix, tracking = torch.randn(4096, 4096, device=world.device), TrackingConfig(carbon_country="DEU")
-    without, with_card = (
-        EnergyMeter(tracking, []),
-        EnergyMeter(tracking, list(filter(None, [get_gpu_uuid(world.device)]))),
-    )
+    without = EnergyMeter(tracking, [])
+    with_card = EnergyMeter(tracking, list(filter(None, [get_gpu_uuid(world.device)])))
     started = time.monotonic()
     while time.monotonic() - started < _SECONDS:
         (matrix @ matrix).sum().item()

@@ -75,9 +75,8 @@ def make_micro_batch(seed: int, vocabulary: int, rows: int, lengths: list[int]) 
     """Rows that each hold documents of these lengths. The ids follow Zipf's law, so there is something to learn."""
     ids = torch.from_numpy(np.random.default_rng(seed).zipf(1.2, (rows, sum(lengths))) % vocabulary)
     positions = torch.cat([torch.arange(length) for length in lengths]).repeat(rows, 1)
-    return MicroBatch.from_tensors(
-        ids, positions, ids.roll(-1, 1).masked_fill(positions.roll(-1, 1) == 0, IGNORE_INDEX)
-    )
+    targets = ids.roll(-1, 1).masked_fill(positions.roll(-1, 1) == 0, IGNORE_INDEX)
+    return MicroBatch.from_tensors(ids, positions, targets)
 
 
 def make_batch(micro_batches: list[MicroBatch], world: World) -> RankBatch:

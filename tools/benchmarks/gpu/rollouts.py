@@ -49,9 +49,7 @@ def check_rollouts(folder: Path) -> float:
     save_random_model(folder / "model")
     prompts, reward, output = folder / "prompts.jsonl", folder / "vowels.py", folder / "trained"
     prompts.write_text("".join(json.dumps({"prompt": f"Say {number}."}) + "\n" for number in range(16)))
-    reward.write_text(
-        "def reward(row, completion):\n    return sum(map(completion.count, 'aeiou')) + len(completion)\n"
-    )
+    reward.write_text("def reward(row, completion): return sum(map(completion.count, 'aeiou')) + len(completion)\n")
     words = [sys.executable, ROOT / "alignment/grpo.py", "--model", folder / "model", "--input", prompts]
     words += ["--output", output, "--overwrite", "--reward", reward, "--rollouts", "colocate"]
     words += ["--set", *(f"training.{key}={value}" for key, value in _TRAINING.items())]

@@ -10,10 +10,8 @@ VERIFIER = Choice
 
 def generate(draw: Draw) -> Problem:
     people = draw.people(draw.level(3, 4, 5, 7, 10))
-    facts = [
-        draw.say(draw.rng.choice(["ahead", "behind"]), first=first, second=second)
-        for first, second in itertools.pairwise(people)
-    ]
+    pairs = itertools.pairwise(people)
+    facts = [draw.say(draw.rng.choice(["ahead", "behind"]), first=first, second=second) for first, second in pairs]
     draw.rng.shuffle(facts)
     place = draw.rng.randrange(len(people))
     ordinal = draw.language["words.places"][place]

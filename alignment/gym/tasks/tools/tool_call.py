@@ -139,9 +139,8 @@ def _draw_values(draw: Draw) -> tuple[dict[str, Any], dict[str, Any]]:
 
 
 def _describe_tool(name: str, language: GymLanguage) -> str:
-    properties = {
-        key: {"type": kind} | ({"format": "date"} if key == "date" else {}) for key, kind in _TOOLS[name].items()
-    }
+    formats = {"date": {"format": "date"}}
+    properties = {key: {"type": kind} | formats.get(key, {}) for key, kind in _TOOLS[name].items()}
     parameters = {"type": "object", "properties": properties, "required": list(properties)}
     tool = {"name": name, "description": language[f"tool_use.{name}.description"], "parameters": parameters}
     return json.dumps(tool, ensure_ascii=False)
