@@ -6,13 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import (
-    AddedToken,
-    AutoConfig,
-    AutoModelForCausalLM,
-    AutoModelForSequenceClassification,
-    GenerationConfig,
-)
+import transformers
 from transformers.utils import cached_file
 from transformers.utils import logging as transformers_logging
 
@@ -118,7 +112,11 @@ class BaseModel:
 
     def load(self, dtype: Any) -> Any:
         """Load the weights onto the CPU. A new head of a reward model comes from torch's seed."""
-        kind = AutoModelForSequenceClassification if self.is_reward_model else AutoModelForCausalLM
+        kind = (
+            transformers.AutoModelForSequenceClassification
+            if self.is_reward_model
+            else transformers.AutoModelForCausalLM
+        )
         options = self.options | {"dtype": dtype} | ({"num_labels": 1} if self.is_reward_model else {})
         verbosity = transformers_logging.get_verbosity()
         transformers_logging.set_verbosity_error()  # its report of a new head looks like a fault
@@ -175,7 +173,7 @@ def _is_valid(settings: Any) -> bool:
 
 def _drop_contradictions(settings: Any, name: str) -> Any:
     """Drop the generation settings that have no effect beside the others, such as a temperature without sampling."""
-    kept, given = GenerationConfig(), settings.to_diff_dict()
+    kept, given = transformers.GenerationConfig(), settings.to_diff_dict()
     for key in sorted(given, key=lambda key: key not in ("do_sample", "num_beams")):  # these decide what else counts
         setattr(tried := copy(kept), key, getattr(settings, key))
         if _is_valid(tried):
@@ -187,7 +185,9 @@ def _drop_contradictions(settings: Any, name: str) -> Any:
 
 def _read_config(name: str, flag: str, options: dict[str, Any], is_reward_model: bool) -> Any:
     try:
-        config = AutoConfig.from_pretrained(name, **{key: options[key] for key in options.keys() - {"dtype"}})
+        config = transformers.AutoConfig.from_pretrained(
+            name, **{key: options[key] for key in options.keys() - {"dtype"}}
+        )
     except (OSError, ValueError) as error:
         raise UserError(f"{flag} {name} holds no model: {first_line(error)}.") from None
     if Path(name).is_dir() and not any(any(Path(name).glob(pattern)) for pattern in WEIGHT_PATTERNS):
@@ -210,7 +210,7 @@ def _install_template(tokenizer: Any, wanted: str | None) -> None:
         markers = [token.content for token in others if token.special and token.content in template]
     tokenizer.chat_template = template
     markers = list(dict.fromkeys(markers + find_markers(template)))
-    tokenizer.add_tokens([AddedToken(marker, special=True, normalized=False) for marker in markers], True)
+    tokenizer.add_tokens([transformers.AddedToken(marker, special=True, normalized=False) for marker in markers], True)
 
 
 def _make_chat_encoder(tokenizer: Any) -> ChatEncoder:

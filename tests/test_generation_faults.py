@@ -16,13 +16,13 @@ import psutil
 import pytest
 
 from llm_foundry.shared.inputs.records import Record
+from llm_foundry.shared.scheduler.environment import find_free_port
 from llm_foundry.shared.serving import client, commands, supervisor
 from llm_foundry.shared.stages.lock import LOCK, lock_output
 from llm_foundry.shared.stages.output_dir import WORK
 from llm_foundry.shared.stages.runner import clean_up_finished
 from llm_foundry.shared.utils.errors import FoundryError
 from llm_foundry.shared.utils.files import HASHED_WHOLE_BYTES, identify_file
-from llm_foundry.shared.utils.ports import find_free_port
 from llm_foundry.synthetic.runner import journal, sharding, stage
 from llm_foundry.synthetic.runner.workflow import WorkflowResult
 

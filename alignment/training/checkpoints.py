@@ -21,8 +21,8 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, se
 
 from llm_foundry.shared.models import checkpoints
 from llm_foundry.shared.stages.integrity import sizes_on_disk
-from llm_foundry.shared.stages.manifest import check_version
 from llm_foundry.shared.stages.metrics import METRICS
+from llm_foundry.shared.stages.versions import check_version
 from llm_foundry.shared.training.world import World, reshard
 from llm_foundry.shared.utils.errors import FoundryError, UserError, first_line
 from llm_foundry.shared.utils.files import digest, fsync

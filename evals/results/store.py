@@ -16,7 +16,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.shared.stages.manifest import read_versioned
+from llm_foundry.shared.stages.versions import read_versioned
 from llm_foundry.shared.utils.files import atomic_write, digest, open_gzip, write_json
 
 FORMAT_VERSION = 1

@@ -18,13 +18,8 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from llm_foundry.shared.chats.control_tokens import (
-    compile_alternatives,
-    find_control_tags,
-    hide_control_tags,
-    is_reply_tag,
-    restore_trace_tags,
-)
+from llm_foundry.shared.chats import control_tokens
+from llm_foundry.shared.chats.control_tokens import compile_alternatives
 from llm_foundry.shared.chats.templates import get_template
 from llm_foundry.shared.models.tokenizer import load_backend
 from llm_foundry.shared.utils.errors import UserError, first_line
@@ -68,8 +63,8 @@ class ChatEncoder:
         template = template or get_template(tokenizer)
         markers = [token.content for token in tokenizer.added_tokens_decoder.values() if token.special]
         named = {name: token for name, token in tokenizer.special_tokens_map.items() if isinstance(token, str)}
-        tags = [] if trust_tags else find_control_tags(tokenizer, backend, template)
-        return cls(backend, hide_control_tags(backend, tags), template, named, markers, tags)
+        tags = [] if trust_tags else control_tokens.find_control_tags(tokenizer, backend, template)
+        return cls(backend, control_tokens.hide_control_tags(backend, tags), template, named, markers, tags)
 
     @cached_property
     def probed(self) -> "ChatEncoder":
@@ -97,7 +92,7 @@ class ChatEncoder:
 
     @cached_property
     def _not_in_replies(self) -> re.Pattern[str]:
-        return compile_alternatives(self.markers + [tag for tag in self.tags if not is_reply_tag(tag)])
+        return compile_alternatives(self.markers + [tag for tag in self.tags if not control_tokens.is_reply_tag(tag)])
 
     @cached_property
     def _with_markers(self) -> Any:
@@ -142,7 +137,7 @@ class ChatEncoder:
             if given["role"] == "assistant" and isinstance(reply := given.get("content"), str):
                 message["content"] = self._not_in_replies.sub(lambda found: _escape(found[0]), reply)
         if fields.get("trace_id") is not None:
-            restore_trace_tags(messages, _escape)
+            control_tokens.restore_trace_tags(messages, _escape)
         return messages
 
     def _context(self, fields: dict[str, Any]) -> Any:

@@ -13,17 +13,17 @@ from llm_foundry.shared.executors.batch import WorkBatch
 from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.executors.serialization import BOOTSTRAP, count_tasks, store_batch
 from llm_foundry.shared.scheduler import slurm
-from llm_foundry.shared.scheduler.job_files import JobCommand, resource_options, submit
-from llm_foundry.shared.scheduler.job_logs import log_options
-from llm_foundry.shared.scheduler.resources import allocate
-from llm_foundry.shared.scheduler.submit import (
+from llm_foundry.shared.scheduler.arrays import (
     ARRAY_TASK,
     FOLLOW_UP,
     FOLLOW_UP_LOG,
     follow_up_request,
     load_array_profile,
-    unique_job_name,
 )
+from llm_foundry.shared.scheduler.job_files import JobCommand, resource_options, submit
+from llm_foundry.shared.scheduler.job_logs import log_options
+from llm_foundry.shared.scheduler.resources import allocate
+from llm_foundry.shared.scheduler.submit import unique_job_name
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.runner import HandedToSlurm
 from llm_foundry.shared.stages.status import Attempt, Phase

@@ -8,7 +8,7 @@ from typing import Any
 from llm_foundry.shared.inputs.file_info import get_remote_version
 from llm_foundry.shared.inputs.options import InputOptions
 from llm_foundry.shared.inputs.sources import open_raw
-from llm_foundry.shared.stages.manifest import read_versioned
+from llm_foundry.shared.stages.versions import read_versioned
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import atomic_write, digest, get_cache_dir, read_json, write_json
 from llm_foundry.shared.utils.logs import log

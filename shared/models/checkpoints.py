@@ -24,8 +24,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any, cast
 
 from llm_foundry.shared.stages.integrity import sizes_on_disk
-from llm_foundry.shared.stages.manifest import check_version, read_versioned
 from llm_foundry.shared.stages.metrics import METRICS
+from llm_foundry.shared.stages.versions import check_version, read_versioned
 from llm_foundry.shared.utils.errors import UserError, first_line
 from llm_foundry.shared.utils.files import digest, fsync, write_json
 from llm_foundry.shared.utils.hashes import hash_stream

@@ -73,3 +73,9 @@ def usable_cpus() -> int:
     # A site need not bind jobs to their CPUs. HTCondor tells a job its share through OpenMP's variable.
     share = "OMP_NUM_THREADS" if "_CONDOR_JOB_AD" in os.environ else "SLURM_CPUS_ON_NODE"
     return min(cpus, int(os.environ.get(share) or cpus))
+
+
+def find_free_port(host: str = "127.0.0.1") -> int:
+    with socket.socket() as probe:
+        probe.bind((host, 0))
+        return int(probe.getsockname()[1])

@@ -1,4 +1,4 @@
-"""Submits one script as one Slurm job, and holds the default resources of an array stage's jobs."""
+"""Submits one script as one Slurm job."""
 
 import uuid
 from pathlib import Path
@@ -8,7 +8,7 @@ from llm_foundry.shared.scheduler.job_files import JobCommand, JobTemplate, Sbat
 from llm_foundry.shared.scheduler.job_logs import read_exit_status, tail_log
 from llm_foundry.shared.scheduler.profile import ClusterProfile
 from llm_foundry.shared.scheduler.request import ResourceRequest
-from llm_foundry.shared.scheduler.resources import Allocation, allocate
+from llm_foundry.shared.scheduler.resources import allocate
 from llm_foundry.shared.utils.errors import FoundryError, UserError, make_error
 from llm_foundry.shared.utils.logs import log
 
@@ -43,19 +43,3 @@ def submit_and_wait(site: ClusterProfile, options: SbatchOptions, command: JobCo
             message = "\n  ".join([f"Job {job} failed. {path} ends:", *tail_log(path)])
             raise make_error(message, status or FoundryError.exit_code)
     return job
-
-
-ARRAY_TASK = Allocation(time=8 * 3600, memory=4 << 10)
-FOLLOW_UP = Allocation(time=3600, memory=8 << 10)
-FOLLOW_UP_LOG = "logs/slurm/stage.log"
-
-
-def load_array_profile(cluster: str | None) -> ClusterProfile:
-    site = load_slurm_profile(cluster)
-    if site.in_containers:
-        raise UserError("Jobs in containers cannot submit others, as --executor slurm needs. Use tools/submit.py.")
-    return site
-
-
-def follow_up_request(of_tasks: ResourceRequest) -> ResourceRequest:
-    return ResourceRequest(partition=None if of_tasks.gpus else of_tasks.partition)

@@ -13,16 +13,9 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 
+from llm_foundry.shared.serving import protocol
 from llm_foundry.shared.serving.options import KEY_VARIABLE, ServerOptions
-from llm_foundry.shared.serving.protocol import (
-    ChatReply,
-    ChatRequest,
-    ServerError,
-    ServerUnreachable,
-    build_request_body,
-    detect_dialect,
-    parse_reply,
-)
+from llm_foundry.shared.serving.protocol import ChatReply, ChatRequest, ServerError, ServerUnreachable
 from llm_foundry.shared.serving.transport import Transport
 from llm_foundry.shared.utils.errors import FoundryError, UserError
 from llm_foundry.shared.utils.logs import log, redact
@@ -149,7 +142,7 @@ class ChatClient:
                 return await self._send(request)
             self._raise_if_misconfigured(error)
             raise
-        reply = parse_reply(response, request, dialect, self.context)
+        reply = protocol.parse_reply(response, request, dialect, self.context)
         self._last_reply, self._last_accepted = time.monotonic(), max(self._last_accepted, sent)
         self._queue.record_reply(ticket)
         self.counts.update(replies=1, prompt_tokens=reply.prompt_tokens, completion_tokens=reply.completion_tokens)
@@ -160,7 +153,7 @@ class ChatClient:
     async def _send_with_timeout(self, request: ChatRequest, ticket: int) -> object:
         """A request may be in the server's queue for long, so its time runs only once the older ones have ended."""
         limit, started = self.options.request_timeout, time.monotonic()
-        sending = asyncio.ensure_future(self.transport.send(build_request_body(request, self.dialect)))
+        sending = asyncio.ensure_future(self.transport.send(protocol.build_request_body(request, self.dialect)))
         try:
             while (left := max(started, self._queue.get_last_reply_before(ticket)) + limit - time.monotonic()) > 0:
                 if (await asyncio.wait([sending], timeout=left))[0]:
@@ -173,7 +166,7 @@ class ChatClient:
     def _change_dialect(self, refusal: str) -> bool:
         if self._last_reply is not None and self.dialect == "vllm":  # it has taken those fields before
             return False
-        if (dialect := detect_dialect(refusal)) and self.dialect == "vllm":
+        if (dialect := protocol.detect_dialect(refusal)) and self.dialect == "vllm":
             self.dialect = dialect
             if dialect == "openai":
                 log.warning(f"Going on without --top-k, --repetition-penalty and --thinking. {refusal}")

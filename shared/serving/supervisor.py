@@ -13,9 +13,9 @@ from http.client import HTTPConnection, HTTPException
 from pathlib import Path
 
 from llm_foundry.shared.models.vllm_env import NO_TELEMETRY
+from llm_foundry.shared.scheduler.environment import find_free_port
 from llm_foundry.shared.utils.errors import FoundryError
 from llm_foundry.shared.utils.logs import log
-from llm_foundry.shared.utils.ports import find_free_port
 
 LOOPBACK = "127.0.0.1"
 VLLM_SERVE = ("-P", "-m", "vllm.entrypoints.cli.main", "serve")

@@ -11,17 +11,11 @@ from typing import Any, cast
 from llm_foundry.shared.stages.dry_run import Action
 from llm_foundry.shared.stages.fingerprint import StageJob, conflict_error
 from llm_foundry.shared.stages.integrity import check_files, check_sizes, sizes_on_disk
-from llm_foundry.shared.stages.manifest import (
-    FORMAT_VERSION,
-    MANIFEST,
-    STATE_DIR,
-    Manifest,
-    find_manifest,
-    read_versioned,
-)
+from llm_foundry.shared.stages.manifest import MANIFEST, STATE_DIR, Manifest, find_manifest
 from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.replaced import replaced_manifest
+from llm_foundry.shared.stages.versions import FORMAT_VERSION, read_versioned
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest, read_json
 

@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import Any, cast
 
 from llm_foundry.shared.stages.dry_run import Action, DryRunResult
-from llm_foundry.shared.stages.manifest import FORMAT_VERSION, Manifest, hash_sources
+from llm_foundry.shared.stages.manifest import Manifest, hash_sources
+from llm_foundry.shared.stages.versions import FORMAT_VERSION
 from llm_foundry.shared.utils.config import diff_settings
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest

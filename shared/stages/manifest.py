@@ -6,10 +6,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypedDict, cast
 
+from llm_foundry.shared.stages.versions import FORMAT_VERSION, check_version
 from llm_foundry.shared.utils.errors import UserError
-from llm_foundry.shared.utils.files import digest, read_json
+from llm_foundry.shared.utils.files import digest
 
-FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 STATE_DIR = ".foundry"  # the folder in which a stage keeps its lock, its ledger and its unfinished work
 SOURCES = "the files of --input"
@@ -71,19 +71,6 @@ def parse_manifest(content: bytes, origin: str) -> Manifest | None:
         return None
     check_version(manifest, FORMAT_VERSION, origin)
     return cast(Manifest, manifest)
-
-
-def check_version(stored: Mapping[str, Any], known: int, origin: object) -> None:
-    if (found := stored.get("format_version")) not in range(1, known + 1):
-        raise UserError(
-            f"{origin} has format version {found}, and this release reads version {known}. Update LLM Foundry."
-        )
-
-
-def read_versioned(path: Path, known: int) -> dict[str, Any]:
-    """Read one of our JSON files, and refuse it if its format is not the known one."""
-    check_version(stored := read_json(path), known, path)
-    return dict(stored)
 
 
 def find_manifest(folder: Path) -> Manifest | None:

@@ -7,14 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from llm_foundry.shared.stages.manifest import (
-    FORMAT_VERSION,
-    MANIFEST,
-    STATE_DIR,
-    Manifest,
-    check_version,
-    parse_manifest,
-)
+from llm_foundry.shared.stages.manifest import MANIFEST, STATE_DIR, Manifest, parse_manifest
+from llm_foundry.shared.stages.versions import FORMAT_VERSION, check_version
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import read_json, write_json
 from llm_foundry.shared.utils.logs import log

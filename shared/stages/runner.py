@@ -11,36 +11,17 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from llm_foundry.shared.stages.decision import (
-    EARLIER_MANIFEST,
-    JOB_FILE,
-    check_output_path,
-    decide,
-    find_last_manifest,
-    find_unfinished_job,
-)
+from llm_foundry.shared.stages import decision, replaced
+from llm_foundry.shared.stages.decision import EARLIER_MANIFEST, JOB_FILE, find_last_manifest
 from llm_foundry.shared.stages.dry_run import Action, DryRunExit
 from llm_foundry.shared.stages.fingerprint import StageJob, conflict_error
 from llm_foundry.shared.stages.integrity import check_sizes
 from llm_foundry.shared.stages.lock import LOCK, lock_output
-from llm_foundry.shared.stages.manifest import (
-    FORMAT_VERSION,
-    MANIFEST,
-    STATE_DIR,
-    Manifest,
-    describe_counts,
-    find_manifest,
-)
+from llm_foundry.shared.stages.manifest import MANIFEST, STATE_DIR, Manifest, describe_counts, find_manifest
 from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import OutputDir
-from llm_foundry.shared.stages.replaced import (
-    REPLACED,
-    discard_replaced,
-    replaced_manifest,
-    restore_replaced,
-    set_aside,
-)
 from llm_foundry.shared.stages.status import ATTEMPT, begin_attempt, record_failure, refuse_if_jobs_queued
+from llm_foundry.shared.stages.versions import FORMAT_VERSION
 from llm_foundry.shared.utils.errors import StoppedEarly, UserError
 from llm_foundry.shared.utils.files import fsync, write_json
 from llm_foundry.shared.utils.hashes import hash_files
@@ -86,8 +67,8 @@ class StageRunner:
 
     def run(self) -> None:
         root = self.root
-        check_output_path(self.job, root)
-        action = decide(self.job, self.out)
+        decision.check_output_path(self.job, root)
+        action = decision.decide(self.job, self.out)
         if self.out.dry_run:
             raise DryRunExit(self.job.dry_run_result(root, action))
         try:
@@ -109,9 +90,9 @@ class StageRunner:
         (root / STATE_DIR).mkdir(parents=True, exist_ok=True)
         with lock_output(root / LOCK, root):
             refuse_if_jobs_queued(root)
-            action = decide(self.job, self.out)  # another job may have run since the first look
-            if action is Action.RESTORE and replaced_manifest(root):
-                restore_replaced(root)
+            action = decision.decide(self.job, self.out)  # another job may have run since the first look
+            if action is Action.RESTORE and replaced.replaced_manifest(root):
+                replaced.restore_replaced(root)
                 (root / ATTEMPT).unlink(missing_ok=True)
                 log.info(f"Dropped the unfinished job that was replacing {root}.")
             elif action is Action.RESTORE:
@@ -140,11 +121,13 @@ class StageRunner:
             # A mistake before any work must not leave a user's own folder marked as an unfinished stage.
             untouched = not find_last_manifest(root) and not any(done["files"] for done in folder.markers())
             is_early_mistake = untouched and isinstance(error, UserError)
-            if replaced_manifest(root) and is_early_mistake:
-                restore_replaced(root)
+            if replaced.replaced_manifest(root) and is_early_mistake:
+                replaced.restore_replaced(root)
                 (root / ATTEMPT).unlink(missing_ok=True)
-            elif replaced_manifest(root):
-                log.info(f"The earlier output is in {root / REPLACED}. Its command with --overwrite restores it.")
+            elif replaced.replaced_manifest(root):
+                log.info(
+                    f"The earlier output is in {root / replaced.REPLACED}. Its command with --overwrite restores it."
+                )
             elif is_new and is_early_mistake:
                 folder.abandon()
             raise
@@ -200,13 +183,13 @@ def _open(job: StageJob, root: Path, overwrite: bool) -> OutputDir:
         folder.prepare()
         folder.own([*manifest["files"], *manifest["logs"]])  # a copy of the folder may lack the ledger
         (root / MANIFEST).replace(root / EARLIER_MANIFEST)
-    changed = job.changed_inputs(begun) if (begun := find_unfinished_job(root)) else []
+    changed = job.changed_inputs(begun) if (begun := decision.find_unfinished_job(root)) else []
     if changed:
         folder.forget_unless(lambda key: job.includes(key, changed))
     if overwrite or (changed and not folder.markers()):  # other files in it may be named by the fingerprint
         folder.clear_work()
-    if overwrite or replaced_manifest(root):
-        set_aside(root, root / EARLIER_MANIFEST)
+    if overwrite or replaced.replaced_manifest(root):
+        replaced.set_aside(root, root / EARLIER_MANIFEST)
     folder.prepare()
     keep = {name for marker in folder.markers() if job.includes(marker["key"], []) for name in marker["files"]}
     if earlier := find_last_manifest(root):
@@ -239,5 +222,5 @@ def _finish(folder: OutputDir, manifest: Manifest) -> None:
 
 def _clean_up(folder: OutputDir) -> None:
     """Remove what a finished output no longer needs. The work goes last, since it is the sign that this is due."""
-    discard_replaced(folder.root)
+    replaced.discard_replaced(folder.root)
     folder.clear_work()

@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from llm_foundry.shared.scheduler import slurm
-from llm_foundry.shared.stages.manifest import FORMAT_VERSION, STATE_DIR, read_versioned
+from llm_foundry.shared.stages.manifest import STATE_DIR
 from llm_foundry.shared.stages.output_dir import WORK
+from llm_foundry.shared.stages.versions import FORMAT_VERSION, read_versioned
 from llm_foundry.shared.utils.errors import FoundryError, UserError, first_line, make_error
 from llm_foundry.shared.utils.files import read_json, write_json
 from llm_foundry.shared.utils.logs import redact

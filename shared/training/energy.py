@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from llm_foundry.shared.stages.manifest import read_versioned
+from llm_foundry.shared.stages.versions import read_versioned
 from llm_foundry.shared.training.trackers import warn_unavailable
 from llm_foundry.shared.training.tracking_config import TrackingConfig
 from llm_foundry.shared.training.world import World

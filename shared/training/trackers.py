@@ -16,7 +16,7 @@ from typing import Any
 
 from llm_foundry.shared.models.checkpoints import parse_step, read_metrics_for_upload
 from llm_foundry.shared.models.hub import hub_repo, list_exported_files
-from llm_foundry.shared.stages.manifest import read_versioned
+from llm_foundry.shared.stages.versions import read_versioned
 from llm_foundry.shared.training.tracking_config import TrackingConfig
 from llm_foundry.shared.utils.errors import first_line
 from llm_foundry.shared.utils.files import write_json

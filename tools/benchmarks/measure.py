@@ -11,9 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.shared.scheduler.environment import usable_cpus
+from llm_foundry.shared.scheduler.environment import find_free_port, usable_cpus
 from llm_foundry.shared.utils.errors import FoundryError
-from llm_foundry.shared.utils.ports import find_free_port
 from llm_foundry.tools.pipeline.scripts import Script
 
 # A child's peak starts at its parent's size, so a small process in between starts the measured one.

@@ -12,8 +12,8 @@ from llm_foundry.shared.flags import InputOptions, OutputOptions
 from llm_foundry.shared.models.files import hash_model_files, resolve_model_folder
 from llm_foundry.shared.serving.sampler import Sampler, SamplerOptions
 from llm_foundry.shared.stages.fingerprint import StageJob, settings_of
-from llm_foundry.shared.stages.manifest import read_versioned
 from llm_foundry.shared.stages.single_file import run_file_stage
+from llm_foundry.shared.stages.versions import read_versioned
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest
 from llm_foundry.shared.utils.formatting import format_table, strip_controls

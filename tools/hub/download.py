@@ -14,7 +14,8 @@ from typing import Any
 from llm_foundry.shared.models.hub import HubRepo
 from llm_foundry.shared.stages.integrity import sizes_on_disk
 from llm_foundry.shared.stages.lock import lock_output
-from llm_foundry.shared.stages.manifest import MANIFEST, STATE_DIR, read_versioned
+from llm_foundry.shared.stages.manifest import MANIFEST, STATE_DIR
+from llm_foundry.shared.stages.versions import read_versioned
 from llm_foundry.shared.utils.errors import FoundryError, UserError
 from llm_foundry.shared.utils.files import fsync, read_json, write_json
 from llm_foundry.shared.utils.logs import log

@@ -8,19 +8,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from llm_foundry.shared.scheduler import slurm
+from llm_foundry.shared.scheduler.arrays import ARRAY_TASK, FOLLOW_UP, follow_up_request, load_array_profile
 from llm_foundry.shared.scheduler.environment import count_gpus, get_job_dir
 from llm_foundry.shared.scheduler.job_files import JobCommand, JobTemplate, SbatchOptions, render_sbatch, submit
 from llm_foundry.shared.scheduler.job_logs import EXIT_LINE, UNFINISHED, log_options
 from llm_foundry.shared.scheduler.profile import SHELL, ClusterProfile
 from llm_foundry.shared.scheduler.resources import allocate
-from llm_foundry.shared.scheduler.submit import (
-    ARRAY_TASK,
-    FOLLOW_UP,
-    follow_up_request,
-    job_options,
-    load_array_profile,
-    unique_job_name,
-)
+from llm_foundry.shared.scheduler.submit import job_options, unique_job_name
 from llm_foundry.shared.stages.manifest import STATE_DIR, find_manifest
 from llm_foundry.shared.stages.status import rerun_command
 from llm_foundry.shared.utils.errors import UserError, make_error

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from llm_foundry.shared.scheduler import slurm
 from llm_foundry.shared.stages.lock import lock_output
-from llm_foundry.shared.stages.manifest import read_versioned
 from llm_foundry.shared.stages.status import Attempt
+from llm_foundry.shared.stages.versions import read_versioned
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import write_json
 from llm_foundry.tools.pipeline.recipe import LOGS

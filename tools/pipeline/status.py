@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from llm_foundry.shared.scheduler import slurm
+from llm_foundry.shared.scheduler.arrays import FOLLOW_UP_LOG
 from llm_foundry.shared.scheduler.job_logs import UNFINISHED, read_exit_status, tail_log
-from llm_foundry.shared.scheduler.submit import FOLLOW_UP_LOG
 from llm_foundry.shared.stages.lock import LOCK, is_locked
 from llm_foundry.shared.stages.manifest import STATE_DIR, describe_counts, find_manifest
 from llm_foundry.shared.stages.status import Attempt, Phase

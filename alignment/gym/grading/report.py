@@ -9,8 +9,8 @@ from typing import Any
 from llm_foundry.alignment.gym.scoring import GymScore
 from llm_foundry.alignment.gym.tasks import load_task
 from llm_foundry.shared.stages.decision import find_stored_job
-from llm_foundry.shared.stages.manifest import read_versioned
 from llm_foundry.shared.stages.output_dir import OutputDir
+from llm_foundry.shared.stages.versions import read_versioned
 from llm_foundry.shared.utils.logs import log
 
 FORMAT_VERSION = 1

@@ -9,13 +9,8 @@ from typing import Any
 
 from llm_foundry.data.cc.pages.cycles import ArchiveSource, run_over_archives
 from llm_foundry.data.cc.pages.pipeline import PageOptions, PagePipeline
+from llm_foundry.data.filters.duplicates import outputs
 from llm_foundry.data.filters.duplicates.clusters import MEMBERS_FILE
-from llm_foundry.data.filters.duplicates.outputs import (
-    ReferenceOutputs,
-    check_signatures,
-    hash_outputs,
-    refuse_overlaps,
-)
 from llm_foundry.data.filters.duplicates.revision import undo_revision
 from llm_foundry.data.filters.duplicates.signatures import MinHasher, MinhashSettings, SignatureWriter
 from llm_foundry.data.filters.duplicates.stage import ClusterFinder, DedupUnit
@@ -65,7 +60,7 @@ def build_corpus(
     limits = {name: load_thresholds(name, options.thresholds, downloading) for name in languages}
     quality = {name: QualityPipeline(name, limits[name], counter) for name in languages}
     pipeline = PagePipeline.from_options(pages, _build_language_filter(quality, options), archives.reading.skip_damaged)
-    others = ReferenceOutputs.open([] if downloading else options.against or [], _MINHASH, languages)
+    others = outputs.ReferenceOutputs.open([] if downloading else options.against or [], _MINHASH, languages)
     thresholds = {name: settings_of(cleaner.thresholds) for name, cleaner in quality.items()}
     settings = {"thresholds": thresholds, "minhash": options.minhash}
     settings |= others.settings() | pipeline.settings() | counter.settings()
@@ -77,8 +72,8 @@ def build_corpus(
             counts = run_units("corpus", plan.items, _ExtractAndClean(pipeline, clean_unit), folder, tasks)
             return {"kind": "records"} | plan.entries(counts)
         before = others.with_own(plan, folder.root, _MINHASH)
-        refuse_overlaps(before)
-        check_signatures(before, plan, folder, tasks)
+        outputs.refuse_overlaps(before)
+        outputs.check_signatures(before, plan, folder, tasks)
         found = run_units("extract", plan.items, _ExtractAndSign(pipeline, out.keep_rejected), folder, tasks)
         clustering = ClusterFinder(plan, before, [unit["signed"] for unit in found], _MINHASH, languages)
         removals, entries = clustering.find(folder, tasks)
@@ -89,7 +84,7 @@ def build_corpus(
         return {"kind": "records"} | plan.entries(counts + clustering.revise_earlier(folder, tasks)) | entries
 
     undo_revision(out)
-    contents = pipeline.contents() | hash_outputs(others.outputs)
+    contents = pipeline.contents() | outputs.hash_outputs(others.outputs)
     reads = [str(root) for root in options.against or []]
     run_over_archives(settings, contents, archives, out, tasks, work, reads)
 

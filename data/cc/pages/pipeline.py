@@ -8,15 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar
 
-from llm_foundry.data.cc.pages.blocks import (
-    EXTRACTORS,
-    ExtractionTimeout,
-    Extractor,
-    URLFilter,
-    build_blocklist_cache,
-    is_nested_too_deeply,
-    list_blocklists,
-)
+from llm_foundry.data.cc.pages import blocks
 from llm_foundry.data.cc.pages.warc import WarcPage, read_pages, to_warc_record
 from llm_foundry.data.filters.identifying.blocks import LanguageFilter
 from llm_foundry.data.filters.identifying.stage import apply_filter
@@ -87,7 +79,9 @@ class PagePipeline:
     def contents(self) -> dict[str, str]:
         """Return the entries of `StageJob.contents` for the language identifiers and for datatrove's lists."""
         found = {name: content for model in self._identifiers for name, content in model.content().items()}
-        return found | ({"the URL filter's lists": digest_files(list_blocklists())} if self.options.url_filter else {})
+        return found | (
+            {"the URL filter's lists": digest_files(blocks.list_blocklists())} if self.options.url_filter else {}
+        )
 
     @property
     def _identifiers(self) -> list[Any]:
@@ -96,7 +90,7 @@ class PagePipeline:
     def prepare(self) -> None:
         """Before any task starts, build the blocklists' cache and check Trafilatura."""
         if self.options.url_filter:
-            build_blocklist_cache(get_cache_dir())
+            blocks.build_blocklist_cache(get_cache_dir())
         if self.options.extractor == "trafilatura":  # in a task, a failed check would only reject each page
             from llm_foundry.data.cc.pages.trafilatura_patch import build_replacements
 
@@ -111,7 +105,7 @@ class PagePipeline:
                 output.read += 1
                 try:
                     reason = page.reject_reason or self._extract(page)
-                except ExtractionTimeout:
+                except blocks.ExtractionTimeout:
                     abandoned = abandoned or self._open_abandoned(output)
                     abandoned.write(to_warc_record(page.record))
                     reason = "abandoned"
@@ -152,22 +146,22 @@ class PagePipeline:
         return apply_filter(self.language, record) if record.text.strip() else "no_text"
 
     def _may_be_wanted(self, html: str) -> bool:
-        if is_nested_too_deeply(html):
+        if blocks.is_nested_too_deeply(html):
             return True
         wanted: Any = self.language.least_scores
         with suppress(ValueError):
             # A page in which the quick extractor finds no main text gets the benefit of the doubt.
-            if len(text := EXTRACTORS["resiliparse"](html) or "") >= 200:
+            if len(text := blocks.EXTRACTORS["resiliparse"](html) or "") >= 200:
                 scores = self.language.scorer.scores(text[:5000])
                 return any(scores.get(language, 0) >= _EARLY_SCORE for language in wanted)
         return True
 
     @cached_property
-    def _urls(self) -> URLFilter | None:
+    def _urls(self) -> blocks.URLFilter | None:
         if not (self.options.url_filter or self.blocked):
             return None
-        return URLFilter(extra_domains=self.blocked, use_integrated_lists=self.options.url_filter)
+        return blocks.URLFilter(extra_domains=self.blocked, use_integrated_lists=self.options.url_filter)
 
     @cached_property
-    def _extractor(self) -> Extractor:
-        return Extractor(self.options.extractor, self.options.page_seconds)
+    def _extractor(self) -> blocks.Extractor:
+        return blocks.Extractor(self.options.extractor, self.options.page_seconds)

@@ -14,12 +14,7 @@ from typing import Any, ClassVar
 import numpy as np
 import xxhash
 import yaml
-from datatrove.pipeline.filters.gopher_repetition_filter import (
-    find_all_duplicate,
-    find_duplicates,
-    find_top_duplicate,
-    get_n_grams,
-)
+from datatrove.pipeline.filters import gopher_repetition_filter
 from datatrove.utils.text import TERMINAL_PUNCTUATION
 
 from llm_foundry.data.filters.fineweb.stage import build_quality_filters, find_reject_reason
@@ -109,13 +104,20 @@ def _apply_fixed_rules(sample: list[str], language: str) -> list[str]:
 def _measure(text: str, words: list[str]) -> dict[Any, float]:
     counts, lines = WordCounts(words), [line for line in text.split("\n") if line.strip()]
     return {
-        "repeated lines": find_duplicates(lines)[0] / len(lines),
+        "repeated lines": gopher_repetition_filter.find_duplicates(lines)[0] / len(lines),
         "ended lines": sum(line.endswith(_ENDINGS) for line in lines) / len(lines),
         "newlines": text.count("\n") / len(words),
         "word length": float(counts.get_word_lengths().mean()),
         "with a letter": counts.count_alphabetic() / len(words),
-        **{("top", n): find_top_duplicate(get_n_grams(words, n)) / len(text) for n, _ in ENGLISH.top_n_grams},
-        **{("repeated", n): find_all_duplicate(words, n) / len(text) for n, _ in ENGLISH.dup_n_grams},
+        **{
+            ("top", n): gopher_repetition_filter.find_top_duplicate(gopher_repetition_filter.get_n_grams(words, n))
+            / len(text)
+            for n, _ in ENGLISH.top_n_grams
+        },
+        **{
+            ("repeated", n): gopher_repetition_filter.find_all_duplicate(words, n) / len(text)
+            for n, _ in ENGLISH.dup_n_grams
+        },
     }
 
 

@@ -12,8 +12,9 @@ from llm_foundry.shared.executors.run import run_units
 from llm_foundry.shared.flags import TaskOptions
 from llm_foundry.shared.record_stage import RecordPlan
 from llm_foundry.shared.stages.integrity import check_hashes, check_sizes, sizes_on_disk
-from llm_foundry.shared.stages.manifest import Manifest, check_version, find_manifest, hash_stage, unfinished_error
+from llm_foundry.shared.stages.manifest import Manifest, find_manifest, hash_stage, unfinished_error
 from llm_foundry.shared.stages.output_dir import OutputDir, WorkItem
+from llm_foundry.shared.stages.versions import check_version
 from llm_foundry.shared.utils.config import diff_settings
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.hashes import compute_checksum, forget_hash

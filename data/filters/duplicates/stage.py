@@ -10,6 +10,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+from llm_foundry.data.filters.duplicates import outputs
 from llm_foundry.data.filters.duplicates.clusters import (
     ID_KEY,
     MEMBERS_FILE,
@@ -19,14 +20,7 @@ from llm_foundry.data.filters.duplicates.clusters import (
     write_clusters,
 )
 from llm_foundry.data.filters.duplicates.join import JoinedUnit, find_inputs, plan_join
-from llm_foundry.data.filters.duplicates.outputs import (
-    MinhashOutput,
-    ReferenceOutputs,
-    check_signatures,
-    describe_signatures,
-    hash_outputs,
-    refuse_overlaps,
-)
+from llm_foundry.data.filters.duplicates.outputs import MinhashOutput
 from llm_foundry.data.filters.duplicates.revision import revise, undo_revision
 from llm_foundry.data.filters.duplicates.signatures import ComputeSignatures, MinhashSettings, RecordChecksum
 from llm_foundry.data.filters.words.splitters import check_word_splitter
@@ -59,18 +53,18 @@ def remove_duplicates(
         discover_inputs(reading)
         return
     undo_revision(out)
-    others = ReferenceOutputs.open(against, settings, [settings.language])
+    others = outputs.ReferenceOutputs.open(against, settings, [settings.language])
     reused = [MinhashOutput.open(root, settings) for root in reuse]
     inputs = find_inputs(reading, out.output, settings)
     recorded, reads = settings_of(settings) | others.settings(), [str(root) for root in (*against, *reuse)]
-    contents = hash_outputs([*others.outputs, *(output for _, output in inputs if output)])
+    contents = outputs.hash_outputs([*others.outputs, *(output for _, output in inputs if output)])
     plan = plan_records(out.script, recorded, reading, out, reads, [found for found, _ in inputs], contents)
     before = others.with_own(plan, out.output, settings)
     plan, joined_outputs, joined = plan_join(plan, inputs, before)
 
     def work(folder: OutputDir) -> dict[str, Any]:
-        refuse_overlaps([*before, *joined_outputs])
-        check_signatures([*before, *joined_outputs, *reused], plan, folder, tasks)
+        outputs.refuse_overlaps([*before, *joined_outputs])
+        outputs.check_signatures([*before, *joined_outputs, *reused], plan, folder, tasks)
 
         sign = ComputeSignatures(settings, reading)
         known = sign.find_reusable(plan.units, (unit for output in reused for unit in output.units))
@@ -164,7 +158,7 @@ class ClusterFinder:
             for unit, start, result in zip(plan.units, starts[len(stored) :], signed, strict=True)
         ]
         units = [*(plan.earlier["signatures"]["units"] if plan.earlier else []), *signed]
-        entry = describe_signatures(self.settings, self.languages, self._first_id, units)
+        entry = outputs.describe_signatures(self.settings, self.languages, self._first_id, units)
         return removals, {"clusters": found["clusters"], "signatures": entry}
 
     def revise_earlier(self, folder: OutputDir, tasks: TaskOptions) -> list[dict[str, Any]]:

@@ -9,12 +9,7 @@ from datatrove.data import Document
 from datatrove.pipeline.filters.base_filter import BaseFilter, get_filter_result
 
 from llm_foundry.data.filters.fineweb.thresholds import load_thresholds
-from llm_foundry.data.filters.identifying.blocks import (
-    DEFAULT_SCORE,
-    LangdetectIdentifier,
-    LanguageFilter,
-    ScriptIdentifier,
-)
+from llm_foundry.data.filters.identifying import blocks
 from llm_foundry.data.filters.identifying.models import GLOTLID, FastTextIdentifier
 from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.inputs.records import Record
@@ -50,9 +45,9 @@ def filter_language(reading: InputOptions, out: OutputOptions, tasks: TaskOption
     settings: dict[str, Any] = {"method": options.method, "invert": options.invert}
     scorer: Any
     if options.method == "script":
-        scorer = ScriptIdentifier(tuple(languages))
+        scorer = blocks.ScriptIdentifier(tuple(languages))
     elif options.method == "langdetect":
-        scorer = LangdetectIdentifier()
+        scorer = blocks.LangdetectIdentifier()
         scorer.check_languages(languages)
     else:
         scorer = FastTextIdentifier.from_name(options.lid_model or GLOTLID)
@@ -63,19 +58,19 @@ def filter_language(reading: InputOptions, out: OutputOptions, tasks: TaskOption
         if options.language_score is not None:
             return options.language_score
         published = options.thresholds and load_thresholds(language, options.thresholds, reading.download_only)
-        usual = DEFAULT_SCRIPT_SHARE if options.method == "script" else DEFAULT_SCORE
+        usual = DEFAULT_SCRIPT_SHARE if options.method == "script" else blocks.DEFAULT_SCORE
         return published.language_score if published and published.language_score is not None else usual
 
     settings["least_scores"] = scores = {language: least(language) for language in languages}
     contents = scorer.content() if options.method == "fasttext" else {}
     plan = plan_records(out.script, settings, reading, out, contents=contents)
-    router = _LanguageRouter(LanguageFilter(scorer, scores), options.invert, len(scores) > 1)
+    router = _LanguageRouter(blocks.LanguageFilter(scorer, scores), options.invert, len(scores) > 1)
     map_records(plan, router, out, tasks, kind="records")
 
 
 @dataclass(frozen=True)
 class _LanguageRouter:
-    block: LanguageFilter
+    block: blocks.LanguageFilter
     invert: bool
     routes: bool
 

@@ -14,9 +14,10 @@ from llm_foundry.data.tokenization.stores.draws import DocumentDraws
 from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.stages.fingerprint import StageJob
 from llm_foundry.shared.stages.integrity import sizes_on_disk
-from llm_foundry.shared.stages.manifest import FORMAT_VERSION, MANIFEST
+from llm_foundry.shared.stages.manifest import MANIFEST
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.runner import run_stage
+from llm_foundry.shared.stages.versions import FORMAT_VERSION
 from llm_foundry.shared.tokens.checksums import CRC_SUFFIX, create_with_checksums
 from llm_foundry.shared.tokens.dataset import PIECES_FILE, ConcatDataset, TokenDataset
 from llm_foundry.shared.utils.errors import UserError

@@ -9,7 +9,7 @@ from typing import Any
 
 import smolagents
 
-from llm_foundry.shared.utils.ports import find_free_port
+from llm_foundry.shared.scheduler.environment import find_free_port
 from llm_foundry.synthetic.agents import toolbox
 from llm_foundry.synthetic.agents.isolation import interpreter
 from llm_foundry.synthetic.agents.isolation.limits import SandboxLimits

@@ -21,12 +21,8 @@ from llm_foundry.shared.utils.errors import FoundryError, UserError
 from llm_foundry.shared.utils.files import allow_open_files
 from llm_foundry.shared.utils.install import ROOT
 from llm_foundry.shared.utils.logs import log
+from llm_foundry.synthetic.agents.isolation import readable_paths
 from llm_foundry.synthetic.agents.isolation.limits import CONTAINERS, OUT_OF_MEMORY, SandboxLimits
-from llm_foundry.synthetic.agents.isolation.readable_paths import (
-    check_unreadable,
-    find_parent_folder,
-    find_readable_paths,
-)
 from llm_foundry.synthetic.agents.isolation.sandbox import SANDBOXES, Sandbox
 from llm_foundry.synthetic.agents.toolbox import PACKAGES
 
@@ -148,10 +144,12 @@ class TaskLauncher:
         self._start_fork_server(None)
 
     def _find_readable(self) -> list[str]:
-        readable = find_readable_paths(self._limits.libraries)
-        check_unreadable([*self._private, Path.cwd(), os.path.expanduser("~"), tempfile.gettempdir()], readable)
+        readable = readable_paths.find_readable_paths(self._limits.libraries)
+        readable_paths.check_unreadable(
+            [*self._private, Path.cwd(), os.path.expanduser("~"), tempfile.gettempdir()], readable
+        )
         for folder in filter(os.path.isdir, get_task_env(self._limits).get("PYTHONPATH", "").split(os.pathsep)):
-            if not find_parent_folder(folder, readable) and Path(folder).resolve() != ROOT:
+            if not readable_paths.find_parent_folder(folder, readable) and Path(folder).resolve() != ROOT:
                 log.warning(f"The agent's code cannot import from {folder} on PYTHONPATH, unless --libraries names it.")
         return readable
 

@@ -12,13 +12,12 @@ from pathlib import Path
 
 import torch
 
-from llm_foundry.shared.scheduler.environment import get_rank_info
+from llm_foundry.shared.scheduler.environment import find_free_port, get_rank_info
 from llm_foundry.shared.training.world import World, init_world
 from llm_foundry.shared.utils.errors import FoundryError, UserError
 from llm_foundry.shared.utils.files import write_json
 from llm_foundry.shared.utils.install import ROOT
 from llm_foundry.shared.utils.logs import log
-from llm_foundry.shared.utils.ports import find_free_port
 from llm_foundry.shared.utils.requirements import installed_version
 from llm_foundry.tools.benchmarks.gpu import energy, generation, rollouts
 from llm_foundry.tools.benchmarks.gpu.results import CheckResult, add_ratios, format_report, read_results

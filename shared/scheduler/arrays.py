@@ -1,0 +1,22 @@
+"""What an array stage asks of Slurm: for each task, and for the small job that follows each array."""
+
+from llm_foundry.shared.scheduler.profile import ClusterProfile
+from llm_foundry.shared.scheduler.request import ResourceRequest
+from llm_foundry.shared.scheduler.resources import Allocation
+from llm_foundry.shared.scheduler.submit import load_slurm_profile
+from llm_foundry.shared.utils.errors import UserError
+
+ARRAY_TASK = Allocation(time=8 * 3600, memory=4 << 10)
+FOLLOW_UP = Allocation(time=3600, memory=8 << 10)
+FOLLOW_UP_LOG = "logs/slurm/stage.log"
+
+
+def load_array_profile(cluster: str | None) -> ClusterProfile:
+    site = load_slurm_profile(cluster)
+    if site.in_containers:
+        raise UserError("Jobs in containers cannot submit others, as --executor slurm needs. Use tools/submit.py.")
+    return site
+
+
+def follow_up_request(of_tasks: ResourceRequest) -> ResourceRequest:
+    return ResourceRequest(partition=None if of_tasks.gpus else of_tasks.partition)
