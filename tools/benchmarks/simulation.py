@@ -17,6 +17,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.distributed._tools.mem_tracker import MemTracker
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -52,6 +53,11 @@ _COLLECTIVES = {
     "allreduce_": ("all_reduce", 0),
     "alltoall_base_": ("all_to_all", 1),
 }
+
+
+class _FakeLayout(ParallelLayout):
+    def _mesh(self, **sizes: int) -> DeviceMesh:  # without the timeout, which the fake backend refuses
+        return init_device_mesh("cpu", tuple(sizes.values()), mesh_dim_names=tuple(sizes))
 
 
 class _EqualRanks(World):
@@ -104,7 +110,7 @@ def fake_world(ranks: int) -> Iterator[World]:
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Set timeout|The module hierarchy")
+            warnings.filterwarnings("ignore", "The module hierarchy")
             yield _EqualRanks(torch.device("cpu"), 0, ranks)
     finally:
         dist.destroy_process_group()
@@ -118,7 +124,7 @@ def simulate(architecture: Any, work: Workload) -> StepCounts:
     ids = torch.arange(work.seq_len).repeat(training.per_device_train_batch_size, 1)
     example = MicroBatch.from_tensors(ids % work.sizes.vocabulary, ids, ids % work.sizes.vocabulary)
     with fake_world(work.ranks) as world:
-        layout = ParallelLayout(work.parallel, world)
+        layout = _FakeLayout(work.parallel, world)
         layout.dispatcher = layout.dispatcher and _EvenExchange(layout.dispatcher.group)
         with FakeTensorMode(allow_non_fake_inputs=True) as fake:
             model = build_empty_model(architecture, "cpu")
