@@ -15,8 +15,7 @@ if not __package__:
 
 from llm_foundry.alignment.rollouts import node
 from llm_foundry.alignment.rollouts.engines import engine_or_url
-from llm_foundry.alignment.run_config import build_trainer_parser, resolve_config
-from llm_foundry.alignment.training.startup import start_run
+from llm_foundry.alignment.run_config import build_trainer_parser, resolve_config, start_run
 from llm_foundry.shared.cli import Args, Parser, script
 
 PREFERS_VLLM = True  # shared/shell/job.sh reads this line

@@ -1,11 +1,16 @@
 """The config of a post-training run: flags and sections, checked as far as they can be without importing TRL."""
 
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from typing import Any, Literal
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Args, Parser
-from llm_foundry.shared.flags import InputOptions
+from llm_foundry.shared.flags import InputOptions, OutputOptions
+from llm_foundry.shared.models.vllm_env import NO_TELEMETRY
+from llm_foundry.shared.scheduler.preemption import StopRequest
 from llm_foundry.shared.training.tracking_config import TrackingConfig
 from llm_foundry.shared.utils.config import build, override_sections
 from llm_foundry.shared.utils.errors import UserError
@@ -122,3 +127,11 @@ def resolve_config(args: Args) -> PostTrainingConfig:
         "where": where,
     }
     return flags.options(PostTrainingConfig, Args(**vars(args) | resolved))
+
+
+@contextmanager
+def start_run(args: Args) -> Iterator[tuple[PostTrainingConfig, OutputOptions, StopRequest]]:
+    os.environ.update(NO_TELEMETRY)
+    config = resolve_config(args)
+    with StopRequest(config.run_control.max_minutes) as stop:
+        yield config, args.output_options, stop

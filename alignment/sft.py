@@ -12,8 +12,7 @@ from pathlib import Path
 if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
-from llm_foundry.alignment.run_config import build_trainer_parser, resolve_config
-from llm_foundry.alignment.training.startup import start_run
+from llm_foundry.alignment.run_config import build_trainer_parser, resolve_config, start_run
 from llm_foundry.shared.cli import Args, Parser, script
 
 

@@ -3,7 +3,7 @@
 import argparse
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from llm_foundry.shared.training.divergence import MAX_LOSS_RISE
 from llm_foundry.shared.training.tracking_config import TrackingConfig
@@ -35,16 +35,16 @@ def _require(holds: bool, message: str) -> None:
 class TrainingConfig:
     """`[training]`, with the names of transformers' TrainingArguments wherever it has one."""
 
-    ALWAYS_RECORDED = (
-        *("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps"),
-        *("global_batch_tokens", "max_steps", "num_train_epochs", "seed", "ignore_token_ids", "masking_prob"),
-        *("router_z_loss_coef", "router_balance", "optim", "learning_rate", "muon_learning_rate", "weight_decay"),
-        *("adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm", "max_skipped_steps", "lr_scheduler_type"),
-        *("warmup_steps", "min_lr_rate", "decay_ratio", "decay_steps", "decay_type", "logging_steps", "eval_steps"),
-        *("eval_max_rows", "save_steps", "save_total_limit", "milestone_steps", "use_cpu", "bf16", "tf32"),
-        *("gradient_checkpointing", "torch_compile", "torch_compile_backend", "attn_implementation"),
-        *("use_liger_kernel", "use_recurrent_kernels", "use_grouped_mm", "fp8", "fp8_min_features", "fp8_emulate"),
-    )
+    ALWAYS_RECORDED: ClassVar = ["per_device_train_batch_size", "per_device_eval_batch_size"]
+    ALWAYS_RECORDED += ["gradient_accumulation_steps", "global_batch_tokens", "max_steps", "num_train_epochs", "seed"]
+    ALWAYS_RECORDED += ["ignore_token_ids", "masking_prob", "router_z_loss_coef", "router_balance", "optim"]
+    ALWAYS_RECORDED += ["learning_rate", "muon_learning_rate", "weight_decay", "adam_beta1", "adam_beta2"]
+    ALWAYS_RECORDED += ["adam_epsilon", "max_grad_norm", "max_skipped_steps", "lr_scheduler_type", "warmup_steps"]
+    ALWAYS_RECORDED += ["min_lr_rate", "decay_ratio", "decay_steps", "decay_type", "logging_steps", "eval_steps"]
+    ALWAYS_RECORDED += ["eval_max_rows", "save_steps", "save_total_limit", "milestone_steps", "use_cpu", "bf16"]
+    ALWAYS_RECORDED += ["tf32", "gradient_checkpointing", "torch_compile", "torch_compile_backend"]
+    ALWAYS_RECORDED += ["attn_implementation", "use_liger_kernel", "use_recurrent_kernels", "use_grouped_mm", "fp8"]
+    ALWAYS_RECORDED += ["fp8_min_features", "fp8_emulate"]
 
     per_device_train_batch_size: int = 8
     """Rows in one forward pass."""

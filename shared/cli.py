@@ -17,8 +17,8 @@ from typing import Any, NoReturn, TypeVar
 from llm_foundry.shared import flags
 from llm_foundry.shared.scheduler import slurm
 from llm_foundry.shared.scheduler.job_files import JobCommand, JobTemplate
-from llm_foundry.shared.scheduler.request import ResourceRequest
-from llm_foundry.shared.scheduler.submit import job_options, load_slurm_profile, submit_and_wait, unique_job_name
+from llm_foundry.shared.scheduler.resources import ResourceRequest
+from llm_foundry.shared.scheduler.submit import build_job_options, load_slurm_profile, make_job_name, submit_and_wait
 from llm_foundry.shared.stages.dry_run import DryRunExit, DryRunResult
 from llm_foundry.shared.utils.config import check_keys, convert, read_config
 from llm_foundry.shared.utils.errors import FoundryError, UserError, find_disk_full, suggest
@@ -211,8 +211,8 @@ def _submit_if_asked(args: Args) -> bool:
     if args.executor != "slurm":
         log.info(f"This stage is one task, so it runs here and not on {args.executor}.")
         return False
-    site, name = load_slurm_profile(args.cluster), unique_job_name(Path(args.script).stem)
-    options = job_options(site, JobTemplate.of(args.script), args.options(ResourceRequest), name)
+    site, name = load_slurm_profile(args.cluster), make_job_name(Path(args.script).stem)
+    options = build_job_options(site, JobTemplate.of(args.script), args.options(ResourceRequest), name)
     job = submit_and_wait(site, options, JobCommand(args.script, [*args.argv, "--executor", "local"]), args.wait)
     if not args.wait:
         slurm.transfer_dependents(job)

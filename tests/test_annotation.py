@@ -11,7 +11,7 @@ from llm_foundry.data.filters.classifier import train
 from llm_foundry.data.filters.classifier.model import Classifier
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.scheduler.preemption import StopRequest
-from llm_foundry.shared.utils.holdout import is_held_out
+from llm_foundry.shared.utils.seeds import is_held_out
 
 from helpers import (
     CORPUS,

@@ -102,7 +102,7 @@ def test_a_failed_write_leaves_no_marker_and_a_rerun_completes_it(raw, tmp_path,
     assert code == 1
     assert "No space left" in printed
     assert "Traceback" not in printed
-    assert len(OutputDir(out).markers()) == 1
+    assert len(OutputDir(out).list_markers()) == 1
     assert not (out / "data/00001.jsonl.gz").exists()
     assert snapshot(raw) == inputs
 

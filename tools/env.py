@@ -14,8 +14,7 @@ if not __package__:
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Args, Parser, script
 from llm_foundry.shared.scheduler.profile import SHELL
-from llm_foundry.shared.scheduler.request import ResourceRequest
-from llm_foundry.shared.scheduler.resources import Allocation, allocate
+from llm_foundry.shared.scheduler.resources import Allocation, ResourceRequest, allocate
 from llm_foundry.shared.scheduler.submit import load_slurm_profile
 
 

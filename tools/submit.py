@@ -19,9 +19,8 @@ from llm_foundry.shared.cli import Parser, script
 from llm_foundry.shared.scheduler.condor import submit_to_condor
 from llm_foundry.shared.scheduler.job_files import JobCommand, JobTemplate, render_sbatch
 from llm_foundry.shared.scheduler.profile import ClusterProfile
-from llm_foundry.shared.scheduler.request import ResourceRequest
-from llm_foundry.shared.scheduler.resources import Allocation, allocate
-from llm_foundry.shared.scheduler.submit import job_options, submit_and_wait, unique_job_name
+from llm_foundry.shared.scheduler.resources import Allocation, ResourceRequest, allocate
+from llm_foundry.shared.scheduler.submit import build_job_options, make_job_name, submit_and_wait
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.install import ROOT
 from llm_foundry.tools.pipeline.scripts import Script
@@ -85,13 +84,13 @@ def main(argv: list[str] | None = None) -> None:
     if target and not (args.no_check or args.after or args.dry_run):
         target.dry_run(words)
 
-    name = unique_job_name(Path(command.script).stem)
+    name = make_job_name(Path(command.script).stem)
     if site["scheduler"] == "htcondor":
         if args.after or args.wait:
             raise UserError("--after and --wait need Slurm.")
         submit_to_condor(site, allocation, command, name, args.dry_run)
         return
-    options = job_options(site, template, request, name)
+    options = build_job_options(site, template, request, name)
     if args.after:
         options |= {"dependency": ":".join(["afterok", *map(str, args.after)]), "kill-on-invalid-dep": "yes"}
     print(render_sbatch(site, options, command) if args.dry_run else submit_and_wait(site, options, command, args.wait))

@@ -52,7 +52,7 @@ class DatasetBuilder:
     def prepare(self) -> dict[str, Any]:
         """Write the examples, unless an earlier start has. Returns the manifest's entries."""
         folder = OutputDir(self.out.output)
-        if (entries := folder.result("examples", self.key)) is None:
+        if (entries := folder.get_result("examples", self.key)) is None:
             entries = self._write(folder)
             folder.mark_done("examples", self.key, entries)
         counts = entries["counts"]

@@ -25,10 +25,8 @@ DEFAULTS: dict[str, Any] = {
     "ddp_timeout": 1800,
 }
 # Any other default of ours enters a fingerprint only where the user changes it, so that a new one leaves runs finished.
-ALWAYS_RECORDED = (
-    *("seed", "num_train_epochs", "learning_rate", "assistant_only_loss", "beta", "loss_type"),
-    *("center_rewards_coefficient", "num_generations", "max_completion_length", "disable_dropout"),
-)
+ALWAYS_RECORDED = ["seed", "num_train_epochs", "learning_rate", "assistant_only_loss", "beta", "loss_type"]
+ALWAYS_RECORDED += ["center_rewards_coefficient", "num_generations", "max_completion_length", "disable_dropout"]
 LORA_DEFAULTS = {"r": 16, "lora_alpha": 32, "target_modules": "all-linear"}
 
 _MANAGED = {

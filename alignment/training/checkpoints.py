@@ -20,7 +20,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict, set_optimizer_state_dict
 
 from llm_foundry.shared.models import checkpoints
-from llm_foundry.shared.stages.integrity import sizes_on_disk
+from llm_foundry.shared.stages.integrity import stat_sizes
 from llm_foundry.shared.stages.metrics import METRICS
 from llm_foundry.shared.stages.versions import check_version
 from llm_foundry.shared.training.world import World, reshard
@@ -67,7 +67,7 @@ class TrlCheckpoint:
 
     def find_damaged_file(self) -> str | None:
         """Read all files, and name one that is not as it was written."""
-        sizes = sizes_on_disk(self.folder, written := self.record.get("files", {}))
+        sizes = stat_sizes(self.folder, written := self.record.get("files", {}))
         if wrong := [name for name in written if sizes[name] != written[name]]:
             return str(wrong[0])
         found = checkpoints.read_checksums(self.folder, list(written))
@@ -184,7 +184,7 @@ class CheckpointManager:
         if world.is_main:
             checksums = {name: found for share in shares for name, found in share.items()}
             saved = TrlCheckpoint(partial, {"format_version": FORMAT_VERSION, **record})
-            saved.update_record(trained=list(state["model"]), files=sizes_on_disk(partial, names), checksums=checksums)
+            saved.update_record(trained=list(state["model"]), files=stat_sizes(partial, names), checksums=checksums)
             checkpoints.commit_checkpoint(partial, self._folder(saved.step))
         world.barrier()
 

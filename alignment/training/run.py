@@ -125,7 +125,7 @@ class PostTrainingDriver(TrainingDriver):
     def _protect_extension(self) -> None:
         """Refuse a finished model's command if it would drop an unfinished extension, which may be days of work."""
         finished, other = find_last_manifest(self.out.output), history.EarlierJob.find(self.job, self.out.output)
-        if self.out.overwrite or not (finished and other and self.job.made(finished)):
+        if self.out.overwrite or not (finished and other and self.job.matches(finished)):
             return
         if other.newest.step > finished["step"] and not other.newest.record["diverged"]:
             raise UserError(
@@ -222,7 +222,7 @@ class PostTrainingDriver(TrainingDriver):
         every, folder = self.config.run_control.milestone_steps, OutputDir(self.out.output)
         if newest and every and newest.step % every == 0 and self._is_own(newest):
             name = f"step-{newest.step}"
-            if folder.result(name, self.job.fingerprint) is None:
+            if folder.get_result(name, self.job.fingerprint) is None:
                 with folder.staging() as staged:
                     self.method.export(newest, model := staged / "milestones" / name)
                     shutil.copyfile(newest.metrics, model / METRICS)  # on the Hub, it alone has the tokens

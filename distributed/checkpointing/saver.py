@@ -19,7 +19,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from llm_foundry.distributed.checkpointing.export import ModelArtifacts, export_weights
 from llm_foundry.distributed.checkpointing.loader import Checkpoint, get_step_folder
 from llm_foundry.shared.models import checkpoints
-from llm_foundry.shared.stages.integrity import sizes_on_disk
+from llm_foundry.shared.stages.integrity import stat_sizes
 from llm_foundry.shared.stages.metrics import METRICS
 from llm_foundry.shared.training.divergence import DivergenceDetector
 from llm_foundry.shared.training.driver import MetricsLogger
@@ -115,7 +115,7 @@ class CheckpointSaver(AbstractContextManager[object]):
         if record["milestone"]:
             export_weights(Checkpoint(self._partial, {}), self._partial, self._artifacts)
         files = sorted(path for path in self._partial.rglob("*") if path.is_file())
-        sizes = sizes_on_disk(self._partial, (path.relative_to(self._partial).as_posix() for path in files))
+        sizes = stat_sizes(self._partial, (path.relative_to(self._partial).as_posix() for path in files))
         rest = checkpoints.read_checksums(self._partial, sorted(sizes.keys() - record["checksums"]))
         record = record | {"files": sizes, "checksums": record["checksums"] | rest}
         checkpoints.write_record(self._partial, {"format_version": checkpoints.FORMAT_VERSION, **record})

@@ -13,7 +13,7 @@ from torch import Tensor
 from llm_foundry.distributed.dataloader.documents import Documents
 from llm_foundry.distributed.dataloader.masking import MlmMasker
 from llm_foundry.distributed.dataloader.stream import DataStream
-from llm_foundry.shared.tokens.dataset import IGNORE_INDEX, TokenDataset, longest_row
+from llm_foundry.shared.tokens.dataset import IGNORE_INDEX, TokenDataset, get_max_length
 from llm_foundry.shared.training.world import World
 
 T = TypeVar("T")
@@ -69,7 +69,7 @@ class Collator:
         All ranks get the same shapes, since each pass is a collective. Where the rows do not divide, a row
         of padding fills in and counts for nothing.
         """
-        length = longest_row(self.datasets)
+        length = get_max_length(self.datasets)
         per_rank = -(-len(rows) // self.world.size)
         # Padding is a last document of its row: nothing before it can see it, whatever its ids are.
         input_ids = np.zeros((per_rank, length), np.int64)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from llm_foundry.distributed.run_config import MixtureSource, TrainingConfig
-from llm_foundry.shared.tokens.dataset import TokenDataset, longest_row, open_datasets
+from llm_foundry.shared.tokens.dataset import TokenDataset, get_max_length, open_datasets
 from llm_foundry.shared.utils.errors import UserError
 
 _RATE_RESOLUTION = 1 << 40
@@ -38,7 +38,7 @@ class DataMixture:
 
     @property
     def seq_len(self) -> int:
-        return longest_row(self.datasets)
+        return get_max_length(self.datasets)
 
     def count_steps_left(self, training: TrainingConfig, batch_rows: int, done: int, used: list[int]) -> int:
         """Return the steps after `done`, in which each source has given `used` rows."""

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from llm_foundry.distributed.modeling.gpu_specs import GPU_SPECS, GpuSpec, find_gpu_spec
 from llm_foundry.shared.scheduler.profile import ClusterProfile
-from llm_foundry.shared.scheduler.resources import PartitionLimits, limits_in_profile
+from llm_foundry.shared.scheduler.resources import PartitionLimits, read_profile_limits
 from llm_foundry.shared.utils.errors import UserError, suggest
 
 _MAX_GPUS_PER_NODE = 16
@@ -34,7 +34,7 @@ def find_hardware(
     if partition and known and partition not in known:
         raise UserError(f"{site['name']} has no partition '{partition}'. {suggest(partition, known)}")
     partition = partition or next(iter(site["gpu_partitions"].split()), "")
-    limits = limits_in_profile(site, partition) if partition in known else PartitionLimits("")
+    limits = read_profile_limits(site, partition) if partition in known else PartitionLimits("")
     if limits.most.get("gpus") == 0:
         raise UserError(f"The partition {partition} has no GPUs.")
     names = [card_name] if card_name else [limits.gpu_type or "", partition, site["card"]]

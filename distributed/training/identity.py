@@ -14,7 +14,7 @@ from llm_foundry.distributed.run_config import PretrainingConfig
 from llm_foundry.shared.models.files import hash_model_files
 from llm_foundry.shared.models.migration import identify_model, iter_legacy_identities
 from llm_foundry.shared.stages.fingerprint import settings_of
-from llm_foundry.shared.tokens.dataset import TokenDataset, dataset_contents
+from llm_foundry.shared.tokens.dataset import TokenDataset, hash_datasets
 from llm_foundry.shared.utils.config import diff_settings
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest, identify_file
@@ -54,7 +54,7 @@ class InitialWeights:
 
 def hash_inputs(base: InitialWeights | None, datasets: list[TokenDataset]) -> dict[str, str]:
     """Return hashes of all the bytes that a run is trained from, as `StageJob.contents` has them."""
-    return dataset_contents(datasets) | ({_BASE: base.content} if base else {})
+    return hash_datasets(datasets) | ({_BASE: base.content} if base else {})
 
 
 def has_changed(start: Checkpoint, contents: dict[str, str]) -> bool:

@@ -24,7 +24,7 @@ from llm_foundry.distributed.training.validation import Validator, get_short_nam
 from llm_foundry.shared.models.checkpoints import RECORD, list_checkpoints
 from llm_foundry.shared.models.files import resolve_revision
 from llm_foundry.shared.models.tokenizer import get_vocab_size, load_tokenizer
-from llm_foundry.shared.tokens.dataset import longest_row
+from llm_foundry.shared.tokens.dataset import get_max_length
 from llm_foundry.shared.training.world import init_world
 
 
@@ -45,7 +45,7 @@ def print_scores(
         masking = check_data(architecture, tokenizer, datasets, training)
         layout = ParallelLayout(ParallelConfig(), world)
         objective = build_objective(architecture, training, layout, checkpoint or model)
-        verify_model(objective, world, longest_row(datasets), any(dataset.packed for dataset in datasets))
+        verify_model(objective, world, get_max_length(datasets), any(dataset.packed for dataset in datasets))
         rows = training.per_device_train_batch_size
         validator = Validator(datasets, Collator(datasets, rows, world, masking), rows, training.eval_max_rows)
         sizes = count_token_bytes(tokenizer)

@@ -24,7 +24,7 @@ from llm_foundry.shared.models.meta_model import is_masked_lm
 from llm_foundry.shared.models.tokenizer import get_vocab_size, hash_vocabulary, load_tokenizer, pin_tokenizer
 from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.stages.manifest import Manifest
-from llm_foundry.shared.tokens.dataset import TokenDataset, longest_row
+from llm_foundry.shared.tokens.dataset import TokenDataset, get_max_length
 from llm_foundry.shared.training.divergence import DivergenceDetector
 from llm_foundry.shared.utils.config import diff_settings
 from llm_foundry.shared.utils.errors import UserError
@@ -172,10 +172,10 @@ def check_data(
                 f"{dataset.folder} is packed, but {architecture.model_type} is a masked language model, which takes "
                 "the windows of encode.py --max-length. For another kind of model, set model.model_type."
             )
-        if training.fp8 and (length := longest_row([dataset])) % MULTIPLE:
+        if training.fp8 and (length := get_max_length([dataset])) % MULTIPLE:
             found = f"{dataset.folder} has {length:,}"
             raise UserError(f"training.fp8 needs rows of a multiple of {MULTIPLE} tokens, and {found}.")
-    check_row_length(architecture, longest_row(datasets))
+    check_row_length(architecture, get_max_length(datasets))
     if not is_masked_lm(architecture):
         return None
     return MlmMasker.from_tokenizer(tokenizer, training.masking_prob, training.seed)

@@ -30,7 +30,7 @@ from llm_foundry.shared.stages.manifest import Manifest, find_manifest
 from llm_foundry.shared.stages.metrics import METRICS
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.runner import run_stage
-from llm_foundry.shared.tokens.dataset import dataset_contents
+from llm_foundry.shared.tokens.dataset import hash_datasets
 from llm_foundry.shared.training.driver import MetricsLogger, TrainingDriver
 from llm_foundry.shared.training.world import World, init_world
 from llm_foundry.shared.utils.config import diff_settings
@@ -119,7 +119,7 @@ def _make_checked_plan(config: PretrainingConfig, world: World, out: OutputOptio
     if len(set(world.all_gather((plan.run, plan.get_initial_state().step), long_timeout=True))) > 1:
         raise FoundryError(f"The ranks see different checkpoints. {config.checkpoint} must be shared by all nodes.")
     manifest = find_manifest(out.output) if world.is_main else None
-    is_finished = manifest is not None and _make_job(config, plan, out).made(manifest)
+    is_finished = manifest is not None and _make_job(config, plan, out).matches(manifest)
     if plan.start and not out.dry_run and not world.any(is_finished, long_timeout=True):
         if own is None:
             plan.start.check(world)
@@ -133,10 +133,10 @@ def _make_checked_plan(config: PretrainingConfig, world: World, out: OutputOptio
 def _make_job(config: PretrainingConfig, plan: TrainingPlan, out: OutputOptions) -> StageJob:
     reads = [dataset.folder for dataset in [*plan.mixture.datasets, *plan.validation]]
     reads += [Path(name) for name in (config.tokenizer, config.model.get("name_or_path"), config.branch_from) if name]
-    contents = plan.contents | dataset_contents(plan.validation) | plan.artifacts.contents()
+    contents = plan.contents | hash_datasets(plan.validation) | plan.artifacts.contents()
     inputs = [dataset.identity() for dataset in plan.mixture.datasets]
     job = StageJob(out.script, plan.settings, inputs, reads, contents=contents)
-    if not plan.start and (manifest := find_manifest(out.output)) and job.made(manifest):
+    if not plan.start and (manifest := find_manifest(out.output)) and job.matches(manifest):
         return job  # its checkpoints are gone, and its past with them
     # The fingerprint has the latest settings alone, which runs with different pasts can share.
     return replace(job, contents=contents | {"the run's earlier steps": digest(plan.stretches)})

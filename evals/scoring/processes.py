@@ -12,7 +12,7 @@ from llm_foundry.evals.results.store import SCRIPT
 from llm_foundry.evals.scoring.models import EvalModel
 from llm_foundry.evals.scoring.plan import EvalPlan
 from llm_foundry.evals.scoring.worker import IN_PROGRESS
-from llm_foundry.shared.scheduler.environment import count_gpus, usable_cpus
+from llm_foundry.shared.scheduler.environment import count_cpus, count_gpus
 from llm_foundry.shared.scheduler.job_logs import UNFINISHED
 from llm_foundry.shared.scheduler.preemption import StopRequest
 from llm_foundry.shared.utils.errors import StoppedEarly, UserError
@@ -29,7 +29,7 @@ def assign_devices(workers: int | None, gpus_per_model: int) -> list[dict[str, s
     ids = (os.environ.get("CUDA_VISIBLE_DEVICES") or ",".join(map(str, range(count)))).split(",")
     groups = [ids[start : start + gpus_per_model] for start in range(0, count - gpus_per_model + 1, gpus_per_model)]
     workers = workers or len(groups) or 1
-    threads = max(1, min(usable_cpus() // workers, int(os.environ.get("OMP_NUM_THREADS") or usable_cpus())))
+    threads = max(1, min(count_cpus() // workers, int(os.environ.get("OMP_NUM_THREADS") or count_cpus())))
     gpus = [{"CUDA_VISIBLE_DEVICES": ",".join(group)} for group in groups] or [{}]
     return [{"OMP_NUM_THREADS": str(threads)} | gpus[number % len(gpus)] for number in range(workers)]
 

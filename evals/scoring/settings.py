@@ -7,7 +7,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Args
@@ -46,10 +46,9 @@ class EvalSettings:
     model_args: dict[str, Any] = field(default_factory=dict)
     seed: int = 1234  # the harness's
 
-    ALWAYS_RECORDED = (
-        *("backend", "dtype", "num_fewshot", "limit", "apply_chat_template", "system_prompt", "add_bos"),
-        *("max_length", "max_new_tokens", "think_end_token", "gen_kwargs", "model_args", "seed"),
-    )
+    ALWAYS_RECORDED: ClassVar = ["backend", "dtype", "num_fewshot", "limit", "apply_chat_template", "system_prompt"]
+    ALWAYS_RECORDED += ["add_bos", "max_length", "max_new_tokens", "think_end_token", "gen_kwargs", "model_args"]
+    ALWAYS_RECORDED += ["seed"]
 
     @classmethod
     def from_args(cls, args: Args) -> "EvalSettings":

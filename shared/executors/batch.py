@@ -65,7 +65,7 @@ class WorkBatch(Generic[T]):
             with quiet_datatrove(), log_to_file(OutputDir(self.root).reserve(task_log(rank))):
                 for item in items:
                     folder, name = OutputDir(self.root), self.marker(item)
-                    if folder.result(name, item.key) is None:  # a scheduler may start a task twice
+                    if folder.get_result(name, item.key) is None:  # a scheduler may start a task twice
                         log.debug(f"{name}: started")
                         folder.mark_done(name, item.key, self.work(item.unit, folder, meter.start(item.size)))
                         log.debug(f"{name}: done")

@@ -88,10 +88,6 @@ class _JobsFolder:
         with path.open("rb") as source, self.files.open(name, "wb") as target:
             shutil.copyfileobj(source, target, 8 << 20)
 
-    def put_once(self, path: Path, name: str) -> None:
-        if not (self.has(name) and self.files.size(name) == path.stat().st_size):
-            self.put(path, name)
-
     def get(self, name: str, target: Any) -> None:
         with self.files.open(name, "rb") as source:
             shutil.copyfileobj(source, target, 8 << 20)
@@ -117,7 +113,8 @@ def _upload_batch(batch: WorkBatch[Any], options: TaskOptions, remote: _JobsFold
 
     def upload(path: Path, identity: str) -> str:
         if (name := f"inputs/{digest(identity)}/{re.sub(r'[^A-Za-z0-9.-]', '_', path.name)}") not in sent:
-            remote.put_once(path, name)
+            if not (remote.has(name) and remote.files.size(name) == path.stat().st_size):
+                remote.put(path, name)
             sent.add(name)
         return name
 

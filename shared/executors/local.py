@@ -14,21 +14,21 @@ from typing import Any
 
 from llm_foundry.shared.executors.batch import WorkBatch
 from llm_foundry.shared.executors.options import TaskOptions
-from llm_foundry.shared.scheduler.environment import usable_cpus
+from llm_foundry.shared.scheduler.environment import count_cpus
 from llm_foundry.shared.utils.errors import FoundryError
 from llm_foundry.shared.utils.logs import log_to_console
 
 
 def run(batch: WorkBatch[Any], options: TaskOptions) -> None:
-    tasks = min(options.tasks or 8 * options.processes(), len(batch.items))
+    tasks = min(options.tasks or 8 * options.count_workers(), len(batch.items))
     batch.assign_tasks(tasks)
-    if (workers := min(options.processes(), tasks)) == 1:
+    if (workers := min(options.count_workers(), tasks)) == 1:
         for rank in range(tasks):
             batch.run_task(rank, tasks)
         return
     others = set(multiprocessing.active_children())
     context = multiprocessing.get_context("spawn")  # a fork would inherit the libraries' thread pools
-    with ProcessPoolExecutor(workers, context, _start_worker, (max(1, usable_cpus() // workers),)) as pool:
+    with ProcessPoolExecutor(workers, context, _start_worker, (max(1, count_cpus() // workers),)) as pool:
         try:
             for task in as_completed([pool.submit(batch.run_task, rank, tasks) for rank in range(tasks)]):
                 task.result()

@@ -4,8 +4,8 @@ import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from llm_foundry.shared.scheduler.environment import usable_cpus
-from llm_foundry.shared.scheduler.request import ResourceRequest
+from llm_foundry.shared.scheduler.environment import count_cpus
+from llm_foundry.shared.scheduler.resources import ResourceRequest
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class TaskOptions:
     def request(self) -> ResourceRequest:
         return ResourceRequest(self.partition, self.time, None, self.gpus, self.cpus, self.memory)
 
-    def processes(self) -> int:
-        cpus = usable_cpus()
+    def count_workers(self) -> int:
+        cpus = count_cpus()
         # Outside a job, the machine may be a login node that others share.
         return self.workers or (cpus if os.environ.keys() & {"SLURM_JOB_ID", "_CONDOR_JOB_AD"} else min(cpus, 16))

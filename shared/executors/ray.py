@@ -15,8 +15,8 @@ from datatrove.executor.ray import RayPipelineExecutor
 from llm_foundry.shared.executors.batch import WorkBatch, quiet_datatrove
 from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.executors.serialization import BOOTSTRAP, store_batch
+from llm_foundry.shared.scheduler.environment import set_environ
 from llm_foundry.shared.stages.output_dir import WORK
-from llm_foundry.shared.utils.environ import set_environ
 from llm_foundry.shared.utils.errors import UserError, first_line
 from llm_foundry.shared.utils.install import install_command
 
@@ -73,7 +73,7 @@ def _connect(options: TaskOptions) -> Any:
     with set_environ(HOME=home.name, PYTHONUSERBASE=site.getuserbase(), RAY_USAGE_STATS_ENABLED="0"):
         ray.init(
             "local",
-            num_cpus=options.processes() * (options.cpus or 1),
+            num_cpus=options.count_workers() * (options.cpus or 1),
             include_dashboard=False,
             object_store_memory=128 << 20,  # records go through files
             runtime_env={"env_vars": {"HOME": real_home}},

@@ -33,7 +33,7 @@ def run_units(
     `reads` names the files of earlier phases that the work needs.
     """
     batch = WorkBatch(phase, items, work, folder.root, reads)
-    results = {item.name: folder.result(batch.marker(item), item.key) for item in items}
+    results = {item.name: folder.get_result(batch.marker(item), item.key) for item in items}
     if pending := [item for item in items if results[item.name] is None]:
         if len(pending) < len(items):
             log.info(f"{phase}: continuing with {len(pending):,} of {len(items):,} units")
@@ -43,7 +43,7 @@ def run_units(
         total = sum(item.size for item in items)
         with _show_progress(phase, folder.root / PROGRESS_DIR, total, total - sum(item.size for item in pending)):
             executor.run(replace(batch, items=pending), tasks)
-        results |= {item.name: folder.result(batch.marker(item), item.key) for item in pending}
+        results |= {item.name: folder.get_result(batch.marker(item), item.key) for item in pending}
     if None in results.values():
         raise (Phase.read(folder.root) or Phase(phase, [])).error(folder.root)
     return [result for result in results.values() if result is not None]

@@ -20,10 +20,10 @@ from llm_foundry.shared.scheduler.arrays import (
     follow_up_request,
     load_array_profile,
 )
-from llm_foundry.shared.scheduler.job_files import JobCommand, resource_options, submit
-from llm_foundry.shared.scheduler.job_logs import log_options
+from llm_foundry.shared.scheduler.job_files import JobCommand, submit, to_sbatch_options
+from llm_foundry.shared.scheduler.job_logs import redirect_log
 from llm_foundry.shared.scheduler.resources import allocate
-from llm_foundry.shared.scheduler.submit import unique_job_name
+from llm_foundry.shared.scheduler.submit import make_job_name
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.runner import HandedToSlurm
 from llm_foundry.shared.stages.status import Attempt, Phase
@@ -43,16 +43,16 @@ def run(batch: WorkBatch[Any], options: TaskOptions) -> None:
         raise UserError("sbatch is not on PATH. Run --executor slurm on a Slurm cluster's login node.")
     # The jobs of one command keep one name, also from one cycle of a crawl to the next.
     inherited = os.environ.get(_FOLLOWS) == os.environ.get("SLURM_JOB_NAME", "")
-    name = os.environ[_FOLLOWS] if inherited else unique_job_name(Path(options.script).stem)
-    of_tasks = resource_options(site, allocate(site, options.request(), ARRAY_TASK)) | {"job-name": name}
-    of_follower = resource_options(site, allocate(site, follow_up_request(options.request()), FOLLOW_UP))
-    size = int(site["max_array_size"] or 0) or slurm.max_array_size()
+    name = os.environ[_FOLLOWS] if inherited else make_job_name(Path(options.script).stem)
+    of_tasks = to_sbatch_options(site, allocate(site, options.request(), ARRAY_TASK)) | {"job-name": name}
+    of_follower = to_sbatch_options(site, allocate(site, follow_up_request(options.request()), FOLLOW_UP))
+    size = int(site["max_array_size"] or 0) or slurm.get_max_array_size()
     if not size:
         raise UserError("This Slurm has job arrays turned off. Submit the command as one job, with tools/submit.py.")
 
     tasks, payload = count_tasks(batch, options), store_batch(batch, options)
     logs = [f"logs/slurm/{batch.phase}-{number // size}-{number % size}.log" for number in range(tasks)]
-    OutputDir(root).own([*logs, FOLLOW_UP_LOG])
+    OutputDir(root).add_to_ledger([*logs, FOLLOW_UP_LOG])
     batch.assign_tasks(tasks, logs.__getitem__)
     # The jobs' name is recorded before they are submitted, so that a crash leaves no untracked job.
     replace(attempt, job_name=name, phase=batch.phase).write(root)
@@ -61,7 +61,7 @@ def run(batch: WorkBatch[Any], options: TaskOptions) -> None:
     try:
         for number, first in enumerate(range(0, tasks, size)):
             indexes = f"0-{min(size, tasks - first) - 1}" + (f"%{options.workers}" if options.workers else "")
-            lines = of_tasks | log_options(root / f"logs/slurm/{batch.phase}-{number}")
+            lines = of_tasks | redirect_log(root / f"logs/slurm/{batch.phase}-{number}")
             lines |= {"output": f"{lines['output']}-%a.log", "array": indexes, "requeue": None}
             # -P keeps the files beside the bootstrap from hiding libraries, such as ray.
             command = JobCommand("-P", [str(BOOTSTRAP), *payload, str(tasks), str(first)])
@@ -74,7 +74,7 @@ def run(batch: WorkBatch[Any], options: TaskOptions) -> None:
     log.info(f"{batch.phase}: submitted {tasks} task(s) as job {', '.join(arrays)}")
 
     def follow() -> None:
-        lines = of_follower | log_options(root / FOLLOW_UP_LOG) | {"job-name": name, "no-requeue": None}
+        lines = of_follower | redirect_log(root / FOLLOW_UP_LOG) | {"job-name": name, "no-requeue": None}
         argv = [*options.argv, *([] if inherited else ["--no-wait"])]
         # afterany, so that it also runs to say which task failed.
         command = JobCommand(options.script, argv, variables={_FOLLOWS: name})

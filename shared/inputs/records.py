@@ -100,7 +100,7 @@ def read_records(
     for part in unit.parts:
         yield from reader.records(part, advance_part)
         done += part.size
-    reader.judge()
+    reader.check_tolerance()
 
 
 @dataclass
@@ -143,7 +143,7 @@ class _UnitReader:
             if row == 0 and part.span is None:
                 self._warn(f"{source.location} is empty.")
 
-    def judge(self) -> None:
+    def check_tolerance(self) -> None:
         share = self.options.max_malformed
         if self.bad == self.read > 0 and share < 1:
             raise UserError(f"No record is readable in {self.first_problem}.")
@@ -164,7 +164,7 @@ class _UnitReader:
         if self.bad <= _WARNINGS_PER_UNIT and self.bad < self.read:
             self._warn(f"{place}: {problem}. The record is rejected.")
         if self.bad == self.read == _HOPELESS_START:
-            self.judge()
+            self.check_tolerance()
 
     def _warn(self, message: str) -> None:
         if self.reject:

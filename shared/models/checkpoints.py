@@ -23,7 +23,7 @@ from enum import EnumType
 from pathlib import Path, PurePosixPath
 from typing import Any, cast
 
-from llm_foundry.shared.stages.integrity import sizes_on_disk
+from llm_foundry.shared.stages.integrity import stat_sizes
 from llm_foundry.shared.stages.metrics import METRICS
 from llm_foundry.shared.stages.versions import check_version, read_versioned
 from llm_foundry.shared.utils.errors import UserError, first_line
@@ -95,7 +95,7 @@ def read_record(folder: Path) -> dict[str, Any]:
         record: dict[str, Any] = json.loads(path.read_bytes())
         if record["format_version"] > FORMAT_VERSION:  # no damage, so nothing may fall back
             check_version(record, FORMAT_VERSION, path)
-        sizes = sizes_on_disk(folder, record["files"])
+        sizes = stat_sizes(folder, record["files"])
     except (ValueError, KeyError, TypeError):
         raise DamagedCheckpoint(f"{path} is damaged") from None
     if "checksums" in record and record.get("record_checksum") != _record_checksum(record):

@@ -1,8 +1,7 @@
 """What an array stage asks of Slurm: for each task, and for the small job that follows each array."""
 
 from llm_foundry.shared.scheduler.profile import ClusterProfile
-from llm_foundry.shared.scheduler.request import ResourceRequest
-from llm_foundry.shared.scheduler.resources import Allocation
+from llm_foundry.shared.scheduler.resources import Allocation, ResourceRequest
 from llm_foundry.shared.scheduler.submit import load_slurm_profile
 from llm_foundry.shared.utils.errors import UserError
 

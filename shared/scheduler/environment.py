@@ -3,6 +3,8 @@
 import os
 import shutil
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from llm_foundry.shared.scheduler.slurm import expand_nodelist
@@ -37,7 +39,7 @@ def get_job_dir() -> Path | None:
     return Path(name) if (name := os.environ.get("LLM_FOUNDRY_JOB_FOLDER")) else None
 
 
-def has_allocated_gpus() -> bool:
+def has_gpus() -> bool:
     return bool(get_allocated_gpus())
 
 
@@ -56,7 +58,7 @@ def get_allocated_gpus() -> int | None:
 
 def unusable_gpu_error(built_for_cuda: str | None) -> str | None:
     """Return why a job whose torch finds no GPU must fail, or None if there is no GPU to be had."""
-    if has_allocated_gpus() and (built_for_cuda or NVIDIA_DEVICE.exists()):
+    if has_gpus() and (built_for_cuda or NVIDIA_DEVICE.exists()):
         return (
             f"This job has GPUs on {socket.gethostname()}, but torch ({describe_build(built_for_cuda)}) cannot use "
             "them. tools/doctor.py says why."
@@ -68,7 +70,7 @@ def describe_build(built_for_cuda: str | None) -> str:
     return f"built for CUDA {built_for_cuda}" if built_for_cuda else "a CPU build"
 
 
-def usable_cpus() -> int:
+def count_cpus() -> int:
     cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # A site need not bind jobs to their CPUs. HTCondor tells a job its share through OpenMP's variable.
     share = "OMP_NUM_THREADS" if "_CONDOR_JOB_AD" in os.environ else "SLURM_CPUS_ON_NODE"
@@ -79,3 +81,16 @@ def find_free_port(host: str = "127.0.0.1") -> int:
     with socket.socket() as probe:
         probe.bind((host, 0))
         return int(probe.getsockname()[1])
+
+
+@contextmanager
+def set_environ(**values: str) -> Iterator[None]:
+    """Set environment variables, and restore the whole environment at the end of the block."""
+    before = dict(os.environ)
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)

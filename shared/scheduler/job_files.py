@@ -72,7 +72,7 @@ class JobCommand:
         return "\n".join([*lines, f"cd {shlex.quote(os.getcwd())} || exit", f"exec bash {starter} {words}", ""])
 
 
-def resource_options(site: ClusterProfile, allocation: Allocation) -> SbatchOptions:
+def to_sbatch_options(site: ClusterProfile, allocation: Allocation) -> SbatchOptions:
     options: SbatchOptions = {
         "partition": allocation.partition,
         "account": site.account(),

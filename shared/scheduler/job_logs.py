@@ -12,7 +12,7 @@ EXIT_LINE = "== exit "  # job.sh ends its log with this and its status
 UNFINISHED = 75  # the status of a job that saved its work and was not requeued
 
 
-def log_options(path: Path) -> SbatchOptions:
+def redirect_log(path: Path) -> SbatchOptions:
     """Return the options that append a job's output to a file. Without its folder, the job would fail unseen."""
     path.parent.mkdir(parents=True, exist_ok=True)
     return {"output": slurm.escape_log_path(path.absolute()), "open-mode": "append"}

@@ -9,7 +9,6 @@ from typing import Any
 
 from llm_foundry.shared.scheduler import slurm
 from llm_foundry.shared.scheduler.profile import ClusterProfile
-from llm_foundry.shared.scheduler.request import ResourceRequest
 from llm_foundry.shared.utils.errors import UserError, suggest
 from llm_foundry.shared.utils.units import format_duration, format_memory, parse_duration, parse_memory
 
@@ -22,6 +21,24 @@ _FORMATTERS: dict[str, Callable[[int], str]] = {
     "cpus": lambda count: f"{count} CPU(s) per node",
     "memory": lambda amount: f"{format_memory(amount)} per node",
 }
+
+
+@dataclass(frozen=True)
+class ResourceRequest:
+    """What a user asked of a cluster. GPUs, CPUs and memory are per node; time is in seconds, and memory in MiB."""
+
+    partition: str | None = None
+    time: int | None = None
+    nodes: int | None = None
+    gpus: int | None = None
+    cpus: int | None = None
+    memory: int | None = None
+
+    def to_argv(self) -> list[str]:
+        """Return the flags that ask for the same."""
+        texts = {"time": self.time and format_duration(self.time), "memory": self.memory and format_memory(self.memory)}
+        given = {name: value for name, value in (asdict(self) | texts).items() if value is not None}
+        return [word for name, value in given.items() for word in (f"--{name}", str(value))]
 
 
 @dataclass(frozen=True)
@@ -65,7 +82,7 @@ def allocate(site: ClusterProfile, asked: ResourceRequest, usual: Allocation) ->
             fitted = {name: min(asdict(usual)[name], *_bounds(known, name), 1 << 62) for name in _FORMATTERS}
             gpu_type = next((limits.gpu_type for limits in known if limits.gpu_type), None)
             return Allocation(**(fitted | firm), partition=partition or None, gpu_type=gpu_type)
-    limits_of = {name: [limits_in_profile(site, name)] for name in site.table("partition") if name not in candidates}
+    limits_of = {name: [read_profile_limits(site, name)] for name in site.table("partition") if name not in candidates}
     others = [name for name, known in limits_of.items() if not _explain_misfit(name, known, firm)]
     raise UserError(refusal + (f" These partitions would do: {', '.join(others)}." if others else ""))
 
@@ -91,11 +108,11 @@ def _limits(site: ClusterProfile, partition: str) -> list[PartitionLimits]:
     if partition and names and partition not in names:
         advice = "" if running else f" To add one, write 'partition.{partition} = time=…' into {site['personal']}."
         raise UserError(f"{site['name']} has no partition '{partition}'. {suggest(partition, sorted(names))}{advice}")
-    known = [limits_in_profile(site, partition)] if partition in listed else []
+    known = [read_profile_limits(site, partition)] if partition in listed else []
     return known + ([running[partition]] if partition in running else [])
 
 
-def limits_in_profile(site: ClusterProfile, partition: str) -> PartitionLimits:
+def read_profile_limits(site: ClusterProfile, partition: str) -> PartitionLimits:
     key = f"partition.{partition}"
     try:
         values = {name: _PARSERS[name](value) for name, value in (word.split("=") for word in site[key].split())}

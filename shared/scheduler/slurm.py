@@ -72,7 +72,7 @@ def list_node_groups() -> list[list[str]]:
     return [line.split("|") for line in lines]
 
 
-def max_array_size() -> int:
+def get_max_array_size() -> int:
     config = _run_command("scontrol", "show", "config")
     limits = re.findall(r"^MaxArraySize\s*=\s*(\d+)|max_array_tasks=(\d+)", config, re.MULTILINE)
     return min((int("".join(limit)) for limit in limits), default=1001)
@@ -120,7 +120,7 @@ def wait_for(names: Iterable[str]) -> None:
         time.sleep(min(0.5 + (time.monotonic() - started) / 50, _MOST_SECONDS_BETWEEN_LOOKS))
 
 
-def venv_variables() -> dict[str, str]:
+def get_venv_variables() -> dict[str, str]:
     """Return the variable that shows job.sh this Python's environment, which need not have been activated."""
     return {"VIRTUAL_ENV": sys.prefix} if sys.prefix != sys.base_prefix else {}
 
@@ -130,7 +130,7 @@ def submit(script: str, variables: Mapping[str, str], *options: str) -> str:
     in_job = "SLURM_JOB_ID" in os.environ
     dropped = {name for name in os.environ if _OVERRIDING.fullmatch(name) or (in_job and _OF_THIS_JOB.fullmatch(name))}
     environment = {name: value for name, value in os.environ.items() if name not in dropped}
-    environment |= {**venv_variables(), **variables}
+    environment |= {**get_venv_variables(), **variables}
     try:
         answer = _run_command("sbatch", "--parsable", *options, script=script, environment=environment, timeout=None)
     except SlurmError as error:

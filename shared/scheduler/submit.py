@@ -4,11 +4,10 @@ import uuid
 from pathlib import Path
 
 from llm_foundry.shared.scheduler import slurm
-from llm_foundry.shared.scheduler.job_files import JobCommand, JobTemplate, SbatchOptions, resource_options, submit
+from llm_foundry.shared.scheduler.job_files import JobCommand, JobTemplate, SbatchOptions, submit, to_sbatch_options
 from llm_foundry.shared.scheduler.job_logs import read_exit_status, tail_log
 from llm_foundry.shared.scheduler.profile import ClusterProfile
-from llm_foundry.shared.scheduler.request import ResourceRequest
-from llm_foundry.shared.scheduler.resources import allocate
+from llm_foundry.shared.scheduler.resources import ResourceRequest, allocate
 from llm_foundry.shared.utils.errors import FoundryError, UserError, make_error
 from llm_foundry.shared.utils.logs import log
 
@@ -20,13 +19,15 @@ def load_slurm_profile(cluster: str | None) -> ClusterProfile:
     return site
 
 
-def unique_job_name(label: str) -> str:
+def make_job_name(label: str) -> str:
     """Return a job name by which the queue can be searched."""
     return f"{''.join(char if char.isalnum() else '_' for char in label)}-{uuid.uuid4().hex[:8]}"
 
 
-def job_options(site: ClusterProfile, template: JobTemplate, request: ResourceRequest, name: str) -> SbatchOptions:
-    resources = resource_options(site, allocate(site, request, template.usual))
+def build_job_options(
+    site: ClusterProfile, template: JobTemplate, request: ResourceRequest, name: str
+) -> SbatchOptions:
+    resources = to_sbatch_options(site, allocate(site, request, template.usual))
     output = f"{slurm.escape_log_path(Path.cwd())}/slurm-%x-%j.out"
     return template.options | resources | {"job-name": name, "output": output}
 

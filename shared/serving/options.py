@@ -7,7 +7,7 @@ import math
 import re
 import shlex
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
 from llm_foundry.shared import flags
@@ -23,10 +23,8 @@ _SECRET = re.compile(rf'"{_SECRET_NAME}"\s*:\s*"|--{_SECRET_NAME}\b', re.IGNOREC
 class SamplingParams:
     """How a reply is sampled. The defaults leave the model's distribution as it is."""
 
-    ALWAYS_RECORDED = (
-        *("temperature", "top_k", "top_p", "repetition_penalty"),
-        *("max_new_tokens", "thinking", "extra_body", "seed"),
-    )
+    ALWAYS_RECORDED: ClassVar = ["temperature", "top_k", "top_p", "repetition_penalty", "max_new_tokens", "thinking"]
+    ALWAYS_RECORDED += ["extra_body", "seed"]
 
     temperature: float = 1.0
     top_k: int = 0

@@ -10,11 +10,11 @@ from typing import Any, cast
 
 from llm_foundry.shared.stages.dry_run import Action
 from llm_foundry.shared.stages.fingerprint import StageJob, conflict_error
-from llm_foundry.shared.stages.integrity import check_files, check_sizes, sizes_on_disk
+from llm_foundry.shared.stages.integrity import check_files, check_sizes, stat_sizes
 from llm_foundry.shared.stages.manifest import MANIFEST, STATE_DIR, Manifest, find_manifest
 from llm_foundry.shared.stages.options import OutputOptions
 from llm_foundry.shared.stages.output_dir import OutputDir
-from llm_foundry.shared.stages.replaced import replaced_manifest
+from llm_foundry.shared.stages.replaced import find_replaced
 from llm_foundry.shared.stages.versions import FORMAT_VERSION, read_versioned
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest, read_json
@@ -66,8 +66,8 @@ def decide(job: StageJob, out: OutputOptions) -> Action:
     try:
         if earlier is None:
             return _decide_unfinished(job, out, begun)
-        if job.made(earlier) and (manifest or out.append or not job.extends):
-            check_sizes(earlier, sizes_on_disk(root, earlier["files"]), root)
+        if job.matches(earlier) and (manifest or out.append or not job.extends):
+            check_sizes(earlier, stat_sizes(root, earlier["files"]), root)
             if out.overwrite:  # which is the way to make a damaged output again
                 check_files(earlier, root, earlier["files"])
             return Action.NOTHING if manifest else Action.RESTORE
@@ -85,11 +85,11 @@ def decide(job: StageJob, out: OutputOptions) -> Action:
 def _decide_unfinished(job: StageJob, out: OutputOptions, begun: Mapping[str, Any] | None) -> Action:
     root = out.output
     changed = job.changed_inputs(begun) if begun else []
-    is_other = any(done["files"] and not job.includes(done["key"], changed) for done in OutputDir(root).markers())
+    is_other = any(done["files"] and not job.includes(done["key"], changed) for done in OutputDir(root).list_markers())
     is_begun = begun and not changed and digest({key: begun[key] for key in job.identity()}) == job.fingerprint
-    replaced = replaced_manifest(root)
+    replaced = find_replaced(root)
     # A job that has begun to replace its own output found that damaged.
-    if replaced and job.made(replaced) and not is_begun and (out.overwrite or not is_other):
+    if replaced and job.matches(replaced) and not is_begun and (out.overwrite or not is_other):
         return Action.RESTORE
     if is_other:
         raise conflict_error(job, read_json(root / JOB_FILE), root, "unfinished work")

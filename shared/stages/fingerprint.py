@@ -62,7 +62,7 @@ class StageJob:
             write_cache("contents", stored, {**self.contents, **before})
         return before
 
-    def made(self, manifest: Manifest) -> bool:
+    def matches(self, manifest: Manifest) -> bool:
         """Tell whether a finished output is this job's."""
         return manifest["fingerprint"] == self.fingerprint and not self.changed_inputs(manifest)
 

@@ -28,9 +28,9 @@ def check_hashes(manifest: Manifest, hashes: Mapping[str, str], folder: object) 
 
 def check_files(manifest: Manifest, folder: Path, names: Collection[str]) -> None:
     """Refuse files of a local stage whose sizes or bytes are not those that it wrote."""
-    check_sizes(manifest, sizes_on_disk(folder, names), folder)
+    check_sizes(manifest, stat_sizes(folder, names), folder)
     check_hashes(manifest, hash_files(folder, manifest.get("checksums", {}).keys() & names), folder)
 
 
-def sizes_on_disk(folder: Path, names: Iterable[str]) -> dict[str, int | None]:
+def stat_sizes(folder: Path, names: Iterable[str]) -> dict[str, int | None]:
     return {name: (folder / name).stat().st_size if (folder / name).is_file() else None for name in names}

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, Generic, TypeVar
 
-from llm_foundry.shared.stages.integrity import sizes_on_disk
+from llm_foundry.shared.stages.integrity import stat_sizes
 from llm_foundry.shared.stages.manifest import STATE_DIR
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import atomic_write, fsync, write_json
@@ -52,8 +52,6 @@ class OutputDir:
         for folder in (self._ledgers, self.work / "done"):
             folder.mkdir(parents=True, exist_ok=True)
 
-    # Files
-
     @contextmanager
     def create(self, name: str) -> Iterator[BinaryIO]:
         """Write a file, which appears only if the block ends without an error."""
@@ -81,12 +79,12 @@ class OutputDir:
                 raise UserError(
                     f"{path} is in the way, and this project did not write it. Move it, or choose another --output."
                 )
-            self.own([name])
+            self.add_to_ledger([name])
         path.parent.mkdir(parents=True, exist_ok=True)
         self._created.append(name)
         return path
 
-    def own(self, names: Iterable[str]) -> None:
+    def add_to_ledger(self, names: Iterable[str]) -> None:
         with self._ledger.open("a", encoding="utf-8") as ledger:
             ledger.write("".join(f"{name}\n" for name in names))
             ledger.flush()
@@ -124,21 +122,19 @@ class OutputDir:
     def clear_work(self) -> None:
         shutil.rmtree(self.work, ignore_errors=True)
 
-    # Finished units of work
-
     def mark_done(self, name: str, key: str, result: dict[str, Any]) -> None:
         """Record a unit's result and the files that this object created for it."""
-        marker = {"key": key, "result": result, "files": sizes_on_disk(self.root, self._created)}
+        marker = {"key": key, "result": result, "files": stat_sizes(self.root, self._created)}
         write_json(self.work / "done" / f"{name}.json", marker, self.work)
         # Now they are in this node's memory. The manifest's checksums then cost no second read.
         for created in self._created:
             if not created.startswith((WORK, "logs/")) and (self.root / created).is_file():
                 store_hash(self.root / created)
 
-    def result(self, name: str, key: str) -> dict[str, Any] | None:
+    def get_result(self, name: str, key: str) -> dict[str, Any] | None:
         """Return a unit's result, unless it is missing, is for other work, or has lost a file."""
         marker = self._read_marker(self.work / "done" / f"{name}.json")
-        if marker and marker["key"] == key and sizes_on_disk(self.root, marker["files"]) == marker["files"]:
+        if marker and marker["key"] == key and stat_sizes(self.root, marker["files"]) == marker["files"]:
             return dict(marker["result"])
         return None
 
@@ -151,7 +147,7 @@ class OutputDir:
             if (marker := self._read_marker(path)) and not is_valid(marker["key"]):
                 path.unlink()
 
-    def markers(self) -> list[dict[str, Any]]:
+    def list_markers(self) -> list[dict[str, Any]]:
         return [marker for path in (self.work / "done").glob("*.json") if (marker := self._read_marker(path))]
 
     @staticmethod

@@ -13,7 +13,7 @@ from llm_foundry.shared.stages.output_dir import OutputDir
 REPLACED = f"{STATE_DIR}/replaced"
 
 
-def replaced_manifest(root: Path) -> Manifest | None:
+def find_replaced(root: Path) -> Manifest | None:
     return find_manifest(root / REPLACED)
 
 
@@ -23,18 +23,18 @@ def set_aside(root: Path, manifest_path: Path) -> None:
         discard_replaced(root)
         (root / REPLACED).mkdir()
         manifest_path.replace(root / REPLACED / MANIFEST)
-    if manifest := replaced_manifest(root):
+    if manifest := find_replaced(root):
         _move(manifest, root, root / REPLACED)
 
 
 def restore_replaced(root: Path) -> None:
     """Drop the unfinished work, and make the replaced output the folder's again."""
-    manifest, folder = replaced_manifest(root), OutputDir(root)
+    manifest, folder = find_replaced(root), OutputDir(root)
     assert manifest is not None
     _move(manifest, root, root / REPLACED)
     folder.prepare()
     folder.remove_except(set())
-    folder.own([*manifest["files"], *manifest["logs"]])
+    folder.add_to_ledger([*manifest["files"], *manifest["logs"]])
     folder.clear_work()
     _move(manifest, root / REPLACED, root)
     (root / REPLACED / MANIFEST).replace(root / MANIFEST)

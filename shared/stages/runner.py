@@ -91,7 +91,7 @@ class StageRunner:
         with lock_output(root / LOCK, root):
             refuse_if_jobs_queued(root)
             action = decision.decide(self.job, self.out)  # another job may have run since the first look
-            if action is Action.RESTORE and replaced.replaced_manifest(root):
+            if action is Action.RESTORE and replaced.find_replaced(root):
                 replaced.restore_replaced(root)
                 (root / ATTEMPT).unlink(missing_ok=True)
                 log.info(f"Dropped the unfinished job that was replacing {root}.")
@@ -119,12 +119,12 @@ class StageRunner:
         except Exception as error:
             record_failure(root, error)
             # A mistake before any work must not leave a user's own folder marked as an unfinished stage.
-            untouched = not find_last_manifest(root) and not any(done["files"] for done in folder.markers())
+            untouched = not find_last_manifest(root) and not any(done["files"] for done in folder.list_markers())
             is_early_mistake = untouched and isinstance(error, UserError)
-            if replaced.replaced_manifest(root) and is_early_mistake:
+            if replaced.find_replaced(root) and is_early_mistake:
                 replaced.restore_replaced(root)
                 (root / ATTEMPT).unlink(missing_ok=True)
-            elif replaced.replaced_manifest(root):
+            elif replaced.find_replaced(root):
                 log.info(
                     f"The earlier output is in {root / replaced.REPLACED}. Its command with --overwrite restores it."
                 )
@@ -146,7 +146,7 @@ class StageRunner:
         if not find_manifest(root):  # Slurm jobs go on with it
             return
         with lock_output(root / LOCK, root):  # another job may have changed either folder while this one worked
-            if (manifest := find_manifest(root)) is None or not self.job.made(manifest):
+            if (manifest := find_manifest(root)) is None or not self.job.matches(manifest):
                 raise UserError(f"Another job has begun to replace {target.url}. Wait for it, or stop it.")
             with target.lock_for_upload(root):
                 if not self._find_upload(target):
@@ -157,7 +157,7 @@ class StageRunner:
         """Return the remote manifest if this job is finished there. Refuse another's, unless it may be replaced."""
         manifest, sizes = target.read_state()
         try:
-            if manifest and not self.job.made(manifest):
+            if manifest and not self.job.matches(manifest):
                 raise conflict_error(self.job, manifest, target.url, "results")
             if manifest:
                 check_sizes(manifest, {name: sizes.get(name) for name in manifest["files"]}, target.url)
@@ -181,17 +181,17 @@ def _open(job: StageJob, root: Path, overwrite: bool) -> OutputDir:
     if manifest := find_manifest(root):
         _clean_up(folder)
         folder.prepare()
-        folder.own([*manifest["files"], *manifest["logs"]])  # a copy of the folder may lack the ledger
+        folder.add_to_ledger([*manifest["files"], *manifest["logs"]])  # a copy of the folder may lack the ledger
         (root / MANIFEST).replace(root / EARLIER_MANIFEST)
     changed = job.changed_inputs(begun) if (begun := decision.find_unfinished_job(root)) else []
     if changed:
         folder.forget_unless(lambda key: job.includes(key, changed))
-    if overwrite or (changed and not folder.markers()):  # other files in it may be named by the fingerprint
+    if overwrite or (changed and not folder.list_markers()):  # other files in it may be named by the fingerprint
         folder.clear_work()
-    if overwrite or replaced.replaced_manifest(root):
+    if overwrite or replaced.find_replaced(root):
         replaced.set_aside(root, root / EARLIER_MANIFEST)
     folder.prepare()
-    keep = {name for marker in folder.markers() if job.includes(marker["key"], []) for name in marker["files"]}
+    keep = {name for marker in folder.list_markers() if job.includes(marker["key"], []) for name in marker["files"]}
     if earlier := find_last_manifest(root):
         keep.update(earlier["files"])
     if not overwrite:

@@ -40,7 +40,7 @@ def run_file_stage(job: StageJob, out: OutputOptions, work: Callable[[BinaryIO],
 def _decide(job: StageJob, out: OutputOptions, manifest_path: Path) -> Action:
     if (old := _manifest_of(out.output, manifest_path)) is None:
         return Action.RUN
-    if job.made(old):
+    if job.matches(old):
         return Action.NOTHING
     if not out.overwrite:
         raise conflict_error(job, old, out.output, "results")

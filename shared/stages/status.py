@@ -67,13 +67,13 @@ class Attempt:
         """Tell whether this process is the job that was to follow the others."""
         return self.job_name is not None and self.job_name == os.environ.get("SLURM_JOB_NAME")
 
-    def jobs(self) -> list[slurm.QueuedJob]:
+    def find_jobs(self) -> list[slurm.QueuedJob]:
         return slurm.find_jobs([self.job_name] if self.job_name else [])
 
 
 def refuse_if_jobs_queued(root: Path) -> None:
     """Refuse a stage whose tasks are in Slurm's queue, since no process holds its lock then."""
-    if (last := Attempt.read(root)) and not last.is_follow_up and (jobs := last.jobs()):
+    if (last := Attempt.read(root)) and not last.is_follow_up and (jobs := last.find_jobs()):
         raise UserError(
             f"Slurm jobs are working on {root}, such as {jobs[0]}. "
             f"Wait for them, or end them with: scancel --name {last.job_name}"
@@ -102,13 +102,13 @@ class TaskRecord:
     """One task of a phase: its units, and its log."""
 
     number: int
-    markers: list[str]
+    list_markers: list[str]
     """Of its units."""
     log: str
     """Below the stage's folder."""
 
     def is_done(self, root: Path) -> bool:
-        return all((root / WORK / "done" / f"{marker}.json").exists() for marker in self.markers)
+        return all((root / WORK / "done" / f"{marker}.json").exists() for marker in self.list_markers)
 
     def failure(self, root: Path) -> Failure | None:
         path = root / FAILURES / f"{self.number}.json"
@@ -135,13 +135,13 @@ class Phase:
             stale.unlink()
         write_json(root / PHASE, asdict(self))
 
-    def unfinished(self, root: Path) -> list[TaskRecord]:
+    def list_unfinished(self, root: Path) -> list[TaskRecord]:
         """Return the tasks that are not done, those that know why first."""
         left = [task for task in self.tasks if not task.is_done(root)]
         return sorted(left, key=lambda task: task.failure(root) is None)
 
     def error(self, root: Path) -> FoundryError:
-        if not (left := self.unfinished(root)):
+        if not (left := self.list_unfinished(root)):
             return FoundryError(f"Files in {root} changed during the run. Run the same command again.")
         first = left[0]
         failure = first.failure(root) or Failure("It was killed or cancelled, or ran out of time or memory.", 1)

@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from llm_foundry.shared.inputs.slices import Slice, parse_slice
-from llm_foundry.shared.stages.integrity import check_sizes, sizes_on_disk
+from llm_foundry.shared.stages.integrity import check_sizes, stat_sizes
 from llm_foundry.shared.stages.manifest import STATE_DIR, Manifest, find_manifest, hash_stage, unfinished_error
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.tokens.checksums import ArrayFile, BlockWriter, create_with_checksums
@@ -129,7 +129,7 @@ class TokenDataset:
 
     def arrays(self, index: int) -> dict[str, NDArray[np.int64]]:
         """Return a row as transformers takes it, with the store's loss mask."""
-        row = row_arrays(self.row(index))
+        row = to_arrays(self.row(index))
         if self._has_masks:
             trained = np.concatenate([shard.mask(start, size) for shard, start, size in self._places(index)])
             row["labels"][~trained] = IGNORE_INDEX
@@ -169,16 +169,16 @@ def create_row_index(folder: OutputDir, prefix: str = "") -> Iterator[tuple[Bloc
         yield pieces_file, rows_file
 
 
-def longest_row(datasets: Sequence[TokenDataset]) -> int:
+def get_max_length(datasets: Sequence[TokenDataset]) -> int:
     """Return the length that rows are padded to, for data sets that are packed or cut into windows."""
     return max(dataset.seq_len or 0 for dataset in datasets)
 
 
-def dataset_contents(datasets: Sequence[TokenDataset]) -> dict[str, str]:
+def hash_datasets(datasets: Sequence[TokenDataset]) -> dict[str, str]:
     return {name: content for dataset in datasets for name, content in dataset.contents().items()}
 
 
-def row_arrays(pieces: Sequence[NDArray[Any]]) -> dict[str, NDArray[np.int64]]:
+def to_arrays(pieces: Sequence[NDArray[Any]]) -> dict[str, NDArray[np.int64]]:
     """Return a row as transformers takes it. No label asks one piece to predict the next one's start."""
     input_ids = np.concatenate(pieces, dtype=np.int64)
     position_ids = np.concatenate([np.arange(len(piece)) for piece in pieces])
@@ -220,7 +220,7 @@ def _read_manifest(folder: Path) -> Manifest:
         raise unfinished_error(folder.parent)  # one half of a split
     if (manifest := find_manifest(folder)) is None:
         raise unfinished_error(folder) if (folder / STATE_DIR).exists() else UserError(f"{folder} is no token store.")
-    check_sizes(manifest, sizes_on_disk(folder, manifest["files"]), folder)
+    check_sizes(manifest, stat_sizes(folder, manifest["files"]), folder)
     return manifest
 
 
@@ -293,7 +293,7 @@ class ConcatDataset:
         return [dataset.identity() for dataset in self.datasets]
 
     def contents(self) -> dict[str, str]:
-        return dataset_contents(self.datasets)
+        return hash_datasets(self.datasets)
 
     def folders(self) -> list[Path]:
         return [*(dataset.folder for dataset in self.datasets), *(store.folder for store in self.stores)]

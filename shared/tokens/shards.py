@@ -21,7 +21,7 @@ from llm_foundry.shared.tokens.checksums import ArrayFile, BlockWriter, create_w
 DOCUMENT_END = KEY = np.dtype("<u8")
 
 
-def token_bytes(vocabulary_size: int) -> int:
+def get_token_bytes(vocabulary_size: int) -> int:
     return 2 if vocabulary_size <= 1 << 16 else 4
 
 

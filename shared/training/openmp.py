@@ -13,7 +13,7 @@ from contextlib import contextmanager
 
 import torch
 
-from llm_foundry.shared.scheduler.environment import usable_cpus
+from llm_foundry.shared.scheduler.environment import count_cpus
 
 _INTERVAL_SECONDS, _MAX_PREEMPTIONS = 0.5, 20
 
@@ -37,7 +37,7 @@ def _watch(done: threading.Event, threads: int) -> None:
     while not done.is_set():
         if _is_preempted(done):
             released = threading.Event()
-            for _ in range(usable_cpus() // (threads - 1)):
+            for _ in range(count_cpus() // (threads - 1)):
                 threading.Thread(target=_park_team, args=(released,), daemon=True).start()
             while _is_preempted(done):
                 pass

@@ -238,9 +238,11 @@ def _has_type(value: Any, kind: Any) -> bool:
         return value in get_args(kind)
     if get_origin(kind) is list:
         return isinstance(value, list) and all(_has_type(item, get_args(kind)[0]) for item in value)
+    if get_origin(kind) is dict and get_args(kind):
+        return isinstance(value, dict) and all(_has_type(item, get_args(kind)[1]) for item in value.values())
     if kind is float:
         return type(value) in (int, float) and math.isfinite(value)
-    return type(value) is (get_origin(kind) or kind)
+    return kind is Any or type(value) is (get_origin(kind) or kind)
 
 
 def diff_settings(old: Any, new: Any, name: str = "") -> list[str]:

@@ -5,6 +5,7 @@ import functools
 import re
 from collections.abc import Iterable, Sequence
 from importlib.resources import files
+from pathlib import Path
 from typing import Any
 
 from llm_foundry.shared.utils.errors import UserError, suggest
@@ -83,3 +84,14 @@ def _script_pattern(script: str) -> Any:
     import regex
 
     return regex.compile("[" + "".join(rf"\p{{scx={part}}}" for part in _MIXED_SCRIPTS.get(script, (script,))) + "]+")
+
+
+@functools.cache
+def load_langdetect() -> Any:
+    """Return a repeatable factory. langdetect samples at random, and loads its profiles in the disk's order."""
+    from langdetect.detector_factory import PROFILES_DIRECTORY, DetectorFactory
+
+    factory = DetectorFactory()
+    factory.load_json_profile([path.read_text("utf-8") for path in sorted(Path(PROFILES_DIRECTORY).iterdir())])
+    factory.set_seed(0)
+    return factory

@@ -1,4 +1,4 @@
-"""Randomness that depends on names alone: not on call order, process or library version."""
+"""Randomness that depends on names or on content alone: not on call order, process or library version."""
 
 import hashlib
 
@@ -38,3 +38,16 @@ def splitmix64(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return values ^ (values >> np.uint64(31))
+
+
+DRAWS = 1 << 64
+
+
+def hash_content(content: bytes) -> int:
+    """Return a 64-bit hash. Token stores keep these, so the values must never change."""
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], "little")
+
+
+def is_held_out(text: str, share: float, seed: int) -> bool:
+    """Tell whether a text is in the share that a seed draws. A smaller share lies inside a larger one."""
+    return hash_content(f"{seed}/{text}".encode()) < share * DRAWS

@@ -4,7 +4,7 @@ import asyncio
 import json
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
+from typing import Any, ClassVar
 
 from llm_foundry.shared.flags import check_samples
 from llm_foundry.shared.inputs.records import Record
@@ -27,10 +27,8 @@ _MIN_CHUNK_TOKENS = 32
 class PromptOptions:
     """The flags of generate.py that shape prompts and output records."""
 
-    ALWAYS_RECORDED = (
-        *("prompt", "system_prompt", "fill", "keep_columns", "samples"),
-        *("max_input_tokens", "overlong", "schema", "write_as"),
-    )
+    ALWAYS_RECORDED: ClassVar = ["prompt", "system_prompt", "fill", "keep_columns", "samples", "max_input_tokens"]
+    ALWAYS_RECORDED += ["overlong", "schema", "write_as"]
 
     prompt: str = "{text}"
     system_prompt: str | None = None

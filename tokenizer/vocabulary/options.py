@@ -2,6 +2,7 @@
 
 import argparse
 from dataclasses import dataclass
+from typing import ClassVar
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.chats.templates import find_markers, read_template
@@ -31,10 +32,8 @@ STANDARD_TOKENS = [
 class TokenizerOptions:
     """Settings that both tokenizer trainers share."""
 
-    ALWAYS_RECORDED = (
-        "vocab_size", "allow_smaller", "chat_template", "standard_tokens", "added_tokens", "sample_size", "weights",
-        "seed",
-    )  # fmt: skip
+    ALWAYS_RECORDED: ClassVar = ["vocab_size", "allow_smaller", "chat_template", "standard_tokens", "added_tokens"]
+    ALWAYS_RECORDED += ["sample_size", "weights", "seed"]
 
     vocab_size: int = 32_000
     allow_smaller: bool = False

@@ -46,7 +46,7 @@ def train_tokenizer(
     template = options.load_template()
     settings = settings | settings_of(options) | {"chat_template": digest(template)}
     plan = plan_records(out.script, settings, reading, out, inputs=inputs)
-    os.environ.setdefault("RAYON_NUM_THREADS", str(tasks.processes()))
+    os.environ.setdefault("RAYON_NUM_THREADS", str(tasks.count_workers()))
 
     def work(folder: OutputDir) -> dict[str, Any]:
         sample = _TextSampler(plan, inputs, options)

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.shared.scheduler.environment import find_free_port, usable_cpus
+from llm_foundry.shared.scheduler.environment import count_cpus, find_free_port
 from llm_foundry.shared.utils.errors import FoundryError
 from llm_foundry.tools.pipeline.scripts import Script
 
@@ -50,7 +50,7 @@ def describe_machine() -> str:
     if os.path.exists("/proc/cpuinfo"):
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         name = next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), name)
-    return f"{usable_cpus()} x {name}"
+    return f"{count_cpus()} x {name}"
 
 
 def run_script(name: str, **flags: object) -> None:

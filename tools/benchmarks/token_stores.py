@@ -11,7 +11,7 @@ from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.stages.fingerprint import StageJob
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.runner import run_stage
-from llm_foundry.shared.tokens.shards import DOCUMENT_END, ShardWriter, token_bytes
+from llm_foundry.shared.tokens.shards import DOCUMENT_END, ShardWriter, get_token_bytes
 from llm_foundry.shared.utils.files import digest
 
 
@@ -22,7 +22,7 @@ def write_store(root: Path, shards: Iterable[Sequence[Sequence[int]]], vocab_siz
     def write(folder: OutputDir) -> dict[str, int]:
         counts = {"documents": 0, "tokens": 0}
         for number, documents in enumerate(shards):
-            shard = ShardWriter(folder, f"{number:05d}", token_bytes(vocab_size), digest(vocab_size))
+            shard = ShardWriter(folder, f"{number:05d}", get_token_bytes(vocab_size), digest(vocab_size))
             with shard:
                 shard.write(documents, keys=[hash(tuple(ids)) % 2**64 for ids in documents])
             counts = {name: count + getattr(shard, name) for name, count in counts.items()}
@@ -50,7 +50,7 @@ def _write_sparse(root: Path, identity: str, vocab_size: int, shards: Iterable[N
         counts = {"documents": 0, "tokens": 0}
         for number, lengths in enumerate(shards):
             with folder.create(f"data/{number:05d}.ds") as file:
-                file.truncate((tokens := int(lengths.sum())) * token_bytes(vocab_size))
+                file.truncate((tokens := int(lengths.sum())) * get_token_bytes(vocab_size))
             with folder.create(f"data/{number:05d}.ds.index") as file:
                 file.write(lengths.cumsum().astype(DOCUMENT_END).data)
             counts = {"documents": counts["documents"] + len(lengths), "tokens": counts["tokens"] + tokens}
@@ -61,7 +61,7 @@ def _write_sparse(root: Path, identity: str, vocab_size: int, shards: Iterable[N
 
 def _write_stage(root: Path, identity: str, vocab_size: int, write: Callable[[OutputDir], dict[str, int]]) -> Path:
     tokenizer = {"hash": digest(vocab_size), "vocab_size": vocab_size}
-    entries: dict[str, Any] = {"kind": "tokens", "tokenizer": tokenizer, "token_bytes": token_bytes(vocab_size)}
+    entries: dict[str, Any] = {"kind": "tokens", "tokenizer": tokenizer, "token_bytes": get_token_bytes(vocab_size)}
     job = StageJob("made-up tokens", {"ids": identity}, [])
     run_stage(job, OutputOptions(root), lambda folder: entries | {"counts": write(folder)})
     return root

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.shared.stages.integrity import sizes_on_disk
+from llm_foundry.shared.stages.integrity import stat_sizes
 from llm_foundry.shared.stages.manifest import Manifest, find_manifest
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.formatting import format_table
@@ -27,7 +27,7 @@ def format_totals(roots: Sequence[str]) -> str:
             tokens = manifest["counts"].get("tokens")
             if tokens is None:
                 note = "made without --tokenizer"
-            elif sizes_on_disk(folder, manifest["files"]) != manifest["files"]:
+            elif stat_sizes(folder, manifest["files"]) != manifest["files"]:
                 note = "its files are missing or changed, so not added"
             elif (fingerprint := manifest["fingerprint"]) in seen:
                 note = f"the same as {seen[fingerprint]}, so not added"

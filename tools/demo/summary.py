@@ -11,7 +11,7 @@ from llm_foundry.shared.utils.files import read_json
 from llm_foundry.shared.utils.formatting import strip_controls
 
 
-def unigram_loss(train: TokenDataset, validation: TokenDataset) -> float:
+def compute_unigram_loss(train: TokenDataset, validation: TokenDataset) -> float:
     """Return the loss of a model that knows only how common each token is, on the trainer's own targets."""
     size = train.manifest["tokenizer"]["vocab_size"]
 
@@ -52,7 +52,7 @@ def print_summary(run: Path) -> None:
     print(f"  {'for training':<18} {halves['train']:>9,}, and {halves['validation']:,} for validation")
 
     last = json.loads((run / "model/metrics.jsonl").read_text().splitlines()[-1])
-    baseline = unigram_loss(*(open_dataset(str(run / "packed" / half)) for half in ("train", "validation")))
+    baseline = compute_unigram_loss(*(open_dataset(str(run / "packed" / half)) for half in ("train", "validation")))
     loss, tokens = last["eval_loss"], last["tokens"]
     print(f"\nValidation loss {loss:.2f} after {tokens:,} tokens (a unigram model: {baseline:.2f})")
 

@@ -12,7 +12,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from llm_foundry.shared.models.hub import HubRepo
-from llm_foundry.shared.stages.integrity import sizes_on_disk
+from llm_foundry.shared.stages.integrity import stat_sizes
 from llm_foundry.shared.stages.lock import lock_output
 from llm_foundry.shared.stages.manifest import MANIFEST, STATE_DIR
 from llm_foundry.shared.stages.versions import read_versioned
@@ -68,7 +68,7 @@ def download(options: DownloadOptions) -> None:
             # By the revision's name, which the cache must know for offline nodes.
             place = {"repo_type": repo.kind, "revision": options.revision}
             root = Path(repo.api.snapshot_download(repo.name, max_workers=options.workers, **place, **patterns))
-    if sizes_on_disk(root, sizes) != sizes:  # the client falls back to what it has when the network goes
+    if stat_sizes(root, sizes) != sizes:  # the client falls back to what it has when the network goes
         raise FoundryError(f"{root} is incomplete. The same command continues it.")
     log.info(f"Finished {root}")
 
@@ -87,7 +87,7 @@ def _find_stale(root: Path, record: dict[str, Any], overwrite: bool) -> list[str
     for name in record["files"]:
         if name not in earlier["files"] and os.path.lexists(root / name):
             raise UserError(f"{root / name} is in the way, and no download wrote it. Move it, or change --output.")
-    present = {name: size for name, size in sizes_on_disk(root, earlier["files"]).items() if size is not None}
+    present = {name: size for name, size in stat_sizes(root, earlier["files"]).items() if size is not None}
     if (earlier["repository"], earlier["commit"]) != (record["repository"], record["commit"]):
         stale, problem = list(present), f"{root} holds {earlier['repository']} at --revision {earlier['commit']}"
     else:

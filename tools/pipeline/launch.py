@@ -11,10 +11,10 @@ from llm_foundry.shared.scheduler import slurm
 from llm_foundry.shared.scheduler.arrays import ARRAY_TASK, FOLLOW_UP, follow_up_request, load_array_profile
 from llm_foundry.shared.scheduler.environment import count_gpus, get_job_dir
 from llm_foundry.shared.scheduler.job_files import JobCommand, JobTemplate, SbatchOptions, render_sbatch, submit
-from llm_foundry.shared.scheduler.job_logs import EXIT_LINE, UNFINISHED, log_options
+from llm_foundry.shared.scheduler.job_logs import EXIT_LINE, UNFINISHED, redirect_log
 from llm_foundry.shared.scheduler.profile import SHELL, ClusterProfile
 from llm_foundry.shared.scheduler.resources import allocate
-from llm_foundry.shared.scheduler.submit import job_options, unique_job_name
+from llm_foundry.shared.scheduler.submit import build_job_options, make_job_name
 from llm_foundry.shared.stages.manifest import STATE_DIR, find_manifest
 from llm_foundry.shared.stages.status import rerun_command
 from llm_foundry.shared.utils.errors import UserError, make_error
@@ -34,7 +34,7 @@ def make_run_folder(
             os.path.relpath(step.output, root) if step.output else None,
             sorted(step.after),
             skipped=step.name not in names,
-            job_name=unique_job_name(step.name) if on_slurm and step.name in names else None,
+            job_name=make_job_name(step.name) if on_slurm and step.name in names else None,
         )
         for step in steps
     ]
@@ -68,7 +68,7 @@ def run_here(run: RunFolder, step: RecipeStep) -> None:
 
 def _run(step: RecipeStep, mode: str) -> None:
     gpus, nodes = (count_gpus(), int(os.environ.get("SLURM_JOB_NUM_NODES", 1))) if mode == "ranks" else (0, 1)
-    environment = os.environ | slurm.venv_variables() | step.variables
+    environment = os.environ | slurm.get_venv_variables() | step.variables
     if nodes > 1 or "LLM_FOUNDRY_VENV" in step.variables:
         starter = ["bash", str(SHELL / "job.sh"), mode]
         environment |= {"LLM_FOUNDRY_NESTED": "yes"} if get_job_dir() else {}
@@ -95,11 +95,11 @@ def _job(site: ClusterProfile, step: RecipeStep, name: str) -> tuple[SbatchOptio
     command = JobCommand(step.script.name, step.argv, template.mode, step.variables)
     try:
         if not step.array or site.in_containers:
-            return job_options(site, template, replace(step.request, **_whole_step(step)), name), command
+            return build_job_options(site, template, replace(step.request, **_whole_step(step)), name), command
         allocate(load_array_profile(site["cluster"]), step.request, ARRAY_TASK)  # to refuse it before it is queued
         argv = [*step.argv, "--executor", "slurm", "--no-wait", "--tasks", str(step.array)]
         argv += replace(step.request, gpus=step.request.gpus or None).to_argv()
-        lines = job_options(site, JobTemplate(usual=FOLLOW_UP), follow_up_request(step.request), name)
+        lines = build_job_options(site, JobTemplate(usual=FOLLOW_UP), follow_up_request(step.request), name)
         return lines | {"no-requeue": None}, replace(command, argv=argv)
     except UserError as error:
         raise UserError(f"{step.name}: {error}") from None
@@ -131,7 +131,7 @@ def submit_chain(site: ClusterProfile, run: RunFolder, pending: list[RecipeStep]
             # The first are held until the last is in: an array step passes on only the dependents that exist.
             needs = ":".join(ids[name] for name in sorted(step.after) if name in ids)
             order = [f"--dependency=afterok:{needs}", "--kill-on-invalid-dep=yes"] if needs else ["--hold"]
-            ids[step.name] = submit(site, options | log_options(run.log(step.name)), command, *order)
+            ids[step.name] = submit(site, options | redirect_log(run.log(step.name)), command, *order)
             held += [] if needs else [ids[step.name]]
         slurm.release(held)
     except BaseException:

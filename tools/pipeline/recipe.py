@@ -8,7 +8,7 @@ from typing import Any
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Args, Parser
-from llm_foundry.shared.scheduler.request import ResourceRequest
+from llm_foundry.shared.scheduler.resources import ResourceRequest
 from llm_foundry.shared.utils.config import check_keys, convert, read_config
 from llm_foundry.shared.utils.errors import UserError, suggest
 from llm_foundry.shared.utils.install import ROOT

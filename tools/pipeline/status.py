@@ -57,7 +57,7 @@ def read_stage_status(name: str, root: Path) -> StageStatus:
     if not (root / STATE_DIR).exists():
         return StageStatus(name, "unfinished", ["an evaluation does not record whether it still runs"])
     attempt = Attempt.read(root) or Attempt("", "")
-    jobs = attempt.jobs() or slurm.find_job(attempt.slurm_job)
+    jobs = attempt.find_jobs() or slurm.find_job(attempt.slurm_job)
     stage = StageStatus(name, "stopped", _step_reached(root))
     if is_locked(root / LOCK) or jobs:
         stage.state = "running" if not jobs or any(job.state == "RUNNING" for job in jobs) else "queued"
@@ -67,7 +67,7 @@ def read_stage_status(name: str, root: Path) -> StageStatus:
         if stage.state == "failed":
             stage.log = root / (FOLLOW_UP_LOG if attempt.job_name else "logs/stage.log")
     if phase := Phase.read(root):
-        left = phase.unfinished(root)
+        left = phase.list_unfinished(root)
         stage.notes.append(f"{phase.name}: {len(phase.tasks) - len(left)} of {len(phase.tasks)} tasks done")
         # Tasks on one machine end with the first that fails. On Slurm, each that is left has failed by itself.
         failed = [task for task in left if task.failure(root) or (attempt.job_name and stage.state == "failed")]

@@ -9,10 +9,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, TypeVar, get_type_hints
 
-from llm_foundry.shared.stages.integrity import sizes_on_disk
+from llm_foundry.shared.stages.integrity import stat_sizes
 from llm_foundry.shared.stages.manifest import MANIFEST, Manifest, find_manifest
+from llm_foundry.shared.utils.config import check_type
 from llm_foundry.shared.utils.errors import FoundryError, UserError, first_line
 from llm_foundry.shared.utils.install import ROOT
 from llm_foundry.tools.pipeline.discovery import find_stage_dirs
@@ -175,7 +176,7 @@ def _read_stage(name: str, folder: Path) -> StageInfo:
     with stage.note_damage("its manifest"):
         stage.manifest = _check_manifest(find_manifest(folder))
         written = dict(sample_evenly(list(stage.manifest["files"].items()), MOST_CHECKED))
-        if changed := [file for file, size in sizes_on_disk(folder, written).items() if size != written[file]]:
+        if changed := [file for file, size in stat_sizes(folder, written).items() if size != written[file]]:
             stage.note(f"Files are missing or changed, such as {changed[0]}. The figures are those that it recorded.")
         else:
             stage.state = "finished"
@@ -186,18 +187,12 @@ def _check_manifest(manifest: Manifest | None) -> Manifest:
     if manifest is None:
         raise ValueError("it is cut short, or another program's")
     for key, kind in get_type_hints(Manifest).items():
-        if (key in manifest or key in _REQUIRED) and not _has_type(manifest.get(key), kind):
-            raise ValueError(f"'{key}' is missing or malformed")
+        if key in manifest or key in _REQUIRED:
+            check_type(manifest.get(key), kind, f"'{key}'")
     counts = manifest["counts"]
     totals = {key: counts.get(key, 0) for key in ("read", "written")}
     for table in (totals, counts.get("rejected", {}), counts.get("subsets", {})):
-        if not _has_type(table, dict[str, int]) or min(table.values(), default=0) < 0:
-            raise ValueError("a count is no whole number")
+        check_type(table, dict[str, int], "a table of counts")
+        if min(table.values(), default=0) < 0:
+            raise ValueError("a count is negative")
     return manifest
-
-
-def _has_type(value: Any, kind: Any) -> bool:
-    if (origin := get_origin(kind)) in (list, dict):
-        items = value.values() if isinstance(value, dict) else value
-        return isinstance(value, origin) and all(_has_type(item, get_args(kind)[-1]) for item in items)
-    return kind is Any or isinstance(value, int | float if kind is float else kind)

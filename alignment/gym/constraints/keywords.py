@@ -1,12 +1,11 @@
 """Constraints on which words a reply uses."""
 
-import functools
-from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from llm_foundry.alignment.gym.constraints.base import Constraint, DrawOrder, Relation, SolutionDraft, meets
 from llm_foundry.alignment.gym.languages import GymLanguage, load_language
 from llm_foundry.alignment.gym.parsing.text import compile_phrases, fold
+from llm_foundry.shared.utils.languages import load_langdetect
 
 
 def _count_keyword(keyword: str, text: str, language: GymLanguage) -> int:
@@ -67,7 +66,7 @@ class ResponseLanguage(Constraint):
     language: str
 
     def __post_init__(self) -> None:
-        if self.language not in _load_detectors().get_lang_list():
+        if self.language not in load_langdetect().get_lang_list():
             raise ValueError(f"langdetect does not know the language '{self.language}'")
 
     @classmethod
@@ -82,20 +81,9 @@ class ResponseLanguage(Constraint):
     def is_met(self, text: str, language: GymLanguage, soft: bool) -> bool:
         from langdetect import LangDetectException
 
-        detector = _load_detectors().create()
+        detector = load_langdetect().create()
         detector.append(text.lower())  # it passes over words in capitals
         try:
             return bool(detector.detect() == self.language)
         except LangDetectException:  # the text has no letters
             return False
-
-
-@functools.cache
-def _load_detectors() -> Any:
-    """Return a deterministic langdetect. Left alone, it samples at random and loads profiles in the disk's order."""
-    from langdetect.detector_factory import PROFILES_DIRECTORY, DetectorFactory
-
-    factory = DetectorFactory()
-    factory.set_seed(0)
-    factory.load_json_profile([path.read_text("utf-8") for path in sorted(Path(PROFILES_DIRECTORY).iterdir())])
-    return factory

@@ -9,7 +9,7 @@ from decimal import Decimal
 from fractions import Fraction
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from llm_foundry.alignment.gym.languages import GymLanguage, load_language
 from llm_foundry.alignment.gym.making.drawing import TaskResources, assign_split
@@ -53,10 +53,8 @@ class ResourceOptions:
     input_split: str | None = None
     download_only: bool = False
 
-    ALWAYS_RECORDED = (
-        *("question_key", "answer_key", "whole_bank", "text_key"),
-        *("haystack_tokens", "list_words", "encoding"),
-    )
+    ALWAYS_RECORDED: ClassVar = ["question_key", "answer_key", "whole_bank", "text_key", "haystack_tokens"]
+    ALWAYS_RECORDED += ["list_words", "encoding"]
 
 
 class ResourceLoader:

@@ -59,7 +59,7 @@ def generate_rows(options: GymOptions, resource_options: ResourceOptions, out: O
         with show_progress("generate", options.count) as report:
             for start in range(0, options.count, ROWS_PER_FILE):
                 name, indexes = f"{start // ROWS_PER_FILE:05}", range(start, min(start + ROWS_PER_FILE, options.count))
-                if (done := folder.result(name, job.fingerprint)) is None:
+                if (done := folder.get_result(name, job.fingerprint)) is None:
                     own = OutputDir(folder.root)  # whose marker lists this file alone
                     done = _write_file(own, name, config, options, indexes, report)
                     own.mark_done(name, job.fingerprint, done)

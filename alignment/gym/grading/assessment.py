@@ -84,7 +84,7 @@ def _assess_unit(
             else:
                 output.reject(record, "too_long")
         name, marks = f"{unit.name}-{number}", OutputDir(output.folder.root)
-        if (saved := marks.result(name, plan.job.fingerprint)) is None:
+        if (saved := marks.get_result(name, plan.job.fingerprint)) is None:
             seed = derive_seed(sampler.options.seed, name)
             saved = {"completions": sampler.complete([ids for _, _, ids in asked], seed) if asked else []}
             marks.mark_done(name, plan.job.fingerprint, saved)

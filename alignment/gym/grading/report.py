@@ -45,7 +45,7 @@ def get_reward_settings(output: Path) -> dict[str, Any]:
     if (output / REPORT).exists():
         tasks = [] if "chance" in (report := read_report(output)) else list(report["by_task"])
     else:
-        done = [marker["result"] for marker in OutputDir(output).markers() if "chance_ppm" not in marker["result"]]
+        done = [marker["result"] for marker in OutputDir(output).list_markers() if "chance_ppm" not in marker["result"]]
         tasks = [cell.split("/")[0] for counts in done for cell in counts.get("tried", ())]
     return {"chance_corrected": True} if any(load_task(task).is_guessable for task in tasks) else {}
 

@@ -16,7 +16,7 @@ from llm_foundry.shared.record_stage import RecordPlan, plan_records
 from llm_foundry.shared.scheduler.job_logs import UNFINISHED
 from llm_foundry.shared.scheduler.preemption import StopRequest
 from llm_foundry.shared.stages.decision import find_last_manifest
-from llm_foundry.shared.stages.integrity import sizes_on_disk
+from llm_foundry.shared.stages.integrity import stat_sizes
 from llm_foundry.shared.stages.manifest import Manifest, find_manifest
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.runner import run_stage
@@ -94,4 +94,4 @@ def run_over_archives(
 
 def _is_intact(root: Path, manifest: Manifest) -> bool:
     stored = manifest.get("checksums", {})
-    return bool(sizes_on_disk(root, manifest["files"]) == manifest["files"] and hash_files(root, stored) == stored)
+    return bool(stat_sizes(root, manifest["files"]) == manifest["files"] and hash_files(root, stored) == stored)

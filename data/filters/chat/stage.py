@@ -21,9 +21,8 @@ from llm_foundry.shared.utils.languages import parse_languages
 class ChatFilterOptions:
     """Settings of conversations.py."""
 
-    ALWAYS_RECORDED: ClassVar = (
-        "drop", "language", "remove_system", "tokenizer", "min_length", "max_length", "min_score", "score_key",
-    )  # fmt: skip
+    ALWAYS_RECORDED: ClassVar = ["drop", "language", "remove_system", "tokenizer", "min_length", "max_length"]
+    ALWAYS_RECORDED += ["min_score", "score_key"]
 
     drop: list[str] | None = None
     language: list[str] | None = None

@@ -14,7 +14,7 @@ from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.models.files import hash_model_files, resolve_model_folder
 from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
-from llm_foundry.shared.scheduler.environment import usable_cpus
+from llm_foundry.shared.scheduler.environment import count_cpus
 from llm_foundry.shared.training.openmp import spin_only_when_idle
 from llm_foundry.shared.utils.errors import UserError
 
@@ -64,7 +64,7 @@ class _Annotator:
     def __call__(self, records: Iterator[Record], output: UnitOutput) -> dict[str, Any]:
         options, scores = self.options, Counter[str]()
         if self.workers > 1:
-            torch.set_num_threads(max(1, usable_cpus() // self.workers))
+            torch.set_num_threads(max(1, count_cpus() // self.workers))
         classifier = _load_classifier(options.model, options.max_length)
         with spin_only_when_idle():
             while window := list(islice(records, _BATCHES_SORTED_AT_ONCE * options.batch_size)):

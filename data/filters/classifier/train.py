@@ -26,10 +26,9 @@ from llm_foundry.shared.stages.output_dir import WORK, OutputDir
 from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.training.openmp import spin_only_when_idle
 from llm_foundry.shared.utils.errors import StoppedEarly, UserError
-from llm_foundry.shared.utils.holdout import DRAWS, hash_content
 from llm_foundry.shared.utils.logs import log
 from llm_foundry.shared.utils.progress import show_progress
-from llm_foundry.shared.utils.seeds import derive_seed
+from llm_foundry.shared.utils.seeds import DRAWS, derive_seed, hash_content
 
 CLASSES = MAX_SCORE - MIN_SCORE + 1
 _DEFAULT_SHARE, _MOST_HELD_OUT = 0.2, 20_000  # without --holdout
@@ -39,10 +38,8 @@ _DEFAULT_SHARE, _MOST_HELD_OUT = 0.2, 20_000  # without --holdout
 class ClassifierOptions:
     """Settings of train_classifier.py."""
 
-    ALWAYS_RECORDED: ClassVar = (
-        "score_key", "max_length", "global_batch_size", "learning_rate", "epochs", "holdout", "eval_steps",
-        "freeze_backbone", "bf16", "seed",
-    )  # fmt: skip
+    ALWAYS_RECORDED: ClassVar = ["score_key", "max_length", "global_batch_size", "learning_rate", "epochs", "holdout"]
+    ALWAYS_RECORDED += ["eval_steps", "freeze_backbone", "bf16", "seed"]
 
     model: str
     score_key: str = "score"

@@ -11,7 +11,7 @@ from llm_foundry.shared.executors.batch import Advance
 from llm_foundry.shared.executors.run import run_units
 from llm_foundry.shared.flags import TaskOptions
 from llm_foundry.shared.record_stage import RecordPlan
-from llm_foundry.shared.stages.integrity import check_hashes, check_sizes, sizes_on_disk
+from llm_foundry.shared.stages.integrity import check_hashes, check_sizes, stat_sizes
 from llm_foundry.shared.stages.manifest import Manifest, find_manifest, hash_stage, unfinished_error
 from llm_foundry.shared.stages.output_dir import OutputDir, WorkItem
 from llm_foundry.shared.stages.versions import check_version
@@ -47,7 +47,7 @@ class MinhashOutput:
         check_version(entry, FORMAT_VERSION, f"{root}/signatures")
         if changes := diff_settings(entry["settings"], settings.get_hash_settings()):
             raise UserError(f"The signatures in {root} were made with other settings ({'; '.join(changes)}).")
-        check_sizes(manifest, sizes_on_disk(root, (name for unit in entry["units"] for name in unit["runs"])), root)
+        check_sizes(manifest, stat_sizes(root, (name for unit in entry["units"] for name in unit["runs"])), root)
         return cls(root, manifest)
 
     @property

@@ -1,16 +1,14 @@
 """Language filters, as datatrove blocks. A document passes by its label and its score, never by a score alone."""
 
-import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Protocol
 
 from datatrove.data import Document
 from datatrove.pipeline.filters.base_filter import BaseFilter
 
 from llm_foundry.shared.utils.errors import UserError
-from llm_foundry.shared.utils.languages import find_language, script_share
+from llm_foundry.shared.utils.languages import find_language, load_langdetect, script_share
 
 DEFAULT_SCORE = 0.65
 ENGLISH = "eng_Latn"
@@ -78,13 +76,13 @@ class LangdetectIdentifier:
     """Language identification by langdetect."""
 
     def check_languages(self, languages: list[str]) -> None:
-        if unknown := set(languages) - set(map(_to_language_code, _load_detectors().get_lang_list())):
+        if unknown := set(languages) - set(map(_to_language_code, load_langdetect().get_lang_list())):
             raise UserError(f"langdetect does not know {unknown.pop()}. Use --method fasttext.")
 
     def scores(self, text: str) -> dict[str, float]:
         from langdetect import LangDetectException
 
-        detector = _load_detectors().create()
+        detector = load_langdetect().create()
         detector.append(text)
         try:
             scores = {_to_language_code(guess.lang): guess.prob for guess in reversed(detector.get_probabilities())}
@@ -95,14 +93,3 @@ class LangdetectIdentifier:
 
 def _to_language_code(name: str) -> str:
     return find_language(name) or name
-
-
-@functools.cache
-def _load_detectors() -> Any:
-    """Return a repeatable factory. langdetect samples at random, and loads its profiles in the disk's order."""
-    from langdetect.detector_factory import PROFILES_DIRECTORY, DetectorFactory
-
-    factory = DetectorFactory()
-    factory.load_json_profile([path.read_text("utf-8") for path in sorted(Path(PROFILES_DIRECTORY).iterdir())])
-    factory.set_seed(0)
-    return factory

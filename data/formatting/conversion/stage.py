@@ -18,7 +18,7 @@ from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.tokens.counter import TokenCounter
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest
-from llm_foundry.shared.utils.holdout import is_held_out
+from llm_foundry.shared.utils.seeds import is_held_out
 
 _UNROUTED = "default"
 _LONGEST_NAME = 120

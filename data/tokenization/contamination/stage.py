@@ -13,8 +13,8 @@ from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
 from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.utils.errors import UserError
-from llm_foundry.shared.utils.holdout import hash_content
 from llm_foundry.shared.utils.logs import log
+from llm_foundry.shared.utils.seeds import hash_content
 
 
 @dataclass(frozen=True)

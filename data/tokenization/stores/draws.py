@@ -9,8 +9,7 @@ from numpy.typing import NDArray
 from llm_foundry.shared.stages.manifest import find_manifest
 from llm_foundry.shared.tokens.dataset import ConcatDataset, Pieces, TokenStore
 from llm_foundry.shared.tokens.shards import KEY, Shard
-from llm_foundry.shared.utils.holdout import DRAWS, hash_content
-from llm_foundry.shared.utils.seeds import derive_seed, splitmix64
+from llm_foundry.shared.utils.seeds import DRAWS, derive_seed, hash_content, splitmix64
 
 
 class DocumentDraws:

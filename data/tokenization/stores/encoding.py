@@ -12,12 +12,12 @@ from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.models.tokenizer import get_vocab_size, hash_vocabulary, load_tokenizer, serialize_backend
 from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
-from llm_foundry.shared.tokens.shards import ShardWriter, token_bytes
+from llm_foundry.shared.tokens.shards import ShardWriter, get_token_bytes
 from llm_foundry.shared.utils.batching import batch_by_size
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest
-from llm_foundry.shared.utils.holdout import hash_content
 from llm_foundry.shared.utils.logs import log
+from llm_foundry.shared.utils.seeds import hash_content
 
 _BATCH_CHARS = 1 << 18
 _BATCH_RECORDS = 4096
@@ -45,7 +45,7 @@ def encode(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, option
     template = read_template(options.chat_template) if options.chat_template else None
     window = _get_window_size(options, len(prefix + suffix))
     chats = ChatEncoder.of(tokenizer, backend, template, options.tags_as_tokens)
-    encoder = ShardEncoder(spec["hash"], token_bytes(spec["vocab_size"]), prefix, suffix, window, options, chats)
+    encoder = ShardEncoder(spec["hash"], get_token_bytes(spec["vocab_size"]), prefix, suffix, window, options, chats)
     settings = {
         "tokenizer": digest(backend),
         "prefix": prefix,

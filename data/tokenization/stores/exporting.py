@@ -10,7 +10,7 @@ import orjson
 from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.stages.fingerprint import StageJob
 from llm_foundry.shared.stages.single_file import run_file_stage
-from llm_foundry.shared.tokens.dataset import IGNORE_INDEX, dataset_contents, open_datasets
+from llm_foundry.shared.tokens.dataset import IGNORE_INDEX, hash_datasets, open_datasets
 from llm_foundry.shared.utils.batching import batch_by_size
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import open_gzip
@@ -57,7 +57,7 @@ def export(inputs: Sequence[str], out: OutputOptions, more_columns: Sequence[str
         return {"counts": counts}
 
     identities = [dataset.identity() for dataset in datasets]
-    job = StageJob(out.script, {"more_columns": more}, identities, contents=dataset_contents(datasets))
+    job = StageJob(out.script, {"more_columns": more}, identities, contents=hash_datasets(datasets))
     run_file_stage(job, out, work)
 
 

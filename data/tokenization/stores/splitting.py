@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from llm_foundry.data.tokenization.stores.draws import DocumentDraws
 from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.stages.fingerprint import StageJob
-from llm_foundry.shared.stages.integrity import sizes_on_disk
+from llm_foundry.shared.stages.integrity import stat_sizes
 from llm_foundry.shared.stages.manifest import MANIFEST
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.runner import run_stage
@@ -58,7 +58,7 @@ def split(inputs: Sequence[str], out: OutputOptions, validation: float, seed: in
                 "split": job.fingerprint,
                 "draws": {"seed": seed, "by": settings["by"], "range": drawn},
                 "counts": counts[half],
-                "files": sizes_on_disk(root, files),
+                "files": stat_sizes(root, files),
                 "checksums": hash_files(root, files),
             }
             write_json(folder.reserve(f"{half}/{MANIFEST}"), manifest | pool.index_entries(root), folder.work)

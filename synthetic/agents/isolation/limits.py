@@ -3,7 +3,7 @@
 import argparse
 import os
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, ClassVar
 
 from llm_foundry.shared.flags import at_least
 from llm_foundry.shared.serving.options import json_object
@@ -19,10 +19,8 @@ OUT_OF_MEMORY = 86
 class SandboxLimits:
     """What a task's code may do and use."""
 
-    ALWAYS_RECORDED = (
-        *("tools", "step_timeout", "task_memory", "max_observation"),
-        *("guard", "container", "container_args"),
-    )
+    ALWAYS_RECORDED: ClassVar = ["tools", "step_timeout", "task_memory", "max_observation", "guard", "container"]
+    ALWAYS_RECORDED += ["container_args"]
     EXCLUDED_FROM_FINGERPRINT = ("libraries", "allow_unconfined")
     """Like the Python environment, these are no part of a fingerprint, so that a run can go on elsewhere."""
 
