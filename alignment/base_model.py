@@ -112,11 +112,8 @@ class BaseModel:
 
     def load(self, dtype: Any) -> Any:
         """Load the weights onto the CPU. A new head of a reward model comes from torch's seed."""
-        kind = (
-            transformers.AutoModelForSequenceClassification
-            if self.is_reward_model
-            else transformers.AutoModelForCausalLM
-        )
+        scorer, speaker = transformers.AutoModelForSequenceClassification, transformers.AutoModelForCausalLM
+        kind = scorer if self.is_reward_model else speaker
         options = self.options | {"dtype": dtype} | ({"num_labels": 1} if self.is_reward_model else {})
         verbosity = transformers_logging.get_verbosity()
         transformers_logging.set_verbosity_error()  # its report of a new head looks like a fault
@@ -185,9 +182,8 @@ def _drop_contradictions(settings: Any, name: str) -> Any:
 
 def _read_config(name: str, flag: str, options: dict[str, Any], is_reward_model: bool) -> Any:
     try:
-        config = transformers.AutoConfig.from_pretrained(
-            name, **{key: options[key] for key in options.keys() - {"dtype"}}
-        )
+        without_dtype = {key: value for key, value in options.items() if key != "dtype"}
+        config = transformers.AutoConfig.from_pretrained(name, **without_dtype)
     except (OSError, ValueError) as error:
         raise UserError(f"{flag} {name} holds no model: {first_line(error)}.") from None
     if Path(name).is_dir() and not any(any(Path(name).glob(pattern)) for pattern in WEIGHT_PATTERNS):

@@ -20,12 +20,8 @@ def build_parser() -> Parser:
     add("--tokenizer", help="the model's own with more tokens; its own if not given")
     add("--add-tokens", nargs="+", metavar="TOKEN", help="text that is never split")
     add("--add-special-tokens", nargs="+", metavar="TOKEN", help="markers, which decoding can leave out")
-    add(
-        "--size",
-        type=count,
-        metavar="ROWS",
-        help="may drop spare rows; else the model's rows, or more if tokens need them",
-    )
+    what = "may drop spare rows; else the model's rows, or more if tokens need them"
+    add("--size", type=count, metavar="ROWS", help=what)
     add("--pad-to-multiple-of", type=count, default=1, metavar="N", help="the rows")
     add("--download-only", action="store_true", help="fetch what this command needs offline, then stop")
     flags.add_output_flags(parser, "folder for the resized model")

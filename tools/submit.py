@@ -65,17 +65,14 @@ def main(argv: list[str] | None = None) -> None:
     path = Path(args.target).resolve()
     is_foreign = path.is_file() and not (path.is_relative_to(ROOT) and b"\n@script(" in path.read_bytes())
     target = None if is_foreign else Script.find(args.target)
-    template = (
-        JobTemplate.of(target.name) if target else JobTemplate("ranks", ONE_RANK) if args.ranks else JobTemplate()
-    )
+    without_template = JobTemplate("ranks", ONE_RANK) if args.ranks else JobTemplate()
+    template = JobTemplate.of(target.name) if target else without_template
     command = JobCommand(target.name if target else str(path), words, template.mode)
     if target:
         target.check(words)
         # A data stage has these too, but they do nothing without its --executor.
-        ours = {
-            "--dry-run",
-            *([] if "--executor" in words else ["--cluster", "--partition", "--time", "--cpus", "--memory"]),
-        }
+        resources = ["--cluster", "--partition", "--time", "--cpus", "--memory"]
+        ours = {"--dry-run", *([] if "--executor" in words else resources)}
         if misplaced := ours.intersection(word.split("=")[0] for word in words):
             raise UserError(f"{misplaced.pop()} would go to {target.name}. Put it before the script's name.")
         if template.mode == "task" and (request.nodes or 1) > 1 and target.name != "tools/run.py":

@@ -77,10 +77,8 @@ class RewardFunction(ABC):
     def __call__(
         self, *, row: Any, chat: Any, ids: Any, completion_ids: Any, log_metric: Callable[[str, float], None], **_: Any
     ) -> list[float | None]:
-        rollouts = [
-            Rollout(fields, prompt, self._decode(prompt_ids, list(own)), list(own))
-            for fields, prompt, prompt_ids, own in zip(row, chat, ids, completion_ids, strict=True)
-        ]
+        each_one = zip(row, chat, ids, map(list, completion_ids), strict=True)
+        rollouts = [Rollout(fields, prompt, self._decode(asked, own), own) for fields, prompt, asked, own in each_one]
         verdicts = self.score_rollouts(rollouts)
         for kind in _COUNTED:
             log_metric(f"rewards/{self.__name__}/{kind}", sum(outcome == kind for _, outcome in verdicts) / len(row))

@@ -204,11 +204,9 @@ def _get_weights(models: dict[str, Any]) -> dict[str, Any]:
     """Return the tensors themselves, so that loading fills them."""
     for model in models.values():
         reshard(model)
-    return {
-        role: {
-            _WRAPPERS.sub("", name): weight.detach()
-            for name, weight in model.named_parameters()
-            if weight.requires_grad or role != "model"
-        }
-        for role, model in models.items()
-    }
+
+    def select(role: str, model: Any) -> dict[str, Any]:
+        weights = [(name, each) for name, each in model.named_parameters() if each.requires_grad or role != "model"]
+        return {_WRAPPERS.sub("", name): weight.detach() for name, weight in weights}
+
+    return {role: select(role, model) for role, model in models.items()}

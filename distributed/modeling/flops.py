@@ -10,11 +10,8 @@ from llm_foundry.distributed.modeling.gpu_specs import find_gpu_spec
 
 def count_active_parameters(model: Any) -> int:
     """Return the parameters less the experts that a token does not choose."""
-    idle = sum(
-        weight.numel() // len(weight) * (len(weight) - router.top_k)
-        for router, experts in families.find_expert_layers(model)
-        for weight in experts.parameters()
-    )
+    stacks = [(router, each) for router, experts in families.find_expert_layers(model) for each in experts.parameters()]
+    idle = sum(weight.numel() // len(weight) * (len(weight) - router.top_k) for router, weight in stacks)
     return int(model.num_parameters() - idle)
 
 

@@ -53,11 +53,10 @@ def make_report(
 ) -> dict[str, Any]:
     tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else None
     size = get_vocab_size(tokenizer) if tokenizer else 1 if section.keys() & {"vocab_size", "name_or_path"} else 32_000
-    model = build_empty_model(
-        architecture.build_model_config(section, size, tokenizer)
-        if tokenizer
-        else architecture.build_config_without_tokenizer(section, size)
-    )
+    if tokenizer:
+        model = build_empty_model(architecture.build_model_config(section, size, tokenizer))
+    else:
+        model = build_empty_model(architecture.build_config_without_tokenizer(section, size))
     config = model.config.get_text_config()
     seq_len = options.seq_len or get_default_seq_len(config)
     architecture.check_row_length(model.config, seq_len)

@@ -16,11 +16,9 @@ from llm_foundry.distributed.training.parallelize import ParallelLayout
 def get_no_decay_names(model: Any) -> set[str]:
     """Return the names of embeddings, biases and norms."""
     embeddings = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
-    return {
-        name
-        for name, weight in model.named_parameters()
-        if weight.ndim < 2 or id(weight) in embeddings or name.endswith("bias") or "norm" in name.lower()
-    }
+    weights = dict(model.named_parameters())
+    by_shape = {name for name, weight in weights.items() if weight.ndim < 2 or id(weight) in embeddings}
+    return by_shape | {name for name in weights if name.endswith("bias") or "norm" in name.lower()}
 
 
 def get_hidden_matrix_names(model: Any) -> set[str]:
@@ -40,14 +38,10 @@ class ShardedOptimizer:
         self._no_decay = get_no_decay_names(model)
         self._muon = Muon({name: weights[name] for name in weights if name in for_muon}, training.weight_decay, layout)
         self._for_adamw = {name: weight for name, weight in weights.items() if name not in for_muon}
-        self._adamw_state = {
-            name: {
-                "exp_avg": torch.zeros_like(unwrap(weight)),
-                "exp_avg_sq": torch.zeros_like(unwrap(weight)),
-                "step": torch.zeros((), device=weight.device),
-            }
-            for name, weight in self._for_adamw.items()
-        }
+        self._adamw_state: dict[str, dict[str, Tensor]] = {}
+        for name, weight in self._for_adamw.items():
+            moments = {key: torch.zeros_like(unwrap(weight)) for key in ("exp_avg", "exp_avg_sq")}
+            self._adamw_state[name] = moments | {"step": torch.zeros((), device=weight.device)}
 
     def state(self) -> dict[str, Tensor]:
         """Return the live state tensors. Rates and other settings always come from the config."""

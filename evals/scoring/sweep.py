@@ -124,9 +124,8 @@ def _finish(plan: EvalPlan, own: list[EvalModel], seconds: float) -> None:
     for model in own:
         for benchmark in plan.list_missing(model):
             failures[plan.store.get_failure(plan.make_entry(model, benchmark))].append(f"{model} on {benchmark.name}")
-    lines = [
-        f"{pairs[0]}{f' and {len(pairs) - 1} more' if pairs[1:] else ''}: {error}" for error, pairs in failures.items()
-    ]
+    more = {error: f" and {len(pairs) - 1} more" if pairs[1:] else "" for error, pairs in failures.items()}
+    lines = [f"{pairs[0]}{more[error]}: {error}" for error, pairs in failures.items()]
     root = plan.store.root
     if lines or plan.mistakes:
         message = " ".join([*plan.mistakes, *lines, f"All other scores are in {root / SCORES}."])

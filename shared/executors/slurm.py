@@ -13,13 +13,7 @@ from llm_foundry.shared.executors.batch import WorkBatch
 from llm_foundry.shared.executors.options import TaskOptions
 from llm_foundry.shared.executors.serialization import BOOTSTRAP, count_tasks, store_batch
 from llm_foundry.shared.scheduler import slurm
-from llm_foundry.shared.scheduler.arrays import (
-    ARRAY_TASK,
-    FOLLOW_UP,
-    FOLLOW_UP_LOG,
-    follow_up_request,
-    load_array_profile,
-)
+from llm_foundry.shared.scheduler.arrays import FOLLOW_UP, FOLLOW_UP_LOG, TASK, follow_up_request, load_array_profile
 from llm_foundry.shared.scheduler.job_files import JobCommand, submit, to_sbatch_options
 from llm_foundry.shared.scheduler.job_logs import redirect_log
 from llm_foundry.shared.scheduler.resources import allocate
@@ -44,7 +38,7 @@ def run(batch: WorkBatch[Any], options: TaskOptions) -> None:
     # The jobs of one command keep one name, also from one cycle of a crawl to the next.
     inherited = os.environ.get(_FOLLOWS) == os.environ.get("SLURM_JOB_NAME", "")
     name = os.environ[_FOLLOWS] if inherited else make_job_name(Path(options.script).stem)
-    of_tasks = to_sbatch_options(site, allocate(site, options.request(), ARRAY_TASK)) | {"job-name": name}
+    of_tasks = to_sbatch_options(site, allocate(site, options.request(), TASK)) | {"job-name": name}
     of_follower = to_sbatch_options(site, allocate(site, follow_up_request(options.request()), FOLLOW_UP))
     size = int(site["max_array_size"] or 0) or slurm.get_max_array_size()
     if not size:

@@ -141,10 +141,8 @@ def _count_rows(part: FilePart, options: InputOptions) -> int:
 
 
 def damage_error(part: FilePart, damage: rows.DamagedFile) -> UserError:
-    return UserError(
-        f"{part.source.location} is cut short or damaged: {damage}. "
-        "Replace it, or pass --skip-damaged to keep what can be read and count the loss."
-    )
+    advice = "Replace it, or pass --skip-damaged to keep what can be read and count the loss."
+    return UserError(f"{part.source.location} is cut short or damaged: {damage}. {advice}")
 
 
 @contextmanager

@@ -127,12 +127,9 @@ class HubRepo:
         with ThreadPoolExecutor(8) as pool:
             same = list(pool.map(lambda name: _is_same(files[name], there.get(name)), files))
         groups = {_get_group(name) for name in files if classify_file(name)}
-        settings = {
-            posixpath.join(folder, name)
-            for folder, kind in groups
-            if kind == "weights" and posixpath.join(folder, "tokenizer_config.json") in files  # a whole model
-            for name in _SETTINGS
-        }
+        weights = [folder for folder, kind in groups if kind == "weights"]
+        models = [folder for folder in weights if posixpath.join(folder, "tokenizer_config.json") in files]
+        settings = {posixpath.join(folder, name) for folder in models for name in _SETTINGS}
         changed = {name: files[name] for name, is_same in zip(files, same, strict=True) if not is_same}
         stale = [name for name in there if name not in files and (_get_group(name) in groups or name in settings)]
         return BranchDiff(branch, changed, sorted(stale))

@@ -5,7 +5,7 @@ from llm_foundry.shared.scheduler.resources import Allocation, ResourceRequest
 from llm_foundry.shared.scheduler.submit import load_slurm_profile
 from llm_foundry.shared.utils.errors import UserError
 
-ARRAY_TASK = Allocation(time=8 * 3600, memory=4 << 10)
+TASK = Allocation(time=8 * 3600, memory=4 << 10)
 FOLLOW_UP = Allocation(time=3600, memory=8 << 10)
 FOLLOW_UP_LOG = "logs/slurm/stage.log"
 

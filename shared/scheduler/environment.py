@@ -59,10 +59,8 @@ def get_allocated_gpus() -> int | None:
 def unusable_gpu_error(built_for_cuda: str | None) -> str | None:
     """Return why a job whose torch finds no GPU must fail, or None if there is no GPU to be had."""
     if has_gpus() and (built_for_cuda or NVIDIA_DEVICE.exists()):
-        return (
-            f"This job has GPUs on {socket.gethostname()}, but torch ({describe_build(built_for_cuda)}) cannot use "
-            "them. tools/doctor.py says why."
-        )
+        host, build = socket.gethostname(), describe_build(built_for_cuda)
+        return f"This job has GPUs on {host}, but torch ({build}) cannot use them. tools/doctor.py says why."
     return None
 
 

@@ -99,10 +99,8 @@ def conflict_error(job: StageJob, stored: Manifest, root: Path | str, what: str)
             changes.append(f"inputs differ: {', '.join(names[:5]) or 'their order'}")
         elif changed := job.changed_inputs(stored):
             changes.append(f"inputs differ: the content of {', '.join(name.split(':')[0] for name in changed[:5])}")
-    return UserError(
-        f"{root} holds {what} of another job ({'; '.join(changes)}). "
-        "Choose another --output, or replace it with --overwrite."
-    )
+    advice = "Choose another --output, or replace it with --overwrite."
+    return UserError(f"{root} holds {what} of another job ({'; '.join(changes)}). {advice}")
 
 
 def settings_of(options: Any, without: Collection[str] = ()) -> dict[str, Any]:

@@ -125,9 +125,8 @@ class StageRunner:
                 replaced.restore_replaced(root)
                 (root / ATTEMPT).unlink(missing_ok=True)
             elif replaced.find_replaced(root):
-                log.info(
-                    f"The earlier output is in {root / replaced.REPLACED}. Its command with --overwrite restores it."
-                )
+                kept = root / replaced.REPLACED
+                log.info(f"The earlier output is in {kept}. Its command with --overwrite restores it.")
             elif is_new and is_early_mistake:
                 folder.abandon()
             raise

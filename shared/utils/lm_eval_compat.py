@@ -73,11 +73,8 @@ def _load_csv_verbatim(load: Callable[..., Any]) -> Any:
     splits = load()
     columns = {name for split in splits.values() for name in split.column_names}
     written = load(converters=dict.fromkeys(sorted(columns), str))
-    changed = [
-        name
-        for name in sorted(columns)
-        if any(any(map(_is_changed, written[key][name], split[name])) for key, split in splits.items())
-    ]
+    pairs = [(written[key], split) for key, split in splits.items()]
+    changed = [name for name in sorted(columns) if any(any(map(_is_changed, a[name], b[name])) for a, b in pairs)]
     if not changed:
         return splits
     log.warning(f"These columns of a task's CSV file stay text, since numbers would change them: {', '.join(changed)}.")

@@ -28,8 +28,7 @@ def time_steps(architecture: Any, rows: list[dict[str, list[int]]], training: di
     architecture.use_cache = False  # or it would not keep packed documents apart
     model = AutoModelForCausalLM.from_config(architecture)
     with tempfile.TemporaryDirectory() as folder:
-        arguments = _OneGpuArguments(
-            folder, optim="adamw_torch_fused", save_strategy="no", report_to="none", **training
-        )
+        fixed = {"optim": "adamw_torch_fused", "save_strategy": "no", "report_to": "none"}
+        arguments = _OneGpuArguments(folder, **fixed, **training)
         Trainer(model, arguments, train_dataset=rows, callbacks=[Clock()]).train()
     return [end - start for start, end in pairwise(ends)]

@@ -116,9 +116,8 @@ def compare_cuda(
     else:
         yield Check("ok", "torch", built)
     if compiler and compiler[0] != major:
-        yield Check(
-            "WARN", "nvcc", f"It is CUDA {compiler[0]}.{compiler[1]}, so kernels cannot be compiled for this torch."
-        )
+        found = f"CUDA {compiler[0]}.{compiler[1]}"
+        yield Check("WARN", "nvcc", f"It is {found}, so kernels cannot be compiled for this torch.")
 
 
 def _check_devices(torch: Any) -> Iterator[Check]:
@@ -128,9 +127,8 @@ def _check_devices(torch: Any) -> Iterator[Check]:
             ones = torch.ones(64, 64, device=f"cuda:{number}", dtype=torch.bfloat16)
             right = float((ones @ ones).float().mean()) == 64
             name = torch.cuda.get_device_name(number)
-            yield Check(
-                "ok" if right else "FAIL", "gpu", f"{number}: {name} multiplies {'' if right else 'in'}correctly"
-            )
+            how = "correctly" if right else "incorrectly"
+            yield Check("ok" if right else "FAIL", "gpu", f"{number}: {name} multiplies {how}")
     except (RuntimeError, AssertionError) as error:
         yield Check("FAIL", "gpu", f"torch cannot use it: {first_line(error)}.")
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from llm_foundry.shared.scheduler import slurm
-from llm_foundry.shared.scheduler.arrays import ARRAY_TASK, FOLLOW_UP, follow_up_request, load_array_profile
+from llm_foundry.shared.scheduler.arrays import FOLLOW_UP, TASK, follow_up_request, load_array_profile
 from llm_foundry.shared.scheduler.environment import count_gpus, get_job_dir
 from llm_foundry.shared.scheduler.job_files import JobCommand, JobTemplate, SbatchOptions, render_sbatch, submit
 from llm_foundry.shared.scheduler.job_logs import EXIT_LINE, UNFINISHED, redirect_log
@@ -96,7 +96,7 @@ def _job(site: ClusterProfile, step: RecipeStep, name: str) -> tuple[SbatchOptio
     try:
         if not step.array or site.in_containers:
             return build_job_options(site, template, replace(step.request, **_whole_step(step)), name), command
-        allocate(load_array_profile(site["cluster"]), step.request, ARRAY_TASK)  # to refuse it before it is queued
+        allocate(load_array_profile(site["cluster"]), step.request, TASK)  # to refuse it before it is queued
         argv = [*step.argv, "--executor", "slurm", "--no-wait", "--tasks", str(step.array)]
         argv += replace(step.request, gpus=step.request.gpus or None).to_argv()
         lines = build_job_options(site, JobTemplate(usual=FOLLOW_UP), follow_up_request(step.request), name)

@@ -39,10 +39,8 @@ def render_model_card(run: RunReport, model: ModelSummary) -> str:
         "tags": ["llm-foundry"],
     }
     shape = [("Parameters", format_number(model.parameters))] if model.parameters else []
-    parts = [
-        f"# {escape_markdown(stage.name)}",
-        f"A model made with LLM Foundry, by {escape_markdown(', then '.join(model.methods))}.",
-    ]
+    methods = escape_markdown(", then ".join(model.methods))
+    parts = [f"# {escape_markdown(stage.name)}", f"A model made with LLM Foundry, by {methods}."]
     if borrowed := [each.name for each in lineage if A_MODEL in each.outside]:
         parts.append(f"{escape_markdown(format_list(borrowed))} used a model that the run's folder does not hold.")
     for each in lineage:
@@ -53,30 +51,18 @@ def render_model_card(run: RunReport, model: ModelSummary) -> str:
     trainings = [each for each in run.trainings if each.stage in lineage]
     facts = {each.stage: dict(each.facts) for each in trainings}
     labels = list(dict.fromkeys(label for own in facts.values() for label in own))
-    rows = [
-        [each.name, METHODS.get(each.script, ""), *(own.get(label, "") for label in labels)]
-        for each, own in facts.items()
-    ]
-    changes = [
-        f"- {escape_markdown(each.stage.name)}. {escape_markdown(change)}"
-        for each in trainings
-        for change in each.changes
-    ]
+    cells = {each: [own.get(label, "") for label in labels] for each, own in facts.items()}
+    rows = [[each.name, METHODS.get(each.script, ""), *own] for each, own in cells.items()]
+    changed = [(each.stage.name, change) for each in trainings for change in each.changes]
+    changes = [f"- {escape_markdown(name)}. {escape_markdown(change)}" for name, change in changed]
     parts += _section("Training", _table(["Stage", "Method", *labels], rows), "\n".join(changes))
     parts += _section("Data", *_data(sort_topologically(lineage, lambda each: each.sources)))
-    rows = [
-        [panel.task, panel.metric, ", ".join([score.text, *score.remarks]), format_number(score.items)]
-        for panel in run.panels
-        for score in panel.scores
-        if score.model is stage
-    ]
+    bars = [(panel, bar) for panel in run.panels for bar in panel.scores if bar.model is stage]
+    rows = [[on.task, on.metric, ", ".join([bar.text, *bar.remarks]), format_number(bar.items)] for on, bar in bars]
     scores = _table(["Task", "Metric", "Score ± standard error", "Items"], rows)
     parts += _section("Evaluation", scores or "The run's folder holds no scores for these weights.")
-    rows = [
-        [each.stage.name, format_energy(each.summary["energy_kwh"]), format_mass(each.summary.get("emissions_kg", 0))]
-        for each in trainings
-        if "energy_kwh" in each.summary
-    ]
+    measured = [(each.stage.name, each.summary) for each in trainings if "energy_kwh" in each.summary]
+    rows = [[name, format_energy(it["energy_kwh"]), format_mass(it.get("emissions_kg", 0))] for name, it in measured]
     estimates = _table(["Stage", "Energy", "Emissions (CO₂e)"], rows)
     note = "These are CodeCarbon's estimates. Other stages were not measured." if rows else "It was not measured."
     return _card(header, [*parts, *_section("Energy", estimates, note), *_commands(chain)])
@@ -98,11 +84,8 @@ def render_dataset_card(stage: StageInfo) -> str:
     facts += [("Languages", ", ".join(languages))] if languages else []
     facts += [("Files", format_number(len(files))), ("Size on disk", format_bytes(sum(files.values())))]
     subsets = [[name, format_number(count)] for name, count in counts.get("subsets", {}).items()]
-    reasons = [
-        [each.name, reason.name, reason.meaning, format_number(reason.count)]
-        for each in filter(is_filter, chain)
-        for reason in FilterStats.of(each).reasons
-    ]
+    found = [(each, reason) for each in filter(is_filter, chain) for reason in FilterStats.of(each).reasons]
+    reasons = [[each.name, reason.name, reason.meaning, format_number(reason.count)] for each, reason in found]
     parts = [f"# {escape_markdown(stage.name)}", "A data set made with LLM Foundry.", _UNSTATED]
     parts += _section("Contents", _table(["", "Value"], facts), _table(["Subset", "Documents"], subsets))
     parts += _section("Sources and curation", *_data(chain))
@@ -127,10 +110,8 @@ def _table(head: list[str], rows: Sequence[Iterable[object]]) -> str:
 
 def _data(chain: list[StageInfo]) -> list[str]:
     filters = map(FilterStats.of, filter(is_filter, chain))
-    rows = [
-        [each.stage.name, each.stage.script, *map(format_number, (each.read, each.written, each.rejected))]
-        for each in filters
-    ]
+    counts = [(each.stage, map(format_number, (each.read, each.written, each.rejected))) for each in filters]
+    rows = [[stage.name, stage.script, *figures] for stage, figures in counts]
     origins = [f"- {escape_markdown(stage.name)} {origin}" for stage in chain for origin in _origins(stage)]
     return [_table(["Stage", "Script", "Read", "Written", "Rejected"], rows), "\n".join(origins)]
 

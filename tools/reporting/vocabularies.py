@@ -77,9 +77,7 @@ def read_comparisons(stages: list[StageInfo]) -> list[ComparisonTable]:
     for stage in stages:
         if stage.kind == "comparison":
             with stage.note_damage("its results"):
-                rows = [
-                    [row["text"], row["tokenizer"], *(format_number(row[key]) for key in COLUMNS)]
-                    for row in stage.manifest["results"]
-                ]
+                results = stage.manifest["results"]
+                rows = [[it["text"], it["tokenizer"], *(format_number(it[key]) for key in COLUMNS)] for it in results]
                 found.append(ComparisonTable(stage, ["Text", "Tokenizer", *COLUMNS.values()], rows))
     return found

@@ -61,9 +61,8 @@ def resize(options: ResizeOptions, out: OutputOptions) -> None:
         raise UserError(f"--size {options.size:,} is too small: the tokenizer needs {needed:,} rows.")
     rows = round_up(options.size or max(needed, model.layout.vocab_size), options.pad_to_multiple_of)
     new = sorted(ids.keys() - known.keys(), key=ids.__getitem__)
-    log.info(
-        f"{model.layout.vocab_size:,} rows become {rows:,}, for {len(ids):,} tokens, of which {len(new):,} are new"
-    )
+    before = model.layout.vocab_size
+    log.info(f"{before:,} rows become {rows:,}, for {len(ids):,} tokens, of which {len(new):,} are new")
 
     def edit(name: str, tensor: torch.Tensor) -> torch.Tensor:
         if name not in model.layout.vocab_tensors:

@@ -79,9 +79,9 @@ class PagePipeline:
     def contents(self) -> dict[str, str]:
         """Return the entries of `StageJob.contents` for the language identifiers and for datatrove's lists."""
         found = {name: content for model in self._identifiers for name, content in model.content().items()}
-        return found | (
-            {"the URL filter's lists": digest_files(blocks.list_blocklists())} if self.options.url_filter else {}
-        )
+        if self.options.url_filter:
+            found["the URL filter's lists"] = digest_files(blocks.list_blocklists())
+        return found
 
     @property
     def _identifiers(self) -> list[Any]:

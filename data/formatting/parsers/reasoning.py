@@ -21,11 +21,8 @@ def parse(row: dict[str, Any], config: dict[str, Any]) -> dict[str, Any] | None:
     except BadConversation as problem:
         log.warning(f"Record {row.get('id', 'without an id')} is dropped: {problem}.")
         return None
-    thoughts = {
-        number: thought
-        for number, message in enumerate(fields.pop("messages"))
-        if message["role"] == "assistant" and (thought := _thought(message, config.get("tag", "think")))
-    }
+    answers = [(n, message) for n, message in enumerate(fields.pop("messages")) if message["role"] == "assistant"]
+    thoughts = {n: thought for n, message in answers if (thought := _thought(message, config.get("tag", "think")))}
     return fields | {"text": "\n\n".join(thoughts.values()), "turns": list(thoughts)} if thoughts else None
 
 

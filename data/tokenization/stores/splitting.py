@@ -123,11 +123,8 @@ def _find_limit(blocks: Iterator[NDArray[np.float64]], validation: float, low: f
 
 def _write_halves(draws: DocumentDraws, limit: float, folder: OutputDir, total: int) -> dict[str, dict[str, int]]:
     counts, done = {half: {"documents": 0, "tokens": 0} for half in HALVES}, 0
-    with (
-        create_with_checksums(folder, f"train/{PIECES_FILE}") as train_file,
-        create_with_checksums(folder, f"validation/{PIECES_FILE}") as validation_file,
-        show_progress("split", total) as report,
-    ):
+    train, validation = (create_with_checksums(folder, f"{half}/{PIECES_FILE}") for half in ("train", "validation"))
+    with train as train_file, validation as validation_file, show_progress("split", total) as report:
         for block, drawn in draws:
             held = drawn <= limit
             for half, file, chosen in zip(HALVES, (train_file, validation_file), (~held, held), strict=True):

@@ -145,9 +145,8 @@ class TaskLauncher:
 
     def _find_readable(self) -> list[str]:
         readable = readable_paths.find_readable_paths(self._limits.libraries)
-        readable_paths.check_unreadable(
-            [*self._private, Path.cwd(), os.path.expanduser("~"), tempfile.gettempdir()], readable
-        )
+        private = [*self._private, Path.cwd(), os.path.expanduser("~"), tempfile.gettempdir()]
+        readable_paths.check_unreadable(private, readable)
         for folder in filter(os.path.isdir, get_task_env(self._limits).get("PYTHONPATH", "").split(os.pathsep)):
             if not readable_paths.find_parent_folder(folder, readable) and Path(folder).resolve() != ROOT:
                 log.warning(f"The agent's code cannot import from {folder} on PYTHONPATH, unless --libraries names it.")
