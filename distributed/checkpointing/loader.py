@@ -77,10 +77,8 @@ def find_newest(root: Path, check: Callable[[Checkpoint], None] = lambda _: None
             found = found.with_skips(latest.streams[-1].skipped, latest.record["rewinds"])
         return replace(found, damaged=damaged)
     if damaged:
-        raise UserError(
-            f"{next(iter(damaged.values()))}, and {root} has no earlier checkpoint that is whole. "
-            "Restore it from a copy, or start anew with another --checkpoint."
-        )
+        advice = "Restore it from a copy, or start anew with another --checkpoint."
+        raise UserError(f"{next(iter(damaged.values()))}, and {root} has no earlier checkpoint that is whole. {advice}")
     return None
 
 

@@ -77,10 +77,8 @@ def _replace(part: Any, key: str, role: str, tokenizer: Any | None) -> None:
             return
         stand_in = {"cls": "bos", "sep": "eos", "decoder_start": "eos"}.get(role, role)
         if (own := get_token_id(stand_in, tokenizer)) is None:
-            raise UserError(
-                f"[model]: {part.model_type} needs {key}, and the tokenizer has no such token. "
-                "Set it to the id of one of its special tokens."
-            )
+            advice = "Set it to the id of one of its special tokens."
+            raise UserError(f"[model]: {part.model_type} needs {key}, and the tokenizer has no such token. {advice}")
     setattr(part, key, own)
 
 

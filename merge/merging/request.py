@@ -16,10 +16,8 @@ from llm_foundry.shared.utils.errors import UserError, suggest
 
 METHODS = ("linear", "slerp", "task_arithmetic", "ties", "dare", "dare_ties", "dare_linear")
 DTYPES = ("float32", "bfloat16", "float16")
-KEYS = (
-    *("merge_method", "models", "slices", "base_model", "parameters"),
-    *("dtype", "out_dtype", "tokenizer_source", "tokenizer", "chat_template"),
-)
+KEYS = ["merge_method", "models", "slices", "base_model", "parameters"]
+KEYS += ["dtype", "out_dtype", "tokenizer_source", "tokenizer", "chat_template"]
 _SPARSE, _DEFAULT_DENSITY = ("ties", "dare_ties", "dare_linear"), 0.5
 _NUMBER = re.compile(r"-?\d*\.?\d+")
 

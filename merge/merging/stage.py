@@ -56,10 +56,8 @@ def _find_last_checkpoints(root: Path, count: int) -> list[Path]:
     if runs[1:]:
         raise UserError(f"--checkpoint {root} holds several runs. Name one, such as {runs[0]}.")
     if len(steps := list_checkpoints(runs[0]) if runs else []) < count:
-        raise UserError(
-            f"--checkpoint {root} holds {len(steps)} checkpoint(s), not {count}. "
-            "A run keeps as many as its training.save_total_limit."
-        )
+        advice = "A run keeps as many as its training.save_total_limit."
+        raise UserError(f"--checkpoint {root} holds {len(steps)} checkpoint(s), not {count}. {advice}")
     return steps[-count:]
 
 

@@ -27,10 +27,8 @@ _KINDS = {
     "weights": re.compile(r"(.*\.safetensors|pytorch_model.*\.bin)(\.index\.json)?|adapter_config\.json"),
     "data": re.compile(r"(?!metrics\.jsonl$).*\.(jsonl|json(?=\.)|parquet|arrow|csv|tsv|ds)(\.\w+)?"),
 }
-_SETTINGS = (
-    *("chat_template.jinja", "chat_template.json", "generation_config.json"),
-    *("added_tokens.json", "special_tokens_map.json"),
-)
+_SETTINGS = ["chat_template.jinja", "chat_template.json", "generation_config.json"]
+_SETTINGS += ["added_tokens.json", "special_tokens_map.json"]
 """transformers loads these too, if they lie beside a model."""
 
 Content = Path | bytes

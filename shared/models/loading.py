@@ -104,10 +104,8 @@ class SourceModel:
         """Check the tensors that the layout lacks: tied copies must be equal, and other weights are reported."""
         for copy, original in self.layout.ties.items():
             if {copy, original} <= tensors.keys() and not torch.equal(tensors[copy], tensors[original]):
-                raise UserError(
-                    f"{self.name} ties {copy} to {original}, but stores other values for it. "
-                    "Set tie_word_embeddings to false in its config.json."
-                )
+                advice = "Set tie_word_embeddings to false in its config.json."
+                raise UserError(f"{self.name} ties {copy} to {original}, but stores other values for it. {advice}")
         if unused := sorted(key for key in unexpected if key.endswith("weight") and key not in self.layout.ties):
             log.warning(f"{len(unused)} unused weight(s) of {self.name} are left out, such as {unused[0]}.")
 

@@ -90,10 +90,8 @@ def _open_process_groups(device: torch.device, rank: int, size: int, timeout_sec
         yield World(device, rank, size, *(dist.new_group(backend="gloo", timeout=timeout) for timeout in timeouts))
     except RuntimeError as error:
         if _LOST_PEER.search(str(error)):
-            raise FoundryError(
-                f"Rank {rank} lost another rank ({first_line(error)[:200]}). "
-                "The same command continues from the newest checkpoint."
-            ) from None
+            advice = "The same command continues from the newest checkpoint."
+            raise FoundryError(f"Rank {rank} lost another rank ({first_line(error)[:200]}). {advice}") from None
         raise
     finally:
         log.setLevel(level)

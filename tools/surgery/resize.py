@@ -52,10 +52,8 @@ def resize(options: ResizeOptions, out: OutputOptions) -> None:
     for token in (*(options.add_tokens or ()), *(options.add_special_tokens or ())):
         # Byte-level decoders take the letters of an added token for bytes, so "á" comes back as half a character.
         if (decoded := tokenizer.decode(tokenizer.convert_tokens_to_ids(token))).strip() != token.strip():
-            raise UserError(
-                f"This tokenizer would decode the added token {token!r} as {decoded!r}. "
-                "For words of a new language, train a tokenizer and use merge/transplant.py."
-            )
+            advice = "For words of a new language, train a tokenizer and use merge/transplant.py."
+            raise UserError(f"This tokenizer would decode the added token {token!r} as {decoded!r}. {advice}")
     ids, needed = tokenizer.get_vocab(), get_vocab_size(tokenizer)
     if options.size and options.size < needed:
         raise UserError(f"--size {options.size:,} is too small: the tokenizer needs {needed:,} rows.")

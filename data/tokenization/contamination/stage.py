@@ -58,10 +58,8 @@ def decontaminate(
     for spec, span in spans.items() if not reading.download_only else ():
         findable = len(can_be_found.intersection(span))
         if not findable:
-            raise UserError(
-                f"--against {spec} has {len(span):,} item(s), and none with a text to look for. "
-                "Check --against-keys and --min-words."
-            )
+            advice = "Check --against-keys and --min-words."
+            raise UserError(f"--against {spec} has {len(span):,} item(s), and none with a text to look for. {advice}")
         say = log.info if findable == len(span) else log.warning
         say(f"{spec}: {findable:,} of {len(span):,} items are long and distinct enough to look for")
     settings = settings_of(options) | {"benchmarks": content.hexdigest()[:32]}
