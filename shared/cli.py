@@ -90,6 +90,7 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message}. See --help.")
 
     def parse(self, argv: Sequence[str] | None) -> Args:
+        """Parse a command line, with the values of its --config file as defaults."""
         argv = [str(word) for word in (sys.argv[1:] if argv is None else argv)]
         if "--help" in argv or "-h" in argv:
             self.parse_args(["--help"])
@@ -180,12 +181,11 @@ def script(
     check: Callable[[Args], object] | None = None,
     own_download: bool = False,
 ) -> Callable[[Callable[[Any], None]], Entrypoint]:
-    """Decorate a script's `main`, which is given the parsed flags, or without `build_parser` the plain arguments.
+    """Decorate a script's `main`, which gets the parsed `Args`, or the raw argv if there is no `build_parser`.
 
-    It sets up logging, serves --download-only and a one-task stage's --executor slurm, prints a dry run's result, and
-    turns foreseen failures into one message. `extra` installs the script's libraries. Recipes and tools/submit.py call
-    `check` to refuse bad settings before a job waits in the queue. With `own_download`, `main` serves --download-only,
-    since it needs more than its inputs and a model or tokenizer from the Hub.
+    It sets up logging, handles --download-only, --dry-run and a one-task stage's --executor slurm, and turns foreseen
+    failures into one message. `extra` is the pip extra to suggest when an import fails. Recipes and tools/submit.py
+    call `check` to refuse bad settings before a job is queued. With `own_download`, `main` handles --download-only.
     """
     return lambda main: Entrypoint(main, build_parser, extra, check, own_download)
 
@@ -205,7 +205,7 @@ def _download(args: Args) -> None:
 
 
 def _submit_if_asked(args: Args) -> bool:
-    """Serve --executor for a stage that is one task. Returns whether a Slurm job took the work."""
+    """Handle --executor for a stage that is one task. Returns whether a Slurm job took the work."""
     if not getattr(args, "one_task", False) or args.executor == "local" or args.dry_run:
         return False
     if args.executor != "slurm":

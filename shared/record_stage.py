@@ -27,7 +27,7 @@ from llm_foundry.shared.utils.logs import log
 from llm_foundry.shared.utils.progress import show_progress
 from llm_foundry.shared.utils.remote_fs import canonical_url
 
-MOST_SUBSETS = 2500  # in one unit, where each is an open file
+MAX_SUBSETS = 2500  # in one unit, where each is an open file
 SAMPLE_PER_REASON = 20  # in each unit, under --keep-rejected sample
 
 
@@ -61,8 +61,8 @@ class UnitOutput(ExitStack):
     def write(self, record: Record, subset: str | None = None) -> None:
         self.written += 1
         if subset is not None:
-            if subset not in self.subsets and len(self.subsets) == MOST_SUBSETS:
-                raise UserError(f"There are more than {MOST_SUBSETS:,} subsets, such as '{subset}'.")
+            if subset not in self.subsets and len(self.subsets) == MAX_SUBSETS:
+                raise UserError(f"There are more than {MAX_SUBSETS:,} subsets, such as '{subset}'.")
             self.subsets[subset] += 1
         self._store(record, "data" if subset is None else f"data/{subset}")
 
@@ -148,7 +148,7 @@ def plan_records(
 ) -> RecordPlan:
     """Find the inputs, cut them into units and fingerprint the job.
 
-    `inputs` stands in for those of `reading`, where the caller has found them itself. `contents` is the job's.
+    `inputs` replaces those of `reading`. `contents` has the hashes of other files that the result depends on.
     """
     settings = settings | reading.settings() | {"keep_rejected": out.keep_rejected}
     inputs = discover_inputs(reading, out.output) if inputs is None else inputs
@@ -252,7 +252,7 @@ def map_records(
     finish: Callable[[OutputDir, dict[str, Any]], None] | None = None,
     **entries: Any,
 ) -> None:
-    """Run a stage that treats each unit alone. `entries` go into the manifest, and include its `kind`.
+    """Run a stage that processes its units independently. `entries` go into the manifest, and include its `kind`.
 
     `finish` may write more files from the counts of all units.
     """

@@ -47,6 +47,7 @@ NEW_DEFAULT = {"graded": "rewards are corrected for chance", "assessed": "likewi
 # A new output names its starting model in today's way. A released one is still finished.
 NEW_MODEL_IDENTITY = {"continued", "sft", "sft-held-out", "dpo", "reward", "grpo", "scores"}
 NEW_MODEL_IDENTITY |= {"merged", "transplanted", "reset", "resized"}
+ADDED_SINCE_RELEASE = set()  # scripts that the first release lacks, and so has no output of
 NO_FINGERPRINT = {"tools/download.py", "tools/upload.py", "tools/quickstart.py"}  # the last is tools/run.py
 # The release left the sizes of earlier records as they were. The last test puts them right.
 STALE_SIZES = {"unique-appended", "crawled"}
@@ -106,7 +107,7 @@ def data_of(output):
 def test_the_table_has_every_script_with_an_output_and_every_kind(released):
     scripts = {path.relative_to(ROOT).as_posix() for words, path in find_scripts().items() if words[0] != "benchmarks"}
     with_outputs = {script for script in scripts if Script(script).takes("--overwrite")}
-    assert set(map(script_of, COMMANDS)) == with_outputs - NO_FINGERPRINT
+    assert set(map(script_of, COMMANDS)) == with_outputs - NO_FINGERPRINT - ADDED_SINCE_RELEASE
     (row,) = [
         line for line in (ROOT / "docs/outputs.md").read_text().splitlines() if "`format_version`, `kind`" in line
     ]
@@ -149,6 +150,13 @@ def test_a_new_output_from_released_inputs_has_the_pinned_fingerprint_and_the_sa
         assert new["counts"] == old["counts"]
         if name not in {"annotated", "assessed", *STALE_SIZES}:  # so do a model's last digits
             assert data_of(fresh) == data_of(name)
+
+
+@pytest.mark.parametrize("name", UNFINISHED)
+def test_status_reads_a_released_unfinished_output(released, untouched, name):
+    printed = released.commands.run_line(f"tools/status {untouched}/{name}-unfinished")
+    assert re.search(r"-unfinished +(stopped|failed)", printed), printed
+    assert ("tasks done" in printed) == (untouched / f"{name}-unfinished/.foundry/work/phase.json").exists()
 
 
 def test_verify_and_the_report_open_all_released_outputs(released, untouched, tmp_path):

@@ -37,10 +37,11 @@ from llm_foundry.shared.utils.errors import FoundryError, StoppedEarly, UserErro
 from llm_foundry.shared.utils.files import digest
 from llm_foundry.shared.utils.logs import log
 
-_SHOWN = ("loss", "reward", "rewards/margins", "accuracy")
+_CONSOLE_METRICS = ("loss", "reward", "rewards/margins", "accuracy")
 
 
-def train(kind: type[TrainingMethod], config: PostTrainingConfig, out: OutputOptions, stop: StopRequest) -> None:
+def train(method: type[TrainingMethod], config: PostTrainingConfig, out: OutputOptions, stop: StopRequest) -> None:
+    """Run SFT, DPO, reward modelling or GRPO on this rank, from start to export."""
     transformers_logging.disable_progress_bar()
     datasets.disable_progress_bars()
     bases, with_code = list_hub_repos([config.model]), config.training.get("trust_remote_code") is True
@@ -48,12 +49,12 @@ def train(kind: type[TrainingMethod], config: PostTrainingConfig, out: OutputOpt
     config = replace(config, model=resolve_revision(config.model, with_code=with_code), reference=reference)
     if config.reading.download_only:
         download_inputs(config)
-        download_models(kind.list_models(config), with_code)
+        download_models(method.list_models(config), with_code)
         return
-    method = kind(config)
+    opened = method(config)
     trains = not (out.dry_run or config.prepare_only)
-    with init_world(method.training.get("use_cpu", False) or not trains, method.training["ddp_timeout"]) as world:
-        PostTrainingDriver(method, world, out, stop, bases).run()
+    with init_world(opened.training.get("use_cpu", False) or not trains, opened.training["ddp_timeout"]) as world:
+        PostTrainingDriver(opened, world, out, stop, bases).run()
 
 
 class PostTrainingDriver(TrainingDriver):
@@ -87,7 +88,7 @@ class PostTrainingDriver(TrainingDriver):
         self.arguments = None if out.dry_run or self.config.prepare_only else self._build_arguments()
 
     def _find_earlier_work(self) -> None:
-        """Find the checkpoint to continue from, and add the earlier jobs' fingerprints to this job."""
+        """Find the checkpoint to continue from: this job's newest, or else that of an earlier job that it extends."""
         self._latest, self._earlier_job = self.checkpoints.find_newest(), None
         if self._latest and any(map(self.job.changed_inputs, self._latest.stretches)):
             self._latest = None
@@ -123,7 +124,7 @@ class PostTrainingDriver(TrainingDriver):
             clean_up_finished(root, lambda manifest: history.drop_superseded(root, manifest["fingerprint"]))
 
     def _protect_extension(self) -> None:
-        """Refuse a finished model's command if it would drop an unfinished extension, which may be days of work."""
+        """Refuse to rerun a finished model's command while a longer run of it, maybe days of work, is unfinished."""
         finished, other = find_last_manifest(self.out.output), history.EarlierJob.find(self.job, self.out.output)
         if self.out.overwrite or not (finished and other and self.job.matches(finished)):
             return
@@ -225,12 +226,12 @@ class PostTrainingDriver(TrainingDriver):
             if folder.get_result(name, self.job.fingerprint) is None:
                 with folder.staging() as staged:
                     self.method.export(newest, model := staged / "milestones" / name)
-                    shutil.copyfile(newest.metrics, model / METRICS)  # on the Hub, it alone has the tokens
+                    shutil.copyfile(newest.metrics, model / METRICS)  # the Hub's only record of its token count
                 folder.mark_done(name, self.job.fingerprint, {})
             logger.log_milestone(folder.root / "milestones" / name)
         self.world.barrier()
 
 
 def _format_metrics(line: dict[str, Any]) -> str:
-    keys = [prefix + key for prefix in ("", "eval_") for key in _SHOWN if line.get(prefix + key) is not None]
+    keys = [prefix + key for prefix in ("", "eval_") for key in _CONSOLE_METRICS if line.get(prefix + key) is not None]
     return ", ".join([f"step {line['step']}", *(f"{key} {line[key]:.4f}" for key in keys)])

@@ -64,7 +64,7 @@ class CheckpointSaver(AbstractContextManager[object]):
         # This also holds the other ranks until the folder is ready.
         if world.any(world.is_main and folder.exists(), long_timeout=True):
             raise UserError(f"{folder} is in the way, and is not a complete checkpoint. Move it.")
-        # Copying ahead would open a CUDA context on GPU 0 from every rank's thread. The state is on the host by then.
+        # per_thread_copy_ahead would open a CUDA context on GPU 0 from every rank. The state is on the host by then.
         writer = dcp.FileSystemWriter(self._partial / "state", per_thread_copy_ahead=0)
         group = world.saving_group
         writing: Any = dcp.async_save(tensors, storage_writer=writer, process_group=group, no_dist=world.size == 1)
@@ -87,8 +87,8 @@ class CheckpointSaver(AbstractContextManager[object]):
         self._pending = self._thread.submit(finish)
 
     def rotate(self, divergence: DivergenceDetector) -> None:
-        """Once the save under way is complete, remove all but the newest, the milestones and the last good one."""
-        state = (self._last_step, min(divergence.good_step, self._last_step + 1))  # all that the outcome depends on
+        """After the save under way, remove all but the `keep` newest, the milestones and the last good one."""
+        state = (self._last_step, min(divergence.good_step, self._last_step + 1))  # rotate only if this changed
         if self._keep and self._world.is_main and state != self._rotated_for:
             self._rotated_for = state
             self._pending = self._thread.submit(self._remove_older, self._keep, replace(divergence), self._pending)
@@ -111,6 +111,7 @@ class CheckpointSaver(AbstractContextManager[object]):
         return {name: checksum for checksums in gathered for name, checksum in checksums.items()}
 
     def _commit(self, folder: Path, record: dict[str, Any]) -> None:
+        """Add the model's files and the record to the written state, and rename the folder into place."""
         self._artifacts.save(self._partial)
         if record["milestone"]:
             export_weights(Checkpoint(self._partial, {}), self._partial, self._artifacts)
@@ -123,7 +124,7 @@ class CheckpointSaver(AbstractContextManager[object]):
 
     def _remove_older(self, keep: int, divergence: DivergenceDetector, saving: Future[None] | None) -> None:
         if saving:
-            saving.result()  # its error is this one's
+            saving.result()  # re-raises a failed save, so that nothing is deleted
         good = divergence.find_last_good(checkpoints.list_step_folders(self._root))
         checkpoints.rotate_checkpoints(
             self._root, keep, lambda step, folder: step == good or _may_be_milestone(folder), self._partial

@@ -49,7 +49,7 @@ class RankBatch:
 
     micro_batches: list[MicroBatch]
     tokens: int
-    """Without padding."""
+    """How many it has, without padding. `targets` is how many of them have a loss."""
     targets: int
 
 
@@ -71,7 +71,7 @@ class Collator:
         """
         length = get_max_length(self.datasets)
         per_rank = -(-len(rows) // self.world.size)
-        # Padding is a last document of its row: nothing before it can see it, whatever its ids are.
+        # Padding is a separate last document, so real tokens never attend to it.
         input_ids = np.zeros((per_rank, length), np.int64)
         position_ids = np.tile(np.arange(length), (per_rank, 1))
         targets = np.full((per_rank, length), IGNORE_INDEX)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from llm_foundry.shared.utils.seeds import derive_seed, permute
 
 Skips = dict[str, list[list[int]]]
-"""By source, sorted [start, stop) ranges of its sequence that no step takes. They outlast any change of batch."""
+"""By source, sorted [start, stop) ranges of its sequence that no step takes. They hold for any batch size."""
 
 
 @dataclass(frozen=True)

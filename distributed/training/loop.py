@@ -46,7 +46,7 @@ class TrainState:
 
 @dataclass(frozen=True)
 class StepRunner:
-    """Takes optimizer steps. It only queues work for the device, and never waits for a value from there."""
+    """Takes optimizer steps. It only queues work for the GPU, and never synchronizes with it."""
 
     training: TrainingConfig
     total_steps: int
@@ -187,7 +187,7 @@ class Pretrainer(StepRunner):
         return self.validator is not None and (step == self.total_steps or step % every == 0)
 
     def validate_and_log(self, state: TrainState) -> float:
-        """Validate if due, log the step, and return the seconds taken. A restart from its save repeats this."""
+        """Validate if due, log the step, and return the seconds taken. Resuming from this step does it again."""
         started, values, state.unlogged = time.monotonic(), state.unlogged, None
         if values:
             if self.validator and self.should_validate(state.step):

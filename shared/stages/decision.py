@@ -1,4 +1,4 @@
-"""Decides what a stage does with its output folder: nothing if it is finished, continue if it was killed, or refuse.
+"""Decides what a stage does with its output folder: skip it, run or resume, overwrite, restore, or raise an error.
 
 An unfinished folder is continued if all that is done in it is also part of the new job. So correcting a flag after an
 early error, or replacing the one damaged file that stopped a run, loses nothing.
@@ -83,15 +83,16 @@ def decide(job: StageJob, out: OutputOptions) -> Action:
 
 
 def _decide_unfinished(job: StageJob, out: OutputOptions, begun: Mapping[str, Any] | None) -> Action:
-    root = out.output
-    changed = job.changed_inputs(begun) if begun else []
-    is_other = any(done["files"] and not job.includes(done["key"], changed) for done in OutputDir(root).list_markers())
-    is_begun = begun and not changed and digest({key: begun[key] for key in job.identity()}) == job.fingerprint
+    """Decide for a folder without a finished output: it is new, was killed, or is in the middle of --overwrite."""
+    root, changed = out.output, job.changed_inputs(begun) if begun else []
+    markers = OutputDir(root).list_markers()
+    has_other_work = any(done["files"] and not job.includes(done["key"], changed) for done in markers)
+    has_begun = begun and not changed and digest({key: begun[key] for key in job.identity()}) == job.fingerprint
     replaced = find_replaced(root)
-    # A job that has begun to replace its own output found that damaged.
-    if replaced and job.matches(replaced) and not is_begun and (out.overwrite or not is_other):
+    # If this job has begun to overwrite its own output, that output was damaged: do not restore it.
+    if replaced and job.matches(replaced) and not has_begun and (out.overwrite or not has_other_work):
         return Action.RESTORE
-    if is_other:
+    if has_other_work:
         raise conflict_error(job, read_json(root / JOB_FILE), root, "unfinished work")
     if replaced and not out.overwrite and not (begun and digest(begun["settings"]) == digest(job.settings)):
         raise conflict_error(job, replaced, root, "results")

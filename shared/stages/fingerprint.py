@@ -1,6 +1,6 @@
-"""A stage's fingerprint: the hash of its script, settings and inputs, by which its output is recognised.
+"""`StageJob` and its fingerprint: the hash of a stage's script, settings and inputs, which identifies its output.
 
-No path, time or number of tasks enters it. It identifies an input stage by its fingerprint and a large file by
+No input or output path, time or number of tasks enters it. An input stage enters by its fingerprint and a large file by
 samples, so hashes of all their bytes (`StageJob.contents`) are compared beside it.
 """
 
@@ -36,9 +36,9 @@ class StageJob:
     extends: str | None = None
     """The fingerprint of the finished output that this job adds to."""
     contents: Mapping[str, str] = field(default_factory=dict)
-    """From what the fingerprint knows an input by, to a hash of all its bytes. With other bytes, it is another job."""
+    """Maps each input's key to a hash of its full content. With other content, it is another job."""
     readers: Mapping[str, Collection[str]] = field(default_factory=dict)
-    """For the entries of `contents` that not all units depend on, the keys of those that do."""
+    """Maps a key of `contents` to the keys of the units that read that input, where not all of them do."""
     passed_over: Sequence[str] = ()
     """The files below the inputs that are not read."""
 
@@ -56,7 +56,7 @@ class StageJob:
         return [name for name, content in self.contents.items() if before.get(name, content) != content]
 
     def _first_seen(self, stored: Mapping[str, Any]) -> dict[str, str]:
-        """The first release stored no contents. Those found when its output is first recognised stand in."""
+        """Return content hashes for an output of the first release, which stored none: they are cached on first use."""
         before = read_cache("contents", stored) or (hash_sources(stored["sources"]) if "sources" in stored else {})
         if self.contents.keys() - before.keys() and stored.get("fingerprint") == self.fingerprint:
             write_cache("contents", stored, {**self.contents, **before})

@@ -12,7 +12,7 @@ from llm_foundry.shared.utils.files import digest
 
 MANIFEST = "manifest.json"
 STATE_DIR = ".foundry"  # the folder in which a stage keeps its lock, its ledger and its unfinished work
-SOURCES = "the files of --input"
+SOURCES = "the files of --input"  # a stored key of `contents`, so its words must stay
 
 
 class Manifest(TypedDict, total=False):

@@ -1,4 +1,4 @@
-"""A stage's output folder, which knows what this project wrote in it and what work is done.
+"""A stage's output folder. Its ledger lists the files that this project wrote, and a marker records a finished unit.
 
 A name enters the ledger before its file appears, so after any crash the ledger covers all our files. Only
 those are ever replaced or removed. Each process has its own ledger file, since appends from several nodes
@@ -126,7 +126,7 @@ class OutputDir:
         """Record a unit's result and the files that this object created for it."""
         marker = {"key": key, "result": result, "files": stat_sizes(self.root, self._created)}
         write_json(self.work / "done" / f"{name}.json", marker, self.work)
-        # Now they are in this node's memory. The manifest's checksums then cost no second read.
+        # Hashed now, while they are in the page cache, they need no second read for the manifest's checksums.
         for created in self._created:
             if not created.startswith((WORK, "logs/")) and (self.root / created).is_file():
                 store_hash(self.root / created)

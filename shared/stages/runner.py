@@ -96,7 +96,7 @@ class StageRunner:
                 (root / ATTEMPT).unlink(missing_ok=True)
                 log.info(f"Dropped the unfinished job that was replacing {root}.")
             elif action is Action.RESTORE:
-                _open(self.job, root, overwrite=False)
+                _prepare_folder(self.job, root, overwrite=False)
                 (root / EARLIER_MANIFEST).replace(root / MANIFEST)
                 log.info(f"Dropped an unfinished addition to {root}.")
             elif action is not Action.NOTHING:
@@ -106,7 +106,7 @@ class StageRunner:
     def _work(self, overwrite: bool) -> None:
         root, command = self.root, self.out.command
         started, is_new = time.monotonic(), not (root / JOB_FILE).exists()
-        folder = _open(self.job, root, overwrite)
+        folder = _prepare_folder(self.job, root, overwrite)
         begin_attempt(root, command)
         try:
             with log_to_file(folder.reserve("logs/stage.log")):
@@ -150,7 +150,7 @@ class StageRunner:
             with target.lock_for_upload(root):
                 if not self._find_upload(target):
                     target.upload(root, manifest)
-            shutil.rmtree(root, ignore_errors=True)  # only now, since it holds the claim's name
+            shutil.rmtree(root, ignore_errors=True)  # only now, since it holds the id of the upload's lock
 
     def _find_upload(self, target: "RemoteFolder") -> Manifest | None:
         """Return the remote manifest if this job is finished there. Refuse another's, unless it may be replaced."""
@@ -174,8 +174,8 @@ def clean_up_finished(root: Path, clean_up: Callable[[Manifest], None]) -> None:
             clean_up(manifest)
 
 
-def _open(job: StageJob, root: Path, overwrite: bool) -> OutputDir:
-    """Bring the folder to where only this job's finished work is in it."""
+def _prepare_folder(job: StageJob, root: Path, overwrite: bool) -> OutputDir:
+    """Remove our files that this job cannot reuse, and record the job in the folder."""
     folder = OutputDir(root)
     if manifest := find_manifest(root):
         _clean_up(folder)
@@ -220,6 +220,6 @@ def _finish(folder: OutputDir, manifest: Manifest) -> None:
 
 
 def _clean_up(folder: OutputDir) -> None:
-    """Remove what a finished output no longer needs. The work goes last, since it is the sign that this is due."""
+    """Remove what a finished output no longer needs. work/ goes last: while it exists, this is still to do."""
     replaced.discard_replaced(folder.root)
     folder.clear_work()

@@ -102,13 +102,13 @@ class TaskRecord:
     """One task of a phase: its units, and its log."""
 
     number: int
-    list_markers: list[str]
-    """Of its units."""
+    markers: list[str]
+    """The names of its units' markers."""
     log: str
     """Below the stage's folder."""
 
     def is_done(self, root: Path) -> bool:
-        return all((root / WORK / "done" / f"{marker}.json").exists() for marker in self.list_markers)
+        return all((root / WORK / "done" / f"{marker}.json").exists() for marker in self.markers)
 
     def failure(self, root: Path) -> Failure | None:
         path = root / FAILURES / f"{self.number}.json"

@@ -33,6 +33,7 @@ def filter_quality(
     thresholds_path: Path | None,
     tokenizer: str | None = None,
 ) -> None:
+    """Run quality.py's stage: FineWeb-2's filters, and then its formatters."""
     language = parse_language(language)
     check_word_splitter(language, reading.download_only)
     thresholds = load_thresholds(language, thresholds_path, reading.download_only)
@@ -43,7 +44,7 @@ def filter_quality(
 
 
 def build_quality_filters(language: str, limits: Thresholds, kinds: Any = blocks) -> list[BaseFilter]:
-    """Return the filters in FineWeb-2's order, with the checks off that it has off. `kinds` has their classes."""
+    """Return the filters in FineWeb-2's order, without the checks that it disables. `kinds` supplies the classes."""
     repetition = kinds.GopherRepetitionFilter(
         dup_line_frac=limits.dup_line_frac,
         dup_para_frac=None,
@@ -55,7 +56,7 @@ def build_quality_filters(language: str, limits: Thresholds, kinds: Any = blocks
     )
     lines = kinds.FineWebQualityFilter(
         line_punct_thr=limits.line_punct_thr,
-        short_line_thr=1,  # no share is above it
+        short_line_thr=1,  # 1 disables this check
         char_duplicates_ratio=0.1,
         new_line_ratio=limits.new_line_ratio,
         language=language,
