@@ -71,14 +71,14 @@ def signal_one_rank(notes):
 def poison_one_rank(notes):
     from llm_foundry.distributed.modeling.objective import Objective
 
-    loss = Objective.fused_loss
+    loss = Objective.compute_fused_loss
 
     def poisoned(objective, batch):
         return loss(objective, batch) * (torch.nan if RANK == 1 and notes.get("step") in notes["at"] else 1)
 
     return [
         around_step(lambda _, number, __: notes.update(step=number)),
-        patch.object(Objective, "fused_loss", poisoned),
+        patch.object(Objective, "compute_fused_loss", poisoned),
     ]
 
 
