@@ -118,5 +118,6 @@ def _run_as_main(words, env, cwd, stdout, stderr):
     os.environ.update(env)
     multiprocessing.set_start_method(None, force=True)  # or a data loader's workers would start a server of their own
     tempfile.tempdir = None  # it remembers TMPDIR
+    sys.dont_write_bytecode = False  # the server inherits -B, which conftest.py cannot take back
     sys.argv, sys.path[0] = words, str(Path(words[0]).parent)
     runpy.run_path(words[0], run_name="__main__")
