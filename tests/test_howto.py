@@ -97,7 +97,7 @@ def test_the_page_installs_the_extra_of_every_script_on_it():
     extras = set(re.search(r"\.\[(.+)\]", INSTALLING)[1].split(","))
     assert extras <= tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"].keys()
     for script, _ in parsed("laptop") + parsed("sbatch"):
-        needed = re.findall(r'@script\(extra="(.+)"', (ROOT / script.name).read_text())
+        needed = re.findall(r'@script\(.*extra="(.+?)"', (ROOT / script.name).read_text())
         assert {extra for each in needed for extra in each.split(",")} <= extras | {"tokenizer"}, script.name
 
 

@@ -101,7 +101,7 @@ def test_the_main_path_runs_from_a_git_url(source, install, tmp_path):
 
 
 def extra_of(script):
-    return re.search(r'@script\(extra="?([\w,]+)', (ROOT / script).read_text())[1]
+    return re.search(r'@script\(.*extra="?([\w,]+)', (ROOT / script).read_text())[1]
 
 
 def in_turn(programs, commands, cwd):
