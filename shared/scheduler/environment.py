@@ -39,10 +39,6 @@ def get_job_dir() -> Path | None:
     return Path(name) if (name := os.environ.get("LLM_FOUNDRY_JOB_FOLDER")) else None
 
 
-def has_gpus() -> bool:
-    return bool(get_allocated_gpus())
-
-
 def count_gpus() -> int:
     """Return the GPUs that this job was given, or outside a job those of the machine."""
     given = get_allocated_gpus()
@@ -58,7 +54,7 @@ def get_allocated_gpus() -> int | None:
 
 def unusable_gpu_error(built_for_cuda: str | None) -> str | None:
     """Return why a job whose torch finds no GPU must fail, or None if there is no GPU to be had."""
-    if has_gpus() and (built_for_cuda or NVIDIA_DEVICE.exists()):
+    if get_allocated_gpus() and (built_for_cuda or NVIDIA_DEVICE.exists()):
         host, build = socket.gethostname(), describe_build(built_for_cuda)
         return f"This job has GPUs on {host}, but torch ({build}) cannot use them. tools/doctor.py says why."
     return None

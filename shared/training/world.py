@@ -117,7 +117,7 @@ def _fall_back_to_cpu(local_rank: int) -> None:
     """Refuse or warn before training on the CPU: a job must not spend its GPU hours there unnoticed."""
     if complaint := environment.unusable_gpu_error(torch.version.cuda):
         raise FoundryError(f"{complaint} To train on the CPU, set training.use_cpu.")
-    if (environment.has_gpus() or environment.NVIDIA_DEVICE.exists()) and local_rank == 0:
+    if (environment.get_allocated_gpus() or environment.NVIDIA_DEVICE.exists()) and local_rank == 0:
         host, build = socket.gethostname(), environment.describe_build(torch.version.cuda)
         log.warning(f"*** NO USABLE GPU on {host}: torch is {build}. RUNNING ON THE CPU, WITH GLOO. ***")
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from llm_foundry.shared.scheduler.environment import has_gpus
+from llm_foundry.shared.scheduler.environment import get_allocated_gpus
 from llm_foundry.shared.scheduler.profile import ClusterProfile
 from llm_foundry.shared.utils.config import check_keys
 from llm_foundry.shared.utils.errors import first_line
@@ -82,9 +82,11 @@ def _check_gpus() -> Iterator[Check]:
     if driver:
         yield Check("ok", "driver", f"supports CUDA up to {driver[0]}.{driver[1]}")
     elif smi:
-        yield Check("FAIL" if has_gpus() else "note", "driver", f"nvidia-smi says: {smi[1][:200]!r}")
+        yield Check("FAIL" if get_allocated_gpus() else "note", "driver", f"nvidia-smi says: {smi[1][:200]!r}")
     else:
-        yield Check("WARN" if has_gpus() else "note", "driver", "There is no nvidia-smi, so no GPU is usable.")
+        yield Check(
+            "WARN" if get_allocated_gpus() else "note", "driver", "There is no nvidia-smi, so no GPU is usable."
+        )
     if not installed_version("torch"):
         yield Check("note", "torch", "not installed")
         return
@@ -96,7 +98,7 @@ def _check_gpus() -> Iterator[Check]:
     yield from compare_cuda(
         torch.__version__, torch.version.cuda, driver, _cuda_version("release ", _run_program("nvcc", "--version"))
     )
-    if torch.version.cuda and (driver or has_gpus()):
+    if torch.version.cuda and (driver or get_allocated_gpus()):
         yield from _check_devices(torch)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from llm_foundry.shared.cli import Args, Entrypoint, Parser
 from llm_foundry.shared.dispatcher import find_scripts
@@ -45,12 +45,10 @@ class Script:
 
     @property
     def main(self) -> Entrypoint:
-        main: Entrypoint = self.module.main
-        return main
+        return cast(Entrypoint, self.module.main)
 
     def parser(self) -> Parser:
-        parser: Parser = self.module.build_parser()
-        return parser
+        return cast(Parser, self.module.build_parser())
 
     def takes(self, flag: str) -> bool:
         return self.parser().action(flag) is not None
