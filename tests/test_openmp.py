@@ -12,7 +12,7 @@ PROGRAM = """
 import json, os, runpy, subprocess, sys, time
 runpy.run_path(sys.argv[1])
 import torch
-from llm_foundry.shared.scheduler.environment import usable_cpus
+from llm_foundry.shared.scheduler.environment import count_cpus
 from llm_foundry.shared.training.openmp import spin_only_when_idle
 
 def threads():
@@ -24,7 +24,7 @@ alone, before, deadline = values.sum().item(), threads(), time.monotonic() + 60
 busy = [subprocess.Popen(["yes"], stdout=subprocess.DEVNULL) for _ in os.sched_getaffinity(0)]
 with spin_only_when_idle():
     sums = set()
-    while threads() <= before + usable_cpus() and time.monotonic() < deadline:
+    while threads() <= before + count_cpus() and time.monotonic() < deadline:
         sums.add(values.sum().item())
     beside = threads()
     sums.add(values.sum().item())
@@ -33,7 +33,7 @@ with spin_only_when_idle():
     while threads() > before + 1 and time.monotonic() < deadline:
         time.sleep(0.1)
     afterwards = threads()
-print(json.dumps([beside - before > usable_cpus(), afterwards - before, sums == {alone}, torch.get_num_threads()]))
+print(json.dumps([beside - before > count_cpus(), afterwards - before, sums == {alone}, torch.get_num_threads()]))
 """
 
 
