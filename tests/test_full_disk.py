@@ -286,7 +286,7 @@ def test_a_lock_whose_file_was_removed_as_it_was_taken_is_no_lock(tmp_path, monk
         pass
 
 
-@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP])
+@pytest.mark.parametrize("code", [errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, 524])
 def test_without_flock_the_file_of_a_killed_job_keeps_nobody_out(tmp_path, monkeypatch, code):
     def unsupported(*_):
         raise OSError(code, os.strerror(code))

@@ -162,7 +162,9 @@ def test_status_reads_a_released_unfinished_output(released, untouched, name):
 def test_verify_and_the_report_open_all_released_outputs(released, untouched, tmp_path):
     assert "damaged" not in released.commands.run_line(f"tools/verify {untouched}")
     released.commands.run_line(f"tools/report --input {untouched} --output {tmp_path}")
-    stages = {name for name in COMMANDS if Path(name, "manifest.json").exists() and stored(name)["kind"] != "report"}
+    stages = {
+        name for name in COMMANDS if Path(name, "manifest.json").exists() and script_of(name) != "tools/report.py"
+    }
     assert stages <= set(re.findall(r">([\w-]+)<", (tmp_path / "report.html").read_text()))
 
 

@@ -1,6 +1,5 @@
 """The lock of an output, which lets one job at a time write to it."""
 
-import errno
 import fcntl
 import os
 import socket
@@ -24,14 +23,13 @@ def lock_output(path: Path, output: Path) -> Iterator[None]:
     """Keep other jobs from writing to `output`. The holder may remove the lock's file."""
     # With preserve_lock_file it is always flock, which ends with its process. A lock that is a mere file would outlive
     # a killed job, and refuse the one that continues on another node.
-    lock = FileLock(path, blocking=False, preserve_lock_file=True)
+    lock = FileLock(path.resolve(), blocking=False, preserve_lock_file=True)
     try:
         lock.acquire()
     except Timeout:
         raise _taken(output) from None
-    except OSError as error:  # Lustre, when mounted without flock
-        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP):
-            raise
+    except OSError:  # no flock, as on Lustre when mounted without it; each file system has its own error
+        path.touch()  # raises if the fault was the file's
         log.warning(f"The file system of {output} has no locks: do not start a second job on it.")
     try:
         with path.open("a+b", buffering=0) as file, _record_slurm_job(file, output, lock.is_locked):

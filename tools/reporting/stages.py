@@ -16,6 +16,7 @@ from llm_foundry.shared.stages.manifest import MANIFEST, Manifest, find_manifest
 from llm_foundry.shared.utils.config import check_type
 from llm_foundry.shared.utils.errors import FoundryError, UserError, first_line
 from llm_foundry.shared.utils.install import ROOT
+from llm_foundry.shared.utils.logs import log
 from llm_foundry.tools.pipeline.discovery import find_stage_dirs
 from llm_foundry.tools.pipeline.run_folder import RunFolder
 from llm_foundry.tools.pipeline.status import read_stage_status
@@ -122,7 +123,9 @@ class StageInfo:
         """A file that cannot be read costs its own part of the report, and leaves a note."""
         try:
             yield
-        except _DAMAGE as error:
+        except (*_DAMAGE, LookupError, TypeError, AttributeError, ArithmeticError) as error:
+            if not isinstance(error, _DAMAGE):  # a value of the wrong shape in free-form settings, or our own bug
+                log.warning(f"{self.name}: unexpected error while reading {what}", exc_info=True)
             self.note(f"Cannot read {what}: {first_line(error).rstrip('.')}.")
 
 
@@ -158,7 +161,7 @@ def find_stages(root: Path, output: Path) -> list[StageInfo]:
         if run := RunFolder.read(root):
             planned = [(step.name, folder) for step in run.steps if (folder := run.output(step))]
             stages += [StageInfo(name, folder, state="waiting") for name, folder in planned if not folder.exists()]
-    stages = [each for each in stages if each.kind not in ("report", "documents")]
+    stages = [each for each in stages if each.script != "tools/report.py" and each.kind != "documents"]
     stages = [each for each in stages if each.folder.resolve() != output.resolve()]
     if not stages:
         raise UserError(f"--input {root} holds no stage's output, down to {DEPTH} folders below it.")
