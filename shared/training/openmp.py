@@ -6,14 +6,13 @@ machine a fifth of its speed, and cannot be changed later. GNU OpenMP also stops
 CPUs (see GOMP_SPINCOUNT in its manual), so we park spare ones for as long as the process is being preempted.
 """
 
+import os
 import resource
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
-
-from llm_foundry.shared.scheduler.environment import count_cpus
 
 _INTERVAL_SECONDS, _MAX_PREEMPTIONS = 0.5, 20
 
@@ -37,7 +36,7 @@ def _watch(done: threading.Event, threads: int) -> None:
     while not done.is_set():
         if _is_preempted(done):
             released = threading.Event()
-            for _ in range(count_cpus() // (threads - 1)):
+            for _ in range(len(os.sched_getaffinity(0)) // (threads - 1)):  # the CPUs that OpenMP counts
                 threading.Thread(target=_park_team, args=(released,), daemon=True).start()
             while _is_preempted(done):
                 pass
