@@ -4,6 +4,7 @@ import gzip
 import importlib
 import io
 import json
+import os
 import random
 import runpy
 import subprocess
@@ -177,4 +178,5 @@ def use_this_checkout():
 
 
 def main(file):
-    raise SystemExit(pytest.main([file, *sys.argv[1:]]))
+    """Run a test file in a new interpreter, since this one has imported the project before conftest.py could run."""
+    os.execv(sys.executable, [sys.executable, "-m", "pytest", file, *sys.argv[1:]])
