@@ -56,7 +56,7 @@ def test_download_only_needs_no_local_input_yet_and_writes_nothing(name, tmp_pat
 
 def test_the_guides_filter_runs_from_a_script_that_parses_for_itself(given, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "shouting", guide := ModuleType("shouting"))
-    exec(re.search(r"```python\n(.*?)```", (ROOT / "CONTRIBUTING.md").read_text(), re.DOTALL)[1], vars(guide))
+    exec(re.search(r"```python\n(from .*?)```", (ROOT / "CONTRIBUTING.md").read_text(), re.DOTALL)[1], vars(guide))
 
     @script(extra="data")
     def own(argv=None):
