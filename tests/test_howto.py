@@ -109,7 +109,7 @@ def test_the_recipe_has_the_steps_of_the_page(form, number):
 
     def settings(args):
         config = args.config and ROOT / args.config
-        apart = {"words", "command", "overwrite", "separate_runs"}
+        apart = {"argv", "command", "overwrite", "separate_runs"}
         return {name: value for name, value in vars(args).items() if name not in apart} | {"config": config}
 
     on_page = [args for _, args in parsed(form) if hasattr(args, "output")]
