@@ -63,7 +63,7 @@ _NUMBER = regex.compile(
 
 
 def normalize_math(text: str) -> str:
-    """Turn the LaTeX, Markdown and typography of folded text into the plain spelling that `numbers_in` reads."""
+    """Turn the LaTeX, Markdown and typography of folded text into the plain spelling that `find_numbers` reads."""
     for pattern, replacement in _NORMALIZATIONS:
         text = pattern.sub(replacement, text)
     return text
