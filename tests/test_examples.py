@@ -149,7 +149,7 @@ def test_the_examples_pass_the_scripts_own_checks(script, monkeypatch):
     assert own
     for words in own:
         if script == "tools/submit.py":
-            words, submitted = found.module.split_words(found.parser(), words)
+            words, submitted = found.module.split_argv(found.parser(), words)
             Script.find(words[-1]).check(submitted)
         found.check(words)
 
