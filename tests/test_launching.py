@@ -110,7 +110,7 @@ def test_inductor_gives_the_run_of_eager_mode(prepared, tmp_path):
 def test_each_rank_of_a_job_compiles_into_its_own_cache(tmp_path, monkeypatch):
     caches = set()
     for job, rank in (("a", 0), ("a", 1), ("b", 0)):
-        monkeypatch.setattr(world, "get_rank_info", lambda rank=rank: (rank, 1, 0))
+        monkeypatch.setattr(world.environment, "get_rank_info", lambda rank=rank: (rank, 1, 0))
         with patch.dict(os.environ, LLM_FOUNDRY_JOB_FOLDER=str(tmp_path / job)):
             for name in (names := ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")):
                 os.environ.pop(name, None)
