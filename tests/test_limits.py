@@ -34,7 +34,7 @@ def read(path):
         return read_config(path)
     split = "paragraph" if path.name.startswith("paragraph") else "file"
     options = InputOptions([str(path)], split_text=split, pdf=".pdf" in path.name)
-    (unit,) = units.plan_units(discovery.discover(options), options)
+    (unit,) = units.plan_units(discovery.discover_inputs(options), options)
     return f"{sum(1 for _ in records.read_records(unit, options, None))} records"
 
 read(Path(sys.argv[1]))  # the libraries reserve their address space
