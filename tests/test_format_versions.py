@@ -9,6 +9,7 @@ import pytest
 from llm_foundry.alignment.gym.grading.report import print_report, write_report
 from llm_foundry.alignment.training.checkpoints import CheckpointManager
 from llm_foundry.shared.models.checkpoints import read_metrics_for_upload, read_record
+from llm_foundry.shared.models.new_tokens import read_new_tokens, write_new_tokens
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.training.energy import EnergyTracker
 from llm_foundry.shared.training.trackers import TrackedRun
@@ -78,3 +79,12 @@ def test_the_gyms_report(tmp_path):
     make_newer(tmp_path / "report.json")
     with pytest.raises(UserError, match=NEWER):
         print_report(tmp_path)
+
+
+def test_a_models_new_tokens(tmp_path):
+    assert read_new_tokens(tmp_path) == []
+    write_new_tokens(tmp_path, [9, 4, 9])
+    assert read_new_tokens(tmp_path) == [4, 9]
+    make_newer(tmp_path / "new_tokens.json")
+    with pytest.raises(UserError, match=NEWER):
+        read_new_tokens(tmp_path)

@@ -7,6 +7,7 @@ from typing import Any
 
 from llm_foundry.shared.models.checkpoints import RECORD
 from llm_foundry.shared.models.names import check_pretrained, parse_hub_name
+from llm_foundry.shared.models.new_tokens import NEW_TOKENS
 from llm_foundry.shared.stages.manifest import MANIFEST
 from llm_foundry.shared.utils.errors import FoundryError, UserError, first_line
 from llm_foundry.shared.utils.files import read_json
@@ -15,7 +16,7 @@ from llm_foundry.shared.utils.hub_limits import wait_out_rate_limits
 
 WEIGHT_PATTERNS = ("model*.safetensors", "pytorch_model*.bin")
 _MODEL_FILES = ["*.safetensors", "*.json", "*.txt", "*.model", "*.tiktoken", "*.jinja"]
-_EXPORTED_FILES = ("*.safetensors*", "*config.json", "tokenizer*", "*.jinja", "metrics.jsonl")
+_EXPORTED_FILES = ("*.safetensors*", "*config.json", "tokenizer*", "*.jinja", "metrics.jsonl", NEW_TOKENS)
 
 
 def download_models(names: Iterable[str], with_code: bool = False) -> None:
