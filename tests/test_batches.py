@@ -9,10 +9,10 @@ import torch
 import transformers
 
 from llm_foundry.distributed.dataloader.batches import Collator
-from llm_foundry.distributed.dataloader.stream import DataStream
 from llm_foundry.distributed.run_config import TrainingConfig
 from llm_foundry.distributed.training.schedule import get_lr_factor
 from llm_foundry.shared.tokens.dataset import open_dataset
+from llm_foundry.shared.training.stream import DataStream
 from llm_foundry.shared.training.world import World
 from llm_foundry.tools.benchmarks.token_stores import write_store
 

@@ -12,9 +12,9 @@ import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, get_cosine_schedule_with_warmup
 
-from llm_foundry.distributed.dataloader.stream import DataStream
 from llm_foundry.distributed.modeling.weights import iter_initial_weights
 from llm_foundry.shared.tokens.dataset import open_dataset
+from llm_foundry.shared.training.stream import DataStream
 
 from helpers import (
     BPE,

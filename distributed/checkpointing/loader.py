@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from llm_foundry.distributed.dataloader.stream import DataStream, Skips
 from llm_foundry.shared.models import checkpoints
+from llm_foundry.shared.training.stream import DataStream, Skips
 from llm_foundry.shared.training.world import World
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.logs import log

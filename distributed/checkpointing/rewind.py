@@ -5,10 +5,10 @@ import os
 from pathlib import Path
 
 from llm_foundry.distributed.checkpointing.loader import LOCK, Checkpoint, find_checkpoint, find_newest, roll_back_to
-from llm_foundry.distributed.dataloader.stream import get_stream_at
 from llm_foundry.shared.models.checkpoints import list_checkpoints
 from llm_foundry.shared.stages.lock import lock_output
 from llm_foundry.shared.tokens.dataset import TokenDataset, open_dataset
+from llm_foundry.shared.training.stream import get_stream_at
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.logs import log
 

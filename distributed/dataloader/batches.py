@@ -12,8 +12,8 @@ from torch import Tensor
 
 from llm_foundry.distributed.dataloader.documents import Documents
 from llm_foundry.distributed.dataloader.masking import MlmMasker
-from llm_foundry.distributed.dataloader.stream import DataStream
 from llm_foundry.shared.tokens.dataset import IGNORE_INDEX, TokenDataset, get_max_length
+from llm_foundry.shared.training.stream import DataStream
 from llm_foundry.shared.training.world import World
 
 T = TypeVar("T")

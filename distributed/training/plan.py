@@ -12,7 +12,6 @@ from llm_foundry.distributed.checkpointing.loader import Checkpoint, find_checkp
 from llm_foundry.distributed.dataloader.dummy import DummyDataset
 from llm_foundry.distributed.dataloader.masking import MlmMasker
 from llm_foundry.distributed.dataloader.mixture import DataMixture, open_row_datasets
-from llm_foundry.distributed.dataloader.stream import DataStream
 from llm_foundry.distributed.modeling.architecture import build_model_config, check_row_length, describe_config
 from llm_foundry.distributed.modeling.checks import check_balanced
 from llm_foundry.distributed.modeling.fp8 import MULTIPLE
@@ -26,6 +25,7 @@ from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.stages.manifest import Manifest
 from llm_foundry.shared.tokens.dataset import TokenDataset, get_max_length
 from llm_foundry.shared.training.divergence import DivergenceDetector
+from llm_foundry.shared.training.stream import DataStream
 from llm_foundry.shared.utils.config import diff_settings
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest

@@ -1,4 +1,4 @@
-"""The sampler of pretraining: which rows each step takes, as a function of the step.
+"""The sampler of pretraining and of SFT's mixtures: which rows each step takes, as a function of the step.
 
 Each source is an endless sequence of rows, shuffled anew for every epoch. A mixture merges these sequences
 at fixed rates. Nothing here knows about ranks or accumulation, and any step is found without replaying
