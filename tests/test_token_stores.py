@@ -90,7 +90,7 @@ def test_ids_equal_those_of_transformers_and_datatrove_reads_the_store(prepared)
     assert first["positions"].tolist() == list(chain(*map(range, map(len, expected))))[:64]
 
 
-@pytest.mark.parametrize("pattern", ["ours", "gpt2", "llama3", "phrase"])
+@pytest.mark.parametrize("pattern", ["ours", "gpt2", "qwen35", "phrase"])
 def test_encoding_each_word_once_changes_no_id(prepared, pattern, full, monkeypatch):
     from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
 
@@ -101,8 +101,8 @@ def test_encoding_each_word_once_changes_no_id(prepared, pattern, full, monkeypa
     texts = ["".join(rng.choices(parts, k=rng.randrange(30))) for _ in range(2000)]
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = Tokenizer.from_file(str(prepared / "tok/tokenizer.json")).pre_tokenizer
-    if pattern == "llama3":
-        tokenizer.pre_tokenizer[0] = pre_tokenizers.Split(Regex(r" ?\p{L}+| ?[^\s\p{L}]+[\r\n]*|\s+"), "isolated")
+    if pattern in ("ours", "phrase"):
+        tokenizer.pre_tokenizer[0] = pre_tokenizers.Split(Regex(word_cache.KEEP_JOINERS_PATTERN), "isolated")
     elif pattern == "gpt2":
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     alphabet = pre_tokenizers.ByteLevel.alphabet()

@@ -1,5 +1,6 @@
 """Both trainers, and the comparison of tokenizers."""
 
+import json
 import random
 import shutil
 import unicodedata
@@ -10,6 +11,7 @@ import sentencepiece
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from tokenizers.pre_tokenizers import ByteLevel
 from transformers import AutoTokenizer
+from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX
 
 from llm_foundry.tokenizer.vocabulary.options import SPECIAL_TOKENS, STANDARD_TOKENS
 
@@ -126,6 +128,14 @@ def test_after_ascii_training_every_byte_has_a_token(tokenizer):
 
 def test_marks_stay_with_their_letters(tokenizer):
     assert len(tokenizer.backend_tokenizer.pre_tokenizer.pre_tokenize_str("हिन्दी বাংলা น้ำ")) == 3
+
+
+def test_the_default_pattern_is_that_of_qwen35_and_the_other_keeps_joiners(prepared, tokenizer, tmp_path):
+    split, _ = json.loads((prepared / "tok/tokenizer.json").read_bytes())["pre_tokenizer"]["pretokenizers"]
+    assert split["pattern"] == {"Regex": PRETOKENIZE_REGEX}
+    run(BPE, input=prepared / "raw", output=tmp_path, vocab_size=320, split_pattern="keep-joiners")
+    both = (each.backend_tokenizer.pre_tokenizer for each in (tokenizer, AutoTokenizer.from_pretrained(tmp_path)))
+    assert [len(each.pre_tokenize_str("می\u200cروم ශ්\u200dරී")) for each in both] == [4, 2]
 
 
 @needs_corpus

@@ -36,6 +36,7 @@ pytestmark = pytest.mark.xdist_group("upgrades")  # they share their outputs
 
 # A default changed the result, so the same command is another job. CHANGELOG.md must name each one's script.
 CHANGED = {
+    "tok": "the split pattern is Qwen3.5's",
     "split": "a document's side depends on its content",
     "classifier": "likewise",
     "unique-of-unique": "the copies that its input has removed are counted",
@@ -244,6 +245,13 @@ def test_a_released_output_says_that_it_has_the_old_rules_and_only_overwrite_rep
     released.commands.run_line(f"{COMMANDS[name]} --output {output} --overwrite")
     assert manifest(output)["fingerprint"] == stored(released.fresh(name))["fingerprint"]
     assert "keeps the rules" not in released.commands.run(name, output)
+
+
+def test_a_released_tokenizer_is_that_of_the_other_split_pattern(released, tmp_path):
+    line = f"{COMMANDS['tok']} --split-pattern keep-joiners --output"
+    assert "already finished" in released.commands.run_line(f"{line} tok")
+    released.commands.run_line(f"{line} {tmp_path}")
+    assert (tmp_path / "tokenizer.json").read_bytes() == Path("tok/tokenizer.json").read_bytes()
 
 
 def test_a_released_token_store_takes_an_append_and_its_index_stays_valid(released, tmp_path):

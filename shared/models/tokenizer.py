@@ -12,9 +12,14 @@ from llm_foundry.shared.models.names import check_pretrained
 from llm_foundry.shared.utils.errors import UserError, first_line
 from llm_foundry.shared.utils.files import digest
 
-# Our BPE merges never cross these pieces. Lengths are capped, because merging is quadratic in a piece's length.
-_MARK = r"\p{M}\x{200C}\x{200D}"  # marks and joiners stay with their letters, as in Hindi and Persian
-PRETOKENIZER_PATTERN = "|".join(
+# Split patterns: BPE merges never cross the pieces that they match.
+# llama.cpp and the fast encoders know Qwen3.5's by its text, so not a character of it may change.
+QWEN35_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+_MARK = r"\p{M}\x{200C}\x{200D}"  # here the joiners stay within their words too, as in Persian and Sinhala
+KEEP_JOINERS_PATTERN = "|".join(
     [
         rf" ?[\p{{L}}{_MARK}]{{1,256}}[{_MARK}]{{0,32}}",
         r"\p{N}",

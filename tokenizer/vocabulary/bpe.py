@@ -2,18 +2,29 @@
 
 import json
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from llm_foundry.shared.models.tokenizer import PRETOKENIZER_PATTERN
+from llm_foundry.shared.models.tokenizer import KEEP_JOINERS_PATTERN, QWEN35_PATTERN
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.tokenizer.vocabulary.options import SPECIAL_TOKENS, TokenizerOptions
 
+_PATTERNS = {"qwen35": QWEN35_PATTERN, "keep-joiners": KEEP_JOINERS_PATTERN}
 
-def train_bpe(texts: Iterator[str], options: TokenizerOptions, folder: OutputDir) -> Any:
+
+@dataclass(frozen=True)
+class BpeOptions:
+    """Settings that only the byte-level BPE has."""
+
+    split_pattern: str = "keep-joiners"
+    """Not the flag's default: a fingerprint without this setting means this pattern."""
+
+
+def train_bpe(kind: BpeOptions, texts: Iterator[str], options: TokenizerOptions, folder: OutputDir) -> Any:
     tokenizer = Tokenizer(models.BPE())
-    split = pre_tokenizers.Split(Regex(PRETOKENIZER_PATTERN), behavior="isolated")
+    split = pre_tokenizers.Split(Regex(_PATTERNS[kind.split_pattern]), behavior="isolated")
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, to_bytes])
     tokenizer.decoder = decoders.ByteLevel()

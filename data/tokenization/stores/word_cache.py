@@ -6,7 +6,7 @@ import re
 from itertools import chain
 from typing import Any
 
-from llm_foundry.shared.models.tokenizer import PRETOKENIZER_PATTERN, load_backend
+from llm_foundry.shared.models.tokenizer import KEEP_JOINERS_PATTERN, load_backend
 
 # A chunk ends where a space or newline follows something that is no white space.
 _CHUNK = re.compile(r"(?:[ \n]*+[^ \n]++)+?(?<=\S)|.+", re.DOTALL)
@@ -46,7 +46,7 @@ def _no_token_crosses_chunks(spec: dict[str, Any]) -> bool:
     *before, last = splitter.get("pretokenizers") or [splitter]
     if spec["normalizer"] or last["type"] != "ByteLevel" or last["add_prefix_space"]:
         return False
-    ours = {"type": "Split", "pattern": {"Regex": PRETOKENIZER_PATTERN}, "behavior": "Isolated", "invert": False}
+    ours = {"type": "Split", "pattern": {"Regex": KEEP_JOINERS_PATTERN}, "behavior": "Isolated", "invert": False}
     return (before == [ours] or (not before and last["use_regex"])) and not any(
         token["lstrip"] or token["rstrip"] or token["single_word"] or re.search(r"\S[ \n]", token["content"])
         for token in spec["added_tokens"]
