@@ -221,6 +221,13 @@ def train_tokenizer(given):
     assert (len(tokenizer), tokenizer.decode(tokenizer.encode(text, add_special_tokens=False))) == (400, text)
 
 
+@tiny_job("tokenizer/slurm/extend")
+def extend_tokenizer(given):
+    yield given.words(input=SCORED, tokenizer=given.tok, add=5)
+    old, new = (AutoTokenizer.from_pretrained(folder).get_vocab() for folder in (given.tok, given.out))
+    assert (old.items() < new.items(), len(new)) == (True, len(old) + 5)
+
+
 @tiny_job("tokenizer/slurm/compare")
 def compare_tokenizers(given):
     yield given.words(input=TEXTS, tokenizers=given.tok)

@@ -58,6 +58,7 @@ NEW_MODEL_IDENTITY |= {"merged", "transplanted", "reset", "resized"}
 REMADE = {"ranking"}  # a report of scores, which replaces itself whenever it would read otherwise
 ADDED_SINCE_RELEASE = {"data/cc/download_fineweb2.py"}  # scripts that the first release lacks, and so has no output of
 ADDED_SINCE_RELEASE |= {"evals/judge.py", "evals/select_tasks.py"}
+ADDED_SINCE_RELEASE |= {"tokenizer/extend.py"}
 NO_FINGERPRINT = {"tools/download.py", "tools/upload.py", "tools/quickstart.py"}  # the last is tools/run.py
 # The release left the sizes of earlier records as they were. The last test puts them right.
 STALE_SIZES = {"unique-appended", "crawled"}

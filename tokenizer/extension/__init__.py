@@ -1,0 +1,1 @@
+"""Adding tokens to the tokenizer of an existing model."""
