@@ -9,6 +9,7 @@ from typing import Any, Literal
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Args, Parser
 from llm_foundry.shared.flags import InputOptions, OutputOptions
+from llm_foundry.shared.inputs.weights import WeightedInput, weigh_inputs
 from llm_foundry.shared.models.vllm_env import NO_TELEMETRY
 from llm_foundry.shared.scheduler.preemption import StopRequest
 from llm_foundry.shared.training.tracking_config import TrackingConfig
@@ -74,6 +75,7 @@ class PostTrainingConfig:
     reference: str | None = None
     reward: list[str] = field(default_factory=list)
     rollouts: str = "auto"
+    mixture: list[WeightedInput] = field(default_factory=list)
 
     @property
     def truncates(self) -> bool:
@@ -125,6 +127,7 @@ def resolve_config(args: Args) -> PostTrainingConfig:
         "parallel": build(ShardingConfig, sections.get("parallel", {}), f"{where} [parallel]"),
         "tracking": TrackingConfig.from_section(sections.get("tracking", {}), where),
         "where": where,
+        "mixture": weigh_inputs(args.input, getattr(args, "weights", None)),
     }
     return flags.options(PostTrainingConfig, Args(**vars(args) | resolved))
 

@@ -1,8 +1,8 @@
 """The inputs of post-training as records: raw files through the shared readers, and token stores."""
 
 from collections.abc import Callable, Iterator
+from copy import copy
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -43,10 +43,20 @@ class InputSources:
     """The files and token stores that follow `--input` or `--validation`."""
 
     def __init__(self, reading: InputOptions, out: OutputOptions) -> None:
-        self.specs, stores = reading.input, open_token_stores(reading.input)
-        self.stores = list(stores.values())
-        self._reading = replace(reading, input=[spec for spec in reading.input if spec not in stores])
+        self.specs, self._stores = reading.input, open_token_stores(reading.input)
+        self._reading = replace(reading, input=[spec for spec in reading.input if spec not in self._stores])
         self._raw = discover_inputs(self._reading, out)
+
+    def select(self, specs: list[str]) -> "InputSources":
+        part = copy(self)
+        part.specs, part._reading = specs, replace(self._reading, input=[s for s in self._reading.input if s in specs])
+        part._raw = [found for spec, found in zip(self._reading.input, self._raw, strict=True) if spec in specs]
+        part._stores = {spec: store for spec, store in self._stores.items() if spec in specs}
+        return part
+
+    @property
+    def stores(self) -> list[TokenDataset]:
+        return list(self._stores.values())
 
     @property
     def identities(self) -> list[dict[str, Any]]:
@@ -67,7 +77,7 @@ class InputSources:
         raw = [place for found in self._raw for place in (found.spec, *(each.location for each in found.sources))]
         return [*map(Path, raw), *(store.folder for store in self.stores)]
 
-    @cached_property
+    @property
     def _units(self) -> list[Unit]:
         return plan_units(self._raw, self._reading)
 

@@ -161,6 +161,7 @@ class PostTrainingDriver(TrainingDriver):
                 history.keep_last(last, self.scratch, folder.root)
             trackers.log_model("main", folder.root)
         entries |= {"kind": "model", "step": last.step, "global_batch": last.record["global_batch"]}
+        entries |= last.record.get("data", {})
         return entries | {"stretches": history.summarize_stretches(self.job, last), "base_models": self.bases} | energy
 
     def _take_over(self, earlier_job: history.EarlierJob, start: TrlCheckpoint | None, folder: OutputDir) -> None:
@@ -234,4 +235,5 @@ class PostTrainingDriver(TrainingDriver):
 
 def _format_metrics(line: dict[str, Any]) -> str:
     keys = [prefix + key for prefix in ("", "eval_") for key in _CONSOLE_METRICS if line.get(prefix + key) is not None]
+    keys += [key for key in line if key.startswith("eval_loss/")]
     return ", ".join([f"step {line['step']}", *(f"{key} {line[key]:.4f}" for key in keys)])

@@ -125,6 +125,10 @@ class CheckpointingMixin(Trainer):
     def check_model(self) -> None:
         """Look at the model once it is on its device, before the first step."""
 
+    def summarize_data(self) -> dict[str, Any]:
+        """Return the manifest's entries on what the steps so far were trained on."""
+        return {}
+
     def _send_telemetry(self) -> None:
         """Send nothing. The variable that forbids it comes too late where huggingface_hub is already imported."""
 
@@ -171,16 +175,20 @@ class CheckpointingMixin(Trainer):
     # Metrics
 
     def evaluate(self, *_: Any, **__: Any) -> dict[str, float | None]:
-        figures, world, examples = EvalMetrics(), self.run_context.world, self.eval_dataset
+        """Return the figures of all held-out examples, and in a mixture `eval_loss/NAME` for each input."""
+        sets = self.eval_dataset if isinstance(self.eval_dataset, dict) else {"": self.eval_dataset}
+        figures, world = EvalMetrics(), self.run_context.world
         balances, self.aux_loss_enabled = self.aux_loss_enabled, False  # that loss is of a batch, and not of examples
         self.model.eval()
-        for indexes, share in iter_eval_batches(len(examples), self.get_eval_batch_size(), world):
-            inputs = self._prepare_inputs(self.collate_eval_batch([examples[index] for index in indexes]))
-            with torch.no_grad(), self.compute_loss_context_manager():
-                loss = self.compute_loss(self.model, inputs).mean().item()
-            found = {name: values[-1] for name, values in self._metrics["eval"].items() if name != "num_tokens"}
-            self._metrics["eval"].clear()
-            figures.add({"loss": loss} | found, self.get_eval_weights(inputs), share)
+        for source, examples in sets.items():
+            for indexes, share in iter_eval_batches(len(examples), self.get_eval_batch_size(), world):
+                inputs = self._prepare_inputs(self.collate_eval_batch([examples[index] for index in indexes]))
+                with torch.no_grad(), self.compute_loss_context_manager():
+                    loss = self.compute_loss(self.model, inputs).mean().item()
+                found = {name: values[-1] for name, values in self._metrics["eval"].items() if name != "num_tokens"}
+                self._metrics["eval"].clear()
+                found |= {f"loss/{source}": loss} if source else {}
+                figures.add({"loss": loss} | found, self.get_eval_weights(inputs), share)
         self.aux_loss_enabled = balances
         reshard(self.model)
         metrics = {f"eval_{name}": value for name, value in figures.reduce(world).items()}
@@ -281,6 +289,7 @@ class CheckpointingMixin(Trainer):
             "diverged": self._divergence.diverged and self._describe_rise(),
             "last_good": last_good,
             "stretches": append_stretch(run_context.job, self._start, self.state.global_step),
+            "data": self.summarize_data(),
         }
         with run_context.checkpoints.save(record, self._get_trained_models(), optimizer, run_context.world) as folder:
             self._save_rng_state(str(folder))

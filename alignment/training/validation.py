@@ -62,6 +62,6 @@ def _get_mean_name(name: str) -> str:
 def _reduce(name: str, found: list[tuple[float, float]]) -> float | None:
     if not found:
         return None
-    if not name.startswith("rewards/") and (extreme := _EXTREME.search(name)):  # users name their rewards
+    if not name.startswith(("rewards/", "loss/")) and (extreme := _EXTREME.search(name)):  # users name these
         return (min if extreme[1] == "min" else max)(value for value, _ in found)
     return sum(value * weight for value, weight in found) / sum(weight for _, weight in found)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 from llm_foundry.distributed.dataloader.batches import Collator, RankBatch, prefetch
 from llm_foundry.distributed.modeling.objective import Objective, eval_mode
 from llm_foundry.shared.tokens.dataset import IGNORE_INDEX, TokenDataset
+from llm_foundry.shared.utils.formatting import shorten_paths
 from llm_foundry.shared.utils.progress import show_progress
 from llm_foundry.shared.utils.seeds import derive_seed, permute
 
@@ -65,9 +65,4 @@ class Validator:
 
 
 def get_short_names(datasets: Sequence[TokenDataset]) -> list[str]:
-    """Name each data set by as few of its path's last parts as tell all of them apart."""
-    paths = [dataset.folder.absolute().parts for dataset in datasets]
-    for depth in range(1, max(map(len, paths))):
-        if len(set(names := [Path(*parts[-depth:]).as_posix() for parts in paths])) == len(paths):
-            return names
-    return [f"{parts[-1]}-{number}" for number, parts in enumerate(paths, 1)]
+    return shorten_paths([dataset.folder for dataset in datasets])

@@ -59,6 +59,7 @@ class Manifest(TypedDict, total=False):
     emissions_kg: float
     base_models: list[Any]
     stretches: list[dict[str, Any]]
+    mixture: list[dict[str, Any]]
 
 
 def parse_manifest(content: bytes, origin: str) -> Manifest | None:

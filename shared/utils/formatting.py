@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Any
 
 # Not all that str.isprintable() refuses: Persian and the Indic scripts need their joiners.
@@ -21,6 +22,15 @@ def format_number(value: Any) -> str:
 
 def format_list(names: Sequence[str], most: int = 5) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
+
+
+def shorten_paths(given: Sequence[str | Path]) -> list[str]:
+    """Name each path by as few of its last parts as tell all of them apart."""
+    paths = [Path(path).absolute().parts for path in given]
+    for depth in range(1, max(map(len, paths))):
+        if len(set(names := [Path(*parts[-depth:]).as_posix() for parts in paths])) == len(paths):
+            return names
+    return [f"{parts[-1]}-{number}" for number, parts in enumerate(paths, 1)]
 
 
 def strip_controls(text: str) -> str:

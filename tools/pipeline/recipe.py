@@ -8,6 +8,7 @@ from typing import Any
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Args, Parser
+from llm_foundry.shared.inputs.weights import SHARED
 from llm_foundry.shared.scheduler.resources import ResourceRequest
 from llm_foundry.shared.utils.config import check_keys, convert, read_config
 from llm_foundry.shared.utils.errors import UserError, suggest
@@ -162,6 +163,7 @@ def _read_step(name: str, table: Any, names: _Variables, run: Path) -> RecipeSte
     script, names.named = Script.find(convert(table["script"], str, "script")), set()
     parser = script.parser()
     values = {str(key).replace("_", "-"): names.fill(value) for key, value in _table(table, "flags").items()}
+    values |= _pair_weights(_table(table, "flags").get("input"), values.get("weights"), names)
     if parser.action("--output"):
         values.setdefault("output", str(run / name))
     if taken := values.keys() & {"executor", "cluster", "wait", "dry-run", "download-only"}:
@@ -187,6 +189,18 @@ def _read_step(name: str, table: Any, names: _Variables, run: Path) -> RecipeSte
     if script.takes("--overwrite") and "overwrite" not in values and "--append" not in argv:
         step = replace(step, may_overwrite=True)
     return _with_resources(step, table, names, args)
+
+
+def _pair_weights(inputs: Any, weights: Any, names: _Variables) -> dict[str, list[Any]]:
+    """Keep each weight with its input as the recipe writes it, which may be empty or a list."""
+    if not (isinstance(inputs, list) and isinstance(weights, list) and len(inputs) == len(weights)):
+        return {}
+    paired: dict[str, list[Any]] = {"input": [], "weights": []}
+    for written, weight in zip(inputs, weights, strict=True):
+        if specs := [spec for spec in names.fill([written]) if spec != ""]:
+            paired["input"] += specs
+            paired["weights"] += [weight, *[SHARED] * (len(specs) - 1)]
+    return paired
 
 
 def _to_argv(parser: Parser, values: dict[str, Any]) -> list[str]:
