@@ -1,6 +1,7 @@
 """The config of a pretraining run: the file's sections and the flags, checked before anything heavy loads."""
 
 import argparse
+import re
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
@@ -29,6 +30,36 @@ BATCH_KEYS = ("per_device_train_batch_size", "gradient_accumulation_steps", "glo
 def _require(holds: bool, message: str) -> None:
     if not holds:
         raise UserError(message)
+
+
+@dataclass(frozen=True)
+class LoraSettings:
+    """`[lora]`, with the names of peft's LoraConfig and the defaults of post-training."""
+
+    ALWAYS_RECORDED: ClassVar = ["r", "lora_alpha", "target_modules"]
+
+    r: int = 16
+    lora_alpha: float = 32.0
+    lora_dropout: float = 0.0
+    use_rslora: bool = False
+    target_modules: str | list[str] = "all-linear"
+    """Endings of the layers' names, or a regular expression for whole names."""
+    train_embeddings: bool = False
+    """The same as "embeddings" in training.train_only."""
+
+    @property
+    def scale(self) -> float:
+        return self.lora_alpha / float(self.r**0.5 if self.use_rslora else self.r)
+
+    def __post_init__(self) -> None:
+        _require(self.r > 0 and self.lora_alpha > 0, "lora.r and lora.lora_alpha must be above 0.")
+        _require(0 <= self.lora_dropout < 1, "lora.lora_dropout must be 0 or more, and below 1.")
+        _require(bool(self.target_modules), "lora.target_modules is empty.")
+        if isinstance(self.target_modules, str):
+            try:
+                re.compile(self.target_modules)
+            except re.error as error:
+                raise UserError(f"lora.target_modules is neither a list nor a regular expression: {error}.") from None
 
 
 @dataclass(frozen=True)
@@ -67,6 +98,10 @@ class TrainingConfig:
     """Whose load the balance loss takes. With accumulation, the step's own costs an extra forward pass."""
     allow_unbalanced_experts: bool = False
     """Train experts that get no balance loss, although the router may then leave most of them unused."""
+    train_only: list[str] = field(default_factory=list)
+    """Freeze all but these: "new_tokens", "embeddings", layers as in "layers[-2:]", and parts of parameters' names."""
+    lora: LoraSettings | None = None
+    """The config's `[lora]`. It too freezes all that train_only does not name."""
 
     optim: Literal["adamw", "adamw_torch", "adamw_torch_fused", "muon"] = "adamw"
     learning_rate: float = 3e-4
@@ -128,6 +163,11 @@ class TrainingConfig:
     """Threads that prepare batches ahead."""
     ddp_timeout: int = 300
     """Seconds that a rank waits for the gradients of the others."""
+
+    @property
+    def is_partial(self) -> bool:
+        """Whether some of the model is frozen."""
+        return bool(self.train_only or self.lora)
 
     def is_milestone(self, step: int) -> bool:
         return self.milestone_steps is not None and step % self.milestone_steps == 0
@@ -220,7 +260,7 @@ class PretrainingConfig:
     separate_runs: bool = False
 
 
-SECTIONS = ("model", "training", "parallel", "data", "tracking")
+SECTIONS = ("model", "training", "lora", "parallel", "data", "tracking")
 
 
 def read_sections(
@@ -237,6 +277,8 @@ def read_sections(
     if training.get("max_steps") == -1:  # TrainingArguments' word for "go by the epochs"
         del training["max_steps"]
     training = build(TrainingConfig, training, f"{where} [training]")
+    if "lora" in sections:
+        training = replace(training, lora=build(LoraSettings, sections["lora"], f"{where} [lora]"))
     return model, training, build(ParallelConfig, parallel, f"{where} [parallel]")
 
 

@@ -16,6 +16,7 @@ from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.models.export import export_model
 from llm_foundry.shared.models.files import hash_model_files
 from llm_foundry.shared.models.meta_model import named_persistent_tensors
+from llm_foundry.shared.models.new_tokens import read_new_tokens, write_new_tokens
 from llm_foundry.shared.models.tokenizer import pin_tokenizer, serialize_backend
 from llm_foundry.shared.stages.fingerprint import StageJob
 from llm_foundry.shared.stages.output_dir import OutputDir
@@ -31,6 +32,7 @@ class ModelArtifacts:
     config: Any
     tokenizer: Any | None
     generation: GenerationSettings | None
+    new_tokens: list[int]
     corrected: bool = False
     """Whether it differs from the checkpoint's own files, as transformers would load them."""
 
@@ -38,7 +40,8 @@ class ModelArtifacts:
     def from_checkpoint(cls, checkpoint: Checkpoint) -> "ModelArtifacts":
         config, tokenizer = AutoConfig.from_pretrained(checkpoint.folder), load_saved_tokenizer(checkpoint)
         corrected = tokenizer is not None and replace_foreign_ids(config, tokenizer) | pin_tokenizer(tokenizer, config)
-        return cls(config, tokenizer, GenerationSettings.from_pretrained(checkpoint.folder, tokenizer), corrected)
+        generation = GenerationSettings.from_pretrained(checkpoint.folder, tokenizer)
+        return cls(config, tokenizer, generation, read_new_tokens(checkpoint.folder), corrected)
 
     def contents(self) -> dict[str, str]:
         """Return the entries of `StageJob.contents` for the parts that a run's settings do not hold in full."""
@@ -46,12 +49,14 @@ class ModelArtifacts:
         if (tokenizer := self.tokenizer) is not None:
             parts = [serialize_backend(tokenizer), tokenizer.special_tokens_map, tokenizer.chat_template]
             found["the tokenizer"] = digest(parts)
-        return found
+        return found | ({"the new tokens": digest(self.new_tokens)} if self.new_tokens else {})
 
     def save(self, folder: Path) -> None:
         for part in (self.config, self.tokenizer, self.generation):
             if part is not None:
                 part.save_pretrained(folder)
+        if self.new_tokens:
+            write_new_tokens(folder, self.new_tokens)
 
 
 def get_model_tensors(model: Any) -> dict[str, torch.Tensor]:
@@ -80,6 +85,8 @@ def export_weights(checkpoint: Checkpoint, target: Path, artifacts: ModelArtifac
     export_model(checkpoint.folder, checkpoint.record, artifacts.config, target, artifacts.tokenizer)
     if artifacts.generation:
         artifacts.generation.save_pretrained(target)
+    if artifacts.new_tokens:
+        write_new_tokens(target, artifacts.new_tokens)
     return artifacts.tokenizer
 
 

@@ -2,7 +2,7 @@
 
 Logits of (tokens, vocabulary) and their gradients are a small model's largest tensors by far. Here one
 chunk of tokens at a time is projected, turned into its gradient in place, and multiplied back at once.
-Nothing is computed twice: the backward pass only scales what the forward pass left.
+Nothing is computed twice: the backward pass only scales what the forward pass left. Frozen rows get no gradient.
 """
 
 from dataclasses import dataclass
@@ -25,15 +25,37 @@ class LogitTransform:
     cap: float | None = None
 
 
+@dataclass(frozen=True)
+class TrainedRows:
+    """Rows of the output layer that take the gradient in place of its frozen weight or bias, and have their values."""
+
+    ids: Tensor | None = None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+
+
 def fused_cross_entropy(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, transform: LogitTransform
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    transform: LogitTransform,
+    rows: TrainedRows | None = None,
 ) -> Tensor:
     """Return the summed loss of hidden (tokens, width) against targets (tokens), in float32."""
-    device = hidden.device.type
+    device, rows = hidden.device.type, rows or TrainedRows()
     dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden.dtype
     with torch.autocast(device, enabled=False):
         loss: Tensor = _FusedCrossEntropy.apply(  # type: ignore[no-untyped-call]
-            hidden.to(dtype), weight, bias, targets, transform, torch.is_grad_enabled()
+            hidden.to(dtype),
+            weight,
+            bias,
+            rows.weight,
+            rows.bias,
+            rows.ids,
+            targets,
+            transform,
+            torch.is_grad_enabled(),
         )
     return loss
 
@@ -45,6 +67,9 @@ class _FusedCrossEntropy(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        weight_rows: Tensor | None,
+        bias_rows: Tensor | None,
+        ids: Tensor,
         targets: Tensor,
         transform: LogitTransform,
         training: bool,
@@ -56,10 +81,13 @@ class _FusedCrossEntropy(torch.autograd.Function):
         columns = targets.clamp(min=0).unsqueeze(1)
         losses = hidden.new_empty((tokens, 1), dtype=torch.float32)
         buffer = hidden.new_empty((size, vocabulary))
-        if training:
-            hidden_grad = torch.empty_like(hidden)
-            weight_grad = torch.zeros_like(weight, dtype=torch.float32)
-            bias_grad = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
+        hidden_grad = torch.empty_like(hidden) if training and hidden.requires_grad else None
+        weight_grad, bias_grad, weight_rows_grad, bias_rows_grad = (
+            torch.zeros_like(each, dtype=torch.float32)
+            if training and each is not None and each.requires_grad
+            else None
+            for each in (weight, bias, weight_rows, bias_rows)
+        )
 
         for start in range(0, tokens, size):
             chunk = slice(start, start + size)
@@ -84,18 +112,27 @@ class _FusedCrossEntropy(torch.autograd.Function):
             factor = trained[chunk] * transform.scale
             if bias_grad is not None:
                 bias_grad.addmv_(grad.T, factor.squeeze(1))
+            if bias_rows_grad is not None:
+                bias_rows_grad.addmv_(grad.index_select(1, ids).T, factor.squeeze(1))
             grad = grad.to(hidden.dtype)
-            torch.mm(grad, matrix, out=hidden_grad[chunk]).mul_(factor)
-            if grad.dtype == weight_grad.dtype:
-                weight_grad.addmm_(grad.T, inputs * factor)
-            else:  # summing many chunks in bfloat16 would lose the small ones
-                weight_grad += grad.T @ (inputs * factor).to(grad.dtype)
+            if hidden_grad is not None:
+                torch.mm(grad, matrix, out=hidden_grad[chunk]).mul_(factor)
+            if weight_grad is not None:
+                _add_product(weight_grad, grad.T, inputs * factor)
+            if weight_rows_grad is not None:
+                _add_product(weight_rows_grad, grad.index_select(1, ids).T, inputs * factor)
 
-        if training:
-            ctx.gradients = (hidden_grad, weight_grad, bias_grad)
+        ctx.gradients = (hidden_grad, weight_grad, bias_grad, weight_rows_grad, bias_rows_grad)
         return -torch.where(trained, losses, 0).sum()
 
     @staticmethod
     def backward(ctx: Any, loss_grad: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None  # with no other owner, autograd need not copy them
-        return *(grad if grad is None else grad.mul_(loss_grad) for grad in gradients), None, None, None
+        return *(grad if grad is None else grad.mul_(loss_grad) for grad in gradients), None, None, None, None
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if left.dtype == total.dtype:
+        total.addmm_(left, right)
+    else:  # summing many chunks in bfloat16 would lose the small ones
+        total += left @ right.to(left.dtype)

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from llm_foundry.distributed.dataloader.batches import MicroBatch
 from llm_foundry.distributed.modeling.families import has_fast_path
 from llm_foundry.distributed.modeling.fast_path import Patches, disable_builtin_kernels
-from llm_foundry.distributed.modeling.fused_loss import LogitTransform, fused_cross_entropy
+from llm_foundry.distributed.modeling.fused_loss import LogitTransform, TrainedRows, fused_cross_entropy
+from llm_foundry.distributed.modeling.new_rows import NewRows, get_new_rows
 from llm_foundry.distributed.modeling.routing import RouterLoss
 from llm_foundry.shared.models.meta_model import is_masked_lm
 from llm_foundry.shared.tokens.dataset import IGNORE_INDEX
@@ -24,11 +25,17 @@ class Objective(nn.Module):
     """
 
     def __init__(
-        self, model: Any, bf16: bool, patches: Patches, routing: RouterLoss | None, kernel_names: dict[str, str]
+        self,
+        model: Any,
+        bf16: bool,
+        patches: Patches,
+        routing: RouterLoss | None,
+        kernel_names: dict[str, str],
+        new_rows: NewRows | None,
     ) -> None:
         super().__init__()
         self.model, self.bf16, self.patches, self.routing = model, bf16, patches, routing
-        self.kernel_names = kernel_names
+        self.kernel_names, self.new_rows = kernel_names, new_rows
         self.masked = is_masked_lm(model.config)
         self.fused = True
         self.packed = True
@@ -77,7 +84,10 @@ class Objective(nn.Module):
         hidden, targets = self.compute_hidden(batch).flatten(0, -2), batch.targets.flatten()
         if self.masked:  # few positions have a target
             hidden, targets = hidden[targets != IGNORE_INDEX], targets[targets != IGNORE_INDEX]
-        return fused_cross_entropy(hidden, head.weight, head.bias, targets, self.transform)
+        rows = self.new_rows and TrainedRows(
+            self.new_rows.ids, get_new_rows(head, "weight"), get_new_rows(head, "bias")
+        )
+        return fused_cross_entropy(hidden, head.weight, head.bias, targets, self.transform, rows)
 
     def compute_plain_loss(self, batch: MicroBatch) -> Tensor:
         logits = self.compute_logits(batch).flatten(0, 1).float()

@@ -16,6 +16,7 @@ from transformers.utils import cached_file
 
 from llm_foundry.distributed.parallel.shards import get_local_shard, to_local
 from llm_foundry.shared.models.meta_model import build_empty_model, named_persistent_tensors
+from llm_foundry.shared.models.new_tokens import NEW_TOKENS, read_new_tokens
 from llm_foundry.shared.utils.errors import UserError, first_line
 from llm_foundry.shared.utils.logs import log
 from llm_foundry.shared.utils.requirements import require_attributes
@@ -91,6 +92,12 @@ def find_optional_file(name_or_path: str | Path, filename: str) -> Path | None:
         return Path(hf_hub_download(str(name_or_path), filename))
     except EntryNotFoundError:
         return None
+
+
+def fetch_new_tokens(name_or_path: str | None) -> list[int]:
+    """Return the ids of a pretrained model's new tokens, if it has any."""
+    path = find_optional_file(name_or_path, NEW_TOKENS) if name_or_path else None
+    return read_new_tokens(path.parent) if path else []
 
 
 def fetch_weight_files(name_or_path: str) -> list[str]:

@@ -1,5 +1,6 @@
 """Local shards: a rank's own part of a tensor that may be a DTensor."""
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard
 
@@ -29,6 +30,18 @@ def get_local_shard(whole: Tensor, like: Tensor) -> Tensor:
                 start = size * like.device_mesh.get_local_rank(axis)
                 whole = whole[(*[slice(None)] * placement.dim, slice(start, start + size))]
     return whole
+
+
+def get_local_rows(weight: Tensor) -> range:
+    """Return which rows of a weight this rank holds."""
+    own = get_local_shard(torch.empty(len(weight), device="meta"), weight)
+    return range(first := int(own.storage_offset()), first + len(own))
+
+
+def gather_whole(tensor: Tensor, device: torch.device) -> Tensor:
+    """Return all of a tensor, which may be sharded and offloaded, on the device. Every rank must call this."""
+    tensor = tensor.to(device)
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def is_expert_stack(weight: Tensor) -> bool:

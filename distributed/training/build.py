@@ -1,5 +1,6 @@
 """Building the trainer: creates, shards and loads the model, and joins it with the loop's other parts."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,7 +13,9 @@ from llm_foundry.distributed.modeling import fast_path, fp8
 from llm_foundry.distributed.modeling.checks import verify_model
 from llm_foundry.distributed.modeling.families import find_expert_layers
 from llm_foundry.distributed.modeling.flops import count_active_parameters, get_peak_token_rate
+from llm_foundry.distributed.modeling.freezing import freeze_weights
 from llm_foundry.distributed.modeling.kernel_selection import DeviceInfo, Kernels, select_kernels
+from llm_foundry.distributed.modeling.lora import iter_initial_lora
 from llm_foundry.distributed.modeling.objective import Objective
 from llm_foundry.distributed.modeling.routing import RouterLoss
 from llm_foundry.distributed.modeling.weights import copy_weights, iter_initial_weights, iter_pretrained_weights
@@ -23,6 +26,7 @@ from llm_foundry.distributed.training.parallelize import ParallelLayout
 from llm_foundry.distributed.training.plan import TrainingPlan
 from llm_foundry.distributed.training.profiling import ThroughputMeter
 from llm_foundry.distributed.training.validation import Validator
+from llm_foundry.shared.models.checkpoints import merge_lora
 from llm_foundry.shared.models.meta_model import allocate_weights, build_empty_model, named_persistent_tensors
 from llm_foundry.shared.scheduler.preemption import StopRequest
 from llm_foundry.shared.training.driver import MetricsLogger
@@ -31,9 +35,13 @@ from llm_foundry.shared.utils.logs import log
 
 
 def parallelize_model(
-    model: Any, training: TrainingConfig, layout: ParallelLayout, kernels: Kernels | None = None
+    model: Any,
+    training: TrainingConfig,
+    layout: ParallelLayout,
+    kernels: Kernels | None = None,
+    new_tokens: Sequence[int] = (),
 ) -> Objective:
-    """Give a model that has no values yet its kernels, and shard it."""
+    """Give a model that has no values yet its kernels, freeze what is not trained, and shard it."""
     world = layout.world
     if world.device.type == "cuda":
         torch.set_float32_matmul_precision("high" if training.tf32 else "highest")
@@ -41,6 +49,7 @@ def parallelize_model(
     kernels = kernels or select_kernels(model, training, machine)
     if training.fp8:
         _convert_to_fp8(model, training.fp8, training, layout)
+    new_rows = freeze_weights(model, training, new_tokens, world.device)
     routing = None
     if layers := find_expert_layers(model):
         coefs = model.config.router_aux_loss_coef, training.router_z_loss_coef
@@ -50,7 +59,7 @@ def parallelize_model(
         fast_path.compile_blocks(model, patches, training)
     if training.gradient_checkpointing:
         fast_path.apply_activation_checkpointing(model, patches)
-    objective = Objective(model, machine.dtype == torch.bfloat16, patches, routing, kernels.names)
+    objective = Objective(model, machine.dtype == torch.bfloat16, patches, routing, kernels.names, new_rows)
     layout.shard(objective)
     return objective
 
@@ -70,23 +79,34 @@ def _convert_to_fp8(model: Any, recipe: str, training: TrainingConfig, layout: P
 
 
 def build_objective(
-    architecture: Any, training: TrainingConfig, layout: ParallelLayout, origin: Checkpoint | str | None
+    architecture: Any,
+    training: TrainingConfig,
+    layout: ParallelLayout,
+    origin: Checkpoint | str | None,
+    new_tokens: Sequence[int] = (),
 ) -> Objective:
     """Build, shard and fill a model: from a checkpoint, from a pretrained model's name, or else from the seed."""
-    objective, device = parallelize_model(build_empty_model(architecture), training, layout), layout.world.device
-    model = objective.model
+    model, device = build_empty_model(architecture), layout.world.device
+    objective = parallelize_model(model, training, layout, new_tokens=new_tokens)
     allocate_weights(model, torch.device("cpu") if layout.offloaded else device)
     for module in model.modules():  # FSDP offloads parameters only
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(device))
     loaded = set(named_persistent_tensors(model)) if origin else set()
     copy_weights(model, iter_initial_weights(architecture, training.seed, lambda name: name not in loaded))
+    if training.lora:
+        copy_weights(model, iter_initial_lora(model, training.lora, training.seed))
     if isinstance(origin, Checkpoint):
-        origin.load(get_model_tensors(model))
+        origin.load(tensors := get_model_tensors(model))
+        if not training.lora:  # as in validate.py
+            merge_lora(origin.folder, tensors)
     elif origin:
         copy_weights(model, iter_pretrained_weights(architecture, origin))
+    if training.fp8 or objective.new_rows:
+        layout.world.barrier()  # ranks finish loading at different times, and these are collectives
+    if objective.new_rows:
+        objective.new_rows.copy_from_model()
     if training.fp8:
-        layout.world.barrier()  # ranks finish loading at different times, and this is a collective
         fp8.refresh_scales(objective)
     return objective
 
@@ -96,15 +116,17 @@ def build_trainer(
 ) -> Pretrainer:
     training, world, stream = config.training, layout.world, plan.streams[-1]
     origin = plan.start or config.model.get("name_or_path")
-    objective = build_objective(plan.artifacts.config, training, layout, origin)
+    objective = build_objective(plan.artifacts.config, training, layout, origin, plan.artifacts.new_tokens)
     model, seq_len = objective.model, plan.mixture.seq_len
     optimizer = ShardedOptimizer(model, training, layout)
     if plan.start:
         plan.start.load(get_training_tensors(objective, optimizer))
     is_packed = any(dataset.packed for dataset in [*plan.mixture.datasets, *plan.validation])
     verify_model(objective, world, seq_len, is_packed)
+    precision = "bfloat16" if objective.bf16 else "float32"
+    trained = f", {model.num_parameters(only_trainable=True):,} of them trained," if training.is_partial else ""
     log.info(
-        f"{model.num_parameters():,} parameters on {layout}, in {'bfloat16' if objective.bf16 else 'float32'}: "
+        f"{model.num_parameters():,} parameters{trained} on {layout}, in {precision}: "
         f"{plan.total_steps:,} steps of {stream.batch_rows:,} rows of {seq_len:,} tokens"
     )
     rows = training.per_device_train_batch_size

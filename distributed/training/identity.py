@@ -108,10 +108,21 @@ def check_same_model(
         problem = f"another model ({'; '.join(changes[:5])})"
     elif stored["initial_weights"] != settings["initial_weights"] or has_changed(start, hash_inputs(base, [])):
         problem = "a run from other initial weights (model.name_or_path)"
+    elif changes := diff_settings(_get_trained_part(stored), _get_trained_part(settings)):
+        raise UserError(
+            f"{start.folder} belongs to a run that trains other weights ({'; '.join(changes[:5])}). To go on from it, "
+            "give its exported model as model.name_or_path, with another --checkpoint."
+        )
     else:
         return
     advice = "Choose another --checkpoint; --overwrite never removes checkpoints."
     raise UserError(f"{start.folder} belongs to {problem}. {advice}")
+
+
+def _get_trained_part(settings: dict[str, Any]) -> dict[str, Any]:
+    training = settings["training"]
+    patterns = sorted(set(training.get("train_only", ())))
+    return {"train_only": patterns, "lora": training.get("lora"), "new_tokens": settings.get("new_tokens")}
 
 
 def _drop_special_ids(values: dict[str, Any], with_pad: bool) -> dict[str, Any]:

@@ -74,6 +74,8 @@ class StepRunner:
             loss += share.detach()
         factor, phase = get_lr_factor(step, self.total_steps, self.training)
         norm = self.optimizer.step(step, factor)
+        if objective.new_rows:
+            objective.new_rows.copy_to_model()
         if self.training.fp8:
             fp8.refresh_scales(objective)
 

@@ -11,20 +11,23 @@ from llm_foundry.distributed.parallel.shards import to_local, unwrap
 from llm_foundry.distributed.run_config import TrainingConfig
 from llm_foundry.distributed.training.muon import Muon
 from llm_foundry.distributed.training.parallelize import ParallelLayout
+from llm_foundry.shared.models.checkpoints import LORA
 
 
 def get_no_decay_names(model: Any) -> set[str]:
     """Return the names of embeddings, biases and norms."""
-    embeddings = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
+    tables = [module for module in model.modules() if isinstance(module, nn.Embedding)]
+    embeddings = {id(weight) for table in tables for weight in table.parameters()}
     weights = dict(model.named_parameters())
     by_shape = {name for name, weight in weights.items() if weight.ndim < 2 or id(weight) in embeddings}
     return by_shape | {name for name in weights if name.endswith("bias") or "norm" in name.lower()}
 
 
 def get_hidden_matrix_names(model: Any) -> set[str]:
-    """Return the names of the matrices inside the model's layers, which leaves out the output layer."""
+    """Return the names of the matrices inside the model's layers, without the output layer and LoRA's."""
     inside = {id(weight) for block in get_blocks(model) for weight in block.parameters()}
-    return {name for name, weight in model.named_parameters() if id(weight) in inside} - get_no_decay_names(model)
+    names = {name for name, weight in model.named_parameters() if id(weight) in inside and not name.endswith(LORA)}
+    return names - get_no_decay_names(model)
 
 
 class ShardedOptimizer:

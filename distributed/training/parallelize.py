@@ -163,5 +163,5 @@ def check_expert_degree(model: Any, shards: int, degree: int) -> None:
 def _distribute_experts(experts: nn.Module, mesh: DeviceMesh) -> nn.Module:
     for name, stack in list(experts.named_parameters()):
         own = stack.new_empty(len(stack) // mesh.size(), *stack.shape[1:])
-        setattr(experts, name, nn.Parameter(DTensor.from_local(own, mesh, [Shard(0)])))
+        setattr(experts, name, nn.Parameter(DTensor.from_local(own, mesh, [Shard(0)]), stack.requires_grad))
     return experts

@@ -5,6 +5,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from llm_foundry.distributed.checkpointing.export import ModelArtifacts
 from llm_foundry.distributed.checkpointing.generation_config import GenerationSettings
 from llm_foundry.distributed.checkpointing.history import Stretch, make_stretch, read_stretches
@@ -15,11 +17,13 @@ from llm_foundry.distributed.dataloader.mixture import DataMixture, open_row_dat
 from llm_foundry.distributed.modeling.architecture import build_model_config, check_row_length, describe_config
 from llm_foundry.distributed.modeling.checks import check_balanced
 from llm_foundry.distributed.modeling.fp8 import MULTIPLE
+from llm_foundry.distributed.modeling.freezing import freeze_weights
+from llm_foundry.distributed.modeling.weights import fetch_new_tokens
 from llm_foundry.distributed.run_config import EXCLUDED_FROM_FINGERPRINT, PretrainingConfig, TrainingConfig
 from llm_foundry.distributed.training.identity import InitialWeights, check_same_model, has_changed, hash_inputs
 from llm_foundry.distributed.training.loop import TrainState
 from llm_foundry.shared.models.checkpoints import RECORD
-from llm_foundry.shared.models.meta_model import is_masked_lm
+from llm_foundry.shared.models.meta_model import build_empty_model, is_masked_lm
 from llm_foundry.shared.models.tokenizer import get_vocab_size, hash_vocabulary, load_tokenizer, pin_tokenizer
 from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.stages.manifest import Manifest
@@ -95,6 +99,9 @@ def make_plan(config: PretrainingConfig, ranks: int, own: Checkpoint | None, sto
     masking = check_data(architecture, tokenizer, [*mixture.datasets, *validation], config.training)
     start = own or (find_checkpoint(config.branch_from) if config.branch_from else None)
     base = InitialWeights.from_config(config)
+    new_tokens = fetch_new_tokens(config.model.get("name_or_path"))
+    if config.training.is_partial:  # so that a dry run finds a pattern that matches nothing
+        freeze_weights(build_empty_model(architecture), config.training, new_tokens, torch.device("cpu"))
     recorded = (start.record if start else stored or {}).get("settings", {}).get("initial_weights")
     contents = hash_inputs(base, mixture.datasets)
     sources = list(zip(mixture.names, config.sources, strict=True))
@@ -109,6 +116,7 @@ def make_plan(config: PretrainingConfig, ranks: int, own: Checkpoint | None, sto
         "rewinds": own.record["rewinds"] if own else 0,
         "validation": [dataset.identity() for dataset in validation],
     } | ({"pinned_tokenizer": True} if is_pinned else {})
+    settings |= {"new_tokens": digest(new_tokens)} if "new_tokens" in config.training.train_only else {}
     if start:
         check_same_model(start, settings, config, base)
     remade = [dataset for dataset in mixture.datasets if start and _was_remade(dataset, start)]
@@ -130,7 +138,7 @@ def make_plan(config: PretrainingConfig, ranks: int, own: Checkpoint | None, sto
         settings=settings,
         contents=contents,
         artifacts=ModelArtifacts(
-            architecture, tokenizer, GenerationSettings.from_pretrained(origin, tokenizer) if base else None
+            architecture, tokenizer, GenerationSettings.from_pretrained(origin, tokenizer) if base else None, new_tokens
         ),
         mixture=mixture,
         masking=masking,

@@ -10,7 +10,7 @@ from llm_foundry.distributed.checkpointing import loader
 from llm_foundry.distributed.checkpointing.export import export_to_output
 from llm_foundry.distributed.checkpointing.generation_config import GenerationSettings
 from llm_foundry.distributed.modeling.architecture import load_pretrained_config
-from llm_foundry.distributed.modeling.weights import fetch_weight_files
+from llm_foundry.distributed.modeling.weights import fetch_new_tokens, fetch_weight_files
 from llm_foundry.distributed.ops.attention import load_hub_attention
 from llm_foundry.distributed.run_config import PretrainingConfig
 from llm_foundry.distributed.training.build import build_trainer
@@ -157,6 +157,7 @@ def _download(config: PretrainingConfig) -> None:
     if (name := config.model.get("name_or_path")) and parse_hub_name(name):
         load_pretrained_config(name)
         fetch_weight_files(name)
+        fetch_new_tokens(name)
         GenerationSettings.from_pretrained(name)
     if (name := config.tokenizer or name) and parse_hub_name(name):
         load_tokenizer(name)

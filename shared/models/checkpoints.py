@@ -32,6 +32,8 @@ from llm_foundry.shared.utils.hashes import hash_stream
 
 FORMAT_VERSION = 1
 RECORD = "trainer.json"
+# Endings of the names of tensors that a stock model lacks. The new rows are in their matrices as well.
+LORA, NEW_ROWS = (".lora_A", ".lora_B", ".lora_scale"), "_new_rows"
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled")  # said of every use by one process
 
@@ -143,15 +145,31 @@ def read_metrics_for_upload(folder: Path) -> dict[str, bytes]:
 
 def read_weights(folder: Path) -> dict[str, Any]:
     """Return the model's whole tensors, under its own names. A tied weight appears once."""
+    check_files(folder, read_record(folder))
+    tensors = _read_tensors(folder, lambda name: name.startswith("model.") and not name.endswith((*LORA, NEW_ROWS)))
+    merge_lora(folder, tensors)
+    return {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
+
+
+def merge_lora(folder: Path, tensors: dict[str, Any]) -> None:
+    """Add a checkpoint's LoRA, if it has any, to the whole weights that were loaded from it."""
+    lora = _read_tensors(folder, lambda name: name.startswith("model.") and name.endswith(LORA))
+    for layer in {name.rpartition(".")[0] for name in lora}:
+        weight = tensors[f"{layer}.weight"]
+        a, b, scale = (lora[layer + ending].to(weight.device) for ending in LORA)
+        weight += b @ a * scale
+
+
+def _read_tensors(folder: Path, wanted: Callable[[str], bool]) -> dict[str, Any]:
     import torch
     import torch.distributed.checkpoint as dcp
 
-    check_files(folder, read_record(folder))
     stored: dict[str, Any] = dcp.FileSystemReader(folder / "state").read_metadata().state_dict_metadata
-    weights = {name: entry for name, entry in stored.items() if name.startswith("model.")}
-    tensors = {name: torch.empty(entry.size, dtype=entry.properties.dtype) for name, entry in weights.items()}
-    load_tensors(folder, tensors)
-    return {name.removeprefix("model."): tensor for name, tensor in tensors.items()}
+    entries = {name: entry for name, entry in stored.items() if wanted(name)}
+    tensors = {name: torch.empty(entry.size, dtype=entry.properties.dtype) for name, entry in entries.items()}
+    if tensors:
+        load_tensors(folder, tensors)
+    return tensors
 
 
 def load_tensors(folder: Path, tensors: dict[str, Any]) -> None:

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from llm_foundry.shared.models.checkpoints import check_files, load_tensors
+from llm_foundry.shared.models.checkpoints import check_files, load_tensors, merge_lora
 from llm_foundry.shared.models.meta_model import allocate_weights, build_empty_model, named_persistent_tensors
 
 
@@ -13,7 +13,9 @@ def export_model(folder: Path, record: dict[str, Any], config: Any, target: Path
     """Check a checkpoint and write its model for from_pretrained, in one process. `tokenizer` gives the pad id."""
     check_files(folder, record)
     allocate_weights(model := build_empty_model(config), torch.device("cpu"))
-    load_tensors(folder, {f"model.{name}": each.detach() for name, each in named_persistent_tensors(model).items()})
+    tensors = {f"model.{name}": each.detach() for name, each in named_persistent_tensors(model).items()}
+    load_tensors(folder, tensors)
+    merge_lora(folder, tensors)
     if tokenizer is not None and model.can_generate():
         model.generation_config.pad_token_id = tokenizer.pad_token_id
     model.save_pretrained(target, max_shard_size="5GB")

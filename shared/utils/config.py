@@ -209,9 +209,8 @@ def build(kind: type[T], values: Any, where: str) -> T:
 def convert(value: Any, kind: Any, where: str) -> Any:
     """Return `value` as the annotated type `kind`, or say why it is not one."""
     origin, arguments = get_origin(kind), get_args(kind)
-    if origin in (Union, UnionType):
-        (wanted,) = (argument for argument in arguments if argument is not NoneType)
-        return None if value is None else convert(value, wanted, where)
+    if origin in (Union, UnionType) and len(wanted := [each for each in arguments if each is not NoneType]) == 1:
+        return None if value is None else convert(value, wanted[0], where)
     if origin in (list, tuple):
         if not isinstance(value, list) or (origin is tuple and len(value) != len(arguments)):
             size = f" of {len(arguments)}" if origin is tuple else ""
