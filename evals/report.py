@@ -22,7 +22,7 @@ def build_parser() -> Parser:
     what = "a baseline, then the models to compare with it item by item; the best two if not given"
     add("--compare", nargs="+", metavar="MODEL[:STEP]", help=what)
     add("--suite", help="report only this suite's benchmarks, with its metrics and chances: a name or a TOML file")
-    new = "the language that the models were adapted to, or its tasks, to be shown beside the old ones"
+    new = "the language that the models were adapted to, or its tasks: adds a table of gain and forgetting"
     add("--new", nargs="+", metavar="LANGUAGE|TASK", help=new)
     flags.add_output_flags(parser, "folder for report.md and its plots; an earlier report there is replaced")
     return parser

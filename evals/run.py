@@ -49,11 +49,15 @@ def build_parser() -> Parser:
     add("--system-prompt", metavar="TEXT", help="goes before every prompt")
     add("--add-bos", action=argparse.BooleanOptionalAction, help="before plain prompts; else as the tokenizer does")
     add("--max-length", type=count, metavar="TOKENS", help="of a prompt and its answer; else the model's context")
+    windows = "score your texts in windows that are the same for every tokenizer, each after its first word"
+    add("--window-bytes", type=flags.at_least(128), metavar="N", help=windows)
     add("--max-new-tokens", type=count, metavar="N", help="of a generated answer; else the task's")
     add("--think-end-token", metavar="TEXT", help="what ends reasoning; </think> if the applied template has that")
     add("--gen-kwargs", nargs="+", type=assignment, metavar="KEY=VALUE", help="such as do_sample=true temperature=0.7")
     add("--model-args", nargs="+", type=assignment, metavar="KEY=VALUE", help="for the harness's back end")
-    identifier = "what tells the language of replies to your instructions: glotlid, fasttext-176 or a fastText file"
+    identifier = (
+        "what tells the language of replies to your instructions: glotlid, fasttext-176, a fastText file or none"
+    )
     add("--lid-model", default=EvalSettings.lid_model, metavar="MODEL", help=identifier)
     flags.add_seed_flag(parser, "the examples in prompts, and sampling", EvalSettings.seed)
 
@@ -64,7 +68,7 @@ def build_parser() -> Parser:
     add("--probe-batch-size", type=count, default=EvalSettings.probe_batch_size, metavar="N", help="rows in a step")
 
     add = parser.add_argument_group("running").add_argument
-    add("--batch-size", type=batch_size, default=EvalOptions.batch_size, metavar="N|auto", help="auto is 1 on a CPU")
+    add("--batch-size", type=batch_size, default=EvalOptions.batch_size, metavar="N|auto", help="auto suits the device")
     add("--gpus-per-model", type=count, default=EvalOptions.gpus_per_model, metavar="N", help="for a large model")
     add("--workers", type=count, metavar="N", help="models at once; as many as the GPUs take if not given")
     add("--shard", type=shard, metavar="I/N|array", help="take every Nth model, from number I (0 is the first)")

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from llm_foundry.evals.benchmarks.instructions import build_instruction_config
-from llm_foundry.evals.benchmarks.kinds import INSTRUCTIONS, MATHS, PAIRS, TRANSLATIONS
+from llm_foundry.evals.benchmarks.kinds import INSTRUCTIONS, MATHS, PAIRS, TEXTS, TRANSLATIONS
 from llm_foundry.evals.benchmarks.maths import build_maths_config, read_maths_items
 from llm_foundry.evals.benchmarks.rows import BenchmarkRow, find_file_language, read_benchmark_rows
 from llm_foundry.evals.benchmarks.translations import build_translation_config
@@ -110,7 +110,7 @@ def _parse_items(rows: list[BenchmarkRow], path: Path) -> tuple[str, list[Item]]
             raise UserError(f"{bad.place} has no text.")
         if not (texts := [{"text": row.fields["text"]} for row in rows if row.fields["text"].strip()]):
             raise UserError(f"{path} holds only empty text.")
-        return "loglikelihood_rolling", texts
+        return TEXTS, texts
     if not asks and columns & {*_GOOD} and columns & {*_BAD}:
         return PAIRS, list(map(_parse_pair, rows))
     if not asks and columns & {*_SOURCE} and columns & {*_REFERENCE}:

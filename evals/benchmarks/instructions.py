@@ -4,7 +4,7 @@ from collections import Counter
 from functools import partial
 from typing import Any
 
-from llm_foundry.evals.benchmarks.kinds import REPLY_METRICS
+from llm_foundry.evals.benchmarks.kinds import ENDED, NO_LID, REPLY_METRICS
 from llm_foundry.shared.models.language_id import FastTextIdentifier
 from llm_foundry.shared.utils.errors import UserError
 
@@ -38,9 +38,11 @@ def find_languages(items: list[Item], identifier: FastTextIdentifier) -> list[st
 
 def build_instruction_config(items: list[Item], lid_model: str) -> dict[str, Any]:
     """Return the task's own settings, and fill in its items' languages."""
-    identifier = FastTextIdentifier.from_name(lid_model)
-    for item, language in zip(items, find_languages(items, identifier), strict=True):
+    identifier = None if lid_model == NO_LID else FastTextIdentifier.from_name(lid_model)
+    languages = find_languages(items, identifier) if identifier else [item["language"] or "" for item in items]
+    for item, language in zip(items, languages, strict=True):
         item["language"] = language
+    metrics = REPLY_METRICS if identifier else [ENDED]
     return {
         "output_type": "generate_until",
         "description": "system",  # the field that the harness puts into the system's turn
@@ -48,11 +50,13 @@ def build_instruction_config(items: list[Item], lid_model: str) -> dict[str, Any
         "num_fewshot": 0,
         "generation_kwargs": {"until": [], "max_gen_toks": _REPLY_TOKENS},
         "process_results": partial(_score_reply, identifier),
-        "metric_list": [{"metric": name, "aggregation": "mean", "higher_is_better": True} for name in REPLY_METRICS],
+        "metric_list": [{"metric": name, "aggregation": "mean", "higher_is_better": True} for name in metrics],
     }
 
 
-def _score_reply(identifier: FastTextIdentifier, item: Item, replies: list[GeneratedText]) -> dict[str, float]:
+def _score_reply(identifier: FastTextIdentifier | None, item: Item, replies: list[GeneratedText]) -> dict[str, float]:
     (reply,) = replies
+    if identifier is None:
+        return {ENDED: float(reply.ended)}
     in_language = any(map(str.isalpha, reply)) and next(iter(identifier.scores(reply))) == item["language"]
     return dict(zip(REPLY_METRICS, map(float, (in_language and reply.ended, in_language, reply.ended)), strict=True))

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -30,6 +30,13 @@ class ScoreDifference:
     differing: int = 0
     resampled: Array | None = field(default=None, repr=False)
     note: str = ""
+    resampled_before: Array | None = field(default=None, repr=False)
+
+    def as_relative(self) -> "ScoreDifference":
+        """Return it as a share of the baseline's score."""
+        with np.errstate(all="ignore"):
+            draws = None if self.resampled is None else self.resampled / self.resampled_before
+            return replace(self, before=1, value=float(np.divide(self.value, self.before)), resampled=draws)
 
     @property
     def is_mean(self) -> bool:
@@ -66,11 +73,11 @@ class ModelComparison:
 def compare(board: Leaderboard, baseline: ModelRow, other: ModelRow) -> ModelComparison:
     shared = [task.name for task in board.tasks if task.name in baseline.cells and task.name in other.cells]
     pairs = [(baseline.cells[name], other.cells[name]) for name in shared]
-    found = [_compare_scores(*pair) for pair in pairs]
+    found = [compare_scores(*pair) for pair in pairs]
     if sum(each.task.chance is not None for each in found) > 1 and (mean := average(found)):
         found.append(mean)
     bits = ((first.as_bits(), second.as_bits()) for first, second in pairs if not first.task.is_bits)
-    return ModelComparison(baseline, other, found, [_compare_scores(old, new) for old, new in bits if old and new])
+    return ModelComparison(baseline, other, found, [compare_scores(old, new) for old, new in bits if old and new])
 
 
 def average(differences: list[ScoreDifference], bits: bool = False) -> ScoreDifference | None:
@@ -80,14 +87,15 @@ def average(differences: list[ScoreDifference], bits: bool = False) -> ScoreDiff
         return None
     chances = np.array([each.task.chance or 0 for each in parts])
     weights = 1 / (1 - chances) / len(parts)
-    draws = [each.resampled for each in parts if each.resampled is not None]
+    has_draws = all(each.resampled is not None for each in parts)
     return ScoreDifference(
         MEAN_BITS if bits else MEAN_SCORE,
         float(weights @ ([each.before for each in parts] - chances)),
         float(weights @ [each.value for each in parts]),
         sum(each.items for each in parts),
         sum(each.differing for each in parts),
-        weights @ np.array(draws) if len(draws) == len(parts) else None,
+        weights @ np.array([each.resampled for each in parts]) if has_draws else None,
+        resampled_before=weights @ np.array([each.resampled_before for each in parts]) if has_draws else None,
     )
 
 
@@ -97,7 +105,7 @@ def pair_items(first: list[Item], second: list[Item]) -> tuple[list[Item], list[
     return [old[key] for key in old if key in new], [new[key] for key in old if key in new]
 
 
-def _compare_scores(first: TaskScore, second: TaskScore) -> ScoreDifference:
+def compare_scores(first: TaskScore, second: TaskScore) -> ScoreDifference:
     task, metric = first.task, first.task.metric
     whole = first.items(), second.items()
     old, new = pair_items(*whole)
@@ -114,8 +122,10 @@ def _compare_scores(first: TaskScore, second: TaskScore) -> ScoreDifference:
     differing = sum(a["values"][metric] != b["values"][metric] for a, b in zip(old, new, strict=True))
     note = "" if len(old) == len(whole[0]) == len(whole[1]) else "only the items in common"
     with np.errstate(all="ignore"):
-        resampled = after.resample(seed) - before.resample(seed)
-    return ScoreDifference(task, before.value(), after.value() - before.value(), len(old), differing, resampled, note)
+        baseline = before.resample(seed)
+        resampled = after.resample(seed) - baseline
+    change = after.value() - before.value()
+    return ScoreDifference(task, before.value(), change, len(old), differing, resampled, note, baseline)
 
 
 @dataclass(frozen=True)
@@ -146,6 +156,15 @@ def find_mismatches(tasks: list[TaskMetric], models: list[ModelRow]) -> list[Set
     return list(found.values())
 
 
+def _has_rounded_likelihoods(result: dict[str, Any]) -> bool:
+    """Tell whether the harness summed them in 16 bits, as it did in the first release."""
+    used = result["used"]
+    is_harness = (
+        result["settings"]["backend"] == "transformers" and "likelihood" not in used and not result["generation"]
+    )
+    return is_harness and used.get("softmax_dtype", used["dtype"]) in ("bfloat16", "float16") and "probe" not in used
+
+
 def get_score_settings(cell: TaskScore) -> dict[str, Any]:
     result, summary = cell.result, cell.summary
     asked, used = result["settings"], result["used"]
@@ -153,6 +172,8 @@ def get_score_settings(cell: TaskScore) -> dict[str, Any]:
         **{name: asked[name] for name in ("backend", "limit", "system_prompt", "seed", "model_args")},
         **{name: used[name] for name in ("dtype", "batch_size", "max_length", "add_bos", "chat_template")},
         "likelihood": used.get("likelihood", "exact"),
+        "rounded_likelihoods": _has_rounded_likelihoods(result),
+        "window_bytes": asked.get("window_bytes") if "byte" in cell.task.metric else None,
         "probe": used.get("probe"),
         "shots": summary["shots"],
         "generation": [*result["generation"].values()][:1],

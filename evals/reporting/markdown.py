@@ -54,10 +54,10 @@ def format_difference(difference: ScoreDifference) -> list[str]:
     return [format_value(difference.task, difference.value, "+"), interval, difference.verdict]
 
 
-def render(board: Leaderboard, comparisons: list[ModelComparison], plots: dict[str, str]) -> str:
+def render(board: Leaderboard, comparisons: list[ModelComparison], plots: dict[str, str], opening: list[str]) -> str:
     pictures = {name: f"![{title}]({name})" for name, title in plots.items()}
     curves = [pictures[name] for name in pictures if "comparison" not in name]
-    parts = ["# Evaluation", *_render_ranking(board), *curves]
+    parts = ["# Evaluation", *opening, *_render_ranking(board), *curves]
     parts += _render_warnings(board)
     for number, comparison in enumerate(comparisons, 1):
         parts += [*_render_comparison(board, comparison), pictures.get(f"comparison-{number}.png", "")]

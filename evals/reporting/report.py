@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from llm_foundry.evals.benchmarks.catalogue import read_suite_entries
+from llm_foundry.evals.reporting import adaptation
 from llm_foundry.evals.reporting.comparison import (
     MEAN_SCORE,
     ModelComparison,
@@ -47,7 +48,8 @@ def write_report(
     def work(folder: OutputDir) -> dict[str, Any]:
         comparisons = [compare(board, *pair) for pair in pairs]
         changes = [split_by_language(comparison, new_tasks) for comparison in comparisons]
-        write_text(folder, "report.md", render(board, comparisons, draw_all(folder, board, comparisons)))
+        opening = _write_adaptation(folder, board, pairs, new_tasks) if new_tasks and pairs else []
+        write_text(folder, "report.md", render(board, comparisons, draw_all(folder, board, comparisons), opening))
         write_text(folder, "report.json", json.dumps(_to_json(board, comparisons, changes), indent=2))
         for number, (comparison, own) in enumerate(zip(comparisons, changes, strict=True), 1):
             name, items = f"comparison-{number}", list(list_differing_items(comparison))
@@ -59,6 +61,16 @@ def write_report(
         return {"kind": "report", "counts": {"models": len(board.models), "tasks": len(board.tasks)}}
 
     run_replacing(job, out, work)
+
+
+def _write_adaptation(
+    folder: OutputDir, board: Leaderboard, pairs: list[tuple[ModelRow, ModelRow]], new: set[str]
+) -> list[str]:
+    """Write the table of steps as JSON, and return it as a section of the report."""
+    table = adaptation.build_adaptation(board, [pairs[0][0], *(other for _, other in pairs)], new)
+    stored = {"format_version": adaptation.FORMAT_VERSION} | asdict(table)
+    write_text(folder, adaptation.ADAPTATION, json.dumps(stored, indent=2, ensure_ascii=False))
+    return ["## Adaptation", *table.render_table(), *table.render_replies()]
 
 
 def _choose_pairs(board: Leaderboard, compared: list[str] | None) -> list[tuple[ModelRow, ModelRow]]:

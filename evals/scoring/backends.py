@@ -3,6 +3,8 @@
 import math
 import os
 from collections import Counter, deque
+from itertools import islice, takewhile
+from operator import eq
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -13,6 +15,7 @@ from lm_eval.models.utils import normalize_gen_kwargs
 from transformers import AutoConfig
 
 from llm_foundry.evals.benchmarks.instructions import GeneratedText
+from llm_foundry.evals.benchmarks.windows import cut_windows
 from llm_foundry.evals.scoring.masked import is_encoder_only, open_masked_model
 from llm_foundry.evals.scoring.pretrained import NAN_MESSAGE, choose_device, open_tokenizer
 from llm_foundry.evals.scoring.settings import EvalOptions, EvalSettings
@@ -25,6 +28,8 @@ from llm_foundry.shared.utils.files import digest
 from llm_foundry.shared.utils.logs import log
 from llm_foundry.shared.utils.requirements import require_attributes
 
+_CPU_REPLIES = 16  # at once: a step of generation takes little longer than for one
+
 
 class _CountingMixin:
     """Counts a back end's requests, cut prompts and empty answers. List it first among the bases."""
@@ -34,6 +39,11 @@ class _CountingMixin:
     """For each reply of the latest batch, whether the model ended it."""
     beyond_context: int
     """A context and its continuation may have this many more tokens than `max_length`."""
+    text_prefix: list[int]
+    """The ids before a plain text, also where a chat template writes the BOS of prompts."""
+    window_bytes: int | None = None
+    reply_batch_size: int | None = None
+    """For instructions, where it is not that of other requests."""
 
     def _loglikelihood_tokens(self: Any, requests: list[Any], *more: Any, **named: Any) -> Any:
         limit = self.max_length + self.beyond_context
@@ -45,15 +55,31 @@ class _CountingMixin:
             raise FoundryError(NAN_MESSAGE)
         return results
 
-    def loglikelihood_rolling(self: Any, *arguments: Any, **named: Any) -> Any:
-        """Score texts without the tokenizer's BOS. The harness adds its own, and a second would be scored as text."""
+    def loglikelihood_rolling(self: Any, requests: list[Any], *more: Any, **named: Any) -> Any:
+        """Score texts without the tokenizer's BOS and EOS, which would count as text. The harness adds its own BOS."""
+        if self.window_bytes:
+            return self._score_windows([cut_windows(request.args[0], self.window_bytes) for request in requests])
         encode = self.tok_encode
-        added = int(encode("a")[0] == self.prefix_token_id)
-        self.tok_encode = lambda text: encode(text)[added:]
+        start, end = int(encode("a")[0] == self.prefix_token_id), -1 if encode("a")[-1] == self.eot_token_id else None
+        self.tok_encode = lambda text: encode(text)[start:end]
         try:
-            return super().loglikelihood_rolling(*arguments, **named)  # type: ignore[misc]
+            return super().loglikelihood_rolling(requests, *more, **named)  # type: ignore[misc]
         finally:
             del self.tok_encode
+
+    def _score_windows(self: Any, texts: list[list[tuple[str, str]]]) -> list[float]:
+        requests = []
+        for word, rest in (window for windows in texts for window in windows):
+            context, ids = (self.tokenizer.encode(text, add_special_tokens=False) for text in (word, word + rest))
+            given = sum(takewhile(bool, map(eq, context, ids)))  # a token that spans the word's end is scored
+            if len(self.text_prefix + ids) >= self.max_length + self.beyond_context:
+                raise UserError(f"A window has {len(ids):,} tokens, too many for the context. Lower --window-bytes.")
+            requests.append((None, self.text_prefix + ids[:given] or [self.prefix_token_id], ids[given:]))
+        if not (scored := [request for request in requests if request[2]]):
+            raise UserError("Each text is a single word, which leaves nothing to score with --window-bytes.")
+        answers = iter(self._loglikelihood_tokens(scored))
+        likelihoods = (next(answers)[0] if ids else 0.0 for _, _, ids in requests)
+        return [sum(islice(likelihoods, len(windows)), 0.0) for windows in texts]
 
     def generate_until(self: Any, requests: list[Any], *more: Any, **named: Any) -> list[GeneratedText]:
         cut = 0
@@ -188,13 +214,18 @@ def open_model(
         arguments |= {"device": "cuda" if has_gpu else "cpu", "parallelize": options.gpus_per_model > 1}
         if not has_gpu and options.batch_size == "auto":  # the search ends where memory does, and that kills a CPU job
             arguments["batch_size"] = 1
+        arguments["softmax_dtype"] = "float32"  # bfloat16 would round a text's log-likelihood to three digits
         model = _make_hf_class()(**arguments | settings.model_args)
+        model.reply_batch_size = _CPU_REPLIES if arguments["batch_size"] != options.batch_size else None
         dtype = model.model.dtype
     adds_bos = model.tok_encode("a")[0] == model.tokenizer.bos_token_id
+    has_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id if settings.add_bos is None else adds_bos
+    model.text_prefix = [tokenizer.bos_token_id] if has_bos else []
     if settings.add_bos and not adds_bos:
         log.warning("--add-bos has no effect, since the tokenizer has no BOS to add.")
     used = {"dtype": str(dtype).removeprefix("torch."), "max_length": model.max_length, "add_bos": adds_bos}
     used.update(batch_size=arguments["batch_size"], think_end_token=think_end, tokenizer=hash_vocabulary(tokenizer))
+    used["softmax_dtype"] = str(settings.model_args.get("softmax_dtype", "float32"))
     used["one_bos"] = True  # unlike the first release's results
     used["chat_template"] = template and digest(template)[:8]
     return model, used

@@ -7,7 +7,9 @@ import random
 import sys
 import time
 from collections import Counter
-from contextlib import redirect_stderr, redirect_stdout
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from functools import partial
 from typing import Any, TextIO
 
 import numpy as np
@@ -16,9 +18,10 @@ from lm_eval.evaluator import evaluate
 from transformers.utils import logging as transformers_logging
 
 from llm_foundry.evals.benchmarks.catalogue import Benchmark
-from llm_foundry.evals.benchmarks.kinds import PAIRS
+from llm_foundry.evals.benchmarks.kinds import INSTRUCTIONS, PAIRS, TEXTS
 from llm_foundry.evals.benchmarks.loading import load_benchmark
 from llm_foundry.evals.benchmarks.maths import judge_reply, score_reply
+from llm_foundry.evals.benchmarks.windows import score_windows
 from llm_foundry.evals.results.statistics import bootstrap_stderr, to_finite
 from llm_foundry.evals.scoring.choices import (
     find_right_choices,
@@ -78,7 +81,13 @@ def run_benchmark(
     model.counts = Counter(dict.fromkeys(("truncated", "empty") if generative else (), 0))
     about = loaded["tasks"][benchmark.name].config.metadata if benchmark.data else {}
     has_prompts = about.get("kind") != PAIRS  # a sentence is no reply
-    with redirect_stderr(output := _HarnessOutput(sys.stderr)), redirect_stdout(output):
+    model.window_bytes = settings.window_bytes if about.get("kind") == TEXTS else None
+    if model.window_bytes:
+        if isinstance(model, PseudoLikelihoodLM):
+            raise UserError("--window-bytes is for causal models. Score a masked one without it.")
+        loaded["tasks"][benchmark.name].set_config("process_results", partial(score_windows, model.window_bytes))
+    batch_size = model.reply_batch_size if about.get("kind") == INSTRUCTIONS else None
+    with redirect_stderr(output := _HarnessOutput(sys.stderr)), redirect_stdout(output), _batched(model, batch_size):
         answer = evaluate(
             model,
             loaded,
@@ -88,7 +97,8 @@ def run_benchmark(
             apply_chat_template=settings.apply_chat_template and has_prompts,
             fewshot_as_multiturn=True,
         )
-    items = {name: _collect_items(name, task, answer["samples"][name]) for name, task in loaded["tasks"].items()}
+    samples = answer["samples"]
+    items = {name: _collect_items(name, task, samples[name], model.tokenizer) for name, task in loaded["tasks"].items()}
     if bad := sum(item.get("bad_label", 0) for own in items.values() for item in own):
         model.counts.update(bad_labels=bad)
     if verdicts := Counter(item["verdict"] for own in items.values() for item in own if "verdict" in item):
@@ -102,10 +112,23 @@ def run_benchmark(
             tasks[name] = summary
     counts = dict(sorted(model.counts.items()))
     result: dict[str, Any] = {"tasks": tasks, "shown": _list_top_level(tasks), "counts": counts}
-    result["language"] = about.get("language")
+    result["language"] = about.get("language") or None
+    result["used"] = {"batch_size": batch_size} if batch_size else {}
     result["generation"] = {name: task.config.generation_kwargs for name, task in generative.items()}
     result |= {"seconds": round(time.monotonic() - started, 2), "versions": library_versions()}
     return result, [item for name in sorted(items) for item in items[name]]
+
+
+@contextmanager
+def _batched(model: Any, batch_size: int | None) -> Iterator[None]:
+    if batch_size is None:
+        yield
+        return
+    usual, model.batch_size_per_gpu = model.batch_size_per_gpu, batch_size
+    try:
+        yield
+    finally:
+        model.batch_size_per_gpu = usual
 
 
 def _configure(task: Any, settings: EvalSettings) -> None:
@@ -152,7 +175,7 @@ def _name_metric(metric: str, filter_name: str) -> str:
     return metric if filter_name == "none" else f"{metric},{filter_name}"
 
 
-def _collect_items(name: str, task: Any, samples: list[dict[str, Any]]) -> list[Item]:
+def _collect_items(name: str, task: Any, samples: list[dict[str, Any]], tokenizer: Any) -> list[Item]:
     """Return a task's items. The harness has a sample for each item and each filter of the replies."""
     items: dict[int, Item] = {}
     is_labelled = task.OUTPUT_TYPE == "multiple_choice" and has_right_choices(task, samples)
@@ -169,11 +192,20 @@ def _collect_items(name: str, task: Any, samples: list[dict[str, Any]]) -> list[
                 own |= {"right": find_right_choices(task, sample), "values": score_right_choice(task, sample)}
             if not (task.multiple_input or task.config.process_results or isinstance(gold, list)):
                 own["bad_label"] = gold not in (*choices, *range(len(choices)))  # the harness counts it as a miss
+        if task.OUTPUT_TYPE == TEXTS:
+            own |= _count_tokens(sample["arguments"][0][0], tokenizer)
         if task.config.process_results is score_reply:
             own["verdict"] = judge_reply(sample["doc"], sample["filtered_resps"][0])
         values = {_name_metric(metric, sample["filter"]): sample[metric] for metric in sample["metrics"]}
         items.setdefault(sample["doc_id"], own)["values"] |= values
     return [items[number] for number in sorted(items)]
+
+
+def _count_tokens(text: str, tokenizer: Any) -> Item:
+    """Also tell whether the tokenizer alters the text. What it drops costs a model no bits."""
+    ids = tokenizer.encode(text, add_special_tokens=False, verbose=False)
+    decoded = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+    return {"tokens": len(ids), "altered": decoded.strip() != text.strip()}
 
 
 def _get_question(task: Any, sample: dict[str, Any]) -> str:

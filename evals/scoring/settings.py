@@ -41,6 +41,7 @@ class EvalSettings:
     system_prompt: str | None = None
     add_bos: bool | None = None
     max_length: int | None = None
+    window_bytes: int | None = None
     max_new_tokens: int | None = None
     think_end_token: str | None = None
     gen_kwargs: dict[str, Any] = field(default_factory=dict)

@@ -10,7 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from llm_foundry.evals.benchmarks.catalogue import Benchmark, is_data_path, split_language
-from llm_foundry.evals.benchmarks.kinds import INSTRUCTIONS
+from llm_foundry.evals.benchmarks.kinds import INSTRUCTIONS, NO_LID
 from llm_foundry.evals.results.store import SCORES, SCRIPT
 from llm_foundry.evals.scoring.models import EvalModel, download, is_on_hub
 from llm_foundry.evals.scoring.plan import EvalPlan
@@ -160,7 +160,7 @@ def _download(settings: EvalSettings, options: EvalOptions) -> None:
         try:
             if isinstance(what, EvalModel):
                 download(what)
-            elif plan.catalogue.get_kind(what) == INSTRUCTIONS:
+            elif plan.catalogue.get_kind(what) == INSTRUCTIONS and settings.lid_model != NO_LID:
                 FastTextIdentifier.from_name(settings.lid_model)
             elif not what.data and (include == (options.include_path or []) or plan.catalogue.knows(what)):
                 plan.catalogue.check(what)

@@ -51,7 +51,7 @@ def score_model(plan: EvalPlan, model: EvalModel, stop: StopRequest) -> None:
                     result, items = run_probe(folder, benchmark, plan.get_settings(benchmark), encoding)
                 else:
                     result, items = run_benchmark(loaded, benchmark, plan.get_settings(benchmark), encoding)
-                    result["used"] = used
+                    result["used"] = used | result["used"]
             except Exception as error:  # a task is a program, and may raise anything
                 _record_failure(plan, model, [benchmark], error)
                 if plan.options.worker and not isinstance(error, FoundryError):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from pathlib import PurePath
 from typing import Any
 
 import yaml
@@ -30,25 +31,30 @@ _UNSTATED = "The run records no licence, author or intended use, so this card st
 
 def render_model_card(run: RunReport, model: ModelSummary) -> str:
     stage, chain, lineage = model.stage, model.stage.chain(), model.lineage
+    bases = list(dict.fromkeys(str(name) for each in lineage for name in each.manifest.get("base_models", ())))
     header = {
         "library_name": "transformers",
         "pipeline_tag": next((tag for end, tag in _PIPELINES.items() if model.architecture.endswith(end)), None),
         "language": sorted({code.split("_")[0] for code in _languages(chain)}),
-        "base_model": list(
-            dict.fromkeys(str(name) for each in lineage for name in each.manifest.get("base_models", ()))
-        ),
+        "base_model": bases,
         "tags": ["llm-foundry"],
     }
     shape = [("Parameters", format_number(model.parameters))] if model.parameters else []
     methods = escape_markdown(", then ".join(model.methods))
     parts = [f"# {escape_markdown(stage.name)}", f"A model made with LLM Foundry, by {methods}."]
-    if borrowed := [each.name for each in lineage if A_MODEL in each.outside]:
+    borrowed = [each.name for each in lineage if A_MODEL in each.outside]
+    folders = [PurePath(path).name for each in lineage if each.name in borrowed for path in each.values("--model")]
+    if bases or folders:
+        parts.append(f"It is based on {escape_markdown(format_list(bases or folders))}.")
+    if borrowed:
         parts.append(f"{escape_markdown(format_list(borrowed))} used a model that the run's folder does not hold.")
     for each in lineage:
         if each.partly:
             name, origins = map(escape_markdown, (each.name, format_list([parent.name for parent in each.partly])))
             parts.append(f"{name} took a checkpoint of {origins}, whose figures below are of its whole run.")
-    parts += [_UNSTATED, *_section("Model", _table(["", "Value"], shape + (model.shape or [])))]
+    tables = [part for each in run.adaptations if stage in each.models for part in each.table.render_table()]
+    parts += [_UNSTATED, *_section("Adaptation", *tables)]
+    parts += _section("Model", _table(["", "Value"], shape + (model.shape or [])))
     trainings = [each for each in run.trainings if each.stage in lineage]
     facts = {each.stage: dict(each.facts) for each in trainings}
     labels = list(dict.fromkeys(label for own in facts.values() for label in own))

@@ -32,12 +32,12 @@ class Lineage:
         self._room = MOST_HASHED_BYTES
         records = [stage for stage in finished if stage.kind == "records"]
         self._records = {os.path.normpath(path): stage for stage in records for path in stage.values("--output")}
-        self._by_identity: dict[str, StageInfo] = {}
+        self._by_identity: dict[str, list[StageInfo]] = {}
         self._by_path: dict[str, StageInfo] = {}
         for stage in finished:
             with stage.note_damage("what identifies it"):
                 for identity in self._identities(stage):
-                    self._by_identity.setdefault(identity, stage)
+                    self._by_identity.setdefault(identity, []).append(stage)
         for stage in finished:
             with stage.note_damage("its inputs"):
                 self._link(stage)
@@ -47,10 +47,22 @@ class Lineage:
 
     def model_of(self, weights: str, path: str) -> tuple[StageInfo | None, bool]:
         """Return the stage whose finished model was scored, and whether only its path says so."""
-        if weights in self._by_identity:
-            return self._by_identity[weights], False
+        if stage := self._find(weights, [path]):
+            return stage, False
         stage = self._by_path.get(os.path.normpath(path))
         return (stage, True) if stage and _is_output(stage, path) else (None, False)
+
+    def list_models(self, weights: str) -> list[StageInfo]:
+        return self._by_identity.get(weights, [])
+
+    def _find(self, identity: str, words: list[str], reader: StageInfo | None = None) -> StageInfo | None:
+        """Of stages with equal content, as after a step that changed nothing, take the one that the words name."""
+        stages = sorted(self._by_identity.get(identity, ()), key=lambda stage: stage is reader)
+        paths = [path for word in words for path in (word, word.rpartition("=")[2])]
+        named = (
+            it for it in stages if it is not reader and any(it.name == path or _is_output(it, path) for path in paths)
+        )
+        return next(named, stages[0] if stages else None)
 
     def _identities(self, stage: StageInfo) -> Iterator[str]:
         yield from (stage.manifest["fingerprint"], *stage.manifest.get("extends", ()))
@@ -85,9 +97,9 @@ class Lineage:
         self._by_path |= {os.path.normpath(path): stage for path in stage.values(flag)}
 
     def _link(self, stage: StageInfo) -> None:
-        unmatched = []
+        unmatched, words = [], [value for _, *values in stage.flags for value in values]
         for identity, otherwise in _list_inputs(stage):
-            if (parent := self._by_identity.get(identity)) is None:
+            if (parent := self._find(identity, words, stage)) is None:
                 unmatched.append(otherwise)
             elif parent is not stage and parent not in stage.parents:
                 stage.parents.append(parent)

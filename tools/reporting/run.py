@@ -6,6 +6,7 @@ from pathlib import Path
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.formatting import format_list
 from llm_foundry.tools.reporting import vocabularies
+from llm_foundry.tools.reporting.adaptations import AdaptationPanel, read_adaptation_panels
 from llm_foundry.tools.reporting.filter_stats import GRADERS, FilterStats, build_funnels
 from llm_foundry.tools.reporting.lineage import Lineage
 from llm_foundry.tools.reporting.models import ModelSummary, TrainingSummary, read_trainings
@@ -37,6 +38,7 @@ class RunReport:
     trainings: list[TrainingSummary]
     panels: list[ScorePanel]
     judge_panels: list[JudgePanel]
+    adaptations: list[AdaptationPanel]
 
     @classmethod
     def read(cls, options: ReportOptions, output: Path) -> "RunReport":
@@ -54,6 +56,7 @@ class RunReport:
             read_trainings(stages),
             read_score_panels(lineage),
             read_judge_panels(stages),
+            read_adaptation_panels(lineage, with_text=options.excerpts > 0),
         )
 
 

@@ -86,10 +86,12 @@ def read_score_panels(lineage: Lineage) -> list[ScorePanel]:
 
 def _task_panel(task: TaskMetric, board: Leaderboard, lineage: Lineage) -> ScorePanel:
     panel = ScorePanel(task.name, task.metric.removesuffix(",none"), [], task.chance, task.higher_is_better)
+    keys = [row.cells[task.name].key for row in board.models if task.name in row.cells and not row.is_one_of_many]
     for label, models in board.series.items():
         if scored := [subject for subject in models if task.name in subject.cells]:
             last = scored[-1]
-            panel.scores.append(_score(last, last.cells[task.name], lineage))
+            cell = last.cells[task.name]
+            panel.scores.append(_score(last, cell, lineage, has_twin=keys.count(cell.key) > 1))
         if len(scored) > 1:
             scale = 1 if task.chance is None else 100
             values = {subject.step or 0: scale * subject.cells[task.name].value for subject in scored}
@@ -99,9 +101,9 @@ def _task_panel(task: TaskMetric, board: Leaderboard, lineage: Lineage) -> Score
     return panel
 
 
-def _score(subject: ModelRow, cell: TaskScore, lineage: Lineage) -> ScoreBar:
+def _score(subject: ModelRow, cell: TaskScore, lineage: Lineage, has_twin: bool) -> ScoreBar:
     model, by_path = lineage.model_of(cell.result["weights"], subject.name)
-    label = model.name if model and not subject.is_one_of_many else str(subject)
+    label = model.name if model and not subject.is_one_of_many and not has_twin else str(subject)
     remarks = ["at chance"] * cell.is_at_chance() + ["matched by path only"] * by_path
     text = format_score(cell.task, cell.value, cell.stderr) + "%" * (cell.task.chance is not None)
     return ScoreBar(label, model, cell.value, cell.stderr or 0, text, int(cell.summary["items"]), remarks)
