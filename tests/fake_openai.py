@@ -19,7 +19,7 @@ MODEL = "org/teacher"
 
 
 def last_turn(body):
-    return body["messages"][-1]["content"]
+    return body["messages"][-1]["content"] if "messages" in body else f"Sample {body['seed']}"
 
 
 def echo(body):
@@ -100,7 +100,7 @@ class FakeServer:
     async def _start(self):
         app = web.Application(client_max_size=1 << 26)
         app.add_routes([web.post("/v1/chat/completions", self._chat), web.get("/v1/models", self._models)])
-        app.add_routes([web.get("/health", self._health)])
+        app.add_routes([web.post("/v1/completions", self._chat), web.get("/health", self._health)])
         self.runner = web.AppRunner(app, handler_cancellation=True, shutdown_timeout=0.001, access_log=None)
         await self.runner.setup()
         await web.TCPSite(self.runner, "127.0.0.1", self.port, backlog=2048).start()
@@ -133,7 +133,10 @@ class FakeServer:
         if isinstance(reply, web.Response):
             return reply
         self.answered[body["seed"]] += 1
-        return web.json_response(completion(reply) if isinstance(reply, str) else reply)
+        reply = completion(reply) if isinstance(reply, str) else reply
+        if request.path == "/v1/completions":
+            reply["choices"][0]["text"] = reply["choices"][0].pop("message")["content"]
+        return web.json_response(reply)
 
 
 def as_vllm(folder):

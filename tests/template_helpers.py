@@ -317,6 +317,13 @@ def revise(given):
     assert row["messages"] == turns(TEXTS[0]["text"], *row["metadata"]["revisions"])
 
 
+@tiny_job("synthetic/slurm/replay")
+def replay(given):
+    yield served(given, kind="chats", count=2)
+    first, second = (row["messages"] for row in records(given.out))
+    assert first == turns(first[0]["content"], f"Re: {first[0]['content']}") != second
+
+
 @tiny_job("synthetic/slurm/record")
 def record_agent(given):
     yield served(given, input=[{"prompt": "<code>final_answer(6 * 7)</code>", "ground_truth": 42}], tools="none")

@@ -336,7 +336,7 @@ def test_a_failed_revision_is_retried_without_its_answer_and_critique(tmp_path):
 
 
 def test_both_scripts_run_on_a_real_server_with_a_real_model(full, tmp_path, monkeypatch):
-    """generate.py starts `transformers serve`. While that runs, constitutional.py uses it as an endpoint."""
+    """generate.py starts the transformers server. While that runs, constitutional.py uses it as an endpoint."""
     from llm_foundry.shared.models.files import resolve_model_folder
     from llm_foundry.shared.serving import supervisor
     from llm_foundry.shared.utils.errors import UserError
@@ -356,6 +356,7 @@ def test_both_scripts_run_on_a_real_server_with_a_real_model(full, tmp_path, mon
             words += ["--output", tmp_path / "revised", "--constitution", constitution, "--model", folder]
             words += ["--endpoint", f"{server.url}/v1", "--max-new-tokens", 300 if full else 40]
             words += ["--critique-prompt", "Is that right? Say yes or no.", "--revision-prompt", rows[0]["text"]]
+            monkeypatch.setenv("OPENAI_API_KEY", server._api_key)
             supervisor.subprocess.run(list(map(str, words)), check=True)
         finally:
             end(server)

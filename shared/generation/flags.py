@@ -25,20 +25,30 @@ class WorkflowOptions:
 
     @classmethod
     def of(cls, args: Args) -> "WorkflowOptions":
-        groups: list[Any] = [InputOptions, OutputOptions, TaskOptions, ServerOptions, SamplingParams]
-        reading, out, tasks, server, sampling = (args.options(group) for group in groups)
-        return cls(reading, out, tasks, server, sampling, args.limit, args.retry_failed)
+        groups: list[Any] = [OutputOptions, TaskOptions, ServerOptions, SamplingParams]
+        out, tasks, server, sampling = (args.options(group) for group in groups)
+        reading = args.input_options if "input" in args else InputOptions([], download_only=args.download_only)
+        return cls(reading, out, tasks, server, sampling, getattr(args, "limit", None), args.retry_failed)
 
 
 def add_workflow_flags(
-    parser: Parser, output: str, backends: tuple[str, ...] = BACKENDS, sampling: SamplingParams = FOR_WRITING
+    parser: Parser,
+    output: str,
+    backends: tuple[str, ...] = BACKENDS,
+    sampling: SamplingParams = FOR_WRITING,
+    reads: bool = True,
 ) -> None:
-    flags.add_input_flags(parser, expects="rows")
+    """`reads` tells whether the script has an --input."""
+    if reads:
+        flags.add_input_flags(parser, expects="rows")
+    else:
+        parser.add_argument("--download-only", action="store_true", help="fetch the model, then stop")
     flags.add_output_flags(parser, output, rejects=True)
     add_model_flags(parser, sampling, backends)
     group = parser.add_argument_group("running", "On Slurm, each task of the array has a server of its own.")
     add, count = group.add_argument, flags.at_least(1)
-    add("--limit", type=count, metavar="N", help="use only the first N records")
+    if reads:
+        add("--limit", type=count, metavar="N", help="use only the first N records")
     add("--retry-failed", action="store_true", help="ask again for what a finished output has rejected as failed")
     add("--executor", choices=["local", "slurm"], default="local", help="one task here, or a job array")
     add("--tasks", type=count, metavar="N", help="shares of the work on Slurm; results do not depend on it")

@@ -69,6 +69,9 @@ class BlockFileWriter(UnitOutput):
             self.totals[place] += 1
             self._store(record, place)
 
+    def copy_lines(self, place: str, lines: bytes) -> None:
+        self._file(place).write(lines)
+
     def seal(self, sealed: BlockFile, **entries: Any) -> None:
         for file in self._files.values():
             file.close()

@@ -8,6 +8,7 @@ from itertools import islice
 
 from llm_foundry.shared.flags import InputOptions
 from llm_foundry.shared.generation.journal import BLOCKS, BlockFile, BlockFileWriter, RecordBlock
+from llm_foundry.shared.generation.numbered import NumberedUnit
 from llm_foundry.shared.generation.workflow import Workflow
 from llm_foundry.shared.inputs.records import Record, Reject, read_records
 from llm_foundry.shared.inputs.units import Unit
@@ -41,7 +42,8 @@ def read_usable_records(
     reject: Reject | None = None,
     advance: Callable[[float], None] = lambda share: None,
 ) -> Iterator[Record]:
-    for record in read_records(unit, reading, reject, advance):
+    records = unit.make_records() if isinstance(unit, NumberedUnit) else read_records(unit, reading, reject, advance)
+    for record in records:
         if (problem := workflow.validate(record)) is None:
             yield record
         elif reject:

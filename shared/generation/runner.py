@@ -28,7 +28,7 @@ from llm_foundry.shared.scheduler.job_logs import UNFINISHED
 from llm_foundry.shared.scheduler.preemption import StopRequest
 from llm_foundry.shared.serving.client import ChatClient
 from llm_foundry.shared.serving.options import SamplingParams
-from llm_foundry.shared.serving.protocol import ChatReply, ChatRequest, Messages
+from llm_foundry.shared.serving.protocol import ChatReply, ChatRequest, Messages, TokenPrompt
 from llm_foundry.shared.serving.served_model import ServedModel
 from llm_foundry.shared.serving.special_tokens import SpecialTokenEscaper
 from llm_foundry.shared.stages.output_dir import WORK, OutputDir, WorkItem
@@ -175,7 +175,11 @@ class _Runner:
         sampling, served, totals = self.task.sampling, self.task.served, Counter(prompt_tokens=0, completion_tokens=0)
 
         async def ask(
-            messages: Messages, key: RequestKey, *, stop: list[str] | None = None, schema: dict[str, Any] | None = None
+            messages: Messages | TokenPrompt,
+            key: RequestKey,
+            *,
+            stop: list[str] | None = None,
+            schema: dict[str, Any] | None = None,
         ) -> ChatReply:
             if self.task.has_released_seeds:
                 seed = derive_released_seed(sampling.seed, item.name, position, record.id, key.name)
@@ -184,8 +188,11 @@ class _Runner:
                 seed = derive_request_seed(sampling.seed, self.unit_hashes[item.name], key.step, number)
             name = digest([position, key.name, messages, stop])
             if (reply := journal.get_reply(name)) is None:
-                escaped = self.escaper.escape(messages, is_trace=self.task.workflow.runs_code)
-                request = ChatRequest(escaped, replace(sampling, seed=seed), stop, schema)
+                request = ChatRequest([], replace(sampling, seed=seed), stop, schema)
+                if isinstance(messages, TokenPrompt):
+                    request = replace(request, prompt=messages)
+                else:
+                    request = replace(request, messages=self.escaper.escape(messages, self.task.workflow.runs_code))
                 reply = await self.client.complete(request)
                 self._mark_started(item)
                 journal.add_reply(name, reply)

@@ -10,8 +10,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from llm_foundry.shared.generation.duplicates import DuplicateFilter
 from llm_foundry.shared.generation.flags import WorkflowOptions
 from llm_foundry.shared.generation.journal import BLOCKS
+from llm_foundry.shared.generation.numbered import plan_numbered
 from llm_foundry.shared.generation.prescan import ScannedUnit, get_unit_folder, scan_input
 from llm_foundry.shared.generation.request_seeds import SEED_BITS, keeps_released_seeds
 from llm_foundry.shared.generation.retries import apply_retries
@@ -37,7 +39,8 @@ Summarize = Callable[[OutputDir, dict[str, Any], Iterator[dict[str, Any]]], None
 
 
 def download_for_workflow(run: WorkflowOptions) -> None:
-    discover_inputs(run.reading)
+    if run.reading.input:
+        discover_inputs(run.reading)
     served_model.download(run.server)
 
 
@@ -47,11 +50,13 @@ def run_workflow(
     run: WorkflowOptions,
     also_reads: Sequence[ResolvedInput] = (),
     summarize: Summarize | None = None,
+    count: int | None = None,
     **entries: Any,
 ) -> None:
     """Run the stage. `settings` are the workflow's that change its results. `entries` go into the manifest.
 
     `also_reads` are inputs that the workflow has read itself. A hash of what it took from them belongs in `settings`.
+    With `count`, the workflow gets that many empty records in place of an input.
     """
     if run.reading.download_only:
         download_for_workflow(run)
@@ -61,7 +66,10 @@ def run_workflow(
     settings |= {} if keeps_released_seeds(run.out) else SEED_BITS
     other_files = [run.server.model] * served_model.is_local(run.server) + [found.spec for found in also_reads]
     contents = served_model.get_contents(run.server, has_schema=bool(settings.get("schema")))
-    plan = plan_records(run.out.script, settings, run.reading, run.out, other_files, contents=contents)
+    if count:
+        plan = plan_numbered(count, settings, run.out, other_files, contents)
+    else:
+        plan = plan_records(run.out.script, settings, run.reading, run.out, other_files, contents=contents)
     inputs = plan.job.inputs + [identity for found in also_reads for identity in found.identities]
     job = apply_retries(replace(plan.job, inputs=inputs), root, run.retry_failed)
 
@@ -70,7 +78,8 @@ def run_workflow(
         units = scan_input(plan, workflow, folder, run.out.keep_rejected, run.limit)
         generate_missing(workflow, units, run, folder, job.settings)
         _drop_other_blocks(plan, root)  # only now, so that a mistyped command with --overwrite costs no reply
-        counts = {unit.item.name: _join_blocks(unit, folder) for unit in units}
+        duplicates = DuplicateFilter(workflow, run.out.keep_rejected) if count else None
+        counts = {unit.item.name: _join_blocks(unit, folder, duplicates) for unit in units}
         totals = plan.entries([each for of_unit in counts.values() for each in of_unit])
         if summarize:
             written = [name for name, of_unit in counts.items() if any(each["written"] for each in of_unit)]
@@ -112,9 +121,11 @@ def _drop_other_blocks(plan: RecordPlan, root: Path) -> None:
         shutil.rmtree(other) if other.is_dir() else other.unlink()
 
 
-def _join_blocks(unit: ScannedUnit, folder: OutputDir) -> list[dict[str, Any]]:
+def _join_blocks(unit: ScannedUnit, folder: OutputDir, duplicates: DuplicateFilter | None) -> list[dict[str, Any]]:
     """Write a unit's files, and return the counts of its blocks."""
     blocks = [unit.unusable, *(block.get_file(folder.root) for block in unit.blocks)]
+    if duplicates:
+        blocks = [duplicates.filter_block(block, folder) for block in blocks]
     name = f"{unit.item.name}.jsonl.gz"
     files: dict[str, BinaryIO] = {}
     with ExitStack() as stack:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from llm_foundry.shared.generation.chunking import TokenChunker
 from llm_foundry.shared.inputs.records import Record
-from llm_foundry.shared.serving.protocol import ChatReply, Messages
+from llm_foundry.shared.serving.protocol import ChatReply, Messages, TokenPrompt
 
 T = TypeVar("T")
 
@@ -42,7 +42,7 @@ class ChatFunction(Protocol):
 
     def __call__(
         self,
-        messages: Messages,
+        messages: Messages | TokenPrompt,
         key: RequestKey,
         *,
         stop: list[str] | None = None,
@@ -87,6 +87,10 @@ class Workflow(ABC):
     def get_max_in_flight(self, concurrency: int) -> int:
         """Return how many records run at once. More than requests, so that a retry's wait leaves no slot empty."""
         return 2 * concurrency
+
+    def get_duplicate_key(self, row: dict[str, Any]) -> str | None:
+        """Return what no two rows of the output may share. Only workflows without an input are asked."""
+        return None
 
     @abstractmethod
     def validate(self, record: Record) -> str | None:

@@ -1,4 +1,4 @@
-"""Command lines for `vllm serve`, `sglang serve` and `transformers serve`, and the choice between them."""
+"""Command lines for `vllm serve`, `sglang serve` and our transformers server, and the choice between them."""
 
 import json
 import os
@@ -18,19 +18,22 @@ from llm_foundry.shared.utils.logs import log
 DEFAULT_MAX_MODEL_LEN = 32_768  # vLLM refuses to start if one sequence of a model's full length does not fit
 # vLLM runs up to 1,024 sequences on a large card. The rest wait in its queue, so that a freed place is filled at once.
 REQUESTS_PER_REPLICA = 1024 + 128
+TRANSFORMERS_BATCH_SIZE = 64
+SERVER_KEY = "LLM_FOUNDRY_SERVER_KEY"
 
 SGLANG_PACKAGE = "sglang==1.0.1"  # whose source our flags follow
 
 _VLLM_PYTHON, _SGLANG_PYTHON = "LLM_FOUNDRY_VLLM_PYTHON", "LLM_FOUNDRY_SGLANG_PYTHON"
 _GPU_SERVER_OPTIONS = ("kv_cache_dtype", "speculative_config", "reasoning_parser", "gpu_memory_utilization")
 _PARALLEL_SIZES = ("tensor_parallel", "pipeline_parallel", "data_parallel")
-# The program `transformers` would first ask a package index for updates.
-_TRANSFORMERS = "from transformers.cli.transformers import app; app()"
+_TRANSFORMERS = f"""import runpy
+runpy.run_path({str(Path(__file__).resolve().parents[1] / "checkout.py")!r})
+from llm_foundry.shared.serving.transformers_server import main
+main()"""
 # SGLang takes its key only as a flag. One that is added inside the process is not shown by `ps`.
-_SGLANG_KEY = "LLM_FOUNDRY_SERVER_KEY"
 _SGLANG = f"""import os, sys
 from sglang.cli.main import main
-sys.argv += ["--api-key", os.environ["{_SGLANG_KEY}"]]
+sys.argv += ["--api-key", os.environ["{SERVER_KEY}"]]
 main()"""
 
 
@@ -62,10 +65,8 @@ def build_server_command(options: ServerOptions, folder: Path, context: int | No
     if python and (options.backend == "vllm" or (options.backend == "auto" and gpus)):
         return _build_vllm_command(options, folder, context, python, gpus)
     if gpus and options.backend == "auto":
-        log.warning(
-            f"vLLM is not installed, so the GPU will answer one request at a time. Run `{get_build_command()}`."
-        )
-    return _build_transformers_command(options, folder, gpus)
+        log.warning(f"vLLM is not installed, so the GPU will be far slower. Run `{get_build_command()}`.")
+    return _build_transformers_command(options, folder, context)
 
 
 def _count_replicas(options: ServerOptions, gpus: int) -> int:
@@ -130,7 +131,7 @@ def _build_sglang_command(
         "mem-fraction-static": options.gpu_memory_utilization,
     }
     argv = [python, "-P", "-c", _SGLANG, "serve", *_format_flags(flags), *_extra_args(options)]
-    command = ServerCommand("sglang", argv, options.model, key_variable=_SGLANG_KEY, health_path="/health")
+    command = ServerCommand("sglang", argv, options.model, key_variable=SERVER_KEY, health_path="/health")
     return command, REQUESTS_PER_REPLICA * replicas
 
 
@@ -138,18 +139,17 @@ def _format_flags(flags: dict[str, object]) -> list[str]:
     return [word for name, value in flags.items() if value for word in (f"--{name}", str(value))]
 
 
-def _build_transformers_command(options: ServerOptions, folder: Path, gpus: int) -> tuple[ServerCommand, int]:
-    for module in ("torch", "fastapi", "uvicorn", "openai", "accelerate"):
+def _build_transformers_command(options: ServerOptions, folder: Path, context: int | None) -> tuple[ServerCommand, int]:
+    for module in ("torch", "accelerate"):
         if not find_spec(module):
             raise ModuleNotFoundError(name=module)
     ignored = [name for name in _GPU_SERVER_OPTIONS if getattr(options, name)]
     ignored += [name for name in _PARALLEL_SIZES if getattr(options, name) not in (None, 1)]
     if ignored:
-        log.warning(f"`transformers serve` has no {', '.join('--' + name.replace('_', '-') for name in ignored)}.")
-    argv = [sys.executable, "-P", "-c", _TRANSFORMERS, "serve", str(folder), "--host", LOOPBACK]
-    argv += ["--quantization", options.quantization] if options.quantization else []
-    argv += [] if gpus else ["--dtype", "float32"]  # most CPUs are far slower in bfloat16
-    return ServerCommand("transformers", argv + _extra_args(options), str(folder)), 2
+        log.warning(f"--backend transformers has no {', '.join('--' + name.replace('_', '-') for name in ignored)}.")
+    flags = _format_flags({"max-model-len": context, "quantization": options.quantization})
+    argv = [sys.executable, "-P", "-c", _TRANSFORMERS, str(folder), *flags, *_extra_args(options)]
+    return ServerCommand("transformers", argv, str(folder), key_variable=SERVER_KEY), 2 * TRANSFORMERS_BATCH_SIZE
 
 
 def _extra_args(options: ServerOptions) -> list[str]:

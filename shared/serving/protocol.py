@@ -1,8 +1,8 @@
-"""Requests and replies of the chat completions API."""
+"""Requests and replies of the chat completions API, and of the completions API for a prompt of token ids."""
 
 import json
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from llm_foundry.shared.chats.reasoning import THINK_CLOSE, THINK_OPEN
 from llm_foundry.shared.serving.dialects import Dialect
@@ -25,6 +25,13 @@ class ServerUnreachable(ServerError):
     """No connection was made, so the request is not to blame."""
 
 
+class TokenPrompt(NamedTuple):
+    """Token ids that a model continues as they are, without its chat template."""
+
+    ids: list[int]
+    stop_ids: list[int]
+
+
 @dataclass(frozen=True)
 class ChatRequest:
     """One chat completion request, independent of the server's dialect."""
@@ -34,6 +41,8 @@ class ChatRequest:
     """With this request's own seed."""
     stop: list[str] | None = None
     schema: dict[str, Any] | None = None
+    prompt: TokenPrompt | None = None
+    """In place of the messages."""
 
 
 @dataclass(frozen=True)
@@ -68,6 +77,10 @@ def get_sent_params(dialect: Dialect, sampling: SamplingParams) -> dict[str, Any
 def build_request_body(request: ChatRequest, dialect: Dialect) -> dict[str, Any]:
     sampling = request.sampling
     body: dict[str, Any] = {"messages": request.messages, dialect.limit_field: sampling.max_new_tokens}
+    if request.prompt:
+        body |= {"messages": None, "prompt": request.prompt.ids}
+        if dialect.family != "openai":
+            body |= {"stop_token_ids": request.prompt.stop_ids, "skip_special_tokens": False}
     body |= {"stop": request.stop, "temperature": sampling.temperature, "top_p": sampling.top_p, "seed": sampling.seed}
     more = {"top_k": sampling.top_k, "repetition_penalty": sampling.repetition_penalty}
     if dialect.family == "vllm":
@@ -76,7 +89,7 @@ def build_request_body(request: ChatRequest, dialect: Dialect) -> dict[str, Any]
         body |= more | {"top_k": sampling.top_k or -1}
     elif dialect.family == "transformers":  # which ignores a temperature unless it is told to sample
         body["generation_config"] = json.dumps(more | {"do_sample": sampling.temperature > 0})
-    if dialect.family != "openai" and sampling.thinking is not None:
+    if dialect.family != "openai" and sampling.thinking is not None and not request.prompt:
         body["chat_template_kwargs"] = {"enable_thinking": sampling.thinking}
     if request.schema is not None:
         body["response_format"] = {"type": "json_schema", "json_schema": {"name": "reply", "schema": request.schema}}
@@ -90,7 +103,7 @@ def _drop_nulls(fields: dict[str, Any]) -> dict[str, Any]:
 def parse_reply(response: Any, request: ChatRequest, dialect: Dialect, context: int | None) -> ChatReply:
     try:
         choice, usage = response["choices"][0], response.get("usage") or {}
-        message = choice["message"]
+        message = {"content": choice["text"]} if request.prompt else choice["message"]
         text = _extract_text(message.get("content"))
         reasoning = _extract_text(message.get("reasoning") or message.get("reasoning_content"))
         read, written = (int(usage.get(name) or 0) for name in ("prompt_tokens", "completion_tokens"))
@@ -101,7 +114,7 @@ def parse_reply(response: Any, request: ChatRequest, dialect: Dialect, context: 
         raise ServerError(f"The server gave up on the reply ({finish}).")
     if context and read + written >= context:  # transformers calls that a stop
         finish = "length"
-    if not reasoning:
+    if not (reasoning or request.prompt):
         reasoning, text = split_reasoning(text, request)
     return ChatReply(text.strip(), reasoning.strip(), finish, read, written, get_sent_params(dialect, request.sampling))
 

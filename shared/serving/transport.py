@@ -62,7 +62,8 @@ class HttpEndpoint(Transport):
         await self._session.close()
 
     async def send(self, body: dict[str, Any]) -> Any:
-        url, body = f"{self.url}/chat/completions", {"model": self.model} | body
+        url = f"{self.url}/chat/completions" if "messages" in body else f"{self.url}/completions"
+        body = {"model": self.model} | body
         try:
             async with self._session.post(url, json=body, proxy=self._proxy, allow_redirects=False) as response:
                 content = await response.read()
