@@ -1,7 +1,8 @@
-"""Merge models with mergekit, or average a run's last checkpoints.
+"""Merge models with mergekit, add a chat vector, or average a run's last checkpoints.
 
 python merge/combine.py --method linear --models base instruct --weights 0.1 0.9 --output merged
 python merge/combine.py --method ties --base-model base --models maths chat --density 0.5 --output merged
+python merge/combine.py --method chat_vector --base-model base --models adapted instruct --output chat
 python merge/combine.py --checkpoint checkpoints --last 2 --output averaged
 python merge/combine.py --config merge/configs/base-and-instruct.yaml --output merged
 """
@@ -26,8 +27,8 @@ def build_parser() -> Parser:
     add("--models", nargs="+", metavar="MODEL", help="folders, checkpoints, or OWNER/NAME[@REVISION] on the Hub")
     add("--checkpoint", type=flags.local_path, metavar="DIR", help="instead of --models: a run's checkpoints")
     add("--last", type=flags.at_least(2), metavar="N", help="how many of those, oldest first")
-    add("--weights", nargs="+", type=float, metavar="W", help="one for each model; 1/N each if not given")
-    add("--base-model", "--base", metavar="MODEL", help="where the models started, for task arithmetic, TIES and DARE")
+    add("--weights", nargs="+", type=float, metavar="W", help="one for each model, else 1/N; the chat vector's, else 1")
+    add("--base-model", "--base", metavar="MODEL", help="where the models started; not for linear and slerp")
     add("--density", type=flags.share, metavar="SHARE", help="of the changes that TIES and DARE keep; 0.5 if not given")
     add("--dtype", choices=DTYPES, help="of the result; the inputs' if not given")
     add("--tokenizer-source", metavar="MODEL", help="one of the models, base or union; lets vocabularies differ")

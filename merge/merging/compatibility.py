@@ -55,8 +55,15 @@ def check_shapes(lead: SourceModel, other: SourceModel, aligned: bool) -> None:
             if not (only_rows and aligned):
                 hint = " --tokenizer-source aligns the rows by token." * only_rows
                 raise UserError(f"{refusal}: {name} is {shape} in one and {different} in the other.{hint}")
-    harmless = dict.fromkeys(_HARMLESS)
-    if changes := diff_settings(lead.config.to_dict() | harmless, other.config.to_dict() | harmless):
+
+
+def get_model_settings(config: Any) -> dict[str, Any]:
+    """Return the keys of a config that may change what the model computes."""
+    return {key: value for key, value in config.to_dict().items() if key not in _HARMLESS}
+
+
+def compare_configs(lead: SourceModel, other: SourceModel) -> None:
+    if changes := diff_settings(get_model_settings(lead.config), get_model_settings(other.config)):
         log.warning(f"The result has the config of {lead.name}, and {other.name} differs: {'; '.join(changes[:5])}")
 
 

@@ -14,7 +14,8 @@ from typing import Any
 from llm_foundry.shared.utils.config import check_keys, convert
 from llm_foundry.shared.utils.errors import UserError, suggest
 
-METHODS = ("linear", "slerp", "task_arithmetic", "ties", "dare", "dare_ties", "dare_linear")
+CHAT_VECTOR = "chat_vector"  # the only one that is not mergekit's
+METHODS = ("linear", "slerp", "task_arithmetic", "ties", "dare", "dare_ties", "dare_linear", CHAT_VECTOR)
 DTYPES = ("float32", "bfloat16", "float16")
 KEYS = ["merge_method", "models", "slices", "base_model", "parameters"]
 KEYS += ["dtype", "out_dtype", "tokenizer_source", "tokenizer", "chat_template"]
@@ -52,7 +53,9 @@ def read_request(args: argparse.Namespace) -> MergeRequest:
     _check_form(document, where)
     _resolve_dtype(document, args.dtype, where)
     _resolve_tokenizer(document, args.tokenizer_source, where)
-    if args.weights:
+    if method == CHAT_VECTOR:
+        _resolve_chat_vector(document, args.weights, where)
+    elif args.weights:
         _apply_weights(document, args.weights)
     if from_flags:
         _apply_defaults(document)
@@ -161,6 +164,19 @@ def _resolve_tokenizer(document: Table, flag: str | None, where: str) -> None:
     table["tokens"] = {str(key): _parse_table(value, keys, f"{where}: {key}") for key, value in tokens.items()}
     document["tokenizer"] = table
     _check_names(document, where)
+
+
+def _resolve_chat_vector(document: Table, weights: list[float] | None, where: str) -> None:
+    entries = document.get("models", [])
+    if len(entries) != 2 or not entries[0]["model"] or "base_model" not in document:
+        raise UserError(f"{CHAT_VECTOR} takes --base-model BASE --models ADAPTED INSTRUCT.")
+    if document.keys() & {"tokenizer", "chat_template"}:
+        raise UserError(f"{CHAT_VECTOR} takes the adapted model's tokenizer and the instructed model's template.")
+    check_keys(document["parameters"], ["weight"], f"{where}: parameters")
+    weight, *more = weights or [convert(document["parameters"].get("weight", 1.0), float, f"{where}: weight")]
+    if more or not math.isfinite(weight) or any(entry["parameters"] for entry in entries):
+        raise UserError(f"{CHAT_VECTOR} takes one weight, that of INSTRUCT - BASE, and none for each model.")
+    document["parameters"]["weight"] = weight
 
 
 def _apply_weights(document: Table, weights: list[float]) -> None:

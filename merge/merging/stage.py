@@ -4,9 +4,16 @@ import copy
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.merge.merging.compatibility import check_shapes, choose_lead, merge_metadata, needs_alignment
+from llm_foundry.merge.merging.chat_vector import ChatVector
+from llm_foundry.merge.merging.compatibility import (
+    check_shapes,
+    choose_lead,
+    compare_configs,
+    merge_metadata,
+    needs_alignment,
+)
 from llm_foundry.merge.merging.engine import MergePlan, weigh_equally
-from llm_foundry.merge.merging.request import MergeRequest, Table, list_model_groups, map_model_names
+from llm_foundry.merge.merging.request import CHAT_VECTOR, MergeRequest, Table, list_model_groups, map_model_names
 from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.models.checkpoints import list_checkpoints
 from llm_foundry.shared.models.files import download_models
@@ -28,12 +35,16 @@ def combine(request: MergeRequest, out: OutputOptions) -> None:
         for entry, step in zip(document["models"], steps, strict=True):
             entry["model"] = str(step)
     document, models = _open_models(document)
+    if document["merge_method"] == CHAT_VECTOR:
+        _add_chat_vector(document, models, out)
+        return
     weigh_equally(document)
     lead = choose_lead(document, models)
     others = [model for model in dict.fromkeys(models.values()) if model is not lead]
     aligned = needs_alignment(document, lead, others)
     for other in others:
         check_shapes(lead, other, aligned)
+        compare_configs(lead, other)
     tokenizer = (out.output / WORK / "tokenizer").absolute() if aligned else None
     merge = MergePlan(document, models, lead, tokenizer)
     metadata = merge_metadata(document, lead, others, aligned)
@@ -49,6 +60,13 @@ def combine(request: MergeRequest, out: OutputOptions) -> None:
 
     job = make_model_job(document | {"seed": request.seed}, out, list(models.values()))
     run_stage(job, out, work)
+
+
+def _add_chat_vector(document: Table, models: dict[str, SourceModel], out: OutputOptions) -> None:
+    adapted, instruct = (models[entry["model"]] for entry in document["models"])
+    vector = ChatVector(adapted, instruct, models[document["base_model"]])
+    job = make_model_job(document, out, list(models.values()))
+    run_stage(job, out, lambda folder: vector.write(folder, document["parameters"]["weight"], document.get("dtype")))
 
 
 def _find_last_checkpoints(root: Path, count: int) -> list[Path]:
