@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
+from llm_foundry.shared.inputs.weights import WeightedInput, weigh_inputs
 from llm_foundry.shared.training.divergence import MAX_LOSS_RISE
 from llm_foundry.shared.training.tracking_config import TrackingConfig
 from llm_foundry.shared.utils.config import build, check_keys, override_sections
@@ -258,6 +259,8 @@ class PretrainingConfig:
     dummy_seq_len: int | None = None
     download_only: bool = False
     separate_runs: bool = False
+    weighted: list[WeightedInput] = field(default_factory=list)
+    """The parts of --weights. They become the sources' weights once the sizes of the data are known."""
 
 
 SECTIONS = ("model", "training", "lora", "parallel", "data", "tracking")
@@ -305,6 +308,7 @@ def resolve_config(args: argparse.Namespace) -> PretrainingConfig:
         dummy_seq_len=args.dummy_data,
         download_only=args.download_only,
         separate_runs=args.separate_runs,
+        weighted=[] if args.dummy_data else weigh_inputs(args.datasets or [], args.weights, "--datasets"),
     )
 
 

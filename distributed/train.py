@@ -15,6 +15,7 @@ if not __package__:
 from llm_foundry.distributed.run_config import SECTIONS, resolve_config
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Args, Parser, script
+from llm_foundry.shared.inputs.weights import SHARED, weight
 
 
 def build_parser() -> Parser:
@@ -22,7 +23,9 @@ def build_parser() -> Parser:
     add = parser.add_argument
     add("--set", nargs="+", action="extend", metavar="SECTION.KEY=VALUE", help="override keys of --config")
     add("--tokenizer", help="the one that encoded the data; it is saved with the model")
-    add("--datasets", nargs="+", metavar="PACKED", help="outputs of pack.py, pooled")
+    add("--datasets", nargs="+", metavar="PACKED", help="outputs of pack.py, pooled unless there are --weights")
+    what = f"each data set's share of the tokens; '{SHARED}' joins one to the one before"
+    add("--weights", nargs="+", type=weight, metavar="WEIGHT", help=what)
     add("--validation", nargs="+", metavar="PACKED", help="held-out outputs of pack.py")
     add("--checkpoint", type=flags.local_path, required=True, metavar="DIR", help="folder for checkpoints")
     add("--seed", type=flags.at_least(0), metavar="N", help="replaces training.seed")

@@ -58,13 +58,15 @@ def test_an_inputs_offline_copy(tmp_path, monkeypatch):
 
 
 def test_checkpoints_and_what_lies_beside_them(tmp_path):
-    for name in ("step-1/trainer.json", "step-1/checkpoint.json", "energy.json", "id-0.json"):
+    for name in ("step-1/checkpoint.json", "energy.json", "id-0.json"):
         write(tmp_path / name, [{"format_version": 2}])
+    write(tmp_path / "step-1/trainer.json", [{"format_version": 3}])
+    for read in (read_record, read_metrics_for_upload):
+        with pytest.raises(UserError, match="has format version 3, and this release reads version 2"):
+            read(tmp_path / "step-1")
     tracking = TrackingConfig(carbon_country="DEU")
     with init_world(True, 10) as world:
         for read in (
-            lambda: read_record(tmp_path / "step-1"),
-            lambda: read_metrics_for_upload(tmp_path / "step-1"),
             CheckpointManager(tmp_path).find_newest,
             lambda: EnergyTracker(tracking, world, tmp_path / "energy.json"),
             lambda: TrackedRun({}, tracking, tmp_path).id,

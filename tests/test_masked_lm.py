@@ -156,7 +156,7 @@ def test_training_continues_from_a_hub_model(prepared, tmp_path, name):
     assert printed.count("WARNING") == printed.count("WARNING training.warmup_steps")
     ids = torch.tensor(open_dataset(str(tmp_path / "rows")).row(0)[0].tolist())[None]
     expected = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)(ids, labels=ids).loss.item()
-    assert metrics(tmp_path, "eval_loss") == pytest.approx([expected], abs=1e-4)
+    assert metrics(tmp_path, "eval_loss") == pytest.approx([expected] * 2, abs=1e-4)  # the first step's rate is 0
 
 
 if __name__ == "__main__":

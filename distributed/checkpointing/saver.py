@@ -119,7 +119,8 @@ class CheckpointSaver(AbstractContextManager[object]):
         sizes = stat_sizes(self._partial, (path.relative_to(self._partial).as_posix() for path in files))
         rest = checkpoints.read_checksums(self._partial, sorted(sizes.keys() - record["checksums"]))
         record = record | {"files": sizes, "checksums": record["checksums"] | rest}
-        checkpoints.write_record(self._partial, {"format_version": checkpoints.FORMAT_VERSION, **record})
+        version = checkpoints.FORMAT_VERSION if "lora" in record["settings"]["training"] else 1
+        checkpoints.write_record(self._partial, {"format_version": version, **record})
         checkpoints.commit_checkpoint(self._partial, folder)
 
     def _remove_older(self, keep: int, divergence: DivergenceDetector, saving: Future[None] | None) -> None:

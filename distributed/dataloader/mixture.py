@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from llm_foundry.distributed.run_config import MixtureSource, TrainingConfig
+from llm_foundry.shared.inputs.weights import WeightedInput
 from llm_foundry.shared.tokens.dataset import TokenDataset, get_max_length, open_datasets
 from llm_foundry.shared.utils.errors import UserError
 
@@ -19,6 +20,16 @@ def open_row_datasets(specs: list[str]) -> list[TokenDataset]:
         if dataset.identity() in [other.identity() for other in datasets[:number]]:
             raise UserError(f"{dataset.folder} is given twice. To repeat it, give it epochs in [[data.sources]].")
     return datasets
+
+
+def weigh_sources(parts: list[WeightedInput]) -> list[MixtureSource]:
+    """Return the sources of --weights. Data sets that have one weight between them divide it by their tokens."""
+    sources = []
+    for part in parts:
+        tokens = [len(dataset) * dataset.tokens_per_row for dataset in open_row_datasets(part.specs)]
+        shares = (part.share * (own / sum(tokens)) for own in tokens)
+        sources += map(MixtureSource, part.specs, shares)
+    return sources
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from llm_foundry.distributed.planner.hardware import Hardware
 from llm_foundry.distributed.planner.memory import MemoryEstimate, estimate_peak_memory, measure_activations
 from llm_foundry.distributed.planner.traffic import list_collectives
 from llm_foundry.distributed.planner.workload import Workload
-from llm_foundry.distributed.run_config import ParallelConfig
+from llm_foundry.distributed.run_config import ParallelConfig, TrainingConfig
 from llm_foundry.distributed.training.parallelize import check_expert_degree
 from llm_foundry.shared.utils.errors import FoundryError, UserError, first_line
 
@@ -44,16 +44,20 @@ class CostEstimator:
     """Estimates the cost of a model's workloads on given hardware."""
 
     model: Any
-    """On the meta device."""
+    """On the meta device, and frozen as `training` says."""
     hardware: Hardware
     flops_per_token: float
+    forward_share: float
+    """Of those FLOPs: a third, unless weights are frozen."""
     mfu: float
-    bf16: bool
+    training: TrainingConfig
+    new_tokens: list[int]
 
     @cached_property
     def _saved(self) -> dict[bool, list[float]]:
         try:
-            return {sharded: measure_activations(self.model.config, self.bf16, sharded) for sharded in (False, True)}
+            run = self.model.config, self.training, self.new_tokens
+            return {sharded: measure_activations(*run, sharded) for sharded in (False, True)}
         except (RuntimeError, ValueError, IndexError, TypeError) as error:
             raise FoundryError(
                 f"This {self.model.config.model_type} does not run without real tensors ({first_line(error)}). "
@@ -65,8 +69,8 @@ class CostEstimator:
         hardware = self.hardware
         check_expert_degree(self.model, *work.parallel.get_mesh_shape(work.ranks)[1:])
         memory = estimate_peak_memory(work, self._saved[work.sharded])
-        # A forward pass is a third of the work.
-        repeated = 1 + (work.training.gradient_checkpointing + work.counting_passes / work.accumulation) / 3
+        extra_passes = work.training.gradient_checkpointing + work.counting_passes / work.accumulation
+        repeated = 1 + extra_passes * self.forward_share
         compute = work.step_tokens / work.ranks * self.flops_per_token * repeated / (hardware.card.flops * self.mfu)
         speeds = (hardware.node_gbits * 1e9 / 8, hardware.network_gbits * 1e9 / 8)
         seconds = [(flow.kind, flow.seconds(hardware.per_node, *speeds)) for flow in list_collectives(work)]

@@ -3,6 +3,7 @@
 Activations are what autograd saves in a short pass with fake tensors, scaled to the micro-batch. The rest is counted.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,8 +25,12 @@ from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.training.world import World
 
 
-def measure_activations(architecture: Any, bf16: bool, sharded: bool) -> list[float]:
+def measure_activations(
+    architecture: Any, training: TrainingConfig, new_tokens: Sequence[int], sharded: bool
+) -> list[float]:
     """Return the bytes that a token leaves for the backward pass in each layer, and last outside the layers."""
+    bf16 = training.bf16 is not False
+    plain = TrainingConfig(bf16=bf16, train_only=training.train_only, lora=training.lora)
     # Any expert's product saves as much as the right one's.
     kernels = Kernels(grouped_product=lambda rows, weights, counts: rows @ weights[0].T)
     kernels.attention = attention.sdpa if architecture.get_text_config().model_type in FAMILIES else None
@@ -33,7 +38,7 @@ def measure_activations(architecture: Any, bf16: bool, sharded: bool) -> list[fl
     with FakeTensorMode() as fake:
         layout = ParallelLayout(ParallelConfig(), World(torch.device("cpu")))
         model = build_empty_model(architecture, "cpu", torch.bfloat16 if bf16 and sharded else torch.float32)
-        objective, blocks = parallelize_model(model, TrainingConfig(bf16=bf16), layout, kernels), get_blocks(model)
+        objective, blocks = parallelize_model(model, plain, layout, kernels, new_tokens), get_blocks(model)
         saved: dict[torch.UntypedStorage, int] = {}
         place = [len(blocks)]
         for number, block in enumerate(blocks):
@@ -76,7 +81,7 @@ def estimate_peak_memory(work: Workload, per_token: list[float]) -> MemoryEstima
     _, shards, degree = parallel.get_mesh_shape(work.ranks)
     share = 0 if work.sharded and parallel.cpu_offload else 4 / shards
     for_muon = sizes.for_muon if training.optim == "muon" else 0
-    end = MemoryEstimate(share * sizes.total, share * (2 * sizes.total - for_muon), share * sizes.total)
+    end = MemoryEstimate(share * sizes.total, share * (2 * sizes.trained - for_muon), share * sizes.trained)
     # Gradients are there from the start if an earlier micro-batch left them, or in DDP's buckets.
     start = end if work.accumulation > 1 or (work.ranks > 1 and not work.sharded) else replace(end, gradients=0)
 
@@ -88,15 +93,16 @@ def estimate_peak_memory(work: Workload, per_token: list[float]) -> MemoryEstima
     layers = [dense + experts / degree for dense, experts in zip(sizes.dense, sizes.experts, strict=True)]
     layer, head = max(layers), sizes.vocabulary * sizes.width
     logits = min(work.micro_tokens * sizes.vocabulary, CHUNK_LOGITS["cuda"])
-    in_loss = 4 * head + (8 * logits + 2 * head if value == 2 else 4 * logits)
+    head_grad, layer_grad = sizes.trained_head, min(layer, sizes.trained - sizes.trained_rest)
+    in_loss = 4 * head_grad + (8 * logits + 2 * head if value == 2 else 4 * logits)
     if work.sharded:
         whole = value * (sizes.rest + (0 if parallel.reshard_after_forward else sum(layers) - layer))
         held = whole + value * layer * (1 + parallel.prefetch_layers * parallel.reshard_after_forward)
-        in_backward = held + value * head + 4 * layer  # the layer before is being reduced
-        at_end = (value + 4) * sizes.rest + 4 * layer
+        in_backward = held + value * head_grad + 4 * layer_grad  # the layer before is being reduced
+        at_end = value * sizes.rest + 4 * sizes.trained_rest + 4 * layer_grad
     else:
         held = whole = 2 * (head if recomputed else sum(layers) + head) if value == 2 else 0  # autocast's copies
-        in_backward, at_end = held + 4 * head, 8 * head
+        in_backward, at_end = held + 4 * head_grad, 8 * head_grad
     moments = [
         replace(start, activations=kept, buffers=whole + value * layer * work.sharded + in_loss),
         # A layer's own gradients of activations come to about a third of what it saved.

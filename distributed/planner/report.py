@@ -5,8 +5,12 @@ import math
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+import torch
+
 from llm_foundry.distributed.modeling import architecture
 from llm_foundry.distributed.modeling.flops import count_active_parameters, count_flops_per_token
+from llm_foundry.distributed.modeling.freezing import freeze_weights
+from llm_foundry.distributed.modeling.weights import fetch_new_tokens
 from llm_foundry.distributed.planner.hardware import Hardware
 from llm_foundry.distributed.planner.layouts import USABLE_MEMORY, CostEstimator, StepCost
 from llm_foundry.distributed.planner.workload import ModelSizes, Workload
@@ -60,6 +64,9 @@ def make_report(
     config = model.config.get_text_config()
     seq_len = options.seq_len or get_default_seq_len(config)
     architecture.check_row_length(model.config, seq_len)
+    counts = {"parameters": model.num_parameters(), "active_parameters": count_active_parameters(model)}
+    new_tokens = _find_new_tokens(section, config.vocab_size) if "new_tokens" in training.train_only else []
+    freeze_weights(model, training, new_tokens, torch.device("cpu"))
     if not (flops := count_flops_per_token(model, seq_len)):
         raise UserError(f"plan.py cannot count the work of {config.model_type}. Measure it with train.py --dummy-data.")
     if not (tokens := options.tokens or (training.max_steps or 0) * (training.global_batch_tokens or 0)):
@@ -68,7 +75,8 @@ def make_report(
         raise UserError("--mfu must be above 0.")
     rate, batch = suggest_rate_and_batch(config.num_hidden_layers, config.hidden_size, seq_len, tokens)
     mfu = options.mfu or (0.25 if any(weight.ndim > 2 for weight in model.parameters()) else 0.4)
-    estimator = CostEstimator(model, hardware, flops, mfu, training.bf16 is not False)
+    forward_share = (count_flops_per_token(model, seq_len, backward=False) or 0) / flops
+    estimator = CostEstimator(model, hardware, flops, forward_share, mfu, training, new_tokens)
     work = Workload(ModelSizes.from_model(model), training, parallel, 1, seq_len)
     configured, best = _search(estimator, work, options.nodes, batch)
     try:
@@ -76,8 +84,8 @@ def make_report(
     except UserError as error:
         as_configured = {"problem": str(error)}
     return {
-        "parameters": model.num_parameters(),
-        "active_parameters": count_active_parameters(model),
+        **counts,
+        "trained_parameters": work.sizes.trained,
         "vocabulary": config.vocab_size,
         "tokens": tokens,
         "seq_len": seq_len,
@@ -91,6 +99,14 @@ def make_report(
             "global_batch_tokens": batch,
         },
     }
+
+
+def _find_new_tokens(section: dict[str, Any], vocab_size: int) -> list[int]:
+    """Return the model's new tokens. If it has none yet, they are those that a larger model.vocab_size adds."""
+    if not (name := section.get("name_or_path")):
+        return []
+    own = architecture.load_pretrained_config(name).get_text_config().vocab_size
+    return fetch_new_tokens(name) or list(range(own, vocab_size))
 
 
 def _search(
@@ -159,6 +175,8 @@ def print_plan(
         return
     estimates, gpus = report["estimates"], report["gpus"]
     print(f"Parameters: {report['parameters']:,}, of which {report['active_parameters']:,} are active")
+    if training.is_partial:
+        print(f"Trained:    {report['trained_parameters']:,}")
     print(f"Tokens:     {report['tokens']:,} in rows of {report['seq_len']:,}, from {report['vocabulary']:,} ids")
     print(f"GPUs:       {gpus} x {hardware.card.name} of {hardware.card.gibibytes} GiB, {hardware.per_node} to a node")
     print(

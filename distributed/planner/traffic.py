@@ -40,10 +40,10 @@ def list_collectives(work: Workload) -> list[Collective]:
     routed = sum(map(bool, sizes.experts)) * work.micro_tokens * sizes.experts_per_token * sizes.width
     found = [
         Collective("all_gather", shards, 1, value * (gathers * dense + passes * sizes.rest)),
-        Collective("reduce_scatter", shards, 1, 4 * passes * (dense + sizes.rest)),
+        Collective("reduce_scatter", shards, 1, 4 * passes * (sizes.trained - sizes.trained_experts)),
         Collective("all_gather", shards // degree, degree, value * gathers * experts),
-        Collective("reduce_scatter", shards // degree, degree, 4 * passes * experts),
-        Collective("all_reduce", replicas, shards, 4 * sizes.total / shards),
+        Collective("reduce_scatter", shards // degree, degree, 4 * passes * sizes.trained_experts / degree),
+        Collective("all_reduce", replicas, shards, 4 * sizes.trained / shards),
         Collective("broadcast", replicas, shards, 4 * sizes.for_muon / shards if work.training.optim == "muon" else 0),
         Collective("all_to_all", degree, 1, value * exchanges * routed),
     ]

@@ -26,6 +26,11 @@ class ModelSizes:
     experts_per_token: int
     is_balanced: bool
     """Whether its routers have a balance loss."""
+    trained: int
+    """Those that are not frozen, and of them those in experts, outside the layers, and in the output layer."""
+    trained_experts: int
+    trained_rest: int
+    trained_head: int
 
     @classmethod
     def from_model(cls, model: Any) -> "ModelSizes":
@@ -34,10 +39,14 @@ class ModelSizes:
         layers = [list(block.parameters()) for block in get_blocks(model)]
         dense = [sum(weight.numel() for weight in layer if weight not in stacks) for layer in layers]
         experts = [sum(weight.numel() for weight in layer if weight in stacks) for layer in layers]
-        matrices = [model.get_parameter(name).numel() for name in get_hidden_matrix_names(model)]
+        trained = {weight for weight in model.parameters() if weight.requires_grad}
+        matrices = [each.numel() for each in trained & set(map(model.get_parameter, get_hidden_matrix_names(model)))]
+        head = model.get_output_embeddings()
+        parts = trained, trained & stacks, trained.difference(*layers), trained & set(head.parameters() if head else ())
+        counts = (sum(weight.numel() for weight in part) for part in parts)
         rest, top_k = model.num_parameters() - sum(dense) - sum(experts), routed[0][0].top_k if routed else 0
         shape = config.hidden_size, config.vocab_size, top_k, bool(routed and model.config.router_aux_loss_coef)
-        return cls(dense, experts, rest, sum(matrices), max(matrices), *shape)
+        return cls(dense, experts, rest, sum(matrices), max(matrices, default=0), *shape, *counts)
 
     @property
     def total(self) -> int:

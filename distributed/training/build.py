@@ -12,7 +12,7 @@ from llm_foundry.distributed.dataloader.batches import Collator, PretrainingData
 from llm_foundry.distributed.modeling import fast_path, fp8
 from llm_foundry.distributed.modeling.checks import verify_model
 from llm_foundry.distributed.modeling.families import find_expert_layers
-from llm_foundry.distributed.modeling.flops import count_active_parameters, get_peak_token_rate
+from llm_foundry.distributed.modeling.flops import count_active_parameters, count_stock_parameters, get_peak_token_rate
 from llm_foundry.distributed.modeling.freezing import freeze_weights
 from llm_foundry.distributed.modeling.kernel_selection import DeviceInfo, Kernels, select_kernels
 from llm_foundry.distributed.modeling.lora import iter_initial_lora
@@ -25,7 +25,7 @@ from llm_foundry.distributed.training.optimizer import ShardedOptimizer
 from llm_foundry.distributed.training.parallelize import ParallelLayout
 from llm_foundry.distributed.training.plan import TrainingPlan
 from llm_foundry.distributed.training.profiling import ThroughputMeter
-from llm_foundry.distributed.training.validation import Validator
+from llm_foundry.distributed.training.validation import Validator, count_token_bytes
 from llm_foundry.shared.models.checkpoints import merge_lora
 from llm_foundry.shared.models.meta_model import allocate_weights, build_empty_model, named_persistent_tensors
 from llm_foundry.shared.scheduler.preemption import StopRequest
@@ -126,12 +126,14 @@ def build_trainer(
     precision = "bfloat16" if objective.bf16 else "float32"
     trained = f", {model.num_parameters(only_trainable=True):,} of them trained," if training.is_partial else ""
     log.info(
-        f"{model.num_parameters():,} parameters{trained} on {layout}, in {precision}: "
+        f"{count_stock_parameters(model):,} parameters{trained} on {layout}, in {precision}: "
         f"{plan.total_steps:,} steps of {stream.batch_rows:,} rows of {seq_len:,} tokens"
     )
     rows = training.per_device_train_batch_size
     collate = Collator(plan.mixture.datasets, rows, world, plan.masking, training.ignore_token_ids)
-    validator = Validator(plan.validation, collate, training.per_device_eval_batch_size or rows, training.eval_max_rows)
+    tokenizer, eval_rows = plan.artifacts.tokenizer, training.per_device_eval_batch_size or rows
+    sizes = count_token_bytes(tokenizer) if tokenizer is not None and plan.validation and not plan.masking else None
+    validator = Validator(plan.validation, collate, eval_rows, training.eval_max_rows, sizes)
     peak_rate = get_peak_token_rate(model, seq_len, world.device, world.size)
     return Pretrainer(
         training=training,

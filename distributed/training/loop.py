@@ -20,7 +20,7 @@ from llm_foundry.distributed.training.optimizer import ShardedOptimizer
 from llm_foundry.distributed.training.parallelize import ParallelLayout
 from llm_foundry.distributed.training.profiling import ThroughputMeter, profile_step
 from llm_foundry.distributed.training.schedule import get_lr_factor
-from llm_foundry.distributed.training.validation import Validator
+from llm_foundry.distributed.training.validation import Validator, describe_losses
 from llm_foundry.shared.scheduler.preemption import StopRequest
 from llm_foundry.shared.training.divergence import PATIENCE_STEPS, DivergenceDetector
 from llm_foundry.shared.training.driver import MetricsLogger
@@ -42,6 +42,8 @@ class TrainState:
     unlogged: dict[str, Any] | None = None
     """The step's metrics, until they are written."""
     divergence: DivergenceDetector = field(default_factory=DivergenceDetector)
+    validation: dict[str, Any] = field(default_factory=dict)
+    """Each validation set's first and last scores."""
 
 
 @dataclass(frozen=True)
@@ -194,7 +196,8 @@ class Pretrainer(StepRunner):
         if values:
             if self.validator and self.should_validate(state.step):
                 values = values | self.validator(self.objective)
-                log.info(f"step {state.step}: validation loss {values['eval_loss']:.4f}")
+                state.validation = self.validator.update_summary(state.validation, values)
+                log.info(f"step {state.step}: validation loss {describe_losses(values)}")
             self.logger.log(values)
             if not math.isfinite(values.get("eval_loss", 0)):
                 raise FoundryError(f"The validation loss of step {state.step} is not finite. Go back with rewind.py.")

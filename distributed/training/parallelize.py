@@ -67,11 +67,12 @@ class ParallelLayout:
         compute_dtype = torch.bfloat16 if objective.bf16 else None
         precision = MixedPrecisionPolicy(compute_dtype, torch.float32, cast_forward_inputs=False)
         offload = CPUOffloadPolicy(pin_memory=on_gpu) if self.offloaded else OffloadPolicy()
-        stacks = {weight for _, experts in find_expert_layers(model) for weight in experts.parameters()}
+        short = {weight for _, experts in find_expert_layers(model) for weight in experts.parameters()}
+        short |= {weight for name, weight in model.named_parameters() if name.endswith(".lora_A")}
 
         def place(weight: nn.Parameter) -> Shard:
-            # Whole experts where they divide. Fewer experts than shards would be padded to one each.
-            cut = weight in stacks and len(weight) % self.shards and weight.shape[1] % self.shards == 0
+            # Whole experts where they divide. Fewer experts or LoRA rows than shards would be padded to one each.
+            cut = weight in short and len(weight) % self.shards and weight.shape[1] % self.shards == 0
             return Shard(1 if cut or isinstance(weight, DTensor) else 0)
 
         def unit(module: nn.Module, mesh: DeviceMesh, reshard: bool = self._parallel.reshard_after_forward) -> Any:

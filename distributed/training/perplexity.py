@@ -2,12 +2,8 @@
 
 import json
 import math
-import re
 from pathlib import Path
-from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
 from transformers import AutoConfig
 from transformers.utils import logging as transformers_logging
 
@@ -20,10 +16,10 @@ from llm_foundry.distributed.run_config import ParallelConfig, TrainingConfig
 from llm_foundry.distributed.training.build import build_objective
 from llm_foundry.distributed.training.parallelize import ParallelLayout
 from llm_foundry.distributed.training.plan import check_data
-from llm_foundry.distributed.training.validation import Validator, get_short_names
+from llm_foundry.distributed.training.validation import Validator, count_token_bytes, get_short_names
 from llm_foundry.shared.models.checkpoints import RECORD, list_checkpoints
 from llm_foundry.shared.models.files import resolve_revision
-from llm_foundry.shared.models.tokenizer import get_vocab_size, load_tokenizer
+from llm_foundry.shared.models.tokenizer import load_tokenizer
 from llm_foundry.shared.tokens.dataset import get_max_length
 from llm_foundry.shared.training.world import init_world
 
@@ -47,29 +43,11 @@ def print_scores(
         objective = build_objective(architecture, training, layout, checkpoint or model)
         verify_model(objective, world, get_max_length(datasets), any(dataset.packed for dataset in datasets))
         rows = training.per_device_train_batch_size
-        validator = Validator(datasets, Collator(datasets, rows, world, masking), rows, training.eval_max_rows)
-        sizes = count_token_bytes(tokenizer)
+        collator = Collator(datasets, rows, world, masking)
+        validator = Validator(datasets, collator, rows, training.eval_max_rows, count_token_bytes(tokenizer))
         for name, dataset in zip(get_short_names(datasets), datasets, strict=True):
-            loss, targets, size = validator.sum_loss(objective, dataset, sizes)
+            loss, targets, size = validator.sum_loss(objective, dataset)
             mean = loss / max(targets, 1)
             scores = {"loss": mean, "perplexity": math.exp(mean), "bits_per_byte": loss / math.log(2) / max(size, 1)}
             if world.is_main:
                 print(json.dumps({"source": name, **scores, "tokens": int(targets), "bytes": int(size)}), flush=True)
-
-
-def count_token_bytes(tokenizer: Any) -> NDArray[np.int64]:
-    """Return how many bytes of text each id stands for. Decoding would miscount parts of a character."""
-    byte_level = '"ByteLevel"' in json.dumps(json.loads(tokenizer.backend_tokenizer.to_str())["decoder"])
-    added, anchor = tokenizer.added_tokens_decoder, tokenizer.tokenize("a")[:1]
-    anchor_size = len(tokenizer.convert_tokens_to_string(anchor).encode())
-    sizes = np.zeros(get_vocab_size(tokenizer), np.int64)
-    for token, number in tokenizer.get_vocab().items():
-        if number in added:
-            sizes[number] = 0 if added[number].special else len(token.encode())
-        elif byte_level:
-            sizes[number] = len(token)  # one character for each byte
-        elif re.fullmatch(r"<0x[0-9A-F]{2}>", token):
-            sizes[number] = 1
-        else:  # behind another token, since decoders drop a first token's space
-            sizes[number] = len(tokenizer.convert_tokens_to_string([*anchor, token]).encode()) - anchor_size
-    return sizes

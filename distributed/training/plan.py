@@ -61,7 +61,8 @@ class TrainingPlan:
     def get_initial_state(self) -> TrainState:
         """Return how far the run is as it starts."""
         if self.start is None:
-            return TrainState()
+            is_pretrained = self.settings["initial_weights"] is not None
+            return TrainState(unlogged={"step": 0, "tokens": 0} if is_pretrained and self.validation else None)
         stored = self.start.record["progress"]
         divergence = DivergenceDetector(**stored.get("divergence", {}))
         before = _get_loss_inputs(read_stretches(self.start)[-1], self.start.streams[-1])

@@ -9,6 +9,7 @@ from transformers.utils import logging as transformers_logging
 from llm_foundry.distributed.checkpointing import loader
 from llm_foundry.distributed.checkpointing.export import export_to_output
 from llm_foundry.distributed.checkpointing.generation_config import GenerationSettings
+from llm_foundry.distributed.dataloader.mixture import weigh_sources
 from llm_foundry.distributed.modeling.architecture import load_pretrained_config
 from llm_foundry.distributed.modeling.weights import fetch_new_tokens, fetch_weight_files
 from llm_foundry.distributed.ops.attention import load_hub_attention
@@ -17,6 +18,7 @@ from llm_foundry.distributed.training.build import build_trainer
 from llm_foundry.distributed.training.identity import use_separate_run_folder
 from llm_foundry.distributed.training.parallelize import ParallelLayout
 from llm_foundry.distributed.training.plan import TrainingPlan, make_plan, open_training_data
+from llm_foundry.distributed.training.validation import describe_scores
 from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.models.checkpoints import list_checkpoints, list_step_folders
 from llm_foundry.shared.models.files import resolve_revision
@@ -48,6 +50,7 @@ def train(config: PretrainingConfig, out: OutputOptions, stop: StopRequest) -> N
         _download(config)
         return
     with init_world(config.training.use_cpu or out.dry_run, config.training.ddp_timeout) as world:
+        config = replace(config, sources=weigh_sources(config.weighted)) if config.weighted else config
         config = use_separate_run_folder(config, open_training_data(config)) if config.separate_runs else config
         PretrainingDriver(config, world, out, stop, bases).run()
 
@@ -93,6 +96,9 @@ class PretrainingDriver(TrainingDriver):
                 # Without --tokenizer, the checkpoint may still hold one.
                 entries = export_to_output(last, folder, None if plan.artifacts.tokenizer is None else plan.artifacts)
                 trackers.log_model("main", folder.root)
+        if scores := list(self.state.validation.values()):
+            log.info("\n".join(map(describe_scores, scores)))
+            entries["validation"] = scores
         return entries | {"run": plan.run, "base_models": self.bases} | energy
 
     def train(self, logger: MetricsLogger) -> None:

@@ -27,16 +27,18 @@ def weight(text: str) -> float | str:
     return float(text)
 
 
-def weigh_inputs(specs: Sequence[str], weights: Sequence[float | str] | None) -> list[WeightedInput]:
+def weigh_inputs(
+    specs: Sequence[str], weights: Sequence[float | str] | None, flag: str = "--input"
+) -> list[WeightedInput]:
     """Return a mixture's parts, whose shares add up to 1. There are none without weights, or with a single one."""
     if not weights:
         return []
     if len(weights) != len(specs):
-        raise UserError(f"--weights has {len(weights)} value(s), and --input has {len(specs)}. Give one for each.")
+        raise UserError(f"--weights has {len(weights)} value(s), and {flag} has {len(specs)}. Give one for each.")
     if weights[0] == SHARED:
         raise UserError(f"--weights cannot begin with '{SHARED}', which joins an input to the one before it.")
     if twice := [spec for spec in specs if specs.count(spec) > 1]:
-        raise UserError(f"{twice[0]} is given twice in --input. To repeat it, raise its weight.")
+        raise UserError(f"{twice[0]} is given twice in {flag}. To repeat it, raise its weight.")
     total = math.fsum(float(each) for each in weights if each != SHARED)
     parts: list[WeightedInput] = []
     for spec, each in zip(specs, weights, strict=True):

@@ -30,7 +30,8 @@ from llm_foundry.shared.utils.errors import UserError, first_line
 from llm_foundry.shared.utils.files import digest, fsync, write_json
 from llm_foundry.shared.utils.hashes import hash_stream
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 adds LoRA, which a reader of version 1 would pass over. A checkpoint without it is written as 1."""
 RECORD = "trainer.json"
 # Endings of the names of tensors that a stock model lacks. The new rows are in their matrices as well.
 LORA, NEW_ROWS = (".lora_A", ".lora_B", ".lora_scale"), "_new_rows"

@@ -116,12 +116,12 @@ class Trackio(Tracker):
         import trackio
         from trackio.sqlite_storage import SQLiteStorage
 
-        self._log_models, self._sent, self._last_step = run.tracking.log_model, None, 0
+        self._log_models, self._sent, self._last_step = run.tracking.log_model, None, -1
         # The id is part of the name because a local run is replaced by name.
         project, name = run.tracking.project, f"{run.tracking.run_name or 'run'}-{run.id[:8]}"
         if os.environ.get("TRACKIO_SPACE_ID") or os.environ.get("TRACKIO_SERVER_URL"):
             self._sent = run.folder / f"trackio-{run.id}.step"
-            self._last_step = int(self._sent.read_text() or 0) if self._sent.exists() else 0
+            self._last_step = int(self._sent.read_text() or -1) if self._sent.exists() else -1
         else:
             require_attributes(trackio.Run, "_get_username")
             SQLiteStorage.delete_run(project, name)

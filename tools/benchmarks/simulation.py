@@ -25,6 +25,7 @@ from torch.utils._pytree import tree_leaves
 
 from llm_foundry.distributed.dataloader.batches import MicroBatch, RankBatch
 from llm_foundry.distributed.modeling.architecture import build_model_config
+from llm_foundry.distributed.modeling.freezing import freeze_weights
 from llm_foundry.distributed.modeling.fused_loss import CHUNK_LOGITS
 from llm_foundry.distributed.modeling.kernel_selection import Kernels
 from llm_foundry.distributed.ops import attention, grouped_mm
@@ -145,6 +146,7 @@ def compare(config: Path, overrides: list[str], ranks: int, seq_len: int) -> dic
     sections = Namespace(sections=read_config(config), config=config, set=overrides)
     section, training, parallel = read_sections(sections)
     model = build_empty_model(build_model_config(section, section.get("vocab_size", 32_000), None))
+    freeze_weights(model, training, [], torch.device("cpu"))
     work = Workload(ModelSizes.from_model(model), training, parallel, ranks, seq_len)
     if ranks > 1 and not work.sharded:
         raise UserError(f'{config}: DDP cannot be simulated. Set parallel.strategy = "fsdp", or --ranks 1.')
@@ -156,7 +158,7 @@ def compare(config: Path, overrides: list[str], ranks: int, seq_len: int) -> dic
     formula: dict[str, float] = defaultdict(float)
     for flow in list_collectives(work):
         formula[flow.kind] += flow.bytes
-    estimate = estimate_peak_memory(work, measure_activations(model.config, work.value_bytes == 2, work.sharded))
+    estimate = estimate_peak_memory(work, measure_activations(model.config, training, [], work.sharded))
     return {
         "accumulation": work.accumulation,
         "calls": counts.calls,

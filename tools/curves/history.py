@@ -104,6 +104,15 @@ class RunHistory:
         }
         return {name: value for name, value in figures.items() if value is not None}
 
+    def summarize_validation(self) -> dict[str, float]:
+        """Return the scores of each validation set: the last ones, and those before training where the run has them."""
+        figures = {}
+        for key, values in self.series.items():
+            if key.partition("/")[0] in ("eval_loss", "eval_bits_per_byte"):
+                figures |= {f"initial_{key}": values[0]} if 0 in values else {}
+                figures[f"last_{key}"] = values[max(values)]
+        return figures
+
 
 def _ratio(amount: float | None, per: float | None) -> float | None:
     return amount / per if amount is not None and per else None

@@ -37,6 +37,8 @@ def summarize(inputs: Sequence[Path], nodes: Sequence[int] | None, out: OutputOp
         raise UserError(f"--nodes takes one number, or one for each of the {len(inputs)} runs.")
     runs = list(map(RunHistory.read, inputs))
     summaries = [run.summarize(nodes[number % len(nodes)] if nodes else None) for number, run in enumerate(runs)]
+    hashes = [digest([run.series, summary]) for run, summary in zip(runs, summaries, strict=True)]
+    summaries = [summary | run.summarize_validation() for run, summary in zip(runs, summaries, strict=True)]
 
     def work(folder: OutputDir) -> dict[str, Any]:
         entries = [{"run": run.name, **summary} for run, summary in zip(runs, summaries, strict=True)]
@@ -48,7 +50,6 @@ def summarize(inputs: Sequence[Path], nodes: Sequence[int] | None, out: OutputOp
         return {"kind": "summary", "counts": {"runs": len(runs)}}
 
     if out:
-        hashes = [digest([run.series, summary]) for run, summary in zip(runs, summaries, strict=True)]
         sources = [{"name": f"run {number}", "hash": each} for number, each in enumerate(hashes, 1)]
         run_stage(StageJob(out.script, {"nodes": nodes}, sources, [run.path for run in runs]), out, work)
     names = dict.fromkeys(name for summary in sorted(summaries, key=len, reverse=True) for name in summary)

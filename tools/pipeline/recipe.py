@@ -163,7 +163,8 @@ def _read_step(name: str, table: Any, names: _Variables, run: Path) -> RecipeSte
     script, names.named = Script.find(convert(table["script"], str, "script")), set()
     parser = script.parser()
     values = {str(key).replace("_", "-"): names.fill(value) for key, value in _table(table, "flags").items()}
-    values |= _pair_weights(_table(table, "flags").get("input"), values.get("weights"), names)
+    for key in ("input", "datasets"):
+        values |= _pair_weights(key, _table(table, "flags").get(key), values.get("weights"), names)
     if parser.action("--output"):
         values.setdefault("output", str(run / name))
     if taken := values.keys() & {"executor", "cluster", "wait", "dry-run", "download-only"}:
@@ -191,14 +192,14 @@ def _read_step(name: str, table: Any, names: _Variables, run: Path) -> RecipeSte
     return _with_resources(step, table, names, args)
 
 
-def _pair_weights(inputs: Any, weights: Any, names: _Variables) -> dict[str, list[Any]]:
+def _pair_weights(key: str, inputs: Any, weights: Any, names: _Variables) -> dict[str, list[Any]]:
     """Keep each weight with its input as the recipe writes it, which may be empty or a list."""
     if not (isinstance(inputs, list) and isinstance(weights, list) and len(inputs) == len(weights)):
         return {}
-    paired: dict[str, list[Any]] = {"input": [], "weights": []}
+    paired: dict[str, list[Any]] = {key: [], "weights": []}
     for written, weight in zip(inputs, weights, strict=True):
         if specs := [spec for spec in names.fill([written]) if spec != ""]:
-            paired["input"] += specs
+            paired[key] += specs
             paired["weights"] += [weight, *[SHARED] * (len(specs) - 1)]
     return paired
 
