@@ -8,7 +8,7 @@ from llm_foundry.shared.utils.formatting import format_markdown_table
 SAVINGS_COLUMNS = {
     "added_tokens": "Tokens added",
     "tokens_saved_percent": "Tokens saved, %",
-    "min_frequency": "Occurrences of the last one",
+    "last_token_frequency": "Occurrences of the last one",
     "replay_tokens_kept_percent": "Old languages' tokens kept, %",
 }
 
@@ -39,7 +39,12 @@ class SavingsMeter:
         )
 
 
-def format_savings(rows: list[dict[str, Any]]) -> str:
+def tabulate_savings(rows: list[dict[str, Any]]) -> tuple[list[str], list[list[str]]]:
+    """Return the head and the cells of the manifest's `savings`."""
     columns = [name for name in SAVINGS_COLUMNS if name in rows[0]]
-    cells = ([f"{row[name]:,}" for name in columns] for row in rows)
-    return format_markdown_table([SAVINGS_COLUMNS[name] for name in columns], cells, pad=True)
+    cells = [[format(row[name], ".2f" if name.endswith("percent") else ",") for name in columns] for row in rows]
+    return [SAVINGS_COLUMNS[name] for name in columns], cells
+
+
+def format_savings(rows: list[dict[str, Any]]) -> str:
+    return format_markdown_table(*tabulate_savings(rows), pad=True)

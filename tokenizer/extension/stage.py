@@ -94,7 +94,7 @@ def _render_chats(tokenizer: Any) -> list[str]:
     turns = [{"role": role, "content": "1"} for role in ("system", "user", "assistant", "user")]
     chats = []
     for messages in (turns, turns[1:]) if tokenizer.chat_template else ():
-        with suppress(TemplateError):  # some refuse a system message
+        with suppress(TemplateError, TypeError, ValueError):  # some refuse a system message, or need other fields
             undated = {"strftime_now": lambda _: ""}
             chats.append(tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True, **undated))
     return chats
@@ -111,15 +111,18 @@ def _extend(
     learner = TokenLearner(vocabulary, [new.words, old.words, Counter(chats)], options.min_frequency)
     tokens = learner.learn(int(options.add * CURVE_SIZES[-1]))
     if (added := min(options.add, len(tokens))) < options.add:
-        shortfall = f"The text has only {added:,} new tokens that occur {options.min_frequency} times or more"
+        often = f"{options.min_frequency} times or more"
         if not added:
-            raise UserError(f"{shortfall}. Give more text, or a lower --min-frequency.")
-        log.warning(f"{shortfall}, not {options.add:,}. A model could not learn rarer ones: give more text.")
+            raise UserError(f"No new token occurs {often} in the text. Give more text, or a lower --min-frequency.")
+        log.warning(
+            f"The text has only {added:,} new tokens that occur {often}, not {options.add:,}. "
+            "A model could not learn rarer ones: give more text."
+        )
 
     # The curve prunes without looking at the held-out text, so that it shows what pruning costs on unseen text.
     removed = vocabulary.find_unused_leaves(learner.used_ids, options.prune)
     savings = {
-        size: {"added_tokens": size, "min_frequency": tokens[size - 1].frequency}
+        size: {"added_tokens": size, "last_token_frequency": tokens[size - 1].frequency}
         | meter.measure(vocabulary.build(tokens[:size], removed))
         for size in sorted({min(int(options.add * factor), len(tokens)) for factor in CURVE_SIZES} - {0})
     }

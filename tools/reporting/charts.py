@@ -34,6 +34,7 @@ class Chart:
     lines: list[ChartLine]
     x_ticks: Ticks
     y_ticks: Ticks
+    x_label: str = "step"
 
 
 def make_chart(title: str, series: dict[str, Series], from_zero: bool = False, top: float | None = None) -> Chart:

@@ -1,11 +1,13 @@
-"""Tokenizers: their figures on a little of their own text, and the tables of `tokenizer/compare.py`."""
+"""Tokenizers: their figures on a little of their own text, what an extension saves, and `compare.py`'s tables."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
 from llm_foundry.shared.utils.formatting import format_number
+from llm_foundry.tokenizer.extension.savings import SAVINGS_COLUMNS, tabulate_savings
 from llm_foundry.tokenizer.vocabulary.comparison import COLUMNS
+from llm_foundry.tools.reporting.charts import Chart, make_chart
 from llm_foundry.tools.reporting.filter_stats import clip_text, get_text, read_first_rows
 from llm_foundry.tools.reporting.formatting import Facts, format_bytes
 from llm_foundry.tools.reporting.lineage import read_tokenizer
@@ -23,11 +25,12 @@ class TokenizerSummary:
     measured: str = ""
     """How much text the figures per token are from."""
     pieces: list[str] = field(default_factory=list)
+    savings: Chart | None = None
 
 
 @dataclass(frozen=True)
 class ComparisonTable:
-    """The table that tokenizer/compare.py made."""
+    """The table that tokenizer/compare.py made, or that of the sizes which extend.py tried."""
 
     stage: StageInfo
     head: list[str]
@@ -48,6 +51,11 @@ def _measure(vocabulary: TokenizerSummary, with_text: bool) -> None:
     facts.append(("Trained on", format_bytes(stage.counts["bytes_used"])))
     backend = read_tokenizer(stage.folder)
     facts.append(("Kind", type(backend.model).__name__))
+    if rows := stage.manifest.get("savings"):
+        shown = ("added_tokens", "tokens_saved_percent", "replay_tokens_kept_percent")
+        facts += [(SAVINGS_COLUMNS[key], f"{stage.counts[key]:,}") for key in shown if key in stage.counts]
+        curve = {0: 0.0} | {row["added_tokens"]: row["tokens_saved_percent"] for row in rows}
+        vocabulary.savings = replace(make_chart("Tokens saved on held-out text, %", {"": curve}), x_label="added")
     texts, room = [], MEASURED_CHARACTERS
     for row in (row for parent in stage.parents for row in read_first_rows(parent, "data")):
         texts.append(get_text(row)[:CHARACTERS_PER_DOCUMENT])
@@ -80,4 +88,7 @@ def read_comparisons(stages: list[StageInfo]) -> list[ComparisonTable]:
                 results = stage.manifest["results"]
                 rows = [[it["text"], it["tokenizer"], *(format_number(it[key]) for key in COLUMNS)] for it in results]
                 found.append(ComparisonTable(stage, ["Text", "Tokenizer", *COLUMNS.values()], rows))
+        elif stage.kind == "tokenizer" and "savings" in stage.manifest:
+            with stage.note_damage("its savings"):
+                found.append(ComparisonTable(stage, *tabulate_savings(stage.manifest["savings"])))
     return found
