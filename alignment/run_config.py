@@ -73,6 +73,8 @@ class PostTrainingConfig:
     prepare_only: bool = False
     plain: bool = False
     reference: str | None = None
+    teacher: str | None = None
+    on_policy: bool = False
     reward: list[str] = field(default_factory=list)
     rollouts: str = "auto"
     mixture: list[WeightedInput] = field(default_factory=list)
@@ -106,7 +108,7 @@ def build_trainer_parser(file: str, description: str | None, *, truncates: bool 
     add("--max-rejected", type=flags.share, default=PostTrainingConfig.max_rejected, metavar="SHARE", help=what)
     add("--prepare-only", action="store_true", help="check and encode the input, then stop; this needs no GPU")
     dtypes = ["float32", "bfloat16", "float16"]
-    add("--output-dtype", choices=dtypes, help="else that of --model; for DPO and GRPO float32")
+    add("--output-dtype", choices=dtypes, help="else that of --model; for DPO, GRPO and distillation float32")
     return parser
 
 

@@ -16,6 +16,7 @@ from helpers import TRAIN, WORDS, read_jsonl, run, write
 from training_helpers import LLAMA, run_flags, weights
 
 SFT, DPO, REWARD, GRPO = TRAINERS = [f"alignment/{name}" for name in ("sft", "dpo", "reward", "grpo")]
+DISTILL = "alignment/distill"
 LETTERS = b"def reward(row, completion):\n    return sum(map(completion.count, 'aeiou')) / 10\n"
 
 

@@ -16,7 +16,7 @@ import torch
 import yaml
 from transformers import AutoTokenizer
 
-from alignment_helpers import TRAINERS, flags_of, turns
+from alignment_helpers import SFT, TRAINERS, flags_of, turns
 from evals_helpers import scores
 from fake_hub import fake_hub
 from fake_openai import as_vllm
@@ -265,6 +265,13 @@ def post_training(script):
 
 
 TINY_JOBS |= {f"{script.replace('/', '/slurm/')}.sbatch": post_training(script) for script in TRAINERS}
+
+
+@tiny_job("alignment/slurm/distill")
+def distill(given):
+    run(SFT, **flags_of(SFT, given.model, given.folder / "sft", max_steps=1))
+    yield words_of(**flags_of(SFT, given.model, given.folder, max_steps=2), teacher=given.folder / "sft/model")
+    assert metrics(given.folder, "aligned_ratio") == [1, 1]
 
 
 @tiny_job("alignment/slurm/generate")

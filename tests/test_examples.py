@@ -30,6 +30,8 @@ ADDED = {
     "alignment/dpo.py": ["--set", TWO_STEPS],
     "alignment/reward.py": ["--set", TWO_STEPS],
     "alignment/grpo.py": ["--set", TWO_STEPS, "training.max_completion_length=4"],
+    "alignment/distill.py": ["--set", TWO_STEPS],
+    "--on-policy": ["training.max_completion_length=4"],
     "distributed/train.py": ["--set", TWO_STEPS, "training.warmup_steps=1"],
     "gym/generate.py": ["--count", "80"],
     "gym/assess.py": ["--max-new-tokens", "4"],

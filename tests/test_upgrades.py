@@ -60,6 +60,7 @@ ADDED_SINCE_RELEASE = {"data/cc/download_fineweb2.py"}  # scripts that the first
 ADDED_SINCE_RELEASE |= {"evals/judge.py", "evals/select_tasks.py"}
 ADDED_SINCE_RELEASE |= {"tokenizer/extend.py"}
 ADDED_SINCE_RELEASE |= {"synthetic/replay.py"}
+ADDED_SINCE_RELEASE |= {"alignment/distill.py"}
 NO_FINGERPRINT = {"tools/download.py", "tools/upload.py", "tools/quickstart.py"}  # the last is tools/run.py
 # The release left the sizes of earlier records as they were. The last test puts them right.
 STALE_SIZES = {"unique-appended", "crawled"}

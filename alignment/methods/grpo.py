@@ -1,14 +1,12 @@
 """Group relative policy optimisation: sample several completions of a prompt, and learn from the better ones."""
 
 import math
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
 from trl import GRPOConfig, GRPOTrainer
 from trl.trainer import grpo_trainer
-from trl.trainer.utils import RepeatSampler
 
 from llm_foundry.alignment.gym.scoring import ANSWER_RULES
 from llm_foundry.alignment.preprocessing.prompts import PromptEncoder, decode_examples
@@ -18,10 +16,10 @@ from llm_foundry.alignment.rollouts.unscored import rank_unscored_last
 from llm_foundry.alignment.run_config import PostTrainingConfig
 from llm_foundry.alignment.training.fsdp import shard_references_by_layer
 from llm_foundry.alignment.training.method import TrainingMethod
+from llm_foundry.alignment.training.sampling import EpochSamplerMixin
 from llm_foundry.alignment.training.trainer_mixin import CheckpointingMixin
 from llm_foundry.shared.training.world import World, reshard
 from llm_foundry.shared.utils.errors import UserError, suggest
-from llm_foundry.shared.utils.seeds import derive_seed
 
 SCALINGS = ("group", "batch", "none")
 _PROBE_TOKENS = 256
@@ -29,40 +27,18 @@ _TREND_STEPS = 10
 _LOSSES_PER_COMPLETION = ("grpo", "dr_grpo", "sapo", "luspo")  # the others are means over tokens
 
 
-class EpochSampler(RepeatSampler):
-    """TRL's sampler, seeded by the epoch. The original would repeat the first epoch's order after a restart."""
-
-    epoch = 0
-
-    def __iter__(self) -> Iterator[int]:
-        if self.shuffle:
-            self.generator.manual_seed(derive_seed(self.seed, "epoch", self.epoch))
-        yield from super().__iter__()
-
-
-class GrpoTrainer(CheckpointingMixin, GRPOTrainer):
+class GrpoTrainer(EpochSamplerMixin, GRPOTrainer):
     """TRL's GRPOTrainer with our checkpoints, prompt ids and ranking of unscored completions."""
 
     library_methods = (
-        *CheckpointingMixin.library_methods,
-        *("_get_train_sampler", "_run_epoch", "_generate_and_score_completions"),
-        *("_tokenize_prompts", "_calculate_rewards"),
+        *EpochSamplerMixin.library_methods,
+        *("_generate_and_score_completions", "_tokenize_prompts", "_calculate_rewards"),
     )
     library_attributes = (*CheckpointingMixin.library_attributes, "_tokenizer", "entropy_coef", "_last_world_entropy")
     monitored_name, max_rise = "loss per token of the first prompt", 2.0
     _reward_trend: list[float] | None = None
     """The first reward, the smoothed one, and the best of the smoothed ones."""
     _probed_step = -1
-
-    def _get_train_sampler(self, dataset: Any = None) -> Any:
-        own = super()._get_train_sampler(dataset)
-        counts = (own.mini_repeat_count, own.batch_size, own.repeat_count)
-        self._sampler = EpochSampler(own.data_source, *counts, own.shuffle, own.seed)
-        return self._sampler
-
-    def _run_epoch(self, *, epoch: int, **named: Any) -> None:
-        self._sampler.epoch = epoch  # set_epoch does not get through a loader that is both sharded and resumed
-        super()._run_epoch(epoch=epoch, **named)
 
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Any:
         self._prompt_ids = [example["ids"] for example in inputs]
@@ -202,10 +178,7 @@ class GrpoMethod(TrainingMethod):
             parts[key] = parts[key] and parts[key].with_transform(decode_examples)
         loads_reference = args.beta != 0 and not self.lora
         if self.base.added_ids and (args.use_vllm or loads_reference):  # both read the model's folder
-            if world.is_main:
-                self.base.save(self.base.load(torch.float32), scratch / "start")
-            world.barrier()
-            model.name_or_path = model.config.name_or_path = str(scratch / "start")
+            self.point_to_fitted_copy(model, world, scratch)
         if loads_reference:
             args.model_init_kwargs = self.base.options | {"device_map": None}
         if self.config.rollouts == "node":

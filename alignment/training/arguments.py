@@ -34,6 +34,7 @@ _MANAGED = {
     "report_to|run_name|project|trackio_.*|push_to_hub|hub_.*|log_completions_hub_repo": "Use [tracking].",
     "fsdp.*|deepspeed|parallelism_config|ddp_backend|local_rank": "Use [parallel].",
     "chat_template_path|eos_token|pad_token": "The chat template decides that. See --chat-template.",
+    "teacher_model_(name_or_path|revision)": "Give --teacher.",
     "truncation_mode": "See --overlong.",
     "dataset_.*|completion_only_loss|remove_unused_columns": "Records are encoded before TRL sees them.",
     "(logging|eval|save)_strategy|do_(train|eval|predict)|eval_delay": "Give logging_steps, eval_steps or save_steps.",
@@ -75,8 +76,9 @@ def check_training(kind: Any, given: dict[str, Any], own: dict[str, Any], where:
                 raise UserError(f"{where}: {key} cannot be {wrong[0]!r}. {suggest(str(wrong[0]), names)}")
     if given.get("train_sampling_strategy") == "group_by_length":
         raise UserError(f"{where}: group_by_length would draw another order after a restart. Try padding_free.")
-    for key in {"token", "revision", "device_map"} & set(given.get("model_init_kwargs") or ()):
-        raise UserError(f"{where}: model_init_kwargs cannot hold '{key}'. Download the model, and give its folder.")
+    for name in ("model_init_kwargs", "teacher_model_init_kwargs"):
+        for key in {"token", "revision", "device_map"} & set(given.get(name) or ()):
+            raise UserError(f"{where}: {name} cannot hold '{key}'. Download the model, and give its folder.")
 
 
 def _check_value(key: str, value: Any, wanted: Any, where: str) -> None:

@@ -112,6 +112,13 @@ class TrainingMethod:
                 weight.data = weight.data.float()
         return trainer
 
+    def point_to_fitted_copy(self, model: Any, world: World, scratch: Path) -> None:
+        """Save the model with its added tokens, for whatever loads it again by its name."""
+        if world.is_main:
+            self.base.save(self.base.load(torch.float32), scratch / "start")
+        world.barrier()
+        model.name_or_path = model.config.name_or_path = str(scratch / "start")
+
     def get_dtype(self, arguments: Any) -> Any:
         """Return the type to load in. Weights that train are float32, or small updates would be rounded away."""
         return self.base.options.get("dtype") or (torch.bfloat16 if self.lora and arguments.bf16 else torch.float32)

@@ -41,12 +41,14 @@ _CONSOLE_METRICS = ("loss", "reward", "rewards/margins", "accuracy")
 
 
 def train(method: type[TrainingMethod], config: PostTrainingConfig, out: OutputOptions, stop: StopRequest) -> None:
-    """Run SFT, DPO, reward modelling or GRPO on this rank, from start to export."""
+    """Run a method of post-training on this rank, from start to export."""
     transformers_logging.disable_progress_bar()
     datasets.disable_progress_bars()
     bases, with_code = list_hub_repos([config.model]), config.training.get("trust_remote_code") is True
     reference = config.reference and resolve_revision(config.reference, "--reference", with_code)
-    config = replace(config, model=resolve_revision(config.model, with_code=with_code), reference=reference)
+    teacher = config.teacher and resolve_revision(config.teacher, "--teacher", with_code)
+    model = resolve_revision(config.model, with_code=with_code)
+    config = replace(config, model=model, reference=reference, teacher=teacher)
     if config.reading.download_only:
         download_inputs(config)
         download_models(method.list_models(config), with_code)

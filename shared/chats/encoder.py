@@ -112,6 +112,10 @@ class ChatEncoder:
         with self._checking_fields(chat, []):
             return self._tokenize(self.template.render(*self._prepare(chat), prompt=True))[0]
 
+    def encode_continuation(self, text: str) -> list[int]:
+        """Return the ids of a text that a model wrote after a prompt."""
+        return self._tokenize(text, continues=True)[0]
+
     def encode_whole(self, chat: Fields, most_characters: int | None = None) -> list[int]:
         """Return the ids of apply_chat_template, which a model reads that scores a conversation."""
         return self._tokenize(self.template.render(*self._prepare(chat))[:most_characters])[0]

@@ -163,7 +163,9 @@ def _list_inputs(stage: StageInfo) -> Iterator[tuple[str, str]]:
         return
     if isinstance(model := settings.get("model"), dict):
         if "weights" in model:
-            bases = map(_model_key, [model["weights"], settings.get("reference", model["weights"])])
+            bases = map(
+                _model_key, filter(None, [model["weights"], settings.get("reference"), settings.get("teacher")])
+            )
             yield from ((key, A_MODEL) for key in dict.fromkeys(bases))
         elif "config.json" in model:
             yield _model_key(model), A_MODEL

@@ -23,6 +23,7 @@ METHODS = {
     "distributed/export.py": "a checkpoint of pretraining",
     "alignment/sft.py": "supervised fine-tuning",
     "alignment/dpo.py": "preference training (DPO)",
+    "alignment/distill.py": "distillation",
     "alignment/grpo.py": "reinforcement learning (GRPO)",
     "alignment/reward.py": "training as a reward model",
     "merge/combine.py": "a merge",

@@ -1,0 +1,1 @@
+"""What distillation compares: the tokens of a student and its teacher, and their distributions."""
