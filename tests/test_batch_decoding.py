@@ -4,7 +4,10 @@ import pytest
 import torch
 
 from llm_foundry.shared.serving.batch_decoder import DecodingRow, decode_batch
+from llm_foundry.shared.serving.dialects import Dialect
 from llm_foundry.shared.serving.options import SamplingParams
+from llm_foundry.shared.serving.protocol import ChatRequest, parse_reply
+from llm_foundry.shared.serving.transformers_server import BatchingServer, parse_args
 
 from chat_helpers import STOCK, make_tokenizer
 from helpers import main
@@ -54,6 +57,51 @@ def test_a_row_depends_on_its_own_seed_alone_and_ends_at_its_own_stops(tmp_path)
     _, other, same, by_id, by_string = decoded(model, rows)
     assert other != same == alone and by_id == by_string == alone[: alone.index(letter) + 1]
     assert [each.finish_reason for each in rows] == ["length"] * 3 + ["stop"] * 2
+
+
+def make_server(folder, *words, template="qwen3", **changes):
+    tokenizer = make_tokenizer(STOCK[template].read_text())
+    vars(tokenizer).update(changes)
+    return BatchingServer(parse_args([str(saved_model(folder, tokenizer)), "--port", "0", *words]))
+
+
+HARMONY = {"reasoning_content": {"open": "<|channel|>analysis<|message|>", "close": "<|end|>", "content": "text"}}
+HARMONY |= {"content": {"open": "<|start|>assistant<|channel|>final<|message|>", "close": "<eos>", "content": "text"}}
+
+
+@pytest.mark.parametrize(
+    "template, written, fields",
+    [
+        ("qwen3", "<think>\nHm.\n</think>\n\nYes.", None),
+        ("gemma4", "<|channel>thought\nHm.\n<channel|>Yes.", None),
+        (
+            "gptoss",
+            "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>final<|message|>Yes.",
+            HARMONY,
+        ),
+    ],
+)
+def test_a_thought_stays_out_of_the_answer(template, written, fields, tmp_path):
+    parsing = fields and {"start_anchor": "<bos>", "fields": fields}
+    server = make_server(tmp_path, template=template, response_template=parsing)
+    ids = server.tokenizer.encode(f"{written}<eos>")
+    row = DecodingRow(server.tokenizer.encode("<bos>"), SamplingParams(), server.stop_ids, [], ids, "stop")
+    response = {"choices": [server._format_choice(row, is_chat=True)]}
+    reply = parse_reply(response, ChatRequest([], row.sampling), Dialect("transformers"), None)
+    assert (reply.reasoning, reply.text) == ("Hm.", "Yes.")
+
+
+def test_a_batch_has_the_oldest_request_and_fits_its_limits(tmp_path):
+    server = make_server(tmp_path, "--batch-size", "3", "--batch-tokens", "100", "--max-model-len", "200")
+
+    def choose(*lengths):
+        server.waiting = {server._read_request({"prompt": [5] * length, "max_tokens": 10}): None for length in lengths}
+        return [len(row.prompt) for row in server._choose_batch()]
+
+    assert (choose(5, 20, 4, 7, 1), choose(35, 2, 40), choose(150, 149)) == ([5, 4, 7], [35, 40], [150])
+    assert server._read_request({"prompt": [5] * 196, "max_tokens": 10}).sampling.max_new_tokens == 4
+    with pytest.raises(ValueError, match="longer than the context"):
+        choose(200)
 
 
 if __name__ == "__main__":

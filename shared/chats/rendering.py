@@ -24,8 +24,8 @@ Context = dict[str, Any]
 """A template's other variables: `tools`, and a record's `chat_template_kwargs`."""
 
 # What opens and closes a thought, for templates that strip thoughts and never write one. The second is Gemma's.
-_THOUGHT_TAGS = [(f"{THINK_OPEN}\n", f"\n{THINK_CLOSE}\n\n"), ("<|channel>thought\n", "\n<channel|>")]
-_ANY_THOUGHT_TAG = compile_alternatives([tag.strip() for tags in _THOUGHT_TAGS for tag in tags])
+THOUGHT_TAGS = [(f"{THINK_OPEN}\n", f"\n{THINK_CLOSE}\n\n"), ("<|channel>thought\n", "\n<channel|>")]
+_ANY_THOUGHT_TAG = compile_alternatives([tag.strip() for tags in THOUGHT_TAGS for tag in tags])
 
 _TEXT, _THOUGHT, _END = "SampleText", "SampleThought", "SampleEnd"
 _QUESTION, _ANSWER = {"role": "user", "content": "Sample question"}, {"role": "assistant", "content": _TEXT}
@@ -122,7 +122,7 @@ class ChatTemplate:
     @cached_property
     def _wants_reasoning_field(self) -> bool:
         """Tell whether a thought at the start of `content` must move to its field, to get the template's own form."""
-        context, inline = {"enable_thinking": True}, _THOUGHT.join(_THOUGHT_TAGS[0]) + _TEXT
+        context, inline = {"enable_thinking": True}, _THOUGHT.join(THOUGHT_TAGS[0]) + _TEXT
         text = self._try([_QUESTION, _ANSWER | {"reasoning_content": _THOUGHT, "thinking": _THOUGHT}], context)
         if _THOUGHT not in text:
             return self._thought_tags is not None and not removes_reasoning(self.source)
@@ -133,7 +133,7 @@ class ChatTemplate:
 
     @cached_property
     def _thought_tags(self) -> tuple[str, str] | None:
-        return next((tags for tags in _THOUGHT_TAGS if any(tag.strip() in self.source for tag in tags)), None)
+        return next((tags for tags in THOUGHT_TAGS if any(tag.strip() in self.source for tag in tags)), None)
 
     def _opens_thought(self, prompt: str) -> bool:
         return self._thought_tags is not None and prompt[-99:].rstrip().endswith(self._thought_tags[0].strip())

@@ -15,7 +15,9 @@ from aiohttp import web
 from jinja2 import TemplateError
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
-from llm_foundry.shared.chats.control_tokens import is_reply_tag
+from llm_foundry.shared.chats.control_tokens import compile_alternatives, is_reply_tag
+from llm_foundry.shared.chats.reasoning import THINK_CLOSE, THINK_OPEN
+from llm_foundry.shared.chats.rendering import THOUGHT_TAGS
 from llm_foundry.shared.models.files import get_stop_ids
 from llm_foundry.shared.serving.batch_decoder import DecodingRow, decode_batch
 from llm_foundry.shared.serving.commands import SERVER_KEY, TRANSFORMERS_BATCH_SIZE
@@ -25,7 +27,7 @@ from llm_foundry.shared.serving.supervisor import LOOPBACK
 _GATHER_SECONDS = 0.1  # without a new request, before a batch begins
 
 
-def _parse_args() -> argparse.Namespace:
+def parse_args(words: list[str] | None = None) -> argparse.Namespace:
     add = (parser := argparse.ArgumentParser(description=__doc__)).add_argument
     add("folder")
     add("--port", type=int, required=True)
@@ -35,7 +37,7 @@ def _parse_args() -> argparse.Namespace:
     add("--dtype")
     add("--quantization", choices=["bnb-4bit", "bnb-8bit"])
     add("--trust-remote-code", action="store_true")
-    return parser.parse_args()
+    return parser.parse_args(words)
 
 
 def _load_model(args: argparse.Namespace) -> Any:
@@ -58,8 +60,8 @@ class BatchingServer:
         self.args, self.model = args, _load_model(args)
         self.tokenizer = AutoTokenizer.from_pretrained(args.folder, trust_remote_code=args.trust_remote_code)
         self.stop_ids = set(get_stop_ids(args.folder, self.model.config, self.tokenizer))
-        added = self.tokenizer.added_tokens_decoder.items()
-        self.hidden_ids = {each for each, token in added if token.special and not is_reply_tag(token.content)}
+        special = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        self.hidden = compile_alternatives([token for token in special if not is_reply_tag(token)])
         self.waiting: dict[DecodingRow, asyncio.Future[None]] = {}
 
     async def list_models(self, _: web.Request) -> web.Response:
@@ -92,12 +94,14 @@ class BatchingServer:
         return DecodingRow(body["prompt"], sampling, self.stop_ids | set(body.get("stop_token_ids", [])), stops)
 
     def _format_choice(self, row: DecodingRow, is_chat: bool) -> dict[str, Any]:
-        if is_chat and self.tokenizer.response_template:
+        if is_chat and row.finish_reason == "stop" and getattr(self.tokenizer, "response_template", None):
             message = self.tokenizer.parse_response(row.generated, prefix=row.prompt)
             message.setdefault("reasoning", message.get("thinking"))
         else:
-            ids = row.generated[:-1] if row.generated[-1] in row.stop_ids else row.generated
-            message = {"content": self.tokenizer.decode([each for each in ids if each not in self.hidden_ids])}
+            text = self.tokenizer.decode(row.generated[:-1] if row.generated[-1] in row.stop_ids else row.generated)
+            for opening, closing in THOUGHT_TAGS:  # in the one spelling by which the client finds a thought
+                text = text.replace(opening.strip(), THINK_OPEN).replace(closing.strip(), THINK_CLOSE)
+            message = {"content": self.hidden.sub("", text)}
         for stop in row.stop_strings:
             message["content"] = (message.get("content") or "").partition(stop)[0]
         return {"message": message} if is_chat else {"text": message["content"]}
@@ -137,4 +141,4 @@ class BatchingServer:
 
 
 def main() -> None:
-    asyncio.run(BatchingServer(_parse_args()).serve())
+    asyncio.run(BatchingServer(parse_args()).serve())
