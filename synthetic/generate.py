@@ -22,6 +22,7 @@ def build_parser() -> Parser:
     add_prompt_flags(parser)
     add = parser.add_argument
     add("--system-prompt", metavar="TEMPLATE", help="a system prompt, which is filled like --prompt")
+    add("--variants", metavar="JSON", help="a list of objects; each result draws one, whose keys fill the prompt")
     add("--overlong", choices=["split", "truncate", "drop"], default="split", help="a text beyond --max-input-tokens")
     add("--schema", metavar="JSON", help="a JSON schema that replies must meet, or its file")
     what = "the reply is the record's text; the assistant's turn; metadata for the input's text; or the whole row"

@@ -48,6 +48,7 @@ NEW_LANGUAGE = ROOT / "tools/recipes/new-language.toml"
 READ = ("input", "against", "tokenizer", "datasets", "dataset", "validation", "model", "models", "benchmarks", "config")
 NEEDED = {
     "continued-pretraining": {"model": "model", "language": "de", "benchmarks": "german"},
+    "instructions": {"input": "text", "language": "de", "teacher": "model"},
     "new-language": {"language": "de"},
     "rejection-sampling": {"model": "model"},
     "win-rate": {"input": "text", "model": "model", "baseline": "model", "judge": "model"},

@@ -29,6 +29,7 @@ RECIPES = {
     "quickstart": {"input": "raw"},
     "new-language": {"language": "pt", "crawl": CRAWL},
     "continued-pretraining": {"model": "base", "input": "raw", "benchmarks": "portuguese"},
+    "instructions": {"input": "raw", "language": "pt", "teacher": "base"},
     "rejection-sampling": {"model": "base"},
     "win-rate": {"input": "raw", "model": "base", "baseline": "base", "judge": "base"},
 }

@@ -16,6 +16,7 @@ from llm_foundry.shared.serving.client import RequestFailed
 from llm_foundry.shared.serving.protocol import ChatReply, Messages
 from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.seeds import derive_seed
 from llm_foundry.synthetic.workflows.schemas import InvalidReply, ReplySchema
 
 MODEL_LABELLED = {"labels": "model-labelled"}
@@ -39,6 +40,7 @@ class PromptOptions:
     overlong: str = "split"
     schema: str | None = None
     write_as: str = "text"
+    variants: str | None = None
 
 
 def generate(options: PromptOptions, run: WorkflowOptions) -> None:
@@ -48,14 +50,31 @@ def generate(options: PromptOptions, run: WorkflowOptions) -> None:
         raise UserError(f'--write-as {options.write_as} needs a --schema whose "type" is "object".')
     templates = [options.system_prompt or "", options.prompt]
     columns = PromptColumns.of(templates, options.fill or [], run.reading, options.keep_columns)
+    variants = _parse_variants(options.variants, columns) if options.variants else [{}]
+    varied = {name: "" for name in columns.names if all(name in variant for variant in variants)}
+    columns = replace(columns, constants=varied | columns.constants)
     if not columns.names:
         raise UserError("--prompt uses nothing of the records. Write {text}, or another column's name in braces.")
     if options.write_as == "labels" and TEXT not in columns.names:
         raise UserError("--write-as labels needs {text} in the prompt: that is what gets the labels.")
     settings = settings_of(options) | {"schema": schema and schema.content}
+    settings |= {"variants": variants} if options.variants else {}
     entries: dict[str, Any] = MODEL_LABELLED if options.write_as == "labels" else {}
     run = replace(run, reading=columns.adapt_input_options(run.reading))
-    run_workflow(PromptWorkflow(options, columns, schema), settings, run, **entries)
+    run_workflow(PromptWorkflow(options, columns, schema, variants, run.sampling.seed), settings, run, **entries)
+
+
+def _parse_variants(text: str, columns: PromptColumns) -> list[dict[str, Any]]:
+    try:
+        variants = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise UserError(f"--variants is not valid JSON ({error}).") from None
+    if not (isinstance(variants, list) and variants and all(isinstance(each, dict) for each in variants)):
+        raise UserError("""--variants takes a list of objects, such as [{"style": "plain"}, {"style": "formal"}].""")
+    used = [(name, value) for variant in variants for name, value in variant.items() if name in columns.names]
+    if not used or any(name == TEXT or not isinstance(value, str) for name, value in used):
+        raise UserError("--variants must give a string for a {NAME} of the prompt, other than {text}.")
+    return variants
 
 
 def _is_gym_row(record: Record) -> bool:
@@ -69,6 +88,8 @@ class PromptWorkflow(Workflow):
     options: PromptOptions
     columns: PromptColumns
     schema: ReplySchema | None
+    variants: list[dict[str, Any]]
+    seed: int
 
     def validate(self, record: Record) -> str | None:
         return self.columns.validate(record)
@@ -88,7 +109,8 @@ class PromptWorkflow(Workflow):
     async def _split_text(self, record: Record, values: dict[str, str], model: ModelHandle) -> list[dict[str, str]]:
         """Return the prompt's values for each chunk of the text."""
         options, text = self.options, values.get(TEXT, "")
-        around = "".join(turn["content"] for turn in self._build_messages(self._with_text(values, "")))
+        frames = (self._build_messages(self._with_text(values, "") | variant) for variant in self.variants)
+        around = max(("".join(turn["content"] for turn in frame) for frame in frames), key=len)
         names = find_placeholders(f"{options.system_prompt}\n{options.prompt}")
         uses = sum(name in (TEXT, self.columns.text_key) for name in names)
 
@@ -123,7 +145,9 @@ class PromptWorkflow(Workflow):
     async def _answer(
         self, source: Record, values: dict[str, str], chunk: int, sample: int, several: bool, model: ModelHandle
     ) -> WorkflowResult:
-        messages, record = self._build_messages(values), self.columns.make_output_record(source)
+        variant = self.variants[(derive_seed(self.seed, source.id, chunk) + sample) % len(self.variants)]
+        messages, record = self._build_messages(values | variant), self.columns.make_output_record(source)
+        record.annotate(variant)
         record.id = f"{source.id}/{chunk}/{sample}" if several else source.id
         record.annotate({"source_id": source.id, "chunk": chunk, "sample": sample, "input": values.get(TEXT)})
         try:

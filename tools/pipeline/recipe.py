@@ -140,6 +140,9 @@ class _Variables:
         return _REFERENCE.sub(text, value)
 
     def _value(self, name: str, within: tuple[str, ...]) -> Any:
+        if "|" in name:
+            values = (self._value(each, within) for each in name.split("|"))
+            return next((value for value in values if value not in ("", [])), "")
         self.read.add(name)
         if name in self.fixed:  # what a user typed stays text
             return self.fixed[name]

@@ -130,9 +130,12 @@ def _data(chain: list[StageInfo]) -> list[str]:
 
 
 def _origins(stage: StageInfo) -> Iterator[str]:
-    names = [escape_markdown(stage.shorten_path(name)) for name in stage.values("--model")]
-    writer = f" (the model is {names[-1]})" if names else ""
-    yield from (f"{origin}{writer}." for script, origin in _ORIGINS.items() if stage.script.startswith(script))
+    names = stage.values("--model") or [stage.manifest.get("model")]  # which a --config may have given
+    writer = (
+        f" (the model is {escape_markdown(stage.shorten_path(name))})" if isinstance(name := names[-1], str) else ""
+    )
+    origins = {"synthetic/": "is model-labelled"} if stage.settings.get("write_as") == "labels" else _ORIGINS
+    yield from (f"{origin}{writer}." for script, origin in origins.items() if stage.script.startswith(script))
     if stage.settings.get("lid_model") or stage.settings.get("lid_models"):
         yield "has model-labelled languages, from a fastText classifier."
     if stage.outside:

@@ -36,7 +36,7 @@ _MEANINGS = {
     r"no_text": "no main text was found",
     r"dropped_by_parser": "the parser returned nothing for it",
     r"contaminated": "shares text with a benchmark",
-    r"low_score": "the classifier scored it too low",
+    r"low_score": "a classifier or a judge scored it too low",
     r"malformed": "could not be read as a record",
     r"over_budget": "past the budget of tokens; this stage counts packed rows, not documents",
     r"cut_off": "the reply reached its token limit",

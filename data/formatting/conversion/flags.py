@@ -25,7 +25,7 @@ def add_conversion_flags(parser: argparse.ArgumentParser) -> None:
     what = "raise that share, up to 5%%, to draw about N records of the first input"
     add("--min-sample", type=flags.at_least(0), default=0, metavar="N", help=what)
     flags.add_seed_flag(parser, "that sample")
-    shipped = "add_uuid, min_score, mistakes, reasoning, solutions or solved"
+    shipped = "add_uuid, answered, min_score, mistakes, reasoning, solutions, solved or with_passage"
     add("--parser", metavar="FILE.py", help=f"with parse(row, config); or {shipped}")
     add("--parser-config", metavar="JSON|FILE", help="its settings")
     flags.add_task_flags(parser)

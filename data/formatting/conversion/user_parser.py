@@ -23,11 +23,13 @@ _SHIPPED = Path(__file__).resolve().parents[1] / "parsers"
 # What stands for each in a fingerprint, as a hash does for a user's file. Change one only if its results change.
 _SHIPPED_IDENTITIES = {
     "add_uuid": "559:9aaabbd94e873dd2dfb653bfff362b7f",
+    "answered": "539:236b1966532550432f16438a270136e8",
     "min_score": "666:426eee9fa2876fc4cc13dca7a6e9bcf6",
     "mistakes": "713:5bef7cd6b4dfdc60e8eb67017e26ac8e",
     "reasoning": "1908:a29ae7b67afa34f7a0eace405b9e0e5c",
     "solutions": "580:5b857e3aee99f23da08e340a729c971f",
     "solved": "1075:4f9ef787e1500eeaa461109984dede9a",
+    "with_passage": "523:c9d83f0195b15da0918801b91723f828",
 }
 
 
