@@ -12,6 +12,7 @@ from pathlib import Path
 if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
+from llm_foundry.distributed.converting.files import check_config_origin
 from llm_foundry.distributed.run_config import SECTIONS, resolve_config
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Args, Parser, script
@@ -20,6 +21,7 @@ from llm_foundry.shared.inputs.weights import SHARED, weight
 
 def build_parser() -> Parser:
     parser = Parser(__file__, __doc__, sections=SECTIONS)
+    parser.check_config = check_config_origin
     add = parser.add_argument
     add("--set", nargs="+", action="extend", metavar="SECTION.KEY=VALUE", help="override keys of --config")
     add("--tokenizer", help="the one that encoded the data; it is saved with the model")

@@ -73,6 +73,9 @@ class Parser(argparse.ArgumentParser):
         name = Path(file).resolve().relative_to(ROOT).as_posix()
         super().__init__(prog=name, description=description, formatter_class=_Help, allow_abbrev=False)
         self.sections = sections
+        self.check_config: Callable[[dict[str, Any], Path], None] | None = (
+            None  # sees the file before its keys are read
+        )
         tables = "".join(f"[{section}], " for section in sections)
         what = f"TOML or YAML with {tables}flags as keys; flags win"
         self.add_argument("--config", type=Path, metavar="FILE", help=what)
@@ -104,6 +107,8 @@ class Parser(argparse.ArgumentParser):
             hint = suggest(unknown[0].split("=")[0], self._option_string_actions)
             raise UserError(f"Unknown argument '{unknown[0]}'. {hint}")
         values = read_config(args.config) if args.config else {}
+        if args.config and self.check_config:
+            self.check_config(values, args.config)
         sections = {name: values.pop(name) for name in self.sections if name in values}
         if values:
             self.set_defaults(**self._as_flags(values, str(args.config)))

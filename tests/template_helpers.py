@@ -29,6 +29,7 @@ AWKWARD = """it's "a" $HOME `x` ü %j"""
 TEMPLATES = sorted(path.relative_to(ROOT).as_posix() for path in ROOT.glob("[!.b]*/*/*.sbatch"))
 NOT_SUBMITTED = {"tools/env.py", "tools/example_text.py", "tools/quickstart.py", "tools/status.py", "tools/submit.py"}
 NOT_SUBMITTED |= {"distributed/plan.py", "distributed/rewind.py", "distributed/show_batch.py"}
+NOT_SUBMITTED |= {"distributed/convert_config.py"}
 NOT_SUBMITTED |= {"evals/report.py", "evals/select_tasks.py", "tools/report.py"}
 NOT_SUBMITTED |= {"tools/cancel.py", "tools/inspect_model.py"}
 NOT_SUBMITTED |= {"tools/download.py", "tools/upload.py", "tools/summarize_run.py"}

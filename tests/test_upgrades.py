@@ -62,6 +62,7 @@ ADDED_SINCE_RELEASE |= {"tokenizer/extend.py"}
 ADDED_SINCE_RELEASE |= {"synthetic/replay.py"}
 ADDED_SINCE_RELEASE |= {"alignment/distill.py"}
 NO_FINGERPRINT = {"tools/download.py", "tools/upload.py", "tools/quickstart.py"}  # the last is tools/run.py
+NO_FINGERPRINT |= {"distributed/convert_config.py"}
 # The release left the sizes of earlier records as they were. The last test puts them right.
 STALE_SIZES = {"unique-appended", "crawled"}
 DATA_ENDINGS = (".gz", ".npy", ".ds", ".index", ".loss", ".metadata", ".bin")  # without the checksums and keys of today

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from llm_foundry.alignment.gym import listed
 from llm_foundry.alignment.gym.chance import estimate_chance
 from llm_foundry.alignment.gym.languages import GymLanguage, load_language
 from llm_foundry.alignment.gym.parsing.replies import GymReply
@@ -68,7 +69,7 @@ def score(row: Mapping[str, Any], completion: str) -> GymScore:
     chance = 0.0
     try:
         parsed = _parse(row)
-        chance = estimate_chance(row, parsed.language, parsed.verifier)
+        chance = 0.0 if listed.is_listed(row) else estimate_chance(row, parsed.language, parsed.verifier)
         checks = _run_checks(parsed, completion)
     except NoAttempt as reason:
         return GymScore(0.0, "no_attempt", str(reason), chance=chance)
@@ -98,15 +99,20 @@ def _run_checks(row: _Row, completion: str) -> dict[str, bool]:
 
 def _parse(row: Mapping[str, Any]) -> _Row:
     where = f"Gym row {row['id']}" if row.get("id") is not None else "A gym row"
-    for name in ("task", "language", "prompt", "verifier"):
+    is_listed = listed.is_listed(row)
+    column = listed.IDS if is_listed else "verifier"
+    for name in ("prompt",) if is_listed else ("task", "language", "prompt", "verifier"):
         if not isinstance(row.get(name), str) or not row[name]:
             raise UserError(f"{where} has no text in '{name}'. alignment/gym/generate.py writes such rows.")
     try:
+        if is_listed:
+            checks, language = listed.read_listed(row), load_language(row.get("language") or listed.LANGUAGE)
+            return _Row(row["prompt"], language, listed.ListedChecks.of(checks), listed.THINKING in dict(checks), False)
         return _parse_cached(row["task"], load_language(row["language"]), row["prompt"], row["verifier"])
     except UserError as error:
         raise UserError(f"{where}: {error}") from None
     except (ValueError, RecursionError) as error:
-        raise UserError(f"{where} has a bad 'verifier': {error}.") from None
+        raise UserError(f"{where} has a bad '{column}': {error}.") from None
 
 
 @functools.lru_cache(maxsize=64)  # a group of completions shares its row

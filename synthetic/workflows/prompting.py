@@ -78,7 +78,8 @@ def _parse_variants(text: str, columns: PromptColumns) -> list[dict[str, Any]]:
 
 
 def _is_gym_row(record: Record) -> bool:
-    return {"prompt", "verifier"} <= (record.fields or {}).keys()
+    fields = record.fields or {}
+    return "prompt" in fields and ("verifier" in fields or "verifier_id_list" in fields)
 
 
 @dataclass(frozen=True)

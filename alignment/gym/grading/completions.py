@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from llm_foundry.alignment.gym import listed
 from llm_foundry.alignment.gym.grading.report import ScoreCounts, get_reward_settings, print_report, write_report
 from llm_foundry.alignment.gym.scoring import FORMAT_VERSION, check_row, score
 from llm_foundry.alignment.gym.stored import get_rule_settings
@@ -17,7 +18,7 @@ from llm_foundry.shared.record_stage import RecordPlan, UnitOutput, map_records,
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.utils.errors import UserError
 
-_ROW_FIELDS = ("task", "language", "difficulty", "prompt", "verifier")
+_ROW_FIELDS = ("task", "language", "difficulty", "prompt", "verifier", listed.IDS, listed.KWARGS)
 
 
 def to_gym_row(record: Record) -> dict[str, Any]:
@@ -28,6 +29,8 @@ def to_gym_row(record: Record) -> dict[str, Any]:
     if length := to_number(get_field(record.fields or {}, "haystack_tokens")):
         row["haystack_tokens"] = int(length)
     check_row(row)
+    if listed.is_listed(row):
+        row |= {"task": listed.name_family(row), "language": row["language"] or listed.LANGUAGE}
     return row
 
 

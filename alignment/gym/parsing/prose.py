@@ -14,7 +14,8 @@ _STEM = 4  # letters that two forms of a word are taken to share
 _SENTENCE_END = regex.compile(r"(?<![.!?।…])[.!?।…]++[\"'”“»’*)\]]*+(?=\s|$)")
 
 
-def require_prose(text: str, prompt: str, language: GymLanguage, min_words: int) -> None:
+def require_prose(text: str, prompt: str, language: GymLanguage | None, min_words: int) -> None:
+    """Raise `NoAttempt` for anything else. Without a language, prose in any will do."""
     found = [word for word in split_words(fold(text)) if not word[0].isdigit()]
     if len(found) < min_words:
         raise NoAttempt(f"it has fewer than {min_words} words of its own")
@@ -22,6 +23,8 @@ def require_prose(text: str, prompt: str, language: GymLanguage, min_words: int)
         raise NoAttempt("it copies the prompt")
     if _is_repetitive(found):
         raise NoAttempt("it repeats itself")
+    if language is None:
+        return
     common, english = (_get_stop_word_share(found, each) for each in (language, load_language("eng_Latn")))
     if script_share(text, language["writing.script"]) < 0.5 or common < max(english, 0.03):
         raise NoAttempt(f"it is not prose in {language.code}")

@@ -26,7 +26,12 @@ _TOOLS = {
     "set_thermostat": {"degrees": "number"},
     "track_parcel": {"code": "string"},
 }
-_TYPES: dict[str, tuple[type, ...]] = {"string": (str,), "integer": (int,), "number": (int, float), "boolean": (bool,)}
+JSON_TYPES: dict[str, tuple[type, ...]] = {
+    "string": (str,),
+    "integer": (int,),
+    "number": (int, float),
+    "boolean": (bool,),
+}
 _CALL = regex.compile(r"<tool_call>(.*)</tool_call>", regex.DOTALL)
 _MIN_REFUSAL_WORDS = 4
 
@@ -45,7 +50,7 @@ class ToolCallVerifier(Verifier):
 
     def __post_init__(self) -> None:
         for name, kind, value in self.parameters:
-            if type(json.loads(value)) not in _TYPES.get(kind, ()):
+            if type(json.loads(value)) not in JSON_TYPES.get(kind, ()):
                 raise ValueError(f"the parameter '{name}' is no {kind}")
         if self.name and not self.parameters:
             raise ValueError("the call has no parameters")
@@ -70,7 +75,7 @@ class ToolCallVerifier(Verifier):
             "format": tagged is not None and parse_json(tagged[1]) == call and call.keys() == {"name", "arguments"},
             "name": call.get("name") == self.name,
             "required": given.keys() == right.keys(),
-            "types": all(type(given.get(name)) in _TYPES[kind] for name, kind, _ in self.parameters),
+            "types": all(type(given.get(name)) in JSON_TYPES[kind] for name, kind, _ in self.parameters),
             "values": all(right.values()),
         }
         # The rest could be copied from the tool's description, without reading the request.

@@ -1,0 +1,1 @@
+"""Other trainers' config files as ours."""
