@@ -64,7 +64,7 @@ class TokenLearner:
         if self._vocabulary.is_byte_level:
             alphabet = set(map(bytes_to_unicode().get, _UTF8_BYTES))
         else:
-            text, normalizer = " ".join(set(chain.from_iterable(words))), self._vocabulary.build().normalizer
+            text, normalizer = " ".join(set(chain.from_iterable(words))), self._vocabulary.build_rules().normalizer
             text = normalizer.normalize_str(text) if normalizer else text
             alphabet = {character for character in text if not character.isascii()}
         return sorted(alphabet - self._vocabulary.ids.keys())

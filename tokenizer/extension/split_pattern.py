@@ -5,27 +5,28 @@ from typing import Any
 
 import regex
 
+from llm_foundry.shared.models.tokenizer import QWEN35_PATTERN
 from llm_foundry.shared.utils.logs import log
 from llm_foundry.tokenizer.extension.vocabulary import BpeVocabulary
 
 MAX_CUT_SHARE = 0.05
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"  # built into ByteLevel
-_QWEN = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?%s+|\p{N}| ?[^\s%s\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-_QWEN2, _QWEN35 = _QWEN % (r"\p{L}", r"\p{L}"), _QWEN % (r"[\p{L}\p{M}]", r"\p{L}\p{M}")
+_QWEN2 = QWEN35_PATTERN.replace(r"[\p{L}\p{M}]", r"\p{L}").replace(r"\p{M}", "")
+_LETTERS_AND_MARKS = r"\p{L}[\p{L}\p{M}\x{200C}\x{200D}]*"  # starts with a letter, since emoji have marks too
 _WORD, _MARK = regex.compile(r"\p{L}[\p{L}\p{M}]*"), regex.compile(r"\p{M}")
 
 
 def check_split_pattern(vocabulary: BpeVocabulary, texts: list[str], repair: bool) -> dict[str, Any]:
     """Say if the pattern cuts these texts' words, and repair it in place if asked to. Returns the manifest's entry."""
-    share, old = _measure_cut_words(vocabulary.build(), texts), vocabulary.spec["pre_tokenizer"]
+    share, old = _measure_cut_words(vocabulary.build_rules(), texts), vocabulary.spec["pre_tokenizer"]
     result = {"words_cut_percent": round(100 * share, 1), "repaired": False}
     if share <= MAX_CUT_SHARE:
         return result
     fault = f"The split pattern cuts {share:.0%} of the words at a vowel sign or another mark."
     steps = _repair(old)
     vocabulary.spec["pre_tokenizer"] = {"type": "Sequence", "pretokenizers": steps}
-    is_repairable = _measure_cut_words(vocabulary.build(), texts) <= MAX_CUT_SHARE
-    if any(step.get("pattern") == {"Regex": _QWEN35} for step in steps):
+    is_repairable = _measure_cut_words(vocabulary.build_rules(), texts) <= MAX_CUT_SHARE
+    if any(step.get("pattern") == {"Regex": QWEN35_PATTERN} for step in steps):
         export = "The repaired pattern is Qwen3.5's, which llama.cpp knows."
     else:
         export = "llama.cpp does not know the repaired pattern, so a model with it cannot be exported to GGUF."
@@ -58,6 +59,6 @@ def _repair(step: dict[str, Any]) -> list[dict[str, Any]]:
         split = {"type": "Split", "pattern": {"Regex": _GPT2}, "behavior": "Isolated", "invert": False}
         return [*_repair(split), step | {"use_regex": False}]
     if step["type"] == "Split" and (pattern := step["pattern"].get("Regex")):
-        repaired = _QWEN35 if pattern == _QWEN2 else pattern.replace(r"\p{L}+", r"\p{L}[\p{L}\p{M}\x{200C}\x{200D}]*")
+        repaired = QWEN35_PATTERN if pattern == _QWEN2 else pattern.replace(r"\p{L}+", _LETTERS_AND_MARKS)
         return [step | {"pattern": {"Regex": repaired}}]
     return [step]

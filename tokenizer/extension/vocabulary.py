@@ -60,6 +60,11 @@ class BpeVocabulary:
         model = self.spec["model"] | {"vocab": vocab, "merges": merges}
         return Tokenizer.from_str(json.dumps(self.spec | {"model": model}))
 
+    def build_rules(self) -> Any:
+        """Return a `tokenizers.Tokenizer` that only normalizes and splits. It is far quicker to build."""
+        model = {"type": "BPE", "vocab": {}, "merges": []}
+        return Tokenizer.from_str(json.dumps(self.spec | {"model": model, "added_tokens": []}))
+
     def find_unused_leaves(self, used: Collection[int], count: int) -> list[str]:
         """Return tokens that can go, in order: unused, and part of no token that stays. The last learned go first."""
         parts = defaultdict(list)  # converted vocabularies have several merges for a token
