@@ -20,6 +20,15 @@ def test_the_trainer_needs_less_memory_than_that_of_transformers():
 
 
 @pytest.mark.full
+def test_decoding_is_measured_against_generate(tmp_path):
+    from chat_helpers import make_tokenizer
+    from model_helpers import saved_model
+
+    found = report("decoding", model=saved_model(tmp_path, make_tokenizer("")), batch_size=4, max_new_tokens=4)
+    assert found.keys() == {"ours", "generate_batched", "generate_alone_in_float32", "ratio"}
+
+
+@pytest.mark.full
 def test_resuming_deep_into_a_large_index_needs_little_memory():
     found = report("checkpoints", ranks=1, shards=10, layers=1)
     assert found["resuming"]["tokens"] == 10**9

@@ -28,7 +28,8 @@ class DecodingRow:
 @torch.inference_mode()
 def decode_batch(model: Any, tokenizer: Any, rows: list[DecodingRow]) -> Iterator[DecodingRow]:
     """Complete the rows, and yield each as it ends."""
-    device, width = model.device, max(len(row.prompt) for row in rows)
+    # A batch is always padded: without a mask, grouped-query attention takes a CPU kernel that is four times slower.
+    device, width = model.device, max(len(row.prompt) for row in rows) + (len(rows) > 1)
     gaps = [width - len(row.prompt) for row in rows]
     ids = torch.tensor([[0] * gap + row.prompt for gap, row in zip(gaps, rows, strict=True)], device=device)
     mask = (torch.arange(width) >= torch.tensor(gaps)[:, None]).long().to(device)

@@ -18,7 +18,7 @@ from llm_foundry.shared.utils.logs import log
 DEFAULT_MAX_MODEL_LEN = 32_768  # vLLM refuses to start if one sequence of a model's full length does not fit
 # vLLM runs up to 1,024 sequences on a large card. The rest wait in its queue, so that a freed place is filled at once.
 REQUESTS_PER_REPLICA = 1024 + 128
-TRANSFORMERS_BATCH_SIZE = 64
+TRANSFORMERS_BATCH_SIZE = 128
 SERVER_KEY = "LLM_FOUNDRY_SERVER_KEY"
 
 SGLANG_PACKAGE = "sglang==1.0.1"  # whose source our flags follow
