@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Install Slurm and Lmod from Debian, and condor_submit from conda-forge, for the tests, and Chromium if it can.
-# It needs root.
+# For the tests, install Slurm and Lmod from Debian, condor_submit and llama.cpp from conda-forge, and Chromium if it
+# can. It needs root.
 set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
@@ -23,4 +23,7 @@ if ! command -v chromium >/dev/null; then
 fi
 if [[ ! -x build/htcondor/bin/condor_submit ]] && command -v micromamba >/dev/null; then
     micromamba create --quiet --yes --prefix "$PWD/build/htcondor" --channel conda-forge htcondor
+fi
+if [[ ! -x build/llama.cpp/bin/llama-server ]] && command -v micromamba >/dev/null; then
+    micromamba create --quiet --yes --prefix "$PWD/build/llama.cpp" --channel conda-forge 'llama.cpp=*=cpu*'
 fi

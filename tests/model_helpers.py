@@ -1,13 +1,18 @@
 """Tiny saved models, and the same as transformers loads them."""
 
 import json
+import os
 import random
+import shutil
+from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file
 from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokenizer, PreTrainedTokenizerFast
 
+from helpers import ROOT
 from training_helpers import KNOWN, LLAMA
 
 COMBINE, TRANSPLANT = "merge/combine", "merge/transplant"
@@ -37,6 +42,13 @@ def saved_model(folder, tokenizer, kind="llama", seed=0, dtype=torch.float32, **
     for part in (model.to(dtype), tokenizer):
         part.save_pretrained(folder)
     return folder
+
+
+def find_llama_cpp():
+    """The folder of its programs. Without them, the test is skipped."""
+    if not (found := shutil.which("llama-results", path=f"{os.environ['PATH']}:{ROOT}/build/llama.cpp/bin")):
+        pytest.skip("llama.cpp is missing: run tests/install_schedulers.sh")
+    return Path(found).parent
 
 
 def _auto(config):

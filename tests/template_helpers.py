@@ -21,7 +21,7 @@ from evals_helpers import scores
 from fake_hub import fake_hub
 from fake_openai import as_vllm
 from helpers import ROOT, documents, ids, manifest, read_jsonl, records, results, run, words_of, write
-from model_helpers import permuted, saved_model, tensors
+from model_helpers import find_llama_cpp, permuted, saved_model, tensors
 from training_helpers import metrics, run_flags, tiny_backbone
 from web_helpers import CRAWL, LID_MODEL, THRESHOLDS, crawl_files, fineweb2_files, natural, page, unreliable
 
@@ -405,6 +405,13 @@ def run_recipe(given):
     steps = {"rows": {"script": "pack", "flags": {"input": str(given.prepared / "split/train"), "seq_len": 32}}}
     yield [write(given.folder / "recipe.json", json.dumps({"steps": steps}).encode()), *given.words()]
     assert results(given.out / "rows") == results(given.prepared / "train")
+
+
+@tiny_job("tools/slurm/export_gguf")
+def export_gguf(given):
+    output = given.folder / "a.gguf"
+    yield words_of(model=given.model, output=output, llama_cpp=find_llama_cpp(), scored_tokens=16, workers=1)
+    assert output.read_bytes().startswith(b"GGUF")
 
 
 @tiny_job("tools/slurm/try_model")

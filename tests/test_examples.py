@@ -17,6 +17,7 @@ from evals_helpers import published
 from example_helpers import TWO_STEPS, build_workshop, crawl, examples_of, fill_cache, stocked_hub, words_in
 from fake_openai import FakeServer, as_vllm
 from helpers import ENCODE, PACK, ROOT, call, main, run
+from model_helpers import find_llama_cpp
 from web_helpers import LID_MODEL, unreliable
 
 SCRIPTS = {path.relative_to(ROOT).as_posix(): words[0] for words, path in find_scripts().items()}
@@ -35,6 +36,7 @@ ADDED = {
     "distributed/train.py": ["--set", TWO_STEPS, "training.warmup_steps=1"],
     "gym/generate.py": ["--count", "80"],
     "gym/assess.py": ["--max-new-tokens", "4"],
+    "export_gguf.py": ["--llama-cpp", "{llama_cpp}", "--workers", "1"],
     "try_model.py": ["--max-new-tokens", "4"],
     "train_classifier.py": ["--epochs", "1", "--max-length", "8"],
     "tokenizer/train_": ["--vocab-size", "400"],
@@ -125,6 +127,7 @@ def carry_out(example, addresses, get_cluster):
             result = cluster.run(program, script, *(word.format(crawl=server) for word in words), cwd=Path.cwd())
             cluster.drain()
         return result.returncode, result.stdout + result.stderr
+    words = [str(find_llama_cpp()) if word == "{llama_cpp}" else word for word in words]
     # quickstart.sh installs, and then runs this.
     words = [addresses.get(word[1:-1], word) if word[0] == "{" else word for word in words]
     return call(script.replace(".sh", ".py").removesuffix(".py"), *words)

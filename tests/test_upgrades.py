@@ -57,6 +57,7 @@ NEW_MODEL_IDENTITY = {"continued", "sft", "sft-held-out", "dpo", "reward", "grpo
 NEW_MODEL_IDENTITY |= {"merged", "transplanted", "reset", "resized"}
 REMADE = {"ranking"}  # a report of scores, which replaces itself whenever it would read otherwise
 ADDED_SINCE_RELEASE = {"data/cc/download_fineweb2.py"}  # scripts that the first release lacks, and so has no output of
+ADDED_SINCE_RELEASE |= {"tools/export_gguf.py"}
 ADDED_SINCE_RELEASE |= {"evals/judge.py", "evals/select_tasks.py"}
 ADDED_SINCE_RELEASE |= {"tokenizer/extend.py"}
 ADDED_SINCE_RELEASE |= {"synthetic/replay.py"}

@@ -10,7 +10,7 @@ import shlex
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-Family = Literal["vllm", "sglang", "transformers", "openai"]
+Family = Literal["vllm", "sglang", "transformers", "llama.cpp", "openai"]
 
 _EXTRA_FIELDS = re.compile(r"top_k|repetition_penalty|chat_template_kwargs")
 _BAD_VALUE = re.compile(r"must be|out of range|(less|greater) than")

@@ -41,6 +41,7 @@ class Manifest(TypedDict, total=False):
     # Of a stage whose output is one file
     file: str
     checksum: str
+    figures: dict[str, dict[str, float]]
     # Of token stores and their indexes
     tokenizer: dict[str, Any]
     token_bytes: int

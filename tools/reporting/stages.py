@@ -15,6 +15,7 @@ from llm_foundry.shared.stages.integrity import stat_sizes
 from llm_foundry.shared.stages.manifest import MANIFEST, Manifest, find_manifest
 from llm_foundry.shared.utils.config import check_type
 from llm_foundry.shared.utils.errors import FoundryError, UserError, first_line
+from llm_foundry.shared.utils.files import read_json
 from llm_foundry.shared.utils.install import ROOT
 from llm_foundry.shared.utils.logs import log
 from llm_foundry.tools.pipeline.discovery import find_stage_dirs
@@ -157,6 +158,9 @@ def find_stages(root: Path, output: Path) -> list[StageInfo]:
         raise UserError(f"--input {root}: no such folder.")
     names = {folder: folder.relative_to(root).as_posix() for folder in find_stage_dirs(root, DEPTH)}
     stages = [_read_stage(root.resolve().name if name == "." else name, folder) for folder, name in names.items()]
+    stages += [
+        _read_export(root, path) for below in ("", "*/") for path in sorted(root.glob(f"{below}.*.gguf.{MANIFEST}"))
+    ]
     with suppress(*_DAMAGE):
         if run := RunFolder.read(root):
             planned = [(step.name, folder) for step in run.steps if (folder := run.output(step))]
@@ -183,6 +187,18 @@ def _read_stage(name: str, folder: Path) -> StageInfo:
             stage.note(f"Files are missing or changed, such as {changed[0]}. The figures are those that it recorded.")
         else:
             stage.state = "finished"
+    return stage
+
+
+def _read_export(root: Path, manifest: Path) -> StageInfo:
+    """Read a GGUF file's stage, whose manifest lies hidden beside it."""
+    file = manifest.with_name(manifest.name[1:].removesuffix(f".{MANIFEST}"))
+    stage = StageInfo(file.relative_to(root).as_posix(), file, state="damaged")
+    with stage.note_damage("it"):
+        stage.manifest = _check_manifest({"files": {file.name: file.stat().st_size}} | read_json(manifest))
+        figures = (f"{name}: {own['bits_per_byte']:.4f}" for name, own in stage.manifest["figures"].items())
+        stage.note(f"Checked in llama.cpp. Bits per byte in {', '.join(figures)}.")
+        stage.state = "finished"
     return stage
 
 

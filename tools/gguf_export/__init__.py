@@ -1,0 +1,1 @@
+"""Exporting a model to GGUF, and checking the file in llama.cpp."""
