@@ -35,7 +35,8 @@ class ScoreDifference:
     def as_relative(self) -> "ScoreDifference":
         """Return it as a share of the baseline's score."""
         with np.errstate(all="ignore"):
-            draws = None if self.resampled is None else self.resampled / self.resampled_before
+            change, baseline = self.resampled, self.resampled_before
+            draws = None if change is None or baseline is None else change / baseline
             return replace(self, before=1, value=float(np.divide(self.value, self.before)), resampled=draws)
 
     @property
