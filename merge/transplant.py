@@ -1,10 +1,12 @@
 """Put a new tokenizer on a trained model. Tokens that both have keep their embeddings.
 
+    python merge/transplant.py --model OWNER/NAME --tokenizer tok --input text --output transplanted
     python merge/transplant.py --model OWNER/NAME --tokenizer tok --output transplanted
     python merge/transplant.py --model OWNER/NAME --donor portuguese-model --output transplanted
 
-With --tokenizer, a new token gets the mean of its old pieces. With --donor, it gets the mix of shared tokens that
-orthogonal matching pursuit finds in the donor's embeddings.
+With --tokenizer, a new token starts as the mean of its old pieces. With --donor, it starts as the mix of shared tokens
+that orthogonal matching pursuit finds in the donor's embeddings. With --input, its rows are then learned from that
+text, which is much better than either.
 """
 
 import runpy
@@ -27,7 +29,11 @@ def build_parser() -> Parser:
     add("--k", type=count, default=64, metavar="N", help="with --donor: shared tokens in the mix for a new one")
     add("--pad-to-multiple-of", type=count, default=1, metavar="N", help="the embedding's rows")
     add("--keep-chat-template", action="store_true", help="the model's, whose markers then join the new vocabulary")
-    add("--download-only", action="store_true", help="fetch what this command needs offline, then stop")
+    flags.add_input_flags(parser, required=False, expects="either")
+    add("--passages", type=count, default=32768, metavar="N", help="of --input to learn from, each of up to 64 tokens")
+    what = "in which the model runs to learn them; auto is bfloat16 on a GPU that has it"
+    add("--dtype", choices=["auto", "float32", "bfloat16"], default="auto", help=what)
+    flags.add_seed_flag(parser, "the passages")
     flags.add_output_flags(parser, "folder for the model and its new tokenizer")
     return parser
 
@@ -42,7 +48,7 @@ def main(args: Args) -> None:
     check_flags(args)
     from llm_foundry.merge.vocab_transfer.stage import TransplantOptions, transplant
 
-    transplant(args.options(TransplantOptions), args.output_options)
+    transplant(args.options(TransplantOptions), args.input_options if args.input else None, args.output_options)
 
 
 if __name__ == "__main__":

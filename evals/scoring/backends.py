@@ -17,10 +17,11 @@ from transformers import AutoConfig
 from llm_foundry.evals.benchmarks.instructions import GeneratedText
 from llm_foundry.evals.benchmarks.windows import cut_windows
 from llm_foundry.evals.scoring.masked import is_encoder_only, open_masked_model
-from llm_foundry.evals.scoring.pretrained import NAN_MESSAGE, choose_device, open_tokenizer
+from llm_foundry.evals.scoring.pretrained import NAN_MESSAGE, open_tokenizer
 from llm_foundry.evals.scoring.settings import EvalOptions, EvalSettings
 from llm_foundry.shared.chats.reasoning import THINK_CLOSE
 from llm_foundry.shared.chats.templates import get_template
+from llm_foundry.shared.models.device import choose_device
 from llm_foundry.shared.models.tokenizer import hash_vocabulary
 from llm_foundry.shared.models.vllm_env import require_vllm
 from llm_foundry.shared.utils.errors import FoundryError, UserError

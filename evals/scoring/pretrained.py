@@ -4,27 +4,18 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
 from tokenizers import Tokenizer
 from tokenizers.processors import TemplateProcessing
 
 from llm_foundry.evals.scoring.settings import EvalSettings
 from llm_foundry.shared.chats.encoder import ChatEncoder
+from llm_foundry.shared.models.device import choose_device
 from llm_foundry.shared.models.meta_model import get_position_offset
 from llm_foundry.shared.models.tokenizer import get_bos_eos_ids, load_tokenizer, serialize_backend
-from llm_foundry.shared.scheduler.environment import unusable_gpu_error
-from llm_foundry.shared.utils.errors import FoundryError, UserError
+from llm_foundry.shared.utils.errors import UserError
 
 NAN_MESSAGE = "The model gives NaN. Its weights are broken, or they overflow in this --dtype."
 _USUAL_CONTEXT = 512  # for a model with relative positions, whose config names no limit
-
-
-def choose_device() -> str:
-    if torch.cuda.device_count():  # it opens no CUDA context, which vLLM's own processes would inherit
-        return "cuda"
-    if complaint := unusable_gpu_error(torch.version.cuda):
-        raise FoundryError(complaint)
-    return "cpu"
 
 
 def open_tokenizer(folder: Path, settings: EvalSettings) -> Any:

@@ -23,12 +23,12 @@ from llm_foundry.evals.results.statistics import MACRO_F1, build_probe_statistic
 from llm_foundry.evals.scoring.pretrained import (
     NAN_MESSAGE,
     build_text_tokenizer,
-    choose_device,
     get_context_length,
     load_pretrained,
     open_tokenizer,
 )
 from llm_foundry.evals.scoring.settings import EvalSettings
+from llm_foundry.shared.models.device import choose_device
 from llm_foundry.shared.models.tokenizer import get_bos_eos_ids, hash_vocabulary
 from llm_foundry.shared.utils.errors import FoundryError, UserError
 from llm_foundry.shared.utils.files import digest

@@ -12,6 +12,7 @@ import torch
 from llm_foundry.shared.models.loading import GENERATION_CONFIG, SourceModel
 from llm_foundry.shared.models.migration import hash_model
 from llm_foundry.shared.models.names import list_hub_repos
+from llm_foundry.shared.models.new_tokens import write_new_tokens
 from llm_foundry.shared.models.tensor_layout import TensorLayout
 from llm_foundry.shared.models.tokenizer import pin_tokenizer, serialize_backend
 from llm_foundry.shared.models.weights import write_weights
@@ -24,6 +25,7 @@ from llm_foundry.shared.utils.files import digest, write_json
 from llm_foundry.shared.utils.progress import show_progress
 
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
+TensorEdit = Callable[[str, torch.Tensor], torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class ModelMetadata:
     generation: dict[str, Any]
     origin: SourceModel
     """Its settings for images and sound are copied."""
+    new_tokens: Sequence[int] = ()
 
     @classmethod
     def from_model(cls, model: SourceModel) -> "ModelMetadata":
@@ -71,6 +74,8 @@ def save_model(
             metadata.tokenizer.save_pretrained(staged)
         if metadata.generation:
             write_json(staged / GENERATION_CONFIG, metadata.generation)
+        if metadata.new_tokens:
+            write_new_tokens(staged, metadata.new_tokens)
         for path in metadata.origin.folder.glob("*processor_config.json"):
             shutil.copyfile(path, staged / path.name)
         config.dtype = config.get_text_config().dtype = write_weights(staged, _check_tensors(tensors, layout)).dtype
@@ -80,9 +85,7 @@ def save_model(
     return {"kind": "model", "counts": counts, "base_models": list_hub_repos(names)}
 
 
-def map_tensors(
-    model: SourceModel, folder: OutputDir, edit: Callable[[str, torch.Tensor], torch.Tensor]
-) -> NamedTensors:
+def map_tensors(model: SourceModel, folder: OutputDir, edit: TensorEdit) -> NamedTensors:
     """Yield each of a model's tensors after `edit`."""
     weights = model.open_weights(folder.work / "converted")
     return ((name, edit(name, weights.read(name))) for name in model.layout.shapes)

@@ -54,10 +54,14 @@ class TensorLayout:
         larger = TensorLayout(resize_config(self.config, self.vocab_size + 1)).shapes
         return [name for name, shape in self.shapes.items() if shape[:1] != larger[name][:1]]
 
-    def _get_stored_name(self, weight: torch.Tensor) -> str:
-        name = next(name for name, each in self.model.named_parameters() if each is weight)
-        (stored,) = self.to_file_format({self.ties.get(name, name): weight})
+    def to_stored_name(self, name: str) -> str:
+        """Return the files' name for one of the model's tensors that they hold in one piece."""
+        name = self.ties.get(name, name)
+        (stored,) = self.to_file_format({name: self.tensors[name]})
         return stored
+
+    def _get_stored_name(self, weight: torch.Tensor) -> str:
+        return self.to_stored_name(next(name for name, each in self.model.named_parameters() if each is weight))
 
 
 def resize_config(config: Any, rows: int) -> Any:

@@ -1,4 +1,4 @@
-"""Batches of a bounded size."""
+"""Batches and passages of a bounded size."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -19,3 +19,12 @@ def batch_by_size(
             batch, total = [], 0
     if batch:
         yield batch
+
+
+def split_passages(text: str, longest: int = 2000) -> Iterator[str]:
+    """Cut a text into short ones, before a space where there is one."""
+    start = 0
+    while len(text) - start > longest:
+        end = text.rfind(" ", start + longest // 2, start + longest)
+        yield text[start : (start := end if end > 0 else start + longest)]
+    yield text[start:]

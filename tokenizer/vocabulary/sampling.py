@@ -9,6 +9,7 @@ from llm_foundry.shared.inputs.discovery import ResolvedInput
 from llm_foundry.shared.inputs.records import read_records
 from llm_foundry.shared.record_stage import RecordPlan
 from llm_foundry.shared.stages.output_dir import OutputDir
+from llm_foundry.shared.utils.batching import split_passages
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.logs import log
 from llm_foundry.shared.utils.seeds import derive_seed
@@ -58,12 +59,3 @@ class TextSampler:
                     for _ in range(int(rate) + (rng.random() < rate % 1)):
                         self.used[number] += len(passage.encode())
                         yield passage
-
-
-def split_passages(text: str, longest: int = 2000) -> Iterator[str]:
-    """Cut a text into short ones, before a space where there is one."""
-    start = 0
-    while len(text) - start > longest:
-        end = text.rfind(" ", start + longest // 2, start + longest)
-        yield text[start : (start := end if end > 0 else start + longest)]
-    yield text[start:]
