@@ -18,7 +18,7 @@ from llm_foundry.merge.vocab_transfer.matching import match_roles, match_text
 from llm_foundry.merge.vocab_transfer.metadata import choose_template, keep_post_processor, transfer_metadata
 from llm_foundry.merge.vocab_transfer.passages import encode_passages, sample_passages
 from llm_foundry.shared.flags import InputOptions, OutputOptions
-from llm_foundry.shared.models.device import choose_device
+from llm_foundry.shared.models.device import choose_device, has_fast_bfloat16
 from llm_foundry.shared.models.loading import SourceModel
 from llm_foundry.shared.models.saving import TensorEdit, make_model_job, map_tensors, save_model
 from llm_foundry.shared.models.token_bytes import ByteVocabulary
@@ -159,7 +159,7 @@ class _VocabTransfer:
     def _load_model(self, folder: OutputDir) -> Any:
         device, dtype = choose_device(), self._options.dtype
         if dtype == "auto":
-            dtype = "bfloat16" if device == "cuda" and torch.cuda.is_bf16_supported(False) else "float32"
+            dtype = "bfloat16" if has_fast_bfloat16(device) else "float32"
         transformers_logging.disable_progress_bar()
         weights, kind = self._model.open_weights(folder.work / "teacher"), type(self._model.layout.model)
         return kind.from_pretrained(weights.folder, config=copy.deepcopy(self._model.config), dtype=dtype).to(device)

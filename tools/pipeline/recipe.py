@@ -20,7 +20,8 @@ _NAME = re.compile(r"[A-Za-z][\w-]*(/[\w-]+)?", re.ASCII)
 _REFERENCE = re.compile(r"\$(\$?)\{([^{}]*)\}")
 _BUILT_IN = ("output", "root", "here")
 _TABLES = ("variables", "presets", "steps")
-_STEP_KEYS = ("script", "flags", "resources", "array", "venv", "env", "after", "only_if", "only_if_used")
+_STEP_KEYS = ("script", "flags", "resources", "array", "venv", "env", "after", "only_if", "unless", "only_if_used")
+_OFF: tuple[Any, ...] = ("", [], False, "false", "0")
 LOGS = "logs"
 
 
@@ -69,7 +70,7 @@ def read_recipe(path: Path, output: Path, given: Mapping[str, Any], preset: str 
         if not _NAME.fullmatch(str(name)) or name in (*_BUILT_IN, LOGS, *variables):
             raise UserError(f"{where}: a step's name is a folder such as clean or packed/train, and is not taken.")
         try:
-            if isinstance(table, dict) and names.fill(table.get("only_if", True)) in ("", [], False, "false"):
+            if isinstance(table, dict) and _is_dropped(table, names):
                 names.dropped.add(name)
                 continue
             steps.append(step := _read_step(name, table, names, output))
@@ -157,6 +158,10 @@ class _Variables:
             raise UserError(f"${{{name}}} is no variable, nor an earlier step with an output. {suggest(name, known)}")
         self.named.add(name)
         return str(self.steps[name])
+
+
+def _is_dropped(table: dict[str, Any], names: _Variables) -> bool:
+    return names.fill(table.get("only_if", True)) in _OFF or names.fill(table.get("unless", False)) not in _OFF
 
 
 def _read_step(name: str, table: Any, names: _Variables, run: Path) -> RecipeStep:

@@ -1,0 +1,141 @@
+"""adapt.toml's laptop preset, on a tiny instructed model and a made-up second language."""
+
+import json
+import random
+
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from llm_foundry.tools.pipeline.recipe import read_recipe
+
+from alignment_helpers import chats, question, turns
+from helpers import ROOT, WORDS, documents, main, manifest, records, run, write
+from model_helpers import TRANSPLANT, loaded, saved_model
+
+pytestmark = pytest.mark.xdist_group("adapting")
+RUN, ADAPT = "tools/run", ROOT / "tools/recipes/adapt.toml"
+FOREIGN = ["".join(random.Random(number).choices("αβγδεικλμνοπρστ", k=3 + number % 4)) for number in range(30)]
+
+
+def foreign(seed, words=40):
+    return " ".join(random.Random(seed).choices(FOREIGN, k=words)) + "."
+
+
+def train_by_hand(folder, rows, steps):
+    model, rng = loaded(folder), random.Random(0)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+    for step in range(steps):
+        optimizer.param_groups[0]["lr"] = 1e-2 * min(1, 2 - 2 * step / steps)
+        batch = [torch.tensor(row) for row in rng.sample(rows, 16)]
+        labels = torch.nn.utils.rnn.pad_sequence(batch, batch_first=True, padding_value=-100)
+        model(labels.clamp(min=0), labels=labels).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    model.save_pretrained(folder)
+
+
+@pytest.fixture(scope="module")
+def originals(prepared, build_once):
+    """`base` writes the old language, and `instruct` answers in it too."""
+
+    def build(root):
+        tokenizer = AutoTokenizer.from_pretrained(prepared / "tok")
+        eos, end = tokenizer.eos_token_id, tokenizer.convert_tokens_to_ids("<|im_end|>")
+        texts = [[eos, *tokenizer.encode(row["text"]), eos] for row in documents(300, sentences=1)]
+        talks = [tokenizer.apply_chat_template(row["messages"], return_dict=False) for row in chats(300)]
+        train_by_hand(saved_model(root / "base", tokenizer, max_position_embeddings=512), texts, 60)
+        for part in (model := loaded(root / "base"), tokenizer):
+            model.generation_config.eos_token_id = [eos, end]
+            part.save_pretrained(root / "instruct")
+        train_by_hand(root / "instruct", texts + talks, 120)
+        write(root / "text.jsonl", [{"text": foreign(seed)} for seed in range(400)])
+        write(root / "chats.jsonl", [{"messages": turns(foreign(n, 3), foreign(-n, 4))} for n in range(1000, 1060)])
+
+    return build_once("originals", build)
+
+
+def settings(originals, **changes):
+    sizes = {"add": 150, "passages": 160, "max_new_tokens": 64, "seq_len": 128, "own_texts": 100, "own_chats": 48}
+    values = {"model": originals / "instruct", "language": "el", "input": originals / "text.jsonl", "own_prompts": 8}
+    values |= sizes | {"epochs": 1, "set": "training.learning_rate=3e-3"} | changes
+    return ["--preset", "laptop", "--set", *(f"{name}={value}" for name, value in values.items())]
+
+
+def figures(folder):
+    steps = json.loads((folder / "comparison/adaptation.json").read_text())["steps"]
+    return {step["model"]: step["figures"] for step in steps}
+
+
+def assert_adapted(folder, originals):
+    found = figures(folder)["adapted"]
+    assert found["new_tokens"]["change"] > 0.5 and found["new_bits_per_byte"]["change"] < -0.5
+    assert found["old_bits_per_byte"]["change"] < 0.25 and found["old_ended"]["value"] == 1
+    old, new = (AutoTokenizer.from_pretrained(each) for each in (originals / "instruct", folder / "adapted"))
+    assert new.chat_template == old.chat_template and old.get_vocab().items() < new.get_vocab().items()
+    prompt = new.apply_chat_template(turns(question(5000)), add_generation_prompt=True, return_tensors="pt")
+    reply = loaded(folder / "adapted").generate(**prompt, max_new_tokens=30)[0, prompt.input_ids.shape[1] :]
+    assert new.decode(reply).startswith("The end") and new.decode(reply[-1]) == "<|im_end|>"
+
+
+def test_the_laptop_preset_teaches_a_language_and_keeps_the_old_one(originals, tmp_path):
+    words = [ADAPT, *settings(originals, chats=originals / "chats.jsonl"), "--output", tmp_path]
+    run(RUN, *words)
+    assert_adapted(tmp_path, originals)
+    assert list(figures(tmp_path)) == ["original", "transplanted", "trained", "sft", "adapted"]
+    for held_out, clean in (("held-out", "clean"), ("old-held-out", "old-clean")):
+        unseen, trained = ({row["text"] for row in records(tmp_path / name)} for name in (held_out, clean))
+        assert unseen and not unseen & trained
+    assert "Tokens saved" in (tmp_path / "report/report.html").read_text()
+    before = manifest(tmp_path / "adapted")
+    run(RUN, *words)
+    assert manifest(tmp_path / "adapted") == before
+
+
+@pytest.mark.full
+def test_with_a_base_model_the_chat_vector_brings_the_answers_back(originals, tmp_path):
+    replay = write(tmp_path / "old.jsonl", documents(200, "old", 1))
+    given = {"base": originals / "base", "replay": replay, "replay_chats": write(tmp_path / "own.jsonl", chats(200))}
+    run(RUN, ADAPT, *settings(originals, **given), output=tmp_path / "run")
+    assert_adapted(tmp_path / "run", originals)
+    assert list(figures(tmp_path / "run")) == ["original", "transplanted", "trained", "merged", "adapted"]
+
+
+@pytest.mark.full
+def test_the_laptop_preset_runs_on_slurm(originals, cluster, tmp_path):
+    words = [ADAPT, *settings(originals, chats=originals / "chats.jsonl"), "--output", tmp_path / "run"]
+    result = cluster.foundry(RUN, *words, "--executor", "slurm", "--wait")
+    assert result.returncode == 0, result.stderr
+    assert_adapted(tmp_path / "run", originals)
+
+
+def test_learned_rows_predict_the_language_better_than_the_mean(originals, tmp_path):
+    flags = {"input": write(tmp_path / "text.jsonl", documents(300, sentences=2)), "tokenizer": originals / "base"}
+    run("tokenizer/extend", add=100, output=tmp_path / "tok", **flags)
+    run(TRANSPLANT, model=originals / "base", tokenizer=tmp_path / "tok", output=tmp_path / "mean")
+    run(TRANSPLANT, model=originals / "base", output=tmp_path / "learned", **flags | {"tokenizer": tmp_path / "tok"})
+    ids = AutoTokenizer.from_pretrained(tmp_path / "tok")(" ".join(WORDS[::40]), return_tensors="pt").input_ids
+    learned, mean = (loaded(tmp_path / name)(ids, labels=ids).loss for name in ("learned", "mean"))
+    assert learned < mean - 0.05
+
+
+@pytest.mark.parametrize(
+    ("given", "gone"),
+    [
+        ({"replay": "old", "replay_chats": "own", "prompts": "own"}, {"own/text", "own/chats", "own/prompts"}),
+        ({"add": "0"}, {"tokenizer", "transplanted"}),
+        ({"replay_weight": "0"}, {"tokens/replay", "packed/replay"}),
+        ({"base": "base"}, {"tokens/chats", "packed/chats"}),
+    ],
+)
+def test_steps_are_left_out_and_later_ones_take_what_came_before(tmp_path, given, gone):
+    usual = {"model": "model", "language": "pt", "input": "text"}
+    whole, part = ({step.name: step for step in read_recipe(ADAPT, tmp_path, usual | each)} for each in ({}, given))
+    assert whole.keys() - part.keys() == gone
+    assert not any(str(tmp_path / name) in word for name in gone for step in part.values() for word in step.argv)
+    assert f"model.name_or_path={'model' if 'add' in given else tmp_path / 'transplanted'}" in part["trained"].argv
+    assert str(tmp_path / ("merged" if "base" in given else "trained")) in part["adapted"].argv
+
+
+if __name__ == "__main__":
+    main(__file__)
