@@ -30,6 +30,7 @@ RECIPES = {
     "new-language": {"language": "pt", "crawl": CRAWL},
     "continued-pretraining": {"model": "base", "input": "raw", "benchmarks": "portuguese"},
     "instructions": {"input": "raw", "language": "pt", "teacher": "base"},
+    "adapt": {"model": "base", "language": "pt", "base": "base", "chats": "chats"},
     "rejection-sampling": {"model": "base"},
     "win-rate": {"input": "raw", "model": "base", "baseline": "base", "judge": "base"},
 }

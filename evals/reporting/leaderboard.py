@@ -202,6 +202,8 @@ class Leaderboard:
         """Return the model that --compare names. Without a step, a run stands for its last checkpoint."""
         for model in reversed(self.models):
             names = (model.label, model.name)
+            if word.startswith(f"{model.name}="):  # as it was given to run.py
+                return model
             if os.path.normpath(word) in (*names, *(f"{name}:{model.step}" for name in names)):
                 return model
         raise UserError(f"--compare {word}: no such model. {suggest(word, map(str, self.models))}".strip())

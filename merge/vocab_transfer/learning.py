@@ -23,7 +23,7 @@ from llm_foundry.shared.utils.progress import show_progress
 BATCH_SIZE = 16  # passages
 MAX_STEPS = 256  # more passages make larger steps, in which rare tokens occur too
 LEARNING_RATE = 0.075  # times the root mean square of the old rows
-HIDDEN_WEIGHT = 5.0  # of the states' relative error, beside the next-token loss
+STATE_WEIGHT = 5.0  # of the states' relative error, beside the next-token loss
 MIN_PASSAGES = 4 * BATCH_SIZE
 
 
@@ -69,9 +69,9 @@ class RowLearner:
         self._grown, self._index = grown, torch.tensor(new_ids, device=model.device)
 
     def learn(self, passages: Sequence[list[int]]) -> tuple[dict[str, Tensor], dict[str, float]]:
-        """Return the rows by the parameters' names, and the loss before and after on passages that were held out.
+        """Return the rows by the parameters' names, and both losses before and after on held-out passages.
 
-        There are no rows if they did not lower that loss.
+        There are no rows if the sum of the losses did not fall.
         """
         batches = [passages[start : start + BATCH_SIZE] for start in range(0, len(passages), BATCH_SIZE)]
         held_out = 1 + min(len(batches) // 32, 15)
@@ -80,11 +80,13 @@ class RowLearner:
         before = self._validate(rows, validation)
         self._train(rows, training)
         after = self._validate(rows, validation)
-        losses = {"loss_before": round(before, 4), "loss_after": round(after, 4)}
-        if not after < before:
-            log.warning(f"The learned rows are no better ({after:.3f} against {before:.3f}), and are not used.")
-            return {}, losses | {"loss_after": losses["loss_before"]}
-        return {name: each().detach().cpu() for name, each in rows.items()}, losses
+        learned = {name: each().detach().cpu() for name, each in rows.items()}
+        if not _add_losses(after) < _add_losses(before):
+            log.warning("The learned rows are no better than those that they started from, and are not used.")
+            learned, after = {}, before
+        names = ("loss_before", "state_error_before", "loss_after", "state_error_after")
+        values = [round(value, 4) for value in torch.cat([before, after]).tolist()]
+        return learned, dict(zip(names, values, strict=True))
 
     def _build_rows(self, batches: Sequence[Sequence[list[int]]]) -> dict[str, _Rows]:
         embedding, head = self._model.get_input_embeddings().weight, self._model.get_output_embeddings().weight
@@ -121,27 +123,25 @@ class RowLearner:
         with show_progress("learning rows", steps) as report:
             for step in range(steps):
                 for batch in map(self._collate, part := batches[step::steps]):
-                    loss, states = self._run_new(rows, batch)
-                    error = self._compare_states(states, batch)
-                    ((loss.mean() + HIDDEN_WEIGHT * error) / len(part)).backward()
+                    (_add_losses(losses := self._compute_losses(rows, batch)) / len(part)).backward()
                 optimizer.step()
                 schedule.step()
                 optimizer.zero_grad()
-                report(step + 1, f"loss {loss.mean().item():.3f}, error of the states {error.item():.3f}")
+                report(step + 1, "loss {:.3f}, error of the states {:.3f}".format(*losses.tolist()))
 
     @torch.no_grad()
-    def _validate(self, rows: dict[str, _Rows], batches: Sequence[Sequence[list[int]]]) -> float:
-        return torch.cat([self._run_new(rows, self._collate(batch))[0] for batch in batches]).mean().item()
+    def _validate(self, rows: dict[str, _Rows], batches: Sequence[Sequence[list[int]]]) -> Tensor:
+        return torch.stack([self._compute_losses(rows, self._collate(batch)) for batch in batches]).mean(0)
 
-    def _run_new(self, rows: dict[str, _Rows], batch: _Batch) -> tuple[Tensor, Sequence[Tensor]]:
-        """Return each token's loss and each layer's states, with the new vocabulary."""
+    def _compute_losses(self, rows: dict[str, _Rows], batch: _Batch) -> Tensor:
+        """Return the next-token loss and the states' error."""
         weights = dict(self._grown)
         for name, each in rows.items():
             weights[name] = weights[name].index_copy(0, self._index, each().to(weights[name].dtype))
         output = functional_call(self._model, weights, batch.ids, {"output_hidden_states": True, "use_cache": False})
         targets = batch.mask[:, 1:]
-        loss = cross_entropy(output.logits[:, :-1][targets].float(), batch.ids[:, 1:][targets], reduction="none")
-        return loss, output.hidden_states[1:]
+        loss = cross_entropy(output.logits[:, :-1][targets].float(), batch.ids[:, 1:][targets])
+        return torch.stack([loss, self._compare_states(output.hidden_states[1:], batch)])
 
     def _compare_states(self, states: Sequence[Tensor], batch: _Batch) -> Tensor:
         """Return the mean squared error relative to the old states, whose lengths differ widely between layers."""
@@ -163,3 +163,7 @@ class RowLearner:
         ends = [[end - 1 for end in accumulate(map(len, each))] for each in pieces]
         mask = pad([[1] * len(passage) for passage in passages]).bool()
         return _Batch(pad(passages), mask, pad([list(chain(*each)) for each in pieces]), pad(ends))
+
+
+def _add_losses(losses: Tensor) -> Tensor:
+    return losses[0] + STATE_WEIGHT * losses[1]
