@@ -234,11 +234,10 @@ class MixtureSource:
     weight: float | None = None
     """Its share of the tokens, relative to the other weights."""
     epochs: float | None = None
-    """How many times it is seen in the whole run."""
+    """How many times it is seen in the whole run. Beside a weight, that sets the run's length."""
 
     def __post_init__(self) -> None:
         given = [value for value in (self.weight, self.epochs) if value is not None]
-        _require(len(given) < 2, f"data.sources: give {self.path} a weight or epochs, not both.")
         if not all(value > 0 for value in given):
             raise UserError(f"data.sources: the weight or epochs of {self.path} must be above 0.")
 
@@ -259,6 +258,8 @@ class PretrainingConfig:
     dummy_seq_len: int | None = None
     download_only: bool = False
     separate_runs: bool = False
+    epochs: float | None = None
+    """Of the first source."""
     weighted: list[WeightedInput] = field(default_factory=list)
     """The parts of --weights. They become the sources' weights once the sizes of the data are known."""
 
@@ -308,6 +309,7 @@ def resolve_config(args: argparse.Namespace) -> PretrainingConfig:
         dummy_seq_len=args.dummy_data,
         download_only=args.download_only,
         separate_runs=args.separate_runs,
+        epochs=args.epochs,
         weighted=[] if args.dummy_data else weigh_inputs(args.datasets or [], args.weights, "--datasets"),
     )
 

@@ -1,10 +1,9 @@
 """The data mixture: turns the sources' weights or epochs into a run's length and each source's sampling rate."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from llm_foundry.distributed.run_config import MixtureSource, TrainingConfig
-from llm_foundry.shared.inputs.weights import WeightedInput
+from llm_foundry.distributed.run_config import MixtureSource, PretrainingConfig, TrainingConfig
 from llm_foundry.shared.tokens.dataset import TokenDataset, get_max_length, open_datasets
 from llm_foundry.shared.utils.errors import UserError
 
@@ -22,13 +21,17 @@ def open_row_datasets(specs: list[str]) -> list[TokenDataset]:
     return datasets
 
 
-def weigh_sources(parts: list[WeightedInput]) -> list[MixtureSource]:
-    """Return the sources of --weights. Data sets that have one weight between them divide it by their tokens."""
-    sources = []
-    for part in parts:
+def resolve_sources(config: PretrainingConfig) -> list[MixtureSource]:
+    """Return the sources with --weights and --epochs. Data sets that share a weight divide it by their tokens."""
+    sources = [] if config.weighted else list(config.sources)
+    for part in config.weighted:
         tokens = [len(dataset) * dataset.tokens_per_row for dataset in open_row_datasets(part.specs)]
         shares = (part.share * (own / sum(tokens)) for own in tokens)
         sources += map(MixtureSource, part.specs, shares)
+    if config.epochs is not None:
+        sources[0] = replace(sources[0], epochs=config.epochs)
+    if len(both := [source.path for source in sources if source.weight and source.epochs]) > 1:
+        raise UserError(f"data.sources: {both[0]} and {both[1]} have a weight and epochs, and only one may have both.")
     return sources
 
 
@@ -55,8 +58,12 @@ class DataMixture:
         """Return the steps after `done`, in which each source has given `used` rows."""
         if training.max_steps:
             return training.max_steps - done
+        fixed, shares = sum(self._fixed_rows(used)), self._row_shares()
+        for source, size, before, share in zip(self.sources, self.sizes, used, shares, strict=True):
+            if source.weight and source.epochs:
+                return math.ceil((fixed + max(source.epochs * size - before, 0) * sum(shares) / share) / batch_rows)
         if all(source.epochs for source in self.sources):
-            return math.ceil(sum(self._fixed_rows(used)) / batch_rows)
+            return math.ceil(fixed / batch_rows)
         if training.num_train_epochs:
             return math.ceil((training.num_train_epochs * sum(self.sizes) - sum(used)) / batch_rows)
         raise UserError("The run has no length. Give training.max_steps or training.num_train_epochs.")
@@ -67,9 +74,7 @@ class DataMixture:
             return self.sizes  # pooled: one epoch of the whole is one epoch of each
         if bare := [source.path for source in self.sources if not (source.weight or source.epochs)]:
             raise UserError(f"data.sources: {bare[0]} needs a weight or epochs, as the others have.")
-        fixed = self._fixed_rows(used)
-        # Weights are shares of tokens, and the sources' rows are not equally full.
-        shares = [(s.weight or 0) / d.tokens_per_row for s, d in zip(self.sources, self.datasets, strict=True)]
+        fixed, shares = self._fixed_rows(used), self._row_shares()
         if not any(fixed) or not any(shares):
             rows = shares if any(shares) else fixed if any(fixed) else [float(size) for size in self.sizes]
         elif (left := total_rows - sum(fixed)) > 0:
@@ -81,7 +86,11 @@ class DataMixture:
             )
         return [max(1, round(_RATE_RESOLUTION * count / sum(rows))) for count in rows]
 
+    def _row_shares(self) -> list[float]:
+        """Return the weights in rows. They are shares of tokens, and the sources' rows are not equally full."""
+        return [(s.weight or 0) / d.tokens_per_row for s, d in zip(self.sources, self.datasets, strict=True)]
+
     def _fixed_rows(self, used: list[int]) -> list[float]:
-        """Return the rows that each source with epochs still has to give."""
-        wanted = ((source.epochs or 0) * size for source, size in zip(self.sources, self.sizes, strict=True))
+        """Return the rows that each source with epochs and no weight still has to give."""
+        wanted = (0 if s.weight else (s.epochs or 0) * size for s, size in zip(self.sources, self.sizes, strict=True))
         return [max(rows - before, 0) for rows, before in zip(wanted, used, strict=True)]

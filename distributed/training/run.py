@@ -9,7 +9,7 @@ from transformers.utils import logging as transformers_logging
 from llm_foundry.distributed.checkpointing import loader
 from llm_foundry.distributed.checkpointing.export import export_to_output
 from llm_foundry.distributed.checkpointing.generation_config import GenerationSettings
-from llm_foundry.distributed.dataloader.mixture import weigh_sources
+from llm_foundry.distributed.dataloader.mixture import resolve_sources
 from llm_foundry.distributed.modeling.architecture import load_pretrained_config
 from llm_foundry.distributed.modeling.weights import fetch_new_tokens, fetch_weight_files
 from llm_foundry.distributed.ops.attention import load_hub_attention
@@ -50,7 +50,7 @@ def train(config: PretrainingConfig, out: OutputOptions, stop: StopRequest) -> N
         _download(config)
         return
     with init_world(config.training.use_cpu or out.dry_run, config.training.ddp_timeout) as world:
-        config = replace(config, sources=weigh_sources(config.weighted)) if config.weighted else config
+        config = replace(config, sources=resolve_sources(config))
         config = use_separate_run_folder(config, open_training_data(config)) if config.separate_runs else config
         PretrainingDriver(config, world, out, stop, bases).run()
 
