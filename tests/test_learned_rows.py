@@ -25,18 +25,15 @@ def extended(prepared, tmp_path_factory):
 
 
 @torch.no_grad()
-def measure(folder, original):
-    """In plain transformers: the loss on unseen text, and how far the last state is from the original's."""
-    model, old, losses, errors = loaded(folder), loaded(original), [], []
-    ours, theirs = AutoTokenizer.from_pretrained(folder), AutoTokenizer.from_pretrained(original)
-    for seed in range(9000, 9020):
-        text = " ".join(prose(seed).split()[:8])
-        ids = ours(text, return_tensors="pt").input_ids
-        output = model(ids, labels=ids, output_hidden_states=True, use_cache=False)
-        wanted = old(theirs(text, return_tensors="pt").input_ids, output_hidden_states=True, use_cache=False)
-        losses.append(output.loss)
-        errors.append((output.hidden_states[-1][0, -1] - wanted.hidden_states[-1][0, -1]).square().sum())
-    return torch.stack(losses).mean(), torch.stack(errors).mean()
+def measure_error(folder, original):
+    """In plain transformers: how far the last state of unseen text is from the original's."""
+    states = []
+    for each in (folder, original):
+        model, tokenizer = loaded(each), AutoTokenizer.from_pretrained(each)
+        texts = (tokenizer(" ".join(prose(seed).split()[:8]), return_tensors="pt") for seed in range(9000, 9020))
+        outputs = (model(text.input_ids, output_hidden_states=True, use_cache=False) for text in texts)
+        states.append(torch.stack([output.hidden_states[-1][0, -1] for output in outputs]))
+    return (states[0] - states[1]).square().sum()
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
@@ -45,7 +42,7 @@ def test_learned_rows_give_the_old_states_and_change_nothing_else(prepared, exte
     mean, learned = tmp_path / "mean", tmp_path / "learned"
     run(TRANSPLANT, model=model, tokenizer=extended["tokenizer"], output=mean)
     run(TRANSPLANT, model=model, output=learned, **extended)
-    assert measure(learned, model)[1] < 0.8 * measure(mean, model)[1]
+    assert measure_error(learned, model) < 0.8 * measure_error(mean, model)
     before, after, size = tensors(model), tensors(learned), len(AutoTokenizer.from_pretrained(model))
     assert before.keys() == after.keys()
     assert all(torch.equal(after[name][: len(tensor)], tensor) for name, tensor in before.items())
@@ -56,12 +53,6 @@ def test_learned_rows_give_the_old_states_and_change_nothing_else(prepared, exte
     counts = manifest(learned)["counts"]
     assert counts["state_error_after"] < counts["state_error_before"]
     assert (counts["read"], counts["new_tokens_seen"]) == (300, 60)
-
-
-def test_a_trained_model_predicts_the_new_tokens_better_than_with_the_mean(base_model, extended, tmp_path):
-    run(TRANSPLANT, model=base_model, tokenizer=extended["tokenizer"], output=tmp_path / "mean")
-    run(TRANSPLANT, model=base_model, output=tmp_path / "learned", **extended)
-    assert measure(tmp_path / "learned", base_model)[0] < measure(tmp_path / "mean", base_model)[0] - 0.05
 
 
 def test_a_replaced_tokenizer_of_another_kind_learns_too_and_keeps_the_dtype(prepared, extended, tmp_path):

@@ -130,7 +130,7 @@ class _Variables:
             return value
         if (whole := _REFERENCE.fullmatch(value)) and not whole[1]:
             return self._value(whole[2], within)
-        if any(match[2] in self.dropped for match in _REFERENCE.finditer(value) if not match[1]):
+        if any(self._value(match[2], within) == [] for match in _REFERENCE.finditer(value) if not match[1]):
             return []
 
         def text(match: re.Match[str]) -> str:
