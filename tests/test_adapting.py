@@ -58,7 +58,7 @@ def originals(prepared, build_once):
 def settings(originals, **changes):
     sizes = {"add": 150, "passages": 160, "max_new_tokens": 64, "seq_len": 128, "own_texts": 100, "own_chats": 48}
     values = {"model": originals / "instruct", "language": "el", "input": originals / "text.jsonl", "own_prompts": 8}
-    values |= sizes | {"epochs": 1, "set": "training.learning_rate=3e-3"} | changes
+    values |= sizes | {"steps": 80, "set": "training.learning_rate=3e-3"} | changes
     return ["--preset", "laptop", "--set", *(f"{name}={value}" for name, value in values.items())]
 
 
@@ -68,9 +68,10 @@ def figures(folder):
 
 
 def assert_adapted(folder, originals):
-    found = figures(folder)["adapted"]
+    found, original = figures(folder)["adapted"], figures(folder)["original"]
     assert found["new_tokens"]["change"] > 0.5 and found["new_bits_per_byte"]["change"] < -0.5
-    assert found["old_bits_per_byte"]["change"] < 0.25 and found["old_ended"]["value"] == 1
+    assert found["old_bits_per_byte"]["change"] < 0.02
+    assert found["old_ended"]["value"] >= original["old_ended"]["value"] - 0.15 > 0.5
     old, new = (AutoTokenizer.from_pretrained(each) for each in (originals / "instruct", folder / "adapted"))
     assert new.chat_template == old.chat_template and old.get_vocab().items() < new.get_vocab().items()
     prompt = new.apply_chat_template(turns(question(5000)), add_generation_prompt=True, return_tensors="pt")

@@ -246,7 +246,7 @@ def test_min_sample_raises_the_share_of_a_small_input_alone(tmp_path):
     assert sampled("grown", input=inputs, sample="0.01%", min_sample=30)[1] - {row["text"] for row in more} == raised[1]
     flags = {"input": raw, "output": tmp_path / "out", "min_sample": 30}
     assert "needs --sample" in refused(CONVERT, **flags)
-    assert "no finished stage's output" in refused(CONVERT, **flags, sample="1%")
+    assert sampled("counted", input=raw, sample="0.01%", min_sample=30)[1] == raised[1]
     assert "the share must stay" in refused(CONVERT, **flags, sample="1%", append=True)
 
 

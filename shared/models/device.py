@@ -15,7 +15,7 @@ def choose_device() -> str:
 
 
 def has_fast_bfloat16(device: str) -> bool:
-    """Tell whether the hardware multiplies in bfloat16. That is far faster than float32, and emulating it far slower."""
+    """Tell whether the hardware multiplies in bfloat16. That beats float32 by far, and emulating it is slow."""
     if device == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))

@@ -1,10 +1,12 @@
 """The conversion stage: rows in, standard records out, perhaps through a user's parser and into subsets."""
 
+import math
 import re
 from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +14,10 @@ from llm_foundry.data.formatting.conversion.parquet import ParquetOutput
 from llm_foundry.data.formatting.conversion.shards import GzipBlockOutput, ShardLimit, write_shards
 from llm_foundry.data.formatting.conversion.user_parser import UserParser
 from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
-from llm_foundry.shared.inputs.records import MalformedRecord, Record, get_field, to_record
+from llm_foundry.shared.inputs.discovery import discover_inputs
+from llm_foundry.shared.inputs.records import MalformedRecord, Record, get_field, read_records, to_record
 from llm_foundry.shared.inputs.rows import normalize_key
+from llm_foundry.shared.inputs.units import plan_units
 from llm_foundry.shared.record_stage import UnitOutput, Writer, map_records, plan_records
 from llm_foundry.shared.stages.manifest import find_manifest
 from llm_foundry.shared.stages.output_dir import OutputDir
@@ -91,11 +95,11 @@ def _raise_share(options: ConversionOptions, reading: InputOptions, out: OutputO
     if out.append:
         raise UserError("With --append, the share must stay. Give the manifest's as --sample, and no --min-sample.")
     manifest = find_manifest(Path(first := reading.input[0]).expanduser())
-    if not manifest or not (records := manifest.get("counts", {}).get("written")):
-        raise UserError(
-            f"--min-sample needs the number of records, and {first} is no finished stage's output with any."
-        )
-    share = min(float(f"{options.min_sample / records:.2g}"), _MOST_RAISED_SHARE)
+    if not (records := manifest and manifest.get("counts", {}).get("written")):
+        own = replace(reading, input=[first], expects="rows")
+        units, enough = plan_units(discover_inputs(own, out), own), math.ceil(2 * options.min_sample / options.sample)
+        records = sum(1 for _ in islice((each for unit in units for each in read_records(unit, own, None)), enough))
+    share = min(float(f"{options.min_sample / max(records, 1):.2g}"), _MOST_RAISED_SHARE)
     if share <= options.sample:
         return options.sample
     log.info(f"{first} has {records:,} records, so --min-sample raises --sample to {100 * share:g}%.")
