@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# A new tokenizer on a trained model, on CPUs.
+# A new tokenizer on a trained model, on CPUs. With --input, which learns the new rows, give sbatch --gpus 1.
 #   sbatch merge/slurm/transplant.sbatch --model base --tokenizer tok --output transplanted
 #SBATCH --job-name=transplant
 #SBATCH --nodes=1
