@@ -4,16 +4,19 @@ They get every input format, resuming, executors, `--append` and a count of ever
 """
 
 import io
+import pickle
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO, Self
 
+from llm_foundry.shared.executors.pool import BatchMapper
 from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.inputs.discovery import ResolvedInput, discover_inputs, input_contents, list_skipped
-from llm_foundry.shared.inputs.records import Record, read_records
+from llm_foundry.shared.inputs.records import Record, read_with_reasons
 from llm_foundry.shared.inputs.sources import InputFile
 from llm_foundry.shared.inputs.units import Unit, plan_units
 from llm_foundry.shared.stages.decision import find_last_manifest
@@ -29,6 +32,8 @@ from llm_foundry.shared.utils.remote_fs import canonical_url
 
 MAX_SUBSETS = 2500  # in one unit, where each is an open file
 SAMPLE_PER_REASON = 20  # in each unit, under --keep-rejected sample
+BATCH_CHARS, BATCH_RECORDS = 1 << 18, 4096
+_BATCH_BYTES = 8 << 20  # with metadata and unreadable rows
 
 
 class UnitOutput(ExitStack):
@@ -51,14 +56,19 @@ class UnitOutput(ExitStack):
 
     def records(self, unit: Unit, options: InputOptions, advance: Callable[[float], None]) -> Iterator[Record]:
         """Read a unit, counting each record and rejecting those that are malformed."""
+        return self.count_rows(read_with_reasons(unit, options, advance))
 
-        def unreadable(record: Record, reason: str) -> None:
+    def count_rows(self, rows: Iterable[tuple[Record, str | None]]) -> Iterator[Record]:
+        for record, reason in rows:
             self.read += 1
-            self.reject(record, reason)
+            if reason:
+                self.reject(record, reason)
+            else:
+                yield record
 
-        for record in read_records(unit, options, unreadable, advance):
-            self.read += 1
-            yield record
+    def apply(self, function: Callable[..., None], *arguments: Any) -> None:
+        """Call `function(output, *arguments)` in the process that writes the unit, in the order of the records."""
+        function(self, *arguments)
 
     def write(self, record: Record, subset: str | None = None) -> None:
         self.written += 1
@@ -233,17 +243,78 @@ Process = Callable[[Iterator[Record], UnitOutput], dict[str, Any] | None]
 Writer = Callable[[OutputDir, str, str], UnitOutput]
 
 
+class _DeferredOutput(UnitOutput):
+    """Stands in for a unit's output while one batch is processed. It has counts and calls, but no files."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__(OutputDir(Path()), name, "none")
+        self.calls: list[tuple[Callable[..., None], tuple[Any, ...]]] = []
+        self.more: dict[str, Any] = {}
+
+    def apply(self, function: Callable[..., None], *arguments: Any) -> None:
+        self.calls.append((function, arguments))
+
+    def write(self, record: Record, subset: str | None = None) -> None:
+        self.apply(UnitOutput.write, record, subset)
+
+    def reject(self, record: Record, reason: str) -> None:
+        self.apply(UnitOutput.reject, record, reason)
+
+    def replay(self, output: UnitOutput) -> None:
+        for function, arguments in self.calls:
+            function(output, *arguments)
+        output.read += self.read
+        output.written += self.written
+        output.rejected.update(self.rejected)
+        output.totals.update(self.totals)
+        for name, table in self.tables.items():
+            output.tables[name].update(table)
+
+
+def _pickle_in_batches(rows: Iterator[tuple[Record, str | None]]) -> Iterator[list[bytes]]:
+    batch, chars, records, size = [], 0, 0, 0
+    for record, reason in rows:
+        batch.append(pickle.dumps((record, reason)))
+        size += len(batch[-1])
+        if not reason:
+            chars, records = chars + len(record.plain_text()), records + 1
+        if chars >= BATCH_CHARS or records == BATCH_RECORDS or size >= _BATCH_BYTES:
+            yield batch
+            batch, chars, records, size = [], 0, 0, 0
+    yield batch
+
+
+def _process_batch(process: Process, named: tuple[str, list[bytes]]) -> _DeferredOutput:
+    name, batch = named
+    deferred = _DeferredOutput(name)
+    deferred.more = process(deferred.count_rows(map(pickle.loads, batch)), deferred) or {}
+    return deferred
+
+
 @dataclass(frozen=True)
 class _ProcessUnit:
     process: Process
     reading: InputOptions
     keep_rejected: str
     writer: Writer
+    mapper: BatchMapper[tuple[str, list[bytes]], _DeferredOutput]
 
     def __call__(self, unit: Unit, folder: OutputDir, advance: Callable[[float], None]) -> dict[str, Any]:
         with self.writer(folder, unit.name, self.keep_rejected) as output:
-            more = self.process(output.records(unit, self.reading, advance), output)
-        return output.counts() | (more or {})
+            if unit.name in self.mapper.processes:
+                more = self._process_in_batches(unit, output, advance)
+            else:
+                more = self.process(output.records(unit, self.reading, advance), output) or {}
+        return output.counts() | more
+
+    def _process_in_batches(self, unit: Unit, output: UnitOutput, advance: Callable[[float], None]) -> dict[str, Any]:
+        batches, more = _pickle_in_batches(read_with_reasons(unit, self.reading, advance)), dict[str, Any]()
+        with closing(self.mapper.map(unit.name, ((unit.name, batch) for batch in batches))) as results:
+            for deferred in results:
+                deferred.replay(output)
+                total = add_counts([more, deferred.more])
+                more = {name: total[name] for name in more | deferred.more}
+        return more
 
 
 def map_records(
@@ -253,16 +324,21 @@ def map_records(
     tasks: TaskOptions,
     writer: Writer = UnitOutput,
     finish: Callable[[OutputDir, dict[str, Any]], None] | None = None,
+    batched: bool = False,
     **entries: Any,
 ) -> None:
     """Run a stage that processes its units independently. `entries` go into the manifest, and include its `kind`.
 
-    `finish` may write more files from the counts of all units.
+    `finish` may write more files from the counts of all units. With `batched`, several processes share a large
+    unit, and `process` is called for each batch. It must then keep nothing from one record to the next, return
+    only counts that add up, and use the output's files only through `write`, `reject` and `apply`.
     """
     from llm_foundry.shared.executors.run import run_units  # the tokenizer extra has no datatrove
 
+    mapper, tasks = BatchMapper.plan(partial(_process_batch, process), plan.items if batched else [], tasks)
+
     def work(folder: OutputDir) -> dict[str, Any]:
-        each = _ProcessUnit(process, plan.reading, out.keep_rejected, writer)
+        each = _ProcessUnit(process, plan.reading, out.keep_rejected, writer, mapper)
         found = plan.entries(run_units(Path(plan.job.script).stem, plan.items, each, folder, tasks))
         if finish:
             finish(folder, found["counts"])

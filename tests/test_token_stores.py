@@ -30,7 +30,6 @@ from helpers import (
     SPLIT,
     as_released,
     call,
-    corpus_texts,
     documents,
     jsonl,
     main,
@@ -88,33 +87,6 @@ def test_ids_equal_those_of_transformers_and_datatrove_reads_the_store(prepared)
     first = DatatroveFileDataset(str(prepared / "tokens/data/00000.ds"), 63, return_positions=True)[0]
     assert first["input_ids"].tolist() == list(chain(*expected))[:64]
     assert first["positions"].tolist() == list(chain(*map(range, map(len, expected))))[:64]
-
-
-@pytest.mark.parametrize("pattern", ["ours", "gpt2", "qwen35", "phrase"])
-def test_encoding_each_word_once_changes_no_id(prepared, pattern, full, monkeypatch):
-    from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
-
-    from llm_foundry.data.tokenization.stores import word_cache
-
-    rng = random.Random(0)
-    parts = [*"  \n\n\t\r\x1c\x85\xa0\u180e\u200b\u3000\u0301.!'s1中a", "the", "<think>", "<|pad|>", " " * 300]
-    texts = ["".join(rng.choices(parts, k=rng.randrange(30))) for _ in range(2000)]
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = Tokenizer.from_file(str(prepared / "tok/tokenizer.json")).pre_tokenizer
-    if pattern in ("ours", "phrase"):
-        tokenizer.pre_tokenizer[0] = pre_tokenizers.Split(Regex(word_cache.KEEP_JOINERS_PATTERN), "isolated")
-    elif pattern == "gpt2":
-        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    tokenizer.train_from_iterator(texts, trainers.BpeTrainer(vocab_size=3000, initial_alphabet=alphabet))
-    tokenizer.add_tokens(["<think>", "  ", "   ", *(["a the"] if pattern == "phrase" else [])])
-    tokenizer.add_special_tokens(["<|pad|>"])
-    texts += corpus_texts() if full and CORPUS.is_dir() and pattern in ("ours", "gpt2") else []
-    monkeypatch.setattr(word_cache, "_CACHED_CHUNKS", 1000)
-    encoder, tokenizer.encode_special_tokens = word_cache.CachedTextEncoder(tokenizer.to_str()), True
-    assert encoder.by_chunk == (pattern in ("ours", "gpt2"))
-    for part in (texts[:50], texts[50:1000], texts[1000:]):
-        assert encoder.encode(part) == [encoding.ids for encoding in tokenizer.encode_batch(part)]
 
 
 def test_special_tokens_typed_in_a_document_stay_text_and_empty_documents_are_counted(prepared, tmp_path):

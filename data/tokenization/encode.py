@@ -5,8 +5,10 @@ python data/tokenization/encode.py --input chats.jsonl --output tokens --tokeniz
 """
 
 import argparse
+import os
 import re
 import runpy
+import sys
 from pathlib import Path
 
 if not __package__:
@@ -43,8 +45,21 @@ def build_parser() -> Parser:
     return parser
 
 
+def import_transformers_without_torch() -> None:
+    """Spare the seconds of importing torch, in which 100 MB are encoded. transformers looks for it only once."""
+    if "torch" not in sys.modules:
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that models are not available
+        sys.modules["torch"] = None  # type: ignore[assignment]
+        try:
+            import transformers  # noqa: F401
+        finally:
+            del sys.modules["torch"]
+
+
 @script(build_parser, extra="data")
 def main(args: Args) -> None:
+    if __name__ == "__main__":  # and no step of a recipe, whose process may train later
+        import_transformers_without_torch()
     from llm_foundry.data.tokenization.stores.encoding import EncodingOptions, encode
     from llm_foundry.data.tokenization.stores.preview import show_rows
     from llm_foundry.shared.stages.manifest import find_manifest

@@ -135,7 +135,7 @@ class ChatEncoder:
             others = [typed.get("tools"), typed.get("chat_template_kwargs")]
             typed = str([self._escape_messages(typed["messages"], typed), self._escape_all(others)])
             return any(repr(_escape(tag))[1:-1] in typed for tag in self.tags)
-        return bool(self._tag.search(typed))
+        return bool(self.tags and self._tag.search(typed))
 
     def _prepare(self, chat: Fields) -> tuple[Messages, Context]:
         if self.refusal:

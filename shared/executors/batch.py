@@ -9,11 +9,13 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 from datatrove.utils.logging import logger as datatrove_log
 
+from llm_foundry.shared.models.text_encoder import redo_if_ids_differ
 from llm_foundry.shared.scheduler.environment import get_job_dir
 from llm_foundry.shared.scheduler.preemption import check_stop
 from llm_foundry.shared.stages.output_dir import WORK, OutputDir, WorkItem
@@ -72,7 +74,8 @@ class WorkBatch(Generic[T]):
                     if folder.get_result(name, item.key) is None:  # a scheduler may start a task twice
                         with _within_time_limit():
                             log.debug(f"{name}: started")
-                            folder.mark_done(name, item.key, self.work(item.unit, folder, meter.start(item.size)))
+                            work = partial(self.work, item.unit, folder, meter.start(item.size))
+                            folder.mark_done(name, item.key, redo_if_ids_differ(work))
                         log.debug(f"{name}: done")
         except Exception as error:
             with suppress(OSError):

@@ -29,3 +29,8 @@ if __name__ == "__main__":
 
     code, module, payload, tasks, rank = sys.argv[1:]
     run_remote_task(code, module, payload, None, int(rank) + int(os.environ.get("SLURM_ARRAY_TASK_ID", 0)), int(tasks))
+elif __name__ == "__mp_main__":  # a helper process of the task
+    import runpy
+    import sys
+
+    runpy.run_path(f"{sys.argv[1]}/shared/checkout.py")

@@ -113,7 +113,18 @@ def read_records(
     unit: Unit, options: InputOptions, reject: Reject | None, advance: Callable[[float], None] = lambda share: None
 ) -> Iterator[Record]:
     """Stream a unit's records. Bad rows go to `reject`, with a warning, or silently nowhere."""
-    reader, done, total = _UnitReader(unit, options, reject), 0, max(unit.size, 1)
+    for record, reason in read_with_reasons(unit, options, advance, warn=reject is not None):
+        if reason is None:
+            yield record
+        elif reject:
+            reject(record, reason)
+
+
+def read_with_reasons(
+    unit: Unit, options: InputOptions, advance: Callable[[float], None], warn: bool = True
+) -> Iterator[tuple[Record, str | None]]:
+    """Stream all of a unit's rows as records, a bad one with the reason to reject it."""
+    reader, done, total = _UnitReader(unit, options, warn), 0, max(unit.size, 1)
 
     def advance_part(share: float) -> None:
         advance((done + share * part.size) / total)
@@ -128,12 +139,12 @@ def read_records(
 class _UnitReader:
     unit: Unit
     options: InputOptions
-    reject: Reject | None
+    warns: bool
     read: int = 0
     bad: int = 0
     first_problem: str = ""
 
-    def records(self, part: FilePart, advance: Callable[[float], None]) -> Iterator[Record]:
+    def records(self, part: FilePart, advance: Callable[[float], None]) -> Iterator[tuple[Record, str | None]]:
         source, options = part.source, self.options
         row = first_row = part.select[0] if part.select else 0
         try:
@@ -144,7 +155,8 @@ class _UnitReader:
                     record = to_record(fields, default_id, options)
                 except MalformedRecord as problem:
                     raw = Record(default_id, _raw_text(fields), {})
-                    self._malformed(part, line + count_lines_before(part), raw, str(problem))
+                    self._note_malformed(part, line + count_lines_before(part), raw, str(problem))
+                    yield raw, "malformed"
                     continue
                 if self.bad == self.read - 1:  # the first good record
                     if self.bad:  # held back until now, so that a wrong flag gets one message only
@@ -152,14 +164,13 @@ class _UnitReader:
                     if record.id == default_id and options.id_key != InputOptions.id_key:
                         missing = f"a field '{options.id_key}' (--id-key)"
                         self._warn(f"{source.location} starts without {missing}, so ids are made up.")
-                yield record
+                yield record, None
         except DamagedFile as damage:
             if not options.skip_damaged:
                 raise damage_error(part, damage) from None
             self._warn(f"{source.location} is damaged after {row - first_row:,} records ({damage}). The rest is lost.")
-            if self.reject:
-                where = {"file": source.name, "records_before": row, "error": str(damage)}
-                self.reject(Record(f"{source.name}/{self.unit.name}/{row}", "", where), "damaged_file")
+            where = {"file": source.name, "records_before": row, "error": str(damage)}
+            yield Record(f"{source.name}/{self.unit.name}/{row}", "", where), "damaged_file"
         else:
             if row == 0 and part.span is None:
                 self._warn(f"{source.location} is empty.")
@@ -174,21 +185,19 @@ class _UnitReader:
                 f"Repair the input, or raise --max-malformed from {share}."
             )
 
-    def _malformed(self, part: FilePart, line: int, record: Record, problem: str) -> None:
+    def _note_malformed(self, part: FilePart, line: int, record: Record, problem: str) -> None:
         self.bad += 1
         place = f"{part.source.location}, {'row' if part.source.format in ('parquet', 'arrow') else 'line'} {line}"
         place = part.source.location if part.source.format == "pdf" else place
         self.first_problem = self.first_problem or f"{place}: {problem}"
-        if self.reject:
-            record.metadata = {"file": part.source.name, "line": line, "error": _escape(problem)}
-            self.reject(record, "malformed")
+        record.metadata = {"file": part.source.name, "line": line, "error": _escape(problem)}
         if self.bad <= _WARNINGS_PER_UNIT and self.bad < self.read:
             self._warn(f"{place}: {problem}. The record is rejected.")
         if self.bad == self.read == _HOPELESS_START:
             self.check_tolerance()
 
     def _warn(self, message: str) -> None:
-        if self.reject:
+        if self.warns:
             log.warning(message)
 
 

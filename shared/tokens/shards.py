@@ -94,7 +94,7 @@ class ShardWriter(ExitStack):
             self.callback(self._write_metadata)
         ends = np.cumsum([len(ids) for ids in documents], dtype=DOCUMENT_END)
         if isinstance(documents[0], np.ndarray):
-            self._file("").write(np.concatenate(documents))
+            self._file("").write(np.concatenate(documents).astype(f"<u{self._token_bytes}", copy=False))
         else:
             self._file("").write(np.fromiter(chain.from_iterable(documents), f"<u{self._token_bytes}", int(ends[-1])))
         self._write_masks(documents, masks or [None] * len(documents))

@@ -3,6 +3,7 @@
 python tools/benchmarks/curation.py filters --input por_*.jsonl.gz --language pt --thresholds configs.json.gz
 python tools/benchmarks/curation.py crawl --input warc/ --language pt --thresholds configs/ --lid-model lid.176.ftz
 python tools/benchmarks/curation.py minhash --documents 20000
+python tools/benchmarks/curation.py cores --input por_*.jsonl.gz --language pt --thresholds configs.json.gz
 """
 
 import json
@@ -26,7 +27,7 @@ from llm_foundry.shared.utils.errors import FoundryError, UserError
 from llm_foundry.shared.utils.files import get_cache_dir
 from llm_foundry.shared.utils.install import ROOT
 from llm_foundry.shared.utils.languages import parse_language
-from llm_foundry.tools.benchmarks.measure import measure_peak_memory, read_rows
+from llm_foundry.tools.benchmarks.measure import measure_peak_memory, read_rows, time_process
 from llm_foundry.tools.pipeline.scripts import Script
 
 FASTER_SETTINGS = (["--early-language-check"], ["--extractor", "resiliparse"])
@@ -35,13 +36,19 @@ FASTER_SETTINGS = (["--early-language-check"], ["--extractor", "resiliparse"])
 def build_parser() -> Parser:
     parser = Parser(__file__, __doc__)
     add = parser.add_argument
-    add("measure", choices=["filters", "crawl", "minhash"])
-    add("--input", nargs="+", type=Path, help="gzipped JSON lines for filters; one folder of WARC files for crawl")
+    add("measure", choices=["filters", "crawl", "minhash", "cores"])
+    add(
+        "--input",
+        nargs="+",
+        type=Path,
+        help="gzipped JSON lines for filters and cores; one folder of WARC files for crawl",
+    )
     add("--language", default="eng_Latn", help="such as por_Latn, por or pt")
     flags.add_thresholds_flag(parser)
     add("--lid-model", type=Path, metavar="FILE", help="fastText-176, for crawl")
     add("--label", help="that model's name for the language; --language as you typed it if not given")
     add("--documents", type=flags.at_least(10), default=20_000, metavar="N", help="for minhash, and ten times as many")
+    add("--megabytes", type=flags.at_least(1), default=200, metavar="N", help="of the gzip file, for cores")
     return parser
 
 
@@ -204,13 +211,37 @@ def measure_minhash(args: Args, root: Path) -> dict[str, Any]:
     return results
 
 
+def measure_cores(args: Args, root: Path) -> dict[str, Any]:
+    """quality.py on one gzip file that repeats the input, with one worker and with two."""
+    content, file = b"".join(path.read_bytes() for path in args.input), root / "all.jsonl.gz"
+    file.write_bytes(content * -(-args.megabytes * 10**6 // len(content)))
+
+    def time_stage(name: str, output: str, workers: int, *more: object) -> dict[str, float]:
+        words = ["--input", file, "--output", root / output, "--workers", workers, *more]
+        return dict(zip(("seconds", "cpu_seconds"), time_process(ROOT / name, *words), strict=True))
+
+    settings = ["--language", args.language, *(["--thresholds", args.thresholds] if args.thresholds else [])]
+    one, two = (time_stage("data/filters/quality.py", str(workers), workers, *settings) for workers in (1, 2))
+    first, second = (json.loads((root / f"{workers}/manifest.json").read_text()) for workers in (1, 2))
+    if any(first[key] != second[key] for key in ("checksums", "counts")):
+        raise FoundryError("The two outputs differ.")
+    serial = time_stage("data/formatting/convert.py", "copy", 1)  # which only reads and writes
+    return {
+        "gzip_megabytes": file.stat().st_size / 1e6,
+        "one_worker": one,
+        "two_workers": two,
+        "ratio": one["seconds"] / two["seconds"],
+        "serial_share": serial["cpu_seconds"] / one["cpu_seconds"],
+    }
+
+
 @script(build_parser, extra="tests")
 def main(args: Args) -> None:
     if (args.measure != "minhash" and not args.input) or (args.measure == "crawl" and not args.lid_model):
-        raise UserError("filters needs --input, and crawl also --lid-model.")
-    measure = {"filters": measure_filters, "crawl": measure_crawl, "minhash": measure_minhash}[args.measure]
+        raise UserError("filters and cores need --input, and crawl also --lid-model.")
+    measures = {"filters": measure_filters, "crawl": measure_crawl, "minhash": measure_minhash, "cores": measure_cores}
     with tempfile.TemporaryDirectory() as root:
-        print(json.dumps(measure(args, Path(root)), indent=2))
+        print(json.dumps(measures[args.measure](args, Path(root)), indent=2))
 
 
 if __name__ == "__main__":

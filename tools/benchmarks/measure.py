@@ -4,9 +4,11 @@ import gzip
 import json
 import os
 import platform
+import resource
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -33,6 +35,16 @@ def measure_peak_memory(arguments: Sequence[object]) -> float:
             output.seek(0)
             raise FoundryError(f"{arguments[0]} failed:\n{output.read()[-3000:]}")
     return int(result.stdout) / (2**20 if sys.platform == "darwin" else 2**10)
+
+
+def time_process(*arguments: object) -> tuple[float, float]:
+    """Run Python with these arguments, and return its seconds on the clock and of CPU, with its children's."""
+    started, before = time.monotonic(), resource.getrusage(resource.RUSAGE_CHILDREN)
+    result = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True)
+    if result.returncode:
+        raise FoundryError(f"A measured process failed:\n{result.stderr[-3000:]}")
+    after = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return time.monotonic() - started, after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime
 
 
 def read_rows(*paths: Path) -> list[dict[str, Any]]:

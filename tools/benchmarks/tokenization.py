@@ -1,9 +1,11 @@
 """Packing against TRL, and encoding and decontamination against datatrove.
 
 python tools/benchmarks/tokenization.py --input text/*.jsonl.gz --tokenizer tok --against gsm8k.jsonl.gz
+python tools/benchmarks/tokenization.py --input text/*.jsonl.gz --tokenizer tok --only-encoding --repeat 7
 """
 
 import json
+import os
 import runpy
 import tempfile
 import time
@@ -16,12 +18,21 @@ if not __package__:
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Args, Parser, script
-from llm_foundry.shared.utils.errors import FoundryError
+from llm_foundry.shared.utils.errors import FoundryError, UserError
 from llm_foundry.shared.utils.install import ROOT
-from llm_foundry.tools.benchmarks.measure import measure_peak_memory, read_rows
+from llm_foundry.tools.benchmarks.measure import measure_peak_memory, read_rows, time_process
 from llm_foundry.tools.pipeline.scripts import Script
 
 SEQ_LEN = 2048
+_DATATROVE = """
+import sys
+from datatrove.executor.local import LocalPipelineExecutor
+from datatrove.pipeline.readers import JsonlReader
+from datatrove.pipeline.tokens import DocumentTokenizer
+root, eos = sys.argv[1:]
+step = DocumentTokenizer(f"{root}/stock", f"{root}/tok/tokenizer.json", eos_token=eos, shuffle_documents=False)
+LocalPipelineExecutor([JsonlReader(f"{root}/text"), step], logging_dir=f"{root}/logs").run()
+"""
 
 
 def build_parser() -> Parser:
@@ -29,7 +40,9 @@ def build_parser() -> Parser:
     add, count = parser.add_argument, flags.at_least(1)
     add("--input", nargs="+", type=Path, required=True, help="gzipped JSON lines")
     add("--tokenizer", required=True, help="a folder, or a name on the Hub")
-    add("--against", type=Path, required=True, help="a benchmark as gzipped JSON lines")
+    add("--against", type=Path, help="a benchmark as gzipped JSON lines")
+    add("--only-encoding", action="store_true", help="leave packing and decontamination out")
+    add("--repeat", type=count, default=1, metavar="N", help="times that the input is in the file to encode")
     add("--copies", type=count, default=20, metavar="N", help="of the encoded documents, to pack")
     add("--lengths", type=count, default=100_000_000, metavar="N", help="made-up documents, to pack at scale")
     return parser
@@ -47,30 +60,27 @@ def time_in_turns(*sides: Callable[[int], object], turns: int = 3) -> list[float
 
 
 def measure_encoding(args: Args, root: Path) -> dict[str, float]:
-    from datatrove.pipeline.tokens import DocumentTokenizer
-
-    from llm_foundry.data.tokenization.stores.word_cache import get_text_encoder
-    from llm_foundry.shared.models.tokenizer import load_backend, load_tokenizer
-    from llm_foundry.tools.benchmarks import stock
+    """Time both sides from file to file in a new process each, and the fastest library alone on texts in memory."""
+    from llm_foundry.shared.models.text_encoder import load_fast_backend
+    from llm_foundry.shared.models.tokenizer import load_tokenizer, serialize_backend
 
     (tokenizer := load_tokenizer(args.tokenizer)).save_pretrained(root / "tok")
-
-    def theirs(turn: int) -> None:
-        file = str(root / "tok/tokenizer.json")
-        output = str(root / f"stock{turn}")
-        step = DocumentTokenizer(output, file, eos_token=tokenizer.eos_token, shuffle_documents=False)
-        stock.run(root, *stock.make_readers(args.input), step)
-
-    def ours(turn: int) -> None:
-        for remembering in (get_text_encoder, load_backend):  # or later turns would know every word already
-            remembering.cache_clear()
-        words = ["--input", *args.input, "--tokenizer", root / "tok", "--workers", 1, "--no-bos"]
-        Script("data/tokenization/encode.py").run(*words, "--output", root / f"tokens{turn}")
-
-    peer, own = time_in_turns(theirs, ours)
-    if len({b"".join(map(Path.read_bytes, sorted((root / side).rglob("*.ds")))) for side in ("stock0", "tokens0")}) > 1:
+    (root / "text").mkdir()
+    (root / "text/all.jsonl.gz").write_bytes(b"".join(path.read_bytes() for path in args.input) * args.repeat)
+    _, peer = time_process("-c", _DATATROVE, root, tokenizer.eos_token)
+    words = ["--input", root / "text", "--tokenizer", root / "tok", "--workers", 1, "--no-bos"]
+    _, own = time_process(ROOT / "data/tokenization/encode.py", *words, "--output", root / "tokens")
+    if len({b"".join(map(Path.read_bytes, sorted((root / side).rglob("*.ds")))) for side in ("stock", "tokens")}) > 1:
         raise FoundryError("The two sides' ids differ.")
-    return {"datatrove_seconds": peer, "our_seconds": own, "ratio": peer / own}
+    texts = [row["text"] for row in read_rows(root / "text/all.jsonl.gz")]
+    found = {"megabytes": sum(len(text.encode()) for text in texts) / 1e6}
+    found |= {"datatrove_seconds": peer, "our_seconds": own, "ratio": peer / own}
+    serialised, started = serialize_backend(tokenizer), time.process_time()
+    if fast := load_fast_backend(serialised):
+        for start in range(0, len(texts), 100):
+            fast.encode_batch_flat(texts[start : start + 100], split_special_tokens=True)
+        found["fastokens_alone_seconds"] = time.process_time() - started
+    return found
 
 
 def measure_packing(args: Args, root: Path) -> dict[str, Any]:
@@ -81,7 +91,7 @@ def measure_packing(args: Args, root: Path) -> dict[str, Any]:
     from llm_foundry.shared.tokens.dataset import open_dataset
     from llm_foundry.tools.benchmarks.token_stores import write_store
 
-    store = open_dataset(str(root / "tokens0"))
+    store = open_dataset(str(root / "tokens"))
     documents = [row[0].tolist() for row in store.rows()]
     write_store(root / "many", [documents] * args.copies, store.manifest["tokenizer"]["vocab_size"])
     column = pyarrow.array(documents * args.copies, pyarrow.list_(pyarrow.int32()))
@@ -139,8 +149,12 @@ def measure_decontamination(args: Args, root: Path) -> dict[str, float]:
 
 @script(build_parser, extra="tests")
 def main(args: Args) -> None:
+    if not (args.against or args.only_encoding):
+        raise UserError("Give --against or --only-encoding.")
+    os.environ.update(RAYON_NUM_THREADS="1", FASTOKENS_BPE_THREADS="1")  # threads that wait would count as CPU time
     with tempfile.TemporaryDirectory() as root:
-        measures = (measure_encoding, measure_packing, measure_decontamination, measure_packing_at_scale)
+        others = [] if args.only_encoding else [measure_packing, measure_decontamination, measure_packing_at_scale]
+        measures = [measure_encoding, *others]
         report = {measure.__name__.removeprefix("measure_"): measure(args, Path(root)) for measure in measures}
         print(json.dumps(report, indent=2))
 

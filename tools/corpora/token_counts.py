@@ -6,13 +6,13 @@ from typing import Any
 
 from llm_foundry.data.tokenization.stores.encoding import batch_records
 from llm_foundry.data.tokenization.stores.migration import plan_with_legacy_settings
-from llm_foundry.data.tokenization.stores.word_cache import get_text_encoder
 from llm_foundry.shared.chats.encoder import ChatEncoder
 from llm_foundry.shared.chats.templates import read_template
 from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.inputs.conversations import Fields, list_chats
 from llm_foundry.shared.inputs.discovery import discover_inputs
 from llm_foundry.shared.inputs.records import Record
+from llm_foundry.shared.models.text_encoder import get_text_encoder
 from llm_foundry.shared.models.tokenizer import hash_vocabulary, load_tokenizer, serialize_backend
 from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
 from llm_foundry.shared.stages.decision import find_stored_job
@@ -42,7 +42,7 @@ def count_tokens(
     )
     owners = {id(source): str(number) for number, found in enumerate(inputs) for source in found.sources}
     counter = _Counter(chats, {unit.name: owners[id(unit.parts[0].source)] for unit in plan.units})
-    map_records(plan, counter, out, tasks, kind="counts", tokenizer={"hash": hash_vocabulary(tokenizer)})
+    map_records(plan, counter, out, tasks, batched=True, kind="counts", tokenizer={"hash": hash_vocabulary(tokenizer)})
     if manifest := find_manifest(out.output):
         counts = manifest["counts"]
         rows = [

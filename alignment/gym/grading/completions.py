@@ -54,7 +54,7 @@ def score_completions(reading: InputOptions, out: OutputOptions, tasks: TaskOpti
     settings |= get_rule_settings(out.output, partial(has_same_score, key=key))
     plan = plan_records(out.script, settings, reading, out)
     _check_library(plan)
-    map_records(plan, _Scorer(key), out, tasks, finish=finish, kind="records")
+    map_records(plan, _Scorer(key), out, tasks, finish=finish, batched=True, kind="records")
     print_report(out.output)
 
 

@@ -73,15 +73,16 @@ def build_corpus(
 
     def work(plan: RecordPlan, folder: OutputDir) -> dict[str, Any]:
         pipeline.prepare()
+        shared, extracting = pipeline.share_cores(plan.items, tasks)
         clean_unit = _Clean(quality, out.keep_rejected)
         if not options.minhash:
-            counts = run_units("corpus", plan.items, _ExtractAndClean(pipeline, clean_unit), folder, tasks)
+            counts = run_units("corpus", plan.items, _ExtractAndClean(shared, clean_unit), folder, extracting)
             return {"kind": "records"} | plan.entries(counts)
         before = others.with_own(plan, folder.root, _MINHASH)
         outputs.refuse_overlaps(before)
         outputs.check_signatures(before, plan, folder, tasks)
-        extract = _ExtractAndSign(pipeline, out.keep_rejected, outputs.choose_spellings(plan, before))
-        found = run_units("extract", plan.items, extract, folder, tasks)
+        extract = _ExtractAndSign(shared, out.keep_rejected, outputs.choose_spellings(plan, before))
+        found = run_units("extract", plan.items, extract, folder, extracting)
         clustering = ClusterFinder(plan, before, [unit["signed"] for unit in found], _MINHASH, languages)
         removals, entries = clustering.find(folder, tasks)
         reads = [MEMBERS_FILE, *(_get_texts_path(unit.name) for unit in plan.units)]

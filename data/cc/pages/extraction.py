@@ -40,8 +40,9 @@ def extract(
 
     def work(plan: RecordPlan, folder: OutputDir) -> dict[str, Any]:
         pipeline.prepare()
-        each = _ExtractUnit(pipeline, counter, out.keep_rejected, routes=len(languages) != 1)
-        return {"kind": "records"} | plan.entries(run_units("extract", plan.items, each, folder, tasks))
+        shared, extracting = pipeline.share_cores(plan.items, tasks)
+        each = _ExtractUnit(shared, counter, out.keep_rejected, routes=len(languages) != 1)
+        return {"kind": "records"} | plan.entries(run_units("extract", plan.items, each, folder, extracting))
 
     settings = pipeline.settings() | counter.settings()
     run_over_archives(settings, pipeline.contents(), archives, out, tasks, work)

@@ -1,9 +1,10 @@
 """The page pipeline that extract.py and fineweb2.py share, from an archive to texts with their language."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar
 
@@ -13,12 +14,16 @@ from llm_foundry.data.cc.pages.warc import WarcPage, read_pages, to_warc_record
 from llm_foundry.data.filters.identifying.blocks import LanguageFilter
 from llm_foundry.data.filters.identifying.stage import apply_filter
 from llm_foundry.shared.executors.batch import Advance
+from llm_foundry.shared.executors.options import TaskOptions
+from llm_foundry.shared.executors.pool import BatchMapper
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.inputs.rows import DamagedFile
 from llm_foundry.shared.inputs.units import Unit, damage_error
-from llm_foundry.shared.record_stage import UnitOutput
+from llm_foundry.shared.record_stage import BATCH_CHARS, BATCH_RECORDS, UnitOutput
 from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.stages.options import OutputOptions
+from llm_foundry.shared.stages.output_dir import WorkItem
+from llm_foundry.shared.utils.batching import batch_by_size
 from llm_foundry.shared.utils.download import HttpClient
 from llm_foundry.shared.utils.errors import UserError, first_line
 from llm_foundry.shared.utils.files import digest, get_cache_dir, open_gzip
@@ -55,6 +60,7 @@ class PagePipeline:
     old_rules: bool = False
     client: HttpClient | None = None
     """For the archives of a crawl."""
+    mapper: BatchMapper[list[WarcPage], list[WarcPage]] | None = None
 
     @classmethod
     def from_options(
@@ -95,30 +101,46 @@ class PagePipeline:
 
             build_replacements()
 
+    def share_cores(self, items: Sequence[WorkItem[Unit]], tasks: TaskOptions) -> tuple["PagePipeline", TaskOptions]:
+        """Return a pipeline that extracts a large archive in several processes, and the workers that this leaves."""
+        mapper, tasks = BatchMapper.plan(self.extract_pages, items, tasks)
+        return replace(self, mapper=mapper), tasks
+
     def iter_texts(self, unit: Unit, output: UnitOutput, advance: Advance) -> Iterator[Record]:
         """Count each page as read, and reject it or yield its text."""
-        (part,) = unit.parts
         abandoned: BinaryIO | None = None
+        pages = self._read(unit, advance)
+        batches = batch_by_size(pages, lambda page: len(page.record.text), BATCH_CHARS, BATCH_RECORDS)
+        for page in chain.from_iterable((self.mapper or BatchMapper(self.extract_pages)).map(unit.name, batches)):
+            output.read += 1
+            if page.reject_reason == "abandoned":
+                abandoned = abandoned or self._open_abandoned(output)
+                abandoned.write(to_warc_record(page.record))
+            if page.reject_reason:
+                output.reject(replace(page.record, text="") if page.is_html else page.record, page.reject_reason)
+            else:
+                yield page.record
+
+    def _read(self, unit: Unit, advance: Advance) -> Iterator[WarcPage]:
+        (part,), count = unit.parts, 0
         try:
             for page in read_pages(part.source, self.options.max_page_size << 20, advance, self.old_rules, self.client):
-                output.read += 1
-                try:
-                    reason = page.reject_reason or self._extract(page)
-                except blocks.ExtractionTimeout:
-                    abandoned = abandoned or self._open_abandoned(output)
-                    abandoned.write(to_warc_record(page.record))
-                    reason = "abandoned"
-                if reason:
-                    output.reject(replace(page.record, text="") if page.is_html else page.record, reason)
-                else:
-                    yield page.record
+                count += 1
+                yield page
         except DamagedFile as damage:
             if not self.skip_damaged:
                 raise damage_error(part, damage) from None
-            log.warning(f"{part.source.location} is damaged after {output.read:,} pages ({damage}). The rest is lost.")
-            where = {"file": part.source.name, "records_before": output.read, "error": str(damage)}
-            output.read += 1
-            output.reject(Record(f"{part.source.name}/{output.read}", "", where), "damaged_file")
+            log.warning(f"{part.source.location} is damaged after {count:,} pages ({damage}). The rest is lost.")
+            where = {"file": part.source.name, "records_before": count, "error": str(damage)}
+            yield WarcPage(Record(f"{part.source.name}/{count + 1}", "", where), "damaged_file")
+
+    def extract_pages(self, pages: list[WarcPage]) -> list[WarcPage]:
+        for page in pages:
+            try:
+                page.reject_reason = page.reject_reason or self._extract(page)
+            except blocks.ExtractionTimeout:
+                page.reject_reason = "abandoned"
+        return pages
 
     @staticmethod
     def _open_abandoned(output: UnitOutput) -> BinaryIO:

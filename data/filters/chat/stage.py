@@ -58,7 +58,8 @@ def filter_chats(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, 
                 axes.bar(starts, heights, [_get_bin_width(start) for start in starts], align="edge")
                 axes.set(xscale="log", xlabel=f"{unit} in a kept conversation", ylabel="conversations")
 
-    map_records(plan, _ChatFilter(options, counter), out, tasks, finish=plot, kind="records", length_unit=unit)
+    process = _ChatFilter(options, counter)
+    map_records(plan, process, out, tasks, finish=plot, batched=True, kind="records", length_unit=unit)
 
 
 def _get_bin_width(length: int) -> int:

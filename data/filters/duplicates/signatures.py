@@ -4,9 +4,10 @@ A document can have keys for more than one `Spelling`. They lie in the same runs
 """
 
 import shutil
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, BinaryIO, ClassVar, Literal
 
@@ -21,15 +22,19 @@ from llm_foundry.data.filters.duplicates.clusters import ENTRY, ID_KEY
 from llm_foundry.data.filters.words.spellings import fold_spellings, resplit_arabic
 from llm_foundry.data.filters.words.splitters import get_word_splitter
 from llm_foundry.shared.executors.batch import Advance
+from llm_foundry.shared.executors.pool import BatchMapper
 from llm_foundry.shared.flags import InputOptions
 from llm_foundry.shared.inputs.records import Record, read_records
 from llm_foundry.shared.inputs.units import Unit
+from llm_foundry.shared.record_stage import BATCH_CHARS, BATCH_RECORDS
 from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.stages.output_dir import OutputDir
+from llm_foundry.shared.utils.batching import batch_by_size
 from llm_foundry.shared.utils.files import digest
 
 RUN_DOCUMENTS = 1 << 15
 
+Keys = list[bytes]
 Spelling = Literal["folded", "as_written"]
 """The form of a text that is signed. The first release, like datatrove, signed it as written."""
 
@@ -82,6 +87,21 @@ class MinHasher:
         return [xxhash.xxh3_128_digest(row.tobytes(), self._seed) for each in distinct.values() for row in each]
 
 
+@dataclass(frozen=True)
+class BatchHasher:
+    """Computes the keys of a batch of texts."""
+
+    settings: MinhashSettings
+    spellings: Sequence[Spelling]
+
+    @cached_property
+    def _hasher(self) -> MinHasher:
+        return MinHasher(self.settings, self.spellings)
+
+    def __call__(self, texts: list[str]) -> list[Keys]:
+        return [self._hasher.compute_keys(text) for text in texts]
+
+
 class RecordChecksum:
     """Hashes the records that pass through. Removal is by position, so both readings must see the same."""
 
@@ -113,6 +133,12 @@ class SignatureWriter:
     def add(self, record: Record, hasher: MinHasher) -> None:
         self.add_keys(hasher.compute_keys(record.text), self._checksum.documents)
         self._checksum.add(record)
+
+    def add_all(self, records: Iterable[Record], sign: Callable[[Iterator[list[str]]], Iterator[list[Keys]]]) -> None:
+        texts = (record.text for record in self._checksum.track(records))
+        batches = sign(batch_by_size(texts, len, BATCH_CHARS, BATCH_RECORDS))
+        for document, keys in enumerate(keys for batch in batches for keys in batch):
+            self.add_keys(keys, document)
 
     def add_keys(self, keys: list[bytes], document: int) -> None:
         position = document.to_bytes(8, "little")
@@ -172,6 +198,7 @@ class ComputeSignatures:
     spellings: Sequence[Spelling]
     known: Mapping[str, StoredSignatures] = field(default_factory=dict)
     """Signatures that need no computing, by the name of the unit."""
+    mapper: BatchMapper[list[str], list[Keys]] | None = None
 
     def content(self, unit: Unit) -> str:
         """Name a unit by what it holds, whatever its file's name and its place among the inputs."""
@@ -191,9 +218,8 @@ class ComputeSignatures:
     def __call__(self, unit: Unit, folder: OutputDir, advance: Advance) -> dict[str, Any]:
         writer = SignatureWriter(folder, unit.name, self.settings.buckets)
         if not (stored := self.known.get(unit.name)):
-            hasher = MinHasher(self.settings, self.spellings)
-            for record in read_records(unit, self.reading, None, advance):
-                writer.add(record, hasher)
+            mapper = self.mapper or BatchMapper(BatchHasher(self.settings, self.spellings))
+            writer.add_all(read_records(unit, self.reading, None, advance), partial(mapper.map, unit.name))
             about = {"content": self.content(unit), "all_bytes": _hash_all_bytes(unit), "spellings": self.spellings}
             return about | writer.finish()
         for path in stored.runs:

@@ -22,8 +22,14 @@ from llm_foundry.data.filters.duplicates.clusters import (
 from llm_foundry.data.filters.duplicates.join import find_inputs, plan_join
 from llm_foundry.data.filters.duplicates.outputs import MinhashOutput
 from llm_foundry.data.filters.duplicates.revision import revise, undo_revision
-from llm_foundry.data.filters.duplicates.signatures import ComputeSignatures, MinhashSettings, RecordChecksum
+from llm_foundry.data.filters.duplicates.signatures import (
+    BatchHasher,
+    ComputeSignatures,
+    MinhashSettings,
+    RecordChecksum,
+)
 from llm_foundry.shared.executors.batch import Advance
+from llm_foundry.shared.executors.pool import BatchMapper
 from llm_foundry.shared.executors.run import run_units
 from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.inputs.discovery import discover_inputs
@@ -69,7 +75,10 @@ def remove_duplicates(
         known = sign.find_reusable(plan.units, (unit for output in reused for unit in output.units))
         if reuse:
             log.info(f"Reusing the signatures of {len(known):,} of {len(plan.units):,} units")
-        signed = run_units("signatures", plan.items, replace(sign, known=known | joined), folder, tasks)
+        unsigned = [item for item in plan.items if item.name not in known and item.name not in joined]
+        mapper, signing = BatchMapper.plan(BatchHasher(settings, sign.spellings), unsigned, tasks)
+        sign = replace(sign, known=known | joined, mapper=mapper)
+        signed = run_units("signatures", plan.items, sign, folder, signing)
 
         clustering = ClusterFinder(plan, before, signed, settings, [settings.language])
         removals, entries = clustering.find(folder, tasks)

@@ -45,7 +45,7 @@ def filter_quality(
     rules = choose_rules(out, masking)
     settings = {"language": language, "thresholds": settings_of(thresholds)} | counter.settings() | rules.settings()
     plan = plan_records(out.script, settings, reading, out)
-    map_records(plan, QualityPipeline(language, thresholds, counter, rules), out, tasks, kind="records")
+    map_records(plan, QualityPipeline(language, thresholds, counter, rules), out, tasks, batched=True, kind="records")
 
 
 @dataclass(frozen=True)

@@ -65,7 +65,7 @@ def filter_language(reading: InputOptions, out: OutputOptions, tasks: TaskOption
     contents = scorer.content() if options.method == "fasttext" else {}
     plan = plan_records(out.script, settings, reading, out, contents=contents)
     router = _LanguageRouter(blocks.LanguageFilter(scorer, scores), options.invert, len(scores) > 1)
-    map_records(plan, router, out, tasks, kind="records")
+    map_records(plan, router, out, tasks, batched=True, kind="records")
 
 
 @dataclass(frozen=True)

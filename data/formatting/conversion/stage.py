@@ -85,7 +85,9 @@ def convert_records(reading: InputOptions, out: OutputOptions, tasks: TaskOption
         if limit:
             write_shards(plan, folder, tasks, limit.most, parquet)
 
-    map_records(plan, _Converter(parser, options, reading, counter), out, tasks, writer, finish, kind="records")
+    converter = _Converter(parser, options, reading, counter)
+    batched = parser is None or parser.is_shipped  # a user's may remember the rows that it has seen
+    map_records(plan, converter, out, tasks, writer, finish, batched, kind="records")
 
 
 def _raise_share(options: ConversionOptions, reading: InputOptions, out: OutputOptions) -> float:

@@ -59,9 +59,13 @@ class UserParser:
             declared = list(map(str, module.subsets(parser.config))) if hasattr(module, "subsets") else None
         return cls(path, parser.identity, parser.config, declared)
 
+    @property
+    def is_shipped(self) -> bool:
+        return self.identity in _SHIPPED_IDENTITIES.values()
+
     def contents(self) -> dict[str, str]:
         """Return entries of `StageJob.contents`: the file, and the user's own modules that it imports as it loads."""
-        if self.identity in _SHIPPED_IDENTITIES.values():
+        if self.is_shipped:
             return {}
         helpers = _load_module(self.path, self.identity)[1]
         return hash_by_identity(self.path) | {f"the module {name}": hash_file(path) for name, path in helpers.items()}

@@ -70,7 +70,9 @@ def decontaminate(
     settings = settings_of(options) | {"benchmarks": content.hexdigest()[:32]} | (_FOLDED if fold else {})
     plan = plan_records(out.script, settings, reading, out, benchmarks.against)
     indexed = {"items": len(items), "findable": len(can_be_found)}
-    map_records(plan, _ContaminationFilter(index, items, copies), out, tasks, kind="records", index=indexed)
+    map_records(
+        plan, _ContaminationFilter(index, items, copies), out, tasks, batched=True, kind="records", index=indexed
+    )
 
 
 def _hash_text(text: str, fold: bool) -> int:

@@ -3,16 +3,19 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 
+import numpy as np
+
 from llm_foundry.data.tokenization.stores.migration import plan_with_legacy_settings
-from llm_foundry.data.tokenization.stores.word_cache import get_text_encoder
 from llm_foundry.shared.chats.encoder import ChatEncoder, EncodedChat
 from llm_foundry.shared.chats.templates import read_template
 from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.inputs.conversations import Fields, refuse_pair
 from llm_foundry.shared.inputs.records import Record, read_records
+from llm_foundry.shared.models.text_encoder import Ids, get_text_encoder
 from llm_foundry.shared.models.tokenizer import (
     get_bos_eos_ids,
     get_vocab_size,
@@ -20,17 +23,22 @@ from llm_foundry.shared.models.tokenizer import (
     load_tokenizer,
     serialize_backend,
 )
-from llm_foundry.shared.record_stage import RecordPlan, UnitOutput, map_records, plan_records
+from llm_foundry.shared.record_stage import (
+    BATCH_CHARS,
+    BATCH_RECORDS,
+    RecordPlan,
+    UnitOutput,
+    map_records,
+    plan_records,
+)
 from llm_foundry.shared.stages.manifest import find_manifest
+from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.tokens.shards import ShardWriter, get_token_bytes
 from llm_foundry.shared.utils.batching import batch_by_size
 from llm_foundry.shared.utils.errors import BadChat, UserError
 from llm_foundry.shared.utils.files import digest
 from llm_foundry.shared.utils.logs import log
 from llm_foundry.shared.utils.seeds import hash_content
-
-_BATCH_CHARS = 1 << 18
-_BATCH_RECORDS = 4096
 
 
 @dataclass(frozen=True)
@@ -56,7 +64,7 @@ def encode(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, option
     template = read_template(options.chat_template) if options.chat_template else None
     window = _get_window_size(options, len(prefix + suffix))
     chats = ChatEncoder.of(tokenizer, backend, template, options.tags_as_tokens)
-    encoder = ShardEncoder(spec["hash"], get_token_bytes(spec["vocab_size"]), prefix, suffix, window, options, chats)
+    encoder = ShardEncoder(np.array(prefix, np.uint32), np.array(suffix, np.uint32), window, options, chats)
     settings = {
         "tokenizer": digest(backend),
         "prefix": prefix,
@@ -75,10 +83,12 @@ def encode(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, option
     )
     if tasks.executor != "local" and not (reading.download_only or find_manifest(out.output)):
         _try_first_chats(plan, encoder)
-    entries: dict[str, Any] = {"tokenizer": spec, "token_bytes": encoder.token_bytes, "seq_len": options.max_length}
+    token_bytes = get_token_bytes(spec["vocab_size"])
+    entries: dict[str, Any] = {"tokenizer": spec, "token_bytes": token_bytes, "seq_len": options.max_length}
     if plan.earlier:  # split.py counts among these, so that an append moves no document to the other side
         entries["first_documents"] = plan.earlier.get("first_documents", plan.earlier["counts"]["documents"])
-    map_records(plan, encoder, out, tasks, kind="tokens", **entries)
+    writer = partial(ShardOutput, token_bytes=token_bytes, tokenizer_hash=spec["hash"])
+    map_records(plan, encoder, out, tasks, writer, batched=True, kind="tokens", **entries)
 
 
 def _try_first_chats(plan: RecordPlan, encoder: "ShardEncoder") -> None:
@@ -110,45 +120,54 @@ def _get_window_size(options: EncodingOptions, markers: int) -> int | None:
     return options.max_length - markers
 
 
+class ShardOutput(UnitOutput):
+    """A unit's output as a shard of a token store."""
+
+    def __init__(self, folder: OutputDir, name: str, keep_rejected: str, token_bytes: int, tokenizer_hash: str) -> None:
+        super().__init__(folder, name, keep_rejected)
+        self._shard = self.enter_context(ShardWriter(folder, name, token_bytes, tokenizer_hash))
+
+    def write_documents(self, documents: list[tuple[Ids, Any]], keys: list[int]) -> None:
+        self._shard.write([ids for ids, _ in documents], [mask for _, mask in documents], keys)
+
+    def reject_with_warning(self, record: Record, reason: str, *details: str) -> None:
+        if details and not self.rejected[reason]:
+            log.warning(f"Record {record.id} is rejected as {reason}: {details[0]}.")
+        self.reject(record, reason)
+
+    def counts(self) -> dict[str, Any]:
+        return super().counts() | {"documents": self._shard.documents, "tokens": self._shard.tokens}
+
+
 @dataclass(frozen=True)
 class ShardEncoder:
     """Tokenizes one unit's records into a shard."""
 
-    tokenizer_hash: str
-    token_bytes: int
-    prefix: list[int]
-    suffix: list[int]
+    prefix: Ids
+    suffix: Ids
     window: int | None
     options: EncodingOptions
     chats: ChatEncoder
 
-    def __call__(self, records: Iterator[Record], output: UnitOutput) -> dict[str, int]:
+    def __call__(self, records: Iterator[Record], output: UnitOutput) -> None:
         texts = get_text_encoder(self.chats.text_backend)
-        shard = ShardWriter(output.folder, output.name, self.token_bytes, self.tokenizer_hash)
-        with shard:
-            for batch in batch_records(records):
-                encoded = texts.encode([record.text for record in batch])
-                documents: list[tuple[list[int], Any]] = []
-                keys: list[int] = []
-                for record, ids in zip(batch, encoded, strict=True):
-                    try:
-                        chat = record.fields
-                        own = self._encode_text(ids, output) if chat is None else self._encode_chat(chat, output)
-                        documents += own
-                        keys += [hash_content(record.plain_text().encode())] * (len(documents) - len(keys))
-                        output.written += 1
-                        if self.chats.has_typed_tags(record.fields or record.text):
-                            output.totals["with_typed_tags"] += 1
-                    except BadChat as problem:
-                        reason, *details = problem.args
-                        if details and not output.rejected[reason]:
-                            log.warning(f"Record {record.id} is rejected as {reason}: {details[0]}.")
-                        output.reject(record, reason)
-                shard.write([ids for ids, _ in documents], [mask for _, mask in documents], keys)
-        return {"documents": shard.documents, "tokens": shard.tokens}
+        for batch in batch_records(records):
+            documents: list[tuple[Ids, Any]] = []
+            keys: list[int] = []
+            for record, ids in zip(batch, texts.encode([record.text for record in batch]), strict=True):
+                try:
+                    chat = record.fields
+                    documents += self._encode_text(ids, output) if chat is None else self._encode_chat(chat, output)
+                    keys += [hash_content(record.plain_text().encode())] * (len(documents) - len(keys))
+                    output.written += 1
+                    if self.chats.has_typed_tags(record.fields or record.text):
+                        output.totals["with_typed_tags"] += 1
+                except BadChat as problem:
+                    output.apply(ShardOutput.reject_with_warning, record, *problem.args)
+            output.apply(ShardOutput.write_documents, documents, keys)
 
-    def _encode_text(self, ids: list[int], output: UnitOutput) -> list[tuple[list[int], None]]:
-        if not ids:
+    def _encode_text(self, ids: Ids, output: UnitOutput) -> list[tuple[Ids, None]]:
+        if not len(ids):
             raise BadChat("empty")
         windows, stride = [ids], self.options.stride
         if self.window and len(ids) > self.window:
@@ -157,9 +176,9 @@ class ShardEncoder:
             starts = range(0, 1 if self.options.overlong else len(ids) - stride, self.window - stride)
             windows = [ids[start : start + self.window] for start in starts]
             output.totals.update(["truncated"] if self.options.overlong else [])
-        return [(self.prefix + window + self.suffix, None) for window in windows]
+        return [(np.concatenate([self.prefix, window, self.suffix]), None) for window in windows]
 
-    def _encode_chat(self, chat: Fields, output: UnitOutput) -> list[tuple[list[int], Any]]:
+    def _encode_chat(self, chat: Fields, output: UnitOutput) -> list[tuple[Ids, Any]]:
         examples, most = self.encode_examples(chat), self.options.max_length
         if most and any(len(ids) > most for ids, _ in examples):
             if self.options.overlong != "truncate":
@@ -170,7 +189,7 @@ class ShardEncoder:
             output.totals["truncated"] += 1
         output.totals.update(conversations=1, answer_tokens=sum(int(trained.sum()) for _, trained in examples))
         output.totals.update(["split_by_answer"] if len(examples) > 1 else [])
-        return list(examples)
+        return [(np.array(ids, np.uint32), trained) for ids, trained in examples]
 
     def encode_examples(self, chat: Fields) -> list[EncodedChat]:
         refuse_pair(chat)
@@ -180,4 +199,4 @@ class ShardEncoder:
 
 
 def batch_records(records: Iterator[Record]) -> Iterator[list[Record]]:
-    return batch_by_size(records, lambda record: len(record.plain_text()), _BATCH_CHARS, _BATCH_RECORDS)
+    return batch_by_size(records, lambda record: len(record.plain_text()), BATCH_CHARS, BATCH_RECORDS)
