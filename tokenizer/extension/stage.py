@@ -141,7 +141,7 @@ def _save(original: Any, backend: Any, folder: Path) -> None:
     """Save in the generic class, which takes tokenizer.json as it is. A family's class would put its own rules back."""
     from transformers import PreTrainedTokenizerFast
 
-    kept = ("chat_template", "model_max_length", "padding_side", "truncation_side", "model_input_names")
-    kept += ("clean_up_tokenization_spaces", "split_special_tokens", "extra_special_tokens")
+    kept = ["chat_template", "model_max_length", "padding_side", "truncation_side", "model_input_names"]
+    kept += ["clean_up_tokenization_spaces", "split_special_tokens", "extra_special_tokens"]
     settings = {name: getattr(original, name) for name in kept} | original.special_tokens_map
     PreTrainedTokenizerFast(tokenizer_object=backend, **settings).save_pretrained(folder)

@@ -67,7 +67,7 @@ class BpeVocabulary:
 
     def find_unused_leaves(self, used: Collection[int], count: int) -> list[str]:
         """Return tokens that can go, in order: unused, and part of no token that stays. The last learned go first."""
-        parts = defaultdict(list)  # converted vocabularies have several merges for a token
+        parts: dict[str, list[str]] = defaultdict(list)  # converted vocabularies have several merges for a token
         for merge in self.spec["model"]["merges"]:
             parts["".join(merge)] += merge
         uses = Counter(part for each in parts.values() for part in each)
