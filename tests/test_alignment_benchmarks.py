@@ -29,6 +29,14 @@ def test_grpo_teaches_more_than_the_format():
     assert rates.pop("grpo") >= 15 + max(rates.values())
 
 
+@pytest.mark.full
+@pytest.mark.timeout(1800)
+def test_distillation_needs_a_fifth_of_the_completions_of_grpo():
+    found = report("distill")
+    needed = found["grpo"]["completions_to_target"] or found["grpo"]["completions"]
+    assert found["distill"]["completions_to_target"] <= needed / 5 and found["before"] < 20
+
+
 def assert_each_method_learns(found):
     assert found["sft"]["loss"]["held_out_after"] < found["sft"]["loss"]["held_out_before"]
     assert found["dpo"]["margin"]["training"] > found["dpo"]["margin"]["held_out_before"] == 0

@@ -206,6 +206,20 @@ def test_a_student_with_another_tokenizer_and_template_learns_the_answer_and_sto
     assert re.fullmatch(" ?The end( of it)*</s>", reply(tmp_path / "model", chats(1)[0]))
 
 
+def test_on_policy_a_student_with_another_tokenizer_takes_up_the_teachers_answer_and_breaks_no_word(zoo, tmp_path):
+    """It writes "Th" and "e", where the teacher has one token."""
+    rows = [{"messages": turns(f"The {n}?", "The of it" if n % 4 else "The end")} for n in range(16)]
+    student, steps = (
+        sentencepiece_model(tmp_path / "student"),
+        {"max_steps": 100, "learning_rate": 1e-2, "logging_steps": 100},
+    )
+    train(SFT, student, tmp_path / "sft", rows, flags={"chat_template": "chatml"}, **steps)
+    assert "The end" not in reply(tmp_path / "sft/model", rows[1])
+    steps |= {"max_steps": 40, "learning_rate": 5e-3, "per_device_train_batch_size": 16}
+    distill(tmp_path / "sft/model", zoo / "teacher", tmp_path, rows, **steps, **ON_POLICY)
+    assert re.fullmatch(r" ?The end( of it)*<\|im_end\|>", reply(tmp_path / "model", rows[1]))
+
+
 def test_the_order_of_the_teachers_ids_makes_no_difference(zoo, base_model, tmp_path):
     other = shutil.copytree(zoo / "teacher", tmp_path / "shuffled")
     (model, tokenizer), spec = load(other), json.loads((other / "tokenizer.json").read_text())
@@ -277,6 +291,15 @@ def test_mistakes_are_refused(zoo, base_model, tmp_path):
     assert "whose context is 8" in message(sentencepiece_model(tmp_path / "short", max_position_embeddings=8))
     distill(base_model, zoo / "teacher", tmp_path / "unused/run", max_steps=1)
     assert "teacher" in message(zoo / "unused", max_steps=1)
+
+
+def test_the_card_names_the_teacher_and_takes_none_of_its_training_for_the_students(zoo, base_model, tmp_path):
+    shutil.copytree(zoo / "sft/model", tmp_path / "wise")
+    distill(base_model, tmp_path / "wise", tmp_path / "student", max_steps=1)
+    run("tools/report", input=tmp_path, output=tmp_path / "report", model="student/model")
+    cards = [path.read_text() for path in (tmp_path / "report").rglob("*.md")]
+    (card,) = (each for each in cards if "was distilled from wise." in each)
+    assert "by distillation." in card
 
 
 @pytest.mark.parametrize("mode", [pytest.param({}, marks=pytest.mark.full), ON_POLICY], ids=["given", "on-policy"])

@@ -6,7 +6,7 @@ A given answer decides that, by cross-entropy. A sampled one cannot, so there th
 to the next aligned position is lowered if it exceeds the teacher's. Raising it too would spread the student's
 probability over all the ways to split that text.
 
-TRL's GOLD instead matches the tokens that only one model has by their rank, and so drives a student's new ones to zero.
+TRL's GOLD is of no use here: its loss for overlapping vocabularies drives a student's new tokens to zero.
 """
 
 import math

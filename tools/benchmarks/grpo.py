@@ -66,6 +66,16 @@ def shuffle_rewards(completions: list[Any], prompts: list[Any], **columns: list[
     return rewards
 
 
+def generate_tasks(root: Path, task: str, language: str, count: int, seed: int) -> tuple[list[Any], list[Any]]:
+    """Write the folders `train` and `test`. Returns the former's rows, and the latter's distinct ones."""
+    rows = {}
+    for split, size in (("train", count), ("test", count // 4)):
+        settings = {"task": task, "language": language, "difficulty": 1, "seed": seed}
+        run_script("alignment/gym/generate", **settings, split=split, count=size, output=root / split)
+        rows[split] = read_rows(*sorted((root / split / "data").iterdir()))
+    return rows["train"], list({row["prompt"]: row for row in rows["test"]}.values())
+
+
 def train_warm_model(root: Path, rows: list[dict[str, Any]], steps: int, seed: int) -> Path:
     answers = random.Random(seed).sample([row["solution"] for row in rows], len(rows))
     texts, chats, tok = root / "texts.jsonl", root / "chats.jsonl", root / "tok"
@@ -105,13 +115,9 @@ def generate_replies(folder: Path, rows: list[dict[str, Any]]) -> list[str]:
 def main(args: Args) -> None:
     started = time.process_time()
     with tempfile.TemporaryDirectory() as name:
-        root, rows = Path(name), {}
-        for split, count in (("train", args.count), ("test", args.count // 4)):
-            task = {"task": args.task, "language": args.language, "difficulty": 1, "seed": args.seed}
-            run_script("alignment/gym/generate", **task, split=split, count=count, output=root / split)
-            rows[split] = read_rows(*sorted((root / split / "data").iterdir()))
-        test = list({row["prompt"]: row for row in rows["test"]}.values())
-        warm = train_warm_model(root, rows["train"], args.warm_up, args.seed)
+        root = Path(name)
+        train, test = generate_tasks(root, args.task, args.language, args.count, args.seed)
+        warm = train_warm_model(root, train, args.warm_up, args.seed)
         constant = max(get_pass_rate(test, [reply] * len(test)) for reply in {row["solution"] for row in test})
         rates = {"before": get_pass_rate(test, generate_replies(warm, test)), "best_constant_reply": constant}
         for label, reward in (("grpo", "gym"), ("shuffled_rewards", f"{__file__}:shuffle_rewards")):
@@ -119,7 +125,7 @@ def main(args: Args) -> None:
             places = {"model": warm, "input": root / "train", "output": root / label}
             run_script("alignment/grpo", **places, reward=reward, set=settings)
             rates[label] = get_pass_rate(test, generate_replies(root / label, test))
-    trained = {row["prompt"] for row in rows["train"]}
+    trained = {row["prompt"] for row in train}
     found: dict[str, Any] = {"test_prompts": len(test)}
     found["also_in_training"] = sum(row["prompt"] in trained for row in test)
     found |= {"pass_rates": rates, "gain": round(rates["grpo"] - rates["before"], 1)}

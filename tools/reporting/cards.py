@@ -49,6 +49,9 @@ def render_model_card(run: RunReport, model: ModelSummary) -> str:
     if borrowed:
         parts.append(f"{escape_markdown(format_list(borrowed))} used a model that the run's folder does not hold.")
     for each in lineage:
+        for teacher in each.values("--teacher"):
+            named = each.teacher.name if each.teacher else PurePath(teacher).name
+            parts.append(f"{escape_markdown(each.name)} was distilled from {escape_markdown(named)}.")
         if each.partly:
             name, origins = map(escape_markdown, (each.name, format_list([parent.name for parent in each.partly])))
             parts.append(f"{name} took a checkpoint of {origins}, whose figures below are of its whole run.")

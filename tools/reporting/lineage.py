@@ -112,6 +112,8 @@ class Lineage:
                     stage.partly.append(parent)
                 if parent.kind in ("model", "classifier") and A_MODEL in unmatched:
                     unmatched.remove(A_MODEL)
+        if (teacher := stage.settings.get("teacher")) and teacher != stage.settings["model"]["weights"]:
+            stage.teacher, _ = self.model_of(_model_key(teacher), "".join(stage.values("--teacher")))
         stage.outside = list(dict.fromkeys(filter(None, unmatched)))
 
     def _named_by(self, stage: StageInfo) -> Iterator[tuple[StageInfo, str]]:
@@ -163,14 +165,14 @@ def _list_inputs(stage: StageInfo) -> Iterator[tuple[str, str]]:
         return
     if isinstance(model := settings.get("model"), dict):
         if "weights" in model:
-            bases = map(
-                _model_key, filter(None, [model["weights"], settings.get("reference"), settings.get("teacher")])
-            )
+            bases = map(_model_key, [model["weights"], settings.get("reference", model["weights"])])
             yield from ((key, A_MODEL) for key in dict.fromkeys(bases))
         elif "config.json" in model:
             yield _model_key(model), A_MODEL
     elif isinstance(model, str):
         yield model, f"the model {model}"
+    if teacher := settings.get("teacher"):
+        yield _model_key(teacher), "a teacher"
     if initial := settings.get("initial_weights"):
         yield _model_key(initial), A_MODEL
     if origin := settings.get("branched_from"):

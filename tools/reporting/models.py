@@ -128,10 +128,11 @@ class ModelSummary:
 
     @property
     def lineage(self) -> list[StageInfo]:
-        """The models that its weights come from, and itself. One that only wrote its data is not among them."""
+        """The models that its weights come from, and itself. A teacher or a writer of its data is not among them."""
         found = {self.stage}
         for stage in reversed(chain := self.stage.chain()):
-            found.update(parent for parent in stage.parents if stage in found and parent.kind == "model")
+            models = {parent for parent in stage.parents if parent.kind == "model" and parent is not stage.teacher}
+            found |= models if stage in found else set()
         return [stage for stage in chain if stage in found]
 
     @property

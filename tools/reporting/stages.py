@@ -46,6 +46,8 @@ class StageInfo:
     """Those parents that only a path in its command names."""
     partly: list["StageInfo"] = field(default_factory=list)
     """Those of which it took a checkpoint, and not the finished model."""
+    teacher: "StageInfo | None" = None
+    """The parent that it was distilled from, which gave it no weights."""
     outside: list[str] = field(default_factory=list)
     """What it read that is no stage of this folder."""
 
