@@ -12,6 +12,7 @@ from torch.distributed.checkpoint import FileSystemReader
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from llm_foundry.distributed.modeling import fused_loss
 from llm_foundry.distributed.modeling.architecture import build_model_config
 from llm_foundry.distributed.modeling.flops import count_flops_per_token
 from llm_foundry.distributed.run_config import LoraSettings, ParallelConfig, TrainingConfig
@@ -170,9 +171,36 @@ def test_new_rows_get_the_gradient_of_their_rows_in_the_whole_matrices(section, 
     torch.testing.assert_close(found, expected)
 
 
+def test_bfloat16_gives_the_gradients_of_float32_in_chunks_and_blocks(monkeypatch):
+    monkeypatch.setitem(fused_loss.CHUNK_LOGITS, "cpu", 2500)
+    monkeypatch.setattr(fused_loss, "CACHED_ROWS", 7)
+    for kind in ("embeddings", "new_tokens"):
+        grads = []
+        for bf16 in (False, True):
+            objective = build_part(KNOWN["llama"], train_only=[kind], bf16=bf16)
+            objective(packed(*random_documents(40, 24))).backward()
+            grads += [weight.grad for weight in objective.parameters() if weight.requires_grad]
+        exact, rounded = grads
+        assert 0 < (rounded - exact).norm() / exact.norm() < 0.02
+
+
+def test_a_plan_counts_what_is_frozen(bases):
+    def plan(*settings):
+        given = [f"model.name_or_path={bases / 'untied'}", "model.hidden_size=4096", *settings]
+        found = json.loads(run("distributed/plan", set=given, card="A100", tokens="9b", seq_len=64, json=True))
+        return found, found["estimates"]["as_configured"]
+
+    (whole, costly), (part, cheap) = plan(), plan("training.train_only=['new_tokens']")
+    assert whole["trained_parameters"] == whole["parameters"] == part["parameters"]
+    assert part["trained_parameters"] == 2 * len(NEW) * 4096
+    assert cheap["gibibytes"]["optimizer"] == 0 < costly["gibibytes"]["optimizer"]
+    assert cheap["gpu_hours"][0] < 0.75 * costly["gpu_hours"][0]
+
+
 @pytest.mark.parametrize("family", ["granitemoehybrid", "qwen3_5_moe_text", "phi3"])
 def test_the_fast_path_passes_over_no_lora(family):
-    objective = build_part(KNOWN[family], lora=LoraSettings(r=2, lora_dropout=0.1), bf16=True)
+    fp8 = {"fp8": "tensorwise", "fp8_emulate": True, "fp8_min_features": 16} if family == "phi3" else {}
+    objective = build_part(KNOWN[family], lora=LoraSettings(r=2, lora_dropout=0.1), bf16=True, **fp8)
     objective(packed(*random_documents(9, 7))).backward()
     grads = [weight.grad for name, weight in objective.named_parameters() if name.endswith("lora_B")]
     assert len(grads) >= 8 and all(grad.any() for grad in grads)

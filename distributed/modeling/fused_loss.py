@@ -15,6 +15,7 @@ from llm_foundry.shared.tokens.dataset import IGNORE_INDEX
 
 # Logits in one chunk. Each chunk also passes over the weight's gradient, so smaller ones are slower.
 CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 28}
+CACHED_ROWS = 2048
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ class _FusedCrossEntropy(torch.autograd.Function):
         columns = targets.clamp(min=0).unsqueeze(1)
         losses = hidden.new_empty((tokens, 1), dtype=torch.float32)
         buffer = hidden.new_empty((size, vocabulary))
+        widened = buffer.float()  # made once: a CPU takes ten times as long to fill new memory as to copy
         hidden_grad = torch.empty_like(hidden) if training and hidden.requires_grad else None
         weight_grad, bias_grad, weight_rows_grad, bias_rows_grad = (
             torch.zeros_like(each, dtype=torch.float32)
@@ -92,7 +94,8 @@ class _FusedCrossEntropy(torch.autograd.Function):
         for start in range(0, tokens, size):
             chunk = slice(start, start + size)
             inputs = hidden[chunk]
-            logits = torch.mm(inputs, matrix.T, out=buffer[: len(inputs)]).float()  # (chunk, vocabulary)
+            product = torch.mm(inputs, matrix.T, out=buffer[: len(inputs)])  # (chunk, vocabulary)
+            logits = product if widened is buffer else widened[: len(inputs)].copy_(product)
             if bias is not None:
                 logits += bias
             if transform.scale != 1:
@@ -114,7 +117,7 @@ class _FusedCrossEntropy(torch.autograd.Function):
                 bias_grad.addmv_(grad.T, factor.squeeze(1))
             if bias_rows_grad is not None:
                 bias_rows_grad.addmv_(grad.index_select(1, ids).T, factor.squeeze(1))
-            grad = grad.to(hidden.dtype)
+            grad = grad if widened is buffer else product.copy_(grad)
             if hidden_grad is not None:
                 torch.mm(grad, matrix, out=hidden_grad[chunk]).mul_(factor)
             if weight_grad is not None:
@@ -134,5 +137,8 @@ class _FusedCrossEntropy(torch.autograd.Function):
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
     if left.dtype == total.dtype:
         total.addmm_(left, right)
-    else:  # summing many chunks in bfloat16 would lose the small ones
-        total += left @ right.to(left.dtype)
+        return
+    # Summing many chunks in bfloat16 would lose the small ones. A CPU is twice as fast on rows that fit its cache.
+    rows, right = CACHED_ROWS if total.is_cpu else len(total), right.to(left.dtype)
+    for part, own in zip(total.split(rows), left.split(rows), strict=True):
+        part += own @ right

@@ -94,7 +94,7 @@ def estimate_peak_memory(work: Workload, per_token: list[float]) -> MemoryEstima
     layer, head = max(layers), sizes.vocabulary * sizes.width
     logits = min(work.micro_tokens * sizes.vocabulary, CHUNK_LOGITS["cuda"])
     head_grad, layer_grad = sizes.trained_head, min(layer, sizes.trained - sizes.trained_rest)
-    in_loss = 4 * head_grad + (8 * logits + 2 * head if value == 2 else 4 * logits)
+    in_loss = 4 * head_grad + (6 * logits + 2 * head if value == 2 else 4 * logits)
     if work.sharded:
         whole = value * (sizes.rest + (0 if parallel.reshard_after_forward else sum(layers) - layer))
         held = whole + value * layer * (1 + parallel.prefetch_layers * parallel.reshard_after_forward)
