@@ -206,6 +206,20 @@ def test_the_fast_path_passes_over_no_lora(family):
     assert len(grads) >= 8 and all(grad.any() for grad in grads)
 
 
+def test_compiled_layers_share_their_code_and_each_keeps_its_own_lora():
+    lora, grads = LoraSettings(r=2, target_modules=r".*layers\.[1235]\.mlp\.up_proj"), []
+    for compiled in (False, True):
+        torch.compiler.reset()
+        settings = {"torch_compile": compiled, "torch_compile_backend": "eager"}
+        objective = build_part(LLAMA | {"num_hidden_layers": 6}, lora=lora, **settings)
+        # With and without LoRA, and with and without a gradient for the input.
+        with torch._dynamo.config.patch(recompile_limit=4, fail_on_recompile_limit_hit=True):
+            objective(packed(*random_documents(9, 7))).backward()
+        grads.append([weight.grad for name, weight in objective.named_parameters() if name.endswith("lora_B")])
+    assert len(grads[0]) == 4
+    torch.testing.assert_close(*grads)
+
+
 @pytest.mark.parametrize(
     "training",
     [{}, {"train_only": ["new_tokens"]}, {"train_only": ["layers[-1]"]}, {"lora": LoraSettings(r=4)}],
@@ -278,7 +292,8 @@ CASES = {
     ("ranks", "names"),
     [
         (2, ["all kinds", "ddp"]),
-        pytest.param(2, ["new rows", "last layer", "head", "experts", "compiled"], marks=pytest.mark.full),
+        pytest.param(2, ["new rows", "last layer", "head"], marks=pytest.mark.full),
+        pytest.param(2, ["experts", "compiled"], marks=pytest.mark.full),
         pytest.param(4, ["hsdp", "new rows"], marks=pytest.mark.full),
     ],
 )

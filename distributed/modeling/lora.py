@@ -1,12 +1,12 @@
 """LoRA: a frozen linear layer also computes `scale * B @ A`, and only A and B are trained.
 
-It computes what peft does, which the trainer's core may not import. The layers keep their classes and names, as the
+It computes what peft does, which the trainer's core may not import. The layers keep their weights' names, as the
 fast path and checkpoints need. shared/models/checkpoints.py merges the product into the weight for every reader.
 """
 
 import re
 from collections.abc import Iterator
-from functools import partial
+from functools import cache
 from typing import Any
 
 import torch
@@ -28,8 +28,8 @@ def add_lora(model: Any, lora: LoraSettings) -> None:
         like: Any = {"device": layer.weight.device, "dtype": layer.weight.dtype}
         layer.lora_A = nn.Parameter(torch.empty(lora.r, layer.in_features, **like))
         layer.lora_B = nn.Parameter(torch.empty(layer.out_features, lora.r, **like))
-        layer.register_buffer("lora_scale", torch.empty((), **like))  # for those who read a checkpoint
-        layer.register_forward_hook(partial(_add_update, lora.scale, lora.lora_dropout))
+        layer.register_buffer("lora_scale", torch.empty((), **like))
+        layer.lora_dropout, layer.__class__ = lora.lora_dropout, _with_lora(type(layer))
 
 
 def iter_initial_lora(model: Any, lora: LoraSettings, seed: int) -> Iterator[tuple[str, Tensor]]:
@@ -42,7 +42,7 @@ def iter_initial_lora(model: Any, lora: LoraSettings, seed: int) -> Iterator[tup
             yield f"{name}.lora_scale", torch.tensor(lora.scale)
 
 
-def _find_targets(model: Any, targets: str | list[str]) -> list[nn.Linear]:
+def _find_targets(model: Any, targets: str | list[str]) -> list[Any]:
     # Not the output layer and the routers, whose weights the fast path reads without calling them.
     inside = {module for block in get_blocks(model) for module in block.modules()}
     inside -= {module for router, _ in find_expert_layers(model) for module in router.modules()}
@@ -60,6 +60,16 @@ def _find_targets(model: Any, targets: str | list[str]) -> list[nn.Linear]:
     return [layer for name, layer in linear.items() if any(re.fullmatch(each, name) for each in patterns.values())]
 
 
-def _add_update(scale: float, dropout: float, layer: Any, inputs: tuple[Tensor, ...], output: Tensor) -> Tensor:
-    reduced = nn.functional.linear(nn.functional.dropout(inputs[0], dropout, layer.training), layer.lora_A)
-    return output + nn.functional.linear(reduced * scale, layer.lora_B)
+@cache
+def _with_lora(base: Any) -> Any:
+    """Return a subclass of nn.Linear, or of torchao's FP8 layer, that adds the update.
+
+    torch.compile shares code between layers by their classes. It would overlook a hook that only some layers have, and
+    compile each layer anew for a patched `forward`.
+    """
+
+    def forward(layer: Any, inputs: Tensor) -> Any:
+        reduced = nn.functional.linear(nn.functional.dropout(inputs, layer.lora_dropout, layer.training), layer.lora_A)
+        return base.forward(layer, inputs) + nn.functional.linear(reduced * layer.lora_scale, layer.lora_B)
+
+    return type(base.__name__, (base,), {"forward": forward})
