@@ -9,6 +9,7 @@ import json
 import os
 import signal
 import sys
+import threading
 from contextlib import ExitStack
 from pathlib import Path
 from unittest.mock import patch
@@ -224,6 +225,39 @@ def aligning_shards(notes):
         notes["share"] = held / sum(weight.numel() for weight in weights)
 
     return [patch.object(CheckpointingMixin, "_save_step", noted)]
+
+
+def aligning_memory(notes):
+    """Note how far this rank's private memory rises until the models are sharded, and stop there."""
+    from llm_foundry.alignment.training import method, trainer_mixin
+    from llm_foundry.shared.utils.errors import StoppedEarly
+
+    build, shard, sharded = method.TrainingMethod.build_trainer, trainer_mixin.apply_fsdp, threading.Event()
+
+    def resident():
+        return 1024 * int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0])
+
+    def watch(before):
+        while not sharded.wait(0.002):
+            notes["rise"] = max(notes.get("rise", 0), resident() - before)
+
+    def watched_build(own, *arguments):
+        ctypes.CDLL(None).mallopt(-3, 1 << 15)  # M_MMAP_THRESHOLD: freed tensors go back, as a large model's do
+        own.base.load(torch.bfloat16)  # for its imports
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)
+        threading.Thread(target=watch, args=[resident()], daemon=True).start()
+        return build(own, *arguments)
+
+    def last_shard(*arguments):
+        shard(*arguments)
+        sharded.set()
+        raise StoppedEarly("Sharded.")
+
+    return [
+        patch.object(method.TrainingMethod, "build_trainer", watched_build),
+        patch.object(trainer_mixin, "apply_fsdp", last_shard),
+    ]
 
 
 def fake_meter(notes):

@@ -127,10 +127,16 @@ def test_a_store_keeps_its_weight_and_each_validation_input_has_a_loss(base_mode
 def test_only_the_ratios_of_several_weights_enter_the_fingerprint(base_model, tmp_path):
     def fingerprint(**weights):
         flags = {key: value for key, value in mixed(base_model, tmp_path).items() if key != "weights"}
-        return run(SFT, **flags, **weights, dry_run=True).split('"fingerprint": "')[-1].split('"')[0]
+        return run(SFT, **flags | weights, dry_run=True).split('"fingerprint": "')[-1].split('"')[0]
 
     assert fingerprint() == fingerprint(weights=[2, "shared"]) != fingerprint(weights=[1, 1])
-    assert fingerprint(weights=[7, 3]) == fingerprint(weights=[0.07, 0.03]) != fingerprint(weights=[3, 7])
+    config = mixed(base_model, tmp_path / "other", {"weights": [0.7, 0.3]})["config"]
+    assert (
+        fingerprint(config=config)
+        == fingerprint(weights=[7, 3])
+        == fingerprint(weights=[0.07, 0.03])
+        != fingerprint(weights=[3, 7])
+    )
 
 
 def test_wrong_weights_and_an_unusable_input_are_refused(base_model, tmp_path):

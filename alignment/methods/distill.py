@@ -14,7 +14,7 @@ from llm_foundry.alignment.preprocessing.distillation import PairedConversationE
 from llm_foundry.alignment.rollouts import engines
 from llm_foundry.alignment.run_config import PostTrainingConfig
 from llm_foundry.alignment.training.experts import lacks_balance_loss
-from llm_foundry.alignment.training.fsdp import apply_fsdp
+from llm_foundry.alignment.training.fsdp import apply_fsdp, load_shards
 from llm_foundry.alignment.training.method import TrainingMethod
 from llm_foundry.alignment.training.sampling import EpochSamplerMixin
 from llm_foundry.alignment.training.trainer_mixin import CheckpointingMixin
@@ -197,7 +197,6 @@ class DistillMethod(TrainingMethod):
             raise UserError(f"One step takes {needed:,} examples, and the input has {count:,}. Lower the batch.")
         if self.base.added_ids and args.use_vllm:
             self.point_to_fitted_copy(parts["model"], world, scratch)
-        teacher = self.teacher.load(
-            self.teacher.options.get("dtype") or (torch.bfloat16 if args.bf16 else torch.float32)
-        )
+        dtype = self.teacher.options.get("dtype") or (torch.bfloat16 if args.bf16 else torch.float32)
+        teacher = load_shards(self.teacher, dtype, args)
         return DistillTrainer(teacher, self.matcher, self.config.on_policy, **parts)

@@ -11,13 +11,14 @@ from trl.trainer import dpo_trainer
 from llm_foundry.alignment.base_model import BaseModel
 from llm_foundry.alignment.preprocessing.pairs import DpoPairEncoder
 from llm_foundry.alignment.run_config import PostTrainingConfig
-from llm_foundry.alignment.training.fsdp import shard_references_by_layer
+from llm_foundry.alignment.training.fsdp import load_shards, shard_references_by_layer
 from llm_foundry.alignment.training.method import TrainingMethod
 from llm_foundry.alignment.training.padding_free import refuse_leaks, skip_padding
 from llm_foundry.alignment.training.trainer_mixin import CheckpointingMixin
 from llm_foundry.shared.models.tokenizer import hash_vocabulary
 from llm_foundry.shared.training.world import World
 from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.files import digest
 
 _BATCH_LEVEL_LOSSES = {"sft", "aot", "aot_unpaired"}  # which are no mean over its pairs
 
@@ -86,11 +87,13 @@ class DpoMethod(TrainingMethod):
         args, model = parts["args"], parts["model"]
         # The model itself can serve: before its first step, unless it waits to be sharded, or with its adapters off.
         serves = not args.fsdp if args.precompute_ref_log_probs else self.lora is not None
-        reference = None if serves and not self.config.reference else self.reference.load(model.dtype)
+        reference = None if serves and not self.config.reference else load_shards(self.reference, model.dtype, args)
         skips_padding = self.training.get("padding_free", False)
         for each in filter(None, (model, reference)) if skips_padding else ():
             skip_padding(each.base_model)
-        with shard_references_by_layer(dpo_trainer, args):
+        # TRL names precomputed log-probabilities by a hash of the weights, which a rank may not have.
+        key = digest([scratch.name, self.reference.contents(None), str(model.dtype)])
+        with shard_references_by_layer(dpo_trainer, args, hash_module=lambda _: key):
             trainer = DpoTrainer(ref_model=reference, **parts)
         if skips_padding and trainer.aux_loss_enabled:
             raise UserError("training.padding_free needs training.router_aux_loss_coef=0 in a mixture of experts.")

@@ -1,6 +1,7 @@
 """Group relative policy optimisation: sample several completions of a prompt, and learn from the better ones."""
 
 import math
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,7 +15,7 @@ from llm_foundry.alignment.rollouts import engines, node
 from llm_foundry.alignment.rollouts.rewards import GYM, is_model, open_reward
 from llm_foundry.alignment.rollouts.unscored import rank_unscored_last
 from llm_foundry.alignment.run_config import PostTrainingConfig
-from llm_foundry.alignment.training.fsdp import shard_references_by_layer
+from llm_foundry.alignment.training.fsdp import load_shards, shard_references_by_layer
 from llm_foundry.alignment.training.method import TrainingMethod
 from llm_foundry.alignment.training.sampling import EpochSamplerMixin
 from llm_foundry.alignment.training.trainer_mixin import CheckpointingMixin
@@ -179,12 +180,14 @@ class GrpoMethod(TrainingMethod):
         loads_reference = args.beta != 0 and not self.lora
         if self.base.added_ids and (args.use_vllm or loads_reference):  # both read the model's folder
             self.point_to_fitted_copy(model, world, scratch)
-        if loads_reference:
-            args.model_init_kwargs = self.base.options | {"device_map": None}
         if self.config.rollouts == "node":
             url = node.start_server(model.name_or_path, args) if world.is_main else None
             args.vllm_server_base_url = world.all_gather(url, long_timeout=True)[0]
         for reward in self.rewards:
             reward.load(args)
-        with shard_references_by_layer(grpo_trainer, args):
+
+        def load_reference(name: str, **_: Any) -> Any:
+            return load_shards(replace(self.base, name=name, added_ids=[]), model.dtype, args)
+
+        with shard_references_by_layer(grpo_trainer, args, create_model_from_path=load_reference):
             return GrpoTrainer(reward_funcs=list(self.rewards), **parts)

@@ -15,12 +15,14 @@ from llm_foundry.alignment.run_config import PostTrainingConfig
 from llm_foundry.alignment.training.arguments import DEFAULTS, build_lora_config, check_training, get_hashed_settings
 from llm_foundry.alignment.training.checkpoints import TrlCheckpoint
 from llm_foundry.alignment.training.experts import freeze_routers, lacks_balance_loss
+from llm_foundry.alignment.training.fsdp import load_shards
 from llm_foundry.alignment.training.trainer_mixin import CheckpointingMixin
 from llm_foundry.shared.training.world import World
 from llm_foundry.shared.utils.errors import UserError, first_line
 from llm_foundry.shared.utils.logs import log
 
 DEFAULT_MAX_LENGTH = 4096
+_READ_WEIGHTS = ("use_dora", "modules_to_save", "layer_replication")
 
 
 class TrainingMethod:
@@ -95,7 +97,7 @@ class TrainingMethod:
         self, arguments: Any, examples: Any, held_out: Any, world: World, scratch: Path
     ) -> CheckpointingMixin:
         set_seed(arguments.seed)
-        parts = {"model": self.base.load(self.get_dtype(arguments)), "args": arguments, "peft_config": self.lora}
+        parts = {"model": self._load_model(arguments), "args": arguments, "peft_config": self.lora}
         parts |= {"train_dataset": examples, "eval_dataset": held_out, "processing_class": self.base.tokenizer}
         world.barrier()
         with self._as_user_error():
@@ -118,6 +120,12 @@ class TrainingMethod:
             self.base.save(self.base.load(torch.float32), scratch / "start")
         world.barrier()
         model.name_or_path = model.config.name_or_path = str(scratch / "start")
+
+    def _load_model(self, arguments: Any) -> Any:
+        if arguments.fsdp and (keys := [key for key in _READ_WEIGHTS if (self.config.lora or {}).get(key)]):
+            log.warning(f"For lora.{keys[0]}, peft reads whole weights, so each rank loads all of them once.")
+            return self.base.load(self.get_dtype(arguments))
+        return load_shards(self.base, self.get_dtype(arguments), arguments)
 
     def get_dtype(self, arguments: Any) -> Any:
         """Return the type to load in. Weights that train are float32, or small updates would be rounded away."""
