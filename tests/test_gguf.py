@@ -6,7 +6,7 @@ import shutil
 import gguf
 import pytest
 import torch
-from tokenizers import normalizers
+from tokenizers import normalizers, processors
 from transformers import AutoTokenizer
 
 from llm_foundry.tools.gguf_export import architecture, vocabulary
@@ -90,6 +90,12 @@ def test_a_trained_model_has_the_same_replies_and_is_in_the_report(base_model, f
     assert "F32: " in (tmp_path / "report/report.html").read_text().partition("a.gguf")[2]
 
 
+def test_a_checkpoint_gives_the_weights_of_its_exported_model(base_model, flags, tmp_path):
+    shutil.copytree(base_model, tmp_path / "model")
+    run(EXPORT, **flags | {"model": max(base_model.with_name("checkpoints").glob("step-*")), "scored_tokens": 16})
+    assert_same_replies(flags)
+
+
 def test_quantising_is_measured_and_a_finished_file_and_its_modelfile_stay(prepared, flags, tmp_path):
     build(tmp_path, prepared / "tok", hidden_size=256, intermediate_size=256, num_hidden_layers=1, dtype=torch.bfloat16)
     text = documents(1, sentences=2)[0]["text"]
@@ -159,6 +165,19 @@ def test_a_piece_without_its_merge_is_refused(prepared, flags, tmp_path):
     model = settings(folder := build(tmp_path, tmp_path / "tok"), "tokenizer")["model"]
     change(folder, "tokenizer", model=model | {"merges": model["merges"][1:]})
     assert_refused(flags, "for which it has no merge")
+
+
+@pytest.mark.parametrize("start", ["{{- bos_token -}}", pytest.param("", marks=FULL)])
+def test_bos_follows_the_template_with_a_tokenizer_like_that_of_llama_2(start, prepared, flags, tmp_path):
+    run(PIECES, input=prepared / "raw", output=tmp_path / "tok", vocab_size=400, no_standard_tokens=True)
+    backend = (tokenizer := AutoTokenizer.from_pretrained(tmp_path / "tok")).backend_tokenizer
+    backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
+    backend.post_processor = processors.TemplateProcessing("<|startoftext|> $A", None, [("<|startoftext|>", 1)])
+    tokenizer.chat_template = start + tokenizer.chat_template
+    build(tmp_path, tokenizer)
+    run(EXPORT, **flags)
+    assert gguf.GGUFReader(flags["output"]).fields["tokenizer.ggml.add_bos_token"].contents() == bool(start)
+    assert "startoftext" not in (tmp_path / "out/a.Modelfile").read_text()
 
 
 def test_nfc_must_be_promised(prepared, flags, tmp_path):

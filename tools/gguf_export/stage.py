@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 
 import gguf
 import torch
+from transformers import GenerationConfig
 from transformers.utils import logging as transformers_logging
 
 from llm_foundry.shared.flags import InputOptions, OutputOptions
@@ -99,7 +100,9 @@ def _write_and_check(
     kind = options.quantize or _TYPES.get(weights.dtype, "F32")
     files = {"F32": scratch / "float32.gguf", kind: target}
     transformers_logging.disable_progress_bar()
-    model = type(source.layout.model).from_pretrained(weights.folder, config=config, dtype=torch.float32)
+    model = type(source.layout.model).from_pretrained(
+        weights.folder, config=config, dtype=torch.float32, generation_config=GenerationConfig()
+    )
     _write_float32(files["F32"], model, vocabulary)
 
     built_in = {f"built-in text {number}": text for number, text in enumerate(BUILT_IN_TEXTS, 1)}
