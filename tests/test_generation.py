@@ -370,7 +370,9 @@ def test_both_scripts_run_on_a_real_server_with_a_real_model(full, tmp_path, mon
         ("cut_off", 16)
     ] * 2
     assert cut[-1]["text"] != cut[-2]["text"]
-    (revised,) = records(tmp_path / "revised")
+    # So small a model may not end its critique in time.
+    (revised,) = records(tmp_path / "revised") + records(tmp_path / "revised", "rejected")
+    assert revised["metadata"]["critiques"][0]
     assert "Paris" in revised["metadata"]["first_answer"] and revised["metadata"]["sampling"]["top_k"] == 20
 
 
