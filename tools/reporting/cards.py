@@ -133,10 +133,8 @@ def _data(chain: list[StageInfo]) -> list[str]:
 
 
 def _origins(stage: StageInfo) -> Iterator[str]:
-    names = stage.values("--model") or [stage.manifest.get("model")]  # which a --config may have given
-    writer = (
-        f" (the model is {escape_markdown(stage.shorten_path(name))})" if isinstance(name := names[-1], str) else ""
-    )
+    name = "".join(stage.values("--model")[-1:]) or stage.manifest.get("model")  # a --config may have given it
+    writer = f" (the model is {escape_markdown(stage.shorten_path(name))})" if isinstance(name, str) else ""
     origins = {"synthetic/": "is model-labelled"} if stage.settings.get("write_as") == "labels" else _ORIGINS
     yield from (f"{origin}{writer}." for script, origin in origins.items() if stage.script.startswith(script))
     if stage.settings.get("lid_model") or stage.settings.get("lid_models"):
