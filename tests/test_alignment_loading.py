@@ -80,8 +80,7 @@ def test_a_ranks_memory_falls_as_ranks_are_added(ranks, tmp_path, full):
     shares = {}
     for name, outcomes in on_ranks(ranks, tmp_path, jobs).items():
         assert "Sharded." in outcomes[0]["printed"], outcomes[0]["printed"]
-        measured = outcomes[1:] if name == "grpo" else outcomes  # rank 0 writes a copy with the added tokens
-        rise, whole = max(rank["rise"] for rank in measured), 4 * model.num_parameters() * cases[name][2]
+        rise, whole = max(rank["rise"] for rank in outcomes), 4 * model.num_parameters() * cases[name][2]
         print(f"{name} on {ranks} ranks: {rise / 2**20:.0f} MiB of {whole / 2**20:.0f}")
         shares[name] = rise / whole
     assert all(0.8 / ranks < share < 1 / ranks + 0.2 for share in shares.values()), shares

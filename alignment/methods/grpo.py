@@ -1,7 +1,6 @@
 """Group relative policy optimisation: sample several completions of a prompt, and learn from the better ones."""
 
 import math
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -177,8 +176,7 @@ class GrpoMethod(TrainingMethod):
             raise UserError(f"One batch takes {needed:,} prompts, and the input has {prompts:,}. Lower the batch.")
         for key in ("train_dataset", "eval_dataset"):
             parts[key] = parts[key] and parts[key].with_transform(decode_examples)
-        loads_reference = args.beta != 0 and not self.lora
-        if self.base.added_ids and (args.use_vllm or loads_reference):  # both read the model's folder
+        if self.base.added_ids and args.use_vllm:  # which reads the model's folder
             self.point_to_fitted_copy(model, world, scratch)
         if self.config.rollouts == "node":
             url = node.start_server(model.name_or_path, args) if world.is_main else None
@@ -186,8 +184,8 @@ class GrpoMethod(TrainingMethod):
         for reward in self.rewards:
             reward.load(args)
 
-        def load_reference(name: str, **_: Any) -> Any:
-            return load_shards(replace(self.base, name=name, added_ids=[]), model.dtype, args)
+        def load_reference(*_: Any, **__: Any) -> Any:
+            return load_shards(self.base, model.dtype, args)
 
         with shard_references_by_layer(grpo_trainer, args, create_model_from_path=load_reference):
             return GrpoTrainer(reward_funcs=list(self.rewards), **parts)
