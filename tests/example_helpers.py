@@ -103,6 +103,7 @@ def _write_files():
 def _train():
     run(BPE, input=["unique", "english", "chats.jsonl"], output="tok", vocab_size=400)
     run(ENCODE, input="unique", output="tokens", tokenizer="tok")
+    run("data/tokenization/export", input="tokens", output="rows.parquet")
     run(SPLIT, input="tokens", output="split", validation=6)
     parts = {"train": "train", "validation": "validation", "news": "validation:0-50", "books": "validation:50-100"}
     for name, part in parts.items():

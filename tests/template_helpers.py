@@ -208,6 +208,15 @@ def pack(given):
     assert results(given.out) == results(given.prepared / "train")
 
 
+@tiny_job("data/slurm/import_tokens")
+def import_tokens(given):
+    shard = (given.prepared / "tokens/data/00000.ds").read_bytes()
+    yield given.words(input=write(given.folder / "a.npy", shard), tokenizer=given.tok)
+    assert (given.out / "data/00000.ds.index").read_bytes() == (
+        given.prepared / "tokens/data/00000.ds.index"
+    ).read_bytes()
+
+
 @tiny_job("data/slurm/export")
 def export_rows(given):
     yield words_of(input=given.prepared / "train", output=given.folder / "a.jsonl")

@@ -1,6 +1,7 @@
-"""Remove the texts and conversations that hold an item of a benchmark.
+"""Remove the texts and conversations that hold an item of a benchmark, from records or from a token store.
 
 python data/tokenization/decontaminate.py --input unique --output clean --against gsm8k my-test.jsonl
+python data/tokenization/decontaminate.py --input tokens --tokenizer tok --output clean-tokens --against my-test.jsonl
 """
 
 import runpy
@@ -28,6 +29,7 @@ def build_parser() -> Parser:
     add("--min-words", type=flags.at_least(2), default=6, metavar="N", help="a shorter item is not looked for")
     add("--allow-substitution", action="store_true", help="also match a run with one word replaced")
     add("--remove-copies", action="store_true", help="also reject a record that is an item's whole text, however short")
+    add("--tokenizer", help="if --input is token stores, the one that made them")
     flags.add_task_flags(parser)
     return parser
 
@@ -38,7 +40,7 @@ def main(args: Args) -> None:
     from llm_foundry.data.tokenization.contamination.stage import MatchOptions, decontaminate
 
     against, matching = args.options(AgainstOptions), args.options(MatchOptions)
-    decontaminate(args.input_options, args.output_options, args.task_options, against, matching)
+    decontaminate(args.input_options, args.output_options, args.task_options, against, matching, args.tokenizer)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
-"""Write tokens as JSON lines or Parquet, with input_ids, labels and position_ids, for transformers and TRL.
+"""Write tokens as JSON lines or Parquet with input_ids, labels and position_ids, or in Megatron's format.
 
 python data/tokenization/export.py --input packed --output rows.jsonl
+python data/tokenization/export.py --input tokens --format megatron --output megatron
 """
 
 import runpy
@@ -11,12 +12,15 @@ if not __package__:
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Args, Parser, script
+from llm_foundry.shared.utils.errors import UserError
 
 
 def build_parser() -> Parser:
     parser = Parser(__file__, __doc__)
     flags.add_token_input_flag(parser, "token stores, halves of splits or packed folders")
-    flags.add_output_flags(parser, "a .jsonl, .jsonl.gz or .parquet file")
+    flags.add_output_flags(parser, "a .jsonl, .jsonl.gz or .parquet file, or for Megatron a folder")
+    what = "rows for transformers and TRL, or Megatron's tokens.bin and tokens.idx"
+    parser.add_argument("--format", choices=["rows", "megatron"], default="rows", help=what)
     columns = ["seq_lengths", "assistant_masks", "attention_mask"]
     parser.add_argument("--more-columns", nargs="+", choices=columns, default=[], help="Parquet always has the first")
     flags.add_task_flags(parser, one_task=True)
@@ -25,9 +29,14 @@ def build_parser() -> Parser:
 
 @script(build_parser, extra="data")
 def main(args: Args) -> None:
-    from llm_foundry.data.tokenization.stores.exporting import export
+    from llm_foundry.data.tokenization.stores.exporting import export, export_megatron
 
-    export(args.input, args.output_options, args.more_columns)
+    if args.format == "rows":
+        export(args.input, args.output_options, args.more_columns)
+    elif args.more_columns:
+        raise UserError("Megatron's format has no --more-columns.")
+    else:
+        export_megatron(args.input, args.output_options)
 
 
 if __name__ == "__main__":

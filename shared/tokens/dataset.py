@@ -35,7 +35,7 @@ Pieces = NDArray[np.void]
 
 @dataclass(frozen=True)
 class TokenStore:
-    """The shards that encode.py wrote to one folder."""
+    """The shards in one folder, as encode.py writes them."""
 
     folder: Path
     fingerprint: str

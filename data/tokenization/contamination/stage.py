@@ -9,8 +9,10 @@ from typing import Any
 from llm_foundry.data.filters.words.spellings import fold_spellings
 from llm_foundry.data.tokenization.contamination.benchmarks import AgainstOptions, iter_texts, read_items
 from llm_foundry.data.tokenization.contamination.matching import NgramIndex, Passage
+from llm_foundry.data.tokenization.contamination.token_stores import filter_stores, open_stores
 from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.inputs.records import Record
+from llm_foundry.shared.models.tokenizer import load_tokenizer
 from llm_foundry.shared.record_stage import UnitOutput, map_records, plan_records
 from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.stages.upgrades import keeps_old_rules
@@ -34,8 +36,16 @@ class MatchOptions:
 
 
 def decontaminate(
-    reading: InputOptions, out: OutputOptions, tasks: TaskOptions, benchmarks: AgainstOptions, options: MatchOptions
+    reading: InputOptions,
+    out: OutputOptions,
+    tasks: TaskOptions,
+    benchmarks: AgainstOptions,
+    options: MatchOptions,
+    tokenizer: str | None = None,
 ) -> None:
+    if reading.download_only and tokenizer:
+        load_tokenizer(tokenizer)
+    stores = None if reading.download_only else open_stores(reading.input, tokenizer)
     fold = not keeps_old_rules(out, _FOLDED, "misses an item in other spellings, such as Arabic letters in Persian")
     items: list[tuple[str, str]] = []
     passages: list[Passage] = []
@@ -68,11 +78,13 @@ def decontaminate(
         say = log.info if findable == len(span) else log.warning
         say(f"{spec}: {findable:,} of {len(span):,} items are long and distinct enough to look for")
     settings = settings_of(options) | {"benchmarks": content.hexdigest()[:32]} | (_FOLDED if fold else {})
-    plan = plan_records(out.script, settings, reading, out, benchmarks.against)
     indexed = {"items": len(items), "findable": len(can_be_found)}
-    map_records(
-        plan, _ContaminationFilter(index, items, copies), out, tasks, batched=True, kind="records", index=indexed
-    )
+    finder = _ContaminationFilter(index, items, copies)
+    if stores and tokenizer:
+        filter_stores(stores, tokenizer, finder.find, settings, benchmarks.against, out, tasks, index=indexed)
+    else:
+        plan = plan_records(out.script, settings, reading, out, benchmarks.against)
+        map_records(plan, finder, out, tasks, batched=True, kind="records", index=indexed)
 
 
 def _hash_text(text: str, fold: bool) -> int:
@@ -90,14 +102,19 @@ class _ContaminationFilter:
         item = self.copies.get(_hash_text(text, self.index.fold)) if self.copies else None
         return None if item is None else (item, text[:200])
 
+    def find(self, text: str) -> dict[str, str] | None:
+        if not (found := self.index.find(text) or self._find_copy(text)):
+            return None
+        benchmark, item = self.items[found[0]]
+        return {"benchmark": benchmark, "benchmark_item": item, "benchmark_words": found[1]}
+
     def __call__(self, records: Iterator[Record], output: UnitOutput) -> dict[str, Any]:
         by_benchmark: Counter[str] = Counter()
         for record in records:
             text = record.text if record.fields is None else "\n".join(text for text, _ in iter_texts(record.fields))
-            if found := self.index.find(text) or self._find_copy(text):
-                benchmark, item = self.items[found[0]]
-                record.annotate({"benchmark": benchmark, "benchmark_item": item, "benchmark_words": found[1]})
-                by_benchmark[benchmark] += 1
+            if found := self.find(text):
+                record.annotate(found)
+                by_benchmark[found["benchmark"]] += 1
                 output.reject(record, "contaminated")
             else:
                 output.write(record)

@@ -1,4 +1,4 @@
-"""The stage that writes rows as JSON lines or Parquet."""
+"""The stages that write rows as JSON lines or Parquet, and documents in Megatron's format."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
@@ -7,10 +7,13 @@ from typing import Any, BinaryIO
 import numpy as np
 import orjson
 
+from llm_foundry.data.tokenization.stores import megatron
 from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.stages.fingerprint import StageJob
+from llm_foundry.shared.stages.output_dir import OutputDir
+from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.stages.single_file import run_file_stage
-from llm_foundry.shared.tokens.dataset import IGNORE_INDEX, hash_datasets, open_datasets
+from llm_foundry.shared.tokens.dataset import IGNORE_INDEX, ConcatDataset, hash_datasets, open_datasets
 from llm_foundry.shared.utils.batching import batch_by_size
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import open_gzip
@@ -30,7 +33,9 @@ _DERIVED: dict[str, Callable[[Row], Any]] = {
 def export(inputs: Sequence[str], out: OutputOptions, more_columns: Sequence[str] = ()) -> None:
     name = out.output.name.lower()
     if not name.endswith((".jsonl", ".jsonl.gz", ".parquet")):
-        raise UserError(f"--output {out.output} must end in .jsonl, .jsonl.gz or .parquet.")
+        raise UserError(
+            f"--output {out.output} must end in .jsonl, .jsonl.gz or .parquet, unless --format is megatron."
+        )
     datasets = open_datasets(inputs)
     if "attention_mask" in more_columns and any(dataset.packed for dataset in datasets):
         raise UserError("With an attention_mask, transformers would let a packed row's documents see each other.")
@@ -59,6 +64,23 @@ def export(inputs: Sequence[str], out: OutputOptions, more_columns: Sequence[str
     identities = [dataset.identity() for dataset in datasets]
     job = StageJob(out.script, {"more_columns": more}, identities, contents=hash_datasets(datasets))
     run_file_stage(job, out, work)
+
+
+def export_megatron(inputs: Sequence[str], out: OutputOptions) -> None:
+    pool = ConcatDataset(inputs)  # which refuses packed rows: Megatron packs documents itself
+    if any(shard.has_mask for shard in pool.shards):
+        raise UserError("Megatron's format has no loss mask, so prompts would be trained on. Export these as Parquet.")
+
+    def work(folder: OutputDir) -> dict[str, Any]:
+        ids, index = folder.create("tokens.bin"), folder.create("tokens.idx")
+        with ids as ids_file, index as index_file, show_progress("export", len(pool)) as report:
+            for done in megatron.write_dataset(pool.datasets, ids_file, index_file):
+                report(done)
+        tokens = sum(int(block["length"].sum(dtype=np.int64)) for block in pool.documents())
+        return {"kind": "megatron", "counts": {"read": len(pool), "written": done, "rejected": {}, "tokens": tokens}}
+
+    job = StageJob(out.script, {"format": "megatron"}, pool.identities(), pool.folders(), contents=pool.contents())
+    run_stage(job, out, work)
 
 
 def _write_parquet(file: BinaryIO, rows: Iterator[Row], more_columns: list[str]) -> None:

@@ -3,6 +3,7 @@
 import sys
 from itertools import groupby, islice
 from pathlib import Path
+from typing import Any
 
 from llm_foundry.shared.models.tokenizer import load_tokenizer
 from llm_foundry.shared.tokens.dataset import IGNORE_INDEX, TokenDataset, open_dataset
@@ -17,15 +18,22 @@ def _count_rows(dataset: TokenDataset, records: int) -> int:
     return rows
 
 
+def mark_trained(backend: Any, ids: list[int], trained: list[bool], color: bool = False) -> str:
+    """Decode ids. Trained tokens are between ⟦ and ⟧, or with `color` green."""
+    opening, closing = ("\x1b[30;42m", "\x1b[0m") if color else ("⟦", "⟧")
+    parts = []
+    for is_trained, run in groupby(zip(ids, trained, strict=True), key=lambda pair: pair[1]):
+        text = backend.decode([token for token, _ in run], skip_special_tokens=False)
+        text = "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
+        parts.append(f"{opening}{text}{closing}" if is_trained else text)
+    return "".join(parts)
+
+
 def show_rows(store: Path, tokenizer_name: str, count: int) -> None:
-    """Print the rows of a store's first records. Trained tokens are green on a terminal, or between ⟦ and ⟧."""
+    """Print the rows of a store's first records."""
     dataset, tokenizer = open_dataset(str(store)), load_tokenizer(tokenizer_name)
-    opening, closing = ("\x1b[30;42m", "\x1b[0m") if sys.stdout.isatty() else ("⟦", "⟧")
     for index in range(_count_rows(dataset, count)):
         row = dataset.arrays(index)
-        trained, parts = (row["labels"] != IGNORE_INDEX).tolist(), []
-        for is_trained, run in groupby(zip(row["input_ids"].tolist(), trained, strict=True), key=lambda pair: pair[1]):
-            text = tokenizer.backend_tokenizer.decode([token for token, _ in run], skip_special_tokens=False)
-            text = "".join(char if char.isprintable() or char == "\n" else repr(char)[1:-1] for char in text)
-            parts.append(f"{opening}{text}{closing}" if is_trained else text)
-        print(f"--- Row {index}: {sum(trained):,} of {len(trained):,} tokens are trained on\n{''.join(parts)}")
+        trained = (row["labels"] != IGNORE_INDEX).tolist()
+        text = mark_trained(tokenizer.backend_tokenizer, row["input_ids"].tolist(), trained, sys.stdout.isatty())
+        print(f"--- Row {index}: {sum(trained):,} of {len(trained):,} tokens are trained on\n{text}")

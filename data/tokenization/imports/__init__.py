@@ -1,0 +1,1 @@
+"""Token stores from the files of other programs."""
