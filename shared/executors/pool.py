@@ -25,7 +25,8 @@ from llm_foundry.shared.stages.output_dir import WorkItem
 from llm_foundry.shared.utils.errors import FoundryError
 from llm_foundry.shared.utils.logs import log_to_console
 
-T, R = TypeVar("T"), TypeVar("R")
+T = TypeVar("T")
+R = TypeVar("R")
 
 BYTES_PER_PROCESS = 4 << 20  # of input; with less, a process does not earn back its start
 MAX_PROCESSES = 32  # for one unit; its reader cannot feed more
