@@ -47,7 +47,7 @@ def _find_weights(model: Any, pattern: str) -> list[nn.Parameter]:
         modules = [model.get_input_embeddings(), model.get_output_embeddings()]
         found = [weight for module in modules if module is not None for weight in module.parameters()]
     elif match := _LAYERS.fullmatch(pattern):
-        index, start, stop = (part and int(part) for part in match.groups())
+        index, start, stop = (int(part) if part else None for part in match.groups())
         chosen = blocks[start:stop] if index is None else blocks[index : index + 1 or None]
         found = [weight for block in chosen for weight in block.parameters()]
     else:  # whole parts of a name, so that layers.1 is not layers.10

@@ -29,7 +29,7 @@ def add_lora(model: Any, lora: LoraSettings) -> None:
         layer.lora_A = nn.Parameter(torch.empty(lora.r, layer.in_features, **like))
         layer.lora_B = nn.Parameter(torch.empty(layer.out_features, lora.r, **like))
         layer.register_buffer("lora_scale", torch.empty((), **like))
-        layer.lora_dropout, layer.__class__ = lora.lora_dropout, _with_lora(type(layer))
+        layer.lora_dropout, layer.__class__ = lora.lora_dropout, _with_lora(layer.__class__)
 
 
 def iter_initial_lora(model: Any, lora: LoraSettings, seed: int) -> Iterator[tuple[str, Tensor]]:

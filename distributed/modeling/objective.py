@@ -84,9 +84,8 @@ class Objective(nn.Module):
         hidden, targets = self.compute_hidden(batch).flatten(0, -2), batch.targets.flatten()
         if self.masked:  # few positions have a target
             hidden, targets = hidden[targets != IGNORE_INDEX], targets[targets != IGNORE_INDEX]
-        rows = self.new_rows and TrainedRows(
-            self.new_rows.ids, get_new_rows(head, "weight"), get_new_rows(head, "bias")
-        )
+        ids = self.new_rows.ids if self.new_rows else None
+        rows = TrainedRows(ids, get_new_rows(head, "weight"), get_new_rows(head, "bias"))
         return fused_cross_entropy(hidden, head.weight, head.bias, targets, self.transform, rows)
 
     def compute_plain_loss(self, batch: MicroBatch) -> Tensor:

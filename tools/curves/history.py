@@ -106,7 +106,7 @@ class RunHistory:
 
     def summarize_validation(self) -> dict[str, float]:
         """Return the scores of each validation set: the last ones, and those before training where the run has them."""
-        figures = {}
+        figures: dict[str, float] = {}
         for key, values in self.series.items():
             if key.partition("/")[0] in ("eval_loss", "eval_bits_per_byte"):
                 figures |= {f"initial_{key}": values[0]} if 0 in values else {}
