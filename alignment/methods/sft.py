@@ -47,6 +47,8 @@ class SftTrainer(CheckpointingMixin, SFTTrainer):
 class MixtureTrainer(SftTrainer):
     """SFT on several inputs with weights. Each is packed by itself, so that its rows can be drawn at its own rate."""
 
+    train_dataset: Any
+
     def __init__(self, shares: list[float], train_dataset: list[InputExamples], **parts: Any) -> None:
         first, *others = train_dataset
         super().__init__(train_dataset=first.rows, **parts)

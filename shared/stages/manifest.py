@@ -54,6 +54,7 @@ class Manifest(TypedDict, total=False):
     # Of tokenizers and models
     vocab_size: int
     results: list[dict[str, Any]]
+    savings: list[dict[str, Any]]
     step: int
     run: str
     energy_kwh: float

@@ -62,4 +62,5 @@ def _drop_overlaps(starts: Array, following: Array) -> Array:
     """Keep every other pair in a run of one token, from the left, as encoding does."""
     index = np.arange(len(starts))
     begins_run = np.roll(following[starts], 1) != starts
-    return starts[(index - np.maximum.accumulate(index * begins_run)) % 2 == 0]
+    kept: Array = starts[(index - np.maximum.accumulate(index * begins_run)) % 2 == 0]
+    return kept

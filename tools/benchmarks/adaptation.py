@@ -25,7 +25,7 @@ from llm_foundry.tools.pipeline.recipe import RecipeStep, parse_assignments, rea
 from llm_foundry.tools.pipeline.scripts import Script
 
 ADAPT, CONTINUED = (ROOT / f"tools/recipes/{name}.toml" for name in ("adapt", "continued-pretraining"))
-LEFT_OUT = {
+LEFT_OUT: dict[str, dict[str, Any]] = {
     "no-extension": {"add": 0},
     "no-learned-rows": {"rows_input": ""},
     "no-replay": {"replay_weight": 0, "replay_chats_weight": 0},

@@ -1,7 +1,6 @@
 """Comparing a GGUF file in llama.cpp with its model in transformers."""
 
 import math
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -74,7 +73,7 @@ class LogitComparison:
     @torch.no_grad()
     def measure(self, model: Any, files: dict[str, Path]) -> dict[str, dict[str, float]]:
         """Return the figures of transformers and of each file. Refuses the file `F32` if it has other logits."""
-        sums = {name: Counter[str]() for name in ("transformers", *files)}
+        sums = {name: {"nats": 0.0, "same": 0.0} for name in ("transformers", *files)}
         gaps, size = [], 0
         for text in self.passages:
             found = {
@@ -86,7 +85,8 @@ class LogitComparison:
             size += len(text.encode()) - len(self.vocabulary.backend.decode(ids[:1].tolist()).encode())  # unpredicted
             for name, (_, logits) in {"transformers": (ids, expected), **found}.items():
                 nats = torch.nn.functional.cross_entropy(logits[:-1], ids[1:], reduction="sum").item()
-                sums[name].update(nats=nats, same=int((logits.argmax(-1) == expected.argmax(-1)).sum()))
+                sums[name]["nats"] += nats
+                sums[name]["same"] += int((logits.argmax(-1) == expected.argmax(-1)).sum())
         gap = torch.cat(gaps)
         if not gap.quantile(_SHARE_WITHIN_TOLERANCE) <= LOGIT_TOLERANCE:
             raise UserError(

@@ -154,5 +154,6 @@ def _is_byte(token: str) -> bool:
 def _list_steps(step: dict[str, Any] | None) -> list[dict[str, Any]]:
     """Flatten a normalizer or a pre-tokenizer."""
     if step and step["type"] == "Sequence":
-        return [each for inner in step.get("normalizers", step.get("pretokenizers")) for each in _list_steps(inner)]
+        inner = step["normalizers" if "normalizers" in step else "pretokenizers"]
+        return [each for part in inner for each in _list_steps(part)]
     return [step] if step else []
