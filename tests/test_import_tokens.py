@@ -203,7 +203,7 @@ def test_a_datatrove_shard_is_linked_and_a_change_to_it_is_noticed(corpus, tmp_p
     shard = corpus.datatrove(shuffle_documents=True, shuffle_chunk_size=64)
     before = snapshot(corpus.folder)
     corpus.run(shard)
-    assert (corpus.out / "data/00000.ds").readlink() == shard
+    assert (corpus.out / "data/00000.ds").resolve() == shard
     run(SPLIT, input=corpus.out, output=tmp_path / "split", validation=5)
     expected = rows_of(tmp_path / "split/train")
     assert "already finished" in corpus.run(shard)
@@ -217,6 +217,13 @@ def test_a_datatrove_shard_is_linked_and_a_change_to_it_is_noticed(corpus, tmp_p
     with pytest.raises(UserError, match="is damaged"):
         rows_of(corpus.out)
     assert call("tools/verify", corpus.out)[0] == 1
+
+
+def test_a_store_can_be_moved_together_with_its_datatrove_shards(prepared, tmp_path):
+    (tmp_path / "project").mkdir()
+    corpus = Corpus(prepared, tmp_path / "project")
+    corpus.run(corpus.datatrove())
+    assert rows_of((tmp_path / "project").rename(tmp_path / "moved") / "out") == rows_of(prepared / "tokens")
 
 
 @pytest.mark.parametrize(

@@ -150,7 +150,7 @@ class _ChunkWriter(ShardWriter):
         """Make the ids a link to a file that has them, and write only their checksums."""
         link = self._folder.reserve(self._name)
         link.unlink(missing_ok=True)
-        link.symlink_to(source.resolve())
+        link.symlink_to(os.path.relpath(source.resolve(), link.parent.resolve()))  # so that the two can move together
         crcs = self.enter_context(self._folder.create(self._name + CRC_SUFFIX))
         self._files[""] = BlockWriter(self.enter_context(Path(os.devnull).open("wb")), crcs)  # noqa: SIM115
         self.callback(self._files[""].finish)
