@@ -16,6 +16,7 @@ from transformers import AutoTokenizer
 
 from llm_foundry.data.tokenization.imports import arrays, tables
 from llm_foundry.data.tokenization.imports.chunks import ImportOptions, SpecialIds
+from llm_foundry.data.tokenization.imports.listing import list_token_files
 from llm_foundry.data.tokenization.imports.rows import ListColumn, split_rows
 from llm_foundry.data.tokenization.stores import megatron
 from llm_foundry.shared.tokens.dataset import open_dataset
@@ -277,6 +278,15 @@ def test_rows_and_folders_that_are_open_to_doubt_are_refused(corpus):
     assert "several formats" in corpus.refused(corpus.folder)
     (corpus.folder / "a.idx").unlink()
     assert "needs a.idx" in corpus.refused(corpus.folder / "a.bin")
+
+
+@pytest.mark.parametrize("name", ["web_{}_000000.npy", "test_corpus.{}.npy", "{}/0.npy", "{}0.npy"])
+def test_a_folder_with_a_held_out_file_is_refused_wherever_its_name_says_so(name, tmp_path):
+    files = [write(tmp_path / name.format(word), b"ids") for word in ("interval", "train")]
+    assert list_token_files([str(tmp_path)], tmp_path / "out") == files
+    write(tmp_path / name.format("val"), b"ids")
+    with pytest.raises(UserError, match=f"{name.format('val')} seems to be held out"):
+        list_token_files([str(tmp_path)], tmp_path / "out")
 
 
 @pytest.mark.parametrize("seed", range(60))

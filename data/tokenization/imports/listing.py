@@ -17,7 +17,7 @@ from llm_foundry.shared.utils.logs import log
 ARRAYS = (".ds", ".bin", ".npy")
 _FORMATS = ".parquet, .arrow, .jsonl, .ds, .bin or .npy"
 _COMPANION = re.compile(r"(.*\.ds)\.(?:index|loss|metadata)|(.*)\.idx")
-_HELD_OUT = re.compile(r"(val|valid|validation|dev|test)([-_.].*)?", re.IGNORECASE)
+_HELD_OUT = re.compile(r"(?<![a-z])(?:val|valid|validation|dev|eval|test)(?![a-z])", re.IGNORECASE)
 
 
 def list_token_files(specs: Sequence[str], output: Path) -> list[Path]:
@@ -72,9 +72,10 @@ def _list_input_folder(folder: Path, output: Path) -> list[Path]:
         raise UserError(
             f"{folder} holds several formats: {', '.join(examples.values())}. Give the files that you mean."
         )
-    held_out = [path for path in files if any(map(_HELD_OUT.fullmatch, path.relative_to(folder).parts))]
-    if 0 < len(held_out) < len(files):
-        raise UserError(f"{held_out[0]} seems to be held out from the rest of {folder}. Give the files that you mean.")
+    splits = {tuple(_HELD_OUT.findall(str(path.relative_to(folder)))): path for path in files}
+    if len(splits) > 1:
+        held_out = splits[max(splits, key=len)]
+        raise UserError(f"{held_out} seems to be held out from the rest of {folder}. Give the files that you mean.")
     return files
 
 
