@@ -294,7 +294,7 @@ def test_random_packed_rows_come_apart_into_their_documents(seed):
     rng, eos = random.Random(seed), 1
     bos, pad = rng.choice([0, eos]), rng.choice([2, eos])
     told_by = rng.choice(["eos", "seq_lengths", "position_ids", "attention_mask"])
-    special = SpecialIds(50, 50, bos, eos, pad, [0, 1, 2], [])
+    special = SpecialIds(50, 50, bos, eos, pad, [0, 1, 2], [], [])
     inner = [*range(3, 50), *[eos] * 9 * (told_by != "eos")]
     groups = [
         [[bos, 3, *rng.choices(inner, k=rng.randrange(6)), 4, eos] for _ in range(count)]
@@ -323,6 +323,17 @@ def test_random_packed_rows_come_apart_into_their_documents(seed):
         rows, replace(special, of_chats=[3]), ImportOptions("auto" if told_by == "eos" else "rows"), counts
     )
     assert by_row.starts.sum() == len(groups) - groups.count([])
+
+
+def test_packed_texts_are_no_conversations_where_bos_also_opens_turns(corpus, tmp_path):
+    tokenizer = corpus.tokenizer
+    tokenizer.bos_token, tokenizer.eos_token = "<|im_start|>", "<|im_end|>"  # as in Polygl0t/llm-foundry and SmolLM2
+    tokenizer.save_pretrained(tmp_path / "tok")
+    texts = [[tokenizer.bos_token_id, *ids[:-1], tokenizer.eos_token_id] for ids in corpus.docs[:3]]
+    turns = [{"role": role, "content": "Olá"} for role in ("user", "assistant")]
+    chat = tokenizer.apply_chat_template(turns, return_dict=False)
+    corpus.run(corpus.table(input_ids=[list(chain(*texts)), chat]), tokenizer=tmp_path / "tok")
+    assert [row["input_ids"] for row in rows_of(corpus.out)] == [*texts, chat]
 
 
 def encode_chats(prepared, folder):

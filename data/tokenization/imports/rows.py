@@ -60,7 +60,7 @@ def split_rows(rows: Rows, special: SpecialIds, options: ImportOptions, counts: 
         return Chunk(ids, starts | (numbers != np.roll(numbers, 1)), trained, "attention_mask")
     # In a conversation EOS ends a turn, and a cut there would part an answer from its prompt.
     by_eos = special.find_starts(ids, starts, by_bos=False)
-    of_chat = np.isin(ids, special.of_chats) | ~(trained | by_eos | (ids == special.eos))
+    of_chat = special.find_chat_tokens(ids) | ~(trained | by_eos | (ids == special.eos))
     in_chat = (np.bincount(row[of_chat], minlength=len(lengths)) > 0)[row]
     counts["unsplit_rows"] += len(np.unique(row[in_chat & by_eos & ~starts]))
     return Chunk(ids, np.where(in_chat, starts, by_eos), trained, "rows, and EOS in texts")

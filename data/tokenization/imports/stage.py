@@ -60,7 +60,7 @@ def import_tokens(
 
     settings = settings_of(options, without=["eos", "round_trip"])  # checks change no result
     settings |= {"tokenizer": importer.vocabulary, "bos": special.bos, "eos": special.eos, "pad": special.pad}
-    settings |= {"chat_tokens": special.of_chats}
+    settings |= {"chat_tokens": special.of_chats, "chat_openings": special.chat_openings}
     groups = [[path, *list_companions(path).values()] for path in files]
     reads = [path for group in groups for path in group]
     hashes = hash_files(Path(), map(str, reads))
