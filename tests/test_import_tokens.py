@@ -243,6 +243,12 @@ def test_a_file_that_is_cut_short_is_refused(corpus, name, ending, lost):
     assert not (corpus.out / "manifest.json").exists()
 
 
+def test_an_empty_or_unreadable_file_among_others_is_named(corpus):
+    given = [corpus.jsonl(), write(corpus.folder / "b.jsonl", b"")]
+    assert "b.jsonl is empty" in corpus.run(given)
+    assert "first line is no JSON object" in corpus.refused(write(corpus.folder / "c.jsonl", b"[\n{}\n]"))
+
+
 def test_signs_of_another_tokenizer_are_refused(corpus, tmp_path):
     assert "has id 9999" in corpus.refused(corpus.table(input_ids=[*corpus.docs, [9999]]))
     assert "has id -100" in corpus.refused(corpus.table(input_ids=[[-100, corpus.eos]]))

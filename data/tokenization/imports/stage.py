@@ -136,6 +136,8 @@ class _FileImporter:
             if 0 < counts["masked_tokens"] == shard.tokens - shard.documents:
                 raise UserError(f"{path} has labels or masks that leave no token to train on.")
             shard.end_last_document()
+        if not shard.tokens:
+            log.warning(f"{path} is empty.")
         empty, documents = counts.pop("empty", 0), shard.documents
         totals = {"read": documents + empty, "written": documents, "rejected": {"empty": empty} if empty else {}}
         return totals | {"documents": documents, "tokens": shard.tokens} | +counts

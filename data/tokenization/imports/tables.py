@@ -102,8 +102,12 @@ def _read_jsonl(path: Path) -> Iterator[pyarrow.RecordBatch]:
         line = next((line for line in iter(lambda: file.readline(_JSON_BLOCK_BYTES), b"") if line.strip()), None)
     if line is None:
         return
-    if not isinstance(first := json.loads(line), dict):
-        raise ValueError("its lines are not objects")
+    try:
+        first = json.loads(line)
+    except ValueError:
+        first = None
+    if not isinstance(first, dict):
+        raise ValueError("its first line is no JSON object. It needs one on each line, plain or as .gz, .bz2 or .zst")
     _require_ids(list(first))
     types = dict.fromkeys(COLUMNS, pyarrow.list_(pyarrow.int64()))
     types |= {name: pyarrow.scalar(first[name]).type for name in COLUMNS if first.get(name)}
