@@ -91,6 +91,17 @@ def test_what_would_be_another_run_is_refused(values, reason, tmp_path):
     assert not (tmp_path / "run.toml").exists()
 
 
+def test_no_turns_a_switch_off(tmp_path):
+    assert convert(tmp_path, {"model": {}, "training": {"fp16": "no"}})[0]["training"]["bf16"] is False
+    assert "sanity_check: dropped: it is off" in convert(tmp_path, SCRATCH | {"sanity_check": "no"})[1]
+
+
+def test_a_syntax_error_gives_its_line_without_the_secret_on_it(tmp_path):
+    source = write(tmp_path / "specifications.yaml", b'seed: 1\nhub_token: "SECRET\nbf16: true')
+    printed = refused(CONVERT, input=source, output=tmp_path / "run.toml")
+    assert "line 2, column 12" in printed and "SECRET" not in printed
+
+
 def test_an_edited_output_is_kept(tmp_path):
     target = write(tmp_path / "run.toml", b"# mine")
     assert "--overwrite" in refused(CONVERT, input=save(tmp_path, SCRATCH), output=target)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from typing import Any, Literal
 
 from llm_foundry.distributed.converting.conversion import FROM_ENVIRONMENT, SPEED_ONLY, ConvertedConfig
-from llm_foundry.shared.utils.config import build, check_keys
+from llm_foundry.shared.utils.config import build, check_keys, convert
 from llm_foundry.shared.utils.errors import UserError
 
 _DROPPED = {
@@ -112,7 +112,8 @@ def convert_specifications(values: dict[str, Any], where: str, is_fsdp: bool, ra
     check_keys(values, sorted(KEYS), where)
     config = ConvertedConfig(differences=[*_DIFFERENCES])
     for key, advice in _REFUSED.items():
-        if values.get(key):
+        given = values.get(key) or False
+        if given if key == "resume_from_checkpoint" else convert(given, bool, f"{where}: {key}"):
             raise UserError(f"{where} sets {key}. {advice}.")
         config.drop(key, "it is off")
     for keys, reason in _DROPPED.items():

@@ -50,7 +50,7 @@ def convert_training_arguments(values: dict[str, Any], where: str, model_type: s
     for keys, reason in _DROPPED.items():
         config.drop(" ".join(f"training.{key}" for key in keys.split()), reason)
     config.drop("training.fp16", "it is off")
-    if training.get("fp16"):
+    if convert(training.get("fp16") or False, bool, f"{where}: fp16"):
         config.map("training.fp16 training.bf16", "training.bf16", True)
         config.differences.append("Mixed precision is in bfloat16, and not in float16.")
     config.map("training.warmup_steps training.warmup_ratio", "training.warmup_steps", _count_warmup(training, where))

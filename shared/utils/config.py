@@ -95,7 +95,8 @@ def parse_config(content: bytes, suffix: str, origin: str) -> dict[str, Any]:
 
 def describe_syntax_error(error: Exception, text: str) -> str:
     """Return a parser's message in one line. Text from a web page has no-break spaces, which no editor shows."""
-    message = " ".join(str(error).split()).replace(' in "<unicode string>",', " at")
+    message = re.sub(r":\n {4}.*\n +\^", "", str(error))  # YAML quotes the line, which may hold a secret
+    message = " ".join(message.split()).replace(' in "<unicode string>",', " at")
     if (place := text.find("\xa0")) < 0:
         return message
     line = text.count("\n", 0, place) + 1
