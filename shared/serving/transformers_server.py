@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 from llm_foundry.shared.chats.control_tokens import compile_alternatives, is_reply_tag
 from llm_foundry.shared.chats.reasoning import THINK_CLOSE, THINK_OPEN
 from llm_foundry.shared.chats.rendering import THOUGHT_TAGS
+from llm_foundry.shared.models.device import has_fast_bfloat16
 from llm_foundry.shared.models.files import get_stop_ids
 from llm_foundry.shared.serving.batch_decoder import DecodingRow, decode_batch
 from llm_foundry.shared.serving.commands import SERVER_KEY, TRANSFORMERS_BATCH_SIZE
@@ -42,8 +43,7 @@ def parse_args(words: list[str] | None = None) -> argparse.Namespace:
 
 def _load_model(args: argparse.Namespace) -> Any:
     on_gpu = torch.cuda.is_available()
-    # A CPU without these instructions is far slower in bfloat16, and one with them is far faster.
-    has_bfloat16 = on_gpu or any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16")))
+    has_bfloat16 = on_gpu or has_fast_bfloat16("cpu")
     settings: dict[str, Any] = {"dtype": args.dtype or ("auto" if has_bfloat16 else "float32")}
     settings |= {"device_map": "auto"} if on_gpu else {}
     if args.quantization:
