@@ -110,6 +110,19 @@ def test_the_laptop_preset_runs_on_slurm(originals, cluster, tmp_path):
     assert_adapted(tmp_path / "run", originals)
 
 
+@pytest.mark.full
+def test_the_benchmark_compares_variants_at_equal_tokens(originals, tmp_path):
+    flags = {"model": originals / "instruct", "input": originals / "text.jsonl", "language": "el", "vocab_size": 400}
+    old_text = write(tmp_path / "old.jsonl", documents(20, "old", 1))
+    variables = settings(originals)[6:]  # those after the model, the language and the input
+    printed = run("tools/benchmarks/adaptation", old_text=old_text, output=tmp_path / "out", set=variables, **flags)
+    found = json.JSONDecoder().raw_decode(printed, printed.index('{\n  "machine"'))[0]
+    tokens, models = found["trained_on_tokens"], found["models"]
+    assert len(tokens) == 5 and max(tokens.values()) < 1.15 * min(tokens.values())
+    assert models["no-extension"]["new_tokens"][1] == 0 < models["adapted"]["new_tokens"][1]
+    assert models["adapted"]["old"][0] < models["no-replay"]["old"][0] < models["continued-pretraining"]["old"][0]
+
+
 def test_learned_rows_predict_the_language_better_than_the_mean(originals, tmp_path):
     flags = {"input": write(tmp_path / "text.jsonl", documents(300, sentences=2)), "tokenizer": originals / "base"}
     run("tokenizer/extend", add=100, output=tmp_path / "tok", **flags)

@@ -82,6 +82,16 @@ validation = ["held-out", "${old}"]
 """
 
 
+@pytest.mark.parametrize("weights", [[], [3, 1]])
+def test_the_first_data_sets_epochs_set_the_runs_length(prepared, tmp_path, weights):
+    flags = run_flags(prepared, tmp_path, max_steps=-1, per_device_train_batch_size=2)
+    flags |= {"datasets": [prepared / "validation", prepared / "train"][: len(weights) or 1], "epochs": 2}
+    run(TRAIN, **flags, **({"weights": weights} if weights else {}))
+    first = open_dataset(str(prepared / "validation"))
+    expected = 2 * len(first) * first.tokens_per_row / (0.75 if weights else 1)
+    assert manifest(tmp_path / "model")["counts"]["tokens"] == pytest.approx(expected, abs=2 * 32)
+
+
 def test_a_skipped_step_takes_its_weight_and_its_validation_set_with_it(tmp_path):
     recipe, old = write(tmp_path / "recipe.toml", RECIPE), tmp_path / "old"
     (step,) = read_recipe(recipe, tmp_path, {})
