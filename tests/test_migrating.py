@@ -61,6 +61,7 @@ def test_every_key_is_accounted_for_and_no_secret_is_copied(flags, tmp_path, bas
 def test_keys_keep_the_meaning_that_their_trainer_gives_them(tmp_path, base_model):
     config, _ = convert(tmp_path, SCRATCH | {"lr_decay_type": "wsd", "rope_scale_factor": 4, "wandb_project": "p"})
     assert config["model"] == {"config_file": "config.json"} and config.keys() == {"checkpoint", "model", "training"}
+    assert "tracking" not in convert(tmp_path, SCRATCH | {"wandb_token": "NULL"})[0]
     expected = {"lr_scheduler_type": "constant_with_warmup", "weight_decay": 0, "bf16": False, "num_train_epochs": 1}
     assert config["training"].items() >= expected.items()
     values = {"continual_pretraining": True, "base_model": str(base_model), "rope_scale_factor": 4, "dp_shard": 4}

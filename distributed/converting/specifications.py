@@ -110,6 +110,7 @@ KEYS = {*_MAPPED, *" ".join(_DROPPED).split(), *_REFUSED, "hub_token", "wandb_to
 
 def convert_specifications(values: dict[str, Any], where: str, is_fsdp: bool, ranks: int | None) -> ConvertedConfig:
     check_keys(values, sorted(KEYS), where)
+    values = {key: None if value in ("NULL", "Null") else value for key, value in values.items()}  # as in PyYAML
     config = ConvertedConfig(differences=[*_DIFFERENCES])
     for key, advice in _REFUSED.items():
         given = values.get(key) or False
