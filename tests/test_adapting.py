@@ -1,5 +1,6 @@
 """adapt.toml's laptop preset, on a tiny instructed model and a made-up second language."""
 
+import csv
 import json
 import random
 
@@ -10,7 +11,7 @@ from transformers import AutoTokenizer
 from llm_foundry.tools.pipeline.recipe import read_recipe
 
 from alignment_helpers import chats, question, turns
-from helpers import ROOT, WORDS, documents, main, manifest, records, run, write
+from helpers import ROOT, WORDS, documents, main, manifest, records, refused, run, write
 from model_helpers import TRANSPLANT, loaded, saved_model
 
 pytestmark = pytest.mark.xdist_group("adapting")
@@ -149,6 +150,21 @@ def test_steps_are_left_out_and_later_ones_take_what_came_before(tmp_path, given
     assert not any(str(tmp_path / name) in word for name in gone for step in part.values() for word in step.argv)
     assert f"model.name_or_path={'model' if 'add' in given else tmp_path / 'transplanted'}" in part["trained"].argv
     assert str(tmp_path / ("merged" if "base" in given else "trained")) in part["adapted"].argv
+
+
+def test_a_table_and_a_few_long_files_are_held_out_by_document(tmp_path):
+    new, old = [foreign(seed) for seed in range(200)], [row["text"] for row in documents(200, sentences=1)]
+    with (tmp_path / "new.csv").open("w", encoding="utf-8") as file:
+        csv.writer(file).writerows([("number", "body"), *enumerate(new)])
+    for number in range(12):
+        write(tmp_path / f"old books/{number}.txt", "\n\n".join(old[number::12]).encode())
+    given = ["language=el", f"input={tmp_path}/new.csv", "text_key=body", f"replay={tmp_path}/old books"]
+    words = [ADAPT, "--output", tmp_path / "run", "--preset", "laptop", "--until", "clean", "old-clean", "--set", *given]
+    assert "12 document(s), too few" in refused(RUN, *words, "--dry-run")
+    run(RUN, *words, "replay_split_text=paragraph")
+    for texts, names in ((new, ("held-out", "clean")), (old, ("old-held-out", "old-clean"))):
+        unseen, trained = ({row["text"] for row in records(tmp_path / "run" / name)} for name in names)
+        assert unseen and not unseen & trained and unseen | trained == set(texts)
 
 
 if __name__ == "__main__":

@@ -30,6 +30,7 @@ from llm_foundry.shared.utils.seeds import is_held_out
 _UNROUTED = "default"
 _LONGEST_NAME = 120
 _MOST_RAISED_SHARE = 0.05  # a small language needs the rest to train on
+_SPLIT_FILES = "A plain text file is one document, unless --split-text is paragraph or line."
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,9 @@ def _raise_share(options: ConversionOptions, reading: InputOptions, out: OutputO
         own = replace(reading, input=[first], expects="rows")
         units, enough = plan_units(discover_inputs(own, out), own), math.ceil(2 * options.min_sample / options.sample)
         records = sum(1 for _ in islice((each for unit in units for each in read_records(unit, own, None)), enough))
+        whole_files = own.split_text == "file" and all(unit.parts[0].source.format == "text" for unit in units)
+        if whole_files and 0 < records * _MOST_RAISED_SHARE < 1:
+            raise UserError(f"{first} is {records} document(s), too few to draw a sample from. {_SPLIT_FILES}")
     share = min(float(f"{options.min_sample / max(records, 1):.2g}"), _MOST_RAISED_SHARE)
     if share <= options.sample:
         return options.sample
@@ -112,7 +116,8 @@ def _explain_empty(counts: dict[str, Any], options: ConversionOptions) -> str | 
     if counts["rejected"].get("no_value") == counts["read"] > 1:
         return f"No record has a value for '{options.by}' (--by)."
     if not counts["written"] and (records := counts["rejected"].get("not_sampled")):
-        return f"--sample {options.sample} drew none of the {records:,} record(s). Give a larger share."
+        advice = f"Give more documents. {_SPLIT_FILES}" if options.min_sample else "Give a larger share."
+        return f"--sample {options.sample} drew none of the {records:,} record(s). {advice}"
     return None
 
 
