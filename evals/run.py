@@ -85,6 +85,10 @@ def check_flags(args: Args) -> None:
     with suppress(ModuleNotFoundError):  # where a job is submitted from another environment, the job checks them
         for word in languages:
             read_language(word)
+        from llm_foundry.evals.benchmarks.catalogue import split_language
+
+        for word in args.benchmarks or ():  # a recipe's file is not there yet, but its language can be checked
+            split_language(word)
     EvalSettings.from_args(args)
 
 

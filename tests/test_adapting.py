@@ -167,5 +167,17 @@ def test_a_table_and_a_few_long_files_are_held_out_by_document(tmp_path):
         assert unseen and not unseen & trained and unseen | trained == set(texts)
 
 
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        (["language=pt"], "--set model=VALUE"),
+        (["model=model"], "--set language=VALUE"),
+        (["model=model", "language=hindi"], "Unknown language 'hindi'"),
+    ],
+)
+def test_a_missing_variable_or_an_unknown_language_is_refused_at_the_start(tmp_path, given, message):
+    assert message in refused(RUN, ADAPT, "--output", tmp_path / "a=b", "--set", "input=text", *given)
+
+
 if __name__ == "__main__":
     main(__file__)

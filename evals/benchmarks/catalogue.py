@@ -16,7 +16,7 @@ from llm_foundry.shared.utils.errors import UserError, suggest
 from llm_foundry.shared.utils.files import digest
 from llm_foundry.shared.utils.hashes import digest_files, list_files
 from llm_foundry.shared.utils.install import ROOT
-from llm_foundry.shared.utils.languages import find_language_tag
+from llm_foundry.shared.utils.languages import find_language_tag, parse_language_tag
 from llm_foundry.shared.utils.lm_eval_compat import is_task_file
 from llm_foundry.shared.utils.logs import log
 
@@ -198,7 +198,10 @@ class BenchmarkCatalogue:
 def split_language(word: str) -> tuple[str | None, str]:
     """Return the full code, if any, and the benchmark of [LANGUAGE=]BENCHMARK. A path that exists has no code."""
     code, equals, rest = word.partition("=")
-    tag = find_language_tag(code) if equals and rest and not Path(word).exists() else None
+    if not (equals and rest) or Path(word).exists():
+        return None, word
+    can_only_be_code = "/" not in code and (Path(rest).is_absolute() or Path(rest).exists())
+    tag = parse_language_tag(code) if can_only_be_code else find_language_tag(code)
     return (tag.code, rest) if tag else (None, word)
 
 

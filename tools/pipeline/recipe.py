@@ -180,7 +180,10 @@ def _read_step(name: str, table: Any, names: _Variables, run: Path) -> RecipeSte
     if taken := values.keys() & {"executor", "cluster", "wait", "dry-run", "download-only"}:
         raise UserError(f"'{taken.pop()}' is a flag of tools/run.py itself, and not of a step.")
     argv = _to_argv(parser, values)
-    args = script.check(argv)
+    try:
+        args = script.check(argv)
+    except UserError as error:
+        raise _name_missing_variable(error, _table(table, "flags"), names) from None
 
     variables = {key: str(names.fill(value)) for key, value in _table(table, "env").items()}
     if wrong := [key for key in variables if not re.fullmatch(r"[A-Za-z_]\w*", key, re.ASCII)]:
@@ -200,6 +203,15 @@ def _read_step(name: str, table: Any, names: _Variables, run: Path) -> RecipeSte
     if script.takes("--overwrite") and "overwrite" not in values and "--append" not in argv:
         step = replace(step, may_overwrite=True)
     return _with_resources(step, table, names, args)
+
+
+def _name_missing_variable(error: UserError, written: dict[str, Any], names: _Variables) -> UserError:
+    """Say which variable to set if a required flag is empty, since tools/run.py itself has no such flag."""
+    if required := re.match(r"Required: --([\w-]+)", str(error)):
+        reference = _REFERENCE.fullmatch(str(written.get(required[1].replace("-", "_"))))
+        if reference and (name := reference[2].split("|")[-1]) in names.variables:
+            return UserError(f"the variable '{name}' is required. Give it as --set {name}=VALUE.")
+    return error
 
 
 def _pair_weights(key: str, inputs: Any, weights: Any, names: _Variables) -> dict[str, list[Any]]:
