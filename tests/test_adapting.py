@@ -3,6 +3,7 @@
 import csv
 import json
 import random
+from pathlib import Path
 
 import pytest
 import torch
@@ -177,6 +178,24 @@ def test_a_table_and_a_few_long_files_are_held_out_by_document(tmp_path):
 )
 def test_a_missing_variable_or_an_unknown_language_is_refused_at_the_start(tmp_path, given, message):
     assert message in refused(RUN, ADAPT, "--output", tmp_path / "a=b", "--set", "input=text", *given)
+
+
+def test_no_chat_that_is_trained_on_quotes_what_is_scored(tmp_path):
+    def talks(name, questions):
+        return write(tmp_path / name, [{"messages": turns(each, "Yes.")} for each in questions])
+
+    texts, old = [foreign(seed) for seed in range(200)], [row["text"] for row in documents(3, sentences=3)]
+    given = {"model": "model", "language": "el", "input": write(tmp_path / "a.jsonl", [{"text": it} for it in texts])}
+    given |= {"chats": talks("new.jsonl", texts), "replay_chats": talks("old.jsonl", old)}
+    given |= {"prompts": write(tmp_path / "prompts.csv", f'instruction\n"{old[0]}"\n'.encode())}
+    given |= {"test_sets": write(tmp_path / "quiz.jsonl", [{"question": old[1]}])}
+    assignments = [f"{name}={value}" for name, value in given.items()]
+    run(RUN, ADAPT, "--output", tmp_path / "run", "--until", "clean-chats", "old-clean-chats", "--set", *assignments)
+    steps = {step.name: step for step in read_recipe(ADAPT, tmp_path / "run", {k: str(v) for k, v in given.items()})}
+    unseen = {row["text"] for row in records(tmp_path / "run/held-out")}
+    for name, wanted in {"sft": {*texts, old[2]} - unseen, "adapted": {old[2]}, "tokens/chats": {old[2]}}.items():
+        inputs = steps[name].script.parser().parse(steps[name].argv).input
+        assert {row["messages"][0]["content"] for each in inputs for row in records(Path(each))} == wanted
 
 
 if __name__ == "__main__":

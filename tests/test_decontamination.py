@@ -114,6 +114,9 @@ def test_a_benchmark_saved_by_a_spreadsheet_works(removed, tmp_path, content):
     table = write(tmp_path / "items.csv", content.encode())
     assert list(removed([LONG, "Clean."], table, against_keys="question")) == ["0"]
     flags = {"input": tmp_path / "a.jsonl", "output": tmp_path / "other", "against": table}
+    run(DECONTAMINATE, **flags | {"output": tmp_path / "usual"})
+    assert manifest(tmp_path / "usual")["counts"]["rejected"] == {"contaminated": 1}
+    write(table, content.replace("uestion", "uery").encode())
     assert "Set --against-keys to one of" in refused(DECONTAMINATE, **flags)
 
 

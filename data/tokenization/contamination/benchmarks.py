@@ -1,7 +1,8 @@
 """A benchmark's items and their texts, from files, a Hub data set or a task of lm-evaluation-harness."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,14 @@ from llm_foundry.shared.inputs.discovery import discover_inputs
 from llm_foundry.shared.inputs.records import read_records
 from llm_foundry.shared.inputs.remote import is_hub_dataset
 from llm_foundry.shared.inputs.rows import normalize_key
-from llm_foundry.shared.inputs.units import plan_units
+from llm_foundry.shared.inputs.units import Unit, plan_units
 from llm_foundry.shared.utils.errors import UserError, first_line, suggest
 from llm_foundry.shared.utils.install import install_command
 from llm_foundry.shared.utils.lm_eval_compat import patch_task_loading
 from llm_foundry.shared.utils.logs import redact
 
 _METADATA_KEY = re.compile(r"(.*_)?(ids?|idx|url|source|licen[cs]e|subject|category|title|role|metadata)")
+_HEADINGS = ("text", "question", "instruction", "prompt")
 
 
 @dataclass(frozen=True)
@@ -60,14 +62,25 @@ def _read_files(spec: str, options: AgainstOptions, download_only: bool) -> Iter
     reading = InputOptions([spec], split_text="line", max_malformed=0, expects="rows", download_only=download_only)
     if is_hub_dataset(spec):
         reading = replace(reading, subset=options.against_subset, split=options.against_split)
-    reading = replace(reading, text_key=(options.against_keys or ["text"])[0])
+    headings = options.against_keys[:1] if options.against_keys else _HEADINGS
+    reading = replace(reading, text_key=headings[0])
     name = redact(spec if is_hub_dataset(spec) else Path(spec.split("?")[0]).name)
     try:
         for unit in plan_units(discover_inputs(reading), reading):
-            yield from ((name, record.id, record.fields or {}) for record in read_records(unit, reading, None))
+            records = read_records(unit, _find_header(unit, reading, headings), None)
+            yield from ((name, record.id, record.fields or {}) for record in records)
     except UserError as error:  # a table's header is found by the name of a column
         message = re.sub(r"for another encoding, use --encoding[^)]*", "save the file as UTF-8", str(error))
         raise UserError(message.replace("--text-key", "--against-keys")) from None
+
+
+def _find_header(unit: Unit, reading: InputOptions, headings: Sequence[str]) -> InputOptions:
+    """Return the options that read a table, whose header has one of `headings`."""
+    for heading in headings if unit.parts[0].source.format == "csv" else ():
+        with suppress(UserError):  # which reading it for good reports
+            next(read_records(unit, named := replace(reading, text_key=heading), None), None)
+            return named
+    return reading
 
 
 def _read_tasks(name: str, options: AgainstOptions) -> Iterator[tuple[str, str, dict[str, Any]]]:
