@@ -198,5 +198,13 @@ def test_no_chat_that_is_trained_on_quotes_what_is_scored(tmp_path):
         assert {row["messages"][0]["content"] for each in inputs for row in records(Path(each))} == wanted
 
 
+def test_every_trainer_shards_the_model_and_one_variable_turns_reasoning_off(tmp_path):
+    given = {"model": "model", "language": "pt", "chats": "chats", "thinking": "false"}
+    flags = {step.name: step.script.parser().parse(step.argv) for step in read_recipe(ADAPT, tmp_path, given)}
+    assert {flags[name].sections["parallel"]["strategy"] for name in ("trained", "sft", "adapted")} == {"fsdp"}
+    assert flags["own/chats"].thinking is flags["own/prompts"].thinking is False
+    assert flags["replies"].model_args == [("enable_thinking", False)]
+
+
 if __name__ == "__main__":
     main(__file__)
