@@ -160,7 +160,18 @@ def test_a_table_and_a_few_long_files_are_held_out_by_document(tmp_path):
     for number in range(12):
         write(tmp_path / f"old books/{number}.txt", "\n\n".join(old[number::12]).encode())
     given = ["language=el", f"input={tmp_path}/new.csv", "text_key=body", f"replay={tmp_path}/old books"]
-    words = [ADAPT, "--output", tmp_path / "run", "--preset", "laptop", "--until", "clean", "old-clean", "--set", *given]
+    words = [
+        ADAPT,
+        "--output",
+        tmp_path / "run",
+        "--preset",
+        "laptop",
+        "--until",
+        "clean",
+        "old-clean",
+        "--set",
+        *given,
+    ]
     assert "12 document(s), too few" in refused(RUN, *words, "--dry-run")
     run(RUN, *words, "replay_split_text=paragraph")
     for texts, names in ((new, ("held-out", "clean")), (old, ("old-held-out", "old-clean"))):
