@@ -2,9 +2,11 @@
 
 import json
 import math
+import os
 import random
 import re
 import shutil
+import subprocess
 
 import pytest
 import torch
@@ -16,8 +18,9 @@ from llm_foundry.alignment.base_model import BaseModel
 from llm_foundry.alignment.distillation import loss
 from llm_foundry.alignment.distillation.matching import UNALIGNED, TokenMatcher
 
+import fake_vllm
 from alignment_helpers import DISTILL, SFT, assert_same_run, chats, flags_of, foreign_model, lines, train, turns
-from helpers import manifest, refused, run, start, wait_for
+from helpers import command, manifest, refused, run, start, wait_for
 from training_helpers import LLAMA, kill_ranks, on_ranks
 
 NEW_WORDS = ["ação", "não", "irmã"]
@@ -300,6 +303,20 @@ def test_the_card_names_the_teacher_and_takes_none_of_its_training_for_the_stude
     cards = [path.read_text() for path in (tmp_path / "report").rglob("*.md")]
     (card,) = (each for each in cards if "was distilled from wise." in each)
     assert "by distillation." in card
+
+
+@pytest.mark.full
+def test_vllm_samples_from_the_student_as_it_learns(zoo, tmp_path):
+    student = foreign_model(tmp_path / "student", max_position_embeddings=256)  # vLLM must get its new markers too
+    settings = {"max_steps": 4, "learning_rate": 1e-2, "temperature": 1e-3, "max_completion_length": 2}
+    settings |= {"flags": {"on_policy": True, "rollouts": "colocate"}, "per_device_train_batch_size": 2}
+    for fault in ("none", "stale"):
+        flags = distill_flags(student, zoo / "teacher", tmp_path / fault, max_loss_rise=1e9, **settings)
+        variables = fake_vllm.installed_in(tmp_path / "site") | {"FAKE_VLLM_FAULT": fault}
+        done = subprocess.run(command(DISTILL, **flags), env=os.environ | variables, capture_output=True, text=True)
+        assert done.returncode == 0 and "Rollouts come from vLLM" in done.stdout + done.stderr, done.stderr
+    fresh, stale = ([line["loss"] for line in lines(tmp_path / fault)] for fault in ("none", "stale"))
+    assert fresh[0] == stale[0] and fresh != stale
 
 
 @pytest.mark.parametrize("mode", [pytest.param({}, marks=pytest.mark.full), ON_POLICY], ids=["given", "on-policy"])
