@@ -66,7 +66,7 @@ class DistillTrainer(EpochSamplerMixin, DistillationTrainer):
                 {"examples": examples[n * size : (n + 1) * size], "divisor": divisor} for n in range(count)
             ]
             self._total_train_tokens += int(self._counts["tokens"])
-        return self._batches[self._step % count]
+        return self._batches[int(self._step) % count]
 
     def _pair(self, rows: list[dict[str, Any]]) -> list[PairedExample]:
         """Return the rows' examples, with sampled completions if on-policy, and note their figures over all ranks."""
