@@ -31,6 +31,7 @@ class DistillTrainer(EpochSamplerMixin, DistillationTrainer):
     library_methods = (*EpochSamplerMixin.library_methods, "_generate_single_turn")
     library_attributes = (*CheckpointingMixin.library_attributes, "_forward_redirection", "_step", "eos_token_ids")
     _batches: list[dict[str, Any]]
+    _step: int
 
     def __init__(self, teacher: Any, matcher: TokenMatcher, on_policy: bool, **parts: Any) -> None:
         super().__init__(**parts)  # without the teacher, which it would refuse or compare id by id
@@ -58,7 +59,7 @@ class DistillTrainer(EpochSamplerMixin, DistillationTrainer):
         """Return the next batch. In training, TRL's loader gives all of a step's rows for each of its batches."""
         if not self.model.training:
             return {"examples": self._pair(rows), "divisor": None}
-        count = self.args.gradient_accumulation_steps
+        count: int = self.args.gradient_accumulation_steps
         if self._step % count == 0:
             examples = sorted(self._pair(rows), key=lambda each: len(each.input_ids))  # for less padding
             size, divisor = len(examples) // count, max(self._counts["positions"], 1) / self.args.world_size
@@ -66,7 +67,7 @@ class DistillTrainer(EpochSamplerMixin, DistillationTrainer):
                 {"examples": examples[n * size : (n + 1) * size], "divisor": divisor} for n in range(count)
             ]
             self._total_train_tokens += int(self._counts["tokens"])
-        return self._batches[int(self._step) % count]
+        return self._batches[self._step % count]
 
     def _pair(self, rows: list[dict[str, Any]]) -> list[PairedExample]:
         """Return the rows' examples, with sampled completions if on-policy, and note their figures over all ranks."""
