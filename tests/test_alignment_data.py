@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 from alignment_helpers import DPO, GRPO, REWARD, SFT, TRAINERS, chats, flags_of, pairs, turns
 from chat_helpers import STOCK
 from helpers import BPE, ENCODE, EXPORT, PACK, ROOT, WORDS, main, read_jsonl, records, refused, run, write
+from model_helpers import change
 
 
 @pytest.fixture(scope="module")
@@ -293,9 +294,12 @@ def test_a_wrong_setting_is_refused_by_a_dry_run(script, assignment, message, pr
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("alignment/configs/*.toml")), ids=lambda path: path.stem)
-def test_the_shipped_configs_pass_a_dry_run_that_writes_nothing(path, weightless, tmp_path):
+def test_the_shipped_configs_pass_a_dry_run_that_writes_nothing(path, weightless, tokenizer, tmp_path):
     script = f"alignment/{path.stem.removeprefix('tiny-').split('-')[0]}"
     flags = flags_of(script, weightless, tmp_path) | {"config": path, "dry_run": True}
+    if "distill" in script:
+        flags["teacher"] = shutil.copytree(weightless, tmp_path / "teacher")
+        change(flags["teacher"], "generation_config", eos_token_id=tokenizer.convert_tokens_to_ids("<|im_end|>"))
     printed = run(script, **flags, set="training.model_init_kwargs.max_position_embeddings=8192")
     assert json.loads(printed[printed.index("{\n") :])["action"] == "run"
     assert not (tmp_path / "model").exists()
