@@ -243,7 +243,7 @@ SUMS = [
 class Scripted:
     """The harness's model, with these replies."""
 
-    rank, world_size = 0, 1
+    rank, world_size, tokenizer = 0, 1, None
 
     def __init__(self, replies):
         self.replies, self.asked = replies, []
