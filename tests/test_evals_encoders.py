@@ -103,7 +103,7 @@ def test_long_text_is_scored_in_windows_and_long_prompts_are_cut(encoder):
     model, tokenizer = AutoModelForMaskedLM.from_pretrained(encoder), AutoTokenizer.from_pretrained(encoder)
     scorer, end = PseudoLikelihoodLM(model, tokenizer, EvalSettings(), "auto"), [tokenizer.eos_token_id]
     assert scorer.max_length == 64 - tokenizer.pad_token_id - 1
-    room, ids = scorer.max_length - 1, tokenizer.encode(text := prose(0, 3))
+    room, ids = scorer.max_length - 1, tokenizer.encode(text := prose(1, 3))
     whole, rest = divmod(len(ids), room)
     assert whole and rest
     expected = sum(plain_loop(model, tokenizer, ids[n * room :][:room] + end, range(room)) for n in range(whole))

@@ -55,7 +55,7 @@ NEW_DEFAULT |= {"archives-by-language": "the same records are in the order of th
 # A new output names its starting model in today's way. A released one is still finished.
 NEW_MODEL_IDENTITY = {"continued", "sft", "sft-held-out", "dpo", "reward", "grpo", "scores"}
 NEW_MODEL_IDENTITY |= {"merged", "transplanted", "reset", "resized"}
-REMADE = {"ranking"}  # a report of scores, which replaces itself whenever it would read otherwise
+REMADE = {"ranking", "report"}  # reports, which replace themselves whenever they would read otherwise
 ADDED_SINCE_RELEASE = {"data/cc/download_fineweb2.py"}  # scripts that the first release lacks, and so has no output of
 ADDED_SINCE_RELEASE |= {"tools/export_gguf.py"}
 ADDED_SINCE_RELEASE |= {"evals/judge.py", "evals/select_tasks.py"}

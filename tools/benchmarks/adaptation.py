@@ -21,7 +21,7 @@ from llm_foundry.shared.stages.manifest import MANIFEST
 from llm_foundry.shared.utils.files import read_json
 from llm_foundry.shared.utils.install import ROOT
 from llm_foundry.tools.benchmarks.measure import describe_machine, run_script
-from llm_foundry.tools.pipeline.recipe import RecipeStep, parse_assignments, read_recipe
+from llm_foundry.tools.pipeline.recipe import RecipeStep, parse_assignments, read_recipe, select_steps
 from llm_foundry.tools.pipeline.scripts import Script
 
 ADAPT, CONTINUED = (ROOT / f"tools/recipes/{name}.toml" for name in ("adapt", "continued-pretraining"))
@@ -74,9 +74,10 @@ def train_variant(name: str, whole: Path, variables: dict[str, Any], steps: dict
         )
         return output / "trained"
     keeps_rows = name == "no-replay"
-    for folder in ["own", *(["transplanted"] if keeps_rows else [])]:
-        if (whole / folder).exists() and not (output / folder).exists():
-            shutil.copytree(whole / folder, output / folder)
+    reused = [step for step in steps if step.startswith("own/") or (keeps_rows and step == "transplanted")]
+    for step in select_steps(list(steps.values()), reused):
+        if not (output / step.name).exists():
+            shutil.copytree(whole / step.name, output / step.name)
     changes = LEFT_OUT[name] | {"steps": trained["steps"] if keeps_rows else all_steps}
     run_recipe(ADAPT, output, variables | changes, "--preset", "laptop", "--until", "adapted")
     return output / "adapted"
