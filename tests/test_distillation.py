@@ -323,7 +323,7 @@ def test_vllm_samples_from_the_student_as_it_learns(zoo, tmp_path):
 def test_a_killed_run_resumes_exactly(mode, zoo, tmp_path):
     def flags(name):
         steps = {"max_steps": 16, "save_steps": 3, "gradient_accumulation_steps": 2, "eval_steps": 16}
-        steps["learning_rate"] = 1e-2
+        steps |= {"learning_rate": 1e-2, "max_loss_rise": 1e9}  # the loss of so few samples is noisy
         found = distill_flags(zoo / "extended", zoo / "teacher", tmp_path / name, NEW_CHATS, **steps, **mode)
         return found | {"validation": f"{found['input']}:0-30"}
 

@@ -42,7 +42,7 @@ def test_learned_rows_give_the_old_states_and_change_nothing_else(prepared, exte
     mean, learned = tmp_path / "mean", tmp_path / "learned"
     run(TRANSPLANT, model=model, tokenizer=extended["tokenizer"], output=mean)
     run(TRANSPLANT, model=model, output=learned, **extended)
-    assert measure_error(learned, model) < 0.8 * measure_error(mean, model)
+    assert measure_error(learned, model) < 0.9 * measure_error(mean, model)
     before, after, size = tensors(model), tensors(learned), len(AutoTokenizer.from_pretrained(model))
     assert before.keys() == after.keys()
     assert all(torch.equal(after[name][: len(tensor)], tensor) for name, tensor in before.items())

@@ -69,9 +69,10 @@ def train_variant(name: str, whole: Path, variables: dict[str, Any], steps: dict
         own = [each for each in training.set if each.startswith("training.") and "max_steps" not in each]
         given = {"model": variables["model"], "input": whole / "clean", "benchmarks": whole / "held-out"}
         given |= {"vocab_size": size, "seq_len": get_flags(steps["packed/text"]).seq_len, "held_out": 0.01}
-        run_recipe(
-            CONTINUED, output, given | {"config": training.config, "steps": all_steps, "set": own}, "--until", "trained"
-        )
+        run_recipe(CONTINUED, output, given, "--until", "packed/train")
+        ours, theirs = (read_json(each / MANIFEST)["fill"] for each in (whole / "packed/text", output / "packed/train"))
+        given |= {"config": training.config, "steps": round(all_steps * ours / theirs), "set": own}
+        run_recipe(CONTINUED, output, given, "--until", "trained")
         return output / "trained"
     keeps_rows = name == "no-replay"
     reused = [step for step in steps if step.startswith("own/") or (keeps_rows and step == "transplanted")]
