@@ -6,7 +6,7 @@
 
 With --tokenizer, a new token starts as the mean of its old pieces. With --donor, it starts as the mix of shared tokens
 that orthogonal matching pursuit finds in the donor's embeddings. With --input, its rows are then learned from that
-text, which is much better than either.
+text, which makes a better start for training.
 """
 
 import runpy
