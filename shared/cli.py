@@ -73,9 +73,7 @@ class Parser(argparse.ArgumentParser):
         name = Path(file).resolve().relative_to(ROOT).as_posix()
         super().__init__(prog=name, description=description, formatter_class=_Help, allow_abbrev=False)
         self.sections = sections
-        self.check_config: Callable[[dict[str, Any], Path], None] | None = (
-            None  # sees the file before its keys are read
-        )
+        self.check_config: Callable[[dict[str, Any], Path], None] | None = None  # runs before the keys are read
         tables = "".join(f"[{section}], " for section in sections)
         what = f"TOML or YAML with {tables}flags as keys; flags win"
         self.add_argument("--config", type=Path, metavar="FILE", help=what)

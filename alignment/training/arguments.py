@@ -6,10 +6,10 @@ import re
 from pathlib import Path
 from typing import Any, get_type_hints
 
-import torch
 from peft import LoraConfig
 
 from llm_foundry.alignment.run_config import PostTrainingConfig, RunControl
+from llm_foundry.shared.models.device import has_fast_bfloat16
 from llm_foundry.shared.scheduler.environment import get_rank_info
 from llm_foundry.shared.training.world import World
 from llm_foundry.shared.utils.config import check_keys, check_type
@@ -119,7 +119,7 @@ def build_trl_config(kind: Any, values: dict[str, Any], config: PostTrainingConf
     if world.size > 1:  # accelerate knows torchrun's variables, and not srun's
         os.environ.update(zip(("RANK", "WORLD_SIZE", "LOCAL_RANK"), map(str, get_rank_info()), strict=True))
     usual = {
-        "bf16": on_gpu and torch.cuda.is_bf16_supported(including_emulation=False) and not values.get("fp16"),
+        "bf16": on_gpu and has_fast_bfloat16("cuda") and not values.get("fp16"),
         "dataloader_pin_memory": on_gpu,
         "eval_on_start": config.validates,
         "eval_steps": values["save_steps"],

@@ -14,7 +14,14 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from llm_foundry.shared.models.tokenizer import KEEP_JOINERS_PATTERN, QWEN35_PATTERN, load_backend
+from llm_foundry.shared.models.tokenizer import (
+    KEEP_JOINERS_PATTERN,
+    LLAMA3_PATTERN,
+    QWEN2_PATTERN,
+    QWEN35_PATTERN,
+    describe_split,
+    load_backend,
+)
 from llm_foundry.shared.utils.logs import log
 
 T = TypeVar("T")
@@ -23,8 +30,6 @@ Ids = NDArray[np.uint32]
 SWITCH = "LLM_FOUNDRY_FAST_ENCODING"
 _FIRST_CHARS, _SAMPLED_SHARE = 1 << 15, 1 / 256  # tokenizers is 30 times slower, so this share costs a tenth more
 
-_QWEN2 = QWEN35_PATTERN.replace(r"[\p{L}\p{M}]", r"\p{L}").replace(r"\p{M}", "")
-_LLAMA3 = _QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 _UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _WORDS = [rf"[^\r\n\p{{L}}\p{{N}}]?{word}" for word in (f"{_UPPER}*{_LOWER}+", f"{_UPPER}+{_LOWER}*")]
 _NO_WORD = r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -34,7 +39,7 @@ _O200K = "|".join([*(f"{word}(?i:'s|'t|'re|'ve|'m|'ll|'d)?" for word in _WORDS),
 _KEEP_JOINERS = re.sub(r"(\[[^]]*\\p[^]]*\])(?=\{)", r"(?>\1)", KEEP_JOINERS_PATTERN)
 _KEEP_JOINERS = _KEEP_JOINERS.replace(r"\s", r"\p{White_Space}").replace(r"\S", r"\P{White_Space}")
 
-FAST_PATTERNS = {pattern: pattern for pattern in (QWEN35_PATTERN, _QWEN2, _LLAMA3, _TEKKEN, _O200K)}
+FAST_PATTERNS = {pattern: pattern for pattern in (QWEN35_PATTERN, QWEN2_PATTERN, LLAMA3_PATTERN, _TEKKEN, _O200K)}
 FAST_PATTERNS[KEEP_JOINERS_PATTERN] = _KEEP_JOINERS
 """The split patterns that tests/test_text_encoder.py fuzzes, each with the spelling that fastokens is given."""
 
@@ -119,15 +124,11 @@ def load_fast_backend(serialised: str) -> Any:
     if last["use_regex"]:  # GPT-2's pattern
         if before not in ([], [{"type": "Digits", "individual_digits": True}]):
             return None
-    elif before in ([_describe_split(pattern)] for pattern in FAST_PATTERNS):
-        before[0] |= _describe_split(FAST_PATTERNS[before[0]["pattern"]["Regex"]])
+    elif before in ([describe_split(pattern)] for pattern in FAST_PATTERNS):
+        before[0] |= describe_split(FAST_PATTERNS[before[0]["pattern"]["Regex"]])
     else:
         return None
     try:
         return fastokens.Tokenizer.from_json_str(json.dumps(spec | {"post_processor": None, "decoder": None}))
     except ValueError:
         return None
-
-
-def _describe_split(pattern: str) -> dict[str, Any]:
-    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}

@@ -12,7 +12,7 @@ from llm_foundry.shared.utils.errors import UserError
 BYTE_LEVEL, SENTENCEPIECE, WORDPIECE = "byte-level BPE", "SentencePiece", "WordPiece"
 _LETTERS: dict[int, str] = bytes_to_unicode()
 _BYTES = {letter: byte for byte, letter in _LETTERS.items()}
-_FALLBACK, _SPACE = re.compile(r"<0x([0-9A-F]{2})>"), "\u2581"
+BYTE_TOKEN, _SPACE = re.compile(r"<0x([0-9A-F]{2})>"), "\u2581"
 
 
 class ByteVocabulary:
@@ -32,11 +32,11 @@ class ByteVocabulary:
         self.bytes = {self.ids[token]: self._to_bytes(token) for token in ranked if self.ids[token] not in self.special}
 
     def _is_second_choice(self, token: str) -> bool:
-        return bool(_FALLBACK.fullmatch(token) or (self._subword_prefix and token.startswith(self._subword_prefix)))
+        return bool(BYTE_TOKEN.fullmatch(token) or (self._subword_prefix and token.startswith(self._subword_prefix)))
 
     def _to_bytes(self, token: str) -> bytes:
         if self.kind == SENTENCEPIECE:
-            fallback = _FALLBACK.fullmatch(token)
+            fallback = BYTE_TOKEN.fullmatch(token)
             return bytes.fromhex(fallback[1]) if fallback else token.replace(_SPACE, " ").encode()
         if token in self.added:
             return token.encode()

@@ -18,6 +18,9 @@ QWEN35_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
+QWEN2_PATTERN = QWEN35_PATTERN.replace(r"[\p{L}\p{M}]", r"\p{L}").replace(r"\p{M}", "")
+LLAMA3_PATTERN = QWEN2_PATTERN.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
+GPT2_PATTERN = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"  # built into ByteLevel
 _MARK = r"\p{M}\x{200C}\x{200D}"  # here the joiners stay within their words too, as in Persian and Sinhala
 KEEP_JOINERS_PATTERN = "|".join(
     [
@@ -31,6 +34,11 @@ KEEP_JOINERS_PATTERN = "|".join(
 )
 
 _PROBE = "The nation's 12345 ações,\n\n    हिन्दी বাংলা Größe 中文!"
+
+
+def describe_split(pattern: str) -> dict[str, Any]:
+    """Return the step of a tokenizer.json that splits by this pattern."""
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
 
 
 def load_tokenizer(name: str, flag: str = "--tokenizer") -> Any:

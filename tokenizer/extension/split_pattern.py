@@ -5,13 +5,11 @@ from typing import Any
 
 import regex
 
-from llm_foundry.shared.models.tokenizer import QWEN35_PATTERN
+from llm_foundry.shared.models.tokenizer import GPT2_PATTERN, QWEN2_PATTERN, QWEN35_PATTERN, describe_split
 from llm_foundry.shared.utils.logs import log
 from llm_foundry.tokenizer.extension.vocabulary import BpeVocabulary
 
 MAX_CUT_SHARE = 0.05
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"  # built into ByteLevel
-_QWEN2 = QWEN35_PATTERN.replace(r"[\p{L}\p{M}]", r"\p{L}").replace(r"\p{M}", "")
 _LETTERS_AND_MARKS = r"\p{L}[\p{L}\p{M}\x{200C}\x{200D}]*"  # starts with a letter, since emoji have marks too
 _WORD, _MARK = regex.compile(r"\p{L}[\p{L}\p{M}]*"), regex.compile(r"\p{M}")
 
@@ -56,9 +54,8 @@ def _repair(step: dict[str, Any]) -> list[dict[str, Any]]:
         return [repaired for each in step["pretokenizers"] for repaired in _repair(each)]
     # Behind a Split, add_prefix_space would put a space before every piece.
     if step["type"] == "ByteLevel" and step["use_regex"] and not step["add_prefix_space"]:
-        split = {"type": "Split", "pattern": {"Regex": _GPT2}, "behavior": "Isolated", "invert": False}
-        return [*_repair(split), step | {"use_regex": False}]
+        return [*_repair(describe_split(GPT2_PATTERN)), step | {"use_regex": False}]
     if step["type"] == "Split" and (pattern := step["pattern"].get("Regex")):
-        repaired = QWEN35_PATTERN if pattern == _QWEN2 else pattern.replace(r"\p{L}+", _LETTERS_AND_MARKS)
+        repaired = QWEN35_PATTERN if pattern == QWEN2_PATTERN else pattern.replace(r"\p{L}+", _LETTERS_AND_MARKS)
         return [step | {"pattern": {"Regex": repaired}}]
     return [step]

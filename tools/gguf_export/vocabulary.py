@@ -5,7 +5,6 @@ with other rules loads there without an error and gives other ids, so it is refu
 """
 
 import json
-import re
 from typing import Any
 
 import gguf
@@ -14,20 +13,25 @@ from tokenizers import Tokenizer
 
 from llm_foundry.shared.chats.templates import get_template
 from llm_foundry.shared.models.loading import SourceModel
-from llm_foundry.shared.models.tokenizer import QWEN35_PATTERN, get_vocab_size, serialize_backend
+from llm_foundry.shared.models.token_bytes import BYTE_TOKEN
+from llm_foundry.shared.models.tokenizer import (
+    GPT2_PATTERN,
+    LLAMA3_PATTERN,
+    QWEN2_PATTERN,
+    QWEN35_PATTERN,
+    get_vocab_size,
+    serialize_backend,
+)
 from llm_foundry.shared.utils.errors import UserError
 
-_GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_QWEN2 = QWEN35_PATTERN.replace(r"[\p{L}\p{M}]", r"\p{L}").replace(r"\p{M}", "")
-_LLAMA3 = _QWEN2.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 # llama.cpp's name for these patterns in turn, and for whether a word that is a token skips the merges.
 _PRE_TOKENIZERS = {
-    ((_GPT2,), False): "gpt-2",
-    ((r"\p{N}", _GPT2), False): "smollm",
-    ((_QWEN2,), False): "qwen2",
+    ((GPT2_PATTERN,), False): "gpt-2",
+    ((r"\p{N}", GPT2_PATTERN), False): "smollm",
+    ((QWEN2_PATTERN,), False): "qwen2",
     ((QWEN35_PATTERN,), False): "qwen35",
-    ((_LLAMA3,), False): "dbrx",
-    ((_LLAMA3,), True): "llama-bpe",
+    ((LLAMA3_PATTERN,), False): "dbrx",
+    ((LLAMA3_PATTERN,), True): "llama-bpe",
 }
 _SPACE = "\u2581"
 _REPLACE_SPACE = {"type": "Replace", "pattern": {"String": " "}, "content": _SPACE}
@@ -72,7 +76,7 @@ class GgufVocabulary:
         patterns: list[str] = []
         for step in steps:
             if step["type"] == "ByteLevel" and not step["add_prefix_space"]:
-                patterns += [_GPT2] if step["use_regex"] else []
+                patterns += [GPT2_PATTERN] if step["use_regex"] else []
             elif step["type"] == "Split" and step["behavior"] == "Isolated" and not step["invert"]:
                 patterns += step["pattern"].values()
             else:
@@ -97,7 +101,8 @@ class GgufVocabulary:
         """Return a score for each token of several characters that is neither added nor a byte, by its first merge."""
         model, added = self._spec["model"], self.tokenizer.get_added_vocab()
         ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(model["merges"])))}
-        tokens = (token for token in model["vocab"] if len(token) > 1 and token not in added and not _is_byte(token))
+        longer = (token for token in model["vocab"] if len(token) > 1 and token not in added)
+        tokens = (token for token in longer if not BYTE_TOKEN.fullmatch(token))
         return {token: -float(ranks.get(token, len(model["merges"]))) for token in tokens}
 
     def render(self, messages: list[dict[str, Any]]) -> str:
@@ -140,15 +145,11 @@ class GgufVocabulary:
         if (token := self.backend.id_to_token(number)) is None:
             return f"<|padding_{number}|>", TokenType.UNUSED
         if (added := self._added.get(number)) is None:
-            return token, TokenType.BYTE if _is_byte(token) and not self.is_byte_level else TokenType.NORMAL
+            return token, TokenType.BYTE if BYTE_TOKEN.fullmatch(token) and not self.is_byte_level else TokenType.NORMAL
         if added["special"]:
             return token, TokenType.CONTROL
         # llama.cpp looks for added tokens in the text as it is typed.
         return token if self.is_byte_level else token.replace(_SPACE, " "), TokenType.USER_DEFINED
-
-
-def _is_byte(token: str) -> bool:
-    return bool(re.fullmatch("<0x[0-9A-F]{2}>", token))
 
 
 def _list_steps(step: dict[str, Any] | None) -> list[dict[str, Any]]:
