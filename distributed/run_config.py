@@ -1,232 +1,15 @@
 """The config of a pretraining run: the file's sections and the flags, checked before anything heavy loads."""
 
 import argparse
-import re
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar, Literal
+from typing import Any
 
+from llm_foundry.distributed.training_config import LoraSettings, ParallelConfig, TrainingConfig, require
 from llm_foundry.shared.inputs.weights import WeightedInput, weigh_inputs
-from llm_foundry.shared.training.divergence import MAX_LOSS_RISE
 from llm_foundry.shared.training.tracking_config import TrackingConfig
 from llm_foundry.shared.utils.config import build, check_keys, override_sections
 from llm_foundry.shared.utils.errors import UserError
-
-ATTENTION = ("auto", "flash_attention_2", "flash_attention_3", "flash_attention_4", "torch_varlen", "sdpa", "eager")
-
-# Keys of [training]. The first are in no fingerprint, and the second may change without making another run.
-EXCLUDED_FROM_FINGERPRINT = (
-    *("max_minutes", "ddp_timeout", "dataloader_num_workers", "profile_step"),
-    *("max_loss_rise", "allow_unbalanced_experts"),
-)
-EXCLUDED_FROM_RUN_NAME = (
-    *("logging_steps", "eval_steps", "eval_max_rows", "per_device_eval_batch_size", "max_skipped_steps"),
-    *("save_steps", "save_total_limit", "milestone_steps"),
-    *("use_cpu", "gradient_checkpointing", "torch_compile", "torch_compile_backend", "attn_implementation"),
-    *("use_liger_kernel", "use_recurrent_kernels", "use_grouped_mm"),
-)
-BATCH_KEYS = ("per_device_train_batch_size", "gradient_accumulation_steps", "global_batch_tokens")
-
-
-def _require(holds: bool, message: str) -> None:
-    if not holds:
-        raise UserError(message)
-
-
-@dataclass(frozen=True)
-class LoraSettings:
-    """`[lora]`, with the names of peft's LoraConfig and the defaults of post-training."""
-
-    ALWAYS_RECORDED: ClassVar = ["r", "lora_alpha", "target_modules"]
-
-    r: int = 16
-    lora_alpha: float = 32.0
-    lora_dropout: float = 0.0
-    use_rslora: bool = False
-    target_modules: str | list[str] = "all-linear"
-    """Endings of the layers' names, or a regular expression for whole names."""
-    train_embeddings: bool = False
-    """The same as "embeddings" in training.train_only."""
-
-    @property
-    def scale(self) -> float:
-        return self.lora_alpha / float(self.r**0.5 if self.use_rslora else self.r)
-
-    def __post_init__(self) -> None:
-        _require(self.r > 0 and self.lora_alpha > 0, "lora.r and lora.lora_alpha must be above 0.")
-        _require(0 <= self.lora_dropout < 1, "lora.lora_dropout must be 0 or more, and below 1.")
-        _require(bool(self.target_modules), "lora.target_modules is empty.")
-        if isinstance(self.target_modules, str):
-            try:
-                re.compile(self.target_modules)
-            except re.error as error:
-                raise UserError(f"lora.target_modules is neither a list nor a regular expression: {error}.") from None
-
-
-@dataclass(frozen=True)
-class TrainingConfig:
-    """`[training]`, with the names of transformers' TrainingArguments wherever it has one."""
-
-    ALWAYS_RECORDED: ClassVar = ["per_device_train_batch_size", "per_device_eval_batch_size"]
-    ALWAYS_RECORDED += ["gradient_accumulation_steps", "global_batch_tokens", "max_steps", "num_train_epochs", "seed"]
-    ALWAYS_RECORDED += ["ignore_token_ids", "masking_prob", "router_z_loss_coef", "router_balance", "optim"]
-    ALWAYS_RECORDED += ["learning_rate", "muon_learning_rate", "weight_decay", "adam_beta1", "adam_beta2"]
-    ALWAYS_RECORDED += ["adam_epsilon", "max_grad_norm", "max_skipped_steps", "lr_scheduler_type", "warmup_steps"]
-    ALWAYS_RECORDED += ["min_lr_rate", "decay_ratio", "decay_steps", "decay_type", "logging_steps", "eval_steps"]
-    ALWAYS_RECORDED += ["eval_max_rows", "save_steps", "save_total_limit", "milestone_steps", "use_cpu", "bf16"]
-    ALWAYS_RECORDED += ["tf32", "gradient_checkpointing", "torch_compile", "torch_compile_backend"]
-    ALWAYS_RECORDED += ["attn_implementation", "use_liger_kernel", "use_recurrent_kernels", "use_grouped_mm", "fp8"]
-    ALWAYS_RECORDED += ["fp8_min_features", "fp8_emulate"]
-
-    per_device_train_batch_size: int = 8
-    """Rows in one forward pass."""
-    per_device_eval_batch_size: int | None = None
-    gradient_accumulation_steps: int | None = None
-    global_batch_tokens: int | None = None
-    """Tokens in one step, padding included. The accumulation is derived from it."""
-    max_steps: int | None = None
-    num_train_epochs: float | None = None
-    """Used where max_steps is not given."""
-    max_minutes: float | None = None
-    """Save and stop before this much time has passed since the script started."""
-    seed: int = 0
-    ignore_token_ids: list[int] = field(default_factory=list)
-    """Never targets."""
-    masking_prob: float = 0.15
-    """The share of tokens that a masked language model predicts."""
-    router_z_loss_coef: float = 0.0
-    router_balance: Literal["exact", "previous_step"] = "exact"
-    """Whose load the balance loss takes. With accumulation, the step's own costs an extra forward pass."""
-    allow_unbalanced_experts: bool = False
-    """Train experts that get no balance loss, although the router may then leave most of them unused."""
-    train_only: list[str] = field(default_factory=list)
-    """Freeze all but these: "new_tokens", "embeddings", layers as in "layers[-2:]", and parts of parameters' names."""
-    lora: LoraSettings | None = None
-    """The config's `[lora]`. It too freezes all that train_only does not name."""
-
-    optim: Literal["adamw", "adamw_torch", "adamw_torch_fused", "muon"] = "adamw"
-    learning_rate: float = 3e-4
-    muon_learning_rate: float = 0.02
-    """For the hidden matrices under Muon. All else stays with AdamW and learning_rate."""
-    base_width: int | None = None
-    """The hidden_size at which the rates and the weight decay were tuned. They then carry over to other widths."""
-    weight_decay: float = 0.1
-    """Not applied to embeddings, biases and norms."""
-    adam_beta1: float = 0.9
-    adam_beta2: float = 0.95
-    adam_epsilon: float = 1e-8
-    max_grad_norm: float = 1.0
-    """0 turns clipping off."""
-    max_skipped_steps: int = 5
-    """This many steps in a row whose gradient is not finite end the run."""
-    max_loss_rise: float = MAX_LOSS_RISE
-    """A run whose loss ends this far above its best, beyond its noise, has diverged."""
-
-    lr_scheduler_type: Literal["cosine", "linear", "constant", "constant_with_warmup", "warmup_stable_decay"] = "cosine"
-    warmup_steps: int = 0
-    min_lr_rate: float = 0.0
-    """The last learning rate, as a share of the highest."""
-    decay_ratio: float = 0.1
-    """The share of all steps in which warmup_stable_decay decays."""
-    decay_steps: int | None = None
-    """The same as a number of steps, which wins."""
-    decay_type: Literal["linear", "1-sqrt"] = "linear"
-
-    logging_steps: int = 10
-    eval_steps: int | None = None
-    """Without it, validation follows save_steps. The last step is always validated."""
-    eval_max_rows: int | None = None
-    """Validate on a fixed random sample of this many rows of each set."""
-    save_steps: int = 500
-    save_total_limit: int | None = None
-    """Keep only this many of the newest checkpoints, the milestones, and the last one before a divergence."""
-    milestone_steps: int | None = None
-    """A checkpoint at each multiple is kept for good, and from_pretrained loads it."""
-
-    use_cpu: bool = False
-    bf16: bool | None = None
-    """Without it, on wherever a GPU supports it. Weights and optimizer state stay in float32."""
-    tf32: bool = True
-    gradient_checkpointing: bool = False
-    torch_compile: bool | None = None
-    """This and the three use_… keys: without them, on wherever they work. True is an error where they do not."""
-    torch_compile_backend: str = "inductor"
-    attn_implementation: str = "auto"
-    """One of ATTENTION, or a Flash Attention on the Hub."""
-    use_liger_kernel: bool | None = None
-    use_recurrent_kernels: bool | None = None
-    use_grouped_mm: bool | None = None
-    fp8: Literal["tensorwise", "rowwise"] | None = None
-    fp8_min_features: int = 1024
-    """Smaller layers lose more time to casting than they gain."""
-    fp8_emulate: bool = False
-    """Round as FP8 does without its hardware, slowly."""
-    profile_step: int | None = None
-    dataloader_num_workers: int = 1
-    """Threads that prepare batches ahead."""
-    ddp_timeout: int = 300
-    """Seconds that a rank waits for the gradients of the others."""
-
-    @property
-    def is_partial(self) -> bool:
-        """Whether some of the model is frozen."""
-        return bool(self.train_only or self.lora)
-
-    def is_milestone(self, step: int) -> bool:
-        return self.milestone_steps is not None and step % self.milestone_steps == 0
-
-    def __post_init__(self) -> None:
-        may_be_zero = {"seed", "weight_decay", "adam_beta1", "max_grad_norm", "warmup_steps", "min_lr_rate"}
-        may_be_zero |= {"dataloader_num_workers", "router_z_loss_coef"}
-        for key, value in asdict(self).items():
-            if type(value) in (int, float):
-                least = "0 or more" if key in may_be_zero else "above 0"
-                if not (value > 0 or (value == 0 and key in may_be_zero)):
-                    raise UserError(f"training.{key} must be {least}, not {value}.")
-        for key in ("adam_beta1", "adam_beta2"):
-            _require(getattr(self, key) < 1, f"training.{key} must be below 1.")
-        for key in ("min_lr_rate", "decay_ratio", "masking_prob"):
-            _require(getattr(self, key) <= 1, f"training.{key} is a share, so at most 1.")
-        if self.attn_implementation not in ATTENTION and "/" not in self.attn_implementation:
-            raise UserError(f"training.attn_implementation is one of {', '.join(ATTENTION)}, or OWNER/NAME on the Hub.")
-        _require(bool(self.fp8) or not self.fp8_emulate, "training.fp8_emulate needs training.fp8.")
-        _require(not (self.base_width and self.lora), "training.base_width has no rule for [lora]. Remove one of them.")
-        if self.global_batch_tokens and self.gradient_accumulation_steps:
-            raise UserError("Give training.global_batch_tokens or training.gradient_accumulation_steps, not both.")
-
-
-@dataclass(frozen=True)
-class ParallelConfig:
-    """`[parallel]`. It changes speed and memory, never the result."""
-
-    strategy: Literal["ddp", "fsdp"] = "ddp"
-    replicate: int = 1
-    """With fsdp, the number of replicas that each shard the model: above 1, that is HSDP."""
-    reshard_after_forward: bool = True
-    """With fsdp: free a layer's weights until the backward pass (ZeRO-3), or keep them (ZeRO-2)."""
-    cpu_offload: bool = False
-    """With fsdp: keep weights, gradients and optimizer state in host memory."""
-    prefetch_layers: int = 2
-    """With fsdp: layers whose weights are gathered ahead."""
-    expert: int = 1
-    """With fsdp: this many neighbouring ranks share out each layer's experts."""
-
-    def get_mesh_shape(self, ranks: int) -> tuple[int, int, int]:
-        """Return the replicas, the shards of each, and the expert-parallel degree."""
-        if self.strategy == "ddp" or ranks == 1:
-            return ranks, 1, 1
-        shards, rest = divmod(ranks, self.replicate)
-        _require(not rest, f"parallel.replicate ({self.replicate}) must divide the number of ranks ({ranks}).")
-        if shards % self.expert:
-            raise UserError(f"parallel.expert ({self.expert}) must divide a replica's ranks ({shards}).")
-        return self.replicate, shards, self.expert
-
-    def __post_init__(self) -> None:
-        _require(self.expert >= 1, "parallel.expert must be 1 or more.")
-        _require(self.replicate >= 1, "parallel.replicate must be 1 or more.")
-        _require(self.prefetch_layers >= 0, "parallel.prefetch_layers must be 0 or more.")
-        if self.replicate > 1 or self.cpu_offload or self.expert > 1:
-            _require(self.strategy == "fsdp", 'parallel.replicate, expert and cpu_offload need strategy = "fsdp".')
 
 
 @dataclass(frozen=True)
@@ -280,7 +63,7 @@ def read_sections(
     sections, where = args.sections, str(args.config or "--set")
     override_sections(sections, args.set or [], SECTIONS, where)
     model, training, parallel = (sections.get(name, {}) for name in ("model", "training", "parallel"))
-    _require(bool(model), "The run has no [model]. Give --config a file that has one.")
+    require(bool(model), "The run has no [model]. Give --config a file that has one.")
     if not model.keys() & {"model_type", "name_or_path", "config_file"}:
         model["model_type"] = default_type
     training |= _drop_unset(**replaced)
@@ -329,18 +112,18 @@ def _drop_unset(**flags: Any) -> dict[str, Any]:
 
 
 def parse_sources(data: Any, where: str) -> list[MixtureSource]:
-    _require(isinstance(data, dict), f"{where}: write each source as [[data.sources]].")
+    require(isinstance(data, dict), f"{where}: write each source as [[data.sources]].")
     check_keys(data, ["sources"], f"{where} [data]")
     listed = data.get("sources", [])
-    _require(isinstance(listed, list), f"{where}: write each source as [[data.sources]], in double brackets.")
+    require(isinstance(listed, list), f"{where}: write each source as [[data.sources]], in double brackets.")
     return [build(MixtureSource, source, f"{where} [[data.sources]]") for source in listed]
 
 
 def _read_sources(args: argparse.Namespace, data: dict[str, Any], where: str) -> list[MixtureSource]:
     sources = parse_sources(data, where)
-    _require(not (args.sources and args.datasets), "Give --sources or --datasets, and not both.")
+    require(not (args.sources and args.datasets), "Give --sources or --datasets, and not both.")
     if args.dummy_data or args.datasets:
         return [MixtureSource(path) for path in (["dummy data"] if args.dummy_data else args.datasets)]
     advice = "Give --datasets, or [[data.sources]] in --config."
-    _require(bool(sources or args.sources), f"There is nothing to train on. {advice}")
+    require(bool(sources or args.sources), f"There is nothing to train on. {advice}")
     return sources

@@ -55,7 +55,7 @@ def main(args: Args) -> None:
     config = resolve_config(args)
     # Before torch is imported, which can take a minute on a cluster.
     with StopRequest(config.training.max_minutes) as stop:
-        from llm_foundry.distributed.training.run import train
+        from llm_foundry.distributed.runs.driver import train
 
         train(config, args.output_options, stop)
 

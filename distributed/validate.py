@@ -28,8 +28,8 @@ def build_parser() -> Parser:
 
 @script(build_parser, extra="distributed")
 def main(args: Args) -> None:
-    from llm_foundry.distributed.run_config import TrainingConfig
     from llm_foundry.distributed.training.perplexity import print_scores
+    from llm_foundry.distributed.training_config import TrainingConfig
 
     settings = TrainingConfig(per_device_train_batch_size=args.batch_size, eval_max_rows=args.max_rows)
     print_scores(args.model, args.step, args.datasets, args.tokenizer, settings)

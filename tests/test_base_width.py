@@ -4,9 +4,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from llm_foundry.distributed.run_config import ParallelConfig, TrainingConfig
 from llm_foundry.distributed.training.optimizer import ShardedOptimizer
 from llm_foundry.distributed.training.parallelize import ParallelLayout
+from llm_foundry.distributed.training_config import ParallelConfig, TrainingConfig
 
 from helpers import TRAIN, manifest, refused, run
 from training_helpers import KNOWN, LLAMA, WORLD, build, run_flags, weight_bytes

@@ -9,8 +9,8 @@ import torch
 import transformers
 
 from llm_foundry.distributed.dataloader.batches import Collator
-from llm_foundry.distributed.run_config import TrainingConfig
 from llm_foundry.distributed.training.schedule import get_lr_factor
+from llm_foundry.distributed.training_config import TrainingConfig
 from llm_foundry.shared.tokens.dataset import open_dataset
 from llm_foundry.shared.training.stream import DataStream
 from llm_foundry.shared.training.world import World

@@ -8,10 +8,10 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 from llm_foundry.distributed.dataloader.batches import MicroBatch, RankBatch
 from llm_foundry.distributed.modeling.architecture import build_model_config
 from llm_foundry.distributed.modeling.weights import iter_pretrained_weights
-from llm_foundry.distributed.run_config import ParallelConfig, TrainingConfig
 from llm_foundry.distributed.training.loop import Pretrainer, StepRunner, TrainState
 from llm_foundry.distributed.training.optimizer import ShardedOptimizer
 from llm_foundry.distributed.training.parallelize import ParallelLayout, check_expert_degree
+from llm_foundry.distributed.training_config import ParallelConfig, TrainingConfig
 from llm_foundry.shared.models.meta_model import build_empty_model, named_persistent_tensors
 from llm_foundry.shared.utils.errors import UserError
 

@@ -15,10 +15,10 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from llm_foundry.distributed.modeling import fused_loss
 from llm_foundry.distributed.modeling.architecture import build_model_config
 from llm_foundry.distributed.modeling.flops import count_flops_per_token
-from llm_foundry.distributed.run_config import LoraSettings, ParallelConfig, TrainingConfig
 from llm_foundry.distributed.training.build import build_objective
 from llm_foundry.distributed.training.loop import Pretrainer
 from llm_foundry.distributed.training.parallelize import ParallelLayout
+from llm_foundry.distributed.training_config import LoraSettings, ParallelConfig, TrainingConfig
 from llm_foundry.shared.models.checkpoints import read_weights
 from llm_foundry.shared.models.new_tokens import read_new_tokens, write_new_tokens
 

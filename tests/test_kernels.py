@@ -19,8 +19,8 @@ from llm_foundry.distributed.modeling.architecture import build_model_config
 from llm_foundry.distributed.modeling.checks import verify_model
 from llm_foundry.distributed.modeling.kernel_selection import DeviceInfo, select_kernels
 from llm_foundry.distributed.ops import attention
-from llm_foundry.distributed.run_config import TrainingConfig
 from llm_foundry.distributed.training.loop import Pretrainer
+from llm_foundry.distributed.training_config import TrainingConfig
 from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.utils.errors import FoundryError, UserError
 

@@ -10,8 +10,8 @@ from transformers import TrainingArguments, get_scheduler
 
 from llm_foundry.alignment.gym.scoring import check_row, score
 from llm_foundry.distributed.converting.specifications import KEYS, convert_specifications
-from llm_foundry.distributed.run_config import TrainingConfig
 from llm_foundry.distributed.training.schedule import get_lr_factor
+from llm_foundry.distributed.training_config import TrainingConfig
 from llm_foundry.shared.utils.errors import UserError
 
 from alignment_helpers import GRPO, flags_of

@@ -94,9 +94,9 @@ def test_muon_takes_the_hidden_matrices_and_adamw_all_the_rest(prepared, tmp_pat
 
 
 def test_muon_matches_that_of_torch():
-    from llm_foundry.distributed.run_config import ParallelConfig
     from llm_foundry.distributed.training.muon import Muon
     from llm_foundry.distributed.training.parallelize import ParallelLayout
+    from llm_foundry.distributed.training_config import ParallelConfig
     from llm_foundry.shared.training.world import World
 
     torch.manual_seed(0)

@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoTokenizer
 
-from llm_foundry.distributed import run_config as run_config
+from llm_foundry.distributed import run_config, training_config
 from llm_foundry.distributed.checkpointing.generation_config import GenerationSettings
 from llm_foundry.distributed.checkpointing.loader import Checkpoint
 from llm_foundry.distributed.modeling.architecture import build_model_config
@@ -154,7 +154,7 @@ def test_a_key_that_is_added_later_counts_only_when_it_is_set(prepared, tmp_path
     run(TRAIN, **flags)
 
     @dataclass(frozen=True)
-    class Later(run_config.TrainingConfig):
+    class Later(training_config.TrainingConfig):
         label_smoothing: float | None = None
 
     monkeypatch.setattr(run_config, "TrainingConfig", Later)

@@ -14,9 +14,9 @@ from safetensors.torch import load_file
 
 from llm_foundry.distributed.dataloader.batches import MicroBatch
 from llm_foundry.distributed.modeling.architecture import build_model_config
-from llm_foundry.distributed.run_config import ParallelConfig, TrainingConfig
 from llm_foundry.distributed.training.build import build_objective
 from llm_foundry.distributed.training.parallelize import ParallelLayout
+from llm_foundry.distributed.training_config import ParallelConfig, TrainingConfig
 from llm_foundry.shared.training.world import World
 
 import forkserver

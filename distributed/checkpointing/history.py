@@ -5,7 +5,7 @@ from pathlib import PurePath
 from typing import Any
 
 from llm_foundry.distributed.checkpointing.loader import Checkpoint
-from llm_foundry.distributed.run_config import BATCH_KEYS, EXCLUDED_FROM_RUN_NAME
+from llm_foundry.distributed.training_config import BATCH_KEYS, EXCLUDED_FROM_RUN_NAME
 from llm_foundry.shared.training.stream import DataStream, get_stream_at
 
 Stretch = dict[str, Any]

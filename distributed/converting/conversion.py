@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from llm_foundry.distributed.converting.writing import to_toml
-from llm_foundry.distributed.run_config import ParallelConfig, TrainingConfig
+from llm_foundry.distributed.training_config import ParallelConfig, TrainingConfig
 from llm_foundry.shared.training.tracking_config import TrackingConfig
 from llm_foundry.shared.utils.config import build
 from llm_foundry.shared.utils.formatting import strip_controls

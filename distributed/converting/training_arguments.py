@@ -5,7 +5,7 @@ from dataclasses import fields
 from typing import Any
 
 from llm_foundry.distributed.converting.conversion import FROM_ENVIRONMENT, SPEED_ONLY, ConvertedConfig
-from llm_foundry.distributed.run_config import TrainingConfig
+from llm_foundry.distributed.training_config import TrainingConfig
 from llm_foundry.shared.utils.config import check_keys, convert
 from llm_foundry.shared.utils.errors import UserError, suggest
 

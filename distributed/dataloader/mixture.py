@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.distributed.run_config import MixtureSource, PretrainingConfig, TrainingConfig, parse_sources
+from llm_foundry.distributed.run_config import MixtureSource, PretrainingConfig, parse_sources
+from llm_foundry.distributed.training_config import TrainingConfig
 from llm_foundry.shared.tokens.dataset import TokenDataset, get_max_length, open_datasets, refuse_repeats
 from llm_foundry.shared.utils.config import check_keys, read_config
 from llm_foundry.shared.utils.errors import UserError

@@ -10,7 +10,6 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from llm_foundry.distributed.dataloader.documents import Documents
@@ -22,7 +21,7 @@ from llm_foundry.distributed.modeling.routing import RouterLoss
 from llm_foundry.distributed.ops.attention import Attention
 from llm_foundry.distributed.ops.elementwise import Gate, Norm
 from llm_foundry.distributed.parallel.expert_parallel import ExpertDispatcher
-from llm_foundry.distributed.run_config import TrainingConfig
+from llm_foundry.distributed.training_config import TrainingConfig
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.requirements import require_attributes
 
@@ -117,12 +116,6 @@ def disable_builtin_kernels(model: Any) -> Patches:
             function = inspect.getclosurevars(type(function).forward).nonlocals.get("func", function)
         patches.set(family, name, inspect.unwrap(function))
     return patches
-
-
-def apply_activation_checkpointing(model: Any, patches: Patches) -> None:
-    """Checkpoint each layer around its compiled code. Inside it, one uncompiled kernel would undo compiling."""
-    for block in get_blocks(model):
-        patches.set(block, "forward", partial(checkpoint, block.forward, use_reentrant=False))
 
 
 def _make_attention_function(kernel: Attention) -> Any:

@@ -11,7 +11,7 @@ from torch import nn
 from llm_foundry.distributed.modeling.architecture import get_blocks
 from llm_foundry.distributed.modeling.lora import add_lora
 from llm_foundry.distributed.modeling.new_rows import NewRows
-from llm_foundry.distributed.run_config import TrainingConfig
+from llm_foundry.distributed.training_config import TrainingConfig
 from llm_foundry.shared.models.new_tokens import NEW_TOKENS
 from llm_foundry.shared.utils.errors import UserError
 

@@ -15,7 +15,7 @@ from llm_foundry.distributed.modeling import families, fp8
 from llm_foundry.distributed.ops import attention, elementwise, grouped_mm, recurrences
 from llm_foundry.distributed.ops.attention import Attention
 from llm_foundry.distributed.ops.self_test import KernelTrial, TrialInputs, TrialResult
-from llm_foundry.distributed.run_config import TrainingConfig
+from llm_foundry.distributed.training_config import TrainingConfig
 from llm_foundry.shared.utils.errors import UserError, first_line, suggest
 from llm_foundry.shared.utils.logs import log
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from llm_foundry.distributed.modeling.architecture import get_blocks
 from llm_foundry.distributed.modeling.families import find_expert_layers
-from llm_foundry.distributed.run_config import LoraSettings
+from llm_foundry.distributed.training_config import LoraSettings
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.seeds import derive_seed
 

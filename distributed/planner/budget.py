@@ -32,7 +32,8 @@ from llm_foundry.distributed.planner.sizing import (
     has_sizes,
     make_shape,
 )
-from llm_foundry.distributed.run_config import BATCH_KEYS, SECTIONS, ParallelConfig, TrainingConfig, read_sections
+from llm_foundry.distributed.run_config import SECTIONS, read_sections
+from llm_foundry.distributed.training_config import BATCH_KEYS, ParallelConfig, TrainingConfig
 from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.models.tokenizer import load_tokenizer
 from llm_foundry.shared.tokens.dataset import get_max_length

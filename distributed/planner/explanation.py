@@ -7,7 +7,7 @@ from typing import Any
 from llm_foundry.distributed.planner import rules
 from llm_foundry.distributed.planner.hardware import Hardware
 from llm_foundry.distributed.planner.sizing import NEGLIGIBLE_GAIN, Allocator, SizedRun
-from llm_foundry.distributed.run_config import TrainingConfig
+from llm_foundry.distributed.training_config import TrainingConfig
 from llm_foundry.shared.training.scaling_law import PUBLISHED_LAW
 
 MUENNIGHOFF = "Muennighoff et al. (arXiv 2305.16264)"

@@ -11,8 +11,8 @@ from llm_foundry.distributed.planner.hardware import Hardware
 from llm_foundry.distributed.planner.memory import MemoryEstimate, estimate_peak_memory, measure_activations
 from llm_foundry.distributed.planner.traffic import list_collectives
 from llm_foundry.distributed.planner.workload import Workload
-from llm_foundry.distributed.run_config import ParallelConfig, TrainingConfig
 from llm_foundry.distributed.training.parallelize import check_expert_degree
+from llm_foundry.distributed.training_config import ParallelConfig, TrainingConfig
 from llm_foundry.shared.utils.errors import FoundryError, UserError, first_line
 
 # The rest is for CUDA, NCCL, fragments, and experts that get more than their share of the tokens.

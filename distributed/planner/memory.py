@@ -18,9 +18,9 @@ from llm_foundry.distributed.modeling.kernel_selection import Kernels
 from llm_foundry.distributed.ops import attention
 from llm_foundry.distributed.ops.recurrences import CHUNK
 from llm_foundry.distributed.planner.workload import Workload
-from llm_foundry.distributed.run_config import ParallelConfig, TrainingConfig
 from llm_foundry.distributed.training.build import parallelize_model
 from llm_foundry.distributed.training.parallelize import ParallelLayout
+from llm_foundry.distributed.training_config import ParallelConfig, TrainingConfig
 from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.training.world import World
 

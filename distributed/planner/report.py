@@ -15,7 +15,7 @@ from llm_foundry.distributed.planner.hardware import Hardware
 from llm_foundry.distributed.planner.layouts import USABLE_MEMORY, CostEstimator, StepCost
 from llm_foundry.distributed.planner.rules import suggest_rate_and_batch
 from llm_foundry.distributed.planner.workload import ModelSizes, Workload
-from llm_foundry.distributed.run_config import ParallelConfig, TrainingConfig
+from llm_foundry.distributed.training_config import ParallelConfig, TrainingConfig
 from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.models.tokenizer import get_vocab_size, load_tokenizer
 from llm_foundry.shared.utils.errors import UserError

@@ -5,8 +5,8 @@ from typing import Any
 
 from llm_foundry.distributed.modeling.architecture import get_blocks
 from llm_foundry.distributed.modeling.families import find_expert_layers
-from llm_foundry.distributed.run_config import ParallelConfig, TrainingConfig
 from llm_foundry.distributed.training.optimizer import get_hidden_matrix_names
+from llm_foundry.distributed.training_config import ParallelConfig, TrainingConfig
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from llm_foundry.distributed.checkpointing.loader import Checkpoint
 from llm_foundry.distributed.checkpointing.saver import CheckpointSaver
 from llm_foundry.distributed.dataloader.batches import Collator, PretrainingDataLoader
 from llm_foundry.distributed.modeling import fast_path, fp8
+from llm_foundry.distributed.modeling.activation_checkpointing import apply_activation_checkpointing
 from llm_foundry.distributed.modeling.checks import verify_model
 from llm_foundry.distributed.modeling.families import find_expert_layers
 from llm_foundry.distributed.modeling.flops import count_active_parameters, count_stock_parameters, get_peak_token_rate
@@ -20,13 +21,14 @@ from llm_foundry.distributed.modeling.objective import Objective
 from llm_foundry.distributed.modeling.routing import RouterLoss
 from llm_foundry.distributed.modeling.weights import copy_weights, iter_initial_weights, iter_pretrained_weights
 from llm_foundry.distributed.modeling.width import get_width_ratios, scale_initial_weights
-from llm_foundry.distributed.run_config import PretrainingConfig, TrainingConfig
+from llm_foundry.distributed.run_config import PretrainingConfig
 from llm_foundry.distributed.training.loop import Pretrainer, get_training_tensors
 from llm_foundry.distributed.training.optimizer import ShardedOptimizer
 from llm_foundry.distributed.training.parallelize import ParallelLayout
 from llm_foundry.distributed.training.plan import TrainingPlan
 from llm_foundry.distributed.training.profiling import ThroughputMeter
 from llm_foundry.distributed.training.validation import Validator, count_token_bytes
+from llm_foundry.distributed.training_config import TrainingConfig
 from llm_foundry.shared.models.checkpoints import merge_lora
 from llm_foundry.shared.models.meta_model import allocate_weights, build_empty_model, named_persistent_tensors
 from llm_foundry.shared.scheduler.preemption import StopRequest
@@ -58,8 +60,7 @@ def parallelize_model(
     patches = fast_path.install_kernels(model, kernels, routing, layout.dispatcher)
     if kernels.compiled:
         fast_path.compile_blocks(model, patches, training)
-    if training.gradient_checkpointing:
-        fast_path.apply_activation_checkpointing(model, patches)
+    apply_activation_checkpointing(model, patches, training)
     objective = Objective(model, machine.dtype == torch.bfloat16, patches, routing, kernels.names, new_rows)
     layout.shard(objective)
     return objective

@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.distributed import run_config
+from llm_foundry.distributed import training_config
 from llm_foundry.distributed.checkpointing.loader import Checkpoint, find_newest
 from llm_foundry.distributed.modeling.architecture import get_user_keys, load_pretrained_config
 from llm_foundry.distributed.modeling.special_ids import get_token_role
@@ -64,9 +64,9 @@ def has_changed(start: Checkpoint, contents: dict[str, str]) -> bool:
 
 def use_separate_run_folder(config: PretrainingConfig, datasets: list[TokenDataset]) -> PretrainingConfig:
     """Move the checkpoints to a subfolder that is named after all that decides the trained weights."""
-    ignored = [*run_config.EXCLUDED_FROM_FINGERPRINT, *run_config.EXCLUDED_FROM_RUN_NAME]
+    ignored = [*training_config.EXCLUDED_FROM_FINGERPRINT, *training_config.EXCLUDED_FROM_RUN_NAME]
     ignored += ["per_device_train_batch_size"] if config.training.global_batch_tokens else []
-    defaults = settings_of(run_config.TrainingConfig())
+    defaults = settings_of(training_config.TrainingConfig())
     training = settings_of(config.training, ignored)
     training = {key: value for key, value in training.items() if (key, value) not in defaults.items()}
     model = {key: value for key, value in config.model.items() if key not in ("name_or_path", "config_file")}

@@ -15,12 +15,12 @@ from llm_foundry.distributed.checkpointing.saver import CheckpointSaver
 from llm_foundry.distributed.dataloader.batches import PretrainingDataLoader, RankBatch
 from llm_foundry.distributed.modeling import fp8
 from llm_foundry.distributed.modeling.objective import Objective, eval_mode
-from llm_foundry.distributed.run_config import TrainingConfig
 from llm_foundry.distributed.training.optimizer import ShardedOptimizer
 from llm_foundry.distributed.training.parallelize import ParallelLayout
 from llm_foundry.distributed.training.profiling import ThroughputMeter, profile_step
 from llm_foundry.distributed.training.schedule import get_lr_factor
 from llm_foundry.distributed.training.validation import Validator, describe_losses
+from llm_foundry.distributed.training_config import TrainingConfig
 from llm_foundry.shared.scheduler.preemption import StopRequest
 from llm_foundry.shared.training.divergence import PATIENCE_STEPS, DivergenceDetector
 from llm_foundry.shared.training.driver import MetricsLogger

@@ -10,9 +10,9 @@ from torch.optim.adamw import adamw
 from llm_foundry.distributed.modeling.architecture import get_blocks
 from llm_foundry.distributed.modeling.width import get_width_ratios
 from llm_foundry.distributed.parallel.shards import to_local, unwrap
-from llm_foundry.distributed.run_config import TrainingConfig
 from llm_foundry.distributed.training.muon import Muon
 from llm_foundry.distributed.training.parallelize import ParallelLayout
+from llm_foundry.distributed.training_config import TrainingConfig
 from llm_foundry.shared.models.checkpoints import LORA
 
 

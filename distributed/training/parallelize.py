@@ -24,7 +24,7 @@ from llm_foundry.distributed.modeling.families import find_expert_layers
 from llm_foundry.distributed.modeling.objective import Objective
 from llm_foundry.distributed.parallel.expert_parallel import ExpertDispatcher
 from llm_foundry.distributed.parallel.shards import is_expert_stack, to_local
-from llm_foundry.distributed.run_config import ParallelConfig
+from llm_foundry.distributed.training_config import ParallelConfig
 from llm_foundry.shared.training.world import World
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.logs import log
@@ -43,6 +43,10 @@ class ParallelLayout:
             rest = self.shards // self.expert_degree
             self.expert_mesh = self._mesh(replicate=self.replicas, shard=rest, expert=self.expert_degree)
             self.dispatcher = ExpertDispatcher(self.expert_mesh.get_group("expert"))
+        self.context_group = None
+        if parallel.context > 1:
+            rows = world.size // parallel.context
+            self.context_group = self._mesh(rows=rows, context=parallel.context).get_group("context")
         self.offloaded = self.sharded and parallel.cpu_offload
         if parallel.cpu_offload and not self.sharded:
             log.warning("parallel.cpu_offload needs two ranks or more, and has no effect on one.")

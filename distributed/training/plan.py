@@ -20,9 +20,11 @@ from llm_foundry.distributed.modeling.fp8 import MULTIPLE
 from llm_foundry.distributed.modeling.freezing import freeze_weights
 from llm_foundry.distributed.modeling.weights import fetch_new_tokens
 from llm_foundry.distributed.modeling.width import check_scalable
-from llm_foundry.distributed.run_config import EXCLUDED_FROM_FINGERPRINT, PretrainingConfig, TrainingConfig
+from llm_foundry.distributed.run_config import PretrainingConfig
+from llm_foundry.distributed.training.batch_size import plan_batch_rows
 from llm_foundry.distributed.training.identity import InitialWeights, check_same_model, has_changed, hash_inputs
 from llm_foundry.distributed.training.loop import TrainState
+from llm_foundry.distributed.training_config import EXCLUDED_FROM_FINGERPRINT, TrainingConfig
 from llm_foundry.shared.models.checkpoints import RECORD
 from llm_foundry.shared.models.meta_model import build_empty_model, is_masked_lm
 from llm_foundry.shared.models.tokenizer import get_vocab_size, hash_vocabulary, load_tokenizer, pin_tokenizer
@@ -126,7 +128,7 @@ def make_plan(config: PretrainingConfig, ranks: int, own: Checkpoint | None, sto
             f"{remade[0].folder} holds other tokens than when {own.folder} was trained on it. Restore it, or choose "
             "another --checkpoint, with --branch-from to go on from these weights."
         )
-    batch_rows = _plan_batch_rows(config.training, mixture.seq_len, ranks, start, is_branching=own is None)
+    batch_rows = plan_batch_rows(config, mixture.seq_len, ranks, start, is_branching=own is None)
     total_steps, streams = _plan_data_order(mixture, config.training, settings, batch_rows, start, bool(remade))
     if (warmup := config.training.warmup_steps) >= total_steps > 0:
         log.warning(f"training.warmup_steps ({warmup:,}) covers all {total_steps:,} steps, so the rate never decays.")
@@ -245,33 +247,6 @@ def _get_loss_inputs(stretch: Stretch, stream: DataStream) -> list[Any]:
     keys = ("masking_prob", "ignore_token_ids")
     shares = [round(rate / sum(stream.rates), 2) for rate in stream.rates]
     return [stretch["data"], stream.batch_rows, shares, *(stretch["training"][key] for key in keys)]
-
-
-def _plan_batch_rows(
-    training: TrainingConfig, seq_len: int, ranks: int, start: Checkpoint | None, is_branching: bool
-) -> int:
-    """Return the rows in a global batch. A run keeps them when it moves to another number of ranks."""
-    rows_per_pass = training.per_device_train_batch_size * ranks
-    kept = start.record["streams"][-1]["batch_rows"] if start else None
-    if tokens := training.global_batch_tokens:
-        if tokens % (rows_per_pass * seq_len) and tokens != (kept or 0) * seq_len:
-            raise UserError(
-                f"training.global_batch_tokens ({tokens:,}) must be a multiple of per_device_train_batch_size x "
-                f"row length x ranks ({training.per_device_train_batch_size} x {seq_len} x {ranks} = "
-                f"{rows_per_pass * seq_len:,})."
-            )
-        return tokens // seq_len
-    rows = rows_per_pass * (training.gradient_accumulation_steps or 1)
-    if start and kept:
-        before = start.record["settings"]["training"]
-        per_rank = before["per_device_train_batch_size"] * (before["gradient_accumulation_steps"] or 1)
-        unchanged = per_rank * ranks == rows
-        if unchanged or (start.record["ranks"] != ranks and not is_branching):
-            if not unchanged and rows != kept:
-                advice = "To change it, set training.global_batch_tokens."
-                log.warning(f"On other ranks, the global batch stays at {kept} rows. {advice}")
-            return int(kept)
-    return rows
 
 
 def _plan_data_order(

@@ -2,7 +2,7 @@
 
 import math
 
-from llm_foundry.distributed.run_config import TrainingConfig
+from llm_foundry.distributed.training_config import TrainingConfig
 
 
 def get_lr_factor(step: int, total_steps: int, training: TrainingConfig) -> tuple[float, str]:

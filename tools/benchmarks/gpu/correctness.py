@@ -11,9 +11,9 @@ import torch
 from llm_foundry.distributed.dataloader.batches import MicroBatch
 from llm_foundry.distributed.modeling.checks import verify_model
 from llm_foundry.distributed.modeling.kernel_selection import DeviceInfo, list_operations
-from llm_foundry.distributed.run_config import ParallelConfig, TrainingConfig
 from llm_foundry.distributed.training.loop import StepRunner, TrainState
 from llm_foundry.distributed.training.parallelize import ParallelLayout
+from llm_foundry.distributed.training_config import ParallelConfig, TrainingConfig
 from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.training.world import World
 from llm_foundry.shared.utils.errors import first_line

@@ -8,11 +8,11 @@ import torch
 from llm_foundry.distributed.dataloader.batches import MicroBatch, RankBatch
 from llm_foundry.distributed.modeling.architecture import build_model_config
 from llm_foundry.distributed.modeling.kernel_selection import DeviceInfo, list_operations
-from llm_foundry.distributed.run_config import TrainingConfig
 from llm_foundry.distributed.training.build import build_objective
 from llm_foundry.distributed.training.loop import StepRunner
 from llm_foundry.distributed.training.optimizer import ShardedOptimizer
 from llm_foundry.distributed.training.parallelize import ParallelLayout
+from llm_foundry.distributed.training_config import TrainingConfig
 from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.tokens.dataset import IGNORE_INDEX
 from llm_foundry.shared.training.world import World

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from llm_foundry.distributed.modeling.flops import get_peak_token_rate
-from llm_foundry.distributed.run_config import ParallelConfig, TrainingConfig
 from llm_foundry.distributed.training.loop import TrainState
 from llm_foundry.distributed.training.parallelize import ParallelLayout
+from llm_foundry.distributed.training_config import ParallelConfig, TrainingConfig
 from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.training.world import World
 from llm_foundry.shared.utils.requirements import installed_version

@@ -7,7 +7,8 @@ for those, so the grid runs them once.
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from llm_foundry.distributed.run_config import PretrainingConfig, TrainingConfig, resolve_config
+from llm_foundry.distributed.run_config import PretrainingConfig, resolve_config
+from llm_foundry.distributed.training_config import TrainingConfig
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.tools.experiments.definition import Experiment
 from llm_foundry.tools.experiments.grid import GridRun

@@ -14,6 +14,7 @@ from llm_foundry.distributed.dataloader.mixture import resolve_sources
 from llm_foundry.distributed.modeling.architecture import load_pretrained_config
 from llm_foundry.distributed.modeling.weights import fetch_new_tokens, fetch_weight_files
 from llm_foundry.distributed.ops.attention import load_hub_attention
+from llm_foundry.distributed.planner.auto import choose_layout
 from llm_foundry.distributed.run_config import PretrainingConfig
 from llm_foundry.distributed.training.build import build_trainer
 from llm_foundry.distributed.training.identity import use_separate_run_folder
@@ -64,7 +65,7 @@ class PretrainingDriver(TrainingDriver):
     ) -> None:
         super().__init__(world, stop, config.tracking, out.output / METRICS, config.checkpoint / "energy.json")
         self.config, self.out, self.bases = config, out, bases
-        self.layout = ParallelLayout(config.parallel, world, config.training.ddp_timeout)
+        config.parallel.get_mesh_shape(world.size)  # refuses ranks that do not divide
         self._written_before = loader.read_newest_record(config.checkpoint)
         self.plan = _make_checked_plan(config, world, out)
         self.state = self.plan.get_initial_state()
@@ -111,7 +112,9 @@ class PretrainingDriver(TrainingDriver):
             log.info(f"Continuing from {start.folder}")
             for change in diff_settings(start.record["settings"], self.plan.settings):
                 log.info(f"Changed since then: {change}")
-        build_trainer(self.config, self.plan, self.layout, logger, self.stop).run(self.state)
+        config = choose_layout(self.config, self.plan, self.world)
+        layout = ParallelLayout(config.parallel, self.world, config.training.ddp_timeout)
+        build_trainer(config, self.plan, layout, logger, self.stop).run(self.state)
 
     def check_result(self) -> None:
         if (divergence := self.state.divergence).diverged:

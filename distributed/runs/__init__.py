@@ -1,0 +1,1 @@
+"""Whole runs: planning, training and exporting, in one phase or several."""
