@@ -2,8 +2,9 @@
 
 import re
 from dataclasses import asdict, dataclass, field
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
+from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.training.divergence import MAX_LOSS_RISE
 from llm_foundry.shared.utils.errors import UserError
 
@@ -21,6 +22,7 @@ EXCLUDED_FROM_RUN_NAME = (
     *("use_liger_kernel", "use_recurrent_kernels", "use_grouped_mm"),
 )
 BATCH_KEYS = ("per_device_train_batch_size", "gradient_accumulation_steps", "global_batch_tokens")
+DEFAULT_MICRO_BATCH_ROWS = 8
 
 
 def require(holds: bool, message: str) -> None:
@@ -166,6 +168,21 @@ class TrainingConfig:
     def is_partial(self) -> bool:
         """Whether some of the model is frozen."""
         return bool(self.train_only or self.lora)
+
+    @property
+    def micro_batch_rows(self) -> int:
+        """The rows in one forward pass, unless the layout has yet to choose them."""
+        return self.per_device_train_batch_size or DEFAULT_MICRO_BATCH_ROWS
+
+    def to_settings(self, recorded: dict[str, Any] | None = None) -> dict[str, Any]:
+        """Return the keys of a fingerprint. Those left to the layout stay as the run has `recorded` them."""
+        before, settings = recorded or {}, settings_of(self, EXCLUDED_FROM_FINGERPRINT)
+        if self.gradient_checkpointing is None:
+            settings["gradient_checkpointing"] = before.get("gradient_checkpointing", False)
+        if self.per_device_train_batch_size is None:
+            rows = before.get("per_device_train_batch_size") if self.global_batch_tokens else None
+            settings["per_device_train_batch_size"] = rows or DEFAULT_MICRO_BATCH_ROWS
+        return settings
 
     def is_milestone(self, step: int) -> bool:
         return self.milestone_steps is not None and step % self.milestone_steps == 0

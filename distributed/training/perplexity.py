@@ -42,7 +42,7 @@ def print_scores(
         layout = ParallelLayout(ParallelConfig(), world)
         objective = build_objective(architecture, training, layout, checkpoint or model)
         verify_model(objective, world, get_max_length(datasets), any(dataset.packed for dataset in datasets))
-        rows = training.per_device_train_batch_size
+        rows = training.micro_batch_rows
         collator = Collator(datasets, rows, world, masking)
         validator = Validator(datasets, collator, rows, training.eval_max_rows, count_token_bytes(tokenizer))
         for name, dataset in zip(get_short_names(datasets), datasets, strict=True):
