@@ -29,6 +29,25 @@ class MixtureSource:
 
 
 @dataclass(frozen=True)
+class Phase:
+    """One of `[[phases]]`: its place in the run, and its settings that no section holds."""
+
+    number: int
+    """Counted from 1."""
+    name: str | None
+    steps: range
+    schedule: range
+    """The steps of the learning rate schedule that it is part of."""
+    warmup_from: float
+    """Where that schedule's warmup starts, as a share of its highest rate."""
+    rope: list[dict[str, Any]]
+    """The changes to the model's positions that it and the phases before it make, in order."""
+
+    def __str__(self) -> str:
+        return f"phase {self.number}" + (f" ({self.name})" if self.name else "")
+
+
+@dataclass(frozen=True)
 class PretrainingConfig:
     """All settings of a pretraining run."""
 
@@ -51,6 +70,8 @@ class PretrainingConfig:
     """The parts of --weights. They become the sources' weights once the sizes of the data are known."""
     sources_file: Path | None = None
     """Of --sources. It is read as the run starts, since an earlier job may write it."""
+    phase: Phase | None = None
+    """Set in the config of a single phase."""
 
 
 SECTIONS = ("model", "training", "lora", "parallel", "data", "tracking")

@@ -2,22 +2,29 @@
 
 import math
 
+from llm_foundry.distributed.run_config import Phase
 from llm_foundry.distributed.training_config import TrainingConfig
 
 
-def get_lr_factor(step: int, total_steps: int, training: TrainingConfig) -> tuple[float, str]:
-    """Return the share of the highest rate for a step, counted from 1, and the name of its phase.
+def get_lr_factor(
+    step: int, total_steps: int, training: TrainingConfig, phase: Phase | None = None
+) -> tuple[float, str]:
+    """Return the share of the highest rate for a step, counted from 1, and the name of its part of the schedule."""
+    if phase:
+        return follow_schedule(step - phase.schedule.start, len(phase.schedule), training, phase.warmup_from)
+    return follow_schedule(step - 1, total_steps, training)
 
-    As in transformers, the rate depends on the steps already done, so a warmup starts at 0.
-    """
-    done, kind = step - 1, training.lr_scheduler_type
+
+def follow_schedule(done: int, total_steps: int, training: TrainingConfig, lowest: float = 0.0) -> tuple[float, str]:
+    """As in transformers, the rate depends on the steps already done, so a warmup's first step has the `lowest`."""
+    kind = training.lr_scheduler_type
     if done < training.warmup_steps:
-        return done / training.warmup_steps, "warmup"
+        return lowest + (1 - lowest) * done / training.warmup_steps, "warmup"
     decay_start = training.warmup_steps
     if kind == "warmup_stable_decay":
         decay_steps = training.decay_steps or round(training.decay_ratio * total_steps)
         decay_start = max(decay_start, total_steps - decay_steps)
-    if kind.startswith("constant") or done < decay_start:
+    if kind.startswith("constant") or done < decay_start or decay_start == total_steps:
         return 1.0, "stable"
     progress = (done - decay_start) / (total_steps - decay_start)
     if kind == "cosine":
