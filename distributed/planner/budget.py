@@ -43,6 +43,7 @@ from llm_foundry.shared.utils.errors import UserError
 
 MIN_STEPS = 20
 _LENGTH_AND_BATCH = ("max_steps", "num_train_epochs", *BATCH_KEYS)
+_LAYOUT = {*BATCH_KEYS, "gradient_checkpointing", "gradient_checkpointing_layers"} - {"global_batch_tokens"}
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ def read_request(args: argparse.Namespace) -> tuple[TrainingConfig, dict[str, An
     kept = given.get("training", {})
     if keys := kept.keys() & {"max_steps", "num_train_epochs"}:
         raise UserError(f"With --gpu-hours, give --tokens or --epochs instead of training.{min(keys)}.")
-    layout = kept.keys() & {"per_device_train_batch_size", "gradient_accumulation_steps", "gradient_checkpointing"}
+    layout = kept.keys() & _LAYOUT
     if keys := {*layout, *given.get("parallel", ())}:
         raise UserError(f"--gpu-hours chooses the layout. To change {min(keys)}, give it to train.py --set.")
     if training.base_width:

@@ -55,7 +55,8 @@ def estimate_gpu_hours(step: RecipeStep, steps: list[RecipeStep], cluster: str |
     training, nodes, gpus = config.training, step.request.nodes or 1, count_step_gpus(step)
     if not training.max_steps or not (seq_len := _find_flag(before, "seq_len")):
         raise UserError("its length depends on its data")
-    rows = training.per_device_train_batch_size * (training.gradient_accumulation_steps or 1) * nodes * gpus
+    groups = max(nodes * gpus // config.parallel.context, 1)
+    rows = training.micro_batch_rows * (training.gradient_accumulation_steps or 1) * groups
     model, tokenizer = dict(config.model), config.tokenizer
     if tokenizer in {str(each.output) for each in steps}:
         model.setdefault("vocab_size", _find_flag(before, "vocab_size") or 32_000)

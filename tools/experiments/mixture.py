@@ -171,11 +171,11 @@ def _count_tokens(recipe: Recipe, root: Path) -> int:
     """Return the tokens that a run trains on."""
     names = RecipeVariables(recipe, root, {})
     step = next(step for step in fill_steps(recipe, names) if step.name == "trained")
-    training = resolve_config(step.script.parser().parse(step.argv)).training
-    if not training.max_steps:
+    config = resolve_config(step.script.parser().parse(step.argv))
+    if not (training := config.training).max_steps:
         raise UserError("all proxies must be equally long. Set 'steps' under [mixture.proxy] or [variables].")
-    ranks = (step.request.nodes or 1) * max(count_step_gpus(step), 1)
-    rows = training.per_device_train_batch_size * (training.gradient_accumulation_steps or 1) * ranks
+    groups = max((step.request.nodes or 1) * max(count_step_gpus(step), 1) // config.parallel.context, 1)
+    rows = training.micro_batch_rows * (training.gradient_accumulation_steps or 1) * groups
     return training.max_steps * (training.global_batch_tokens or rows * int(names.fill("${seq_len}")))
 
 
