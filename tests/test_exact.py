@@ -98,7 +98,8 @@ def test_appending_and_joining_give_what_one_run_gives(tmp_path, monkeypatch, se
     assert [records(grown, part) for part in ("data", "rejected")] == [records(once), records(once, "rejected")]
     assert [name for output in chain for name in ids(records(output))] == ids(records(once))
     before = [snapshot(output) for output in chain]
-    assert "join the outputs first" in run(MINHASH, **QUICK, input=chain[:2], output=tmp_path / "near")
+    for new in (chain[1], chain[1] / "data"):
+        assert "join the outputs first" in refused(MINHASH, **QUICK, input=[chain[0], new], output=tmp_path / "near")
     run(EXACT, input=chain, output=tmp_path / "joined")
     run(EXACT, input=chain[1:], output=tmp_path / "later ones")
     run(EXACT, input=[chain[0], tmp_path / "later ones/data"], output=tmp_path / "twice")

@@ -1,11 +1,14 @@
-"""The number of documents that a record stands for, which exact.py writes and MinHash adds up."""
+"""The number of documents that a record stands for, which exact.py writes and MinHash adds up.
+
+After --by text, MinHash's sizes are what it would give alone, so a text too short for a signature has size 1. After
+--by url, every capture of a page counts. A `minhash_cluster_size` that a record came with is not added.
+"""
 
 from pathlib import Path
 
 from llm_foundry.shared.inputs.records import Record, to_number
 from llm_foundry.shared.stages.manifest import find_manifest
 from llm_foundry.shared.utils.errors import UserError
-from llm_foundry.shared.utils.logs import log
 
 COPIES_KEY = "exact_cluster_size"  # in a record's metadata
 _MOST_COPIES = 1 << 40  # so that sums fit 64 bits
@@ -19,10 +22,11 @@ def count_copies(record: Record) -> int:
     return int(number)
 
 
-def warn_of_uncounted_copies(spec: str) -> None:
-    manifest = find_manifest(Path(spec))
+def refuse_uncounted_copies(spec: str) -> None:
+    path = Path(spec).expanduser()
+    manifest = find_manifest(path.parent if path.name == "data" else path)
     if manifest and "hashes" in manifest and "against" in manifest["settings"]:
-        log.warning(
+        raise UserError(
             f"{spec} was made --against other outputs, and no record counts the copies that it lost to those. "
-            "For cluster sizes with all copies, join the outputs first: exact.py --input OLD NEW."
+            "Cluster sizes would be too low, so join the outputs first: exact.py --input OLD NEW --output ALL."
         )

@@ -20,7 +20,7 @@ from llm_foundry.data.filters.duplicates.clusters import (
     MatchBucket,
     write_clusters,
 )
-from llm_foundry.data.filters.duplicates.copies import warn_of_uncounted_copies
+from llm_foundry.data.filters.duplicates.copies import refuse_uncounted_copies
 from llm_foundry.data.filters.duplicates.join import find_inputs, plan_join
 from llm_foundry.data.filters.duplicates.outputs import MinhashOutput
 from llm_foundry.data.filters.duplicates.revision import revise
@@ -74,7 +74,7 @@ def remove_duplicates(
     reused = [MinhashOutput.open(root, settings) for root in reuse]
     inputs = find_inputs(reading, out, settings)
     for spec in reading.input:
-        warn_of_uncounted_copies(spec)
+        refuse_uncounted_copies(spec)
     recorded = settings_of(settings) | others.settings() | outputs.get_spelling_settings(out)
     reads = [str(root) for root in (*against, *reuse)]
     contents = outputs.hash_outputs([*others.outputs, *(output for _, output in inputs if output)])
