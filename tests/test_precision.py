@@ -42,6 +42,7 @@ def server(tmp_path, monkeypatch):
 
     monkeypatch.setenv("LLM_FOUNDRY_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    monkeypatch.setattr(sources, "CONTAMINATED", CONTAMINATED | {"hrv_Latn"})  # the language of the made-up list
     with serving(answer) as url:
         monkeypatch.setattr(thresholds, "REPOSITORY_URL", url)
         yield files
@@ -86,21 +87,38 @@ def test_the_published_lists_decide_as_a_plain_reference(tmp_path):
         }
         for number in range(400)
     ]
-    assert "more than it kept" not in run(LANGUAGE, **paths(tmp_path, rows), **ANY_CROATIAN)
+    run(LANGUAGE, **paths(tmp_path, rows), **ANY_CROATIAN)
     expected = [row["id"] for row in rows if not row["url"] or is_kept_by_fineweb2(row["text"], row["url"])]
     assert ids(records(tmp_path / "out")) == expected
     assert 100 < len(expected) < 300
     assert set(rejections(tmp_path / "out").values()) == {("no_listed_word", 0, 1e-7)}
 
 
-def test_a_list_that_is_short_or_rejects_most_documents_is_warned_of(tmp_path, server):
+def test_a_short_list_is_warned_of(tmp_path, server):
     server[next(iter(PUBLISHED))] = b""
-    printed = run(LANGUAGE, **paths(tmp_path), **ANY_CROATIAN)
-    assert "only 0 words" in printed and "rejected 2 documents, which is more than it kept" in printed
+    assert "only 0 words" in run(LANGUAGE, **paths(tmp_path), **ANY_CROATIAN)
+
+
+def test_a_list_that_rejects_most_documents_stops_the_run_until_that_is_allowed(tmp_path):
+    flags = paths(tmp_path, [TWO[0], *(TWO[1] | {"id": str(number)} for number in range(20))]) | ANY_CROATIAN
+    assert "rejected 20 documents, which is more than it kept" in refused(LANGUAGE, **flags)
+    assert not (tmp_path / "out/manifest.json").exists()
+    assert len(list(tmp_path.glob("out/rejected/*"))) == 1
+    done = {path: path.stat().st_mtime_ns for path in tmp_path.glob("out/data/*")}
+    run(LANGUAGE, **flags, allow_list_losses=True)
+    assert done == {path: path.stat().st_mtime_ns for path in tmp_path.glob("out/data/*")}
+    assert ids(records(tmp_path / "out")) == ["hr"]
+
+
+@pytest.mark.parametrize("language", ["hr", "srp_Latn"])
+def test_the_lists_that_lose_true_news_are_not_applied(tmp_path, server, monkeypatch, language):
+    monkeypatch.setattr(sources, "CONTAMINATED", CONTAMINATED)
+    run(LANGUAGE, **paths(tmp_path), **ANY_CROATIAN | {"language": language})
+    assert (ids(records(tmp_path / "out")), server["asked"]) == (["hr", "sr"], [])
 
 
 def test_every_filtered_language_has_the_code_that_the_scripts_use():
-    assert len(CONTAMINATED) == 510
+    assert len(CONTAMINATED) == 508
     assert all(parse_language(name) == name for name in CONTAMINATED)
 
 

@@ -20,7 +20,7 @@ from llm_foundry.data.filters.identifying.blocks import DEFAULT_SCORE, ENGLISH, 
 from llm_foundry.data.filters.identifying.lines import LineFilter
 from llm_foundry.data.filters.personal.flags import MaskOptions
 from llm_foundry.data.filters.precision.flags import PrecisionOptions
-from llm_foundry.data.filters.precision.sources import PrecisionFilter, load_precision_filter, warn_of_losses
+from llm_foundry.data.filters.precision.sources import PrecisionFilter, load_precision_filter
 from llm_foundry.shared.executors.batch import Advance
 from llm_foundry.shared.executors.run import run_units
 from llm_foundry.shared.flags import OutputOptions, TaskOptions
@@ -80,7 +80,7 @@ def build_corpus(
 
     def work(plan: RecordPlan, folder: OutputDir) -> dict[str, Any]:
         entries = run_phases(plan, folder)
-        warn_of_losses(entries["counts"])
+        precision.check_losses(entries["counts"])
         return entries
 
     def run_phases(plan: RecordPlan, folder: OutputDir) -> dict[str, Any]:

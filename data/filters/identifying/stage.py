@@ -13,7 +13,7 @@ from llm_foundry.data.filters.fineweb.thresholds import load_thresholds
 from llm_foundry.data.filters.identifying import blocks
 from llm_foundry.data.filters.identifying.lines import LineFilter
 from llm_foundry.data.filters.precision.flags import PrecisionOptions
-from llm_foundry.data.filters.precision.sources import PrecisionFilter, load_precision_filter, warn_of_losses
+from llm_foundry.data.filters.precision.sources import PrecisionFilter, load_precision_filter
 from llm_foundry.shared.flags import InputOptions, OutputOptions, TaskOptions
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.models.language_id import GLOTLID, FastTextIdentifier
@@ -80,7 +80,9 @@ def filter_language(
     settings |= lines.settings() if checks_lines else {}
     plan = plan_records(out.script, settings, reading, out, contents=contents)
     router = _LanguageRouter(blocks.LanguageFilter(scorer, scores), precision, lines, options.invert, len(scores) > 1)
-    map_records(plan, router, out, tasks, finish=lambda _, counts: warn_of_losses(counts), batched=True, kind="records")
+    map_records(
+        plan, router, out, tasks, finish=lambda _, counts: precision.check_losses(counts), batched=True, kind="records"
+    )
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,8 @@
-"""Which word list each language of a job gets: the user's, one from calibrate.py, or FineWeb-2's."""
+"""Which word list each language of a job gets: the user's, one from calibrate.py, or FineWeb-2's.
+
+FineWeb-2's are those of its commit d0defb2. With --thresholds nothing is downloaded unasked: they come from the clone
+of FineWeb-2 that it names, or else from the cache.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -22,6 +26,7 @@ from llm_foundry.shared.utils.logs import log
 DERIVED_SUFFIX = ".words.txt"
 _PUBLISHED = "misc/precision_filtering"
 _FEW_WORDS = 20
+_FEW_LOSSES = 20  # fewer say nothing about a list
 _ADVICE = "Read rejected/, and consider calibrate.py --neighbours or --no-precision-filter."
 _OTHER_WAYS = "give --word-list or --no-precision-filter, or name a clone of FineWeb-2 as --thresholds"
 
@@ -32,17 +37,23 @@ class PrecisionFilter:
 
     lists: dict[str, WordList] = field(default_factory=dict)
     settings: dict[str, Any] = field(default_factory=dict)
+    allows_losses: bool = False
 
     def judge(self, record: Record) -> Rejection | None:
         """Judge a record by the list of the language that it is labelled with."""
         words = self.lists.get(record.metadata["language"])
         return words.judge(record) if words else None
 
-
-def warn_of_losses(counts: Mapping[str, Any]) -> None:
-    """Some of FineWeb-2's lists, such as Croatian's, lack the commonest words of their language."""
-    if (lost := counts["rejected"].get("no_listed_word", 0)) > counts["written"]:
-        log.warning(f"The word list rejected {lost:,} documents, which is more than it kept. {_ADVICE}")
+    def check_losses(self, counts: Mapping[str, Any]) -> None:
+        """Stop if most pages had no listed word. Only a reader can tell a poor list from a flood of a neighbour."""
+        lost = counts["rejected"].get("no_listed_word", 0)
+        if lost > counts["written"] and lost >= _FEW_LOSSES and not self.allows_losses:
+            raise UserError(
+                f"The word list rejected {lost:,} documents, which is more than it kept, and some lists lack their "
+                "language's commonest words. Read rejected/. If those are in another language, add "
+                "--allow-list-losses to finish, which keeps the work done. If not, add --overwrite, with "
+                "--no-precision-filter or a --word-list from calibrate.py --neighbours."
+            )
 
 
 def list_split_languages(languages: list[str], options: PrecisionOptions) -> list[str]:
@@ -67,7 +78,8 @@ def load_precision_filter(
         for name, path in found.items()
     }
     # Also without lists, which tells an output of --no-precision-filter from one that is older than the filter.
-    return PrecisionFilter(lists, {"word_lists": {name: words.identity() for name, words in lists.items()}})
+    settings = {"word_lists": {name: words.identity() for name, words in lists.items()}}
+    return PrecisionFilter(lists, settings, options.allow_list_losses)
 
 
 def _was_begun_without(out: OutputOptions, languages: list[str]) -> bool:
