@@ -3,6 +3,11 @@ its threshold, and the documents on both sides of that.
 
 python tools/corpus_stats.py --input clean --language pt --output stats
 python tools/corpus_stats.py --input unique --compare raw --language pt --output stats
+
+The thresholds are those of --thresholds, or else of the input's or compared stage's manifest, or else the published
+ones. Of two inputs where one was made directly from the other, the earlier is compared and not added. The rejected
+records of one local stage are read too. If it saved only a sample of those, they are weighted up, and are not random.
+Memory grows with --sample and not with the corpus. A table counts 200,000 names exactly, and lists the 100 commonest.
 """
 
 import runpy

@@ -1,6 +1,10 @@
 """Write a corpus without the listed pages, sites or ids, and say which other outputs of a project have them.
 
 python tools/takedown.py --input runs/pt/unique --output runs/pt/cleared --urls request.csv --project runs/pt
+
+rejected/ has each removed record's id, URL and matching entries, and no text. MinHash's signatures are not copied.
+Under --domains, an entry with a path means all below it. Records without a URL are counted, and it is an error if none
+has one. The search runs on this machine's --workers, also with --executor slurm.
 """
 
 import runpy

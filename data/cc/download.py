@@ -2,6 +2,14 @@
 
 python data/cc/download.py --crawl CC-MAIN-2025-30 --files 10 --output warc
 python data/cc/download.py --crawl CC-MAIN-2025-30 --language bn --output warc-bengali
+
+Each file's length and each record's checksum are verified. An archive that arrives damaged three times stops the run.
+With --append, only new archives are fetched.
+
+With --language, the route `ranges` makes one request for each page, or for pages within 256 KiB of each other. The
+route `archives` makes one for each archive, from its first wanted page to its last. Both give the same files, and
+either continues the other's work. A refused download keeps its scan of the index's 300 files. The index labels pages by
+CLD2, whose wider codes bring neighbours along: Bhojpuri, Magahi and Maithili are bih, Twi is aka, and Mandarin is zho.
 """
 
 import runpy

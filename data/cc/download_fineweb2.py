@@ -2,6 +2,12 @@
 
 python data/cc/download_fineweb2.py --language bn --output fineweb2
 python data/cc/download_fineweb2.py --language pt --size 4M --output sample
+
+A record keeps its id, and its other columns become metadata, such as dump (the crawl), url, date, language_score and
+minhash_cluster_size. The test split and the _removed subset are left out. A portion is whole row groups from up to
+1,000 evenly spaced ranges, and the same --size gives the same documents. An output keeps to the commit that it began
+with, until you give another --revision and --overwrite. A restart repeats at most 128 MiB for each worker, of which
+there are at most 16 by default.
 """
 
 import runpy

@@ -2,6 +2,8 @@
 
 python data/cc/extract.py --input warc/ --output texts
 python data/cc/extract.py --crawl CC-MAIN-2025-30 --kind wet --files 100 --language pt --output texts
+
+It writes data/LANGUAGE/, or data/ for a single --language. For the precision filter, run language.py on the result.
 """
 
 import runpy

@@ -2,6 +2,11 @@
 
 python data/cc/fineweb2.py --input warc/ --output corpus --language pt
 python data/cc/fineweb2.py --crawl CC-MAIN-2025-30 --output corpus --language hi bn --executor slurm
+
+One language goes to data/, and several to data/LANGUAGE/. The metadata has source (the crawl), url, date, file_path,
+language, language_score, language_alternatives (from a score of 0.01), the MinHash cluster, and license if the page
+declares one. A sample of the rejected records is kept, without HTML. One --lid-model replaces both identifiers. A cycle
+that is longer than a job stops between units, and the same command continues, also with more --files.
 """
 
 import argparse

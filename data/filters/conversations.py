@@ -1,6 +1,16 @@
 """Tidy chats and preference pairs for fine-tuning, drop the bad ones, and plot their lengths.
 
 python data/filters/conversations.py --input chats.jsonl --output clean --drop all --tokenizer tok --max-length 4096
+
+The faults of --drop, which in a pair looks at the prompt and the chosen answer:
+  unfinished       the last message ends without closing punctuation, or inside a code block
+  bad-fence        a code block's language is unknown to Pygments, or its name is broken in two
+  translated-code  a statement begins with a keyword in Portuguese, Spanish, German, French, Hindi or Bengali,
+                   by model-written word lists
+  escapes          a Unicode escape stands outside code
+  markers          an answer has #### 42, <<2+2=4>> or a chat marker
+  loops            outside code, an answer repeats a word six times in a row or a phrase four times, has 30 words
+                   of which under 15% are distinct, or has 12 words with the same ending
 """
 
 import runpy

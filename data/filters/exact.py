@@ -2,6 +2,11 @@
 
 python data/filters/exact.py --input wikipedia books.jsonl web --output distinct
 python data/filters/exact.py --input fineweb2 web --output pages --by url
+
+A record without a URL is kept under --by url, and counted as without_url. Every record gets exact_cluster_id: the kept
+document's position in the input, or -1 if an --against output has it. Counts from an earlier run add up, so --by text
+may follow --by url. The output stores 32 bytes for each document read. To be joined, an output must be local, given
+whole, and made --by the same.
 """
 
 import runpy

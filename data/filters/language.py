@@ -2,6 +2,9 @@
 
 python data/filters/language.py --input raw/ --output portuguese --language pt --lid-model fasttext-176
 python data/filters/language.py --input raw/ --output bengali --language bn --method script
+
+Several languages get a folder each. An existing language or language_score stays, with _ appended to its name.
+langdetect knows 55 languages and needs no download. The least score is 0.65, or 0.85 for --method script.
 """
 
 import runpy

@@ -2,6 +2,12 @@
 
 python data/filters/minhash.py --input clean --output unique --language pt
 python data/filters/minhash.py --input unique-2024 unique-2025 --output all --language pt
+
+minhash_cluster_id is the kept document's position in the input. An existing field of such a name gets _ appended. The
+output stores 336 bytes for each document read. --append needs room for two copies of the files whose clusters grew, and
+a new document that resembles two kept ones makes the later a duplicate. Outputs of this script and of fineweb2.py can
+be joined if they are local, have the same settings, and are given whole or as OUT/data/LANGUAGE. --against needs
+outputs in the same language.
 """
 
 import runpy

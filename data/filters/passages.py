@@ -1,6 +1,10 @@
 """Remove the lines and long passages that an earlier document has too, such as cookie notices and menus.
 
 python data/filters/passages.py --input unique --output trimmed --language pt
+
+White space is ignored, and everything else must be equal. Only whole lines and sentences go, and in wrapped text each
+line counts by itself. A Chinese or Japanese character, or a Korean syllable, counts as three letters. Each record gets
+characters_removed, and a shortened one loses its token_count. One with no letter left is rejected as only_repeats.
 """
 
 import runpy

@@ -2,6 +2,10 @@
 
 python data/filters/quality.py --input raw/ --output clean --language en
 python data/filters/quality.py --input 'raw/*.parquet' --output clean --language pt --thresholds por_Latn.yml
+
+--thresholds takes FineWeb-2's folder of YAML files, one such file, a JSON bundle keyed by language, or the output of
+calibrate.py. Without it, English has FineWeb's values, and the others come from commit d0defb2 of FineWeb-2. A rejected
+record has its rule's measure and limit. Lines with only | are removed from the kept texts.
 """
 
 import runpy

@@ -2,6 +2,12 @@
 
 python data/filters/run_blocks.py --input english --blocks data/configs/blocks/c4.py --output c4
 python data/filters/run_blocks.py --input clean --blocks data/configs/blocks/sample_stats.py --output measured
+
+An entry is a block, or a function of (data, rank, world_size) that yields documents. A dropped document is rejected
+with the filter's reason, or as dropped_by_NAME, and further ones count as added. An exclusion_writer is not used. What
+a block counts with stat_update is in the manifest's counts.blocks. Statistics go to
+OUT/stats/NAME/GROUP/STAT/metric.json, and rule out --append. The groups fqdn and suffix need a url. With --executor
+jobs, only the file itself travels.
 """
 
 import runpy

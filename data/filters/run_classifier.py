@@ -2,6 +2,11 @@
 
 python data/filters/run_classifier.py --input corpus --output scored --model classifier --min-score 3
 python data/filters/run_classifier.py --input scored --output best --keep-top 10%
+
+An existing field of a score's name gets _ appended. Probabilities are a softmax, or a sigmoid for a multi-label head. A
+transformers model has one worker for each GPU. The others use all cores, with a copy of the model in each process.
+Without --model, --keep-top ranks by the records' own --score-key, and rejects one without it as no_score. It takes 8
+bytes of memory for each record, and the manifest has the lowest kept score as threshold.
 """
 
 import runpy

@@ -2,6 +2,11 @@
 
 python data/filters/train_classifier.py --positives good.jsonl --input corpus --output selector
 python data/filters/train_classifier.py --input scored/ --output classifier --model FacebookAI/xlm-roberta-base
+
+--positives takes what --input does, but no --subset or --split. The manifest has three held-out figures: auc,
+auc_like_lengths for passages of like lengths, and auc_of_length for length alone. A hash of the text and --seed decides
+what is held out. In fine-tuning, every rank holds all tokens in memory, and --global-batch-size decides the result, so
+a run may continue on other GPUs.
 """
 
 import runpy

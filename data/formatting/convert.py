@@ -6,6 +6,10 @@ python data/formatting/convert.py --input unique --output shards --format parque
 python data/formatting/convert.py --input unique --output held-out --sample 0.1
 python data/formatting/convert.py --input papers/ --pdf --output records
 python data/formatting/convert.py --input chats.jsonl --parser reasoning --output thoughts
+
+Conversations, and rows with prompt or chosen, keep their own fields. Records outside a --sample are counted and not
+stored. --min-sample raises the share to 5% at most, by the size of the first input. So with --append, give the
+manifest's sample as --sample instead.
 """
 
 import runpy

@@ -1,6 +1,9 @@
 """Sort records into one subset for each value of a field.
 
 python data/formatting/stratify.py --input scored --output by-score --by int_score
+
+There may be 2,500 values. Unusual characters are percent-encoded, and a record without the field is rejected as
+no_value.
 """
 
 import runpy

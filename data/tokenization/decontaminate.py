@@ -2,6 +2,19 @@
 
 python data/tokenization/decontaminate.py --input unique --output clean --against gsm8k my-test.jsonl
 python data/tokenization/decontaminate.py --input tokens --tokenizer tok --output clean-tokens --against my-test.jsonl
+
+A rejected record's metadata names the benchmark, its item and the words. Without --against-keys, all text fields are
+searched for, except ids and those named like url, source, license, subject, category, title, role or metadata. A CSV
+file needs the flag unless it has a column text, question, instruction or prompt. So as not to reject clean text, these
+are not searched for:
+
+- items under --min-words or 20 bytes of letters, and answer options shorter than the window
+- short items that consist only of their benchmark's frequent words
+- passages that five items of one benchmark share, unless they are a whole long field
+- passages that are mostly numbers or repeated words
+
+Two Chinese or Japanese characters count as a word, or five of Thai, Lao, Khmer or Burmese. --allow-substitution needs a
+match of eight words. In a token store, a text's windows go together, and what became the unknown token is not found.
 """
 
 import runpy

@@ -2,6 +2,11 @@
 
 python data/tokenization/encode.py --input unique --output tokens --tokenizer tok
 python data/tokenization/encode.py --input chats.jsonl --output tokens --tokenizer tok --max-length 4096 --show 3
+
+An empty document is rejected. Each window counts as a document. --overlong truncate keeps a document's start, or that
+of a conversation's example if it contains an answer. Conversations get no extra BOS or EOS. The manifest's
+with_typed_tags counts the records that contain an added tag's string. In an agent's trace, which has a trace_id, the
+<tool_response> tags of the system prompt and around observations are tokens.
 """
 
 import argparse

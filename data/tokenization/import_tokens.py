@@ -1,6 +1,11 @@
 """Make a token store from Parquet, Arrow or JSON lines with input_ids, or datatrove's, Megatron's or OLMo's files.
 
 python data/tokenization/import_tokens.py --input rows.parquet --tokenizer tok --output tokens
+
+A folder is read with its subfolders, and refused if it mixes formats, or if only some of its paths have a word such as
+val or test. Of a saved DatasetDict, only train is read. A line of JSON may have 32 MiB. With several masks, a token is
+trained on if all say so, and pack.py treats a document with masked tokens as a conversation. The trainer's shuffle
+follows the fingerprint, so the rows come in another order than after encode.py.
 """
 
 import argparse

@@ -2,6 +2,11 @@
 
 python data/tokenization/pack.py --input split/train --output packed --seq-len 2048
 python data/tokenization/pack.py --input split/train --output rehydrated --seq-len 2048 --rehydrate
+
+bfd holds an entry for each document in memory. concat streams, and cuts any document that crosses a row's end, so for
+conversations it needs --overlong split. Both keep every token. The trainer shuffles the rows. With --rehydrate, no row
+holds a document twice, and --max-tokens counts the repeats. The manifest's tokens include them, and unique_tokens do
+not. N in --repeats is 0 to 100. Write --repeats=-1:2 if the first score is negative.
 """
 
 import runpy

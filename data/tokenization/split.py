@@ -1,6 +1,12 @@
 """Set documents aside for validation: writes OUTPUT/train and OUTPUT/validation, and copies no tokens.
 
 python data/tokenization/split.py --input tokens --output split --validation 0.01
+
+A share sets aside each text with that probability, and at least one. A number sets aside that many documents, with the
+copies and windows of the last. It refers to a store before its first --append, and later documents go at the same rate.
+It is refused if the store has grown more than tenfold, or if that rate is over a quarter. If a shard has no .ds.keys
+file, as after an import or in the first release, all inputs are hashed by their tokens, so the split depends on the
+tokenizer and the window length.
 """
 
 import runpy

@@ -1,4 +1,13 @@
-"""Which outputs of a project have the listed documents. Where none of their files can tell, it says so."""
+"""Which outputs of a project have the listed documents. Where none of their files can tell, it says so.
+
+- Records and `rejected/` folders are read, and known by URL, id or exact text. Ids count only in stages that share an
+  origin with --input. Records that a parser, blocks or a model wrote descend if none is found, since they may be
+  rewritten.
+- A token store is searched by its texts' hashes, or in the first release by position. Splits, packed rows and subsets
+  are searched by their entries. Materialized and exported rows have what their input has, if they took all of it.
+- For a model of train.py, the order of rows is replayed. After a rewind, a branch or a new seed it descends, as do the
+  first release's, other models, tokenizers, classifiers and the page of corpus_stats.py.
+"""
 
 import json
 from collections.abc import Iterator

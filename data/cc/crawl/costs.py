@@ -1,4 +1,7 @@
-"""What a download will cost in requests, bytes and hours, which decides its route and whether it starts."""
+"""What a download will cost in requests, bytes and hours, which decides its route and whether it starts.
+
+The hours are the requests over the rate, or the bytes over the connections' speed, whichever is more.
+"""
 
 import math
 from collections.abc import Mapping

@@ -1,6 +1,17 @@
 """Block lists: the forms in which they are published, and one spelling for their entries and for pages' URLs.
 
 An entry is a domain, which stands for its subdomains too, or a domain with a path, which stands for all below that.
+
+Capitals, a port, a final dot, `www.` and Punycode make no difference. The forms are:
+
+- domains, IP addresses and URLs, as in UT1's lists
+- wildcards, which include the domain itself: `*.example.org`, `.example.org`, `*.xxx`
+- a hosts file: `0.0.0.0 example.org example.net`
+- an ad blocker's `||example.org^`, also with `$all`, `$document` or `$important`
+- dnsmasq's `address=/example.org/0.0.0.0` and `local=/example.org/`
+- comments after `#` or `!`, and a heading above the first entry
+
+Any other line is an error: other patterns, networks, routes such as `/#/forum`, and an ad blocker's exceptions.
 """
 
 import ipaddress

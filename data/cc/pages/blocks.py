@@ -1,4 +1,10 @@
-"""datatrove blocks for web pages whose results depend on the page alone: not on the network, the order or the load."""
+"""datatrove blocks for web pages whose results depend on the page alone: not on the network, the order or the load.
+
+The published pipeline lets Trafilatura drop paragraphs that it saw on earlier pages, and gives up after one second.
+`URLFilter` decides as the stock one, which compares texts as they stand. That passes capitals, IP addresses, subdomains
+of a listed subdomain and all 19,586 listed URLs, which `NormalizedURLFilter` rejects. Resiliparse cannot be
+interrupted, so a page with over 2,000 nested containers is abandoned at once, unless --page-seconds is 0.
+"""
 
 import functools
 import importlib.resources

@@ -1,4 +1,15 @@
-"""The body of an HTTP response, unpacked and decoded as a browser does it."""
+"""The body of an HTTP response, unpacked and decoded as a browser does it.
+
+Chunked transfer and up to five of gzip, deflate, Brotli and zstd are undone. A body that the crawler stored unpacked is
+taken as it is. A damaged one, or any other coding, is a `bad_response`. A cut body gives its first part, except in
+zstd.
+
+A byte-order mark, the header, a `meta` tag or an XML declaration names the charset, in that order and with a browser's
+meaning: iso-8859-1 is Windows-1252. A bad byte becomes U+FFFD. ISO-2022-KR, ISO-2022-CN and HZ are `undecodable`.
+Unlike a browser, we overrule a false declaration: UTF-8 is always read as UTF-8, and a page that is mostly invalid in
+its header's charset is read by its tag, or guessed. datatrove ignores the declaration, so one stray byte can cost it
+the page.
+"""
 
 import codecs
 import io

@@ -1,4 +1,10 @@
-"""The licence that a page declares for itself. In doubt there is none, since a photo's licence is not the text's."""
+"""The licence that a page declares for itself. In doubt there is none, since a photo's licence is not the text's.
+
+It comes from a `Link` header or `link` tag with rel="license", a `meta` tag such as DC.rights, or the JSON-LD of a page
+or an article. Such a link in the body counts only if it is to Creative Commons, stands in a footer, a sidebar or a
+licence box, and is not in a caption or beside a word such as "photo", which we know in a few large languages. Two
+licences that differ give none.
+"""
 
 import json
 import re

@@ -1,4 +1,10 @@
-"""Opt-outs from AI training: `noai`, reservations by the TDM Reservation Protocol (TDMRep), and robots.txt."""
+"""Opt-outs from AI training: `noai`, reservations by the TDM Reservation Protocol (TDMRep), and robots.txt.
+
+`noai` counts whichever crawler it addresses, and `noimageai` alone does not. For TDMRep, a `meta` tag overrules the
+header, and that the first matching rule of tdmrep.json. robots.txt is read by RFC 9309, with Protego. A `User-agent`
+line must have the agent's whole name, as `CCBot/2.0` does, and an agent without rules has those of `*`. A rejected
+record keeps its URL and no text.
+"""
 
 import json
 import re

@@ -2,6 +2,11 @@
 
 Nothing is fetched from a site. A crawl has tens of millions of these files, so tasks scan the archives, and the index
 is an SQLite file in the cache that is named by its content.
+
+The archives of --input are read once more for these files. Of several copies the latest counts, and a folder's before
+any archive's. A 404 means no rules, and a 403 or 5xx is ignored. Five saved redirects are followed, and 512 KiB of a
+file are read. A host without a file takes that of its other scheme, or of its name with or without `www.`. Building the
+index sorts in $TMPDIR.
 """
 
 import gzip

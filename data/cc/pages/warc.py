@@ -2,6 +2,8 @@
 
 What passes is as in datatrove's WarcReader. That reader takes a cut file for a whole one, and unpacks a page of any
 size.
+
+Where an archive records no payload types, HTML is known by `Content-Type` and its first tags, and not by libmagic.
 """
 
 import io

@@ -3,6 +3,9 @@
 Each limit starts at a quantile of the reference. The quantile moves outwards until the real filters, all together,
 keep the wanted share. FineWeb's English values are the strictest that a rule on repetition or lines gets: clean text
 has almost none of either, and would give limits that no web page meets.
+
+The stop words are those that make up 0.8% of the text: at least 8, and up to 60 if nearly every document needs that
+many to contain two.
 """
 
 import heapq

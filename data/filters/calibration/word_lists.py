@@ -1,4 +1,10 @@
-"""A word list for the precision filter, from samples of a language and of its neighbours."""
+"""A word list for the precision filter, from samples of a language and of its neighbours.
+
+A word is typical of one sample against another if 95% of its uses would be there, were both equally large, and it is
+expected three times in the smaller. The list has the 2,000 commonest words that are typical against every neighbour,
+and as many of each neighbour's. A list from four fifths of the passages is tried on the rest, and under 95% right is a
+warning. Neighbours are read with the flags of --input, except --subset and --split.
+"""
 
 from collections import Counter
 from collections.abc import Iterable

@@ -1,4 +1,10 @@
-"""What a classifier learns from: records with scores, or good examples and a sample of the pool."""
+"""What a classifier learns from: records with scores, or good examples and a sample of the pool.
+
+Each side is sampled by a hash of its texts, the pool up to ten for each positive, and both weigh the same. So that
+length, headers and markup cannot stand in for quality, training passages come from anywhere in a text's first 20,000
+characters, have the same lengths in both classes, and are read on one line without roles. A text of the pool that
+equals a positive, but for case and white space, is rejected as `in_positives`.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass

@@ -1,4 +1,7 @@
-"""datatrove's MinHash signatures, computed faster."""
+"""datatrove's MinHash signatures, computed faster.
+
+The files are the stock ones, so spellings are not folded.
+"""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""Which source each record is from, where several inputs are deduplicated into one output, and what each lost."""
+"""Which source each record is from, where several inputs are deduplicated into one output, and what each lost.
+
+A record's own `source` stays, unless --source moves it to `source_`. Only the names of --source enter the fingerprint.
+"""
 
 import os
 import re

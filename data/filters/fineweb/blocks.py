@@ -2,6 +2,8 @@
 
 They decide as their stock namesakes do, with exceptions: the filters take a line of white space for an empty one and
 judge the text after `WordSplitter.repair`, and `PIIFormatter` finds addresses by our own rules.
+
+`stock_blank_lines=True` restores the stock treatment of such lines. `PIIFormatter` masks nothing but addresses.
 """
 
 from collections.abc import Callable, Iterator

@@ -1,4 +1,10 @@
-"""Lines in another language inside a page, such as menus and cookie notices."""
+"""Lines in another language inside a page, such as menus and cookie notices.
+
+A line is foreign if it has 20 letters, another language scores 0.65, and the page's own under 0.02. Three or more
+shorter lines in a row are judged together. The language's other scripts and the rest of its macrolanguage are never
+foreign. The counts are of the pages that were written, also of one that a later --append finds to be a duplicate.
+Conversations are not checked.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field

@@ -1,4 +1,20 @@
-"""Replacing the personal data in a text by placeholders, and leaving every other character as it is."""
+"""Replacing the personal data in a text by placeholders, and leaving every other character as it is.
+
+Full-width signs and the digits of all scripts count. Many other figures look like personal data, so the text around one
+decides:
+
+- Four numbers with dots stay beside a currency, a unit, or a word such as "version". If they are as small as a
+  section's (8.1.1.2), they are masked only in a URL or after a word such as "IP". So about one public address in 500
+  stays where nothing announces it, and a bare sum such as 2.150.100.200 is masked.
+- A phone number needs seven digits. Without its country code, it must be valid where the language is official or mainly
+  spoken, and follow a word such as "Tel." or be written as that country writes them.
+- A card number stays inside a URL, a sum or a table of figures, unless "card" or an expiry date marks it there.
+- A mailbox's name in Chinese, Japanese or Thai letters is the run of one script before the @. So a neighbouring word
+  can go with it, or a part in another script can stay.
+
+Stock datatrove masks only ASCII e-mail addresses and IPv4 addresses, whatever stands around them. Its placeholders
+depend on earlier documents, while ours start anew in each.
+"""
 
 import re
 import unicodedata

@@ -1,4 +1,8 @@
-"""Runs one block over a unit's documents, and accounts for each that goes in or comes out."""
+"""Runs one block over a unit's documents, and accounts for each that goes in or comes out.
+
+A document with a new id stands for the one whose id it extends, as `a-1` does `a`, or else for the last that went in. A
+rejected record has the text that the block was given.
+"""
 
 import pickle
 import re

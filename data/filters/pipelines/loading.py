@@ -1,4 +1,8 @@
-"""A --blocks file: which blocks can run in a stage, and what is changed in them so that results can be repeated."""
+"""A --blocks file: which blocks can run in a stage, and what is changed in them so that results can be repeated.
+
+The file runs anew for each unit, and its modules load once. `SamplerFilter` draws the same sample at any --tasks. That
+is not stock datatrove's, whose tasks all draw alike. The public suffixes are those that tldextract ships.
+"""
 
 import ast
 import mmap

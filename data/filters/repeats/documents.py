@@ -1,4 +1,9 @@
-"""The stage of exact.py: one key for each document, from its text or its URL."""
+"""The stage of exact.py: one key for each document, from its text or its URL.
+
+Keys are 128-bit xxh3 hashes, so the chance of any false match among a billion documents is about 1 in 10**21. Of a URL,
+the scheme, user, `www.`, port, host's case, trailing slash, percent-escapes, `utm_*`, `fbclid`, `gclid` and `msclkid`
+are ignored, and the fragment unless it starts with `#/` or `#!`. Other parameters and their order count.
+"""
 
 import re
 from collections.abc import Collection, Iterator, Sequence

@@ -2,6 +2,9 @@
 
 In between, the records wait in the work folder. So the input is read and parsed once, and cannot change meanwhile.
 They are not compressed, which would add a quarter to the time.
+
+The outputs are compressed with ISA-L, which is five times as fast as zlib and gives files that are 5% larger. Another
+kind of CPU may compress the same records to other bytes.
 """
 
 import pickle

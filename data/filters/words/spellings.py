@@ -2,6 +2,12 @@
 
 This is narrower than NFKC, which also rewrites "nº", "m²" and "…", and leaves Arabic and Persian letters apart. Stored
 signatures depend on these rules, so changing them needs a new `Spelling` in duplicates/signatures.py.
+
+Folded are: the Arabic, Persian and Urdu forms of yeh, kaf and heh, and presentation forms; tatweel, Arabic and Hebrew
+vowel marks, and hamza on a letter; joiners, soft hyphens and direction marks; full-width forms, ligatures and
+mathematical letters; digits; Bengali khanda ta and Malayalam chillus. The parts of a Persian word may be joined or
+apart, so in the Arabic script MinHash ignores spaces, and cuts after alef, dal, reh and waw. Any other text without
+these spellings has stock datatrove's signature.
 """
 
 import re

@@ -1,4 +1,8 @@
-"""Checks that a file's ids are those of the tokenizer, and prints a sample of them."""
+"""Checks that a file's ids are those of the tokenizer, and prints a sample of them.
+
+Up to 16,384 tokens from its start are decoded and encoded again, and 98% of neighbouring pairs must return. That needs
+about 200 tokens of text, and fails after BPE dropout.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass

@@ -1,6 +1,10 @@
 """Turns rows of `input_ids`, packed or not, into documents: removes padding, and finds boundaries and the loss mask.
 
 A row always ends a document, since the next row may not be its continuation after a shuffle.
+
+A row is a conversation if it has masked tokens, or a special token that the chat template spells out. EOS may then end
+a mere turn, and so separates nothing. Padding is where `attention_mask` is 0, or else past the `seq_lengths`, or else a
+run of the padding token at either end. Of a run of EOS, one stays.
 """
 
 from collections import Counter

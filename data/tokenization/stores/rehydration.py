@@ -1,4 +1,9 @@
-"""Rehydration: how often each document is packed, by its cluster size or another score."""
+"""Rehydration: how often each document is packed, by its cluster size or another score.
+
+A document below the table's first score is packed once, and so is one without a score. Windows share their text's
+score. Where MinHash ran on documents that had a size already, the larger counts. The published weights are those of
+FineWeb-2's commit d0defb2.
+"""
 
 import math
 import re

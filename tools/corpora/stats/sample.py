@@ -1,4 +1,8 @@
-"""Chooses the sample from all units' candidates, and weighs its documents."""
+"""Chooses the sample from all units' candidates, and weighs its documents.
+
+As many are taken from the compared corpus and from the rejected records, where each reason gets at least 200 or all
+that it has. Of 10,000, a share of 10% has a standard error of 0.3 points.
+"""
 
 from collections import Counter, defaultdict
 from dataclasses import replace
