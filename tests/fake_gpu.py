@@ -41,6 +41,14 @@ def flash_attn_varlen_func(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, ma
     return torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(2), v).to(q.dtype)
 
 
+def varlen_attn_of_torch_2_11(
+    query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, *, return_aux=None, scale=None, window_size=(-1, -1)
+):
+    assert query.shape == key.shape == value.shape
+    options = {"softmax_scale": scale} | ({"window_size": window_size} if window_size[0] >= 0 else {})
+    return flash_attn_varlen_func(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, window_size[1] == 0, **options)
+
+
 def causal_conv1d_fn(x, weight, bias, seq_idx, activation):
     assert (x.stride(1), x.stride(0) % 8, x.stride(2) % 8, seq_idx.dtype, activation) == (1, 0, 0, torch.int32, "silu")
     filters, bias = weight[:, None].float(), None if bias is None else bias.float()

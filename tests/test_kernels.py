@@ -3,11 +3,13 @@
 import ast
 import json
 import os
+import re
 import subprocess
 import sys
 import threading
 from importlib.util import find_spec
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,7 +19,7 @@ from llm_foundry.distributed.dataloader.documents import Documents
 from llm_foundry.distributed.modeling import fp8, recurrent_layers
 from llm_foundry.distributed.modeling.architecture import build_model_config
 from llm_foundry.distributed.modeling.checks import verify_model
-from llm_foundry.distributed.modeling.kernel_selection import DeviceInfo, select_kernels
+from llm_foundry.distributed.modeling.kernel_selection import HUB_FLASH_3, DeviceInfo, select_kernels
 from llm_foundry.distributed.ops import attention
 from llm_foundry.distributed.training.loop import Pretrainer
 from llm_foundry.distributed.training_config import TrainingConfig
@@ -54,6 +56,24 @@ def chosen(capability, section=LLAMA, dtype=torch.bfloat16, **settings):
 def test_attention_follows_the_card_and_what_is_installed(monkeypatch, capability, installed, expected):
     fake_gpu.install(monkeypatch, *(FLASH[version] for version in installed))
     assert chosen(capability, KNOWN["qwen3"])["attention"] == expected
+
+
+def test_torch_2_11_has_variable_length_attention_with_grouped_heads_and_a_window(monkeypatch, caplog):
+    monkeypatch.setattr("torch.nn.attention.varlen.varlen_attn", fake_gpu.varlen_attn_of_torch_2_11)
+    assert chosen(A100, KNOWN["qwen3"])["attention"] == "torch_varlen"
+    assert "is not used" not in caplog.text
+
+
+def test_the_hubs_flash_attention_3_is_taken_only_once_it_is_downloaded(monkeypatch, tmp_path, caplog):
+    kernels = pytest.importorskip("kernels")
+    fake_gpu.install(monkeypatch, FLASH[2])
+    monkeypatch.setenv("KERNELS_CACHE", str(tmp_path))
+    assert chosen(H100)["attention"] == "flash_attention_2"
+    assert "is not used" not in caplog.text
+    built = {tmp_path: SimpleNamespace(flash_attn_varlen_func=sys.modules["flash_attn"].flash_attn_varlen_func)}
+    monkeypatch.setattr(kernels, "install_kernel", lambda name, local_files_only, **_: local_files_only and tmp_path)
+    monkeypatch.setattr(kernels, "get_local_kernel", built.get)
+    assert [chosen(card)["attention"] for card in (H100, B200)] == [HUB_FLASH_3, "flash_attention_2"]
 
 
 def test_dropout_and_float32_narrow_the_choice(monkeypatch):
@@ -154,10 +174,7 @@ def test_the_reference_at_start_up_uses_no_kernel_of_its_own():
 
 def test_the_log_says_what_was_chosen_and_a_step_can_be_traced(prepared, tmp_path):
     printed = run(TRAIN, **run_flags(prepared, tmp_path, KNOWN["qwen3_5_moe_text"], max_steps=3, profile_step=2))
-    assert (
-        "Attention: sdpa (flash_attention_3, flash_attention_4, flash_attention_2, torch_varlen: needs a GPU)"
-        in printed
-    )
+    assert re.search(r"Attention: sdpa \(flash_attention_3, .*, torch_varlen: needs a GPU\)", printed)
     assert "Grouped product: grouped_mm (passed its trial" in printed
     trace = json.loads((tmp_path / "checkpoints/profile/step-2.json").read_text())
     assert "aten::_grouped_mm" in {event.get("name") for event in trace["traceEvents"]}

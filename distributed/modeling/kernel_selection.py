@@ -22,6 +22,7 @@ from llm_foundry.shared.utils.logs import log
 # Relative errors. A wrong scale, mask or reset gives several times these.
 TOLERANCE = {torch.float32: 1e-2, torch.bfloat16: 6e-2}  # a GPU may round float32 to TF32
 FP8_TOLERANCE = 0.15
+HUB_FLASH_3 = "kernels-community/flash-attn3"
 
 Choice = tuple[Callable[..., Any] | None, str, str]
 """A fast kernel or None, its name, and the reason."""
@@ -50,6 +51,7 @@ class FastKernel:
 
     name: str
     load: Callable[[], Callable[..., Any]]
+    """It raises ImportError or NotImplementedError where the kernel is not to be had."""
     oldest: tuple[int, int] | None = (8, 0)
     """The oldest GPU that runs it. None: the CPU does too."""
     newest: int = 99
@@ -90,12 +92,15 @@ class KernelOperation:
     def try_kernel(self, candidate: FastKernel, machine: DeviceInfo) -> KernelVerdict:
         if obstacle := candidate.find_obstacle(machine):
             return KernelVerdict(obstacle=obstacle)
+        kernel = None
         try:
             kernel = candidate.load()
             outcomes = [trial.run(kernel) for trial in self.trials(TrialInputs(machine.device, machine.dtype))]
         except Exception as error:  # each library fails in its own way
             if isinstance(error, ImportError) and error.name and ".so" not in str(error):
                 return KernelVerdict(obstacle=f"needs {error.name}, which is not installed")
+            if isinstance(error, NotImplementedError) and kernel is None:
+                return KernelVerdict(obstacle=first_line(error))
             return KernelVerdict(failure=f"failed: {first_line(error)}")
         outcome = TrialResult(max(each.error for each in outcomes), max(each.leak for each in outcomes))
         if outcome.leak != 0:
@@ -125,6 +130,7 @@ class Kernels:
 def _make_attention_operation(model: Any, training: TrainingConfig) -> KernelOperation:
     flash = [
         FastKernel("flash_attention_3", partial(attention.load_flash_attention, "flash_attn_interface"), newest=9),
+        FastKernel(HUB_FLASH_3, partial(attention.load_cached_hub_attention, HUB_FLASH_3), newest=9),
         FastKernel("flash_attention_4", partial(attention.load_flash_attention, "flash_attn.cute"), (9, 0)),
         FastKernel("flash_attention_2", partial(attention.load_flash_attention, "flash_attn")),
         FastKernel("torch_varlen", attention.load_torch_varlen),

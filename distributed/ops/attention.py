@@ -27,7 +27,7 @@ def sdpa(
 ) -> Tensor:
     """Call torch's SDPA once for each document, which needs no mask and spends nothing on pairs from different ones."""
     if q.is_cuda:  # where the kernel for masks and for float32 cannot share heads
-        k, v = (part.repeat_interleave(q.shape[1] // k.shape[1], 1) for part in (k, v))
+        k, v = _repeat_heads(q, k, v)
     outputs = []
     with sdpa_kernel(_BACKENDS):
         for parts in zip(*(part.split(documents.lengths) for part in (q, k, v)), strict=True):
@@ -42,6 +42,12 @@ def sdpa(
     return torch.cat(outputs)
 
 
+def _repeat_heads(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """Give each of the query's heads a copy of its group's key and value."""
+    copies = q.shape[1] // k.shape[1]
+    return k.repeat_interleave(copies, 1), v.repeat_interleave(copies, 1)
+
+
 def load_flash_attention(module: str) -> Attention:
     return _adapt_flash(import_module(module).flash_attn_varlen_func)
 
@@ -53,6 +59,17 @@ def load_hub_attention(name: str) -> Attention:
     repository, _, revision = name.partition("@")
     kernel = get_kernel(repository, revision=revision) if revision else get_kernel(repository, version=1)
     return _adapt_flash(kernel.flash_attn_varlen_func)
+
+
+def load_cached_hub_attention(repository: str) -> Attention:
+    """Load a built Flash Attention that was downloaded before, without asking the Hub."""
+    from kernels import get_local_kernel, install_kernel
+
+    try:
+        folder = install_kernel(repository, version=1, local_files_only=True, trust_remote_code=[repository])
+    except (ValueError, FileNotFoundError):
+        raise NotImplementedError("is not downloaded for this torch and CUDA") from None
+    return _adapt_flash(get_local_kernel(folder).flash_attn_varlen_func)
 
 
 def _adapt_flash(function: Callable[..., Any]) -> Attention:
@@ -75,16 +92,17 @@ def load_torch_varlen() -> Attention:
     """Load the Flash Attention 2 inside torch, which needs no installation."""
     from torch.nn.attention.varlen import varlen_attn
 
-    if "enable_gqa" not in inspect.signature(varlen_attn).parameters:
-        raise NotImplementedError("this torch is too old for it")
+    gqa: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen_attn).parameters else {}
 
     def attend(
         q: Tensor, k: Tensor, v: Tensor, documents: Documents, scale: float | None, window: int | None, dropout: float
     ) -> Tensor:
         if dropout:
             raise NotImplementedError("it has no dropout")
+        if not gqa:  # torch 2.11
+            k, v = _repeat_heads(q, k, v)
         bounds, size, left = documents.cu_seqlens, max(documents.lengths), window - 1 if window else -1
-        output = varlen_attn(q, k, v, bounds, bounds, size, size, scale=scale, window_size=(left, 0), enable_gqa=True)
+        output = varlen_attn(q, k, v, bounds, bounds, size, size, scale=scale, window_size=(left, 0), **gqa)
         assert isinstance(output, Tensor)
         return output
 

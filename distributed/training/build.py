@@ -132,7 +132,7 @@ def build_trainer(
         f"{count_stock_parameters(model):,} parameters{trained} on {layout}, in {precision}: "
         f"{plan.total_steps:,} steps of {stream.batch_rows:,} rows of {seq_len:,} tokens"
     )
-    rows = training.per_device_train_batch_size
+    rows = training.micro_batch_rows
     collate = Collator(plan.mixture.datasets, rows, world, plan.masking, training.ignore_token_ids)
     tokenizer, eval_rows = plan.artifacts.tokenizer, training.per_device_eval_batch_size or rows
     sizes = count_token_bytes(tokenizer) if tokenizer is not None and plan.validation and not plan.masking else None
