@@ -1,5 +1,4 @@
-"""Show a corpus on one page that needs no network: its sources, domains, dates and lengths, each filter's measure with
-its threshold, and the documents on both sides of that.
+"""Show a corpus on one page that needs no network, with each filter's threshold and the documents on both sides.
 
 python tools/corpus_stats.py --input clean --language pt --output stats
 python tools/corpus_stats.py --input unique --compare raw --language pt --output stats
