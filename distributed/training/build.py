@@ -145,6 +145,7 @@ def build_trainer(
         objective=objective,
         wrapped=layout.wrap(objective, collate([(0, 0)] * rows * world.size).micro_batches[0].to(world.device)),
         optimizer=optimizer,
+        phase=config.phase,
         dataloader=PretrainingDataLoader(stream, collate, training.dataloader_num_workers),
         validator=validator if plan.validation else None,
         logger=logger,

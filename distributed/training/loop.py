@@ -15,6 +15,7 @@ from llm_foundry.distributed.checkpointing.saver import CheckpointSaver
 from llm_foundry.distributed.dataloader.batches import PretrainingDataLoader, RankBatch
 from llm_foundry.distributed.modeling import fp8
 from llm_foundry.distributed.modeling.objective import Objective, eval_mode
+from llm_foundry.distributed.run_config import Phase
 from llm_foundry.distributed.training.optimizer import ShardedOptimizer
 from llm_foundry.distributed.training.parallelize import ParallelLayout
 from llm_foundry.distributed.training.profiling import ThroughputMeter, profile_step
@@ -57,6 +58,7 @@ class StepRunner:
     wrapped: torch.nn.Module
     """The objective as the layout wraps it."""
     optimizer: ShardedOptimizer
+    phase: Phase | None = field(default=None, kw_only=True)
 
     def train_step(self, step: int, batch: RankBatch, state: TrainState) -> dict[str, Any]:
         """Take one step. Its loss is a mean over the global batch's targets, of which this rank's share is returned."""
@@ -74,7 +76,7 @@ class StepRunner:
                     routing.before_backward()
                 (share * world.size).backward()  # DDP and FSDP average over the ranks
             loss += share.detach()
-        factor, phase = get_lr_factor(step, self.total_steps, self.training)
+        factor, phase = get_lr_factor(step, self.total_steps, self.training, self.phase)
         norm = self.optimizer.step(step, factor)
         if objective.new_rows:
             objective.new_rows.copy_to_model()
@@ -83,6 +85,7 @@ class StepRunner:
 
         state.step, state.tokens = step, state.tokens + int(tokens)
         values = {"step": step, "loss": loss, **self.optimizer.get_rates(factor), "phase": phase, "grad_norm": norm}
+        values |= {"phase_number": self.phase.number} if self.phase else {}
         return values | {"tokens": state.tokens} | (routing.end_step() if routing else {})
 
 
