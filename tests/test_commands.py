@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from llm_foundry.shared import cli
+from llm_foundry.shared import cli, dispatcher
 from llm_foundry.shared.dispatcher import DOMAINS, find_scripts
 from llm_foundry.shared.utils import progress
 from llm_foundry.shared.utils.errors import UserError
@@ -46,6 +46,15 @@ def test_foundry_lists_scripts_and_shares_their_parsers():
     misspelt = shell(FOUNDRY, "data", "filter", "quality")
     assert misspelt.returncode == 2
     assert "Did you mean 'data filters quality'" in misspelt.stderr
+
+
+def test_foundry_lists_each_script_under_one_task_with_a_whole_sentence(capsys):
+    dispatcher.main([])
+    lines = capsys.readouterr().out.splitlines()
+    listed = [line.split("  ")[1] for line in lines if line.startswith("  ")]
+    assert "Other" not in lines and [line for line in lines if line.startswith("  ") and line[-1] != "."] == []
+    named = [name for names in dispatcher.COMMANDS_BY_TASK.values() for name in names.split(", ")]
+    assert listed == named and lines.index("Get text") < lines.index("Train") < lines.index("Publish")
 
 
 def test_a_script_run_by_path_uses_its_own_checkout_also_in_workers(tmp_path):
