@@ -279,5 +279,14 @@ def test_the_report_and_the_card_show_what_was_masked(tmp_path):
     assert re.search(r"clean +\| e\\?-mail addresses +\| +2", card)
 
 
+def test_the_tokenizers_example_in_the_report_is_masked(tmp_path):
+    source = write(tmp_path / "a.jsonl", [{"text": f"{LINE}\n{prose(0, 200)}"}])
+    run("data/formatting/convert", input=source, output=tmp_path / "run/raw")
+    run("tokenizer/train_bpe", input=tmp_path / "run/raw", vocab_size=400, output=tmp_path / "run/tok")
+    run("tools/report", input=tmp_path / "run", output=tmp_path / "report")
+    shown = re.sub("<.*?>", "", (tmp_path / "report/report.html").read_text())
+    assert "Ask email@example.com or" in shown and not re.search("ana@|7946|WEST|4111-", shown)
+
+
 if __name__ == "__main__":
     main(__file__)

@@ -5,14 +5,15 @@ from itertools import pairwise
 from typing import Any
 
 from llm_foundry.shared.utils.formatting import format_number
+from llm_foundry.shared.utils.requirements import find_missing
 from llm_foundry.tokenizer.extension.savings import SAVINGS_COLUMNS, tabulate_savings
 from llm_foundry.tokenizer.vocabulary.comparison import COLUMNS
 from llm_foundry.tools.reporting.charts import Chart, make_chart
-from llm_foundry.tools.reporting.excerpts import clip_text
+from llm_foundry.tools.reporting.excerpts import HEAD_CHARACTERS, Redactor
 from llm_foundry.tools.reporting.filter_stats import get_text, read_first_rows
 from llm_foundry.tools.reporting.formatting import Facts, format_bytes
 from llm_foundry.tools.reporting.lineage import read_tokenizer
-from llm_foundry.tools.reporting.stages import StageInfo
+from llm_foundry.tools.reporting.stages import StageInfo, list_languages
 
 MEASURED_CHARACTERS, CHARACTERS_PER_DOCUMENT, SHOWN_CHARACTERS = 200_000, 5000, 280
 
@@ -67,11 +68,14 @@ def _measure(vocabulary: TokenizerSummary, with_text: bool) -> None:
         facts.append((COLUMNS["bytes_per_token"], f"{count / tokens:.2f}"))
         facts.append((COLUMNS["characters_per_token"], f"{sum(map(len, texts)) / tokens:.2f}"))
         vocabulary.measured = format_bytes(count)
-        vocabulary.pieces = _pieces(backend, _opening(texts[0])) if with_text else []
+        if with_text and not find_missing("data"):  # which masks personal data
+            language = next(iter(list_languages(stage.data_chain())), "")
+            vocabulary.pieces = _pieces(backend, _opening(texts[0], language))
 
 
-def _opening(text: str) -> str:
-    opening = " ".join(clip_text(text, len(text)).split())[:SHOWN_CHARACTERS]
+def _opening(text: str, language: str) -> str:
+    masked = Redactor(language).make_excerpt("", "", text[:HEAD_CHARACTERS], "").text
+    opening = " ".join(masked.split())[:SHOWN_CHARACTERS]
     return (opening.rpartition(" ")[0] or opening) if len(opening) == SHOWN_CHARACTERS else opening
 
 
