@@ -1,6 +1,9 @@
 """The command line of every script: `Parser`, which adds `--config`, and the `@script` decorator.
 
 Nothing heavy is imported here, so that `--help` answers at once on a login node.
+
+A config's keys are flag names, as `seq_len` or `seq-len`, and an unknown key is an error. In YAML, `no`, `007` and
+`2024_01_15` stay text, but `1.10` is a number.
 """
 
 import argparse

@@ -128,7 +128,7 @@ def add_task_flags(parser: argparse.ArgumentParser, *, one_task: bool = False, g
     group = parser.add_argument_group("running", note if one_task else None)
     add = group.add_argument
     add("--tasks", type=at_least(1), metavar="N", help="shares of the work; results do not depend on it")
-    add("--workers", type=at_least(1), metavar="N", help="tasks at once; locally, one per CPU if not given")
+    add("--workers", type=at_least(1), metavar="N", help="tasks at once; one per CPU, or at most 16 outside a job")
     add("--executor", choices=["local", "slurm", "ray", "jobs"], default="local", help="where tasks run")
     add_cluster_flag(group)
     add_request_flags(group, gpus=gpus)

@@ -35,7 +35,17 @@ signal.signal(signal.SIGHUP, signal.SIG_DFL)
 forkserver.use_environment(os.environ)
 
 # These files start first, so that no worker is left alone with one at the end.
-SLOWEST = ["howto", "installing", "templates", "parallel", "alignment_ranks", "experts", "recipes", "handover"]
+SLOWEST = [
+    "howto",
+    "shipped_recipes",
+    "installing",
+    "templates",
+    "parallel",
+    "alignment_ranks",
+    "experts",
+    "recipes",
+    "handover",
+]
 SLOWEST += ["executors", "examples", "quickstart", "interruptions", "launching", "generation", "evals", "trainer"]
 SLOWEST += ["experiments"]
 

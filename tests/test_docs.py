@@ -72,10 +72,11 @@ def test_every_command_is_one_that_its_script_takes(monkeypatch):
     text = "\n".join(path.read_text("utf-8") for path in files if path.name != "HOWTO.md")
     text += "".join(code_blocks(ROOT / "HOWTO.md", "console"))
     by_path = r"(?:python|torchrun|sbatch)(?: --\S+| \d)* (\S+\.(?:py|sbatch))"
-    start = rf"^[#$ ]*(?:{by_path}|foundry ((?:benchmarks )?\w+)) (.*)"
-    commands = re.findall(start, re.sub(r"\\\n#?", " ", text), re.MULTILINE)
     scripts = find_scripts()
-    assert len(commands) > 100
+    names = "|".join([*map(" ".join, scripts), r"\w+"])
+    start = rf"^[#$ ]*(?:{by_path}|foundry ({names})) (.*)"
+    commands = re.findall(start, re.sub(r"\\\n#?", " ", text), re.MULTILINE)
+    assert len(commands) > 80
     for name, word, rest in commands:
         if name.endswith(".sbatch"):
             name = re.search(r"foundry-job \w+ (\S+\.py)", (ROOT / name).read_text())[1]

@@ -2,6 +2,9 @@
 
 A compressed file can only be read from its start. So one process reads it and writes the results, in order, and the
 work in between goes in batches to helper processes. The output does not depend on how many there are.
+
+A unit of 8 MiB or more gets a share of --workers by its size: one process for each 4 MiB, and at most 32. Ray and
+Hugging Face Jobs give a unit one process.
 """
 
 import multiprocessing

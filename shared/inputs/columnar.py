@@ -1,4 +1,7 @@
-"""Parquet and Arrow files as rows."""
+"""Parquet and Arrow files as rows.
+
+Dates and decimals become text, bytes become base64, and NaN becomes null.
+"""
 
 import io
 import json

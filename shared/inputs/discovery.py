@@ -1,4 +1,8 @@
-"""Resolves the values of `--input` to files, in an order that depends on their names alone."""
+"""Resolves the values of `--input` to files, in an order that depends on their names alone.
+
+Of a folder that holds raw files and only stages made from them, the raw files are read. Any other mix is refused, as is
+a stage beside the one that it was made from, since records would be read twice.
+"""
 
 import os
 import posixpath

@@ -1,4 +1,8 @@
-"""The hashes, formats and encodings of input files. A file is read for them again only when it has changed."""
+"""The hashes, formats and encodings of input files. A file is read for them again only when it has changed.
+
+A remote file is known by the hash, ETag or time that its host lists, and is read whole at each start if there is none.
+Of a text file on the Hub, the first 5 MiB are read once, for its encoding.
+"""
 
 import io
 import posixpath

@@ -1,4 +1,7 @@
-"""Records: the standard form of a document, and reading rows as them. A bad row is reported, never dropped."""
+"""Records: the standard form of a document, and reading rows as them. A bad row is reported, never dropped.
+
+A field whose name is taken in `metadata` gets `_` appended. A missing id becomes FILE/UNIT/NUMBER.
+"""
 
 import base64
 import datetime

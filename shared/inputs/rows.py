@@ -1,4 +1,7 @@
-"""Parsers that turn one text format each into rows. What a row means is left to `records`."""
+"""Parsers that turn one text format each into rows. What a row means is left to `records`.
+
+A table's values stay text. Up to 19 title lines above its header are skipped if they have fewer columns than it.
+"""
 
 import csv
 import gzip

@@ -1,4 +1,8 @@
-"""Units of work. The input alone fixes them, so results do not depend on how they are shared out."""
+"""Units of work. The input alone fixes them, so results do not depend on how they are shared out.
+
+A unit is one file, a 128 MiB range of a larger uncompressed JSON lines file, a group of Parquet row groups, or up to
+1,000 plain text files.
+"""
 
 import functools
 import io

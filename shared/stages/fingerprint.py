@@ -2,6 +2,9 @@
 
 No input or output path, time or number of tasks enters it. An input stage enters by its fingerprint and a large file by
 samples, so hashes of all their bytes (`StageJob.contents`) are compared beside it.
+
+A raw file enters by its name below the input folder, its size, its hash, and a guessed encoding other than Windows-1252
+or UTF-16. A model enters by the SHA-256 of its weights, configs and tokenizer.
 """
 
 import json

@@ -1,4 +1,8 @@
-"""The lock of an output, which lets one job at a time write to it."""
+"""The lock of an output, which lets one job at a time write to it.
+
+The job holds an flock, and writes its Slurm job id into the file, for Lustre with `localflock` or without locks. There,
+two cases go unnoticed: jobs that start at the same instant, and a first job outside Slurm.
+"""
 
 import fcntl
 import os

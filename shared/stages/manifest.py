@@ -1,4 +1,14 @@
-"""`manifest.json`: the record of a finished stage, and the only sign that it is finished."""
+"""`manifest.json`: the record of a finished stage, and the only sign that it is finished.
+
+MinHash's `signatures/UNIT-RUN.npy` has the shape (buckets, documents), and is sorted within each bucket. An entry is a
+128-bit hash of the bucket's minima and the language, then the document's position in its unit as int64. The manifest's
+`signatures` has `format_version` (2), `settings`, and for each unit its `runs`, its number of documents and a checksum
+of their texts. Where documents stand for several, the unit's `copies` holds int64 pairs of a position and its count.
+
+exact.py's `hashes/UNIT-RUN.npy` is sorted by hash. An entry is a 128-bit hash, then the document's position in the run
+and its count as int64. The manifest's `hashes` has `format_version`, the runs of `joined` outputs, and for each unit
+its `runs` and the sum of its kept documents' counts. `only_source` names the records' source if another is appended.
+"""
 
 import json
 from collections import Counter

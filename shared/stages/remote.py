@@ -1,4 +1,7 @@
-"""A stage whose --output is a URL. It works in a local folder, which is uploaded at the end, the manifest last."""
+"""A stage whose --output is a URL. It works in a local folder, which is uploaded at the end, the manifest last.
+
+A marker in the remote `.foundry/uploading/` keeps other jobs out meanwhile.
+"""
 
 import json
 import socket

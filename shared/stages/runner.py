@@ -1,6 +1,9 @@
 """Runs a stage: lock its output folder, do the work that is missing, and write the manifest last.
 
 A kill at any line is safe, and the same command continues. `decision` says what there is to do.
+
+A stage that does not read records calls `run_stage` itself. Under --dry-run that raises `DryRunExit`, whose result
+`@script` prints and a recipe reads.
 """
 
 import shutil

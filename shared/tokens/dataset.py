@@ -2,6 +2,10 @@
 
 A piece is a run of one document's tokens in one shard. Splitting and packing copy no tokens: they write
 pieces, and packing also says which pieces share a row. Anywhere else, each document is a row of its own.
+
+An index's manifest lists its `stores`: each one's relative path, fingerprint, number of shards, a hash of their
+document counts, and optionally one of their checksums (`content`). Half of a split may have `draws`, the seed and the
+range of random numbers that selected it, with which it can be split again.
 """
 
 import os

@@ -3,6 +3,10 @@ for conversations a byte for each token in `.ds.loss`, which is 1 where it is tr
 
 Ours are `.ds.keys`, with a hash of the text that each document came from, `.ds.KEY.scores`, with a number from each
 document's metadata, and every file's block checksums.
+
+A key is the first 8 bytes of the text's SHA-256 (uint64), which all its windows share. A score is a float64, or NaN for
+none: the `minhash_cluster_size`, or one of the manifest's `score_keys`. `.ds.metadata` is for datatrove's tools. In the
+manifest, `tokenizer.hash` covers the vocabulary, and `first_documents` counts those before any --append.
 """
 
 from collections.abc import Mapping, Sequence

@@ -1,4 +1,8 @@
-"""The encoding of a user's file: that of its byte-order mark, UTF-8, or else chardet's guess."""
+"""The encoding of a user's file: that of its byte-order mark, UTF-8, or else chardet's guess.
+
+Only the first 4 MiB count. A file that is ASCII that far, or UTF-8 with damaged bytes, stays UTF-8, and its bad records
+are malformed. The guess is among the usual encodings, and any other needs --encoding.
+"""
 
 import codecs
 import re

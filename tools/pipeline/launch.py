@@ -1,4 +1,8 @@
-"""Running a recipe's steps: one after the other in this process, or as a chain of Slurm jobs."""
+"""Running a recipe's steps: one after the other in this process, or as a chain of Slurm jobs.
+
+A step that continues after its time limit gets as much of its `time` as the site allows. In containers, a step with
+`array` runs as one job. So does one without GPUs under `whole_nodes`, with as many workers as fit on a node.
+"""
 
 import os
 import subprocess

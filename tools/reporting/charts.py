@@ -1,4 +1,7 @@
-"""Charts as geometry. Places are percentages of the plot, so that it stretches while its text keeps its size."""
+"""Charts as geometry. Places are percentages of the plot, so that it stretches while its text keeps its size.
+
+A curve of more than 400 points is drawn as means, with a band from the minimum to the maximum.
+"""
 
 import math
 from collections.abc import Iterable

@@ -1,4 +1,7 @@
-"""A model's shape, and the figures and curves of its training."""
+"""A model's shape, and the figures and curves of its training.
+
+A branch's steps, tokens and time include those of the run that it started from, but its energy does not.
+"""
 
 import json
 import math

@@ -1,4 +1,8 @@
-"""Reads a run's folder for the page and the cards."""
+"""Reads a run's folder for the page and the cards.
+
+Manifests, metrics and summaries are read whole, and the rest is sampled, so that a huge run takes no longer. So a rare
+reason for rejection may have no excerpt.
+"""
 
 from dataclasses import dataclass
 from pathlib import Path
