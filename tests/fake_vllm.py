@@ -1,5 +1,6 @@
 """What TRL uses of vLLM, on the CPU: a sampler with its own weights in bfloat16, and a server around it.
 
+Like vLLM's loaders, it knows weights by the names and shapes that they have in the model's files.
 FAKE_VLLM_FAULT makes it keep its old weights (`stale`) or report probabilities at temperature 1 (`raw`).
 """
 
@@ -36,21 +37,24 @@ def installed_in(folder):
 
 class LLM:
     def __init__(self, model, logprobs_mode, **_):
+        from safetensors.torch import load_file
         from transformers import AutoModelForCausalLM
 
         assert os.environ["VLLM_NO_USAGE_STATS"] == "1"
         self.model = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16)
+        self.weights = {name: each.clone() for name, each in load_file(Path(model, "model.safetensors")).items()}
+        self.is_outdated = False
         self.fault = os.environ.get("FAKE_VLLM_FAULT") or ("raw" if logprobs_mode != "processed_logprobs" else None)
         runner = SimpleNamespace(model_runner=SimpleNamespace(model=self))
         self.llm_engine = SimpleNamespace(model_executor=SimpleNamespace(driver_worker=runner))
 
     def load_weights(self, named):
         for name, weight in named if self.fault != "stale" else ():
-            self.model.get_parameter(name).data.copy_(weight)
+            assert weight.shape == self.weights[name].shape, name
+            self.weights[name], self.is_outdated = weight.detach().clone(), True
 
     def sleep(self, level):
-        for weight in self.model.parameters() if self.fault != "stale" else ():
-            weight.data.zero_()
+        self.load_weights([(name, torch.zeros_like(weight)) for name, weight in self.weights.items()])
 
     def wake_up(self, tags=None):
         pass
@@ -59,6 +63,9 @@ class LLM:
 
     @torch.no_grad()
     def sample(self, prompt, settings):
+        if self.is_outdated:
+            given = {"config": self.model.config, "state_dict": dict(self.weights), "dtype": torch.bfloat16}
+            self.model, self.is_outdated = type(self.model).from_pretrained(None, **given), False
         ids, scores = [], []
         while len(ids) < settings.max_tokens and not set(ids[-1:]) & set(settings.stop_token_ids):
             logits = self.model(torch.tensor([prompt + ids])).logits[0, -1].float()

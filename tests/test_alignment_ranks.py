@@ -175,11 +175,11 @@ def test_on_a_gpu_a_missing_vllm_is_an_error_unless_it_is_waived(base_model, tmp
 
 
 @pytest.mark.parametrize("fault", ["", *(pytest.param(fault, marks=pytest.mark.full) for fault in ("stale", "raw"))])
-def test_the_rollout_check_tells_the_trained_policy_from_another(fault, tmp_path, monkeypatch):
+def test_the_rollout_check_tells_the_trained_policy_from_another(fault, full, tmp_path, monkeypatch):
     """vLLM can keep old weights, or report probabilities at another temperature."""
     for name, value in (fake_vllm.installed_in(tmp_path / "site") | {"FAKE_VLLM_FAULT": fault}).items():
         monkeypatch.setenv(name, value)
-    gap = rollouts.check_rollouts(tmp_path)
+    gap = rollouts.check_rollouts(tmp_path) if full else rollouts.measure_gap(tmp_path, "mixtral")
     assert gap > 2 * rollouts.TOLERANCE if fault else 0 < gap < rollouts.TOLERANCE / 2
 
 

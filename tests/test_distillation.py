@@ -307,7 +307,8 @@ def test_the_card_names_the_teacher_and_takes_none_of_its_training_for_the_stude
 
 @pytest.mark.full
 def test_vllm_samples_from_the_student_as_it_learns(zoo, tmp_path):
-    student = foreign_model(tmp_path / "student", max_position_embeddings=256)  # vLLM must get its new markers too
+    # vLLM must get its new markers too, and its experts as files have them.
+    student = foreign_model(tmp_path / "student", "mixtral", num_local_experts=2, max_position_embeddings=256)
     settings = {"max_steps": 4, "learning_rate": 1e-2, "temperature": 1e-3, "max_completion_length": 2}
     settings |= {"flags": {"on_policy": True, "rollouts": "colocate"}, "per_device_train_batch_size": 2}
     for fault in ("none", "stale"):

@@ -12,6 +12,7 @@ from llm_foundry.alignment.distillation.loss import DistillationLoss, Prediction
 from llm_foundry.alignment.distillation.matching import UNALIGNED, PairedExample, TokenMatcher
 from llm_foundry.alignment.preprocessing.distillation import PairedConversationEncoder, PairedPromptEncoder
 from llm_foundry.alignment.rollouts import engines
+from llm_foundry.alignment.rollouts.weights import send_in_file_format
 from llm_foundry.alignment.run_config import PostTrainingConfig
 from llm_foundry.alignment.training.experts import lacks_balance_loss
 from llm_foundry.alignment.training.fsdp import apply_fsdp, load_shards
@@ -35,6 +36,8 @@ class DistillTrainer(EpochSamplerMixin, DistillationTrainer):
 
     def __init__(self, teacher: Any, matcher: TokenMatcher, on_policy: bool, **parts: Any) -> None:
         super().__init__(**parts)  # without the teacher, which it would refuse or compare id by id
+        if self.args.use_vllm:
+            send_in_file_format(self.vllm_generation)
         self.teacher, self.matcher = teacher.requires_grad_(False).eval(), matcher
         if self.args.fsdp:
             apply_fsdp(teacher, self.args)

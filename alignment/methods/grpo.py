@@ -13,6 +13,7 @@ from llm_foundry.alignment.preprocessing.prompts import PromptEncoder, decode_ex
 from llm_foundry.alignment.rollouts import engines, node
 from llm_foundry.alignment.rollouts.rewards import GYM, is_model, open_reward
 from llm_foundry.alignment.rollouts.unscored import rank_unscored_last
+from llm_foundry.alignment.rollouts.weights import send_in_file_format
 from llm_foundry.alignment.run_config import PostTrainingConfig
 from llm_foundry.alignment.training.fsdp import load_shards, shard_references_by_layer
 from llm_foundry.alignment.training.method import TrainingMethod
@@ -39,6 +40,11 @@ class GrpoTrainer(EpochSamplerMixin, GRPOTrainer):
     _reward_trend: list[float] | None = None
     """The first reward, the smoothed one, and the best of the smoothed ones."""
     _probed_step = -1
+
+    def __init__(self, **parts: Any) -> None:
+        super().__init__(**parts)
+        if self.args.use_vllm:
+            send_in_file_format(self.vllm_generation)
 
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Any:
         self._prompt_ids = [example["ids"] for example in inputs]

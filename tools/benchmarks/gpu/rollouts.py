@@ -1,8 +1,9 @@
 """Check that vLLM's rollouts come from the policy that is trained.
 
-grpo.py trains a small random model at temperature 0.6, with vLLM asleep between steps. At each step TRL scores vLLM's
-tokens with the trainer's weights, and logs the largest gap to vLLM's own log-probabilities. The model's outputs are
-peaked and its updates large, so old weights or another temperature give a gap far above bfloat16's rounding.
+grpo.py trains a small random model, a dense one and then one with experts, at temperature 0.6 and with vLLM asleep
+between steps. At each step TRL scores vLLM's tokens with the trainer's weights, and logs the largest gap to vLLM's own
+log-probabilities. The model's outputs are peaked and its updates large, so old weights or another temperature give a
+gap far above bfloat16's rounding.
 """
 
 import json
@@ -20,6 +21,8 @@ from llm_foundry.shared.utils.install import ROOT
 TOLERANCE = 0.3
 """In nats, for the result of `check_rollouts`."""
 
+# Each token takes every expert, or rounding alone could send it to another one and open a gap.
+_MODELS = {"llama": {}, "mixtral": {"num_local_experts": 2, "num_experts_per_tok": 2}}
 _GAP = "sampling/sampling_logp_difference/max"
 _LAUNCHER_VARIABLES = re.compile(r"RANK|LOCAL_RANK|WORLD_SIZE|MASTER_.*|SLURM_STEP_NUM_TASKS|LLM_FOUNDRY_JOB_FOLDER")
 _TRAINING = {
@@ -46,7 +49,11 @@ def get_skip_reason() -> str | None:
 
 def check_rollouts(folder: Path) -> float:
     """Return the largest gap between vLLM's and the trainer's log-probability of a token, after an update."""
-    save_random_model(folder / "model")
+    return max(measure_gap(folder / model_type, model_type) for model_type in _MODELS)
+
+
+def measure_gap(folder: Path, model_type: str) -> float:
+    save_random_model(folder / "model", model_type)
     prompts, reward, output = folder / "prompts.jsonl", folder / "vowels.py", folder / "trained"
     prompts.write_text("".join(json.dumps({"prompt": f"Say {number}."}) + "\n" for number in range(16)))
     reward.write_text("def reward(row, completion): return sum(map(completion.count, 'aeiou')) + len(completion)\n")
@@ -64,10 +71,10 @@ def check_rollouts(folder: Path) -> float:
     return float(max(line[_GAP] for line in later))
 
 
-def save_random_model(folder: Path) -> None:
+def save_random_model(folder: Path, model_type: str = "llama") -> None:
     import torch
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-    from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
     from llm_foundry.shared.chats.templates import builtin_template
 
@@ -76,19 +83,22 @@ def save_random_model(folder: Path) -> None:
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>", bos_token="<|im_start|>")
     tokenizer.chat_template = builtin_template("chatml")
-    config = LlamaConfig(
+    config = AutoConfig.for_model(
+        model_type,
         vocab_size=len(tokenizer),
         hidden_size=128,
         intermediate_size=256,
         num_hidden_layers=2,
         num_attention_heads=2,  # heads of 64, which all of vLLM's attention kernels take
+        num_key_value_heads=2,
         max_position_embeddings=128,
         bos_token_id=tokenizer.bos_token_id,
         eos_token_id=tokenizer.eos_token_id,
+        **_MODELS[model_type],
     )
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        model = LlamaForCausalLM(config)
+        model = AutoModelForCausalLM.from_config(config)
     model.lm_head.weight.data *= 6
     for part in (model.to(torch.bfloat16), tokenizer):
         part.save_pretrained(folder)
