@@ -238,7 +238,7 @@ def test_a_quantised_model_is_refused(prepared, tmp_path):
 
 def test_degrees_that_do_not_fit_are_refused(prepared, tmp_path):
     assert 'need strategy = "fsdp"' in refused(
-        TRAIN, **run_flags(prepared, tmp_path, sections={"parallel": {"expert": 2}})
+        TRAIN, **run_flags(prepared, tmp_path, sections={"parallel": {"strategy": "ddp", "expert": 2}})
     )
     with pytest.raises(UserError, match="must divide a replica's ranks"):
         ParallelConfig("fsdp", replicate=2, expert=4).get_mesh_shape(4)
