@@ -8,7 +8,7 @@ from typing import Any
 from llm_foundry.distributed.training_config import LoraSettings, ParallelConfig, TrainingConfig, require
 from llm_foundry.shared.inputs.weights import WeightedInput, weigh_inputs
 from llm_foundry.shared.training.tracking_config import TrackingConfig
-from llm_foundry.shared.utils.config import build, check_keys, override_sections
+from llm_foundry.shared.utils.config import build, check_keys, convert, override_sections
 from llm_foundry.shared.utils.errors import UserError
 
 
@@ -70,11 +70,13 @@ class PretrainingConfig:
     """The parts of --weights. They become the sources' weights once the sizes of the data are known."""
     sources_file: Path | None = None
     """Of --sources. It is read as the run starts, since an earlier job may write it."""
+    phases: list[dict[str, Any]] = field(default_factory=list)
+    """The tables of `[[phases]]`. runs/phase_configs.py makes a config of each."""
     phase: Phase | None = None
     """Set in the config of a single phase."""
 
 
-SECTIONS = ("model", "training", "lora", "parallel", "data", "tracking")
+SECTIONS = ("model", "training", "lora", "parallel", "data", "tracking", "phases")
 
 
 def read_sections(
@@ -82,7 +84,7 @@ def read_sections(
 ) -> tuple[dict[str, Any], TrainingConfig, ParallelConfig]:
     """Apply --set to `args.sections`, and return the model and how it is trained. `replaced` are training keys."""
     sections, where = args.sections, str(args.config or "--set")
-    override_sections(sections, args.set or [], SECTIONS, where)
+    phases = _override_with_phases(sections, args.set or [], where)
     model, training, parallel = (sections.get(name, {}) for name in ("model", "training", "parallel"))
     require(bool(model), "The run has no [model]. Give --config a file that has one.")
     if not model.keys() & {"model_type", "name_or_path", "config_file"}:
@@ -90,10 +92,38 @@ def read_sections(
     training |= _drop_unset(**replaced)
     if training.get("max_steps") == -1:  # TrainingArguments' word for "go by the epochs"
         del training["max_steps"]
+    if phases:
+        total = sum(phase["steps"] for phase in phases)
+        problem = f"The phases have {total:,} steps, and training.max_steps or num_train_epochs gives another length"
+        agrees = training.setdefault("max_steps", total) == total and not training.get("num_train_epochs")
+        require(agrees, f"{problem}. Remove that key, and set a phase's own, as in --set phases.1.steps=N.")
     training = build(TrainingConfig, training, f"{where} [training]")
     if "lora" in sections:
         training = replace(training, lora=build(LoraSettings, sections["lora"], f"{where} [lora]"))
     return model, training, build(ParallelConfig, parallel, f"{where} [parallel]")
+
+
+def _override_with_phases(sections: dict[str, Any], assignments: list[str], where: str) -> list[dict[str, Any]]:
+    """Apply --set, which finds a phase by its number or its name, and return the phases."""
+    phases = sections.pop("phases", [])
+    is_list = isinstance(phases, list) and all(isinstance(phase, dict) for phase in phases)
+    require(is_list, f"{where}: write each phase as [[phases]], in double brackets.")
+    keys = {str(phase.get("name", number)): phase for number, phase in enumerate(phases, 1)}
+    require(len(keys) == len(phases), f"{where}: two phases have the same name.")
+    sections["phases"] = keys | {str(number): phase for number, phase in enumerate(phases, 1)}
+    override_sections(sections, assignments, SECTIONS, where)
+    tables = sections.pop("phases")
+    while isinstance(added := tables.get(str(len(phases) + 1)), dict):
+        phases.append(added)
+    if unknown := [key for key, table in tables.items() if not any(table is phase for phase in phases)]:
+        advice = f"Write phases.N.KEY=VALUE, with a phase's name or number. {len(phases) + 1} adds a phase."
+        raise UserError(f"--set: there is no phase '{unknown[0]}'. {advice}")
+    for number, phase in enumerate(phases, 1):
+        require("steps" in phase, f"{where}: phase {number} needs steps.")
+        phase["steps"] = convert(phase["steps"], int, f"{where} phase {number}: steps")
+        require(phase["steps"] > 0, f"{where} phase {number}: steps must be above 0.")
+    sections |= {"phases": phases} if phases else {}
+    return phases
 
 
 def resolve_config(args: argparse.Namespace) -> PretrainingConfig:
@@ -125,6 +155,7 @@ def resolve_config(args: argparse.Namespace) -> PretrainingConfig:
         epochs=args.epochs,
         weighted=[] if args.dummy_data else weigh_inputs(args.datasets or [], args.weights, "--datasets"),
         sources_file=None if args.dummy_data else args.sources,
+        phases=args.sections.get("phases", []),
     )
 
 
@@ -146,5 +177,5 @@ def _read_sources(args: argparse.Namespace, data: dict[str, Any], where: str) ->
     if args.dummy_data or args.datasets:
         return [MixtureSource(path) for path in (["dummy data"] if args.dummy_data else args.datasets)]
     advice = "Give --datasets, or [[data.sources]] in --config."
-    require(bool(sources or args.sources), f"There is nothing to train on. {advice}")
+    require(bool(sources or args.sources or "phases" in args.sections), f"There is nothing to train on. {advice}")
     return sources

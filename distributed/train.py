@@ -13,7 +13,8 @@ if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
 from llm_foundry.distributed.converting.files import check_config_origin
-from llm_foundry.distributed.run_config import SECTIONS, resolve_config
+from llm_foundry.distributed.run_config import SECTIONS, PretrainingConfig, resolve_config
+from llm_foundry.distributed.runs.phase_configs import split_phases
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Args, Parser, script
 from llm_foundry.shared.inputs.weights import SHARED, weight
@@ -23,7 +24,8 @@ def build_parser() -> Parser:
     parser = Parser(__file__, __doc__, sections=SECTIONS)
     parser.check_config = check_config_origin
     add = parser.add_argument
-    add("--set", nargs="+", action="extend", metavar="SECTION.KEY=VALUE", help="override keys of --config")
+    what = "override keys of --config; those of a phase as in phases.2.steps=1000"
+    add("--set", nargs="+", action="extend", metavar="SECTION.KEY=VALUE", help=what)
     add("--tokenizer", help="the one that encoded the data; it is saved with the model")
     add("--datasets", nargs="+", metavar="PACKED", help="outputs of pack.py, pooled unless there are --weights")
     what = f"each data set's share of the tokens; '{SHARED}' joins one to the one before"
@@ -48,16 +50,20 @@ def build_parser() -> Parser:
     return parser
 
 
-@script(build_parser, extra="distributed", check=resolve_config, own_download=True)
+def read_configs(args: Args) -> list[PretrainingConfig]:
+    return split_phases(resolve_config(args))
+
+
+@script(build_parser, extra="distributed", check=read_configs, own_download=True)
 def main(args: Args) -> None:
     from llm_foundry.shared.scheduler.preemption import StopRequest
 
-    config = resolve_config(args)
+    configs = read_configs(args)
     # Before torch is imported, which can take a minute on a cluster.
-    with StopRequest(config.training.max_minutes) as stop:
+    with StopRequest(configs[0].training.max_minutes) as stop:
         from llm_foundry.distributed.runs.driver import train
 
-        train(config, args.output_options, stop)
+        train(configs, args.output_options, stop)
 
 
 if __name__ == "__main__":

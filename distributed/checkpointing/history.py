@@ -9,13 +9,16 @@ from llm_foundry.distributed.training_config import BATCH_KEYS, EXCLUDED_FROM_RU
 from llm_foundry.shared.training.stream import DataStream, get_stream_at
 
 Stretch = dict[str, Any]
+POSITION_KEYS = ("rope_parameters", "max_position_embeddings")
+"""The keys of a model's config that may differ between phases."""
 
 
 def get_training_settings(settings: dict[str, Any]) -> dict[str, Any]:
     """Return those of a run's settings that bear on the weights, apart from its data and its global batch."""
     ignored = (*EXCLUDED_FROM_RUN_NAME, *BATCH_KEYS)
     training = {key: value for key, value in settings["training"].items() if key not in ignored}
-    return training | {key: value for key, value in settings["model"].items() if key == "router_aux_loss_coef"}
+    of_model = ("router_aux_loss_coef", *(POSITION_KEYS if "phase" in settings else ()))
+    return training | {key: value for key, value in settings["model"].items() if key in of_model}
 
 
 def make_stretch(first_step: int, batch_rows: int, settings: dict[str, Any]) -> Stretch:

@@ -1,5 +1,6 @@
 """Finding, checking and loading pretraining's checkpoints. shared/models/checkpoints.py describes their folders."""
 
+import math
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, replace
 from itertools import count
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 
 from llm_foundry.shared.models import checkpoints
-from llm_foundry.shared.training.stream import DataStream, Skips
+from llm_foundry.shared.training.stream import DataStream, Skips, get_stream_at
 from llm_foundry.shared.training.world import World
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.logs import log
@@ -38,6 +39,12 @@ class Checkpoint:
     def streams(self) -> list[DataStream]:
         return [DataStream(**stream) for stream in self.record["streams"]]
 
+    def get_stream_at(self, step: int) -> DataStream:
+        """Return the stream of any step, also in a phase that is still to come."""
+        streams = self.streams
+        later = [DataStream(**stream) for stream in self.record.get("later_streams", ())]
+        return get_stream_at([*streams, *(replace(each, skipped=streams[-1].skipped) for each in later)], step)
+
     @property
     def has_diverged(self) -> bool:
         return bool(self.record["progress"].get("divergence", {}).get("diverged"))
@@ -61,14 +68,18 @@ class Checkpoint:
         checkpoints.load_tensors(self.folder, tensors)
 
 
-def find_newest(root: Path, check: Callable[[Checkpoint], None] = lambda _: None) -> Checkpoint | None:
-    """Return the newest checkpoint whose record and sizes are right, and in which `check` finds no damage."""
+def find_newest(
+    root: Path, check: Callable[[Checkpoint], None] = lambda _: None, until: float = math.inf
+) -> Checkpoint | None:
+    """Return the newest checkpoint up to step `until` whose record and sizes are right, and that passes `check`."""
     damaged: dict[Path, str] = {}
     latest = None
     for folder in reversed(checkpoints.list_step_folders(root).values()):
         try:
             found = Checkpoint.open(folder)
             latest = latest or found
+            if found.step > until:
+                continue
             check(found)
         except checkpoints.DamagedCheckpoint as damage:
             damaged[folder] = damage.problem

@@ -8,7 +8,6 @@ from llm_foundry.distributed.checkpointing.loader import LOCK, Checkpoint, find_
 from llm_foundry.shared.models.checkpoints import list_checkpoints
 from llm_foundry.shared.stages.lock import lock_output
 from llm_foundry.shared.tokens.dataset import TokenDataset, open_dataset
-from llm_foundry.shared.training.stream import get_stream_at
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.logs import log
 
@@ -18,7 +17,7 @@ def print_batch(root: Path, step: int, moved: list[str]) -> None:
     from llm_foundry.distributed.checkpointing.export import load_saved_tokenizer
 
     checkpoint = find_newest(root) or find_checkpoint(root)
-    stream = get_stream_at(checkpoint.streams, step)
+    stream = checkpoint.get_stream_at(step)
     given = {dataset.key: dataset for dataset in map(open_dataset, moved)}
     datasets = [given.get(name) or _open_source(checkpoint, name) for name in stream.names]
     tokenizer = load_saved_tokenizer(checkpoint)
@@ -52,7 +51,7 @@ def rewind(root: Path, to_step: int | None, skip: range | None) -> None:
         latest = find_newest(root) or target
         skips = latest.streams[-1].skipped  # those made since the target stay
         for step in skip or ():
-            skips = get_stream_at(latest.streams, step).add_skips(step, skips)
+            skips = latest.get_stream_at(step).add_skips(step, skips)
         if skip:
             log.info(f"The rows of steps {skip[0]} to {skip[-1]} are left out. Later rows move up.")
         roll_back_to(target.with_skips(skips, latest.record["rewinds"] + 1), "abandoned")

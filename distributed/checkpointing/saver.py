@@ -6,6 +6,7 @@ hashes its own rank's files. The folder gets its name once all are on disk. Olde
 
 import shutil
 import time
+from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
@@ -87,7 +88,7 @@ class CheckpointSaver(AbstractContextManager[object]):
         self._pending = self._thread.submit(finish)
 
     def rotate(self, divergence: DivergenceDetector) -> None:
-        """After the save under way, remove all but the `keep` newest, the milestones and the last good one."""
+        """After the save under way, remove all but the `keep` newest, the last good one and those kept for good."""
         state = (self._last_step, min(divergence.good_step, self._last_step + 1))  # rotate only if this changed
         if self._keep and self._world.is_main and state != self._rotated_for:
             self._rotated_for = state
@@ -126,14 +127,18 @@ class CheckpointSaver(AbstractContextManager[object]):
     def _remove_older(self, keep: int, divergence: DivergenceDetector, saving: Future[None] | None) -> None:
         if saving:
             saving.result()  # re-raises a failed save, so that nothing is deleted
-        good = divergence.find_last_good(checkpoints.list_step_folders(self._root))
-        checkpoints.rotate_checkpoints(
-            self._root, keep, lambda step, folder: step == good or _may_be_milestone(folder), self._partial
-        )
+        folders = checkpoints.list_step_folders(self._root)
+        spared = {divergence.find_last_good(folders), *_find_permanent_steps(folders)}
+        checkpoints.rotate_checkpoints(self._root, keep, lambda step, _: step in spared, self._partial)
 
 
-def _may_be_milestone(folder: Path) -> bool:
-    try:
-        return bool(checkpoints.read_record(folder)["milestone"])
-    except checkpoints.DamagedCheckpoint:  # it is left for the user to look at
-        return True
+def _find_permanent_steps(folders: dict[int, Path]) -> Iterator[int]:
+    """Yield the milestones and the ends of phases."""
+    for step, folder in folders.items():
+        try:
+            record = checkpoints.read_record(folder)
+        except checkpoints.DamagedCheckpoint:  # it is left for the user to look at
+            yield step
+            continue
+        yield from [step] if record["milestone"] else ()
+        yield from (phase["last_step"] for phase in record.get("phases", ()))

@@ -51,6 +51,23 @@ def build_model_config(section: dict[str, Any], vocab_size: int, tokenizer: Any 
     return config
 
 
+def change_positions(config: Any, changes: dict[str, Any]) -> Any:
+    """Return the config with other RoPE settings or another max_position_embeddings, for the same weights."""
+    kind, base, values = type(config), config.to_dict(), copy.deepcopy(changes)
+    _check_keys(kind, values, base, config.model_type)
+    try:
+        _merge_rope(base, values)
+        changed = kind(**_merge_values(kind, base, values))
+        old, new = ([weight.shape for weight in build_empty_model(each).parameters()] for each in (config, changed))
+    except UserError:
+        raise
+    except Exception as error:  # each config class validates in its own way
+        raise UserError(f"These are no valid positions for {config.model_type}: {first_line(error)}") from None
+    if old != new:
+        raise UserError(f"{config.model_type} learns a vector for each position, so their number cannot change.")
+    return changed
+
+
 def build_config_without_tokenizer(section: dict[str, Any], vocab_size: int) -> Any:
     """Return a config that is good for counting a model's size and work."""
     config = build_model_config(section, vocab_size, None)

@@ -1,16 +1,18 @@
 """A run's identity: the hashes of its inputs, and the check that a checkpoint belongs to it."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from llm_foundry.distributed import training_config
+from llm_foundry.distributed.checkpointing.history import POSITION_KEYS
 from llm_foundry.distributed.checkpointing.loader import Checkpoint, find_newest
 from llm_foundry.distributed.modeling.architecture import get_user_keys, load_pretrained_config
 from llm_foundry.distributed.modeling.special_ids import get_token_role
 from llm_foundry.distributed.modeling.weights import fetch_weight_files
 from llm_foundry.distributed.run_config import PretrainingConfig
+from llm_foundry.distributed.training.schedule import get_lr_factor
 from llm_foundry.shared.models.files import hash_model_files
 from llm_foundry.shared.models.migration import identify_model, iter_legacy_identities
 from llm_foundry.shared.stages.fingerprint import settings_of
@@ -62,8 +64,8 @@ def has_changed(start: Checkpoint, contents: dict[str, str]) -> bool:
     return any(before.get(name, content) != content for name, content in contents.items())
 
 
-def use_separate_run_folder(config: PretrainingConfig, datasets: list[TokenDataset]) -> PretrainingConfig:
-    """Move the checkpoints to a subfolder that is named after all that decides the trained weights."""
+def choose_separate_run_folder(config: PretrainingConfig, datasets: list[TokenDataset]) -> Path:
+    """Return a subfolder that is named after all that decides the weights at the end of the run or its first phase."""
     ignored = [*training_config.EXCLUDED_FROM_FINGERPRINT, *training_config.EXCLUDED_FROM_RUN_NAME]
     ignored += ["per_device_train_batch_size"] if config.training.global_batch_tokens else []
     defaults = settings_of(training_config.TrainingConfig())
@@ -74,6 +76,8 @@ def use_separate_run_folder(config: PretrainingConfig, datasets: list[TokenDatas
     data = [dataset.identity() for dataset in datasets]
     shares = [[source.weight, source.epochs] for source in config.sources]
     origin = config.branch_from and config.branch_from.name
+    if phase := config.phase:  # the rate, since later phases may lengthen its schedule
+        training["phase"] = [phase.rope, get_lr_factor(phase.steps[-1], 0, config.training, phase)[0]]
 
     def folder(weights: Any) -> Path:
         return config.checkpoint / digest([model, [weights, config_file], training, data, shares, origin])[:12]
@@ -85,7 +89,7 @@ def use_separate_run_folder(config: PretrainingConfig, datasets: list[TokenDatas
         usual = next((path for path in map(folder, iter_legacy_identities(base.folder)) if path.exists()), usual)
     by_content = folder(contents)  # for inputs that were made again under their old fingerprints
     is_taken = by_content.exists() or ((latest := find_newest(usual)) and has_changed(latest, contents))
-    return replace(config, checkpoint=by_content if is_taken else usual)
+    return by_content if is_taken else usual
 
 
 def check_same_model(
@@ -95,6 +99,7 @@ def check_same_model(
     # A newer transformers adds and drops config keys. That alone must not strand a checkpoint.
     keys = settings["model"].keys() & {*stored["model"], *get_user_keys(config.model)}
     keys -= {"router_aux_loss_coef"}  # a setting of the loss
+    keys -= set(POSITION_KEYS if config.phase else ())
     sides = ({key: side["model"].get(key) for key in keys} for side in (stored, settings))
     old, new = (_drop_special_ids(side, base is None) for side in sides)
     if stored["dummy_data"] != settings["dummy_data"]:

@@ -1,7 +1,8 @@
 """The training plan: what a run will do, from its config, data and checkpoint, before any weight exists."""
 
 import os
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -9,12 +10,17 @@ import torch
 
 from llm_foundry.distributed.checkpointing.export import ModelArtifacts
 from llm_foundry.distributed.checkpointing.generation_config import GenerationSettings
-from llm_foundry.distributed.checkpointing.history import Stretch, make_stretch, read_stretches
+from llm_foundry.distributed.checkpointing.history import POSITION_KEYS, Stretch, make_stretch, read_stretches
 from llm_foundry.distributed.checkpointing.loader import Checkpoint, find_checkpoint
 from llm_foundry.distributed.dataloader.dummy import DummyDataset
 from llm_foundry.distributed.dataloader.masking import MlmMasker
 from llm_foundry.distributed.dataloader.mixture import DataMixture, open_row_datasets, open_validation_datasets
-from llm_foundry.distributed.modeling.architecture import build_model_config, check_row_length, describe_config
+from llm_foundry.distributed.modeling.architecture import (
+    build_model_config,
+    change_positions,
+    check_row_length,
+    describe_config,
+)
 from llm_foundry.distributed.modeling.checks import check_balanced
 from llm_foundry.distributed.modeling.fp8 import MULTIPLE
 from llm_foundry.distributed.modeling.freezing import freeze_weights
@@ -60,6 +66,8 @@ class TrainingPlan:
     paths: dict[str, str]
     """Where each source of those streams lies, seen from the checkpoints' folder."""
     stretches: list[Stretch]
+    phase_record: dict[str, Any] = field(default_factory=dict)
+    """What a checkpoint says about all phases, if this is the plan of one."""
 
     def get_initial_state(self) -> TrainState:
         """Return how far the run is as it starts."""
@@ -79,9 +87,8 @@ class TrainingPlan:
         run = {"run": self.run, "rewinds": self.settings["rewinds"], "ranks": ranks, "settings": self.settings}
         contents = (self.start.record.get("contents", {}) if self.start else {}) | self.contents
         sources = (self.start.record.get("sources", {}) if self.start else {}) | self.mixture.measure_sources()
-        return (
-            run | order | {"stretches": self.stretches, "contents": contents, "paths": self.paths, "sources": sources}
-        )
+        data = {"stretches": self.stretches, "contents": contents, "paths": self.paths, "sources": sources}
+        return run | order | data | self.phase_record
 
     def describe_data(self) -> list[str]:
         """Say what each source will have given by the last step."""
@@ -89,12 +96,13 @@ class TrainingPlan:
 
 
 def make_plan(config: PretrainingConfig, ranks: int, own: Checkpoint | None, stored: Manifest | None) -> TrainingPlan:
-    """Plan a run. `own` is the checkpoint to continue from, and `stored` is the job that the output folder holds."""
+    """Plan a run or a phase. `own` is the checkpoint to continue from, and `stored` the output folder's job."""
     tokenizer = _open_tokenizer(config)
     mixture = DataMixture(config.sources, open_training_data(config))
     validation = open_validation_datasets(config.validation) if config.validation else []
     encoded_with = mixture.datasets[0].manifest["tokenizer"]
     architecture = build_model_config(config.model, encoded_with["vocab_size"], tokenizer)
+    architecture = reduce(change_positions, config.phase.rope if config.phase else (), architecture)
     is_pinned = tokenizer is not None and pin_tokenizer(tokenizer, architecture)
     if not config.training.allow_unbalanced_experts:
         check_balanced(architecture, config.model)
@@ -120,6 +128,7 @@ def make_plan(config: PretrainingConfig, ranks: int, own: Checkpoint | None, sto
         "validation": [dataset.identity() for dataset in validation],
     } | ({"pinned_tokenizer": True} if is_pinned else {})
     settings |= {"new_tokens": digest(new_tokens)} if "new_tokens" in config.training.train_only else {}
+    settings |= {"phase": config.phase.number} if config.phase else {}
     if start:
         check_same_model(start, settings, config, base)
     remade = [dataset for dataset in mixture.datasets if start and _was_remade(dataset, start)]
@@ -128,9 +137,9 @@ def make_plan(config: PretrainingConfig, ranks: int, own: Checkpoint | None, sto
             f"{remade[0].folder} holds other tokens than when {own.folder} was trained on it. Restore it, or choose "
             "another --checkpoint, with --branch-from to go on from these weights."
         )
-    batch_rows = plan_batch_rows(config, mixture.seq_len, ranks, start, is_branching=own is None)
-    total_steps, streams = _plan_data_order(mixture, config.training, settings, batch_rows, start, bool(remade))
-    if (warmup := config.training.warmup_steps) >= total_steps > 0:
+    batch_rows = plan_batch_rows(config, mixture.seq_len, ranks, None if config.phase else start, own is None)
+    total_steps, streams = _plan_data_order(mixture, config, settings, batch_rows, start, bool(remade))
+    if not config.phase and (warmup := config.training.warmup_steps) >= total_steps > 0:
         log.warning(f"training.warmup_steps ({warmup:,}) covers all {total_steps:,} steps, so the rate never decays.")
     root, origin = config.checkpoint.resolve(), config.model.get("name_or_path", "")
     paths = start.record["paths"] if start else {}
@@ -230,7 +239,7 @@ def _plan_stretches(
             before["training"] |= {key: coming["training"][key] for key in ("max_steps", "num_train_epochs")}
         changes = diff_settings(before | {"data": None}, coming | {"data": None})
         changes += ["other data"] * (is_remade or before["data"] != coming["data"])
-        if not changes:
+        if not changes or (first_step > last and "phase" in settings):  # runs/phases.py has compared its steps
             return read_stretches(start)
         if first_step > last:
             raise UserError(
@@ -244,22 +253,23 @@ def _plan_stretches(
 
 def _get_loss_inputs(stretch: Stretch, stream: DataStream) -> list[Any]:
     """Return what makes a step's loss, or its noise, differ for the same weights."""
-    keys = ("masking_prob", "ignore_token_ids")
+    keys = ("masking_prob", "ignore_token_ids", *POSITION_KEYS)
     shares = [round(rate / sum(stream.rates), 2) for rate in stream.rates]
-    return [stretch["data"], stream.batch_rows, shares, *(stretch["training"][key] for key in keys)]
+    return [stretch["data"], stream.batch_rows, shares, *(stretch["training"].get(key) for key in keys)]
 
 
 def _plan_data_order(
     mixture: DataMixture,
-    training: TrainingConfig,
+    config: PretrainingConfig,
     settings: dict[str, Any],
     batch_rows: int,
     start: Checkpoint | None,
     is_remade: bool,
 ) -> tuple[int, list[DataStream]]:
     """Return the last step and the streams. Each source goes on where it was, so no row repeats early."""
+    training, phase = config.training, config.phase
     done, streams = (start.step, start.streams) if start else (0, [])
-    if start and streams[-1].batch_rows == batch_rows and not is_remade:
+    if start and streams[-1].batch_rows == batch_rows and not (is_remade or phase):
         keys, sides = ("seed", "max_steps", "num_train_epochs"), (start.record["settings"], settings)
         old, new = ([side["data"], *(side["training"][key] for key in keys)] for side in sides)
         if old == new:
@@ -272,7 +282,9 @@ def _plan_data_order(
     if start and left < 0:
         advice = "Raise training.max_steps, or choose another --checkpoint."
         raise UserError(f"{start.folder} is past the run's last step, {done + left}. {advice}")
-    rates = mixture.get_rates(left * batch_rows, used)
+    # A phase's epochs count from its own start.
+    steps, counted = (len(phase.steps), [0] * len(used)) if phase else (left, used)
+    rates = mixture.get_rates(steps * batch_rows, counted)
     stream = DataStream(done + 1, batch_rows, training.seed, mixture.names, mixture.sizes, rates, used)
     if not streams:
         return left, [stream]
