@@ -66,6 +66,7 @@ class PretrainingConfig:
     link_checkpoints: Path | None = None
     epochs: float | None = None
     """Of the first source."""
+    limit_epochs: bool = False
     weighted: list[WeightedInput] = field(default_factory=list)
     """The parts of --weights. They become the sources' weights once the sizes of the data are known."""
     sources_file: Path | None = None
@@ -153,6 +154,7 @@ def resolve_config(args: argparse.Namespace) -> PretrainingConfig:
         separate_runs=args.separate_runs,
         link_checkpoints=args.link_checkpoints,
         epochs=args.epochs,
+        limit_epochs=args.limit_epochs,
         weighted=[] if args.dummy_data else weigh_inputs(args.datasets or [], args.weights, "--datasets"),
         sources_file=None if args.dummy_data else args.sources,
         phases=args.sections.get("phases", []),

@@ -33,6 +33,7 @@ def build_parser() -> Parser:
     what = "a file of [[data.sources]] in place of the config's, as tools/mixture.py writes; paths start at the file"
     add("--sources", type=flags.local_path, metavar="FILE", help=what)
     add("--epochs", type=float, metavar="N", help="of the first data set; with --weights, this sets the run's length")
+    add("--limit-epochs", action="store_true", help="lower training.max_steps if the run would overfit so little text")
     add("--validation", nargs="+", metavar="PACKED", help="held-out outputs of pack.py")
     add("--checkpoint", type=flags.local_path, required=True, metavar="DIR", help="folder for checkpoints")
     add("--seed", type=flags.at_least(0), metavar="N", help="replaces training.seed")

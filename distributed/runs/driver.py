@@ -19,6 +19,7 @@ from llm_foundry.distributed.modeling.architecture import load_pretrained_config
 from llm_foundry.distributed.modeling.weights import fetch_new_tokens, fetch_weight_files
 from llm_foundry.distributed.ops.attention import load_hub_attention
 from llm_foundry.distributed.planner.auto import choose_layout
+from llm_foundry.distributed.planner.epoch_limit import limit_epochs
 from llm_foundry.distributed.run_config import PretrainingConfig
 from llm_foundry.distributed.runs.phase_configs import naming_phase
 from llm_foundry.distributed.runs.phases import RunPlan, plan_run
@@ -60,6 +61,8 @@ def train(configs: list[PretrainingConfig], out: OutputOptions, stop: StopReques
         return
     with init_world(config.training.use_cpu or out.dry_run, config.training.ddp_timeout) as world:
         configs = [replace(each, model=model, sources=resolve_sources(each)) for each in configs]
+        if config.limit_epochs and not config.phase:
+            configs = [limit_epochs(configs[0], open_training_data(configs[0]), _count_ranks(configs, world, out))]
         if config.separate_runs:
             folder = choose_separate_run_folder(configs[0], open_training_data(configs[0]))
             configs = [replace(each, checkpoint=folder) for each in configs]
@@ -114,7 +117,7 @@ class PretrainingDriver(TrainingDriver):
         if scores := list(self.state.validation.values()):
             log.info("\n".join(map(describe_scores, scores)))
             entries["validation"] = scores
-        return entries | {"run": plan.run, "base_models": self.bases} | energy
+        return entries | {"run": plan.run, "seq_len": plan.mixture.seq_len, "base_models": self.bases} | energy
 
     def train(self, logger: MetricsLogger) -> None:
         (config, plan), *later = self.plan.left
