@@ -52,6 +52,10 @@ class _PhaseTable:
         for section, keys in _KEYS.items():
             require(isinstance(own := table.get(section, {}), dict), f"{where}: {section} must be a section.")
             check_keys(own, keys, f"{where} {section}")
+            if twice := own.keys() & table.keys():
+                raise UserError(
+                    f"{where}: {min(twice)} is given twice, once as {section}.{min(twice)}. Keep to one form."
+                )
             values[section] = {key: table[key] for key in keys if key in table} | own
         return build(cls, values, where)
 

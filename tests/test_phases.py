@@ -1,0 +1,349 @@
+"""`[[phases]]`: one run with several sources, schedules and row lengths, and what an edit of its config does."""
+
+import json
+import math
+import random
+import shutil
+import signal
+from copy import deepcopy
+from itertools import pairwise
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from llm_foundry.distributed.checkpointing.loader import find_checkpoint
+from llm_foundry.distributed.run_config import resolve_config
+from llm_foundry.distributed.runs.phase_configs import split_phases
+from llm_foundry.distributed.train import build_parser
+from llm_foundry.distributed.training.loop import Pretrainer
+from llm_foundry.distributed.training.schedule import get_lr_factor
+from llm_foundry.shared.scheduler.preemption import StopRequest
+from llm_foundry.shared.utils.errors import UserError
+
+from helpers import (
+    ENCODE,
+    PACK,
+    ROOT,
+    TRAIN,
+    call,
+    documents,
+    main,
+    manifest,
+    refused,
+    run,
+    start,
+    wait_for,
+    words_of,
+    write,
+)
+from training_helpers import (
+    LLAMA,
+    assert_same_run,
+    finish_ranks,
+    history,
+    kill_ranks,
+    metrics,
+    packed,
+    random_documents,
+    run_flags,
+    saved,
+    start_ranks,
+    weight_bytes,
+)
+
+MODEL = LLAMA | {"max_position_embeddings": 32, "rope_parameters": {"rope_type": "default", "rope_theta": 100.0}}
+YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 32}
+TRAINING = {"max_steps": None, "lr_scheduler_type": "constant", "warmup_steps": 2, "save_steps": 2}
+TRAINING |= {"save_total_limit": 1, "per_device_train_batch_size": 2, "global_batch_tokens": 128, "eval_max_rows": 2}
+
+
+@pytest.fixture(scope="module")
+def data(prepared, build_once):
+    """Beside the prepared rows of 32: better ones, and long ones of 64."""
+
+    def build(root):
+        for name, length in {"better": 32, "long": 64, "long-validation": 64}.items():
+            raw = write(root / f"{name}.jsonl", documents(6, name))
+            run(ENCODE, input=raw, output=root / f"{name}-tokens", tokenizer=prepared / "tok")
+            run(PACK, input=root / f"{name}-tokens", output=root / name, seq_len=length)
+
+    return build_once("phase-data", build)
+
+
+@pytest.fixture(scope="module")
+def phases(prepared, data):
+    mixed = [{"path": str(prepared / "train"), "weight": 1}, {"path": str(data / "better"), "weight": 1}]
+    positions = {"max_position_embeddings": 64, "rope_theta": 5000.0, "rope_scaling": YARN}
+    return [
+        {"steps": 5},
+        {"name": "cooldown", "steps": 4, "sources": mixed, "lr_scheduler_type": "linear", "min_lr_rate": 0.1},
+        {"name": "long", "steps": 4, "sources": [str(data / "long")], "learning_rate": 1e-3, "warmup_steps": 2}
+        | positions,
+    ]
+
+
+@pytest.fixture(scope="module")
+def flags_of(prepared, data, phases):
+    def flags(folder, listed=phases, model=MODEL, **training):
+        own = run_flags(prepared, folder, model, {"phases": listed}, **TRAINING | training)
+        return own | {"validation": [prepared / "validation", data / "long-validation"]}
+
+    return flags
+
+
+@pytest.fixture(scope="module")
+def unbroken(flags_of, build_once):
+    return build_once("phases", lambda folder: run(TRAIN, **flags_of(folder)))
+
+
+@pytest.fixture
+def copy(unbroken, tmp_path):
+    return shutil.copytree(unbroken, tmp_path / "copy")
+
+
+@pytest.fixture
+def watch(monkeypatch):
+    """Notes each step's rows and the last trainer, and asks to stop after the steps in `stop_at`."""
+
+    class Watch:
+        step, stop_at = 0, ()
+
+    seen, step = Watch(), Pretrainer.train_step
+    seen.rows = {}
+
+    def watched(trainer, number, batch, done):
+        seen.step, seen.trainer = number, trainer
+        seen.rows[number] = [row for micro in batch.micro_batches for row in micro.input_ids.tolist()]
+        return step(trainer, number, batch, done)
+
+    monkeypatch.setattr(Pretrainer, "train_step", watched)
+    monkeypatch.setattr(StopRequest, "reason", lambda *_: "the test" if seen.step in seen.stop_at else None)
+    return seen
+
+
+def edited(phases, number, **keys):
+    changed = deepcopy(phases)
+    changed[number - 1] |= keys
+    return changed
+
+
+def assert_identical(folder, reference):
+    assert history(folder) == history(reference)
+    assert weight_bytes(folder) == weight_bytes(reference)
+
+
+def test_three_phases_are_one_run(unbroken, flags_of, tmp_path, prepared):
+    assert metrics(unbroken, "step") == list(range(1, 14))
+    assert metrics(unbroken, "phase_number") == [1] * 5 + [2] * 4 + [3] * 4
+    cooldown = [3e-3 * (1 - 0.9 * done / 4) for done in range(4)]
+    expected = [0, 1.5e-3, 3e-3, 3e-3, 3e-3, *cooldown, 3e-4, 6.5e-4, 1e-3, 5.5e-4]
+    assert metrics(unbroken, "learning_rate") == pytest.approx(expected)
+    assert saved(unbroken) == [5, 9, 13]  # with save_total_limit = 1
+    scored = [line for line in history(unbroken) if "eval_loss" in line]
+    assert [line["step"] for line in scored] == [2, 4, 5, 6, 8, 9, 10, 12, 13]
+    assert [line["step"] for line in scored if any("long-validation" in key for key in line)] == [10, 12, 13]
+    found = manifest(unbroken / "model")
+    assert [(each["first_step"], each["last_step"]) for each in found["stretches"]] == [(1, 5), (6, 9), (10, 13)]
+    assert [each["first"]["step"] for each in found["validation"]] == [2, 10]
+    assert len(found["inputs"]) == len(found["mixture"]) == 3
+    shared = find_checkpoint(unbroken / "checkpoints").streams[1]
+    assert shared.used == [5 * 4, 0]
+    finished = flags_of(tmp_path) | {"checkpoint": unbroken / "checkpoints", "output": unbroken / "model"}
+    assert "already finished" in run(TRAIN, **finished)
+
+
+def test_phases_that_change_nothing_give_the_run_without_them(prepared, tmp_path):
+    """So the optimizer's state, the schedule and the order of the rows carry over."""
+    settings = {"optim": "muon", "max_steps": 9, "eval_steps": 3, "eval_max_rows": 2}
+    run(TRAIN, **run_flags(prepared, tmp_path / "plain", **settings))
+    run(TRAIN, **run_flags(prepared, tmp_path, LLAMA, {"phases": [{"steps": 3}, {"steps": 6}]}, **settings))
+    assert_same_run(tmp_path, tmp_path / "plain", tolerance=0)
+
+
+def test_the_export_has_the_last_positions_and_the_trainers_logits(flags_of, copy, watch):
+    run("distributed/rewind", checkpoint=copy / "checkpoints", to_step=9)
+    run(TRAIN, **flags_of(copy))
+    stock, objective = AutoModelForCausalLM.from_pretrained(copy / "model"), watch.trainer.objective
+    assert stock.config.max_position_embeddings == 64
+    assert stock.config.rope_parameters == YARN | {"rope_theta": 5000.0}
+    batch = packed(*random_documents(64))
+    with torch.no_grad():
+        torch.testing.assert_close(stock(batch.input_ids).logits, objective(batch, objective.compute_logits))
+    run("distributed/export", checkpoint=copy / "checkpoints", step=9, output=copy / "before")
+    assert json.loads((copy / "before/config.json").read_text())["rope_parameters"] == MODEL["rope_parameters"]
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.full)])
+def test_a_run_that_is_killed_in_each_phase_has_the_unbroken_runs_losses(ranks, flags_of, unbroken, tmp_path):
+    def launch(folder):
+        flags = flags_of(folder) | {"set": ["phases.long.parallel.strategy=fsdp"]}
+        return start_ranks(ranks, ROOT / f"{TRAIN}.py", *words_of(**flags)) if ranks > 1 else [start(TRAIN, **flags)]
+
+    def has_logged(step):
+        return (path := tmp_path / "model/metrics.jsonl").exists() and f'"step": {step},' in path.read_text()
+
+    for step in (3, 7, 11):
+        processes = launch(tmp_path)
+        assert wait_for(lambda step=step: has_logged(step), processes[0]), kill_ranks(processes)
+        kill_ranks(processes)
+        assert processes[0].returncode == -signal.SIGKILL
+    finish_ranks(launch(tmp_path))
+    if ranks > 1:
+        assert_same_run(tmp_path, unbroken)
+        finish_ranks(launch(unbroken := tmp_path / "unbroken"))
+    assert_identical(tmp_path, unbroken)
+
+
+def test_stops_in_phases_and_at_their_borders_change_nothing(flags_of, unbroken, tmp_path, watch):
+    watch.stop_at = (5, 6, 9)
+    for step in watch.stop_at:
+        assert f"Saved and stopped at step {step} " in run(TRAIN, **flags_of(tmp_path))
+        if step == 5:  # of a phase that has no checkpoint yet
+            shown = run("distributed/show_batch", checkpoint=tmp_path / "checkpoints", step=11)
+    run(TRAIN, **flags_of(tmp_path))
+    assert_identical(tmp_path, unbroken)
+    assert shown == run("distributed/show_batch", checkpoint=tmp_path / "checkpoints", step=11) and "/long" in shown
+
+
+def test_a_changed_later_phase_goes_on_from_the_end_of_the_one_before(flags_of, phases, copy, tmp_path, watch):
+    printed = run(TRAIN, **flags_of(copy), set="phases.long.rope_theta=9000.0")
+    assert "From step 10 on" in printed and "rope_theta: 5000.0 -> 9000.0" in printed
+    assert list(watch.rows) == [10, 11, 12, 13]
+    assert find_checkpoint(copy / "checkpoints/abandoned-1").step == 13
+    run(TRAIN, **flags_of(tmp_path, edited(phases, 3, rope_theta=9000.0)))
+    assert_identical(copy, tmp_path)
+    assert manifest(copy / "model")["fingerprint"] == manifest(tmp_path / "model")["fingerprint"]
+
+
+def test_a_phase_is_removed_and_appended_without_training_the_others(flags_of, phases, copy, unbroken, prepared, watch):
+    run(TRAIN, **flags_of(copy, phases[:2]) | {"validation": prepared / "validation"})
+    assert not watch.rows and metrics(copy, "step")[-1] == manifest(copy / "model")["counts"]["steps"] == 9
+    assert json.loads((copy / "model/config.json").read_text())["max_position_embeddings"] == 32
+    run(TRAIN, **flags_of(copy))
+    assert list(watch.rows) == [10, 11, 12, 13]
+    assert weight_bytes(copy) == weight_bytes(unbroken) and metrics(copy) == metrics(unbroken)
+
+
+def test_an_edit_goes_back_to_the_last_checkpoint_whose_steps_it_leaves_alone(flags_of, phases, copy, data):
+    def start_of(listed, **training):
+        code, printed = call(TRAIN, **flags_of(copy, listed, **training), dry_run=True)
+        return printed.partition("goes back to step ")[2].partition(",")[0] if code == 0 else "refused"
+
+    assert start_of(edited(phases, 1, steps=7)) == "5"
+    assert start_of(edited(phases, 2, sources=str(data / "better"))) == "5"
+    assert start_of(edited(phases, 2, steps=5)) == "5"  # its decay is slower
+    assert start_of(edited(phases, 3, global_batch_tokens=256)) == "9"
+    assert start_of([*phases, {"steps": 2}]) == "9"  # which lengthens the last schedule
+    assert start_of([*phases, {"steps": 2, "warmup_steps": 1}]) == ""
+    assert start_of(edited(phases, 1, save_steps=3, per_device_train_batch_size=1)) == ""
+    assert start_of(edited(phases, 1, steps=4)) == start_of(phases, weight_decay=0.2) == "refused"
+    assert saved(copy) == [5, 9, 13]
+
+
+def test_a_changed_first_phase_is_refused_and_a_branch_keeps_its_steps(flags_of, copy, tmp_path, prepared, watch):
+    message = refused(TRAIN, **flags_of(copy, learning_rate=1e-3), overwrite=True)
+    assert "From step 2 on" in message and "learning_rate: 0.003 -> 0.001" in message and "--branch-from" in message
+    branch = flags_of(tmp_path, learning_rate=1e-3) | {"branch_from": copy / "checkpoints/step-00000005"}
+    watch.stop_at = (7,)
+    for _ in range(2):
+        run(TRAIN, **branch)
+    assert list(watch.rows) == list(range(6, 14)) and metrics(tmp_path, "learning_rate")[4:6] == [3e-3, 1e-3]
+    assert metrics(tmp_path, "step") == list(range(1, 14))
+
+
+def test_a_run_without_phases_goes_on_in_them_as_a_branch(flags_of, unbroken, prepared, tmp_path):
+    run(TRAIN, **run_flags(prepared, tmp_path / "plain", MODEL, **TRAINING | {"max_steps": 5}))
+    assert "--branch-from" in refused(TRAIN, **flags_of(tmp_path / "plain"))
+    run(TRAIN, **flags_of(tmp_path), branch_from=tmp_path / "plain/checkpoints")
+    assert weight_bytes(tmp_path) == weight_bytes(unbroken)
+
+
+def test_separate_runs_share_a_folder_while_the_first_phase_is_the_same(flags_of, phases, tmp_path, watch):
+    watch.stop_at = range(99)
+    for listed, folders in ((phases, 1), (edited(phases, 2, steps=9), 1), (edited(phases, 1, rope_theta=7.0), 2)):
+        run(TRAIN, **flags_of(tmp_path, listed), separate_runs=True)
+        assert len(list((tmp_path / "checkpoints").iterdir())) == folders
+
+
+def test_other_data_is_no_divergence_and_a_real_one_ends_the_run_at_the_border(flags_of, prepared, data, tmp_path):
+    easy = write(tmp_path / "easy.jsonl", [{"text": "a " * 200}])
+    run(ENCODE, input=easy, output=tmp_path / "tokens", tokenizer=prepared / "tok")
+    run(PACK, input=tmp_path / "tokens", output=tmp_path / "easy", seq_len=32)
+    listed = [{"steps": 25}, {"steps": 4, "sources": str(data / "better")}]
+    own = {"datasets": tmp_path / "easy", "validation": prepared / "validation"}
+    run(TRAIN, **flags_of(tmp_path, listed, learning_rate=3e-2, save_steps=99) | own)
+    assert min(metrics(tmp_path)[-4:]) > metrics(tmp_path)[-5] + 3
+    listed = [listed[0], {"steps": 4, "learning_rate": 30}, listed[1]]
+    code, printed = call(TRAIN, **flags_of(tmp_path, listed, learning_rate=3e-2, save_steps=99) | own)
+    assert code == 1 and "jumps from 0.03 to 30" in printed and "diverged" in printed and saved(tmp_path)[-1] == 29
+
+
+def test_a_dry_run_shows_every_phase_and_set_reaches_them(flags_of, data, tmp_path):
+    given = ["phases.1.steps=6", "phases.cooldown.min_lr_rate=0.2", "phases.long.parallel.context=2"]
+    given += ["phases.4.steps=3", f"phases.4.sources={data}/better", "phases.4.lr_scheduler_type=constant"]
+    printed = run(TRAIN, **flags_of(tmp_path), set=given, dry_run=True)
+    assert "Steps 7 to 10, phase 2 (cooldown): 4 rows of 32 tokens, learning rate 0.003 to 0.0012\n" in printed
+    assert "Steps 15 to 17, phase 4: 4 rows of 32 tokens, learning rate 0.0002\n" in printed
+    assert not (tmp_path / "checkpoints").exists()
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ("phases.3.max_position_embeddings=48", "In phase 3 (long): The rows have 64 tokens"),
+        ("phases.3.sources=nowhere", "In phase 3 (long): nowhere"),
+        ("phases.3.global_batch_tokens=96", "In phase 3 (long): training.global_batch_tokens (96)"),
+        ("phases.3.rope_scaling.rope_type=yam", "In phase 3 (long): [model] does not describe a model"),
+        ("phases.3.rope_scaling=2", "In phase 3 (long): These are no valid positions"),
+        ("phases.3.model.rope_theta=9", "rope_theta is given twice"),
+        ("phases.3.parallel.context=2", "In phase 3 (long): parallel.context (2) must divide"),
+        ("phases.3.rope_teta=1", "Did you mean 'rope_theta'?"),
+        ("phases.3.model.hidden_size=64", "unknown key 'hidden_size'"),
+        ("phases.3.learning_rate=fast", "learning_rate must be a number"),
+        ("phases.2.decay_steps=2", "decay_steps does nothing"),
+        ("phases.2.steps=0", "steps must be above 0"),
+        ("phases.1.lr_scheduler_type=cosine", "decayed to 0 by the end of phase 1"),
+        ("phases.1.sources=other", "no phase would read --datasets"),
+        ("phases.5.steps=1", "there is no phase '5'"),
+        ("phases.4.learning_rate=1", "phase 4 needs steps"),
+        ("training.max_steps=50", "The phases have 13 steps"),
+    ],
+)
+def test_a_mistake_in_any_phase_is_refused_before_the_first_step(given, expected, flags_of, tmp_path):
+    assert expected in refused(TRAIN, **flags_of(tmp_path), set=given)
+    assert not (tmp_path / "checkpoints").exists()
+
+
+def test_learned_positions_cannot_grow(flags_of, phases, tmp_path):
+    model = {"model_type": "gpt2", "n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 32}
+    listed = [phases[0], {"steps": 1, "max_position_embeddings": 64, "sources": phases[2]["sources"]}]
+    assert "learns a vector for each position" in refused(TRAIN, **flags_of(tmp_path, listed, model))
+
+
+def test_the_rate_never_jumps_unless_a_phase_names_one_without_a_warmup(flags_of, tmp_path):
+    rng, checked = random.Random(0), 0
+    choices = [{}, {"lr_scheduler_type": "linear"}, {"lr_scheduler_type": "cosine", "min_lr_rate": 0.3}]
+    choices += [{"lr_scheduler_type": "constant"}, {"warmup_steps": 50}, {"warmup_steps": 50, "learning_rate": 1e-3}]
+    choices += [{"lr_scheduler_type": "warmup_stable_decay", "decay_ratio": 0.5, "min_lr_rate": 0.5}]
+    for _ in range(60):
+        listed = [{"steps": rng.randint(100, 200)} | rng.choice(choices) for _ in range(4)]
+        args = build_parser().parse(words_of(**flags_of(tmp_path, listed, warmup_steps=50)))
+        try:
+            configs = split_phases(resolve_config(args))
+        except UserError as error:
+            assert "decayed to 0" in str(error)
+            continue
+        rates = [
+            each.training.learning_rate * get_lr_factor(step, 0, each.training, each.phase)[0]
+            for each in configs
+            for step in each.phase.steps
+        ]
+        assert max(abs(after - before) for before, after in pairwise(rates)) <= 3e-3 / 50 * 1.001, listed
+        assert all(math.isclose(c.training.muon_learning_rate / c.training.learning_rate, 0.02 / 3e-3) for c in configs)
+        checked += 1
+    assert checked > 30
+
+
+if __name__ == "__main__":
+    main(__file__)
