@@ -29,7 +29,7 @@ class MixtureSource:
 
 
 @dataclass(frozen=True)
-class Phase:
+class TrainingPhase:
     """One of `[[phases]]`: its place in the run, and its settings that no section holds."""
 
     number: int
@@ -73,7 +73,7 @@ class PretrainingConfig:
     """Of --sources. It is read as the run starts, since an earlier job may write it."""
     phases: list[dict[str, Any]] = field(default_factory=list)
     """The tables of `[[phases]]`. runs/phase_configs.py makes a config of each."""
-    phase: Phase | None = None
+    phase: TrainingPhase | None = None
     """Set in the config of a single phase."""
 
 

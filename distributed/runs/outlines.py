@@ -10,7 +10,7 @@ from typing import Any
 
 from llm_foundry.distributed.checkpointing.history import get_training_settings
 from llm_foundry.distributed.checkpointing.loader import Checkpoint, find_newest
-from llm_foundry.distributed.run_config import Phase
+from llm_foundry.distributed.run_config import TrainingPhase
 from llm_foundry.distributed.runs.phase_configs import SCHEDULE_KEYS
 from llm_foundry.distributed.training.plan import TrainingPlan
 from llm_foundry.distributed.training.schedule import follow_schedule
@@ -24,7 +24,7 @@ Outline = dict[str, Any]
 _OTHER_LENGTH = "the schedule has another length, which includes all later phases without a schedule key"
 
 
-def make_outline(phase: Phase, plan: TrainingPlan) -> Outline:
+def make_outline(phase: TrainingPhase, plan: TrainingPlan) -> Outline:
     training, stream = get_training_settings(plan.settings), plan.streams[-1]
     keys = {key: training.pop(key) for key in SCHEDULE_KEYS}
     del training["max_steps"]

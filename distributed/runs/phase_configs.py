@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from itertools import takewhile
 from typing import Any
 
-from llm_foundry.distributed.run_config import MixtureSource, Phase, PretrainingConfig
+from llm_foundry.distributed.run_config import MixtureSource, PretrainingConfig, TrainingPhase
 from llm_foundry.distributed.training.schedule import follow_schedule
 from llm_foundry.distributed.training_config import BATCH_KEYS, ParallelConfig, TrainingConfig, require
 from llm_foundry.shared.utils.config import build, check_keys
@@ -65,7 +65,7 @@ class _PhaseTable:
 
 
 @contextmanager
-def naming_phase(phase: Phase | None) -> Iterator[None]:
+def naming_phase(phase: TrainingPhase | None) -> Iterator[None]:
     """Put the phase before the message of a mistake."""
     try:
         yield
@@ -97,12 +97,12 @@ def split_phases(config: PretrainingConfig) -> list[PretrainingConfig]:
     return configs or [config]
 
 
-def _place_phase(table: _PhaseTable, before: Phase | None, later: list[_PhaseTable]) -> Phase:
+def _place_phase(table: _PhaseTable, before: TrainingPhase | None, later: list[_PhaseTable]) -> TrainingPhase:
     first, rope = before.steps.stop if before else 1, [table.model] if table.model else []
     steps = range(first, first + table.steps)
     schedule = range(first, steps.stop + sum(each.steps for each in takewhile(lambda t: not t.starts_schedule, later)))
     if before is None:
-        return Phase(1, table.name, steps, schedule, 0.0, rope)
+        return TrainingPhase(1, table.name, steps, schedule, 0.0, rope)
     phase = replace(before, number=before.number + 1, name=table.name, steps=steps, rope=before.rope + rope)
     return replace(phase, schedule=schedule) if table.starts_schedule else phase
 
@@ -125,8 +125,8 @@ def _set_rate(training: TrainingConfig, rate: float) -> TrainingConfig:
 
 
 def _continue_rate(
-    training: TrainingConfig, phase: Phase, table: _PhaseTable, stated_rate: float, before: PretrainingConfig
-) -> tuple[TrainingConfig, Phase]:
+    training: TrainingConfig, phase: TrainingPhase, table: _PhaseTable, stated_rate: float, before: PretrainingConfig
+) -> tuple[TrainingConfig, TrainingPhase]:
     """Start a schedule where the last one ended. Only a warmup or a rate of the phase's own leads elsewhere."""
     assert before.phase
     length, warmup = len(before.phase.schedule), table.training.get("warmup_steps", 0)

@@ -11,7 +11,7 @@ from typing import Any
 from llm_foundry.distributed.checkpointing.history import POSITION_KEYS
 from llm_foundry.distributed.checkpointing.loader import Checkpoint, find_checkpoint, get_step_folder
 from llm_foundry.distributed.dataloader.mixture import open_validation_datasets
-from llm_foundry.distributed.run_config import Phase, PretrainingConfig
+from llm_foundry.distributed.run_config import PretrainingConfig, TrainingPhase
 from llm_foundry.distributed.runs.outlines import Outline, find_last_shared, make_outline, read_learning_rates
 from llm_foundry.distributed.runs.phase_configs import naming_phase
 from llm_foundry.distributed.training.plan import TrainingPlan, make_plan, open_training_data
@@ -109,14 +109,14 @@ def _chain_plans(
     return left
 
 
-def _get_own_settings(phase: Phase, plan: TrainingPlan) -> dict[str, Any]:
+def _get_own_settings(phase: TrainingPhase, plan: TrainingPlan) -> dict[str, Any]:
     """Return a phase's part of the fingerprint."""
     model = {key: value for key, value in plan.settings["model"].items() if key in POSITION_KEYS}
     own = {"steps": len(phase.steps), "schedule_steps": len(phase.schedule), "model": model}
     return own | {key: plan.settings[key] for key in ("training", "data")}
 
 
-def _describe_phase(phase: Phase, plan: TrainingPlan, outline: Outline) -> list[str]:
+def _describe_phase(phase: TrainingPhase, plan: TrainingPlan, outline: Outline) -> list[str]:
     steps, stream, rate = phase.steps, plan.streams[-1], read_learning_rates(outline)
     warmed_up = min(max(phase.schedule.start + plan.settings["training"]["warmup_steps"], steps[0]), steps[-1])
     rates = " to ".join(text for text, _ in groupby(f"{rate(step):.3g}" for step in (steps[0], warmed_up, steps[-1])))

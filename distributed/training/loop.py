@@ -15,7 +15,7 @@ from llm_foundry.distributed.checkpointing.saver import CheckpointSaver
 from llm_foundry.distributed.dataloader.batches import PretrainingDataLoader, RankBatch
 from llm_foundry.distributed.modeling import fp8
 from llm_foundry.distributed.modeling.objective import Objective, eval_mode
-from llm_foundry.distributed.run_config import Phase
+from llm_foundry.distributed.run_config import TrainingPhase
 from llm_foundry.distributed.training.optimizer import ShardedOptimizer
 from llm_foundry.distributed.training.parallelize import ParallelLayout
 from llm_foundry.distributed.training.profiling import ThroughputMeter, profile_step
@@ -58,7 +58,7 @@ class StepRunner:
     wrapped: torch.nn.Module
     """The objective as the layout wraps it."""
     optimizer: ShardedOptimizer
-    phase: Phase | None = field(default=None, kw_only=True)
+    phase: TrainingPhase | None = field(default=None, kw_only=True)
 
     def train_step(self, step: int, batch: RankBatch, state: TrainState) -> dict[str, Any]:
         """Take one step. Its loss is a mean over the global batch's targets, of which this rank's share is returned."""

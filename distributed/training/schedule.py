@@ -2,12 +2,12 @@
 
 import math
 
-from llm_foundry.distributed.run_config import Phase
+from llm_foundry.distributed.run_config import TrainingPhase
 from llm_foundry.distributed.training_config import TrainingConfig
 
 
 def get_lr_factor(
-    step: int, total_steps: int, training: TrainingConfig, phase: Phase | None = None
+    step: int, total_steps: int, training: TrainingConfig, phase: TrainingPhase | None = None
 ) -> tuple[float, str]:
     """Return the share of the highest rate for a step, counted from 1, and the name of its part of the schedule."""
     if phase:
