@@ -6,6 +6,9 @@
 
 Make the replies with synthetic/generate.py --temperature 0 --repetition-penalty 1. Without --replies, the input is
 preference pairs, and the result is the judge's agreement with them.
+
+Replies are matched to prompts by id, and are held in memory. If more prompts than --max-malformed lack one, the run
+stops before any request. In preference pairs, `chosen` stands for the first model.
 """
 
 import runpy

@@ -19,7 +19,7 @@ def build_parser() -> Parser:
     parser = Parser(__file__, __doc__)
     add = parser.add_argument
     add("--input", nargs="+", type=flags.local_path, required=True, metavar="SCORES", help="outputs of run.py")
-    what = "a baseline, then the models to compare with it item by item; the best two if not given"
+    what = "a baseline, then the models to compare with it, or else all others; the best two if not given"
     add("--compare", nargs="+", metavar="MODEL[:STEP]", help=what)
     add("--suite", help="report only this suite's benchmarks, with its metrics and chances: a name or a TOML file")
     new = "the language that the models were adapted to, or its tasks: adds a table of gain and forgetting"

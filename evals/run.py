@@ -3,6 +3,11 @@
 python evals/run.py --model checkpoints --language sw en --output scores
 python evals/run.py --model checkpoints --benchmarks portuguese --output scores
 python evals/run.py --model model OWNER/NAME@REVISION --benchmarks arc_easy quiz.csv held_out.jsonl --output scores
+
+If a model or a benchmark fails, the exit code is 1, or 2 for a wrong name or file. Near its time limit, a job stops
+between benchmarks and starts again. If training adds or deletes checkpoints while an array's tasks start, some may be
+left for the next run. Data sets that --download-only has copied to $LLM_FOUNDRY_CACHE/benchmarks/ are used until you
+delete them. This script and report.py can be steps of a recipe, though not with `array`.
 """
 
 import argparse
@@ -32,7 +37,7 @@ def build_parser() -> Parser:
     add("--benchmarks", nargs="+", metavar="NAME", help=f"{what}; LANGUAGE=NAME says which language one is in")
     add("--language", nargs="+", metavar="CODE", help="the harness's tasks in these, such as por_Latn, por or pt-BR")
     add("--probe", nargs="+", metavar="FILE", help="files of text and label to fine-tune and score each model on")
-    add("--include-path", nargs="+", type=flags.local_path, metavar="DIR", help="more task definitions and data files")
+    add("--include-path", nargs="+", type=flags.local_path, metavar="DIR", help="more tasks and data; searched first")
     add("--encoding", type=flags.encoding, default=flags.AUTO, help="of your files without a byte-order mark")
     add("--output", type=flags.local_path, required=True, help="folder of scores, which later commands add to")
     add("--overwrite", action="store_true", help="not needed: what changed is scored again, and the rest never")
@@ -42,10 +47,11 @@ def build_parser() -> Parser:
     add = parser.add_argument_group("settings", "A change to any of these scores again.").add_argument
     add("--backend", choices=["transformers", "vllm"], default=EvalSettings.backend, help="what runs the model")
     dtypes = ["auto", "float32", "bfloat16", "float16"]
-    add("--dtype", choices=dtypes, default=EvalSettings.dtype, help="auto is the one that the model is trained in")
+    what = "auto is the one that the model is trained in; on a CPU that has it, bfloat16 is several times as fast"
+    add("--dtype", choices=dtypes, default=EvalSettings.dtype, help=what)
     add("--num-fewshot", type=flags.at_least(0), metavar="N", help="examples in a prompt; else the suite's or task's")
     add("--limit", type=count, metavar="N", help="score only each task's first items")
-    add("--apply-chat-template", action="store_true", help="put prompts in the model's chat template")
+    add("--apply-chat-template", action="store_true", help="use the model's chat template, with examples as turns")
     add("--system-prompt", metavar="TEXT", help="goes before every prompt")
     add("--add-bos", action=argparse.BooleanOptionalAction, help="before plain prompts; else as the tokenizer does")
     add("--max-length", type=count, metavar="TOKENS", help="of a prompt and its answer; else the model's context")
@@ -54,7 +60,7 @@ def build_parser() -> Parser:
     add("--max-new-tokens", type=count, metavar="N", help="of a generated answer; else the task's")
     add("--think-end-token", metavar="TEXT", help="what ends reasoning; </think> if the applied template has that")
     add("--gen-kwargs", nargs="+", type=assignment, metavar="KEY=VALUE", help="such as do_sample=true temperature=0.7")
-    add("--model-args", nargs="+", type=assignment, metavar="KEY=VALUE", help="for the harness's back end")
+    add("--model-args", nargs="+", type=assignment, metavar="KEY=VALUE", help="for the back end: peft=adapter")
     identifier = (
         "what tells the language of replies to your instructions: glotlid, fasttext-176, a fastText file or none"
     )

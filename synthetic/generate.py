@@ -4,6 +4,11 @@
         --prompt 'Summarise this: {text}' --max-new-tokens 256 --limit 10
     python synthetic/generate.py --config synthetic/configs/rephrase.toml --input texts --output rephrased \\
         --model Qwen/Qwen3-32B --endpoint http://node7:8000/v1
+
+{text} is the --text-key column, or else a row's `prompt`. Columns have any letter case, and a value that is not text is
+written as JSON. All records are checked before a server starts, and one that lacks a column or text is rejected. Long
+texts are split at paragraphs, or else at lines, sentences or words, but gym rows never are. A $ref in --schema must
+point into the schema itself.
 """
 
 import runpy

@@ -3,7 +3,9 @@
     python synthetic/replay.py --model HuggingFaceTB/SmolLM2-135M-Instruct --kind text --count 200 --output own-text
     python synthetic/replay.py --model Qwen/Qwen3-8B --kind chats --count 50000 --output own-chats
 
-To have it answer prompts of yours instead: generate.py --write-as conversation.
+With --endpoint, give the model's --tokenizer. The server must take token ids at /v1/completions, as vLLM and SGLang do
+and `transformers serve` does not. To have the model answer prompts of yours instead, use generate.py with
+--write-as conversation --temperature 1 --top-k 0 --top-p 1 --repetition-penalty 1.
 """
 
 import runpy

@@ -1,4 +1,10 @@
-"""Resolving --language, and --benchmarks: a suite, a user's file, a task definition, or a task of lm-eval."""
+"""Resolving --language, and --benchmarks: a suite, a user's file, a task definition, or a task of lm-eval.
+
+A name in --include-path, which may be a data file's without its ending, comes before a suite or task of that name. A
+task of a shipped suite keeps its settings there when it is named alone. In a suite, `shots`, `language` and `origin`
+may stand at the top or with one benchmark, and only a change to `shots` needs new scoring. A task that sets its own
+shots to 0 keeps that. An accuracy's chance defaults to the mean of 1 / choices.
+"""
 
 import re
 from dataclasses import dataclass, replace

@@ -8,6 +8,16 @@ source and reference           translation, by chrF
 instruction                    the share of replies that are in its language, and that end
 
 A benchmark with rows left out would be another benchmark, so any bad row is an error.
+
+Columns have any letter case, and unknown ones are ignored. Choices may be A, option_a or choice1 and so on, or a list
+named choices or options, and a row may have fewer than others. An answer is a letter, a choice's text, or its number
+from 0 or from 1. A file is refused if two of those readings fit every row and disagree.
+
+Generation ignores letter case and a final full stop. An answer of several lines is refused, and so are unknown columns
+that look like choices, so that a quiz is not mistaken for it.
+
+Each sentence of a minimal pair is scored whole, after BOS, without examples, system prompt or chat template. A tie is
+wrong. BLiMP's columns (sentence_good, sentence_bad) and MultiBLiMP's (sen, wrong_sen) work too.
 """
 
 import ast

@@ -1,4 +1,8 @@
-"""A user's instructions as a task: does the model reply in their language, and does it stop?"""
+"""A user's instructions as a task: does the model reply in their language, and does it stop?
+
+A reply is `in_language` if that is the likeliest language of what follows its reasoning. Without a `language` column,
+two thirds of the instructions must be in one. Of a chat, only the first question is asked, after its system prompt.
+"""
 
 from collections import Counter
 from functools import partial

@@ -1,4 +1,12 @@
-"""A labelled file for --probe: its examples, divided into those to train on and those to score."""
+"""A labelled file for --probe: its examples, divided into those to train on and those to score.
+
+The text is `text` or `sentence`. A pair is text and text_pair, text1 and text2, text_a and text_b, sentence1 and
+sentence2, premise and hypothesis, or question and sentence. `label` is one of up to 256 classes, in any letter case.
+
+Validation (or dev) rows are scored if there are no test rows, and are otherwise left out. Without `split`, a row's side
+depends on its first text alone, whatever the files are named. So it stays when rows are added, and copies stay
+together. --limit scores a fixed sample of the held-out rows, and all training rows are still used.
+"""
 
 import re
 from collections import Counter

@@ -1,4 +1,9 @@
-"""Resolving --language: the tasks that the installed harness has for a language, from the names in its index."""
+"""Resolving --language: the tasks that the installed harness has for a language, from the names in its index.
+
+MultiBLiMP has Croatian and Serbian under hbs_Latn. Serbian tasks whose names give no script are left out, and so are
+Global PIQA's dialects of Serbian, Slovak and Slovene: name them in --benchmarks. A language without tasks is an error,
+or a warning if the command also has --benchmarks.
+"""
 
 import functools
 from dataclasses import dataclass

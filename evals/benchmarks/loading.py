@@ -1,4 +1,10 @@
-"""A benchmark as the harness's own objects, with its data."""
+"""A benchmark as the harness's own objects, with its data.
+
+A definition's `data_files` are read by `datasets`, so they must be UTF-8, and a table needs its `sep` and exact
+headings. Unlike in the harness, a local table's cells stay text: NA is no missing value, and 007 no number.
+`keep_default_na: true` in `dataset_kwargs` reads it as the harness does. A data set that needs a loading script is read
+from the Hub's Parquet conversion.
+"""
 
 import functools
 import os

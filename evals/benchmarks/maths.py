@@ -1,4 +1,13 @@
-"""A user's maths questions as a task, which is scored on the final answer as the gym scores a question bank."""
+"""A user's maths questions as a task, which is scored on the final answer as the gym scores a question bank.
+
+There are three differences. A reply need not mark its answer, since the prompt asks for no mark: its last sentence then
+counts, or the result of that sentence's one calculation. A solution with different boxes in different places stands for
+its last one. And the file has no language, so its notation is taken from its own text.
+
+If most rows have working, the prompt is that of the harness's gsm8k, and a reply ends at "Question:". Otherwise the
+prompt is the bare question, and a reply ends with its line. `no_answer` counts replies that give none or several, and
+`timeouts` those past the gym's limits on work. Both are wrong, as is a truncated reply that has not yet answered.
+"""
 
 import re
 from collections import Counter

@@ -1,4 +1,8 @@
-"""A user's translations as a task, scored by chrF."""
+"""A user's translations as a task, scored by chrF.
+
+The reply's first line is scored by sacrebleu's chrF, from 0 to 100, over the whole file. It may take as many tokens as
+the longest reference has bytes, and a quarter more, up to 512.
+"""
 
 from typing import Any
 

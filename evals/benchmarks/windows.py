@@ -3,6 +3,9 @@
 The harness cuts a text by each model's tokens, and puts a BOS before it. A chat model's BOS may be the token that opens
 a turn, after which plain text is a surprise that any training on such text removes. Here a window's first word is its
 context instead.
+
+That word, or else 24 characters, is not scored, and follows a BOS only if the tokenizer adds one. Texts never go into
+the chat template.
 """
 
 import re

@@ -1,4 +1,13 @@
-"""Win rates, the effects of position and length, and agreement. Every interval is of 95%, over prompts."""
+"""Win rates, the effects of position and length, and agreement. Every interval is of 95%, over prompts.
+
+Prompts are taken to be independent. The length-controlled win rate is a logistic regression of the score on (a - b) /
+(a + b), for lengths in characters, read off at a = b. It needs five prompts on which the first reply is not the longer,
+and five on which the second is not.
+
+For agreement, the judge's decision is a win above a score of 0.5. If the labels only ever favour one side, as in a
+preference file, plain kappa would be 0 for any judge, so each pair also counts with its sides exchanged. Kappa's
+bootstrap adds a quarter of a prompt to each cell.
+"""
 
 from typing import Any
 

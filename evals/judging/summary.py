@@ -1,4 +1,22 @@
-"""Reading `summary.json`, and putting it into words for the terminal and the run's report."""
+"""Reading `summary.json`, and putting it into words for the terminal and the run's report.
+
+In version 1, a figure that the data cannot give is null. Position, length and agreement are of the judged prompts.
+win_rate, interval       the first model's mean score, with a 95% interval over prompts
+prompts, wins, ties, losses, left_out   counts of prompts; those without a score are by reason
+bounds                   the win rate if all that were left out were losses, and if they were wins
+judge, verdicts, unreadable_verdicts    the judge's name, its answers, and those without a verdict
+replies                  for each model: name, sampling, sampled, forfeits by reason, and without_prompt
+position
+  first_shown_win_rate, interval, biased   how often the reply shown first wins; biased if the interval lacks 0.5
+  consistent, decided_by_position          the share on which both orders give the same score, and opposite winners
+  win_rate_shown_first, win_rate_shown_second   the first model's win rate in each order
+length
+  mean_characters, longer_win_rate, interval    each model's length, and how often the longer reply wins
+  controlled_win_rate, controlled_interval      the win rate if both replies were equally long
+agreement
+  labelled, rate, interval, rate_without_ties   how many decisions have a label, and the share that equal it
+  kappa, kappa_interval, table                  the counts have people in rows, the judge in columns: win, tie, loss
+"""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,9 @@
-"""The judge's prompt, in which users' text is quoted as data, and the verdict in its answer."""
+"""The judge's prompt, in which users' text is quoted as data, and the verdict in its answer.
+
+Prompts and replies stand between tags such as <quoted_reply_A>, in which verdicts and those tags are respelled. So a
+reply cannot close its quote, and a judge that repeats it has given no verdict. A verdict is unreadable if words follow
+it, if its clause has another, or if the judge was cut off. One inside the judge's reasoning does not count.
+"""
 
 import json
 import re

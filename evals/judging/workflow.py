@@ -1,4 +1,10 @@
-"""judge.py's workflow: two requests for each prompt, one with each reply first."""
+"""judge.py's workflow: two requests for each prompt, one with each reply first.
+
+A reply that is cut off, is empty or fails its --schema loses unasked, and two such replies tie. A row of data/ has
+score, label, prompt, replies, forfeits, and `verdicts`, first with the first model as A. A prompt is rejected as
+`missing_field` if it lacks a reply, as `unreadable_verdict` if either order has none, or as `too_long`: nothing is
+shortened to fit.
+"""
 
 from dataclasses import dataclass
 from statistics import mean

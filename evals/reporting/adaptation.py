@@ -1,6 +1,16 @@
 """What each step of an adaptation saved, gained and forgot: one table, with a row for each model.
 
 It is stored as adaptation.json, from which evals' report, the run's page and the model card all show it.
+
+In version 1, `steps[].figures[KEY]` has a `value`, its `change` against the first model, a paired `interval` and a
+`verdict`. `steps[].tasks` has the same for each benchmark. A change is a difference unless this says otherwise:
+new_tokens                             tokens of the new language's texts; the change is the share saved
+new_bits_per_byte, old_bits_per_byte   the mean over files of text; a change of 0.02 is 2% more bits
+new_ended, old_ended                   the share of greedy replies to the user's prompts that end
+new_score, old_score                   the mean of other benchmarks, from 0 at chance to 1
+task_NAME                              a benchmark without a chance level, such as chrF
+
+The table also says if a tokenizer drops characters that another keeps.
 """
 
 from collections import defaultdict

@@ -1,4 +1,9 @@
-"""Paired bootstrap between models: both are resampled on the same items, so an item's difficulty cancels."""
+"""Paired bootstrap between models: both are resampled on the same items, so an item's difficulty cancels.
+
+It covers means, perplexities, bits per byte, F1, chrF and Pearson's correlation. `find_mismatches` looks at the back
+end, dtype, batch size, BOS, template, shots, seed, generation settings, task versions, items, windows, likelihoods
+summed in 16 bits, pseudo-likelihood, a probe's training, and the context length where that matters.
+"""
 
 import json
 from collections import defaultdict

@@ -1,4 +1,9 @@
-"""Stored results as a table of models by tasks, with one metric for each task."""
+"""Stored results as a table of models by tasks, with one metric for each task.
+
+A score is at chance if it is at most 1.96 standard errors above it. The ranking allows for the luck of the best of many
+models, and leaves out all tasks with a chance level if none stands out by more than the luckiest of that many would. It
+then goes by the mean bits per byte of texts and right answers, or without those by places on the other tasks.
+"""
 
 import math
 import os

@@ -1,4 +1,7 @@
-"""The report's pictures. Bands and bars are one standard error, except in a comparison."""
+"""The report's pictures. Bands and bars are one standard error, except in a comparison.
+
+Curves are over training tokens, or over steps if a run has no token counts. Single models are dashed lines.
+"""
 
 import math
 from collections import defaultdict

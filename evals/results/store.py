@@ -7,6 +7,20 @@ failures/NAME.json     why there is none
 scores.jsonl           the entries as one flat table
 
 Every file appears by a rename, and no file is edited. So nothing needs a lock, which Lustre often lacks.
+
+A result has the settings as asked and as used, the tasks' versions, and a probe's score for each of its `seeds`. An
+item has its task, id, hash, question, target, replies and values, and its choices, a verdict or a text's tokens.
+manifest.json is present when the latest command's scores are all there, and logs/ has a file for each process.
+
+A line of scores.jsonl, in version 1:
+model, step, tokens    the last two are null if unknown
+task, benchmark        a group has lines for itself and for each task
+metric, value          the name drops the harness's ",none", but keeps another filter: "exact_match,strict-match"
+stderr                 the harness's, from 1,000 resamples where it has no formula, or else from resampling the items
+items, shots           the numbers of items and of few-shot examples
+language, origin       if known: a code such as por_Latn, and native or translated
+result                 the KEY
+requests               to the model, for the whole benchmark. docs/evaluation.md lists the counts that go with it.
 """
 
 import gzip

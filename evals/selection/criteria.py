@@ -2,6 +2,10 @@
 
 Two are stricter here, for runs with few checkpoints and tasks with few items: a rise must be more than luck, and the
 distance from chance must also exceed the error of the items.
+
+The rise is a mean over runs, tested at the 5% level. A metric without a chance level must be that far from the first
+checkpoint's. The noise is a mean over steps. Without seeds it is a run's scatter around its own trend, which misses a
+seed's lasting luck. The order is measured over the second half of training.
 """
 
 import math

@@ -1,4 +1,9 @@
-"""The selection as a stage: suite.toml, report.md, and the criteria as criteria.jsonl."""
+"""The selection as a stage: suite.toml, report.md, and the criteria as criteria.jsonl.
+
+criteria.jsonl, in version 1, has a line for each task and metric: task, metric, chance, rise, rise_p, noise,
+is_seed_noise, snr, distance, order, fails and kept. The suite names a user's files by their paths from its folder, but
+a user's group by its name, so that needs its folder as --include-path.
+"""
 
 import json
 import math

@@ -45,7 +45,8 @@ def add_workflow_flags(
         parser.add_argument("--download-only", action="store_true", help="fetch the model, then stop")
     flags.add_output_flags(parser, output, rejects=True)
     add_model_flags(parser, sampling, backends)
-    group = parser.add_argument_group("running", "On Slurm, each task of the array has a server of its own.")
+    about = "On Slurm, each task of the array has a server of its own, and by default 8 CPUs and 48G for each GPU."
+    group = parser.add_argument_group("running", about)
     add, count = group.add_argument, flags.at_least(1)
     if reads:
         add("--limit", type=count, metavar="N", help="use only the first N records")

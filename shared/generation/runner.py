@@ -2,6 +2,8 @@
 
 It reads ahead and keeps many records in flight, across the ends of blocks and files. datatrove's inference runner would
 end the run at the first HTTP 500, would not restart a server, and has checkpoints that depend on the number of tasks.
+
+Before a time limit, or on SIGUSR1 or SIGTERM, it starts no more records, and gives those in flight a minute.
 """
 
 import asyncio

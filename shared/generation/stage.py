@@ -1,4 +1,10 @@
-"""The stage that runs a workflow: check the input, generate what is missing, and join the blocks into files."""
+"""The stage that runs a workflow: check the input, generate what is missing, and join the blocks into files.
+
+In the manifest, `counts.read` counts input records, while `written` and `rejected` count results, of which a record may
+have several. `serving` adds up the requests of all runs, and a run stays with the Hub commit in `model_commit`.
+--overwrite discards only replies that were made with other settings or inputs. An output with failures keeps its blocks
+in .foundry/blocks-v1/, for --retry-failed.
+"""
 
 import gzip
 import json

@@ -2,6 +2,11 @@
 
 A request fails only if the server answers others. Otherwise an outage would turn the whole corpus into rejections, and
 so would a wrong setting. Where no other reply shows that, a trivial question with the same settings does.
+
+HTTP 429 and a failed connection cost no retries: the request waits, following Retry-After. HTTP 5xx, a broken
+connection or reply, and --request-timeout cost one each, and time in the server's queue does not count. HTTP 400, 413
+and 422 reject a request as `too_long`, or else as `refused`. A server that has never replied gets 10 seconds of errors
+in place of --patience. A frozen one is noticed only after twice --request-timeout.
 """
 
 import asyncio

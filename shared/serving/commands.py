@@ -1,4 +1,9 @@
-"""Command lines for `vllm serve`, `sglang serve` and our transformers server, and the choice between them."""
+"""Command lines for `vllm serve`, `sglang serve` and our transformers server, and the choice between them.
+
+A replica gets 1,152 requests at once: the 1,024 sequences that vLLM runs on a large card, and a queue. For SGLang,
+--max-model-len becomes --context-length, --gpu-memory-utilization --mem-fraction-static, and the cache type fp8
+fp8_e4m3. Its speculative decoding needs its own flags in --server-args.
+"""
 
 import json
 import os

@@ -1,4 +1,7 @@
-"""Transport to a server on this node, which is restarted if it dies or freezes."""
+"""Transport to a server on this node, which is restarted if it dies or freezes.
+
+It gets a random API key, and up to three restarts in an hour.
+"""
 
 import asyncio
 import re

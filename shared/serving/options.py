@@ -137,7 +137,8 @@ def add_model_flags(parser: argparse.ArgumentParser, sampling: SamplingParams, b
     add("--pipeline-parallel", type=count, default=1, metavar="N", help="stages of layers")
     add("--data-parallel", type=count, metavar="N", help="replicas; as many as the GPUs allow if not given")
     add("--max-model-len", type=count, metavar="N", help="prompt and reply; the model's, up to 32,768, if not given")
-    add("--quantization", metavar="METHOD", help="such as fp8; a quantised model needs none")
+    methods = "such as fp8, or for transformers bnb-4bit or bnb-8bit; a quantised model needs none"
+    add("--quantization", metavar="METHOD", help=methods)
     add("--kv-cache-dtype", metavar="TYPE", help="such as fp8")
     add("--speculative-config", type=json_object, metavar="JSON", help="vLLM's settings for speculative decoding")
     add("--reasoning-parser", metavar="NAME", help="such as qwen3; a thinking model needs it under a schema")

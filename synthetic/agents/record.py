@@ -4,6 +4,13 @@ python synthetic/agents/record.py --input tasks.jsonl --output traces --language
 python synthetic/agents/record.py --input tasks.jsonl --output traces --backend litellm --model PROVIDER/NAME
 
 A task has a `prompt`, and may have an `id` and a `ground_truth`. The model's code runs on this machine, in a sandbox.
+
+The code's folder, under $TMPDIR, is also its HOME. Its environment has only PATH, TZ and the paths to Python, libraries
+and certificates. A file or a step's output may have 256 MiB, and a web page 8 MiB. If all tasks together fill the job's
+memory, the kernel kills a task rather than the server. The first call of final_answer counts.
+
+With --backend litellm, --endpoint replaces the provider's URL, and --concurrency defaults to 32. If the provider lacks
+a setting, the run stops: leave it out with --extra-body '{"seed": null}'.
 """
 
 import runpy
@@ -36,7 +43,8 @@ def build_parser() -> Parser:
     add("--plan", action="store_true", help="ask for a plan before the first step")
     add("--code-tags", type=code_tags, default="<code> </code>", metavar="TAGS", help="two tags, or markdown")
     add("--raw", action="store_true", help="also write every task's steps, status, answer and timing to raw/")
-    add("--agents", type=count, metavar="N", help="tasks at once; up to 1,024, or 8 with --container")
+    what = "tasks at once; twice --concurrency, up to 1,024, or 256 without Landlock, or 8 with --container"
+    add("--agents", type=count, metavar="N", help=what)
     add_limit_flags(parser)
     return parser
 

@@ -1,4 +1,13 @@
-"""generate.py's workflow: one prompt for each chunk of a record, and one result for each sample of that."""
+"""generate.py's workflow: one prompt for each chunk of a record, and one result for each sample of that.
+
+A result has its record's id, or ID/CHUNK/SAMPLE if the record has several.
+
+The metadata has source_id, chunk, sample, input (the chunk's text), model, sampling (with the request's own seed),
+finish_reason, prompt_tokens, completion_tokens and reasoning. An input column with one of these names gets a final _.
+
+A variant is drawn by --seed and the record's id, and further --samples take the next ones. Its keys fill the prompt
+ahead of --fill and the columns, and go into the metadata.
+"""
 
 import asyncio
 import json

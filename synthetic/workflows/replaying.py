@@ -1,6 +1,14 @@
 """replay.py's workflows: the model continues the start of a document, or the start of a user's turn.
 
 The second is Magpie (arXiv 2406.08464).
+
+A document starts after BOS if the tokenizer adds one, or else after the first of <|endoftext|>, EOS and BOS that the
+chat template does not use. It ends before any special token. One that reaches --max-new-tokens is cut back to its last
+sentence, unless that loses half of it.
+
+An attempt is rejected as `cut_off` or `empty`, as `too_short` below 16 tokens of a document, or as `markup` if an
+answer holds a control token. A `duplicate` of an earlier text or user's turn, but for case and spacing, gets no further
+attempt.
 """
 
 import re

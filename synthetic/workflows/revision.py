@@ -1,4 +1,9 @@
-"""constitutional.py's workflow: answer, then criticise and revise that answer against written principles."""
+"""constitutional.py's workflow: answer, then criticise and revise that answer against written principles.
+
+Each of --samples is one trajectory, which is rejected if any of its replies is, or as `too_long` if its instruction has
+more than --max-input-tokens. Its metadata has instruction, first_answer, critiques, revisions, final_answer, and each
+step's reasoning.
+"""
 
 import asyncio
 from dataclasses import dataclass, replace

@@ -1,4 +1,8 @@
-"""--container: smolagents' remote executors."""
+"""--container: smolagents' remote executors.
+
+Each task has a container, which installs SymPy or markdownify with pip if the tools need them. --task-memory is passed
+to all but E2B, whose template sets the memory.
+"""
 
 import inspect
 import json

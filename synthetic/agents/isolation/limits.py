@@ -51,7 +51,8 @@ def add_limit_flags(parser: argparse.ArgumentParser) -> None:
     flag("--max-observation", type=at_least(100), default=defaults.max_observation, metavar="CHARACTERS", help=what)
     what = "keep the code from other programs, the network and files outside its folder"
     flag("--guard", action=argparse.BooleanOptionalAction, default=defaults.guard, help=what)
-    flag("--libraries", nargs="+", type=_folder, default=[], metavar="DIR", help="more of them that the code may read")
+    what = "more folders that the code may read: your own modules, an editable install, a library found by its RPATH"
+    flag("--libraries", nargs="+", type=_folder, default=[], metavar="DIR", help=what)
     what = "where no sandbox works, let the code read, change and delete your files"
     flag("--allow-unconfined", action="store_true", help=what)
     flag("--container", choices=list(CONTAINERS), help="run the code in this executor of smolagents")

@@ -2,6 +2,9 @@
 
 Landlock confines the forked process in place, at next to no cost. On a kernel without it, bubblewrap or Apptainer
 starts a new Python for each task, in a file system that holds nothing else. The seccomp filter is the same for all.
+
+A sandbox works if a test task in it cannot read a file outside its folder. Before Linux 6.2, `os.truncate` fails even
+in the task's own folder. --no-guard changes the fingerprint, while --allow-unconfined and --libraries do not.
 """
 
 import contextlib

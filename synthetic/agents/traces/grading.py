@@ -1,4 +1,9 @@
-"""Grading against the ground truth. Only spelling may differ: nothing is searched for inside a sentence."""
+"""Grading against the ground truth. Only spelling may differ: nothing is searched for inside a sentence.
+
+Letter case, repeated spaces and trailing punctuation are ignored, and lists and objects are compared item by item.
+Numbers are compared by value, to 12 digits unless both are whole. They may have a decimal comma, grouping, an exponent,
+one fraction bar, and a currency or percent sign.
+"""
 
 import json
 import re

@@ -2,6 +2,17 @@
 
 The conversation is kept here, and each request sends all of it. So a training trace is exactly what the model saw, with
 its last reply at the end. smolagents' own memory would repeat each block of code and add labels in English.
+
+A record has id, trace_id (the task's id, or else the prompt's SHA-256), messages and metadata. The metadata has the
+task's other columns, format_version (1), language, model, sampling, finish_reason, prompt_tokens, completion_tokens,
+steps, `correct` (null without a ground truth), and `unconfined` if --allow-unconfined took effect. A record in raw/ has
+status, answer, ground_truth, seconds, error, and each step's thought, code, output, error and time.
+
+Code that prints nothing gets a sentence as its observation, so that the roles alternate. The code of an incomplete or
+unbalanced reply is not run, and the model is not asked to guess at the step limit.
+
+An interrupted task runs its code again, and reuses the saved replies for as long as that prints the same. `random` and
+string hashes are seeded for that reason. Output with the time or a web page in it may cost new replies.
 """
 
 import asyncio
