@@ -49,7 +49,10 @@ class RankBatch:
 
     micro_batches: list[MicroBatch]
     tokens: int
-    """How many it has, without padding. `targets` is how many of them have a loss."""
+    """How many it has, without padding. `targets` is how many of them have a loss.
+
+    Of ranks that share their rows only the first counts them, so that a sum over all ranks is the global batch's.
+    """
     targets: int
 
 
@@ -62,6 +65,13 @@ class Collator:
     world: World
     masking: MlmMasker | None = None
     ignored_ids: Sequence[int] = ()
+    context: int = 1
+    """This many neighbouring ranks get the same rows, for context parallelism."""
+
+    @property
+    def data_ranks(self) -> int:
+        """How many ranks have different rows."""
+        return self.world.size // self.context
 
     def __call__(self, rows: Sequence[tuple[int, int]], step: int = 0) -> RankBatch:
         """Take this rank's share of (source, row) pairs.
@@ -70,13 +80,13 @@ class Collator:
         of padding fills in and counts for nothing.
         """
         length = get_max_length(self.datasets)
-        per_rank = -(-len(rows) // self.world.size)
+        per_rank = -(-len(rows) // self.data_ranks)
         # Padding is a separate last document, so real tokens never attend to it.
         input_ids = np.zeros((per_rank, length), np.int64)
         position_ids = np.tile(np.arange(length), (per_rank, 1))
         targets = np.full((per_rank, length), IGNORE_INDEX)
         attention_mask = np.zeros((per_rank, length), bool)
-        for slot, (source, index) in enumerate(rows[self.world.rank :: self.world.size]):
+        for slot, (source, index) in enumerate(rows[self.world.rank // self.context :: self.data_ranks]):
             row = self.datasets[source].arrays(index)
             size = len(row["input_ids"])
             position_ids[slot] = np.concatenate([row["position_ids"], np.arange(length - size)])
@@ -91,6 +101,8 @@ class Collator:
         micro_batches = [MicroBatch.from_tensors(*part) for part in parts]
         if self.world.device.type == "cuda":
             micro_batches = [micro_batch.map(Tensor.pin_memory) for micro_batch in micro_batches]
+        if self.world.rank % self.context:
+            return RankBatch(micro_batches, 0, 0)
         return RankBatch(micro_batches, int(attention_mask.sum()), int((targets != IGNORE_INDEX).sum()))
 
 

@@ -1,5 +1,6 @@
 """Checks at start-up that the fast path computes what this model's own code would, and that experts are balanced."""
 
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
@@ -8,12 +9,13 @@ from torch import Tensor, nn
 from transformers.utils import logging as transformers_logging
 
 from llm_foundry.distributed.dataloader.batches import MicroBatch
-from llm_foundry.distributed.modeling import fp8
+from llm_foundry.distributed.modeling import families, fp8
 from llm_foundry.distributed.modeling.families import FAMILIES_WITH_EXPERTS, has_experts, has_fast_path
 from llm_foundry.distributed.modeling.fast_path import Patches
 from llm_foundry.distributed.modeling.fused_loss import LogitTransform
 from llm_foundry.distributed.modeling.objective import Objective, eval_mode
-from llm_foundry.shared.models.meta_model import build_empty_model
+from llm_foundry.distributed.training_config import TrainingConfig
+from llm_foundry.shared.models.meta_model import build_empty_model, is_masked_lm
 from llm_foundry.shared.training.world import World
 from llm_foundry.shared.utils.errors import FoundryError, UserError
 from llm_foundry.shared.utils.logs import log
@@ -25,6 +27,7 @@ def verify_model(objective: Objective, world: World, seq_len: int, packed_data: 
     """Refuse a model that sees the future or other documents, and a fast path that computes something else."""
     config = objective.model.config.get_text_config()
     half = max(1, min(8, seq_len // 2))
+    half += -half % objective.context.size if objective.context else 0
     start, *others = torch.randint(config.vocab_size, (3, 1, half), generator=torch.Generator().manual_seed(0))
     tolerance = 2e-2 if objective.bf16 or world.device.type == "cuda" else 1e-4  # a GPU may round to TF32
 
@@ -47,7 +50,7 @@ def verify_model(objective: Objective, world: World, seq_len: int, packed_data: 
             if differ(own[0], own[1], tolerance):
                 raise UserError(f"[model]: {config.model_type} sees later tokens, so it cannot learn to predict them.")
             if has_fast_path(objective.model) or not _has_state(objective):
-                behind = [objective(probe(other, start, half), objective.compute_logits)[:, half:] for other in others]
+                behind = [_compute_packed_logits(objective, probe(other, start, half))[:, half:] for other in others]
                 # The packed passes share their kernels. The model's own may not.
                 faulty = differ(behind[0], behind[1], tolerance) or differ(own[0], behind[0], 10 * tolerance)
             else:
@@ -69,6 +72,40 @@ def check_balanced(config: Any, section: dict[str, Any]) -> None:
     else:
         return
     raise UserError(f"[model]: {problem}, or accept the risk with training.allow_unbalanced_experts = true.")
+
+
+def check_context_parallel(config: Any, training: TrainingConfig, ranks: int, row_lengths: Iterable[int]) -> None:
+    """Refuse a model, or rows, that `ranks` of context parallelism cannot share."""
+    if ranks == 1:
+        return
+    model, setting = build_empty_model(config), f"parallel.context = {ranks}"
+    if obstacle := _find_context_obstacle(model, training):
+        raise UserError(f"{setting} does not work with {obstacle}. Remove parallel.context.")
+    if (heads := families.get_head_sizes(model)[0]) % ranks:
+        raise UserError(f"{setting} must divide the model's {heads} attention heads.")
+    multiple, cause = (ranks * fp8.MULTIPLE, " with training.fp8") if training.fp8 else (ranks, "")
+    for length in row_lengths:
+        if length % multiple:
+            raise UserError(
+                f"{setting}{cause} needs rows of a multiple of {multiple} tokens, also for validation, and some have "
+                f"{length:,}. Pack them with another --seq-len."
+            )
+
+
+def _find_context_obstacle(model: Any, training: TrainingConfig) -> str | None:
+    name = model.config.model_type
+    if is_masked_lm(model.config):
+        return f"{name}, which is a masked language model"
+    if not has_fast_path(model):
+        return f"{name}, only with {', '.join(sorted(families.DENSE | families.WITH_EXPERTS))}"
+    if families.find_delta_layers(model) or families.find_mamba_layers(model):
+        return f"{name}, whose recurrent layers need whole documents"
+    return 'training.attn_implementation = "eager"' if training.attn_implementation == "eager" else None
+
+
+def _compute_packed_logits(objective: Objective, batch: MicroBatch) -> Tensor:
+    logits: Tensor = objective(batch, objective.compute_logits)
+    return objective.context.gather(logits) if objective.context else logits
 
 
 def _compute_reference_logits(objective: Objective, batch: MicroBatch) -> Tensor:

@@ -20,6 +20,7 @@ from llm_foundry.distributed.modeling.kernel_selection import Kernels
 from llm_foundry.distributed.modeling.routing import RouterLoss
 from llm_foundry.distributed.ops.attention import Attention
 from llm_foundry.distributed.ops.elementwise import Gate, Norm
+from llm_foundry.distributed.parallel.context_parallel import ContextParallel
 from llm_foundry.distributed.parallel.expert_parallel import ExpertDispatcher
 from llm_foundry.distributed.training_config import TrainingConfig
 from llm_foundry.shared.utils.errors import UserError
@@ -58,16 +59,25 @@ class Patches(AbstractContextManager["Patches"]):
 
 
 def install_kernels(
-    model: Any, kernels: Kernels, routing: RouterLoss | None, dispatcher: ExpertDispatcher | None
+    model: Any,
+    kernels: Kernels,
+    routing: RouterLoss | None,
+    dispatcher: ExpertDispatcher | None,
+    context: ContextParallel | None,
 ) -> Patches:
     """Patch the kernels in. From then on, a supported family's forward pass needs `documents`."""
     require_attributes(model.config, "_attn_implementation_internal", "_experts_implementation_internal")
     patches = Patches()
     if kernels.attention:
+        kernel = partial(context.attend, kernels.attention) if context else kernels.attention
         # transformers builds no mask for a name that it does not know.
-        AttentionInterface.register(name := f"documents_{id(kernels)}", _make_attention_function(kernels.attention))
+        attend = _make_attention_function(kernel)
+        AttentionInterface.register(name := f"documents_{id(attend)}", attend)
         # Not set_attn_implementation, which only warns where it cannot, and has no getter with which to undo it.
         patches.set(model.config, "_attn_implementation_internal", name)
+    if context:
+        for layer in families.find_layers(model, "RotaryEmbedding"):
+            patches.set(layer, "forward", partial(context.split_rope, layer.forward))
     # What depends on the documents stays out of compiled graphs, which then have the same shapes in every step.
     whole: Any = torch.compiler.disable
     eager = {name: whole(getattr(kernels, name)) for name in ("convolution", "delta_rule", "scan")}

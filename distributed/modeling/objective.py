@@ -13,6 +13,7 @@ from llm_foundry.distributed.modeling.fast_path import Patches, disable_builtin_
 from llm_foundry.distributed.modeling.fused_loss import LogitTransform, TrainedRows, fused_cross_entropy
 from llm_foundry.distributed.modeling.new_rows import NewRows, get_new_rows
 from llm_foundry.distributed.modeling.routing import RouterLoss
+from llm_foundry.distributed.parallel.context_parallel import ContextParallel
 from llm_foundry.shared.models.meta_model import is_masked_lm
 from llm_foundry.shared.tokens.dataset import IGNORE_INDEX
 from llm_foundry.shared.training.world import reshard
@@ -21,6 +22,7 @@ from llm_foundry.shared.training.world import reshard
 class Objective(nn.Module):
     """Returns a micro-batch's loss, summed over its targets. The caller divides by the global count.
 
+    Under context parallelism it takes the whole micro-batch, and returns the loss of this rank's slice.
     The two switches start on the fast path. `checks.verify_model` turns off what the model cannot have.
     """
 
@@ -32,10 +34,11 @@ class Objective(nn.Module):
         routing: RouterLoss | None,
         kernel_names: dict[str, str],
         new_rows: NewRows | None,
+        context: ContextParallel | None,
     ) -> None:
         super().__init__()
         self.model, self.bf16, self.patches, self.routing = model, bf16, patches, routing
-        self.kernel_names, self.new_rows = kernel_names, new_rows
+        self.kernel_names, self.new_rows, self.context = kernel_names, new_rows, context
         self.masked = is_masked_lm(model.config)
         self.fused = True
         self.packed = True
@@ -46,6 +49,7 @@ class Objective(nn.Module):
 
     def forward(self, batch: MicroBatch, compute: Callable[[MicroBatch], Tensor] | None = None) -> Tensor:
         """Return the loss, or what `compute` gives: a sharded model has its weights only inside this call."""
+        batch = self.context.split_batch(batch) if self.context else batch
         with torch.autocast(batch.input_ids.device.type, torch.bfloat16, enabled=self.bf16):
             return (compute or (self.compute_fused_loss if self.fused else self.compute_plain_loss))(batch)
 
@@ -54,6 +58,7 @@ class Objective(nn.Module):
         """Run as transformers does, with each row as one document."""
         with self.patches.suspend(), disable_builtin_kernels(self.model) as plain:
             plain.set(self, "packed", False)
+            plain.set(self, "context", None)
             yield
 
     def compute_logits(self, batch: MicroBatch) -> Tensor:

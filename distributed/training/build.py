@@ -11,7 +11,7 @@ from llm_foundry.distributed.checkpointing.saver import CheckpointSaver
 from llm_foundry.distributed.dataloader.batches import Collator, PretrainingDataLoader
 from llm_foundry.distributed.modeling import fast_path, fp8
 from llm_foundry.distributed.modeling.activation_checkpointing import apply_activation_checkpointing
-from llm_foundry.distributed.modeling.checks import verify_model
+from llm_foundry.distributed.modeling.checks import check_context_parallel, verify_model
 from llm_foundry.distributed.modeling.families import find_expert_layers
 from llm_foundry.distributed.modeling.flops import count_active_parameters, count_stock_parameters, get_peak_token_rate
 from llm_foundry.distributed.modeling.freezing import freeze_weights
@@ -21,6 +21,7 @@ from llm_foundry.distributed.modeling.objective import Objective
 from llm_foundry.distributed.modeling.routing import RouterLoss
 from llm_foundry.distributed.modeling.weights import copy_weights, iter_initial_weights, iter_pretrained_weights
 from llm_foundry.distributed.modeling.width import get_width_ratios, scale_initial_weights
+from llm_foundry.distributed.parallel.context_parallel import ContextParallel
 from llm_foundry.distributed.run_config import PretrainingConfig
 from llm_foundry.distributed.training.loop import Pretrainer, get_training_tensors
 from llm_foundry.distributed.training.optimizer import ShardedOptimizer
@@ -32,6 +33,7 @@ from llm_foundry.distributed.training_config import TrainingConfig
 from llm_foundry.shared.models.checkpoints import merge_lora
 from llm_foundry.shared.models.meta_model import allocate_weights, build_empty_model, named_persistent_tensors
 from llm_foundry.shared.scheduler.preemption import StopRequest
+from llm_foundry.shared.tokens.dataset import get_max_length
 from llm_foundry.shared.training.driver import MetricsLogger
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.logs import log
@@ -57,11 +59,12 @@ def parallelize_model(
     if layers := find_expert_layers(model):
         coefs = model.config.router_aux_loss_coef, training.router_z_loss_coef
         routing = RouterLoss(len(layers), len(layers[0][0].weight), world, *coefs, training.router_balance != "exact")
-    patches = fast_path.install_kernels(model, kernels, routing, layout.dispatcher)
+    context = ContextParallel(layout.context_group) if layout.context_group else None
+    patches = fast_path.install_kernels(model, kernels, routing, layout.dispatcher, context)
     if kernels.compiled:
         fast_path.compile_blocks(model, patches, training)
     apply_activation_checkpointing(model, patches, training)
-    objective = Objective(model, machine.dtype == torch.bfloat16, patches, routing, kernels.names, new_rows)
+    objective = Objective(model, machine.dtype == torch.bfloat16, patches, routing, kernels.names, new_rows, context)
     layout.shard(objective)
     return objective
 
@@ -118,6 +121,8 @@ def build_trainer(
     config: PretrainingConfig, plan: TrainingPlan, layout: ParallelLayout, logger: MetricsLogger, stop: StopRequest
 ) -> Pretrainer:
     training, world, stream = config.training, layout.world, plan.streams[-1]
+    lengths = [plan.mixture.seq_len, *(get_max_length([dataset]) for dataset in plan.validation)]
+    check_context_parallel(plan.artifacts.config, training, config.parallel.context, lengths)
     origin = plan.start or config.model.get("name_or_path")
     objective = build_objective(plan.artifacts.config, training, layout, origin, plan.artifacts.new_tokens)
     model, seq_len = objective.model, plan.mixture.seq_len
@@ -133,7 +138,9 @@ def build_trainer(
         f"{plan.total_steps:,} steps of {stream.batch_rows:,} rows of {seq_len:,} tokens"
     )
     rows = training.micro_batch_rows
-    collate = Collator(plan.mixture.datasets, rows, world, plan.masking, training.ignore_token_ids)
+    collate = Collator(
+        plan.mixture.datasets, rows, world, plan.masking, training.ignore_token_ids, config.parallel.context
+    )
     tokenizer, eval_rows = plan.artifacts.tokenizer, training.per_device_eval_batch_size or rows
     sizes = count_token_bytes(tokenizer) if tokenizer is not None and plan.validation and not plan.masking else None
     validator = Validator(plan.validation, collate, eval_rows, training.eval_max_rows, sizes)
@@ -143,7 +150,7 @@ def build_trainer(
         total_steps=plan.total_steps,
         layout=layout,
         objective=objective,
-        wrapped=layout.wrap(objective, collate([(0, 0)] * rows * world.size).micro_batches[0].to(world.device)),
+        wrapped=layout.wrap(objective, collate([(0, 0)] * rows * collate.data_ranks).micro_batches[0].to(world.device)),
         optimizer=optimizer,
         phase=config.phase,
         dataloader=PretrainingDataLoader(stream, collate, training.dataloader_num_workers),

@@ -69,7 +69,7 @@ class Validator:
         collate = replace(self.collator, datasets=[dataset], micro_rows=self.micro_rows)
         rows = self.select_rows(dataset)
         world = collate.world
-        starts = range(0, len(rows), self.micro_rows * world.size)
+        starts = range(0, len(rows), self.micro_rows * collate.data_ranks)
 
         def batch_at(start: int) -> RankBatch:
             return collate([(0, row) for row in rows[start : start + starts.step]])
@@ -80,7 +80,7 @@ class Validator:
                 (micro_batch,) = batch.micro_batches
                 loss += objective(micro_batch.to(world.device))
                 targets += batch.targets
-                if self.token_bytes is not None:
+                if self.token_bytes is not None and batch.targets:
                     size += self.token_bytes[micro_batch.targets[micro_batch.targets != IGNORE_INDEX].numpy()].sum()
                 report(number)
         return world.sum(float(loss), targets, size)
