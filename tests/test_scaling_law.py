@@ -22,8 +22,9 @@ def test_fresh_tokens_and_a_small_model_follow_the_plain_law():
     assert law.predict_loss(1e6, 1e10, 1e12) == pytest.approx(law.E + law.A / 1e6**0.4 + law.B / 1e10**0.3)
 
 
-def test_the_optimal_size_has_the_lowest_loss_at_its_compute():
-    law = replace(PUBLISHED_LAW, alpha=0.4, beta=0.3)
+@pytest.mark.parametrize("gamma", [1, 0.5])
+def test_the_optimal_size_has_the_lowest_loss_at_its_compute(gamma):
+    law = replace(PUBLISHED_LAW, alpha=0.4, beta=0.3, gamma=gamma)
     shifts = np.array([0.9, 1, 1.1])
     assert law.predict_loss(law.get_optimal_parameters(1e10) * shifts, 1e10 / shifts, np.inf).argmin() == 1
 

@@ -20,7 +20,7 @@ LADDER_FORMAT = {"format": "ladder", "version": 1}
 
 @dataclass(frozen=True)
 class ScalingLaw:
-    """loss = E + A / parameters^alpha + B / tokens^beta, where repeated tokens and excess parameters count for less."""
+    """loss = E + (A / parameters^alpha + B / tokens^beta)^gamma. Repeated tokens and excess parameters count less."""
 
     E: float
     A: float
@@ -31,6 +31,8 @@ class ScalingLaw:
     """R*_D. Endless epochs are worth 1 + rd_star times the unique tokens."""
     rn_star: float
     """R*_N. An endless model is worth 1 + rn_star times the one that is compute-optimal for the unique tokens."""
+    gamma: float = 1.0
+    """Below 1, a larger model gains more from the same tokens, which a plain sum cannot express."""
 
     def predict_loss(self, parameters: ArrayLike, tokens: ArrayLike, unique_tokens: ArrayLike) -> NDArray[np.float64]:
         """Return the loss after training on `tokens`, drawn from `unique_tokens`. The arguments broadcast."""
@@ -38,7 +40,7 @@ class ScalingLaw:
         seen = np.minimum(np.asarray(unique_tokens, float), tokens)
         needed = np.minimum(parameters, self.get_optimal_parameters(seen))
         size, data = _discount(parameters, needed, self.rn_star), _discount(tokens, seen, self.rd_star)
-        return np.asarray(self.E + self.A / size**self.alpha + self.B / data**self.beta)
+        return np.asarray(self.E + (self.A / size**self.alpha + self.B / data**self.beta) ** self.gamma)
 
     def get_optimal_parameters(self, tokens: ArrayLike) -> NDArray[np.float64]:
         """Return the size for which one epoch of `tokens` is compute-optimal."""

@@ -30,9 +30,9 @@ def build_parser() -> Parser:
     add, count = parser.add_argument, flags.at_least(1)
     add("--input", nargs="+", required=True, help="text, as for any stage")
     add("--output", type=flags.local_path, required=True, help="folder for the data, the ladder and the large run")
-    add("--widths", nargs="+", type=count, default=[16, 24, 32], help="of the rungs")
+    add("--widths", nargs="+", type=count, default=[16, 24, 32, 48], help="of the rungs")
     add("--steps", nargs="+", type=count, default=[400, 640, 1000, 1600], help="of the rungs")
-    add("--width", type=count, default=64, help="of the large run, whose length then follows")
+    add("--width", type=count, default=96, help="of the large run, whose length then follows")
     add("--seed", type=flags.at_least(0), default=0, help="of all runs")
     add("--forecast-only", action="store_true", help="stop before the large run")
     return parser

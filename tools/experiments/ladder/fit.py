@@ -13,11 +13,11 @@ from llm_foundry.shared.training.scaling_law import PUBLISHED_LAW, ScalingLaw
 LEVEL = 0.95
 _CORRELATION = 0.8  # of two cooldowns from one stable phase; a few rungs are too few to estimate it
 _FIRST_NOISE, _LEAST_NOISE = 3e-3, 1e-5
-# The fitted values are E, the logarithms of the two terms at the middle rung, and those of these constants. Each
-# constant has a wide normal prior around the published one, which decides where the rungs do not.
-_CONSTANTS = ("alpha", "beta", "rd_star", "rn_star")
+# The fitted values are E and logarithms: of the middle rung's loss above E, of the ratio of its two terms, and of these
+# constants. Each constant has a wide normal prior around the published one, which decides where the rungs do not.
+_CONSTANTS = ("alpha", "beta", "rd_star", "rn_star", "gamma")
 _PRIOR_MEAN, _PRIOR_WIDTH = np.log([getattr(PUBLISHED_LAW, name) for name in _CONSTANTS]), 1.0
-_BOUNDS = [0, -20, -20, *np.log([0.02, 0.02, 0.01, 0.01])], [np.inf, 5, 5, *np.log([3, 3, 1e4, 1e4])]
+_BOUNDS = [0, -10, -10, *np.log([0.02, 0.02, 0.01, 0.01, 0.1])], [np.inf, 5, 10, *np.log([3, 3, 1e4, 1e4, 3])]
 
 Array = NDArray[np.float64]
 
@@ -75,8 +75,8 @@ class LawFit:
 
         mean, noise = losses.mean(), _FIRST_NOISE
         starts = [
-            np.array([floor * mean, *np.log((1 - floor) * mean * np.array([share, 1 - share])), *_PRIOR_MEAN])
-            for floor, share in product((0.3, 0.7), (0.25, 0.6))
+            np.array([floor * mean, *np.log([(1 - floor) * mean, ratio]), *_PRIOR_MEAN])
+            for floor, ratio in product((0.3, 0.7), (0.3, 1.5))
         ]
         for _ in range(3):  # the noise weighs the rungs against the priors, and is itself known only from a fit
             fits = (optimize.least_squares(weigh_errors, x, bounds=_BOUNDS, ftol=1e-6, args=[noise]) for x in starts)
@@ -108,9 +108,9 @@ class LawFit:
 
 def _make_law(values: ArrayLike, middle: Array) -> ScalingLaw:
     floor, *logarithms = np.asarray(values).tolist()
-    size_term, data_term, alpha, beta, rd_star, rn_star = np.exp(logarithms).tolist()
-    size, data = middle.tolist()
-    return ScalingLaw(floor, size_term * size**alpha, alpha, data_term * data**beta, beta, rd_star, rn_star)
+    above, ratio, alpha, beta, rd_star, rn_star, gamma = np.exp(logarithms).tolist()
+    (size, data), term = middle.tolist(), above ** (1 / gamma) / (1 + ratio)
+    return ScalingLaw(floor, ratio * term * size**alpha, alpha, term * data**beta, beta, rd_star, rn_star, gamma)
 
 
 def _invert(slopes: Array, noise: float) -> Array:

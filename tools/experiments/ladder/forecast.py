@@ -19,6 +19,7 @@ _MEANINGS = {
     "beta": "the gain from tokens",
     "rd_star": "the worth of repeated tokens",
     "rn_star": "the worth of parameters beyond what the text needs",
+    "gamma": "how much more a larger model gains from tokens",
 }
 
 
@@ -58,6 +59,9 @@ class LadderResult:
     forecasts: list[LossForecast]
     notes: list[str]
     points: list[LadderPoint]
+    tokenizer: str | None = None
+    """The hash of its vocabulary. Losses per token hold for no other."""
+    seq_len: int | None = None
 
     @classmethod
     def of(cls, points: list[LadderPoint], targets: Sequence[ForecastTarget], unique_tokens: int) -> "LadderResult":
