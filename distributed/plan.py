@@ -47,6 +47,8 @@ def build_parser() -> Parser:
     add("--unique-tokens", type=parse_token_count, metavar="N", help="such as 2b; else those of --datasets")
     add("--epochs", type=positive, metavar="N", help="fix the length, as --tokens does, in unique tokens")
     add("--ladder", type=flags.local_path, metavar="DIR", help="your fitted scaling law; else the published one")
+    what = "refuse a run with more than N times the parameters or the tokens of any of its rungs"
+    add("--max-extrapolation", type=positive, default=10.0, metavar="N", help=what)
     add("--output", type=flags.local_path, metavar="FILE", help="the TOML file for train.py --config")
     add("--overwrite", action="store_true", help="replace that file if it differs")
     return parser
@@ -58,6 +60,8 @@ def check_flags(args: Args) -> None:
             raise UserError(f"--{key.replace('_', '-')} needs --gpu-hours.")
     if args.gpu_hours and not (args.datasets or args.unique_tokens):
         raise UserError("--gpu-hours needs --unique-tokens, or the packed rows as --datasets.")
+    if args.ladder and not (args.datasets or args.tokenizer):
+        raise UserError("A ladder's law holds for its own tokenizer. Give that as --tokenizer, or rows as --datasets.")
     if args.epochs and args.tokens:
         raise UserError("Give --epochs or --tokens, not both.")
     if args.output and (args.output.suffix != ".toml" or args.output.resolve() == Path(args.config or "").resolve()):

@@ -55,15 +55,36 @@ def test_much_text_takes_the_hours_and_the_written_config_has_that_estimate(tmp_
     assert again["estimates"]["as_configured"]["gpu_hours"] == found["gpu_hours"]
 
 
-def test_little_text_leaves_hours_unspent_and_a_ladder_changes_the_size(tmp_path):
+def test_little_text_leaves_hours_unspent():
     found = plan(unique_tokens="100m", gpu_hours=5000)
     assert found["gpu_hours"][1] < 50 and says(found, "5,000 GPU hours would not help")
     assert found["config"]["training"]["weight_decay"] > 1 and says(found, "Extrapolated: the runs of Kim")
     assert "2305.16264" in found["reasons"]["Model"] and "Loss" not in found["reasons"]
-    ladder = LADDER_FORMAT | {"law": asdict(replace(PUBLISHED_LAW, A=PUBLISHED_LAW.A / 2))}
-    write(tmp_path / "ladder.json", json.dumps(ladder).encode())
-    own = plan(unique_tokens="100m", gpu_hours=5000, ladder=tmp_path)
-    assert own["parameters"] < found["parameters"] / 2 and "ladder" in own["reasons"]["Model"]
+
+
+def test_a_ladder_changes_the_size_for_its_own_tokenizer_and_near_its_rungs(prepared, tmp_path):
+    def write_ladder(**changed):
+        ladder = LADDER_FORMAT | {"law": asdict(replace(PUBLISHED_LAW, A=PUBLISHED_LAW.A / 2)), "seq_len": 512}
+        ladder |= {"tokenizer": manifest(prepared / "train")["tokenizer"]["hash"], "held_out": {"error": 0.01}}
+        ladder |= {"points": [{"parameters": 1e8, "tokens": 2e9}]} | changed
+        return write(tmp_path / "ladder.json", json.dumps(ladder).encode())
+
+    flags = {"unique_tokens": "100m", "gpu_hours": 50, "tokenizer": prepared / "tok"}
+    own = plan(**flags, ladder=write_ladder())
+    assert own["parameters"] < plan(**flags)["parameters"] / 2 and "ladder" in own["reasons"]["Model"]
+    assert says(own, "the ladder's rows of 512 tokens")
+    flags["card"] = "A100"
+    assert "Give that as --tokenizer" in refused(PLAN, **flags | {"tokenizer": None}, ladder=tmp_path)
+    assert "another tokenizer" in refused(PLAN, **flags, ladder=write_ladder(tokenizer="other"))
+    small = write_ladder(points=[{"parameters": 1e8, "tokens": own["tokens"] / 11}])
+    assert "11.0 times the most tokens, and the limit is 10" in refused(PLAN, **flags, ladder=small)
+
+
+def test_only_what_the_user_gave_is_called_theirs():
+    flags = {"config": TINY, "unique_tokens": "50m", "gpu_hours": 10, "seq_len": 512}
+    reasons = plan(**flags, set=["training.lr_scheduler_type=cosine", "training.global_batch_tokens=50000"])["reasons"]
+    assert "The shape: Yours. The warmup: As in Bergsma" in reasons["Schedule"]
+    assert "In place of your 50,000" in reasons["Batch"]
 
 
 def test_train_py_runs_the_config_for_the_planned_epochs_of_rehydrated_rows(prepared, tmp_path):
@@ -106,6 +127,7 @@ def test_a_given_model_and_a_tuned_rate_stay_and_the_decay_follows_the_rate(tmp_
         ({"tokens": "1b", "epochs": 2}, "not both"),
         ({"output": TINY}, "other than --config"),
         ({"set": "training.max_steps=5"}, "give --tokens or --epochs"),
+        ({"set": "training.warmup_steps=10000000"}, "would cover all"),
         ({"set": "parallel.strategy=fsdp"}, "chooses the layout"),
         ({"set": "model.name_or_path=a/b"}, "from scratch"),
         ({"config": None, "set": "training.base_width=64"}, "that you tuned"),

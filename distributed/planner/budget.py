@@ -15,14 +15,9 @@ from llm_foundry.distributed.modeling.families import DENSE
 from llm_foundry.distributed.modeling.flops import count_active_parameters
 from llm_foundry.distributed.modeling.width import check_scalable
 from llm_foundry.distributed.planner import report, rules
-from llm_foundry.distributed.planner.explanation import (
-    PlannedRun,
-    TrainingText,
-    explain,
-    list_caveats,
-    list_ladder_caveats,
-)
+from llm_foundry.distributed.planner.explanation import PlannedRun, TrainingText, explain, list_caveats
 from llm_foundry.distributed.planner.hardware import Hardware
+from llm_foundry.distributed.planner.ladder import FittedLadder
 from llm_foundry.distributed.planner.sizing import (
     SEQ_LEN,
     WIDTHS,
@@ -35,9 +30,9 @@ from llm_foundry.distributed.planner.sizing import (
 from llm_foundry.distributed.run_config import SECTIONS, read_sections
 from llm_foundry.distributed.training_config import BATCH_KEYS, ParallelConfig, TrainingConfig
 from llm_foundry.shared.models.meta_model import build_empty_model
-from llm_foundry.shared.models.tokenizer import load_tokenizer
+from llm_foundry.shared.models.tokenizer import hash_vocabulary, load_tokenizer
 from llm_foundry.shared.tokens.dataset import get_max_length
-from llm_foundry.shared.training.scaling_law import PUBLISHED_LAW, read_ladder
+from llm_foundry.shared.training.scaling_law import PUBLISHED_LAW
 from llm_foundry.shared.utils.config import apply_overrides, override_sections
 from llm_foundry.shared.utils.errors import UserError
 
@@ -50,6 +45,7 @@ _LAYOUT = {*BATCH_KEYS, "gradient_checkpointing", "gradient_checkpointing_layers
 class BudgetOptions:
     """The flags of plan.py that go with --gpu-hours."""
 
+    max_extrapolation: float
     gpu_hours: float | None = None
     unique_tokens: int | None = None
     datasets: list[str] | None = None
@@ -84,11 +80,12 @@ def read_request(args: argparse.Namespace) -> tuple[TrainingConfig, dict[str, An
 
 def measure_text(section: dict[str, Any], budget: BudgetOptions, options: report.PlannerOptions) -> TrainingText:
     if not budget.datasets and (given := budget.unique_tokens):
-        size = report.find_vocab_size(section, load_tokenizer(options.tokenizer) if options.tokenizer else None)
+        tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else None
+        size = report.find_vocab_size(section, tokenizer)
         config = architecture.build_config_without_tokenizer(section, size).get_text_config()
         is_limited = has_sizes(section) or "max_position_embeddings" in section
         seq_len = options.seq_len or (report.get_default_seq_len(config) if is_limited else SEQ_LEN)
-        return TrainingText(given, given, seq_len, size)
+        return TrainingText(given, given, seq_len, size, None if tokenizer is None else hash_vocabulary(tokenizer))
     datasets = open_row_datasets(budget.datasets or [])
     if not budget.unique_tokens and (unknown := [each.folder for each in datasets if each.unique_tokens is None]):
         raise UserError(
@@ -98,8 +95,9 @@ def measure_text(section: dict[str, Any], budget: BudgetOptions, options: report
         raise UserError(f"The rows of --datasets have {seq_len:,} tokens. Leave out --seq-len.")
     unique = budget.unique_tokens or sum(each.unique_tokens or 0 for each in datasets)
     packed = sum(len(each) * each.tokens_per_row for each in datasets)
-    size, repeats = datasets[0].manifest["tokenizer"]["vocab_size"], max(each.most_repeats for each in datasets)
-    return TrainingText(unique, packed, seq_len, size, packed / sum(map(len, datasets)) / seq_len, repeats)
+    encoded_with, repeats = datasets[0].manifest["tokenizer"], max(each.most_repeats for each in datasets)
+    fill = packed / sum(map(len, datasets)) / seq_len
+    return TrainingText(unique, packed, seq_len, encoded_with["vocab_size"], encoded_with["hash"], fill, repeats)
 
 
 @dataclass(frozen=True)
@@ -159,6 +157,8 @@ class BudgetPlanner:
                 f"The text and the hours give only {steps} step(s) of {layout['global_batch_tokens']:,} tokens. "
                 "Take more of either, fewer GPUs or shorter rows."
             )
+        if self.kept.get("warmup_steps", 0) >= steps:
+            raise UserError(f"training.warmup_steps would cover all of the run's {steps:,} steps. Lower or remove it.")
         tokens = steps * layout["global_batch_tokens"] * text.fill
         rate = self.kept.get("learning_rate", found["estimates"]["learning_rate"])
         timescale = rules.suggest_timescale(model.parameters, tokens, text.unique_tokens, steps)
@@ -173,17 +173,23 @@ def plan_budget(
 ) -> None:
     """Print the run that the text and the hours allow, with the reason for each value, and write its config."""
     training, kept = read_request(args)
-    law, ladder = read_ladder(budget.ladder) if budget.ladder else (PUBLISHED_LAW, {})
+    ladder = FittedLadder.read(budget.ladder) if budget.ladder else None
     text, hours = measure_text(args.sections["model"], budget, options), budget.gpu_hours or 0
     planner = BudgetPlanner(training, kept, text, hardware, options)
     tokens = budget.epochs * text.unique_tokens if budget.epochs else options.tokens
+    law = ladder.law if ladder else PUBLISHED_LAW
     allocator = Allocator(law, planner.list_models(args.sections["model"]), text.unique_tokens, tokens)
+    if ladder:
+        ladder.check_tokenizer(text)
     run = planner.plan(allocator, hours)
+    if ladder:  # leaving hours unspent also rests on the law's word about a larger run
+        for sized in (run.sized, allocator.find_best(hours) or run.sized):
+            ladder.check_reach(sized, budget.max_extrapolation)
 
     sections = _merge_sections(args.sections, run)
     reasons = explain(run, allocator, text, hardware, kept, training)
     caveats = list_caveats(run, allocator, text, hours, training, bool(args.sections.get("data")))
-    caveats += list_ladder_caveats(ladder, run)
+    caveats += ladder.list_caveats(run.sized, text) if ladder else []
     lines = [line for name, why in reasons.items() for line in _wrap(why, f"{name}:".ljust(15))]
     lines += ["", *(line for caveat in caveats for line in _wrap(caveat, "- "))]
     if budget.output:

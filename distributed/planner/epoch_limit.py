@@ -26,7 +26,7 @@ def limit_epochs(config: PretrainingConfig, datasets: list[TokenDataset], ranks:
     packed = [len(each) * each.tokens_per_row for each in datasets]
     unique = sum(each.unique_tokens or own for each, own in zip(datasets, packed, strict=True))
     epochs = get_max_epochs(count_active_parameters(build_empty_model(architecture)), unique)
-    rows = plan_batch_rows(config, seq_len, ranks, None, is_branching=False)
+    rows = (training.global_batch_tokens or 0) // seq_len or plan_batch_rows(config, seq_len, ranks, None, False)
     steps = math.ceil(epochs * unique / sum(packed) * sum(map(len, datasets)) / rows)
     if training.max_steps <= _SLACK * steps:
         return config

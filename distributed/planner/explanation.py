@@ -25,6 +25,8 @@ class TrainingText:
     """More than the unique ones, after rehydration."""
     seq_len: int
     vocab_size: int
+    tokenizer: str | None
+    """The hash of its vocabulary, if one was given."""
     fill: float = 1.0
     """The share of a row that is no padding."""
     most_repeats: int = 1
@@ -69,12 +71,15 @@ def explain(
         decay += f", shortened {factor:.1f} times for repetition by our fit to the tuned runs of {KIM}"
 
     def source(key: str, rule: str) -> str:
-        return "Yours" if key in kept else rule
+        if key not in kept:
+            return rule
+        return "Yours" if kept[key] == chosen[key] else f"In place of your {kept[key]:,}"
 
     rate = source("learning_rate", f"From the fit of {DEEPSEEK}")
     rate += f", carried over from width {training.base_width:,}" if training.base_width else ""
     batch = source("global_batch_tokens", f"From the fit of {DEEPSEEK}")
-    schedule = source("lr_scheduler_type", source("warmup_steps", f"As in {BERGSMA}"))
+    shape, warmup = (source(key, f"As in {BERGSMA}") for key in ("lr_scheduler_type", "warmup_steps"))
+    schedule = shape if shape == warmup else f"The shape: {shape}. The warmup: {warmup}"
     (least, most), epochs = run.gpu_hours, f"{run.tokens / unique:.3g} of {unique:,.0f} unique tokens"
     return {
         "Model": f"{model.parameters:,} active parameters with {model.vocab_size:,} ids. {size}.",
@@ -123,20 +128,6 @@ def list_caveats(
             "No rule was fitted on your text. To take the size and epochs from runs on it, give --ladder.",
         ]
     return [*caveats, "The ladder's law is only as good as its forecast at this size. It sets no rate, batch or decay."]
-
-
-def list_ladder_caveats(ladder: dict[str, Any], run: PlannedRun) -> list[str]:
-    """Return how far the run is beyond the rungs of a ladder.json, its held-out error, and its own notes."""
-    caveats = []
-    if points := ladder.get("points"):
-        parameters, tokens = (max(point[key] for point in points) for key in ("parameters", "tokens"))
-        caveats.append(
-            f"This run has {run.sized.model.parameters / parameters:,.1f} times the most parameters of any rung, and "
-            f"{run.tokens / tokens:,.1f} times the most tokens. The law holds for the ladder's tokenizer only."
-        )
-    if held_out := ladder.get("held_out"):
-        caveats.append(f"Fitted without its largest rung, the ladder's law misses that by {held_out['error']:+.2%}.")
-    return caveats + [f"Of the ladder: {note}" for note in ladder.get("notes", ())]
 
 
 def _list_extrapolations(parameters: int, tokens: float, unique_tokens: float, uses_published_law: bool) -> list[str]:

@@ -37,8 +37,9 @@ def _fit(ladder: Ladder, baseline: str, results: list[RunResult]) -> LadderResul
     if not is_enough([(sizes[rung.size], rung.steps) for rung, _ in whole]):
         log.warning(f"There is no fit: it needs {ENOUGH_RUNGS}, finished and with different numbers of parameters.")
         return None
-    unique_tokens = round(sum(map(_count_unique_tokens, whole[0][1].manifest["mixture"])))
-    result = LadderResult.of(points, ladder.targets, unique_tokens)
+    manifest = whole[0][1].manifest
+    result = LadderResult.of(points, ladder.targets, round(sum(map(_count_unique_tokens, manifest["mixture"]))))
+    result = replace(result, tokenizer=manifest["settings"]["tokenizer"], seq_len=manifest.get("seq_len"))
     if missing := [f"{each.run.size} (seed {each.run.seed})" for each in own if not each.history]:
         return replace(result, notes=[f"Not finished, and so not fitted: {format_list(missing)}.", *result.notes])
     return result
