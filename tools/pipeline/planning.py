@@ -8,6 +8,7 @@ from llm_foundry.shared.stages.dry_run import Action
 from llm_foundry.shared.stages.manifest import find_manifest
 from llm_foundry.shared.utils.config import check_keys
 from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.tools.pipeline.base_models import check_base_model
 from llm_foundry.tools.pipeline.recipe import RecipeStep
 
 
@@ -53,6 +54,7 @@ def plan_steps(
         else:
             action = None if step.output and step.output.exists() else Action.RUN
         if action is not Action.NOTHING or step.after & pending:
+            check_base_model(step, plan.pending)
             plan.pending.append(step)
             pending.add(step.name)
         if before or (step.output and action not in (Action.NOTHING, None)):
