@@ -243,6 +243,12 @@ def test_a_mixture_is_fitted_without_a_failed_proxy_confirmed_and_fitted_again_w
     both = [verdicts["equal", task]["difference"] for task in ("held", "other")]
     assert verdicts["equal", MEAN]["difference"] == pytest.approx(np.mean(both))
 
+    copy = {"script": "convert", "flags": {"input": str(tmp_path / "books.jsonl")}}
+    write(tmp_path / "copy.json", json.dumps({"steps": {"text": copy}}).encode())
+    words[0].write_text(json.dumps({"recipe": "copy.json", "variants": {"a": {}}}))
+    run(EXPERIMENT, *words)
+    assert not (output / "sources.toml").exists()
+
 
 @pytest.mark.full
 def test_a_cap_that_cannot_be_met_trains_nothing(tmp_path):

@@ -12,7 +12,10 @@ import psutil
 import pytest
 
 from llm_foundry.distributed.run_config import resolve_config
+from llm_foundry.tools.curves.history import RunHistory
 from llm_foundry.tools.experiments.definition import Experiment
+from llm_foundry.tools.experiments.page import _make_curves
+from llm_foundry.tools.experiments.results import RunResult
 from llm_foundry.tools.experiments.sharing import SharedSteps
 
 import forkserver
@@ -226,6 +229,46 @@ def test_the_tokenizer_and_the_held_out_text_are_the_baselines_unless_a_variant_
     assert "--rehydrate" in shared.steps[by_kind["wet"]["packed-text"]].argv
     assert "bpe" not in by_kind["given"].keys() | by_kind["continued"].keys()
     assert "model.name_or_path=model" in shared.steps[by_kind["continued"]["trained"]].argv
+
+
+def test_a_name_is_the_same_however_its_accents_are_stored(tmp_path):
+    whole, split = "caf\xe9", "cafe\u0301"
+    for name, baseline in ((whole, split), (split, whole)):
+        path = write_experiment(tmp_path, recipe="ablation", baseline=baseline, variants={"a": {}, name: {}})
+        assert [variant for *_, variant in Experiment.read(path).list_runs()] == [whole, "a"]
+    path = write_experiment(tmp_path, recipe="ablation", variants={whole: {}, split: {}})
+    assert "is there twice" in refused(EXPERIMENT, path, output=tmp_path / "out")
+
+
+def test_validation_curves_share_a_chart_only_on_the_same_text(tmp_path):
+    variants = {"base": {}, "tokens": {"vocab_size": 400}, "text": {"validation": "other.jsonl"}}
+    words = ablation(tmp_path, variants, input="a.jsonl", validation="held.jsonl")
+    runs = SharedSteps.of(Experiment.read(words[0]), words[2]).runs
+    history = RunHistory("", tmp_path, {"eval_bits_per_byte": {1: 3.0, 2: 2.0}}, {})
+    rows = {(each.variant, None): [RunResult(each, "finished", history=history)] for each in runs}
+
+    def draw():
+        (charts,) = _make_curves("base", rows).values()
+        return {chart.title: [line.label for line in chart.lines] for chart in charts}
+
+    assert draw() == {"tokens": ["tokens", "base"], "text, on other text than base": ["text"]}
+    del rows["tokens", None]
+    assert draw() == {"base": ["base"], "text, on other text than base": ["text"]}
+
+
+@pytest.mark.parametrize(
+    ("setting", "is_transplanted", "message"),
+    [("hidden_size=128", False, "the shape"), ("num_hidden_layers=9", True, "which the weights lack")],
+)
+def test_a_config_that_does_not_fit_the_model_is_refused_before_anything_runs(
+    setting, is_transplanted, message, base_model, prepared, tmp_path
+):
+    config = write(tmp_path / "continued.json", json.dumps({"training": TRAINING}).encode())
+    given = {"input": str(prepared / "raw"), "model": str(base_model), "config": str(config)}
+    given |= {"tokenizer": str(prepared / "tok")} if is_transplanted else {}
+    variants = {"fits": {"set": "model.rope_theta=1e6"}, "clashes": {"set": f"model.{setting}"}}
+    printed = refused(EXPERIMENT, *ablation(tmp_path, variants, **given))
+    assert "(clashes, seed 0)" in printed and message in printed and not (tmp_path / "out/steps").exists()
 
 
 def test_a_dry_run_has_the_hours_of_plan_py_and_packs_runs_onto_nodes(tmp_path, monkeypatch):

@@ -21,7 +21,7 @@ from helpers import ROOT, call, documents, main, manifest, read_jsonl, refused, 
 from training_helpers import LLAMA, TRAINING, history, run_flags, weight_bytes
 
 EXPERIMENT, TRAIN = "tools/experiment", "distributed/train"
-LAW = ScalingLaw(E=1.7, A=300, alpha=0.31, B=2500, beta=0.38, rd_star=8, rn_star=9)
+LAW = ScalingLaw(E=1.7, A=300, alpha=0.31, B=2500, beta=0.38, rd_star=8, rn_star=9, gamma=0.8)
 TEXT, TARGET = 10**11, ForecastTarget(10**9, 24 * 10**9)  # ten times the largest rung
 SCHEDULE = {"lr_scheduler_type": "warmup_stable_decay", "warmup_steps": 1, "decay_ratio": 0.25}
 
@@ -186,10 +186,18 @@ def test_a_ladder_is_fitted_to_cooldowns_that_equal_unbroken_runs(prepared, tmp_
     for text in (printed, (out / "report.html").read_text()):
         assert f"{fitted['held_out']['error']:+.2%}" in text and f"{forecast['high']:.4f}" in text
 
-    printed = run("distributed/plan", ladder=out, unique_tokens="100m", gpu_hours=5, card="A100", json=True)
+    flags = {"ladder": out, "unique_tokens": "100m", "gpu_hours": 5, "card": "A100", "tokenizer": prepared / "tok"}
+    printed = run("distributed/plan", **flags, max_extrapolation=1e12, json=True)
     plan = json.loads(printed[printed.index("{") :])
     said = [f"{plan['parameters'] / parameters:,.1f} times the most parameters", f"{fitted['held_out']['error']:+.2%}"]
     assert fitted["notes"] and all(each in " ".join(plan["caveats"]) for each in said + fitted["notes"])
+
+    copy = {"script": "convert", "flags": {"input": str(tmp_path / "text.jsonl")}}
+    write(tmp_path / "copy.json", json.dumps({"steps": {"text": copy}}).encode())
+    run(EXPERIMENT, write(tmp_path / "plain.toml", b'recipe = "copy.json"\n[variants.a]'), output=out)
+    assert not (out / "ladder.json").exists()
+    run(EXPERIMENT, *words)
+    assert json.loads((out / "ladder.json").read_text()) == fitted
 
     (rung / "model/manifest.json").unlink()
     assert "There is no fit" in run(EXPERIMENT, output=out, report_only=True)

@@ -1,6 +1,7 @@
 """An experiment's file: a recipe, its seeds, and the variables that make its variants and sizes."""
 
 import re
+import unicodedata
 from dataclasses import dataclass, field, replace
 from itertools import product
 from pathlib import Path
@@ -52,7 +53,9 @@ class Experiment:
             values.setdefault("variants", {"ladder": {}})
         for kind in ("variants", "sizes"):
             _check_names(values.get(kind, {}), kind, path)
+            values[kind] = normalize_names(values.get(kind, {}), f"{path} [{kind}]")
         settings = build(ExperimentSettings, values, str(path))
+        settings = replace(settings, baseline=settings.baseline and unicodedata.normalize("NFC", settings.baseline))
         experiment = cls(path, settings, Recipe.read(_find_recipe(settings.recipe, path), settings.preset))
         experiment._check_grid()
         experiment._check_variables()
@@ -109,6 +112,16 @@ class Experiment:
         for size, variant in product(sizes, variants):
             if both := sorted((sizes[size].keys() & variants[variant].keys()) - {_SET}):
                 raise UserError(f"{self.path}: {size} and {variant} both set '{both[0]}'. Keep it in one of them.")
+
+
+def normalize_names(table: dict[Any, Any], where: str) -> dict[str, Any]:
+    """Return the table with its names in NFC, since an editor may store one accent in two ways."""
+    normalized: dict[str, Any] = {}
+    for given, value in table.items():
+        if (name := unicodedata.normalize("NFC", str(given))) in normalized:
+            raise UserError(f"{where}: '{name}' is there twice, with its accents stored in two ways. Rename one.")
+        normalized[name] = value
+    return normalized
 
 
 def _check_names(tables: Any, kind: str, path: Path) -> None:

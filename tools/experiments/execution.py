@@ -11,7 +11,7 @@ from llm_foundry.shared.training.scaling_law import LADDER_FILE
 from llm_foundry.shared.utils.errors import FoundryError, UserError
 from llm_foundry.shared.utils.logs import log
 from llm_foundry.tools.experiments.cost import format_costs
-from llm_foundry.tools.experiments.grid import RECORD
+from llm_foundry.tools.experiments.grid import RECORD, ExperimentGrid
 from llm_foundry.tools.experiments.jobs import make_report_step, order_jobs, share_nodes
 from llm_foundry.tools.experiments.sharing import SharedSteps
 from llm_foundry.tools.pipeline import launch, run_folder
@@ -22,7 +22,8 @@ from llm_foundry.tools.pipeline.status import read_statuses
 from llm_foundry.tools.pipeline.workers import run_side_by_side
 
 _TABLES = ("scores.jsonl", "scores.csv", "verdicts.jsonl", "verdicts.csv", "verdicts.tex")
-_WRITTEN = (*_TABLES, "report.html", "sources.toml")
+_SOURCES = "sources.toml"
+_WRITTEN = (*_TABLES, "report.html", _SOURCES)
 _WRITTEN_BY_OTHERS = (run_folder.RECORD, MANIFEST)
 
 
@@ -61,6 +62,7 @@ class ExperimentRunner:
             plan = self._plan(refuse_changes=not self.options.overwrite)
             is_on_slurm = self.on_slurm and bool(plan.pending)  # a report alone is not worth a wait in the queue
             run, jobs = self._arrange(plan.pending, is_on_slurm)
+            self._remove_conclusions()
             self.grid.write(self.root)
             self.shared.write_links()
             if is_on_slurm:
@@ -86,6 +88,14 @@ class ExperimentRunner:
         taken = [name for name in (*_WRITTEN, LADDER_FILE, *_WRITTEN_BY_OTHERS) if (self.root / name).exists()]
         if taken and not (self.root / RECORD).exists():
             raise UserError(f"--output {self.root} holds {taken[0]}, which no experiment wrote. Choose another folder.")
+
+    def _remove_conclusions(self) -> None:
+        """Other commands read these, and must not find those of earlier settings. The report writes them anew."""
+        if earlier := ExperimentGrid.read(self.root):
+            if earlier.ladder:
+                (self.root / LADDER_FILE).unlink(missing_ok=True)
+            if any(run.is_proxy for run in earlier.runs):
+                (self.root / _SOURCES).unlink(missing_ok=True)
 
     def _plan(self, refuse_changes: bool = False) -> RecipePlan:
         """A mistake is refused before anything runs, but a step that has failed before does not hold up the others."""

@@ -35,6 +35,8 @@ class GridRun:
     """Its last trainer."""
     is_proxy: bool = False
     """A mixture is fitted to it, and it gets no verdict."""
+    validation: str | None = None
+    """A hash of the text that its trainer validates on, whatever the tokenizer."""
 
     @property
     def row(self) -> str:

@@ -100,15 +100,19 @@ def _make_score_tables(rows: Rows) -> dict[tuple[str, str], list[list[str]]]:
 def _make_curves(baseline: str, rows: Rows) -> dict[str, list[Chart]]:
     curves: dict[str, list[Chart]] = {}
     for key, title in _CURVES.items():
+        texts = {row: [each.run.validation for each in runs] for row, runs in rows.items()}
+        apart = {row for row in rows if key.startswith("eval_") and texts[row] != texts[baseline, row[1]]}
         for (variant, size), runs in rows.items():
-            if variant == baseline and any(other != baseline for other, _ in rows):
+            if variant == baseline and any(row[0] != baseline and row[1] == size for row in rows.keys() - apart):
                 continue
-            pair = {variant: runs, baseline: rows[baseline, size]}
+            pair, label = {variant: runs, baseline: rows[baseline, size]}, runs[0].run.row
+            if (variant, size) in apart:
+                pair, label = {variant: runs}, f"{label}, on other text than {baseline}"
             histories = {name: [run.history for run in own if run.history] for name, own in pair.items()}
             series = {name: mean for name, own in histories.items() if (mean := _average(own, key))}
             if variant in series:
                 top = find_loss_limit([each for own in histories.values() for each in own]) if key == "loss" else None
-                curves.setdefault(title, []).append(make_chart(runs[0].run.row, series, top=top))
+                curves.setdefault(title, []).append(make_chart(label, series, top=top))
     return curves
 
 

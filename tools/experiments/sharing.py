@@ -23,6 +23,7 @@ from llm_foundry.tools.pipeline.recipe import RecipeStep, RecipeVariables, fill_
 
 _OWN = "\0"  # stands for a step's folder until its name is known
 _UNSAFE = re.compile(r"^[.-]|[^\w.\-\xa1-\U0010ffff]")
+_TOKENIZING = ("data/tokenization/encode.py", "data/tokenization/pack.py")
 StepEditor = Callable[[str | None, list[RecipeStep], Path], list[RecipeStep]]
 """Changes a run's steps before they are shared, given its size and its folder."""
 
@@ -87,8 +88,9 @@ class SharedSteps:
         needed = select_steps(list(self.steps.values()), (step.name for step in own.values()))
         scoring = [step for step in own.values() if step.script.name == EVALUATOR]
         scored = {step.name: step.script.parser().parse(step.argv).model[-1] for step in scoring}
-        trained = next((step.name for step in reversed(own.values()) if _is_trainer(step)), None)
-        return GridRun(variant, size, seed, [step.name for step in needed], scored, trained)
+        trainer = next((step for step in reversed(own.values()) if _is_trainer(step)), None)
+        run = GridRun(variant, size, seed, [step.name for step in needed], scored, trainer and trainer.name)
+        return replace(run, validation=_hash_validation_text(trainer, needed)) if trainer else run
 
     def _add_step(self, step: RecipeStep, folder: Path) -> RecipeStep:
         """Move a run's step to its shared place. A path in the run's folder belongs to the first step that names it."""
@@ -148,6 +150,16 @@ def _quote(name: str) -> str:
 
 def _is_trainer(step: RecipeStep) -> bool:
     return JobTemplate.of(step.script.name).mode == "ranks" and step.script.takes("--seed")
+
+
+def _hash_validation_text(trainer: RecipeStep, steps: list[RecipeStep]) -> str:
+    specs = getattr(trainer.script.parser().parse(trainer.argv), "validation", None) or []
+    for step in reversed(steps):
+        if step.script.name in _TOKENIZING and str(step.output) in specs:
+            source = step.script.parser().parse(step.argv).input
+            specs = [spec for spec in specs if spec != str(step.output)]
+            specs += map(str, source if isinstance(source, list) else [source])
+    return digest(sorted(specs))
 
 
 def _with_seed(step: RecipeStep, seed: int) -> RecipeStep:

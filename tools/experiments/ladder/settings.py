@@ -6,7 +6,7 @@ from typing import Any
 
 from llm_foundry.shared.utils.config import build, check_keys, convert
 from llm_foundry.shared.utils.errors import UserError
-from llm_foundry.tools.experiments.definition import MAX_RUNS, Experiment
+from llm_foundry.tools.experiments.definition import MAX_RUNS, Experiment, normalize_names
 
 MIN_SIZES, MIN_LENGTHS, MIN_RUNGS = 3, 3, 8
 ENOUGH_RUNGS = f"{MIN_SIZES} sizes, {MIN_LENGTHS} lengths and {MIN_RUNGS} rungs"
@@ -58,7 +58,7 @@ class Ladder:
         where, sizes = f"{experiment.path} [ladder]", experiment.settings.sizes
         settings = build(LadderSettings, experiment.settings.ladder, where)
         by_size = settings.steps if isinstance(settings.steps, dict) else dict.fromkeys(sizes, settings.steps)
-        check_keys(by_size, sizes, f"{where} steps")
+        check_keys(by_size := normalize_names(by_size, f"{where} steps"), sizes, f"{where} steps")
         lengths = {size: convert(by_size.get(size, []), list[int], f"{where}: steps") for size in sizes}
         for size, own in lengths.items():
             if not own or min(own) < 1 or len(set(own)) < len(own):
