@@ -41,7 +41,8 @@ class ShardedOptimizer:
         self._all = list(weights.values())
         for_muon = get_hidden_matrix_names(model) if training.optim == "muon" else set()
         no_decay, ratios = get_no_decay_names(model), get_width_ratios(model, training.base_width)
-        self._muon = Muon({name: weights[name] for name in weights if name in for_muon}, training.weight_decay, layout)
+        matrices = {name: weight for name, weight in weights.items() if name in for_muon}
+        self._muon = Muon(matrices, training.weight_decay, layout, bool(training.bf16))
         self._for_adamw = {name: weight for name, weight in weights.items() if name not in for_muon}
         self._adamw_state: dict[str, dict[str, Tensor]] = {}
         self._groups: dict[tuple[float, float], list[str]] = defaultdict(list)
