@@ -110,7 +110,7 @@ def muon_work(notes):
     orthogonalise = muon.orthogonalise
 
     def noted(update):
-        notes.setdefault("shapes", []).append(list(update.shape))
+        notes.setdefault("shapes", []).extend([list(update.shape[1:])] * len(update))
         return orthogonalise(update)
 
     return [patch.object(muon, "orthogonalise", noted)]
@@ -136,9 +136,9 @@ def expert_rows(notes):
 
     apply, notes["rows"] = ExpertLayer._apply, 0
 
-    def counted(layer, rows, counts):
+    def counted(layer, rows, *rest):
         notes["rows"] += len(rows)
-        return apply(layer, rows, counts)
+        return apply(layer, rows, *rest)
 
     return [patch.object(ExpertLayer, "_apply", counted)]
 
