@@ -14,11 +14,13 @@ from llm_foundry.distributed.modeling.families import FAMILIES
 from llm_foundry.distributed.modeling.flops import count_active_parameters, count_flops_per_token
 from llm_foundry.distributed.modeling.fused_loss import LogitTransform, fused_cross_entropy
 from llm_foundry.distributed.modeling.gpu_specs import find_gpu_spec
+from llm_foundry.distributed.training import profiling
+from llm_foundry.distributed.training.loop import Pretrainer
 from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.utils.errors import UserError
 
-from helpers import main
-from training_helpers import KNOWN, LLAMA, WORLD, build, gradients, packed, random_documents
+from helpers import PACK, TRAIN, main, run
+from training_helpers import KNOWN, LLAMA, WORLD, build, gradients, metrics, packed, random_documents, run_flags
 
 SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 MODELS = KNOWN | {
@@ -171,10 +173,30 @@ def test_a_step_never_holds_all_logits(monkeypatch):
 
 def test_flops_follow_the_formula_and_cards_are_known_by_name():
     model = build_empty_model(build_model_config(LLAMA, 100, None))
-    assert count_flops_per_token(model, 64) == 6 * (model.num_parameters() - 100 * 32) + 12 * 2 * 4 * 8 * 64
+    assert count_flops_per_token(model, 64) == 6 * (model.num_parameters() - 100 * 32) + 12 * 2 * 4 * 8 * 32.5
     names = ["NVIDIA A100-SXM4-80GB", "NVIDIA A40", "NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe", "A40short"]
     assert [find_gpu_spec(name).teraflops for name in names] == [312, 150, 989, 756, 150]
     assert (find_gpu_spec("NVIDIA A100-SXM4-40GB").gibibytes, find_gpu_spec("NVIDIA RTX A4000")) == (39, None)
+
+
+@pytest.mark.parametrize("window", [5, 40])
+def test_mfu_counts_the_pairs_that_attention_computes_in_the_real_batches(prepared, tmp_path, monkeypatch, window):
+    """The reference is the mask of each row, in a layer with a window and in one without."""
+    run(PACK, input=prepared / "split/train", output=tmp_path / "rows", seq_len=96)
+    section, step, batches = KNOWN["qwen3"] | {"sliding_window": window}, Pretrainer.train_step, []
+    monkeypatch.setattr(Pretrainer, "train_step", lambda *given: batches.append(given[2]) or step(*given))
+    monkeypatch.setattr(profiling, "get_peak_flops", lambda device: 1.0)
+    flags = run_flags(prepared, tmp_path, section, max_steps=4, logging_steps=4, gradient_accumulation_steps=2)
+    run(TRAIN, **flags | {"datasets": tmp_path / "rows"})
+    pairs, back = 0, torch.arange(96)[:, None] - torch.arange(96)
+    for micro in (micro for batch in batches for micro in batch.micro_batches):
+        ids = micro.documents.document_ids
+        seen = (ids[:, :, None] == ids[:, None]) & (back >= 0) & micro.attention_mask[:, :, None]
+        pairs += int(seen.sum() + (seen & (back < window)).sum())
+    model = build_empty_model(build_model_config(section, 400, None))
+    per_token = 6 * (model.num_parameters() - 400 * 32) + 12 * 4 * 8 * pairs / metrics(tmp_path, "tokens")[-1]
+    assert metrics(tmp_path, "mfu")[0] / metrics(tmp_path, "tokens_per_second")[0] == pytest.approx(per_token, rel=1e-3)
+    assert per_token < 0.99 * count_flops_per_token(model, 96)
 
 
 def test_flops_of_experts_equal_torchs_count_and_hybrids_add_up_by_layer():
@@ -187,7 +209,7 @@ def test_flops_of_experts_equal_torchs_count_and_hybrids_add_up_by_layer():
         model = build_empty_model(build_model_config(KNOWN[name], 100, None))
         assert (
             count_flops_per_token(model, 64)
-            == 6 * (count_active_parameters(model) - 3200) + 12 * 4 * 8 * 64 + recurrence
+            == 6 * (count_active_parameters(model) - 3200) + 12 * 4 * 8 * 32.5 + recurrence
         )
     assert count_flops_per_token(build_empty_model(build_model_config(MODELS["recurrent"], 100, None)), 64) is None
 

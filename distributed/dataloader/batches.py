@@ -54,6 +54,7 @@ class RankBatch:
     Of ranks that share their rows only the first counts them, so that a sum over all ranks is the global batch's.
     """
     targets: int
+    document_lengths: Sequence[int] = ()
 
 
 @dataclass(frozen=True)
@@ -103,7 +104,9 @@ class Collator:
             micro_batches = [micro_batch.map(Tensor.pin_memory) for micro_batch in micro_batches]
         if self.world.rank % self.context:
             return RankBatch(micro_batches, 0, 0)
-        return RankBatch(micro_batches, int(attention_mask.sum()), int((targets != IGNORE_INDEX).sum()))
+        tokens, starts = int(attention_mask.sum()), np.flatnonzero(position_ids[attention_mask] == 0)
+        lengths = np.diff(starts, append=tokens).tolist()
+        return RankBatch(micro_batches, tokens, int((targets != IGNORE_INDEX).sum()), lengths)
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,39 @@
 """FLOPs per token and active parameters, for MFU and for planning."""
 
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from itertools import takewhile
 from typing import Any
 
+import numpy as np
 import torch
 
 from llm_foundry.distributed.modeling import families
 from llm_foundry.distributed.modeling.architecture import get_blocks
 from llm_foundry.distributed.modeling.gpu_specs import find_gpu_spec
 from llm_foundry.shared.models.checkpoints import LORA, NEW_ROWS
+from llm_foundry.shared.models.meta_model import is_masked_lm
+
+
+@dataclass(frozen=True)
+class ModelFlops:
+    """The FLOPs that a model spends on documents, as docs/architectures.md counts them."""
+
+    per_token: float
+    per_pair: float
+    """In one layer, for a query and a key that it attends to."""
+    windows: Counter[int | None]
+    """How many attention layers have each."""
+    causal: bool
+
+    def count(self, document_lengths: Sequence[int]) -> float:
+        lengths, pairs = np.array(document_lengths, np.float64), 0.0
+        for window, layers in self.windows.items():
+            seen = np.minimum(lengths, window or np.inf)
+            # In causal attention the first tokens see fewer: 1, 2, and so on up to `seen`.
+            pairs += layers * (lengths * seen - self.causal * seen * (seen - 1) / 2).sum()
+        return float(self.per_token * lengths.sum() + self.per_pair * pairs)
 
 
 def count_stock_parameters(model: Any) -> int:
@@ -26,7 +50,13 @@ def count_active_parameters(model: Any, weights: Iterable[torch.Tensor] | None =
 
 
 def count_flops_per_token(model: Any, seq_len: int, backward: bool = True) -> float | None:
-    """Return the FLOPs as docs/architectures.md counts them, or None for unknown kinds of layer."""
+    """Return the mean over a row that is a single document, or None for unknown kinds of layer."""
+    flops = count_model_flops(model, backward)
+    return flops and (flops.count([seq_len]) / seq_len if seq_len else flops.per_token)
+
+
+def count_model_flops(model: Any, backward: bool = True) -> ModelFlops | None:
+    """Return what the model's tokens and attention cost, or None for unknown kinds of layer."""
     config = model.config.get_text_config()
     unusual = any(weight.ndim > 2 for weight in model.parameters()) and not families.has_fast_path(model)
     if unusual or not getattr(config, "num_attention_heads", None):
@@ -36,22 +66,28 @@ def count_flops_per_token(model: Any, seq_len: int, backward: bool = True) -> fl
     weights = {name: weight for name, weight in model.named_parameters() if weight not in looked_up}
     multiplied = count_active_parameters(model, (each for name, each in weights.items() if not name.endswith(NEW_ROWS)))
     heads, _, head_size = families.get_head_sizes(model)
-    attended = sum(min(window or seq_len, seq_len) for window in families.get_attention_windows(model))
+    windows, causal = Counter(families.get_attention_windows(model)), not is_masked_lm(model.config)
     # A state is written and read, and the delta rule reads it once more: 2 FLOPs an entry each.
     delta = sum(6 * each.num_v_heads * each.head_k_dim * each.head_v_dim for each in families.find_delta_layers(model))
     mamba = sum(4 * each.num_heads * each.ssm_state_size * each.head_dim for each in families.find_mamba_layers(model))
-    mixing = 4 * heads * head_size * attended + delta + mamba
     if not backward:
-        return float(2 * multiplied + mixing)
+        return ModelFlops(2 * multiplied + delta + mamba, 4 * heads * head_size, windows, causal)
     # The backward pass ends at the first weight that is trained.
     blocks, before = get_blocks(model), set(takewhile(lambda weight: not weight.requires_grad, model.parameters()))
     unreached = [block for block in blocks if before.issuperset(block.parameters())]
     reached = multiplied - sum(count_active_parameters(model, block.parameters()) for block in unreached)
     trained = count_active_parameters(model, (weight for weight in weights.values() if weight.requires_grad))
-    return float(2 * (multiplied + reached + trained) + mixing * (3 - 2 * len(unreached) / max(len(blocks), 1)))
+    passes = 3 - 2 * len(unreached) / max(len(blocks), 1)
+    per_token = 2 * (multiplied + reached + trained) + passes * (delta + mamba)
+    return ModelFlops(per_token, passes * 4 * heads * head_size, windows, causal)
+
+
+def get_peak_flops(device: torch.device) -> float | None:
+    card = find_gpu_spec(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
+    return card.flops if card else None
 
 
 def get_peak_token_rate(model: Any, seq_len: int, device: torch.device, ranks: int) -> float | None:
-    card = find_gpu_spec(torch.cuda.get_device_name(device)) if device.type == "cuda" else None
-    cost = count_flops_per_token(model, seq_len)
-    return card.flops * ranks / cost if card and cost else None
+    """Return the tokens per second at an MFU of 100%, for rows that are single documents."""
+    peak, cost = get_peak_flops(device), count_flops_per_token(model, seq_len)
+    return peak * ranks / cost if peak and cost else None

@@ -13,7 +13,7 @@ from llm_foundry.distributed.modeling import fast_path, fp8
 from llm_foundry.distributed.modeling.activation_checkpointing import apply_activation_checkpointing
 from llm_foundry.distributed.modeling.checks import check_context_parallel, verify_model
 from llm_foundry.distributed.modeling.families import find_expert_layers
-from llm_foundry.distributed.modeling.flops import count_active_parameters, count_stock_parameters, get_peak_token_rate
+from llm_foundry.distributed.modeling.flops import count_active_parameters, count_model_flops, count_stock_parameters
 from llm_foundry.distributed.modeling.freezing import freeze_weights
 from llm_foundry.distributed.modeling.kernel_selection import DeviceInfo, Kernels, select_kernels
 from llm_foundry.distributed.modeling.lora import iter_initial_lora
@@ -144,7 +144,6 @@ def build_trainer(
     tokenizer, eval_rows = plan.artifacts.tokenizer, training.per_device_eval_batch_size or rows
     sizes = count_token_bytes(tokenizer) if tokenizer is not None and plan.validation and not plan.masking else None
     validator = Validator(plan.validation, collate, eval_rows, training.eval_max_rows, sizes)
-    peak_rate = get_peak_token_rate(model, seq_len, world.device, world.size)
     return Pretrainer(
         training=training,
         total_steps=plan.total_steps,
@@ -158,7 +157,7 @@ def build_trainer(
         logger=logger,
         saver=CheckpointSaver(config.checkpoint, training.save_total_limit, world, logger, plan.artifacts),
         run_record=plan.to_record(world.size),
-        speed=ThroughputMeter(world.device, plan.get_initial_state().tokens, peak_rate),
+        speed=ThroughputMeter(world, plan.get_initial_state().tokens, count_model_flops(model)),
         stop=stop,
         profile_dir=config.checkpoint / "profile",
     )

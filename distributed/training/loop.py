@@ -119,7 +119,7 @@ class Pretrainer(StepRunner):
                 if self.should_log(step) or should_save:  # only these steps wait for the device
                     values, pending = self.fetch_metrics(pending, state), []
                     note = f", loss {values['loss']:.3f}"
-                self.speed.end_step()
+                self.speed.end_step(batch.document_lengths)
                 if self.should_log(step):
                     state.unlogged = values | self.speed.pop_metrics(state.tokens)
                 report(step, f"step {step}{note}")
