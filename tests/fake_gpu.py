@@ -2,6 +2,8 @@
 
 import inspect
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from itertools import pairwise
 from types import ModuleType
 
@@ -47,6 +49,40 @@ def varlen_attn_of_torch_2_11(
     assert query.shape == key.shape == value.shape
     options = {"softmax_scale": scale} | ({"window_size": window_size} if window_size[0] >= 0 else {})
     return flash_attn_varlen_func(query, key, value, cu_seq_q, cu_seq_k, max_q, max_k, window_size[1] == 0, **options)
+
+
+@contextmanager
+def install_torchs_flash_attention():
+    """Give the CPU the two kernels under torch's varlen_attn, and yield the list of calls to them."""
+    calls = []
+
+    def attend(q, k, v, bounds, longest, scale, window_size_left, **_):
+        options = {"window_size": (window_size_left, 0)} if window_size_left >= 0 else {}
+        with torch.autocast("cpu", enabled=False):
+            return flash_attn_varlen_func(
+                q, k, v, bounds, bounds, longest, longest, True, softmax_scale=scale, **options
+            )
+
+    def forward(q, k, v, bounds, _, longest, *rest, **options):
+        calls.append("forward")
+        output = torch.empty_like(q).copy_(attend(q, k, v, bounds, longest, **options))
+        return output, torch.zeros(q.shape[1], len(q)), *(torch.empty(0) for _ in range(3))
+
+    def backward(grad, q, k, v, output, logsumexp, bounds, _, longest, *rest, **options):
+        calls.append("backward")
+
+        def differentiate():
+            leaves = [part.detach().requires_grad_() for part in (q, k, v)]
+            return torch.autograd.grad(attend(*leaves, bounds, longest, **options), leaves, grad)
+
+        with ThreadPoolExecutor(1) as pool:  # autograd is off in this thread, inside an operator
+            grads = pool.submit(differentiate).result()
+        return tuple(torch.empty_like(part).copy_(own) for part, own in zip((q, k, v), grads, strict=True))
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("_flash_attention_forward", forward, "CPU")
+        library.impl("_flash_attention_backward", backward, "CPU")
+        yield calls
 
 
 def causal_conv1d_fn(x, weight, bias, seq_idx, activation):

@@ -20,6 +20,9 @@ class Documents:
     cu_seqlens: Tensor
     """The same in int32, which kernels call cu_seqlens."""
 
+    def __post_init__(self) -> None:
+        torch._dynamo.mark_dynamic(self.cu_seqlens, 0)  # or each number of documents would be compiled anew
+
     @classmethod
     def from_positions(cls, positions: Tensor) -> "Documents":
         bounds = (*(positions.flatten() == 0).nonzero().flatten().tolist(), positions.numel())

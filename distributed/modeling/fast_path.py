@@ -72,13 +72,14 @@ def install_kernels(
         kernel = partial(context.attend, kernels.attention) if context else kernels.attention
         # transformers builds no mask for a name that it does not know.
         attend = _make_attention_function(kernel)
+        attend = attend if kernels.attention_in_graph else torch.compiler.disable(attend)
         AttentionInterface.register(name := f"documents_{id(attend)}", attend)
         # Not set_attn_implementation, which only warns where it cannot, and has no getter with which to undo it.
         patches.set(model.config, "_attn_implementation_internal", name)
     if context:
         for layer in families.find_layers(model, "RotaryEmbedding"):
             patches.set(layer, "forward", partial(context.split_rope, layer.forward))
-    # What depends on the documents stays out of compiled graphs, which then have the same shapes in every step.
+    # These loop over the documents, so they stay out of compiled graphs, which then serve every step.
     whole: Any = torch.compiler.disable
     eager = {name: whole(getattr(kernels, name)) for name in ("convolution", "delta_rule", "scan")}
     outside = replace(kernels, **eager)
@@ -105,8 +106,10 @@ def install_kernels(
 
 def compile_blocks(model: Any, patches: Patches, training: TrainingConfig) -> None:
     """Compile each layer. Those of one kind share their code, so the time does not grow with the depth."""
+    torch.compiler.reset()  # an earlier phase's graphs would count towards the limit
     settings: Any = torch._dynamo.config
     settings.recompile_limit = 64  # kinds of layer, times training and validation, times the sizes of their batches
+    settings.optimize_ddp = False  # it would cut a layer at DDP's buckets, which already overlap between layers
     settings.suppress_errors = training.torch_compile is None
     backend = training.torch_compile_backend
     # Without it, a fused RMSNorm before rowwise scales is known to end in NaN (pytorch/pytorch#150859).
@@ -129,7 +132,6 @@ def disable_builtin_kernels(model: Any) -> Patches:
 
 
 def _make_attention_function(kernel: Attention) -> Any:
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def attend(
         layer: Any,
         query: Tensor,

@@ -123,6 +123,8 @@ class Kernels:
     gate: elementwise.Gate | None = None
     rotation: elementwise.Rotation | None = None
     compiled: bool = False
+    attention_in_graph: bool = False
+    """Whether attention is compiled with its layer. If not, it runs between two graphs."""
     names: dict[str, str] = field(default_factory=dict)
     """What was chosen for each operation."""
 
@@ -229,7 +231,20 @@ def select_kernels(model: Any, training: TrainingConfig, machine: DeviceInfo) ->
             setattr(kernels, key, kernel)
     for choice, keys in reasons.items():
         log.info(f"{', '.join(keys).capitalize()}: {choice}")
+    if kernels.compiled and kernels.attention:
+        obstacle = _find_tracing_obstacle(kernels.attention, model, training, machine)
+        kernels.attention_in_graph = not obstacle
+        log.info(f"Attention runs {f'between compiled graphs ({obstacle})' if obstacle else 'inside compiled graphs'}")
     return kernels
+
+
+def _find_tracing_obstacle(kernel: Attention, model: Any, training: TrainingConfig, machine: DeviceInfo) -> str | None:
+    """Try an attention kernel again, compiled as one graph. Only one that is a custom operator can pass."""
+    if getattr(model.config, "attention_dropout", 0):
+        return "the trial cannot check dropout"
+    load = partial(torch.compile, kernel, backend=training.torch_compile_backend, fullgraph=True, dynamic=False)
+    verdict = _make_attention_operation(model, training).try_kernel(FastKernel("compiled", load, None), machine)
+    return None if verdict.kernel else f"as one graph, it {verdict.obstacle or verdict.failure}"
 
 
 def _choose(operation: KernelOperation, asked: bool | str | None, machine: DeviceInfo, unless: str | None) -> Choice:

@@ -2,6 +2,9 @@
 
 Every kernel takes query, key and value as (tokens, heads, head size), with all rows laid end to end. A token sees
 the `window` last tokens, itself included.
+
+Compiled code may read the documents only from `cu_seqlens`, whose length it takes as variable. So the kernels are told
+that the longest document is a whole row, which is an upper bound and the same in every step.
 """
 
 import inspect
@@ -15,6 +18,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from llm_foundry.distributed.dataloader.documents import Documents
+from llm_foundry.distributed.ops.cpu_attention import cpu_attention, make_window_mask
 
 Attention = Callable[[Tensor, Tensor, Tensor, Documents, float | None, int | None, float], Tensor]
 
@@ -26,14 +30,21 @@ def sdpa(
     q: Tensor, k: Tensor, v: Tensor, documents: Documents, scale: float | None, window: int | None, dropout: float
 ) -> Tensor:
     """Call torch's SDPA once for each document, which needs no mask and spends nothing on pairs from different ones."""
+    if torch.compiler.is_compiling() and q.is_cpu and not dropout:
+        return cast(Tensor, cpu_attention(q, k, v, documents.cu_seqlens, scale, window)[0])
+    return cast(Tensor, _loop_over_documents(q, k, v, documents, scale, window, dropout))
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _loop_over_documents(
+    q: Tensor, k: Tensor, v: Tensor, documents: Documents, scale: float | None, window: int | None, dropout: float
+) -> Tensor:
     if q.is_cuda:  # where the kernel for masks and for float32 cannot share heads
         k, v = _repeat_heads(q, k, v)
     outputs = []
     with sdpa_kernel(_BACKENDS):
         for parts in zip(*(part.split(documents.lengths) for part in (q, k, v)), strict=True):
-            length, mask = len(parts[0]), None
-            if window and window < length:
-                mask = torch.ones(length, length, dtype=torch.bool, device=q.device).tril().triu(1 - window)
+            mask = make_window_mask(len(parts[0]), window, q)
             query, key, value = (part.transpose(0, 1)[None] for part in parts)
             output = scaled_dot_product_attention(
                 query, key, value, mask, dropout, mask is None, scale=scale, enable_gqa=query.shape != key.shape
@@ -78,7 +89,7 @@ def _adapt_flash(function: Callable[..., Any]) -> Attention:
     def attend(
         q: Tensor, k: Tensor, v: Tensor, documents: Documents, scale: float | None, window: int | None, dropout: float
     ) -> Tensor:
-        bounds, longest = documents.cu_seqlens, max(documents.lengths)
+        bounds, longest = documents.cu_seqlens, documents.positions.shape[1]
         options: dict[str, Any] = {"window_size": (window - 1, 0)} if window else {}
         options |= {"dropout_p": dropout} if dropout else {}
         options |= {"cu_seqlens_q": bounds, "cu_seqlens_k": bounds, "max_seqlen_q": longest, "max_seqlen_k": longest}
@@ -101,7 +112,7 @@ def load_torch_varlen() -> Attention:
             raise NotImplementedError("it has no dropout")
         if not gqa:  # torch 2.11
             k, v = _repeat_heads(q, k, v)
-        bounds, size, left = documents.cu_seqlens, max(documents.lengths), window - 1 if window else -1
+        bounds, size, left = documents.cu_seqlens, documents.positions.shape[1], window - 1 if window else -1
         output = varlen_attn(q, k, v, bounds, bounds, size, size, scale=scale, window_size=(left, 0), **gqa)
         assert isinstance(output, Tensor)
         return output
