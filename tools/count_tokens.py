@@ -2,6 +2,11 @@
 
 python tools/count_tokens.py --input web books.jsonl --tokenizer tok
 python tools/count_tokens.py --input runs/first
+
+A text is counted without BOS and EOS, and with control tokens as text. A conversation is counted, or rejected, as
+encode.py would. Sums of manifests are kept apart for each script and tokenizer, since a store, its split and their
+packed rows hold the same tokens. Copies of a stage count once, but two runs over the same text both count. Unfinished
+and damaged stages are listed and not counted.
 """
 
 import runpy

@@ -7,6 +7,9 @@ python tools/doctor.py --cluster marvin --dry-run
 
 --cluster submits tiny jobs and writes a report: see docs/cluster-test.md. Inside a job, or with a flag that is for one
 machine, it only names the profile by which this machine is checked.
+
+The cluster test exits with 0 if a check passed and all others passed or were skipped, with 130 if it is interrupted,
+with 2 on HTCondor, and else with 1. --gpus 0 tests a cluster without GPUs.
 """
 
 import os

@@ -2,6 +2,9 @@
 
 python tools/download.py --repo HuggingFaceTB/SmolLM2-135M-Instruct --include '*.json' '*.safetensors' --output smol
 python tools/download.py --repo hf://datasets/HuggingFaceFW/fineweb-2 --include 'data/por_Latn/test/*' --dry-run
+
+All files come from one commit. The same command fetches only what is missing, and other patterns add to the folder.
+Files that you put there are never replaced. In a pattern, * also matches slashes, and FOLDER/ all that is below it.
 """
 
 import runpy
@@ -24,7 +27,9 @@ def build_parser() -> Parser:
     add("--include", nargs="+", metavar="PATTERN", help="only files that match, such as '*.json'")
     add("--exclude", nargs="+", metavar="PATTERN", help="no files that match")
     add("--workers", type=flags.at_least(1), default=8, metavar="N", help="files at once")
-    add("--overwrite", action="store_true", help="replace an earlier download of another repository or commit")
+    add(
+        "--overwrite", action="store_true", help="replace a download of another repository or commit, or a changed file"
+    )
     add("--dry-run", action="store_true", help="list the files and their sizes; write nothing")
     return parser
 

@@ -2,6 +2,9 @@
 
 python tools/export_gguf.py --model assistant --output assistant.gguf
 python tools/export_gguf.py --model assistant --quantize Q4_K_M --input held_out.jsonl --output assistant-q4.gguf
+
+Without --quantize, the file has the model's own dtype, which is float32 for our trainers' models. Types that need an
+importance matrix are not offered. The figures are also in a hidden manifest beside the file. See docs/gguf.md.
 """
 
 import runpy

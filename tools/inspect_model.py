@@ -2,6 +2,9 @@
 
 python tools/inspect_model.py --model OWNER/NAME
 python tools/inspect_model.py --config distributed/configs/qwen3-moe-30b.toml --tokens 150b --seq-len 4096
+
+Of a model that also takes images, only the language model counts. The learning rate and batch follow DeepSeek LLM's
+fit (docs/scaling.md). distributed/plan.py adds memory and GPU hours.
 """
 
 import runpy

@@ -3,7 +3,9 @@
     python tools/reset_weights.py --model model --output reset --dry-run
     python tools/reset_weights.py --model model --reset 'layers.*.mlp' lm_head --output reset
 
-A pattern matches whole parts of a weight's name, and may have wildcards. `attention` means those layers.
+A pattern matches whole parts of a weight's name, so layers.1 does not match layers.10, and may have a shell's
+wildcards. `attention` means the attention modules and a hybrid's recurrent layers, without the norms around them.
+`lm_head` also matches an embedding that is tied to it. Other tensors are copied bit for bit.
 """
 
 import runpy

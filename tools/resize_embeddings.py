@@ -1,6 +1,10 @@
 """Give every token a row in a model's embedding and head, add tokens, or pad the rows to a multiple.
 
 python tools/resize_embeddings.py --model model --add-special-tokens '<|tool|>' --pad-to-multiple-of 128 --output out
+
+Old tokens keep their logits, tied weights stay tied, and other tensors are copied bit for bit. A new token's row
+starts as the mean of the old tokens' rows, also where it takes over a spare one. If an id has moved, or to add words
+such as olá, which a byte-level tokenizer cannot decode as added tokens, use merge/transplant.py.
 """
 
 import runpy

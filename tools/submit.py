@@ -4,6 +4,13 @@ python tools/submit.py --cluster marvin --gpus 4 --time 1d alignment/sft.py --mo
 python tools/submit.py --cluster bender --dry-run data/filters/quality.py --input raw --output clean --language pt
 
 The words after the script are its own. With a --, only the words after that are.
+
+The template's resources are scaled to --gpus. Without GPUs, the memory of a script with several workers grows with
+--cpus, up to the node's. The job goes to the profile's first partition that fits, and a request beyond the limits in
+the profile or in sinfo is refused.
+
+It prints the job's id. With --wait, it returns the job's exit code. An argument that contains a secret is passed in
+the job's environment, and is not written to the job file.
 """
 
 import os

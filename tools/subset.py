@@ -1,6 +1,11 @@
 """Choose packed rows up to a budget of tokens. It writes an index that the trainer takes, and copies no tokens.
 
 python tools/subset.py --input packed --output packed-5b --tokens 5.3b
+
+It falls short of the budget by less than one row. With the same method and seed, a smaller subset lies inside a
+larger one. --method first is no fair sample, since best-fit packing puts the rows of long documents first: for the
+first documents, use pack.py --max-tokens. Inputs must share a tokenizer. Each of their rows takes about 30 bytes of
+memory.
 """
 
 import runpy

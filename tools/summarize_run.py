@@ -2,6 +2,10 @@
 
 python tools/summarize_run.py --input model --nodes 4
 python tools/summarize_run.py --input adamw muon --output curves
+
+Hours follow from the logged tokens and speeds. They leave out start-up and steps lost to a kill, and in pretraining
+also validation and saving. Energy is the sum over nodes and restarts. Once a run has trained further, plotting into
+the same folder needs --overwrite.
 """
 
 import runpy

@@ -3,6 +3,11 @@
 python tools/try_model.py --model assistant --language pt --output replies.json
 python tools/try_model.py --model base --mode completion --input prompts.txt --split-text line --output base.json
 python tools/try_model.py --model assistant --language hi --time-batches 1 8 32 --output speed.json
+
+Our tokenizers all have a chat template, so give a base model --mode completion. Prompts are the prompt, text or
+messages of --input, without a conversation's last answer. The model-written samples are in English, Portuguese,
+German, Hindi and Bengali. Decoding is greedy without --temperature, and the model's own penalties and sampling
+cut-offs are off.
 """
 
 import runpy

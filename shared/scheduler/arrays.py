@@ -1,4 +1,8 @@
-"""What an array stage asks of Slurm: for each task, and for the small job that follows each array."""
+"""What an array stage asks of Slurm: for each task, and for the small job that follows each array.
+
+A --time above the site's limit is cut to it, since tasks continue. Unless a partition is named, arrays avoid those that
+run fewer of a user's jobs at once than the array would. More tasks than Slurm's MaxArraySize become several arrays.
+"""
 
 from llm_foundry.shared.scheduler.profile import ClusterProfile
 from llm_foundry.shared.scheduler.resources import Allocation, ResourceRequest, allocate, count_jobs_at_once, shorten

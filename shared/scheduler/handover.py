@@ -1,6 +1,14 @@
 """The handover of a job that Slurm does not requeue: it submits a successor, which takes its place in the queue.
 
 shared/shell/job.sh runs this file as: handover.py PID RESTARTS. It needs nothing but the standard library.
+
+The successor has the same file, name, arguments, environment and log, and the options in _FIELDS and _VARIABLES. Its
+Slurm comment lists the jobs before it. A job file starts again from its top. If it ends in `exec`, as the templates do,
+only that last command gets its arguments again, so the lines before it must not need "$@".
+
+The job that hands over exits with 75. An array's task exits with 0, so that the array can still succeed, and its
+successor keeps its index and the array's throttle. A cancelled job never has a successor, and a preempted one has one
+if it saves within the grace period.
 """
 
 import os

@@ -1,4 +1,7 @@
-"""Commands that need the internet, which a job at a site with `offline = yes` does not have."""
+"""Commands that need the internet, which a job at a site with `offline = yes` does not have.
+
+They are refused when they are submitted. After a plain sbatch, the job fails with the same reason as it starts.
+"""
 
 import argparse
 import os

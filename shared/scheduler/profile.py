@@ -1,4 +1,10 @@
-"""Cluster profiles, read by shared/shell/settings.sh, which the jobs themselves use too."""
+"""Cluster profiles, read by shared/shell/settings.sh, which the jobs themselves use too.
+
+A setting in the environment wins over personal.conf, or the file that LLM_FOUNDRY_PERSONAL names, and that over the
+profile. The cluster is the first of: the setting `cluster`; SLURM_CLUSTER_NAME, if it names a profile other than
+Marvin's and Bender's; the job's partition (`gpu` means Marvin, and else `a100` or `a40` Bender); SLURM_CLUSTER_NAME if
+it is set; the host name.
+"""
 
 import os
 import subprocess

@@ -1,4 +1,8 @@
-"""Submits one script as one Slurm job."""
+"""Submits one script as one Slurm job.
+
+Templates do not name --requeue, which some sites refuse. A job that can continue gets it here unless `requeue = no`,
+and is submitted without it if Slurm refuses.
+"""
 
 import uuid
 from pathlib import Path

@@ -1,4 +1,7 @@
-"""Runs side by side: a table, and as a stage also `summary.json` and plots."""
+"""Runs side by side: a table, and as a stage also `summary.json` and plots.
+
+`summary.json` has version 1. Long curves and branches are treated as in the report.
+"""
 
 import json
 from collections.abc import Sequence

@@ -1,4 +1,9 @@
-"""The stage that tries a model on a few prompts, and writes one JSON file."""
+"""The stage that tries a model on a few prompts, and writes one JSON file.
+
+The file (version 1) has `settings`, `summary`, `speed` and `replies`. `cut_off` marks replies that reached
+--max-new-tokens, and `empty` those without text. `script_share` is the share of a reply's letters that are in the
+language's script, and `drifted` says whether that is below 0.85.
+"""
 
 import json
 from dataclasses import dataclass, replace

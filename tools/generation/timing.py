@@ -1,4 +1,9 @@
-"""Timing of a model's generation with transformers."""
+"""Timing of a model's generation with transformers.
+
+Each figure is the median of three calls of `generate` after a warm-up, with exactly --max-new-tokens in each row.
+`later_token_seconds` is for each token after the first, and `tokens_per_second` is the whole batch's over the whole
+call. A batch that exceeds the GPU's memory is marked, and the other results are kept.
+"""
 
 import statistics
 import time

@@ -1,4 +1,8 @@
-"""A model's config and weights, as llama.cpp names and orders them."""
+"""A model's config and weights, as llama.cpp names and orders them.
+
+All families may have tied heads, a padded vocabulary, and linear or YaRN scaling of RoPE. _FAMILIES has the other
+kinds.
+"""
 
 import math
 from collections.abc import Iterator

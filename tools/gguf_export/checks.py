@@ -1,4 +1,9 @@
-"""Comparing a GGUF file in llama.cpp with its model in transformers."""
+"""Comparing a GGUF file in llama.cpp with its model in transformers.
+
+The ids of all texts, and of three chats through llama.cpp's own Jinja, must be equal, and each stop token must end a
+reply. In float32, on passages of up to 1,024 tokens, no logit may be off by more than 0.01 at 95% of the tokens. A
+quantised file's bits per byte must be finite, and a rise above 5% gets a warning.
+"""
 
 import math
 from dataclasses import dataclass

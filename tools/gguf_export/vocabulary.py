@@ -2,6 +2,9 @@
 
 GGUF holds no rules for splitting or normalising text, only the name of a set that llama.cpp has built in. A tokenizer
 with other rules loads there without an error and gives other ids, so it is refused here.
+
+llama.cpp adds BOS to chats and plain prompts alike. If the tokenizer adds one and the chat template does not, the file
+follows the template.
 """
 
 import json

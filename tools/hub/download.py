@@ -2,6 +2,8 @@
 
 The folder is no stage, since a repository may have a manifest of its own. It has a `.foundry/` until the last file is
 there, so that no script takes half a data set for the whole.
+
+`.download.json` (version 1) records the repository, the commit and the files' sizes.
 """
 
 import os

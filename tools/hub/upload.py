@@ -1,4 +1,12 @@
-"""Uploading folders, files and checkpoints to branches of a repository."""
+"""Uploading folders, files and checkpoints to branches of a repository.
+
+Files are compared with the branch by their hashes, and the missing ones are sent 100 to a commit. Weights and their
+config go together in the last commit, so a branch never mixes two models. A new branch starts without the weights and
+data of `main`.
+
+Old files that could be loaded with the new ones, or in their place, stop the upload: weights or data in the same
+folder, or a chat template, generation config or token list that the new model lacks.
+"""
 
 import json
 import tempfile

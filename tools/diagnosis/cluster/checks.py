@@ -1,4 +1,8 @@
-"""The checks of the cluster test. Each says which jobs it needs, and judges what they left in its folder."""
+"""The checks of the cluster test. Each says which jobs it needs, and judges what they left in its folder.
+
+The jobs are built from the templates and the profile, as those of submit.py are. None asks for more than ten minutes,
+except the array's follow-up job, which asks for up to an hour and needs seconds.
+"""
 
 import json
 import re

@@ -1,4 +1,8 @@
-"""Takes out of a report what would identify its user: credentials, names, addresses and private paths."""
+"""Takes out of a report what would identify its user: credentials, names, addresses and private paths.
+
+The user's name, groups, account, QOS, home, workspace, checkout and environment become placeholders such as $USER.
+Other paths outside the system's folders keep only their last part.
+"""
 
 import getpass
 import grp

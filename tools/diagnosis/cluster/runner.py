@@ -1,4 +1,7 @@
-"""Runs the cluster test: submit all checks at once, watch them until the deadline, and leave no job behind."""
+"""Runs the cluster test: submit all checks at once, watch them until the deadline, and leave no job behind.
+
+At the deadline, at Ctrl-C, on `kill` and when the terminal is lost, it cancels its jobs and still writes the report.
+"""
 
 import os
 import signal
