@@ -13,12 +13,13 @@ helpers.use_this_checkout()
 
 
 def count_graphs(world, parallel, training):
+    from test_compiling import BATCHES, GRAPHS
+
     from llm_foundry.distributed.modeling.architecture import build_model_config
     from llm_foundry.distributed.training.build import build_objective
     from llm_foundry.distributed.training.parallelize import ParallelLayout
     from llm_foundry.distributed.training_config import ParallelConfig, TrainingConfig
 
-    from test_compiling import BATCHES, GRAPHS
     from training_helpers import LLAMA
 
     # A layer is larger than DDP's first bucket, at which torch would cut its graph.
