@@ -3,6 +3,7 @@
 This file is also what the ranks run.
 """
 
+import json
 import random
 import sys
 from pathlib import Path
@@ -126,6 +127,21 @@ def test_dealing_gives_out_each_update_once_and_balances_the_work():
         loads = [sum(update.flops for update in own) for own in by_rank]
         busiest = by_rank[loads.index(max(loads))]
         assert max(loads) - min(update.flops for update in busiest) <= min(loads)
+
+
+@pytest.mark.full
+def test_the_benchmark_picks_each_best_rate_and_compares_on_other_seeds(tmp_path):
+    source = helpers.write(tmp_path / "a.jsonl", helpers.documents(50))
+    rates = {"adamw_rates": [1e-9, 1e-2], "muon_rates": [1e-9, 0.1], "other_rates": [1e-9, 2e-2]}
+    printed = helpers.run("tools/benchmarks/muon", input=source, steps=6, seeds=[1], **rates)
+    found = json.loads(printed[printed.rindex("\n{\n") :])
+    assert found["settings"] == {
+        "adamw": {"learning_rate": 1e-2},
+        "muon": {"optim": "muon", "muon_learning_rate": 0.1, "learning_rate": 2e-2},
+    }
+    assert found["adamw_losses"] != [found["adamw_loss_by_rate"]["0.01"]]
+    enough = [int(steps) for steps, losses in found["muon_losses_by_steps"].items() if losses <= found["adamw_losses"]]
+    assert found["muon_steps_needed"] == min(enough)
 
 
 if __name__ == "__main__":

@@ -2,14 +2,15 @@
 
     python tools/benchmarks/muon.py --input portuguese.jsonl.gz
 
-Each optimizer's learning rate is swept on distributed/configs/tiny.toml. Every run has a whole schedule of
-its own, since the middle of a long run, at its full rate, says little about the end of a short one.
+The rates are swept on distributed/configs/tiny.toml with seed 0, and the best are compared on other seeds. Every run has
+a whole schedule of its own, since the middle of a long run, at its full rate, says little about the end of a short one.
 """
 
 import json
 import runpy
 import tempfile
 from pathlib import Path
+from statistics import mean
 from typing import Any
 
 if not __package__:
@@ -21,8 +22,7 @@ from llm_foundry.shared.stages.metrics import METRICS, read_metrics
 from llm_foundry.shared.utils.install import ROOT
 from llm_foundry.tools.benchmarks.measure import run_script, to_overrides
 
-SHORTER_SHARES = (2 / 3, 0.6, 0.5, 0.4, 0.3)
-LONGER_SHARES = (0.8, 1.0)
+FIRST_SHARE, SHORTER_SHARES, LONGER_SHARES = 0.54, (0.4, 0.3, 0.2), (0.6, 0.8, 1.0)
 
 
 def build_parser() -> Parser:
@@ -32,6 +32,9 @@ def build_parser() -> Parser:
     add("--steps", type=flags.at_least(1), default=450, help="of AdamW")
     add("--adamw-rates", nargs="+", type=float, default=[1e-3, 2e-3, 4e-3, 8e-3], help="to sweep")
     add("--muon-rates", nargs="+", type=float, default=[0.005, 0.01, 0.02, 0.04], help="to sweep")
+    what = "to sweep for the weights that Muon leaves to AdamW"
+    add("--other-rates", nargs="+", type=float, default=[2e-3, 6e-3, 1.6e-2, 4e-2], help=what)
+    add("--seeds", nargs="+", type=flags.at_least(1), default=[1, 2, 3], help="to compare on")
     return parser
 
 
@@ -44,7 +47,6 @@ def prepare(inputs: list[str], root: Path) -> None:
 
 
 def measure_final_loss(root: Path, steps: int, **training: object) -> float:
-
     with tempfile.TemporaryDirectory() as folder:
         run_script(
             "distributed/train",
@@ -58,31 +60,41 @@ def measure_final_loss(root: Path, steps: int, **training: object) -> float:
         return float(round(list(read_metrics(Path(folder, "model", METRICS)))[-1]["eval_loss"], 4))
 
 
-def compare(root: Path, steps: int, adamw_rates: list[float], muon_rates: list[float]) -> dict[str, Any]:
-    adamw = {rate: measure_final_loss(root, steps, learning_rate=rate) for rate in adamw_rates}
-    adamw_rate = min(adamw, key=adamw.__getitem__)
+def compare(root: Path, args: Args) -> dict[str, Any]:
+    first = max(1, round(FIRST_SHARE * args.steps))
+    found: dict[str, Any] = {"adamw_steps": args.steps, "muon_steps_in_sweeps": first}
 
-    def with_muon(count: int, rate: float) -> float:
-        return measure_final_loss(root, count, optim="muon", muon_learning_rate=rate, learning_rate=adamw_rate)
+    def sweep(name: str, key: str, rates: list[float], steps: int, **training: object) -> dict[str, Any]:
+        """Return `training` with the best of `rates` for `key`."""
+        if len(rates) > 1:
+            losses = found[name] = {rate: measure_final_loss(root, steps, **training | {key: rate}) for rate in rates}
+            rates = sorted(rates, key=losses.__getitem__)
+        return training | {key: rates[0]}
 
-    first, *shorter = (max(1, round(share * steps)) for share in SHORTER_SHARES)
-    muon = {rate: with_muon(first, rate) for rate in muon_rates}
-    muon_rate = min(muon, key=muon.__getitem__)
-    by_steps, goal = {first: muon[muon_rate]}, adamw[adamw_rate]
+    def on_seeds(steps: int, training: dict[str, Any]) -> list[float]:
+        return [measure_final_loss(root, steps, seed=seed, **training) for seed in args.seeds]
+
+    adamw = sweep("adamw_loss_by_rate", "learning_rate", args.adamw_rates, args.steps)
+    muon = sweep("muon_loss_by_rate", "muon_learning_rate", args.muon_rates, first, optim="muon", **adamw)
+    muon = sweep("muon_loss_by_other_rate", "learning_rate", args.other_rates, first, **muon)
+    adamw_losses, by_steps = on_seeds(args.steps, adamw), {first: on_seeds(first, muon)}
+
+    def meets_goal(steps: int) -> bool:
+        return mean(by_steps[steps]) <= mean(adamw_losses)
+
     # Go shorter until Muon misses the goal, or longer until it meets it.
-    met = by_steps[first] <= goal
-    for count in shorter if met else (round(share * steps) for share in LONGER_SHARES):
-        by_steps[count] = with_muon(count, muon_rate)
-        if (by_steps[count] <= goal) != met:
+    for share in SHORTER_SHARES if meets_goal(first) else LONGER_SHARES:
+        steps = max(1, round(share * args.steps))
+        by_steps[steps] = on_seeds(steps, muon)
+        if meets_goal(steps) != meets_goal(first):
             break
-    needed = min((count for count, loss in by_steps.items() if loss <= goal), default=None)
-    return {
-        "adamw_steps": steps,
-        "adamw_loss_by_rate": adamw,
-        f"muon_loss_by_rate_at_{first}_steps": muon,
-        "muon_loss_by_steps": by_steps,
+    needed = min(filter(meets_goal, by_steps), default=None)
+    return found | {
+        "settings": {"adamw": adamw, "muon": muon},
+        "adamw_losses": adamw_losses,
+        "muon_losses_by_steps": by_steps,
         "muon_steps_needed": needed,
-        "ratio": needed and round(needed / steps, 2),
+        "ratio": needed and round(needed / args.steps, 2),
     }
 
 
@@ -90,7 +102,7 @@ def compare(root: Path, steps: int, adamw_rates: list[float], muon_rates: list[f
 def main(args: Args) -> None:
     with tempfile.TemporaryDirectory() as folder:
         prepare(args.input, Path(folder))
-        print(json.dumps(compare(Path(folder), args.steps, args.adamw_rates, args.muon_rates), indent=2))
+        print(json.dumps(compare(Path(folder), args), indent=2))
 
 
 if __name__ == "__main__":
