@@ -180,6 +180,7 @@ def test_a_ladder_is_fitted_to_cooldowns_that_equal_unbroken_runs(prepared, tmp_
     parameters = AutoModelForCausalLM.from_pretrained(unbroken / "model").num_parameters()
     expected = {"rung": "w32-12", "parameters": parameters, "tokens": last["tokens"], "loss": last["eval_loss"]}
     assert expected.items() < fitted["points"][-1].items() and fitted["held_out"]["loss"] == last["eval_loss"]
+    assert (fitted["tokenizer"], fitted["seq_len"]) == (manifest(rung / "rows")["tokenizer"]["hash"], 32)
     (forecast,), unique = fitted["forecasts"], manifest(rung / "rows")["counts"]["tokens"]
     assert forecast["unique_tokens"] == pytest.approx(unique, rel=1e-3)
     assert forecast["low"] < forecast["loss"] == pytest.approx(read_ladder(out)[0].predict_loss(1e5, 5000, unique))
