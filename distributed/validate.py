@@ -2,6 +2,8 @@
 
 python distributed/validate.py --model model --datasets packed/validation
 python distributed/validate.py --model checkpoints --step 250 --datasets packed/news packed/books
+
+With --output, it writes the curve of score against length instead, from the rows that one document fills.
 """
 
 import runpy
@@ -12,6 +14,7 @@ if not __package__:
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Args, Parser, script
+from llm_foundry.shared.utils.errors import UserError
 
 
 def build_parser() -> Parser:
@@ -23,11 +26,25 @@ def build_parser() -> Parser:
     add("--tokenizer", help="if the model has none")
     add("--batch-size", type=count, default=8, metavar="N", help="rows in one pass")
     add("--max-rows", type=count, metavar="N", help="score a fixed random sample of each data set")
+    add("--baseline", metavar="MODEL", help="a second model for the curve, such as the one before a long phase")
+    flags.add_output_flags(parser, "folder for scores.jsonl and length.png, by position in a document", required=False)
     return parser
 
 
-@script(build_parser, extra="distributed")
+def check_flags(args: Args) -> None:
+    if not args.output and (args.baseline or args.dry_run or args.overwrite):
+        raise UserError("--baseline, --dry-run and --overwrite need --output.")
+
+
+@script(build_parser, extra="distributed", check=check_flags)
 def main(args: Args) -> None:
+    check_flags(args)
+    if args.output:
+        from llm_foundry.distributed.training.length_curve import write_length_curve
+
+        names = ({"baseline": args.baseline} if args.baseline else {}) | {"model": args.model}
+        write_length_curve(names, args.step, args.datasets, args.tokenizer, args.max_rows, args.output_options)
+        return
     from llm_foundry.distributed.training.perplexity import print_scores
     from llm_foundry.distributed.training_config import TrainingConfig
 

@@ -4,16 +4,19 @@ A phase keeps what it does not set from the phase before. That holds for the lea
 keys lengthens the schedule under way, and one with any starts a new schedule at the rate where the last one ended.
 """
 
+import argparse
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, fields, replace
 from itertools import takewhile
+from pathlib import Path
 from typing import Any
 
-from llm_foundry.distributed.run_config import MixtureSource, PretrainingConfig, TrainingPhase
+from llm_foundry.distributed.run_config import MixtureSource, PretrainingConfig, TrainingPhase, read_sections
 from llm_foundry.distributed.training.schedule import follow_schedule
 from llm_foundry.distributed.training_config import BATCH_KEYS, ParallelConfig, TrainingConfig, require
+from llm_foundry.shared.training.tracking_config import TrackingConfig
 from llm_foundry.shared.utils.config import build, check_keys
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.logs import log
@@ -95,6 +98,23 @@ def split_phases(config: PretrainingConfig) -> list[PretrainingConfig]:
             parallel = build(ParallelConfig, asdict(before.parallel) | table.parallel, "parallel")
             configs.append(_change_sources(replace(before, training=training, parallel=parallel, phase=phase), table))
     return configs or [config]
+
+
+def read_phase_sections(
+    args: argparse.Namespace, number: int | None
+) -> tuple[dict[str, Any], TrainingConfig, ParallelConfig]:
+    """Return what `read_sections` does, with one phase as if it were the whole run. That is enough for an estimate."""
+    model, training, parallel = read_sections(args)
+    if not (tables := args.sections.get("phases", [])):
+        require(number is None, "--phase needs a --config with [[phases]].")
+        return model, training, parallel
+    if not number or number > len(tables):
+        raise UserError(f"The run has phases. Give --phase, from 1 to {len(tables)}, and that phase's --seq-len.")
+    whole = PretrainingConfig(model, training, parallel, TrackingConfig(), [], [], None, Path(), phases=tables)
+    own = split_phases(replace(whole, dummy_seq_len=1))[number - 1]
+    assert own.phase
+    positions = {key: value for changes in own.phase.rope for key, value in changes.items() if "rope" not in key}
+    return model | positions, replace(own.training, max_steps=len(own.phase.steps)), own.parallel
 
 
 def _place_phase(table: _PhaseTable, before: TrainingPhase | None, later: list[_PhaseTable]) -> TrainingPhase:
