@@ -19,6 +19,7 @@ from llm_foundry.distributed.train import build_parser
 from llm_foundry.distributed.training.loop import Pretrainer
 from llm_foundry.distributed.training.schedule import get_lr_factor
 from llm_foundry.shared.scheduler.preemption import StopRequest
+from llm_foundry.shared.tokens.dataset import open_dataset
 from llm_foundry.shared.utils.errors import UserError
 
 from helpers import (
@@ -30,6 +31,7 @@ from helpers import (
     documents,
     main,
     manifest,
+    read_jsonl,
     refused,
     run,
     start,
@@ -52,6 +54,7 @@ from training_helpers import (
     weight_bytes,
 )
 
+VALIDATE, EXAMPLE = "distributed/validate", ROOT / "distributed/configs/llama-1b-phases.toml"
 MODEL = LLAMA | {"max_position_embeddings": 32, "rope_parameters": {"rope_type": "default", "rope_theta": 100.0}}
 YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 32}
 TRAINING = {"max_steps": None, "lr_scheduler_type": "constant", "warmup_steps": 2, "save_steps": 2}
@@ -177,7 +180,7 @@ def test_the_export_has_the_last_positions_and_the_trainers_logits(flags_of, cop
 @pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=pytest.mark.full)])
 def test_a_run_that_is_killed_in_each_phase_has_the_unbroken_runs_losses(ranks, flags_of, unbroken, tmp_path):
     def launch(folder):
-        flags = flags_of(folder) | {"set": ["phases.long.parallel.strategy=fsdp"]}
+        flags = flags_of(folder) | {"set": ["phases.cooldown.strategy=fsdp", f"phases.long.context={ranks}"]}
         return start_ranks(ranks, ROOT / f"{TRAIN}.py", *words_of(**flags)) if ranks > 1 else [start(TRAIN, **flags)]
 
     def has_logged(step):
@@ -313,6 +316,48 @@ def test_a_dry_run_shows_every_phase_and_set_reaches_them(flags_of, data, tmp_pa
 def test_a_mistake_in_any_phase_is_refused_before_the_first_step(given, expected, flags_of, tmp_path):
     assert expected in refused(TRAIN, **flags_of(tmp_path), set=given)
     assert not (tmp_path / "checkpoints").exists()
+
+
+def test_a_dry_run_refuses_rows_that_a_late_phases_ranks_cannot_share(flags_of, tmp_path):
+    assert "In phase 3" in refused(TRAIN, **flags_of(tmp_path), set="phases.3.context=3", dry_run=True)
+
+
+def test_the_shipped_example_passes_a_dry_run(prepared, data, tmp_path):
+    given = [f"phases.cooldown.sources={data}/better", f"phases.long.sources={data}/long"]
+    flags = run_flags(prepared, tmp_path) | {"config": EXAMPLE}
+    assert "Steps 20,001 to 21,000, phase 3 (long)" in run(TRAIN, **flags, set=given, dry_run=True)
+
+
+def test_the_report_and_the_card_show_the_phases(copy):
+    run("tools/report", input=copy, output=copy / "report")
+    page = (copy / "report/report.html").read_text()
+    assert "From step 10:" in page and "rope_parameters.rope_theta: 100.0 -" in page
+    assert "by size, then 1, then 0" in "".join(path.read_text() for path in (copy / "report").rglob("*.md"))
+
+
+def test_the_curve_has_stock_transformers_losses_by_position(unbroken, data, prepared, tmp_path):
+    run("distributed/export", checkpoint=unbroken / "checkpoints", step=9, output=tmp_path / "before")
+    flags = {
+        "baseline": unbroken / "checkpoints/step-00000009",
+        "model": unbroken / "model",
+        "output": tmp_path / "out",
+    }
+    run(VALIDATE, **flags, datasets=data / "long-validation")
+    dataset = open_dataset(str(data / "long-validation"))
+    whole = [piece.tolist() for index in range(len(dataset)) for piece in dataset.row(index) if len(piece) == 64]
+    assert 0 < len(whole) < len(dataset)
+    ids, expected = torch.tensor(whole), []
+    for folder in (tmp_path / "before", unbroken / "model"):
+        logits = AutoModelForCausalLM.from_pretrained(folder)(ids).logits.detach()
+        losses = torch.nn.functional.cross_entropy(logits[:, :-1].mT, ids[:, 1:], reduction="none")
+        expected += [part.mean().item() for part in losses.split([15, 16, 32], dim=1)]
+    lines = read_jsonl(tmp_path / "out/scores.jsonl")
+    assert [line["length"] for line in lines] == [16, 32, 64] * 2
+    assert [line["loss"] for line in lines] == pytest.approx(expected, abs=1e-5)
+    assert (tmp_path / "out/length.png").read_bytes().startswith(b"\x89PNG")
+    assert "already finished" in run(VALIDATE, **flags, datasets=data / "long-validation")
+    run(PACK, input=prepared / "tokens", output=tmp_path / "short", seq_len=4096)
+    assert "fills a row of 4,096" in refused(VALIDATE, **flags, datasets=tmp_path / "short")
 
 
 def test_learned_positions_cannot_grow(flags_of, phases, tmp_path):

@@ -18,6 +18,7 @@ NEEDED = {
     "continued-pretraining": {"model": "model", "language": "de", "benchmarks": "german"},
     "corpus": {"input": "text", "language": "de", "positives": "good"},
     "instructions": {"input": "text", "language": "de", "teacher": "model"},
+    "long-context": {"model": "model", "input": "text", "replay": "text"},
     "new-language": {"language": "de"},
     "rejection-sampling": {"model": "model"},
     "win-rate": {"input": "text", "model": "model", "baseline": "model", "judge": "model"},

@@ -33,6 +33,7 @@ RECIPES = {
     "continued-pretraining": {"model": "base", "input": "raw", "benchmarks": "portuguese"},
     "instructions": {"input": "raw", "language": "pt", "teacher": "base"},
     "adapt": {"model": "base", "language": "pt", "base": "base", "chats": "chats"},
+    "long-context": {"model": "base", "input": "raw", "replay": "raw"},
     "rejection-sampling": {"model": "base"},
     "win-rate": {"input": "raw", "model": "base", "baseline": "base", "judge": "base"},
 }

@@ -49,7 +49,7 @@ from llm_foundry.shared.utils.logs import log
 from llm_foundry.shared.utils.progress import show_progress
 from llm_foundry.shared.utils.seeds import derive_seed, permute
 
-_FIRST_RANGE = 16
+_FIRST_POWER = 4  # the ranges of positions end at 16, 32, 64 and so on
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ def write_length_curve(
     reads = [each.folder for each in (*datasets, *models.values())]
     inputs, contents = [each.identity() for each in datasets], hash_datasets(datasets)
     job = StageJob(out.script, settings | {"max_rows": rows}, inputs, reads, contents=contents)
-    with init_world(out.dry_run) as world:
+    with init_world(out.dry_run, TrainingConfig.ddp_timeout) as world:
         lines = []
         for label, model in models.items() if not out.dry_run and decide(job, out) is not Action.NOTHING else ():
             lines += [{"model": label} | line for line in _score_model(model, chosen, world)]
@@ -123,11 +123,7 @@ def _score_model(model: _ScoredModel, sources: dict[str, list[NDArray[Any]]], wo
     lines = []
     for source, rows in sources.items():
         length, own = len(rows[0]), rows[world.rank :: world.size]
-        edges = [
-            1,
-            *(1 << power for power in range(length.bit_length()) if _FIRST_RANGE <= 1 << power < length),
-            length,
-        ]
+        edges = [1, *(1 << power for power in range(_FIRST_POWER, (length - 1).bit_length())), length]
         losses = torch.zeros(len(edges) - 1, dtype=torch.float64)
         with eval_mode(objective), show_progress(source, len(own), quiet=not world.is_main) as report:
             for number, row in enumerate(own, 1):

@@ -21,7 +21,7 @@ from llm_foundry.distributed.modeling.architecture import (
     check_row_length,
     describe_config,
 )
-from llm_foundry.distributed.modeling.checks import check_balanced
+from llm_foundry.distributed.modeling.checks import check_balanced, check_context_parallel
 from llm_foundry.distributed.modeling.fp8 import MULTIPLE
 from llm_foundry.distributed.modeling.freezing import freeze_weights
 from llm_foundry.distributed.modeling.weights import fetch_new_tokens
@@ -108,6 +108,8 @@ def make_plan(config: PretrainingConfig, ranks: int, own: Checkpoint | None, sto
         check_balanced(architecture, config.model)
     check_scalable(architecture, config.training.base_width)
     masking = check_data(architecture, tokenizer, [*mixture.datasets, *validation], config.training)
+    lengths = [mixture.seq_len, *(get_max_length([dataset]) for dataset in validation)]
+    check_context_parallel(architecture, config.training, config.parallel.context, lengths)
     start = own or (find_checkpoint(config.branch_from) if config.branch_from else None)
     base = InitialWeights.from_config(config)
     new_tokens = fetch_new_tokens(config.model.get("name_or_path"))
