@@ -43,6 +43,7 @@ from training_helpers import (
     LLAMA,
     assert_same_run,
     finish_ranks,
+    flip_bit,
     history,
     kill_ranks,
     metrics,
@@ -198,6 +199,29 @@ def test_a_run_that_is_killed_in_each_phase_has_the_unbroken_runs_losses(ranks, 
     assert_identical(tmp_path, unbroken)
 
 
+@pytest.mark.full
+def test_on_other_ranks_every_phase_keeps_its_batch(flags_of, tmp_path, watch):
+    run(TRAIN, **flags_of(tmp_path / "one", global_batch_tokens=None))
+    watch.stop_at = (7,)
+    run(TRAIN, **(flags := flags_of(tmp_path, global_batch_tokens=None)))
+    finish_ranks(start_ranks(2, ROOT / f"{TRAIN}.py", *words_of(**flags)))
+    assert_same_run(tmp_path, tmp_path / "one")
+    assert not (tmp_path / "checkpoints/abandoned-1").exists()
+
+
+def test_a_damaged_end_of_a_phase_is_passed_over(flags_of, copy, unbroken, watch):
+    run("distributed/rewind", checkpoint=copy / "checkpoints", to_step=9)
+    flip_bit(copy / "checkpoints/step-00000009/state/__0_0.distcp")
+    run(TRAIN, **flags_of(copy))
+    assert min(watch.rows) == 6
+    assert_identical(copy, unbroken)
+
+
+def test_dummy_data_stands_in_for_the_sources_of_all_phases(flags_of, phases, tmp_path):
+    run(TRAIN, **flags_of(tmp_path, edited(phases, 3, sources="nowhere"), save_steps=99), dummy_data=16)
+    assert metrics(tmp_path, "phase_number")[-1] == 3
+
+
 def test_stops_in_phases_and_at_their_borders_change_nothing(flags_of, unbroken, tmp_path, watch):
     watch.stop_at = (5, 6, 9)
     for step in watch.stop_at:
@@ -319,7 +343,8 @@ def test_a_mistake_in_any_phase_is_refused_before_the_first_step(given, expected
 
 
 def test_a_dry_run_refuses_rows_that_a_late_phases_ranks_cannot_share(flags_of, tmp_path):
-    assert "In phase 3" in refused(TRAIN, **flags_of(tmp_path), set="phases.3.context=3", dry_run=True)
+    flags = flags_of(tmp_path, global_batch_tokens=384)
+    assert "In phase 3 (long): parallel.context" in refused(TRAIN, **flags, set="phases.3.context=3", dry_run=True)
 
 
 def test_the_shipped_example_passes_a_dry_run(prepared, data, tmp_path):

@@ -65,6 +65,7 @@ ADDED_SINCE_RELEASE |= {"tokenizer/extend.py"}
 ADDED_SINCE_RELEASE |= {"data/tokenization/import_tokens.py"}
 ADDED_SINCE_RELEASE |= {"synthetic/replay.py"}
 ADDED_SINCE_RELEASE |= {"alignment/distill.py", "tools/corpus_stats.py"}
+ADDED_SINCE_RELEASE |= {"distributed/validate.py"}  # its --output
 NO_FINGERPRINT = {"tools/download.py", "tools/upload.py", "tools/quickstart.py"}  # the last is tools/run.py
 NO_FINGERPRINT |= {"distributed/convert_config.py", "tools/experiment.py"}
 NO_FINGERPRINT |= {"distributed/plan.py"}
