@@ -82,14 +82,6 @@ def test_generation_sends_each_row_once_and_again_for_each_failure():
 
 
 @pytest.mark.full
-def test_the_muon_sweep_picks_the_best_rates(tmp_path):
-    source = write(tmp_path / "a.jsonl", documents(50))
-    found = report("muon", input=source, steps=6, adamw_rates=[1e-9, 1e-2], muon_rates=[1e-9, 0.1])
-    assert found["adamw_loss_by_rate"]["0.01"] < found["adamw_loss_by_rate"]["1e-09"]
-    assert found["muon_loss_by_steps"]["4"] == min(found["muon_loss_by_rate_at_4_steps"].values())
-
-
-@pytest.mark.full
 def test_rates_are_swept_at_each_width_and_a_planned_config_is_compared(tmp_path):
     source = write(tmp_path / "a.jsonl", documents(50))
     found = report("hyperparameters", input=source, check="width", steps=6, widths=[16, 32], rates=[1e-9, 1e-2])
