@@ -15,7 +15,6 @@ from llm_foundry.distributed.run_config import PretrainingConfig
 from llm_foundry.distributed.training.schedule import get_lr_factor
 from llm_foundry.shared.models.files import hash_model_files
 from llm_foundry.shared.models.migration import identify_model, iter_legacy_identities
-from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.tokens.dataset import TokenDataset, hash_datasets
 from llm_foundry.shared.utils.config import diff_settings
 from llm_foundry.shared.utils.errors import UserError
@@ -66,10 +65,10 @@ def has_changed(start: Checkpoint, contents: dict[str, str]) -> bool:
 
 def choose_separate_run_folder(config: PretrainingConfig, datasets: list[TokenDataset]) -> Path:
     """Return a subfolder that is named after all that decides the weights at the end of the run or its first phase."""
-    ignored = [*training_config.EXCLUDED_FROM_FINGERPRINT, *training_config.EXCLUDED_FROM_RUN_NAME]
+    ignored = [*training_config.EXCLUDED_FROM_RUN_NAME]
     ignored += ["per_device_train_batch_size"] if config.training.global_batch_tokens else []
-    defaults = settings_of(training_config.TrainingConfig())
-    training = settings_of(config.training, ignored)
+    defaults = training_config.TrainingConfig().to_settings()
+    training = {key: value for key, value in config.training.to_settings().items() if key not in ignored}
     training = {key: value for key, value in training.items() if (key, value) not in defaults.items()}
     model = {key: value for key, value in config.model.items() if key not in ("name_or_path", "config_file")}
     config_file = (path := config.model.get("config_file")) and identify_file(Path(path))

@@ -30,11 +30,10 @@ from llm_foundry.distributed.run_config import PretrainingConfig
 from llm_foundry.distributed.training.batch_size import plan_batch_rows
 from llm_foundry.distributed.training.identity import InitialWeights, check_same_model, has_changed, hash_inputs
 from llm_foundry.distributed.training.loop import TrainState
-from llm_foundry.distributed.training_config import EXCLUDED_FROM_FINGERPRINT, TrainingConfig
+from llm_foundry.distributed.training_config import TrainingConfig
 from llm_foundry.shared.models.checkpoints import RECORD
 from llm_foundry.shared.models.meta_model import build_empty_model, is_masked_lm
 from llm_foundry.shared.models.tokenizer import get_vocab_size, hash_vocabulary, load_tokenizer, pin_tokenizer
-from llm_foundry.shared.stages.fingerprint import settings_of
 from llm_foundry.shared.stages.manifest import Manifest
 from llm_foundry.shared.tokens.dataset import TokenDataset, get_max_length
 from llm_foundry.shared.training.divergence import DivergenceDetector
@@ -116,6 +115,7 @@ def make_plan(config: PretrainingConfig, ranks: int, own: Checkpoint | None, sto
     if config.training.is_partial:  # so that a dry run finds a pattern that matches nothing
         freeze_weights(build_empty_model(architecture), config.training, new_tokens, torch.device("cpu"))
     recorded = (start.record if start else stored or {}).get("settings", {}).get("initial_weights")
+    earlier: Any = {} if config.phase else stored or (own.record if own else {})
     contents = hash_inputs(base, mixture.datasets)
     sources = list(zip(mixture.names, config.sources, strict=True))
     settings = {
@@ -123,7 +123,7 @@ def make_plan(config: PretrainingConfig, ranks: int, own: Checkpoint | None, sto
         "initial_weights": base and base.identity(recorded),
         "branched_from": _find_branch_origin(config, own, start),
         "tokenizer": encoded_with["hash"],
-        "training": settings_of(config.training, EXCLUDED_FROM_FINGERPRINT),
+        "training": config.training.to_settings(earlier.get("settings", {}).get("training")),
         "data": [[name, source.weight, source.epochs] for name, source in sources],
         "dummy_data": bool(config.dummy_seq_len),
         "rewinds": own.record["rewinds"] if own else 0,
