@@ -1,4 +1,8 @@
-"""Scores of a choice task that move while its accuracy is still at chance. They need no further requests."""
+"""Scores of a choice task that move while its accuracy is still at chance. They need no further requests.
+
+If an item has several right answers, their probabilities are added, and the bits are the first one's. An answer's bytes
+include its leading space.
+"""
 
 import math
 from typing import Any

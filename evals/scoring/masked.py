@@ -2,6 +2,9 @@
 
 Each scored token is masked in a copy of its text, and the log-probabilities of the hidden tokens are summed. So a text
 of n tokens takes n rows. Only rows of one length share a batch, and nothing is padded.
+
+--batch-size counts those rows, and auto takes about 2,048 tokens on a CPU and 32,768 on a GPU. --model-args go to
+from_pretrained. A result records "likelihood": "pseudo".
 """
 
 from collections import Counter

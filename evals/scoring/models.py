@@ -1,4 +1,10 @@
-"""Resolving --model: folders, checkpoints and Hub revisions, found without loading any weights."""
+"""Resolving --model: folders, checkpoints and Hub revisions, found without loading any weights.
+
+A folder's step and tokens come from its manifest, a checkpoint's from trainer.json, and a milestone's from its run's
+metrics. Branches that match 'step-*' form the run OWNER/NAME@steps, and 'stage1-step*' OWNER/NAME@stage1-steps. A model
+is identified by every byte of its weights, config and tokenizer, or by its Hub commit, and a folder of milestones by
+its earliest one's weights. A large file's hash is cached in $LLM_FOUNDRY_CACHE until the file changes.
+"""
 
 import os
 import re

@@ -2,6 +2,9 @@
 
 All weights train, with AdamW, a linear warmup and decay, and the model's own dropout. The last step's model is scored,
 so the held-out rows choose nothing.
+
+The weight decay is 0.01, gradients are clipped to a norm of 1, and the warmup is a tenth of the steps. The weights are
+float32, and compute in bfloat16 under --dtype bfloat16, or under auto on a GPU that has it.
 """
 
 import math
