@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from llm_foundry.distributed.dataloader.batches import MicroBatch
+from llm_foundry.distributed.ops.compiled import Backend, maybe_compile
 from llm_foundry.shared.training.world import World
 
 _CHOICES, _PROBABILITIES, _Z = range(3)
@@ -36,24 +37,21 @@ class RouterLoss:
         self._sums, self._tokens = torch.zeros_like(self._latest), 1
         self._ahead: Tensor | None = None
 
-    def observe(self, layer: int, logits: Tensor, choices: Tensor, shares: Tensor) -> Tensor:
+    def observe(self, layer: int, logits: Tensor, choices: Tensor, shares: Tensor, backend: Backend | None) -> Tensor:
         """Note a router's work, and return `shares` such that their backward pass also trains the router."""
         assert self.attention_mask is not None
         attention_mask = self.attention_mask.reshape(-1, 1).float()
         with torch.no_grad():
-            scores, (chosen, probabilities, z) = logits.float(), self._latest[:, layer]
+            chosen, probabilities, z = self._latest[:, layer]
             # Overwritten and not added to, since activation checkpointing comes here twice.
             chosen.zero_().scatter_add_(0, choices.flatten(), attention_mask.expand(choices.shape).flatten())
-            probabilities.copy_((scores.softmax(1) * attention_mask).sum(0))
-            z.copy_((scores.logsumexp(1, keepdim=True).square() * attention_mask).sum())
+            probabilities[:], z[:] = maybe_compile(_sum_scores, backend)(logits.detach(), attention_mask)
 
         def gradient(logits: Tensor) -> Tensor:
-            scores, load = logits.float(), self.load[layer]
-            probabilities = scores.softmax(1)
-            balance = len(load) * (load - (probabilities * load).sum(1, keepdim=True))
-            factor = self._balance_coef * balance + self._z_coef * 2 * scores.logsumexp(1, keepdim=True)
             # Times the ranks, like the main loss, since DDP and FSDP average over them.
-            return probabilities * factor * (attention_mask * (self._world.size / (self._tokens * len(self.load))))
+            weights = attention_mask * (self._world.size / (self._tokens * len(self.load)))
+            arguments = logits.detach(), self.load[layer], weights, self._balance_coef, self._z_coef
+            return cast(Tensor, maybe_compile(_compute_gradient, backend)(*arguments))
 
         return cast(Tensor, _WithGradient.apply(shares, logits, gradient))  # type: ignore[no-untyped-call]
 
@@ -93,6 +91,22 @@ class RouterLoss:
         if self._world.size > 1:
             torch.distributed.all_reduce(sums)
         return sums / self._tokens
+
+
+def _sum_scores(logits: Tensor, attention_mask: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the sums over the tokens of each expert's probability, and of the z-loss."""
+    scores = logits.float()
+    z = scores.logsumexp(1, keepdim=True).square()
+    return (scores.softmax(1) * attention_mask).sum(0), (z * attention_mask).sum()
+
+
+def _compute_gradient(logits: Tensor, load: Tensor, weights: Tensor, balance_coef: float, z_coef: float) -> Tensor:
+    """Return the logits' gradient under both losses, with a weight for each token."""
+    scores = logits.float()
+    probabilities = scores.softmax(1)
+    balance = len(load) * (load - (probabilities * load).sum(1, keepdim=True))
+    factor = balance_coef * balance + z_coef * 2 * scores.logsumexp(1, keepdim=True)
+    return (probabilities * factor * weights).to(logits.dtype)
 
 
 class _WithGradient(torch.autograd.Function):

@@ -8,6 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from llm_foundry.distributed.parallel.permutation import permute_rows, sort_by_expert
+
 
 @dataclass(frozen=True)
 class ExpertDispatcher:
@@ -16,17 +18,23 @@ class ExpertDispatcher:
     group: Any
     """Its ranks hold the experts in order, in equal numbers."""
 
-    def dispatch_and_combine(self, apply: Callable[[Tensor, Tensor], Tensor], rows: Tensor, counts: Tensor) -> Tensor:
-        """Do `apply(rows, counts)` for rows that are sorted by expert, each part where its expert is."""
+    def dispatch_and_combine(
+        self, apply: Callable[..., Tensor], rows: Tensor, shares: Tensor, counts: Tensor
+    ) -> Tensor:
+        """Do `apply(rows, shares, counts)` for rows that are sorted by expert, each part where its expert is."""
         ranks = self.group.size()
         arriving = torch.empty_like(counts)
         dist.all_to_all_single(arriving, counts, group=self.group)
         sent, received = self.get_split_sizes(torch.stack([counts, arriving]).view(2, ranks, -1).sum(2), len(rows))
+        rows, shares = self._send(rows, sent, received), self._send(shares, sent, received)
+        own_counts = arriving.view(ranks, -1).sum(0)
+        if len(own_counts) == 1:  # a single expert's rows need no sorting
+            return self._send(apply(rows, shares, own_counts), received, sent)
         # Rows arrive by sender, and within that by expert.
-        experts = torch.arange(len(counts), device=counts.device) % (len(counts) // ranks)
-        order = experts.repeat_interleave(arriving, output_size=sum(received)).argsort(stable=True)
-        results = apply(self._send(rows, sent, received).index_select(0, order), arriving.view(ranks, -1).sum(0))
-        return self._send(torch.empty_like(results).index_copy_(0, order, results), received, sent)
+        experts = torch.arange(len(counts), device=counts.device) % len(own_counts)
+        order, inverse = sort_by_expert(experts.repeat_interleave(arriving, output_size=len(rows)))
+        rows, shares = permute_rows(rows, order, inverse), permute_rows(shares, order, inverse)
+        return self._send(permute_rows(apply(rows, shares, own_counts), inverse, order), received, sent)
 
     def get_split_sizes(self, by_rank: Tensor, rows: int) -> list[list[int]]:
         """Return the split sizes, which waits for the device. Only dropping tokens would make them known ahead."""
