@@ -34,6 +34,7 @@ from training_helpers import (
 
 on_four_ranks = pytest.mark.xdist_group("experts")  # one worker, so that the ranks start only once
 FSDP = {"strategy": "fsdp"}
+COMPILED = {"torch_compile": True, "torch_compile_backend": "aot_eager"}
 FP8 = {"fp8_emulate": True, "fp8_min_features": 16}
 
 
@@ -101,6 +102,7 @@ SMALL_FORM = {
     "degree-4-muon": ("qwen-muon", FSDP | {"expert": 4}, {"gradient_checkpointing": True}),
     "starved-4-adamw": ("starved-adamw", FSDP | {"expert": 4, "reshard_after_forward": False}, {}),
     "hybrid-hsdp": ("hybrid-muon", FSDP | {"expert": 2, "replicate": 2}, {}),
+    "one-expert-each": ("four-experts", FSDP | {"expert": 4}, {}),
     "cut-experts": ("granite-muon", FSDP, {}),
 }
 FULL_FORM = {
@@ -112,11 +114,8 @@ FULL_FORM = {
     "starved-4-muon": ("starved-muon", FSDP | {"expert": 4}, {}),
     "ddp": ("qwen-muon", {}, {}),
     "offload": ("qwen-muon", FSDP | {"expert": 2, "cpu_offload": True, "prefetch_layers": 0}, {}),
-    "compile": (
-        "hybrid-muon",
-        FSDP | {"expert": 2},
-        {"torch_compile": True, "torch_compile_backend": "aot_eager", "gradient_checkpointing": True},
-    ),
+    "compile": ("hybrid-muon", FSDP | {"expert": 2}, COMPILED | {"gradient_checkpointing": True}),
+    "starved-compile": ("starved-adamw", FSDP | {"expert": 2}, COMPILED | {"gradient_checkpointing": True}),
 }
 
 
@@ -132,6 +131,7 @@ def runs(prepared, tmp_path_factory, full):
     short = {"optim": "muon", "max_steps": 6} | routers
     alone["hybrid-muon"] = short | {"model": KNOWN["qwen3_5_moe_text"]}
     alone["granite-muon"] = short | {"model": KNOWN["granitemoehybrid"] | {"num_local_experts": 6}}
+    alone["four-experts"] = short | {"model": KNOWN["mixtral"] | {"num_local_experts": 4}, "max_steps": 5}
     alone["lagging"] = short | {"model": KNOWN["qwen3_moe"], "router_balance": "previous_step", "max_steps": 10}
     alone["dense"] = {"model": LLAMA, "max_steps": 10, "optim": "muon"}
 

@@ -15,8 +15,8 @@ from torch import Tensor
 from llm_foundry.distributed.modeling.routing import RouterLoss
 from llm_foundry.distributed.ops.compiled import Backend, mark_rows_dynamic, maybe_compile
 from llm_foundry.distributed.ops.grouped_mm import GroupedProduct
-from llm_foundry.distributed.parallel.permutation import permute_rows, sort_by_expert, sum_copies
 from llm_foundry.distributed.parallel.expert_parallel import ExpertDispatcher
+from llm_foundry.distributed.parallel.permutation import permute_rows, sort_by_expert, sum_copies
 from llm_foundry.distributed.parallel.shards import to_local
 
 

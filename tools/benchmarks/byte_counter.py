@@ -1,7 +1,8 @@
 """A count of the bytes that kernels read and write, on fake tensors, so that sizes cost nothing.
 
-An eager operation reads each input once and writes each output once. A compiled function is scheduled by inductor, for
-the CPU, and each of its loops counts likewise. A row that a gather takes several times is read once. Caches are ignored.
+Caches are ignored. An eager operation reads each input once and writes each output once. A compiled function is
+scheduled by inductor, for the CPU, and each of its loops counts likewise. A row that a gather takes several times is
+read once.
 """
 
 import math
