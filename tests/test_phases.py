@@ -209,6 +209,27 @@ def test_on_other_ranks_every_phase_keeps_its_batch(flags_of, tmp_path, watch):
     assert not (tmp_path / "checkpoints/abandoned-1").exists()
 
 
+@pytest.mark.full
+def test_a_phases_weights_are_freed_before_the_next_is_built(flags_of, tmp_path):
+    script = f"""
+import gc, sys
+sys.path.insert(0, "{ROOT}/tests")
+import helpers, torch
+helpers.use_this_checkout()
+from llm_foundry.distributed.runs import driver
+
+build = driver.build_trainer
+def checked(*arguments):
+    assert not [each for each in gc.get_objects() if issubclass(type(each), torch.nn.Parameter) and not each.is_meta]
+    return build(*arguments)
+driver.build_trainer = checked
+helpers.run(helpers.TRAIN, *sys.argv[1:])
+"""
+    words = words_of(**flags_of(tmp_path, optim="muon"), set=["parallel.strategy=ddp", "phases.2.strategy=fsdp"])
+    finish_ranks(start_ranks(2, write(tmp_path / "check.py", script.encode()), *words))
+    assert saved(tmp_path) == [5, 9, 13]
+
+
 def test_a_damaged_end_of_a_phase_is_passed_over(flags_of, copy, unbroken, watch):
     run("distributed/rewind", checkpoint=copy / "checkpoints", to_step=9)
     flip_bit(copy / "checkpoints/step-00000009/state/__0_0.distcp")
