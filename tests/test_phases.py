@@ -225,7 +225,8 @@ def checked(*arguments):
 driver.build_trainer = checked
 helpers.run(helpers.TRAIN, *sys.argv[1:])
 """
-    words = words_of(**flags_of(tmp_path, optim="muon"), set=["parallel.strategy=ddp", "phases.2.strategy=fsdp"])
+    flags = flags_of(tmp_path, optim="muon", global_batch_tokens=256)
+    words = words_of(**flags, set=["parallel.strategy=ddp", "phases.2.strategy=fsdp"])
     finish_ranks(start_ranks(2, write(tmp_path / "check.py", script.encode()), *words))
     assert saved(tmp_path) == [5, 9, 13]
 
