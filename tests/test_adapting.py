@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import pytest
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from llm_foundry.tools.pipeline.recipe import read_recipe
 
@@ -69,6 +69,18 @@ def test_with_a_base_model_the_chat_vector_brings_the_answers_back(originals, tm
     run(RUN, ADAPT, *settings(originals, **given), output=tmp_path / "run")
     assert_adapted(tmp_path / "run", originals)
     assert list(figures(tmp_path / "run")) == ["original", "transplanted", "trained", "merged", "adapted"]
+
+
+def test_a_base_that_does_not_fit_the_model_is_refused_before_any_step(originals, tmp_path):
+    config = AutoConfig.from_pretrained(originals / "base")
+    config.intermediate_size *= 2
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "wider")
+    AutoTokenizer.from_pretrained(originals / "base").save_pretrained(tmp_path / "wider")
+    for base, cause in ((tmp_path / "wider", "cannot be merged"), (originals / "instruct", "the base model too")):
+        message = refused(RUN, ADAPT, *settings(originals, base=base), output=tmp_path / "run")
+        assert "merged: the chat vector needs" in message and cause in message
+        assert not (tmp_path / "run/held-out").exists()
+    run(RUN, ADAPT, *settings(originals, base=originals / "base"), "--dry-run", output=tmp_path / "run")
 
 
 @pytest.mark.full

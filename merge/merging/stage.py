@@ -1,4 +1,7 @@
-"""The stage behind combine.py."""
+"""The stage behind combine.py.
+
+A chat vector's manifest counts the `new_tokens` of the adapted model, and the `markers` that keep their rows.
+"""
 
 import copy
 from pathlib import Path
@@ -62,9 +65,20 @@ def combine(request: MergeRequest, out: OutputOptions) -> None:
     run_stage(job, out, work)
 
 
-def _add_chat_vector(document: Table, models: dict[str, SourceModel], out: OutputOptions) -> None:
+def check_chat_vector(request: MergeRequest) -> None:
+    """Refuse a base that does not fit the instructed model, while the adapted one is still to be trained from it."""
+    document = copy.deepcopy(request.document)
+    document["models"][0]["model"] = document["base_model"]
+    _match_chat_vector(*_open_models(document))
+
+
+def _match_chat_vector(document: Table, models: dict[str, SourceModel]) -> ChatVector:
     adapted, instruct = (models[entry["model"]] for entry in document["models"])
-    vector = ChatVector(adapted, instruct, models[document["base_model"]])
+    return ChatVector(adapted, instruct, models[document["base_model"]])
+
+
+def _add_chat_vector(document: Table, models: dict[str, SourceModel], out: OutputOptions) -> None:
+    vector = _match_chat_vector(document, models)
     job = make_model_job(document, out, list(models.values()))
     run_stage(job, out, lambda folder: vector.write(folder, document["parameters"]["weight"], document.get("dtype")))
 

@@ -1,25 +1,50 @@
-"""Checks that a trainer's [model] fits the pretrained model that it names, before the steps that make its data run."""
+"""Checks of the pretrained models that a late step names, before the steps that make its other inputs run."""
 
 from pathlib import Path
 from typing import Any
 
 from llm_foundry.distributed.run_config import resolve_config
+from llm_foundry.merge.merging.request import CHAT_VECTOR, read_request
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.tools.pipeline.recipe import RecipeStep
 
-_PRETRAINER, _TRANSPLANT = "distributed/train.py", "merge/transplant.py"
+_PRETRAINER, _TRANSPLANT, _COMBINE = "distributed/train.py", "merge/transplant.py", "merge/combine.py"
 
 
 def check_base_model(step: RecipeStep, pending: list[RecipeStep]) -> None:
-    """A model that a `pending` step is yet to write is unknown, unless that only gives it another tokenizer."""
-    if step.script.name != _PRETRAINER:
+    if step.script.name == _PRETRAINER:
+        _check_model_section(step, pending)
+    elif step.script.name == _COMBINE and "LLM_FOUNDRY_VENV" not in step.variables:  # mergekit may be only there
+        _check_chat_vector(step, pending)
+
+
+def _writes(step: RecipeStep, name: str) -> bool:
+    return bool(step.output and Path(name).absolute().is_relative_to(step.output))
+
+
+def _check_chat_vector(step: RecipeStep, pending: list[RecipeStep]) -> None:
+    request = read_request(step.script.parser().parse(step.argv))
+    if request.document["merge_method"] != CHAT_VECTOR:
         return
+    names = request.document["base_model"], request.document["models"][1]["model"]
+    if any(_writes(earlier, name) for earlier in pending for name in names):
+        return
+    from llm_foundry.merge.merging.stage import check_chat_vector
+
+    try:
+        check_chat_vector(request)
+    except UserError as error:
+        raise UserError(f"{step.name}: the chat vector needs the base model of {names[1]}. {error}") from None
+
+
+def _check_model_section(step: RecipeStep, pending: list[RecipeStep]) -> None:
+    """A model that a `pending` step is yet to write is unknown, unless that only gives it another tokenizer."""
     args = step.script.parser().parse(step.argv)
     section = dict(resolve_config(args).model)
     if not (name := section.pop("name_or_path", None)):
         return
     for earlier in reversed(pending):
-        if earlier.output and Path(name).absolute().is_relative_to(earlier.output):
+        if _writes(earlier, name):
             if earlier.script.name != _TRANSPLANT:
                 return
             name = earlier.script.parser().parse(earlier.argv).model
