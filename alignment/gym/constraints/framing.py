@@ -25,7 +25,7 @@ class Title(Constraint):
 
 
 class Postscript(Constraint):
-    """A postscript after a given marker, such as P.S."""
+    """A postscript after a given marker, such as "P.S."."""
 
     name = "detectable_content:postscript"
     order, uses = DrawOrder.POSTSCRIPT, ("postscript", "spelling")

@@ -8,15 +8,27 @@ from collections.abc import Iterator
 
 from llm_foundry.alignment.gym.constraints import CONSTRAINTS
 from llm_foundry.alignment.gym.generation.items import ItemConfig, make_item
+from llm_foundry.alignment.gym.languages import load_language
 from llm_foundry.alignment.gym.making.drawing import TaskResources
-from llm_foundry.alignment.gym.tasks import BANK_TASK, FAMILIES, TASK_NAMES, load_task
+from llm_foundry.alignment.gym.tasks import FAMILIES, TASK_NAMES
 from llm_foundry.shared.answers.maths import MathAnswer
 from llm_foundry.shared.utils.formatting import Markdown, format_markdown_table
 
-_EXAMPLES = [("eng_Latn", 2), ("por_Latn", 1), ("deu_Latn", 3), ("ben_Beng", 1)]
+_LANGUAGE = "eng_Latn"
 _RESOURCES = TaskResources(
-    bank=[("A crate holds 12 bottles. How many do 7 crates hold?", MathAnswer("84"))], haystack_tokens=70
+    bank=[("A crate holds 12 bottles. How many do 7 crates hold?", MathAnswer("84"))], haystack_tokens=30
 )
+_INTRODUCTION = """# The gym's tasks
+
+Here is one problem of each of [the gym's](gym.md) {count} tasks, in English and at the lowest difficulty. The
+haystacks are shortened, and the closing "{bare}" is left out. `--task` takes the name of a task or of a
+family. To see other languages and difficulties, generate some:
+
+```sh
+python alignment/gym/generate.py --language pt --task logic --difficulty 4 --count 6 --format json --output examples
+```
+
+The wordings are model-written. To generate this page, run `{command}`."""
 
 
 def render_gallery() -> str:
@@ -24,34 +36,34 @@ def render_gallery() -> str:
 
 
 def _render_paragraphs() -> Iterator[str]:
-    yield "# The gym's tasks"
-    yield (
-        f"One item of each of the {len(TASK_NAMES)} tasks in each language, with its solution after the arrow. The "
-        "templates are model-written.\nThe haystacks are shortened with `--haystack-tokens`. This page is generated:"
-    )
-    yield f"```bash\n{(__doc__ or '').splitlines()[-1]}\n```"
-    links = {family: ", ".join(f"[{name}](#{name})" for name in names) for family, names in FAMILIES.items()}
-    yield _format_index(["Family", "Tasks"], links)
+    bare = load_language(_LANGUAGE).say("replies.bare")
+    yield _INTRODUCTION.format(count=len(TASK_NAMES), bare=bare, command=(__doc__ or "").splitlines()[-1])
     for family, names in FAMILIES.items():
-        yield f"## Family {family}"
+        yield f"## `{family}`"
         yield importlib.import_module(f"llm_foundry.alignment.gym.tasks.{family}").__doc__ or ""
-        for name in names:
-            yield f"### {name}"
-            yield load_task(name).summary
-            shown = _EXAMPLES[:1] if name == BANK_TASK else _EXAMPLES
-            yield "```text\n" + "\n\n".join(_render_example(name, *each) for each in shown) + "\n```"
-    yield "## Constraints of the instructions task"
-    arguments = {name: ", ".join(f"`{key}`" for key in kind.__match_args__) for name, kind in CONSTRAINTS.items()}  # type: ignore[attr-defined]
-    yield _format_index(["Name", "Arguments"], arguments)
+        rows = (make_item(ItemConfig(_LANGUAGE, [name], [1], resources=_RESOURCES), seed=0, index=0) for name in names)
+        yield from _render_examples([(r["task"], r["prompt"].removesuffix(bare).rstrip(), r["solution"]) for r in rows])
+    yield "## Constraints of the `instructions` task"
+    yield format_markdown_table(
+        ["Name", "What it asks for", "Arguments"],
+        (
+            [_code(name), (kind.__doc__ or "").split(". ")[0].removesuffix("."), _code(*kind.__match_args__)]  # type: ignore[attr-defined]
+            for name, kind in CONSTRAINTS.items()
+        ),
+    )
 
 
-def _format_index(header: list[str], entries: dict[str, str]) -> str:
-    return format_markdown_table(header, ([Markdown(f"`{name}`"), Markdown(text)] for name, text in entries.items()))
+def _render_examples(examples: list[tuple[str, str, str]]) -> Iterator[str]:
+    """Those of one line share a table, and each of the others gets a block."""
+    short = [example for example in examples if "\n" not in "".join(example)]
+    if short:
+        yield format_markdown_table(["Task", "Question", "Solution"], ([_code(name), *rest] for name, *rest in short))
+    for name, question, solution in (example for example in examples if example not in short):
+        yield f"`{name}`:\n\n```text\n{question}\n→ {solution}\n```"
 
 
-def _render_example(task: str, language: str, difficulty: int) -> str:
-    row = make_item(ItemConfig(language, [task], [difficulty], resources=_RESOURCES), seed=0, index=0)
-    return f"[{language}, difficulty {difficulty}]\n{row['prompt']}\n→ {row['solution']}"
+def _code(*names: str) -> Markdown:
+    return Markdown(", ".join(f"`{name}`" for name in names))
 
 
 if __name__ == "__main__":
