@@ -1,4 +1,9 @@
-"""The model that a run starts from, fitted to its chat template. Opening it reads no weights."""
+"""The model that a run starts from, fitted to its chat template. Opening it reads no weights.
+
+A marker that the template uses and the tokenizer lacks becomes a special token, whose embedding starts at the mean of
+the others. A marker is a word such as <|end|>, or a special token of the tokenizer that the template came from. The
+tokens that end an answer and a tool call become stop tokens in generation_config.json.
+"""
 
 from copy import copy
 from dataclasses import dataclass

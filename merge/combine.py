@@ -30,7 +30,7 @@ def build_parser() -> Parser:
     add("--weights", nargs="+", type=float, metavar="W", help="one for each model, else 1/N; the chat vector's, else 1")
     add("--base-model", "--base", metavar="MODEL", help="where the models started; not for linear and slerp")
     add("--density", type=flags.share, metavar="SHARE", help="of the changes that TIES and DARE keep; 0.5 if not given")
-    add("--dtype", choices=DTYPES, help="of the result; the inputs' if not given")
+    add("--dtype", choices=DTYPES, help="of the result; the widest of the inputs' if not given")
     add("--tokenizer-source", metavar="MODEL", help="one of the models, base or union; lets vocabularies differ")
     flags.add_seed_flag(parser, "what DARE drops")
     add("--download-only", action="store_true", help="fetch what this command needs offline, then stop")

@@ -6,6 +6,8 @@ So a student's new token counts towards the teacher's first piece of it, and is 
 
 A teacher with the token "The" never writes "e" after "Th". If it re-encodes a sampled "Th end", it would thus teach the
 student to break that word. So there the groups that could merge with the text before them are left out.
+
+If the templates end an answer with different tokens, all stop tokens form one group.
 """
 
 import re

@@ -1,4 +1,8 @@
-"""The chance baseline: how often a guess is right. It follows from task and difficulty, so rows need no column."""
+"""The chance baseline: how often a guess is right. It follows from task and difficulty, so rows need no column.
+
+A task's `CHANCE` or its number of options gives it, and else it is 0. At difficulties 1 and 2, `boolean_expression`
+has the share of the commoner answer in the row's language and split, which is 0.9 for the easiest English test rows.
+"""
 
 import functools
 import random

@@ -27,7 +27,7 @@ def build_parser() -> Parser:
     add("--split", choices=["train", "test"], default="train", help="they share no prompt, whatever the seeds")
     add("--thinking", action="store_true", help="ask for reasoning in <think> tags, and check that it is there")
     add("--soft", action="store_true", help="tolerate one sentence or 10%% of the words, and single-newline paragraphs")
-    add("--list-words", type=flags.at_least(6), metavar="N", help="of a word list; by difficulty if not given")
+    add("--list-words", type=flags.at_least(6), metavar="N", help="of a word list; else 10 to 500, by difficulty")
     sizes = "of a haystack, or several for a curve over length; by difficulty if not given"
     add("--haystack-tokens", nargs="+", type=flags.at_least(50), metavar="N", help=sizes)
     flags.add_token_count_flag(parser)

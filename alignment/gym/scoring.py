@@ -3,6 +3,11 @@
 Where a guess is right with some chance, the reward is (share - chance) / (1 - chance), so that guessing earns 0.
 
 Scoring uses no clock or signal, so it gives the same result in any thread or process.
+
+The limits on work are 1,000,000 characters, 50,000 after the reasoning, 200 marked answers, and 1,000 digits in a
+number. Comparing two formulas may take 5 seconds of CPU time and 1 GiB of memory.
+
+The check of --thinking wants a single block of reasoning, of 3 words or more. It counts only if another check passes.
 """
 
 import functools

@@ -1,4 +1,9 @@
-"""Distillation: the student learns its teacher's next-token distributions, on given answers or on its own."""
+"""Distillation: the student learns its teacher's next-token distributions, on given answers or on its own.
+
+A teacher that does not stop at its template's end token is refused, since it would teach that. The loss is a mean over
+all answer tokens of a step, whatever the ranks and the accumulation. Samples do depend on the number of ranks, and vLLM
+draws others after a restart. An epoch leaves out the examples that do not fill its last step.
+"""
 
 from pathlib import Path
 from typing import Any, ClassVar

@@ -1,4 +1,9 @@
-"""Group relative policy optimisation: sample several completions of a prompt, and learn from the better ones."""
+"""Group relative policy optimisation: sample several completions of a prompt, and learn from the better ones.
+
+GRPO's own loss stays near 0 whatever happens, so divergence is judged by how well the model predicts a fixed text. It
+may rightly forget that text while its reward grows. So a rise is ignored while the reward keeps half of its best gain,
+unless the loss exceeds three times that of random guessing.
+"""
 
 import math
 from pathlib import Path

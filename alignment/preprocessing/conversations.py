@@ -1,4 +1,8 @@
-"""SFT's examples: conversations, prompts with completions, and rows that are ids already."""
+"""SFT's examples: conversations, prompts with completions, and rows that are ids already.
+
+With `assistant_only_loss` off, all tokens of a raw conversation's last example are trained on, unless it has an answer
+that is marked as not to be learnt.
+"""
 
 import json
 from dataclasses import dataclass

@@ -1,4 +1,7 @@
-"""Distillation's examples: a conversation or a prompt, as each model's own tokenizer and template encode it."""
+"""Distillation's examples: a conversation or a prompt, as each model's own tokenizer and template encode it.
+
+--chat-template and `max_length` are the student's alone. A record beyond the teacher's context is `too_long` too.
+"""
 
 from dataclasses import dataclass
 from typing import Any

@@ -1,4 +1,9 @@
-"""Preference pairs, for DPO and for reward models. A pair that a cut leaves nothing to learn from is rejected."""
+"""Preference pairs, for DPO and for reward models. A pair that a cut leaves nothing to learn from is rejected.
+
+With --plain, each side is appended to the prompt as it is, and followed by EOS. Otherwise both follow one prompt, with
+thinking on if either has reasoning. A reward model reads a whole conversation, so it gets the ids of
+apply_chat_template.
+"""
 
 import os
 from dataclasses import dataclass

@@ -1,4 +1,9 @@
-"""The data set of post-training: encodes or rejects each record, and writes Arrow files that all ranks map."""
+"""The data set of post-training: encodes or rejects each record, and writes Arrow files that all ranks map.
+
+A hash of the seed and a record's first question decides what --holdout sets aside, in holdout.jsonl.gz. So a prompt is
+held out of all inputs or of none, before any is repeated. A record of --validation whose first question is also trained
+on counts as `left_out`. If that is true of all, they are evaluated anyway, with a warning.
+"""
 
 import json
 from collections import Counter, defaultdict

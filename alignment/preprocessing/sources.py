@@ -1,4 +1,9 @@
-"""The inputs of post-training as records: raw files through the shared readers, and token stores."""
+"""The inputs of post-training as records: raw files through the shared readers, and token stores.
+
+A store may be split or packed, and must have the model's tokenizer and template. Its ids and masks are those that the
+raw conversations would get. A packed one is packed again, to `max_length`. A table's header is recognised by a column
+`prompt`, `instruction`, `messages`, `conversations` or, for pairs, `chosen`, or by the one that --text-key names.
+"""
 
 from collections.abc import Callable, Iterator
 from copy import copy

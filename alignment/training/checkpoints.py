@@ -4,6 +4,13 @@ Trainer's own are written in place, so a kill leaves half of one as the newest. 
 follows the policy. These hold only what changes: under LoRA, the adapters.
 
 `checkpoint.json` has each file's size and checksum. The first release stored neither, nor a run's stretches.
+
+Checkpoints lie in OUT/.foundry/work/. If the newest is damaged, the run resumes from the one before. The last one
+before a divergence is kept beyond `save_total_limit`. A step is saved before it is evaluated, so a kill in between
+leaves its line of metrics without the `eval_` values.
+
+GRPO samples new completions after a restart under vLLM, on another number of ranks, or in the middle of a batch that
+`num_iterations` or `steps_per_generation` spreads over several steps.
 """
 
 import json

@@ -5,6 +5,12 @@ can stay sharded, and its gradient is then never summed over the ranks.
 
 TRL and peft need a model that is not sharded yet, and on the meta device its adapters, buffers and a new head would
 get no values. So from_pretrained loads it as usual, but of each matrix in the layers a rank keeps only its own rows.
+
+Some things are still held whole in host memory:
+- on each rank, GRPO's reward models, and until training starts the embeddings and the head;
+- on each rank until training starts, a quantised model, and one with `lora.use_dora`, `modules_to_save` or
+  `layer_replication`;
+- on rank 0, the model in float32 while it writes a milestone, the output, or vLLM's copy with added tokens.
 """
 
 import os

@@ -2,6 +2,8 @@
 
 A job continues an earlier one in its output folder if only their lengths and learning rates differ, and it is longer or
 the earlier one has diverged. The checkpoints say which job that was, so a kill at any moment loses no link.
+
+The manifest's `stretches` has `first_step`, `last_step`, `training` and `data` for each.
 """
 
 import math

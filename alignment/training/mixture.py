@@ -1,4 +1,10 @@
-"""The sampler of a mixture: pretraining's, cut into the epochs that Trainer counts."""
+"""The sampler of a mixture: pretraining's, cut into the epochs that Trainer counts.
+
+An epoch has as many trained tokens as all inputs together, rounded up to whole steps. The next goes on where it
+stopped, so no example comes again before all of its input have come. The batches depend on the seed and the global
+batch, and not on the number of ranks. With `packing`, each input is packed by itself. The manifest's `mixture` has each
+input's tokens, share and epochs, which for a part of an epoch count each row with its input's mean length.
+"""
 
 import math
 from collections.abc import Iterator, Sequence

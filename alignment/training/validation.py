@@ -2,6 +2,10 @@
 
 Trainer and TRL average the batches' means, and fill the ranks' last batch with examples that they have seen already.
 Here each example counts once, and each batch's figure is weighted by the examples or tokens that it is a mean of.
+
+SFT's metrics, entropies and token accuracies are means over tokens, and the others over pairs or completions.
+`eval_loss` has no balance loss in it, and a mixture's weights do not apply to it. GRPO's metrics vary from run to run,
+since its completions are sampled. DPO with the loss `sft` or `aot` evaluates one pair at a time.
 """
 
 import math

@@ -2,6 +2,17 @@
 
 mergekit's task arithmetic gives a token that BASE lacks no difference at all, and adds to a chat marker whatever
 drift its unused row had in continued pretraining.
+
+Here rows of the embedding, the head and its bias are matched by token:
+- A token of all three gets the sum.
+- One that only ADAPTED has gets the mean difference of the pieces into which BASE splits it, or, if it is special and
+  has none, that of all tokens.
+- A marker keeps INSTRUCT's row, at any weight. That is an added token which is special, is in the chat template, or is
+  missing from BASE, but not BASE's BOS, EOS or unknown token. Pretraining only makes a marker less likely, so with that
+  change added the model might not end its answers.
+
+A marker that ADAPTED lacks is appended, so its id may change, unless it is a reserved token of BASE under a new name.
+The config is INSTRUCT's, with any key that ADAPTED changed.
 """
 
 import json

@@ -1,4 +1,10 @@
-"""Whether models can be merged, and what the result has besides weights. Nothing here reads a weight."""
+"""Whether models can be merged, and what the result has besides weights. Nothing here reads a weight.
+
+Unless --tokenizer-source names it, the model that gives the config and the tokenizer is one with a chat template, then
+one that is not the base, then the one with the larger weight. The others' stop tokens are added. `base` there means
+--base-model, or else a model in a folder of that name, or else the first. When rows are matched by token, a token that
+only one model has keeps that model's row, and rows without a token are dropped.
+"""
 
 import copy
 from typing import Any

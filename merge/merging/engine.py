@@ -3,6 +3,13 @@
 Its `run_merge` takes the tensors from a list for each architecture, and leaves out in silence what that list lacks,
 such as a Llama's MLP biases. So it gets a list that is made from the model itself. Each tensor is a graph of its own
 with a seed of its own, which keeps DARE's masks independent of the order of the work.
+
+The other differences from mergekit-yaml 0.1.5:
+- Experts keep the input's names, and are not stacked under new ones.
+- Equal shapes with other token ids are refused, and not mixed by index.
+- A misspelt key, or a filter that matches nothing, is refused.
+- Without a base model, the config and the tokenizer come from a chosen model (compatibility.py), and not from any.
+- Sums are made in float32. `dtype` is only that of the result, and `out_dtype` wins over it.
 """
 
 import re

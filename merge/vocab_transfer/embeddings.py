@@ -1,4 +1,9 @@
-"""Initialising the embeddings of tokens that a model has never seen."""
+"""Initialising the embeddings of tokens that a model has never seen.
+
+Unmatched special tokens and padding rows get the mean of all rows. The pursuit expresses a donor's row as a mix of
+shared tokens, and takes the same mix of the model's rows, so the donor may have another width. Both sets of rows are
+centred on their means for this. If a fit blows up, the token gets the mean of its pieces.
+"""
 
 from collections.abc import Sequence
 from itertools import accumulate

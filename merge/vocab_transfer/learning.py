@@ -3,6 +3,10 @@
 The model reads each passage twice: in its old pieces, and in the new tokens. The new rows are trained so that every
 layer has the same state at the end of a token as it had after that token's last piece. That says nothing about writing
 the token, and rows that serve a tied output layer too would ruin it, so the next-token loss is added.
+
+A tied matrix gets one row for both uses, and an untied model two. The rows are kept only if the sum of the loss and the
+states' relative error fell on held-out passages. Tokens that never occur get only the part of the change that all rows
+share.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,9 @@
-"""Which of a new tokenizer's tokens the model knows already."""
+"""Which of a new tokenizer's tokens the model knows already.
+
+Text is matched by its bytes. WordPiece's words count as having a space before them, and its punctuation as having none.
+Special tokens are matched by name, and then by role: EOS or [SEP], end of turn, BOS or [CLS], and so on. No old row is
+used twice, so that no other token competes with EOS.
+"""
 
 from typing import Any
 

@@ -1,4 +1,9 @@
-"""The tokenizer, config and generation config of a model with a new vocabulary."""
+"""The tokenizer, config and generation config of a model with a new vocabulary.
+
+Generation keeps its sampling settings, and stops at the new EOS and at the model's old stop tokens. Settings without a
+counterpart are dropped with a warning. A new tokenizer without a chat template gets the model's, if its markers exist.
+BOS, [CLS] and [SEP] go around texts as before, unless the new tokenizer adds tokens of its own.
+"""
 
 import re
 from itertools import compress

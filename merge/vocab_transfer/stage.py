@@ -1,6 +1,9 @@
 """The stage behind transplant.py.
 
 mergekit's own tokensurgeon matches tokens by their spelling, and needs a donor. So only its pursuit is used here.
+
+Tied weights stay tied, the dtype stays, and RoBERTa's position embeddings are shifted to match the new pad id. The
+manifest counts `shared_tokens` and `new_tokens`, and new_tokens.json (format version 1) lists the new ids.
 """
 
 import copy

@@ -1,6 +1,7 @@
 """The formula in a statement, in one spelling: LaTeX without words, units, spaces or local number formats.
 
-Math-Verify has a normaliser of its own. It would read 2,5 as a set, and drop the s of 2s as a unit.
+Math-Verify has a normaliser of its own. It would read 2,5 as a set, drop the s of 2s as a unit, and take 9% and
+9_4 for 9. It also rounds decimals to six places.
 """
 
 import unicodedata

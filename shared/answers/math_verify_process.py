@@ -2,6 +2,9 @@
 
 Its own timeout is an alarm, which works only on the main thread and cannot interrupt the arithmetic of a power tower.
 The child is a plain subprocess, since a pool's daemonic worker may have no children through `multiprocessing`.
+
+A comparison that passes its limits ends the child and counts as a timeout, and the next starts another. Math-Verify
+gets only LaTeX from a fixed list of commands. Its parser of plain expressions, which calls `eval`, is not used.
 """
 
 import atexit

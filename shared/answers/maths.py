@@ -1,4 +1,9 @@
-"""The right answer to a maths question, and whether a reply gives it: a number, a formula or a few words."""
+"""The right answer to a maths question, and whether a reply gives it: a number, a formula or a few words.
+
+A formula that is copied from the question earns nothing. Letter case counts only where the answer or the question's
+formulas have a letter in both, as in R - r. A number's base may be left out if the question names it. Values that
+differ by less than 10^-1000 are not told apart.
+"""
 
 from dataclasses import dataclass, replace
 from fractions import Fraction

@@ -1,4 +1,9 @@
-"""The one number that a reply gives as its answer. A number that is part of a formula, as in 5i or ln 2, is none."""
+"""The one number that a reply gives as its answer. A number that is part of a formula, as in 5i or ln 2, is none.
+
+So an exclamation mark directly after the digits is a factorial. Between dollar signs or in a box, letters are variables
+unless they are set as text or are a common unit of several letters. Numbers in words are read up to twelve, if they
+stand alone or open a sentence.
+"""
 
 from dataclasses import replace
 from fractions import Fraction

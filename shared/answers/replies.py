@@ -1,6 +1,10 @@
 """Answer extraction: the one answer that a completion commits to.
 
 The answer is found without looking at the right one, so saying more can never raise the chance of a hit.
+
+An "Answer:" heading above the working is ignored. An explanation may follow a marked answer, but a second guess may
+not. Without a mark, one bold answer on the last line counts too, unless it stands in a list. The labels of steps, such
+as "1." and "Step 2:", are no answers.
 """
 
 import functools

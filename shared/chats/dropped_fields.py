@@ -2,6 +2,9 @@
 
 A template may quote or trim a text, so the search is in a sample: a conversation of the same shape, whose texts are
 distinct words. Few shapes occur, and each is rendered once.
+
+A message's own `functions`, `function_calls` or `tools` count as left out too, unless the template reads them, as OLMo
+3's and Phi-4-mini's do.
 """
 
 from collections import defaultdict

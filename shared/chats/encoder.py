@@ -5,6 +5,9 @@ transformers' apply_chat_template. Where a template rewrites earlier turns, an a
 
 A control token that a message spells out stays text. Only an assistant's reply may hold the tags of its own reasoning
 and tool calls.
+
+Only the template adds BOS. An answer whose first characters would share a token with its prompt begins an example too.
+split.py and --holdout keep a conversation's examples together.
 """
 
 import re

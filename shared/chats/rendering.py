@@ -3,6 +3,14 @@
 A template is written for prompts, so its text of a whole conversation is often not what a model reads and writes. It
 drops earlier reasoning, ends only the last answer with the stop token, or opens a thought in the prompt alone. So each
 answer is rendered after its own prompt. What a template is like is found by rendering samples, never by its name.
+
+Text between the prompt and a {% generation %} block counts as prompt. Reasoning that a template strips even from the
+last answer, as DeepSeek-R1's does, is put back between its tags. An answer without reasoning teaches Qwen3 to write an
+empty thought, and a model whose prompt always opens one to close it at once. A `developer` message becomes a system
+message where that role is unknown.
+
+A template is refused if it ends an answer without a special token, if its generation prompt is not how it begins an
+answer, or if it takes no plain text as content.
 """
 
 import json

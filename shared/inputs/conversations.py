@@ -2,6 +2,9 @@
 
 A chat becomes `messages`, and a preference pair `prompt`, `chosen` and `rejected`, each a list of messages. `tools` and
 `chat_template_kwargs` become objects, and all other fields stay. Reading the result again changes nothing.
+
+A system message wins over the `system` field. A blank line separates Alpaca's instruction from its input. An opening
+answer is a greeting, which is trained on only if a system message precedes it.
 """
 
 import json

@@ -2,6 +2,12 @@
 
 A message has `role` and `content`, which is text. An assistant's may have `reasoning_content`, `tool_calls`, and
 `"weight": 0` if it is not to be learnt.
+
+Content is a text, or parts with a `type` and a `text` or `value`. A tool's result may be any JSON value. Reasoning is a
+field, a part, or a <think> block that begins the content, whose opening tag may be missing. Calls are `tool_calls`,
+`function_call`, a part or a turn of their own, and those that follow an answer directly join it. Results without a
+`tool_call_id` answer the calls in order. An answer is not learnt if `masked` is true, or one of the loss keys below is
+0, less or false. Any weight above 0 counts as 1.
 """
 
 import json

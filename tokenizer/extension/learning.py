@@ -2,6 +2,10 @@
 
 New merges rank behind all old ones, and each makes a token that did not exist. So a text is first split as before, and
 only then are its tokens joined. That is why every new token is reachable.
+
+No new token changes the chat template's own words, consists only of ASCII digits, punctuation and spaces, or is more
+than half as frequent in --replay as in --input. Frequent characters that a SentencePiece vocabulary lacks become
+tokens. So do all bytes of UTF-8 that a byte-level one would drop, such as eight in SmolLM2's. Both count towards --add.
 """
 
 import heapq

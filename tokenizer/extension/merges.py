@@ -3,6 +3,8 @@
 The trainer of tokenizers can start only from characters, and cannot be told to pass over a pair. Here all words lie in
 one linked list, and a merge is a few NumPy calls on the positions of its pair. A merge only lowers the counts of older
 pairs, so a pair is counted again when it reaches the top of the heap, and not before.
+
+Memory grows by about 70 bytes for each old token of the distinct words.
 """
 
 import heapq

@@ -1,4 +1,7 @@
-"""What an extension does to held-out text: the tokens saved in the new language, and those kept in the old ones."""
+"""What an extension does to held-out text: the tokens saved in the new language, and those kept in the old ones.
+
+The held-out passages are a tenth of the sample, and about 1 MiB at most. The table goes up to four times --add.
+"""
 
 from collections import Counter
 from typing import Any

@@ -1,4 +1,9 @@
-"""A BPE tokenizer's tokenizer.json, and its copies with tokens added and removed."""
+"""A BPE tokenizer's tokenizer.json, and its copies with tokens added and removed.
+
+New ids are those of pruned tokens, so no more can be pruned than are added, and then follow the highest old one. Only
+tokens that no other is built from are pruned, the last learned first. Text that used one still encodes, in smaller
+pieces that the model knows less well.
+"""
 
 import heapq
 import json

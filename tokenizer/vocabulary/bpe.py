@@ -1,4 +1,8 @@
-"""Byte-level BPE, trained by tokenizers."""
+"""Byte-level BPE, trained by tokenizers.
+
+Text is not normalised, and all 256 bytes have tokens. Merges stay within a word, a digit, or a run of punctuation or
+white space. A word takes one space before it, and under Qwen3.5's pattern one sign instead.
+"""
 
 import json
 from collections.abc import Iterator

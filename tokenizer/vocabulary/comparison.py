@@ -1,4 +1,7 @@
-"""The stage behind compare.py: how well tokenizers fit texts."""
+"""The stage behind compare.py: how well tokenizers fit texts.
+
+A word is a run of letters, marks and digits. In scripts without spaces, datatrove splits the words.
+"""
 
 import os
 from collections import Counter

@@ -1,4 +1,8 @@
-"""SentencePiece's BPE and unigram models, and the transformers tokenizer that gives the same ids."""
+"""SentencePiece's BPE and unigram models, and the transformers tokenizer that gives the same ids.
+
+sentencepiece.model is written too. No piece contains a newline, so a chat prompt never merges with its answer. Of the
+digits, only 0 to 9 are always tokens of their own.
+"""
 
 import io
 import re

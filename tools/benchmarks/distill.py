@@ -4,6 +4,9 @@
 
 Both start from the model of grpo.py here, which knows the format of a reply and no answer. The teacher is that model,
 fine-tuned on the right answers. Pass rates are greedy, on the gym's test split.
+
+Distillation uses the forward KL divergence and 16 completions a step, an eighth of GRPO's. The pass rate is checked
+every ten steps. A run takes two and a half minutes of one core.
 """
 
 import json

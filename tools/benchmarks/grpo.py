@@ -4,6 +4,10 @@
 
 The model is pretrained on the task's questions, then fine-tuned on them with their answers shuffled. So it knows
 what a reply looks like, and has never seen which one is right. Pass rates are greedy, on the gym's test split.
+
+The control's rewards are shuffled within each batch. It drifts, and can fall below chance, so the constant reply is the
+harder control. From initial weights of standard deviation 0.02 and a longer warm-up, 200 steps stayed at chance. A run
+takes three to four minutes of one core.
 """
 
 import json

@@ -3,6 +3,9 @@
     python tools/benchmarks/post_training.py --text english.jsonl.gz --chats sft.jsonl.gz --pairs preference.jsonl.gz
 
 All three hold out the same prompts. A figure on training data is the mean over the last epoch.
+
+The model is pretrained for 100 steps. SFT and DPO run for two epochs, and the reward model for six. Records are cut at
+512 tokens, and rejected if that leaves no answer. Held-out figures are means over examples.
 """
 
 import json

@@ -3,6 +3,8 @@
     python tools/benchmarks/transplant.py --model distilbert/distilgpt2 --input portuguese.jsonl.gz --output measured
 
 The input's end is held out. With --recipient, the trained model then serves as the donor for that second model.
+
+The tokenizer is a byte-level BPE that is trained on the rest. On 1.1 MB of text, all this takes nine CPU minutes.
 """
 
 import json

@@ -1,4 +1,23 @@
-"""The 25 constraints of the instructions task, under IFEval's names and with its arguments."""
+"""The 25 constraints of the instructions task, under IFEval's names and with its arguments.
+
+On borderline replies to each of IFEval's 834 instructions they agree with lm-eval's checkers, except where the letter
+to count is # or !, for which lm-eval counts a random one. These differences are deliberate, and tested:
+
+- `existence`, `frequency` and `forbidden_words` match whole words, with the language's endings.
+- `response_language` fails a reply without letters.
+- `number_words` counts "it's" and "well-known" as one word each, and `capital_word_frequency` skips single letters.
+- `number_sentences` also ends a sentence at a danda, and a sentence must contain a letter.
+- `number_paragraphs`, `number_placeholders`, `title`, `postscript` and `repeat_prompt` need words inside or after what
+  they look for.
+- `nth_paragraph_first_word` allows Markdown around the word.
+- `number_bullet_lists` does not take --- for a bullet, nor `number_highlighted_sections` 2 * 3 * 4 for a highlight.
+- `multiple_sections` needs sections with different numbers, and words in each.
+- `constrained_response` wants one option and nothing else. Generated rows ask a question, and want the right one.
+- `json_format` wants an object or an array.
+- `two_responses` wants two that differ in their words, with at least three words each.
+- `english_capital` and `english_lowercase` work in any language with letter case.
+- `no_comma` also counts other scripts' commas, and `quotation` accepts the language's own quotation marks.
+"""
 
 from typing import Any
 

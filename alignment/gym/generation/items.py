@@ -2,6 +2,10 @@
 
 A hash of a problem's content assigns it to a split for good. An item is drawn again until it lands in the split that
 was asked for, so the splits share no prompt, whatever the seeds and however few problems a task has.
+
+One problem in five is a test problem. A larger count begins with the rows of a smaller one. `verifier` is a JSON string
+so that the column has one type for all tasks. Each solution is scored as its row is made, which proves that the problem
+can be solved. Difficulty 1 asks for a bare answer and the others for a marked one, but either form is accepted.
 """
 
 import json

@@ -1,4 +1,14 @@
-"""Reading what a user supplies: a bank of questions, documents for haystacks, and a tokenizer to size them."""
+"""Reading what a user supplies: a bank of questions, documents for haystacks, and a tokenizer to size them.
+
+A bank has up to 5 million questions, and each is asked once before any is repeated. In its answers, 5% is 5 if the
+question asks for a percentage, and else 0.05. A decimal comma in a language that has none stops the run, unless the
+bank has LaTeX answers, among which 2,5 is a list. A question is left out as `answer_is_no_number`,
+`answer_is_ambiguous` (several boxes that are no list, or a number that English would read differently),
+`repeated_question`, or `question_is_one_word` (such as a spreadsheet's "Total").
+
+Haystacks use the first 50 million characters of the documents, or else repeat 40 filler sentences. Without a tokenizer,
+a word counts as a token.
+"""
 
 import random
 import re

@@ -1,4 +1,10 @@
-"""The stage that has a model answer gym rows, and scores it."""
+"""The stage that has a model answer gym rows, and scores it.
+
+A prompt is one user turn, encoded as in training. Each row gains `completion`, `sample` and `finished`. If the template
+ends the prompt with <think>, the completion begins with that tag, as in GRPO. Of the model's own generation settings,
+only the stop tokens apply. Sampled results depend on the seed and the batch size. Results are saved every 256 rows, and
+a killed job continues from there.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace

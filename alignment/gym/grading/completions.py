@@ -1,4 +1,7 @@
-"""The stage that scores completions which are already written."""
+"""The stage that scores completions which are already written.
+
+It also reads a separate `reasoning`, and rejects rows without a completion.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -1,4 +1,8 @@
-"""Pass rates by task, language and difficulty."""
+"""Pass rates by task, language and difficulty.
+
+report.json has `count`, `mean_reward`, `pass_rate` and, where rewards are corrected for it, `chance`. They are given in
+total, `by_task`, `by_language`, `by_difficulty`, and in `cells` for each combination.
+"""
 
 import json
 from collections import Counter, defaultdict

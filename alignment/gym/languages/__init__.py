@@ -2,6 +2,29 @@
 
 Templates are Python format strings. `{n:day|days}` chooses by a number's plural form and `{who:he|she}` by a word's
 gender, `{thing.many}` takes another form of a word, and `{names:and}` joins a list as prose does.
+
+language.toml has the script, numbers, dates and the words by which replies are parsed, and tasks.toml the questions,
+where a list holds several wordings. words.toml has the word lists, and instructions.toml the constraints' wordings and
+the topics. These settings are no plain wordings:
+
+- `numbers.grouping`: the size of the last group of digits and of the others, as [3, 2] for lakh and crore.
+- `numbers.plurals`: a regular expression for each plural class but the last. Russian's are '([0-9]*[02-9])?1' and
+  '([0-9]*[02-9])?[2-4]'.
+- `numbers.names`: zero to twelve. "dois|duas" gives two forms.
+- `numbers.modifiers`, `numbers.bounds`: words that change a number beside them, or make it only a bound.
+- `writing.has_case`: if false, the three constraints on letter case are left out.
+- `writing.alphabet`: the letters of the string tasks, each a single code point that can stand alone.
+- `writing.endings`: those that a keyword or a name may have.
+- `replies.labels`, `replies.phrases`: they mark an answer, and prompts ask for the first label.
+- `replies.alternatives`, `replies.negations`: words such as "or" and "not", which disqualify an answer.
+- `replies.copulas`, `replies.reasons`: verbs between a restated question and its answer, and words that begin an
+  explanation after it.
+- `words.common`: function words. A reply is prose in the language if at least 3% of its words are among them, and it
+  has no more English function words than those.
+- `prose.languages`: those in which a reply may be requested. Both the gym and langdetect must know them.
+- `topics.*.stems`: the beginnings of words about a topic. List many, since a reply without any earns nothing.
+- `tool_use.refusals`: phrases that decline a request. The parts of "kann + nicht" may stand anywhere in one clause.
+- `tasks.more_frequent_word.loser`: a regular expression for the "than B" in "A appears more often than B".
 """
 
 import datetime

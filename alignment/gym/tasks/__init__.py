@@ -2,6 +2,9 @@
 
 A file has a docstring, `generate(draw) -> Problem`, and `VERIFIER`, the class that checks the replies to it. A task
 with few answers also has `CHANCE`: for each difficulty, how often a guess is right, or None to have that counted.
+
+`VERIFIER` is one of `Number`, `Choice`, `Items`, `Exact`, `Date` and `Time`, or a class in the same file. A `Choice`
+needs no `CHANCE`.
 """
 
 import functools

@@ -1,4 +1,8 @@
-"""Extract chosen fields of an e-mail as JSON. Injected values must be exact, and the others present."""
+"""Extract chosen fields of an e-mail as JSON. Injected values must be exact, and the others present.
+
+The checks are that the reply is only JSON, that it has all keys with text in them, and one each for date, address,
+phone, attachments and spam. At least the date, the address or the phone must be right.
+"""
 
 import datetime
 import json

@@ -1,4 +1,8 @@
-"""Write on a topic under one to four constraints in the style of IFEval."""
+"""Write on a topic under one to four constraints in the style of IFEval.
+
+Each constraint is one check. The reply must have 10 words of its own, be in the right language, and mention its topic
+more often than any other of the gym's. It must neither copy the prompt nor repeat itself.
+"""
 
 import itertools
 from dataclasses import dataclass

@@ -1,4 +1,9 @@
-"""Call the right one of up to three tools with the right arguments, or decline when none fits, as for half."""
+"""Call the right one of up to three tools with the right arguments, or decline when none fits, as for half.
+
+A call's format, name, required arguments, types and values are checked, and at least the name and one value must be
+right. Declining is one check: the reply makes no call, has 4 words and a phrase of refusal, and shares a word with the
+request or the missing tool.
+"""
 
 import json
 from dataclasses import dataclass
