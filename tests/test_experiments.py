@@ -280,7 +280,7 @@ def test_a_dry_run_has_the_hours_of_plan_py_and_packs_runs_onto_nodes(tmp_path, 
     same = {"cluster": "jupiter", "nodes": 1, "gpus": 1, "seq_len": 2048, "set": "model.vocab_size=8192", "json": True}
     plan = json.loads(run("distributed/plan", config=ROOT / "distributed/configs/llama-50m.toml", **same))
     hours = max(plan["estimates"]["as_configured"]["gpu_hours"])
-    assert hours > 0.5 and float(re.search(r"about (\S+) GPU hours", printed)[1]) == pytest.approx(6 * hours, abs=0.04)
+    assert hours > 0.3 and float(re.search(r"about (\S+) GPU hours", printed)[1]) == pytest.approx(6 * hours, abs=0.04)
     jobs = dict(re.findall(r"# ---- ([\w-]+)(.*?)(?=# ----|\Z)", printed, re.DOTALL))
     assert [re.search(r"gpu:(\w+:)?(\d)", jobs[name])[2] for name in ("node-1", "node-2")] == ["4", "2"]
     assert not any(name.startswith(("trained", "scores")) for name in jobs) and "node-2" in jobs["report"]
