@@ -2,8 +2,8 @@
 
     python tools/benchmarks/muon.py --input portuguese.jsonl.gz
 
-The rates are swept on distributed/configs/tiny.toml with seed 0, and the best are compared on other seeds. Every run has
-a whole schedule of its own, since the middle of a long run, at its full rate, says little about the end of a short one.
+The rates are swept on distributed/configs/tiny.toml with seed 0, and the best are compared on other seeds.
+Each run has a whole schedule, since the middle of a long run, at its full rate, says little about a short one's end.
 """
 
 import json
