@@ -16,6 +16,7 @@ from llm_foundry.distributed.dataloader.batches import PretrainingDataLoader, Ra
 from llm_foundry.distributed.modeling import fp8
 from llm_foundry.distributed.modeling.objective import Objective, eval_mode
 from llm_foundry.distributed.run_config import TrainingPhase
+from llm_foundry.distributed.training.garbage_collection import collect_in_step
 from llm_foundry.distributed.training.optimizer import ShardedOptimizer
 from llm_foundry.distributed.training.parallelize import ParallelLayout
 from llm_foundry.distributed.training.profiling import ThroughputMeter, profile_step
@@ -107,7 +108,8 @@ class Pretrainer(StepRunner):
         """Train to the last step. Each decision here is the same on all ranks, or they would wait for ever."""
         training, is_main = self.training, self.layout.world.is_main
         validation_seconds, pending, note = self.validate_and_log(state), [], ""
-        with self.saver, show_progress("training", self.total_steps, state.step, quiet=not is_main) as report:
+        progress = show_progress("training", self.total_steps, state.step, quiet=not is_main)
+        with self.saver, progress as report, collect_in_step(self.layout.world.size) as collect_garbage:
             self.speed.start_step()
             for step, batch in self.dataloader.iterate(range(state.step + 1, self.total_steps + 1)):
                 is_profiled = is_main and step == training.profile_step
@@ -124,6 +126,7 @@ class Pretrainer(StepRunner):
                     state.unlogged = values | self.speed.pop_metrics(state.tokens)
                 report(step, f"step {step}{note}")
 
+                collect_garbage(step, should_save)
                 self.saver.raise_if_failed()
                 # While gradients are not finite the weights are suspect, and must not push out a good checkpoint.
                 if must_save or (should_save and not state.skipped_in_a_row):
