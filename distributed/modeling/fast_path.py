@@ -90,9 +90,11 @@ def install_kernels(
         patches.set(layer, "forward", partial(forward, outside, layer))
     for number, (router, experts) in enumerate(families.find_expert_layers(model)):
         assert routing
-        layer = ExpertLayer(number, router, experts, routing, kernels.grouped_product, dispatcher)
+        layer = ExpertLayer(
+            number, router, experts, routing, kernels.grouped_product, dispatcher, kernels.compile_backend
+        )
         # transformers' own code cannot run on a part of the experts.
-        (setattr if dispatcher else patches.set)(experts, "forward", layer.forward)
+        layer.install(setattr if dispatcher else patches.set)
     if kernels.norm:
         for layer in families.find_layers(model, "RMSNorm"):
             patches.set(layer, "forward", partial(_norm, kernels.norm, layer, families.get_norm_offset(model)))

@@ -123,6 +123,8 @@ class Kernels:
     gate: elementwise.Gate | None = None
     rotation: elementwise.Rotation | None = None
     compiled: bool = False
+    compile_backend: str | None = None
+    """What compiles the loss and the experts, if anything does."""
     attention_in_graph: bool = False
     """Whether attention is compiled with its layer. If not, it runs between two graphs."""
     names: dict[str, str] = field(default_factory=dict)
@@ -225,6 +227,7 @@ def select_kernels(model: Any, training: TrainingConfig, machine: DeviceInfo) ->
     # Compiling fuses what Liger fuses and more, and would have to stop at each of Liger's kernels.
     unless = "Liger was asked for" if training.use_liger_kernel else None if known else "an untested family"
     kernels.compiled = bool(choose("compile", make_compile_operation(training), unless))
+    kernels.compile_backend = training.torch_compile_backend if kernels.compiled else None
     for key, operation in list_operations(model, training, machine).items():
         unless = "compiling fuses it" if kernels.compiled and operation.setting == "use_liger_kernel" else None
         if (kernel := choose(key, operation, unless)) and key != "fp8":

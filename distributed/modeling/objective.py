@@ -11,6 +11,7 @@ from llm_foundry.distributed.dataloader.batches import MicroBatch
 from llm_foundry.distributed.modeling.families import has_fast_path
 from llm_foundry.distributed.modeling.fast_path import Patches, disable_builtin_kernels
 from llm_foundry.distributed.modeling.fused_loss import LogitTransform, TrainedRows, fused_cross_entropy
+from llm_foundry.distributed.modeling.kernel_selection import Kernels
 from llm_foundry.distributed.modeling.new_rows import NewRows, get_new_rows
 from llm_foundry.distributed.modeling.routing import RouterLoss
 from llm_foundry.distributed.parallel.context_parallel import ContextParallel
@@ -32,13 +33,14 @@ class Objective(nn.Module):
         bf16: bool,
         patches: Patches,
         routing: RouterLoss | None,
-        kernel_names: dict[str, str],
+        kernels: Kernels,
         new_rows: NewRows | None,
         context: ContextParallel | None,
     ) -> None:
         super().__init__()
         self.model, self.bf16, self.patches, self.routing = model, bf16, patches, routing
-        self.kernel_names, self.new_rows, self.context = kernel_names, new_rows, context
+        self.kernel_names, self.new_rows, self.context = kernels.names, new_rows, context
+        self.compile_backend = kernels.compile_backend
         self.masked = is_masked_lm(model.config)
         self.fused = True
         self.packed = True
@@ -91,7 +93,7 @@ class Objective(nn.Module):
             hidden, targets = hidden[targets != IGNORE_INDEX], targets[targets != IGNORE_INDEX]
         ids = self.new_rows.ids if self.new_rows else None
         rows = TrainedRows(ids, get_new_rows(head, "weight"), get_new_rows(head, "bias"))
-        return fused_cross_entropy(hidden, head.weight, head.bias, targets, self.transform, rows)
+        return fused_cross_entropy(hidden, head.weight, head.bias, targets, self.transform, rows, self.compile_backend)
 
     def compute_plain_loss(self, batch: MicroBatch) -> Tensor:
         logits = self.compute_logits(batch).flatten(0, 1).float()

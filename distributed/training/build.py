@@ -11,7 +11,7 @@ from llm_foundry.distributed.checkpointing.saver import CheckpointSaver
 from llm_foundry.distributed.dataloader.batches import Collator, PretrainingDataLoader
 from llm_foundry.distributed.modeling import fast_path, fp8
 from llm_foundry.distributed.modeling.activation_checkpointing import apply_activation_checkpointing
-from llm_foundry.distributed.modeling.checks import check_context_parallel, verify_model
+from llm_foundry.distributed.modeling.checks import verify_model
 from llm_foundry.distributed.modeling.families import find_expert_layers
 from llm_foundry.distributed.modeling.flops import count_active_parameters, count_model_flops, count_stock_parameters
 from llm_foundry.distributed.modeling.freezing import freeze_weights
@@ -33,7 +33,6 @@ from llm_foundry.distributed.training_config import TrainingConfig
 from llm_foundry.shared.models.checkpoints import merge_lora
 from llm_foundry.shared.models.meta_model import allocate_weights, build_empty_model, named_persistent_tensors
 from llm_foundry.shared.scheduler.preemption import StopRequest
-from llm_foundry.shared.tokens.dataset import get_max_length
 from llm_foundry.shared.training.driver import MetricsLogger
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.logs import log
@@ -64,7 +63,7 @@ def parallelize_model(
     if kernels.compiled:
         fast_path.compile_blocks(model, patches, training)
     apply_activation_checkpointing(model, patches, training)
-    objective = Objective(model, machine.dtype == torch.bfloat16, patches, routing, kernels.names, new_rows, context)
+    objective = Objective(model, machine.dtype == torch.bfloat16, patches, routing, kernels, new_rows, context)
     layout.shard(objective)
     return objective
 
@@ -121,8 +120,6 @@ def build_trainer(
     config: PretrainingConfig, plan: TrainingPlan, layout: ParallelLayout, logger: MetricsLogger, stop: StopRequest
 ) -> Pretrainer:
     training, world, stream = config.training, layout.world, plan.streams[-1]
-    lengths = [plan.mixture.seq_len, *(get_max_length([dataset]) for dataset in plan.validation)]
-    check_context_parallel(plan.artifacts.config, training, config.parallel.context, lengths)
     origin = plan.start or config.model.get("name_or_path")
     objective = build_objective(plan.artifacts.config, training, layout, origin, plan.artifacts.new_tokens)
     model, seq_len = objective.model, plan.mixture.seq_len
