@@ -1,7 +1,7 @@
 """The sections of a config that say how a model is trained: `[training]`, `[lora]` and `[parallel]`."""
 
 import re
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any, ClassVar, Literal
 
 from llm_foundry.shared.stages.fingerprint import settings_of
@@ -13,7 +13,7 @@ ATTENTION = ("auto", "flash_attention_2", "flash_attention_3", "flash_attention_
 # Keys of [training]. The first are in no fingerprint, and the second may change without making another run.
 EXCLUDED_FROM_FINGERPRINT = (
     *("max_minutes", "ddp_timeout", "dataloader_num_workers", "profile_step"),
-    *("max_loss_rise", "allow_unbalanced_experts"),
+    *("max_loss_rise", "allow_unbalanced_experts", "gradient_checkpointing_layers"),
 )
 EXCLUDED_FROM_RUN_NAME = (
     *("logging_steps", "eval_steps", "eval_max_rows", "per_device_eval_batch_size", "max_skipped_steps"),
@@ -75,8 +75,8 @@ class TrainingConfig:
     ALWAYS_RECORDED += ["attn_implementation", "use_liger_kernel", "use_recurrent_kernels", "use_grouped_mm", "fp8"]
     ALWAYS_RECORDED += ["fp8_min_features", "fp8_emulate"]
 
-    per_device_train_batch_size: int = 8
-    """Rows in one forward pass."""
+    per_device_train_batch_size: int | None = None
+    """Rows in one forward pass. Without it, the layout chooses them if global_batch_tokens is given, and else 8."""
     per_device_eval_batch_size: int | None = None
     gradient_accumulation_steps: int | None = None
     global_batch_tokens: int | None = None
@@ -144,7 +144,10 @@ class TrainingConfig:
     bf16: bool | None = None
     """Without it, on wherever a GPU supports it. Weights and optimizer state stay in float32."""
     tf32: bool = True
-    gradient_checkpointing: bool = False
+    gradient_checkpointing: bool | None = None
+    """Compute layers again in the backward pass. Without it, as many as the memory demands."""
+    gradient_checkpointing_layers: int | None = None
+    """Do so for this many, from the first one on."""
     torch_compile: bool | None = None
     """This and the three use_… keys: without them, on wherever they work. True is an error where they do not."""
     torch_compile_backend: str = "inductor"
@@ -174,6 +177,12 @@ class TrainingConfig:
         """The rows in one forward pass, unless the layout has yet to choose them."""
         return self.per_device_train_batch_size or DEFAULT_MICRO_BATCH_ROWS
 
+    def count_recomputed(self, layers: int) -> int:
+        """Return how many of a model's layers are computed again in the backward pass."""
+        if self.gradient_checkpointing_layers is None:
+            return layers if self.gradient_checkpointing else 0
+        return min(self.gradient_checkpointing_layers, layers)
+
     def to_settings(self, recorded: dict[str, Any] | None = None) -> dict[str, Any]:
         """Return the keys of a fingerprint. Those left to the layout stay as the run has `recorded` them."""
         before, settings = recorded or {}, settings_of(self, EXCLUDED_FROM_FINGERPRINT)
@@ -189,7 +198,7 @@ class TrainingConfig:
 
     def __post_init__(self) -> None:
         may_be_zero = {"seed", "weight_decay", "adam_beta1", "max_grad_norm", "warmup_steps", "min_lr_rate"}
-        may_be_zero |= {"dataloader_num_workers", "router_z_loss_coef"}
+        may_be_zero |= {"dataloader_num_workers", "router_z_loss_coef", "gradient_checkpointing_layers"}
         for key, value in asdict(self).items():
             if type(value) in (int, float):
                 least = "0 or more" if key in may_be_zero else "above 0"
@@ -203,43 +212,66 @@ class TrainingConfig:
             raise UserError(f"training.attn_implementation is one of {', '.join(ATTENTION)}, or OWNER/NAME on the Hub.")
         require(bool(self.fp8) or not self.fp8_emulate, "training.fp8_emulate needs training.fp8.")
         require(not (self.base_width and self.lora), "training.base_width has no rule for [lora]. Remove one of them.")
+        if self.gradient_checkpointing is False and self.gradient_checkpointing_layers:
+            raise UserError("training.gradient_checkpointing_layers contradicts gradient_checkpointing = false.")
         if self.global_batch_tokens and self.gradient_accumulation_steps:
             raise UserError("Give training.global_batch_tokens or training.gradient_accumulation_steps, not both.")
 
 
 @dataclass(frozen=True)
 class ParallelConfig:
-    """`[parallel]`. It changes speed and memory, never the result."""
+    """`[parallel]`. It changes speed and memory, never the result. planner/auto.py chooses the keys that are None."""
 
-    strategy: Literal["ddp", "fsdp"] = "ddp"
-    replicate: int = 1
+    strategy: Literal["ddp", "fsdp"] | None = None
+    replicate: int | None = None
     """With fsdp, the number of replicas that each shard the model: above 1, that is HSDP."""
-    reshard_after_forward: bool = True
-    """With fsdp: free a layer's weights until the backward pass (ZeRO-3), or keep them (ZeRO-2)."""
+    reshard_after_forward: bool | None = None
+    """With fsdp: free a layer's weights after each use (ZeRO-3), or keep them for the whole step (ZeRO-2)."""
     cpu_offload: bool = False
     """With fsdp: keep weights, gradients and optimizer state in host memory."""
     prefetch_layers: int = 2
     """With fsdp: layers whose weights are gathered ahead."""
-    expert: int = 1
+    expert: int | None = None
     """With fsdp: this many neighbouring ranks share out each layer's experts."""
     context: int = 1
     """This many neighbouring ranks share each row."""
+    sync_each_batch: bool | None = None
+    """With fsdp: reduce the gradients after each micro-batch, or keep them whole and reduce them once a step."""
+    gpu_memory_utilization: float = 0.8
+    """The share of a card that the chosen layout may fill. The rest is for CUDA, NCCL, fragments and our errors."""
+    network_gbits: int | None = None
+    """A node's link to the others, for that choice. Without it, what its InfiniBand or RoCE ports report."""
+
+    @property
+    def needs_fsdp(self) -> bool:
+        return self.strategy == "fsdp" or (self.replicate or 1) > 1 or (self.expert or 1) > 1 or self.cpu_offload
+
+    def with_defaults(self) -> "ParallelConfig":
+        """Set the open keys without an estimate: DDP unless a key needs FSDP, and FSDP with the least memory."""
+        return replace(
+            self,
+            strategy="fsdp" if self.needs_fsdp else "ddp",
+            replicate=self.replicate or 1,
+            expert=self.expert or 1,
+            reshard_after_forward=self.reshard_after_forward is not False,
+            sync_each_batch=self.sync_each_batch is not False,
+        )
 
     def get_mesh_shape(self, ranks: int) -> tuple[int, int, int]:
         """Return the replicas, the shards of each, and the expert-parallel degree."""
         require(not ranks % self.context, f"parallel.context ({self.context}) must divide the ranks ({ranks}).")
-        if self.strategy == "ddp" or ranks == 1:
+        if not self.needs_fsdp or ranks == 1:
             return ranks, 1, 1
-        shards, rest = divmod(ranks, self.replicate)
-        require(not rest, f"parallel.replicate ({self.replicate}) must divide the number of ranks ({ranks}).")
-        if shards % self.expert:
-            raise UserError(f"parallel.expert ({self.expert}) must divide a replica's ranks ({shards}).")
-        return self.replicate, shards, self.expert
+        replicas, degree = self.replicate or 1, self.expert or 1
+        shards, rest = divmod(ranks, replicas)
+        require(not rest, f"parallel.replicate ({replicas}) must divide the number of ranks ({ranks}).")
+        require(not shards % degree, f"parallel.expert ({degree}) must divide a replica's ranks ({shards}).")
+        return replicas, shards, degree
 
     def __post_init__(self) -> None:
-        require(self.expert >= 1, "parallel.expert must be 1 or more.")
-        require(self.context >= 1, "parallel.context must be 1 or more.")
-        require(self.replicate >= 1, "parallel.replicate must be 1 or more.")
+        for key in ("expert", "context", "replicate", "network_gbits"):
+            require(getattr(self, key) is None or getattr(self, key) >= 1, f"parallel.{key} must be 1 or more.")
         require(self.prefetch_layers >= 0, "parallel.prefetch_layers must be 0 or more.")
-        if self.replicate > 1 or self.cpu_offload or self.expert > 1:
-            require(self.strategy == "fsdp", 'parallel.replicate, expert and cpu_offload need strategy = "fsdp".')
+        require(0 < self.gpu_memory_utilization <= 1, "parallel.gpu_memory_utilization must be above 0, and at most 1.")
+        if self.needs_fsdp:
+            require(self.strategy != "ddp", 'parallel.replicate, expert and cpu_offload need strategy = "fsdp".')

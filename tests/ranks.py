@@ -12,6 +12,7 @@ import sys
 import threading
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
@@ -126,9 +127,32 @@ def collectives(notes):
         with CollectiveCounter(counts):
             values = step(*arguments)
         notes["all_reduce"] = {"calls": counts.calls["all_reduce"], "bytes": counts.bytes["all_reduce"]}
+        notes["calls"] = counts.calls
         return values
 
     return [patch.object(Pretrainer, "train_step", counted)]
+
+
+def fake_card(notes):
+    """Give the ranks cards of so many bytes, two to a node, and note the layout that each of them takes."""
+    from llm_foundry.distributed.modeling.gpu_specs import GpuSpec
+    from llm_foundry.distributed.planner import hardware
+
+    def note(trainer, number, batch):
+        layout = trainer.layout
+        notes["layout"] = [
+            layout.replicas,
+            layout.shards,
+            len(batch.micro_batches),
+            trainer.training.count_recomputed(99),
+        ]
+
+    card = GpuSpec("Fake", 1, notes["at"][RANK] / 2**30, 100)
+    return [
+        patch.object(hardware, "read_card", lambda device: card),
+        patch.object(hardware, "socket", SimpleNamespace(gethostname=lambda: f"node{RANK // 2}")),
+        around_step(note),
+    ]
 
 
 def expert_rows(notes):

@@ -20,43 +20,74 @@ def plan(config, **flags):
     return json.loads(printed[printed.index("{") :])
 
 
+def simulate(config, ranks, changes, **flags):
+    flags = {"configs": CONFIGS / f"{config}.toml", "ranks": ranks, "set": changes or None, "gpus": 4} | flags
+    return json.loads(run("tools/benchmarks/scaling", **flags, json=True).splitlines()[-1])
+
+
+def assert_formulas_hold(found):
+    counted, formula = found["bytes"]["counted"], found["bytes"]["formula"]
+    for kind in counted.keys() | formula.keys():  # padding, norms and counts are in no formula
+        assert counted[kind] == pytest.approx(formula.get(kind, 0), rel=0.01, abs=1e5), kind
+    assert found["memory"]["estimated"] == pytest.approx(found["memory"]["tracked"], rel=0.1)
+
+
+def layout(rows=1, recomputed=0, replicate=1, expert=1, reshard=True, each=True):
+    training = {"per_device_train_batch_size": rows, "gradient_checkpointing_layers": recomputed}
+    parallel = {"strategy": "fsdp", "replicate": replicate, "expert": expert}
+    parallel |= {"reshard_after_forward": reshard, "sync_each_batch": each}
+    named = {"training": training, "parallel": parallel}
+    return [f"{name}.{key}={str(value).lower()}" for name, keys in named.items() for key, value in keys.items()]
+
+
 @pytest.mark.parametrize(
     ("config", "ranks", "changes"),
     [
-        ("qwen3-8b", 256, [*SHALLOW, "training.global_batch_tokens=2097152"]),
-        ("qwen3-moe-30b", 256, SHALLOW),
-        ("llama-1b", 256, [*SHALLOW, "parallel.replicate=64", "training.optim=muon"]),
-        (
-            "mixtral-3b",
-            256,
-            [
-                *SHALLOW,
-                "parallel.replicate=16",
-                "training.router_balance=exact",
-                "training.per_device_train_batch_size=1",
-            ],
-        ),
+        ("qwen3-8b", 256, [*SHALLOW, *layout(recomputed=3), "training.global_batch_tokens=2097152"]),
+        ("qwen3-moe-30b", 256, [*SHALLOW, *layout(4, recomputed=4, expert=8)]),
+        ("llama-1b", 256, [*SHALLOW, *layout(2, replicate=64, reshard=False), "training.optim=muon"]),
+        ("mixtral-3b", 256, [*SHALLOW, *layout(1, 1, 16, 4, each=False), "training.router_balance=exact"]),
+        ("qwen3-8b", 16, [*SHALLOW, *layout(4, 2), "parallel.context=16", "training.global_batch_tokens=16384"]),
         ("llama-1b", 1, [*SHALLOW, "training.global_batch_tokens=8192"]),
-        ("llama-1b", 256, [*SHALLOW, "lora.r=16", "training.train_only=['layers[-1:]']"]),
+        ("llama-1b", 256, [*SHALLOW, *layout(reshard=False), "lora.r=16", "training.train_only=['layers[-1:]']"]),
         pytest.param("llama-1b", 1, ["lora.r=16", "training.global_batch_tokens=8192"], marks=FULL),
-        pytest.param("qwen3-8b", 256, ["training.train_only=['layers[-4:]']"], marks=FULL),
-        pytest.param("qwen3-8b", 256, [], marks=FULL),
-        pytest.param("qwen3-moe-30b", 256, [], marks=FULL),
-        pytest.param("mixtral-3b", 256, [], marks=FULL),
-        pytest.param("llama-1b", 256, [], marks=FULL),
+        pytest.param("qwen3-8b", 256, [*layout(4), "training.train_only=['layers[-4:]']"], marks=FULL),
         pytest.param("qwen3.5-530m", 1, ["training.global_batch_tokens=8192"], marks=FULL),
     ],
 )
 def test_a_simulated_step_has_the_formulas_collectives_and_the_estimates_memory(config, ranks, changes):
-    printed = run("tools/benchmarks/scaling", configs=CONFIGS / f"{config}.toml", ranks=ranks, set=changes or None)
-    found = json.loads(printed.splitlines()[-1])
-    counted, formula = found["bytes"]["counted"], found["bytes"]["formula"]
-    assert bool(formula) == (ranks > 1)
+    found = simulate(config, ranks, changes)
+    counted = found["bytes"]["counted"]
+    assert bool(found["bytes"]["formula"]) == (ranks > 1)
     if "training.optim=muon" in changes:
-        assert counted.pop("all_to_all") < counted["reduce_scatter"] / 2
-    for kind in counted.keys() | formula.keys():  # padding, norms and counts are in no formula
-        assert counted[kind] == pytest.approx(formula.get(kind, 0), rel=0.01, abs=1e5), kind
-    assert found["memory"]["estimated"] == pytest.approx(found["memory"]["tracked"], rel=0.15)
+        formula = found["bytes"]["formula"]  # rank 0's matrices need not be the busiest rank's
+        assert counted.pop("all_to_all") == pytest.approx(formula.pop("all_to_all"), rel=0.3)
+    assert_formulas_hold(found)
+
+
+def test_with_memory_to_spare_each_weight_and_gradient_travels_once_in_three_passes():
+    changes = ["model.num_hidden_layers=2", *layout(reshard=False, each=False), "training.global_batch_tokens=98304"]
+    found = simulate("qwen3-8b", 8, changes)
+    assert found["accumulation"] == 3
+    assert (found["calls"]["all_gather"], found["calls"]["reduce_scatter"]) == (3, 3)  # two layers and the rest
+    assert_formulas_hold(found)
+
+
+@pytest.mark.parametrize(
+    "config", ["llama-1b", *(pytest.param(name, marks=FULL) for name in ("mixtral-3b", "phi3-3b", "qwen3-8b"))]
+)
+def test_shipped_configs_scale_to_64_gpus_without_keys_for_their_layout(config):
+    found = simulate(config, 64, [])
+    assert_formulas_hold(found)
+    assert found["scaling"]["without_recomputation"] >= 0.9 and found["memory"]["tracked"] < 0.85 * 79 * 2**30
+
+
+@FULL
+def test_an_8b_model_fits_rows_of_131072_tokens_on_8_cards_of_80_gb():
+    long = ["parallel.context=8", "model.max_position_embeddings=131072", "training.global_batch_tokens=262144"]
+    found = simulate("qwen3-8b", 8, long, seq_len=131_072, gpus=8)
+    assert_formulas_hold(found)
+    assert found["memory"]["fits"] and found["memory"]["tracked"] < 0.85 * 79 * 2**30
 
 
 def test_a_plan_fits_the_clusters_card_and_its_settings_are_those_of_the_trainer(prepared, tmp_path):
@@ -64,13 +95,13 @@ def test_a_plan_fits_the_clusters_card_and_its_settings_are_those_of_the_trainer
     assert (found["assumed"]["card"], found["assumed"]["per_node"]) == ("A40", 8)
     assert found["parameters"] - found["active_parameters"] == 4 * 6 * 3 * 2048 * 4096
     suggested = found["estimates"]["suggested"]
-    assert suggested["gibibytes"]["total"] <= 0.85 * 44
+    assert suggested["gibibytes"]["total"] <= 0.8 * 44
     assert suggested["settings"]["training.max_steps"] == -(-(10**10) // 2_097_152)
-    flops = 6 * (found["active_parameters"] - 32_000 * 2048) + 12 * 4 * 2048 * 4096
+    flops = 6 * (found["active_parameters"] - 32_000 * 2048) + 6 * 4 * 2048 * 4096
     assert suggested["gpu_hours"][0] * suggested["scaling_efficiency"][0] == pytest.approx(
         1e10 * flops / (150e12 * 0.25) / 3600, rel=0.02
     )
-    assert "training.warmup_steps=477" in suggested["set"]
+    assert "training.warmup_steps=477" in suggested["set"] and "from 1,000 to 477" in suggested["notes"][0]
     run(TRAIN, **run_flags(prepared, tmp_path), set=suggested["set"], dry_run=True)
     flags = run_flags(prepared, tmp_path, gradient_accumulation_steps=2)
     printed = run(PLAN, config=flags["config"], card="A40", tokens="1m", seq_len=32)

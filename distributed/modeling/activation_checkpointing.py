@@ -11,6 +11,8 @@ from llm_foundry.distributed.training_config import TrainingConfig
 
 
 def apply_activation_checkpointing(model: Any, patches: Patches, training: TrainingConfig) -> None:
-    """Checkpoint each layer around its compiled code. Inside it, one uncompiled kernel would undo compiling."""
-    for block in get_blocks(model) if training.gradient_checkpointing else ():
+    """Checkpoint the first layers, whose turn in the backward pass comes when the others have freed their memory."""
+    blocks = get_blocks(model)
+    for block in blocks[: training.count_recomputed(len(blocks))]:
+        # Around the compiled code. Inside it, one uncompiled kernel would undo compiling.
         patches.set(block, "forward", partial(checkpoint, block.forward, use_reentrant=False))

@@ -11,7 +11,7 @@ class GpuSpec:
     name: str
     teraflops: int
     """The dense bfloat16 peak."""
-    gibibytes: int
+    gibibytes: float
     """The memory that CUDA reports, rounded down."""
     link_gbits: int
     """To the other GPUs of a usual node, in one direction: NVLink, or PCIe."""

@@ -3,6 +3,7 @@
 Activations are what autograd saves in a short pass with fake tensors, scaled to the micro-batch. The rest is counted.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -19,6 +20,7 @@ from llm_foundry.distributed.ops import attention
 from llm_foundry.distributed.ops.recurrences import CHUNK
 from llm_foundry.distributed.planner.workload import Workload
 from llm_foundry.distributed.training.build import parallelize_model
+from llm_foundry.distributed.training.muon import BATCH_VALUES, BUCKET_VALUES
 from llm_foundry.distributed.training.parallelize import ParallelLayout
 from llm_foundry.distributed.training_config import ParallelConfig, TrainingConfig
 from llm_foundry.shared.models.meta_model import build_empty_model
@@ -83,12 +85,19 @@ def estimate_peak_memory(work: Workload, per_token: list[float]) -> MemoryEstima
     for_muon = sizes.for_muon if training.optim == "muon" else 0
     end = MemoryEstimate(share * sizes.total, share * (2 * sizes.trained - for_muon), share * sizes.trained)
     # Gradients are there from the start if an earlier micro-batch left them, or in DDP's buckets.
-    start = end if work.accumulation > 1 or (work.ranks > 1 and not work.sharded) else replace(end, gradients=0)
+    accumulates = work.accumulation > 1
+    start = end if accumulates or (work.ranks > 1 and not work.sharded) else replace(end, gradients=0)
+    if work.sharded and accumulates and not parallel.sync_each_batch:
+        start = replace(end, gradients=4 * (sizes.trained - sizes.trained_experts * (1 - 1 / degree)))
 
     *inside, outside = (work.micro_tokens * size for size in per_token)
+    if parallel.context > 1:  # attention's output is kept before and after its all-to-all, and keys may be repeated
+        heads, key_heads, head_size = sizes.heads
+        more = heads + 2 * (math.lcm(key_heads, parallel.context) - key_heads)
+        inside = [size + work.micro_tokens * more * head_size * value for size in inside]
     layer_input = work.micro_tokens * sizes.width * (value if work.sharded else 4)
-    recomputed = training.gradient_checkpointing
-    kept = outside + (layer_input * len(inside) if recomputed else sum(inside))
+    recomputed, all_recomputed = work.recomputed, work.recomputed == len(inside)
+    kept = outside + layer_input * recomputed + sum(inside[recomputed:])
 
     layers = [dense + experts / degree for dense, experts in zip(sizes.dense, sizes.experts, strict=True)]
     layer, head = max(layers), sizes.vocabulary * sizes.width
@@ -101,13 +110,17 @@ def estimate_peak_memory(work: Workload, per_token: list[float]) -> MemoryEstima
         in_backward = held + value * head_grad + 4 * layer_grad  # the layer before is being reduced
         at_end = value * sizes.rest + 4 * sizes.trained_rest + 4 * layer_grad
     else:
-        held = whole = 2 * (head if recomputed else sum(layers) + head) if value == 2 else 0  # autocast's copies
+        held = whole = 2 * (sum(layers[recomputed:]) + head) if value == 2 else 0  # autocast's copies
         in_backward, at_end = held + 4 * head_grad, 8 * head_grad
+    exchanged = max(min(for_muon / shards, BUCKET_VALUES), sizes.largest / degree)
+    orthogonalised = max(min(for_muon / work.ranks, BATCH_VALUES), sizes.largest / degree)
+    keeps_weights = work.sharded and accumulates
     moments = [
         replace(start, activations=kept, buffers=whole + value * layer * work.sharded + in_loss),
         # A layer's own gradients of activations come to about a third of what it saved.
-        replace(start, activations=kept + max(inside) * (recomputed + 1 / 3), buffers=in_backward),
-        replace(end, activations=max(inside), buffers=max(at_end, in_backward if recomputed else 0)),
-        replace(end, buffers=4 * 4 * sizes.largest / degree if for_muon else 0),
+        replace(start, activations=kept + max(inside) * (all_recomputed + 1 / 3), buffers=in_backward),
+        replace(start, activations=max(inside), buffers=at_end + (whole - value * sizes.rest) * keeps_weights),
+        replace(end, activations=max(inside), buffers=max(at_end, in_backward if all_recomputed else 0)),
+        replace(end, buffers=2 * value * (exchanged + 2 * orthogonalised) if for_muon else 0),
     ]
     return max(moments, key=lambda moment: moment.total)

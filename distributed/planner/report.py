@@ -8,13 +8,16 @@ from typing import Any
 import torch
 
 from llm_foundry.distributed.modeling import architecture
+from llm_foundry.distributed.modeling.checks import check_context_parallel
 from llm_foundry.distributed.modeling.flops import count_active_parameters, count_flops_per_token
 from llm_foundry.distributed.modeling.freezing import freeze_weights
 from llm_foundry.distributed.modeling.weights import fetch_new_tokens
+from llm_foundry.distributed.planner.auto import complete_layout
 from llm_foundry.distributed.planner.hardware import Hardware
-from llm_foundry.distributed.planner.layouts import USABLE_MEMORY, CostEstimator, StepCost
+from llm_foundry.distributed.planner.layouts import PARALLEL_KEYS, TRAINING_KEYS, CostEstimator, StepCost, get_usual_mfu
 from llm_foundry.distributed.planner.rules import suggest_rate_and_batch
 from llm_foundry.distributed.planner.workload import ModelSizes, Workload
+from llm_foundry.distributed.training.batch_size import check_global_batch
 from llm_foundry.distributed.training_config import ParallelConfig, TrainingConfig
 from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.models.tokenizer import get_vocab_size, load_tokenizer
@@ -54,7 +57,7 @@ def count_flops(model: Any, seq_len: int) -> float:
 def get_mfu(model: Any, given: float | None) -> float:
     if given == 0:
         raise UserError("--mfu must be above 0.")
-    return given or (0.25 if any(weight.ndim > 2 for weight in model.parameters()) else 0.4)
+    return given or get_usual_mfu(model)
 
 
 def make_report(
@@ -87,18 +90,21 @@ def estimate_run(
     config = model.config.get_text_config()
     seq_len = options.seq_len or get_default_seq_len(config)
     architecture.check_row_length(model.config, seq_len)
+    check_context_parallel(model.config, training, parallel.context, [seq_len])
     counts = {"parameters": model.num_parameters(), "active_parameters": count_active_parameters(model)}
     freeze_weights(model, training, new_tokens, torch.device("cpu"))
-    flops, mfu = count_flops(model, seq_len), get_mfu(model, options.mfu)
+    count_flops(model, seq_len)  # refuses a model whose work is unknown
+    mfu = get_mfu(model, options.mfu)
     if not (tokens := options.tokens or (training.max_steps or 0) * (training.global_batch_tokens or 0)):
         raise UserError("Give --tokens, or training.max_steps and training.global_batch_tokens.")
     rate, batch = suggest_rate_and_batch(config.num_hidden_layers, config.hidden_size, seq_len, tokens)
-    forward_share = (count_flops_per_token(model, seq_len, backward=False) or 0) / flops
-    estimator = CostEstimator(model, hardware, flops, forward_share, mfu, training, new_tokens)
+    estimator = CostEstimator(model, training, new_tokens, seq_len)
     work = Workload(ModelSizes.from_model(model), training, parallel, 1, seq_len)
-    configured, best = _search(estimator, work, options.nodes, batch)
+    configured, best = _search(estimator, work, hardware, mfu, options.nodes, batch)
     try:
-        as_configured = _summarize_cost(estimator.estimate(configured), tokens)
+        check_global_batch(configured.step_tokens, seq_len, configured.row_groups)
+        chosen = complete_layout(estimator, configured, hardware)
+        as_configured = _summarize_cost(estimator.estimate(chosen, hardware, mfu), tokens)
     except UserError as error:
         as_configured = {"problem": str(error)}
     return {
@@ -128,36 +134,36 @@ def _find_new_tokens(section: dict[str, Any], vocab_size: int) -> list[int]:
 
 
 def _search(
-    estimator: CostEstimator, work: Workload, nodes: int | None, suggested_batch: int
+    estimator: CostEstimator, work: Workload, hardware: Hardware, mfu: float, nodes: int | None, suggested_batch: int
 ) -> tuple[Workload, StepCost]:
     """Return the config's workload on the chosen GPUs, and the best layout there."""
-    hardware = estimator.hardware
     max_nodes = hardware.max_nodes or MAX_NODES
     if nodes and hardware.max_nodes and nodes > max_nodes:
         raise UserError(f"A job on this partition gets at most {max_nodes} node(s).")
+    parallel = replace(work.parallel, **dict[str, Any].fromkeys(PARALLEL_KEYS), cpu_offload=False)
+    unset = dict[str, Any].fromkeys((*TRAINING_KEYS, "gradient_accumulation_steps"))
     for count in [nodes] if nodes else [1 << shift for shift in range(max_nodes.bit_length())]:
         ranks = count * hardware.per_node
         # Every rank needs whole rows, so a batch that does not divide moves to the nearest that does.
-        unit = ranks * work.seq_len
+        unit = replace(work, ranks=ranks).row_groups * work.seq_len
         batch = max(1, round((work.training.global_batch_tokens or suggested_batch) / unit)) * unit
-        training = replace(work.training, global_batch_tokens=batch, gradient_accumulation_steps=None)
-        if best := estimator.find_best(replace(work, ranks=ranks, training=training)):
-            return replace(work, ranks=ranks), best
-    advice = "Take more or larger GPUs, shorter rows, or a smaller model."
+        training = replace(work.training, **unset, global_batch_tokens=batch)
+        if nodes or ranks % parallel.context == 0:
+            best = estimator.find_best(Workload(work.sizes, training, parallel, ranks, work.seq_len), hardware, mfu)
+            if best.fits:
+                return replace(work, ranks=ranks), best
+    advice = "Take more or larger GPUs, a smaller model or shorter rows, or share long rows with parallel.context."
     raise UserError(f"No layout fits on {ranks} x {hardware.card.name}. {advice}")
 
 
 def _summarize_cost(cost: StepCost, tokens: int) -> dict[str, Any]:
     work, training, parallel = cost.work, cost.work.training, cost.work.parallel
-    if work.step_tokens % (work.micro_tokens * work.ranks):
-        return {"problem": f"Its global batch is no multiple of rows x row length x {work.ranks} GPUs."}
     steps = -(-tokens // work.step_tokens)
-    settings = {f"parallel.{key}": getattr(parallel, key) for key in ("strategy", "replicate", "expert")}
-    settings |= {f"parallel.{key}": getattr(parallel, key) for key in ("reshard_after_forward", "cpu_offload")}
-    for key in ("per_device_train_batch_size", "gradient_checkpointing"):
-        settings[f"training.{key}"] = getattr(training, key)
+    settings = {f"parallel.{key}": getattr(parallel, key) for key in (*PARALLEL_KEYS, "cpu_offload")}
+    settings |= {f"training.{key}": getattr(training, key) for key in TRAINING_KEYS}
     return {
         "settings": settings | {"training.global_batch_tokens": work.step_tokens, "training.max_steps": steps},
+        "layout": work.describe_layout(),
         "accumulation": work.accumulation,
         "fits": cost.fits,
         "gibibytes": {
@@ -174,10 +180,12 @@ def _add_set_flags(summary: dict[str, Any], training: TrainingConfig) -> dict[st
     if training.gradient_accumulation_steps:
         del settings["training.global_batch_tokens"]
         settings["training.gradient_accumulation_steps"] = summary["accumulation"]
+    notes = []
     for key, most in (("warmup_steps", 0.1), ("decay_steps", 0.5)):
         if (getattr(training, key) or 0) > (limit := math.ceil(most * settings["training.max_steps"])):
             settings[f"training.{key}"] = limit
-    return summary | {"set": [f"{key}={str(value).lower()}" for key, value in settings.items()]}
+            notes.append(f"For this length, training.{key} is shortened from {getattr(training, key):,} to {limit:,}.")
+    return summary | {"set": [f"{key}={str(value).lower()}" for key, value in settings.items()], "notes": notes}
 
 
 def print_plan(
@@ -200,11 +208,15 @@ def print_plan(
     print(
         f"\nAll that follows is an ESTIMATE. It assumes {report['assumed']['mfu']:.0%} MFU on one GPU, "
         f"{hardware.node_gbits:,} Gbit/s within a node, {hardware.network_gbits:,} between nodes,\n"
-        f"and {USABLE_MEMORY:.0%} of the memory for tensors. Ranges go from the best overlap of traffic to none."
+        f"and {parallel.gpu_memory_utilization:.0%} of the memory for tensors. "
+        "Ranges go from the best overlap of traffic to none."
     )
-    for title, summary in (("As configured", estimates["as_configured"]), ("Suggested", estimates["suggested"])):
-        print(f"\n{title}:", *_format_lines(summary, gpus), sep="\n  ")
+    titles = {"as_configured": "As train.py would run it", "suggested": "The fastest, whatever the config says"}
+    for key, title in titles.items():
+        print(f"\n{title}:", *_format_lines(estimates[key], gpus), sep="\n  ")
     print("  --set", *estimates["suggested"]["set"])
+    for note in estimates["suggested"]["notes"]:
+        print(f"  {note}")
     print(
         f"\nLearning rate: about {estimates['learning_rate']:.1e} with AdamW from scratch, at a global batch of about "
         f"{estimates['global_batch_tokens']:,} tokens. The config has {training.learning_rate:.1e}."
@@ -218,6 +230,7 @@ def _format_lines(summary: dict[str, Any], gpus: int) -> list[str]:
     total, settings = memory.pop("total"), summary["settings"]
     parts = ", ".join(f"{name} {size:.1f}" for name, size in memory.items())
     return [
+        f"Layout:         {summary['layout']}",
         f"Memory per GPU: {total:.1f} GiB ({parts}), which {'fits' if summary['fits'] else 'DOES NOT FIT'}",
         f"Steps:          {settings['training.max_steps']:,} of {settings['training.global_batch_tokens']:,} tokens, "
         f"each {summary['accumulation']} x {settings['training.per_device_train_batch_size']} rows per GPU",

@@ -1,8 +1,13 @@
 """The collectives of one step on one rank: the formulas of docs/scaling.md."""
 
+import math
 from dataclasses import dataclass
+from typing import Literal
 
 from llm_foundry.distributed.planner.workload import Workload
+
+Passes = Literal["first forward", "forward", "backward", "last backward"]
+HOP_SECONDS = 5e-6  # assumed, for each rank of a ring that spans nodes
 
 
 @dataclass(frozen=True)
@@ -16,6 +21,12 @@ class Collective:
     """Between the ranks of its group."""
     bytes: float
     """Of the whole tensors, over all its calls in the step."""
+    during: Passes | None = None
+    """The passes whose computing can hide it."""
+    exposed: float = 0
+    """Its bytes that nothing hides even so: those before the step's first layer, or after its last gradient."""
+    calls: int = 0
+    """Of FSDP's rings, whose latency grows with the ranks."""
 
     def seconds(self, per_node: int, node_speed: float, network_speed: float) -> float:
         """Return its time. The speeds are bytes per second of one GPU within its node, and of a node's network."""
@@ -26,25 +37,57 @@ class Collective:
         # All of a node's groups share its network. A ring leaves the node once; an all-to-all from every rank.
         is_all_to_all = self.kind == "all_to_all"
         leaving = self.bytes * (1 - here / self.ranks) * per_node if is_all_to_all else sent * per_node / here
-        return max(leaving / network_speed, sent / node_speed if here > 1 else 0)
+        latency = self.calls * (self.ranks - 1) * HOP_SECONDS
+        return latency + max(leaving / network_speed, sent / node_speed if here > 1 else 0)
 
 
 def list_collectives(work: Workload) -> list[Collective]:
-    """List a step's collectives, without padding, Muon's sharded matrices, and the few bytes of norms and counts."""
-    sizes, passes, counting, value = work.sizes, work.accumulation, work.counting_passes, work.value_bytes
+    """List a step's collectives, without padding and the few bytes of norms and counts."""
+    sizes, value, layers = work.sizes, work.value_bytes, max(len(work.sizes.dense), 1)
     replicas, shards, degree = work.parallel.get_mesh_shape(work.ranks)
-    gathers = passes * (2 if work.parallel.reshard_after_forward else 1)
-    gathers += counting if work.parallel.reshard_after_forward else 0  # else the weights are still there
-    dense, experts = sum(sizes.dense), sum(sizes.experts) / degree
-    exchanges = 2 * (passes * (3 if work.training.gradient_checkpointing else 2) + counting)
-    routed = sum(map(bool, sizes.experts)) * work.micro_tokens * sizes.experts_per_token * sizes.width
+    # Experts travel with their layer, unless they are spread over ranks.
+    apart, trained_apart = (sum(sizes.experts), sizes.trained_experts) if degree > 1 else (0, 0)
+    in_layers, trained_in_layers = sizes.total - sizes.rest, sizes.trained - sizes.trained_rest
+    last_gradients = sizes.trained_rest + trained_in_layers / layers
     found = [
-        Collective("all_gather", shards, 1, value * (gathers * dense + passes * sizes.rest)),
-        Collective("reduce_scatter", shards, 1, 4 * passes * (sizes.trained - sizes.trained_experts)),
-        Collective("all_gather", shards // degree, degree, value * gathers * experts),
-        Collective("reduce_scatter", shards // degree, degree, 4 * passes * sizes.trained_experts / degree),
-        Collective("all_reduce", replicas, shards, 4 * sizes.trained / shards),
-        Collective("broadcast", replicas, shards, 4 * sizes.for_muon / shards if work.training.optim == "muon" else 0),
-        Collective("all_to_all", degree, 1, value * exchanges * routed),
+        *_list_fsdp_collectives(work, shards, 1, in_layers - apart, trained_in_layers - trained_apart),
+        *_list_fsdp_collectives(work, shards // degree, degree, apart / degree, trained_apart / degree),
+        Collective("all_gather", shards, 1, value * sizes.rest, calls=1),
+        _make_reduce_scatter(work, shards, 1, sizes.trained_rest, units=1),
+        Collective(
+            "all_reduce", replicas, shards, 4 * sizes.trained / shards, "last backward", 4 * last_gradients / shards
+        ),
     ]
+    if work.training.optim == "muon":  # each matrix goes to one rank and back, so the busiest has the largest at least
+        own = value * max(sizes.for_muon / work.ranks, sizes.largest / degree)
+        found += [Collective("all_to_all", shards, 1, 2 * own), Collective("all_to_all", replicas, shards, own)]
+        found += [Collective("all_gather", replicas, shards, value * sizes.for_muon / shards)]
+    # A token goes through each layer forward and backward, and again to be recomputed or counted.
+    visits = work.rank_tokens * (2 + work.recomputed / layers + work.counting_passes / work.accumulation)
+    routed = sum(map(bool, sizes.experts)) * sizes.experts_per_token * 2 * sizes.width
+    (heads, key_heads, head_size), context = sizes.heads, work.parallel.context
+    attended = sizes.attention_layers * 2 * (heads + math.lcm(key_heads, context)) * head_size
+    found += [Collective("all_to_all", degree, 1, value * visits * routed)]
+    found += [Collective("all_to_all", context, 1, value * visits * attended)]
     return [flow for flow in found if flow.ranks > 1 and flow.bytes]
+
+
+def _list_fsdp_collectives(work: Workload, ranks: int, stride: int, weights: float, trained: float) -> list[Collective]:
+    """List the gathers and reductions of so many parameters, which are spread evenly over the layers."""
+    size, layers = work.value_bytes * weights, max(len(work.sizes.dense), 1)
+    reduce = _make_reduce_scatter(work, ranks, stride, trained, layers)
+    if not work.parallel.reshard_after_forward:
+        return [Collective("all_gather", ranks, stride, size, "first forward", size / layers, layers), reduce]
+    forward, backward = work.accumulation + work.counting_passes, work.accumulation
+    return [
+        Collective("all_gather", ranks, stride, size * forward, "forward", size / layers, layers * forward),
+        Collective("all_gather", ranks, stride, size * backward, "backward", 0, layers * backward),
+        reduce,
+    ]
+
+
+def _make_reduce_scatter(work: Workload, ranks: int, stride: int, trained: float, units: int) -> Collective:
+    each = work.parallel.sync_each_batch
+    size, times = 4 * trained, work.accumulation if each else 1
+    during: Passes = "backward" if each else "last backward"
+    return Collective("reduce_scatter", ranks, stride, size * times, during, size / units, units * times)

@@ -1,10 +1,10 @@
 """A run as the estimates see it: a model's sizes, a layout and a batch."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from llm_foundry.distributed.modeling.architecture import get_blocks
-from llm_foundry.distributed.modeling.families import find_expert_layers
+from llm_foundry.distributed.modeling.families import find_expert_layers, get_attention_windows, get_head_sizes
 from llm_foundry.distributed.training.optimizer import get_hidden_matrix_names
 from llm_foundry.distributed.training_config import ParallelConfig, TrainingConfig
 
@@ -31,6 +31,9 @@ class ModelSizes:
     trained_experts: int
     trained_rest: int
     trained_head: int
+    attention_layers: int
+    heads: tuple[int, int, int]
+    """The query heads, the key and value heads, and the size of one."""
 
     @classmethod
     def from_model(cls, model: Any) -> "ModelSizes":
@@ -43,10 +46,11 @@ class ModelSizes:
         matrices = [each.numel() for each in trained & set(map(model.get_parameter, get_hidden_matrix_names(model)))]
         head = model.get_output_embeddings()
         parts = trained, trained & stacks, trained.difference(*layers), trained & set(head.parameters() if head else ())
-        counts = (sum(weight.numel() for weight in part) for part in parts)
+        counts: Any = (sum(weight.numel() for weight in part) for part in parts)
         rest, top_k = model.num_parameters() - sum(dense) - sum(experts), routed[0][0].top_k if routed else 0
         shape = config.hidden_size, config.vocab_size, top_k, bool(routed and model.config.router_aux_loss_coef)
-        return cls(dense, experts, rest, sum(matrices), max(matrices, default=0), *shape, *counts)
+        attention = len(get_attention_windows(model)), get_head_sizes(model)
+        return cls(dense, experts, rest, sum(matrices), max(matrices, default=0), *shape, *counts, *attention)
 
     @property
     def total(self) -> int:
@@ -55,7 +59,7 @@ class ModelSizes:
 
 @dataclass(frozen=True)
 class Workload:
-    """A model's sizes with the settings and ranks that it would train with."""
+    """A model's sizes with the settings and ranks that it would train with. Estimates need its layout's keys set."""
 
     sizes: ModelSizes
     training: TrainingConfig
@@ -63,19 +67,57 @@ class Workload:
     ranks: int
     seq_len: int
 
-    @property
-    def micro_tokens(self) -> int:
-        return self.training.per_device_train_batch_size * self.seq_len
+    def with_micro_batch(self, rows: int) -> "Workload":
+        return replace(self, training=replace(self.training, per_device_train_batch_size=rows))
+
+    def with_recomputed(self, layers: int) -> "Workload":
+        training = replace(self.training, gradient_checkpointing=layers > 0, gradient_checkpointing_layers=layers)
+        return replace(self, training=training)
+
+    def describe_layout(self) -> str:
+        replicas, shards, degree = self.parallel.get_mesh_shape(self.ranks)
+        parts = ["DDP" if self.ranks > 1 else "one GPU"]
+        if self.sharded:
+            parts = [f"FSDP as {replicas} replica(s) of {shards} shard(s)"]
+            parts += [f"experts over {degree} ranks"] * (degree > 1)
+            parts += [f"weights gathered {'for each use' if self.parallel.reshard_after_forward else 'once a step'}"]
+            each = self.parallel.sync_each_batch and self.accumulation > 1
+            parts += [f"gradients reduced {'after each pass' if each else 'once a step'}"]
+        parts += [f"each row over {self.parallel.context} ranks"] * (self.parallel.context > 1)
+        return ", ".join([*parts, f"{self.recomputed} of {len(self.sizes.dense)} layers recomputed"])
 
     @property
-    def accumulation(self) -> int:
-        if tokens := self.training.global_batch_tokens:
-            return -(-tokens // (self.micro_tokens * self.ranks))
-        return self.training.gradient_accumulation_steps or 1
+    def row_groups(self) -> int:
+        """The groups of ranks that have rows of their own."""
+        return max(self.ranks // self.parallel.context, 1)
 
     @property
     def step_tokens(self) -> int:
-        return self.training.global_batch_tokens or self.micro_tokens * self.ranks * self.accumulation
+        rows = self.training.micro_batch_rows * (self.training.gradient_accumulation_steps or 1) * self.row_groups
+        return self.training.global_batch_tokens or rows * self.seq_len
+
+    @property
+    def rank_rows(self) -> int:
+        """The rows that a rank works on in a step. Where they do not divide, padding fills in."""
+        return -(-self.step_tokens // (self.seq_len * self.row_groups))
+
+    @property
+    def rank_tokens(self) -> float:
+        return self.rank_rows * self.seq_len / self.parallel.context
+
+    @property
+    def micro_tokens(self) -> float:
+        """A rank's tokens in one pass."""
+        return min(self.training.micro_batch_rows, self.rank_rows) * self.seq_len / self.parallel.context
+
+    @property
+    def accumulation(self) -> int:
+        return -(-self.rank_rows // self.training.micro_batch_rows)
+
+    @property
+    def recomputed(self) -> int:
+        """The layers that are computed again, which are the first ones."""
+        return self.training.count_recomputed(len(self.sizes.dense))
 
     @property
     def counting_passes(self) -> int:
@@ -89,4 +131,4 @@ class Workload:
 
     @property
     def sharded(self) -> bool:
-        return self.parallel.strategy == "fsdp" and self.ranks > 1
+        return self.parallel.needs_fsdp and self.ranks > 1

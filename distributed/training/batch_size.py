@@ -5,6 +5,8 @@ from llm_foundry.distributed.run_config import PretrainingConfig
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.logs import log
 
+MAX_PADDING = 0.25
+
 
 def plan_batch_rows(
     config: PretrainingConfig, seq_len: int, ranks: int, start: Checkpoint | None, is_branching: bool
@@ -14,7 +16,7 @@ def plan_batch_rows(
     kept = start.record["streams"][-1]["batch_rows"] if start else None
     if tokens := training.global_batch_tokens:
         if tokens != (kept or 0) * seq_len:
-            _check_divides(tokens, training.per_device_train_batch_size, seq_len, groups)
+            check_global_batch(tokens, seq_len, groups)
         return tokens // seq_len
     rows = training.micro_batch_rows * groups * (training.gradient_accumulation_steps or 1)
     if start and kept:
@@ -29,13 +31,19 @@ def plan_batch_rows(
     return rows
 
 
-def _check_divides(tokens: int, micro_rows: int | None, seq_len: int, groups: int) -> None:
-    """Refuse a batch of broken rows or micro-batches. An automatic micro-batch suits any number of rows."""
-    if tokens % (unit := seq_len * (micro_rows * groups if micro_rows else 1)):
-        product = "per_device_train_batch_size x row length x ranks with rows of their own"
-        what = (
-            f"{product} ({micro_rows} x {seq_len} x {groups} = {unit:,})"
-            if micro_rows
-            else f"the row length ({unit:,})"
+def check_global_batch(tokens: int, seq_len: int, groups: int) -> None:
+    """Refuse a batch of broken rows, or one that leaves much of the ranks' work to padding."""
+    if tokens % seq_len:
+        raise UserError(
+            f"training.global_batch_tokens ({tokens:,}) must be a multiple of the row length ({seq_len:,})."
         )
-        raise UserError(f"training.global_batch_tokens ({tokens:,}) must be a multiple of {what}.")
+    if (padding := count_padding(tokens // seq_len, groups)) > MAX_PADDING:
+        raise UserError(
+            f"training.global_batch_tokens ({tokens:,}) gives {groups} ranks {tokens // seq_len:,} row(s), so "
+            f"{padding:.0%} of their work would be padding. Take other ranks, or a multiple of {groups * seq_len:,}."
+        )
+
+
+def count_padding(rows: int, groups: int) -> float:
+    """Return the share of padding among the rows, once all groups of ranks have equally many."""
+    return 1 - rows / (-(-rows // groups) * groups)

@@ -34,6 +34,7 @@ class ParallelLayout:
     """The device meshes of a run, and how a model and its gradients are spread over them."""
 
     def __init__(self, parallel: ParallelConfig, world: World, timeout_seconds: int = 300) -> None:
+        parallel = parallel.with_defaults()
         self.world, self._parallel, self._timeout = world, parallel, timedelta(seconds=timeout_seconds)
         self.replicas, self.shards, self.expert_degree = parallel.get_mesh_shape(world.size)
         self.sharded = parallel.strategy == "fsdp" and world.size > 1
@@ -60,7 +61,8 @@ class ParallelLayout:
     def __str__(self) -> str:
         kind = f" as {self.replicas} replica(s) of {self.shards} shard(s)" if self.mesh else ""
         experts = f", with the experts over {self.expert_degree} ranks" if self.dispatcher else ""
-        return f"{self.world.size} x {self.world.device.type}{kind}{experts}"
+        rows = f", with each row over {self._parallel.context} ranks" if self.context_group else ""
+        return f"{self.world.size} x {self.world.device.type}{kind}{experts}{rows}"
 
     def shard(self, objective: Objective) -> None:
         """Shard a model that is still on the meta device."""
@@ -79,11 +81,11 @@ class ParallelLayout:
             cut = weight in short and len(weight) % self.shards and weight.shape[1] % self.shards == 0
             return Shard(1 if cut or isinstance(weight, DTensor) else 0)
 
-        def unit(module: nn.Module, mesh: DeviceMesh, reshard: bool = self._parallel.reshard_after_forward) -> Any:
+        def unit(module: nn.Module, mesh: DeviceMesh, reshard: bool = True) -> Any:
             return fully_shard(
                 module,
                 mesh=mesh["replicate", "shard"] if self.replicas > 1 else mesh["shard"],
-                reshard_after_forward=reshard,
+                reshard_after_forward=reshard and bool(self._parallel.reshard_after_forward),
                 shard_placement_fn=place,
                 mp_policy=precision,
                 offload_policy=offload,
@@ -143,9 +145,13 @@ class ParallelLayout:
         return wrapped
 
     def gradient_sync(self, wrapped: nn.Module, last: bool) -> AbstractContextManager[Any]:
-        """Have replicas exchange gradients only after the last micro-batch. Shards do it after each."""
+        """Put off until the last micro-batch all traffic that the layout has the memory to put off."""
         if isinstance(wrapped, FSDPModule):
+            wrapped.set_requires_gradient_sync(last or bool(self._parallel.sync_each_batch))  # whole ones are float32
             wrapped.set_requires_all_reduce(last)
+            # Weights that stay from the forward pass to the backward pass may as well stay for the next one.
+            wrapped.set_reshard_after_backward(last, recurse=not self._parallel.reshard_after_forward)
+            wrapped.set_is_last_backward(last or self.offloaded)  # or each pass would wait for its last reduction
         return wrapped.no_sync() if isinstance(wrapped, DistributedDataParallel) and not last else nullcontext()
 
 

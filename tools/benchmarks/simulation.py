@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -31,7 +32,9 @@ from llm_foundry.distributed.modeling.kernel_selection import Kernels
 from llm_foundry.distributed.ops import attention, grouped_mm
 from llm_foundry.distributed.parallel.expert_parallel import ExpertDispatcher
 from llm_foundry.distributed.parallel.shards import to_local
-from llm_foundry.distributed.planner.memory import estimate_peak_memory, measure_activations
+from llm_foundry.distributed.planner.auto import complete_layout
+from llm_foundry.distributed.planner.hardware import Hardware
+from llm_foundry.distributed.planner.layouts import CostEstimator
 from llm_foundry.distributed.planner.traffic import list_collectives
 from llm_foundry.distributed.planner.workload import ModelSizes, Workload
 from llm_foundry.distributed.run_config import read_sections
@@ -53,6 +56,7 @@ _COLLECTIVES = {
     "broadcast_": ("broadcast", 0),
     "allreduce_": ("all_reduce", 0),
     "alltoall_base_": ("all_to_all", 1),
+    "all_to_all_single": ("all_to_all", 0),
 }
 
 
@@ -90,8 +94,9 @@ class CollectiveCounter(TorchDispatchMode):
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if DTensor in types:
             return NotImplemented  # it comes back with the local tensors
-        if function.namespace == "c10d":
-            kind, place = _COLLECTIVES[function.overloadpacket.__name__]
+        name = function.overloadpacket.__name__
+        if function.namespace == "c10d" or (function.namespace == "_c10d_functional" and name in _COLLECTIVES):
+            kind, place = _COLLECTIVES[name]
             self._counts.calls[kind] += 1
             self._counts.bytes[kind] += sum(tensor.nbytes for tensor in tree_leaves(args[place]))
         return function(*args, **kwargs or {})
@@ -121,9 +126,9 @@ def simulate(architecture: Any, work: Workload) -> StepCounts:
     """Take a step under FSDP or on one rank, with routers that spread the tokens evenly. DDP needs real ranks."""
     require_attributes(MemTracker, "_pre_fw_hook", "_post_fw_hook", "_pre_bw_hook", "_post_bw_hook")
     training, counts = replace(work.training, bf16=work.value_bytes == 2), StepCounts()
-    tokens = work.micro_tokens * work.accumulation
-    ids = torch.arange(work.seq_len).repeat(training.per_device_train_batch_size, 1)
-    example = MicroBatch.from_tensors(ids % work.sizes.vocabulary, ids, ids % work.sizes.vocabulary)
+    tokens, size = int(work.rank_tokens), work.sizes.vocabulary
+    passes = torch.arange(work.seq_len).repeat(work.rank_rows, 1).split(training.micro_batch_rows)
+    examples = [MicroBatch.from_tensors(ids % size, ids, ids % size) for ids in passes]
     with fake_world(work.ranks) as world:
         layout = _FakeLayout(work.parallel, world)
         layout.dispatcher = layout.dispatcher and _EvenExchange(layout.dispatcher.group)
@@ -134,7 +139,7 @@ def simulate(architecture: Any, work: Workload) -> StepCounts:
         objective = parallelize_model(model, training, layout, kernels)
         with fake:
             optimizer, memory = ShardedOptimizer(model, training, layout), _TotalMemory()
-            batch = RankBatch([example.map(Tensor.clone) for _ in range(work.accumulation)], tokens, tokens)
+            batch = RankBatch([example.map(Tensor.clone) for example in examples], tokens, tokens)
             memory.track_external(*map(to_local, [*model.parameters(), *optimizer.state().values()]))
             with memory, CollectiveCounter(counts):
                 StepRunner(training, 1, layout, objective, objective, optimizer).train_step(1, batch, TrainState())
@@ -142,26 +147,40 @@ def simulate(architecture: Any, work: Workload) -> StepCounts:
     return counts
 
 
-def compare(config: Path, overrides: list[str], ranks: int, seq_len: int) -> dict[str, Any]:
+def compare(
+    config: Path, overrides: list[str], ranks: int, seq_len: int, clusters: list[Hardware], mfu: float
+) -> Iterator[dict[str, Any]]:
+    """For each cluster, yield the layout that train.py would take: its step by the formulas, and as simulated."""
     sections = Namespace(sections=read_config(config), config=config, set=overrides)
     section, training, parallel = read_sections(sections)
     model = build_empty_model(build_model_config(section, section.get("vocab_size", 32_000), None))
     freeze_weights(model, training, [], torch.device("cpu"))
-    work = Workload(ModelSizes.from_model(model), training, parallel, ranks, seq_len)
-    if ranks > 1 and not work.sharded:
-        raise UserError(f'{config}: DDP cannot be simulated. Set parallel.strategy = "fsdp", or --ranks 1.')
-    on_cpu, CHUNK_LOGITS["cpu"] = CHUNK_LOGITS["cpu"], CHUNK_LOGITS["cuda"]  # the fake CPU stands for a GPU
-    try:
-        counts = simulate(model.config, work)
-    finally:
-        CHUNK_LOGITS["cpu"] = on_cpu
-    formula: dict[str, float] = defaultdict(float)
-    for flow in list_collectives(work):
-        formula[flow.kind] += flow.bytes
-    estimate = estimate_peak_memory(work, measure_activations(model.config, training, [], work.sharded))
-    return {
-        "accumulation": work.accumulation,
-        "calls": counts.calls,
-        "bytes": {"counted": counts.bytes, "formula": formula},
-        "memory": {"tracked": counts.peak_memory, "estimated": round(estimate.total)},
-    }
+    estimator, simulated = CostEstimator(model, training, [], seq_len), dict[str, StepCounts]()
+    given = Workload(ModelSizes.from_model(model), training, parallel, ranks, seq_len)
+    for hardware in clusters:
+        work = complete_layout(estimator, given, hardware)
+        if ranks > 1 and not work.sharded:
+            raise UserError(f'{config}: DDP cannot be simulated. Set parallel.strategy = "fsdp", or --ranks 1.')
+        if repr(work) not in simulated:
+            with patch.dict(CHUNK_LOGITS, cpu=CHUNK_LOGITS["cuda"]):  # the fake CPU stands for a GPU
+                simulated[repr(work)] = simulate(model.config, work)
+        counts, cost = simulated[repr(work)], estimator.estimate(work, hardware, mfu)
+        formula: dict[str, float] = defaultdict(float)
+        for flow in list_collectives(work):
+            formula[flow.kind] += flow.bytes
+        best, worst = cost.seconds
+        yield {
+            "config": config.stem,
+            "per_node": hardware.per_node,
+            "layout": work.describe_layout(),
+            "accumulation": work.accumulation,
+            "rows": work.training.micro_batch_rows,
+            "calls": counts.calls,
+            "bytes": {"counted": counts.bytes, "formula": formula},
+            "memory": {"tracked": counts.peak_memory, "estimated": round(cost.memory.total), "fits": cost.fits},
+            "scaling": {
+                "overlapped": cost.compute_seconds / best,
+                "without_overlap": cost.compute_seconds / worst,
+                "without_recomputation": (cost.compute_seconds - cost.repeated_seconds) / best,
+            },
+        }
