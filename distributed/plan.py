@@ -12,7 +12,8 @@ from pathlib import Path
 if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[1] / "shared/checkout.py"))
 
-from llm_foundry.distributed.run_config import SECTIONS, read_sections
+from llm_foundry.distributed.run_config import SECTIONS
+from llm_foundry.distributed.runs.phase_configs import read_phase_sections
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Args, Parser, script
 from llm_foundry.shared.utils.errors import UserError
@@ -29,6 +30,7 @@ def build_parser() -> Parser:
     parser = Parser(__file__, __doc__, sections=SECTIONS)
     add, count = parser.add_argument, flags.at_least(1)
     add("--set", nargs="+", action="extend", metavar="SECTION.KEY=VALUE", help="override keys of --config")
+    add("--phase", type=count, metavar="N", help="which of the config's [[phases]] to estimate")
     add("--tokens", type=parse_token_count, metavar="N", help="such as 20b; else the config's steps times its batch")
     add("--seq-len", type=flags.at_least(2), metavar="N", help="tokens in a row; else the model's most, up to 4,096")
     add("--tokenizer", help="for the size of the vocabulary; else model.vocab_size, or 32,000")
@@ -60,6 +62,9 @@ def check_flags(args: Args) -> None:
             raise UserError(f"--{key.replace('_', '-')} needs --gpu-hours.")
     if args.gpu_hours and not (args.datasets or args.unique_tokens):
         raise UserError("--gpu-hours needs --unique-tokens, or the packed rows as --datasets.")
+    has_phases = args.phase or "phases" in args.sections or any(each.startswith("phases.") for each in args.set or ())
+    if args.gpu_hours and has_phases:
+        raise UserError("--gpu-hours chooses a run without phases. Remove [[phases]] and --phase.")
     if args.ladder and not (args.datasets or args.tokenizer):
         raise UserError("A ladder's law holds for its own tokenizer. Give that as --tokenizer, or rows as --datasets.")
     if args.epochs and args.tokens:
@@ -71,7 +76,7 @@ def check_flags(args: Args) -> None:
 @script(build_parser, extra="distributed", check=check_flags)
 def main(args: Args) -> None:
     check_flags(args)
-    sections = None if args.gpu_hours else read_sections(args)
+    sections = None if args.gpu_hours else read_phase_sections(args, args.phase)
     from llm_foundry.distributed.planner.budget import BudgetOptions, plan_budget
     from llm_foundry.distributed.planner.hardware import find_hardware
     from llm_foundry.distributed.planner.report import PlannerOptions, print_plan

@@ -80,6 +80,13 @@ def test_a_ladder_changes_the_size_for_its_own_tokenizer_and_near_its_rungs(prep
     assert "11.0 times the most tokens, and the limit is 10" in refused(PLAN, **flags, ladder=small)
 
 
+def test_a_config_with_phases_is_estimated_a_phase_at_a_time():
+    flags = {"config": TINY, "seq_len": 64}
+    flags["set"] = ["training.global_batch_tokens=4096", "phases.1.steps=400", "phases.2.steps=100"]
+    assert "Give --phase" in refused(PLAN, card="A100", **flags)
+    assert plan(**flags, phase=2)["tokens"] == 100 * 4096
+
+
 def test_only_what_the_user_gave_is_called_theirs():
     flags = {"config": TINY, "unique_tokens": "50m", "gpu_hours": 10, "seq_len": 512}
     reasons = plan(**flags, set=["training.lr_scheduler_type=cosine", "training.global_batch_tokens=50000"])["reasons"]
@@ -128,6 +135,7 @@ def test_a_given_model_and_a_tuned_rate_stay_and_the_decay_follows_the_rate(tmp_
         ({"output": TINY}, "other than --config"),
         ({"set": "training.max_steps=5"}, "give --tokens or --epochs"),
         ({"set": "training.warmup_steps=10000000"}, "would cover all"),
+        ({"set": "phases.1.steps=5"}, "without phases"),
         ({"set": "parallel.strategy=fsdp"}, "chooses the layout"),
         ({"set": "model.name_or_path=a/b"}, "from scratch"),
         ({"config": None, "set": "training.base_width=64"}, "that you tuned"),

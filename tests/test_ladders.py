@@ -138,6 +138,7 @@ def test_a_dry_run_counts_a_shared_step_once(tmp_path, monkeypatch):
         ({"ladder": {"steps": [4, 8, 12], "subsets": [100]}}, "subsets are percentages"),
         ({"ladder": {"steps": [4, 8, 12], "forecasts": [{"parameters": 1e9}]}}, "'tokens' is missing"),
         ({"ladder": {"steps": [4, 8, 12], "subsets": [10]}, "variables": {"rehydrate": True}}, "no subset of it"),
+        ({"variables": {"set": "phases.1.steps=20"}}, "without [[phases]]"),
         ({"variables": {"validation": []}}, "a ladder fits the validation loss"),
         ({"sizes": {name: {"set": "training.lr_scheduler_type=cosine"} for name in "abc"}}, "not 'cosine'"),
         ({"sizes": {"a": {}, "b": {}, "c": {"vocab_size": 400}}}, "a-4 and c-4 validate on different rows"),

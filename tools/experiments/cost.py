@@ -51,6 +51,8 @@ def estimate_gpu_hours(step: RecipeStep, steps: list[RecipeStep], cluster: str |
     except UserError:  # the profile names no card
         hardware = find_hardware(cluster, None, _USUAL_CARD, None, None, _NETWORK_GBITS)
     config = resolve_config(step.script.parser().parse(step.argv))
+    if config.phases:
+        raise UserError("it has phases; give each to plan.py --phase")
     before = [each.script.parser().parse(each.argv) for each in select_steps(steps, [step.name])[:-1]]
     training, nodes, gpus = config.training, step.request.nodes or 1, count_step_gpus(step)
     if not training.max_steps or not (seq_len := _find_flag(before, "seq_len")):

@@ -172,6 +172,8 @@ def _count_tokens(recipe: Recipe, root: Path) -> int:
     names = RecipeVariables(recipe, root, {})
     step = next(step for step in fill_steps(recipe, names) if step.name == "trained")
     config = resolve_config(step.script.parser().parse(step.argv))
+    if config.phases:
+        raise UserError("a mixture's runs keep their weights throughout. Take a config without [[phases]].")
     if not (training := config.training).max_steps:
         raise UserError("all proxies must be equally long. Set 'steps' under [mixture.proxy] or [variables].")
     groups = max((step.request.nodes or 1) * max(count_step_gpus(step), 1) // config.parallel.context, 1)

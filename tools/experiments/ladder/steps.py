@@ -55,6 +55,8 @@ def _read_config(trainer: RecipeStep) -> PretrainingConfig:
 
 
 def _check_trainer(config: PretrainingConfig) -> None:
+    if config.phases:
+        raise UserError("a ladder sets its runs' lengths itself. Take a config without [[phases]].")
     if (schedule := config.training.lr_scheduler_type) != "warmup_stable_decay":
         raise UserError(f"a ladder needs training.lr_scheduler_type = 'warmup_stable_decay', not '{schedule}'.")
     if not config.validation:
