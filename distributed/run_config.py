@@ -106,7 +106,7 @@ def read_sections(
 
 def _override_with_phases(sections: dict[str, Any], assignments: list[str], where: str) -> list[dict[str, Any]]:
     """Apply --set, which finds a phase by its number or its name, and return the phases."""
-    phases = sections.pop("phases", [])
+    phases: list[dict[str, Any]] = sections.pop("phases", [])
     is_list = isinstance(phases, list) and all(isinstance(phase, dict) for phase in phases)
     require(is_list, f"{where}: write each phase as [[phases]], in double brackets.")
     keys = {str(phase.get("name", number)): phase for number, phase in enumerate(phases, 1)}

@@ -285,6 +285,7 @@ def test_an_edit_goes_back_to_the_last_checkpoint_whose_steps_it_leaves_alone(fl
     assert start_of(edited(phases, 3, global_batch_tokens=256)) == "9"
     assert start_of([*phases, {"steps": 2}]) == "9"  # which lengthens the last schedule
     assert start_of([*phases, {"steps": 2, "warmup_steps": 1}]) == ""
+    assert start_of([*phases, {"steps": 2, "warmup_steps": 1, "context": 2}]) == ""  # more ranks than it began with
     assert start_of(edited(phases, 1, save_steps=3, per_device_train_batch_size=1)) == ""
     assert start_of(edited(phases, 1, steps=4)) == start_of(phases, weight_decay=0.2) == "refused"
     assert saved(copy) == [5, 9, 13]

@@ -128,11 +128,11 @@ def _place_phase(table: _PhaseTable, before: TrainingPhase | None, later: list[_
 
 
 def _change_training(before: TrainingConfig, given: dict[str, Any]) -> TrainingConfig:
-    dropped = {rival: None for key, rival in _RIVALS.items() if key in given}
+    dropped: dict[str, Any] = {rival: None for key, rival in _RIVALS.items() if key in given}
     checked = build(TrainingConfig, given, "training")
     training = replace(before, **dropped | {key: getattr(checked, key) for key in given})
-    kind, idle = training.lr_scheduler_type, list(_DECAY_KEYS)
-    idle = [] if kind == "warmup_stable_decay" else [*idle, "min_lr_rate"] if kind.startswith("constant") else idle
+    kind = training.lr_scheduler_type
+    idle = [*_DECAY_KEYS] * (kind != "warmup_stable_decay") + ["min_lr_rate"] * kind.startswith("constant")
     if keys := [key for key in idle if key in given]:
         raise UserError(f'{keys[0]} does nothing with lr_scheduler_type = "{kind}". Set that to "warmup_stable_decay".')
     return _set_rate(replace(training, learning_rate=before.learning_rate), training.learning_rate)

@@ -4,6 +4,7 @@ Each phase starts from the checkpoint at the end of the one before, as a restart
 first step, so that no mistake in a late phase waits for weeks to show.
 """
 
+import math
 from dataclasses import asdict, dataclass, replace
 from itertools import chain, groupby
 from typing import Any
@@ -52,11 +53,12 @@ def plan_run(configs: list[PretrainingConfig], ranks: int, own: Checkpoint | Non
     configs = _share_out_validation(configs)
     # On other ranks the batches stay as they were, unless the user has changed their settings too.
     batch_ranks = own.record["batch_ranks"] if own else ranks
-    alone = _plan_each_alone(configs, batch_ranks)
+    alone = _plan_each_alone(configs, sized := [_count_batch_ranks(each, batch_ranks, ranks) for each in configs])
     if own and batch_ranks != ranks and _has_other_batch(alone, own):
-        alone = _plan_each_alone(configs, batch_ranks := ranks)
+        batch_ranks, sized = ranks, [ranks] * len(configs)
+        alone = _plan_each_alone(configs, sized)
     outlines = list(map(make_outline, phases, alone))
-    left = _chain_plans(configs, batch_ranks, own and find_last_shared(own, outlines), stored)
+    left = _chain_plans(configs, sized, own and find_last_shared(own, outlines), stored)
     last = left[-1][1]
     for index, (config, plan) in enumerate(left):
         later = [asdict(stream) for stream in last.streams[len(plan.streams) :]]
@@ -69,7 +71,7 @@ def plan_run(configs: list[PretrainingConfig], ranks: int, own: Checkpoint | Non
 
 def _share_out_validation(configs: list[PretrainingConfig]) -> list[PretrainingConfig]:
     """Hold each validation set back until the training rows are as long as its own, or as long as they will get."""
-    specs, lengths = configs[0].validation, []
+    specs, lengths = configs[0].validation, list[int]()
     needed = [get_max_length(open_validation_datasets([spec])) for spec in specs]
     for config in configs:
         with naming_phase(config.phase):
@@ -80,10 +82,16 @@ def _share_out_validation(configs: list[PretrainingConfig]) -> list[PretrainingC
     ]
 
 
-def _plan_each_alone(configs: list[PretrainingConfig], ranks: int) -> list[TrainingPlan]:
+def _count_batch_ranks(config: PretrainingConfig, began_with: int, ranks: int) -> int:
+    """Return the ranks that a phase's batch is sized for. After a move, one that is given in tokens suits any."""
+    context = config.parallel.context
+    return context if config.training.global_batch_tokens and began_with != ranks else math.lcm(began_with, context)
+
+
+def _plan_each_alone(configs: list[PretrainingConfig], sized_for: list[int]) -> list[TrainingPlan]:
     """Plan each phase as if nothing had been trained, which checks it and gives what no checkpoint has a say in."""
     plans = []
-    for config in configs:
+    for config, ranks in zip(configs, sized_for, strict=True):
         with naming_phase(config.phase):
             plans.append(plan := make_plan(replace(config, branch_from=None), ranks, None, None))
             if plan.settings["tokenizer"] != plans[0].settings["tokenizer"]:
@@ -97,12 +105,14 @@ def _has_other_batch(plans: list[TrainingPlan], own: Checkpoint) -> bool:
 
 
 def _chain_plans(
-    configs: list[PretrainingConfig], ranks: int, own: Checkpoint | None, stored: Manifest | None
+    configs: list[PretrainingConfig], sized_for: list[int], own: Checkpoint | None, stored: Manifest | None
 ) -> list[tuple[PretrainingConfig, TrainingPlan]]:
     """Plan the phases that are left. One that has just ended is among them: its last step is logged after the save."""
     origin, left = configs[0].branch_from, []
     step = own.step if own else find_checkpoint(origin).step + 1 if origin else 1
-    for config in [each for each in configs if step <= (each.training.max_steps or 0)] or configs[-1:]:
+    for config, ranks in zip(configs, sized_for, strict=True):
+        if (config.training.max_steps or 0) < step and config is not configs[-1]:
+            continue
         left.append((config, plan := make_plan(config, ranks, own, stored)))
         record = plan.to_record(ranks) | {"progress": {"step": plan.total_steps}}
         own = Checkpoint(get_step_folder(config.checkpoint, plan.total_steps), record)

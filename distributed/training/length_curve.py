@@ -94,7 +94,7 @@ def write_length_curve(
     }
     chosen = dict(zip(get_short_names(datasets), (_select_rows(each, rows) for each in datasets), strict=True))
     settings = {"models": {label: digest(hash_model_files(each.folder)) for label, each in models.items()}}
-    reads = [each.folder for each in (*datasets, *models.values())]
+    reads = [each.folder for each in datasets] + [each.folder for each in models.values()]
     inputs, contents = [each.identity() for each in datasets], hash_datasets(datasets)
     job = StageJob(out.script, settings | {"max_rows": rows}, inputs, reads, contents=contents)
     with init_world(out.dry_run, TrainingConfig.ddp_timeout) as world:
