@@ -12,7 +12,7 @@ from llm_foundry.distributed.training_config import TrainingConfig
 from llm_foundry.shared.tokens.dataset import open_dataset
 from llm_foundry.shared.utils.errors import UserError
 
-from helpers import PACK, TRAIN, main, run
+from helpers import PACK, TRAIN, main, refused, run
 from training_helpers import (
     KNOWN,
     LLAMA,
@@ -34,6 +34,7 @@ COMPILED = {"torch_compile": True, "torch_compile_backend": "aot_eager"}
 MODELS = {
     "dense": (KNOWN["qwen3"], {}, {}),
     "experts": (KNOWN["mixtral"], {"router_balance": "exact", "router_z_loss_coef": 0.01}, {}),
+    "dropout": (KNOWN["qwen3"] | {"attention_dropout": 0.1}, {}, {}),
     "lora": (LLAMA, {}, {"lora": {"r": 4}}),
 }
 # As model, ranks, [parallel] and [training]:
@@ -101,6 +102,23 @@ def test_ranks_that_share_their_rows_train_as_one_process_does(runs, name):
         assert metrics(runs / name, key) == pytest.approx(metrics(reference, key), abs=1e-5, rel=0), key
 
 
+@pytest.mark.full
+def test_it_works_under_inductor_and_with_fp8_and_dropout(prepared, tmp_path):
+    """Rounding to FP8 and dropout depend on the layout, so those losses only stay close."""
+    run(PACK, input=prepared / "split/train", output=tmp_path / "rows", seq_len=LENGTH)
+    noisy = {"bf16": True, "fp8": "tensorwise", "fp8_emulate": True, "fp8_min_features": 16}
+    jobs = {
+        name: {"flags": flags_for(prepared, tmp_path / name, model, FSDP | {"context": 2}, **training)}
+        for name, model, training in [("inductor", "dense", {"torch_compile": True}), ("noisy", "dropout", noisy)]
+    }
+    for first, _ in on_ranks(2, tmp_path, jobs).values():
+        assert first["code"] == 0, first["printed"]
+    run(TRAIN, **flags_for(prepared, tmp_path / "plain", "dense", {}))
+    assert_same_run(tmp_path / "inductor", tmp_path / "plain", 1e-5)
+    assert metrics(tmp_path / "plain") != metrics(tmp_path / "noisy")
+    assert metrics(tmp_path / "noisy") == pytest.approx(metrics(tmp_path / "plain"), abs=0.02)
+
+
 def test_a_run_continues_with_another_context(runs):
     assert_same_run(runs / "moved", runs / "dense", 1e-5)
 
@@ -146,6 +164,11 @@ def test_what_cannot_be_shared_is_refused(section, training, ranks, length, mess
     check_context_parallel(config, training, 1, [length])
     with pytest.raises(UserError, match=message):
         check_context_parallel(config, training, ranks, [64, length])
+
+
+def test_a_dry_run_refuses_already(prepared, tmp_path):
+    flags = run_flags(prepared, tmp_path, KNOWN["qwen3_5_text"], {"parallel": {"context": 2}})
+    assert "recurrent layers" in refused(TRAIN, dry_run=True, **flags)
 
 
 if __name__ == "__main__":
