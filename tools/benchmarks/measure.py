@@ -26,14 +26,14 @@ sys.exit(code)
 """
 
 
-def measure_peak_memory(arguments: Sequence[object]) -> float:
+def measure_peak_memory(arguments: Sequence[object], python: str = sys.executable, name: str = "") -> float:
     """Run Python with these arguments, and return the most resident MiB that one of its processes had."""
-    command = [sys.executable, "-c", _LAUNCHER, sys.executable, *map(str, arguments)]
+    command = [sys.executable, "-c", _LAUNCHER, python, *map(str, arguments)]
     with tempfile.TemporaryFile("w+") as output:
         result = subprocess.run(command, stdout=subprocess.PIPE, stderr=output, text=True)
         if result.returncode:
             output.seek(0)
-            raise FoundryError(f"{arguments[0]} failed:\n{output.read()[-3000:]}")
+            raise FoundryError(f"{name or arguments[0]} failed:\n{output.read()[-3000:]}")
     return int(result.stdout) / (2**20 if sys.platform == "darwin" else 2**10)
 
 

@@ -1,108 +1,115 @@
-"""Compare the trainer's speed and peak memory with those of transformers' Trainer.
+"""Compare the trainer's speed and peak memory with those of transformers' Trainer, torchtitan and OLMo-core.
 
-    python tools/benchmarks/trainer.py
+    python tools/benchmarks/trainer.py --torchtitan-python titan/bin/python --olmo-core-python olmo/bin/python
 
-Both train a 4-layer Llama of width 256 and vocabulary 32,000 on the CPU, on 4 packed rows of 512 tokens a
-step, with fused AdamW and clipping. They take turns, each in a process of its own.
+Each trains a 4-layer Llama of width 256 and vocabulary 32,000 on the CPU, in float32, on 4 packed rows of 512 tokens
+a step, with fused AdamW and clipping. They take turns, each in a process of its own. On a busy machine, set
+OMP_NUM_THREADS=1 and read the figures per CPU second.
+
+On a CPU, torchtitan and OLMo-core attend across the documents of a row, which is more work. With --whole-rows all do
+the same. Each of the two runs only if it is given an environment, which is best made with our version of torch:
+
+    python -m venv titan && titan/bin/pip install torch==2.13.0 triton torchtitan==0.3.0
+    python -m venv olmo && olmo/bin/pip install torch==2.13.0 ai2-olmo-core==3.0.0
 """
 
 import json
 import runpy
 import statistics
+import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Args, Parser, script
-from llm_foundry.shared.utils.install import ROOT
-from llm_foundry.tools.benchmarks.measure import describe_machine, measure_peak_memory
+from llm_foundry.tools.benchmarks.measure import describe_machine
+from llm_foundry.tools.benchmarks.peers.launching import add_python_flags, get_pythons, run_trainer
 
 MODEL = {
-    "model_type": "llama",
     "hidden_size": 256,
     "intermediate_size": 688,
     "num_hidden_layers": 4,
     "num_attention_heads": 4,
+    "num_key_value_heads": 4,
     "vocab_size": 32_000,
+    "tie_word_embeddings": False,
 }
-ROWS, SEQ_LEN, UNTIMED_STEPS = 4, 512, 3
+ROWS, SEQ_LEN, UNTIMED_STEPS = 4, 512, 2
 
 
 def build_parser() -> Parser:
     parser = Parser(__file__, __doc__)
-    parser.add_argument("--steps", type=flags.at_least(1), default=15, help="timed steps in each turn")
-    parser.add_argument("--turns", type=flags.at_least(1), default=3, help="turns for each trainer")
-    parser.add_argument("--peer", type=Path, metavar="FOLDER", help="used by the benchmark to start Trainer")
+    parser.add_argument("--steps", type=flags.at_least(1), default=8, help="timed steps in each turn")
+    parser.add_argument("--turns", type=flags.at_least(1), default=2, help="turns for each trainer")
+    parser.add_argument("--compile", action="store_true", help="turn on torch.compile in each; needs a C++ compiler")
+    parser.add_argument("--whole-rows", action="store_true", help="make each row one document")
+    add_python_flags(parser)
     return parser
 
 
-def prepare(folder: Path, steps: int) -> None:
+def prepare(folder: Path, steps: int, compiled: bool, whole_rows: bool) -> None:
+    """Write the rows as a token store for our trainer, and as a workload for all."""
     import numpy as np
+    import torch
 
     from llm_foundry.data.tokenization.stores.exporting import export
     from llm_foundry.data.tokenization.stores.packing import PackOptions, pack
+    from llm_foundry.tools.benchmarks.peers.workload import Workload
     from llm_foundry.tools.benchmarks.token_stores import write_store
 
     random = np.random.default_rng(0)
-    lengths = random.integers(20, SEQ_LEN, 3 * ROWS * steps)
+    lengths = random.integers(SEQ_LEN if whole_rows else 20, SEQ_LEN + whole_rows, 3 * ROWS * steps)
     documents = [(random.zipf(1.2, length) % 32_000).tolist() for length in lengths]
     store = write_store(folder / "tokens", [documents], 32_000)
-    # Full rows, so that the peer needs no padding either.
+    # Full rows, so that the peers need no padding either.
     pack([str(store)], flags.OutputOptions(folder / "packed"), PackOptions(SEQ_LEN, "concat"))
     export([str(folder / "packed")], flags.OutputOptions(folder / "rows.jsonl"))
-    training = {"per_device_train_batch_size": ROWS, "max_steps": steps, "logging_steps": 1, "use_cpu": True}
-    (folder / "config.json").write_text(json.dumps({"model": MODEL, "training": training}))
-
-
-def run_ours(folder: Path, turn: int) -> tuple[list[float], float]:
-
-    output = folder / f"model-{turn}"
-    command = [ROOT / "distributed/train.py", "--config", folder / "config.json", "--datasets", folder / "packed"]
-    memory = measure_peak_memory([*command, "--checkpoint", folder / f"checkpoints-{turn}", "--output", output])
-    return [json.loads(line)["step_seconds"] for line in (output / "metrics.jsonl").read_text().splitlines()], memory
-
-
-def run_peer(folder: Path, turn: int) -> tuple[list[float], float]:
-
-    memory = measure_peak_memory([__file__, "--peer", folder])
-    return json.loads((folder / "peer.json").read_text()), memory
-
-
-def train_with_trainer(folder: Path) -> None:
-    from transformers import AutoConfig
-
-    from llm_foundry.tools.benchmarks.peer_trainer import time_steps
-
     rows = map(json.loads, (folder / "rows.jsonl").read_text().splitlines())
-    training = json.loads((folder / "config.json").read_text())["training"]
-    full_rows = [row for row in rows if len(row["input_ids"]) == SEQ_LEN]
-    (folder / "peer.json").write_text(json.dumps(time_steps(AutoConfig.for_model(**MODEL), full_rows, training)))
+    full = [row for row in rows if len(row["input_ids"]) == SEQ_LEN][: ROWS * steps]
+    columns = {key: torch.tensor([row[key] for row in full]) for key in ("input_ids", "position_ids", "labels")}
+    Workload(MODEL, columns, ROWS, accumulation=1, on_gpu=False, compiled=compiled).save(folder)
+
+
+def summarize(turns: list[dict[str, Any]]) -> dict[str, float]:
+    def get_rate(key: str) -> int:
+        seconds = [each for turn in turns for each in turn[key][UNTIMED_STEPS - 1 :]]  # the first has no time
+        return round(ROWS * SEQ_LEN / float(statistics.median(seconds)))
+
+    return {
+        "tokens_per_second": get_rate("seconds"),
+        "tokens_per_cpu_second": get_rate("cpu_seconds"),
+        "peak_mebibytes": round(statistics.median(turn["peak_mebibytes"] for turn in turns)),
+        "last_loss": round(turns[-1]["last_loss"], 2),
+    }
 
 
 @script(build_parser, extra="tests")
 def main(args: Args) -> None:
-    if args.peer:
-        train_with_trainer(args.peer)
-        return
+    from transformers import LlamaConfig
 
-    seconds: dict[str, list[float]] = {"ours": [], "trainer": []}
-    memory: dict[str, list[float]] = {"ours": [], "trainer": []}
+    from llm_foundry.shared.models.meta_model import build_empty_model
+
+    parameters = build_empty_model(LlamaConfig(**MODEL)).num_parameters()
+    pythons = dict.fromkeys(("ours", "Trainer"), sys.executable) | get_pythons(args)
+    turns: dict[str, list[dict[str, Any]]] = {name: [] for name in pythons}
     with tempfile.TemporaryDirectory() as folder:
-        prepare(Path(folder), UNTIMED_STEPS + args.steps)
-        for turn in range(args.turns):
-            for name, run in (("ours", run_ours), ("trainer", run_peer)):
-                times, peak = run(Path(folder), turn)
-                seconds[name] += times[UNTIMED_STEPS:]
-                memory[name].append(peak)
-    speed = {name: round(ROWS * SEQ_LEN / statistics.median(times)) for name, times in seconds.items()}
-    peaks = {name: round(statistics.median(values)) for name, values in memory.items()}
-    report: dict[str, object] = {"machine": describe_machine(), "tokens_per_second": speed, "peak_mebibytes": peaks}
-    report["speed_ratio"] = round(speed["ours"] / speed["trainer"], 2)
-    report["memory_ratio"] = round(peaks["ours"] / peaks["trainer"], 2)
-    print(json.dumps(report, indent=2))
+        prepare(Path(folder), UNTIMED_STEPS + args.steps, args.compile, args.whole_rows)
+        for _ in range(args.turns):
+            for name, python in pythons.items():
+                turns[name].append(run_trainer(name, Path(folder), parameters, python))
+    figures = {name: summarize(own) for name, own in turns.items()}
+    ratios = {
+        name: {key: round(figures["ours"][key] / value, 2) for key, value in own.items() if key != "last_loss"}
+        for name, own in figures.items()
+        if name != "ours"
+    }
+    print(
+        json.dumps({"machine": describe_machine(), "parameters": parameters, **figures, "ours_over": ratios}, indent=2)
+    )
 
 
 if __name__ == "__main__":
