@@ -1,6 +1,7 @@
 """Each benchmark in a small form. Speeds are theirs to report, and are never asserted here."""
 
 import json
+import os
 import subprocess
 
 import pytest
@@ -35,8 +36,15 @@ def test_deduplication_is_measured_against_datatrove(measure):
 
 
 @pytest.mark.full
-def test_the_trainer_needs_less_memory_than_that_of_transformers():
-    assert report("trainer", steps=1, turns=1)["memory_ratio"] <= 0.7
+def test_the_trainer_needs_less_memory_than_its_peers_and_learns_as_they_do():
+    """torchtitan and OLMo-core take part where TORCHTITAN_PYTHON and OLMO_CORE_PYTHON name their environments."""
+    pythons = {name: os.environ.get(name.upper()) for name in ("torchtitan_python", "olmo_core_python")}
+    found = report("trainer", steps=1, turns=1, **pythons)
+    assert len(found["ours_over"]) == 1 + sum(map(bool, pythons.values()))
+    assert found["ours_over"]["Trainer"]["peak_mebibytes"] <= 0.7
+    for peer in found["ours_over"]:
+        assert found[peer]["last_loss"] == pytest.approx(found["ours"]["last_loss"], abs=0.25)
+        assert found[peer]["last_loss"] < 10.2  # it begins at 10.4
 
 
 @pytest.mark.full

@@ -58,7 +58,7 @@ def prepare(folder: Path, steps: int, compiled: bool, whole_rows: bool) -> None:
 
     from llm_foundry.data.tokenization.stores.exporting import export
     from llm_foundry.data.tokenization.stores.packing import PackOptions, pack
-    from llm_foundry.tools.benchmarks.peers.workload import Workload
+    from llm_foundry.tools.benchmarks.peers.workload import PeerWorkload
     from llm_foundry.tools.benchmarks.token_stores import write_store
 
     random = np.random.default_rng(0)
@@ -71,7 +71,7 @@ def prepare(folder: Path, steps: int, compiled: bool, whole_rows: bool) -> None:
     rows = map(json.loads, (folder / "rows.jsonl").read_text().splitlines())
     full = [row for row in rows if len(row["input_ids"]) == SEQ_LEN][: ROWS * steps]
     columns = {key: torch.tensor([row[key] for row in full]) for key in ("input_ids", "position_ids", "labels")}
-    Workload(MODEL, columns, ROWS, accumulation=1, on_gpu=False, compiled=compiled).save(folder)
+    PeerWorkload(MODEL, columns, ROWS, accumulation=1, on_gpu=False, compiled=compiled).save(folder)
 
 
 def summarize(turns: list[dict[str, Any]]) -> dict[str, float]:

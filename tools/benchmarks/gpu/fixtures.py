@@ -12,13 +12,14 @@ from llm_foundry.distributed.training.build import build_objective
 from llm_foundry.distributed.training.loop import StepRunner
 from llm_foundry.distributed.training.optimizer import ShardedOptimizer
 from llm_foundry.distributed.training.parallelize import ParallelLayout
-from llm_foundry.distributed.training_config import TrainingConfig
+from llm_foundry.distributed.training_config import ParallelConfig, TrainingConfig
 from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.tokens.dataset import IGNORE_INDEX
 from llm_foundry.shared.training.world import World
-from llm_foundry.shared.utils.config import read_config
+from llm_foundry.shared.utils.config import build, read_config
 from llm_foundry.shared.utils.install import ROOT
 
+FP8_RECIPES = ("tensorwise", "rowwise")
 _ONE_OF_EACH = {"layer_types": ["linear_attention", "full_attention"]}
 # Two layers at the config's own widths.
 SHALLOW: dict[str, tuple[str, dict[str, Any]]] = {
@@ -28,6 +29,7 @@ SHALLOW: dict[str, tuple[str, dict[str, Any]]] = {
     "Gated DeltaNet": ("qwen3.5-530m", _ONE_OF_EACH),
     "Mamba-2": ("granite-hybrid-330m", _ONE_OF_EACH),
 }
+_HYBRIDS = ("qwen3.5-530m", "granite-hybrid-330m")
 _TINY = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
 _TINY |= dict.fromkeys(("intermediate_size", "moe_intermediate_size", "shared_intermediate_size"), 64)
 _TINY |= dict.fromkeys(("linear_num_key_heads", "linear_num_value_heads", "mamba_n_heads"), 4)
@@ -38,16 +40,31 @@ def on_gpu(world: World) -> bool:
     return world.device.type == "cuda"
 
 
+def _read_shipped(config: str) -> dict[str, Any]:
+    return read_config(ROOT / f"distributed/configs/{config}.toml")
+
+
 def load_config(config: str, world: World, **changes: Any) -> Any:
-    section = read_config(ROOT / f"distributed/configs/{config}.toml")["model"] | changes
+    section = _read_shipped(config)["model"] | changes
     if not on_gpu(world):
         section |= {key: size for key, size in _TINY.items() if key in section}
+        section |= _ONE_OF_EACH if config in _HYBRIDS else {}
     return build_model_config(section, 32_000 if on_gpu(world) else 256, None)
+
+
+def load_settings(config: str, **changes: Any) -> tuple[TrainingConfig, ParallelConfig]:
+    shipped = _read_shipped(config)
+    training = build(TrainingConfig, shipped["training"] | changes, config)
+    return training, build(ParallelConfig, shipped.get("parallel", {}), config)
 
 
 def load_shallow_config(name: str, world: World) -> Any:
     config, changes = SHALLOW[name]
     return load_config(config, world, num_hidden_layers=2, **changes)
+
+
+def get_compile_backend(world: World) -> str:
+    return "inductor" if on_gpu(world) else "aot_eager"  # a CPU need not have a C++ compiler
 
 
 def get_fp8_settings(recipe: str, world: World) -> dict[str, Any]:

@@ -1,15 +1,17 @@
 """The GPU check's results, and its report."""
 
 import json
+import traceback
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from llm_foundry.shared.utils.errors import first_line
 from llm_foundry.shared.utils.formatting import Markdown, escape_markdown, format_markdown_table
 
-# Tokens per second of a 1B dense model at length 4,096 on an H100, as OLMo-core publishes them.
-H100_TARGETS = {"bf16": 55_000, "fp8": 65_000}
-MFU_TARGET = 0.5
+MFU_TARGET, SCALING_TARGET = 0.5, 0.9
+PEER_CONFIG, PEERS = "llama-1b", ("Trainer", "torchtitan", "OLMo-core")
 CheckStatus = Literal["passed", "failed", "skipped", "measured"]
 
 
@@ -32,24 +34,36 @@ class CheckResult:
         return cls(part, name, "passed" if passed else "failed", figures, f"limits: {limits}. {note}".strip())
 
 
+def run_each(part: str, checks: Mapping[str, Callable[[str], Iterator[CheckResult]]]) -> Iterator[CheckResult]:
+    """Call each check with its title. One that raises has failed, and the next may not need what it did."""
+    for title, check in checks.items():
+        try:
+            yield from check(title)
+        except Exception as error:
+            traceback.print_exc()
+            yield CheckResult(part, title, "failed", note=first_line(error))
+
+
 def read_results(path: Path) -> list[CheckResult]:
     lines = path.read_text().splitlines(keepends=True) if path.exists() else []
     return [CheckResult(**json.loads(line)) for line in lines if line.endswith("\n")]  # a kill may cut the last
 
 
-def add_ratios(results: list[CheckResult], on_h100: bool) -> None:
-    """Set speeds against the peer's and the targets, and each world's against that of one node."""
-    measured = {(each.part, each.name): each.figures for each in results if each.status == "measured"}
-    peer, worlds = measured.get(("speed", "Trainer")), [own for (part, _), own in measured.items() if part == "scaling"]
-    for name, target in H100_TARGETS.items():
-        if ours := measured.get(("speed", name)):
-            ours |= {"ratio_to_trainer": ours["tokens_per_second"] / peer["tokens_per_second"]} if peer else {}
-            if on_h100:
-                ours |= {"share_of_target": ours["tokens_per_second"] / target}
-                ours |= {"share_of_mfu_target": ours["mfu"] / MFU_TARGET}
-    if one_node := [world for world in worlds if world["nodes"] == 1]:
-        for world in worlds:
-            world["efficiency"] = world["tokens_per_second_per_rank"] / one_node[-1]["tokens_per_second_per_rank"]
+def add_ratios(results: list[CheckResult]) -> None:
+    """Set speeds against the targets and the peers', and each world's against the smallest that its config fits."""
+    measured = {each.name: each.figures for each in results if each.status == "measured"}
+    smallest: dict[str, str] = {}
+    for name, own in measured.items():
+        config = name.partition(", ")[0]
+        if "mfu" in own and name not in PEERS:
+            own["share_of_mfu_target"] = own["mfu"] / MFU_TARGET
+        if rate := own.get("tokens_per_second_per_rank"):
+            if (first := smallest.setdefault(config, name)) != name:
+                efficiency = rate / measured[first]["tokens_per_second_per_rank"]
+                own |= {"efficiency": efficiency, "share_of_scaling_target": efficiency / SCALING_TARGET}
+        elif config == PEER_CONFIG:
+            for peer in (peer for peer in PEERS if peer in measured):
+                own[f"ratio_to_{peer.lower()}"] = own["tokens_per_second"] / measured[peer]["tokens_per_second"]
 
 
 def format_report(machine: dict[str, Any], results: list[CheckResult]) -> str:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from transformers import AutoConfig, AutoModelForCausalLM, Trainer, TrainingArguments
 
-from llm_foundry.tools.benchmarks.peers.workload import ADAMW, MAX_GRAD_NORM, StepClock, Workload
+from llm_foundry.tools.benchmarks.peers.workload import ADAMW, MAX_GRAD_NORM, PeerWorkload, StepClock
 
 
 class _OneGpuArguments(TrainingArguments):
@@ -13,7 +13,7 @@ class _OneGpuArguments(TrainingArguments):
         return min(int(super().n_gpu), 1)  # Trainer would spread each batch over all of a node's GPUs
 
 
-def train(work: Workload, folder: Path, clock: StepClock) -> float:
+def train(work: PeerWorkload, folder: Path, clock: StepClock) -> float:
     # With a cache it would not keep packed documents apart.
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **work.model, use_cache=False))
     arguments = _OneGpuArguments(

@@ -17,11 +17,11 @@ from olmo_core.train import Duration, TrainerConfig
 from olmo_core.train.callbacks import Callback
 from olmo_core.train.train_module import TransformerTrainModule
 
-from llm_foundry.tools.benchmarks.peers.workload import ADAMW, MAX_GRAD_NORM, StepClock, Workload
+from llm_foundry.tools.benchmarks.peers.workload import ADAMW, MAX_GRAD_NORM, PeerWorkload, StepClock
 
 
 class _Rows(DataLoaderBase):
-    def __init__(self, work: Workload, folder: Path) -> None:
+    def __init__(self, work: PeerWorkload, folder: Path) -> None:
         super().__init__(work_dir=folder, global_batch_size=work.batch_rows * work.seq_len)
         self._batches = list(
             zip(*(each.split(work.batch_rows) for each in (work.rows["input_ids"], work.targets)), strict=True)
@@ -47,7 +47,7 @@ class _Rows(DataLoaderBase):
         """Nothing is resumed."""
 
 
-def train(work: Workload, folder: Path, clock: StepClock) -> float:
+def train(work: PeerWorkload, folder: Path, clock: StepClock) -> float:
     shape, device, losses = work.model, "cuda" if work.on_gpu else "cpu", []
 
     class LossRecorder(Callback):

@@ -8,10 +8,10 @@ from unittest.mock import patch
 
 from llm_foundry.distributed.training.loop import StepRunner
 from llm_foundry.tools.benchmarks.measure import run_script
-from llm_foundry.tools.benchmarks.peers.workload import ADAMW, MAX_GRAD_NORM, StepClock, Workload
+from llm_foundry.tools.benchmarks.peers.workload import ADAMW, MAX_GRAD_NORM, PeerWorkload, StepClock
 
 
-def train(work: Workload, folder: Path, clock: StepClock) -> float:
+def train(work: PeerWorkload, folder: Path, clock: StepClock) -> float:
     training = {
         "per_device_train_batch_size": work.micro_batch_rows,
         "gradient_accumulation_steps": work.accumulation,

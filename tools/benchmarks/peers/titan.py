@@ -15,7 +15,7 @@ from unittest.mock import patch
 import torch
 from torchtitan.tools import utils
 
-from llm_foundry.tools.benchmarks.peers.workload import ADAMW, MAX_GRAD_NORM, StepClock, Workload
+from llm_foundry.tools.benchmarks.peers.workload import ADAMW, MAX_GRAD_NORM, PeerWorkload, StepClock
 
 
 def _use_cpu() -> None:
@@ -31,7 +31,7 @@ def _use_cpu() -> None:
     )
 
 
-def _build_model_spec(work: Workload) -> Any:
+def _build_model_spec(work: PeerWorkload) -> Any:
     from torchtitan.models.common import ComplexRoPE, Embedding, Linear, RMSNorm
     from torchtitan.models.common.attention import FlexAttention, ScaledDotProductAttention
     from torchtitan.models.common.config_utils import make_ffn_config, make_gqa_config
@@ -75,7 +75,7 @@ def _build_model_spec(work: Workload) -> Any:
     return spec
 
 
-def train(work: Workload, folder: Path, clock: StepClock) -> float:
+def train(work: PeerWorkload, folder: Path, clock: StepClock) -> float:
     if not work.on_gpu:
         _use_cpu()
     from torchtitan.components.loss import ChunkedLossWrapper, CrossEntropyLoss

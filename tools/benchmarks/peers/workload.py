@@ -16,7 +16,7 @@ MAX_GRAD_NORM = 1.0
 
 
 @dataclass(frozen=True)
-class Workload:
+class PeerWorkload:
     """A Llama and its rows, trained with fused AdamW and clipping: in bfloat16 on a GPU, and in float32 on a CPU."""
 
     model: dict[str, Any]
@@ -70,7 +70,7 @@ class StepClock:
 
 def measure(module: str, folder: Path) -> None:
     """Train the folder's workload with a module of this package, and write the times of all steps but the first."""
-    work, clock = Workload(**torch.load(folder / "workload.pt")), StepClock()
+    work, clock = PeerWorkload(**torch.load(folder / "workload.pt")), StepClock()
     register_optimizer_step_post_hook(clock.after_step)
     loss = importlib.import_module(f"{__package__}.{module}").train(work, folder, clock)
     steps = [(after[0] - before[0], after[1] - before[1]) for before, after in pairwise(clock.ends)]
