@@ -28,7 +28,7 @@ _KEYS = {
     "model": ("max_position_embeddings", "rope_theta", "rope_scaling", "rope_parameters"),
     "training": (
         *(*SCHEDULE_KEYS, *BATCH_KEYS, "per_device_eval_batch_size", "gradient_checkpointing"),
-        *("logging_steps", "eval_steps", "save_steps"),
+        *("gradient_checkpointing_layers", "logging_steps", "eval_steps", "save_steps"),
     ),
     "parallel": tuple(each.name for each in fields(ParallelConfig)),
 }
