@@ -51,8 +51,9 @@ def count_active_parameters(model: Any, weights: Iterable[torch.Tensor] | None =
 
 def count_flops_per_token(model: Any, seq_len: int, backward: bool = True) -> float | None:
     """Return the mean over a row that is a single document, or None for unknown kinds of layer."""
-    flops = count_model_flops(model, backward)
-    return flops and (flops.count([seq_len]) / seq_len if seq_len else flops.per_token)
+    if not (flops := count_model_flops(model, backward)):
+        return None
+    return flops.count([seq_len]) / seq_len if seq_len else flops.per_token
 
 
 def count_model_flops(model: Any, backward: bool = True) -> ModelFlops | None:

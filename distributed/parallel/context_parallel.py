@@ -50,8 +50,8 @@ class ContextParallel:
         return self._exchange(output).transpose(0, 1).flatten(1, 2)
 
     def _split(self, whole: Tensor) -> Tensor:
-        return whole.flatten(0, 1).chunk(self.size)[self.rank][None]
+        return torch.chunk(whole.flatten(0, 1), self.size)[self.rank][None]
 
     def _exchange(self, by_rank: Tensor) -> Tensor:
         """Send `by_rank[i]` to rank i. These collectives have gradients and compile, and the host does not wait."""
-        return cast(Tensor, wait_tensor(all_to_all_single(by_rank.contiguous(), None, None, self.group)))  # type: ignore[no-untyped-call]
+        return cast(Tensor, wait_tensor(all_to_all_single(by_rank.contiguous(), None, None, self.group)))
