@@ -22,7 +22,7 @@ class ContextParallel:
     """This rank's part in a group that shares its micro-batches."""
 
     def __init__(self, group: Any) -> None:
-        self.group, self.rank, self.size = group, group.rank(), group.size()
+        self.group, self.rank, self.size = group, int(group.rank()), int(group.size())
 
     def split_batch(self, batch: MicroBatch) -> MicroBatch:
         """Return this rank's slice, as one row. Its `documents` are still those of the whole micro-batch."""
