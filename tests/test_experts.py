@@ -2,12 +2,18 @@
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounter
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from llm_foundry.distributed.dataloader.batches import MicroBatch, RankBatch
 from llm_foundry.distributed.modeling.architecture import build_model_config
+from llm_foundry.distributed.modeling.experts import ExpertLayer
+from llm_foundry.distributed.modeling.families import find_expert_layers
 from llm_foundry.distributed.modeling.weights import iter_pretrained_weights
+from llm_foundry.distributed.ops.grouped_mm import looped_mm
+from llm_foundry.distributed.parallel.expert_parallel import ExpertDispatcher
 from llm_foundry.distributed.training.loop import Pretrainer, StepRunner, TrainState
 from llm_foundry.distributed.training.optimizer import ShardedOptimizer
 from llm_foundry.distributed.training.parallelize import ParallelLayout, check_expert_degree
@@ -73,6 +79,35 @@ def test_the_routers_losses_are_those_of_the_whole_batch(name, micro_rows, check
     loads = [logits[real.flatten()].topk(2).indices.flatten().bincount(minlength=8) for logits in output.router_logits]
     assert values["expert_load"].tolist() == pytest.approx([load.max().item() / (31 * 2 / 8) for load in loads])
     assert values["unused_experts"] == sum((load == 0).sum() for load in loads)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)])
+def test_compiled_experts_give_the_eager_gradients(backend):
+    section, settings = KNOWN["qwen3_moe"] | {"initializer_range": 0.1}, {"router_z_loss_coef": 0.1}
+    *_, expected, values = step_gradients(section, 2, **settings)
+    *_, found, ours = step_gradients(section, 2, **settings, torch_compile=True, torch_compile_backend=backend)
+    for key in ("loss", "balance_loss", "router_z_loss"):
+        torch.testing.assert_close(ours[key], values[key])
+    torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
+
+
+def test_a_routers_product_is_done_once():
+    objective = build(KNOWN["qwen3_moe"], use_grouped_mm=False)
+    with FlopCounterMode(display=False) as counter:
+        objective.compute_hidden(packed(*random_documents(16)))
+    flops = {name.split("layers.0.")[-1]: sum(found.values()) for name, found in counter.get_flop_counts().items()}
+    assert flops["mlp.gate"] == 16 * 2 * 32 * 8
+    assert flops["mlp.experts"] == 16 * 2 * 2 * 3 * 32 * 24
+
+
+def test_layers_share_their_graphs_however_many_rows_arrive():
+    objective, backend = build(KNOWN["qwen3_moe"]), CompileCounter()
+    torch.compiler.reset()
+    for arriving, (router, experts) in zip([(5, 9), (40, 2)], find_expert_layers(objective.model), strict=True):
+        layer = ExpertLayer(0, router, experts, objective.routing, looped_mm, ExpertDispatcher(None), backend)
+        for rows in arriving:
+            layer._apply(torch.randn(rows, 32), torch.rand(rows, 1), torch.tensor([rows] + [0] * 7))
+    assert backend.frame_count == 1
 
 
 @pytest.mark.parametrize("balance", ["exact", "previous_step"])

@@ -38,8 +38,6 @@ class ExpertLayer:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, routed: tuple[Tensor, Tensor]) -> Tensor:
-        if isinstance(routed, Tensor):  # the router is not patched
-            routed = torch.nn.functional.linear(hidden_states, self.router.weight), routed
         (logits, shares), device = routed, hidden_states.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else hidden_states.dtype
         shares = self.routing.observe(self.number, logits, top_k_index, shares, self.compile_backend)
@@ -50,10 +48,8 @@ class ExpertLayer:
         apply = partial(self.dispatcher.dispatch_and_combine, self._apply) if self.dispatcher else self._apply
         with torch.autocast(device, enabled=False):  # on a GPU it would sum in a float32 copy
             rows, shares = maybe_compile(_gather, self.compile_backend)(hidden_states, shares, order, inverse, dtype)
-            combine = maybe_compile(_combine, self.compile_backend)
-            return cast(
-                Tensor, combine(apply(rows, shares, counts), order, inverse, top_k_index.shape[1], hidden_states.dtype)
-            )
+            results, combine = apply(rows, shares, counts), maybe_compile(_combine, self.compile_backend)
+            return cast(Tensor, combine(results, order, inverse, top_k_index.shape[1], hidden_states.dtype))
 
     def _apply(self, rows: Tensor, shares: Tensor, counts: Tensor) -> Tensor:
         stacks = self.experts.gate_up_proj, self.experts.down_proj
