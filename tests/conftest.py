@@ -46,8 +46,19 @@ SLOWEST = [
     "recipes",
     "handover",
 ]
-SLOWEST += ["executors", "examples", "quickstart", "interruptions", "launching", "generation", "evals", "trainer"]
-SLOWEST += ["experiments"]
+SLOWEST += [
+    "context_parallel",
+    "phases",
+    "executors",
+    "examples",
+    "quickstart",
+    "interruptions",
+    "launching",
+    "generation",
+    "evals",
+    "trainer",
+]
+SLOWEST += ["context_parallel", "phases", "experiments"]
 
 
 def pytest_addoption(parser):

@@ -214,5 +214,17 @@ def test_flops_of_experts_equal_torchs_count_and_hybrids_add_up_by_layer():
     assert count_flops_per_token(build_empty_model(build_model_config(MODELS["recurrent"], 100, None)), 64) is None
 
 
+@pytest.mark.parametrize("lengths", [(5, 30, 13), (16, 17, 15), (16, 16, 16)])
+def test_longrope_gives_a_document_the_factors_that_it_would_get_alone(lengths):
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": 16, "factor": 2.0}
+    rope |= {"short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
+    objective = build(LLAMA | {"rope_parameters": rope, "initializer_range": 0.2})
+    documents = random_documents(*lengths)
+    together = objective.compute_logits(packed(*documents))
+    with objective.reference_mode():
+        alone = torch.cat([objective.compute_logits(packed(document)) for document in documents], 1)
+    torch.testing.assert_close(together, alone, atol=1e-4, rtol=0)
+
+
 if __name__ == "__main__":
     main(__file__)

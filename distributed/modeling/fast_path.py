@@ -17,6 +17,7 @@ from llm_foundry.distributed.modeling import families, recurrent_layers
 from llm_foundry.distributed.modeling.architecture import get_blocks
 from llm_foundry.distributed.modeling.experts import ExpertLayer
 from llm_foundry.distributed.modeling.kernel_selection import Kernels
+from llm_foundry.distributed.modeling.longrope import rotate_by_document
 from llm_foundry.distributed.modeling.routing import RouterLoss
 from llm_foundry.distributed.ops.attention import Attention
 from llm_foundry.distributed.ops.elementwise import Gate, Norm
@@ -76,6 +77,9 @@ def install_kernels(
         AttentionInterface.register(name := f"documents_{id(attend)}", attend)
         # Not set_attn_implementation, which only warns where it cannot, and has no getter with which to undo it.
         patches.set(model.config, "_attn_implementation_internal", name)
+    for layer in (each for each in model.modules() if getattr(each, "rope_type", None) == "longrope"):
+        original_length = layer.config.rope_parameters["original_max_position_embeddings"]
+        patches.set(layer, "forward", partial(rotate_by_document, layer.forward, original_length))
     if context:
         for layer in families.find_layers(model, "RotaryEmbedding"):
             patches.set(layer, "forward", partial(context.split_rope, layer.forward))

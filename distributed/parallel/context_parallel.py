@@ -30,7 +30,7 @@ class ContextParallel:
         return replace(batch, input_ids=ids, targets=targets, attention_mask=mask)
 
     def split_rope(self, rope: Callable[..., tuple[Tensor, ...]], *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-        """Return this rank's slice of the angles. `rope` sees all positions, as some kinds scale by the largest."""
+        """Return this rank's slice of the angles. `rope` sees all positions, as LongRoPE needs the lengths."""
         return tuple(self._split(part).clone() for part in rope(*args, **kwargs))
 
     def gather(self, own: Tensor) -> Tensor:
