@@ -57,8 +57,9 @@ class ByteCounter(TorchDispatchMode):
         return result
 
     def backend(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        schedule: Any = self._schedule
         with functorch_config.patch(enable_autograd_cache=False):
-            return compile_fx(graph, inputs, inner_compile=self._schedule, config_patches={"fx_graph_cache": False})
+            return compile_fx(graph, inputs, inner_compile=schedule, config_patches={"fx_graph_cache": False})
 
     def _schedule(self, graph: torch.fx.GraphModule, inputs: list[Any], **options: Any) -> Callable[..., Any]:
         """Take inductor as far as its fused loops. What is returned adds their bytes, and gives outputs of no value."""
