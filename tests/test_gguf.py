@@ -109,8 +109,10 @@ def test_quantising_is_measured_and_a_finished_file_and_its_modelfile_stay(prepa
     assert bits["F32"]["bits_per_byte"] == pytest.approx(expected, rel=1e-4)
     assert 1e-5 < abs(bits["Q4_K_M"]["bits_per_byte"] / expected - 1) < 0.2
     modelfile = tmp_path / "out/a.Modelfile"
-    source, warning, template, *parameters = modelfile.read_text().splitlines()
-    assert (source, warning[:8], parameters[0]) == ('FROM "./a.gguf"', "# Ollama", 'PARAMETER stop "<|endoftext|>"')
+    assert not modelfile.exists()  # Ollama does not know the default split pattern
+    assert "already finished" in run(EXPORT, **flags, force_modelfile=True)
+    source, template, *parameters = modelfile.read_text().splitlines()
+    assert (source, parameters[0]) == ('FROM "./a.gguf"', 'PARAMETER stop "<|endoftext|>"')
     assert template.startswith('TEMPLATE """{{ if .System }}{{ "<|im_start|>system\\n" }}{{ .System }}')
     write(modelfile, b"Mine")
     assert "already finished" in run(EXPORT, **flags)
@@ -118,11 +120,7 @@ def test_quantising_is_measured_and_a_finished_file_and_its_modelfile_stay(prepa
     assert modelfile.read_bytes() == b"Mine"
     run(EXPORT, **flags | {"quantize": None}, overwrite=True)
     assert result(flags)["type"] == "BF16"
-    assert sorted(path.name for path in modelfile.parent.iterdir()) == [
-        ".a.gguf.manifest.json",
-        "a.Modelfile",
-        "a.gguf",
-    ]
+    assert sorted(path.name for path in modelfile.parent.iterdir()) == [".a.gguf.manifest.json", "a.gguf"]
 
 
 @pytest.mark.parametrize("script", [PIECES, pytest.param(BPE, marks=FULL)])
@@ -175,7 +173,7 @@ def test_bos_follows_the_template_with_a_tokenizer_like_that_of_llama_2(start, p
     backend.post_processor = processors.TemplateProcessing("<|startoftext|> $A", None, [("<|startoftext|>", 1)])
     tokenizer.chat_template = start + tokenizer.chat_template
     build(tmp_path, tokenizer)
-    run(EXPORT, **flags)
+    run(EXPORT, **flags, force_modelfile=True)
     assert gguf.GGUFReader(flags["output"]).fields["tokenizer.ggml.add_bos_token"].contents() == bool(start)
     assert "startoftext" not in (tmp_path / "out/a.Modelfile").read_text()
 
@@ -224,7 +222,7 @@ def test_each_check_can_fail_and_leaves_no_file(prepared, flags, tmp_path, monke
 def test_our_templates_render_alike(template, prepared, flags, tmp_path):
     run(BPE, input=prepared / "raw", output=tmp_path / "tok", vocab_size=320, chat_template=template)
     build(tmp_path, tmp_path / "tok")
-    run(EXPORT, **flags)
+    run(EXPORT, **flags, force_modelfile=True)
     assert ('assistant\\n<think>\\n" }}"""' in (tmp_path / "out/a.Modelfile").read_text()) == (template == "reasoning")
 
 

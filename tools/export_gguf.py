@@ -25,13 +25,14 @@ def build_parser() -> Parser:
     parser = Parser(__file__, __doc__)
     add = parser.add_argument
     add("--model", required=True, help="a folder, a checkpoint, or OWNER/NAME[@REVISION] on the Hub")
-    flags.add_output_flags(parser, "a .gguf file; Ollama's Modelfile is written beside it")
+    flags.add_output_flags(parser, "a .gguf file; beside it goes a Modelfile, if Ollama can split the model's text")
     what = f"{TYPES}; the model's own dtype if not given"
     add("--quantize", type=str.upper, choices=TYPES.split(), metavar="TYPE", help=what)
     flags.add_input_flags(parser, required=False, expects="either")
     add("--sample-size", type=parse_memory, default="64M", metavar="SIZE", help="the most text to compare ids on")
     add("--scored-tokens", type=flags.at_least(16), default=4096, metavar="N", help="for logits and bits per byte")
     add("--assume-nfc", action="store_true", help="accept a tokenizer that normalises to NFC, which llama.cpp does not")
+    add("--force-modelfile", action="store_true", help="write one even so, for an Ollama that you have checked")
     add("--llama-cpp", type=Path, metavar="FOLDER", help="where its programs are, if not on PATH")
     flags.add_task_flags(parser, one_task=True)
     return parser

@@ -9,18 +9,19 @@ from llm_foundry.shared.models.loading import SourceModel
 from llm_foundry.shared.utils.logs import log
 from llm_foundry.tools.gguf_export.vocabulary import GgufVocabulary
 
-_OTHER_IDS = "Ollama 0.24 splits this model's text by other rules than llama.cpp. See docs/gguf.md before you use it."
 _SAMPLING = {"temperature": "temperature", "top_k": "top_k", "top_p": "top_p", "repetition_penalty": "repeat_penalty"}
+
+
+def is_split_otherwise(source: SourceModel, vocabulary: GgufVocabulary) -> bool:
+    """Tell whether Ollama 0.24 would give the model other ids than llama.cpp does."""
+    # Ollama's copy of llama.cpp lacks Qwen3.5's pattern, and its own engine has Qwen2's built in for that family.
+    pattern = vocabulary.pre_tokenizer
+    return pattern == "qwen35" or (source.config.model_type.startswith("qwen") and pattern != "qwen2")
 
 
 def build_modelfile(name: str, source: SourceModel, vocabulary: GgufVocabulary) -> str:
     """Return the Modelfile for the GGUF file `name` in the same folder."""
     lines = [f'FROM "./{name}"']
-    # Ollama's copy of llama.cpp lacks Qwen3.5's pattern, and its own engine has Qwen2's built in for that family.
-    pattern = vocabulary.pre_tokenizer
-    if pattern == "qwen35" or (source.config.model_type.startswith("qwen") and pattern != "qwen2"):
-        log.warning(_OTHER_IDS)
-        lines.append(f"# {_OTHER_IDS}")
     if template := _translate_template(vocabulary) if vocabulary.template else "{{ .Prompt }}":
         lines.append(f'TEMPLATE """{template}"""')
     else:

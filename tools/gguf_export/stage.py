@@ -27,7 +27,7 @@ from llm_foundry.shared.utils.files import atomic_write, digest
 from llm_foundry.shared.utils.logs import log
 from llm_foundry.tools.gguf_export import architecture, checks
 from llm_foundry.tools.gguf_export.llama_cpp import LlamaCpp
-from llm_foundry.tools.gguf_export.modelfile import build_modelfile
+from llm_foundry.tools.gguf_export.modelfile import build_modelfile, is_split_otherwise
 from llm_foundry.tools.gguf_export.texts import BUILT_IN_TEXTS, cut_passages, read_texts
 from llm_foundry.tools.gguf_export.vocabulary import GgufVocabulary
 
@@ -46,6 +46,7 @@ class GgufOptions:
     """In MiB."""
     scored_tokens: int = 4096
     assume_nfc: bool = False
+    force_modelfile: bool = False
 
 
 def export_gguf(options: GgufOptions, llama: LlamaCpp, reading: InputOptions, out: OutputOptions) -> None:
@@ -57,9 +58,13 @@ def export_gguf(options: GgufOptions, llama: LlamaCpp, reading: InputOptions, ou
     if (context := architecture.get_context_length(source.config)) < source.config.max_position_embeddings:
         log.warning(f"llama.cpp lacks this model's sliding window, so the file's context is one window: {context:,}.")
     vocabulary = GgufVocabulary(source, options.assume_nfc)
-    modelfile = build_modelfile(out.output.name, source, vocabulary)
+    if is_split_otherwise(source, vocabulary) and not options.force_modelfile:
+        log.warning("Ollama 0.24 would give this model wrong ids, so it gets no Modelfile. Serve it with llama-server.")
+        modelfile = None
+    else:
+        modelfile = build_modelfile(out.output.name, source, vocabulary).encode()
     texts = read_texts(reading, options.sample_size << 20) if reading.input else {}
-    job = make_model_job(settings_of(options, without=["model"]), out, [source])
+    job = make_model_job(settings_of(options, without=["model", "force_modelfile"]), out, [source])
     job = replace(job, inputs=[*job.inputs, {"name": "the text", "hash": digest(list(texts.values()))}])
 
     def work(file: BinaryIO) -> dict[str, Any]:
@@ -68,11 +73,13 @@ def export_gguf(options: GgufOptions, llama: LlamaCpp, reading: InputOptions, ou
 
     run_file_stage(job, out, work)
     if (path := out.output.with_suffix(".Modelfile")).exists() and not out.overwrite:
-        if path.read_bytes() != modelfile.encode():
+        if path.read_bytes() != modelfile:
             log.warning(f"{path} is not this model's, or was edited. It stays, unless you give --overwrite.")
-        return
-    with atomic_write(path) as target:
-        target.write(modelfile.encode())
+    elif modelfile is None:
+        path.unlink(missing_ok=True)
+    else:
+        with atomic_write(path) as target:
+            target.write(modelfile)
 
 
 @contextmanager
