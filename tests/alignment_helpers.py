@@ -39,6 +39,12 @@ def pairs(count):
     ]
 
 
+def unseen(script, folder):
+    """Five records for --validation. `flags_of` and `chats(19)` have none of their prompts."""
+    rows = {DPO: pairs, REWARD: pairs}.get(script, chats)(26)[21:]
+    return write(folder / "unseen.jsonl", rows)
+
+
 def pretrained(prepared, folder):
     run(TRAIN, **run_flags(prepared, folder, LLAMA | {"max_position_embeddings": 256}, max_steps=4))
     return folder / "model"

@@ -129,11 +129,13 @@ def test_the_first_sft_loss_is_the_mean_over_the_answers_tokens(options, assista
     base = shutil.copytree(assistant, tmp_path / "base", ignore=shutil.ignore_patterns("manifest.json", ".foundry"))
     AutoTokenizer.from_pretrained(base, pad_token="<|im_end|>").save_pretrained(base)
     settings = {"max_steps": 1, "gradient_accumulation_steps": 2, "per_device_eval_batch_size": 3} | options
-    train(SFT, base, tmp_path, chats(8), flags={"validation": tmp_path / "rows.jsonl"}, **settings)
+    held = chats(29)[21:]
+    train(SFT, base, tmp_path, chats(8), flags={"validation": write(tmp_path / "held.jsonl", held)}, **settings)
     model, tokenizer = AutoModelForCausalLM.from_pretrained(assistant), AutoTokenizer.from_pretrained(assistant)
-    scores = [answer_scores(model, tokenizer, *(turn["content"] for turn in row["messages"])) for row in chats(8)]
     before, first = lines(tmp_path)
-    assert [before["eval_loss"], first["loss"]] == pytest.approx([-torch.cat(scores).mean().item()] * 2, abs=1e-5)
+    for loss, rows in ((before["eval_loss"], held), (first["loss"], chats(8))):
+        scores = [answer_scores(model, tokenizer, *(turn["content"] for turn in row["messages"])) for row in rows]
+        assert loss == pytest.approx(-torch.cat(scores).mean().item(), abs=1e-5)
 
 
 def test_packing_is_refused_where_a_recurrent_state_would_cross_conversations(tmp_path):

@@ -238,8 +238,9 @@ def test_a_saved_holdout_shares_no_prompt_with_training_and_is_a_valid_input(pre
     asked = {row["messages"][0]["content"] for row in read_jsonl(tmp_path / "holdout.jsonl.gz")}
     assert (len(held), len(kept)) == (4 * len(asked), 120 - 4 * len(asked))
     assert 3 <= len(asked) <= 15
-    prepare(SFT, rows, validation=saved)
-    assert examples(tmp_path, "held-out") == held
+    assert "Every prompt of --validation is also in --input" in prepare(SFT, rows, validation=saved, call=refused)
+    prepare(SFT, rows, validation=[saved, write(tmp_path / "new.jsonl", [{"messages": turns("New?", "Yes")}])])
+    assert examples(tmp_path, "held-out")[:-1] == held
     assert f"{len(held)} examples share their prompt" in (tmp_path / "model/logs/stage.log").read_text()
     assert "Change the share" in prepare(SFT, chats(2), holdout=1e-9, call=refused)
 

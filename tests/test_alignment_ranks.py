@@ -13,7 +13,7 @@ from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.tools.benchmarks.gpu import rollouts
 
 import fake_vllm
-from alignment_helpers import DPO, GRPO, REWARD, SFT, TRAINERS, assert_same_run, flags_of, lines, signalled
+from alignment_helpers import DPO, GRPO, REWARD, SFT, TRAINERS, assert_same_run, flags_of, lines, signalled, unseen
 from helpers import ROOT, main, manifest, refused, run, start, wait_for, words_of, write
 from training_helpers import kill_ranks, on_ranks, start_ranks
 
@@ -39,7 +39,7 @@ def case_flags(script, layout, model, folder, rows_per_rank=2):
     options |= {"per_device_train_batch_size": rows_per_rank, "adam_epsilon": 1e-4, "eval_steps": 2}
     flags = flags_of(script, model, folder, None, sections, **options)
     # Five rows do not fill the ranks' last batch.
-    return flags | {"validation": f"{flags['input']}:0-{63 if script == GRPO else 32}"}
+    return flags | {"validation": unseen(script, folder)}
 
 
 @pytest.fixture(scope="module")
@@ -189,7 +189,7 @@ def test_sharded_weights_reach_vllm_whole_after_each_update(sections, base_model
     for name, value in fake_vllm.installed_in(tmp_path / "site").items():
         monkeypatch.setenv(name, value)
     flags = flags_of(GRPO, base_model, tmp_path, None, sections, temperature=0.6, learning_rate=3e-2, eval_steps=2)
-    flags |= {"rollouts": "colocate", "validation": flags["input"]}
+    flags |= {"rollouts": "colocate", "validation": unseen(GRPO, tmp_path)}
     assert on_ranks(2, tmp_path, {"run": {"script": GRPO, "flags": flags}})["run"][0]["code"] == 0
     assert all(0 < line["sampling/sampling_logp_difference/max"] < 0.1 for line in lines(tmp_path)[1:])
 

@@ -142,7 +142,7 @@ def held_out(folder):
     ],
 )
 def test_held_out_figures_do_not_depend_on_the_batch_size(script, options, base_model, tmp_path):
-    rows = chats(7) if script == SFT else pairs(7)
+    rows = (chats(28) if script == SFT else pairs(28))[21:]
     flags = {"validation": write(tmp_path / "held.jsonl", rows)}
     for size in (3, 7):  # one batch of all is the plain mean
         settings = {"max_steps": 2, "per_device_eval_batch_size": size} | options

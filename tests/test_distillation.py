@@ -19,7 +19,7 @@ from llm_foundry.alignment.distillation import loss
 from llm_foundry.alignment.distillation.matching import UNALIGNED, TokenMatcher
 
 import fake_vllm
-from alignment_helpers import DISTILL, SFT, assert_same_run, chats, flags_of, foreign_model, lines, train, turns
+from alignment_helpers import DISTILL, SFT, assert_same_run, chats, flags_of, foreign_model, lines, train, turns, unseen
 from helpers import command, manifest, refused, run, start, wait_for
 from training_helpers import LLAMA, kill_ranks, on_ranks
 
@@ -326,7 +326,7 @@ def test_a_killed_run_resumes_exactly(mode, zoo, tmp_path):
         steps = {"max_steps": 16, "save_steps": 3, "gradient_accumulation_steps": 2, "eval_steps": 16}
         steps |= {"learning_rate": 1e-2, "max_loss_rise": 1e9}  # the loss of so few samples is noisy
         found = distill_flags(zoo / "extended", zoo / "teacher", tmp_path / name, NEW_CHATS, **steps, **mode)
-        return found | {"validation": f"{found['input']}:0-30"}
+        return found | {"validation": unseen(DISTILL, tmp_path / name)}
 
     process, work = start(DISTILL, **flags("killed")), tmp_path / "killed/model/.foundry/work"
     assert wait_for(lambda: any(work.glob("*/checkpoints/step-[39]")), process), process.communicate()
@@ -349,7 +349,7 @@ def test_the_loss_depends_on_neither_ranks_nor_accumulation(zoo, tmp_path, full)
         found = distill_flags(
             zoo / "teacher", zoo / "unrelated", tmp_path / name / place, chats(19), sections, **settings
         )
-        return found | {"validation": f"{found['input']}:0-27"}
+        return found | {"validation": unseen(DISTILL, tmp_path / name / place)}
 
     on_ranks(2, tmp_path, {name: {"script": DISTILL, "flags": flags(name, "two", 2, 2)} for name in cases})
     for name in cases:

@@ -2,7 +2,7 @@
 
 A hash of the seed and a record's first question decides what --holdout sets aside, in holdout.jsonl.gz. So a prompt is
 held out of all inputs or of none, before any is repeated. A record of --validation whose first question is also trained
-on counts as `left_out`. If that is true of all, they are evaluated anyway, with a warning.
+on counts as `left_out`. If that is true of all, the run is refused.
 """
 
 import json
@@ -85,7 +85,7 @@ class DatasetBuilder:
         report = log.warning if counts["rejected"] or counts.get("truncated") else log.info
         report(f"Input: {describe_counts(counts)}")
         if shared := counts.get("prompts_in_validation"):
-            left_out = entries["validation"].get("left_out")
+            left_out = entries["validation"].get("left_out")  # the first release left none out
             result = f"Its figures leave those {left_out:,} out" if left_out else "Its figures are of training data"
             log.warning(f"{shared:,} examples share their prompt with --validation. {result}.")
         return entries
@@ -161,7 +161,12 @@ class DatasetBuilder:
                 file.write(json.dumps(spans).encode())
         (folder.root / _UNSEEN).unlink(missing_ok=True)
         unseen = sorted(number for draw in validation_prompts.keys() - seen for number in validation_prompts[draw])
-        if seen and unseen:  # with none unseen, the user has asked for figures of training data
+        if seen and not unseen:
+            raise UserError(
+                "Every prompt of --validation is also in --input, so its figures would be of training data. "
+                "Give other records, or --holdout in its place."
+            )
+        if seen:
             with folder.create(_UNSEEN) as file:
                 file.write(json.dumps(unseen).encode())
             entries["validation"]["left_out"] = sum(len(validation_prompts[draw]) for draw in seen)
