@@ -14,6 +14,7 @@ from sklearn.metrics import f1_score
 from llm_foundry.evals.reporting import plots
 from llm_foundry.evals.reporting.comparison import compare
 from llm_foundry.evals.reporting.leaderboard import read_leaderboard
+from llm_foundry.evals.reporting.markdown import render
 from llm_foundry.evals.reporting.model_page import find_new_tasks
 from llm_foundry.evals.results import statistics
 from llm_foundry.evals.results.store import ScoreEntry, ScoreStore
@@ -196,6 +197,31 @@ def test_an_encoders_bits_are_neither_ranked_nor_judged_beside_a_decoders(tmp_pa
         "score": "not clear",
         "bits per byte": "no interval",
     }
+
+
+@pytest.mark.parametrize(
+    ("other", "tokens", "window_bytes", "is_fair"),
+    [
+        ({"tokenizer": "b"}, 65, None, False),
+        ({"max_length": 128}, 65, None, False),
+        ({"tokenizer": "b"}, 64, None, True),
+        ({"tokenizer": "b"}, 65, 32, True),
+        ({}, 65, None, True),
+    ],
+)
+def test_texts_that_were_cut_in_other_places_get_no_rank_or_verdict(other, tokens, window_bytes, is_fair, tmp_path):
+    store = ScoreStore(tmp_path)
+    for model, bits, used in (("a", 2, {}), ("b", 1, other)):
+        add(tmp_path, model, "t", [[-bits * math.log(2) * 10, 10]] * 8, metric="bits_per_byte", value=bits)
+        result = store.result(key := digest([model, None, "t"]))
+        result["used"] |= {"tokenizer": "a", "max_length": 64} | used
+        result["settings"]["window_bytes"] = window_bytes
+        store.save(key, result, [item | {"tokens": tokens} for item in store.items(key)])
+    board = read_leaderboard([tmp_path], None)
+    assert [rank for rank, _ in board.ranking()] == ([1, 2] if is_fair else [None, None])
+    assert difference(tmp_path).verdict == ("better" if is_fair else "no interval")
+    page = render(board, [], {}, [])
+    assert ("--window-bytes" in page) == ("## Different settings" in page) == (not is_fair)
 
 
 def test_a_curve_from_step_0_is_over_tokens_and_a_chance_that_was_edited_midway_is_told(tmp_path, capsys):

@@ -2,7 +2,7 @@
 
 It covers means, perplexities, bits per byte, F1, chrF and Pearson's correlation. `find_mismatches` looks at the back
 end, dtype, batch size, BOS, template, shots, seed, generation settings, task versions, items, windows, likelihoods
-summed in 16 bits, pseudo-likelihood, a probe's training, and the context length where that matters.
+summed in 16 bits, pseudo-likelihood, a probe's training, and the context length and tokenizer where they matter.
 """
 
 import json
@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from llm_foundry.evals.reporting.leaderboard import Leaderboard, ModelRow, TaskMetric, TaskScore
+from llm_foundry.evals.reporting.leaderboard import Leaderboard, ModelRow, TaskMetric, TaskScore, are_cut_alike
 from llm_foundry.evals.results.statistics import Array, list_statistics, match_statistics
 from llm_foundry.shared.utils.seeds import derive_seed
 
@@ -116,10 +116,9 @@ def compare_scores(first: TaskScore, second: TaskScore) -> ScoreDifference:
     whole = first.items(), second.items()
     old, new = pair_items(*whole)
     kinds = match_statistics(whole[0], metric, first.value) & match_statistics(whole[1], metric, second.value)
-    if first.is_pseudo != second.is_pseudo:
-        return ScoreDifference(
-            task, first.value, second.value - first.value, len(old), note="one is a pseudo-likelihood"
-        )
+    if (is_mixed := first.is_pseudo != second.is_pseudo) or not are_cut_alike([first, second]):
+        note = "one is a pseudo-likelihood" if is_mixed else "cut into other pieces, so give one --window-bytes"
+        return ScoreDifference(task, first.value, second.value - first.value, len(old), note=note)
     if len(old) < 2 or not kinds:
         note = "too few items in common" if len(old) < 2 else "its metric cannot be resampled"
         return ScoreDifference(task, first.value, second.value - first.value, len(old), note=note)
@@ -155,6 +154,9 @@ def find_mismatches(tasks: list[TaskMetric], models: list[ModelRow]) -> list[Set
         for model, cell in cells.items():
             for name, value in get_score_settings(cell).items():
                 values[name][value if isinstance(value, str) else json.dumps(value, sort_keys=True)].append(model)
+        if not are_cut_alike(list(cells.values())):
+            for model, cell in cells.items():
+                values["tokenizer"][cell.result["used"].get("tokenizer", "unknown")[:8]].append(model)
         for name, own in values.items():
             if len(own) > 1 and (name != "max_length" or is_bounded):
                 key = repr([name, {value: list(map(str, holders)) for value, holders in own.items()}])

@@ -23,6 +23,7 @@ from llm_foundry.shared.utils.formatting import format_list
 from llm_foundry.shared.utils.logs import log
 
 _BITS = ("bits_per_byte", ANSWER_BITS)
+_OF_TEXTS = ("bits_per_byte", "byte_perplexity", "word_perplexity")
 _PREFERRED = ("bits_per_byte", "acc_norm", "acc", "exact_match", "f1", IN_LANGUAGE_AND_ENDED)
 
 
@@ -82,6 +83,11 @@ class TaskScore:
             self.task.is_bits or "perplexity" in self.task.metric
         )
 
+    @property
+    def window_bytes(self) -> int | None:
+        """The harness's own texts, which alone have a word perplexity under --window-bytes, are not cut by it."""
+        return None if "word_perplexity" in self.summary["metrics"] else self.result["settings"].get("window_bytes")
+
     def as_bits(self) -> "TaskScore | None":
         """Return the same result as bits per byte, of its text or of its right answers."""
         metrics = self.summary["metrics"]
@@ -96,6 +102,19 @@ class TaskScore:
         # A few items that all went well have no error of their own, and a guesser would have one.
         error = max(self.stderr or 0, math.sqrt(chance * (1 - chance) / self.summary["items"]))
         return self.value <= chance + NormalDist().inv_cdf(1 - 0.025 / among) * error
+
+
+def are_cut_alike(cells: list[TaskScore]) -> bool:
+    """Tell whether long texts were scored in the same pieces. A model that has fewer cuts needs fewer bits."""
+    if not cells or cells[0].task.metric not in _OF_TEXTS:
+        return True
+    if (sizes := {cell.window_bytes for cell in cells}) != {None}:
+        return len(sizes) == 1
+    used = [cell.result["used"] for cell in cells]
+    if all(len({own.get(name) for own in used} - {None}) < 2 for name in ("tokenizer", "max_length")):
+        return True
+    lengths = ((item.get("tokens", 0), cell.result["used"]["max_length"]) for cell in cells for item in cell.items())
+    return all(tokens <= context for tokens, context in lengths)
 
 
 @dataclass(eq=False)
@@ -155,7 +174,7 @@ class Leaderboard:
         """Those on which every model is at chance or at zero, so that they would only add noise."""
 
         def says_nothing(task: TaskMetric, among: int = 1) -> bool:
-            cells = [cell for model in self.models if (cell := model.get_score(task))]
+            cells = self.list_scores(task)
             return bool(cells) and all(cell.is_at_chance(among * len(cells)) or not cell.value for cell in cells)
 
         # Of a large suite, one task may well be lucky too, and would then decide the ranking alone.
@@ -178,8 +197,12 @@ class Leaderboard:
         counted = [task for task in telling if task.chance is not None] or bits or telling
         return max((list(filter(model.get_score, counted)) for model in self.models), key=len)
 
+    def list_scores(self, task: TaskMetric) -> list[TaskScore]:
+        return [cell for model in self.models if (cell := model.get_score(task))]
+
     def _is_comparable(self, task: TaskMetric) -> bool:
-        return len({cell.is_pseudo for model in self.models if (cell := model.get_score(task))}) < 2
+        cells = self.list_scores(task)
+        return len({cell.is_pseudo for cell in cells}) < 2 and are_cut_alike(cells)
 
     @cached_property
     def rank_keys(self) -> dict[ModelRow, float]:

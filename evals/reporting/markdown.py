@@ -11,7 +11,7 @@ from llm_foundry.evals.reporting.comparison import (
     find_mismatches,
     get_score_settings,
 )
-from llm_foundry.evals.reporting.leaderboard import Leaderboard, ModelRow, TaskMetric, TaskScore
+from llm_foundry.evals.reporting.leaderboard import Leaderboard, ModelRow, TaskMetric, TaskScore, are_cut_alike
 from llm_foundry.evals.results.statistics import RESAMPLES
 from llm_foundry.shared.utils.formatting import Markdown, escape_markdown, format_list, format_markdown_table
 
@@ -79,6 +79,11 @@ def _render_ranking(board: Leaderboard) -> Iterator[str]:
     yield format_markdown_table(head, rows)
     if at_chance := [task.name for task in board.tasks_at_chance]:
         yield f"These scores do not count, since all are at chance or at zero: {escape_markdown(_join(at_chance))}."
+    if uneven := [task.name for task in board.tasks if not are_cut_alike(board.list_scores(task))]:
+        yield (
+            f"These do not count, since the models' texts were cut in other places: {escape_markdown(_join(uneven))}. "
+            "Score all models on files of your own, with one `--window-bytes`."
+        )
     if not tasks:
         yield "No task is left to rank by. Score held-out text, whose bits per byte tell any two models apart."
         return
@@ -88,7 +93,7 @@ def _render_ranking(board: Leaderboard) -> Iterator[str]:
         yield "No task has a chance level, so there is no mean. Models are ranked by their places on each task."
     else:
         yield f"The mean is that of 100 × (score − chance) / (1 − chance) over {len(tasks)} task(s), ± its error."
-    counted = {*at_chance, *(task.name for task in tasks)}
+    counted = {*at_chance, *uneven, *(task.name for task in tasks)}
     if left_out := [task.name for task in board.tasks if task.name not in counted]:
         yield f"Not in the ranking: {escape_markdown(_join(left_out))}."
     if len(board.rank_keys) < len(board.models):
