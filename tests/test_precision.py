@@ -110,6 +110,16 @@ def test_a_list_that_rejects_most_documents_stops_the_run_until_that_is_allowed(
     assert ids(records(tmp_path / "out")) == ["hr"]
 
 
+def test_a_large_language_does_not_hide_the_losses_of_a_small_one(tmp_path):
+    rows = [TWO[1] | {"id": str(number)} for number in range(20)]
+    rows += [{"id": f"ru{number}", "text": "Правительство приняло решение."} for number in range(50)]
+    flags = paths(tmp_path, rows) | {"language": ["hr", "ru"], "method": "script"}
+    assert "list of hrv_Latn rejected 20 documents" in refused(LANGUAGE, **flags)
+    run(LANGUAGE, **flags, allow_list_losses=True)
+    counts = manifest(tmp_path / "out")["counts"]
+    assert (counts["no_listed_word"], counts["subsets"]) == ({"hrv_Latn": 20}, {"rus_Cyrl": 50})
+
+
 @pytest.mark.parametrize("language", ["hr", "srp_Latn"])
 def test_the_lists_that_lose_true_news_are_not_applied(tmp_path, server, monkeypatch, language):
     monkeypatch.setattr(sources, "CONTAMINATED", CONTAMINATED)

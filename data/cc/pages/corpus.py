@@ -188,7 +188,7 @@ class _Clean:
             if not draft.written:
                 continue
             if rejection := self.precision.judge(record):  # last and on the repaired text, as in FineWeb-2
-                output.reject(record, *rejection)
+                self.precision.reject(record, rejection, output)
             else:
                 lines.add_to(output)
                 draft.commit(record, language if len(self.quality) > 1 else None)

@@ -97,7 +97,7 @@ class _LanguageRouter:
         for record in records:
             rejection = self._label(record) or self.precision.judge(record)
             if bool(rejection) != self.invert:
-                output.reject(record, *(rejection or Rejection("named_language")))
+                self.precision.reject(record, rejection or Rejection("named_language"), output)
             elif (lines := self.lines.apply(record)).rejection:
                 output.reject(record, *lines.rejection)
             else:

@@ -16,6 +16,7 @@ from llm_foundry.data.filters.precision.languages import CONTAMINATED
 from llm_foundry.data.filters.precision.word_list import WordList, parse_word_list
 from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.inputs.records import Record
+from llm_foundry.shared.record_stage import UnitOutput
 from llm_foundry.shared.stages.decision import find_stored_job
 from llm_foundry.shared.stages.upgrades import keeps_old_rules
 from llm_foundry.shared.utils.config import convert, parse_config, read_config, read_text
@@ -25,6 +26,7 @@ from llm_foundry.shared.utils.logs import log
 
 DERIVED_SUFFIX = ".words.txt"
 _PUBLISHED = "misc/precision_filtering"
+_NO_WORD = "no_listed_word"
 _FEW_WORDS = 20
 _FEW_LOSSES = 20  # fewer say nothing about a list
 _ADVICE = "Read rejected/, and consider calibrate.py --neighbours or --no-precision-filter."
@@ -44,16 +46,23 @@ class PrecisionFilter:
         words = self.lists.get(record.metadata["language"])
         return words.judge(record) if words else None
 
+    def reject(self, record: Record, rejection: Rejection, output: UnitOutput) -> None:
+        """Reject a record, and count it for its language if it had no listed word."""
+        if rejection.reason == _NO_WORD:
+            output.tables[_NO_WORD][record.metadata["language"]] += 1
+        output.reject(record, *rejection)
+
     def check_losses(self, counts: Mapping[str, Any]) -> None:
-        """Stop if most pages had no listed word. Only a reader can tell a poor list from a flood of a neighbour."""
-        lost = counts["rejected"].get("no_listed_word", 0)
-        if lost > counts["written"] and lost >= _FEW_LOSSES and not self.allows_losses:
-            raise UserError(
-                f"The word list rejected {lost:,} documents, which is more than it kept, and some lists lack their "
-                "language's commonest words. Read rejected/. If those are in another language, add "
-                "--allow-list-losses to finish, which keeps the work done. If not, add --overwrite, with "
-                "--no-precision-filter or a --word-list from calibrate.py --neighbours."
-            )
+        """Stop if most of a language had no listed word. Only a reader can tell a poor list from a neighbour."""
+        for language, lost in counts.get(_NO_WORD, {}).items():
+            kept = counts["subsets"].get(language, 0) if "subsets" in counts else counts["written"]
+            if lost > kept and lost >= _FEW_LOSSES and not self.allows_losses:
+                raise UserError(
+                    f"The word list of {language} rejected {lost:,} documents, which is more than it kept, and some "
+                    "lists lack their language's commonest words. Read rejected/. If those are in another language, "
+                    "add --allow-list-losses to finish, which keeps the work done. If not, add --overwrite, with "
+                    "--no-precision-filter or a --word-list from calibrate.py --neighbours."
+                )
 
 
 def list_split_languages(languages: list[str], options: PrecisionOptions) -> list[str]:
