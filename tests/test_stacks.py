@@ -144,6 +144,8 @@ def test_a_module_that_is_gone_is_an_error(tmp_path, trees):
         ({"host": "baf-login"}, 0, "miniforge/24.7.1-0-py312 (not loaded: there is no module system)"),
         ({"SLURM_JOB_PARTITION": "A100-40GB", "LLM_FOUNDRY_CLUSTER": "enroot"}, 0, "cluster: enroot"),
         ({"SLURM_JOB_PARTITION": "gpu", "SLURM_CLUSTER_NAME": "jupiter"}, 0, "cluster: jupiter"),
+        ({"SLURM_JOB_PARTITION": "gpu", "SLURM_CLUSTER_NAME": "other"}, 0, "cluster: generic"),
+        ({"SLURM_JOB_PARTITION": "A100-40GB", "SLURM_CLUSTER_NAME": "other"}, 0, "cluster: generic"),
         ({"LLM_FOUNDRY_STACK": "amd"}, 2, "No amd stack is known here"),
         ({"host": "marvin", "LLM_FOUNDRY_STACK": "arm"}, 2, "is amd or intel, not 'arm'"),
         ({"LLM_FOUNDRY_CLUSTER": "marvn"}, 2, "Choose from: baf bender"),

@@ -3,7 +3,8 @@
 A setting in the environment wins over personal.conf, or the file that LLM_FOUNDRY_PERSONAL names, and that over the
 profile. The cluster is the first of: the setting `cluster`; SLURM_CLUSTER_NAME, if it names a profile other than
 Marvin's and Bender's; the job's partition (`gpu` means Marvin, and else `a100` or `a40` Bender); SLURM_CLUSTER_NAME if
-it is set; the host name.
+it is set; the host name. Where Slurm names another site, the partition counts only if the profile lists it, or if the
+host name matches too.
 """
 
 import os

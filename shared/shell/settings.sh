@@ -108,12 +108,13 @@ foundry_holds_word() {
 # Set `cluster` and `reason`, or leave them for an unknown cluster.
 _foundry_detect() {
     local file name host names=() partition=${SLURM_JOB_PARTITION-} slurm_name=${SLURM_CLUSTER_NAME-}
-    local -A partitions hosts
+    local -A partitions hosts lists_partition
     while IFS= read -r file; do
         name=${file##*/} name=${name%.conf}
         FOUNDRY=()
         _foundry_read_file "$file" || return
         partitions[$name]=${FOUNDRY[match_partition]-} hosts[$name]=${FOUNDRY[match_host]-}
+        lists_partition[$name]=${FOUNDRY[partition.$partition]+yes}
         names+=("${FOUNDRY[match_order]:-50} $name")
     done < <(find "$FOUNDRY_ROOT/shared/clusters/" -name '[!.]*.conf' ! -name generic.conf)
     mapfile -t names < <(printf '%s\n' "${names[@]}" | sort -n | cut -d ' ' -f 2-)
@@ -124,13 +125,16 @@ _foundry_detect() {
         cluster=$name reason="SLURM_CLUSTER_NAME is $slurm_name"
         return
     fi
+    host=$(hostname -f 2>/dev/null) || host=$HOSTNAME
     for name in "${names[@]}"; do
-        if foundry_holds_word "$partition" "${partitions[$name]}"; then
+        foundry_holds_word "$partition" "${partitions[$name]}" || continue
+        # Where Slurm has another name for the site, a word of the partition's name is not enough.
+        if [[ -z $slurm_name || -n ${lists_partition[$name]} ]] ||
+            foundry_holds_word "$slurm_name $host" "$name ${hosts[$name]}"; then
             cluster=$name reason="the partition is $partition"
             return
         fi
     done
-    host=$(hostname -f 2>/dev/null) || host=$HOSTNAME
     for name in "${names[@]}"; do
         if foundry_holds_word "$slurm_name" "$name"; then
             cluster=$name reason="SLURM_CLUSTER_NAME is $slurm_name"
