@@ -5,6 +5,7 @@ python data/filters/language.py --input raw/ --output bengali --language bn --me
 
 Several languages get a folder each. An existing language or language_score stays, with _ appended to its name.
 langdetect knows 55 languages and needs no download. The least score is 0.65, or 0.85 for --method script.
+fastText-176's labels become FineWeb-2's codes, and for a language with several scripts the text's own script decides.
 """
 
 import runpy

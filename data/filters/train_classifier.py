@@ -6,7 +6,8 @@ python data/filters/train_classifier.py --input scored/ --output classifier --mo
 --positives takes what --input does, but no --subset or --split. The manifest has three held-out figures: auc,
 auc_like_lengths for passages of like lengths, and auc_of_length for length alone. A hash of the text and --seed decides
 what is held out. In fine-tuning, every rank holds all tokens in memory, and --global-batch-size decides the result, so
-a run may continue on other GPUs.
+a run may continue on other GPUs. Dropout is off. The manifest lists each evaluation: accuracy, macro precision, recall,
+F1 and the confusion matrix, or with --positives the AUC.
 """
 
 import runpy

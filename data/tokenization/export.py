@@ -6,6 +6,7 @@ python data/tokenization/export.py --input tokens --format megatron --output meg
 Rows have no padding. labels are -100 at each document's first token and at masked tokens. TRL finds a row's documents
 by seq_lengths. attention_mask is refused for packed rows, since transformers then stops separating their documents.
 Megatron's format takes token stores and halves of splits, but no packed rows, and no conversations, for it has no mask.
+Rehydrated rows are written with all their copies.
 """
 
 import runpy

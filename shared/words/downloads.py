@@ -1,6 +1,7 @@
 """The models and dictionaries that some word splitters need, each at one revision.
 
 Left to themselves, Stanza and botok would ask GitHub for the newest in every task, and keep it in the home folder.
+The process that the user starts fetches them. A task does so only if it is online and does not see that cache.
 """
 
 import functools

@@ -1,6 +1,8 @@
 """Which source each record is from, where several inputs are deduplicated into one output, and what each lost.
 
 A record's own `source` stays, unless --source moves it to `source_`. Only the names of --source enter the fingerprint.
+Otherwise an input is named by its file or folder, without endings or `data`, with parent folders where two names are
+equal. A numbered shard, whose name has no letter or five digits in a row, takes its folder's.
 """
 
 import os
