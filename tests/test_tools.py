@@ -227,6 +227,16 @@ def test_replies_are_those_of_transformers_for_each_prompt_alone(base_model, tmp
     assert "already finished" in run(TRY, **flags, output=tmp_path / "out.json")
 
 
+def test_only_a_model_that_was_pretrained_from_scratch_continues_text_unasked(base_model, tmp_path):
+    def chosen(name, model, **flags):
+        run(TRY, model=model, prompt="The", max_new_tokens=1, output=tmp_path / name, **flags)
+        return json.loads((tmp_path / name).read_text())["settings"]["mode"]
+
+    other = shutil.copytree(base_model, tmp_path / "other", ignore=shutil.ignore_patterns("manifest.json", ".foundry"))
+    assert chosen("base.json", base_model) == "completion"
+    assert chosen("other.json", other) == chosen("system.json", base_model, system_prompt="Be brief.") == "chat"
+
+
 def test_speed_comes_from_the_clock_and_no_stop_token_shortens_a_row(base_model, tmp_path, monkeypatch):
     model = AutoModelForCausalLM.from_pretrained(base_model)
     model.generation_config.eos_token_id = list(range(400))

@@ -1,13 +1,12 @@
 """Have a model answer or continue a few prompts, and measure its speed and its drift out of a language's script.
 
 python tools/try_model.py --model assistant --language pt --output replies.json
-python tools/try_model.py --model base --mode completion --input prompts.txt --split-text line --output base.json
+python tools/try_model.py --model base --input prompts.txt --split-text line --output base.json
 python tools/try_model.py --model assistant --language hi --time-batches 1 8 32 --output speed.json
 
-Our tokenizers all have a chat template, so give a base model --mode completion. Prompts are the prompt, text or
-messages of --input, without a conversation's last answer. The model-written samples are in English, Portuguese,
-German, Hindi and Bengali. Decoding is greedy without --temperature, and the model's own penalties and sampling
-cut-offs are off.
+Prompts are the prompt, text or messages of --input, without a conversation's last answer. The model-written samples
+are in English, Portuguese, German, Hindi and Bengali. Decoding is greedy without --temperature, and the model's own
+penalties and sampling cut-offs are off.
 """
 
 import runpy
@@ -28,7 +27,8 @@ def build_parser() -> Parser:
     flags.add_input_flags(parser, required=False, expects="rows")
     parser.set_defaults(text_key="prompt")
     flags.add_output_flags(parser, "JSON file for the replies and the figures")
-    add("--mode", choices=["chat", "completion"], help="if not given, chat where the tokenizer has a template")
+    what = "if not given, chat where the tokenizer has a template, unless train.py made the model from scratch"
+    add("--mode", choices=["chat", "completion"], help=what)
     add("--system-prompt", metavar="TEXT", help="a system turn for each chat that has none")
     add("--language", help="such as hin_Deva or hi; counts the replies that leave its script")
     add("--limit", type=count, default=64, metavar="N", help="to take from --input")

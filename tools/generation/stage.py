@@ -16,6 +16,7 @@ from llm_foundry.shared.flags import InputOptions, OutputOptions
 from llm_foundry.shared.models.files import hash_model_files, resolve_model_folder
 from llm_foundry.shared.serving.sampler import Sampler, SamplerOptions
 from llm_foundry.shared.stages.fingerprint import StageJob, settings_of
+from llm_foundry.shared.stages.manifest import find_manifest
 from llm_foundry.shared.stages.single_file import run_file_stage
 from llm_foundry.shared.stages.versions import read_versioned
 from llm_foundry.shared.utils.errors import BadChat, UserError
@@ -48,11 +49,10 @@ def try_model(reading: InputOptions, out: OutputOptions, sampling: SamplerOption
     language = options.language and parse_language(options.language)
     folder = resolve_model_folder(sampling.model)
     sampler = Sampler(replace(sampling, model=str(folder)), chat=options.mode == "chat")
-    mode = options.mode or ("chat" if sampler.tokenizer.chat_template else "completion")
-    if options.mode is None:
-        log.info(f"Using --mode {mode}, since the tokenizer has {'a' if mode == 'chat' else 'no'} chat template.")
     prompts: list[Prompt] = [*(options.prompt or ())]
     prompts += read_prompts(reading, options.limit) if reading.input else []
+    has_turns = bool(options.system_prompt) or not all(isinstance(prompt, str) for prompt in prompts)
+    mode = options.mode or _choose_mode(folder, sampler, has_turns)
     prompts = prompts or load_sample_prompts(language or "eng_Latn", mode)
     encoded = [_encode(sampler, prompt, mode, options.system_prompt) for prompt in prompts]
     if not sampler.fits(longest := max(encoded, key=len)):
@@ -87,6 +87,20 @@ def try_model(reading: InputOptions, out: OutputOptions, sampling: SamplerOption
 
     run_file_stage(StageJob(out.script, settings, inputs), out, work)
     _print_report(out.output)
+
+
+def _choose_mode(folder: Path, sampler: Sampler, has_turns: bool) -> str:
+    """All our tokenizers have a chat template, so that alone does not show that a model has learned to chat."""
+    manifest = find_manifest(folder)
+    is_base = manifest and manifest["script"] == "distributed/train.py" and not manifest["settings"]["initial_weights"]
+    if not sampler.tokenizer.chat_template:
+        mode, reason = "completion", "the tokenizer has no chat template"
+    elif is_base and not has_turns:
+        mode, reason = "completion", "the model is only pretrained"
+    else:
+        mode, reason = "chat", "the tokenizer has a chat template"
+    log.info(f"Using --mode {mode}, since {reason}.")
+    return mode
 
 
 def _encode(sampler: Sampler, prompt: Prompt, mode: str, system: str | None) -> list[int]:
