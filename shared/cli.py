@@ -221,7 +221,7 @@ def _download(args: Args) -> None:
     given = {name: value for name, value in vars(args).items() if value}
     if "input" in given:
         discover_inputs(args.input_options)
-    download_models(given[name] for name in ("model", "donor") if name in given)
+    download_models(given[name] for name in ("model", "donor", "baseline") if name in given)
     for name in filter(parse_hub_name, [given["tokenizer"]] if "tokenizer" in given else given.get("tokenizers", [])):
         load_tokenizer(name)
 

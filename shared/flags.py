@@ -72,6 +72,10 @@ def add_input_flags(parser: argparse.ArgumentParser, required: bool = True, expe
 
 def add_file_flags(add: Callable[..., Any]) -> None:
     add("--skip-damaged", action="store_true", help="count a cut or corrupt file and go on, instead of failing")
+    add_download_flag(add)
+
+
+def add_download_flag(add: Callable[..., Any]) -> None:
     add("--download-only", action="store_true", help="fetch what this command needs offline, then stop")
 
 

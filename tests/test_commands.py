@@ -18,6 +18,7 @@ from llm_foundry.shared.utils import progress
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.languages import parse_language
 from llm_foundry.shared.utils.logs import log_to_console
+from llm_foundry.tools.pipeline.scripts import Script
 
 from helpers import PACK, QUALITY, ROOT, call, documents, main, manifest, refused, run, write
 
@@ -55,6 +56,24 @@ def test_foundry_lists_each_script_under_one_task_with_a_whole_sentence(capsys):
     assert "Other" not in lines and [line for line in lines if line.startswith("  ") and line[-1] != "."] == []
     named = [name for names in dispatcher.COMMANDS_BY_TASK.values() for name in names.split(", ")]
     assert listed == named and lines.index("Get text") < lines.index("Train") < lines.index("Publish")
+
+
+def test_a_script_that_takes_a_hub_name_can_download_it_and_one_with_an_output_has_a_dry_run():
+    scripts = [Script(path.relative_to(ROOT).as_posix()) for path in SCRIPTS if path.parent.name != "benchmarks"]
+    flags = {each.name: set(each.parser().flag_names()) for each in scripts if each.main.build_parser}
+
+    def lacking(flag, *others):
+        return {name for name, own in flags.items() if own & set(others) and flag not in own}
+
+    # plan.py is a calculator for login nodes, and the other two name models that are stages.
+    calculator = "distributed/plan.py"
+    hub_names = ("model", "models", "tokenizer", "tokenizers")
+    assert lacking("download-only", *hub_names) - {"distributed/validate.py"} == {
+        calculator,
+        "tools/report.py",
+        "tools/mixture.py",
+    }
+    assert lacking("dry-run", "output") == {calculator, "distributed/convert_config.py", "tools/quickstart.py"}
 
 
 def test_a_script_run_by_path_uses_its_own_checkout_also_in_workers(tmp_path):

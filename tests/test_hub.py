@@ -263,6 +263,20 @@ def test_an_evaluation_goes_up_with_what_a_report_needs(hub, trained, tmp_path):
     assert "is unfinished" in refused(UPLOAD, input=scores, repo=DATA)
 
 
+def test_a_public_evaluation_and_its_report_quote_no_item(hub, trained, tmp_path):
+    rows = [row | {"question": f"Secret {number}?"} for number, row in enumerate(quiz(8))]
+    models = [f"{name}={trained[0] / 'model'}" for name in "ab"]
+    run(RUN, model=models, benchmarks=write(tmp_path / "quiz.jsonl", rows), output=tmp_path / "both/scores")
+    run(REPORT, input=tmp_path / "both/scores", compare=["a", "b"], output=tmp_path / "both/report")
+    run(UPLOAD, input=tmp_path / "both", repo=DATA, public=True)
+    sent = hub.repos["dataset", "group/data"].files()
+    assert {"scores/scores.jsonl", "report/report.md"} <= sent.keys()
+    assert not sent.keys() & {"report/comparison-1.md", "report/comparison-1.jsonl"}
+    assert not [name for name, content in sent.items() if name.endswith(".gz") or b"Secret" in content]
+    run(UPLOAD, input=tmp_path / "both/scores/results", path_in_repo="scores/results", repo=DATA, public=True)
+    assert [name for name in hub.repos["dataset", "group/data"].files() if name.endswith(".gz")]
+
+
 def test_checkpoints_get_a_branch_each_and_a_card_goes_to_all(hub, trained, tmp_path):
     folder = trained[0]
     before, repo = snapshot(folder / "checkpoints"), hub.add(MODEL, {"pytorch_model.bin": b"main's weights"})
@@ -445,6 +459,21 @@ def test_download_only_fetches_all_that_an_offline_run_needs(hub, trained, prepa
     hub.requests.clear()
     with patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
         assert "Finished" in run(script, **flags, output=tmp_path / "out")
+    assert not hub.requests
+
+
+@pytest.mark.parametrize("script", ["tools/inspect_model"])
+def test_download_only_also_serves_the_scripts_that_only_print(hub, trained, prepared, script):
+    from huggingface_hub import try_to_load_from_cache
+
+    hub.repos["model", MODEL] = trained[1]
+    inspects = script == "tools/inspect_model"
+    flags = {"model": MODEL} | ({} if inspects else {"datasets": prepared / "validation"})
+    run(script, **flags, download_only=True)
+    assert (try_to_load_from_cache(MODEL, "model.safetensors") is None) == inspects
+    hub.requests.clear()
+    with patch("huggingface_hub.constants.HF_HUB_OFFLINE", True):
+        assert ("Parameters" if inspects else "perplexity") in run(script, **flags)
     assert not hub.requests
 
 

@@ -29,19 +29,20 @@ def build_parser() -> Parser:
     add("--tokens", type=parse_token_count, metavar="N", help=what)
     add("--seq-len", type=flags.at_least(2), metavar="N", help="tokens in a row; else the model's most, up to 4,096")
     add("--json", action="store_true", help="print the figures as JSON")
+    flags.add_download_flag(add)
     return parser
 
 
-@script(build_parser, extra="distributed")
+@script(build_parser, extra="distributed", own_download=True)
 def main(args: Args) -> None:
     if args.model:
         args.sections["model"] = {"config_file" if Path(args.model).is_file() else "name_or_path": args.model}
     elif not (args.config or args.set):
         build_parser().error("Give --model, or a run's --config")
     model, _, _ = read_sections(args)
-    from llm_foundry.tools.surgery.inspection import InspectOptions, print_report
+    from llm_foundry.tools.surgery.inspection import InspectOptions, download_without_weights, print_report
 
-    print_report(model, args.options(InspectOptions))
+    (download_without_weights if args.download_only else print_report)(model, args.options(InspectOptions))
 
 
 if __name__ == "__main__":

@@ -28,6 +28,10 @@ _CLUTTER = re.compile(r"\..*|__pycache__|wandb|logs|slurm-.*\.out")
 _CARD = re.compile(r"(readme|licen[cs]e|notice)(\.\w+)?", re.IGNORECASE)
 _READ_BY_MANIFEST = ("tokens", "split", "documents", "packed")
 _OF_AN_EVALUATION = ("entries", "results", "logs")  # its folder grows, so it has no .foundry/ and no list of files
+_BENCHMARK_ITEMS = {  # by script, the files that quote questions and right answers
+    "evals/run.py": re.compile(r"results/.*\.jsonl\.gz"),
+    "evals/report.py": re.compile(r"comparison-\d+\.(md|jsonl)"),
+}
 
 
 def filter_names(names: Sequence[str], include: Sequence[str] | None, exclude: Sequence[str] | None) -> list[str]:
@@ -41,6 +45,7 @@ class UploadSelection:
 
     include: Sequence[str] | None = None
     exclude: Sequence[str] | None = None
+    public: bool = False
     files: dict[str, Content] = field(default_factory=dict)
     left_out: list[str] = field(default_factory=list)
 
@@ -92,7 +97,11 @@ class UploadSelection:
         names += [MANIFEST] * (manifest["kind"] in _READ_BY_MANIFEST)
         taken = {STATE_DIR, *(name.split("/")[0] for name in names)}
         self.left_out += [prefix + name for name in sorted(os.listdir(root)) if name not in taken]
+        private = _BENCHMARK_ITEMS.get(manifest["script"]) if self.public else None
         for name in names:
+            if private and private.fullmatch(name):
+                self.left_out.append(prefix + name)
+                continue
             path = root / name
             yield prefix + name, _strip_manifest(path.parent, top) if path.name == MANIFEST else path
 

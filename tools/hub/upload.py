@@ -88,7 +88,7 @@ def _check_flags(options: UploadOptions) -> None:
 
 
 def _select_files(options: UploadOptions) -> Files:
-    selection = UploadSelection(options.include, options.exclude)
+    selection = UploadSelection(options.include, options.exclude, options.public)
     for path in options.input:
         selection.add(path)
     if names := selection.left_out:

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from llm_foundry.distributed.modeling.architecture import build_config_without_tokenizer
+from llm_foundry.distributed.modeling.architecture import build_config_without_tokenizer, load_pretrained_config
 from llm_foundry.distributed.modeling.families import has_fast_path
 from llm_foundry.distributed.modeling.flops import count_active_parameters
 from llm_foundry.distributed.planner.report import get_default_seq_len
 from llm_foundry.distributed.planner.rules import count_training_flops, suggest_rate_and_batch
 from llm_foundry.shared.models.meta_model import build_empty_model
+from llm_foundry.shared.models.names import parse_hub_name
 from llm_foundry.shared.models.tokenizer import get_vocab_size, load_tokenizer
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.tools.surgery.reset import find_attention_weights
@@ -28,6 +29,14 @@ class InspectOptions:
     tokens: int | None = None
     seq_len: int | None = None
     json: bool = False
+
+
+def download_without_weights(section: dict[str, Any], options: InspectOptions) -> None:
+    """Fetch the config and the tokenizer, for --download-only. A folder may have yet to be written."""
+    if parse_hub_name(origin := section.get("name_or_path", "")):
+        load_pretrained_config(origin)
+    if parse_hub_name(tokenizer := options.tokenizer or origin):
+        load_tokenizer(tokenizer)
 
 
 def inspect_model(section: dict[str, Any], options: InspectOptions) -> dict[str, Any]:
