@@ -27,6 +27,7 @@ def build_parser() -> Parser:
     add("--batch-size", type=count, default=8, metavar="N", help="rows in one pass")
     add("--max-rows", type=count, metavar="N", help="score a fixed random sample of each data set")
     add("--baseline", metavar="MODEL", help="a second model for the curve, such as the one before a long phase")
+    flags.add_download_flag(add)
     flags.add_output_flags(parser, "folder for scores.jsonl and length.png, by position in a document", required=False)
     return parser
 

@@ -68,7 +68,7 @@ def test_a_script_that_takes_a_hub_name_can_download_it_and_one_with_an_output_h
     # plan.py is a calculator for login nodes, and the other two name models that are stages.
     calculator = "distributed/plan.py"
     hub_names = ("model", "models", "tokenizer", "tokenizers")
-    assert lacking("download-only", *hub_names) - {"distributed/validate.py"} == {
+    assert lacking("download-only", *hub_names) == {
         calculator,
         "tools/report.py",
         "tools/mixture.py",

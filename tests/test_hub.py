@@ -462,7 +462,7 @@ def test_download_only_fetches_all_that_an_offline_run_needs(hub, trained, prepa
     assert not hub.requests
 
 
-@pytest.mark.parametrize("script", ["tools/inspect_model"])
+@pytest.mark.parametrize("script", ["tools/inspect_model", "distributed/validate"])
 def test_download_only_also_serves_the_scripts_that_only_print(hub, trained, prepared, script):
     from huggingface_hub import try_to_load_from_cache
 
