@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Check the kernels and the speed on one card. With more, also the scaling over 1, 2, 4 and more of the job's nodes.
 #   sbatch tools/slurm/gpu_check.sbatch --output gpu-report
-#   sbatch --nodes=8 --gres=gpu:4 --cpus-per-task=64 --mem=256G tools/slurm/gpu_check.sbatch --parts scaling
+#   sbatch --nodes=8 --gres=gpu:4 --cpus-per-task=64 --mem=256G --time=2:00:00 tools/slurm/gpu_check.sbatch --parts scaling
 #SBATCH --job-name=gpu_check
 #SBATCH --nodes=1
 #SBATCH --gres=gpu:1

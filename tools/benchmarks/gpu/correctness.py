@@ -45,7 +45,7 @@ def check_models(world: World, task: str) -> Iterator[CheckResult]:
     elif task == "FP8":
         checks = {task: partial(_check_fp8, world)}
     else:
-        settings = _get_compile_settings(world) | {"gradient_checkpointing": True, "optim": "muon"}
+        settings: dict[str, Any] = _get_compile_settings(world) | {"gradient_checkpointing": True, "optim": "muon"}
         checks = {task: partial(_compare_with_eager, world, task.removesuffix(", compiled"), **settings)}
     return run_each("models", checks)
 
