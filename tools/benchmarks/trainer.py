@@ -7,7 +7,8 @@ a step, with fused AdamW and clipping. They take turns, each in a process of its
 OMP_NUM_THREADS=1 and read the figures per CPU second.
 
 On a CPU, torchtitan and OLMo-core attend across the documents of a row, which is more work. With --whole-rows all do
-the same. Each of the two runs only if it is given an environment, which is best made with our version of torch:
+the same. Each of the two runs only if it is given an environment, which is best made with our version of torch
+(torchtitan 0.4 needs torch 2.15):
 
     python -m venv titan && titan/bin/pip install torch==2.13.0 triton torchtitan==0.3.0
     python -m venv olmo && olmo/bin/pip install torch==2.13.0 ai2-olmo-core==3.0.0

@@ -4,12 +4,11 @@ import json
 import os
 import shutil
 import sys
-from argparse import ArgumentTypeError
 from pathlib import Path
 from typing import Any
 
 from llm_foundry.shared.cli import Args, Parser
-from llm_foundry.shared.utils.errors import FoundryError
+from llm_foundry.shared.utils.errors import FoundryError, UserError
 from llm_foundry.shared.utils.install import ROOT
 from llm_foundry.tools.benchmarks.measure import measure_peak_memory
 
@@ -25,18 +24,19 @@ measure(sys.argv[1], pathlib.Path(sys.argv[2]))
 
 def _find_program(name: str) -> str:
     if not (path := shutil.which(os.path.expanduser(name))):
-        raise ArgumentTypeError(f"{name} is no program. Give the environment's bin/python.")
+        raise UserError(f"{name} is no program. Give the environment's bin/python.")
     return os.path.abspath(path)  # with its link resolved, it would leave its environment
 
 
 def add_python_flags(parser: Parser) -> None:
     for name, flag in FLAGS.items():
-        parser.add_argument(flag, type=_find_program, metavar="PYTHON", help=f"that of an environment with {name}")
+        parser.add_argument(flag, metavar="PYTHON", help=f"that of an environment with {name}")
 
 
 def get_pythons(args: Args) -> dict[str, str]:
     """Return the Python of each peer that was given one."""
-    return {name: python for name, flag in FLAGS.items() if (python := getattr(args, flag[2:].replace("-", "_")))}
+    given = {name: getattr(args, flag[2:].replace("-", "_")) for name, flag in FLAGS.items()}
+    return {name: _find_program(python) for name, python in given.items() if python}
 
 
 def run_trainer(name: str, folder: Path, parameters: int, python: str = sys.executable) -> dict[str, Any]:

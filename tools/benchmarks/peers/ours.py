@@ -4,7 +4,6 @@ import json
 import tempfile
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 from llm_foundry.distributed.training.loop import StepRunner
 from llm_foundry.tools.benchmarks.measure import run_script
@@ -34,7 +33,8 @@ def train(work: PeerWorkload, folder: Path, clock: StepClock) -> float:
         clock.parameters = runner.objective.model.num_parameters(only_trainable=True)
         return values
 
-    with tempfile.TemporaryDirectory(dir=folder) as name, patch.object(StepRunner, "train_step", timed_step):
+    StepRunner.train_step = timed_step  # type: ignore[assignment,method-assign]
+    with tempfile.TemporaryDirectory(dir=folder) as name:
         config, checkpoint, output = (Path(name, each) for each in ("config.json", "checkpoints", "model"))
         config.write_text(json.dumps({"model": {"model_type": "llama"} | work.model, "training": training}))
         run_script("distributed/train", config=config, datasets=folder / "packed", checkpoint=checkpoint, output=output)

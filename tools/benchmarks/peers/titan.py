@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from torchtitan.tools import utils
@@ -113,11 +112,11 @@ def train(work: PeerWorkload, folder: Path, clock: StepClock) -> float:
         compile=CompileConfig(enable=work.compiled),
         metrics=MetricsProcessor.Config(log_freq=1),
     ).build()
-    with patch.object(trainer.metrics_processor, "log", wraps=trainer.metrics_processor.log) as log:
-        iterator = trainer.batch_generator(trainer.dataloader)
-        for _ in range(work.steps):  # its own loop calls a function that torch 2.13 lacks
-            trainer.step += 1
-            trainer.train_step(iterator)
+    losses, iterator = [], trainer.batch_generator(trainer.dataloader)
+    trainer.metrics_processor.log = lambda step, loss, *_, **__: losses.append(loss)
+    for _ in range(work.steps):  # its own loop calls a function that torch 2.13 lacks
+        trainer.step += 1
+        trainer.train_step(iterator)
     trainer.close()
     torch.distributed.destroy_process_group()
-    return float(log.call_args.args[1])
+    return float(losses[-1])
