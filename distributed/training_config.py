@@ -212,8 +212,9 @@ class TrainingConfig:
             raise UserError(f"training.attn_implementation is one of {', '.join(ATTENTION)}, or OWNER/NAME on the Hub.")
         require(bool(self.fp8) or not self.fp8_emulate, "training.fp8_emulate needs training.fp8.")
         require(not (self.base_width and self.lora), "training.base_width has no rule for [lora]. Remove one of them.")
-        if self.gradient_checkpointing is False and self.gradient_checkpointing_layers:
-            raise UserError("training.gradient_checkpointing_layers contradicts gradient_checkpointing = false.")
+        if (layers := self.gradient_checkpointing_layers) is not None:
+            agrees = self.gradient_checkpointing in (None, layers > 0)
+            require(agrees, f"training.gradient_checkpointing_layers = {layers} contradicts gradient_checkpointing.")
         if self.global_batch_tokens and self.gradient_accumulation_steps:
             raise UserError("Give training.global_batch_tokens or training.gradient_accumulation_steps, not both.")
 

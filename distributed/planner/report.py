@@ -161,9 +161,12 @@ def _summarize_cost(cost: StepCost, tokens: int) -> dict[str, Any]:
     steps = -(-tokens // work.step_tokens)
     settings = {f"parallel.{key}": getattr(parallel, key) for key in (*PARALLEL_KEYS, "cpu_offload")}
     settings |= {f"training.{key}": getattr(training, key) for key in TRAINING_KEYS}
+    if work.recomputed in (0, len(work.sizes.dense)):  # gradient_checkpointing says it, and can then be changed alone
+        del settings["training.gradient_checkpointing_layers"]
     return {
         "settings": settings | {"training.global_batch_tokens": work.step_tokens, "training.max_steps": steps},
         "layout": work.describe_layout(),
+        "recomputed_layers": work.recomputed,
         "accumulation": work.accumulation,
         "fits": cost.fits,
         "gibibytes": {
@@ -180,6 +183,8 @@ def _add_set_flags(summary: dict[str, Any], training: TrainingConfig) -> dict[st
     if training.gradient_accumulation_steps:
         del settings["training.global_batch_tokens"]
         settings["training.gradient_accumulation_steps"] = summary["accumulation"]
+    if training.gradient_checkpointing_layers is not None:
+        settings["training.gradient_checkpointing_layers"] = summary["recomputed_layers"]
     notes = []
     for key, most in (("warmup_steps", 0.1), ("decay_steps", 0.5)):
         if (getattr(training, key) or 0) > (limit := math.ceil(most * settings["training.max_steps"])):
