@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import torch
 import torch.distributed as dist
@@ -122,6 +121,15 @@ def fake_world(ranks: int) -> Iterator[World]:
         dist.destroy_process_group()
 
 
+@contextmanager
+def _chunk_as_on_gpu() -> Iterator[None]:
+    on_cpu, CHUNK_LOGITS["cpu"] = CHUNK_LOGITS["cpu"], CHUNK_LOGITS["cuda"]
+    try:
+        yield
+    finally:
+        CHUNK_LOGITS["cpu"] = on_cpu
+
+
 def simulate(architecture: Any, work: Workload) -> StepCounts:
     """Take a step under FSDP or on one rank, with routers that spread the tokens evenly. DDP needs real ranks."""
     require_attributes(MemTracker, "_pre_fw_hook", "_post_fw_hook", "_pre_bw_hook", "_post_bw_hook")
@@ -162,7 +170,7 @@ def compare(
         if ranks > 1 and not work.sharded:
             raise UserError(f'{config}: DDP cannot be simulated. Set parallel.strategy = "fsdp", or --ranks 1.')
         if repr(work) not in simulated:
-            with patch.dict(CHUNK_LOGITS, cpu=CHUNK_LOGITS["cuda"]):  # the fake CPU stands for a GPU
+            with _chunk_as_on_gpu():
                 simulated[repr(work)] = simulate(model.config, work)
         counts, cost = simulated[repr(work)], estimator.estimate(work, hardware, mfu)
         formula: dict[str, float] = defaultdict(float)
