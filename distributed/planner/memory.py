@@ -106,7 +106,7 @@ def estimate_peak_memory(work: Workload, per_token: list[float]) -> MemoryEstima
     in_loss = 4 * head_grad + (6 * logits + 2 * head if value == 2 else 4 * logits)
     if work.sharded:
         whole = value * (sizes.rest + (0 if parallel.reshard_after_forward else sum(layers) - layer))
-        held = whole + value * layer * (1 + parallel.prefetch_layers * parallel.reshard_after_forward)
+        held = whole + value * layer * (1 + (parallel.prefetch_layers if parallel.reshard_after_forward else 0))
         in_backward = held + value * head_grad + 4 * layer_grad  # the layer before is being reduced
         at_end = value * sizes.rest + 4 * sizes.trained_rest + 4 * layer_grad
     else:

@@ -140,8 +140,9 @@ def _search(
     max_nodes = hardware.max_nodes or MAX_NODES
     if nodes and hardware.max_nodes and nodes > max_nodes:
         raise UserError(f"A job on this partition gets at most {max_nodes} node(s).")
-    parallel = replace(work.parallel, **dict[str, Any].fromkeys(PARALLEL_KEYS), cpu_offload=False)
-    unset = dict[str, Any].fromkeys((*TRAINING_KEYS, "gradient_accumulation_steps"))
+    left_open: dict[str, Any] = dict.fromkeys(PARALLEL_KEYS)
+    parallel = replace(work.parallel, **left_open, cpu_offload=False)
+    unset: dict[str, Any] = dict.fromkeys((*TRAINING_KEYS, "gradient_accumulation_steps"))
     for count in [nodes] if nodes else [1 << shift for shift in range(max_nodes.bit_length())]:
         ranks = count * hardware.per_node
         # Every rank needs whole rows, so a batch that does not divide moves to the nearest that does.

@@ -26,14 +26,14 @@ class ModelSizes:
     experts_per_token: int
     is_balanced: bool
     """Whether its routers have a balance loss."""
+    attention_layers: int
+    heads: tuple[int, int, int]
+    """The query heads, the key and value heads, and the size of one."""
     trained: int
     """Those that are not frozen, and of them those in experts, outside the layers, and in the output layer."""
     trained_experts: int
     trained_rest: int
     trained_head: int
-    attention_layers: int
-    heads: tuple[int, int, int]
-    """The query heads, the key and value heads, and the size of one."""
 
     @classmethod
     def from_model(cls, model: Any) -> "ModelSizes":
@@ -46,11 +46,11 @@ class ModelSizes:
         matrices = [each.numel() for each in trained & set(map(model.get_parameter, get_hidden_matrix_names(model)))]
         head = model.get_output_embeddings()
         parts = trained, trained & stacks, trained.difference(*layers), trained & set(head.parameters() if head else ())
-        counts: Any = (sum(weight.numel() for weight in part) for part in parts)
+        counts = (sum(weight.numel() for weight in part) for part in parts)
         rest, top_k = model.num_parameters() - sum(dense) - sum(experts), routed[0][0].top_k if routed else 0
         shape = config.hidden_size, config.vocab_size, top_k, bool(routed and model.config.router_aux_loss_coef)
         attention = len(get_attention_windows(model)), get_head_sizes(model)
-        return cls(dense, experts, rest, sum(matrices), max(matrices, default=0), *shape, *counts, *attention)
+        return cls(dense, experts, rest, sum(matrices), max(matrices, default=0), *shape, *attention, *counts)
 
     @property
     def total(self) -> int:
