@@ -89,8 +89,8 @@ class SharedSteps:
         scoring = [step for step in own.values() if step.script.name == EVALUATOR]
         scored = {step.name: step.script.parser().parse(step.argv).model[-1] for step in scoring}
         trainer = next((step for step in reversed(own.values()) if _is_trainer(step)), None)
-        run = GridRun(variant, size, seed, [step.name for step in needed], scored, trainer and trainer.name)
-        return replace(run, validation=_hash_validation_text(trainer, needed)) if trainer else run
+        run = GridRun(variant, size, seed, [step.name for step in needed], scored, None)
+        return replace(run, trained=trainer.name, validation=_hash_validation_text(trainer, needed)) if trainer else run
 
     def _add_step(self, step: RecipeStep, folder: Path) -> RecipeStep:
         """Move a run's step to its shared place. A path in the run's folder belongs to the first step that names it."""
