@@ -3,8 +3,6 @@
 python tools/mixture.py --input packed/web packed/books --output weights --tokens 20b --max-epochs 4
 """
 
-import argparse
-import math
 import runpy
 from pathlib import Path
 
@@ -17,15 +15,9 @@ from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.units import parse_token_count
 
 
-def positive(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"'{text}' is not a number above 0")
-    return float(text)
-
-
 def target(text: str) -> tuple[str, float]:
     name, equals, share = text.rpartition("=")
-    return (name, positive(share)) if equals else (text, 1.0)
+    return (name, flags.positive_number(share)) if equals else (text, 1.0)
 
 
 def build_parser() -> Parser:
@@ -34,7 +26,7 @@ def build_parser() -> Parser:
     add("--input", nargs="+", required=True, metavar="PACKED", help="outputs of pack.py, one for each source")
     flags.add_output_flags(parser, "folder for sources.toml")
     add("--tokens", type=parse_token_count, required=True, metavar="N", help="of the run, such as 20b")
-    add("--max-epochs", type=positive, default=4.0, metavar="N", help="of any source in that run")
+    add("--max-epochs", type=flags.positive_number, default=4.0, metavar="N", help="of any source in that run")
     what = "as near as the cap allows; fit has the lowest loss that the proxies predict"
     add("--method", choices=["equal", "proportional", "random", "fit"], default="equal", help=what)
     flags.add_seed_flag(parser, "the weights of --method random")

@@ -18,7 +18,7 @@ from pathlib import Path
 if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
-from llm_foundry.data.cc.pages.flags import add_crawl_flags, add_download_only_flag, positive_number
+from llm_foundry.data.cc.pages.flags import add_crawl_flags, add_download_only_flag
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Args, Parser, script
 from llm_foundry.shared.utils.errors import UserError
@@ -35,8 +35,10 @@ def build_parser() -> Parser:
     add("--any-rank", action="store_true", help="also pages on which the language is the second or third")
     add("--route", choices=["ranges", "archives"], help="a request for each page, or each archive; else the quicker")
     add = parser.add_argument_group("estimating").add_argument
-    add("--connection-speed", type=positive_number, default=25, metavar="MB/S", help="to expect of each connection")
-    add("--max-hours", type=positive_number, default=168, metavar="N", help="refuse a download that would take longer")
+    what = "to expect of each connection"
+    add("--connection-speed", type=flags.positive_number, default=25, metavar="MB/S", help=what)
+    what = "refuse a download that would take longer"
+    add("--max-hours", type=flags.positive_number, default=168, metavar="N", help=what)
     flags.add_task_flags(parser)
     return parser
 

@@ -3,7 +3,6 @@
 import argparse
 import ipaddress
 import json
-import math
 import re
 import shlex
 from dataclasses import dataclass
@@ -102,15 +101,9 @@ def json_object(text: str) -> dict[str, Any]:
     return value
 
 
-def _positive(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"'{text}' is not a number above 0")
-    return float(text)
-
-
 def add_model_flags(parser: argparse.ArgumentParser, sampling: SamplingParams, backends: tuple[str, ...]) -> None:
     """Add the flags of `ServerOptions` and `SamplingParams`. `sampling` holds the script's defaults."""
-    add, count = parser.add_argument, flags.at_least(1)
+    add, count, positive = parser.add_argument, flags.at_least(1), flags.positive_number
     add("--model", required=True, help="a folder or OWNER/NAME[@REVISION] on the Hub; with --endpoint, its name there")
     add("--endpoint", type=_endpoint, metavar="URL", help=f"a running server's …/v1; a key goes in ${KEY_VARIABLE}")
     add("--tokenizer", help="to measure inputs for an --endpoint; without it, a token is taken to be three bytes")
@@ -119,7 +112,7 @@ def add_model_flags(parser: argparse.ArgumentParser, sampling: SamplingParams, b
     add = group.add_argument
     add("--top-k", type=flags.at_least(0), default=sampling.top_k, metavar="N", help="0 is off")
     add("--top-p", type=flags.share, default=sampling.top_p, metavar="SHARE", help="1 is off")
-    add("--repetition-penalty", type=_positive, default=sampling.repetition_penalty, metavar="X", help="1 is off")
+    add("--repetition-penalty", type=positive, default=sampling.repetition_penalty, metavar="X", help="1 is off")
     add("--max-new-tokens", type=count, default=sampling.max_new_tokens, metavar="N", help="reasoning included")
     add("--thinking", action=argparse.BooleanOptionalAction, help="the chat template decides if not given")
     add("--extra-body", type=json_object, metavar="JSON", help="more fields for each request; null removes one")
@@ -127,9 +120,9 @@ def add_model_flags(parser: argparse.ArgumentParser, sampling: SamplingParams, b
 
     add, defaults = parser.add_argument_group("requests").add_argument, ServerOptions
     add("--concurrency", type=count, metavar="N", help="at once; 500, or 1,152 for each replica that is started")
-    add("--request-timeout", type=_positive, default=defaults.request_timeout, metavar="SECONDS", help="for one reply")
+    add("--request-timeout", type=positive, default=defaults.request_timeout, metavar="SECONDS", help="for one reply")
     add("--retries", type=flags.at_least(0), default=defaults.retries, metavar="N", help="before a request has failed")
-    add("--patience", type=_positive, default=defaults.patience, metavar="SECONDS", help="with a server that is down")
+    add("--patience", type=positive, default=defaults.patience, metavar="SECONDS", help="with a server that is down")
 
     add = parser.add_argument_group("the server that is started without --endpoint").add_argument
     add("--backend", choices=backends, default="auto", help="auto is vLLM or else SGLang, given a GPU")

@@ -1,7 +1,6 @@
 """The flags that the scripts for web archives share."""
 
 import argparse
-import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -37,12 +36,6 @@ def user_agent(text: str) -> str:
     return text
 
 
-def positive_number(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"'{text}' is not a number above 0")
-    return float(text)
-
-
 def add_robots_flags(parser: Any, required: bool) -> None:
     what = "sites' saved robots.txt and tdmrep.json: WARC files, or folders of those or of HOST/robots.txt"
     parser.add_argument("--robots", nargs="+", type=flags.local_path, required=required, metavar="PATH", help=what)
@@ -59,7 +52,7 @@ def add_crawl_flags(parser: Any, required: bool, kinds: Sequence[str] = ("warc",
     add("--start", type=flags.at_least(0), default=0, metavar="N", help="pass over this many of them")
     add("--server", default="https://data.commoncrawl.org", metavar="URL", help="or a mirror")
     add("--connections", type=flags.at_least(1), default=4, metavar="N", help="at once, of all tasks together")
-    add("--requests-per-second", type=positive_number, default=5, metavar="RATE", help="of all tasks together")
+    add("--requests-per-second", type=flags.positive_number, default=5, metavar="RATE", help="of all tasks together")
 
 
 def add_download_only_flag(parser: argparse.ArgumentParser) -> None:
