@@ -157,8 +157,7 @@ class DatasetBuilder:
                 spans["trained_tokens"].append(trained)
                 spans["held_out"] += [(first_held, held)] if self.config.holdout else []
         if self.config.mixture:
-            with folder.create(_INPUTS) as file:
-                file.write(json.dumps(spans).encode())
+            folder.write_text(_INPUTS, json.dumps(spans))
         (folder.root / _UNSEEN).unlink(missing_ok=True)
         unseen = sorted(number for draw in validation_prompts.keys() - seen for number in validation_prompts[draw])
         if seen and not unseen:
@@ -167,8 +166,7 @@ class DatasetBuilder:
                 "Give other records, or --holdout in its place."
             )
         if seen:
-            with folder.create(_UNSEEN) as file:
-                file.write(json.dumps(unseen).encode())
+            folder.write_text(_UNSEEN, json.dumps(unseen))
             entries["validation"]["left_out"] = sum(len(validation_prompts[draw]) for draw in seen)
         if self.config.holdout and not (totals["held_out"] and totals["examples"]):
             left = f"{totals['examples']:,} examples to train on and {totals['held_out']:,} to validate on"

@@ -141,5 +141,4 @@ def _write_summary(
         "length": statistics.measure_length(by_order.mean(1), lengths, np.array(forfeited)),
         "agreement": statistics.measure_agreement(labels[is_labelled], decisions) if has_labels else None,
     }
-    with folder.create(SUMMARY) as file:
-        file.write(json.dumps(summary, indent=2, allow_nan=False).encode() + b"\n")
+    folder.write_text(SUMMARY, json.dumps(summary, indent=2, allow_nan=False) + "\n")

@@ -21,8 +21,3 @@ def check_output(inputs: list[Path], out: OutputOptions, suggestion: str) -> Non
 def run_replacing(job: StageJob, out: OutputOptions, work: Callable[[OutputDir], dict[str, Any]]) -> None:
     is_own = (find_manifest(out.output) or {}).get("script") == out.script
     run_stage(job, replace(out, overwrite=out.overwrite or is_own), work)
-
-
-def write_text(folder: OutputDir, name: str, content: str) -> None:
-    with folder.create(name) as file:
-        file.write(content.encode(errors="backslashreplace"))

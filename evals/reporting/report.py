@@ -23,7 +23,7 @@ from llm_foundry.evals.reporting.model_page import (
     render_model_page,
     split_by_language,
 )
-from llm_foundry.evals.reporting.output import check_output, run_replacing, write_text
+from llm_foundry.evals.reporting.output import check_output, run_replacing
 from llm_foundry.evals.reporting.plots import draw_all, draw_languages
 from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.stages.fingerprint import StageJob
@@ -49,13 +49,13 @@ def write_report(
         comparisons = [compare(board, *pair) for pair in pairs]
         changes = [split_by_language(comparison, new_tasks) for comparison in comparisons]
         opening = _write_adaptation(folder, board, pairs, new_tasks) if new_tasks and pairs else []
-        write_text(folder, "report.md", render(board, comparisons, draw_all(folder, board, comparisons), opening))
-        write_text(folder, "report.json", json.dumps(_to_json(board, comparisons, changes), indent=2))
+        folder.write_text("report.md", render(board, comparisons, draw_all(folder, board, comparisons), opening))
+        folder.write_text("report.json", json.dumps(_to_json(board, comparisons, changes), indent=2))
         for number, (comparison, own) in enumerate(zip(comparisons, changes, strict=True), 1):
             name, items = f"comparison-{number}", list(list_differing_items(comparison))
             draw_languages(folder, f"{name}-languages.png", [(each.title, mean) for each in own for mean in each.means])
-            write_text(folder, f"{name}.md", render_model_page(board, comparison, own, items, name))
-            write_text(folder, f"{name}.jsonl", "".join(f"{json.dumps(item, ensure_ascii=False)}\n" for item in items))
+            folder.write_text(f"{name}.md", render_model_page(board, comparison, own, items, name))
+            folder.write_text(f"{name}.jsonl", "".join(f"{json.dumps(item, ensure_ascii=False)}\n" for item in items))
         if unlike := sorted({each.setting for each in find_mismatches(board.tasks, board.models)}):
             log.warning(f"Some scores were made under different settings: {', '.join(unlike)}.")
         return {"kind": "report", "counts": {"models": len(board.models), "tasks": len(board.tasks)}}
@@ -69,7 +69,7 @@ def _write_adaptation(
     """Write the table of steps as JSON, and return it as a section of the report."""
     table = adaptation.build_adaptation(board, [pairs[0][0], *(other for _, other in pairs)], new)
     stored = {"format_version": adaptation.FORMAT_VERSION} | asdict(table)
-    write_text(folder, adaptation.ADAPTATION, json.dumps(stored, indent=2, ensure_ascii=False))
+    folder.write_text(adaptation.ADAPTATION, json.dumps(stored, indent=2, ensure_ascii=False))
     return ["## Adaptation", *table.render_table(), *table.render_replies()]
 
 

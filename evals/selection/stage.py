@@ -25,7 +25,7 @@ from llm_foundry.evals.reporting.leaderboard import (
     choose_metric,
     read_leaderboard,
 )
-from llm_foundry.evals.reporting.output import check_output, run_replacing, write_text
+from llm_foundry.evals.reporting.output import check_output, run_replacing
 from llm_foundry.evals.results.statistics import ANSWER_PROB
 from llm_foundry.evals.selection.criteria import MIN_CHECKPOINTS, Curve, TaskCriteria, measure
 from llm_foundry.evals.selection.options import SelectionOptions
@@ -77,7 +77,7 @@ def select_tasks(inputs: list[Path], options: SelectionOptions, out: OutputOptio
 
     def work(folder: OutputDir) -> dict[str, Any]:
         for name, content in files.items():
-            write_text(folder, name, content)
+            folder.write_text(name, content)
         if not kept:
             log.warning("No task passes, so there is no suite.toml. report.md says why.")
         return {"kind": "report", "counts": {"tasks": len(board.tasks), "kept": len(kept)}}

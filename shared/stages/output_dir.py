@@ -58,6 +58,11 @@ class OutputDir:
         with atomic_write(self.reserve(name), self.work) as file:
             yield file
 
+    def write_text(self, name: str, text: str) -> None:
+        """Write a whole file in UTF-8. A lone surrogate, as in a path's undecodable byte, is written as its escape."""
+        with self.create(name) as file:
+            file.write(text.encode(errors="backslashreplace"))
+
     @contextmanager
     def staging(self) -> Iterator[Path]:
         """Give a library a folder to save to, and move its files in if the block ends without an error."""

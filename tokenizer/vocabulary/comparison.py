@@ -81,8 +81,7 @@ def compare(reading: InputOptions, out: OutputOptions, options: TokenizerCompari
                 raise UserError(f"{found.spec} is written without spaces. Give --language, so that words can be found.")
             for name, tokenizer in tokenizers.items():
                 rows.append({"text": label, "tokenizer": name} | _measure(*tokenizer, texts, words))
-        with folder.create(TABLE) as file:
-            file.write(_format_results(rows).encode())
+        folder.write_text(TABLE, _format_results(rows))
         _plot(folder, rows, labels, list(tokenizers))
         return {"kind": "comparison", "results": rows, "counts": {"read": read, "written": read, "rejected": {}}}
 

@@ -45,8 +45,9 @@ def summarize(inputs: Sequence[Path], nodes: Sequence[int] | None, out: OutputOp
 
     def work(folder: OutputDir) -> dict[str, Any]:
         entries = [{"run": run.name, **summary} for run, summary in zip(runs, summaries, strict=True)]
-        with folder.create("summary.json") as file:
-            file.write(json.dumps({"format_version": FORMAT_VERSION, "runs": entries}, indent=2).encode() + b"\n")
+        folder.write_text(
+            "summary.json", json.dumps({"format_version": FORMAT_VERSION, "runs": entries}, indent=2) + "\n"
+        )
         for key in PLOTS:
             if any(key in run.series for run in runs):
                 _plot(folder, key, runs)

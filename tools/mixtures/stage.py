@@ -119,10 +119,8 @@ def weigh_sources(inputs: list[str], out: OutputOptions, options: WeighingOption
         rounded, epochs = [float(f"{weight:.6g}") for weight in weights], (weights * options.tokens / sizes).tolist()
         sources = list(map(WeighedSource, shorten_paths(folders), paths, map(int, sizes), rounded, epochs))
         mixture = WeighedMixture(options.tokens, options.max_epochs, sources, fit)
-        with folder.create(SOURCES) as file:
-            file.write(mixture.format_toml(["For train.py --sources. The paths start at this file."]).encode())
-        with folder.create(RECORD) as file:
-            file.write(json.dumps({"format_version": FORMAT_VERSION} | asdict(mixture), indent=2).encode())
+        folder.write_text(SOURCES, mixture.format_toml(["For train.py --sources. The paths start at this file."]))
+        folder.write_text(RECORD, json.dumps({"format_version": FORMAT_VERSION} | asdict(mixture), indent=2))
         (log.warning if fit and not fit.is_trusted else log.info)(mixture.describe())
         counts = {"sources": len(sources)}
         counts |= {"proxies": len(proxies), "left_out": len(options.models or ()) - len(proxies)} if fit else {}

@@ -29,8 +29,7 @@ def write_report(options: ReportOptions, out: OutputOptions) -> None:
 
     def work(folder: OutputDir) -> dict[str, Any]:
         for name, content in files.items():
-            with folder.create(name) as file:
-                file.write(content.encode(errors="backslashreplace"))
+            folder.write_text(name, content)
         for stage in run.stages:
             if stage.state != "finished" or stage.notes:
                 log.warning(" ".join([f"{stage.name} is {stage.state}.", *stage.notes]))

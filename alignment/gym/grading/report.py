@@ -83,8 +83,7 @@ def write_report(folder: OutputDir, counts: dict[str, Any]) -> None:
     if lengths := summarize_lengths(counts.pop("lengths", {})):
         report["by_length"] = lengths
         draw_lengths(folder, lengths)
-    with folder.create(REPORT) as file:
-        file.write(json.dumps(report, ensure_ascii=False, indent=1).encode())
+    folder.write_text(REPORT, json.dumps(report, ensure_ascii=False, indent=1))
     if errors := report["outcomes"].get("error"):
         log.warning(f"A verifier failed on {errors:,} completion(s), which count as wrong. Their `detail` says why.")
     if timeouts := report["outcomes"].get("timeout"):

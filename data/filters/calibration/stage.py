@@ -86,8 +86,7 @@ def calibrate(reading: InputOptions, out: OutputOptions, options: CalibrationOpt
             thresholds = replace(thresholds, language_score=round(float(np.clip(least, 0.3, 0.9)), 3))
         values = {name: value for name, value in asdict(thresholds).items() if value is not None}
         values |= {name: [list(pair) for pair in values[name]] for name in ("top_n_grams", "dup_n_grams")}
-        with folder.create(f"{language}.yml") as file:
-            file.write(yaml.safe_dump(values, allow_unicode=True, default_flow_style=None).encode())
+        folder.write_text(f"{language}.yml", yaml.safe_dump(values, allow_unicode=True, default_flow_style=None))
         stop_words = " ".join(thresholds.stopwords)
         log.info(f"The thresholds keep {kept:.1%} of {len(texts):,} documents. Stop words: {stop_words}")
         return {"kind": "thresholds", "sampled": len(sample), "used": len(texts), "kept": kept} | entries
@@ -108,8 +107,7 @@ def _write_word_list(
         for plan in neighbours
     ]
     text, entries = derive_word_list(language, WordSample("--input", sample, language), others)
-    with folder.create(f"{language}{DERIVED_SUFFIX}") as file:
-        file.write(text.encode())
+    folder.write_text(f"{language}{DERIVED_SUFFIX}", text)
     return entries
 
 

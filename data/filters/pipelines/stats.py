@@ -70,5 +70,4 @@ def merge_stats(blocks: dict[str, Any], folder: OutputDir, units: Sequence[str])
             with ZipFile(path) as archive:
                 for key, row in json.loads(archive.read(member)).items():
                     table[key] += MetricStats(*row)
-        with folder.create(f"stats/{member}/metric.json") as file:
-            file.write(json.dumps(_keep_top(table, blocks[name], group).to_dict()).encode())
+        folder.write_text(f"stats/{member}/metric.json", json.dumps(_keep_top(table, blocks[name], group).to_dict()))

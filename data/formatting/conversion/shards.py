@@ -88,8 +88,7 @@ class GzipBlockOutput(UnitOutput):
 
     def _write_index(self) -> None:
         index = {place: [spool.name, spool.blocks, spool.columns] for place, spool in self._spools.items()}
-        with self.folder.create(f"{_BLOCKS}/{self.name}.json") as file:
-            file.write(json.dumps(index).encode())
+        self.folder.write_text(f"{_BLOCKS}/{self.name}.json", json.dumps(index))
 
 
 def _get_token_count(record: Record) -> int:

@@ -44,8 +44,7 @@ class CorpusUnit:
         return read_records(self.unit, self.reading, None if self.part == REJECTED else reject, advance)
 
     def save(self, folder: OutputDir, phase: str, value: Any) -> None:
-        with folder.create(f"{WORK}/{phase}/{self.unit.name}.json") as file:
-            file.write(json.dumps(value).encode())
+        folder.write_text(f"{WORK}/{phase}/{self.unit.name}.json", json.dumps(value))
 
     def load(self, folder: OutputDir, phase: str) -> Any:
         return read_json(folder.work / phase / f"{self.unit.name}.json")

@@ -72,8 +72,7 @@ def write_stats(reading: InputOptions, out: OutputOptions, tasks: TaskOptions, o
         figures = _FigureBuilder(corpus, options, thresholds, origin, Redactor(options.language))
         found = figures.build(units, {part: own["totals"] for part, own in counts.items()}, sample, folder)
         for name, content in {FIGURES: found.to_json(), PAGE: render_corpus_page(found)}.items():
-            with folder.create(name) as file:
-                file.write(content.encode(errors="backslashreplace"))
+            folder.write_text(name, content)
         log.info(f"The page is {out.output / PAGE}")
         unreadable = add_counts({"rejected": own["unreadable"]} for own in counts.values())["rejected"]
         written = sum(own["totals"]["documents"] for own in counts.values())
