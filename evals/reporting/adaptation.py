@@ -28,7 +28,7 @@ from llm_foundry.evals.reporting.comparison import (
     ScoreDifference,
     average,
     compare_scores,
-    find_mismatches,
+    list_mismatched_settings,
     pair_items,
 )
 from llm_foundry.evals.reporting.leaderboard import Leaderboard, ModelRow, TaskMetric, TaskScore
@@ -197,7 +197,7 @@ def _count_tokens(pairs: list[tuple[TaskScore, TaskScore]]) -> Figure | None:
 
 
 def _list_caveats(board: Leaderboard, models: list[ModelRow]) -> Iterator[str]:
-    if unlike := sorted({each.setting for each in find_mismatches(board.tasks, models)}):
+    if unlike := list_mismatched_settings(board.tasks, models):
         yield f"The models were scored with different settings: {format_list(unlike, 10)}."
     for task in board.tasks:
         cells = [model.cells[task.name] for model in models if task.name in model.cells]

@@ -164,6 +164,11 @@ def find_mismatches(tasks: list[TaskMetric], models: list[ModelRow]) -> list[Set
     return list(found.values())
 
 
+def list_mismatched_settings(tasks: list[TaskMetric], models: list[ModelRow]) -> list[str]:
+    """Return the names of the settings that `find_mismatches` finds."""
+    return sorted({each.setting for each in find_mismatches(tasks, models)})
+
+
 def _has_rounded_likelihoods(result: dict[str, Any]) -> bool:
     """Tell whether the harness summed them in 16 bits, as it did in the first release."""
     used = result["used"]

@@ -10,7 +10,7 @@ from llm_foundry.evals.reporting.comparison import (
     ModelComparison,
     ScoreDifference,
     average,
-    find_mismatches,
+    list_mismatched_settings,
     pair_items,
 )
 from llm_foundry.evals.reporting.leaderboard import Leaderboard, TaskMetric
@@ -115,7 +115,7 @@ def render_model_page(
     """`name` is that of the page's files, without their endings."""
     baseline, other = comparison.baseline, comparison.other
     parts = [f"# {escape_markdown(other)} against {escape_markdown(baseline)}"]
-    if unlike := sorted({each.setting for each in find_mismatches(board.tasks, [baseline, other])}):
+    if unlike := list_mismatched_settings(board.tasks, [baseline, other]):
         parts.append(f"**The two were scored with different settings**: {escape_markdown(format_list(unlike, 10))}.")
     if missing := sorted(baseline.cells.keys() ^ other.cells.keys()):
         parts.append(f"Left out, since only one of them has a score: {escape_markdown(format_list(missing, 10))}.")

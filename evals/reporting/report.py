@@ -13,6 +13,7 @@ from llm_foundry.evals.reporting.comparison import (
     ScoreDifference,
     compare,
     find_mismatches,
+    list_mismatched_settings,
 )
 from llm_foundry.evals.reporting.leaderboard import Leaderboard, ModelRow, read_leaderboard
 from llm_foundry.evals.reporting.markdown import render
@@ -56,7 +57,7 @@ def write_report(
             draw_languages(folder, f"{name}-languages.png", [(each.title, mean) for each in own for mean in each.means])
             folder.write_text(f"{name}.md", render_model_page(board, comparison, own, items, name))
             folder.write_text(f"{name}.jsonl", "".join(f"{json.dumps(item, ensure_ascii=False)}\n" for item in items))
-        if unlike := sorted({each.setting for each in find_mismatches(board.tasks, board.models)}):
+        if unlike := list_mismatched_settings(board.tasks, board.models):
             log.warning(f"Some scores were made under different settings: {', '.join(unlike)}.")
         return {"kind": "report", "counts": {"models": len(board.models), "tasks": len(board.tasks)}}
 

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from llm_foundry.evals.benchmarks.catalogue import SuiteEntry
-from llm_foundry.evals.reporting.comparison import find_mismatches
+from llm_foundry.evals.reporting.comparison import list_mismatched_settings
 from llm_foundry.evals.reporting.leaderboard import (
     Leaderboard,
     ModelRow,
@@ -182,6 +182,6 @@ def _render(
     if unjudged := sorted({task.name for task in board.tasks} - {each.score.task.name for each in verdicts}):
         parts.append(f"Not judged, for want of scores: {escape_markdown(format_list(unjudged, 100))}.")
     used = [row for seeds in models for run in seeds for row in run]
-    if unlike := sorted({each.setting for each in find_mismatches(board.tasks, used)}):
+    if unlike := list_mismatched_settings(board.tasks, used):
         parts.append(f"**Some scores were made under different settings**: {escape_markdown(format_list(unlike, 20))}.")
     return "\n\n".join(parts) + "\n"

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from llm_foundry.alignment.gym.grading.report import read_report
 from llm_foundry.evals.judging.summary import list_figures, list_warnings, read_summary
-from llm_foundry.evals.reporting.comparison import find_mismatches
+from llm_foundry.evals.reporting.comparison import list_mismatched_settings
 from llm_foundry.evals.reporting.leaderboard import Leaderboard, ModelRow, TaskMetric, TaskScore, read_leaderboard
 from llm_foundry.evals.reporting.markdown import format_score
 from llm_foundry.evals.results.store import ScoreStore
@@ -77,7 +77,7 @@ def read_score_panels(lineage: Lineage) -> list[ScorePanel]:
             elif stage.kind == "scores" or (not stage.manifest and ScoreStore(stage.folder).entries()):
                 board = read_leaderboard([stage.folder], None)
                 found += filter(lambda panel: panel.scores, (_task_panel(task, board, lineage) for task in board.tasks))
-                if unlike := sorted({each.setting for each in find_mismatches(board.tasks, board.models)}):
+                if unlike := list_mismatched_settings(board.tasks, board.models):
                     stage.note(f"Some scores were made under different settings: {format_list(unlike)}.")
                 if failed := [f"{label} on {entry.benchmark}" for label, entry in board.failures]:
                     stage.note(f"Scoring failed for {format_list(failed)}.")
