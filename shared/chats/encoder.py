@@ -28,7 +28,7 @@ from llm_foundry.shared.chats.rendering import ChatTemplate, Context, DroppedFie
 from llm_foundry.shared.chats.templates import get_template
 from llm_foundry.shared.inputs.conversations import Fields, check_chat
 from llm_foundry.shared.inputs.messages import Messages, is_trained
-from llm_foundry.shared.models.tokenizer import load_backend
+from llm_foundry.shared.models.tokenizer import build_backend, load_backend
 from llm_foundry.shared.utils.errors import BadChat, UserError
 
 # A lone surrogate, which no record can hold. It stands inside a marker that a message merely spells out.
@@ -197,16 +197,14 @@ class ChatEncoder:
     @cached_property
     def _after_marker(self) -> Any:
         """Some tokenizers put a space before the start of a text, and this is not its start."""
-        return _load_text_backend(self.text_backend.replace('"prepend_scheme":"first"', '"prepend_scheme":"never"'))
+        return build_backend(self.text_backend.replace('"prepend_scheme":"first"', '"prepend_scheme":"never"'))
 
     @cached_property
     def _after_prompt(self) -> Any:
         """Others put one before every text that they get, and this goes on in the middle of one."""
         backend = re.sub(r'"prepend_scheme":"\w+"', '"prepend_scheme":"never"', self.text_backend)
         backend = backend.replace('"add_prefix_space":true', '"add_prefix_space":false')
-        return _load_text_backend(
-            backend.replace('{"type":"Prepend","prepend":"▁"}', '{"type":"Prepend","prepend":""}')
-        )
+        return build_backend(backend.replace('{"type":"Prepend","prepend":"▁"}', '{"type":"Prepend","prepend":""}'))
 
     @cached_property
     def _control_ids(self) -> frozenset[int]:
@@ -251,9 +249,3 @@ class ChatEncoder:
                 offsets.append(marker.span())
                 start = marker.end()
         return ids, offsets
-
-
-def _load_text_backend(serialized: str) -> Any:
-    backend = Tokenizer.from_str(serialized)
-    backend.encode_special_tokens = True
-    return backend

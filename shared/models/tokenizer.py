@@ -120,8 +120,14 @@ def reset_backend_options(serialised: str) -> str:
     return str(backend.to_str())
 
 
-@functools.lru_cache(maxsize=1)
-def load_backend(serialised: str) -> Any:
+def build_backend(serialised: str) -> Any:
+    """Return a new `tokenizers.Tokenizer` for typed text, which the caller may change."""
     backend = Tokenizer.from_str(serialised)
     backend.encode_special_tokens = True  # an EOS that is spelt out in a document stays text
     return backend
+
+
+@functools.lru_cache(maxsize=1)
+def load_backend(serialised: str) -> Any:
+    """Return the process's one copy of `build_backend`, which no caller may change."""
+    return build_backend(serialised)

@@ -15,6 +15,7 @@ from tokenizers import Tokenizer
 from llm_foundry.evals.results.store import ScoreStore
 from llm_foundry.shared.models.files import WEIGHT_PATTERNS, hash_model_files
 from llm_foundry.shared.models.migration import iter_legacy_identities
+from llm_foundry.shared.models.tokenizer import hash_vocabulary
 from llm_foundry.shared.stages.manifest import find_manifest
 from llm_foundry.shared.utils.files import digest
 from llm_foundry.shared.utils.hashes import lookup_hash
@@ -70,7 +71,7 @@ class Lineage:
             halves = (find_manifest(stage.folder / half) for half in ("train", "validation"))
             yield from (half["fingerprint"] for half in halves if half)
         elif stage.kind == "tokenizer":
-            yield hash_vocabulary(stage.folder)
+            yield hash_vocabulary(read_tokenizer(stage.folder))
         elif stage.kind == "thresholds":
             self._know_by_path(stage, "--output")
         elif stage.kind in ("model", "classifier"):
@@ -150,10 +151,6 @@ def read_tokenizer(folder: Path) -> Any:
         raise ValueError(f"tokenizer.json: {error}") from None
 
 
-def hash_vocabulary(folder: Path) -> str:
-    return digest(read_tokenizer(folder).get_vocab())
-
-
 def _list_inputs(stage: StageInfo) -> Iterator[tuple[str, str]]:
     """Yield the identity of each thing that a stage read, and what to call it if no stage here has it."""
     settings = stage.settings
@@ -188,6 +185,6 @@ def _list_inputs(stage: StageInfo) -> Iterator[tuple[str, str]]:
         elif item["name"].startswith("model "):
             yield item["hash"], A_MODEL
         elif stage.script == "merge/transplant.py":  # it saved the tokenizer that it read
-            yield hash_vocabulary(stage.folder), "a tokenizer"
+            yield hash_vocabulary(read_tokenizer(stage.folder)), "a tokenizer"
     if stage.kind in ("tokens", "counts"):
         yield stage.manifest["tokenizer"]["hash"], "a tokenizer"

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from scipy.special import expit, softmax
-from tokenizers import Tokenizer
 from transformers import AutoConfig, AutoModelForSequenceClassification
 from transformers.utils import logging as transformers_logging
 
@@ -20,7 +19,7 @@ from llm_foundry.shared.chats.encoder import ChatEncoder
 from llm_foundry.shared.inputs.conversations import list_chats
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.models.names import check_pretrained
-from llm_foundry.shared.models.tokenizer import load_tokenizer, serialize_backend
+from llm_foundry.shared.models.tokenizer import build_backend, load_tokenizer, serialize_backend
 from llm_foundry.shared.scheduler.environment import unusable_gpu_error
 from llm_foundry.shared.utils.errors import BadChat, FoundryError, UserError, first_line
 
@@ -111,8 +110,7 @@ class Classifier:
 
     @cached_property
     def _texts(self) -> Any:
-        backend = Tokenizer.from_str(self._chats.text_backend)
-        backend.encode_special_tokens = True
+        backend = build_backend(self._chats.text_backend)
         backend.enable_truncation(self.max_length, direction=self.tokenizer.truncation_side)
         return backend
 
