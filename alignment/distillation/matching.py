@@ -19,6 +19,7 @@ from operator import or_
 from typing import NamedTuple
 
 from llm_foundry.alignment.base_model import BaseModel
+from llm_foundry.shared.inputs.conversations import count_common_prefix
 from llm_foundry.shared.models.token_bytes import ByteVocabulary
 
 UNALIGNED = -1
@@ -99,7 +100,7 @@ class TokenMatcher:
         room = self.teacher.context and self.teacher.context - len(teacher_prompt)
         translated = self._translate(completion)[:room]
         own, theirs = self._own.spell(completion), self._theirs.spell(translated)
-        length = _count_common_bytes(b"".join(own), b"".join(theirs))
+        length = count_common_prefix(b"".join(own), b"".join(theirs))
         ends, teacher_ends = (
             {end: n for n, end in enumerate([0, *accumulate(map(len, each))])} for each in (own, theirs)
         )
@@ -171,8 +172,4 @@ def _find_common_text(own: list[bytes], theirs: list[bytes]) -> tuple[int, int, 
     one, other = b"".join(own), b"".join(theirs)
     core = min(b"".join(own[:-1]).strip(), b"".join(theirs[:-1]).strip(), key=len)  # without the stop token
     starts = (one.rfind(core), other.rfind(core)) if one != other and core in one and core in other else (0, 0)
-    return *starts, _count_common_bytes(one[starts[0] :], other[starts[1] :])
-
-
-def _count_common_bytes(one: bytes, other: bytes) -> int:
-    return next((n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
+    return *starts, count_common_prefix(one[starts[0] :], other[starts[1] :])

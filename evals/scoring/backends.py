@@ -3,8 +3,7 @@
 import math
 import os
 from collections import Counter, deque
-from itertools import islice, takewhile
-from operator import eq
+from itertools import islice
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -21,6 +20,7 @@ from llm_foundry.evals.scoring.pretrained import NAN_MESSAGE, open_tokenizer
 from llm_foundry.evals.scoring.settings import EvalOptions, EvalSettings
 from llm_foundry.shared.chats.reasoning import THINK_CLOSE
 from llm_foundry.shared.chats.templates import get_template
+from llm_foundry.shared.inputs.conversations import count_common_prefix
 from llm_foundry.shared.models.device import choose_device
 from llm_foundry.shared.models.tokenizer import hash_vocabulary
 from llm_foundry.shared.models.vllm_env import require_vllm
@@ -72,7 +72,7 @@ class _CountingMixin:
         requests = []
         for word, rest in (window for windows in texts for window in windows):
             context, ids = (self.tokenizer.encode(text, add_special_tokens=False) for text in (word, word + rest))
-            given = sum(takewhile(bool, map(eq, context, ids)))  # a token that spans the word's end is scored
+            given = count_common_prefix(context, ids)  # a token that spans the word's end is scored
             if len(self.text_prefix + ids) >= self.max_length + self.beyond_context:
                 raise UserError(f"A window has {len(ids):,} tokens, too many for the context. Lower --window-bytes.")
             requests.append((None, self.text_prefix + ids[:given] or [self.prefix_token_id], ids[given:]))

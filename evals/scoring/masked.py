@@ -9,8 +9,7 @@ from_pretrained. A result records "likelihood": "pseudo".
 
 from collections import Counter
 from collections.abc import Iterator
-from itertools import groupby, islice, takewhile
-from operator import eq
+from itertools import groupby, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,6 +25,7 @@ from llm_foundry.evals.scoring.pretrained import (
     open_tokenizer,
 )
 from llm_foundry.evals.scoring.settings import EvalOptions, EvalSettings
+from llm_foundry.shared.inputs.conversations import count_common_prefix
 from llm_foundry.shared.models.tokenizer import hash_vocabulary
 from llm_foundry.shared.utils.errors import FoundryError, UserError
 from llm_foundry.shared.utils.progress import show_progress
@@ -68,7 +68,7 @@ class PseudoLikelihoodLM(LM):
         for context, continuation in (request.args for request in requests):
             ids = self._encode(context + continuation)
             # A token that spans the boundary belongs to the continuation, and so does the space before it.
-            answer = len(ids) - sum(takewhile(bool, map(eq, self._encode(context.rstrip()), ids)))
+            answer = len(ids) - count_common_prefix(self._encode(context.rstrip()), ids)
             if not answer:
                 raise UserError(f"The tokenizer gives no token for the answer {continuation[:40]!r}.")
             if answer > self.room:
