@@ -186,6 +186,4 @@ def _is_same(content: Content, entry: Any) -> bool:
     wanted = entry.lfs.sha256 if entry.lfs else entry.blob_id
     state = hashlib.new("sha256" if len(wanted) == 64 else "sha1", b"" if entry.lfs else b"blob %d\0" % entry.size)
     with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as file:
-        while block := file.read(1 << 20):
-            state.update(block)
-    return bool(state.hexdigest() == wanted)
+        return bool(hashlib.file_digest(file, lambda: state).hexdigest() == wanted)

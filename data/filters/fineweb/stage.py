@@ -76,7 +76,7 @@ class QualityPipeline:
         for record in records:
             self.clean(record, output)
 
-    def clean(self, record: Record, output: UnitOutput, subset: str | None = None) -> None:
+    def clean(self, record: Record, output: UnitOutput) -> None:
         """Reject a record, or repair and write it."""
         if rejection := find_rejection(Measures(record.text, self.language, self.rules.is_stock), self._filters):
             output.reject(record, *rejection)
@@ -89,7 +89,7 @@ class QualityPipeline:
             output.tables["masked"].update(masked)
         record.text = _remove_table_rules(text)
         output.totals.update(self.counter.note(record))
-        output.write(record, subset)
+        output.write(record)
 
     @cached_property
     def _filters(self) -> list[Rule]:
