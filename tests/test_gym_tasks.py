@@ -15,7 +15,6 @@ import pytest
 from llm_foundry.alignment.gym.constraints import CONSTRAINTS
 from llm_foundry.alignment.gym.generation.gallery import render_gallery
 from llm_foundry.alignment.gym.generation.items import ItemConfig, make_item
-from llm_foundry.alignment.gym.generation.missing_translations import find_missing_translations
 from llm_foundry.alignment.gym.languages import FOLDER_VARIABLE, Money, find_language_folders, load_language
 from llm_foundry.alignment.gym.making.drawing import DIFFICULTIES
 from llm_foundry.alignment.gym.scoring import score
@@ -28,6 +27,7 @@ from llm_foundry.alignment.gym.verifiers.number import Number
 from llm_foundry.shared.utils.errors import UserError
 
 from helpers import ROOT, main
+from translation_helpers import find_missing_translations
 
 LANGUAGES = sorted(find_language_folders())
 TASKS = select_tasks(None)

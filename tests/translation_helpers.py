@@ -1,4 +1,4 @@
-"""A check of what a language's files still lack, compared with the English ones."""
+"""A check of what a gym language's files still lack, compared with the English ones."""
 
 import re
 from collections.abc import Iterator
