@@ -6,12 +6,14 @@ import random
 import pyarrow.parquet
 import pytest
 import torch
+from transformers import AutoTokenizer, RobertaConfig, RobertaModel
 
 from llm_foundry.data.filters.chat import rules
 from llm_foundry.data.filters.classifier import examples, fine_tuning
 from llm_foundry.data.filters.classifier.model import SCORE_HEAD, Classifier
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.scheduler.preemption import StopRequest
+from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.seeds import is_held_out
 
 from helpers import (
@@ -252,6 +254,21 @@ def test_a_labelled_texts_side_depends_on_it_and_the_seed_alone(prepared, tmp_pa
     assert sides(rows[:60], seed=1)[1] != held
     monkeypatch.setattr(examples, "_MOST_HELD_OUT", 5)
     assert set() < sides(rows[:60])[1] == sides(rows[:60], holdout=5)[1] < held
+
+
+def test_a_classifier_cuts_texts_to_the_positions_that_follow_robertas_pad_id(prepared, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(prepared / "tok")
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 16}
+    pad = tokenizer.pad_token_id
+    config = RobertaConfig(**sizes, vocab_size=400, pad_token_id=pad, max_position_embeddings=pad + 1 + 32)
+    for part in (RobertaModel(config), tokenizer):
+        part.save_pretrained(tmp_path)
+    scorer = Classifier.load(str(tmp_path), None, SCORE_HEAD, torch.device("cpu"))
+    rows = scorer.encode([Record("", documents(1)[0]["text"], {})])
+    assert scorer.predict(rows, 1).shape == (1, 1)
+    assert len(rows[0]) == 32
+    with pytest.raises(UserError, match="takes 32 tokens at most"):
+        Classifier.load(str(tmp_path), 33, SCORE_HEAD, torch.device("cpu"))
 
 
 def test_a_classifier_reads_the_stock_ids_but_a_typed_control_token_stays_text(prepared, tmp_path):

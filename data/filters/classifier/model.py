@@ -18,6 +18,7 @@ from llm_foundry.data.filters.classifier.options import GOOD, POOL
 from llm_foundry.shared.chats.encoder import ChatEncoder
 from llm_foundry.shared.inputs.conversations import list_chats
 from llm_foundry.shared.inputs.records import Record
+from llm_foundry.shared.models.meta_model import get_position_offset
 from llm_foundry.shared.models.names import check_pretrained
 from llm_foundry.shared.models.tokenizer import build_backend, load_tokenizer, serialize_backend
 from llm_foundry.shared.scheduler.environment import unusable_gpu_error
@@ -79,7 +80,8 @@ class Classifier:
         if model.config.pad_token_id is None:  # a decoder reads its score at the last token that is no padding
             tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
             model.config.pad_token_id = tokenizer.pad_token_id
-        longest = min(tokenizer.model_max_length, getattr(model.config, "max_position_embeddings", None) or 1 << 20)
+        positions = getattr(model.config, "max_position_embeddings", None) or 1 << 20
+        longest = min(tokenizer.model_max_length, positions - get_position_offset(model))
         if max_length and max_length > longest:
             raise UserError(f"--max-length is {max_length}, and --model {name} takes {longest} tokens at most.")
         # Never in training mode, which is how dropout stays off.
