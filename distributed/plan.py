@@ -4,8 +4,6 @@ python distributed/plan.py --config distributed/configs/qwen3-8b.toml --cluster 
 python distributed/plan.py --unique-tokens 2b --gpu-hours 500 --card A100 --output run.toml
 """
 
-import argparse
-import math
 import runpy
 from pathlib import Path
 
@@ -18,12 +16,6 @@ from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Args, Parser, script
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.units import parse_token_count
-
-
-def positive(text: str) -> float:
-    if not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"'{text}' is not a number above 0")
-    return float(text)
 
 
 def build_parser() -> Parser:
@@ -44,13 +36,13 @@ def build_parser() -> Parser:
     add("--network-gbits", type=count, default=200, metavar="N", help="a node's link to the others")
     add("--json", action="store_true", help="print the figures as JSON")
     add = parser.add_argument_group("choosing a run").add_argument
-    add("--gpu-hours", type=positive, metavar="N", help="the most that the run may take")
+    add("--gpu-hours", type=flags.positive_number, metavar="N", help="the most that the run may take")
     add("--datasets", nargs="+", metavar="PACKED", help="the outputs of pack.py that it will train on")
     add("--unique-tokens", type=parse_token_count, metavar="N", help="such as 2b; else those of --datasets")
-    add("--epochs", type=positive, metavar="N", help="fix the length, as --tokens does, in unique tokens")
+    add("--epochs", type=flags.positive_number, metavar="N", help="fix the length, as --tokens does, in unique tokens")
     add("--ladder", type=flags.local_path, metavar="DIR", help="your fitted scaling law; else the published one")
     what = "refuse a run with more than N times the parameters or the tokens of any of its rungs"
-    add("--max-extrapolation", type=positive, default=10.0, metavar="N", help=what)
+    add("--max-extrapolation", type=flags.positive_number, default=10.0, metavar="N", help=what)
     add("--output", type=flags.local_path, metavar="FILE", help="the TOML file for train.py --config")
     add("--overwrite", action="store_true", help="replace that file if it differs")
     return parser
