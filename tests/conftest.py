@@ -161,3 +161,25 @@ def base_model(prepared, build_once):
     from alignment_helpers import pretrained
 
     return build_once("base", lambda folder: pretrained(prepared, folder)) / "model"
+
+
+@pytest.fixture
+def watch(monkeypatch):
+    """Notes each step's rows and the last trainer, and asks to stop after the steps in `stop_at`."""
+    from llm_foundry.distributed.training.loop import Pretrainer
+    from llm_foundry.shared.scheduler.preemption import StopRequest
+
+    class Watch:
+        step, stop_at = 0, ()
+
+    seen, step = Watch(), Pretrainer.train_step
+    seen.rows = {}
+
+    def watched(trainer, number, batch, done):
+        seen.step, seen.trainer = number, trainer
+        seen.rows[number] = [row for micro in batch.micro_batches for row in micro.input_ids.tolist()]
+        return step(trainer, number, batch, done)
+
+    monkeypatch.setattr(Pretrainer, "train_step", watched)
+    monkeypatch.setattr(StopRequest, "reason", lambda *_: "the test" if seen.step in seen.stop_at else None)
+    return seen
