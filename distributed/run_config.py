@@ -97,7 +97,7 @@ def read_sections(
         total = sum(phase["steps"] for phase in phases)
         problem = f"The phases have {total:,} steps, and training.max_steps or num_train_epochs gives another length"
         agrees = training.setdefault("max_steps", total) == total and not training.get("num_train_epochs")
-        require(agrees, f"{problem}. Remove that key, and set a phase's own, as in --set phases.1.steps=N.")
+        require(agrees, f"{problem}. Remove that key or give it that sum. --set phases.1.steps=N changes a phase.")
     training = build(TrainingConfig, training, f"{where} [training]")
     if "lora" in sections:
         training = replace(training, lora=build(LoraSettings, sections["lora"], f"{where} [lora]"))
@@ -123,8 +123,20 @@ def _override_with_phases(sections: dict[str, Any], assignments: list[str], wher
         require("steps" in phase, f"{where}: phase {number} needs steps.")
         phase["steps"] = convert(phase["steps"], int, f"{where} phase {number}: steps")
         require(phase["steps"] > 0, f"{where} phase {number}: steps must be above 0.")
-    sections |= {"phases": phases} if phases else {}
+    if phases:
+        _refuse_overridden(assignments, phases[0])
+        sections["phases"] = phases
     return phases
+
+
+def _refuse_overridden(assignments: list[str], first: dict[str, Any]) -> None:
+    """Refuse a --set that the first phase, and so every phase, would override. A sweep would repeat one run."""
+    for name in (each.partition("=")[0].strip() for each in assignments):
+        section, _, key = name.partition(".")
+        is_nested = isinstance(own := first.get(section), dict) and key in own
+        if section in ("model", "training", "parallel") and (is_nested or key in first):
+            instead = f"phases.1.{name if is_nested else key}"
+            raise UserError(f"--set {name} would do nothing, since the first phase has that key. Set {instead}.")
 
 
 def resolve_config(args: argparse.Namespace) -> PretrainingConfig:

@@ -177,6 +177,10 @@ class TrainingConfig:
         """The rows in one forward pass, unless the layout has yet to choose them."""
         return self.per_device_train_batch_size or DEFAULT_MICRO_BATCH_ROWS
 
+    def count_batch_rows(self, groups: int) -> int:
+        """Return a global batch's rows without global_batch_tokens, if so many groups of ranks each have their own."""
+        return self.micro_batch_rows * groups * (self.gradient_accumulation_steps or 1)
+
     def count_recomputed(self, layers: int) -> int:
         """Return how many of a model's layers are computed again in the backward pass."""
         if self.gradient_checkpointing_layers is None:

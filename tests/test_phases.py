@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM
 from llm_foundry.distributed.checkpointing.loader import find_checkpoint
 from llm_foundry.distributed.run_config import resolve_config
 from llm_foundry.distributed.runs.phase_configs import split_phases
+from llm_foundry.distributed.runs.phases import plan_run
 from llm_foundry.distributed.train import build_parser
 from llm_foundry.distributed.training.loop import Pretrainer
 from llm_foundry.distributed.training.schedule import get_lr_factor
@@ -57,7 +58,7 @@ from training_helpers import (
 
 VALIDATE, EXAMPLE = "distributed/validate", ROOT / "distributed/configs/llama-1b-phases.toml"
 MODEL = LLAMA | {"max_position_embeddings": 32, "rope_parameters": {"rope_type": "default", "rope_theta": 100.0}}
-YARN = {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 32}
+YARN = {"rope_type": "yarn", "factor": 2.0}
 TRAINING = {"max_steps": None, "lr_scheduler_type": "constant", "warmup_steps": 2, "save_steps": 2}
 TRAINING |= {"save_total_limit": 1, "per_device_train_batch_size": 2, "global_batch_tokens": 128, "eval_max_rows": 2}
 
@@ -170,7 +171,7 @@ def test_the_export_has_the_last_positions_and_the_trainers_logits(flags_of, cop
     run(TRAIN, **flags_of(copy))
     stock, objective = AutoModelForCausalLM.from_pretrained(copy / "model"), watch.trainer.objective
     assert stock.config.max_position_embeddings == 64
-    assert stock.config.rope_parameters == YARN | {"rope_theta": 5000.0}
+    assert stock.config.rope_parameters == YARN | {"rope_theta": 5000.0, "original_max_position_embeddings": 32}
     batch = packed(*random_documents(64))
     with torch.no_grad():
         torch.testing.assert_close(stock(batch.input_ids).logits, objective(batch, objective.compute_logits))
@@ -287,6 +288,7 @@ def test_an_edit_goes_back_to_the_last_checkpoint_whose_steps_it_leaves_alone(fl
     assert start_of([*phases, {"steps": 2, "warmup_steps": 1}]) == ""
     assert start_of([*phases, {"steps": 2, "warmup_steps": 1, "context": 2}]) == ""  # more ranks than it began with
     assert start_of(edited(phases, 1, save_steps=3, per_device_train_batch_size=1)) == ""
+    assert start_of(edited(phases, 3, rope_theta=5000)) == ""  # the same number
     assert start_of(edited(phases, 1, steps=4)) == start_of(phases, weight_decay=0.2) == "refused"
     assert saved(copy) == [5, 9, 13]
 
@@ -345,7 +347,12 @@ def test_a_dry_run_shows_every_phase_and_set_reaches_them(flags_of, data, tmp_pa
         ("phases.3.sources=nowhere", "In phase 3 (long): nowhere"),
         ("phases.3.global_batch_tokens=96", "In phase 3 (long): training.global_batch_tokens (96)"),
         ("phases.3.rope_scaling.rope_type=yam", "In phase 3 (long): [model] does not describe a model"),
-        ("phases.3.rope_scaling=2", "In phase 3 (long): These are no valid positions"),
+        ("phases.3.rope_scaling=2", "In phase 3 (long): rope_scaling must be a table"),
+        ("phases.2.rope_scaling.rope_type=yarn", "In phase 2 (cooldown): These are no valid positions"),
+        ("phases.2.rope_scaling.factor=4", "'factor' does nothing without a rope_type"),
+        ("phases.3.rope_theta=0", "rope_theta must be a number above 0"),
+        ("phases.3.max_position_embeddings=32k", "max_position_embeddings must be a number above 0, not '32k'"),
+        ("phases.1.learning_rate=0.1 training.learning_rate=0.2", "would do nothing"),
         ("phases.3.model.rope_theta=9", "rope_theta is given twice"),
         ("phases.3.parallel.context=2", "In phase 3 (long): parallel.context (2) must divide"),
         ("phases.3.rope_teta=1", "Did you mean 'rope_theta'?"),
@@ -361,8 +368,35 @@ def test_a_dry_run_shows_every_phase_and_set_reaches_them(flags_of, data, tmp_pa
     ],
 )
 def test_a_mistake_in_any_phase_is_refused_before_the_first_step(given, expected, flags_of, tmp_path):
-    assert expected in refused(TRAIN, **flags_of(tmp_path), set=given)
+    assert expected in refused(TRAIN, **flags_of(tmp_path), set=given.split())
     assert not (tmp_path / "checkpoints").exists()
+
+
+def test_settings_that_a_phase_cannot_keep_are_warned_of(flags_of, phases, data, tmp_path):
+    listed = edited(phases, 3, sources=[{"path": str(data / "long"), "epochs": 2}], warmup_steps=9)
+    printed = run(TRAIN, **flags_of(tmp_path, listed), limit_epochs=True, dry_run=True)
+    assert "shortens no phase" in printed and "warmup of phase 3 (long) covers" in printed
+    assert f"epochs of {data}/long, not 2." in printed
+    assert "WARNING" not in run(TRAIN, **flags_of(tmp_path), dry_run=True)
+
+
+def test_either_key_for_recomputation_replaces_the_other(flags_of, tmp_path):
+    listed = [{"steps": 3, "gradient_checkpointing_layers": 1}, {"steps": 3, "gradient_checkpointing": True}]
+    listed += [{"steps": 3, "gradient_checkpointing": False}, listed[0]]
+    configs = split_phases(resolve_config(build_parser().parse(words_of(**flags_of(tmp_path, listed)))))
+    assert [each.training.count_recomputed(4) for each in configs] == [1, 4, 0, 1]
+
+
+def test_more_ranks_that_share_the_last_phases_rows_keep_every_step(flags_of, phases, tmp_path, watch):
+    """Without global_batch_tokens, the earlier phases' settings are still meant for the earlier ranks."""
+    watch.stop_at = (11,)
+    run(TRAIN, **flags_of(tmp_path, global_batch_tokens=None))
+    flags = flags_of(tmp_path, edited(phases, 3, context=2, per_device_train_batch_size=1), global_batch_tokens=None)
+    assert "goes back to step 9" in run(TRAIN, **flags, dry_run=True)  # which stands for 2 ranks
+    assert "goes back" not in run(TRAIN, **flags, set="phases.3.gradient_accumulation_steps=2", dry_run=True)
+    configs = split_phases(resolve_config(build_parser().parse(words_of(**flags))))
+    plan = plan_run(configs, 4, find_checkpoint(tmp_path / "checkpoints"), None)
+    assert plan.first.start.step == 11 and [each.streams[-1].batch_rows for each in plan.phases] == [2, 2, 2]
 
 
 def test_a_dry_run_refuses_rows_that_a_late_phases_ranks_cannot_share(flags_of, tmp_path):
@@ -421,7 +455,7 @@ def test_the_rate_never_jumps_unless_a_phase_names_one_without_a_warmup(flags_of
     choices += [{"lr_scheduler_type": "warmup_stable_decay", "decay_ratio": 0.5, "min_lr_rate": 0.5}]
     for _ in range(60):
         listed = [{"steps": rng.randint(100, 200)} | rng.choice(choices) for _ in range(4)]
-        args = build_parser().parse(words_of(**flags_of(tmp_path, listed, warmup_steps=50)))
+        args = build_parser().parse(words_of(**flags_of(tmp_path, listed, warmup_steps=50, optim="muon")))
         try:
             configs = split_phases(resolve_config(args))
         except UserError as error:
@@ -433,7 +467,9 @@ def test_the_rate_never_jumps_unless_a_phase_names_one_without_a_warmup(flags_of
             for step in each.phase.steps
         ]
         assert max(abs(after - before) for before, after in pairwise(rates)) <= 3e-3 / 50 * 1.001, listed
-        assert all(math.isclose(c.training.muon_learning_rate / c.training.learning_rate, 0.02 / 3e-3) for c in configs)
+        # Muon's rate is the stated one at first, also where the first phase has a learning_rate of its own.
+        ratio = 0.02 / configs[0].training.learning_rate
+        assert all(math.isclose(c.training.muon_learning_rate / c.training.learning_rate, ratio) for c in configs)
         checked += 1
     assert checked > 30
 

@@ -18,6 +18,7 @@ from llm_foundry.shared.utils.errors import UserError, first_line, suggest
 
 _OWN_KEYS = ("model_type", "name_or_path", "config_file")
 _ROPE_KEYS = ("rope_theta", "rope_scaling", "partial_rotary_factor")
+_POSITIVE_KEYS = ("max_position_embeddings", "original_max_position_embeddings", "rope_theta", "factor")
 
 
 def build_model_config(section: dict[str, Any], vocab_size: int, tokenizer: Any | None) -> Any:
@@ -55,8 +56,10 @@ def change_positions(config: Any, changes: dict[str, Any]) -> Any:
     """Return the config with other RoPE settings or another max_position_embeddings, for the same weights."""
     kind, base, values = type(config), config.to_dict(), copy.deepcopy(changes)
     _check_keys(kind, values, base, config.model_type)
+    _check_positions(changes)
     try:
         _merge_rope(base, values)
+        _complete_scaling(base, getattr(config, "rope_parameters", None) or {})
         changed = kind(**_merge_values(kind, base, values))
         old, new = ([weight.shape for weight in build_empty_model(each).parameters()] for each in (config, changed))
     except UserError:
@@ -66,6 +69,27 @@ def change_positions(config: Any, changes: dict[str, Any]) -> Any:
     if old != new:
         raise UserError(f"{config.model_type} learns a vector for each position, so their number cannot change.")
     return changed
+
+
+def _check_positions(values: dict[str, Any]) -> None:
+    for key, value in values.items():
+        if key in ("rope_scaling", "rope_parameters") and not isinstance(value, dict | None):
+            raise UserError(f'{key} must be a table, such as {{ rope_type = "yarn", factor = 8.0 }}, not {value!r}.')
+        if isinstance(value, dict):
+            _check_positions(value)
+        elif key in _POSITIVE_KEYS and not (type(value) in (int, float) and value > 0):
+            raise UserError(f"{key} must be a number above 0, not {value!r}.")
+
+
+def _complete_scaling(base: dict[str, Any], before: dict[str, Any]) -> None:
+    """Scale RoPE from the length so far, where transformers would take the new one, and refuse what it would ignore."""
+    rope = base.get("rope_parameters") or {}
+    by_layer = [(own, before[key]) for key, own in rope.items() if isinstance(own, dict)]
+    for new, old in by_layer or [(rope, before)]:
+        if new.get("rope_type") in ("yarn", "longrope", "llama3"):
+            new.setdefault("original_max_position_embeddings", base["max_position_embeddings"])
+        elif new.get("rope_type") == "default" and (idle := new.keys() - {*old, *_ROPE_KEYS}):
+            raise UserError(f"RoPE's '{min(idle)}' does nothing without a rope_type such as \"yarn\".")
 
 
 def build_config_without_tokenizer(section: dict[str, Any], vocab_size: int) -> Any:

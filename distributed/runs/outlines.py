@@ -10,7 +10,7 @@ from typing import Any
 
 from llm_foundry.distributed.checkpointing.history import get_training_settings
 from llm_foundry.distributed.checkpointing.loader import Checkpoint, find_newest
-from llm_foundry.distributed.run_config import TrainingPhase
+from llm_foundry.distributed.run_config import PretrainingConfig, TrainingPhase
 from llm_foundry.distributed.runs.phase_configs import SCHEDULE_KEYS
 from llm_foundry.distributed.training.plan import TrainingPlan
 from llm_foundry.distributed.training.schedule import follow_schedule
@@ -24,7 +24,7 @@ Outline = dict[str, Any]
 _OTHER_LENGTH = "the schedule has another length, which includes all later phases without a schedule key"
 
 
-def make_outline(phase: TrainingPhase, plan: TrainingPlan) -> Outline:
+def make_outline(phase: TrainingPhase, plan: TrainingPlan, batch_ranks: int) -> Outline:
     training, stream = get_training_settings(plan.settings), plan.streams[-1]
     keys = {key: training.pop(key) for key in SCHEDULE_KEYS}
     del training["max_steps"]
@@ -36,6 +36,7 @@ def make_outline(phase: TrainingPhase, plan: TrainingPlan) -> Outline:
         "settings": training | {"rows in a batch": stream.batch_rows},
         "data": [stream.names, stream.rates, hash_datasets(plan.mixture.datasets)],
         "schedule": span | {"keys": keys},
+        "batch_ranks": batch_ranks,
     }
 
 
@@ -45,6 +46,17 @@ def read_learning_rates(outline: Outline) -> Callable[[int], float]:
     first, steps, lowest = (schedule[key] for key in ("first_step", "steps", "warmup_from"))
     training = TrainingConfig(**schedule["keys"])
     return lambda step: training.learning_rate * follow_schedule(step - first, steps, training, lowest)[0]
+
+
+def find_batch_ranks(config: PretrainingConfig, own: Checkpoint | None, ranks: int) -> int:
+    """Return the ranks that a phase's batch settings are meant for, so that a run keeps its batches when it moves."""
+    if not (own and config.phase):
+        return ranks
+    recorded, training = own.record["phases"], config.training
+    old = next((each for each in recorded if config.phase.steps.start <= each["last_step"]), recorded[-1])
+    rows = training.count_batch_rows(ranks // config.parallel.context)
+    was_adjusted = not training.global_batch_tokens and rows == old["settings"]["rows in a batch"]
+    return ranks if was_adjusted else int(old["batch_ranks"])
 
 
 def find_last_shared(newest: Checkpoint, outlines: list[Outline]) -> Checkpoint:
@@ -71,8 +83,9 @@ def _find_first_difference(old: list[Outline], new: list[Outline], steps: range)
         before, now = (next((each for each in side if first <= each["last_step"]), None) for side in (old, new))
         if not (before and now):
             return first, "it has no such step"
-        changes = diff_settings(before["settings"], now["settings"]) + ["other data"] * (before["data"] != now["data"])
-        if changes:
+        # diff_settings alone would tell rope_theta = 8e6 from 8_000_000.
+        changes = [] if before["settings"] == now["settings"] else diff_settings(before["settings"], now["settings"])
+        if changes := changes + ["other data"] * (before["data"] != now["data"]):
             return first, "; ".join(changes[:5])
         common = range(first, min(before["last_step"], now["last_step"], steps[-1]) + 1)
         if before["schedule"] != now["schedule"]:

@@ -35,6 +35,8 @@ _KEYS = {
 # A phase that sets the first of a pair drops the second, which would win or be refused.
 _RIVALS = {"decay_ratio": "decay_steps", "gradient_accumulation_steps": "global_batch_tokens"}
 _RIVALS |= {"global_batch_tokens": "gradient_accumulation_steps"}
+_RIVALS |= {"gradient_checkpointing": "gradient_checkpointing_layers"}
+_RIVALS |= {"gradient_checkpointing_layers": "gradient_checkpointing"}
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,8 @@ def split_phases(config: PretrainingConfig) -> list[PretrainingConfig]:
         require(has_data or bool(tables[0].data), f"There is nothing to train on. {advice}")
         unused = "so no phase would read --datasets, --sources or [[data.sources]]. Remove one of them."
         require(not (has_data and tables[0].data), f"The first phase has sources, {unused}")
+        if config.limit_epochs:
+            log.warning("--limit-epochs shortens no phase. Check each one's epochs in the log.")
     configs: list[PretrainingConfig] = []
     stated_rate = config.training.learning_rate
     for index, table in enumerate(tables):
@@ -95,6 +99,9 @@ def split_phases(config: PretrainingConfig) -> list[PretrainingConfig]:
             training = _change_training(before.training, table.training | {"max_steps": phase.steps[-1]})
             if table.starts_schedule and before.phase:
                 training, phase = _continue_rate(training, phase, table, stated_rate, before)
+                training = _scale_muon_rate(training, configs[0].training)
+            if (table.starts_schedule or not index) and training.warmup_steps >= len(phase.schedule):
+                log.warning(f"The warmup of {phase} covers its whole schedule, so the rate never reaches its height.")
             parallel = build(ParallelConfig, asdict(before.parallel) | table.parallel, "parallel")
             configs.append(_change_sources(replace(before, training=training, parallel=parallel, phase=phase), table))
     return configs or [config]
@@ -108,7 +115,7 @@ def read_phase_sections(
     if not (tables := args.sections.get("phases", [])):
         require(number is None, "--phase needs a --config with [[phases]].")
         return model, training, parallel
-    if not number or number > len(tables):
+    if not (number and args.seq_len) or number > len(tables):
         raise UserError(f"The run has phases. Give --phase, from 1 to {len(tables)}, and that phase's --seq-len.")
     whole = PretrainingConfig(model, training, parallel, TrackingConfig(), [], [], None, Path(), phases=tables)
     own = split_phases(replace(whole, dummy_seq_len=1))[number - 1]
@@ -135,13 +142,18 @@ def _change_training(before: TrainingConfig, given: dict[str, Any]) -> TrainingC
     idle = [*_DECAY_KEYS] * (kind != "warmup_stable_decay") + ["min_lr_rate"] * kind.startswith("constant")
     if keys := [key for key in idle if key in given]:
         raise UserError(f'{keys[0]} does nothing with lr_scheduler_type = "{kind}". Set that to "warmup_stable_decay".')
-    return _set_rate(replace(training, learning_rate=before.learning_rate), training.learning_rate)
+    return training
 
 
-def _set_rate(training: TrainingConfig, rate: float) -> TrainingConfig:
-    """Return the settings with another highest rate. Muon's follows in proportion."""
-    muon = training.muon_learning_rate * (rate / training.learning_rate)
-    return replace(training, learning_rate=rate, muon_learning_rate=muon)
+def _scale_muon_rate(training: TrainingConfig, first: TrainingConfig) -> TrainingConfig:
+    """Keep Muon's rate in the proportion to learning_rate that it has in the first phase."""
+    rate = _round_rate(first.muon_learning_rate * training.learning_rate / first.learning_rate)
+    return replace(training, muon_learning_rate=rate) if training.optim == "muon" else training
+
+
+def _round_rate(rate: float) -> float:
+    """Drop the error of floating point, which model cards would show."""
+    return float(f"{rate:.14g}")
 
 
 def _continue_rate(
@@ -150,7 +162,7 @@ def _continue_rate(
     """Start a schedule where the last one ended. Only a warmup or a rate of the phase's own leads elsewhere."""
     assert before.phase
     length, warmup = len(before.phase.schedule), table.training.get("warmup_steps", 0)
-    ended = (
+    ended = _round_rate(
         before.training.learning_rate * follow_schedule(length, length, before.training, before.phase.warmup_from)[0]
     )
     rate = float(stated_rate) if warmup or "learning_rate" in table.training else ended
@@ -161,7 +173,7 @@ def _continue_rate(
         )
     if not warmup and not math.isclose(rate, ended):
         log.warning(f"The learning rate jumps from {ended:.3g} to {rate:.3g} as {phase} begins, which has no warmup.")
-    return replace(_set_rate(training, rate), warmup_steps=int(warmup)), replace(phase, warmup_from=ended / rate)
+    return replace(training, learning_rate=rate, warmup_steps=int(warmup)), replace(phase, warmup_from=ended / rate)
 
 
 def _change_sources(config: PretrainingConfig, table: _PhaseTable) -> PretrainingConfig:

@@ -13,12 +13,19 @@ from llm_foundry.distributed.checkpointing.history import POSITION_KEYS
 from llm_foundry.distributed.checkpointing.loader import Checkpoint, find_checkpoint, get_step_folder
 from llm_foundry.distributed.dataloader.mixture import open_validation_datasets
 from llm_foundry.distributed.run_config import PretrainingConfig, TrainingPhase
-from llm_foundry.distributed.runs.outlines import Outline, find_last_shared, make_outline, read_learning_rates
+from llm_foundry.distributed.runs.outlines import (
+    Outline,
+    find_batch_ranks,
+    find_last_shared,
+    make_outline,
+    read_learning_rates,
+)
 from llm_foundry.distributed.runs.phase_configs import naming_phase
 from llm_foundry.distributed.training.plan import TrainingPlan, make_plan, open_training_data
 from llm_foundry.shared.stages.manifest import Manifest
 from llm_foundry.shared.tokens.dataset import get_max_length
 from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.logs import log
 
 
 @dataclass(frozen=True)
@@ -51,18 +58,15 @@ def plan_run(configs: list[PretrainingConfig], ranks: int, own: Checkpoint | Non
         advice = "To go on from it in phases, give it as --branch-from, with another --checkpoint."
         raise UserError(f"{own.folder} belongs to a run without phases. {advice}")
     configs = _share_out_validation(configs)
-    # On other ranks the batches stay as they were, unless the user has changed their settings too.
-    batch_ranks = own.record["batch_ranks"] if own else ranks
-    alone = _plan_each_alone(configs, sized := [_count_batch_ranks(each, batch_ranks, ranks) for each in configs])
-    if own and batch_ranks != ranks and _has_other_batch(alone, own):
-        batch_ranks, sized = ranks, [ranks] * len(configs)
-        alone = _plan_each_alone(configs, sized)
-    outlines = list(map(make_outline, phases, alone))
+    batch_ranks = [find_batch_ranks(config, own, ranks) for config in configs]
+    sized = [_count_batch_ranks(config, each, ranks) for config, each in zip(configs, batch_ranks, strict=True)]
+    alone = _plan_each_alone(configs, sized)
+    outlines = list(map(make_outline, phases, alone, batch_ranks))
     left = _chain_plans(configs, sized, own and find_last_shared(own, outlines), stored)
     last = left[-1][1]
     for index, (config, plan) in enumerate(left):
         later = [asdict(stream) for stream in last.streams[len(plan.streams) :]]
-        record = {"phases": outlines, "batch_ranks": batch_ranks, "later_streams": later}
+        record = {"phases": outlines, "later_streams": later}
         left[index] = config, replace(plan, paths=last.paths, phase_record=record)
     settings = {key: value for key, value in last.settings.items() if key != "phase"}
     settings["phases"] = list(map(_get_own_settings, phases, alone))
@@ -96,12 +100,18 @@ def _plan_each_alone(configs: list[PretrainingConfig], sized_for: list[int]) -> 
             plans.append(plan := make_plan(replace(config, branch_from=None), ranks, None, None))
             if plan.settings["tokenizer"] != plans[0].settings["tokenizer"]:
                 raise UserError(f"{config.sources[0].path} was encoded with another tokenizer than the first phase's.")
+        assert config.phase
+        _warn_of_other_epochs(config.phase, plan)
     return plans
 
 
-def _has_other_batch(plans: list[TrainingPlan], own: Checkpoint) -> bool:
-    plan = next((plan for plan in plans if own.step <= plan.total_steps), None)
-    return plan is not None and plan.streams[-1].batch_rows != own.streams[-1].batch_rows
+def _warn_of_other_epochs(phase: TrainingPhase, plan: TrainingPlan) -> None:
+    """A phase's steps fix its length. So epochs hold only beside a source with a weight, which fills the rest."""
+    stream = plan.streams[-1]
+    taken = stream.count_rows_before(len(phase.steps) + 1)
+    for source, size, rows in zip(plan.mixture.sources, stream.sizes, taken, strict=True):
+        if source.epochs and not math.isclose(rows, source.epochs * size, rel_tol=0.05, abs_tol=stream.batch_rows):
+            log.warning(f"The steps of {phase} take {rows / size:.3g} epochs of {source.path}, not {source.epochs:g}.")
 
 
 def _chain_plans(

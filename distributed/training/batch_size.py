@@ -18,7 +18,7 @@ def plan_batch_rows(
         if tokens != (kept or 0) * seq_len:
             check_global_batch(tokens, seq_len, groups)
         return tokens // seq_len
-    rows = training.micro_batch_rows * groups * (training.gradient_accumulation_steps or 1)
+    rows = training.count_batch_rows(groups)
     if start and kept:
         before = start.record["settings"]["training"]
         per_rank = before["per_device_train_batch_size"] * (before["gradient_accumulation_steps"] or 1)
