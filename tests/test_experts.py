@@ -13,7 +13,8 @@ from llm_foundry.distributed.modeling.experts import ExpertLayer
 from llm_foundry.distributed.modeling.families import find_expert_layers
 from llm_foundry.distributed.modeling.weights import iter_pretrained_weights
 from llm_foundry.distributed.ops.grouped_mm import looped_mm
-from llm_foundry.distributed.parallel.expert_parallel import ExpertDispatcher
+from llm_foundry.distributed.parallel.expert_parallel import ExpertDispatcher, estimate_ranks_per_token
+from llm_foundry.distributed.parallel.permutation import Permutation
 from llm_foundry.distributed.training.loop import Pretrainer, StepRunner, TrainState
 from llm_foundry.distributed.training.optimizer import ShardedOptimizer
 from llm_foundry.distributed.training.parallelize import ParallelLayout, check_expert_degree
@@ -91,6 +92,25 @@ def test_compiled_experts_give_the_eager_gradients(backend):
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.parametrize("backend", [None, "aot_eager", pytest.param("inductor", marks=pytest.mark.full)])
+def test_rows_are_copied_and_summed_for_the_keys_that_have_a_copy(backend):
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    for length in (30, 0, 1, 2, 7):
+        keys, rows = torch.randint(5, (length, 3)), torch.randn(length, 16, requires_grad=True)
+        sources = torch.cat([(keys == key).nonzero()[:, 0] for key in range(3)])
+        permutation, factors = Permutation.from_keys(keys, backend, len(sources)), torch.randn(len(sources), 16)
+        found = permutation.sum_copies(permutation.copy_rows(rows, rows.dtype) * factors, rows.dtype)
+        expected = torch.zeros_like(rows).index_add(0, sources, rows[sources] * factors)
+        torch.testing.assert_close(found, expected)
+        torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), rows) for each in (found, expected)))
+
+
+def test_the_estimate_of_a_tokens_ranks_is_the_mean_over_all_choices():
+    reached = [len(set(row)) for row in (torch.combinations(torch.arange(12), 4) // 3).tolist()]
+    assert estimate_ranks_per_token(12, 4, 4) == pytest.approx(sum(reached) / len(reached))
+
+
 def test_a_routers_product_is_done_once():
     objective = build(KNOWN["qwen3_moe"], use_grouped_mm=False)
     with FlopCounterMode(display=False) as counter:
@@ -103,11 +123,12 @@ def test_a_routers_product_is_done_once():
 def test_layers_share_their_graphs_however_many_rows_arrive():
     objective, backend = build(KNOWN["qwen3_moe"]), CompileCounter()
     torch.compiler.reset()
-    for arriving, (router, experts) in zip([(5, 9), (40, 2)], find_expert_layers(objective.model), strict=True):
+    for arriving, (router, experts) in zip([(5, 1, 9), (40, 2)], find_expert_layers(objective.model), strict=True):
         layer = ExpertLayer(0, router, experts, objective.routing, looped_mm, ExpertDispatcher(None), backend)
         for rows in arriving:
-            layer._apply(torch.randn(rows, 32), torch.rand(rows, 1), torch.tensor([rows] + [0] * 7))
-    assert backend.frame_count == 1
+            choices = torch.tensor([[0, 8]] * (rows - 1) + [[1, 2]])
+            layer._apply(torch.randn(rows, 32), choices, torch.rand(rows, 2), rows + 1)
+    assert backend.frame_count == 2  # the gate and the sum
 
 
 @pytest.mark.parametrize("balance", ["exact", "previous_step"])
@@ -138,6 +159,7 @@ SMALL_FORM = {
     "starved-4-adamw": ("starved-adamw", FSDP | {"expert": 4, "reshard_after_forward": False}, {}),
     "hybrid-hsdp": ("hybrid-muon", FSDP | {"expert": 2, "replicate": 2}, {}),
     "one-expert-each": ("four-experts", FSDP | {"expert": 4}, {}),
+    "five-choices": ("qwen-five", FSDP | {"expert": 2}, {}),
     "cut-experts": ("granite-muon", FSDP, {}),
 }
 FULL_FORM = {
@@ -150,6 +172,7 @@ FULL_FORM = {
     "ddp": ("qwen-muon", {}, {}),
     "offload": ("qwen-muon", FSDP | {"expert": 2, "cpu_offload": True, "prefetch_layers": 0}, {}),
     "compile": ("hybrid-muon", FSDP | {"expert": 2}, COMPILED | {"gradient_checkpointing": True}),
+    "context-compile": ("qwen-five", FSDP | {"expert": 4, "context": 2}, COMPILED),
     "starved-compile": ("starved-adamw", FSDP | {"expert": 2}, COMPILED | {"gradient_checkpointing": True}),
 }
 
@@ -167,6 +190,7 @@ def runs(prepared, tmp_path_factory, full):
     alone["hybrid-muon"] = short | {"model": KNOWN["qwen3_5_moe_text"]}
     alone["granite-muon"] = short | {"model": KNOWN["granitemoehybrid"] | {"num_local_experts": 6}}
     alone["four-experts"] = short | {"model": KNOWN["mixtral"] | {"num_local_experts": 4}, "max_steps": 5}
+    alone["qwen-five"] = short | {"model": KNOWN["qwen3_moe"] | {"num_experts_per_tok": 5}, "max_steps": 4}
     alone["lagging"] = short | {"model": KNOWN["qwen3_moe"], "router_balance": "previous_step", "max_steps": 10}
     alone["dense"] = {"model": LLAMA, "max_steps": 10, "optim": "muon"}
 

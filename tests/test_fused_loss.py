@@ -8,11 +8,13 @@ from torch._dynamo.testing import CompileCounter
 from torch.nn.functional import cross_entropy
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from llm_foundry.distributed.dataloader.batches import MicroBatch
 from llm_foundry.distributed.modeling import fused_loss
 from llm_foundry.distributed.modeling.fused_loss import LogitTransform, TrainedRows, fused_cross_entropy
 from llm_foundry.tools.benchmarks.byte_counter import ByteCounter
 
 from helpers import main, run
+from training_helpers import LLAMA, build, gradients
 
 PLAIN, CAPPED = LogitTransform(), LogitTransform(2.0, 3.0)
 FULL = pytest.mark.full
@@ -32,8 +34,8 @@ def make_inputs(tokens=30, vocabulary=50):
     return *(torch.randn(shape, requires_grad=True) for shape in shapes), targets
 
 
-def assert_equals_autograd(backend, transform, with_bias, bf16, vocabulary=50):
-    hidden, weight, bias, targets = make_inputs(vocabulary=vocabulary)
+def assert_equals_autograd(backend, transform, with_bias, bf16, vocabulary=50, tokens=70):
+    hidden, weight, bias, targets = make_inputs(tokens, vocabulary)
     bias.data -= 0 if transform.cap else 100  # so that a padded logit of 0 would take all probability
     logits = (hidden @ weight.T + (bias if with_bias else 0)) * transform.scale
     logits = transform.cap * torch.tanh(logits / transform.cap) if transform.cap else logits
@@ -49,8 +51,9 @@ def assert_equals_autograd(backend, transform, with_bias, bf16, vocabulary=50):
 @pytest.mark.parametrize("backend", [None, "eager"])
 @pytest.mark.parametrize("transform", [PLAIN, LogitTransform(0.5), CAPPED])
 @pytest.mark.parametrize(("with_bias", "bf16"), [(False, True), (True, False)])
-def test_padding_and_compiling_leave_the_loss_and_its_gradients(backend, transform, with_bias, bf16):
-    assert_equals_autograd(backend, transform, with_bias, bf16)
+@pytest.mark.parametrize("tokens", [70, 7], ids=["chunks", "one chunk"])
+def test_padding_and_compiling_leave_the_loss_and_its_gradients(backend, transform, with_bias, bf16, tokens):
+    assert_equals_autograd(backend, transform, with_bias, bf16, tokens=tokens)
 
 
 @FULL
@@ -82,6 +85,20 @@ def test_one_graph_trains_and_one_validates_whatever_the_number_of_targets():
     assert backend.frame_count == 2
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=FULL)])
+def test_a_compiled_masked_model_gives_the_eager_gradients_for_any_number_of_targets(backend):
+    section = {key: value for key, value in LLAMA.items() if key != "num_key_value_heads"} | {"model_type": "roberta"}
+    section |= {"pad_token_id": 1, "hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+    plain, compiled = build(section), build(section, torch_compile=True, torch_compile_backend=backend)
+    assert compiled.masked
+    assert compiled.fused
+    ids, positions = torch.randint(3, 100, (2, 12)), torch.arange(12).expand(2, -1)
+    for count in (11, 1, 0, 4):
+        targets = ids.masked_fill(torch.randperm(24).view(2, 12) >= count, -100)
+        batch = MicroBatch.from_tensors(ids, positions, targets)
+        torch.testing.assert_close(*(gradients(each(batch), each) for each in (compiled, plain)), atol=1e-5, rtol=1e-4)
+
+
 def test_on_a_gpu_the_products_are_aligned_and_sum_the_weights_gradient_themselves(monkeypatch):
     seen = []
 
@@ -98,7 +115,7 @@ def test_on_a_gpu_the_products_are_aligned_and_sum_the_weights_gradient_themselv
 
     monkeypatch.setattr(fused_loss, "has_float32_output", lambda _: True)
     with Cublas():
-        assert_equals_autograd(None, PLAIN, False, True)
+        assert_equals_autograd(None, PLAIN, False, True, tokens=30)
     assert seen == [("mm", 64), ("mm", 64), ("addmm", 64)] * 4
 
 

@@ -1,8 +1,9 @@
-"""The output layer and its cross-entropy as one operation, which never holds all logits.
+"""The output layer and its cross-entropy as one operation, which holds a bounded number of logits.
 
 Logits of (tokens, vocabulary) and their gradients are a small model's largest tensors by far. Here one
 chunk of tokens at a time is projected, turned into its gradient in place, and multiplied back at once.
 Nothing is computed twice: the backward pass only scales what the forward pass left. Frozen rows get no gradient.
+If one chunk holds all tokens, the weight's product waits for the backward pass, and needs no sum or scaling after it.
 
 The step from logits to gradient is written twice: as a formula for a compiler to fuse, and in place for eager PyTorch.
 """
@@ -13,10 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from llm_foundry.distributed.ops.compiled import Backend, mark_rows_dynamic, maybe_compile
 from llm_foundry.shared.tokens.dataset import IGNORE_INDEX
+from llm_foundry.shared.training.compiled import Backend, mark_rows_dynamic, maybe_compile
 
-# Logits in one chunk. Each chunk also passes over the weight's gradient, so smaller ones are slower.
+# Logits in one eager chunk. Each chunk also passes over the weight's gradient, so smaller ones are slower.
 CHUNK_LOGITS = {"cpu": 1 << 24, "cuda": 1 << 28}
 # The vocabulary is padded to a multiple of this, since cuBLAS's fast kernels need aligned rows.
 VOCABULARY_MULTIPLE = {"cpu": 1, "cuda": 64}
@@ -85,7 +86,9 @@ class _FusedCrossEntropy(torch.autograd.Function):
     ) -> Tensor:
         tokens, vocabulary, device = len(hidden), len(weight), hidden.device.type
         padded = vocabulary + -vocabulary % VOCABULARY_MULTIPLE[device]
-        size = max(1, min(tokens, CHUNK_LOGITS[device] // padded))
+        trains_weight = training and weight.requires_grad
+        size = _choose_chunk_size(hidden, padded, backend is not None, trains_weight)
+        deferred = trains_weight and size == tokens
         matrix = _pad_rows(weight, padded, hidden.dtype)
         offsets = None if bias is None else _pad_rows(bias, padded, torch.float32)
         trained = (targets != IGNORE_INDEX).unsqueeze(1)
@@ -102,7 +105,7 @@ class _FusedCrossEntropy(torch.autograd.Function):
 
         sources, shapes = (weight, bias, weight_rows, bias_rows), (matrix, offsets, weight_rows, bias_rows)
         weight_grad, bias_grad, weight_rows_grad, bias_rows_grad = totals = list(
-            map(allocate_gradient, sources, shapes)
+            map(allocate_gradient, (None if deferred else weight, *sources[1:]), shapes)
         )
         hidden_grad = torch.empty_like(hidden) if training and hidden.requires_grad else None
 
@@ -131,6 +134,8 @@ class _FusedCrossEntropy(torch.autograd.Function):
                 _add_product(bias_rows_grad[None], counted.T, grad.index_select(1, ids), first)
 
         ctx.hidden_grad, ctx.trained, ctx.scale = hidden_grad, trained, transform.scale
+        ctx.vocabulary, ctx.weight_dtype = vocabulary, weight.dtype
+        ctx.save_for_backward(*((buffer, hidden) if deferred else ()))
         ctx.totals = [
             None if total is None or source is None else (total[: len(source)], source.dtype)
             for total, source in zip(totals, sources, strict=True)
@@ -146,9 +151,27 @@ class _FusedCrossEntropy(torch.autograd.Function):
             """Scale a sum and give it its weight's type, in one pass."""
             return torch.mul(total, factor, out=total if total.dtype == dtype else torch.empty_like(total, dtype=dtype))
 
+        grads, token_factors = [each and finish(*each) for each in totals], ctx.trained * factor
         if hidden_grad is not None:
-            hidden_grad.mul_(ctx.trained * factor)
-        return hidden_grad, *(each and finish(*each) for each in totals), None, None, None, None, None
+            hidden_grad.mul_(token_factors)
+        if saved := ctx.saved_tensors:
+            logits_grad, hidden = saved
+            weight_grad = hidden.new_empty((logits_grad.shape[1], hidden.shape[1]), dtype=ctx.weight_dtype)
+            _add_product(
+                weight_grad, logits_grad.T, torch.mul(hidden, token_factors, out=torch.empty_like(hidden)), True
+            )
+            grads[0] = weight_grad[: ctx.vocabulary]
+        return hidden_grad, *grads, None, None, None, None, None
+
+
+def _choose_chunk_size(hidden: Tensor, vocabulary: int, compiled: bool, trains_weight: bool) -> int:
+    """Return the tokens in a chunk. Compiled chunks are larger, within the memory that the eager loss takes."""
+    (tokens, width), size = hidden.shape, CHUNK_LOGITS[hidden.device.type] // vocabulary
+    if compiled and hidden.itemsize == 2:
+        size *= 3  # a logit takes 2 bytes, without the 4 of its float32 copy
+        if trains_weight and tokens <= size + width:  # a single chunk never holds the cast weight beside its gradient
+            return max(1, tokens)
+    return max(1, min(tokens, size))
 
 
 def _score(
@@ -220,7 +243,7 @@ def has_float32_output(tensor: Tensor) -> bool:
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor, first: bool) -> None:
-    """Add a product to a float32 sum, or begin the sum with it. In bfloat16, small chunks would be lost."""
+    """Add a product to a float32 sum, or begin a sum with it. In bfloat16, small chunks would be lost."""
     if left.dtype == total.dtype:
         total.addmm_(left, right, beta=int(not first))
     elif has_float32_output(total):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from llm_foundry.distributed.dataloader.batches import MicroBatch
-from llm_foundry.distributed.ops.compiled import Backend, maybe_compile
+from llm_foundry.shared.training.compiled import Backend, maybe_compile
 from llm_foundry.shared.training.world import World
 
 _CHOICES, _PROBABILITIES, _Z = range(3)

@@ -1,5 +1,9 @@
-"""Expert parallelism: rows travel by all-to-all to the rank that holds their expert, and the results travel back."""
+"""Expert parallelism: a token travels by all-to-all, once, to each rank that holds any of its experts.
 
+That rank sums their results, and sends one row back.
+"""
+
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, cast
@@ -8,7 +12,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from llm_foundry.distributed.parallel.permutation import permute_rows, sort_by_expert
+from llm_foundry.distributed.parallel.permutation import Permutation, count_keys
+from llm_foundry.shared.training.compiled import Backend
 
 
 @dataclass(frozen=True)
@@ -19,29 +24,48 @@ class ExpertDispatcher:
     """Its ranks hold the experts in order, in equal numbers."""
 
     def dispatch_and_combine(
-        self, apply: Callable[..., Tensor], rows: Tensor, shares: Tensor, counts: Tensor
+        self,
+        apply: Callable[[Tensor, Tensor, Tensor, int], Tensor],
+        hidden: Tensor,
+        choices: Tensor,
+        shares: Tensor,
+        own_experts: int,
+        backend: Backend | None,
     ) -> Tensor:
-        """Do `apply(rows, shares, counts)` for rows that are sorted by expert, each part where its expert is."""
-        ranks = self.group.size()
-        arriving = torch.empty_like(counts)
-        dist.all_to_all_single(arriving, counts, group=self.group)
-        sent, received = self.get_split_sizes(torch.stack([counts, arriving]).view(2, ranks, -1).sum(2), len(rows))
-        rows, shares = self._send(rows, sent, received), self._send(shares, sent, received)
-        own_counts = arriving.view(ranks, -1).sum(0)
-        if len(own_counts) == 1:  # a single expert's rows need no sorting
-            return self._send(apply(rows, shares, own_counts), received, sent)
-        # Rows arrive by sender, and within that by expert.
-        experts = torch.arange(len(counts), device=counts.device) % len(own_counts)
-        order, inverse = sort_by_expert(experts.repeat_interleave(arriving, output_size=len(rows)))
-        rows, shares = permute_rows(rows, order, inverse), permute_rows(shares, order, inverse)
-        return self._send(permute_rows(apply(rows, shares, own_counts), inverse, order), received, sent)
+        """Sum `apply(rows, choices, shares, number of choices)` over the ranks. Rows travel in the shares' type.
 
-    def get_split_sizes(self, by_rank: Tensor, rows: int) -> list[list[int]]:
-        """Return the split sizes, which waits for the device. Only dropping tokens would make them known ahead."""
-        return by_rank.tolist()
+        `apply` gets the choices as numbers among its rank's experts, and `own_experts` for those of other ranks.
+        """
+        ranks, holders = self.group.size(), choices // own_experts
+        repeated = (holders[:, :, None] == holders[:, None]).tril(-1).any(2)
+        destinations = holders.masked_fill(repeated, ranks)
+        leaving = torch.stack([count_keys(destinations, ranks), count_keys(holders, ranks)], 1)
+        arriving = torch.empty_like(leaving)
+        dist.all_to_all_single(arriving, leaving, group=self.group)
+        sent, received, chosen = self.read_sizes(torch.cat([leaving[:, :1], arriving], 1).T, choices, own_experts)
+
+        by_rank = Permutation.from_keys(destinations, backend, sum(sent))
+        rows, shares = (self._send(by_rank.copy_rows(each, shares.dtype), sent, received) for each in (hidden, shares))
+        choices = self._send(by_rank.copy_rows(choices, torch.int32), sent, received) - self.group.rank() * own_experts
+        choices = choices.masked_fill((choices < 0) | (choices >= own_experts), own_experts)
+        results = apply(rows, choices, shares, sum(chosen))
+        return by_rank.sum_copies(self._send(results, received, sent), hidden.dtype)
+
+    def read_sizes(self, sizes: Tensor, choices: Tensor, own_experts: int) -> list[list[int]]:
+        """Return by rank the rows sent, the rows received, and the choices of own experts among these.
+
+        This waits for the device. Only dropping tokens would make them known ahead.
+        """
+        return sizes.tolist()
 
     def _send(self, rows: Tensor, sent: list[int], received: list[int]) -> Tensor:
         return cast(Tensor, _AllToAll.apply(rows, sent, received, self.group))  # type: ignore[no-untyped-call]
+
+
+def estimate_ranks_per_token(experts: int, experts_per_token: int, ranks: int) -> float:
+    """Return the mean number of ranks that a token travels to, its own too, if all sets of experts are as likely."""
+    elsewhere = math.comb(experts - experts // ranks, experts_per_token)
+    return ranks * (1 - elsewhere / math.comb(experts, experts_per_token))
 
 
 class _AllToAll(torch.autograd.Function):

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from llm_foundry.distributed.parallel.expert_parallel import estimate_ranks_per_token
 from llm_foundry.distributed.planner.workload import Workload
 
 Passes = Literal["first forward", "forward", "backward", "last backward"]
@@ -64,7 +65,8 @@ def list_collectives(work: Workload) -> list[Collective]:
         found += [Collective("all_gather", replicas, shards, value * sizes.for_muon / shards)]
     # A token goes through each layer forward and backward, and again to be recomputed or counted.
     visits = work.rank_tokens * (2 + work.recomputed / layers + work.counting_passes / work.accumulation)
-    routed = sum(map(bool, sizes.experts)) * sizes.experts_per_token * 2 * sizes.width
+    copies = estimate_ranks_per_token(sizes.experts_per_layer, sizes.experts_per_token, degree)
+    routed = sum(map(bool, sizes.experts)) * copies * 2 * sizes.width
     (heads, key_heads, head_size), context = sizes.heads, work.parallel.context
     attended = sizes.attention_layers * 2 * (heads + math.lcm(key_heads, context)) * head_size
     found += [Collective("all_to_all", degree, 1, value * visits * routed)]

@@ -23,6 +23,7 @@ class ModelSizes:
     largest: int
     width: int
     vocabulary: int
+    experts_per_layer: int
     experts_per_token: int
     is_balanced: bool
     """Whether its routers have a balance loss."""
@@ -48,7 +49,8 @@ class ModelSizes:
         parts = trained, trained & stacks, trained.difference(*layers), trained & set(head.parameters() if head else ())
         counts = (sum(weight.numel() for weight in part) for part in parts)
         rest, top_k = model.num_parameters() - sum(dense) - sum(experts), routed[0][0].top_k if routed else 0
-        shape = config.hidden_size, config.vocab_size, top_k, bool(routed and model.config.router_aux_loss_coef)
+        per_layer, balanced = len(routed[0][0].weight) if routed else 0, routed and model.config.router_aux_loss_coef
+        shape = config.hidden_size, config.vocab_size, per_layer, top_k, bool(balanced)
         attention = len(get_attention_windows(model)), get_head_sizes(model)
         return cls(dense, experts, rest, sum(matrices), max(matrices, default=0), *shape, *attention, *counts)
 

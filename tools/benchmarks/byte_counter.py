@@ -82,9 +82,10 @@ class ByteCounter(TorchDispatchMode):
         sizes: list[int] = []
 
         def run(arguments: list[Any]) -> Any:
-            sizes.append(sum(_count_bytes(each) for each in arguments if isinstance(each, Tensor)))
-            before = self.outside_products
-            outputs = graph(*arguments)
+            before, outputs = self.outside_products, graph(*arguments)
+            sizes.append(
+                sum(_count_bytes(each) for each in tree_leaves((arguments, outputs)) if isinstance(each, Tensor))
+            )
             self.outside_products = before + moved * sizes[-1] // sizes[0]  # it was scheduled for the first call's rows
             return outputs
 
@@ -99,7 +100,9 @@ class _Scheduled(Exception):
 def _count_loop(loop: Any) -> int:
     """Return inductor's count of a fused loop. It takes each buffer as read whole, so its parts' counts limit it."""
     whole, *parts = (node.get_read_write_buffer_accesses(True, True) for node in (loop, *loop.get_nodes()))
-    return sum(min(size, sum(part.get(buffer, 0) for part in parts)) for buffer, size in whole.items())
+    by_part = {buffer: [part.get(buffer, 0) for part in parts] for buffer in whole}
+    # It also stops counting a fused loop's buffer at 10^9 values.
+    return sum(min(max(size, *by_part[buffer]), sum(by_part[buffer])) for buffer, size in whole.items())
 
 
 def _count_bytes(tensor: Tensor) -> int:

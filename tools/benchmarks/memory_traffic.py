@@ -11,7 +11,6 @@ import json
 import runpy
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
@@ -41,15 +40,14 @@ def count_loss(vocabulary: int, width: int, tokens: int, sharded: bool, compiled
     from torch._subclasses.fake_tensor import FakeTensorMode
 
     from llm_foundry.distributed.modeling import fused_loss
+    from llm_foundry.distributed.modeling.fast_path import Patches
     from llm_foundry.tools.benchmarks.byte_counter import ByteCounter
 
     counter = ByteCounter()
-    with (
-        patch.dict(fused_loss.CHUNK_LOGITS, cpu=fused_loss.CHUNK_LOGITS["cuda"]),
-        patch.dict(fused_loss.VOCABULARY_MULTIPLE, cpu=fused_loss.VOCABULARY_MULTIPLE["cuda"]),
-        patch.object(fused_loss, "has_float32_output", return_value=True),
-        FakeTensorMode(allow_non_fake_inputs=True),
-    ):
+    with Patches() as patches, FakeTensorMode(allow_non_fake_inputs=True):
+        for name in ("CHUNK_LOGITS", "VOCABULARY_MULTIPLE"):  # the fake CPU stands for a GPU
+            patches.set(fused_loss, name, {"cpu": getattr(fused_loss, name)["cuda"]})
+        patches.set(fused_loss, "has_float32_output", lambda _: True)
         hidden = torch.empty(tokens, width, dtype=torch.bfloat16, requires_grad=True)
         weight = torch.empty(vocabulary, width, dtype=torch.bfloat16 if sharded else torch.float32, requires_grad=True)
         arguments = hidden, weight, None, torch.empty(tokens, dtype=torch.int64), fused_loss.LogitTransform()
@@ -57,7 +55,7 @@ def count_loss(vocabulary: int, width: int, tokens: int, sharded: bool, compiled
             loss = fused_loss.fused_cross_entropy(*arguments, compile_backend=counter.backend if compiled else None)
             torch.autograd.grad(loss, [hidden, weight])
     logits = tokens * vocabulary
-    return {"outside": round(counter.outside_products / logits, 1), "products": round(counter.in_products / logits, 1)}
+    return {"outside": round(counter.outside_products / logits, 2), "products": round(counter.in_products / logits, 1)}
 
 
 def count_experts(section: dict[str, Any], tokens: int, degree: int, compiled: bool) -> dict[str, float]:

@@ -29,7 +29,7 @@ from llm_foundry.distributed.modeling.freezing import freeze_weights
 from llm_foundry.distributed.modeling.fused_loss import CHUNK_LOGITS
 from llm_foundry.distributed.modeling.kernel_selection import Kernels
 from llm_foundry.distributed.ops import attention, grouped_mm
-from llm_foundry.distributed.parallel.expert_parallel import ExpertDispatcher
+from llm_foundry.distributed.parallel.expert_parallel import ExpertDispatcher, estimate_ranks_per_token
 from llm_foundry.distributed.parallel.shards import to_local
 from llm_foundry.distributed.planner.auto import complete_layout
 from llm_foundry.distributed.planner.hardware import Hardware
@@ -70,8 +70,10 @@ class _EqualRanks(World):
 
 
 class _EvenExchange(ExpertDispatcher):
-    def get_split_sizes(self, by_rank: Tensor, rows: int) -> list[list[int]]:
-        return [[rows // self.group.size()] * self.group.size()] * 2
+    def read_sizes(self, sizes: Tensor, choices: Tensor, own_experts: int) -> list[list[int]]:
+        ranks, (tokens, per_token) = self.group.size(), choices.shape
+        rows = round(tokens * estimate_ranks_per_token(own_experts * ranks, per_token, ranks) / ranks)
+        return [[rows] * ranks, [rows] * ranks, [choices.numel() // ranks] * ranks]
 
 
 @dataclass
