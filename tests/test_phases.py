@@ -7,6 +7,7 @@ import shutil
 import signal
 from copy import deepcopy
 from itertools import pairwise
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -14,12 +15,11 @@ from transformers import AutoModelForCausalLM
 
 from llm_foundry.distributed.checkpointing.loader import find_checkpoint
 from llm_foundry.distributed.run_config import resolve_config
+from llm_foundry.distributed.runs import driver
 from llm_foundry.distributed.runs.phase_configs import split_phases
 from llm_foundry.distributed.runs.phases import plan_run
 from llm_foundry.distributed.train import build_parser
-from llm_foundry.distributed.training.loop import Pretrainer
 from llm_foundry.distributed.training.schedule import get_lr_factor
-from llm_foundry.shared.scheduler.preemption import StopRequest
 from llm_foundry.shared.tokens.dataset import open_dataset
 from llm_foundry.shared.utils.errors import UserError
 
@@ -105,26 +105,6 @@ def unbroken(flags_of, build_once):
 @pytest.fixture
 def copy(unbroken, tmp_path):
     return shutil.copytree(unbroken, tmp_path / "copy")
-
-
-@pytest.fixture
-def watch(monkeypatch):
-    """Notes each step's rows and the last trainer, and asks to stop after the steps in `stop_at`."""
-
-    class Watch:
-        step, stop_at = 0, ()
-
-    seen, step = Watch(), Pretrainer.train_step
-    seen.rows = {}
-
-    def watched(trainer, number, batch, done):
-        seen.step, seen.trainer = number, trainer
-        seen.rows[number] = [row for micro in batch.micro_batches for row in micro.input_ids.tolist()]
-        return step(trainer, number, batch, done)
-
-    monkeypatch.setattr(Pretrainer, "train_step", watched)
-    monkeypatch.setattr(StopRequest, "reason", lambda *_: "the test" if seen.step in seen.stop_at else None)
-    return seen
 
 
 def edited(phases, number, **keys):
@@ -264,6 +244,26 @@ def test_a_changed_later_phase_goes_on_from_the_end_of_the_one_before(flags_of, 
     run(TRAIN, **flags_of(tmp_path, edited(phases, 3, rope_theta=9000.0)))
     assert_identical(copy, tmp_path)
     assert manifest(copy / "model")["fingerprint"] == manifest(tmp_path / "model")["fingerprint"]
+
+
+def test_an_edit_is_stopped_undone_and_cut_off_before_the_export(flags_of, copy, unbroken, watch, monkeypatch):
+    watch.stop_at = (11,)
+    run(TRAIN, **flags_of(copy), set="phases.long.rope_theta=9000.0")
+    watch.stop_at = ()
+    run(TRAIN, **flags_of(copy))
+    assert_identical(copy, unbroken)
+    with monkeypatch.context() as patch:
+        patch.setattr(driver, "export_to_output", Mock(side_effect=KeyboardInterrupt))
+        assert "same command continues" in call(TRAIN, **flags_of(copy), set="phases.long.rope_theta=7000.0")[1]
+    run(TRAIN, **flags_of(copy), set="phases.long.rope_theta=7000.0")
+    assert json.loads((copy / "model/config.json").read_text())["rope_parameters"]["rope_theta"] == 7000
+
+
+def test_a_finished_run_is_not_passed_off_as_another(flags_of, unbroken, prepared, copy, tmp_path):
+    branch = flags_of(tmp_path) | {"branch_from": unbroken / "checkpoints", "set": "phases.long.rope_theta=9000.0"}
+    assert "has no step left" in refused(TRAIN, **branch)
+    plain = run_flags(prepared, copy, MODEL, **TRAINING | {"max_steps": 20})
+    assert "belongs to a run with phases" in refused(TRAIN, **plain)
 
 
 def test_a_phase_is_removed_and_appended_without_training_the_others(flags_of, phases, copy, unbroken, prepared, watch):

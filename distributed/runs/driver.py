@@ -216,7 +216,7 @@ def _may_replace(job: StageJob, plan: RunPlan, finished: Manifest) -> bool:
     if not (start := plan.first.start) or finished.get("run") != plan.first.run:
         return False
     old, new, steps = finished["settings"], plan.settings, plan.last.total_steps
-    if "phases" in new and start.step < steps and not job.matches(finished):  # a phase is trained again
+    if "phases" in new:  # its model is always the one that the config describes
         return True
     if (finished["counts"]["steps"], old["rewinds"]) != (steps, new["rewinds"]):
         return True

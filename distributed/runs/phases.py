@@ -51,12 +51,14 @@ class RunPlan:
 
 def plan_run(configs: list[PretrainingConfig], ranks: int, own: Checkpoint | None, stored: Manifest | None) -> RunPlan:
     """Plan and check all phases. `own` is the run's newest checkpoint, and `stored` the output folder's job."""
-    if not (phases := [config.phase for config in configs if config.phase]):
+    phases = [config.phase for config in configs if config.phase]
+    if own and ("phases" in own.record) != bool(phases):
+        had, has = ("without", "with") if phases else ("with", "without")
+        advice = f"To go on from it {has} them, give it as --branch-from, with another --checkpoint."
+        raise UserError(f"{own.folder} belongs to a run {had} phases. {advice}")
+    if not phases:
         plan = make_plan(configs[0], ranks, own, stored)
         return RunPlan([(configs[0], plan)], [plan], plan.settings, plan.describe_data())
-    if own and "phases" not in own.record:
-        advice = "To go on from it in phases, give it as --branch-from, with another --checkpoint."
-        raise UserError(f"{own.folder} belongs to a run without phases. {advice}")
     configs = _share_out_validation(configs)
     batch_ranks = [find_batch_ranks(config, own, ranks) for config in configs]
     sized = [_count_batch_ranks(config, each, ranks) for config, each in zip(configs, batch_ranks, strict=True)]
@@ -69,7 +71,7 @@ def plan_run(configs: list[PretrainingConfig], ranks: int, own: Checkpoint | Non
         record = {"phases": outlines, "later_streams": later}
         left[index] = config, replace(plan, paths=last.paths, phase_record=record)
     settings = {key: value for key, value in last.settings.items() if key != "phase"}
-    settings["phases"] = list(map(_get_own_settings, phases, alone))
+    settings["phases"] = {str(number): each for number, each in enumerate(map(_get_own_settings, phases, alone), 1)}
     return RunPlan(left, alone, settings, list(chain(*map(_describe_phase, phases, alone, outlines))))
 
 

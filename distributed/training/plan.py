@@ -241,16 +241,23 @@ def _plan_stretches(
             before["training"] |= {key: coming["training"][key] for key in ("max_steps", "num_train_epochs")}
         changes = diff_settings(before | {"data": None}, coming | {"data": None})
         changes += ["other data"] * (is_remade or before["data"] != coming["data"])
-        if not changes or (first_step > last and "phase" in settings):  # runs/phases.py has compared its steps
+        # runs/outlines.py has compared the steps of a phase, but not those that a branch takes over.
+        is_compared = "phase" in settings and settings["branched_from"] != [start.record["run"], start.step]
+        if not changes or (first_step > last and is_compared):
             return read_stretches(start)
         if first_step > last:
             raise UserError(
                 f"{start.folder} has no step left to train with the changes ({'; '.join(changes[:5])}). Choose another "
-                "--checkpoint for a new run, or raise training.max_steps. export.py gives its weights as they are."
+                f"--checkpoint for a new run, or raise {_name_length(settings)}. "
+                "export.py gives its weights as they are."
             )
     for source, dataset in zip(coming["data"], mixture.datasets, strict=True):
         source |= {"input": dataset.identity(), "contents": dataset.contents()}
     return [*(read_stretches(start) if start else ()), coming]
+
+
+def _name_length(settings: dict[str, Any]) -> str:
+    return "a phase's steps" if "phase" in settings else "training.max_steps"
 
 
 def _get_loss_inputs(stretch: Stretch, stream: DataStream) -> list[Any]:
@@ -282,7 +289,7 @@ def _plan_data_order(
     used = [given.get(name, 0) for name in mixture.names]
     left = mixture.count_steps_left(training, batch_rows, done, used)
     if start and left < 0:
-        advice = "Raise training.max_steps, or choose another --checkpoint."
+        advice = f"Raise {_name_length(settings)}, or choose another --checkpoint."
         raise UserError(f"{start.folder} is past the run's last step, {done + left}. {advice}")
     # A phase's epochs count from its own start.
     steps, counted = (len(phase.steps), [0] * len(used)) if phase else (left, used)
