@@ -213,7 +213,7 @@ def _make_job(config: PretrainingConfig, plan: RunPlan, out: OutputOptions) -> S
 
 def _may_replace(job: StageJob, plan: RunPlan, finished: Manifest) -> bool:
     """Tell whether a finished model gives way without --overwrite: only to further training of its own run."""
-    if not (start := plan.first.start) or finished.get("run") != plan.first.run:
+    if not plan.first.start or finished.get("run") != plan.first.run:
         return False
     old, new, steps = finished["settings"], plan.settings, plan.last.total_steps
     if "phases" in new:  # its model is always the one that the config describes
