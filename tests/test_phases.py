@@ -410,6 +410,13 @@ def test_the_shipped_example_passes_a_dry_run(prepared, data, tmp_path):
     assert "Steps 20,001 to 21,000, phase 3 (long)" in run(TRAIN, **flags, set=given, dry_run=True)
 
 
+def test_the_long_context_recipe_packs_no_short_rows_for_a_given_model(base_model, data, tmp_path):
+    recipe = ROOT / "tools/recipes/long-context.toml"
+    given = [f"model={base_model}", f"input={data}/long.jsonl"]
+    printed = run("tools/run", recipe, output=tmp_path, set=given, dry_run=True)
+    assert "# packed/train:" in printed and "packed/short" not in printed
+
+
 def test_the_report_and_the_card_show_the_phases(copy):
     run("tools/report", input=copy, output=copy / "report")
     page = (copy / "report/report.html").read_text()

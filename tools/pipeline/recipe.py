@@ -104,8 +104,7 @@ def fill_steps(recipe: Recipe, names: "RecipeVariables") -> list[RecipeStep]:
             if ours and theirs and (ours.is_relative_to(theirs) or theirs.is_relative_to(ours)):
                 raise UserError(f"{where}: its output overlaps that of {other.name}.")
         names.steps[name] = step.output
-    used = {name for step in steps for name in step.after}
-    return [step for step in steps if step.name in used or not step.only_if_used]
+    return select_steps(steps, (step.name for step in steps if not step.only_if_used))
 
 
 def select_steps(steps: list[RecipeStep], wanted: Iterable[str]) -> list[RecipeStep]:
