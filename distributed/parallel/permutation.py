@@ -71,7 +71,7 @@ def _sum(copies: Tensor, inverse: Tensor, partial: bool, dtype: torch.dtype) -> 
     if partial:  # keys without a copy all read the first one, which stays in the cache
         present = inverse < len(copies)
         return torch.where(present[..., None], copies[inverse * present], 0).sum(1).to(dtype)
-    return copies.index_select(0, inverse.flatten()).unflatten(0, inverse.shape).sum(1).to(dtype)
+    return torch.unflatten(copies.index_select(0, inverse.flatten()), 0, inverse.shape).sum(1).to(dtype)
 
 
 def _sum_bags(copies: Tensor, order: Tensor, inverse: Tensor) -> Tensor:
