@@ -7,8 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from llm_foundry.distributed.modeling.kernel_selection import DeviceInfo
+from llm_foundry.distributed.modeling import fused_loss
+from llm_foundry.distributed.modeling.architecture import build_model_config
+from llm_foundry.distributed.modeling.kernel_selection import DeviceInfo, select_kernels
 from llm_foundry.distributed.ops.cpu_attention import cpu_attention
+from llm_foundry.distributed.training_config import TrainingConfig
+from llm_foundry.shared.models.meta_model import build_empty_model
+from llm_foundry.shared.utils.errors import UserError
 
 import fake_gpu
 from helpers import main
@@ -86,6 +91,24 @@ def test_a_kernel_that_cannot_be_traced_runs_between_graphs(monkeypatch):
     calls.clear()
     first, *later = count_graphs(compiled, plain, 0.03)
     assert (first > 1, later, len(calls)) == (True, [0, 0], 2 * len(BATCHES))
+
+
+def test_a_gpus_compiled_loss_is_given_up_if_its_gradient_is_wrong(monkeypatch):
+    def choose(**training):
+        model = build_empty_model(build_model_config(LLAMA, 1003, None))
+        training = TrainingConfig(torch_compile_backend="eager", attn_implementation="eager", **training)
+        return select_kernels(model, training, DeviceInfo(torch.device("cpu"), (8, 0), torch.bfloat16))
+
+    def spoiled(logits, *rest, score=fused_loss._score):
+        losses = score(logits, *rest)
+        logits.clamp_(max=0)  # as if the other tokens' probabilities were lost
+        return losses
+
+    assert choose().compile_backend == "eager"
+    monkeypatch.setattr(fused_loss, "_score", spoiled)
+    assert ((kernels := choose()).compiled, kernels.compile_backend) == (True, None)
+    with pytest.raises(UserError, match="the compiled loss, which differs"):
+        choose(torch_compile=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

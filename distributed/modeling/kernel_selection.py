@@ -10,8 +10,10 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from llm_foundry.distributed.modeling import families, fp8
+from llm_foundry.distributed.modeling.fused_loss import CHUNK_LOGITS, LogitTransform, fused_cross_entropy
 from llm_foundry.distributed.ops import attention, elementwise, grouped_mm, recurrences
 from llm_foundry.distributed.ops.attention import Attention
 from llm_foundry.distributed.ops.self_test import KernelTrial, TrialInputs, TrialResult
@@ -210,6 +212,23 @@ def make_compile_operation(training: TrainingConfig) -> KernelOperation:
     )
 
 
+def _make_loss_operation(model: Any, training: TrainingConfig, machine: DeviceInfo) -> KernelOperation:
+    """Return the compiled loss as an operation. It writes its own gradient, which no other check at start-up sees."""
+    backend, vocabulary = training.torch_compile_backend, model.config.get_text_config().vocab_size
+    tokens = min(CHUNK_LOGITS[machine.device.type] // vocabulary + 100, 4096)  # a GPU's code depends on both sizes
+
+    def plain(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+        return torch.nn.functional.cross_entropy(hidden @ weight.T, targets, reduction="sum")
+
+    def fused(hidden: Tensor, weight: Tensor, targets: Tensor) -> Tensor:
+        return fused_cross_entropy(hidden, weight, None, targets, LogitTransform(), compile_backend=backend)
+
+    fast = FastKernel("the compiled loss", lambda: fused, None)
+    return KernelOperation(
+        "torch_compile", "PyTorch", [fast], lambda made: [KernelTrial(plain, made.loss(tokens, vocabulary))]
+    )
+
+
 def select_kernels(model: Any, training: TrainingConfig, machine: DeviceInfo) -> Kernels:
     """Choose for a model that may still be on the meta device."""
     kernels, known, name = Kernels(), families.has_fast_path(model), training.attn_implementation
@@ -228,6 +247,8 @@ def select_kernels(model: Any, training: TrainingConfig, machine: DeviceInfo) ->
     unless = "Liger was asked for" if training.use_liger_kernel else None if known else "an untested family"
     kernels.compiled = bool(choose("compile", make_compile_operation(training), unless))
     kernels.compile_backend = training.torch_compile_backend if kernels.compiled else None
+    if kernels.compiled and machine.capability and not choose("loss", _make_loss_operation(model, training, machine)):
+        kernels.compile_backend = None
     for key, operation in list_operations(model, training, machine).items():
         unless = "compiling fuses it" if kernels.compiled and operation.setting == "use_liger_kernel" else None
         if (kernel := choose(key, operation, unless)) and key != "fp8":

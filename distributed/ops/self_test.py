@@ -91,6 +91,11 @@ class TrialInputs:
     def product(self) -> list[Any]:
         return [self._random(_TOKENS, 256), self._random(128, 256)]
 
+    def loss(self, tokens: int, vocabulary: int) -> list[Any]:
+        targets = torch.randint(vocabulary, (tokens,), generator=self._generator).to(self._device)
+        # Logits this wide let the softmax count in the gradient, and bfloat16 still resolves them.
+        return [self._random(tokens, 64) / 2, self._random(vocabulary, 64), targets]
+
     def norm(self, size: int, offset: float) -> list[Any]:
         return [self._random(*self._tokens, size), self._random(size), 1e-6, offset]
 
