@@ -10,6 +10,7 @@ import os
 import signal
 import sys
 import threading
+import weakref
 from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
@@ -153,6 +154,51 @@ def fake_card(notes):
         patch.object(hardware, "socket", SimpleNamespace(gethostname=lambda: f"node{RANK // 2}")),
         around_step(note),
     ]
+
+
+def largest_pass(notes):
+    from llm_foundry.distributed.modeling.objective import Objective
+
+    forward = Objective.forward
+
+    def noted(objective, batch, *rest):
+        notes["rows"] = max(notes.get("rows", 0), len(batch.input_ids))
+        return forward(objective, batch, *rest)
+
+    return [patch.object(Objective, "forward", noted)]
+
+
+def saved_values(notes):
+    """Note how many values this rank hands over to be copied to the host."""
+    import torch.distributed.checkpoint as dcp
+
+    save = dcp.async_save
+
+    def noted(tensors, **options):
+        notes["saved"] = sum(tensor.numel() for tensor in tensors.values())
+        return save(tensors, **options)
+
+    return [patch.object(dcp, "async_save", noted)]
+
+
+def leftovers(notes):
+    """Note, as each phase's layout is chosen, how many earlier weights are alive and how many groups there are."""
+    from llm_foundry.distributed.runs import driver
+
+    choose, earlier = driver.choose_layout, weakref.WeakSet()
+
+    def note(trainer, number, batch):
+        from llm_foundry.distributed.parallel.shards import to_local
+
+        tensors = [*trainer.optimizer._all, *trainer.optimizer.state().values()]
+        earlier.update(to_local(tensor).untyped_storage() for tensor in tensors)
+
+    def noted(*arguments):
+        notes.setdefault("alive", []).append(len(earlier))
+        notes.setdefault("groups", []).append(dist.get_pg_count())
+        return choose(*arguments)
+
+    return [around_step(note), patch.object(driver, "choose_layout", noted)]
 
 
 def expert_rows(notes):

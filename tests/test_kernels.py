@@ -147,6 +147,16 @@ def test_each_family_computes_the_same_with_all_fast_kernels(monkeypatch, name):
     assert (ours - theirs).norm() < 0.05 * theirs.norm()
 
 
+def test_a_run_leaves_no_kernel_in_transformers_for_the_next_phase(prepared, tmp_path, monkeypatch):
+    from transformers.models.llama import modeling_llama
+
+    calls, own = fake_gpu.install(monkeypatch, "liger"), modeling_llama.apply_rotary_pos_emb
+    monkeypatch.setattr(DeviceInfo, "detect", lambda device, bf16: DeviceInfo(device, (7, 0), torch.float32))
+    run(TRAIN, **run_flags(prepared, tmp_path, max_steps=1))
+    assert "liger_kernel.transformers.functional.liger_rope" in calls
+    assert modeling_llama.apply_rotary_pos_emb is own
+
+
 def test_torchs_own_flash_attention_takes_our_arguments():
     """Its shapes are all that it has without a GPU."""
     documents = Documents.from_positions(torch.arange(8).repeat(1, 2)).map(lambda tensor: tensor.to("meta"))

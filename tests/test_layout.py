@@ -18,7 +18,7 @@ from llm_foundry.shared.models.meta_model import build_empty_model
 from llm_foundry.shared.utils.errors import UserError
 
 from helpers import TRAIN, main, manifest, refused, run, write
-from training_helpers import KNOWN, LLAMA, assert_same_run, build, metrics, on_ranks, packed, run_flags
+from training_helpers import KNOWN, LLAMA, assert_same_run, build, metrics, on_ranks, packed, run_flags, weights
 
 pytestmark = pytest.mark.xdist_group("layout")
 
@@ -46,12 +46,24 @@ def runs(prepared, tmp_path_factory):
     run(TRAIN, **flags("one"))
     experts = {"model": KNOWN["mixtral"], "global_batch_tokens": 12 * 32}
     run(TRAIN, **flags("one-experts", **experts))
+    frozen = experts | {"train_only": ["self_attn"], "max_steps": 2}
+    run(TRAIN, **flags("one-frozen", **frozen))
     one_row = {"per_device_train_batch_size": 1, "global_batch_tokens": 12 * 32}
+
+    def in_phases(name, parallel, **training):
+        sections = {"parallel": parallel, "phases": [{"steps": 1}] * 3}
+        settings = OPEN | {"max_steps": None, "lr_scheduler_type": "constant"} | training
+        return {"flags": run_flags(prepared, root / name, LLAMA, sections, **settings), "hooks": ["leftovers"]}
+
     jobs = {
-        "roomy": job("roomy", "fake_card", [2**30] * 4),
+        "phases-ddp": in_phases("phases-ddp", {"context": 2}),
+        "phases-fsdp": in_phases("phases-fsdp", ONCE | {"replicate": 2}, gradient_checkpointing=True),
+        "roomy": job("roomy", "fake_card", [2**30] * 4) | {"hooks": ["fake_card", "saved_values"]},
         "tight": job("tight", "fake_card", [2**30, 2**30, 900_000, 2**30]),
         "too small": job("too small", "fake_card", [1000] * 4, max_steps=1),
         "once": job("once", "collectives", parallel=ONCE | {"replicate": 2, "expert": 2}, **experts | one_row),
+        "frozen": job("frozen", "collectives", parallel={"expert": 2}, **frozen),
+        "large passes": job("large passes", "largest_pass", per_device_train_batch_size=64, max_steps=1),
         "bf16-once": job("bf16-once", "collectives", parallel=ONCE, bf16=True, **one_row),
         "bf16-each": job("bf16-each", "collectives", parallel={"strategy": "fsdp"}, bf16=True, **one_row),
     }
@@ -86,6 +98,27 @@ def test_gradients_that_are_reduced_once_a_step_are_those_of_one_process(runs):
     # Sums of micro-batches in bfloat16 would move the first step's norm by about 1e-4 of itself.
     norms = [metrics(root / f"bf16-{name}", "grad_norm")[0] for name in ("once", "each")]
     assert norms[0] == pytest.approx(norms[1], rel=1e-6)
+
+
+@pytest.mark.parametrize("name", ["phases-ddp", "phases-fsdp"])
+def test_a_phase_leaves_neither_weights_nor_new_process_groups_to_the_next(runs, name):
+    for rank in runs[1][name]:
+        assert rank["alive"] == [0, 0, 0]
+        assert rank["groups"][0] < rank["groups"][1] == rank["groups"][2]
+
+
+def test_frozen_experts_may_be_spread_over_ranks(runs):
+    assert_same_run(runs[0] / "frozen", runs[0] / "one-frozen", 1e-5)
+
+
+def test_no_pass_at_start_up_or_in_validation_is_larger_than_a_steps(runs):
+    assert [rank["rows"] for rank in runs[1]["large passes"]] == [6] * 4
+
+
+def test_replicas_share_the_host_memory_of_a_checkpoint(runs):
+    root, outcomes = runs
+    whole = 3 * sum(weight.numel() for weight in weights(root / "roomy").values())  # with AdamW's two moments
+    assert [rank["saved"] for rank in outcomes["roomy"]] == pytest.approx([whole / 4] * 4, rel=0.02)
 
 
 @pytest.mark.parametrize("layers", [0, 1, 3, 9])
@@ -163,6 +196,14 @@ def test_a_model_that_cannot_be_estimated_gets_a_cautious_guess(monkeypatch):
     assert summarize(*resolve(WIDE, nodes(16))) == ("fsdp", 2, True)
     monkeypatch.setattr(auto, "build_empty_model", None)  # on a CPU, no model is even built
     assert summarize(*resolve(WIDE, None)) == ("ddp", 2, False)
+
+
+def test_an_offloaded_model_is_in_host_memory_once():
+    def count_replicas(offload):
+        parallel = ParallelConfig(strategy="fsdp", reshard_after_forward=True, cpu_offload=offload)
+        return resolve(WIDE, nodes(network_gbits=20), 16, parallel, per_device_train_batch_size=1)[1].replicate
+
+    assert (count_replicas(False), count_replicas(True)) == (4, 1)
 
 
 def test_a_micro_batch_that_sets_the_global_batch_is_not_chosen():

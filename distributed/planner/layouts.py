@@ -132,7 +132,8 @@ class CostEstimator:
         if ranks == 1 or given.strategy == "ddp":
             return found
         whole_nodes = [ranks // size for size in _divisors(ranks)[1:] if size % per_node == 0 or size == ranks]
-        for replicas in _keep(given.replicate, whole_nodes):
+        # Each offloaded replica would take its room in host memory, which is not estimated.
+        for replicas in _keep(given.replicate, [1] if given.cpu_offload else whole_nodes):
             for degree in _keep(given.expert, _divisors(ranks // replicas) if work.sizes.experts_per_token else [1]):
                 parallel = replace(given, strategy="fsdp", replicate=replicas, expert=degree)
                 try:

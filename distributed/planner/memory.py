@@ -1,6 +1,7 @@
 """Peak memory: the most bytes that a rank's tensors take during a step.
 
 Activations are what autograd saves in a short pass with fake tensors, scaled to the micro-batch. The rest is counted.
+A compiled dense layer saves about a third less. That is not counted on, since compiling may fail and fall back.
 """
 
 import math

@@ -134,7 +134,8 @@ def build_trainer(
         f"{count_stock_parameters(model):,} parameters{trained} on {layout}, in {precision}: "
         f"{plan.total_steps:,} steps of {stream.batch_rows:,} rows of {seq_len:,} tokens"
     )
-    rows = training.micro_batch_rows
+    # No pass may be larger than a step's, for which the layout was chosen.
+    rows = min(training.micro_batch_rows, -(-stream.batch_rows * config.parallel.context // world.size))
     collate = Collator(
         plan.mixture.datasets, rows, world, plan.masking, training.ignore_token_ids, config.parallel.context
     )

@@ -109,7 +109,8 @@ class Pretrainer(StepRunner):
         training, is_main = self.training, self.layout.world.is_main
         validation_seconds, pending, note = self.validate_and_log(state), [], ""
         progress = show_progress("training", self.total_steps, state.step, quiet=not is_main)
-        with self.saver, progress as report, collect_in_step(self.layout.world.size) as collect_garbage:
+        patches = self.objective.patches  # one may be of transformers' module, which the next phase's model shares
+        with patches, self.saver, progress as report, collect_in_step(self.layout.world.size) as collect_garbage:
             self.speed.start_step()
             for step, batch in self.dataloader.iterate(range(state.step + 1, self.total_steps + 1)):
                 is_profiled = is_main and step == training.profile_step
@@ -144,7 +145,7 @@ class Pretrainer(StepRunner):
     def save_checkpoint(self, state: TrainState) -> None:
         tensors = get_model_tensors(self.objective.model) | get_training_tensors(self.objective, self.optimizer)
         own = {"progress": asdict(state), "milestone": self.training.is_milestone(state.step)}
-        self.saver.save(tensors, self.run_record | own)
+        self.saver.save(self.layout.select_to_save(tensors), self.run_record | own)
 
     def get_stop_reason(self, step: int, validation_seconds: float) -> str | None:
         """Return why any rank must stop before the last step: a signal, or too little time for another step."""

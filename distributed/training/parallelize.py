@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
 from itertools import chain
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -28,6 +29,9 @@ from llm_foundry.distributed.training_config import ParallelConfig
 from llm_foundry.shared.training.world import World
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.logs import log
+
+# A later phase takes an earlier one's meshes again. NCCL keeps each group's buffers on the card until the job ends.
+_MESHES: WeakKeyDictionary[World, dict[tuple[Any, ...], DeviceMesh]] = WeakKeyDictionary()
 
 
 class ParallelLayout:
@@ -53,10 +57,12 @@ class ParallelLayout:
             log.warning("parallel.cpu_offload needs two ranks or more, and has no effect on one.")
 
     def _mesh(self, **sizes: int) -> DeviceMesh:
-        mesh = init_device_mesh(self.world.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
-        for group in mesh.get_all_groups():  # a mesh ignores the default group's timeout
+        meshes, key = _MESHES.setdefault(self.world, {}), tuple(sizes.items())
+        if key not in meshes:
+            meshes[key] = init_device_mesh(self.world.device.type, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
+        for group in meshes[key].get_all_groups():  # a mesh ignores the default group's timeout
             group.set_timeout(self._timeout)
-        return mesh
+        return meshes[key]
 
     def __str__(self) -> str:
         kind = f" as {self.replicas} replica(s) of {self.shards} shard(s)" if self.mesh else ""
@@ -118,8 +124,8 @@ class ParallelLayout:
     def finish_gradients(self, weights: Sequence[Tensor]) -> Tensor:
         """Make all gradients means over the ranks, and return their norm, which is the same on each."""
         grads = [to_local(weight.grad) for weight in weights if weight.grad is not None]
-        if self.dispatcher:  # an expert sums over the tokens of several ranks before FSDP averages
-            stacks = [weight.grad for weight in weights if is_expert_stack(weight) and weight.grad is not None]
+        stacks = [weight.grad for weight in weights if is_expert_stack(weight) and weight.grad is not None]
+        if self.dispatcher and stacks:  # an expert sums over the tokens of several ranks before FSDP averages
             torch._foreach_div_([to_local(grad) for grad in stacks], self.expert_degree)
         squares = torch.stack(torch._foreach_norm(grads)).square().sum().to(self.world.device)
         if self.sharded and self.mesh:
@@ -132,6 +138,16 @@ class ParallelLayout:
                 weight.grad = None
         else:  # they lie in DDP's buckets, and new ones would take the same room again
             torch._foreach_zero_([weight.grad for weight in weights if weight.grad is not None])
+
+    def select_to_save(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Return this replica's share of a checkpoint, so that the replicas do not each copy all of it to the host."""
+        shares: list[dict[str, Tensor]] = [{} for _ in range(self.replicas)]
+        sizes = [0] * self.replicas
+        for name, tensor in sorted(tensors.items(), key=lambda item: (-item[1].numel(), item[0])):
+            least = sizes.index(min(sizes))
+            shares[least][name] = tensor
+            sizes[least] += tensor.numel()
+        return shares[self.world.rank // self.shards]
 
     def wrap(self, objective: Objective, example: MicroBatch) -> nn.Module:
         """Return what the loop calls, once the model has its weights."""
