@@ -93,6 +93,18 @@ def test_a_kernel_that_cannot_be_traced_runs_between_graphs(monkeypatch):
     assert (first > 1, later, len(calls)) == (True, [0, 0], 2 * len(BATCHES))
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["mixtral", "granitemoehybrid", "qwen3_5_text"])
+def test_a_layer_of_several_graphs_is_not_compiled_anew_for_other_documents(name):
+    compiled = build(KNOWN[name], torch_compile=True, torch_compile_backend="counting", gradient_checkpointing=True)
+    counts = []
+    for batch in BATCHES:
+        GRAPHS.clear()
+        compiled(batch).backward()
+        counts.append(len(GRAPHS))
+    assert (counts[0] > 1, counts[1:]) == (True, [0, 0])
+
+
 def test_a_gpus_compiled_loss_is_given_up_if_its_gradient_is_wrong(monkeypatch):
     def choose(**training):
         model = build_empty_model(build_model_config(LLAMA, 1003, None))

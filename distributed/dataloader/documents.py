@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)  # of a frozen one, torch 2.11 guards every field, and compiles anew for other `bounds`
 class Documents:
     """Where a micro-batch's documents begin and end, in the forms that kernels take."""
 
