@@ -157,6 +157,15 @@ def test_a_run_leaves_no_kernel_in_transformers_for_the_next_phase(prepared, tmp
     assert modeling_llama.apply_rotary_pos_emb is own
 
 
+def test_a_rank_with_other_kernels_is_named(caplog):
+    class ThreeRanks(type(WORLD)):
+        def all_gather(self, names):
+            return [names, names, names | {"attention": "torch_varlen"}]
+
+    verify_model(build(LLAMA), ThreeRanks(WORLD.device), 16, packed_data=True)
+    assert "Rank 2 has other kernels (attention: torch_varlen)" in caplog.text
+
+
 def test_torchs_own_flash_attention_takes_our_arguments():
     """Its shapes are all that it has without a GPU."""
     documents = Documents.from_positions(torch.arange(8).repeat(1, 2)).map(lambda tensor: tensor.to("meta"))

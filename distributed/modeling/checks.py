@@ -42,6 +42,7 @@ def verify_model(objective: Objective, world: World, seq_len: int, packed_data: 
         return world.any(not errors.median() <= limit)
 
     world.barrier()  # ranks finish loading at different times, and the first pass is a collective
+    _compare_kernels(objective, world)
     with eval_mode(objective), _disable_fp8(objective):
         own = [_compute_reference_logits(objective, probe(start, other, 2 * half))[:, :half] for other in others]
         if world.any(not own[0].isfinite().all()):
@@ -90,6 +91,15 @@ def check_context_parallel(config: Any, training: TrainingConfig, ranks: int, ro
                 f"{setting}{cause} needs rows of a multiple of {multiple} tokens, also for validation, and some have "
                 f"{length:,}. Pack them with another --seq-len."
             )
+
+
+def _compare_kernels(objective: Objective, world: World) -> None:
+    """Warn of a rank that chose other kernels, as on a node without a compiler. Only rank 0's choice is logged."""
+    first, *others = world.all_gather(objective.kernel_names)
+    for rank, names in enumerate(others, 1):
+        if changed := [f"{key.replace('_', ' ')}: {name}" for key, name in names.items() if name != first.get(key)]:
+            log.warning(f"Rank {rank} has other kernels ({', '.join(changed)}), and all ranks wait for the slowest.")
+            return
 
 
 def _find_context_obstacle(model: Any, training: TrainingConfig) -> str | None:
