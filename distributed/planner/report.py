@@ -36,6 +36,7 @@ class PlannerOptions:
     nodes: int | None = None
     mfu: float | None = None
     json: bool = False
+    phase: int | None = None
 
 
 def get_default_seq_len(config: Any) -> int:
@@ -118,7 +119,7 @@ def estimate_run(
         | {key: getattr(hardware, key) for key in ("per_node", "node_gbits", "network_gbits")},
         "estimates": {
             "as_configured": as_configured,
-            "suggested": _add_set_flags(_summarize_cost(best, tokens), training),
+            "suggested": _add_set_flags(_summarize_cost(best, tokens), training, options.phase),
             "learning_rate": float(f"{rate:.2g}"),
             "global_batch_tokens": batch,
         },
@@ -178,7 +179,7 @@ def _summarize_cost(cost: StepCost, tokens: int) -> dict[str, Any]:
     }
 
 
-def _add_set_flags(summary: dict[str, Any], training: TrainingConfig) -> dict[str, Any]:
+def _add_set_flags(summary: dict[str, Any], training: TrainingConfig, phase: int | None) -> dict[str, Any]:
     """Add the words for --set, which must agree with the rest of the user's config."""
     settings = dict(summary["settings"])
     if training.gradient_accumulation_steps:
@@ -187,7 +188,12 @@ def _add_set_flags(summary: dict[str, Any], training: TrainingConfig) -> dict[st
     if training.gradient_checkpointing_layers is not None:
         settings["training.gradient_checkpointing_layers"] = summary["recomputed_layers"]
     notes = []
-    for key, most in (("warmup_steps", 0.1), ("decay_steps", 0.5)):
+    if phase:
+        settings["training.steps"] = settings.pop("training.max_steps")
+        settings = {f"phases.{phase}.{key.partition('.')[2]}": value for key, value in settings.items()}
+        notes.append("Later phases keep these keys, unless they set their own.")
+    # In a phase, either key would start a new schedule.
+    for key, most in () if phase else (("warmup_steps", 0.1), ("decay_steps", 0.5)):
         if (getattr(training, key) or 0) > (limit := math.ceil(most * settings["training.max_steps"])):
             settings[f"training.{key}"] = limit
             notes.append(f"For this length, training.{key} is shortened from {getattr(training, key):,} to {limit:,}.")
@@ -223,6 +229,8 @@ def print_plan(
     print("  --set", *estimates["suggested"]["set"])
     for note in estimates["suggested"]["notes"]:
         print(f"  {note}")
+    if options.phase:
+        return
     print(
         f"\nLearning rate: about {estimates['learning_rate']:.1e} with AdamW from scratch, at a global batch of about "
         f"{estimates['global_batch_tokens']:,} tokens. The config has {training.learning_rate:.1e}."

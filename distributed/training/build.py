@@ -130,9 +130,10 @@ def build_trainer(
     verify_model(objective, world, seq_len, is_packed)
     precision = "bfloat16" if objective.bf16 else "float32"
     trained = f", {model.num_parameters(only_trainable=True):,} of them trained," if training.is_partial else ""
+    steps = len(config.phase.steps) if config.phase else plan.total_steps
     log.info(
         f"{count_stock_parameters(model):,} parameters{trained} on {layout}, in {precision}: "
-        f"{plan.total_steps:,} steps of {stream.batch_rows:,} rows of {seq_len:,} tokens"
+        f"{steps:,} steps of {stream.batch_rows:,} rows of {seq_len:,} tokens"
     )
     # No pass may be larger than a step's, for which the layout was chosen.
     rows = min(training.micro_batch_rows, -(-stream.batch_rows * config.parallel.context // world.size))
