@@ -404,6 +404,14 @@ def test_a_dry_run_refuses_rows_that_a_late_phases_ranks_cannot_share(flags_of, 
     assert "In phase 3 (long): parallel.context" in refused(TRAIN, **flags, set="phases.3.context=3", dry_run=True)
 
 
+def test_the_planners_advice_for_a_phase_changes_no_step(flags_of, copy):
+    flags = {"config": flags_of(copy)["config"], "phase": 3, "card": "H100", "gpus": 1, "json": True}
+    assert "that phase's --seq-len" in refused("distributed/plan", **flags)
+    advice = json.loads(run("distributed/plan", **flags, seq_len=64))["estimates"]["suggested"]["set"]
+    assert "phases.3.steps=4" in advice
+    assert "goes back" not in run(TRAIN, **flags_of(copy), set=advice, dry_run=True)
+
+
 def test_the_shipped_example_passes_a_dry_run(prepared, data, tmp_path):
     given = [f"phases.cooldown.sources={data}/better", f"phases.long.sources={data}/long"]
     flags = run_flags(prepared, tmp_path) | {"config": EXAMPLE}
