@@ -75,14 +75,16 @@ class Objective(nn.Module):
         return cast(Tensor, self.model(input_ids=batch.input_ids, **inputs).logits)
 
     def compute_hidden(self, batch: MicroBatch) -> Tensor:
-        """Run the model up to its output layer, which is left a single token to work on."""
-        caught = []
+        """Run the model up to its output layer, which is left a single token and gives zeros for it."""
+        head, caught = self.model.get_output_embeddings(), []
 
         def catch(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
             caught.append(inputs[0])
             return inputs[0][..., :1, :].detach()
 
-        with self.model.get_output_embeddings().register_forward_pre_hook(catch):
+        with head.register_forward_pre_hook(catch), Patches() as patches:
+            # Autocast would cast the whole weight, even for one token.
+            patches.set(head, "forward", lambda token: token.new_zeros(*token.shape[:-1], len(head.weight)))
             self.compute_logits(batch)
         return caught[0]
 

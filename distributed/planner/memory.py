@@ -111,7 +111,7 @@ def estimate_peak_memory(work: Workload, per_token: list[float]) -> MemoryEstima
         in_backward = held + value * head_grad + 4 * layer_grad  # the layer before is being reduced
         at_end = value * sizes.rest + 4 * sizes.trained_rest + 4 * layer_grad
     else:
-        held = whole = 2 * (sum(layers[recomputed:]) + head) if value == 2 else 0  # autocast's copies
+        held = whole = 2 * sum(layers[recomputed:]) if value == 2 else 0  # autocast's copies
         in_backward, at_end = held + 4 * head_grad, 8 * head_grad
     exchanged = max(min(for_muon / shards, BUCKET_VALUES), sizes.largest / degree)
     orthogonalised = max(min(for_muon / work.ranks, BATCH_VALUES), sizes.largest / degree)
