@@ -9,7 +9,7 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 
 from llm_foundry.distributed.dataloader.batches import MicroBatch, RankBatch
 from llm_foundry.distributed.modeling.architecture import build_model_config
-from llm_foundry.distributed.modeling.experts import ExpertLayer
+from llm_foundry.distributed.modeling.experts import ExpertLayer, _route
 from llm_foundry.distributed.modeling.families import find_expert_layers
 from llm_foundry.distributed.modeling.weights import iter_pretrained_weights
 from llm_foundry.distributed.ops.grouped_mm import looped_mm
@@ -118,6 +118,20 @@ def test_a_routers_product_is_done_once():
     flops = {name.split("layers.0.")[-1]: sum(found.values()) for name, found in counter.get_flop_counts().items()}
     assert flops["mlp.gate"] == 16 * 2 * 32 * 8
     assert flops["mlp.experts"] == 16 * 2 * 2 * 3 * 32 * 24
+    assert not any(count for name, count in flops.items() if name.endswith("lm_head"))
+
+
+def test_a_router_may_return_its_logits_last():
+    """As Granite's does in transformers 5.17."""
+    logits = torch.randn(3, 8)
+    shares, choices = logits.topk(2)
+
+    class Router:
+        def forward(self, hidden_states):
+            return choices, shares, logits
+
+    first, routed, _ = _route(Router(), None)
+    assert first is choices and routed[0] is logits and routed[1] is shares
 
 
 def test_layers_share_their_graphs_however_many_rows_arrive():

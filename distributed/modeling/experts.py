@@ -67,8 +67,9 @@ class ExpertLayer:
 
 def _route(router: Any, hidden_states: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor], Tensor]:
     """Run a router, and put its logits with the experts' shares, which are all that a model hands on to them."""
-    logits, shares, choices = type(router).forward(router, hidden_states)
-    return logits, (logits, shares), choices
+    first, shares, last = type(router).forward(router, hidden_states)
+    logits = first if first.is_floating_point() else last  # Granite has them last in transformers 5.17
+    return first, (logits, shares), last
 
 
 def _gate(projected: Tensor, shares: Tensor, activation: Callable[[Tensor], Tensor]) -> Tensor:
