@@ -80,10 +80,11 @@ def _list_fsdp_collectives(work: Workload, ranks: int, stride: int, weights: flo
     reduce = _make_reduce_scatter(work, ranks, stride, trained, layers)
     if not work.parallel.reshard_after_forward:
         return [Collective("all_gather", ranks, stride, size, "first forward", size / layers, layers), reduce]
+    reached = min(layers - work.sizes.frozen_layers + work.parallel.prefetch_layers, layers)
     forward, backward = work.accumulation + work.counting_passes, work.accumulation
     return [
         Collective("all_gather", ranks, stride, size * forward, "forward", size / layers, layers * forward),
-        Collective("all_gather", ranks, stride, size * backward, "backward", 0, layers * backward),
+        Collective("all_gather", ranks, stride, size * backward * reached / layers, "backward", 0, reached * backward),
         reduce,
     ]
 

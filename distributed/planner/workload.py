@@ -30,6 +30,8 @@ class ModelSizes:
     attention_layers: int
     heads: tuple[int, int, int]
     """The query heads, the key and value heads, and the size of one."""
+    frozen_layers: int
+    """The first ones, which the backward pass does not reach."""
     trained: int
     """Those that are not frozen, and of them those in experts, outside the layers, and in the output layer."""
     trained_experts: int
@@ -52,7 +54,10 @@ class ModelSizes:
         per_layer, balanced = len(routed[0][0].weight) if routed else 0, routed and model.config.router_aux_loss_coef
         shape = config.hidden_size, config.vocab_size, per_layer, top_k, bool(balanced)
         attention = len(get_attention_windows(model)), get_head_sizes(model)
-        return cls(dense, experts, rest, sum(matrices), max(matrices, default=0), *shape, *attention, *counts)
+        embedding = model.get_input_embeddings().parameters()
+        first = next((number for number, own in enumerate(layers) if trained.intersection(own)), len(layers))
+        frozen = 0 if trained.intersection(embedding) else first
+        return cls(dense, experts, rest, sum(matrices), max(matrices, default=0), *shape, *attention, frozen, *counts)
 
     @property
     def total(self) -> int:
