@@ -18,7 +18,6 @@ from llm_foundry.distributed.training.loop import Pretrainer, get_training_tenso
 from llm_foundry.distributed.training.muon import orthogonalise
 from llm_foundry.distributed.training.optimizer import get_hidden_matrix_names
 from llm_foundry.shared.models.meta_model import build_empty_model
-from llm_foundry.shared.scheduler.preemption import StopRequest
 from llm_foundry.shared.tokens.dataset import open_dataset
 from llm_foundry.shared.utils.config import read_config
 from llm_foundry.shared.utils.errors import UserError
@@ -27,26 +26,6 @@ from helpers import ENCODE, PACK, ROOT, TRAIN, call, main, read_jsonl, refused, 
 from training_helpers import LLAMA, history, metrics, packed, run_flags, saved, weight_bytes
 
 REWIND, SHOW, VALIDATE = (f"distributed/{name}" for name in ("rewind", "show_batch", "validate"))
-
-
-@pytest.fixture
-def watch(monkeypatch):
-    """Notes each step's rows and trainer, and asks to stop after the steps in `stop_at`."""
-
-    class Watch:
-        stop_at = ()
-
-    seen, step = Watch(), Pretrainer.train_step
-    seen.rows = {}
-
-    def watched(trainer, number, batch, done):
-        seen.step, seen.trainer = number, trainer
-        seen.rows[number] = [row for micro in batch.micro_batches for row in micro.input_ids.tolist()]
-        return step(trainer, number, batch, done)
-
-    monkeypatch.setattr(Pretrainer, "train_step", watched)
-    monkeypatch.setattr(StopRequest, "reason", lambda *_: "the test" if seen.step in seen.stop_at else None)
-    return seen
 
 
 def test_stops_in_warmup_at_an_epochs_end_and_in_decay_change_nothing(prepared, tmp_path, watch):

@@ -1,4 +1,10 @@
-"""A run's history: the stretches of steps that were trained with the same data and settings."""
+"""A run's history: the stretches of steps that were trained with the same data and settings.
+
+A model's manifest lists them under `stretches`, each with `first_step`, `last_step`, `batch_rows`, the `training` keys
+that affect the weights, and under `data` each source's `input`, `key`, `contents`, `weight` or `epochs`, and the `rows`
+taken. Its `mixture` sums each source's `epochs`, `tokens` and `share`, taking every row to be as full as the source's
+mean. Rehydrated rows add `most_repeats` and `unique_epochs`.
+"""
 
 from collections import Counter
 from pathlib import PurePath

@@ -1,4 +1,14 @@
-"""Finding, checking and loading pretraining's checkpoints. shared/models/checkpoints.py describes their folders."""
+"""Finding, checking and loading pretraining's checkpoints. shared/models/checkpoints.py describes their folders.
+
+Beside `format_version`, trainer.json has the `run`, its `settings`, `rewinds`, `stretches`, `progress`, `ranks` and
+`total_steps`; `contents`, the hashes of the data and the initial weights; `files` with their sizes, their `checksums`,
+and its own `record_checksum`; `streams`, which fix each step's rows, and the data's `paths`; and with phases, `phases`,
+`batch_ranks` and `later_streams`.
+
+With LoRA, an adapted layer has `lora_A`, `lora_B` and `lora_scale` beside its frozen `weight`, and stands for weight +
+scale x B A. Tensors whose names end in `_new_rows` repeat rows of their matrix. `routing.load` has the last step's
+choices of experts per token.
+"""
 
 import math
 from collections.abc import Callable

@@ -1,4 +1,8 @@
-"""Weight initialisation and loading of pretrained weights, a tensor at a time so that no process holds them all."""
+"""Weight initialisation and loading of pretrained weights, a tensor at a time so that no process holds them all.
+
+There is one exception, which the log reports: outside the fast path, each rank loads a model whole once if transformers
+must convert its stored weights.
+"""
 
 import json
 from collections.abc import Callable, Container, Iterator

@@ -1,4 +1,8 @@
-"""Validation during pretraining: the loss and the bits per byte on held-out rows."""
+"""Validation during pretraining: the loss and the bits per byte on held-out rows.
+
+Bits per byte are the loss of all targets, divided by their length in UTF-8 bytes. EOS adds loss but no bytes. A
+document's first token adds neither, since nothing predicts it.
+"""
 
 import json
 import math

@@ -1,4 +1,8 @@
-"""Energy and emissions of a run, measured by CodeCarbon: each node once, summed over all restarts."""
+"""Energy and emissions of a run, measured by CodeCarbon: each node once, summed over all restarts.
+
+It measures a node's CPUs and memory, and only the run's own GPUs. The total includes work that a kill lost, up to the
+last logged step.
+"""
 
 import logging
 import socket

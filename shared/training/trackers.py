@@ -2,6 +2,9 @@
 
 `metrics.jsonl` is the history. A restart gives each tracker all of it: one that stores locally replaces its
 run with that, and a server is sent only the steps that it lacks.
+
+After rewind.py, each gets a new run with the history up to that step. Trackio stores locally unless TRACKIO_SPACE_ID or
+TRACKIO_SERVER_URL is set. An offline run's files are for `wandb sync`, or `TRACKIO_DIR=… trackio show`.
 """
 
 import os

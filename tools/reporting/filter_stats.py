@@ -51,7 +51,7 @@ _MEANINGS = {
     r"contaminated": "shares text with a benchmark",
     r"no_score": "it has no score to select it by",
     r"in_positives": "it is one of the good examples too, so it is no bad one",
-    r"not_sampled": "not drawn into the classifier's training sample",
+    r"not_sampled": "not drawn into the sample",
     r"low_score": "a classifier or a judge scored it too low",
     r"malformed": "could not be read as a record",
     r"over_budget": "past the budget of tokens; this stage counts packed rows, not documents",
