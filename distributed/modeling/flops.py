@@ -1,4 +1,10 @@
-"""FLOPs per token and active parameters, for MFU and for planning."""
+"""FLOPs per token and active parameters, for MFU and for planning.
+
+Forward and backward, a token costs 6 x the weights that it is multiplied with, or 4 x the frozen ones. Those are only
+its own experts, and no untied input embedding. An attention layer adds 12 x heads x head size x the tokens attended to,
+a Gated DeltaNet 18 x value heads x key size x value size, and a Mamba-2 layer 12 x heads x state size x head size.
+Layers before the first trained weight cost their forward pass alone.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -18,7 +24,7 @@ from llm_foundry.shared.models.meta_model import is_masked_lm
 
 @dataclass(frozen=True)
 class ModelFlops:
-    """The FLOPs that a model spends on documents, as docs/architectures.md counts them."""
+    """The FLOPs that a model spends on documents."""
 
     per_token: float
     per_pair: float

@@ -5,6 +5,8 @@
 
 Both are over the tokens of the global batch without padding, and averaged over the layers. The choices carry no
 gradient, so once they are known each micro-batch can add its own part of the gradient.
+
+As in transformers, an even load gives a balance loss of the number of experts per token.
 """
 
 from collections.abc import Callable, Sequence

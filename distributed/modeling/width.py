@@ -3,6 +3,9 @@
 In a model m times as wide as training.base_width, the hidden matrices start √m times smaller and AdamW moves them m
 times more slowly. muP also divides the logits by m. Here the last norm does that: its gain starts at 1/m and moves m
 times more slowly, which under Adam is the same, and leaves an output layer free to be tied to the embedding.
+
+Routers and experts count as hidden matrices. Rate x weight decay stays as it is at the base width. Muon's rate is not
+scaled, since its steps already suit any width. The logged rate is the config's.
 """
 
 from typing import Any

@@ -1,4 +1,9 @@
-"""Published rules for a run's epochs, learning rate, batch and weight decay. docs/scaling.md has their sources."""
+"""Published rules for a run's epochs, learning rate, batch and weight decay. docs/scaling.md has their sources.
+
+Kim et al. publish no formula. Our two fits are within a factor of 2 of each of the 16 runs that they tuned, with 150M
+to 1.4B parameters on 0.2 to 1.7 billion tokens of English. The schedule is Bergsma et al.'s: 10% warmup, then linear to
+0.
+"""
 
 import math
 

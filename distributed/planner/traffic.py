@@ -1,4 +1,18 @@
-"""The collectives of one step on one rank: the formulas of docs/scaling.md."""
+"""The collectives of one step on one rank.
+
+With A passes and T tokens on each rank, and S shards in a replica, the bytes of whole tensors are:
+
+    all-gather            2 a parameter, or 4 A with reshard_after_forward    hidden by one forward pass, or each
+    reduce-scatter        4 a trained parameter, or 4 A with sync_each_batch  by the last backward pass, or each
+    replicas' all-reduce  4 / S a trained parameter                           by the last backward pass
+    experts               8 T x ranks that hold a token's experts x width, a layer
+    context               8 T x (query and key heads) x head size, a layer
+    Muon                  4 / ranks a parameter, and 2 / S among replicas
+
+Nothing hides the last three, nor the first gather and the last reduction of the embedding, the output layer and one
+layer. Experts that X ranks share out are sharded over S / X. Groups that span nodes share the network, and take 5 µs a
+rank for each of FSDP's calls.
+"""
 
 import math
 from dataclasses import dataclass

@@ -1,4 +1,10 @@
-"""The training loop of pretraining, for any number of ranks."""
+"""The training loop of pretraining, for any number of ranks.
+
+A step that does not log, validate or save only queues work on the GPU, so a skipped step is noticed at the next logged
+one. These still synchronise in every pass: expert parallelism, for the sizes of its all-to-all; grouped products below
+compute capability 9; flash-linear-attention's index of chunks; cpu_offload, eager attention, masked models, and
+families outside the fast path.
+"""
 
 import math
 import time

@@ -154,7 +154,7 @@ def _count_syncs(learner: StepRunner, on_host: MicroBatch, title: str) -> CheckR
         torch.cuda.set_sync_debug_mode("default")
     places = [f"{each.filename}:{each.lineno}" for each in caught if "called a synchronizing" in str(each.message)]
     used, older = learner.objective.kernel_names, torch.cuda.get_device_capability() < (9, 0)
-    if "flash-linear-attention" in used.values() or ("grouped_product" in used and older):  # as docs/kernels.md lists
+    if "flash-linear-attention" in used.values() or ("grouped_product" in used and older):  # as training/loop.py lists
         return CheckResult("models", title, "measured", {"waits": len(places)}, ", ".join(sorted(set(places))))
     return CheckResult.from_limits("models", title, ", ".join(sorted(set(places))), waits=(len(places), 0))
 

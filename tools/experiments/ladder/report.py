@@ -1,4 +1,10 @@
-"""Reads a ladder's finished rungs, writes ladder.json, and says what it holds."""
+"""Reads a ladder's finished rungs, writes ladder.json, and says what it holds.
+
+Beside `format` ("ladder"), `version` and the intervals' `level`, the file has the `law`'s constants; the `tokenizer`'s
+hash and `seq_len`; `noise`, the standard deviation of a run's loss around the law, as a share of it; `held_out`, with
+the largest `rung`, its `loss`, `forecast` and relative `error`; `forecasts`, each with its sizes, `flops`,
+`times_compute`, `loss`, `low`, `high` and `notes`; `points`, one for each rung and seed; and `notes` on the whole fit.
+"""
 
 from dataclasses import replace
 from pathlib import Path
