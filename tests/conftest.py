@@ -43,6 +43,9 @@ SLOWEST = [
     "parallel",
     "alignment_ranks",
     "experts",
+    "context_parallel",
+    "phases",
+    "layout",
     "recipes",
     "handover",
 ]

@@ -325,4 +325,4 @@ def fake_hub(cache):
                 yield hub
         finally:
             server.shutdown()
-    assert not faults
+    assert not faults, faults

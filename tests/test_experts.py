@@ -273,6 +273,7 @@ def test_the_exported_model_gives_the_trainers_logits_and_loads_back_piece_by_pi
     exported, report = AutoModelForCausalLM.from_pretrained(tmp_path / "model", output_loading_info=True)
     assert not any(report.values())
     documents, objective = random_documents(9, 70), seen[0].objective.eval()
+    objective.patches.redo()  # the run has put back the stock code
     expected = torch.cat([exported(input_ids=ids[None]).logits for ids in documents], 1)
     torch.testing.assert_close(objective.compute_logits(packed(*documents)), expected, atol=1e-4, rtol=1e-4)
     monkeypatch.setattr(type(exported), "from_pretrained", None)  # it would hold the whole model

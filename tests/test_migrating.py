@@ -115,8 +115,9 @@ def test_training_arguments_keep_the_defaults_and_the_schedule_of_transformers(g
     config, _ = convert(tmp_path, {"model": {"hidden_size": 32}, "training": given})
     ours, theirs = TrainingConfig(**config["training"]), TrainingArguments(**given)
     keys = ["learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "max_grad_norm", "seed"]
-    for key in [*keys, "bf16", "per_device_train_batch_size", "save_steps"]:
+    for key in [*keys, "bf16", "save_steps"]:
         assert getattr(ours, key) == getattr(theirs, key), key
+    assert ours.micro_batch_rows == theirs.per_device_train_batch_size
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
     (factor,) = get_scheduler(theirs.lr_scheduler_type, optimizer, theirs.get_warmup_steps(30), 30).lr_lambdas
     assert [get_lr_factor(done + 1, 30, ours)[0] for done in range(30)] == pytest.approx(list(map(factor, range(30))))

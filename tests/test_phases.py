@@ -150,6 +150,7 @@ def test_the_export_has_the_last_positions_and_the_trainers_logits(flags_of, cop
     run("distributed/rewind", checkpoint=copy / "checkpoints", to_step=9)
     run(TRAIN, **flags_of(copy))
     stock, objective = AutoModelForCausalLM.from_pretrained(copy / "model"), watch.trainer.objective
+    objective.patches.redo()  # the run has put back the stock code
     assert stock.config.max_position_embeddings == 64
     assert stock.config.rope_parameters == YARN | {"rope_theta": 5000.0, "original_max_position_embeddings": 32}
     batch = packed(*random_documents(64))

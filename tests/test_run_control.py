@@ -150,6 +150,7 @@ def test_exports_and_milestones_give_the_trainers_logits(prepared, tmp_path, wat
         assert not any(report.values())
         assert exported.config.rope_parameters["rope_theta"] == 77
         assert (exported.lm_head.weight is exported.model.embed_tokens.weight) == tied
+        watch.trainer.objective.patches.redo()  # the run has put back the stock code
         assert torch.equal(exported(ids).logits, watch.trainer.objective.compute_logits(packed(ids[0])))
         assert len(AutoTokenizer.from_pretrained(tmp_path / folder)) == 400
 

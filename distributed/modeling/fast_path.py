@@ -49,14 +49,17 @@ class Patches(AbstractContextManager["Patches"]):
         for owner, name, old, _ in reversed(self._changes):
             delattr(owner, name) if old is _ABSENT else setattr(owner, name, old)
 
+    def redo(self) -> None:
+        for owner, name, _, new in self._changes:
+            setattr(owner, name, new)
+
     @contextmanager
     def suspend(self) -> Iterator[None]:
         self.undo()
         try:
             yield
         finally:
-            for owner, name, _, new in self._changes:
-                setattr(owner, name, new)
+            self.redo()
 
 
 def install_kernels(
