@@ -65,7 +65,8 @@ def test_the_page_installs_the_extra_of_every_script_on_it():
 @pytest.mark.timeout(2400)
 def test_the_commands_lead_from_fineweb2_to_llama_cpp_and_an_upload(prepared, build_once, tmp_path):
     run, model = tmp_path / "my run", build_once("originals", partial(build_originals, prepared)) / "instruct"
-    sizes = "passages=160 max_new_tokens=64 seq_len=128 own_texts=100 own_chats=48 set=training.learning_rate=3e-3"
+    sizes = "passages=160 max_new_tokens=64 seq_len=128 own_texts=100 own_chats=48 window_bytes=400"
+    sizes += " set=training.learning_rate=3e-3"
     ours = [f"run={shlex.quote(str(run))} repo=group/tiny", f"settings=(language=de model={model} {sizes}) language=de"]
     make_crawl()  # for the thresholds
     with fake_hub(tmp_path / "hub") as hub:
