@@ -29,13 +29,13 @@ def train_by_hand(folder, rows, steps):
     model.save_pretrained(folder)
 
 
-def build_originals(prepared, root):
+def build_originals(prepared, root, **shape):
     """`base` writes the old language, and `instruct` answers in it too."""
     tokenizer = AutoTokenizer.from_pretrained(prepared / "tok")
     eos, end = tokenizer.eos_token_id, tokenizer.convert_tokens_to_ids("<|im_end|>")
     texts = [[eos, *tokenizer.encode(row["text"]), eos] for row in documents(300, sentences=1)]
     talks = [tokenizer.apply_chat_template(row["messages"], return_dict=False) for row in chats(300)]
-    train_by_hand(saved_model(root / "base", tokenizer, max_position_embeddings=512), texts, 60)
+    train_by_hand(saved_model(root / "base", tokenizer, max_position_embeddings=512, **shape), texts, 60)
     for part in (model := loaded(root / "base"), tokenizer):
         model.generation_config.eos_token_id = [eos, end]
         part.save_pretrained(root / "instruct")

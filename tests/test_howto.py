@@ -7,7 +7,7 @@ import shlex
 import subprocess
 import sys
 import tomllib
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -63,8 +63,9 @@ def test_the_page_installs_the_extra_of_every_script_on_it():
 
 @pytest.mark.full
 @pytest.mark.timeout(2400)
-def test_the_commands_lead_from_fineweb2_to_llama_cpp_and_an_upload(prepared, build_once, tmp_path):
-    run, model = tmp_path / "my run", build_once("originals", partial(build_originals, prepared)) / "instruct"
+def test_the_commands_lead_from_fineweb2_to_llama_cpp_and_an_upload(prepared, tmp_path):
+    build_originals(prepared, tmp_path, intermediate_size=64)  # Q8_0 takes multiples of 32
+    run, model = tmp_path / "my run", tmp_path / "instruct"
     sizes = "passages=160 max_new_tokens=64 seq_len=128 own_texts=100 own_chats=48 window_bytes=400"
     sizes += " set=training.learning_rate=3e-3"
     ours = [f"run={shlex.quote(str(run))} repo=group/tiny", f"settings=(language=de model={model} {sizes}) language=de"]
