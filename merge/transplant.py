@@ -1,6 +1,6 @@
 """Put a new tokenizer on a trained model. Tokens that both have keep their embeddings.
 
-    python merge/transplant.py --model OWNER/NAME --tokenizer tok --input text --output transplanted
+    python merge/transplant.py --model OWNER/NAME --tokenizer tok --input texts --output transplanted
     python merge/transplant.py --model OWNER/NAME --tokenizer tok --output transplanted
     python merge/transplant.py --model OWNER/NAME --donor portuguese-model --output transplanted
 

@@ -86,7 +86,11 @@ def _write_files():
     for name, rows in (folders | {"chats": chats(16)}).items():
         write(Path(name, "a.jsonl"), rows)
     files = {"books": english, "held_out": english[:3], "chats": [*chats(120), *thoughts], "pairs": pairs(120)}
-    files |= {"my-test": english[:3], "prompts": [{"prompt": f"What is {n} + 1?"} for n in range(8)]}
+    files |= {
+        "replay": chats(20),
+        "my-test": english[:3],
+        "prompts": [{"prompt": f"What is {n} + 1?"} for n in range(8)],
+    }
     files |= {"tasks": [{"prompt": "<code>final_answer(6 * 7)</code>", "ground_truth": 42}]}
     files["prompts"] = [row | {"id": number} for number, row in enumerate(files["prompts"])]
     for name, rows in files.items():

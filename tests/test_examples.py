@@ -53,6 +53,7 @@ ADDED = {
     "hi bn --executor slurm": ["--lid-model", str(LID_MODEL)],
     "--model Qwen/Qwen3-32B": ["--backend", "vllm"],
     "135M-Instruct --prompt": ["--backend", "vllm"],
+    "--kind chats": ["--model", "instruct", "--count", "4", "--max-new-tokens", "8", "--dry-run"],
     "--endpoint": ["--endpoint", "{endpoint}"],
     "PROVIDER/NAME": ["--model", "openai/Qwen/Qwen3-32B", "--endpoint", "{endpoint}"],
 }
@@ -80,6 +81,7 @@ def a_project_and_a_request():
 # Where a name stands for something else than in other examples.
 BEFORE = {"--input tokens --output assistant": chats_as_tokens, "--input packed ": one_packed_folder}
 BEFORE["packed/web packed/books"] = two_packed_sources
+BEFORE["--models adapted instruct"] = lambda: shutil.copytree("assistant", "adapted")
 BEFORE["--urls request.csv"] = a_project_and_a_request
 
 
