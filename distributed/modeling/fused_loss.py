@@ -6,6 +6,8 @@ Nothing is computed twice: the backward pass only scales what the forward pass l
 If one chunk holds all tokens, the weight's product waits for the backward pass, and needs no sum or scaling after it.
 
 The step from logits to gradient is written twice: as a formula for a compiler to fuse, and in place for eager PyTorch.
+
+Liger's fused cross-entropy is not used, because it waits for the GPU.
 """
 
 from dataclasses import dataclass
