@@ -19,6 +19,7 @@ import helpers
 if __name__ == "__main__":
     helpers.use_this_checkout()
 
+from llm_foundry.distributed.parallel.balancing import deal
 from llm_foundry.distributed.parallel.shards import gather_whole
 from llm_foundry.distributed.training import muon
 from llm_foundry.distributed.training.parallelize import ParallelLayout
@@ -122,7 +123,7 @@ def test_dealing_gives_out_each_update_once_and_balances_the_work():
     for _ in range(50):
         shapes = [(rng.randint(2, 4096), rng.randint(2, 4096)) for _ in range(rng.randint(1, 100))]
         updates = [muon.Update.from_local(each := torch.empty(shape, device="meta"), each, 1) for shape in shapes]
-        by_rank = muon.deal(updates, rng.randint(1, 70))
+        by_rank = deal(updates, lambda update: update.flops, rng.randint(1, 70))
         assert sorted(id(update) for own in by_rank for update in own) == sorted(map(id, updates))
         loads = [sum(update.flops for update in own) for own in by_rank]
         busiest = by_rank[loads.index(max(loads))]

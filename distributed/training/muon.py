@@ -5,7 +5,6 @@ their cost. One all-to-all brings each rank the parts of its own, another return
 gather each other's. A stack of experts is dealt whole, and travels among shards only if its matrices are cut.
 """
 
-import heapq
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from llm_foundry.distributed.parallel.balancing import deal
 from llm_foundry.distributed.parallel.shards import is_expert_stack, to_local, unwrap
 from llm_foundry.distributed.training.parallelize import ParallelLayout
 
@@ -106,7 +106,7 @@ class Muon:
         layout, device = self._layout, self._layout.world.device
         shards, shard = (group.size(), group.rank()) if group else (1, 0)
         replica = layout.mesh.get_local_rank("replicate") if layout.mesh else 0
-        by_rank = deal(updates, layout.replicas * shards)
+        by_rank = deal(updates, lambda update: update.flops, layout.replicas * shards)
         sizes = [sum(update.count_values(shard) for update in own) for own in by_rank]
         ours = slice(replica * shards, (replica + 1) * shards)
         own = by_rank[ours][shard]
@@ -123,17 +123,6 @@ class Muon:
             flat = _all_gather_uneven(flat, by_replica, layout.mesh.get_group("replicate"))
         for update, part in _pair_with_parts(by_rank, flat):
             update.local.copy_(part)
-
-
-def deal(updates: list[Update], ranks: int) -> list[list[Update]]:
-    """Return each rank's updates: the costliest that is left goes to the rank with the least work."""
-    by_rank: list[list[Update]] = [[] for _ in range(ranks)]
-    loads = [(0, rank) for rank in range(ranks)]
-    for update in sorted(updates, key=lambda update: -update.flops):
-        load, rank = loads[0]
-        by_rank[rank].append(update)
-        heapq.heapreplace(loads, (load + update.flops, rank))
-    return by_rank
 
 
 def _split(updates: list[Update], size: Callable[[Update], int], limit: int) -> Iterator[list[Update]]:

@@ -23,6 +23,7 @@ from llm_foundry.distributed.dataloader.batches import MicroBatch
 from llm_foundry.distributed.modeling.architecture import get_blocks
 from llm_foundry.distributed.modeling.families import find_expert_layers
 from llm_foundry.distributed.modeling.objective import Objective
+from llm_foundry.distributed.parallel.balancing import deal
 from llm_foundry.distributed.parallel.expert_parallel import ExpertDispatcher
 from llm_foundry.distributed.parallel.shards import is_expert_stack, to_local
 from llm_foundry.distributed.training_config import ParallelConfig
@@ -141,13 +142,8 @@ class ParallelLayout:
 
     def select_to_save(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Return this replica's share of a checkpoint, so that the replicas do not each copy all of it to the host."""
-        shares: list[dict[str, Tensor]] = [{} for _ in range(self.replicas)]
-        sizes = [0] * self.replicas
-        for name, tensor in sorted(tensors.items(), key=lambda item: (-item[1].numel(), item[0])):
-            least = sizes.index(min(sizes))
-            shares[least][name] = tensor
-            sizes[least] += tensor.numel()
-        return shares[self.world.rank // self.shards]
+        shares = deal(sorted(tensors), lambda name: tensors[name].numel(), self.replicas)
+        return {name: tensors[name] for name in shares[self.world.rank // self.shards]}
 
     def wrap(self, objective: Objective, example: MicroBatch) -> nn.Module:
         """Return what the loop calls, once the model has its weights."""
