@@ -35,33 +35,9 @@ signal.signal(signal.SIGHUP, signal.SIG_DFL)
 forkserver.use_environment(os.environ)
 
 # These files start first, so that no worker is left alone with one at the end.
-SLOWEST = [
-    "howto",
-    "shipped_recipes",
-    "installing",
-    "templates",
-    "parallel",
-    "alignment_ranks",
-    "experts",
-    "context_parallel",
-    "phases",
-    "layout",
-    "recipes",
-    "handover",
-]
-SLOWEST += [
-    "context_parallel",
-    "phases",
-    "executors",
-    "examples",
-    "quickstart",
-    "interruptions",
-    "launching",
-    "generation",
-    "evals",
-    "trainer",
-]
-SLOWEST += ["context_parallel", "phases", "experiments"]
+SLOWEST = ["howto", "shipped_recipes", "installing", "templates", "parallel", "alignment_ranks", "experts"]
+SLOWEST += ["context_parallel", "phases", "layout", "recipes", "handover", "executors", "examples", "quickstart"]
+SLOWEST += ["interruptions", "launching", "generation", "evals", "trainer", "experiments"]
 
 
 def pytest_addoption(parser):

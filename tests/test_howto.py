@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from llm_foundry.shared.dispatcher import find_scripts
-from llm_foundry.tools.pipeline.recipe import parse_assignments, read_recipe
+from llm_foundry.tools.pipeline.recipe import find_recipe, parse_assignments, read_recipe
 from llm_foundry.tools.pipeline.scripts import Script
 
 from adaptation_helpers import build_originals
@@ -44,7 +44,7 @@ def list_calls():
         if name != ("run",):
             calls[line] = script, args
             continue
-        for step in read_recipe(args.recipe, args.output, parse_assignments(args.set), args.preset):
+        for step in read_recipe(find_recipe(args.recipe), args.output, parse_assignments(args.set), args.preset):
             calls[step.output] = step.script, step.script.parser().parse(step.argv)
     return list(calls.values())
 

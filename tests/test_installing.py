@@ -11,6 +11,7 @@ from importlib import metadata
 from shutil import copy, copytree, rmtree
 
 import pytest
+from test_adapting import assert_adapted, originals, settings  # noqa: F401
 from test_examples import workshop  # noqa: F401
 from test_executors import WITHOUT_NETWORK
 from test_kernels import FP8
@@ -19,7 +20,7 @@ from llm_foundry.shared.dispatcher import DOMAINS
 from llm_foundry.shared.scheduler.profile import ClusterProfile
 
 from example_helpers import examples_of, stocked_hub, words_in
-from helpers import BPE, QUALITY, ROOT, TRAIN, documents, jsonl, main, manifest, words_of, write
+from helpers import BPE, QUALITY, ROOT, TRAIN, documents, jsonl, main, manifest, read_jsonl, words_of, write
 from loopback import s3_server
 from slurm_cluster import why_no_namespaces
 from template_helpers import NOT_SUBMITTED, TEMPLATES, job_in
@@ -99,6 +100,20 @@ def test_the_main_path_runs_from_a_git_url(source, install, tmp_path):
     assert "Validation loss" in succeed(programs / "foundry", "quickstart", text, "--steps", 20, cwd=tmp_path)
     job = ["--cluster", "marvin", "--dry-run", "quality", "--input", text, "--output", "clean", "--language", "en"]
     assert "#SBATCH --partition" in succeed(programs / "foundry", "submit", "--account", "group", *job, cwd=tmp_path)
+
+
+@pytest.mark.full
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_the_laptop_presets_run_outside_the_checkout(origin, source, wheel, install, originals, tmp_path):  # noqa: F811
+    address = wheel.as_uri() if origin == "wheel" else f"git+file://localhost{source}"
+    foundry = install(TORCH, f"llm-foundry[data,distributed,evals,merge,synth,tools,trl] @ {address}") / "foundry"
+    succeed(foundry, "run", "adapt", "--output", "adapting", *settings(originals), cwd=tmp_path)
+    assert_adapted(tmp_path / "adapting", originals)
+    text = write(tmp_path / "text.jsonl", documents(600))
+    succeed(foundry, "run", "ablation", "--preset", "laptop", "--output", "one", "--set", f"input={text}", cwd=tmp_path)
+    scores = {line["metric"]: line["value"] for line in read_jsonl(tmp_path / "one/scores/scores.jsonl")}
+    assert scores["bits_per_byte"] < 3
 
 
 def test_the_report_and_the_comparison_of_tokenizers_load_without_datatrove():

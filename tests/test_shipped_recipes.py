@@ -50,6 +50,18 @@ def test_a_preset_replaces_variables_and_set_wins(tmp_path):
     assert "Did you mean 'seq_len'?" in refused("tools/run", misspelt, output=tmp_path, preset="laptop")
 
 
+def test_a_recipe_that_ships_is_found_by_its_name_from_any_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "raw.jsonl", [{"text": "A text."}])
+    by_name, by_path = (
+        run("tools/run", recipe, output="run", set="input=raw.jsonl", dry_run=True)
+        for recipe in ("ablation", ROOT / "tools/recipes/ablation.toml")
+    )
+    assert "# clean: " in by_name and by_name == by_path
+    for missing in ("ablation.toml", "tools/recipes/ablation.toml"):
+        assert "Did you mean 'ablation'?" in refused("tools/run", missing, output="run")
+
+
 def test_gym_rows_become_conversations_and_only_mistakes_become_pairs(tmp_path):
     row = {"prompt": "Was ist 3 + 4?", "solution": "7", "task": "addition"}
     tried = {"right": ("7", 1), "wrong": ("8", 0), "half": ("7 oder so", 0.5), "blank": (" ", 0)}

@@ -1,7 +1,7 @@
 """Run a recipe, here or as a chain of Slurm jobs. Running it again continues what is unfinished.
 
-python tools/run.py tools/recipes/quickstart.toml --output runs/first
-python tools/run.py tools/recipes/quickstart.toml --output runs/pt --set input=raw/ language=pt --executor slurm
+python tools/run.py quickstart --output runs/first
+python tools/run.py quickstart --output runs/pt --set input=raw/ language=pt --executor slurm
 """
 
 import os
@@ -19,7 +19,7 @@ from llm_foundry.shared.utils.errors import FoundryError
 from llm_foundry.shared.utils.logs import log
 from llm_foundry.tools.pipeline import launch
 from llm_foundry.tools.pipeline.planning import plan_steps
-from llm_foundry.tools.pipeline.recipe import RecipeStep, parse_assignments, read_recipe, select_steps
+from llm_foundry.tools.pipeline.recipe import RecipeStep, find_recipe, parse_assignments, read_recipe, select_steps
 from llm_foundry.tools.pipeline.run_folder import lock_run
 from llm_foundry.tools.pipeline.status import format_statuses, read_statuses
 
@@ -27,7 +27,7 @@ from llm_foundry.tools.pipeline.status import format_statuses, read_statuses
 def build_parser() -> Parser:
     parser = Parser(__file__, __doc__)
     add = parser.add_argument
-    add("recipe", type=flags.local_path, metavar="RECIPE", help="a TOML or YAML file")
+    add("recipe", type=flags.local_path, metavar="RECIPE", help="a TOML or YAML file, or a name in tools/recipes/")
     add("--output", type=flags.local_path, required=True, help="the folder in which each step gets its own")
     add("--set", nargs="+", metavar="NAME=VALUE", help="the recipe's variables; a repeated name makes a list")
     add("--preset", metavar="NAME", help="take the variables of the recipe's [presets.NAME]; --set wins")
@@ -43,7 +43,8 @@ def build_parser() -> Parser:
 
 
 def steps_of(args: Args) -> list[RecipeStep]:
-    steps = read_recipe(args.recipe, args.output.absolute(), parse_assignments(args.set or []), args.preset)
+    given = parse_assignments(args.set or [])
+    steps = read_recipe(find_recipe(args.recipe), args.output.absolute(), given, args.preset)
     steps = [step.with_overwrite() for step in steps] if args.overwrite else steps
     return select_steps(steps, args.until) if args.until else steps
 

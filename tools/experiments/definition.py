@@ -9,8 +9,7 @@ from typing import Any
 
 from llm_foundry.shared.utils.config import build, check_keys, read_config
 from llm_foundry.shared.utils.errors import UserError, suggest
-from llm_foundry.shared.utils.install import ROOT
-from llm_foundry.tools.pipeline.recipe import Recipe
+from llm_foundry.tools.pipeline.recipe import Recipe, find_recipe
 
 SEED, _SET = "seed", "set"
 MAX_RUNS, MAX_NAME_BYTES = 2000, 80
@@ -56,7 +55,7 @@ class Experiment:
             values[kind] = normalize_names(values.get(kind, {}), f"{path} [{kind}]")
         settings = build(ExperimentSettings, values, str(path))
         settings = replace(settings, baseline=settings.baseline and unicodedata.normalize("NFC", settings.baseline))
-        experiment = cls(path, settings, Recipe.read(_find_recipe(settings.recipe, path), settings.preset))
+        experiment = cls(path, settings, Recipe.read(find_recipe(settings.recipe, path.parent), settings.preset))
         experiment._check_grid()
         experiment._check_variables()
         return experiment
@@ -132,11 +131,3 @@ def _check_names(tables: Any, kind: str, path: Path) -> None:
             raise UserError(f"{path}: put the name {name} among the {kind} in quotes.")
         if not 0 < len(name.encode()) <= MAX_NAME_BYTES:
             raise UserError(f"{path}: a name among the {kind} must have 1 to {MAX_NAME_BYTES} bytes, not {name!r}.")
-
-
-def _find_recipe(name: str, experiment: Path) -> Path:
-    shipped = {path.stem: path for path in (ROOT / "tools/recipes").glob("*.toml")}
-    if not (path := shipped.get(name) or experiment.parent / Path(name).expanduser()).is_file():
-        hint = suggest(name, sorted(shipped))
-        raise UserError(f"{experiment}: the recipe '{name}' is none that ships, and there is no file {path}. {hint}")
-    return path

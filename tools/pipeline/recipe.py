@@ -75,6 +75,15 @@ class Recipe:
         return cls(path, variables, tables)
 
 
+def find_recipe(name: str | Path, folder: Path = Path()) -> Path:
+    """Return the recipe that ships under this name, or else the file at this path from `folder`."""
+    shipped = {path.stem: path for path in (ROOT / "tools/recipes").glob("*.toml")}
+    if not (path := shipped.get(str(name)) or folder / Path(name).expanduser()).is_file():
+        hint = suggest(path.stem, sorted(shipped))
+        raise UserError(f"The recipe '{name}' is none that ships, and there is no file {path}. {hint}")
+    return path
+
+
 def read_recipe(path: Path, output: Path, given: Mapping[str, Any], preset: str | None = None) -> list[RecipeStep]:
     """Return the steps of one run. `given` replaces the variables of the recipe and its preset."""
     recipe = Recipe.read(path, preset)
