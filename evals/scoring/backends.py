@@ -15,14 +15,15 @@ from transformers import AutoConfig
 
 from llm_foundry.evals.benchmarks.instructions import GeneratedText
 from llm_foundry.evals.benchmarks.windows import cut_windows
-from llm_foundry.evals.scoring.masked import is_encoder_only, open_masked_model
+from llm_foundry.evals.scoring.masked import open_masked_model
 from llm_foundry.evals.scoring.pretrained import NAN_MESSAGE, open_tokenizer
 from llm_foundry.evals.scoring.settings import EvalOptions, EvalSettings
 from llm_foundry.shared.chats.reasoning import THINK_CLOSE
 from llm_foundry.shared.chats.templates import get_template
 from llm_foundry.shared.inputs.conversations import count_common_prefix
 from llm_foundry.shared.models.device import choose_device
-from llm_foundry.shared.models.tokenizer import hash_vocabulary
+from llm_foundry.shared.models.meta_model import is_masked_lm
+from llm_foundry.shared.models.tokenizer import adds_bos, hash_vocabulary
 from llm_foundry.shared.models.vllm_env import require_vllm
 from llm_foundry.shared.utils.errors import FoundryError, UserError
 from llm_foundry.shared.utils.files import digest
@@ -189,7 +190,9 @@ def open_model(
     """Return the harness's model, and what the settings came to for it."""
     has_gpu = choose_device() == "cuda"
     trusted = bool(settings.model_args.get("trust_remote_code"))
-    if is_encoder_only(config := AutoConfig.from_pretrained(folder, trust_remote_code=trusted)):
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=trusted)
+    # The harness would load an encoder as a decoder that sees the answers. It does know encoder-decoders.
+    if is_masked_lm(config) and not getattr(config, "is_encoder_decoder", False):
         return open_masked_model(folder, settings, options, choose_dtype(config, settings.dtype, is_ours))
     tokenizer = open_tokenizer(folder, settings)
     template = get_template(tokenizer) if settings.apply_chat_template else None
@@ -219,12 +222,12 @@ def open_model(
         model = _make_hf_class()(**arguments | settings.model_args)
         model.reply_batch_size = _CPU_REPLIES if arguments["batch_size"] != options.batch_size else None
         dtype = model.model.dtype
-    adds_bos = model.tok_encode("a")[0] == model.tokenizer.bos_token_id
-    has_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id if settings.add_bos is None else adds_bos
+    prompts_have_bos = model.tok_encode("a")[0] == model.tokenizer.bos_token_id
+    has_bos = adds_bos(tokenizer) if settings.add_bos is None else prompts_have_bos
     model.text_prefix = [tokenizer.bos_token_id] if has_bos else []
-    if settings.add_bos and not adds_bos:
+    if settings.add_bos and not prompts_have_bos:
         log.warning("--add-bos has no effect, since the tokenizer has no BOS to add.")
-    used = {"dtype": str(dtype).removeprefix("torch."), "max_length": model.max_length, "add_bos": adds_bos}
+    used = {"dtype": str(dtype).removeprefix("torch."), "max_length": model.max_length, "add_bos": prompts_have_bos}
     used.update(batch_size=arguments["batch_size"], think_end_token=think_end, tokenizer=hash_vocabulary(tokenizer))
     used["softmax_dtype"] = str(settings.model_args.get("softmax_dtype", "float32"))
     used["one_bos"] = True  # unlike the first release's results

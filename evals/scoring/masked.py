@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 from lm_eval.api.model import LM
-from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForMaskedLM
+from transformers import AutoModelForMaskedLM
 
 from llm_foundry.evals.scoring.pretrained import (
     NAN_MESSAGE,
@@ -39,12 +39,6 @@ class _Window(NamedTuple):
     """Without special tokens."""
     first: int
     """The tokens from here on are scored, and those before are only seen."""
-
-
-def is_encoder_only(config: Any) -> bool:
-    """Tell a masked model, which transformers would also load as a decoder that sees the answers."""
-    is_decoder = getattr(config, "is_decoder", False) or getattr(config, "is_encoder_decoder", False)
-    return type(config) in MODEL_FOR_MASKED_LM_MAPPING and not is_decoder
 
 
 class PseudoLikelihoodLM(LM):

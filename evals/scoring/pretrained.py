@@ -11,7 +11,7 @@ from llm_foundry.evals.scoring.settings import EvalSettings
 from llm_foundry.shared.chats.encoder import ChatEncoder
 from llm_foundry.shared.models.device import choose_device
 from llm_foundry.shared.models.meta_model import get_position_offset
-from llm_foundry.shared.models.tokenizer import build_backend, get_bos_eos_ids, load_tokenizer, serialize_backend
+from llm_foundry.shared.models.tokenizer import adds_bos, build_backend, get_bos_eos_ids, load_tokenizer, serialize_backend
 from llm_foundry.shared.utils.errors import UserError
 
 NAN_MESSAGE = "The model gives NaN. Its weights are broken, or they overflow in this --dtype."
@@ -55,7 +55,7 @@ def build_text_tokenizer(tokenizer: Any, add_bos: bool | None) -> tuple[Tokenize
     """
     backend = build_backend(ChatEncoder.of(tokenizer, serialize_backend(tokenizer), None).text_backend)
     bos, eos = get_bos_eos_ids(tokenizer)
-    wants_bos = tokenizer.encode("a")[:1] == [bos] if add_bos is None else add_bos
+    wants_bos = adds_bos(tokenizer, or_cls=True) if add_bos is None else add_bos
     prefix, suffix = [bos] if wants_bos and bos is not None else [], [] if eos is None else [eos]
     if backend.encode("").ids != prefix + suffix:
         start, end = ["BOS"] * len(prefix), ["EOS"] * len(suffix)

@@ -8,6 +8,7 @@ import torch
 import transformers
 from transformers.core_model_loading import revert_weight_conversion
 
+from llm_foundry.shared.models.meta_model import is_masked_lm
 from llm_foundry.shared.utils.errors import UserError, first_line
 
 Tensors = dict[str, torch.Tensor]
@@ -74,8 +75,8 @@ def _get_model_class(config: Any) -> Any:
     """Return the class that the config names. A checkpoint's names none, so take the one that the trainer builds."""
     if config.architectures and hasattr(transformers, config.architectures[0]):
         return getattr(transformers, config.architectures[0])
-    masked = () if getattr(config, "is_decoder", False) else (transformers.MODEL_FOR_MASKED_LM_MAPPING,)
-    for mapping in (*masked, transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
-        if type(config) in mapping:
-            return mapping[type(config)]
+    if is_masked_lm(config):
+        return transformers.MODEL_FOR_MASKED_LM_MAPPING[type(config)]
+    if type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     raise UserError(f"transformers has no language model of type {config.model_type}.")

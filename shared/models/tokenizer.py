@@ -106,6 +106,12 @@ def get_bos_eos_ids(tokenizer: Any) -> tuple[int | None, int | None]:
     return bos, tokenizer.sep_token_id if tokenizer.eos_token_id is None else tokenizer.eos_token_id
 
 
+def adds_bos(tokenizer: Any, or_cls: bool = False) -> bool:
+    """Tell whether the tokenizer puts its BOS before a text. With `or_cls`, CLS stands in for a missing BOS."""
+    bos = get_bos_eos_ids(tokenizer)[0] if or_cls else tokenizer.bos_token_id
+    return bool(tokenizer.encode("a")[:1] == [bos])
+
+
 def serialize_backend(tokenizer: Any) -> str:
     return reset_backend_options(tokenizer.backend_tokenizer.to_str())
 

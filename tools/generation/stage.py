@@ -14,6 +14,7 @@ import torch
 
 from llm_foundry.shared.flags import InputOptions, OutputOptions
 from llm_foundry.shared.models.files import hash_model_files, resolve_model_folder
+from llm_foundry.shared.models.tokenizer import adds_bos
 from llm_foundry.shared.serving.sampler import Sampler, SamplerOptions
 from llm_foundry.shared.stages.fingerprint import StageJob, settings_of
 from llm_foundry.shared.stages.manifest import find_manifest
@@ -109,7 +110,7 @@ def _encode(sampler: Sampler, prompt: Prompt, mode: str, system: str | None) -> 
         if system or not isinstance(prompt, str):
             raise UserError("--system-prompt and conversations need --mode chat.")
         # As encode.py does: BOS if the tokenizer adds one, and never its EOS, after which a new document would start.
-        start = [token for token in tokenizer.encode("a")[:1] if token == tokenizer.bos_token_id]
+        start = [tokenizer.bos_token_id] if adds_bos(tokenizer) else []
         if not (ids := start + list(tokenizer.encode(prompt, add_special_tokens=False))):
             raise UserError("A prompt is empty.")
         return ids
