@@ -128,8 +128,9 @@ class PretrainingDriver(TrainingDriver):
         seconds_needed = self._train_phase(config, plan, logger)
         for config, plan in later:
             self.check_result()
-            if self.state.step > (start.step if start else 0):  # each job trains at least one step
-                self._stop_if_asked(seconds_needed)
+            has_trained = self.state.step > (start.step if start else 0)  # each job trains at least one step
+            if has_trained and (reason := self.world.find_first(self.stop.reason(2 * seconds_needed))):
+                raise StoppedEarly.at_step(self.state.step, reason)
             _release_memory()
             plan = replace(plan, start=loader.find_checkpoint(config.checkpoint, self.state.step))
             self.state = replace(plan.get_initial_state(), unlogged=None, validation=self.state.validation)
@@ -145,10 +146,6 @@ class PretrainingDriver(TrainingDriver):
         seconds = time.monotonic() - started
         trainer.run(self.state)
         return seconds + trainer.saver.longest_seconds
-
-    def _stop_if_asked(self, seconds_needed: float) -> None:
-        if reason := next(filter(None, self.world.all_gather(self.stop.reason(2 * seconds_needed))), None):
-            raise StoppedEarly(f"Saved and stopped at step {self.state.step} for {reason}. The same command continues.")
 
     def check_result(self) -> None:
         if (divergence := self.state.divergence).diverged:

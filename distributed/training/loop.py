@@ -143,8 +143,7 @@ class Pretrainer(StepRunner):
                 if not (stop_reason and self.should_validate(step)):
                     validation_seconds = max(validation_seconds, self.validate_and_log(state))
                 if stop_reason:
-                    message = f"Saved and stopped at step {step} for {stop_reason}. The same command continues."
-                    raise StoppedEarly(message)
+                    raise StoppedEarly.at_step(step, stop_reason)
                 self.speed.start_step()
             self.check_final_weights(state)
 
@@ -155,11 +154,8 @@ class Pretrainer(StepRunner):
 
     def get_stop_reason(self, step: int, validation_seconds: float) -> str | None:
         """Return why any rank must stop before the last step: a signal, or too little time for another step."""
-        world = self.layout.world
         reason = self.stop.reason(2 * (self.speed.elapsed() + self.saver.longest_seconds) + validation_seconds)
-        if world.any(reason is not None) and step < self.total_steps:
-            return next(filter(None, world.all_gather(reason)))
-        return None
+        return self.layout.world.find_first(reason) if step < self.total_steps else None
 
     def should_log(self, step: int) -> bool:
         return step == self.total_steps or step % self.training.logging_steps == 0 or self.should_validate(step)

@@ -61,6 +61,12 @@ class World:
             dist.all_gather_object(values, value, group=self.long_timeout_group if long_timeout else self.host_group)
         return values
 
+    def find_first(self, value: T | None) -> T | None:
+        """Return the value of the first rank that has one. If none has, it costs one small all-reduce."""
+        if not self.any(value is not None):
+            return None
+        return next(each for each in self.all_gather(value) if each is not None)
+
     def broadcast(self, value: T) -> T:
         """Return rank 0's value, which may be large and long in coming."""
         values = [value]

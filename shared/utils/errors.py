@@ -36,6 +36,10 @@ class BadChat(Exception):
 class StoppedEarly(Exception):
     """The work was saved and stopped on request. It is no failure, but its output stays unfinished."""
 
+    @classmethod
+    def at_step(cls, step: int, reason: str) -> "StoppedEarly":
+        return cls(f"Saved and stopped at step {step} for {reason}. The same command continues.")
+
 
 def find_disk_full(error: BaseException | None) -> str | None:
     """Return the system's words if a full disk or quota is behind an error.
