@@ -83,7 +83,7 @@ class StepRunner:
                     routing.before_backward()
                 (share * world.size).backward()  # DDP and FSDP average over the ranks
             loss += share.detach()
-        factor, phase = get_lr_factor(step, self.total_steps, self.training, self.phase)
+        factor, part = get_lr_factor(step, self.total_steps, self.training, self.phase)
         norm = self.optimizer.step(step, factor)
         if objective.new_rows:
             objective.new_rows.copy_to_model()
@@ -91,7 +91,7 @@ class StepRunner:
             fp8.refresh_scales(objective)
 
         state.step, state.tokens = step, state.tokens + int(tokens)
-        values = {"step": step, "loss": loss, **self.optimizer.get_rates(factor), "phase": phase, "grad_norm": norm}
+        values = {"step": step, "loss": loss, **self.optimizer.get_rates(factor), "phase": part, "grad_norm": norm}
         values |= {"phase_number": self.phase.number} if self.phase else {}
         return values | {"tokens": state.tokens} | (routing.end_step() if routing else {})
 

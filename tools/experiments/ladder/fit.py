@@ -11,7 +11,7 @@ from scipy import linalg, optimize, stats
 from llm_foundry.shared.training.scaling_law import PUBLISHED_LAW, ScalingLaw
 
 LEVEL = 0.95
-_CORRELATION = 0.8  # of two cooldowns from one stable phase; a few rungs are too few to estimate it
+_CORRELATION = 0.8  # of two cooldowns from one stable part; a few rungs are too few to estimate it
 _FIRST_NOISE, _LEAST_NOISE = 3e-3, 1e-5
 # The fitted values are E and logarithms: of the middle rung's loss above E, of the ratio of its two terms, and of these
 # constants. Each constant has a wide normal prior around the published one, which decides where the rungs do not.
@@ -41,7 +41,7 @@ class LadderPoint:
         return self.parameters, self.tokens, self.unique_tokens
 
     @property
-    def stable_phase(self) -> tuple[str, float | None, int]:
+    def stable_part(self) -> tuple[str, float | None, int]:
         return self.size, self.subset, self.seed
 
     @property
@@ -65,7 +65,7 @@ class LawFit:
     def of(cls, points: Sequence[LadderPoint]) -> "LawFit":
         counts, losses = np.array([each.counts for each in points], float).T, np.array([each.loss for each in points])
         middle = np.exp(np.log(counts[:2]).mean(axis=1))
-        related = np.array([[one.stable_phase == other.stable_phase for other in points] for one in points])
+        related = np.array([[one.stable_part == other.stable_part for other in points] for one in points])
         correlations = _CORRELATION * related + (1 - _CORRELATION) * np.eye(len(points))
         whiten = linalg.inv(linalg.cholesky(correlations, lower=True))
 

@@ -102,7 +102,7 @@ def _note_gaps(points: list[LadderPoint], fit: LawFit) -> list[str]:
         undetermined = [name for name in undetermined if name != "rd_star"]
     for name in undetermined:
         notes.append(f"The rungs do not determine {name}, {_MEANINGS[name]}. It leans on the published value.")
-    pairs = (pair for pair in permutations(points, 2) if pair[0].stable_phase == pair[1].stable_phase)
+    pairs = (pair for pair in permutations(points, 2) if pair[0].stable_part == pair[1].stable_part)
     if risen := sorted({one.rung for one, other in pairs if one.tokens > other.tokens and one.loss > other.loss}):
         notes.append(f"Longer training raised the loss of {format_list(risen)}. The law cannot describe overfitting.")
     return notes

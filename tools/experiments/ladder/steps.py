@@ -1,6 +1,6 @@
-"""A ladder's steps. Each rung is a size of the grid, and its training is cut into a stable phase and a cooldown.
+"""A ladder's steps. Each rung is a size of the grid, and its training is cut into a stable part and a cooldown.
 
-The stable phase is a chain of steps, each from one cooldown's start to the next. Rungs of one size have equal commands
+The stable part is a chain of steps, each from one cooldown's start to the next. Rungs of one size have equal commands
 for those, so the grid runs them once.
 """
 
@@ -73,14 +73,14 @@ def _find_cooldown_start(training: TrainingConfig, length: int) -> int:
     start = length - (training.decay_steps or round(training.decay_ratio * length))
     if not training.warmup_steps < start < length:
         raise UserError(
-            f"a run of {length:,} steps has no room for a warmup of {training.warmup_steps:,}, a stable phase and a "
+            f"a run of {length:,} steps has no room for a warmup of {training.warmup_steps:,}, a stable part and a "
             f"cooldown of {length - start:,}. Change the ladder's steps, training.warmup_steps or training.decay_ratio."
         )
     return start
 
 
 def _branch(trainer: RecipeStep, chain: list[int], length: int, folder: Path) -> list[RecipeStep]:
-    """Return a step for each part of the stable phase, which ends at a number of `chain`, and then the cooldown."""
+    """Return a step for each link of the stable part, which ends at a number of `chain`, and then the cooldown."""
     steps, origin = [], list[str]()
     for end in chain:
         home = folder / f"stable-{end}"
