@@ -1,7 +1,7 @@
 """The sections of a config that say how a model is trained: `[training]`, `[lora]` and `[parallel]`."""
 
 import re
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, ClassVar, Literal
 
 from llm_foundry.shared.stages.fingerprint import settings_of
@@ -10,17 +10,10 @@ from llm_foundry.shared.utils.errors import UserError
 
 ATTENTION = ("auto", "flash_attention_2", "flash_attention_3", "flash_attention_4", "torch_varlen", "sdpa", "eager")
 
-# Keys of [training]. The first are in no fingerprint, and the second may change without making another run.
-EXCLUDED_FROM_FINGERPRINT = (
-    *("max_minutes", "ddp_timeout", "dataloader_num_workers", "profile_step"),
-    *("max_loss_rise", "allow_unbalanced_experts", "gradient_checkpointing_layers"),
-)
-EXCLUDED_FROM_RUN_NAME = (
-    *("logging_steps", "eval_steps", "eval_max_rows", "per_device_eval_batch_size", "max_skipped_steps"),
-    *("save_steps", "save_total_limit", "milestone_steps"),
-    *("use_cpu", "gradient_checkpointing", "torch_compile", "torch_compile_backend", "attn_implementation"),
-    *("use_liger_kernel", "use_recurrent_kernels", "use_grouped_mm"),
-)
+# An unmarked key of [training] bears on the weights, so another value makes another run.
+_UNRECORDED = {"recorded": False}  # in no fingerprint
+_SAME_RUN = {"same_run": True}  # in the fingerprint, but it may change without making another run
+
 BATCH_KEYS = ("per_device_train_batch_size", "gradient_accumulation_steps", "global_batch_tokens")
 DEFAULT_MICRO_BATCH_ROWS = 8
 
@@ -64,6 +57,7 @@ class LoraSettings:
 class TrainingConfig:
     """`[training]`, with the names of transformers' TrainingArguments wherever it has one."""
 
+    # The first release's fingerprints hold these even at their defaults. A new key never joins them.
     ALWAYS_RECORDED: ClassVar = ["per_device_train_batch_size", "per_device_eval_batch_size"]
     ALWAYS_RECORDED += ["gradient_accumulation_steps", "global_batch_tokens", "max_steps", "num_train_epochs", "seed"]
     ALWAYS_RECORDED += ["ignore_token_ids", "masking_prob", "router_z_loss_coef", "router_balance", "optim"]
@@ -77,14 +71,14 @@ class TrainingConfig:
 
     per_device_train_batch_size: int | None = None
     """Rows in one forward pass. Without it, the layout chooses them if global_batch_tokens is given, and else 8."""
-    per_device_eval_batch_size: int | None = None
+    per_device_eval_batch_size: int | None = field(default=None, metadata=_SAME_RUN)
     gradient_accumulation_steps: int | None = None
     global_batch_tokens: int | None = None
     """Tokens in one step, padding included. The accumulation is derived from it."""
     max_steps: int | None = None
     num_train_epochs: float | None = None
     """Used where max_steps is not given."""
-    max_minutes: float | None = None
+    max_minutes: float | None = field(default=None, metadata=_UNRECORDED)
     """Save and stop before this much time has passed since the script started."""
     seed: int = 0
     ignore_token_ids: list[int] = field(default_factory=list)
@@ -94,7 +88,7 @@ class TrainingConfig:
     router_z_loss_coef: float = 0.0
     router_balance: Literal["exact", "previous_step"] = "exact"
     """Whose load the balance loss takes. With accumulation, the step's own costs an extra forward pass."""
-    allow_unbalanced_experts: bool = False
+    allow_unbalanced_experts: bool = field(default=False, metadata=_UNRECORDED)
     """Train experts that get no balance loss, although the router may then leave most of them unused."""
     train_only: list[str] = field(default_factory=list)
     """Freeze all but these: "new_tokens", "embeddings", layers as in "layers[-2:]", and parts of parameters' names."""
@@ -114,9 +108,9 @@ class TrainingConfig:
     adam_epsilon: float = 1e-8
     max_grad_norm: float = 1.0
     """0 turns clipping off."""
-    max_skipped_steps: int = 5
+    max_skipped_steps: int = field(default=5, metadata=_SAME_RUN)
     """This many steps in a row whose gradient is not finite end the run."""
-    max_loss_rise: float = MAX_LOSS_RISE
+    max_loss_rise: float = field(default=MAX_LOSS_RISE, metadata=_UNRECORDED)
     """A run whose loss ends this far above its best, beyond its noise, has diverged."""
 
     lr_scheduler_type: Literal["cosine", "linear", "constant", "constant_with_warmup", "warmup_stable_decay"] = "cosine"
@@ -129,42 +123,42 @@ class TrainingConfig:
     """The same as a number of steps, which wins."""
     decay_type: Literal["linear", "1-sqrt"] = "linear"
 
-    logging_steps: int = 10
-    eval_steps: int | None = None
+    logging_steps: int = field(default=10, metadata=_SAME_RUN)
+    eval_steps: int | None = field(default=None, metadata=_SAME_RUN)
     """Without it, validation follows save_steps. The last step is always validated."""
-    eval_max_rows: int | None = None
+    eval_max_rows: int | None = field(default=None, metadata=_SAME_RUN)
     """Validate on a fixed random sample of this many rows of each set."""
-    save_steps: int = 500
-    save_total_limit: int | None = None
+    save_steps: int = field(default=500, metadata=_SAME_RUN)
+    save_total_limit: int | None = field(default=None, metadata=_SAME_RUN)
     """Keep only this many of the newest checkpoints, the milestones, and the last one before a divergence."""
-    milestone_steps: int | None = None
+    milestone_steps: int | None = field(default=None, metadata=_SAME_RUN)
     """A checkpoint at each multiple is kept for good, and from_pretrained loads it."""
 
-    use_cpu: bool = False
+    use_cpu: bool = field(default=False, metadata=_SAME_RUN)
     bf16: bool | None = None
     """Without it, on wherever a GPU supports it. Weights and optimizer state stay in float32."""
     tf32: bool = True
-    gradient_checkpointing: bool | None = None
+    gradient_checkpointing: bool | None = field(default=None, metadata=_SAME_RUN)
     """Compute layers again in the backward pass. Without it, as many as the memory demands."""
-    gradient_checkpointing_layers: int | None = None
+    gradient_checkpointing_layers: int | None = field(default=None, metadata=_UNRECORDED)
     """Do so for this many, from the first one on."""
-    torch_compile: bool | None = None
+    torch_compile: bool | None = field(default=None, metadata=_SAME_RUN)
     """This and the three use_… keys: without them, on wherever they work. True is an error where they do not."""
-    torch_compile_backend: str = "inductor"
-    attn_implementation: str = "auto"
+    torch_compile_backend: str = field(default="inductor", metadata=_SAME_RUN)
+    attn_implementation: str = field(default="auto", metadata=_SAME_RUN)
     """One of ATTENTION, or a Flash Attention on the Hub."""
-    use_liger_kernel: bool | None = None
-    use_recurrent_kernels: bool | None = None
-    use_grouped_mm: bool | None = None
+    use_liger_kernel: bool | None = field(default=None, metadata=_SAME_RUN)
+    use_recurrent_kernels: bool | None = field(default=None, metadata=_SAME_RUN)
+    use_grouped_mm: bool | None = field(default=None, metadata=_SAME_RUN)
     fp8: Literal["tensorwise", "rowwise"] | None = None
     fp8_min_features: int = 1024
     """Smaller layers lose more time to casting than they gain."""
     fp8_emulate: bool = False
     """Round as FP8 does without its hardware, slowly."""
-    profile_step: int | None = None
-    dataloader_num_workers: int = 1
+    profile_step: int | None = field(default=None, metadata=_UNRECORDED)
+    dataloader_num_workers: int = field(default=1, metadata=_UNRECORDED)
     """Threads that prepare batches ahead."""
-    ddp_timeout: int = 300
+    ddp_timeout: int = field(default=300, metadata=_UNRECORDED)
     """Seconds that a rank waits for the gradients of the others."""
 
     @property
@@ -221,6 +215,10 @@ class TrainingConfig:
             require(agrees, f"training.gradient_checkpointing_layers = {layers} contradicts gradient_checkpointing.")
         if self.global_batch_tokens and self.gradient_accumulation_steps:
             raise UserError("Give training.global_batch_tokens or training.gradient_accumulation_steps, not both.")
+
+
+EXCLUDED_FROM_FINGERPRINT = [key.name for key in fields(TrainingConfig) if key.metadata == _UNRECORDED]
+EXCLUDED_FROM_RUN_NAME = [key.name for key in fields(TrainingConfig) if key.metadata == _SAME_RUN]
 
 
 @dataclass(frozen=True)
