@@ -79,12 +79,11 @@ def resolve_layout(
 
 
 def complete_layout(estimator: CostEstimator, work: Workload, hardware: Hardware) -> Workload:
-    """Return a workload with the layout that train.py would give it."""
-    if not _find_obstacle(estimator.model, work.training):
-        return _find_best(estimator, work, hardware).work
-    training, parallel = _guess_layout(work.training, work.parallel, work.seq_len, _is_large(estimator.model, hardware))
-    work = replace(work, training=training, parallel=parallel)
-    return _find_best(estimator, work, hardware).work  # which only checks it
+    """Return the layout that train.py would take, for an estimate. So it raises where `resolve_layout` goes on."""
+    if _find_obstacle(model := estimator.model, work.training):
+        training, parallel = _guess_layout(work.training, work.parallel, work.seq_len, _is_large(model, hardware))
+        work = replace(work, training=training, parallel=parallel)  # which leaves the search nothing but to check it
+    return _find_best(estimator, work, hardware).work
 
 
 def _find_best(estimator: CostEstimator, work: Workload, hardware: Hardware) -> StepCost:
