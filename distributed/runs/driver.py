@@ -25,8 +25,9 @@ from llm_foundry.distributed.runs.phase_configs import naming_phase
 from llm_foundry.distributed.runs.phases import RunPlan, plan_run
 from llm_foundry.distributed.training.build import build_trainer
 from llm_foundry.distributed.training.identity import choose_separate_run_folder
+from llm_foundry.distributed.training.inputs import open_training_data
 from llm_foundry.distributed.training.parallelize import ParallelLayout
-from llm_foundry.distributed.training.plan import TrainingPlan, open_training_data
+from llm_foundry.distributed.training.plan import TrainingPlan
 from llm_foundry.distributed.training.validation import describe_scores
 from llm_foundry.shared.flags import OutputOptions
 from llm_foundry.shared.models.checkpoints import list_checkpoints, list_step_folders

@@ -21,7 +21,8 @@ from llm_foundry.distributed.runs.outlines import (
     read_learning_rates,
 )
 from llm_foundry.distributed.runs.phase_configs import naming_phase
-from llm_foundry.distributed.training.plan import TrainingPlan, make_plan, open_training_data
+from llm_foundry.distributed.training.inputs import open_training_data
+from llm_foundry.distributed.training.plan import TrainingPlan, make_plan
 from llm_foundry.shared.stages.manifest import Manifest
 from llm_foundry.shared.tokens.dataset import get_max_length
 from llm_foundry.shared.utils.errors import UserError

@@ -28,8 +28,8 @@ from llm_foundry.distributed.modeling.fused_loss import fused_cross_entropy
 from llm_foundry.distributed.modeling.objective import Objective, eval_mode
 from llm_foundry.distributed.modeling.weights import fetch_weight_files
 from llm_foundry.distributed.training.build import build_objective
+from llm_foundry.distributed.training.inputs import check_data
 from llm_foundry.distributed.training.parallelize import ParallelLayout
-from llm_foundry.distributed.training.plan import check_data
 from llm_foundry.distributed.training.validation import count_token_bytes, get_short_names
 from llm_foundry.distributed.training_config import ParallelConfig, TrainingConfig, require
 from llm_foundry.shared.flags import OutputOptions

@@ -13,8 +13,8 @@ from llm_foundry.distributed.dataloader.mixture import open_validation_datasets
 from llm_foundry.distributed.modeling.architecture import load_pretrained_config
 from llm_foundry.distributed.modeling.checks import verify_model
 from llm_foundry.distributed.training.build import build_objective
+from llm_foundry.distributed.training.inputs import check_data
 from llm_foundry.distributed.training.parallelize import ParallelLayout
-from llm_foundry.distributed.training.plan import check_data
 from llm_foundry.distributed.training.validation import Validator, count_token_bytes, get_short_names
 from llm_foundry.distributed.training_config import ParallelConfig, TrainingConfig
 from llm_foundry.shared.models.checkpoints import RECORD, list_checkpoints

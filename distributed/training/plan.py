@@ -2,40 +2,23 @@
 
 import os
 from dataclasses import asdict, dataclass, field, replace
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from llm_foundry.distributed.checkpointing.export import ModelArtifacts
-from llm_foundry.distributed.checkpointing.generation_config import GenerationSettings
 from llm_foundry.distributed.checkpointing.history import POSITION_KEYS, Stretch, make_stretch, read_stretches
 from llm_foundry.distributed.checkpointing.loader import Checkpoint, find_checkpoint
-from llm_foundry.distributed.dataloader.dummy import DummyDataset
 from llm_foundry.distributed.dataloader.masking import MlmMasker
-from llm_foundry.distributed.dataloader.mixture import DataMixture, open_row_datasets, open_validation_datasets
-from llm_foundry.distributed.modeling.architecture import (
-    build_model_config,
-    change_positions,
-    check_row_length,
-    describe_config,
-)
-from llm_foundry.distributed.modeling.checks import check_balanced, check_context_parallel
-from llm_foundry.distributed.modeling.fp8 import MULTIPLE
-from llm_foundry.distributed.modeling.freezing import freeze_weights
-from llm_foundry.distributed.modeling.weights import fetch_new_tokens
-from llm_foundry.distributed.modeling.width import check_scalable
+from llm_foundry.distributed.dataloader.mixture import DataMixture
+from llm_foundry.distributed.modeling.architecture import describe_config
 from llm_foundry.distributed.run_config import PretrainingConfig
 from llm_foundry.distributed.training.batch_size import plan_batch_rows
-from llm_foundry.distributed.training.identity import InitialWeights, check_same_model, has_changed, hash_inputs
+from llm_foundry.distributed.training.identity import check_same_model, has_changed, hash_inputs
+from llm_foundry.distributed.training.inputs import TrainingInputs, open_inputs
 from llm_foundry.distributed.training.loop import TrainState
-from llm_foundry.distributed.training_config import TrainingConfig
 from llm_foundry.shared.models.checkpoints import RECORD
-from llm_foundry.shared.models.meta_model import build_empty_model, is_masked_lm
-from llm_foundry.shared.models.tokenizer import get_vocab_size, hash_vocabulary, load_tokenizer, pin_tokenizer
 from llm_foundry.shared.stages.manifest import Manifest
-from llm_foundry.shared.tokens.dataset import TokenDataset, get_max_length
+from llm_foundry.shared.tokens.dataset import TokenDataset
 from llm_foundry.shared.training.divergence import DivergenceDetector
 from llm_foundry.shared.training.stream import DataStream
 from llm_foundry.shared.utils.config import diff_settings
@@ -96,43 +79,11 @@ class TrainingPlan:
 
 def make_plan(config: PretrainingConfig, ranks: int, own: Checkpoint | None, stored: Manifest | None) -> TrainingPlan:
     """Plan a run or a phase. `own` is the checkpoint to continue from, and `stored` the output folder's job."""
-    tokenizer = _open_tokenizer(config)
-    mixture = DataMixture(config.sources, open_training_data(config))
-    validation = open_validation_datasets(config.validation) if config.validation else []
-    encoded_with = mixture.datasets[0].manifest["tokenizer"]
-    architecture = build_model_config(config.model, encoded_with["vocab_size"], tokenizer)
-    architecture = reduce(change_positions, config.phase.rope if config.phase else (), architecture)
-    is_pinned = tokenizer is not None and pin_tokenizer(tokenizer, architecture)
-    if not config.training.allow_unbalanced_experts:
-        check_balanced(architecture, config.model)
-    check_scalable(architecture, config.training.base_width)
-    masking = check_data(architecture, tokenizer, [*mixture.datasets, *validation], config.training)
-    lengths = [mixture.seq_len, *(get_max_length([dataset]) for dataset in validation)]
-    check_context_parallel(architecture, config.training, config.parallel.context, lengths)
+    inputs = open_inputs(config)
     start = own or (find_checkpoint(config.branch_from) if config.branch_from else None)
-    base = InitialWeights.from_config(config)
-    new_tokens = fetch_new_tokens(config.model.get("name_or_path"))
-    if config.training.is_partial:  # so that a dry run finds a pattern that matches nothing
-        freeze_weights(build_empty_model(architecture), config.training, new_tokens, torch.device("cpu"))
-    recorded = (start.record if start else stored or {}).get("settings", {}).get("initial_weights")
-    earlier: Any = {} if config.phase else stored or (own.record if own else {})
-    contents = hash_inputs(base, mixture.datasets)
-    sources = list(zip(mixture.names, config.sources, strict=True))
-    settings = {
-        "model": describe_config(architecture),
-        "initial_weights": base and base.identity(recorded),
-        "branched_from": _find_branch_origin(config, own, start),
-        "tokenizer": encoded_with["hash"],
-        "training": config.training.to_settings(earlier.get("settings", {}).get("training")),
-        "data": [[name, source.weight, source.epochs] for name, source in sources],
-        "dummy_data": bool(config.dummy_seq_len),
-        "rewinds": own.record["rewinds"] if own else 0,
-        "validation": [dataset.identity() for dataset in validation],
-    } | ({"pinned_tokenizer": True} if is_pinned else {})
-    settings |= {"new_tokens": digest(new_tokens)} if "new_tokens" in config.training.train_only else {}
-    settings |= {"phase": config.phase.number} if config.phase else {}
+    settings, mixture = _collect_settings(config, inputs, own, start, stored), inputs.mixture
     if start:
-        check_same_model(start, settings, config, base)
+        check_same_model(start, settings, config, inputs.base)
     remade = [dataset for dataset in mixture.datasets if start and _was_remade(dataset, start)]
     if own and remade:
         raise UserError(
@@ -143,64 +94,57 @@ def make_plan(config: PretrainingConfig, ranks: int, own: Checkpoint | None, sto
     total_steps, streams = _plan_data_order(mixture, config, settings, batch_rows, start, bool(remade))
     if not config.phase and (warmup := config.training.warmup_steps) >= total_steps > 0:
         log.warning(f"training.warmup_steps ({warmup:,}) covers all {total_steps:,} steps, so the rate never decays.")
-    root, origin = config.checkpoint.resolve(), config.model.get("name_or_path", "")
-    paths = start.record["paths"] if start else {}
-    places = {name: start.folder.resolve().parent / path for name, path in paths.items() if start}
-    places |= {name: Path(source.path).expanduser().resolve() for name, source in sources}
     return TrainingPlan(
         run=own.record["run"] if own else digest([settings, batch_rows]),
         settings=settings,
-        contents=contents,
-        artifacts=ModelArtifacts(
-            architecture, tokenizer, GenerationSettings.from_pretrained(origin, tokenizer) if base else None, new_tokens
-        ),
+        contents=hash_inputs(inputs.base, mixture.datasets),
+        artifacts=inputs.artifacts,
         mixture=mixture,
-        masking=masking,
-        validation=validation,
+        masking=inputs.masking,
+        validation=inputs.validation,
         start=start,
         total_steps=total_steps,
         streams=streams,
-        paths={name: os.path.relpath(place, root) for name, place in places.items()},
+        paths=_locate_sources(config, mixture, start),
         stretches=_plan_stretches(start, settings, mixture, batch_rows, total_steps, bool(remade)),
     )
 
 
-def _open_tokenizer(config: PretrainingConfig) -> Any | None:
-    name = config.tokenizer or config.model.get("name_or_path")
-    return load_tokenizer(name) if name else None
+def _collect_settings(
+    config: PretrainingConfig,
+    inputs: TrainingInputs,
+    own: Checkpoint | None,
+    start: Checkpoint | None,
+    stored: Manifest | None,
+) -> dict[str, Any]:
+    """Return the run's settings. Where one can be written in two ways, it stays as the run has recorded it."""
+    recorded = (start.record if start else stored or {}).get("settings", {}).get("initial_weights")
+    earlier: Any = {} if config.phase else stored or (own.record if own else {})
+    mixture = inputs.mixture
+    settings = {
+        "model": describe_config(inputs.artifacts.config),
+        "initial_weights": inputs.base and inputs.base.identity(recorded),
+        "branched_from": _find_branch_origin(config, own, start),
+        "tokenizer": mixture.datasets[0].manifest["tokenizer"]["hash"],
+        "training": config.training.to_settings(earlier.get("settings", {}).get("training")),
+        "data": [[name, each.weight, each.epochs] for name, each in zip(mixture.names, config.sources, strict=True)],
+        "dummy_data": bool(config.dummy_seq_len),
+        "rewinds": own.record["rewinds"] if own else 0,
+        "validation": [dataset.identity() for dataset in inputs.validation],
+    }
+    settings |= {"pinned_tokenizer": True} if inputs.has_pinned_tokenizer else {}
+    if "new_tokens" in config.training.train_only:
+        settings["new_tokens"] = digest(inputs.artifacts.new_tokens)
+    return settings | ({"phase": config.phase.number} if config.phase else {})
 
 
-def open_training_data(config: PretrainingConfig) -> list[TokenDataset]:
-    if not config.dummy_seq_len:
-        return open_row_datasets([source.path for source in config.sources])
-    if (tokenizer := _open_tokenizer(config)) is None:
-        vocabulary = {"hash": None, "vocab_size": config.model.get("vocab_size", 32_000)}
-    else:
-        vocabulary = {"hash": hash_vocabulary(tokenizer), "vocab_size": get_vocab_size(tokenizer)}
-    return [DummyDataset(config.dummy_seq_len, vocabulary)]
-
-
-def check_data(
-    architecture: Any, tokenizer: Any | None, datasets: list[TokenDataset], training: TrainingConfig
-) -> MlmMasker | None:
-    """Refuse data that does not suit the model. Returns how to mask its rows, if it is an encoder."""
-    expected = datasets[0].manifest["tokenizer"]["hash"] if tokenizer is None else hash_vocabulary(tokenizer)
-    for dataset in datasets:
-        if dataset.manifest["tokenizer"]["hash"] != expected:
-            other = datasets[0].folder if tokenizer is None else tokenizer.name_or_path
-            raise UserError(f"{dataset.folder} was encoded with another tokenizer than {other}.")
-        if dataset.packed and is_masked_lm(architecture):
-            raise UserError(
-                f"{dataset.folder} is packed, but {architecture.model_type} is a masked language model, which takes "
-                "the windows of encode.py --max-length. For another kind of model, set model.model_type."
-            )
-        if training.fp8 and (length := get_max_length([dataset])) % MULTIPLE:
-            found = f"{dataset.folder} has {length:,}"
-            raise UserError(f"training.fp8 needs rows of a multiple of {MULTIPLE} tokens, and {found}.")
-    check_row_length(architecture, get_max_length(datasets))
-    if not is_masked_lm(architecture):
-        return None
-    return MlmMasker.from_tokenizer(tokenizer, training.masking_prob, training.seed)
+def _locate_sources(config: PretrainingConfig, mixture: DataMixture, start: Checkpoint | None) -> dict[str, str]:
+    """Return where the run's earlier and present sources lie, seen from the checkpoints' folder."""
+    paths = start.record["paths"] if start else {}
+    places = {name: start.folder.resolve().parent / path for name, path in paths.items() if start}
+    for name, source in zip(mixture.names, config.sources, strict=True):
+        places[name] = Path(source.path).expanduser().resolve()
+    return {name: os.path.relpath(place, config.checkpoint.resolve()) for name, place in places.items()}
 
 
 def _find_branch_origin(config: PretrainingConfig, own: Checkpoint | None, start: Checkpoint | None) -> Any:

@@ -11,7 +11,13 @@ from llm_foundry.evals.scoring.settings import EvalSettings
 from llm_foundry.shared.chats.encoder import ChatEncoder
 from llm_foundry.shared.models.device import choose_device
 from llm_foundry.shared.models.meta_model import get_position_offset
-from llm_foundry.shared.models.tokenizer import adds_bos, build_backend, get_bos_eos_ids, load_tokenizer, serialize_backend
+from llm_foundry.shared.models.tokenizer import (
+    adds_bos,
+    build_backend,
+    get_bos_eos_ids,
+    load_tokenizer,
+    serialize_backend,
+)
 from llm_foundry.shared.utils.errors import UserError
 
 NAN_MESSAGE = "The model gives NaN. Its weights are broken, or they overflow in this --dtype."
