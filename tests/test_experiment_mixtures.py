@@ -5,7 +5,9 @@ import random
 import re
 import shutil
 import tomllib
+import unicodedata
 from collections import Counter
+from itertools import product
 from types import SimpleNamespace
 
 import numpy as np
@@ -15,10 +17,11 @@ from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.tools.experiments.definition import Experiment
 from llm_foundry.tools.experiments.mixture import make_mixture_steps
 from llm_foundry.tools.experiments.mixture_report import MeanScore
+from llm_foundry.tools.mixtures import proxies as proxy_reading
 from llm_foundry.tools.mixtures.caps import apply_caps, compute_caps, sample_weights
 from llm_foundry.tools.mixtures.fitting import MEAN, check_proxies, fit_mixture
 from llm_foundry.tools.mixtures.law import MixingLaw, predict_left_out, propose_weights
-from llm_foundry.tools.mixtures.proxies import ProxyScores
+from llm_foundry.tools.mixtures.proxies import ProxyScores, read_proxies
 from llm_foundry.tools.mixtures.stage import WeighedMixture
 
 from helpers import (
@@ -202,6 +205,16 @@ def test_the_trainer_takes_a_file_of_sources_wherever_its_folder_has_moved(prepa
     assert capped < 0.5 and weights == pytest.approx([1 - capped, capped], rel=1e-5)
     assert "unknown key 'model'" in refused(TRAIN, sources=config, **flags)
     assert "not both" in refused(TRAIN, sources=config, datasets=folder / "train", **flags)
+
+
+def test_a_target_finds_its_task_however_the_accents_of_either_are_stored(tmp_path, monkeypatch):
+    stored = {"script": "distributed/train.py", "settings": {"data": [["a", 1, None]]}, "counts": {"steps": 1}}
+    monkeypatch.setattr(proxy_reading, "find_manifest", lambda _: stored | {"contents": {}})
+    monkeypatch.setattr(proxy_reading, "find_models", lambda *_: [SimpleNamespace(weights="hash")])
+    for typed, task in product([unicodedata.normalize(form, "notícias") for form in ("NFC", "NFD")], repeat=2):
+        monkeypatch.setattr(proxy_reading, "_read_losses", lambda _, task=task: {"hash": {task: 1.5, "en": 2.0}})
+        found = read_proxies([tmp_path], [], [SimpleNamespace(key="a", contents=dict)], {typed: 3.0})
+        assert found == ([ProxyScores([1.0], {task: 1.5})], {task: 3.0})
 
 
 def trained(output):

@@ -1,5 +1,6 @@
 """The proxies that a fit rests on: the weights that each was trained with, and its bits per byte."""
 
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,9 +23,9 @@ class ProxyScores:
 
 
 def read_proxies(
-    models: Sequence[Path], scores: Sequence[Path], datasets: list[TokenDataset], targets: Sequence[str]
-) -> list[ProxyScores]:
-    """Return the proxies that have all `targets`, or without those, all tasks that any of them has."""
+    models: Sequence[Path], scores: Sequence[Path], datasets: list[TokenDataset], targets: dict[str, float]
+) -> tuple[list[ProxyScores], dict[str, float]]:
+    """Return the proxies that have all `targets` (or else all tasks), and the targets as the scores spell them."""
     by_hash, found, lengths = _read_losses(scores), {}, set()
     for folder in models:
         if (manifest := find_manifest(folder)) is None:
@@ -44,6 +45,9 @@ def read_proxies(
     if len(lengths) > 1:
         raise UserError(f"--models has runs of {min(lengths):,} and of {max(lengths):,} steps. Give those of one size.")
     tasks = sorted({task for proxy in found.values() for task in proxy.losses})
+    # A task is named after its file, whose accents may be stored in another way than those that were typed.
+    spellings = {unicodedata.normalize(form, task): task for form in ("NFC", "NFD") for task in tasks}
+    targets = {name if name in tasks else spellings.get(name, name): share for name, share in targets.items()}
     if tasks and (unknown := [name for name in targets if name not in tasks]):
         raise UserError(f"The target '{unknown[0]}' has no score in bits per byte. These have: {', '.join(tasks)}.")
     wanted, usable = list(targets) or tasks, []
@@ -52,7 +56,7 @@ def read_proxies(
             usable.append(ProxyScores(proxy.weights, {name: proxy.losses[name] for name in wanted}))
         else:
             log.warning(f"{folder} has no score in bits per byte on some target, and is left out.")
-    return usable
+    return usable, targets
 
 
 def _read_losses(folders: Sequence[Path]) -> dict[str, dict[str, float]]:

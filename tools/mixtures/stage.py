@@ -22,7 +22,7 @@ from llm_foundry.shared.utils.formatting import format_table, shorten_paths, str
 from llm_foundry.shared.utils.logs import log
 from llm_foundry.tools.mixtures.caps import apply_caps, compute_caps, sample_weights
 from llm_foundry.tools.mixtures.fitting import MixtureFit, TargetFit, check_proxies, fit_mixture
-from llm_foundry.tools.mixtures.proxies import read_proxies
+from llm_foundry.tools.mixtures.proxies import ProxyScores, read_proxies
 
 FORMAT_VERSION = 1
 SOURCES, RECORD = "sources.toml", "mixture.json"
@@ -97,9 +97,9 @@ def weigh_sources(inputs: list[str], out: OutputOptions, options: WeighingOption
     caps = compute_caps(sizes, options.tokens, options.max_epochs)
     settings: dict[str, Any] = {"method": method, "tokens": options.tokens, "max_epochs": options.max_epochs}
     settings |= {"seed": options.seed} if method == "random" else {}
-    identities, proxies = [dataset.identity() for dataset in datasets], []
+    identities, proxies = [dataset.identity() for dataset in datasets], list[ProxyScores]()
     if method == "fit":
-        proxies = read_proxies(options.models or (), options.scores or (), datasets, list(targets))
+        proxies, targets = read_proxies(options.models or (), options.scores or (), datasets, targets)
         check_proxies(proxies, len(datasets))
         settings["targets"] = targets
         identities.append({"name": "the proxies", "hash": digest(list(map(asdict, proxies)))})
