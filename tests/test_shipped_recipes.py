@@ -1,5 +1,8 @@
 """The recipes that ship, and new-language.toml from end to end."""
 
+import re
+import subprocess
+
 import pytest
 
 from llm_foundry.shared.scheduler.profile import ClusterProfile
@@ -37,6 +40,16 @@ def test_every_recipe_parses_chains_and_fits_a_cluster(recipe, tmp_path, monkeyp
     monkeypatch.setenv("LLM_FOUNDRY_ACCOUNT", "ours")
     launch.print_chain(ClusterProfile.load("marvin"), launch.make_run_folder(tmp_path, "", steps, steps, True), steps)
     assert capsys.readouterr().out.count("#SBATCH --partition=") == len(steps)
+
+
+def test_the_builders_install_the_extras_of_every_recipe_and_of_the_howto():
+    built = subprocess.check_output(["bash", ROOT / "tools/shell/build_venv.sh", "generic", "--help"], text=True)
+    recipes = "".join(path.read_text() for path in (ROOT / "tools/recipes").glob("*.toml"))
+    scripts = "".join((ROOT / name).read_text() for name in re.findall(r'^script = "(.+?)"', recipes, re.MULTILINE))
+    needed = re.findall(r'@script\(.*extra="(.+?)"', scripts)
+    needed += re.findall(r"pip install -e '\.\[(.+)\]", (ROOT / "HOWTO.md").read_text())
+    installed = re.search(r"--extras LIST \((.+?)\)", built)[1].split(",")
+    assert {"evals", "merge"} < set(",".join(needed).split(",")) <= {*installed, "tokenizer"}  # which data includes
 
 
 def test_a_preset_replaces_variables_and_set_wins(tmp_path):

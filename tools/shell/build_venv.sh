@@ -6,8 +6,9 @@ source "$(dirname -- "${BASH_SOURCE[0]}")/../../shared/shell/stack.sh"
 # shellcheck source=tools/shell/venv.sh
 source "$FOUNDRY_ROOT/tools/shell/venv.sh"
 
-BUILD_USAGE="options: --extras LIST (data,distributed,synth,tracking), --language LIST (such as ja,cy, or all), --vllm,
---no-kernels, --overwrite, --dry-run"
+BUILD_EXTRAS=data,distributed,evals,merge,synth,tools,tracking,trl # all that the HOWTO and the recipes use
+BUILD_USAGE="options: --extras LIST ($BUILD_EXTRAS),
+--language LIST (such as ja,cy, or all), --vllm, --no-kernels, --overwrite, --dry-run"
 # Exact, since beside other packages an open range resolves to a release that is years old. It must be one that TRL knows.
 VLLM_PACKAGE=${LLM_FOUNDRY_VLLM:-vllm==0.34.0}
 VLLM_TORCH_VERSION=2.14.0 VLLM_CUDA=13
@@ -139,7 +140,7 @@ build_venv() {
         esac
         shift
     done
-    extras=${extras:-data,distributed,synth,tracking}
+    extras=${extras:-$BUILD_EXTRAS}
     [[ -z $languages || ,$extras, == *,data,* ]] || extras+=,data
 
     foundry_read_settings "$cluster" || exit
