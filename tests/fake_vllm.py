@@ -5,8 +5,10 @@ FAKE_VLLM_FAULT makes it keep its old weights (`stale`) or report probabilities 
 """
 
 import argparse
+import asyncio
 import json
 import os
+import pkgutil
 import sys
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
@@ -98,6 +100,22 @@ def pretend_to_send_from_a_gpu():
         client.torch = SimpleNamespace(**vars(torch) | {"device": gpu})
 
 
+def is_admitted(middleware, path, headers):
+    """Pass a request through the ASGI class that --middleware names."""
+    admitted, sent = [], []
+
+    async def app(*_):
+        admitted.append(True)
+
+    async def send(message):
+        sent.append(message)
+
+    scope = {"type": "http", "path": path, "headers": [(k.lower().encode(), v.encode()) for k, v in headers.items()]}
+    asyncio.run(pkgutil.resolve_name(middleware)(app)(scope, None, send))
+    assert admitted or sent[0]["status"] == 401
+    return bool(admitted)
+
+
 def serve():
     parser = argparse.ArgumentParser()
     for name in (
@@ -108,6 +126,7 @@ def serve():
         "--logprobs-mode",
         "--data-parallel-size",
         "--served-model-name",
+        "--middleware",
     ):
         parser.add_argument(name)
     args, _ = parser.parse_known_args()
@@ -124,6 +143,8 @@ def serve():
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             asked = SimpleNamespace(**json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "{}"))
+            if args.middleware and not is_admitted(args.middleware, self.path, self.headers):
+                return self.send_error(401)
             answer = {"data": [{"id": args.served_model_name}], "vllm_config": about, "world_size": 1}
             if self.path == "/finish_weight_update":
                 engine.load_weights(torch.load(_weights_file()))

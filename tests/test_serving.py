@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 import requests
+from trl.generation import vllm_client, vllm_generation
 
 from llm_foundry.alignment.rollouts import node
 from llm_foundry.shared.serving.options import SamplingParams, ServerOptions
@@ -16,6 +17,7 @@ from llm_foundry.shared.serving.protocol import ChatRequest
 from llm_foundry.shared.serving.served_model import ServedModel
 
 from fake_openai import FakeServer, as_vllm, echo
+from fake_vllm import is_admitted
 from helpers import ROOT, is_alive, read_jsonl, wait_for, write
 
 SERVE = f"""
@@ -24,6 +26,7 @@ runpy.run_path({str(ROOT / "shared/checkout.py")!r})
 from llm_foundry.alignment.rollouts import node
 node.serve(2, "127.0.0.1")
 """
+KEY = "known-to-the-ranks"
 TRL_ARGS = SimpleNamespace(
     vllm_max_model_length=64,
     vllm_model_impl="vllm",
@@ -77,6 +80,8 @@ def test_the_client_keeps_to_its_concurrency_and_by_default_samples_from_the_pla
 def rollout_rank(tmp_path, monkeypatch):
     """The rank that serves rollouts, once rank 0 has its URL. The user has set a key for other servers."""
     monkeypatch.setenv("LLM_FOUNDRY_JOB_FOLDER", str(tmp_path))
+    monkeypatch.setenv("LLM_FOUNDRY_RANKS_KEY", KEY)
+    monkeypatch.setattr(vllm_generation, "VLLMClient", vllm_client.VLLMClient)  # to be restored
     monkeypatch.setattr(node, "STARTUP_SECONDS", 120)
     variables = as_vllm(tmp_path / "site") | {"PYTHONPATH": f"{tmp_path / 'site'}:{ROOT / 'tests'}"}
     variables |= {"VLLM_API_KEY": "for-another-server"}
@@ -88,11 +93,28 @@ def rollout_rank(tmp_path, monkeypatch):
             rank.kill()
 
 
-def test_the_rollout_server_answers_without_a_key_and_ends_with_the_work(rollout_rank, tmp_path):
-    assert requests.get(f"{rollout_rank.url}/v1/models", proxies={"http": ""}).ok  # as TRL's client asks
+def test_the_rollout_server_answers_only_trl_and_ends_with_the_work(rollout_rank, tmp_path, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setenv("NETRC", str(write(tmp_path / "netrc", b"default login other password other")))
+    monkeypatch.setattr(vllm_client, "is_vllm_available", lambda: True)
+    assert requests.get(f"{rollout_rank.url}/v1/models").status_code == 401
+    assert vllm_generation.VLLMClient(rollout_rank.url).model.startswith("policy-")
     write(tmp_path / "rollouts-over.json", b"true")
-    assert rollout_rank.wait(60) == 0
+    assert KEY.encode() not in rollout_rank.communicate(timeout=60)[1] and rollout_rank.returncode == 0
     assert_started_once_and_ended(tmp_path / "site")
+    words = read_jsonl(tmp_path / "site/starts.jsonl")[0]["words"]
+    assert KEY not in str([words, rollout_rank.url, *(path.read_text() for path in tmp_path.glob("rollouts-*"))])
+
+
+def test_the_paths_that_vllm_leaves_open_need_the_key_too(monkeypatch):
+    command = node.build_server_command({"argv": [], "tensor_parallel": 1}, 1, "127.0.0.1")
+    monkeypatch.syspath_prepend(command.env["PYTHONPATH"].split(os.pathsep)[0])
+    monkeypatch.setenv(command.key_variable, KEY)
+    middleware = command.argv[command.argv.index("--middleware") + 1]
+    assert is_admitted(middleware, "/health", {})
+    for path in ("/update_weights", "/collective_rpc", "/invocations", "/health/"):
+        assert is_admitted(middleware, path, {"Authorization": f"Bearer {KEY}"})
+        assert not any(is_admitted(middleware, path, given) for given in ({}, {"Authorization": "Bearer other"}))
 
 
 def test_the_rollout_server_and_its_workers_end_when_their_rank_is_killed(rollout_rank, tmp_path):

@@ -5,7 +5,9 @@ The two sides talk through files in the job's folder: rank 0 writes what to serv
 address, and rank 0 says when the work is over.
 
 If the server dies, the job fails. A restarted one would sample from the weights on disk, and would be outside the NCCL
-group through which TRL sends new ones. It has no API key, because TRL's client sends none.
+group through which TRL sends new ones.
+
+The server's API key is the secret that job.sh gives to all ranks, so it is in no file and no command.
 """
 
 import json
@@ -26,9 +28,11 @@ from llm_foundry.shared.serving.supervisor import VLLM_SERVE, ServerCommand, Ser
 from llm_foundry.shared.utils.errors import FoundryError, UserError
 from llm_foundry.shared.utils.files import read_json, write_json
 from llm_foundry.shared.utils.logs import log
+from llm_foundry.shared.utils.requirements import require_attributes
 
 STARTUP_SECONDS = 1800  # loading and compiling a large model
 _POLL_SECONDS = 0.5
+_KEY = "LLM_FOUNDRY_RANKS_KEY"
 
 
 def _get_message_path(name: str) -> Path:
@@ -46,7 +50,7 @@ def _has_message(name: str) -> bool:
 def reserve_rollout_node() -> Iterator[bool]:
     """Yield whether this rank trains. One that does not has served until the others ended."""
     (rank, size, local_rank), nodes = get_rank_info(), int(os.environ.get("SLURM_STEP_NUM_NODES", 1))
-    if nodes < 2 or size % nodes or not get_job_dir():
+    if nodes < 2 or size % nodes or not get_job_dir() or not os.environ.get(_KEY):
         example = "sbatch --nodes=2 alignment/slurm/grpo.sbatch"
         raise UserError(f"--rollouts node needs a job on two or more nodes: {example}")
     require_vllm(WITHOUT_VLLM)
@@ -81,7 +85,23 @@ def start_server(model: str, args: Any) -> str:
         if time.monotonic() > deadline:
             raise FoundryError(f"The rollout node did not answer. All nodes must share {get_job_dir()}.")
         time.sleep(_POLL_SECONDS)
+    _give_trl_the_key()
     return str(read_json(_get_message_path("url")))
+
+
+def _give_trl_the_key() -> None:
+    """TRL has no setting for a key, and one in the URL would be logged and saved with its config."""
+    from trl.generation import vllm_generation
+
+    require_attributes(vllm_generation, "VLLMClient")
+
+    class ClientWithKey(vllm_generation.VLLMClient):
+        def check_server(self, *arguments: Any, **named: Any) -> None:  # called before the session's first request
+            self.session.headers["Authorization"] = f"Bearer {os.environ[_KEY]}"
+            self.session.trust_env = False  # a proxy would see the key, and .netrc would replace it
+            super().check_server(*arguments, **named)
+
+    vars(vllm_generation)["VLLMClient"] = ClientWithKey
 
 
 def build_server_command(request: dict[str, Any], gpus: int, host: str) -> ServerCommand:
@@ -95,8 +115,11 @@ def build_server_command(request: dict[str, Any], gpus: int, host: str) -> Serve
     argv += ["--weight-transfer-config", json.dumps({"backend": "nccl"}), "--uvicorn-log-level", "warning"]
     # Raw ones would be at temperature 1, and would bias TRL's importance weights.
     argv += ["--logprobs-mode", "processed_logprobs"]
+    argv += ["--middleware", "rollout_middleware.RequireKey"]
     # The development mode opens the weights' endpoints.
     env = {"VLLM_SERVER_DEV_MODE": "1", "VLLM_HOST_IP": os.environ.get("VLLM_HOST_IP", host)}
+    paths = [str(Path(__file__).with_name("server")), os.environ.get("PYTHONPATH")]
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
     return ServerCommand("vllm", argv, name, host, env)
 
 
@@ -107,7 +130,7 @@ def serve(gpus: int, host: str) -> None:
             return
         time.sleep(_POLL_SECONDS)
     command, announced = build_server_command(read_json(_get_message_path("request")), gpus, host), False
-    with closing(ServerProcess(command)) as server:
+    with closing(ServerProcess(command, api_key=os.environ[_KEY])) as server:
         log.info(f"Serving rollouts on {socket.gethostname()}, at {server.url}")
         while not _has_message("over"):
             server.check_alive()

@@ -172,8 +172,11 @@ prepare_environment || exit
 foundry_launcher "$mode" "$script" || exit
 [[ -z $cancelled ]] || exit 143
 
+# A secret that the ranks share. It is not exported, since Slurm would store it with any job that this one submits.
+ranks_key=
+[[ $mode == task ]] || ranks_key=$(od -An -N24 -tx1 /dev/urandom | tr -d ' \n')
 # In the background, because a trap waits for a command in the foreground.
-"${FOUNDRY_LAUNCHER[@]}" "$script" "$@" &
+LLM_FOUNDRY_RANKS_KEY=$ranks_key "${FOUNDRY_LAUNCHER[@]}" "$script" "$@" &
 child=$!
 while kill -0 "$child" 2>/dev/null; do wait "$child"; done # a trap also ends a wait
 wait "$child"
