@@ -265,18 +265,10 @@ def test_each_sites_set_resolves_to_wheels_for_its_python_and_its_nodes(site, wi
         wanted = [f"-e {source}[trl,evals,tracking]", builder_constant("VLLM_PACKAGE")]
     else:
         torch = f"torch=={builder_constant('FOUNDRY_TORCH_VERSION')}"
-        wanted = [f"-e {source}[data,distributed,synth,tracking,trl]", torch, *list_kernels(site)]
+        wanted = [f"-e {source}[{builder_constant('BUILD_EXTRAS')}]", torch, *list_kernels(site)]
     built = [*PURE_PYTHON, *["llguidance"] * (site == "bender")]  # as docs/bender.md says
-    options = [
-        "--python-version",
-        python,
-        "--python-platform",
-        platform,
-        "--only-binary",
-        ":all:",
-        "--no-binary",
-        ",".join(built),
-    ]
+    options = ["--python-version", python, "--python-platform", platform, "--no-python-downloads"]
+    options += ["--only-binary", ":all:", "--no-binary", ",".join(built)]
     listed = write(tmp_path / "wanted.txt", "\n".join(wanted).encode())
     resolved = succeed(install("uv") / "uv", "pip", "compile", listed, *options, cwd=tmp_path)
     assert f"torch=={builder_constant('VLLM_TORCH_VERSION' if with_vllm else 'FOUNDRY_TORCH_VERSION')}\n" in resolved
