@@ -270,6 +270,17 @@ def test_each_script_counts_each_kind_and_has_its_switch(tmp_path, script):
         assert stays in records(tmp_path / "out")[0]["text"]
 
 
+def test_metadata_is_masked_but_for_what_names_a_document_and_no_placeholder_is_counted_again(tmp_path):
+    names = {"URL": "site.org/ana@site.org", "post_id": "4111111111111111", "link": "http://93.184.216.34/a"}
+    row = {"text": prose(0, 20), "E-mail": "ana@site.org", "replies": [{"body": LINE, "votes": 3}], **names}
+    run(QUALITY, input=write(tmp_path / "a.jsonl", [row]), output=tmp_path / "once", language="en")
+    replies = [{"body": Masker(KINDS, "eng_Latn").mask(LINE)[0], "votes": 3}]
+    assert records(tmp_path / "once")[0]["metadata"] == {"E-mail": "email@example.com", "replies": replies, **names}
+    assert manifest(tmp_path / "once")["counts"]["masked"] == COUNTS | {"emails": 3}
+    run(QUALITY, input=tmp_path / "once", output=tmp_path / "twice", language="en")
+    assert "masked" not in manifest(tmp_path / "twice")["counts"]
+
+
 def test_the_report_and_the_card_show_what_was_masked(tmp_path):
     source = write(tmp_path / "a.jsonl", [{"text": f"{prose(0, 20)}\n{LINE}"}])
     run(QUALITY, input=source, output=tmp_path / "run/clean", language="en")

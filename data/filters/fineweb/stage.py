@@ -86,6 +86,7 @@ class QualityPipeline:
             text = PIIFormatter().format(text)  # a new one, which starts at its first placeholder
         else:
             text, masked = self._masker.mask(text)
+            record.metadata = self._masker.mask_metadata(record.metadata, masked)
             output.tables["masked"].update(masked)
         record.text = _remove_table_rules(text)
         output.totals.update(self.counter.note(record))

@@ -16,11 +16,12 @@ Stock datatrove masks only ASCII e-mail addresses and IPv4 addresses, whatever s
 depend on earlier documents, while ours start anew in each.
 """
 
+import functools
 import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from typing import Any
 
 from datatrove.pipeline.formatters import PIIFormatter
 
@@ -29,10 +30,19 @@ from llm_foundry.data.filters.personal.context import Span
 from llm_foundry.data.filters.personal.emails import find_emails
 from llm_foundry.data.filters.personal.ips import find_ips
 from llm_foundry.data.filters.personal.phones import find_phones, find_regions
+from llm_foundry.shared.inputs.rows import normalize_key
 
 _IPV6_PLACEHOLDER = "2001:db8::1"  # reserved for documentation
 # Other forms of digits, letters, signs, spaces and dashes. Japanese types its vowel mark for a dash between digits.
 _VARIANT = re.compile(r"[\d\uff01-\uff5e\ufe6b\xa0\u2007\u2009\u202f\u3000\u2010-\u2013\u2212ー](?<![0-9])(?<!\Dー)")
+_MAY_BE_PERSONAL = re.compile(r"[\d@\uff20\ufe6b]")
+_URL = re.compile(r"https?://\S+")
+_IDENTIFIER = re.compile(r"(\w+_)?(url|id)|source|dump|date|file|file_path")
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_identifier(key: str) -> bool:
+    return bool(_IDENTIFIER.fullmatch(normalize_key(key).rstrip("_")))
 
 
 class Masker:
@@ -46,10 +56,10 @@ class Masker:
         self._placeholders = {"emails": stock.emails_replacer.replacements, "ips": stock.ip_replacer.replacements}
         finders: dict[str, Callable[[str], Iterable[Span]]] = {
             "emails": find_emails,
-            "ips": partial(find_ips, is_wanted=stock.ip_replacer.validator),
+            "ips": functools.partial(find_ips, is_wanted=stock.ip_replacer.validator),
             "ibans": find_ibans,
             "cards": find_cards,
-            "phones": partial(find_phones, regions=find_regions(language)),
+            "phones": functools.partial(find_phones, regions=find_regions(language)),
         }
         self._finders = {kind: find for kind, find in finders.items() if kind in kinds}
 
@@ -64,13 +74,26 @@ class Masker:
         return apart
 
     def mask(self, text: str) -> tuple[str, Counter[str]]:
-        """Return the masked text, and how many of each kind it had."""
-        parts, counts, done = [], Counter[str](), 0
+        """Return the masked text, and how many of each kind it had, without an earlier stage's placeholders."""
+        parts, turns, counts, done = [], Counter[str](), Counter[str](), 0
         for start, end, kind in self.find(text):
-            parts += [text[done:start], self._make_placeholder(text[start:end], kind, counts[kind])]
-            counts[kind] += 1
+            parts += [text[done:start], self._make_placeholder(text[start:end], kind, turns[kind])]
+            turns[kind] += 1
+            if text[start:end] not in self._placeholders.get(kind, ()):
+                counts[kind] += 1
             done = end
         return "".join([*parts, text[done:]]), counts
+
+    def mask_metadata(self, value: Any, counts: Counter[str]) -> Any:
+        """Return metadata with its strings masked, and add to `counts`. What identifies a document stays."""
+        if isinstance(value, dict):
+            return {key: it if _is_identifier(key) else self.mask_metadata(it, counts) for key, it in value.items()}
+        if isinstance(value, list):
+            return [self.mask_metadata(each, counts) for each in value]
+        if isinstance(value, str) and _MAY_BE_PERSONAL.search(value) and not _URL.fullmatch(value):
+            value, found = self.mask(value)
+            counts.update(found)
+        return value
 
     def _make_placeholder(self, found: str, kind: str, number: int) -> str:
         if kind == "ips" and ":" in found:
