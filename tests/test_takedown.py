@@ -239,7 +239,32 @@ def test_a_copy_is_followed_when_it_is_shortened_and_a_shared_id_is_no_trace(tmp
     run("data/filters/passages", input=tmp_path / "run/distinct", output=tmp_path / "run/trimmed", language="en")
     assert records(tmp_path / "run/trimmed")[1]["text"] == listed["text"]
     found = trace(tmp_path, input=sources, urls=write(tmp_path / "list", b"listed.org/1"), project=tmp_path / "run")
-    assert found == {"distinct": ["mirror"], "distinct/rejected": ["listed"], "trimmed": ["mirror"]}
+    assert found == {"distinct": ["web:mirror"], "distinct/rejected": ["web:listed"], "trimmed": ["web:mirror"]}
+
+
+@pytest.mark.parametrize("listed", ["first", "third"])
+def test_near_copies_are_found_whichever_of_them_minhash_kept(tmp_path, listed):
+    text, other = (row["text"] for row in documents(2, sentences=30))
+    texts = {"first": text, "second": f"{text} More.", "third": f"{text} Less.", "a": other, "b": f"{other} More."}
+    source = write(
+        tmp_path / "web.jsonl", [{"id": it, "text": texts[it], "url": f"https://{it}.org/1"} for it in texts]
+    )
+    run(CONVERT, input=source, output=tmp_path / "run/all")
+    run(MINHASH, input=tmp_path / "run/all", output=tmp_path / "run/unique", language="en", workers=1)
+    run(CONVERT, input=tmp_path / "run/unique", output=tmp_path / "run/later")
+    found = trace(
+        tmp_path, input=source, urls=write(tmp_path / "list", f"{listed}.org".encode()), project=tmp_path / "run"
+    )
+    kept = {"unique": ["first"], "later": ["first"]}
+    assert found == kept | {"all": ["first", "second", "third"], "unique/rejected": ["second", "third"]}
+
+
+def test_an_id_that_two_sources_have_is_refused_until_it_names_its_source(tmp_path):
+    source = write(tmp_path / "a.jsonl", [{"id": 3, "text": name, "source": name} for name in ("news", "blogs")])
+    listed = write(tmp_path / "ids.txt", b"3\n")
+    assert "blogs:3, news:3" in refused(TAKEDOWN, input=source, ids=listed, output=tmp_path / "out", workers=1)
+    take_down(tmp_path, input=source, ids=write(listed, b"news:3\n"))
+    assert [row["text"] for row in records(tmp_path / "out")] == ["blogs"]
 
 
 def test_a_page_of_statistics_descends_from_the_rejected_documents_that_it_quotes(tmp_path):

@@ -25,7 +25,7 @@ def build_parser() -> Parser:
     add, path = parser.add_argument, flags.local_path
     add("--urls", nargs="+", type=path, metavar="FILE", help="lists of pages; a bare example.com is the whole site")
     add("--domains", nargs="+", type=path, metavar="FILE", help="lists of sites, with their subdomains")
-    add("--ids", nargs="+", type=path, metavar="FILE", help="lists of records' ids")
+    add("--ids", nargs="+", type=path, metavar="FILE", help="lists of records' ids, or of SOURCE:ID")
     add("--url-key", default="url", metavar="KEY", help="the field that holds a record's URL")
     add(
         "--project", type=path, metavar="FOLDER", help="search the outputs below this folder, and print which have them"

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from llm_foundry.data.cc.pages import blocklists
+from llm_foundry.data.filters.duplicates.sources import get_source
 from llm_foundry.shared.inputs.records import Record, get_field
 from llm_foundry.shared.inputs.rows import normalize_key
 from llm_foundry.shared.inputs.units import read_lines
@@ -62,7 +63,7 @@ class TakedownList:
 
     def _add(self, kind: str, entry: str) -> None:
         if kind == "ids":
-            self.ids[entry.strip("<>")].add(entry)
+            self.ids[_drop_brackets(entry)].add(entry)
         elif kind == "domains" or not re.search("[/?]", entry) or "*." in split_host(entry)[0] or entry.endswith("/*"):
             self.sites[blocklists.normalize_url(entry.replace("*.", "", 1).removesuffix("*"))].add(entry)
         else:
@@ -76,8 +77,9 @@ class TakedownList:
         url = get_field(record.to_row(), self.url_key)
         return url if isinstance(url, str) and url else None
 
-    def match_id(self, record_id: str) -> set[str]:
-        return self.ids.get(record_id.strip("<>"), set())  # FineWeb's ids are in angle brackets
+    def match_id(self, record: Record) -> set[str]:
+        names = (record.id, name_record(record)) if self.ids else ()
+        return {entry for name in names for entry in self.ids.get(_drop_brackets(name), ())}
 
     def match_url(self, url: str | None) -> set[str]:
         """Return the entries that name a page, its site, or a folder above it."""
@@ -94,6 +96,15 @@ class TakedownList:
             )
             found.update(entry for place in places for entry in self.sites.get(place, ()))
         return found
+
+
+def name_record(record: Record) -> str:
+    """Return its id, after its source if it has one, since two sources may number their records alike."""
+    return f"{source}:{record.id}" if (source := get_source(record)) else record.id
+
+
+def _drop_brackets(name: str) -> str:
+    return name.replace("<", "").replace(">", "")  # FineWeb's ids are in angle brackets
 
 
 def _read_entries(path: Path, kind: str) -> Iterator[str]:

@@ -8,16 +8,17 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from llm_foundry.data.filters.duplicates.clusters import ID_KEY, SIZE_KEY
 from llm_foundry.shared.executors.pool import open_pool
 from llm_foundry.shared.inputs.discovery import discover_inputs
 from llm_foundry.shared.inputs.options import InputOptions
-from llm_foundry.shared.inputs.records import read_with_reasons
+from llm_foundry.shared.inputs.records import Record, read_with_reasons
 from llm_foundry.shared.inputs.units import Unit, plan_units
 from llm_foundry.shared.stages.manifest import Manifest
 from llm_foundry.shared.tokens.dataset import BLOCK, TokenDataset
 from llm_foundry.shared.training.stream import DataStream
 from llm_foundry.shared.utils.seeds import hash_content
-from llm_foundry.tools.takedowns.lists import TakedownList
+from llm_foundry.tools.takedowns.lists import TakedownList, name_record
 
 Places = dict[int, set[str]]
 """From a position in a file, a shard or an index to the ids of the listed documents there."""
@@ -34,7 +35,9 @@ class _Hit(NamedTuple):
     text_hash: int
     name: str
     """The id under which the document was first found."""
-    is_copy: bool = False
+    is_copy: bool
+    cluster: int | None
+    """Its MinHash cluster, if that has other documents too."""
 
 
 @dataclass
@@ -55,14 +58,19 @@ class RecordSearch:
     by_text: dict[int, str] = field(default_factory=dict)
     """From a text's hash, as token stores keep it, to the id under which the document was first found."""
     copies: set[str] = field(default_factory=set)
-    """The ids of unlisted pages that have a listed one's text."""
+    """The ids of unlisted pages that have a listed one's text, or nearly."""
+    clusters: set[int] = field(default_factory=set)
+    """The MinHash clusters of what was found. Their numbers are one stage's, so clear it before the next."""
     files: dict[tuple[int, str], SearchedFile] = field(default_factory=dict)
     """By size and hash, as a manifest's `sources` name them."""
 
-    def search(self, reading: InputOptions, with_ids: bool) -> set[str]:
-        """Return the ids of the listed documents in an input. Without `with_ids`, its ids are another corpus's."""
+    def search(self, reading: InputOptions, with_ids: bool, clusters: frozenset[int] = frozenset()) -> set[str]:
+        """Return the ids of the listed documents in an input, and of all in these MinHash `clusters`.
+
+        Without `with_ids`, its ids are another corpus's.
+        """
         units = plan_units(discover_inputs(reading), reading)
-        find, found = _UnitSearch(self.listed, self.by_address, self.by_text, reading, with_ids), set()
+        find, found = _UnitSearch(self.listed, self.by_address, self.by_text, reading, with_ids, clusters), set()
         files: dict[str, SearchedFile] = {}
         for unit, results in zip(units, self._map(find, units), strict=True):
             for part, (rows, hits) in zip(unit.parts, results, strict=True):
@@ -72,6 +80,7 @@ class RecordSearch:
                     self.by_address.setdefault(hit.address, hit.name)
                     self.by_text.setdefault(hit.text_hash, hit.name)
                     self.copies.update([hit.name] * hit.is_copy)
+                    self.clusters.update([] if hit.cluster is None else [hit.cluster])
                     found.add(hit.name)
                 file.rows += rows
         sliced = {part.source.location for unit in units for part in unit.parts if part.select}
@@ -99,6 +108,7 @@ class _UnitSearch:
     by_text: dict[int, str]
     reading: InputOptions
     with_ids: bool
+    clusters: frozenset[int]
 
     def __call__(self, unit: Unit) -> list[tuple[int, list[_Hit]]]:
         return [self._search(Unit(unit.number, (part,))) for part in unit.parts]
@@ -110,14 +120,21 @@ class _UnitSearch:
             if not (text := record.plain_text()):
                 continue
             url, key = self.listed.get_url(record), hash_content(text.encode())
-            address = url, record.id
-            if self.listed.match_url(url) or (self.with_ids and self.listed.match_id(record.id)):
-                hits.append(_Hit(rows - 1, address, key, record.id))
+            address, own, cluster = (url, record.id), name_record(record), _get_cluster(record)
+            if self.listed.match_url(url) or (self.with_ids and self.listed.match_id(record)):
+                hits.append(_Hit(rows - 1, address, key, own, False, cluster))
             elif url and (key in self.by_text or address in self.by_address):
-                hits.append(_Hit(rows - 1, address, key, record.id, is_copy=True))
+                hits.append(_Hit(rows - 1, address, key, own, True, cluster))
             elif name := self.by_text.get(key) or (self.with_ids and self.by_address.get(address)):
-                hits.append(_Hit(rows - 1, address, key, name))
+                hits.append(_Hit(rows - 1, address, key, name, False, cluster))
+            elif cluster in self.clusters:
+                hits.append(_Hit(rows - 1, address, key, own, True, cluster))
         return rows, hits
+
+
+def _get_cluster(record: Record) -> int | None:
+    number = record.metadata.get(ID_KEY)
+    return number if isinstance(number, int) and record.metadata.get(SIZE_KEY) != 1 else None
 
 
 def search_store(store: TokenDataset, search: RecordSearch) -> list[Places] | None:

@@ -1,6 +1,8 @@
 """The stage that writes a corpus without the listed documents. Nothing of their text stays in its output."""
 
-from collections.abc import Iterator
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,7 +17,7 @@ from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest
 from llm_foundry.shared.utils.formatting import format_list, strip_controls
 from llm_foundry.shared.utils.logs import log
-from llm_foundry.tools.takedowns.lists import ListOptions, TakedownList
+from llm_foundry.tools.takedowns.lists import ListOptions, TakedownList, name_record
 
 UNMATCHED = "unmatched.txt"
 
@@ -49,7 +51,9 @@ class _Remover:
         for record in records:
             url = self.listed.get_url(record)
             output.totals.update(["without_url"] if url is None and self.listed.has_urls else [])
-            if entries := sorted(self.listed.match_url(url) | self.listed.match_id(record.id)):
+            ids = self.listed.match_id(record)
+            if entries := sorted(self.listed.match_url(url) | ids):
+                output.tables["named"].update(json.dumps([entry, name_record(record)]) for entry in ids)
                 output.tables["entries"].update(entries)
                 output.reject(Record(record.id, "", {"url": url, "entries": entries}), "takedown")
             else:
@@ -66,6 +70,7 @@ def _find_subsets(plan: RecordPlan, reading: InputOptions) -> dict[str, str]:
 
 
 def _write_unmatched(listed: TakedownList, folder: OutputDir, counts: dict[str, Any]) -> None:
+    _refuse_shared_ids(folder, counts.pop("named", {}))
     matched = counts.pop("entries", {})  # a list may be too long for a manifest
     if counts.get("without_url") == counts["written"] + counts["rejected"].get("takedown", 0) and not matched:
         raise UserError(f"No record has a field '{listed.url_key}'. Give --url-key and --overwrite, or list --ids.")
@@ -73,6 +78,17 @@ def _write_unmatched(listed: TakedownList, folder: OutputDir, counts: dict[str, 
     with folder.create(UNMATCHED) as file:
         file.writelines(f"{entry}\n".encode() for entry in unmatched)
     counts["unmatched_entries"] = len(unmatched)
+
+
+def _refuse_shared_ids(folder: OutputDir, pairs: Iterable[str]) -> None:
+    names = defaultdict(list)
+    for entry, name in map(json.loads, pairs):
+        names[entry].append(name)
+    if shared := [entry for entry in names if len(names[entry]) > 1]:
+        folder.clear_work()  # so that the corrected list needs no --overwrite
+        folder.prepare()
+        first = strip_controls(format_list(sorted(names[shared[0]])))
+        raise UserError(f"{len(shared):,} id(s) are in several sources. List the ones that you mean, such as {first}.")
 
 
 def _warn(output: Path, counts: dict[str, Any], listed: TakedownList) -> None:

@@ -1,8 +1,8 @@
 """Which outputs of a project have the listed documents. Where none of their files can tell, it says so.
 
-- Records and `rejected/` folders are read, and known by URL, id or exact text. Ids count only in stages that share an
-  origin with --input. Records that a parser, blocks or a model wrote descend if none is found, since they may be
-  rewritten.
+- Records and `rejected/` folders are read, and known by URL, id, exact text or, in the stage that made them, MinHash
+  cluster. Ids count only in stages that share an origin with --input. Records that a parser, blocks or a model wrote
+  descend if none is found, since they may be rewritten.
 - A token store is searched by its texts' hashes, or in the first release by position. Splits, packed rows and subsets
   are searched by their entries. Materialized and exported rows have what their input has, if they took all of it.
 - For a model of train.py, the order of rows is replayed. After a rewind, a branch or a new seed it descends, as do the
@@ -70,9 +70,15 @@ class ProjectTrace:
         self._search.search(self._reading, with_ids=True)
         related = self._find_related()
         # Records first, since token stores know their documents by the hashes of texts, wherever those were found.
-        # A stage's rejected ones lead, since it may have kept another page with a listed one's text.
-        parts = [(stage, part) for stage in self._stages for part in ("rejected", "data")]
-        own = {(stage, part): self._search_files(stage, part, stage in related) for stage, part in parts}
+        own: dict[tuple[StageInfo, str], Finding | None] = {}
+        for stage in self._stages:
+            self._search.clusters.clear()
+            own |= self._search_stage(stage, related)
+            if "signatures" in stage.manifest and self._search.clusters:
+                known = len(self._search.by_text)
+                own |= self._search_stage(stage, related, frozenset(self._search.clusters))
+                for earlier in stage.data_chain()[:-1] if len(self._search.by_text) > known else ():
+                    own |= self._search_stage(earlier, related)  # which has the near copies too
         for stage in self._stages:
             if (rejected := own[stage, "rejected"]) and rejected.verdict != FREE:
                 self._rejected[stage] = [rejected]
@@ -97,7 +103,13 @@ class ProjectTrace:
         origins = {origin for stage in filter(knows_input, self._stages) for origin in stage.data_chain()}
         return {stage for stage in self._stages if not origins or origins.intersection(stage.data_chain())}
 
-    def _search_files(self, stage: StageInfo, part: str, with_ids: bool) -> Finding | None:
+    def _search_stage(
+        self, stage: StageInfo, related: set[StageInfo], clusters: frozenset[int] = frozenset()
+    ) -> dict[tuple[StageInfo, str], Finding | None]:
+        parts = ("rejected", "data")  # in this order, since it may have kept another page with a listed one's text
+        return {(stage, part): self._search_files(stage, part, stage in related, clusters) for part in parts}
+
+    def _search_files(self, stage: StageInfo, part: str, with_ids: bool, clusters: frozenset[int]) -> Finding | None:
         """Read the records in a stage's data/ or rejected/, if it has any."""
         name = stage.name if part == "data" else f"{stage.name}/{part}"
         if not any(file.startswith(f"{part}/") for file in stage.manifest.get("files", ())):
@@ -107,11 +119,11 @@ class ProjectTrace:
         log.info(f"Reading {name}")
         try:
             reading = InputOptions([str(stage.folder / part)], max_malformed=1, expects="any")
-            found = self._search.search(reading, with_ids)
+            found = self._search.search(reading, with_ids, clusters)
         except UserError as error:
             return Finding(name, UNKNOWN, first_line(error))
         copies = len(found & self._search.copies)
-        basis = "its records were read" + f"; copies of a listed text under another URL: {copies:,}" * bool(copies)
+        basis = "its records were read" + f"; unlisted copies or near copies: {copies:,}" * bool(copies)
         return Finding(name, HAS if found else FREE, basis, found)
 
     def _trace(self, stage: StageInfo, own: Finding | None) -> Iterator[Finding]:
