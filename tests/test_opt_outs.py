@@ -208,6 +208,13 @@ def test_a_folder_of_files_as_people_save_them_and_a_change_to_it(tmp_path):
     assert "of another job" in refused(ROBOTS, **flags, robots=moved)
 
 
+def test_a_record_without_a_url_has_no_site_to_opt_out_and_stays(tmp_path):
+    rows = [{"id": "book", "text": "A book."}, {"id": "page", "text": "A page.", "url": "https://a.org/1"}]
+    robots = write(tmp_path / "robots/a.org/robots.txt", NO_GPT.encode()).parents[1]
+    printed = run(ROBOTS, input=write(tmp_path / "in.jsonl", rows), robots=robots, output=tmp_path / "out")
+    assert [row["id"] for row in records(tmp_path / "out")] == ["book"] and "1 record(s) have no URL" in printed
+
+
 def test_mistakes_are_named(tmp_path):
     flags = {
         "input": write(tmp_path / "in.jsonl", [{"text": "A.", "link": "https://a.org/"}]),

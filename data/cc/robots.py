@@ -3,9 +3,9 @@
 python data/cc/robots.py --input fineweb2 --robots robots/ --output allowed
 python data/cc/robots.py --input fineweb2 --robots robots/ --user-agents CCBot GPTBot --output allowed
 
-A record without a URL is rejected as no_url. The count without_robots_txt is of the kept records whose site had no
-saved file. --robots takes WARC files, and folders with those or with HOST/robots.txt, HOST.txt or
-HOST/.well-known/tdmrep.json.
+A record without a URL, such as a book, is kept and counted as without_url. The count without_robots_txt is of the kept
+records whose site had no saved file. --robots takes WARC files, and folders with those or with HOST/robots.txt,
+HOST.txt or HOST/.well-known/tdmrep.json.
 """
 
 import runpy

@@ -43,7 +43,6 @@ _MEANINGS = {
     r"opt_out_noai": "the page says noai",
     r"opt_out_tdm": "its owner reserves text and data mining",
     r"opt_out_robots_txt": "its site's robots.txt disallows it for an AI crawler",
-    r"no_url": "it has no URL to check",
     r"not_html": "not a web page",
     r"no_text": "no main text was found",
     r"dropped_by_parser": "the parser returned nothing for it",

@@ -16,6 +16,7 @@ from llm_foundry.shared.record_stage import UnitOutput, plan_records
 from llm_foundry.shared.stages.output_dir import OutputDir
 from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.utils.errors import UserError
+from llm_foundry.shared.utils.logs import log
 
 
 def apply_robots(
@@ -30,11 +31,14 @@ def apply_robots(
             opt_outs.with_index(plan, folder, tasks, scan_input=False), url_key, reading, out.keep_rejected
         )
         counts = run_units("check", plan.items, each, folder, tasks)
-        if 0 < sum(unit["read"] for unit in counts) == sum(unit["rejected"].get("no_url", 0) for unit in counts):
+        if 0 < sum(unit["read"] for unit in counts) == sum(unit.get("without_url", 0) for unit in counts):
             folder.clear_work()  # so that the corrected command needs no --overwrite
             folder.prepare()
             raise UserError(f"No record has a URL in '{url_key}'. Name its field with --url-key.")
-        return {"kind": "records"} | plan.entries(counts)
+        entries = plan.entries(counts)
+        if without := entries["counts"].get("without_url"):
+            log.warning(f"{without:,} record(s) have no URL in '{url_key}' (--url-key), and are all kept.")
+        return {"kind": "records"} | entries
 
     run_stage(plan.job, out, work)
 
@@ -52,7 +56,8 @@ class _CheckUnit:
         with UnitOutput(folder, unit.name, self.keep_rejected) as output:
             for record in output.records(unit, self.reading, advance):
                 if not (isinstance(url := get_field(record.to_row(), self.url_key), str) and url.strip()):
-                    output.reject(record, "no_url")
+                    output.totals["without_url"] += 1
+                    output.write(record)
                 elif reason := self.opt_outs.find_reason(url, PageMarkup("", [])):
                     # Other fields may hold its text as well, such as a title or the HTML.
                     output.reject(replace(record, text="", metadata={"url": url}), reason)
