@@ -100,7 +100,11 @@ def test_appending_and_joining_give_what_one_run_gives(tmp_path, monkeypatch, se
     before = [snapshot(output) for output in chain]
     for new in (chain[1], chain[1] / "data"):
         assert "join the outputs first" in refused(MINHASH, **QUICK, input=[chain[0], new], output=tmp_path / "near")
+    run("data/formatting/convert", input=chain[1], output=tmp_path / "between")
+    between = {"input": [chain[0], tmp_path / "between"], "output": tmp_path / "near"}
+    assert "join the outputs first" in refused(MINHASH, **QUICK, **between)
     run(EXACT, input=chain, output=tmp_path / "joined")
+    assert not any("exact_unjoined" in row["metadata"] for row in records(tmp_path / "joined"))
     run(EXACT, input=chain[1:], output=tmp_path / "later ones")
     run(EXACT, input=[chain[0], tmp_path / "later ones/data"], output=tmp_path / "twice")
     assert sizes(tmp_path / "joined") == sizes(tmp_path / "twice") == sizes(once)

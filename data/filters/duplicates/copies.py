@@ -11,6 +11,8 @@ from llm_foundry.shared.stages.manifest import find_manifest
 from llm_foundry.shared.utils.errors import UserError
 
 COPIES_KEY = "exact_cluster_size"  # in a record's metadata
+UNJOINED_KEY = "exact_unjoined"  # likewise, after exact.py --against. It outlasts the stages that follow.
+_ADVICE = "Cluster sizes would be too low, so join the outputs first: exact.py --input OLD NEW --output ALL."
 _MOST_COPIES = 1 << 40  # so that sums fit 64 bits
 
 
@@ -27,6 +29,12 @@ def refuse_uncounted_copies(spec: str) -> None:
     manifest = find_manifest(path.parent if path.name == "data" else path)
     if manifest and "hashes" in manifest and "against" in manifest["settings"]:
         raise UserError(
-            f"{spec} was made --against other outputs, and no record counts the copies that it lost to those. "
-            "Cluster sizes would be too low, so join the outputs first: exact.py --input OLD NEW --output ALL."
+            f"{spec} was made --against other outputs, and no record counts what it lost to them. {_ADVICE}"
         )
+
+
+def count_all_copies(record: Record) -> int:
+    """Return its count, unless that of its corpus lacks the copies which exact.py --against removed."""
+    if record.metadata.get(UNJOINED_KEY):
+        raise UserError(f"Record {record.id} comes from an output of exact.py --against. {_ADVICE}")
+    return count_copies(record)

@@ -21,7 +21,7 @@ from numpy.typing import NDArray
 
 from llm_foundry.data.filters.duplicates.blocks import MinhashDedupSignature
 from llm_foundry.data.filters.duplicates.clusters import ENTRY, ID_KEY
-from llm_foundry.data.filters.duplicates.copies import count_copies
+from llm_foundry.data.filters.duplicates.copies import count_all_copies
 from llm_foundry.data.filters.words.spellings import fold_spellings, resplit_arabic
 from llm_foundry.data.filters.words.splitters import get_word_splitter
 from llm_foundry.shared.executors.batch import Advance
@@ -143,7 +143,7 @@ class SignatureWriter:
 
         def iter_texts() -> Iterator[str]:
             for record in self._checksum.track(records):
-                counts.append(count_copies(record))
+                counts.append(count_all_copies(record))
                 yield record.text
 
         batches = sign(batch_by_size(iter_texts(), len, BATCH_CHARS, BATCH_RECORDS))

@@ -8,6 +8,7 @@ are ignored, and the fragment unless it starts with `#/` or `#!`. Other paramete
 import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
@@ -15,7 +16,7 @@ from typing import Any, ClassVar
 import numpy as np
 from xxhash import xxh3_128_digest
 
-from llm_foundry.data.filters.duplicates.copies import COPIES_KEY, count_copies
+from llm_foundry.data.filters.duplicates.copies import COPIES_KEY, UNJOINED_KEY, count_copies
 from llm_foundry.data.filters.duplicates.sources import SourceNames, name_inputs
 from llm_foundry.data.filters.duplicates.swapping import undo_revision
 from llm_foundry.data.filters.repeats import stored
@@ -84,7 +85,7 @@ def remove_copies(
         after = [KeyRun(run["file"], run["keys"], AFTER) for run in joined]
         matches = match_keys([*before, *chain(*runs), *after], plan.job.fingerprint, folder, tasks)
 
-        write_unit = WriteUnit(out.keep_rejected, matches, _write_firsts)
+        write_unit = WriteUnit(out.keep_rejected, matches, partial(_write_firsts, bool(others), joined_units))
         counts = write_unit.run(plan, hashed, runs[len(old_units) :], sources, folder, tasks)
         units = [{"runs": a["runs"], "copies": b.pop("copies", 0)} for a, b in zip(hashed, counts, strict=True)]
         entries = plan.entries(counts + sources.count_earlier(plan)) | sources.entries()
@@ -120,7 +121,14 @@ class _HashDocuments:
         return (xxh3_128_digest(page) if page else NO_KEY for page in pages)
 
 
-def _write_firsts(records: list[Record], _: None, found: FoundKeys, output: FastOutput) -> None:
+def _write_firsts(
+    is_against: bool,
+    joined_units: Collection[str],
+    records: list[Record],
+    _: None,
+    found: FoundKeys,
+    output: FastOutput,
+) -> None:
     is_first = found.first == np.arange(found.start, found.start + len(records))
     output.totals["copies"] += int(found.size[is_first].sum())
     for record, is_kept, first, size in zip(
@@ -133,4 +141,8 @@ def _write_firsts(records: list[Record], _: None, found: FoundKeys, output: Fast
         if not size:
             output.totals["without_url"] += 1
         record.metadata[COPIES_KEY] = size or count_copies(record)
+        if is_against:
+            record.metadata[UNJOINED_KEY] = True
+        elif output.name in joined_units:
+            record.metadata.pop(UNJOINED_KEY, None)
         output.write(record)
