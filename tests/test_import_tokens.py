@@ -1,6 +1,7 @@
 """import_tokens.py, export.py's Megatron format, and decontamination of token stores."""
 
 import gzip
+import lzma
 import random
 import shutil
 import struct
@@ -32,6 +33,7 @@ from helpers import (
     TRAIN,
     call,
     documents,
+    jsonl,
     main,
     manifest,
     read_jsonl,
@@ -94,6 +96,9 @@ class Corpus:
     def jsonl(self):
         return write(self.folder / "a.jsonl.gz", [{"input_ids": ids, "seq_lengths": len(ids)} for ids in self.docs])
 
+    def xz(self):
+        return write(self.folder / "a.jsonl.xz", lzma.compress(jsonl([{"input_ids": ids} for ids in self.docs])))
+
     def packed_and_padded(self):
         """As Polygl0t/llm-foundry packs: `seq_lengths` is the block's size, and only EOS parts the documents."""
         rows = [list(chain(*group)) for group in self.groups]
@@ -153,7 +158,7 @@ class Corpus:
         return self.folder
 
 
-FORMATS = ["parquet", "saved", "jsonl", "packed_and_padded", "datatrove", "datatroves_megatron", "megatron"]
+FORMATS = ["parquet", "saved", "jsonl", "xz", "packed_and_padded", "datatrove", "datatroves_megatron", "megatron"]
 FORMATS += ["olmo", "dolma", "numpy", "matrix", "exported"]
 
 
@@ -233,6 +238,7 @@ def test_a_store_can_be_moved_together_with_its_datatrove_shards(prepared, tmp_p
         *[("datatrove", ".ds", 2), ("datatrove", ".index", 8), ("megatron", ".bin", 4), ("megatron", ".idx", 8)],
         *[("olmo", ".npy", 4), ("olmo", ".npy", 1), ("dolma", ".npy", 2), ("dolma", ".gz", 9), ("numpy", ".npy", 8)],
         *[("parquet", ".parquet", 9), ("saved", "00001-of-00002.arrow", 8), ("jsonl", ".gz", 20)],
+        ("xz", ".xz", 20),
     ],
 )
 def test_a_file_that_is_cut_short_is_refused(corpus, name, ending, lost):

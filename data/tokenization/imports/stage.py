@@ -1,6 +1,7 @@
 """The stage that turns other programs' tokens into a token store, one shard per file."""
 
 import csv
+import lzma
 import os
 import zlib
 from collections import Counter
@@ -93,7 +94,7 @@ def _name_damaged_file(path: Path) -> Iterator[None]:
         yield
     except MemoryError:
         raise
-    except (ValueError, EOFError, OSError, csv.Error, zlib.error, pyarrow.ArrowException) as error:
+    except (ValueError, EOFError, OSError, csv.Error, zlib.error, lzma.LZMAError, pyarrow.ArrowException) as error:
         raise UserError(f"{path} cannot be imported: {first_line(error)}.") from None
 
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import lzma
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -97,8 +98,12 @@ def _read_ipc(file: pyarrow.MemoryMappedFile) -> Iterator[pyarrow.RecordBatch]:
         yield from pyarrow.ipc.open_stream(file)
 
 
+def _open(path: Path) -> Any:
+    return lzma.open(path) if path.suffix.lower() == ".xz" else pyarrow.input_stream(path)  # pyarrow lacks only xz
+
+
 def _read_jsonl(path: Path) -> Iterator[pyarrow.RecordBatch]:
-    with io.BufferedReader(pyarrow.input_stream(path)) as file:
+    with io.BufferedReader(_open(path)) as file:
         line = next((line for line in iter(lambda: file.readline(_JSON_BLOCK_BYTES), b"") if line.strip()), None)
     if line is None:
         return
@@ -107,11 +112,13 @@ def _read_jsonl(path: Path) -> Iterator[pyarrow.RecordBatch]:
     except ValueError:
         first = None
     if not isinstance(first, dict):
-        raise ValueError("its first line is no JSON object. It needs one on each line, plain or as .gz, .bz2 or .zst")
+        raise ValueError(
+            "its first line is no JSON object. It needs one on each line, plain or as .gz, .bz2, .xz or .zst"
+        )
     _require_ids(list(first))
     types = dict.fromkeys(COLUMNS, pyarrow.list_(pyarrow.int64()))
     types |= {name: pyarrow.scalar(first[name]).type for name in COLUMNS if first.get(name)}
     reading = pyarrow.json.ReadOptions(use_threads=False, block_size=_JSON_BLOCK_BYTES)
     parsing = pyarrow.json.ParseOptions(pyarrow.schema(types), unexpected_field_behavior="ignore")
-    with pyarrow.input_stream(path) as stream:
+    with _open(path) as stream:
         yield from pyarrow.json.open_json(stream, reading, parsing)
