@@ -235,7 +235,7 @@ def test_a_long_download_is_refused_before_it_starts_and_keeps_its_scan(tmp_path
         assert "FineWeb-2" in refused(DOWNLOAD, **QUICK, server=server, output=tmp_path / "whole", max_hours=1e-3)
         assert not archive_bytes(sent)
         sent.clear()
-        assert "Taking the route 'archives'" in run(DOWNLOAD, **flags, connection_speed=1000)
+        assert "Taking the route 'archives'" in run(DOWNLOAD, **flags | {"requests_per_second": 20})
     assert [path[-14:] for path, _ in sent] == ["part-0.warc.gz", "part-1.warc.gz"]
 
 

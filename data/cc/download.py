@@ -34,11 +34,8 @@ def build_parser() -> Parser:
     add("--language", nargs="+", help="fetch only the records that the crawl's index lists under these")
     add("--any-rank", action="store_true", help="also pages on which the language is the second or third")
     add("--route", choices=["ranges", "archives"], help="a request for each page, or each archive; else the quicker")
-    add = parser.add_argument_group("estimating").add_argument
-    what = "to expect of each connection"
-    add("--connection-speed", type=flags.positive_number, default=25, metavar="MB/S", help=what)
     what = "refuse a download that would take longer"
-    add("--max-hours", type=flags.positive_number, default=168, metavar="N", help=what)
+    parser.add_argument("--max-hours", type=flags.positive_number, default=168, metavar="N", help=what)
     flags.add_task_flags(parser)
     return parser
 

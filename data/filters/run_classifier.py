@@ -15,7 +15,7 @@ from pathlib import Path
 if not __package__:
     runpy.run_path(str(Path(__file__).resolve().parents[2] / "shared/checkout.py"))
 
-from llm_foundry.data.filters.classifier.options import AnnotationOptions
+from llm_foundry.data.filters.classifier.options import LABEL_KEY, AnnotationOptions
 from llm_foundry.shared import flags
 from llm_foundry.shared.cli import Args, Parser, script
 from llm_foundry.shared.utils.errors import UserError
@@ -33,7 +33,6 @@ def build_parser() -> Parser:
     add("--keep-top", type=parse_count_or_share, metavar="SHARE", help=what)
     add("--score-key", default="score", metavar="KEY", help="for a label's probability, or a single output plus 1")
     add("--int-score-key", default="int_score", metavar="KEY", help="for the latter, rounded and clipped to 1-5")
-    add("--label-key", default="label", metavar="KEY", help="for the likeliest label, if none is the score")
     add("--min-score", type=float, metavar="SCORE", help="reject records whose probability or rounded score is lower")
     add("--max-length", type=flags.at_least(4), metavar="N", help="tokens that are read; as in training if not given")
     add("--batch-size", type=count, default=32, metavar="N", help="records in one pass")
@@ -47,8 +46,8 @@ def check(args: Args) -> None:
         raise UserError("Give --model, or --keep-top without --label to select by the scores that the records have.")
     if args.executor == "jobs":
         raise UserError("--executor jobs cannot send a model or its scores. Use local, slurm or ray.")
-    if len({args.score_key, args.int_score_key, args.label_key}) < 3:
-        raise UserError("--score-key, --int-score-key and --label-key must differ.")
+    if len({args.score_key, args.int_score_key, LABEL_KEY}) < 3:
+        raise UserError(f"--score-key and --int-score-key must differ, and neither may be {LABEL_KEY}.")
     if args.keep_top and args.keep_top >= 1:
         raise UserError(f"--keep-top {args.keep_top} is no share below 1. Write a tenth as 10% or 0.1.")
     if args.keep_top and args.min_score is not None:

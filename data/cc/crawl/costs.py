@@ -14,6 +14,7 @@ from llm_foundry.shared.utils.logs import log
 
 ROUTES = {"ranges": 256 << 10, "archives": math.inf}
 """The longest gap between two wanted records of an archive that each route reads through, to save a request."""
+CONNECTION_SPEED = 25  # MB/s, as expected of each
 _ARCHIVE_BYTES = {"warc": 10**9, "wet": 10**8, "robotstxt": 2 * 10**6}  # roughly
 _ADVICE = "FineWeb-2 has the crawls of 2013 to 2024, cleaned already: see data/cc/download_fineweb2.py."
 
@@ -23,15 +24,13 @@ Cost = tuple[int, int]
 
 @dataclass(frozen=True)
 class DownloadBudget:
-    """How a download's hours are estimated, and how many it may take."""
+    """How many hours a download may take."""
 
-    connection_speed: float = 25
-    """In MB/s."""
     max_hours: float = 168
 
     def estimate_hours(self, crawl: CrawlOptions, cost: Cost) -> float:
         requests, size = cost
-        speed = crawl.connections * self.connection_speed * 1e6
+        speed = crawl.connections * CONNECTION_SPEED * 1e6
         return max(requests / crawl.make_throttle().get_rate(), size / speed) / 3600
 
     def choose_route(
@@ -45,7 +44,7 @@ class DownloadBudget:
         route = asked or min(costs, key=lambda route: (hours[route], costs[route][1]))
         rows = [(name, requests, size / 1e9, hours[name]) for name, (requests, size) in costs.items()]
         limits = f"{crawl.make_throttle().get_rate():,.4g} requests a second"
-        limits += f" over {crawl.connections} connection(s) of {self.connection_speed:g} MB/s"
+        limits += f" over {crawl.connections} connection(s) of {CONNECTION_SPEED} MB/s"
         log.info(f"Still to fetch, at {limits}:\n{format_table([('route', 'requests', 'GB', 'hours'), *rows])}")
         if hours[route] > self.max_hours and not has_begun:
             raise UserError(

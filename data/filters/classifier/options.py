@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 MIN_SCORE, MAX_SCORE = 1, 5
+LABEL_KEY = "label"  # for the likeliest label, if none is the score
 POOL, GOOD = "pool", "good"  # the labels of a classifier that learnt from --positives
 
 
@@ -45,7 +46,6 @@ class AnnotationOptions:
     label: str | None = None
     score_key: str = "score"
     int_score_key: str = "int_score"
-    label_key: str = "label"
     min_score: float | None = None
     keep_top: float | None = None
     max_length: int | None = None

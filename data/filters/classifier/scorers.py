@@ -8,7 +8,14 @@ from pathlib import Path
 from typing import Any
 
 from llm_foundry.data.filters.classifier.ngrams import MODEL_TYPE, NgramModel
-from llm_foundry.data.filters.classifier.options import GOOD, MIN_SCORE, POOL, AnnotationOptions, to_int_score
+from llm_foundry.data.filters.classifier.options import (
+    GOOD,
+    LABEL_KEY,
+    MIN_SCORE,
+    POOL,
+    AnnotationOptions,
+    to_int_score,
+)
 from llm_foundry.shared.flags import TaskOptions
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.models.files import hash_model_files, resolve_model_folder
@@ -52,7 +59,7 @@ class Scorer(ABC):
 
     def _annotate_labels(self, values: dict[str, float]) -> Annotation:
         if self.options.label is None:
-            return {self.options.label_key: max(values, key=values.__getitem__)}
+            return {LABEL_KEY: max(values, key=values.__getitem__)}
         return {self.options.score_key: values.get(self.options.label, 0.0)}
 
 
@@ -120,7 +127,7 @@ class _TransformerScorer(Scorer):
 def apply_annotation(record: Record, annotation: Annotation, output: UnitOutput, options: AnnotationOptions) -> None:
     """Add an annotation to its record, and count its rounded score or its label."""
     record.annotate(annotation)
-    for table, key in (("scores", options.int_score_key), ("labels", options.label_key)):
+    for table, key in (("scores", options.int_score_key), ("labels", LABEL_KEY)):
         if key in annotation:
             output.tables[table][str(annotation[key])] += 1
 
