@@ -175,7 +175,8 @@ def test_a_folder_of_pdfs_becomes_records_and_a_scan_is_counted(tmp_path):
     assert one["metadata"] == {"file": "ação.PDF", "title": "Título", "pages": 3, "pages_without_text": 1}
     assert manifest(tmp_path / "out")["counts"] == {"read": 3, "written": 2, "rejected": {"malformed": 1}}
 
-    assert "passed over 3 file(s)" in run(CONVERT, input=tmp_path / "in", output=tmp_path / "plain")
+    printed = run(CONVERT, input=tmp_path / "in", output=tmp_path / "plain")
+    assert "passed over 3 file(s)" in printed and "convert.py --pdf" in printed and "HTML" not in printed
     assert "convert.py --pdf" in refused(CONVERT, input=first, output=tmp_path / "other")
     for content in (first.read_bytes()[:-40], b"<html>%%EOF"):
         write(tmp_path / "in/cut.pdf", content)

@@ -6,6 +6,7 @@ a stage beside the one that it was made from, since records would be read twice.
 
 import os
 import posixpath
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -28,6 +29,13 @@ from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import HASHED_WHOLE_BYTES, digest
 from llm_foundry.shared.utils.logs import log
 from llm_foundry.shared.utils.remote_fs import remote_errors
+
+_ADVICE = {
+    re.compile(r"(?i)\.pdf(\.\w+)?$"): "PDF files are read by data/formatting/convert.py --pdf.",
+    re.compile(
+        r"(?i)\.x?html?(\.\w+)?$"
+    ): "HTML is read by data/cc/extract.py, from a WARC such as wget --warc-file writes.",
+}
 
 
 @dataclass(frozen=True)
@@ -113,7 +121,8 @@ def _resolve(listing: _Listing, sources: list[InputFile], options: InputOptions,
         passed_over = passed_over + [file.name for file, _ in pairs if file.stage]
         pairs = [(file, source) for file, source in pairs if not file.stage]
     if shown := [name for name in passed_over if not posixpath.basename(name).startswith((".", "__MACOSX"))]:
-        log.warning(f"{location}: passed over {len(shown)} file(s) that are not its raw data: {', '.join(shown[:3])}")
+        said = f"{location}: passed over {len(shown)} file(s) that are not its raw data: {', '.join(shown[:3])}"
+        log.warning(" ".join([f"{said}.", *(it for ending, it in _ADVICE.items() if any(map(ending.search, shown)))]))
     sources = [source for _, source in pairs]
     _check_kinds(listing.spec, sources, options)
     _announce_guesses(sources)
