@@ -5,10 +5,10 @@ python tools/upload.py --input checkpoints --checkpoints --repo group/model
 python tools/upload.py --input README.md LICENSE --repo group/model --all-branches
 python tools/upload.py --input shards --repo hf://datasets/group/corpus
 
-Of a finished stage, its results go up with any README, licence or notice, but not its logs, rejected records or
-milestones. Only tokens and packed rows keep their manifest, without the command. Hidden files, logs/, wandb/, Slurm's
-logs and links to folders are skipped unless each is an --input. An unfinished or damaged stage, or a checkpoint with
-optimizer state, stops the upload unless you --exclude it. Patterns are those of download.py.
+Of a finished stage, its results go up with any README, licence or notice, but not its logs, rejected records,
+signatures, takedown entries or milestones. Only tokens and packed rows keep their manifest, without the command. Hidden
+files, logs/, wandb/, Slurm's logs and links to folders are skipped unless each is an --input. An unfinished or damaged
+stage, or a checkpoint with optimizer state, stops the upload unless you --exclude it. Patterns are as in download.py.
 
 A private repository is never made public, and a Space must exist already. --checkpoints takes a pretraining run's
 --checkpoint folder or a post-trained model with milestones, also during training. It needs the distributed extra, and

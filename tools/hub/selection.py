@@ -26,6 +26,8 @@ _SECRET_NAME = re.compile(
 _SECRET_TEXT = re.compile(rb"hf_[A-Za-z0-9]{34}\b|-----BEGIN [A-Z ]*PRIVATE KEY-----")
 _CLUTTER = re.compile(r"\..*|__pycache__|wandb|logs|slurm-.*\.out")
 _CARD = re.compile(r"(readme|licen[cs]e|notice)(\.\w+)?", re.IGNORECASE)
+# Among them are raw pages, hashes of rejected texts, and what people asked takedown.py to remove.
+_NO_RESULTS = ("rejected/", "milestones/", "abandoned/", "signatures/", "hashes/", "unmatched.txt")
 _READ_BY_MANIFEST = ("tokens", "split", "documents", "packed")
 _OF_AN_EVALUATION = ("entries", "results", "logs")  # its folder grows, so it has no .foundry/ and no list of files
 _BENCHMARK_ITEMS = {  # by script, the files that quote questions and right answers
@@ -91,7 +93,7 @@ class UploadSelection:
 
     def _walk_stage(self, root: Path, manifest: Manifest, prefix: str, top: Path) -> Iterator[tuple[str, Content]]:
         check_files(manifest, root, manifest["files"])
-        names = [name for name in manifest["files"] if not name.startswith(("rejected/", "milestones/"))]
+        names = [name for name in manifest["files"] if not name.startswith(_NO_RESULTS)]
         names += ScoreStore(root).list_current_files() if manifest["kind"] == "scores" else []
         names += [path.name for path in root.iterdir() if _CARD.fullmatch(path.name) and path.is_file()]
         names += [MANIFEST] * (manifest["kind"] in _READ_BY_MANIFEST)
