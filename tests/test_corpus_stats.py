@@ -305,7 +305,8 @@ def test_the_card_has_the_figures_of_its_own_stage(made, figures, tmp_path):
     root = shutil.copytree(made / "run", tmp_path / "run")
     run(QUALITY, input=made / "raw", output=root / "clean", language="en", overwrite=True)
     run("tools/report", input=root, output=tmp_path / "later")
-    assert "Composition" in card and "Composition" not in (tmp_path / "later/dataset-card.md").read_text()
+    later = (tmp_path / "later/dataset-card.md").read_text()
+    assert "| Licence |" in card and "| Licence |" not in later and "has not described this stage" in later
 
 
 def test_the_report_shows_removed_passages_and_what_a_rule_measured(tmp_path):

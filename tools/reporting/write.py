@@ -11,7 +11,8 @@ from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.utils.errors import UserError
 from llm_foundry.shared.utils.files import digest
 from llm_foundry.shared.utils.logs import log
-from llm_foundry.tools.reporting.cards import render_dataset_card, render_model_card
+from llm_foundry.tools.reporting.cards import render_model_card
+from llm_foundry.tools.reporting.dataset_card import render_dataset_card
 from llm_foundry.tools.reporting.page import render_page
 from llm_foundry.tools.reporting.rendering import PAGE
 from llm_foundry.tools.reporting.run import ReportOptions, RunReport
