@@ -187,11 +187,11 @@ class FineTuning(TrainerCallback):
         step, last = self._batches.done + state.global_step, self._batches.last
         if evaluates := step % self.options.eval_steps == 0 or step == last:
             self._evaluate(step)
-        reason = next(filter(None, self.world.all_gather(self.stop.reason(0))), None) if step < last else None
+        reason = self.world.find_first(self.stop.reason(0)) if step < last else None
         if evaluates or reason:
             self._save(step)
         if reason:
-            raise StoppedEarly(f"Saved and stopped at step {step} for {reason}. The same command continues.")
+            raise StoppedEarly.at_step(step, reason)
 
     def _evaluate(self, step: int) -> None:
         options, rows, truth = self.options, self.held_out.rows, self.held_out.classes()

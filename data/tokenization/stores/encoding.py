@@ -17,6 +17,7 @@ from llm_foundry.shared.inputs.conversations import Fields, refuse_pair
 from llm_foundry.shared.inputs.records import Record, read_records, to_number
 from llm_foundry.shared.models.text_encoder import Ids, get_text_encoder
 from llm_foundry.shared.models.tokenizer import (
+    adds_bos,
     get_bos_eos_ids,
     get_vocab_size,
     hash_vocabulary,
@@ -116,7 +117,7 @@ def _try_first_chats(plan: RecordPlan, encoder: "ShardEncoder") -> None:
 def _get_bos_eos(tokenizer: Any, options: EncodingOptions) -> tuple[list[int], list[int]]:
     """Return the ids before and after each document."""
     bos, eos = get_bos_eos_ids(tokenizer)
-    wants_bos = tokenizer.encode("a")[:1] == [bos] if options.bos is None else options.bos
+    wants_bos = adds_bos(tokenizer, or_cls=True) if options.bos is None else options.bos
     for name, wanted, marker in (("bos", wants_bos, bos), ("eos", options.eos, eos)):
         if wanted and marker is None:
             raise UserError(f"--tokenizer {options.tokenizer} has no {name.upper()} token. Pass --no-{name}.")
