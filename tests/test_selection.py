@@ -263,7 +263,8 @@ def test_an_encoder_learns_from_positives_whatever_their_lines(prepared, tmp_pat
     sizes = {"words": WORDS[:30], "length": (8, 12)}
     flags = {"model": tiny_backbone("bert", prepared, tmp_path), "max_length": 48, "global_batch_size": 32}
     good = made_up("good", 60, words=[*WORDS[:30], *["the"] * 30], length=(12, 16), space="\n")
-    learn(tmp_path, good, made_up("pool", 150, **sizes), **flags, epochs=6, learning_rate=0.003)
+    learn(tmp_path, good, made_up("pool", 2500, **sizes), **flags, epochs=6, learning_rate=0.003)
+    assert manifest(tmp_path / "selector")["counts"]["written"] == 60 + 250  # it ranks the rest without bias
     assert manifest(tmp_path / "selector")["auc_like_lengths"] > 0.9
     rows = made_up("new", 5, ["the"], **sizes)
     lines = [{"text": row["text"].replace(" ", "\n")} for row in rows]

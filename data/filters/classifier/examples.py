@@ -22,7 +22,7 @@ from llm_foundry.shared.utils.logs import log
 from llm_foundry.shared.utils.seeds import DRAWS, derive_seed, hash_content
 
 _DEFAULT_SHARE, _MOST_HELD_OUT = 0.2, 20_000  # without --holdout
-_FEWEST_EXAMPLES, _POOL_PER_POSITIVE = 20, 10
+_FEWEST_EXAMPLES, _POOL_PER_POSITIVE, _TINY_POOL = 20, 10, 200
 _KEPT_CHARACTERS = 20_000
 _POOR_AUC = 0.7
 
@@ -125,10 +125,13 @@ class _TextSample:
 
 
 def sample_texts(
-    records: Iterable[tuple[Record, UnitOutput]], positive_units: set[str], most: int, seed: int
+    records: Iterable[tuple[Record, UnitOutput]], positive_units: set[str], most: int, seed: int, pool_share: float = 1
 ) -> ContrastedTexts:
-    """Sample both classes from records of which the positives come first. A positive never stands for the pool."""
-    good, pool, known = _TextSample(most), _TextSample(most), set[int]()
+    """Sample both classes from records of which the positives come first. A positive never stands for the pool.
+
+    Of a pool that is not tiny, it takes `pool_share` at most.
+    """
+    good, pool, known, pool_size = _TextSample(most), _TextSample(most), set[int](), 0
     for record, output in records:
         text = record.plain_text().lstrip()
         key = derive_seed(seed, "sample", fold_text(text))
@@ -141,7 +144,9 @@ def sample_texts(
             output.reject(record, "in_positives")
         else:
             pool.add(key, text)
-    found = ContrastedTexts(good.list_texts(), pool.list_texts()[: _POOL_PER_POSITIVE * len(known)])
+            pool_size += 1
+    taken = min(_POOL_PER_POSITIVE * len(known), max(int(pool_share * pool_size), _TINY_POOL))
+    found = ContrastedTexts(good.list_texts(), pool.list_texts()[:taken])
     for flag, texts in (("--positives", found.good), ("--input, without the positives,", found.pool)):
         if len(texts) < _FEWEST_EXAMPLES:
             advice = "In a plain text file, --split-text paragraph makes each paragraph one."

@@ -27,6 +27,8 @@ from llm_foundry.shared.stages.runner import run_stage
 from llm_foundry.shared.utils.errors import UserError
 
 _PASSAGES, _PASSAGE_CHARACTERS, _MOST_PASSAGES_PER_TEXT = 40_000, 500, 8  # they bound the memory of the n-gram fit
+# A model scores the pool's texts that it saw too low. Cross-fitting would take several models, so it sees few instead.
+_FINE_TUNED_POOL_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,8 @@ class ClassifierPlan:
         """Return the texts to train on, the held-out ones, and the manifest's entries."""
         options, counts = self.options, list[dict[str, Any]]()
         records = self.records.records(folder, self.out.keep_rejected, counts, "reading")
-        sample = sample_texts(records, self.positive_units, options.max_examples, options.seed)
+        share = _FINE_TUNED_POOL_SHARE if options.model else 1
+        sample = sample_texts(records, self.positive_units, options.max_examples, options.seed, share)
         if unused := sum(unit["written"] for unit in counts) - len(sample.texts):
             counts.append({"written": -unused, "rejected": {"not_sampled": unused}})
         counts.append({"positives": len(sample.good)})
