@@ -267,6 +267,17 @@ def test_an_id_that_two_sources_have_is_refused_until_it_names_its_source(tmp_pa
     assert [row["text"] for row in records(tmp_path / "out")] == ["blogs"]
 
 
+def test_a_made_up_id_that_a_new_source_has_changed_does_not_bring_its_record_back(tmp_path):
+    added, books = (write(tmp_path / name, [{"text": "one"}, {"text": "two"}]) for name in ("a.jsonl", "b.jsonl"))
+    listed = write(tmp_path / "ids.txt", b"b.jsonl/00000/1\n")
+    run(TAKEDOWN, input=books, ids=listed, output=tmp_path / "first", workers=1)
+    assert [row["text"] for row in records(tmp_path / "first")] == ["one"]
+    message = refused(TAKEDOWN, input=[added, books], ids=listed, output=tmp_path / "out", workers=1)
+    assert "b.jsonl/00000/1 may be b.jsonl/00001/1" in message
+    take_down(tmp_path, input=[added, books], ids=write(listed, b"b.jsonl/00001/1\n"))
+    assert [row["text"] for row in records(tmp_path / "out")] == ["one", "two", "one"]
+
+
 def test_a_page_of_statistics_descends_from_the_rejected_documents_that_it_quotes(tmp_path):
     rows = [row | {"score": number} for number, row in enumerate(PAGES)]
     best, source = tmp_path / "run/best", write(tmp_path / "a.jsonl", rows)

@@ -25,6 +25,7 @@ _HEADINGS = {
 _ADDRESS = re.compile(
     r"<?(?:(?:https?|ftp)://|//)?(?:\*\.)?(?:[^\s/?#@,;:.*]+\.)+[^\s/?#@,;:.*]+\.?(?::\d+)?(?:[/?#].*)?", re.I
 )
+_UNIT = re.compile(r"/\d{5,}(?=/\d+$)")  # in FILE/UNIT/ROW, the id of a record that came without one
 _SECOND_COLUMN = re.compile(r"\t|[\s,;](?:https?://|www\.)", re.I)
 
 
@@ -52,6 +53,7 @@ class TakedownList:
         self.pages: dict[str, set[str]] = defaultdict(set)
         self.sites: dict[str, set[str]] = defaultdict(set)
         self.ids: dict[str, set[str]] = defaultdict(set)
+        self._rows: dict[str, set[str]] = defaultdict(set)
         typed = []
         for kind, path in options.files:
             if not (entries := list(_read_entries(path, kind))):
@@ -64,6 +66,8 @@ class TakedownList:
     def _add(self, kind: str, entry: str) -> None:
         if kind == "ids":
             self.ids[_drop_brackets(entry)].add(entry)
+            if _UNIT.search(entry):
+                self._rows[_UNIT.sub("", entry)].add(entry)
         elif kind == "domains" or not re.search("[/?]", entry) or "*." in split_host(entry)[0] or entry.endswith("/*"):
             self.sites[blocklists.normalize_url(entry.replace("*.", "", 1).removesuffix("*"))].add(entry)
         else:
@@ -80,6 +84,11 @@ class TakedownList:
     def match_id(self, record: Record) -> set[str]:
         names = (record.id, name_record(record)) if self.ids else ()
         return {entry for name in names for entry in self.ids.get(_drop_brackets(name), ())}
+
+    def match_row(self, record: Record) -> set[str]:
+        """Return the made-up ids of its file and row. Their unit's number changes when a file is added before it."""
+        names = (record.id, name_record(record)) if self._rows else ()
+        return {entry for name in names for entry in self._rows.get(_UNIT.sub("", name), ())}
 
     def match_url(self, url: str | None) -> set[str]:
         """Return the entries that name a page, its site, or a folder above it."""

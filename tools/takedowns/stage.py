@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -57,6 +57,7 @@ class _Remover:
                 output.tables["entries"].update(entries)
                 output.reject(Record(record.id, "", {"url": url, "entries": entries}), "takedown")
             else:
+                output.tables["rows"].update(json.dumps([it, record.id]) for it in self.listed.match_row(record))
                 output.write(record, self.subsets.get(output.name))
 
 
@@ -70,8 +71,11 @@ def _find_subsets(plan: RecordPlan, reading: InputOptions) -> dict[str, str]:
 
 
 def _write_unmatched(listed: TakedownList, folder: OutputDir, counts: dict[str, Any]) -> None:
-    _refuse_shared_ids(folder, counts.pop("named", {}))
     matched = counts.pop("entries", {})  # a list may be too long for a manifest
+    if problem := _find_shared_ids(counts.pop("named", {})) or _find_moved_ids(counts.pop("rows", {}), matched):
+        folder.clear_work()  # so that the corrected list needs no --overwrite
+        folder.prepare()
+        raise UserError(strip_controls(problem))
     if counts.get("without_url") == counts["written"] + counts["rejected"].get("takedown", 0) and not matched:
         raise UserError(f"No record has a field '{listed.url_key}'. Give --url-key and --overwrite, or list --ids.")
     unmatched = [entry for entry in listed.entries if entry not in matched]
@@ -80,15 +84,22 @@ def _write_unmatched(listed: TakedownList, folder: OutputDir, counts: dict[str, 
     counts["unmatched_entries"] = len(unmatched)
 
 
-def _refuse_shared_ids(folder: OutputDir, pairs: Iterable[str]) -> None:
+def _find_shared_ids(pairs: Iterable[str]) -> str | None:
     names = defaultdict(list)
     for entry, name in map(json.loads, pairs):
         names[entry].append(name)
-    if shared := [entry for entry in names if len(names[entry]) > 1]:
-        folder.clear_work()  # so that the corrected list needs no --overwrite
-        folder.prepare()
-        first = strip_controls(format_list(sorted(names[shared[0]])))
-        raise UserError(f"{len(shared):,} id(s) are in several sources. List the ones that you mean, such as {first}.")
+    if not (shared := [sorted(found) for found in names.values() if len(found) > 1]):
+        return None
+    return f"{len(shared):,} id(s) are in several sources. List those that you mean, such as {format_list(shared[0])}."
+
+
+def _find_moved_ids(pairs: Iterable[str], matched: Container[str]) -> str | None:
+    if not (moved := [f"{entry} may be {now}" for entry, now in map(json.loads, pairs) if entry not in matched]):
+        return None
+    return (
+        f"Ids that were made from a file's name change when inputs are added: {format_list(moved)}. "
+        "Look at these records, and list their new ids in place of the old ones."
+    )
 
 
 def _warn(output: Path, counts: dict[str, Any], listed: TakedownList) -> None:
