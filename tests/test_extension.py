@@ -121,7 +121,7 @@ def find_unreachable(tokenizer, tokens):
 def extended(request, tmp_path_factory):
     """The original tokenizer, the extended one, its folder, and how many tokens were to be pruned."""
     root, (family, prune) = tmp_path_factory.mktemp("extended"), request.param
-    extend(root, family, repair_split=True, **({"prune": prune, "replay": OLD} if prune else {}))
+    extend(root, family, repair_split="always", **({"prune": prune, "replay": OLD} if prune else {}))
     return *load(root), root / "out", prune
 
 
@@ -215,20 +215,25 @@ def test_the_share_of_old_tokens_kept_shows_what_pruning_costs_on_unseen_text(tm
 
 
 @pytest.mark.parametrize("family", ["gpt2", "qwen2", "llama3"])
-def test_a_pattern_that_cuts_words_is_reported_and_repaired_on_request(tmp_path, family):
-    printed = extend(tmp_path, family, output="cut")
-    cut = manifest(tmp_path / "cut")["split_pattern"]
-    assert (cut["repaired"], cut["words_cut_percent"] > 50, "--repair-split" in printed) == (False, True, True)
-    printed = extend(tmp_path, family, repair_split=True)
-    splitters = [load(tmp_path, name)[1].backend_tokenizer.pre_tokenizer for name in ("cut", "out")]
+def test_a_pattern_that_cuts_words_is_repaired_by_default_only_if_llama_cpp_knows_the_result(tmp_path, family):
+    printed = {mode: extend(tmp_path, family, output=mode, repair_split=mode) for mode in ("never", "always")}
+    splitters = [load(tmp_path, mode)[1].backend_tokenizer.pre_tokenizer for mode in printed]
     assert [len(splitter.pre_tokenize_str(" किताब")) > 1 for splitter in splitters] == [True, False]
-    is_qwen35 = json.dumps(QWEN35) in (tmp_path / "out/tokenizer.json").read_text()
-    assert is_qwen35 == (family == "qwen2") == ("cannot be exported" not in printed)
+    cut, whole = (manifest(tmp_path / mode) for mode in printed)
+    assert [each["split_pattern"]["repaired"] for each in (cut, whole)] == [False, True]
+    offer = f"always, 200 tokens would save {whole['counts']['tokens_saved_percent']:.2f}%"
+    assert offer in printed["never"] and offer in (tmp_path / "never/savings.md").read_text()
+    is_qwen35 = json.dumps(QWEN35) in (tmp_path / "always/tokenizer.json").read_text()
+    is_exportable = "cannot be exported" not in (tmp_path / "always/savings.md").read_text()
+    assert is_qwen35 == is_exportable == (family == "qwen2")
+    extend(tmp_path, family)
+    expected = tmp_path / ("always" if is_exportable else "never")
+    assert results(tmp_path / "out")["tokenizer.json"] == results(expected)["tokenizer.json"]
 
 
 def test_repair_does_nothing_where_no_words_are_cut_and_workers_change_nothing(tmp_path):
     texts = new_language(60, marks="")
-    assert "split pattern" not in extend(tmp_path, texts=texts, repair_split=True, workers=1)
+    assert "split pattern" not in extend(tmp_path, texts=texts, repair_split="always", workers=1)
     extend(tmp_path, texts=texts, output="plain", workers=2)
     assert results(tmp_path / "out")["tokenizer.json"] == results(tmp_path / "plain")["tokenizer.json"]
 
@@ -266,7 +271,7 @@ def test_the_report_shows_the_curve(tmp_path):
     extend(tmp_path, replay=OLD, output="run/tok")
     run("tools/report", input=tmp_path / "run", output=tmp_path / "report")
     page = (tmp_path / "report/report.html").read_text()
-    assert "Tokens saved on held-out text" in page
+    assert "Tokens saved on held-out text" in page and "With --repair-split always" in page
     assert all(f">{row['tokens_saved_percent']:.2f}<" in page for row in manifest(tmp_path / "run/tok")["savings"])
 
 
@@ -274,7 +279,7 @@ def test_the_report_shows_the_curve(tmp_path):
 def test_smollm2_saves_half_the_tokens_of_held_out_hindi(tmp_path):
     hindi, english = corpus_texts("hin_pud"), corpus_texts("eng_ewt")[::10]
     source = save_texts(tmp_path / "hindi.jsonl", hindi[:300])
-    run(EXTEND, tokenizer=SMOLLM, input=source, add=1000, repair_split=True, output=tmp_path / "out")
+    run(EXTEND, tokenizer=SMOLLM, input=source, add=1000, repair_split="always", output=tmp_path / "out")
     old, new = AutoTokenizer.from_pretrained(SMOLLM), AutoTokenizer.from_pretrained(tmp_path / "out")
     saved = 1 - count_tokens(new, hindi[300:]) / count_tokens(old, hindi[300:])
     print(f"Held-out Hindi needs {saved:.1%} fewer tokens.")

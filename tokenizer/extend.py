@@ -26,11 +26,8 @@ def build_parser() -> Parser:
     add("--replay", nargs="+", metavar="IN", help="text in the old languages, whose tokens are to stay as they are")
     what = "remove this many tokens that neither text uses, and give their ids to new ones; needs --replay"
     add("--prune", type=flags.at_least(0), default=0, metavar="N", help=what)
-    add(
-        "--repair-split",
-        action="store_true",
-        help="keep vowel signs in their words, if the tokenizer cuts them off",
-    )
+    what = "keep vowel signs in their words, if the tokenizer cuts them off; auto only if llama.cpp can still read it"
+    add("--repair-split", choices=["auto", "always", "never"], default=ExtensionOptions.repair_split, help=what)
     what = "how often a new token must occur in the sample"
     add("--min-frequency", type=flags.at_least(1), default=ExtensionOptions.min_frequency, metavar="N", help=what)
     what = "the most text to use of --input, and of --replay"

@@ -16,7 +16,7 @@ class ExtensionOptions:
     add: int
     replay: list[str] | None = None
     prune: int = 0
-    repair_split: bool = False
+    repair_split: str = "auto"
     min_frequency: int = 5
     sample_size: int = 256
     """In MiB."""

@@ -24,7 +24,7 @@ from llm_foundry.shared.utils.logs import log
 from llm_foundry.tokenizer.extension.learning import TokenLearner
 from llm_foundry.tokenizer.extension.options import ExtensionOptions
 from llm_foundry.tokenizer.extension.savings import SavingsMeter, format_savings
-from llm_foundry.tokenizer.extension.split_pattern import check_split_pattern
+from llm_foundry.tokenizer.extension.split_pattern import choose_split_pattern
 from llm_foundry.tokenizer.extension.vocabulary import BpeVocabulary
 from llm_foundry.tokenizer.vocabulary.sampling import TextSampler
 
@@ -67,7 +67,8 @@ def extend_tokenizer(reading: InputOptions, out: OutputOptions, tasks: TaskOptio
         backend, results = _extend(vocabulary, new, old, _render_chats(tokenizer), options)
         with folder.staging() as staged:
             _save(tokenizer, backend, staged)
-            (staged / SAVINGS).write_text(format_savings(results["savings"]) + "\n", "utf-8")
+            parts = [format_savings(results["savings"]), results["split_pattern"].get("note")]
+            (staged / SAVINGS).write_text("\n\n".join(filter(None, parts)) + "\n", "utf-8")
         entries["counts"] |= {"bytes_used": sampler.used.total()} | results.pop("counts")
         return {"kind": "tokenizer", "vocab_size": max(backend.get_vocab().values()) + 1} | results | entries
 
@@ -107,8 +108,14 @@ def _extend(
     if not new.held_out:
         raise UserError("--input is one short passage, which is too little to learn tokens from.")
     meter = SavingsMeter(vocabulary.build(), new.held_out, old.held_out)
-    split = check_split_pattern(vocabulary, new.held_out, options.repair_split)
-    learner = TokenLearner(vocabulary, [new.words, old.words, Counter(chats)], options.min_frequency)
+    words = [new.words, old.words, Counter(chats)]
+
+    def describe_savings(repaired: BpeVocabulary) -> str:
+        tokens = TokenLearner(repaired, words, options.min_frequency).learn(options.add)
+        return f"{len(tokens):,} tokens would save {meter.measure(repaired.build(tokens))['tokens_saved_percent']:.2f}%"
+
+    vocabulary, split = choose_split_pattern(vocabulary, new.held_out, options.repair_split, describe_savings)
+    learner = TokenLearner(vocabulary, words, options.min_frequency)
     tokens = learner.learn(int(options.add * CURVE_SIZES[-1]))
     if (added := min(options.add, len(tokens))) < options.add:
         often = f"{options.min_frequency} times or more"
@@ -127,6 +134,8 @@ def _extend(
         for size in sorted({min(int(options.add * factor), len(tokens)) for factor in CURVE_SIZES} - {0})
     }
     log.info(f"On held-out text:\n{format_savings(list(savings.values()))}")
+    if "note" in split:
+        log.warning(split["note"])
     if options.prune:
         encodings = vocabulary.build().encode_batch_fast(new.held_out + old.held_out, add_special_tokens=False)
         used = learner.used_ids.union(*(each.ids for each in encodings))

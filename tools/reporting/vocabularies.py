@@ -28,6 +28,8 @@ class TokenizerSummary:
     """How much text the figures per token are from."""
     pieces: list[str] = field(default_factory=list)
     savings: Chart | None = None
+    note: str = ""
+    """What its split pattern does to the language's words."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,7 @@ def _measure(vocabulary: TokenizerSummary, with_text: bool) -> None:
         facts += [(SAVINGS_COLUMNS[key], f"{stage.counts[key]:,}") for key in shown if key in stage.counts]
         curve = {0: 0.0} | {row["added_tokens"]: row["tokens_saved_percent"] for row in rows}
         vocabulary.savings = replace(make_chart("Tokens saved on held-out text, %", {"": curve}), x_label="added")
+        vocabulary.note = stage.manifest["split_pattern"].get("note", "")
     texts, room = [], MEASURED_CHARACTERS
     for row in (row for parent in stage.parents for row in read_first_rows(parent, "data")):
         texts.append(get_text(row)[:CHARACTERS_PER_DOCUMENT])
