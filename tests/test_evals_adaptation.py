@@ -115,6 +115,7 @@ def test_the_page_and_the_card_show_the_table_though_two_steps_have_equal_weight
     saved = f"{table['steps'][2]['figures']['new_tokens']['change']:.1%} saved"
     assert saved in rows[2] and saved in page and page.count('class="interval"') == 6
     assert f"It is based on {base_model.name}." in card and "| new | bits_per_byte |" in card
+    assert "\nlanguage:\n- por\n" in card  # which only the scores name
     assert MARKUP in html.unescape(page) and "<script" not in page and "Where is it" not in card
     found = RunReport.read(ReportOptions(root, excerpts=0), tmp_path / "report")
     assert not found.adaptations[0].table.replies
@@ -133,15 +134,16 @@ def test_a_step_that_stops_ending_its_replies_is_shown_with_them(base_model, tmp
     flags = {"apply_chat_template": True, "lid_model": "none", "max_new_tokens": 3, "output": tmp_path / "replies"}
     run(RUN, model=[f"original={stops}", f"adapted={base_model}"], benchmarks=prompts, **flags)
     texts = write(tmp_path / "new.jsonl", new_texts(3, 0))
-    run(RUN, model=f"original={stops}", benchmarks=f"pt={texts}", output=tmp_path / "texts")
+    run(RUN, model=[f"original={stops}", f"unasked={stops}"], benchmarks=f"pt={texts}", output=tmp_path / "texts")
     inputs = [tmp_path / "texts", tmp_path / "replies"]
-    run(REPORT, input=inputs, compare=["original", "adapted"], new="pt", output=tmp_path / "report")
+    run(REPORT, input=inputs, compare=["original", "unasked", "adapted"], new="pt", output=tmp_path / "report")
     table = json.loads((tmp_path / "report/adaptation.json").read_text())
-    assert table["steps"][1]["figures"] == {
+    assert table["steps"][2]["figures"] == {
         "old_ended": {"value": 0, "change": -1, "interval": [-1, -1], "verdict": "worse"}
     }
     assert table["notes"] == ["new has no score for adapted."]
-    assert [reply["ended"] for reply in table["replies"][0]["replies"]] == [True, False]
+    ended = {reply["model"]: reply["ended"] for reply in table["replies"][0]["replies"]}
+    assert ended == {"original": True, "adapted": False}
     assert "(did not end)" in (tmp_path / "report/report.md").read_text()
 
 

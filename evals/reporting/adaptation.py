@@ -102,6 +102,8 @@ class Adaptation:
     steps: list[AdaptationStep]
     replies: list[dict[str, Any]]
     notes: list[str]
+    languages: list[str]
+    """Of the new language's tasks."""
 
     @classmethod
     def read(cls, folder: Path) -> "Adaptation":
@@ -112,7 +114,8 @@ class Adaptation:
             return AdaptationStep(step["model"], step["weights"], figures, tasks)
 
         columns = [AdaptationColumn(**column) for column in stored["columns"]]
-        return cls(columns, list(map(read_step, stored["steps"])), stored["replies"], stored["notes"])
+        steps = list(map(read_step, stored["steps"]))
+        return cls(columns, steps, stored["replies"], stored["notes"], stored["languages"])
 
     @property
     def caption(self) -> str:
@@ -135,7 +138,9 @@ class Adaptation:
             return str(reply["text"] + " (did not end)" * (not reply["ended"]))
 
         rows = [[each["prompt"], *map(show, each["replies"])] for each in self.replies]
-        return [format_markdown_table(["Prompt", *(step.model for step in self.steps)], rows)] if rows else []
+        if not rows:
+            return []
+        return [format_markdown_table(["Prompt", *(reply["model"] for reply in self.replies[0]["replies"])], rows)]
 
 
 def build_adaptation(board: Leaderboard, models: list[ModelRow], new: set[str]) -> Adaptation:
@@ -156,7 +161,9 @@ def build_adaptation(board: Leaderboard, models: list[ModelRow], new: set[str]) 
         weights = next((cell.result.get("weights", "") for cell in own.values()), "")
         tasks = {name: _to_figure(each) for name, each in differences.items()}
         steps.append(AdaptationStep(str(model), weights, {key: it for key, it in figures.items() if it}, tasks))
-    return Adaptation(columns, steps, _choose_replies(cells), notes)
+    replies = _choose_replies({step.model: own for step, own in zip(steps, cells, strict=True)})
+    languages = sorted({task.language for task in board.tasks if task.name in new and task.language})
+    return Adaptation(columns, steps, replies, notes, languages)
 
 
 def _prefer_ended(cell: TaskScore) -> TaskScore:
@@ -201,7 +208,8 @@ def _list_caveats(board: Leaderboard, models: list[ModelRow]) -> Iterator[str]:
         yield f"The models were scored with different settings: {format_list(unlike, 10)}."
     for task in board.tasks:
         cells = [model.cells[task.name] for model in models if task.name in model.cells]
-        if cells and (lacking := [str(model) for model in models if task.name not in model.cells]):
+        lacking = [str(model) for model in models if task.name not in model.cells]
+        if cells and lacking and ENDED not in cells[0].summary["metrics"]:  # not every step's model is meant to chat
             yield f"{task.name} has no score for {format_list(lacking)}."
         if task.metric != "bits_per_byte" or len({cell.result["used"].get("tokenizer") for cell in cells}) < 2:
             continue
@@ -211,20 +219,22 @@ def _list_caveats(board: Leaderboard, models: list[ModelRow]) -> Iterator[str]:
             yield f"A tokenizer loses or changes characters of {task.name} that another keeps, which flatters its bits."
 
 
-def _choose_replies(cells: list[dict[str, TaskScore]]) -> list[dict[str, Any]]:
-    """Take prompts from each file in turn, first those on which the last model no longer stops."""
+def _choose_replies(cells: dict[str, dict[str, TaskScore]]) -> list[dict[str, Any]]:
+    """Take prompts from each file in turn, first those on which the last model that was asked no longer stops."""
+    names = {name for name, cell in next(iter(cells.values())).items() if cell.task.metric == ENDED}
+    asked = {model: own for model, own in cells.items() if own.keys() >= names}
     by_task = []
-    for name in sorted(name for name, cell in cells[0].items() if cell.task.metric == ENDED):
-        items = [{item["hash"]: item for item in own[name].items()} if name in own else {} for own in cells]
+    for name in sorted(names):
+        items = [{item["hash"]: item for item in own[name].items()} for own in asked.values()]
         rows = [[own[key] for own in items] for key in items[0] if all(key in own for own in items)]
         by_task.append(sorted(rows, key=lambda row: row[-1]["values"][ENDED] - row[0]["values"][ENDED]))
     chosen = [row for rows in zip_longest(*by_task) for row in rows if row][:_SHOWN_REPLIES]
+
+    def describe(model: str, item: dict[str, Any]) -> dict[str, Any]:
+        return {"model": model, "text": _shorten(item["replies"][0][0]), "ended": bool(item["values"][ENDED])}
+
     return [
-        {
-            "task": row[0]["task"],
-            "prompt": row[0]["question"],
-            "replies": [{"text": _shorten(it["replies"][0][0]), "ended": bool(it["values"][ENDED])} for it in row],
-        }
+        {"task": row[0]["task"], "prompt": row[0]["question"], "replies": list(map(describe, asked, row))}
         for row in chosen
     ]
 

@@ -24,10 +24,12 @@ _PIPELINES = {"ForCausalLM": "text-generation", "ForMaskedLM": "fill-mask", "Cla
 def render_model_card(run: RunReport, model: ModelSummary) -> str:
     stage, chain, lineage = model.stage, model.stage.chain(), model.lineage
     bases = list(dict.fromkeys(str(name) for each in lineage for name in each.manifest.get("base_models", ())))
+    adaptations = [each.table for each in run.adaptations if stage in each.models]
+    languages = [*list_languages(chain), *(code for table in adaptations for code in table.languages)]
     header = {
         "library_name": "transformers",
         "pipeline_tag": next((tag for end, tag in _PIPELINES.items() if model.architecture.endswith(end)), None),
-        "language": sorted({code.split("_")[0] for code in list_languages(chain)}),
+        "language": sorted({code.split("_")[0] for code in languages}),
         "base_model": bases,
         "tags": ["llm-foundry"],
     }
@@ -47,7 +49,7 @@ def render_model_card(run: RunReport, model: ModelSummary) -> str:
         if each.partly:
             name, origins = map(escape_markdown, (each.name, format_list([parent.name for parent in each.partly])))
             parts.append(f"{name} took a checkpoint of {origins}, whose figures below are of its whole run.")
-    tables = [part for each in run.adaptations if stage in each.models for part in each.table.render_table()]
+    tables = [part for table in adaptations for part in table.render_table()]
     parts += [UNSTATED, *render_section("Adaptation", *tables)]
     parts += render_section("Model", render_rows(["", "Value"], shape + (model.shape or [])))
     trainings = [each for each in run.trainings if each.stage in lineage]
