@@ -23,7 +23,7 @@ from llm_foundry.shared.generation.stage import download_for_workflow, run_workf
 from llm_foundry.shared.generation.workflow import ModelHandle, RequestKey, Workflow, WorkflowResult
 from llm_foundry.shared.inputs.records import Record
 from llm_foundry.shared.models.files import resolve_model_folder
-from llm_foundry.shared.models.tokenizer import load_tokenizer, serialize_backend
+from llm_foundry.shared.models.tokenizer import adds_bos, load_tokenizer, serialize_backend
 from llm_foundry.shared.serving.client import FAILED, RequestFailed
 from llm_foundry.shared.serving.protocol import ChatReply, TokenPrompt
 from llm_foundry.shared.serving.served_model import is_local
@@ -88,8 +88,8 @@ def _find_document_start(tokenizer: Any, chat: str) -> list[int]:
 
     An instructed model's BOS and EOS may have become the markers of a turn, after which it writes a chat.
     """
-    if (ids := tokenizer.encode("a")[:1]) == [tokenizer.bos_token_id]:
-        return list(ids)
+    if adds_bos(tokenizer):
+        return [tokenizer.bos_token_id]
     known = [each for each in ("<|endoftext|>", tokenizer.eos_token, tokenizer.bos_token) if each in tokenizer.vocab]
     if not known:
         raise UserError("The tokenizer has no BOS or EOS token, after which a document could begin.")

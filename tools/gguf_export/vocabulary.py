@@ -22,6 +22,7 @@ from llm_foundry.shared.models.tokenizer import (
     LLAMA3_PATTERN,
     QWEN2_PATTERN,
     QWEN35_PATTERN,
+    adds_bos,
     get_vocab_size,
     serialize_backend,
 )
@@ -115,7 +116,7 @@ class GgufVocabulary:
     @property
     def adds_bos(self) -> bool:
         """llama.cpp puts BOS before a chat too, so it may not if the template does not."""
-        starts_text = self.tokenizer.encode("a")[0] == self.tokenizer.bos_token_id
+        starts_text = adds_bos(self.tokenizer)
         question = [{"role": "user", "content": "a"}]
         return starts_text and (not self.template or self.render(question).startswith(self.tokenizer.bos_token))
 
