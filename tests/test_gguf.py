@@ -6,9 +6,10 @@ import shutil
 import gguf
 import pytest
 import torch
-from tokenizers import normalizers, processors
+from tokenizers import Regex, normalizers, pre_tokenizers, processors
 from transformers import AutoTokenizer
 
+from llm_foundry.shared.models.tokenizer import GPT2_PATTERN, QWEN2_PATTERN
 from llm_foundry.tools.gguf_export import architecture, vocabulary
 from llm_foundry.tools.gguf_export.llama_cpp import LlamaCpp
 
@@ -132,6 +133,21 @@ def test_an_extended_tokenizer_gives_the_same_ids(script, prepared, flags, tmp_p
     run(EXPORT, **flags, input=new)
     assert result(flags)["counts"]["texts"] == 49
     assert_same_replies(flags)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "name"), [(GPT2_PATTERN, "gpt-2"), (QWEN2_PATTERN, "qwen35")], ids=["cut", "whole"]
+)
+def test_a_default_extension_for_vowel_signs_can_be_exported(pattern, name, prepared, flags, tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(prepared / "tok")
+    steps = [pre_tokenizers.Split(Regex(pattern), "isolated"), pre_tokenizers.ByteLevel(False, use_regex=False)]
+    tokenizer.backend_tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
+    tokenizer.save_pretrained(tmp_path / "old")
+    new = write(tmp_path / "new.jsonl", [{"text": f"ஆறு மலையில் தொடங்கி கடலில் கலக்கிறது {n}."} for n in range(20)])
+    run("tokenizer/extend", tokenizer=tmp_path / "old", input=new, add=40, output=tmp_path / "tok")
+    build(tmp_path, tmp_path / "tok")
+    run(EXPORT, **flags, input=new)
+    assert gguf.GGUFReader(flags["output"]).fields["tokenizer.ggml.pre"].contents() == name
 
 
 @FULL
