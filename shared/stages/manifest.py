@@ -69,6 +69,7 @@ class Manifest(TypedDict, total=False):
     vocab_size: int
     results: list[dict[str, Any]]
     savings: list[dict[str, Any]]
+    split_pattern: dict[str, Any]
     step: int
     run: str
     energy_kwh: float
