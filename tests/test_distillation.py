@@ -132,7 +132,7 @@ def reply(folder, row):
 def test_with_one_tokenizer_the_loss_and_its_gradient_are_trls(
     beta, temperature, zoo, base_model, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(loss, "CHUNK_LOGITS", 3000)
+    monkeypatch.setitem(loss.CHUNK_LOGITS, "cpu", 3000)
     (student, tokenizer), (teacher, _), total, count = load(base_model), load(zoo / "teacher"), 0, 0
     for ids, first in (encode(tokenizer, row) for row in chats(8)):
         states = [model.model(ids).last_hidden_state[:, first - 1 : -1] for model in (student, teacher)]

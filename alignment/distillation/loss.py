@@ -23,7 +23,8 @@ from torch.utils.checkpoint import checkpoint
 
 from llm_foundry.alignment.distillation.matching import NO_BYTE, UNALIGNED, PairedExample
 
-CHUNK_LOGITS = 1 << 26  # at a time: 256 MiB in float32
+# At a time. On a CPU, glibc would map each tensor of over 32 MiB anew, and page faults would take most of the time.
+CHUNK_LOGITS = {"cpu": 1 << 22, "cuda": 1 << 26}
 _SMALLEST = 1e-30  # the probability of a group in which a model has no token
 
 
@@ -95,7 +96,8 @@ class DistillationLoss:
 
     def _in_chunks(self, function: Callable[..., Any], side: Predictions, *columns: Tensor) -> list[Tensor]:
         """Apply a function to a few positions at a time. The backward pass computes their logits again."""
-        chunks = zip(*(column.split(max(1, CHUNK_LOGITS // len(side.groups))) for column in columns), strict=True)
+        size = max(1, CHUNK_LOGITS[side.ids.device.type] // len(side.groups))
+        chunks = zip(*(column.split(size) for column in columns), strict=True)
         results = [checkpoint(function, *chunk, use_reentrant=False) for chunk in chunks]
         return [torch.cat(parts) for parts in zip(*results, strict=True)]
 
