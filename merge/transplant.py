@@ -30,7 +30,13 @@ def build_parser() -> Parser:
     add("--pad-to-multiple-of", type=count, default=1, metavar="N", help="the embedding's rows")
     add("--keep-chat-template", action="store_true", help="the model's, whose markers then join the new vocabulary")
     flags.add_input_flags(parser, required=False, expects="either")
-    add("--passages", type=flags.at_least(64), default=32768, metavar="N", help="of --input to learn from, each of up to 64 tokens")
+    add(
+        "--passages",
+        type=flags.at_least(64),
+        default=32768,
+        metavar="N",
+        help="of --input to learn from, each of up to 64 tokens",
+    )
     what = "in which the model runs to learn them; auto is bfloat16 where the hardware has it"
     add("--dtype", choices=["auto", "float32", "bfloat16"], default="auto", help=what)
     flags.add_seed_flag(parser, "the passages")

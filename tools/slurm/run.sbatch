@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # A whole recipe in one job. For a job per step, run tools/run.py --executor slurm on a login node.
-#   sbatch tools/slurm/run.sbatch tools/recipes/quickstart.toml --output runs/first
+#   sbatch tools/slurm/run.sbatch quickstart --output runs/first
 #SBATCH --job-name=run
 #SBATCH --nodes=1
 #SBATCH --gres=gpu:1
