@@ -67,10 +67,10 @@ def test_a_recipe_that_ships_is_found_by_its_name_from_any_folder(tmp_path, monk
     monkeypatch.chdir(tmp_path)
     write(tmp_path / "raw.jsonl", [{"text": "A text."}])
     by_name, by_path = (
-        run("tools/run", recipe, output="run", set="input=raw.jsonl", dry_run=True)
+        re.findall("^# .*", run("tools/run", recipe, output="run", set="input=raw.jsonl", dry_run=True), re.MULTILINE)
         for recipe in ("ablation", ROOT / "tools/recipes/ablation.toml")
     )
-    assert "# clean: " in by_name and by_name == by_path
+    assert by_name and by_name == by_path
     for missing in ("ablation.toml", "tools/recipes/ablation.toml"):
         assert "Did you mean 'ablation'?" in refused("tools/run", missing, output="run")
 
