@@ -4,6 +4,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
+from llm_foundry.merge.vocab_transfer.learning import RowLearner
 from llm_foundry.shared.models.new_tokens import read_new_tokens
 from llm_foundry.shared.models.token_bytes import ByteVocabulary
 
@@ -53,6 +54,20 @@ def test_learned_rows_give_the_old_states_and_change_nothing_else(prepared, exte
     counts = manifest(learned)["counts"]
     assert counts["state_error_after"] < counts["state_error_before"]
     assert (counts["read"], counts["new_tokens_seen"]) == (300, 60)
+
+
+def test_a_token_that_becomes_an_attention_sink_does_not_spoil_the_rows(prepared, extended, tmp_path, monkeypatch):
+    model, compare = saved_model(tmp_path / "model", prepared / "tok"), RowLearner._compare_states
+    run(TRANSPLANT, model=model, output=tmp_path / "plain", **extended)
+
+    def compare_with_a_sink(learner, states, batch):
+        factors = torch.ones(*batch.ids.shape, 1)
+        factors[0, 5] = 100
+        return compare(learner, [each * factors for each in states], batch)
+
+    monkeypatch.setattr(RowLearner, "_compare_states", compare_with_a_sink)
+    run(TRANSPLANT, model=model, output=tmp_path / "sink", **extended)
+    assert measure_error(tmp_path / "sink", model) < 1.1 * measure_error(tmp_path / "plain", model)
 
 
 def test_a_replaced_tokenizer_of_another_kind_learns_too_and_keeps_the_dtype(prepared, extended, tmp_path):

@@ -148,7 +148,7 @@ class RowLearner:
         return torch.stack([loss, self._compare_states(output.hidden_states[1:], batch)])
 
     def _compare_states(self, states: Sequence[Tensor], batch: _Batch) -> Tensor:
-        """Return the mean squared error relative to the old states, whose lengths differ widely between layers."""
+        """Return the mean of log(1 + squared error). It is relative, since the layers' states differ in length."""
         with torch.no_grad():
             old = self._model.base_model(batch.old_ids, output_hidden_states=True, use_cache=False).hidden_states[1:]
         errors = []
@@ -156,7 +156,8 @@ class RowLearner:
             # The first position is left out: attention sinks into it, and its states are huge whatever the token.
             wanted = each.take_along_dim(batch.ends[..., None], 1)[:, 1:].float()
             error = (new[:, 1:].float() - wanted).square().sum(-1) / wanted.square().sum(-1).clamp(min=1e-12)
-            errors.append(error[batch.mask[:, 1:]].mean())
+            # Now and then it sinks into a new token too. Without the logarithm, that one would outweigh all others.
+            errors.append(error[batch.mask[:, 1:]].log1p().mean())
         return torch.stack(errors).mean()
 
     def _collate(self, passages: Sequence[list[int]]) -> _Batch:
