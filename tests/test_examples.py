@@ -44,7 +44,7 @@ ADDED = {
     "--benchmarks portuguese": ["--limit", "1", "--num-fewshot", "0"],
     "--language sw en": ["--dry-run"],  # test_evals_languages.py has the data sets
     "quickstart.sh": ["--steps", "5"],
-    "quickstart.toml": ["--set", "steps=5", "tasks=1"],
+    "quickstart --output": ["--set", "steps=5", "tasks=1"],
     "experiments/example.toml": ["--dry-run"],  # test_experiments.py trains
     "doctor.sbatch": ["--sizes", "1M"],
     "subset.py": ["--tokens", "1k"],
