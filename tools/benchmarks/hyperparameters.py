@@ -12,6 +12,7 @@ import sys
 import tempfile
 from contextlib import redirect_stdout
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 if not __package__:
@@ -33,6 +34,7 @@ def build_parser() -> Parser:
     add, count = parser.add_argument, flags.at_least(1)
     add("--input", nargs="+", required=True, help="text, as for any stage")
     add("--check", choices=["width", "epochs"], required=True, help="which of the two")
+    add("--seeds", nargs="+", type=flags.at_least(0), default=[1, 2, 3], help="of the runs")
     add = parser.add_argument_group("width").add_argument
     add("--widths", nargs="+", type=flags.at_least(HEAD_SIZE), default=[32, 128], help="the first is the base width")
     add("--rates", nargs="+", type=float, default=[0.004, 0.008, 0.016, 0.032], help="to sweep")
@@ -41,7 +43,6 @@ def build_parser() -> Parser:
     add = parser.add_argument_group("epochs").add_argument
     add("--width", type=flags.at_least(HEAD_SIZE), default=48, help="of the model")
     add("--percent", type=float, default=1.4, help=f"of the text, which is repeated {EPOCHS} times")
-    add("--seeds", nargs="+", type=flags.at_least(0), default=[1, 2, 3], help="of the runs")
     return parser
 
 
@@ -73,18 +74,20 @@ def measure_loss(root: Path, data: str, settings: list[str], **config: Path) -> 
         return float(round(list(read_metrics(Path(folder, "model", METRICS)))[-1]["eval_loss"], 4))
 
 
-def sweep_widths(root: Path, widths: list[int], rates: list[float], steps: int, spread: float) -> dict[str, Any]:
+def sweep_widths(root: Path, args: Args) -> dict[str, Any]:
     def sweep(width: int, **training: object) -> dict[str, Any]:
-        settings = [*describe_model(width), f"model.initializer_range={spread}"]
-        settings += to_overrides("training", max_steps=steps, **training)
-        losses = {
-            rate: measure_loss(root, "train", [*settings, f"training.learning_rate={rate}"], config=TINY)
-            for rate in rates
-        }
-        return {"loss_by_rate": losses, "best_rate": min(losses, key=losses.__getitem__)}
+        model = [*describe_model(width), f"model.initializer_range={args.initializer_range}"]
 
-    result = {f"width {width}": sweep(width, base_width=widths[0]) for width in widths}
-    return result | {f"width {width} without base_width": sweep(width) for width in widths[1:]}
+        def train(rate: float, seed: int) -> float:
+            own = to_overrides("training", max_steps=args.steps, learning_rate=rate, seed=seed, **training)
+            return measure_loss(root, "train", model + own, config=TINY)
+
+        by_seed = {rate: [train(rate, seed) for seed in args.seeds] for rate in args.rates}
+        losses = {rate: round(fmean(each), 4) for rate, each in by_seed.items()}
+        return {"loss_by_rate": losses, "by_seed": by_seed, "best_rate": min(losses, key=losses.__getitem__)}
+
+    result = {f"width {width}": sweep(width, base_width=args.widths[0]) for width in args.widths}
+    return result | {f"width {width} without base_width": sweep(width) for width in args.widths[1:]}
 
 
 def compare_configs(root: Path, width: int, percent: float, seeds: list[int]) -> dict[str, Any]:
@@ -111,7 +114,7 @@ def main(args: Args) -> None:
     with tempfile.TemporaryDirectory() as folder:
         prepare(args.input, root := Path(folder))
         if args.check == "width":
-            result = sweep_widths(root, args.widths, args.rates, args.steps, args.initializer_range)
+            result = sweep_widths(root, args)
         else:
             result = compare_configs(root, args.width, args.percent, args.seeds)
         print(json.dumps(result, indent=2))
